@@ -1,0 +1,25 @@
+"""The two kinds of error that users see: a process that cannot start, and a request that fails."""
+
+import msgspec
+
+
+class StartupError(Exception):
+    """Ends the command with this one line, which names the cause and the way out."""
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """Why a request ended early, with the HTTP status that its client gets."""
+
+    status: int
+    message: str
+
+
+class RequestError(Exception):
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.failure = Failure(status, message)
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, which may be empty or span many lines, as a part of ours."""
+    return " ".join(str(error).split())[:400] or type(error).__name__

@@ -1,0 +1,53 @@
+"""The start-up check: every kernel against its torch twin, on shapes with ragged edges."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from pdserve.kernels.interface import Activation, Batch, Kernels, Norm
+from pdserve.kernels.reference import ReferenceKernels
+
+
+def first_disagreement(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> str | None:
+    """The name of a kernel whose result is not its twin's."""
+    pairs = zip(_results(kernels, dtype, pool_dtype), _results(ReferenceKernels(), dtype, pool_dtype), strict=True)
+    for (name, ours), (_, twin) in pairs:
+        if not torch.allclose(ours.float(), twin.float(), rtol=2e-3, atol=2e-3):
+            return name
+    return None
+
+
+def _results(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    def ints(*values: int) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32)
+
+    for rows in (1, 2, 23):
+        for activation in Activation:
+            packed = kernels.pack(random(330, 41), dtype, random(330), activation)
+            yield "linear", kernels.linear(random(rows, 41), packed, random(rows, packed.width))
+    yield "embed", kernels.embed(ints(0, 17, 69), kernels.pack(random(70, 41), dtype), random(3, 41))
+    for center in (False, True):
+        yield "norm", kernels.norm(random(3, 41), Norm(random(41), 1e-5, random(41), center))
+    yield "select", kernels.select(random(5, 41), ints(4, 0))
+
+    # A chunk of 20 tokens that follows 130 others, and one decoding token that follows 40.
+    positions, pages = ints(*range(130, 150), 40), ints(*range(13, 0, -1))
+    slots = pages[positions // 16 + ints(*[0] * 20, 10)] * 16 + positions % 16
+    batch = Batch(positions, positions, slots, ints(0, 20, 21), ints(150, 41), ints(0, 10), pages, ints(20))
+    yield "rotation", kernels.rotation(positions, random(20).abs(), 1.5)
+    for dim in (40, 64):
+        pool = random(14, 2, 2, 16, dim).to(pool_dtype)
+        for window in (None, 9):
+            yield "attention", kernels.attention(random(21, 6 * dim), pool, batch, 0.2, window)
+        norms = (Norm(random(dim), 1e-5), Norm(random(dim), 1e-5))
+        yield "write_kv", kernels.write_kv(random(21, 10 * dim), pool, batch, random(21, dim), norms)
+        yield "write_kv", pool
+
+    draws = [(0, 0, 1, 0, 0), (1, 0, 1, 0, 0.6), (0.7, 9, 0.8, 0.05, 0.4)]
+    yield "sample", kernels.sample(random(3, 301), torch.tensor(draws, dtype=torch.float64))

@@ -1,0 +1,1 @@
+"""Tuned C++ kernels for x86-64 and Arm."""

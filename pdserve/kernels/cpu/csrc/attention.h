@@ -1,0 +1,213 @@
+// Paged causal attention, one routine for prefill and decode.
+//
+// Keys are taken in blocks that start at multiples of BLOCK, whatever the page size or chunk,
+// with a running softmax. A masked key adds exactly nothing, so a query's result is the same
+// alone or inside any tile. Pages stay token-major; each block of keys is transposed here.
+#pragma once
+
+#include <cmath>
+
+#include "threads.h"
+#include "tile.h"
+
+constexpr i64 BLOCK = 128;
+constexpr i64 TASK_ROWS = 192;  // queries that share one transposition of the keys
+
+struct Attention {
+  const i64* sequences;
+  const float* q;
+  const void* pool;  // (page, head, key or value, token, dim)
+  const int32_t *starts, *lengths, *page_starts, *pages;
+  float* out;
+  i64 heads, kv_heads, dim, page_size, window;
+  Dtype dtype;
+  double scale;
+};
+
+// A run of one sequence's tokens, with every query head that reads one KV head.
+template <class T>
+class HeadTask {
+ public:
+  HeadTask(const Attention& op, i64 sequence, i64 head, i64 token, i64 tokens)
+      : op(op), head(head), token(token), group(op.heads / op.kv_heads), rows(tokens * group),
+        dim(op.dim), padded(round_up(op.dim, W)), pages(op.pages + op.page_starts[sequence]),
+        position(op.lengths[sequence] - (op.starts[sequence + 1] - token)),
+        begin(first_key(0)), end(position + tokens) {
+    const i64 floats = rows * (2 * padded + W) + round_up(rows, W) + TILE_ROWS * BLOCK;
+    queries = reinterpret_cast<float*>(scratch(floats * sizeof(float) + 2 * padded * BLOCK * sizeof(T)));
+    results = queries + rows * padded;
+    totals = results + rows * padded;
+    peaks = totals + rows * W;
+    scores = peaks + round_up(rows, W);
+    transposed = reinterpret_cast<T*>(queries + floats);
+    padded_values = transposed + padded * BLOCK;
+  }
+
+  void run() {
+    const float scale = op.scale * LOG2_E;
+    for (i64 row = 0; row < rows; row++)
+      for (i64 i = 0; i < dim; i += W)
+        store(queries + row * padded + i, load(op.q + offset(row) + i, dim - i) * scale);
+    std::fill(results, peaks, 0.f);
+    std::fill_n(peaks, rows, -1e30f);
+
+    const i64 tiles = ceil_div(rows, TILE_ROWS);
+    locate(begin / BLOCK * BLOCK, next_keys);
+    for (block = begin / BLOCK * BLOCK; block < end; block += BLOCK) {
+      std::copy_n(next_keys, BLOCK, keys);
+      if (block + BLOCK < end) locate(block + BLOCK, next_keys);
+      stage();
+      for (i64 t = 0; t < tiles; t++) {
+        const i64 row = cut(rows, tiles, t);
+        with_constant<TILE_ROWS>(cut(rows, tiles, t + 1) - row, [&](auto R) { attend<R()>(row); });
+      }
+    }
+    for (i64 row = 0; row < rows; row++) {
+      const float inverse = 1.f / sum(load(totals + row * W));
+      for (i64 i = 0; i < dim; i += W)
+        store(op.out + offset(row) + i, load(results + row * padded + i) * inverse, dim - i);
+    }
+  }
+
+ private:
+  i64 offset(i64 row) const { return ((token + row / group) * op.heads + head * group + row % group) * dim; }
+  i64 key_end(i64 row) const { return position + uint32_t(row) / uint32_t(group) + 1; }
+  i64 first_key(i64 row) const { return op.window ? std::max<i64>(0, key_end(row) - op.window) : 0; }
+  i64 in_block(i64 key) const { return std::clamp<i64>(key - block, 0, BLOCK); }
+
+  // Where each key of a block lies. Keys that no query sees repeat a neighbour, to be masked.
+  void locate(i64 start, const T** table) const {
+    const i64 from = std::max(begin, start), to = std::min(end, start + BLOCK);
+    for (i64 key = from, page = from / op.page_size, slot = from % op.page_size; key < to; page++, slot = 0) {
+      const T* base = static_cast<const T*>(op.pool) + (pages[page] * op.kv_heads + head) * 2 * op.page_size * dim;
+      for (; slot < op.page_size && key < to; slot++, key++) table[key - start] = base + slot * dim;
+    }
+    std::fill(table, table + (from - start), table[from - start]);
+    std::fill(table + (to - start), table + BLOCK, table[to - start - 1]);
+  }
+
+  // Transposes the block's keys and finds its values.
+  void stage() {
+    constexpr int E = 16 / sizeof(T), KEYS = E * STRIP_GROUPS;
+    const i64 from = in_block(begin), to = in_block(end), dim = this->dim, to_value = op.page_size * dim;
+    T* const target = transposed;
+    for (i64 key = from / KEYS * KEYS; key < to; key += KEYS) {
+      const T* const* source = keys + key;
+      i64 d = 0;
+      for (; d + E <= dim; d += E) {
+        Strip a[E], b[E];
+        UNROLL for (int i = 0; i < E; i++) a[i] = strip(source[i] + d, source[KEYS - E + i] + d);
+        UNROLL for (int round = 1; round < E; round *= 2) {
+          UNROLL for (int i = 0; i < E / 2; i++) interleave<sizeof(T)>(a[i], a[i + E / 2], b[2 * i], b[2 * i + 1]);
+          UNROLL for (int i = 0; i < E; i++) a[i] = b[i];
+        }
+        UNROLL for (int i = 0; i < E; i++) memcpy(target + (d + i) * BLOCK + key, &a[i], sizeof(Strip));
+        // Four turns of this loop cover a cache line of each value; each turn asks for a quarter.
+        UNROLL for (int i = 0; i < KEYS / 4; i++)
+          __builtin_prefetch(source[d / E % 4 * (KEYS / 4) + i] + to_value + d, 0, 2);
+      }
+      for (; d < dim; d++)
+        for (int i = 0; i < KEYS; i++) target[d * BLOCK + key + i] = source[i][d];
+    }
+    for (i64 key = from; key < to; key++) {
+      values[key] = keys[key] + to_value;
+      if (dim == padded) continue;
+      T* copy = padded_values + key * padded;
+      std::fill(std::copy_n(values[key], dim, copy), copy + padded, T{});
+      values[key] = copy;
+    }
+  }
+
+  template <int R>
+  void attend(i64 row) {
+    constexpr int N = R == 1 ? 8 : R <= 3 ? 4 : 2;
+    const i64 from = in_block(first_key(row)), to = in_block(key_end(row + R - 1));
+    if (from >= to) return;
+    for (i64 key = from / (N * W) * (N * W); key < to; key += N * W) score<R, N>(row, key);
+    for (int r = 0; r < R; r++) soften(row + r, scores + r * BLOCK, from / W * W, round_up(to, W));
+    mix<R, N>(row, 0, from, to);
+  }
+
+  template <int R, int N>
+  __attribute__((noinline)) void score(i64 row, i64 key) {
+    Vec sums[R][N] = {};
+    const T* source = transposed + key;
+    accumulate(sums, queries + row * padded, padded, 0, dim,
+               [=](i64 d, int n) LAMBDA { return load(source + d * BLOCK + n * W); });
+    float* target = scores + key;
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int n = 0; n < N; n++) store(target + r * BLOCK + n * W, sums[r][n]);
+  }
+
+  // Turns a row's scores into weights, and rescales what the earlier blocks gave.
+  INLINE void soften(i64 row, float* score, i64 from, i64 to) {
+    for (i64 key = from, seen = in_block(first_key(row)); key < seen; key++) score[key] = -INFINITY;
+    for (i64 key = std::max(from, in_block(key_end(row))); key < to; key++) score[key] = -INFINITY;
+    Vec highest = splat(peaks[row]);
+    for (i64 key = from; key < to; key += W) highest = vmax(load(score + key), highest);
+    const float peak = largest(highest);
+    Vec total = load(totals + row * W);
+    if (peak != peaks[row]) {
+      const Vec shrink = exp2(splat(peaks[row] - peak));
+      float* result = results + row * padded;
+      for (i64 i = 0; i < padded; i += W) store(result + i, load(result + i) * shrink);
+      total *= shrink;
+      peaks[row] = peak;
+    }
+    for (i64 key = from; key < to; key += W) {
+      const Vec weight = exp2(load(score + key) - peak);
+      store(score + key, weight);
+      total += weight;
+    }
+    store(totals + row * W, total);
+  }
+
+  // Adds the weighted values to dimensions from `d` on, N vectors at a time, then fewer.
+  template <int R, int N>
+  __attribute__((noinline)) void mix(i64 row, i64 d, i64 from, i64 to) {
+    const i64 padded = this->padded;
+    for (; d + N * W <= padded; d += N * W) {
+      float* result = results + row * padded + d;
+      Vec sums[R][N];
+      UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int n = 0; n < N; n++) sums[r][n] = load(result + r * padded + n * W);
+      accumulate(sums, scores, BLOCK, from, to, [this, d](i64 key, int n) LAMBDA {
+        // Short tiles are decode steps, which wait for memory.
+        if (R < TILE_ROWS && n * W * sizeof(T) % 64 == 0) __builtin_prefetch(next_keys[key] + d + n * W, 0, 2);
+        return load(values[key] + d + n * W);
+      });
+      UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int n = 0; n < N; n++) store(result + r * padded + n * W, sums[r][n]);
+    }
+    if constexpr (N > 1)
+      if (d < padded) mix<R, N / 2>(row, d, from, to);
+  }
+
+  const Attention& op;
+  const i64 head, token, group, rows, dim, padded;
+  const int32_t* const pages;
+  const i64 position, begin, end;  // of the first query; the keys that any query sees
+  i64 block = 0;
+  float *queries, *results, *totals, *peaks, *scores;
+  T *transposed, *padded_values;
+  const T *keys[BLOCK], *next_keys[BLOCK], *values[BLOCK];
+};
+
+EXPORT void pd_attention(Threads& threads, const Attention& op) {
+  struct Run { i64 sequence, token, tokens, cost; };
+  std::vector<Run> runs;
+  const i64 most = std::max<i64>(1, TASK_ROWS / (op.heads / op.kv_heads));
+  for (i64 s = 0; s < *op.sequences; s++)
+    for (i64 token = op.starts[s], stop = op.starts[s + 1]; token < stop; token += most) {
+      const i64 tokens = std::min(most, stop - token);
+      runs.push_back({s, token, tokens, tokens * (op.lengths[s] - (stop - token) + tokens)});
+    }
+  // Longest first, so that the threads finish together.
+  std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.cost > b.cost; });
+  threads.run(runs.size() * op.kv_heads, [&](i64 task) {
+    const Run& run = runs[task / op.kv_heads];
+    const i64 head = task % op.kv_heads;
+    if (op.dtype == FLOAT16) HeadTask<f16>(op, run.sequence, head, run.token, run.tokens).run();
+    else HeadTask<float>(op, run.sequence, head, run.token, run.tokens).run();
+  });
+}

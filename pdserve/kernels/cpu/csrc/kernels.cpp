@@ -1,0 +1,22 @@
+// One library of CPU kernels for one vector width. It needs neither Python nor torch.
+//
+// A kernel takes a struct of 8-byte fields, which ../kernels.py fills in the same order. Row
+// counts are pointers, so that a recorded list of calls can be replayed for any batch.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sample.h"
+
+struct Call {
+  void (*kernel)(Threads&, const void*);
+  const void* arguments;
+};
+
+EXPORT int pd_lanes() { return W; }
+EXPORT Threads* pd_start(int count) { return new Threads(count); }
+EXPORT void pd_stop(Threads* threads) { delete threads; }
+
+EXPORT void pd_run(Threads& threads, const Call* calls, i64 from, i64 to) {
+  FlushSubnormals flush;
+  for (i64 i = from; i < to; i++) calls[i].kernel(threads, calls[i].arguments);
+}

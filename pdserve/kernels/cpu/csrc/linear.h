@@ -1,0 +1,149 @@
+// Products with packed weights, and row look-ups in the same weights.
+//
+// A panel is 2W output columns stored k by k. In bfloat16, columns j and j + W share a 32-bit
+// word, so a shift and a mask widen them. A gated panel holds W gate and W up columns.
+#pragma once
+
+#include <cmath>
+
+#include "threads.h"
+#include "tile.h"
+
+enum Activation : i64 { NONE, SWIGLU, GELU_TANH };
+
+template <class T>
+INLINE Vec load_half(const T* pair, int half) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    const Bits words = read<Bits>(pair);
+    return (Vec)(half ? words & 0xffff0000 : words << 16);
+  } else {
+    return load(pair + half * W);
+  }
+}
+
+template <class Body>
+void with_weight_type(Dtype dtype, Body body) {
+  dtype == BFLOAT16 ? body(bf16{}) : dtype == FLOAT16 ? body(f16{}) : body(float{});
+}
+
+struct Linear {
+  const i64* rows;
+  const float* x;
+  const void* weight;
+  const float* bias;  // in panel order, or null
+  const float* residual;
+  float* out;
+  i64 depth, width;
+  Dtype dtype;
+  Activation activation;
+
+  i64 panels() const { return ceil_div(width, activation == SWIGLU ? W : 2 * W); }
+
+  INLINE void emit(i64 row, i64 column, Vec value) const {
+    if (column >= width) return;
+    if (activation == GELU_TANH)
+      value *= sigmoid(value * madd(value * value, splat(0.0713548163f), splat(1.5957691216f)));
+    if (residual) value += load(residual + row * width + column, width - column);
+    store(out + row * width + column, value, width - column);
+  }
+
+  // R rows by P panels that lie `apart` panels from each other. While it runs, each stream
+  // fetches `pace` bytes per k, starting `lead` bytes past the start of its panel.
+  template <class T, int R, int P>
+  __attribute__((noinline)) void tile(i64 row, i64 panel, i64 apart, i64 lead, i64 pace) const {
+    const T* first = static_cast<const T*>(weight) + panel * depth * 2 * W;
+    const i64 gap = apart * depth * 2 * W;
+    Vec sums[R][2 * P] = {};
+    accumulate(sums, x + row * depth, depth, 0, depth, [=](i64 k, int n) LAMBDA {
+      const T* stream = first + n / 2 * gap;
+      if (n % 2 == 0) __builtin_prefetch(reinterpret_cast<const char*>(stream) + lead + k * pace);
+      return load_half(stream + k * 2 * W, n % 2);
+    });
+    Vec done[R][2 * P];  // a copy, so that the loops below cannot push `sums` out of registers
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int n = 0; n < 2 * P; n++) done[r][n] = sums[r][n];
+    for (int p = 0; p < P; p++) finish(row, R, panel + p * apart, &done[0][2 * p], 2 * P);
+  }
+
+  __attribute__((noinline)) void finish(i64 row, int count, i64 panel, const Vec* sums, int stride) const {
+    for (int r = 0; r < count; r++) {
+      Vec low = sums[r * stride], high = sums[r * stride + 1];
+      if (bias) low += load(bias + panel * 2 * W), high += load(bias + panel * 2 * W + W);
+      if (activation == SWIGLU) {
+        emit(row + r, panel * W, low * sigmoid(low) * high);
+      } else {
+        emit(row + r, panel * 2 * W, low);
+        emit(row + r, panel * 2 * W + W, high);
+      }
+    }
+  }
+
+  // Few rows: memory is the limit, and a core reads fastest from several distant places at once.
+  template <class T, int R>
+  void stream(i64 from, i64 to) const {
+    constexpr int STREAMS = R == 1 ? 4 : 2;
+    constexpr i64 LEAD = 1024, PACE = 2 * W * sizeof(T);
+    const i64 apart = (to - from) / STREAMS, rest = from + apart * STREAMS;
+    for (i64 panel = from; panel < from + apart; panel++) tile<T, R, STREAMS>(0, panel, apart, LEAD, PACE);
+    with_constant<STREAMS - 1>(to - rest, [&](auto P) { tile<T, R, P()>(0, rest, 1, LEAD, PACE); });
+  }
+
+  // Many rows: arithmetic is the limit. The tiles of one panel fetch the next between them.
+  template <class T>
+  void block(i64 row, i64 count, i64 from, i64 to) const {
+    // Widening bfloat16 takes a register for its mask.
+    constexpr int MOST = TILE_ROWS == 6 && std::is_same_v<T, bf16> ? 5 : TILE_ROWS;
+    const i64 tiles = ceil_div(count, MOST), step = 2 * W * sizeof(T), pace = ceil_div(step, tiles);
+    const i64 least = count / tiles, taller = count % tiles;
+    for (i64 panel = from; panel < to; panel++)
+      for (i64 t = 0, at = row; t < tiles; at += least + (t < taller), t++)
+        with_constant<MOST>(least + (t < taller), [&](auto R) {
+          tile<T, R(), 1>(at, panel, 0, depth * (step + t * pace), pace);
+        });
+  }
+
+  template <class T>
+  void run(Threads& threads) const {
+    const i64 count = *rows, all = panels();
+    if (count <= 2) {
+      const i64 parts = std::min(all, threads.count() * ceil_div(all * depth, threads.count() << 17));
+      return threads.run(count ? parts : 0, [&](i64 part) {
+        with_constant<2>(count, [&](auto R) { stream<T, R()>(cut(all, parts, part), cut(all, parts, part + 1)); });
+      });
+    }
+    // A block of activations stays in the second-level cache while the panels pass.
+    const i64 blocks = ceil_div(count, std::clamp<i64>(65536 / depth, 40, 120));
+    const i64 share = threads.count() * (blocks > 1 ? 8 : 2);
+    const i64 parts = std::min(all, ceil_div(share, blocks));
+    threads.run(blocks * parts, [&](i64 task) {
+      const i64 row = cut(count, blocks, task / parts), end = cut(count, blocks, task / parts + 1);
+      block<T>(row, end - row, cut(all, parts, task % parts), cut(all, parts, task % parts + 1));
+    });
+  }
+};
+
+EXPORT void pd_linear(Threads& threads, const Linear& op) {
+  with_weight_type(op.dtype, [&](auto type) { op.run<decltype(type)>(threads); });
+}
+
+struct Embed {
+  const i64* rows;
+  const int32_t* ids;
+  const void* weight;
+  const float* residual;
+  float* out;
+  i64 depth;
+  Dtype dtype;
+};
+
+EXPORT void pd_embed(Threads& threads, const Embed& op) {
+  with_weight_type(op.dtype, [&](auto type) {
+    using T = decltype(type);
+    threads.rows(*op.rows, op.depth * 8, [&](i64 row) {
+      const i64 id = op.ids[row];
+      const T* panel = static_cast<const T*>(op.weight) + id / (2 * W) * op.depth * 2 * W;
+      for (i64 k = 0, at = row * op.depth; k < op.depth; k++, at++)
+        op.out[at] = load_half(panel + k * 2 * W, id / W % 2)[id % W] + (op.residual ? op.residual[at] : 0.f);
+    });
+  });
+}

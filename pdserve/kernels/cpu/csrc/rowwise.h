@@ -1,0 +1,122 @@
+// Operations on one token at a time: norms, RoPE and the write to the pool.
+#pragma once
+
+#include <cmath>
+
+#include "threads.h"
+
+// RMS norm, or layer norm where `center` is set. `out` may be `x`.
+inline void normalize(const float* x, float* out, i64 width, const float* weight, const float* bias,
+                      float eps, bool center) {
+  float mean = 0;
+  if (center) {
+    Vec total{};
+    for (i64 i = 0; i < width; i += W) total += load(x + i, width - i);
+    mean = sum(total) / width;
+  }
+  Vec squares{};
+  for (i64 i = 0; i < width; i += W) {
+    store(out + i, load(x + i, width - i) - mean, width - i);
+    const Vec centered = load(out + i, width - i);
+    squares = madd(centered, centered, squares);
+  }
+  const float scale = 1.f / std::sqrt(sum(squares) / width + eps);
+  for (i64 i = 0; i < width; i += W) {
+    const Vec scaled = load(out + i, width - i) * scale * load(weight + i, width - i);
+    store(out + i, bias ? scaled + load(bias + i, width - i) : scaled, width - i);
+  }
+}
+
+struct Norm {
+  const i64* rows;
+  const float *x, *weight, *bias;
+  float* out;
+  i64 width, center;
+  double eps;
+};
+
+EXPORT void pd_norm(Threads& threads, const Norm& op) {
+  threads.rows(*op.rows, op.width, [&](i64 row) {
+    normalize(op.x + row * op.width, op.out + row * op.width, op.width, op.weight, op.bias, op.eps, op.center);
+  });
+}
+
+struct Select {
+  const i64* rows;
+  const float* x;
+  const int32_t* chosen;
+  float* out;
+  i64 width;
+};
+
+EXPORT void pd_select(Threads& threads, const Select& op) {
+  threads.rows(*op.rows, op.width, [&](i64 row) {
+    std::copy_n(op.x + op.chosen[row] * op.width, op.width, op.out + row * op.width);
+  });
+}
+
+struct Rotation {
+  const i64* rows;
+  const int32_t* positions;
+  const float* frequencies;
+  float* out;  // a row is `pairs` cosines, then `pairs` sines
+  i64 pairs;
+  double scale;
+};
+
+EXPORT void pd_rotation(Threads& threads, const Rotation& op) {
+  threads.rows(*op.rows, op.pairs * 16, [&](i64 row) {
+    float* out = op.out + row * 2 * op.pairs;
+    for (i64 i = 0; i < op.pairs; i++) {
+      const float angle = float(op.positions[row]) * op.frequencies[i];
+      out[i] = std::cos(angle) * float(op.scale);
+      out[op.pairs + i] = std::sin(angle) * float(op.scale);
+    }
+  });
+}
+
+struct WriteKV {
+  const i64* rows;
+  const float *qkv, *rotation, *q_weight, *k_weight;
+  const int32_t* slots;
+  void* pool;  // (page, head, key or value, token, dim)
+  float* q;
+  i64 heads, kv_heads, dim, page_size, pairs;
+  Dtype dtype;
+  double eps;
+
+  void prepare(const float* from, float* to, const float* weight, i64 row) const {
+    if (weight) normalize(from, to, dim, weight, nullptr, eps, false);
+    else std::copy_n(from, dim, to);
+    for (i64 i = 0; i < pairs; i += W) {
+      const i64 left = pairs - i;
+      const float* turn = rotation + row * 2 * pairs + i;
+      const Vec cos = load(turn, left), sin = load(turn + pairs, left);
+      const Vec a = load(to + i, left), b = load(to + pairs + i, left);
+      store(to + i, a * cos - b * sin, left);
+      store(to + pairs + i, b * cos + a * sin, left);
+    }
+  }
+
+  template <class T>
+  void token(i64 row) const {
+    const float* from = qkv + row * (heads + 2 * kv_heads) * dim;
+    for (i64 h = 0; h < heads; h++) prepare(from + h * dim, q + (row * heads + h) * dim, q_weight, row);
+    float* key = reinterpret_cast<float*>(scratch(dim * sizeof(float)));
+    const i64 page = slots[row] / page_size, offset = slots[row] % page_size;
+    for (i64 h = 0; h < kv_heads; h++) {
+      prepare(from + (heads + h) * dim, key, k_weight, row);
+      const float* value = from + (heads + kv_heads + h) * dim;
+      T* to = static_cast<T*>(pool) + ((page * kv_heads + h) * 2 * page_size + offset) * dim;
+      for (i64 i = 0; i < dim; i += W) {
+        store(to + i, load(key + i, dim - i), dim - i);
+        store(to + page_size * dim + i, load(value + i, dim - i), dim - i);
+      }
+    }
+  }
+};
+
+EXPORT void pd_write_kv(Threads& threads, const WriteKV& op) {
+  threads.rows(*op.rows, (op.heads + 2 * op.kv_heads) * op.dim,
+               [&](i64 row) { op.dtype == FLOAT16 ? op.token<f16>(row) : op.token<float>(row); });
+}

@@ -1,0 +1,93 @@
+// Draws one token a row. Nothing is sorted: top-k and top-p each become a floor on the weight.
+#pragma once
+
+#include <cmath>
+
+#include "threads.h"
+
+struct Draw { double temperature, top_k, top_p, min_p, uniform; };
+
+struct Sample {
+  const i64* rows;
+  const float* logits;
+  const Draw* draws;
+  int32_t* out;
+  i64 vocab;
+};
+
+constexpr i64 SAMPLE_RUN = 8 * W;
+
+// The sum of measure(weight) over the weights of one run that reach the floor.
+template <class Measure>
+INLINE Vec run_above(const float* weights, float floor, Measure measure) {
+  Vec total{};
+  UNROLL for (i64 i = 0; i < SAMPLE_RUN; i += W) {
+    const Vec weight = load(weights + i);
+    total += weight >= floor ? measure(weight) : Vec{};
+  }
+  return total;
+}
+
+template <class Measure>
+float total_above(const float* weights, i64 count, float floor, Measure measure) {
+  Vec total{};
+  for (i64 i = 0; i < count; i += SAMPLE_RUN) total += run_above(weights + i, floor, measure);
+  return sum(total);
+}
+
+// The highest floor from `floor` to 1 that keeps `needed`. Positive floats sort as their bits do.
+template <class Measure>
+float raise_floor(const float* weights, i64 count, float floor, float needed, Measure measure) {
+  uint32_t low = read<uint32_t>(&floor), high = 0x3f800000;
+  while (low < high) {
+    const uint32_t middle = (low + high + 1) / 2;
+    if (total_above(weights, count, read<float>(&middle), measure) >= needed) low = middle;
+    else high = middle - 1;
+  }
+  return read<float>(&low);
+}
+
+inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw) {
+  const i64 padded = round_up(vocab, SAMPLE_RUN);
+  float* weights = reinterpret_cast<float*>(scratch(padded * sizeof(float)));
+  std::fill(std::copy_n(logits, vocab, weights), weights + padded, -INFINITY);
+  Vec highest = splat(-INFINITY);
+  Bits broken{};
+  for (i64 i = 0; i < padded; i += W) {
+    const Vec logit = load(weights + i);
+    highest = vmax(logit, highest);
+    broken |= (Bits)(logit != logit);
+  }
+  const float peak = largest(highest);
+  if (!std::isfinite(peak) || std::isnan(sum((Vec)broken))) return -1;
+  if (draw.temperature == 0) return std::find(logits, logits + vocab, peak) - logits;
+
+  const float scale = std::max(LOG2_E / draw.temperature, 1e-30);
+  for (i64 i = 0; i < padded; i += W) store(weights + i, exp2((load(weights + i) - peak) * scale));
+  const auto one = [](Vec) { return splat(1.f); };
+  const auto mass = [](Vec weight) { return weight; };
+  float floor = 1e-30f;
+  if (draw.top_k > 0) floor = raise_floor(weights, padded, floor, draw.top_k, one);
+  if (draw.top_p < 1)
+    floor = raise_floor(weights, padded, floor, draw.top_p * total_above(weights, padded, floor, mass), mass);
+  floor = std::max<float>(floor, draw.min_p);
+
+  double left = 0;
+  for (i64 i = 0; i < padded; i += SAMPLE_RUN) left += sum(run_above(weights + i, floor, mass));
+  left *= draw.uniform;
+  i64 run = 0;  // the last one with any weight, so that rounding cannot walk off the end
+  for (i64 i = 0; i < padded; i += SAMPLE_RUN) {
+    const float weight = sum(run_above(weights + i, floor, mass));
+    if (weight > 0) run = i;
+    if (left < weight) break;
+    left -= weight;
+  }
+  i64 token = run;
+  for (i64 i = run; i < run + SAMPLE_RUN && left >= 0; i++)
+    if (weights[i] >= floor) token = i, left -= weights[i];
+  return token;
+}
+
+EXPORT void pd_sample(Threads& threads, const Sample& op) {
+  threads.run(*op.rows, [&](i64 row) { op.out[row] = draw_token(op.logits + row * op.vocab, op.vocab, op.draws[row]); });
+}

@@ -1,0 +1,223 @@
+// Vectors of LANES floats. This is the only file that knows an instruction set.
+//
+// Build with -ffp-contract=off: every fused multiply-add is then one that we wrote, so two
+// instantiations of a loop cannot round differently.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+#if LANES == 16 && defined(__AVX512F__)
+#define NATIVE_AVX512
+#elif LANES == 8 && defined(__AVX2__)
+#define NATIVE_AVX2
+#elif LANES == 4 && defined(__aarch64__)
+#define NATIVE_NEON
+#endif
+
+using i64 = int64_t;
+constexpr int W = LANES;
+
+// Rows of a register tile that is two vectors wide. x86 has 16 registers below AVX-512.
+#if defined(__x86_64__) && LANES < 16
+constexpr int TILE_ROWS = 6;
+#else
+constexpr int TILE_ROWS = 8;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * W)));
+typedef uint32_t Bits __attribute__((vector_size(4 * W)));
+typedef uint16_t Halves __attribute__((vector_size(2 * W)));
+
+struct f16 { uint16_t bits; };
+struct bf16 { uint16_t bits; };
+enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16 };
+
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+template <class V>
+INLINE V read(const void* from) {
+  V v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec load(const float* from) { return read<Vec>(from); }
+INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
+
+// Both return b where either is NaN.
+#if defined(NATIVE_AVX512)
+INLINE Vec vmax(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+INLINE Vec vmin(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+#elif defined(NATIVE_AVX2)
+INLINE Vec vmax(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec vmin(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
+INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+
+INLINE Vec madd(Vec a, Vec b, Vec c) {
+#if defined(NATIVE_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(NATIVE_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(NATIVE_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Vec load(const f16* from) {
+#if defined(NATIVE_AVX512)
+  return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(NATIVE_AVX2)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(NATIVE_NEON)
+  return vcvt_f32_f16(read<float16x4_t>(from));
+#else
+  const Bits half = __builtin_convertvector(read<Halves>(from), Bits);
+  const Bits size = half & 0x7fff;
+  const Bits normal = (size << 13) + (112u << 23);
+  const Vec subnormal = (Vec)(size | (126u << 23)) - 0.5f;  // 0.5 has steps of 2^-24
+  const Bits wide = size < 0x400 ? (Bits)subnormal : size < 0x7c00 ? normal : normal + (112u << 23);
+  return (Vec)(wide | (half & 0x8000) << 16);
+#endif
+}
+
+// Rounds to nearest even, and saturates instead of making an infinity.
+INLINE void store(f16* to, Vec v) {
+  v = vmin(splat(65504.f), vmax(splat(-65504.f), v));
+#if defined(NATIVE_AVX512)
+  const auto half = _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(NATIVE_AVX2)
+  const auto half = _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(NATIVE_NEON)
+  const auto half = vcvt_f16_f32(v);
+#else
+  const Bits size = (Bits)v & 0x7fffffff;
+  const Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Bits subnormal = (Bits)((Vec)size + 0.5f) - (126u << 23);
+  const Bits narrow = size < (113u << 23) ? subnormal : size > 0x7f800000 ? Bits{} + 0x7e00 : normal;
+  const auto half = __builtin_convertvector(narrow | ((Bits)v >> 16 & 0x8000), Halves);
+#endif
+  memcpy(to, &half, sizeof half);
+}
+
+// The first `count` lanes, for the ends of rows. Missing lanes load as zero.
+template <class T>
+INLINE Vec load(const T* from, i64 count) {
+  if (count >= W) return load(from);
+  T padded[W] = {};
+  memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+INLINE void store(T* to, Vec v, i64 count) {
+  if (count >= W) return store(to, v);
+  T padded[W];
+  store(padded, v);
+  memcpy(to, padded, count * sizeof(T));
+}
+
+template <class Combine>
+INLINE float reduce(Vec v, Combine combine) {
+  float lanes[W];
+  store(lanes, v);
+  UNROLL for (int half = W / 2; half; half /= 2)
+    UNROLL for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
+  return lanes[0];
+}
+
+INLINE float sum(Vec v) { return reduce(v, [](float a, float b) { return a + b; }); }
+INLINE float largest(Vec v) { return reduce(v, [](float a, float b) { return a > b ? a : b; }); }
+
+constexpr float LOG2_E = 1.4426950408889634f;
+
+// 2^x for x up to 127. Exactly 1 at 0 and exactly 0 from -127 down, which masking relies on.
+INLINE Vec exp2(Vec x) {
+  x = vmax(splat(-127.f), x);
+  const float rounder = 12582912.f + 127.f;  // leaves round(x) + 127 in the low bits
+  const Vec shifted = x + rounder;
+  const Vec fraction = x - (shifted - rounder);
+  Vec power = splat(1.3264727e-3f);
+  for (float term : {9.6715129e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f})
+    power = madd(power, fraction, splat(term));
+  return power * (Vec)((Bits)shifted << 23);
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp2(vmin(splat(126.f), x * -LOG2_E))); }
+
+// Transposes move raw elements in 16-byte groups. A Strip holds one group of STRIP_GROUPS rows.
+#if defined(__AVX2__)
+constexpr int STRIP_GROUPS = 2;
+using Strip = __m256i;
+INLINE Strip strip(const void* low, const void* high) {
+  return _mm256_set_m128i(read<__m128i>(high), read<__m128i>(low));
+}
+template <int SIZE>
+INLINE void interleave(Strip a, Strip b, Strip& low, Strip& high) {
+  low = SIZE == 2 ? _mm256_unpacklo_epi16(a, b) : _mm256_unpacklo_epi32(a, b);
+  high = SIZE == 2 ? _mm256_unpackhi_epi16(a, b) : _mm256_unpackhi_epi32(a, b);
+}
+#else
+constexpr int STRIP_GROUPS = 1;
+typedef uint16_t Strip __attribute__((vector_size(16)));
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Strip{__VA_ARGS__})
+#endif
+INLINE Strip strip(const void* low, const void*) { return read<Strip>(low); }
+template <int SIZE>
+INLINE void interleave(Strip a, Strip b, Strip& low, Strip& high) {
+  low = SIZE == 2 ? SHUFFLE(a, b, 0, 8, 1, 9, 2, 10, 3, 11) : SHUFFLE(a, b, 0, 1, 8, 9, 2, 3, 10, 11);
+  high = SIZE == 2 ? SHUFFLE(a, b, 4, 12, 5, 13, 6, 14, 7, 15) : SHUFFLE(a, b, 4, 5, 12, 13, 6, 7, 14, 15);
+}
+#endif
+
+INLINE void relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Softmax makes subnormal products, and each costs some x86 cores a hundred cycles.
+struct FlushSubnormals {
+#if defined(__x86_64__)
+  const unsigned before = _mm_getcsr();
+  FlushSubnormals() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON); }
+  ~FlushSubnormals() { _mm_setcsr(before); }
+#else
+  FlushSubnormals() {}
+#endif
+};
+
+// The widest form that this processor and its operating system can run.
+EXPORT int pd_host_lanes() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 4;
+  return __builtin_cpu_supports("avx512f") ? 16 : 8;
+#else
+  return 4;
+#endif
+}

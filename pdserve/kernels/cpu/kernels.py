@@ -1,0 +1,132 @@
+"""The kernel interface over the C++ library. Arguments follow the structs in csrc/, field by field."""
+
+import contextlib
+import ctypes
+import mmap
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pdserve.kernels.cpu.library import Argument, Library, Program
+from pdserve.kernels.cpu.recording import Recording
+from pdserve.kernels.interface import Activation, Batch, Forward, Kernels, Limits, Norm, Packed
+
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+class CpuKernels(Kernels):
+    def __init__(self, path: Path, threads: int) -> None:
+        self.name = f"cpu ({path.name.split('.')[0].lstrip('_')})"
+        self._library = Library(path, threads)
+        self._recording: Recording | None = None
+
+    def pack(
+        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
+    ) -> Packed:
+        lanes, gated = self._library.lanes, activation is Activation.SWIGLU
+        width, depth = len(weight) // (1 + gated), weight.shape[1]
+        panels = -(-width // (lanes if gated else 2 * lanes))
+        if dtype is torch.bfloat16:
+            stored = _zeros((panels, depth, lanes, 2), dtype)
+            _fill_panels(stored.permute(0, 3, 2, 1), weight, gated)
+        else:
+            stored = _zeros((panels, depth, 2, lanes), dtype)
+            _fill_panels(stored.permute(0, 2, 3, 1), weight, gated)
+        offsets = None
+        if bias is not None:
+            offsets = torch.zeros(panels, 2, lanes, 1)
+            _fill_panels(offsets, bias[:, None], gated)
+        return Packed(stored, offsets, depth, width, activation)
+
+    def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
+        out = self._empty(len(x), packed.width)
+        shape = (packed.depth, packed.width, DTYPES[packed.weight.dtype], packed.activation)
+        self._call("linear", len(x), x, packed.weight, packed.bias, residual, out, *shape)
+        return out
+
+    def embed(self, ids: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
+        out = self._empty(len(ids), packed.depth)
+        self._call("embed", len(ids), ids, packed.weight, residual, out, packed.depth, DTYPES[packed.weight.dtype])
+        return out
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self._empty(*x.shape)
+        self._call("norm", len(x), x, norm.weight, norm.bias, out, x.shape[1], norm.center, float(norm.eps))
+        return out
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._empty(len(rows), x.shape[1])
+        self._call("select", len(rows), x, rows, out, x.shape[1])
+        return out
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        out = self._empty(len(positions), 2 * len(frequencies))
+        self._call("rotation", len(positions), positions, frequencies, out, len(frequencies), float(scale))
+        return out
+
+    def write_kv(
+        self, qkv: Tensor, pool: Tensor, batch: Batch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        _, kv_heads, _, page_size, dim = pool.shape
+        heads = qkv.shape[1] // dim - 2 * kv_heads
+        q = self._empty(len(qkv), heads * dim)
+        weights, eps = ((norms[0].weight, norms[1].weight), float(norms[0].eps)) if norms else ((None, None), 0.0)
+        shape = (heads, kv_heads, dim, page_size, 0 if rotation is None else rotation.shape[1] // 2)
+        self._call("write_kv", len(qkv), qkv, rotation, *weights, batch.slots, pool, q, *shape, DTYPES[pool.dtype], eps)
+        return q
+
+    def attention(self, q: Tensor, pool: Tensor, batch: Batch, scale: float, window: int | None) -> Tensor:
+        _, kv_heads, _, page_size, dim = pool.shape
+        out = self._empty(*q.shape)
+        tables = (batch.starts, batch.lengths, batch.page_starts, batch.pages)
+        shape = (q.shape[1] // dim, kv_heads, dim, page_size, window)
+        self._call("attention", len(batch.lengths), q, pool, *tables, out, *shape, DTYPES[pool.dtype], float(scale))
+        return out
+
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        rows, vocab = logits.shape
+        out = torch.empty(rows, dtype=torch.int32)
+        self._call("sample", rows, logits, draws, out, vocab)
+        return out
+
+    def compile(self, forward: Forward, limits: Limits) -> Forward:
+        recording = self._recording = Recording(self._library, limits)
+        try:
+            recording.logits = forward(recording.batch, recording.mark)
+        finally:
+            self._recording = None
+        return recording
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width) if self._recording is None else self._recording.empty(rows, width)
+
+    def _call(self, kernel: str, rows: int, *arguments: Argument) -> None:
+        if self._recording is not None:
+            self._recording.program.add(kernel, self._recording.counts[rows], *arguments)
+        else:
+            program, count = Program(self._library), ctypes.c_int64(rows)
+            program.add(kernel, count, *arguments)
+            program.run(0, 1)
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Memory of its own, outside the heap that loading fragments."""
+    memory = mmap.mmap(-1, torch.Size(shape).numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # only a hint, which some kernels do not know
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def _fill_panels(panels: Tensor, rows: Tensor, gated: bool) -> None:
+    """Copy rows into a view of shape (panel, half, lane, depth). A gate and its up row share a lane."""
+    if gated:
+        for half, part in enumerate(rows.chunk(2)):
+            _fill_panels(panels[:, half : half + 1], part, gated=False)
+        return
+    _, halves, lanes, depth = panels.shape
+    whole = len(rows) // (halves * lanes)
+    panels[:whole] = rows[: whole * halves * lanes].reshape(whole, halves, lanes, depth)
+    for half, rest in enumerate(rows[whole * halves * lanes :].split(lanes)):
+        if len(rest):
+            panels[whole, half, : len(rest)] = rest

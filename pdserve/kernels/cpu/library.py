@@ -1,0 +1,68 @@
+"""Finds the compiled library that suits this processor, and calls into it."""
+
+import ctypes
+import struct
+import weakref
+from pathlib import Path
+
+from torch import Tensor
+
+FORMS = {4: "portable", 8: "avx2", 16: "avx512"}  # by floats a vector
+
+Argument = Tensor | ctypes.c_int64 | int | float | None
+
+
+def built(form: str) -> Path:
+    return Path(__file__).with_name(f"_{form}.abi3.so")
+
+
+def runnable_forms() -> list[str]:
+    """The forms that this processor can run, narrowest first. Raises OSError if none was built."""
+    widest = ctypes.CDLL(str(built("portable"))).pd_host_lanes()
+    return [form for lanes, form in FORMS.items() if lanes <= widest]
+
+
+class Library:
+    """A loaded library and its threads. One caller at a time."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self.native = ctypes.CDLL(str(path))
+        self.native.pd_start.restype = ctypes.c_void_p
+        self.native.pd_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
+        self.lanes: int = self.native.pd_lanes()
+        self.threads = ctypes.c_void_p(self.native.pd_start(threads))
+        weakref.finalize(self, self.native.pd_stop, self.threads).atexit = False  # a step may be running then
+
+
+class Program:
+    """A list of kernel calls that runs without returning to Python, and so without the GIL.
+
+    It holds addresses only. Whoever adds a call keeps its tensors alive.
+    """
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._arguments: list[ctypes.Array[ctypes.c_char]] = []
+        self._calls = b""
+
+    def __len__(self) -> int:
+        return len(self._arguments)
+
+    def add(self, kernel: str, *arguments: Argument) -> None:
+        fields = ctypes.create_string_buffer(b"".join(map(_field, arguments)))
+        self._arguments.append(fields)
+        entry = ctypes.cast(self._library.native[f"pd_{kernel}"], ctypes.c_void_p).value
+        self._calls += struct.pack("PP", entry, ctypes.addressof(fields))
+
+    def run(self, start: int, stop: int) -> None:
+        self._library.native.pd_run(self._library.threads, self._calls, start, stop)
+
+
+def _field(argument: Argument) -> bytes:
+    if isinstance(argument, Tensor):
+        if not argument.is_contiguous():
+            raise ValueError("the CPU kernels take contiguous tensors")
+        return struct.pack("P", argument.data_ptr())
+    if isinstance(argument, ctypes.c_int64):
+        return struct.pack("P", ctypes.addressof(argument))
+    return struct.pack("d" if isinstance(argument, float) else "q", argument or 0)

@@ -1,0 +1,117 @@
+"""What a set of kernels offers. Layers are written against this and nothing else.
+
+Activations are float32 matrices with one row a token. A layer's part of the pool is a tensor of
+shape (page, KV head, key or value, token, dimension).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    """One step's input, as int32 vectors. The sequences' new tokens lie end to end."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor  # where each token's state goes: page * page size + offset
+    starts: Tensor  # each sequence's first row, and then the number of rows
+    lengths: Tensor  # each sequence's length, with its new tokens
+    page_starts: Tensor  # where each sequence's pages begin in `pages`
+    pages: Tensor
+    outputs: Tensor  # the rows whose logits are wanted
+
+
+class Limits(NamedTuple):
+    """The most that any batch holds."""
+
+    tokens: int
+    sequences: int
+    pages: int
+
+
+LayerDone = Callable[[int], None]
+"""Told a layer's index once that layer's state is in the pool."""
+
+Forward = Callable[[Batch, LayerDone | None], Tensor]
+"""A model's step. The logits that it returns are valid until the next call."""
+
+
+class Activation(IntEnum):
+    NONE = 0
+    SWIGLU = 1  # the weight's first half of rows is the gate
+    GELU_TANH = 2
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A weight in the form that one kernel set reads."""
+
+    weight: Tensor
+    bias: Tensor | None
+    depth: int  # inputs
+    width: int  # outputs
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+    center: bool = False  # layer norm; otherwise RMS norm
+
+
+class Kernels(ABC):
+    name: str
+
+    @abstractmethod
+    def pack(
+        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
+    ) -> Packed:
+        """Copy a weight of shape (outputs, inputs) into `dtype`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
+        """activation(x @ weight.T + bias) + residual"""
+
+    @abstractmethod
+    def embed(self, ids: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
+        """weight[ids] + residual. It reads the packed form, so tied weights are stored once."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        """For each position, RoPE's cosines and then its sines, times `scale`."""
+
+    @abstractmethod
+    def write_kv(
+        self, qkv: Tensor, pool: Tensor, batch: Batch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        """Norm and rotate each query and key head, store keys and values, and return the queries."""
+
+    @abstractmethod
+    def attention(self, q: Tensor, pool: Tensor, batch: Batch, scale: float, window: int | None) -> Tensor:
+        """Causal attention over the pool. With a window, a query sees that many keys, its own included."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """One token a row, or -1 where the row has a NaN or no finite peak.
+
+        A row of `draws` is float64: temperature (0 is greedy), top-k (0 is off), top-p, min-p and a uniform
+        number. The filters apply in that order and keep ties. The number picks from what is left, in id order.
+        """
+
+    def compile(self, forward: Forward, limits: Limits) -> Forward:
+        """A faster equivalent of `forward`, which must compute through these kernels alone."""
+        return forward

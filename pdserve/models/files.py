@@ -1,0 +1,88 @@
+"""Finds a model's files, on disk or on the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from pdserve.errors import StartupError, one_line
+
+FAMILIES = {"gpt2": "gpt2", "llama": "llama", "mistral": "llama", "qwen2": "llama", "qwen3": "llama"}
+"""The module in this package that builds each `model_type`."""
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def locate(model: str, revision: str | None = None) -> Path:
+    """The model's folder. A hub model is fetched, its weights only once its architecture is known to be ours."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        _check_supported(model, folder)
+        return folder.resolve()
+    if folder.exists() or model.startswith(("/", ".", "~")):
+        raise StartupError(f"--model {model} is not a folder")
+    _check_supported(model, _fetch(model, revision, ["config.json"]))
+    return _fetch(model, revision, ["*.json", "*.jinja", "model*.safetensors", *TOKENIZER_FILES])
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json knows byte-order marks and UTF-16
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).exists():
+        raise StartupError(f"{folder} has neither {WEIGHTS} nor {INDEX}; only safetensors weights are supported")
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict):
+        raise StartupError(f"{folder / INDEX} has no weight_map")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def end_of_text_ids(folder: Path) -> set[int]:
+    ids: set[int] = set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        found = read_json(path).get("eos_token_id") if path.exists() else None
+        for token in found if isinstance(found, list) else [] if found is None else [found]:
+            if not isinstance(token, int):
+                raise StartupError(f"eos_token_id in {path} must be a token id or a list of them, not {token!r}")
+            ids.add(token)
+    return ids
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """Of the first tokenizer file, which holds the vocabulary. Line endings and a byte-order mark do not count."""
+    for path in (folder / name for name in TOKENIZER_FILES):
+        if path.exists():
+            return xxhash.xxh3_64_hexdigest(path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
+    return "none"
+
+
+def _check_supported(model: str, folder: Path) -> None:
+    config = read_json(folder / "config.json")
+    family = config.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise StartupError(f"{model} has the unsupported architecture {family!r}; supported: {', '.join(FAMILIES)}")
+    heads = config.get("architectures") or []
+    if heads and not any(str(head).endswith(("ForCausalLM", "LMHeadModel")) for head in heads):
+        raise StartupError(f"{model} has the unsupported architecture {heads[0]}; only text generation is supported")
+    if config.get("quantization_config"):
+        raise StartupError(f"{model} has a quantization_config; quantized weights are not supported")
+
+
+def _fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        raise StartupError(f"unknown model {model!r}: no such folder, and the hub says: {one_line(error)}") from error

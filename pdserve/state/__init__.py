@@ -1,0 +1,1 @@
+"""What a request keeps between steps: its layout in memory, the pool, and who holds each page."""

@@ -1,0 +1,37 @@
+"""The prefix cache's index: which page holds the state of which run of tokens."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+
+def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int, pages: int) -> None:
+    """Grow `keys` to `pages` entries. A page's key stands for its tokens and all those before."""
+    for page in range(len(keys), pages):
+        content = array("i", tokens[page * page_size : (page + 1) * page_size]).tobytes()
+        keys.append(hashlib.blake2b((keys[-1] if keys else b"") + content, digest_size=16).digest())
+
+
+class PrefixIndex:
+    def __init__(self) -> None:
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._keys
+
+    def match(self, keys: Sequence[bytes]) -> list[int]:
+        pages = []
+        for key in keys:
+            if key not in self._pages:
+                break
+            pages.append(self._pages[key])
+        return pages
+
+    def insert(self, key: bytes, page: int) -> None:
+        """The first page to claim a key keeps it; a twin stays private."""
+        if self._pages.setdefault(key, page) == page:
+            self._keys[page] = key
+
+    def remove(self, page: int) -> None:
+        del self._pages[self._keys.pop(page)]
