@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the hub."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,10 @@ def locate(model: str, revision: str | None = None) -> Path:
         return folder.resolve()
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise StartupError(f"--model {model} is not a folder")
-    _check_supported(model, _fetch(model, revision, ["config.json"]))
-    return _fetch(model, revision, ["*.json", "*.jinja", "model*.safetensors", *TOKENIZER_FILES])
+    folder = _fetch(model, revision, ["config.json"], quiet=True)
+    _check_supported(model, folder)
+    cached = any(folder.glob("model*.safetensors"))
+    return _fetch(model, revision, ["*.json", "*.jinja", "model*.safetensors", *TOKENIZER_FILES], quiet=cached)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -79,9 +82,12 @@ def _check_supported(model: str, folder: Path) -> None:
         raise StartupError(f"{model} has a quantization_config; quantized weights are not supported")
 
 
-def _fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetch(model: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        (disable_progress_bars if quiet else enable_progress_bars)()
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own

@@ -79,7 +79,7 @@ def _progress(total: int) -> Iterator[Callable[[int], None]]:
 
     def loaded(count: int) -> None:
         nonlocal done
-        if not done or (done + count) * 4 // total > done * 4 // total:
+        if (done + count) * 4 // total > done * 4 // total:
             log.info("loading weights: %d%%", (done + count) * 100 // total)
         done += count
 

@@ -11,6 +11,7 @@ class Ledger:
         self.capacity = pages
         self.page_size = page_size
         self.index = PrefixIndex()
+        self.quarantined = 0  # held pages that a peer may still write to, though their request is gone
         self._holds = [0] * pages
         self._free = list(reversed(range(pages)))  # a stack: low pages and warm pages go first
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -53,6 +54,14 @@ class Ledger:
                 self._evictable[page] = None
             else:
                 self._free.append(page)
+
+    def quarantine(self, pages: Sequence[int]) -> None:
+        self.retain(pages)
+        self.quarantined += len(pages)
+
+    def lift_quarantine(self, pages: Sequence[int]) -> None:
+        self.quarantined -= len(pages)
+        self.release(pages)
 
     def _take(self) -> int:
         if self._free:

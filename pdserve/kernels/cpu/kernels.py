@@ -91,7 +91,7 @@ class CpuKernels(Kernels):
         return out
 
     def compile(self, forward: Forward, limits: Limits) -> Forward:
-        recording = self._recording = Recording(self._library, limits)
+        recording = self._recording = Recording(self._library, forward, limits)
         try:
             recording.logits = forward(recording.batch, recording.mark)
         finally:

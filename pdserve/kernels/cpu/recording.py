@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pdserve.kernels.cpu.library import Library, Program
-from pdserve.kernels.interface import Batch, LayerDone, Limits
+from pdserve.kernels.interface import Batch, Forward, LayerDone, Limits
 
 
 class Recording:
-    def __init__(self, library: Library, limits: Limits) -> None:
+    def __init__(self, library: Library, forward: Forward, limits: Limits) -> None:
+        self._forward = forward  # keeps alive the weights and the pool, whose addresses the program holds
         self.program = Program(library)
         # The three capacities differ, so that a tensor's length tells which live count it follows.
         sequences, outputs, tokens = limits.sequences, limits.sequences + 1, max(limits.tokens, limits.sequences + 2)
@@ -39,11 +40,11 @@ class Recording:
         self._layer_ends.append((layer, len(self.program)))
 
     def __call__(self, batch: Batch, layer_done: LayerDone | None) -> Tensor:
-        values = Batch(*(tensor.numpy() for tensor in batch))  # type: ignore[arg-type]
+        values = [tensor.numpy() for tensor in batch]
         for buffer, value in zip(self._inputs, values, strict=True):
             buffer[: len(value)] = value
-        self._tokens.value, self._sequences.value = len(values.tokens), len(values.lengths)
-        self._outputs.value = len(values.outputs)
+        self._tokens.value, self._sequences.value = batch.tokens.numel(), batch.lengths.numel()
+        self._outputs.value = batch.outputs.numel()
         start = 0
         if layer_done is not None:
             for layer, stop in self._layer_ends:

@@ -61,7 +61,7 @@ class ReferenceKernels(Kernels):
         largest = torch.finfo(pool.dtype).max
         state = torch.stack([k, v], dim=2).clamp(-largest, largest).to(pool.dtype)
         pool[batch.slots // page_size, :, :, batch.slots % page_size] = state
-        return q.flatten(1)
+        return torch.flatten(q, 1)
 
     def attention(self, q: Tensor, pool: Tensor, batch: Batch, scale: float, window: int | None) -> Tensor:
         *_, page_size, dim = pool.shape

@@ -1,0 +1,36 @@
+"""Tells a load balancer about this worker, again and again, so that neither has to start first."""
+
+import asyncio
+import logging
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from pdserve.config import WorkerConfig
+from pdserve.errors import one_line
+from pdserve.network import local_host_towards, named_host
+from pdserve.request import Address
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.5
+REPEAT_SECONDS = 2.0  # a restarted balancer has forgotten us
+
+
+async def keep_registered(config: WorkerConfig, balancer: str, port: int, bootstrap_port: int | None) -> None:
+    said = None
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as client:
+        while True:
+            try:
+                host = named_host(config.host, config.advertise_host)
+                host = host or await asyncio.to_thread(local_host_towards, urlsplit(balancer).hostname or "")
+                body = {"mode": config.role, "registry_url": f"http://{Address(host, port)}"}
+                extra = {"bootstrap_port": bootstrap_port} if config.role == "prefill" else {}
+                async with client.post(f"{balancer}/register", json=body | extra) as response:
+                    problem = "" if response.ok else f"it answered {response.status}"
+            except (aiohttp.ClientError, OSError) as error:
+                problem = one_line(error)
+            if problem and problem != said:
+                log.warning("cannot register with %s yet, and will keep trying: %s", balancer, problem)
+            said = problem
+            await asyncio.sleep(RETRY_SECONDS if problem else REPEAT_SECONDS)

@@ -1,0 +1,78 @@
+"""Starts and stops a worker. HTTP answers from the first second, with 503 until the model is loaded."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvicorn
+
+from pdserve.api.app import Worker, create_app
+from pdserve.api.engine import EngineClient
+from pdserve.api.registration import keep_registered
+from pdserve.api.service import Service
+from pdserve.api.tokenizer import Tokenizer
+from pdserve.config import WorkerConfig
+from pdserve.models import files
+from pdserve.processes import stop_signal
+from pdserve.request import Address
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they are the ones to close it
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `run_worker` takes them, to end requests with an error before their connections close
+
+
+async def run_worker(config: WorkerConfig, listener: socket.socket, bootstrap: socket.socket | None) -> None:
+    """Serve until SIGINT or SIGTERM. Raises StartupError if the model cannot load or the engine dies."""
+    stop, port = stop_signal(), listener.getsockname()[1]
+    worker = Worker(config, EngineClient(config, bootstrap), bootstrap.getsockname()[1] if bootstrap else None)
+    settings = uvicorn.Config(
+        create_app(worker),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=2,
+    )
+    server = _Server(settings)
+    serving = asyncio.create_task(server.serve([listener]))
+    tasks = [asyncio.create_task(_load_and_follow(worker, port)), asyncio.create_task(stop.wait())]
+    if config.lb_url is not None:
+        tasks.append(asyncio.create_task(keep_registered(config, config.lb_url, port, worker.bootstrap_port)))
+    done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
+
+    errors = [error for task in done if (error := task.exception()) is not None]
+    for task in tasks:
+        task.cancel()
+    worker.engine.stop(str(errors[0]) if errors else "it was told to stop")
+    server.should_exit = True
+    await asyncio.wait([serving, *tasks])
+    if errors:
+        raise errors[0]
+
+
+async def _load_and_follow(worker: Worker, port: int) -> None:
+    folder = await asyncio.to_thread(files.locate, worker.config.model, worker.config.revision)
+    await asyncio.gather(worker.engine.run(folder), _open(worker, folder, port))
+
+
+async def _open(worker: Worker, folder: Path, port: int) -> None:
+    tokenizer = await asyncio.to_thread(Tokenizer, folder)
+    end_of_text = files.end_of_text_ids(folder) | ({tokenizer.end_of_text} if tokenizer.end_of_text else set())
+    await worker.engine.first_ready.wait()
+    if not tokenizer.has_text:
+        log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
+    worker.service = Service(worker.config, worker.engine, tokenizer, end_of_text)
+    gc.freeze()
+    pairing = f", bootstrap port {worker.bootstrap_port}" if worker.bootstrap_port else ""
+    log.info("ready on http://%s%s", Address(worker.config.host, port), pairing)

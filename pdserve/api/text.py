@@ -1,0 +1,54 @@
+"""Turns one choice's tokens into text that can be streamed: whole characters, and no part of a stop string."""
+
+from dataclasses import dataclass
+
+from pdserve.api.tokenizer import Tokenizer
+
+CONTEXT_TOKENS = 4  # some tokenizers drop the space before the first word of whatever they decode
+
+
+@dataclass(frozen=True)
+class TextRules:
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False
+    skip_special: bool = True
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], rules: TextRules) -> None:
+        self._tokenizer, self._rules = tokenizer, rules
+        self._window = prompt[-CONTEXT_TOKENS:]  # decoded together; those from `_fresh` on have given no text yet
+        self._fresh = len(self._window)
+        self._held = ""  # might be the start of a stop string
+        self.matched: str | None = None
+
+    def push(self, token: int | None, *, last: bool, may_stop: bool = True) -> str:
+        """The text that is now certain. Once `matched` is set, the stream is over."""
+        if token is not None:
+            self._window.append(token)
+        text = self._held + self._decode(last)
+        found = [(at + len(stop), at, stop) for stop in self._rules.stop if may_stop and (at := text.find(stop)) >= 0]
+        if found:
+            end, start, self.matched = min(found)
+            return text[: end if self._rules.keep_stop else start]
+        certain = len(text) if last else min((_opening(text, stop) for stop in self._rules.stop), default=len(text))
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _decode(self, last: bool) -> str:
+        skip = self._rules.skip_special
+        before = self._tokenizer.decode(self._window[: self._fresh], skip_special=skip)
+        after = self._tokenizer.decode(self._window, skip_special=skip)
+        if len(after) <= len(before) or (after.endswith("\ufffd") and not last):
+            return ""
+        self._window = self._window[self._fresh :]
+        self._fresh = len(self._window)
+        return after[len(before) :]
+
+
+def _opening(text: str, stop: str) -> int:
+    """Where the longest end of `text` that could grow into `stop` begins."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

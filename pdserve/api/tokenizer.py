@@ -1,0 +1,92 @@
+"""Text to token ids and back, and chat templates."""
+
+import asyncio
+import inspect
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pdserve.errors import RequestError, StartupError, one_line
+from pdserve.models.files import TOKENIZER_FILES
+
+INLINE_CHARACTERS = 4000  # longer texts are tokenized on a thread, so that streams keep flowing
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as the letters from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+BYTE_LETTERS = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
+
+
+class Tokenizer:
+    """A folder with no tokenizer files gives one that takes token ids only, and decodes to no text."""
+
+    def __init__(self, folder: Path) -> None:
+        self.has_text = any((folder / name).exists() for name in TOKENIZER_FILES)
+        self._inner: Any = self.has_text and _load(folder)
+        self.end_of_text: int | None = self._inner.eos_token_id if self.has_text else None
+        self._longest_token = max(map(len, self._inner.get_vocab())) if self.has_text else 0
+
+    async def encode(self, text: str, limit: int, *, special_tokens: bool) -> list[int]:
+        self._require_text()
+        if not text:
+            raise RequestError("the prompt is empty")
+        if len(text) > limit * self._longest_token:
+            raise RequestError(f"the prompt of {len(text)} characters is too long for the context of {limit} tokens")
+
+        def encode() -> list[int]:
+            return list(self._inner.encode(text, add_special_tokens=special_tokens, verbose=False))
+
+        return encode() if len(text) <= INLINE_CHARACTERS else await asyncio.to_thread(encode)
+
+    def decode(self, ids: list[int], *, skip_special: bool) -> str:
+        if not self.has_text:
+            return ""
+        return str(self._inner.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
+
+    def piece(self, token: int) -> bytes:
+        """A token's own bytes, which may be part of a character."""
+        spelling = self._inner.convert_ids_to_tokens(token) if self.has_text else None
+        if spelling is None:
+            return b""
+        text = self.decode([token], skip_special=False)
+        if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        if "\ufffd" in text and all(letter in BYTE_LETTERS for letter in spelling):
+            return bytes(BYTE_LETTERS[letter] for letter in spelling)
+        return (spelling.replace("\u2581", " ") if spelling.startswith("\u2581") else text).encode()
+
+    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        self._require_text()
+        if not self._inner.chat_template:
+            raise RequestError("this model has no chat template; use /v1/completions or /generate")
+        if reserved := variables.keys() & inspect.signature(self._inner.apply_chat_template).parameters:
+            raise RequestError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
+        try:
+            return str(
+                self._inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **variables)
+            )
+        except Exception as error:  # a template is a program, and refuses a conversation in any way it likes
+            raise RequestError(f"the model's chat template refused the messages: {one_line(error)}") from error
+
+    def _require_text(self) -> None:
+        if not self.has_text:
+            raise RequestError("this model's folder has no tokenizer, so prompts must be token ids")
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    # transformers rejects a byte-order mark, so it reads from a copy that has none.
+    with tempfile.TemporaryDirectory() as plain:
+        try:
+            for path in folder.iterdir():
+                if path.suffix in (".json", ".jinja", ".txt") and path.is_file():
+                    raw = path.read_bytes()
+                    text = raw.decode(json.detect_encoding(raw), errors="replace").replace("\r\n", "\n")
+                    Path(plain, path.name).write_text(text, encoding="utf-8")
+                else:
+                    Path(plain, path.name).symlink_to(path)
+            return AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise StartupError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error

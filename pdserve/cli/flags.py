@@ -1,0 +1,64 @@
+"""Command-line flags from the fields of `WorkerConfig`."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+from urllib.parse import urlsplit
+
+from pdserve.config import WorkerConfig
+
+
+def _checked(convert: Callable[[str], Any], accept: Callable[[Any], object], wanted: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if accept(value := convert(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
+
+
+def _is_url(text: str) -> bool:
+    url = urlsplit(text)
+    return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+
+
+PARSERS = {
+    "text": _checked(str, len, "a name"),
+    "host": _checked(lambda text: text.strip("[]"), len, "a host name or address"),
+    "count": _checked(int, lambda n: 1 <= n < 2**63, "a whole number of 1 or more"),
+    "few": _checked(int, lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096"),
+    "port": _checked(int, lambda n: 0 <= n <= 65535, "a port from 0 to 65535"),
+    "fraction": _checked(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1"),
+    "seconds": _checked(float, lambda x: 0 < x < math.inf, "a positive number of seconds"),
+    "url": _checked(lambda text: text.strip().rstrip("/"), _is_url, "a URL such as http://127.0.0.1:8000"),
+}
+
+FIELDS = {field.name: field for field in dataclasses.fields(WorkerConfig) if field.metadata}
+
+
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def in_scopes(*scopes: str) -> list[str]:
+    return [name for name, field in FIELDS.items() if field.metadata["scope"] in scopes]
+
+
+def add(parser: argparse.ArgumentParser, names: Collection[str], **defaults: object) -> None:
+    for name in names:
+        kind, text = FIELDS[name].metadata["kind"], FIELDS[name].metadata["help"]
+        default = defaults.get(name, FIELDS[name].default)
+        accepted: dict[str, Any] = {"choices": kind} if isinstance(kind, tuple) else {"type": PARSERS[kind]}
+        if isinstance(kind, str):
+            accepted["metavar"] = {"count": "N", "few": "N", "text": "NAME"}.get(kind, kind.upper())
+        shown = "" if default is None else f" (default: {default})"
+        parser.add_argument(spelling(name), default=default, required=name == "model", help=text + shown, **accepted)
+
+
+def values(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in names}

@@ -1,0 +1,143 @@
+"""`pdserve up`: workers as child processes, and the load balancer in this one."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import sys
+from typing import TYPE_CHECKING
+
+from pdserve.cli import flags
+from pdserve.cli.lb import DEFAULT_PORT
+from pdserve.cli.worker import check_backend
+from pdserve.config import DEFAULT_POOL_FRACTION
+from pdserve.errors import StartupError
+from pdserve.network import listen
+from pdserve.processes import configure_logging, describe_exit, die_with_parent, raise_descriptor_limit, stop_signal
+
+if TYPE_CHECKING:
+    from router.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+FORWARDED = flags.in_scopes("model", "transfer")
+ALL_POOLS_FRACTION = 0.6
+STOP_SECONDS = 5.0
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    for role in ("prefill", "decode"):
+        text = f"{role} workers (default: 1)"
+        parser.add_argument(f"--{role}", type=flags.PARSERS["few"], default=1, metavar="N", help=text)
+    flags.add(parser, ["host", "port", *FORWARDED], port=DEFAULT_PORT)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import uvloop
+
+    from pdserve.models.files import locate
+
+    check_backend(arguments.transfer_backend)
+    listener = listen(arguments.host, arguments.port, "--port")
+    configure_logging("up")
+    raise_descriptor_limit()
+    locate(arguments.model, arguments.revision)  # one download, and one error, for all the workers
+    uvloop.run(_serve(arguments, listener))
+
+
+def share_cores(cores: list[set[int]], workers: int) -> list[list[set[int]]]:
+    """Neighbouring cores for each worker. With too few, workers take turns on single ones."""
+    if workers > len(cores):
+        return [[cores[index % len(cores)]] for index in range(workers)]
+    edges = [-(-len(cores) * index // workers) for index in range(workers + 1)]
+    return [cores[edges[index] : edges[index + 1]] for index in range(workers)]
+
+
+class Child:
+    """A worker. Its log passes through, bar its last error, which is ours to report once."""
+
+    def __init__(self, role: str, process: asyncio.subprocess.Process) -> None:
+        self.role, self.process = role, process
+        self.ended = asyncio.create_task(self._follow())
+
+    async def _follow(self) -> str:
+        assert self.process.stderr is not None
+        error = None
+        async for line in self.process.stderr:
+            if line.startswith(b"error: "):
+                error = line.decode(errors="replace").removeprefix("error: ").strip()
+            else:
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(sys.stderr.fileno(), line)
+        code = await self.process.wait()
+        return error or f"a {self.role} worker {describe_exit(code)}"
+
+    async def stop(self) -> None:
+        for end in (self.process.terminate, self.process.kill):
+            with contextlib.suppress(ProcessLookupError):
+                end()
+            await asyncio.wait([self.ended], timeout=STOP_SECONDS)
+
+
+async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None:
+    from pdserve import machine
+    from pdserve.request import Address
+    from router.app import serve
+
+    stop, roles = stop_signal(), ["prefill"] * arguments.prefill + ["decode"] * arguments.decode
+    loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(arguments.host, arguments.host)
+    url = f"http://{Address(loopback, listener.getsockname()[1])}"
+    cores = machine.cores()[: machine.default_threads()]
+    if len(roles) > len(cores):
+        log.warning("%d workers must share %d cores", len(roles), len(cores))
+    children: list[Child] = []
+    try:
+        async with serve(listener, arguments.request_timeout, arguments.heartbeat_timeout) as fleet:
+            fleet.starting = True
+            for role, own in zip(roles, share_cores(cores, len(roles)), strict=True):
+                children.append(await _spawn(arguments, role, set().union(*own), url, len(roles)))
+            await _supervise(fleet, children, stop, url)
+    finally:
+        await asyncio.gather(*(child.stop() for child in children))
+
+
+async def _spawn(arguments: argparse.Namespace, role: str, cpus: set[int], balancer: str, workers: int) -> Child:
+    settings = flags.values(arguments, FORWARDED) | {"port": 0, "bootstrap_port": 0, "lb_url": balancer}
+    if arguments.pool_memory_fraction is None:
+        share = 1 / workers if arguments.max_total_tokens else min(DEFAULT_POOL_FRACTION, ALL_POOLS_FRACTION / workers)
+        settings["pool_memory_fraction"] = share
+    words = [f"{flags.spelling(name)}={value}" for name, value in settings.items() if value is not None]
+    parent = os.getpid()
+
+    def prepare() -> None:
+        die_with_parent(parent)
+        os.sched_setaffinity(0, cpus)
+
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "pdserve", role, *words),
+        stdin=asyncio.subprocess.DEVNULL,
+        stderr=asyncio.subprocess.PIPE,
+        limit=1 << 24,
+        start_new_session=True,  # Ctrl-C is for this process, which stops the workers in order
+        preexec_fn=prepare,
+    )
+    return Child(role, process)
+
+
+async def _supervise(fleet: "Fleet", children: list[Child], stop: asyncio.Event, url: str) -> None:
+    """A worker that fails to start ends the cluster. One that dies later leaves the others serving."""
+    living = list(children)
+    while not stop.is_set():
+        for child in [child for child in living if child.ended.done()]:
+            living.remove(child)
+            if fleet.starting or not living:
+                raise StartupError(child.ended.result())
+            log.error("%s", child.ended.result())
+        if fleet.starting and len(fleet.healthy("prefill") + fleet.healthy("decode")) >= len(children):
+            fleet.starting = False
+            log.info("the cluster is ready on %s", url)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), 0.1 if fleet.starting else 1)

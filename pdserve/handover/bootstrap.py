@@ -1,0 +1,86 @@
+"""The bootstrap server, where a receiver finds a sender's ranks and opens its session."""
+
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+
+from pdserve.handover.channel import MAX_MESSAGE_BYTES, Channel
+from pdserve.handover.messages import PROTOCOL
+
+Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=1024)]
+QUERY = ("engine_rank", "target_dp_group", "target_pp_rank")
+
+
+class Route(msgspec.Struct, frozen=True):
+    rank_ip: str
+    rank_port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    protocol: int = 0  # a server that names none is not ours
+
+
+class Registration(Route, frozen=True):
+    attn_tp_size: Size = 1
+    attn_tp_rank: Rank = 0
+    attn_dp_size: Size = 1
+    attn_dp_rank: Rank = 0
+    pp_size: Size = 1
+    pp_rank: Rank = 0
+
+
+class BootstrapServer:
+    """Until a PUT says otherwise, the only rank is this process, at this server's own port."""
+
+    def __init__(self, host: str | None, timeout: float, serve: Callable[[Channel, str], Awaitable[None]]) -> None:
+        self._host, self._timeout, self._serve = host, timeout, serve
+        self._ranks: dict[tuple[int, ...], Route] = {}
+        self._sizes = (1, 1, 1)
+
+    async def start(self, listener: socket.socket) -> None:
+        app = web.Application()
+        app.router.add_get("/health", self._health)
+        app.router.add_put("/route", self._register)
+        app.router.add_get("/route", self._route)
+        app.router.add_get("/pair", self._pair)
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response(text="OK")
+
+    async def _register(self, request: web.Request) -> web.Response:
+        try:
+            rank = msgspec.json.decode(await request.read(), type=Registration)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise web.HTTPBadRequest(text=f"invalid registration: {error}") from error
+        place = (rank.attn_tp_rank, rank.attn_dp_rank, rank.pp_rank)
+        sizes = (rank.attn_tp_size, rank.attn_dp_size, rank.pp_size)
+        if any(index >= size for index, size in zip(place, sizes, strict=True)):
+            raise web.HTTPBadRequest(text="invalid registration: a rank must be below its size")
+        self._ranks[place], self._sizes = Route(rank.rank_ip, rank.rank_port, PROTOCOL), sizes
+        return web.Response(text="OK")
+
+    async def _route(self, request: web.Request) -> web.Response:
+        try:
+            place = tuple(int(request.query[name]) for name in QUERY)
+        except (KeyError, ValueError) as error:
+            raise web.HTTPBadRequest(text=f"/route needs the integers {', '.join(QUERY)}") from error
+        if place == (-1, -1, -1):
+            names = ("prefill_attn_tp_size", "prefill_dp_size", "prefill_pp_size")
+            return web.json_response(dict(zip(names, self._sizes, strict=True)))
+        host, port = request.get_extra_info("sockname")[:2]
+        own = Route(self._host or host.removeprefix("::ffff:"), port, PROTOCOL)
+        route = self._ranks.get(place, own if place == (0, 0, 0) else None)
+        if route is None:
+            raise web.HTTPNotFound(text="no such rank")
+        return web.json_response(msgspec.to_builtins(route))
+
+    async def _pair(self, request: web.Request) -> web.WebSocketResponse:
+        connection = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False)
+        await connection.prepare(request)
+        async with Channel(connection, self._timeout) as channel:
+            await self._serve(channel, request.remote or "an unknown address")
+        return connection

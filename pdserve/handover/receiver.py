@@ -1,0 +1,290 @@
+"""The receiving side of the hand-over. Pure: events and a time come in, actions go out."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from pdserve.errors import Failure
+from pdserve.handover import messages as m
+from pdserve.handover.actions import Action, Close, Pair, Placement, Send, Session, Verify
+from pdserve.handover.sender import room_in_use
+from pdserve.request import Address, Failed, Receipt, Request, Room
+from pdserve.scheduler import Scheduler, Sequence
+from pdserve.state.layout import Layout, pages_for
+
+OVERDUE_SECONDS = 5.0
+"""A sender that has owed a Stopped for this long gets no new grant."""
+
+FENCE_SECONDS = 30.0
+"""After this long its session is closed, to get a fence instead. No timer ever frees a page."""
+
+RESENDS = 1
+
+
+class Phase(Enum):
+    PAIRING = auto()
+    ASKED = auto()
+    OFFERED = auto()
+    GRANTED = auto()
+    VERIFYING = auto()
+    QUARANTINED = auto()
+    ENDED = auto()
+
+
+class Event(Enum):
+    PAIRED = auto()
+    OFFER = auto()
+    RESERVED = auto()
+    COMMIT = auto()
+    CHECKED = auto()
+    ABORT = auto()  # from the sender, or its session is lost
+    CANCEL = auto()  # from this side
+    STOPPED = auto()  # or fenced
+
+
+TRANSITIONS = {
+    (Phase.PAIRING, Event.PAIRED): Phase.ASKED,
+    (Phase.PAIRING, Event.ABORT): Phase.ENDED,
+    (Phase.PAIRING, Event.CANCEL): Phase.ENDED,
+    (Phase.ASKED, Event.OFFER): Phase.OFFERED,
+    (Phase.ASKED, Event.ABORT): Phase.ENDED,
+    (Phase.ASKED, Event.CANCEL): Phase.ENDED,
+    (Phase.ASKED, Event.STOPPED): Phase.ENDED,
+    (Phase.OFFERED, Event.RESERVED): Phase.GRANTED,
+    (Phase.OFFERED, Event.ABORT): Phase.ENDED,
+    (Phase.OFFERED, Event.CANCEL): Phase.ENDED,
+    (Phase.OFFERED, Event.STOPPED): Phase.ENDED,
+    (Phase.GRANTED, Event.COMMIT): Phase.VERIFYING,
+    (Phase.GRANTED, Event.ABORT): Phase.QUARANTINED,  # writes may still be in flight
+    (Phase.GRANTED, Event.CANCEL): Phase.QUARANTINED,
+    (Phase.GRANTED, Event.STOPPED): Phase.ENDED,
+    (Phase.VERIFYING, Event.CHECKED): Phase.ENDED,
+    (Phase.VERIFYING, Event.CANCEL): Phase.ENDED,  # a commit says that every write has landed
+    (Phase.QUARANTINED, Event.COMMIT): Phase.ENDED,
+    (Phase.QUARANTINED, Event.STOPPED): Phase.ENDED,
+}
+"""Any other event is late or repeated, and changes nothing."""
+
+
+@dataclass(eq=False)
+class Peer:
+    """A bootstrap address, from the first request for it until its session is lost."""
+
+    session: Session | None = None
+    attempts: dict[int, "Attempt"] = field(default_factory=dict)
+    numbered: int = 0
+    untold: list[m.Abort] = field(default_factory=list)  # to send once paired
+
+    def number(self) -> int:
+        self.numbered += 1
+        return self.numbered - 1
+
+
+@dataclass(eq=False)
+class Attempt:
+    peer: Peer
+    number: int
+    room: Room
+    sequence: Sequence
+    replaces: int | None = None
+    resends: int = 0
+    phase: Phase = Phase.PAIRING
+    granted: list[int] = field(default_factory=list)  # the private pages that the sender may write
+    commit: m.Commit | None = None
+    since: float = 0.0  # when it entered its phase
+
+    @property
+    def session(self) -> Session:
+        assert self.peer.session is not None
+        return self.peer.session
+
+
+class Receiver:
+    def __init__(self, scheduler: Scheduler, layout: Layout, vocab: int, emit: Callable[[Action], None]) -> None:
+        self._scheduler, self._layout, self._vocab, self._emit = scheduler, layout, vocab, emit
+        self.rooms: dict[Room, Attempt] = {}  # attempts that still serve a request, oldest first
+        self.quarantine: list[Attempt] = []
+        self._peers: dict[Address, Peer] = {}
+        self._sessions: dict[Session, Peer] = {}  # until fenced
+
+    def submit(self, request: Request, room: Room, now: float) -> None:
+        if room in self.rooms:
+            self._emit(Failed(request.id, room_in_use(room.number)))
+        else:
+            peer = self._peer(room.server)
+            self._begin(Attempt(peer, peer.number(), room, Sequence.of(request, now)), now)
+
+    def reject(self, room: Room, failure: Failure) -> None:
+        """This worker refused its leg at the door. The sender should not wait for it."""
+        if room not in self.rooms:
+            peer = self._peer(room.server)
+            self._tell(peer, m.Abort(peer.number(), room.number, failure))
+
+    def cancel(self, request: int, failure: Failure, now: float) -> None:
+        for attempt in [attempt for attempt in self.rooms.values() if attempt.sequence.request.id == request]:
+            self._fail(attempt, Event.CANCEL, failure, now)
+
+    def paired(self, address: Address, session: Session, now: float) -> None:
+        peer = self._sessions[session] = self._peers[address]
+        peer.session = session
+        while peer.untold:
+            self._tell(peer, peer.untold.pop())
+        for attempt in peer.attempts.values():
+            self._ask(attempt, now)
+
+    def lost(self, address: Address, failure: Failure, now: float) -> None:
+        """Pairing failed or the session ended. The next request pairs anew."""
+        peer = self._peers.pop(address)
+        if peer.session is not None:
+            peer.session.open = False
+        for attempt in list(peer.attempts.values()):
+            self._fail(attempt, Event.ABORT, failure, now)
+
+    def fenced(self, session: Session, now: float) -> None:
+        for attempt in [attempt for attempt in self.quarantine if attempt.session is session]:
+            self._move(attempt, Event.STOPPED, now)
+        del self._sessions[session]
+
+    def receive(self, session: Session, message: m.ToReceiver, now: float) -> None:
+        attempt = self._sessions[session].attempts.get(message.attempt) if session.open else None
+        if attempt is None:
+            return
+        match message:
+            case m.Offer():
+                self._move(attempt, Event.OFFER, now)
+            case m.Commit() if attempt.phase is Phase.GRANTED and not self._is_whole(attempt, message):
+                self._emit(Close(session, "its commit does not cover the request"))
+            case m.Commit() if self._move(attempt, Event.COMMIT, now) and attempt.phase is Phase.VERIFYING:
+                attempt.commit = message
+                destination = Placement(self._layout, attempt.granted, attempt.sequence.computed)
+                self._emit(Verify(session, attempt.number, destination, message.parts))
+            case m.Abort():
+                self._fail(attempt, Event.ABORT, message.failure, now)
+            case m.Stopped():
+                self._fail(attempt, Event.STOPPED, Failure(503, f"{session.peer} gave up the hand-over"), now)
+
+    def checked(self, verify: Verify, intact: bool, nbytes: int, now: float) -> None:
+        matches = (a for a in self.rooms.values() if a.peer.session is verify.session and a.number == verify.attempt)
+        if (attempt := next(matches, None)) is None or attempt.commit is None:
+            return
+        sequence, commit, session = attempt.sequence, attempt.commit, attempt.session
+        if not intact:
+            self._resend(attempt, now)
+            return
+        transfer = commit.transfer_seconds + now - attempt.since
+        queue = max(0.0, now - sequence.arrived - commit.prefill_seconds - transfer)
+        self._move(attempt, Event.CHECKED, now)
+        self._emit(Send(session, m.Ack(attempt.number)))
+        self._scheduler.counts["transfer_bytes"] += nbytes
+        self._scheduler.activate(sequence)
+        receipt = Receipt(commit.cached_tokens, queue, commit.prefill_seconds, transfer, nbytes, session.backend)
+        for output in self._scheduler.accept(sequence, commit.tokens, receipt):
+            self._emit(output)
+
+    def grant(self, now: float) -> None:
+        """Grant in order of arrival, but pass over senders that are overdue or have half of what there is."""
+        barred = {attempt.session.incarnation for attempt in self.overdue(now)}
+        pages: Counter[Peer] = Counter()
+        slots: Counter[Peer] = Counter()
+        for attempt in [*self.quarantine, *self.rooms.values()]:
+            if attempt.granted:
+                pages[attempt.peer] += len(attempt.granted)
+                slots[attempt.peer] += attempt.phase is not Phase.QUARANTINED
+        for attempt in self.rooms.values():
+            sequence, peer = attempt.sequence, attempt.peer
+            if attempt.phase is not Phase.OFFERED or attempt.session.incarnation in barred:
+                continue
+            wanted = pages[peer] + pages_for(len(sequence.tokens), self._layout.page_size)
+            capped = 2 * wanted > self._layout.pages or 2 * (slots[peer] + 1) > self._scheduler.max_running
+            if (pages[peer] and capped) or not self._scheduler.could_fit(sequence):
+                continue
+            if not self._scheduler.reserve(sequence):
+                break
+            attempt.granted = sequence.pages[sequence.computed // self._layout.page_size :]
+            pages[peer] += len(attempt.granted)
+            slots[peer] += 1
+            self._move(attempt, Event.RESERVED, now)
+            claims = [m.Claim(0, c, sequence.computed, attempt.granted) for c in range(len(self._layout.components))]
+            self._emit(Send(attempt.session, m.Grant(attempt.number, sequence.seed, claims)))
+
+    def overdue(self, now: float) -> list[Attempt]:
+        return [attempt for attempt in self.quarantine if now - attempt.since >= OVERDUE_SECONDS]
+
+    def expire(self, now: float) -> None:
+        for attempt in self.quarantine:
+            if attempt.session.open and now - attempt.since >= FENCE_SECONDS:
+                self._emit(Close(attempt.session, f"its writes have not stopped after {FENCE_SECONDS:g} s"))
+
+    def _peer(self, address: Address) -> Peer:
+        if address not in self._peers:
+            self._peers[address] = Peer()
+            self._emit(Pair(address))
+        return self._peers[address]
+
+    def _tell(self, peer: Peer, abort: m.Abort) -> None:
+        if peer.session is None:
+            peer.untold.append(abort)
+        else:
+            self._emit(Send(peer.session, abort))
+
+    def _move(self, attempt: Attempt, event: Event, now: float) -> bool:
+        before = attempt.phase
+        if (before, event) not in TRANSITIONS:
+            return False
+        attempt.phase, attempt.since = TRANSITIONS[before, event], now
+        if before is Phase.QUARANTINED:
+            self.quarantine.remove(attempt)
+            self._scheduler.ledger.lift_quarantine(attempt.granted)
+        elif attempt.phase in (Phase.QUARANTINED, Phase.ENDED):
+            del self.rooms[attempt.room]
+        if attempt.phase is Phase.QUARANTINED:
+            self.quarantine.append(attempt)
+            self._scheduler.ledger.quarantine(attempt.granted)
+        elif attempt.phase is Phase.ENDED:
+            del attempt.peer.attempts[attempt.number]
+        return True
+
+    def _begin(self, attempt: Attempt, now: float) -> None:
+        self.rooms[attempt.room] = attempt.peer.attempts[attempt.number] = attempt
+        if attempt.peer.session is not None:
+            self._ask(attempt, now)
+
+    def _ask(self, attempt: Attempt, now: float) -> None:
+        request = attempt.sequence.request
+        self._move(attempt, Event.PAIRED, now)
+        ask = m.Ask(attempt.number, attempt.room.number, m.digest(request), request.params.choices, 0, attempt.replaces)
+        self._emit(Send(attempt.session, ask))
+
+    def _fail(self, attempt: Attempt, event: Event, failure: Failure, now: float) -> None:
+        served = attempt.phase is not Phase.QUARANTINED
+        if self._move(attempt, event, now) and served:
+            self._scheduler.end(attempt.sequence)
+            self._emit(Failed(attempt.sequence.request.id, failure))
+            if event is Event.CANCEL:
+                self._tell(attempt.peer, m.Abort(attempt.number, attempt.room.number, failure))
+
+    def _resend(self, attempt: Attempt, now: float) -> None:
+        self._scheduler.counts["transfer_corruptions"] += 1
+        if attempt.resends >= RESENDS or not attempt.session.open:
+            failure = Failure(502, f"the state from {attempt.session.peer} failed its checksum")
+            self._fail(attempt, Event.CANCEL, failure, now)
+            return
+        self._move(attempt, Event.CHECKED, now)
+        self._scheduler.end(attempt.sequence)
+        again, peer = Sequence.of(attempt.sequence.request, attempt.sequence.arrived), attempt.peer
+        self._begin(Attempt(peer, peer.number(), attempt.room, again, attempt.number, attempt.resends + 1), now)
+
+    def _is_whole(self, attempt: Attempt, commit: m.Commit) -> bool:
+        """A token for each choice, and parts that tile what was granted, for every rank and component."""
+        sequence = attempt.sequence
+        reached = {(0, component): sequence.computed for component in range(len(self._layout.components))}
+        for part in sorted(commit.parts, key=lambda part: part.start):
+            if reached.get((part.rank, part.component)) != part.start or part.stop <= part.start:
+                return False
+            reached[part.rank, part.component] = part.stop
+        return (
+            set(reached.values()) == {len(sequence.tokens)}
+            and len(commit.tokens) == sequence.request.params.choices
+            and all(0 <= token.id < self._vocab for token in commit.tokens)
+        )

@@ -1,0 +1,306 @@
+"""The sending side of the hand-over. Pure: events and a time come in, actions go out."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from pdserve.errors import Failure
+from pdserve.handover import messages as m
+from pdserve.handover.actions import Abandon, Action, Close, Placement, Send, Session, Write
+from pdserve.handover.rooms import Leg, RejectedRooms, SeenAttempts
+from pdserve.request import Failed, Output, Receipt, Request
+from pdserve.sampling.params import Token
+from pdserve.scheduler import Scheduler, Sequence, Step
+from pdserve.state.layout import Layout, pages_for
+
+
+class Phase(Enum):
+    ASKED = auto()
+    OFFERED = auto()
+    WRITING = auto()
+    COMMITTED = auto()
+    DRAINING = auto()
+    ENDED = auto()
+
+
+class Event(Enum):
+    TURN = auto()  # the request nears admission
+    GRANT = auto()
+    LANDED = auto()  # the first token is drawn and every write has landed
+    ACK = auto()
+    RESEND = auto()
+    ABORT = auto()  # from the receiver, or its session is lost
+    CANCEL = auto()  # from this side
+    DRAINED = auto()
+
+
+TRANSITIONS = {
+    (Phase.ASKED, Event.TURN): Phase.OFFERED,
+    (Phase.ASKED, Event.ABORT): Phase.DRAINING,
+    (Phase.ASKED, Event.CANCEL): Phase.DRAINING,
+    (Phase.OFFERED, Event.GRANT): Phase.WRITING,
+    (Phase.OFFERED, Event.ABORT): Phase.DRAINING,
+    (Phase.OFFERED, Event.CANCEL): Phase.DRAINING,
+    (Phase.WRITING, Event.LANDED): Phase.COMMITTED,
+    (Phase.WRITING, Event.ABORT): Phase.DRAINING,
+    (Phase.WRITING, Event.CANCEL): Phase.DRAINING,
+    (Phase.COMMITTED, Event.ACK): Phase.ENDED,
+    (Phase.COMMITTED, Event.RESEND): Phase.ENDED,
+    (Phase.COMMITTED, Event.ABORT): Phase.DRAINING,
+    (Phase.COMMITTED, Event.CANCEL): Phase.ENDED,  # the receiver has all it needs, and may go on
+    (Phase.DRAINING, Event.DRAINED): Phase.ENDED,
+}
+"""Any other event is late or repeated, and changes nothing."""
+
+
+@dataclass(eq=False)
+class Guest:
+    """This worker's leg of a request."""
+
+    request: Request
+    room: int
+    arrived: float
+
+
+@dataclass(eq=False)
+class Attempt:
+    session: Session
+    ask: m.Ask
+    arrived: float
+    phase: Phase = Phase.ASKED
+    sequence: Sequence | None = None
+    destinations: list[Placement] = field(default_factory=list)  # one a component
+    sent: int = 0  # tokens up to here have been given to writes
+    writes: list[Write] = field(default_factory=list)  # not yet drained
+    parts: list[m.Part] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    drawn: float = 0.0
+    receipt: Receipt = field(default_factory=Receipt)
+    nbytes: int = 0
+
+
+class Sender:
+    def __init__(self, scheduler: Scheduler, layout: Layout, timeout: float, emit: Callable[[Action], None]) -> None:
+        self._scheduler, self._layout, self._timeout, self._emit = scheduler, layout, timeout, emit
+        self.guests: dict[int, Guest] = {}  # by room, oldest first
+        self.attempts: dict[tuple[Session, int], Attempt] = {}
+        self._claims: dict[int, Attempt] = {}  # the attempt that each room belongs to
+        self._rejected = RejectedRooms()
+        self._seen: dict[Session, SeenAttempts] = {}
+
+    def submit(self, request: Request, room: int, now: float) -> None:
+        if room in self.guests:
+            self._emit(Failed(request.id, room_in_use(room)))
+        elif (failure := self._rejected.collect(room, Leg.SENDER)) is not None:
+            self._emit(Failed(request.id, failure))
+        else:
+            self.guests[room] = Guest(request, room, now)
+
+    def reject(self, room: int, failure: Failure, now: float) -> None:
+        """This worker refused its leg at the door."""
+        if room not in self.guests:
+            self._fail_room(room, failure, now)
+
+    def cancel(self, request: int, failure: Failure, now: float) -> None:
+        for guest in [guest for guest in self.guests.values() if guest.request.id == request]:
+            self._fail_room(guest.room, failure, now)
+
+    def receive(self, session: Session, message: m.ToSender, now: float) -> None:
+        if not session.open:
+            return
+        attempt = self.attempts.get((session, message.attempt))
+        match message:
+            case m.Ask() if self._first_heard(session, message.attempt):
+                self._asked(Attempt(session, message, now), now)
+            case m.Grant() if attempt and self._move(attempt, Event.GRANT):
+                self._granted(attempt, message, now)
+            case m.Ack() if attempt and self._move(attempt, Event.ACK):
+                request = self.guests.pop(attempt.ask.room).request
+                for choice, token in enumerate(attempt.tokens):
+                    self._emit(Output(request.id, choice, token, "length", attempt.receipt))
+            case m.Abort() if attempt:
+                self._stop(attempt, Event.ABORT, message.failure, now)
+            case m.Abort():
+                if self._first_heard(session, message.attempt) and message.room not in self._claims:
+                    self._dismiss(message.room, message.failure, now)
+                self._emit(Send(session, m.Stopped(message.attempt)))
+
+    def lost(self, session: Session, failure: Failure, now: float) -> None:
+        session.open = False
+        self._seen.pop(session, None)
+        for attempt in [attempt for attempt in self.attempts.values() if attempt.session is session]:
+            self._stop(attempt, Event.ABORT, failure, now)
+
+    def offer(self) -> None:
+        """Offer about two chunks ahead. Offers that a full or slow receiver sits on count against it alone."""
+        lookahead, queued = 2 * self._scheduler.chunk, 0
+        offered: Counter[Session] = Counter()
+        undrained: Counter[Session] = Counter()
+        for attempt in self.attempts.values():
+            if attempt.phase is Phase.OFFERED:
+                offered[attempt.session] += len(self.guests[attempt.ask.room].request.prompt)
+            elif attempt.sequence and not attempt.sequence.ended:
+                queued += attempt.sequence.pending
+            else:
+                undrained[attempt.session] += sum(len(write.source.pages) for write in attempt.writes)
+        for guest in self.guests.values() if queued < lookahead else ():
+            claim = self._claims.get(guest.room)
+            if claim is None or queued + offered[claim.session] >= lookahead:
+                continue
+            if 2 * undrained[claim.session] <= self._layout.pages and self._move(claim, Event.TURN):
+                offered[claim.session] += len(guest.request.prompt)
+                self._emit(Send(claim.session, m.Offer(claim.ask.attempt)))
+
+    def scheduled(self, step: Step) -> None:
+        """Write cache hits at once, and this step's tokens as their layers finish."""
+        for sequence, start, stop, _ in step.entries:
+            if sequence.hands_over:
+                attempt = self._attempt_of(sequence)
+                self._write(attempt, sequence, start, ready=True)
+                self._write(attempt, sequence, stop, ready=False)
+
+    def drew(self, sequence: Sequence, tokens: list[Token], receipt: Receipt, now: float) -> None:
+        attempt = self._attempt_of(sequence)
+        attempt.tokens, attempt.receipt, attempt.drawn = tokens, receipt, now
+        self._scheduler.end(sequence)
+        self._settle(attempt, now)
+
+    def written(self, write: Write, checksum: int | None, nbytes: int, now: float) -> None:
+        """A write has drained. It has a checksum only if all of it landed."""
+        attempt = self.attempts[write.session, write.attempt]
+        attempt.writes.remove(write)
+        self._scheduler.ledger.release(write.source.pages)
+        if checksum is not None:
+            attempt.parts.append(m.Part(0, write.component, write.start, write.stop, checksum))
+            attempt.nbytes += nbytes
+            self._scheduler.counts["transfer_bytes"] += nbytes
+        self._settle(attempt, now)
+
+    def expire(self, now: float) -> None:
+        self._rejected.expire(now)
+        late = Failure(504, f"the prefill worker got no request for this room within {self._timeout:g} s")
+        for room, attempt in list(self._claims.items()):
+            if room not in self.guests and now >= attempt.arrived + self._timeout:
+                self._stop(attempt, Event.CANCEL, late, now)
+
+    def _first_heard(self, session: Session, attempt: int) -> bool:
+        return self._seen.setdefault(session, SeenAttempts()).add(attempt)
+
+    def _attempt_of(self, sequence: Sequence) -> Attempt:
+        assert sequence.request.room is not None
+        return self._claims[sequence.request.room.number]
+
+    def _move(self, attempt: Attempt, event: Event) -> bool:
+        if (attempt.phase, event) not in TRANSITIONS:
+            return False
+        attempt.phase = TRANSITIONS[attempt.phase, event]
+        if attempt.phase in (Phase.DRAINING, Phase.ENDED) and self._claims.get(attempt.ask.room) is attempt:
+            del self._claims[attempt.ask.room]
+        if attempt.phase is Phase.ENDED:
+            del self.attempts[attempt.session, attempt.ask.attempt]
+        return True
+
+    def _asked(self, attempt: Attempt, now: float) -> None:
+        ask = attempt.ask
+        self.attempts[attempt.session, ask.attempt] = attempt
+        if ask.replaces is not None and (earlier := self.attempts.get((attempt.session, ask.replaces))):
+            self._move(earlier, Event.RESEND)
+        failure = room_in_use(ask.room) if ask.room in self._claims else self._rejected.collect(ask.room, Leg.RECEIVER)
+        if failure is None and ask.replaces is not None and ask.room not in self.guests:
+            failure = Failure(503, "the state arrived damaged, and the prefill worker no longer has the request")
+        if failure is None:
+            self._claims[ask.room] = attempt
+        else:
+            self._stop(attempt, Event.CANCEL, failure, now)
+
+    def _granted(self, attempt: Attempt, grant: m.Grant, now: float) -> None:
+        guest, peer = self.guests[attempt.ask.room], attempt.session.layout
+        if attempt.ask.digest != m.digest(guest.request):
+            failure = Failure(409, f"the two legs of room {guest.room} carry different prompts or sampling settings")
+            self._stop(attempt, Event.CANCEL, failure, now)
+        elif not _is_sound(grant, peer, len(guest.request.prompt)):
+            self._emit(Close(attempt.session, "it granted pages that do not fit the request or its pool"))
+        else:
+            attempt.destinations = [Placement(peer, claim.pages, claim.held) for claim in grant.claims]
+            attempt.sequence = Sequence.of(guest.request, guest.arrived)
+            attempt.sequence.seed, attempt.sequence.hands_over = grant.seed, True
+            self._scheduler.add(attempt.sequence)
+
+    def _write(self, attempt: Attempt, sequence: Sequence, stop: int, *, ready: bool) -> None:
+        size = self._layout.page_size
+        for component, destination in enumerate(attempt.destinations):
+            start = max(attempt.sent, destination.first)
+            if start < stop:
+                source = Placement(
+                    self._layout, sequence.pages[start // size : pages_for(stop, size)], start - start % size
+                )
+                self._scheduler.ledger.retain(source.pages)
+                write = Write(attempt.session, attempt.ask.attempt, component, source, destination, start, stop, ready)
+                attempt.writes.append(write)
+                self._emit(write)
+        attempt.sent = stop
+
+    def _settle(self, attempt: Attempt, now: float) -> None:
+        """Say the last word on an attempt, once no write of its is in flight."""
+        number, receipt = attempt.ask.attempt, attempt.receipt
+        if attempt.writes:
+            return
+        if attempt.tokens and self._move(attempt, Event.LANDED):
+            waited, backend = now - attempt.drawn, attempt.session.backend
+            attempt.receipt = Receipt(
+                receipt.cached_tokens, receipt.queue, receipt.prefill, waited, attempt.nbytes, backend
+            )
+            commit = m.Commit(number, attempt.tokens, attempt.parts, receipt.cached_tokens, receipt.prefill, waited)
+            self._emit(Send(attempt.session, commit))
+        # A failed write loses the session first. Its bytes may still be on their way, so it is never called stopped.
+        elif self._move(attempt, Event.DRAINED) and attempt.session.open:
+            self._emit(Send(attempt.session, m.Stopped(number)))
+
+    def _fail_room(self, room: int, failure: Failure, now: float) -> None:
+        if room in self._claims:
+            self._stop(self._claims[room], Event.CANCEL, failure, now)
+            return
+        if guest := self.guests.pop(room, None):
+            self._emit(Failed(guest.request.id, failure))
+        self._rejected.remember(room, Leg.SENDER, failure, now + self._timeout)
+
+    def _dismiss(self, room: int, failure: Failure, now: float) -> None:
+        """The receiver's leg is over. End ours, now or when it comes."""
+        if guest := self.guests.pop(room, None):
+            self._emit(Failed(guest.request.id, failure))
+        else:
+            self._rejected.remember(room, Leg.RECEIVER, failure, now + self._timeout)
+
+    def _stop(self, attempt: Attempt, event: Event, failure: Failure, now: float) -> None:
+        room = attempt.ask.room
+        owns_room = self._claims.get(room) is attempt
+        if not self._move(attempt, event):
+            return
+        if owns_room and (event is Event.ABORT or room in self.guests):
+            self._dismiss(room, failure, now)
+        if attempt.phase is Phase.ENDED:
+            return
+        if event is Event.CANCEL:
+            self._emit(Send(attempt.session, m.Abort(attempt.ask.attempt, room, failure)))
+        if attempt.sequence and not attempt.sequence.ended:
+            self._scheduler.end(attempt.sequence)
+        for write in attempt.writes:
+            self._emit(Abandon(write))
+        self._settle(attempt, now)
+
+
+def room_in_use(room: int) -> Failure:
+    return Failure(409, f"bootstrap_room {room} is in use by another request")
+
+
+def _is_sound(grant: m.Grant, layout: Layout, length: int) -> bool:
+    return [(claim.rank, claim.component) for claim in grant.claims] == [
+        (0, component) for component in range(len(layout.components))
+    ] and all(
+        claim.held < length
+        and claim.held % layout.page_size == 0
+        and len(set(claim.pages)) == len(claim.pages) == pages_for(length - claim.held, layout.page_size)
+        and all(0 <= page < layout.pages for page in claim.pages)
+        for claim in grant.claims
+    )

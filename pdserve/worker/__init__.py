@@ -1,0 +1,1 @@
+"""The engine process: the loop that joins scheduler, runner and hand-over."""

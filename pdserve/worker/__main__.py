@@ -1,0 +1,109 @@
+"""The engine process. Its arguments are the descriptors of the HTTP process's socket and the bootstrap listener."""
+
+import asyncio
+import gc
+import logging
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import uvloop
+
+from pdserve.config import WorkerConfig
+from pdserve.errors import StartupError
+from pdserve.handover.actions import Action, Close, Pair, Send, Session
+from pdserve.handover.bootstrap import BootstrapServer
+from pdserve.network import named_host
+from pdserve.processes import configure_logging
+from pdserve.request import Failed, Output
+from pdserve.worker.engine import Engine
+from pdserve.worker.frames import frame, read_frame
+from pdserve.worker.loop import Loop, crash
+from pdserve.worker.peers import Peers
+from pdserve.worker.protocol import Command, Fatal, Load, Ready, Restart, Start, Update
+
+log = logging.getLogger("pdserve.worker")
+
+TICK_SECONDS = 0.25
+
+
+class Process:
+    def __init__(self, config: WorkerConfig, engine: Engine, writer: asyncio.StreamWriter) -> None:
+        self._config, self._engine, self._writer = config, engine, writer
+        self._loop = Loop(engine, self._perform, self._broken)
+        self._peers = None if config.role == "colocated" else Peers(config, engine, self._loop)
+        self._reported: Load | None = None
+
+    async def run(self, reader: asyncio.StreamReader, bootstrap: socket.socket | None) -> None:
+        config, engine, moves_bytes = self._config, self._engine, True
+        if self._peers is not None and bootstrap is not None:
+            host = named_host(config.host, config.advertise_host)
+            await BootstrapServer(host, config.heartbeat_timeout, self._peers.send_to).start(bootstrap)
+            moves_bytes = all(backend.moves_bytes for backend in self._peers.backends.values())
+        if not moves_bytes:
+            log.warning("the %s backend moves no state, so answers are meaningless", config.transfer_backend)
+        gc.freeze()  # a full collection would otherwise walk all of torch in the middle of a stream
+        self._loop.start()
+        pool_tokens = engine.pool.layout.pages * engine.pool.layout.page_size
+        self._writer.write(
+            frame(Ready(engine.model.decoder.head.width, engine.context_length, pool_tokens, moves_bytes))
+        )
+        self._tick()
+        commands = msgspec.msgpack.Decoder(Command)
+        while (data := await read_frame(reader)) is not None:
+            command = commands.decode(data)
+            with self._loop.event() as now:
+                self._loop.core.command(command, now)
+
+    def _tick(self) -> None:
+        self._reported = None  # so that an update goes out as the heartbeat
+        with self._loop.event() as now:
+            self._loop.core.tick(now)
+        asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+
+    def _perform(self, actions: list[Action], load: Load) -> None:
+        outputs = [action for action in actions if isinstance(action, Output | Failed)]
+        for action in actions:
+            if isinstance(action, Pair | Send | Close) and self._peers is not None:
+                self._peers.perform(action)
+        if outputs or load != self._reported:
+            self._writer.write(frame(Update(outputs, load)))
+            self._reported = load
+        if load.draining and not load.requests:
+            self._writer.write(frame(Restart()))
+
+    def _broken(self, session: Session, reason: str) -> None:
+        assert self._peers is not None
+        self._peers.end_sending(session, reason)
+
+
+def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if "exception" in context and not isinstance(context["exception"], OSError):
+        crash(context["exception"])
+    loop.default_exception_handler(context)
+
+
+async def main(parent: socket.socket, bootstrap: socket.socket | None) -> None:
+    threading.excepthook = lambda arguments: crash(arguments.exc_value)
+    asyncio.get_running_loop().set_exception_handler(_on_loop_error)
+    sys.setswitchinterval(0.0005)  # how long the step thread may wait for the GIL
+    reader, writer = await asyncio.open_connection(sock=parent)
+    if (data := await read_frame(reader)) is None:
+        return
+    start = msgspec.msgpack.decode(data, type=Start)
+    configure_logging(start.config.role)
+    try:
+        process = Process(start.config, Engine.load(start.config, Path(start.folder)), writer)
+    except StartupError as error:
+        writer.write(frame(Fatal(str(error))))
+        await reader.read()
+    else:
+        await process.run(reader, bootstrap)
+
+
+if __name__ == "__main__":
+    sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
+    uvloop.run(main(sockets[0], sockets[1] if len(sockets) > 1 else None))

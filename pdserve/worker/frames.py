@@ -1,0 +1,18 @@
+"""The messages of protocol.py on a stream: a length, then MessagePack."""
+
+import asyncio
+
+import msgspec
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4, "little") + body
+
+
+async def read_frame(reader: asyncio.StreamReader) -> bytes | None:
+    """None once the other process is gone."""
+    try:
+        return await reader.readexactly(int.from_bytes(await reader.readexactly(4), "little"))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None
