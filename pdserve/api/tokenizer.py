@@ -2,14 +2,13 @@
 
 import asyncio
 import inspect
-import json
 import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from pdserve.errors import RequestError, StartupError, one_line
-from pdserve.models.files import TOKENIZER_FILES
+from pdserve.models.files import TOKENIZER_FILES, read_text
 
 INLINE_CHARACTERS = 4000  # longer texts are tokenized on a thread, so that streams keep flowing
 
@@ -82,9 +81,7 @@ def _load(folder: Path) -> Any:
         try:
             for path in folder.iterdir():
                 if path.suffix in (".json", ".jinja", ".txt") and path.is_file():
-                    raw = path.read_bytes()
-                    text = raw.decode(json.detect_encoding(raw), errors="replace").replace("\r\n", "\n")
-                    Path(plain, path.name).write_text(text, encoding="utf-8")
+                    Path(plain, path.name).write_text(read_text(path), encoding="utf-8")
                 else:
                     Path(plain, path.name).symlink_to(path)
             return AutoTokenizer.from_pretrained(plain, trust_remote_code=False)

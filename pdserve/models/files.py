@@ -30,9 +30,15 @@ def locate(model: str, revision: str | None = None) -> Path:
     return _fetch(model, revision, ["*.json", "*.jinja", "model*.safetensors", *TOKENIZER_FILES], quiet=cached)
 
 
+def read_text(path: Path) -> str:
+    """Whatever an editor did to it: a byte-order mark, UTF-16, CRLF."""
+    raw = path.read_bytes()
+    return raw.decode(json.detect_encoding(raw), errors="replace").replace("\r\n", "\n")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # from bytes, json knows byte-order marks and UTF-16
+        content = json.loads(read_text(path))
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path}: {one_line(error)}") from error
     if not isinstance(content, dict):
@@ -63,10 +69,10 @@ def end_of_text_ids(folder: Path) -> set[int]:
 
 
 def tokenizer_digest(folder: Path) -> str:
-    """Of the first tokenizer file, which holds the vocabulary. Line endings and a byte-order mark do not count."""
+    """Of the first tokenizer file, which holds the vocabulary."""
     for path in (folder / name for name in TOKENIZER_FILES):
         if path.exists():
-            return xxhash.xxh3_64_hexdigest(path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
+            return xxhash.xxh3_64_hexdigest(read_text(path).strip().encode())
     return "none"
 
 

@@ -1,0 +1,143 @@
+"""How workers find each other, and when they refuse to."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.cluster import PDSERVE, answer, at_once, body, free_port, in_background, in_room, wait_for
+from tests.support.models import prompt, save_tiny
+from tests.support.needs import need
+
+
+def test_workers_register_with_a_balancer_that_starts_later_or_again(servers, tiny, colocated):
+    port, request = free_port(), body(prompt(40))
+    for role in ("decode", "prefill"):
+        servers.start(role, model=tiny, threads=1, lb_url=f"http://127.0.0.1:{port}/", port=0, bootstrap_port=0)
+    lb = servers.start("lb", port=port)
+    wait_for(lambda: len(lb.get("/get_load").json()) == 2)
+    assert answer(lb.generate(request)) == answer(colocated.generate(request))  # waits for them to load
+    assert lb.kill(signal.SIGTERM) == 0
+    lb.start()
+    assert answer(lb.wait().generate(request)) == answer(colocated.generate(request))
+    assert len(lb.get("/get_load").json()) == 2
+
+
+def test_an_empty_balancer_is_alive_and_checks_what_registers(servers, colocated):
+    lb = servers.start("lb")
+    wait_for(lambda: lb.get("/health").status_code == 200)
+    assert "no prefill worker is available (none is registered)" in lb.post("/generate", body("a")).text
+    good = {"mode": "prefill", "registry_url": colocated.url, "bootstrap_port": 8998}
+    for changes in ({"mode": "both"}, {"registry_url": "nonsense"}, {"bootstrap_port": 0}, {"mode": "decode"}):
+        assert lb.post("/register", good | changes).status_code == 400
+    assert lb.post("/register", good).status_code == 200
+    wait_for(lambda: "it is a colocated worker" in lb.get("/readiness").text)
+
+
+def test_workers_with_different_weights_refuse_to_pair_and_a_lone_leg_ends_at_its_deadline(servers, tiny, tmp_path):
+    other = save_tiny(tmp_path, "llama", tokenizer=True, seed=1, max_position_embeddings=16384)
+    cluster = servers.cluster(tiny, decode={"model": other}, prefill={"request_timeout": 3})
+    response = cluster.lb.post("/generate", body("a"))
+    assert (response.status_code, "they differ in weights" in response.text) == (409, True)
+
+    response = cluster.prefill.post("/generate", in_room(body("a"), cluster.prefill, 1))
+    assert (response.status_code, "did both workers get the request?" in response.text) == (504, True)
+
+    for port, cause in ((free_port(), "cannot pair"), (cluster.prefill.flags["port"], "not a bootstrap port")):
+        assert (
+            cause
+            in cluster.decode.post("/generate", in_room(body("a"), cluster.prefill, 2) | {"bootstrap_port": port}).text
+        )
+    cluster.wait_idle()
+
+
+def test_the_fake_backend_runs_each_role_alone(servers, tiny):
+    cluster = servers.cluster(tiny, transfer_backend="fake")
+    counts = [
+        len(server.generate(body(prompt(50)))["output_ids"]) for server in (cluster.prefill, cluster.decode, cluster.lb)
+    ]
+    assert counts == [1, 8, 8]
+    assert cluster.decode.metric("prefill_tokens_total") == cluster.decode.metric("pool_evictable_tokens") == 0
+    assert "meaningless" in cluster.decode.log
+    cluster.wait_idle()
+
+
+@pytest.mark.parametrize("backend", ["tcp", pytest.param("shm", marks=pytest.mark.matrix)])
+def test_a_cluster_runs_on_ipv6(servers, tiny, colocated, backend):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    prefill, decode = (
+        servers.start(r, model=tiny, host="::1", transfer_backend=backend) for r in ("prefill", "decode")
+    )
+    ports = ("--prefill-bootstrap-ports", prefill.flags["bootstrap_port"])
+    lb, request = servers.start("lb", "--prefill", prefill.url, *ports, "--decode", decode.url, host="::1"), body("six")
+    assert answer(lb.wait().generate(request)) == answer(colocated.generate(request))
+
+
+@pytest.fixture
+def two_hosts():
+    """Launchers for two network namespaces that reach only each other, at 10.77.0.1 and 10.77.0.2."""
+    need(shutil.which("ip") and os.geteuid() == 0, "root and iproute2")
+    names = [f"pdserve-{os.getpid()}-{index}" for index in (1, 2)]
+    try:
+        script = [
+            *(f"netns add {name}" for name in names),
+            f"-n {names[0]} link add eth0 type veth peer eth0 netns {names[1]}",
+        ]
+        for index, name in enumerate(names, 1):
+            script += [
+                f"-n {name} {words}"
+                for words in (f"addr add 10.77.0.{index}/24 dev eth0", "link set eth0 up", "link set lo up")
+            ]
+        for line in script:
+            subprocess.run(["ip", *line.split()], check=True)
+        yield [["ip", "netns", "exec", name] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def test_a_pair_that_cannot_share_memory_uses_tcp_and_says_so(two_hosts, servers, tiny, colocated):
+    request, url = body(prompt(300)), "http://10.77.0.1:8000"
+    lb = servers.start("lb", host="0.0.0.0", port=8000, launcher=[*two_hosts[0], *PDSERVE])
+    workers = [
+        servers.start(role, model=tiny, threads=1, host="0.0.0.0", lb_url=url, launcher=[*host, *PDSERVE])
+        for role, host in zip(("prefill", "decode"), two_hosts, strict=True)
+    ]
+    wait_for(lambda: lb.log.count("is up") == 2, 180)
+    client = f"import httpx; print(httpx.post('{url}/generate', json={request}, timeout=60, trust_env=False).text)"
+    result = json.loads(subprocess.check_output([*two_hosts[1], sys.executable, "-c", client]))
+    assert answer(result) == answer(colocated.generate(request))
+    assert all("over tcp" in worker.log for worker in workers)
+
+
+def test_up_gives_each_worker_its_cores_and_leaves_nothing_on_ctrl_c(servers, tiny, colocated):
+    up = servers.start("up", model=tiny).wait()
+    first, second = (set(worker.cpu_affinity()) for worker in up.family()[0].children())
+    assert first.isdisjoint(second) or "must share" in up.log
+    assert len(up.family()) == 5
+    endless = in_background(up.post, "/generate", body("a", 16000))
+    wait_for(lambda: any(entry["num_reqs"] for entry in up.get("/get_load").json()))
+    assert up.kill(signal.SIGINT) == 0
+    assert "stopping" in endless.result().text
+
+
+def test_up_runs_several_workers_of_each_role_and_none_outlives_its_sigkill(servers, tiny, colocated):
+    up, bodies = servers.start("up", model=tiny, prefill=2, decode=2).wait(), [body(prompt(60, s)) for s in range(16)]
+    assert list(map(answer, at_once(up.generate, bodies))) == [answer(colocated.generate(b)) for b in bodies]
+    assert sorted(entry["role"] for entry in up.get("/get_load").json()) == ["decode"] * 2 + ["prefill"] * 2
+    assert up.kill(signal.SIGKILL) == -signal.SIGKILL
+
+
+def test_a_folder_without_a_tokenizer_serves_token_ids_on_the_torch_twins(servers, tmp_path):
+    server = servers.start("serve", model=save_tiny(tmp_path, "qwen2"), attention_backend="reference").wait()
+    assert len(server.generate(body([1, 2, 3]))["output_ids"]) == 8
+    assert "no tokenizer" in server.post("/generate", body("text")).text
+    assert "reference kernels" in server.log

@@ -1,0 +1,69 @@
+"""Published weights through separate processes."""
+
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+from pdserve.models.files import locate
+from tests.support.cluster import answer, at_once, body
+from tests.support.models import GPT2, SMOL, Oracle, prompt
+
+SUBJECTS = ("The river", "A library", "My neighbour", "The harbour", "Winter", "An old clock", "The market")
+DEEDS = ("never sleeps", "was rebuilt in stone", "keeps its secrets", "draws a crowd", "ran late", "smells of salt")
+
+
+def prose(tokenizer, length, seed=0):
+    picks = prompt(length, seed, vocab=len(SUBJECTS) * len(DEEDS))
+    text = " ".join(f"{SUBJECTS[pick % len(SUBJECTS)]} {DEEDS[pick // len(SUBJECTS)]}." for pick in picks)
+    return tokenizer.encode(f"{seed}. {text}", verbose=False)[:length]
+
+
+@pytest.mark.parametrize(
+    ("model", "backend"),
+    [
+        (SMOL, "shm"),
+        (GPT2, "tcp"),
+        pytest.param(SMOL, "tcp", marks=pytest.mark.matrix),
+        pytest.param(GPT2, "shm", marks=pytest.mark.matrix),
+    ],
+)
+def test_float32_answers_equal_those_of_transformers(servers, model, backend):
+    longest = 2000 if model == SMOL else 1024 - 8
+    cluster = servers.cluster(model, dtype="float32", transfer_backend=backend, max_total_tokens=longest + 24)
+    oracle, tokenizer = Oracle(locate(model)), AutoTokenizer.from_pretrained(locate(model))
+
+    def check(prompts, new_tokens):
+        results = at_once(cluster.generate, [body(ids, new_tokens) for ids in prompts])
+        for ids, result in zip(prompts, results, strict=True):
+            logprobs = [logprob for logprob, _, _ in result["meta_info"]["output_token_logprobs"]]
+            assert len(result["output_ids"]) == new_tokens
+            oracle.assert_greedy(ids, result["output_ids"], logprobs)
+        return results
+
+    for length in (1, 15, 16, 17, longest):
+        check([prose(tokenizer, length)], 8)
+    (repeated,) = check([prose(tokenizer, longest)[:-20]], 8)
+    assert repeated["meta_info"]["cached_tokens"] > longest - 40
+    check([prose(tokenizer, 1 + 3 * seed, seed) for seed in range(16)], 150 if model == SMOL else 100)
+
+    assert cluster.decode.metric("preemptions_total") > 0
+    assert cluster.decode.metric("prefill_tokens_total") == 0
+    assert cluster.decode.metric("transfer_bytes_total") == cluster.prefill.metric("transfer_bytes_total") > 0
+    cluster.wait_idle()
+
+
+def test_with_default_settings_a_busy_cluster_equals_an_idle_colocated_server(servers):
+    up, serve = servers.start("up", model=SMOL), servers.start("serve", model=SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(locate(SMOL))
+    bodies = [body(prose(tokenizer, 1 + seed**2 * 2, seed % 3), 16) for seed in range(8)]
+    bodies += [body(prose(tokenizer, 600 // seed, 1), 16, temperature=1, sampling_seed=seed) for seed in range(1, 9)]
+    up.wait(), serve.wait()
+    assert [answer(result) for result in at_once(up.generate, bodies)] == [answer(serve.generate(b)) for b in bodies]
+
+    client = openai.OpenAI(base_url=f"{up.url}/v1", api_key="none")
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = client.chat.completions.create(model=client.models.list().data[0].id, messages=messages, temperature=0)
+    assert "Paris" in reply.choices[0].message.content
+    assert (reply.model, reply.choices[0].finish_reason) == (SMOL, "stop")
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert reply.usage.prompt_tokens == len(expected)

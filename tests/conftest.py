@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from pdserve.models.files import locate
+from tests.support import models
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory) -> Path:
+    """A small random Llama with a byte-level tokenizer and a chat template."""
+    return models.save_tiny(tmp_path_factory.mktemp("tiny"), "llama", tokenizer=True, max_position_embeddings=16384)
+
+
+@pytest.fixture(scope="session")
+def smol() -> Path:
+    return locate(models.SMOL)

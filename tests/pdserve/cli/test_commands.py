@@ -1,0 +1,82 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from pdserve.cli.up import share_cores
+from tests.support.cluster import PDSERVE, free_port
+from tests.support.models import save_tiny
+
+
+def refusal(*words):
+    done = subprocess.run([*PDSERVE, *map(str, words)], capture_output=True, text=True, timeout=120)
+    errors = [line for line in done.stderr.splitlines() if "loading weights" not in line]
+    assert done.returncode != 0
+    assert len(errors) == 1 and errors[0].startswith("error: "), done.stderr
+    return errors[0]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["serve"], "--model"),
+        (["serve", "--model", "x", "--page-size", "0"], "--page-size"),
+        (["serve", "--model", "x", "--dtype", "int4"], "--dtype"),
+        (["serve", "--model", "x", "--port", "70000"], "--port"),
+        (["decode", "--model", "x", "--transfer-backend", "pigeon"], "installed: fake, shm, tcp"),
+        (["decode", "--model", "x", "--lb-url", "localhost:8000"], "not a URL"),
+        (["up", "--model", "x", "--decode", "0"], "--decode"),
+        (["lb", "--prefill", "127.0.0.1:1"], "not a worker's URL"),
+        (["lb", "--prefill", "http://127.0.0.1:1", "--prefill-bootstrap-ports", "1", "2"], "one each"),
+    ],
+)
+def test_a_wrong_flag_is_one_line(words, cause):
+    assert cause in refusal(*words)
+
+
+@pytest.mark.parametrize("command", ["serve", "up"])
+def test_an_unknown_model_is_one_line(command, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "unknown model 'no-such/model'" in refusal(command, "--model", "no-such/model", "--port", free_port())
+    assert "is not a folder" in refusal(command, "--model", "./absent", "--port", free_port())
+
+
+def test_an_unsupported_architecture_is_one_line(tmp_path):
+    assert "architecture 'opt'" in refusal("decode", "--model", save_tiny(tmp_path, "opt"), "--port", free_port())
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [
+        ("lb", "--port"),
+        ("up", "--port"),
+        ("serve", "--port"),
+        ("prefill", "--bootstrap-port"),
+        ("decode", "--transfer-port"),
+    ],
+)
+def test_a_port_in_use_is_one_line(tiny, command, flag):
+    with socket.create_server(("127.0.0.1", port := free_port())):
+        line = refusal(command, *([] if command == "lb" else ["--model", tiny]), "--port", free_port(), flag, port)
+    assert f"port {port} on 127.0.0.1 is already in use. Choose another {flag}" in line
+
+
+@pytest.mark.parametrize("command", ["up", pytest.param("serve", marks=pytest.mark.matrix)])
+def test_a_pool_too_large_for_the_machine_is_one_line(tiny, command):
+    assert "--max-total-tokens" in refusal(
+        command, "--model", tiny, "--port", free_port(), "--max-total-tokens", 10**13
+    )
+
+
+def test_help_and_the_balancer_import_nothing_heavy():
+    code = "import sys, pdserve.cli, router.app; pdserve.cli.build_parser(); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "router.app" in modules
+    assert not {"torch", "transformers", "numpy", "fastapi"} & set(modules)
+
+
+def test_workers_get_separate_whole_cores_until_there_are_too_few():
+    cores = [{0, 5}, {1, 6}, {2, 7}, {3, 8}, {4, 9}]
+    assert share_cores(cores, 2) == [cores[:3], cores[3:]]
+    assert share_cores(cores[:2], 3) == [[cores[0]], [cores[1]], [cores[0]]]

@@ -1,0 +1,169 @@
+"""One core against a peer that the test plays by hand."""
+
+import pytest
+
+from pdserve.errors import Failure
+from pdserve.handover import messages as m
+from pdserve.handover.actions import Close, Send, Session, Verify, Write
+from pdserve.handover.receiver import FENCE_SECONDS, OVERDUE_SECONDS
+from pdserve.request import Address, Failed, Request, Room
+from pdserve.sampling.params import SamplingParams, Token
+from pdserve.state.layout import Layout, PagedKV
+from pdserve.worker.core import Core
+from pdserve.worker.protocol import Cancel
+
+LAYOUT = Layout((PagedKV((0,), 1, 1),), "float16", 4, 20)
+A, B = Address("a", 1), Address("b", 1)
+GONE = Failure(503, "gone")
+
+
+def new_core(role):
+    return Core(role, LAYOUT, vocab=50, chunk=8, max_running=8, timeout=100)
+
+
+def new_session(name="a"):
+    return Session(name, name, LAYOUT, "test")
+
+
+def request(number, length=8, address=A):
+    return Request(number, [number] * length, SamplingParams(2), 0, Room(address, number))
+
+
+def said(core, now=0.0):
+    return [action.message if isinstance(action, Send) else action for action in core.settle(now)]
+
+
+def kinds(core, now=0.0):
+    return [type(action) for action in said(core, now)]
+
+
+def offered(core, session, number, attempt, length=8, address=A, now=0.0):
+    """What a receiver does when this request is offered."""
+    core.command(request(number, length, address), now)
+    if attempt == 0:
+        core.receiver.paired(address, session, now)
+    core.settle(now)
+    core.receiver.receive(session, m.Offer(attempt), now)
+    return said(core, now)
+
+
+def asked(core, session, number, attempt, length=8):
+    core.command(request(number, length), 0.0)
+    core.sender.receive(session, m.Ask(attempt, number, m.digest(request(number, length))), 0.0)
+    return said(core)
+
+
+def test_no_page_is_reserved_before_the_offer():
+    core = new_core("decode")
+    core.command(request(1), 0.0)
+    core.receiver.paired(A, new_session(), 0.0)
+    assert kinds(core)[-1] is m.Ask
+    assert core.ledger.held == 0
+
+
+def test_time_never_frees_granted_pages_but_a_fence_does():
+    core, session = new_core("decode"), new_session()
+    offered(core, session, 1, 0)
+    core.command(Cancel(1), 0.0)
+    core.settle(0.0)
+    core.tick(FENCE_SECONDS)
+    assert kinds(core) == [Close]
+    core.receiver.lost(A, GONE, FENCE_SECONDS)
+    core.tick(1e9)
+    assert core.ledger.held == core.ledger.quarantined == 2
+    core.receiver.fenced(session, 1e9)
+    assert core.ledger.held == 0
+
+
+def test_a_sender_whose_stopped_is_overdue_gets_no_grant_and_others_do():
+    core, slow, other = new_core("decode"), new_session("a"), new_session("b")
+    offered(core, slow, 1, 0)
+    core.command(Cancel(1), 0.0)
+    assert offered(core, slow, 2, 1, now=OVERDUE_SECONDS) == []
+    assert [type(action) for action in offered(core, other, 3, 0, address=B, now=OVERDUE_SECONDS)] == [m.Grant]
+    core.receiver.receive(slow, m.Stopped(0), OVERDUE_SECONDS)
+    assert kinds(core, OVERDUE_SECONDS) == [m.Grant]
+
+
+def test_one_sender_cannot_hold_more_than_half_the_pool():
+    core, greedy = new_core("decode"), new_session("a")
+    assert [len(offered(core, greedy, number, number, length=16)) for number in range(4)] == [1, 1, 0, 0]
+    assert len(offered(core, new_session("b"), 9, 0, length=16, address=B)) == 1
+
+
+def test_past_half_the_pool_in_quarantine_the_worker_drains():
+    core = new_core("decode")
+    offered(core, new_session(), 1, 0, length=44)
+    core.receiver.lost(A, GONE, 0.0)
+    core.tick(OVERDUE_SECONDS - 1)
+    assert not core.load().draining
+    core.tick(OVERDUE_SECONDS)
+    assert core.load().draining
+
+
+@pytest.mark.parametrize(
+    ("spans", "tokens", "outcome"),
+    [
+        ([(4, 8), (0, 4)], [3], Verify),
+        ([], [3], Close),
+        ([(0, 7)], [3], Close),
+        ([(0, 3), (4, 8)], [3], Close),
+        ([(0, 9)], [3], Close),
+        ([(0, 8)], [], Close),
+        ([(0, 8)], [50], Close),
+    ],
+)
+def test_only_a_commit_that_covers_the_request_is_verified(spans, tokens, outcome):
+    core, session = new_core("decode"), new_session()
+    offered(core, session, 1, 0)
+    parts = [m.Part(0, 0, start, stop, 0) for start, stop in spans]
+    core.receiver.receive(session, m.Commit(0, list(map(Token, tokens)), parts, 0, 0.0, 0.0), 0.0)
+    assert kinds(core) == [outcome]
+    assert core.next_step(0.0) is None
+
+
+@pytest.mark.parametrize(("held", "pages"), [(0, [0, 20]), (0, [0, -1]), (0, [0]), (0, [1, 1]), (2, [0, 1]), (8, [])])
+def test_a_grant_of_impossible_pages_ends_the_session_and_writes_nothing(held, pages):
+    core, session = new_core("prefill"), new_session()
+    asked(core, session, 1, 0)
+    core.sender.receive(session, m.Grant(0, 0, [m.Claim(0, 0, held, pages)]), 0.0)
+    assert kinds(core) == [Close]
+    assert core.next_step(0.0) is None
+
+
+def test_an_abort_that_overtakes_everything_bars_its_attempt():
+    core, session = new_core("prefill"), new_session()
+    core.sender.receive(session, m.Abort(0, 1, GONE), 0.0)
+    assert said(core) == [m.Stopped(0)]
+    assert asked(core, session, 1, 0) == [Failed(1, GONE)]
+    core.sender.receive(session, m.Grant(0, 0, [m.Claim(0, 0, 0, [0, 1])]), 0.0)
+    assert (core.next_step(0.0), said(core)) == (None, [])
+
+
+def test_stopped_waits_until_the_writes_have_drained():
+    core, session = new_core("prefill"), new_session()
+    asked(core, session, 1, 0)
+    core.sender.receive(session, m.Grant(0, 0, [m.Claim(0, 0, 0, [0, 1])]), 0.0)
+    step = core.next_step(0.0)
+    (write,) = said(core)
+    assert isinstance(write, Write)
+    core.sender.receive(session, m.Abort(0, 1, GONE), 0.0)
+    core.finish_step(step, [Token(1)], 0.0)
+    assert m.Stopped not in kinds(core)
+    assert core.ledger.held == 2
+    core.sender.written(write, None, 0, 0.0)
+    assert (said(core), core.ledger.held) == ([m.Stopped(0)], 0)
+
+
+def test_a_receiver_that_sits_on_its_offers_delays_only_itself():
+    core, full = new_core("prefill"), new_session("a")
+    assert [len(asked(core, full, number, number)) for number in range(4)] == [1, 1, 0, 0]
+    assert asked(core, new_session("b"), 9, 0) == [m.Offer(0)]
+
+
+@pytest.mark.parametrize("field", ["weights", "tokenizer", "config field rope_parameters"])
+def test_a_mismatch_names_its_field(field):
+    ours, theirs = (m.Hello(m.PROTOCOL, value, {"same": "x", field: value}, [LAYOUT], {}) for value in "ab")
+    assert m.mismatch(ours, ours) is None
+    assert f"differ in {field} (b on decode, a on prefill)" in m.mismatch(ours, theirs)
+    assert "protocol version" in m.mismatch(ours, m.Hello(m.PROTOCOL + 1, "", {}, [], {}))

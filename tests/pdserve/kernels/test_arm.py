@@ -1,0 +1,44 @@
+import io
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import torch
+
+from pdserve.kernels.check import first_disagreement
+from pdserve.kernels.cpu import library
+from pdserve.kernels.cpu.kernels import CpuKernels
+from setup import FLAGS, FORMS, SOURCES
+from tests.support.needs import need
+
+
+class Emulated(CpuKernels):
+    """Packs as the host's four-lane form does, and sends each call to an Arm program."""
+
+    def __init__(self, program):
+        super().__init__(library.built("portable"), threads=1)
+        self._program = program
+
+    def _call(self, kernel, rows, *arguments):
+        def field(value):
+            if isinstance(value, torch.Tensor):
+                value = value.view(torch.uint8).numpy().tobytes()
+            if isinstance(value, bytes):
+                return struct.pack("q", len(value)) + value
+            return struct.pack("qd" if isinstance(value, float) else "qq", -1, value or 0)
+
+        call = b"".join(map(field, (kernel.encode(), struct.pack("q", rows), *arguments)))
+        done = subprocess.run(["qemu-aarch64", self._program], input=call, capture_output=True, check=True)
+        results = io.BytesIO(done.stdout)
+        for tensor in (argument for argument in arguments if isinstance(argument, torch.Tensor)):
+            assert results.readinto(tensor.view(torch.uint8).numpy()) == tensor.nbytes
+
+
+def test_the_kernels_build_for_arm_and_match_their_twins_under_emulation(tmp_path):
+    need(shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64"), "g++-aarch64-linux-gnu and qemu-user")
+    source, program = Path(__file__).with_name("replay.cpp"), tmp_path / "replay"
+    flags = [*FLAGS, *FORMS["portable"], f"-I{SOURCES}", "-static", "-pthread"]
+    subprocess.run(["aarch64-linux-gnu-g++", *flags, source, "-o", program], check=True)
+    for types in ((torch.bfloat16, torch.float16), (torch.float16, torch.float16), (torch.float32, torch.float32)):
+        assert first_disagreement(Emulated(program), *types) is None

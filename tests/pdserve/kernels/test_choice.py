@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from pdserve.errors import StartupError
+from pdserve.kernels import choose_kernels
+from pdserve.kernels.cpu import library
+from pdserve.kernels.cpu.kernels import CpuKernels
+
+TYPES = (torch.bfloat16, torch.float16)
+
+
+def test_the_widest_tuned_kernels_are_the_default():
+    assert choose_kernels("auto", 1, *TYPES).name == f"cpu ({library.runnable_forms()[-1]})"
+
+
+def test_without_the_library_the_twins_are_used_and_the_log_says_so(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(library, "built", lambda form: tmp_path / "absent.so")
+    assert choose_kernels("auto", 1, *TYPES).name == "reference"
+    assert "were not built" in caplog.text
+    with pytest.raises(StartupError, match="were not built"):
+        choose_kernels("cpu", 1, *TYPES)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "embed", "norm", "select", "rotation", "write_kv", "attention", "sample"])
+def test_a_kernel_that_computes_wrongly_is_caught_at_start_up(monkeypatch, caplog, kernel):
+    right = getattr(CpuKernels, kernel)
+    monkeypatch.setattr(CpuKernels, kernel, lambda *arguments: right(*arguments) * 1.02)
+    assert choose_kernels("auto", 1, *TYPES).name == "reference"
+    assert f"`{kernel}` disagrees" in caplog.text

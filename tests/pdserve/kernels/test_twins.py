@@ -1,0 +1,191 @@
+"""Each C++ kernel against its torch twin, and against itself in other batches."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdserve.kernels.check import first_disagreement
+from pdserve.kernels.cpu.kernels import CpuKernels
+from pdserve.kernels.interface import Activation, Batch, Norm
+from pdserve.kernels.reference import ReferenceKernels
+
+twin = ReferenceKernels()
+weight_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
+pool_types = st.sampled_from([torch.float16, torch.float32])
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def close(ours, theirs, tolerance=1e-4):
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+
+
+def batch_of(spans, tables, page_size):
+    """Sequences given as (start, stop), with their page tables."""
+    positions = [at for start, stop in spans for at in range(start, stop)]
+    slots = [
+        t[at // page_size] * page_size + at % page_size for s, t in zip(spans, tables, strict=True) for at in range(*s)
+    ]
+    starts = itertools.accumulate((stop - start for start, stop in spans), initial=0)
+    page_starts = list(itertools.accumulate(map(len, tables), initial=0))[:-1]
+    columns = (
+        positions,
+        positions,
+        slots,
+        starts,
+        (stop for _, stop in spans),
+        page_starts,
+        itertools.chain(*tables),
+        (),
+    )
+    return Batch(*map(ints, columns))
+
+
+def dirty_pool(lengths, kv_heads, dim, page_size, dtype):
+    """Scattered pages with random state, and NaN wherever there is no token."""
+    counts = [-(-length // page_size) for length in lengths]
+    order = iter(torch.randperm(sum(counts) + 2).tolist())
+    tables = [list(itertools.islice(order, count)) for count in counts]
+    pool = torch.full((sum(counts) + 2, kv_heads, 2, page_size, dim), torch.nan, dtype=dtype)
+    slots = batch_of([(0, length) for length in lengths], tables, page_size).slots
+    pool[slots // page_size, :, :, slots % page_size] = torch.randn(len(slots), kv_heads, 2, dim).to(dtype)
+    return pool, tables
+
+
+@given(
+    st.integers(1, 140),
+    st.integers(1, 200),
+    st.integers(1, 300),
+    weight_types,
+    st.sampled_from(Activation),
+    st.booleans(),
+)
+def test_products_match_and_no_row_depends_on_the_others(kernels, rows, depth, width, dtype, activation, extras):
+    torch.manual_seed(rows)
+    weight = torch.randn(width * (2 if activation is Activation.SWIGLU else 1), depth) / depth**0.5
+    bias, residual = (torch.randn(len(weight)), torch.randn(rows, width)) if extras else (None, None)
+    x, packed = torch.randn(rows, depth), kernels.pack(weight, dtype, bias, activation)
+    out = kernels.linear(x, packed, residual)
+    close(out, twin.linear(x, twin.pack(weight, dtype, bias, activation), residual))
+    for count in (1, 2, 3, 7):
+        assert torch.equal(kernels.linear(x[-count:], packed, residual[-count:] if extras else None), out[-count:])
+
+
+@given(st.integers(1, 100), st.integers(1, 80), weight_types)
+def test_embedding_reads_every_row_of_a_packed_weight(kernels, vocab, depth, dtype):
+    weight = torch.arange(vocab * depth).view(vocab, depth) / 7
+    assert torch.equal(kernels.embed(ints(range(vocab)), kernels.pack(weight, dtype)), weight.to(dtype).float())
+
+
+@given(st.integers(1, 300), st.integers(2, 200), st.booleans())
+def test_norms_match(kernels, rows, width, center):
+    torch.manual_seed(width)
+    x, norm = (
+        3 + torch.randn(rows, width),
+        Norm(torch.randn(width), 1e-3, torch.randn(width) if center else None, center),
+    )
+    close(kernels.norm(x, norm), twin.norm(x, norm))
+
+
+def test_rotation_matches_at_far_positions(kernels):
+    positions, frequencies = ints([0, 1, 4095, 131071]), 1e4 ** -(torch.arange(24) / 24)
+    close(kernels.rotation(positions, frequencies, 1.2), twin.rotation(positions, frequencies, 1.2), 1e-6)
+
+
+@given(
+    st.integers(1, 4),
+    st.integers(1, 3),
+    st.integers(1, 70),
+    st.integers(1, 20),
+    pool_types,
+    st.booleans(),
+    st.booleans(),
+)
+def test_writing_state_matches_and_touches_only_its_slots(
+    kernels, group, kv_heads, pairs, page_size, dtype, turn, norm
+):
+    torch.manual_seed(pairs)
+    dim = 2 * pairs
+    pool, tables = dirty_pool([50, 9], kv_heads, dim, page_size, dtype)
+    batch, expected = batch_of([(13, 50), (8, 9)], tables, page_size), pool.clone()
+    qkv, rotation = torch.randn(38, (group + 2) * kv_heads * dim), torch.randn(38, dim) if turn else None
+    norms = (Norm(torch.randn(dim), 1e-5), Norm(torch.randn(dim), 1e-5)) if norm else None
+    close(kernels.write_kv(qkv, pool, batch, rotation, norms), twin.write_kv(qkv, expected, batch, rotation, norms))
+    torch.testing.assert_close(pool, expected, atol=1e-5, rtol=1e-3, equal_nan=True)
+
+
+def test_float16_state_rounds_as_torch_does_and_saturates(kernels):
+    exact = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).float()
+    halfway = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat([exact, -halfway, halfway * 1.0001, torch.tensor([1e9, -1e9])])
+    pool = torch.zeros(1, 1, 2, 1, len(values), dtype=torch.float16)
+    kernels.write_kv(values.repeat(1, 3), pool, batch_of([(0, 1)], [[0]], 1), None, None)
+    assert torch.equal(pool[0, 0, 1, 0], values.clamp(-65504, 65504).half())
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 400), st.sampled_from([1, 1, 2, 37, 210])), min_size=1, max_size=3),
+    st.integers(1, 9),
+    st.integers(1, 2),
+    st.sampled_from([2, 12, 16, 40, 64, 80, 128, 257]),
+    st.sampled_from([1, 5, 16, 200]),
+    pool_types,
+    st.sampled_from([None, None, 1, 8, 150]),
+)
+def test_attention_matches_and_ignores_the_chunk_and_batch(
+    kernels, runs, group, kv_heads, dim, page_size, dtype, window
+):
+    torch.manual_seed(dim)
+    spans = [(past, past + new) for past, new in runs]
+    pool, tables = dirty_pool([stop for _, stop in spans], kv_heads, dim, page_size, dtype)
+    batch = batch_of(spans, tables, page_size)
+    q = 2 * torch.randn(len(batch.tokens), group * kv_heads * dim)
+    out = kernels.attention(q, pool, batch, dim**-0.5, window)
+    close(out, twin.attention(q, pool, batch, dim**-0.5, window))
+    start, stop = spans[0]
+    for first, last in {(start, start + 1), (stop - 1, stop), ((start + stop) // 2, stop)}:
+        rows, alone = slice(first - start, last - start), batch_of([(first, last)], tables[:1], page_size)
+        assert torch.equal(kernels.attention(q[rows], pool, alone, dim**-0.5, window), out[rows])
+
+
+@given(
+    st.sampled_from([1, 7, 259, 5000]),
+    st.sampled_from([0, 0.01, 0.7, 1, 1e30]),
+    st.sampled_from([0, 2, 50, 10**9]),
+    st.sampled_from([1, 0.9, 0.33, 1e-9]),
+    st.sampled_from([0, 0.1, 1]),
+)
+def test_sampling_matches(kernels, vocab, temperature, top_k, top_p, min_p):
+    torch.manual_seed(vocab)
+    logits = 3 * torch.randn(12, vocab)
+    logits[:, 1::3] = -torch.inf
+    draws = torch.tensor([[temperature, top_k, top_p, min_p, 0]] * 12, dtype=torch.float64)
+    draws[:, 4] = torch.rand(12)
+    if temperature > 100:  # the weights tie in float32, so only the masked tokens can be told apart
+        assert (kernels.sample(logits, draws) % 3 != 1).all()
+    else:
+        assert kernels.sample(logits, draws).tolist() == twin.sample(logits, draws).tolist()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_give_no_token(kernels, bad):
+    logits, draws = torch.zeros(3, 100), torch.tensor([[0, 0, 1, 0, 0.5], [1, 0, 1, 0, 0.5]] * 2, dtype=torch.float64)
+    logits[:2, 57], logits[2] = bad, -torch.inf
+    assert kernels.sample(logits, draws[:3]).tolist() == twin.sample(logits, draws[:3]).tolist() == [-1] * 3
+
+
+def test_the_number_of_threads_changes_no_bit(form, kernels):
+    torch.manual_seed(0)
+    x, weight, single = torch.randn(300, 700), torch.randn(900, 700), CpuKernels(form, threads=1)
+    packed = kernels.pack(weight, torch.bfloat16)
+    for rows in (1, 16, 300):
+        assert torch.equal(single.linear(x[:rows], packed), kernels.linear(x[:rows], packed))
+
+
+def test_the_start_up_check_passes(kernels):
+    assert first_disagreement(kernels, torch.bfloat16, torch.float16) is None

@@ -1,0 +1,100 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdserve.request import Request
+from pdserve.sampling.params import SamplingParams, Token
+from pdserve.scheduler import Scheduler, Sequence
+from pdserve.state.ledger import Ledger
+
+
+def scheduler_with(*requests, pages=100, chunk=32, max_running=8, **fields):
+    scheduler = Scheduler(Ledger(pages, 8), chunk, max_running)
+    for request in requests:
+        add(scheduler, *request, **fields)
+    return scheduler
+
+
+def add(scheduler, prompt, new_tokens, **fields):
+    sequence = Sequence.of(Request(prompt[0], prompt, SamplingParams(new_tokens), 0, **fields), 0.0)
+    scheduler.add(sequence)
+    return sequence
+
+
+def step(scheduler):
+    if (planned := scheduler.schedule(0.0)) is None:
+        return None
+    scheduler.complete(planned)
+    for entry in planned.entries:
+        if entry.choices:
+            scheduler.accept(entry.sequence, [Token(7)])
+    return [(entry.sequence.request.id, entry.start, entry.stop) for entry in planned.entries]
+
+
+def run(scheduler):
+    return list(iter(lambda: step(scheduler), None))
+
+
+def test_a_long_prompt_goes_in_chunks_while_others_keep_decoding():
+    assert run(scheduler_with(([1] * 10, 3), ([2] * 70, 1))) == [
+        [(1, 0, 10), (2, 0, 22)],
+        [(1, 10, 11), (2, 22, 54)],
+        [(1, 11, 12), (2, 54, 70)],
+    ]
+
+
+def test_a_repeated_prompt_computes_only_its_last_page():
+    scheduler = scheduler_with(([1] * 24, 1))
+    run(scheduler)
+    add(scheduler, [1] * 24, 1)
+    assert run(scheduler) == [[(1, 16, 24)]]
+    assert (scheduler.counts["prefill_tokens"], scheduler.counts["cached_tokens"]) == (32, 16)
+
+
+def test_the_youngest_is_preempted_and_its_redone_work_is_counted_apart():
+    scheduler = scheduler_with(([1] * 8, 150), ([2] * 8, 150), pages=22)
+    steps = run(scheduler)
+    assert all(entries[0][0] == 1 for entries in steps[:150])
+    assert scheduler.counts["preemptions"] == 1
+    assert scheduler.counts["prefill_tokens"] == 16
+    assert scheduler.counts["recomputed_tokens"] > 0
+    assert (scheduler.counts["generated_tokens"], scheduler.ledger.held) == (300, 0)
+
+
+def test_pages_of_a_sequence_ended_in_mid_step_are_kept_until_the_step_is_over():
+    scheduler = scheduler_with()
+    sequence = add(scheduler, [1] * 20, 5)
+    planned = scheduler.schedule(0.0)
+    scheduler.end(sequence)
+    assert scheduler.ledger.held == 3
+    scheduler.complete(planned)
+    assert (scheduler.ledger.held, scheduler.sequences()) == (0, [])
+
+
+def test_blank_state_neither_reads_nor_feeds_the_cache():
+    scheduler = scheduler_with(([1] * 24, 1))
+    run(scheduler)
+    add(scheduler, [1] * 40, 2, blank=True)
+    planned = scheduler.schedule(0.0)
+    assert len(planned.blank_pages) == 5
+    assert not any(page in scheduler.ledger.index for page in planned.blank_pages)
+    scheduler.complete(planned)
+    scheduler.end(planned.entries[0].sequence)
+    assert (scheduler.ledger.cached, scheduler.counts["prefill_tokens"]) == (3, 24)
+
+
+@given(st.lists(st.tuples(st.integers(1, 60), st.integers(1, 130)), min_size=1, max_size=8), st.integers(24, 60))
+def test_fast_forwarding_ends_where_stepping_does(shapes, pages):
+    requests = [([index] * length, new_tokens) for index, (length, new_tokens) in enumerate(shapes)]
+    slow, fast = scheduler_with(*requests, pages=pages), scheduler_with(*requests, pages=pages)
+    steps = 0
+    while step(fast):
+        steps += 1 + fast.fast_forward(1000, 7)
+    assert steps == len(run(slow))
+    assert fast.counts == slow.counts
+    assert fast.ledger.held == 0
+
+
+def test_fast_forwarding_stops_before_the_last_token():
+    scheduler = scheduler_with(([1] * 5, 100))
+    step(scheduler)
+    assert scheduler.fast_forward(1000, 7) == 98

@@ -1,0 +1,192 @@
+"""Real pdserve processes on loopback."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+PDSERVE = [sys.executable, "-m", "pdserve"]
+http = httpx.Client(
+    timeout=300, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0, max_connections=None)
+)
+_ports = itertools.count(20000 + os.getpid() % 100 * 100)  # below those that the kernel hands out by itself
+
+
+def free_port():
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(httpx.TransportError):
+            if result := condition():
+                return result
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+
+
+def body(prompt, new_tokens=8, *, stream=False, **sampling):
+    settings = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True} | sampling
+    key = "text" if isinstance(prompt, str) else "input_ids"
+    return {key: prompt, "sampling_params": settings, "return_logprob": True, "stream": stream}
+
+
+def answer(result):
+    """All of a result that must not depend on how it was served."""
+    meta = result["meta_info"]
+    return result["text"], result["output_ids"], meta["output_token_logprobs"], meta["finish_reason"]
+
+
+def events(response):
+    for line in response.iter_lines():
+        if line:
+            assert line.startswith("data: ")
+            yield "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
+
+
+def at_once(function, items):
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(function, items))
+
+
+def in_background(function, *arguments, **keywords):
+    threads = ThreadPoolExecutor(1)
+    future = threads.submit(function, *arguments, **keywords)
+    threads.shutdown(wait=False)
+    return future
+
+
+class Server:
+    def __init__(self, command, *words, launcher=PDSERVE, cwd=None, **flags):
+        self.flags = {"port": free_port()} | ({"bootstrap_port": free_port()} if command == "prefill" else {}) | flags
+        host = self.flags.get("host", "127.0.0.1")
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.flags['port']}"
+        spelled = [f"--{name.replace('_', '-')}={value}" for name, value in self.flags.items()]
+        self._command, self._cwd = [*launcher, command, *map(str, words), *spelled], cwd
+        self._ready = "/readiness" if command in ("lb", "up") else "/health"
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stdout=self._log, stderr=self._log, cwd=self._cwd)
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def wait(self):
+        def ready():
+            assert self.process.poll() is None, self.log
+            return self.get(self._ready).status_code == 200
+
+        wait_for(ready, 180)
+        return self
+
+    def family(self):
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    @contextlib.contextmanager
+    def frozen(self, *, engine_only=False):
+        members = self.family()[engine_only:]
+        for member in members:
+            member.suspend()
+        try:
+            yield
+        finally:
+            for member in members:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.resume()
+
+    def kill(self, number=signal.SIGKILL):
+        """Signal the main process alone, and wait for all of its family to go."""
+        members = self.family() if self.process.poll() is None else []
+        self.process.send_signal(number)
+        code = self.process.wait(30)
+        wait_for(lambda: not any(map(_alive, members)), 10)
+        return code
+
+    def get(self, path, **keywords):
+        return http.get(self.url + path, **keywords)
+
+    def post(self, path, content):
+        return http.post(self.url + path, **{"content" if isinstance(content, bytes) else "json": content})
+
+    def stream(self, path, content):
+        return http.stream("POST", self.url + path, json=content)
+
+    def generate(self, content):
+        response = self.post("/generate", content)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def metric(self, name):
+        samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
+        return {sample.name: sample.value for sample in samples}[f"pdserve_{name}"]
+
+    def wait_idle(self):
+        idle = [{"dp_rank": 0, "num_reqs": 0, "num_waiting_reqs": 0, "num_tokens": 0}]
+        wait_for(lambda: self.get("/get_load").json() == idle, 20)
+
+
+def _alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Servers(contextlib.ExitStack):
+    """Starts servers and kills them at the end. None may have logged a traceback."""
+
+    def start(self, command, *words, **flags):
+        server = Server(command, *words, **flags)
+        self.callback(self._end, server)
+        return server
+
+    def cluster(self, model, prefill=None, decode=None, **flags):
+        flags = {"model": model, "threads": 1} | flags
+        return Cluster(
+            self, self.start("prefill", **flags | (prefill or {})), self.start("decode", **flags | (decode or {}))
+        )
+
+    @staticmethod
+    def _end(server):
+        server.kill()
+        print(server.log)
+        assert "Traceback" not in server.log
+
+
+class Cluster:
+    def __init__(self, servers, prefill, decode):
+        self.prefill, self.decode = prefill, decode
+        self.lb = servers.start("lb", "--prefill", prefill.url, "--decode", decode.url)
+        self.generate = self.lb.generate
+        for server in (prefill, decode, self.lb):
+            server.wait()
+
+    def wait_idle(self):
+        self.prefill.wait_idle()
+        self.decode.wait_idle()
+
+
+def in_room(content, prefill, room):
+    """A body as a router would send it to both workers."""
+    host, port = prefill.flags.get("host", "127.0.0.1"), prefill.flags["bootstrap_port"]
+    return content | {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": room}

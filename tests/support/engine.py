@@ -1,0 +1,26 @@
+"""An engine in the test's own process."""
+
+from pdserve.config import WorkerConfig
+from pdserve.request import Request
+from pdserve.sampling.params import SamplingParams
+from pdserve.worker.engine import Engine
+
+
+def load(folder, **settings):
+    engine = Engine.load(WorkerConfig("colocated", str(folder), **{"max_total_tokens": 2048} | settings), folder)
+    engine.pool.region.memory[:] = b"\xff" * engine.pool.layout.nbytes  # NaN, so that no stray read can pass
+    return engine
+
+
+def generate(engine, prompts, new_tokens, seed=0, **params):
+    """The tokens of each choice of each prompt."""
+    settings = SamplingParams(new_tokens, **{"top_logprobs": 0} | params)
+    results = {(index, choice): [] for index in range(len(prompts)) for choice in range(settings.choices)}
+    for index, prompt in enumerate(prompts):
+        engine.core.command(Request(index, prompt, settings, seed), 0.0)
+    while step := engine.core.next_step(0.0):
+        engine.core.finish_step(step, engine.runner.collect(step, engine.runner.launch(step)), 0.0)
+        for output in engine.core.settle(0.0):
+            results[output.request, output.choice].append(output.token)
+    assert engine.core.ledger.held == 0
+    return list(results.values())

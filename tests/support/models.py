@@ -1,0 +1,71 @@
+"""Checkpoints to test with, and transformers as the oracle."""
+
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+VOCAB = 259
+END = 258
+
+transformers.utils.logging.disable_progress_bar()
+
+
+def save_tiny(folder, family, *, tokenizer=False, seed=0, shard=None, dtype=torch.float32, **changes):
+    fields = {
+        "vocab_size": VOCAB,
+        "hidden_size": 72,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "max_position_embeddings": 512,
+        "bos_token_id": 257,
+        "eos_token_id": END,
+        "pad_token_id": None,
+        "initializer_range": 0.2,
+    }
+    if family != "gpt2":
+        fields |= {"intermediate_size": 100, "num_key_value_heads": 2}
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields | changes))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide them
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
+    if tokenizer:
+        save_tokenizer(folder)
+    return folder
+
+
+def save_tokenizer(folder):
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    inner = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.add_special_tokens(["<role>", "<begin>", "<end>"])
+    template = "{% for m in messages %}<role>{{ m.role }}\n{{ m.content }}<end>{% endfor %}<role>assistant\n"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<end>", chat_template=template
+    ).save_pretrained(folder)
+
+
+def prompt(length, seed=0, vocab=256):
+    return random.Random(f"{length} {seed}").choices(range(vocab), k=length)
+
+
+class Oracle:
+    def __init__(self, folder):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+    @torch.no_grad()
+    def logprobs(self, prompt, output):
+        """A row for each output token, given all the tokens before it."""
+        logits = self.model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits
+        return logits[0].log_softmax(-1)
+
+    def assert_greedy(self, prompt, output, logprobs):
+        """Each token being the oracle's best after the same prefix is the same as its greedy run being equal."""
+        expected = self.logprobs(prompt, output)
+        assert output == expected.argmax(-1).tolist()
+        torch.testing.assert_close(torch.tensor(logprobs), expected.max(-1).values, atol=1e-3, rtol=0)
