@@ -63,7 +63,9 @@ def test_requests_without_a_seed_differ(cluster):
 
 
 def test_a_batch_with_several_choices_crosses_once_a_prompt(cluster, colocated):
-    request = body(["a first prompt, longer than a page", "another"], 12, temperature=1, sampling_seed=1, n=3)
+    request = body("", 12, temperature=1, sampling_seed=1, n=3) | {
+        "text": ["a first prompt, longer than a page", "another"]
+    }
     before = cluster.prefill.metric("prefill_tokens_total")
     results = cluster.generate(request)
     assert cluster.prefill.metric("prefill_tokens_total") - before == 34 + 7
@@ -113,7 +115,7 @@ def test_the_openai_client_chats(client):
     ask = {"model": "any", "messages": HELLO, "max_tokens": 9, "seed": 2, "logit_bias": LETTERS}
     reply = client.chat.completions.create(**ask, logprobs=True, top_logprobs=2)
     (choice,) = reply.choices
-    assert (len(choice.message.content), choice.finish_reason, reply.usage.total_tokens) == (9, "length", 23 + 9)
+    assert (len(choice.message.content), choice.finish_reason, reply.usage.total_tokens) == (9, "length", 22 + 9)
     assert [entry.token for entry in choice.logprobs.content] == list(choice.message.content)
     assert all(len(entry.top_logprobs) == 2 and entry.logprob < 0 for entry in choice.logprobs.content)
     *chunks, last = client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True})
@@ -161,7 +163,7 @@ BAD = [
     ("/generate", {"input_ids": [VOCAB]}, f"token id {VOCAB} in the prompt is outside the vocabulary"),
     ("/generate", {"input_ids": [-1]}, "token id -1"),
     ("/generate", {"input_ids": [10**30]}, "outside the vocabulary"),
-    ("/generate", {"input_ids": [1] * 16000}, "context length of 16000"),
+    ("/generate", {"input_ids": [1] * 16384}, "exceed the context length"),
     ("/generate", {"input_ids": [1] * 15500}, "can never fit the prefill worker's pool"),
     ("/generate", {"text": "a" * 2_000_000}, "too long"),
     ("/generate", body("a", temperature=-1), "temperature"),

@@ -53,6 +53,8 @@ class HeadTask {
 
     const i64 tiles = ceil_div(rows, TILE_ROWS);
     locate(begin / BLOCK * BLOCK, next_keys);
+    for (const T* key : next_keys)
+      for (i64 d = 0; d < dim; d += LINE) __builtin_prefetch(key + d);
     for (block = begin / BLOCK * BLOCK; block < end; block += BLOCK) {
       std::copy_n(next_keys, BLOCK, keys);
       if (block + BLOCK < end) locate(block + BLOCK, next_keys);
@@ -70,6 +72,8 @@ class HeadTask {
   }
 
  private:
+  static constexpr i64 LINE = 64 / sizeof(T);
+
   i64 offset(i64 row) const { return ((token + row / group) * op.heads + head * group + row % group) * dim; }
   i64 key_end(i64 row) const { return position + uint32_t(row) / uint32_t(group) + 1; }
   i64 first_key(i64 row) const { return op.window ? std::max<i64>(0, key_end(row) - op.window) : 0; }
@@ -103,8 +107,7 @@ class HeadTask {
         }
         UNROLL for (int i = 0; i < E; i++) memcpy(target + (d + i) * BLOCK + key, &a[i], sizeof(Strip));
         // Four turns of this loop cover a cache line of each value; each turn asks for a quarter.
-        UNROLL for (int i = 0; i < KEYS / 4; i++)
-          __builtin_prefetch(source[d / E % 4 * (KEYS / 4) + i] + to_value + d, 0, 2);
+        UNROLL for (int i = 0; i < KEYS / 4; i++) __builtin_prefetch(source[d / E % 4 * (KEYS / 4) + i] + to_value + d);
       }
       for (; d < dim; d++)
         for (int i = 0; i < KEYS; i++) target[d * BLOCK + key + i] = source[i][d];
@@ -132,8 +135,12 @@ class HeadTask {
   __attribute__((noinline)) void score(i64 row, i64 key) {
     Vec sums[R][N] = {};
     const T* source = transposed + key;
-    accumulate(sums, queries + row * padded, padded, 0, dim,
-               [=](i64 d, int n) LAMBDA { return load(source + d * BLOCK + n * W); });
+    const T* const* coming = next_keys + key;
+    accumulate(sums, queries + row * padded, padded, 0, dim, [=](i64 d, int n) LAMBDA {
+      // Short tiles are decode steps, which wait for memory. They fetch the next keys as they go.
+      if (R < TILE_ROWS && n * W % LINE == 0) __builtin_prefetch(coming[d & (N * W - 1)] + (d & -(N * W)) + n * W);
+      return load(source + d * BLOCK + n * W);
+    });
     float* target = scores + key;
     UNROLL for (int r = 0; r < R; r++)
       UNROLL for (int n = 0; n < N; n++) store(target + r * BLOCK + n * W, sums[r][n]);
@@ -172,8 +179,8 @@ class HeadTask {
       UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int n = 0; n < N; n++) sums[r][n] = load(result + r * padded + n * W);
       accumulate(sums, scores, BLOCK, from, to, [this, d](i64 key, int n) LAMBDA {
-        // Short tiles are decode steps, which wait for memory.
-        if (R < TILE_ROWS && n * W * sizeof(T) % 64 == 0) __builtin_prefetch(next_keys[key] + d + n * W, 0, 2);
+        // The same keys as in `score`. Asking twice makes decoding attention a fifth faster on Zen 3.
+        if (R < TILE_ROWS && n * W % LINE == 0) __builtin_prefetch(next_keys[key] + d + n * W);
         return load(values[key] + d + n * W);
       });
       UNROLL for (int r = 0; r < R; r++)

@@ -1,0 +1,1 @@
+"""Comparisons with peers. They produce the figures in docs/performance.md."""
