@@ -25,6 +25,7 @@ if not __package__:  # run as a file
 from bench.llama_cpp import LlamaCpp
 from pdserve import machine
 from pdserve.config import WorkerConfig
+from pdserve.models.config import read_config
 from pdserve.models.files import locate
 from pdserve.request import Request
 from pdserve.sampling.params import SamplingParams
@@ -53,7 +54,7 @@ class Pdserve:
         config = WorkerConfig(
             "colocated", str(folder), threads=threads, attention_backend="cpu", max_total_tokens=16384
         )
-        self.engine = Engine.load(config, folder)
+        self.engine = Engine.load(config, folder, read_config(folder))
         self(Workload(prefill=CONTEXT))
 
     def __call__(self, workload: Workload) -> float:

@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import msgspec
 
@@ -47,11 +46,11 @@ class EngineClient:
             return "stuck"
         return "draining" if self.load.draining else "ok"
 
-    async def run(self, folder: Path) -> None:
+    async def run(self, start: Start) -> None:
         """Pass reports on until the engine dies, which raises. An engine that asks for a restart gets one."""
         while True:
             reader, self._writer = await asyncio.open_connection(sock=self._socket)
-            self._writer.write(frame(Start(self._config, str(folder))))
+            self._writer.write(frame(start))
             await self._follow(reader)
             log.warning("restarting the engine: over half of its pool is in quarantine")
             self.stop("the worker is restarting")

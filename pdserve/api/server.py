@@ -17,8 +17,10 @@ from pdserve.api.service import Service
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.models import files
+from pdserve.models.config import read_config
 from pdserve.processes import stop_signal
 from pdserve.request import Address
+from pdserve.worker.protocol import Start
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +65,13 @@ async def run_worker(config: WorkerConfig, listener: socket.socket, bootstrap: s
 
 async def _load_and_follow(worker: Worker, port: int) -> None:
     folder = await asyncio.to_thread(files.locate, worker.config.model, worker.config.revision)
-    await asyncio.gather(worker.engine.run(folder), _open(worker, folder, port))
+    start = Start(worker.config, str(folder), await asyncio.to_thread(read_config, folder))
+    await asyncio.gather(worker.engine.run(start), _open(worker, folder, port))
 
 
 async def _open(worker: Worker, folder: Path, port: int) -> None:
     tokenizer = await asyncio.to_thread(Tokenizer, folder)
-    end_of_text = files.end_of_text_ids(folder) | ({tokenizer.end_of_text} if tokenizer.end_of_text else set())
+    end_of_text = files.end_of_text_ids(folder) | tokenizer.end_of_text
     await worker.engine.first_ready.wait()
     if not tokenizer.has_text:
         log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)

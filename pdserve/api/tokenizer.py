@@ -22,9 +22,11 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.has_text = any((folder / name).exists() for name in TOKENIZER_FILES)
-        self._inner: Any = self.has_text and _load(folder)
-        self.end_of_text: int | None = self._inner.eos_token_id if self.has_text else None
-        self._longest_token = max(map(len, self._inner.get_vocab())) if self.has_text else 0
+        self.end_of_text: set[int] = set()
+        if self.has_text:
+            self._inner = _load(folder)
+            self.end_of_text = {self._inner.eos_token_id} - {None}
+            self._longest_token = max(len(self._inner.convert_ids_to_tokens(i) or "") for i in range(len(self._inner)))
 
     async def encode(self, text: str, limit: int, *, special_tokens: bool) -> list[int]:
         self._require_text()

@@ -1,37 +1,82 @@
-"""Rotary position embeddings. transformers supplies the frequencies of each scaled variant."""
+"""Rotary position embeddings, and the ways in which configs stretch them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import Batch, Kernels
 
+Parameters = dict[str, Any]
+ORIGINAL = "original_max_position_embeddings"
+
 
 class Rope:
-    def __init__(self, kernels: Kernels, config: PreTrainedConfig, dim: int) -> None:
-        self._kernels = kernels
-        parameters = config.rope_parameters
+    def __init__(self, kernels: Kernels, parameters: Parameters, dim: int, max_positions: int) -> None:
         kind = parameters["rope_type"]
-        if parameters.get("partial_rotary_factor", 1.0) != 1.0 and kind != "proportional":
-            raise StartupError(f"partial_rotary_factor is not supported for {config.model_type} models")
-        if config.to_dict().get("rope_interleaved"):
-            raise StartupError("rope_interleaved is not supported")
-        if kind == "default":
-            self._frequencies, self._scale = 1.0 / parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
-        elif kind in ROPE_INIT_FUNCTIONS:
-            self._frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config)
-        else:
-            raise StartupError(f"RoPE type {kind!r} is not supported; default, {', '.join(ROPE_INIT_FUNCTIONS)} are")
+        if kind not in VARIANTS:
+            raise StartupError(f"RoPE type {kind!r} is not supported; {', '.join(VARIANTS)} are")
+        if parameters.get("partial_rotary_factor", 1.0) != 1.0:
+            raise StartupError("partial_rotary_factor is not supported")
+        given = {name: value for name, value in parameters.items() if value is not None}
+        trained = given.setdefault(ORIGINAL, max_positions)
+        factor = given.setdefault("factor", max_positions / trained)
+        self._kernels = kernels
+        try:
+            plain = 1.0 / given["rope_theta"] ** (torch.arange(0, dim, 2) / dim)
+            self.frequencies, scale = VARIANTS[kind](plain, given)
+        except (KeyError, TypeError, ValueError, RuntimeError, ZeroDivisionError) as error:
+            raise StartupError(f"the parameters of RoPE type {kind!r} are not valid: {error!r}") from error
+        self.scale: float = given.get("attention_factor", scale) if kind in ("yarn", "longrope") else scale
 
-        self.max_positions: int = config.max_position_embeddings
-        if kind == "longrope":
-            # Past this, LongRoPE changes the angles of earlier tokens, whose keys are already stored.
-            self.max_positions = parameters["original_max_position_embeddings"]
-        elif kind in ("linear", "yarn") and parameters["factor"]:
-            trained = parameters.get("original_max_position_embeddings", self.max_positions)
-            self.max_positions = max(self.max_positions, int(trained * parameters["factor"]))
+        # Past these, dynamic RoPE and LongRoPE change the angles of earlier tokens, whose keys are already stored.
+        self.max_positions: int = trained if kind == "longrope" else max_positions
+        if kind == "yarn":
+            self.max_positions = max(max_positions, int(trained * factor))
 
     def __call__(self, batch: Batch) -> Tensor:
-        return self._kernels.rotation(batch.positions, self._frequencies, self._scale)
+        return self._kernels.rotation(batch.positions, self.frequencies, self.scale)
+
+
+def _stretch(plain: Tensor, factor: float, share: Tensor) -> Tensor:
+    """Slow each frequency by `factor` where its share is 1, not at all where it is 0, and blend between."""
+    return torch.lerp(plain, plain / factor, share.clamp(0, 1))
+
+
+def _llama3(plain: Tensor, p: Parameters) -> tuple[Tensor, float]:
+    turns = plain * p[ORIGINAL] / math.tau  # within the context that the model was trained on
+    share = (p["high_freq_factor"] - turns) / (p["high_freq_factor"] - p["low_freq_factor"])
+    return _stretch(plain, p["factor"], share), 1.0
+
+
+def _yarn(plain: Tensor, p: Parameters) -> tuple[Tensor, float]:
+    def pair_that_turns(turns: float) -> float:
+        return len(plain) * math.log(p[ORIGINAL] / (turns * math.tau), p["rope_theta"])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(1, p["factor"]))
+
+    first, last = pair_that_turns(p.get("beta_fast") or 32), pair_that_turns(p.get("beta_slow") or 1)
+    if p.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    share = (torch.arange(len(plain)) - first) / (last - first or 1e-3)
+    scale = gain(p["mscale"]) / gain(p["mscale_all_dim"]) if p.get("mscale") and p.get("mscale_all_dim") else gain(1)
+    return _stretch(plain, p["factor"], share), scale
+
+
+def _longrope(plain: Tensor, p: Parameters) -> tuple[Tensor, float]:
+    return plain / torch.tensor(p["short_factor"]), math.sqrt(1 + math.log(max(1, p["factor"]), p[ORIGINAL]))
+
+
+VARIANTS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
+    "default": lambda plain, _: (plain, 1.0),
+    "dynamic": lambda plain, _: (plain, 1.0),
+    "linear": lambda plain, p: (plain / p["factor"], 1.0),
+    "llama3": _llama3,
+    "longrope": _longrope,
+    "yarn": _yarn,
+}

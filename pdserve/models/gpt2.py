@@ -1,6 +1,6 @@
 """GPT-2: learned positions, layer norms, and weights stored as (inputs, outputs)."""
 
-from transformers import PreTrainedConfig
+from types import SimpleNamespace
 
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import Activation, Norm, Packed
@@ -8,7 +8,7 @@ from pdserve.layers.decoder import Attention, Decoder, Mlp
 from pdserve.models.checkpoint import Weights
 
 
-def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
+def build(config: SimpleNamespace, weights: Weights) -> Decoder:
     if config.activation_function not in ("gelu_new", "gelu_pytorch_tanh"):
         raise StartupError(f"activation_function {config.activation_function!r} is not supported; gelu_new is")
     if config.add_cross_attention:

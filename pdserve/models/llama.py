@@ -1,6 +1,6 @@
 """Llama, and the families that differ from it by a switch: Mistral, Qwen2 and Qwen3."""
 
-from transformers import PreTrainedConfig
+from types import SimpleNamespace
 
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import Activation
@@ -9,18 +9,20 @@ from pdserve.layers.rope import Rope
 from pdserve.models.checkpoint import Weights
 
 
-def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
+def build(config: SimpleNamespace, weights: Weights) -> Decoder:
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"hidden_act {config.hidden_act!r} is not supported for {config.model_type}; silu is")
     if config.num_attention_heads % config.num_key_value_heads:
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
-    family, options = config.model_type, config.to_dict()
+    family, options = config.model_type, vars(config)
+    if options.get("rope_interleaved"):
+        raise StartupError("rope_interleaved is not supported")
     hidden, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
     dim = options.get("head_dim") or hidden // config.num_attention_heads
     q, kv = config.num_attention_heads * dim, config.num_key_value_heads * dim
     attention_bias = family in ("llama", "qwen3") and config.attention_bias
     mlp_bias = family == "llama" and config.mlp_bias
-    rope = Rope(weights.kernels, config, dim)
+    rope = Rope(weights.kernels, config.rope_parameters, dim, config.max_position_embeddings)
 
     def attention(layer: int) -> Attention:
         at = f"layers.{layer}.self_attn"

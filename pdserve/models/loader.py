@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
-from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from pdserve import machine
-from pdserve.errors import StartupError, one_line
+from pdserve.errors import StartupError
 from pdserve.kernels import choose_kernels
 from pdserve.layers.decoder import Decoder
 from pdserve.models import files
@@ -34,8 +35,8 @@ class Model:
     fingerprint: dict[str, str]
 
 
-def load_model(folder: Path, dtype: str, kernel_set: str, threads: int) -> Model:
-    config, checkpoint = _read_config(folder), Checkpoint(folder)
+def load_model(folder: Path, config: dict[str, Any], dtype: str, kernel_set: str, threads: int) -> Model:
+    checkpoint = Checkpoint(folder)
     dtype = checkpoint.dtype if dtype == "auto" else dtype
     pool_dtype = "float32" if dtype == "float32" else "float16"
     weight_type = getattr(torch, dtype)
@@ -45,26 +46,17 @@ def load_model(folder: Path, dtype: str, kernel_set: str, threads: int) -> Model
     if parameters * weight_type.itemsize > free:
         needed = machine.size(parameters * weight_type.itemsize)
         raise StartupError(f"the weights need {needed} in {dtype}, but only {machine.size(free)} of memory is free")
-    family = importlib.import_module(f"pdserve.models.{files.FAMILIES[config.model_type]}")
+    family = importlib.import_module(f"pdserve.models.{files.FAMILIES[config['model_type']]}")
     with _progress(parameters) as loaded:
-        decoder = family.build(config, Weights(checkpoint, kernels, weight_type, loaded))
+        decoder = family.build(SimpleNamespace(**config), Weights(checkpoint, kernels, weight_type, loaded))
 
     settings = {
-        f"config field {name}": json.dumps(value, sort_keys=True, default=str)
-        for name, value in config.to_dict().items()
+        f"config field {name}": json.dumps(value, sort_keys=True)
+        for name, value in config.items()
         if name not in INERT_FIELDS
     }
     identity = {"weights": checkpoint.digest, "tokenizer": files.tokenizer_digest(folder), "--dtype": dtype}
     return Model(decoder, dtype, pool_dtype, identity | settings)
-
-
-def _read_config(folder: Path) -> PreTrainedConfig:
-    fields = files.read_json(folder / "config.json")
-    try:
-        config: PreTrainedConfig = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    except Exception as error:  # each config class validates with errors of its own
-        raise StartupError(f"{folder / 'config.json'} is not valid: {one_line(error)}") from error
-    return config
 
 
 @contextmanager

@@ -96,7 +96,7 @@ async def main(parent: socket.socket, bootstrap: socket.socket | None) -> None:
     start = msgspec.msgpack.decode(data, type=Start)
     configure_logging(start.config.role)
     try:
-        process = Process(start.config, Engine.load(start.config, Path(start.folder)), writer)
+        process = Process(start.config, Engine.load(start.config, Path(start.folder), start.model_config), writer)
     except StartupError as error:
         writer.write(frame(Fatal(str(error))))
         await reader.read()

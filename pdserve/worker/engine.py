@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pdserve import machine
 from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
@@ -28,9 +29,9 @@ class Engine:
     context_length: int
 
     @classmethod
-    def load(cls, config: WorkerConfig, folder: Path) -> "Engine":
+    def load(cls, config: WorkerConfig, folder: Path, model_config: dict[str, Any]) -> "Engine":
         threads = config.threads or machine.default_threads()
-        model = load_model(folder, config.dtype, config.attention_backend, threads)
+        model = load_model(folder, model_config, config.dtype, config.attention_backend, threads)
         decoder = model.decoder
         context = config.context_length or decoder.max_positions
         if context > decoder.max_positions:

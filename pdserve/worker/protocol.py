@@ -1,5 +1,7 @@
 """What a worker's HTTP process and its engine process say to each other, over a socket pair."""
 
+from typing import Any
+
 import msgspec
 
 from pdserve.config import WorkerConfig
@@ -10,6 +12,7 @@ from pdserve.request import Failed, Output, Request, Room
 class Start(msgspec.Struct, frozen=True, tag=True):
     config: WorkerConfig
     folder: str
+    model_config: dict[str, Any]
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):

@@ -142,7 +142,8 @@ def test_the_openai_client_completes(client, tiny):
 
 
 def test_a_body_with_a_byte_order_mark_nulls_and_unknown_fields_is_served(cluster):
-    raw = b'\xef\xbb\xbf{"text": "hi",\r\n\r\n"rid": null, "log_metrics": 1, "sampling_params": {"top_k": null, "ignore_eos": true}}\r\n'
+    raw = b'\xef\xbb\xbf{"text": "hi",\r\n\r\n"rid": null, "log_metrics": 1,'
+    raw += b'"sampling_params": {"top_k": null, "ignore_eos": true}}\r\n'
     assert len(cluster.lb.post("/generate", raw).json()["output_ids"]) == 128
 
 

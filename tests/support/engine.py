@@ -1,13 +1,16 @@
 """An engine in the test's own process."""
 
 from pdserve.config import WorkerConfig
+from pdserve.models.config import read_config
 from pdserve.request import Request
 from pdserve.sampling.params import SamplingParams
 from pdserve.worker.engine import Engine
 
 
 def load(folder, **settings):
-    engine = Engine.load(WorkerConfig("colocated", str(folder), **{"max_total_tokens": 2048} | settings), folder)
+    engine = Engine.load(
+        WorkerConfig("colocated", str(folder), **{"max_total_tokens": 2048} | settings), folder, read_config(folder)
+    )
     engine.pool.region.memory[:] = b"\xff" * engine.pool.layout.nbytes  # NaN, so that no stray read can pass
     return engine
 
