@@ -9,18 +9,19 @@ import subprocess
 import sys
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
-from transformers import AutoConfig
 
 from pdserve.models.checkpoint import Checkpoint
+from pdserve.models.config import read_config
 from pdserve.models.files import locate
 
 BUDGET = 600e6  # beyond weights and pool
 POOL_TOKENS = 8192
-PROMPTS = [2048] + [128] * 63  # a long prompt and a full batch, which together touch every page
+PROMPTS = [2048] + [128] * 63  # a long prompt and a full batch
 
 PEER = """
 import sys, torch, transformers
@@ -33,13 +34,21 @@ sys.stdin.read()
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def peak(process: psutil.Process) -> int:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+def kilobytes(process: psutil.Process, fields: str) -> int:
+    return sum(map(int, re.findall(rf"(?:{fields}):\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())))
 
 
-def pools(process: psutil.Process) -> list[psutil._ntuples.pmmap_ext]:
-    return [mapping for mapping in process.memory_maps(grouped=False) if "pdserve-pool" in mapping.path]
+def watch(cluster: psutil.Process, until: Future[None]) -> dict[str, int]:
+    """The most that each worker's two processes held together, from their start, without the pools."""
+    peaks: dict[str, int] = defaultdict(int)
+    while not until.done():
+        for worker in cluster.children():
+            for role in {"prefill", "decode"} & set(worker.cmdline()):
+                resident = sum(kilobytes(member, "RssAnon|RssFile") for member in (worker, *worker.children()))
+                peaks[f"{role} worker"] = max(peaks[f"{role} worker"], 1024 * resident)
+        time.sleep(0.05)
+    until.result()
+    return peaks
 
 
 def keep_busy(url: str, cluster: subprocess.Popen[bytes], vocab: int) -> None:
@@ -65,28 +74,28 @@ def main() -> None:
     weights = 2 * sum(Checkpoint(folder).sizes.values())
     with subprocess.Popen([sys.executable, "-c", PEER, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
         assert peer.stdout is not None and peer.stdout.readline()
-        peer_peak = peak(psutil.Process(peer.pid))
+        peer_peak = 1024 * kilobytes(psutil.Process(peer.pid), "VmHWM")
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ("--model", str(folder), "--port", str(port), "--max-total-tokens", str(POOL_TOKENS))
-    cluster, over = subprocess.Popen([sys.executable, "-m", "pdserve", "up", *flags]), False
-    try:
-        keep_busy(f"http://127.0.0.1:{port}", cluster, AutoConfig.from_pretrained(folder).vocab_size)
-        print("\n| Peak, MB | Weights | Pool | All else | Without the pool / transformers |\n|---|---|---|---|---|")
-        for worker in psutil.Process(cluster.pid).children():
-            (engine,) = worker.children()
-            # A sender also maps its peer's pool. Those pages are the peer's, and counted there.
-            rest = peak(worker) + peak(engine) - weights - sum(mapping.rss for mapping in pools(engine))
-            role, pool = "prefill" if "prefill" in worker.cmdline() else "decode", pools(engine)[0].size
-            ratio, over = (weights + rest) / peer_peak, over or rest > BUDGET
-            print(f"| {role} worker | {weights / 1e6:.0f} | {pool / 1e6:.0f} | {rest / 1e6:.0f} | {ratio:.2f} |")
-        print(f"| transformers | {weights / 1e6:.0f} | | {(peer_peak - weights) / 1e6:.0f} | 1 |")
-        print(f"| load balancer | | | {peak(psutil.Process(cluster.pid)) / 1e6:.0f} | |")
-    finally:
-        cluster.terminate()
-        cluster.wait()
-    if over:
+    vocab = read_config(folder)["vocab_size"]
+    cluster = subprocess.Popen([sys.executable, "-m", "pdserve", "up", *flags])
+    with ThreadPoolExecutor(1) as load:
+        try:
+            peaks = watch(
+                psutil.Process(cluster.pid), load.submit(keep_busy, f"http://127.0.0.1:{port}", cluster, vocab)
+            )
+            balancer = 1024 * kilobytes(psutil.Process(cluster.pid), "VmHWM")
+        finally:
+            cluster.terminate()
+            cluster.wait()
+
+    print("\n| Peak, MB | Weights | Beyond weights and pool | Both / transformers |\n|---|---|---|---|")
+    for name, peak in (peaks | {"transformers": peer_peak}).items():
+        print(f"| {name} | {weights / 1e6:.0f} | {(peak - weights) / 1e6:.0f} | {peak / peer_peak:.2f} |")
+    print(f"| `pdserve up` with the balancer | | {balancer / 1e6:.0f} | |")
+    if max(peaks.values()) - weights > BUDGET:
         sys.exit(f"over the budget of {BUDGET / 1e6:.0f} MB")
 
 

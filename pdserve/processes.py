@@ -1,19 +1,21 @@
 """What each of our processes sets up: its lifetime, signals, limits and log."""
 
 import asyncio
+import contextlib
 import ctypes
+import gc
 import logging
 import os
 import resource
 import signal
 
 PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)
 
 
 def die_with_parent(parent: int) -> None:
     """For a child, between fork and exec. The kernel then kills it when its parent dies, even of SIGKILL."""
-    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    _libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
@@ -39,6 +41,15 @@ def raise_descriptor_limit() -> None:
     """The usual soft limit of 1,024 would be reached at about 300 requests, at three connections each."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def tidy_after_loading() -> None:
+    """Give back what loading left on the heap (100 MB with a large tokenizer), and keep the rest out of the
+    collector's way: a full collection would otherwise walk every imported module in the middle of a stream."""
+    gc.collect()
+    gc.freeze()
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        _libc.malloc_trim(0)
 
 
 def describe_exit(code: int) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import socket
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from pdserve.api.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.models import files
 from pdserve.models.config import read_config
-from pdserve.processes import stop_signal
+from pdserve.processes import stop_signal, tidy_after_loading
 from pdserve.request import Address
 from pdserve.worker.protocol import Start
 
@@ -72,10 +71,10 @@ async def _load_and_follow(worker: Worker, port: int) -> None:
 async def _open(worker: Worker, folder: Path, port: int) -> None:
     tokenizer = await asyncio.to_thread(Tokenizer, folder)
     end_of_text = files.end_of_text_ids(folder) | tokenizer.end_of_text
+    tidy_after_loading()
     await worker.engine.first_ready.wait()
     if not tokenizer.has_text:
         log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
     worker.service = Service(worker.config, worker.engine, tokenizer, end_of_text)
-    gc.freeze()
     pairing = f", bootstrap port {worker.bootstrap_port}" if worker.bootstrap_port else ""
     log.info("ready on http://%s%s", Address(worker.config.host, port), pairing)

@@ -1,7 +1,6 @@
 """The engine process. Its arguments are the descriptors of the HTTP process's socket and the bootstrap listener."""
 
 import asyncio
-import gc
 import logging
 import socket
 import sys
@@ -17,7 +16,7 @@ from pdserve.errors import StartupError
 from pdserve.handover.actions import Action, Close, Pair, Send, Session
 from pdserve.handover.bootstrap import BootstrapServer
 from pdserve.network import named_host
-from pdserve.processes import configure_logging
+from pdserve.processes import configure_logging, tidy_after_loading
 from pdserve.request import Failed, Output
 from pdserve.worker.engine import Engine
 from pdserve.worker.frames import frame, read_frame
@@ -45,7 +44,7 @@ class Process:
             moves_bytes = all(backend.moves_bytes for backend in self._peers.backends.values())
         if not moves_bytes:
             log.warning("the %s backend moves no state, so answers are meaningless", config.transfer_backend)
-        gc.freeze()  # a full collection would otherwise walk all of torch in the middle of a stream
+        tidy_after_loading()
         self._loop.start()
         pool_tokens = engine.pool.layout.pages * engine.pool.layout.page_size
         self._writer.write(
