@@ -49,13 +49,16 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
             down=weights.linear({f"{at}.down_proj": hidden}, inner, bias=mlp_bias),
         )
 
+    # Largest first: packing a weight briefly holds it three times, which then fits in what is yet to load.
     embedding = weights.linear({"embed_tokens": config.vocab_size}, hidden)
+    head = weights.head(embedding, tied=config.tie_word_embeddings)
+    mlps = [mlp(layer) for layer in range(config.num_hidden_layers)]
     return Decoder(
         kernels=weights.kernels,
         embedding=embedding,
-        head=weights.head(embedding, tied=config.tie_word_embeddings),
+        head=head,
         positions=rope,
-        blocks=[(attention(layer), mlp(layer)) for layer in range(config.num_hidden_layers)],
+        blocks=[(attention(layer), mlp) for layer, mlp in enumerate(mlps)],
         norm=weights.norm("norm", hidden, eps),
         kv_heads=config.num_key_value_heads,
         head_dim=dim,
