@@ -11,7 +11,7 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard pdserve/kernels
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: pdserve needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt torch
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench]'
 	touch $@
 
 demo: install
@@ -30,9 +30,8 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	$(BIN)/python -m bench.engine
-	$(BIN)/python -m bench.memory
+	$(BIN)/python bench/engine.py
+	$(BIN)/python bench/memory.py
 
 clean:
 	rm -rf .venv build dist *.egg-info pdserve/kernels/cpu/*.so

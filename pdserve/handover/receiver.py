@@ -103,7 +103,8 @@ class Attempt:
 class Receiver:
     def __init__(self, scheduler: Scheduler, layout: Layout, vocab: int, emit: Callable[[Action], None]) -> None:
         self._scheduler, self._layout, self._vocab, self._emit = scheduler, layout, vocab, emit
-        self.rooms: dict[Room, Attempt] = {}  # attempts that still serve a request, oldest first
+        self.rooms: dict[Room, Attempt] = {}  # attempts that still serve a request
+        self._begun: dict[Attempt, None] = {}  # those of them that were offered, in that order, and so never many
         self.quarantine: list[Attempt] = []
         self._peers: dict[Address, Peer] = {}
         self._sessions: dict[Session, Peer] = {}  # until fenced
@@ -121,8 +122,8 @@ class Receiver:
             peer = self._peer(room.server)
             self._tell(peer, m.Abort(peer.number(), room.number, failure))
 
-    def cancel(self, request: int, failure: Failure, now: float) -> None:
-        for attempt in [attempt for attempt in self.rooms.values() if attempt.sequence.request.id == request]:
+    def cancel(self, room: Room, request: int, failure: Failure, now: float) -> None:
+        if (attempt := self.rooms.get(room)) and attempt.sequence.request.id == request:
             self._fail(attempt, Event.CANCEL, failure, now)
 
     def paired(self, address: Address, session: Session, now: float) -> None:
@@ -151,8 +152,8 @@ class Receiver:
         if attempt is None:
             return
         match message:
-            case m.Offer():
-                self._move(attempt, Event.OFFER, now)
+            case m.Offer() if self._move(attempt, Event.OFFER, now):
+                self._begun[attempt] = None
             case m.Commit() if attempt.phase is Phase.GRANTED and not self._is_whole(attempt, message):
                 self._emit(Close(session, "its commit does not cover the request"))
             case m.Commit() if self._move(attempt, Event.COMMIT, now) and attempt.phase is Phase.VERIFYING:
@@ -165,7 +166,7 @@ class Receiver:
                 self._fail(attempt, Event.STOPPED, Failure(503, f"{session.peer} gave up the hand-over"), now)
 
     def checked(self, verify: Verify, intact: bool, nbytes: int, now: float) -> None:
-        matches = (a for a in self.rooms.values() if a.peer.session is verify.session and a.number == verify.attempt)
+        matches = (a for a in self._begun if a.peer.session is verify.session and a.number == verify.attempt)
         if (attempt := next(matches, None)) is None or attempt.commit is None:
             return
         sequence, commit, session = attempt.sequence, attempt.commit, attempt.session
@@ -183,15 +184,15 @@ class Receiver:
             self._emit(output)
 
     def grant(self, now: float) -> None:
-        """Grant in order of arrival, but pass over senders that are overdue or have half of what there is."""
+        """Grant in the order of the offers, but pass over senders that are overdue or have half of what there is."""
         barred = {attempt.session.incarnation for attempt in self.overdue(now)}
         pages: Counter[Peer] = Counter()
         slots: Counter[Peer] = Counter()
-        for attempt in [*self.quarantine, *self.rooms.values()]:
+        for attempt in [*self.quarantine, *self._begun]:
             if attempt.granted:
                 pages[attempt.peer] += len(attempt.granted)
                 slots[attempt.peer] += attempt.phase is not Phase.QUARANTINED
-        for attempt in self.rooms.values():
+        for attempt in self._begun:
             sequence, peer = attempt.sequence, attempt.peer
             if attempt.phase is not Phase.OFFERED or attempt.session.incarnation in barred:
                 continue
@@ -238,6 +239,7 @@ class Receiver:
             self._scheduler.ledger.lift_quarantine(attempt.granted)
         elif attempt.phase in (Phase.QUARANTINED, Phase.ENDED):
             del self.rooms[attempt.room]
+            self._begun.pop(attempt, None)
         if attempt.phase is Phase.QUARANTINED:
             self.quarantine.append(attempt)
             self._scheduler.ledger.quarantine(attempt.granted)

@@ -1,9 +1,10 @@
 """The sending side of the hand-over. Pure: events and a time come in, actions go out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import takewhile
 
 from pdserve.errors import Failure
 from pdserve.handover import messages as m
@@ -83,9 +84,11 @@ class Attempt:
 class Sender:
     def __init__(self, scheduler: Scheduler, layout: Layout, timeout: float, emit: Callable[[Action], None]) -> None:
         self._scheduler, self._layout, self._timeout, self._emit = scheduler, layout, timeout, emit
-        self.guests: dict[int, Guest] = {}  # by room, oldest first
+        self.guests: dict[int, Guest] = {}  # by room
         self.attempts: dict[tuple[Session, int], Attempt] = {}
         self._claims: dict[int, Attempt] = {}  # the attempt that each room belongs to
+        self._queues: defaultdict[Session, dict[Attempt, None]] = defaultdict(dict)  # both legs are here; oldest first
+        self._begun: dict[Attempt, None] = {}  # offered or beyond, and so never many
         self._rejected = RejectedRooms()
         self._seen: dict[Session, SeenAttempts] = {}
 
@@ -96,15 +99,20 @@ class Sender:
             self._emit(Failed(request.id, failure))
         else:
             self.guests[room] = Guest(request, room, now)
+            self._enqueue(room)
 
     def reject(self, room: int, failure: Failure, now: float) -> None:
         """This worker refused its leg at the door."""
         if room not in self.guests:
-            self._fail_room(room, failure, now)
+            self.cancel(room, failure, now)
 
-    def cancel(self, request: int, failure: Failure, now: float) -> None:
-        for guest in [guest for guest in self.guests.values() if guest.request.id == request]:
-            self._fail_room(guest.room, failure, now)
+    def cancel(self, room: int, failure: Failure, now: float) -> None:
+        if room in self._claims:
+            self._stop(self._claims[room], Event.CANCEL, failure, now)
+            return
+        if guest := self.guests.pop(room, None):
+            self._emit(Failed(guest.request.id, failure))
+        self._rejected.remember(room, Leg.SENDER, failure, now + self._timeout)
 
     def receive(self, session: Session, message: m.ToSender, now: float) -> None:
         if not session.open:
@@ -131,26 +139,26 @@ class Sender:
         self._seen.pop(session, None)
         for attempt in [attempt for attempt in self.attempts.values() if attempt.session is session]:
             self._stop(attempt, Event.ABORT, failure, now)
+        self._queues.pop(session, None)
 
     def offer(self) -> None:
         """Offer about two chunks ahead. Offers that a full or slow receiver sits on count against it alone."""
         lookahead, queued = 2 * self._scheduler.chunk, 0
         offered: Counter[Session] = Counter()
         undrained: Counter[Session] = Counter()
-        for attempt in self.attempts.values():
+        for attempt in self._begun:
             if attempt.phase is Phase.OFFERED:
                 offered[attempt.session] += len(self.guests[attempt.ask.room].request.prompt)
             elif attempt.sequence and not attempt.sequence.ended:
                 queued += attempt.sequence.pending
             else:
                 undrained[attempt.session] += sum(len(write.source.pages) for write in attempt.writes)
-        for guest in self.guests.values() if queued < lookahead else ():
-            claim = self._claims.get(guest.room)
-            if claim is None or queued + offered[claim.session] >= lookahead:
-                continue
-            if 2 * undrained[claim.session] <= self._layout.pages and self._move(claim, Event.TURN):
-                offered[claim.session] += len(guest.request.prompt)
-                self._emit(Send(claim.session, m.Offer(claim.ask.attempt)))
+        for session, queue in self._queues.items():
+            while queue and queued + offered[session] < lookahead and 2 * undrained[session] <= self._layout.pages:
+                self._move(attempt := next(iter(queue)), Event.TURN)
+                self._begun[attempt] = None
+                offered[session] += len(self.guests[attempt.ask.room].request.prompt)
+                self._emit(Send(session, m.Offer(attempt.ask.attempt)))
 
     def scheduled(self, step: Step) -> None:
         """Write cache hits at once, and this step's tokens as their layers finish."""
@@ -180,8 +188,8 @@ class Sender:
     def expire(self, now: float) -> None:
         self._rejected.expire(now)
         late = Failure(504, f"the prefill worker got no request for this room within {self._timeout:g} s")
-        for room, attempt in list(self._claims.items()):
-            if room not in self.guests and now >= attempt.arrived + self._timeout:
+        for attempt in list(takewhile(lambda attempt: now >= attempt.arrived + self._timeout, self._claims.values())):
+            if attempt.ask.room not in self.guests:
                 self._stop(attempt, Event.CANCEL, late, now)
 
     def _first_heard(self, session: Session, attempt: int) -> bool:
@@ -194,12 +202,19 @@ class Sender:
     def _move(self, attempt: Attempt, event: Event) -> bool:
         if (attempt.phase, event) not in TRANSITIONS:
             return False
+        if attempt.phase is Phase.ASKED:
+            self._queues[attempt.session].pop(attempt, None)
         attempt.phase = TRANSITIONS[attempt.phase, event]
         if attempt.phase in (Phase.DRAINING, Phase.ENDED) and self._claims.get(attempt.ask.room) is attempt:
             del self._claims[attempt.ask.room]
         if attempt.phase is Phase.ENDED:
             del self.attempts[attempt.session, attempt.ask.attempt]
+            self._begun.pop(attempt, None)
         return True
+
+    def _enqueue(self, room: int) -> None:
+        if room in self.guests and (attempt := self._claims.get(room)):
+            self._queues[attempt.session][attempt] = None
 
     def _asked(self, attempt: Attempt, now: float) -> None:
         ask = attempt.ask
@@ -211,6 +226,7 @@ class Sender:
             failure = Failure(503, "the state arrived damaged, and the prefill worker no longer has the request")
         if failure is None:
             self._claims[ask.room] = attempt
+            self._enqueue(ask.room)
         else:
             self._stop(attempt, Event.CANCEL, failure, now)
 
@@ -256,14 +272,6 @@ class Sender:
         # A failed write loses the session first. Its bytes may still be on their way, so it is never called stopped.
         elif self._move(attempt, Event.DRAINED) and attempt.session.open:
             self._emit(Send(attempt.session, m.Stopped(number)))
-
-    def _fail_room(self, room: int, failure: Failure, now: float) -> None:
-        if room in self._claims:
-            self._stop(self._claims[room], Event.CANCEL, failure, now)
-            return
-        if guest := self.guests.pop(room, None):
-            self._emit(Failed(guest.request.id, failure))
-        self._rejected.remember(room, Leg.SENDER, failure, now + self._timeout)
 
     def _dismiss(self, room: int, failure: Failure, now: float) -> None:
         """The receiver's leg is over. End ours, now or when it comes."""

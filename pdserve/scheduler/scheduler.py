@@ -21,15 +21,18 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.reserved: list[Sequence] = []  # hold pages for state that a peer is sending; never preempted
         self.counts: Counter[str] = Counter()
+        self._live: dict[int, list[Sequence]] = {}  # by request
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
+        self._live[sequence.request.id] = [sequence]
 
     def reserve(self, sequence: Sequence) -> bool:
         """Give a sequence pages for its prompt without computing it. Work that is already here goes first."""
         if any(map(self.could_fit, self.waiting)) or not self._admit(sequence):
             return False
         self.reserved.append(sequence)
+        self._live[sequence.request.id] = [sequence]
         return True
 
     def activate(self, sequence: Sequence) -> None:
@@ -40,16 +43,18 @@ class Scheduler:
 
     def end(self, sequence: Sequence) -> None:
         sequence.ended = True
+        if siblings := [other for other in self._live.pop(sequence.request.id, ()) if other is not sequence]:
+            self._live[sequence.request.id] = siblings
         if sequence.stepping:
             return  # `complete` ends it, once the step has let go of its pages
-        for place in (self.running, self.reserved, self.waiting):
+        for place in (self.running, self.reserved) if sequence.pages else (self.waiting,):
             if sequence in place:
                 place.remove(sequence)
                 break
         self._release(sequence)
 
-    def sequences(self) -> list[Sequence]:
-        return [*self.running, *self.reserved, *self.waiting]
+    def of_request(self, request: int) -> list[Sequence]:
+        return list(self._live.get(request, ()))
 
     def could_fit(self, sequence: Sequence) -> bool:
         """False while quarantined pages make waiting pointless. Others then pass it."""
@@ -96,6 +101,7 @@ class Scheduler:
             for choice in range(1, len(tokens))
         ]
         self.waiting.extendleft(reversed(forks))
+        self._live[request.id] += forks
         outputs = []
         for member, token in zip([sequence, *forks], tokens, strict=True):
             member.tokens.append(token.id)

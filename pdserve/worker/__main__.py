@@ -56,6 +56,7 @@ class Process:
             command = commands.decode(data)
             with self._loop.event() as now:
                 self._loop.core.command(command, now)
+            await asyncio.sleep(0)  # a burst is already buffered, and must not hold up the heartbeats
 
     def _tick(self) -> None:
         self._reported = None  # so that an update goes out as the heartbeat

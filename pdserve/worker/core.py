@@ -1,13 +1,14 @@
-"""Every decision that a worker takes, behind one pure object. Callers collect `actions` after each event."""
+"""Every decision that a worker takes, behind one pure object. Callers `settle` it after each event."""
 
-from itertools import islice
+from dataclasses import dataclass
+from itertools import islice, takewhile
 
 from pdserve.config import Role
 from pdserve.errors import Failure
 from pdserve.handover.actions import Action
 from pdserve.handover.receiver import Receiver
 from pdserve.handover.sender import Sender
-from pdserve.request import Failed, Receipt, Request
+from pdserve.request import Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
 from pdserve.state.layout import Layout
@@ -19,41 +20,48 @@ DRAINING = Failure(503, "the worker is restarting, to get back memory that a fro
 NO_DRAW = Failure(500, "no token can be drawn: the logits are not finite. If the model overflows, try --dtype float32")
 
 
+@dataclass(slots=True)
+class Open:
+    request: Request
+    arrived: float
+    choices: set[int]  # that have not ended
+
+
 class Core:
+    """No event walks the queue, so a long one costs memory and nothing else."""
+
     def __init__(self, role: Role, layout: Layout, *, vocab: int, chunk: int, max_running: int, timeout: float) -> None:
         self.role, self._timeout = role, timeout
-        self.actions: list[Action] = []
+        self._actions: list[Action] = []
+        self._open: dict[int, Open] = {}  # oldest first
+        self._prompt_tokens = 0
         self.ledger = Ledger(layout.pages, layout.page_size)
         self.scheduler = Scheduler(self.ledger, chunk, max_running)
-        self.sender = Sender(self.scheduler, layout, timeout, self.actions.append)
-        self.receiver = Receiver(self.scheduler, layout, vocab, self.actions.append)
+        self.sender = Sender(self.scheduler, layout, timeout, self._emit)
+        self.receiver = Receiver(self.scheduler, layout, vocab, self._emit)
         self.draining = False
 
     def command(self, command: Command, now: float) -> None:
         match command:
-            case Request() if self.draining:
-                self.actions.append(Failed(command.id, DRAINING))
-                if command.room is not None:
-                    self.command(Reject(command.room, DRAINING), now)
-            case Request(room=None):
-                self.scheduler.add(Sequence.of(command, now))
-            case Request(room=room) if room is not None and self.role == "prefill":
-                self.sender.submit(command, room.number, now)
-            case Request(room=room) if room is not None:
-                self.receiver.submit(command, room, now)
+            case Request():
+                self._submit(command, now)
             case Reject() if self.role == "prefill":
                 self.sender.reject(command.room.number, command.failure, now)
             case Reject():
                 self.receiver.reject(command.room, command.failure)
+            case Cancel(choice=int(choice)):
+                for sequence in self.scheduler.of_request(command.request):
+                    if sequence.choice == choice:
+                        self.scheduler.end(sequence)
+                        self._close(command.request, choice)
             case Cancel():
-                self._fail(command.request, CANCELLED, now, command.choice)
+                self._fail(command.request, CANCELLED, now)
 
     def settle(self, now: float) -> list[Action]:
         """Make the offers and grants that the last events allow, and hand out everything that is to be done."""
         self.sender.offer()
         self.receiver.grant(now)
-        actions = list(self.actions)
-        self.actions.clear()
+        actions, self._actions = self._actions, []
         return actions
 
     def next_step(self, now: float) -> Step | None:
@@ -77,39 +85,33 @@ class Core:
             elif sequence.hands_over and receipt is not None:
                 self.sender.drew(sequence, drawn, receipt, now)
             else:
-                self.actions.extend(self.scheduler.accept(sequence, drawn, receipt))
+                for output in self.scheduler.accept(sequence, drawn, receipt):
+                    self._emit(output)
 
     def tick(self, now: float) -> None:
         """Deadlines, and the limit on quarantined memory."""
         self.sender.expire(now)
         self.receiver.expire(now)
-        late = Failure(504, f"the request did not finish within its deadline of {self._timeout:g} s")
-        alone = Failure(
-            504, f"the hand-over did not finish within {self._timeout:g} s; did both workers get the request?"
-        )
-        for failure, arrivals in (
-            (alone, self._handing_over()),
-            (late, {s.request.id: s.arrived for s in self.scheduler.sequences()}),
-        ):
-            for request, arrived in arrivals.items():
-                if now >= arrived + self._timeout:
-                    self._fail(request, failure, now)
+        for entry in list(takewhile(lambda entry: now >= entry.arrived + self._timeout, self._open.values())):
+            message = f"the request did not finish within its deadline of {self._timeout:g} s"
+            if not self.scheduler.of_request(entry.request.id) and entry.request.room is not None:
+                message += ". Its hand-over never began: did both workers get the request?"
+            self._fail(entry.request.id, Failure(504, message), now)
         if 2 * sum(len(attempt.granted) for attempt in self.receiver.overdue(now)) > self.ledger.capacity:
             self.draining = True
-            for request in self._handing_over():
-                self._fail(request, DRAINING, now)
+            for request in list(self._open):
+                decoding = [sequence for sequence in self.scheduler.of_request(request) if sequence.generated]
+                if not decoding or not all(map(self.scheduler.could_fit, decoding)):  # then it cannot finish here
+                    self._fail(request, DRAINING, now)
 
     def load(self) -> Load:
         scheduler, size = self.scheduler, self.ledger.page_size
-        requests = {sequence.request.id: sequence.request for sequence in scheduler.sequences()}
-        requests.update((guest.request.id, guest.request) for guest in self.sender.guests.values())
-        requests.update((a.sequence.request.id, a.sequence.request) for a in self.receiver.rooms.values())
-        waiting = requests.keys() - {sequence.request.id for sequence in scheduler.running}
-        unplaced = waiting - {sequence.request.id for sequence in scheduler.reserved}
+        running = {sequence.request.id for sequence in scheduler.running if not sequence.ended}
+        placed = running | {sequence.request.id for sequence in scheduler.reserved}
         return Load(
-            requests=len(requests),
-            waiting=len(waiting),
-            waiting_tokens=sum(len(requests[request].prompt) for request in unplaced),
+            requests=len(self._open),
+            waiting=len(self._open) - len(running),
+            waiting_tokens=self._prompt_tokens - sum(len(self._open[request].request.prompt) for request in placed),
             held_tokens=self.ledger.held * size,
             cached_tokens=self.ledger.cached * size,
             quarantined_tokens=self.ledger.quarantined * size,
@@ -117,18 +119,39 @@ class Core:
             counts=dict(scheduler.counts),
         )
 
-    def _handing_over(self) -> dict[int, float]:
-        """When each request that is in a hand-over arrived."""
-        arrivals = {guest.request.id: guest.arrived for guest in self.sender.guests.values()}
-        return arrivals | {a.sequence.request.id: a.sequence.arrived for a in self.receiver.rooms.values()}
+    def _submit(self, request: Request, now: float) -> None:
+        self._open[request.id] = Open(request, now, set(range(request.params.choices)))
+        self._prompt_tokens += len(request.prompt)
+        if self.draining:
+            self._emit(Failed(request.id, DRAINING))
+            if request.room is not None:
+                self.command(Reject(request.room, DRAINING), now)
+        elif request.room is None:
+            self.scheduler.add(Sequence.of(request, now))
+        elif self.role == "prefill":
+            self.sender.submit(request, request.room.number, now)
+        else:
+            self.receiver.submit(request, request.room, now)
 
-    def _fail(self, request: int, failure: Failure, now: float, choice: int | None = None) -> None:
-        if choice is None:
-            self.sender.cancel(request, failure, now)
-            self.receiver.cancel(request, failure, now)
-        live = [s for s in self.scheduler.sequences() if s.request.id == request and not s.ended]
-        for sequence in live:
-            if choice in (None, sequence.choice):
+    def _fail(self, request: int, failure: Failure, now: float) -> None:
+        room = self._open[request].request.room if request in self._open else None
+        if room is not None and self.role == "prefill":
+            self.sender.cancel(room.number, failure, now)
+        elif room is not None:
+            self.receiver.cancel(room, request, failure, now)
+        if request in self._open:  # it is not in a hand-over, which would have ended it
+            for sequence in self.scheduler.of_request(request):
                 self.scheduler.end(sequence)
-        if live and choice is None:
-            self.actions.append(Failed(request, failure))
+            self._emit(Failed(request, failure))
+
+    def _emit(self, action: Action) -> None:
+        self._actions.append(action)
+        if isinstance(action, Failed):
+            self._close(action.request, *self._open[action.request].choices)
+        elif isinstance(action, Output) and action.finish:
+            self._close(action.request, action.choice)
+
+    def _close(self, request: int, *choices: int) -> None:
+        self._open[request].choices.difference_update(choices)
+        if not self._open[request].choices:
+            self._prompt_tokens -= len(self._open.pop(request).request.prompt)

@@ -1,5 +1,7 @@
 """One core against a peer that the test plays by hand."""
 
+import sys
+
 import pytest
 
 from pdserve.errors import Failure
@@ -159,6 +161,27 @@ def test_a_receiver_that_sits_on_its_offers_delays_only_itself():
     core, full = new_core("prefill"), new_session("a")
     assert [len(asked(core, full, number, number)) for number in range(4)] == [1, 1, 0, 0]
     assert asked(core, new_session("b"), 9, 0) == [m.Offer(0)]
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_an_event_costs_the_same_however_long_the_queue(role):
+    def lines_run(queued):
+        core, session, lines = new_core(role), new_session(), []
+        for number in range(queued):
+            asked(core, session, number, number) if role == "prefill" else core.command(request(number), 0.0)
+
+        def trace(*event):
+            lines.append(event[1])
+            return trace
+
+        sys.settrace(trace)
+        try:
+            core.command(Cancel(queued - 1), 0.0), core.tick(1.0), core.settle(1.0), core.load()
+        finally:
+            sys.settrace(None)
+        return len(lines)
+
+    assert lines_run(10) == lines_run(500)
 
 
 @pytest.mark.parametrize("field", ["weights", "tokenizer", "config field rope_parameters"])

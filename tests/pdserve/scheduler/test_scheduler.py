@@ -67,7 +67,7 @@ def test_pages_of_a_sequence_ended_in_mid_step_are_kept_until_the_step_is_over()
     scheduler.end(sequence)
     assert scheduler.ledger.held == 3
     scheduler.complete(planned)
-    assert (scheduler.ledger.held, scheduler.sequences()) == (0, [])
+    assert (scheduler.ledger.held, scheduler.running) == (0, [])
 
 
 def test_blank_state_neither_reads_nor_feeds_the_cache():
