@@ -63,28 +63,23 @@ class Relay:
         return self._stream
 
     async def _try_pairs(self) -> web.StreamResponse:
-        """While the client has seen nothing, a pair that fails gives way to one that has not been tried."""
+        """While the client has seen nothing, a fault means another try: elsewhere, or once more on a lone pair."""
         fleet = self._upstream.fleet
         await fleet.wait_for_pair()
-        tried: list[tuple[Worker, Worker]] = []
-        pair = (fleet.pick("prefill", ()), fleet.pick("decode", ()))
-        while True:
+        errors: dict[tuple[Worker, Worker], RouteError] = {}
+        for attempt in range(ATTEMPTS):
+            failed = [worker for both in errors for worker in both]
+            pair = (fleet.pick("prefill", failed), fleet.pick("decode", failed))
+            self._upstream.retries.inc(attempt > 0)
             try:
                 return await self._attempt(*pair)
             except RouteError as error:
-                tried.append(pair)
-                if (
-                    self._stream is not None
-                    or error.status not in RETRIED
-                    or len(tried) == ATTEMPTS
-                    or fleet.shortage()
-                ):
+                if self._stream is not None or error.status not in RETRIED:
                     raise
-                failed = [worker for both in tried for worker in both]
-                pair = (fleet.pick("prefill", failed), fleet.pick("decode", failed))
-                if pair in tried:
-                    raise
-                self._upstream.retries.inc()
+                if pair in errors or fleet.shortage():
+                    raise errors.get(pair, error) from None  # a pair's first error is nearest to the cause
+                errors[pair] = error
+        raise errors[pair]
 
     async def _attempt(self, prefill: Worker, decode: Worker) -> web.StreamResponse:
         body = msgspec.json.encode(self._fields | prefill.bootstrap | {"bootstrap_room": secrets.randbits(63)})

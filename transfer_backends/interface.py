@@ -51,12 +51,13 @@ class Batch:
 class Options:
     host: str = "127.0.0.1"  # where to listen, for backends that do
     port: int = 0
+    timeout: float = 30.0  # seconds without progress after which a batch fails
 
 
 class Link(ABC):
     @abstractmethod
     def write(self, pieces: Pieces) -> Batch:
-        """Start a batch, without waiting for the peer."""
+        """Start a batch, without waiting for the peer. One with no pieces checks that the link is alive."""
 
     @abstractmethod
     def close(self) -> None:

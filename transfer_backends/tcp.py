@@ -1,14 +1,17 @@
 """Scatter-gather over one TCP connection a peer, with no copy outside the kernel.
 
 A frame is a count of pieces, their offsets, their lengths (little-endian 64-bit integers) and then
-their bytes. The receiver answers each frame with one byte once it has landed. Only the receiver's
-own thread writes to its region, so that thread's end is the fence.
+their bytes. The receiver answers each frame with a byte once it has landed, and with another kind
+while a slow one is arriving. Only the receiver's own thread writes to its region, so that thread's
+end is the fence.
 """
 
 import contextlib
 import queue
+import select
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,7 +23,8 @@ from transfer_backends.sockets import CONNECT_SECONDS, Gate, QueuedLink, Ticket,
 
 MAX_PIECES = 1 << 22
 BUFFERS_PER_CALL = 256
-ACK = b"\1"
+ACK, PROGRESS = b"\1", b"\0"
+PROGRESS_SECONDS = 0.1
 
 
 class TcpBackend(Backend):
@@ -50,19 +54,26 @@ class TcpBackend(Backend):
                 on_error.pop_all()
         except (OSError, ValueError, OverflowError) as error:
             raise TransferError(f"cannot connect to {peer.host} port {peer.port}: {error}") from error
-        return _TcpLink(self.region, peer.nbytes, connection)
+        return _TcpLink(self.region, peer.nbytes, connection, self.options.timeout)
 
     def close(self) -> None:
         self._gate.close()
 
     def _receive(self, connection: socket.socket) -> None:
+        reported = 0.0
+
         def read(buffers: Sequence[memoryview]) -> int:
+            nonlocal reported
+            if time.monotonic() - reported > PROGRESS_SECONDS:
+                connection.sendall(PROGRESS)
+                reported = time.monotonic()
             return connection.recvmsg_into(buffers)[0]
 
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while True:
             connection.sendall(ACK)
             count = int.from_bytes(read_exactly(connection, 8), "little")
+            reported = time.monotonic()
             if count > MAX_PIECES:
                 raise TransferError(f"a frame of {count} pieces")
             table = np.empty(2 * count, "<i8")
@@ -72,8 +83,8 @@ class TcpBackend(Backend):
 
 
 class _TcpLink(QueuedLink):
-    def __init__(self, region: Region, peer_bytes: int, connection: socket.socket) -> None:
-        self._region, self._peer_bytes, self._connection = region, peer_bytes, connection
+    def __init__(self, region: Region, peer_bytes: int, connection: socket.socket, timeout: float) -> None:
+        self._region, self._peer_bytes, self._connection, self._timeout = region, peer_bytes, connection, timeout
         self._sent: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         threading.Thread(target=self._collect, name="transfer-acks", daemon=True).start()
         super().__init__()
@@ -86,17 +97,27 @@ class _TcpLink(QueuedLink):
         check_bounds(pieces.source, pieces.length, self._region.nbytes)
         check_bounds(pieces.destination, pieces.length, self._peer_bytes)
         header = np.concatenate([[len(pieces.length)], pieces.destination, pieces.length]).astype("<i8")
-        _pump(self._connection.sendmsg, [header.data.cast("B"), *_views(self._region, pieces.source, pieces.length)])
-        self._sent.put(batch)
+        buffers = [header.data.cast("B"), *_views(self._region, pieces.source, pieces.length)]
+        self._sent.put(batch)  # first, since the collector is also what notices a stall
+        try:
+            _pump(self._connection.sendmsg, buffers)
+        except OSError:
+            self.close()  # the collector fails the batch
 
     def _release(self) -> None:
         self._sent.put(None)
 
     def _collect(self) -> None:
+        answers = select.poll()
+        answers.register(self._connection, select.POLLIN)
         with self._connection:
             while (batch := self._sent.get()) is not None:
                 try:
-                    read_exactly(self._connection, len(ACK))
+                    answer = PROGRESS
+                    while answer != ACK:
+                        if not answers.poll(min(self._timeout, 1e6) * 1000):
+                            raise TimeoutError(f"no progress on the tcp link for {self._timeout:g} s")
+                        answer = read_exactly(self._connection, 1)
                 except OSError as error:
                     self.close()
                     batch.landed.set_exception(TransferError(str(error)))

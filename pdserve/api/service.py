@@ -1,5 +1,6 @@
 """Runs a body's prompts on the engine, and follows each choice to its end."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
@@ -66,6 +67,8 @@ class Service:
         role, limits = self.config.role, self.limits
         choices: list[Choice] = []
         for index, wish in enumerate(wishes):
+            if index:
+                await asyncio.sleep(0)  # a large batch must not hold up streams and health checks
             prompt = wish.prompt
             if isinstance(prompt, str):
                 prompt = await self.tokenizer.encode(prompt, limits.context_length, special_tokens=not wish.templated)

@@ -17,7 +17,10 @@ class TextRules:
 class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], rules: TextRules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
-        self._window = prompt[-CONTEXT_TOKENS:]  # decoded together; those from `_fresh` on have given no text yet
+        # Starting inside a character would spoil the whole run of byte tokens, new ones included.
+        tails = [prompt[-count:] for count in range(CONTEXT_TOKENS, CONTEXT_TOKENS + 4)]
+        whole = (tail for tail in tails if not tokenizer.decode(tail, skip_special=False).startswith("\ufffd"))
+        self._window = next(whole, tails[0])  # decoded together; those from `_fresh` on have given no text yet
         self._fresh = len(self._window)
         self._held = ""  # might be the start of a stop string
         self.matched: str | None = None

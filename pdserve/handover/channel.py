@@ -48,6 +48,8 @@ class Channel:
     async def receive(self, kinds: Any) -> Any:
         """The next message, which must be of one of these types."""
         while True:
+            if not self._inbox.empty():
+                await asyncio.sleep(0)  # a burst must not hold up the heartbeats
             data = await self._inbox.get()
             if isinstance(data, ChannelError):
                 raise data

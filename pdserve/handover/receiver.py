@@ -188,17 +188,19 @@ class Receiver:
         barred = {attempt.session.incarnation for attempt in self.overdue(now)}
         pages: Counter[Peer] = Counter()
         slots: Counter[Peer] = Counter()
+        passed: set[Peer] = set()  # so that a sender's small prompts cannot overtake its large one for ever
         for attempt in [*self.quarantine, *self._begun]:
             if attempt.granted:
                 pages[attempt.peer] += len(attempt.granted)
                 slots[attempt.peer] += attempt.phase is not Phase.QUARANTINED
         for attempt in self._begun:
             sequence, peer = attempt.sequence, attempt.peer
-            if attempt.phase is not Phase.OFFERED or attempt.session.incarnation in barred:
+            if attempt.phase is not Phase.OFFERED or peer in passed or attempt.session.incarnation in barred:
                 continue
             wanted = pages[peer] + pages_for(len(sequence.tokens), self._layout.page_size)
             capped = 2 * wanted > self._layout.pages or 2 * (slots[peer] + 1) > self._scheduler.max_running
             if (pages[peer] and capped) or not self._scheduler.could_fit(sequence):
+                passed.add(peer)
                 continue
             if not self._scheduler.reserve(sequence):
                 break
@@ -211,6 +213,9 @@ class Receiver:
 
     def overdue(self, now: float) -> list[Attempt]:
         return [attempt for attempt in self.quarantine if now - attempt.since >= OVERDUE_SECONDS]
+
+    def offered(self) -> list[Sequence]:
+        return [attempt.sequence for attempt in self._begun if attempt.phase is Phase.OFFERED]
 
     def expire(self, now: float) -> None:
         for attempt in self.quarantine:

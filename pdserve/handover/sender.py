@@ -70,6 +70,7 @@ class Attempt:
     ask: m.Ask
     arrived: float
     phase: Phase = Phase.ASKED
+    length: int = 0  # of the prompt, once both legs are here
     sequence: Sequence | None = None
     destinations: list[Placement] = field(default_factory=list)  # one a component
     sent: int = 0  # tokens up to here have been given to writes
@@ -142,22 +143,27 @@ class Sender:
         self._queues.pop(session, None)
 
     def offer(self) -> None:
-        """Offer about two chunks ahead. Offers that a full or slow receiver sits on count against it alone."""
-        lookahead, queued = 2 * self._scheduler.chunk, 0
-        offered: Counter[Session] = Counter()
-        undrained: Counter[Session] = Counter()
+        """Offer about two chunks ahead. What a full or slow receiver sits on counts against it alone."""
+        lookahead, queued, size = 2 * self._scheduler.chunk, 0, self._layout.page_size
+        unanswered: Counter[Session] = Counter()  # tokens
+        pages: Counter[Session] = Counter()  # held for it, or about to be
         for attempt in self._begun:
             if attempt.phase is Phase.OFFERED:
-                offered[attempt.session] += len(self.guests[attempt.ask.room].request.prompt)
+                unanswered[attempt.session] += attempt.length
             elif attempt.sequence and not attempt.sequence.ended:
                 queued += attempt.sequence.pending
-            else:
-                undrained[attempt.session] += sum(len(write.source.pages) for write in attempt.writes)
+            elif not attempt.writes:
+                continue
+            pages[attempt.session] += pages_for(attempt.length, size)
         for session, queue in self._queues.items():
-            while queue and queued + offered[session] < lookahead and 2 * undrained[session] <= self._layout.pages:
-                self._move(attempt := next(iter(queue)), Event.TURN)
-                self._begun[attempt] = None
-                offered[session] += len(self.guests[attempt.ask.room].request.prompt)
+            while queue and queued + unanswered[session] < lookahead:
+                attempt = next(iter(queue))
+                wanted = pages[session] + pages_for(attempt.length, size)
+                if pages[session] and 2 * wanted > self._layout.pages:
+                    break
+                self._move(attempt, Event.TURN)
+                self._begun[attempt], pages[session] = None, wanted
+                unanswered[session] += attempt.length
                 self._emit(Send(session, m.Offer(attempt.ask.attempt)))
 
     def scheduled(self, step: Step) -> None:
@@ -214,6 +220,7 @@ class Sender:
 
     def _enqueue(self, room: int) -> None:
         if room in self.guests and (attempt := self._claims.get(room)):
+            attempt.length = len(self.guests[room].request.prompt)
             self._queues[attempt.session][attempt] = None
 
     def _asked(self, attempt: Attempt, now: float) -> None:

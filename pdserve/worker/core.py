@@ -11,12 +11,13 @@ from pdserve.handover.sender import Sender
 from pdserve.request import Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
-from pdserve.state.layout import Layout
+from pdserve.state.layout import Layout, pages_for
 from pdserve.state.ledger import Ledger
 from pdserve.worker.protocol import Cancel, Command, Load, Reject
 
 CANCELLED = Failure(503, "the request was cancelled on the other worker")
 DRAINING = Failure(503, "the worker is restarting, to get back memory that a frozen peer may still write to")
+NO_ROOM = Failure(503, "the request does not fit beside the pages that a frozen prefill worker may still write to")
 NO_DRAW = Failure(500, "no token can be drawn: the logits are not finite. If the model overflows, try --dtype float32")
 
 
@@ -97,12 +98,14 @@ class Core:
             if not self.scheduler.of_request(entry.request.id) and entry.request.room is not None:
                 message += ". Its hand-over never began: did both workers get the request?"
             self._fail(entry.request.id, Failure(504, message), now)
-        if 2 * sum(len(attempt.granted) for attempt in self.receiver.overdue(now)) > self.ledger.capacity:
+        overdue = sum(len(attempt.granted) for attempt in self.receiver.overdue(now))
+        for sequence in [*self.receiver.offered(), *self.scheduler.waiting] if overdue else ():
+            if pages_for(len(sequence.tokens), self.ledger.page_size) > self.ledger.capacity - overdue:
+                self._fail(sequence.request.id, NO_ROOM, now)
+        if 2 * overdue > self.ledger.capacity:
             self.draining = True
-            for request in list(self._open):
-                decoding = [sequence for sequence in self.scheduler.of_request(request) if sequence.generated]
-                if not decoding or not all(map(self.scheduler.could_fit, decoding)):  # then it cannot finish here
-                    self._fail(request, DRAINING, now)
+            for attempt in list(self.receiver.rooms.values()):
+                self._fail(attempt.sequence.request.id, DRAINING, now)
 
     def load(self) -> Load:
         scheduler, size = self.scheduler, self.ledger.page_size

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 import aiohttp
 import msgspec
+import numpy as np
 
 from pdserve.config import WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError, one_line
@@ -18,11 +19,12 @@ from pdserve.network import named_host
 from pdserve.request import Address
 from pdserve.worker.engine import Engine
 from pdserve.worker.loop import Loop
-from transfer_backends import Backend, Inlet, Link, Options, TransferError, load
+from transfer_backends import Backend, Inlet, Link, Options, Pieces, TransferError, load
 
 log = logging.getLogger(__name__)
 
 AUTO = ("shm", "tcp")
+PROBE_SECONDS = 0.5
 
 
 class Peers:
@@ -34,7 +36,7 @@ class Peers:
         self._events = asyncio.get_running_loop()
         names = AUTO if config.transfer_backend == "auto" else (config.transfer_backend,)
         try:
-            options = Options(config.host, config.transfer_port)
+            options = Options(config.host, config.transfer_port, config.heartbeat_timeout)
             self.backends: dict[str, Backend] = {name: load(name)(engine.pool.region, options) for name in names}
         except TransferError as error:
             raise StartupError(str(error)) from error
@@ -75,6 +77,7 @@ class Peers:
         self._channels[session], self._loop.links[session] = channel, link
         channel.send(msgspec.structs.replace(self._hello, tickets={backend: b""}))
         log.info("paired with %s over %s", peer, backend)
+        watching = asyncio.create_task(self._watch(session, link))
         try:
             while True:
                 message = await channel.receive(m.ToSender)
@@ -83,7 +86,20 @@ class Peers:
         except ChannelError as error:
             self.end_sending(session, str(error))
         finally:
+            watching.cancel()
             del self._channels[session]
+
+    async def _watch(self, session: Session, link: Link) -> None:
+        """Find a link that has died in silence before a request does."""
+        nothing = Pieces(*np.empty((3, 0), np.int64))
+        while True:
+            probe = link.write(nothing).landed
+            await asyncio.sleep(PROBE_SECONDS)
+            while not probe.done():
+                await asyncio.sleep(PROBE_SECONDS)
+            if (error := probe.exception()) is not None:
+                self.end_sending(session, f"the link failed ({error})")
+                return
 
     async def _connect(self, hello: m.Hello) -> tuple[str, Link]:
         if self._config.role != "prefill":

@@ -47,7 +47,9 @@ def test_answers_equal_the_colocated_servers_across_unequal_pages_and_chunks(clu
 
 
 def test_a_pair_on_one_machine_uses_shared_memory_and_only_missing_pages_cross(cluster):
+    redone = cluster.decode.metric("recomputed_tokens_total")
     first, second = (cluster.generate(body(prompt(100, seed=9)))["meta_info"] for _ in range(2))
+    assert cluster.decode.metric("recomputed_tokens_total") == redone
     token_bytes = 3 * 2 * 2 * 12 * 2
     assert (first["cached_tokens"], first["timings"]["transfer_bytes"]) == (0, 100 * token_bytes)
     assert (second["cached_tokens"], second["timings"]["transfer_bytes"]) == (96, 4 * token_bytes)
@@ -71,6 +73,12 @@ def test_a_batch_with_several_choices_crosses_once_a_prompt(cluster, colocated):
     assert cluster.prefill.metric("prefill_tokens_total") - before == 34 + 7
     assert list(map(answer, results)) == list(map(answer, colocated.generate(request)))
     assert len({tuple(result["output_ids"]) for result in results}) == 6
+
+
+def test_the_longest_queue_that_one_body_can_make_is_not_taken_for_a_failure(cluster):
+    assert len(cluster.generate(body([prompt(3, seed) for seed in range(4096)], 1))) == 4096
+    assert "lost" not in cluster.decode.log
+    assert "no answer" not in cluster.lb.log
 
 
 def test_a_stream_is_cumulative_and_ends_as_the_whole_answer(cluster):

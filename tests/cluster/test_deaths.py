@@ -20,7 +20,6 @@ def cluster(module_servers, tiny):
 @pytest.fixture(autouse=True)
 def recovers(cluster, colocated):
     """After every fault, a restart at the same address is all that it takes."""
-    shared_files = set(Path("/dev/shm").iterdir())
     cluster.generate(body("pair"))
     yield
     for worker in (cluster.prefill, cluster.decode):
@@ -31,7 +30,6 @@ def recovers(cluster, colocated):
     cluster.wait_idle()
     request = body(prompt(70, seed=cluster.decode.process.pid))
     assert answer(cluster.generate(request)) == answer(colocated.generate(request))
-    assert set(Path("/dev/shm").iterdir()) <= shared_files
 
 
 def granted(cluster, seed, length=LONG):
@@ -55,6 +53,12 @@ def test_a_killed_decode_worker_ends_its_stream_with_an_error_and_later_requests
     wait_for(lambda: cluster.lb.get("/readiness").status_code == 503)
     response = cluster.lb.post("/generate", body("a"))
     assert (response.status_code, "no decode worker is available" in response.text) == (503, True)
+
+
+def test_shared_memory_has_no_file_that_a_killed_worker_could_leave(cluster):
+    engines = (worker.family()[1] for worker in (cluster.prefill, cluster.decode))
+    maps = [line.split() for engine in engines for line in Path(f"/proc/{engine.pid}/maps").read_text().splitlines()]
+    assert {fields[5] for fields in maps if fields[1] == "rw-s"} == {"/memfd:pdserve-pool"}
 
 
 def test_a_worker_whose_engine_dies_fails_its_requests_and_exits(cluster):

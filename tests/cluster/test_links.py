@@ -21,7 +21,9 @@ def relay():
 @pytest.fixture(scope="module")
 def cluster(module_servers, tiny, relay, colocated):
     decode = {"advertise_host": Relay.HOST, "transfer_port": relay.port}
-    started = module_servers.cluster(tiny, transfer_backend="tcp", max_total_tokens=640, decode=decode)
+    started = module_servers.cluster(
+        tiny, transfer_backend="tcp", max_total_tokens=640, heartbeat_timeout=60, decode=decode
+    )
     started.generate(body(prompt(630, seed=99)))  # pairs them, and leaves old state in every page
     return started
 
@@ -66,16 +68,23 @@ def test_a_link_that_keeps_corrupting_is_an_error(cluster, relay):
     assert (response.status_code, "checksum" in response.text) == (502, True)
 
 
-def test_a_cut_link_fails_its_request_and_the_pair_then_works_again(cluster, relay, colocated):
-    request = body(prompt(99, seed=5))
+def test_a_request_whose_link_is_cut_is_sent_again_over_a_new_one(cluster, relay, colocated):
+    request, retries = body(prompt(99, seed=5)), cluster.lb.metric("lb_retries_total")
     relay.hold()
-    response = in_background(cluster.lb.post, "/generate", request)
+    result = in_background(cluster.generate, request)
     assert relay.holding.wait(60)
     relay.cut()
-    assert (response.result().status_code, "lost the" in response.result().text) == (503, True)
     relay.flowing.set()
-    cluster.wait_idle()
-    assert answer(cluster.generate(request)) == answer(colocated.generate(request))
+    assert answer(result.result()) == answer(colocated.generate(request))
+    assert cluster.lb.metric("lb_retries_total") == retries + 1
+
+
+def test_a_link_that_is_cut_while_idle_is_noticed_before_the_next_request(cluster, relay):
+    cluster.generate(body(prompt(5)))
+    losses = cluster.decode.log.count("lost the prefill")
+    relay.cut()
+    wait_for(lambda: cluster.decode.log.count("lost the prefill") > losses)
+    assert "the link failed" in cluster.prefill.log
 
 
 def test_a_crowd_that_reaches_two_small_pools_in_different_orders_is_served(cluster, colocated):

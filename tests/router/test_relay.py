@@ -106,7 +106,7 @@ async def test_a_failed_leg_gives_its_cause_and_cancels_the_other(legs):
         status, content = await post()
         await asyncio.wait_for(hung_up.wait(), 10)
     assert status >= 400 and b"the real cause" in content
-    assert len(seen) == 2
+    assert len(seen) == (4 if status == 503 else 2)
 
 
 @synchronous

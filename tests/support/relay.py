@@ -48,7 +48,7 @@ class Relay:
     def _pump(self, source, target, forward):
         with source, contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 20)):
-                if forward and not self.flowing.is_set():
+                if forward and len(data) > 32 and not self.flowing.is_set():  # probes and greetings pass
                     self.holding.set()
                     self.flowing.wait()
                 if forward and self.flips and len(data) > 2000:

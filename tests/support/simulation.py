@@ -59,6 +59,7 @@ class Simulation:
         self.ends = {}  # session: (its node, the other node, the other session, address)
         self.writes = defaultdict(int)  # in flight, by the sender's session
         self.requests = []
+        self.cuts = set()  # pairs of nodes
 
     def later(self, callback, slow=0.1):
         delay = self.random.expovariate(1 / (300 if self.random.random() < slow * self.faults else 3))
@@ -98,6 +99,7 @@ class Simulation:
                 self.now = event[0]
                 event[2]()
                 for node in self.nodes:
+                    node.core.tick(self.now)
                     self.turn(node)
             if self.faults:  # a leg whose partner was lost with a session waits for its deadline
                 self.now += 2e6
@@ -161,6 +163,7 @@ class Simulation:
         )
 
     def cut(self, session):
+        self.cuts.add(frozenset(self.ends[session][:2]))
         for end in (session, self.ends[session][2]):
             self.later(partial(self.lose, end))
 
@@ -199,6 +202,8 @@ class Simulation:
                 failures = [end for end in ends if not isinstance(end, int)]
                 assert failures == ends[-1:] if failures else sorted(ends) == choices, f"ended as {ends}"
                 assert self.faults or not failures
+                late = any(isinstance(end, Failure) and end.status == 504 for end in ends)
+                assert not late or frozenset((sender, receiver)) in self.cuts, "hang"
             for choice in choices:
                 tokens = receiver.tokens[request.id, choice]
                 assert tokens == expected(request, choice)[: None if choice in ends else len(tokens)], "wrong text"

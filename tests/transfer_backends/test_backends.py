@@ -1,4 +1,5 @@
 import multiprocessing
+import select
 import socket
 import struct
 
@@ -6,6 +7,8 @@ import numpy as np
 import pytest
 
 import transfer_backends
+from tests.support.cluster import free_port
+from tests.support.relay import Relay
 from transfer_backends import Options, Pieces, Region, TransferError
 from transfer_backends.sockets import Ticket
 
@@ -119,6 +122,28 @@ def test_the_tcp_receiver_checks_frames_itself(frame):
         connection.sendall(ticket.secret + frame)
         assert connection.makefile("rb").read() == b"\1"  # the greeting, and then the end
     assert receiver.region.memory == bytes(SIZE)
+
+
+@pytest.mark.parametrize("size", [100, SIZE])
+def test_a_tcp_batch_fails_when_its_link_stalls(size):
+    with Relay(free_port()) as relay:
+        receiver = transfer_backends.load("tcp")(Region(SIZE), Options(port=relay.port))
+        sender = transfer_backends.load("tcp")(Region(SIZE), Options(timeout=0.3))
+        link = sender.connect(receiver.open_inlet(Relay.HOST).ticket)
+        relay.hold()
+        batch = link.write(pieces((0, 0, size)))
+        assert "no progress" in str(batch.landed.exception(30))
+        batch.drained.result(30)
+
+
+def test_a_tcp_receiver_reports_progress_while_a_slow_frame_arrives():
+    ticket = Ticket.parse(backend("tcp").open_inlet("127.0.0.1").ticket)
+    with socket.create_connection((ticket.host, ticket.port), 10) as connection:
+        connection.sendall(ticket.secret + struct.pack("<3q", 1, 0, 1000))
+        assert connection.recv(1) == b"\1"
+        while not select.select([connection], [], [], 0.05)[0]:
+            connection.sendall(b"x")
+        assert connection.recv(1) == b"\0"
 
 
 def test_the_fake_backend_lands_at_once_and_moves_nothing():

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 import tokenizers
 import transformers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pdserve.api.text import TextRules, TextStream
@@ -46,6 +46,8 @@ texts = st.text("ab \n.é世🙂", min_size=1, max_size=30)
 
 
 @given(texts, texts)
+@example("\n a", "🙂\n")
+@example("世 a", "世世")
 def test_the_deltas_make_up_the_text_and_never_split_a_character(tokenizer, text, prompt):
     assert "".join(stream(tokenizer, text, prompt)[0]) == text
 

@@ -93,6 +93,32 @@ def test_one_sender_cannot_hold_more_than_half_the_pool():
     assert len(offered(core, new_session("b"), 9, 0, length=16, address=B)) == 1
 
 
+def test_small_prompts_do_not_overtake_a_large_one_that_waits_for_the_cap():
+    core, session = new_core("decode"), new_session()
+    assert [len(offered(core, session, n, n, length)) for n, length in enumerate([4, 48, 4])] == [1, 0, 0]
+
+
+def test_a_request_that_overdue_pages_leave_no_room_for_fails_and_frees_its_senders_queue():
+    core, healthy = new_core("decode"), new_session("b")
+    offered(core, new_session("a"), 1, 0, length=32)
+    core.receiver.lost(A, GONE, 0.0)
+    assert offered(core, healthy, 2, 0, length=60, address=B) == []
+    assert offered(core, healthy, 3, 1, address=B) == []
+    core.tick(OVERDUE_SECONDS)
+    assert kinds(core, OVERDUE_SECONDS) == [Failed, m.Abort, m.Grant]
+
+
+def test_a_stalled_receiver_cannot_hold_more_than_half_of_a_senders_pool():
+    core, stalled = new_core("prefill"), new_session("a")
+    asked(core, stalled, 1, 0, length=36)
+    core.sender.receive(stalled, m.Grant(0, 0, [m.Claim(0, 0, 0, list(range(9)))]), 0.0)
+    while step := core.next_step(0.0):
+        core.finish_step(step, [Token(1)], 0.0)
+    core.settle(0.0)
+    assert asked(core, stalled, 2, 1, length=36) == []
+    assert asked(core, new_session("b"), 3, 0, length=36) == [m.Offer(0)]
+
+
 def test_past_half_the_pool_in_quarantine_the_worker_drains():
     core = new_core("decode")
     offered(core, new_session(), 1, 0, length=44)
