@@ -9,10 +9,11 @@ install: $(INSTALLED)
 # torch goes first, so that a CPU build which pip can find is not passed over for a newer CUDA one.
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard pdserve/kernels/cpu/csrc/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: pdserve needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	@echo "Setting up .venv and building the kernels. This takes a few minutes, once."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt torch
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench]'
-	touch $@
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
+	@touch $@
 
 demo: install
 	@$(BIN)/python examples/demo.py

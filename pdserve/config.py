@@ -55,3 +55,7 @@ class WorkerConfig:
     )
     transfer_port: int = flag(0, "port", "where the tcp backend receives; 0 is any free port", scope="peer")
     lb_url: str | None = flag(None, "url", "a load balancer to register with", scope="peer")
+
+    @property
+    def name(self) -> str:
+        return f"{'serve' if self.role == 'colocated' else self.role} {self.port}"

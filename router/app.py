@@ -10,10 +10,17 @@ import aiohttp
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    disable_created_metrics,
+    generate_latest,
+)
 
 from router.errors import RouteError, describe
-from router.fleet import Fleet, Role, Worker, worker_url
+from router.fleet import IDENTITY_HEADER, Fleet, Role, Worker, worker_url
 from router.relay import Relay, Upstream
 
 MAX_BODY_BYTES = (32 << 20) - 1024  # what a worker takes, less the fields that we add
@@ -29,6 +36,7 @@ class Balancer:
     def __init__(self, client: aiohttp.ClientSession, request_timeout: float, heartbeat_timeout: float) -> None:
         self.fleet = Fleet(client, heartbeat_timeout)
         self._client, self._patience = client, heartbeat_timeout
+        disable_created_metrics()
         registry = self._registry = CollectorRegistry()
         self._requests = Counter("pdserve_lb_requests", "Requests by outcome", ["status"], registry=registry)
         self._healthy = Gauge("pdserve_lb_healthy_workers", "Workers that take requests", ["role"], registry=registry)
@@ -45,6 +53,7 @@ class Balancer:
                 web.post("/v1/completions", self._generate),
                 web.post("/v1/chat/completions", self._generate),
                 web.get("/v1/models", self._models),
+                web.get("/v1/models/{name:.+}", self._model),
                 web.post("/register", self._register),
                 web.get("/health", self._health),
                 web.get("/readiness", self._readiness),
@@ -68,8 +77,14 @@ class Balancer:
         return response
 
     async def _models(self, _: web.Request) -> web.Response:
+        return web.json_response(await self._served())
+
+    async def _model(self, _: web.Request) -> web.Response:
+        return web.json_response((await self._served())["data"][0])
+
+    async def _served(self) -> Any:
         await self.fleet.wait_for_pair()
-        return web.json_response(await self._get(self.fleet.healthy("decode")[0], "/v1/models"))
+        return await self._get(self.fleet.healthy("decode")[0], "/v1/models")
 
     async def _register(self, request: web.Request) -> web.Response:
         try:
@@ -85,7 +100,7 @@ class Balancer:
     async def _health(self, _: web.Request) -> web.Response:
         if self.fleet.starting:
             raise RouteError(503, "the cluster is starting")
-        return web.json_response({"status": "ok"})
+        return web.json_response({"status": "ok"}, headers={IDENTITY_HEADER: "load balancer"})
 
     async def _readiness(self, request: web.Request) -> web.Response:
         if (shortage := self.fleet.shortage()) is not None:
@@ -95,6 +110,8 @@ class Balancer:
     async def _load(self, _: web.Request) -> web.Response:
         async def entries(worker: Worker) -> list[dict[str, Any]]:
             about = {"url": worker.url, "role": worker.role}
+            if worker.status not in ("ok", "starting", "draining"):
+                return [about | {"error": worker.status}]
             try:
                 return [rank | about for rank in await self._get(worker, "/get_load")]
             except RouteError as error:

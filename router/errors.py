@@ -1,7 +1,9 @@
 """Errors, in the shape that workers give them."""
 
+import os
+
 import msgspec
-from aiohttp import web
+from aiohttp import ClientConnectionError, ClientConnectorError, ClientPayloadError, web
 
 
 class RouteError(Exception):
@@ -18,4 +20,9 @@ class RouteError(Exception):
 
 
 def describe(error: BaseException) -> str:
+    if isinstance(error, ClientConnectorError):
+        code = error.os_error.errno or 0
+        return f"cannot connect ({os.strerror(code) if code > 0 else error.os_error.strerror})"
+    if isinstance(error, ClientConnectionError | ClientPayloadError):
+        return "the connection broke"
     return " ".join(str(error).split()) or type(error).__name__

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 Role = Literal["prefill", "decode"]
 
+IDENTITY_HEADER = "x-pdserve-server"  # set by our other servers that answer /health, whose URLs get mixed up
 PROBE_SECONDS = 0.5
 GRACE_SECONDS = 2.0
 """How long a request waits for a role that has no worker. For one that is loading it waits to its deadline."""
@@ -76,10 +77,11 @@ class Worker:
 
 def worker_url(text: str) -> str:
     """The one spelling of a worker's address. Raises ValueError."""
-    url = URL(text.strip())
-    if url.scheme not in ("http", "https") or not url.host or not url.port or url.user or url.query or url.fragment:
-        raise ValueError(f"{text!r} is not a worker's URL, such as http://127.0.0.1:30000")
-    return str(url).rstrip("/")
+    with contextlib.suppress(ValueError):
+        url = URL(text.strip())
+        if url.scheme in ("http", "https") and url.host and url.port and not (url.user or url.query or url.fragment):
+            return str(url).rstrip("/")
+    raise ValueError(f"{text!r} is not a worker's URL, such as http://127.0.0.1:30000")
 
 
 class Fleet:
@@ -148,6 +150,8 @@ class Fleet:
         except (ValueError, msgspec.DecodeError):
             health = Health()  # a plain 200 says all that is needed
         worker.reported_port = health.bootstrap_port
+        if (other := response.headers.get(IDENTITY_HEADER)) is not None:
+            return f"it is a {other}, not a worker"
         if health.role not in (None, worker.role):
             return f"it is a {health.role} worker"
         return f"/health gave {response.status}" if response.status != 200 and health.status == "ok" else health.status

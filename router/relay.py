@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import logging
 import re
 import secrets
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ from router.errors import RouteError
 from router.fleet import Fleet, Worker
 from router.interrupt import Interrupt
 
+log = logging.getLogger(__name__)
+
 ATTEMPTS = 3
-RETRIED = (502, 503)
+RETRIED = (409, 502, 503)  # 409: these two cannot pair, but others may
 PREFILL_LINGER_SECONDS = 1.0  # its answer comes with the first token; hanging up on it would cost a connection
 DONE = b"data: [DONE]\n\n"
 TOKEN_LINE = re.compile(rb"^:[^\n]*\n", re.MULTILINE)
@@ -76,6 +79,7 @@ class Relay:
             except RouteError as error:
                 if self._stream is not None or error.status not in RETRIED:
                     raise
+                log.warning("%s and %s failed a request: %s", *pair, error)
                 if pair in errors or fleet.shortage():
                     raise errors.get(pair, error) from None  # a pair's first error is nearest to the cause
                 errors[pair] = error
@@ -145,6 +149,8 @@ class Relay:
 
 
 def _check(worker: Worker, answer: aiohttp.ClientResponse, content: bytes) -> None:
+    if answer.status in (404, 405):
+        raise RouteError(502, f"{worker} has no route {answer.url.path}, so it is not a worker")
     if answer.status != 200:
         passed_on = content if answer.content_type == "application/json" else None
         raise RouteError(answer.status, f"{worker} answered {answer.status} {answer.reason}", passed_on)

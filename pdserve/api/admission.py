@@ -104,13 +104,13 @@ def _new_tokens(wish: Wish, length: int, limits: Ready, role: Role) -> int:
     wanted = max(1, wish.min_tokens or 0) if wish.max_tokens is None else wish.max_tokens
     if (wish.min_tokens or 0) > wanted:
         raise RequestError(f"the minimum of {wish.min_tokens} new tokens is above the maximum of {wanted}")
-    size = f"the prompt is too long: {length} tokens and {wanted} new"
-    if length + wanted > limits.context_length:
-        raise RequestError(f"{size} exceed the context length of {limits.context_length}")
-    if length + (0 if role == "prefill" else wanted) > limits.pool_tokens:
-        raise RequestError(
-            f"{size} can never fit the {role} worker's pool of {limits.pool_tokens} (--max-total-tokens)"
-        )
+    for limit, name in ((limits.context_length, "context length"), (limits.pool_tokens, "pool")):
+        if length + (1 if role == "prefill" else wanted) > limit:
+            cause = "the prompt is too long" if length >= limit else "max_tokens or max_new_tokens is too large"
+            raise RequestError(
+                f"{cause}: a prompt of {length} and an answer of {wanted} tokens can never fit "
+                f"the {role} worker's {name} of {limit}"
+            )
     if wish.max_tokens is not None:
         return wanted
     room_left = min(limits.context_length, limits.pool_tokens) - length

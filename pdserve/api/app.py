@@ -65,11 +65,16 @@ def create_app(worker: Worker) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Any:
+        return {"object": "list", "data": [await model()]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model() -> Any:
         name, context = worker.config.model, worker.serving().limits.context_length
-        model = {"id": name, "object": "model", "created": started, "owned_by": "pdserve", "root": name}
-        return {"object": "list", "data": [model | {"max_model_len": context}]}
+        about = {"id": name, "object": "model", "created": started, "owned_by": "pdserve", "root": name}
+        return about | {"max_model_len": context}
 
     @app.get("/health")
+    @app.get("/readiness")
     async def health() -> Response:
         status = "starting" if worker.service is None else worker.engine.status
         body = {"status": status, "role": worker.config.role, "bootstrap_port": worker.bootstrap_port}

@@ -49,6 +49,8 @@ class NativeSampling(Sampling, kw_only=True):
     max_new_tokens: Count | msgspec.UnsetType | None = msgspec.UNSET
     min_new_tokens: Count | None = None
     sampling_seed: int | None = None
+    max_tokens: Any = None  # the OpenAI spellings, which are refused here
+    seed: Any = None
 
 
 class Bootstrap(Struct, kw_only=True):
@@ -89,8 +91,15 @@ class OpenAIBody(Sampling, kw_only=True):
     seed: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    # Refused when set:
     response_format: dict[str, Any] | None = None
     lora_path: Any = None
+    prompt_logprobs: Any = None
+    structured_outputs: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
 
 
 class CompletionBody(OpenAIBody, kw_only=True):

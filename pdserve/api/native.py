@@ -75,6 +75,8 @@ class Generate(Dialect):
 
 
 def _wish(prompt: str | list[int], sampling: NativeSampling, top_logprobs: int | None) -> Wish:
+    if sampling.max_tokens is not None or sampling.seed is not None:
+        raise RequestError("in sampling_params, max_tokens is spelled max_new_tokens, and seed is sampling_seed")
     limit = sampling.max_new_tokens  # absent means 128 and null means no limit
     chosen, default = (limit, None) if limit is None or isinstance(limit, int) else (None, 128)
     return Wish(prompt, sampling, chosen, default, sampling.min_new_tokens, sampling.sampling_seed, top_logprobs)

@@ -3,7 +3,6 @@
 import time
 import uuid
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,7 +20,16 @@ class OpenAIDialect(Dialect):
     event_object: str
 
     def __init__(self, service: Service, body: OpenAIBody) -> None:
-        refuse(response_format=body.response_format not in (None, {"type": "text"}), lora_path=body.lora_path)
+        refuse(
+            response_format=body.response_format not in (None, {"type": "text"}),
+            lora_path=body.lora_path,
+            prompt_logprobs=body.prompt_logprobs is not None,
+            structured_outputs=body.structured_outputs,
+            guided_json=body.guided_json,
+            guided_regex=body.guided_regex,
+            guided_choice=body.guided_choice,
+            guided_grammar=body.guided_grammar,
+        )
         self.stream = bool(body.stream)
         self._tokenizer = service.tokenizer
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -57,7 +65,11 @@ class OpenAIDialect(Dialect):
         }
 
     def _text(self, token: int) -> str:
-        return self._tokenizer.piece(token).decode(errors="replace")
+        piece = self._tokenizer.piece(token)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:  # part of a character, spelled as OpenAI does
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
 class Completions(OpenAIDialect):
@@ -67,7 +79,6 @@ class Completions(OpenAIDialect):
         body = parse(raw, CompletionBody)
         super().__init__(service, body)
         refuse(echo=body.echo, suffix=body.suffix, best_of=body.best_of not in (None, 1, body.n))
-        self._offsets: Counter[int] = Counter()
         self.wishes = [
             Wish(prompt, body, body.max_tokens, 16, body.min_tokens, body.seed, body.logprobs)
             for prompt in split_prompts(body.prompt)[0]
@@ -77,14 +88,11 @@ class Completions(OpenAIDialect):
         return {"text": choice.delta if self.stream else choice.text}
 
     def _logprobs(self, choice: Choice, tokens: list[Token]) -> dict[str, Any]:
-        texts, offsets = [self._text(token.id) for token in tokens], []
-        for text in texts:
-            offsets.append(self._offsets[choice.index])
-            self._offsets[choice.index] += len(text)
+        texts, offsets = [self._text(token.id) for token in tokens], choice.stream.offsets[-len(tokens) :]
         top: list[dict[str, float]] = [{} for _ in tokens]
         for alternatives, token in zip(top, tokens, strict=True):
             for other, logprob in token.top:
-                alternatives.setdefault(self._text(other), logprob)  # parts of characters can read alike
+                alternatives.setdefault(self._text(other), logprob)  # of two that read alike, the likelier
         logprobs = [token.logprob for token in tokens]
         return {"tokens": texts, "token_logprobs": logprobs, "top_logprobs": top, "text_offset": offsets}
 
@@ -96,6 +104,8 @@ class Chat(OpenAIDialect):
         body = parse(raw, ChatBody)
         super().__init__(service, body)
         refuse(tools=body.tools, functions=body.functions)
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true")
         prompt = service.tokenizer.render_chat(list(map(_plain, body.messages)), body.chat_template_kwargs or {})
         most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         top = (body.top_logprobs or 0) if body.logprobs else None

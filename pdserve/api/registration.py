@@ -17,14 +17,14 @@ RETRY_SECONDS = 0.5
 REPEAT_SECONDS = 2.0  # a restarted balancer has forgotten us
 
 
-async def keep_registered(config: WorkerConfig, balancer: str, port: int, bootstrap_port: int | None) -> None:
+async def keep_registered(config: WorkerConfig, balancer: str, bootstrap_port: int | None) -> None:
     said = None
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as client:
         while True:
             try:
                 host = named_host(config.host, config.advertise_host)
                 host = host or await asyncio.to_thread(local_host_towards, urlsplit(balancer).hostname or "")
-                body = {"mode": config.role, "registry_url": f"http://{Address(host, port)}"}
+                body = {"mode": config.role, "registry_url": f"http://{Address(host, config.port)}"}
                 extra = {"bootstrap_port": bootstrap_port} if config.role == "prefill" else {}
                 async with client.post(f"{balancer}/register", json=body | extra) as response:
                     problem = "" if response.ok else f"it answered {response.status}"

@@ -34,7 +34,7 @@ class _Server(uvicorn.Server):
 
 async def run_worker(config: WorkerConfig, listener: socket.socket, bootstrap: socket.socket | None) -> None:
     """Serve until SIGINT or SIGTERM. Raises StartupError if the model cannot load or the engine dies."""
-    stop, port = stop_signal(), listener.getsockname()[1]
+    stop = stop_signal()
     worker = Worker(config, EngineClient(config, bootstrap), bootstrap.getsockname()[1] if bootstrap else None)
     settings = uvicorn.Config(
         create_app(worker),
@@ -47,9 +47,9 @@ async def run_worker(config: WorkerConfig, listener: socket.socket, bootstrap: s
     )
     server = _Server(settings)
     serving = asyncio.create_task(server.serve([listener]))
-    tasks = [asyncio.create_task(_load_and_follow(worker, port)), asyncio.create_task(stop.wait())]
+    tasks = [asyncio.create_task(_load_and_follow(worker)), asyncio.create_task(stop.wait())]
     if config.lb_url is not None:
-        tasks.append(asyncio.create_task(keep_registered(config, config.lb_url, port, worker.bootstrap_port)))
+        tasks.append(asyncio.create_task(keep_registered(config, config.lb_url, worker.bootstrap_port)))
     done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
 
     errors = [error for task in done if (error := task.exception()) is not None]
@@ -62,13 +62,13 @@ async def run_worker(config: WorkerConfig, listener: socket.socket, bootstrap: s
         raise errors[0]
 
 
-async def _load_and_follow(worker: Worker, port: int) -> None:
+async def _load_and_follow(worker: Worker) -> None:
     folder = await asyncio.to_thread(files.locate, worker.config.model, worker.config.revision)
     start = Start(worker.config, str(folder), await asyncio.to_thread(read_config, folder))
-    await asyncio.gather(worker.engine.run(start), _open(worker, folder, port))
+    await asyncio.gather(worker.engine.run(start), _open(worker, folder))
 
 
-async def _open(worker: Worker, folder: Path, port: int) -> None:
+async def _open(worker: Worker, folder: Path) -> None:
     tokenizer = await asyncio.to_thread(Tokenizer, folder)
     end_of_text = files.end_of_text_ids(folder) | tokenizer.end_of_text
     tidy_after_loading()
@@ -77,4 +77,4 @@ async def _open(worker: Worker, folder: Path, port: int) -> None:
         log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
     worker.service = Service(worker.config, worker.engine, tokenizer, end_of_text)
     pairing = f", bootstrap port {worker.bootstrap_port}" if worker.bootstrap_port else ""
-    log.info("ready on http://%s%s", Address(worker.config.host, port), pairing)
+    log.info("ready on http://%s%s", Address(worker.config.host, worker.config.port), pairing)

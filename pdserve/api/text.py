@@ -23,13 +23,17 @@ class TextStream:
         self._window = next(whole, tails[0])  # decoded together; those from `_fresh` on have given no text yet
         self._fresh = len(self._window)
         self._held = ""  # might be the start of a stop string
+        self._length = 0
+        self.offsets: list[int] = []  # of the character in which each token begins
         self.matched: str | None = None
 
     def push(self, token: int | None, *, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain. Once `matched` is set, the stream is over."""
         if token is not None:
             self._window.append(token)
+        self.offsets.append(self._length)
         text = self._held + self._decode(last)
+        self._length += len(text) - len(self._held)
         found = [(at + len(stop), at, stop) for stop in self._rules.stop if may_stop and (at := text.find(stop)) >= 0]
         if found:
             end, start, self.matched = min(found)

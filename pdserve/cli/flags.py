@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import math
 from collections.abc import Callable, Collection
 from typing import Any
 from urllib.parse import urlsplit
@@ -34,7 +33,7 @@ PARSERS = {
     "few": _checked(int, lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096"),
     "port": _checked(int, lambda n: 0 <= n <= 65535, "a port from 0 to 65535"),
     "fraction": _checked(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1"),
-    "seconds": _checked(float, lambda x: 0 < x < math.inf, "a positive number of seconds"),
+    "seconds": _checked(float, lambda x: 1 <= x <= 1e9, "a number of seconds of 1 or more"),
     "url": _checked(lambda text: text.strip().rstrip("/"), _is_url, "a URL such as http://127.0.0.1:8000"),
 }
 

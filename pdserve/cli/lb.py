@@ -3,10 +3,10 @@
 import argparse
 import logging
 import socket
+from functools import partial
 from typing import Literal
 
 from pdserve.cli import flags
-from pdserve.errors import StartupError
 from pdserve.network import listen
 from pdserve.processes import configure_logging, raise_descriptor_limit, stop_signal
 
@@ -20,7 +20,9 @@ Member = tuple[Literal["prefill", "decode"], str, int | None]
 def define(parser: argparse.ArgumentParser) -> None:
     for role in ("prefill", "decode"):
         text = f"{role} workers; more may register later"
-        parser.add_argument(f"--{role}", nargs="*", action="extend", default=[], metavar="URL", help=text)
+        parser.add_argument(
+            f"--{role}", nargs="*", action="extend", type=_worker_url, default=[], metavar="URL", help=text
+        )
     parser.add_argument(
         "--prefill-bootstrap-ports",
         nargs="+",
@@ -30,31 +32,34 @@ def define(parser: argparse.ArgumentParser) -> None:
         help="one for all prefill workers, or one each (default: ask each worker)",
     )
     flags.add(parser, ["host", "port", "request_timeout", "heartbeat_timeout"], port=DEFAULT_PORT)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=partial(run, parser))
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     import uvloop
 
-    members = _members(arguments)
+    members = _members(parser, arguments)
     listener = listen(arguments.host, arguments.port, "--port")
     configure_logging("lb")
     raise_descriptor_limit()
     uvloop.run(_serve(arguments, listener, members))
 
 
-def _members(arguments: argparse.Namespace) -> list[Member]:
+def _worker_url(text: str) -> str:
     from router.fleet import worker_url
 
     try:
-        prefill, decode = ([worker_url(url) for url in urls] for urls in (arguments.prefill, arguments.decode))
+        return worker_url(text)
     except ValueError as error:
-        raise StartupError(str(error)) from error
-    ports = arguments.prefill_bootstrap_ports
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _members(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Member]:
+    prefill, decode, ports = arguments.prefill, arguments.decode, arguments.prefill_bootstrap_ports
     if len(ports) not in (1, len(prefill)):
-        raise StartupError(f"{len(ports)} --prefill-bootstrap-ports for {len(prefill)} workers; give one, or one each")
+        parser.error("--prefill-bootstrap-ports takes one port for all --prefill workers, or one each")
     if both := set(prefill) & set(decode):
-        raise StartupError(f"{both.pop()} is given as both a prefill and a decode worker")
+        parser.error(f"{both.pop()} is given as both a prefill and a decode worker")
     members: list[Member] = [("prefill", url, ports[index % len(ports)]) for index, url in enumerate(prefill)]
     members.extend(("decode", url, None) for url in decode)
     return members

@@ -73,7 +73,7 @@ class Child:
                 with contextlib.suppress(BrokenPipeError):
                     os.write(sys.stderr.fileno(), line)
         code = await self.process.wait()
-        return error or f"a {self.role} worker {describe_exit(code)}"
+        return error or f"the {self.role} worker with pid {self.process.pid} {describe_exit(code)}"
 
     async def stop(self) -> None:
         for end in (self.process.terminate, self.process.kill):

@@ -1,6 +1,7 @@
 """`pdserve prefill`, `decode` and `serve`: one worker, in one of its roles."""
 
 import argparse
+import dataclasses
 import os
 import sys
 from functools import partial
@@ -34,7 +35,8 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
         port = default if config.bootstrap_port is None else config.bootstrap_port
         bootstrap = listen(config.host, port, "--bootstrap-port")
         listen(config.host, config.transfer_port, "--transfer-port").close()
-    configure_logging(role)
+    config = dataclasses.replace(config, port=listener.getsockname()[1])
+    configure_logging(config.name)
     raise_descriptor_limit()
 
     # transformers imports torch whenever it can, which would cost this process 230 MB for nothing.

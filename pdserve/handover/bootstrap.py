@@ -49,7 +49,7 @@ class BootstrapServer:
         await web.SockSite(runner, listener).start()
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.Response(text="OK")
+        return web.Response(text="OK", headers={"x-pdserve-server": "bootstrap server"})
 
     async def _register(self, request: web.Request) -> web.Response:
         try:

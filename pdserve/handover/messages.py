@@ -24,6 +24,7 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     fingerprint: dict[str, str]
     layouts: list[Layout]  # one a rank
     tickets: dict[str, bytes]  # the receiver's, best backend first; the answer names the one that connected
+    port: int = 0  # its HTTP port, by which people know it
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):

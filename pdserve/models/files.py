@@ -97,4 +97,18 @@ def _fetch(model: str, revision: str | None, patterns: list[str], *, quiet: bool
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        raise StartupError(f"unknown model {model!r}: no such folder, and the hub says: {one_line(error)}") from error
+        named = repr(model) + (f" at --revision {revision}" if revision else "")
+        raise StartupError(f"unknown model {named}: there is no such folder, and {_hub_problem(error)}") from error
+
+
+def _hub_problem(error: Exception) -> str:
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+
+    if isinstance(error, HFValidationError):
+        return "that is not a hub name"
+    for cause in (error, error.__cause__):
+        if isinstance(cause, HfHubHTTPError):
+            return f"the hub answered {cause.response.status_code}. Check the name; a gated model needs HF_TOKEN."
+    if isinstance(error, LocalEntryNotFoundError):
+        return "the hub cannot be reached"
+    return f"the download failed: {one_line(error)}"

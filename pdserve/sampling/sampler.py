@@ -46,7 +46,8 @@ def _reshape(row: Tensor, draw: Draw) -> None:
     p, output = draw.params, draw.tokens[draw.prompt_length :]
     if p.repetition_penalty != 1:
         seen = torch.tensor(draw.tokens)
-        row[seen] = torch.where(row[seen] > 0, row[seen] / p.repetition_penalty, row[seen] * p.repetition_penalty)
+        penalty = max(p.repetition_penalty, 1e-30)  # any less would overflow float32
+        row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
     if output and (p.frequency_penalty or p.presence_penalty):
         repeated, counts = torch.tensor(output).unique(return_counts=True)
         row[repeated] -= counts * p.frequency_penalty + p.presence_penalty

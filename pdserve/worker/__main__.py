@@ -94,7 +94,7 @@ async def main(parent: socket.socket, bootstrap: socket.socket | None) -> None:
     if (data := await read_frame(reader)) is None:
         return
     start = msgspec.msgpack.decode(data, type=Start)
-    configure_logging(start.config.role)
+    configure_logging(start.config.name)
     try:
         process = Process(start.config, Engine.load(start.config, Path(start.folder), start.model_config), writer)
     except StartupError as error:

@@ -31,9 +31,15 @@ class Engine:
     @classmethod
     def load(cls, config: WorkerConfig, folder: Path, model_config: dict[str, Any]) -> "Engine":
         threads = config.threads or machine.default_threads()
+        if threads > (cpus := sum(map(len, machine.cores()))):
+            log.warning(
+                "--threads %d is more than the %d that this worker can run at once, which is slow", threads, cpus
+            )
         model = load_model(folder, model_config, config.dtype, config.attention_backend, threads)
         decoder = model.decoder
         context = config.context_length or decoder.max_positions
+        if context < 2:
+            raise StartupError("--context-length must leave room for a prompt token and a new one")
         if context > decoder.max_positions:
             raise StartupError(f"--context-length {context} is beyond the model's {decoder.max_positions} positions")
 

@@ -30,7 +30,9 @@ PROBE_SECONDS = 0.5
 class Peers:
     def __init__(self, config: WorkerConfig, engine: Engine, loop: Loop) -> None:
         self._config, self._loop = config, loop
-        self._hello = m.Hello(m.PROTOCOL, secrets.token_hex(16), engine.model.fingerprint, [engine.pool.layout], {})
+        self._hello = m.Hello(
+            m.PROTOCOL, secrets.token_hex(16), engine.model.fingerprint, [engine.pool.layout], {}, config.port
+        )
         self._channels: dict[Session, Channel] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._events = asyncio.get_running_loop()
@@ -68,6 +70,7 @@ class Peers:
         peer = f"the decode worker at {host}"
         try:
             hello: m.Hello = await channel.receive(m.Hello)
+            peer = f"the decode worker at {Address(host, hello.port)}"
             backend, link = await self._connect(hello)
         except (ChannelError, RequestError) as error:
             log.warning("cannot pair with %s: %s", peer, error)
@@ -118,7 +121,7 @@ class Peers:
         raise RequestError(f"they differ in --transfer-backend ({both})", 409)
 
     async def _receive_from(self, address: Address) -> None:
-        peer, patience = f"the prefill worker at {address}", self._config.heartbeat_timeout
+        peer, patience = f"the prefill worker with the bootstrap server {address}", self._config.heartbeat_timeout
         inlets: dict[str, Inlet] = {}
         try:
             async with aiohttp.ClientSession() as client:
@@ -129,21 +132,24 @@ class Peers:
                     host = named_host(self._config.host, self._config.advertise_host)
                     host = host or connection.get_extra_info("sockname", ("",))[0]
                     inlets = {name: backend.open_inlet(host) for name, backend in self.backends.items()}
-                    session = await self._greet(channel, peer, inlets)
+                    session = await self._greet(channel, address.host, inlets)
                     await self._follow(address, session, channel, inlets.pop(session.backend))
             return
         except RequestError as error:
             failure = error.failure
         except TimeoutError:
             failure = Failure(503, f"no answer within {patience:g} s")
+        except aiohttp.ClientConnectorError:
+            failure = Failure(503, "nothing can be reached there")
         except (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError, ChannelError) as error:
             failure = Failure(503, one_line(error))
         finally:
             for inlet in inlets.values():
                 inlet.close()
-        self._lose(address, Failure(failure.status, f"cannot pair with {peer}: {failure.message}"))
+        message = f"the decode worker on port {self._config.port} cannot pair with {peer}: {failure.message}"
+        self._lose(address, Failure(failure.status, message))
 
-    async def _greet(self, channel: Channel, peer: str, inlets: dict[str, Inlet]) -> Session:
+    async def _greet(self, channel: Channel, host: str, inlets: dict[str, Inlet]) -> Session:
         channel.send(msgspec.structs.replace(self._hello, tickets={name: i.ticket for name, i in inlets.items()}))
         answer: m.Hello | m.Refusal = await channel.receive(m.Hello | m.Refusal)
         if isinstance(answer, m.Refusal):
@@ -151,6 +157,7 @@ class Peers:
         backend = next(iter(answer.tickets), "")
         if backend not in inlets or m.mismatch(self._hello, answer):
             raise ChannelError("its greeting does not match ours")
+        peer = f"the prefill worker at {Address(host, answer.port)}"
         return Session(peer, answer.incarnation, answer.layouts[0], backend)
 
     async def _follow(self, address: Address, session: Session, channel: Channel, inlet: Inlet) -> None:

@@ -2,6 +2,7 @@
 
 import openai
 import pytest
+from transformers import AutoTokenizer
 
 from tests.support.cluster import answer, at_once, body, events, http, in_background, in_room, wait_for
 from tests.support.models import END, VOCAB, prompt
@@ -149,6 +150,14 @@ def test_the_openai_client_completes(client, tiny):
     assert caught.value.type == "invalid_request_error"
 
 
+def test_logprobs_keep_parts_of_characters_apart(client, tiny):
+    lead, _ = AutoTokenizer.from_pretrained(tiny).encode("é")
+    ask = {"model": client.models.retrieve("any/name").id, "prompt": "a", "temperature": 0, "max_tokens": 3}
+    (choice,) = client.completions.create(**ask, logit_bias={str(lead): 100}, logprobs=40).choices
+    assert choice.logprobs.tokens[0] == "bytes:\\xc3"
+    assert [len(top) for top in choice.logprobs.top_logprobs] == [40] * 3
+
+
 def test_a_body_with_a_byte_order_mark_nulls_and_unknown_fields_is_served(cluster):
     raw = b'\xef\xbb\xbf{"text": "hi",\r\n\r\n"rid": null, "log_metrics": 1,'
     raw += b'"sampling_params": {"top_k": null, "ignore_eos": true}}\r\n'
@@ -172,7 +181,7 @@ BAD = [
     ("/generate", {"input_ids": [VOCAB]}, f"token id {VOCAB} in the prompt is outside the vocabulary"),
     ("/generate", {"input_ids": [-1]}, "token id -1"),
     ("/generate", {"input_ids": [10**30]}, "outside the vocabulary"),
-    ("/generate", {"input_ids": [1] * 16384}, "exceed the context length"),
+    ("/generate", {"input_ids": [1] * 16384}, "the prompt is too long"),
     ("/generate", {"input_ids": [1] * 15500}, "can never fit the prefill worker's pool"),
     ("/generate", {"text": "a" * 2_000_000}, "too long"),
     ("/generate", body("a", temperature=-1), "temperature"),
@@ -182,7 +191,11 @@ BAD = [
     ("/generate", body("a", logit_bias={"999": 1}), "logit_bias"),
     ("/generate", body("a", regex="a+"), "regex is not supported"),
     ("/generate", {"text": ["a", "b"], "sampling_params": [{}]}, "each prompt"),
+    ("/generate", body("a", 20000), "max_new_tokens is too large"),
+    ("/generate", body("a", max_tokens=2), "spelled max_new_tokens"),
     ("/v1/completions", {}, "prompt"),
+    ("/v1/completions", {"prompt": "a", "guided_regex": "a"}, "guided_regex is not supported"),
+    ("/v1/chat/completions", {"messages": HELLO, "top_logprobs": 2}, "needs logprobs"),
     ("/v1/completions", {"prompt": "a", "echo": True}, "echo is not supported"),
     ("/v1/chat/completions", {"messages": []}, "$.messages"),
     ("/v1/chat/completions", {"messages": [{"role": "user"}]}, "no content"),

@@ -37,6 +37,8 @@ def test_an_empty_balancer_is_alive_and_checks_what_registers(servers, colocated
         assert lb.post("/register", good | changes).status_code == 400
     assert lb.post("/register", good).status_code == 200
     wait_for(lambda: "it is a colocated worker" in lb.get("/readiness").text)
+    lb.post("/register", good | {"registry_url": lb.url})
+    wait_for(lambda: "it is a load balancer" in lb.get("/readiness").text)
 
 
 def test_workers_with_different_weights_refuse_to_pair_and_a_lone_leg_ends_at_its_deadline(servers, tiny, tmp_path):
@@ -47,6 +49,10 @@ def test_workers_with_different_weights_refuse_to_pair_and_a_lone_leg_ends_at_it
 
     response = cluster.prefill.post("/generate", in_room(body("a"), cluster.prefill, 1))
     assert (response.status_code, "did both workers get the request?" in response.text) == (504, True)
+
+    bootstrap = f"http://127.0.0.1:{cluster.prefill.flags['bootstrap_port']}"
+    cluster.lb.post("/register", {"mode": "prefill", "registry_url": bootstrap})
+    wait_for(lambda: "it is a bootstrap server" in cluster.lb.log)
 
     for port, cause in ((free_port(), "cannot pair"), (cluster.prefill.flags["port"], "not a bootstrap port")):
         assert (

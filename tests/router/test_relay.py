@@ -109,9 +109,10 @@ async def test_a_failed_leg_gives_its_cause_and_cancels_the_other(legs):
     assert len(seen) == (4 if status == 503 else 2)
 
 
+@pytest.mark.parametrize("status", [404, 409, 503])
 @synchronous
-async def test_a_worker_fault_is_retried_elsewhere_with_the_same_seed_and_a_new_room():
-    async with balancer([succeed], [fail(503), succeed]) as (post, seen, _):
+async def test_a_worker_fault_is_retried_elsewhere_with_the_same_seed_and_a_new_room(status):
+    async with balancer([succeed], [fail(status), succeed]) as (post, seen, _):
         assert await post() == (200, b'{"text": "ok"}')
     assert len({body["bootstrap_room"] for body, _ in seen}) == 2
     assert len({seed for _, seed in seen}) == 1

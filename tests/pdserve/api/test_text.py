@@ -63,6 +63,14 @@ def test_text_is_held_back_only_while_it_could_become_a_stop_string(tiny):
     assert stream(Tokenizer(tiny), "xabay", stop=("abc",))[0] == ["x", "", "", "ab", "ay"]
 
 
+def test_offsets_count_characters(tiny):
+    tokenizer = Tokenizer(tiny)
+    out = TextStream(tokenizer, [1], TextRules(stop=("a世x",)))
+    for token in encode(tokenizer, "a世b"):
+        out.push(token, last=False)
+    assert out.offsets == [0, 1, 1, 1, 2]
+
+
 @given(texts)
 def test_the_pieces_of_tokens_are_the_bytes_of_their_text(tokenizer, text):
     assert b"".join(map(tokenizer.piece, encode(tokenizer, text))) == text.encode()

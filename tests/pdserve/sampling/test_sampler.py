@@ -47,6 +47,7 @@ def test_frequency_and_presence_penalties_count_the_output_alone(kernels):
 
 def test_the_repetition_penalty_counts_the_prompt_too(kernels):
     assert draw(kernels, (0, 7), 2, repetition_penalty=1.5).id == 2
+    assert draw(kernels, (3,), repetition_penalty=1e-300, temperature=1).id == 3
 
 
 def test_stop_tokens_wait_for_the_minimum_length(kernels):
