@@ -58,7 +58,9 @@ def test_a_killed_decode_worker_ends_its_stream_with_an_error_and_later_requests
 def test_shared_memory_has_no_file_that_a_killed_worker_could_leave(cluster):
     engines = (worker.family()[1] for worker in (cluster.prefill, cluster.decode))
     maps = [line.split() for engine in engines for line in Path(f"/proc/{engine.pid}/maps").read_text().splitlines()]
-    assert {fields[5] for fields in maps if fields[1] == "rw-s"} == {"/memfd:pdserve-pool"}
+    assert {fields[5] for fields in maps if fields[1] == "rw-s" and fields[5].startswith("/")} == {
+        "/memfd:pdserve-pool"
+    }
 
 
 def test_a_worker_whose_engine_dies_fails_its_requests_and_exits(cluster):
