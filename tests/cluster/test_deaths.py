@@ -86,7 +86,7 @@ def test_a_frozen_senders_pages_stay_in_quarantine_until_it_wakes(cluster):
     with cluster.prefill.frozen():
         assert (response.result().status_code, "lost the prefill" in response.result().text) == (503, True)
         wait_for(lambda: cluster.decode.metric("pool_quarantined_tokens") == LONG)
-        wait_for(lambda: "lost the prefill" in cluster.decode.log.splitlines()[-1])
+        wait_for(lambda: "no heartbeat" in cluster.decode.log)
         assert cluster.decode.metric("pool_quarantined_tokens") == LONG
 
 

@@ -97,8 +97,8 @@ def test_a_crowd_that_reaches_two_small_pools_in_different_orders_is_served(clus
 
 
 def test_preempted_requests_resume_with_the_same_text(cluster, colocated):
-    bodies = [body(prompt(20, seed), 400, temperature=1, sampling_seed=seed) for seed in range(6)]
-    assert list(map(answer, at_once(cluster.generate, bodies))) == [answer(colocated.generate(b)) for b in bodies]
+    request = body([prompt(20, seed) for seed in range(6)], 400, temperature=1, sampling_seed=1)
+    assert list(map(answer, cluster.generate(request))) == list(map(answer, colocated.generate(request)))
     assert cluster.decode.metric("preemptions_total") > 0
     assert cluster.decode.metric("recomputed_tokens_total") > 0
 

@@ -53,7 +53,7 @@ class Relay:
                     self.flowing.wait()
                 if forward and self.flips and len(data) > 2000:
                     self.flips -= 1
-                    data[-1] ^= 0x40
+                    data[len(data) // 2] ^= 0x40
                 target.sendall(data)
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)

@@ -26,6 +26,10 @@ void with_weight_type(Dtype dtype, Body body) {
   dtype == BFLOAT16 ? body(bf16{}) : dtype == FLOAT16 ? body(f16{}) : body(float{});
 }
 
+// Widening bfloat16 takes a register for its mask.
+template <class T>
+constexpr int WEIGHT_TILE_ROWS = TILE_ROWS == 6 && std::is_same_v<T, bf16> ? 5 : TILE_ROWS;
+
 struct Linear {
   const i64* rows;
   const float* x;
@@ -91,8 +95,7 @@ struct Linear {
   // Many rows: arithmetic is the limit. The tiles of one panel fetch the next between them.
   template <class T>
   void block(i64 row, i64 count, i64 from, i64 to) const {
-    // Widening bfloat16 takes a register for its mask.
-    constexpr int MOST = TILE_ROWS == 6 && std::is_same_v<T, bf16> ? 5 : TILE_ROWS;
+    constexpr int MOST = WEIGHT_TILE_ROWS<T>;
     const i64 tiles = ceil_div(count, MOST), step = 2 * W * sizeof(T), pace = ceil_div(step, tiles);
     const i64 least = count / tiles, taller = count % tiles;
     for (i64 panel = from; panel < to; panel++)
@@ -113,10 +116,13 @@ struct Linear {
     }
     // A block of activations stays in the second-level cache while the panels pass.
     const i64 blocks = ceil_div(count, std::clamp<i64>(65536 / depth, 40, 120));
-    const i64 share = threads.count() * (blocks > 1 ? 8 : 2);
+    const i64 share = threads.count() * (blocks > 1 ? 32 : count > 24 ? 6 : 2);
     const i64 parts = std::min(all, ceil_div(share, blocks));
+    const auto edge = [&](i64 index) {  // blocks are whole tiles
+      return std::min(count, cut(ceil_div(count, WEIGHT_TILE_ROWS<T>), blocks, index) * WEIGHT_TILE_ROWS<T>);
+    };
     threads.run(blocks * parts, [&](i64 task) {
-      const i64 row = cut(count, blocks, task / parts), end = cut(count, blocks, task / parts + 1);
+      const i64 row = edge(task / parts), end = edge(task / parts + 1);
       block<T>(row, end - row, cut(all, parts, task % parts), cut(all, parts, task % parts + 1));
     });
   }
