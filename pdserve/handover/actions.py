@@ -1,6 +1,6 @@
 """What the hand-over's state machines ask of the outside world."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pdserve.handover.messages import Part, ToReceiver, ToSender
@@ -72,7 +72,7 @@ class Verify:
     session: Session
     attempt: int
     destination: Placement
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Part]
 
 
 Action = Pair | Send | Close | Write | Abandon | Verify | Output | Failed

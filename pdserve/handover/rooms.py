@@ -18,9 +18,6 @@ class RejectedRooms:
     def __init__(self) -> None:
         self._rooms: dict[int, tuple[Leg, Failure, float]] = {}  # oldest first
 
-    def __len__(self) -> int:
-        return len(self._rooms)
-
     def remember(self, room: int, failed: Leg, failure: Failure, deadline: float) -> None:
         earlier = self._rooms.pop(room, None)
         if earlier is None or earlier[0] is failed:  # otherwise both legs know

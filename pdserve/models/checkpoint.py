@@ -13,7 +13,7 @@ from pdserve.errors import StartupError, one_line
 from pdserve.kernels.interface import Activation, Kernels, Norm, Packed
 from pdserve.models.files import weight_files
 
-FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
 class Checkpoint:

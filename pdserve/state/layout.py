@@ -47,10 +47,6 @@ class Layout(msgspec.Struct, frozen=True):
     def nbytes(self) -> int:
         return self.offset(len(self.components))
 
-    @property
-    def token_bytes(self) -> int:
-        return self.nbytes // (self.pages * self.page_size)
-
 
 def pages_for(tokens: int, page_size: int) -> int:
     return -(-tokens // page_size)
