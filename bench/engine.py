@@ -1,6 +1,6 @@
 """Tokens a second of pdserve's engine, llama.cpp and transformers, on one model and the same threads.
 
-Engines take turns within each round, and each figure is the median of the rounds. A peer counts
+Engines take turns within each round, and each figure is the median of its turns. A peer counts
 with the better of its settings. Our figures include scheduling and sampling; the peers' do not.
 """
 
@@ -41,12 +41,13 @@ TARGET = 1.25  # times llama.cpp
 class Workload(NamedTuple):
     prefill: int = 0
     batch: int = 0
+    turns: int = 1  # in each round, for pdserve and llama.cpp
 
     def __str__(self) -> str:
         return f"Prefill {self.prefill:,}" if self.prefill else f"Decode, batch {self.batch}"
 
 
-WORKLOADS = (Workload(prefill=512), Workload(prefill=2048), Workload(batch=1), Workload(batch=16))
+WORKLOADS = (Workload(prefill=512, turns=5), Workload(prefill=2048), Workload(batch=1), Workload(batch=16))
 
 
 class Pdserve:
@@ -147,7 +148,9 @@ def main() -> None:
     runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in sorted(engines)}
     for number in range(1, arguments.rounds + 1):
         for workload in WORKLOADS:
-            for name, engine in engines.items():
+            # A shared machine changes speed from second to second, so the close contest gets more, shorter turns.
+            contest = [item for item in engines.items() if not item[0].startswith("transformers")]
+            for name, engine in [*contest * (workload.turns - 1), *engines.items()]:
                 runs[name][str(workload)].append(speed := engine(workload))
                 print(f"round {number}: {workload}: {name}: {speed:.0f}", file=sys.stderr)
 
