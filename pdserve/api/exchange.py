@@ -46,15 +46,20 @@ def error_response(failure: Failure) -> Response:
     return Response(error_body(failure), failure.status, media_type="application/json")
 
 
-async def begin(service: Service, request: Request, dialect: Callable[[Service, bytes], Dialect]) -> Response:
+async def _read_body(request: Request) -> bytes:
     raw = bytearray()
     async for chunk in request.stream():
         raw += chunk
         if len(raw) > MAX_BODY_BYTES:
             raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", 413)
-    bootstrap, prompts = parse(bytes(raw), Bootstrap), 1
+    return bytes(raw)
+
+
+async def begin(service: Service, request: Request, dialect: Callable[[Service, bytes], Dialect]) -> Response:
+    raw = await _read_body(request)
+    bootstrap, prompts = parse(raw, Bootstrap), 1
     try:
-        spoken = dialect(service, bytes(raw))
+        spoken = dialect(service, raw)
         prompts = len(spoken.wishes)
         choices = await service.admit(spoken.wishes, bootstrap, request.headers.get("x-pdserve-seed"))
     except RequestError as error:

@@ -64,12 +64,12 @@ class OpenAIDialect(Dialect):
             "matched_stop": choice.finish and choice.finish.get("matched"),
         }
 
-    def _text(self, token: int) -> str:
-        piece = self._tokenizer.piece(token)
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:  # part of a character, spelled as OpenAI does
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+def _spell(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:  # part of a character, spelled as OpenAI does
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
 class Completions(OpenAIDialect):
@@ -88,11 +88,12 @@ class Completions(OpenAIDialect):
         return {"text": choice.delta if self.stream else choice.text}
 
     def _logprobs(self, choice: Choice, tokens: list[Token]) -> dict[str, Any]:
-        texts, offsets = [self._text(token.id) for token in tokens], choice.stream.offsets[-len(tokens) :]
+        piece = self._tokenizer.piece
+        texts, offsets = [_spell(piece(token.id)) for token in tokens], choice.stream.offsets[-len(tokens) :]
         top: list[dict[str, float]] = [{} for _ in tokens]
         for alternatives, token in zip(top, tokens, strict=True):
             for other, logprob in token.top:
-                alternatives.setdefault(self._text(other), logprob)  # of two that read alike, the likelier
+                alternatives.setdefault(_spell(piece(other)), logprob)  # of two that read alike, the likelier
         logprobs = [token.logprob for token in tokens]
         return {"tokens": texts, "token_logprobs": logprobs, "top_logprobs": top, "text_offset": offsets}
 
@@ -118,7 +119,8 @@ class Chat(OpenAIDialect):
 
     def _logprobs(self, choice: Choice, tokens: list[Token]) -> dict[str, Any]:
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
-            return {"token": self._text(token), "logprob": logprob, "bytes": list(self._tokenizer.piece(token))}
+            piece = self._tokenizer.piece(token)
+            return {"token": _spell(piece), "logprob": logprob, "bytes": list(piece)}
 
         return {"content": [entry(t.id, t.logprob) | {"top_logprobs": [entry(*top) for top in t.top]} for t in tokens]}
 
