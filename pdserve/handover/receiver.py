@@ -158,6 +158,7 @@ class Receiver:
                 self._emit(Close(session, "its commit does not cover the request"))
             case m.Commit() if self._move(attempt, Event.COMMIT, now) and attempt.phase is Phase.VERIFYING:
                 attempt.commit = message
+                self._scheduler.ledger.retain(attempt.granted)  # verifying writes to them, and outlasts a cancel
                 destination = Placement(self._layout, attempt.granted, attempt.sequence.computed)
                 self._emit(Verify(session, attempt.number, destination, message.parts))
             case m.Abort():
@@ -166,6 +167,8 @@ class Receiver:
                 self._fail(attempt, Event.STOPPED, Failure(503, f"{session.peer} gave up the hand-over"), now)
 
     def checked(self, verify: Verify, intact: bool, nbytes: int, now: float) -> None:
+        """Answers each Verify once, even if its request has ended since."""
+        self._scheduler.ledger.release(verify.destination.pages)
         matches = (a for a in self._begun if a.peer.session is verify.session and a.number == verify.attempt)
         if (attempt := next(matches, None)) is None or attempt.commit is None:
             return

@@ -150,6 +150,18 @@ def test_only_a_commit_that_covers_the_request_is_verified(spans, tokens, outcom
     assert core.next_step(0.0) is None
 
 
+@pytest.mark.parametrize("intact", [True, False])
+def test_pages_of_a_cancelled_request_are_held_until_their_verify_is_done(intact):
+    core, session = new_core("decode"), new_session()
+    offered(core, session, 1, 0)
+    core.receiver.receive(session, m.Commit(0, [Token(3)], [m.Part(0, 0, 0, 8, 0)], 0, 0.0, 0.0), 0.0)
+    (verify,) = said(core)
+    core.command(Cancel(1), 0.0)
+    assert (kinds(core), core.ledger.held) == ([Failed, m.Abort], 2)
+    core.receiver.checked(verify, intact, 0, 0.0)
+    assert (said(core), core.ledger.held, core.ledger.cached) == ([], 0, 0)
+
+
 @pytest.mark.parametrize(("held", "pages"), [(0, [0, 20]), (0, [0, -1]), (0, [0]), (0, [1, 1]), (2, [0, 1]), (8, [])])
 def test_a_grant_of_impossible_pages_ends_the_session_and_writes_nothing(held, pages):
     core, session = new_core("prefill"), new_session()
