@@ -1,41 +1,101 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import get_args
+
 import pytest
 
+from pdserve.handover import messages as m
 from pdserve.handover import receiver, sender
+from pdserve.handover.actions import Verify, Write
+from pdserve.request import Failed
 from pdserve.state.ledger import Ledger
+from pdserve.worker.core import Core
 from tests.support.simulation import Simulation
+from tests.support.simulation.connection import Connection
+from tests.support.simulation.world import RATES
+
+SEEDS = range(400)
 
 
-@pytest.fixture(autouse=True)
-def little_headroom(monkeypatch):
-    """So that short answers are preempted."""
-    monkeypatch.setattr("pdserve.scheduler.scheduler.HEADROOM_TOKENS", 2)
+class Table(dict):
+    """Transitions that know which of them were taken."""
+
+    def __init__(self, transitions):
+        super().__init__(transitions)
+        self.taken = set()
+
+    def __getitem__(self, key):
+        self.taken.add(key)
+        return super().__getitem__(key)
 
 
-def simulate(seed, faults):
-    simulation = Simulation(seed, faults)
-    simulation.run(24)
-    simulation.check()
-    return simulation
+def simulate(seeds, **settings):
+    happened = Counter()
+    for seed in seeds:
+        try:
+            world = Simulation(seed, **settings).run().world
+        except Exception as error:
+            error.add_note(f"in Simulation({seed}, **{settings})")
+            raise
+        happened += world.faults + world.outcomes
+    return happened
+
+
+@pytest.fixture(scope="module")
+def usual_run():
+    tables = {side: Table(side.TRANSITIONS) for side in (sender, receiver)}
+    with pytest.MonkeyPatch.context() as patch:
+        for side, table in tables.items():
+            patch.setattr(side, "TRANSITIONS", table)
+        return simulate(SEEDS), tables
 
 
 def test_a_crowd_in_small_pools_is_served_exactly_in_any_order():
-    simulations = [simulate(seed, faults=False) for seed in range(15)]
-    assert sum(node.core.scheduler.counts["preemptions"] for s in simulations for node in s.receivers) > 0
+    happened = simulate(range(15), faulty=False, requests=32)
+    assert happened["legs served"] >= 15 * 32 * 2
+    assert happened["preemptions"]
 
 
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1500), marks=pytest.mark.matrix)], ids=str)
-def test_under_faults_every_request_ends_once_with_right_text_and_nothing_leaks(seeds):
-    for seed in seeds:
-        print("seed", seed)
-        simulate(seed, faults=True)
+def test_under_faults_no_page_has_two_writers_nothing_leaks_and_every_leg_ends_once(usual_run):
+    happened, _ = usual_run
+    assert happened["legs served"] > happened["requests"] / 2
 
 
-def test_without_the_quarantine_late_writes_give_wrong_text(monkeypatch):
-    monkeypatch.setattr(Ledger, "quarantine", lambda *_: None)
-    monkeypatch.setattr(Ledger, "lift_quarantine", lambda *_: None)
-    with pytest.raises(AssertionError, match="wrong text"):
-        for seed in range(100):
-            simulate(seed, faults=True)
+@pytest.mark.matrix
+def test_the_same_holds_for_thousands_of_seeds():
+    simulate(range(len(SEEDS), 4000))
+
+
+def test_every_kind_of_fault_occurs(usual_run):
+    happened, _ = usual_run
+    wanted = {
+        *(RATES.keys() - {"drop", "crash", "freeze"}),
+        *(f"drop of {kind.__name__}" for kind in get_args(m.ToSender | m.ToReceiver)),
+        *(f"{kind} of {role}" for kind in ("crash", "freeze") for role in ("prefill", "decode")),
+        *(f"freezes of {role} past the heartbeat timeout" for role in ("prefill", "decode")),
+        *(f"legs failed with {status}" for status in (400, 409, 502, 503, 504)),
+        "closes by the fence timer",
+        "fences by destroying the endpoint",
+        "fences by waiting for the sender",
+        "restarts after draining",
+        "parts landed after the session",
+        "parts landed from a dead sender",
+        "parts stopped by a fence",
+        "writes abandoned",
+        "writes cut short",
+        "failed checksums",
+        "preemptions",
+    }
+    assert wanted - happened.keys() == set()
+
+
+@pytest.mark.parametrize("side", [sender, receiver])
+def test_every_transition_is_taken(usual_run, side):
+    _, tables = usual_run
+    assert tables[side].taken == side.TRANSITIONS.keys()
 
 
 @pytest.mark.parametrize("side", [sender, receiver])
@@ -45,3 +105,81 @@ def test_every_phase_can_end_and_an_end_is_final(side):
         ending |= {before for (before, _), after in side.TRANSITIONS.items() if after in ending}
     assert ending == set(side.Phase)
     assert side.Phase.ENDED not in {before for before, _ in side.TRANSITIONS}
+
+
+def test_a_seed_replays_alike_in_any_process():
+    def totals(salt):
+        command = [sys.executable, "-m", "tests.support.simulation", "--first", "7", "--seeds", "20"]
+        environment = {**os.environ, "PYTHONHASHSEED": salt}
+        output = subprocess.check_output(command, cwd=Path(__file__).parents[3], env=environment, text=True)
+        return output.splitlines()[:-1]  # the last line has the time
+
+    assert totals("1") == totals("2") != []
+
+
+def hold_nothing(monkeypatch, kind, placement, side, answer):
+    """An action's pages are let go as it is emitted, and not when it is answered."""
+    emit, answered = Core._emit, getattr(side, answer)
+
+    def emit_and_let_go(core, action):
+        if isinstance(action, kind):
+            core.ledger.release(placement(action).pages)
+        emit(core, action)
+
+    def answer_only(self, action, *rest):
+        with pytest.MonkeyPatch.context() as patch:
+            ledger, pages = self._scheduler.ledger, placement(action).pages
+            patch.setattr(ledger, "release", lambda these: these is pages or Ledger.release(ledger, these))
+            answered(self, action, *rest)
+
+    monkeypatch.setattr(Core, "_emit", emit_and_let_go)
+    monkeypatch.setattr(side, answer, answer_only)
+
+
+def test_without_the_quarantine_a_page_has_two_writers(monkeypatch):
+    monkeypatch.setattr(Ledger, "quarantine", lambda *_: None)
+    monkeypatch.setattr(Ledger, "lift_quarantine", lambda *_: None)
+    with pytest.raises(AssertionError, match="two writers: a remote write"):
+        simulate(SEEDS)
+
+
+def test_with_an_early_fence_a_page_has_two_writers(monkeypatch):
+    monkeypatch.setattr(Connection, "sender_has_let_go", lambda _: True)
+    with pytest.raises(AssertionError, match="two writers: a remote write"):
+        simulate(SEEDS)
+
+
+def test_if_a_verify_holds_nothing_a_page_has_two_writers(monkeypatch):
+    hold_nothing(monkeypatch, Verify, lambda verify: verify.destination, receiver.Receiver, "checked")
+    with pytest.raises(AssertionError, match="two writers: a verify"):
+        simulate(SEEDS)
+
+
+def test_if_a_write_holds_nothing_its_source_is_rewritten(monkeypatch):
+    hold_nothing(monkeypatch, Write, lambda write: write.source, sender.Sender, "written")
+    with pytest.raises(AssertionError, match="a source page is rewritten"):
+        simulate(SEEDS)
+
+
+def test_a_quarantine_that_is_never_lifted_is_a_leak(monkeypatch):
+    monkeypatch.setattr(Ledger, "lift_quarantine", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"leak .* quarantined pages"):
+        simulate(SEEDS)
+
+
+def test_a_leg_that_is_never_told_of_a_rejection_hangs(monkeypatch):
+    monkeypatch.setattr(receiver.Receiver, "reject", lambda *_: None)
+    with pytest.raises(AssertionError, match="hang"):
+        simulate(SEEDS)
+
+
+def test_a_leg_that_fails_twice_is_noticed(monkeypatch):
+    settle = Core.settle
+
+    def fail_twice(core, now):
+        actions = settle(core, now)
+        return actions + [action for action in actions if isinstance(action, Failed)]
+
+    monkeypatch.setattr(Core, "settle", fail_twice)
+    with pytest.raises(AssertionError, match="ended twice"):
+        simulate(SEEDS)

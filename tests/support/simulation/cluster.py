@@ -1,0 +1,158 @@
+"""One seed: requests under faults, then fresh ones without, and the checks after each."""
+
+from itertools import count, product
+
+from pdserve.errors import Failure
+from pdserve.request import Address, Request, Room
+from pdserve.sampling.params import SamplingParams
+from pdserve.scheduler import scheduler
+from pdserve.worker.protocol import Cancel, Reject
+from tests.support.simulation.connection import Connection
+from tests.support.simulation.leaks import leaks
+from tests.support.simulation.legs import Leg
+from tests.support.simulation.model import VOCAB
+from tests.support.simulation.node import SMALLEST_POOL, Node
+from tests.support.simulation.world import HEARTBEAT_SECONDS, World
+
+PREFILLS = [Address("prefill", port) for port in (1, 2)]
+DECODES = [Address("decode", port) for port in (1, 2)]
+UNPAIRED, REJECTED = Failure(503, "cannot pair"), Failure(400, "rejected")
+
+PATIENT = 2000.0
+"""A deadline that outlasts all outages, so that only a leg that waits for nothing reaches it."""
+
+HARMLESS = {"delay", "repeat", "stalled write", "stop string"}
+"""Faults that by themselves must fail no request."""
+
+
+class Simulation:
+    def __init__(self, seed, *, faulty=True, requests=10):
+        self.world, self._requests = World(seed, faulty), requests
+        self.timeout = self.world.random.choice([0.4, 10.0, PATIENT, PATIENT]) if faulty else PATIENT
+        self.nodes, self.legs = {}, []
+        self._numbers, self._incarnations = count(), count()
+        self._parted = set()  # pairs of addresses that could not always talk
+        self._rooms, self._reused = [], set()
+        for address in (*PREFILLS, *DECODES):
+            self._boot(address)
+
+    def run(self):
+        """Raises at the first thing that is wrong."""
+        usual = scheduler.HEADROOM_TOKENS
+        scheduler.HEADROOM_TOKENS = self.world.random.choice([0, 2, usual])  # so that short answers are preempted
+        try:
+            self._storm()
+            self._aftermath()
+        finally:
+            scheduler.HEADROOM_TOKENS = usual
+        return self
+
+    def pair(self, receiver, address):
+        world, sender = self.world, self.nodes[address]
+        silent = sender.wakes > world.now + HEARTBEAT_SECONDS
+        if silent or not sender.alive or world.strikes("failed pairing"):
+            self._parted.add(frozenset((address, receiver.address)))
+            delay = HEARTBEAT_SECONDS if silent else world.latency()
+            receiver.post(delay, lambda: receiver.core.receiver.lost(address, UNPAIRED, world.now))
+        else:
+            receiver.core.receiver.paired(address, Connection(world, sender, receiver).inward, world.now)
+
+    def restart(self, node):
+        self._retire(node)
+        self._parted.update(frozenset((node.address, other)) for other in self.nodes)
+        self.world.after(self.world.random.choice([0.01, 5]) * self.world.roll(), self._boot, node.address)
+
+    def _boot(self, address):
+        self.nodes[address] = Node(self, address.host, address, str(next(self._incarnations)))
+
+    def _retire(self, node):
+        counts = node.core.scheduler.counts
+        assert node.role == "prefill" or not counts["prefill_tokens"], "a decode worker computed a prompt"
+        self.world.outcomes["preemptions"] += counts["preemptions"]
+        self.world.outcomes["failed checksums"] += counts["transfer_corruptions"]
+
+    def _storm(self):
+        world, pick = self.world, self.world.random.choice
+        waves = [0, 0, world.roll() * pick([0.1, 1, 10, 50])]
+        for _ in range(self._requests):
+            params = SamplingParams(pick([1, 3, 10]), choices=pick([1, 1, 1, 3]))
+            world.after(pick(waves) + world.roll() * 0.03, self._submit, pick(PREFILLS), pick(DECODES), params)
+        if world.roll() < 0.2:
+            blank = Request(next(self._numbers), self._prompt(), SamplingParams(5), 0, blank=True)
+            world.after(pick(waves), self._arrive, pick(DECODES), None, blank)
+        self._come_to_rest()
+        if self.timeout == PATIENT:
+            self._check_failures()
+        for leg in self.legs:
+            ending = "served" if not leg.failed else "ended by a crash or at the door"
+            world.outcomes[f"legs {ending if leg.failure is None else f'failed with {leg.failure.status}'}"] += 1
+
+    def _aftermath(self):
+        self.world.calm()
+        self.legs = []
+        for prefill, decode in product(PREFILLS, DECODES):
+            self._submit(prefill, decode, SamplingParams(2))
+        self._come_to_rest()
+        assert len(self.legs) == 8 and not any(leg.failed for leg in self.legs), "a pair has not recovered"
+        for node in self.nodes.values():
+            self._retire(node)
+
+    def _prompt(self):
+        """Prompts share stems, so that both caches have hits. The longest all but fills the smallest pool."""
+        roll = self.world.roll
+        stem = [int(roll() * 3)] * (1 + int(roll() * roll() * (SMALLEST_POOL - 20)))
+        return stem + [int(roll() * VOCAB) for _ in range(int(roll() * 11))]
+
+    def _submit(self, prefill, decode, params):
+        world, number = self.world, next(self._numbers)
+        room = Room(prefill, number)
+        if self._rooms and world.strikes("reused room"):
+            room = world.random.choice(self._rooms)
+            self._reused.add(room)
+        self._rooms.append(room)
+        request = Request(number, self._prompt(), params, number, room)
+        world.outcomes["requests"] += 1
+        world.after(world.latency(), self._arrive, room.server, decode, request)
+        world.after(world.latency(), self._arrive, decode, room.server, request)
+
+    def _arrive(self, address, partner, request):
+        node = self.nodes[address]
+        leg = Leg(request, node, partner)
+        self.legs.append(leg)
+        if not node.alive:
+            leg.fail(None)
+        elif request.room is not None and self.world.strikes("rejection"):
+            leg.fail(None)
+            node.post(0, node.command, Reject(request.room, REJECTED))
+        else:
+            node.post(0, self._admit, node, request)
+
+    def _admit(self, node, request):
+        node.command(request)
+        if self.world.strikes("cancel"):
+            node.post(self.world.roll() * self.world.random.choice([0.02, 0.06, 0.5]), node.command, Cancel(request.id))
+
+    def _come_to_rest(self):
+        self.world.run(1000 + 10 * self.timeout)
+        self.world.now += self.timeout  # for the rooms that are remembered
+        for node in self.nodes.values():
+            node.tick()
+            assert not (left := leaks(node)), f"leak on {node.address}: {', '.join(left)}"
+        for leg in self.legs:
+            if leg.node.role == "decode" or leg.request.room not in self._reused:  # it may have met the other's seed
+                leg.check_text()
+
+    def _check_failures(self):
+        """Only a leg whose partner could not tell it anything may wait for its deadline."""
+        faults = self.world.faults
+        dropped = any(kind.startswith("drop") for kind in faults)  # what it holds up may belong to any pair
+        for leg in self.legs:
+            assert not leg.failed or faults.keys() - HARMLESS, f"a request fails for no reason: {leg.failure}"
+            if leg.failure is not None and leg.failure.status == 504 and not dropped:
+                assert self._was_parted(leg) or leg.request.room in self._reused, f"hang: request {leg.request.id}"
+
+    def _was_parted(self, leg):
+        severed = [(c.sender.address, c.receiver.address) for c in leg.node.connections.values() if c.severed]
+        return frozenset((leg.node.address, leg.partner)) in self._parted or any(
+            leg.partner in ends for ends in severed
+        )

@@ -1,0 +1,35 @@
+"""What a client sees of one leg of a request."""
+
+from tests.support.simulation.model import expected
+
+
+class Leg:
+    def __init__(self, request, node, partner):
+        self.request, self.node, self.partner = request, node, partner  # the partner is an address, or None
+        self.tokens = [[] for _ in range(request.params.choices)]
+        self.failed, self.failure = False, None
+        self._unfinished = set(range(request.params.choices))
+        node.legs[request.id] = self
+
+    def output(self, output):
+        assert output.choice in self._unfinished, "ended twice: a token follows the end of its choice"
+        tokens = self.tokens[output.choice]
+        tokens.append(output.token.id)
+        whole = 1 if self.node.role == "prefill" else self.request.params.max_new_tokens
+        assert bool(output.finish) == (len(tokens) == whole), "wrong text: it has the wrong length"
+        if output.finish:
+            self.stop(output.choice)
+
+    def stop(self, choice):
+        self._unfinished.discard(choice)
+        if not self._unfinished:
+            del self.node.legs[self.request.id]
+
+    def fail(self, failure):
+        """With no failure, its worker is dead or refused it."""
+        self.failed, self.failure = True, failure
+        del self.node.legs[self.request.id]
+
+    def check_text(self):
+        for choice, tokens in enumerate(() if self.request.blank else self.tokens):
+            assert tokens == expected(self.request, choice, len(tokens)), "wrong text"
