@@ -188,6 +188,8 @@ class Receiver:
 
     def grant(self, now: float) -> None:
         """Grant in the order of the offers, but pass over senders that are overdue or have half of what there is."""
+        if not any(attempt.phase is Phase.OFFERED for attempt in self._begun):
+            return
         barred = {attempt.session.incarnation for attempt in self.overdue(now)}
         pages: Counter[Peer] = Counter()
         slots: Counter[Peer] = Counter()

@@ -1,5 +1,6 @@
 """What a sender remembers of rooms and attempts that are over, so that late messages are harmless."""
 
+from bisect import bisect_right
 from enum import Enum, auto
 
 from pdserve.errors import Failure
@@ -35,18 +36,18 @@ class RejectedRooms:
 
 
 class SeenAttempts:
-    """A set of attempt numbers that stays small, since a receiver counts up from 0."""
+    """A set of attempt numbers, kept as runs. A receiver counts up, so only a number never heard costs memory."""
 
     def __init__(self) -> None:
-        self._below = 0
-        self._above: set[int] = set()
+        self._edges: list[int] = []  # in order: where a run starts, where it stops, where the next starts
 
     def add(self, attempt: int) -> bool:
         """Whether it was new."""
-        if attempt < self._below or attempt in self._above:
+        edges = self._edges
+        at = bisect_right(edges, attempt)
+        if at % 2:
             return False
-        self._above.add(attempt)
-        while self._below in self._above:
-            self._above.remove(self._below)
-            self._below += 1
+        joins_last = at > 0 and edges[at - 1] == attempt
+        joins_next = at < len(edges) and edges[at] == attempt + 1
+        edges[at - joins_last : at + joins_next] = [attempt] * (not joins_last) + [attempt + 1] * (not joins_next)
         return True

@@ -122,6 +122,10 @@ class Sender:
         match message:
             case m.Ask() if self._first_heard(session, message.attempt):
                 self._asked(Attempt(session, message, now), now)
+            case m.Ask(replaces=int(replaced)) if earlier := self.attempts.get((session, replaced)):
+                # Its own Abort overtook it, and nothing else will end the attempt that it replaces.
+                failure = Failure(503, "the state arrived damaged, and the decode worker no longer has the request")
+                self._stop(earlier, Event.ABORT, failure, now)
             case m.Grant() if attempt and self._move(attempt, Event.GRANT):
                 self._granted(attempt, message, now)
             case m.Ack() if attempt and self._move(attempt, Event.ACK):
@@ -144,6 +148,8 @@ class Sender:
 
     def offer(self) -> None:
         """Offer about two chunks ahead. What a full or slow receiver sits on counts against it alone."""
+        if not any(self._queues.values()):
+            return
         lookahead, queued, size = 2 * self._scheduler.chunk, 0, self._layout.page_size
         unanswered: Counter[Session] = Counter()  # tokens
         pages: Counter[Session] = Counter()  # held for it, or about to be

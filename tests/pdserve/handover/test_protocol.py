@@ -1,13 +1,17 @@
 """One core against a peer that the test plays by hand."""
 
+import pickle
 import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pdserve.errors import Failure
 from pdserve.handover import messages as m
 from pdserve.handover.actions import Close, Send, Session, Verify, Write
 from pdserve.handover.receiver import FENCE_SECONDS, OVERDUE_SECONDS
+from pdserve.handover.rooms import SeenAttempts
 from pdserve.request import Address, Failed, Request, Room
 from pdserve.sampling.params import SamplingParams, Token
 from pdserve.state.layout import Layout, PagedKV
@@ -178,6 +182,34 @@ def test_an_abort_that_overtakes_everything_bars_its_attempt():
     assert asked(core, session, 1, 0) == [Failed(1, GONE)]
     core.sender.receive(session, m.Grant(0, 0, [m.Claim(0, 0, 0, [0, 1])]), 0.0)
     assert (core.next_step(0.0), said(core)) == (None, [])
+
+
+def test_an_abort_that_overtakes_the_ask_for_a_resend_ends_the_damaged_attempt_too():
+    core, session = new_core("prefill"), new_session()
+    asked(core, session, 1, 0)
+    core.sender.receive(session, m.Grant(0, 0, [m.Claim(0, 0, 0, [0, 1])]), 0.0)
+    core.finish_step(core.next_step(0.0), [Token(1)], 0.0)
+    core.sender.written(*said(core), 0, 0, 0.0)
+    core.sender.receive(session, m.Abort(1, 1, GONE), 0.0)
+    assert kinds(core) == [m.Commit, m.Stopped]
+    core.sender.receive(session, m.Ask(1, 1, m.digest(request(1)), replaces=0), 0.0)
+    assert kinds(core) == [Failed, m.Stopped]
+    assert (core.load().requests, core.sender.attempts) == (0, {})
+
+
+@given(st.lists(st.integers(0, 12)))
+def test_an_attempt_is_new_only_once(attempts):
+    seen = SeenAttempts()
+    assert [seen.add(n) for n in attempts] == [n not in attempts[:at] for at, n in enumerate(attempts)]
+
+
+def test_an_attempt_that_is_never_heard_of_does_not_make_later_ones_cost_memory():
+    def size(attempts):
+        seen = SeenAttempts()
+        assert all(map(seen.add, range(1, attempts)))
+        return len(pickle.dumps(seen))
+
+    assert size(1000) == size(5000)
 
 
 def test_stopped_waits_until_the_writes_have_drained():
