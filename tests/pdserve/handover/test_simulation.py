@@ -76,7 +76,7 @@ def test_every_kind_of_fault_occurs(usual_run):
         *(f"drop of {kind.__name__}" for kind in get_args(m.ToSender | m.ToReceiver)),
         *(f"{kind} of {role}" for kind in ("crash", "freeze") for role in ("prefill", "decode")),
         *(f"freezes of {role} past the heartbeat timeout" for role in ("prefill", "decode")),
-        *(f"legs failed with {status}" for status in (400, 409, 502, 503, 504)),
+        *(f"legs failed with {status}" for status in (400, 409, 500, 502, 503, 504)),
         "closes by the fence timer",
         "fences by destroying the endpoint",
         "fences by waiting for the sender",

@@ -5,6 +5,7 @@ def leaks(node):
     core = node.core
     ledger, scheduler, sender, receiver, load = core.ledger, core.scheduler, core.sender, core.receiver, core.load()
     sessions = {session for session in node.connections if session.open}
+    unheard = node.world.faults["drop of Ask"] + node.world.faults["drop of Abort"]
     left = {
         "legs": node.legs,
         "requests": load.requests or load.waiting_tokens,
@@ -17,6 +18,7 @@ def leaks(node):
         "guests": sender.guests,
         "sender's attempts": sender.attempts or sender._claims or sender._begun or any(sender._queues.values()),
         "sender's sessions": {*sender._queues, *sender._seen} - sessions,
+        "attempt numbers": any(len(seen._edges) > 2 * (1 + unheard) for seen in sender._seen.values()),
         "remembered rooms": sender._rejected._rooms,
         "receiver's attempts": receiver.rooms or receiver._begun or receiver.quarantine,
         "receiver's sessions": receiver._sessions.keys() - sessions,

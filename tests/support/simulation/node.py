@@ -114,6 +114,7 @@ class Node:
 
     def _settle(self):
         for action in self.core.settle(self.world.now):
+            self._last_event = self.world.now
             self._PERFORM[type(action)](self, action)
         self.pool.audit()
 
@@ -152,6 +153,8 @@ class Node:
 
     def _finish_step(self, step, tokens):
         self._stepping = False
+        if tokens and self.world.strikes("failed draw"):
+            tokens[self.world.random.randrange(len(tokens))] = Token(-1)
         self.core.finish_step(step, tokens, self.world.now)
 
     def _output(self, output):
@@ -186,6 +189,7 @@ class Node:
         self.connections[close.session].sever()
 
     def _write(self, write):
+        assert write.session.open, "a write starts on a link that is closed"
         transfer = Transfer(self.connections[write.session], write)
         if not write.ready:
             self._awaiting_step.append(transfer)

@@ -21,18 +21,27 @@ RATES = {
     "rejection": 0.04,  # these two: of a leg
     "cancel": 0.2,
     "stop string": 0.02,  # of a token
+    "failed draw": 0.005,  # of a step
     "reused room": 0.08,  # of a request
 }
 """A seed turns on only some kinds, since a common fault hides the states that a rare one needs."""
+
+SILENCING = ("drop", "gap", "failed pairing", "failed write", "freeze", "crash", "reused room")
+"""After one of these a leg may rightly wait for its deadline. Seeds without them show the waits that are wrong."""
 
 
 class World:
     def __init__(self, seed, faulty):
         self.random, self.now = random.Random(seed), 0.0
         self.roll = self.random.random
-        share = self.random.choice([0.2, 0.5, 0.9]) if faulty else 0
-        self.rates = {kind: rate * self.random.choice([0.5, 1, 2]) for kind, rate in RATES.items()}
-        self.rates = {kind: rate if self.roll() < share else 0 for kind, rate in self.rates.items()}
+        pick = self.random.choice
+        if not faulty:
+            self.calm()
+        elif self.roll() < 0.15:
+            self.rates = {kind: 0 if kind in SILENCING else rate * pick([1, 3]) for kind, rate in RATES.items()}
+        else:
+            share = pick([0.2, 0.5, 0.9])
+            self.rates = {kind: rate * pick([0.5, 1, 2]) * (self.roll() < share) for kind, rate in RATES.items()}
         self.faults, self.outcomes = Counter(), Counter()
         self._events, self._order = [], count()
 
