@@ -17,7 +17,7 @@ from tests.support.simulation import Simulation
 from tests.support.simulation.connection import Connection
 from tests.support.simulation.world import RATES
 
-SEEDS = range(400)
+SEEDS = range(500)
 
 
 class Table(dict):
@@ -80,6 +80,8 @@ def test_every_kind_of_fault_occurs(usual_run):
         "closes by the fence timer",
         "fences by destroying the endpoint",
         "fences by waiting for the sender",
+        "refusals beside overdue pages",
+        "refusals while draining",
         "restarts after draining",
         "parts landed after the session",
         "parts landed from a dead sender",

@@ -26,13 +26,14 @@ HARMLESS = {"delay", "repeat", "stalled write", "stop string"}
 
 
 class Simulation:
-    def __init__(self, seed, *, faulty=True, requests=10):
+    def __init__(self, seed, *, faulty=True, requests=8):
         self.world, self._requests = World(seed, faulty), requests
         self.timeout = self.world.random.choice([0.4, 10.0, PATIENT, PATIENT]) if faulty else PATIENT
+        self._skew = self.world.random.choice([0.5, 2, 4])  # of prompt lengths, towards short ones
         self.nodes, self.legs = {}, []
         self._numbers, self._incarnations = count(), count()
         self._parted = set()  # pairs of addresses that could not always talk
-        self._rooms, self._reused = [], set()
+        self._rooms, self._reused, self._first_tries = [], set(), set()
         for address in (*PREFILLS, *DECODES):
             self._boot(address)
 
@@ -62,6 +63,13 @@ class Simulation:
         self._parted.update(frozenset((node.address, other)) for other in self.nodes)
         self.world.after(self.world.random.choice([0.01, 5]) * self.world.roll(), self._boot, node.address)
 
+    def retry(self, leg):
+        """Some failed requests come once more, and so meet the pool as the failure left it."""
+        world, request = self.world, leg.request
+        if request.id in self._first_tries and world.roll() < (1 if leg.node.core.ledger.quarantined else 0.1):
+            delay, prefill = world.roll() * world.random.choice([0.1, 10]), world.random.choice(PREFILLS)
+            world.after(delay, self._submit, prefill, leg.node.address, request.prompt, request.params)
+
     def _boot(self, address):
         self.nodes[address] = Node(self, address.host, address, str(next(self._incarnations)))
 
@@ -76,7 +84,8 @@ class Simulation:
         waves = [0, 0, world.roll() * pick([0.1, 1, 10, 50])]
         for _ in range(self._requests):
             params = SamplingParams(pick([1, 3, 10]), choices=pick([1, 1, 1, 3]))
-            world.after(pick(waves) + world.roll() * 0.03, self._submit, pick(PREFILLS), pick(DECODES), params)
+            pair = pick(PREFILLS), pick(DECODES)
+            world.after(pick(waves) + world.roll() * 0.03, self._first_try, *pair, self._prompt(), params)
         if world.roll() < 0.2:
             blank = Request(next(self._numbers), self._prompt(), SamplingParams(5), 0, blank=True)
             world.after(pick(waves), self._arrive, pick(DECODES), None, blank)
@@ -91,7 +100,7 @@ class Simulation:
         self.world.calm()
         self.legs = []
         for prefill, decode in product(PREFILLS, DECODES):
-            self._submit(prefill, decode, SamplingParams(2))
+            self._submit(prefill, decode, self._prompt(), SamplingParams(2))
         self._come_to_rest()
         assert len(self.legs) == 8 and not any(leg.failed for leg in self.legs), "a pair has not recovered"
         for node in self.nodes.values():
@@ -100,20 +109,24 @@ class Simulation:
     def _prompt(self):
         """Prompts share stems, so that both caches have hits. The longest all but fills the smallest pool."""
         roll = self.world.roll
-        stem = [int(roll() * 3)] * (1 + int(roll() * roll() * (SMALLEST_POOL - 20)))
+        stem = [int(roll() * 3)] * (1 + int(roll() ** self._skew * (SMALLEST_POOL - 20)))
         return stem + [int(roll() * VOCAB) for _ in range(int(roll() * 11))]
 
-    def _submit(self, prefill, decode, params):
+    def _first_try(self, *arguments):
+        self._first_tries.add(self._submit(*arguments))
+
+    def _submit(self, prefill, decode, prompt, params):
         world, number = self.world, next(self._numbers)
         room = Room(prefill, number)
         if self._rooms and world.strikes("reused room"):
             room = world.random.choice(self._rooms)
             self._reused.add(room)
         self._rooms.append(room)
-        request = Request(number, self._prompt(), params, number, room)
+        request = Request(number, prompt, params, number, room)
         world.outcomes["requests"] += 1
         world.after(world.latency(), self._arrive, room.server, decode, request)
         world.after(world.latency(), self._arrive, decode, room.server, request)
+        return number
 
     def _arrive(self, address, partner, request):
         node = self.nodes[address]
@@ -152,7 +165,5 @@ class Simulation:
                 assert self._was_parted(leg) or leg.request.room in self._reused, f"hang: request {leg.request.id}"
 
     def _was_parted(self, leg):
-        severed = [(c.sender.address, c.receiver.address) for c in leg.node.connections.values() if c.severed]
-        return frozenset((leg.node.address, leg.partner)) in self._parted or any(
-            leg.partner in ends for ends in severed
-        )
+        severed = {end.address for c in leg.node.connections.values() if c.severed for end in (c.sender, c.receiver)}
+        return leg.partner in severed or frozenset((leg.node.address, leg.partner)) in self._parted

@@ -5,7 +5,7 @@ from pdserve.handover.actions import Abandon, Close, Pair, Send, Verify, Write
 from pdserve.request import Failed, Output
 from pdserve.sampling.params import Token
 from pdserve.state.layout import Layout, PagedKV
-from pdserve.worker.core import Core
+from pdserve.worker.core import DRAINING, NO_ROOM, Core
 from pdserve.worker.protocol import Cancel
 from tests.support.simulation import model
 from tests.support.simulation.pool import STEP, VERIFY, Pool
@@ -14,6 +14,7 @@ from tests.support.simulation.world import HEARTBEAT_SECONDS
 
 TICK_SECONDS = 0.25
 SMALLEST_POOL = 60  # tokens
+NOTABLE = {DRAINING: "refusals while draining", NO_ROOM: "refusals beside overdue pages"}
 
 
 class Node:
@@ -96,11 +97,14 @@ class Node:
         self.tick()
         self._tick_due = None
         if self.core.draining and not self.legs:
-            self.world.outcomes["restarts after draining"] += 1
-            self.crash()
+            self.in_background(self.world.roll(), self._restart)
         elif self.legs or self.core.sender.attempts or self.core.receiver.quarantine:
             quiet = self.world.now - self._last_event
             self._tick_after(TICK_SECONDS + quiet * (0.5 + self.world.roll()))
+
+    def _restart(self):
+        self.world.outcomes["restarts after draining"] += 1
+        self.crash()
 
     def _freeze(self, seconds):
         self.wakes = self.world.now + seconds
@@ -170,7 +174,12 @@ class Node:
 
     def _failed(self, failed):
         assert failed.request in self.legs, "ended twice: a failure follows the end of its leg"
-        self.legs[failed.request].fail(failed.failure)
+        leg = self.legs[failed.request]
+        leg.fail(failed.failure)
+        if failed.failure in NOTABLE:
+            self.world.outcomes[NOTABLE[failed.failure]] += 1
+        if self.role == "decode":
+            self.cluster.retry(leg)
 
     def _pair(self, pair):
         self.post(self.world.latency(), self.cluster.pair, self, pair.address)
