@@ -7,12 +7,12 @@ INSTALLED := .venv/.installed
 install: $(INSTALLED)
 
 # torch goes first, so that a CPU build which pip can find is not passed over for a newer CUDA one.
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard pdserve/kernels/cpu/csrc/*)
+$(INSTALLED): pyproject.toml setup.py constraints.txt transfer_backends/copy.cpp $(wildcard pdserve/kernels/cpu/csrc/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: pdserve needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	@echo "Setting up .venv and building the kernels. This takes a few minutes, once."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
+	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench,mooncake,nixl,ascend]'
 	@touch $@
 
 demo: install
@@ -33,6 +33,7 @@ lint: install
 bench: install
 	$(BIN)/python bench/engine.py
 	$(BIN)/python bench/memory.py
+	$(BIN)/python bench/transfer.py
 
 clean:
-	rm -rf .venv build dist *.egg-info pdserve/kernels/cpu/*.so
+	rm -rf .venv build dist *.egg-info pdserve/kernels/cpu/*.so transfer_backends/*.so

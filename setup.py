@@ -1,4 +1,4 @@
-"""Builds the CPU kernels, once for each vector width. The rest is in pyproject.toml."""
+"""Builds the CPU kernels, once for each vector width, and the backends' copy loop. The rest is in pyproject.toml."""
 
 import platform
 from pathlib import Path
@@ -12,19 +12,22 @@ if platform.machine() == "x86_64":
     FORMS["avx2"] = ["-DLANES=8", "-mavx2", "-mfma", "-mf16c"]
     FORMS["avx512"] = ["-DLANES=16", "-mavx512f", "-mfma", "-mf16c"]
 
+
+def library(name: str, source: Path, flags: list[str]) -> Extension:
+    return Extension(
+        name,
+        sources=[str(source)],
+        depends=sorted(map(str, source.parent.glob("*.h"))),
+        extra_compile_args=[*FLAGS, *flags, "-pthread"],
+        extra_link_args=["-pthread"],
+        py_limited_api=True,
+        optional=True,  # without a compiler, workers run the Python twins and say so
+    )
+
+
 if __name__ == "__main__":
+    kernels = [library(f"pdserve.kernels.cpu._{name}", SOURCES / "kernels.cpp", flags) for name, flags in FORMS.items()]
     setup(
-        ext_modules=[
-            Extension(
-                f"pdserve.kernels.cpu._{name}",
-                sources=[str(SOURCES / "kernels.cpp")],
-                depends=sorted(map(str, SOURCES.glob("*.h"))),
-                extra_compile_args=[*FLAGS, *flags, "-pthread"],
-                extra_link_args=["-pthread"],
-                py_limited_api=True,
-                optional=True,  # without a compiler, workers run the torch twins and say so
-            )
-            for name, flags in FORMS.items()
-        ],
+        ext_modules=[*kernels, library("transfer_backends._copy", Path("transfer_backends/copy.cpp"), [])],
         options={"bdist_wheel": {"py_limited_api": "cp311"}},
     )

@@ -10,7 +10,7 @@ DEFAULT_POOL_FRACTION = 0.25
 
 
 def flag(default: Any, kind: str | tuple[str, ...], text: str, *, scope: str = "model") -> Any:
-    """`kind` names a parser in cli/flags.py, or lists the choices.
+    """`kind` names a parser in cli/flags.py, or lists the choices, or is "switch" for a flag with no value.
 
     `scope` says who takes the flag: every worker and `up` (model), every worker (address), prefill and
     decode workers and `up` (transfer), or prefill and decode workers alone (peer).
@@ -28,6 +28,9 @@ class WorkerConfig:
         ("auto", "bfloat16", "float16", "float32"),
         "of the weights; auto is the checkpoint's 16-bit type, and float16 for a float32 checkpoint",
     )
+    kv_cache_dtype: str = flag(
+        "auto", ("auto", "float16", "float32"), "of the pool; auto is float32 for --dtype float32, else float16"
+    )
     page_size: int = flag(16, "few", "tokens in a page")
     max_total_tokens: int | None = flag(None, "count", "tokens in the pool (default: from --pool-memory-fraction)")
     pool_memory_fraction: float | None = flag(
@@ -43,7 +46,36 @@ class WorkerConfig:
     request_timeout: float = flag(1800.0, "seconds", "a request's deadline, in seconds from its arrival")
     heartbeat_timeout: float = flag(4.0, "seconds", "seconds of silence after which a peer counts as lost")
     transfer_backend: str = flag(
-        "auto", "text", "shm, tcp or fake; auto is shm where a pair can share memory, else tcp", scope="transfer"
+        "auto",
+        "text",
+        "shm, tcp, mooncake, nixl, ascend, fake or another package's; auto is shm where a pair can share memory, "
+        "else tcp",
+        scope="transfer",
+    )
+    transfer_protocol: str | None = flag(
+        None,
+        "text",
+        "rdma or tcp for mooncake and nixl (default: rdma if there is a device); sdma or device_rdma for ascend",
+        scope="transfer",
+    )
+    ib_device: str | None = flag(
+        None,
+        "text",
+        'RDMA devices: a list to share among the ranks, or JSON such as {"0": "mlx5_0"} (default: the nearest)',
+        scope="transfer",
+    )
+    ib_traffic_class: int | None = flag(None, "byte", "of RDMA packets (default: the engine's)", scope="transfer")
+    wire_dtype: str = flag(
+        "auto",
+        ("auto", "int8"),
+        "how state crosses: as the narrower pool holds it, or in half the bytes and no longer exactly",
+        scope="transfer",
+    )
+    verify_transfer: str = flag(
+        "full", ("full", "sample", "off"), "checksum every layer, every eighth, or none", scope="transfer"
+    )
+    cluster_key_file: str | None = flag(
+        None, "file", "holds the key that peers must have, or two (default: PDSERVE_CLUSTER_KEY)", scope="transfer"
     )
     host: str = flag("127.0.0.1", "host", "the address to listen on", scope="address")
     port: int = flag(30000, "port", "the HTTP port", scope="address")
@@ -53,7 +85,8 @@ class WorkerConfig:
     bootstrap_port: int | None = flag(
         None, "port", f"where peers pair (default: {DEFAULT_BOOTSTRAP_PORT} on prefill, any on decode)", scope="peer"
     )
-    transfer_port: int = flag(0, "port", "where the tcp backend receives; 0 is any free port", scope="peer")
+    transfer_port: int = flag(0, "port", "where senders connect; 0 is any free port", scope="peer")
+    trust_network: bool = flag(False, "switch", "listen beyond loopback without a cluster key", scope="peer")
     lb_url: str | None = flag(None, "url", "a load balancer to register with", scope="peer")
 
     @property

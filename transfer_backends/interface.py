@@ -5,9 +5,11 @@ sender connects a `Link` and writes batches. Futures complete on the backend's t
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +22,15 @@ class TransferError(Exception):
 
 
 class Pieces(NamedTuple):
-    """Byte offsets into the sender's region and the receiver's, and lengths."""
+    """Byte offsets into the sender's region and the receiver's, and lengths. They land in any order."""
 
     source: NDArray[np.int64]
     destination: NDArray[np.int64]
     length: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, *triples: tuple[int, int, int]) -> Self:
+        return cls(*np.array(triples, dtype=np.int64).reshape(-1, 3).T)
 
     @property
     def nbytes(self) -> int:
@@ -47,11 +53,24 @@ class Batch:
     """Done once the source will not be read again. After a failure, only a fence frees the destination."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     host: str = "127.0.0.1"  # where to listen, for backends that do
     port: int = 0
     timeout: float = 30.0  # seconds without progress after which a batch fails
+    keys: tuple[bytes, ...] = field(default=(), repr=False)  # the cluster's; a peer must hold one of them
+    protocol: str | None = None  # one of the backend's `protocols`; None leaves the choice to it
+    ib_device: str | None = None  # names with commas between, or a JSON object from rank to such names
+    ib_traffic_class: int | None = None
+    rank: int = 0  # among the `ranks` processes of this worker on this machine
+    ranks: int = 1
+    role: Literal["sender", "receiver"] | None = None  # for engines that cannot be both
+
+    staging: Callable[[int], AbstractContextManager[Region]] = lambda nbytes: nullcontext(Region(nbytes))
+    """Lends host memory to one link or inlet, which keeps it until nothing can read or write it any more."""
+
+    start_collectives: Callable[[], None] = lambda: None
+    """Starts the collective library on every rank, for engines that must come after it."""
 
 
 class Link(ABC):
@@ -68,6 +87,9 @@ class Inlet(ABC):
     ticket: bytes
     """A secret that lets one link write."""
 
+    damaged = False
+    """Whether it ended because something other than state arrived with a wrong checksum."""
+
     @abstractmethod
     def close(self) -> Future[None]:
         """Start a fence. The future is done once it is certain that nothing more can land through this inlet."""
@@ -75,10 +97,26 @@ class Inlet(ABC):
 
 class Backend(ABC):
     moves_bytes: ClassVar[bool] = True
+    protocols: ClassVar[tuple[str, ...]] = ()  # what `Options.protocol` may be
+    devices: ClassVar[tuple[str, ...]] = ("cpu",)  # the kinds of memory that it can register
 
     def __init__(self, region: Region, options: Options) -> None:
+        if region.kind not in self.devices:
+            raise TransferError(f"it moves {' and '.join(self.devices)} memory, and the region is on {region.device}")
+        self.check(options)
         self.region = region
         self.options = options
+
+    @classmethod
+    def check(cls, options: Options) -> str:
+        """A line on how it would run here. If it cannot, raise TransferError with the cause and what to install."""
+        if options.protocol not in (None, *cls.protocols):
+            raise TransferError(
+                f"it has no protocol {options.protocol!r}, only {' and '.join(cls.protocols) or 'its own'}"
+            )
+        if "rdma" not in cls.protocols and (options.ib_device or options.ib_traffic_class is not None):
+            raise TransferError("it does not use RDMA devices or traffic classes")
+        return "ready"
 
     @abstractmethod
     def open_inlet(self, host: str) -> Inlet:

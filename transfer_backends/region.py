@@ -1,13 +1,20 @@
-"""Host memory that any backend can register."""
+"""Memory that a backend can register."""
 
+import ctypes
 import fcntl
 import mmap
 import os
 import weakref
+from typing import Self
 
 
 class Region:
-    """Zeroed memory, committed as it is touched. It has no name, so it goes with its last user, even on SIGKILL."""
+    """Zeroed host memory, committed as it is touched. It has no name, so not even SIGKILL leaves it behind."""
+
+    device = "cpu"
+    pci: str | None = None
+    fd: int | None = None
+    _owner: object
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -15,4 +22,36 @@ class Region:
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, nbytes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)  # a peer cannot resize it
-        self.memory = memoryview(mmap.mmap(self.fd, nbytes))
+        self._owner = mapping = mmap.mmap(self.fd, nbytes)
+        self.address = address_of(mapping)
+
+    @classmethod
+    def wrap(cls, owner: object, address: int, nbytes: int, device: str = "cpu", pci: str | None = None) -> Self:
+        """Memory that `owner` keeps alive, such as a tensor on "cuda:0". `pci` is that device's bus address."""
+        region = cls.__new__(cls)
+        region._owner, region.address, region.nbytes, region.device, region.pci = owner, address, nbytes, device, pci
+        return region
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.device)
+
+    @property
+    def memory(self) -> memoryview:
+        if self.kind != "cpu":
+            raise ValueError(f"memory on {self.device} has no view on the host")
+        array = (ctypes.c_char * self.nbytes).from_address(self.address)
+        array.owner = self._owner  # type: ignore[attr-defined]  # the view may outlive the region
+        return memoryview(array).cast("B")
+
+
+def address_of(mapping: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+
+
+def kind_of(device: str) -> str:
+    return device.partition(":")[0]
+
+
+def index_of(device: str) -> int:
+    return int(device.partition(":")[2] or 0)

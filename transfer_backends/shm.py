@@ -6,32 +6,38 @@ back. The fence is therefore the sender's end of the socket closing, which happe
 sender has unmapped the region or died.
 """
 
-import contextlib
 import mmap
 import os
 import secrets
 import socket
 
-import numpy as np
-
-from transfer_backends.interface import Backend, Batch, Inlet, Link, Options, Pieces, TransferError, check_bounds
-from transfer_backends.region import Region
-from transfer_backends.sockets import CONNECT_SECONDS, Gate, QueuedLink, Ticket, hang_up
-
-LONG_PIECE = 1 << 16  # numpy copies these without the GIL; memoryviews start sooner on short ones
+from transfer_backends import copying
+from transfer_backends.gate import CONNECT_SECONDS, Gate, Ticket, enter
+from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
+from transfer_backends.links import MappedLink
+from transfer_backends.region import Region, address_of
+from transfer_backends.stream import Stream
 
 
 class ShmBackend(Backend):
     def __init__(self, region: Region, options: Options) -> None:
         super().__init__(region, options)
+        copying.warn_if_slow()
         self._address = f"\0pdserve-{secrets.token_hex(16)}"
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(self._address)
         listener.listen()
-        self._gate = Gate(listener, self._lend, lambda connection: hang_up(connection, socket.SHUT_WR))
+        self._gate = Gate(listener, options.keys, self._lend, socket.SHUT_WR)
+
+    @classmethod
+    def check(cls, options: Options) -> str:
+        ready = super().check(options)
+        return copying.MISSING or ready
 
     def open_inlet(self, host: str) -> Inlet:
-        return self._gate.open(self._address, 0, self.region.nbytes)
+        if self.region.fd is None:
+            raise TransferError("shm can lend only a region that allocated its own memory")
+        return self._gate.open(self._address, self.region.nbytes)
 
     def connect(self, ticket: bytes) -> Link:
         peer = Ticket.parse(ticket)
@@ -41,10 +47,10 @@ class ShmBackend(Backend):
                 raise ValueError("the ticket is not for shared memory")
             connection.settimeout(CONNECT_SECONDS)
             connection.connect(peer.host)
-            connection.sendall(peer.secret)
+            enter(connection, peer, self.options.keys)
             _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
             if not descriptors:
-                raise ConnectionError("the ticket was refused")
+                raise ConnectionError("the peer closed the connection")
             try:
                 mapping = mmap.mmap(descriptors[0], peer.nbytes)
             finally:
@@ -57,33 +63,21 @@ class ShmBackend(Backend):
     def close(self) -> None:
         self._gate.close()
 
-    def _lend(self, connection: socket.socket) -> None:
-        socket.send_fds(connection, [b"\1"], [self.region.fd])
-        while connection.recv(4096):
+    def _lend(self, stream: Stream, _: str) -> None:
+        assert self.region.fd is not None
+        socket.send_fds(stream.connection, [b"\1"], [self.region.fd])
+        while stream.connection.recv(4096):
             pass
 
 
-class _ShmLink(QueuedLink):
+class _ShmLink(MappedLink):
     def __init__(self, region: Region, mapping: mmap.mmap, connection: socket.socket) -> None:
-        self._region, self._mapping, self._connection = region, mapping, connection
-        connection.setblocking(False)
-        super().__init__()
+        self._region, self._mapping = region, mapping
+        super().__init__(region.nbytes, len(mapping), connection)
 
-    def _send(self, pieces: Pieces, batch: Batch) -> None:
-        check_bounds(pieces.source, pieces.length, self._region.nbytes)
-        check_bounds(pieces.destination, pieces.length, len(self._mapping))
-        with contextlib.suppress(BlockingIOError):
-            self._connection.recv(1)
-            raise TransferError("the receiver has closed its inlet or exited")
-        source, target = self._region.memory, memoryview(self._mapping)
-        source_array, target_array = np.asarray(source), np.asarray(target)
-        for start, to, length in zip(*(column.tolist() for column in pieces), strict=True):
-            if length < LONG_PIECE:
-                target[to : to + length] = source[start : start + length]
-            else:
-                target_array[to : to + length] = source_array[start : start + length]
-        batch.landed.set_result(None)
+    def _copy(self, pieces: Pieces) -> None:
+        targets = address_of(self._mapping) + pieces.destination
+        copying.copy(targets, self._region.address + pieces.source, pieces.length, read_soon=False)
 
-    def _release(self) -> None:
+    def _unmap(self) -> None:
         self._mapping.close()
-        self._connection.close()

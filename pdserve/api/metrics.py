@@ -15,7 +15,7 @@ COUNTERS = {
     "generated_tokens": "Tokens added to answers here",
     "preemptions": "Sequences that gave up their pages to older ones",
     "transfer_bytes": "Bytes of state that landed on a peer, or arrived here and were verified",
-    "transfer_corruptions": "Transfers that arrived with a wrong checksum",
+    "transfer_corruptions": "Transfers and messages that arrived with a wrong checksum",
 }
 
 
@@ -34,5 +34,6 @@ class EngineCollector(Collector):
             ("pool_held_tokens", "Pool space held by requests, transfers and quarantine", load.held_tokens),
             ("pool_evictable_tokens", "Pool space that only the prefix cache uses", load.cached_tokens),
             ("pool_quarantined_tokens", "Pool space that a peer may still write to", load.quarantined_tokens),
+            ("staging_bytes", "Staging memory held by writes in flight and by links", load.staging_bytes),
         ):
             yield GaugeMetricFamily(f"pdserve_{name}", text, value)

@@ -32,7 +32,9 @@ class _Server(uvicorn.Server):
         yield  # `run_worker` takes them, to end requests with an error before their connections close
 
 
-async def run_worker(config: WorkerConfig, listener: socket.socket, bootstrap: socket.socket | None) -> None:
+async def run_worker(
+    config: WorkerConfig, keys: tuple[bytes, ...], listener: socket.socket, bootstrap: socket.socket | None
+) -> None:
     """Serve until SIGINT or SIGTERM. Raises StartupError if the model cannot load or the engine dies."""
     stop = stop_signal()
     worker = Worker(config, EngineClient(config, bootstrap), bootstrap.getsockname()[1] if bootstrap else None)
@@ -47,7 +49,7 @@ async def run_worker(config: WorkerConfig, listener: socket.socket, bootstrap: s
     )
     server = _Server(settings)
     serving = asyncio.create_task(server.serve([listener]))
-    tasks = [asyncio.create_task(_load_and_follow(worker)), asyncio.create_task(stop.wait())]
+    tasks = [asyncio.create_task(_load_and_follow(worker, keys)), asyncio.create_task(stop.wait())]
     if config.lb_url is not None:
         tasks.append(asyncio.create_task(keep_registered(config, config.lb_url, worker.bootstrap_port)))
     done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
@@ -62,9 +64,9 @@ async def run_worker(config: WorkerConfig, listener: socket.socket, bootstrap: s
         raise errors[0]
 
 
-async def _load_and_follow(worker: Worker) -> None:
+async def _load_and_follow(worker: Worker, keys: tuple[bytes, ...]) -> None:
     folder = await asyncio.to_thread(files.locate, worker.config.model, worker.config.revision)
-    start = Start(worker.config, str(folder), await asyncio.to_thread(read_config, folder))
+    start = Start(worker.config, str(folder), await asyncio.to_thread(read_config, folder), keys)
     await asyncio.gather(worker.engine.run(start), _open(worker, folder))
 
 

@@ -6,7 +6,7 @@ import sys
 from typing import NoReturn
 
 from pdserve import __version__
-from pdserve.cli import lb, up, worker
+from pdserve.cli import doctor, lb, up, worker
 from pdserve.errors import StartupError
 
 
@@ -29,6 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     worker.define(command("decode", "run a worker that receives state and generates the answers"), "decode")
     lb.define(command("lb", "run the load balancer"))
     worker.define(command("serve", "run one worker that does both prefill and decode"), "colocated")
+    doctor.define(command("doctor", "say which backends, devices and kernels work here, or measure a link"))
     return parser
 
 

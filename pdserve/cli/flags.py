@@ -31,6 +31,8 @@ PARSERS = {
     "host": _checked(lambda text: text.strip("[]"), len, "a host name or address"),
     "count": _checked(int, lambda n: 1 <= n < 2**63, "a whole number of 1 or more"),
     "few": _checked(int, lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096"),
+    "file": _checked(str, len, "a file's path"),
+    "byte": _checked(int, lambda n: 0 <= n <= 255, "a whole number from 0 to 255"),
     "port": _checked(int, lambda n: 0 <= n <= 65535, "a port from 0 to 65535"),
     "fraction": _checked(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1"),
     "seconds": _checked(float, lambda x: 1 <= x <= 1e9, "a number of seconds of 1 or more"),
@@ -52,9 +54,12 @@ def add(parser: argparse.ArgumentParser, names: Collection[str], **defaults: obj
     for name in names:
         kind, text = FIELDS[name].metadata["kind"], FIELDS[name].metadata["help"]
         default = defaults.get(name, FIELDS[name].default)
+        if kind == "switch":
+            parser.add_argument(spelling(name), action="store_true", help=text)
+            continue
         accepted: dict[str, Any] = {"choices": kind} if isinstance(kind, tuple) else {"type": PARSERS[kind]}
         if isinstance(kind, str):
-            accepted["metavar"] = {"count": "N", "few": "N", "text": "NAME"}.get(kind, kind.upper())
+            accepted["metavar"] = {"count": "N", "few": "N", "byte": "N", "text": "NAME"}.get(kind, kind.upper())
         shown = "" if default is None else f" (default: {default})"
         parser.add_argument(spelling(name), default=default, required=name == "model", help=text + shown, **accepted)
 

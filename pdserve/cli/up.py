@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from pdserve.cli import flags
 from pdserve.cli.lb import DEFAULT_PORT
-from pdserve.cli.worker import check_backend
-from pdserve.config import DEFAULT_POOL_FRACTION
+from pdserve.cluster_key import VARIABLE, read_keys
+from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.network import listen
 from pdserve.processes import configure_logging, describe_exit, die_with_parent, raise_descriptor_limit, stop_signal
@@ -38,11 +38,14 @@ def define(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
+    from pdserve import transport
     from pdserve.models.files import locate
 
-    check_backend(arguments.transfer_backend)
+    transport.choose(WorkerConfig("prefill", **flags.values(arguments, FORWARDED)))
     listener = listen(arguments.host, arguments.port, "--port")
     configure_logging("up")
+    if keys := read_keys(arguments.cluster_key_file):  # read once, since the file may be a pipe
+        os.environ[VARIABLE], arguments.cluster_key_file = b",".join(keys).decode(), None
     raise_descriptor_limit()
     locate(arguments.model, arguments.revision)  # one download, and one error, for all the workers
     uvloop.run(_serve(arguments, listener))

@@ -17,6 +17,8 @@ class Session:
     layout: Layout
     backend: str
     open: bool = True
+    wire: str | None = None  # the type that state is packed in; None where it crosses as both pools hold it
+    verify: str = "full"
 
 
 class Placement(NamedTuple):

@@ -1,18 +1,26 @@
 """The bootstrap server, where a receiver finds a sender's ranks and opens its session."""
 
+import contextlib
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from pdserve.handover.channel import MAX_MESSAGE_BYTES, Channel
+from pdserve.handover.access import SCHEME, Doorman
+from pdserve.handover.channel import MAX_MESSAGE_BYTES, Channel, ChannelError
 from pdserve.handover.messages import PROTOCOL
 
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 QUERY = ("engine_rank", "target_dp_group", "target_pp_rank")
+OPEN = ("/health", "/challenge")  # to callers without the cluster key
+
+Service = Callable[[Channel, str], Awaitable[None]]
+"""Serves a channel from a caller at this host."""
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -33,20 +41,35 @@ class Registration(Route, frozen=True):
 class BootstrapServer:
     """Until a PUT says otherwise, the only rank is this process, at this server's own port."""
 
-    def __init__(self, host: str | None, timeout: float, serve: Callable[[Channel, str], Awaitable[None]]) -> None:
-        self._host, self._timeout, self._serve = host, timeout, serve
+    def __init__(self, host: str | None, timeout: float, keys: tuple[bytes, ...], services: dict[str, Service]) -> None:
+        self._host, self._timeout, self._keys, self._services = host, timeout, keys, services
+        self._doorman = Doorman(keys)
         self._ranks: dict[tuple[int, ...], Route] = {}
         self._sizes = (1, 1, 1)
 
     async def start(self, listener: socket.socket) -> None:
-        app = web.Application()
+        app = web.Application(middlewares=[self._guard] if self._keys else [])
+        app.router.add_get("/challenge", self._challenge)
         app.router.add_get("/health", self._health)
         app.router.add_put("/route", self._register)
         app.router.add_get("/route", self._route)
-        app.router.add_get("/pair", self._pair)
+        for path in self._services:
+            app.router.add_get(path, self._open)
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         await web.SockSite(runner, listener).start()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path not in OPEN:
+            header, body = request.headers.get("Authorization", ""), await request.read()
+            if not self._doorman.admits(header, request.method, request.raw_path, body, time.monotonic()):
+                text = "this needs a fresh proof of the cluster key"
+                raise web.HTTPUnauthorized(text=text, headers={"WWW-Authenticate": SCHEME})
+        return await handler(request)
+
+    async def _challenge(self, _: web.Request) -> web.Response:
+        return web.Response(text=self._doorman.challenge(time.monotonic())) if self._keys else web.Response(status=204)
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="OK", headers={"x-pdserve-server": "bootstrap server"})
@@ -78,9 +101,10 @@ class BootstrapServer:
             raise web.HTTPNotFound(text="no such rank")
         return web.json_response(msgspec.to_builtins(route))
 
-    async def _pair(self, request: web.Request) -> web.WebSocketResponse:
+    async def _open(self, request: web.Request) -> web.WebSocketResponse:
         connection = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False)
         await connection.prepare(request)
-        async with Channel(connection, self._timeout) as channel:
-            await self._serve(channel, request.remote or "an unknown address")
+        with contextlib.suppress(ChannelError, ConnectionError):  # a failed handshake costs the caller its connection
+            async with Channel(connection, self._timeout, self._keys, caller=False) as channel:
+                await self._services[request.path](channel, request.remote or "an unknown address")
         return connection

@@ -1,16 +1,19 @@
 """The control channel: typed messages and heartbeats over one WebSocket.
 
-It never reconnects. Within a session no message can go missing, and a peer's exit is known at once.
+It never reconnects, and every message is sealed. So within a session none can be forged, altered, repeated
+or lost unnoticed, and a peer's exit is known at once.
 """
 
 import asyncio
 import contextlib
+import secrets
 from typing import Any, Self
 
 import msgspec
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
 
 from pdserve.handover.messages import Heartbeat
+from transfer_backends.keys import NONCE_BYTES, Seal, admit, confirm, prove
 
 MAX_MESSAGE_BYTES = 16 << 20
 BEATS_PER_TIMEOUT = 8
@@ -20,14 +23,29 @@ class ChannelError(Exception):
     """The session is over, for this reason."""
 
 
+class DamagedError(ChannelError):
+    pass
+
+
 class Channel:
-    def __init__(self, socket: ClientWebSocketResponse | web.WebSocketResponse, timeout: float) -> None:
-        self._socket, self._timeout = socket, timeout
+    def __init__(
+        self,
+        socket: ClientWebSocketResponse | web.WebSocketResponse,
+        timeout: float,
+        keys: tuple[bytes, ...],
+        *,
+        caller: bool,
+    ) -> None:
+        self._socket, self._timeout, self._keys, self._caller = socket, timeout, keys, caller
         self._outbox: asyncio.Queue[msgspec.Struct] = asyncio.Queue()
         self._inbox: asyncio.Queue[bytes | ChannelError] = asyncio.Queue()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
+        """Raises ChannelError unless both ends hold a key in common, or neither has any."""
+        if (seal := await (self._call() if self._caller else self._answer())) is None:
+            raise ChannelError("the two ends share no cluster key")
+        self._seal = seal
         self._tasks = [asyncio.create_task(job) for job in (self._read(), self._write(), self._beat())]
         return self
 
@@ -38,6 +56,10 @@ class Channel:
                 await self._socket.close()
         for task in self._tasks:
             task.cancel()
+
+    @property
+    def local_host(self) -> str:
+        return str(self._socket.get_extra_info("sockname", ("",))[0])
 
     def send(self, message: msgspec.Struct) -> None:
         self._outbox.put_nowait(message)
@@ -60,19 +82,41 @@ class Channel:
             if not isinstance(message, Heartbeat):
                 return message
 
+    async def _call(self) -> Seal | None:
+        ours = secrets.token_bytes(NONCE_BYTES)
+        context = b"channel\n" + await self._frame() + ours
+        await self._socket.send_bytes(ours + prove(self._keys, context))
+        return confirm(self._keys, context, await self._frame())
+
+    async def _answer(self) -> Seal | None:
+        await self._socket.send_bytes(ours := secrets.token_bytes(NONCE_BYTES))
+        reply = await self._frame()
+        answer, seal = admit(self._keys, b"channel\n" + ours + reply[:NONCE_BYTES], reply[NONCE_BYTES:]) or (b"", None)
+        await self._socket.send_bytes(answer)
+        return seal
+
+    async def _frame(self) -> bytes:
+        try:
+            frame = await self._socket.receive(self._timeout)
+        except TimeoutError:
+            raise ChannelError(f"no heartbeat for {self._timeout:g} s") from None
+        if frame.type is not WSMsgType.BINARY:
+            raise ChannelError("the connection closed")
+        return bytes(frame.data)
+
     async def _read(self) -> None:
         try:
-            while (frame := await self._socket.receive(self._timeout)).type is WSMsgType.BINARY:
-                self._inbox.put_nowait(frame.data)
-            self.close("the connection closed")
-        except TimeoutError:
-            self.close(f"no heartbeat for {self._timeout:g} s")
+            while (message := self._seal.unwrap(await self._frame())) is not None:
+                self._inbox.put_nowait(message)
+            raise DamagedError("a message failed its checksum")
+        except ChannelError as error:
+            self._inbox.put_nowait(error)
 
     async def _write(self) -> None:
         while True:
             message = await self._outbox.get()
             try:
-                await self._socket.send_bytes(msgspec.msgpack.encode(message))
+                await self._socket.send_bytes(self._seal.wrap(msgspec.msgpack.encode(message)))
             except OSError:
                 self.close("the connection closed")
             self._outbox.task_done()

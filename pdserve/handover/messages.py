@@ -1,7 +1,7 @@
 """What two workers say to each other. An attempt's number is unique within its session."""
 
 from array import array
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import xxhash
@@ -9,11 +9,11 @@ import xxhash
 from pdserve.errors import Failure
 from pdserve.request import Request
 from pdserve.sampling.params import Token
-from pdserve.state.layout import Layout
+from pdserve.state.layout import BUFFER_BYTES, ITEM_BYTES, Layout
 
 PROTOCOL = 1
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63)]
 
 
 class Hello(msgspec.Struct, frozen=True, tag=True):
@@ -25,6 +25,8 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     layouts: list[Layout]  # one a rank
     tickets: dict[str, bytes]  # the receiver's, best backend first; the answer names the one that connected
     port: int = 0  # its HTTP port, by which people know it
+    wire: Annotated[str, msgspec.Meta(pattern=r"^(auto|int8)\Z")] = "auto"
+    verify: Annotated[str, msgspec.Meta(pattern=r"^(full|sample|off)\Z")] = "full"
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -122,11 +124,37 @@ def mismatch(ours: Hello, theirs: Hello) -> str | None:
         if theirs.fingerprint.get(field, value) != value:
             return (
                 f"they differ in {field} ({theirs.fingerprint[field]} on decode, {value} on prefill). "
-                "Start both with the same --model, --revision and --dtype"
+                "Start both with the same --model and --revision"
             )
     (layout,) = ours.layouts
-    if [(other.components, other.dtype) for other in theirs.layouts] != [(layout.components, layout.dtype)]:
+    if [other.components for other in theirs.layouts] != [layout.components] or theirs.layouts[
+        0
+    ].dtype not in ITEM_BYTES:
         return "their state layouts differ"
-    if theirs.layouts[0].page_size < 1 or theirs.layouts[0].pages < 1:
-        return "the decode worker's pool is empty"
+    (other,) = theirs.layouts
+    if other.page_size < 1 or other.pages < 1 or other.nbytes >= 2**62:
+        return "the other worker's pool has an impossible size"
+    if (wire := terms(ours, theirs).wire) is not None:
+        for index, component in enumerate(layout.components):
+            row = layout.wire_row_bytes(index, wire)
+            if row > min(layout.row_bytes(index), other.row_bytes(index)) or row * component.planes > BUFFER_BYTES:
+                return f"this model's state cannot cross as {wire}"
     return None
+
+
+class Terms(NamedTuple):
+    wire: str | None
+    verify: str
+
+    def __str__(self) -> str:
+        return f", as {self.wire}" * bool(self.wire) + f", with --verify-transfer {self.verify}" * (
+            self.verify != "full"
+        )
+
+
+def terms(*hellos: Hello) -> Terms:
+    """Either side can ask for int8, and the stricter check wins. Unequal pools meet in the narrower type."""
+    dtypes = {hello.layouts[0].dtype for hello in hellos}
+    narrower = min(dtypes, key=ITEM_BYTES.__getitem__) if len(dtypes) > 1 else None
+    verify = min((hello.verify for hello in hellos), key=("full", "sample", "off").index)
+    return Terms("int8" if any(hello.wire == "int8" for hello in hellos) else narrower, verify)

@@ -29,6 +29,22 @@ def plan(source: Placement, destination: Placement, component: int, start: int, 
     )
 
 
+def packed_plan(
+    offset: int, destination: Placement, component: int, start: int, stop: int, layers: range, wire: str
+) -> Pieces:
+    """Pieces from packed state at `offset` to the fronts of its pages. Plan order is layer, token, plane."""
+    layout = destination.layout
+    token_bytes = layout.components[component].planes * layout.wire_row_bytes(component, wire)
+    firsts = np.arange(start - start % layout.page_size, stop, layout.page_size, dtype=np.int64).clip(min=start)
+    index, slot = np.divmod(firsts - destination.first, layout.page_size)
+    pages = np.asarray(destination.pages, dtype=np.int64)[index]
+    places = layout.offset(component) + pages * layout.page_bytes(component) + slot * token_bytes
+    indices = np.arange(layers.start, layers.stop, dtype=np.int64)[:, None]
+    lengths = np.tile(np.diff(firsts, append=stop) * token_bytes, len(layers))
+    targets = (places + indices * layout.layer_bytes(component)).ravel()
+    return Pieces(offset + np.cumsum(lengths) - lengths, targets, lengths)
+
+
 def _offsets(side: Placement, component: int, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
     """Where each token lies in each plane of the component's first layer."""
     layout = side.layout

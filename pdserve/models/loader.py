@@ -35,10 +35,13 @@ class Model:
     fingerprint: dict[str, str]
 
 
-def load_model(folder: Path, config: dict[str, Any], dtype: str, kernel_set: str, threads: int) -> Model:
+def load_model(
+    folder: Path, config: dict[str, Any], dtype: str, pool_dtype: str, kernel_set: str, threads: int
+) -> Model:
     checkpoint = Checkpoint(folder)
     dtype = checkpoint.dtype if dtype == "auto" else dtype
-    pool_dtype = "float32" if dtype == "float32" else "float16"
+    if pool_dtype == "auto":
+        pool_dtype = "float32" if dtype == "float32" else "float16"
     weight_type = getattr(torch, dtype)
     kernels = choose_kernels(kernel_set, threads, weight_type, getattr(torch, pool_dtype))
 
@@ -55,7 +58,7 @@ def load_model(folder: Path, config: dict[str, Any], dtype: str, kernel_set: str
         for name, value in config.items()
         if name not in INERT_FIELDS
     }
-    identity = {"weights": checkpoint.digest, "tokenizer": files.tokenizer_digest(folder), "--dtype": dtype}
+    identity = {"weights": checkpoint.digest, "tokenizer": files.tokenizer_digest(folder)}
     return Model(decoder, dtype, pool_dtype, identity | settings)
 
 

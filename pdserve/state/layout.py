@@ -3,6 +3,10 @@
 import msgspec
 
 ITEM_BYTES = {"float32": 4, "float16": 2}
+SCALE_BYTES = 2  # after each int8 row
+
+BUFFERS, BUFFER_BYTES = 32, 1 << 20
+"""Staging buffers, in which state is packed before it crosses. They follow the pages in a worker's region."""
 
 
 class PagedKV(msgspec.Struct, frozen=True, tag="kv"):
@@ -33,6 +37,10 @@ class Layout(msgspec.Struct, frozen=True):
         """One token in one plane."""
         return self.components[component].dim * ITEM_BYTES[self.dtype]
 
+    def wire_row_bytes(self, component: int, wire: str) -> int:
+        dim = self.components[component].dim
+        return dim + SCALE_BYTES if wire == "int8" else dim * ITEM_BYTES[wire]
+
     def page_bytes(self, component: int) -> int:
         """One page in one layer."""
         return self.components[component].planes * self.page_size * self.row_bytes(component)
@@ -46,6 +54,9 @@ class Layout(msgspec.Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.offset(len(self.components))
+
+    def buffer_offset(self, buffer: int) -> int:
+        return (pages_for(self.nbytes, BUFFER_BYTES) + buffer) * BUFFER_BYTES
 
 
 def pages_for(tokens: int, page_size: int) -> int:

@@ -11,18 +11,19 @@ from typing import Any
 import msgspec
 import uvloop
 
-from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.handover.actions import Action, Close, Pair, Send, Session
-from pdserve.handover.bootstrap import BootstrapServer
+from pdserve.handover.bootstrap import BootstrapServer, Service
 from pdserve.network import named_host
 from pdserve.processes import configure_logging, tidy_after_loading
 from pdserve.request import Failed, Output
+from pdserve.worker.backends import start_backends
 from pdserve.worker.engine import Engine
 from pdserve.worker.frames import frame, read_frame
 from pdserve.worker.loop import Loop, crash
 from pdserve.worker.peers import Peers
 from pdserve.worker.protocol import Command, Fatal, Load, Ready, Restart, Start, Update
+from pdserve.worker.surveys import Surveys
 
 log = logging.getLogger("pdserve.worker")
 
@@ -30,18 +31,24 @@ TICK_SECONDS = 0.25
 
 
 class Process:
-    def __init__(self, config: WorkerConfig, engine: Engine, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, start: Start, engine: Engine, writer: asyncio.StreamWriter) -> None:
+        config, self._keys = start.config, start.keys
         self._config, self._engine, self._writer = config, engine, writer
         self._loop = Loop(engine, self._perform, self._broken)
-        self._peers = None if config.role == "colocated" else Peers(config, engine, self._loop)
+        self._backends, self._peers = {}, None
+        if config.role != "colocated":
+            self._backends = start_backends(config, start.keys, engine.pool.region, self._loop)
+            self._peers = Peers(config, start.keys, engine, self._backends, self._loop)
         self._reported: Load | None = None
 
     async def run(self, reader: asyncio.StreamReader, bootstrap: socket.socket | None) -> None:
-        config, engine, moves_bytes = self._config, self._engine, True
+        config, engine = self._config, self._engine
         if self._peers is not None and bootstrap is not None:
+            surveys = Surveys(config, self._backends, engine.pool, self._loop)
+            services: dict[str, Service] = {"/pair": self._peers.send_to, "/measure": surveys.serve}
             host = named_host(config.host, config.advertise_host)
-            await BootstrapServer(host, config.heartbeat_timeout, self._peers.send_to).start(bootstrap)
-            moves_bytes = all(backend.moves_bytes for backend in self._peers.backends.values())
+            await BootstrapServer(host, config.heartbeat_timeout, self._keys, services).start(bootstrap)
+        moves_bytes = all(backend.moves_bytes for backend in self._backends.values())
         if not moves_bytes:
             log.warning("the %s backend moves no state, so answers are meaningless", config.transfer_backend)
         tidy_after_loading()
@@ -96,7 +103,7 @@ async def main(parent: socket.socket, bootstrap: socket.socket | None) -> None:
     start = msgspec.msgpack.decode(data, type=Start)
     configure_logging(start.config.name)
     try:
-        process = Process(start.config, Engine.load(start.config, Path(start.folder), start.model_config), writer)
+        process = Process(start, Engine.load(start.config, Path(start.folder), start.model_config), writer)
     except StartupError as error:
         writer.write(frame(Fatal(str(error))))
         await reader.read()

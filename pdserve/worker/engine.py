@@ -35,7 +35,7 @@ class Engine:
             log.warning(
                 "--threads %d is more than the %d that this worker can run at once, which is slow", threads, cpus
             )
-        model = load_model(folder, model_config, config.dtype, config.attention_backend, threads)
+        model = load_model(folder, model_config, config.dtype, config.kv_cache_dtype, config.attention_backend, threads)
         decoder = model.decoder
         context = config.context_length or decoder.max_positions
         if context < 2:
@@ -44,7 +44,7 @@ class Engine:
             raise StartupError(f"--context-length {context} is beyond the model's {decoder.max_positions} positions")
 
         layout = _size_pool(config, model, context)
-        pool, tokens = Pool(layout), layout.pages * layout.page_size
+        pool, tokens = Pool(layout, buffers=config.role != "colocated"), layout.pages * layout.page_size
         chunk, running = min(config.chunked_prefill_size, tokens), min(config.max_running_requests, layout.pages)
         limits = Limits(chunk + running, running, running * min(pages_for(context, layout.page_size), layout.pages))
         core = Core(

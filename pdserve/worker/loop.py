@@ -13,7 +13,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+import msgspec
+
 from pdserve.handover.actions import Abandon, Action, Session, Verify, Write
+from pdserve.state.ledger import Ledger
 from pdserve.worker.engine import Engine
 from pdserve.worker.protocol import Load
 from pdserve.worker.transfers import Transfers
@@ -38,8 +41,8 @@ class Loop:
         self._changed = threading.Condition()
         self._outbox: list[Action] = []
         self._flush_due = False
-        self._transfers = Transfers(
-            engine.pool.region, engine.pool.layout, written=self._written, broken=broken, checked=self._checked
+        self.transfers = Transfers(
+            engine.pool, ledger=self.ledger, written=self._written, broken=broken, checked=self._checked
         )
 
     def start(self) -> None:
@@ -58,13 +61,19 @@ class Loop:
             if self.core.scheduler.waiting or self.core.scheduler.running:
                 self._changed.notify()
 
+    @contextmanager
+    def ledger(self) -> Iterator[Ledger]:
+        """Hold the core for its staging memory, on which no decision waits."""
+        with self._changed:
+            yield self.core.ledger
+
     def _step_forever(self) -> None:
         while True:
             with self._changed:
                 while (step := self.core.next_step(now := time.monotonic())) is None:
                     self._changed.wait()
                 self._dispatch(now)
-            launched = self._runner.launch(step, self._transfers.layer_done if self._transfers.awaits_layers else None)
+            launched = self._runner.launch(step, self.transfers.layer_done if self.transfers.awaits_layers else None)
             tokens = self._runner.collect(step, launched)
             with self.event() as now:
                 self.core.finish_step(step, tokens, now)
@@ -73,11 +82,11 @@ class Loop:
         for action in self.core.settle(now):
             match action:
                 case Write():
-                    self._transfers.start(action, self.links[action.session])
+                    self.transfers.start(action, self.links[action.session])
                 case Abandon():
-                    self._transfers.abandon(action.write)
+                    self.transfers.abandon(action.write)
                 case Verify():
-                    self._transfers.verify(action)
+                    self.transfers.verify(action)
                 case _:
                     self._outbox.append(action)
         if not self._flush_due:
@@ -87,7 +96,7 @@ class Loop:
     def _flush(self) -> None:
         with self._changed:
             actions, self._outbox, self._flush_due = self._outbox, [], False
-            load = self.core.load()
+            load = msgspec.structs.replace(self.core.load(), staging_bytes=self.core.ledger.staging_bytes)
         self._perform(actions, load)
 
     def _written(self, write: Write, checksum: int | None, nbytes: int) -> None:

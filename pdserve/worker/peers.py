@@ -3,45 +3,48 @@
 import asyncio
 import logging
 import secrets
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 
-import aiohttp
 import msgspec
-import numpy as np
 
 from pdserve.config import WorkerConfig
-from pdserve.errors import Failure, RequestError, StartupError, one_line
+from pdserve.errors import Failure, RequestError
 from pdserve.handover import messages as m
 from pdserve.handover.actions import Close, Pair, Send, Session
-from pdserve.handover.bootstrap import QUERY, Route
-from pdserve.handover.channel import MAX_MESSAGE_BYTES, Channel, ChannelError
+from pdserve.handover.calling import call
+from pdserve.handover.channel import Channel, ChannelError, DamagedError
 from pdserve.network import named_host
 from pdserve.request import Address
 from pdserve.worker.engine import Engine
 from pdserve.worker.loop import Loop
-from transfer_backends import Backend, Inlet, Link, Options, Pieces, TransferError, load
+from transfer_backends import Backend, Inlet, Link, Pieces, TransferError
 
 log = logging.getLogger(__name__)
 
-AUTO = ("shm", "tcp")
 PROBE_SECONDS = 0.5
 
 
 class Peers:
-    def __init__(self, config: WorkerConfig, engine: Engine, loop: Loop) -> None:
-        self._config, self._loop = config, loop
+    def __init__(
+        self, config: WorkerConfig, keys: tuple[bytes, ...], engine: Engine, backends: dict[str, Backend], loop: Loop
+    ) -> None:
+        self._config, self._keys, self._backends, self._loop = config, keys, backends, loop
         self._hello = m.Hello(
-            m.PROTOCOL, secrets.token_hex(16), engine.model.fingerprint, [engine.pool.layout], {}, config.port
+            protocol=m.PROTOCOL,
+            incarnation=secrets.token_hex(16),
+            fingerprint=engine.model.fingerprint,
+            layouts=[engine.pool.layout],
+            tickets={},
+            port=config.port,
+            wire=config.wire_dtype,
+            verify=config.verify_transfer,
         )
         self._channels: dict[Session, Channel] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._events = asyncio.get_running_loop()
-        names = AUTO if config.transfer_backend == "auto" else (config.transfer_backend,)
-        try:
-            options = Options(config.host, config.transfer_port, config.heartbeat_timeout)
-            self.backends: dict[str, Backend] = {name: load(name)(engine.pool.region, options) for name in names}
-        except TransferError as error:
-            raise StartupError(str(error)) from error
 
     def perform(self, action: Pair | Send | Close) -> None:
         if isinstance(action, Pair):
@@ -76,10 +79,9 @@ class Peers:
             log.warning("cannot pair with %s: %s", peer, error)
             channel.send(m.Refusal(error.failure if isinstance(error, RequestError) else Failure(502, str(error))))
             return
-        session = Session(peer, hello.incarnation, hello.layouts[0], backend)
+        session = self._session(peer, hello, backend)
         self._channels[session], self._loop.links[session] = channel, link
         channel.send(msgspec.structs.replace(self._hello, tickets={backend: b""}))
-        log.info("paired with %s over %s", peer, backend)
         watching = asyncio.create_task(self._watch(session, link))
         try:
             while True:
@@ -87,6 +89,7 @@ class Peers:
                 with self._loop.event() as now:
                     self._loop.core.sender.receive(session, message, now)
         except ChannelError as error:
+            self._count_damage(isinstance(error, DamagedError))
             self.end_sending(session, str(error))
         finally:
             watching.cancel()
@@ -94,9 +97,8 @@ class Peers:
 
     async def _watch(self, session: Session, link: Link) -> None:
         """Find a link that has died in silence before a request does."""
-        nothing = Pieces(*np.empty((3, 0), np.int64))
         while True:
-            probe = link.write(nothing).landed
+            probe = link.write(Pieces.of()).landed
             await asyncio.sleep(PROBE_SECONDS)
             while not probe.done():
                 await asyncio.sleep(PROBE_SECONDS)
@@ -110,39 +112,31 @@ class Peers:
         if (difference := m.mismatch(self._hello, hello)) is not None:
             raise RequestError(difference, 409)
         problems = []
-        for name in (name for name in hello.tickets if name in self.backends):
+        for name in (name for name in hello.tickets if name in self._backends):
             try:
-                return name, await asyncio.to_thread(self.backends[name].connect, hello.tickets[name])
+                return name, await _on_own_thread(partial(self._backends[name].connect, hello.tickets[name]))
             except TransferError as error:
                 problems.append(f"{name}: {error}")
         if problems:
             raise RequestError(f"no transfer backend connects ({'; '.join(problems)})", 502)
-        both = f"{' or '.join(hello.tickets)} on decode, {' or '.join(self.backends)} on prefill"
+        both = f"{' or '.join(hello.tickets)} on decode, {' or '.join(self._backends)} on prefill"
         raise RequestError(f"they differ in --transfer-backend ({both})", 409)
 
     async def _receive_from(self, address: Address) -> None:
         peer, patience = f"the prefill worker with the bootstrap server {address}", self._config.heartbeat_timeout
         inlets: dict[str, Inlet] = {}
         try:
-            async with aiohttp.ClientSession() as client:
-                async with asyncio.timeout(patience):
-                    route = await _look_up(client, address)
-                    connection = await client.ws_connect(f"http://{route}/pair", max_msg_size=MAX_MESSAGE_BYTES)
-                async with Channel(connection, patience) as channel:
-                    host = named_host(self._config.host, self._config.advertise_host)
-                    host = host or connection.get_extra_info("sockname", ("",))[0]
-                    inlets = {name: backend.open_inlet(host) for name, backend in self.backends.items()}
-                    session = await self._greet(channel, address.host, inlets)
-                    await self._follow(address, session, channel, inlets.pop(session.backend))
+            async with call(address, "/pair", self._keys, patience) as channel:
+                host = named_host(self._config.host, self._config.advertise_host) or channel.local_host
+                for name, backend in self._backends.items():
+                    inlets[name] = backend.open_inlet(host)
+                session = await self._greet(channel, address.host, inlets)
+                await self._follow(address, session, channel, inlets.pop(session.backend))
             return
         except RequestError as error:
             failure = error.failure
-        except TimeoutError:
-            failure = Failure(503, f"no answer within {patience:g} s")
-        except aiohttp.ClientConnectorError:
-            failure = Failure(503, "nothing can be reached there")
-        except (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError, ChannelError) as error:
-            failure = Failure(503, one_line(error))
+        except TransferError as error:
+            failure = Failure(503, str(error))
         finally:
             for inlet in inlets.values():
                 inlet.close()
@@ -157,11 +151,14 @@ class Peers:
         backend = next(iter(answer.tickets), "")
         if backend not in inlets or m.mismatch(self._hello, answer):
             raise ChannelError("its greeting does not match ours")
-        peer = f"the prefill worker at {Address(host, answer.port)}"
-        return Session(peer, answer.incarnation, answer.layouts[0], backend)
+        return self._session(f"the prefill worker at {Address(host, answer.port)}", answer, backend)
+
+    def _session(self, peer: str, hello: m.Hello, backend: str) -> Session:
+        terms = m.terms(self._hello, hello)
+        log.info("paired with %s over %s%s", peer, backend, terms)
+        return Session(peer, hello.incarnation, hello.layouts[0], backend, wire=terms.wire, verify=terms.verify)
 
     async def _follow(self, address: Address, session: Session, channel: Channel, inlet: Inlet) -> None:
-        log.info("paired with %s over %s", session.peer, session.backend)
         self._channels[session] = channel
         with self._loop.event() as now:
             self._loop.core.receiver.paired(address, session, now)
@@ -171,10 +168,12 @@ class Peers:
                 with self._loop.event() as now:
                     self._loop.core.receiver.receive(session, message, now)
         except ChannelError as error:
+            self._count_damage(isinstance(error, DamagedError))
             self._lose(address, Failure(503, f"lost {session.peer}: {error}"))
         del self._channels[session]
 
         def fenced(_: Future[None]) -> None:
+            self._count_damage(inlet.damaged)
             with self._loop.event() as now:
                 self._loop.core.receiver.fenced(session, now)
 
@@ -185,13 +184,20 @@ class Peers:
         with self._loop.event() as now:
             self._loop.core.receiver.lost(address, failure, now)
 
+    def _count_damage(self, damaged: bool) -> None:
+        with self._loop.event():
+            self._loop.core.scheduler.counts["transfer_corruptions"] += damaged
 
-async def _look_up(client: aiohttp.ClientSession, address: Address) -> Address:
-    query = dict.fromkeys(QUERY, 0)
-    async with client.get(f"http://{address}/route", params=query, allow_redirects=False) as response:
-        if response.status != 200:
-            raise RequestError(f"GET /route gave {response.status}, so that is not a bootstrap port", 502)
-        route = msgspec.json.decode(await response.read(), type=Route)
-    if route.protocol != m.PROTOCOL:
-        raise RequestError(m.protocol_mismatch(decode=m.PROTOCOL, prefill=route.protocol), 409)
-    return Address(route.rank_ip, route.rank_port)
+
+async def _on_own_thread(connect: Callable[[], Link]) -> Link:
+    """In a shared pool of threads, a few frozen peers would keep the others from pairing."""
+    result: Future[Link] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(connect())
+        except TransferError as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="transfer-connect", daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -13,6 +13,7 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     config: WorkerConfig
     folder: str
     model_config: dict[str, Any]
+    keys: tuple[bytes, ...]
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
@@ -49,6 +50,7 @@ class Load(msgspec.Struct, frozen=True):
     held_tokens: int = 0
     cached_tokens: int = 0
     quarantined_tokens: int = 0
+    staging_bytes: int = 0
     draining: bool = False
     counts: dict[str, int] = {}
 

@@ -1,0 +1,51 @@
+"""Reads the cluster key, or the two of a rotation."""
+
+import codecs
+import logging
+import os
+import re
+from pathlib import Path
+
+from pdserve.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "PDSERVE_CLUSTER_KEY"
+MOST_KEYS = 2
+MOST_BYTES = 4096
+SHORT = 16
+
+
+def read_keys(file: str | None) -> tuple[bytes, ...]:
+    """From the file if one is named, else from the environment. Errors never quote a key."""
+    if file is not None:
+        origin, text = f"--cluster-key-file {file}", _read(Path(file))
+    elif VARIABLE in os.environ:
+        origin, text = VARIABLE, os.environ[VARIABLE]
+    else:
+        return ()
+    keys = list(dict.fromkeys(filter(None, map(str.strip, re.split(r"[,\r\n]", text.replace("\ufeff", ""))))))
+    if not keys:
+        raise StartupError(f"{origin} holds no key. Make one with `openssl rand -hex 32`.")
+    if len(keys) > MOST_KEYS:
+        raise StartupError(f"{origin} holds {len(keys)} keys, between commas or lines. Give one, or two in a rotation.")
+    if not all(key.isprintable() for key in keys):
+        raise StartupError(f"{origin} is not plain text. Make a key with `openssl rand -hex 32`.")
+    if min(map(len, keys)) < SHORT:
+        log.warning("a cluster key of under %d characters can be guessed from one overheard handshake", SHORT)
+    return tuple(key.encode() for key in keys)
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise StartupError(f"cannot read --cluster-key-file {path}: {error.strerror}") from error
+    if len(data) > MOST_BYTES:
+        raise StartupError(f"--cluster-key-file {path} is over {MOST_BYTES} bytes, so it is not a key")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8")
+    except UnicodeError as error:
+        raise StartupError(f"--cluster-key-file {path} is not text. Make a key with `openssl rand -hex 32`.") from error

@@ -1,0 +1,103 @@
+"""Which backends, devices and kernels work here. Each is tried, not just looked for."""
+
+import importlib.util
+import os
+import platform
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from pdserve import machine, transport
+from pdserve.config import WorkerConfig
+from pdserve.doctor.report import Line
+from pdserve.kernels.check import first_disagreement
+from pdserve.kernels.cpu import library
+from pdserve.kernels.cpu.kernels import CpuKernels
+from transfer_backends import Options, TransferError, conformance, load, names, rdma
+
+CPU_ONLY = "workers keep their pools in host memory, and do not use it"
+REBUILD = "Reinstall pdserve with a C++17 compiler"
+
+
+def backends(config: WorkerConfig) -> Iterator[Line]:
+    for name in names() if config.transfer_backend == "auto" else [config.transfer_backend]:
+        try:
+            yield Line(name, True, _try_backend(name, config))
+        except (TransferError, conformance.ConformanceError) as error:
+            yield Line(name, False, str(error))
+
+
+def _try_backend(name: str, config: WorkerConfig) -> str:
+    backend, asked = load(name), transport.options(config)
+    settings = {"protocol": asked.protocol, "ib_device": asked.ib_device, "ib_traffic_class": asked.ib_traffic_class}
+    if config.transfer_backend == "auto" and "rdma" not in backend.protocols:  # the flags are meant for the others
+        settings = {"protocol": asked.protocol if asked.protocol in backend.protocols else None}
+    how = backend.check(Options(**settings))  # type: ignore[arg-type]
+    if not backend.moves_bytes:
+        return "moves nothing, to measure one role alone"
+    try:
+        with _quiet():
+            conformance.run(conformance.CHECKS[0], name, **settings)
+    except (TransferError, conformance.ConformanceError) as error:
+        raise TransferError(f"{error}. `python -m transfer_backends.conformance {name}` shows its log") from error
+    return "moved bytes between two processes" + f" ({how})" * (how != "ready")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Engines write to descriptor 2 even when all is well."""
+    kept, nowhere = os.dup(sys.stderr.fileno()), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, sys.stderr.fileno())
+    try:
+        yield
+    finally:
+        os.dup2(kept, sys.stderr.fileno())
+        os.close(kept)
+        os.close(nowhere)
+
+
+def devices() -> Iterator[Line]:
+    free = machine.size(machine.available_memory())
+    yield Line("cpu", True, f"{platform.machine()}, {machine.default_threads()} cores, {free} of memory free")
+    if torch.cuda.is_available():
+        for index in range(torch.cuda.device_count()):
+            yield Line(f"cuda:{index}", False, f"{torch.cuda.get_device_name(index)} is there, but {CPU_ONLY}")
+    else:
+        cause = "no GPU or no driver" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
+        yield Line("cuda", False, f"{cause}; {CPU_ONLY}")
+    npu = "is" if importlib.util.find_spec("torch_npu") else "is not"
+    yield Line("npu", False, f"torch_npu {npu} installed; {CPU_ONLY}")
+    found, locked = rdma.devices(), resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    limit = "" if locked == resource.RLIM_INFINITY else f"; `ulimit -l` lets it register only {machine.size(locked)}"
+    for nic in found:
+        yield Line(nic.name, not nic.problem, nic.problem or f"RDMA, port {nic.port}, NUMA node {nic.node}{limit}")
+    if not found:
+        yield Line("rdma", False, "no device in /sys/class/infiniband. It needs an RDMA NIC, its driver and rdma-core")
+
+
+def kernels() -> Iterator[Line]:
+    try:
+        runnable = library.runnable_forms()
+    except OSError as error:
+        yield Line("cpu", False, f"the C++ kernels were not built or do not load ({error}). {REBUILD}")
+    else:
+        for form in library.FORMS.values():
+            yield _try_form(form, runnable)
+    yield Line("reference", True, f"plain torch {torch.__version__}")
+
+
+def _try_form(form: str, runnable: list[str]) -> Line:
+    if form not in runnable:
+        return Line(form, False, "this processor lacks its instructions")
+    try:
+        wrong = first_disagreement(CpuKernels(library.built(form), 1), torch.bfloat16, torch.float16)
+    except OSError as error:
+        return Line(form, False, f"it does not load ({error}). {REBUILD}")
+    if wrong is not None:
+        return Line(form, False, f"`{wrong}` disagrees with its torch twin. {REBUILD}")
+    return Line(
+        form, True, "agrees with the torch twins" + ", and is the one that workers use" * (form == runnable[-1])
+    )

@@ -1,0 +1,51 @@
+"""From a worker's flags to the transfer backends that it runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pdserve.config import WorkerConfig
+from pdserve.errors import StartupError
+from transfer_backends import Backend, Options, TransferError, load
+
+AUTO = ("shm", "tcp")
+
+
+def options(config: WorkerConfig, keys: tuple[bytes, ...] = ()) -> Options:
+    return Options(
+        host=config.host,
+        port=config.transfer_port,
+        timeout=config.heartbeat_timeout,
+        keys=keys,
+        protocol=config.transfer_protocol,
+        ib_device=config.ib_device,
+        ib_traffic_class=config.ib_traffic_class,
+        role="sender" if config.role == "prefill" else "receiver",
+    )
+
+
+def choose(config: WorkerConfig) -> dict[str, type[Backend]]:
+    """Best first. Each has passed its check, which is quick, so that no model loads in vain."""
+    if config.transfer_backend != "auto":
+        names: tuple[str, ...] = (config.transfer_backend,)
+    elif config.transfer_protocol not in (None, "tcp") or config.ib_device or config.ib_traffic_class is not None:
+        raise StartupError(
+            "--transfer-backend auto has no RDMA and no protocol but tcp. Choose mooncake, nixl or ascend."
+        )
+    else:
+        names = ("tcp",) if config.transfer_protocol else AUTO
+    try:
+        backends = {name: load(name) for name in names}
+    except TransferError as error:
+        raise StartupError(str(error)) from error
+    for name, backend in backends.items():
+        with starting(name):
+            backend.check(options(config))
+    return backends
+
+
+@contextmanager
+def starting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TransferError as error:
+        raise StartupError(f"the {name} transfer backend cannot run: {error}") from error

@@ -1,0 +1,93 @@
+"""Measures the link to a `pdserve doctor`, by writing random bytes from a staging buffer. No page is touched."""
+
+import asyncio
+import contextlib
+import os
+import statistics
+import time
+from collections import deque
+
+import numpy as np
+import xxhash
+
+from pdserve.config import WorkerConfig
+from pdserve.handover.channel import Channel, ChannelError
+from pdserve.handover.survey import SCRATCH_BYTES, Finding, Menu, Tickets
+from pdserve.state.layout import BUFFER_BYTES
+from pdserve.state.pool import Pool
+from pdserve.worker.loop import Loop
+from transfer_backends import Backend, Batch, Link, Pieces, TransferError
+
+SECONDS = 1.0
+ROUND_TRIPS = 9
+IN_FLIGHT = 4
+
+
+class Surveys:
+    def __init__(self, config: WorkerConfig, backends: dict[str, Backend], pool: Pool, loop: Loop) -> None:
+        self._backends, self._pool, self._loop = backends, pool, loop
+        token_bytes = pool.layout.nbytes // (pool.layout.pages * pool.layout.page_size)
+        moving = [name for name, backend in backends.items() if backend.moves_bytes]
+        self._menu = Menu(config.role, moving, config.transfer_protocol, token_bytes)
+        self._turn = asyncio.Lock()
+
+    async def serve(self, channel: Channel, _: str) -> None:
+        with contextlib.suppress(ChannelError):
+            channel.send(self._menu)
+            offer: Tickets = await channel.receive(Tickets)
+            for name in (name for name in offer.tickets if name in self._backends):
+                async with self._turn:
+                    channel.send(await asyncio.to_thread(self._survey, name, offer.tickets[name]))
+
+    def _survey(self, name: str, ticket: bytes) -> Finding:
+        with self._loop.ledger() as ledger:
+            buffer = ledger.take_buffer(self)
+        if buffer is None:
+            return Finding(name, "the worker has no staging buffer free")
+        batches: list[Batch] = []
+        try:
+            with contextlib.closing(self._backends[name].connect(ticket)) as link:
+                return self._measure(name, link, self._pool.layout.buffer_offset(buffer), batches)
+        except TransferError as error:
+            return Finding(name, str(error))
+        finally:
+            for batch in batches:
+                batch.drained.result()
+            self._loop.transfers.release_buffer(buffer)
+
+    def _measure(self, name: str, link: Link, offset: int, batches: list[Batch]) -> Finding:
+        size = min(self._pool.layout.page_bytes(0), BUFFER_BYTES)
+        index = np.arange(BUFFER_BYTES // size)
+        content = os.urandom(size * len(index))
+        self._pool.region.memory[offset : offset + len(content)] = content
+
+        def write(pieces: Pieces) -> Batch:
+            batches.append(link.write(pieces))
+            return batches[-1]
+
+        def round_trip() -> float:
+            began = time.monotonic()
+            write(Pieces.of((offset, 0, 1))).landed.result()
+            return time.monotonic() - began
+
+        def stream(seconds: float) -> tuple[int, float]:
+            flying: deque[Batch] = deque()
+            count, began = 0, time.monotonic()
+            while flying or not count:
+                if len(flying) < IN_FLIGHT and (not count or time.monotonic() - began < seconds):
+                    base = count % laps * 2 * len(content)
+                    flying.append(
+                        write(Pieces(offset + index * size, base + 2 * index * size, np.full_like(index, size)))
+                    )
+                    count += 1
+                else:
+                    flying.popleft().landed.result()
+            return count, time.monotonic() - began
+
+        laps = SCRATCH_BYTES // (2 * BUFFER_BYTES)
+        latency = statistics.median(round_trip() for _ in range(ROUND_TRIPS))
+        stream(SECONDS / 4)  # touches the memory, and opens the congestion window
+        count, seconds = stream(SECONDS)
+        written = min(count, laps)
+        checksum = xxhash.xxh3_64_intdigest(content * written)
+        return Finding(name, None, count * len(content) / seconds, latency, size, written * len(index), checksum)

@@ -1,0 +1,201 @@
+"""Huawei's memfabric engine, between Ascend NPUs, over SDMA or the devices' own RDMA.
+
+A process has one engine, whose role is fixed. A receiver cannot take back memory that a sender has
+mapped, so the fence is the sender closing its connection, once its writes have returned or by exiting.
+"""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from transfer_backends.gate import Gate, Ticket, UnfencedError, dial, listen
+from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
+from transfer_backends.libraries import require
+from transfer_backends.links import MappedLink
+from transfer_backends.region import Region, index_of
+from transfer_backends.stream import Stream
+
+log = logging.getLogger(__name__)
+
+ROLES = {"sender": "Prefill", "receiver": "Decode"}
+DRIVER = Path("/dev/davinci_manager")
+NO_DRIVER = f"there is no Ascend driver here ({DRIVER} is missing). Install the driver and CANN, on a machine with NPUs"
+
+
+class Card(msgspec.Struct, frozen=True):
+    """The receiver's only message."""
+
+    protocol: str
+    session: str
+    address: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+
+
+class AscendBackend(Backend):
+    protocols = ("sdma", "device_rdma")
+    devices = ("cpu", "npu")
+
+    def __init__(self, region: Region, options: Options) -> None:
+        super().__init__(region, options)
+        if options.role is None:
+            raise TransferError("its engine either sends or receives, so it needs a role")
+        if _protocol(options) is None:
+            log.warning("ascend uses sdma, since neither a protocol nor ASCEND_MF_TRANSFER_PROTOCOL is given")
+        self._protocol = _protocol(options) or "sdma"
+        if self._protocol == "device_rdma":
+            options.start_collectives()  # HCCL must start before the engine does
+        self._engine = _Engine(region, options, ROLES[options.role], self._protocol)
+        self._gate = Gate(listen(options), options.keys, self._lend, socket.SHUT_WR)
+
+    @classmethod
+    def check(cls, options: Options) -> str:
+        super().check(options)
+        _library()
+        if os.environ.get("ENABLE_ASCEND_TRANSFER_WITH_MOONCAKE", "").lower() not in ("", "0", "false"):
+            raise TransferError("ENABLE_ASCEND_TRANSFER_WITH_MOONCAKE is not supported. Unset it to use memfabric")
+        return f"{_protocol(options) or 'sdma'}, with the store at {_store()[0]}"
+
+    def open_inlet(self, host: str) -> Inlet:
+        if self.options.role != "receiver":
+            raise TransferError("an Ascend engine that sends cannot also receive")
+        return self._gate.open(host, self.region.nbytes)
+
+    def connect(self, ticket: bytes) -> Link:
+        if self.options.role != "sender":
+            raise TransferError("an Ascend engine that receives cannot also send")
+        peer = Ticket.parse(ticket)
+        stream = dial(peer, self.options.keys)
+        try:
+            card = msgspec.msgpack.decode(stream.receive(), type=Card)
+            if card.protocol != self._protocol:
+                raise TransferError(f"the protocols differ: {card.protocol} to receive, {self._protocol} to send")
+        except (OSError, ValueError, msgspec.DecodeError, RecursionError, TransferError) as error:
+            stream.connection.close()
+            raise TransferError(f"cannot connect to {peer.host!r} port {peer.port}: {error}") from error
+        return _AscendLink(self.region, self._engine, card, peer.nbytes, stream.connection)
+
+    def close(self) -> None:
+        self._gate.close()
+        self._engine.stop()
+
+    def _lend(self, stream: Stream, _: str) -> None:
+        stream.send(msgspec.msgpack.encode(Card(self._protocol, self._engine.session, self.region.address)))
+        try:
+            while stream.connection.recv(4096):
+                pass
+        except OSError as error:  # a reset may come from anywhere on the way, and proves nothing
+            raise UnfencedError from error
+
+
+class _Engine:
+    def __init__(self, region: Region, options: Options, role: str, protocol: str) -> None:
+        self._region, self._role, self._protocol = region, role, protocol
+        self._url, store = _store()
+        self._host = _route_to(store) if options.host in ("0.0.0.0", "::") else options.host
+        self._changed, self._writing = threading.Condition(), 0
+        self._native: Any = None
+        if role == "Prefill" and options.rank == 0 and _is_vacant(store) and _library().create_config_store(self._url):
+            log.warning("memfabric cannot serve its store at %s, so another process must", self._url)
+        self._initialize()
+
+    def write(self, session: str, sources: list[int], targets: list[int], lengths: list[int]) -> int:
+        with self._changed:
+            if self._native is None:
+                self._initialize()
+            native, self._writing = self._native, self._writing + 1
+        try:
+            return int(native.batch_transfer_sync_write(session, sources, targets, lengths))
+        finally:
+            with self._changed:
+                self._writing -= 1
+                self._changed.notify_all()
+
+    def stop(self) -> None:
+        """Ends whatever a failed write left running. Other links' writes finish first, and the next starts it anew."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._writing)
+            if self._native is not None:
+                self._native.destroy()
+                self._native.unInitialize()
+                self._native = None
+
+    def _initialize(self) -> None:
+        library, host = _library(), f"[{self._host}]" if ":" in self._host else self._host
+        native = library.TransferEngine()
+        operation = library.TransferEngine.TransDataOpType.__members__[self._protocol.upper()]
+        # Old releases pick the port before `initialize`; new ones say 0 then, and pick it during the call.
+        port = native.get_rpc_port()
+        if code := native.initialize(self._url, f"{host}:{port}", self._role, index_of(self._region.device), operation):
+            cause = f"its log says why, and its store is {self._url}" if DRIVER.exists() else NO_DRIVER
+            raise TransferError(f"memfabric does not start (code {code}): {cause}")
+        if code := native.register_memory(self._region.address, self._region.nbytes):
+            native.destroy()
+            raise TransferError(f"memfabric cannot register memory on {self._region.device} (code {code})")
+        self._native, self.session = native, f"{host}:{port or native.get_rpc_port()}"
+
+
+class _AscendLink(MappedLink):
+    def __init__(self, region: Region, engine: _Engine, peer: Card, nbytes: int, connection: socket.socket) -> None:
+        self._region, self._engine, self._peer, self._failed = region, engine, peer, False
+        super().__init__(region.nbytes, nbytes, connection)
+
+    def _copy(self, pieces: Pieces) -> None:
+        sources, targets = self._region.address + pieces.source, self._peer.address + pieces.destination
+        if code := self._engine.write(self._peer.session, sources.tolist(), targets.tolist(), pieces.length.tolist()):
+            self._failed = True
+            raise TransferError(f"memfabric cannot write to {self._peer.session} (code {code})")
+
+    def _unmap(self) -> None:
+        if self._failed:
+            self._engine.stop()
+
+
+def _library() -> ModuleType:
+    return require("ascend", "memfabric_hybrid", "mf_adapter")
+
+
+def _protocol(options: Options) -> str | None:
+    protocol = options.protocol or os.environ.get("ASCEND_MF_TRANSFER_PROTOCOL", "").strip().lower() or None
+    if protocol not in (None, *AscendBackend.protocols):
+        raise TransferError(f"the protocol or ASCEND_MF_TRANSFER_PROTOCOL is {protocol!r}, not sdma or device_rdma")
+    return protocol
+
+
+def _store() -> tuple[str, tuple[str, int]]:
+    url = os.environ.get("ASCEND_MF_STORE_URL", "").strip()
+    with contextlib.suppress(ValueError):
+        if (parts := urlsplit(url)).scheme == "tcp" and parts.hostname and parts.port:
+            return url, (parts.hostname, parts.port)
+    problem = f"is {url!r}" if url else "is not set"
+    also = "" if DRIVER.exists() else f". Also, {NO_DRIVER}"
+    raise TransferError(f"ASCEND_MF_STORE_URL {problem}. Set it to tcp://HOST:PORT of the first prefill machine{also}")
+
+
+def _probe(address: tuple[str, int], kind: int) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET, kind)
+
+
+def _is_vacant(address: tuple[str, int]) -> bool:
+    """Whether the address is this machine's, and nothing listens there yet."""
+    with contextlib.suppress(OSError), _probe(address, socket.SOCK_STREAM) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(address)
+        return True
+    return False
+
+
+def _route_to(address: tuple[str, int]) -> str:
+    """The address that this machine would send from. Nothing is sent."""
+    try:
+        with _probe(address, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise TransferError(f"no route to the store at {address[0]}: {error}") from error

@@ -1,0 +1,33 @@
+import argparse
+import sys
+
+from transfer_backends import TransferError, names
+from transfer_backends.conformance import CHECKS, ConformanceError, run
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        "python -m transfer_backends.conformance", description="Check a transfer backend, on this machine."
+    )
+    parser.add_argument("backend", help=f"one of {', '.join(names())}")
+    parser.add_argument("--transfer-protocol", dest="protocol", help="one of the backend's protocols")
+    parser.add_argument("--ib-device", help="RDMA devices, with commas between")
+    parser.add_argument("--host", default="127.0.0.1", help="an address of this machine (default: 127.0.0.1)")
+    options = vars(parser.parse_args())
+    backend, failures = options.pop("backend"), 0
+    for check in CHECKS:
+        try:
+            run(check, backend, **options)
+        except ConformanceError as error:
+            failures += 1
+            print(f"FAILED  {check.replace('_', ' ')}: {error}", flush=True)
+        except TransferError as error:
+            print(f"error: {backend} cannot run: {error}", file=sys.stderr)
+            return 2
+        else:
+            print(f"ok      {check.replace('_', ' ')}", flush=True)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

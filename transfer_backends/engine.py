@@ -1,0 +1,258 @@
+"""What the backends on Mooncake and NIXL share: admission, staging and fences.
+
+A pair keeps a connection of ours beside the engine's. It admits the peer before any address is
+revealed, answers liveness probes, and tells the receiver what is in its staging slots.
+
+Engines cannot cancel a write, so every link and inlet has an endpoint of its own. Destroying the
+sender's is what drains a failed batch, destroying the receiver's is the fence, and a frozen peer
+stalls no other.
+"""
+
+import contextlib
+import ipaddress
+import logging
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from transfer_backends import copying
+from transfer_backends.gate import Gate, Ticket, dial, listen
+from transfer_backends.interface import Backend, Batch, Inlet, Link, Options, Pieces, TransferError, check_bounds
+from transfer_backends.links import AckedLink
+from transfer_backends.region import Region
+from transfer_backends.stream import ACK, Stream, parse_table, table
+
+log = logging.getLogger(__name__)
+
+SLOTS, SLOT_BYTES = 4, 2 << 20
+GROUP_PIECES = 1024  # in one call; Mooncake fails a longer queue, and goes on writing it
+GROUP_BYTES = 64 << 20
+SLOWEST = 250e3  # bytes a second. Engines report no progress within a call, so a slower link counts as stalled.
+REGISTER_SECONDS = 120.0  # pinning a large pool is slow
+
+Addresses = NDArray[np.int64]
+Poll = Callable[[], bool]
+"""Whether the writes have landed. Raises TransferError if they have failed."""
+
+
+class Endpoint(ABC):
+    """An engine, as one link or inlet sees it. One thread at a time calls it, and failures are TransferErrors."""
+
+    @abstractmethod
+    def register(self, region: Region) -> None: ...
+
+    @abstractmethod
+    def name(self) -> bytes:
+        """What a peer needs in order to write to the regions registered so far."""
+
+    @abstractmethod
+    def meet(self, name: bytes) -> None: ...
+
+    @abstractmethod
+    def start(self, devices: tuple[str, str], sources: Addresses, targets: Addresses, lengths: Addresses) -> Poll:
+        """Begin writes to the peer that it met, from memory on the first device to memory on the second."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """When this returns, the engine reads no source."""
+
+
+class Card(msgspec.Struct, frozen=True):
+    """The receiver's first message."""
+
+    protocol: str
+    name: bytes
+    device: Annotated[str, msgspec.Meta(pattern=r"^[a-z]+(:[0-9]{1,4})?$")]
+    address: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+    slots: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]  # their address, or 0
+
+
+class EngineBackend(Backend):
+    def __init__(self, region: Region, options: Options, protocol: str, stage_below: int) -> None:
+        """Pieces shorter than `stage_below` are gathered, where both regions are host memory."""
+        super().__init__(region, options)
+        self.protocol, self._stage_below = protocol, stage_below
+        copying.warn_if_slow()
+
+    @abstractmethod
+    def _endpoint(self, host: str, local: str) -> Endpoint:
+        """For a peer that knows this process as `host`, and whose connection ends at the address `local`."""
+
+    def _start(self) -> None:
+        """Ends a subclass's `__init__`. A first endpoint shows now whatever would fail at every pairing."""
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(listen(self.options))
+            local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address := listener.getsockname()[0], address)
+            with contextlib.closing(self._endpoint(local, local)) as endpoint:
+                endpoint.register(self.region)
+            stack.pop_all()
+        if self.options.keys and not ipaddress.ip_address(address).is_loopback:
+            log.warning("the engine's own ports do not ask for the cluster key. Keep them on a trusted network.")
+        self._gate = Gate(listener, self.options.keys, self._serve, socket.SHUT_RDWR)
+
+    def open_inlet(self, host: str) -> Inlet:
+        return self._gate.open(host, self.region.nbytes)
+
+    def connect(self, ticket: bytes) -> Link:
+        peer = Ticket.parse(ticket)
+        stream = dial(peer, self.options.keys)
+        try:
+            with contextlib.ExitStack() as on_error:
+                on_error.enter_context(stream.connection).settimeout(REGISTER_SECONDS)
+                card = msgspec.msgpack.decode(stream.receive(), type=Card | str)
+                if isinstance(card, str):
+                    raise TransferError(f"the receiver's engine does not start: {card}")
+                if card.protocol != self.protocol:
+                    raise TransferError(f"the protocols differ: {card.protocol} to receive, {self.protocol} to send")
+                owned = on_error.enter_context(contextlib.ExitStack())
+                endpoint, slots = self._open(owned, _local(stream), _local(stream))
+                endpoint.meet(card.name)
+                if slots and card.slots:  # first contact, so that a closed port fails the pairing and not a request
+                    first = np.array([[slots.address], [card.slots], [1]])
+                    _wait(endpoint.start(("cpu", "cpu"), *first), self.options.timeout, lambda: None)
+                on_error.pop_all()
+        except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise TransferError(f"cannot connect to {peer.host!r} port {peer.port}: {error}") from error
+        ends = _Ends(self.region, slots, card, self._stage_below if slots and card.slots else 0)
+        return _EngineLink(ends, peer.nbytes, endpoint, owned, stream, self.options.timeout)
+
+    def close(self) -> None:
+        self._gate.close()
+
+    def _open(self, stack: contextlib.ExitStack, host: str, local: str) -> tuple[Endpoint, Region | None]:
+        """The stack closes the endpoint before it gives the slots back."""
+        staged = self.region.kind == "cpu"
+        slots = stack.enter_context(self.options.staging(SLOTS * SLOT_BYTES)) if staged else None
+        endpoint = stack.enter_context(contextlib.closing(self._endpoint(host, local)))
+        for region in filter(None, (self.region, slots)):
+            endpoint.register(region)
+        return endpoint, slots
+
+    def _serve(self, stream: Stream, host: str) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                endpoint, slots = self._open(stack, host, _local(stream))
+                address, device = self.region.address, self.region.device
+                card = Card(self.protocol, endpoint.name(), device, address, slots.address if slots else 0)
+            except TransferError as error:
+                stream.send(msgspec.msgpack.encode(str(error)))
+                raise
+            stream.send(msgspec.msgpack.encode(card))
+            while True:
+                self._scatter(slots, *parse_table(stream.receive()))
+                stream.send(ACK)
+
+    def _scatter(self, slots: Region | None, slot: int, offsets: Addresses, lengths: Addresses) -> None:
+        if len(lengths):
+            check_bounds(offsets, lengths, self.region.nbytes)
+            if slots is None or not 0 <= slot < SLOTS or max(lengths.max(), lengths.sum()) > SLOT_BYTES:
+                raise TransferError("the pieces do not fit a staging slot")
+            copying.copy(self.region.address + offsets, _packed(slots, slot, lengths), lengths, read_soon=False)
+
+
+class _Ends(NamedTuple):
+    region: Region
+    slots: Region | None
+    peer: Card
+    stage_below: int
+
+
+class _Flight(NamedTuple):
+    poll: Poll
+    nbytes: int
+    table: bytes  # to send once the engine is done
+    acknowledged: Future[None]
+
+
+class _EngineLink(AckedLink):
+    def __init__(
+        self,
+        ends: _Ends,
+        peer_bytes: int,
+        endpoint: Endpoint,
+        owned: contextlib.ExitStack,
+        stream: Stream,
+        timeout: float,
+    ) -> None:
+        self._ends, self._endpoint, self._owned = ends, endpoint, owned
+        self._in_slot: deque[tuple[int, Future[None] | None]] = deque((slot, None) for slot in range(SLOTS))
+        super().__init__(ends.region.nbytes, peer_bytes, stream, timeout)
+
+    def _send(self, pieces: Pieces, batch: Batch) -> None:
+        short = pieces.length < self._ends.stage_below
+        direct = _groups(Pieces(*(column[~short] for column in pieces)), GROUP_BYTES, GROUP_PIECES)
+        staged = _groups(Pieces(*(column[short] for column in pieces)), SLOT_BYTES - self._ends.stage_below, SLOT_BYTES)
+        work = [*((self._write, group) for group in direct), *((self._stage, group) for group in staged)]
+        flying = None if work else _Flight(lambda: True, 0, NO_PIECES, batch.landed)
+        for index, (begin, group) in enumerate(work, 1):
+            # The next group is gathered while the engine moves this one. Answers come in order, so the last is enough.
+            following = begin(group, batch.landed if index == len(work) else Future())
+            self._finish(flying)
+            flying = following
+        self._finish(flying)
+
+    def _write(self, pieces: Pieces, acknowledged: Future[None]) -> _Flight:
+        region, _, peer, _ = self._ends
+        sources, targets = region.address + pieces.source, peer.address + pieces.destination
+        poll = self._endpoint.start((region.device, peer.device), sources, targets, pieces.length)
+        return _Flight(poll, pieces.nbytes, NO_PIECES, acknowledged)
+
+    def _stage(self, pieces: Pieces, acknowledged: Future[None]) -> _Flight:
+        region, slots, peer, _ = self._ends
+        assert slots is not None
+        slot, emptied = self._in_slot.popleft()
+        if emptied is not None:
+            emptied.result()
+        self._in_slot.append((slot, acknowledged))
+        copying.copy(_packed(slots, slot, pieces.length), region.address + pieces.source, pieces.length, read_soon=True)
+        block = np.array([[slots.address + slot * SLOT_BYTES], [peer.slots + slot * SLOT_BYTES], [pieces.nbytes]])
+        poll = self._endpoint.start(("cpu", "cpu"), *block)
+        return _Flight(poll, pieces.nbytes, table(slot, pieces.destination, pieces.length), acknowledged)
+
+    def _finish(self, flight: _Flight | None) -> None:
+        if flight is not None:
+            _wait(flight.poll, self._timeout + flight.nbytes / SLOWEST, self._raise_if_ended)
+            self._expected.put(flight.acknowledged)
+            self._stream.send(flight.table)
+
+    def _release(self) -> None:
+        self._owned.close()
+        super()._release()
+
+
+NO_PIECES = table(0, *Pieces.of()[1:])
+
+
+def _groups(pieces: Pieces, nbytes: int, count: int) -> Iterator[Pieces]:
+    """Runs of at most `count` pieces, which all begin within `nbytes` of the first."""
+    starts, index = np.cumsum(pieces.length) - pieces.length, 0
+    while index < len(starts):
+        stop = min(index + count, int(starts.searchsorted(starts[index] + nbytes)))
+        yield Pieces(*(column[index:stop] for column in pieces))
+        index = stop
+
+
+def _packed(slots: Region, slot: int, lengths: Addresses) -> Addresses:
+    return slots.address + slot * SLOT_BYTES + np.cumsum(lengths) - lengths
+
+
+def _wait(poll: Poll, seconds: float, give_up: Callable[[], None]) -> None:
+    """Engines wait by spinning, on a core that the model needs. This sleeps, for a small share of the time so far."""
+    began = time.monotonic()
+    while not poll():
+        give_up()
+        if (waited := time.monotonic() - began) > seconds:
+            raise TransferError(f"no progress on the link for {seconds:.3g} s")
+        time.sleep(min(0.002, 0.00003 + waited / 32))
+
+
+def _local(stream: Stream) -> str:
+    return str(stream.connection.getsockname()[0]).removeprefix("::ffff:")

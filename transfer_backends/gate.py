@@ -1,0 +1,161 @@
+"""How a link gets in: a listener that admits the holder of a ticket and a cluster key, once.
+
+The ticket's secret never crosses this connection, and someone who overheard the ticket still lacks the key.
+"""
+
+import contextlib
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Annotated
+
+import msgspec
+
+from transfer_backends import keys
+from transfer_backends.interface import Inlet, Options, TransferError
+from transfer_backends.stream import DamageError, Stream, hang_up, read_exactly
+
+NAME_BYTES = 16
+CONNECT_SECONDS = 4.0
+
+Serve = Callable[[Stream, str], None]
+"""Serves an admitted peer, which was told to reach us at this host. When it returns or raises, the inlet is fenced."""
+
+
+class UnfencedError(Exception):
+    """Raised by a `Serve` that has lost its peer with no proof that the writes have stopped."""
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    host: str
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)]
+    name: bytes
+    secret: bytes
+    nbytes: Annotated[int, msgspec.Meta(gt=0, lt=2**62)]
+
+    @staticmethod
+    def parse(raw: bytes) -> "Ticket":
+        try:
+            return msgspec.msgpack.decode(raw, type=Ticket)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise TransferError(f"malformed ticket: {error}") from error
+
+
+def enter(connection: socket.socket, ticket: Ticket, held: Sequence[bytes]) -> Stream:
+    """The caller's half of admission. Raises OSError."""
+    ours = secrets.token_bytes(keys.NONCE_BYTES)
+    context = ticket.secret + read_exactly(connection, keys.NONCE_BYTES) + ours
+    connection.sendall(ticket.name + ours + keys.prove(held, context))
+    with contextlib.suppress(ConnectionError):
+        if seal := keys.confirm(held, context, read_exactly(connection, keys.TAG_BYTES)):
+            return Stream(connection, seal)
+    raise ConnectionError("the ticket is spent, or the two ends share no cluster key")
+
+
+def dial(ticket: Ticket, held: Sequence[bytes]) -> Stream:
+    """Enter over TCP. The connection still has its timeout."""
+    try:
+        with contextlib.ExitStack() as on_error:
+            connection = on_error.enter_context(socket.create_connection((ticket.host, ticket.port), CONNECT_SECONDS))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            stream = enter(connection, ticket, held)
+            on_error.pop_all()
+    except (OSError, ValueError, TypeError) as error:
+        raise TransferError(f"cannot connect to {ticket.host!r} port {ticket.port}: {error}") from error
+    return stream
+
+
+def listen(options: Options) -> socket.socket:
+    try:
+        family = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0][0]
+        address = (options.host, options.port)
+        listener = socket.create_server(address, family=family, dualstack_ipv6=options.host == "::")
+    except OSError as error:
+        raise TransferError(f"cannot listen on {options.host} port {options.port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+class _GateInlet(Inlet):
+    """Fenced when its connection has been served to the end, or if it closes before one came."""
+
+    def __init__(self, terms: Ticket, how: int, forget: Callable[[], object]) -> None:
+        self.terms, self.ticket = terms, msgspec.msgpack.encode(terms)
+        self._how, self._forget = how, forget
+        self._lock = threading.RLock()  # the fence's callbacks run under it
+        self._connection: socket.socket | None = None
+        self._fenced: Future[None] = Future()
+
+    def serve(self, stream: Stream, answer: bytes, serve: Serve) -> None:
+        with self._lock:
+            if self._fenced.done() or self._connection is not None:
+                return
+            self._connection = stream.connection
+        self._forget()
+        try:
+            stream.connection.sendall(answer)
+            serve(stream, self.terms.host)
+        except UnfencedError:
+            return
+        except (OSError, TransferError) as error:  # it costs the peer its connection, which is how it learns of it
+            self.damaged = isinstance(error, DamageError)
+        with self._lock:
+            self._fenced.set_result(None)
+
+    def close(self) -> Future[None]:
+        self._forget()
+        with self._lock:
+            if self._fenced.done():
+                pass
+            elif self._connection is None:
+                self._fenced.set_result(None)
+            else:
+                hang_up(self._connection, self._how)
+        return self._fenced
+
+
+class Gate:
+    """Accepts connections, each on a thread. Closing an inlet shuts its connection down in the direction `how`."""
+
+    def __init__(self, listener: socket.socket, held: Sequence[bytes], serve: Serve, how: int) -> None:
+        self._listener, self._keys, self._serve, self._how = listener, held, serve, how
+        address = listener.getsockname()
+        self._port = address[1] if isinstance(address, tuple) else 0
+        self._inlets: dict[bytes, _GateInlet] = {}
+        self._closed = False
+        threading.Thread(target=self._accept, name="transfer-gate", daemon=True).start()
+
+    def open(self, host: str, nbytes: int) -> Inlet:
+        name = secrets.token_bytes(NAME_BYTES)
+        ticket = Ticket(host, self._port, name, secrets.token_bytes(32), nbytes)
+        inlet = self._inlets[name] = _GateInlet(ticket, self._how, lambda: self._inlets.pop(name, None))
+        return inlet
+
+    def close(self) -> None:
+        self._closed = True
+        hang_up(self._listener)
+
+    def _accept(self) -> None:
+        with self._listener:
+            while not self._closed:
+                try:
+                    connection, _ = self._listener.accept()
+                    threading.Thread(target=self._admit, args=(connection,), name="transfer-inlet", daemon=True).start()
+                except (OSError, RuntimeError):
+                    time.sleep(0.05)  # closed, or out of descriptors or threads for now
+
+    def _admit(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            connection.settimeout(CONNECT_SECONDS)
+            connection.sendall(ours := secrets.token_bytes(keys.NONCE_BYTES))
+            name, theirs, proof = (
+                read_exactly(connection, n) for n in (NAME_BYTES, keys.NONCE_BYTES, keys.PROOF_BYTES)
+            )
+            connection.settimeout(None)
+            inlet = self._inlets.get(name)
+            if inlet and (admitted := keys.admit(self._keys, inlet.terms.secret + ours + theirs, proof)):
+                answer, seal = admitted
+                inlet.serve(Stream(connection, seal), answer, self._serve)
