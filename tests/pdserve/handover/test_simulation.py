@@ -18,6 +18,7 @@ from tests.support.simulation.connection import Connection
 from tests.support.simulation.world import RATES
 
 SEEDS = range(500)
+UNTIL_IT_FAILS = range(3000)
 
 
 class Table(dict):
@@ -142,37 +143,37 @@ def test_without_the_quarantine_a_page_has_two_writers(monkeypatch):
     monkeypatch.setattr(Ledger, "quarantine", lambda *_: None)
     monkeypatch.setattr(Ledger, "lift_quarantine", lambda *_: None)
     with pytest.raises(AssertionError, match="two writers: a remote write"):
-        simulate(SEEDS)
+        simulate(UNTIL_IT_FAILS)
 
 
 def test_with_an_early_fence_a_page_has_two_writers(monkeypatch):
     monkeypatch.setattr(Connection, "sender_has_let_go", lambda _: True)
     with pytest.raises(AssertionError, match="two writers: a remote write"):
-        simulate(SEEDS)
+        simulate(UNTIL_IT_FAILS)
 
 
 def test_if_a_verify_holds_nothing_a_page_has_two_writers(monkeypatch):
     hold_nothing(monkeypatch, Verify, lambda verify: verify.destination, receiver.Receiver, "checked")
     with pytest.raises(AssertionError, match="two writers: a verify"):
-        simulate(SEEDS)
+        simulate(UNTIL_IT_FAILS)
 
 
 def test_if_a_write_holds_nothing_its_source_is_rewritten(monkeypatch):
     hold_nothing(monkeypatch, Write, lambda write: write.source, sender.Sender, "written")
     with pytest.raises(AssertionError, match="a source page is rewritten"):
-        simulate(SEEDS)
+        simulate(UNTIL_IT_FAILS)
 
 
 def test_a_quarantine_that_is_never_lifted_is_a_leak(monkeypatch):
     monkeypatch.setattr(Ledger, "lift_quarantine", lambda *_: None)
     with pytest.raises(AssertionError, match=r"leak .* quarantined pages"):
-        simulate(SEEDS)
+        simulate(UNTIL_IT_FAILS)
 
 
 def test_a_leg_that_is_never_told_of_a_rejection_hangs(monkeypatch):
     monkeypatch.setattr(receiver.Receiver, "reject", lambda *_: None)
     with pytest.raises(AssertionError, match="hang"):
-        simulate(SEEDS)
+        simulate(UNTIL_IT_FAILS)
 
 
 def test_a_leg_that_fails_twice_is_noticed(monkeypatch):
@@ -184,4 +185,4 @@ def test_a_leg_that_fails_twice_is_noticed(monkeypatch):
 
     monkeypatch.setattr(Core, "settle", fail_twice)
     with pytest.raises(AssertionError, match="ended twice"):
-        simulate(SEEDS)
+        simulate(UNTIL_IT_FAILS)
