@@ -13,7 +13,7 @@ from pdserve.state.layout import BUFFER_BYTES, ITEM_BYTES, Layout
 
 PROTOCOL = 1
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Hello(msgspec.Struct, frozen=True, tag=True):
