@@ -21,4 +21,4 @@ def test_every_counter_is_documented():
 
 
 def test_every_name_of_the_backend_interface_is_documented():
-    assert set(transfer_backends.__all__) <= set(re.findall(r"\w+", (DOCS / "architecture.md").read_text()))
+    assert set(transfer_backends.__all__) <= set(re.findall(r"\w+", (DOCS / "writing-a-backend.md").read_text()))

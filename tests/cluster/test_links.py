@@ -1,13 +1,11 @@
 """Faults on the link between two workers, through a relay in front of decode's tcp port."""
 
 import contextlib
-import json
 import random
-import socket
 
 import pytest
 
-from tests.support.cluster import answer, at_once, body, free_port, in_background, in_room, wait_for
+from tests.support.cluster import answer, at_once, body, free_port, in_background, in_room, leaving_client, wait_for
 from tests.support.models import prompt
 from tests.support.relay import Relay
 
@@ -35,12 +33,6 @@ def ends_clean(cluster):
     assert cluster.decode.metric("prefill_tokens_total") == 0
 
 
-def leaving_client(server, content):
-    connection, raw = socket.create_connection(("127.0.0.1", server.flags["port"])), json.dumps(content).encode()
-    connection.sendall(b"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (len(raw), raw))
-    return connection
-
-
 def test_pages_of_an_aborted_request_are_not_reused_while_its_writes_are_held_up(cluster, relay, colocated):
     relay.hold()
     with leaving_client(cluster.lb, body(prompt(200, seed=1))):
@@ -55,14 +47,16 @@ def test_pages_of_an_aborted_request_are_not_reused_while_its_writes_are_held_up
     assert answer(result.result()) == answer(colocated.generate(request))
 
 
-def test_a_flipped_byte_is_resent_and_counted(cluster, relay, colocated):
-    before, request, relay.flips = cluster.decode.metric("transfer_corruptions_total"), body(prompt(99, seed=3)), 1
+@pytest.mark.parametrize("at", [1, 17, -1], ids=["length", "offset", "state"])
+def test_a_flipped_byte_is_resent_and_counted(cluster, relay, colocated, at):
+    before, request = cluster.decode.metric("transfer_corruptions_total"), body(prompt(99, seed=30 + at))
+    relay.flips, relay.flip_at = 1, at
     assert answer(cluster.generate(request)) == answer(colocated.generate(request))
-    assert cluster.decode.metric("transfer_corruptions_total") == before + 1
+    wait_for(lambda: cluster.decode.metric("transfer_corruptions_total") == before + 1)
 
 
 def test_a_link_that_keeps_corrupting_is_an_error(cluster, relay):
-    relay.flips = 1000
+    relay.flips, relay.flip_at = 1000, -1
     response = cluster.lb.post("/generate", body(prompt(99, seed=4)))
     relay.flips = 0
     assert (response.status_code, "checksum" in response.text) == (502, True)

@@ -10,9 +10,20 @@ import sys
 
 import pytest
 
-from tests.support.cluster import PDSERVE, answer, at_once, body, free_port, in_background, in_room, wait_for
+from tests.support.backends import flags_for
+from tests.support.cluster import (
+    PDSERVE,
+    answer,
+    at_once,
+    body,
+    free_port,
+    in_background,
+    in_room,
+    wait_for,
+    with_variables,
+)
 from tests.support.models import prompt, save_tiny
-from tests.support.needs import need
+from tests.support.needs import cases, need, need_backend
 
 
 def test_workers_register_with_a_balancer_that_starts_later_or_again(servers, tiny, colocated):
@@ -62,26 +73,46 @@ def test_workers_with_different_weights_refuse_to_pair_and_a_lone_leg_ends_at_it
     cluster.wait_idle()
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("field", ["tokenizer", "rope_parameters"])
+def test_workers_that_differ_only_in_a_setting_refuse_to_pair(servers, tiny, tmp_path, field):
+    other = shutil.copytree(tiny, tmp_path / "other")
+    file = other / ("tokenizer.json" if field == "tokenizer" else "config.json")
+    content = json.loads(file.read_text())
+    if field == "tokenizer":
+        vocab = content["model"]["vocab"]
+        vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    else:
+        content[field]["rope_theta"] *= 2
+    file.write_text(json.dumps(content))
+    cluster = servers.cluster(tiny, decode={"model": other})
+    response = cluster.lb.post("/generate", body("a"))
+    assert (response.status_code, f"{field} (" in response.text) == (409, True)
+    cluster.wait_idle()
+
+
 def test_the_fake_backend_runs_each_role_alone(servers, tiny):
     cluster = servers.cluster(tiny, transfer_backend="fake")
     counts = [
         len(server.generate(body(prompt(50)))["output_ids"]) for server in (cluster.prefill, cluster.decode, cluster.lb)
     ]
     assert counts == [1, 8, 8]
+    marked = body(prompt(50)) | {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
+    for worker, count in ((cluster.prefill, 1), (cluster.decode, 8)):
+        assert [len(result["output_ids"]) for result in at_once(worker.generate, [marked] * 32)] == [count] * 32
     assert cluster.decode.metric("prefill_tokens_total") == cluster.decode.metric("pool_evictable_tokens") == 0
     assert "meaningless" in cluster.decode.log
     cluster.wait_idle()
 
 
-@pytest.mark.parametrize("backend", ["tcp", pytest.param("shm", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("backend", cases("tcp", rest=["shm", "mooncake", "nixl"]))
 def test_a_cluster_runs_on_ipv6(servers, tiny, colocated, backend):
+    need_backend(backend)
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("this machine has no IPv6 loopback")
-    prefill, decode = (
-        servers.start(r, model=tiny, host="::1", transfer_backend=backend) for r in ("prefill", "decode")
-    )
+    prefill, decode = (servers.start(r, model=tiny, host="::1", **flags_for(backend)) for r in ("prefill", "decode"))
     ports = ("--prefill-bootstrap-ports", prefill.flags["bootstrap_port"])
     lb, request = servers.start("lb", "--prefill", prefill.url, *ports, "--decode", decode.url, host="::1"), body("six")
     assert answer(lb.wait().generate(request)) == answer(colocated.generate(request))
@@ -110,18 +141,23 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
-def test_a_pair_that_cannot_share_memory_uses_tcp_and_says_so(two_hosts, servers, tiny, colocated):
+@pytest.mark.parametrize("backend", cases("auto", rest=["mooncake", "nixl"]))
+def test_a_pair_on_two_hosts_works_and_says_over_what(two_hosts, servers, tiny, colocated, backend):
+    need_backend(backend)
     request, url = body(prompt(300)), "http://10.77.0.1:8000"
+    keyed = with_variables(PDSERVE_CLUSTER_KEY="k" * 32)
     lb = servers.start("lb", host="0.0.0.0", port=8000, launcher=[*two_hosts[0], *PDSERVE])
     workers = [
-        servers.start(role, model=tiny, threads=1, host="0.0.0.0", lb_url=url, launcher=[*host, *PDSERVE])
+        servers.start(
+            role, model=tiny, threads=1, host="0.0.0.0", lb_url=url, launcher=[*host, *keyed], **flags_for(backend)
+        )
         for role, host in zip(("prefill", "decode"), two_hosts, strict=True)
     ]
     wait_for(lambda: lb.log.count("is up") == 2, 180)
     client = f"import httpx; print(httpx.post('{url}/generate', json={request}, timeout=60, trust_env=False).text)"
     result = json.loads(subprocess.check_output([*two_hosts[1], sys.executable, "-c", client]))
     assert answer(result) == answer(colocated.generate(request))
-    assert all("over tcp" in worker.log for worker in workers)
+    assert all(f"over {backend.replace('auto', 'tcp')}" in worker.log for worker in workers)
 
 
 def test_up_gives_each_worker_its_cores_and_leaves_nothing_on_ctrl_c(servers, tiny, colocated):

@@ -22,6 +22,7 @@ http = httpx.Client(
     timeout=300, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0, max_connections=None)
 )
 _ports = itertools.count(20000 + os.getpid() % 100 * 100)  # below those that the kernel hands out by itself
+_rooms = itertools.count(10**9)
 
 
 def free_port():
@@ -184,6 +185,24 @@ class Cluster:
     def wait_idle(self):
         self.prefill.wait_idle()
         self.decode.wait_idle()
+
+
+def with_variables(**variables):
+    """A launcher."""
+    return ["env", *(f"{name}={value}" for name, value in variables.items()), *PDSERVE]
+
+
+def leaving_client(server, content):
+    """A connection that has sent a request. Closing it is a client that goes away."""
+    connection, raw = socket.create_connection(("127.0.0.1", server.flags["port"])), json.dumps(content).encode()
+    connection.sendall(b"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (len(raw), raw))
+    return connection
+
+
+def both_legs(content, prefill, decode):
+    """The decode worker's response, with no balancer."""
+    request = in_room(content, prefill, next(_rooms))
+    return at_once(lambda worker: worker.post("/generate", request), [prefill, decode])[1]
 
 
 def in_room(content, prefill, room):

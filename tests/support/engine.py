@@ -11,7 +11,7 @@ def load(folder, **settings):
     engine = Engine.load(
         WorkerConfig("colocated", str(folder), **{"max_total_tokens": 2048} | settings), folder, read_config(folder)
     )
-    engine.pool.region.memory[:] = b"\xff" * engine.pool.layout.nbytes  # NaN, so that no stray read can pass
+    engine.pool.region.memory[:] = b"\xff" * engine.pool.region.nbytes  # NaN, so that no stray read can pass
     return engine
 
 

@@ -2,8 +2,24 @@ import os
 
 import pytest
 
+from transfer_backends import Options, TransferError, load
+
 
 def need(available, what):
     """Skip on a developer's machine; in CI, where .ci/run installs everything, fail."""
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need_backend(name):
+    """Its own message names the pip extra or the system package that is missing."""
+    if name in ("mooncake", "nixl"):
+        try:
+            load(name).check(Options(protocol="tcp"))
+        except TransferError as error:
+            need(False, f"{name}: {error}")
+
+
+def cases(*quick, rest=()):
+    """Parameters, of which `make test` runs only the first kind."""
+    return [*quick, *(pytest.param(case, marks=pytest.mark.matrix) for case in rest)]

@@ -16,6 +16,7 @@ class Relay:
         self.flowing.set()
         self.holding = threading.Event()
         self.flips = 0  # how many more large reads get a byte flipped
+        self.flip_at = -1  # which byte
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -48,12 +49,12 @@ class Relay:
     def _pump(self, source, target, forward):
         with source, contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 20)):
-                if forward and len(data) > 32 and not self.flowing.is_set():  # probes and greetings pass
+                if forward and len(data) > 64 and not self.flowing.is_set():  # probes and greetings pass
                     self.holding.set()
                     self.flowing.wait()
                 if forward and self.flips and len(data) > 2000:
                     self.flips -= 1
-                    data[len(data) // 2] ^= 0x40
+                    data[self.flip_at] ^= 0x40
                 target.sendall(data)
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)

@@ -7,6 +7,8 @@ import pytest
 from pdserve.cli.up import share_cores
 from tests.support.cluster import PDSERVE, free_port
 from tests.support.models import save_tiny
+from tests.support.needs import need_backend
+from transfer_backends import rdma
 
 
 def refusal(*words):
@@ -24,7 +26,13 @@ def refusal(*words):
         (["serve", "--model", "x", "--page-size", "0"], "--page-size"),
         (["serve", "--model", "x", "--dtype", "int4"], "--dtype"),
         (["serve", "--model", "x", "--port", "70000"], "--port"),
-        (["decode", "--model", "x", "--transfer-backend", "pigeon"], "installed: fake, shm, tcp"),
+        (["decode", "--model", "x", "--transfer-backend", "pigeon"], "installed: ascend, fake, mooncake, nixl, shm"),
+        (["decode", "--model", "x", "--transfer-protocol", "rdma"], "Choose mooncake, nixl or ascend"),
+        (["up", "--model", "x", "--transfer-backend", "tcp", "--ib-device", "mlx5_0"], "does not use RDMA"),
+        (["decode", "--model", "x", "--transfer-backend", "nixl", "--transfer-protocol", "sdma"], "only rdma and tcp"),
+        (["decode", "--model", "x", "--ib-traffic-class", "256"], "0 to 255"),
+        (["decode", "--model", "x", "--cluster-key-file", "/absent"], "cannot read --cluster-key-file"),
+        (["doctor", "--peer", "a:b"], "not an address"),
         (["decode", "--model", "x", "--lb-url", "localhost:8000"], "not a URL"),
         (["up", "--model", "x", "--decode", "0"], "--decode"),
         (["lb", "--prefill", "127.0.0.1:1"], "not a worker's URL"),
@@ -32,7 +40,16 @@ def refusal(*words):
     ],
 )
 def test_a_wrong_flag_is_one_line(words, cause):
-    assert cause in refusal(*words)
+    assert cause in refusal(*words, *([] if words[0] == "doctor" else ["--port", 0] * ("--port" not in words)))
+
+
+@pytest.mark.parametrize(("command", "backend"), [("prefill", "mooncake"), ("up", "nixl")])
+def test_rdma_without_a_device_is_an_error_before_any_model_is_looked_for(command, backend):
+    need_backend(backend)
+    if rdma.devices():
+        pytest.skip("this machine has RDMA devices")
+    words = ["--transfer-backend", backend, "--transfer-protocol", "rdma"]
+    assert "no RDMA device" in refusal(command, "--model", "./absent", "--port", 0, *words)
 
 
 @pytest.mark.parametrize("command", ["serve", "up"])

@@ -1,0 +1,94 @@
+"""What `--wire-dtype int8` does to a model's predictions, beside the same state unchanged.
+
+A context is computed, packed and widened by the hand-over's own code. The text that follows it is then
+scored token by token, as a decode worker would see it.
+"""
+
+import argparse
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+import transformers
+
+from pdserve.config import WorkerConfig
+from pdserve.handover.actions import Placement
+from pdserve.handover.plan import packed_plan
+from pdserve.models.config import read_config
+from pdserve.models.files import locate
+from pdserve.request import Request
+from pdserve.sampling.params import SamplingParams, Token
+from pdserve.state import wire
+from pdserve.worker.core import Core
+from pdserve.worker.engine import Engine
+
+CONTEXT, SCORED = 512, 128
+
+
+def cross_as_int8(engine: Engine, pages: list[int]) -> None:
+    pool = engine.pool
+    layers = range(len(pool.layout.components[0].layers))
+    pieces = packed_plan(0, Placement(pool.layout, pages), 0, 0, CONTEXT, layers, "int8")
+    packed = torch.empty(pieces.nbytes, dtype=torch.uint8)
+    wire.pack(pool, 0, layers, pages, range(CONTEXT), "int8", packed)
+    for source, destination, length in np.column_stack(pieces).tolist():
+        pool.bytes[destination : destination + length] = packed[source : source + length]
+    wire.unpack(pool, 0, pages, "int8")
+
+
+def logprobs(window: list[int], engine: Engine, *, int8: bool) -> torch.Tensor:
+    """A row for each token after the first that follows the context, which prefill draws from exact state."""
+    core, rows = Core("colocated", engine.pool.layout, vocab=0, chunk=CONTEXT, max_running=1, timeout=1), []  # no cache
+    core.command(Request(0, window[:CONTEXT], SamplingParams(SCORED + 1), 0), 0.0)
+    while step := core.next_step(0.0):
+        ((sequence, start, stop, _),) = step.entries
+        logits = engine.runner.launch(step)
+        if start >= CONTEXT:
+            rows.append(logits[0].log_softmax(-1))
+        elif int8:
+            cross_as_int8(engine, sequence.pages)
+        core.finish_step(step, [Token(window[stop])], 0.0)
+        core.settle(0.0)
+    return torch.stack(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+    parser.add_argument("--text", type=Path, help="default: the language reference that comes with Python")
+    parser.add_argument("--windows", type=int, default=24)
+    arguments = parser.parse_args()
+    text = arguments.text.read_text("utf-8-sig") if arguments.text else " ".join(" ".join(topics.values()).split())
+    print("| Model | Perplexity | With int8 | Change | Mean KL divergence | Same best token |\n" + "|---" * 6 + "|")
+    for model in arguments.model:
+        folder, length = locate(model), CONTEXT + SCORED + 1
+        tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(text, verbose=False)
+        if len(tokens) < length * arguments.windows:
+            parser.error(f"the text has {len(tokens)} tokens, and each of --windows needs {length}")
+        config = WorkerConfig("colocated", model, max_total_tokens=1024, chunked_prefill_size=CONTEXT)
+        engine, changes, exact_loss, divergence, same = (
+            Engine.load(config, folder, read_config(folder)),
+            [],
+            0.0,
+            0.0,
+            0.0,
+        )
+        for start in range(0, len(tokens), len(tokens) // arguments.windows)[: arguments.windows]:
+            window = tokens[start : start + length]
+            exact, lossy = (logprobs(window, engine, int8=int8) for int8 in (False, True))
+            losses = [-float(rows[range(SCORED), window[CONTEXT + 1 :]].mean()) for rows in (exact, lossy)]
+            changes.append(losses[1] - losses[0])
+            exact_loss += losses[0] / arguments.windows
+            divergence += float((exact.exp() * (exact - lossy)).sum(-1).mean()) / arguments.windows
+            same += float((exact.argmax(-1) == lossy.argmax(-1)).float().mean()) / arguments.windows
+        change, error = float(np.mean(changes)), float(np.std(changes) / math.sqrt(len(changes)))
+        print(
+            f"| {model} | {math.exp(exact_loss):.3f} | {math.exp(exact_loss + change):.3f} "
+            f"| {math.expm1(change):+.2%} ± {error:.2%} | {divergence:.1e} | {same:.1%} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

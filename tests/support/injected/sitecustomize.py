@@ -1,0 +1,42 @@
+"""Faults inside an engine process, switched by files in the folder FAULTS. The backends under them are the real ones.
+
+`hold`: a link's thread stalls between taking a batch and moving it, and leaves `holding`.
+`flip`: one byte of the next batch lands wrong.
+`no-quarantine`, at start-up: granted pages are freed as soon as their request ends.
+Each batch's size is added to `batches`.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def with_faults(send, folder):
+    def faulty(link, pieces, batch):
+        if pieces.nbytes:
+            with (folder / "batches").open("a") as file:
+                print(pieces.nbytes, file=file)
+            while (folder / "hold").exists():
+                (folder / "holding").touch()
+                time.sleep(0.01)
+            if (folder / "flip").exists():
+                (folder / "flip").unlink()
+                send(link, pieces, type(batch)())
+                region = link._ends.region if hasattr(link, "_ends") else link._region
+                memory, start = region.memory, int(pieces.source[0])
+                other = next(at for at in range(start, len(memory)) if memory[at] != memory[start])
+                pieces = pieces.of((other, int(pieces.destination[0]), 1))
+        send(link, pieces, batch)
+
+    return faulty
+
+
+if "FAULTS" in os.environ and "pdserve.worker" in sys.orig_argv:
+    from pdserve.state.ledger import Ledger
+    from transfer_backends import engine, links, tcp
+
+    for kind in (links.MappedLink, tcp._TcpLink, engine._EngineLink):
+        kind._send = with_faults(kind._send, Path(os.environ["FAULTS"]))
+    if Path(os.environ["FAULTS"], "no-quarantine").exists():
+        Ledger.quarantine = Ledger.lift_quarantine = lambda *_: None
