@@ -101,7 +101,7 @@ def medians(seeds: range) -> dict[str, float]:
 
 
 def overlap(backend: str) -> Figure:
-    """A prompt that prefill has cached and decode has not is all sent at once, as a design without overlap sends any."""
+    """A prompt that prefill has cached and decode has not is sent all at once, as any would be without overlap."""
     free = medians(range(1, 4))
     rate = free["transfer_bytes"] * 8 / (free["prefill_ms"] / 2000)
     subprocess.run(["ip", "link", "set", "lo", "mtu", "9000"], check=True)

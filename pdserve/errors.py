@@ -1,5 +1,7 @@
 """The two kinds of error that users see: a process that cannot start, and a request that fails."""
 
+from typing import Annotated
+
 import msgspec
 
 
@@ -10,7 +12,7 @@ class StartupError(Exception):
 class Failure(msgspec.Struct, frozen=True):
     """Why a request ended early, with the HTTP status that its client gets."""
 
-    status: int
+    status: Annotated[int, msgspec.Meta(ge=400, le=599)]
     message: str
 
 

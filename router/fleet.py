@@ -52,8 +52,8 @@ class Worker:
         port = self.given_port or self.reported_port
         return {"bootstrap_host": f"[{host}]" if ":" in host else host, "bootstrap_port": port}
 
-    def set_status(self, status: str) -> None:
-        if status != self.status and status != "starting":
+    def set_status(self, status: str, *, quietly: bool = False) -> None:
+        if status != self.status and status != "starting" and not quietly:
             log.info("%s is %s", self, "up" if status == "ok" else f"down: {status}")
         self.status = status
 
@@ -139,7 +139,7 @@ class Fleet:
                 worker.set_status(f"no answer for {self._patience:g} s")
                 worker.fail_legs(RouteError(503, f"lost {worker}: {worker.status}"))
             except aiohttp.ClientError as error:
-                worker.set_status(describe(error))
+                worker.set_status(describe(error), quietly=self.starting)  # whoever starts it reports why it ended
             await asyncio.sleep(PROBE_SECONDS)
 
     async def _probe(self, worker: Worker) -> str:

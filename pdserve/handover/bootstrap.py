@@ -1,6 +1,7 @@
 """The bootstrap server, where a receiver finds a sender's ranks and opens its session."""
 
 import contextlib
+import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -8,11 +9,16 @@ from typing import Annotated
 
 import msgspec
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from pdserve.handover.access import SCHEME, Doorman
 from pdserve.handover.channel import MAX_MESSAGE_BYTES, Channel, ChannelError
 from pdserve.handover.messages import PROTOCOL
+
+log = logging.getLogger(__name__)
+# A caller that sends garbage or hangs up is no fault of ours, and must not be able to fill the log.
+log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | OSError)))
 
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=1024)]
@@ -55,7 +61,7 @@ class BootstrapServer:
         app.router.add_get("/route", self._route)
         for path in self._services:
             app.router.add_get(path, self._open)
-        runner = web.AppRunner(app, access_log=None)
+        runner = web.AppRunner(app, access_log=None, logger=log)
         await runner.setup()
         await web.SockSite(runner, listener).start()
 

@@ -14,6 +14,7 @@ from pdserve.state.layout import BUFFER_BYTES, ITEM_BYTES, Layout
 PROTOCOL = 1
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 class Hello(msgspec.Struct, frozen=True, tag=True):
@@ -80,8 +81,8 @@ class Commit(msgspec.Struct, frozen=True, tag=True):
     tokens: list[Token]  # the first of each choice
     parts: list[Part]
     cached_tokens: Count
-    prefill_seconds: float
-    transfer_seconds: float
+    prefill_seconds: Seconds
+    transfer_seconds: Seconds
 
 
 class Ack(msgspec.Struct, frozen=True, tag=True):

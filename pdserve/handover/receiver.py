@@ -298,5 +298,5 @@ class Receiver:
         return (
             set(reached.values()) == {len(sequence.tokens)}
             and len(commit.tokens) == sequence.request.params.choices
-            and all(0 <= token.id < self._vocab for token in commit.tokens)
+            and all(0 <= number < self._vocab for token in commit.tokens for number in (token.id, *dict(token.top)))
         )

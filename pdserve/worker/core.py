@@ -118,6 +118,7 @@ class Core:
             held_tokens=self.ledger.held * size,
             cached_tokens=self.ledger.cached * size,
             quarantined_tokens=self.ledger.quarantined * size,
+            staging_bytes=self.ledger.staging_bytes,
             draining=self.draining,
             counts=dict(scheduler.counts),
         )

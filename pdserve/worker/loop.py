@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-import msgspec
-
 from pdserve.handover.actions import Abandon, Action, Session, Verify, Write
 from pdserve.state.ledger import Ledger
 from pdserve.worker.engine import Engine
@@ -96,7 +94,7 @@ class Loop:
     def _flush(self) -> None:
         with self._changed:
             actions, self._outbox, self._flush_due = self._outbox, [], False
-            load = msgspec.structs.replace(self.core.load(), staging_bytes=self.core.ledger.staging_bytes)
+            load = self.core.load()
         self._perform(actions, load)
 
     def _written(self, write: Write, checksum: int | None, nbytes: int) -> None:

@@ -13,14 +13,18 @@ import aiohttp
 import msgspec
 import numpy as np
 import pytest
+import xxhash
 
 from pdserve.errors import Failure, RequestError
 from pdserve.handover import access
 from pdserve.handover import messages as m
+from pdserve.handover.actions import Placement
+from pdserve.handover.bootstrap import BootstrapServer
 from pdserve.handover.channel import Channel, ChannelError
+from pdserve.handover.plan import plan
 from pdserve.handover.survey import Finding, Menu, Tickets
 from pdserve.request import Request
-from pdserve.sampling.params import SamplingParams
+from pdserve.sampling.params import SamplingParams, Token
 from tests.support.backends import private_network
 from tests.support.cluster import (
     PDSERVE,
@@ -33,9 +37,11 @@ from tests.support.cluster import (
     wait_for,
     with_variables,
 )
+from tests.support.garbage import garbled
 from tests.support.models import prompt
 from tests.support.needs import cases, need
 from tests.support.peer import ScriptedReceiver
+from transfer_backends import TransferError
 
 OLD, NEW, OTHER = (letter * 32 for letter in "onx")
 fresh = itertools.count()
@@ -57,7 +63,7 @@ def honest_pair_is_unharmed(cluster, colocated):
     cluster.wait_idle()
     request = body(prompt(50, next(fresh)))
     assert answer(cluster.generate(request)) == answer(colocated.generate(request))
-    assert cluster.decode.log.count("paired with") == 1
+    assert f"lost the prefill worker at 127.0.0.1:{cluster.prefill.flags['port']}" not in cluster.decode.log
     assert not any(key in server.log for key in (OLD, NEW) for server in (cluster.prefill, cluster.decode))
 
 
@@ -68,7 +74,7 @@ def bootstrap(cluster):
 
 @pytest.fixture(scope="module")
 def peer(cluster, tiny):
-    return ScriptedReceiver(tiny, cluster.prefill, (NEW.encode(),))
+    return ScriptedReceiver(tiny, cluster.prefill, (NEW.encode(), OLD.encode()))
 
 
 def signed(bootstrap, key, method, target, content=b""):
@@ -178,51 +184,8 @@ def test_an_abort_that_overtakes_its_grant_means_that_nothing_is_written(cluster
     assert (type(last), leg.result().status_code, memory.any()) == expected
 
 
-ODD = [
-    None,
-    True,
-    -1,
-    0,
-    1,
-    15,
-    2**31,
-    2**63 - 1,
-    2**64 - 1,
-    -(2**63),
-    1.5,
-    float("nan"),
-    "",
-    "int8",
-    b"",
-    [],
-    [-1],
-    {},
-]
-
-
-def mutated(value, rng):
-    """One part of it, at any depth, replaced or removed."""
-    if not isinstance(value, dict | list | tuple) or not value or rng.random() < 0.1:
-        return rng.choice(ODD)
-    value = dict(value) if isinstance(value, dict) else list(value)
-    place = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if rng.random() < 0.1:
-        del value[place]
-    else:
-        value[place] = mutated(value[place], rng)
-    return value
-
-
-def garbled(message, rng):
-    if rng.random() < 0.85:
-        return msgspec.Raw(msgspec.msgpack.encode(mutated(msgspec.to_builtins(message, builtin_types=[bytes]), rng)))
-    raw = bytearray(msgspec.msgpack.encode(message))
-    raw[rng.randrange(len(raw))] = rng.randrange(256)
-    return msgspec.Raw(bytes(raw[: rng.choice([None, len(raw) // 2])]))
-
-
 @pytest.mark.parametrize("seeds", cases(range(150), rest=[range(150, 1500)]), ids=str)
-def test_garbage_from_a_key_holder_costs_it_the_connection_and_nothing_else(cluster, peer, seeds):
+def test_garbage_from_a_receiver_with_the_key_costs_it_the_connection_and_nothing_else(cluster, peer, seeds):
     async def converse(seed):
         rng, room, inlet = random.Random(seed), 1000 + seed, peer.backend.open_inlet("127.0.0.1")
         script = [
@@ -233,16 +196,58 @@ def test_garbage_from_a_key_holder_costs_it_the_connection_and_nothing_else(clus
         ]
         wrong = rng.choice([0, 0, 1, 2, 2, 3])
         script[wrong] = garbled(script[wrong], rng)
-        with contextlib.suppress(RequestError, TimeoutError), contextlib.closing(inlet):
-            with leaving_client(cluster.prefill, in_room(body(prompt(40)), cluster.prefill, room)):
-                async with peer.channel() as channel, asyncio.timeout(0.3):
-                    for message in script:
-                        channel.send(message)
-                        if message is not script[-1]:
-                            await channel.receive(m.Hello | m.Refusal | m.ToReceiver)
+        with (
+            contextlib.suppress(RequestError, TimeoutError),
+            contextlib.closing(inlet),
+            leaving_client(cluster.prefill, in_room(body(prompt(40)), cluster.prefill, room)),
+        ):
+            async with peer.channel() as channel, asyncio.timeout(0.3):
+                for message in script:
+                    channel.send(message)
+                    if message is not script[-1]:
+                        await channel.receive(m.Hello | m.Refusal | m.ToReceiver)
 
     for seed in seeds:
         asyncio.run(converse(seed))
+
+
+@pytest.mark.parametrize("seeds", cases(range(100), rest=[range(100, 1000)]), ids=str)
+def test_garbage_from_a_sender_with_the_key_costs_it_the_request_and_nothing_else(cluster, peer, seeds):
+    async def send_zeros(channel, _):
+        rng, layout = random.Random(seed), peer.hello.layouts[0]
+        wrong = rng.choice([0, 1, 2, 2, 2, 2, 3]) if seed else None
+
+        def say(index, message):
+            channel.send(garbled(message, rng) if index == wrong else message)
+
+        with contextlib.suppress(ChannelError, TimeoutError, TransferError):
+            async with asyncio.timeout(0.3 if seed else 30):
+                hello = await channel.receive(m.Hello)
+                with contextlib.closing(peer.backend.connect(hello.tickets["tcp"])) as link:
+                    say(0, msgspec.structs.replace(peer.hello, tickets={"tcp": b""}))
+                    attempt = (await channel.receive(m.Ask)).attempt
+                    say(1, m.Offer(attempt))
+                    (claim,) = (await channel.receive(m.Grant)).claims
+                    pieces = plan(Placement(layout, [0]), Placement(hello.layouts[0], claim.pages), 0, 0, 9, range(3))
+                    link.write(pieces).landed.result(10)
+                    parts = [m.Part(0, 0, 0, 9, xxhash.xxh3_64_intdigest(bytes(pieces.nbytes)))]
+                    if wrong == 3:
+                        say(3, m.Abort(attempt, seed, Failure(503, "no")))
+                    else:
+                        say(2, m.Commit(attempt, [Token(5, -1.0, ((5, -1.0), (6, -2.0)))], parts, 0, 0.1, 0.1))
+                    await channel.receive(m.Ack)
+
+    async def converse():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            await BootstrapServer(None, 30, peer.backend.options.keys, {"/pair": send_zeros}).start(listener)
+            room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": listener.getsockname()[1], "bootstrap_room": seed}
+            request = {"prompt": prompt(9, seed), "max_tokens": 2, "logprobs": 2} | room
+            return await asyncio.to_thread(cluster.decode.post, "/v1/completions", request)
+
+    np.asarray(peer.backend.region.memory)[:] = 0
+    for seed in (0, *seeds):
+        response = asyncio.run(converse())
+        assert response.status_code == 200 or (seed and response.json()["error"]["message"]), seed
 
 
 def test_garbage_on_every_port_costs_only_its_connection(cluster, peer):

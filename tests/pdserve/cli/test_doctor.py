@@ -7,7 +7,7 @@ from tests.support.needs import need_backend
 
 def doctor(*words, **variables):
     done = subprocess.run([*with_variables(**variables), "doctor", *words], capture_output=True, text=True, check=False)
-    return done, {name: line for name, line in re.findall(r"^  (\S+) +(.*)", done.stdout, re.MULTILINE)}
+    return done, dict(re.findall(r"^  (\S+) +(.*)", done.stdout, re.MULTILINE))
 
 
 def test_it_says_what_works_and_what_to_install_for_the_rest(tmp_path):
