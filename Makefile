@@ -34,6 +34,7 @@ bench: install
 	$(BIN)/python bench/engine.py
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/transfer.py
+	$(BIN)/python bench/perplexity.py
 
 clean:
 	rm -rf .venv build dist *.egg-info pdserve/kernels/cpu/*.so transfer_backends/*.so

@@ -107,8 +107,11 @@ def measure(rounds: int) -> list[Figure]:
         print(f"| {name} |", " | ".join(cells), "|")
 
     def ratio(ours: str, peer: str, shape: str, target: float) -> Figure:
-        value = statistics.median(rates[ours, shape]) / statistics.median(rates[peer, shape])
-        return Figure(f"{ours} / {peer}, {shape}", value, at_least=target)
+        typical = statistics.median(rates[ours, shape])
+        detail = f"{typical / max(rates[peer, shape]):.2f} of its fastest turn"
+        return Figure(
+            f"{ours} / {peer}, {shape}", typical / statistics.median(rates[peer, shape]), target, None, detail
+        )
 
     return [
         *(ratio("shm", "one memory copy", shape, 0.8) for shape in known),

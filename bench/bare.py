@@ -32,7 +32,8 @@ class SocketStream:
 
     def write(self, pieces: Pieces) -> None:
         self._connection.sendall(pieces.nbytes.to_bytes(8))
-        self._connection.sendall(self._memory[: pieces.nbytes])
+        for start in range(0, pieces.nbytes, 1 << 20):  # faster than one call
+            self._connection.sendall(self._memory[start : min(start + (1 << 20), pieces.nbytes)])
         self._connection.recv(1)
 
     def _receive(self, listener: socket.socket) -> None:

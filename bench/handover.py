@@ -100,17 +100,30 @@ def medians(seeds: range) -> dict[str, float]:
     return {name: statistics.median(run[name] for run in runs) for name in runs[0] if name != "transfer_backend"}
 
 
+@contextmanager
+def shaped(bits_a_second: float) -> Iterator[None]:
+    def run(*commands: str) -> None:
+        for command in commands:
+            subprocess.run(command.split(), check=True)
+
+    run(
+        "ip link set lo mtu 9000", f"tc qdisc add dev lo root tbf rate {bits_a_second:.0f}bit burst 18000 limit 4000000"
+    )
+    try:
+        yield
+    finally:
+        run("tc qdisc del dev lo root", "ip link set lo mtu 65536")
+
+
 def overlap(backend: str) -> Figure:
     """A prompt that prefill has cached and decode has not is sent all at once, as any would be without overlap."""
-    free = medians(range(1, 4))
-    rate = free["transfer_bytes"] * 8 / (free["prefill_ms"] / 2000)
-    subprocess.run(["ip", "link", "set", "lo", "mtu", "9000"], check=True)
-    subprocess.run(f"tc qdisc add dev lo root tbf rate {rate:.0f}bit burst 18000 limit 4000000".split(), check=True)
-    try:
-        layered, at_once = (medians(range(10, 10 + SAMPLES)) for _ in range(2))
-    finally:
-        subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
-        subprocess.run(["ip", "link", "set", "lo", "mtu", "65536"], check=True)
+    layered = medians(range(1, 4))
+    for first in (100, 200, 300):  # the machine's speed drifts, so shape again until it is a half
+        rate = layered["transfer_bytes"] * 8 / (layered["prefill_ms"] / 2000)
+        with shaped(rate):
+            layered, at_once = (medians(range(first, first + SAMPLES)) for _ in range(2))
+        if 0.45 <= at_once["transfer_ms"] / layered["prefill_ms"] <= 0.6:
+            break
     if at_once["transfer_bytes"] != layered["transfer_bytes"] or at_once["prefill_ms"] > layered["prefill_ms"] / 4:
         raise RuntimeError("the repeated prompts were not sent whole from prefill's cache")
     detail = (
@@ -166,6 +179,8 @@ def idle(backend: str, workers: list[psutil.Process]) -> Figure:
         )
         return sum(int(file.read_text().split()[0]) for file in stats) / 1e9
 
+    while any(load["num_reqs"] for role in ("prefill", "decode") for load in json.loads(fetch(role, "/get_load"))):
+        time.sleep(0.2)  # on `fake`, decode answers before prefill has finished
     time.sleep(1)
     before = [used(worker) for worker in workers]
     time.sleep(IDLE_SECONDS)

@@ -36,6 +36,7 @@ SLOTS, SLOT_BYTES = 4, 2 << 20
 GROUP_PIECES = 1024  # in one call; Mooncake fails a longer queue, and goes on writing it
 GROUP_BYTES = 64 << 20
 SLOWEST = 250e3  # bytes a second. Engines report no progress within a call, so a slower link counts as stalled.
+BUSY_POLL = 100e-6  # a poll that took this many seconds has itself moved bytes, and the next may too
 REGISTER_SECONDS = 120.0  # pinning a large pool is slow
 
 Addresses = NDArray[np.int64]
@@ -83,7 +84,7 @@ class EngineBackend(Backend):
         copying.warn_if_slow()
 
     @abstractmethod
-    def _endpoint(self, host: str, local: str) -> Endpoint:
+    def _endpoint(self, host: str, local: str, receives: bool) -> Endpoint:
         """For a peer that knows this process as `host`, and whose connection ends at the address `local`."""
 
     def _start(self) -> None:
@@ -91,7 +92,7 @@ class EngineBackend(Backend):
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(listen(self.options))
             local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address := listener.getsockname()[0], address)
-            with contextlib.closing(self._endpoint(local, local)) as endpoint:
+            with contextlib.closing(self._endpoint(local, local, True)) as endpoint:
                 endpoint.register(self.region)
             stack.pop_all()
         if self.options.keys and not ipaddress.ip_address(address).is_loopback:
@@ -113,7 +114,7 @@ class EngineBackend(Backend):
                 if card.protocol != self.protocol:
                     raise TransferError(f"the protocols differ: {card.protocol} to receive, {self.protocol} to send")
                 owned = on_error.enter_context(contextlib.ExitStack())
-                endpoint, slots = self._open(owned, _local(stream), _local(stream))
+                endpoint, slots = self._open(owned, _local(stream), _local(stream), False)
                 endpoint.meet(card.name)
                 if slots and card.slots:  # first contact, so that a closed port fails the pairing and not a request
                     first = np.array([[slots.address], [card.slots], [1]])
@@ -127,11 +128,13 @@ class EngineBackend(Backend):
     def close(self) -> None:
         self._gate.close()
 
-    def _open(self, stack: contextlib.ExitStack, host: str, local: str) -> tuple[Endpoint, Region | None]:
+    def _open(
+        self, stack: contextlib.ExitStack, host: str, local: str, receives: bool
+    ) -> tuple[Endpoint, Region | None]:
         """The stack closes the endpoint before it gives the slots back."""
         staged = self.region.kind == "cpu"
         slots = stack.enter_context(self.options.staging(SLOTS * SLOT_BYTES)) if staged else None
-        endpoint = stack.enter_context(contextlib.closing(self._endpoint(host, local)))
+        endpoint = stack.enter_context(contextlib.closing(self._endpoint(host, local, receives)))
         for region in filter(None, (self.region, slots)):
             endpoint.register(region)
         return endpoint, slots
@@ -139,7 +142,7 @@ class EngineBackend(Backend):
     def _serve(self, stream: Stream, host: str) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                endpoint, slots = self._open(stack, host, _local(stream))
+                endpoint, slots = self._open(stack, host, _local(stream), True)
                 address, device = self.region.address, self.region.device
                 card = Card(self.protocol, endpoint.name(), device, address, slots.address if slots else 0)
             except TransferError as error:
@@ -245,13 +248,17 @@ def _packed(slots: Region, slot: int, lengths: Addresses) -> Addresses:
 
 
 def _wait(poll: Poll, seconds: float, give_up: Callable[[], None]) -> None:
-    """Engines wait by spinning, on a core that the model needs. This sleeps, for a small share of the time so far."""
-    began = time.monotonic()
+    """Engines wait by spinning, on a core that the model needs. This sleeps, for a small share of the quiet so far."""
+    began = polled = progressed = time.monotonic()
     while not poll():
         give_up()
-        if (waited := time.monotonic() - began) > seconds:
+        if (now := time.monotonic()) - began > seconds:
             raise TransferError(f"no progress on the link for {seconds:.3g} s")
-        time.sleep(min(0.002, 0.00003 + waited / 32))
+        if now - polled > BUSY_POLL:
+            progressed = now
+        else:
+            time.sleep(min(0.002, 0.00005 + (now - progressed) / 8))
+        polled = time.monotonic()
 
 
 def _local(stream: Stream) -> str:

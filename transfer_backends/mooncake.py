@@ -47,7 +47,7 @@ class MooncakeBackend(EngineBackend):
         _library()
         return rdma.describe(rdma.choose(options))
 
-    def _endpoint(self, host: str, local: str) -> Endpoint:
+    def _endpoint(self, host: str, local: str, receives: bool) -> Endpoint:
         return _Endpoint(host, self.protocol, self._nics, confined=ipaddress.ip_address(local).is_loopback)
 
 

@@ -21,7 +21,7 @@ from transfer_backends.interface import Options, TransferError
 from transfer_backends.libraries import require
 from transfer_backends.region import Region, index_of, kind_of
 
-STAGE_BELOW = {"tcp": 32 << 10, "rdma": 2 << 10}
+STAGE_BELOW = {"tcp": 20 << 10, "rdma": 2 << 10}
 IDLE_MICROSECONDS = 100_000  # the progress thread sleeps this long unless an event wakes it; at 0 it spins
 
 
@@ -48,20 +48,21 @@ class NixlBackend(EngineBackend):
         _library()
         return rdma.describe(rdma.choose(options))
 
-    def _endpoint(self, host: str, local: str) -> Endpoint:
+    def _endpoint(self, host: str, local: str, receives: bool) -> Endpoint:
         parameters = {"ucx_error_handling_mode": "peer"}
         if self.protocol == "tcp":  # listen only where this peer is
             family = "inet6" if ":" in local else "inet"
             parameters["engine_config"] = f"NET_DEVICES={_interface(local)},TCP_AF_PRIO={family}"
-        return _Endpoint(parameters)
+        return _Endpoint(parameters, receives)
 
 
 class _Endpoint(Endpoint):
-    def __init__(self, parameters: dict[str, str]) -> None:
+    def __init__(self, parameters: dict[str, str], receives: bool) -> None:
         self._nixl, self._peer = _library(), ""
         self._requests: set[int] = set()
         config = self._nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, IDLE_MICROSECONDS
+        # A sender makes progress as it polls. A thread beside it would fight it for the lock, and cost a third.
+        config.useProgThread, config.pthrDelay = receives, IDLE_MICROSECONDS
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         with _errors("does not start"):
             self._agent: Any = self._nixl.nixlAgent(f"pdserve-{secrets.token_hex(8)}", config)  # never a used name
