@@ -1,14 +1,18 @@
 """Huawei's memfabric engine, between Ascend NPUs, over SDMA or the devices' own RDMA.
 
 A process has one engine, whose role is fixed. A receiver cannot take back memory that a sender has
-mapped, so the fence is the sender closing its connection, once its writes have returned or by exiting.
+mapped, so the fence is the sender closing its connection, once its writes have returned or by exiting. That can be
+lost while the network is cut, so a living sender also calls back, until it is heard.
 """
 
 import contextlib
+import functools
 import logging
 import os
 import socket
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -16,15 +20,16 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from transfer_backends.gate import Gate, Ticket, UnfencedError, dial, listen
+from transfer_backends.gate import Gate, Ticket, dial, listen
 from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
 from transfer_backends.libraries import require
 from transfer_backends.links import MappedLink
 from transfer_backends.region import Region, index_of
-from transfer_backends.stream import Stream
+from transfer_backends.stream import Stream, hang_up
 
 log = logging.getLogger(__name__)
 
+FAREWELL_SECONDS = (0, *[1] * 30, *[10] * 8640)  # before each try, for a day
 ROLES = {"sender": "Prefill", "receiver": "Decode"}
 DRIVER = Path("/dev/davinci_manager")
 NO_DRIVER = f"there is no Ascend driver here ({DRIVER} is missing). Install the driver and CANN, on a machine with NPUs"
@@ -36,6 +41,7 @@ class Card(msgspec.Struct, frozen=True):
     protocol: str
     session: str
     address: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+    farewell: bytes  # a ticket, to enter with once the link has stopped
 
 
 class AscendBackend(Backend):
@@ -74,24 +80,44 @@ class AscendBackend(Backend):
         stream = dial(peer, self.options.keys)
         try:
             card = msgspec.msgpack.decode(stream.receive(), type=Card)
+            farewell = functools.partial(_say_farewell, Ticket.parse(card.farewell), self.options.keys)
             if card.protocol != self._protocol:
                 raise TransferError(f"the protocols differ: {card.protocol} to receive, {self._protocol} to send")
         except (OSError, ValueError, msgspec.DecodeError, RecursionError, TransferError) as error:
             stream.connection.close()
             raise TransferError(f"cannot connect to {peer.host!r} port {peer.port}: {error}") from error
-        return _AscendLink(self.region, self._engine, card, peer.nbytes, stream.connection)
+        return _AscendLink(self.region, self._engine, card, peer.nbytes, stream.connection, farewell)
 
     def close(self) -> None:
         self._gate.close()
         self._engine.stop()
 
-    def _lend(self, stream: Stream, _: str) -> None:
-        stream.send(msgspec.msgpack.encode(Card(self._protocol, self._engine.session, self.region.address)))
+    def _lend(self, stream: Stream, host: str) -> None:
+        stopped = threading.Event()
+
+        def hear_farewell(*_: object) -> None:
+            stopped.set()
+            hang_up(stream.connection)
+
+        with contextlib.closing(self._gate.open(host, 1, hear_farewell)) as farewell:
+            card = Card(self._protocol, self._engine.session, self.region.address, farewell.ticket)
+            stream.send(msgspec.msgpack.encode(card))
+            try:
+                while stream.connection.recv(4096):
+                    pass
+            except OSError:  # a reset may come from anywhere on the way, and proves nothing
+                stopped.wait()
+
+
+def _say_farewell(ticket: Ticket, keys: tuple[bytes, ...]) -> None:
+    for seconds in FAREWELL_SECONDS:
+        time.sleep(seconds)
         try:
-            while stream.connection.recv(4096):
-                pass
-        except OSError as error:  # a reset may come from anywhere on the way, and proves nothing
-            raise UnfencedError from error
+            dial(ticket, keys).connection.close()
+        except TransferError as error:
+            if not isinstance(error.__cause__, ConnectionError):  # a refusal says that it has heard, or has gone
+                continue
+        return
 
 
 class _Engine:
@@ -99,7 +125,7 @@ class _Engine:
         self._region, self._role, self._protocol = region, role, protocol
         self._url, store = _store()
         self._host = _route_to(store) if options.host in ("0.0.0.0", "::") else options.host
-        self._changed, self._writing = threading.Condition(), 0
+        self._changed, self._writing, self._stopping = threading.Condition(), 0, 0
         self._native: Any = None
         if role == "Prefill" and options.rank == 0 and _is_vacant(store) and _library().create_config_store(self._url):
             log.warning("memfabric cannot serve its store at %s, so another process must", self._url)
@@ -107,6 +133,7 @@ class _Engine:
 
     def write(self, session: str, sources: list[int], targets: list[int], lengths: list[int]) -> int:
         with self._changed:
+            self._changed.wait_for(lambda: not self._stopping)
             if self._native is None:
                 self._initialize()
             native, self._writing = self._native, self._writing + 1
@@ -120,7 +147,10 @@ class _Engine:
     def stop(self) -> None:
         """Ends whatever a failed write left running. Other links' writes finish first, and the next starts it anew."""
         with self._changed:
+            self._stopping += 1
             self._changed.wait_for(lambda: not self._writing)
+            self._stopping -= 1
+            self._changed.notify_all()
             if self._native is not None:
                 self._native.destroy()
                 self._native.unInitialize()
@@ -137,13 +167,24 @@ class _Engine:
             raise TransferError(f"memfabric does not start (code {code}): {cause}")
         if code := native.register_memory(self._region.address, self._region.nbytes):
             native.destroy()
-            raise TransferError(f"memfabric cannot register memory on {self._region.device} (code {code})")
+            raise TransferError(
+                f"memfabric cannot register memory on {self._region.device} (code {code}). It takes NPU memory in "
+                "whole blocks of 2 MiB, and host memory only in some releases and never over sdma"
+            )
         self._native, self.session = native, f"{host}:{port or native.get_rpc_port()}"
 
 
 class _AscendLink(MappedLink):
-    def __init__(self, region: Region, engine: _Engine, peer: Card, nbytes: int, connection: socket.socket) -> None:
-        self._region, self._engine, self._peer, self._failed = region, engine, peer, False
+    def __init__(
+        self,
+        region: Region,
+        engine: _Engine,
+        peer: Card,
+        nbytes: int,
+        connection: socket.socket,
+        farewell: Callable[[], None],
+    ) -> None:
+        self._region, self._engine, self._peer, self._farewell, self._failed = region, engine, peer, farewell, False
         super().__init__(region.nbytes, nbytes, connection)
 
     def _copy(self, pieces: Pieces) -> None:
@@ -155,6 +196,7 @@ class _AscendLink(MappedLink):
     def _unmap(self) -> None:
         if self._failed:
             self._engine.stop()
+        threading.Thread(target=self._farewell, name="transfer-farewell", daemon=True).start()
 
 
 def _library() -> ModuleType:

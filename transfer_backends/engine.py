@@ -48,7 +48,8 @@ class Endpoint(ABC):
     """An engine, as one link or inlet sees it. One thread at a time calls it, and failures are TransferErrors."""
 
     @abstractmethod
-    def register(self, region: Region) -> None: ...
+    def register(self, region: Region) -> int:
+        """The address by which the engine knows the region. A sender's is the region's own."""
 
     @abstractmethod
     def name(self) -> bytes:
@@ -114,7 +115,7 @@ class EngineBackend(Backend):
                 if card.protocol != self.protocol:
                     raise TransferError(f"the protocols differ: {card.protocol} to receive, {self.protocol} to send")
                 owned = on_error.enter_context(contextlib.ExitStack())
-                endpoint, slots = self._open(owned, _local(stream), _local(stream), False)
+                endpoint, slots, _ = self._open(owned, _local(stream), _local(stream), False)
                 endpoint.meet(card.name)
                 if slots and card.slots:  # first contact, so that a closed port fails the pairing and not a request
                     first = np.array([[slots.address], [card.slots], [1]])
@@ -130,22 +131,18 @@ class EngineBackend(Backend):
 
     def _open(
         self, stack: contextlib.ExitStack, host: str, local: str, receives: bool
-    ) -> tuple[Endpoint, Region | None]:
+    ) -> tuple[Endpoint, Region | None, Card]:
         """The stack closes the endpoint before it gives the slots back."""
-        staged = self.region.kind == "cpu"
-        slots = stack.enter_context(self.options.staging(SLOTS * SLOT_BYTES)) if staged else None
+        slots = stack.enter_context(self.options.staging(SLOTS * SLOT_BYTES)) if self.region.kind == "cpu" else None
         endpoint = stack.enter_context(contextlib.closing(self._endpoint(host, local, receives)))
-        for region in filter(None, (self.region, slots)):
-            endpoint.register(region)
-        return endpoint, slots
+        addresses = (endpoint.register(self.region), endpoint.register(slots) if slots else 0)
+        return endpoint, slots, Card(self.protocol, endpoint.name(), self.region.device, *addresses)
 
     def _serve(self, stream: Stream, host: str) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                endpoint, slots = self._open(stack, host, _local(stream), True)
-                address, device = self.region.address, self.region.device
-                card = Card(self.protocol, endpoint.name(), device, address, slots.address if slots else 0)
-            except TransferError as error:
+                _, slots, card = self._open(stack, host, _local(stream), True)
+            except (OSError, TransferError) as error:
                 stream.send(msgspec.msgpack.encode(str(error)))
                 raise
             stream.send(msgspec.msgpack.encode(card))

@@ -20,13 +20,10 @@ from transfer_backends.stream import DamageError, Stream, hang_up, read_exactly
 
 NAME_BYTES = 16
 CONNECT_SECONDS = 4.0
+MOST_STRANGERS = 256  # connections that have yet to prove themselves; the oldest makes way
 
 Serve = Callable[[Stream, str], None]
 """Serves an admitted peer, which was told to reach us at this host. When it returns or raises, the inlet is fenced."""
-
-
-class UnfencedError(Exception):
-    """Raised by a `Serve` that has lost its peer with no proof that the writes have stopped."""
 
 
 class Ticket(msgspec.Struct, frozen=True):
@@ -82,14 +79,14 @@ def listen(options: Options) -> socket.socket:
 class _GateInlet(Inlet):
     """Fenced when its connection has been served to the end, or if it closes before one came."""
 
-    def __init__(self, terms: Ticket, how: int, forget: Callable[[], object]) -> None:
+    def __init__(self, terms: Ticket, serve: Serve, how: int, forget: Callable[[], object]) -> None:
         self.terms, self.ticket = terms, msgspec.msgpack.encode(terms)
-        self._how, self._forget = how, forget
+        self._serve, self._how, self._forget = serve, how, forget
         self._lock = threading.RLock()  # the fence's callbacks run under it
         self._connection: socket.socket | None = None
         self._fenced: Future[None] = Future()
 
-    def serve(self, stream: Stream, answer: bytes, serve: Serve) -> None:
+    def serve(self, stream: Stream, answer: bytes) -> None:
         with self._lock:
             if self._fenced.done() or self._connection is not None:
                 return
@@ -97,9 +94,7 @@ class _GateInlet(Inlet):
         self._forget()
         try:
             stream.connection.sendall(answer)
-            serve(stream, self.terms.host)
-        except UnfencedError:
-            return
+            self._serve(stream, self.terms.host)
         except (OSError, TransferError) as error:  # it costs the peer its connection, which is how it learns of it
             self.damaged = isinstance(error, DamageError)
         with self._lock:
@@ -125,13 +120,16 @@ class Gate:
         address = listener.getsockname()
         self._port = address[1] if isinstance(address, tuple) else 0
         self._inlets: dict[bytes, _GateInlet] = {}
+        self._strangers: dict[socket.socket, None] = {}
         self._closed = False
         threading.Thread(target=self._accept, name="transfer-gate", daemon=True).start()
 
-    def open(self, host: str, nbytes: int) -> Inlet:
+    def open(self, host: str, nbytes: int, serve: Serve | None = None) -> Inlet:
         name = secrets.token_bytes(NAME_BYTES)
         ticket = Ticket(host, self._port, name, secrets.token_bytes(32), nbytes)
-        inlet = self._inlets[name] = _GateInlet(ticket, self._how, lambda: self._inlets.pop(name, None))
+        inlet = self._inlets[name] = _GateInlet(
+            ticket, serve or self._serve, self._how, lambda: self._inlets.pop(name, None)
+        )
         return inlet
 
     def close(self) -> None:
@@ -143,19 +141,24 @@ class Gate:
             while not self._closed:
                 try:
                     connection, _ = self._listener.accept()
+                    self._strangers[connection] = None
+                    for oldest in list(self._strangers)[:-MOST_STRANGERS]:
+                        hang_up(oldest)
                     threading.Thread(target=self._admit, args=(connection,), name="transfer-inlet", daemon=True).start()
                 except (OSError, RuntimeError):
                     time.sleep(0.05)  # closed, or out of descriptors or threads for now
 
     def _admit(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
-            connection.settimeout(CONNECT_SECONDS)
-            connection.sendall(ours := secrets.token_bytes(keys.NONCE_BYTES))
-            name, theirs, proof = (
-                read_exactly(connection, n) for n in (NAME_BYTES, keys.NONCE_BYTES, keys.PROOF_BYTES)
-            )
+            try:
+                connection.settimeout(CONNECT_SECONDS)
+                connection.sendall(ours := secrets.token_bytes(keys.NONCE_BYTES))
+                sizes = (NAME_BYTES, keys.NONCE_BYTES, keys.PROOF_BYTES)
+                name, theirs, proof = (read_exactly(connection, size) for size in sizes)
+            finally:
+                del self._strangers[connection]
             connection.settimeout(None)
             inlet = self._inlets.get(name)
             if inlet and (admitted := keys.admit(self._keys, inlet.terms.secret + ours + theirs, proof)):
                 answer, seal = admitted
-                inlet.serve(Stream(connection, seal), answer, self._serve)
+                inlet.serve(Stream(connection, seal), answer)

@@ -1,4 +1,9 @@
-"""Mooncake's transfer engine, over RDMA or TCP, with no metadata server."""
+"""Mooncake's transfer engine, over RDMA or TCP, with no metadata server.
+
+A sender that wakes after its fence dials the ports that it knew, and a new engine may have drawn them. So each
+receiving engine sees the pool at an address of its own, and refuses the old one. Memory that cannot be mapped
+twice gets ports that no recent engine had.
+"""
 
 import contextlib
 import ipaddress
@@ -8,6 +13,8 @@ import os
 import socket
 import struct
 import threading
+from collections import deque
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +24,7 @@ from transfer_backends import rdma
 from transfer_backends.engine import Addresses, Endpoint, EngineBackend, Poll
 from transfer_backends.interface import Options, TransferError
 from transfer_backends.libraries import require
-from transfer_backends.region import Region
+from transfer_backends.region import Region, alias
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +32,7 @@ STAGE_BELOW = {"tcp": 512 << 10, "rdma": 2 << 10}
 POLLED_PIECES = 128  # only single writes can be polled; longer lists take the call that spins until they land
 
 _starting = threading.Lock()
+_retired: deque[int] = deque(maxlen=512)  # ports, of the 2,000 that Mooncake draws from by default
 
 
 class MooncakeBackend(EngineBackend):
@@ -48,29 +56,53 @@ class MooncakeBackend(EngineBackend):
         return rdma.describe(rdma.choose(options))
 
     def _endpoint(self, host: str, local: str, receives: bool) -> Endpoint:
-        return _Endpoint(host, self.protocol, self._nics, confined=ipaddress.ip_address(local).is_loopback)
+        if (":" in local) != (":" in self.options.host):
+            raise TransferError(
+                f"Mooncake speaks the IP version of --host {self.options.host} alone, and the peer is on the other"
+            )
+        for _ in range(20):
+            endpoint = _Endpoint(host, self.protocol, self._nics, receives, ipaddress.ip_address(local).is_loopback)
+            if not receives or self.region.fd is not None:
+                return endpoint
+            if not any(port in _retired for port in endpoint.ports):
+                _retired.extend(endpoint.ports)
+                return endpoint
+            endpoint.close()
+        raise TransferError("Mooncake has run out of fresh ports. Widen MC_MIN_RPC_PORT to MC_MAX_RPC_PORT")
 
 
 class _Endpoint(Endpoint):
-    def __init__(self, host: str, protocol: str, nics: list[rdma.Device], confined: bool) -> None:
-        self._host, self._peer = f"[{host}]" if ":" in host else host, ""
+    def __init__(self, host: str, protocol: str, nics: list[rdma.Device], receives: bool, confined: bool) -> None:
+        self._host, self._peer, self._receives = f"[{host}]" if ":" in host else host, "", receives
+        self._registered: list[int] = []
+        self._aliases = contextlib.ExitStack()
         self._engine: Any = _library().TransferEngine()
         with _starting:
-            before = set(_listeners())
+            before = set(_sockets(psutil.CONN_LISTEN))
             if self._engine.initialize(self._host, "P2PHANDSHAKE", protocol, ",".join(nic.name for nic in nics)):
                 raise TransferError(f"Mooncake does not start with {rdma.describe(nics)}; its log says why")
-            self._listeners = {address: fd for address, fd in _listeners().items() if address not in before}
-        self._port = self._engine.get_rpc_port()
-        if confined:  # it listens on every interface, whatever it is told
-            for address in self._listeners:
-                self._set(address, socket.SO_BINDTODEVICE, b"lo")
+            self._listeners = dict(set(_sockets(psutil.CONN_LISTEN)) - before)
+        self._port, self.ports = self._engine.get_rpc_port(), list(self._listeners.values())
+        for fd in self._listeners if confined else ():  # it listens on every interface, whatever it is told
+            try:
+                with _borrow(fd) as listener:
+                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+            except OSError as error:
+                log.warning("Mooncake's port %d stays open on every interface: %s", self._listeners[fd], error)
 
-    def register(self, region: Region) -> None:
-        if self._engine.register_memory(region.address, region.nbytes, "*" if region.kind == "cpu" else region.device):
+    def register(self, region: Region) -> int:
+        moves = self._receives and region.fd is not None
+        address = self._aliases.enter_context(alias(region)) if moves else region.address
+        # The batch calls are the ones that release the GIL while they pin.
+        if self._engine.batch_register_memory(
+            [address], [region.nbytes], "*" if region.kind == "cpu" else region.device
+        ):
             raise TransferError(
                 f"Mooncake cannot register {region.nbytes} bytes on {region.device}. "
                 "RDMA needs `ulimit -l` above that, and GPU memory needs nvidia-peermem or DMA-BUF"
             )
+        self._registered.append(address)
+        return address
 
     def name(self) -> bytes:
         return f"{self._host}:{self._port}".encode()
@@ -101,21 +133,29 @@ class _Endpoint(Endpoint):
         return poll
 
     def close(self) -> None:
-        # The destructor holds the GIL until its handshake thread's accept times out. Make that 2 ms, not a second.
-        for address in self._listeners:
-            if address[1] == self._port:
-                self._set(address, socket.SO_RCVTIMEO, struct.pack("ll", 0, 2000))
-                with contextlib.suppress(OSError), socket.create_connection(_reach(address), 1) as knock:
-                    knock.shutdown(socket.SHUT_WR)
-                    knock.recv(1)
+        if self._registered:
+            self._engine.batch_unregister_memory(self._registered)
+        with contextlib.suppress(OSError):  # out of descriptors, say; it is then only slow
+            self._hurry()
         self._engine = None  # the only reference, so this joins its threads and closes its connections
+        self._aliases.close()
 
-    def _set(self, address: tuple[str, int], option: int, value: bytes) -> None:
-        with socket.socket(fileno=os.dup(self._listeners[address])) as listener:
-            try:
-                listener.setsockopt(socket.SOL_SOCKET, option, value)
-            except OSError as error:
-                log.warning("Mooncake's port %d stays open on every interface: %s", address[1], error)
+    def _hurry(self) -> None:
+        """The destructor holds the GIL until the handshake thread looks up. Get that thread to do so every 2 ms."""
+        (fd,) = (fd for fd, port in self._listeners.items() if port == self._port)
+        with _borrow(fd) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 2000))
+            home = "::1" if listener.family == socket.AF_INET6 else "127.0.0.1"
+        while True:
+            for fd, port in _sockets(psutil.CONN_ESTABLISHED):  # it serves one caller at a time, however silent
+                if port == self._port:
+                    with contextlib.suppress(OSError), _borrow(fd) as caller:
+                        if caller.family != socket.AF_UNIX and caller.getsockname()[1] == self._port:
+                            caller.shutdown(socket.SHUT_RDWR)
+            with contextlib.suppress(TimeoutError), socket.create_connection((home, self._port), 0.2) as knock:
+                knock.shutdown(socket.SHUT_WR)
+                knock.recv(1)
+                return
 
 
 def _library() -> ModuleType:
@@ -130,17 +170,23 @@ def _configure(protocol: str, options: Options) -> None:
     os.environ.pop(unwanted, None)
     if options.ib_traffic_class is not None:
         os.environ["MC_IB_TC"] = str(options.ib_traffic_class)
+    os.environ.pop("MC_USE_IPV6", None)
     if ":" in options.host:
-        os.environ.setdefault("MC_USE_IPV6", "1")
+        os.environ["MC_USE_IPV6"] = "1"
     for name in ("MC_TRANSFER_TIMEOUT", "MC_TCP_PROGRESS_TIMEOUT_SEC", "MC_TCP_STATUS_TIMEOUT_SEC"):
         os.environ.setdefault(name, str(min(3600, max(30, math.ceil(options.timeout)))))
 
 
-def _listeners() -> dict[tuple[str, int], int]:
-    """The descriptor of each of this process's listening TCP sockets."""
-    sockets = psutil.Process().net_connections("tcp")
-    return {(one.laddr.ip, one.laddr.port): one.fd for one in sockets if one.status == psutil.CONN_LISTEN}
+def _sockets(status: str) -> list[tuple[int, int]]:
+    """The descriptor and local port of each of this process's TCP sockets in this state."""
+    return [(one.fd, one.laddr.port) for one in psutil.Process().net_connections("tcp") if one.status == status]
 
 
-def _reach(address: tuple[str, int]) -> tuple[str, int]:
-    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0]), address[1]
+@contextlib.contextmanager
+def _borrow(fd: int) -> Iterator[socket.socket]:
+    """A socket of the engine's, which stays open afterwards."""
+    view = socket.socket(fileno=fd)
+    try:
+        yield view
+    finally:
+        view.detach()

@@ -68,10 +68,11 @@ class _Endpoint(Endpoint):
             self._agent: Any = self._nixl.nixlAgent(f"pdserve-{secrets.token_hex(8)}", config)  # never a used name
             self._plugin = [self._agent.createBackend("UCX", parameters)]
 
-    def register(self, region: Region) -> None:
+    def register(self, region: Region) -> int:
         with _errors(f"cannot register {region.nbytes} bytes on {region.device}"):
             described = [(region.address, region.nbytes, index_of(region.device), "")]
             self._agent.registerMem(self._nixl.nixlRegDList(self._segment(region.device), described), self._plugin)
+        return region.address
 
     def name(self) -> bytes:
         with _errors("cannot describe itself"):

@@ -6,6 +6,7 @@ back. The fence is therefore the sender's end of the socket closing, which happe
 sender has unmapped the region or died.
 """
 
+import contextlib
 import mmap
 import os
 import secrets
@@ -41,8 +42,9 @@ class ShmBackend(Backend):
 
     def connect(self, ticket: bytes) -> Link:
         peer = Ticket.parse(ticket)
-        connection = socket.socket(socket.AF_UNIX)
+        on_error = contextlib.ExitStack()
         try:
+            connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
             if not peer.host.startswith("\0pdserve-"):
                 raise ValueError("the ticket is not for shared memory")
             connection.settimeout(CONNECT_SECONDS)
@@ -56,7 +58,7 @@ class ShmBackend(Backend):
             finally:
                 os.close(descriptors[0])
         except (OSError, ValueError) as error:
-            connection.close()
+            on_error.close()
             raise TransferError(f"cannot share memory with the peer: {error}") from error
         return _ShmLink(self.region, mapping, connection)
 

@@ -131,7 +131,10 @@ class Peers:
                 for name, backend in self._backends.items():
                     inlets[name] = backend.open_inlet(host)
                 session = await self._greet(channel, address.host, inlets)
-                await self._follow(address, session, channel, inlets.pop(session.backend))
+                chosen = inlets.pop(session.backend)
+                while inlets:
+                    inlets.popitem()[1].close()
+                await self._follow(address, session, channel, chosen)
             return
         except RequestError as error:
             failure = error.failure
@@ -198,6 +201,8 @@ async def _on_own_thread(connect: Callable[[], Link]) -> Link:
             result.set_result(connect())
         except TransferError as error:
             result.set_exception(error)
+        except OSError as error:  # out of descriptors or memory
+            result.set_exception(TransferError(str(error)))
 
     threading.Thread(target=run, name="transfer-connect", daemon=True).start()
     return await asyncio.wrap_future(result)

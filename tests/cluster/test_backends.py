@@ -28,6 +28,7 @@ from tests.support.needs import cases, need, need_backend
 
 POOL = 4096
 TOKEN_BYTES = 3 * 2 * 2 * 12 * 2
+LOOPBACK = ["dev", "lo", "root"]
 fresh = itertools.count(1000)  # seeds of prompts that no cache has seen
 
 
@@ -87,6 +88,12 @@ class Rig(Cluster):
 def started(request, isolated, oracle, tiny, tmp_path_factory):
     with Servers() as servers:
         yield Rig(servers, request.param, tiny, tmp_path_factory.mktemp(request.param))
+
+
+def quick_on(*backends):
+    """The others are left to `make test-all`."""
+    marked = [name if name in backends else pytest.param(name, marks=pytest.mark.matrix) for name in MOVING]
+    return pytest.mark.parametrize("started", marked, indirect=True, scope="module")
 
 
 @pytest.fixture
@@ -193,6 +200,7 @@ def test_a_receiver_that_wakes_after_its_sender_gave_up_and_reused_the_pages_is_
     assert rig.through_other(request) == oracle(request)
 
 
+@quick_on("mooncake", "nixl", "ascend")
 def test_a_sender_killed_with_a_grant_outstanding_is_fenced_and_can_come_back(rig):
     with rig.holding() as held_up:
         response = in_background(both_legs, body(prompt(500, next(fresh))), rig.prefill, rig.decode)
@@ -203,7 +211,7 @@ def test_a_sender_killed_with_a_grant_outstanding_is_fenced_and_can_come_back(ri
     assert "lost the prefill worker" in rig.decode.log
 
 
-@pytest.mark.matrix
+@quick_on("nixl")
 def test_a_receiver_killed_with_writes_in_flight_frees_its_sender_and_can_come_back(rig):
     with rig.holding() as held_up:
         response = in_background(rig.lb.post, "/generate", body(prompt(500, next(fresh))))
@@ -214,7 +222,7 @@ def test_a_receiver_killed_with_writes_in_flight_frees_its_sender_and_can_come_b
     wait_for(lambda: rig.prefill.metric("staging_bytes") == 0)
 
 
-@pytest.mark.matrix
+@quick_on("mooncake")
 def test_a_crowd_in_different_orders_and_clients_that_leave_at_any_moment(rig, oracle):
     bodies = [in_room(body(prompt(1500 + room, next(fresh))), rig.prefill, room) for room in range(32)]
     legs = [(worker, request) for worker in (rig.prefill, rig.decode) for request in bodies]
@@ -226,16 +234,18 @@ def test_a_crowd_in_different_orders_and_clients_that_leave_at_any_moment(rig, o
             time.sleep(0.001 * index)
 
 
-@pytest.mark.matrix
+@quick_on("ascend")
 def test_a_network_that_is_cut_for_20_seconds_bans_nobody(rig, isolated):
     need(isolated, "root and iproute2")
-    with rig.holding() as held_up:
-        response = in_background(both_legs, body(prompt(1500, next(fresh))), rig.prefill, rig.decode)
-        held_up()
-        subprocess.run("tc qdisc add dev lo root tbf rate 8bit burst 1 limit 1".split(), check=True)  # noqa: SIM905
-    try:
+    losses = rig.decode.log.count("no heartbeat")
+    with contextlib.ExitStack() as cut:
+        with rig.holding() as held_up:
+            cut.enter_context(leaving_client(rig.lb, body(prompt(1500, next(fresh)))))
+            held_up()
+            subprocess.run(
+                ["tc", "qdisc", "add", *LOOPBACK, "tbf", "rate", "8bit", "burst", "1", "limit", "1"], check=True
+            )
+            cut.callback(subprocess.run, ["tc", "qdisc", "del", *LOOPBACK], check=True)
         time.sleep(20)
-    finally:
-        subprocess.run("tc qdisc del dev lo root".split(), check=True)  # noqa: SIM905
-    assert (response.result().status_code, "lost the prefill worker" in response.result().text) == (503, True)
+    assert rig.decode.log.count("no heartbeat") == losses + 2
     wait_for(lambda: rig.decode.metric("pool_quarantined_tokens") == 0)

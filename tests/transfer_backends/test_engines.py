@@ -1,8 +1,10 @@
 """What the backends on Mooncake and NIXL add to the engines."""
 
 import contextlib
+import socket
 import threading
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -10,6 +12,8 @@ import pytest
 from tests.support.cluster import wait_for
 from tests.support.needs import need_backend
 from transfer_backends import Options, Pieces, Region, TransferError, load
+from transfer_backends.engine import Card
+from transfer_backends.gate import Ticket, dial
 
 SIZE = 16 << 20
 
@@ -54,6 +58,55 @@ def test_sessions_that_end_leave_no_thread_descriptor_or_slot(pair):
     for _ in range(10):
         session()
     wait_for(lambda: (holdings() <= before).all(), 10)
+
+
+def card_of(receiver):
+    """What a sender learns, and keeps if it freezes. The inlet is then fenced."""
+    inlet = receiver.open_inlet("127.0.0.1")
+    stream = dial(Ticket.parse(inlet.ticket), ())
+    with stream.connection:
+        card = msgspec.msgpack.decode(stream.receive(), type=Card)
+        yield card
+    inlet.close().result(30)
+
+
+def test_mooncake_refuses_a_fenced_senders_addresses_at_a_port_that_a_new_engine_has():
+    need_backend("mooncake")
+    receiver, source = load("mooncake")(Region(SIZE), Options(protocol="tcp")), Region(SIZE)
+    source.memory[:] = b"x" * SIZE
+    (old,), living = card_of(receiver), card_of(receiver)
+    new = next(living)
+    with contextlib.closing(receiver._endpoint("127.0.0.1", "127.0.0.1", False)) as woken:
+        woken.register(source)
+        woken.meet(new.name)
+
+        def write(address):
+            poll = woken.start(("cpu", "cpu"), *np.array([[source.address], [address], [4096]]))
+            wait_for(poll)
+
+        for address in (old.address, old.slots):
+            with pytest.raises(TransferError):
+                write(address)
+        assert not np.asarray(receiver.region.memory).any()
+        write(new.address)
+        assert receiver.region.memory[:4096] == b"x" * 4096
+    list(living)
+
+
+def test_mooncake_gives_memory_that_it_cannot_map_twice_fresh_ports():
+    need_backend("mooncake")
+    host = Region(4096)
+    receiver = load("mooncake")(Region.wrap(host, host.address, 4096), Options(protocol="tcp"))
+    names = [card.name for _ in range(100) for card in card_of(receiver)]
+    assert len(set(names)) == 100
+
+
+def test_a_silent_caller_on_mooncakes_port_does_not_hold_up_the_fence():
+    need_backend("mooncake")
+    living = card_of(load("mooncake")(Region(4096), Options(protocol="tcp")))
+    with socket.create_connection(("127.0.0.1", int(next(living).name.rpartition(b":")[2])), 10) as silent:
+        list(living)
+        assert silent.recv(1) == b""
 
 
 def test_two_protocols_do_not_pair(pair):

@@ -94,9 +94,9 @@ class Spy:
         os.environ["MC_FORCE_TCP"] = "1"
         return self._real.initialize(host, metadata, "tcp", "")
 
-    def register_memory(self, address, nbytes, location):
+    def batch_register_memory(self, addresses, sizes, location):
         self._calls.append(location)
-        return self._real.register_memory(address, nbytes)
+        return self._real.batch_register_memory(addresses, sizes)
 
 
 def on_gpu():

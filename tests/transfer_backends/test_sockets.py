@@ -131,6 +131,17 @@ def test_garbage_costs_its_sender_the_connection_and_nothing_else(served, garbag
     assert_unharmed(*served)
 
 
+def test_silent_strangers_make_way_for_a_ticket_holder(monkeypatch):
+    monkeypatch.setattr("transfer_backends.gate.MOST_STRANGERS", 3)
+    monkeypatch.setattr("transfer_backends.gate.CONNECT_SECONDS", 600)
+    ticket = Ticket.parse(backend("tcp").open_inlet("127.0.0.1").ticket)
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(socket.create_connection((ticket.host, ticket.port), 10)) for _ in range(5)]
+        dial(ticket, ()).connection.close()
+        for connection in silent[:3]:
+            until_closed(connection)
+
+
 EDGES = st.sampled_from([-(2**63), -1, 0, 1, 4, 2**16 - 1, 2**16, 2**21 + 1, 2**62, 2**63 - 1])
 
 

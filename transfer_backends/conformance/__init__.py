@@ -123,6 +123,9 @@ def a_frozen_sender_cannot_write_through_a_fence(rig: Rig) -> None:
     with rig.sender.frozen():
         if fenced := rig.receiver.call("fence", rig.inlet, 2 * GLANCE):
             rig.receiver.call("fill", 0)
+            successor = rig.side("sender")  # whose endpoints may take the old one's addresses
+            for _ in range(3):
+                successor.call("connect", rig.receiver.call("open_inlet")[1])
     for batch in [*batches, rig.write(WHOLE)]:
         rig.outcome(batch)
     expect(not fenced or rig.holds([]), "nothing may land after the fence, even from a sender that wakes")
