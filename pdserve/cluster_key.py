@@ -24,13 +24,15 @@ def read_keys(file: str | None) -> tuple[bytes, ...]:
         origin, text = VARIABLE, os.environ[VARIABLE]
     else:
         return ()
-    keys = list(dict.fromkeys(filter(None, map(str.strip, re.split(r"[,\r\n]", text.replace("\ufeff", ""))))))
+    # As in an environment file, there may be comments, quotes and the variable's name.
+    text = re.sub(rf"(?<!\S)#[^\r\n]*|(export\s+)?{VARIABLE}\s*=", "", text.replace("\ufeff", ""))
+    keys = list(dict.fromkeys(filter(None, (key.strip().strip("'\"") for key in re.split(r"[,\r\n]", text)))))
     if not keys:
         raise StartupError(f"{origin} holds no key. Make one with `openssl rand -hex 32`.")
     if len(keys) > MOST_KEYS:
         raise StartupError(f"{origin} holds {len(keys)} keys, between commas or lines. Give one, or two in a rotation.")
-    if not all(key.isprintable() for key in keys):
-        raise StartupError(f"{origin} is not plain text. Make a key with `openssl rand -hex 32`.")
+    if not all(key.isprintable() and " " not in key for key in keys):
+        raise StartupError(f"a key in {origin} is not one word of plain text. Make one with `openssl rand -hex 32`.")
     if min(map(len, keys)) < SHORT:
         log.warning("a cluster key of under %d characters can be guessed from one overheard handshake", SHORT)
     return tuple(key.encode() for key in keys)

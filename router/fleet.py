@@ -132,14 +132,17 @@ class Fleet:
         return worker
 
     async def _monitor(self, worker: Worker) -> None:
+        heard = time.monotonic()
         while True:
             try:
                 worker.set_status(await self._probe(worker))
+                heard = time.monotonic()
             except TimeoutError:
                 worker.set_status(f"no answer for {self._patience:g} s")
-                worker.fail_legs(RouteError(503, f"lost {worker}: {worker.status}"))
             except aiohttp.ClientError as error:
                 worker.set_status(describe(error), quietly=self.starting)  # whoever starts it reports why it ended
+            if time.monotonic() - heard >= self._patience:  # with its route gone, probes fail at once but legs hang
+                worker.fail_legs(RouteError(503, f"lost {worker}: {worker.status}"))
             await asyncio.sleep(PROBE_SECONDS)
 
     async def _probe(self, worker: Worker) -> str:

@@ -211,7 +211,7 @@ def _protocol(options: Options) -> str | None:
 
 
 def _store() -> tuple[str, tuple[str, int]]:
-    url = os.environ.get("ASCEND_MF_STORE_URL", "").strip()
+    url = (os.environ.get("ASCEND_MF_STORE_URL") or os.environ.get("MF_CONFIG_STORE_URL", "")).strip()
     with contextlib.suppress(ValueError):
         if (parts := urlsplit(url)).scheme == "tcp" and parts.hostname and parts.port:
             return url, (parts.hostname, parts.port)

@@ -112,7 +112,8 @@ class Backend(ABC):
         """A line on how it would run here. If it cannot, raise TransferError with the cause and what to install."""
         if options.protocol not in (None, *cls.protocols):
             raise TransferError(
-                f"it has no protocol {options.protocol!r}, only {' and '.join(cls.protocols) or 'its own'}"
+                f"it has no protocol {options.protocol!r}"
+                + f", only {' and '.join(cls.protocols)}" * bool(cls.protocols)
             )
         if "rdma" not in cls.protocols and (options.ib_device or options.ib_traffic_class is not None):
             raise TransferError("it does not use RDMA devices or traffic classes")

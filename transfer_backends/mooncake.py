@@ -32,6 +32,7 @@ STAGE_BELOW = {"tcp": 512 << 10, "rdma": 2 << 10}
 POLLED_PIECES = 128  # only single writes can be polled; longer lists take the call that spins until they land
 
 _starting = threading.Lock()
+_loaded_with: list[tuple[str | None, ...]] = []
 _retired: deque[int] = deque(maxlen=512)  # ports, of the 2,000 that Mooncake draws from by default
 
 
@@ -46,14 +47,17 @@ class MooncakeBackend(EngineBackend):
         if region.kind == "cuda" and not _library().SUPPORT_CUDA:
             raise TransferError("this build of Mooncake has no CUDA. Replace it with that of 'pdserve[mooncake-cuda]'")
         rdma.announce("mooncake", options, self._nics)
-        _configure(protocol, options)
+        if _loaded_with and _loaded_with[0] != _load_time_settings():
+            log.warning("Mooncake is already loaded in this process, and keeps its first traffic class and IP version")
         self._start()
 
     @classmethod
     def check(cls, options: Options) -> str:
         super().check(options)
+        nics = rdma.choose(options)
+        _configure("rdma" if nics else "tcp", options)
         _library()
-        return rdma.describe(rdma.choose(options))
+        return rdma.describe(nics)
 
     def _endpoint(self, host: str, local: str, receives: bool) -> Endpoint:
         if (":" in local) != (":" in self.options.host):
@@ -160,11 +164,20 @@ class _Endpoint(Endpoint):
 
 def _library() -> ModuleType:
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
-    return require("mooncake", "mooncake.engine")
+    library = require("mooncake", "mooncake.engine")
+    _loaded_with[:] = _loaded_with or [_load_time_settings()]
+    return library
+
+
+def _load_time_settings() -> tuple[str | None, ...]:
+    return os.environ.get("MC_IB_TC"), os.environ.get("MC_USE_IPV6")
 
 
 def _configure(protocol: str, options: Options) -> None:
-    """Mooncake reads these once in a process. It ignores its protocol argument, and would use TCP for want of RDMA."""
+    """Before the library loads, which is when it reads most of these.
+
+    It ignores its protocol argument, and would use TCP for want of RDMA.
+    """
     wanted, unwanted = ("MC_FORCE_HCA", "MC_FORCE_TCP") if protocol == "rdma" else ("MC_FORCE_TCP", "MC_FORCE_HCA")
     os.environ[wanted] = "1"
     os.environ.pop(unwanted, None)

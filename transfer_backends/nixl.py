@@ -64,7 +64,7 @@ class _Endpoint(Endpoint):
         # A sender makes progress as it polls. A thread beside it would fight it for the lock, and cost a third.
         config.useProgThread, config.pthrDelay = receives, IDLE_MICROSECONDS
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
-        with _errors("does not start"):
+        with _errors("does not start, and UCX's log says why"):
             self._agent: Any = self._nixl.nixlAgent(f"pdserve-{secrets.token_hex(8)}", config)  # never a used name
             self._plugin = [self._agent.createBackend("UCX", parameters)]
 

@@ -41,19 +41,19 @@ def choose(options: Options, pci: str | None = None) -> list[Device]:
         if configured:
             raise TransferError("an RDMA device or traffic class is given, but the protocol is tcp")
         return []
+    wanted = None if options.ib_device is None else _named(options.ib_device, options)
     known = {device.name: device for device in devices()}
     usable = [device for device in known.values() if device.problem is None]
     if not usable and (options.protocol == "rdma" or configured):
         causes = "; ".join(f"{device.name}: {device.problem}" for device in known.values())
         raise TransferError(
             f"RDMA is asked for, but this machine has no RDMA device that works ({causes or 'none is in /sys'}). "
-            "Give it one, or pass --transfer-protocol tcp"
+            "Give it one, or pass --transfer-protocol tcp" + " and no --ib- flag" * configured
         )
-    if options.ib_device is None:
+    if wanted is None:
         # Ranks on the host share the nearest devices out. A GPU's nearest are its own.
         nearest = _nearest(usable, pci)
         return nearest if pci else [known[name] for name in _share([device.name for device in nearest], options)]
-    wanted = _named(options.ib_device, options)
     for name in wanted:
         if name not in known:
             raise TransferError(f"there is no RDMA device {name!r}; this machine has {', '.join(known)}")
@@ -70,7 +70,7 @@ def announce(engine: str, options: Options, chosen: list[Device]) -> None:
     if chosen or options.protocol:
         log.info("%s uses %s", engine, describe(chosen))
     else:
-        log.warning("%s uses tcp, since this machine has no RDMA device that works", engine)
+        log.warning("warning: %s uses tcp, since this machine has no RDMA device that works", engine)
 
 
 def _named(text: str, options: Options) -> list[str]:

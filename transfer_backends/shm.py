@@ -59,7 +59,10 @@ class ShmBackend(Backend):
                 os.close(descriptors[0])
         except (OSError, ValueError) as error:
             on_error.close()
-            raise TransferError(f"cannot share memory with the peer: {error}") from error
+            cause = (
+                "it is on another machine or network namespace" if isinstance(error, ConnectionRefusedError) else error
+            )
+            raise TransferError(f"cannot share memory with the peer: {cause}") from error
         return _ShmLink(self.region, mapping, connection)
 
     def close(self) -> None:

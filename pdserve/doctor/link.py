@@ -31,6 +31,8 @@ async def _bootstrap_server(peer: Address, patience: float) -> Address:
     """A worker's HTTP port names it. Anything else is taken for the server itself, and `call` says what is wrong."""
     with contextlib.suppress(aiohttp.ClientError, OSError, ValueError):
         async with aiohttp.request("GET", f"http://{peer}/health", timeout=aiohttp.ClientTimeout(patience)) as response:
+            if (kind := response.headers.get("x-pdserve-server")) == "load balancer":
+                raise RequestError(f"that is a {kind}. Give the address of a prefill worker")
             match await response.json():
                 case {"status": "starting"}:
                     raise RequestError("that worker is still starting")
@@ -43,7 +45,8 @@ async def _survey(channel: Channel, config: WorkerConfig, keys: tuple[bytes, ...
     menu: Menu = await channel.receive(Menu)
     wanted = [name for name in menu.backends if config.transfer_backend in ("auto", name)]
     if not wanted:
-        raise RequestError(f"that {menu.role} worker moves state over {' and '.join(menu.backends) or 'nothing'}")
+        has = " and ".join(menu.backends) or "a backend that moves no bytes"
+        raise RequestError(f"that {menu.role} worker has only {has}")
     protocol = config.transfer_protocol or menu.protocol
     options = dataclasses.replace(transport.options(config, keys), host=channel.local_host, protocol=protocol)
     lines, regions, tickets = [], {}, {}

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import hmac
 import itertools
 import json
 import random
 import re
 import socket
 import subprocess
+from pathlib import Path
 
 import aiohttp
 import msgspec
@@ -98,6 +100,23 @@ def test_a_proof_serves_once_and_only_for_its_own_request(bootstrap):
     ]
     assert codes == [401, 200, 401]
     assert http.get(bootstrap + ROUTE, headers=signed(bootstrap, NEW, "GET", ROUTE)).json()["rank_ip"] == "127.0.0.1"
+
+
+def test_the_recipe_in_the_docs_works(bootstrap):
+    recipe = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/security.md").read_text(), re.DOTALL)[
+        1
+    ]
+    names = {
+        "httpx": http,
+        "hmac": hmac,
+        "server": bootstrap,
+        "key": NEW,
+        "method": "GET",
+        "path_with_query": ROUTE,
+        "body": b"",
+    }
+    exec(recipe, names)
+    assert names["response"].status_code == 200
 
 
 def test_a_stolen_proof_opens_the_door_but_no_session(bootstrap):

@@ -8,7 +8,16 @@ NEW, OLD = "n" * 32, "o" * 32
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", [f"{NEW}\n{OLD}", f"\r\n {NEW}\t\r\n\r\n{OLD}\r\n", f"{NEW}, {OLD},{NEW}\r"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{NEW}\n{OLD}",
+        f"\r\n {NEW}\t\r\n\r\n{OLD}\r\n",
+        f"{NEW}, {OLD},{NEW}\r",
+        f"# the keys, new first\n{NEW}  # since May\n{OLD}",
+        f'export {VARIABLE}="{NEW},{OLD}"\n',
+    ],
+)
 def test_a_key_file_works_as_people_save_it_and_wins_over_the_variable(tmp_path, monkeypatch, encoding, text):
     monkeypatch.setenv(VARIABLE, "another")
     (tmp_path / "key").write_bytes(text.encode(encoding))
@@ -18,7 +27,8 @@ def test_a_key_file_works_as_people_save_it_and_wins_over_the_variable(tmp_path,
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"\r\n", "no key"),
+        (b"# none\r\n", "no key"),
+        (b"one six", "one word"),
         (b"one\ntwo\nsix", "3 keys"),
         (b"\xff\1", "not text"),
         (b"on\0e", "plain text"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
 import json
 import socket
@@ -12,6 +13,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Listener
 
 from router.app import serve
+from router.fleet import Fleet
 
 
 async def succeed(request):
@@ -51,7 +53,7 @@ HUNG_UP = web.AppKey("hung up", asyncio.Event)
 
 
 @contextlib.asynccontextmanager
-async def balancer(prefills, decodes, timeout=30):
+async def balancer(prefills, decodes, timeout=30, patience=30):
     """Yields a function that posts a body, the requests that workers got, and an event for a dropped leg."""
     seen, hung_up = [], asyncio.Event()
 
@@ -72,7 +74,7 @@ async def balancer(prefills, decodes, timeout=30):
             app.add_routes([web.get("/health", succeed), web.post("/generate", handler)])
             server = await stack.enter_async_context(Listener(app))
             members.append((role, f"http://127.0.0.1:{server.port}", 8998 if role == "prefill" else None))
-        fleet = await stack.enter_async_context(serve(listener, timeout, 30))
+        fleet = await stack.enter_async_context(serve(listener, timeout, patience))
         for member in members:
             fleet.add(*member)
         while any(worker.status != "ok" for worker in fleet.workers.values()):
@@ -145,6 +147,20 @@ async def test_a_broken_stream_ends_with_an_error_and_no_half_event(cut):
 async def test_a_stream_that_breaks_before_its_first_event_is_not_a_200():
     async with balancer([succeed], [emit(b"data: ", cut=True)]) as (post, _, _):
         assert (await post())[0] == 502
+
+
+@synchronous
+async def test_a_leg_does_not_hang_on_a_worker_that_can_no_longer_be_reached(monkeypatch):
+    async def unreachable(*_):
+        raise aiohttp.ClientOSError(errno.ENETUNREACH, "Network is unreachable")
+
+    async def lose_route(request):
+        monkeypatch.setattr(Fleet, "_probe", unreachable)
+        await hang(request)
+
+    async with balancer([succeed], [lose_route], patience=1) as (post, _, _):
+        status, content = await post()
+    assert status == 503 and b"Network is unreachable" in content
 
 
 @synchronous

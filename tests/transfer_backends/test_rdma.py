@@ -149,6 +149,19 @@ load("{name}")(Region(4096), Options(protocol="rdma", ib_device="mlx5_3"))
     assert "TransferError" in done.stderr and "does not start" in done.stderr, done.stderr
 
 
+def test_mooncake_is_configured_before_it_loads(tmp_path):
+    (tmp_path / "mooncake").mkdir()
+    (tmp_path / "mooncake/engine.py").write_text("import os; print(os.environ['MC_IB_TC'], os.environ['MC_USE_IPV6'])")
+    (tmp_path / "mooncake/__init__.py").touch()
+    code = f"""
+from pathlib import Path
+from transfer_backends import Options, load, rdma
+rdma.SYS, rdma.NODES = Path("{tmp_path}"), Path("{tmp_path}/dev")
+load("mooncake").check(Options(host="::1", ib_traffic_class=106))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "106 1\n"
+
+
 @pytest.mark.parametrize("name", ["shm", "tcp"])
 def test_backends_for_host_memory_refuse_a_devices(name):
     with pytest.raises(TransferError, match="the region is on cuda:3"):

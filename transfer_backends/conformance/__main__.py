@@ -1,7 +1,7 @@
 import argparse
 import sys
 
-from transfer_backends import TransferError, names
+from transfer_backends import TransferError, load, names
 from transfer_backends.conformance import CHECKS, ConformanceError, run
 
 
@@ -25,7 +25,8 @@ def main() -> int:
             print(f"error: {backend} cannot run: {error}", file=sys.stderr)
             return 2
         else:
-            print(f"ok      {check.replace('_', ' ')}", flush=True)
+            verdict = "ok" if load(backend).moves_bytes else "ran"  # with no bytes to compare, it proves less
+            print(f"{verdict:<8}{check.replace('_', ' ')}", flush=True)
     return int(failures > 0)
 
 
