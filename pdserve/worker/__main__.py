@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import sys
 import threading
@@ -109,6 +110,7 @@ async def main(parent: socket.socket, bootstrap: socket.socket | None) -> None:
         await reader.read()
     else:
         await process.run(reader, bootstrap)
+        os._exit(0)  # the HTTP process is gone. Unwinding would only cancel sessions, and wait for engines.
 
 
 if __name__ == "__main__":

@@ -160,7 +160,7 @@ async def test_a_leg_does_not_hang_on_a_worker_that_can_no_longer_be_reached(mon
 
     async with balancer([succeed], [lose_route], patience=1) as (post, _, _):
         status, content = await post()
-    assert status == 503 and b"Network is unreachable" in content
+    assert status == 503 and b"lost the decode worker" in content
 
 
 @synchronous
