@@ -15,10 +15,9 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-import psutil
 
 from transfer_backends import rdma
 from transfer_backends.engine import Addresses, Endpoint, EngineBackend, Poll
@@ -82,10 +81,10 @@ class _Endpoint(Endpoint):
         self._aliases = contextlib.ExitStack()
         self._engine: Any = _library().TransferEngine()
         with _starting:
-            before = set(_sockets(psutil.CONN_LISTEN))
+            before = set(_sockets(listening=True))
             if self._engine.initialize(self._host, "P2PHANDSHAKE", protocol, ",".join(nic.name for nic in nics)):
                 raise TransferError(f"Mooncake does not start with {rdma.describe(nics)}; its log says why")
-            self._listeners = dict(set(_sockets(psutil.CONN_LISTEN)) - before)
+            self._listeners = dict(set(_sockets(listening=True)) - before)
         self._port, self.ports = self._engine.get_rpc_port(), list(self._listeners.values())
         for fd in self._listeners if confined else ():  # it listens on every interface, whatever it is told
             try:
@@ -151,11 +150,10 @@ class _Endpoint(Endpoint):
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 2000))
             home = "::1" if listener.family == socket.AF_INET6 else "127.0.0.1"
         while True:
-            for fd, port in _sockets(psutil.CONN_ESTABLISHED):  # it serves one caller at a time, however silent
-                if port == self._port:
-                    with contextlib.suppress(OSError), _borrow(fd) as caller:
-                        if caller.family != socket.AF_UNIX and caller.getsockname()[1] == self._port:
-                            caller.shutdown(socket.SHUT_RDWR)
+            for fd, _ in _sockets(listening=False):  # it serves one caller at a time, however silent
+                with contextlib.suppress(OSError), _borrow(fd) as caller:
+                    if caller.getsockname()[1:2] == (self._port,):  # asked again, since descriptors are reused
+                        caller.shutdown(socket.SHUT_RDWR)
             with contextlib.suppress(TimeoutError), socket.create_connection((home, self._port), 0.2) as knock:
                 knock.shutdown(socket.SHUT_WR)
                 knock.recv(1)
@@ -190,9 +188,15 @@ def _configure(protocol: str, options: Options) -> None:
         os.environ.setdefault(name, str(min(3600, max(30, math.ceil(options.timeout)))))
 
 
-def _sockets(status: str) -> list[tuple[int, int]]:
-    """The descriptor and local port of each of this process's TCP sockets in this state."""
-    return [(one.fd, one.laddr.port) for one in psutil.Process().net_connections("tcp") if one.status == status]
+def _sockets(*, listening: bool) -> list[tuple[int, int]]:
+    """The descriptor and local port of each of this process's IP sockets that listens, or that does not."""
+    found = []
+    for fd in (int(entry.name) for entry in Path("/proc/self/fd").iterdir()):
+        with contextlib.suppress(OSError), _borrow(fd) as one:
+            accepts = one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            if one.family in (socket.AF_INET, socket.AF_INET6) and accepts == listening:
+                found.append((fd, one.getsockname()[1]))
+    return found
 
 
 @contextlib.contextmanager
