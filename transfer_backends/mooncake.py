@@ -20,10 +20,11 @@ from types import ModuleType
 from typing import Any
 
 from transfer_backends import rdma
+from transfer_backends.aliases import alias
 from transfer_backends.engine import Addresses, Endpoint, EngineBackend, Poll
 from transfer_backends.interface import Options, TransferError
 from transfer_backends.libraries import require
-from transfer_backends.region import Region, alias
+from transfer_backends.region import Region
 
 log = logging.getLogger(__name__)
 

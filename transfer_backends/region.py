@@ -1,22 +1,11 @@
 """Memory that a backend can register."""
 
-import contextlib
 import ctypes
 import fcntl
 import mmap
 import os
-import secrets
-import threading
 import weakref
-from collections.abc import Iterator
 from typing import Self
-
-SPAN, GAP = 1 << 45, 2 << 20
-
-_cursor, _moving = secrets.randbelow(SPAN), threading.Lock()
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-_libc.mmap.restype, _libc.munmap.argtypes = ctypes.c_ssize_t, [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Region:
@@ -54,22 +43,6 @@ class Region:
         array = (ctypes.c_char * self.nbytes).from_address(self.address)
         array.owner = self._owner  # type: ignore[attr-defined]  # the view may outlive the region
         return memoryview(array).cast("B")
-
-
-@contextlib.contextmanager
-def alias(region: Region) -> Iterator[int]:
-    """Maps a region's own memory once more, where no alias has been: they go round 32 TiB, from a random start."""
-    global _cursor
-    with _moving:
-        _cursor = (_cursor + GAP) // GAP * GAP % SPAN
-        wanted, _cursor = SPAN // 2 + _cursor, _cursor + region.nbytes
-    address = _libc.mmap(wanted, region.nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, region.fd, 0)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), "cannot map the region again")
-    try:
-        yield address
-    finally:
-        _libc.munmap(address, region.nbytes)
 
 
 def address_of(mapping: mmap.mmap) -> int:
