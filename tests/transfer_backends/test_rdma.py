@@ -112,6 +112,7 @@ def test_mooncake_is_told_the_device_the_class_and_where_the_memory_is(monkeypat
     real = library.TransferEngine
     monkeypatch.setattr(library, "TransferEngine", lambda: Spy(real(), calls))
     monkeypatch.setattr(library, "SUPPORT_CUDA", True)
+    monkeypatch.setattr(mooncake, "_retired", [])  # so that its first engine is kept
     load("mooncake")(on_gpu(), Options(ib_traffic_class=106)).close()
     assert calls == [("rdma", "mlx5_3", "1", "106"), "cuda:3"]
 
