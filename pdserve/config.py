@@ -68,7 +68,7 @@ class WorkerConfig:
     wire_dtype: str = flag(
         "auto",
         ("auto", "int8"),
-        "how state crosses: as the narrower pool holds it, or in half the bytes and no longer exactly",
+        "how state crosses: as the narrower pool holds it, or in half the bytes and not exactly",
         scope="transfer",
     )
     verify_transfer: str = flag(

@@ -52,9 +52,9 @@ class AscendBackend(Backend):
         super().__init__(region, options)
         if options.role is None:
             raise TransferError("its engine either sends or receives, so it needs a role")
-        if _protocol(options) is None:
+        if (protocol := _protocol(options)) is None:
             log.warning("ascend uses sdma, since neither a protocol nor ASCEND_MF_TRANSFER_PROTOCOL is given")
-        self._protocol = _protocol(options) or "sdma"
+        self._protocol = protocol or "sdma"
         if self._protocol == "device_rdma":
             options.start_collectives()  # HCCL must start before the engine does
         self._engine = _Engine(region, options, ROLES[options.role], self._protocol)

@@ -128,17 +128,15 @@ def mismatch(ours: Hello, theirs: Hello) -> str | None:
                 "Start both with the same --model and --revision"
             )
     (layout,) = ours.layouts
-    if [other.components for other in theirs.layouts] != [layout.components] or theirs.layouts[
-        0
-    ].dtype not in ITEM_BYTES:
+    if [(other.components, other.dtype in ITEM_BYTES) for other in theirs.layouts] != [(layout.components, True)]:
         return "their state layouts differ"
     (other,) = theirs.layouts
     if other.page_size < 1 or other.pages < 1 or other.nbytes >= 2**62:
         return "the other worker's pool has an impossible size"
     if (wire := terms(ours, theirs).wire) is not None:
-        for index, component in enumerate(layout.components):
-            row = layout.wire_row_bytes(index, wire)
-            if row > min(layout.row_bytes(index), other.row_bytes(index)) or row * component.planes > BUFFER_BYTES:
+        for index in range(len(layout.components)):
+            fits_pages = layout.wire_row_bytes(index, wire) <= min(layout.row_bytes(index), other.row_bytes(index))
+            if not fits_pages or layout.wire_token_bytes(index, wire) > BUFFER_BYTES:
                 return f"this model's state cannot cross as {wire}"
     return None
 
@@ -148,9 +146,8 @@ class Terms(NamedTuple):
     verify: str
 
     def __str__(self) -> str:
-        return f", as {self.wire}" * bool(self.wire) + f", with --verify-transfer {self.verify}" * (
-            self.verify != "full"
-        )
+        packed = f", as {self.wire}" if self.wire else ""
+        return packed if self.verify == "full" else f"{packed}, with --verify-transfer {self.verify}"
 
 
 def terms(*hellos: Hello) -> Terms:

@@ -34,7 +34,7 @@ def packed_plan(
 ) -> Pieces:
     """Pieces from packed state at `offset` to the fronts of its pages. Plan order is layer, token, plane."""
     layout = destination.layout
-    token_bytes = layout.components[component].planes * layout.wire_row_bytes(component, wire)
+    token_bytes = layout.wire_token_bytes(component, wire)
     firsts = np.arange(start - start % layout.page_size, stop, layout.page_size, dtype=np.int64).clip(min=start)
     index, slot = np.divmod(firsts - destination.first, layout.page_size)
     pages = np.asarray(destination.pages, dtype=np.int64)[index]

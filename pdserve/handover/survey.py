@@ -19,9 +19,8 @@ class Tickets(msgspec.Struct, frozen=True, tag=True):
 
 
 class Finding(msgspec.Struct, frozen=True, tag=True):
-    """One for each ticket. The pieces were written with a gap of their own size between them."""
+    """One for each ticket, in order. The pieces were written with a gap of their own size between them."""
 
-    backend: str
     problem: str | None = None
     bytes_per_second: float = 0.0
     round_trip: float = 0.0  # seconds until one byte is known to have landed

@@ -41,6 +41,10 @@ class Layout(msgspec.Struct, frozen=True):
         dim = self.components[component].dim
         return dim + SCALE_BYTES if wire == "int8" else dim * ITEM_BYTES[wire]
 
+    def wire_token_bytes(self, component: int, wire: str) -> int:
+        """One packed token in one layer."""
+        return self.components[component].planes * self.wire_row_bytes(component, wire)
+
     def page_bytes(self, component: int) -> int:
         """One page in one layer."""
         return self.components[component].planes * self.page_size * self.row_bytes(component)

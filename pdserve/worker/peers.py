@@ -188,8 +188,9 @@ class Peers:
             self._loop.core.receiver.lost(address, failure, now)
 
     def _count_damage(self, damaged: bool) -> None:
-        with self._loop.event():
-            self._loop.core.scheduler.counts["transfer_corruptions"] += damaged
+        if damaged:
+            with self._loop.event():
+                self._loop.core.scheduler.counts["transfer_corruptions"] += 1
 
 
 async def _on_own_thread(connect: Callable[[], Link]) -> Link:

@@ -43,19 +43,19 @@ class Surveys:
         with self._loop.ledger() as ledger:
             buffer = ledger.take_buffer(self)
         if buffer is None:
-            return Finding(name, "the worker has no staging buffer free")
+            return Finding("the worker has no staging buffer free")
         batches: list[Batch] = []
         try:
             with contextlib.closing(self._backends[name].connect(ticket)) as link:
-                return self._measure(name, link, self._pool.layout.buffer_offset(buffer), batches)
+                return self._measure(link, self._pool.layout.buffer_offset(buffer), batches)
         except TransferError as error:
-            return Finding(name, str(error))
+            return Finding(str(error))
         finally:
             for batch in batches:
                 batch.drained.result()
             self._loop.transfers.release_buffer(buffer)
 
-    def _measure(self, name: str, link: Link, offset: int, batches: list[Batch]) -> Finding:
+    def _measure(self, link: Link, offset: int, batches: list[Batch]) -> Finding:
         size = min(self._pool.layout.page_bytes(0), BUFFER_BYTES)
         index = np.arange(BUFFER_BYTES // size)
         content = os.urandom(size * len(index))
@@ -90,4 +90,4 @@ class Surveys:
         count, seconds = stream(SECONDS)
         written = min(count, laps)
         checksum = xxhash.xxh3_64_intdigest(content * written)
-        return Finding(name, None, count * len(content) / seconds, latency, size, written * len(index), checksum)
+        return Finding(None, count * len(content) / seconds, latency, size, written * len(index), checksum)

@@ -104,15 +104,13 @@ class Transfers:
                 job, layers, plan(write.source, write.destination, write.component, write.start, write.stop, layers)
             )
         else:
-            job.unpacked += _slices(layers, range(write.start, write.stop), self._token_bytes(write))
+            job.unpacked += _slices(
+                layers,
+                range(write.start, write.stop),
+                self._layout.wire_token_bytes(write.component, write.session.wire),
+            )
             self._packing[job] = None
             self._pack_waiting()
-
-    def _token_bytes(self, write: Write) -> int:
-        """In one layer, packed."""
-        assert write.session.wire is not None
-        planes = self._layout.components[write.component].planes
-        return planes * self._layout.wire_row_bytes(write.component, write.session.wire)
 
     def _pack_waiting(self) -> None:
         for job in list(self._packing):
@@ -130,7 +128,10 @@ class Transfers:
         assert write.session.wire is not None
         start, stop = tokens.start - write.source.first, tokens.stop - write.source.first
         pages, within = write.source.pages[start // size : pages_for(stop, size)], start % size
-        out = self._pool.bytes[offset : offset + len(layers) * len(tokens) * self._token_bytes(write)]
+        out = self._pool.bytes[
+            offset : offset
+            + len(layers) * len(tokens) * self._layout.wire_token_bytes(write.component, write.session.wire)
+        ]
         wire.pack(
             self._pool, write.component, layers, pages, range(within, within + len(tokens)), write.session.wire, out
         )

@@ -100,12 +100,7 @@ def quick_on(*backends):
 def rig(started, oracle):
     """Whatever a test does, it ends clean, and the next request is exact."""
     yield started
-    for worker in (started.prefill, started.decode):
-        if worker.process.poll() is not None:
-            worker.start()
-    for server in (started.prefill, started.decode, started.lb):
-        server.wait()
-    started.wait_idle()
+    started.recover()
     request = body(prompt(70, next(fresh)))
     assert answer(started.generate(request)) == oracle(request)
     assert started.through_other(request) == oracle(request)

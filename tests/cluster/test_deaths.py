@@ -22,12 +22,7 @@ def recovers(cluster, colocated):
     """After every fault, a restart at the same address is all that it takes."""
     cluster.generate(body("pair"))
     yield
-    for worker in (cluster.prefill, cluster.decode):
-        if worker.process.poll() is not None:
-            worker.start()
-    for server in (cluster.prefill, cluster.decode, cluster.lb):
-        server.wait()
-    cluster.wait_idle()
+    cluster.recover()
     request = body(prompt(70, seed=cluster.decode.process.pid))
     assert answer(cluster.generate(request)) == answer(colocated.generate(request))
 

@@ -186,6 +186,15 @@ class Cluster:
         self.prefill.wait_idle()
         self.decode.wait_idle()
 
+    def recover(self):
+        """Restart any worker that has died, at the same address, and wait until all are ready and idle."""
+        for worker in (self.prefill, self.decode):
+            if worker.process.poll() is not None:
+                worker.start()
+        for server in (self.prefill, self.decode, self.lb):
+            server.wait()
+        self.wait_idle()
+
 
 def with_variables(**variables):
     """A launcher."""
