@@ -39,7 +39,7 @@ def _results(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> I
     # A chunk of 20 tokens that follows 130 others, and one decoding token that follows 40.
     positions, pages = ints(*range(130, 150), 40), ints(*range(13, 0, -1))
     slots = pages[positions // 16 + ints(*[0] * 20, 10)] * 16 + positions % 16
-    batch = Batch(positions, positions, slots, ints(0, 20, 21), ints(150, 41), ints(0, 10), pages, ints(20))
+    batch = Batch(positions, positions, slots, ints(0, 20, 21), ints(150, 41), ints(0, 10), pages, ints(20), *[ints()] * 6)
     yield "rotation", kernels.rotation(positions, random(20).abs(), 1.5)
     for dim in (40, 64):
         pool = random(14, 2, 2, 16, dim).to(pool_dtype)

@@ -22,9 +22,23 @@ class Batch(NamedTuple):
     slots: Tensor  # where each token's state goes: page * page size + offset
     starts: Tensor  # each sequence's first row, and then the number of rows
     lengths: Tensor  # each sequence's length, with its new tokens
-    page_starts: Tensor  # where each sequence's pages begin in `pages`
+    page_starts: Tensor  # a sequence's token `t` is in pages[page_start + t // page size]
     pages: Tensor
     outputs: Tensor  # the rows whose logits are wanted
+
+    # The same for windowed state. Pages before a sequence's window are left out, so a page start may be negative.
+    window_slots: Tensor
+    window_page_starts: Tensor
+    window_pages: Tensor
+
+    # For each sequence, of recurrent state:
+    states: Tensor  # the page that holds it, which is updated in place
+    snapshots: Tensor  # a page that gets a copy of it, or -1
+    snapshot_rows: Tensor  # after this many of the sequence's new tokens, which is at least 1
+
+    @property
+    def windowed(self) -> "Batch":
+        return self._replace(slots=self.window_slots, page_starts=self.window_page_starts, pages=self.window_pages)
 
 
 class Limits(NamedTuple):
@@ -33,6 +47,7 @@ class Limits(NamedTuple):
     tokens: int
     sequences: int
     pages: int
+    length: int  # of one sequence
 
 
 LayerDone = Callable[[int], None]
@@ -85,7 +100,7 @@ class Kernels(ABC):
         """weight[ids] + residual. It reads the packed form, so tied weights are stored once."""
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod
     def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
@@ -111,6 +126,10 @@ class Kernels(ABC):
         A row of `draws` is float64: temperature (0 is greedy), top-k (0 is off), top-p, min-p and a uniform
         number. The filters apply in that order and keep ties. The number picks from what is left, in id order.
         """
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
+        """function(x), for what is no kernel, such as a collective. `rows` is a multiple of some input's length."""
+        return function(x)
 
     def compile(self, forward: Forward, limits: Limits) -> Forward:
         """A faster equivalent of `forward`, which must compute through these kernels alone."""

@@ -1,70 +1,108 @@
-"""The pre-norm transformer stack. A model family only says which weights go where."""
+"""The stack of residual blocks. A model family only says which parts and weights go where."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from pdserve.kernels.interface import Batch, Kernels, LayerDone, Norm, Packed
+from pdserve.kernels.interface import Batch, Kernels, LayerDone, Norm
+from pdserve.layers.ends import Embedding, Head
 from pdserve.layers.rope import Rope
-from pdserve.state.layout import Component, PagedKV
+from pdserve.parallel.place import Place
+from pdserve.state.layout import State
 from pdserve.state.pool import Pool
 
 
+@dataclass
+class Pass:
+    """One batch on its way through a rank's layers."""
+
+    kernels: Kernels
+    place: Place
+    pool: Pool
+    batch: Batch
+    layer: int = 0
+    _rotations: dict[Rope, Tensor] = field(default_factory=dict)
+
+    def kept(self, state: State) -> Tensor:
+        """This layer's pages of it: (page, head, side, token, dimension)."""
+        return self.pool.layer(state, self.layer)
+
+    def rotation(self, rope: Rope) -> Tensor:
+        if rope not in self._rotations:
+            self._rotations[rope] = rope(self.batch)
+        return self._rotations[rope]
+
+
+class Part(ABC):
+    """Attention, an MLP, experts or a recurrence: this rank's share of it."""
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return ()
+
+    @abstractmethod
+    def __call__(self, step: Pass, x: Tensor, onto: Tensor | None) -> Tensor:
+        """This rank's term of the result, plus `onto`. The block sums the terms of the tensor-parallel ranks."""
+
+
 @dataclass(frozen=True)
-class Attention:
+class Residual:
+    """x + after(the sum of each part(norm(x)))"""
+
     norm: Norm
-    qkv: Packed
-    out: Packed
-    scale: float
-    window: int | None = None
-    head_norms: tuple[Norm, Norm] | None = None
+    parts: tuple[Part, ...]
+    after: Norm | None = None
 
-    def attend(self, kernels: Kernels, x: Tensor, state: Tensor, batch: Batch, rotation: Tensor | None) -> Tensor:
-        qkv = kernels.linear(kernels.norm(x, self.norm), self.qkv)
-        q = kernels.write_kv(qkv, state, batch, rotation, self.head_norms)
-        return kernels.attention(q, state, batch, self.scale, self.window)
+    @property
+    def states(self) -> list[State]:
+        return [state for part in self.parts for state in part.states]
 
-
-@dataclass(frozen=True)
-class Mlp:
-    norm: Norm
-    up: Packed
-    down: Packed
-
-    def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
-        return kernels.linear(kernels.linear(kernels.norm(x, self.norm), self.up), self.down, residual=x)
+    def __call__(self, step: Pass, x: Tensor) -> Tensor:
+        kernels, ranks = step.kernels, step.place.tensor
+        normed, total = kernels.norm(x, self.norm), x if self.after is None and ranks.rank == 0 else None
+        for part in self.parts:
+            total = part(step, normed, total)
+        assert total is not None
+        total = ranks.sum(kernels, total)
+        return total if self.after is None else kernels.norm(total, self.after, residual=x)
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """One rank's share of a model."""
+
     kernels: Kernels
-    embedding: Packed
-    positions: Rope | Packed  # rotary, or a learned table
-    blocks: list[tuple[Attention, Mlp]]
-    norm: Norm
-    head: Packed
-    kv_heads: int
-    head_dim: int
+    place: Place
+    embedding: Embedding | None  # on the first stage
+    layers: dict[int, list[Residual]]
+    head: Head | None  # on the last
+    hidden: int
+    vocab: int
+    max_positions: int
 
-    @property
-    def max_positions(self) -> int:
-        return self.positions.max_positions if isinstance(self.positions, Rope) else self.positions.width
-
-    def state(self) -> list[Component]:
-        return [PagedKV(layers=tuple(range(len(self.blocks))), heads=self.kv_heads, dim=self.head_dim)]
+    def kept(self) -> list[tuple[State, int]]:
+        return [(state, layer) for layer, blocks in self.layers.items() for block in blocks for state in block.states]
 
     def forward(self, pool: Pool, batch: Batch, layer_done: LayerDone | None) -> Tensor:
-        kernels, rotation = self.kernels, None
-        x = kernels.embed(batch.tokens, self.embedding)
-        if isinstance(self.positions, Rope):
-            rotation = self.positions(batch)
+        """The logits, on the first rank of the last stage."""
+        kernels, stages = self.kernels, self.place.pipeline
+        step = Pass(kernels, self.place, pool, batch)
+        if self.embedding is None:
+            x = stages.take_over(kernels, batch.tokens, self.hidden)
         else:
-            x = kernels.embed(batch.positions, self.positions, residual=x)
-        for layer, (attention, mlp) in enumerate(self.blocks):
-            mixed = attention.attend(kernels, x, pool.layer(0, layer), batch, rotation)
+            x = self.embedding(kernels, self.place, batch)
+        for step.layer, blocks in self.layers.items():
+            stateful = max((index + 1 for index, block in enumerate(blocks) if block.states), default=0)
+            for block in blocks[:stateful]:
+                x = block(step, x)
             if layer_done is not None:
-                layer_done(layer)
-            if layer == len(self.blocks) - 1:  # no state depends on what follows
-                x, mixed = kernels.select(x, batch.outputs), kernels.select(mixed, batch.outputs)
-            x = mlp(kernels, kernels.linear(mixed, attention.out, residual=x))
-        return kernels.linear(kernels.norm(x, self.norm), self.head)
+                layer_done(step.layer)
+            if self.head is not None and step.layer == max(self.layers):  # no state depends on what follows
+                x = kernels.select(x, batch.outputs)
+            for block in blocks[stateful:]:
+                x = block(step, x)
+        if self.head is None:
+            stages.pass_on(kernels, x)
+            return x
+        return self.head(kernels, self.place, x)

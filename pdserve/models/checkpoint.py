@@ -1,7 +1,6 @@
 """Reads safetensors weights one at a time, straight into the kernels' packed form."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -10,7 +9,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pdserve.errors import StartupError, one_line
-from pdserve.kernels.interface import Activation, Kernels, Norm, Packed
 from pdserve.models.files import weight_files
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -48,7 +46,7 @@ class Checkpoint:
         """Of the tensors read so far, however they are sharded."""
         return xxhash.xxh3_64_hexdigest(b"".join(digest for _, digest in sorted(self._digests.items())))
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], *own: range) -> Tensor:
         if name not in self:
             raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
         if self._types[name] not in FLOAT_TYPES:
@@ -60,46 +58,4 @@ class Checkpoint:
         if tensor.shape != shape:
             raise StartupError(f"the tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         self._digests[name] = xxhash.xxh3_64_digest(tensor.view(torch.uint8).numpy().data)
-        return tensor
-
-
-class Weights:
-    """Builds a family's layers from a checkpoint."""
-
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, loaded: Callable[[int], None]):
-        self.kernels = kernels
-        self._checkpoint, self._dtype, self._loaded = checkpoint, dtype, loaded
-
-    def linear(
-        self,
-        parts: dict[str, int],
-        depth: int,
-        *,
-        bias: bool = False,
-        activation: Activation = Activation.NONE,
-        transposed: bool = False,
-    ) -> Packed:
-        """One product for all the named modules, each given with its number of outputs."""
-        weights = [
-            self._read(f"{name}.weight", depth, width).T if transposed else self._read(f"{name}.weight", width, depth)
-            for name, width in parts.items()
-        ]
-        offsets = torch.cat([self._read(f"{name}.bias", width) for name, width in parts.items()]) if bias else None
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        return self.kernels.pack(weight, self._dtype, offsets, activation)
-
-    def norm(self, name: str, width: int, eps: float, *, center: bool = False) -> Norm:
-        bias = self._read(f"{name}.bias", width).to(torch.float32, copy=True) if center else None
-        return Norm(self._read(f"{name}.weight", width).to(torch.float32, copy=True), eps, bias, center)
-
-    def head(self, embedding: Packed, *, tied: bool) -> Packed:
-        # As in transformers, a head that is on disk and differs from the embedding wins over the config.
-        if tied and "lm_head.weight" not in self._checkpoint:
-            return embedding
-        head = self.linear({"lm_head": embedding.width}, embedding.depth)
-        return embedding if torch.equal(head.weight, embedding.weight) else head
-
-    def _read(self, name: str, *shape: int) -> Tensor:
-        tensor = self._checkpoint.read(name, *shape)
-        self._loaded(tensor.numel())
-        return tensor
+        return tensor[tuple(slice(part.start, part.stop) for part in own)]

@@ -3,10 +3,11 @@
 from types import SimpleNamespace
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import Activation
-from pdserve.layers.decoder import Attention, Decoder, Mlp
+from pdserve.kernels.interface import Norm
+from pdserve.layers.decoder import Decoder, Residual
 from pdserve.layers.rope import Rope
-from pdserve.models.checkpoint import Weights
+from pdserve.models import parts
+from pdserve.models.weights import Weights
 
 
 def build(config: SimpleNamespace, weights: Weights) -> Decoder:
@@ -17,49 +18,33 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
     family, options = config.model_type, vars(config)
     if options.get("rope_interleaved"):
         raise StartupError("rope_interleaved is not supported")
-    hidden, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-    dim = options.get("head_dim") or hidden // config.num_attention_heads
-    q, kv = config.num_attention_heads * dim, config.num_key_value_heads * dim
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    mlp_bias = family == "llama" and config.mlp_bias
+    hidden, eps, dim = config.hidden_size, config.rms_norm_eps, parts.head_dim(config)
+    bias = family in ("llama", "qwen3") and config.attention_bias
     rope = Rope(weights.kernels, config.rope_parameters, dim, config.max_position_embeddings)
 
-    def attention(layer: int) -> Attention:
-        at = f"layers.{layer}.self_attn"
-        windowed = family == "mistral" or (family != "llama" and config.layer_types[layer] == "sliding_attention")
+    def norm(name: str, width: int = hidden) -> Norm:
+        return weights.norm(name, width, eps)
+
+    def layer(index: int) -> list[Residual]:
+        at = f"layers.{index}"
+        windowed = family == "mistral" or (family != "llama" and config.layer_types[index] == "sliding_attention")
         head_norms = None
         if family == "qwen3":
-            head_norms = (weights.norm(f"{at}.q_norm", dim, eps), weights.norm(f"{at}.k_norm", dim, eps))
-        parts = {f"{at}.q_proj": q, f"{at}.k_proj": kv, f"{at}.v_proj": kv}
-        return Attention(
-            norm=weights.norm(f"layers.{layer}.input_layernorm", hidden, eps),
-            qkv=weights.linear(parts, hidden, bias=attention_bias or family == "qwen2"),
-            out=weights.linear({f"{at}.o_proj": hidden}, q, bias=attention_bias),
-            scale=dim**-0.5,
+            head_norms = (norm(f"{at}.self_attn.q_norm", dim), norm(f"{at}.self_attn.k_norm", dim))
+        attention = parts.attention(
+            config,
+            weights,
+            f"{at}.self_attn",
+            rope,
             window=config.sliding_window if windowed else None,
+            bias=bias or family == "qwen2",
+            out_bias=bias,
             head_norms=head_norms,
         )
+        mlp = parts.mlp(weights, f"{at}.mlp", hidden, config.intermediate_size, bias=options.get("mlp_bias", False))
+        return [
+            Residual(norm(f"{at}.input_layernorm"), (attention,)),
+            Residual(norm(f"{at}.post_attention_layernorm"), (mlp,)),
+        ]
 
-    def mlp(layer: int) -> Mlp:
-        at = f"layers.{layer}.mlp"
-        parts = {f"{at}.gate_proj": inner, f"{at}.up_proj": inner}
-        return Mlp(
-            norm=weights.norm(f"layers.{layer}.post_attention_layernorm", hidden, eps),
-            up=weights.linear(parts, hidden, bias=mlp_bias, activation=Activation.SWIGLU),
-            down=weights.linear({f"{at}.down_proj": hidden}, inner, bias=mlp_bias),
-        )
-
-    # Largest first: packing a weight briefly holds it three times, which then fits in what is yet to load.
-    embedding = weights.linear({"embed_tokens": config.vocab_size}, hidden)
-    head = weights.head(embedding, tied=config.tie_word_embeddings)
-    mlps = [mlp(layer) for layer in range(config.num_hidden_layers)]
-    return Decoder(
-        kernels=weights.kernels,
-        embedding=embedding,
-        head=head,
-        positions=rope,
-        blocks=[(attention(layer), mlp) for layer, mlp in enumerate(mlps)],
-        norm=weights.norm("norm", hidden, eps),
-        kv_heads=config.num_key_value_heads,
-        head_dim=dim,
-    )
+    return parts.decoder(config, weights, layer, lambda: norm("norm"), rope.max_positions)

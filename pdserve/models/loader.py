@@ -20,7 +20,9 @@ from pdserve.errors import StartupError
 from pdserve.kernels import choose_kernels
 from pdserve.layers.decoder import Decoder
 from pdserve.models import files
-from pdserve.models.checkpoint import Checkpoint, Weights
+from pdserve.models.checkpoint import Checkpoint
+from pdserve.models.weights import Weights
+from pdserve.parallel.place import Place
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class Model:
 
 
 def load_model(
-    folder: Path, config: dict[str, Any], dtype: str, pool_dtype: str, kernel_set: str, threads: int
+    folder: Path, config: dict[str, Any], dtype: str, pool_dtype: str, kernel_set: str, threads: int, place: Place
 ) -> Model:
     checkpoint = Checkpoint(folder)
     dtype = checkpoint.dtype if dtype == "auto" else dtype
@@ -51,7 +53,7 @@ def load_model(
         raise StartupError(f"the weights need {needed} in {dtype}, but only {machine.size(free)} of memory is free")
     family = importlib.import_module(f"pdserve.models.{files.FAMILIES[config['model_type']]}")
     with _progress(parameters) as loaded:
-        decoder = family.build(SimpleNamespace(**config), Weights(checkpoint, kernels, weight_type, loaded))
+        decoder = family.build(SimpleNamespace(**config), Weights(checkpoint, kernels, weight_type, place, loaded))
 
     settings = {
         f"config field {name}": json.dumps(value, sort_keys=True)

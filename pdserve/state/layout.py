@@ -1,4 +1,10 @@
-"""A model's state as a list of components, and where each byte of it lies in a worker's pool."""
+"""A model's state as a list of components, and where each byte of it lies in each rank's pool."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
 
 import msgspec
 
@@ -6,61 +12,139 @@ ITEM_BYTES = {"float32": 4, "float16": 2}
 SCALE_BYTES = 2  # after each int8 row
 
 BUFFERS, BUFFER_BYTES = 32, 1 << 20
-"""Staging buffers, in which state is packed before it crosses. They follow the pages in a worker's region."""
+"""Staging buffers, in which state is packed before it crosses. They follow the pages in a rank's region."""
 
 
-class PagedKV(msgspec.Struct, frozen=True, tag="kv"):
-    """Attention keys and values. One layer of one page is (head, key or value, token, dimension)."""
+class Arena(IntEnum):
+    """Components that a sequence keeps for the same tokens share their page numbers."""
 
-    layers: tuple[int, ...]
-    heads: int
+    FULL = 0
+    WINDOW = 1
+    SLOT = 2  # a page of one token, which stands for all the tokens so far
+
+
+class State(msgspec.Struct, frozen=True):
+    """What one layer keeps. A page of it is (head, side, token, dimension).
+
+    Tensor-parallel ranks split it by head, and hold copies where they outnumber the heads.
+    """
+
+    name: str
+    heads: int  # of the whole model
+    sides: int  # 2 for keys and values
     dim: int
+    window: int | None = None
+    recurrent: bool = False
 
     @property
-    def planes(self) -> int:
-        """How many (token, dimension) blocks one layer of one page holds."""
-        return self.heads * 2
+    def arena(self) -> Arena:
+        return Arena.SLOT if self.recurrent else Arena.WINDOW if self.window else Arena.FULL
 
 
-Component = PagedKV
+class Component(msgspec.Struct, frozen=True):
+    state: State
+    layers: tuple[int, ...]
 
 
-class Layout(msgspec.Struct, frozen=True):
-    """A pool is one region: component by component, layer by layer, page by page."""
+class Block(NamedTuple):
+    """One rank's share of a component: (layer, page, head, side, token, dimension), from `offset` on."""
 
-    components: tuple[Component, ...]
-    dtype: str
-    page_size: int
+    offset: int
+    layers: range  # positions in the component's list
     pages: int
+    heads: range
+    sides: int
+    page_size: int
+    dim: int
+    dtype: str
 
-    def row_bytes(self, component: int) -> int:
-        """One token in one plane."""
-        return self.components[component].dim * ITEM_BYTES[self.dtype]
+    @property
+    def row_bytes(self) -> int:
+        return self.dim * ITEM_BYTES[self.dtype]
 
-    def wire_row_bytes(self, component: int, wire: str) -> int:
-        dim = self.components[component].dim
-        return dim + SCALE_BYTES if wire == "int8" else dim * ITEM_BYTES[wire]
+    @property
+    def page_rows(self) -> int:
+        return len(self.heads) * self.sides * self.page_size
 
-    def wire_token_bytes(self, component: int, wire: str) -> int:
-        """One packed token in one layer."""
-        return self.components[component].planes * self.wire_row_bytes(component, wire)
-
-    def page_bytes(self, component: int) -> int:
+    @property
+    def page_bytes(self) -> int:
         """One page in one layer."""
-        return self.components[component].planes * self.page_size * self.row_bytes(component)
+        return self.page_rows * self.row_bytes
 
-    def layer_bytes(self, component: int) -> int:
-        return self.pages * self.page_bytes(component)
-
-    def offset(self, component: int) -> int:
-        return sum(len(self.components[index].layers) * self.layer_bytes(index) for index in range(component))
+    @property
+    def layer_bytes(self) -> int:
+        return self.pages * self.page_bytes
 
     @property
     def nbytes(self) -> int:
-        return self.offset(len(self.components))
+        return len(self.layers) * self.layer_bytes
 
-    def buffer_offset(self, buffer: int) -> int:
-        return (pages_for(self.nbytes, BUFFER_BYTES) + buffer) * BUFFER_BYTES
+    def wire_row_bytes(self, wire: str) -> int:
+        return self.dim + SCALE_BYTES if wire == "int8" else self.dim * ITEM_BYTES[wire]
+
+
+class Layout(msgspec.Struct, frozen=True, dict=True):
+    """The pools of one replica. Its ranks count through each pipeline stage in turn."""
+
+    components: tuple[Component, ...]
+    dtype: str  # recurrent state is float32 whatever this is, since its rounding would add up
+    page_size: int
+    pages: tuple[int, int, int]  # in each arena
+    tp_size: int = 1
+    stages: tuple[int, ...] = (0,)  # the first layer of each
+
+    @property
+    def ranks(self) -> int:
+        return self.tp_size * len(self.stages)
+
+    @cached_property
+    def arenas(self) -> list[Arena]:
+        return sorted({component.state.arena for component in self.components})
+
+    @cached_property
+    def window(self) -> int:
+        return max((component.state.window or 0 for component in self.components), default=0)
+
+    @cached_property
+    def blocks(self) -> list[list[Block]]:
+        """By rank, and then by component."""
+        return [list(self._blocks(rank)) for rank in range(self.ranks)]
+
+    def page_tokens(self, arena: Arena) -> int:
+        return 1 if arena is Arena.SLOT else self.page_size
+
+    def nbytes(self, rank: int) -> int:
+        return max((block.offset + block.nbytes for block in self.blocks[rank]), default=0)
+
+    def buffer_offset(self, rank: int, buffer: int) -> int:
+        return (pages_for(self.nbytes(rank), BUFFER_BYTES) + buffer) * BUFFER_BYTES
+
+    def _blocks(self, rank: int) -> Iterable[Block]:
+        (stage, share), offset = divmod(rank, self.tp_size), 0
+        for component in self.components:
+            state, edges = component.state, [bisect_left(component.layers, first) for first in self.stages]
+            layers = range(edges[stage], [*edges, len(component.layers)][stage + 1])
+            heads, dtype = heads_of(state.heads, share, self.tp_size), "float32" if state.recurrent else self.dtype
+            pages, size = self.pages[state.arena], self.page_tokens(state.arena)
+            yield (block := Block(offset, layers, pages, heads, state.sides, size, state.dim, dtype))
+            offset += pages_for(block.nbytes, 64) * 64
+
+
+def components_of(kept: Iterable[tuple[State, int]]) -> tuple[Component, ...]:
+    """From each state and a layer that keeps it, in the order of the layers."""
+    layers: dict[State, dict[int, None]] = {}
+    for state, layer in kept:
+        layers.setdefault(state, {})[layer] = None
+    return tuple(Component(state, tuple(keepers)) for state, keepers in layers.items())
+
+
+def splits(heads: int, ranks: int) -> bool:
+    return heads % ranks == 0 or ranks % heads == 0
+
+
+def heads_of(heads: int, rank: int, ranks: int) -> range:
+    first = rank * heads // ranks
+    return range(first, first + max(1, heads // ranks))
 
 
 def pages_for(tokens: int, page_size: int) -> int:

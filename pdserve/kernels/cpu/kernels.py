@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -89,6 +90,9 @@ class CpuKernels(Kernels):
         out = torch.empty(rows, dtype=torch.int32)
         self._call("sample", rows, logits, draws, out, vocab)
         return out
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
+        return function(x) if self._recording is None else self._recording.outside(function, x, rows, width)
 
     def compile(self, forward: Forward, limits: Limits) -> Forward:
         recording = self._recording = Recording(self._library, forward, limits)

@@ -1,8 +1,10 @@
 """A model's step, recorded once at full capacity and replayed for every batch."""
 
 import ctypes
+import math
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -17,15 +19,19 @@ class Recording:
     def __init__(self, library: Library, forward: Forward, limits: Limits) -> None:
         self._forward = forward  # keeps alive the weights and the pool, whose addresses the program holds
         self.program = Program(library)
-        # The three capacities differ, so that a tensor's length tells which live count it follows.
-        sequences, outputs, tokens = limits.sequences, limits.sequences + 1, max(limits.tokens, limits.sequences + 2)
+        # The three capacities and their multiples differ, so that a tensor's length tells which live count it follows.
+        sequences, outputs = limits.sequences, limits.sequences + 1
+        tokens = max(limits.tokens, outputs + 1)
+        while math.gcd(tokens, outputs) > 1:
+            tokens += 1
         self._tokens, self._sequences, self._outputs = ctypes.c_int64(), ctypes.c_int64(), ctypes.c_int64()
         self.counts = {tokens: self._tokens, sequences: self._sequences, outputs: self._outputs}
-        sizes = (tokens, tokens, tokens, sequences + 1, sequences, sequences, limits.pages, outputs)
+        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, limits.pages, outputs]
+        sizes += [tokens, sequences, limits.pages, sequences, sequences, sequences]
         self.batch = Batch(*(torch.zeros(size, dtype=torch.int32) for size in sizes))
         self._inputs = [tensor.numpy() for tensor in self.batch]
         self._spare: dict[int, list[NDArray[np.float32]]] = defaultdict(list)
-        self._layer_ends: list[tuple[int, int]] = []
+        self._pauses: list[tuple[int, int | Callable[[], None]]] = []  # for a finished layer, or a call
         self.logits = torch.empty(0)
 
     def empty(self, rows: int, width: int) -> Tensor:
@@ -37,7 +43,18 @@ class Recording:
         return torch.from_numpy(loan)
 
     def mark(self, layer: int) -> None:
-        self._layer_ends.append((layer, len(self.program)))
+        self._pauses.append((len(self.program), layer))
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
+        out, given, made = self.empty(rows, width), self.counts[len(x)], self.counts.setdefault(rows, ctypes.c_int64())
+        source, target = _unowned(x), _unowned(out)
+
+        def call() -> None:
+            result = function(source[: given.value])
+            target[: len(result)], made.value = result, len(result)
+
+        self._pauses.append((len(self.program), call))
+        return out
 
     def __call__(self, batch: Batch, layer_done: LayerDone | None) -> Tensor:
         values = [tensor.numpy() for tensor in batch]
@@ -46,10 +63,20 @@ class Recording:
         self._tokens.value, self._sequences.value = batch.tokens.numel(), batch.lengths.numel()
         self._outputs.value = batch.outputs.numel()
         start = 0
-        if layer_done is not None:
-            for layer, stop in self._layer_ends:
-                self.program.run(start, stop)
-                layer_done(layer)
-                start = stop
+        for stop, pause in self._pauses:
+            if callable(pause):
+                self.program.run(start, start := stop)
+                pause()
+            elif layer_done is not None:
+                self.program.run(start, start := stop)
+                layer_done(pause)
         self.program.run(start, len(self.program))
         return self.logits[: self._outputs.value]
+
+
+def _unowned(tensor: Tensor) -> Tensor:
+    """The same memory, which the recording keeps alive, without keeping the buffer from being reused."""
+    if not tensor.numel():
+        return torch.empty_like(tensor)
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)

@@ -1,0 +1,30 @@
+"""Attention over paged keys and values."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from pdserve.kernels.interface import Norm, Packed
+from pdserve.layers.decoder import Part, Pass
+from pdserve.layers.rope import Rope
+from pdserve.state.layout import State
+
+
+@dataclass(frozen=True)
+class Attention(Part):
+    state: State
+    qkv: Packed
+    out: Packed
+    scale: float
+    rope: Rope | None = None
+    head_norms: tuple[Norm, Norm] | None = None
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return (self.state,)
+
+    def __call__(self, step: Pass, x: Tensor, onto: Tensor | None) -> Tensor:
+        kernels, pages, window = step.kernels, step.kept(self.state), self.state.window
+        batch, rotation = step.batch.windowed if window else step.batch, self.rope and step.rotation(self.rope)
+        q = kernels.write_kv(kernels.linear(x, self.qkv), pages, batch, rotation, self.head_norms)
+        return kernels.linear(kernels.attention(q, pages, batch, self.scale, window), self.out, residual=onto)

@@ -1,0 +1,1 @@
+"""How a worker's model is spread over ranks, and the collectives between them."""
