@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pdserve.request import Address
+
 Role = Literal["prefill", "decode", "colocated"]
 
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -16,6 +18,10 @@ def flag(default: Any, kind: str | tuple[str, ...], text: str, *, scope: str = "
     decode workers and `up` (transfer), or prefill and decode workers alone (peer).
     """
     return field(default=default, metadata={"kind": kind, "help": text, "scope": scope})
+
+
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -33,13 +39,23 @@ class WorkerConfig:
     )
     page_size: int = flag(16, "few", "tokens in a page")
     max_total_tokens: int | None = flag(None, "count", "tokens in the pool (default: from --pool-memory-fraction)")
+    max_mamba_cache_size: int | None = flag(
+        None, "count", "slots of recurrent state, snapshots included (default: up to 4 for each running request)"
+    )
     pool_memory_fraction: float | None = flag(
         None, "fraction", f"the most of free memory that the pool takes (default: {DEFAULT_POOL_FRACTION})"
     )
     chunked_prefill_size: int = flag(512, "count", "prompt tokens in one step")
     max_running_requests: int = flag(64, "few", "sequences in one step")
     context_length: int | None = flag(None, "count", "prompt and answer together (default: the model's limit)")
-    threads: int | None = flag(None, "few", "compute threads (default: one for each physical core)")
+    threads: int | None = flag(None, "few", "compute threads of each rank (default: its share of the physical cores)")
+    tp_size: int = flag(1, "few", "ranks that split each layer")
+    pp_size: int = flag(1, "few", "pipeline stages")
+    dp_size: int = flag(1, "few", "replicas behind this one port")
+    ep_size: int = flag(1, "few", "groups of the --tp-size ranks, each with its own experts")
+    enable_dp_attention: bool = flag(
+        False, "switch", "the replicas divide the --tp-size ranks for attention, and share them for experts"
+    )
     attention_backend: str = flag(
         "auto", ("auto", "cpu", "reference"), "the kernel set: tuned C++, plain torch, or the first that works"
     )
@@ -82,10 +98,13 @@ class WorkerConfig:
     advertise_host: str | None = flag(
         None, "host", "the address that others reach this worker at (default: found from --host)", scope="address"
     )
+    nnodes: int = flag(1, "few", "machines that this worker spans", scope="address")
+    node_rank: int = flag(0, "index", "which of them this is; node 0 takes the requests", scope="address")
+    dist_init_addr: Address | None = flag(None, "address", "where the nodes meet, on node 0", scope="address")
     bootstrap_port: int | None = flag(
         None, "port", f"where peers pair (default: {DEFAULT_BOOTSTRAP_PORT} on prefill, any on decode)", scope="peer"
     )
-    transfer_port: int = flag(0, "port", "where senders connect; 0 is any free port", scope="peer")
+    transfer_port: int = flag(0, "port", "where senders connect, plus 1 for each further rank; 0 is any", scope="peer")
     trust_network: bool = flag(False, "switch", "listen beyond loopback without a cluster key", scope="peer")
     lb_url: str | None = flag(None, "url", "a load balancer to register with", scope="peer")
 

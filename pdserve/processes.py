@@ -8,6 +8,8 @@ import logging
 import os
 import resource
 import signal
+import traceback
+from typing import NoReturn
 
 PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
@@ -50,6 +52,12 @@ def tidy_after_loading() -> None:
     gc.freeze()
     with contextlib.suppress(AttributeError):  # only glibc has it
         _libc.malloc_trim(0)
+
+
+def crash(error: BaseException | None) -> NoReturn:
+    """After a bug the ledger cannot be trusted. Dying is a failure that peers and clients know how to handle."""
+    traceback.print_exception(error)
+    os._exit(1)
 
 
 def describe_exit(code: int) -> str:

@@ -29,6 +29,8 @@ class Worker:
     service: Service | None = None  # once the tokenizer has loaded
 
     def serving(self) -> Service:
+        if self.config.node_rank:
+            raise RequestError(f"this is node {self.config.node_rank} of its worker, and only node 0 takes requests", 421)
         if self.service is None:
             raise RequestError(f"the {self.config.role} worker is starting", 503)
         return self.service
@@ -76,15 +78,21 @@ def create_app(worker: Worker) -> FastAPI:
     @app.get("/health")
     @app.get("/readiness")
     async def health() -> Response:
-        status = "starting" if worker.service is None else worker.engine.status
+        status = "starting" if worker.service is None and not worker.config.node_rank else worker.engine.status
         body = {"status": status, "role": worker.config.role, "bootstrap_port": worker.bootstrap_port}
         return JSONResponse(body, 200 if status == "ok" else 503)
 
     @app.get("/get_load")
     async def get_load() -> Any:
-        load = worker.engine.load
-        tokens = load.held_tokens + load.waiting_tokens
-        return [{"dp_rank": 0, "num_reqs": load.requests, "num_waiting_reqs": load.waiting, "num_tokens": tokens}]
+        return [
+            {
+                "dp_rank": replica,
+                "num_reqs": load.requests,
+                "num_waiting_reqs": load.waiting,
+                "num_tokens": load.tokens(lambda usage: usage.held) + load.waiting_tokens,
+            }
+            for replica, load in enumerate(worker.engine.update.loads)
+        ]
 
     @app.get("/metrics")
     async def metrics() -> Response:

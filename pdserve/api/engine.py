@@ -31,7 +31,7 @@ class EngineClient:
         self._config, self._bootstrap = config, bootstrap
         self.ready: Ready | None = None
         self.first_ready = asyncio.Event()
-        self.load = Load()
+        self.update = Update([], [Load()] * config.dp_size)  # the latest
         self.ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
         self._writer: asyncio.StreamWriter | None = None
@@ -44,7 +44,7 @@ class EngineClient:
             return "starting"
         if time.monotonic() - self._heard > self._config.heartbeat_timeout:
             return "stuck"
-        return "draining" if self.load.draining else "ok"
+        return "draining" if any(load.draining for load in self.update.loads) else "ok"
 
     async def run(self, start: Start) -> None:
         """Pass reports on until the engine dies, which raises. An engine that asks for a restart gets one."""
@@ -58,7 +58,7 @@ class EngineClient:
 
     def stop(self, reason: str) -> None:
         self._fail_all(reason)
-        self.ready, self.load = None, Load()
+        self.ready, self.update = None, Update([], [Load()] * self._config.dp_size)
         if self._writer is not None:
             self._writer.close()
         self._process.kill()
@@ -105,7 +105,7 @@ class EngineClient:
             while (data := await read_frame(reader)) is not None:
                 report, self._heard = reports.decode(data), time.monotonic()
                 if isinstance(report, Update):
-                    self.load = report.load
+                    self.update, self._heard = report, self._heard - report.silence
                     for output in report.outputs:
                         if (inbox := self._inboxes.get(output.request)) is not None:
                             inbox.put_nowait(output)
@@ -126,7 +126,7 @@ class EngineClient:
             if self.status == "stuck":
                 await asyncio.sleep(0.05)  # it may be this process that stood still, with reports unread
             if self.status == "stuck":
-                self._fail_all(f"its engine has been silent for {self._config.heartbeat_timeout:g} s")
+                self._fail_all(f"its engine or one of its ranks has been silent for {self._config.heartbeat_timeout:g} s")
 
     def _fail_all(self, reason: str) -> None:
         for request, inbox in self._inboxes.items():

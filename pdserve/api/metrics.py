@@ -1,6 +1,7 @@
 """Prometheus metrics, read from the engine's latest report."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -17,6 +18,12 @@ COUNTERS = {
     "transfer_bytes": "Bytes of state that landed on a peer, or arrived here and were verified",
     "transfer_corruptions": "Transfers and messages that arrived with a wrong checksum",
 }
+POOL = {
+    "": ("Size of the pool", attrgetter("pages")),
+    "held_": ("Pool space held by requests, transfers and quarantine", attrgetter("held")),
+    "evictable_": ("Pool space that only the prefix cache uses", attrgetter("cached")),
+    "quarantined_": ("Pool space that a peer may still write to", attrgetter("quarantined")),
+}
 
 
 class EngineCollector(Collector):
@@ -24,16 +31,19 @@ class EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        load, ready = self._engine.load, self._engine.ready
+        update = self._engine.update
+        loads = update.loads
         for name, text in COUNTERS.items():
-            yield CounterMetricFamily(f"pdserve_{name}_total", text, load.counts.get(name, 0))
+            yield CounterMetricFamily(f"pdserve_{name}_total", text, sum(load.counts.get(name, 0) for load in loads))
         for name, text, value in (
-            ("requests", "Requests in the worker", load.requests),
-            ("waiting_requests", "Requests that are not yet in the batch", load.waiting),
-            ("pool_tokens", "Size of the pool", ready.pool_tokens if ready else 0),
-            ("pool_held_tokens", "Pool space held by requests, transfers and quarantine", load.held_tokens),
-            ("pool_evictable_tokens", "Pool space that only the prefix cache uses", load.cached_tokens),
-            ("pool_quarantined_tokens", "Pool space that a peer may still write to", load.quarantined_tokens),
-            ("staging_bytes", "Staging memory held by writes in flight and by links", load.staging_bytes),
+            ("requests", "Requests in the worker", sum(load.requests for load in loads)),
+            ("waiting_requests", "Requests that are not yet in the batch", sum(load.waiting for load in loads)),
+            ("staging_bytes", "Staging memory held by writes in flight and by links", update.staging_bytes),
         ):
             yield GaugeMetricFamily(f"pdserve_{name}", text, value)
+        for name, (text, pages) in POOL.items():
+            yield GaugeMetricFamily(f"pdserve_pool_{name}tokens", text, sum(load.tokens(pages) for load in loads))
+            by_arena = GaugeMetricFamily(f"pdserve_pool_{name}pages", f"{text}, by arena", labels=["arena"])
+            for arena in loads[0].arenas if loads else ():
+                by_arena.add_metric([arena], sum(pages(load.arenas[arena]) for load in loads))
+            yield by_arena

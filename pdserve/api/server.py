@@ -50,7 +50,7 @@ async def run_worker(
     server = _Server(settings)
     serving = asyncio.create_task(server.serve([listener]))
     tasks = [asyncio.create_task(_load_and_follow(worker, keys)), asyncio.create_task(stop.wait())]
-    if config.lb_url is not None:
+    if config.lb_url is not None and config.node_rank == 0:
         tasks.append(asyncio.create_task(keep_registered(config, config.lb_url, worker.bootstrap_port)))
     done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
 
@@ -71,6 +71,10 @@ async def _load_and_follow(worker: Worker, keys: tuple[bytes, ...]) -> None:
 
 
 async def _open(worker: Worker, folder: Path) -> None:
+    if worker.config.node_rank:
+        await worker.engine.first_ready.wait()
+        log.info("node %d is ready", worker.config.node_rank)
+        return
     tokenizer = await asyncio.to_thread(Tokenizer, folder)
     end_of_text = files.end_of_text_ids(folder) | tokenizer.end_of_text
     tidy_after_loading()

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 from urllib.parse import urlsplit
 
-from pdserve.config import WorkerConfig
+from pdserve.config import WorkerConfig, spelling
+from pdserve.request import Address
 
 
 def _checked(convert: Callable[[str], Any], accept: Callable[[Any], object], wanted: str) -> Callable[[str], Any]:
@@ -26,11 +27,18 @@ def _is_url(text: str) -> bool:
     return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
 
 
+def _address(text: str) -> Address:
+    host, _, port = text.strip().removeprefix("tcp://").rpartition(":")
+    return Address(host.strip("[]"), int(port))
+
+
 PARSERS = {
     "text": _checked(str, len, "a name"),
     "host": _checked(lambda text: text.strip("[]"), len, "a host name or address"),
     "count": _checked(int, lambda n: 1 <= n < 2**63, "a whole number of 1 or more"),
     "few": _checked(int, lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096"),
+    "index": _checked(int, lambda n: 0 <= n < 4096, "a whole number from 0 to 4095"),
+    "address": _checked(_address, lambda a: a.host and 0 < a.port <= 65535, "a HOST:PORT such as 10.0.0.1:5000"),
     "file": _checked(str, len, "a file's path"),
     "byte": _checked(int, lambda n: 0 <= n <= 255, "a whole number from 0 to 255"),
     "port": _checked(int, lambda n: 0 <= n <= 65535, "a port from 0 to 65535"),
@@ -39,11 +47,8 @@ PARSERS = {
     "url": _checked(lambda text: text.strip().rstrip("/"), _is_url, "a URL such as http://127.0.0.1:8000"),
 }
 
+METAVARS = {"count": "N", "few": "N", "byte": "N", "index": "N", "text": "NAME", "address": "HOST:PORT"}
 FIELDS = {field.name: field for field in dataclasses.fields(WorkerConfig) if field.metadata}
-
-
-def spelling(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def in_scopes(*scopes: str) -> list[str]:
@@ -59,7 +64,7 @@ def add(parser: argparse.ArgumentParser, names: Collection[str], **defaults: obj
             continue
         accepted: dict[str, Any] = {"choices": kind} if isinstance(kind, tuple) else {"type": PARSERS[kind]}
         if isinstance(kind, str):
-            accepted["metavar"] = {"count": "N", "few": "N", "byte": "N", "text": "NAME"}.get(kind, kind.upper())
+            accepted["metavar"] = METAVARS.get(kind, kind.upper())
         shown = "" if default is None else f" (default: {default})"
         parser.add_argument(spelling(name), default=default, required=name == "model", help=text + shown, **accepted)
 

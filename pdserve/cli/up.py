@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 from pdserve.cli import flags
 from pdserve.cli.lb import DEFAULT_PORT
 from pdserve.cluster_key import VARIABLE, read_keys
-from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
+from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig, spelling
 from pdserve.errors import StartupError
 from pdserve.network import listen
+from pdserve.parallel.shape import Shape
 from pdserve.processes import configure_logging, describe_exit, die_with_parent, raise_descriptor_limit, stop_signal
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
     from pdserve import transport
     from pdserve.models.files import locate
 
-    transport.choose(WorkerConfig("prefill", **flags.values(arguments, FORWARDED)))
+    Shape.of(config := WorkerConfig("prefill", **flags.values(arguments, FORWARDED)))
+    transport.choose(config)
     listener = listen(arguments.host, arguments.port, "--port")
     configure_logging("up")
     if keys := read_keys(arguments.cluster_key_file):  # read once, since the file may be a pipe
@@ -112,7 +114,11 @@ async def _spawn(arguments: argparse.Namespace, role: str, cpus: set[int], balan
     if arguments.pool_memory_fraction is None:
         share = 1 / workers if arguments.max_total_tokens else min(DEFAULT_POOL_FRACTION, ALL_POOLS_FRACTION / workers)
         settings["pool_memory_fraction"] = share
-    words = [f"{flags.spelling(name)}={value}" for name, value in settings.items() if value is not None]
+    words = [
+        spelling(name) if value is True else f"{spelling(name)}={value}"
+        for name, value in settings.items()
+        if value is not None and value is not False
+    ]
     parent = os.getpid()
 
     def prepare() -> None:

@@ -12,12 +12,14 @@ from pdserve.cluster_key import VARIABLE, read_keys
 from pdserve.config import DEFAULT_BOOTSTRAP_PORT, Role, WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.network import listen
+from pdserve.parallel.shape import Shape
 from pdserve.processes import configure_logging, raise_descriptor_limit
 
 
 def define(parser: argparse.ArgumentParser, role: Role) -> None:
     scopes = ("model", "address") if role == "colocated" else ("model", "address", "transfer", "peer")
-    flags.add(parser, flags.in_scopes(*scopes))
+    for_nodes = ["cluster_key_file", "trust_network"] if role == "colocated" else []
+    flags.add(parser, flags.in_scopes(*scopes) + for_nodes)
     parser.set_defaults(run=partial(run, role))
 
 
@@ -25,21 +27,20 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
     from pdserve import transport
 
     config = WorkerConfig(role, **flags.values(arguments, flags.FIELDS))
+    Shape.of(config)
     listener, bootstrap = listen(config.host, config.port, "--port"), None
     config, keys = dataclasses.replace(config, port=listener.getsockname()[1]), tuple[bytes, ...]()
     configure_logging(config.name)
-    if role != "colocated":
+    if role != "colocated" or config.nnodes > 1:
         keys = read_keys(config.cluster_key_file)
-        if not (keys or config.trust_network or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
-            raise StartupError(
-                f"on --host {config.host}, anyone who reaches this worker could pair with it. Give every worker the "
-                f"same {VARIABLE} or --cluster-key-file, or pass --trust-network."
-            )
+        _check_exposure(config, listener.getsockname()[0], keys)
+    if role != "colocated":
         transport.choose(config)
+        listen(config.host, config.transfer_port, "--transfer-port").close()
+    if role != "colocated" and config.node_rank == 0:
         default = DEFAULT_BOOTSTRAP_PORT if role == "prefill" else 0
         port = default if config.bootstrap_port is None else config.bootstrap_port
         bootstrap = listen(config.host, port, "--bootstrap-port")
-        listen(config.host, config.transfer_port, "--transfer-port").close()
     raise_descriptor_limit()
 
     # transformers imports torch whenever it can, which would cost this process 230 MB for nothing.
@@ -50,3 +51,24 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
     from pdserve.api.server import run_worker
 
     uvloop.new_event_loop().run_until_complete(run_worker(config, keys, listener, bootstrap))
+
+
+def _check_exposure(config: WorkerConfig, bound: str, keys: tuple[bytes, ...]) -> None:
+    door, hidden = config.dist_init_addr, ipaddress.ip_address(bound).is_loopback
+    spread = config.nnodes > 1 and door is not None and not _is_loopback(door.host)
+    if spread and hidden and config.role != "colocated":
+        raise StartupError(f"on --host {config.host}, no peer could reach this node's ranks. Try --host 0.0.0.0.")
+    if (spread or not hidden) and not (keys or config.trust_network):
+        where, deed = (f"--dist-init-addr {door}", "join") if spread else (f"--host {config.host}", "pair with")
+        raise StartupError(
+            f"on {where}, anyone who reaches this worker could {deed} it. Give every worker the "
+            f"same {VARIABLE} or --cluster-key-file, or pass --trust-network."
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    """A name is not looked up, since node 0 may not have it yet."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -74,9 +74,6 @@ def _judge(name: str, finding: Finding, region: Region, menu: Menu) -> Line:
     landed = np.asarray(region.memory)[: 2 * size * finding.pieces].reshape(-1, 2, size)[:, 0]
     if xxhash.xxh3_64_intdigest(landed.tobytes()) != finding.checksum:
         return Line(name, False, "the bytes that landed are not those that were sent")
-    return Line(
-        name,
-        True,
-        f"{machine.size(rate)}/s in pieces of {machine.size(size)}, which is {rate / menu.token_bytes:,.0f} tokens a "
-        f"second of its model; round trip {finding.round_trip * 1000:.2f} ms",
-    )
+    tokens = f", which is {rate / menu.token_bytes:,.0f} tokens a second of its model" if menu.token_bytes else ""
+    speed = f"{machine.size(rate)}/s in pieces of {machine.size(size)}{tokens}"
+    return Line(name, True, f"{speed}; round trip {finding.round_trip * 1000:.2f} ms")

@@ -1,37 +1,34 @@
 """What the hand-over's state machines ask of the outside world."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from pdserve.handover.messages import Part, ToReceiver, ToSender
-from pdserve.request import Address, Failed, Output
-from pdserve.state.layout import Layout
+from pdserve.request import Failed, Output, Room
+from pdserve.state.layout import Extent, Layout
 
 
 @dataclass(eq=False)
 class Session:
-    """One pairing of two incarnations. It is never resumed: a new connection is a new session."""
+    """One pairing of a replica of each of two incarnations. It is never resumed: a new connection is a new session."""
 
     peer: str  # for people to read
     incarnation: str
     layout: Layout
     backend: str
+    number: int = 0  # by which this worker's ranks know it
     open: bool = True
-    wire: str | None = None  # the type that state is packed in; None where it crosses as both pools hold it
-    verify: str = "full"
+    replica: int = 0  # of the sender's `replicas`
+    replicas: int = 1
 
-
-class Placement(NamedTuple):
-    """Where a request's tokens lie in a pool, from token `first` on. `first` is at a page's edge."""
-
-    layout: Layout
-    pages: list[int]
-    first: int = 0
+    def serves(self, room: int) -> bool:
+        return room % self.replicas == self.replica
 
 
 @dataclass(frozen=True)
 class Pair:
-    address: Address
+    """Open a session that serves this room."""
+
+    room: Room
 
 
 @dataclass(frozen=True)
@@ -48,15 +45,12 @@ class Close:
 
 @dataclass(eq=False)
 class Write:
-    """Move a range of one component's tokens. It is answered once, when it has drained."""
+    """Move a range of one arena's tokens, from every rank. It is answered once, when all of it has drained."""
 
     session: Session
     attempt: int
-    component: int
-    source: Placement
-    destination: Placement
-    start: int
-    stop: int
+    source: Extent
+    destination: Extent
     ready: bool  # otherwise the coming step computes it, layer by layer
 
 
@@ -73,7 +67,7 @@ class Verify:
 
     session: Session
     attempt: int
-    destination: Placement
+    granted: list[Extent]
     parts: list[Part]
 
 

@@ -45,13 +45,20 @@ class Registration(Route, frozen=True):
 
 
 class BootstrapServer:
-    """Until a PUT says otherwise, the only rank is this process, at this server's own port."""
+    """Until a PUT says otherwise, this process answers for every rank, at this server's own port."""
 
-    def __init__(self, host: str | None, timeout: float, keys: tuple[bytes, ...], services: dict[str, Service]) -> None:
+    def __init__(
+        self,
+        host: str | None,
+        timeout: float,
+        keys: tuple[bytes, ...],
+        services: dict[str, Service],
+        sizes: tuple[int, int, int] = (1, 1, 1),  # tensor, data and pipeline
+    ) -> None:
         self._host, self._timeout, self._keys, self._services = host, timeout, keys, services
         self._doorman = Doorman(keys)
         self._ranks: dict[tuple[int, ...], Route] = {}
-        self._sizes = (1, 1, 1)
+        self._own = self._sizes = sizes
 
     async def start(self, listener: socket.socket) -> None:
         app = web.Application(middlewares=[self._guard] if self._keys else [])
@@ -102,7 +109,7 @@ class BootstrapServer:
             return web.json_response(dict(zip(names, self._sizes, strict=True)))
         host, port = request.get_extra_info("sockname")[:2]
         own = Route(self._host or host.removeprefix("::ffff:"), port, PROTOCOL)
-        route = self._ranks.get(place, own if place == (0, 0, 0) else None)
+        route = self._ranks.get(place, own if all(0 <= at < size for at, size in zip(place, self._own, strict=True)) else None)
         if route is None:
             raise web.HTTPNotFound(text="no such rank")
         return web.json_response(msgspec.to_builtins(route))

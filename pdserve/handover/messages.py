@@ -7,11 +7,12 @@ import msgspec
 import xxhash
 
 from pdserve.errors import Failure
+from pdserve.parallel.shape import MOST_RANKS
 from pdserve.request import Request
 from pdserve.sampling.params import Token
-from pdserve.state.layout import BUFFER_BYTES, ITEM_BYTES, Layout
+from pdserve.state.layout import ITEM_BYTES, Arena, Extent, Layout, splits
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -23,11 +24,27 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     protocol: int
     incarnation: str
     fingerprint: dict[str, str]
-    layouts: list[Layout]  # one a rank
-    tickets: dict[str, bytes]  # the receiver's, best backend first; the answer names the one that connected
+    layout: Layout  # of each of its replicas
+    replicas: Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)] = 1
+    room: int = 0  # the receiver's first. The session serves the rooms that are equal to it modulo the sender's replicas.
     port: int = 0  # its HTTP port, by which people know it
     wire: Annotated[str, msgspec.Meta(pattern=r"^(auto|int8)\Z")] = "auto"
     verify: Annotated[str, msgspec.Meta(pattern=r"^(full|sample|off)\Z")] = "full"
+
+
+class Ticket(msgspec.Struct, frozen=True, array_like=True):
+    """Lets one of the sender's ranks write to one of the receiver's, through a backend."""
+
+    sender: Count
+    receiver: Count
+    backend: str
+    secret: bytes
+
+
+class Tickets(msgspec.Struct, frozen=True, tag=True):
+    """The receiver sends those of each backend, best first. The sender answers with the ones that it used."""
+
+    tickets: list[Ticket]
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -51,25 +68,17 @@ class Offer(msgspec.Struct, frozen=True, tag=True):
     attempt: Count
 
 
-class Claim(msgspec.Struct, frozen=True):
-    """The receiver has the first `held` tokens of a component, and wants the rest in these pages."""
-
-    rank: Count
-    component: Count
-    held: Count
-    pages: list[int]
-
-
 class Grant(msgspec.Struct, frozen=True, tag=True):
     attempt: Count
     seed: Count
-    claims: list[Claim]
+    wanted: list[Extent]  # for each arena, the tokens that the receiver lacks, and where they go on every rank
 
 
-class Part(msgspec.Struct, frozen=True):
-    """A range of tokens that has landed, and the checksum of its bytes in plan order."""
+class Part(msgspec.Struct, frozen=True, array_like=True):
+    """A range of tokens that has landed by one route, and the checksum of its bytes in plan order."""
 
-    rank: Count
+    sender: Count
+    receiver: Count
     component: Count
     start: Count
     stop: Count
@@ -127,23 +136,36 @@ def mismatch(ours: Hello, theirs: Hello) -> str | None:
                 f"they differ in {field} ({theirs.fingerprint[field]} on decode, {value} on prefill). "
                 "Start both with the same --model and --revision"
             )
-    (layout,) = ours.layouts
-    if [(other.components, other.dtype in ITEM_BYTES) for other in theirs.layouts] != [(layout.components, True)]:
+    layout, other = ours.layout, theirs.layout
+    if other.components != layout.components or other.dtype not in ITEM_BYTES:
         return "their state layouts differ"
-    (other,) = theirs.layouts
-    if other.page_size < 1 or other.pages < 1 or other.nbytes >= 2**62:
-        return "the other worker's pool has an impossible size"
-    if (wire := terms(ours, theirs).wire) is not None:
-        for index in range(len(layout.components)):
-            fits_pages = layout.wire_row_bytes(index, wire) <= min(layout.row_bytes(index), other.row_bytes(index))
-            if not fits_pages or layout.wire_token_bytes(index, wire) > BUFFER_BYTES:
-                return f"this model's state cannot cross as {wire}"
+    if not _is_possible(other):
+        return "the other worker's pool has an impossible shape"
+    agreed = terms(ours, theirs)
+    for block, component in zip(layout.blocks[0] + other.blocks[0], layout.components * 2, strict=True):
+        if (wire := agreed.wire_of(component.state.arena)) and block.wire_row_bytes(wire) > block.row_bytes:
+            return f"this model's state cannot cross as {wire}"
     return None
 
 
+def _is_possible(layout: Layout) -> bool:
+    return (
+        layout.page_size > 0
+        and min(layout.pages[arena] for arena in layout.arenas) > 0
+        and layout.stages[:1] == (0,)
+        and list(layout.stages) == sorted(set(layout.stages))
+        and 0 < layout.ranks <= MOST_RANKS
+        and all(splits(component.state.heads, layout.tp_size) for component in layout.components)
+        and max(map(layout.nbytes, range(layout.ranks))) < 2**62
+    )
+
+
 class Terms(NamedTuple):
-    wire: str | None
-    verify: str
+    wire: str | None = None  # the type that state is packed in; None where it crosses as both pools hold it
+    verify: str = "full"
+
+    def wire_of(self, arena: Arena) -> str | None:
+        return None if arena is Arena.SLOT else self.wire  # recurrent state is always exact
 
     def __str__(self) -> str:
         packed = f", as {self.wire}" if self.wire else ""
@@ -152,7 +174,7 @@ class Terms(NamedTuple):
 
 def terms(*hellos: Hello) -> Terms:
     """Either side can ask for int8, and the stricter check wins. Unequal pools meet in the narrower type."""
-    dtypes = {hello.layouts[0].dtype for hello in hellos}
+    dtypes = {hello.layout.dtype for hello in hellos}
     narrower = min(dtypes, key=ITEM_BYTES.__getitem__) if len(dtypes) > 1 else None
     verify = min((hello.verify for hello in hellos), key=("full", "sample", "off").index)
     return Terms("int8" if any(hello.wire == "int8" for hello in hellos) else narrower, verify)

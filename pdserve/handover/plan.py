@@ -1,59 +1,80 @@
-"""The transfer plan: which bytes of one pool go where in another."""
+"""The transfer plan: which bytes of one rank's pool go where in another's."""
+
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pdserve.handover.actions import Placement
+from pdserve.handover.routes import Route
+from pdserve.state.layout import Block, Extent, Layout
 from transfer_backends import Pieces
 
+Numbers = NDArray[np.int64]
 
-def plan(source: Placement, destination: Placement, component: int, start: int, stop: int, layers: range) -> Pieces:
-    """Pieces for tokens `start` to `stop` of a component's layers, with neighbours merged.
 
-    Plan order is layer, run of tokens, plane. A run ends wherever either side's page does. The order
+class Plan:
+    """For one route and one range of tokens. Its methods take layers as positions among the route's.
+
+    Plan order is layer, run of tokens, head, side, token. A run ends wherever either side's page does. The order
     does not depend on page numbers, so each side can hash the same stream from its own pages alone.
     """
-    sides = (source, destination)
-    sizes = [side.layout.page_size for side in sides]
-    page_edges = [np.arange(start - start % size + size, stop, size) for size in sizes]
-    edges = np.unique(np.concatenate([[start, stop], *page_edges])).astype(np.int64)
-    planes = source.layout.components[component].planes
-    lengths = np.repeat(np.diff(edges) * source.layout.row_bytes(component), planes)
-    one = _merge(Pieces(_offsets(source, component, edges[:-1]), _offsets(destination, component, edges[:-1]), lengths))
 
-    indices = np.arange(layers.start, layers.stop, dtype=np.int64)[:, None]
-    return Pieces(
-        (one.source + indices * source.layout.layer_bytes(component)).ravel(),
-        (one.destination + indices * destination.layout.layer_bytes(component)).ravel(),
-        np.tile(one.length, len(layers)),
-    )
+    def __init__(self, route: Route, source: Layout, destination: Layout, sent: Extent, wanted: Extent) -> None:
+        self.route = route
+        self._source = source.blocks[route.sender][route.component]
+        self._destination = destination.blocks[route.receiver][route.component]
+        sizes = {self._source.page_size, self._destination.page_size}
+        edges = [np.arange(sent.start - sent.start % size + size, sent.stop, size) for size in sizes]
+        firsts = np.concatenate([[sent.start], np.union1d(*edges) if len(edges) > 1 else edges[0]])
+        tokens, planes = np.diff(firsts, append=sent.stop), len(route.heads) * self._source.sides
+        # Where a run fills a page on both sides, its planes lie end to end.
+        counts = np.where(tokens == max(sizes), 1 if len(sizes) == 1 else planes, planes)
+        run = np.repeat(np.arange(len(firsts)), counts)
+        plane = np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
+        sides = ((self._source, sent), (self._destination, wanted))
+        rows = (self._rows(block, extent, firsts)[run] + plane * block.page_size for block, extent in sides)
+        self._layer = _merge(Pieces(*rows, (tokens * planes // counts)[run]))  # counted in rows
+        self.rows = (sent.stop - sent.start) * planes  # in a layer
 
+    def pieces(self, layers: range) -> Pieces:
+        """From pool to pool, with neighbours merged."""
+        source, destination, length = (column * self._source.row_bytes for column in self._layer)
+        return Pieces(
+            (self._starts(self._source, layers) + source).ravel(),
+            (self._starts(self._destination, layers) + destination).ravel(),
+            np.tile(length, len(layers)),
+        )
 
-def packed_plan(
-    offset: int, destination: Placement, component: int, start: int, stop: int, layers: range, wire: str
-) -> Pieces:
-    """Pieces from packed state at `offset` to the fronts of its pages. Plan order is layer, token, plane."""
-    layout = destination.layout
-    token_bytes = layout.wire_token_bytes(component, wire)
-    firsts = np.arange(start - start % layout.page_size, stop, layout.page_size, dtype=np.int64).clip(min=start)
-    index, slot = np.divmod(firsts - destination.first, layout.page_size)
-    pages = np.asarray(destination.pages, dtype=np.int64)[index]
-    places = layout.offset(component) + pages * layout.page_bytes(component) + slot * token_bytes
-    indices = np.arange(layers.start, layers.stop, dtype=np.int64)[:, None]
-    lengths = np.tile(np.diff(firsts, append=stop) * token_bytes, len(layers))
-    targets = (places + indices * layout.layer_bytes(component)).ravel()
-    return Pieces(offset + np.cumsum(lengths) - lengths, targets, lengths)
+    def source_rows(self, layers: range, rows: range) -> Numbers:
+        """Where some of each layer's rows lie among all the rows of the sender's block, in plan order."""
+        starts = (self._starts(self._source, layers) - self._source.offset) // self._source.row_bytes
+        return (starts + self._each_row[0][rows.start : rows.stop]).ravel()
 
+    def packed_pieces(self, offset: int, layers: range, rows: range, wire: str) -> Pieces:
+        """From those rows, packed at `offset`, to the fronts of their pages."""
+        block, width = self._destination, self._destination.wire_row_bytes(wire)
+        page, row = np.divmod(self._each_row[1][rows.start : rows.stop], block.page_rows)
+        places = page * block.page_bytes + row * width
+        one = _merge(Pieces(np.arange(len(rows)) * width, places, np.full(len(rows), width)))
+        lengths = np.tile(one.length, len(layers))
+        targets = (self._starts(block, layers) + one.destination).ravel()
+        return Pieces(offset + np.cumsum(lengths) - lengths, targets, lengths)
 
-def _offsets(side: Placement, component: int, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Where each token lies in each plane of the component's first layer."""
-    layout = side.layout
-    index, slot = np.divmod(tokens - side.first, layout.page_size)
-    pages = np.asarray(side.pages, dtype=np.int64)[index]
-    starts = layout.offset(component) + pages * layout.page_bytes(component) + slot * layout.row_bytes(component)
-    planes = np.arange(layout.components[component].planes) * layout.page_size * layout.row_bytes(component)
-    offsets: NDArray[np.int64] = (starts[:, None] + planes).ravel()
-    return offsets
+    @cached_property
+    def _each_row(self) -> tuple[Numbers, Numbers]:
+        source, destination, length = self._layer
+        within = np.arange(self.rows) - np.repeat(np.cumsum(length) - length, length)
+        return np.repeat(source, length) + within, np.repeat(destination, length) + within
+
+    def _rows(self, block: Block, extent: Extent, tokens: Numbers) -> Numbers:
+        """The row of each token in the route's first plane of a layer."""
+        index, slot = np.divmod(tokens, block.page_size)
+        pages = np.array(extent.pages, dtype=np.int64)[index - extent.start // block.page_size]
+        return pages * block.page_rows + (self.route.heads.start - block.heads.start) * block.sides * block.page_size + slot
+
+    def _starts(self, block: Block, layers: range) -> Numbers:
+        own = np.array(self.route.layers[layers.start : layers.stop], dtype=np.int64) - block.layers.start
+        return block.offset + own[:, None] * block.layer_bytes
 
 
 def _merge(pieces: Pieces) -> Pieces:

@@ -1,17 +1,18 @@
 """The receiving side of the hand-over. Pure: events and a time come in, actions go out."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from pdserve.errors import Failure
 from pdserve.handover import messages as m
-from pdserve.handover.actions import Action, Close, Pair, Placement, Send, Session, Verify
+from pdserve.handover.actions import Action, Close, Pair, Send, Session, Verify
+from pdserve.handover.routes import routes
 from pdserve.handover.sender import room_in_use
 from pdserve.request import Address, Failed, Receipt, Request, Room
 from pdserve.scheduler import Scheduler, Sequence
-from pdserve.state.layout import Layout, pages_for
+from pdserve.state.layout import Arena, Extent, Layout
 
 OVERDUE_SECONDS = 5.0
 """A sender that has owed a Stopped for this long gets no new grant."""
@@ -69,8 +70,9 @@ TRANSITIONS = {
 
 @dataclass(eq=False)
 class Peer:
-    """A bootstrap address, from the first request for it until its session is lost."""
+    """A sender's replica while its session lasts. Without one, the lobby of an address that is being paired with."""
 
+    address: Address
     session: Session | None = None
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
     numbered: int = 0
@@ -90,7 +92,7 @@ class Attempt:
     replaces: int | None = None
     resends: int = 0
     phase: Phase = Phase.PAIRING
-    granted: list[int] = field(default_factory=list)  # the private pages that the sender may write
+    granted: list[Extent] = field(default_factory=list)  # the private pages that the sender may write
     commit: m.Commit | None = None
     since: float = 0.0  # when it entered its phase
 
@@ -106,20 +108,20 @@ class Receiver:
         self.rooms: dict[Room, Attempt] = {}  # attempts that still serve a request
         self._begun: dict[Attempt, None] = {}  # those of them that were offered, in that order, and so never many
         self.quarantine: list[Attempt] = []
-        self._peers: dict[Address, Peer] = {}
+        self._lobbies: dict[Address, Peer] = {}
         self._sessions: dict[Session, Peer] = {}  # until fenced
 
     def submit(self, request: Request, room: Room, now: float) -> None:
         if room in self.rooms:
             self._emit(Failed(request.id, room_in_use(room.number)))
         else:
-            peer = self._peer(room.server)
+            peer = self._peer(room)
             self._begin(Attempt(peer, peer.number(), room, Sequence.of(request, now)), now)
 
     def reject(self, room: Room, failure: Failure) -> None:
         """This worker refused its leg at the door. The sender should not wait for it."""
         if room not in self.rooms:
-            peer = self._peer(room.server)
+            peer = self._peer(room)
             self._tell(peer, m.Abort(peer.number(), room.number, failure))
 
     def cancel(self, room: Room, request: int, failure: Failure, now: float) -> None:
@@ -127,19 +129,24 @@ class Receiver:
             self._fail(attempt, Event.CANCEL, failure, now)
 
     def paired(self, address: Address, session: Session, now: float) -> None:
-        peer = self._sessions[session] = self._peers[address]
-        peer.session = session
-        while peer.untold:
-            self._tell(peer, peer.untold.pop())
-        for attempt in peer.attempts.values():
-            self._ask(attempt, now)
+        """Those in the lobby whose rooms belong to another replica go on to a new lobby."""
+        lobby, self._sessions[session] = self._lobbies.pop(address), Peer(address, session)
+        for abort in lobby.untold:
+            peer = self._peer(Room(address, abort.room))
+            self._tell(peer, m.Abort(peer.number(), abort.room, abort.failure))
+        for attempt in lobby.attempts.values():
+            attempt.peer = self._peer(attempt.room)
+            attempt.number = attempt.peer.number()
+            self._begin(attempt, now)
 
-    def lost(self, address: Address, failure: Failure, now: float) -> None:
-        """Pairing failed or the session ended. The next request pairs anew."""
-        peer = self._peers.pop(address)
-        if peer.session is not None:
-            peer.session.open = False
-        for attempt in list(peer.attempts.values()):
+    def unpaired(self, address: Address, failure: Failure, now: float) -> None:
+        for attempt in list(self._lobbies.pop(address).attempts.values()):
+            self._fail(attempt, Event.ABORT, failure, now)
+
+    def lost(self, session: Session, failure: Failure, now: float) -> None:
+        """The next request pairs anew."""
+        session.open = False
+        for attempt in list(self._sessions[session].attempts.values()):
             self._fail(attempt, Event.ABORT, failure, now)
 
     def fenced(self, session: Session, now: float) -> None:
@@ -159,8 +166,7 @@ class Receiver:
             case m.Commit() if self._move(attempt, Event.COMMIT, now) and attempt.phase is Phase.VERIFYING:
                 attempt.commit = message
                 self._scheduler.ledger.retain(attempt.granted)  # verifying writes to them, and outlasts a cancel
-                destination = Placement(self._layout, attempt.granted, attempt.sequence.computed)
-                self._emit(Verify(session, attempt.number, destination, message.parts))
+                self._emit(Verify(session, attempt.number, attempt.granted, message.parts))
             case m.Abort():
                 self._fail(attempt, Event.ABORT, message.failure, now)
             case m.Stopped():
@@ -168,7 +174,7 @@ class Receiver:
 
     def checked(self, verify: Verify, intact: bool, nbytes: int, now: float) -> None:
         """Answers each Verify once, even if its request has ended since."""
-        self._scheduler.ledger.release(verify.destination.pages)
+        self._scheduler.ledger.release(verify.granted)
         matches = (a for a in self._begun if a.peer.session is verify.session and a.number == verify.attempt)
         if (attempt := next(matches, None)) is None or attempt.commit is None:
             return
@@ -191,30 +197,29 @@ class Receiver:
         if not any(attempt.phase is Phase.OFFERED for attempt in self._begun):
             return
         barred = {attempt.session.incarnation for attempt in self.overdue(now)}
-        pages: Counter[Peer] = Counter()
-        slots: Counter[Peer] = Counter()
+        pages: defaultdict[Peer, Counter[Arena]] = defaultdict(Counter)
+        seats: Counter[Peer] = Counter()
         passed: set[Peer] = set()  # so that a sender's small prompts cannot overtake its large one for ever
         for attempt in [*self.quarantine, *self._begun]:
             if attempt.granted:
-                pages[attempt.peer] += len(attempt.granted)
-                slots[attempt.peer] += attempt.phase is not Phase.QUARANTINED
+                pages[attempt.peer] += pages_in(attempt.granted)
+                seats[attempt.peer] += attempt.phase is not Phase.QUARANTINED
         for attempt in self._begun:
             sequence, peer = attempt.sequence, attempt.peer
             if attempt.phase is not Phase.OFFERED or peer in passed or attempt.session.incarnation in barred:
                 continue
-            wanted = pages[peer] + pages_for(len(sequence.tokens), self._layout.page_size)
-            capped = 2 * wanted > self._layout.pages or 2 * (slots[peer] + 1) > self._scheduler.max_running
+            wanted = pages[peer] + self._scheduler.memory.needs(len(sequence.tokens))
+            capped = self._scheduler.memory.over_half(wanted) or 2 * (seats[peer] + 1) > self._scheduler.max_running
             if (pages[peer] and capped) or not self._scheduler.could_fit(sequence):
                 passed.add(peer)
                 continue
-            if not self._scheduler.reserve(sequence):
+            if (granted := self._scheduler.reserve(sequence)) is None:
                 break
-            attempt.granted = sequence.pages[sequence.computed // self._layout.page_size :]
-            pages[peer] += len(attempt.granted)
-            slots[peer] += 1
+            attempt.granted = granted
+            pages[peer] += pages_in(granted)
+            seats[peer] += 1
             self._move(attempt, Event.RESERVED, now)
-            claims = [m.Claim(0, c, sequence.computed, attempt.granted) for c in range(len(self._layout.components))]
-            self._emit(Send(attempt.session, m.Grant(attempt.number, sequence.seed, claims)))
+            self._emit(Send(attempt.session, m.Grant(attempt.number, sequence.seed, granted)))
 
     def overdue(self, now: float) -> list[Attempt]:
         return [attempt for attempt in self.quarantine if now - attempt.since >= OVERDUE_SECONDS]
@@ -227,11 +232,14 @@ class Receiver:
             if attempt.session.open and now - attempt.since >= FENCE_SECONDS:
                 self._emit(Close(attempt.session, f"its writes have not stopped after {FENCE_SECONDS:g} s"))
 
-    def _peer(self, address: Address) -> Peer:
-        if address not in self._peers:
-            self._peers[address] = Peer()
-            self._emit(Pair(address))
-        return self._peers[address]
+    def _peer(self, room: Room) -> Peer:
+        for session, peer in self._sessions.items():
+            if session.open and peer.address == room.server and session.serves(room.number):
+                return peer
+        if room.server not in self._lobbies:
+            self._lobbies[room.server] = Peer(room.server)
+            self._emit(Pair(room))
+        return self._lobbies[room.server]
 
     def _tell(self, peer: Peer, abort: m.Abort) -> None:
         if peer.session is None:
@@ -288,15 +296,26 @@ class Receiver:
         self._begin(Attempt(peer, peer.number(), attempt.room, again, attempt.number, attempt.resends + 1), now)
 
     def _is_whole(self, attempt: Attempt, commit: m.Commit) -> bool:
-        """A token for each choice, and parts that tile what was granted, for every rank and component."""
-        sequence = attempt.sequence
-        reached = {(0, component): sequence.computed for component in range(len(self._layout.components))}
+        """A token for each choice, and parts that tile what was granted, by every route."""
+        sequence, granted = attempt.sequence, {extent.arena: extent for extent in attempt.granted}
+        extents = {
+            key: granted[self._layout.components[route.component].state.arena]
+            for key, route in routes(attempt.session.layout, self._layout).items()
+        }
+        reached = {key: extent.start for key, extent in extents.items()}
         for part in sorted(commit.parts, key=lambda part: part.start):
-            if reached.get((part.rank, part.component)) != part.start or part.stop <= part.start:
+            if reached.get(key := (part.sender, part.receiver, part.component)) != part.start or part.stop <= part.start:
                 return False
-            reached[part.rank, part.component] = part.stop
+            reached[key] = part.stop
         return (
-            set(reached.values()) == {len(sequence.tokens)}
+            all(reached[key] == extent.stop for key, extent in extents.items())
             and len(commit.tokens) == sequence.request.params.choices
             and all(0 <= number < self._vocab for token in commit.tokens for number in (token.id, *dict(token.top)))
         )
+
+
+def pages_in(extents: Iterable[Extent]) -> Counter[Arena]:
+    pages: Counter[Arena] = Counter()
+    for extent in extents:
+        pages[extent.arena] += len(extent.pages)
+    return pages

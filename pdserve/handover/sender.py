@@ -8,12 +8,12 @@ from itertools import takewhile
 
 from pdserve.errors import Failure
 from pdserve.handover import messages as m
-from pdserve.handover.actions import Abandon, Action, Close, Placement, Send, Session, Write
+from pdserve.handover.actions import Abandon, Action, Close, Send, Session, Write
 from pdserve.handover.rooms import Leg, RejectedRooms, SeenAttempts
 from pdserve.request import Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
-from pdserve.state.layout import Layout, pages_for
+from pdserve.state.layout import Arena, Extent, Layout, pages_for
 
 
 class Phase(Enum):
@@ -72,7 +72,7 @@ class Attempt:
     phase: Phase = Phase.ASKED
     length: int = 0  # of the prompt, once both legs are here
     sequence: Sequence | None = None
-    destinations: list[Placement] = field(default_factory=list)  # one a component
+    wanted: list[Extent] = field(default_factory=list)
     sent: int = 0  # tokens up to here have been given to writes
     writes: list[Write] = field(default_factory=list)  # not yet drained
     parts: list[m.Part] = field(default_factory=list)
@@ -83,8 +83,8 @@ class Attempt:
 
 
 class Sender:
-    def __init__(self, scheduler: Scheduler, layout: Layout, timeout: float, emit: Callable[[Action], None]) -> None:
-        self._scheduler, self._layout, self._timeout, self._emit = scheduler, layout, timeout, emit
+    def __init__(self, scheduler: Scheduler, timeout: float, emit: Callable[[Action], None]) -> None:
+        self._scheduler, self._timeout, self._emit = scheduler, timeout, emit
         self.guests: dict[int, Guest] = {}  # by room
         self.attempts: dict[tuple[Session, int], Attempt] = {}
         self._claims: dict[int, Attempt] = {}  # the attempt that each room belongs to
@@ -147,12 +147,12 @@ class Sender:
         self._queues.pop(session, None)
 
     def offer(self) -> None:
-        """Offer about two chunks ahead. What a full or slow receiver sits on counts against it alone."""
+        """Offer a chunk more than steps in flight can hold. What a full or slow receiver sits on counts against it alone."""
         if not any(self._queues.values()):
             return
-        lookahead, queued, size = 2 * self._scheduler.chunk, 0, self._layout.page_size
+        memory, lookahead, queued = self._scheduler.memory, (self._scheduler.depth + 1) * self._scheduler.chunk, 0
         unanswered: Counter[Session] = Counter()  # tokens
-        pages: Counter[Session] = Counter()  # held for it, or about to be
+        pages: defaultdict[Session, Counter[Arena]] = defaultdict(Counter)  # held for it, or about to be
         for attempt in self._begun:
             if attempt.phase is Phase.OFFERED:
                 unanswered[attempt.session] += attempt.length
@@ -160,12 +160,12 @@ class Sender:
                 queued += attempt.sequence.pending
             elif not attempt.writes:
                 continue
-            pages[attempt.session] += pages_for(attempt.length, size)
+            pages[attempt.session] += memory.needs(attempt.length)
         for session, queue in self._queues.items():
             while queue and queued + unanswered[session] < lookahead:
                 attempt = next(iter(queue))
-                wanted = pages[session] + pages_for(attempt.length, size)
-                if pages[session] and 2 * wanted > self._layout.pages:
+                wanted = pages[session] + memory.needs(attempt.length)
+                if pages[session] and memory.over_half(wanted):
                     break
                 self._move(attempt, Event.TURN)
                 self._begun[attempt], pages[session] = None, wanted
@@ -174,7 +174,7 @@ class Sender:
 
     def scheduled(self, step: Step) -> None:
         """Write cache hits at once, and this step's tokens as their layers finish."""
-        for sequence, start, stop, _ in step.entries:
+        for sequence, start, stop, _, _ in step.entries:
             if sequence.hands_over:
                 attempt = self._attempt_of(sequence)
                 self._write(attempt, sequence, start, ready=True)
@@ -186,13 +186,13 @@ class Sender:
         self._scheduler.end(sequence)
         self._settle(attempt, now)
 
-    def written(self, write: Write, checksum: int | None, nbytes: int, now: float) -> None:
-        """A write has drained. It has a checksum only if all of it landed."""
+    def written(self, write: Write, parts: list[m.Part] | None, nbytes: int, now: float) -> None:
+        """A write has drained on every rank. It has parts only if all of it landed."""
         attempt = self.attempts[write.session, write.attempt]
         attempt.writes.remove(write)
-        self._scheduler.ledger.release(write.source.pages)
-        if checksum is not None:
-            attempt.parts.append(m.Part(0, write.component, write.start, write.stop, checksum))
+        self._scheduler.ledger.release([write.source])
+        if parts is not None:
+            attempt.parts += parts
             attempt.nbytes += nbytes
             self._scheduler.counts["transfer_bytes"] += nbytes
         self._settle(attempt, now)
@@ -251,23 +251,21 @@ class Sender:
         elif not _is_sound(grant, peer, len(guest.request.prompt)):
             self._emit(Close(attempt.session, "it granted pages that do not fit the request or its pool"))
         else:
-            attempt.destinations = [Placement(peer, claim.pages, claim.held) for claim in grant.claims]
+            attempt.wanted = grant.wanted
             attempt.sequence = Sequence.of(guest.request, guest.arrived)
             attempt.sequence.seed, attempt.sequence.hands_over = grant.seed, True
             self._scheduler.add(attempt.sequence)
 
     def _write(self, attempt: Attempt, sequence: Sequence, stop: int, *, ready: bool) -> None:
-        size = self._layout.page_size
-        for component, destination in enumerate(attempt.destinations):
-            start = max(attempt.sent, destination.first)
-            if start < stop:
-                source = Placement(
-                    self._layout, sequence.pages[start // size : pages_for(stop, size)], start - start % size
-                )
-                self._scheduler.ledger.retain(source.pages)
-                write = Write(attempt.session, attempt.ask.attempt, component, source, destination, start, stop, ready)
-                attempt.writes.append(write)
-                self._emit(write)
+        for wanted in attempt.wanted:
+            start, whole = max(attempt.sent, wanted.start), wanted.arena is Arena.SLOT
+            if stop < attempt.length if whole else start >= stop:
+                continue
+            source = self._scheduler.memory.extent(sequence, wanted.arena, start, stop)
+            destination = wanted if whole else wanted.cut(start, stop, attempt.session.layout.page_size)
+            self._scheduler.ledger.retain([source])
+            attempt.writes.append(write := Write(attempt.session, attempt.ask.attempt, source, destination, ready))
+            self._emit(write)
         attempt.sent = stop
 
     def _settle(self, attempt: Attempt, now: float) -> None:
@@ -316,12 +314,14 @@ def room_in_use(room: int) -> Failure:
 
 
 def _is_sound(grant: m.Grant, layout: Layout, length: int) -> bool:
-    return [(claim.rank, claim.component) for claim in grant.claims] == [
-        (0, component) for component in range(len(layout.components))
-    ] and all(
-        claim.held < length
-        and claim.held % layout.page_size == 0
-        and len(set(claim.pages)) == len(claim.pages) == pages_for(length - claim.held, layout.page_size)
-        and all(0 <= page < layout.pages for page in claim.pages)
-        for claim in grant.claims
-    )
+    def fits(extent: Extent) -> bool:
+        arena, size, pages = extent.arena, layout.page_tokens(extent.arena), extent.pages
+        first, stop = layout.first_kept(arena, length), 1 if arena is Arena.SLOT else length
+        return (
+            first <= extent.start < extent.stop == stop
+            and (extent.start == first or extent.start % size == 0)
+            and len(set(pages)) == len(pages) == pages_for(stop, size) - extent.start // size
+            and all(0 <= page < layout.pages[arena] for page in pages)
+        )
+
+    return [extent.arena for extent in grant.wanted] == layout.arenas and all(map(fits, grant.wanted))

@@ -1,6 +1,7 @@
 """What a request asks of the sampler, and what it gets back."""
 
 import struct
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -20,6 +21,22 @@ class SamplingParams(msgspec.Struct, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     top_logprobs: int | None = None  # None: no logprobs at all
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+
+class Draw(NamedTuple):
+    """One token to be drawn."""
+
+    row: int  # of the logits; a prompt's choices share one
+    params: SamplingParams
+    seed: int
+    choice: int
+    length: int
+    prompt_length: int
+    tokens: list[int]  # the `length` so far, where there are penalties
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True):

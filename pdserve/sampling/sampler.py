@@ -1,22 +1,10 @@
 """Draws a step's tokens. Every row is treated alone, so neighbours cannot change it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from pdserve.kernels.interface import Kernels
-from pdserve.sampling.params import SamplingParams, Token, uniform
-
-
-class Draw(NamedTuple):
-    row: int  # of the logits; a prompt's choices share one
-    params: SamplingParams
-    seed: int
-    choice: int
-    tokens: Sequence[int]
-    prompt_length: int
+from pdserve.sampling.params import Draw, Token, uniform
 
 
 def sample(kernels: Kernels, logits: Tensor, draws: list[Draw]) -> list[Token]:
@@ -29,8 +17,8 @@ def sample(kernels: Kernels, logits: Tensor, draws: list[Draw]) -> list[Token]:
         for row, draw in zip(shaped, draws, strict=True):
             _reshape(row, draw)
     settings = [
-        (p.temperature, p.top_k, p.top_p, p.min_p, uniform(seed, choice, len(tokens)))
-        for _, p, seed, choice, tokens, _ in draws
+        (p.temperature, p.top_k, p.top_p, p.min_p, uniform(seed, choice, length))
+        for _, p, seed, choice, length, _, _ in draws
     ]
     ids = kernels.sample(shaped, torch.tensor(settings, dtype=torch.float64)).tolist()
     return [_describe(token, logits, draw) for token, draw in zip(ids, draws, strict=True)]
@@ -38,8 +26,7 @@ def sample(kernels: Kernels, logits: Tensor, draws: list[Draw]) -> list[Token]:
 
 def _reshapes(draw: Draw) -> bool:
     p = draw.params
-    penalized = p.frequency_penalty or p.presence_penalty or p.repetition_penalty != 1
-    return bool(penalized or p.logit_bias or len(draw.tokens) - draw.prompt_length < p.min_new_tokens)
+    return bool(p.penalizes or p.logit_bias or draw.length - draw.prompt_length < p.min_new_tokens)
 
 
 def _reshape(row: Tensor, draw: Draw) -> None:
@@ -54,7 +41,7 @@ def _reshape(row: Tensor, draw: Draw) -> None:
     if p.logit_bias:
         ids, biases = zip(*p.logit_bias, strict=True)
         row[list(ids)] += torch.tensor(biases)
-    if len(output) < p.min_new_tokens:
+    if draw.length - draw.prompt_length < p.min_new_tokens:
         row[list(p.stop_token_ids)] = -torch.inf
 
 

@@ -4,6 +4,21 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pdserve.request import Request
+from pdserve.state.layout import Arena, Extent
+
+
+@dataclass(slots=True)
+class Span:
+    """A sequence's pages in one arena. The other fields count pages from the sequence's first token."""
+
+    pages: list[int]
+    first: int = 0
+    borrowed: int = 0  # up to here they came from the cache
+    published: int = 0  # up to here the cache has been told of them, or must not be
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.pages)
 
 
 @dataclass(eq=False, slots=True)
@@ -16,14 +31,16 @@ class Sequence:
     tokens: list[int]
     choice: int = 0
     hands_over: bool = False  # leaves this worker at its first token
-    pages: list[int] = field(default_factory=list)
+    spans: dict[Arena, Span] = field(default_factory=dict)  # none while it waits
     keys: list[bytes] = field(default_factory=list)  # of its full pages, for the prefix cache
-    published: int = 0  # pages that the cache has been told of
-    computed: int = 0  # tokens whose state is in `pages`
+    computed: int = 0  # tokens whose state is in its pages
+    launched: int = 0  # the same, once the steps in flight are complete
     known: int = 0  # the most that `computed` has ever been; work below it is work redone
+    branch: int = 0  # where it parts from cached tokens whose recurrent state had no snapshot
+    spare_snapshot: bytes | None = None  # the key of one that its next makes needless
     cached: int = 0
     admitted: float | None = None
-    stepping: bool = False  # a launched step is using its pages
+    steps: int = 0  # in flight, and so using its pages
     ended: bool = False
 
     @classmethod
@@ -43,6 +60,13 @@ class Sequence:
         return len(self.tokens) - self.computed
 
 
+class Snapshot(NamedTuple):
+    """Keep a copy of the recurrent state after this many tokens."""
+
+    tokens: int
+    page: int
+
+
 class Entry(NamedTuple):
     """Compute a sequence's tokens from `start` to `stop`."""
 
@@ -50,9 +74,15 @@ class Entry(NamedTuple):
     start: int
     stop: int
     choices: range  # those that draw a token afterwards
+    snapshot: Snapshot | None
 
 
 @dataclass(slots=True)
 class Step:
     entries: list[Entry] = field(default_factory=list)
-    blank_pages: list[int] = field(default_factory=list)  # to be zeroed first
+    zeros: list[tuple[Arena, int]] = field(default_factory=list)  # pages to be cleared first
+    copies: list[tuple[Arena, int, int]] = field(default_factory=list)  # and pages to be copied, from and to
+
+    @property
+    def sources(self) -> list[Extent]:
+        return [Extent(arena, 0, 1, [source]) for arena, source, _ in self.copies]

@@ -46,6 +46,19 @@ class Component(msgspec.Struct, frozen=True):
     layers: tuple[int, ...]
 
 
+class Extent(msgspec.Struct, frozen=True, array_like=True):
+    """Tokens from `start` to `stop` in an arena, and the pages that they lie in."""
+
+    arena: Arena
+    start: int
+    stop: int
+    pages: list[int]
+
+    def cut(self, start: int, stop: int, page_size: int) -> "Extent":
+        first = self.start // page_size
+        return Extent(self.arena, start, stop, self.pages[start // page_size - first : pages_for(stop, page_size) - first])
+
+
 class Block(NamedTuple):
     """One rank's share of a component: (layer, page, head, side, token, dimension), from `offset` on."""
 
@@ -110,8 +123,18 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         """By rank, and then by component."""
         return [list(self._blocks(rank)) for rank in range(self.ranks)]
 
+    @property
+    def token_bytes(self) -> int:
+        """Of paged state, with no copies."""
+        paged = ((c.state, len(c.layers)) for c in self.components if not c.state.recurrent)
+        return sum(layers * state.heads * state.sides * state.dim for state, layers in paged) * ITEM_BYTES[self.dtype]
+
     def page_tokens(self, arena: Arena) -> int:
         return 1 if arena is Arena.SLOT else self.page_size
+
+    def first_kept(self, arena: Arena, tokens: int) -> int:
+        """The oldest token whose state a sequence of this length still needs."""
+        return max(0, tokens - self.window) if arena is Arena.WINDOW else 0
 
     def nbytes(self, rank: int) -> int:
         return max((block.offset + block.nbytes for block in self.blocks[rank]), default=0)

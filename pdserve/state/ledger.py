@@ -1,25 +1,24 @@
 """The one owner of every page and staging buffer. A page is free, cached, or held; only holding keeps it."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from pdserve.state.layout import BUFFER_BYTES, BUFFERS
+from pdserve.state.layout import BUFFER_BYTES, BUFFERS, Arena, Extent, Layout
 from pdserve.state.prefix import PrefixIndex
 
 BUFFERS_PER_HOLDER = 4  # so that a slow peer leaves the rest to others
 
 
-class Ledger:
-    def __init__(self, pages: int, page_size: int) -> None:
+class Stock:
+    """The pages of one arena. A number stands for the same page on every rank."""
+
+    def __init__(self, pages: int) -> None:
         self.capacity = pages
-        self.page_size = page_size
         self.index = PrefixIndex()
         self.quarantined = 0  # held pages that a peer may still write to, though their request is gone
         self._holds = [0] * pages
         self._free = list(reversed(range(pages)))  # a stack: low pages and warm pages go first
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._buffers: list[object | None] = [None] * BUFFERS  # the holder of each
-        self._lent: dict[object, int] = {}  # memory that backends stage in, one loan a link
 
     @property
     def available(self) -> int:
@@ -33,17 +32,13 @@ class Ledger:
     def cached(self) -> int:
         return len(self._evictable)
 
-    @property
-    def staging_bytes(self) -> int:
-        return (BUFFERS - self._buffers.count(None)) * BUFFER_BYTES + sum(self._lent.values())
+    def has_room(self, shared: Sequence[int], fresh: int) -> bool:
+        """To retain these cached pages, and then take this many."""
+        return fresh + sum(page in self._evictable for page in shared) <= self.available
 
-    def acquire(self, shared: Sequence[int], fresh: int, headroom: int = 0) -> list[int] | None:
-        """Hold cached pages and `fresh` private ones after them: all of it, or nothing."""
-        if fresh + headroom + sum(page in self._evictable for page in shared) > self.available:
-            return None
-        self.retain(shared)
-        # Sorted, so that neighbours merge into longer transfers.
-        return [*shared, *sorted(self._take() for _ in range(fresh))]
+    def take(self, count: int) -> list[int]:
+        """Private pages. Sorted, so that neighbours merge into longer transfers."""
+        return sorted(self._take() for _ in range(count))
 
     def retain(self, pages: Sequence[int]) -> None:
         for page in pages:
@@ -64,13 +59,56 @@ class Ledger:
             else:
                 self._free.append(page)
 
-    def quarantine(self, pages: Sequence[int]) -> None:
-        self.retain(pages)
-        self.quarantined += len(pages)
+    def forget(self, key: bytes) -> None:
+        """Free the cached page with this key, unless someone holds it."""
+        if (page := self.index.get(key)) is not None and page in self._evictable:
+            del self._evictable[page]
+            self.index.remove(page)
+            self._free.append(page)
 
-    def lift_quarantine(self, pages: Sequence[int]) -> None:
-        self.quarantined -= len(pages)
-        self.release(pages)
+    def _take(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._evictable.popitem(last=False)
+            self.index.remove(page)
+        self._holds[page] = 1
+        return page
+
+
+class Ledger(dict[Arena, Stock]):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__({arena: Stock(layout.pages[arena]) for arena in layout.arenas})
+
+    def retain(self, extents: Iterable[Extent]) -> None:
+        for extent in extents:
+            self[extent.arena].retain(extent.pages)
+
+    def release(self, extents: Iterable[Extent]) -> None:
+        for extent in extents:
+            self[extent.arena].release(extent.pages)
+
+    def quarantine(self, extents: Sequence[Extent]) -> None:
+        self.retain(extents)
+        for extent in extents:
+            self[extent.arena].quarantined += len(extent.pages)
+
+    def lift_quarantine(self, extents: Sequence[Extent]) -> None:
+        for extent in extents:
+            self[extent.arena].quarantined -= len(extent.pages)
+        self.release(extents)
+
+
+class Staging:
+    """The ledger's leaf for one rank's staging memory. No decision waits on it, so that rank keeps it."""
+
+    def __init__(self) -> None:
+        self._buffers: list[object | None] = [None] * BUFFERS  # the holder of each
+        self._lent: dict[object, int] = {}  # memory that backends stage in, one loan a link
+
+    @property
+    def nbytes(self) -> int:
+        return (BUFFERS - self._buffers.count(None)) * BUFFER_BYTES + sum(self._lent.values())
 
     def take_buffer(self, holder: object) -> int | None:
         if None not in self._buffers or self._buffers.count(holder) >= BUFFERS_PER_HOLDER:
@@ -90,12 +128,3 @@ class Ledger:
 
     def take_back(self, memory: object) -> None:
         del self._lent[memory]
-
-    def _take(self) -> int:
-        if self._free:
-            page = self._free.pop()
-        else:
-            page, _ = self._evictable.popitem(last=False)
-            self.index.remove(page)
-        self._holds[page] = 1
-        return page

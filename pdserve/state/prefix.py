@@ -8,8 +8,11 @@ from collections.abc import Sequence
 def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int, pages: int) -> None:
     """Grow `keys` to `pages` entries. A page's key stands for its tokens and all those before."""
     for page in range(len(keys), pages):
-        content = array("i", tokens[page * page_size : (page + 1) * page_size]).tobytes()
-        keys.append(hashlib.blake2b((keys[-1] if keys else b"") + content, digest_size=16).digest())
+        keys.append(key_after(keys, tokens[page * page_size : (page + 1) * page_size]))
+
+
+def key_after(keys: Sequence[bytes], tokens: Sequence[int]) -> bytes:
+    return hashlib.blake2b((keys[-1] if keys else b"") + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
 class PrefixIndex:
@@ -20,6 +23,9 @@ class PrefixIndex:
     def __contains__(self, page: int) -> bool:
         return page in self._keys
 
+    def get(self, key: bytes) -> int | None:
+        return self._pages.get(key)
+
     def match(self, keys: Sequence[bytes]) -> list[int]:
         pages = []
         for key in keys:
@@ -29,8 +35,8 @@ class PrefixIndex:
         return pages
 
     def insert(self, key: bytes, page: int) -> None:
-        """The first page to claim a key keeps it; a twin stays private."""
-        if self._pages.setdefault(key, page) == page:
+        """The first page to claim a key keeps it; a twin stays private. A page has one key."""
+        if page not in self._keys and self._pages.setdefault(key, page) == page:
             self._keys[page] = key
 
     def remove(self, page: int) -> None:

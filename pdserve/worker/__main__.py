@@ -6,86 +6,51 @@ import os
 import socket
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import uvloop
 
 from pdserve.errors import StartupError
-from pdserve.handover.actions import Action, Close, Pair, Send, Session
-from pdserve.handover.bootstrap import BootstrapServer, Service
-from pdserve.network import named_host
-from pdserve.processes import configure_logging, tidy_after_loading
-from pdserve.request import Failed, Output
-from pdserve.worker.backends import start_backends
-from pdserve.worker.engine import Engine
+from pdserve.processes import configure_logging, crash
+from pdserve.rank.follower import follow
 from pdserve.worker.frames import frame, read_frame
-from pdserve.worker.loop import Loop, crash
-from pdserve.worker.peers import Peers
-from pdserve.worker.protocol import Command, Fatal, Load, Ready, Restart, Start, Update
-from pdserve.worker.surveys import Surveys
-
-log = logging.getLogger("pdserve.worker")
-
-TICK_SECONDS = 0.25
+from pdserve.worker.leader import Leader
+from pdserve.worker.muster import Node, fork_ranks, watch_children
+from pdserve.worker.protocol import Command, Fatal, Ready, Start, Update
 
 
-class Process:
-    def __init__(self, start: Start, engine: Engine, writer: asyncio.StreamWriter) -> None:
-        config, self._keys = start.config, start.keys
-        self._config, self._engine, self._writer = config, engine, writer
-        self._loop = Loop(engine, self._perform, self._broken)
-        self._backends, self._peers = {}, None
-        if config.role != "colocated":
-            self._backends = start_backends(config, start.keys, engine.pool.region, self._loop)
-            self._peers = Peers(config, start.keys, engine, self._backends, self._loop)
-        self._reported: Load | None = None
+async def lead(start: Start, node: Node, parent: socket.socket, bootstrap: socket.socket | None) -> None:
+    reader, writer = await asyncio.open_connection(sock=parent)
+    leader, commands = Leader(start, lambda report: writer.write(frame(report))), msgspec.msgpack.Decoder(Command)
+    watch_children(node, leader.notify)
+    try:
+        await leader.start(node, bootstrap)
+    except StartupError as error:
+        leader.notify(Fatal(str(error)))
+    while (data := await read_frame(reader)) is not None:
+        leader.command(commands.decode(data))
+        await asyncio.sleep(0)  # a burst is already buffered, and must not hold up the heartbeats
 
-    async def run(self, reader: asyncio.StreamReader, bootstrap: socket.socket | None) -> None:
-        config, engine = self._config, self._engine
-        if self._peers is not None and bootstrap is not None:
-            surveys = Surveys(config, self._backends, engine.pool, self._loop)
-            services: dict[str, Service] = {"/pair": self._peers.send_to, "/measure": surveys.serve}
-            host = named_host(config.host, config.advertise_host)
-            await BootstrapServer(host, config.heartbeat_timeout, self._keys, services).start(bootstrap)
-        moves_bytes = all(backend.moves_bytes for backend in self._backends.values())
-        if not moves_bytes:
-            log.warning("the %s backend moves no state, so answers are meaningless", config.transfer_backend)
-        tidy_after_loading()
-        self._loop.start()
-        pool_tokens = engine.pool.layout.pages * engine.pool.layout.page_size
-        self._writer.write(
-            frame(Ready(engine.model.decoder.head.width, engine.context_length, pool_tokens, moves_bytes))
-        )
-        self._tick()
-        commands = msgspec.msgpack.Decoder(Command)
-        while (data := await read_frame(reader)) is not None:
-            command = commands.decode(data)
-            with self._loop.event() as now:
-                self._loop.core.command(command, now)
-            await asyncio.sleep(0)  # a burst is already buffered, and must not hold up the heartbeats
 
-    def _tick(self) -> None:
-        self._reported = None  # so that an update goes out as the heartbeat
-        with self._loop.event() as now:
-            self._loop.core.tick(now)
-        asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+async def follow_leader(start: Start, node: Node, parent: socket.socket | None) -> None:
+    """A node's first process has an HTTP process to report to. The others end with it."""
+    events, said_ready = asyncio.get_running_loop(), False
+    writer = parent and (await asyncio.open_connection(sock=parent))[1]
 
-    def _perform(self, actions: list[Action], load: Load) -> None:
-        outputs = [action for action in actions if isinstance(action, Output | Failed)]
-        for action in actions:
-            if isinstance(action, Pair | Send | Close) and self._peers is not None:
-                self._peers.perform(action)
-        if outputs or load != self._reported:
-            self._writer.write(frame(Update(outputs, load)))
-            self._reported = load
-        if load.draining and not load.requests:
-            self._writer.write(frame(Restart()))
+    def report(message: msgspec.Struct) -> None:
+        if writer is not None:
+            events.call_soon_threadsafe(writer.write, frame(message))
 
-    def _broken(self, session: Session, reason: str) -> None:
-        assert self._peers is not None
-        self._peers.end_sending(session, reason)
+    def beat(ready: bool) -> None:
+        nonlocal said_ready
+        report(Ready(0, 0, 0, moves_bytes=False) if ready and not said_ready else Update([], []))
+        said_ready = ready
+
+    assert node.door is not None
+    watch_children(node, report)
+    report(await follow(start, node.rank, node.door, node.keys, beat))
+    await asyncio.Event().wait()  # to be killed. Exiting would look like a cause.
 
 
 def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -94,25 +59,35 @@ def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> 
     loop.default_exception_handler(context)
 
 
-async def main(parent: socket.socket, bootstrap: socket.socket | None) -> None:
-    threading.excepthook = lambda arguments: crash(arguments.exc_value)
-    asyncio.get_running_loop().set_exception_handler(_on_loop_error)
-    sys.setswitchinterval(0.0005)  # how long the step thread may wait for the GIL
-    reader, writer = await asyncio.open_connection(sock=parent)
-    if (data := await read_frame(reader)) is None:
+def main(parent: socket.socket, bootstrap: socket.socket | None = None) -> None:
+    if not (length := int.from_bytes(parent.recv(4, socket.MSG_WAITALL), "little")):
         return
-    start = msgspec.msgpack.decode(data, type=Start)
-    configure_logging(start.config.name)
+    start, first = msgspec.msgpack.decode(parent.recv(length, socket.MSG_WAITALL), type=Start), os.getpid()
     try:
-        process = Process(start, Engine.load(start.config, Path(start.folder), start.model_config), writer)
+        node = fork_ranks(start.config, start.keys)
     except StartupError as error:
-        writer.write(frame(Fatal(str(error))))
-        await reader.read()
-    else:
-        await process.run(reader, bootstrap)
-        os._exit(0)  # the HTTP process is gone. Unwinding would only cancel sessions, and wait for engines.
+        parent.sendall(frame(Fatal(str(error))))
+        parent.recv(1)
+        return
+    forked = os.getpid() != first
+    configure_logging(start.config.name + f" rank {node.rank}" * bool(node.rank))
+    if forked:
+        logging.getLogger("pdserve").setLevel(logging.ERROR)  # it would only repeat its node's first rank
+        for inherited in filter(None, (parent, bootstrap)):
+            inherited.close()
+    threading.excepthook = lambda arguments: crash(arguments.exc_value)
+    sys.setswitchinterval(0.0005)  # how long the step thread may wait for the GIL
+    events = uvloop.new_event_loop()
+    events.set_exception_handler(_on_loop_error)
+    try:
+        if node.rank:
+            events.run_until_complete(follow_leader(start, node, None if forked else parent))
+        else:
+            events.run_until_complete(lead(start, node, parent, bootstrap))
+    except Exception as error:
+        crash(error)
+    os._exit(0)  # the HTTP process is gone. Unwinding would only cancel sessions, and wait for engines.
 
 
 if __name__ == "__main__":
-    sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
-    uvloop.run(main(sockets[0], sockets[1] if len(sockets) > 1 else None))
+    main(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]))

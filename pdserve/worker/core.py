@@ -1,4 +1,4 @@
-"""Every decision that a worker takes, behind one pure object. Callers `settle` it after each event."""
+"""Every decision that a replica takes, behind one pure object. Callers `settle` it after each event."""
 
 from dataclasses import dataclass
 from itertools import islice, takewhile
@@ -6,14 +6,13 @@ from itertools import islice, takewhile
 from pdserve.config import Role
 from pdserve.errors import Failure
 from pdserve.handover.actions import Action
-from pdserve.handover.receiver import Receiver
+from pdserve.handover.receiver import Receiver, pages_in
 from pdserve.handover.sender import Sender
 from pdserve.request import Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
-from pdserve.state.layout import Layout, pages_for
-from pdserve.state.ledger import Ledger
-from pdserve.worker.protocol import Cancel, Command, Load, Reject
+from pdserve.state.layout import Layout
+from pdserve.worker.protocol import Cancel, Command, Load, Reject, Usage
 
 CANCELLED = Failure(503, "the request was cancelled on the other worker")
 DRAINING = Failure(503, "the worker is restarting, to get back memory that a frozen peer may still write to")
@@ -29,16 +28,16 @@ class Open:
 
 
 class Core:
-    """No event walks the queue, so a long one costs memory and nothing else."""
+    """Unless pages are overdue, no event walks the queue, so a long one costs memory and nothing else."""
 
     def __init__(self, role: Role, layout: Layout, *, vocab: int, chunk: int, max_running: int, timeout: float) -> None:
-        self.role, self._timeout = role, timeout
+        self.role, self._layout, self._timeout = role, layout, timeout
         self._actions: list[Action] = []
         self._open: dict[int, Open] = {}  # oldest first
         self._prompt_tokens = 0
-        self.ledger = Ledger(layout.pages, layout.page_size)
-        self.scheduler = Scheduler(self.ledger, chunk, max_running)
-        self.sender = Sender(self.scheduler, layout, timeout, self._emit)
+        self.scheduler = Scheduler(layout, chunk, max_running)
+        self.ledger = self.scheduler.ledger
+        self.sender = Sender(self.scheduler, timeout, self._emit)
         self.receiver = Receiver(self.scheduler, layout, vocab, self._emit)
         self.draining = False
 
@@ -74,7 +73,7 @@ class Core:
     def finish_step(self, step: Step, tokens: list[Token], now: float) -> None:
         self.scheduler.complete(step)
         remaining = iter(tokens)
-        for sequence, _, _, choices in step.entries:
+        for sequence, _, _, choices, _ in step.entries:
             drawn = list(islice(remaining, len(choices)))
             if not drawn or sequence.ended:
                 continue
@@ -98,27 +97,30 @@ class Core:
             if not self.scheduler.of_request(entry.request.id) and entry.request.room is not None:
                 message += ". Its hand-over never began: did both workers get the request?"
             self._fail(entry.request.id, Failure(504, message), now)
-        overdue = sum(len(attempt.granted) for attempt in self.receiver.overdue(now))
+        overdue = pages_in(extent for attempt in self.receiver.overdue(now) for extent in attempt.granted)
         for sequence in [*self.receiver.offered(), *self.scheduler.waiting] if overdue else ():
-            if pages_for(len(sequence.tokens), self.ledger.page_size) > self.ledger.capacity - overdue:
+            if not self.scheduler.memory.fits(len(sequence.tokens), overdue):
                 self._fail(sequence.request.id, NO_ROOM, now)
-        if 2 * overdue > self.ledger.capacity:
+        if self.scheduler.memory.over_half(overdue):
             self.draining = True
             for attempt in list(self.receiver.rooms.values()):
                 self._fail(attempt.sequence.request.id, DRAINING, now)
 
+    def burden(self) -> tuple[int, int]:
+        return len(self._open), self._prompt_tokens
+
     def load(self) -> Load:
-        scheduler, size = self.scheduler, self.ledger.page_size
+        scheduler = self.scheduler
         running = {sequence.request.id for sequence in scheduler.running if not sequence.ended}
         placed = running | {sequence.request.id for sequence in scheduler.reserved}
         return Load(
             requests=len(self._open),
             waiting=len(self._open) - len(running),
             waiting_tokens=self._prompt_tokens - sum(len(self._open[request].request.prompt) for request in placed),
-            held_tokens=self.ledger.held * size,
-            cached_tokens=self.ledger.cached * size,
-            quarantined_tokens=self.ledger.quarantined * size,
-            staging_bytes=self.ledger.staging_bytes,
+            arenas={
+                arena.name.lower(): Usage(self._layout.page_tokens(arena), s.capacity, s.held, s.cached, s.quarantined)
+                for arena, s in self.ledger.items()
+            },
             draining=self.draining,
             counts=dict(scheduler.counts),
         )

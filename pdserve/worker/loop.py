@@ -1,106 +1,113 @@
-"""Drives the pure core from three threads: steps, transfers, and the event loop that does all I/O.
+"""Joins each replica's pure core to its ranks. Events come from steps, transfers, and the event loop that does all I/O.
 
-One lock guards the core, and nobody computes or waits while holding it. So a grant or a commit
+One lock guards the cores, and nobody computes or waits while holding it. So a grant or a commit
 is handled in the middle of a long step, and a step never waits for the network.
 """
 
 import asyncio
-import os
+import itertools
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from dataclasses import dataclass
+from functools import partial
 
-from pdserve.handover.actions import Abandon, Action, Session, Verify, Write
-from pdserve.state.ledger import Ledger
-from pdserve.worker.engine import Engine
+from pdserve.handover.actions import Abandon, Action, Verify, Write
+from pdserve.processes import crash
+from pdserve.rank import orders as o
+from pdserve.scheduler import Step
+from pdserve.worker.core import Core
+from pdserve.worker.crew import Crew
 from pdserve.worker.protocol import Load
-from pdserve.worker.transfers import Transfers
-from transfer_backends import Link
+from pdserve.worker.work import work_for
 
 
-def crash(error: BaseException | None) -> NoReturn:
-    """After a bug the ledger cannot be trusted. Dying is a failure that peers and clients know how to handle."""
-    traceback.print_exception(error)
-    os._exit(1)
+@dataclass(eq=False)
+class Replica:
+    core: Core
+    crew: Crew
+    steps: int = 0  # in flight
+
+
+Perform = Callable[[list[tuple[Replica, Action]], list[Load]], None]
 
 
 class Loop:
-    def __init__(
-        self, engine: Engine, perform: Callable[[list[Action], Load], None], broken: Callable[[Session, str], None]
-    ) -> None:
-        """`perform` gets the actions that need I/O, in order, on the event loop."""
-        self.core = engine.core
-        self.links: dict[Session, Link] = {}
-        self._runner, self._perform = engine.runner, perform
-        self._events = asyncio.get_running_loop()
-        self._changed = threading.Condition()
-        self._outbox: list[Action] = []
-        self._flush_due = False
-        self.transfers = Transfers(
-            engine.pool, ledger=self.ledger, written=self._written, broken=broken, checked=self._checked
-        )
+    def __init__(self, replicas: list[Replica], page_size: int, perform: Perform, *, lockstep: bool) -> None:
+        """`perform` gets the actions that need I/O, in order, on the event loop.
 
-    def start(self) -> None:
-        threading.Thread(target=self._step_forever, name="steps", daemon=True).start()
+        Replicas that share their experts go in lockstep: when one has a step, all take one, even if it is empty.
+        """
+        self.replicas, self._page_size, self._perform = replicas, page_size, perform
+        self._teams = [replicas] if lockstep else [[replica] for replica in replicas]
+        self._events, self._lock = asyncio.get_running_loop(), threading.Lock()
+        self._writes: dict[Write, int] = {}
+        self._numbers = itertools.count()
+        self._outbox: list[tuple[Replica, Action]] = []
+        self._flush_due = False
 
     @contextmanager
     def event(self) -> Iterator[float]:
-        """Hold the core for one event, which happens at the time that this yields."""
-        with self._changed:
+        """Hold the cores for one event, which happens at the time that this yields."""
+        with self._lock:
             now = time.monotonic()
             try:
                 yield now
                 self._dispatch(now)
             except Exception as error:
                 crash(error)
-            if self.core.scheduler.waiting or self.core.scheduler.running:
-                self._changed.notify()
-
-    @contextmanager
-    def ledger(self) -> Iterator[Ledger]:
-        """Hold the core for its staging memory, on which no decision waits."""
-        with self._changed:
-            yield self.core.ledger
-
-    def _step_forever(self) -> None:
-        while True:
-            with self._changed:
-                while (step := self.core.next_step(now := time.monotonic())) is None:
-                    self._changed.wait()
-                self._dispatch(now)
-            launched = self._runner.launch(step, self.transfers.layer_done if self.transfers.awaits_layers else None)
-            tokens = self._runner.collect(step, launched)
-            with self.event() as now:
-                self.core.finish_step(step, tokens, now)
 
     def _dispatch(self, now: float) -> None:
-        for action in self.core.settle(now):
-            match action:
-                case Write():
-                    self.transfers.start(action, self.links[action.session])
-                case Abandon():
-                    self.transfers.abandon(action.write)
-                case Verify():
-                    self.transfers.verify(action)
-                case _:
-                    self._outbox.append(action)
+        for team in self._teams:
+            for replica in team:
+                self._act(replica, now)
+            while all(replica.steps < replica.core.scheduler.depth for replica in team):
+                if not any(steps := [replica.core.next_step(now) for replica in team]):
+                    break
+                for replica, step in zip(team, steps, strict=True):
+                    self._launch(replica, step or Step(), now)
         if not self._flush_due:
             self._flush_due = True
             self._events.call_soon_threadsafe(self._flush)
 
+    def _launch(self, replica: Replica, step: Step, now: float) -> None:
+        self._act(replica, now)  # a rank must know of a step's writes before it begins
+        replica.steps += 1
+        replica.crew.step(work_for(step, self._page_size), partial(self._drawn, replica, step))
+
+    def _act(self, replica: Replica, now: float) -> None:
+        for action in replica.core.settle(now):
+            match action:
+                case Write(session, _, source, destination, ready):
+                    number = self._writes[action] = next(self._numbers)
+                    order = o.Send(number, session.number, source, destination, ready)
+                    replica.crew.ask(order, partial(self._written, replica, action))
+                case Abandon(write):
+                    replica.crew.tell(o.Abandon(self._writes[write]))
+                case Verify(session, _, granted, parts):
+                    replica.crew.ask(o.Check(session.number, granted, parts), partial(self._checked, replica, action))
+                case _:
+                    self._outbox.append((replica, action))
+
     def _flush(self) -> None:
-        with self._changed:
+        with self._lock:
             actions, self._outbox, self._flush_due = self._outbox, [], False
-            load = self.core.load()
-        self._perform(actions, load)
+            loads = [replica.core.load() for replica in self.replicas]
+        self._perform(actions, loads)
 
-    def _written(self, write: Write, checksum: int | None, nbytes: int) -> None:
+    def _drawn(self, replica: Replica, step: Step, drawn: o.Drawn) -> None:
         with self.event() as now:
-            self.core.sender.written(write, checksum, nbytes, now)
+            replica.steps -= 1
+            replica.core.finish_step(step, drawn.tokens, now)
 
-    def _checked(self, verify: Verify, intact: bool, nbytes: int) -> None:
+    def _written(self, replica: Replica, write: Write, answers: list[o.Done]) -> None:
+        parts = [part for done in answers for part in done.parts] if all(done.intact for done in answers) else None
         with self.event() as now:
-            self.core.receiver.checked(verify, intact, nbytes, now)
+            del self._writes[write]
+            replica.core.sender.written(write, parts, sum(done.nbytes for done in answers), now)
+
+    def _checked(self, replica: Replica, verify: Verify, answers: list[o.Done]) -> None:
+        intact, nbytes = all(done.intact for done in answers), sum(done.nbytes for done in answers)
+        with self.event() as now:
+            replica.core.receiver.checked(verify, intact, nbytes, now)

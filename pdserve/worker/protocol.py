@@ -1,6 +1,7 @@
 """What a worker's HTTP process and its engine process say to each other, over a socket pair."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -31,7 +32,7 @@ class Reject(msgspec.Struct, frozen=True, tag=True):
 class Ready(msgspec.Struct, frozen=True, tag=True):
     vocab_size: int
     context_length: int
-    pool_tokens: int
+    pool_tokens: int  # the longest request that the pool can hold
     moves_bytes: bool
 
 
@@ -43,23 +44,38 @@ class Restart(msgspec.Struct, frozen=True, tag=True):
     """The engine has drained, and needs a new pool."""
 
 
+class Usage(NamedTuple):
+    """Of one arena, in pages."""
+
+    page_tokens: int
+    pages: int
+    held: int
+    cached: int
+    quarantined: int
+
+
 class Load(msgspec.Struct, frozen=True):
+    """Of one replica."""
+
     requests: int = 0
     waiting: int = 0
     waiting_tokens: int = 0
-    held_tokens: int = 0
-    cached_tokens: int = 0
-    quarantined_tokens: int = 0
-    staging_bytes: int = 0
+    arenas: dict[str, Usage] = {}
     draining: bool = False
     counts: dict[str, int] = {}
+
+    def tokens(self, pages: Callable[[Usage], int]) -> int:
+        """In the arena that has most of them. A slot counts as one."""
+        return max((pages(usage) * usage.page_tokens for usage in self.arenas.values()), default=0)
 
 
 class Update(msgspec.Struct, frozen=True, tag=True):
     """Sent after every step, and a few times a second as a heartbeat."""
 
     outputs: list[Output | Failed]
-    load: Load
+    loads: list[Load]
+    staging_bytes: int = 0
+    silence: float = 0.0  # seconds since the quietest rank was heard from
 
 
 Command = Request | Cancel | Reject

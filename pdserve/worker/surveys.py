@@ -13,10 +13,9 @@ import xxhash
 from pdserve.config import WorkerConfig
 from pdserve.handover.channel import Channel, ChannelError
 from pdserve.handover.survey import SCRATCH_BYTES, Finding, Menu, Tickets
+from pdserve.rank.rank import Rank
 from pdserve.state.layout import BUFFER_BYTES
-from pdserve.state.pool import Pool
-from pdserve.worker.loop import Loop
-from transfer_backends import Backend, Batch, Link, Pieces, TransferError
+from transfer_backends import Batch, Link, Pieces, TransferError
 
 SECONDS = 1.0
 ROUND_TRIPS = 9
@@ -24,10 +23,9 @@ IN_FLIGHT = 4
 
 
 class Surveys:
-    def __init__(self, config: WorkerConfig, backends: dict[str, Backend], pool: Pool, loop: Loop) -> None:
-        self._backends, self._pool, self._loop = backends, pool, loop
-        token_bytes = pool.layout.nbytes // (pool.layout.pages * pool.layout.page_size)
-        moving = [name for name, backend in backends.items() if backend.moves_bytes]
+    def __init__(self, config: WorkerConfig, rank: Rank) -> None:
+        self._backends, self._pool, self._transfers = rank.backends, rank.pool, rank.transfers
+        moving, token_bytes = [name for name, kind in rank.backends.items() if kind.moves_bytes], rank.pool.layout.token_bytes
         self._menu = Menu(config.role, moving, config.transfer_protocol, token_bytes)
         self._turn = asyncio.Lock()
 
@@ -40,23 +38,23 @@ class Surveys:
                     channel.send(await asyncio.to_thread(self._survey, name, offer.tickets[name]))
 
     def _survey(self, name: str, ticket: bytes) -> Finding:
-        with self._loop.ledger() as ledger:
-            buffer = ledger.take_buffer(self)
+        with self._transfers.staging() as staging:
+            buffer = staging.take_buffer(self)
         if buffer is None:
             return Finding("the worker has no staging buffer free")
         batches: list[Batch] = []
         try:
             with contextlib.closing(self._backends[name].connect(ticket)) as link:
-                return self._measure(link, self._pool.layout.buffer_offset(buffer), batches)
+                return self._measure(link, self._pool.layout.buffer_offset(0, buffer), batches)
         except TransferError as error:
             return Finding(str(error))
         finally:
             for batch in batches:
                 batch.drained.result()
-            self._loop.transfers.release_buffer(buffer)
+            self._transfers.release_buffer(buffer)
 
     def _measure(self, link: Link, offset: int, batches: list[Batch]) -> Finding:
-        size = min(self._pool.layout.page_bytes(0), BUFFER_BYTES)
+        size = min(self._pool.blocks[0].page_bytes, BUFFER_BYTES)
         index = np.arange(BUFFER_BYTES // size)
         content = os.urandom(size * len(index))
         self._pool.region.memory[offset : offset + len(content)] = content

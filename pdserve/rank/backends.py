@@ -1,4 +1,4 @@
-"""Starts a worker's transfer backends on its pool."""
+"""Starts a rank's transfer backends on its pool."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -10,14 +10,20 @@ import torch.distributed
 
 from pdserve import transport
 from pdserve.config import WorkerConfig
-from pdserve.worker.loop import Loop
+from pdserve.rank.transfers import Transfers
 from transfer_backends import Backend, Region
 
 
-def start_backends(config: WorkerConfig, keys: tuple[bytes, ...], pool: Region, loop: Loop) -> dict[str, Backend]:
+def start_backends(
+    config: WorkerConfig, keys: tuple[bytes, ...], pool: Region, transfers: Transfers, rank: int, ranks: int
+) -> dict[str, Backend]:
+    """`rank` counts among the `ranks` of this node."""
     options = dataclasses.replace(
         transport.options(config, keys),
-        staging=partial(_lend, loop),
+        port=config.transfer_port and config.transfer_port + rank,
+        rank=rank,
+        ranks=ranks,
+        staging=partial(_lend, transfers),
         start_collectives=partial(start_collectives, pool.device),
     )
     backends = {}
@@ -35,12 +41,12 @@ def start_collectives(device: str) -> None:
 
 
 @contextmanager
-def _lend(loop: Loop, nbytes: int) -> Iterator[Region]:
+def _lend(transfers: Transfers, nbytes: int) -> Iterator[Region]:
     region = Region(nbytes)
-    with loop.ledger() as ledger:
-        ledger.lend(region, nbytes)
+    with transfers.staging() as staging:
+        staging.lend(region, nbytes)
     try:
         yield region
     finally:
-        with loop.ledger() as ledger:
-            ledger.take_back(region)
+        with transfers.staging() as staging:
+            staging.take_back(region)

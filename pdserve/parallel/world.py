@@ -1,0 +1,55 @@
+"""Starts torch.distributed on a worker's ranks."""
+
+import datetime
+import os
+import socket
+from itertools import product
+
+import psutil
+import torch.distributed as dist
+
+from pdserve.config import WorkerConfig
+from pdserve.network import listen
+from pdserve.parallel.group import Group, collective
+from pdserve.parallel.place import Place
+from pdserve.parallel.shape import Shape
+
+PATIENCE = datetime.timedelta(days=1)  # a rank may load for hours. Its leader knows whether it is alive.
+
+
+def open_store(host: str) -> dist.TCPStore:
+    """Where the ranks will meet. Left to itself, it would listen on every interface."""
+    listener = listen(host, 0, "a port for torch.distributed")
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def enter(config: WorkerConfig, rank: int, store_host: str, store_port: int, own_host: str) -> Place:
+    """Returns once every rank has called it. Other ranks reach this one at `own_host`."""
+    shape = Shape.of(config)
+    if shape.ranks == 1:
+        return Place()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if own_host in (entry.address for entry in addresses if entry.family in (socket.AF_INET, socket.AF_INET6)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    with collective():
+        store = dist.TCPStore(store_host, store_port, timeout=PATIENCE)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=shape.ranks, timeout=PATIENCE)
+        replicas = _group(shape, 1) if config.enable_dp_attention else Group()
+        return Place(_group(shape, 2), _group(shape, 0), replicas, config.ep_size)
+
+
+def wait_for_all() -> None:
+    if dist.is_initialized():
+        with collective():
+            dist.barrier()
+
+
+def _group(shape: Shape, axis: int) -> Group:
+    """Of the ranks that differ from this one in stage, replica or share alone."""
+    if shape[axis] == 1:
+        return Group()
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for at in product(*map(range, shape[:3])):
+        groups.setdefault(at[:axis] + at[axis + 1 :], []).append(shape.rank(*at))
+    return Group(dist.new_subgroups_by_enumeration(list(groups.values()), timeout=PATIENCE)[0])

@@ -1,0 +1,156 @@
+"""What a leader tells its ranks, and what they answer. All the ranks of a replica get the same orders, in order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from pdserve.errors import Failure
+from pdserve.handover.messages import Part, Terms, Ticket
+from pdserve.sampling.params import Draw, Token
+from pdserve.state.layout import Arena, Extent, Layout, State
+from pdserve.worker.protocol import Fatal, Restart
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Join(Message):
+    """A rank's first word."""
+
+    rank: int
+    settings: dict[str, str]  # that all nodes must share
+
+
+class LoadModel(Message):
+    host: str  # of node 0, as the others reach it
+    store_port: int
+
+
+class Loaded(Message):
+    kept: list[tuple[State, int]]
+    first_layer: int
+    digests: dict[str, int]
+    fingerprint: dict[str, str]
+    dtype: str
+    pool_dtype: str
+    vocab: int
+    max_positions: int
+    kernels: str
+    threads: int
+    free_bytes: int  # its share of its node's, once every rank has loaded
+
+
+class Prepare(Message):
+    """Make the pool, and start the backends on it."""
+
+    layout: Layout
+    limits: tuple[int, int, int, int]
+
+
+class Work(Message):
+    """One step. The first rank of the last stage answers it."""
+
+    batch: list[list[int]]
+    zeros: list[tuple[Arena, int]]
+    copies: list[tuple[Arena, int, int]]
+    draws: list[Draw]
+
+
+class Drawn(Message):
+    tokens: list[Token]
+
+
+class Open(Message):
+    """Open inlets for a sender's ranks. On node 0, `host` is where the sender reaches them."""
+
+    session: int
+    peer: Layout
+    terms: Terms
+    host: str
+
+
+class Connect(Message):
+    session: int
+    peer: Layout
+    terms: Terms
+    tickets: list[Ticket]
+
+
+class Linked(Message):
+    """The tickets that it has issued, or used."""
+
+    tickets: list[Ticket]
+    failure: Failure | None = None
+
+
+class Keep(Message):
+    """Close the inlets of all other tickets."""
+
+    session: int
+    tickets: list[Ticket]
+
+
+class Fence(Message):
+    session: int
+
+
+class Drop(Message):
+    """Close a session's links."""
+
+    session: int
+
+
+class Send(Message):
+    write: int
+    session: int
+    source: Extent
+    destination: Extent
+    ready: bool  # otherwise the next Work computes it
+
+
+class Abandon(Message):
+    write: int
+
+
+class Check(Message):
+    session: int
+    granted: list[Extent]
+    parts: list[Part]
+
+
+class Done(Message):
+    intact: bool = True  # all of a Send landed, a Check found no damage, nothing damaged came before a Fence
+    nbytes: int = 0
+    parts: list[Part] = []
+
+
+class Broken(Message):
+    """A link has failed. It is reported before any write that failed with it."""
+
+    session: int
+    reason: str
+
+
+class Beat(Message):
+    staging_bytes: int
+
+
+Order = LoadModel | Prepare | Work | Open | Connect | Keep | Fence | Drop | Send | Abandon | Check
+Notice = Broken | Beat | Fatal
+Answered = Callable[[Any], None]
+
+
+class Question(Message):
+    number: int
+    order: Order
+
+
+class Answer(Message):
+    number: int
+    body: Loaded | Drawn | Linked | Done
+
+
+ToRank = Order | Question | Fatal | Restart
+ToLeader = Answer | Notice

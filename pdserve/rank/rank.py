@@ -1,0 +1,124 @@
+"""One rank. It decides nothing: it carries out orders, and answers from whichever thread finishes them."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pdserve.errors import StartupError
+from pdserve.kernels.interface import LayerDone, Limits
+from pdserve.network import named_host
+from pdserve.parallel import world
+from pdserve.parallel.group import LostRankError
+from pdserve.parallel.shape import Shape
+from pdserve.processes import tidy_after_loading
+from pdserve.rank import orders as o
+from pdserve.rank.backends import start_backends
+from pdserve.rank.links import Links
+from pdserve.rank.runner import Runner
+from pdserve.rank.share import load_share
+from pdserve.rank.transfers import Transfers
+from pdserve.state.pool import Pool
+from pdserve.worker.protocol import Fatal, Start
+
+CAUSE_SECONDS = 1.0
+"""When a collective fails, the leader gets this long to learn which rank is gone, and why."""
+
+
+class Rank:
+    def __init__(self, start: Start, number: int, notify: Callable[[o.Notice], None], host: str | None = None) -> None:
+        """`host` is the address at which other nodes reach this rank, unless it is on node 0."""
+        self._start, self._config, self._number, self._notify, self._host = start, start.config, number, notify, host
+        self._events = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._steps: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.prepared = False
+        threading.Thread(target=self._work, name="steps", daemon=True).start()
+
+    @property
+    def staging_bytes(self) -> int:
+        if not self.prepared:
+            return 0
+        with self.transfers.staging() as staging:
+            return staging.nbytes
+
+    def order(self, order: o.Order, answered: o.Answered | None = None) -> None:
+        """It never waits, and answers only once it has returned. One caller at a time."""
+        match order:
+            case o.Work():
+                self._steps.put(partial(self._step, order, self.transfers.next_step(), answered))
+            case o.Abandon():
+                self.transfers.abandon(order.write)
+            case o.Keep():
+                self._links.keep(order)
+            case o.Drop():
+                self._links.drop(order.session)
+            case _:
+                assert answered is not None
+                self._ask(order, answered)
+
+    def _ask(self, order: o.Order, answered: o.Answered) -> None:
+        match order:
+            case o.Send():
+                self.transfers.start(order, self._links.partners[order.session], answered)
+            case o.Check():
+                self.transfers.verify(order, self._links.partners[order.session], answered)
+            case o.LoadModel():
+                self._steps.put(lambda: answered(self._load(order)))
+            case o.Prepare():
+                self._steps.put(lambda: answered(self._prepare(order)))
+            case o.Open() | o.Connect() | o.Fence():
+                self._in_background(self._link(order, answered))
+
+    async def _link(self, order: o.Open | o.Connect | o.Fence, answered: o.Answered) -> None:
+        match order:
+            case o.Open():
+                named = named_host(self._config.host, self._config.advertise_host)
+                answered(self._links.open(order, named or self._host or order.host))
+            case o.Connect():
+                answered(await self._links.connect(order))
+                await self._links.watch(order.session)
+            case o.Fence():
+                answered(await self._links.fence(order.session))
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := self._events.create_task(work))
+        task.add_done_callback(self._tasks.remove)
+        task.add_done_callback(asyncio.Task.result)  # a bug must surface
+
+    def _work(self) -> None:
+        try:
+            while True:
+                self._steps.get()()
+        except StartupError as error:
+            self._notify(Fatal(str(error)))
+        except LostRankError as error:
+            time.sleep(CAUSE_SECONDS)
+            self._notify(Fatal(f"rank {self._number} has lost another rank: {error}"))
+
+    def _load(self, order: o.LoadModel) -> o.Loaded:
+        place = world.enter(self._config, self._number, order.host, order.store_port, self._host or order.host)
+        self._model, loaded = load_share(self._config, Path(self._start.folder), self._start.model_config, place)
+        return loaded
+
+    def _prepare(self, order: o.Prepare) -> o.Done:
+        config, shape, hands_over = self._config, Shape.of(self._config), self._config.role != "colocated"
+        self.pool = Pool(order.layout, shape.within_replica(self._number), buffers=hands_over)
+        self._runner = Runner(self._model.decoder, self.pool, Limits(*order.limits))
+        self.transfers, self.backends = Transfers(self.pool, self._notify), {}
+        if hands_over:
+            place = self._number % shape.per_node, shape.per_node
+            self.backends = start_backends(config, self._start.keys, self.pool.region, self.transfers, *place)
+        self._links = Links(order.layout, self.pool.rank, self.backends, self._notify)
+        tidy_after_loading()
+        self.prepared = True
+        return o.Done()
+
+    def _step(self, work: o.Work, layer_done: LayerDone | None, answered: o.Answered | None) -> None:
+        logits = self._runner.launch(work, layer_done)
+        if answered is not None:
+            answered(o.Drawn(self._runner.collect(work, logits)))

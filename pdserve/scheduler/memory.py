@@ -1,0 +1,166 @@
+"""Which pages a sequence holds in each arena, from admission to release, and what it leaves in the cache."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from pdserve.scheduler.lookup import Hit, Lookup
+from pdserve.scheduler.sequence import Entry, Sequence, Snapshot, Span, Step
+from pdserve.state.layout import Arena, Extent, Layout, pages_for
+from pdserve.state.ledger import Ledger
+from pdserve.state.prefix import extend_keys
+
+HEADROOM_TOKENS = 64
+"""Admission leaves every sequence room to grow by this much. Beyond that, preemption pays."""
+
+
+def window_pages(layout: Layout, ahead: int) -> int:
+    """The most that a sequence holds while this many of its tokens are being computed."""
+    return pages_for(layout.window + ahead, layout.page_size) + 1
+
+
+class Memory:
+    def __init__(self, layout: Layout, ahead: int) -> None:
+        """`ahead` is the most tokens of one sequence that steps in flight compute."""
+        self.ledger = Ledger(layout)
+        self.lookup = Lookup(layout, self.ledger)
+        self._layout, self._size, self._ahead = layout, layout.page_size, ahead
+
+    def need(self, arena: Arena, length: int) -> int:
+        """The most pages that a sequence holds on its way to this length."""
+        pages = 1 if arena is Arena.SLOT else pages_for(length, self._size)
+        return min(pages, window_pages(self._layout, self._ahead)) if arena is Arena.WINDOW else pages
+
+    def needs(self, length: int) -> Counter[Arena]:
+        return Counter({arena: self.need(arena, length) for arena in self.ledger})
+
+    def fits(self, length: int, without: Mapping[Arena, int]) -> bool:
+        return all(self.need(arena, length) <= stock.capacity - without[arena] for arena, stock in self.ledger.items())
+
+    def over_half(self, pages: Mapping[Arena, int]) -> bool:
+        return any(2 * count > self.ledger[arena].capacity for arena, count in pages.items())
+
+    def admit(self, sequence: Sequence, others: list[Sequence], step: Step) -> bool:
+        """Hold pages to compute it in, from the cache where it has them. The step prepares them."""
+        for hit in self.lookup.to_compute(sequence):
+            if self._hold(sequence, hit, others, min(len(sequence.tokens), hit.tokens + self._ahead)):
+                break
+            if others:  # they will make room. Alone, it may only lack the room to copy.
+                return False
+        else:
+            return False
+        for arena, span in sequence.spans.items():
+            if (source := hit.found[arena].copied) is not None:
+                step.copies.append((arena, source, span.pages[span.borrowed - span.first]))
+            elif arena is Arena.SLOT or sequence.request.blank:
+                step.zeros += [(arena, page) for page in span.pages]
+        return True
+
+    def reserve(self, sequence: Sequence, others: list[Sequence]) -> list[Extent] | None:
+        """Hold pages to receive it in, and say which are to be written."""
+        hit, length = self.lookup.to_receive(sequence), len(sequence.tokens)
+        if not self._hold(sequence, hit, others, length):
+            return None
+        starts = {
+            arena: max(span.borrowed * self._size, self._layout.first_kept(arena, length))
+            for arena, span in sequence.spans.items()
+        }
+        return [self.extent(sequence, arena, start, length) for arena, start in starts.items()]
+
+    def extent(self, sequence: Sequence, arena: Arena, start: int, stop: int) -> Extent:
+        span = sequence.spans[arena]
+        if arena is Arena.SLOT:
+            return Extent(arena, 0, 1, list(span.pages))
+        return Extent(arena, span.first * self._size, stop, span.pages).cut(start, stop, self._size)
+
+    def lacks(self, sequence: Sequence, stop: int) -> dict[Arena, int]:
+        """The pages that it must take before it can reach this length."""
+        pages = pages_for(stop, self._size)
+        return {a: pages - span.stop for a, span in sequence.spans.items() if pages > span.stop and a is not Arena.SLOT}
+
+    def grow(self, sequence: Sequence, stop: int) -> bool:
+        lacking = self.lacks(sequence, stop)
+        if any(count > self.ledger[arena].available for arena, count in lacking.items()):
+            return False
+        for arena, count in lacking.items():
+            sequence.spans[arena].pages += self.ledger[arena].take(count)
+        return True
+
+    def snapshot(self, sequence: Sequence, start: int, stop: int) -> Snapshot | None:
+        """At the last page edge in these tokens from which the same prompt, or a longer one, could go on."""
+        slots = self.ledger[Arena.SLOT]
+        pages = min(stop, len(sequence.tokens) - (not sequence.generated)) // self._size
+        if not slots.available or sequence.request.blank or pages * self._size <= start:
+            return None
+        extend_keys(sequence.keys, sequence.tokens, self._size, pages)
+        if slots.index.get(sequence.keys[pages - 1]) is not None:
+            return None
+        return Snapshot(pages * self._size, *slots.take(1))
+
+    def complete(self, entry: Entry) -> None:
+        sequence, snapshot = entry.sequence, entry.snapshot
+        if snapshot is not None:
+            slots, key = self.ledger[Arena.SLOT], sequence.keys[snapshot.tokens // self._size - 1]
+            slots.index.insert(key, snapshot.page)
+            slots.release([snapshot.page])
+            if sequence.spare_snapshot is not None:
+                slots.forget(sequence.spare_snapshot)
+            # Snapshots are large, so a sequence leaves three: where it branches, and where prompt and answer end.
+            lasting = (sequence.branch, (len(sequence.request.prompt) - 1) // self._size * self._size)
+            sequence.spare_snapshot = None if snapshot.tokens in lasting else key
+        self.advance(sequence, entry.stop)
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Publish the pages that are now full, and let go of those that the window has left."""
+        sequence.computed, sequence.known = computed, max(sequence.known, computed)
+        sequence.launched = max(sequence.launched, computed)
+        full = 0 if sequence.request.blank else computed // self._size
+        extend_keys(sequence.keys, sequence.tokens, self._size, full)
+        for arena, span in sequence.spans.items():
+            if arena is Arena.SLOT:
+                continue
+            while span.published < full:
+                self.ledger[arena].index.insert(sequence.keys[span.published], span.pages[span.published - span.first])
+                span.published += 1
+            while span.first < self._layout.first_kept(arena, computed) // self._size:
+                self.ledger[arena].release([span.pages.pop(0)])
+                span.first += 1
+
+    def release(self, sequence: Sequence) -> None:
+        for arena, span in sequence.spans.items():
+            self.ledger[arena].release(span.pages)
+        sequence.spans, sequence.computed, sequence.launched = {}, 0, 0
+
+    def _hold(self, sequence: Sequence, hit: Hit, others: list[Sequence], window_stop: int) -> bool:
+        """Its whole need in every arena, or nothing. A window takes its later pages as it slides, out of headroom."""
+        holds = []
+        for arena, (kept, shared, copied) in hit.found.items():
+            first, stop = kept // self._size, self.need(arena, len(sequence.tokens))
+            if arena is Arena.WINDOW:
+                stop = pages_for(window_stop, self._size)
+            borrowed, pinned = first + len(shared), shared if copied is None else [*shared, copied]
+            # A first page that lacks the tokens before `kept` never enters the cache.
+            span = Span(shared + [-1] * (stop - borrowed), first, borrowed, max(borrowed, pages_for(kept, self._size)))
+            headroom = sum(self._headroom(other, arena, other.spans[arena]) for other in others)
+            headroom += self._headroom(sequence, arena, span) if others else 0
+            if not self.ledger[arena].has_room(pinned, stop - borrowed + headroom):
+                return False
+            holds.append((arena, span, pinned))
+        for arena, span, pinned in holds:
+            self.ledger[arena].retain(pinned)
+            span.pages[span.borrowed - span.first :] = self.ledger[arena].take(span.stop - span.borrowed)
+            sequence.spans[arena] = span
+        sequence.computed = sequence.launched = hit.tokens
+        sequence.branch = hit.branch if self.ledger.keys() >= {Arena.FULL, Arena.SLOT} else 0
+        return True
+
+    def _headroom(self, sequence: Sequence, arena: Arena, span: Span) -> int:
+        """How many more pages it may hold at once, before it has grown by `HEADROOM_TOKENS`."""
+        if arena is Arena.SLOT:
+            return 0
+        length = len(sequence.tokens)
+        rest = pages_for(length + min(sequence.remaining, HEADROOM_TOKENS), self._size) - span.stop
+        if arena is Arena.FULL:
+            return rest
+        ahead = self._ahead if span.stop < pages_for(length - 1, self._size) else 1
+        own = span.stop - max(span.first, span.borrowed)  # leaving a borrowed page may free nothing
+        return max(0, min(rest, window_pages(self._layout, ahead) - own))

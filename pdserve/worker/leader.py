@@ -1,0 +1,102 @@
+"""Rank 0's process, which also leads every replica, and speaks for the worker to its HTTP process and its peers."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from pdserve.handover.actions import Action, Close, Pair, Send
+from pdserve.handover.bootstrap import BootstrapServer, Service
+from pdserve.network import named_host
+from pdserve.parallel import world
+from pdserve.parallel.shape import Shape
+from pdserve.rank import orders as o
+from pdserve.rank.rank import Rank
+from pdserve.request import Failed, Output
+from pdserve.worker.crew import Crew, Member
+from pdserve.worker.dispatch import cores_for
+from pdserve.worker.loop import Loop, Replica
+from pdserve.worker.muster import Muster, Node
+from pdserve.worker.peers import Peers
+from pdserve.worker.protocol import Command, Fatal, Load, Ready, Restart, Start, Update
+from pdserve.worker.sizing import size
+from pdserve.worker.surveys import Surveys
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+FAREWELL_SECONDS = 0.2  # for the last word to reach the other nodes
+
+
+class Leader:
+    def __init__(self, start: Start, report: Callable[[msgspec.Struct], None]) -> None:
+        self._start, self._config, self._report = start, start.config, report
+        self._shape, self._events = Shape.of(start.config), asyncio.get_running_loop()
+        self._rank, self._muster = Rank(start, 0, self.notify), Muster(start.config, self.notify)
+        self._peers: Peers | None = None
+        self._reported: list[Load] | None = None
+        self._ending = False
+
+    async def start(self, node: Node, bootstrap: socket.socket | None) -> None:
+        config, shape, host = self._config, self._shape, await self._muster.gather(node)
+        members: list[Member] = [self._rank, *(remote for _, remote in sorted(self._muster.remotes.items()))]
+        self._store = world.open_store(host) if shape.ranks > 1 else None
+        sizing = size(config, await Crew(members).gather(o.LoadModel(host, self._store.port if self._store else 0)))
+        await Crew(members).gather(sizing.prepare)
+        crews = [[members[rank] for rank in shape.of_replica(replica)] for replica in range(shape.replicas)]
+        replicas = [Replica(sizing.core(), Crew(crew, len(crew) - shape.tp_size)) for crew in crews]
+        self._loop = Loop(replicas, config.page_size, self._perform, lockstep=config.enable_dp_attention)
+        if bootstrap is not None:
+            self._peers = Peers(sizing, self._start.keys, self._loop)
+            services: dict[str, Service] = {"/pair": self._peers.send_to, "/measure": Surveys(config, self._rank).serve}
+            named, sizes = named_host(config.host, config.advertise_host), (shape.tp_size, shape.replicas, shape.stages)
+            await BootstrapServer(named, config.heartbeat_timeout, self._start.keys, services, sizes).start(bootstrap)
+        moves_bytes = all(backend.moves_bytes for backend in self._rank.backends.values())
+        if not moves_bytes:
+            log.warning("the %s backend moves no state, so answers are meaningless", config.transfer_backend)
+        self._report(Ready(sizing.vocab, sizing.context, sizing.longest, moves_bytes))
+        self._tick()
+
+    def command(self, command: Command) -> None:
+        with self._loop.event() as now:
+            for core in cores_for(command, [replica.core for replica in self._loop.replicas]):
+                core.command(command, now)
+
+    def notify(self, notice: o.Notice) -> None:
+        """From any thread."""
+        if isinstance(notice, Fatal):
+            self._events.call_soon_threadsafe(self._end, notice)
+        elif isinstance(notice, o.Broken) and self._peers is not None:
+            self._peers.end_sending(notice.session, notice.reason)
+
+    def _end(self, last: Fatal | Restart) -> None:
+        """The first cause counts. The HTTP process then kills this one, and its children die with it."""
+        if not self._ending:
+            self._ending = True
+            for rank, remote in self._muster.remotes.items():
+                if rank % self._shape.per_node == 0:
+                    remote.send(last)
+            self._events.call_later(FAREWELL_SECONDS * (self._shape.nodes > 1), self._report, last)
+
+    def _tick(self) -> None:
+        self._reported = None  # so that an update goes out as the heartbeat
+        with self._loop.event() as now:
+            for replica in self._loop.replicas:
+                replica.core.tick(now)
+        self._events.call_later(TICK_SECONDS, self._tick)
+
+    def _perform(self, actions: list[tuple[Replica, Action]], loads: list[Load]) -> None:
+        outputs = [action for _, action in actions if isinstance(action, Output | Failed)]
+        for replica, action in actions:
+            if isinstance(action, Pair | Send | Close) and self._peers is not None:
+                self._peers.perform(replica, action)
+        if outputs or loads != self._reported:
+            remotes, now = self._muster.remotes.values(), time.monotonic()
+            staging = self._rank.staging_bytes + sum(remote.staging_bytes for remote in remotes)
+            self._report(Update(outputs, loads, staging, max((now - remote.heard for remote in remotes), default=0.0)))
+            self._reported = loads
+        if any(load.draining for load in loads) and not any(load.requests for load in loads):
+            self._end(Restart())

@@ -1,0 +1,120 @@
+"""A replica's pools and limits, from the flags and from what its ranks have loaded."""
+
+import logging
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import msgspec
+
+from pdserve import machine
+from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
+from pdserve.errors import StartupError
+from pdserve.models.digest import weights_digest
+from pdserve.parallel.shape import Shape
+from pdserve.rank.orders import Loaded, Prepare
+from pdserve.scheduler.memory import window_pages
+from pdserve.state.layout import Arena, Layout, components_of, pages_for
+from pdserve.worker.core import Core
+
+log = logging.getLogger(__name__)
+
+WORKING_MEMORY = 300_000_000  # left free beside each rank's pool, for activations and requests
+SLOTS_PER_SEQUENCE = 4  # its own, and its snapshots
+
+
+@dataclass(frozen=True)
+class Sizing:
+    config: WorkerConfig
+    layout: Layout
+    fingerprint: dict[str, str]
+    vocab: int
+    context: int
+    longest: int  # request that the pool can hold
+    chunk: int
+    running: int
+
+    @property
+    def prepare(self) -> Prepare:
+        pages = self.running * pages_for(min(self.context, self.longest), self.layout.page_size)
+        return Prepare(self.layout, (self.chunk + self.running, self.running, pages, min(self.context, self.longest)))
+
+    def core(self) -> Core:
+        limits = {"vocab": self.vocab, "chunk": self.chunk, "max_running": self.running}
+        return Core(self.config.role, self.layout, timeout=self.config.request_timeout, **limits)
+
+
+def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
+    first, shape = shares[0], Shape.of(config)
+    _check_alike(shares)
+    context = config.context_length or first.max_positions
+    if context < 2:
+        raise StartupError("--context-length must leave room for a prompt token and a new one")
+    if context > first.max_positions:
+        raise StartupError(f"--context-length {context} is beyond the model's {first.max_positions} positions")
+    components = components_of(kept for share in shares for kept in share.kept)
+    stages = tuple(sorted({share.first_layer for share in shares}))
+    empty = Layout(components, first.pool_dtype, config.page_size, (0, 0, 0), shape.tp_size, stages)
+    layout = _fill(config, empty, context, min(share.free_bytes for share in shares))
+
+    full, windowed, slots = layout.pages
+    slides = windowed >= window_pages(layout, config.chunked_prefill_size * shape.stages)
+    longest = (full or (0 if slides else windowed)) * layout.page_size or context
+    running = min(config.max_running_requests, *(layout.pages[arena] for arena in layout.arenas))
+    pools = [f"pool of {full * layout.page_size} tokens"] * bool(full)
+    pools += [f"window pool of {windowed * layout.page_size} tokens"] * bool(windowed)
+    pools += [f"{slots} slots of recurrent state"] * bool(slots)
+    log.info(
+        "%s weights on %s kernels with %d thread%s%s; context of %d tokens; %s (%s)",
+        *(first.dtype, first.kernels, first.threads, "s" * (first.threads > 1)),
+        *(f" on each of {shape.ranks} ranks" * (shape.ranks > 1), context, ", ".join(pools)),
+        machine.size(sum(map(layout.nbytes, range(layout.ranks)))),
+    )
+    if longest < context:
+        log.warning("the pool is smaller than the context, so a request can have at most %d tokens", longest)
+    fingerprint = {"weights": weights_digest([share.digests for share in shares])} | first.fingerprint
+    chunk = min(config.chunked_prefill_size, longest)
+    return Sizing(config, layout, fingerprint, first.vocab, context, longest, chunk, running)
+
+
+def _check_alike(shares: list[Loaded]) -> None:
+    """Each node has its own copy of the files, and its own flags."""
+    facts: dict[str, object] = {}
+    for share in shares:
+        own = {"--dtype": share.dtype, "--kv-cache-dtype": share.pool_dtype, **share.fingerprint}
+        for name, value in (own | {f"the weight {name}": value for name, value in share.digests.items()}).items():
+            if facts.setdefault(name, value) != value:
+                raise StartupError(f"the nodes differ in {name}. Start all with the same model and flags.")
+
+
+def _fill(config: WorkerConfig, empty: Layout, context: int, free_bytes: int) -> Layout:
+    """Slots get up to half of the memory. The paged arenas are alike, until every window has all that it can use."""
+    size, running, arenas = empty.page_size, config.max_running_requests, empty.arenas
+    fraction = config.pool_memory_fraction or (1.0 if config.max_total_tokens else DEFAULT_POOL_FRACTION)
+    free = int(max(0, free_bytes - WORKING_MEMORY) * fraction)
+    # A window for each sequence, as many again for the cache, and the chunks in flight.
+    windows = 2 * running * window_pages(empty, 1) + pages_for(config.chunked_prefill_size * len(empty.stages), size)
+
+    def layout(pages: int, slots: int) -> Layout:
+        full, windowed, recurrent = (arena in arenas for arena in Arena)
+        return msgspec.structs.replace(empty, pages=(pages * full, min(pages, windows) * windowed, slots * recurrent))
+
+    def nbytes(pages: int, slots: int) -> int:
+        return max(map(layout(pages, slots).nbytes, range(empty.ranks)))
+
+    slots = config.max_mamba_cache_size or max(1, min(SLOTS_PER_SEQUENCE * running, free // max(1, 2 * nbytes(0, 1))))
+    useful = running * pages_for(context, size)
+    pages = useful if config.max_total_tokens is None else config.max_total_tokens // size
+    if not pages:
+        raise StartupError(f"--max-total-tokens {config.max_total_tokens} is less than one page of {size} tokens")
+    most = bisect_left(range(1, pages + 1), True, key=lambda count: nbytes(count, slots) > free)
+    if most == pages or (most and config.max_total_tokens is None):
+        return layout(most, slots)
+    lacking = f"but only {machine.size(free)} of memory is free for it"
+    if nbytes(0, slots) > free:
+        way_out = "Lower --max-mamba-cache-size" if config.max_mamba_cache_size else "Raise --pool-memory-fraction"
+        raise StartupError(f"recurrent state needs {machine.size(nbytes(0, slots))} in {slots} slots, {lacking}. {way_out}.")
+    pages = pages if config.max_total_tokens else 1
+    raise StartupError(
+        f"a pool of {pages * size} tokens needs {machine.size(nbytes(pages, slots))}, {lacking}. "
+        f"Lower --max-total-tokens to {most * size} or less."
+    )

@@ -1,0 +1,43 @@
+"""From the scheduler's step to the plain numbers that every rank gets."""
+
+from pdserve.rank.orders import Work
+from pdserve.sampling.params import Draw
+from pdserve.scheduler import Entry, Step
+from pdserve.state.layout import Arena
+
+
+def work_for(step: Step, page_size: int) -> Work:
+    """The columns are those of `Batch`. The draws are one for each choice of each entry, in order."""
+    columns: list[list[int]] = [[], [], [0], [], [], [], [], []]
+    tokens, positions, starts, lengths, outputs, states, snapshots, snapshot_rows = columns
+    draws = []
+    for sequence, start, stop, choices, snapshot in step.entries:
+        tokens += sequence.tokens[start:stop]
+        positions += range(start, stop)
+        starts.append(len(tokens))
+        lengths.append(stop)
+        if Arena.SLOT in sequence.spans:
+            states += sequence.spans[Arena.SLOT].pages
+            snapshots.append(-1 if snapshot is None else snapshot.page)
+            snapshot_rows.append((stop if snapshot is None else snapshot.tokens) - start)
+        if choices:
+            params, prompt = sequence.request.params, sequence.request.prompt
+            history = sequence.tokens if params.penalizes else []
+            draws += [Draw(len(outputs), params, sequence.seed, choice, stop, len(prompt), history) for choice in choices]
+            outputs.append(len(tokens) - 1)
+    slots, page_starts, pages = _tables(step.entries, Arena.FULL, page_size)
+    batch = [tokens, positions, slots, starts, lengths, page_starts, pages, outputs]
+    batch += [*_tables(step.entries, Arena.WINDOW, page_size), states, snapshots, snapshot_rows]
+    return Work(batch, step.zeros, step.copies, draws)
+
+
+def _tables(entries: list[Entry], arena: Arena, size: int) -> tuple[list[int], list[int], list[int]]:
+    slots: list[int] = []
+    page_starts: list[int] = []
+    pages: list[int] = []
+    for sequence, start, stop, _, _ in entries:
+        if (span := sequence.spans.get(arena)) is not None:
+            slots += [span.pages[at // size - span.first] * size + at % size for at in range(start, stop)]
+            page_starts.append(len(pages) - span.first)
+            pages += span.pages
+    return slots, page_starts, pages
