@@ -1,6 +1,7 @@
 """The start-up check: every kernel against its torch twin, on shapes with ragged edges."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -30,21 +31,30 @@ def _results(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> I
     for rows in (1, 2, 23):
         for activation in Activation:
             packed = kernels.pack(random(330, 41), dtype, random(330), activation)
+            packed = replace(packed, scale=random(330) if rows > 1 else None, limit=7.0, alpha=1.7)
             yield "linear", kernels.linear(random(rows, 41), packed, random(rows, packed.width))
-    yield "embed", kernels.embed(ints(0, 17, 69), kernels.pack(random(70, 41), dtype), random(3, 41))
+    yield "embed", kernels.embed(ints(4, 5, 22, 74, 75), kernels.pack(random(70, 41), dtype), random(5, 41), 5, 1.5)
     for center in (False, True):
-        yield "norm", kernels.norm(random(3, 41), Norm(random(41), 1e-5, random(41), center))
+        yield (
+            "norm",
+            kernels.norm(random(3, 41), Norm(random(41), 1e-5, random(41), center), random(3, 41) if center else None),
+        )
     yield "select", kernels.select(random(5, 41), ints(4, 0))
 
     # A chunk of 20 tokens that follows 130 others, and one decoding token that follows 40.
     positions, pages = ints(*range(130, 150), 40), ints(*range(13, 0, -1))
     slots = pages[positions // 16 + ints(*[0] * 20, 10)] * 16 + positions % 16
-    batch = Batch(positions, positions, slots, ints(0, 20, 21), ints(150, 41), ints(0, 10), pages, ints(20), *[ints()] * 6)
+    batch = Batch(
+        positions, positions, slots, ints(0, 20, 21), ints(150, 41), ints(0, 10), pages, ints(20), *[ints()] * 6
+    )
     yield "rotation", kernels.rotation(positions, random(20).abs(), 1.5)
     for dim in (40, 64):
         pool = random(14, 2, 2, 16, dim).to(pool_dtype)
-        for window in (None, 9):
-            yield "attention", kernels.attention(random(21, 6 * dim), pool, batch, 0.2, window)
+        yield "attention", kernels.attention(random(21, 6 * dim), pool, batch, 0.2, None)
+        yield (
+            "attention",
+            kernels.attention(random(21, 6 * dim), pool, batch, 0.2, 9, random(6), 2.0, random(21, 6 * dim)),
+        )
         norms = (Norm(random(dim), 1e-5), Norm(random(dim), 1e-5))
         yield "write_kv", kernels.write_kv(random(21, 10 * dim), pool, batch, random(21, dim), norms)
         yield "write_kv", pool

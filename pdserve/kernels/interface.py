@@ -59,8 +59,17 @@ Forward = Callable[[Batch, LayerDone | None], Tensor]
 
 class Activation(IntEnum):
     NONE = 0
-    SWIGLU = 1  # the weight's first half of rows is the gate
-    GELU_TANH = 2
+    GELU_TANH = 1
+    RELU2 = 2
+    SOFTCAP = 3  # limit * tanh(x / limit)
+    SWIGLU = 4
+    GEGLU_TANH = 5
+    CLAMPED_SWIGLU = 6  # g * sigmoid(alpha * g) * (u + 1), with the gate g at most `limit` and u within ±`limit`
+
+    @property
+    def gated(self) -> bool:
+        """Whether the weight's first half of rows is a gate for the second."""
+        return self >= Activation.SWIGLU
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,11 @@ class Packed:
     depth: int  # inputs
     width: int  # outputs
     activation: Activation
+
+    # The same in every kernel set, and set with `dataclasses.replace`:
+    scale: Tensor | None = None  # float32, one for each row of the weight
+    limit: float = 0.0
+    alpha: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -93,14 +107,20 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
-        """activation(x @ weight.T + bias) + residual"""
+        """activation(x @ weight.T * scale + bias) + residual"""
 
     @abstractmethod
-    def embed(self, ids: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
-        """weight[ids] + residual. It reads the packed form, so tied weights are stored once."""
+    def embed(
+        self, ids: Tensor, packed: Packed, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+    ) -> Tensor:
+        """weight[ids - first] * scale + residual, where a row that the weight lacks is zero.
+
+        It reads the packed form, so tied weights are stored once.
+        """
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor: ...
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """norm(x) + residual"""
 
     @abstractmethod
     def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
@@ -116,8 +136,22 @@ class Kernels(ABC):
         """Norm and rotate each query and key head, store keys and values, and return the queries."""
 
     @abstractmethod
-    def attention(self, q: Tensor, pool: Tensor, batch: Batch, scale: float, window: int | None) -> Tensor:
-        """Causal attention over the pool. With a window, a query sees that many keys, its own included."""
+    def attention(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention over the pool, times sigmoid(gate).
+
+        With a window, a query sees that many keys, its own included, and nothing before them is read.
+        Scores become softcap * tanh(score / softcap). A head's sink is one more score, whose value is zero.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:

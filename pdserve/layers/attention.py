@@ -18,6 +18,9 @@ class Attention(Part):
     scale: float
     rope: Rope | None = None
     head_norms: tuple[Norm, Norm] | None = None
+    sinks: Tensor | None = None
+    softcap: float | None = None
+    gate: Packed | None = None
 
     @property
     def states(self) -> tuple[State, ...]:
@@ -27,4 +30,6 @@ class Attention(Part):
         kernels, pages, window = step.kernels, step.kept(self.state), self.state.window
         batch, rotation = step.batch.windowed if window else step.batch, self.rope and step.rotation(self.rope)
         q = kernels.write_kv(kernels.linear(x, self.qkv), pages, batch, rotation, self.head_norms)
-        return kernels.linear(kernels.attention(q, pages, batch, self.scale, window), self.out, residual=onto)
+        gate = self.gate and kernels.linear(x, self.gate)
+        mixed = kernels.attention(q, pages, batch, self.scale, window, self.sinks, self.softcap, gate)
+        return kernels.linear(mixed, self.out, residual=onto)

@@ -9,19 +9,31 @@ from pdserve.parallel.place import Place
 
 
 @dataclass(frozen=True)
+class Table:
+    """A rank's rows of a table, from `first` on."""
+
+    weight: Packed
+    first: int
+
+
+@dataclass(frozen=True)
 class Embedding:
-    tokens: Packed
-    positions: Packed | None = None  # a learned table
+    tokens: Table
+    scale: float = 1.0
+    positions: Table | None = None
 
     def __call__(self, kernels: Kernels, place: Place, batch: Batch) -> Tensor:
-        x = kernels.embed(batch.tokens, self.tokens)
-        return x if self.positions is None else kernels.embed(batch.positions, self.positions, residual=x)
+        x = kernels.embed(batch.tokens, self.tokens.weight, None, self.tokens.first, self.scale)
+        if self.positions is not None:
+            x = kernels.embed(batch.positions, self.positions.weight, x, self.positions.first)
+        return place.tensor.sum(kernels, x)
 
 
 @dataclass(frozen=True)
 class Head:
     norm: Norm
-    weight: Packed
+    weight: Packed  # this rank's part of the vocabulary
+    vocab: int
 
     def __call__(self, kernels: Kernels, place: Place, x: Tensor) -> Tensor:
-        return kernels.linear(kernels.norm(x, self.norm), self.weight)
+        return place.tensor.join(kernels, kernels.linear(kernels.norm(x, self.norm), self.weight), self.vocab)

@@ -15,13 +15,20 @@ ORIGINAL = "original_max_position_embeddings"
 
 
 class Rope:
-    def __init__(self, kernels: Kernels, parameters: Parameters, dim: int, max_positions: int) -> None:
+    def __init__(
+        self, kernels: Kernels, parameters: Parameters, dim: int, max_positions: int, *, partial: bool = False
+    ) -> None:
+        """`partial` is for families that turn only the first `partial_rotary_factor` of a head."""
         kind = parameters["rope_type"]
         if kind not in VARIANTS:
             raise StartupError(f"RoPE type {kind!r} is not supported; {', '.join(VARIANTS)} are")
-        if parameters.get("partial_rotary_factor", 1.0) != 1.0:
-            raise StartupError("partial_rotary_factor is not supported")
         given = {name: value for name, value in parameters.items() if value is not None}
+        share = given.get("partial_rotary_factor", 1.0)
+        if share != 1.0 and not (partial and 0 < share < 1):
+            raise StartupError(f"partial_rotary_factor {share} is not supported for this model")
+        dim = int(dim * share)
+        if dim % 2 or not dim:
+            raise StartupError(f"RoPE turns pairs, so it cannot turn {dim} dimensions of a head")
         trained = given.setdefault(ORIGINAL, max_positions)
         factor = given.setdefault("factor", max_positions / trained)
         self._kernels = kernels

@@ -27,7 +27,10 @@ class Checkpoint:
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)
-                        name, header = key.removeprefix("model.").removeprefix("transformer."), file.get_slice(key)
+                        name, header = (
+                            key.removeprefix("model.").removeprefix("transformer.").removeprefix("backbone."),
+                            file.get_slice(key),
+                        )
                         self._places[name] = (path, key)
                         self.sizes[name], self._types[name] = math.prod(header.get_shape()), header.get_dtype()
             except (OSError, SafetensorError) as error:

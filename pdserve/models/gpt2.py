@@ -2,10 +2,16 @@
 
 from types import SimpleNamespace
 
+import torch
+
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import Activation, Norm, Packed
-from pdserve.layers.decoder import Attention, Decoder, Mlp
-from pdserve.models.checkpoint import Weights
+from pdserve.layers.attention import Attention
+from pdserve.layers.decoder import Decoder, Residual
+from pdserve.layers.mlp import Mlp
+from pdserve.models import parts
+from pdserve.models.weights import Weights, times
+from pdserve.state.layout import State
 
 
 def build(config: SimpleNamespace, weights: Weights) -> Decoder:
@@ -13,34 +19,36 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
         raise StartupError(f"activation_function {config.activation_function!r} is not supported; gelu_new is")
     if config.add_cross_attention:
         raise StartupError("add_cross_attention is not supported")
+    if config.n_embd % config.n_head:
+        raise StartupError(f"n_embd ({config.n_embd}) must be a multiple of n_head ({config.n_head})")
     hidden, inner, dim = config.n_embd, config.n_inner or 4 * config.n_embd, config.n_embd // config.n_head
+    heads, columns = weights.place.heads(config.n_head, "attention heads"), weights.place.columns(inner)
     scale = dim**-0.5 if config.scale_attn_weights else 1.0
 
     def norm(name: str) -> Norm:
         return weights.norm(name, hidden, config.layer_norm_epsilon, center=True)
 
-    def linear(name: str, depth: int, width: int, activation: Activation = Activation.NONE) -> Packed:
-        return weights.linear({name: width}, depth, bias=True, activation=activation, transposed=True)
+    def up(name: str, width: int, cuts: list[range], activation: Activation = Activation.NONE) -> Packed:
+        weight = torch.cat([weights.read(f"{name}.weight", (hidden, width), range(hidden), own) for own in cuts], 1)
+        bias = torch.cat([weights.read(f"{name}.bias", (width,), own) for own in cuts])
+        return weights.pack(weight.T, bias, activation)
 
-    def block(layer: int) -> tuple[Attention, Mlp]:
-        at = f"h.{layer}"
+    def down(name: str, depth: int, own: range) -> Packed:
+        bias = weights.read(f"{name}.bias", (hidden,)) if weights.place.tensor.rank == 0 else None
+        return weights.pack(weights.read(f"{name}.weight", (depth, hidden), own).T, bias)
+
+    def layer(index: int) -> list[Residual]:
+        at = f"h.{index}"
         attention = Attention(
-            norm=norm(f"{at}.ln_1"),
-            qkv=linear(f"{at}.attn.c_attn", hidden, 3 * hidden),
-            out=linear(f"{at}.attn.c_proj", hidden, hidden),
-            scale=scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+            State("attention", config.n_head, 2, dim),
+            up(f"{at}.attn.c_attn", 3 * hidden, [times(heads, dim, side * hidden) for side in range(3)]),
+            down(f"{at}.attn.c_proj", hidden, times(heads, dim)),
+            scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale,
         )
-        up = linear(f"{at}.mlp.c_fc", hidden, inner, Activation.GELU_TANH)
-        return attention, Mlp(norm(f"{at}.ln_2"), up, linear(f"{at}.mlp.c_proj", inner, hidden))
+        mlp = Mlp(
+            up(f"{at}.mlp.c_fc", inner, [columns], Activation.GELU_TANH), down(f"{at}.mlp.c_proj", inner, columns)
+        )
+        return [Residual(norm(f"{at}.ln_1"), (attention,)), Residual(norm(f"{at}.ln_2"), (mlp,))]
 
-    embedding = weights.linear({"wte": config.vocab_size}, hidden)
-    return Decoder(
-        kernels=weights.kernels,
-        embedding=embedding,
-        head=weights.head(embedding, tied=config.tie_word_embeddings),
-        positions=weights.linear({"wpe": config.n_positions}, hidden),
-        blocks=[block(layer) for layer in range(config.n_layer)],
-        norm=norm("ln_f"),
-        kv_heads=config.n_head,
-        head_dim=dim,
-    )
+    usual = SimpleNamespace(**vars(config) | {"hidden_size": hidden, "num_hidden_layers": config.n_layer})
+    return parts.decoder(usual, weights, layer, lambda: norm("ln_f"), config.n_positions, table="wte", positions="wpe")

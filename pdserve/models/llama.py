@@ -13,8 +13,6 @@ from pdserve.models.weights import Weights
 def build(config: SimpleNamespace, weights: Weights) -> Decoder:
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"hidden_act {config.hidden_act!r} is not supported for {config.model_type}; silu is")
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
     family, options = config.model_type, vars(config)
     if options.get("rope_interleaved"):
         raise StartupError("rope_interleaved is not supported")
@@ -27,7 +25,9 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
 
     def layer(index: int) -> list[Residual]:
         at = f"layers.{index}"
-        windowed = family == "mistral" or (family != "llama" and config.layer_types[index] == "sliding_attention")
+        window = (
+            None if family == "llama" else config.sliding_window if family == "mistral" else parts.window(config, index)
+        )
         head_norms = None
         if family == "qwen3":
             head_norms = (norm(f"{at}.self_attn.q_norm", dim), norm(f"{at}.self_attn.k_norm", dim))
@@ -36,7 +36,7 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
             weights,
             f"{at}.self_attn",
             rope,
-            window=config.sliding_window if windowed else None,
+            window=window,
             bias=bias or family == "qwen2",
             out_bias=bias,
             head_norms=head_norms,

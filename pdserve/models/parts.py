@@ -1,9 +1,14 @@
 """The parts that many families share, built from the usual names."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 
-from pdserve.kernels.interface import Activation, Norm
+import torch
+from torch import Tensor
+
+from pdserve.errors import StartupError
+from pdserve.kernels.interface import Activation, Norm, Packed
 from pdserve.layers.attention import Attention
 from pdserve.layers.decoder import Decoder, Residual
 from pdserve.layers.ends import Embedding, Head
@@ -17,6 +22,16 @@ def head_dim(config: SimpleNamespace) -> int:
     return int(vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads)
 
 
+def window(config: SimpleNamespace, layer: int) -> int | None:
+    """For families whose `layer_types` are all attention."""
+    kind = config.layer_types[layer]
+    if kind not in ("full_attention", "sliding_attention"):
+        raise StartupError(f"the layer type {kind!r} is not supported for {config.model_type}")
+    if kind == "sliding_attention" and config.sliding_window is None:
+        raise StartupError("layer_types has sliding_attention, but there is no sliding_window")
+    return config.sliding_window if kind == "sliding_attention" else None
+
+
 def attention(
     config: SimpleNamespace,
     weights: Weights,
@@ -28,28 +43,63 @@ def attention(
     bias: bool = False,
     out_bias: bool = False,
     head_norms: tuple[Norm, Norm] | None = None,
+    sinks: bool = False,
+    softcap: float | None = None,
+    gated: bool = False,
+    input_scale: float = 1.0,
+    key_scale: float = 1.0,
+    out_scale: float = 1.0,
 ) -> Attention:
+    """`scale` is that of the scores. With `gated`, each head of q_proj is a query and then a gate for its output."""
     hidden, dim, q, kv = config.hidden_size, head_dim(config), config.num_attention_heads, config.num_key_value_heads
-    own_q = times(weights.place.heads(q, "attention heads"), dim)
+    if kv < 1 or q % kv:
+        raise StartupError(f"num_attention_heads ({q}) must be a multiple of num_key_value_heads ({kv})")
+    if window is not None and window < 1:
+        raise StartupError(f"sliding_window must be at least 1, not {window}")
+    heads = weights.place.heads(q, "attention heads")
     own_kv = times(weights.place.heads(kv, "KV heads", copies=True), dim)
-    rows = [Rows(f"{at}.q_proj", q * dim, own_q), *(Rows(f"{at}.{side}_proj", kv * dim, own_kv) for side in "kv")]
+
+    def read(kind: str, *depth: int) -> list[Tensor]:
+        """The rows of the queries, keys and values, and then of any gate."""
+        width = (1 + gated) * dim
+        queries = weights.read(f"{at}.q_proj.{kind}", (q * width, *depth), times(heads, width))
+        queries, *gate = (half.flatten(0, 1) for half in queries.unflatten(0, (-1, width)).split(dim, 1))
+        state = [weights.read(f"{at}.{side}_proj.{kind}", (kv * dim, *depth), own_kv) for side in "kv"]
+        return [torch.cat([queries, *state]), *gate]
+
+    rows, biases = read("weight", hidden), read("bias") if bias else [None, None]
+    scales = _each((1.0, len(heads) * dim), (key_scale, len(own_kv)), (1.0, len(own_kv)))
     return Attention(
         State("window" if window else "attention", kv, 2, dim, window),
-        weights.by_outputs(rows, hidden, bias=bias),
-        weights.by_inputs(f"{at}.o_proj", hidden, q * dim, own_q, bias=out_bias),
+        weights.pack(rows[0], biases[0], scale=scales, input_scale=input_scale),
+        weights.by_inputs(f"{at}.o_proj", hidden, q * dim, times(heads, dim), bias=out_bias, scale=out_scale),
         dim**-0.5 if scale is None else scale,
         rope,
         head_norms,
+        weights.floats(f"{at}.sinks", (q,), heads) if sinks else None,
+        softcap,
+        weights.pack(rows[1], biases[1], input_scale=input_scale) if gated else None,
     )
 
 
 def mlp(
-    weights: Weights, at: str, hidden: int, inner: int, activation: Activation = Activation.SWIGLU, *, bias: bool = False
+    weights: Weights,
+    at: str,
+    hidden: int,
+    inner: int,
+    activation: Activation = Activation.SWIGLU,
+    *,
+    bias: bool = False,
+    gate_scale: float = 1.0,
+    scale: float = 1.0,
 ) -> Mlp:
+    """`gate_scale` applies before the activation, and `scale` to the result."""
     own = weights.place.columns(inner)
-    rows = [Rows(f"{at}.gate_proj", inner, own), Rows(f"{at}.up_proj", inner, own)]
-    up = weights.by_outputs(rows, hidden, bias=bias, activation=activation)
-    return Mlp(up, weights.by_inputs(f"{at}.down_proj", hidden, inner, own, bias=bias))
+    sides = {"gate": gate_scale, "up": 1.0} if activation.gated else {"up": 1.0}
+    rows = [Rows(f"{at}.{side}_proj", inner, own) for side in sides]
+    scales = _each(*((factor, len(own)) for factor in sides.values()))
+    up = weights.by_outputs(rows, hidden, bias=bias, activation=activation, scale=scales)
+    return Mlp(up, weights.by_inputs(f"{at}.down_proj", hidden, inner, own, bias=bias, scale=scale))
 
 
 def decoder(
@@ -60,14 +110,38 @@ def decoder(
     max_positions: int,
     *,
     table: str = "embed_tokens",
+    positions: str | None = None,
+    embedding_scale: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
 ) -> Decoder:
     """Calls `layer` for this stage's layers, and `norm` for the final norm if this stage has it."""
     place, vocab, hidden, count = weights.place, config.vocab_size, config.hidden_size, config.num_hidden_layers
     own, embedding, head = place.layers(count), None, None
+    # Largest first: packing a weight briefly holds it three times, which then fits in what is yet to load.
     if own.start == 0:
-        embedding = Embedding(weights.whole(table, vocab, hidden))
+        learned = weights.table(positions, max_positions, hidden) if positions else None
+        embedding = Embedding(weights.table(table, vocab, hidden), embedding_scale, learned)
     if own.stop == count:
-        name = "lm_head" if "lm_head.weight" in weights.checkpoint or not config.tie_word_embeddings else table
-        head = Head(norm(), embedding.tokens if embedding and name == table else weights.whole(name, vocab, hidden))
+        weight = _head(config, weights, table, embedding)
+        if logit_scale != 1:
+            weight = replace(weight, scale=_each((logit_scale, weight.width)))
+        if softcap:
+            weight = replace(weight, activation=Activation.SOFTCAP, limit=softcap)
+        head = Head(norm(), weight, vocab)
     layers = {index: layer(index) for index in own}
     return Decoder(weights.kernels, place, embedding, layers, head, hidden, vocab, max_positions)
+
+
+def _head(config: SimpleNamespace, weights: Weights, table: str, embedding: Embedding | None) -> Packed:
+    # As in transformers, a head that is on disk and differs from the embedding wins over the config.
+    name = table if config.tie_word_embeddings and "lm_head.weight" not in weights.checkpoint else "lm_head"
+    if embedding and name == table:
+        return embedding.tokens.weight
+    head = weights.table(name, config.vocab_size, config.hidden_size).weight
+    return embedding.tokens.weight if embedding and torch.equal(head.weight, embedding.tokens.weight.weight) else head
+
+
+def _each(*runs: tuple[float, int]) -> Tensor:
+    """Each value, that many times."""
+    return torch.cat([torch.full((count,), float(value)) for value, count in runs])

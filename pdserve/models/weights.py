@@ -1,12 +1,15 @@
 """A rank's share of each weight, in the kernels' packed form."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pdserve.errors import StartupError
 from pdserve.kernels.interface import Activation, Kernels, Norm, Packed
+from pdserve.layers.ends import Table
 from pdserve.models.checkpoint import Checkpoint
 from pdserve.parallel.place import Place
 
@@ -39,20 +42,54 @@ class Weights:
     def floats(self, name: str, shape: tuple[int, ...], *own: range) -> Tensor:
         return self.read(name, shape, *own).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        *,
+        scale: float | Tensor = 1.0,
+        input_scale: float = 1.0,
+    ) -> Packed:
+        """activation((input_scale * x @ weight.T + bias) * scale), with one scale, or one for each row.
+
+        Scales are kept apart in float32, since multiplying them in would round a 16-bit weight.
+        """
+        if not weight.numel():
+            raise StartupError(f"the model is too narrow for {self.place.tensor.size} ranks. Lower --tp-size.")
+        scales = torch.ones(len(weight)) * scale
+        packed = self.kernels.pack(weight, self.dtype, None if bias is None else bias * scales, activation)
+        scales *= input_scale
+        return packed if (scales == 1).all() else replace(packed, scale=scales)
+
     def by_outputs(
-        self, parts: list[Rows], depth: int, *, bias: bool = False, activation: Activation = Activation.NONE
+        self,
+        parts: list[Rows],
+        depth: int,
+        *,
+        bias: bool = False,
+        activation: Activation = Activation.NONE,
+        scale: float | Tensor = 1.0,
+        input_scale: float = 1.0,
     ) -> Packed:
         """One product for all these rows."""
-        weights = [self.read(f"{module}.weight", (width, depth), own) for module, width, own in parts]
-        biases = [self.read(f"{module}.bias", (width,), own) for module, width, own in parts if bias]
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        return self.kernels.pack(weight, self.dtype, torch.cat(biases) if bias else None, activation)
+        weight = _joined([self.read(f"{module}.weight", (width, depth), own) for module, width, own in parts])
+        offsets = (
+            _joined([self.read(f"{module}.bias", (width,), own) for module, width, own in parts]) if bias else None
+        )
+        return self.pack(weight, offsets, activation, scale=scale, input_scale=input_scale)
 
-    def by_inputs(self, module: str, width: int, depth: int, own: range, *, bias: bool = False) -> Packed:
+    def by_inputs(
+        self, module: str, width: int, depth: int, own: range, *, bias: bool = False, scale: float | Tensor = 1.0
+    ) -> Packed:
         """A product of this rank's inputs alone. The first rank adds the bias."""
         weight = self.read(f"{module}.weight", (width, depth), range(width), own)
         offsets = self.read(f"{module}.bias", (width,)) if bias and self.place.tensor.rank == 0 else None
-        return self.kernels.pack(weight, self.dtype, offsets)
+        return self.pack(weight, offsets, scale=scale)
+
+    def table(self, module: str, rows: int, width: int) -> Table:
+        own = self.place.columns(rows)
+        return Table(self.by_outputs([Rows(module, rows, own)], width), own.start)
 
     def whole(self, module: str, width: int, depth: int, *, bias: bool = False) -> Packed:
         return self.by_outputs([Rows(module, width, range(width))], depth, bias=bias)
@@ -60,3 +97,7 @@ class Weights:
     def norm(self, module: str, width: int, eps: float, *, center: bool = False, plus: float = 0.0) -> Norm:
         bias = self.floats(f"{module}.bias", (width,)) if center else None
         return Norm(self.floats(f"{module}.weight", (width,)) + plus, eps, bias, center)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,6 +1,7 @@
 """Checkpoints to test with, and transformers as the oracle."""
 
 import random
+from functools import partial
 
 import torch
 import transformers
@@ -33,6 +34,9 @@ def save_tiny(folder, family, *, tokenizer=False, seed=0, shard=None, dtype=torc
     for parameter in model.parameters():
         if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide them
             parameter.data += 0.2 * torch.randn_like(parameter)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("bias") and not tensor.any():  # those of experts are matrices, and those of routers buffers
+            tensor += 0.2 * torch.randn_like(tensor)
     model.to(dtype).save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
     if tokenizer:
         save_tokenizer(folder)
@@ -56,7 +60,14 @@ def prompt(length, seed=0, vocab=256):
 
 class Oracle:
     def __init__(self, folder):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        plain = transformers.AutoConfig.from_pretrained(folder).model_type in ("llama", "gpt2")
+        eager = {} if plain else {"attn_implementation": "eager", "experts_implementation": "eager"}
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **eager).eval()
+        for module in self.model.modules():
+            if (
+                type(module).__name__ == "Gemma3Attention"
+            ):  # which reads its cap from the config, but does not pass it on
+                module.forward = partial(module.forward, softcap=module.attn_logit_softcapping)
 
     @torch.no_grad()
     def logprobs(self, prompt, output):

@@ -25,7 +25,7 @@ class CpuKernels(Kernels):
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> Packed:
-        lanes, gated = self._library.lanes, activation is Activation.SWIGLU
+        lanes, gated = self._library.lanes, activation.gated
         width, depth = len(weight) // (1 + gated), weight.shape[1]
         panels = -(-width // (lanes if gated else 2 * lanes))
         if dtype is torch.bfloat16:
@@ -43,17 +43,21 @@ class CpuKernels(Kernels):
     def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
         out = self._empty(len(x), packed.width)
         shape = (packed.depth, packed.width, DTYPES[packed.weight.dtype], packed.activation)
-        self._call("linear", len(x), x, packed.weight, packed.bias, residual, out, *shape)
+        finish = (packed.scale, float(packed.limit), float(packed.alpha))
+        self._call("linear", len(x), x, packed.weight, packed.bias, residual, out, *shape, *finish)
         return out
 
-    def embed(self, ids: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
+    def embed(
+        self, ids: Tensor, packed: Packed, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+    ) -> Tensor:
         out = self._empty(len(ids), packed.depth)
-        self._call("embed", len(ids), ids, packed.weight, residual, out, packed.depth, DTYPES[packed.weight.dtype])
+        shape = (packed.depth, packed.width, first, DTYPES[packed.weight.dtype])
+        self._call("embed", len(ids), ids, packed.weight, residual, out, *shape, float(scale))
         return out
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         out = self._empty(*x.shape)
-        self._call("norm", len(x), x, norm.weight, norm.bias, out, x.shape[1], norm.center, float(norm.eps))
+        self._call("norm", len(x), x, norm.weight, norm.bias, residual, out, x.shape[1], norm.center, float(norm.eps))
         return out
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -77,12 +81,23 @@ class CpuKernels(Kernels):
         self._call("write_kv", len(qkv), qkv, rotation, *weights, batch.slots, pool, q, *shape, DTYPES[pool.dtype], eps)
         return q
 
-    def attention(self, q: Tensor, pool: Tensor, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
         _, kv_heads, _, page_size, dim = pool.shape
         out = self._empty(*q.shape)
         tables = (batch.starts, batch.lengths, batch.page_starts, batch.pages)
-        shape = (q.shape[1] // dim, kv_heads, dim, page_size, window)
-        self._call("attention", len(batch.lengths), q, pool, *tables, out, *shape, DTYPES[pool.dtype], float(scale))
+        shape = (q.shape[1] // dim, kv_heads, dim, page_size, window, DTYPES[pool.dtype])
+        scoring = (float(scale), float(softcap or 0), sinks, gate)
+        self._call("attention", len(batch.lengths), q, pool, *tables, out, *shape, *scoring)
         return out
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch.nn import functional
 from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed
 
 WIDEN_ELEMENTS = 1 << 21  # weights are widened a piece at a time, so that they are never held twice
+QUERY_ROWS = 128  # whose scores are held at once
 
 
 class ReferenceKernels(Kernels):
@@ -16,30 +17,34 @@ class ReferenceKernels(Kernels):
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> Packed:
         rows, depth = weight.shape
-        width = rows // 2 if activation is Activation.SWIGLU else rows
+        width = rows // 2 if activation.gated else rows
         stored = weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
         return Packed(stored, None if bias is None else bias.to(torch.float32, copy=True), depth, width, activation)
 
     def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
         pieces = packed.weight.split(max(1, WIDEN_ELEMENTS // packed.depth))
         out = torch.cat([x @ piece.float().T for piece in pieces], dim=1)
+        if packed.scale is not None:
+            out *= packed.scale
         if packed.bias is not None:
             out += packed.bias
-        if packed.activation is Activation.SWIGLU:
-            out = functional.silu(out[:, : packed.width]) * out[:, packed.width :]
-        elif packed.activation is Activation.GELU_TANH:
-            out = functional.gelu(out, approximate="tanh")
+        out = activate(out, packed)
         return out if residual is None else out + residual
 
-    def embed(self, ids: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
-        out = packed.weight[ids].float()
+    def embed(
+        self, ids: Tensor, packed: Packed, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+    ) -> Tensor:
+        rows = (ids - first).clamp(0, packed.width - 1)
+        out = torch.where((rows == ids - first)[:, None], packed.weight[rows].float() * scale, 0)
         return out if residual is None else out + residual
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         if norm.center:
             x = x - x.mean(-1, keepdim=True)
         out = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
-        return out if norm.bias is None else out + norm.bias
+        if norm.bias is not None:
+            out += norm.bias
+        return out if residual is None else out + residual
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
@@ -63,26 +68,61 @@ class ReferenceKernels(Kernels):
         pool[batch.slots // page_size, :, :, batch.slots % page_size] = state
         return torch.flatten(q, 1)
 
-    def attention(self, q: Tensor, pool: Tensor, batch: Batch, scale: float, window: int | None) -> Tensor:
-        *_, page_size, dim = pool.shape
+    def attention(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        _, kv_heads, _, page_size, dim = pool.shape
         out = torch.empty_like(q)
         starts = batch.starts.tolist()
         for index, (length, page) in enumerate(zip(batch.lengths.tolist(), batch.page_starts.tolist(), strict=True)):
-            rows = slice(starts[index], starts[index + 1])
-            pages = batch.pages[page : page - (-length // page_size)]
-            keys, values = pool[pages].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :length].float()
-            distance = batch.positions[rows, None] - torch.arange(length, device=q.device)
-            visible = (distance >= 0) & (distance < (window or length))
-            queries = q[rows].unflatten(1, (-1, dim)).transpose(0, 1)[None]
-            mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, attn_mask=visible, scale=scale, enable_gqa=True
-            )
-            out[rows] = mixed[0].transpose(0, 1).flatten(1)
-        return out
+            start, stop = starts[index : index + 2]
+            seen = torch.arange(max(0, length - (stop - start) - window + 1) if window else 0, length, device=q.device)
+            state = pool[batch.pages[page + seen // page_size], :, :, seen % page_size].float()
+            keys, values = state.permute(2, 1, 0, 3)
+            for row in range(start, stop, QUERY_ROWS):
+                rows = slice(row, min(stop, row + QUERY_ROWS))
+                scores = torch.einsum("qhgd,hkd->hgqk", q[rows].unflatten(1, (kv_heads, -1, dim)) * scale, keys)
+                if softcap:
+                    scores = softcap * torch.tanh(scores / softcap)
+                distance = batch.positions[rows, None] - seen
+                scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
+                shares = scores.softmax(-1)
+                if sinks is not None:
+                    shares *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(kv_heads, -1, 1, 1))
+                out[rows] = torch.einsum("hgqk,hkd->qhgd", shares, values).flatten(1)
+        return out if gate is None else out * gate.sigmoid()
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         tokens = [_draw(row, *draw) for row, draw in zip(logits, draws.tolist(), strict=True)]
         return torch.tensor(tokens, dtype=torch.int32)
+
+
+def activate(x: Tensor, packed: Packed) -> Tensor:
+    gate, up = x[:, : packed.width], x[:, packed.width :]
+    match packed.activation:
+        case Activation.NONE:
+            return x
+        case Activation.GELU_TANH:
+            return functional.gelu(x, approximate="tanh")
+        case Activation.RELU2:
+            return x.relu().square()
+        case Activation.SOFTCAP:
+            return packed.limit * torch.tanh(x / packed.limit)
+        case Activation.SWIGLU:
+            return functional.silu(gate) * up
+        case Activation.GEGLU_TANH:
+            return functional.gelu(gate, approximate="tanh") * up
+        case Activation.CLAMPED_SWIGLU:
+            gate = gate.clamp(max=packed.limit)
+            return gate * torch.sigmoid(packed.alpha * gate) * (up.clamp(-packed.limit, packed.limit) + 1)
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:

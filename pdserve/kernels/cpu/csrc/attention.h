@@ -21,7 +21,8 @@ struct Attention {
   float* out;
   i64 heads, kv_heads, dim, page_size, window;
   Dtype dtype;
-  double scale;
+  double scale, softcap;
+  const float *sinks, *gate;
 };
 
 // A run of one sequence's tokens, with every query head that reads one KV head.
@@ -30,7 +31,7 @@ class HeadTask {
  public:
   HeadTask(const Attention& op, i64 sequence, i64 head, i64 token, i64 tokens)
       : op(op), head(head), token(token), group(op.heads / op.kv_heads), rows(tokens * group),
-        dim(op.dim), padded(round_up(op.dim, W)), pages(op.pages + op.page_starts[sequence]),
+        dim(op.dim), padded(round_up(op.dim, W)), page_start(op.page_starts[sequence]),
         position(op.lengths[sequence] - (op.starts[sequence + 1] - token)),
         begin(first_key(0)), end(position + tokens) {
     const i64 floats = rows * (2 * padded + W) + round_up(rows, W) + TILE_ROWS * BLOCK;
@@ -50,6 +51,8 @@ class HeadTask {
         store(queries + row * padded + i, load(op.q + offset(row) + i, dim - i) * scale);
     std::fill(results, peaks, 0.f);
     std::fill_n(peaks, rows, -1e30f);
+    if (op.sinks)
+      for (i64 row = 0; row < rows; row++) peaks[row] = op.sinks[head * group + row % group] * LOG2_E, totals[row * W] = 1;
 
     const i64 tiles = ceil_div(rows, TILE_ROWS);
     locate(begin / BLOCK * BLOCK, next_keys);
@@ -66,8 +69,11 @@ class HeadTask {
     }
     for (i64 row = 0; row < rows; row++) {
       const float inverse = 1.f / sum(load(totals + row * W));
-      for (i64 i = 0; i < dim; i += W)
-        store(op.out + offset(row) + i, load(results + row * padded + i) * inverse, dim - i);
+      for (i64 i = 0; i < dim; i += W) {
+        Vec result = load(results + row * padded + i) * inverse;
+        if (op.gate) result *= sigmoid(load(op.gate + offset(row) + i, dim - i));
+        store(op.out + offset(row) + i, result, dim - i);
+      }
     }
   }
 
@@ -81,9 +87,9 @@ class HeadTask {
 
   // Where each key of a block lies. Keys that no query sees repeat a neighbour, to be masked.
   void locate(i64 start, const T** table) const {
-    const i64 from = std::max(begin, start), to = std::min(end, start + BLOCK);
+    const i64 from = std::max(begin, start), to = std::min(end, start + BLOCK), size = 2 * op.page_size * dim;
     for (i64 key = from, page = from / op.page_size, slot = from % op.page_size; key < to; page++, slot = 0) {
-      const T* base = static_cast<const T*>(op.pool) + (pages[page] * op.kv_heads + head) * 2 * op.page_size * dim;
+      const T* base = static_cast<const T*>(op.pool) + (op.pages[page_start + page] * op.kv_heads + head) * size;
       for (; slot < op.page_size && key < to; slot++, key++) table[key - start] = base + slot * dim;
     }
     std::fill(table, table + (from - start), table[from - start]);
@@ -148,6 +154,8 @@ class HeadTask {
 
   // Turns a row's scores into weights, and rescales what the earlier blocks gave.
   INLINE void soften(i64 row, float* score, i64 from, i64 to) {
+    if (op.softcap)
+      for (i64 key = from; key < to; key += W) store(score + key, softcap(load(score + key), op.softcap * LOG2_E));
     for (i64 key = from, seen = in_block(first_key(row)); key < seen; key++) score[key] = -INFINITY;
     for (i64 key = std::max(from, in_block(key_end(row))); key < to; key++) score[key] = -INFINITY;
     Vec highest = splat(peaks[row]);
@@ -192,7 +200,7 @@ class HeadTask {
 
   const Attention& op;
   const i64 head, token, group, rows, dim, padded;
-  const int32_t* const pages;
+  const i64 page_start;
   const i64 position, begin, end;  // of the first query; the keys that any query sees
   i64 block = 0;
   float *queries, *results, *totals, *peaks, *scores;
@@ -206,8 +214,8 @@ EXPORT void pd_attention(Threads& threads, const Attention& op) {
   const i64 most = std::max<i64>(1, TASK_ROWS / (op.heads / op.kv_heads));
   for (i64 s = 0; s < *op.sequences; s++)
     for (i64 token = op.starts[s], stop = op.starts[s + 1]; token < stop; token += most) {
-      const i64 tokens = std::min(most, stop - token);
-      runs.push_back({s, token, tokens, tokens * (op.lengths[s] - (stop - token) + tokens)});
+      const i64 tokens = std::min(most, stop - token), keys = op.lengths[s] - (stop - token) + tokens;
+      runs.push_back({s, token, tokens, tokens * (op.window ? std::min(keys, op.window) : keys)});
     }
   // Longest first, so that the threads finish together.
   std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.cost > b.cost; });

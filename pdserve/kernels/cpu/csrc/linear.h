@@ -9,7 +9,9 @@
 #include "threads.h"
 #include "tile.h"
 
-enum Activation : i64 { NONE, SWIGLU, GELU_TANH };
+enum Activation : i64 { NONE, GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU };
+
+INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(x * madd(x * x, splat(0.0713548163f), splat(1.5957691216f))); }
 
 template <class T>
 INLINE Vec load_half(const T* pair, int half) {
@@ -40,13 +42,27 @@ struct Linear {
   i64 depth, width;
   Dtype dtype;
   Activation activation;
+  const float* scale;  // in the order of the weight's rows, or null
+  double limit, alpha;
 
-  i64 panels() const { return ceil_div(width, activation == SWIGLU ? W : 2 * W); }
+  bool gated() const { return activation >= SWIGLU; }
+  i64 panels() const { return ceil_div(width, gated() ? W : 2 * W); }
+
+  INLINE Vec activate(Vec x) const {
+    if (activation == NONE) return x;
+    if (activation == RELU2) return x * vmax(Vec{}, x);
+    return activation == GELU_TANH ? gelu_tanh(x) : softcap(x, limit);
+  }
+
+  INLINE Vec activate(Vec gate, Vec up) const {
+    if (activation == SWIGLU) return gate * sigmoid(gate) * up;
+    if (activation == GEGLU_TANH) return gelu_tanh(gate) * up;
+    gate = vmin(splat(limit), gate);
+    return gate * sigmoid(gate * float(alpha)) * (vmin(splat(limit), vmax(splat(-limit), up)) + 1.f);
+  }
 
   INLINE void emit(i64 row, i64 column, Vec value) const {
     if (column >= width) return;
-    if (activation == GELU_TANH)
-      value *= sigmoid(value * madd(value * value, splat(0.0713548163f), splat(1.5957691216f)));
     if (residual) value += load(residual + row * width + column, width - column);
     store(out + row * width + column, value, width - column);
   }
@@ -70,14 +86,21 @@ struct Linear {
   }
 
   __attribute__((noinline)) void finish(i64 row, int count, i64 panel, const Vec* sums, int stride) const {
+    const i64 column = panel * (gated() ? W : 2 * W), left = width - column;
+    Vec low_scale = splat(1), high_scale = splat(1);
+    if (scale) {
+      low_scale = load(scale + column, left);
+      if (gated()) high_scale = load(scale + width + column, left);
+      else if (left > W) high_scale = load(scale + column + W, left - W);
+    }
     for (int r = 0; r < count; r++) {
-      Vec low = sums[r * stride], high = sums[r * stride + 1];
+      Vec low = sums[r * stride] * low_scale, high = sums[r * stride + 1] * high_scale;
       if (bias) low += load(bias + panel * 2 * W), high += load(bias + panel * 2 * W + W);
-      if (activation == SWIGLU) {
-        emit(row + r, panel * W, low * sigmoid(low) * high);
+      if (gated()) {
+        emit(row + r, column, activate(low, high));
       } else {
-        emit(row + r, panel * 2 * W, low);
-        emit(row + r, panel * 2 * W + W, high);
+        emit(row + r, column, activate(low));
+        emit(row + r, column + W, activate(high));
       }
     }
   }
@@ -138,18 +161,22 @@ struct Embed {
   const void* weight;
   const float* residual;
   float* out;
-  i64 depth;
+  i64 depth, width, first;
   Dtype dtype;
+  double scale;
 };
 
 EXPORT void pd_embed(Threads& threads, const Embed& op) {
   with_weight_type(op.dtype, [&](auto type) {
     using T = decltype(type);
     threads.rows(*op.rows, op.depth * 8, [&](i64 row) {
-      const i64 id = op.ids[row];
+      const i64 id = op.ids[row] - op.first;
+      float* out = op.out + row * op.depth;
+      if (op.residual) std::copy_n(op.residual + row * op.depth, op.depth, out);
+      else std::fill_n(out, op.depth, 0.f);
+      if (id < 0 || id >= op.width) return;
       const T* panel = static_cast<const T*>(op.weight) + id / (2 * W) * op.depth * 2 * W;
-      for (i64 k = 0, at = row * op.depth; k < op.depth; k++, at++)
-        op.out[at] = load_half(panel + k * 2 * W, id / W % 2)[id % W] + (op.residual ? op.residual[at] : 0.f);
+      for (i64 k = 0; k < op.depth; k++) out[k] += load_half(panel + k * 2 * W, id / W % 2)[id % W] * float(op.scale);
     });
   });
 }

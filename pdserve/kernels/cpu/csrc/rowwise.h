@@ -29,7 +29,7 @@ inline void normalize(const float* x, float* out, i64 width, const float* weight
 
 struct Norm {
   const i64* rows;
-  const float *x, *weight, *bias;
+  const float *x, *weight, *bias, *residual;
   float* out;
   i64 width, center;
   double eps;
@@ -37,7 +37,10 @@ struct Norm {
 
 EXPORT void pd_norm(Threads& threads, const Norm& op) {
   threads.rows(*op.rows, op.width, [&](i64 row) {
-    normalize(op.x + row * op.width, op.out + row * op.width, op.width, op.weight, op.bias, op.eps, op.center);
+    const i64 start = row * op.width;
+    normalize(op.x + start, op.out + start, op.width, op.weight, op.bias, op.eps, op.center);
+    if (op.residual)
+      for (i64 i = start; i < start + op.width; i++) op.out[i] += op.residual[i];
   });
 }
 

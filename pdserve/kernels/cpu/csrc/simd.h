@@ -165,6 +165,9 @@ INLINE Vec exp2(Vec x) {
 
 INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp2(vmin(splat(126.f), x * -LOG2_E))); }
 
+// limit * tanh(x / limit)
+INLINE Vec softcap(Vec x, float limit) { return (sigmoid(x * (2 / limit)) - 0.5f) * (2 * limit); }
+
 // Transposes move raw elements in 16-byte groups. A Strip holds one group of STRIP_GROUPS rows.
 #if defined(__AVX2__)
 constexpr int STRIP_GROUPS = 2;

@@ -1,0 +1,54 @@
+"""Gemma 3: windowed layers beside full ones, each kind with its own RoPE, and norms on both sides of each part."""
+
+from types import SimpleNamespace
+
+from pdserve.errors import StartupError
+from pdserve.kernels.interface import Activation, Norm
+from pdserve.layers.decoder import Decoder, Residual
+from pdserve.layers.rope import Rope
+from pdserve.models import parts
+from pdserve.models.weights import Weights
+
+
+def build(config: SimpleNamespace, weights: Weights) -> Decoder:
+    if config.hidden_activation not in ("gelu_pytorch_tanh", "gelu_new"):
+        raise StartupError(f"hidden_activation {config.hidden_activation!r} is not supported; gelu_pytorch_tanh is")
+    if config.use_bidirectional_attention:
+        raise StartupError("use_bidirectional_attention is not supported")
+    hidden, dim = config.hidden_size, config.head_dim
+    windows = [parts.window(config, index) for index in range(config.num_hidden_layers)]
+    ropes = {
+        kind: Rope(weights.kernels, config.rope_parameters[kind], dim, config.max_position_embeddings)
+        for kind in set(config.layer_types)
+    }
+
+    def norm(name: str, width: int = hidden) -> Norm:
+        return weights.norm(name, width, config.rms_norm_eps, plus=1.0)
+
+    def layer(index: int) -> list[Residual]:
+        at = f"layers.{index}"
+        mlp = parts.mlp(weights, f"{at}.mlp", hidden, config.intermediate_size, Activation.GEGLU_TANH)
+        attention = parts.attention(
+            config,
+            weights,
+            f"{at}.self_attn",
+            ropes[config.layer_types[index]],
+            scale=config.query_pre_attn_scalar**-0.5,
+            window=windows[index],
+            bias=config.attention_bias,
+            out_bias=config.attention_bias,
+            head_norms=(norm(f"{at}.self_attn.q_norm", dim), norm(f"{at}.self_attn.k_norm", dim)),
+            softcap=config.attn_logit_softcapping,
+        )
+        return [
+            Residual(norm(f"{at}.input_layernorm"), (attention,), norm(f"{at}.post_attention_layernorm")),
+            Residual(norm(f"{at}.pre_feedforward_layernorm"), (mlp,), norm(f"{at}.post_feedforward_layernorm")),
+        ]
+
+    longest, cap = (
+        ropes[max(ropes, key=lambda kind: kind == "full_attention")].max_positions,
+        config.final_logit_softcapping,
+    )
+    return parts.decoder(
+        config, weights, layer, lambda: norm("norm"), longest, embedding_scale=hidden**0.5, softcap=cap
+    )
