@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pdserve.kernels.experts import Routing
 from pdserve.kernels.interface import Activation, Batch, Kernels, Norm
 from pdserve.kernels.reference import ReferenceKernels
 
@@ -40,6 +41,15 @@ def _results(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> I
             kernels.norm(random(3, 41), Norm(random(41), 1e-5, random(41), center), random(3, 41) if center else None),
         )
     yield "select", kernels.select(random(5, 41), ints(4, 0))
+
+    routes = kernels.experts.route(random(9, 12), Routing(3, True, 2.5, True, random(12) / 4, 4, 2))
+    yield "route", torch.cat([routes, kernels.experts.route(random(9, 12), Routing(3, normalize=False))])
+    up, down = (
+        kernels.experts.stack((kernels.pack(random(*shape) / 4, dtype, random(shape[0]), kind) for _ in range(7)), 7)
+        for shape, kind in (((38, 41), Activation.SWIGLU), ((41, 19), Activation.NONE))
+    )
+    yield "mix", kernels.experts.mix(random(9, 41), routes, up, down, 2, random(9, 41))
+    yield "add_rows", kernels.experts.add(random(3, 41), random(3, 41), random(3, 1))
 
     # A chunk of 20 tokens that follows 130 others, and one decoding token that follows 40.
     positions, pages = ints(*range(130, 150), 40), ints(*range(13, 0, -1))

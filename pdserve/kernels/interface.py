@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pdserve.kernels.experts import ExpertKernels
+
 
 class Batch(NamedTuple):
     """One step's input, as int32 vectors. The sequences' new tokens lie end to end."""
@@ -98,6 +100,7 @@ class Norm:
 
 class Kernels(ABC):
     name: str
+    experts: ExpertKernels
 
     @abstractmethod
     def pack(

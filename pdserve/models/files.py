@@ -12,10 +12,13 @@ from pdserve.errors import StartupError, one_line
 FAMILIES = {
     "gemma3_text": "gemma3",
     "gpt2": "gpt2",
+    "gpt_oss": "gpt_oss",
     "llama": "llama",
     "mistral": "llama",
+    "mixtral": "qwen3_moe",
     "qwen2": "llama",
     "qwen3": "llama",
+    "qwen3_moe": "qwen3_moe",
 }
 """The module in this package that builds each `model_type`."""
 

@@ -34,6 +34,11 @@ class Place:
         """This rank's experts, and its part of the inner width of each."""
         if count % self.ep_size:
             raise StartupError(f"the model's {count} experts do not divide by --ep-size {self.ep_size}")
-        sharing = self.replicas.size * self.tensor.size // self.ep_size
+        ranks = self.replicas.size * self.tensor.size
+        sharing, spare = divmod(ranks, self.ep_size)
+        if spare:
+            raise StartupError(f"--ep-size {self.ep_size} does not divide the {ranks} ranks that share the experts")
+        if inner < sharing:
+            raise StartupError(f"experts of width {inner} do not divide among {sharing} ranks. Raise --ep-size.")
         group, rank = divmod(self.replicas.rank * self.tensor.size + self.tensor.rank, sharing)
         return span(count, group, self.ep_size), span(inner, rank, sharing)

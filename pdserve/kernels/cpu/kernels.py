@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pdserve.kernels.cpu.experts import CpuExperts
 from pdserve.kernels.cpu.library import Argument, Library, Program
 from pdserve.kernels.cpu.recording import Recording
 from pdserve.kernels.interface import Activation, Batch, Forward, Kernels, Limits, Norm, Packed
@@ -21,6 +22,7 @@ class CpuKernels(Kernels):
         self.name = f"cpu ({path.name.split('.')[0].lstrip('_')})"
         self._library = Library(path, threads)
         self._recording: Recording | None = None
+        self.experts = CpuExperts(self)
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
@@ -116,6 +118,14 @@ class CpuKernels(Kernels):
         finally:
             self._recording = None
         return recording
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return _zeros(shape, dtype)
+
+    def stacked(self, stack: Packed) -> tuple[Argument, ...]:
+        """The fields of a Stack."""
+        shape = (stack.depth, stack.width, DTYPES[stack.weight.dtype], stack.activation)
+        return stack.weight, stack.bias, stack.scale, *shape, float(stack.limit), float(stack.alpha)
 
     def _empty(self, rows: int, width: int) -> Tensor:
         return torch.empty(rows, width) if self._recording is None else self._recording.empty(rows, width)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed
+from pdserve.kernels.reference.experts import ReferenceExperts
 
 WIDEN_ELEMENTS = 1 << 21  # weights are widened a piece at a time, so that they are never held twice
 QUERY_ROWS = 128  # whose scores are held at once
@@ -12,6 +13,9 @@ QUERY_ROWS = 128  # whose scores are held at once
 
 class ReferenceKernels(Kernels):
     name = "reference"
+
+    def __init__(self) -> None:
+        self.experts = ReferenceExperts(self)
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE

@@ -11,6 +11,7 @@ int main() {
   const std::map<std::string, void*> kernels = {
       {"linear", (void*)pd_linear},     {"embed", (void*)pd_embed},       {"norm", (void*)pd_norm},
       {"select", (void*)pd_select},     {"rotation", (void*)pd_rotation}, {"write_kv", (void*)pd_write_kv},
+      {"route", (void*)pd_route}, {"mix", (void*)pd_mix}, {"add_rows", (void*)pd_add_rows},
       {"attention", (void*)pd_attention}, {"sample", (void*)pd_sample}};
   std::vector<std::string> buffers;
   std::vector<i64> fields;

@@ -3,6 +3,7 @@
 // A kernel takes a struct of 8-byte fields, which ../kernels.py fills in the same order. Row
 // counts are pointers, so that a recorded list of calls can be replayed for any batch.
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sample.h"

@@ -1,0 +1,41 @@
+"""The experts' kernels over the C++ library."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from pdserve.kernels.experts import ExpertKernels, Routing
+from pdserve.kernels.interface import Packed
+
+if TYPE_CHECKING:
+    from pdserve.kernels.cpu.kernels import CpuKernels
+
+
+class CpuExperts(ExpertKernels):
+    def __init__(self, kernels: "CpuKernels") -> None:
+        self._kernels, self._call, self._empty = kernels, kernels._call, kernels._empty
+
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        out = self._empty(len(logits), 2 * routing.top_k)
+        shape = (logits.shape[1], routing.top_k, routing.groups, routing.top_groups)
+        scoring = (routing.sigmoid, routing.normalize, float(routing.scale))
+        self._call("route", len(logits), logits, routing.bias, out, *shape, *scoring)
+        return out
+
+    def mix(
+        self, x: Tensor, routes: Tensor, up: Packed, down: Packed, first: int, residual: Tensor | None = None
+    ) -> Tensor:
+        rows, top_k = len(x), routes.shape[1] // 2
+        work = [self._empty(rows, top_k * width) for width in (max(up.depth, down.width), up.width)]
+        out, stacks = self._empty(rows, down.width), (*self._kernels.stacked(up), *self._kernels.stacked(down))
+        self._call("mix", rows, x, routes, residual, *work, out, top_k, first, len(up.weight), *stacks)
+        return out
+
+    def add(self, x: Tensor, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:
+        out = self._empty(*x.shape)
+        self._call("add_rows", len(x), x, residual, gate, out, x.shape[1])
+        return out
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._kernels.allocate(shape, dtype)

@@ -1,0 +1,58 @@
+"""The kernels of a mixture of experts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from pdserve.kernels.interface import Packed
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's logits choose its experts. Of equal scores, the first wins."""
+
+    top_k: int
+    normalize: bool = True  # the chosen scores, so that they add up to 1
+    scale: float = 1.0
+    sigmoid: bool = False  # scores are each logit's sigmoid, and otherwise their softmax
+    bias: Tensor | None = None  # counts in the choice, but not in the weights
+    groups: int = 1
+    top_groups: int = 1  # experts come from these alone. A group counts for as much as its best two.
+
+
+class ExpertKernels(ABC):
+    def stack(self, weights: Iterable["Packed"], count: int) -> "Packed":
+        """Weights of one shape, as one whose tensors have a first dimension of `count`."""
+        stacks: dict[str, Any] = {}
+        for index, packed in enumerate(weights):
+            for name, value in vars(packed).items():
+                if isinstance(value, Tensor):
+                    if index == 0:
+                        stacks[name] = self._allocate((count, *value.shape), value.dtype)
+                    stacks[name][index] = value
+        return replace(packed, **stacks)
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        """For each row, its experts in rising order and then their weights."""
+
+    @abstractmethod
+    def mix(
+        self, x: Tensor, routes: Tensor, up: "Packed", down: "Packed", first: int, residual: Tensor | None = None
+    ) -> Tensor:
+        """The sum of weight * down(up(x)) over a row's experts, plus `residual`.
+
+        The stacks hold the experts from `first` on. Those that they do not hold add nothing.
+        """
+
+    @abstractmethod
+    def add(self, x: Tensor, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:
+        """x * sigmoid(gate) + residual, with one gate a row."""
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
