@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pdserve.kernels.experts import Routing
 from pdserve.kernels.interface import Activation, Batch, Kernels, Norm
+from pdserve.kernels.latent import Turn
 from pdserve.kernels.reference import ReferenceKernels
 
 
@@ -68,6 +69,19 @@ def _results(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> I
         norms = (Norm(random(dim), 1e-5), Norm(random(dim), 1e-5))
         yield "write_kv", kernels.write_kv(random(21, 10 * dim), pool, batch, random(21, dim), norms)
         yield "write_kv", pool
+
+    pool, rotation = random(14, 1, 1, 16, 27).to(pool_dtype), random(21, 6)
+    selection = kernels.latent.select(random(21, 20 * 27), random(21, 20), pool, batch, Turn(rotation, 0, False), 50)
+    yield "select_tokens", selection
+    absorb, expand = (
+        kernels.experts.stack((kernels.pack(random(*shape) / 3, dtype) for _ in range(3)), 3)
+        for shape in ((21, 10), (13, 21))
+    )
+    for chosen in (None, selection):
+        q, turn = random(21, 3 * 16), Turn(rotation, 10, True)
+        yield "latent_attention", kernels.latent.attention(q, pool, batch, turn, absorb, expand, 0.2, chosen)
+    kernels.latent.write(random(21, 27), pool, batch, Norm(random(21), 1e-5), Turn(rotation, 21, True))
+    yield "write_latent", pool
 
     draws = [(0, 0, 1, 0, 0), (1, 0, 1, 0, 0.6), (0.7, 9, 0.8, 0.05, 0.4)]
     yield "sample", kernels.sample(random(3, 301), torch.tensor(draws, dtype=torch.float64))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.experts import ExpertKernels
+from pdserve.kernels.latent import LatentKernels
 
 
 class Batch(NamedTuple):
@@ -101,6 +102,7 @@ class Norm:
 class Kernels(ABC):
     name: str
     experts: ExpertKernels
+    latent: LatentKernels
 
     @abstractmethod
     def pack(

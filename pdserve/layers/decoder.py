@@ -22,6 +22,7 @@ class Pass:
     pool: Pool
     batch: Batch
     layer: int = 0
+    selection: Tensor | None = None  # the tokens that each row attends to, from the last layer that chose any
     _rotations: dict[Rope, Tensor] = field(default_factory=dict)
 
     def kept(self, state: State) -> Tensor:
@@ -80,6 +81,7 @@ class Decoder:
     hidden: int
     vocab: int
     max_positions: int
+    borrowed: dict[int, int] = field(default_factory=dict)  # by layer, of any stage: an earlier selection's width
 
     def kept(self) -> list[tuple[State, int]]:
         return [(state, layer) for layer, blocks in self.layers.items() for block in blocks for state in block.states]
@@ -90,6 +92,8 @@ class Decoder:
         step = Pass(kernels, self.place, pool, batch)
         if self.embedding is None:
             x = stages.take_over(kernels, batch.tokens, self.hidden)
+            if width := self.borrowed.get(min(self.layers)):
+                step.selection = stages.take_over(kernels, batch.tokens, width)
         else:
             x = self.embedding(kernels, self.place, batch)
         for step.layer, blocks in self.layers.items():
@@ -104,5 +108,7 @@ class Decoder:
                 x = block(step, x)
         if self.head is None:
             stages.pass_on(kernels, x)
+            if step.selection is not None and step.layer + 1 in self.borrowed:
+                stages.pass_on(kernels, step.selection)
             return x
         return self.head(kernels, self.place, x)

@@ -10,7 +10,10 @@ import xxhash
 from pdserve.errors import StartupError, one_line
 
 FAMILIES = {
+    "deepseek_v3": "deepseek",
+    "deepseek_v32": "deepseek",
     "gemma3_text": "gemma3",
+    "glm_moe_dsa": "deepseek",
     "gpt2": "gpt2",
     "gpt_oss": "gpt_oss",
     "llama": "llama",

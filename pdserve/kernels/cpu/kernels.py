@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.cpu.experts import CpuExperts
-from pdserve.kernels.cpu.library import Argument, Library, Program
+from pdserve.kernels.cpu.latent import CpuLatent
+from pdserve.kernels.cpu.library import DTYPES, Argument, Library, Program
 from pdserve.kernels.cpu.recording import Recording
 from pdserve.kernels.interface import Activation, Batch, Forward, Kernels, Limits, Norm, Packed
-
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 class CpuKernels(Kernels):
@@ -23,6 +22,7 @@ class CpuKernels(Kernels):
         self._library = Library(path, threads)
         self._recording: Recording | None = None
         self.experts = CpuExperts(self)
+        self.latent = CpuLatent(self)
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE

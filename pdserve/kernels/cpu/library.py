@@ -5,9 +5,11 @@ import struct
 import weakref
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 FORMS = {4: "portable", 8: "avx2", 16: "avx512"}  # by floats a vector
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 Argument = Tensor | ctypes.c_int64 | int | float | None
 

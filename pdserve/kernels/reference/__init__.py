@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed
 from pdserve.kernels.reference.experts import ReferenceExperts
+from pdserve.kernels.reference.latent import ReferenceLatent
 
 WIDEN_ELEMENTS = 1 << 21  # weights are widened a piece at a time, so that they are never held twice
 QUERY_ROWS = 128  # whose scores are held at once
@@ -16,6 +17,7 @@ class ReferenceKernels(Kernels):
 
     def __init__(self) -> None:
         self.experts = ReferenceExperts(self)
+        self.latent = ReferenceLatent(self)
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE

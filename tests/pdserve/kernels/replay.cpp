@@ -12,6 +12,8 @@ int main() {
       {"linear", (void*)pd_linear},     {"embed", (void*)pd_embed},       {"norm", (void*)pd_norm},
       {"select", (void*)pd_select},     {"rotation", (void*)pd_rotation}, {"write_kv", (void*)pd_write_kv},
       {"route", (void*)pd_route}, {"mix", (void*)pd_mix}, {"add_rows", (void*)pd_add_rows},
+      {"write_latent", (void*)pd_write_latent}, {"select_tokens", (void*)pd_select_tokens},
+      {"latent_attention", (void*)pd_latent_attention},
       {"attention", (void*)pd_attention}, {"sample", (void*)pd_sample}};
   std::vector<std::string> buffers;
   std::vector<i64> fields;

@@ -4,6 +4,8 @@
 // counts are pointers, so that a recorded list of calls can be replayed for any batch.
 #include "attention.h"
 #include "experts.h"
+#include "indexer.h"
+#include "latent.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sample.h"

@@ -1,0 +1,94 @@
+// The indexer of sparse attention: it scores each earlier token for each row, and keeps the best.
+#pragma once
+
+#include <memory>
+
+#include "best.h"
+#include "shared_keys.h"
+
+struct SelectTokens {
+  const i64* sequences;
+  const float *q, *weights;
+  float* out;
+  i64 heads, top_k;
+  SharedKeys keys;
+  Turn turn;
+
+  static constexpr int R = LANE_TILE<2>;
+  static constexpr i64 SPAN = 32 * KEY_BLOCK;  // keys that one task scores
+
+  // Adds weight * relu(score) of a panel of heads to a vector for each of R keys.
+  __attribute__((noinline)) void tile(const float* block, const float* panel, float* totals) const {
+    Vec sums[R][2] = {};
+    score_tile<2>(sums, block, keys.stride(), panel + 2 * W, keys.dim);
+    UNROLL for (int r = 0; r < R; r++) {
+      Vec total = load(totals + r * W);
+      UNROLL for (int n = 0; n < 2; n++) total = madd(vmax(Vec{}, sums[r][n]), load(panel + n * W), total);
+      store(totals + r * W, total);
+    }
+  }
+
+  void score(i64 sequence, i64 row, i64 from, i64 to, float* scores) const {
+    const i64 dim = keys.dim, stride = keys.stride(), panels = ceil_div(heads, 2 * W), size = (1 + dim) * 2 * W;
+    float* block = reinterpret_cast<float*>(scratch((KEY_BLOCK * (stride + W) + panels * size) * sizeof(float)));
+    float *totals = block + KEY_BLOCK * stride, *memory = totals + KEY_BLOCK * W;
+    std::fill_n(memory, panels * size, 0.f);
+    for (i64 head = 0; head < heads; head++) {  // a lane holds a head's weight, and then its query
+      float* lane = memory + head / (2 * W) * size + head % (2 * W);
+      const float* query = q + (row * heads + head) * dim;
+      lane[0] = weights[row * heads + head];
+      for (i64 d = 0; d < dim; d++) lane[(1 + d) * 2 * W] = query[d];
+      turn.apply(row, query + turn.start, lane + (1 + turn.start) * 2 * W, 2 * W);
+    }
+    const char* coming[KEY_BLOCK];
+    const auto locate = [&](i64 start) {
+      for (i64 k = 0; k < KEY_BLOCK; k++) coming[k] = keys.key(sequence, std::min(start + k, to - 1));
+    };
+    locate(from);
+    for (i64 start = from; start < to; start += KEY_BLOCK) {
+      const i64 count = std::min(KEY_BLOCK, to - start);
+      keys.widen(coming, count, block);
+      locate(start + KEY_BLOCK);
+      std::fill_n(totals, KEY_BLOCK * W, 0.f);
+      for (i64 p = 0; p < panels; p++)
+        for (i64 key = 0; key < count; key += R) {
+          for (i64 line = p * 64; line < keys.key_bytes(); line += panels * 64)
+            for (int r = 0; r < R; r++) __builtin_prefetch(coming[key + r] + line, 0, 2);
+          tile(block + key * stride, memory + p * size, totals + key * W);
+        }
+      for (i64 key = 0; key < count; key++) scores[start + key] = sum(load(totals + key * W));
+    }
+  }
+};
+
+EXPORT void pd_select_tokens(Threads& threads, const SelectTokens& op) {
+  struct Row { i64 sequence, row, keys; };
+  std::vector<Row> all, choosing;
+  for (i64 s = 0; s < *op.sequences; s++)
+    for (i64 row = op.keys.starts[s]; row < op.keys.starts[s + 1]; row++) {
+      const i64 keys = op.keys.position(s, row) + 1;
+      (keys > op.top_k ? choosing : all).push_back({s, row, keys});
+    }
+  threads.rows(all.size(), op.top_k, [&](i64 i) {
+    for (i64 k = 0; k < op.top_k; k++) op.out[all[i].row * op.top_k + k] = k < all[i].keys ? k : -1;
+  });
+
+  // A few rows at a time, so that their scores stay small however long the chunk is.
+  const i64 total = choosing.size(), wave = std::min(total, 16 * threads.count());
+  i64 longest = 0;
+  for (const Row& row : choosing) longest = std::max(longest, row.keys);
+  const std::unique_ptr<float[]> scores(new float[wave * longest]);
+  for (i64 first = 0, spans = ceil_div(longest, op.SPAN); first < total; first += wave) {
+    const i64 count = std::min(wave, total - first);
+    threads.run(count * spans, [&](i64 task) {
+      const i64 i = task % count, from = task / count * op.SPAN;
+      const auto [sequence, row, keys] = choosing[first + i];
+      if (from < keys) op.score(sequence, row, from, std::min(keys, from + op.SPAN), &scores[i * longest]);
+    });
+    threads.run(count, [&](i64 i) {
+      float* out = op.out + choosing[first + i].row * op.top_k;
+      float* spare = reinterpret_cast<float*>(scratch(op.top_k * sizeof(float)));
+      best(&scores[i * longest], choosing[first + i].keys, op.top_k, spare, [&](i64 key) { *out++ = key; });
+    });
+  }
+}

@@ -1,0 +1,97 @@
+// Keys that all heads share: the latent, and the index keys.
+//
+// Many queries read each key, so here the queries lie across the lanes and the keys are
+// broadcast. No key is transposed, and no lane's result depends on any other lane.
+#pragma once
+
+#include "rowwise.h"
+#include "tile.h"
+
+constexpr i64 KEY_BLOCK = 96;  // a multiple of each tile's height
+
+// Rows of a register tile that is N vectors wide.
+template <int N>
+constexpr int LANE_TILE = 2 * TILE_ROWS / N;
+
+struct Turn {
+  const float* rotation;
+  i64 start, pairs, interleaved;
+
+  // Turns the part that starts at `from` into every `stride`th float of `to`.
+  INLINE void apply(i64 row, const float* from, float* to, i64 stride = 1, float scale = 1) const {
+    const float *cos = rotation + row * 2 * pairs, *sin = cos + pairs;
+    for (i64 i = 0; i < pairs; i++) {
+      const float a = from[interleaved ? 2 * i : i], b = from[interleaved ? 2 * i + 1 : pairs + i];
+      to[i * stride] = (a * cos[i] - b * sin[i]) * scale;
+      to[(pairs + i) * stride] = (b * cos[i] + a * sin[i]) * scale;
+    }
+  }
+};
+
+struct SharedKeys {
+  const void* pool;  // (page, token, dim)
+  const int32_t *starts, *lengths, *page_starts, *pages;
+  i64 page_size, dim;
+  Dtype dtype;
+
+  i64 position(i64 sequence, i64 row) const { return lengths[sequence] - (starts[sequence + 1] - row); }
+
+  // Of widened keys: an odd number of cache lines, so that a column of them spreads over the cache.
+  i64 stride() const { return ((ceil_div(dim, 16) + 1) | 1) * 16; }
+
+  const char* key(i64 sequence, uint32_t token) const {
+    const i64 page = pages[page_starts[sequence] + token / uint32_t(page_size)];
+    return static_cast<const char*>(pool) + (page * page_size + token % uint32_t(page_size)) * key_bytes();
+  }
+
+  i64 key_bytes() const { return dim * (dtype == FLOAT16 ? 2 : 4); }
+
+  // Copies `count` keys into `block`, and zeroes the rest of the last tile.
+  void widen(const char* const* keys, i64 count, float* block) const {
+    const i64 stride = this->stride(), dim = this->dim;
+    for (i64 k = 0; k < count; k++) {
+      float* to = block + k * stride;
+      const auto copy = [=](const auto* from) LAMBDA {
+        i64 d = 0;
+        for (; d + W <= dim; d += W) store(to + d, load(from + d));
+        if (d < dim) store(to + d, load(from + d, dim - d));
+      };
+      dtype == FLOAT16 ? copy(reinterpret_cast<const f16*>(keys[k])) : copy(reinterpret_cast<const float*>(keys[k]));
+    }
+    std::fill(block + count * stride, block + round_up(count, LANE_TILE<1>) * stride, 0.f);
+  }
+};
+
+// sums[key][n] = keys[key] . the queries in the lanes of `panel`, which is (dim, N vectors).
+template <int N>
+INLINE void score_tile(Vec (&sums)[LANE_TILE<N>][N], const float* keys, i64 stride, const float* panel, i64 dim) {
+  accumulate(sums, keys, stride, 0, dim, [=](i64 d, int n) LAMBDA { return load(panel + (d * N + n) * W); });
+}
+
+struct WriteLatent {
+  const i64* rows;
+  const float* x;
+  const int32_t* slots;
+  void* pool;
+  i64 dim;
+  Dtype dtype;
+  const float *weight, *bias;
+  i64 normed, center;
+  double eps;
+  Turn turn;
+};
+
+EXPORT void pd_write_latent(Threads& threads, const WriteLatent& op) {
+  threads.rows(*op.rows, op.dim, [&](i64 row) {
+    float *plain = reinterpret_cast<float*>(scratch(2 * op.dim * sizeof(float))), *turned = plain + op.dim;
+    std::copy_n(op.x + row * op.dim, op.dim, plain);
+    normalize(plain, plain, op.normed, op.weight, op.bias, op.eps, op.center);
+    std::copy_n(plain, op.dim, turned);
+    op.turn.apply(row, plain + op.turn.start, turned + op.turn.start);
+    const auto write = [&](auto* pool) {
+      for (i64 d = 0; d < op.dim; d += W)
+        store(pool + op.slots[row] * op.dim + d, load(turned + d, op.dim - d), op.dim - d);
+    };
+    op.dtype == FLOAT16 ? write(static_cast<f16*>(op.pool)) : write(static_cast<float*>(op.pool));
+  });
+}

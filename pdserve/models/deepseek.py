@@ -1,0 +1,65 @@
+"""DeepSeek-V3, V3.2 with its sparse attention, and GLM's form of that, in which layers may share a selection."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+from pdserve.errors import StartupError
+from pdserve.kernels.interface import Norm
+from pdserve.layers.decoder import Decoder, Part, Residual
+from pdserve.layers.rope import Rope
+from pdserve.models import parts
+from pdserve.models.experts import experts, require_silu, sigmoid_routing
+from pdserve.models.latent import indexer, latent_attention
+from pdserve.models.weights import Weights
+
+
+def build(config: SimpleNamespace, weights: Weights) -> Decoder:
+    require_silu(config)
+    options, hidden, count = vars(config), config.hidden_size, config.num_hidden_layers
+    sparse, glm = config.model_type != "deepseek_v3", config.model_type == "glm_moe_dsa"
+    fixed = {"moe_layer_freq": 1, "mlp_bias": False}
+    for field, only in (fixed | {"rope_interleave": True, "indexer_rope_interleave": glm} if sparse else fixed).items():
+        if options.get(field, only) != only:
+            raise StartupError(f"{field} {options[field]!r} is not supported for {config.model_type}; {only!r} is")
+    indexers, dense = [], [index < (config.first_k_dense_replace or 0) for index in range(count)]
+    if sparse:
+        _kinds(config, "layer_types", "indexed_attention")
+        dense = [kind == "dense" for kind in _kinds(config, "mlp_layer_types", "dense", "sparse")]
+        indexers = _kinds(config, "indexer_types", "full", "shared") if glm else ["full"] * count
+        if indexers[0] == "shared":
+            raise StartupError("indexer_types starts with a shared layer, which has no selection to share")
+    rope = Rope(weights.kernels, config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings)
+
+    def norm(name: str) -> Norm:
+        return weights.norm(name, hidden, config.rms_norm_eps)
+
+    def mixture(at: str) -> tuple[Part, ...]:
+        inner, shared = config.moe_intermediate_size, config.n_shared_experts
+        routed = experts(weights, at, hidden, inner, config.n_routed_experts, sigmoid_routing(config, weights, at))
+        return (routed, parts.mlp(weights, f"{at}.shared_experts", hidden, shared * inner)) if shared else (routed,)
+
+    def layer(index: int) -> list[Residual]:
+        at, interleaved = f"layers.{index}", sparse or bool(config.rope_interleave)
+        own = indexer(config, weights, f"{at}.self_attn.indexer", glm) if sparse and indexers[index] == "full" else None
+        attention = latent_attention(config, weights, f"{at}.self_attn", rope, interleaved, own)
+        mlp = (
+            (parts.mlp(weights, f"{at}.mlp", hidden, config.intermediate_size),)
+            if dense[index]
+            else mixture(f"{at}.mlp")
+        )
+        return [
+            Residual(norm(f"{at}.input_layernorm"), (attention,)),
+            Residual(norm(f"{at}.post_attention_layernorm"), mlp),
+        ]
+
+    decoder = parts.decoder(config, weights, layer, lambda: norm("norm"), rope.max_positions)
+    return replace(decoder, borrowed={at: config.index_topk for at, kind in enumerate(indexers) if kind == "shared"})
+
+
+def _kinds(config: SimpleNamespace, field: str, *known: str) -> list[str]:
+    kinds: list[str] = vars(config)[field][: config.num_hidden_layers]
+    if len(kinds) < config.num_hidden_layers:
+        raise StartupError(f"{field} has {len(kinds)} entries for {config.num_hidden_layers} layers")
+    if unknown := set(kinds) - set(known):
+        raise StartupError(f"{min(unknown)!r} in {field} is not supported; only {' and '.join(known)}")
+    return kinds
