@@ -28,8 +28,9 @@ class Attention(Part):
 
     def __call__(self, step: Pass, x: Tensor, onto: Tensor | None) -> Tensor:
         kernels, pages, window = step.kernels, step.kept(self.state), self.state.window
-        batch, rotation = step.batch.windowed if window else step.batch, self.rope and step.rotation(self.rope)
+        batch = step.batch.windowed if window else step.batch
+        rotation = step.rotation(self.rope) if self.rope else None
         q = kernels.write_kv(kernels.linear(x, self.qkv), pages, batch, rotation, self.head_norms)
-        gate = self.gate and kernels.linear(x, self.gate)
+        gate = kernels.linear(x, self.gate) if self.gate else None
         mixed = kernels.attention(q, pages, batch, self.scale, window, self.sinks, self.softcap, gate)
         return kernels.linear(mixed, self.out, residual=onto)

@@ -1,64 +1,84 @@
-"""Reads safetensors weights one at a time, straight into the kernels' packed form."""
+"""The text model's weights in a folder, by one name whatever wraps them and however they are quantized."""
 
 import math
+import re
 from pathlib import Path
 
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pdserve.errors import StartupError, one_line
-from pdserve.models.files import weight_files
+from pdserve.models import files
+from pdserve.models.digest import cut_digest
+from pdserve.models.stored import FLOAT_TYPES, FP8_TYPES, Fp8, Mxfp4, Plain
 
-FLOAT_TYPES = ("F32", "F16", "BF16")
+BODY = re.compile(r"^(model|transformer|backbone)\.")
+WRAPPED = re.compile(r"^(model\.)?(language_model|text_model)\.")
+SCALES = ("_scale_inv", "_scale", "_scales")  # the end of a scale's name; FP8 multiplies by both of the first two
 
 
 class Checkpoint:
-    """The tensors of a model folder, by their names without the wrapper's prefix."""
-
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._places: dict[str, tuple[Path, str]] = {}
-        self._digests: dict[str, bytes] = {}
-        self.sizes: dict[str, int] = {}
-        self._types: dict[str, str] = {}
-        for path in weight_files(folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (not a dict)
-                        name, header = (
-                            key.removeprefix("model.").removeprefix("transformer.").removeprefix("backbone."),
-                            file.get_slice(key),
-                        )
-                        self._places[name] = (path, key)
-                        self.sizes[name], self._types[name] = math.prod(header.get_shape()), header.get_dtype()
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+        self._folder, self._tensors = folder, _text_tensors(folder)
+        self.format = files.weight_format(folder)
+        self.digests: dict[str, int] = {}  # of the cuts read so far
+        self.sizes: dict[str, int] = {}  # in elements, once widened
+        for name, tensor in self._tensors.items():
+            if name.endswith("_blocks"):
+                self.sizes[name.removesuffix("_blocks")] = 2 * math.prod(tensor.shape)
+            elif name.endswith("pre_quant_scale"):
+                raise StartupError(f"the tensor {name} rescales a layer's inputs, which is not supported")
+            elif not name.endswith(SCALES):
+                self.sizes[name] = math.prod(tensor.shape)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self.sizes
 
     @property
     def dtype(self) -> str:
-        """The 16-bit type that loses least: the checkpoint's own, or float16 for float32."""
-        return "bfloat16" if "BF16" in self._types.values() else "float16"
-
-    @property
-    def digest(self) -> str:
-        """Of the tensors read so far, however they are sharded."""
-        return xxhash.xxh3_64_hexdigest(b"".join(digest for _, digest in sorted(self._digests.items())))
+        """The 16-bit type that loses least: the checkpoint's own, or float16 for float32. Scales need range."""
+        types = {tensor.dtype for name, tensor in self._tensors.items() if name in self}
+        return "bfloat16" if "BF16" in types or (self.format and "F16" not in types) else "float16"
 
     def read(self, name: str, shape: tuple[int, ...], *own: range) -> Tensor:
+        """`own` cuts the first dimensions."""
+        stored = self._stored(name)
+        if stored.shape != shape:
+            raise StartupError(f"the tensor {name} has shape {stored.shape}, but config.json implies {shape}")
+        cuts = (*own, *map(range, shape[len(own) :]))
+        tensor = stored.read(*cuts)
+        bits = tensor.view(torch.uint16 if tensor.itemsize == 2 else torch.uint32)
+        self.digests |= cut_digest(name, cuts, bits.numpy())
+        return tensor
+
+    def _stored(self, name: str) -> Plain | Fp8 | Mxfp4:
         if name not in self:
             raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        if self._types[name] not in FLOAT_TYPES:
-            raise StartupError(f"the tensor {name} is stored as {self._types[name]}, which is not supported")
-        path, key = self._places[name]
-        # Opened for each tensor: a file that stays mapped would count as a second copy of the weights.
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
-        if tensor.shape != shape:
-            raise StartupError(f"the tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
-        self._digests[name] = xxhash.xxh3_64_digest(tensor.view(torch.uint8).numpy().data)
-        return tensor[tuple(slice(part.start, part.stop) for part in own)]
+        values = self._tensors.get(name) or self._tensors[f"{name}_blocks"]
+        scales = next((self._tensors[name + end] for end in SCALES if name + end in self._tensors), None)
+        if scales is None and values.dtype in FLOAT_TYPES:
+            return values
+        if scales and self.format and self.format.name == "FP8" and values.dtype in FP8_TYPES:
+            return Fp8(values, scales, self.format.block)
+        if scales and self.format and self.format.name == "MXFP4" and name not in self._tensors:
+            return Mxfp4(values, scales)
+        raise StartupError(
+            f"the tensor {name} is stored as {values.dtype} {'with' if scales else 'without'} scales, which is not "
+            f"supported where the configs declare {self.format.name if self.format else 'no quantization'}"
+        )
+
+
+def _text_tensors(folder: Path) -> dict[str, Plain]:
+    tensors = []
+    for path in files.weight_files(folder):
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    header = file.get_slice(key)
+                    tensors.append(Plain(path, key, tuple(header.get_shape()), header.get_dtype()))
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+    if any(WRAPPED.match(tensor.key) for tensor in tensors):
+        tensors = [tensor for tensor in tensors if WRAPPED.match(tensor.key) or tensor.key.startswith("lm_head.")]
+    return {BODY.sub("", WRAPPED.sub("", tensor.key)): tensor for tensor in tensors}

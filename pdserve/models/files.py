@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from pdserve.errors import StartupError, one_line
+from pdserve.models.formats import SUPPORTED, Format, declared
 
 FAMILIES = {
     "deepseek_v3": "deepseek",
@@ -25,8 +26,23 @@ FAMILIES = {
 }
 """The module in this package that builds each `model_type`."""
 
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "idefics3": "llama",
+    "internvl": "qwen2",
+    "llava": "llama",
+    "llava_next": "llama",
+    "llava_next_video": "llama",
+    "llava_onevision": "qwen2",
+    "mistral3": "mistral",
+    "smolvlm": "llama",
+    "vipllava": "llama",
+}
+"""Multimodal models that pass text through their text model unchanged, each with that model's default type."""
+
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+MODELOPT = "hf_quant_config.json"
 
 
 def locate(model: str, revision: str | None = None) -> Path:
@@ -37,7 +53,7 @@ def locate(model: str, revision: str | None = None) -> Path:
         return folder.resolve()
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise StartupError(f"--model {model} is not a folder")
-    folder = _fetch(model, revision, ["config.json"], quiet=True)
+    folder = _fetch(model, revision, ["config.json", MODELOPT], quiet=True)
     _check_supported(model, folder)
     cached = any(folder.glob("model*.safetensors"))
     return _fetch(model, revision, ["*.json", "*.jinja", "model*.safetensors", *TOKENIZER_FILES], quiet=cached)
@@ -70,15 +86,21 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
+def weight_format(folder: Path) -> Format | None:
+    modelopt = read_json(folder / MODELOPT) if (folder / MODELOPT).exists() else None
+    found = declared(read_json(folder / "config.json"), modelopt)
+    for name, method in (("quantize_config.json", "GPTQ"), ("quant_config.json", "AWQ")):
+        if found is None and (folder / name).exists():
+            raise StartupError(f"{folder} has a {name}, and {method} weights are not supported; {SUPPORTED}")
+    return found
+
+
 def end_of_text_ids(folder: Path) -> set[int]:
-    ids: set[int] = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        found = read_json(path).get("eos_token_id") if path.exists() else None
-        for token in found if isinstance(found, list) else [] if found is None else [found]:
-            if not isinstance(token, int):
-                raise StartupError(f"eos_token_id in {path} must be a token id or a list of them, not {token!r}")
-            ids.add(token)
-    return ids
+    """A wrapped text model's own count only where there are no others, since they are often just its defaults."""
+    path, generation = folder / "config.json", folder / "generation_config.json"
+    config = read_json(path)
+    ids = _end_ids(config, path) | (_end_ids(read_json(generation), generation) if generation.exists() else set())
+    return ids or _end_ids(config.get("text_config") or {}, path)
 
 
 def tokenizer_digest(folder: Path) -> str:
@@ -89,16 +111,29 @@ def tokenizer_digest(folder: Path) -> str:
     return "none"
 
 
+def _end_ids(fields: dict[str, Any], path: Path) -> set[int]:
+    found = fields.get("eos_token_id")
+    ids = found if isinstance(found, list) else [] if found is None else [found]
+    if not all(isinstance(token, int) for token in ids):
+        raise StartupError(f"eos_token_id in {path} must be a token id or a list of them, not {found!r}")
+    return set(ids)
+
+
 def _check_supported(model: str, folder: Path) -> None:
     config = read_json(folder / "config.json")
-    family = config.get("model_type")
+    family, text = config.get("model_type"), config.get("text_config") or {}
+    if not isinstance(text, dict):
+        raise StartupError(f"text_config in {folder / 'config.json'} must be a JSON object")
+    endings = ["ForCausalLM", "LMHeadModel"]
+    if isinstance(family, str) and family in WRAPPERS:
+        family = text.get("model_type", WRAPPERS[family])
+        endings.append("ForConditionalGeneration")
     if not isinstance(family, str) or family not in FAMILIES:
         raise StartupError(f"{model} has the unsupported architecture {family!r}; supported: {', '.join(FAMILIES)}")
     heads = config.get("architectures") or []
-    if heads and not any(str(head).endswith(("ForCausalLM", "LMHeadModel")) for head in heads):
+    if heads and not any(str(head).endswith(tuple(endings)) for head in heads):
         raise StartupError(f"{model} has the unsupported architecture {heads[0]}; only text generation is supported")
-    if config.get("quantization_config"):
-        raise StartupError(f"{model} has a quantization_config; quantized weights are not supported")
+    weight_format(folder)
 
 
 def _fetch(model: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:

@@ -13,8 +13,6 @@ from pdserve.models.weights import Weights
 def build(config: SimpleNamespace, weights: Weights) -> Decoder:
     if config.hidden_activation not in ("gelu_pytorch_tanh", "gelu_new"):
         raise StartupError(f"hidden_activation {config.hidden_activation!r} is not supported; gelu_pytorch_tanh is")
-    if config.use_bidirectional_attention:
-        raise StartupError("use_bidirectional_attention is not supported")
     hidden, dim = config.hidden_size, config.head_dim
     windows = [parts.window(config, index) for index in range(config.num_hidden_layers)]
     ropes = {
@@ -45,10 +43,7 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
             Residual(norm(f"{at}.pre_feedforward_layernorm"), (mlp,), norm(f"{at}.post_feedforward_layernorm")),
         ]
 
-    longest, cap = (
-        ropes[max(ropes, key=lambda kind: kind == "full_attention")].max_positions,
-        config.final_logit_softcapping,
-    )
+    longest, cap = max(rope.max_positions for rope in ropes.values()), config.final_logit_softcapping
     return parts.decoder(
         config, weights, layer, lambda: norm("norm"), longest, embedding_scale=hidden**0.5, softcap=cap
     )

@@ -14,20 +14,26 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"hidden_act {config.hidden_act!r} is not supported for {config.model_type}; silu is")
     family, options = config.model_type, vars(config)
+    if family == "llama" and (kinds := set(options.get("layer_types") or ()) - {"full_attention"}):
+        raise StartupError(f"the layer type {min(kinds)!r} is not supported for llama")
     if options.get("rope_interleaved"):
         raise StartupError("rope_interleaved is not supported")
     hidden, eps, dim = config.hidden_size, config.rms_norm_eps, parts.head_dim(config)
     bias = family in ("llama", "qwen3") and config.attention_bias
+    mlp_bias = family == "llama" and config.mlp_bias
     rope = Rope(weights.kernels, config.rope_parameters, dim, config.max_position_embeddings)
 
     def norm(name: str, width: int = hidden) -> Norm:
         return weights.norm(name, width, eps)
 
+    def window(index: int) -> int | None:
+        if options.get("layer_types"):
+            return parts.window(config, index)
+        return config.sliding_window if family == "mistral" else None
+
     def layer(index: int) -> list[Residual]:
         at = f"layers.{index}"
-        window = (
-            None if family == "llama" else config.sliding_window if family == "mistral" else parts.window(config, index)
-        )
+        mlp = parts.mlp(weights, f"{at}.mlp", hidden, config.intermediate_size, bias=mlp_bias)
         head_norms = None
         if family == "qwen3":
             head_norms = (norm(f"{at}.self_attn.q_norm", dim), norm(f"{at}.self_attn.k_norm", dim))
@@ -36,12 +42,11 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
             weights,
             f"{at}.self_attn",
             rope,
-            window=window,
+            window=window(index),
             bias=bias or family == "qwen2",
             out_bias=bias,
             head_norms=head_norms,
         )
-        mlp = parts.mlp(weights, f"{at}.mlp", hidden, config.intermediate_size, bias=options.get("mlp_bias", False))
         return [
             Residual(norm(f"{at}.input_layernorm"), (attention,)),
             Residual(norm(f"{at}.post_attention_layernorm"), (mlp,)),

@@ -19,14 +19,14 @@ from pdserve import machine
 from pdserve.errors import StartupError
 from pdserve.kernels import choose_kernels
 from pdserve.layers.decoder import Decoder
-from pdserve.models import files
+from pdserve.models import files, share
 from pdserve.models.checkpoint import Checkpoint
 from pdserve.models.weights import Weights
 from pdserve.parallel.place import Place
 
 log = logging.getLogger(__name__)
 
-INERT_FIELDS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+INERT_FIELDS = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Model:
     decoder: Decoder
     dtype: str
     pool_dtype: str
-    fingerprint: dict[str, str]
+    fingerprint: dict[str, str]  # all but the weights
+    digests: dict[str, int]  # this rank's, for `weights_digest`
 
 
 def load_model(
@@ -47,12 +48,12 @@ def load_model(
     weight_type = getattr(torch, dtype)
     kernels = choose_kernels(kernel_set, threads, weight_type, getattr(torch, pool_dtype))
 
-    parameters, free = sum(checkpoint.sizes.values()), machine.available_memory()
-    if parameters * weight_type.itemsize > free:
-        needed = machine.size(parameters * weight_type.itemsize)
-        raise StartupError(f"the weights need {needed} in {dtype}, but only {machine.size(free)} of memory is free")
+    if checkpoint.format:
+        log.info(
+            "widening %s weights to %s; activations and the KV cache are not quantized", checkpoint.format.name, dtype
+        )
     family = importlib.import_module(f"pdserve.models.{files.FAMILIES[config['model_type']]}")
-    with _progress(parameters) as loaded:
+    with _loading(share.parameters(checkpoint.sizes, config, place), dtype) as loaded:
         decoder = family.build(SimpleNamespace(**config), Weights(checkpoint, kernels, weight_type, place, loaded))
 
     settings = {
@@ -60,24 +61,49 @@ def load_model(
         for name, value in config.items()
         if name not in INERT_FIELDS
     }
-    identity = {"weights": checkpoint.digest, "tokenizer": files.tokenizer_digest(folder)}
-    return Model(decoder, dtype, pool_dtype, identity | settings)
+    return Model(
+        decoder, dtype, pool_dtype, {"tokenizer": files.tokenizer_digest(folder)} | settings, checkpoint.digests
+    )
 
 
 @contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and a line for each quarter in a log."""
-    if sys.stderr.isatty():
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task("loading weights", total=total)
-            yield lambda count: bar.advance(task, count)
-        return
-    done = 0
+def _loading(total: int, dtype: str) -> Iterator[Callable[[int], None]]:
+    """Counts parameters. Room for the rest is checked all along, since other ranks load into the same memory."""
+    done, percent, size = 0, 0, getattr(torch, dtype).itemsize
+
+    def check_room() -> None:
+        if (needed := (total - done) * size) > (free := machine.available_memory()):
+            raise StartupError(
+                f"the weights need {machine.size(needed)}{' more' * bool(done)} in {dtype}, "
+                f"but only {machine.size(free)} of memory is free"
+            )
 
     def loaded(count: int) -> None:
-        nonlocal done
-        if (done + count) * 4 // total > done * 4 // total:
-            log.info("loading weights: %d%%", (done + count) * 100 // total)
+        nonlocal done, percent
         done += count
+        if (reached := min(99, done * 100 // max(1, total))) > percent:
+            check_room()
+            show(percent := reached)
 
-    yield loaded
+    check_room()
+    with _progress() as show:
+        yield loaded
+        show(100)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int], None]]:
+    """Shows percentages: as a bar on a terminal, and as a line for each quarter in a log."""
+    if sys.stderr.isatty():
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("loading weights", total=100)
+            yield lambda percent: bar.update(task, completed=percent)
+        return
+    quarters = {0}
+
+    def show(percent: int) -> None:
+        if percent // 25 not in quarters:
+            quarters.add(percent // 25)
+            log.info("loading weights: %d%%", percent)
+
+    yield show

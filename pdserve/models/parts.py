@@ -130,7 +130,10 @@ def decoder(
             weight = replace(weight, activation=Activation.SOFTCAP, limit=softcap)
         head = Head(norm(), weight, vocab)
     layers = {index: layer(index) for index in own}
-    return Decoder(weights.kernels, place, embedding, layers, head, hidden, vocab, max_positions)
+    model = Decoder(weights.kernels, place, embedding, layers, head, hidden, vocab, max_positions)
+    if len(windows := {state.window for state, _ in model.kept() if state.window}) > 1:
+        raise StartupError(f"windows of different sizes in one model are not supported: {sorted(windows)}")
+    return model
 
 
 def _head(config: SimpleNamespace, weights: Weights, table: str, embedding: Embedding | None) -> Packed:

@@ -28,6 +28,10 @@ CASES: dict[str, tuple[str, dict]] = {
     "longrope": ("llama", rope("longrope", factor=2.0, short_factor=[1.5] * 6, long_factor=[4.0] * 6, **ORIGINAL)),
     "mistral": ("mistral", HEADS | {"sliding_window": 8}),
     "mistral without a window": ("mistral", {"sliding_window": None, "head_dim": 16}),
+    "mistral with some windows": (
+        "mistral",
+        {name: GEMMA[name] for name in ("head_dim", "sliding_window", "layer_types")},
+    ),
     "qwen2": ("qwen2", {"num_attention_heads": 4}),
     "qwen2 with windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3": ("qwen3", HEADS | {"head_dim": 32}),
