@@ -18,6 +18,9 @@ class Attention(Part):
     scale: float
     rope: Rope | None = None
     head_norms: tuple[Norm, Norm] | None = None
+    sinks: Tensor | None = None
+    softcap: float | None = None
+    gate: Packed | None = None
 
     @property
     def states(self) -> tuple[State, ...]:
@@ -25,6 +28,9 @@ class Attention(Part):
 
     def __call__(self, step: Pass, x: Tensor, onto: Tensor | None) -> Tensor:
         kernels, pages, window = step.kernels, step.kept(self.state), self.state.window
-        batch, rotation = step.batch.windowed if window else step.batch, self.rope and step.rotation(self.rope)
+        batch = step.batch.windowed if window else step.batch
+        rotation = step.rotation(self.rope) if self.rope else None
         q = kernels.write_kv(kernels.linear(x, self.qkv), pages, batch, rotation, self.head_norms)
-        return kernels.linear(kernels.attention(q, pages, batch, self.scale, window), self.out, residual=onto)
+        gate = kernels.linear(x, self.gate) if self.gate else None
+        mixed = kernels.attention(q, pages, batch, self.scale, window, self.sinks, self.softcap, gate)
+        return kernels.linear(mixed, self.out, residual=onto)
