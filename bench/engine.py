@@ -27,10 +27,10 @@ from pdserve import machine
 from pdserve.config import WorkerConfig
 from pdserve.models.config import read_config
 from pdserve.models.files import locate
+from pdserve.protocol import Cancel
 from pdserve.request import Request
 from pdserve.sampling.params import SamplingParams
 from pdserve.worker.engine import Engine
-from pdserve.worker.protocol import Cancel
 
 FORMAT = 1
 CONTEXT = 512  # of decoding

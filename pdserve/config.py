@@ -100,7 +100,7 @@ class WorkerConfig:
     )
     nnodes: int = flag(1, "few", "machines that this worker spans", scope="address")
     node_rank: int = flag(0, "index", "which of them this is; node 0 takes the requests", scope="address")
-    dist_init_addr: Address | None = flag(None, "address", "where the nodes meet, on node 0", scope="address")
+    dist_init_addr: Address | None = flag(None, "address", "where nodes meet, on node 0", scope="address")  # noqa: RUF009
     bootstrap_port: int | None = flag(
         None, "port", f"where peers pair (default: {DEFAULT_BOOTSTRAP_PORT} on prefill, any on decode)", scope="peer"
     )

@@ -8,9 +8,9 @@ from pdserve.api.bodies import Bootstrap, Sampling, refuse
 from pdserve.api.text import TextRules
 from pdserve.config import DEFAULT_BOOTSTRAP_PORT, Role
 from pdserve.errors import RequestError
+from pdserve.protocol import Ready
 from pdserve.request import Address, Room
 from pdserve.sampling.params import SamplingParams
-from pdserve.worker.protocol import Ready
 
 MARKER_HOST = "2.2.2.2"  # never contacted: it means "skip the transfer"
 MAX_SEQUENCES = 4096  # prompts times choices, in one body

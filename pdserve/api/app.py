@@ -30,7 +30,9 @@ class Worker:
 
     def serving(self) -> Service:
         if self.config.node_rank:
-            raise RequestError(f"this is node {self.config.node_rank} of its worker, and only node 0 takes requests", 421)
+            raise RequestError(
+                f"this is node {self.config.node_rank} of its worker, and only node 0 takes requests", 421
+            )
         if self.service is None:
             raise RequestError(f"the {self.config.role} worker is starting", 503)
         return self.service

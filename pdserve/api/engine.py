@@ -17,9 +17,9 @@ import msgspec
 from pdserve.config import WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError
 from pdserve.processes import describe_exit, die_with_parent
+from pdserve.protocol import Cancel, Command, Fatal, Load, Ready, Report, Start, Update
 from pdserve.request import Failed, Output, Request
 from pdserve.worker.frames import frame, read_frame
-from pdserve.worker.protocol import Cancel, Command, Fatal, Load, Ready, Report, Start, Update
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,9 @@ class EngineClient:
             if self.status == "stuck":
                 await asyncio.sleep(0.05)  # it may be this process that stood still, with reports unread
             if self.status == "stuck":
-                self._fail_all(f"its engine or one of its ranks has been silent for {self._config.heartbeat_timeout:g} s")
+                self._fail_all(
+                    f"its engine or one of its ranks has been silent for {self._config.heartbeat_timeout:g} s"
+                )
 
     def _fail_all(self, reason: str) -> None:
         for request, inbox in self._inboxes.items():

@@ -18,8 +18,8 @@ from pdserve.config import WorkerConfig
 from pdserve.models import files
 from pdserve.models.config import read_config
 from pdserve.processes import stop_signal, tidy_after_loading
+from pdserve.protocol import Start
 from pdserve.request import Address
-from pdserve.worker.protocol import Start
 
 log = logging.getLogger(__name__)
 

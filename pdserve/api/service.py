@@ -16,9 +16,9 @@ from pdserve.api.text import TextRules, TextStream
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.errors import Failure, RequestError
+from pdserve.protocol import Cancel, Ready, Reject
 from pdserve.request import Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
-from pdserve.worker.protocol import Cancel, Ready, Reject
 
 HANDED_OVER = {"type": "length", "length": 0}  # how routers expect a prefill worker to finish
 

@@ -109,7 +109,9 @@ class BootstrapServer:
             return web.json_response(dict(zip(names, self._sizes, strict=True)))
         host, port = request.get_extra_info("sockname")[:2]
         own = Route(self._host or host.removeprefix("::ffff:"), port, PROTOCOL)
-        route = self._ranks.get(place, own if all(0 <= at < size for at, size in zip(place, self._own, strict=True)) else None)
+        route = self._ranks.get(
+            place, own if all(0 <= at < size for at, size in zip(place, self._own, strict=True)) else None
+        )
         if route is None:
             raise web.HTTPNotFound(text="no such rank")
         return web.json_response(msgspec.to_builtins(route))

@@ -26,7 +26,7 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     fingerprint: dict[str, str]
     layout: Layout  # of each of its replicas
     replicas: Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)] = 1
-    room: int = 0  # the receiver's first. The session serves the rooms that are equal to it modulo the sender's replicas.
+    room: int = 0  # the session is with the sender's replica that serves this room: room % replicas
     port: int = 0  # its HTTP port, by which people know it
     wire: Annotated[str, msgspec.Meta(pattern=r"^(auto|int8)\Z")] = "auto"
     verify: Annotated[str, msgspec.Meta(pattern=r"^(full|sample|off)\Z")] = "full"

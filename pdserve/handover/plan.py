@@ -32,8 +32,8 @@ class Plan:
         run = np.repeat(np.arange(len(firsts)), counts)
         plane = np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
         sides = ((self._source, sent), (self._destination, wanted))
-        rows = (self._rows(block, extent, firsts)[run] + plane * block.page_size for block, extent in sides)
-        self._layer = _merge(Pieces(*rows, (tokens * planes // counts)[run]))  # counted in rows
+        froms, tos = (self._rows(block, extent, firsts)[run] + plane * block.page_size for block, extent in sides)
+        self._layer = _merge(Pieces(froms, tos, (tokens * planes // counts)[run]))  # counted in rows
         self.rows = (sent.stop - sent.start) * planes  # in a layer
 
     def pieces(self, layers: range) -> Pieces:
@@ -70,7 +70,9 @@ class Plan:
         """The row of each token in the route's first plane of a layer."""
         index, slot = np.divmod(tokens, block.page_size)
         pages = np.array(extent.pages, dtype=np.int64)[index - extent.start // block.page_size]
-        return pages * block.page_rows + (self.route.heads.start - block.heads.start) * block.sides * block.page_size + slot
+        planes_before = (self.route.heads.start - block.heads.start) * block.sides
+        rows: Numbers = pages * block.page_rows + planes_before * block.page_size + slot
+        return rows
 
     def _starts(self, block: Block, layers: range) -> Numbers:
         own = np.array(self.route.layers[layers.start : layers.stop], dtype=np.int64) - block.layers.start

@@ -304,7 +304,10 @@ class Receiver:
         }
         reached = {key: extent.start for key, extent in extents.items()}
         for part in sorted(commit.parts, key=lambda part: part.start):
-            if reached.get(key := (part.sender, part.receiver, part.component)) != part.start or part.stop <= part.start:
+            if (
+                reached.get(key := (part.sender, part.receiver, part.component)) != part.start
+                or part.stop <= part.start
+            ):
                 return False
             reached[key] = part.stop
         return (

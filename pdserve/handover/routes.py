@@ -20,8 +20,12 @@ def routes(source: Layout, destination: Layout) -> dict[tuple[int, int, int], Ro
     """By sender, receiver and component. Each receiver gets its share once, and senders with copies take turns."""
     found = []
     for component in range(len(source.components)):
-        for (held, senders), (wanted, receivers) in product(_shares(source, component), _shares(destination, component)):
-            heads, layers = (range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, wanted, strict=True))
+        for (held, senders), (wanted, receivers) in product(
+            _shares(source, component), _shares(destination, component)
+        ):
+            heads, layers = (
+                range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, wanted, strict=True)
+            )
             for index, receiver in enumerate(receivers if heads else ()):
                 first, stop = (place * len(senders) // len(receivers) for place in (index, index + 1))
                 team = senders[first : max(stop, first + 1)]

@@ -147,7 +147,7 @@ class Sender:
         self._queues.pop(session, None)
 
     def offer(self) -> None:
-        """Offer a chunk more than steps in flight can hold. What a full or slow receiver sits on counts against it alone."""
+        """Offer a chunk beyond the steps in flight. What a full or slow receiver sits on counts against it alone."""
         if not any(self._queues.values()):
             return
         memory, lookahead, queued = self._scheduler.memory, (self._scheduler.depth + 1) * self._scheduler.chunk, 0

@@ -1,11 +1,26 @@
 """Ranks that compute together. Every member must make the same calls in the same order."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pdserve.errors import one_line
 from pdserve.kernels.interface import Kernels
+
+
+class LostRankError(Exception):
+    pass
+
+
+@contextmanager
+def collective() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # gloo has no narrower kind for a connection that has closed
+        raise LostRankError(one_line(error)) from error
 
 
 class Group:
@@ -41,7 +56,7 @@ class Group:
         """The sum over the members of the rows that this one gave to the last `stack`, which were `like`."""
 
         def own_rows(rows: Tensor) -> Tensor:
-            return self._sum(rows).split(self._rows)[self.rank]
+            return self._sum(rows).narrow(0, sum(self._rows[: self.rank]), self._rows[self.rank])
 
         return stacked if self.size == 1 else kernels.outside(own_rows, stacked, len(like), stacked.shape[1])
 
@@ -55,7 +70,8 @@ class Group:
 
     def _sum(self, x: Tensor) -> Tensor:
         if x.numel():
-            self._processes.allreduce([x]).wait()
+            with collective():
+                self._processes.allreduce([x]).wait()
         return x
 
     def _stack(self, x: Tensor) -> Tensor:
@@ -65,18 +81,21 @@ class Group:
         padded = x.new_empty(self.size, max(self._rows), x.shape[1])
         padded[self.rank, : len(x)] = x
         if padded.numel():
-            self._processes.allgather([list(padded)], [padded[self.rank].clone()]).wait()
+            with collective():
+                self._processes.allgather([list(padded)], [padded[self.rank].clone()]).wait()
         return torch.cat([rows[:count] for rows, count in zip(padded, self._rows, strict=True)])
 
     def _send(self, x: Tensor, rank: int) -> Tensor:
         if x.numel():
-            self._processes.send([x], rank, 0).wait()
+            with collective():
+                self._processes.send([x], rank, 0).wait()
         return x
 
     def _receive(self, rank: int, rows: int, width: int) -> Tensor:
         x = torch.empty(rows, width)
         if x.numel():
-            self._processes.recv([x], rank, 0).wait()
+            with collective():
+                self._processes.recv([x], rank, 0).wait()
         return x
 
 

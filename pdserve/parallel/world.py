@@ -7,6 +7,7 @@ from itertools import product
 
 import psutil
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from pdserve.config import WorkerConfig
 from pdserve.network import listen
@@ -17,11 +18,11 @@ from pdserve.parallel.shape import Shape
 PATIENCE = datetime.timedelta(days=1)  # a rank may load for hours. Its leader knows whether it is alive.
 
 
-def open_store(host: str) -> dist.TCPStore:
+def open_store(host: str) -> TCPStore:
     """Where the ranks will meet. Left to itself, it would listen on every interface."""
     listener = listen(host, 0, "a port for torch.distributed")
     port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def enter(config: WorkerConfig, rank: int, store_host: str, store_port: int, own_host: str) -> Place:
@@ -33,7 +34,7 @@ def enter(config: WorkerConfig, rank: int, store_host: str, store_port: int, own
         if own_host in (entry.address for entry in addresses if entry.family in (socket.AF_INET, socket.AF_INET6)):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     with collective():
-        store = dist.TCPStore(store_host, store_port, timeout=PATIENCE)
+        store = TCPStore(store_host, store_port, timeout=PATIENCE)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=shape.ranks, timeout=PATIENCE)
         replicas = _group(shape, 1) if config.enable_dp_attention else Group()
         return Place(_group(shape, 2), _group(shape, 0), replicas, config.ep_size)

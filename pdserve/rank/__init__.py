@@ -1,1 +1,1 @@
-"""What every rank does at its leader's order: steps on its share of the model, and transfers of its share of the state."""
+"""What every rank does at its leader's order: steps and transfers, on its share of the model and the state."""

@@ -13,10 +13,10 @@ from pdserve.config import WorkerConfig, spelling
 from pdserve.errors import RequestError
 from pdserve.handover.calling import call
 from pdserve.handover.channel import Channel
+from pdserve.protocol import Fatal, Restart, Start
 from pdserve.rank import orders as o
 from pdserve.rank.rank import Rank
 from pdserve.request import Address
-from pdserve.worker.protocol import Fatal, Restart, Start
 
 log = logging.getLogger(__name__)
 

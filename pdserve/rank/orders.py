@@ -7,28 +7,28 @@ import msgspec
 
 from pdserve.errors import Failure
 from pdserve.handover.messages import Part, Terms, Ticket
+from pdserve.protocol import Fatal, Restart
 from pdserve.sampling.params import Draw, Token
 from pdserve.state.layout import Arena, Extent, Layout, State
-from pdserve.worker.protocol import Fatal, Restart
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Join(Message):
+class Join(Message, frozen=True):
     """A rank's first word."""
 
     rank: int
     settings: dict[str, str]  # that all nodes must share
 
 
-class LoadModel(Message):
+class LoadModel(Message, frozen=True):
     host: str  # of node 0, as the others reach it
     store_port: int
 
 
-class Loaded(Message):
+class Loaded(Message, frozen=True):
     kept: list[tuple[State, int]]
     first_layer: int
     digests: dict[str, int]
@@ -42,14 +42,14 @@ class Loaded(Message):
     free_bytes: int  # its share of its node's, once every rank has loaded
 
 
-class Prepare(Message):
+class Prepare(Message, frozen=True):
     """Make the pool, and start the backends on it."""
 
     layout: Layout
     limits: tuple[int, int, int, int]
 
 
-class Work(Message):
+class Work(Message, frozen=True):
     """One step. The first rank of the last stage answers it."""
 
     batch: list[list[int]]
@@ -58,11 +58,11 @@ class Work(Message):
     draws: list[Draw]
 
 
-class Drawn(Message):
+class Drawn(Message, frozen=True):
     tokens: list[Token]
 
 
-class Open(Message):
+class Open(Message, frozen=True):
     """Open inlets for a sender's ranks. On node 0, `host` is where the sender reaches them."""
 
     session: int
@@ -71,38 +71,38 @@ class Open(Message):
     host: str
 
 
-class Connect(Message):
+class Connect(Message, frozen=True):
     session: int
     peer: Layout
     terms: Terms
     tickets: list[Ticket]
 
 
-class Linked(Message):
+class Linked(Message, frozen=True):
     """The tickets that it has issued, or used."""
 
     tickets: list[Ticket]
     failure: Failure | None = None
 
 
-class Keep(Message):
+class Keep(Message, frozen=True):
     """Close the inlets of all other tickets."""
 
     session: int
     tickets: list[Ticket]
 
 
-class Fence(Message):
+class Fence(Message, frozen=True):
     session: int
 
 
-class Drop(Message):
+class Drop(Message, frozen=True):
     """Close a session's links."""
 
     session: int
 
 
-class Send(Message):
+class Send(Message, frozen=True):
     write: int
     session: int
     source: Extent
@@ -110,30 +110,30 @@ class Send(Message):
     ready: bool  # otherwise the next Work computes it
 
 
-class Abandon(Message):
+class Abandon(Message, frozen=True):
     write: int
 
 
-class Check(Message):
+class Check(Message, frozen=True):
     session: int
     granted: list[Extent]
     parts: list[Part]
 
 
-class Done(Message):
+class Done(Message, frozen=True):
     intact: bool = True  # all of a Send landed, a Check found no damage, nothing damaged came before a Fence
     nbytes: int = 0
     parts: list[Part] = []
 
 
-class Broken(Message):
+class Broken(Message, frozen=True):
     """A link has failed. It is reported before any write that failed with it."""
 
     session: int
     reason: str
 
 
-class Beat(Message):
+class Beat(Message, frozen=True):
     staging_bytes: int
 
 
@@ -142,12 +142,12 @@ Notice = Broken | Beat | Fatal
 Answered = Callable[[Any], None]
 
 
-class Question(Message):
+class Question(Message, frozen=True):
     number: int
     order: Order
 
 
-class Answer(Message):
+class Answer(Message, frozen=True):
     number: int
     body: Loaded | Drawn | Linked | Done
 

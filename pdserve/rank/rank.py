@@ -16,6 +16,7 @@ from pdserve.parallel import world
 from pdserve.parallel.group import LostRankError
 from pdserve.parallel.shape import Shape
 from pdserve.processes import tidy_after_loading
+from pdserve.protocol import Fatal, Start
 from pdserve.rank import orders as o
 from pdserve.rank.backends import start_backends
 from pdserve.rank.links import Links
@@ -23,7 +24,6 @@ from pdserve.rank.runner import Runner
 from pdserve.rank.share import load_share
 from pdserve.rank.transfers import Transfers
 from pdserve.state.pool import Pool
-from pdserve.worker.protocol import Fatal, Start
 
 CAUSE_SECONDS = 1.0
 """When a collective fails, the leader gets this long to learn which rank is gone, and why."""

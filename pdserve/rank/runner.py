@@ -26,7 +26,9 @@ class Runner:
             self._pool.zero(arena, page)
         for arena, source, target in work.copies:
             self._pool.copy(arena, source, target)
-        return self._forward(Batch(*(torch.from_numpy(np.array(column, np.int32)) for column in work.batch)), layer_done)
+        return self._forward(
+            Batch(*(torch.from_numpy(np.array(column, np.int32)) for column in work.batch)), layer_done
+        )
 
     def collect(self, work: Work, logits: Tensor) -> list[Token]:
         return sample(self._kernels, logits, work.draws)

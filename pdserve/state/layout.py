@@ -56,7 +56,9 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
 
     def cut(self, start: int, stop: int, page_size: int) -> "Extent":
         first = self.start // page_size
-        return Extent(self.arena, start, stop, self.pages[start // page_size - first : pages_for(stop, page_size) - first])
+        return Extent(
+            self.arena, start, stop, self.pages[start // page_size - first : pages_for(stop, page_size) - first]
+        )
 
 
 class Block(NamedTuple):

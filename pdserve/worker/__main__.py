@@ -13,11 +13,11 @@ import uvloop
 
 from pdserve.errors import StartupError
 from pdserve.processes import configure_logging, crash
+from pdserve.protocol import Command, Fatal, Ready, Start, Update
 from pdserve.rank.follower import follow
 from pdserve.worker.frames import frame, read_frame
 from pdserve.worker.leader import Leader
 from pdserve.worker.muster import Node, fork_ranks, watch_children
-from pdserve.worker.protocol import Command, Fatal, Ready, Start, Update
 
 
 async def lead(start: Start, node: Node, parent: socket.socket, bootstrap: socket.socket | None) -> None:
@@ -36,7 +36,7 @@ async def lead(start: Start, node: Node, parent: socket.socket, bootstrap: socke
 async def follow_leader(start: Start, node: Node, parent: socket.socket | None) -> None:
     """A node's first process has an HTTP process to report to. The others end with it."""
     events, said_ready = asyncio.get_running_loop(), False
-    writer = parent and (await asyncio.open_connection(sock=parent))[1]
+    writer = None if parent is None else (await asyncio.open_connection(sock=parent))[1]
 
     def report(message: msgspec.Struct) -> None:
         if writer is not None:

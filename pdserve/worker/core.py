@@ -8,11 +8,11 @@ from pdserve.errors import Failure
 from pdserve.handover.actions import Action
 from pdserve.handover.receiver import Receiver, pages_in
 from pdserve.handover.sender import Sender
+from pdserve.protocol import Cancel, Command, Load, Reject, Usage
 from pdserve.request import Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
 from pdserve.state.layout import Layout
-from pdserve.worker.protocol import Cancel, Command, Load, Reject, Usage
 
 CANCELLED = Failure(503, "the request was cancelled on the other worker")
 DRAINING = Failure(503, "the worker is restarting, to get back memory that a frozen peer may still write to")

@@ -1,7 +1,7 @@
 """Which replica a command is for."""
 
+from pdserve.protocol import Cancel, Command
 from pdserve.worker.core import Core
-from pdserve.worker.protocol import Cancel, Command
 
 
 def cores_for(command: Command, cores: list[Core]) -> list[Core]:

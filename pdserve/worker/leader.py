@@ -13,6 +13,7 @@ from pdserve.handover.bootstrap import BootstrapServer, Service
 from pdserve.network import named_host
 from pdserve.parallel import world
 from pdserve.parallel.shape import Shape
+from pdserve.protocol import Command, Fatal, Load, Ready, Restart, Start, Update
 from pdserve.rank import orders as o
 from pdserve.rank.rank import Rank
 from pdserve.request import Failed, Output
@@ -21,7 +22,6 @@ from pdserve.worker.dispatch import cores_for
 from pdserve.worker.loop import Loop, Replica
 from pdserve.worker.muster import Muster, Node
 from pdserve.worker.peers import Peers
-from pdserve.worker.protocol import Command, Fatal, Load, Ready, Restart, Start, Update
 from pdserve.worker.sizing import size
 from pdserve.worker.surveys import Surveys
 

@@ -15,11 +15,11 @@ from functools import partial
 
 from pdserve.handover.actions import Abandon, Action, Verify, Write
 from pdserve.processes import crash
+from pdserve.protocol import Load
 from pdserve.rank import orders as o
 from pdserve.scheduler import Step
 from pdserve.worker.core import Core
 from pdserve.worker.crew import Crew
-from pdserve.worker.protocol import Load
 from pdserve.worker.work import work_for
 
 

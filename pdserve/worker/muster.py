@@ -16,11 +16,11 @@ from pdserve.handover.channel import Channel, ChannelError
 from pdserve.network import WILDCARDS, listen
 from pdserve.parallel.shape import Shape
 from pdserve.processes import describe_exit, die_with_parent
+from pdserve.protocol import Fatal
 from pdserve.rank import orders as o
 from pdserve.rank.follower import JOIN_SECONDS, patience, shared_settings
 from pdserve.request import Address
 from pdserve.worker.crew import Remote
-from pdserve.worker.protocol import Fatal
 
 log = logging.getLogger(__name__)
 

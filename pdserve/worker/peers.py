@@ -119,7 +119,9 @@ class Peers:
         except RequestError as error:
             if session is None:
                 peer = f"the prefill worker with the bootstrap server {room.server}"
-                log.warning("%s", said := f"the decode worker on port {self._config.port} cannot pair with {peer}: {error}")
+                log.warning(
+                    "%s", said := f"the decode worker on port {self._config.port} cannot pair with {peer}: {error}"
+                )
                 with self._loop.event() as now:
                     replica.core.receiver.unpaired(room.server, Failure(error.failure.status, said), now)
                 if opened:

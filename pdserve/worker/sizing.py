@@ -112,7 +112,9 @@ def _fill(config: WorkerConfig, empty: Layout, context: int, free_bytes: int) ->
     lacking = f"but only {machine.size(free)} of memory is free for it"
     if nbytes(0, slots) > free:
         way_out = "Lower --max-mamba-cache-size" if config.max_mamba_cache_size else "Raise --pool-memory-fraction"
-        raise StartupError(f"recurrent state needs {machine.size(nbytes(0, slots))} in {slots} slots, {lacking}. {way_out}.")
+        raise StartupError(
+            f"recurrent state needs {machine.size(nbytes(0, slots))} in {slots} slots, {lacking}. {way_out}."
+        )
     pages = pages if config.max_total_tokens else 1
     raise StartupError(
         f"a pool of {pages * size} tokens needs {machine.size(nbytes(pages, slots))}, {lacking}. "

@@ -25,7 +25,10 @@ IN_FLIGHT = 4
 class Surveys:
     def __init__(self, config: WorkerConfig, rank: Rank) -> None:
         self._backends, self._pool, self._transfers = rank.backends, rank.pool, rank.transfers
-        moving, token_bytes = [name for name, kind in rank.backends.items() if kind.moves_bytes], rank.pool.layout.token_bytes
+        moving, token_bytes = (
+            [name for name, kind in rank.backends.items() if kind.moves_bytes],
+            rank.pool.layout.token_bytes,
+        )
         self._menu = Menu(config.role, moving, config.transfer_protocol, token_bytes)
         self._turn = asyncio.Lock()
 

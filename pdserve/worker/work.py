@@ -23,7 +23,9 @@ def work_for(step: Step, page_size: int) -> Work:
         if choices:
             params, prompt = sequence.request.params, sequence.request.prompt
             history = sequence.tokens if params.penalizes else []
-            draws += [Draw(len(outputs), params, sequence.seed, choice, stop, len(prompt), history) for choice in choices]
+            draws += [
+                Draw(len(outputs), params, sequence.seed, choice, stop, len(prompt), history) for choice in choices
+            ]
             outputs.append(len(tokens) - 1)
     slots, page_starts, pages = _tables(step.entries, Arena.FULL, page_size)
     batch = [tokens, positions, slots, starts, lengths, page_starts, pages, outputs]

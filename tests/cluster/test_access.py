@@ -20,13 +20,14 @@ import xxhash
 from pdserve.errors import Failure, RequestError
 from pdserve.handover import access
 from pdserve.handover import messages as m
-from pdserve.handover.actions import Placement
 from pdserve.handover.bootstrap import BootstrapServer
 from pdserve.handover.channel import Channel, ChannelError
-from pdserve.handover.plan import plan
+from pdserve.handover.plan import Plan
+from pdserve.handover.routes import routes
 from pdserve.handover.survey import Finding, Menu, Tickets
 from pdserve.request import Request
 from pdserve.sampling.params import SamplingParams, Token
+from pdserve.state.layout import Arena, Extent
 from tests.support.backends import private_network
 from tests.support.cluster import (
     PDSERVE,
@@ -42,7 +43,7 @@ from tests.support.cluster import (
 from tests.support.garbage import garbled
 from tests.support.models import prompt
 from tests.support.needs import cases, need
-from tests.support.peer import ScriptedReceiver
+from tests.support.peer import ScriptedReceiver, tickets
 from transfer_backends import TransferError
 
 OLD, NEW, OTHER = (letter * 32 for letter in "onx")
@@ -188,7 +189,7 @@ def test_an_abort_that_overtakes_its_grant_means_that_nothing_is_written(cluster
             assert await channel.receive(m.ToReceiver) == m.Offer(0)
             if aborted:
                 channel.send(m.Abort(0, room, Failure(503, "changed my mind")))
-            channel.send(m.Grant(0, 0, [m.Claim(0, 0, 0, [3, 5, 7])]))
+            channel.send(m.Grant(0, 0, [Extent(Arena.FULL, 0, 40, [3, 5, 7])]))
             last = await channel.receive(m.ToReceiver)
             channel.send(m.Ack(0))
             await asyncio.wrap_future(leg)
@@ -208,12 +209,13 @@ def test_garbage_from_a_receiver_with_the_key_costs_it_the_connection_and_nothin
     async def converse(seed):
         rng, room, inlet = random.Random(seed), 1000 + seed, peer.backend.open_inlet("127.0.0.1")
         script = [
-            msgspec.structs.replace(peer.hello, tickets={"tcp": inlet.ticket}),
+            peer.hello,
+            tickets(inlet.ticket),
             ask(0, room, prompt(40)),
-            m.Grant(0, 0, [m.Claim(0, 0, 0, [3, 5, 7])]),
+            m.Grant(0, 0, [Extent(Arena.FULL, 0, 40, [3, 5, 7])]),
             rng.choice([m.Ack(0), m.Abort(0, room, Failure(503, "no"))]),
         ]
-        wrong = rng.choice([0, 0, 1, 2, 2, 3])
+        wrong = rng.choice([0, 0, 1, 2, 3, 3, 4])
         script[wrong] = garbled(script[wrong], rng)
         with (
             contextlib.suppress(RequestError, TimeoutError),
@@ -224,7 +226,7 @@ def test_garbage_from_a_receiver_with_the_key_costs_it_the_connection_and_nothin
                 for message in script:
                     channel.send(message)
                     if message is not script[-1]:
-                        await channel.receive(m.Hello | m.Refusal | m.ToReceiver)
+                        await channel.receive(m.Hello | m.Tickets | m.Refusal | m.ToReceiver)
 
     for seed in seeds:
         asyncio.run(converse(seed))
@@ -233,8 +235,8 @@ def test_garbage_from_a_receiver_with_the_key_costs_it_the_connection_and_nothin
 @pytest.mark.parametrize("seeds", cases(range(100), rest=[range(100, 1000)]), ids=str)
 def test_garbage_from_a_sender_with_the_key_costs_it_the_request_and_nothing_else(cluster, peer, seeds):
     async def send_zeros(channel, _):
-        rng, layout = random.Random(seed), peer.hello.layouts[0]
-        wrong = rng.choice([0, 1, 2, 2, 2, 2, 3]) if seed else None
+        rng, layout = random.Random(seed), peer.hello.layout
+        wrong = rng.choice([0, 1, 2, 2, 2, 2, 3, 4]) if seed else None
 
         def say(index, message):
             channel.send(garbled(message, rng) if index == wrong else message)
@@ -242,14 +244,17 @@ def test_garbage_from_a_sender_with_the_key_costs_it_the_request_and_nothing_els
         with contextlib.suppress(ChannelError, TimeoutError, TransferError):
             async with asyncio.timeout(0.3 if seed else 30):
                 hello = await channel.receive(m.Hello)
-                with contextlib.closing(peer.backend.connect(hello.tickets["tcp"])) as link:
-                    say(0, msgspec.structs.replace(peer.hello, tickets={"tcp": b""}))
+                say(0, peer.hello)
+                (ticket,) = (await channel.receive(m.Tickets)).tickets
+                with contextlib.closing(peer.backend.connect(ticket.secret)) as link:
+                    say(4, tickets(b""))
                     attempt = (await channel.receive(m.Ask)).attempt
                     say(1, m.Offer(attempt))
-                    (claim,) = (await channel.receive(m.Grant)).claims
-                    pieces = plan(Placement(layout, [0]), Placement(hello.layouts[0], claim.pages), 0, 0, 9, range(3))
+                    (wanted,) = (await channel.receive(m.Grant)).wanted
+                    route, sent = routes(layout, hello.layout)[0, 0, 0], Extent(Arena.FULL, 0, 9, [0])
+                    pieces = Plan(route, layout, hello.layout, sent, wanted).pieces(range(3))
                     link.write(pieces).landed.result(10)
-                    parts = [m.Part(0, 0, 0, 9, xxhash.xxh3_64_intdigest(bytes(pieces.nbytes)))]
+                    parts = [m.Part(0, 0, 0, 0, 9, xxhash.xxh3_64_intdigest(bytes(pieces.nbytes)))]
                     if wrong == 3:
                         say(3, m.Abort(attempt, seed, Failure(503, "no")))
                     else:

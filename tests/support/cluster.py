@@ -78,7 +78,9 @@ class Server:
         self.flags = {"port": free_port()} | ({"bootstrap_port": free_port()} if command == "prefill" else {}) | flags
         host = self.flags.get("host", "127.0.0.1")
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.flags['port']}"
-        spelled = [f"--{name.replace('_', '-')}={value}" for name, value in self.flags.items()]
+        spelled = [
+            f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in self.flags.items()
+        ]
         self._command, self._cwd = [*launcher, command, *map(str, words), *spelled], cwd
         self._ready = "/readiness" if command in ("lb", "up") else "/health"
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -142,8 +144,10 @@ class Server:
         return {sample.name: sample.value for sample in samples}[f"pdserve_{name}"]
 
     def wait_idle(self):
-        idle = [{"dp_rank": 0, "num_reqs": 0, "num_waiting_reqs": 0, "num_tokens": 0}]
-        wait_for(lambda: self.get("/get_load").json() == idle, 20)
+        def loads():
+            return [count for row in self.get("/get_load").json() for name, count in row.items() if name != "dp_rank"]
+
+        wait_for(lambda: set(loads()) == {0}, 20)
 
 
 def _alive(process):

@@ -8,9 +8,8 @@ from pdserve.worker.engine import Engine
 
 
 def load(folder, **settings):
-    engine = Engine.load(
-        WorkerConfig("colocated", str(folder), **{"max_total_tokens": 2048} | settings), folder, read_config(folder)
-    )
+    config = WorkerConfig("colocated", str(folder), **{"max_total_tokens": 2048} | settings)
+    engine = Engine(config, folder, read_config(folder))
     engine.pool.region.memory[:] = b"\xff" * engine.pool.region.nbytes  # NaN, so that no stray read can pass
     return engine
 
@@ -21,9 +20,8 @@ def generate(engine, prompts, new_tokens, seed=0, **params):
     results = {(index, choice): [] for index in range(len(prompts)) for choice in range(settings.choices)}
     for index, prompt in enumerate(prompts):
         engine.core.command(Request(index, prompt, settings, seed), 0.0)
-    while step := engine.core.next_step(0.0):
-        engine.core.finish_step(step, engine.runner.collect(step, engine.runner.launch(step)), 0.0)
-        for output in engine.core.settle(0.0):
+    for outputs in iter(engine.step, None):
+        for output in outputs:
             results[output.request, output.choice].append(output.token)
-    assert engine.core.ledger.held == 0
+    assert not any(stock.held for stock in engine.core.ledger.values())
     return list(results.values())

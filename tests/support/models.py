@@ -80,3 +80,7 @@ class Oracle:
         expected = self.logprobs(prompt, output)
         assert output == expected.argmax(-1).tolist()
         torch.testing.assert_close(torch.tensor(logprobs), expected.max(-1).values, atol=1e-3, rtol=0)
+
+    def assert_scored(self, prompt, output, logprobs):
+        expected = self.logprobs(prompt, output)[range(len(output)), output]
+        torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-3, rtol=0)

@@ -13,11 +13,15 @@ from pdserve.worker.engine import Engine
 from transfer_backends import Options, Region, load
 
 
+def tickets(secret):
+    return m.Tickets([m.Ticket(0, 0, "tcp", secret)])
+
+
 class ScriptedReceiver:
     def __init__(self, model, prefill, keys):
-        engine = Engine.load(WorkerConfig("colocated", str(model), max_total_tokens=256), model, read_config(model))
-        self.hello = m.Hello(m.PROTOCOL, "scripted", engine.model.fingerprint, [engine.pool.layout], {})
-        self.backend = load("tcp")(Region(engine.pool.layout.nbytes), Options(keys=keys))
+        engine = Engine(WorkerConfig("colocated", str(model), max_total_tokens=256), model, read_config(model))
+        self.hello = m.Hello(m.PROTOCOL, "scripted", engine.sizing.fingerprint, engine.pool.layout)
+        self.backend = load("tcp")(Region(engine.pool.layout.nbytes(0)), Options(keys=keys))
         self._address, self._keys = Address("127.0.0.1", prefill.flags["bootstrap_port"]), keys
 
     def channel(self, path="/pair"):
@@ -29,7 +33,10 @@ class ScriptedReceiver:
         inlet = self.backend.open_inlet("127.0.0.1")
         try:
             async with self.channel() as channel:
-                channel.send(msgspec.structs.replace(self.hello, **{"tickets": {"tcp": inlet.ticket}} | changes))
-                yield channel, await channel.receive(m.Hello | m.Refusal)
+                channel.send(msgspec.structs.replace(self.hello, **changes))
+                if isinstance(answer := await channel.receive(m.Hello | m.Refusal), m.Hello):
+                    channel.send(tickets(inlet.ticket))
+                    answer = await channel.receive(m.Tickets | m.Refusal)
+                yield channel, answer
         finally:
             inlet.close().result(10)

@@ -55,7 +55,9 @@ class Ranks:
         pages, tp = SEQUENCES * pages_for(LONGEST, page_size), self.places[0].tensor.size
         components = components_of(kept for decoder in decoders for kept in decoder.kept())
         stages = tuple(min(decoder.layers) for decoder in decoders[::tp])
-        self.layout = Layout(components, self.models[0].pool_dtype, page_size, (pages, pages, 2 * SEQUENCES), tp, stages)
+        self.layout = Layout(
+            components, self.models[0].pool_dtype, page_size, (pages, pages, 2 * SEQUENCES), tp, stages
+        )
         self.pools = [Pool(self.layout, rank % self._size) for rank in range(len(self.places))]
         limits = Limits(SEQUENCES * LONGEST, SEQUENCES, pages, LONGEST)
         self._forwards = [
@@ -134,4 +136,6 @@ def assert_matches(ranks, oracle, prompts, atol=1e-3):
         with torch.no_grad():
             expected = oracle.model(torch.tensor([prompt])).logits[0].log_softmax(-1)
         for length, row in rows.items():
-            torch.testing.assert_close(row, expected[length - 1], atol=atol, rtol=0, msg=lambda m, n=length: f"{n}: {m}")
+            torch.testing.assert_close(
+                row, expected[length - 1], atol=atol, rtol=0, msg=lambda m, n=length: f"{n}: {m}"
+            )

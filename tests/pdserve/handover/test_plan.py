@@ -1,51 +1,71 @@
+from collections import Counter
+
 import numpy as np
-from hypothesis import given
+import pytest
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.handover.actions import Placement
-from pdserve.handover.plan import plan
-from pdserve.state.layout import Layout, PagedKV, pages_for
-
-components = st.builds(PagedKV, st.sampled_from([(0,), (1, 3, 4)]), st.integers(1, 3), st.integers(1, 5))
-
-
-def as_array(memory, layout, index):
-    kv = layout.components[index]
-    shape = (len(kv.layers), layout.pages, kv.heads, 2, layout.page_size, kv.dim)
-    return memory[layout.offset(index) : layout.offset(index + 1)].view(np.uint16).reshape(shape)
+from pdserve.handover.plan import Plan
+from pdserve.handover.routes import links, routes
+from pdserve.state.layout import Arena, Component, Extent, Layout, State
+from pdserve.state.pool import Pool
+from tests.support.layouts import LONGEST, components, extents, layouts, plain, scatter, views
 
 
-@given(st.lists(components, min_size=1, max_size=2), st.integers(1, 9), st.integers(1, 9), st.data())
-def test_the_plan_equals_a_token_by_token_copy(parts, source_page, destination_page, data):
+def check_plan(parts, data, rng):
+    source, destination = (data.draw(layouts(parts, 16)) for _ in range(2))
     start = data.draw(st.integers(0, 30))
-    stop, index, random = data.draw(st.integers(start + 1, 60)), len(parts) - 1, np.random.default_rng(start)
-    sides, memories = [], []
-    for size in (source_page, destination_page):
-        layout, first = Layout(tuple(parts), "float16", size, 64), start - start % size
-        pages = random.permutation(64) if data.draw(st.booleans()) else np.arange(64)
-        sides.append(Placement(layout, pages[: pages_for(stop - first, size)].tolist(), first))
-        memories.append(random.integers(0, 256, layout.nbytes, dtype=np.uint8))
-    expected, layers = memories[1].copy(), range(len(parts[index].layers))
+    stop = data.draw(st.integers(start + 1, LONGEST))
+    sent, wanted = (extents(layout, start, stop, rng) for layout in (source, destination))
+    senders, receivers, expected = (
+        [Pool(layout, rank) for rank in range(layout.ranks)] for layout in (source, destination, destination)
+    )
+    for pool in senders:
+        pool.bytes[:] = 0xFF
+    scatter(expected, wanted, scatter(senders, sent))
+    nbytes = 0
+    for route in routes(source, destination).values():
+        at, layers = source.arenas.index(parts[route.component].state.arena), range(len(route.layers))
+        pieces = Plan(route, source, destination, sent[at], wanted[at]).pieces(layers)
+        origin, target = (pool.bytes.numpy() for pool in (senders[route.sender], receivers[route.receiver]))
+        for offset, place, length in zip(*pieces, strict=True):
+            target[place : place + length] = origin[offset : offset + length]
+        nbytes += pieces.nbytes
 
-    def token(memory, side, at):
-        page, slot = divmod(at - side.first, side.layout.page_size)
-        return as_array(memory, side.layout, index)[:, side.pages[page], :, :, slot]
+        # The receiver hashes in plan order without knowing the sender's pages.
+        unknown = Extent(sent[at].arena, sent[at].start, sent[at].stop, list(range(len(sent[at].pages))))
+        blind = Plan(route, source, destination, unknown, wanted[at]).pieces(layers)
+        assert np.array_equal(*(np.repeat(p.destination - p.length.cumsum() + p.length, p.length) for p in (pieces, blind)))
+    assert all(torch.equal(ours.bytes, naive.bytes) for ours, naive in zip(receivers, expected, strict=True))
+    assert nbytes == sum(view.nbytes for _, _, view in views(receivers, wanted)), "something crosses twice"
 
-    for at in range(start, stop):
-        token(expected, sides[1], at)[:] = token(memories[0], sides[0], at)
-    pieces = plan(*sides, index, start, stop, layers)
-    for source, destination, length in zip(*pieces, strict=True):
-        memories[1][destination : destination + length] = memories[0][source : source + length]
-    assert np.array_equal(memories[1], expected)
-    assert pieces.nbytes == (stop - start) * len(layers) * parts[index].planes * parts[index].dim * 2
 
-    # The receiver hashes in plan order without knowing the sender's pages.
-    blind = plan(Placement(sides[0].layout, list(range(64))), sides[1], index, start, stop, layers)
-    streams = [np.concatenate([np.arange(to, to + n) for _, to, n in zip(*p, strict=True)]) for p in (pieces, blind)]
-    assert np.array_equal(*streams)
+@given(components(), st.data(), st.randoms(use_true_random=True))
+def test_the_plan_equals_a_naive_gather_and_scatter(parts, data, rng):
+    check_plan(parts, data, rng)
+
+
+@pytest.mark.matrix
+@settings(max_examples=1000)
+@given(components(), st.data(), st.randoms(use_true_random=True))
+def test_the_same_holds_for_a_thousand_layouts(parts, data, rng):
+    check_plan(parts, data, rng)
 
 
 def test_neighbouring_pages_become_one_piece_a_layer():
-    layout = Layout((PagedKV((0, 1), 3, 64),), "float16", 16, 50)
-    pieces = plan(Placement(layout, [4, 5, 6, 9]), Placement(layout, [20, 21, 22, 23]), 0, 0, 64, range(2))
+    layout = plain(layers=(0, 1), heads=3, dim=64, page_size=16, pages=50)
+    sides = (Extent(Arena.FULL, 0, 64, pages) for pages in ([4, 5, 6, 9], [20, 21, 22, 23]))
+    pieces = Plan(routes(layout, layout)[0, 0, 0], layout, layout, *sides).pieces(range(2))
     assert pieces.length.tolist() == [3 * 12288, 12288] * 2
+
+
+@pytest.mark.parametrize(("senders", "receivers"), [(8, 1), (8, 2), (8, 8), (2, 8), (1, 4)])
+def test_ranks_that_hold_copies_share_the_sending_over_few_links(senders, receivers):
+    latent = (Component(State("latent", 1, 1, 576), tuple(range(64))),)
+    source, destination = (Layout(latent, "float16", 16, (9, 0, 0), tp) for tp in (senders, receivers))
+    work = Counter()
+    for route in routes(source, destination).values():
+        work[route.sender] += len(route.layers)
+    assert work == dict.fromkeys(range(senders), 64 * receivers // senders)
+    assert len(links(source, destination)) == max(senders, receivers)

@@ -3,28 +3,33 @@
 import pickle
 import sys
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.errors import Failure
 from pdserve.handover import messages as m
-from pdserve.handover.actions import Close, Send, Session, Verify, Write
+from pdserve.handover.actions import Close, Pair, Send, Session, Verify, Write
 from pdserve.handover.receiver import FENCE_SECONDS, OVERDUE_SECONDS
 from pdserve.handover.rooms import SeenAttempts
+from pdserve.protocol import Cancel, Reject
+from pdserve.handover.routes import routes
 from pdserve.request import Address, Failed, Request, Room
 from pdserve.sampling.params import SamplingParams, Token
-from pdserve.state.layout import Layout, PagedKV
+from pdserve.state.layout import Arena, Component, Extent, Layout, State
 from pdserve.worker.core import Core
-from pdserve.worker.protocol import Cancel
+from tests.support.layouts import plain
 
-LAYOUT = Layout((PagedKV((0,), 1, 1),), "float16", 4, 20)
+LAYOUT = plain(page_size=4, pages=20)
+STATES = State("a", 2, 2, 1), State("w", 2, 2, 1, window=3), State("m", 1, 1, 1, recurrent=True)
+HYBRID = Layout(tuple(Component(state, (0, 1)) for state in STATES), "float16", 4, (20, 20, 4), 2)
 A, B = Address("a", 1), Address("b", 1)
 GONE = Failure(503, "gone")
 
 
-def new_core(role):
-    return Core(role, LAYOUT, vocab=50, chunk=8, max_running=8, timeout=100)
+def new_core(role, layout=LAYOUT):
+    return Core(role, layout, vocab=50, chunk=8, max_running=8, timeout=100)
 
 
 def new_session(name="a"):
@@ -33,6 +38,10 @@ def new_session(name="a"):
 
 def request(number, length=8, address=A):
     return Request(number, [number] * length, SamplingParams(2), 0, Room(address, number))
+
+
+def grant(pages, start=0, stop=8):
+    return m.Grant(0, 0, [Extent(Arena.FULL, start, stop, pages)])
 
 
 def said(core, now=0.0):
@@ -64,7 +73,7 @@ def test_no_page_is_reserved_before_the_offer():
     core.command(request(1), 0.0)
     core.receiver.paired(A, new_session(), 0.0)
     assert kinds(core)[-1] is m.Ask
-    assert core.ledger.held == 0
+    assert core.ledger[Arena.FULL].held == 0
 
 
 def test_time_never_frees_granted_pages_but_a_fence_does():
@@ -74,11 +83,11 @@ def test_time_never_frees_granted_pages_but_a_fence_does():
     core.settle(0.0)
     core.tick(FENCE_SECONDS)
     assert kinds(core) == [Close]
-    core.receiver.lost(A, GONE, FENCE_SECONDS)
+    core.receiver.lost(session, GONE, FENCE_SECONDS)
     core.tick(1e9)
-    assert core.ledger.held == core.ledger.quarantined == 2
+    assert core.ledger[Arena.FULL].held == core.ledger[Arena.FULL].quarantined == 2
     core.receiver.fenced(session, 1e9)
-    assert core.ledger.held == 0
+    assert core.ledger[Arena.FULL].held == 0
 
 
 def test_a_sender_whose_stopped_is_overdue_gets_no_grant_and_others_do():
@@ -104,8 +113,8 @@ def test_small_prompts_do_not_overtake_a_large_one_that_waits_for_the_cap():
 
 def test_a_request_that_overdue_pages_leave_no_room_for_fails_and_frees_its_senders_queue():
     core, healthy = new_core("decode"), new_session("b")
-    offered(core, new_session("a"), 1, 0, length=32)
-    core.receiver.lost(A, GONE, 0.0)
+    offered(core, gone := new_session("a"), 1, 0, length=32)
+    core.receiver.lost(gone, GONE, 0.0)
     assert offered(core, healthy, 2, 0, length=60, address=B) == []
     assert offered(core, healthy, 3, 1, address=B) == []
     core.tick(OVERDUE_SECONDS)
@@ -115,7 +124,7 @@ def test_a_request_that_overdue_pages_leave_no_room_for_fails_and_frees_its_send
 def test_a_stalled_receiver_cannot_hold_more_than_half_of_a_senders_pool():
     core, stalled = new_core("prefill"), new_session("a")
     asked(core, stalled, 1, 0, length=36)
-    core.sender.receive(stalled, m.Grant(0, 0, [m.Claim(0, 0, 0, list(range(9)))]), 0.0)
+    core.sender.receive(stalled, grant(list(range(9)), stop=36), 0.0)
     while step := core.next_step(0.0):
         core.finish_step(step, [Token(1)], 0.0)
     core.settle(0.0)
@@ -125,8 +134,8 @@ def test_a_stalled_receiver_cannot_hold_more_than_half_of_a_senders_pool():
 
 def test_past_half_the_pool_in_quarantine_the_worker_drains():
     core = new_core("decode")
-    offered(core, new_session(), 1, 0, length=44)
-    core.receiver.lost(A, GONE, 0.0)
+    offered(core, gone := new_session(), 1, 0, length=44)
+    core.receiver.lost(gone, GONE, 0.0)
     core.tick(OVERDUE_SECONDS - 1)
     assert not core.load().draining
     core.tick(OVERDUE_SECONDS)
@@ -148,29 +157,67 @@ def test_past_half_the_pool_in_quarantine_the_worker_drains():
 def test_only_a_commit_that_covers_the_request_is_verified(spans, tokens, outcome):
     core, session = new_core("decode"), new_session()
     offered(core, session, 1, 0)
-    parts = [m.Part(0, 0, start, stop, 0) for start, stop in spans]
+    parts = [m.Part(0, 0, 0, start, stop, 0) for start, stop in spans]
     core.receiver.receive(session, m.Commit(0, list(map(Token, tokens)), parts, 0, 0.0, 0.0), 0.0)
     assert kinds(core) == [outcome]
     assert core.next_step(0.0) is None
+
+
+def test_a_commit_must_cover_every_rank_and_every_component():
+    sender = msgspec.structs.replace(HYBRID, stages=(0, 1))
+    spans = [(0, 8), (5, 8), (0, 1)]
+    parts = [m.Part(*key, *spans[key[2]], 0) for key in routes(sender, HYBRID)]
+    assert len(parts) == 12
+    for missing in range(len(parts) + 1):
+        core, session = new_core("decode", HYBRID), Session("a", "a", sender, "test")
+        offered(core, session, 1, 0)
+        core.receiver.receive(session, m.Commit(0, [Token(3)], parts[:missing] + parts[missing + 1 :], 0, 0.0, 0.0), 0.0)
+        assert kinds(core) == [Verify if missing == len(parts) else Close]
+
+
+@pytest.mark.parametrize(
+    ("window", "slot", "writes"),
+    [((5, 8, [0]), [1], 3), ((4, 8, [0]), [1], 0), ((6, 8, [0]), [1], 0), ((5, 8, [0]), [4], 0), ((5, 8, [0]), [], 0)],
+)
+def test_a_grant_must_ask_for_the_window_alone_and_for_one_slot(window, slot, writes):
+    core, session = new_core("prefill", HYBRID), Session("a", "a", HYBRID, "test")
+    asked(core, session, 1, 0)
+    wanted = [*grant([0, 1]).wanted, Extent(Arena.WINDOW, *window), Extent(Arena.SLOT, 0, 1, slot)]
+    core.sender.receive(session, m.Grant(0, 0, wanted), 0.0)
+    core.next_step(0.0)
+    assert kinds(core) == ([Write] * writes or [Close])
+
+
+def test_each_room_is_asked_for_at_the_replica_that_serves_it():
+    core, sessions = new_core("decode"), [Session("a", "a", LAYOUT, "test", replica=n, replicas=2) for n in range(2)]
+    for number in (3, 4, 5):
+        core.command(request(number), 0.0)
+    core.command(Reject(Room(A, 6), GONE), 0.0)
+    assert said(core) == [Pair(Room(A, 3))]
+    heard = []
+    for session in reversed(sessions):
+        core.receiver.paired(A, session, 0.0)
+        heard += [(a.session.replica, a.message.room) if isinstance(a, Send) else a for a in core.settle(0.0)]
+    assert heard == [Pair(Room(A, 6)), (1, 3), (1, 5), (0, 6), (0, 4)]
 
 
 @pytest.mark.parametrize("intact", [True, False])
 def test_pages_of_a_cancelled_request_are_held_until_their_verify_is_done(intact):
     core, session = new_core("decode"), new_session()
     offered(core, session, 1, 0)
-    core.receiver.receive(session, m.Commit(0, [Token(3)], [m.Part(0, 0, 0, 8, 0)], 0, 0.0, 0.0), 0.0)
+    core.receiver.receive(session, m.Commit(0, [Token(3)], [m.Part(0, 0, 0, 0, 8, 0)], 0, 0.0, 0.0), 0.0)
     (verify,) = said(core)
     core.command(Cancel(1), 0.0)
-    assert (kinds(core), core.ledger.held) == ([Failed, m.Abort], 2)
+    assert (kinds(core), core.ledger[Arena.FULL].held) == ([Failed, m.Abort], 2)
     core.receiver.checked(verify, intact, 0, 0.0)
-    assert (said(core), core.ledger.held, core.ledger.cached) == ([], 0, 0)
+    assert (said(core), core.ledger[Arena.FULL].held, core.ledger[Arena.FULL].cached) == ([], 0, 0)
 
 
 @pytest.mark.parametrize(("held", "pages"), [(0, [0, 20]), (0, [0, -1]), (0, [0]), (0, [1, 1]), (2, [0, 1]), (8, [])])
 def test_a_grant_of_impossible_pages_ends_the_session_and_writes_nothing(held, pages):
     core, session = new_core("prefill"), new_session()
     asked(core, session, 1, 0)
-    core.sender.receive(session, m.Grant(0, 0, [m.Claim(0, 0, held, pages)]), 0.0)
+    core.sender.receive(session, grant(pages, held), 0.0)
     assert kinds(core) == [Close]
     assert core.next_step(0.0) is None
 
@@ -180,16 +227,16 @@ def test_an_abort_that_overtakes_everything_bars_its_attempt():
     core.sender.receive(session, m.Abort(0, 1, GONE), 0.0)
     assert said(core) == [m.Stopped(0)]
     assert asked(core, session, 1, 0) == [Failed(1, GONE)]
-    core.sender.receive(session, m.Grant(0, 0, [m.Claim(0, 0, 0, [0, 1])]), 0.0)
+    core.sender.receive(session, grant([0, 1]), 0.0)
     assert (core.next_step(0.0), said(core)) == (None, [])
 
 
 def test_an_abort_that_overtakes_the_ask_for_a_resend_ends_the_damaged_attempt_too():
     core, session = new_core("prefill"), new_session()
     asked(core, session, 1, 0)
-    core.sender.receive(session, m.Grant(0, 0, [m.Claim(0, 0, 0, [0, 1])]), 0.0)
+    core.sender.receive(session, grant([0, 1]), 0.0)
     core.finish_step(core.next_step(0.0), [Token(1)], 0.0)
-    core.sender.written(*said(core), 0, 0, 0.0)
+    core.sender.written(*said(core), [], 0, 0.0)
     core.sender.receive(session, m.Abort(1, 1, GONE), 0.0)
     assert kinds(core) == [m.Commit, m.Stopped]
     core.sender.receive(session, m.Ask(1, 1, m.digest(request(1)), replaces=0), 0.0)
@@ -215,16 +262,16 @@ def test_an_attempt_that_is_never_heard_of_does_not_make_later_ones_cost_memory(
 def test_stopped_waits_until_the_writes_have_drained():
     core, session = new_core("prefill"), new_session()
     asked(core, session, 1, 0)
-    core.sender.receive(session, m.Grant(0, 0, [m.Claim(0, 0, 0, [0, 1])]), 0.0)
+    core.sender.receive(session, grant([0, 1]), 0.0)
     step = core.next_step(0.0)
     (write,) = said(core)
     assert isinstance(write, Write)
     core.sender.receive(session, m.Abort(0, 1, GONE), 0.0)
     core.finish_step(step, [Token(1)], 0.0)
     assert m.Stopped not in kinds(core)
-    assert core.ledger.held == 2
+    assert core.ledger[Arena.FULL].held == 2
     core.sender.written(write, None, 0, 0.0)
-    assert (said(core), core.ledger.held) == ([m.Stopped(0)], 0)
+    assert (said(core), core.ledger[Arena.FULL].held) == ([m.Stopped(0)], 0)
 
 
 def test_a_receiver_that_sits_on_its_offers_delays_only_itself():
@@ -256,7 +303,7 @@ def test_an_event_costs_the_same_however_long_the_queue(role):
 
 @pytest.mark.parametrize("field", ["weights", "tokenizer", "config field rope_parameters"])
 def test_a_mismatch_names_its_field(field):
-    ours, theirs = (m.Hello(m.PROTOCOL, value, {"same": "x", field: value}, [LAYOUT], {}) for value in "ab")
+    ours, theirs = (m.Hello(m.PROTOCOL, value, {"same": "x", field: value}, LAYOUT) for value in "ab")
     assert m.mismatch(ours, ours) is None
     assert f"differ in {field} (b on decode, a on prefill)" in m.mismatch(ours, theirs)
-    assert "protocol version" in m.mismatch(ours, m.Hello(m.PROTOCOL + 1, "", {}, [], {}))
+    assert "protocol version" in m.mismatch(ours, m.Hello(m.PROTOCOL + 1, "", {}, LAYOUT))

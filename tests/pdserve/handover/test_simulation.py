@@ -11,6 +11,7 @@ from pdserve.handover import messages as m
 from pdserve.handover import receiver, sender
 from pdserve.handover.actions import Verify, Write
 from pdserve.request import Failed
+from pdserve.state.layout import Arena
 from pdserve.state.ledger import Ledger
 from pdserve.worker.core import Core
 from tests.support.simulation import Simulation
@@ -91,6 +92,8 @@ def test_every_kind_of_fault_occurs(usual_run):
         "writes cut short",
         "failed checksums",
         "preemptions",
+        "steps that overlap",
+        *(f"copies in {arena.name}" for arena in Arena),
     }
     assert wanted - happened.keys() == set()
 
@@ -120,19 +123,21 @@ def test_a_seed_replays_alike_in_any_process():
     assert totals("1") == totals("2") != []
 
 
-def hold_nothing(monkeypatch, kind, placement, side, answer):
+def hold_nothing(monkeypatch, kind, extents, side, answer):
     """An action's pages are let go as it is emitted, and not when it is answered."""
     emit, answered = Core._emit, getattr(side, answer)
 
     def emit_and_let_go(core, action):
         if isinstance(action, kind):
-            core.ledger.release(placement(action).pages)
+            core.ledger.release(extents(action))
         emit(core, action)
 
     def answer_only(self, action, *rest):
         with pytest.MonkeyPatch.context() as patch:
-            ledger, pages = self._scheduler.ledger, placement(action).pages
-            patch.setattr(ledger, "release", lambda these: these is pages or Ledger.release(ledger, these))
+            ledger, held = self._scheduler.ledger, extents(action)[0]
+            patch.setattr(
+                ledger, "release", lambda these: any(e is held for e in these) or Ledger.release(ledger, these)
+            )
             answered(self, action, *rest)
 
     monkeypatch.setattr(Core, "_emit", emit_and_let_go)
@@ -153,13 +158,13 @@ def test_with_an_early_fence_a_page_has_two_writers(monkeypatch):
 
 
 def test_if_a_verify_holds_nothing_a_page_has_two_writers(monkeypatch):
-    hold_nothing(monkeypatch, Verify, lambda verify: verify.destination, receiver.Receiver, "checked")
+    hold_nothing(monkeypatch, Verify, lambda verify: verify.granted, receiver.Receiver, "checked")
     with pytest.raises(AssertionError, match="two writers: a verify"):
         simulate(UNTIL_IT_FAILS)
 
 
 def test_if_a_write_holds_nothing_its_source_is_rewritten(monkeypatch):
-    hold_nothing(monkeypatch, Write, lambda write: write.source, sender.Sender, "written")
+    hold_nothing(monkeypatch, Write, lambda write: [write.source], sender.Sender, "written")
     with pytest.raises(AssertionError, match="a source page is rewritten"):
         simulate(UNTIL_IT_FAILS)
 

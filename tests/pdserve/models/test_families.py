@@ -1,52 +1,53 @@
-"""Small random checkpoints, saved by transformers and loaded as a user's folder."""
+"""Small random checkpoints through the scheduler: chunks, the cache, choices and preemption."""
 
 import pytest
 import torch
 
+from pdserve.state.layout import Arena
 from tests.support.engine import generate, load
+from tests.support.families import CASES
 from tests.support.models import Oracle, prompt, save_tiny
+from tests.support.needs import cases
 
-
-def rope(kind, **fields):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **fields}}
-
-
-ORIGINAL = {"original_max_position_embeddings": 256}
-CASES = {
-    "llama": ("llama", {}),
-    "llama, sharded and tied": ("llama", {"shard": "100KB", "tie_word_embeddings": True}),
-    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
-    "llama in bfloat16": ("llama", {"dtype": torch.bfloat16}),
-    "llama3 rope": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
-    "linear rope": ("llama", rope("linear", factor=2.0)),
-    "dynamic rope": ("llama", rope("dynamic", factor=2.0)),
-    "longrope": ("llama", rope("longrope", factor=2.0, short_factor=[1.5] * 6, long_factor=[4.0] * 6, **ORIGINAL)),
-    "mistral": ("mistral", {"sliding_window": None, "head_dim": 16}),
-    "mistral with a window": ("mistral", {"sliding_window": 8, "head_dim": 16}),
-    "qwen2": ("qwen2", {}),
-    "qwen2 with windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "qwen3 with yarn": ("qwen3", {"head_dim": 16, **rope("yarn", factor=2.0, **ORIGINAL)}),
-    "gpt2": ("gpt2", {}),
-    "gpt2, scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
-}
 PROMPTS = [prompt(length) for length in (1, 7, 8, 9, 15, 16, 17, 47, 48, 49, 200)]
+KINDS = ["mistral", "gemma3_text", "granitemoehybrid", "deepseek_v32"]
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
-@pytest.mark.parametrize("case", CASES)
-def test_greedy_tokens_and_logprobs_equal_those_of_transformers(tmp_path, case, kernels):
+def saved(folder, case):
     family, changes = CASES[case]
-    oracle = Oracle(save_tiny(tmp_path, family, **changes))
-    engine = load(tmp_path, dtype="float32", attention_backend=kernels, chunked_prefill_size=48)
-    for ids, tokens in zip(PROMPTS, generate(engine, PROMPTS, 10), strict=True):
-        oracle.assert_greedy(ids, [token.id for token in tokens], [token.logprob for token in tokens])
+    return save_tiny(folder, family, **changes)
+
+
+@pytest.mark.parametrize("kernels", cases("cpu", rest=["reference"]))
+@pytest.mark.parametrize("case", cases(*KINDS, rest=[case for case in CASES if case not in KINDS]))
+def test_with_cache_hits_and_preemption_answers_equal_those_of_transformers(tmp_path, case, kernels):
+    oracle, prompts = Oracle(saved(tmp_path, case)), PROMPTS
+    small = {"max_total_tokens": 240, "page_size": 4, "chunked_prefill_size": 48, "max_mamba_cache_size": 24}
+    engine = load(tmp_path, dtype="float32", attention_backend=kernels, **small)
+    for new_tokens in (10, 5):
+        answers = generate(engine, prompts, new_tokens)
+        for ids, tokens in zip(prompts, answers, strict=True):
+            oracle.assert_greedy(ids, [token.id for token in tokens], [token.logprob for token in tokens])
+        prompts = [ids + [token.id for token in tokens] for ids, tokens in zip(prompts, answers, strict=True)][::-1]
+    assert engine.core.scheduler.counts["cached_tokens"] >= 200
+
+    for tokens in generate(engine, [prompt(9, 1)], 150, choices=2, temperature=1.0):
+        oracle.assert_scored(prompt(9, 1), [token.id for token in tokens], [token.logprob for token in tokens])
+    assert engine.core.scheduler.counts["preemptions"] or Arena.FULL not in engine.pool.layout.arenas
+
+
+@pytest.mark.parametrize("case", ["mistral", "gemma3_text"])
+def test_the_window_pool_does_not_grow_with_the_context(tmp_path, case):
+    folder = saved(tmp_path, case)
+    short, long = (load(folder, context_length=n, max_total_tokens=None, max_running_requests=2, chunked_prefill_size=16) for n in (256, 512))
+    assert short.pool.layout.pages[Arena.WINDOW] == long.pool.layout.pages[Arena.WINDOW] < 256 // 16
+    assert len(generate(long, [prompt(400)], 100)[0]) == 100
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, dtype):
     oracle, engine = Oracle(save_tiny(tmp_path, "llama", dtype=dtype)), load(tmp_path)
-    assert engine.model.decoder.head.weight.dtype == dtype
+    assert engine.model.decoder.head.weight.weight.dtype == dtype
     (tokens,) = generate(engine, [prompt(100)], 20)
     expected = oracle.logprobs(prompt(100), [token.id for token in tokens])
     assert [t.logprob for t in tokens] == pytest.approx(

@@ -1,9 +1,9 @@
-"""The transfer thread between two real pools, over `shm`."""
+"""The transfer threads of two workers' ranks, between real pools, over `shm`."""
 
-import contextlib
 import functools
 import itertools
 import queue
+import random
 
 import pytest
 import torch
@@ -11,103 +11,108 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.handover import messages as m
-from pdserve.handover.actions import Placement, Session, Verify, Write
-from pdserve.state.layout import Layout, PagedKV, pages_for
-from pdserve.state.ledger import BUFFERS_PER_HOLDER, Ledger
+from pdserve.handover.routes import routes
+from pdserve.rank.backends import start_collectives
+from pdserve.rank.links import Partner
+from pdserve.rank.orders import Check, Send
+from pdserve.rank.transfers import Transfers
+from pdserve.state.layout import Arena, pages_for
+from pdserve.state.ledger import BUFFERS_PER_HOLDER
 from pdserve.state.pool import Pool
-from pdserve.worker.backends import start_collectives
-from pdserve.worker.transfers import Transfers
 from tests.support.cluster import wait_for
+from tests.support.layouts import LAYERS, LONGEST, components, extents, layouts, plain, scatter, views
 from transfer_backends import Batch, Options, load
-
-DTYPES = st.sampled_from(["float16", "float32"])
 
 
 class End:
-    def __init__(self, layout, length, seed):
-        self.pool, self.ledger, self.results = Pool(layout, buffers=True), Ledger(1, 1), queue.Queue()
-        generator = torch.Generator().manual_seed(seed)
-        self.pool.component(0).normal_(generator=generator)
-        pages = torch.randperm(layout.pages, generator=generator)[: pages_for(length, layout.page_size)]
-        self.placement, self.backend = Placement(layout, pages.tolist()), load("shm")(self.pool.region, Options())
+    def __init__(self, layout, start, stop):
+        self.layout, self.placed = layout, extents(layout, start, stop, random.Random(layout.page_size))
+        self.pools, self.answers = [Pool(layout, rank, buffers=True) for rank in range(layout.ranks)], queue.Queue()
+        self.transfers = [Transfers(pool, self.answers.put) for pool in self.pools]
 
-        def report(_, *result):
-            self.results.put(result)
+    def answered(self):
+        return [self.answers.get(timeout=30) for _ in self.pools]
 
-        held = contextlib.nullcontext(self.ledger)
-        self.transfers = Transfers(self.pool, ledger=lambda: held, written=report, broken=report, checked=report)
-
-    def rows(self, length):
-        paged = self.pool.component(0)[:, self.placement.pages]
-        return paged.permute(0, 1, 4, 2, 3, 5).flatten(1, 2)[:, :length].float()
+    def staged(self):
+        with self.transfers[0].staging() as staging:
+            return staging.nbytes
 
 
-def ends(kv, dtypes, sizes, length):
-    layouts = [
-        Layout((kv,), dtype, size, pages_for(length, size) + 3) for dtype, size in zip(dtypes, sizes, strict=True)
-    ]
-    return [End(layout, length, seed) for seed, layout in enumerate(layouts)]
+def ends(length, dtypes=("float16",) * 2, sizes=(4, 4), **shape):
+    pair = zip(dtypes, sizes, strict=True)
+    return [End(plain(dtype=d, page_size=s, pages=pages_for(length, s) + 3, **shape), 0, length) for d, s in pair]
 
 
 def hand_over(sender, receiver, edges, damage=lambda: None, **asked):
     """Whether the receiver finds it intact."""
-    hellos = [m.Hello(m.PROTOCOL, "", {}, [end.pool.layout], {}, **asked) for end in (sender, receiver)]
+    hellos = [m.Hello(m.PROTOCOL, "", {}, end.layout, **asked) for end in (sender, receiver)]
     assert m.mismatch(*hellos) is None
-    outward, inward = (Session("", "", end.pool.layout, "shm", True, *m.terms(*hellos)) for end in (receiver, sender))
-    link, parts = sender.backend.connect(receiver.backend.open_inlet("").ticket), []
-    for index, (start, stop) in enumerate(itertools.pairwise(edges)):
-        sender.transfers.start(
-            Write(outward, 0, 0, sender.placement, receiver.placement, start, stop, index == 0), link
-        )
-        for layer in sender.pool.layout.components[0].layers:
-            sender.transfers.layer_done(layer)
-        parts.append(m.Part(0, 0, start, stop, sender.results.get(timeout=30)[0]))
+    terms, ways, parts = m.terms(*hellos), routes(sender.layout, receiver.layout).values(), []
+    outlets, inlets = ([load("shm")(pool.region, Options()) for pool in end.pools] for end in (sender, receiver))
+    partners = [Partner(receiver.layout, terms, [r for r in ways if r.sender == pool.rank]) for pool in sender.pools]
+    for partner, backend in zip(partners, outlets, strict=True):
+        for rank in {route.receiver for route in partner.routes}:
+            partner.links[rank] = backend.connect(inlets[rank].open_inlet("").ticket)
+    for sides in zip(sender.placed, receiver.placed, strict=True):
+        arena = sides[0].arena
+        for index, span in enumerate(itertools.pairwise([0, 1] if arena is Arena.SLOT else edges)):
+            cuts = [e.cut(*span, end.layout.page_tokens(arena)) for e, end in zip(sides, (sender, receiver), strict=True)]
+            for transfers, partner in zip(sender.transfers, partners, strict=True):
+                transfers.start(Send(index, 0, *cuts, ready=index == 0), partner, sender.answers.put)
+                for layer in range(2 * LAYERS) if (layer_done := transfers.next_step()) else ():
+                    layer_done(layer)
+            parts += [part for done in sender.answered() for part in done.parts]
     damage()
-    receiver.transfers.verify(Verify(inward, 0, receiver.placement, parts))
-    for closable in (link, sender.backend, receiver.backend):
+    for transfers in receiver.transfers:
+        transfers.verify(Check(0, receiver.placed, parts), Partner(sender.layout, terms, []), receiver.answers.put)
+    for closable in (*(link for partner in partners for link in partner.links.values()), *outlets, *inlets):
         closable.close()
-    assert sender.ledger.staging_bytes == 0
-    return receiver.results.get(timeout=30)[0]
+    assert sender.staged() == 0
+    return all(done.intact for done in receiver.answered())
 
 
-def assert_near(sent, landed, dtypes, wire):
-    if wire == "int8":  # half a step of each row's own scale, and the rounding of a float16 pool
-        assert ((sent - landed).abs() <= sent.abs().amax(-1, keepdim=True) * (0.51 / 127 + 2**-10)).all()
-    else:
-        assert torch.equal(landed, sent.half().float() if "float16" in dtypes else sent)
+def assert_arrived(whole, sender, receiver, wire):
+    narrow = "float16" in (sender.layout.dtype, receiver.layout.dtype)
+    for key, heads, view in views(receiver.pools, receiver.placed):
+        sent, landed = whole[key][heads].float(), view.float()
+        if receiver.layout.components[key[0]].state.recurrent:
+            assert torch.equal(landed, sent)
+        elif wire == "int8":  # half a step of each row's own scale, and the rounding of a float16 pool
+            assert ((sent - landed).abs() <= sent.abs().amax(-1, keepdim=True) * (0.51 / 127 + 2**-10)).all()
+        else:
+            assert torch.equal(landed, sent.half().float() if narrow else sent)
 
 
-@given(
-    st.builds(PagedKV, st.sampled_from([(0,), (1, 3, 4)]), st.integers(1, 3), st.integers(2, 9)),
-    st.tuples(DTYPES, DTYPES),
-    st.tuples(st.integers(1, 9), st.integers(1, 9)),
-    st.sets(st.integers(1, 60), min_size=1, max_size=3),
-    st.sampled_from(["auto", "int8"]),
-)
-def test_state_arrives_between_any_pools_and_no_other_page_changes(kv, dtypes, sizes, stops, wire):
-    sender, receiver = ends(kv, dtypes, sizes, length := max(stops))
-    others = [page for page in range(receiver.pool.layout.pages) if page not in receiver.placement.pages]
-    before = receiver.pool.component(0)[:, others]
-    assert hand_over(sender, receiver, [0, *sorted(stops)], wire=wire)
-    assert_near(sender.rows(length), receiver.rows(length), dtypes, wire)
-    assert torch.equal(receiver.pool.component(0)[:, others], before)
+@given(components(), st.data(), st.sets(st.integers(0, LONGEST), min_size=2, max_size=4), st.sampled_from(["auto", "int8"]))
+def test_state_arrives_between_any_pools_and_no_other_page_changes(parts, data, edges, wire):
+    shapes = layouts(parts, 4, ("float16", "float32"))
+    sender, receiver = (End(data.draw(shapes), min(edges), max(edges)) for _ in range(2))
+    whole = scatter(sender.pools, sender.placed)
+    assert hand_over(sender, receiver, sorted(edges), wire=wire)
+    assert_arrived(whole, sender, receiver, wire)
+    for pool in receiver.pools:
+        for extent in receiver.placed:
+            for page in extent.pages:
+                pool.zero(extent.arena, page)
+        assert not pool.bytes[: pool.layout.nbytes(pool.rank)].any()
 
 
 @pytest.mark.parametrize("wire", ["auto", "int8"])
 def test_layers_larger_than_a_buffer_wait_their_turn(wire):
-    dtypes = ("float32", "float16")
-    sender, receiver = ends(PagedKV((0, 1, 2), 8, 128), dtypes, (16, 7), 1500)
+    sender, receiver = ends(1500, ("float32", "float16"), (16, 7), layers=range(3), heads=8, dim=128)
+    whole = scatter(sender.pools, sender.placed)
     assert hand_over(sender, receiver, [0, 801, 1500], wire=wire)
-    assert_near(sender.rows(1500), receiver.rows(1500), dtypes, wire)
+    assert_arrived(whole, sender, receiver, wire)
 
 
 def test_int8_keeps_zeros_and_extremes_and_does_not_hide_an_overflow():
-    sender, receiver = ends(PagedKV((0,), 2, 4), ("float16", "float16"), (1, 1), 1)
-    rows = [[0, 0, 0, 0], [65504, -65504, 0, 1], [6e-8, 0, 0, 0], [torch.inf, 1, 1, 1]]
-    sender.pool.component(0)[0, sender.placement.pages[0]] = torch.tensor(rows).view(2, 2, 1, 4)
+    sender, receiver = ends(1, heads=2, dim=4)
+    rows = torch.tensor([[0, 0, 0, 0], [65504, -65504, 0, 1], [6e-8, 0, 0, 0], [torch.inf, 1, 1, 1]]).half()
+    scatter(sender.pools, sender.placed, {(0, 0, 0): rows.view(2, 2, 4)})
     assert hand_over(sender, receiver, [0, 1], wire="int8")
-    sent, landed = (end.rows(1).view(4, 4) for end in (sender, receiver))
-    assert_near(sent[:3], landed[:3], (), "int8")
+    ((_, _, view),) = views(receiver.pools, receiver.placed)
+    landed = view.reshape(4, 4).float()
+    assert ((rows - landed)[:3].abs() <= rows[:3].float().abs().amax(-1, keepdim=True) / 127).all()
     assert not landed[3].isfinite().any()
 
 
@@ -115,8 +120,8 @@ def test_int8_keeps_zeros_and_extremes_and_does_not_hide_an_overflow():
 @pytest.mark.parametrize(("verify", "covered"), [("full", range(10)), ("sample", [1, 9]), ("off", [])])
 def test_a_flipped_bit_is_found_in_the_layers_that_are_covered(wire, verify, covered):
     for layer in range(10):
-        sender, receiver = ends(PagedKV(tuple(range(10)), 1, 4), ("float16", "float16"), (4, 4), 9)
-        row = receiver.pool.component(0)[layer, receiver.placement.pages[1], 0, 0, 0].view(torch.uint8)
+        sender, receiver = ends(9, layers=range(10), dim=4)
+        row = receiver.pools[0].component(0)[layer, receiver.placed[0].pages[1], 0, 0, 0].view(torch.uint8)
         flip = functools.partial(row[5:6].bitwise_xor_, 1)  # as int8, a bit of the scale
         assert hand_over(sender, receiver, [0, 5, 9], flip, wire=wire, verify=verify) == (layer not in covered)
 
@@ -127,23 +132,20 @@ def test_a_stalled_peer_holds_only_its_share_of_the_buffers_and_only_until_they_
             batches.append(Batch())
             return batches[-1]
 
-    (sender, receiver), batches = ends(PagedKV(tuple(range(8)), 8, 128), ("float16",) * 2, (16, 16), 500), []
-    session = Session("", "", receiver.pool.layout, "", wire="int8")
-    sender.transfers.start(write := Write(session, 0, 0, sender.placement, receiver.placement, 0, 500, True), Stalled())
+    (sender, receiver), batches = ends(500, sizes=(16, 16), layers=range(8), heads=8, dim=128), []
+    (transfers,), ways = sender.transfers, list(routes(sender.layout, receiver.layout).values())
+    partner = Partner(receiver.layout, m.Terms("int8"), ways, {0: Stalled()})
+    transfers.start(Send(0, 0, *sender.placed, *receiver.placed, ready=True), partner, sender.answers.put)
     wait_for(lambda: len(batches) == BUFFERS_PER_HOLDER)
-    sender.transfers.abandon(write)
+    transfers.abandon(0)
     for batch in batches:
         batch.landed.set_result(None)
     with pytest.raises(queue.Empty):
-        sender.results.get(timeout=0.2)
-    assert sender.ledger.staging_bytes == BUFFERS_PER_HOLDER << 20
+        sender.answers.get(timeout=0.2)
+    assert sender.staged() == BUFFERS_PER_HOLDER << 20
     for batch in batches:
         batch.drained.set_result(None)
-    assert (sender.results.get(timeout=30)[0], sender.ledger.staging_bytes, len(batches)) == (
-        None,
-        0,
-        BUFFERS_PER_HOLDER,
-    )
+    assert (sender.answered()[0].intact, sender.staged(), len(batches)) == (False, 0, BUFFERS_PER_HOLDER)
 
 
 def test_collectives_are_started_by_a_real_all_gather(tmp_path, monkeypatch):

@@ -4,11 +4,12 @@ from hypothesis import strategies as st
 from pdserve.request import Request
 from pdserve.sampling.params import SamplingParams, Token
 from pdserve.scheduler import Scheduler, Sequence
-from pdserve.state.ledger import Ledger
+from pdserve.state.layout import Arena
+from tests.support.layouts import plain
 
 
 def scheduler_with(*requests, pages=100, chunk=32, max_running=8, **fields):
-    scheduler = Scheduler(Ledger(pages, 8), chunk, max_running)
+    scheduler = Scheduler(plain(page_size=8, pages=pages), chunk, max_running)
     for request in requests:
         add(scheduler, *request, **fields)
     return scheduler
@@ -57,7 +58,7 @@ def test_the_youngest_is_preempted_and_its_redone_work_is_counted_apart():
     assert scheduler.counts["preemptions"] == 1
     assert scheduler.counts["prefill_tokens"] == 16
     assert scheduler.counts["recomputed_tokens"] > 0
-    assert (scheduler.counts["generated_tokens"], scheduler.ledger.held) == (300, 0)
+    assert (scheduler.counts["generated_tokens"], scheduler.ledger[Arena.FULL].held) == (300, 0)
 
 
 def test_pages_of_a_sequence_ended_in_mid_step_are_kept_until_the_step_is_over():
@@ -65,9 +66,9 @@ def test_pages_of_a_sequence_ended_in_mid_step_are_kept_until_the_step_is_over()
     sequence = add(scheduler, [1] * 20, 5)
     planned = scheduler.schedule(0.0)
     scheduler.end(sequence)
-    assert scheduler.ledger.held == 3
+    assert scheduler.ledger[Arena.FULL].held == 3
     scheduler.complete(planned)
-    assert (scheduler.ledger.held, scheduler.running) == (0, [])
+    assert (scheduler.ledger[Arena.FULL].held, scheduler.running) == (0, [])
 
 
 def test_blank_state_neither_reads_nor_feeds_the_cache():
@@ -75,11 +76,11 @@ def test_blank_state_neither_reads_nor_feeds_the_cache():
     run(scheduler)
     add(scheduler, [1] * 40, 2, blank=True)
     planned = scheduler.schedule(0.0)
-    assert len(planned.blank_pages) == 5
-    assert not any(page in scheduler.ledger.index for page in planned.blank_pages)
+    assert len(planned.zeros) == 5
+    assert not any(page in scheduler.ledger[Arena.FULL].index for _, page in planned.zeros)
     scheduler.complete(planned)
     scheduler.end(planned.entries[0].sequence)
-    assert (scheduler.ledger.cached, scheduler.counts["prefill_tokens"]) == (3, 24)
+    assert (scheduler.ledger[Arena.FULL].cached, scheduler.counts["prefill_tokens"]) == (3, 24)
 
 
 @given(st.lists(st.tuples(st.integers(1, 60), st.integers(1, 130)), min_size=1, max_size=8), st.integers(24, 60))
@@ -91,7 +92,7 @@ def test_fast_forwarding_ends_where_stepping_does(shapes, pages):
         steps += 1 + fast.fast_forward(1000, 7)
     assert steps == len(run(slow))
     assert fast.counts == slow.counts
-    assert fast.ledger.held == 0
+    assert fast.ledger[Arena.FULL].held == 0
 
 
 def test_fast_forwarding_stops_before_the_last_token():

@@ -1,7 +1,9 @@
 import pytest
 
-from pdserve.state.ledger import Ledger
+from pdserve.state.layout import Arena, Extent
+from pdserve.state.ledger import Ledger, Stock
 from pdserve.state.prefix import extend_keys
+from tests.support.layouts import plain
 
 
 def keys(tokens):
@@ -10,46 +12,44 @@ def keys(tokens):
     return found
 
 
-def cache(ledger, tokens):
-    pages = ledger.acquire((), len(tokens) // 2)
+def cache(stock, tokens):
+    pages = stock.take(len(tokens) // 2)
     for key, page in zip(keys(tokens), pages, strict=True):
-        ledger.index.insert(key, page)
-    ledger.release(pages)
+        stock.index.insert(key, page)
+    stock.release(pages)
     return pages
 
 
 def test_a_page_matches_only_after_the_same_prefix():
-    ledger = Ledger(8, 2)
-    pages = cache(ledger, [1, 2, 3, 4])
-    assert ledger.index.match(keys([1, 2, 3, 4, 5, 6])) == pages
-    assert ledger.index.match(keys([1, 2, 3, 9])) == pages[:1]
-    assert ledger.index.match(keys([3, 4])) == []
+    stock = Stock(8)
+    pages = cache(stock, [1, 2, 3, 4])
+    assert stock.index.match(keys([1, 2, 3, 4, 5, 6])) == pages
+    assert stock.index.match(keys([1, 2, 3, 9])) == pages[:1]
+    assert stock.index.match(keys([3, 4])) == []
 
 
 def test_eviction_takes_the_end_of_the_oldest_prompt_first():
-    ledger = Ledger(4, 2)
-    old, new = cache(ledger, [1, 2, 3, 4]), cache(ledger, [5, 6, 7, 8])
-    assert ledger.acquire((), 1) == old[1:]
-    assert ledger.index.match(keys([1, 2, 3, 4])) == old[:1]
-    assert ledger.index.match(keys([5, 6, 7, 8])) == new
+    stock = Stock(4)
+    old, new = cache(stock, [1, 2, 3, 4]), cache(stock, [5, 6, 7, 8])
+    assert stock.take(1) == old[1:]
+    assert stock.index.match(keys([1, 2, 3, 4])) == old[:1]
+    assert stock.index.match(keys([5, 6, 7, 8])) == new
 
 
-def test_acquiring_is_all_or_nothing_and_counts_the_cached_pages_that_it_pins():
-    ledger = Ledger(4, 2)
-    shared = cache(ledger, [1, 2, 3, 4])
-    assert ledger.acquire(shared, 3) is None
-    assert ledger.acquire(shared, 2, headroom=1) is None
-    assert (ledger.held, ledger.cached) == (0, 2)
-    assert len(set(ledger.acquire(shared, 2))) == 4
+def test_room_is_counted_without_the_cached_pages_that_are_to_be_pinned():
+    stock = Stock(4)
+    shared = cache(stock, [1, 2, 3, 4])
+    assert (stock.has_room([], 4), stock.has_room(shared, 3), stock.has_room(shared, 2)) == (True, False, True)
 
 
 def test_a_quarantined_page_outlives_its_request():
-    ledger = Ledger(1, 2)
-    pages = ledger.acquire((), 1)
-    ledger.quarantine(pages)
-    ledger.release(pages)
-    assert ledger.acquire((), 1) is None
-    ledger.lift_quarantine(pages)
-    assert (ledger.available, ledger.quarantined) == (1, 0)
+    ledger = Ledger(plain(pages=1))
+    stock = ledger[Arena.FULL]
+    granted = [Extent(Arena.FULL, 0, 1, stock.take(1))]
+    ledger.quarantine(granted)
+    ledger.release(granted)
+    assert stock.available == 0
+    ledger.lift_quarantine(granted)
+    assert (stock.available, stock.quarantined) == (1, 0)
     with pytest.raises(ValueError, match="not held"):
-        ledger.release(pages)
+        ledger.release(granted)

@@ -3,7 +3,8 @@
 `hold`: a link's thread stalls between taking a batch and moving it, and leaves `holding`.
 `flip`: one byte of the next batch lands wrong.
 `no-quarantine`, at start-up: granted pages are freed as soon as their request ends.
-Each batch's size is added to `batches`.
+`withhold`: zeros cross in place of the component that it names.
+Pools start full of NaN. Each batch's size is added to `batches`.
 """
 
 import os
@@ -32,10 +33,32 @@ def with_faults(send, folder):
     return faulty
 
 
+def withholding(begin, file):
+    def faulty(transfers, leg, layers, pieces, *rest):
+        pool = transfers._pool
+        if file.exists() and file.read_text() == pool.layout.components[leg.route.component].state.name:
+            pieces = pieces._replace(source=pieces.source * 0 + pool.layout.buffer_offset(pool.rank, 0))
+        begin(transfers, leg, layers, pieces, *rest)
+
+    return faulty
+
+
+def dirty(create):
+    def faulty(pool, layout, rank, **rest):
+        create(pool, layout, rank, **rest)
+        pool.bytes[: layout.nbytes(rank)] = 0xFF
+
+    return faulty
+
+
 if "FAULTS" in os.environ and "pdserve.worker" in sys.orig_argv:
+    from pdserve.rank.transfers import Transfers
     from pdserve.state.ledger import Ledger
+    from pdserve.state.pool import Pool
     from transfer_backends import engine, links, tcp
 
+    Pool.__init__ = dirty(Pool.__init__)
+    Transfers._begin = withholding(Transfers._begin, Path(os.environ["FAULTS"], "withhold"))
     for kind in (links.MappedLink, tcp._TcpLink, engine._EngineLink):
         kind._send = with_faults(kind._send, Path(os.environ["FAULTS"]))
     if Path(os.environ["FAULTS"], "no-quarantine").exists():

@@ -3,14 +3,14 @@
 from itertools import count, product
 
 from pdserve.errors import Failure
+from pdserve.protocol import Cancel, Reject
 from pdserve.request import Address, Request, Room
 from pdserve.sampling.params import SamplingParams
-from pdserve.scheduler import scheduler
-from pdserve.worker.protocol import Cancel, Reject
+from pdserve.scheduler import memory
 from tests.support.simulation.connection import Connection
 from tests.support.simulation.leaks import leaks
 from tests.support.simulation.legs import Leg
-from tests.support.simulation.model import VOCAB
+from tests.support.simulation.model import KINDS, VOCAB, components
 from tests.support.simulation.node import SMALLEST_POOL, Node
 from tests.support.simulation.world import HEARTBEAT_SECONDS, World
 
@@ -30,6 +30,7 @@ class Simulation:
         self.world, self._requests = World(seed, faulty), requests
         self.timeout = self.world.random.choice([0.4, 10.0, PATIENT, PATIENT]) if faulty else PATIENT
         self._skew = self.world.random.choice([0.5, 2, 4])  # of prompt lengths, towards short ones
+        self.components = components(self.world.random.choice(KINDS))
         self.nodes, self.legs = {}, []
         self._numbers, self._incarnations = count(), count()
         self._parted = set()  # pairs of addresses that could not always talk
@@ -39,13 +40,13 @@ class Simulation:
 
     def run(self):
         """Raises at the first thing that is wrong."""
-        usual = scheduler.HEADROOM_TOKENS
-        scheduler.HEADROOM_TOKENS = self.world.random.choice([0, 2, usual])  # so that short answers are preempted
+        usual = memory.HEADROOM_TOKENS
+        memory.HEADROOM_TOKENS = self.world.random.choice([0, 2, usual])  # so that short answers are preempted
         try:
             self._storm()
             self._aftermath()
         finally:
-            scheduler.HEADROOM_TOKENS = usual
+            memory.HEADROOM_TOKENS = usual
         return self
 
     def pair(self, receiver, address):
@@ -54,7 +55,7 @@ class Simulation:
         if silent or not sender.alive or world.strikes("failed pairing"):
             self._parted.add(frozenset((address, receiver.address)))
             delay = HEARTBEAT_SECONDS if silent else world.latency()
-            receiver.post(delay, lambda: receiver.core.receiver.lost(address, UNPAIRED, world.now))
+            receiver.post(delay, lambda: receiver.core.receiver.unpaired(address, UNPAIRED, world.now))
         else:
             receiver.core.receiver.paired(address, Connection(world, sender, receiver).inward, world.now)
 
@@ -66,7 +67,7 @@ class Simulation:
     def retry(self, leg):
         """Some failed requests come once more, and so meet the pool as the failure left it."""
         world, request = self.world, leg.request
-        if request.id in self._first_tries and world.roll() < (1 if leg.node.core.ledger.quarantined else 0.1):
+        if request.id in self._first_tries and world.roll() < (1 if leg.node.core.receiver.quarantine else 0.1):
             delay, prefill = world.roll() * world.random.choice([0.1, 10]), world.random.choice(PREFILLS)
             world.after(delay, self._submit, prefill, leg.node.address, request.prompt, request.params)
 

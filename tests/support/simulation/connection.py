@@ -68,7 +68,7 @@ class Connection:
         side.receive(session, message, self.world.now)
 
     def _lose_at_receiver(self):
-        self.receiver.core.receiver.lost(self.sender.address, LOST, self.world.now)
+        self.receiver.core.receiver.lost(self.inward, LOST, self.world.now)
         if self._can_destroy:
             self.receiver.post(self.world.latency(), self._destroy)
         else:

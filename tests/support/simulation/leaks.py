@@ -3,16 +3,22 @@
 
 def leaks(node):
     core = node.core
-    ledger, scheduler, sender, receiver, load = core.ledger, core.scheduler, core.sender, core.receiver, core.load()
+    stocks, scheduler, sender, receiver, load = (
+        core.ledger.values(),
+        core.scheduler,
+        core.sender,
+        core.receiver,
+        core.load(),
+    )
     sessions = {session for session in node.connections if session.open}
     unheard = node.world.faults["drop of Ask"] + node.world.faults["drop of Abort"]
     left = {
         "legs": node.legs,
         "requests": load.requests or load.waiting_tokens,
-        "held pages": ledger.held or any(ledger._holds),
-        "quarantined pages": ledger.quarantined,
-        "pages listed twice": len({*ledger._free, *ledger._evictable}) != ledger.capacity,
-        "free pages in the cache": ledger.index._keys.keys() != ledger._evictable.keys(),
+        "held pages": any(stock.held or any(stock._holds) for stock in stocks),
+        "quarantined pages": any(stock.quarantined for stock in stocks),
+        "pages listed twice": any(len({*stock._free, *stock._evictable}) != stock.capacity for stock in stocks),
+        "free pages in the cache": any(stock.index._keys.keys() != stock._evictable.keys() for stock in stocks),
         "writers": node.pool.writers or node.pool.sources or node.transfers,
         "sequences": scheduler.waiting or scheduler.running or scheduler.reserved or scheduler._live,
         "guests": sender.guests,
@@ -22,6 +28,6 @@ def leaks(node):
         "remembered rooms": sender._rejected._rooms,
         "receiver's attempts": receiver.rooms or receiver._begun or receiver.quarantine,
         "receiver's sessions": receiver._sessions.keys() - sessions,
-        "peers": any(p.session not in sessions or p.attempts or p.untold for p in receiver._peers.values()),
+        "peers": receiver._lobbies or any(peer.attempts for peer in receiver._sessions.values()),
     }
     return [name for name, some in left.items() if some]

@@ -1,26 +1,36 @@
 """A model in which one stale, missing or late write changes the answer.
 
-A slot's state is a hash of the tokens up to it, and the next token is a hash of all the slots that a
-sequence's pages hold. Python hashes tuples of integers alike in every process.
+A cell's state is a hash of the tokens up to it, plus the error in all that its step read. The next token is
+a hash of the newest state. Python hashes tuples of integers alike in every process.
 """
+
+from pdserve.state.layout import Arena, Component, State
 
 VOCAB = 50
 
+FULL, WINDOW, SLOT = (State("", 1, 1, 1, **kind) for kind in ({}, {"window": 7}, {"recurrent": True}))
+KINDS = [[FULL], [FULL], [FULL, WINDOW], [WINDOW], [FULL, SLOT], [FULL, WINDOW, SLOT]]
 
-def states(tokens, start, stop):
+
+def components(kind):
+    return tuple(Component(state, (0, 1)) for state in kind)
+
+
+def states(arena, tokens, start, stop, error=0):
+    """Of the tokens from `start` to `stop`. Recurrent state is one cell, which starts at zero."""
     tokens = tuple(tokens)
-    return [hash(tokens[:end]) for end in range(start + 1, stop + 1)]
+    ends = [stop] if arena is Arena.SLOT else range(start + 1, stop + 1)
+    return [end and hash((tokens[:end], arena.value)) + error for end in ends]
 
 
-def next_token(state, seed, choice):
-    return hash((*state, seed, choice)) % VOCAB
+def next_token(tokens, error, seed, choice):
+    return hash((*tokens, error, seed, choice)) % VOCAB
 
 
 def expected(request, choice, count):
-    tokens, state = list(request.prompt), []
+    tokens = list(request.prompt)
     for _ in range(count):
-        state += states(tokens, len(state), len(tokens))
-        tokens.append(next_token(state, request.seed, choice))
+        tokens.append(next_token(tokens, 0, request.seed, choice))
     return tokens[len(request.prompt) :]
 
 

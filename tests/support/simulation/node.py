@@ -1,14 +1,17 @@
 """One incarnation of a worker: a real core, and in place of its threads, events."""
 
+from collections import deque
+
 from pdserve.handover import messages as m
 from pdserve.handover.actions import Abandon, Close, Pair, Send, Verify, Write
+from pdserve.protocol import Cancel
 from pdserve.request import Failed, Output
 from pdserve.sampling.params import Token
-from pdserve.state.layout import Layout, PagedKV
+from pdserve.state.layout import Layout, pages_for
 from pdserve.worker.core import DRAINING, NO_ROOM, Core
-from pdserve.worker.protocol import Cancel
 from tests.support.simulation import model
-from tests.support.simulation.pool import STEP, VERIFY, Pool
+from tests.support.simulation.pool import VERIFY, Pool
+from tests.support.simulation.step import Flight
 from tests.support.simulation.transfer import Transfer
 from tests.support.simulation.world import HEARTBEAT_SECONDS
 
@@ -23,7 +26,8 @@ class Node:
         self.role, self.address, self.incarnation = role, address, incarnation
         pick = self.world.random.choice
         size, tokens = pick([2, 4, 5]), pick([1, 2]) * SMALLEST_POOL
-        self.layout = Layout((PagedKV((0,), 1, 1),), "float16", size, tokens // size)
+        pages = tokens // size, min(tokens // size, pages_for(7 + 2 * 24, size) + 1), pick([2, 3, 12])
+        self.layout = Layout(cluster.components, "float16", size, pages, pick([1, 1, 2]), pick([(0,), (0,), (0, 1)]))
         self.core = Core(
             role, self.layout, vocab=model.VOCAB, chunk=pick([9, 24]), max_running=pick([2, 6]), timeout=cluster.timeout
         )
@@ -32,7 +36,7 @@ class Node:
         self.legs = {}  # that have not ended, by request
         self.connections = {}  # by this end's session
         self.transfers = {}  # by write, until drained
-        self._stepping, self._awaiting_step = False, []
+        self._flights, self._uncomputed, self._scheduling = deque(), deque(), False
         self._tick_due, self._last_event = None, 0.0
 
     def post(self, delay, event, *arguments):
@@ -47,8 +51,8 @@ class Node:
         event(*arguments)
         self._settle()
         scheduler = self.core.scheduler
-        if not self._stepping and (scheduler.running or scheduler.waiting):
-            self._stepping = True
+        if not self._scheduling and len(self._flights) < scheduler.depth and (scheduler.running or scheduler.waiting):
+            self._scheduling = True
             if self.world.roll() < 0.1:  # other events get the lock first
                 self.in_background(self.world.roll() * 0.003, self._start_step)
             else:
@@ -123,40 +127,26 @@ class Node:
         self.pool.audit()
 
     def _start_step(self):
-        step = self.core.next_step(self.world.now)
-        if step is None:
-            self._stepping = False
-            return
-        places = [self.pool.slots(sequence.pages, 0, 0, stop) for sequence, _, stop, _ in step.entries]
-        for (sequence, start, _, _), slots in zip(step.entries, places, strict=True):
-            blanked = step.blank_pages and sequence.pages[0] in step.blank_pages
-            self.pool.enter(sequence, STEP, sequence, slots if blanked else slots[start:])
-        self._settle()
-        if self._awaiting_step:
-            self.in_background(self.world.roll() * 0.006, self._compute_early, step, places)
-        else:
-            self.post(self.world.roll() * 0.006, lambda: self._finish_step(step, self._compute(step, places)))
+        self._scheduling = False
+        while len(self._flights) < self.core.scheduler.depth and (step := self.core.next_step(self.world.now)):
+            self._flights.append(flight := Flight(self.pool, step))
+            self._uncomputed.append(flight)
+            self.world.outcomes["steps that overlap"] += len(self._flights) > 1
+            self.world.outcomes.update(f"copies in {arena.name}" for arena, _, _ in step.copies)
+            self._settle()
+            self.in_background(self.world.roll() * 0.006, self._compute)
 
-    def _compute_early(self, step, places):
+    def _compute(self):
         """Writes start as layers finish, so they may drain before their step is collected."""
-        self.post(self.world.latency(), self._finish_step, step, self._compute(step, places))
-        while self._awaiting_step:
-            self._awaiting_step.pop().start()
+        flight = self._uncomputed.popleft()
+        flight.tokens = flight.compute()
+        self.post(self.world.latency() if flight.writes else 0, self._finish_step)
+        for transfer in flight.writes:
+            transfer.start()
 
-    def _compute(self, step, places):
-        pool, tokens = self.pool, []
-        if step.blank_pages:
-            blank = pool.slots(step.blank_pages, 0, 0, len(step.blank_pages) * self.layout.page_size)
-            pool.write(blank, [0] * len(blank))
-        for (sequence, start, stop, choices), slots in zip(step.entries, places, strict=True):
-            pool.write(slots[start:], model.states(sequence.tokens, start, stop))
-            for choice in choices:
-                tokens.append(Token(model.next_token(pool.read(slots), sequence.seed, choice)))
-            del pool.writers[sequence]
-        return tokens
-
-    def _finish_step(self, step, tokens):
-        self._stepping = False
+    def _finish_step(self):
+        flight = self._flights.popleft()
+        step, tokens = flight.step, flight.tokens
         if tokens and self.world.strikes("failed draw"):
             tokens[self.world.random.randrange(len(tokens))] = Token(-1)
         self.core.finish_step(step, tokens, self.world.now)
@@ -182,13 +172,13 @@ class Node:
             self.cluster.retry(leg)
 
     def _pair(self, pair):
-        self.post(self.world.latency(), self.cluster.pair, self, pair.address)
+        self.post(self.world.latency(), self.cluster.pair, self, pair.room.server)
 
     def _send(self, send):
         connection, message = self.connections[send.session], send.message
         if isinstance(message, m.Grant):
-            last = message.claims[0].pages[-1]
-            holders = (sequence for sequence in self.core.scheduler.reserved if sequence.pages[-1] == last)
+            arena, last = message.wanted[0].arena, message.wanted[0].pages[-1]
+            holders = (sequence for sequence in self.core.scheduler.reserved if sequence.spans[arena].pages[-1] == last)
             connection.granted[message.attempt] = next(holders)
         connection.send(self, message)
 
@@ -201,7 +191,7 @@ class Node:
         assert write.session.open, "a write starts on a link that is closed"
         transfer = Transfer(self.connections[write.session], write)
         if not write.ready:
-            self._awaiting_step.append(transfer)
+            self._flights[-1].writes.append(transfer)
 
     def _abandon(self, abandon):
         if transfer := self.transfers.get(abandon.write):
@@ -209,18 +199,21 @@ class Node:
             self.in_background(self.world.latency(), transfer.abandon)
 
     def _verify(self, verify):
-        _, pages, first = verify.destination
-        parts = [self.pool.slots(pages, first, part.start, part.stop) for part in verify.parts]
+        granted, parts = {extent.arena: extent for extent in verify.granted}, {}
+        for part in verify.parts:  # the ranks' shares of a token are one cell here
+            arena = self.layout.components[part.component].state.arena
+            extent = granted[arena].cut(part.start, part.stop, self.layout.page_tokens(arena))
+            parts[tuple(self.pool.cells(extent))] = part.checksum
         sequence = self.connections[verify.session].granted[verify.attempt]
-        self.pool.enter(verify, VERIFY, sequence, [slot for slots in parts for slot in slots])
+        self.pool.enter(verify, VERIFY, sequence, [cell for cells in parts for cell in cells])
         self.post(self.world.latency(), self._check, verify, parts)
 
     def _check(self, verify, parts):
         intact = True
-        for part, slots in zip(verify.parts, parts, strict=True):
-            landed = self.pool.read(slots)
-            intact &= hash(landed) == part.checksum
-            self.pool.write(slots, model.convert(landed))
+        for cells, checksum in parts.items():
+            landed = self.pool.read(cells)
+            intact &= hash(landed) == checksum
+            self.pool.write(cells, model.convert(landed))
         del self.pool.writers[verify]
         self.core.receiver.checked(verify, intact, 0, self.world.now)
 

@@ -11,39 +11,44 @@ STEP, REMOTE, VERIFY = "a step", "a remote write", "a verify"
 class Writer(NamedTuple):
     kind: str
     sequence: Sequence  # whose state it writes
-    pages: set[int]
+    pages: set[tuple]  # each an arena and a number
 
 
 class Pool:
     def __init__(self, layout, scheduler, garbage):
-        self._size, self._scheduler = layout.page_size, scheduler
-        self._slots = [range(page * self._size, (page + 1) * self._size) for page in range(layout.pages)]
-        self._memory = list(range(garbage, garbage + layout.pages * self._size))
+        self.layout, self._scheduler, self._owners, self._pages = layout, scheduler, [], {}
+        for arena in layout.arenas:
+            for page in range(layout.pages[arena]):
+                self._pages[arena, page] = range(len(self._owners), len(self._owners) + layout.page_tokens(arena))
+                self._owners += [(arena, page)] * layout.page_tokens(arena)
+        self._memory = list(range(garbage, garbage + len(self._owners)))
         self.writers = {}
-        self.sources = {}  # the slots of each write that has not drained
+        self.sources = {}  # the cells of each write that has not drained
 
-    def slots(self, pages, first, start, stop):
-        """Of the tokens from `start` to `stop`, in pages that begin at token `first`."""
-        return list(chain.from_iterable(map(self._slots.__getitem__, pages)))[start - first : stop - first]
+    def page(self, arena, page):
+        return list(self._pages[arena, page])
 
-    def pages(self, slots):
-        return {slot // self._size for slot in slots}
+    def cells(self, extent):
+        """One a token."""
+        within = extent.start % self.layout.page_tokens(extent.arena)
+        cells = chain.from_iterable(self._pages[extent.arena, page] for page in extent.pages)
+        return list(cells)[within : within + extent.stop - extent.start]
 
-    def read(self, slots):
-        return tuple(map(self._memory.__getitem__, slots))
+    def read(self, cells):
+        return tuple(map(self._memory.__getitem__, cells))
 
-    def write(self, slots, values):
+    def write(self, cells, values):
         for source in self.sources.values():
-            assert source.isdisjoint(slots), "a source page is rewritten before its write has drained"
-        for slot, value in zip(slots, values, strict=True):
-            self._memory[slot] = value
+            assert source.isdisjoint(cells), "a source page is rewritten before its write has drained"
+        for cell, value in zip(cells, values, strict=True):
+            self._memory[cell] = value
 
-    def enter(self, key, kind, sequence, slots):
-        """A writer has these slots' pages to itself, until its key is deleted from `writers`."""
-        writer = Writer(kind, sequence, self.pages(slots))
+    def enter(self, key, kind, sequence, cells):
+        """A writer has these cells' pages to itself, until its key is deleted from `writers`."""
+        writer = Writer(kind, sequence, {self._owners[cell] for cell in cells})
         for other in self.writers.values():
-            if not other.pages.isdisjoint(writer.pages):  # the chunks of one hand-over may meet within a page
-                assert other[:2] == (REMOTE, sequence) == writer[:2], f"two writers: {other.kind} and {kind}"
+            if not other.pages.isdisjoint(writer.pages):  # the chunks of one sequence may meet within a page
+                assert other[:2] == writer[:2] and kind is not VERIFY, f"two writers: {other.kind} and {kind}"
         self._check(writer)
         self.writers[key] = writer
 
@@ -56,10 +61,14 @@ class Pool:
     def _check(self, writer):
         kind, sequence, pages = writer
         scheduler = self._scheduler
-        for page in pages:
-            assert page not in scheduler.ledger.index, f"two writers: {kind} and the prefix cache"
+        for arena, page in pages:
+            assert page not in scheduler.ledger[arena].index, f"two writers: {kind} and the prefix cache"
         for other in scheduler.running:
-            if not pages.isdisjoint(other.pages):
+            if _holds_any(other, pages):
                 assert other is sequence and kind is STEP, f"two writers: {kind} and a running sequence"
         for other in scheduler.reserved:
-            assert other is sequence or pages.isdisjoint(other.pages), f"two writers: {kind} and another grant"
+            assert other is sequence or not _holds_any(other, pages), f"two writers: {kind} and another grant"
+
+
+def _holds_any(sequence, pages):
+    return any(page in sequence.spans[arena].pages for arena, page in pages)

@@ -3,6 +3,8 @@
 from collections import deque
 from itertools import pairwise
 
+from pdserve.handover.messages import Part
+from pdserve.handover.routes import routes
 from tests.support.simulation.model import convert
 from tests.support.simulation.pool import REMOTE
 
@@ -11,9 +13,8 @@ class Transfer:
     def __init__(self, connection, write):
         self._connection, self._write, self._world = connection, write, connection.world
         self._sender, self._target = connection.sender, connection.receiver.pool
-        source, destination, length = write.source, write.destination, write.stop - write.start
-        self._from = self._sender.pool.slots(source.pages, source.first, write.start, write.stop)
-        self._to = self._target.slots(destination.pages, destination.first, write.start, write.stop)
+        self._from, self._to = self._sender.pool.cells(write.source), self._target.cells(write.destination)
+        length = len(self._from)
         edges = sorted(
             {0, length, *(int(self._world.roll() * length) for _ in range(self._world.random.choice([0, 0, 1, 2])))}
         )
@@ -98,5 +99,9 @@ class Transfer:
             self._connection.lose_at_sender()
         self._sender.pool.sources.pop(self, None)
         self._world.outcomes["writes cut short" if self._cut_short else "writes"] += 1
-        checksum = None if self._cut_short else hash(tuple(self._read))
-        self._sender.core.sender.written(self._write, checksum, len(self._read), self._world.now)
+        own, sent, checksum = self._sender.layout, self._write.source, hash(tuple(self._read))
+        ways = (
+            key for key in routes(own, self._write.session.layout) if own.components[key[2]].state.arena is sent.arena
+        )
+        parts = None if self._cut_short else [Part(*key, sent.start, sent.stop, checksum) for key in ways]
+        self._sender.core.sender.written(self._write, parts, len(self._read), self._world.now)

@@ -1,0 +1,103 @@
+"""Windows, recurrent state and pipelines, as the scheduler sees them."""
+
+import pytest
+
+from pdserve.request import Request
+from pdserve.sampling.params import SamplingParams, Token
+from pdserve.scheduler import Scheduler, Sequence
+from pdserve.state.layout import Arena, Component, Layout, State
+
+FULL, WINDOW, SLOT = State("a", 1, 2, 1), State("w", 1, 2, 1, window=12), State("m", 1, 1, 1, recurrent=True)
+TEXT = list(range(1000))
+
+
+def scheduler_of(*states, pages=(200, 200, 8), stages=(0,)):
+    return Scheduler(Layout(tuple(Component(state, (0,)) for state in states), "float16", 8, pages, 1, stages), 32, 8)
+
+
+def add(scheduler, prompt, new_tokens=1, choices=1):
+    request = Request(len(prompt), prompt, SamplingParams(new_tokens, choices=choices), 0)
+    scheduler.add(sequence := Sequence.of(request, 0.0))
+    return sequence
+
+
+def finish(scheduler, step):
+    scheduler.complete(step)
+    for entry in step.entries:
+        if entry.choices:
+            scheduler.accept(entry.sequence, [Token(7)] * len(entry.choices))
+    return [(entry.start, entry.stop) for entry in step.entries]
+
+
+def run(scheduler, *request):
+    if request:
+        add(scheduler, *request)
+    return [span for step in iter(lambda: scheduler.schedule(0.0), None) for span in finish(scheduler, step)]
+
+
+def test_a_sequence_far_longer_than_the_window_pool_runs_without_preemption():
+    scheduler = scheduler_of(WINDOW, pages=(0, 7, 0))
+    assert run(scheduler, TEXT, 300)[-1] == (1298, 1299)
+    assert scheduler.counts["preemptions"] == scheduler.ledger[Arena.WINDOW].held == 0
+
+
+def test_only_the_window_is_reserved_and_asked_for():
+    scheduler = scheduler_of(FULL, WINDOW, SLOT)
+    wanted = scheduler.reserve(Sequence.of(Request(0, TEXT[:101], SamplingParams(1), 0), 0.0))
+    assert [(extent.start, extent.stop, len(extent.pages)) for extent in wanted] == [(0, 101, 13), (89, 101, 2), (0, 1, 1)]
+
+
+def test_a_prefix_is_reused_only_where_its_window_is_still_cached():
+    scheduler = scheduler_of(FULL, WINDOW, pages=(200, 7, 0))
+    run(scheduler, TEXT[:200])
+    assert run(scheduler, [*TEXT[:190], 0])[0][0] == 184
+    assert run(scheduler, [*TEXT[:100], 0])[0][0] == 0
+
+
+def test_recurrent_state_goes_on_from_the_snapshots_of_prompt_and_answer():
+    scheduler = scheduler_of(FULL, SLOT)
+    run(scheduler, TEXT[:80], 30)
+    assert scheduler.ledger[Arena.SLOT].cached == 2
+    assert run(scheduler, TEXT[:80]) == [(72, 80)]
+    assert run(scheduler, TEXT[:80] + [7] * 30 + [1]) == [(104, 111)]
+
+
+def test_where_two_prompts_part_a_snapshot_is_left_for_the_third():
+    scheduler = scheduler_of(FULL, SLOT)
+    starts = [run(scheduler, TEXT[:50] + [ending] * 70)[0][0] for ending in range(3)]
+    assert starts == [0, 0, 48]
+
+
+def test_a_preempted_sequence_goes_on_from_its_last_snapshot():
+    scheduler = scheduler_of(FULL, SLOT, pages=(28, 0, 8))
+    add(scheduler, [1] * 8, 110), add(scheduler, [2] * 9, 150)
+    run(scheduler)
+    assert scheduler.counts["preemptions"] == 1
+    assert 0 < scheduler.counts["recomputed_tokens"] < 113
+
+
+@pytest.mark.parametrize("states", [[FULL], [FULL, WINDOW], [FULL, SLOT]])
+@pytest.mark.parametrize("length", [5, 40, 43])
+def test_choices_copy_what_they_cannot_share_and_compute_nothing_twice(states, length):
+    scheduler = scheduler_of(*states)
+    scheduler.reserve(sequence := Sequence.of(Request(0, TEXT[:length], SamplingParams(3, choices=3), 0), 0.0))
+    scheduler.activate(sequence)
+    scheduler.accept(sequence, [Token(7)] * 3)
+    assert run(scheduler) == [(length, length + 1)] * 3 + [(length + 1, length + 2)] * 3
+
+
+def test_with_one_slot_every_choice_still_runs():
+    scheduler = scheduler_of(FULL, SLOT, pages=(200, 0, 1))
+    run(scheduler, TEXT[:20], 5, 3)
+    assert scheduler.counts["generated_tokens"] == 15
+
+
+def test_pipeline_stages_overlap_on_chunks_of_one_prompt_and_on_halves_of_a_batch():
+    scheduler = scheduler_of(FULL, stages=(0, 1))
+    add(scheduler, TEXT[:60])
+    steps = [scheduler.schedule(0.0) for _ in range(2)]
+    assert [finish(scheduler, step) for step in steps] == [[(0, 32)], [(32, 60)]]
+    for length in range(1, 7):
+        add(scheduler, [9] * length, 5)
+    finish(scheduler, scheduler.schedule(0.0))
+    assert [len(scheduler.schedule(0.0).entries) for _ in range(2)] == [3, 3]

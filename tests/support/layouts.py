@@ -1,0 +1,72 @@
+"""Random layouts, and their state seen whole, by the most naive means."""
+
+import torch
+from hypothesis import strategies as st
+
+from pdserve.state.layout import Arena, Component, Extent, Layout, State, pages_for, splits
+
+LAYERS, LONGEST = 6, 60
+
+
+def plain(layers=(0,), heads=1, dim=1, dtype="float16", page_size=4, pages=20):
+    return Layout((Component(State("attention", heads, 2, dim), tuple(layers)),), dtype, page_size, (pages, 0, 0))
+
+
+@st.composite
+def components(draw):
+    kinds = draw(st.lists(st.sampled_from([{}, {"window": 9}, {"recurrent": True}]), min_size=1, max_size=3))
+    return tuple(
+        Component(
+            State(str(index), *map(draw, (st.sampled_from([1, 2, 4, 12, 16]), st.integers(1, 2), st.integers(2, 5))), **kind),
+            tuple(sorted(draw(st.sets(st.integers(0, LAYERS - 1), min_size=1)))),
+        )
+        for index, kind in enumerate(kinds)
+    )
+
+
+@st.composite
+def layouts(draw, parts, most_ranks, dtypes=("float16",)):
+    sizes = [tp for tp in range(1, most_ranks + 1) if all(splits(part.state.heads, tp) for part in parts)]
+    tp, size = draw(st.sampled_from(sizes)), draw(st.integers(1, 9))
+    stages = draw(st.sets(st.integers(1, LAYERS - 1), max_size=most_ranks // tp - 1))
+    pages = pages_for(LONGEST, size) + 3
+    return Layout(parts, draw(st.sampled_from(dtypes)), size, (pages, pages, 3), tp, (0, *sorted(stages)))
+
+
+def extents(layout, start, stop, rng):
+    """For each arena, on scattered pages or on neighbours."""
+    found = []
+    for arena in layout.arenas:
+        (first, last), size = (0, 1) if arena is Arena.SLOT else (start, stop), layout.page_tokens(arena)
+        count = pages_for(last, size) - first // size
+        pages = rng.sample(range(layout.pages[arena]), count) if rng.random() < 0.7 else list(range(count))
+        found.append(Extent(arena, first, last, pages))
+    return found
+
+
+def views(pools, placed):
+    """For each rank, component, layer and token: the model's heads that it holds, and a view of their state."""
+    for pool in pools:
+        layout = pool.layout
+        stage, share = divmod(pool.rank, layout.tp_size)
+        for index, (state, layers) in enumerate((part.state, part.layers) for part in layout.components):
+            each = max(1, state.heads // layout.tp_size)
+            first = share * each if state.heads >= layout.tp_size else share // (layout.tp_size // state.heads)
+            extent, size = placed[layout.arenas.index(state.arena)], layout.page_tokens(state.arena)
+            for layer in layers:
+                if sum(edge <= layer for edge in layout.stages) - 1 == stage:
+                    pages = pool.layer(state, layer)
+                    for token in range(extent.start, extent.stop):
+                        page = pages[extent.pages[token // size - extent.start // size]]
+                        yield (index, layer, token), slice(first, first + each), page[:, :, token % size]
+
+
+def scatter(pools, placed, whole=None):
+    """Give each rank its share of the whole, which is made up if there is none."""
+    whole, generator = {} if whole is None else whole, torch.Generator().manual_seed(0)
+    for key, heads, view in views(pools, placed):
+        if key not in whole:
+            state = pools[0].layout.components[key[0]].state
+            whole[key] = torch.randn(state.heads, state.sides, state.dim, generator=generator).to(view.dtype)
+        view.copy_(whole[key][heads])
+    return whole

@@ -1,0 +1,50 @@
+"""One step in flight. It fixes its cells when it is launched, and reads and writes them when it is computed."""
+
+from pdserve.sampling.params import Token
+from pdserve.state.layout import Arena, Extent
+from tests.support.simulation import model
+from tests.support.simulation.pool import STEP
+
+
+class Flight:
+    def __init__(self, pool, step):
+        self._pool, self.step, self.writes = pool, step, []
+        self._zeros = [cell for arena, page in step.zeros for cell in pool.page(arena, page)]
+        self._copies = [(pool.page(arena, source), pool.page(arena, target)) for arena, source, target in step.copies]
+        self._places = [self._cells(*entry[:3]) for entry in step.entries]
+        for entry, places in zip(step.entries, self._places, strict=True):
+            written = [cell for _, _, new in places.values() for cell in new]
+            written += pool.page(Arena.SLOT, entry.snapshot.page) if entry.snapshot else []
+            pool.enter((self, entry.sequence), STEP, entry.sequence, written)
+
+    def compute(self):
+        pool, tokens = self._pool, []
+        pool.write(self._zeros, [0] * len(self._zeros))
+        for source, target in self._copies:
+            pool.write(target, pool.read(source))
+        for (sequence, start, stop, choices, snapshot), places in zip(self.step.entries, self._places, strict=True):
+            error = sum(
+                hash(pool.read(old)) - hash(tuple(model.states(arena, sequence.tokens, kept, start)))
+                for arena, (kept, old, _) in places.items()
+            )
+            for arena, (_, _, new) in places.items():
+                pool.write(new, model.states(arena, sequence.tokens, start, stop, error))
+            if snapshot:
+                state = model.states(Arena.SLOT, sequence.tokens, start, snapshot.tokens, error)
+                pool.write(pool.page(Arena.SLOT, snapshot.page), state)
+            tokens += [Token(model.next_token(sequence.tokens, error, sequence.seed, choice)) for choice in choices]
+            del pool.writers[self, sequence]
+        return tokens
+
+    def _cells(self, sequence, start, stop):
+        """For each arena: the first token that it reads, the cells that it reads, and those that it writes."""
+        layout, places = self._pool.layout, {}
+        for arena, span in sequence.spans.items():
+            if arena is Arena.SLOT:
+                places[arena] = (0, *[self._pool.page(arena, *span.pages)] * 2)
+                continue
+            kept, first = layout.first_kept(arena, start), span.first * layout.page_size
+            cells = self._pool.cells(Extent(arena, first, stop, span.pages))
+            assert first <= kept and len(cells) == stop - first, "a step lacks pages"
+            places[arena] = (kept, cells[kept - first : start - first], cells[start - first :])
+        return places
