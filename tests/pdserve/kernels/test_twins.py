@@ -1,6 +1,7 @@
 """Each C++ kernel against its torch twin, and against itself in other batches."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -43,7 +44,18 @@ def batch_of(spans, tables, page_size):
         itertools.chain(*tables),
         (),
     )
-    return Batch(*map(ints, columns))
+    return Batch(*map(ints, columns), *[ints(())] * (len(Batch._fields) - len(columns)))
+
+
+def only_windows(pool, spans, tables, window):
+    """Makes NaN of every token before the windows, and gives a batch without their pages."""
+    page_size, firsts = pool.shape[3], [max(0, start - window + 1) for start, _ in spans]
+    slots = batch_of([(0, first) for first in firsts], tables, page_size).slots
+    pool[slots // page_size, :, :, slots % page_size] = torch.nan
+    kept = [table[first // page_size :] for table, first in zip(tables, firsts, strict=True)]
+    ends = itertools.accumulate(map(len, kept))
+    page_starts = ints(end - len(table) for end, table in zip(ends, tables, strict=True))
+    return batch_of(spans, tables, page_size)._replace(page_starts=page_starts, pages=ints(itertools.chain(*kept)))
 
 
 def dirty_pool(lengths, kv_heads, dim, page_size, dtype):
@@ -67,11 +79,12 @@ def dirty_pool(lengths, kv_heads, dim, page_size, dtype):
 )
 def test_products_match_and_no_row_depends_on_the_others(kernels, rows, depth, width, dtype, activation, extras):
     torch.manual_seed(rows)
-    weight = torch.randn(width * (2 if activation is Activation.SWIGLU else 1), depth) / depth**0.5
+    weight = torch.randn(width * (2 if activation.gated else 1), depth) / depth**0.5
     bias, residual = (torch.randn(len(weight)), torch.randn(rows, width)) if extras else (None, None)
-    x, packed = torch.randn(rows, depth), kernels.pack(weight, dtype, bias, activation)
+    finish = {"scale": torch.randn(len(weight)) if rows % 2 else None, "limit": 0.8, "alpha": 1.7}
+    x, packed = torch.randn(rows, depth), replace(kernels.pack(weight, dtype, bias, activation), **finish)
     out = kernels.linear(x, packed, residual)
-    close(out, twin.linear(x, twin.pack(weight, dtype, bias, activation), residual))
+    close(out, twin.linear(x, replace(twin.pack(weight, dtype, bias, activation), **finish), residual))
     for count in (1, 2, 3, 7):
         assert torch.equal(kernels.linear(x[-count:], packed, residual[-count:] if extras else None), out[-count:])
 
@@ -82,6 +95,14 @@ def test_embedding_reads_every_row_of_a_packed_weight(kernels, vocab, depth, dty
     assert torch.equal(kernels.embed(ints(range(vocab)), kernels.pack(weight, dtype)), weight.to(dtype).float())
 
 
+def test_a_part_of_an_embedding_is_scaled_and_adds_nothing_for_other_tokens(kernels):
+    weight, residual = torch.randn(37, 9), torch.randn(80, 9)
+    expected = residual.clone()
+    expected[20:57] += weight * 1.5
+    for each in (kernels, twin):
+        assert torch.equal(each.embed(ints(range(80)), each.pack(weight, torch.float32), residual, 20, 1.5), expected)
+
+
 @given(st.integers(1, 300), st.integers(2, 200), st.booleans())
 def test_norms_match(kernels, rows, width, center):
     torch.manual_seed(width)
@@ -90,6 +111,7 @@ def test_norms_match(kernels, rows, width, center):
         Norm(torch.randn(width), 1e-3, torch.randn(width) if center else None, center),
     )
     close(kernels.norm(x, norm), twin.norm(x, norm))
+    close(kernels.norm(x, norm, x.flip(0)), twin.norm(x, norm) + x.flip(0))
 
 
 def test_rotation_matches_at_far_positions(kernels):
@@ -113,7 +135,10 @@ def test_writing_state_matches_and_touches_only_its_slots(
     dim = 2 * pairs
     pool, tables = dirty_pool([50, 9], kv_heads, dim, page_size, dtype)
     batch, expected = batch_of([(13, 50), (8, 9)], tables, page_size), pool.clone()
-    qkv, rotation = torch.randn(38, (group + 2) * kv_heads * dim), torch.randn(38, dim) if turn else None
+    qkv, rotation = (
+        torch.randn(38, (group + 2) * kv_heads * dim),
+        torch.randn(38, 2 * max(1, pairs // group)) if turn else None,
+    )
     norms = (Norm(torch.randn(dim), 1e-5), Norm(torch.randn(dim), 1e-5)) if norm else None
     close(kernels.write_kv(qkv, pool, batch, rotation, norms), twin.write_kv(qkv, expected, batch, rotation, norms))
     torch.testing.assert_close(pool, expected, atol=1e-5, rtol=1e-3, equal_nan=True)
@@ -136,21 +161,32 @@ def test_float16_state_rounds_as_torch_does_and_saturates(kernels):
     st.sampled_from([1, 5, 16, 200]),
     pool_types,
     st.sampled_from([None, None, 1, 8, 150]),
+    st.sets(st.sampled_from(["sinks", "softcap", "gate"])),
 )
 def test_attention_matches_and_ignores_the_chunk_and_batch(
-    kernels, runs, group, kv_heads, dim, page_size, dtype, window
+    kernels, runs, group, kv_heads, dim, page_size, dtype, window, extras
 ):
     torch.manual_seed(dim)
     spans = [(past, past + new) for past, new in runs]
     pool, tables = dirty_pool([stop for _, stop in spans], kv_heads, dim, page_size, dtype)
     batch = batch_of(spans, tables, page_size)
     q = 2 * torch.randn(len(batch.tokens), group * kv_heads * dim)
-    out = kernels.attention(q, pool, batch, dim**-0.5, window)
-    close(out, twin.attention(q, pool, batch, dim**-0.5, window))
+    sinks = 4 * torch.randn(group * kv_heads) if "sinks" in extras else None
+    gate = torch.randn_like(q) if "gate" in extras else None
+
+    def attend(each, batch, rows=slice(None)):
+        softcap, own_gate = 3.0 if "softcap" in extras else None, None if gate is None else gate[rows]
+        return each.attention(q[rows], pool, batch, dim**-0.5, window, sinks, softcap, own_gate)
+
+    out = attend(kernels, batch)
+    if window:
+        batch = only_windows(pool, spans, tables, window)
+        assert torch.equal(attend(kernels, batch), out)
+    close(out, attend(twin, batch))
     start, stop = spans[0]
     for first, last in {(start, start + 1), (stop - 1, stop), ((start + stop) // 2, stop)}:
         rows, alone = slice(first - start, last - start), batch_of([(first, last)], tables[:1], page_size)
-        assert torch.equal(kernels.attention(q[rows], pool, alone, dim**-0.5, window), out[rows])
+        assert torch.equal(attend(kernels, alone, rows), out[rows])
 
 
 @given(

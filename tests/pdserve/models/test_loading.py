@@ -1,16 +1,24 @@
 import asyncio
 import json
+import math
 import shutil
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+import transformers
 
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.errors import StartupError
 from pdserve.models import files
-from tests.support.engine import generate, load
-from tests.support.models import END, prompt, save_tiny
+from pdserve.models.checkpoint import Checkpoint
+from pdserve.models.config import read_config
+from tests.support.families import CASES
+from tests.support.models import END, Oracle, prompt, save_tiny
+from tests.support.needs import cases
+from tests.support.quantize import edit_config, edit_tensors
+from tests.support.ranks import Ranks, assert_matches
 
 
 @pytest.fixture
@@ -18,14 +26,9 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def refusal(folder, **settings):
+def refusal(folder, **shape):
     with pytest.raises(StartupError) as caught:
-        load(files.locate(str(folder)), **settings)
+        Ranks(files.locate(str(folder)), "reference", **shape)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -35,7 +38,20 @@ def refusal(folder, **settings):
     [
         ({"model_type": "bert"}, "unsupported architecture 'bert'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
+        ({"compression_config": {"quant_method": "compressed-tensors"}}, "'compressed-tensors'"),
+        ({"model_type": "paligemma", "text_config": {"model_type": "llama"}}, "architecture 'paligemma'"),
+        ({"model_type": "llava", "text_config": {"model_type": "phi"}}, "architecture 'phi'"),
+        ({"model_type": "llava", "text_config": {"quantization_config": {"quant_method": "gptq"}}}, "'gptq'"),
+        ({"architectures": ["LlamaForConditionalGeneration"]}, "only text generation"),
+        ({"is_causal": False}, "is_causal false"),
+        ({"model_type": "gemma3_text", "rope_parameters": None, "use_bidirectional_attention": True}, "bidirectional"),
+        ({"per_layer_config": {"1": {"intermediate_size": 50}}}, "per_layer_config"),
+        ({"layer_types": ["sliding_attention"] * 3, "sliding_window": 4}, "layer type 'sliding_attention'"),
+        ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 3}, "layer type 'chunked_attention'"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window must be at least 1"),
+        ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "'spiral'"),
         ({"rope_interleaved": True}, "rope_interleaved"),
@@ -55,6 +71,8 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, caus
         ("config.json", None, "config.json"),
         ("config.json", b"{", "cannot read"),
         ("config.json", b"[]", "JSON object"),
+        ("hf_quant_config.json", b'{"quantization": {"quant_algo": "NVFP4"}}', "'NVFP4'"),
+        ("quantize_config.json", b"{}", "GPTQ"),
         ("model.safetensors", None, "only safetensors"),
         ("model.safetensors", b"a pointer, not weights", "cannot read"),
     ],
@@ -65,43 +83,103 @@ def test_a_missing_or_damaged_file_is_named(folder, name, content, cause):
 
 
 @pytest.mark.parametrize(
-    ("settings", "cause"),
+    ("shape", "cause"),
     [
-        ({"max_total_tokens": 10**13}, "Lower --max-total-tokens"),
-        ({"max_total_tokens": 3}, "less than one page"),
-        ({"context_length": 10**6}, "beyond the model's 16384"),
+        ({"tp": 4}, "6 attention heads do not divide among 4 ranks"),
+        ({"tp": 3}, "2 KV heads do not divide among 3 ranks"),
+        ({"pp": 4}, "more than the model's 3 layers"),
     ],
 )
-def test_a_size_that_cannot_work_is_refused(tiny, settings, cause):
-    assert cause in refusal(tiny, **settings)
+def test_a_shape_that_cannot_work_is_refused(tiny, shape, cause):
+    assert cause in refusal(tiny, **shape)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_load_the_same(tiny, folder, encoding):
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    ours, theirs = load(tiny), load(files.locate(str(folder)))
-    assert generate(theirs, [prompt(9)], 5) == generate(ours, [prompt(9)], 5)
-    assert theirs.model.fingerprint == ours.model.fingerprint
+    (ours,), (theirs,) = Ranks(tiny).models, Ranks(files.locate(str(folder))).models
+    assert (theirs.fingerprint, theirs.digests) == (ours.fingerprint, ours.digests)
     assert files.end_of_text_ids(folder) == {END}
     texts = [Tokenizer(path).render_chat([{"role": "user", "content": "é"}], {}) for path in (tiny, folder)]
     assert texts[0] == texts[1]
     assert len(asyncio.run(Tokenizer(folder).encode("é", 10, special_tokens=True))) == 2
 
 
-def test_the_fingerprint_follows_the_weights_but_not_the_sharding(tmp_path):
-    whole, sharded, other = (
-        load(save_tiny(tmp_path / name, "llama", **changes)).model.fingerprint
-        for name, changes in (("whole", {}), ("sharded", {"shard": "100KB"}), ("other", {"seed": 1}))
-    )
-    assert whole == sharded
-    assert [field for field in whole if whole[field] != other[field]] == ["weights"]
-
-
 def test_tied_weights_are_held_once_even_if_saved_twice(tmp_path):
-    path = save_tiny(tmp_path, "llama", tie_word_embeddings=True) / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, path)
-    decoder = load(tmp_path).model.decoder
-    assert decoder.head is decoder.embedding
-    assert decoder.head.weight.dtype == torch.float16
+    save_tiny(tmp_path, "llama", tie_word_embeddings=True)
+    edit_tensors(tmp_path, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
+    for model in Ranks(tmp_path, dtype="auto", tp=2).models:
+        assert model.decoder.head.weight is model.decoder.embedding.tokens.weight
+        assert model.decoder.head.weight.weight.dtype == torch.float16
+
+
+def test_a_head_on_disk_wins_over_a_config_that_ties_it(tiny, folder):
+    edit_config(folder, tie_word_embeddings=True)
+    assert_matches(Ranks(folder), Oracle(tiny), [prompt(5)])
+
+
+def test_old_spellings_remote_code_and_infinities_load(tmp_path):
+    oracle = Oracle(save_tiny(tmp_path, "gemma3_text", **CASES["gemma3_text"][1]))
+    new = json.loads((tmp_path / "config.json").read_text())
+    old = {name: new[name] for name in new.keys() - {"rope_parameters", "layer_types", "_sliding_window_pattern"}}
+    old |= {"rope_theta": 5000.0, "rope_local_base_freq": 100.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    old |= {"sliding_window_pattern": 2, "torch_dtype": old.pop("dtype"), "auto_map": {"AutoConfig": "absent.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(old | {"limits": [math.inf, {"__float__": "Infinity"}]}))
+    assert_matches(Ranks(files.locate(str(tmp_path))), oracle, [prompt(30)])
+    assert read_config(tmp_path)["limits"] == [math.inf, math.inf]
+
+
+def wrapped(folder, wrapper):
+    """Saves a whole multimodal model, and returns it."""
+    family = files.WRAPPERS[wrapper]
+    text = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 3, "pad_token_id": 0}
+    text |= {"model_type": family, "num_key_value_heads": 2, "initializer_range": 0.2, **CASES[family][1]}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision, pad_token_id=0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    "wrapper", cases("gemma3", "mistral3", rest=sorted(files.WRAPPERS.keys() - {"gemma3", "mistral3"}))
+)
+def test_the_text_model_in_a_wrapper_loads_under_old_and_new_names(tmp_path, wrapper):
+    oracle = SimpleNamespace(model=wrapped(tmp_path, wrapper))
+    assert_matches(Ranks(files.locate(str(tmp_path)), tp=2), oracle, [prompt(20)])
+    text = sum(parameter.numel() for parameter in oracle.model.get_decoder().parameters())
+    assert sum(size for name, size in Checkpoint(tmp_path).sizes.items() if name != "lm_head.weight") == text
+
+    new = {name: parameter.data for name, parameter in oracle.model.named_parameters()}
+    old = {
+        name.replace("model.language_model", "language_model.model").replace(
+            "lm_head", "language_model.lm_head"
+        ): tensor
+        for name, tensor in new.items()
+    }
+    for tensors in (new, old):
+        edit_tensors(tmp_path, lambda _, tensors=tensors: tensors)
+        assert_matches(Ranks(tmp_path), oracle, [prompt(3)])
+
+
+def test_a_wrapped_models_end_of_text_counts_only_where_there_is_no_other(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 2}}))
+    assert files.end_of_text_ids(tmp_path) == {2}
+    edit_config(tmp_path, eos_token_id=[1, 106])
+    assert files.end_of_text_ids(tmp_path) == {1, 106}
+
+
+def test_a_hub_model_in_an_unsupported_format_is_refused_before_its_weights_are_fetched(folder, tmp_path, monkeypatch):
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
+    (cache := tmp_path / "cache").mkdir()
+
+    def download(model, allow_patterns, **_):
+        for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
+            shutil.copy(path, cache)
+        return cache
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert "'W4A8_AWQ'" in refusal("someone/model")
+    assert not list(cache.glob("*.safetensors"))

@@ -1,7 +1,8 @@
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3NextConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRotaryEmbedding
 
 from pdserve.layers.rope import Rope
 
@@ -28,3 +29,10 @@ def test_frequencies_at_the_size_of_real_models_equal_those_of_transformers(para
     torch.testing.assert_close(ours.frequencies, theirs.inv_freq, rtol=2e-6, atol=0)
     assert ours.scale == pytest.approx(theirs.attention_scaling)
     assert ours.max_positions == (8192 if parameters["rope_type"] == "longrope" else 131072)
+
+
+@pytest.mark.parametrize("parameters", [{"rope_type": "default"}, {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}])
+def test_a_partial_rotation_has_the_frequencies_of_a_narrower_head(parameters):
+    config = Qwen3NextConfig(rope_parameters=parameters | {"rope_theta": 1e7, "partial_rotary_factor": 0.25})
+    ours = Rope(None, config.rope_parameters, config.head_dim, config.max_position_embeddings, partial=True)
+    torch.testing.assert_close(ours.frequencies, Qwen3NextRotaryEmbedding(config).inv_freq, rtol=2e-6, atol=0)
