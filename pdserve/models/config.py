@@ -24,6 +24,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if fields["model_type"] in WRAPPERS:
         tied = config.get("tie_word_embeddings") or config["text_config"].get("tie_word_embeddings")
         config = config["text_config"] | {"tie_word_embeddings": bool(tied)}
+    config.setdefault("num_hidden_layers", parsed.get_text_config().num_hidden_layers)  # some derive or rename it
     for field, only in ORDINARY.items():
         if config.get(field) not in (None, only):
             raise StartupError(f"{field} {json.dumps(config[field])} is not supported")

@@ -18,6 +18,12 @@ from pdserve.models.weights import Rows, Weights, times
 from pdserve.state.layout import State
 
 
+def require(config: SimpleNamespace, field: str, *allowed: object) -> None:
+    """Refuses a field that is there with any other value."""
+    if (value := vars(config).get(field, allowed[0])) not in allowed:
+        raise StartupError(f"{field} {value!r} is not supported for {config.model_type}; {allowed[0]!r} is")
+
+
 def head_dim(config: SimpleNamespace) -> int:
     return int(vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads)
 
