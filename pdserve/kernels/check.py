@@ -9,6 +9,7 @@ from torch import Tensor
 from pdserve.kernels.experts import Routing
 from pdserve.kernels.interface import Activation, Batch, Kernels, Norm
 from pdserve.kernels.latent import Turn
+from pdserve.kernels.recurrent import Decay, Filter, GatedNorm
 from pdserve.kernels.reference import ReferenceKernels
 
 
@@ -82,6 +83,19 @@ def _results(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> I
         yield "latent_attention", kernels.latent.attention(q, pool, batch, turn, absorb, expand, 0.2, chosen)
     kernels.latent.write(random(21, 27), pool, batch, Norm(random(21), 1e-5), Turn(rotation, 21, True))
     yield "write_latent", pool
+
+    # A chunk and a bit with a snapshot, and one decoding token.
+    batch = batch._replace(starts=ints(0, 40, 41), states=ints(2, 0), snapshots=ints(1, -1), snapshot_rows=ints(35, 1))
+    recurrent, tails, values = kernels.recurrent, random(3, 2, 2, 1, 3 * 21), random(41, 4 * 21)
+    yield "convolve", recurrent.convolve(values, Filter(random(4, 84), random(84)), tails, batch)
+    yield "convolve", tails
+    pool, keys, decay = random(3, 4, 1, 1, 11 * 21), random(41, 44), Decay(random(4).abs() / 9, random(4), (0.1, 2.0))
+    yield "mamba", recurrent.mamba(values, keys, random(41, 4), decay, random(4), pool, batch)
+    yield "mamba", pool
+    yield "delta", recurrent.delta(values, keys, random(41, 8), decay, pool, batch)
+    yield "delta", pool
+    yield "squares", recurrent.squares(values, random(41, 84), GatedNorm(random(84), 1e-5, 168, False), 1, 2)
+    yield "gate", recurrent.gate(values, random(41, 84), GatedNorm(random(84), 1e-5, 21, True))
 
     draws = [(0, 0, 1, 0, 0), (1, 0, 1, 0, 0.6), (0.7, 9, 0.8, 0.05, 0.4)]
     yield "sample", kernels.sample(random(3, 301), torch.tensor(draws, dtype=torch.float64))

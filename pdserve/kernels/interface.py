@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pdserve.kernels.experts import ExpertKernels
 from pdserve.kernels.latent import LatentKernels
+from pdserve.kernels.recurrent import RecurrentKernels
 
 
 class Batch(NamedTuple):
@@ -103,6 +104,7 @@ class Kernels(ABC):
     name: str
     experts: ExpertKernels
     latent: LatentKernels
+    recurrent: RecurrentKernels
 
     @abstractmethod
     def pack(

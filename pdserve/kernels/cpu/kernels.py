@@ -13,6 +13,7 @@ from pdserve.kernels.cpu.experts import CpuExperts
 from pdserve.kernels.cpu.latent import CpuLatent
 from pdserve.kernels.cpu.library import DTYPES, Argument, Library, Program
 from pdserve.kernels.cpu.recording import Recording
+from pdserve.kernels.cpu.recurrent import CpuRecurrent
 from pdserve.kernels.interface import Activation, Batch, Forward, Kernels, Limits, Norm, Packed
 
 
@@ -23,6 +24,7 @@ class CpuKernels(Kernels):
         self._recording: Recording | None = None
         self.experts = CpuExperts(self)
         self.latent = CpuLatent(self)
+        self.recurrent = CpuRecurrent(self)
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE

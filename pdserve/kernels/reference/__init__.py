@@ -7,6 +7,7 @@ from torch.nn import functional
 from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed
 from pdserve.kernels.reference.experts import ReferenceExperts
 from pdserve.kernels.reference.latent import ReferenceLatent
+from pdserve.kernels.reference.recurrent import ReferenceRecurrent
 
 WIDEN_ELEMENTS = 1 << 21  # weights are widened a piece at a time, so that they are never held twice
 QUERY_ROWS = 128  # whose scores are held at once
@@ -18,6 +19,7 @@ class ReferenceKernels(Kernels):
     def __init__(self) -> None:
         self.experts = ReferenceExperts(self)
         self.latent = ReferenceLatent(self)
+        self.recurrent = ReferenceRecurrent()
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE

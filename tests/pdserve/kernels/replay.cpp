@@ -14,6 +14,8 @@ int main() {
       {"route", (void*)pd_route}, {"mix", (void*)pd_mix}, {"add_rows", (void*)pd_add_rows},
       {"write_latent", (void*)pd_write_latent}, {"select_tokens", (void*)pd_select_tokens},
       {"latent_attention", (void*)pd_latent_attention},
+      {"convolve", (void*)pd_convolve}, {"scan", (void*)pd_scan},
+      {"group_squares", (void*)pd_group_squares}, {"gated_norm", (void*)pd_gated_norm},
       {"attention", (void*)pd_attention}, {"sample", (void*)pd_sample}};
   std::vector<std::string> buffers;
   std::vector<i64> fields;

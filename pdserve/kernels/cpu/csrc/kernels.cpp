@@ -3,12 +3,15 @@
 // A kernel takes a struct of 8-byte fields, which ../kernels.py fills in the same order. Row
 // counts are pointers, so that a recorded list of calls can be replayed for any batch.
 #include "attention.h"
+#include "convolve.h"
 #include "experts.h"
+#include "gated_norm.h"
 #include "indexer.h"
 #include "latent.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "scan.h"
 
 struct Call {
   void (*kernel)(Threads&, const void*);
