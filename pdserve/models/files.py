@@ -13,16 +13,20 @@ from pdserve.models.formats import SUPPORTED, Format, declared
 FAMILIES = {
     "deepseek_v3": "deepseek",
     "deepseek_v32": "deepseek",
+    "falcon_h1": "falcon_h1",
     "gemma3_text": "gemma3",
     "glm_moe_dsa": "deepseek",
     "gpt2": "gpt2",
     "gpt_oss": "gpt_oss",
+    "granitemoehybrid": "granite_hybrid",
     "llama": "llama",
     "mistral": "llama",
     "mixtral": "qwen3_moe",
+    "nemotron_h": "nemotron_h",
     "qwen2": "llama",
     "qwen3": "llama",
     "qwen3_moe": "qwen3_moe",
+    "qwen3_next": "qwen3_next",
 }
 """The module in this package that builds each `model_type`."""
 
