@@ -17,30 +17,34 @@ import xxhash
 
 from bench.bare import PEERS
 from bench.figures import Figure
-from pdserve.handover.actions import Placement
-from pdserve.handover.plan import plan
-from pdserve.state.layout import Layout, PagedKV
+from pdserve.handover.plan import Plan
+from pdserve.handover.routes import routes
+from pdserve.state.layout import Arena, Component, Extent, Layout, State
 from transfer_backends import Backend, Link, Options, Pieces, Region, load
 
 LAYERS = 30
 PAYLOAD = 60 << 20
 POOL = 4 * PAYLOAD
 BACKENDS = ("shm", "tcp", "mooncake", "nixl")
-SMOL, LARGE = PagedKV(tuple(range(LAYERS)), 3, 64), PagedKV(tuple(range(LAYERS)), 8, 128)
+SMOL, LARGE = State("attention", 3, 2, 64), State("attention", 8, 2, 128)
 SHAPES = {"6 KiB": (SMOL, 8), "12 KiB": (SMOL, 16), "64 KiB": (LARGE, 16)}  # a page in one layer
 WHOLE = "2 MiB, unfragmented"
 
 
-def fragmented(kv: PagedKV, page_size: int) -> Pieces:
+def plan(kv: State, page_size: int, pages: int, sides: list[list[int]]) -> Pieces:
+    layout = Layout((Component(kv, tuple(range(LAYERS))),), "float16", page_size, (pages, 0, 0))
+    sent, wanted = (Extent(Arena.FULL, 0, len(side) * page_size, side) for side in sides)
+    return Plan(routes(layout, layout)[0, 0, 0], layout, layout, sent, wanted).pieces(range(LAYERS))
+
+
+def fragmented(kv: State, page_size: int) -> Pieces:
     """A random quarter of each pool's pages, in rising order, as the ledger hands them out."""
-    layout = Layout((kv,), "float16", page_size, POOL // Layout((kv,), "float16", page_size, 1).nbytes)
-    sides = [Placement(layout, sorted(random.Random(s).sample(range(layout.pages), layout.pages // 4))) for s in (1, 2)]
-    return plan(sides[0], sides[1], 0, 0, layout.pages // 4 * page_size, range(LAYERS))
+    pages = POOL // plan(kv, page_size, 1, [[0], [0]]).nbytes
+    return plan(kv, page_size, pages, [sorted(random.Random(s).sample(range(pages), pages // 4)) for s in (1, 2)])
 
 
 def plans() -> dict[str, Pieces]:
-    layout = Layout((LARGE,), "float16", 16, 128)
-    whole = plan(Placement(layout, list(range(32))), Placement(layout, list(range(64, 96))), 0, 0, 512, range(LAYERS))
+    whole = plan(LARGE, 16, 128, [list(range(32)), list(range(64, 96))])
     return {name: fragmented(*shape) for name, shape in SHAPES.items()} | {WHOLE: whole}
 
 

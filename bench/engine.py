@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -55,11 +55,11 @@ class Pdserve:
         config = WorkerConfig(
             "colocated", str(folder), threads=threads, attention_backend="cpu", max_total_tokens=16384
         )
-        self.engine = Engine.load(config, folder, read_config(folder))
+        self.engine = Engine(config, folder, read_config(folder))
         self(Workload(prefill=CONTEXT))
 
     def __call__(self, workload: Workload) -> float:
-        core, vocab, count = self.engine.core, self.engine.model.decoder.head.width, workload.batch or 1
+        core, vocab, count = self.engine.core, self.engine.model.decoder.vocab, workload.batch or 1
         torch.set_num_threads(1)  # as in a worker; the transformers peer raises it
         for index in range(count):
             prompt = random.choices(range(vocab), k=workload.prefill or CONTEXT)  # new each time, so never cached
@@ -77,16 +77,13 @@ class Pdserve:
         return speed
 
     def _step(self) -> int:
-        core, runner = self.engine.core, self.engine.runner
-        step = core.next_step(0.0)
-        assert step is not None
-        core.finish_step(step, runner.collect(step, runner.launch(step)), 0.0)
-        return len(core.settle(0.0))
+        return len(self.engine.step() or ())
 
 
 class Transformers:
-    def __init__(self, folder: Path, threads: int, dtype: torch.dtype) -> None:
-        self._model, self._threads = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), threads
+    def __init__(self, folder: Path, threads: int, dtype: torch.dtype, **options: Any) -> None:
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+        self._threads = threads
         self(Workload(prefill=16))
 
     @torch.inference_mode()
@@ -95,7 +92,7 @@ class Transformers:
         vocab, started = self._model.config.vocab_size, time.perf_counter()
         cache = self._model(torch.randint(vocab, (1, workload.prefill or CONTEXT)), logits_to_keep=1).past_key_values
         if workload.batch:
-            cache.batch_repeat_interleave(workload.batch)
+            cache.reorder_cache(torch.zeros(workload.batch, dtype=torch.int64))  # the one prompt, so many times
             started = time.perf_counter()
             for _ in range(STEPS):
                 self._model(torch.randint(vocab, (workload.batch, 1)), past_key_values=cache)

@@ -15,16 +15,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 
 from bench.figures import Figure
-from pdserve.handover.actions import Placement, Session, Verify
-from pdserve.handover.messages import Part
+from pdserve.handover.messages import Part, Terms
 from pdserve.models.config import read_config
-from pdserve.state.layout import Layout, PagedKV
-from pdserve.worker.checksums import check_parts
-from transfer_backends import Region
+from pdserve.rank.checksums import check_parts
+from pdserve.rank.orders import Check
+from pdserve.state.layout import Arena, Component, Extent, Layout, State
+from pdserve.state.pool import Pool
 
 TOKENS, PAGE = 512, 16
 SAMPLES = 5
@@ -154,12 +153,14 @@ def fifth_turn(token_bytes: int) -> Figure:
 
 def checksums(layout: Layout) -> Iterator[Figure]:
     """Two runs differ by far more than 2%, so the hashing is timed by itself, on scattered pages out of the cache."""
-    region, seconds = Region(layout.nbytes), []
-    np.asarray(region.memory)[:] = 1
+    pool, seconds = Pool(layout), []
+    pool.bytes[:] = 1
     for seed in range(21):
-        pages = Placement(layout, sorted(random.Random(seed).sample(range(layout.pages), TOKENS // PAGE)))
+        pages = Extent(
+            Arena.FULL, 0, TOKENS, sorted(random.Random(seed).sample(range(layout.pages[0]), TOKENS // PAGE))
+        )
         began = time.perf_counter()
-        check_parts(region.memory, Verify(Session("", "", layout, ""), 0, pages, [Part(0, 0, 0, TOKENS, 0)]))
+        check_parts(pool, layout, Terms(), Check(0, [pages], [Part(0, 0, 0, 0, TOKENS, 0)]))
         seconds.append(time.perf_counter() - began)
     once = statistics.median(seconds) * 1000
     for case in ("computed", "all in prefill's cache"):
@@ -191,13 +192,13 @@ def idle(backend: str, workers: list[psutil.Process]) -> Figure:
 
 def measure(model: str) -> list[Figure]:
     config, figures = read_config(Path(model)), []
-    kv = PagedKV(tuple(range(config["num_hidden_layers"])), config["num_key_value_heads"], config["head_dim"])
-    layout = Layout((kv,), "float16", PAGE, 1024)
+    kv = State("attention", config["num_key_value_heads"], 2, config["head_dim"])
+    layout = Layout((Component(kv, tuple(range(config["num_hidden_layers"]))),), "float16", PAGE, (1024, 0, 0))
     for backend in ("shm", "tcp", "mooncake", "nixl", "ascend", "fake"):
         print(f"a cluster on {backend}", file=sys.stderr)
         with cluster(model, backend) as workers:
             if backend == "shm":
-                figures += [*checksums(layout), fifth_turn(layout.nbytes // (layout.pages * PAGE))]
+                figures += [*checksums(layout), fifth_turn(layout.token_bytes)]
             if backend in ("tcp", "mooncake", "nixl"):
                 figures.append(overlap(backend))
             figures.append(idle(backend, workers))

@@ -14,25 +14,27 @@ import torch
 import transformers
 
 from pdserve.config import WorkerConfig
-from pdserve.handover.actions import Placement
-from pdserve.handover.plan import packed_plan
+from pdserve.handover.plan import Plan
+from pdserve.handover.routes import routes
 from pdserve.models.config import read_config
 from pdserve.models.files import locate
 from pdserve.request import Request
 from pdserve.sampling.params import SamplingParams, Token
 from pdserve.state import wire
-from pdserve.worker.core import Core
+from pdserve.state.layout import Arena, Extent
 from pdserve.worker.engine import Engine
+from pdserve.worker.work import work_for
 
 CONTEXT, SCORED = 512, 128
 
 
 def cross_as_int8(engine: Engine, pages: list[int]) -> None:
-    pool = engine.pool
-    layers = range(len(pool.layout.components[0].layers))
-    pieces = packed_plan(0, Placement(pool.layout, pages), 0, 0, CONTEXT, layers, "int8")
+    pool, layout, extent = engine.pool, engine.pool.layout, Extent(Arena.FULL, 0, CONTEXT, pages)
+    plan = Plan(routes(layout, layout)[0, 0, 0], layout, layout, extent, extent)
+    everything = plan.route.layers, range(plan.rows)
+    pieces = plan.packed_pieces(0, *everything, "int8")
     packed = torch.empty(pieces.nbytes, dtype=torch.uint8)
-    wire.pack(pool, 0, layers, pages, range(CONTEXT), "int8", packed)
+    wire.pack(pool, 0, torch.from_numpy(plan.source_rows(*everything)), "int8", packed)
     for source, destination, length in np.column_stack(pieces).tolist():
         pool.bytes[destination : destination + length] = packed[source : source + length]
     wire.unpack(pool, 0, pages, "int8")
@@ -40,15 +42,15 @@ def cross_as_int8(engine: Engine, pages: list[int]) -> None:
 
 def logprobs(window: list[int], engine: Engine, *, int8: bool) -> torch.Tensor:
     """A row for each token after the first that follows the context, which prefill draws from exact state."""
-    core, rows = Core("colocated", engine.pool.layout, vocab=0, chunk=CONTEXT, max_running=1, timeout=1), []  # no cache
+    core, rows = engine.sizing.core(), []  # with an empty cache
     core.command(Request(0, window[:CONTEXT], SamplingParams(SCORED + 1), 0), 0.0)
     while step := core.next_step(0.0):
-        ((sequence, start, stop, _),) = step.entries
-        logits = engine.runner.launch(step)
+        ((sequence, start, stop, _, _),) = step.entries
+        logits = engine.runner.launch(work_for(step, engine.pool.layout.page_size))
         if start >= CONTEXT:
             rows.append(logits[0].log_softmax(-1))
         elif int8:
-            cross_as_int8(engine, sequence.pages)
+            cross_as_int8(engine, sequence.spans[Arena.FULL].pages)
         core.finish_step(step, [Token(window[stop])], 0.0)
         core.settle(0.0)
     return torch.stack(rows)
@@ -69,7 +71,7 @@ def main() -> None:
             parser.error(f"the text has {len(tokens)} tokens, and each of --windows needs {length}")
         config = WorkerConfig("colocated", model, max_total_tokens=1024, chunked_prefill_size=CONTEXT)
         engine, changes, exact_loss, divergence, same = (
-            Engine.load(config, folder, read_config(folder)),
+            Engine(config, folder, read_config(folder)),
             [],
             0.0,
             0.0,

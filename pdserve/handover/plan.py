@@ -34,15 +34,16 @@ class Plan:
         sides = ((self._source, sent), (self._destination, wanted))
         froms, tos = (self._rows(block, extent, firsts)[run] + plane * block.page_size for block, extent in sides)
         self._layer = _merge(Pieces(froms, tos, (tokens * planes // counts)[run]))  # counted in rows
+        self._bytes = Pieces(*(column * self._source.row_bytes for column in self._layer))
         self.rows = (sent.stop - sent.start) * planes  # in a layer
 
     def pieces(self, layers: range) -> Pieces:
         """From pool to pool, with neighbours merged."""
-        source, destination, length = (column * self._source.row_bytes for column in self._layer)
+        source, destination, length = self._bytes
         return Pieces(
             (self._starts(self._source, layers) + source).ravel(),
             (self._starts(self._destination, layers) + destination).ravel(),
-            np.tile(length, len(layers)),
+            length if len(layers) == 1 else np.tile(length, len(layers)),
         )
 
     def source_rows(self, layers: range, rows: range) -> Numbers:

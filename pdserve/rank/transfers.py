@@ -28,6 +28,9 @@ from transfer_backends import Link, Pieces
 BATCH_BYTES = 256 << 10
 """Layers of a short prompt go out together, since a batch costs about as much as copying this."""
 
+LARGE_BYTES = 16 << 20
+"""Layers of a long cached prompt go out apart, so that one is planned and hashed while another is on the wire."""
+
 Slice = tuple[range, range]  # layers, and rows of each
 
 
@@ -125,7 +128,8 @@ class Transfers:
         layers, leg.started = range(leg.started, done), done
         leg.plan = leg.plan or Plan(leg.route, self._layout, partner.layout, order.source, order.destination)
         if (packing := partner.terms.wire_of(order.source.arena)) is None:
-            self._begin(leg, layers, leg.plan.pieces(layers))
+            for first in range(0, len(layers), most := max(1, LARGE_BYTES // leg.layer_bytes)):
+                self._begin(leg, layers[first : first + most], leg.plan.pieces(layers[first : first + most]))
         else:
             row_bytes = self._pool.blocks[leg.route.component].wire_row_bytes(packing)
             leg.unpacked += _slices(layers, range(leg.plan.rows), row_bytes)

@@ -1,18 +1,14 @@
 """How workers find each other, and when they refuse to."""
 
 import json
-import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 
 import pytest
 
 from tests.support.backends import flags_for
 from tests.support.cluster import (
-    PDSERVE,
     answer,
     at_once,
     body,
@@ -22,8 +18,9 @@ from tests.support.cluster import (
     wait_for,
     with_variables,
 )
+from tests.support.hosts import NEAR, two_hosts
 from tests.support.models import prompt, save_tiny
-from tests.support.needs import cases, need, need_backend
+from tests.support.needs import cases, need_backend
 
 
 def test_workers_register_with_a_balancer_that_starts_later_or_again(servers, tiny, colocated):
@@ -118,45 +115,27 @@ def test_a_cluster_runs_on_ipv6(servers, tiny, colocated, backend):
     assert answer(lb.wait().generate(request)) == answer(colocated.generate(request))
 
 
-@pytest.fixture
-def two_hosts():
-    """Launchers for two network namespaces that reach only each other, at 10.77.0.1 and 10.77.0.2."""
-    need(shutil.which("ip") and os.geteuid() == 0, "root and iproute2")
-    names = [f"pdserve-{os.getpid()}-{index}" for index in (1, 2)]
-    try:
-        script = [
-            *(f"netns add {name}" for name in names),
-            f"-n {names[0]} link add eth0 type veth peer eth0 netns {names[1]}",
-        ]
-        for index, name in enumerate(names, 1):
-            script += [
-                f"-n {name} {words}"
-                for words in (f"addr add 10.77.0.{index}/24 dev eth0", "link set eth0 up", "link set lo up")
-            ]
-        for line in script:
-            subprocess.run(["ip", *line.split()], check=True)
-        yield [["ip", "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
-
-
-@pytest.mark.parametrize("backend", cases("auto", rest=["mooncake", "nixl"]))
-def test_a_pair_on_two_hosts_works_and_says_over_what(two_hosts, servers, tiny, colocated, backend):
+@pytest.mark.parametrize("backend", cases(rest=["auto", "mooncake", "nixl"]))
+def test_a_pair_on_two_hosts_works_and_says_over_what(servers, tiny, colocated, backend):
     need_backend(backend)
-    request, url = body(prompt(300)), "http://10.77.0.1:8000"
-    keyed = with_variables(PDSERVE_CLUSTER_KEY="k" * 32)
-    lb = servers.start("lb", host="0.0.0.0", port=8000, launcher=[*two_hosts[0], *PDSERVE])
-    workers = [
-        servers.start(
-            role, model=tiny, threads=1, host="0.0.0.0", lb_url=url, launcher=[*host, *keyed], **flags_for(backend)
-        )
-        for role, host in zip(("prefill", "decode"), two_hosts, strict=True)
-    ]
-    wait_for(lambda: lb.log.count("is up") == 2, 180)
-    client = f"import httpx; print(httpx.post('{url}/generate', json={request}, timeout=60, trust_env=False).text)"
-    result = json.loads(subprocess.check_output([*two_hosts[1], sys.executable, "-c", client]))
-    assert answer(result) == answer(colocated.generate(request))
+    request, keyed = body(prompt(300)), with_variables(PDSERVE_CLUSTER_KEY="k" * 32)
+    expected = answer(colocated.generate(request))
+    with two_hosts() as elsewhere:
+        lb = servers.start("lb", host=NEAR)
+        workers = [
+            servers.start(
+                role,
+                model=tiny,
+                threads=1,
+                host="0.0.0.0",
+                lb_url=lb.url,
+                launcher=[*host, *keyed],
+                **flags_for(backend),
+            )
+            for role, host in (("prefill", []), ("decode", elsewhere))
+        ]
+        wait_for(lambda: lb.log.count("is up") == 2, 180)
+        assert answer(lb.generate(request)) == expected
     assert all(f"over {backend.replace('auto', 'tcp')}" in worker.log for worker in workers)
 
 

@@ -6,7 +6,9 @@ from transformers import AutoTokenizer
 
 from pdserve.models.files import locate
 from tests.support.cluster import answer, at_once, body
+from tests.support.hybrids import logprobs
 from tests.support.models import GPT2, SMOL, Oracle, prompt
+from tests.support.needs import cases
 
 SUBJECTS = ("The river", "A library", "My neighbour", "The harbour", "Winter", "An old clock", "The market")
 DEEDS = ("never sleeps", "was rebuilt in stone", "keeps its secrets", "draws a crowd", "ran late", "smells of salt")
@@ -35,9 +37,8 @@ def test_float32_answers_equal_those_of_transformers(servers, model, backend):
     def check(prompts, new_tokens):
         results = at_once(cluster.generate, [body(ids, new_tokens) for ids in prompts])
         for ids, result in zip(prompts, results, strict=True):
-            logprobs = [logprob for logprob, _, _ in result["meta_info"]["output_token_logprobs"]]
             assert len(result["output_ids"]) == new_tokens
-            oracle.assert_greedy(ids, result["output_ids"], logprobs)
+            oracle.assert_greedy(ids, result["output_ids"], logprobs(result))
         return results
 
     for length in (1, 15, 16, 17, longest):
@@ -49,6 +50,17 @@ def test_float32_answers_equal_those_of_transformers(servers, model, backend):
     assert cluster.decode.metric("preemptions_total") > 0
     assert cluster.decode.metric("prefill_tokens_total") == 0
     assert cluster.decode.metric("transfer_bytes_total") == cluster.prefill.metric("transfer_bytes_total") > 0
+    cluster.wait_idle()
+
+
+@pytest.mark.parametrize("sizes", cases((3, 1), rest=[(1, 3)]), ids=str)
+def test_published_weights_pass_between_tensor_sizes(servers, sizes):
+    shapes = {"prefill": {"tp_size": sizes[0], "page_size": 32}, "decode": {"tp_size": sizes[1]}}
+    cluster = servers.cluster(SMOL, dtype="float32", max_total_tokens=1024, heartbeat_timeout=30, **shapes)
+    oracle, tokenizer = Oracle(locate(SMOL)), AutoTokenizer.from_pretrained(locate(SMOL))
+    prompts = [prose(tokenizer, length, length) for length in (1, 33, 200)]
+    for ids, result in zip(prompts, at_once(cluster.generate, [body(ids) for ids in prompts]), strict=True):
+        oracle.assert_greedy(ids, result["output_ids"], logprobs(result))
     cluster.wait_idle()
 
 

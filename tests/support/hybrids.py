@@ -2,12 +2,13 @@
 
 import itertools
 
+from pdserve.kernels.recurrent import CHUNK as SCAN
 from tests.support.backends import injection
 from tests.support.cluster import at_once, body, both_legs, with_variables
 from tests.support.families import CASES
 from tests.support.models import Oracle, prompt, save_tiny
 
-CHUNK, SCAN = 24, 16
+CHUNK = 40
 EDGES = (1, 2, 3, 4, 5, 7, 8, 9, 10, *(edge + off for edge in (SCAN, CHUNK, 28, 64) for off in (-1, 0, 1)), 150)
 """Both sides of a convolution's tail, a window, a top-k, pages of 4 and 7, a scan's chunk and a step's."""
 

@@ -17,7 +17,11 @@ def components(draw):
     kinds = draw(st.lists(st.sampled_from([{}, {"window": 9}, {"recurrent": True}]), min_size=1, max_size=3))
     return tuple(
         Component(
-            State(str(index), *map(draw, (st.sampled_from([1, 2, 4, 12, 16]), st.integers(1, 2), st.integers(2, 5))), **kind),
+            State(
+                str(index),
+                *map(draw, (st.sampled_from([1, 2, 4, 12, 16]), st.integers(1, 2), st.integers(2, 5))),
+                **kind,
+            ),
             tuple(sorted(draw(st.sets(st.integers(0, LAYERS - 1), min_size=1)))),
         )
         for index, kind in enumerate(kinds)

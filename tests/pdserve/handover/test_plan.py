@@ -36,7 +36,9 @@ def check_plan(parts, data, rng):
         # The receiver hashes in plan order without knowing the sender's pages.
         unknown = Extent(sent[at].arena, sent[at].start, sent[at].stop, list(range(len(sent[at].pages))))
         blind = Plan(route, source, destination, unknown, wanted[at]).pieces(layers)
-        assert np.array_equal(*(np.repeat(p.destination - p.length.cumsum() + p.length, p.length) for p in (pieces, blind)))
+        assert np.array_equal(
+            *(np.repeat(p.destination - p.length.cumsum() + p.length, p.length) for p in (pieces, blind))
+        )
     assert all(torch.equal(ours.bytes, naive.bytes) for ours, naive in zip(receivers, expected, strict=True))
     assert nbytes == sum(view.nbytes for _, _, view in views(receivers, wanted)), "something crosses twice"
 

@@ -13,8 +13,8 @@ from pdserve.handover import messages as m
 from pdserve.handover.actions import Close, Pair, Send, Session, Verify, Write
 from pdserve.handover.receiver import FENCE_SECONDS, OVERDUE_SECONDS
 from pdserve.handover.rooms import SeenAttempts
-from pdserve.protocol import Cancel, Reject
 from pdserve.handover.routes import routes
+from pdserve.protocol import Cancel, Reject
 from pdserve.request import Address, Failed, Request, Room
 from pdserve.sampling.params import SamplingParams, Token
 from pdserve.state.layout import Arena, Component, Extent, Layout, State
@@ -171,7 +171,9 @@ def test_a_commit_must_cover_every_rank_and_every_component():
     for missing in range(len(parts) + 1):
         core, session = new_core("decode", HYBRID), Session("a", "a", sender, "test")
         offered(core, session, 1, 0)
-        core.receiver.receive(session, m.Commit(0, [Token(3)], parts[:missing] + parts[missing + 1 :], 0, 0.0, 0.0), 0.0)
+        core.receiver.receive(
+            session, m.Commit(0, [Token(3)], parts[:missing] + parts[missing + 1 :], 0, 0.0, 0.0), 0.0
+        )
         assert kinds(core) == [Verify if missing == len(parts) else Close]
 
 

@@ -39,7 +39,10 @@ def test_with_cache_hits_and_preemption_answers_equal_those_of_transformers(tmp_
 @pytest.mark.parametrize("case", ["mistral", "gemma3_text"])
 def test_the_window_pool_does_not_grow_with_the_context(tmp_path, case):
     folder = saved(tmp_path, case)
-    short, long = (load(folder, context_length=n, max_total_tokens=None, max_running_requests=2, chunked_prefill_size=16) for n in (256, 512))
+    short, long = (
+        load(folder, context_length=n, max_total_tokens=None, max_running_requests=2, chunked_prefill_size=16)
+        for n in (256, 512)
+    )
     assert short.pool.layout.pages[Arena.WINDOW] == long.pool.layout.pages[Arena.WINDOW] < 256 // 16
     assert len(generate(long, [prompt(400)], 100)[0]) == 100
 

@@ -56,7 +56,9 @@ def hand_over(sender, receiver, edges, damage=lambda: None, **asked):
     for sides in zip(sender.placed, receiver.placed, strict=True):
         arena = sides[0].arena
         for index, span in enumerate(itertools.pairwise([0, 1] if arena is Arena.SLOT else edges)):
-            cuts = [e.cut(*span, end.layout.page_tokens(arena)) for e, end in zip(sides, (sender, receiver), strict=True)]
+            cuts = [
+                e.cut(*span, end.layout.page_tokens(arena)) for e, end in zip(sides, (sender, receiver), strict=True)
+            ]
             for transfers, partner in zip(sender.transfers, partners, strict=True):
                 transfers.start(Send(index, 0, *cuts, ready=index == 0), partner, sender.answers.put)
                 for layer in range(2 * LAYERS) if (layer_done := transfers.next_step()) else ():
@@ -83,7 +85,9 @@ def assert_arrived(whole, sender, receiver, wire):
             assert torch.equal(landed, sent.half().float() if narrow else sent)
 
 
-@given(components(), st.data(), st.sets(st.integers(0, LONGEST), min_size=2, max_size=4), st.sampled_from(["auto", "int8"]))
+@given(
+    components(), st.data(), st.sets(st.integers(0, LONGEST), min_size=2, max_size=4), st.sampled_from(["auto", "int8"])
+)
 def test_state_arrives_between_any_pools_and_no_other_page_changes(parts, data, edges, wire):
     shapes = layouts(parts, 4, ("float16", "float32"))
     sender, receiver = (End(data.draw(shapes), min(edges), max(edges)) for _ in range(2))

@@ -5,8 +5,8 @@ import torch
 from transformers import generation
 
 from pdserve.kernels import choose_kernels
-from pdserve.sampling.params import SamplingParams
-from pdserve.sampling.sampler import Draw, sample
+from pdserve.sampling.params import Draw, SamplingParams
+from pdserve.sampling.sampler import sample
 
 LOGITS = torch.tensor([[2.0, -1.0, 1.5, 0.5, 0.0, 1.0, -3.0, 1.8]])
 
@@ -17,7 +17,7 @@ def kernels():
 
 
 def draw(kernels, tokens=(7,), prompt_length=1, **params):
-    (token,) = sample(kernels, LOGITS, [Draw(0, SamplingParams(9, **params), 0, 0, tokens, prompt_length)])
+    (token,) = sample(kernels, LOGITS, [Draw(0, SamplingParams(9, **params), 0, 0, len(tokens), prompt_length, tokens)])
     return token
 
 
@@ -32,7 +32,7 @@ def test_draws_follow_the_distribution_that_transformers_samples_from(kernels, v
     ):
         scores = warper(None, scores)
     keys = [{"seed": 1, "choice": 0, "position": 1} | {varied: index} for index in range(1, 5001)]
-    draws = [Draw(0, params, key["seed"], key["choice"], range(key["position"]), 1) for key in keys]
+    draws = [Draw(0, params, key["seed"], key["choice"], key["position"], 1, []) for key in keys]
     counts, expected = Counter(token.id for token in sample(kernels, LOGITS, draws)), scores[0].softmax(0)
     assert set(counts) == set(expected.nonzero().flatten().tolist())
     assert [counts[token] / 5000 for token in range(8)] == pytest.approx(expected.tolist(), abs=0.02)

@@ -44,7 +44,11 @@ def test_a_sequence_far_longer_than_the_window_pool_runs_without_preemption():
 def test_only_the_window_is_reserved_and_asked_for():
     scheduler = scheduler_of(FULL, WINDOW, SLOT)
     wanted = scheduler.reserve(Sequence.of(Request(0, TEXT[:101], SamplingParams(1), 0), 0.0))
-    assert [(extent.start, extent.stop, len(extent.pages)) for extent in wanted] == [(0, 101, 13), (89, 101, 2), (0, 1, 1)]
+    assert [(extent.start, extent.stop, len(extent.pages)) for extent in wanted] == [
+        (0, 101, 13),
+        (89, 101, 2),
+        (0, 1, 1),
+    ]
 
 
 def test_a_prefix_is_reused_only_where_its_window_is_still_cached():
