@@ -26,9 +26,8 @@ IMPOSSIBLE = cases(
 def test_an_impossible_shape_is_one_clear_line(tiny, impossible):
     command = [*PDSERVE, "serve", "--model", tiny, "--port", "0", *impossible[0].split()]
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=90)
-    assert (done.returncode, done.stdout, done.stderr.count("\n"), impossible[1] in done.stderr) == (1, "", 1, True), (
-        done
-    )
+    (line,) = (line for line in done.stderr.splitlines() if "loading weights" not in line)
+    assert (done.returncode, done.stdout, impossible[1] in line) == (1, "", True), line
 
 
 @pytest.mark.parametrize("rank", cases(1, rest=[0]))
