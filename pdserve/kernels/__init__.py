@@ -22,9 +22,9 @@ def choose_kernels(name: str, threads: int, dtype: torch.dtype, pool_dtype: torc
         except OSError as error:
             problem = f"the C++ kernels were not built or do not load ({error})"
         else:
+            torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores, and slow the check
             wrong = first_disagreement(kernels, dtype, pool_dtype)
             if wrong is None:
-                torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores
                 return kernels
             problem = f"the {kernels.name} kernel `{wrong}` disagrees with its torch twin"
         if name == "cpu":

@@ -121,6 +121,19 @@ def test_a_modelopt_model_equals_its_widened_form(tmp_path, declared_in):
     assert_serves_as(copy, tmp_path / "plain")
 
 
+def test_gpt_oss_in_mxfp4_equals_its_widened_form(tmp_path):
+    def quantize(name, weight):
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            blocks, scales, widened = mxfp4(*weight.shape)
+            return {f"{name}_blocks": blocks, f"{name}_scales": scales}, widened
+        return None
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96}  # two ranks cut a group of 32
+    copy = quantized_copy(save_tiny(tmp_path / "plain", "gpt_oss", **CASES["gpt_oss"][1] | sizes), quantize)
+    edit_config(copy, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    assert_serves_as(copy, tmp_path / "plain")
+
+
 VALUES, ONE = torch.ones(32, 48).to(torch.float8_e4m3fn), torch.ones(1)
 
 
