@@ -9,7 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from pdserve.errors import StartupError
+from pdserve.kernels import choose_kernels
 from pdserve.kernels.cpu.kernels import CpuKernels
+from pdserve.kernels.cpu.recurrent import CpuRecurrent
 from pdserve.kernels.interface import Batch
 from pdserve.kernels.recurrent import CHUNK, Decay, Filter, GatedNorm
 from pdserve.kernels.reference.recurrent import ReferenceRecurrent
@@ -188,3 +191,11 @@ def test_gated_norms_match_whole_and_in_the_halves_of_groups(kernels, rows, grou
     for each in (kernels.recurrent, twin):
         squares = sum(each.squares(*rank, index // 2, groups) for index, rank in enumerate(ranks))
         close(torch.cat([each.gate(*rank, squares, index // 2) for index, rank in enumerate(ranks)], 1), expected)
+
+
+@pytest.mark.parametrize("kernel", ["convolve", "mamba", "delta", "squares", "gate"])
+def test_a_kernel_that_computes_wrongly_is_caught_at_start_up(monkeypatch, kernel):
+    right = getattr(CpuRecurrent, kernel)
+    monkeypatch.setattr(CpuRecurrent, kernel, lambda *arguments: right(*arguments) * 1.02)
+    with pytest.raises(StartupError, match=f"`{kernel}` disagrees"):
+        choose_kernels("cpu", 1, torch.bfloat16, torch.float16)

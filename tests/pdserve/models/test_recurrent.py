@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from pdserve.errors import StartupError
 from pdserve.kernels.recurrent import CHUNK
@@ -15,6 +15,7 @@ from pdserve.state.layout import Arena
 from tests.support.families.recurrent import CASES
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
+from tests.support.quantize import edit_tensors
 from tests.support.ranks import Ranks, assert_matches
 
 PROMPTS = [prompt(length) for length in (1, CHUNK + 1, 2 * CHUNK + 20)]
@@ -96,9 +97,8 @@ def test_a_heads_state_has_one_form_on_any_kernels_and_ranks(saved, name):
 def test_nemotron_loads_with_the_spellings_and_extra_tensors_of_published_checkpoints(saved, tmp_path):
     old = {"hybrid_override_pattern": "M*-ME", "attention_head_dim": 16, "time_step_limit": [0.0, math.inf]}
     edited(saved("nemotron_h"), tmp_path, ["layers_block_type", "head_dim"], num_nextn_predict_layers=1, **old)
-    tensors = load_file(tmp_path / "model.safetensors")
-    assert "backbone.layers.4.mixer.experts.0.up_proj.weight" in tensors
-    save_file(tensors | {"mtp.layers.0.eh_proj.weight": torch.zeros(3, 3)}, tmp_path / "model.safetensors")
+    assert "backbone.layers.4.mixer.experts.0.up_proj.weight" in load_file(tmp_path / "model.safetensors")
+    edit_tensors(tmp_path, lambda tensors: tensors | {"mtp.layers.0.eh_proj.weight": torch.zeros(3, 3)})
     assert_matches(Ranks(tmp_path), Oracle(saved("nemotron_h")), PROMPTS[1:2])
 
 
@@ -154,3 +154,10 @@ def test_what_is_not_supported_is_refused_by_name(saved, tmp_path, name, field, 
 def test_heads_that_do_not_divide_are_named(saved, tmp_path, name, changes, what):
     with pytest.raises(StartupError, match=f"{what} do not divide among 3 ranks"):
         Ranks(edited(saved(name), tmp_path, **changes), "reference", tp=3)
+
+
+def test_biases_of_nemotrons_routed_experts_are_refused(saved, tmp_path):
+    bias = {"backbone.layers.4.mixer.experts.0.up_proj.bias": torch.ones(24)}
+    edit_tensors(edited(saved("nemotron_h"), tmp_path), lambda tensors: tensors | bias)
+    with pytest.raises(StartupError, match="mlp_bias"):
+        Ranks(tmp_path, "reference")

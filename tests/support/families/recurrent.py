@@ -35,6 +35,7 @@ FALCON = MAMBA | {
     "head_dim": 16,
     "mamba_d_ssm": 64,
     "mamba_d_head": 8,
+    "mamba_d_state": 12,
     "mamba_rms_norm": True,
     "mamba_norm_before_gate": False,
     "embedding_multiplier": 2.5,
