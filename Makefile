@@ -33,6 +33,7 @@ lint: install
 bench: install
 	$(BIN)/python bench/engine.py
 	$(BIN)/python bench/hybrids.py
+	$(BIN)/python bench/ranks.py
 	$(BIN)/python bench/planning.py
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/transfer.py

@@ -11,7 +11,7 @@ from pdserve.api.engine import EngineClient
 
 COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here for the first time",
-    "recomputed_tokens": "Tokens computed again, after preemption or for a further choice",
+    "recomputed_tokens": "Tokens computed again, after preemption or for a choice whose prompt has left the cache",
     "cached_tokens": "Prompt tokens found in this worker's prefix cache",
     "generated_tokens": "Tokens added to answers here",
     "preemptions": "Sequences that gave up their pages to older ones",

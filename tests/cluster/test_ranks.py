@@ -1,5 +1,6 @@
 """Workers of several processes and several nodes: how they start, and how they end."""
 
+import re
 import subprocess
 
 import psutil
@@ -26,7 +27,7 @@ IMPOSSIBLE = cases(
 def test_an_impossible_shape_is_one_clear_line(tiny, impossible):
     command = [*PDSERVE, "serve", "--model", tiny, "--port", "0", *impossible[0].split()]
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=90)
-    (line,) = (line for line in done.stderr.splitlines() if "loading weights" not in line)
+    (line,) = (line for line in done.stderr.splitlines() if not re.match(r"[\d:]+ serve", line))  # all but its log
     assert (done.returncode, done.stdout, impossible[1] in line) == (1, "", True), line
 
 
