@@ -1,4 +1,4 @@
-"""How many parameters a rank will read, judged from the tensors' names before any is read."""
+"""How many parameters a rank will read, judged from the tensors' names before any is read. It may be a little low."""
 
 import re
 from typing import Any

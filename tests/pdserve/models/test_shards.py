@@ -41,7 +41,8 @@ def test_ranks_read_the_share_that_they_expect_and_agree_with_one_alone(tmp_path
     assert digest(split) == digest(whole)
     sizes, config = Checkpoint(tmp_path).sizes, read_config(tmp_path)
     for place, model in zip(whole.places + split.places, whole.models + split.models, strict=True):
-        assert share.parameters(sizes, config, place) == pytest.approx(elements(model.digests), rel=0.1)
+        # It leaves out copies of biases and of Mamba's groups, which weigh this much only in so small a model.
+        assert 0.85 < share.parameters(sizes, config, place) / elements(model.digests) < 1.01
         assert model.fingerprint == whole.models[0].fingerprint
 
 
