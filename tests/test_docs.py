@@ -1,11 +1,16 @@
 """The docs list the public surface, so they must keep up with it."""
 
 import re
+import sys
+import types
 from pathlib import Path
 
 import transfer_backends
 from pdserve.api.metrics import COUNTERS
 from pdserve.cli import flags
+from pdserve.models import files
+from tests.support.models import Oracle, prompt, save_tiny
+from tests.support.ranks import Ranks, assert_matches
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -22,3 +27,17 @@ def test_every_counter_is_documented():
 
 def test_every_name_of_the_backend_interface_is_documented():
     assert set(transfer_backends.__all__) <= set(re.findall(r"\w+", (DOCS / "writing-a-backend.md").read_text()))
+
+
+def test_every_family_and_wrapper_is_documented():
+    assert {*files.FAMILIES, *files.WRAPPERS} <= set(re.findall(r"`(\w+)`", (DOCS / "models.md").read_text()))
+
+
+def test_the_family_in_the_docs_equals_transformers(tmp_path, monkeypatch):
+    module = types.ModuleType("pdserve.models.granite")
+    exec(re.search(r"```python\n(.*?)```", (DOCS / "models.md").read_text(), re.DOTALL)[1], vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(files.FAMILIES, "granite", "granite")
+    multipliers = {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "embedding_multiplier": 3.0}
+    oracle = Oracle(save_tiny(tmp_path, "granite", logits_scaling=2.0, **multipliers))
+    assert_matches(Ranks(tmp_path, tp=2), oracle, [prompt(40)])
