@@ -8,19 +8,18 @@ from pdserve.kernels.interface import Norm
 from pdserve.layers.decoder import Decoder, Part, Residual
 from pdserve.layers.rope import Rope
 from pdserve.models import parts
-from pdserve.models.experts import experts, require_silu, sigmoid_routing
+from pdserve.models.experts import experts, sigmoid_routing
 from pdserve.models.latent import indexer, latent_attention
 from pdserve.models.weights import Weights
 
 
 def build(config: SimpleNamespace, weights: Weights) -> Decoder:
-    require_silu(config)
-    options, hidden, count = vars(config), config.hidden_size, config.num_hidden_layers
+    parts.require(config, "hidden_act", "silu", "swish")
+    hidden, count = config.hidden_size, config.num_hidden_layers
     sparse, glm = config.model_type != "deepseek_v3", config.model_type == "glm_moe_dsa"
     fixed = {"moe_layer_freq": 1, "mlp_bias": False}
     for field, only in (fixed | {"rope_interleave": True, "indexer_rope_interleave": glm} if sparse else fixed).items():
-        if options.get(field, only) != only:
-            raise StartupError(f"{field} {options[field]!r} is not supported for {config.model_type}; {only!r} is")
+        parts.require(config, field, only)
     indexers, dense = [], [index < (config.first_k_dense_replace or 0) for index in range(count)]
     if sparse:
         _kinds(config, "layer_types", "indexed_attention")
@@ -33,7 +32,9 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
     def norm(name: str) -> Norm:
         return weights.norm(name, hidden, config.rms_norm_eps)
 
-    def mixture(at: str) -> tuple[Part, ...]:
+    def mlps(at: str, index: int) -> tuple[Part, ...]:
+        if dense[index]:
+            return (parts.mlp(weights, at, hidden, config.intermediate_size),)
         inner, shared = config.moe_intermediate_size, config.n_shared_experts
         routed = experts(weights, at, hidden, inner, config.n_routed_experts, sigmoid_routing(config, weights, at))
         return (routed, parts.mlp(weights, f"{at}.shared_experts", hidden, shared * inner)) if shared else (routed,)
@@ -42,14 +43,9 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
         at, interleaved = f"layers.{index}", sparse or bool(config.rope_interleave)
         own = indexer(config, weights, f"{at}.self_attn.indexer", glm) if sparse and indexers[index] == "full" else None
         attention = latent_attention(config, weights, f"{at}.self_attn", rope, interleaved, own)
-        mlp = (
-            (parts.mlp(weights, f"{at}.mlp", hidden, config.intermediate_size),)
-            if dense[index]
-            else mixture(f"{at}.mlp")
-        )
         return [
             Residual(norm(f"{at}.input_layernorm"), (attention,)),
-            Residual(norm(f"{at}.post_attention_layernorm"), mlp),
+            Residual(norm(f"{at}.post_attention_layernorm"), mlps(f"{at}.mlp", index)),
         ]
 
     decoder = parts.decoder(config, weights, layer, lambda: norm("norm"), rope.max_positions)

@@ -10,6 +10,7 @@ from pdserve.errors import StartupError
 from pdserve.kernels.experts import Routing
 from pdserve.kernels.interface import Activation, Packed
 from pdserve.layers.experts import Experts
+from pdserve.models.parts import require
 from pdserve.models.weights import Weights
 
 ROUTERS = ("gate", "router", "router.layer")
@@ -72,9 +73,8 @@ def assemble(
 
 def sigmoid_routing(config: SimpleNamespace, weights: Weights, at: str) -> Routing:
     """DeepSeek-V3's, which other families have taken over with its names."""
-    for field, only in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
-        if vars(config).get(field, only) != only:
-            raise StartupError(f"{field} {vars(config)[field]!r} is not supported; {only} is")
+    require(config, "scoring_func", "sigmoid")
+    require(config, "topk_method", "noaux_tc")
     return Routing(
         config.num_experts_per_tok,
         bool(config.norm_topk_prob),
@@ -84,11 +84,6 @@ def sigmoid_routing(config: SimpleNamespace, weights: Weights, at: str) -> Routi
         groups=config.n_group or 1,
         top_groups=config.topk_group or config.n_group or 1,
     )
-
-
-def require_silu(config: SimpleNamespace) -> None:
-    if config.hidden_act not in ("silu", "swish"):
-        raise StartupError(f"hidden_act {config.hidden_act!r} is not supported for {config.model_type}; silu is")
 
 
 def _check(routing: Routing, count: int) -> None:

@@ -12,12 +12,12 @@ from pdserve.layers.decoder import Decoder, Residual
 from pdserve.layers.experts import Experts
 from pdserve.layers.rope import Rope
 from pdserve.models import parts
-from pdserve.models.experts import assemble, require_silu
+from pdserve.models.experts import assemble
 from pdserve.models.weights import Weights, times
 
 
 def build(config: SimpleNamespace, weights: Weights) -> Decoder:
-    require_silu(config)
+    parts.require(config, "hidden_act", "silu", "swish")
     rope = Rope(weights.kernels, config.rope_parameters, config.head_dim, config.max_position_embeddings)
 
     def norm(name: str) -> Norm:

@@ -7,12 +7,12 @@ from pdserve.kernels.interface import Norm
 from pdserve.layers.decoder import Decoder, Part, Residual
 from pdserve.layers.rope import Rope
 from pdserve.models import parts
-from pdserve.models.experts import experts, require_silu
+from pdserve.models.experts import experts
 from pdserve.models.weights import Weights
 
 
 def build(config: SimpleNamespace, weights: Weights) -> Decoder:
-    require_silu(config)
+    parts.require(config, "hidden_act", "silu", "swish")
     qwen, hidden, dim = config.model_type == "qwen3_moe", config.hidden_size, parts.head_dim(config)
     bias, count = qwen and config.attention_bias, config.num_local_experts
     routing = Routing(config.num_experts_per_tok, normalize=not qwen or config.norm_topk_prob)

@@ -39,7 +39,8 @@ class LatentTask {
         panels(ceil_div(run.count, LANE_COUNT)), panel_floats((dim + round_up(rank, R) + 3) * LANE_COUNT) {
     const i64 row = run.first / op.heads;
     if (op.top_k && op.keys.position(run.sequence, row) >= op.top_k) selected = op.selection + row * op.top_k;
-    block = reinterpret_cast<float*>(scratch((KEY_BLOCK * (stride + LANE_COUNT) + panels * panel_floats) * sizeof(float)));
+    const i64 floats = KEY_BLOCK * (stride + LANE_COUNT) + panels * panel_floats;
+    block = reinterpret_cast<float*>(scratch(floats * sizeof(float)));
     scores = block + KEY_BLOCK * stride;
     memory = scores + KEY_BLOCK * LANE_COUNT;
   }
@@ -192,5 +193,6 @@ EXPORT void pd_latent_attention(Threads& threads, const LatentAttention& op) {
     with_constant<2>(runs[task].count > W ? 2 : 1, [&](auto N) { LatentTask<N()>(op, runs[task]).compute(); });
   });
   grouped(threads, op.expand, op.wide, op.narrow, starts);
-  threads.rows(rows * heads, value, [&](i64 i) { std::copy_n(op.narrow + by_head(i) * value, value, op.out + i * value); });
+  threads.rows(rows * heads, value,
+               [&](i64 i) { std::copy_n(op.narrow + by_head(i) * value, value, op.out + i * value); });
 }
