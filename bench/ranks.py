@@ -22,7 +22,13 @@ direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def serving(model: str, shape: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = [f"--model={model}", f"--port={port}", "--threads=1", "--max-total-tokens=4096", "--chunked-prefill-size=128"]
+    flags = [
+        f"--model={model}",
+        f"--port={port}",
+        "--threads=1",
+        "--max-total-tokens=4096",
+        "--chunked-prefill-size=128",
+    ]
     with subprocess.Popen([sys.executable, "-m", "pdserve", "serve", shape, *flags]) as server:
         try:
             while server.poll() is None:

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import weakref
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ BATCH_BYTES = 256 << 10
 LARGE_BYTES = 16 << 20
 """Layers of a long cached prompt go out apart, so that one is planned and hashed while another is on the wire."""
 
+Tasks = queue.SimpleQueue[Callable[[], None] | None]
 Slice = tuple[range, range]  # layers, and rows of each
 
 
@@ -68,8 +70,9 @@ class Transfers:
         self._writes: dict[int, _Write] = {}
         self._awaiting_step: list[_Leg] = []
         self._packing: dict[_Leg, None] = {}  # those with slices left, oldest first
-        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="transfers", daemon=True).start()
+        self._tasks: Tasks = queue.SimpleQueue()
+        threading.Thread(target=_work, args=(self._tasks,), name="transfers", daemon=True).start()
+        weakref.finalize(self, self._tasks.put, None)
 
     @contextmanager
     def staging(self) -> Iterator[Staging]:
@@ -104,10 +107,6 @@ class Transfers:
     def release_buffer(self, buffer: int) -> None:
         """From any thread. It goes to the oldest write that waits for one."""
         self._tasks.put(partial(self._release_buffer, buffer))
-
-    def _work(self) -> None:
-        while True:
-            self._tasks.get()()
 
     def _layer_done(self, legs: list[_Leg], layer: int) -> None:
         for leg in legs:
@@ -195,6 +194,12 @@ class Transfers:
             if done.intact and (packing := partner.terms.wire_of(component.state.arena)) is not None:
                 wire.unpack(self._pool, index, granted[component.state.arena], packing)
         return done
+
+
+def _work(tasks: Tasks) -> None:
+    while (task := tasks.get()) is not None:
+        task()
+        del task  # it would keep its pool alive
 
 
 def _slices(layers: range, rows: range, row_bytes: int) -> Iterator[Slice]:

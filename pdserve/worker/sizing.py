@@ -45,7 +45,7 @@ class Sizing:
 
 def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
     first, shape = shares[0], Shape.of(config)
-    _check_alike(shares)
+    _check_alike(shares, shape)
     context = config.context_length or first.max_positions
     if context < 2:
         raise StartupError("--context-length must leave room for a prompt token and a new one")
@@ -76,8 +76,13 @@ def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
     return Sizing(config, layout, fingerprint, first.vocab, context, longest, chunk, running)
 
 
-def _check_alike(shares: list[Loaded]) -> None:
+def _check_alike(shares: list[Loaded], shape: Shape) -> None:
     """Each node has its own copy of the files, and its own flags."""
+    if shape.tp_size > 1 and len(kernels := {share.kernels for share in shares}) > 1:
+        raise StartupError(
+            f"the nodes run different kernels ({' and '.join(sorted(kernels))}), so the ranks of a layer could "
+            "choose different experts or tokens. Use like processors, or --attention-backend reference on all."
+        )
     facts: dict[str, object] = {}
     for share in shares:
         own = {"--dtype": share.dtype, "--kv-cache-dtype": share.pool_dtype, **share.fingerprint}

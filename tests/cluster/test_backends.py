@@ -157,7 +157,7 @@ def test_late_writes_of_an_aborted_request_do_not_reach_the_next(rig, oracle):
     assert rig.through_other(request) == oracle(request)
 
 
-@pytest.mark.parametrize("backend", cases("tcp", rest=["shm", "mooncake", "nixl", "ascend"]))
+@pytest.mark.parametrize("backend", cases(rest=MOVING))
 def test_without_the_quarantine_they_do(isolated, oracle, servers, tiny, tmp_path, backend):
     rig = Rig(servers, backend, tiny, tmp_path, quarantine=False)
     request = late_write(rig)

@@ -10,14 +10,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import answer, body
-from tests.support.needs import need
+from tests.support.needs import cases, need
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(
-    "origin", ["wheel", *(pytest.param(name, marks=pytest.mark.matrix) for name in ("git", "no compiler"))]
-)
+@pytest.mark.parametrize("origin", cases("no compiler", rest=["wheel", "git"]))
 def test_an_installed_pdserve_serves(tmp_path, servers, tiny, colocated, origin, monkeypatch):
     source, home = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "__pycache__"))

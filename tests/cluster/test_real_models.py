@@ -24,7 +24,7 @@ def prose(tokenizer, length, seed=0):
     ("model", "backend"),
     [
         (SMOL, "shm"),
-        (GPT2, "tcp"),
+        pytest.param(GPT2, "tcp", marks=pytest.mark.matrix),
         pytest.param(SMOL, "tcp", marks=pytest.mark.matrix),
         pytest.param(GPT2, "shm", marks=pytest.mark.matrix),
     ],

@@ -2,6 +2,8 @@
 
 import itertools
 
+import torch
+
 from pdserve.kernels.recurrent import CHUNK as SCAN
 from tests.support.backends import injection
 from tests.support.cluster import at_once, body, both_legs, with_variables
@@ -20,6 +22,7 @@ class Rig:
         family, changes = CASES[case]
         self.servers, self.faults, self.model = servers, folder, save_tiny(folder / "model", family, **changes)
         self.oracle = Oracle(self.model)
+        torch.set_num_threads(1)  # beside busy workers, its threads would mostly wait for each other
 
     def start(self, role, *, within=(), **flags):
         usual = {"dtype": "float32", "threads": 1, "max_total_tokens": 1024, "chunked_prefill_size": CHUNK}

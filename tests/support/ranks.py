@@ -78,14 +78,14 @@ class Ranks:
             pool.bytes[:] = 0xFF
             for index in range(len(prompts)):
                 pool.zero(Arena.SLOT, index)
-        for turn in itertools.count():
+        for turn in range(2 * LONGEST):
             runs = [
                 (index, done[index], min(len(prompt), done[index] + chunks[(turn + index) % len(chunks)]))
                 for index, prompt in enumerate(prompts)
                 if done[index] < len(prompt)
             ]
             if not runs:
-                return results
+                break
             shares = [[run for run in runs if run[0] % replicas == replica] for replica in range(replicas)]
             batches = [self._batch(share, prompts, tables) for share in shares]
             logits = each(partial(self._step, batches), range(len(self.places)))
@@ -97,6 +97,7 @@ class Ranks:
                         done[index] -= 1
                     for pool in self.pools[replica * self._size :][: self._size]:
                         self._forget(pool, index, tables[index], done[index], rewind=done[index] < stop)
+        return results
 
     def _step(self, batches, rank):
         return self._forwards[rank](batches[rank // self._size], None)

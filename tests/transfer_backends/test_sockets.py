@@ -188,7 +188,8 @@ def test_a_tcp_batch_fails_when_its_link_stalls(size):
 def test_a_tcp_receiver_reports_progress_while_a_slow_frame_arrives():
     _, stream = admitted(backend("tcp"))
     stream.send(table(0, *Pieces.of((0, 0, 1000))[1:]))
-    while not select.select([stream.connection], [], [], 0.05)[0]:
+    (answers := select.poll()).register(stream.connection, select.POLLIN)
+    while not answers.poll(50):
         stream.connection.sendall(b"x")
     assert stream.receive() == PROGRESS
 
