@@ -51,7 +51,7 @@ MODELS: dict[str, dict[str, Any]] = {
 def save(folder: Path, family: str) -> int:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, max_position_embeddings=4096, **COMMON, **MODELS[family])
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     return int(model.num_parameters())
 

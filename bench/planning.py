@@ -1,7 +1,8 @@
 """What planning the transfer of a 128k-token prompt costs, for the state of a 70B model.
 
-Both pools are fragmented. Each figure is the planning of the busiest sending rank, layer by layer as its transfer
-thread does it, over the time that the prompt's bytes take at 400 Gbit/s.
+Both pools are fragmented. A figure is the planning of one sending rank plus that of one receiving rank, which plans
+in order to hash, over the time that the prompt's bytes take at 400 Gbit/s. While a prompt is computed, each chunk is
+planned behind the next, so only the last one counts. A prompt that the sender has cached is planned all at once.
 """
 
 import random
@@ -13,12 +14,12 @@ from pathlib import Path
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).parents[1])
 
-from bench.figures import Figure
 from pdserve.handover.plan import Plan
 from pdserve.handover.routes import routes
 from pdserve.state.layout import Arena, Component, Extent, Layout, State
 
-TOKENS, BYTES_A_SECOND = 128 << 10, 400e9 / 8
+TOKENS, CHUNK, BYTES_A_SECOND = 128 << 10, 512, 400e9 / 8
+TARGET = 0.01
 STATE = (Component(State("attention", 8, 2, 128), tuple(range(80))),)
 CASES = [((1, 16), (1, 16)), ((8, 16), (8, 16)), ((8, 16), (2, 16)), ((2, 16), (8, 16))]
 CASES += [((8, 16), (4, 64)), ((4, 64), (8, 16)), ((1, 16), (1, 64))]  # tensor size and page size of each side
@@ -30,24 +31,29 @@ def side(tp_size: int, page_size: int, seed: int) -> tuple[Layout, Extent]:
     return layout, Extent(Arena.FULL, 0, TOKENS, pages)
 
 
-def measure(sender: tuple[int, int], receiver: tuple[int, int]) -> Figure:
+def measure(sender: tuple[int, int], receiver: tuple[int, int], start: int) -> float:
     (source, sent), (destination, wanted), seconds = side(*sender, 1), side(*receiver, 2), []
+    ways = routes(source, destination).values()
     for _ in range(21):
-        began, pieces = time.perf_counter(), 0
-        for route in (route for route in routes(source, destination).values() if route.sender == 0):
-            plan = Plan(route, source, destination, sent, wanted)
-            pieces += sum(len(plan.pieces(range(layer, layer + 1)).length) for layer in range(len(route.layers)))
+        began = time.perf_counter()
+        for route in [route for route in ways if route.sender == 0] + [route for route in ways if route.receiver == 0]:
+            cuts = sent.cut(start, TOKENS, source.page_size), wanted.cut(start, TOKENS, destination.page_size)
+            plan = Plan(route, source, destination, *cuts)
+            for layers in plan.batches(range(len(route.layers))):
+                plan.pieces(layers)
         seconds.append(time.perf_counter() - began)
-    planning, wire = statistics.median(seconds), TOKENS * source.token_bytes / BYTES_A_SECOND
-    name = f"Tensor size {sender[0]} to {receiver[0]}, pages of {sender[1]} to {receiver[1]}"
-    return Figure(name, planning / wire, at_most=0.01, detail=f"{planning * 1000:.1f} ms for {pieces:,} pieces")
+    return statistics.median(seconds) / (TOKENS * source.token_bytes / BYTES_A_SECOND)
 
 
 def main() -> None:
-    print("| Planning / the wire | Ratio | Target | Detail |\n|---|---|---|---|")
-    figures = [measure(*case) for case in CASES]
-    print(*figures, sep="\n")
-    sys.exit(not all(figure.met for figure in figures))
+    print("| Tensor sizes | Page sizes | Not hidden behind compute | A cached prompt |\n|---|---|---|---|")
+    worst = 0.0
+    for sender, receiver in CASES:
+        exposed, whole = (measure(sender, receiver, start) for start in (TOKENS - CHUNK, 0))
+        print(f"| {sender[0]} to {receiver[0]} | {sender[1]} to {receiver[1]} | {exposed:.2%} | {whole:.2%} |")
+        worst = max(worst, exposed)
+    if worst > TARGET:
+        sys.exit(f"above the target of {TARGET:.0%}")
 
 
 if __name__ == "__main__":

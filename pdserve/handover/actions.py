@@ -69,6 +69,7 @@ class Verify:
     attempt: int
     granted: list[Extent]
     parts: list[Part]
+    last: bool  # after the commit. It holds the granted pages, and may write to them; the others only read.
 
 
 Action = Pair | Send | Close | Write | Abandon | Verify | Output | Failed

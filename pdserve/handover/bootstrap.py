@@ -13,7 +13,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from pdserve.handover.access import SCHEME, Doorman
-from pdserve.handover.channel import MAX_MESSAGE_BYTES, Channel, ChannelError
+from pdserve.handover.channel import Channel, ChannelError, most_bytes
 from pdserve.handover.messages import PROTOCOL
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ class BootstrapServer:
         return web.json_response(msgspec.to_builtins(route))
 
     async def _open(self, request: web.Request) -> web.WebSocketResponse:
-        connection = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False)
+        connection = web.WebSocketResponse(max_msg_size=most_bytes(request.path), compress=False)
         await connection.prepare(request)
         with contextlib.suppress(ChannelError, ConnectionError):  # a failed handshake costs the caller its connection
             async with Channel(connection, self._timeout, self._keys, caller=False) as channel:

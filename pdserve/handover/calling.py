@@ -11,7 +11,7 @@ from pdserve.errors import RequestError, one_line
 from pdserve.handover import access
 from pdserve.handover import messages as m
 from pdserve.handover.bootstrap import QUERY, Route
-from pdserve.handover.channel import MAX_MESSAGE_BYTES, Channel, ChannelError
+from pdserve.handover.channel import Channel, ChannelError, most_bytes
 from pdserve.request import Address
 
 SAME_KEY = "Give both the same PDSERVE_CLUSTER_KEY or --cluster-key-file"
@@ -26,7 +26,7 @@ async def call(address: Address, path: str, keys: tuple[bytes, ...], patience: f
                 route = await _look_up(client, address, keys)
                 headers = await _credentials(client, route, keys, path)
                 url = f"http://{route}{path}"
-                connection = await client.ws_connect(url, headers=headers, max_msg_size=MAX_MESSAGE_BYTES)
+                connection = await client.ws_connect(url, headers=headers, max_msg_size=most_bytes(path))
             async with Channel(connection, patience, keys, caller=True) as channel:
                 yield channel
     except TimeoutError as error:

@@ -15,8 +15,12 @@ from aiohttp import ClientWebSocketResponse, WSMsgType, web
 from pdserve.handover.messages import Heartbeat
 from transfer_backends.keys import NONCE_BYTES, Seal, admit, confirm, prove
 
-MAX_MESSAGE_BYTES = 16 << 20
 BEATS_PER_TIMEOUT = 8
+
+
+def most_bytes(path: str) -> int:
+    """Of one message. A worker's own ranks have no limit, since a step is as large as its requests make it."""
+    return 0 if path == "/join" else 16 << 20
 
 
 class ChannelError(Exception):

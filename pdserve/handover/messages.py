@@ -84,6 +84,17 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     stop: Count
     checksum: int
 
+    @property
+    def route(self) -> tuple[int, int, int]:
+        return self.sender, self.receiver, self.component
+
+
+class Landed(msgspec.Struct, frozen=True, tag=True):
+    """Parts that the commit will name, so that they can be checked while the rest is computed."""
+
+    attempt: Count
+    parts: list[Part]
+
 
 class Commit(msgspec.Struct, frozen=True, tag=True):
     attempt: Count
@@ -111,7 +122,7 @@ class Stopped(msgspec.Struct, frozen=True, tag=True):
 
 
 ToSender = Ask | Grant | Ack | Abort
-ToReceiver = Offer | Commit | Abort | Stopped
+ToReceiver = Offer | Landed | Commit | Abort | Stopped
 
 
 def digest(request: Request) -> bytes:

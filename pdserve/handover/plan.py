@@ -9,6 +9,8 @@ from pdserve.handover.routes import Route
 from pdserve.state.layout import Block, Extent, Layout
 from transfer_backends import Pieces
 
+BATCH_BYTES = 16 << 20
+
 Numbers = NDArray[np.int64]
 
 
@@ -36,6 +38,11 @@ class Plan:
         self._layer = _merge(Pieces(froms, tos, (tokens * planes // counts)[run]))  # counted in rows
         self._bytes = Pieces(*(column * self._source.row_bytes for column in self._layer))
         self.rows = (sent.stop - sent.start) * planes  # in a layer
+
+    def batches(self, layers: range) -> list[range]:
+        """Layers of a long prompt go apart, so that one is planned and hashed while another is on the wire."""
+        most = max(1, BATCH_BYTES // (self.rows * self._source.row_bytes))
+        return [layers[first : first + most] for first in range(0, len(layers), most)]
 
     def pieces(self, layers: range) -> Pieces:
         """From pool to pool, with neighbours merged."""
@@ -70,7 +77,7 @@ class Plan:
     def _rows(self, block: Block, extent: Extent, tokens: Numbers) -> Numbers:
         """The row of each token in the route's first plane of a layer."""
         index, slot = np.divmod(tokens, block.page_size)
-        pages = np.array(extent.pages, dtype=np.int64)[index - extent.start // block.page_size]
+        pages = np.fromiter(extent.pages, np.int64, len(extent.pages))[index - extent.start // block.page_size]
         planes_before = (self.route.heads.start - block.heads.start) * block.sides
         rows: Numbers = pages * block.page_rows + planes_before * block.page_size + slot
         return rows

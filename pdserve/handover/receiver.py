@@ -94,6 +94,10 @@ class Attempt:
     phase: Phase = Phase.PAIRING
     granted: list[Extent] = field(default_factory=list)  # the private pages that the sender may write
     commit: m.Commit | None = None
+    parts: set[m.Part] = field(default_factory=set)  # that have been given to a Verify
+    verifies: int = 0  # not yet answered
+    intact: bool = True
+    nbytes: int = 0
     since: float = 0.0  # when it entered its phase
 
     @property
@@ -161,12 +165,18 @@ class Receiver:
         match message:
             case m.Offer() if self._move(attempt, Event.OFFER, now):
                 self._begun[attempt] = None
+            case m.Landed() if attempt.phase is Phase.GRANTED:
+                extents = self._extents(attempt)
+                if all((e := extents.get(p.route)) and e.start <= p.start < p.stop <= e.stop for p in message.parts):
+                    self._verify(attempt, message.parts, last=False)
+                else:
+                    self._emit(Close(session, "it names state that was not granted"))
             case m.Commit() if attempt.phase is Phase.GRANTED and not self._is_whole(attempt, message):
                 self._emit(Close(session, "its commit does not cover the request"))
             case m.Commit() if self._move(attempt, Event.COMMIT, now) and attempt.phase is Phase.VERIFYING:
                 attempt.commit = message
                 self._scheduler.ledger.retain(attempt.granted)  # verifying writes to them, and outlasts a cancel
-                self._emit(Verify(session, attempt.number, attempt.granted, message.parts))
+                self._verify(attempt, message.parts, last=True)
             case m.Abort():
                 self._fail(attempt, Event.ABORT, message.failure, now)
             case m.Stopped():
@@ -174,12 +184,17 @@ class Receiver:
 
     def checked(self, verify: Verify, intact: bool, nbytes: int, now: float) -> None:
         """Answers each Verify once, even if its request has ended since."""
-        self._scheduler.ledger.release(verify.granted)
+        if verify.last:
+            self._scheduler.ledger.release(verify.granted)
         matches = (a for a in self._begun if a.peer.session is verify.session and a.number == verify.attempt)
-        if (attempt := next(matches, None)) is None or attempt.commit is None:
+        if (attempt := next(matches, None)) is None:
             return
-        sequence, commit, session = attempt.sequence, attempt.commit, attempt.session
-        if not intact:
+        attempt.verifies, attempt.nbytes = attempt.verifies - 1, attempt.nbytes + nbytes
+        attempt.intact &= intact
+        if attempt.verifies or attempt.commit is None:
+            return
+        sequence, commit, session, nbytes = attempt.sequence, attempt.commit, attempt.session, attempt.nbytes
+        if not attempt.intact:
             self._resend(attempt, now)
             return
         transfer = commit.transfer_seconds + now - attempt.since
@@ -197,16 +212,16 @@ class Receiver:
         if not any(attempt.phase is Phase.OFFERED for attempt in self._begun):
             return
         barred = {attempt.session.incarnation for attempt in self.overdue(now)}
-        pages: defaultdict[Peer, Counter[Arena]] = defaultdict(Counter)
-        seats: Counter[Peer] = Counter()
-        passed: set[Peer] = set()  # so that a sender's small prompts cannot overtake its large one for ever
+        pages: defaultdict[str, Counter[Arena]] = defaultdict(Counter)
+        seats: Counter[str] = Counter()
+        passed: set[str] = set()  # so that a sender's small prompts cannot overtake its large one for ever
         for attempt in [*self.quarantine, *self._begun]:
             if attempt.granted:
-                pages[attempt.peer] += pages_in(attempt.granted)
-                seats[attempt.peer] += attempt.phase is not Phase.QUARANTINED
+                pages[attempt.session.incarnation] += pages_in(attempt.granted)
+                seats[attempt.session.incarnation] += attempt.phase is not Phase.QUARANTINED
         for attempt in self._begun:
-            sequence, peer = attempt.sequence, attempt.peer
-            if attempt.phase is not Phase.OFFERED or peer in passed or attempt.session.incarnation in barred:
+            sequence, peer = attempt.sequence, attempt.session.incarnation  # all its replicas freeze together
+            if attempt.phase is not Phase.OFFERED or peer in passed or peer in barred:
                 continue
             wanted = pages[peer] + self._scheduler.memory.needs(len(sequence.tokens))
             capped = self._scheduler.memory.over_half(wanted) or 2 * (seats[peer] + 1) > self._scheduler.max_running
@@ -284,6 +299,12 @@ class Receiver:
             if event is Event.CANCEL:
                 self._tell(attempt.peer, m.Abort(attempt.number, attempt.room.number, failure))
 
+    def _verify(self, attempt: Attempt, parts: list[m.Part], *, last: bool) -> None:
+        fresh = [part for part in parts if part not in attempt.parts]
+        attempt.parts.update(fresh)
+        attempt.verifies += 1
+        self._emit(Verify(attempt.session, attempt.number, attempt.granted, fresh, last))
+
     def _resend(self, attempt: Attempt, now: float) -> None:
         self._scheduler.counts["transfer_corruptions"] += 1
         if attempt.resends >= RESENDS or not attempt.session.open:
@@ -295,19 +316,18 @@ class Receiver:
         again, peer = Sequence.of(attempt.sequence.request, attempt.sequence.arrived), attempt.peer
         self._begin(Attempt(peer, peer.number(), attempt.room, again, attempt.number, attempt.resends + 1), now)
 
+    def _extents(self, attempt: Attempt) -> dict[tuple[int, int, int], Extent]:
+        """What each route must bring."""
+        granted, components = {extent.arena: extent for extent in attempt.granted}, self._layout.components
+        ways = routes(attempt.session.layout, self._layout)
+        return {key: granted[components[route.component].state.arena] for key, route in ways.items()}
+
     def _is_whole(self, attempt: Attempt, commit: m.Commit) -> bool:
         """A token for each choice, and parts that tile what was granted, by every route."""
-        sequence, granted = attempt.sequence, {extent.arena: extent for extent in attempt.granted}
-        extents = {
-            key: granted[self._layout.components[route.component].state.arena]
-            for key, route in routes(attempt.session.layout, self._layout).items()
-        }
+        sequence, extents = attempt.sequence, self._extents(attempt)
         reached = {key: extent.start for key, extent in extents.items()}
         for part in sorted(commit.parts, key=lambda part: part.start):
-            if (
-                reached.get(key := (part.sender, part.receiver, part.component)) != part.start
-                or part.stop <= part.start
-            ):
+            if reached.get(key := part.route) != part.start or part.stop <= part.start:
                 return False
             reached[key] = part.stop
         return (

@@ -152,7 +152,7 @@ class Sender:
             return
         memory, lookahead, queued = self._scheduler.memory, (self._scheduler.depth + 1) * self._scheduler.chunk, 0
         unanswered: Counter[Session] = Counter()  # tokens
-        pages: defaultdict[Session, Counter[Arena]] = defaultdict(Counter)  # held for it, or about to be
+        pages: defaultdict[str, Counter[Arena]] = defaultdict(Counter)  # held for any replica of it, or about to be
         for attempt in self._begun:
             if attempt.phase is Phase.OFFERED:
                 unanswered[attempt.session] += attempt.length
@@ -160,15 +160,15 @@ class Sender:
                 queued += attempt.sequence.pending
             elif not attempt.writes:
                 continue
-            pages[attempt.session] += memory.needs(attempt.length)
+            pages[attempt.session.incarnation] += memory.needs(attempt.length)
         for session, queue in self._queues.items():
             while queue and queued + unanswered[session] < lookahead:
                 attempt = next(iter(queue))
-                wanted = pages[session] + memory.needs(attempt.length)
-                if pages[session] and memory.over_half(wanted):
+                wanted = pages[session.incarnation] + memory.needs(attempt.length)
+                if pages[session.incarnation] and memory.over_half(wanted):
                     break
                 self._move(attempt, Event.TURN)
-                self._begun[attempt], pages[session] = None, wanted
+                self._begun[attempt], pages[session.incarnation] = None, wanted
                 unanswered[session] += attempt.length
                 self._emit(Send(session, m.Offer(attempt.ask.attempt)))
 
@@ -195,6 +195,12 @@ class Sender:
             attempt.parts += parts
             attempt.nbytes += nbytes
             self._scheduler.counts["transfer_bytes"] += nbytes
+            if (
+                attempt.phase is Phase.WRITING
+                and write.source.arena is not Arena.SLOT
+                and write.source.stop < attempt.length
+            ):
+                self._emit(Send(attempt.session, m.Landed(write.attempt, parts)))
         self._settle(attempt, now)
 
     def expire(self, now: float) -> None:

@@ -38,13 +38,18 @@ def check_parts(pool: Pool, peer: Layout, terms: Terms, check: Check) -> Done:
     layout, granted, intact, nbytes = pool.layout, {extent.arena: extent for extent in check.granted}, True, 0
     ways, memory = routes(peer, layout), pool.region.memory
     for part in (part for part in check.parts if part.receiver == pool.rank):
-        route, arena = ways[part.sender, part.receiver, part.component], layout.components[part.component].state.arena
+        route, arena = ways[part.route], layout.components[part.component].state.arena
+        block, wire, layers = pool.blocks[part.component], terms.wire_of(arena), range(len(route.layers))
+        rows = (part.stop - part.start) * len(route.heads) * block.sides
+        nbytes += len(layers) * rows * (block.row_bytes if wire is None else block.wire_row_bytes(wire))
+        if terms.verify == "off":
+            continue
         # Plan order needs the sender's page size, but not its page numbers.
-        size, layers = peer.page_tokens(arena), range(len(route.layers))
+        size, wanted = peer.page_tokens(arena), granted[arena].cut(part.start, part.stop, block.page_size)
         sent = Extent(arena, part.start, part.stop, list(range(part.start // size, pages_for(part.stop, size))))
-        plan, wire = Plan(route, peer, layout, sent, granted[arena]), terms.wire_of(arena)
-        pieces = plan.pieces(layers) if wire is None else plan.packed_pieces(0, layers, range(plan.rows), wire)
-        checksum = Checksum(memory, len(layers), terms.verify)
-        checksum.add(layers, pieces.destination, pieces.length)
-        intact, nbytes = intact and checksum.value == part.checksum, nbytes + pieces.nbytes
+        plan, checksum = Plan(route, peer, layout, sent, wanted), Checksum(memory, len(layers), terms.verify)
+        for some in plan.batches(layers):
+            pieces = plan.pieces(some) if wire is None else plan.packed_pieces(0, some, range(rows), wire)
+            checksum.add(some, pieces.destination, pieces.length)
+        intact &= checksum.value == part.checksum
     return Done(intact, nbytes)

@@ -55,7 +55,7 @@ class Work(Message, frozen=True):
     batch: list[list[int]]
     zeros: list[tuple[Arena, int]]
     copies: list[tuple[Arena, int, int]]
-    draws: list[Draw]
+    draws: list[tuple[Draw, int]]  # and for how many choices, counting from its own
 
 
 class Drawn(Message, frozen=True):
@@ -118,6 +118,7 @@ class Check(Message, frozen=True):
     session: int
     granted: list[Extent]
     parts: list[Part]
+    last: bool = True  # packed state is then widened
 
 
 class Done(Message, frozen=True):

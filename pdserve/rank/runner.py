@@ -31,4 +31,7 @@ class Runner:
         )
 
     def collect(self, work: Work, logits: Tensor) -> list[Token]:
-        return sample(self._kernels, logits, work.draws)
+        draws = []
+        for first, choices in work.draws:
+            draws += [first, *(first._replace(choice=first.choice + more) for more in range(1, choices))]
+        return sample(self._kernels, logits, draws)

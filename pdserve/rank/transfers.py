@@ -29,9 +29,6 @@ from transfer_backends import Link, Pieces
 BATCH_BYTES = 256 << 10
 """Layers of a short prompt go out together, since a batch costs about as much as copying this."""
 
-LARGE_BYTES = 16 << 20
-"""Layers of a long cached prompt go out apart, so that one is planned and hashed while another is on the wire."""
-
 Tasks = queue.SimpleQueue[Callable[[], None] | None]
 Slice = tuple[range, range]  # layers, and rows of each
 
@@ -127,8 +124,8 @@ class Transfers:
         layers, leg.started = range(leg.started, done), done
         leg.plan = leg.plan or Plan(leg.route, self._layout, partner.layout, order.source, order.destination)
         if (packing := partner.terms.wire_of(order.source.arena)) is None:
-            for first in range(0, len(layers), most := max(1, LARGE_BYTES // leg.layer_bytes)):
-                self._begin(leg, layers[first : first + most], leg.plan.pieces(layers[first : first + most]))
+            for some in leg.plan.batches(layers):
+                self._begin(leg, some, leg.plan.pieces(some))
         else:
             row_bytes = self._pool.blocks[leg.route.component].wire_row_bytes(packing)
             leg.unpacked += _slices(layers, range(leg.plan.rows), row_bytes)
@@ -191,7 +188,7 @@ class Transfers:
         done = check_parts(self._pool, partner.layout, partner.terms, check)
         granted = {extent.arena: extent.pages for extent in check.granted}
         for index, component in enumerate(self._layout.components):
-            if done.intact and (packing := partner.terms.wire_of(component.state.arena)) is not None:
+            if check.last and done.intact and (packing := partner.terms.wire_of(component.state.arena)) is not None:
                 wire.unpack(self._pool, index, granted[component.state.arena], packing)
         return done
 

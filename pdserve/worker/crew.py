@@ -62,7 +62,10 @@ class Crew:
     def step(self, work: o.Work, answered: Callable[[o.Drawn], None]) -> None:
         """The sampler's tokens depend on every rank's part, so its answer stands for all."""
         for member in reversed(self._members):  # this process's own rank would hold up the sending
-            member.order(work, answered if member is self._sampler else None)
+            if member is self._sampler:
+                member.order(work, answered)
+            else:
+                member.order(msgspec.structs.replace(work, draws=[]))
 
     def ask(self, order: o.Order, answered: Callable[[list[Any]], None]) -> None:
         answers: dict[int, Any] = {}

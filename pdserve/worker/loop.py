@@ -85,8 +85,9 @@ class Loop:
                     replica.crew.ask(order, partial(self._written, replica, action))
                 case Abandon(write):
                     replica.crew.tell(o.Abandon(self._writes[write]))
-                case Verify(session, _, granted, parts):
-                    replica.crew.ask(o.Check(session.number, granted, parts), partial(self._checked, replica, action))
+                case Verify(session, _, granted, parts, last):
+                    check = o.Check(session.number, granted, parts, last)
+                    replica.crew.ask(check, partial(self._checked, replica, action))
                 case _:
                     self._outbox.append((replica, action))
 

@@ -92,36 +92,41 @@ def _check_alike(shares: list[Loaded], shape: Shape) -> None:
 
 
 def _fill(config: WorkerConfig, empty: Layout, context: int, free_bytes: int) -> Layout:
-    """Slots get up to half of the memory. The paged arenas are alike, until every window has all that it can use."""
+    """Windows and slots get what the running requests can use, up to half of the memory. The rest is for tokens."""
     size, running, arenas = empty.page_size, config.max_running_requests, empty.arenas
-    fraction = config.pool_memory_fraction or (1.0 if config.max_total_tokens else DEFAULT_POOL_FRACTION)
-    free = int(max(0, free_bytes - WORKING_MEMORY) * fraction)
-    # A window for each sequence, as many again for the cache, and the chunks in flight.
-    windows = 2 * running * window_pages(empty, 1) + pages_for(config.chunked_prefill_size * len(empty.stages), size)
+    free = max(0, free_bytes - WORKING_MEMORY)
+    half = int(free * (config.pool_memory_fraction or DEFAULT_POOL_FRACTION) / 2)
+    free = int(free * (config.pool_memory_fraction or (1.0 if config.max_total_tokens else DEFAULT_POOL_FRACTION)))
 
-    def layout(pages: int, slots: int) -> Layout:
+    def layout(pages: int, windows: int, slots: int) -> Layout:
         full, windowed, recurrent = (arena in arenas for arena in Arena)
-        return msgspec.structs.replace(empty, pages=(pages * full, min(pages, windows) * windowed, slots * recurrent))
+        return msgspec.structs.replace(empty, pages=(pages * full, windows * windowed, slots * recurrent))
 
-    def nbytes(pages: int, slots: int) -> int:
-        return max(map(layout(pages, slots).nbytes, range(empty.ranks)))
+    def cost(*pages: int) -> int:
+        return max(1, *map(layout(*pages).nbytes, range(empty.ranks)))
 
-    slots = config.max_mamba_cache_size or max(1, min(SLOTS_PER_SEQUENCE * running, free // max(1, 2 * nbytes(0, 1))))
+    def nbytes(pages: int) -> int:
+        return cost(pages, min(pages, windows), slots)
+
+    # The chunks in flight, a window for each sequence, and as many again for the cache.
+    least = window_pages(empty, config.chunked_prefill_size * len(empty.stages))
+    windows = least + (2 * running - 1) * window_pages(empty, 1)
+    if Arena.FULL in arenas:
+        windows = max(least, min(windows, half // cost(0, 1, 0)))
+    slots = config.max_mamba_cache_size or max(1, min(SLOTS_PER_SEQUENCE * running, half // cost(0, 0, 1)))
     useful = running * pages_for(context, size)
     pages = useful if config.max_total_tokens is None else config.max_total_tokens // size
     if not pages:
         raise StartupError(f"--max-total-tokens {config.max_total_tokens} is less than one page of {size} tokens")
-    most = bisect_left(range(1, pages + 1), True, key=lambda count: nbytes(count, slots) > free)
+    most = bisect_left(range(1, pages + 1), True, key=lambda count: nbytes(count) > free)
     if most == pages or (most and config.max_total_tokens is None):
-        return layout(most, slots)
+        return layout(most, min(most, windows), slots)
     lacking = f"but only {machine.size(free)} of memory is free for it"
-    if nbytes(0, slots) > free:
+    if Arena.SLOT in arenas and nbytes(0) > free:
         way_out = "Lower --max-mamba-cache-size" if config.max_mamba_cache_size else "Raise --pool-memory-fraction"
-        raise StartupError(
-            f"recurrent state needs {machine.size(nbytes(0, slots))} in {slots} slots, {lacking}. {way_out}."
-        )
+        raise StartupError(f"recurrent state needs {machine.size(nbytes(0))} in {slots} slots, {lacking}. {way_out}.")
     pages = pages if config.max_total_tokens else 1
     raise StartupError(
-        f"a pool of {pages * size} tokens needs {machine.size(nbytes(pages, slots))}, {lacking}. "
+        f"a pool of {pages * size} tokens needs {machine.size(nbytes(pages))}, {lacking}. "
         f"Lower --max-total-tokens to {most * size} or less."
     )

@@ -7,7 +7,7 @@ from pdserve.state.layout import Arena
 
 
 def work_for(step: Step, page_size: int) -> Work:
-    """The columns are those of `Batch`. The draws are one for each choice of each entry, in order."""
+    """The columns are those of `Batch`."""
     columns: list[list[int]] = [[], [], [0], [], [], [], [], []]
     tokens, positions, starts, lengths, outputs, states, snapshots, snapshot_rows = columns
     draws = []
@@ -23,9 +23,9 @@ def work_for(step: Step, page_size: int) -> Work:
         if choices:
             params, prompt = sequence.request.params, sequence.request.prompt
             history = sequence.tokens if params.penalizes else []
-            draws += [
-                Draw(len(outputs), params, sequence.seed, choice, stop, len(prompt), history) for choice in choices
-            ]
+            draws.append(
+                (Draw(len(outputs), params, sequence.seed, choices[0], stop, len(prompt), history), len(choices))
+            )
             outputs.append(len(tokens) - 1)
     slots, page_starts, pages = _tables(step.entries, Arena.FULL, page_size)
     batch = [tokens, positions, slots, starts, lengths, page_starts, pages, outputs]

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cluster import answer, at_once, body, events, in_background, in_room, wait_for
 from tests.support.models import prompt
+from tests.support.needs import cases
 
 ENDLESS = {"prompt": "a", "max_tokens": 16000, "ignore_eos": True, "stream": True}
 LONG = 16000  # a prompt whose prefill lasts long enough to interrupt
@@ -106,8 +107,9 @@ def test_requests_of_a_frozen_prefill_worker_go_to_the_other(cluster, servers, t
     assert lb.metric("lb_retries_total") > 0
 
 
-def test_a_receiver_with_most_of_its_pool_in_quarantine_restarts_its_engine(cluster, servers, tiny, colocated):
-    decode = servers.start("decode", model=tiny, threads=1, max_total_tokens=LONG + 100).wait()
+@pytest.mark.parametrize("stages", cases(1, rest=[2]))
+def test_a_receiver_with_most_of_its_pool_in_quarantine_restarts_its_engine(cluster, servers, tiny, colocated, stages):
+    decode = servers.start("decode", model=tiny, threads=1, pp_size=stages, max_total_tokens=LONG + 100).wait()
     engine, request = decode.family()[1], in_room(body(prompt(LONG, 3)), cluster.prefill, 7)
     legs = [in_background(worker.post, "/generate", request) for worker in (cluster.prefill, decode)]
     wait_for(lambda: cluster.prefill.metric("pool_held_tokens") > 0)
@@ -117,4 +119,4 @@ def test_a_receiver_with_most_of_its_pool_in_quarantine_restarts_its_engine(clus
     decode.wait().wait_idle()
     request = in_room(body(prompt(33)), cluster.prefill, 8)
     _, result = at_once(lambda worker: worker.generate(request), [cluster.prefill, decode])
-    assert answer(result) == answer(colocated.generate(request))
+    assert (answer(result), len(decode.family())) == (answer(colocated.generate(request)), 1 + stages)

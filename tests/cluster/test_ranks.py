@@ -9,7 +9,7 @@ import pytest
 from tests.support.cluster import PDSERVE, body, free_port, in_background, wait_for
 from tests.support.hosts import NEAR, two_hosts
 from tests.support.hybrids import Rig
-from tests.support.models import prompt
+from tests.support.models import prompt, save_tiny
 from tests.support.needs import cases
 
 IMPOSSIBLE = cases(
@@ -51,6 +51,16 @@ def test_a_frozen_rank_makes_its_worker_stuck_and_a_dead_one_ends_it(servers, tm
     assert (long.result().status_code, worker.process.wait(10)) == (503, 1)
     assert worker.log.splitlines()[-1] == f"error: {['the engine process', 'rank 1'][rank]} was killed by SIGKILL"
     assert not [left for left in psutil.wait_procs(members[1:], 5)[1] if left.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.matrix
+def test_a_step_may_be_as_large_as_its_requests_make_it(servers, tmp_path):
+    model = save_tiny(tmp_path, "llama", vocab_size=30000)
+    worker = servers.start(
+        "serve", model=model, pp_size=2, threads=1, heartbeat_timeout=60, max_running_requests=128
+    ).wait()
+    biases = {token: -token / 3e4 for token in range(30000)}  # 64 sequences of them are over 16 MiB
+    assert len(worker.generate(body([[seed] for seed in range(128)], 2, logit_bias=biases))) == 128
 
 
 @pytest.mark.parametrize("family", cases("granitemoehybrid", rest=["gemma3_text", "qwen3_next", "deepseek_v32"]))

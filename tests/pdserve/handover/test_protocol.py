@@ -106,6 +106,12 @@ def test_one_sender_cannot_hold_more_than_half_the_pool():
     assert len(offered(core, new_session("b"), 9, 0, length=16, address=B)) == 1
 
 
+def test_nor_can_all_its_replicas_together():
+    core = new_core("decode")
+    replicas = [Session("a", "a", LAYOUT, "test", replica=number, replicas=3) for number in range(3)]
+    assert [len(offered(core, session, session.replica, 0, length=16)) for session in replicas] == [1, 1, 0]
+
+
 def test_small_prompts_do_not_overtake_a_large_one_that_waits_for_the_cap():
     core, session = new_core("decode"), new_session()
     assert [len(offered(core, session, n, n, length)) for n, length in enumerate([4, 48, 4])] == [1, 0, 0]
@@ -129,6 +135,7 @@ def test_a_stalled_receiver_cannot_hold_more_than_half_of_a_senders_pool():
         core.finish_step(step, [Token(1)], 0.0)
     core.settle(0.0)
     assert asked(core, stalled, 2, 1, length=36) == []
+    assert asked(core, new_session("a"), 4, 0, length=36) == []  # another of its replicas
     assert asked(core, new_session("b"), 3, 0, length=36) == [m.Offer(0)]
 
 
@@ -161,6 +168,29 @@ def test_only_a_commit_that_covers_the_request_is_verified(spans, tokens, outcom
     core.receiver.receive(session, m.Commit(0, list(map(Token, tokens)), parts, 0, 0.0, 0.0), 0.0)
     assert kinds(core) == [outcome]
     assert core.next_step(0.0) is None
+
+
+@pytest.mark.parametrize("intact", [True, False])
+def test_a_chunk_is_checked_once_before_the_commit_and_decoding_waits_for_both(intact):
+    core, session = new_core("decode"), new_session()
+    offered(core, session, 1, 0)
+    first, second = m.Part(0, 0, 0, 0, 5, 0), m.Part(0, 0, 0, 5, 8, 0)
+    core.receiver.receive(session, m.Landed(0, [first]), 0.0)
+    core.receiver.receive(session, m.Commit(0, [Token(3)], [first, second], 0, 0.0, 0.0), 0.0)
+    early, last = said(core)
+    assert (early.parts, last.parts) == ([first], [second])
+    core.receiver.checked(last, True, 0, 0.0)
+    assert (said(core), core.next_step(0.0)) == ([], None)
+    core.receiver.checked(early, intact, 0, 0.0)
+    assert kinds(core)[0] is (m.Ack if intact else m.Ask)
+
+
+@pytest.mark.parametrize("part", [(0, 0, 0, 4, 9), (0, 0, 0, 4, 4), (1, 0, 0, 0, 4), (0, 0, 1, 0, 4)])
+def test_a_chunk_that_was_not_granted_ends_the_session(part):
+    core, session = new_core("decode"), new_session()
+    offered(core, session, 1, 0)
+    core.receiver.receive(session, m.Landed(0, [m.Part(*part, 0)]), 0.0)
+    assert kinds(core) == [Close]
 
 
 def test_a_commit_must_cover_every_rank_and_every_component():

@@ -134,7 +134,7 @@ def hold_nothing(monkeypatch, kind, extents, side, answer):
 
     def answer_only(self, action, *rest):
         with pytest.MonkeyPatch.context() as patch:
-            ledger, held = self._scheduler.ledger, extents(action)[0]
+            ledger, held = self._scheduler.ledger, next(iter(extents(action)), None)
             patch.setattr(
                 ledger, "release", lambda these: any(e is held for e in these) or Ledger.release(ledger, these)
             )
@@ -158,7 +158,7 @@ def test_with_an_early_fence_a_page_has_two_writers(monkeypatch):
 
 
 def test_if_a_verify_holds_nothing_a_page_has_two_writers(monkeypatch):
-    hold_nothing(monkeypatch, Verify, lambda verify: verify.granted, receiver.Receiver, "checked")
+    hold_nothing(monkeypatch, Verify, lambda verify: verify.granted * verify.last, receiver.Receiver, "checked")
     with pytest.raises(AssertionError, match="two writers: a verify"):
         simulate(UNTIL_IT_FAILS)
 

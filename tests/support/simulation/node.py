@@ -37,6 +37,7 @@ class Node:
         self.connections = {}  # by this end's session
         self.transfers = {}  # by write, until drained
         self._flights, self._uncomputed, self._scheduling = deque(), deque(), False
+        self._verifies = deque()
         self._tick_due, self._last_event = None, 0.0
 
     def post(self, delay, event, *arguments):
@@ -204,16 +205,15 @@ class Node:
             arena = self.layout.components[part.component].state.arena
             extent = granted[arena].cut(part.start, part.stop, self.layout.page_tokens(arena))
             parts[tuple(self.pool.cells(extent))] = part.checksum
-        sequence = self.connections[verify.session].granted[verify.attempt]
-        self.pool.enter(verify, VERIFY, sequence, [cell for cells in parts for cell in cells])
-        self.post(self.world.latency(), self._check, verify, parts)
+        cells = [cell for extent in verify.granted for cell in self.pool.cells(extent)] if verify.last else []
+        self.pool.enter(verify, VERIFY, self.connections[verify.session].granted[verify.attempt], cells)
+        self._verifies.append((verify, parts, cells))
+        self.post(self.world.latency(), self._check)
 
-    def _check(self, verify, parts):
-        intact = True
-        for cells, checksum in parts.items():
-            landed = self.pool.read(cells)
-            intact &= hash(landed) == checksum
-            self.pool.write(cells, model.convert(landed))
+    def _check(self):
+        verify, parts, cells = self._verifies.popleft()
+        intact = all(hash(self.pool.read(cells)) == checksum for cells, checksum in parts.items())
+        self.pool.write(cells, model.convert(self.pool.read(cells)))
         del self.pool.writers[verify]
         self.core.receiver.checked(verify, intact, 0, self.world.now)
 
