@@ -41,7 +41,7 @@ TARGET = 1.25  # times llama.cpp
 class Workload(NamedTuple):
     prefill: int = 0
     batch: int = 0
-    turns: int = 1  # in each round, for pdserve and llama.cpp
+    turns: int = 1  # in each round, for the engines in close contest
 
     def __str__(self) -> str:
         return f"Prefill {self.prefill:,}" if self.prefill else f"Decode, batch {self.batch}"

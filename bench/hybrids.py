@@ -24,7 +24,7 @@ from bench.figures import Figure
 from pdserve import machine
 
 FORMAT = 1
-TARGETS = {Workload(prefill=512): 1.3, Workload(batch=16): 2.5}
+TARGETS = {Workload(prefill=512, turns=3): 1.3, Workload(batch=16): 2.5}
 COMMON = {"vocab_size": 32000, "hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 4}
 MODELS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {
@@ -33,7 +33,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "mamba_n_heads": 24,
         "mamba_d_head": 64,
         "mamba_d_state": 128,
-        "mamba_chunk_size": 64,  # transformers' fastest on a CPU; the usual 256 is slower
+        "mamba_chunk_size": 64,  # as fast as any for transformers on a CPU; the usual 256 is slower
         "num_local_experts": 0,
         "shared_intermediate_size": 2048,
         "tie_word_embeddings": True,
@@ -65,7 +65,7 @@ def race(folder: Path, family: str, threads: int, rounds: int) -> dict[str, dict
     runs: dict[str, dict[str, list[float]]] = {name: {str(workload): [] for workload in TARGETS} for name in engines}
     for number in range(1, rounds + 1):
         for workload in TARGETS:
-            for name, engine in engines.items():
+            for name, engine in [*engines.items()] * workload.turns:
                 runs[name][str(workload)].append(speed := engine(workload))
                 print(f"round {number}: {family}: {workload}: {name}: {speed:.0f}", file=sys.stderr)
     return runs
