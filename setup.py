@@ -1,4 +1,4 @@
-"""Builds the CPU kernels, once for each vector width, and the backends' copy loop. The rest is in pyproject.toml."""
+"""Builds the CPU kernels, once for each instruction set, and the backends' copy loop. The rest is in pyproject.toml."""
 
 import platform
 from pathlib import Path
@@ -11,6 +11,7 @@ FORMS = {"portable": ["-DLANES=4"]}
 if platform.machine() == "x86_64":
     FORMS["avx2"] = ["-DLANES=8", "-mavx2", "-mfma", "-mf16c"]
     FORMS["avx512"] = ["-DLANES=16", "-mavx512f", "-mfma", "-mf16c"]
+    FORMS["avx512bf16"] = [*FORMS["avx512"], "-mavx512bf16", "-DPAIRS"]
 
 
 def library(name: str, source: Path, flags: list[str]) -> Extension:

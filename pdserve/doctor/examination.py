@@ -84,14 +84,14 @@ def kernels() -> Iterator[Line]:
     except OSError as error:
         yield Line("cpu", False, f"the C++ kernels were not built or do not load ({error}). {REBUILD}")
     else:
-        for form in library.FORMS.values():
+        for form in library.FORMS:
             yield _try_form(form, runnable)
     yield Line("reference", True, f"plain torch {torch.__version__}")
 
 
 def _try_form(form: str, runnable: list[str]) -> Line:
     if form not in runnable:
-        return Line(form, False, "this processor lacks its instructions")
+        return Line(form, False, "it is not for this processor, or the compiler could not build it")
     try:
         wrong = first_disagreement(CpuKernels(library.built(form), 1), torch.bfloat16, torch.float16)
     except OSError as error:

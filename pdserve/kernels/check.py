@@ -15,9 +15,13 @@ from pdserve.kernels.reference import ReferenceKernels
 
 def first_disagreement(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> str | None:
     """The name of a kernel whose result is not its twin's."""
-    pairs = zip(_results(kernels, dtype, pool_dtype), _results(ReferenceKernels(), dtype, pool_dtype), strict=True)
+    twins = ReferenceKernels(kernels.rounds_inputs)
+    # These multiply what they computed themselves, which a twin may round to a neighbouring bfloat16.
+    loose = ("mix", "latent_attention") if kernels.rounds_inputs and dtype is torch.bfloat16 else ()
+    pairs = zip(_results(kernels, dtype, pool_dtype), _results(twins, dtype, pool_dtype), strict=True)
     for (name, ours), (_, twin) in pairs:
-        if not torch.allclose(ours.float(), twin.float(), rtol=2e-3, atol=2e-3):
+        tolerance = 1e-2 if name in loose else 2e-3
+        if not torch.allclose(ours.float(), twin.float(), rtol=tolerance, atol=tolerance):
             return name
     return None
 

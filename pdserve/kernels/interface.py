@@ -102,6 +102,7 @@ class Norm:
 
 class Kernels(ABC):
     name: str
+    rounds_inputs: bool  # of a product with bfloat16 weights, to bfloat16. Sums are always float32.
     experts: ExpertKernels
     latent: LatentKernels
     recurrent: RecurrentKernels

@@ -61,21 +61,19 @@ def prompt(length, seed=0, vocab=256):
 
 
 class Oracle:
-    def __init__(self, folder):
+    def __init__(self, folder, dtype=torch.float32):
         plain = transformers.AutoConfig.from_pretrained(folder).model_type in ("llama", "gpt2")
         eager = {} if plain else {"attn_implementation": "eager", "experts_implementation": "eager"}
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **eager).eval()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **eager).eval()
         for module in self.model.modules():
-            if (
-                type(module).__name__ == "Gemma3Attention"
-            ):  # which reads its cap from the config, but does not pass it on
+            if type(module).__name__ == "Gemma3Attention":  # which reads its cap, but does not pass it on
                 module.forward = partial(module.forward, softcap=module.attn_logit_softcapping)
 
     @torch.no_grad()
     def logprobs(self, prompt, output):
         """A row for each output token, given all the tokens before it."""
         logits = self.model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits
-        return logits[0].log_softmax(-1)
+        return logits[0].float().log_softmax(-1)
 
     def assert_greedy(self, prompt, output, logprobs):
         """Each token being the oracle's best after the same prefix is the same as its greedy run being equal."""

@@ -21,6 +21,7 @@ class CpuKernels(Kernels):
     def __init__(self, path: Path, threads: int) -> None:
         self.name = f"cpu ({path.name.split('.')[0].lstrip('_')})"
         self._library = Library(path, threads)
+        self.rounds_inputs = self._library.pairs
         self._recording: Recording | None = None
         self.experts = CpuExperts(self)
         self.latent = CpuLatent(self)
@@ -32,7 +33,12 @@ class CpuKernels(Kernels):
         lanes, gated = self._library.lanes, activation.gated
         width, depth = len(weight) // (1 + gated), weight.shape[1]
         panels = -(-width // (lanes if gated else 2 * lanes))
-        if dtype is torch.bfloat16:
+        if dtype is torch.bfloat16 and self._library.pairs:
+            stored = _zeros((panels, -(-depth // 2), 2, lanes, 2), dtype)
+            for odd in (0, 1):
+                columns = weight[:, odd::2]
+                _fill_panels(stored[:, : columns.shape[1], ..., odd].permute(0, 2, 3, 1), columns, gated)
+        elif dtype is torch.bfloat16:
             stored = _zeros((panels, depth, lanes, 2), dtype)
             _fill_panels(stored.permute(0, 3, 2, 1), weight, gated)
         else:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-FORMS = {4: "portable", 8: "avx2", 16: "avx512"}  # by floats a vector
+FORMS = ["portable", "avx2", "avx512", "avx512bf16"]
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 Argument = Tensor | ctypes.c_int64 | int | float | None
@@ -19,9 +19,9 @@ def built(form: str) -> Path:
 
 
 def runnable_forms() -> list[str]:
-    """The forms that this processor can run, narrowest first. Raises OSError if none was built."""
-    widest = ctypes.CDLL(str(built("portable"))).pd_host_lanes()
-    return [form for lanes, form in FORMS.items() if lanes <= widest]
+    """The forms that suit this processor and that its compiler built, slowest first. Raises OSError if none was."""
+    fastest = ctypes.CDLL(str(built("portable"))).pd_host_form()
+    return [form for form in FORMS[: fastest + 1] if built(form).exists()]
 
 
 class Library:
@@ -32,6 +32,7 @@ class Library:
         self.native.pd_start.restype = ctypes.c_void_p
         self.native.pd_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self.lanes: int = self.native.pd_lanes()
+        self.pairs = bool(self.native.pd_pairs())
         self.threads = ctypes.c_void_p(self.native.pd_start(threads))
         weakref.finalize(self, self.native.pd_stop, self.threads).atexit = False  # a step may be running then
 

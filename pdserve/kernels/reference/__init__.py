@@ -16,7 +16,8 @@ QUERY_ROWS = 128  # whose scores are held at once
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def __init__(self) -> None:
+    def __init__(self, rounds_inputs: bool = False) -> None:
+        self.rounds_inputs = rounds_inputs
         self.experts = ReferenceExperts(self)
         self.latent = ReferenceLatent(self)
         self.recurrent = ReferenceRecurrent()
@@ -30,6 +31,8 @@ class ReferenceKernels(Kernels):
         return Packed(stored, None if bias is None else bias.to(torch.float32, copy=True), depth, width, activation)
 
     def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
+        if self.rounds_inputs and packed.weight.dtype is torch.bfloat16:
+            x = x.bfloat16().float()
         pieces = packed.weight.split(max(1, WIDEN_ELEMENTS // packed.depth))
         out = torch.cat([x @ piece.float().T for piece in pieces], dim=1)
         if packed.scale is not None:

@@ -27,3 +27,9 @@ def test_a_kernel_that_computes_wrongly_is_caught_at_start_up(monkeypatch, caplo
     monkeypatch.setattr(CpuKernels, kernel, lambda *arguments: right(*arguments) * 1.02)
     assert choose_kernels("auto", 1, *TYPES).name == "reference"
     assert f"`{kernel}` disagrees" in caplog.text
+
+
+def test_a_form_that_the_compiler_could_not_build_gives_way_to_the_next(monkeypatch, tmp_path):
+    built = library.built
+    monkeypatch.setattr(library, "built", lambda form: built(form) if form == "portable" else tmp_path / "absent.so")
+    assert choose_kernels("cpu", 1, *TYPES).name == "cpu (portable)"

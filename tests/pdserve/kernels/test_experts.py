@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pdserve.kernels.experts import Routing
 from pdserve.kernels.interface import Activation
-from tests.pdserve.kernels.test_twins import close, twin, weight_types
+from tests.pdserve.kernels.test_twins import chained, close, twin, twin_of, weight_types
 
 
 @settings(max_examples=30)
@@ -70,7 +70,7 @@ def test_mixtures_match_and_no_row_depends_on_the_others(
     x, residual = torch.randn(rows, hidden), torch.randn(rows, hidden) if extras else None
     routes = kernels.experts.route(torch.randn(rows, 9), Routing(top_k))
     out = kernels.experts.mix(x, routes, *ours, held.start, residual)
-    close(out, twin.experts.mix(x, routes, *theirs, held.start, residual))
+    close(out, twin_of(kernels).experts.mix(x, routes, *theirs, held.start, residual), chained(kernels, dtype))
     for last in (slice(-count, None) for count in (1, 3, 11)):
         alone = kernels.experts.mix(x[last], routes[last], *ours, held.start, residual[last] if extras else None)
         assert torch.equal(alone, out[last])

@@ -6,7 +6,16 @@ from hypothesis import strategies as st
 
 from pdserve.kernels.interface import Norm
 from pdserve.kernels.latent import Turn
-from tests.pdserve.kernels.test_twins import batch_of, close, dirty_pool, pool_types, twin, weight_types
+from tests.pdserve.kernels.test_twins import (
+    batch_of,
+    chained,
+    close,
+    dirty_pool,
+    pool_types,
+    twin,
+    twin_of,
+    weight_types,
+)
 
 runs = st.lists(st.tuples(st.integers(0, 300), st.sampled_from([1, 1, 2, 37, 110])), min_size=1, max_size=3)
 page_sizes = st.sampled_from([1, 5, 16, 200])
@@ -89,7 +98,8 @@ def test_attention_matches_and_ignores_the_chunk_and_batch(
         for row, position in zip(selection, batch.positions.tolist(), strict=True):
             row[: position + 1] = torch.randperm(position + 1)[:top_k].sort().values
     out = kernels.latent.attention(q, pool, batch, turn, *ours, scale, selection)
-    close(out, twin.latent.attention(q, pool, batch, turn, *theirs, scale, selection))
+    expected = twin_of(kernels).latent.attention(q, pool, batch, turn, *theirs, scale, selection)
+    close(out, expected, chained(kernels, dtype))
     for rows, alone in pieces(runs, tables, page_size):
         part, chosen = turn._replace(rotation=rotation[rows]), selection[rows] if top_k else None
         assert torch.equal(kernels.latent.attention(q[rows], pool, alone, part, *ours, scale, chosen), out[rows])

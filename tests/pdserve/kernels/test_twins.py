@@ -26,6 +26,15 @@ def close(ours, theirs, tolerance=1e-4):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
 
 
+def twin_of(kernels):
+    return ReferenceKernels(kernels.rounds_inputs)
+
+
+def chained(kernels, dtype):
+    """The tolerance for a product of computed values, which the twins may round to neighbouring bfloat16 ones."""
+    return 1e-2 if kernels.rounds_inputs and dtype is torch.bfloat16 else 1e-4
+
+
 def batch_of(spans, tables, page_size):
     """Sequences given as (start, stop), with their page tables."""
     positions = [at for start, stop in spans for at in range(start, stop)]
@@ -84,7 +93,7 @@ def test_products_match_and_no_row_depends_on_the_others(kernels, rows, depth, w
     finish = {"scale": torch.randn(len(weight)) if rows % 2 else None, "limit": 0.8, "alpha": 1.7}
     x, packed = torch.randn(rows, depth), replace(kernels.pack(weight, dtype, bias, activation), **finish)
     out = kernels.linear(x, packed, residual)
-    close(out, twin.linear(x, replace(twin.pack(weight, dtype, bias, activation), **finish), residual))
+    close(out, twin_of(kernels).linear(x, replace(twin.pack(weight, dtype, bias, activation), **finish), residual))
     for count in (1, 2, 3, 7):
         assert torch.equal(kernels.linear(x[-count:], packed, residual[-count:] if extras else None), out[-count:])
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pdserve.kernels.cpu import library
 from pdserve.state.layout import Arena
 from tests.support.engine import generate, load
 from tests.support.families import CASES
@@ -48,7 +49,8 @@ def test_the_window_pool_does_not_grow_with_the_context(tmp_path, case):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, dtype):
+def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(library, "FORMS", library.FORMS[:-1])  # the form that rounds inputs is in test_rounding.py
     oracle, engine = Oracle(save_tiny(tmp_path, "llama", dtype=dtype)), load(tmp_path)
     assert engine.model.decoder.head.weight.weight.dtype == dtype
     (tokens,) = generate(engine, [prompt(100)], 20)

@@ -13,10 +13,10 @@ struct Stack {
   double limit, alpha;
 
   template <class T>
-  Linear product(i64 index, const float* x, float* out) const {
-    Linear op{nullptr, x, weight, bias, nullptr, out, depth, width, dtype, activation, scale, limit, alpha};
+  Linear product(i64 index, float* out) const {
+    Linear op{nullptr, nullptr, weight, bias, nullptr, out, depth, width, dtype, activation, scale, limit, alpha};
     const i64 columns = op.panels() * 2 * W;
-    op.weight = static_cast<const T*>(weight) + index * columns * depth;
+    op.weight = static_cast<const T*>(weight) + index * columns * steps<T>(depth);
     if (bias) op.bias += index * columns;
     if (scale) op.scale += index * width * (1 + op.gated());
     return op;
@@ -27,7 +27,8 @@ struct Stack {
 template <class T>
 void grouped(Threads& threads, const Stack& stack, const float* x, float* out, const std::vector<i64>& starts) {
   constexpr i64 TALL = WEIGHT_TILE_ROWS<T>, STREAMS = 4;
-  const i64 groups = starts.size() - 1, panels = stack.product<T>(0, x, out).panels();
+  const i64 groups = starts.size() - 1, panels = stack.product<T>(0, out).panels();
+  const Inputs<T> in(threads, x, starts.back(), stack.depth);
   const auto cost = [](i64 rows) { return rows ? std::max<i64>(rows, 4) : 0; };  // fewer rows wait for memory
   i64 total = 0;
   for (i64 g = 0; g < groups; g++) total += cost(starts[g + 1] - starts[g]);
@@ -49,9 +50,9 @@ void grouped(Threads& threads, const Stack& stack, const float* x, float* out, c
   }
   threads.run(pieces.size(), [&](i64 task) {
     const Piece& piece = pieces[task];
-    const Linear op = stack.product<T>(piece.group, x + piece.row * stack.depth, out + piece.row * stack.width);
-    if (piece.rows > 2) return op.block<T>(0, piece.rows, piece.from, piece.to);
-    with_constant<2>(piece.rows, [&](auto R) { op.stream<T, R()>(piece.from, piece.to); });
+    const Linear op = stack.product<T>(piece.group, out);
+    if (piece.rows > 2) return op.block<T>(in, piece.row, piece.rows, piece.from, piece.to);
+    with_constant<2>(piece.rows, [&](auto R) { op.stream<T, R()>(in, piece.row, piece.from, piece.to); });
   });
 }
 

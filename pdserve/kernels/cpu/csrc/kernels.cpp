@@ -19,6 +19,7 @@ struct Call {
 };
 
 EXPORT int pd_lanes() { return W; }
+EXPORT int pd_pairs() { return PAIRED<Bfloat>; }
 EXPORT Threads* pd_start(int count) { return new Threads(count); }
 EXPORT void pd_stop(Threads* threads) { delete threads; }
 

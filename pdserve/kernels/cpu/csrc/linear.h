@@ -2,6 +2,7 @@
 //
 // A panel is 2W output columns stored k by k. In bfloat16, columns j and j + W share a 32-bit
 // word, so a shift and a mask widen them. A gated panel holds W gate and W up columns.
+// With PAIRS, a word holds one column at k and k + 1 instead, and inputs are rounded to match.
 #pragma once
 
 #include <cmath>
@@ -14,8 +15,25 @@ enum Activation : i64 { NONE, GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLA
 INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(x * madd(x * x, splat(0.0713548163f), splat(1.5957691216f))); }
 
 template <class T>
-INLINE Vec load_half(const T* pair, int half) {
-  if constexpr (std::is_same_v<T, bf16>) {
+constexpr bool PAIRED = std::is_same_v<T, bf16x2>;
+
+#if defined(PAIRS)
+using Bfloat = bf16x2;
+#else
+using Bfloat = bf16;
+#endif
+
+// Steps along a panel.
+template <class T>
+constexpr i64 steps(i64 depth) {
+  return PAIRED<T> ? ceil_div(depth, 2) : depth;
+}
+
+template <class T>
+INLINE auto load_half(const T* pair, int half) {
+  if constexpr (PAIRED<T>) {
+    return read<Bits>(pair + half * W);
+  } else if constexpr (std::is_same_v<T, bf16>) {
     const Bits words = read<Bits>(pair);
     return (Vec)(half ? words & 0xffff0000 : words << 16);
   } else {
@@ -25,12 +43,35 @@ INLINE Vec load_half(const T* pair, int half) {
 
 template <class Body>
 void with_weight_type(Dtype dtype, Body body) {
-  dtype == BFLOAT16 ? body(bf16{}) : dtype == FLOAT16 ? body(f16{}) : body(float{});
+  dtype == BFLOAT16 ? body(Bfloat{}) : dtype == FLOAT16 ? body(f16{}) : body(float{});
 }
 
 // Widening bfloat16 takes a register for its mask.
 template <class T>
 constexpr int WEIGHT_TILE_ROWS = TILE_ROWS == 6 && std::is_same_v<T, bf16> ? 5 : TILE_ROWS;
+
+// Rows in the form that weights of type T multiply. Valid until this thread makes the next.
+template <class T>
+struct Inputs {
+  const std::conditional_t<PAIRED<T>, T, float>* first;
+  i64 stride;
+
+  Inputs(Threads& threads, const float* x, i64 rows, i64 depth) {
+    if constexpr (PAIRED<T>) {
+      thread_local std::vector<Halves> memory;
+      // An odd number of cache lines, so that a tile's rows do not evict each other.
+      const i64 padded = round_up(depth, 32) | 32;
+      if ((i64)memory.size() * W < rows * padded) memory.resize(rows * padded / W);
+      bf16* rounded = reinterpret_cast<bf16*>(memory.data());
+      threads.rows(rows, ceil_div(depth, 4), [=](i64 row) {
+        for (i64 k = 0; k < depth; k += W) store(rounded + row * padded + k, load(x + row * depth + k, depth - k));
+      });
+      first = reinterpret_cast<const T*>(rounded), stride = padded / 2;
+    } else {
+      first = x, stride = depth;
+    }
+  }
+};
 
 struct Linear {
   const i64* rows;
@@ -70,13 +111,15 @@ struct Linear {
   // R rows by P panels that lie `apart` panels from each other. While it runs, each stream
   // fetches `pace` bytes per k, starting `lead` bytes past the start of its panel.
   template <class T, int R, int P>
-  __attribute__((noinline)) void tile(i64 row, i64 panel, i64 apart, i64 lead, i64 pace) const {
-    const T* first = static_cast<const T*>(weight) + panel * depth * 2 * W;
-    const i64 gap = apart * depth * 2 * W;
+  __attribute__((noinline)) void tile(Inputs<T> in, i64 row, i64 panel, i64 apart, i64 lead, i64 pace) const {
+    const i64 length = steps<T>(depth), gap = apart * length * 2 * W;
+    const T* first = static_cast<const T*>(weight) + panel * length * 2 * W;
     Vec sums[R][2 * P] = {};
-    accumulate(sums, x + row * depth, depth, 0, depth, [=](i64 k, int n) LAMBDA {
+    accumulate(sums, in.first + row * in.stride, in.stride, 0, length, [=](i64 k, int n) LAMBDA {
       const T* stream = first + n / 2 * gap;
-      if (n % 2 == 0) __builtin_prefetch(reinterpret_cast<const char*>(stream) + lead + k * pace);
+      const char* ahead = reinterpret_cast<const char*>(stream) + lead + k * pace;
+      if (n % 2 == 0) __builtin_prefetch(ahead);
+      else if (W * sizeof(T) >= 64 && R <= 2) __builtin_prefetch(ahead + 64);  // a step of two cache lines
       return load_half(stream + k * 2 * W, n % 2);
     });
     Vec done[R][2 * P];  // a copy, so that the loops below cannot push `sums` out of registers
@@ -107,34 +150,36 @@ struct Linear {
 
   // Few rows: memory is the limit, and a core reads fastest from several distant places at once.
   template <class T, int R>
-  void stream(i64 from, i64 to) const {
+  void stream(Inputs<T> in, i64 row, i64 from, i64 to) const {
     constexpr int STREAMS = R == 1 ? 4 : 2;
     constexpr i64 LEAD = 1024, PACE = 2 * W * sizeof(T);
     const i64 apart = (to - from) / STREAMS, rest = from + apart * STREAMS;
-    for (i64 panel = from; panel < from + apart; panel++) tile<T, R, STREAMS>(0, panel, apart, LEAD, PACE);
-    with_constant<STREAMS - 1>(to - rest, [&](auto P) { tile<T, R, P()>(0, rest, 1, LEAD, PACE); });
+    for (i64 panel = from; panel < from + apart; panel++) tile<T, R, STREAMS>(in, row, panel, apart, LEAD, PACE);
+    with_constant<STREAMS - 1>(to - rest, [&](auto P) { tile<T, R, P()>(in, row, rest, 1, LEAD, PACE); });
   }
 
   // Many rows: arithmetic is the limit. The tiles of one panel fetch the next between them.
   template <class T>
-  void block(i64 row, i64 count, i64 from, i64 to) const {
+  void block(Inputs<T> in, i64 row, i64 count, i64 from, i64 to) const {
     constexpr int MOST = WEIGHT_TILE_ROWS<T>;
     const i64 tiles = ceil_div(count, MOST), step = 2 * W * sizeof(T), pace = ceil_div(step, tiles);
     const i64 least = count / tiles, taller = count % tiles;
     for (i64 panel = from; panel < to; panel++)
       for (i64 t = 0, at = row; t < tiles; at += least + (t < taller), t++)
         with_constant<MOST>(least + (t < taller), [&](auto R) {
-          tile<T, R(), 1>(at, panel, 0, depth * (step + t * pace), pace);
+          tile<T, R(), 1>(in, at, panel, 0, steps<T>(depth) * (step + t * pace), pace);
         });
   }
 
   template <class T>
   void run(Threads& threads) const {
     const i64 count = *rows, all = panels();
+    const Inputs<T> in(threads, x, count, depth);
     if (count <= 2) {
       const i64 parts = std::min(all, threads.count() * ceil_div(all * depth, threads.count() << 17));
       return threads.run(count ? parts : 0, [&](i64 part) {
-        with_constant<2>(count, [&](auto R) { stream<T, R()>(cut(all, parts, part), cut(all, parts, part + 1)); });
+        const i64 from = cut(all, parts, part), to = cut(all, parts, part + 1);
+        with_constant<2>(count, [&](auto R) { stream<T, R()>(in, 0, from, to); });
       });
     }
     // A block of activations stays in the second-level cache while the panels pass.
@@ -146,7 +191,7 @@ struct Linear {
     };
     threads.run(blocks * parts, [&](i64 task) {
       const i64 row = edge(task / parts), end = edge(task / parts + 1);
-      block<T>(row, end - row, cut(all, parts, task % parts), cut(all, parts, task % parts + 1));
+      block<T>(in, row, end - row, cut(all, parts, task % parts), cut(all, parts, task % parts + 1));
     });
   }
 };
@@ -175,8 +220,12 @@ EXPORT void pd_embed(Threads& threads, const Embed& op) {
       if (op.residual) std::copy_n(op.residual + row * op.depth, op.depth, out);
       else std::fill_n(out, op.depth, 0.f);
       if (id < 0 || id >= op.width) return;
-      const T* panel = static_cast<const T*>(op.weight) + id / (2 * W) * op.depth * 2 * W;
-      for (i64 k = 0; k < op.depth; k++) out[k] += load_half(panel + k * 2 * W, id / W % 2)[id % W] * float(op.scale);
+      const T* panel = static_cast<const T*>(op.weight) + id / (2 * W) * steps<T>(op.depth) * 2 * W;
+      const auto element = [&](i64 k) {
+        if constexpr (PAIRED<T>) return (Vec)(load_half(panel + k / 2 * 2 * W, id / W % 2) >> k % 2 * 16 << 16);
+        else return load_half(panel + k * 2 * W, id / W % 2);
+      };
+      for (i64 k = 0; k < op.depth; k++) out[k] += element(k)[id % W] * float(op.scale);
     });
   });
 }

@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -22,6 +23,9 @@
 
 #if LANES == 16 && defined(__AVX512F__)
 #define NATIVE_AVX512
+#if defined(__AVX512BF16__)
+#define NATIVE_BF16
+#endif
 #elif LANES == 8 && defined(__AVX2__)
 #define NATIVE_AVX2
 #elif LANES == 4 && defined(__aarch64__)
@@ -44,6 +48,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * W)));
 
 struct f16 { uint16_t bits; };
 struct bf16 { uint16_t bits; };
+struct bf16x2 { uint32_t bits; };  // two neighbours along a product's inner dimension
 enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16 };
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
@@ -57,6 +62,7 @@ INLINE V read(const void* from) {
 }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Bits splat(bf16x2 x) { return x.bits + Bits{}; }
 INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
 
@@ -82,6 +88,25 @@ INLINE Vec madd(Vec a, Vec b, Vec c) {
 #else
   return a * b + c;
 #endif
+}
+
+// The same for a bf16x2 in each lane, whose two products are both added.
+INLINE Vec madd(Bits a, Bits b, Vec c) {
+#if defined(NATIVE_BF16)
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+#else
+  return madd((Vec)(a << 16), (Vec)(b << 16), madd((Vec)(a & 0xffff0000), (Vec)(b & 0xffff0000), c));
+#endif
+}
+
+// Rounds to nearest even.
+INLINE void store(bf16* to, Vec v) {
+#if defined(NATIVE_BF16)
+  const auto half = _mm512_cvtneps_pbh(v);
+#else
+  const auto half = __builtin_convertvector(((Bits)v + 0x7fff + ((Bits)v >> 16 & 1)) >> 16, Halves);
+#endif
+  memcpy(to, &half, sizeof half);
 }
 
 INLINE Vec load(const f16* from) {
@@ -215,12 +240,15 @@ struct FlushSubnormals {
 #endif
 };
 
-// The widest form that this processor and its operating system can run.
-EXPORT int pd_host_lanes() {
+// The fastest form that this processor and its operating system can run, as an index into FORMS in ../library.py.
+EXPORT int pd_host_form() {
 #if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 4;
-  return __builtin_cpu_supports("avx512f") ? 16 : 8;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("avx512f")) return 1;
+  unsigned features = 0, unused;  // read directly, since older compilers do not know BF16 by name
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  return features >> 5 & 1 && __builtin_cpu_is("amd") ? 3 : 2;  // its gain has been measured only there
 #else
-  return 4;
+  return 0;
 #endif
 }

@@ -7,22 +7,23 @@
 #include "simd.h"
 
 // sums[r][n] += a[r * stride + k] * b(k, n) for k in [from, to).
-template <int R, int N, class B>
-INLINE void accumulate(Vec (&sums)[R][N], const float* a, i64 stride, i64 from, i64 to, B b) {
+template <int R, int N, class A, class B>
+INLINE void accumulate(Vec (&sums)[R][N], const A* a, i64 stride, i64 from, i64 to, B b) {
+  using Factor = decltype(splat(*a));
   _Pragma("GCC unroll 2") for (i64 k = from; k < to; k++) {
     // Keep the shorter side in registers and stream the longer one past it.
     if constexpr (N > R) {
-      Vec left[R];
+      Factor left[R];
       UNROLL for (int r = 0; r < R; r++) left[r] = splat(a[r * stride + k]);
       UNROLL for (int n = 0; n < N; n++) {
-        const Vec right = b(k, n);
+        const Factor right = b(k, n);
         UNROLL for (int r = 0; r < R; r++) sums[r][n] = madd(left[r], right, sums[r][n]);
       }
     } else {
-      Vec right[N];
+      Factor right[N];
       UNROLL for (int n = 0; n < N; n++) right[n] = b(k, n);
       UNROLL for (int r = 0; r < R; r++) {
-        const Vec left = splat(a[r * stride + k]);
+        const Factor left = splat(a[r * stride + k]);
         UNROLL for (int n = 0; n < N; n++) sums[r][n] = madd(left, right[n], sums[r][n]);
       }
     }
