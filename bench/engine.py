@@ -133,12 +133,13 @@ def main() -> None:
     arguments = parser.parse_args()
     folder, threads = locate(arguments.model), arguments.threads
 
-    llama, ours = LlamaCpp(arguments.llama_cpp, folder, threads), Pdserve(folder, threads)
+    llamas = {kind: LlamaCpp(arguments.llama_cpp, folder, kind, threads) for kind in ("f16", "bf16")}
+    ours = Pdserve(folder, threads)
     dtype = ours.engine.model.dtype
     engines: dict[str, Callable[[Workload], float]] = {
-        "llama.cpp, f16": partial(run_llama_cpp, llama, False),
+        **{f"llama.cpp, {kind}": partial(run_llama_cpp, it, False) for kind, it in llamas.items()},
         f"pdserve, {dtype}": ours,
-        "llama.cpp, f16, flash attention": partial(run_llama_cpp, llama, True),
+        **{f"llama.cpp, {kind}, flash attention": partial(run_llama_cpp, it, True) for kind, it in llamas.items()},
         f"transformers, {dtype}": Transformers(folder, threads, getattr(torch, dtype)),
         "transformers, float32": Transformers(folder, threads, torch.float32),
     }

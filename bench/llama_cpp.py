@@ -17,17 +17,17 @@ TOOLS = ("llama-bench", "llama-batched-bench")
 
 
 class LlamaCpp:
-    def __init__(self, tree: Path, model: Path, threads: int) -> None:
+    def __init__(self, tree: Path, model: Path, dtype: str, threads: int) -> None:
         """`tree` is a llama.cpp source folder. Whatever it lacks is fetched, built or converted."""
         self._tools, self._threads = tree / "build/bin", str(threads)
-        self._model = tree / f"build/{xxhash.xxh3_64_hexdigest(str(model).encode())}-f16.gguf"  # f16 beats its bf16
+        self._model = tree / f"build/{xxhash.xxh3_64_hexdigest(str(model).encode())}-{dtype}.gguf"
         if not tree.exists():
             _fetch(tree)
         if not all((self._tools / tool).exists() for tool in TOOLS):
             _build(tree)
         if not self._model.exists():
             unfinished = self._model.with_suffix(".part")
-            _run(sys.executable, tree / "convert_hf_to_gguf.py", model, "--outtype", "f16", "--outfile", unfinished)
+            _run(sys.executable, tree / "convert_hf_to_gguf.py", model, "--outtype", dtype, "--outfile", unfinished)
             unfinished.rename(self._model)
 
     def prefill(self, tokens: int, *, flash: bool) -> float:
