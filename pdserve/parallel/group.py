@@ -1,7 +1,8 @@
 """Ranks that compute together. Every member must make the same calls in the same order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from pdserve.errors import one_line
 from pdserve.kernels.interface import Kernels
+
+ONE_TRIP_BYTES = 1 << 19  # a sum that would send more takes two trips, and each member adds up only its part
 
 
 class LostRankError(Exception):
@@ -69,21 +72,34 @@ class Group:
         return kernels.outside(lambda rows: self._receive(self.rank - 1, len(rows), width), like, len(like), width)
 
     def _sum(self, x: Tensor) -> Tensor:
-        if x.numel():
-            with collective():
-                self._processes.allreduce([x]).wait()
+        """Adds in the order of the members. gloo's all-reduce is slower, and its order depends on the batch."""
+        whole, divided = x.view(-1), x.nbytes * (self.size - 1) > ONE_TRIP_BYTES
+        parts = whole.tensor_split(self.size) if divided else [whole] * self.size
+        own = parts[self.rank]
+        terms = [own if rank == self.rank else torch.empty_like(own) for rank in range(self.size)]
+        self._exchange(parts, terms)
+        own.copy_(reduce(Tensor.add_, terms))
+        if divided:
+            self._exchange([own] * self.size, parts)
         return x
 
     def _stack(self, x: Tensor) -> Tensor:
-        counts = torch.zeros(self.size, dtype=torch.int64)
-        counts[self.rank] = len(x)
-        self._rows = self._sum(counts).tolist()
-        padded = x.new_empty(self.size, max(self._rows), x.shape[1])
-        padded[self.rank, : len(x)] = x
-        if padded.numel():
-            with collective():
-                self._processes.allgather([list(padded)], [padded[self.rank].clone()]).wait()
-        return torch.cat([rows[:count] for rows, count in zip(padded, self._rows, strict=True)])
+        counts = torch.full((self.size, 1), len(x))
+        self._exchange([counts[self.rank]] * self.size, counts.unbind())
+        self._rows = counts.view(-1).tolist()
+        stacked = x.new_empty(sum(self._rows), x.shape[1])
+        parts = stacked.split(self._rows)
+        self._exchange([parts[self.rank].copy_(x)] * self.size, parts)
+        return stacked
+
+    def _exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+        """Sends each other member its entry of `outgoing`, and fills its entry of `incoming`."""
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        with collective():
+            pending = [self._processes.recv([incoming[rank]], rank, 0) for rank in others if incoming[rank].numel()]
+            pending += [self._processes.send([outgoing[rank]], rank, 0) for rank in others if outgoing[rank].numel()]
+            for work in pending:
+                work.wait()
 
     def _send(self, x: Tensor, rank: int) -> Tensor:
         if x.numel():

@@ -3,7 +3,9 @@
 import datetime
 import os
 import socket
+from contextlib import suppress
 from itertools import product
+from pathlib import Path
 
 import psutil
 import torch.distributed as dist
@@ -37,13 +39,24 @@ def enter(config: WorkerConfig, rank: int, store_host: str, store_port: int, own
         store = TCPStore(store_host, store_port, timeout=PATIENCE)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=shape.ranks, timeout=PATIENCE)
         replicas = _group(shape, 1) if config.enable_dp_attention else Group()
-        return Place(_group(shape, 2), _group(shape, 0), replicas, config.ep_size)
+        place = Place(_group(shape, 2), _group(shape, 0), replicas, config.ep_size)
+    _calm_gloo()
+    return place
 
 
 def wait_for_all() -> None:
     if dist.is_initialized():
         with collective():
             dist.barrier()
+
+
+def _calm_gloo() -> None:
+    """Its socket thread can preempt a rank that holds a connection's lock, and then spins on that lock for a whole
+    time slice. As a batch thread it preempts nobody. Only speed is lost if this fails."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _group(shape: Shape, axis: int) -> Group:

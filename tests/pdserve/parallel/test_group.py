@@ -1,0 +1,33 @@
+"""Collectives over real gloo groups."""
+
+import pytest
+import torch
+
+from pdserve.kernels.reference import ReferenceKernels
+from pdserve.parallel.group import ONE_TRIP_BYTES
+from tests.support.ranks import each, places
+
+kernels = ReferenceKernels()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_sum_is_taken_in_the_order_of_the_members_whatever_its_size(size):
+    torch.manual_seed(size)
+    groups = [place.tensor for place in places(tp=size)]
+    for rows in (0, 1, 5, ONE_TRIP_BYTES // 100 + 1):
+        terms = torch.randn(size, rows, 25)
+        for total in each(lambda group, terms=terms: group.sum(kernels, terms[group.rank].clone()), groups):
+            assert torch.equal(total, sum(terms))
+
+
+@pytest.mark.parametrize("counts", [(2, 0, 5), (0, 0, 0)])
+def test_members_stack_any_numbers_of_rows_and_get_back_their_own(counts):
+    shares = [torch.randn(count, 7) for count in counts]
+
+    def there_and_back(place):
+        own = shares[place.replicas.rank]
+        stacked = place.replicas.stack(kernels, own)
+        assert torch.equal(stacked, torch.cat(shares))
+        assert torch.equal(place.replicas.unstack(kernels, stacked, own), own + own + own)
+
+    each(there_and_back, places(dp=3))
