@@ -47,7 +47,7 @@ class Workload(NamedTuple):
         return f"Prefill {self.prefill:,}" if self.prefill else f"Decode, batch {self.batch}"
 
 
-WORKLOADS = (Workload(prefill=512, turns=5), Workload(prefill=2048), Workload(batch=1), Workload(batch=16))
+WORKLOADS = (Workload(prefill=512, turns=5), Workload(prefill=2048), Workload(batch=1, turns=5), Workload(batch=16))
 
 
 class Pdserve:
