@@ -14,14 +14,14 @@ CHUNK = 40
 EDGES = (1, 2, 3, 4, 5, 7, 8, 9, 10, *(edge + off for edge in (SCAN, CHUNK, 28, 64) for off in (-1, 0, 1)), 150)
 """Both sides of a convolution's tail, a window, a top-k, pages of 4 and 7, a scan's chunk and a step's."""
 
-_seeds = itertools.count(1)
-
 
 class Rig:
     def __init__(self, servers, folder, case):
         family, changes = CASES[case]
         self.servers, self.faults, self.model = servers, folder, save_tiny(folder / "model", family, **changes)
         self.oracle = Oracle(self.model)
+        # The same tokens in any run: a rare draw ties two experts, and then either answer is right.
+        self._seeds = itertools.count(1)
         torch.set_num_threads(1)  # beside busy workers, its threads would mostly wait for each other
 
     def start(self, role, *, within=(), **flags):
@@ -45,11 +45,11 @@ class Rig:
 
     def check_all(self, *workers):
         """Edge lengths at once, a second turn from both caches, and several choices."""
-        seed = next(_seeds)
+        seed = next(self._seeds)
         first = self.check([worker.wait() for worker in workers], prompts := [prompt(length, seed) for length in EDGES])
         self.check(workers, [prompts[-1] + first[-1]["output_ids"] + prompt(5)])
         for ids in (prompt(28, -seed), prompt(31, -seed)):
-            choices = self.ask(workers, body(ids, 9, n=3, temperature=2))
+            choices = self.ask(workers, body(ids, 9, n=3, temperature=2, sampling_seed=seed))
             assert len({tuple(choice["output_ids"]) for choice in choices}) == 3
             for choice in choices:
                 self.oracle.assert_scored(ids, choice["output_ids"], logprobs(choice))
