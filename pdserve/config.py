@@ -29,6 +29,8 @@ class WorkerConfig:
     role: Role
     model: str = flag(None, "text", "a Hugging Face hub name, or a folder")
     revision: str | None = flag(None, "text", "the hub branch, tag or commit")
+    device: str = flag("cpu", ("auto", "cuda", "npu", "cpu"), "where to compute; auto is cuda if there is a GPU")
+    base_gpu_id: int = flag(0, "index", "the device of this node's first rank; further ranks take the next ones")
     dtype: str = flag(
         "auto",
         ("auto", "bfloat16", "float16", "float32"),

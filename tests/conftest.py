@@ -4,7 +4,11 @@ import pytest
 from hypothesis import settings
 
 from pdserve.models.files import locate
-from tests.support import models
+from tests.support import gpu
+
+gpu.choose_device()
+
+from tests.support import models  # noqa: E402 (transformers may import Triton)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class ExpertKernels(ABC):
             for name, value in vars(packed).items():
                 if isinstance(value, Tensor):
                     if index == 0:
-                        stacks[name] = self._allocate((count, *value.shape), value.dtype)
+                        stacks[name] = self._allocate(value, (count, *value.shape))
                     stacks[name][index] = value
         return replace(packed, **stacks)
 
@@ -54,5 +53,5 @@ class ExpertKernels(ABC):
     def add(self, x: Tensor, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:
         """x * sigmoid(gate) + residual, with one gate a row."""
 
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype)
+    def _allocate(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return like.new_empty(shape)

@@ -1,7 +1,8 @@
 """What a set of kernels offers. Layers are written against this and nothing else.
 
-Activations are float32 matrices with one row a token. A layer's part of the pool is a tensor of
-shape (page, KV head, key or value, token, dimension).
+Activations are matrices with one row a token. The residual stream and the logits are float32. A set may keep the
+others in a 16-bit type, and may overwrite a `residual`. A layer's part of the pool is a tensor of shape
+(page, KV head, key or value, token, dimension).
 """
 
 from abc import ABC, abstractmethod
@@ -90,6 +91,7 @@ class Packed:
     scale: Tensor | None = None  # float32, one for each row of the weight
     limit: float = 0.0
     alpha: float = 1.0
+    wide: bool = False  # its results are float32 in every set
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,10 @@ class Norm:
 
 class Kernels(ABC):
     name: str
+    device = torch.device("cpu")
+    pads = False
+    """Whether its steps depend on nothing but tensors, and skip padding: sequences that have a row and a length of 0,
+    and whose slots, states and snapshots are -1. Such steps can be captured as graphs."""
     rounds_inputs: bool  # of a product with bfloat16 weights, to bfloat16. Sums are always float32.
     experts: ExpertKernels
     latent: LatentKernels
@@ -172,6 +178,12 @@ class Kernels(ABC):
     def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
         """function(x), for what is no kernel, such as a collective. `rows` is a multiple of some input's length."""
         return function(x)
+
+    def plan(self, batch: Batch, longest: int, graph: bool) -> None:  # noqa: B027 (most sets have nothing to prepare)
+        """Comes before each step, with its batch on the host. No sequence is longer than `longest`.
+
+        With `graph`, the step is captured or replayed, and has one token for each of its sequences.
+        """
 
     def compile(self, forward: Forward, limits: Limits) -> Forward:
         """A faster equivalent of `forward`, which must compute through these kernels alone."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-ITEM_BYTES = {"float32": 4, "float16": 2}
+ITEM_BYTES = {"float32": 4, "float16": 2, "float8_e4m3fn": 1}
 SCALE_BYTES = 2  # after each int8 row
 
 BUFFERS, BUFFER_BYTES = 32, 1 << 20

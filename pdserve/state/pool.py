@@ -6,12 +6,19 @@ from torch import Tensor
 from pdserve.state.layout import BUFFERS, Arena, Layout, State
 from transfer_backends import Region
 
+HOST = torch.device("cpu")
+
 
 class Pool:
-    def __init__(self, layout: Layout, rank: int = 0, *, buffers: bool = False) -> None:
+    def __init__(self, layout: Layout, rank: int = 0, *, buffers: bool = False, device: torch.device = HOST) -> None:
         self.layout, self.rank, self.blocks = layout, rank, layout.blocks[rank]
-        self.region = Region(layout.buffer_offset(rank, BUFFERS) if buffers else max(1, layout.nbytes(rank)))
-        self.bytes = torch.frombuffer(self.region.memory, dtype=torch.uint8)
+        nbytes = layout.buffer_offset(rank, BUFFERS) if buffers else max(1, layout.nbytes(rank))
+        if device == HOST:
+            self.region = Region(nbytes)
+            self.bytes = torch.frombuffer(self.region.memory, dtype=torch.uint8)
+        else:
+            self.bytes = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+            self.region = Region.wrap(self.bytes, self.bytes.data_ptr(), nbytes, str(device))
         self._tensors = [
             self.bytes[block.offset : block.offset + block.nbytes]
             .view(getattr(torch, block.dtype))

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from pdserve.kernels.experts import ExpertKernels, Routing
@@ -37,5 +36,5 @@ class CpuExperts(ExpertKernels):
         self._call("add_rows", len(x), x, residual, gate, out, x.shape[1])
         return out
 
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self._kernels.allocate(shape, dtype)
+    def _allocate(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return self._kernels.allocate(shape, like.dtype)

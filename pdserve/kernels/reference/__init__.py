@@ -16,8 +16,8 @@ QUERY_ROWS = 128  # whose scores are held at once
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def __init__(self, rounds_inputs: bool = False) -> None:
-        self.rounds_inputs = rounds_inputs
+    def __init__(self, rounds_inputs: bool = False, device: torch.device = Kernels.device) -> None:
+        self.rounds_inputs, self.device = rounds_inputs, device
         self.experts = ReferenceExperts(self)
         self.latent = ReferenceLatent(self)
         self.recurrent = ReferenceRecurrent()
@@ -27,8 +27,9 @@ class ReferenceKernels(Kernels):
     ) -> Packed:
         rows, depth = weight.shape
         width = rows // 2 if activation.gated else rows
-        stored = weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
-        return Packed(stored, None if bias is None else bias.to(torch.float32, copy=True), depth, width, activation)
+        stored = weight.to(self.device, dtype, memory_format=torch.contiguous_format, copy=True)
+        offsets = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        return Packed(stored, offsets, depth, width, activation)
 
     def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
         if self.rounds_inputs and packed.weight.dtype is torch.bfloat16:
@@ -112,8 +113,8 @@ class ReferenceKernels(Kernels):
         return out if gate is None else out * gate.sigmoid()
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        tokens = [_draw(row, *draw) for row, draw in zip(logits, draws.tolist(), strict=True)]
-        return torch.tensor(tokens, dtype=torch.int32)
+        tokens = [_draw(row, *draw) for row, draw in zip(logits.cpu(), draws.tolist(), strict=True)]
+        return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
 def activate(x: Tensor, packed: Packed) -> Tensor:

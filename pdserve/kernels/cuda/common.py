@@ -1,0 +1,140 @@
+"""What the Triton kernels share.
+
+Triton compiles a kernel again for each value of a `constexpr`, and for an integer that becomes 1 or a multiple of 16.
+So a model's sizes are `constexpr`, and counts that change from step to step are named in `do_not_specialize`.
+"""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from pdserve.kernels.interface import Activation
+
+Pointer: TypeAlias = tl.tensor  # or None, where a kernel tests for that
+Value: TypeAlias = tl.tensor
+
+INTERPRETED = constexpr(triton.knobs.runtime.interpret)
+LOG2E = constexpr(1.4426950408889634)
+GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU = (constexpr(int(kind)) for kind in Activation if kind)
+
+
+@triton.jit
+def release_next(EARLY: constexpr) -> None:
+    if EARLY:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(EARLY: constexpr) -> None:
+    """Until here, a kernel that starts early may read weights alone, and write nothing."""
+    if EARLY:
+        gdc_wait()
+
+
+@triton.jit
+def dot(a: Value, b: Value, total: Value = None) -> Value:
+    """float32 operands keep all their bits. The interpreter cannot multiply bfloat16."""
+    if INTERPRETED or a.dtype == tl.float32:
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total)
+    return total
+
+
+@triton.jit
+def clamp(x: Value, limit: Value) -> Value:
+    """NaN stays NaN."""
+    return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
+
+
+@triton.jit
+def from_state(x: Value) -> Value:
+    """What was loaded from a pool, in its `operand_type`. Bytes are FP8."""
+    if x.dtype == tl.uint8:
+        bits = x.to(tl.uint16)
+        out = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+        out = (out * 256).to(tl.float16)
+    elif x.dtype == tl.float32:
+        out = x
+    else:
+        out = x.to(tl.float16)
+    return out
+
+
+@triton.jit
+def narrowed(x: Value, to: Pointer) -> Value:
+    """float32, in the type that `to` points to. It saturates at that type's largest number."""
+    kind: constexpr = to.dtype.element_ty
+    if kind == tl.uint8:
+        size = tl.minimum(tl.abs(x), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3)  # to the nearest, and ties to even
+        small = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # the sum's last bit is worth 2**-9
+        code = tl.where(x != x, 0x7F, tl.where(size < 2**-6, small, normal))
+        out = (code | x.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8)
+    elif kind == tl.float16:
+        out = clamp(x, 65504.0).to(kind)
+    elif INTERPRETED and kind == tl.bfloat16:  # where a plain cast would cut
+        bits = x.to(tl.int32, bitcast=True)
+        out = (bits + 0x7FFF + (bits >> 16 & 1) >> 16).to(tl.int16).to(kind, bitcast=True)
+    else:
+        out = x.to(kind)
+    return out
+
+
+@triton.jit
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))
+
+
+@triton.jit
+def tanh(x: Value) -> Value:
+    square = x * x
+    return tl.where(square < 0.01, x * (1 + square * (square * (2 / 15) - 1 / 3)), 2 * sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def activate(x: Value, up: Value, ACTIVATION: constexpr, limit: Value, alpha: Value) -> Value:
+    """With a gated activation, `x` is the gate for `up`."""
+    if ACTIVATION == GELU_TANH or ACTIVATION == GEGLU_TANH:
+        x *= sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == RELU2:
+        x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION == SOFTCAP:
+        x = limit * tanh(x / limit)
+    elif ACTIVATION == SWIGLU:
+        x *= sigmoid(x)
+    elif ACTIVATION == CLAMPED_SWIGLU:
+        x = tl.where(x > limit, limit, x)
+        x *= sigmoid(alpha * x)
+        up = clamp(up, limit) + 1
+    if ACTIVATION >= SWIGLU:
+        x *= up
+    return x
+
+
+@triton.jit
+def adjust(x: Value, scale: Pointer, bias: Pointer, columns: Value, inside: Value) -> Value:
+    """A product's scale and bias."""
+    if scale is not None:
+        x *= tl.load(scale + columns, inside, 0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, inside, 0.0)
+    return x
+
+
+@triton.jit
+def find_block(starts: Pointer, sequences: Value, block: Value, ROWS: constexpr) -> tuple[Value, Value]:
+    """The sequence of one of `tokens // ROWS + sequences` blocks, and the block's first row within that sequence.
+
+    A block whose first row is past its sequence's last has nothing to do.
+    """
+    low, high = 0, sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(starts + middle) // ROWS + middle <= block
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low, (block - tl.load(starts + low) // ROWS - low) * ROWS

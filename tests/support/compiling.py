@@ -1,0 +1,45 @@
+"""Compiles Triton kernels for a GPU that is not here, from real calls on meta tensors.
+
+Triton reads TRITON_INTERPRET as it is imported, so this needs a process of its own.
+"""
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from pdserve.kernels.cuda.target import Target
+
+META = torch.device("meta")
+GPUS = {80: Target(META, 80, 108, 163 << 10), 89: Target(META, 89, 128, 99 << 10), 90: Target(META, 90, 132, 227 << 10)}
+
+
+class _Driver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, _):
+        return 0
+
+
+def compile_launches(capability):
+    """From now on a launch compiles its kernel and runs nothing. Returns the target, and the kernels as they come."""
+    target, compiled, run = GPUS[capability], {}, JITFunction.run
+    driver.set_active(_Driver(capability))
+
+    def launch(function, *arguments, grid, warmup, **options):
+        for value in (*arguments, *options.values()):
+            assert not isinstance(value, torch.Tensor) or value.is_meta, f"{function.__name__} got a host tensor"
+        assert all(isinstance(size, int) for size in grid) and max(grid[1:], default=0) < 2**16, grid
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        assert kernel.metadata.shared <= target.shared_bytes, f"{kernel.name} needs {kernel.metadata.shared} bytes"
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = launch
+    return target, compiled
