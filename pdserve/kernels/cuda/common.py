@@ -29,7 +29,7 @@ def release_next(EARLY: constexpr) -> None:
 
 @triton.jit
 def await_inputs(EARLY: constexpr) -> None:
-    """Until here, a kernel that starts early may read weights alone, and write nothing."""
+    """Until here, a kernel that starts early may read only weights and the batch's tables, and write nothing."""
     if EARLY:
         gdc_wait()
 

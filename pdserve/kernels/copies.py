@@ -1,0 +1,18 @@
+"""Copies between the host and a device that neither has to wait for."""
+
+import torch
+from torch import Tensor
+
+
+def staged(tensor: Tensor, device: torch.device) -> Tensor:
+    """In memory that the device can read by itself, which torch reuses only once it has."""
+    return tensor if device.type in ("cpu", "meta") else tensor.pin_memory()
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    return staged(tensor, device).to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """The result is valid once the device has done all that it was given so far."""
+    return tensor if tensor.is_meta else tensor.to("cpu", non_blocking=True)

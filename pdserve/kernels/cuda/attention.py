@@ -1,0 +1,232 @@
+"""Paged attention. A sequence with one new token is split over its keys, and any other over its queries.
+
+A tile's rows are the query heads that share a KV head, so each key is read once for all of them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, find_block, release_next
+from pdserve.kernels.cuda.softmax import NO_PEAK, absorb, conclude
+from pdserve.kernels.cuda.target import Target, blocks, padded
+from pdserve.kernels.interface import Batch
+
+MOST_SPLITS = 32
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def prefill_tile(target: Target, pool: Tensor) -> Tile:
+    dim = padded(pool.shape[4])
+    if pool.dtype is torch.float32:
+        return Tile(64, 32, 4, 1) if dim <= 32 else Tile(16, 16, 4, 1)
+    if dim > 128:
+        return Tile(64, 32, 4, 2)
+    return Tile(128, 64, 8 if dim == 128 else 4, 3 if target.shared_bytes > 128 << 10 else 2)
+
+
+def decode_tile(target: Target, pool: Tensor) -> Tile:
+    wide = pool.dtype is torch.float32 or pool.shape[4] > 128
+    return Tile(16, 32, 4, 2) if wide else Tile(16, 64, 4, 3)
+
+
+def splits_for(target: Target, programs: int) -> int:
+    """Enough to fill the GPU, and two at least, since one sequence may be far longer than the rest."""
+    return min(MOST_SPLITS, max(2, blocks(2 * target.processors, programs)))
+
+
+def attend(
+    target: Target,
+    q: Tensor,
+    pool: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
+    softcap: float | None,
+    gate: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    _, kv_heads, _, page_size, dim = pool.shape
+    out, sequences, group = torch.empty_like(q, dtype=dtype), len(batch.lengths), q.shape[1] // dim // kv_heads
+    shape, columns = (kv_heads, page_size, dim, window or 0, float(softcap or 0)), padded(dim, 16)
+    inputs = (q, target.state(pool), batch.starts, batch.lengths, batch.page_starts, batch.pages, float(scale))
+    if len(q) > sequences:
+        rows, keys, warps, stages = prefill_tile(target, pool)
+        rows, tiles = max(rows, padded(group)), None
+        if target.capability >= 90 and pool.itemsize == 2 and page_size % keys == 0 and dim == columns:
+            tiles = TensorDescriptor.from_tensor(pool.view(-1, dim), [keys, dim])
+        _prefill[(len(q) // (rows // group) + sequences) * kv_heads,](
+            *(*inputs, tiles, sinks, gate, out, sequences, (*shape, keys), group, rows, columns),
+            num_warps=warps,
+            num_stages=stages,
+        )
+    if sequences > 1 or len(q) == 1:
+        (rows, keys, warps, stages), splits = decode_tile(target, pool), splits_for(target, sequences * kv_heads)
+        totals = q.new_empty(sequences, kv_heads * group, splits, dim, dtype=torch.float32)
+        peaks, weights = (totals.new_empty(totals.shape[:3]) for _ in range(2))
+        _decode[sequences, kv_heads, splits](
+            *(*inputs, totals, peaks, weights, (*shape, keys), group, padded(group, rows), columns),
+            num_warps=warps,
+            num_stages=stages,
+            **target.early,
+        )
+        together = 1 if target.capability else padded(kv_heads * group)  # the interpreter is slow for each program
+        _merge[sequences, blocks(kv_heads * group, together)](
+            *(totals, peaks, weights, batch.starts, sinks, gate, out, splits),
+            *(kv_heads * group, dim, together, 4 if splits <= 4 else MOST_SPLITS, columns),
+            num_warps=1 if splits <= 4 else 4,
+            **target.early,
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _prefill(
+    q: Pointer,
+    pool: Pointer,
+    starts: Pointer,
+    lengths: Pointer,
+    page_starts: Pointer,
+    pages: Pointer,
+    scale: Value,
+    tiles: Pointer,
+    sinks: Pointer,
+    gate: Pointer,
+    out: Pointer,
+    sequences: Value,
+    SHAPE: constexpr,
+    GROUP: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+) -> None:
+    KV_HEADS: constexpr = SHAPE[0]
+    DIM: constexpr = SHAPE[2]
+    WINDOW: constexpr = SHAPE[3]
+    KEYS: constexpr = SHAPE[5]
+    TOKENS: constexpr = ROWS // GROUP
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # late tokens have most to do, and so go first
+    head = program % KV_HEADS
+    sequence, first = find_block(starts, sequences, program // KV_HEADS, TOKENS)
+    start = tl.load(starts + sequence)
+    count = tl.load(starts + sequence + 1) - start
+    if (first >= count) | (count == 1):
+        return
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    tokens, heads = rows // GROUP, head * GROUP + rows % GROUP
+    at = ((start + first + tokens).to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * DIM + dims
+    own = tl.minimum(TOKENS, count - first)
+    inside = (tokens < own)[:, None] & (dims < DIM)
+    queries = tl.load(q + at, inside, 0.0)
+
+    earliest = tl.load(lengths + sequence) - count + first
+    low, high = tl.maximum(0, earliest - WINDOW + 1) if WINDOW else 0, earliest + own
+    keys, positions = (pool, pages + tl.load(page_starts + sequence), head, low, high), earliest + tokens
+    running = (
+        tl.zeros((ROWS, COLUMNS), tl.float32),
+        tl.full((ROWS,), NO_PEAK, tl.float32),
+        tl.zeros((ROWS,), tl.float32),
+    )
+    shared, diagonal = 0, (earliest + 1) // KEYS * KEYS  # every row sees the keys between these
+    if WINDOW:
+        shared = tl.minimum(diagonal, tl.cdiv(tl.maximum(0, high - WINDOW), KEYS) * KEYS)
+        running = absorb(running, queries, positions, keys, None, low // KEYS * KEYS, shared, scale, SHAPE, True)
+    running = absorb(running, queries, positions, keys, tiles, shared, diagonal, scale, SHAPE, False)
+    running = absorb(running, queries, positions, keys, None, diagonal, high, scale, SHAPE, True)
+    conclude(running, heads, sinks, gate, out, at, inside)
+
+
+@triton.jit
+def _decode(
+    q: Pointer,
+    pool: Pointer,
+    starts: Pointer,
+    lengths: Pointer,
+    page_starts: Pointer,
+    pages: Pointer,
+    scale: Value,
+    totals: Pointer,
+    peaks: Pointer,
+    weights: Pointer,
+    SHAPE: constexpr,
+    GROUP: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+    EARLY: constexpr,
+) -> None:
+    KV_HEADS: constexpr = SHAPE[0]
+    DIM: constexpr = SHAPE[2]
+    WINDOW: constexpr = SHAPE[3]
+    KEYS: constexpr = SHAPE[5]
+    release_next(EARLY)
+    sequence, head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    token, high = tl.load(starts + sequence), tl.load(lengths + sequence)
+    low = tl.maximum(0, high - WINDOW) if WINDOW else 0
+    keys = pool, pages + tl.load(page_starts + sequence), head, low, high
+    each = tl.cdiv(tl.cdiv(high, KEYS) - low // KEYS, splits) * KEYS
+    first = low // KEYS * KEYS + split * each
+    alone = tl.load(starts + sequence + 1) - token == 1
+    await_inputs(EARLY)
+    if not alone:
+        return
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    heads, inside = head * GROUP + rows, (rows < GROUP)[:, None] & (dims < DIM)
+    queries = tl.load(q + (token.to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * DIM + dims, inside, 0.0)
+    running = (
+        tl.zeros((ROWS, COLUMNS), tl.float32),
+        tl.full((ROWS,), NO_PEAK, tl.float32),
+        tl.zeros((ROWS,), tl.float32),
+    )
+    positions, stop = tl.full((ROWS,), high - 1, tl.int32), tl.minimum(high, first + each)
+    total, peak, weight = absorb(running, queries, positions, keys, None, first, stop, scale, SHAPE, True)
+    parts = (sequence * KV_HEADS * GROUP + heads) * splits + split
+    tl.store(totals + parts[:, None] * DIM + dims, total, inside)
+    tl.store(peaks + parts, peak, rows < GROUP)
+    tl.store(weights + parts, weight, rows < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    totals: Pointer,
+    peaks: Pointer,
+    weights: Pointer,
+    starts: Pointer,
+    sinks: Pointer,
+    gate: Pointer,
+    out: Pointer,
+    splits: Value,
+    HEADS: constexpr,
+    DIM: constexpr,
+    TOGETHER: constexpr,
+    SPLITS: constexpr,
+    COLUMNS: constexpr,
+    EARLY: constexpr,
+) -> None:
+    release_next(EARLY)
+    sequence, dims, each = tl.program_id(0), tl.arange(0, COLUMNS)[None, :], tl.arange(0, SPLITS)[None, :]
+    heads = tl.minimum(tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER), HEADS - 1)
+    parts, used = (sequence * HEADS + heads)[:, None] * splits + each, each < splits
+    token = tl.load(starts + sequence)
+    alone = tl.load(starts + sequence + 1) - token == 1
+    await_inputs(EARLY)
+    if not alone:
+        return
+    part_peaks = tl.load(peaks + parts, used, NO_PEAK)
+    part_totals = tl.load(
+        totals + parts[:, :, None] * DIM + dims[:, None], used[:, :, None] & (dims[:, None] < DIM), 0.0
+    )
+    peak = tl.max(part_peaks, 1)
+    faded = tl.exp2(part_peaks - peak[:, None])
+    running = tl.sum(part_totals * faded[:, :, None], 1), peak, tl.sum(tl.load(weights + parts, used, 0.0) * faded, 1)
+    conclude(running, heads, sinks, gate, out, (token.to(tl.int64) * HEADS + heads)[:, None] * DIM + dims, dims < DIM)

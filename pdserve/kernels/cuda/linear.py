@@ -1,0 +1,138 @@
+"""Products with a weight. One row is bound by memory and takes our kernel; more go to cuBLAS, and then an epilogue."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from pdserve.kernels.cuda.common import SWIGLU, Pointer, Value, activate, adjust, await_inputs, narrowed, release_next
+from pdserve.kernels.cuda.target import Target, blocks, padded
+from pdserve.kernels.interface import Packed
+
+
+class Tile(NamedTuple):
+    columns: int
+    step: int
+    warps: int
+
+
+def vector_tile(target: Target, packed: Packed) -> Tile:
+    if not target.capability:
+        return Tile(128, 64, 1)
+    step = min(2048, padded(packed.depth))
+    return Tile(8192 // step // (1 + packed.activation.gated), step, 4)
+
+
+def times_vector(target: Target, x: Tensor, packed: Packed, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out, (columns, step, warps) = x.new_empty(1, packed.width, dtype=dtype), vector_tile(target, packed)
+    _vector[blocks(packed.width, columns),](
+        *(x, packed.weight, packed.scale, packed.bias, residual, out, float(packed.limit), float(packed.alpha)),
+        *(packed.depth, packed.width, int(packed.activation), columns, step),
+        num_warps=warps,
+        **target.early,
+    )
+    return out
+
+
+def product(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
+    """x @ weight.T in `dtype`, or added to `onto` in place."""
+    if not x.is_cuda:  # only cuBLAS has 16-bit products with a float32 result
+        out = x.float() @ weight.float().T
+        return out.to(dtype) if onto is None else onto.add_(out)
+    if dtype is weight.dtype:
+        return x @ weight.T if onto is None else onto.addmm_(x, weight.T)
+    return torch.mm(x, weight.T, dtype) if onto is None else torch.addmm(onto, x, weight.T, dtype, out=onto)
+
+
+def finish(target: Target, sums: Tensor, packed: Packed, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out, columns = sums.new_empty(len(sums), packed.width, dtype=dtype), min(2048, padded(packed.width))
+    _finish[len(sums) * blocks(packed.width, columns),](
+        *(sums, packed.scale, packed.bias, residual, out, float(packed.limit), float(packed.alpha)),
+        *(packed.width, int(packed.activation), columns),
+        **target.early,
+    )
+    return out
+
+
+@triton.jit
+def _vector(
+    x: Pointer,
+    weight: Pointer,
+    scale: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    limit: Value,
+    alpha: Value,
+    DEPTH: constexpr,
+    WIDTH: constexpr,
+    ACTIVATION: constexpr,
+    COLUMNS: constexpr,
+    STEP: constexpr,
+    EARLY: constexpr,
+) -> None:
+    """Each turn of the loop asks for the next weights, so the first are on their way before the input exists."""
+    release_next(EARLY)
+    columns, depths = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)[None, :]
+    inside = columns < WIDTH
+    rows = weight + columns[:, None].to(tl.int64) * DEPTH + depths
+    up_rows = weight + (columns[:, None].to(tl.int64) + WIDTH) * DEPTH + depths
+    part = tl.load(rows, inside[:, None] & (depths < DEPTH), 0.0, eviction_policy="evict_first")
+    up_part = part
+    if ACTIVATION >= SWIGLU:
+        up_part = tl.load(up_rows, inside[:, None] & (depths < DEPTH), 0.0, eviction_policy="evict_first")
+    await_inputs(EARLY)
+    total, up = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    sums, up_sums = tl.zeros((COLUMNS, STEP), tl.float32), tl.zeros((COLUMNS, STEP), tl.float32)
+    for start in tl.static_range(0, DEPTH, STEP):
+        inputs = tl.load(x + start + depths, start + depths < DEPTH, 0.0).to(tl.float32)
+        more = inside[:, None] & (start + STEP + depths < DEPTH)
+        sums += part.to(tl.float32) * inputs
+        if start + STEP < DEPTH:
+            part = tl.load(rows + start + STEP, more, 0.0, eviction_policy="evict_first")
+        if ACTIVATION >= SWIGLU:
+            up_sums += up_part.to(tl.float32) * inputs
+            if start + STEP < DEPTH:
+                up_part = tl.load(up_rows + start + STEP, more, 0.0, eviction_policy="evict_first")
+    total = tl.sum(sums, 1)
+    if ACTIVATION >= SWIGLU:
+        up = adjust(tl.sum(up_sums, 1), scale, bias, WIDTH + columns, inside)
+    total = activate(adjust(total, scale, bias, columns, inside), up, ACTIVATION, limit, alpha)
+    if residual is not None:
+        total += tl.load(residual + columns, inside).to(tl.float32)
+    tl.store(out + columns, narrowed(total, out), inside)
+
+
+@triton.jit
+def _finish(
+    sums: Pointer,
+    scale: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    limit: Value,
+    alpha: Value,
+    WIDTH: constexpr,
+    ACTIVATION: constexpr,
+    COLUMNS: constexpr,
+    EARLY: constexpr,
+) -> None:
+    row, block = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS)
+    columns, first = block * COLUMNS + tl.arange(0, COLUMNS), row.to(tl.int64) * WIDTH
+    inside = columns < WIDTH
+    await_inputs(EARLY)
+    if ACTIVATION >= SWIGLU:
+        sums += first
+    total = adjust(tl.load(sums + first + columns, inside).to(tl.float32), scale, bias, columns, inside)
+    up = total
+    if ACTIVATION >= SWIGLU:
+        up = adjust(
+            tl.load(sums + first + WIDTH + columns, inside).to(tl.float32), scale, bias, WIDTH + columns, inside
+        )
+    total = activate(total, up, ACTIVATION, limit, alpha)
+    if residual is not None:
+        total += tl.load(residual + first + columns, inside).to(tl.float32)
+    tl.store(out + first + columns, narrowed(total, out), inside)
