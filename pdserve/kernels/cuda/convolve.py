@@ -1,0 +1,120 @@
+"""The short causal convolution before a recurrence."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, find_block, narrowed, release_next, sigmoid
+from pdserve.kernels.cuda.recurrence import PER_SEQUENCE
+from pdserve.kernels.cuda.target import Target, blocks, padded
+from pdserve.kernels.interface import Batch
+from pdserve.kernels.recurrent import Filter
+
+
+def convolve(target: Target, x: Tensor, taps: Filter, tails: Tensor, batch: Batch, out: Tensor) -> None:
+    (tokens, width), sequences, earlier = x.shape, len(batch.states), len(taps.weight) - 1
+    _, heads, sides, _, _ = tails.shape
+    if tokens == sequences:
+        rows, columns, count = 1, min(padded(width), 512), sequences
+    else:
+        rows, columns = padded(earlier, 32), min(padded(width), 128)
+        count = tokens // rows + sequences
+    _convolve[count, blocks(width, columns)](
+        *(x, taps.weight, taps.bias, tails, out),
+        *(batch.starts, batch.states, batch.snapshots, batch.snapshot_rows, sequences),
+        HEADS=heads,
+        SIDES=sides,
+        DIM=width // (heads * sides),
+        EARLIER=earlier,
+        TAIL=padded(earlier),
+        ROWS=rows,
+        COLUMNS=columns,
+        **target.early,
+    )
+
+
+@triton.jit
+def _inputs(x: Pointer, tail: Pointer, rows: Value, mask: Value, WIDTH: constexpr, DIM: constexpr) -> Value:
+    """A sequence's rows. Those before its first are in the tail, and `tail` points just past that."""
+    new = tl.load(x + rows.to(tl.int64) * WIDTH, mask & (rows >= 0), 0.0).to(tl.float32)
+    if tail is not None:
+        new = tl.where(rows >= 0, new, tl.load(tail + rows * DIM, mask & (rows < 0), 0.0))
+    return new
+
+
+@triton.jit
+def _filter(
+    x: Pointer,
+    tail: Pointer,
+    weight: Pointer,
+    rows: Value,
+    live: Value,
+    inside: Value,
+    WIDTH: constexpr,
+    DIM: constexpr,
+    EARLIER: constexpr,
+) -> Value:
+    total = 0.0
+    for tap in tl.static_range(EARLIER + 1):
+        inputs = _inputs(x, tail, rows + (tap - EARLIER), live & inside, WIDTH, DIM)
+        total += inputs * tl.load(weight + tap * WIDTH, inside, 0.0)
+    return total
+
+
+@triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=PER_SEQUENCE)
+def _convolve(
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    tails: Pointer,
+    out: Pointer,
+    starts: Pointer,
+    states: Pointer,
+    snapshots: Pointer,
+    snapshot_rows: Pointer,
+    sequences: Value,
+    HEADS: constexpr,
+    SIDES: constexpr,
+    DIM: constexpr,
+    EARLIER: constexpr,
+    TAIL: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+    EARLY: constexpr,
+) -> None:
+    """Only a sequence's first block reaches back into the tail. So that block also replaces it, and none races."""
+    WIDTH: constexpr = SIDES * HEADS * DIM
+    await_inputs(EARLY)
+    release_next(EARLY)
+    if ROWS == 1:
+        sequence, first = tl.program_id(0), 0
+        start, count = sequence, 1
+    else:
+        sequence, first = find_block(starts, sequences, tl.program_id(0), ROWS)
+        start = tl.load(starts + sequence)
+        count = tl.load(starts + sequence + 1) - start
+        if first >= count:
+            return
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    rows, inside = first + tl.arange(0, ROWS)[:, None], columns < WIDTH
+    origin = start.to(tl.int64) * WIDTH + columns
+    if first > 0:
+        total = _filter(x + origin, None, weight + columns, rows, rows < count, inside, WIDTH, DIM, EARLIER)
+    else:
+        page, snapshot = tl.load(states + sequence).to(tl.int64), tl.load(snapshots + sequence).to(tl.int64)
+        side, head = columns // (HEADS * DIM), columns // DIM % HEADS
+        ends = tails + (head * SIDES + side + 1) * (EARLIER * DIM) + columns % DIM
+        tail, live = ends + page * (EARLIER * WIDTH), (rows < count) & (page >= 0)
+        total = _filter(x + origin, tail, weight + columns, rows, live, inside, WIDTH, DIM, EARLIER)
+        back = tl.arange(0, TAIL)[:, None] - EARLIER
+        kept = (back < 0) & inside & (page >= 0)
+        latest = _inputs(x + origin, tail, count + back, kept, WIDTH, DIM)
+        if snapshot >= 0:
+            taken = _inputs(x + origin, tail, tl.load(snapshot_rows + sequence) + back, kept, WIDTH, DIM)
+            tl.store(ends + snapshot * (EARLIER * WIDTH) + back * DIM, taken, kept)
+        tl.debug_barrier()  # other threads read what this one overwrites
+        tl.store(tail + back * DIM, latest, kept)
+    if bias is not None:
+        total += tl.load(bias + columns, inside, 0.0)
+    tl.store(out + origin + rows.to(tl.int64) * WIDTH, narrowed(total * sigmoid(total), out), (rows < count) & inside)
