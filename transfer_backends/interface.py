@@ -16,6 +16,11 @@ from numpy.typing import NDArray
 
 from transfer_backends.region import Region
 
+Addresses = NDArray[np.int64]
+Wait = Callable[[], None]
+DeviceCopy = Callable[[Addresses, Addresses, Addresses], Wait]
+"""Starts copies to targets from sources, of these lengths, on the region's GPU. Any thread may call it."""
+
 
 class TransferError(Exception):
     """A backend cannot start, reach a peer or finish a write."""
@@ -68,6 +73,9 @@ class Options:
 
     staging: Callable[[int], AbstractContextManager[Region]] = lambda nbytes: nullcontext(Region(nbytes))
     """Lends host memory to one link or inlet, which keeps it until nothing can read or write it any more."""
+
+    device_copy: DeviceCopy | None = None
+    """Copies many pieces in one launch. Without it, the driver is called for each."""
 
     start_collectives: Callable[[], None] = lambda: None
     """Starts the collective library on every rank, for engines that must come after it."""
