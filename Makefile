@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+SIGNATURES := .venv/signatures/.fetched
 
 .PHONY: install demo test test-all lint bench clean
 
@@ -15,13 +16,21 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt transfer_backends/copy.cpp
 	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench,mooncake,nixl,ascend]'
 	@touch $@
 
+# Tests read the signatures of the `cuda` extra from its wheels, with the oldest FlashInfer that it allows. None is installed.
+$(SIGNATURES): FETCH = $(BIN)/pip download --quiet --no-deps --only-binary :all: --platform manylinux2014_x86_64 --dest $(@D)
+$(SIGNATURES): constraints.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(FETCH) --constraint constraints.txt flashinfer-python sglang-kernel
+	$(FETCH) flashinfer-python==0.6.18
+	@touch $@
+
 demo: install
 	@$(BIN)/python examples/demo.py
 
-test: install
+test: install $(SIGNATURES)
 	$(BIN)/pytest -m 'not matrix'
 
-test-all: install
+test-all: install $(SIGNATURES)
 	$(BIN)/pytest
 
 lint: install

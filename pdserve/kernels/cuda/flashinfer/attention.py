@@ -1,0 +1,169 @@
+"""Paged attention by FlashInfer.
+
+Its kernels follow the strides of keys and values, take any page size, and load zeros past a sequence's end. They do
+read what precedes a window in the window's first page, which is always the sequence's own state.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper
+from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
+from torch import Tensor
+from triton.language import constexpr
+
+from pdserve.kernels.cuda.common import LOG2E, Pointer, await_inputs, narrowed, release_next, sigmoid
+from pdserve.kernels.cuda.flashinfer.planning import Wrappers
+from pdserve.kernels.cuda.flashinfer.tables import table_of
+from pdserve.kernels.cuda.target import blocks
+from pdserve.kernels.interface import Batch
+
+DECODE_PLAN_BYTES = 1 << 20  # a plan takes under 50 for each sequence
+
+
+@dataclass(frozen=True)
+class PagedShape:
+    heads: int
+    kv_heads: int
+    page_size: int
+    dim: int
+    dtype: torch.dtype  # of the pool
+    scale: float
+    window: int | None
+    softcap: float | None
+
+    @property
+    def lacking(self) -> str | None:
+        """What FlashInfer has no kernel for, if anything."""
+        if self.dtype not in (torch.float16, torch.float8_e4m3fn):
+            return f"attention over {self.dtype} state"
+        return None if self.dim in (64, 128, 256) else f"attention heads of size {self.dim}"
+
+
+class PagedWrappers(Wrappers):
+    shape: PagedShape
+    _parts: list[tuple[Any, slice]]  # of this step: a wrapper and its rows
+
+    def add_graph(self, sequences: int, pages: int) -> None:
+        self.graphs[sequences] = (
+            self._decoder(
+                sequences,
+                use_cuda_graph=True,
+                paged_kv_indptr_buffer=self.workspace.ints(sequences + 1),
+                paged_kv_indices_buffer=(indices := self.workspace.take((self.shape, "pages"), pages, torch.int32)),
+                paged_kv_last_page_len_buffer=self.workspace.ints(sequences),
+            ),
+            indices,
+        )
+
+    def attend(self, q: Tensor, pool: Tensor, sinks: Tensor | None, gate: Tensor | None) -> Tensor:
+        q = q.to(torch.float16).view(len(q), self.shape.heads, self.shape.dim)
+        out, state = torch.empty_like(q), (pool[:, :, 0], pool[:, :, 1])
+        totals = None if sinks is None else q.new_empty(q.shape[:2], dtype=torch.float32)
+        for wrapper, rows in self._parts:
+            lse = None if totals is None else totals[rows]
+            wrapper.run(q[rows], state, out=out[rows], lse=lse, return_lse=lse is not None)
+        if sinks is not None or gate is not None:
+            width = self.shape.heads * self.shape.dim
+            _weigh[len(q), blocks(width, 1024)](
+                out, totals, sinks, gate, self.shape.heads, self.shape.dim, 1024, **self.target.early
+            )
+        return out.flatten(1)
+
+    def _plan(self, batch: Batch, graph: bool) -> None:
+        """Decoding sequences come first in a step. Their own kernel reads each key once for all its heads."""
+        batch, sequences = batch.windowed if self.shape.window else batch, len(batch.lengths)
+        longer = np.flatnonzero(np.diff(batch.starts.numpy()) != 1)
+        decoding = int(longer[0]) if len(longer) else sequences
+        self._parts = []
+        if decoding:
+            self._parts.append((self._plan_decode(batch, range(decoding), graph), slice(decoding)))
+        if decoding < sequences:
+            self._parts.append((self._plan_prefill(batch, range(decoding, sequences)), slice(decoding, None)))
+
+    def _plan_decode(self, batch: Batch, sequences: range, graph: bool) -> Any:
+        shape = self.shape
+        table = table_of(batch, sequences, shape.page_size, shape.window, self.target.device)
+        wrapper, indices = self.graphs[len(sequences)] if graph else (self._decode, None)
+        pages = table.pages
+        if indices is not None:  # a graph's wrapper would wait for the GPU while it copied these from the host
+            pages = indices[: len(pages)].copy_(pages, non_blocking=True)
+        wrapper.plan(table.page_starts, pages, table.tails, head_dim=shape.dim, **self._options)
+        return wrapper
+
+    def _plan_prefill(self, batch: Batch, sequences: range) -> Any:
+        shape, wrapper = self.shape, self._prefill
+        starts, page_starts, pages, _, tails = table_of(
+            batch, sequences, shape.page_size, shape.window, self.target.device
+        )
+        wrapper.plan(starts, page_starts, pages, tails, head_dim_qk=shape.dim, causal=True, **self._options)
+        return wrapper
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        return {
+            "num_qo_heads": self.shape.heads,
+            "num_kv_heads": self.shape.kv_heads,
+            "page_size": self.shape.page_size,
+            "sm_scale": self.shape.scale,
+            "window_left": self.shape.window - 1 if self.shape.window else -1,
+            "logits_soft_cap": self.shape.softcap,
+            "q_data_type": torch.float16,
+            "kv_data_type": self.shape.dtype,
+        }
+
+    @cached_property
+    def _prefill(self) -> Any:
+        hopper = self.target.capability // 10 == 9 and self.shape.dtype is torch.float16
+        return BatchPrefillWithPagedKVCacheWrapper(self._partials(0), "HND", backend="fa3" if hopper else "fa2")
+
+    @cached_property
+    def _decode(self) -> Any:
+        return self._decoder(0)
+
+    def _decoder(self, graph_sequences: int, **buffers: Any) -> Any:
+        partials = self._partials(graph_sequences)
+        wrapper = BatchDecodeWithPagedKVCacheWrapper(partials, "HND", use_tensor_cores=True, backend="fa2", **buffers)
+        wrapper.reset_workspace_buffer(partials, self.workspace.take((self.shape, "plan"), DECODE_PLAN_BYTES))
+        return wrapper
+
+    def _partials(self, graph_sequences: int) -> Tensor:
+        """Room for the partial results of split sequences, as much as FlashInfer 0.6 asks for at most.
+
+        It splits until there are two tiles of up to 128 queries for each processor. A graph reserves them all.
+        """
+        shape, group = self.shape, self.shape.heads // self.shape.kv_heads
+        tile = 16 if group <= 16 else 64 if group <= 64 else 128
+        split = 2 * self.target.processors // shape.kv_heads * 128
+        queries = max(split, graph_sequences * (tile + group) + tile)
+        return self.workspace.take("partials", shape.heads * queries * (shape.dim + 1) * 4 + 256)
+
+
+@triton.jit
+def _weigh(
+    out: Pointer,
+    totals: Pointer,
+    sinks: Pointer,
+    gate: Pointer,
+    HEADS: constexpr,
+    DIM: constexpr,
+    COLUMNS: constexpr,
+    EARLY: constexpr,
+) -> None:
+    """Takes the sinks' share away, and applies the gate. `totals` are the base-2 logarithms of the summed weights."""
+    release_next(EARLY)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    places, inside = row * HEADS * DIM + columns, columns < HEADS * DIM
+    await_inputs(EARLY)
+    x = tl.load(out + places, inside, 0.0).to(tl.float32)
+    if sinks is not None:
+        total = tl.load(totals + row * HEADS + columns // DIM, inside, 0.0)
+        x *= sigmoid(total / LOG2E - tl.load(sinks + columns // DIM, inside, 0.0))
+    if gate is not None:
+        x *= sigmoid(tl.load(gate + places, inside, 0.0).to(tl.float32))
+    tl.store(out + places, narrowed(x, out), inside)

@@ -1,0 +1,73 @@
+"""The Triton kernel set, with FlashInfer's and sgl-kernel's kernels wherever they have one."""
+
+import os
+import shutil
+import sysconfig
+
+import torch
+from torch import Tensor
+
+from pdserve.errors import StartupError
+from pdserve.kernels.cuda.flashinfer.attention import PagedShape, PagedWrappers
+from pdserve.kernels.cuda.flashinfer.filters import filtered
+from pdserve.kernels.cuda.flashinfer.fused import FusedActivations
+from pdserve.kernels.cuda.flashinfer.latent import FlashInferLatent
+from pdserve.kernels.cuda.flashinfer.planning import Planner
+from pdserve.kernels.cuda.kernels import TritonKernels
+from pdserve.kernels.cuda.target import Target
+from pdserve.kernels.interface import Batch, Packed
+
+FUSED_ROWS = 256  # below it, our kernel's early start is worth more
+
+
+class FlashInferKernels(TritonKernels):
+    name = "flashinfer"
+
+    def __init__(self, target: Target, dtype: torch.dtype) -> None:
+        super().__init__(target, dtype)
+        self._planner, self._fused = Planner(target), FusedActivations(target, dtype)
+        self.latent = FlashInferLatent(target, dtype, self._planner)
+        self._build_filters()
+
+    def plan(self, batch: Batch, longest: int, graph: bool) -> None:
+        super().plan(batch, longest, graph)
+        self._planner.begin(batch, graph)
+
+    def attention(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        _, kv_heads, _, page_size, dim = pool.shape
+        shape = PagedShape(q.shape[1] // dim, kv_heads, page_size, dim, pool.dtype, scale, window, softcap)
+        if lacking := shape.lacking:
+            self._planner.decline(lacking)
+        if lacking or not len(q):
+            return super().attention(q, pool, batch, scale, window, sinks, softcap, gate)
+        return self._planner.ready(PagedWrappers, shape, batch).attend(q, pool, sinks, gate)
+
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        return super().sample(*filtered(logits, draws))
+
+    def _finish(self, product: Tensor, packed: Packed, residual: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+        fused = self._fused.find(product, packed, residual, out_dtype) if len(product) >= FUSED_ROWS else None
+        return super()._finish(product, packed, residual, out_dtype) if fused is None else fused(product)
+
+    def _build_filters(self) -> None:
+        """FlashInfer compiles a kernel at its first use, which must not be a request's."""
+        if shutil.which("ninja") is None:  # pip put it in an environment that need not be activated
+            os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+        logits = torch.arange(4096.0, device=self.device)[None]
+        try:
+            filtered(logits, torch.tensor([[1, 5, 0.5, 0, 0]], dtype=torch.float64))
+        except (RuntimeError, OSError) as error:
+            raise StartupError(
+                f"FlashInfer cannot build its kernels ({str(error).partition(chr(10))[0]}). Install the CUDA toolkit "
+                "and set CUDA_HOME, or start with --attention-backend triton."
+            ) from error

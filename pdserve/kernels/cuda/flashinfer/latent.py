@@ -1,0 +1,105 @@
+"""Attention over latents by FlashInfer's MLA kernels."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from flashinfer.mla import BatchMLAPagedAttentionWrapper
+from torch import Tensor
+
+from pdserve.kernels.cuda.flashinfer.planning import Planner, Wrappers
+from pdserve.kernels.cuda.flashinfer.tables import table_of
+from pdserve.kernels.cuda.latent import TritonLatent
+from pdserve.kernels.cuda.target import Target
+from pdserve.kernels.interface import Batch
+
+RANK, TURNED = 512, 64
+MOST_TILES = 16384  # that a plan can hold
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    heads: int
+    page_size: int
+    scale: float
+
+
+class LatentWrappers(Wrappers):
+    shape: LatentShape
+    _current: Any
+
+    def add_graph(self, sequences: int, pages: int) -> None:
+        self.graphs[sequences] = self._wrapper(
+            use_cuda_graph=True,
+            qo_indptr=self.workspace.ints(sequences + 1),
+            kv_indptr=self.workspace.ints(sequences + 1),
+            kv_indices=self.workspace.take((self.shape, "pages"), pages, torch.int32),
+            kv_len_arr=self.workspace.ints(sequences),
+        )
+
+    def attend(self, queries: Tensor, pool: Tensor) -> Tensor:
+        out, (latents, turned) = queries.new_empty(*queries.shape[:2], RANK), pool[:, 0, 0].split([RANK, TURNED], 2)
+        self._current.run(
+            q_nope=queries[:, :, :RANK], q_pe=queries[:, :, RANK:], ckv_cache=latents, kpe_cache=turned, out=out
+        )
+        return out
+
+    def _plan(self, batch: Batch, graph: bool) -> None:
+        table = table_of(batch, range(len(batch.lengths)), self.shape.page_size, None, self.target.device)
+        self._current = self.graphs[len(batch.lengths)] if graph else self._eager
+        self._current.plan(
+            qo_indptr=table.starts,
+            kv_indptr=table.page_starts,
+            kv_indices=table.pages,
+            kv_len_arr=table.lengths,
+            num_heads=self.shape.heads,
+            head_dim_ckv=RANK,
+            head_dim_kpe=TURNED,
+            page_size=self.shape.page_size,
+            causal=len(batch.tokens) > len(batch.lengths),
+            sm_scale=self.shape.scale,
+            q_data_type=torch.float16,
+            kv_data_type=torch.float16,
+        )
+
+    @cached_property
+    def _eager(self) -> Any:
+        return self._wrapper()
+
+    def _wrapper(self, **buffers: Any) -> Any:
+        partials = self.workspace.take("partials", 2 * self.target.processors * 64 * (2 * RANK + 4) + 256)
+        backend = "fa3" if self.target.capability // 10 == 9 else "fa2"
+        return BatchMLAPagedAttentionWrapper(partials, backend=backend, **buffers)
+
+
+class FlashInferLatent(TritonLatent):
+    def __init__(self, target: Target, dtype: torch.dtype, planner: Planner) -> None:
+        super().__init__(target, dtype)
+        self._planner = planner
+
+    def _means(
+        self, queries: Tensor, pool: Tensor, batch: Batch, rank: int, scale: float, selection: Tensor | None
+    ) -> Tensor:
+        if lacking := self._lacking(queries, pool, len(batch.lengths), rank, selection):
+            self._planner.decline(lacking)
+            return super()._means(queries, pool, batch, rank, scale, selection)
+        shape = LatentShape(queries.shape[1], pool.shape[3], scale)
+        return self._planner.ready(LatentWrappers, shape, batch).attend(queries, pool)
+
+    def _lacking(
+        self, queries: Tensor, pool: Tensor, sequences: int, rank: int, selection: Tensor | None
+    ) -> str | None:
+        rows, heads, width = queries.shape
+        if selection is not None:
+            return "sparse attention"
+        if pool.dtype is not torch.float16:
+            return f"latents in {pool.dtype}"
+        if (rank, width - rank) != (RANK, TURNED):
+            return f"latents of {rank} + {width - rank} numbers"
+        if 128 % heads and rows > sequences:  # a token whose heads fall in two tiles can miss its last key
+            return f"prefill over latents with {heads} heads"
+        tile = 128 if rows * heads >= 65 * sequences else 64
+        if rows * heads // tile + sequences + self._target.processors > MOST_TILES:
+            return "so long a step over latents"
+        return None

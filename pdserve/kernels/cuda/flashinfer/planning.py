@@ -1,0 +1,103 @@
+"""When FlashInfer's wrappers are made and planned, and the memory that they share.
+
+A wrapper holds a plan for one step and one shape of layer. A graph reads its plan from fixed addresses, so each batch
+size of graph has its own wrapper. Plans reach the GPU in stream order, so those wrappers can share their buffers.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pdserve.kernels.cuda.target import Target, padded
+from pdserve.kernels.interface import Batch
+
+log = logging.getLogger(__name__)
+
+
+class Workspace:
+    """Buffers that grow on demand. A wrapper keeps alive the ones that it was made with."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: dict[Hashable, Tensor] = {}
+
+    def take(self, purpose: Hashable, count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        if purpose not in self._buffers or len(self._buffers[purpose]) < count:
+            self._buffers[purpose] = torch.zeros(padded(count), dtype=dtype, device=self._device)
+        return self._buffers[purpose]
+
+    def ints(self, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=self._device)
+
+
+class Wrappers(ABC):
+    """Those of one shape of layer."""
+
+    def __init__(self, shape: Any, target: Target, workspace: Workspace) -> None:
+        self.shape, self.target, self.workspace = shape, target, workspace
+        self.graphs: dict[int, Any] = {}  # by batch size
+        self._copied = torch.cuda.Event() if target.device.type == "cuda" else None
+
+    def plan(self, batch: Batch, graph: bool) -> None:
+        """A wrapper stages its plan in one pinned buffer, which the GPU must have read before the next is written.
+
+        The wait is for the step before to begin, not to end, and it has begun unless three steps are in flight.
+        """
+        if self._copied is not None:
+            self._copied.synchronize()
+        self._plan(batch, graph)
+        if self._copied is not None:
+            self._copied.record(torch.cuda.current_stream(self.target.device))
+
+    @abstractmethod
+    def add_graph(self, sequences: int, pages: int) -> None: ...
+
+    @abstractmethod
+    def _plan(self, batch: Batch, graph: bool) -> None: ...
+
+
+Kind = TypeVar("Kind", bound=Wrappers)
+
+
+class Planner:
+    """Layers make their shapes known as they first run, which is never during a capture."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._workspace = target, Workspace(target.device)
+        self._wrappers: dict[Hashable, Any] = {}
+        self._planned: set[Hashable] = set()
+        self._declined: set[str] = set()
+        self._step: tuple[Batch, bool] | None = None
+
+    def begin(self, batch: Batch, graph: bool) -> None:
+        """No layer runs in a replay, so graphs are planned here. Other steps are as their layers come."""
+        self._step = batch, graph
+        self._planned.clear()
+        for shape, wrappers in self._wrappers.items():
+            if graph and len(batch.lengths) in wrappers.graphs:
+                wrappers.plan(batch, graph)
+                self._planned.add(shape)
+
+    def ready(self, kind: type[Kind], shape: Hashable, batch: Batch) -> Kind:
+        """The wrappers for this shape, planned for this step. `batch` is the one on the device."""
+        if self._step is None:
+            raise RuntimeError("FlashInfer's attention ran without a plan. Call `plan` before each step.")
+        if shape not in self._wrappers:
+            self._wrappers[shape] = kind(shape, self._target, self._workspace)
+        wrappers: Kind = self._wrappers[shape]
+        if shape not in self._planned:
+            host_batch, graph = self._step
+            if graph:
+                wrappers.add_graph(len(batch.lengths), len(batch.pages))
+            wrappers.plan(host_batch, graph)
+            self._planned.add(shape)
+        return wrappers
+
+    def decline(self, what: str) -> None:
+        if what not in self._declined:
+            self._declined.add(what)
+            log.info("FlashInfer has no kernel for %s. Using the Triton kernel there.", what)
