@@ -18,7 +18,7 @@ def convolve(target: Target, x: Tensor, taps: Filter, tails: Tensor, batch: Batc
     if tokens == sequences:
         rows, columns, count = 1, min(padded(width), 512), sequences
     else:
-        rows, columns = padded(earlier, 32), min(padded(width), 128)
+        rows, columns = 32, min(padded(width), 128)
         count = tokens // rows + sequences
     _convolve[count, blocks(width, columns)](
         *(x, taps.weight, taps.bias, tails, out),
@@ -48,18 +48,21 @@ def _filter(
     x: Pointer,
     tail: Pointer,
     weight: Pointer,
+    bias: Pointer,
     rows: Value,
+    columns: Value,
     live: Value,
-    inside: Value,
     WIDTH: constexpr,
     DIM: constexpr,
     EARLIER: constexpr,
 ) -> Value:
-    total = 0.0
+    total, inside = 0.0, columns < WIDTH
     for tap in tl.static_range(EARLIER + 1):
         inputs = _inputs(x, tail, rows + (tap - EARLIER), live & inside, WIDTH, DIM)
-        total += inputs * tl.load(weight + tap * WIDTH, inside, 0.0)
-    return total
+        total += inputs * tl.load(weight + tap * WIDTH + columns, inside, 0.0)
+    if bias is not None:
+        total += tl.load(bias + columns, inside, 0.0)
+    return total * sigmoid(total)
 
 
 @triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=PER_SEQUENCE)
@@ -83,10 +86,8 @@ def _convolve(
     COLUMNS: constexpr,
     EARLY: constexpr,
 ) -> None:
-    """Only a sequence's first block reaches back into the tail. So that block also replaces it, and none races."""
+    """A sequence's first block has all the rows that reach back into the tail. It also replaces it, so none races."""
     WIDTH: constexpr = SIDES * HEADS * DIM
-    await_inputs(EARLY)
-    release_next(EARLY)
     if ROWS == 1:
         sequence, first = tl.program_id(0), 0
         start, count = sequence, 1
@@ -94,19 +95,23 @@ def _convolve(
         sequence, first = find_block(starts, sequences, tl.program_id(0), ROWS)
         start = tl.load(starts + sequence)
         count = tl.load(starts + sequence + 1) - start
-        if first >= count:
-            return
+    page, snapshot = tl.load(states + sequence).to(tl.int64), tl.load(snapshots + sequence).to(tl.int64)
+    await_inputs(EARLY)
+    release_next(EARLY)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    rows, inside = first + tl.arange(0, ROWS)[:, None], columns < WIDTH
-    origin = start.to(tl.int64) * WIDTH + columns
-    if first > 0:
-        total = _filter(x + origin, None, weight + columns, rows, rows < count, inside, WIDTH, DIM, EARLIER)
-    else:
-        page, snapshot = tl.load(states + sequence).to(tl.int64), tl.load(snapshots + sequence).to(tl.int64)
+    origin, inside = start.to(tl.int64) * WIDTH + columns, columns < WIDTH
+    if ROWS > 1:
+        if tl.maximum(first, EARLIER) < count:
+            rows = first + tl.arange(0, ROWS)[:, None]
+            live = (rows >= EARLIER) & (rows < count)
+            body = _filter(x + origin, None, weight, bias, rows, columns, live, WIDTH, DIM, EARLIER)
+            tl.store(out + origin + rows.to(tl.int64) * WIDTH, narrowed(body, out), live & inside)
+    if first == 0:
         side, head = columns // (HEADS * DIM), columns // DIM % HEADS
         ends = tails + (head * SIDES + side + 1) * (EARLIER * DIM) + columns % DIM
-        tail, live = ends + page * (EARLIER * WIDTH), (rows < count) & (page >= 0)
-        total = _filter(x + origin, tail, weight + columns, rows, live, inside, WIDTH, DIM, EARLIER)
+        tail, leading = ends + page * (EARLIER * WIDTH), tl.arange(0, 1 if ROWS == 1 else TAIL)[:, None]
+        due = leading < tl.minimum(count, EARLIER)
+        opening = _filter(x + origin, tail, weight, bias, leading, columns, due & (page >= 0), WIDTH, DIM, EARLIER)
         back = tl.arange(0, TAIL)[:, None] - EARLIER
         kept = (back < 0) & inside & (page >= 0)
         latest = _inputs(x + origin, tail, count + back, kept, WIDTH, DIM)
@@ -115,6 +120,4 @@ def _convolve(
             tl.store(ends + snapshot * (EARLIER * WIDTH) + back * DIM, taken, kept)
         tl.debug_barrier()  # other threads read what this one overwrites
         tl.store(tail + back * DIM, latest, kept)
-    if bias is not None:
-        total += tl.load(bias + columns, inside, 0.0)
-    tl.store(out + origin + rows.to(tl.int64) * WIDTH, narrowed(total * sigmoid(total), out), (rows < count) & inside)
+        tl.store(out + origin + leading * WIDTH, narrowed(opening, out), due & inside)

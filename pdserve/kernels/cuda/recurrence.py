@@ -97,19 +97,19 @@ def _advance(
 ) -> None:
     """A program has some columns of the matrices of SPAN heads. Tiles are (head, key, value)."""
     TILES: constexpr = (VALUE + COLUMNS - 1) // COLUMNS
-    await_inputs(EARLY)
-    release_next(EARLY)
     sequence = tl.program_id(1)
     row, stop = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
     page, snapshot = tl.load(states + sequence).to(tl.int64), tl.load(snapshots + sequence).to(tl.int64)
+    await_inputs(EARLY)
+    release_next(EARLY)
     if stop - row != 1:
         return
-    head = tl.program_id(0) // TILES * SPAN + tl.arange(0, SPAN)[:, None, None]
-    depth = tl.arange(0, DEPTH)[None, :, None]
-    columns = tl.program_id(0) % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+    head = tl.program_id(0) // TILES * SPAN + tl.arange(0, SPAN)[:, None]
+    depth, columns = tl.arange(0, DEPTH)[None, :], tl.program_id(0) % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     real = head < HEADS
     in_key, in_value = real & (depth < KEY), real & (columns < VALUE)
-    cells, kept = pages + (head * KEY + depth) * VALUE + columns, in_key & in_value & (page >= 0)
+    cells = pages + (head * KEY + depth)[:, :, None] * VALUE + columns[:, None, :]
+    kept = in_key[:, :, None] & in_value[:, None, :] & (page >= 0)
     matrix = tl.load(cells + page * (HEADS * KEY * VALUE), kept, 0.0)
 
     own = keys + row * (2 * GROUPS * KEY) + head // (HEADS // GROUPS) * KEY + depth
@@ -118,18 +118,17 @@ def _advance(
     v = tl.load(values + place, in_value, 0.0).to(tl.float32)
     steps += row * (2 * HEADS if skip is None else HEADS) + head
     step = step_size(tl.load(steps, real, 0.0).to(tl.float32) + tl.load(biases + head, real, 0.0), low, high)
-    matrix *= tl.exp(-tl.load(rates + head, real, 0.0) * step)
+    matrix *= tl.exp(-tl.load(rates + head, real, 0.0) * step)[:, :, None]
     if skip is None:
-        k *= inverse_length(k)[:, None, :]
-        q *= inverse_length(q)[:, None, :] * KEY**-0.5
         strength = sigmoid(tl.load(steps + HEADS, real, 0.0).to(tl.float32))
-        matrix += k * (strength * (v - tl.sum(k * matrix, 1)[:, None, :]))
-        read = tl.sum(q * matrix, 1)[:, None, :]
+        k *= inverse_length(k)[:, None]
+        q *= inverse_length(q)[:, None] * KEY**-0.5
+        update, passed = strength * (v - tl.sum(matrix * k[:, :, None], 1)), 0.0
     else:
-        matrix += k * (step * v)
-        read = tl.sum(q * matrix, 1)[:, None, :] + tl.load(skip + head, real, 0.0) * v
+        update, passed = step * v, tl.load(skip + head, real, 0.0) * v
+    matrix += k[:, :, None] * update[:, None, :]
     tl.debug_barrier()  # several threads hold each cell of a small tile
     tl.store(cells + page * (HEADS * KEY * VALUE), matrix, kept)
     if snapshot >= 0:
         tl.store(cells + snapshot * (HEADS * KEY * VALUE), matrix, kept)
-    tl.store(out + place, narrowed(read, out), in_value)
+    tl.store(out + place, narrowed(tl.sum(matrix * q[:, :, None], 1) + passed, out), in_value)

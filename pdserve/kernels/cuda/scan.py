@@ -42,7 +42,8 @@ def scan(target: Target, recurrence: Recurrence, batch: Batch, out: Tensor) -> N
     factors = out.new_empty(heads, 4, tokens, dtype=torch.float32)
     shared = (mixers, solvers, factors, batch.starts, batch.snapshots, batch.snapshot_rows, tokens, sequences, *sizes)
 
-    span = max(count for count in range(1, 9) if heads // groups % count == 0)
+    most = 1 if delta and target.capability else 8  # an inversion leaves no registers for what heads share
+    span = max(count for count in range(1, most + 1) if heads // groups % count == 0)
     _prepare[tokens // chunk + sequences, heads // span](
         keys, *recurrence.stepping, recurrence.skip, *shared, chunk, depth, span, chunk.bit_length() - 1, num_stages=1
     )
