@@ -7,7 +7,7 @@ from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError
 from transfer_backends import Backend, Options, TransferError, load
 
-AUTO = ("shm", "tcp")
+AUTO = {"cpu": ("shm", "tcp"), "cuda": ("cuda_ipc", "tcp")}
 
 
 def options(config: WorkerConfig, keys: tuple[bytes, ...] = ()) -> Options:
@@ -27,17 +27,25 @@ def choose(config: WorkerConfig) -> dict[str, type[Backend]]:
     """Best first. Each has passed its check, which is quick, so that no model loads in vain."""
     if config.transfer_backend != "auto":
         names: tuple[str, ...] = (config.transfer_backend,)
+    elif config.device not in AUTO:
+        raise StartupError(f"--transfer-backend auto cannot move a pool on --device {config.device}. Choose ascend.")
     elif config.transfer_protocol not in (None, "tcp") or config.ib_device or config.ib_traffic_class is not None:
         raise StartupError(
             "--transfer-backend auto has no RDMA and no protocol but tcp. Choose mooncake, nixl or ascend."
         )
     else:
-        names = ("tcp",) if config.transfer_protocol else AUTO
+        names = ("tcp",) if config.transfer_protocol else AUTO[config.device]
     try:
         backends = {name: load(name) for name in names}
     except TransferError as error:
         raise StartupError(str(error)) from error
     for name, backend in backends.items():
+        if config.device not in backend.devices:
+            way_out = "Leave --transfer-backend out" if config.device in AUTO else "Choose ascend"
+            raise StartupError(
+                f"the {name} transfer backend moves {' and '.join(backend.devices)} memory, "
+                f"and the pool is on --device {config.device}. {way_out}."
+            )
         with starting(name):
             backend.check(options(config))
     return backends

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -32,3 +33,15 @@ def copy(targets: NDArray[np.int64], sources: NDArray[np.int64], lengths: NDArra
             ctypes.memmove(target, source, length)
     else:
         _native.pd_copy(rows.ctypes.data, len(rows), read_soon)
+
+
+def portions(
+    addresses: NDArray[np.int64], lengths: NDArray[np.int64], nbytes: int
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]]:
+    """Pieces laid end to end and cut every `nbytes`: their addresses, places within the portion, and lengths."""
+    ends = np.cumsum(lengths)
+    starts = ends - lengths
+    for first in range(0, int(lengths.sum()), nbytes):
+        some = slice(ends.searchsorted(first, "right"), starts.searchsorted(first + nbytes))
+        low, high = np.maximum(starts[some], first), np.minimum(ends[some], first + nbytes)
+        yield addresses[some] + low - starts[some], low - first, high - low

@@ -21,11 +21,20 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from transfer_backends import copying
+from transfer_backends import copying, cuda
 from transfer_backends.gate import Gate, Ticket, dial, listen
-from transfer_backends.interface import Backend, Batch, Inlet, Link, Options, Pieces, TransferError, check_bounds
+from transfer_backends.interface import (
+    Addresses,
+    Backend,
+    Batch,
+    Inlet,
+    Link,
+    Options,
+    Pieces,
+    TransferError,
+    check_bounds,
+)
 from transfer_backends.links import AckedLink
 from transfer_backends.region import Region
 from transfer_backends.stream import ACK, Stream, parse_table, table
@@ -39,7 +48,6 @@ SLOWEST = 250e3  # bytes a second. Engines report no progress within a call, so 
 BUSY_POLL = 100e-6  # a poll that took this many seconds has itself moved bytes, and the next may too
 REGISTER_SECONDS = 120.0  # pinning a large pool is slow
 
-Addresses = NDArray[np.int64]
 Poll = Callable[[], bool]
 """Whether the writes have landed. Raises TransferError if they have failed."""
 
@@ -90,6 +98,7 @@ class EngineBackend(Backend):
 
     def _start(self) -> None:
         """Ends a subclass's `__init__`. A first endpoint shows now whatever would fail at every pairing."""
+        _enter_device(self.region)
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(listen(self.options))
             local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address := listener.getsockname()[0], address)
@@ -133,6 +142,7 @@ class EngineBackend(Backend):
         self, stack: contextlib.ExitStack, host: str, local: str, receives: bool
     ) -> tuple[Endpoint, Region | None, Card]:
         """The stack closes the endpoint before it gives the slots back."""
+        _enter_device(self.region)
         slots = stack.enter_context(self.options.staging(SLOTS * SLOT_BYTES)) if self.region.kind == "cpu" else None
         endpoint = stack.enter_context(contextlib.closing(self._endpoint(host, local, receives)))
         addresses = (endpoint.register(self.region), endpoint.register(slots) if slots else 0)
@@ -187,6 +197,7 @@ class _EngineLink(AckedLink):
         super().__init__(ends.region.nbytes, peer_bytes, stream, timeout)
 
     def _send(self, pieces: Pieces, batch: Batch) -> None:
+        _enter_device(self._ends.region)
         short = pieces.length < self._ends.stage_below
         direct = _groups(Pieces(*(column[~short] for column in pieces)), GROUP_BYTES, GROUP_PIECES)
         staged = _groups(Pieces(*(column[short] for column in pieces)), SLOT_BYTES - self._ends.stage_below, SLOT_BYTES)
@@ -229,6 +240,12 @@ class _EngineLink(AckedLink):
 
 
 NO_PIECES = table(0, *Pieces.of()[1:])
+
+
+def _enter_device(region: Region) -> None:
+    """Engines register and copy GPU memory in the calling thread's context, and a new thread has none."""
+    if region.kind == "cuda":
+        cuda.use(region.device)
 
 
 def _groups(pieces: Pieces, nbytes: int, count: int) -> Iterator[Pieces]:

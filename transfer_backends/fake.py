@@ -7,6 +7,7 @@ from transfer_backends.interface import Backend, Batch, Inlet, Link, Pieces
 
 class FakeBackend(Backend):
     moves_bytes = False
+    devices = ("cpu", "cuda", "npu")
 
     def open_inlet(self, host: str) -> Inlet:
         return _FakeInlet()

@@ -19,6 +19,7 @@ from transfer_backends.interface import Inlet, Options, TransferError
 from transfer_backends.stream import DamageError, Stream, hang_up, read_exactly
 
 NAME_BYTES = 16
+LOCAL = "\0pdserve-"
 CONNECT_SECONDS = 4.0
 MOST_STRANGERS = 256  # connections that have yet to prove themselves; the oldest makes way
 
@@ -63,6 +64,32 @@ def dial(ticket: Ticket, held: Sequence[bytes]) -> Stream:
     except (OSError, ValueError, TypeError) as error:
         raise TransferError(f"cannot connect to {ticket.host!r} port {ticket.port}: {error}") from error
     return stream
+
+
+def dial_locally(ticket: Ticket, held: Sequence[bytes]) -> Stream:
+    """Enter a `local_gate`, which proves that it is on this machine. The connection still has its timeout."""
+    with contextlib.ExitStack() as on_error:
+        try:
+            if not ticket.host.startswith(LOCAL):
+                raise ValueError("the ticket is not for a process on this machine")
+            connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
+            connection.settimeout(CONNECT_SECONDS)
+            connection.connect(ticket.host)
+            stream = enter(connection, ticket, held)
+        except ConnectionRefusedError as error:
+            raise TransferError("it is on another machine or network namespace") from error
+        except (OSError, ValueError) as error:
+            raise TransferError(str(error)) from error
+        on_error.pop_all()
+    return stream
+
+
+def local_gate(held: Sequence[bytes], serve: Serve) -> tuple[str, "Gate"]:
+    """At an abstract Unix socket, and its address. A closed inlet goes on reading what its sender says."""
+    listener, address = socket.socket(socket.AF_UNIX), LOCAL + secrets.token_hex(16)
+    listener.bind(address)
+    listener.listen()
+    return address, Gate(listener, held, serve, socket.SHUT_WR)
 
 
 def listen(options: Options) -> socket.socket:

@@ -21,8 +21,8 @@ from typing import Any
 
 from transfer_backends import rdma
 from transfer_backends.aliases import alias
-from transfer_backends.engine import Addresses, Endpoint, EngineBackend, Poll
-from transfer_backends.interface import Options, TransferError
+from transfer_backends.engine import Endpoint, EngineBackend, Poll
+from transfer_backends.interface import Addresses, Options, TransferError
 from transfer_backends.libraries import require
 from transfer_backends.region import Region
 

@@ -1,7 +1,7 @@
 """NVIDIA's NIXL on its UCX plugin, over RDMA or TCP.
 
 UCX's same-host transports stay off. With them the sender's process writes the receiver's memory
-itself, so destroying the receiver's agent would be no fence. `shm` is the backend for one host.
+itself, so destroying the receiver's agent would be no fence. `shm` and `cuda_ipc` are for one host.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ import numpy as np
 import psutil
 
 from transfer_backends import rdma
-from transfer_backends.engine import Addresses, Endpoint, EngineBackend, Poll
-from transfer_backends.interface import Options, TransferError
+from transfer_backends.engine import Endpoint, EngineBackend, Poll
+from transfer_backends.interface import Addresses, Options, TransferError
 from transfer_backends.libraries import require
 from transfer_backends.region import Region, index_of, kind_of
 

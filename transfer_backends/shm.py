@@ -9,11 +9,10 @@ sender has unmapped the region or died.
 import contextlib
 import mmap
 import os
-import secrets
 import socket
 
 from transfer_backends import copying
-from transfer_backends.gate import CONNECT_SECONDS, Gate, Ticket, enter
+from transfer_backends.gate import Ticket, dial_locally, local_gate
 from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
 from transfer_backends.links import MappedLink
 from transfer_backends.region import Region, address_of
@@ -24,11 +23,7 @@ class ShmBackend(Backend):
     def __init__(self, region: Region, options: Options) -> None:
         super().__init__(region, options)
         copying.warn_if_slow()
-        self._address = f"\0pdserve-{secrets.token_hex(16)}"
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(self._address)
-        listener.listen()
-        self._gate = Gate(listener, options.keys, self._lend, socket.SHUT_WR)
+        self._address, self._gate = local_gate(options.keys, self._lend)
 
     @classmethod
     def check(cls, options: Options) -> str:
@@ -44,12 +39,7 @@ class ShmBackend(Backend):
         peer = Ticket.parse(ticket)
         on_error = contextlib.ExitStack()
         try:
-            connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
-            if not peer.host.startswith("\0pdserve-"):
-                raise ValueError("the ticket is not for shared memory")
-            connection.settimeout(CONNECT_SECONDS)
-            connection.connect(peer.host)
-            enter(connection, peer, self.options.keys)
+            connection = on_error.enter_context(dial_locally(peer, self.options.keys).connection)
             _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
             if not descriptors:
                 raise ConnectionError("the peer closed the connection")
@@ -57,12 +47,9 @@ class ShmBackend(Backend):
                 mapping = mmap.mmap(descriptors[0], peer.nbytes)
             finally:
                 os.close(descriptors[0])
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TransferError) as error:
             on_error.close()
-            cause = (
-                "it is on another machine or network namespace" if isinstance(error, ConnectionRefusedError) else error
-            )
-            raise TransferError(f"cannot share memory with the peer: {cause}") from error
+            raise TransferError(f"cannot share memory with the peer: {error}") from error
         return _ShmLink(self.region, mapping, connection)
 
     def close(self) -> None:

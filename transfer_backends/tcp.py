@@ -1,11 +1,14 @@
 """Scatter-gather over one TCP connection a peer, with no copy outside the kernel and no Python for each piece.
 
 A batch is a table of pieces and then their bytes. Only the receiver's own thread writes to its
-region, so that thread's end is the fence.
+region, so that thread's end is the fence. GPU memory goes through pinned slots, which the peer cannot tell, and that
+thread waits for its own copies.
 """
 
+import contextlib
 import ctypes
 import errno
+import logging
 import os
 import socket
 import struct
@@ -16,10 +19,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from transfer_backends.gate import Gate, Ticket, dial, listen
-from transfer_backends.interface import Backend, Batch, Inlet, Link, Options, Pieces, check_bounds
+from transfer_backends.interface import Backend, Batch, Inlet, Link, Options, Pieces, TransferError, check_bounds
 from transfer_backends.links import AckedLink
 from transfer_backends.region import Region
+from transfer_backends.staging import Slots, slots_for
 from transfer_backends.stream import ACK, PROGRESS, Stream, parse_table, table
+
+log = logging.getLogger(__name__)
 
 BUFFERS_PER_CALL = 1024  # the kernel's limit
 PROGRESS_SECONDS = 0.1
@@ -31,22 +37,35 @@ for _call in (_libc.sendmsg, _libc.recvmsg):
 
 class TcpBackend(Backend):
     protocols = ("tcp",)
+    devices = ("cpu", "cuda")
 
     def __init__(self, region: Region, options: Options) -> None:
         super().__init__(region, options)
-        self._gate = Gate(listen(options), options.keys, self._receive, socket.SHUT_RDWR)
+        self._gate = Gate(listen(options), options.keys, self._serve, socket.SHUT_RDWR)
 
     def open_inlet(self, host: str) -> Inlet:
         return self._gate.open(host, self.region.nbytes)
 
     def connect(self, ticket: bytes) -> Link:
         peer = Ticket.parse(ticket)
-        return _TcpLink(self.region, peer.nbytes, dial(peer, self.options.keys), self.options.timeout)
+        with contextlib.ExitStack() as stack:
+            slots = stack.enter_context(slots_for(self.region, self.options))
+            stream = dial(peer, self.options.keys)
+            return _TcpLink(self.region, slots, stack.pop_all(), peer.nbytes, stream, self.options.timeout)
 
     def close(self) -> None:
         self._gate.close()
 
-    def _receive(self, stream: Stream, _: str) -> None:
+    def _serve(self, stream: Stream, _: str) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                slots = stack.enter_context(slots_for(self.region, self.options))
+            except TransferError as error:
+                log.warning("tcp cannot receive into %s: %s", self.region.device, error)
+                raise
+            self._receive(stream, slots)
+
+    def _receive(self, stream: Stream, slots: Slots | None) -> None:
         connection, reported = stream.connection, 0.0
 
         def report() -> None:
@@ -58,28 +77,56 @@ class TcpBackend(Backend):
         def limit_reads(seconds: float) -> None:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(seconds * 1e6)))
 
+        def fill(address: int, nbytes: int) -> None:
+            _pump(_libc.recvmsg, connection, socket.MSG_WAITALL, np.array([address]), np.array([nbytes]), report)
+            report()
+
         while True:
             _slot, offsets, lengths = parse_table(stream.receive())
             check_bounds(offsets, lengths, self.region.nbytes)
             if len(lengths):
                 reported = time.monotonic()
                 limit_reads(PROGRESS_SECONDS)
-                _pump(_libc.recvmsg, connection, socket.MSG_WAITALL, self.region.address + offsets, lengths, report)
+                if slots is None:
+                    _pump(_libc.recvmsg, connection, socket.MSG_WAITALL, self.region.address + offsets, lengths, report)
+                else:
+                    slots.scatter(offsets, lengths, fill)
                 limit_reads(0)
             stream.send(ACK)
 
 
 class _TcpLink(AckedLink):
-    def __init__(self, region: Region, peer_bytes: int, stream: Stream, timeout: float) -> None:
-        self._region = region
+    def __init__(
+        self,
+        region: Region,
+        slots: Slots | None,
+        owned: contextlib.ExitStack,
+        peer_bytes: int,
+        stream: Stream,
+        timeout: float,
+    ) -> None:
+        self._region, self._slots, self._owned = region, slots, owned
         super().__init__(region.nbytes, peer_bytes, stream, timeout)
 
     def _send(self, pieces: Pieces, batch: Batch) -> None:
         header = np.frombuffer(self._stream.framed(table(0, pieces.destination, pieces.length)), np.uint8)
-        addresses = np.concatenate([[header.ctypes.data], self._region.address + pieces.source])
-        lengths = np.concatenate([[len(header)], pieces.length])
         self._expected.put(batch.landed)  # first, since waiting for the answer is also what notices a stall
+        if self._slots is None:
+            addresses = np.concatenate([[header.ctypes.data], self._region.address + pieces.source])
+            self._push(addresses, np.concatenate([[len(header)], pieces.length]))
+        else:
+            self._push_block(header.ctypes.data, len(header))
+            self._slots.gather(pieces.source, pieces.length, self._push_block)
+
+    def _push_block(self, address: int, nbytes: int) -> None:
+        self._push(np.array([address]), np.array([nbytes]))
+
+    def _push(self, addresses: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
         _pump(_libc.sendmsg, self._stream.connection, socket.MSG_NOSIGNAL, addresses, lengths, lambda: None)
+
+    def _release(self) -> None:
+        self._owned.close()
+        super()._release()
 
 
 def _pump(

@@ -7,6 +7,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -16,9 +17,8 @@ from pdserve.doctor.report import Line
 from pdserve.kernels.check import first_disagreement
 from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.kernels import CpuKernels
-from transfer_backends import Options, TransferError, conformance, load, names, rdma
+from transfer_backends import Options, TransferError, ascend, conformance, cuda, load, names, rdma
 
-CPU_ONLY = "workers keep their pools in host memory, and do not use it"
 REBUILD = "Reinstall pdserve with a C++17 compiler"
 
 
@@ -38,12 +38,24 @@ def _try_backend(name: str, config: WorkerConfig) -> str:
     how = backend.check(Options(**settings))  # type: ignore[arg-type]
     if not backend.moves_bytes:
         return "moves nothing, to measure one role alone"
+    said = "moved bytes between two processes" + f" ({how})" * (how != "ready")
+    _move_bytes(name, None, settings)
+    if {"cpu", "cuda"} <= set(backend.devices) and cuda.device_count():
+        try:
+            _move_bytes(name, ("cuda:0", "cuda:0"), settings)
+        except TransferError as error:
+            return f"{said} in host memory, but not in GPU memory: {error}"
+        return f"{said}, in host memory and in GPU memory"
+    return said
+
+
+def _move_bytes(name: str, devices: tuple[str, str] | None, settings: dict[str, Any]) -> None:
     try:
         with _quiet():
-            conformance.run(conformance.CHECKS[0], name, **settings)
+            conformance.run(conformance.CHECKS[0], name, devices, **settings)
     except (TransferError, conformance.ConformanceError) as error:
-        raise TransferError(f"{error}. `python -m transfer_backends.conformance {name}` shows its log") from error
-    return "moved bytes between two processes" + f" ({how})" * (how != "ready")
+        command = ["python -m transfer_backends.conformance", name, *(["--devices", *devices] if devices else [])]
+        raise TransferError(f"{error}. `{' '.join(command)}` shows its log") from error
 
 
 @contextmanager
@@ -64,12 +76,19 @@ def devices() -> Iterator[Line]:
     yield Line("cpu", True, f"{platform.machine()}, {machine.default_threads()} cores, {free} of memory free")
     if torch.cuda.is_available():
         for index in range(torch.cuda.device_count()):
-            yield Line(f"cuda:{index}", False, f"{torch.cuda.get_device_name(index)} is there, but {CPU_ONLY}")
+            gpu = torch.cuda.get_device_properties(index)
+            yield Line(
+                f"cuda:{index}", True, f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {machine.size(gpu.total_memory)}"
+            )
     else:
-        cause = "no GPU or no driver" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
-        yield Line("cuda", False, f"{cause}; {CPU_ONLY}")
-    npu = "is" if importlib.util.find_spec("torch_npu") else "is not"
-    yield Line("npu", False, f"torch_npu {npu} installed; {CPU_ONLY}")
+        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        cause = (
+            f"torch {torch.__version__}, built {build}, cannot use this machine's GPU. Install a build for its driver"
+        )
+        yield Line("cuda", False, cause if cuda.device_count() else "no NVIDIA GPU, or no driver")
+    npu = importlib.util.find_spec("torch_npu") is not None
+    driver = f"{ascend.DRIVER} is {'there' if ascend.DRIVER.exists() else 'missing'}"
+    yield Line("npu", npu and ascend.DRIVER.exists(), f"torch_npu is {'' if npu else 'not '}installed, and {driver}")
     found, locked = rdma.devices(), resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     limit = "" if locked == resource.RLIM_INFINITY else f"; `ulimit -l` lets it register only {machine.size(locked)}"
     for nic in found:

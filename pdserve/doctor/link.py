@@ -15,7 +15,7 @@ from pdserve.handover.calling import call
 from pdserve.handover.channel import Channel
 from pdserve.handover.survey import SCRATCH_BYTES, Finding, Menu, Tickets
 from pdserve.request import Address
-from transfer_backends import Region, TransferError, load
+from transfer_backends import Region, TransferError, cuda, load
 
 
 async def measure(peer: Address, config: WorkerConfig, keys: tuple[bytes, ...]) -> list[Line]:
@@ -53,8 +53,9 @@ async def _survey(channel: Channel, config: WorkerConfig, keys: tuple[bytes, ...
     with contextlib.ExitStack() as stack:
         for name in wanted:
             try:
-                regions[name] = Region(SCRATCH_BYTES)
-                backend = stack.enter_context(contextlib.closing(load(name)(regions[name], options)))
+                on_host = "cpu" in (kind := load(name)).devices
+                regions[name] = Region(SCRATCH_BYTES) if on_host else cuda.allocate(SCRATCH_BYTES, "cuda:0")
+                backend = stack.enter_context(contextlib.closing(kind(regions[name], options)))
                 inlet = backend.open_inlet(config.advertise_host or channel.local_host)
             except TransferError as error:
                 lines.append(Line(name, False, f"it cannot run here: {error}"))
@@ -71,7 +72,8 @@ def _judge(name: str, finding: Finding, region: Region, menu: Menu) -> Line:
     if finding.problem is not None:
         return Line(name, False, finding.problem)
     size, rate = finding.piece_bytes, finding.bytes_per_second
-    landed = np.asarray(region.memory)[: 2 * size * finding.pieces].reshape(-1, 2, size)[:, 0]
+    content = np.asarray(region.memory) if region.kind == "cpu" else cuda.read(region)
+    landed = content[: 2 * size * finding.pieces].reshape(-1, 2, size)[:, 0]
     if xxhash.xxh3_64_intdigest(landed.tobytes()) != finding.checksum:
         return Line(name, False, "the bytes that landed are not those that were sent")
     tokens = f", which is {rate / menu.token_bytes:,.0f} tokens a second of its model" if menu.token_bytes else ""

@@ -12,7 +12,7 @@ from pdserve.request import Request
 from pdserve.sampling.params import Token
 from pdserve.state.layout import ITEM_BYTES, Arena, Extent, Layout, splits
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -30,6 +30,7 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     port: int = 0  # its HTTP port, by which people know it
     wire: Annotated[str, msgspec.Meta(pattern=r"^(auto|int8)\Z")] = "auto"
     verify: Annotated[str, msgspec.Meta(pattern=r"^(full|sample|off)\Z")] = "full"
+    device: Annotated[str, msgspec.Meta(pattern=r"^[a-z]{1,16}\Z")] = "cpu"  # the kind that its pools are on
 
 
 class Ticket(msgspec.Struct, frozen=True, array_like=True):
@@ -174,6 +175,7 @@ def _is_possible(layout: Layout) -> bool:
 class Terms(NamedTuple):
     wire: str | None = None  # the type that state is packed in; None where it crosses as both pools hold it
     verify: str = "full"
+    checksum: str = "xxh3"  # or "sum", which a device can take in parallel
 
     def wire_of(self, arena: Arena) -> str | None:
         return None if arena is Arena.SLOT else self.wire  # recurrent state is always exact
@@ -184,8 +186,13 @@ class Terms(NamedTuple):
 
 
 def terms(*hellos: Hello) -> Terms:
-    """Either side can ask for int8, and the stricter check wins. Unequal pools meet in the narrower type."""
+    """Either side can ask for int8, and the stricter check wins. Unequal pools meet in the narrower type.
+
+    FP8 is narrower than int8, which has a scale as well.
+    """
     dtypes = {hello.layout.dtype for hello in hellos}
     narrower = min(dtypes, key=ITEM_BYTES.__getitem__) if len(dtypes) > 1 else None
     verify = min((hello.verify for hello in hellos), key=("full", "sample", "off").index)
-    return Terms("int8" if any(hello.wire == "int8" for hello in hellos) else narrower, verify)
+    int8 = any(hello.wire == "int8" for hello in hellos) and "float8_e4m3fn" not in dtypes
+    checksum = "xxh3" if all(hello.device == "cpu" for hello in hellos) else "sum"
+    return Terms("int8" if int8 else narrower, verify, checksum)

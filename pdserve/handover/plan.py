@@ -35,7 +35,9 @@ class Plan:
         plane = np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
         sides = ((self._source, sent), (self._destination, wanted))
         froms, tos = (self._rows(block, extent, firsts)[run] + plane * block.page_size for block, extent in sides)
-        self._layer = _merge(Pieces(froms, tos, (tokens * planes // counts)[run]))  # counted in rows
+        lengths = (tokens * planes // counts)[run]
+        self._within_pages = Pieces(np.cumsum(lengths) - lengths, tos, lengths)  # from places in plan order
+        self._layer = _merge(Pieces(froms, tos, lengths))  # both are counted in rows
         self._bytes = Pieces(*(column * self._source.row_bytes for column in self._layer))
         self.rows = (sent.stop - sent.start) * planes  # in a layer
 
@@ -53,26 +55,31 @@ class Plan:
             length if len(layers) == 1 else np.tile(length, len(layers)),
         )
 
+    def destinations(self, layers: range) -> Numbers:
+        """Where each layer starts in the receiver's pool."""
+        return self._starts(self._destination, layers).ravel()
+
     def source_rows(self, layers: range, rows: range) -> Numbers:
         """Where some of each layer's rows lie among all the rows of the sender's block, in plan order."""
         starts = (self._starts(self._source, layers) - self._source.offset) // self._source.row_bytes
-        return (starts + self._each_row[0][rows.start : rows.stop]).ravel()
+        return (starts + self._each_row[rows.start : rows.stop]).ravel()
 
     def packed_pieces(self, offset: int, layers: range, rows: range, wire: str) -> Pieces:
         """From those rows, packed at `offset`, to the fronts of their pages."""
         block, width = self._destination, self._destination.wire_row_bytes(wire)
-        page, row = np.divmod(self._each_row[1][rows.start : rows.stop], block.page_rows)
-        places = page * block.page_bytes + row * width
-        one = _merge(Pieces(np.arange(len(rows)) * width, places, np.full(len(rows), width)))
+        firsts, targets, counts = self._within_pages
+        some = slice(firsts.searchsorted(rows.start, "right") - 1, firsts.searchsorted(rows.stop))
+        low, high = np.maximum(firsts[some], rows.start), np.minimum(firsts[some] + counts[some], rows.stop)
+        page, row = np.divmod(targets[some] + low - firsts[some], block.page_rows)
+        one = _merge(Pieces(low * width, page * block.page_bytes + row * width, (high - low) * width))
         lengths = np.tile(one.length, len(layers))
         targets = (self._starts(block, layers) + one.destination).ravel()
         return Pieces(offset + np.cumsum(lengths) - lengths, targets, lengths)
 
     @cached_property
-    def _each_row(self) -> tuple[Numbers, Numbers]:
-        source, destination, length = self._layer
-        within = np.arange(self.rows) - np.repeat(np.cumsum(length) - length, length)
-        return np.repeat(source, length) + within, np.repeat(destination, length) + within
+    def _each_row(self) -> Numbers:
+        source, _, length = self._layer
+        return np.arange(self.rows) + np.repeat(source - (np.cumsum(length) - length), length)
 
     def _rows(self, block: Block, extent: Extent, tokens: Numbers) -> Numbers:
         """The row of each token in the route's first plane of a layer."""

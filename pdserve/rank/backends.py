@@ -10,6 +10,7 @@ import torch.distributed
 
 from pdserve import transport
 from pdserve.config import WorkerConfig
+from pdserve.rank.streams import device_copy
 from pdserve.rank.transfers import Transfers
 from transfer_backends import Backend, Region
 
@@ -18,12 +19,14 @@ def start_backends(
     config: WorkerConfig, keys: tuple[bytes, ...], pool: Region, transfers: Transfers, rank: int, ranks: int
 ) -> dict[str, Backend]:
     """`rank` counts among the `ranks` of this node."""
+    transfers.warm_up()
     options = dataclasses.replace(
         transport.options(config, keys),
         port=config.transfer_port and config.transfer_port + rank,
         rank=rank,
         ranks=ranks,
         staging=partial(_lend, transfers),
+        device_copy=device_copy(transfers.pool),
         start_collectives=partial(start_collectives, pool.device),
     )
     backends = {}

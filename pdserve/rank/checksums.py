@@ -1,42 +1,90 @@
 """Checksums of state: of its bytes on the wire, in plan order, hashed where they lie."""
 
+from abc import ABC, abstractmethod
+from collections import Counter
+
 import numpy as np
+import torch
 import xxhash
-from numpy.typing import NDArray
 
 from pdserve.handover.messages import Terms
 from pdserve.handover.plan import Plan
 from pdserve.handover.routes import routes
+from pdserve.kernels.transfer import Numbers, Spans
 from pdserve.rank.orders import Check, Done
 from pdserve.state.layout import Extent, Layout, pages_for
 from pdserve.state.pool import Pool
+from pdserve.state.wire import kernels_for
 
 SAMPLED = 8  # `sample` covers every eighth layer of a route, counting back from the last
 
 
-class Checksum:
-    def __init__(self, memory: memoryview, layers: int, verify: str) -> None:
-        self._memory, self._hash = memory, xxhash.xxh3_64()
+class Checksum(ABC):
+    def __init__(self, pool: Pool, layers: int, verify: str) -> None:
+        self._pool = pool
         self._covered = {"full": range(layers), "sample": range(layers - 1, -1, -SAMPLED), "off": range(0)}[verify]
 
-    def add(self, layers: range, offsets: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
-        """The pieces of these layers, which have equally many each."""
-        rows = [index for index, layer in enumerate(layers) if layer in self._covered]
-        starts, stops = (
-            edges.reshape(len(layers), -1)[rows].ravel().tolist() for edges in (offsets, offsets + lengths)
-        )
-        for start, stop in zip(starts, stops, strict=True):
-            self._hash.update(self._memory[start:stop])
+    @staticmethod
+    def of(pool: Pool, layers: int, terms: Terms) -> "Checksum":
+        return (_Sum if terms.checksum == "sum" else _Xxh3)(pool, layers, terms.verify)
+
+    def add(self, layers: range, offsets: Numbers, lengths: Numbers) -> None:
+        """The pieces of these layers, which lie alike in each."""
+        count = len(lengths) // len(layers)
+        self.add_alike(layers, offsets[::count], offsets[:count], lengths[:count])
+
+    def add_alike(self, layers: range, starts: Numbers, offsets: Numbers, lengths: Numbers) -> None:
+        """The pieces of the first of these layers, and those of the others, which are as far apart as `starts`."""
+        if covered := [layer for layer in layers if layer in self._covered]:
+            self._add(covered, starts[[layer - layers.start for layer in covered]] - starts[0], offsets, lengths)
+
+    @abstractmethod
+    def _add(self, layers: list[int], bases: Numbers, offsets: Numbers, lengths: Numbers) -> None: ...
+
+    @property
+    @abstractmethod
+    def value(self) -> int:
+        """It waits for the device."""
+
+
+class _Xxh3(Checksum):
+    def __init__(self, pool: Pool, layers: int, verify: str) -> None:
+        super().__init__(pool, layers, verify)
+        self._hash = xxhash.xxh3_64()
+
+    def _add(self, layers: list[int], bases: Numbers, offsets: Numbers, lengths: Numbers) -> None:
+        memory = self._pool.bytes.numpy().data
+        for base in bases.tolist():
+            for start, stop in zip((base + offsets).tolist(), (base + offsets + lengths).tolist(), strict=True):
+                self._hash.update(memory[start:stop])
 
     @property
     def value(self) -> int:
         return self._hash.intdigest()
 
 
+class _Sum(Checksum):
+    def __init__(self, pool: Pool, layers: int, verify: str) -> None:
+        super().__init__(pool, layers, verify)
+        self._kernels, self._positions = kernels_for(pool), Counter[int]()
+        self._total: torch.Tensor | None = None  # made by the thread that adds, so on its stream
+
+    def _add(self, layers: list[int], bases: Numbers, offsets: Numbers, lengths: Numbers) -> None:
+        if self._total is None:
+            self._total = self._pool.bytes.new_zeros(1, dtype=torch.int64)
+        spans = Spans(np.array(layers), bases, offsets, lengths, self._positions[layers[0]])
+        self._kernels.checksum(self._pool.bytes, spans, self._total)
+        self._positions.update(dict.fromkeys(layers, int(lengths.sum())))
+
+    @property
+    def value(self) -> int:
+        return 0 if self._total is None else int(self._total.item()) % 2**64
+
+
 def check_parts(pool: Pool, peer: Layout, terms: Terms, check: Check) -> Done:
-    """Of those that were sent to this rank."""
-    layout, granted, intact, nbytes = pool.layout, {extent.arena: extent for extent in check.granted}, True, 0
-    ways, memory = routes(peer, layout), pool.region.memory
+    """Of those that were sent to this rank. A device takes each in one launch."""
+    layout, granted, nbytes = pool.layout, {extent.arena: extent for extent in check.granted}, 0
+    ways, expected = routes(peer, layout), []
     for part in (part for part in check.parts if part.receiver == pool.rank):
         route, arena = ways[part.route], layout.components[part.component].state.arena
         block, wire, layers = pool.blocks[part.component], terms.wire_of(arena), range(len(route.layers))
@@ -47,9 +95,8 @@ def check_parts(pool: Pool, peer: Layout, terms: Terms, check: Check) -> Done:
         # Plan order needs the sender's page size, but not its page numbers.
         size, wanted = peer.page_tokens(arena), granted[arena].cut(part.start, part.stop, block.page_size)
         sent = Extent(arena, part.start, part.stop, list(range(part.start // size, pages_for(part.stop, size))))
-        plan, checksum = Plan(route, peer, layout, sent, wanted), Checksum(memory, len(layers), terms.verify)
-        for some in plan.batches(layers):
-            pieces = plan.pieces(some) if wire is None else plan.packed_pieces(0, some, range(rows), wire)
-            checksum.add(some, pieces.destination, pieces.length)
-        intact &= checksum.value == part.checksum
-    return Done(intact, nbytes)
+        plan, checksum = Plan(route, peer, layout, sent, wanted), Checksum.of(pool, len(layers), terms)
+        first = plan.pieces(layers[:1]) if wire is None else plan.packed_pieces(0, layers[:1], range(rows), wire)
+        checksum.add_alike(layers, plan.destinations(layers), first.destination, first.length)
+        expected.append((checksum, part.checksum))
+    return Done(all(checksum.value == value for checksum, value in expected), nbytes)

@@ -20,6 +20,7 @@ from pdserve.kernels.interface import LayerDone
 from pdserve.rank.checksums import Checksum, check_parts
 from pdserve.rank.links import Partner
 from pdserve.rank.orders import Answered, Broken, Check, Done, Send
+from pdserve.rank.streams import Stream, warm_up
 from pdserve.state import wire
 from pdserve.state.layout import BUFFER_BYTES
 from pdserve.state.ledger import Staging
@@ -62,13 +63,13 @@ class _Leg:
 
 class Transfers:
     def __init__(self, pool: Pool, broken: Callable[[Broken], None]) -> None:
-        self._pool, self._memory, self._layout, self._broken = pool, pool.region.memory, pool.layout, broken
+        self.pool, self._layout, self._broken, self._stream = pool, pool.layout, broken, Stream(pool.device)
         self._staging, self._lock = Staging(), threading.Lock()
         self._writes: dict[int, _Write] = {}
         self._awaiting_step: list[_Leg] = []
         self._packing: dict[_Leg, None] = {}  # those with slices left, oldest first
         self._tasks: Tasks = queue.SimpleQueue()
-        threading.Thread(target=_work, args=(self._tasks,), name="transfers", daemon=True).start()
+        threading.Thread(target=_work, args=(self._tasks, self._stream), name="transfers", daemon=True).start()
         weakref.finalize(self, self._tasks.put, None)
 
     @contextmanager
@@ -76,14 +77,26 @@ class Transfers:
         with self._lock:
             yield self._staging
 
+    def warm_up(self) -> None:
+        with self._stream.current():
+            warm_up(self.pool)
+
+    def fill_buffer(self, buffer: int, content: bytes) -> int:
+        """From any thread that holds the buffer. Returns its offset."""
+        offset = self._layout.buffer_offset(self.pool.rank, buffer)
+        with self._stream.current():
+            self.pool.bytes[offset : offset + len(content)] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+            self._stream.mark()()
+        return offset
+
     def start(self, order: Send, partner: Partner, answered: Answered) -> None:
         write = self._writes[order.write] = _Write(order, partner, answered)
         for route in partner.routes:
-            component, block = self._layout.components[route.component], self._pool.blocks[route.component]
+            component, block = self._layout.components[route.component], self.pool.blocks[route.component]
             if component.state.arena is order.source.arena:
                 layers = tuple(component.layers[position] for position in route.layers)
                 nbytes = (order.source.stop - order.source.start) * len(route.heads) * block.sides * block.row_bytes
-                checksum = Checksum(self._memory, len(layers), partner.terms.verify)
+                checksum = Checksum.of(self.pool, len(layers), partner.terms)
                 write.legs.append(_Leg(write, route, partner.links[route.receiver], layers, nbytes, checksum))
         if order.ready or not write.legs:
             self._tasks.put(partial(self._send_whole, write))
@@ -127,7 +140,7 @@ class Transfers:
             for some in leg.plan.batches(layers):
                 self._begin(leg, some, leg.plan.pieces(some))
         else:
-            row_bytes = self._pool.blocks[leg.route.component].wire_row_bytes(packing)
+            row_bytes = self.pool.blocks[leg.route.component].wire_row_bytes(packing)
             leg.unpacked += _slices(layers, range(leg.plan.rows), row_bytes)
             self._packing[leg] = None
             self._pack_waiting()
@@ -144,11 +157,12 @@ class Transfers:
                 del self._packing[leg]
 
     def _pack(self, leg: _Leg, buffer: int, layers: range, rows: range) -> None:
-        packing, offset = leg.write.partner.terms.wire, self._layout.buffer_offset(self._pool.rank, buffer)
+        packing, offset = leg.write.partner.terms.wire, self._layout.buffer_offset(self.pool.rank, buffer)
         assert packing is not None and leg.plan is not None
         pieces = leg.plan.packed_pieces(offset, layers, rows, packing)
-        numbers, out = leg.plan.source_rows(layers, rows), self._pool.bytes[offset : offset + pieces.nbytes]
-        wire.pack(self._pool, leg.route.component, torch.from_numpy(numbers), packing, out)
+        numbers, out = leg.plan.source_rows(layers, rows), self.pool.bytes[offset : offset + pieces.nbytes]
+        wire.pack(self.pool, leg.route.component, torch.from_numpy(numbers), packing, out)
+        self._stream.mark()()  # backends read it from other streams and devices
         self._begin(leg, layers, pieces, buffer)
 
     def _begin(self, leg: _Leg, layers: range, pieces: Pieces, buffer: int | None = None) -> None:
@@ -185,18 +199,20 @@ class Transfers:
             write.answered(Done(not write.cut_short, write.nbytes, parts))
 
     def _verify(self, check: Check, partner: Partner) -> Done:
-        done = check_parts(self._pool, partner.layout, partner.terms, check)
+        done = check_parts(self.pool, partner.layout, partner.terms, check)
         granted = {extent.arena: extent.pages for extent in check.granted}
         for index, component in enumerate(self._layout.components):
             if check.last and done.intact and (packing := partner.terms.wire_of(component.state.arena)) is not None:
-                wire.unpack(self._pool, index, granted[component.state.arena], packing)
+                wire.unpack(self.pool, index, granted[component.state.arena], packing)
+        self._stream.mark()()
         return done
 
 
-def _work(tasks: Tasks) -> None:
-    while (task := tasks.get()) is not None:
-        task()
-        del task  # it would keep its pool alive
+def _work(tasks: Tasks, stream: Stream) -> None:
+    with stream.current():
+        while (task := tasks.get()) is not None:
+            task()
+            del task  # it would keep its pool alive
 
 
 def _slices(layers: range, rows: range, row_bytes: int) -> Iterator[Slice]:

@@ -3,22 +3,21 @@
 import torch
 from torch import Tensor
 
+from pdserve import machine
+from pdserve.errors import StartupError, one_line
 from pdserve.state.layout import BUFFERS, Arena, Layout, State
-from transfer_backends import Region
+from transfer_backends import Region, TransferError, cuda
 
 HOST = torch.device("cpu")
+NPU_BLOCK = 2 << 20  # memfabric registers whole blocks
 
 
 class Pool:
     def __init__(self, layout: Layout, rank: int = 0, *, buffers: bool = False, device: torch.device = HOST) -> None:
         self.layout, self.rank, self.blocks = layout, rank, layout.blocks[rank]
         nbytes = layout.buffer_offset(rank, BUFFERS) if buffers else max(1, layout.nbytes(rank))
-        if device == HOST:
-            self.region = Region(nbytes)
-            self.bytes = torch.frombuffer(self.region.memory, dtype=torch.uint8)
-        else:
-            self.bytes = torch.zeros(nbytes, dtype=torch.uint8, device=device)
-            self.region = Region.wrap(self.bytes, self.bytes.data_ptr(), nbytes, str(device))
+        self.region, self.bytes = _allocate(nbytes, device)
+        self.device = self.bytes.device
         self._tensors = [
             self.bytes[block.offset : block.offset + block.nbytes]
             .view(getattr(torch, block.dtype))
@@ -46,3 +45,39 @@ class Pool:
 
     def _in(self, arena: Arena) -> list[Tensor]:
         return [tensor for tensor, state in zip(self._tensors, self._states, strict=True) if state.arena is arena]
+
+
+def _allocate(nbytes: int, device: torch.device) -> tuple[Region, Tensor]:
+    if device.type == "cpu":
+        region = Region(nbytes)
+        return region, torch.frombuffer(region.memory, dtype=torch.uint8)
+    try:
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            region = cuda.allocate(nbytes, f"cuda:{index}")
+            return region, _tensor_over(region)
+        size = -(-nbytes // NPU_BLOCK) * NPU_BLOCK
+        spare = torch.zeros(size + NPU_BLOCK, dtype=torch.uint8, device=device)
+    except (TransferError, torch.OutOfMemoryError) as error:
+        raise StartupError(
+            f"cannot allocate a pool of {machine.size(nbytes)} on {device} ({one_line(error)}). "
+            "Lower --mem-fraction-static or --max-total-tokens, or stop what else uses that device."
+        ) from error
+    if not spare.is_meta:
+        torch.get_device_module(device).current_stream(device).synchronize()  # other streams will write to it
+    aligned = spare[-spare.data_ptr() % NPU_BLOCK :][:size]
+    return Region.wrap(aligned, aligned.data_ptr(), size, str(spare.device)), aligned[:nbytes]
+
+
+class _Described:
+    """How torch takes GPU memory that is not its own. The tensor keeps this alive."""
+
+    def __init__(self, region: Region) -> None:
+        self._region, data = region, (region.address, False)
+        self.__cuda_array_interface__ = {"shape": (region.nbytes,), "typestr": "|u1", "data": data, "version": 2}
+
+
+def _tensor_over(region: Region) -> Tensor:
+    tensor = torch.as_tensor(_Described(region), device=region.device)
+    assert tensor.data_ptr() == region.address, "torch has copied the pool"
+    return tensor

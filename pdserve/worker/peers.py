@@ -34,6 +34,7 @@ class Peers:
             port=self._config.port,
             wire=self._config.wire_dtype,
             verify=self._config.verify_transfer,
+            device=self._config.device,
         )
         self._numbers = itertools.count()
         self._channels: dict[Session, Channel] = {}

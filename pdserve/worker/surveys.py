@@ -48,7 +48,7 @@ class Surveys:
         batches: list[Batch] = []
         try:
             with contextlib.closing(self._backends[name].connect(ticket)) as link:
-                return self._measure(link, self._pool.layout.buffer_offset(0, buffer), batches)
+                return self._measure(link, buffer, batches)
         except TransferError as error:
             return Finding(str(error))
         finally:
@@ -56,11 +56,11 @@ class Surveys:
                 batch.drained.result()
             self._transfers.release_buffer(buffer)
 
-    def _measure(self, link: Link, offset: int, batches: list[Batch]) -> Finding:
+    def _measure(self, link: Link, buffer: int, batches: list[Batch]) -> Finding:
         size = min(self._pool.blocks[0].page_bytes, BUFFER_BYTES)
         index = np.arange(BUFFER_BYTES // size)
         content = os.urandom(size * len(index))
-        self._pool.region.memory[offset : offset + len(content)] = content
+        offset = self._transfers.fill_buffer(buffer, content)
 
         def write(pieces: Pieces) -> Batch:
             batches.append(link.write(pieces))

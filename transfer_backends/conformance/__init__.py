@@ -34,10 +34,11 @@ def expect(condition: object, promise: str) -> None:
 class Rig(contextlib.ExitStack):
     """A sender whose region holds a pattern, linked to a receiver whose region is zero."""
 
-    def __init__(self, backend: str, options: dict[str, Any]) -> None:
+    def __init__(self, backend: str, devices: tuple[str, str] | None, options: dict[str, Any]) -> None:
         super().__init__()
-        self._backend, self._options = backend, options
-        self.moves_bytes = load(backend).moves_bytes
+        self._backend, self._options, kind = backend, options, load(backend)
+        self._devices = dict(zip(("sender", "receiver"), devices or kind.devices[:1] * 2, strict=True))
+        self.moves_bytes = kind.moves_bytes
 
     def start(self) -> None:
         self.sender, self.receiver = self.side("sender"), self.side("receiver")
@@ -45,7 +46,7 @@ class Rig(contextlib.ExitStack):
         self.inlet, self.link = self.pair(self.receiver)
 
     def side(self, role: str) -> Side:
-        return self.enter_context(Side(self._backend, self._options | {"role": role}, PATIENCE))
+        return self.enter_context(Side(self._backend, self._devices[role], self._options | {"role": role}, PATIENCE))
 
     def pair(self, receiver: Side) -> tuple[int, int]:
         inlet, ticket = receiver.call("open_inlet")
@@ -193,9 +194,12 @@ _CHECKS: dict[str, Callable[[Rig], None]] = {
 CHECKS = tuple(_CHECKS)
 
 
-def run(check: str, backend: str, **options: Any) -> None:
-    """Raises ConformanceError, or TransferError if the backend cannot start. `options` are fields of `Options`."""
-    with Rig(backend, options) as rig:
+def run(check: str, backend: str, devices: tuple[str, str] | None = None, **options: Any) -> None:
+    """Raises ConformanceError, or TransferError if the backend cannot start.
+
+    `devices` are the sender's and the receiver's, by default the backend's first. `options` are fields of `Options`.
+    """
+    with Rig(backend, devices, options) as rig:
         try:
             rig.start()
             _CHECKS[check](rig)

@@ -1,8 +1,15 @@
 import argparse
+import re
 import sys
 
 from transfer_backends import TransferError, load, names
 from transfer_backends.conformance import CHECKS, ConformanceError, run
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither cpu nor a GPU such as cuda:0")
+    return text
 
 
 def main() -> int:
@@ -13,6 +20,8 @@ def main() -> int:
     parser.add_argument("--transfer-protocol", dest="protocol", help="one of the backend's protocols")
     parser.add_argument("--ib-device", help="RDMA devices, with commas between")
     parser.add_argument("--host", default="127.0.0.1", help="an address of this machine (default: 127.0.0.1)")
+    text = "where each side's memory is: cpu or cuda:N (default: the first kind that the backend takes)"
+    parser.add_argument("--devices", nargs=2, metavar=("SENDER", "RECEIVER"), type=_device, help=text)
     options = vars(parser.parse_args())
     backend, failures = options.pop("backend"), 0
     for check in CHECKS:

@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from transfer_backends import Batch, Inlet, Link, Options, Pieces, Region, TransferError, load
+from transfer_backends import Batch, Inlet, Link, Options, Pieces, Region, TransferError, cuda, load
 
 SIZE = 32 << 20
 
@@ -29,10 +29,10 @@ def pattern() -> NDArray[np.uint8]:
 
 
 class Side:
-    def __init__(self, backend: str, options: dict[str, Any], patience: float) -> None:
+    def __init__(self, backend: str, device: str, options: dict[str, Any], patience: float) -> None:
         self._role, self._patience = options["role"], patience
         code = "from transfer_backends.conformance.side import serve; serve()"
-        command = [sys.executable, "-P", "-c", code, backend, json.dumps(options)]
+        command = [sys.executable, "-P", "-c", code, backend, device, json.dumps(options)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def __enter__(self) -> Self:
@@ -74,21 +74,27 @@ class Side:
 class _Host:
     """Inlets, links and batches are known to the caller by their index."""
 
-    def __init__(self, backend: str, options: Options) -> None:
-        self._backend = load(backend)(Region(SIZE), options)
-        self._memory = np.asarray(self._backend.region.memory)
+    def __init__(self, backend: str, device: str, options: Options) -> None:
+        self._region = Region(SIZE) if device == "cpu" else cuda.allocate(SIZE, device)
+        self._backend = load(backend)(self._region, options)
         self._inlets: list[Inlet] = []
         self._links: list[Link] = []
         self._batches: list[Batch] = []
 
     def fill(self, byte: int | None) -> None:
-        self._memory[:] = pattern() if byte is None else byte
+        if self._region.kind == "cpu":
+            self._content()[:] = pattern() if byte is None else byte
+        else:
+            cuda.write(self._region, pattern() if byte is None else np.full(SIZE, byte, np.uint8))
 
     def digest(self) -> str:
-        return hashlib.sha256(self._memory.data).hexdigest()
+        return hashlib.sha256(self._content().data).hexdigest()
 
     def contains(self, byte: int) -> bool:
-        return bool((self._memory == byte).any())
+        return bool((self._content() == byte).any())
+
+    def _content(self) -> NDArray[np.uint8]:
+        return np.asarray(self._region.memory) if self._region.kind == "cpu" else cuda.read(self._region)
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -138,7 +144,7 @@ def serve() -> None:
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         try:
-            host = host or _Host(sys.argv[1], Options(**json.loads(sys.argv[2])))
+            host = host or _Host(sys.argv[1], sys.argv[2], Options(**json.loads(sys.argv[3])))
             answer = {"result": getattr(host, method)(*arguments)}
         except TransferError as error:
             answer = {"error": str(error)}

@@ -1,7 +1,10 @@
 import re
 import subprocess
 
+import pytest
+
 from tests.support.cluster import free_port, with_variables
+from tests.support.driver import driver
 from tests.support.needs import need_backend
 
 
@@ -19,6 +22,13 @@ def test_it_says_what_works_and_what_to_install_for_the_rest(tmp_path):
     assert all(lines[name].startswith("yes") for name in ("shm", "tcp", "nixl", "fake", "cpu", "portable", "reference"))
     assert re.match("no .*system package libnuma1", lines["mooncake"])
     assert re.match(r"no .*(Ascend driver|pdserve\[ascend\])", lines["ascend"])
+    assert re.match("no .*needs an NVIDIA GPU", lines["cuda_ipc"])
+
+
+@pytest.mark.matrix
+def test_it_tries_gpu_memory_where_there_is_some():
+    with driver():
+        assert doctor("--transfer-backend", "tcp")[1]["tcp"].endswith("in host memory and in GPU memory")
 
 
 def test_it_fails_when_the_backend_asked_for_does_not_work():

@@ -25,7 +25,7 @@ def with_faults(send, folder):
                 (folder / "flip").unlink()
                 send(link, pieces, type(batch)())
                 region = link._ends.region if hasattr(link, "_ends") else link._region
-                memory, start = region.memory, int(pieces.source[0])
+                memory, start = region.memory if region.kind == "cpu" else cuda.read(region), int(pieces.source[0])
                 other = next(at for at in range(start, len(memory)) if memory[at] != memory[start])
                 pieces = pieces.of((other, int(pieces.destination[0]), 1))
         send(link, pieces, batch)
@@ -35,7 +35,7 @@ def with_faults(send, folder):
 
 def withholding(begin, file):
     def faulty(transfers, leg, layers, pieces, *rest):
-        pool = transfers._pool
+        pool = transfers.pool
         if file.exists() and file.read_text() == pool.layout.components[leg.route.component].state.name:
             pieces = pieces._replace(source=pieces.source * 0 + pool.layout.buffer_offset(pool.rank, 0))
         begin(transfers, leg, layers, pieces, *rest)
@@ -55,7 +55,7 @@ if "FAULTS" in os.environ and "pdserve.worker" in sys.orig_argv:
     from pdserve.rank.transfers import Transfers
     from pdserve.state.ledger import Ledger
     from pdserve.state.pool import Pool
-    from transfer_backends import engine, links, tcp
+    from transfer_backends import cuda, engine, links, tcp
 
     Pool.__init__ = dirty(Pool.__init__)
     Transfers._begin = withholding(Transfers._begin, Path(os.environ["FAULTS"], "withhold"))

@@ -1,0 +1,77 @@
+"""The twins of the transfer kernels, which also serve pools on the host and on NPUs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdserve.kernels.transfer import ROW_BYTES, ROW_WORDS, Numbers, Spans, TransferKernels, first_row, key
+from transfer_backends import copying
+
+COLUMN_KEYS = key(np.arange(ROW_WORDS) + 1)
+HOST_BYTES, DEVICE_BYTES = 1 << 20, 32 << 20  # at a time, so that what is in between stays in the cache, or small
+
+
+class TorchTransfers(TransferKernels):
+    portion_bytes = DEVICE_BYTES
+
+    def checksum(self, memory: Tensor, spans: Spans, total: Tensor) -> None:
+        first, lead = divmod(spans.position, ROW_BYTES)
+        for index, (offsets, places, lengths) in enumerate(
+            copying.portions(spans.offsets, spans.lengths, self.portion_bytes)
+        ):
+            end = lead + int(lengths.sum())
+            rows = first + index * (self.portion_bytes // ROW_BYTES) + np.arange(-(-end // ROW_BYTES))
+            gathered = memory.new_empty(len(rows) * ROW_BYTES)
+            gathered[:lead] = gathered[end:] = 0
+            for base, keys in zip(spans.bases.tolist(), key(first_row(spans.layers)[:, None] + rows), strict=True):
+                self._gather(memory, base + offsets, lengths, gathered[lead:end], places)
+                self._add(gathered, keys, total)
+
+    def pack(self, rows: Tensor, numbers: Tensor, wire: str, out: Tensor) -> None:
+        rows = rows.view(torch.uint8).index_select(0, numbers.to(rows.device)).view(rows.dtype)
+        out = out.view(len(numbers), -1)
+        if wire != "int8":
+            kind = getattr(torch, wire)
+            out.view(kind).copy_(rows.clamp(-448, 448) if kind.itemsize == 1 and rows.dtype != kind else rows)
+            return
+        rows = rows.float()
+        # Rounded up, so that no value passes 127. A row that is not finite gets such a scale, and stays so.
+        scales = (rows.abs().amax(-1, keepdim=True) * ((1 + 2**-7) / 127)).clamp_(min=1e-30).bfloat16()
+        out[..., :-2].view(torch.int8).copy_((rows / scales.float()).round_())
+        out[..., -2:] = scales.view(torch.uint8)
+
+    def unpack(self, state: Tensor, pages: Tensor, wire: str) -> None:
+        index, (_, _, count, dim) = pages.to(state.device), state.shape
+        width = dim + 2 if wire == "int8" else dim * getattr(torch, wire).itemsize
+        for group in state.split(max(1, self.portion_bytes // (len(pages) * count * dim * state.itemsize))):
+            front = group.flatten(2).view(torch.uint8)[..., : count * width]
+            packed = front.index_select(1, index).view(len(group), len(pages), count, width)
+            if wire == "int8":
+                largest = torch.finfo(state.dtype).max
+                scales = packed[..., dim:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
+                rows = (packed[..., :dim].view(torch.int8).float() * scales).clamp_(-largest, largest)
+            else:
+                rows = packed.view(getattr(torch, wire))
+            group.index_copy_(1, index, rows.to(state.dtype))
+
+    def _gather(self, memory: Tensor, offsets: Numbers, lengths: Numbers, out: Tensor, places: Numbers) -> None:
+        edges = zip(offsets.tolist(), (offsets + lengths).tolist(), strict=True)
+        torch.cat([memory[start:stop] for start, stop in edges], out=out)
+
+    def _add(self, rows: Tensor, keys: Numbers, total: Tensor) -> None:
+        words = rows.view(torch.int32).view(-1, ROW_WORDS).long() & 0xFFFFFFFF
+        columns, row_keys = (torch.from_numpy(numbers).to(rows.device) for numbers in (COLUMN_KEYS, keys))
+        total += ((words * columns).sum(1) * row_keys).sum()
+
+
+class HostTransfers(TorchTransfers):
+    """The checksum with no call for each piece, and in one pass."""
+
+    portion_bytes = HOST_BYTES
+
+    def _gather(self, memory: Tensor, offsets: Numbers, lengths: Numbers, out: Tensor, places: Numbers) -> None:
+        copying.copy(out.data_ptr() + places, memory.data_ptr() + offsets, lengths, read_soon=True)
+
+    def _add(self, rows: Tensor, keys: Numbers, total: Tensor) -> None:
+        words = rows.numpy().view(np.uint32).reshape(-1, ROW_WORDS)
+        total.numpy()[:] += np.einsum("rc,c->r", words, COLUMN_KEYS) @ keys

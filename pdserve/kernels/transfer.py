@@ -1,0 +1,59 @@
+"""What a hand-over computes on state: a checksum that a device can take in parallel, and packing.
+
+The checksum is a sum, modulo 2**64, over the little-endian 32-bit words of each layer's bytes in plan order. Each
+word is multiplied by `key` of its column and `key` of its row, in rows of `ROW_WORDS`. Keys are odd, so any one
+changed word changes the sum. It is linear, so a piece may end anywhere, even within a word.
+
+An int8 row is its values and then a bfloat16 scale. FP8 saturates at 448.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Numbers = NDArray[np.int64]
+
+ROW_WORDS = 2048
+ROW_BYTES = 4 * ROW_WORDS
+MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
+
+
+def key(number: Numbers) -> Numbers:
+    """Column c has the number c + 1, and row r of layer n has `first_row(n)` + r."""
+    number = number * MIXERS[0]
+    number = (number ^ number >> 32) * MIXERS[1]
+    number = (number ^ number >> 29) * MIXERS[0]
+    return number ^ number >> 32 | 1
+
+
+def first_row(layers: Numbers) -> Numbers:
+    return (layers + 1) << 32
+
+
+class Spans(NamedTuple):
+    """The same pieces of several layers, which continue each layer's bytes from `position`."""
+
+    layers: Numbers
+    bases: Numbers  # of each layer in memory
+    offsets: Numbers  # of each piece from there
+    lengths: Numbers
+    position: int
+
+
+class TransferKernels(ABC):
+    """They run on the current stream, and do not wait for it. Numbers and indices are on the host."""
+
+    @abstractmethod
+    def checksum(self, memory: Tensor, spans: Spans, total: Tensor) -> None:
+        """Adds to `total`, which is one int64. `memory` is bytes."""
+
+    @abstractmethod
+    def pack(self, rows: Tensor, numbers: Tensor, wire: str, out: Tensor) -> None:
+        """The (row, dimension) with these numbers. `out` is bytes, as many as they take."""
+
+    @abstractmethod
+    def unpack(self, state: Tensor, pages: Tensor, wire: str) -> None:
+        """Widens, in place, the packed rows at the front of these pages of (layer, page, row, dimension)."""

@@ -1,0 +1,125 @@
+"""Copies straight into the peer's GPU memory, for processes on one machine.
+
+As with `shm`, the two meet at an abstract Unix socket, and a mapping cannot be taken back. But a closed socket is no
+fence here: a killed sender's kernel can run on until the driver has torn its context down. So the fence is the
+sender's word that it has unmapped the region, or the end of its last thread.
+"""
+
+import contextlib
+import functools
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from transfer_backends import cuda
+from transfer_backends.gate import Ticket, dial_locally, local_gate
+from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
+from transfer_backends.links import MappedLink
+from transfer_backends.region import Region
+from transfer_backends.stream import Stream
+
+UNMAPPED = b"unmapped"
+POLL_SECONDS = 0.02
+
+Handle = Annotated[bytes, msgspec.Meta(min_length=cuda.HANDLE_BYTES, max_length=cuda.HANDLE_BYTES)]
+
+
+class Process(msgspec.Struct, frozen=True):
+    """The sender's first message. The receiver answers with a `Card`, or with why not."""
+
+    pid: int
+    started: int  # since a pid is reused, and is another process's in another namespace
+
+    @classmethod
+    def find(cls, pid: int) -> "Process | None":
+        """None once it has exited. A process shows as a zombie as soon as its first thread has."""
+        try:
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except (FileNotFoundError, ProcessLookupError):
+            return None
+        state, threads, started = fields[0], int(fields[17]), int(fields[19])
+        return None if state in b"ZX" and threads <= 1 else cls(pid, started)
+
+    def wait(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):  # out of descriptors, which proves nothing
+                if self.find(self.pid) != self:
+                    return
+            time.sleep(POLL_SECONDS)
+
+
+class Card(msgspec.Struct, frozen=True):
+    handle: Handle
+
+
+class CudaIpcBackend(Backend):
+    devices = ("cuda",)
+
+    def __init__(self, region: Region, options: Options) -> None:
+        super().__init__(region, options)
+        self._address, self._gate = local_gate(options.keys, self._lend)
+
+    @classmethod
+    def check(cls, options: Options) -> str:
+        ready = super().check(options)
+        cuda.require_device()
+        return ready
+
+    def open_inlet(self, host: str) -> Inlet:
+        return self._gate.open(self._address, self.region.nbytes)
+
+    def connect(self, ticket: bytes) -> Link:
+        peer = Ticket.parse(ticket)
+        try:
+            with contextlib.ExitStack() as on_error:
+                stream = dial_locally(peer, self.options.keys)
+                on_error.enter_context(stream.connection)
+                stream.send(msgspec.msgpack.encode(Process.find(os.getpid())))
+                on_error.callback(_say_unmapped, stream)
+                if isinstance(card := msgspec.msgpack.decode(stream.receive(), type=Card | str), str):
+                    raise TransferError(card)
+                address = cuda.map_exported(card.handle, self.region.device)
+                on_error.pop_all()
+        except (OSError, ValueError, msgspec.DecodeError, RecursionError, TransferError) as error:
+            raise TransferError(f"cannot map the peer's GPU memory: {error}") from error
+        return _IpcLink(self.region, self.options, address, peer.nbytes, stream)
+
+    def close(self) -> None:
+        self._gate.close()
+
+    def _lend(self, stream: Stream, _: str) -> None:
+        try:
+            sender = msgspec.msgpack.decode(stream.receive(), type=Process)
+            if Process.find(sender.pid) != sender:
+                raise TransferError("the receiver could not see the sender exit. They must share a PID namespace")
+            card = Card(cuda.export(self.region))
+        except (ValueError, msgspec.DecodeError, RecursionError, TransferError) as error:
+            stream.send(msgspec.msgpack.encode(str(error)))
+            return
+        stream.send(msgspec.msgpack.encode(card))
+        with contextlib.suppress(OSError, TransferError):
+            if stream.receive() == UNMAPPED:
+                return
+        sender.wait()
+
+
+class _IpcLink(MappedLink):
+    def __init__(self, region: Region, options: Options, address: int, nbytes: int, stream: Stream) -> None:
+        self._region, self._address, self._stream = region, address, stream
+        self._start = options.device_copy or functools.partial(cuda.copy, region.device)
+        super().__init__(region.nbytes, nbytes, stream.connection)
+
+    def _copy(self, pieces: Pieces) -> None:
+        self._start(self._address + pieces.destination, self._region.address + pieces.source, pieces.length)()
+
+    def _unmap(self) -> None:
+        if cuda.unmap(self._address, self._region.device):
+            _say_unmapped(self._stream)
+
+
+def _say_unmapped(stream: Stream) -> None:
+    with contextlib.suppress(OSError):  # the receiver has gone
+        stream.send(UNMAPPED)
