@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pdserve.errors import StartupError
+from pdserve.errors import StartupError, one_line
 from pdserve.kernels.cuda.linear import finish
 from pdserve.kernels.cuda.target import Target
 from pdserve.kernels.interface import Activation, Packed
@@ -28,7 +28,7 @@ class FusedActivations:
                     continue
                 problem = "disagrees with the Triton kernel"
             except RuntimeError as error:
-                problem = f"does not run ({error})"
+                problem = f"does not run ({one_line(error)})"
             raise StartupError(
                 f"sgl-kernel's {activation.name} {problem}. Install the sglang-kernel release that was built for "
                 "this torch and CUDA, or uninstall it."
@@ -47,6 +47,6 @@ def _load() -> dict[Activation, Callable[[Tensor], Tensor]]:
     try:
         from sgl_kernel.elementwise import gelu_tanh_and_mul, silu_and_mul
     except (ImportError, OSError) as error:
-        log.info("sgl-kernel is absent or does not load (%s). Using the Triton kernels for activations.", error)
+        log.info("sgl-kernel is absent or does not load (%s). Using the Triton kernels there.", one_line(error))
         return {}
     return {Activation.SWIGLU: silu_and_mul, Activation.GEGLU_TANH: gelu_tanh_and_mul}

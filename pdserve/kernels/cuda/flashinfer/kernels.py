@@ -7,7 +7,7 @@ import sysconfig
 import torch
 from torch import Tensor
 
-from pdserve.errors import StartupError
+from pdserve.errors import StartupError, one_line
 from pdserve.kernels.cuda.flashinfer.attention import PagedShape, PagedWrappers
 from pdserve.kernels.cuda.flashinfer.filters import filtered
 from pdserve.kernels.cuda.flashinfer.fused import FusedActivations
@@ -68,6 +68,6 @@ class FlashInferKernels(TritonKernels):
             filtered(logits, torch.tensor([[1, 5, 0.5, 0, 0]], dtype=torch.float64))
         except (RuntimeError, OSError) as error:
             raise StartupError(
-                f"FlashInfer cannot build its kernels ({str(error).partition(chr(10))[0]}). Install the CUDA toolkit "
+                f"FlashInfer cannot build its kernels ({one_line(error)}). Install the CUDA toolkit "
                 "and set CUDA_HOME, or start with --attention-backend triton."
             ) from error

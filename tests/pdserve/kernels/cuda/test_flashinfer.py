@@ -10,12 +10,15 @@ import pytest
 import torch
 
 from pdserve.errors import StartupError
+from pdserve.kernels import SETS
 from pdserve.kernels.cuda.target import Target
 from pdserve.kernels.interface import Activation, Batch
 from pdserve.kernels.latent import Turn
 from pdserve.kernels.reference import ReferenceKernels
 from tests.support import signatures, stand_ins
+from tests.support.engine import generate, load
 from tests.support.gpu import DEVICE, ON_GPU
+from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases, need
 
 twin, target = ReferenceKernels(), Target.of(torch.device(DEVICE))
@@ -244,6 +247,20 @@ def test_a_step_is_planned_while_the_one_before_it_runs(kernels, make, graph):
     third = launch(steps[2])  # its plan must not replace the second's, which the GPU has yet to read
     for step, out in zip(steps, (first, second, third), strict=True):
         step.check(out)
+
+
+@pytest.mark.matrix
+def test_a_model_stays_near_transformers_through_chunks_graphs_and_overlap(kind, tmp_path, monkeypatch):
+    monkeypatch.setitem(SETS, "cpu", ("flashinfer",))
+    save_tiny(tmp_path, "llama", num_hidden_layers=2 if ON_GPU else 1, num_attention_heads=4, head_dim=DIM)
+    flags = {"page_size": 4, "max_running_requests": 4, "chunked_prefill_size": 8, "dtype": "float16"}
+    engine = load(tmp_path, device=target.device.type, attention_backend="flashinfer", **flags)
+    prompts, oracle, before = [prompt(length) for length in (1, 3, 9)], Oracle(tmp_path), len(stand_ins.launches)
+    outputs = generate(engine, prompts, 40 if ON_GPU else 3, temperature=1, top_k=5, top_p=0.9)
+    for ids, tokens in zip(prompts, outputs, strict=True):
+        expected = oracle.logprobs(ids, [token.id for token in tokens])
+        assert max(abs(token.logprob - row[token.id]) for token, row in zip(tokens, expected, strict=True)) < 0.05
+    assert engine.runner.graphs is not None and (ON_GPU or len(stand_ins.launches) > before)
 
 
 @on_gpu
