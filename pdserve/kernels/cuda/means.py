@@ -70,14 +70,12 @@ def latent_means(
 
 
 def _tile(target: Target, pool: Tensor, heads: int, sparse: bool, decode: bool) -> Tile:
-    alone = sparse or decode
-    if pool.dtype is torch.float32:
-        queries, keys, warps, stages = 16, 16, 4, 1
-    elif target.shared_bytes < 200 << 10 or (alone and heads <= 32):
-        queries, keys, warps, stages = 16, 32, 4, 3 + sparse
-    else:
-        queries, keys, warps, stages = 64, 32, 8, 3 + sparse
+    alone, exact = sparse or decode, pool.dtype is torch.float32
+    narrow = exact or target.shared_bytes < 200 << 10 or (alone and heads <= 32)
+    queries, warps = (16, 4) if narrow else (64, 8)
     side = queries if alone else min(queries, padded(heads))
+    # Two tiles are on their way if each load that depends on the last has two stages: selection, page and keys.
+    keys, stages = (16, 1) if exact else (32, 7 if sparse else 5)
     return Tile(queries // side, side, keys, warps, stages)
 
 
