@@ -11,13 +11,13 @@ DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_POOL_FRACTION = 0.25
 
 
-def flag(default: Any, kind: str | tuple[str, ...], text: str, *, scope: str = "model") -> Any:
+def flag(default: Any, kind: str | tuple[str, ...], text: str, *, scope: str = "model", on_gpu: Any = None) -> Any:
     """`kind` names a parser in cli/flags.py, or lists the choices, or is "switch" for a flag with no value.
 
     `scope` says who takes the flag: every worker and `up` (model), every worker (address), prefill and
-    decode workers and `up` (transfer), or prefill and decode workers alone (peer).
+    decode workers and `up` (transfer), or prefill and decode workers alone (peer). `on_gpu` is its default there.
     """
-    return field(default=default, metadata={"kind": kind, "help": text, "scope": scope})
+    return field(default=default, metadata={"kind": kind, "help": text, "scope": scope, "on_gpu": on_gpu})
 
 
 def spelling(name: str) -> str:
@@ -31,24 +31,28 @@ class WorkerConfig:
     revision: str | None = flag(None, "text", "the hub branch, tag or commit")
     device: str = flag("cpu", ("auto", "cuda", "npu", "cpu"), "where to compute; auto is cuda if there is a GPU")
     base_gpu_id: int = flag(0, "index", "the device of this node's first rank; further ranks take the next ones")
+    load_format: str = flag("auto", ("auto", "dummy"), "dummy takes random weights, and needs only config.json")
     dtype: str = flag(
         "auto",
         ("auto", "bfloat16", "float16", "float32"),
         "of the weights; auto is the checkpoint's 16-bit type, and float16 for a float32 checkpoint",
     )
     kv_cache_dtype: str = flag(
-        "auto", ("auto", "float16", "float32"), "of the pool; auto is float32 for --dtype float32, else float16"
+        "auto", ("auto", "float16", "float32", "fp8"), "of the pool; auto is float32 for --dtype float32, else float16"
     )
-    page_size: int = flag(16, "few", "tokens in a page")
-    max_total_tokens: int | None = flag(None, "count", "tokens in the pool (default: from --pool-memory-fraction)")
+    page_size: int = flag(16, "few", "tokens in a page", on_gpu=64)
+    max_total_tokens: int | None = flag(None, "count", "tokens in the pool (default: what its memory holds)")
     max_mamba_cache_size: int | None = flag(
         None, "count", "slots of recurrent state, snapshots included (default: up to 4 for each running request)"
     )
     pool_memory_fraction: float | None = flag(
-        None, "fraction", f"the most of free memory that the pool takes (default: {DEFAULT_POOL_FRACTION})"
+        None, "fraction", f"on a CPU, the most of free memory that the pool takes (default: {DEFAULT_POOL_FRACTION})"
     )
-    chunked_prefill_size: int = flag(512, "count", "prompt tokens in one step")
-    max_running_requests: int = flag(64, "few", "sequences in one step")
+    mem_fraction_static: float | None = flag(
+        None, "fraction", "the share of a GPU for weights and pool (default: all that steps do not need)"
+    )
+    chunked_prefill_size: int = flag(512, "count", "prompt tokens in one step", on_gpu=8192)
+    max_running_requests: int = flag(64, "few", "sequences in one step", on_gpu=256)
     context_length: int | None = flag(None, "count", "prompt and answer together (default: the model's limit)")
     threads: int | None = flag(None, "few", "compute threads of each rank (default: its share of the physical cores)")
     tp_size: int = flag(1, "few", "ranks that split each layer")
@@ -59,15 +63,19 @@ class WorkerConfig:
         False, "switch", "the replicas divide the --tp-size ranks for attention, and share them for experts"
     )
     attention_backend: str = flag(
-        "auto", ("auto", "cpu", "reference"), "the kernel set: tuned C++, plain torch, or the first that works"
+        "auto",
+        ("auto", "flashinfer", "triton", "cpu", "reference"),
+        "the kernel set; cpu is tuned C++, reference is plain torch, and auto is the first that is installed",
     )
+    disable_cuda_graph: bool = flag(False, "switch", "launch a decode step's kernels one by one")
+    disable_overlap_schedule: bool = flag(False, "switch", "schedule a GPU's next step only when the last has ended")
     request_timeout: float = flag(1800.0, "seconds", "a request's deadline, in seconds from its arrival")
     heartbeat_timeout: float = flag(4.0, "seconds", "seconds of silence after which a peer counts as lost")
     transfer_backend: str = flag(
         "auto",
         "text",
-        "shm, tcp, mooncake, nixl, ascend, fake or another package's; auto is shm where a pair can share memory, "
-        "else tcp",
+        "shm, cuda_ipc, tcp, mooncake, nixl, ascend, fake or another package's; auto is shm or cuda_ipc where a pair "
+        "can share memory, else tcp",
         scope="transfer",
     )
     transfer_protocol: str | None = flag(

@@ -65,8 +65,9 @@ async def run_worker(
 
 
 async def _load_and_follow(worker: Worker, keys: tuple[bytes, ...]) -> None:
-    folder = await asyncio.to_thread(files.locate, worker.config.model, worker.config.revision)
-    start = Start(worker.config, str(folder), await asyncio.to_thread(read_config, folder), keys)
+    config = worker.config
+    folder = await asyncio.to_thread(files.locate, config.model, config.revision, weights=config.load_format != "dummy")
+    start = Start(config, str(folder), await asyncio.to_thread(read_config, folder), keys)
     await asyncio.gather(worker.engine.run(start), _open(worker, folder))
 
 

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FORWARDED = flags.in_scopes("model", "transfer")
 ALL_POOLS_FRACTION = 0.6
+SHARED_GPU_FRACTION = 0.75  # for the weights and pools of all its workers; the rest is for their steps
 STOP_SECONDS = 5.0
 
 
@@ -39,18 +40,38 @@ def define(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    from pdserve import transport
+    from pdserve import devices, transport
     from pdserve.models.files import locate
 
-    Shape.of(config := WorkerConfig("prefill", **flags.values(arguments, FORWARDED)))
+    configure_logging("up")
+    config = devices.configure("prefill", flags.values(arguments, FORWARDED))
     transport.choose(config)
     listener = listen(arguments.host, arguments.port, "--port")
-    configure_logging("up")
     if keys := read_keys(arguments.cluster_key_file):  # read once, since the file may be a pipe
         os.environ[VARIABLE], arguments.cluster_key_file = b",".join(keys).decode(), None
     raise_descriptor_limit()
-    locate(arguments.model, arguments.revision)  # one download, and one error, for all the workers
-    uvloop.run(_serve(arguments, listener))
+    # One download, and one error, for all the workers.
+    locate(config.model, config.revision, weights=config.load_format != "dummy")
+    workers = arguments.prefill + arguments.decode
+    uvloop.run(_serve(arguments, listener, share_memory(config, workers, devices.count(config.device))))
+
+
+def share_memory(config: WorkerConfig, workers: int, gpus: int) -> list[dict[str, object]]:
+    """Each worker's flags. With too few GPUs, workers take turns on them, and each takes a share."""
+    if config.device == "cpu":
+        share = 1 / workers if config.max_total_tokens else min(DEFAULT_POOL_FRACTION, ALL_POOLS_FRACTION / workers)
+        return [{"device": "cpu", "pool_memory_fraction": config.pool_memory_fraction or share}] * workers
+    ranks = Shape.of(config).ranks
+    seats = max(1, (gpus - config.base_gpu_id) // ranks)
+    if workers > seats:
+        log.warning("%d workers must share %d GPU%s", workers, seats * ranks, "s" * (seats * ranks > 1))
+    settings: list[dict[str, object]] = []
+    for seat in (index % seats for index in range(workers)):
+        sharing = len(range(seat, workers, seats))
+        fraction = config.mem_fraction_static or (SHARED_GPU_FRACTION / sharing if sharing > 1 else None)
+        first = config.base_gpu_id + seat * ranks
+        settings.append({"device": config.device, "base_gpu_id": first, "mem_fraction_static": fraction})
+    return settings
 
 
 def share_cores(cores: list[set[int]], workers: int) -> list[list[set[int]]]:
@@ -87,7 +108,7 @@ class Child:
             await asyncio.wait([self.ended], timeout=STOP_SECONDS)
 
 
-async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None:
+async def _serve(arguments: argparse.Namespace, listener: socket.socket, shares: list[dict[str, object]]) -> None:
     from pdserve import machine
     from pdserve.request import Address
     from router.app import serve
@@ -102,18 +123,15 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None
     try:
         async with serve(listener, arguments.request_timeout, arguments.heartbeat_timeout) as fleet:
             fleet.starting = True
-            for role, own in zip(roles, share_cores(cores, len(roles)), strict=True):
-                children.append(await _spawn(arguments, role, set().union(*own), url, len(roles)))
+            for role, own, share in zip(roles, share_cores(cores, len(roles)), shares, strict=True):
+                settings = flags.values(arguments, FORWARDED) | share | {"port": 0, "bootstrap_port": 0, "lb_url": url}
+                children.append(await _spawn(role, settings, set().union(*own)))
             await _supervise(fleet, children, stop, url)
     finally:
         await asyncio.gather(*(child.stop() for child in children))
 
 
-async def _spawn(arguments: argparse.Namespace, role: str, cpus: set[int], balancer: str, workers: int) -> Child:
-    settings = flags.values(arguments, FORWARDED) | {"port": 0, "bootstrap_port": 0, "lb_url": balancer}
-    if arguments.pool_memory_fraction is None:
-        share = 1 / workers if arguments.max_total_tokens else min(DEFAULT_POOL_FRACTION, ALL_POOLS_FRACTION / workers)
-        settings["pool_memory_fraction"] = share
+async def _spawn(role: str, settings: dict[str, object], cpus: set[int]) -> Child:
     words = [
         spelling(name) if value is True else f"{spelling(name)}={value}"
         for name, value in settings.items()

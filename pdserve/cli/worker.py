@@ -12,7 +12,6 @@ from pdserve.cluster_key import VARIABLE, read_keys
 from pdserve.config import DEFAULT_BOOTSTRAP_PORT, Role, WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.network import listen
-from pdserve.parallel.shape import Shape
 from pdserve.processes import configure_logging, raise_descriptor_limit
 
 
@@ -24,10 +23,9 @@ def define(parser: argparse.ArgumentParser, role: Role) -> None:
 
 
 def run(role: Role, arguments: argparse.Namespace) -> None:
-    from pdserve import transport
+    from pdserve import devices, transport
 
-    config = WorkerConfig(role, **flags.values(arguments, flags.FIELDS))
-    Shape.of(config)
+    config = devices.configure(role, flags.values(arguments, flags.FIELDS))
     listener, bootstrap = listen(config.host, config.port, "--port"), None
     config, keys = dataclasses.replace(config, port=listener.getsockname()[1]), tuple[bytes, ...]()
     configure_logging(config.name)

@@ -1,10 +1,11 @@
 """Kernel sets behind one interface, and the choice between them."""
 
+import importlib.util
 import logging
 
 import torch
 
-from pdserve.errors import StartupError
+from pdserve.errors import StartupError, one_line
 from pdserve.kernels.check import first_disagreement
 from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.kernels import CpuKernels
@@ -13,26 +14,65 @@ from pdserve.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
+SETS = {"cpu": ("cpu", "triton", "reference"), "cuda": ("flashinfer", "triton", "reference"), "npu": ("reference",)}
 
-def choose_kernels(name: str, threads: int, dtype: torch.dtype, pool_dtype: torch.dtype) -> Kernels:
-    """`cpu`, `reference`, or with `auto` the first of those that works here."""
-    if name != "reference":
-        try:
-            kernels = CpuKernels(library.built(library.runnable_forms()[-1]), threads)
-        except OSError as error:
-            problem = f"the C++ kernels were not built or do not load ({error})"
-        else:
-            torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores, and slow the check
-            wrong = first_disagreement(kernels, dtype, pool_dtype)
-            if wrong is None:
-                return kernels
-            problem = f"the {kernels.name} kernel `{wrong}` disagrees with its torch twin"
-        if name == "cpu":
-            raise StartupError(f"{problem}. Reinstall pdserve with a C++17 compiler.")
-        log.warning(
-            "%s. Using the plain torch kernels, which are slower and whose rounding depends on the batch. "
-            "Reinstall pdserve with a C++17 compiler.",
-            problem,
-        )
+
+def choose_kernels(
+    name: str, threads: int, dtype: torch.dtype, pool_dtype: torch.dtype, device: torch.device = Kernels.device
+) -> Kernels:
+    """The set of this name, or with `auto` the best that is installed for the device."""
+    if name not in ("auto", *SETS[device.type]):
+        choices = " or ".join(SETS[device.type])
+        raise StartupError(f"--attention-backend {name} does not run on --device {device.type}. Choose {choices}.")
+    if name == "auto" and device.type == "cuda":
+        name = "flashinfer" if importlib.util.find_spec("flashinfer") else "triton"
+    if name in ("auto", "cpu") and device.type == "cpu" and (kernels := _cpp(name, threads, dtype, pool_dtype)):
+        return kernels
     torch.set_num_threads(threads)
-    return ReferenceKernels()
+    return _for_gpu(name, dtype, device) if name in ("triton", "flashinfer") else ReferenceKernels(device=device)
+
+
+def _cpp(name: str, threads: int, dtype: torch.dtype, pool_dtype: torch.dtype) -> Kernels | None:
+    if pool_dtype is torch.float8_e4m3fn:
+        raise StartupError("the C++ kernels have no --kv-cache-dtype fp8. Use a GPU, or --attention-backend reference.")
+    try:
+        kernels = CpuKernels(library.built(library.runnable_forms()[-1]), threads)
+    except OSError as error:
+        problem = f"the C++ kernels were not built or do not load ({error})"
+    else:
+        torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores, and slow the check
+        wrong = first_disagreement(kernels, dtype, pool_dtype)
+        if wrong is None:
+            return kernels
+        problem = f"the {kernels.name} kernel `{wrong}` disagrees with its torch twin"
+    if name == "cpu":
+        raise StartupError(f"{problem}. Reinstall pdserve with a C++17 compiler.")
+    log.warning(
+        "%s. Using the plain torch kernels, which are slower and whose rounding depends on the batch. "
+        "Reinstall pdserve with a C++17 compiler.",
+        problem,
+    )
+    return None
+
+
+def _for_gpu(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
+    try:
+        from pdserve.kernels.cuda.common import INTERPRETED
+        from pdserve.kernels.cuda.kernels import TritonKernels
+        from pdserve.kernels.cuda.target import Target
+    except ImportError as error:
+        raise StartupError(f"the {name} kernels need Triton 3.6 or newer: {one_line(error)}") from error
+    if bool(INTERPRETED) != (device.type == "cpu"):
+        raise StartupError("the triton kernels need TRITON_INTERPRET=1 on --device cpu, and must not have it on a GPU")
+    target = Target.of(device)
+    if 0 < target.capability < 80:
+        raise StartupError(f"the {name} kernels need an Ampere GPU or newer. Try --attention-backend reference.")
+    if name == "triton":
+        return TritonKernels(target, dtype)
+    try:
+        from pdserve.kernels.cuda.flashinfer import FlashInferKernels
+    except (ImportError, OSError) as error:
+        raise StartupError(
+            f"FlashInfer does not load: {one_line(error)}. Install 'pdserve[cuda]', or use --attention-backend triton."
+        ) from error
+    return FlashInferKernels(target, dtype)

@@ -34,9 +34,10 @@ class Rope:
         self._kernels = kernels
         try:
             plain = 1.0 / given["rope_theta"] ** (torch.arange(0, dim, 2) / dim)
-            self.frequencies, scale = VARIANTS[kind](plain, given)
+            frequencies, scale = VARIANTS[kind](plain, given)
         except (KeyError, TypeError, ValueError, RuntimeError, ZeroDivisionError) as error:
             raise StartupError(f"the parameters of RoPE type {kind!r} are not valid: {error!r}") from error
+        self.frequencies = frequencies.to(kernels.device, torch.float32)
         self.scale: float = given.get("attention_factor", scale) if kind in ("yarn", "longrope") else scale
 
         # Past these, dynamic RoPE and LongRoPE change the angles of earlier tokens, whose keys are already stored.

@@ -49,7 +49,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MODELOPT = "hf_quant_config.json"
 
 
-def locate(model: str, revision: str | None = None) -> Path:
+def locate(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
     """The model's folder. A hub model is fetched, its weights only once its architecture is known to be ours."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -59,8 +59,8 @@ def locate(model: str, revision: str | None = None) -> Path:
         raise StartupError(f"--model {model} is not a folder")
     folder = _fetch(model, revision, ["config.json", MODELOPT], quiet=True)
     _check_supported(model, folder)
-    cached = any(folder.glob("model*.safetensors"))
-    return _fetch(model, revision, ["*.json", "*.jinja", "model*.safetensors", *TOKENIZER_FILES], quiet=cached)
+    patterns = ["*.json", "*.jinja", *TOKENIZER_FILES, *["model*.safetensors"] * weights]
+    return _fetch(model, revision, patterns, quiet=not weights or any(folder.glob("model*.safetensors")))
 
 
 def read_text(path: Path) -> str:

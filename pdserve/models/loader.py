@@ -18,9 +18,11 @@ from rich.progress import Progress
 from pdserve import machine
 from pdserve.errors import StartupError
 from pdserve.kernels import choose_kernels
+from pdserve.kernels.interface import Kernels
 from pdserve.layers.decoder import Decoder
 from pdserve.models import files, share
 from pdserve.models.checkpoint import Checkpoint
+from pdserve.models.dummy import Dummy
 from pdserve.models.weights import Weights
 from pdserve.parallel.place import Place
 
@@ -39,22 +41,30 @@ class Model:
 
 
 def load_model(
-    folder: Path, config: dict[str, Any], dtype: str, pool_dtype: str, kernel_set: str, threads: int, place: Place
+    folder: Path,
+    config: dict[str, Any],
+    dtype: str,
+    pool_dtype: str,
+    kernel_set: str,
+    threads: int,
+    place: Place,
+    device: torch.device = Kernels.device,
+    *,
+    dummy: bool = False,
 ) -> Model:
-    checkpoint = Checkpoint(folder)
+    checkpoint = Dummy(device) if dummy else Checkpoint(folder)
     dtype = checkpoint.dtype if dtype == "auto" else dtype
-    if pool_dtype == "auto":
-        pool_dtype = "float32" if dtype == "float32" else "float16"
+    usual = "float32" if dtype == "float32" else "float16"
+    pool_dtype = {"auto": usual, "fp8": "float8_e4m3fn"}.get(pool_dtype, pool_dtype)
     weight_type = getattr(torch, dtype)
-    kernels = choose_kernels(kernel_set, threads, weight_type, getattr(torch, pool_dtype))
+    kernels = choose_kernels(kernel_set, threads, weight_type, getattr(torch, pool_dtype), device)
 
     if checkpoint.format:
-        log.info(
-            "widening %s weights to %s; activations and the KV cache are not quantized", checkpoint.format.name, dtype
-        )
-    family = importlib.import_module(f"pdserve.models.{files.FAMILIES[config['model_type']]}")
-    with _loading(share.parameters(checkpoint.sizes, config, place), dtype) as loaded:
-        decoder = family.build(SimpleNamespace(**config), Weights(checkpoint, kernels, weight_type, place, loaded))
+        log.info("widening %s weights to %s; activations are not quantized", checkpoint.format.name, dtype)
+    if dummy:
+        log.warning("the weights are random, so answers are meaningless")
+    with _loading(share.parameters(checkpoint.sizes, config, place), dtype, device) as loaded:
+        decoder = build(config, Weights(checkpoint, kernels, weight_type, place, loaded))
 
     settings = {
         f"config field {name}": json.dumps(value, sort_keys=True)
@@ -66,16 +76,29 @@ def load_model(
     )
 
 
+def build(config: dict[str, Any], weights: Weights) -> Decoder:
+    family = importlib.import_module(f"pdserve.models.{files.FAMILIES[config['model_type']]}")
+    decoder: Decoder = family.build(SimpleNamespace(**config), weights)
+    return decoder
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return machine.available_memory()
+    gpu = torch.get_device_module(device)
+    return int(gpu.mem_get_info(device)[0] + gpu.memory_reserved(device) - gpu.memory_allocated(device))
+
+
 @contextmanager
-def _loading(total: int, dtype: str) -> Iterator[Callable[[int], None]]:
+def _loading(total: int, dtype: str, device: torch.device) -> Iterator[Callable[[int], None]]:
     """Counts parameters. Room for the rest is checked all along, since other ranks load into the same memory."""
     done, percent, size = 0, 0, getattr(torch, dtype).itemsize
 
     def check_room() -> None:
-        if (needed := (total - done) * size) > (free := machine.available_memory()):
+        if (needed := (total - done) * size) > (free := _free_bytes(device)):
             raise StartupError(
                 f"the weights need {machine.size(needed)}{' more' * bool(done)} in {dtype}, "
-                f"but only {machine.size(free)} of memory is free"
+                f"but only {machine.size(free)} of memory is free" + f" on {device}" * (device.type != "cpu")
             )
 
     def loaded(count: int) -> None:

@@ -129,9 +129,9 @@ def decoder(
         learned = weights.table(positions, max_positions, hidden) if positions else None
         embedding = Embedding(weights.table(table, vocab, hidden), embedding_scale, learned)
     if own.stop == count:
-        weight = _head(config, weights, table, embedding)
+        weight = replace(_head(config, weights, table, embedding), wide=True)
         if logit_scale != 1:
-            weight = replace(weight, scale=_each((logit_scale, weight.width)))
+            weight = replace(weight, scale=_each((logit_scale, weight.width)).to(weights.kernels.device))
         if softcap:
             weight = replace(weight, activation=Activation.SOFTCAP, limit=softcap)
         head = Head(norm(), weight, vocab)
@@ -148,7 +148,9 @@ def _head(config: SimpleNamespace, weights: Weights, table: str, embedding: Embe
     if embedding and name == table:
         return embedding.tokens.weight
     head = weights.table(name, config.vocab_size, config.hidden_size).weight
-    return embedding.tokens.weight if embedding and torch.equal(head.weight, embedding.tokens.weight.weight) else head
+    if embedding and config.tie_word_embeddings and torch.equal(head.weight, embedding.tokens.weight.weight):
+        return embedding.tokens.weight
+    return head
 
 
 def _each(*runs: tuple[float, int]) -> Tensor:

@@ -11,6 +11,7 @@ from pdserve.errors import StartupError
 from pdserve.kernels.interface import Activation, Kernels, Norm, Packed
 from pdserve.layers.ends import Table
 from pdserve.models.checkpoint import Checkpoint
+from pdserve.models.dummy import Dummy
 from pdserve.parallel.place import Place
 
 
@@ -29,7 +30,12 @@ def times(heads: range, dim: int, offset: int = 0) -> range:
 
 class Weights:
     def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, place: Place, loaded: Callable[[int], None]
+        self,
+        checkpoint: Checkpoint | Dummy,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        place: Place,
+        loaded: Callable[[int], None],
     ) -> None:
         self.checkpoint, self.kernels, self.dtype, self.place, self._loaded = checkpoint, kernels, dtype, place, loaded
 
@@ -37,7 +43,7 @@ class Weights:
         """`own` cuts the first dimensions. Two ranks' cuts of one tensor must be equal or disjoint."""
         tensor = self.checkpoint.read(name, shape, *own)
         self._loaded(tensor.numel())
-        return tensor
+        return tensor.to(self.kernels.device)
 
     def floats(self, name: str, shape: tuple[int, ...], *own: range) -> Tensor:
         return self.read(name, shape, *own).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -57,10 +63,10 @@ class Weights:
         """
         if not weight.numel():
             raise StartupError(f"the model is too narrow for {self.place.tensor.size} ranks. Lower --tp-size.")
-        scales = torch.ones(len(weight)) * scale
-        packed = self.kernels.pack(weight, self.dtype, None if bias is None else bias * scales, activation)
+        scales, device = torch.ones(len(weight)) * scale, self.kernels.device
+        packed = self.kernels.pack(weight, self.dtype, None if bias is None else bias * scales.to(device), activation)
         scales *= input_scale
-        return packed if (scales == 1).all() else replace(packed, scale=scales)
+        return packed if (scales == 1).all() else replace(packed, scale=scales.to(device))
 
     def by_outputs(
         self,

@@ -39,6 +39,13 @@ class Group:
         """The same on every member, bit for bit. It may overwrite `x`."""
         return x if self.size == 1 else kernels.outside(self._sum, x, *x.shape)
 
+    def spread(self, x: Tensor) -> Tensor:
+        """The first member's, into every member's `x`."""
+        if self.size > 1:
+            with collective():
+                self._processes.broadcast([x]).wait()
+        return x
+
     def join(self, kernels: Kernels, x: Tensor, width: int) -> Tensor:
         """Each member's `span` of `width` columns, side by side. Only the first member's result is whole."""
         widths = [len(span(width, rank, self.size)) for rank in range(self.size)]
@@ -47,7 +54,7 @@ class Group:
             if self.rank:
                 self._send(own, 0)
                 return own.new_empty(len(own), width)
-            return torch.cat([own, *(self._receive(rank, len(own), widths[rank]) for rank in range(1, self.size))], 1)
+            return torch.cat([own, *(self._receive(rank, own, widths[rank]) for rank in range(1, self.size))], 1)
 
         return x if self.size == 1 else kernels.outside(join, x, len(x), width)
 
@@ -69,10 +76,13 @@ class Group:
 
     def take_over(self, kernels: Kernels, like: Tensor, width: int) -> Tensor:
         """From the member before: a row for each of `like`."""
-        return kernels.outside(lambda rows: self._receive(self.rank - 1, len(rows), width), like, len(like), width)
+        return kernels.outside(lambda rows: self._receive(self.rank - 1, rows, width), like, len(like), width)
 
     def _sum(self, x: Tensor) -> Tensor:
-        """Adds in the order of the members. gloo's all-reduce is slower, and its order depends on the batch."""
+        """On a CPU it adds in the order of the members: gloo's all-reduce is slower, and its order varies."""
+        x = x.float()
+        if not x.is_cpu:
+            return self._all_reduce(x)
         whole, divided = x.view(-1), x.nbytes * (self.size - 1) > ONE_TRIP_BYTES
         parts = whole.tensor_split(self.size) if divided else [whole] * self.size
         own = parts[self.rank]
@@ -83,13 +93,22 @@ class Group:
             self._exchange([own] * self.size, parts)
         return x
 
+    def _all_reduce(self, x: Tensor) -> Tensor:
+        if x.numel():
+            with collective():
+                self._processes.allreduce([x]).wait()  # it is the stream that waits
+        return x
+
     def _stack(self, x: Tensor) -> Tensor:
         counts = torch.full((self.size, 1), len(x))
         self._exchange([counts[self.rank]] * self.size, counts.unbind())
         self._rows = counts.view(-1).tolist()
-        stacked = x.new_empty(sum(self._rows), x.shape[1])
+        stacked = x.new_zeros(sum(self._rows), x.shape[1])
         parts = stacked.split(self._rows)
-        self._exchange([parts[self.rank].copy_(x)] * self.size, parts)
+        parts[self.rank].copy_(x)
+        if not x.is_cpu:  # an all-gather needs parts of one size
+            return self._all_reduce(stacked)
+        self._exchange([parts[self.rank]] * self.size, parts)
         return stacked
 
     def _exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
@@ -107,8 +126,8 @@ class Group:
                 self._processes.send([x], rank, 0).wait()
         return x
 
-    def _receive(self, rank: int, rows: int, width: int) -> Tensor:
-        x = torch.empty(rows, width)
+    def _receive(self, rank: int, like: Tensor, width: int) -> Tensor:
+        x = like.new_empty(len(like), width, dtype=torch.float32)
         if x.numel():
             with collective():
                 self._processes.recv([x], rank, 0).wait()

@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 
 import psutil
+import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
@@ -17,6 +18,7 @@ from pdserve.parallel.group import Group, collective
 from pdserve.parallel.place import Place
 from pdserve.parallel.shape import Shape
 
+LIBRARIES = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
 PATIENCE = datetime.timedelta(days=1)  # a rank may load for hours. Its leader knows whether it is alive.
 
 
@@ -34,10 +36,13 @@ def enter(config: WorkerConfig, rank: int, store_host: str, store_port: int, own
         return Place()
     for interface, addresses in psutil.net_if_addrs().items():
         if own_host in (entry.address for entry in addresses if entry.family in (socket.AF_INET, socket.AF_INET6)):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            for library in ("GLOO", "NCCL", "HCCL"):
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
     with collective():
         store = TCPStore(store_host, store_port, timeout=PATIENCE)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=shape.ranks, timeout=PATIENCE)
+        dist.init_process_group(
+            LIBRARIES[config.device], store=store, rank=rank, world_size=shape.ranks, timeout=PATIENCE
+        )
         replicas = _group(shape, 1) if config.enable_dp_attention else Group()
         place = Place(_group(shape, 2), _group(shape, 0), replicas, config.ep_size)
     _calm_gloo()
@@ -47,7 +52,7 @@ def enter(config: WorkerConfig, rank: int, store_host: str, store_port: int, own
 def wait_for_all() -> None:
     if dist.is_initialized():
         with collective():
-            dist.barrier()
+            dist.all_reduce(torch.zeros(1))  # a barrier would choose the device's library
 
 
 def _calm_gloo() -> None:

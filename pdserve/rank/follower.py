@@ -24,7 +24,7 @@ BEAT_SECONDS = 0.25
 JOIN_SECONDS = 1800.0  # nodes start in any order, and each may have to fetch the model
 SILENT_SECONDS = 60.0  # after which a rank counts as dead. Before that, its worker only says that it is stuck.
 
-SHARED = ("tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "nnodes", "transfer_backend")
+SHARED = ("device", "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "nnodes", "transfer_backend")
 
 
 def shared_settings(config: WorkerConfig) -> dict[str, str]:

@@ -39,7 +39,8 @@ class Loaded(Message, frozen=True):
     max_positions: int
     kernels: str
     threads: int
-    free_bytes: int  # its share of its node's, once every rank has loaded
+    pads: bool  # see `Kernels`
+    free_bytes: int  # its share of its node's once every rank has loaded, or what a GPU has for the pool
 
 
 class Prepare(Message, frozen=True):
@@ -47,6 +48,7 @@ class Prepare(Message, frozen=True):
 
     layout: Layout
     limits: tuple[int, int, int, int]
+    graphs: bool
 
 
 class Work(Message, frozen=True):
@@ -56,6 +58,7 @@ class Work(Message, frozen=True):
     zeros: list[tuple[Arena, int]]
     copies: list[tuple[Arena, int, int]]
     draws: list[tuple[Draw, int]]  # and for how many choices, counting from its own
+    carried: list[tuple[int, int]] = []  # rows whose token is one that the last step draws, and which of them
 
 
 class Drawn(Message, frozen=True):

@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pdserve.errors import StartupError
+import torch
+
+from pdserve.errors import StartupError, one_line
 from pdserve.kernels.interface import LayerDone, Limits
 from pdserve.network import named_host
 from pdserve.parallel import world
@@ -21,7 +23,8 @@ from pdserve.rank import orders as o
 from pdserve.rank.backends import start_backends
 from pdserve.rank.links import Links
 from pdserve.rank.runner import Runner
-from pdserve.rank.share import load_share
+from pdserve.rank.share import enter_device, load_share
+from pdserve.rank.timeline import Timeline
 from pdserve.rank.transfers import Transfers
 from pdserve.state.pool import Pool
 
@@ -96,19 +99,26 @@ class Rank:
                 self._steps.get()()
         except StartupError as error:
             self._notify(Fatal(str(error)))
+        except torch.OutOfMemoryError as error:
+            way_out = "Lower --mem-fraction-static or --chunked-prefill-size, or raise --tp-size."
+            self._notify(Fatal(f"rank {self._number} is out of memory: {one_line(error)} {way_out}"))
         except LostRankError as error:
             time.sleep(CAUSE_SECONDS)
             self._notify(Fatal(f"rank {self._number} has lost another rank: {error}"))
 
     def _load(self, order: o.LoadModel) -> o.Loaded:
+        self._device = enter_device(self._config, self._number)
         place = world.enter(self._config, self._number, order.host, order.store_port, self._host or order.host)
-        self._model, loaded = load_share(self._config, Path(self._start.folder), self._start.model_config, place)
+        self._model, loaded = load_share(
+            self._config, Path(self._start.folder), self._start.model_config, place, self._device
+        )
         return loaded
 
     def _prepare(self, order: o.Prepare) -> o.Done:
         config, shape, hands_over = self._config, Shape.of(self._config), self._config.role != "colocated"
-        self.pool = Pool(order.layout, shape.within_replica(self._number), buffers=hands_over)
-        self._runner = Runner(self._model.decoder, self.pool, Limits(*order.limits))
+        self.pool = Pool(order.layout, shape.within_replica(self._number), buffers=hands_over, device=self._device)
+        self._runner = Runner(self._model.decoder, self.pool, Limits(*order.limits), graphs=order.graphs)
+        self._timeline = Timeline(self._device)
         self.transfers, self.backends = Transfers(self.pool, self._notify), {}
         if hands_over:
             place = self._number % shape.per_node, shape.per_node
@@ -119,6 +129,8 @@ class Rank:
         return o.Done()
 
     def _step(self, work: o.Work, layer_done: LayerDone | None, answered: o.Answered | None) -> None:
-        logits = self._runner.launch(work, layer_done)
+        then = self._timeline.then
+        logits = self._runner.launch(work, layer_done and (lambda layer: then(partial(layer_done, layer))))
         if answered is not None:
-            answered(o.Drawn(self._runner.collect(work, logits)))
+            tokens = self._runner.draw(work, logits)
+            then(lambda: answered(o.Drawn(tokens())))

@@ -1,37 +1,58 @@
-"""Turns a step's numbers into tensors, and logits into tokens."""
+"""Turns a step's numbers into tensors, and logits into tokens, without waiting for the device."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pdserve.kernels.copies import upload
 from pdserve.kernels.interface import Batch, LayerDone, Limits
 from pdserve.layers.decoder import Decoder
+from pdserve.rank.graphs import Graphs
+from pdserve.rank.inputs import Inputs
 from pdserve.rank.orders import Work
 from pdserve.sampling.params import Token
-from pdserve.sampling.sampler import sample
+from pdserve.sampling.sampler import Sample
 from pdserve.state.pool import Pool
 
 
 class Runner:
-    """Launching and collecting are separate calls, so that a device can compute in between."""
-
-    def __init__(self, decoder: Decoder, pool: Pool, limits: Limits) -> None:
-        self._kernels, self._pool = decoder.kernels, pool
+    def __init__(self, decoder: Decoder, pool: Pool, limits: Limits, *, graphs: bool = False) -> None:
+        self._kernels, self._ranks, self._pool = decoder.kernels, decoder.place.tensor, pool
         self._forward = decoder.kernels.compile(partial(decoder.forward, pool), limits)
+        self.graphs = Graphs(decoder, self._forward, limits) if graphs else None
+        self._batch: Batch | None = None
+        self._sample: Sample | None = None
 
     def launch(self, work: Work, layer_done: LayerDone | None = None) -> Tensor:
+        """The logits, which are valid until the next launch."""
         for arena, page in work.zeros:
             self._pool.zero(arena, page)
         for arena, source, target in work.copies:
             self._pool.copy(arena, source, target)
-        return self._forward(
-            Batch(*(torch.from_numpy(np.array(column, np.int32)) for column in work.batch)), layer_done
-        )
+        columns = Batch(*work.batch)  # type: ignore[arg-type]
+        if self.graphs is not None and layer_done is None and 0 < len(columns.tokens) == len(columns.lengths):
+            self._batch = self._carry(self.graphs.load(work.batch), work.carried)
+            return self.graphs.replay(self._batch)[: len(columns.outputs)]
+        inputs = Inputs(work.batch)
+        self._kernels.plan(inputs.batch, max(columns.lengths, default=0), graph=False)
+        self._batch = self._carry(inputs.on(self._kernels.device), work.carried)
+        return self._forward(self._batch, layer_done)
 
-    def collect(self, work: Work, logits: Tensor) -> list[Token]:
+    def draw(self, work: Work, logits: Tensor) -> Callable[[], list[Token]]:
+        """Call the result once the device has caught up."""
         draws = []
         for first, choices in work.draws:
             draws += [first, *(first._replace(choice=first.choice + more) for more in range(1, choices))]
-        return sample(self._kernels, logits, draws)
+        self._sample = Sample(self._kernels, logits, draws, self._batch) if draws else None
+        return list if self._sample is None else self._sample.tokens
+
+    def _carry(self, batch: Batch, carried: list[tuple[int, int]]) -> Batch:
+        """Fill in the tokens that the last step drew, and that no host has seen yet."""
+        if carried:
+            rows, draws = upload(torch.from_numpy(np.array(carried, np.int64).T.copy()), self._kernels.device)
+            drawn = batch.tokens.new_empty(len(rows)) if self._sample is None else self._sample.ids.gather(0, draws)
+            batch.tokens.scatter_(0, rows, self._ranks.spread(drawn))
+        return batch

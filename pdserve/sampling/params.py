@@ -36,7 +36,7 @@ class Draw(NamedTuple):
     choice: int
     length: int
     prompt_length: int
-    tokens: list[int]  # the `length` so far, where there are penalties
+    tokens: list[int]  # the `length` so far, where there are penalties. The last may be known to the device alone.
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True):

@@ -1,53 +1,94 @@
-"""Draws a step's tokens. Every row is treated alone, so neighbours cannot change it."""
+"""Draws a step's tokens. Every row is treated alone, so neighbours cannot change it. Nothing waits for a device."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from pdserve.kernels.interface import Kernels
+from pdserve.kernels.copies import download, upload
+from pdserve.kernels.interface import Batch, Kernels
 from pdserve.sampling.params import Draw, Token, uniform
 
 
-def sample(kernels: Kernels, logits: Tensor, draws: list[Draw]) -> list[Token]:
+class Sample:
     """Logprobs are the model's own: before penalties, bias, temperature and filters."""
-    if not draws:
-        return []
-    shaped = logits
-    if len(draws) != len(logits) or any(map(_reshapes, draws)):
-        shaped = logits[[draw.row for draw in draws]]
-        for row, draw in zip(shaped, draws, strict=True):
-            _reshape(row, draw)
-    settings = [
-        (p.temperature, p.top_k, p.top_p, p.min_p, uniform(seed, choice, length))
-        for _, p, seed, choice, length, _, _ in draws
-    ]
-    ids = kernels.sample(shaped, torch.tensor(settings, dtype=torch.float64)).tolist()
-    return [_describe(token, logits, draw) for token, draw in zip(ids, draws, strict=True)]
+
+    def __init__(self, kernels: Kernels, logits: Tensor, draws: list[Draw], batch: Batch | None = None) -> None:
+        """`batch` has the last token of any draw that was scheduled before that token was known."""
+        self._logits, self._draws = logits, draws
+        shaped = logits
+        if len(draws) != len(logits) or any(map(_reshapes, draws)):
+            shaped = logits[self._send([draw.row for draw in draws])]
+            self._penalize(shaped, batch)
+            self._steer(shaped)
+        settings = [
+            (p.temperature, p.top_k, p.top_p, p.min_p, uniform(seed, choice, length))
+            for _, p, seed, choice, length, _, _ in draws
+        ]
+        self.ids = kernels.sample(shaped, torch.tensor(settings, dtype=torch.float64))
+        counts = {draw.params.top_logprobs for draw in draws} - {None}
+        self._ids, self._scores = download(self.ids), [self._score(count or 0) for count in counts]
+
+    def tokens(self) -> list[Token]:
+        """Once the device has caught up."""
+        tokens = [Token(token) for token in self._ids.tolist()]
+        for indexes, *columns in self._scores:
+            for index, logprob, ids, values in zip(indexes, *(column.tolist() for column in columns), strict=True):
+                if (token := tokens[index].id) >= 0:
+                    tokens[index] = Token(token, logprob, tuple(zip(ids, values, strict=True)))
+        return tokens
+
+    def _score(self, count: int) -> tuple[list[int], Tensor, Tensor, Tensor]:
+        indexes = [index for index, draw in enumerate(self._draws) if draw.params.top_logprobs == count]
+        own, rows = self._send([indexes, [self._draws[index].row for index in indexes]])
+        logprobs = self._logits[rows].log_softmax(1)
+        values, ids = logprobs.topk(count)
+        chosen = logprobs.gather(1, self.ids[own].clamp(min=0).long()[:, None])[:, 0]
+        return indexes, download(chosen), download(ids), download(values)
+
+    def _penalize(self, shaped: Tensor, batch: Batch | None) -> None:
+        """A token that is listed twice is given the same value twice."""
+        flat, params = shaped.view(-1), [draw.params for draw in self._draws]
+        if rows := [row for row, p in enumerate(params) if p.repetition_penalty != 1]:
+            spots = self._history(rows, [0] * len(rows), batch)
+            penalties = [max(p.repetition_penalty, 1e-30) for p in params]  # any less would overflow float32
+            seen, penalty = flat[spots], self._send(penalties, np.float32)[spots // shaped.shape[1]]
+            flat[spots] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        if rows := [row for row, p in enumerate(params) if p.frequency_penalty or p.presence_penalty]:
+            spots = self._history(rows, [self._draws[row].prompt_length for row in rows], batch)
+            counts = torch.zeros_like(flat).scatter_add_(0, spots, flat.new_ones(len(spots)))[spots]
+            penalties = self._send([(p.frequency_penalty, p.presence_penalty) for p in params], np.float32)
+            each, once = penalties[spots // shaped.shape[1]].unbind(1)
+            flat[spots] -= counts * each + once
+
+    def _history(self, rows: list[int], starts: list[int], batch: Batch | None) -> Tensor:
+        """Where these rows' tokens from these positions on lie in the flattened logits."""
+        draws, vocab = self._draws, self._logits.shape[1]
+        known = [np.array(draws[row].tokens[at:], np.int64) + row * vocab for row, at in zip(rows, starts, strict=True)]
+        spots = self._send(np.concatenate(known))
+        if late := [(row * vocab, draws[row].row) for row in rows if len(draws[row].tokens) < draws[row].length]:
+            assert batch is not None
+            offsets, outputs = self._send(late).unbind(1)
+            spots = torch.cat([spots, offsets + batch.tokens[batch.outputs[outputs]].clamp(min=0)])
+        return spots
+
+    def _steer(self, shaped: Tensor) -> None:
+        flat, vocab, draws = shaped.view(-1), shaped.shape[1], list(enumerate(self._draws))
+        if biases := [(row * vocab + token, bias) for row, draw in draws for token, bias in draw.params.logit_bias]:
+            spots, values = zip(*biases, strict=True)
+            flat[self._send(spots)] += self._send(values, np.float32)
+        if barred := [row * vocab + token for row, d in draws if _too_short(d) for token in d.params.stop_token_ids]:
+            flat.index_fill_(0, self._send(barred), -torch.inf)
+
+    def _send(self, values: Sequence[Any] | np.ndarray[Any, Any], dtype: type = np.int64) -> Tensor:
+        return upload(torch.from_numpy(np.asarray(values, dtype)), self._logits.device)
 
 
 def _reshapes(draw: Draw) -> bool:
-    p = draw.params
-    return bool(p.penalizes or p.logit_bias or draw.length - draw.prompt_length < p.min_new_tokens)
+    return bool(draw.params.penalizes or draw.params.logit_bias or _too_short(draw))
 
 
-def _reshape(row: Tensor, draw: Draw) -> None:
-    p, output = draw.params, draw.tokens[draw.prompt_length :]
-    if p.repetition_penalty != 1:
-        seen = torch.tensor(draw.tokens)
-        penalty = max(p.repetition_penalty, 1e-30)  # any less would overflow float32
-        row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
-    if output and (p.frequency_penalty or p.presence_penalty):
-        repeated, counts = torch.tensor(output).unique(return_counts=True)
-        row[repeated] -= counts * p.frequency_penalty + p.presence_penalty
-    if p.logit_bias:
-        ids, biases = zip(*p.logit_bias, strict=True)
-        row[list(ids)] += torch.tensor(biases)
-    if draw.length - draw.prompt_length < p.min_new_tokens:
-        row[list(p.stop_token_ids)] = -torch.inf
-
-
-def _describe(token: int, logits: Tensor, draw: Draw) -> Token:
-    if draw.params.top_logprobs is None or token < 0:
-        return Token(token)
-    logprobs = logits[draw.row].log_softmax(0)
-    values, ids = logprobs.topk(draw.params.top_logprobs)
-    return Token(token, float(logprobs[token]), tuple(zip(ids.tolist(), values.tolist(), strict=True)))
+def _too_short(draw: Draw) -> bool:
+    return draw.length - draw.prompt_length < draw.params.min_new_tokens

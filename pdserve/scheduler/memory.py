@@ -88,17 +88,24 @@ class Memory:
     def snapshot(self, sequence: Sequence, start: int, stop: int) -> Snapshot | None:
         """At the last page edge in these tokens from which the same prompt, or a longer one, could go on."""
         slots = self.ledger[Arena.SLOT]
-        pages = min(stop, len(sequence.tokens) - (not sequence.generated)) // self._size
+        known = len(sequence.tokens)  # an overlapped step goes one token further
+        pages = (stop if stop > known or sequence.generated else min(stop, known - 1)) // self._size
         if not slots.available or sequence.request.blank or pages * self._size <= start:
             return None
-        extend_keys(sequence.keys, sequence.tokens, self._size, pages)
-        if slots.index.get(sequence.keys[pages - 1]) is not None:
-            return None
+        if stop <= known:
+            extend_keys(sequence.keys, sequence.tokens, self._size, pages)
+            if slots.index.get(sequence.keys[pages - 1]) is not None:
+                return None
         return Snapshot(pages * self._size, *slots.take(1))
 
     def complete(self, entry: Entry) -> None:
         sequence, snapshot = entry.sequence, entry.snapshot
+        if entry.stop > len(sequence.tokens):  # it ended before its token was known, so the state has no key
+            if snapshot is not None:
+                self.ledger[Arena.SLOT].release([snapshot.page])
+            return
         if snapshot is not None:
+            extend_keys(sequence.keys, sequence.tokens, self._size, snapshot.tokens // self._size)
             slots, key = self.ledger[Arena.SLOT], sequence.keys[snapshot.tokens // self._size - 1]
             slots.index.insert(key, snapshot.page)
             slots.release([snapshot.page])

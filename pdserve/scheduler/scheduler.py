@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter, deque
+from itertools import accumulate
 
 from pdserve.request import Output, Receipt
 from pdserve.sampling.params import Token
@@ -11,9 +12,11 @@ from pdserve.state.layout import Arena, Extent, Layout, pages_for
 
 
 class Scheduler:
-    def __init__(self, layout: Layout, chunk: int, max_running: int) -> None:
-        self.chunk, self.max_running = chunk, max_running
-        self.depth = len(layout.stages)  # steps in flight, so that every pipeline stage has one
+    def __init__(self, layout: Layout, chunk: int, max_running: int, *, overlap: bool = False) -> None:
+        """With `overlap`, a step is scheduled while the one before it runs, and takes its tokens on the device."""
+        self.chunk, self.max_running, self._stages, self._overlap = chunk, max_running, len(layout.stages), overlap
+        self.depth = self._stages + overlap  # steps in flight, so that every pipeline stage has one
+        self._drawing: dict[Sequence, int] = {}  # those that go on from a draw of the last step, and which it is
         self.memory = Memory(layout, chunk * self.depth)
         self.ledger = self.memory.ledger
         self.waiting: deque[Sequence] = deque()
@@ -65,8 +68,8 @@ class Scheduler:
     def schedule(self, now: float) -> Step | None:
         """Decoding sequences, and up to a chunk of prompt tokens. Complete steps in order, at most `depth` behind."""
         step, budget, seats = Step(), self.chunk, self.max_running
-        if self.depth > 1:
-            seats = pages_for(sum(sequence.pending == 1 for sequence in self.running), self.depth)
+        if self._stages > 1:
+            seats = pages_for(sum(sequence.pending == 1 for sequence in self.running), self._stages)
         for sequence in list(self.running):
             decoding = sequence.pending == 1
             if not sequence.spans or sequence.ended or (decoding and not seats):
@@ -86,6 +89,9 @@ class Scheduler:
         # Last, so that a snapshot takes no slot from a sequence.
         for index, entry in enumerate(step.entries if Arena.SLOT in self.ledger else ()):
             step.entries[index] = entry._replace(snapshot=self.memory.snapshot(*entry[:3]))
+        if self._overlap and step.entries:
+            firsts = accumulate((len(entry.choices) for entry in step.entries), initial=0)
+            self._drawing = {e.sequence: at for e, at in zip(step.entries, firsts, strict=False) if len(e.choices) == 1}
         return step if step.entries else None
 
     def complete(self, step: Step) -> None:
@@ -98,6 +104,8 @@ class Scheduler:
                 redone = max(start, min(stop, sequence.known))
                 self.counts["recomputed_tokens"] += redone - start
                 self.counts["prefill_tokens"] += max(0, min(stop, len(sequence.request.prompt)) - redone)
+            if not sequence.steps:
+                self._drawing.pop(sequence, None)
             self.memory.complete(entry)
             if sequence.ended:
                 self.end(sequence)
@@ -153,6 +161,8 @@ class Scheduler:
 
     def _stop(self, sequence: Sequence, budget: int) -> int:
         """How far this step would take it. A single token takes nothing of the chunk."""
+        if sequence.launched == len(sequence.tokens) and sequence in self._drawing:
+            return sequence.launched + (sequence.remaining > 1)
         stop = min(len(sequence.tokens), sequence.launched + (1 if sequence.pending == 1 else budget))
         return min(stop, sequence.branch) if sequence.launched < sequence.branch else stop
 
@@ -176,7 +186,9 @@ class Scheduler:
     def _enter(self, step: Step, sequence: Sequence, stop: int) -> int:
         """Put a sequence in the step, and return what it takes of the chunk."""
         start, wanted = sequence.launched, 1 if sequence.generated else sequence.request.params.choices
-        choices = range(sequence.choice, sequence.choice + (wanted if stop == len(sequence.tokens) else 0))
+        if carried := stop > len(sequence.tokens):
+            step.carried[sequence] = self._drawing[sequence]
+        choices = range(sequence.choice, sequence.choice + (wanted if stop >= len(sequence.tokens) else 0))
         step.entries.append(Entry(sequence, start, stop, choices, None))
         sequence.launched, sequence.steps = stop, sequence.steps + 1
-        return 0 if sequence.pending == 1 else stop - start
+        return 0 if carried or sequence.pending == 1 else stop - start

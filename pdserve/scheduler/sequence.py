@@ -82,6 +82,7 @@ class Step:
     entries: list[Entry] = field(default_factory=list)
     zeros: list[tuple[Arena, int]] = field(default_factory=list)  # pages to be cleared first
     copies: list[tuple[Arena, int, int]] = field(default_factory=list)  # and pages to be copied, from and to
+    carried: dict[Sequence, int] = field(default_factory=dict)  # those whose token is this draw of the step before
 
     @property
     def sources(self) -> list[Extent]:

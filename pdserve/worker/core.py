@@ -30,12 +30,22 @@ class Open:
 class Core:
     """Unless pages are overdue, no event walks the queue, so a long one costs memory and nothing else."""
 
-    def __init__(self, role: Role, layout: Layout, *, vocab: int, chunk: int, max_running: int, timeout: float) -> None:
+    def __init__(
+        self,
+        role: Role,
+        layout: Layout,
+        *,
+        vocab: int,
+        chunk: int,
+        max_running: int,
+        timeout: float,
+        overlap: bool = False,
+    ) -> None:
         self.role, self._layout, self._timeout = role, layout, timeout
         self._actions: list[Action] = []
         self._open: dict[int, Open] = {}  # oldest first
         self._prompt_tokens = 0
-        self.scheduler = Scheduler(layout, chunk, max_running)
+        self.scheduler = Scheduler(layout, chunk, max_running, overlap=overlap)
         self.ledger = self.scheduler.ledger
         self.sender = Sender(self.scheduler, timeout, self._emit)
         self.receiver = Receiver(self.scheduler, layout, vocab, self._emit)

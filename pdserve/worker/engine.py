@@ -1,5 +1,8 @@
 """A model of one rank with its pool and core, stepped by the caller's own thread. For benchmarks and tests."""
 
+import threading
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,10 @@ from pdserve.handover.actions import Action
 from pdserve.kernels.interface import Limits
 from pdserve.parallel.place import Place
 from pdserve.rank.runner import Runner
-from pdserve.rank.share import load_share
+from pdserve.rank.share import enter_device, load_share
+from pdserve.rank.timeline import Timeline
+from pdserve.sampling.params import Token
+from pdserve.scheduler import Step
 from pdserve.state.pool import Pool
 from pdserve.worker.sizing import size
 from pdserve.worker.work import work_for
@@ -16,15 +22,24 @@ from pdserve.worker.work import work_for
 
 class Engine:
     def __init__(self, config: WorkerConfig, folder: Path, model_config: dict[str, Any]) -> None:
-        self.model, loaded = load_share(config, folder, model_config, Place())
+        device = enter_device(config, 0)
+        self.model, loaded = load_share(config, folder, model_config, Place(), device)
         self.sizing = size(config, [loaded])
-        self.pool, self.core = Pool(self.sizing.layout), self.sizing.core()
-        self.runner = Runner(self.model.decoder, self.pool, Limits(*self.sizing.prepare.limits))
+        self.pool, self.core = Pool(self.sizing.layout, device=device), self.sizing.core()
+        limits = Limits(*self.sizing.prepare.limits)
+        self.runner = Runner(self.model.decoder, self.pool, limits, graphs=self.sizing.graphs)
+        self._timeline = Timeline(device)
+        self._flights: deque[tuple[Step, threading.Event, Callable[[], list[Token]]]] = deque()
 
     def step(self) -> list[Action] | None:
-        """None if there is nothing to compute."""
-        if (step := self.core.next_step(0.0)) is None:
+        """Finish one step. None if there is nothing to compute."""
+        while len(self._flights) < self.core.scheduler.depth and (step := self.core.next_step(0.0)) is not None:
+            work, done = work_for(step, self.pool.layout.page_size), threading.Event()
+            self._flights.append((step, done, self.runner.draw(work, self.runner.launch(work))))
+            self._timeline.then(done.set)
+        if not self._flights:
             return None
-        work = work_for(step, self.pool.layout.page_size)
-        self.core.finish_step(step, self.runner.collect(work, self.runner.launch(work)), 0.0)
+        step, done, tokens = self._flights.popleft()
+        done.wait()
+        self.core.finish_step(step, tokens(), 0.0)
         return self.core.settle(0.0)

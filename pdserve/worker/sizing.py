@@ -32,15 +32,18 @@ class Sizing:
     longest: int  # request that the pool can hold
     chunk: int
     running: int
+    overlap: bool
+    graphs: bool
 
     @property
     def prepare(self) -> Prepare:
         pages = self.running * pages_for(min(self.context, self.longest), self.layout.page_size)
-        return Prepare(self.layout, (self.chunk + self.running, self.running, pages, min(self.context, self.longest)))
+        limits = self.chunk + self.running, self.running, pages, min(self.context, self.longest)
+        return Prepare(self.layout, limits, self.graphs)
 
     def core(self) -> Core:
         limits = {"vocab": self.vocab, "chunk": self.chunk, "max_running": self.running}
-        return Core(self.config.role, self.layout, timeout=self.config.request_timeout, **limits)
+        return Core(self.config.role, self.layout, timeout=self.config.request_timeout, overlap=self.overlap, **limits)
 
 
 def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
@@ -54,18 +57,25 @@ def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
     components = components_of(kept for share in shares for kept in share.kept)
     stages = tuple(sorted({share.first_layer for share in shares}))
     empty = Layout(components, first.pool_dtype, config.page_size, (0, 0, 0), shape.tp_size, stages)
-    layout = _fill(config, empty, context, min(share.free_bytes for share in shares))
+    overlap = first.pads and shape.stages == 1 and not config.disable_overlap_schedule
+    # A stage's or a replica's share of a step has a size that only the others know.
+    graphs = first.pads and shape.stages == 1 and not config.enable_dp_attention and not config.disable_cuda_graph
+    ahead = config.chunked_prefill_size * (shape.stages + overlap)
+    layout = _fill(config, empty, context, ahead, min(share.free_bytes for share in shares))
 
     full, windowed, slots = layout.pages
-    slides = windowed >= window_pages(layout, config.chunked_prefill_size * shape.stages)
+    slides = windowed >= window_pages(layout, ahead)
     longest = (full or (0 if slides else windowed)) * layout.page_size or context
     running = min(config.max_running_requests, *(layout.pages[arena] for arena in layout.arenas))
     pools = [f"pool of {full * layout.page_size} tokens"] * bool(full)
     pools += [f"window pool of {windowed * layout.page_size} tokens"] * bool(windowed)
     pools += [f"{slots} slots of recurrent state"] * bool(slots)
+    where = f"with {first.threads} thread{'s' * (first.threads > 1)}"
+    if config.device != "cpu":
+        where = f"on {config.device}:{config.base_gpu_id}" + " and up" * (shape.per_node > 1)
     log.info(
-        "%s weights on %s kernels with %d thread%s%s; context of %d tokens; %s (%s)",
-        *(first.dtype, first.kernels, first.threads, "s" * (first.threads > 1)),
+        "%s weights on %s kernels %s%s; context of %d tokens; %s (%s)",
+        *(first.dtype, first.kernels, where),
         *(f" on each of {shape.ranks} ranks" * (shape.ranks > 1), context, ", ".join(pools)),
         machine.size(sum(map(layout.nbytes, range(layout.ranks)))),
     )
@@ -73,7 +83,18 @@ def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
         log.warning("the pool is smaller than the context, so a request can have at most %d tokens", longest)
     fingerprint = {"weights": weights_digest([share.digests for share in shares])} | first.fingerprint
     chunk = min(config.chunked_prefill_size, longest)
-    return Sizing(config, layout, fingerprint, first.vocab, context, longest, chunk, running)
+    return Sizing(
+        config,
+        layout,
+        fingerprint,
+        first.vocab,
+        context,
+        longest,
+        chunk,
+        running,
+        overlap,
+        graphs and config.role != "prefill",
+    )
 
 
 def _check_alike(shares: list[Loaded], shape: Shape) -> None:
@@ -91,12 +112,14 @@ def _check_alike(shares: list[Loaded], shape: Shape) -> None:
                 raise StartupError(f"the nodes differ in {name}. Start all with the same model and flags.")
 
 
-def _fill(config: WorkerConfig, empty: Layout, context: int, free_bytes: int) -> Layout:
+def _fill(config: WorkerConfig, empty: Layout, context: int, ahead: int, free_bytes: int) -> Layout:
     """Windows and slots get what the running requests can use, up to half of the memory. The rest is for tokens."""
     size, running, arenas = empty.page_size, config.max_running_requests, empty.arenas
-    free = max(0, free_bytes - WORKING_MEMORY)
-    half = int(free * (config.pool_memory_fraction or DEFAULT_POOL_FRACTION) / 2)
-    free = int(free * (config.pool_memory_fraction or (1.0 if config.max_total_tokens else DEFAULT_POOL_FRACTION)))
+    free, half, fraction = free_bytes, free_bytes // 2, "--mem-fraction-static"
+    if config.device == "cpu":
+        free, fraction = max(0, free_bytes - WORKING_MEMORY), "--pool-memory-fraction"
+        half = int(free * (config.pool_memory_fraction or DEFAULT_POOL_FRACTION) / 2)
+        free = int(free * (config.pool_memory_fraction or (1.0 if config.max_total_tokens else DEFAULT_POOL_FRACTION)))
 
     def layout(pages: int, windows: int, slots: int) -> Layout:
         full, windowed, recurrent = (arena in arenas for arena in Arena)
@@ -109,7 +132,7 @@ def _fill(config: WorkerConfig, empty: Layout, context: int, free_bytes: int) ->
         return cost(pages, min(pages, windows), slots)
 
     # The chunks in flight, a window for each sequence, and as many again for the cache.
-    least = window_pages(empty, config.chunked_prefill_size * len(empty.stages))
+    least = window_pages(empty, ahead)
     windows = least + (2 * running - 1) * window_pages(empty, 1)
     if Arena.FULL in arenas:
         windows = max(least, min(windows, half // cost(0, 1, 0)))
@@ -123,7 +146,7 @@ def _fill(config: WorkerConfig, empty: Layout, context: int, free_bytes: int) ->
         return layout(most, min(most, windows), slots)
     lacking = f"but only {machine.size(free)} of memory is free for it"
     if Arena.SLOT in arenas and nbytes(0) > free:
-        way_out = "Lower --max-mamba-cache-size" if config.max_mamba_cache_size else "Raise --pool-memory-fraction"
+        way_out = "Lower --max-mamba-cache-size" if config.max_mamba_cache_size else f"Raise {fraction}"
         raise StartupError(f"recurrent state needs {machine.size(nbytes(0))} in {slots} slots, {lacking}. {way_out}.")
     pages = pages if config.max_total_tokens else 1
     raise StartupError(

@@ -10,9 +10,11 @@ def work_for(step: Step, page_size: int) -> Work:
     """The columns are those of `Batch`."""
     columns: list[list[int]] = [[], [], [0], [], [], [], [], []]
     tokens, positions, starts, lengths, outputs, states, snapshots, snapshot_rows = columns
-    draws = []
+    draws, carried = [], []
     for sequence, start, stop, choices, snapshot in step.entries:
-        tokens += sequence.tokens[start:stop]
+        if sequence in step.carried:
+            carried.append((len(tokens), step.carried[sequence]))
+        tokens += [0] if sequence in step.carried else sequence.tokens[start:stop]
         positions += range(start, stop)
         starts.append(len(tokens))
         lengths.append(stop)
@@ -22,7 +24,7 @@ def work_for(step: Step, page_size: int) -> Work:
             snapshot_rows.append((stop if snapshot is None else snapshot.tokens) - start)
         if choices:
             params, prompt = sequence.request.params, sequence.request.prompt
-            history = sequence.tokens if params.penalizes else []
+            history = list(sequence.tokens) if params.penalizes else []
             draws.append(
                 (Draw(len(outputs), params, sequence.seed, choices[0], stop, len(prompt), history), len(choices))
             )
@@ -30,7 +32,7 @@ def work_for(step: Step, page_size: int) -> Work:
     slots, page_starts, pages = _tables(step.entries, Arena.FULL, page_size)
     batch = [tokens, positions, slots, starts, lengths, page_starts, pages, outputs]
     batch += [*_tables(step.entries, Arena.WINDOW, page_size), states, snapshots, snapshot_rows]
-    return Work(batch, step.zeros, step.copies, draws)
+    return Work(batch, step.zeros, step.copies, draws, carried)
 
 
 def _tables(entries: list[Entry], arena: Arena, size: int) -> tuple[list[int], list[int], list[int]]:

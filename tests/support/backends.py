@@ -25,7 +25,8 @@ def flags_for(backend):
 
 def injection(folder):
     """Variables under which a new process has the stand-in for memfabric, whose store is this folder."""
-    return {"PYTHONPATH": INJECTED, "STAND_IN_STORE": folder, "ASCEND_MF_STORE_URL": f"tcp://127.0.0.1:{free_port()}"}
+    path = os.pathsep.join(filter(None, (str(INJECTED), os.environ.get("PYTHONPATH"))))
+    return {"PYTHONPATH": path, "STAND_IN_STORE": folder, "ASCEND_MF_STORE_URL": f"tcp://127.0.0.1:{free_port()}"}
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from pdserve.kernels.cuda.target import Target
 
 META = torch.device("meta")
 GPUS = {80: Target(META, 80, 108, 163 << 10), 89: Target(META, 89, 128, 99 << 10), 90: Target(META, 90, 132, 227 << 10)}
+_run = JITFunction.run
 
 
 class _Driver:
@@ -30,14 +31,14 @@ class _Driver:
 
 def compile_launches(capability):
     """From now on a launch compiles its kernel and runs nothing. Returns the target, and the kernels as they come."""
-    target, compiled, run = GPUS[capability], {}, JITFunction.run
+    target, compiled = GPUS[capability], {}
     driver.set_active(_Driver(capability))
 
     def launch(function, *arguments, grid, warmup, **options):
         for value in (*arguments, *options.values()):
             assert not isinstance(value, torch.Tensor) or value.is_meta, f"{function.__name__} got a host tensor"
         assert all(isinstance(size, int) for size in grid) and max(grid[1:], default=0) < 2**16, grid
-        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        kernel = _run(function, *arguments, grid=grid, warmup=True, **options)
         assert kernel.metadata.shared <= target.shared_bytes, f"{kernel.name} needs {kernel.metadata.shared} bytes"
         compiled[kernel.hash] = kernel
 

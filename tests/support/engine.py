@@ -10,7 +10,7 @@ from pdserve.worker.engine import Engine
 def load(folder, **settings):
     config = WorkerConfig("colocated", str(folder), **{"max_total_tokens": 2048} | settings)
     engine = Engine(config, folder, read_config(folder))
-    engine.pool.region.memory[:] = b"\xff" * engine.pool.region.nbytes  # NaN, so that no stray read can pass
+    engine.pool.bytes[:] = 0xFF  # NaN, so that no stray read can pass
     return engine
 
 

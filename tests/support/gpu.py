@@ -4,6 +4,7 @@ import os
 
 ON_GPU = os.environ.get("PDSERVE_TEST_DEVICE") == "cuda"
 DEVICE = "cuda:0" if ON_GPU else "cpu"
+TRITON = {"device": "cuda" if ON_GPU else "cpu", "attention_backend": "triton"}  # a worker's flags
 
 
 def choose_device():

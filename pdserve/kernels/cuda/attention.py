@@ -68,7 +68,7 @@ def attend(
         if target.capability >= 90 and pool.itemsize == 2 and page_size % keys == 0 and dim == columns:
             tiles = TensorDescriptor.from_tensor(pool.view(-1, dim), [keys, dim])
         _prefill[(len(q) // (rows // group) + sequences) * kv_heads,](
-            *(*inputs, tiles, sinks, gate, out, sequences, (*shape, keys), group, rows, columns),
+            *(*inputs, tiles, sinks, gate, out, sequences, *shape, keys, group, rows, columns),
             num_warps=warps,
             num_stages=stages,
         )
@@ -77,7 +77,7 @@ def attend(
         totals = q.new_empty(sequences, kv_heads * group, splits, dim, dtype=torch.float32)
         peaks, weights = (totals.new_empty(totals.shape[:3]) for _ in range(2))
         _decode[sequences, kv_heads, splits](
-            *(*inputs, totals, peaks, weights, (*shape, keys), group, padded(group, rows), columns),
+            *(*inputs, totals, peaks, weights, *shape, keys, group, padded(group, rows), columns),
             num_warps=warps,
             num_stages=stages,
             **target.early,
@@ -106,15 +106,16 @@ def _prefill(
     gate: Pointer,
     out: Pointer,
     sequences: Value,
-    SHAPE: constexpr,
+    KV_HEADS: constexpr,
+    PAGE: constexpr,
+    DIM: constexpr,
+    WINDOW: constexpr,
+    SOFTCAP: constexpr,
+    KEYS: constexpr,
     GROUP: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
 ) -> None:
-    KV_HEADS: constexpr = SHAPE[0]
-    DIM: constexpr = SHAPE[2]
-    WINDOW: constexpr = SHAPE[3]
-    KEYS: constexpr = SHAPE[5]
     TOKENS: constexpr = ROWS // GROUP
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # late tokens have most to do, and so go first
     head = program % KV_HEADS
@@ -141,9 +142,43 @@ def _prefill(
     shared, diagonal = 0, (earliest + 1) // KEYS * KEYS  # every row sees the keys between these
     if WINDOW:
         shared = tl.minimum(diagonal, tl.cdiv(tl.maximum(0, high - WINDOW), KEYS) * KEYS)
-        running = absorb(running, queries, positions, keys, None, low // KEYS * KEYS, shared, scale, SHAPE, True)
-    running = absorb(running, queries, positions, keys, tiles, shared, diagonal, scale, SHAPE, False)
-    running = absorb(running, queries, positions, keys, None, diagonal, high, scale, SHAPE, True)
+        running = absorb(
+            running,
+            queries,
+            positions,
+            keys,
+            None,
+            low // KEYS * KEYS,
+            shared,
+            scale,
+            KV_HEADS,
+            PAGE,
+            DIM,
+            WINDOW,
+            SOFTCAP,
+            KEYS,
+            True,
+        )
+    running = absorb(
+        running,
+        queries,
+        positions,
+        keys,
+        tiles,
+        shared,
+        diagonal,
+        scale,
+        KV_HEADS,
+        PAGE,
+        DIM,
+        WINDOW,
+        SOFTCAP,
+        KEYS,
+        False,
+    )
+    running = absorb(
+        running, queries, positions, keys, None, diagonal, high, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True
+    )
     conclude(running, heads, sinks, gate, out, at, inside)
 
 
@@ -159,16 +194,17 @@ def _decode(
     totals: Pointer,
     peaks: Pointer,
     weights: Pointer,
-    SHAPE: constexpr,
+    KV_HEADS: constexpr,
+    PAGE: constexpr,
+    DIM: constexpr,
+    WINDOW: constexpr,
+    SOFTCAP: constexpr,
+    KEYS: constexpr,
     GROUP: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
     EARLY: constexpr,
 ) -> None:
-    KV_HEADS: constexpr = SHAPE[0]
-    DIM: constexpr = SHAPE[2]
-    WINDOW: constexpr = SHAPE[3]
-    KEYS: constexpr = SHAPE[5]
     release_next(EARLY)
     sequence, head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     token, high = tl.load(starts + sequence), tl.load(lengths + sequence)
@@ -189,7 +225,9 @@ def _decode(
         tl.zeros((ROWS,), tl.float32),
     )
     positions, stop = tl.full((ROWS,), high - 1, tl.int32), tl.minimum(high, first + each)
-    total, peak, weight = absorb(running, queries, positions, keys, None, first, stop, scale, SHAPE, True)
+    total, peak, weight = absorb(
+        running, queries, positions, keys, None, first, stop, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True
+    )
     parts = (sequence * KV_HEADS * GROUP + heads) * splits + split
     tl.store(totals + parts[:, None] * DIM + dims, total, inside)
     tl.store(peaks + parts, peak, rows < GROUP)

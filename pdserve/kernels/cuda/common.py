@@ -15,6 +15,7 @@ from pdserve.kernels.interface import Activation
 
 Pointer: TypeAlias = tl.tensor  # or None, where a kernel tests for that
 Value: TypeAlias = tl.tensor
+Values: TypeAlias = tl.tuple
 
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)
 LOG2E = constexpr(1.4426950408889634)

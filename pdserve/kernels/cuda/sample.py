@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from pdserve.kernels.cuda.common import Pointer, Value
+from pdserve.kernels.cuda.common import Pointer, Value, Values
 from pdserve.kernels.cuda.target import padded
 
 INFINITY = constexpr(float("inf"))
@@ -50,7 +50,7 @@ def _read(logits: Pointer, start: Value, VOCAB: constexpr, COLUMNS: constexpr) -
 
 
 @triton.jit
-def _weights(x: Value, shape: tuple[Value, Value], least: Value) -> Value:
+def _weights(x: Value, shape: Values, least: Value) -> Value:
     peak, sharpness = shape
     return tl.where(x >= least, tl.exp((x - peak) * sharpness), 0.0)
 
@@ -69,7 +69,7 @@ def _best(logits: Pointer, VOCAB: constexpr, COLUMNS: constexpr) -> tuple[Value,
 
 @triton.jit
 def _measure(
-    logits: Pointer, shape: tuple[Value, Value], pivot: Value, WEIGHED: constexpr, VOCAB: constexpr, COLUMNS: constexpr
+    logits: Pointer, shape: Values, pivot: Value, WEIGHED: constexpr, VOCAB: constexpr, COLUMNS: constexpr
 ) -> tuple[Value, Value, Value]:
     """The count or weight of the logits from `pivot` up, the lowest of them, and the highest of the others."""
     sums = tl.zeros((COLUMNS,), tl.float32)
@@ -85,7 +85,7 @@ def _measure(
 @triton.jit
 def _threshold(
     logits: Pointer,
-    shape: tuple[Value, Value],
+    shape: Values,
     low: Value,
     goal: Value,
     WEIGHED: constexpr,
@@ -102,9 +102,7 @@ def _threshold(
 
 
 @triton.jit
-def _pick(
-    logits: Pointer, shape: tuple[Value, Value], least: Value, uniform: Value, VOCAB: constexpr, COLUMNS: constexpr
-) -> Value:
+def _pick(logits: Pointer, shape: Values, least: Value, uniform: Value, VOCAB: constexpr, COLUMNS: constexpr) -> Value:
     """The last token with any weight whose predecessors weigh no more than the number's share of all."""
     blocks = tl.arange(0, triton.next_power_of_2((VOCAB + COLUMNS - 1) // COLUMNS))
     masses = tl.zeros(blocks.shape, tl.float64)

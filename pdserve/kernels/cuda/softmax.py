@@ -4,22 +4,27 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
-from pdserve.kernels.cuda.common import LOG2E, Pointer, Value, dot, from_state, narrowed, sigmoid, tanh
+from pdserve.kernels.cuda.common import LOG2E, Pointer, Value, Values, dot, from_state, narrowed, sigmoid, tanh
 
 NO_PEAK = constexpr(-1e30)  # finite, so that a row which has seen no key yet gives no NaN
 
 
 @triton.jit
 def absorb(
-    running: tuple[Value, Value, Value],
+    running: Values,
     q: Value,
     positions: Value,
-    keys: tuple[Pointer, Pointer, Value, Value, Value],
+    keys: Values,
     tiles: Pointer,
     first: Value,
     stop: Value,
     scale: Value,
-    SHAPE: constexpr,
+    KV_HEADS: constexpr,
+    PAGE: constexpr,
+    DIM: constexpr,
+    WINDOW: constexpr,
+    SOFTCAP: constexpr,
+    KEYS: constexpr,
     MASKED: constexpr,
 ) -> tuple[Value, Value, Value]:
     """Takes the keys from `first`, a multiple of a tile's, to `stop` into each row's sum of values, peak and weight.
@@ -29,26 +34,21 @@ def absorb(
     """
     total, peak, weight = running
     pool, pages, head, low, high = keys
-    KV_HEADS: constexpr = SHAPE[0]
-    PAGE: constexpr = SHAPE[1]
-    DIM: constexpr = SHAPE[2]
-    WINDOW: constexpr = SHAPE[3]
-    SOFTCAP: constexpr = SHAPE[4]
-    KEYS: constexpr = SHAPE[5]
     dims, offsets = tl.arange(0, q.shape[1])[None, :], tl.arange(0, KEYS)
-    factor = LOG2E * SOFTCAP if SOFTCAP else LOG2E * scale
+    factor = LOG2E * SOFTCAP if SOFTCAP != 0 else LOG2E * scale
+    spread = 0 if PAGE % KEYS == 0 else offsets  # a tile lies in one page, or each key has its own
+    # Pages are read a turn ahead. Read where they are used, they would take half of the loop's pipeline stages.
+    page = _page(pages, first + spread, low // KEYS * KEYS if PAGE % KEYS == 0 else low, tl.minimum(high, stop), PAGE)
     for start in range(first, stop, KEYS):
         at = start + offsets
         wanted = (at >= low) & (at < high) if MASKED else offsets < KEYS
-        if PAGE % KEYS == 0:
-            row = (tl.load(pages + start // PAGE).to(tl.int64) * KV_HEADS + head) * 2 * PAGE + start % PAGE
-            rows = row + offsets
-        else:
-            rows = (tl.load(pages + at // PAGE, wanted, 0).to(tl.int64) * KV_HEADS + head) * 2 * PAGE + at % PAGE
+        row = (page.to(tl.int64) * KV_HEADS + head) * 2 * PAGE + (start + spread) % PAGE
+        rows = row + offsets if PAGE % KEYS == 0 else row
+        page = _page(pages, start + KEYS + spread, 0, tl.minimum(high, stop), PAGE)
         source, inside = pool + rows[:, None] * DIM + dims, wanted[:, None] & (dims < DIM)
         k = tl.load(source, inside, 0.0) if tiles is None else tiles.load([row.to(tl.int32), 0])
         scores = dot(q, from_state(k).T)
-        if SOFTCAP:
+        if SOFTCAP != 0:
             scores = tanh(scores * (scale / SOFTCAP))
         if MASKED:
             seen = at[None, :] <= positions[:, None]
@@ -64,8 +64,13 @@ def absorb(
 
 
 @triton.jit
+def _page(pages: Pointer, at: Value, low: Value, high: Value, PAGE: constexpr) -> Value:
+    return tl.load(pages + at // PAGE, (at >= low) & (at < high), 0)
+
+
+@triton.jit
 def conclude(
-    running: tuple[Value, Value, Value],
+    running: Values,
     heads: Value,
     sinks: Pointer,
     gate: Pointer,

@@ -110,7 +110,7 @@ def test_tied_weights_are_held_once_even_if_saved_twice(tmp_path):
     save_tiny(tmp_path, "llama", tie_word_embeddings=True)
     edit_tensors(tmp_path, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
     for model in Ranks(tmp_path, dtype="auto", tp=2).models:
-        assert model.decoder.head.weight is model.decoder.embedding.tokens.weight
+        assert model.decoder.head.weight.weight is model.decoder.embedding.tokens.weight.weight
         assert model.decoder.head.weight.weight.dtype == torch.float16
 
 

@@ -6,7 +6,7 @@ from transformers import generation
 
 from pdserve.kernels import choose_kernels
 from pdserve.sampling.params import Draw, SamplingParams
-from pdserve.sampling.sampler import sample
+from pdserve.sampling.sampler import Sample
 
 LOGITS = torch.tensor([[2.0, -1.0, 1.5, 0.5, 0.0, 1.0, -3.0, 1.8]])
 
@@ -14,6 +14,10 @@ LOGITS = torch.tensor([[2.0, -1.0, 1.5, 0.5, 0.0, 1.0, -3.0, 1.8]])
 @pytest.fixture(scope="module")
 def kernels():
     return choose_kernels("cpu", 1, torch.float32, torch.float32)
+
+
+def sample(kernels, logits, draws):
+    return Sample(kernels, logits, draws).tokens()
 
 
 def draw(kernels, tokens=(7,), prompt_length=1, **params):

@@ -23,7 +23,7 @@ def test_a_size_that_cannot_work_is_refused(tiny, settings, cause):
 
 
 def sized(kept, free_bytes, **flags):
-    loaded = Loaded(kept, 0, {}, {}, "bfloat16", "float16", 100, 131072, "cpu", 1, free_bytes)
+    loaded = Loaded(kept, 0, {}, {}, "bfloat16", "float16", 100, 131072, "cpu", 1, False, free_bytes)
     return size(WorkerConfig("colocated", "", **flags), [loaded])
 
 
@@ -44,6 +44,8 @@ def test_a_small_pool_of_tokens_does_not_leave_more_to_slots():
 
 @pytest.mark.parametrize(("change", "cause"), [({"kernels": "avx512"}, "kernels"), ({"digests": {"w": 2}}, "weight w")])
 def test_ranks_of_a_layer_must_be_alike(change, cause):
-    first = Loaded([(State("", 2, 2, 8), 0)], 0, {"w": 1}, {}, "bfloat16", "float16", 100, 512, "avx2", 1, 1 << 32)
+    first = Loaded(
+        [(State("", 2, 2, 8), 0)], 0, {"w": 1}, {}, "bfloat16", "float16", 100, 512, "avx2", 1, False, 1 << 32
+    )
     with pytest.raises(StartupError, match=cause):
         size(WorkerConfig("colocated", "", tp_size=2), [first, msgspec.structs.replace(first, **change)])

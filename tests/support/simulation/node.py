@@ -28,16 +28,15 @@ class Node:
         size, tokens = pick([2, 4, 5]), pick([1, 2]) * SMALLEST_POOL
         pages = tokens // size, min(tokens // size, pages_for(7 + 2 * 24, size) + 1), pick([2, 3, 12])
         self.layout = Layout(cluster.components, "float16", size, pages, pick([1, 1, 2]), pick([(0,), (0,), (0, 1)]))
-        self.core = Core(
-            role, self.layout, vocab=model.VOCAB, chunk=pick([9, 24]), max_running=pick([2, 6]), timeout=cluster.timeout
-        )
+        limits = {"vocab": model.VOCAB, "chunk": pick([9, 24]), "max_running": pick([2, 6]), "timeout": cluster.timeout}
+        self.core = Core(role, self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
         self.pool = Pool(self.layout, self.core.scheduler, garbage=self.world.random.getrandbits(40))
         self.alive, self.wakes = True, 0.0
         self.legs = {}  # that have not ended, by request
         self.connections = {}  # by this end's session
         self.transfers = {}  # by write, until drained
         self._flights, self._uncomputed, self._scheduling = deque(), deque(), False
-        self._verifies = deque()
+        self._verifies, self._drawn = deque(), []
         self._tick_due, self._last_event = None, 0.0
 
     def post(self, delay, event, *arguments):
@@ -133,6 +132,7 @@ class Node:
             self._flights.append(flight := Flight(self.pool, step))
             self._uncomputed.append(flight)
             self.world.outcomes["steps that overlap"] += len(self._flights) > 1
+            self.world.outcomes["tokens carried on the device"] += len(step.carried)
             self.world.outcomes.update(f"copies in {arena.name}" for arena, _, _ in step.copies)
             self._settle()
             self.in_background(self.world.roll() * 0.006, self._compute)
@@ -140,7 +140,8 @@ class Node:
     def _compute(self):
         """Writes start as layers finish, so they may drain before their step is collected."""
         flight = self._uncomputed.popleft()
-        flight.tokens = flight.compute()
+        self._drawn = flight.compute(self._drawn)
+        flight.tokens = list(self._drawn)
         self.post(self.world.latency() if flight.writes else 0, self._finish_step)
         for transfer in flight.writes:
             transfer.start()

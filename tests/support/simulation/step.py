@@ -17,22 +17,26 @@ class Flight:
             written += pool.page(Arena.SLOT, entry.snapshot.page) if entry.snapshot else []
             pool.enter((self, entry.sequence), STEP, entry.sequence, written)
 
-    def compute(self):
+    def compute(self, drawn):
+        """`drawn` are the tokens of the step before."""
         pool, tokens = self._pool, []
         pool.write(self._zeros, [0] * len(self._zeros))
         for source, target in self._copies:
             pool.write(target, pool.read(source))
         for (sequence, start, stop, choices, snapshot), places in zip(self.step.entries, self._places, strict=True):
+            known, carried = sequence.tokens, self.step.carried.get(sequence)
+            if carried is not None:
+                known = [*known[:start], drawn[carried].id]
             error = sum(
-                hash(pool.read(old)) - hash(tuple(model.states(arena, sequence.tokens, kept, start)))
+                hash(pool.read(old)) - hash(tuple(model.states(arena, known, kept, start)))
                 for arena, (kept, old, _) in places.items()
             )
             for arena, (_, _, new) in places.items():
-                pool.write(new, model.states(arena, sequence.tokens, start, stop, error))
+                pool.write(new, model.states(arena, known, start, stop, error))
             if snapshot:
-                state = model.states(Arena.SLOT, sequence.tokens, start, snapshot.tokens, error)
+                state = model.states(Arena.SLOT, known, start, snapshot.tokens, error)
                 pool.write(pool.page(Arena.SLOT, snapshot.page), state)
-            tokens += [Token(model.next_token(sequence.tokens, error, sequence.seed, choice)) for choice in choices]
+            tokens += [Token(model.next_token(known, error, sequence.seed, choice)) for choice in choices]
             del pool.writers[self, sequence]
         return tokens
 

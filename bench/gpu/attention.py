@@ -1,0 +1,68 @@
+"""One layer's attention on scattered pages: ours against FlashInfer's, in turns."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bench.figures import Figure
+from bench.gpu.model import DIM, HEADS, KV_HEADS
+from pdserve.kernels import choose_kernels
+from pdserve.kernels.interface import Batch, Kernels
+
+PAGE, LAYERS = 64, 8  # so many layers that their keys do not stay in the cache
+WORKLOADS = {  # sequences, their length, and their new tokens
+    "prefill of 2,048": (1, 2048, 2048),
+    "prefill of 8,192": (1, 8192, 8192),
+    "decode of 1 at 8,192": (1, 8192, 1),
+    "decode of 16 at 4,096": (16, 4096, 1),
+    "decode of 128 at 1,024": (128, 1024, 1),
+}
+
+
+def inputs(sequences: int, length: int, new: int, page: int = PAGE) -> tuple[Tensor, Tensor, Batch]:
+    each, none = length // page, torch.zeros(0)
+    pools = torch.randn(LAYERS, sequences * each, KV_HEADS, 2, page, DIM, dtype=torch.float16, device="cuda")
+    positions, counts = torch.arange(length - new, length).repeat(sequences), torch.arange(sequences + 1)
+    tables = counts[:-1] * each, torch.randperm(sequences * each)
+    columns = (positions, positions, positions, counts * new, torch.full((sequences,), length), *tables, *[none] * 7)
+    q = torch.randn(sequences * new, HEADS * DIM, dtype=torch.float16, device="cuda")
+    return q, pools, Batch(*(column.int() for column in columns))
+
+
+def captured(kernels: Kernels, q: Tensor, pools: Tensor, batch: Batch) -> Callable[[], float]:
+    """Times a graph of the layers, so that no launch counts."""
+    on_gpu, graph = Batch(*(column.cuda() for column in batch)), torch.cuda.CUDAGraph()
+
+    def layers() -> None:
+        for pool in pools:
+            kernels.attention(q, pool, on_gpu, DIM**-0.5, None)
+
+    kernels.plan(batch, int(batch.lengths.max()), graph=len(q) == len(batch.lengths))
+    layers()
+    with torch.cuda.graph(graph):
+        layers()
+    return partial(_seconds, graph, layers)
+
+
+def _seconds(graph: torch.cuda.CUDAGraph, _kept_alive: object) -> float:
+    began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()
+    began.record()
+    graph.replay()
+    ended.record()
+    ended.synchronize()
+    return float(began.elapsed_time(ended)) / 1e3 / LAYERS
+
+
+def figures() -> Iterator[Figure]:
+    half, device = torch.float16, torch.device("cuda", 0)
+    sets = [choose_kernels(name, 1, half, half, device) for name in ("triton", "flashinfer")]
+    for name, shape in WORKLOADS.items():
+        given = inputs(*shape)
+        timers = [captured(kernels, *given) for kernels in sets]
+        ours, theirs = map(statistics.median, zip(*([timer() for timer in timers] for _ in range(9)), strict=True))
+        detail = f"{ours * 1e6:,.1f} against {theirs * 1e6:,.1f} µs"
+        yield Figure(f"our attention against FlashInfer's, {name}", theirs / ours, 0.9, None, detail)

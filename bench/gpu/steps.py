@@ -1,0 +1,62 @@
+"""Whole steps, with scheduling and sampling, as shares of the GPU's published peaks."""
+
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from bench.figures import Figure
+from bench.gpu import model
+from pdserve.devices import configure
+from pdserve.models.config import read_config
+from pdserve.protocol import Cancel
+from pdserve.request import Request
+from pdserve.sampling.params import SamplingParams
+from pdserve.worker.engine import Engine
+
+PEAKS = {"H100 80GB HBM3": (3.35e12, 989.4e12), "H200": (4.8e12, 989.4e12), "A100-SXM4-80GB": (2.039e12, 312e12)}
+"""Bytes and dense bfloat16 operations a second, from NVIDIA's data sheets."""
+
+CONTEXT, STEPS, TURNS = 512, 64, 5
+
+
+def load(folder: Path, kernel_set: str) -> Engine:
+    flags = {"model": str(folder), "device": "cuda", "attention_backend": kernel_set, "load_format": "dummy"}
+    return Engine(configure("colocated", flags | {"max_total_tokens": 200_000}), folder, read_config(folder))
+
+
+def seconds(engine: Engine, sequences: int, length: int, steps: int) -> float:
+    """Of one decode step, or with no steps, of the prefill."""
+    for index in range(sequences):
+        prompt, wanted = random.choices(range(model.VOCAB), k=length), 4 * steps + 1
+        engine.core.command(Request(index, prompt, SamplingParams(wanted, temperature=1), 0), 0.0)
+    began = time.perf_counter()
+    while len(engine.step() or ()) < sequences:
+        pass
+    if steps:
+        engine.step()
+        began = time.perf_counter()
+        assert sum(len(engine.step() or ()) for _ in range(steps)) == steps * sequences
+    spent = time.perf_counter() - began
+    for index in range(sequences):
+        engine.core.command(Cancel(index), 0.0)
+    while engine.step() is not None:
+        pass
+    return spent / max(1, steps)
+
+
+def figures(folder: Path, kernel_set: str) -> Iterator[Figure]:
+    engine, gpu = load(folder, kernel_set), torch.cuda.get_device_name().removeprefix("NVIDIA ")
+    bandwidth, operations = PEAKS.get(gpu, (float("nan"), float("nan")))
+    for sequences, target in ((1, 0.8), (16, None), (64, None)):
+        spent = statistics.median(seconds(engine, sequences, CONTEXT, STEPS) for _ in range(TURNS if target else 1))
+        share = model.decode_bytes(sequences, CONTEXT + STEPS // 2) / spent / bandwidth
+        detail = f"{spent * 1e3:.2f} ms a step, {sequences / spent:,.0f} tokens a second"
+        yield Figure(f"{kernel_set}: decode at batch {sequences}, of memory bandwidth", share, target, None, detail)
+    for length in (2048, 8192):
+        spent = statistics.median(seconds(engine, 1, length, 0) for _ in range(TURNS))
+        share, detail = model.prefill_operations(length) / spent / operations, f"{length / spent:,.0f} tokens a second"
+        yield Figure(f"{kernel_set}: prefill of {length:,} tokens, of dense peak", share, 0.6, None, detail)

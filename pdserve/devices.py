@@ -1,0 +1,74 @@
+"""Which kind of device a worker runs on, found without torch, and the settings that follow from it."""
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from pdserve.config import Role, WorkerConfig, spelling
+from pdserve.errors import StartupError
+from pdserve.parallel.shape import Shape
+from transfer_backends.cuda import device_count
+
+log = logging.getLogger(__name__)
+
+
+def configure(role: Role, given: dict[str, Any]) -> WorkerConfig:
+    """From flags, of which those that are None take the default for the device."""
+    device = _choose(given["device"], given["attention_backend"])
+    defaults = {field.name: field.metadata.get("on_gpu") for field in dataclasses.fields(WorkerConfig)}
+    settings = [*(defaults.items() if device == "cuda" else ()), *given.items(), ("device", device)]
+    config = WorkerConfig(role, **{name: value for name, value in settings if value is not None})
+    _check(config)
+    return config
+
+
+def count(device: str) -> int:
+    """How many of this kind can be seen."""
+    if device != "npu":
+        return device_count() if device == "cuda" else 0
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+    return len(visible.split(",")) if visible else len(list(Path("/dev").glob("davinci[0-9]*")))
+
+
+def _choose(device: str, kernel_set: str) -> str:
+    if device == "npu" and importlib.util.find_spec("torch_npu") is None:
+        raise StartupError("--device npu needs torch_npu, in the version that goes with this torch and with CANN")
+    if device in ("cpu", "npu"):
+        return device
+    if device == "auto" and (kernel_set == "cpu" or not device_count()):
+        return "cpu"
+    if not device_count():
+        raise StartupError(
+            "--device cuda finds no GPU. See what nvidia-smi lists, and what CUDA_VISIBLE_DEVICES hides."
+        )
+    if not _torch_has_cuda():
+        problem = f"torch {importlib.metadata.version('torch')} was built without CUDA"
+        if device == "cuda":
+            raise StartupError(f"{problem}. Install a CUDA build of it.")
+        log.warning("there is a GPU, but %s. Running on the CPU.", problem)
+        return "cpu"
+    return "cuda"
+
+
+def _torch_has_cuda() -> bool:
+    package = importlib.util.find_spec("torch")
+    folders = package.submodule_search_locations if package else None
+    return any(Path(folder, "lib/libtorch_cuda.so").exists() for folder in folders or ())
+
+
+def _check(config: WorkerConfig) -> None:
+    unused, instead = "mem_fraction_static", "pool_memory_fraction"
+    if config.device != "cpu":
+        unused, instead = instead, unused
+    if vars(config)[unused] is not None:
+        raise StartupError(f"{spelling(unused)} does not apply to --device {config.device}. Use {spelling(instead)}.")
+    ranks = Shape.of(config).per_node
+    if config.device == "cuda" and config.base_gpu_id + ranks > (seen := device_count()):
+        raise StartupError(
+            f"this node's {ranks} rank{'s' * (ranks > 1)} from --base-gpu-id {config.base_gpu_id} would need "
+            f"{config.base_gpu_id + ranks} GPUs, and {seen} can be seen"
+        )

@@ -1,0 +1,149 @@
+"""The dense Triton kernels against their torch twins."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pdserve.kernels.cuda.kernels import TritonKernels
+from pdserve.kernels.cuda.target import Target
+from pdserve.kernels.interface import Activation, Batch, Norm
+from tests.pdserve.kernels.test_twins import batch_of, dirty_pool, ints, only_windows, twin
+from tests.support.gpu import DEVICE, ON_GPU
+from tests.support.needs import cases
+
+F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
+TOLERANCE = {F32: 2e-5, F16: 2e-3, BF16: 1e-2}
+
+
+def kernels_for(dtype):
+    torch.manual_seed(0)
+    return TritonKernels(Target.of(torch.device(DEVICE)), dtype)
+
+
+def moved(value):
+    if isinstance(value, Batch):
+        return Batch(*map(moved, value))
+    if isinstance(value, tuple):
+        return tuple(map(moved, value))
+    if isinstance(value, torch.Tensor):
+        return value.to(DEVICE, copy=True)
+    if hasattr(value, "__dataclass_fields__"):
+        return replace(value, **{name: moved(field) for name, field in vars(value).items()})
+    return value
+
+
+def assert_near(ours, theirs, dtype):
+    """Row by row, so that one wrong token shows."""
+    errors = (ours.cpu().float() - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-6)
+    assert ours.shape == theirs.shape
+    assert errors.max() < TOLERANCE[dtype], f"row {errors.nan_to_num(torch.inf).argmax()}"
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_products_match_with_every_epilogue(dtype):
+    kernels = kernels_for(dtype)
+    for activation, rows in itertools.product(Activation, (1, 3)):
+        extras = bool(activation % 2) == (rows == 1)
+        packed = twin.pack(torch.randn(270, 75) / 8, dtype, torch.randn(270) if extras else None, activation)
+        packed = replace(packed, scale=torch.randn(270) if extras else None, limit=1.5, alpha=1.7)
+        x, residual = torch.randn(rows, 75).to(dtype), torch.randn(rows, packed.width) if activation < 2 else None
+        out = kernels.linear(*moved((x, packed, residual)))
+        assert out.dtype is (dtype if residual is None else F32)
+        assert_near(out, twin.linear(x.float(), packed, residual), dtype)
+
+
+@pytest.mark.parametrize("shape", [(70, 300), *[(4096, 14336), (50257, 768), (5760, 2880)] * ON_GPU], ids=str)
+def test_logits_and_the_residual_stream_are_not_rounded(shape):
+    kernels, packed = kernels_for(BF16), twin.pack(torch.randn(shape), BF16)
+    for rows in (1, 5):
+        x, residual = torch.randn(rows, shape[1]).bfloat16(), torch.randn(rows, shape[0])
+        assert_near(kernels.linear(*moved((x, replace(packed, wide=True)))), twin.linear(x.float(), packed), F32)
+        assert_near(kernels.linear(*moved((x, packed, residual))), twin.linear(x.float(), packed, residual), F32)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_lookups_norms_and_angles_match(dtype):
+    kernels, width = kernels_for(dtype), 1100
+    x, residual, table = torch.randn(5, width) + 1, torch.randn(5, width), twin.pack(torch.randn(9, width), dtype)
+    for arguments in ((ints([4, 5, 13, 14, -1]), table, residual, 5, 1.5), (ints([8, 0]), table)):
+        assert_near(kernels.embed(*moved(arguments)), twin.embed(*arguments), F32)
+    assert torch.equal(kernels.select(*moved((x, ints([4, 0])))).cpu(), x[[4, 0]])
+    for norm, onto in ((Norm(x[0], 1e-5), None), (Norm(x[0], 0.1, x[1], center=True), residual)):
+        assert_near(kernels.norm(*moved((x, norm, onto))), twin.norm(x, norm, onto), dtype if onto is None else F32)
+    arguments = ints([0, 7, 131071]), torch.rand(20), 1.5
+    assert_near(kernels.rotation(*moved(arguments)), twin.rotation(*arguments), F32)
+
+
+@pytest.mark.parametrize(
+    ("pool_type", "dim", "pairs", "normed"), [(F32, 20, 6, True), (F16, 128, 64, False), (FP8, 64, 0, True)], ids=str
+)
+def test_queries_and_stored_state_match_and_padding_writes_nothing(pool_type, dim, pairs, normed):
+    kernels, spans = kernels_for(F32), [(5, 9), (0, 1)]
+    pool, tables = dirty_pool([9, 1], 3, dim, 4, F32)
+    pool, batch, qkv = pool.nan_to_num().to(pool_type), batch_of(spans, tables, 4), torch.randn(6, 12 * dim)
+    qkv[0, -1] = 1e6
+    rotation = torch.randn(6, 2 * pairs) if pairs else None
+    norms = (Norm(torch.randn(dim), 1e-5), Norm(torch.randn(dim), 0.5)) if normed else None
+    ours, with_padding = moved(pool), batch._replace(slots=ints([*batch.slots, -1]))
+    q = kernels.write_kv(moved(qkv), ours, *moved((with_padding, rotation, norms)))
+    expected = twin.write_kv(qkv[:5], pool, batch, None if rotation is None else rotation[:5], norms)
+    assert_near(q[:5], expected, F32 if pool_type is F32 else F16)
+    torch.testing.assert_close(ours.cpu().float(), pool.float(), atol=1e-5, rtol=1e-5 if pool_type is F32 else 1e-3)
+
+
+def case(pool, kv_heads, group, dim, page, window=None, extras=False, spans=((130, 200), (40, 41), (0, 2), (0, 1))):
+    return pool, kv_heads, group, dim, page, window, extras, spans
+
+
+LONG = ((1000, 2100), (3000, 3001), (0, 700), (63, 64), (64, 65))
+ATTENTION = cases(
+    case(F32, 2, 3, 20, 7),
+    case(F32, 1, 2, 16, 4, window=70, extras=True),
+    case(F16, 1, 4, 128, 64),
+    case(FP8, 1, 7, 64, 16, window=9, spans=((200, 201), (8, 9))),
+    rest=[case(F16, 1, 1, 80, 1, window=1), case(F16, 1, 130, 16, 128, spans=((70, 73),))],
+) + ON_GPU * [
+    case(F16, 8, 4, 128, 64, spans=LONG),
+    case(F16, 4, 7, 128, 16, spans=LONG),
+    case(F16, 8, 8, 64, 64, window=128, extras=True, spans=LONG),
+    case(F16, 2, 2, 256, 64, window=1024, spans=LONG),
+    case(FP8, 8, 4, 128, 64, spans=LONG),
+    case(F16, 2, 4, 128, 256, spans=[(at, at + 1) for at in range(0, 1500, 7)]),
+]
+
+
+@pytest.mark.parametrize("shapes", ATTENTION, ids=lambda shapes: " ".join(map(str, shapes[:7])))
+def test_attention_matches_and_reads_nothing_that_it_should_not(shapes):
+    pool_type, kv_heads, group, dim, page, window, extras, spans = shapes
+    kernels, kind = kernels_for(F32), F32 if pool_type is F32 else F16
+    pool, tables = dirty_pool([stop for _, stop in spans], kv_heads, dim, page, F32)
+    batch = only_windows(pool, spans, tables, window) if window else batch_of(spans, tables, page)
+    q = torch.randn(len(batch.tokens), kv_heads * group * dim).to(kind).float()
+    arguments = (q, pool.to(pool_type), batch, dim**-0.5, window)
+    arguments += (torch.randn(kv_heads * group), 2.0, torch.randn_like(q)) * extras
+    assert_near(kernels.attention(*moved(arguments)), twin.attention(*arguments), kind)
+
+
+def test_a_padding_sequence_attends_to_nothing():
+    pool = torch.full((1, 1, 2, 4, 16), torch.nan)
+    batch = batch_of([(0, 1), (0, 1)], [[0], [0]], 4)._replace(lengths=ints([0, 0]))
+    arguments = torch.ones(2, 32), pool, batch, 1.0, 3, torch.ones(2)
+    assert not kernels_for(F32).attention(*moved(arguments)).any()
+
+
+@pytest.mark.parametrize("vocab", [*cases(259, rest=[1, 20000]), *[128256] * ON_GPU])
+def test_sampling_matches(vocab):
+    kernels, settings = kernels_for(F32), itertools.product([0.01, 0.8], [0, 5, 10**9], [1, 0.8, 1e-9], [0, 0.1, 1])
+    rows = [(0, 0, 1, 0), (1e-300, 0, 1, 0), *list(settings)[:: 1 if ON_GPU else 4]]
+    draws = torch.cat([torch.tensor(rows, dtype=torch.float64), torch.rand(len(rows), 1)], dim=1)
+    logits = (12 * torch.randn(len(rows), vocab)).round() / 4  # with ties
+    logits[:, 1::3] = -torch.inf
+    assert kernels.sample(moved(logits), draws).tolist() == twin.sample(logits, draws).tolist()
+
+
+def test_logits_that_are_not_finite_give_no_token():
+    logits, draws = torch.zeros(3, 259), torch.tensor([[0, 0, 1, 0, 0.5], [1, 0, 1, 0, 0.5]] * 2, dtype=torch.float64)
+    logits[0, 57], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
+    assert kernels_for(F32).sample(moved(logits), draws[:3]).tolist() == [-1] * 3

@@ -1,0 +1,69 @@
+"""The choice of a device and of kernels, on machines with any number of GPUs."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from pdserve import devices
+from pdserve.cli.up import share_memory
+from pdserve.errors import StartupError
+from pdserve.kernels import choose_kernels
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def configure(gpus, cuda_torch=True, **flags):
+        monkeypatch.setattr(devices, "device_count", lambda: gpus)
+        monkeypatch.setattr(devices, "_torch_has_cuda", lambda: cuda_torch)
+        return devices.configure("prefill", {"model": "m", "device": "auto", "attention_backend": "auto"} | flags)
+
+    return configure
+
+
+def test_a_gpu_is_the_default_and_has_defaults_of_its_own(machine, caplog):
+    sizes = [(c.device, c.page_size, c.chunked_prefill_size) for c in (machine(0), machine(1), machine(1, page_size=8))]
+    assert sizes == [("cpu", 16, 512), ("cuda", 64, 8192), ("cuda", 8, 8192)]
+    assert machine(1, device="cpu").device == machine(1, attention_backend="cpu").device == "cpu"
+    assert not caplog.text
+    assert machine(1, cuda_torch=False).device == "cpu"
+    assert "built without CUDA" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "cause"),
+    [
+        (0, {"device": "cuda"}, "finds no GPU"),
+        (1, {"device": "cuda", "cuda_torch": False}, "built without CUDA"),
+        (4, {"tp_size": 2, "base_gpu_id": 3}, "would need 5 GPUs, and 4 can be seen"),
+        (0, {"device": "npu"}, "needs torch_npu"),
+        (1, {"pool_memory_fraction": 0.5}, "Use --mem-fraction-static"),
+        (0, {"mem_fraction_static": 0.5}, "Use --pool-memory-fraction"),
+    ],
+)
+def test_what_the_machine_cannot_do_is_refused_by_name(machine, gpus, flags, cause):
+    with pytest.raises(StartupError, match=cause):
+        machine(gpus, **flags)
+
+
+def test_up_gives_each_worker_its_own_gpus_or_a_share(machine):
+    def shares(gpus, workers, **flags):
+        config = dataclasses.replace(machine(gpus), **flags)
+        return [(share["base_gpu_id"], share["mem_fraction_static"]) for share in share_memory(config, workers, gpus)]
+
+    assert shares(8, 3, tp_size=2, base_gpu_id=1) == [(1, None), (3, None), (5, None)]
+    assert shares(2, 3) == [(0, 0.375), (1, None), (0, 0.375)]
+    assert shares(1, 2, mem_fraction_static=0.2) == [(0, 0.2), (0, 0.2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "pool_type", "cause"),
+    [
+        ("flashinfer", "cpu", torch.float16, "does not run on --device cpu"),
+        ("cpu", "cuda", torch.float16, "Choose flashinfer or triton or reference"),
+        ("auto", "cpu", torch.float8_e4m3fn, "no --kv-cache-dtype fp8"),
+    ],
+)
+def test_a_kernel_set_that_cannot_run_is_an_error(name, device, pool_type, cause):
+    with pytest.raises(StartupError, match=cause):
+        choose_kernels(name, 1, torch.float16, pool_type, torch.device(device))

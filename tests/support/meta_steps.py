@@ -1,0 +1,73 @@
+"""Steps a model on meta tensors, and compiles every kernel that it launches.
+
+Usage: python -m tests.support.meta_steps FOLDER DTYPE POOL_DTYPE CAPABILITY...
+"""
+
+import sys
+from pathlib import Path
+
+import msgspec
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pdserve.kernels.cuda.kernels import TritonKernels
+from pdserve.kernels.interface import Limits
+from pdserve.models.config import read_config
+from pdserve.models.dummy import Dummy
+from pdserve.models.loader import build
+from pdserve.models.weights import Weights
+from pdserve.parallel.place import Place
+from pdserve.rank.budget import COSTLIEST, probe
+from pdserve.rank.runner import Runner
+from pdserve.state.layout import Arena, Layout, components_of
+from pdserve.state.pool import Pool
+from tests.support.compiling import META, compile_launches
+
+EVERYTHING = msgspec.structs.replace(
+    COSTLIEST, repetition_penalty=2, logit_bias=((1, 1.0),), min_new_tokens=9, stop_token_ids=(2,)
+)
+
+
+class NoWaiting(TorchDispatchMode):
+    """Meta tensors have no values, so reading one raises. This also refuses what a GPU would copy in and wait for."""
+
+    def __torch_dispatch__(self, operation, _, arguments=(), options=None):
+        result = operation(*arguments, **(options or {}))
+        tensors = [leaf for leaf in tree_leaves((arguments, options, result)) if isinstance(leaf, torch.Tensor)]
+        if len({tensor.device for tensor in tensors}) > 1:
+            assert (options or {}).get("non_blocking") or arguments[-1] is True, f"{operation} takes a host tensor"
+        return result
+
+
+def step_all(config, target, dtype, pool_dtype, compiled):
+    decoder = build(config, Weights(Dummy(META), TritonKernels(target, dtype), dtype, Place(), lambda _: None))
+    pool = Pool(Layout(components_of(decoder.kept()), pool_dtype, 64, (99, 99, 99)), device=META)
+    runner = Runner(decoder, pool, Limits(8192 + 64, 64, 4096, 32768), graphs=True)
+
+    def step(counts):
+        work = probe(counts, 64, draws=True)
+        draws = [(draw._replace(params=EVERYTHING, length=2), 1) for draw, _ in work.draws]
+        carried = [(0, 0)] * (len(counts) > 1)
+        work = msgspec.structs.replace(work, draws=draws, carried=carried, copies=[(arena, 0, 1) for arena in Arena])
+        with NoWaiting():
+            runner.draw(work, runner.launch(msgspec.structs.replace(work, zeros=[(arena, 0) for arena in Arena])))
+
+    for counts in ([1], [1] * 64, [8192, 1]):
+        step(counts)
+    before = set(compiled)
+    for counts in ([1] * 49, [8001, 15, 1]):
+        step(counts)
+    assert not (late := [compiled[key].name for key in compiled.keys() - before]), f"{late} compiled again"
+
+
+def main(folder, dtype, pool_dtype, *capabilities):
+    config = read_config(Path(folder))
+    for capability in map(int, capabilities):
+        target, compiled = compile_launches(capability)
+        step_all(config, target, getattr(torch, dtype), pool_dtype, compiled)
+        print(capability, *sorted({kernel.name for kernel in compiled.values() if kernel.asm["cubin"]}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
