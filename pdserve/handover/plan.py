@@ -79,7 +79,8 @@ class Plan:
     @cached_property
     def _each_row(self) -> Numbers:
         source, _, length = self._layer
-        return np.arange(self.rows) + np.repeat(source - (np.cumsum(length) - length), length)
+        rows: Numbers = np.arange(self.rows) + np.repeat(source - (np.cumsum(length) - length), length)
+        return rows
 
     def _rows(self, block: Block, extent: Extent, tokens: Numbers) -> Numbers:
         """The row of each token in the route's first plane of a layer."""

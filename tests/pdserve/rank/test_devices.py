@@ -73,10 +73,10 @@ def hand_over(pair, devices, dtypes=("float16",) * 2, sizes=(4, 4), wire="auto")
     "case",
     cases(
         ((GPU, GPU), "cuda_ipc", {}),
-        ((GPU, GPU), "cuda_ipc", {"wire": "int8", "sizes": (4, 3)}),
         ((GPU, "cpu"), "tcp", {"dtypes": ("float16", FP8), "sizes": (3, 4)}),
         (("cpu", GPU), "tcp", {"dtypes": (FP8, "float16")}),
         rest=[
+            ((GPU, GPU), "cuda_ipc", {"wire": "int8", "sizes": (4, 3)}),
             ((GPU, GPU), "cuda_ipc", {"dtypes": (FP8, FP8), "wire": "int8"}),
             ((GPU, GPU), "cuda_ipc", {"dtypes": (FP8, "float32")}),
             ((GPU, "cpu"), "tcp", {"wire": "int8"}),
@@ -93,12 +93,14 @@ def test_a_pool_on_a_gpu_sends_and_receives_what_one_on_the_host_would_and_damag
         assert np.array_equal(ours, expected)
 
 
+@pytest.mark.matrix
 @pytest.mark.skipif(ON_GPU, reason="it takes two GPUs with no way between them")
 def test_gpus_without_peer_access_go_on_to_tcp(pair):
     with driver("STAND_IN_APART"), Remote() as sender:
         assert hand_over((sender, pair[1]), (GPU, GPU))[0] == "tcp"  # and the inlet that it tried is fenced
 
 
+@pytest.mark.matrix
 def test_the_doctor_measures_the_links_from_a_pool_on_a_gpu(pair):
     pair[0].call("start", plain(heads=8, dim=128, page_size=64, pages=2), GPU)
     command = [sys.executable, "-m", "pdserve", "doctor", "--peer", f"127.0.0.1:{pair[0].call('serve_surveys')}"]
