@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.needs import need_backend
-from transfer_backends import Options, Region, TransferError, load, mooncake, nixl, rdma
+from transfer_backends import Options, Region, TransferError, cuda, load, mooncake, nixl, rdma
 
 GPU = "0000:83:00.0"
 NICS = {  # NUMA node, bridge, state
@@ -113,8 +113,9 @@ def test_mooncake_is_told_the_device_the_class_and_where_the_memory_is(monkeypat
     monkeypatch.setattr(library, "TransferEngine", lambda: Spy(real(), calls))
     monkeypatch.setattr(library, "SUPPORT_CUDA", True)
     monkeypatch.setattr(mooncake, "_retired", [])  # so that its first engine is kept
+    monkeypatch.setattr(cuda, "use", calls.append)
     load("mooncake")(on_gpu(), Options(ib_traffic_class=106)).close()
-    assert calls == [("rdma", "mlx5_3", "1", "106"), "cuda:3"]
+    assert calls == ["cuda:3", ("rdma", "mlx5_3", "1", "106"), "cuda:3"]
 
 
 def test_nixl_is_told_the_device_the_class_and_where_the_memory_is(monkeypatch):
@@ -132,8 +133,9 @@ def test_nixl_is_told_the_device_the_class_and_where_the_memory_is(monkeypatch):
             calls.append((described.getType(), described[0][1:3]))
 
     monkeypatch.setattr(library, "nixlAgent", Agent)
+    monkeypatch.setattr(cuda, "use", calls.append)
     load("nixl")(on_gpu(), Options(ib_device="mlx5_0,mlx5_1", ib_traffic_class=106)).close()
-    assert calls == [["ib,cuda_copy", "mlx5_0:1,mlx5_1:2", "106"], (library.VRAM_SEG, (4096, 3))]
+    assert calls == ["cuda:3", ["ib,cuda_copy", "mlx5_0:1,mlx5_1:2", "106"], (library.VRAM_SEG, (4096, 3))]
 
 
 @pytest.mark.parametrize("name", ["mooncake", "nixl"])
@@ -163,7 +165,7 @@ load("mooncake").check(Options(host="::1", ib_traffic_class=106))
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "106 1\n"
 
 
-@pytest.mark.parametrize("name", ["shm", "tcp"])
-def test_backends_for_host_memory_refuse_a_devices(name):
-    with pytest.raises(TransferError, match="the region is on cuda:3"):
-        load(name)(on_gpu(), Options())
+@pytest.mark.parametrize(("name", "device"), [("shm", "cuda:3"), ("tcp", "npu:1"), ("cuda_ipc", "cpu")])
+def test_a_backend_refuses_memory_that_it_cannot_move(name, device):
+    with pytest.raises(TransferError, match=f"the region is on {device}"):
+        load(name)(Region.wrap(None, 4096, 4096, device), Options())
