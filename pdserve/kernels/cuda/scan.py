@@ -19,7 +19,7 @@ from triton.language import constexpr
 
 from pdserve.kernels.cuda.common import Pointer, Value, dot, find_block, narrowed, sigmoid
 from pdserve.kernels.cuda.recurrence import PER_SEQUENCE, Recurrence, inverse_length, step_size
-from pdserve.kernels.cuda.target import Target, blocks, padded
+from pdserve.kernels.cuda.target import Target, blocks, operand_type, padded
 from pdserve.kernels.interface import Batch
 
 CARRIED, ADDED, ASKED, PROBED = (constexpr(index) for index in range(4))
@@ -38,7 +38,8 @@ def scan(target: Target, recurrence: Recurrence, batch: Batch, out: Tensor) -> N
         loaded, held = 2 * chunk * (2 * depth + 2 * chunk + columns), 4 * depth * columns
         stages = max(1, min(3, (target.shared_bytes - held) // loaded))
     mixers = out.new_empty(tokens, heads, chunk)
-    solvers = torch.empty_like(mixers) if delta else None
+    # A solver's entries are within 1, and cancel where keys are alike: it needs float16's digits, and no more range.
+    solvers = torch.empty_like(mixers, dtype=operand_type(mixers)) if delta else None
     factors = out.new_empty(heads, 4, tokens, dtype=torch.float32)
     shared = (mixers, solvers, factors, batch.starts, batch.snapshots, batch.snapshot_rows, tokens, sequences, *sizes)
 
@@ -119,7 +120,6 @@ def _prepare(
     LEVELS: constexpr,
 ) -> None:
     """A program has the same chunk of both parts of a sequence, for SPAN heads of one group."""
-    OPERAND: constexpr = tl.float32 if keys.dtype.element_ty == tl.float32 else tl.float16
     sequence, offset = find_block(starts, sequences, tl.program_id(0), CHUNK)
     start, cut, stop = _parts(starts, snapshots, snapshot_rows, sequence)
     if stop - start == 1:
@@ -148,8 +148,8 @@ def _prepare(
                 if skip is None:
                     tl.store(mixers + cells, narrowed(left * scores, mixers), live[:, None])
                     strength = sigmoid(tl.load(inputs + HEADS, live, 0.0).to(tl.float32))
-                    solver = _invert(strength[:, None] * left * overlaps, index, LEVELS, OPERAND) * strength[None, :]
-                    tl.store(solvers + cells, narrowed(solver, solvers), live[:, None])
+                    inverse = _invert(strength[:, None] * left * overlaps, index, LEVELS, solvers.dtype.element_ty)
+                    tl.store(solvers + cells, narrowed(inverse * strength[None, :], solvers), live[:, None])
                     tl.store(lines + ADDED * tokens, added * k_scale, live)
                     tl.store(lines + ASKED * tokens, carried * q_scale, live)
                     tl.store(lines + PROBED * tokens, carried * k_scale, live)
@@ -208,7 +208,7 @@ def _walk(
                     updates, operand = tl.load(values + place, in_value, 0.0), narrowed(matrix, out)
                     if solvers is not None:
                         found = tl.load(factors + PROBED * tokens + rows, live, 0.0) * dot(k, operand)
-                        wanted = narrowed(updates.to(tl.float32) - found, out)
+                        wanted = narrowed(updates.to(tl.float32) - found, solvers)
                         wide = dot(tl.load(solvers + square, live, 0.0), wanted)
                         updates = narrowed(wide, out)
                     else:
