@@ -19,7 +19,7 @@ def select_keys(
 ) -> Tensor:
     """`queries` are turned, and have the shape (row, head, dimension)."""
     (rows, heads, dim), sequences = queries.shape, len(batch.lengths)
-    keys, stages = (32, 1) if pool.dtype is torch.float32 else (64, 5)
+    keys, stages = (16, 1) if pool.dtype is torch.float32 else (64, 5)
     room, scanned = blocks(longest, keys) * keys, min(padded(4 * top_k, 256), 8192)
     slab = min(rows, max(1, SCORES // room))
     out = queries.new_empty(rows, top_k, dtype=torch.float32)
