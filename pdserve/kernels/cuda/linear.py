@@ -39,7 +39,7 @@ def times_vector(target: Target, x: Tensor, packed: Packed, residual: Tensor | N
 
 def product(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
     """x @ weight.T in `dtype`, or added to `onto` in place."""
-    if x.is_cpu:  # only cuBLAS has 16-bit products with a float32 result
+    if not x.is_cuda:  # only cuBLAS has 16-bit products with a float32 result
         out = x.float() @ weight.float().T
         return out.to(dtype) if onto is None else onto.add_(out)
     if dtype is weight.dtype:

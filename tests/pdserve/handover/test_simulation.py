@@ -93,6 +93,7 @@ def test_every_kind_of_fault_occurs(usual_run):
         "failed checksums",
         "preemptions",
         "steps that overlap",
+        "tokens carried on the device",
         *(f"copies in {arena.name}" for arena in Arena),
     }
     assert wanted - happened.keys() == set()

@@ -132,7 +132,7 @@ class Node:
             self._flights.append(flight := Flight(self.pool, step))
             self._uncomputed.append(flight)
             self.world.outcomes["steps that overlap"] += len(self._flights) > 1
-            self.world.outcomes["tokens carried on the device"] += len(step.carried)
+            self.world.outcomes.update(["tokens carried on the device"] * len(step.carried))
             self.world.outcomes.update(f"copies in {arena.name}" for arena, _, _ in step.copies)
             self._settle()
             self.in_background(self.world.roll() * 0.006, self._compute)
