@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SIGNATURES := .venv/signatures/.fetched
+GPU_TESTS := tests/cluster/test_gpu.py tests/pdserve/rank/test_devices.py tests/pdserve/rank/test_graphs.py \
+	tests/transfer_backends/test_cuda.py tests/pdserve/kernels/cuda --ignore tests/pdserve/kernels/cuda/test_compiling.py
 
-.PHONY: install demo test test-all lint bench clean
+.PHONY: install demo test test-all gpu-check lint bench clean
 
 install: $(INSTALLED)
 
@@ -32,6 +34,13 @@ test: install $(SIGNATURES)
 
 test-all: install $(SIGNATURES)
 	$(BIN)/pytest
+
+# It installs nothing, so that it runs with no network: in .venv if that is set up, and otherwise with PYTHON.
+gpu-check: RUN = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+gpu-check:
+	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "error: this needs an NVIDIA GPU, and a CUDA build of torch")'
+	PDSERVE_TEST_DEVICE=cuda $(RUN) -m pytest --numprocesses auto --maxprocesses 12 --dist worksteal $(GPU_TESTS)
+	$(RUN) -m bench.gpu
 
 lint: install
 	$(BIN)/ruff check .

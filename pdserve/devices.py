@@ -20,7 +20,11 @@ def configure(role: Role, given: dict[str, Any]) -> WorkerConfig:
     """From flags, of which those that are None take the default for the device."""
     device = _choose(given["device"], given["attention_backend"])
     defaults = {field.name: field.metadata.get("on_gpu") for field in dataclasses.fields(WorkerConfig)}
-    settings = [*(defaults.items() if device == "cuda" else ()), *given.items(), ("device", device)]
+    settings: list[tuple[str, Any]] = [
+        *(defaults.items() if device == "cuda" else ()),
+        *given.items(),
+        ("device", device),
+    ]
     config = WorkerConfig(role, **{name: value for name, value in settings if value is not None})
     _check(config)
     return config

@@ -14,6 +14,8 @@ import torch
 from pdserve import machine, transport
 from pdserve.config import WorkerConfig
 from pdserve.doctor.report import Line
+from pdserve.errors import StartupError
+from pdserve.kernels import choose_kernels
 from pdserve.kernels.check import first_disagreement
 from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.kernels import CpuKernels
@@ -105,7 +107,22 @@ def kernels() -> Iterator[Line]:
     else:
         for form in library.FORMS:
             yield _try_form(form, runnable)
+    for name in ("triton", "flashinfer"):
+        yield _try_on_gpu(name)
     yield Line("reference", True, f"plain torch {torch.__version__}")
+
+
+def _try_on_gpu(name: str) -> Line:
+    if not torch.cuda.is_available():
+        return Line(name, False, "it needs an NVIDIA GPU, and a CUDA build of torch")
+    try:
+        kernels = choose_kernels(name, 1, torch.float16, torch.float16, torch.device("cuda", 0))
+    except StartupError as error:
+        return Line(name, False, str(error))
+    token = kernels.sample(torch.eye(8, device=kernels.device)[5:6], torch.tensor([[1, 1, 1, 0, 0.5]]).double())
+    if token.item() != 5:
+        return Line(name, False, "its sampler is wrong on cuda:0. `make gpu-check` shows what else is")
+    return Line(name, True, "compiled and ran a kernel on cuda:0; `make gpu-check` tries them all")
 
 
 def _try_form(form: str, runnable: list[str]) -> Line:

@@ -59,8 +59,8 @@ class Sample:
         if rows := [row for row, p in enumerate(params) if p.frequency_penalty or p.presence_penalty]:
             spots = self._history(rows, [self._draws[row].prompt_length for row in rows], batch)
             counts = torch.zeros_like(flat).scatter_add_(0, spots, flat.new_ones(len(spots)))[spots]
-            penalties = self._send([(p.frequency_penalty, p.presence_penalty) for p in params], np.float32)
-            each, once = penalties[spots // shaped.shape[1]].unbind(1)
+            costs = self._send([(p.frequency_penalty, p.presence_penalty) for p in params], np.float32)
+            each, once = costs[spots // shaped.shape[1]].unbind(1)
             flat[spots] -= counts * each + once
 
     def _history(self, rows: list[int], starts: list[int], batch: Batch | None) -> Tensor:

@@ -9,6 +9,10 @@ from pdserve import devices
 from pdserve.cli.up import share_memory
 from pdserve.errors import StartupError
 from pdserve.kernels import choose_kernels
+from pdserve.rank.budget import probe
+from tests.support.engine import load
+from tests.support.families import CASES
+from tests.support.models import save_tiny
 
 
 @pytest.fixture
@@ -67,3 +71,14 @@ def test_up_gives_each_worker_its_own_gpus_or_a_share(machine):
 def test_a_kernel_set_that_cannot_run_is_an_error(name, device, pool_type, cause):
     with pytest.raises(StartupError, match=cause):
         choose_kernels(name, 1, torch.float16, pool_type, torch.device(device))
+
+
+@pytest.mark.parametrize("case", ["gpt_oss", "falcon_h1", "qwen3_next", "deepseek_v32"])
+def test_the_plain_kernels_make_no_tensor_on_the_default_device(tmp_path, case):
+    """On an NPU it would be the host."""
+    family, changes = CASES[case]
+    engine = load(save_tiny(tmp_path, family, **changes), attention_backend="reference", kv_cache_dtype="fp8")
+    engine.pool.bytes.zero_()
+    with torch.device("meta"):
+        logits = engine.runner.launch(probe([13, 1], engine.pool.layout.page_size, draws=False))
+    assert logits.isfinite().all()

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pdserve.kernels.copies import upload as upload
-
 
 @dataclass(frozen=True)
 class Target:

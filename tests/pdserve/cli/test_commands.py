@@ -26,7 +26,10 @@ def refusal(*words):
         (["serve", "--model", "x", "--page-size", "0"], "--page-size"),
         (["serve", "--model", "x", "--dtype", "int4"], "--dtype"),
         (["serve", "--model", "x", "--port", "70000"], "--port"),
-        (["decode", "--model", "x", "--transfer-backend", "pigeon"], "installed: ascend, cuda_ipc, fake, mooncake, nixl, shm"),
+        (
+            ["decode", "--model", "x", "--transfer-backend", "pigeon"],
+            "installed: ascend, cuda_ipc, fake, mooncake, nixl, shm",
+        ),
         (["decode", "--model", "x", "--transfer-protocol", "rdma"], "Choose mooncake, nixl or ascend"),
         (["up", "--model", "x", "--transfer-backend", "tcp", "--ib-device", "mlx5_0"], "does not use RDMA"),
         (["decode", "--model", "x", "--transfer-backend", "nixl", "--transfer-protocol", "sdma"], "only rdma and tcp"),
