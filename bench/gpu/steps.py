@@ -34,8 +34,8 @@ def seconds(engine: Engine, sequences: int, length: int, steps: int) -> float:
         prompt, wanted = random.choices(range(model.VOCAB), k=length), 4 * steps + 1
         engine.core.command(Request(index, prompt, SamplingParams(wanted, temperature=1), 0), 0.0)
     began = time.perf_counter()
-    while len(engine.step() or ()) < sequences:
-        pass
+    if not any(len(outputs) == sequences for outputs in iter(engine.step, None)):
+        raise SystemExit("the requests never ran together")
     if steps:
         engine.step()
         began = time.perf_counter()

@@ -21,10 +21,11 @@ from pdserve.state.pool import Pool
 class Runner:
     def __init__(self, decoder: Decoder, pool: Pool, limits: Limits, *, graphs: bool = False) -> None:
         self._kernels, self._ranks, self._pool = decoder.kernels, decoder.place.tensor, pool
+        self._most = limits.sequences
         self._forward = decoder.kernels.compile(partial(decoder.forward, pool), limits)
         self.graphs = Graphs(decoder, self._forward, limits) if graphs else None
         self._batch: Batch | None = None
-        self._sample: Sample | None = None
+        self._samples: list[Sample] = []
 
     def launch(self, work: Work, layer_done: LayerDone | None = None) -> Tensor:
         """The logits, which are valid until the next launch."""
@@ -46,13 +47,17 @@ class Runner:
         draws = []
         for first, choices in work.draws:
             draws += [first, *(first._replace(choice=first.choice + more) for more in range(1, choices))]
-        self._sample = Sample(self._kernels, logits, draws, self._batch) if draws else None
-        return list if self._sample is None else self._sample.tokens
+        # Each choice takes a copy of its row, and there is memory for as many rows as a step has sequences.
+        slabs = (draws[first : first + self._most] for first in range(0, len(draws), self._most))
+        self._samples = samples = [Sample(self._kernels, logits, slab, self._batch) for slab in slabs]
+        return lambda: [token for sample in samples for token in sample.tokens()]
 
     def _carry(self, batch: Batch, carried: list[tuple[int, int]]) -> Batch:
         """Fill in the tokens that the last step drew, and that no host has seen yet."""
         if carried:
             rows, draws = upload(torch.from_numpy(np.array(carried, np.int64).T.copy()), self._kernels.device)
-            drawn = batch.tokens.new_empty(len(rows)) if self._sample is None else self._sample.ids.gather(0, draws)
+            drawn = batch.tokens.new_empty(len(rows))
+            if ids := [sample.ids for sample in self._samples]:
+                torch.gather(ids[0] if len(ids) == 1 else torch.cat(ids), 0, draws, out=drawn)
             batch.tokens.scatter_(0, rows, self._ranks.spread(drawn))
         return batch

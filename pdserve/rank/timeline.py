@@ -3,28 +3,34 @@
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 
+def mark(device: torch.device) -> Callable[[], None]:
+    """Waits for all that the device has been given so far, and raises if any of that failed."""
+    if device.type == "cpu":
+        return lambda: None
+    wait: Callable[[], None] = torch.get_device_module(device).current_stream(device).record_event().synchronize
+    return wait
+
+
 class Timeline:
     def __init__(self, device: torch.device) -> None:
-        self._gpu = None if device.type == "cpu" else torch.get_device_module(device)
-        self._marks: queue.SimpleQueue[tuple[Any, Callable[[], None]]] = queue.SimpleQueue()
-        if self._gpu is not None:
-            threading.Thread(target=self._follow, args=(self._gpu, device), name="timeline", daemon=True).start()
+        self._device = device
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        if device.type != "cpu":
+            threading.Thread(target=self._follow, name="timeline", daemon=True).start()
 
     def then(self, callback: Callable[[], None]) -> None:
         """Once all that has been launched so far is done. Callbacks come in order."""
-        if self._gpu is None:
+        if self._device.type == "cpu":
             callback()
         else:
-            self._marks.put((self._gpu.current_stream().record_event(), callback))
+            self._calls.put(mark(self._device))
+            self._calls.put(callback)
 
-    def _follow(self, gpu: Any, device: torch.device) -> None:
-        gpu.set_device(device)
+    def _follow(self) -> None:
+        torch.get_device_module(self._device).set_device(self._device)
         while True:
-            event, callback = self._marks.get()
-            event.synchronize()
-            callback()
+            self._calls.get()()

@@ -18,9 +18,9 @@ class Sample:
     def __init__(self, kernels: Kernels, logits: Tensor, draws: list[Draw], batch: Batch | None = None) -> None:
         """`batch` has the last token of any draw that was scheduled before that token was known."""
         self._logits, self._draws = logits, draws
-        shaped = logits
-        if len(draws) != len(logits) or any(map(_reshapes, draws)):
-            shaped = logits[self._send([draw.row for draw in draws])]
+        shaped, rows = logits, [draw.row for draw in draws]
+        if rows != list(range(len(logits))) or any(map(_reshapes, draws)):
+            shaped = logits[self._send(rows)]
             self._penalize(shaped, batch)
             self._steer(shaped)
         settings = [

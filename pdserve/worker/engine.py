@@ -1,6 +1,5 @@
 """A model of one rank with its pool and core, stepped by the caller's own thread. For benchmarks and tests."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ from pdserve.kernels.interface import Limits
 from pdserve.parallel.place import Place
 from pdserve.rank.runner import Runner
 from pdserve.rank.share import enter_device, load_share
-from pdserve.rank.timeline import Timeline
+from pdserve.rank.timeline import mark
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Step
 from pdserve.state.pool import Pool
@@ -28,18 +27,16 @@ class Engine:
         self.pool, self.core = Pool(self.sizing.layout, device=device), self.sizing.core()
         limits = Limits(*self.sizing.prepare.limits)
         self.runner = Runner(self.model.decoder, self.pool, limits, graphs=self.sizing.graphs)
-        self._timeline = Timeline(device)
-        self._flights: deque[tuple[Step, threading.Event, Callable[[], list[Token]]]] = deque()
+        self._flights: deque[tuple[Step, Callable[[], list[Token]], Callable[[], None]]] = deque()
 
     def step(self) -> list[Action] | None:
         """Finish one step. None if there is nothing to compute."""
         while len(self._flights) < self.core.scheduler.depth and (step := self.core.next_step(0.0)) is not None:
-            work, done = work_for(step, self.pool.layout.page_size), threading.Event()
-            self._flights.append((step, done, self.runner.draw(work, self.runner.launch(work))))
-            self._timeline.then(done.set)
+            work = work_for(step, self.pool.layout.page_size)
+            self._flights.append((step, self.runner.draw(work, self.runner.launch(work)), mark(self.pool.device)))
         if not self._flights:
             return None
-        step, done, tokens = self._flights.popleft()
-        done.wait()
+        step, tokens, wait = self._flights.popleft()
+        wait()
         self.core.finish_step(step, tokens(), 0.0)
         return self.core.settle(0.0)

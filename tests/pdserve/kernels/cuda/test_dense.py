@@ -34,11 +34,11 @@ def moved(value):
     return value
 
 
-def assert_near(ours, theirs, dtype):
+def assert_near(ours, theirs, dtype, slack=1):
     """Row by row, so that one wrong token shows."""
     errors = (ours.cpu().float() - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-6)
     assert ours.shape == theirs.shape
-    assert errors.max() < TOLERANCE[dtype], f"row {errors.nan_to_num(torch.inf).argmax()}"
+    assert errors.max() < slack * TOLERANCE[dtype], f"row {errors.nan_to_num(torch.inf).argmax()}"
 
 
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
@@ -56,11 +56,12 @@ def test_products_match_with_every_epilogue(dtype):
 
 @pytest.mark.parametrize("shape", [(70, 300), *[(4096, 14336), (50257, 768), (5760, 2880)] * ON_GPU], ids=str)
 def test_logits_and_the_residual_stream_are_not_rounded(shape):
+    """Tensor cores cut their long sums, by far less than bfloat16 would."""
     kernels, packed = kernels_for(BF16), twin.pack(torch.randn(shape), BF16)
     for rows in (1, 5):
         x, residual = torch.randn(rows, shape[1]).bfloat16(), torch.randn(rows, shape[0])
-        assert_near(kernels.linear(*moved((x, replace(packed, wide=True)))), twin.linear(x.float(), packed), F32)
-        assert_near(kernels.linear(*moved((x, packed, residual))), twin.linear(x.float(), packed, residual), F32)
+        assert_near(kernels.linear(*moved((x, replace(packed, wide=True)))), twin.linear(x.float(), packed), F32, 5)
+        assert_near(kernels.linear(*moved((x, packed, residual))), twin.linear(x.float(), packed, residual), F32, 5)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
