@@ -30,7 +30,7 @@ class _Driver:
 
 
 def compile_launches(capability):
-    """From now on a launch compiles its kernel and runs nothing. Returns the target, and the kernels as they come."""
+    """From now on a launch compiles its kernel and runs nothing. Returns the target, and the names as they come."""
     target, compiled = GPUS[capability], {}
     driver.set_active(_Driver(capability))
 
@@ -40,7 +40,8 @@ def compile_launches(capability):
         assert all(isinstance(size, int) for size in grid) and max(grid[1:], default=0) < 2**16, grid
         kernel = _run(function, *arguments, grid=grid, warmup=True, **options)
         assert kernel.metadata.shared <= target.shared_bytes, f"{kernel.name} needs {kernel.metadata.shared} bytes"
-        compiled[kernel.hash] = kernel
+        assert kernel.asm["cubin"]
+        compiled[kernel.hash] = f"{function.fn.__module__.rpartition('.')[2]}.{function.__name__}"
 
     JITFunction.run = launch
     return target, compiled

@@ -1,6 +1,6 @@
 """Steps a model on meta tensors, and compiles every kernel that it launches.
 
-Usage: python -m tests.support.meta_steps FOLDER DTYPE POOL_DTYPE CAPABILITY...
+Usage: python -m tests.support.meta_steps CAPABILITY [FOLDER DTYPE POOL_DTYPE]...
 """
 
 import sys
@@ -11,8 +11,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from pdserve.kernels.cuda import transfer
 from pdserve.kernels.cuda.kernels import TritonKernels
+from pdserve.kernels.cuda.reweigh import reweigh
 from pdserve.kernels.interface import Limits
+from pdserve.kernels.recurrent import GatedNorm
+from pdserve.kernels.transfer import Spans
 from pdserve.models.config import read_config
 from pdserve.models.dummy import Dummy
 from pdserve.models.loader import build
@@ -58,15 +62,31 @@ def step_all(config, target, dtype, pool_dtype, compiled):
     before = set(compiled)
     for counts in ([1] * 49, [8001, 15, 1]):
         step(counts)
-    assert not (late := [compiled[key].name for key in compiled.keys() - before]), f"{late} compiled again"
+    assert not (late := [compiled[key] for key in compiled.keys() - before]), f"{late} compiled again"
+    launch_the_rest(target, decoder.kernels, pool)
 
 
-def main(folder, dtype, pool_dtype, *capabilities):
-    config = read_config(Path(folder))
-    for capability in map(int, capabilities):
-        target, compiled = compile_launches(capability)
-        step_all(config, target, getattr(torch, dtype), pool_dtype, compiled)
-        print(capability, *sorted({kernel.name for kernel in compiled.values() if kernel.asm["cubin"]}))
+def launch_the_rest(target, kernels, pool):
+    """What only transfers, split norms and FlashInfer's attention call."""
+    moves, index, x = transfer.TritonTransfers(), torch.tensor([0]), torch.empty(2, 4096, device=META)
+    zero = index.numpy()
+    transfer.copy(META, zero, zero, zero + 1)
+    moves.checksum(pool.bytes, Spans(zero, zero, zero, zero + 1, 0), index.to(META))
+    for number, component in enumerate(pool.layout.components):
+        if not component.state.recurrent:
+            state = pool.component(number).flatten(2, 4)
+            moves.pack(state.flatten(0, 2), index, "float8_e4m3fn", pool.bytes)
+            if state.itemsize > 1:
+                moves.unpack(state, index, "int8")
+    kernels.recurrent.squares(x, x, GatedNorm(x[0], 1e-5, 8192, False), 0, 1)
+    reweigh(target, x.half().view(2, 32, 128), x, x, x)
+
+
+def main(capability, *words):
+    target, compiled = compile_launches(int(capability))
+    for folder, dtype, pool_dtype in zip(words[::3], words[1::3], words[2::3], strict=True):
+        step_all(read_config(Path(folder)), target, getattr(torch, dtype), pool_dtype, compiled)
+    print(*sorted(set(compiled.values())))
 
 
 if __name__ == "__main__":

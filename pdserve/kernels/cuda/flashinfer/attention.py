@@ -10,17 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 from flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper
 from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
-from triton.language import constexpr
 
-from pdserve.kernels.cuda.common import LOG2E, Pointer, await_inputs, narrowed, release_next, sigmoid
 from pdserve.kernels.cuda.flashinfer.planning import Wrappers
 from pdserve.kernels.cuda.flashinfer.tables import table_of
-from pdserve.kernels.cuda.target import blocks
+from pdserve.kernels.cuda.reweigh import reweigh
 from pdserve.kernels.interface import Batch
 
 DECODE_PLAN_BYTES = 1 << 20  # a plan takes under 50 for each sequence
@@ -69,10 +65,7 @@ class PagedWrappers(Wrappers):
             lse = None if totals is None else totals[rows]
             wrapper.run(q[rows], state, out=out[rows], lse=lse, return_lse=lse is not None)
         if sinks is not None or gate is not None:
-            width = self.shape.heads * self.shape.dim
-            _weigh[len(q), blocks(width, 1024)](
-                out, totals, sinks, gate, self.shape.heads, self.shape.dim, 1024, **self.target.early
-            )
+            reweigh(self.target, out, totals, sinks, gate)
         return out.flatten(1)
 
     def _plan(self, batch: Batch, graph: bool) -> None:
@@ -142,28 +135,3 @@ class PagedWrappers(Wrappers):
         split = 2 * self.target.processors // shape.kv_heads * 128
         queries = max(split, graph_sequences * (tile + group) + tile)
         return self.workspace.take("partials", shape.heads * queries * (shape.dim + 1) * 4 + 256)
-
-
-@triton.jit
-def _weigh(
-    out: Pointer,
-    totals: Pointer,
-    sinks: Pointer,
-    gate: Pointer,
-    HEADS: constexpr,
-    DIM: constexpr,
-    COLUMNS: constexpr,
-    EARLY: constexpr,
-) -> None:
-    """Takes the sinks' share away, and applies the gate. `totals` are the base-2 logarithms of the summed weights."""
-    release_next(EARLY)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    places, inside = row * HEADS * DIM + columns, columns < HEADS * DIM
-    await_inputs(EARLY)
-    x = tl.load(out + places, inside, 0.0).to(tl.float32)
-    if sinks is not None:
-        total = tl.load(totals + row * HEADS + columns // DIM, inside, 0.0)
-        x *= sigmoid(total / LOG2E - tl.load(sinks + columns // DIM, inside, 0.0))
-    if gate is not None:
-        x *= sigmoid(tl.load(gate + places, inside, 0.0).to(tl.float32))
-    tl.store(out + places, narrowed(x, out), inside)

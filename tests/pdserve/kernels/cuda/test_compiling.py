@@ -1,6 +1,7 @@
 """Real models' kernels compile for real GPUs, and their steps never wait for one."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,31 +11,37 @@ import torch
 import transformers
 
 from tests.support.meta_steps import NoWaiting
-from tests.support.needs import cases
 from tests.support.real_shapes import REAL
 
 USUAL, FP8, HALF = ("bfloat16", "float16"), ("bfloat16", "float8_e4m3fn"), ("float16", "float16")
-BUILDS = cases(
-    ("Llama 3 8B", USUAL, 80, 90),
-    ("gpt-oss 120B", FP8, 80),
-    ("DeepSeek-V3.2", USUAL, 90),
-    ("Qwen3-Next", USUAL, 90),
-    ("Nemotron-H", HALF, 80),
-    rest=[(model, types, 80, 89, 90) for model in REAL for types in (USUAL, FP8, HALF)],
-)
+QUICK = {"Llama 3 8B": USUAL, "gpt-oss 120B": FP8, "DeepSeek-V3.2": USUAL, "Qwen3-Next": USUAL, "Nemotron-H": HALF}
+ROOT = Path(__file__).parents[4]
 
 
-@pytest.mark.parametrize("build", BUILDS, ids=str)
-def test_steps_compile_ahead_of_time_and_touch_no_host_tensor(tmp_path, build):
-    model, types, *capabilities = build
-    family, fields = REAL[model]
-    transformers.AutoConfig.for_model(family, **fields).save_pretrained(tmp_path)
-    command = [sys.executable, "-m", "tests.support.meta_steps", tmp_path, *types, *map(str, capabilities)]
-    variables, root = os.environ | {"TRITON_INTERPRET": "0"}, Path(__file__).parents[4]
-    done = subprocess.run(command, env=variables, cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    lines = [line.split() for line in done.stdout.splitlines()]
-    assert [int(words[0]) for words in lines if {"_vector", "_norm", "_draw"} < set(words)] == capabilities
+def compiling(folder, builds, capability):
+    """A process that steps these models, and then names the kernels."""
+    command = [sys.executable, "-m", "tests.support.meta_steps", str(capability)]
+    for model, types in builds.items():
+        family, fields = REAL[model]
+        transformers.AutoConfig.for_model(family, **fields).save_pretrained(path := folder / str(capability) / model)
+        command += [path, *types]
+    variables = os.environ | {"TRITON_INTERPRET": "0"}
+    return subprocess.Popen(command, env=variables, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+
+
+def test_every_kernel_compiles_for_sm_80_and_sm_90_and_no_step_touches_a_host_tensor(tmp_path):
+    files = (ROOT / "pdserve/kernels/cuda").rglob("*.py")
+    launched = {f"{file.stem}.{name}" for file in files for name in re.findall(r"^ +(_\w+)\[", file.read_text(), re.M)}
+    processes = [compiling(tmp_path, QUICK, capability) for capability in (80, 90)]
+    assert [set(process.communicate()[0].split()) for process in processes] == [launched] * 2
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("model", REAL)
+def test_each_model_compiles_in_each_type(tmp_path, model):
+    pairs = zip((USUAL, FP8, HALF), (89, 90, 80), strict=True)
+    for process in [compiling(tmp_path, {model: types}, capability) for types, capability in pairs]:
+        assert "sample._draw" in process.communicate()[0].split()
 
 
 @pytest.mark.parametrize(

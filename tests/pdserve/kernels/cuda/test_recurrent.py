@@ -11,6 +11,7 @@ from pdserve.kernels.cuda.target import Target
 from pdserve.kernels.interface import Batch
 from pdserve.kernels.recurrent import Decay, Filter, GatedNorm
 from pdserve.kernels.reference.recurrent import ReferenceRecurrent
+from tests.pdserve.kernels.test_recurrent import batch_of, dirty_pages
 from tests.support.gpu import DEVICE, ON_GPU
 
 twin, target = ReferenceRecurrent(), Target.of(torch.device(DEVICE))
@@ -63,24 +64,6 @@ def agree(kind, dtype, arguments, target=target):
         torch.testing.assert_close(pages.cpu(), kept, atol=0, rtol=0, equal_nan=True)
     else:
         close(pages, kept, F32 if len(out) == len(arguments[-1].states) else dtype)
-
-
-def batch_of(runs):
-    """States are in the odd pages, backwards, and each snapshot goes to the page before."""
-    states = range(2 * len(runs) - 1, 0, -2)
-    columns = {
-        "starts": itertools.accumulate((rows for rows, _ in runs), initial=0),
-        "states": states,
-        "snapshots": (page - 1 if taken else -1 for page, (_, taken) in zip(states, runs, strict=True)),
-        "snapshot_rows": (taken or 1 for _, taken in runs),
-    }
-    return Batch(*(torch.tensor(list(columns.get(name, ())), dtype=torch.int32) for name in Batch._fields))
-
-
-def dirty_pages(runs, heads, sides, dim):
-    pages = torch.randn(2 * len(runs) + 1, heads, sides, 1, dim)
-    pages[::2] = torch.nan
-    return pages
 
 
 @dataclass(frozen=True)
