@@ -11,6 +11,7 @@ from torch import Tensor
 from pdserve.errors import one_line
 from pdserve.kernels.interface import Kernels
 
+BY_HAND = ("cpu",)  # devices whose sums are sends and receives
 ONE_TRIP_BYTES = 1 << 19  # a sum that would send more takes two trips, and each member adds up only its part
 
 
@@ -81,7 +82,7 @@ class Group:
     def _sum(self, x: Tensor) -> Tensor:
         """On a CPU it adds in the order of the members: gloo's all-reduce is slower, and its order varies."""
         x = x.float()
-        if not x.is_cpu:
+        if x.device.type not in BY_HAND:
             return self._all_reduce(x)
         whole, divided = x.view(-1), x.nbytes * (self.size - 1) > ONE_TRIP_BYTES
         parts = whole.tensor_split(self.size) if divided else [whole] * self.size
@@ -106,7 +107,7 @@ class Group:
         stacked = x.new_zeros(sum(self._rows), x.shape[1])
         parts = stacked.split(self._rows)
         parts[self.rank].copy_(x)
-        if not x.is_cpu:  # an all-gather needs parts of one size
+        if x.device.type not in BY_HAND:  # an all-gather needs parts of one size
             return self._all_reduce(stacked)
         self._exchange([parts[self.rank]] * self.size, parts)
         return stacked

@@ -17,6 +17,7 @@ from pdserve.kernels.copies import staged
 from pdserve.kernels.interface import Batch, Forward, Limits
 from pdserve.layers.decoder import Decoder
 
+CAPTURING = ("cuda",)
 TABLES = ("pages", "window_pages")
 PADDING = {"slots": -1, "window_slots": -1, "states": -1, "snapshots": -1, "snapshot_rows": 1}  # and otherwise 0
 
@@ -47,7 +48,7 @@ class Graphs:
             for size in self._sizes
         }
         self._logits = torch.empty(limits.sequences, decoder.vocab, device=device)
-        memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        memory = torch.cuda.graph_pool_handle() if device.type in CAPTURING else None
         self._replays = {size: self._capture(size, memory) for size in reversed(self._sizes)}
 
     def load(self, columns: list[list[int]]) -> Batch:

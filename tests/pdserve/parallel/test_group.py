@@ -20,8 +20,10 @@ def test_a_sum_is_taken_in_the_order_of_the_members_whatever_its_size(size):
             assert torch.equal(total, sum(terms))
 
 
+@pytest.mark.parametrize("by_hand", [("cpu",), ()], ids=["as on a CPU", "as on a GPU"])
 @pytest.mark.parametrize("counts", [(2, 0, 5), (0, 0, 0)])
-def test_members_stack_any_numbers_of_rows_and_get_back_their_own(counts):
+def test_members_stack_any_numbers_of_rows_and_get_back_their_own(counts, by_hand, monkeypatch):
+    monkeypatch.setattr("pdserve.parallel.group.BY_HAND", by_hand)
     shares = [torch.randn(count, 7) for count in counts]
 
     def there_and_back(place):

@@ -1,12 +1,14 @@
 """Whole models on the Triton kernels, with padded static batches and overlapped steps."""
 
 import pytest
+import torch
 
 from pdserve.request import Request
 from pdserve.sampling.params import SamplingParams
+from tests.support import capturing
 from tests.support.engine import generate, load
 from tests.support.families import CASES
-from tests.support.gpu import ON_GPU, TRITON
+from tests.support.gpu import DEVICE, ON_GPU, TRITON
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
 
@@ -15,12 +17,18 @@ OTHERS = ["gpt2", "qwen3", "mixtral", "falcon_h1", "nemotron_h", "deepseek_v3", 
 SMALL = {"page_size": 4, "max_running_requests": 4, "chunked_prefill_size": 16}
 
 
+@pytest.fixture(autouse=True)
+def captures(monkeypatch):
+    if not ON_GPU:
+        capturing.install(monkeypatch)
+
+
 def saved(folder, case):
     family, changes = CASES[case]
     return save_tiny(folder, family, **changes)
 
 
-@pytest.mark.parametrize("case", cases(rest=KINDS + OTHERS))
+@pytest.mark.parametrize("case", cases("deepseek_v32", rest=KINDS[:-1] + OTHERS))
 def test_each_family_equals_transformers(tmp_path, case):
     engine, oracle = load(saved(tmp_path, case), dtype="float32", **TRITON, **SMALL), Oracle(tmp_path)
     prompts = [prompt(length) for length in (1, 6, 21)]
@@ -74,3 +82,12 @@ def test_many_choices_are_drawn_in_the_memory_of_one_batch(tiny, monkeypatch):
         roomy, prompts, 2, choices=5, temperature=1
     )
     assert max(rows) == 2
+
+
+def test_a_replay_sees_new_tensor_values_but_not_new_host_values():
+    x, factor, graph = torch.ones(2, device=DEVICE), 2, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, None, capture_error_mode="thread_local"):
+        y = x * factor + 1
+    x[:], factor = 5, 3
+    graph.replay()
+    assert y.tolist() == [11, 11]
