@@ -167,7 +167,7 @@ class Memory:
         length = len(sequence.tokens)
         rest = pages_for(length + min(sequence.remaining, HEADROOM_TOKENS), self._size) - span.stop
         if arena is Arena.FULL:
-            return rest
+            return max(0, rest)  # an overlapped step holds a page for a token that it has yet to get
         ahead = self._ahead if span.stop < pages_for(length - 1, self._size) else 1
         own = span.stop - max(span.first, span.borrowed)  # leaving a borrowed page may free nothing
         return max(0, min(rest, window_pages(self._layout, ahead) - own))
