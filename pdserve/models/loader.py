@@ -19,6 +19,7 @@ from pdserve import machine
 from pdserve.errors import StartupError
 from pdserve.kernels import choose_kernels
 from pdserve.kernels.interface import Kernels
+from pdserve.kernels.reference import ReferenceKernels
 from pdserve.layers.decoder import Decoder
 from pdserve.models import files, share
 from pdserve.models.checkpoint import Checkpoint
@@ -63,7 +64,8 @@ def load_model(
         log.info("widening %s weights to %s; activations are not quantized", checkpoint.format.name, dtype)
     if dummy:
         log.warning("the weights are random, so answers are meaningless")
-    with _loading(share.parameters(checkpoint.sizes, config, place), dtype, device) as loaded:
+    total = _dummy_parameters(config, place) if dummy else share.parameters(checkpoint.sizes, config, place)
+    with _loading(total, dtype, device) as loaded:
         decoder = build(config, Weights(checkpoint, kernels, weight_type, place, loaded))
 
     settings = {
@@ -80,6 +82,13 @@ def build(config: dict[str, Any], weights: Weights) -> Decoder:
     family = importlib.import_module(f"pdserve.models.{files.FAMILIES[config['model_type']]}")
     decoder: Decoder = family.build(SimpleNamespace(**config), weights)
     return decoder
+
+
+def _dummy_parameters(config: dict[str, Any], place: Place) -> int:
+    counts: list[int] = []
+    nowhere = torch.device("meta")
+    build(config, Weights(Dummy(nowhere), ReferenceKernels(device=nowhere), torch.bfloat16, place, counts.append))
+    return sum(counts)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -65,10 +65,16 @@ def _profile(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> int:
         gpu.synchronize(device)
         return int(gpu.max_memory_allocated(device) - gpu.memory_allocated(device))
 
-    peak([1])
-    peak([min(chunk, 2)])
-    # Graphs keep a decode step's memory to themselves.
-    return peak([1] * running) + peak([chunk] + [1] * (running - 1))
+    *_, decoding, prefilling = map(peak, trials(chunk, running))
+    return decoding + prefilling  # graphs keep a decode step's memory to themselves
+
+
+def trials(chunk: int, running: int) -> list[list[int]]:
+    """Steps that use every tile of every kernel, so that no request waits for the compiler. The largest come last."""
+    sizes = [2**power for power in range(max(chunk, running).bit_length())]
+    steps = [[size] for size in sizes if size < chunk] + [[1] * size for size in sizes if size < running]
+    steps += [[min(chunk, 2)] + [1] * size for size in sizes if size < running]
+    return [*steps, [1] * running, [chunk] + [1] * (running - 1)]
 
 
 def probe(counts: list[int], page_size: int, draws: bool) -> Work:

@@ -10,7 +10,7 @@ from pdserve.cli.up import share_memory
 from pdserve.errors import StartupError
 from pdserve.kernels import choose_kernels
 from pdserve.rank.budget import probe
-from tests.support.engine import load
+from tests.support.engine import generate, load
 from tests.support.families import CASES
 from tests.support.models import save_tiny
 
@@ -82,3 +82,18 @@ def test_the_plain_kernels_make_no_tensor_on_the_default_device(tmp_path, case):
     with torch.device("meta"):
         logits = engine.runner.launch(probe([13, 1], engine.pool.layout.page_size, draws=False))
     assert logits.isfinite().all()
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gpt_oss", "nemotron_h", "deepseek_v32"])
+def test_dummy_weights_need_only_a_config_and_are_the_same_in_each_worker(tmp_path, case):
+    family, changes = CASES[case]
+    (save_tiny(tmp_path, family, **changes) / "model.safetensors").unlink()
+    first, second = (generate(load(tmp_path, load_format="dummy"), [[1, 2, 3]], 4) for _ in range(2))
+    assert first == second
+    assert all(-20 < token.logprob < 0 for token in first[0])
+
+
+def test_dummy_weights_that_cannot_fit_are_refused_before_any_is_made(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_size": 131072, "num_hidden_layers": 99}')
+    with pytest.raises(StartupError, match=r"the weights need 14\.\d TB"):
+        load(tmp_path, load_format="dummy")

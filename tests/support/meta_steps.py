@@ -22,7 +22,7 @@ from pdserve.models.dummy import Dummy
 from pdserve.models.loader import build
 from pdserve.models.weights import Weights
 from pdserve.parallel.place import Place
-from pdserve.rank.budget import COSTLIEST, probe
+from pdserve.rank.budget import COSTLIEST, probe, trials
 from pdserve.rank.runner import Runner
 from pdserve.state.layout import Arena, Layout, components_of
 from pdserve.state.pool import Pool
@@ -57,10 +57,10 @@ def step_all(config, target, dtype, pool_dtype, compiled):
         with NoWaiting():
             runner.draw(work, runner.launch(msgspec.structs.replace(work, zeros=[(arena, 0) for arena in Arena])))
 
-    for counts in ([1], [1] * 64, [8192, 1]):
+    for counts in trials(8192, 64):
         step(counts)
     before = set(compiled)
-    for counts in ([1] * 49, [8001, 15, 1]):
+    for counts in ([1] * 49, [1] * 3, [8001, 15, 1], [3], [17], [100, 1], [300], [1500, 7], [1] * 40 + [9]):
         step(counts)
     assert not (late := [compiled[key] for key in compiled.keys() - before]), f"{late} compiled again"
     launch_the_rest(target, decoder.kernels, pool)
