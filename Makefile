@@ -29,11 +29,11 @@ $(SIGNATURES): constraints.txt | $(INSTALLED)
 demo: install
 	@$(BIN)/python examples/demo.py
 
-test: install $(SIGNATURES)
-	$(BIN)/pytest -m 'not matrix'
-
-test-all: install $(SIGNATURES)
-	$(BIN)/pytest
+# Tests that only compute run two at a time. Those with sockets and deadlines have the machine to themselves.
+test: CHOICE = -m 'not matrix'
+test test-all: install $(SIGNATURES)
+	$(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal tests/pdserve
+	$(BIN)/pytest $(CHOICE) --ignore tests/pdserve
 
 # It installs nothing, so that it runs with no network: in .venv if that is set up, and otherwise with PYTHON.
 gpu-check: RUN = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
