@@ -32,8 +32,8 @@ demo: install
 # Tests that only compute run two at a time. Those with sockets and deadlines have the machine to themselves.
 test: CHOICE = -m 'not matrix'
 test test-all: install $(SIGNATURES)
-	$(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal tests/pdserve
-	$(BIN)/pytest $(CHOICE) --ignore tests/pdserve
+	$(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal tests/pdserve --ignore tests/pdserve/cli
+	$(BIN)/pytest $(CHOICE) tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
 
 # It installs nothing, so that it runs with no network: in .venv if that is set up, and otherwise with PYTHON.
 gpu-check: RUN = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))

@@ -58,10 +58,7 @@ def in_scopes(*scopes: str) -> list[str]:
 def add(parser: argparse.ArgumentParser, names: Collection[str], **defaults: object) -> None:
     for name in names:
         kind, text = FIELDS[name].metadata["kind"], FIELDS[name].metadata["help"]
-        default, on_gpu = (
-            ({"device": "auto"} | defaults).get(name, FIELDS[name].default),
-            FIELDS[name].metadata["on_gpu"],
-        )
+        default = ({"device": "auto"} | defaults).get(name, FIELDS[name].default)
         if kind == "switch":
             parser.add_argument(spelling(name), action="store_true", help=text)
             continue
@@ -69,7 +66,7 @@ def add(parser: argparse.ArgumentParser, names: Collection[str], **defaults: obj
         if isinstance(kind, str):
             accepted["metavar"] = METAVARS.get(kind, kind.upper())
         shown = "" if default is None else f" (default: {default})"
-        if on_gpu is not None:
+        if (on_gpu := FIELDS[name].metadata["on_gpu"]) is not None:
             default, shown = None, f" (default: {default}, and {on_gpu} on a GPU)"
         parser.add_argument(spelling(name), default=default, required=name == "model", help=text + shown, **accepted)
 

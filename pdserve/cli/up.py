@@ -161,6 +161,7 @@ async def _supervise(fleet: "Fleet", children: list[Child], stop: asyncio.Event,
         for child in [child for child in living if child.ended.done()]:
             living.remove(child)
             if fleet.starting or not living:
+                await asyncio.gather(*(other.stop() for other in living))  # or they would miss the balancer, and say so
                 raise StartupError(child.ended.result())
             log.error("%s", child.ended.result())
         if fleet.starting and len(fleet.healthy("prefill") + fleet.healthy("decode")) >= len(children):

@@ -32,10 +32,8 @@ class Graphs:
         self._kernels, self._forward, self._longest = decoder.kernels, forward, limits.length
         self._sizes, device = buckets(limits.sequences), decoder.kernels.device
         # The tables come last, so that one copy takes all that is used, unless the model has windows.
-        names, stride = (
-            [*(name for name in Batch._fields if name not in TABLES), *TABLES],
-            limits.sequences // 4 * 4 + 4,
-        )
+        names = [*(name for name in Batch._fields if name not in TABLES), *TABLES]
+        stride = limits.sequences // 4 * 4 + 4
         sizes = [limits.pages + -limits.pages % 4 if name in TABLES else stride for name in names]
         self._starts = dict(zip(names, accumulate(sizes, initial=0), strict=False))
         self._blank = np.concatenate([np.full(stride, PADDING.get(name, 0), np.int32) for name in names[:-2]])
