@@ -16,7 +16,6 @@ class Dummy:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.digests = {"dummy ": 0}
-        self.sizes: dict[str, int] = {}
 
     def __contains__(self, name: str) -> bool:
         return False

@@ -62,9 +62,11 @@ def load_model(
 
     if checkpoint.format:
         log.info("widening %s weights to %s; activations are not quantized", checkpoint.format.name, dtype)
-    if dummy:
+    if isinstance(checkpoint, Dummy):
         log.warning("the weights are random, so answers are meaningless")
-    total = _dummy_parameters(config, place) if dummy else share.parameters(checkpoint.sizes, config, place)
+        total = _dummy_parameters(config, place)
+    else:
+        total = share.parameters(checkpoint.sizes, config, place)
     with _loading(total, dtype, device) as loaded:
         decoder = build(config, Weights(checkpoint, kernels, weight_type, place, loaded))
 

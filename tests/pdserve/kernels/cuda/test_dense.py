@@ -8,9 +8,10 @@ import torch
 
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.target import Target
-from pdserve.kernels.interface import Activation, Batch, Norm
+from pdserve.kernels.interface import Activation, Norm
 from tests.pdserve.kernels.test_twins import batch_of, dirty_pool, ints, only_windows, twin
 from tests.support.gpu import DEVICE, ON_GPU
+from tests.support.moving import moved
 from tests.support.needs import cases
 
 F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -20,18 +21,6 @@ TOLERANCE = {F32: 2e-5, F16: 2e-3, BF16: 1e-2}
 def kernels_for(dtype):
     torch.manual_seed(0)
     return TritonKernels(Target.of(torch.device(DEVICE)), dtype)
-
-
-def moved(value):
-    if isinstance(value, Batch):
-        return Batch(*map(moved, value))
-    if isinstance(value, tuple):
-        return tuple(map(moved, value))
-    if isinstance(value, torch.Tensor):
-        return value.to(DEVICE, copy=True)
-    if hasattr(value, "__dataclass_fields__"):
-        return replace(value, **{name: moved(field) for name, field in vars(value).items()})
-    return value
 
 
 def assert_near(ours, theirs, dtype, slack=1):

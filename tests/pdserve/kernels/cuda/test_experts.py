@@ -1,7 +1,5 @@
 """The experts' Triton kernels against their twins."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -12,6 +10,7 @@ from pdserve.kernels.experts import Routing
 from pdserve.kernels.interface import Activation, Packed
 from tests.pdserve.kernels.test_twins import close, twin
 from tests.support.gpu import DEVICE, ON_GPU
+from tests.support.moving import placed
 from tests.support.needs import cases
 
 TARGET = Target.of(torch.device(DEVICE))
@@ -27,14 +26,8 @@ ROUTINGS = {
 }
 
 
-def moved(value, device=DEVICE):
-    if isinstance(value, Packed | Routing):
-        return replace(value, **{name: moved(field, device) for name, field in vars(value).items()})
-    return value.to(device) if isinstance(value, torch.Tensor) else value
-
-
 def run(kernel, *arguments):
-    return kernel(*map(moved, arguments)).cpu()
+    return kernel(*map(placed, arguments)).cpu()
 
 
 def stacks(held, hidden, inner, dtype, activation=Activation.SWIGLU, extras=False):
@@ -56,7 +49,7 @@ def check_mixture(rows, count, top_k, first, up, down, extras, checked=slice(Non
     routes = twin.experts.route(torch.randn(rows, count) + torch.randn(count) / 2, Routing(top_k))
     arguments = (x.float() if rows % 2 else x, routes, up, down, first, residual)
     out = run(TritonExperts(TARGET, dtype).mix, *arguments)
-    inputs = (x[checked].float(), routes[checked], moved(up, "cpu"), moved(down, "cpu"), first)
+    inputs = (x[checked].float(), routes[checked], placed(up, "cpu"), placed(down, "cpu"), first)
     close(out[checked], twin.experts.mix(*inputs, residual[checked] if extras else None), TOLERANCES[dtype])
     assert out.isfinite().all()
     if ON_GPU:

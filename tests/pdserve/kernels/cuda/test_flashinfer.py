@@ -19,6 +19,7 @@ from tests.support import signatures, stand_ins
 from tests.support.engine import generate, load
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.models import Oracle, prompt, save_tiny
+from tests.support.moving import moved
 from tests.support.needs import cases, need
 
 twin, target = ReferenceKernels(), Target.of(torch.device(DEVICE))
@@ -69,12 +70,6 @@ def batch_of(sequences, page_size, window=None, room=PAGES):
     )
     vectors["lengths"] = [length for _, length in sequences]
     return Batch(**{name: torch.tensor(values, dtype=torch.int32) for name, values in vectors.items()})
-
-
-def moved(value):
-    if isinstance(value, Batch):
-        return Batch(*map(moved, value))
-    return value.to(DEVICE, copy=True) if isinstance(value, torch.Tensor) else value
 
 
 class Step:

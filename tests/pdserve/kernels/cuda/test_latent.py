@@ -8,10 +8,11 @@ import torch
 from pdserve.kernels.cuda import indexer
 from pdserve.kernels.cuda.latent import TritonLatent
 from pdserve.kernels.cuda.target import Target
-from pdserve.kernels.interface import Activation, Batch, Norm, Packed
+from pdserve.kernels.interface import Activation, Norm, Packed
 from pdserve.kernels.latent import Turn
 from tests.pdserve.kernels.test_twins import batch_of, close, dirty_pool, ints, twin
 from tests.support.gpu import DEVICE, ON_GPU
+from tests.support.moving import placed
 
 TARGET = Target.of(torch.device(DEVICE))
 ROOMY = TARGET if ON_GPU else replace(TARGET, processors=16, shared_bytes=227 << 10)  # splits, and has large tiles
@@ -20,16 +21,8 @@ ODD, REAL = (20, 10, 8, 14), (512, 128, 64, 128)  # latent, plain, turned, value
 MIXED, DECODE = [(0, 7), (150, 1), (125, 6)], [(0, 1), (290, 1), (40, 1)]  # each sequence's past and new tokens
 
 
-def moved(value):
-    if isinstance(value, Packed | Norm):
-        return replace(value, **{name: moved(field) for name, field in vars(value).items()})
-    if isinstance(value, Batch | Turn):
-        return type(value)(*map(moved, value))
-    return value.to(DEVICE, copy=True) if isinstance(value, torch.Tensor) else value
-
-
 def run(kernel, *arguments):
-    return kernel(*map(moved, arguments)).cpu()
+    return kernel(*map(placed, arguments)).cpu()
 
 
 def prepare(runs, dim, page_size, dtype):
@@ -103,8 +96,8 @@ def test_writing_matches_and_touches_only_its_slots(rest, turned, page_size, poo
     norm = Norm(torch.randn(dim), 1e-5, torch.randn(dim), center=True) if index else Norm(torch.randn(rest), 1e-5)
     x, turn = (1 + torch.randn(8, dim)).to(dtype), Turn(rotation(8, turned), 0 if index else rest, not index)
     x[0, -1] = 1e6  # more than a narrow pool holds
-    ours, expected = moved(pool), pool.float()
-    TritonLatent(TARGET, dtype).write(moved(x), ours, *map(moved, (with_padding(batch), norm, turn)))
+    ours, expected = placed(pool), pool.float()
+    TritonLatent(TARGET, dtype).write(placed(x), ours, *map(placed, (with_padding(batch), norm, turn)))
     twin.latent.write(x[:7].float(), expected, batch, norm, turn._replace(rotation=turn.rotation[:7]))
     kind = torch.finfo(pool_type)
     limits = {"atol": max(1e-5, kind.tiny * kind.eps), "rtol": max(1e-5, kind.eps / 1.9), "equal_nan": True}
@@ -192,7 +185,7 @@ def test_a_row_of_nan_selects_real_tokens():
 
 def test_a_step_may_have_no_rows():
     latent, inputs = TritonLatent(TARGET, torch.float32), attention_inputs([], 3, ODD, 8, 5, *[torch.float32] * 2)
-    latent.write(*map(moved, (torch.empty(0, 28), *inputs[1:3], Norm(torch.ones(20), 1e-5), inputs[3])))
+    latent.write(*map(placed, (torch.empty(0, 28), *inputs[1:3], Norm(torch.ones(20), 1e-5), inputs[3])))
     assert run(latent.attention, *inputs).shape == (0, 3 * 14)
     assert run(latent.select, *index_inputs([], 3, 12, 8, 5, torch.float32)).shape == (0, 8)
 
@@ -220,7 +213,7 @@ if ON_GPU:
             check_selection(*index_inputs(runs, 64, 128, 2048, 64, pool_type, torch.bfloat16), longest=163_840)
 
     def test_pages_beyond_two_billion_elements_are_found():
-        q, pool, batch, *rest = map(moved, attention_inputs(DECODE, 16, REAL, None, 64, torch.float16, torch.bfloat16))
+        q, pool, batch, *rest = map(placed, attention_inputs(DECODE, 16, REAL, None, 64, torch.float16, torch.bfloat16))
         attention, far = TritonLatent(TARGET, torch.bfloat16).attention, 2**31 // pool[0].numel() + 1
         large = pool.new_empty(far + len(pool), *pool.shape[1:])
         large[far:] = pool

@@ -1,18 +1,18 @@
 """Triton's recurrent kernels against their twins."""
 
 import itertools
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 from pdserve.kernels.cuda.recurrent import TritonRecurrent
 from pdserve.kernels.cuda.target import Target
-from pdserve.kernels.interface import Batch
 from pdserve.kernels.recurrent import Decay, Filter, GatedNorm
 from pdserve.kernels.reference.recurrent import ReferenceRecurrent
 from tests.pdserve.kernels.test_recurrent import batch_of, dirty_pages
 from tests.support.gpu import DEVICE, ON_GPU
+from tests.support.moving import moved
 
 twin, target = ReferenceRecurrent(), Target.of(torch.device(DEVICE))
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter")
@@ -24,14 +24,6 @@ TOLERANCE = {F32: 2e-5, F16: 3e-3, BF16: 2e-2}
 MIXED = [(1, 1), (2, 1), (135, 67), (1, 0), (64, 64), (65, 0)]
 DECODING = [(1, 0), (1, 1), (1, 0)]
 LONG = [(1, 0), (8192, 8128), (1, 1), (300, 7)]
-
-
-def moved(value):
-    if isinstance(value, Batch):
-        return Batch(*map(moved, value))
-    if is_dataclass(value):
-        return replace(value, **{field.name: moved(getattr(value, field.name)) for field in fields(value)})
-    return value.to(DEVICE, copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def ours(kind, dtype, *arguments, target=target):
