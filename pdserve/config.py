@@ -69,6 +69,25 @@ class WorkerConfig:
     )
     disable_cuda_graph: bool = flag(False, "switch", "launch a decode step's kernels one by one")
     disable_overlap_schedule: bool = flag(False, "switch", "schedule a GPU's next step only when the last has ended")
+    disable_radix_cache: bool = flag(False, "switch", "share no cached prefix between requests")
+    num_reserved_decode_tokens: int = flag(64, "count", "tokens that admission leaves each sequence room to grow by")
+    served_model_name: str | None = flag(None, "text", "the model's name in answers (default: --model)")
+    tokenizer_path: str | None = flag(None, "text", "a hub name or folder with the tokenizer (default: --model)")
+    chat_template: str | None = flag(None, "file", "a Jinja template to use instead of the model's")
+    api_key: str | None = flag(None, "text", "the bearer token that clients must send (default: PDSERVE_API_KEY)")
+    sampling_defaults: str = flag(
+        "model", ("model", "openai"), "on the OpenAI routes; model reads them from generation_config.json"
+    )
+    random_seed: int | None = flag(None, "integer", "makes the seeds of requests that come without one repeatable")
+    stream_interval: int = flag(1, "count", "tokens in a streamed event")
+    incremental_streaming_output: bool = flag(False, "switch", "events of /generate hold only what is new")
+    grammar_backend: str = flag("llguidance", ("llguidance", "xgrammar", "none"), "the library for structured output")
+    constrained_json_disable_any_whitespace: bool = flag(
+        False, "switch", "JSON under a schema has one space after each comma and colon, and no other"
+    )
+    reasoning_parser: str | None = flag(None, "text", "the format in which the model reasons, to return that apart")
+    tool_call_parser: str = flag("auto", "text", "the format of tool calls; auto goes by the chat template")
+    health_check_timeout: float = flag(20.0, "seconds", "seconds that /health_generate waits for its token")
     request_timeout: float = flag(1800.0, "seconds", "a request's deadline, in seconds from its arrival")
     heartbeat_timeout: float = flag(4.0, "seconds", "seconds of silence after which a peer counts as lost")
     transfer_backend: str = flag(

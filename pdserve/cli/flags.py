@@ -36,6 +36,7 @@ PARSERS = {
     "text": _checked(str, len, "a name"),
     "host": _checked(lambda text: text.strip("[]"), len, "a host name or address"),
     "count": _checked(int, lambda n: 1 <= n < 2**63, "a whole number of 1 or more"),
+    "integer": _checked(int, lambda n: abs(n) < 2**63, "a whole number"),
     "few": _checked(int, lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096"),
     "index": _checked(int, lambda n: 0 <= n < 4096, "a whole number from 0 to 4095"),
     "address": _checked(_address, lambda a: a.host and 0 < a.port <= 65535, "a HOST:PORT such as 10.0.0.1:5000"),
