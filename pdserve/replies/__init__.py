@@ -1,0 +1,1 @@
+"""How models write reasoning and tool calls: reading them from a stream, and the grammars that enforce them."""

@@ -1,0 +1,95 @@
+"""A place in text that is still arriving.
+
+Readers are generators that yield when they need more text. No step decides on text that more of it could change, so
+the result cannot depend on how the text was cut. Each step consumes all that it has seen but a part of a marker.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+Step = Generator[None, None, T]
+Sink = Callable[[str], None]
+SPACE = re.compile(r"\s*")
+
+
+@cache
+def stops(words: tuple[str, ...], ended: bool = True) -> re.Pattern[str]:
+    """Finds the first of `words` or, as group 1, the beginning of one at the end of a text that has not ended."""
+    if not words:
+        return re.compile("(?!)")
+    whole = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    begun = "|".join({re.escape(word[:length]) for word in words for length in range(1, len(word)) if not ended})
+    initials = "".join({re.escape(word[0]) for word in words})
+    return re.compile(rf"(?=[{initials}])(?:({begun or '(?!)'})\Z|{whole})")
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self._text, self._at = "", 0
+        self._held: list[str] | None = None
+        self.ended = False
+
+    def add(self, text: str, last: bool) -> None:
+        self._text, self._at, self.ended = self._text[self._at :] + text, 0, last
+
+    def hold(self) -> None:
+        """Remember what is consumed from here on."""
+        self._held = []
+
+    def release(self) -> str:
+        held, self._held = "".join(self._held or ()), None
+        return held
+
+    def peek(self) -> Step[str]:
+        """The next character, or none at the end."""
+        while self._at == len(self._text) and not self.ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def advance(self, length: int) -> str:
+        text = self._text[self._at : self._at + length]
+        self._at += len(text)
+        if self._held is not None:
+            self._held.append(text)
+        return text
+
+    def spaces(self) -> Step[str]:
+        parts = []
+        while (yield from self.peek()).isspace():
+            found = SPACE.match(self._text, self._at)
+            assert found
+            parts.append(self.advance(len(found[0])))
+        return "".join(parts)
+
+    def ends_within(self, *words: str) -> bool:
+        """Whether all that is left is too short to be one of `words`, but begins like it."""
+        left = len(self._text) - self._at
+        return any(left < len(word) and word.startswith(self._text[self._at :]) for word in words)
+
+    def sees(self, *words: str) -> Step[str]:
+        """The longest of `words` that comes next, if any."""
+        while not self.ended and self.ends_within(*words):
+            yield
+        return max((word for word in words if self._text.startswith(word, self._at)), key=len, default="")
+
+    def take(self, *words: str) -> Step[str]:
+        return self.advance(len((yield from self.sees(*words))))
+
+    def until(self, words: tuple[str, ...], sink: Sink) -> Step[str]:
+        """Pass text on up to the first of `words`, which is returned but not consumed, or else to the end."""
+        while True:
+            found = stops(words, self.ended).search(self._text, self._at)
+            if text := self.advance((found.start() if found else len(self._text)) - self._at):
+                sink(text)
+            if found and not found.lastindex:
+                return found[0]
+            if self.ended:
+                return ""
+            yield
+
+
+def discard(text: str) -> None:
+    """A sink."""

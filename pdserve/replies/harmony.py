@@ -1,0 +1,95 @@
+"""gpt-oss's format: a reply is a run of messages, each with a header that names its channel and any recipient."""
+
+import re
+
+from pdserve.grammars.formats import Format
+from pdserve.replies.cursor import Step
+from pdserve.replies.dialects import Opening
+from pdserve.replies.grammar import any_text, arguments, either, optional, sequence, tag
+from pdserve.replies.pieces import Wanted
+from pdserve.replies.reader import Reader
+
+MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+START, CHANNEL, CONSTRAIN, MESSAGE, END = MARKERS
+TURN = f"{START}assistant"
+RECIPIENT = " to="
+
+
+def opening(prompt_end: str) -> Opening:
+    """A prompt usually ends before a header, but may end inside a message of the assistant's."""
+    header, found, text = prompt_end.rpartition(MESSAGE)
+    if not found or END in text or START in text:
+        return Opening.OPTIONAL
+    return Opening.OPEN if header.endswith(f"{CHANNEL}analysis") else Opening.CLOSED
+
+
+def reply(wanted: Wanted, opening: Opening) -> Format | None:
+    """It has one call at most, since the token that ends a call also ends the reply."""
+    if opening is Opening.CLOSED and wanted.choice != "required":
+        return wanted.answer
+    if not wanted.tools and wanted.answer is None:
+        return None
+    kind = optional(either(f" {CONSTRAIN}json", f"{CONSTRAIN}json", " json"))
+    endings = []
+    for tool in wanted.tools:
+        to, channel = f"{RECIPIENT}functions.{tool.name}", f"{CHANNEL}commentary"
+        endings.append(sequence(either(channel + to, to + channel), kind, MESSAGE, arguments(tool, wanted)))
+    if wanted.choice != "required":
+        endings.append(sequence(f"{CHANNEL}final", kind, MESSAGE, wanted.answer or any_text(*MARKERS)))
+    if opening is Opening.CLOSED:
+        return sequence(END + TURN, either(*endings))
+    analysis = _message("" if opening is Opening.OPEN else f"{CHANNEL}analysis{MESSAGE}")
+    free = wanted.choice == "auto" and wanted.answer is None
+    preamble = optional(_message(f"{CHANNEL}commentary{MESSAGE}")) if free else ""
+    return sequence(analysis if opening is Opening.OPEN else optional(analysis), preamble, either(*endings))
+
+
+def _message(header: str) -> Format:
+    return sequence(tag(header, any_text(START, CHANNEL, MESSAGE), END), TURN)
+
+
+class HarmonyReader(Reader):
+    def __init__(self, wanted: Wanted, opening: Opening) -> None:
+        super().__init__(wanted, MARKERS, opening is Opening.OPEN)
+        self._opening = opening
+
+    def _read(self) -> Step[None]:
+        cursor = self._cursor
+        if self._opening is not Opening.OPTIONAL:
+            if self._opening is Opening.CLOSED and self._wanted.answer is not None:
+                yield from self._answer()
+            yield from self._text()
+        while (yield from cursor.peek()):
+            space = yield from cursor.spaces()
+            if (yield from cursor.sees(START, CHANNEL, RECIPIENT.strip())):
+                yield from self._message()
+            elif cursor.ends_within(START, CHANNEL, RECIPIENT.strip()):
+                return
+            else:
+                self._content.say(space)
+                yield from self._text()
+
+    def _message(self) -> Step[None]:
+        parts: list[str] = []
+        if self._cursor.advance(len((yield from self._cursor.until((MESSAGE, END), parts.append)))) != MESSAGE:
+            return
+        header = "".join(parts)
+        self.reasoning = f"{CHANNEL}analysis" in header
+        recipient = re.search(r"(?<!\w)to=(?:functions\.)?([^\s<]+)", header)
+        if recipient and recipient[1] in self._names:
+            self.reasoning = False
+            yield from self._cursor.spaces()
+            if (yield from self._cursor.sees("{")):
+                yield from self._value(self._begin_call(recipient[1]))
+        elif not self.reasoning and self._wanted.answer is not None:
+            yield from self._answer()
+        (self._thought if self.reasoning else self._content).pause()
+        yield from self._text()
+
+    def _text(self) -> Step[None]:
+        """The rest of a message."""
+        prose = self._thought if self.reasoning else self._content
+        if (yield from self._prose(prose.say, END, START, CHANNEL)):
+            yield from self._cursor.take(END)
+            prose.pause()
+            self.reasoning = False
