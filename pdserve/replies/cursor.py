@@ -30,10 +30,10 @@ class Cursor:
     def __init__(self) -> None:
         self._text, self._at = "", 0
         self._held: list[str] | None = None
-        self.ended = False
+        self._ended = False
 
     def add(self, text: str, last: bool) -> None:
-        self._text, self._at, self.ended = self._text[self._at :] + text, 0, last
+        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
 
     def hold(self) -> None:
         """Remember what is consumed from here on."""
@@ -45,7 +45,7 @@ class Cursor:
 
     def peek(self) -> Step[str]:
         """The next character, or none at the end."""
-        while self._at == len(self._text) and not self.ended:
+        while self._at == len(self._text) and not self._ended:
             yield
         return self._text[self._at : self._at + 1]
 
@@ -64,15 +64,18 @@ class Cursor:
             parts.append(self.advance(len(found[0])))
         return "".join(parts)
 
-    def ends_within(self, *words: str) -> bool:
-        """Whether all that is left is too short to be one of `words`, but begins like it."""
-        left = len(self._text) - self._at
-        return any(left < len(word) and word.startswith(self._text[self._at :]) for word in words)
+    def ends_within(self, *words: str) -> Step[bool]:
+        """Whether the text ends before one of `words`, which it has begun or might begin, is whole."""
+        while True:
+            left = len(self._text) - self._at
+            short = any(left < len(word) and word.startswith(self._text[self._at :]) for word in words)
+            if self._ended or not short:
+                return short
+            yield
 
     def sees(self, *words: str) -> Step[str]:
         """The longest of `words` that comes next, if any."""
-        while not self.ended and self.ends_within(*words):
-            yield
+        yield from self.ends_within(*words)
         return max((word for word in words if self._text.startswith(word, self._at)), key=len, default="")
 
     def take(self, *words: str) -> Step[str]:
@@ -81,12 +84,12 @@ class Cursor:
     def until(self, words: tuple[str, ...], sink: Sink) -> Step[str]:
         """Pass text on up to the first of `words`, which is returned but not consumed, or else to the end."""
         while True:
-            found = stops(words, self.ended).search(self._text, self._at)
+            found = stops(words, self._ended).search(self._text, self._at)
             if text := self.advance((found.start() if found else len(self._text)) - self._at):
                 sink(text)
             if found and not found.lastindex:
                 return found[0]
-            if self.ended:
+            if self._ended:
                 return ""
             yield
 

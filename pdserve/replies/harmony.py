@@ -3,7 +3,7 @@
 import re
 
 from pdserve.grammars.formats import Format
-from pdserve.replies.cursor import Step
+from pdserve.replies.cursor import Step, discard
 from pdserve.replies.dialects import Opening
 from pdserve.replies.grammar import any_text, arguments, either, optional, sequence, tag
 from pdserve.replies.pieces import Wanted
@@ -63,7 +63,7 @@ class HarmonyReader(Reader):
             space = yield from cursor.spaces()
             if (yield from cursor.sees(START, CHANNEL, RECIPIENT.strip())):
                 yield from self._message()
-            elif cursor.ends_within(START, CHANNEL, RECIPIENT.strip()):
+            elif (yield from cursor.ends_within(START, CHANNEL, RECIPIENT.strip())):
                 return
             else:
                 self._content.say(space)
@@ -81,6 +81,7 @@ class HarmonyReader(Reader):
             yield from self._cursor.spaces()
             if (yield from self._cursor.sees("{")):
                 yield from self._value(self._begin_call(recipient[1]))
+                yield from self._cursor.until((END, START, CHANNEL), discard)
         elif not self.reasoning and self._wanted.answer is not None:
             yield from self._answer()
         (self._thought if self.reasoning else self._content).pause()

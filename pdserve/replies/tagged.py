@@ -48,6 +48,8 @@ class TaggedReader(Reader):
         starts = [calling.start for calling in self._variants[:1]]
         if starts and (yield from cursor.sees(*starts, *("{" if self._variants[0].bare else ""))):
             yield from self._run_of_calls()
+        elif self._wanted.choice == "required" and (yield from cursor.ends_within(*self._markers)):
+            return
         if self._wanted.answer is not None and not self._calls:
             yield from self._answer()
         while (yield from self._prose(self._content.say, *starts)):
@@ -74,7 +76,8 @@ class TaggedReader(Reader):
             yield from self._skip(calling.close)
         except NoCall as failure:
             text = cursor.release()
-            if failure.cut and marked and not any(word in text for word in _words(calling.tail)):
+            closed = text.rstrip().endswith(tuple(_words(calling.tail + calling.close)[-1:]))
+            if failure.cut and marked and not closed:
                 yield from cursor.until((), discard)
             elif self._wanted.answer is None or self._calls:
                 self._content.say(stops(self._markers).sub("", text))
@@ -88,7 +91,7 @@ class TaggedReader(Reader):
             yield from self._cursor.spaces()
             if not (yield from self._cursor.take(word)):
                 whole = False
-                if self._cursor.ends_within(word):
+                if (yield from self._cursor.ends_within(word)):
                     yield from self._cursor.until((), discard)
         return whole
 
@@ -97,14 +100,15 @@ class TaggedReader(Reader):
         yield from self._cursor.spaces()
         if found := (yield from self._cursor.sees(*words)):
             return found
-        raise NoCall(self._cursor.ends_within(*words))
+        raise NoCall(cut=(yield from self._cursor.ends_within(*words)))
 
     def _named(self, calling: Calling) -> Step[None]:
         yield from self._skip(calling.around_name[0])
-        name = self._cursor.advance(len((yield from self._expect(*self._names))))
-        if self._cursor.ends_within(*(other[len(name) :] for other in self._names if other.startswith(name))):
+        yield from self._cursor.spaces()
+        if (yield from self._cursor.ends_within(*self._names)):
             raise NoCall(cut=True)
-        if (yield from self._cursor.take(CALL_ID)):  # the model's own id, which we replace
+        name = self._cursor.advance(len((yield from self._expect(*self._names))))
+        if (yield from self._skip(CALL_ID)):  # the model's own id, which we replace
             yield from self._cursor.until(("{", *self._markers), discard)
         yield from self._skip(calling.around_name[1])
         yield from self._expect("{")

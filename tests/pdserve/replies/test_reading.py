@@ -1,0 +1,238 @@
+import json
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdserve.grammars import formats
+from pdserve.replies.dialects import deepseek
+from pdserve.replies.pieces import Arguments, Call, Content, Reasoning, Tool, Wanted
+from pdserve.replies.style import Style
+from tests.support.markers import MARKERS
+from tests.support.replies import Reply, read
+
+AUTO = Wanted((Tool("get", None, False), Tool("get_time", None, False)), "auto")
+CALLS, CALL, SEP = deepseek("tool calls begin"), deepseek("tool call begin"), deepseek("tool sep")
+END_CALL, END_CALLS = deepseek("tool call end"), deepseek("tool calls end")
+HARD = json.dumps({"s": '}{ "\\ é ``` ' + "".join(MARKERS), "n": [1, {"a": []}]}, ensure_ascii=False)
+EASY = '{"a":1}'
+BOTH = [("get_time", HARD), ("get", EASY)]
+TURN = "<|end|><|start|>assistant"
+
+# Two calls as each family writes them, with @ and # for their arguments.
+WRITTEN = [
+    (
+        "hermes",
+        '<tool_call>\n{"name": "get_time", "arguments": @}\n</tool_call>\n'
+        '<tool_call>\n{"name": "get", "arguments": #}\n</tool_call>',
+    ),
+    ("qwen25", '<tool_call>{"arguments":@,"name":"get_time"}</tool_call><tool_call>{"name":"get","parameters":#}'),
+    ("llama3", '<|python_tag|>{"name": "get_time", "parameters": @}; {"name": "get", "arguments": #}'),
+    ("llama3", '{"type": "function", "name": "get_time", "parameters": @}\n{"parameters": #, "name": "get"}'),
+    (
+        "mistral",
+        '[TOOL_CALLS] [{"name": "get_time", "arguments": @, "id": "abcdefghi"}, {"name": "get", "arguments": #}]',
+    ),
+    ("mistral", "[TOOL_CALLS]get_time[ARGS]@[TOOL_CALLS]get[CALL_ID]abcdefghi[ARGS]#"),
+    (
+        "deepseekv3",
+        f"{CALLS}{CALL}function{SEP}get_time\n```json\n@\n```{END_CALL}\n"
+        f"{CALL}function{SEP}get\n```json\n#\n```{END_CALL}{END_CALLS}",
+    ),
+    ("deepseekv31", f"{CALLS}{CALL}get_time{SEP}@{END_CALL}{CALL}get{SEP}#{END_CALL}{END_CALLS}"),
+    (
+        "gpt-oss",
+        f"<|channel|>commentary to=functions.get_time <|constrain|>json<|message|>@{TURN}"
+        " to=functions.get<|channel|>commentary json<|message|>#",
+    ),
+]
+each_way = pytest.mark.parametrize(
+    ("parser", "text"),
+    [(parser, text.replace("@", HARD).replace("#", EASY)) for parser, text in WRITTEN],
+    ids=[parser for parser, _ in WRITTEN],
+)
+
+
+def plan(parser, wanted=AUTO, prompt="", reasoning="qwen3"):
+    return Style(parser, None if parser == "gpt-oss" else reasoning, None).plan(prompt, wanted, {})
+
+
+@each_way
+def test_parallel_calls_keep_the_models_own_json(parser, text):
+    assert read(plan(parser), text) == Reply(calls=BOTH)
+
+
+@each_way
+def test_reasoning_and_content_come_apart_from_calls_without_the_whitespace_between(parser, text):
+    if parser == "gpt-oss":
+        lead = f"<|channel|>analysis<|message|>A < b.{TURN}<|channel|>commentary<|message|>On it.{TURN}"
+    else:
+        lead = "\n<think>\nA < b.\n</think>\n\n" + ("" if text.startswith("{") else "On it.\n\n")
+    assert read(plan(parser), lead + text + "\n") == Reply("A < b.", "On it." * ("On it" in lead), BOTH)
+
+
+@each_way
+def test_an_output_cut_anywhere_gives_a_beginning_of_its_calls_and_no_marker(parser, text):
+    first = next((len(marker) for marker in MARKERS if text.startswith(marker)), 0)
+    for length in range(first, len(text)):
+        reply = read(plan(parser), text[:length], cuts=[length // 2])
+        unsure = text[0] == "{" or text[:length].endswith("</tool_call>")  # an answer in JSON, or a broken call
+        assert reply.content == "" or unsure, length
+        assert not any(marker in reply.content for marker in MARKERS)
+        for (name, arguments), (whole_name, whole) in zip(reply.calls, BOTH, strict=False):
+            assert name == whole_name and whole.startswith(arguments)
+
+
+def test_arguments_and_text_stream_as_they_come():
+    reader = plan("hermes", prompt="<think>\n").reader()
+    script = [
+        ("Hm", [Reasoning("Hm")], True),
+        (" </th", [], True),
+        ("ink>Yes <", [Content("Yes")], False),
+        ("3", [Content(" <3")], False),
+        ('<tool_call>{"name": "get", "arguments": {"a', [Call(0, "get"), Arguments(0, '{"a')], False),
+        ('": 1}}</tool_call>', [Arguments(0, '": 1}')], False),
+    ]
+    assert reader.reasoning
+    for text, pieces, reasoning in script:
+        assert (reader.push(text, last=False), reader.reasoning) == (pieces, reasoning)
+
+
+def test_a_llama_answer_in_json_streams_from_its_first_key():
+    assert plan("llama3").reader().push('{"city": "Pa', last=False) == [Content('{"city": "Pa')]
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "content"),
+    [
+        ("hermes", 'A <tool_call>{"name": "rm", "arguments": {}}</tool_call>', 'A {"name": "rm", "arguments": {}}'),
+        ("hermes", "<tool_call>{name: 'get'}</tool_call> B", "{name: 'get'} B"),
+        ("hermes", '<tool_call>{"arguments": {"a": 1</tool_call>', '{"arguments": {"a": 1'),
+        ("hermes", '<tool_call>{"arguments": {"a": "1}}</tool_call>', '{"arguments": {"a": "1}}'),
+        ("hermes", " 1 <tool and <\n", None),
+        ("llama3", '{"name": "Ada", "parameters": {}}', None),
+        ("llama3", '{"name": "get"}', None),
+        ("llama3", '{"name": "get", "age": 3}', None),
+        ("llama3", '{"name": "ge', None),
+        ("llama3", 'Send {"name": "get", "parameters": {}}', None),
+        ("llama3", "<|python_tag|>print(1)", "print(1)"),
+        ("mistral", '[TOOL_CALLS][{"name": "rm", "arguments": {}}]', '[{"name": "rm", "arguments": {}}]'),
+        ("mistral", "[TOOL_CALLS]get_rich[ARGS]{}", "get_rich{}"),
+        ("deepseekv31", f"{CALLS}{CALL}rm{SEP}{{}}{END_CALL}{END_CALLS}", "rm{}"),
+        ("gpt-oss", "<|channel|>commentary to=functions.rm<|message|>{}", "{}"),
+        ("gpt-oss", "No header.", None),
+    ],
+)
+def test_what_only_looks_like_a_call_is_content(parser, text, content):
+    assert read(plan(parser), text) == Reply(content=content or text)
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments"),
+    [("", "{}"), (', "arguments": null', "{}"), (', "arguments": "{\\"a\\": 1}"', '{"a": 1}')],
+)
+def test_arguments_may_be_absent_or_within_a_string(fields, arguments):
+    assert read(plan("hermes"), f'<tool_call>{{"name": "get"{fields}}}</tool_call>').calls == [("get", arguments)]
+
+
+def test_a_broken_call_does_not_swallow_what_follows():
+    text = 'A<tool_call>{"name": "get", "arguments": {"a": [1</tool_call> B <tool_call>{"name": "get"}</tool_call>'
+    assert read(plan("hermes"), text) == Reply(content="A\nB", calls=[("get", '{"a": [1'), ("get", "{}")])
+
+
+def test_no_call_is_read_where_none_is_wanted():
+    text = '<tool_call>{"name": "get", "arguments": {}}</tool_call>'
+    none = Wanted(AUTO.tools, "none")
+    assert read(plan("hermes", none), text) == Reply(content=text)
+    assert plan("hermes", none, reasoning=None).reader() is None
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "text", "reply"),
+    [
+        ("qwen3", "<|im_start|>assistant\n", "<think>\na\n</think>\n\nb\n", Reply("a", "b\n")),
+        ("qwen3", "<|im_start|>assistant\n", " b", Reply("", " b")),
+        ("qwen3", "<|im_start|>assistant\n<think>\n", "a\n</think>\n\nb", Reply("a", "b")),
+        ("qwen3", "<|im_start|>assistant\n<think>\nWell,", "a</think>b", Reply("a", "b")),
+        ("qwen3", "What is <think>?<|im_end|>\n<|im_start|>assistant\n", "b", Reply("", "b")),
+        ("qwen3", "", "<think>cut short\n", Reply("cut short")),
+        ("deepseek-r1", "", "a</think>b", Reply("a", "b")),
+        ("deepseek-r1", "", "<think>\na</think>b", Reply("a", "b")),
+        ("deepseek-r1", "<think>\n\n</think>\n\n", "b", Reply("", "b")),
+        ("deepseek-r1", deepseek("tool outputs end"), "b", Reply("", "b")),
+        ("deepseek-v3", deepseek("Assistant") + "</think>", "b", Reply("", "b")),
+        ("mistral", "[THINK]x[/THINK]y[/SYSTEM_PROMPT][INST]z[/INST]", "[THINK]a[/THINK]b", Reply("a", "b")),
+        ("gpt-oss", TURN, f"<|channel|>analysis<|message|>a{TURN}<|channel|>final<|message|>b", Reply("a", "b")),
+        ("gpt-oss", "<|channel|>analysis<|message|>", f"a{TURN}<|channel|>final<|message|>b", Reply("a", "b")),
+        ("gpt-oss", "<|channel|>final<|message|>", "b", Reply("", "b")),
+    ],
+)
+def test_the_prompt_tells_whether_reasoning_has_begun(parser, prompt, text, reply):
+    assert read(Style("auto", parser, None).plan(prompt, Wanted(), {}), text) == reply
+
+
+def test_thinking_can_be_switched_off_for_a_model_that_otherwise_always_thinks():
+    plan = Style("auto", "deepseek-r1", None).plan("", Wanted(), {"enable_thinking": False})
+    assert read(plan, "b") == Reply(content="b")
+
+
+def test_an_answer_that_is_held_to_a_format_is_not_altered():
+    assert read(plan("hermes", Wanted(answer=formats.json_object())), f"<think></think>\n\n{HARD}").content == HARD
+    assert read(plan("hermes", Wanted(answer=formats.regex(" a "))), "<think>b</think> a ") == Reply("b", " a ")
+    answer = '{"name": "<|python_tag|>"}'
+    assert read(plan("llama3", Wanted(AUTO.tools, "auto", answer=formats.json_object())), answer).content == answer
+
+
+SCRAPS = [
+    *MARKERS,
+    *'{}[]",:;\\ \n<`a',
+    '"name"',
+    '"arguments"',
+    "get",
+    "_time",
+    '"get"',
+    "null",
+    "```json",
+    "function",
+]
+SCRAPS += ['{"name": "get", "arguments": ', "analysis", " to=functions.get", "<tool_", "[TOOL", "</th"]
+
+
+@each_way
+@given(data=st.data())
+def test_the_pieces_do_not_depend_on_how_the_text_is_cut(parser, text, data):
+    for at, length, scraps in data.draw(
+        st.lists(st.tuples(st.integers(0, 100), st.integers(0, 40), st.lists(st.sampled_from(SCRAPS))), max_size=4)
+    ):
+        at = len(text) * at // 100
+        text = text[:at] + "".join(scraps) + text[at + length :]
+    answer = data.draw(st.sampled_from([None, formats.json_object(), formats.regex(".*")]))
+    wanted = Wanted(AUTO.tools, data.draw(st.sampled_from(["auto", "required", "none"])), answer=answer)
+    planned = plan(parser, wanted, data.draw(st.sampled_from(["", "</think>", "<think>"])))
+    read(planned, text, cuts=data.draw(st.lists(st.integers(0, len(text)))))
+
+
+@pytest.mark.parametrize(
+    ("lead", "unit"),
+    [
+        ("", " "),
+        ("<think>", "a <"),
+        ("", "<tool_call>{"),
+        ('<tool_call>{"arguments": ', "{["),
+        ('<tool_call>{"arguments": {"a": "', '\\"'),
+    ],
+)
+def test_a_push_does_no_more_work_late_in_a_long_reply(lead, unit):
+    def steps(reader):
+        events = []
+        sys.setprofile(lambda *event: events.append(None))
+        reader.push(unit, last=False)
+        sys.setprofile(None)
+        return len(events), len(reader._cursor._text)
+
+    reader = plan("hermes").reader()
+    reader.push(lead + unit * 3, last=False)
+    early = steps(reader)
+    reader.push(unit * 2000, last=False)
+    assert steps(reader) == early
