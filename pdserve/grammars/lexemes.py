@@ -1,0 +1,133 @@
+"""Writes an Expression in Lark for llguidance, whose lexer takes the longest match and never goes back.
+
+Text followed by `</think>` would swallow `</think`, if each were a lexeme. So all that lies between two stops (JSON, a
+special token, a recursive grammar) becomes one lexeme. That is exact, and masks inside one lexeme are the cheap ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import NamedTuple
+
+from pdserve.grammars import expressions as e
+from pdserve.grammars.lark import Rules, one_of, quoted, repeated
+
+ANY = "/(?s:.*)/"
+
+
+class _Piece(NamedTuple):
+    """The ways through a part of the grammar. Each string is the name of a terminal, or empty for no text."""
+
+    through: str | None  # from end to end, past no stop
+    heads: list[tuple[str, int]]  # from its start to a stop
+    tails: list[tuple[int, str]]  # from a stop to its end
+
+
+class Lexemes:
+    def __init__(self, embed: Callable[[e.Json | e.Lark], str]) -> None:
+        self._rules = Rules(
+            lambda node: self._terminal(node) if isinstance(node, e.FreeText) else embed(node),
+            lambda text: " ".join(map(quoted, text)),
+        )
+        self._terminals: dict[str, str] = {}
+        self._stops: list[tuple[str, list[str]]] = []  # what each matches, and the ways on from it
+        self._terminal, self._holds = cache(self._write_terminal), cache(self._find_contents)
+
+    def write(self, root: e.Expression) -> str:
+        self._join(self._join(self._stop(""), self._piece(root)), _Piece(None, [("", -1)], []))
+        stops = [f"s{at}: {text} ({' | '.join(dict.fromkeys(ways))})" for at, (text, ways) in enumerate(self._stops)]
+        terminals = [f"{name}: {body}" for body, name in self._terminals.items()]
+        return "\n".join(["start: s0", *stops, *self._rules.lines, *terminals])
+
+    def _find_contents(self, node: e.Expression) -> frozenset[type]:
+        parts = (
+            node.parts if isinstance(node, e.Sequence | e.Choice) else [node.part] if isinstance(node, e.Repeat) else []
+        )
+        return frozenset({type(node)}).union(*map(self._holds, parts))
+
+    def _piece(self, node: e.Expression) -> _Piece:
+        holds = self._holds(node)
+        if not holds & {e.Special, e.Json, e.Lark, e.Cut, e.Recursion}:
+            return _Piece(self._terminal(node), [], [])
+        if e.Recursion in holds and not holds & {e.FreeText, e.Json}:
+            return self._stop(self._rules.name(node))  # a lexeme for each character is exact too, though slower
+        match node:
+            case e.Sequence():
+                return reduce(self._join, map(self._piece, node.parts))
+            case e.Choice():
+                return self._either([self._piece(part) for part in node.parts])
+            case e.Repeat():
+                return self._repeat(node)
+        return self._stop("" if isinstance(node, e.Cut) else self._rules.name(node))
+
+    def _stop(self, text: str) -> _Piece:
+        self._stops.append((text, []))
+        return _Piece(None, [("", len(self._stops) - 1)], [(len(self._stops) - 1, "")])
+
+    def _link(self, tails: list[tuple[int, str]], heads: list[tuple[str, int]]) -> None:
+        for stop, tail in tails:
+            ways = (f"{self._both(tail, head)} {f's{to}' if to >= 0 else ''}".strip() for head, to in heads)
+            self._stops[stop][1].extend(way or '""' for way in ways)
+
+    def _join(self, a: _Piece, b: _Piece) -> _Piece:
+        self._link(a.tails, b.heads)
+        return _Piece(
+            None if a.through is None or b.through is None else self._both(a.through, b.through),
+            a.heads + ([] if a.through is None else [(self._both(a.through, head), to) for head, to in b.heads]),
+            b.tails + ([] if b.through is None else [(at, self._both(tail, b.through)) for at, tail in a.tails]),
+        )
+
+    def _either(self, pieces: list[_Piece]) -> _Piece:
+        throughs = [piece.through or '""' for piece in pieces if piece.through is not None]
+        alike: dict[str, list[int]] = defaultdict(list)
+        for piece in pieces:
+            for stop, tail in piece.tails:
+                alike[tail].append(stop)
+        tails = []
+        for tail, stops in alike.items():
+            if len(stops) > 1:  # they meet first, or n tags in a loop would need n * n links
+                meeting = self._stop("")
+                self._link([(stop, "") for stop in stops], meeting.heads)
+                stops = [meeting.tails[0][0]]
+            tails.append((stops[0], tail))
+        through = None if not throughs else "" if set(throughs) == {'""'} else self._name(" | ".join(throughs))
+        return _Piece(through, [head for piece in pieces for head in piece.heads], tails)
+
+    def _repeat(self, node: e.Repeat) -> _Piece:
+        nothing = rest = _Piece("", [], [])
+        if node.most is None:
+            once = self._piece(node.part)
+            between = _Piece(self._name(f"{once.through}*") if once.through else "", [], [])
+            entered = self._join(between, once)
+            self._link(once.tails, entered.heads)
+            rest = self._join(entered, between)
+            rest = rest if node.least else self._either([rest, nothing])
+        for _ in range(0 if node.most is None else node.most - node.least):
+            rest = self._either([self._join(self._piece(node.part), rest), nothing])
+        for _ in range(node.least - (node.most is None)):
+            rest = self._join(self._piece(node.part), rest)
+        return rest
+
+    def _write_terminal(self, node: e.Expression) -> str:
+        match node:
+            case e.Literal():
+                return self._name(quoted(node.text))
+            case e.Characters():
+                return self._name(one_of(node))
+            case e.FreeText():
+                excludes = " | ".join(map(quoted, dict.fromkeys(node.excludes)))
+                return self._name(f"{ANY} & ~({ANY} ({excludes}) {ANY})" if excludes else ANY)
+            case e.Sequence():
+                return self._both(*map(self._terminal, node.parts))
+            case e.Choice():
+                return self._name(" | ".join(self._terminal(part) or '""' for part in node.parts))
+        assert isinstance(node, e.Repeat)
+        part = self._terminal(node.part)
+        return self._name(repeated(part, node.least, node.most)) if part and node.most != 0 else ""
+
+    def _both(self, *parts: str) -> str:
+        names = [part for part in parts if part]
+        return self._name(" ".join(names)) if len(names) > 1 else "".join(names)
+
+    def _name(self, body: str) -> str:
+        return self._terminals.setdefault(body, f"T{len(self._terminals)}")

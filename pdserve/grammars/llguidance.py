@@ -1,0 +1,83 @@
+"""The default backend. It builds its automata as it goes, so a grammar is quick to load."""
+
+import json
+import re
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from pdserve.grammars import expressions as e
+from pdserve.grammars.backends import MAX_WHITESPACE, Library
+from pdserve.grammars.interface import GrammarError, Matcher
+from pdserve.grammars.lexemes import Lexemes
+from pdserve.grammars.vocabulary import Vocabulary
+
+# Forcing would allow only the tokenizer's own split of a fixed text, and call back into Python to find it.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_LIMITS = LLParserLimits(
+    verbose_errors=False, max_items_in_row=10_000, step_max_items=500_000, step_lexer_fuel=1_000_000
+)
+
+
+class _Tokens:
+    """As TokenizerWrapper reads them. A first byte of 0xFF marks a token that no text matches."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        spellings = {token: spelling.encode() for spelling, token in vocabulary.special.items()}
+        self.tokens = [data or b"\xff" + spellings.get(at, b"<[%d]>" % at) for at, data in enumerate(vocabulary.tokens)]
+        self.eos_token_id = vocabulary.end_of_text[0]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []
+
+
+class LLGuidance(Library):
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), eos_token=vocabulary.end_of_text)
+        self._mask_bytes = (len(vocabulary.tokens) + 31) // 32 * 4
+
+    def translate(self, root: e.Expression, *, any_whitespace: bool) -> bytes:
+        spacing: dict[str, object] = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        if any_whitespace:
+            spacing = {"whitespace_pattern": rf"[ \n\r\t]{{1,{MAX_WHITESPACE}}}"}
+        inner: list[dict[str, object]] = []
+
+        def embed(node: e.Json | e.Lark) -> str:
+            name = f"g{len(inner)}"
+            if isinstance(node, e.Json):
+                return "%json " + json.dumps(node.schema | {"x-guidance": spacing})
+            inner.append({"name": name, "lark_grammar": node.text})
+            return f"@{name}"
+
+        outer = {"lark_grammar": _OPTIONS + Lexemes(embed).write(root)}
+        return json.dumps({"grammars": [outer, *inner]}).encode()
+
+    def load(self, source: bytes) -> Matcher:
+        matcher = _Matcher(LLMatcher(self._tokenizer, source.decode(), log_level=0, limits=_LIMITS), self._mask_bytes)
+        matcher.mask()  # every copy inherits the lexer states that this builds
+        return matcher
+
+
+class _Matcher(Matcher):
+    def __init__(self, inner: LLMatcher, mask_bytes: int) -> None:
+        self._inner, self._mask_bytes = inner, mask_bytes
+
+    def copy(self) -> Matcher:
+        return _Matcher(self._inner.deep_copy(), self._mask_bytes)
+
+    def consume(self, token: int) -> None:
+        if not self._inner.consume_token(token):
+            raise self._error()
+
+    def mask(self) -> bytes:
+        mask = self._inner.compute_bitmask()
+        if self._inner.is_error():
+            raise self._error()
+        return mask[: self._mask_bytes]
+
+    def _error(self) -> GrammarError:
+        """The later lines quote our translation, which the client has never seen."""
+        lines = self._inner.get_error().splitlines()
+        reasons = [line for line in lines[1:] if line.startswith("error: ")]
+        return GrammarError(re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines[:1] + reasons))[:300])

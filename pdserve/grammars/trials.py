@@ -1,0 +1,107 @@
+"""The process that compiles grammars: `python -m pdserve.grammars.trials SOCKET PARENT`.
+
+It holds the backend, and forks for each socket that it is sent. The fork reads one Trial from it, answers and exits.
+Whatever a grammar does to that fork, the compiler sees only a socket that closes.
+"""
+
+import gc
+import os
+import re
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from pdserve.errors import one_line
+from pdserve.grammars.backends import Library, open_backend
+from pdserve.grammars.compiler import MAX_MEMORY, MAX_SOURCE_BYTES, Setup, Trial, Verdict
+from pdserve.grammars.interface import GrammarError
+from pdserve.grammars.tags import Reader
+from pdserve.processes import die_with_parent
+
+STACK = 1 << 20  # the engine's threads have 2 MiB at the least, and usually 8
+POLITE_AFTER = 0.03  # seconds of CPU
+COSTLY_LOAD = 0.005
+MAX_LOAD = 2.0
+
+
+def main(control: socket.socket) -> None:
+    setup = msgspec.msgpack.decode(_receive(control), type=Setup)
+    library, reader = open_backend(setup.backend, setup.vocabulary), Reader(setup.vocabulary)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the forks
+    gc.freeze()
+    control.sendall(b"!")
+    parent = os.getpid()
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as line:
+            if os.fork() == 0:
+                try:
+                    die_with_parent(parent)
+                    control.close()
+                    _supervise(line, library, reader)
+                finally:
+                    os._exit(1)
+
+
+def _supervise(line: socket.socket, library: Library, reader: Reader) -> NoReturn:
+    trial = msgspec.msgpack.decode(_receive(line), type=Trial)
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MAX_MEMORY
+    inherited = resource.getrlimit(resource.RLIMIT_AS)[0]
+    resource.setrlimit(resource.RLIMIT_AS, (size if inherited < 0 else min(size, inherited),) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the libraries print a client's mistakes there
+    signal.setitimer(signal.ITIMER_PROF, trial.seconds)  # nothing handles its signal, which therefore kills
+
+    def answer() -> None:
+        try:
+            body = msgspec.msgpack.encode(_try(trial, library, reader))
+            line.sendall(len(body).to_bytes(4, "little") + body)
+        finally:
+            os._exit(0)
+
+    threading.stack_size(STACK)
+    thread = threading.Thread(target=answer)
+    thread.start()
+    while time.process_time() < POLITE_AFTER:
+        time.sleep(POLITE_AFTER / 3)
+    os.setpriority(os.PRIO_PROCESS, thread.native_id or 0, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
+    line.recv(1)  # returns when nobody waits for the answer any more
+    os._exit(0)
+
+
+def _try(trial: Trial, library: Library, reader: Reader) -> Verdict:
+    try:
+        source = library.translate(reader.read(trial.format), any_whitespace=trial.any_whitespace)
+        if len(source) > MAX_SOURCE_BYTES:
+            raise GrammarError(f"the grammar compiles to more than {MAX_SOURCE_BYTES >> 20} MiB; simplify it")
+        start = time.thread_time()
+        library.load(source).copy().mask()
+        cost = time.thread_time() - start
+        if cost > MAX_LOAD:
+            raise GrammarError(f"the grammar takes more than {MAX_LOAD:g} s to load; simplify it")
+        return Verdict(source, cost > COSTLY_LOAD)
+    except RecursionError:
+        return Verdict(refusal="the grammar is nested too deeply")
+    except (GrammarError, re.error, UnicodeError, OverflowError) as error:
+        return Verdict(refusal=one_line(error))
+
+
+def _receive(line: socket.socket) -> bytes:
+    def exactly(count: int) -> bytes:
+        data = bytearray()
+        while len(data) < count:
+            data += line.recv(count - len(data)) or sys.exit()
+        return bytes(data)
+
+    return exactly(int.from_bytes(exactly(4), "little"))
+
+
+if __name__ == "__main__":
+    die_with_parent(int(sys.argv[2]))
+    main(socket.socket(fileno=int(sys.argv[1])))
