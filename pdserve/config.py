@@ -7,6 +7,7 @@ from pdserve.request import Address
 
 Role = Literal["prefill", "decode", "colocated"]
 
+API_KEY_VARIABLE = "PDSERVE_API_KEY"
 DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_POOL_FRACTION = 0.25
 
@@ -17,7 +18,8 @@ def flag(default: Any, kind: str | tuple[str, ...], text: str, *, scope: str = "
     `scope` says who takes the flag: every worker and `up` (model), every worker (address), prefill and
     decode workers and `up` (transfer), or prefill and decode workers alone (peer). `on_gpu` is its default there.
     """
-    return field(default=default, metadata={"kind": kind, "help": text, "scope": scope, "on_gpu": on_gpu})
+    metadata = {"kind": kind, "help": text, "scope": scope, "on_gpu": on_gpu}
+    return field(default=default, repr=kind != "key", metadata=metadata)
 
 
 def spelling(name: str) -> str:
@@ -74,7 +76,7 @@ class WorkerConfig:
     served_model_name: str | None = flag(None, "text", "the model's name in answers (default: --model)")
     tokenizer_path: str | None = flag(None, "text", "a hub name or folder with the tokenizer (default: --model)")
     chat_template: str | None = flag(None, "file", "a Jinja template to use instead of the model's")
-    api_key: str | None = flag(None, "text", "the bearer token that clients must send (default: PDSERVE_API_KEY)")
+    api_key: str | None = flag(None, "key", f"the bearer token that clients must send (default: {API_KEY_VARIABLE})")
     sampling_defaults: str = flag(
         "model", ("model", "openai"), "on the OpenAI routes; model reads them from generation_config.json"
     )
@@ -90,6 +92,7 @@ class WorkerConfig:
     health_check_timeout: float = flag(20.0, "seconds", "seconds that /health_generate waits for its token")
     request_timeout: float = flag(1800.0, "seconds", "a request's deadline, in seconds from its arrival")
     heartbeat_timeout: float = flag(4.0, "seconds", "seconds of silence after which a peer counts as lost")
+    log_level: str = flag("info", "level", "debug, info, warning, error or critical")
     transfer_backend: str = flag(
         "auto",
         "text",
@@ -132,6 +135,9 @@ class WorkerConfig:
     dist_init_addr: Address | None = flag(None, "address", "where nodes meet, on node 0", scope="address")  # noqa: RUF009
     bootstrap_port: int | None = flag(
         None, "port", f"where peers pair (default: {DEFAULT_BOOTSTRAP_PORT} on prefill, any on decode)", scope="peer"
+    )
+    peer_bootstrap_port: int = flag(
+        DEFAULT_BOOTSTRAP_PORT, "port", "a prefill worker's --bootstrap-port, where a request gives none", scope="peer"
     )
     transfer_port: int = flag(0, "port", "where senders connect, plus 1 for each further rank; 0 is any", scope="peer")
     trust_network: bool = flag(False, "switch", "listen beyond loopback without a cluster key", scope="peer")

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pdserve.config import Role, WorkerConfig, spelling
+from pdserve.config import Role, WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.parallel.shape import Shape
 from transfer_backends.cuda import device_count
@@ -26,6 +26,8 @@ def configure(role: Role, given: dict[str, Any]) -> WorkerConfig:
         ("device", device),
     ]
     config = WorkerConfig(role, **{name: value for name, value in settings if value is not None})
+    if device == "cpu":  # scripts give it everywhere, and no worker should take that share of a host's memory
+        config = dataclasses.replace(config, mem_fraction_static=None)
     _check(config)
     return config
 
@@ -65,11 +67,10 @@ def _torch_has_cuda() -> bool:
 
 
 def _check(config: WorkerConfig) -> None:
-    unused, instead = "mem_fraction_static", "pool_memory_fraction"
-    if config.device != "cpu":
-        unused, instead = instead, unused
-    if vars(config)[unused] is not None:
-        raise StartupError(f"{spelling(unused)} does not apply to --device {config.device}. Use {spelling(instead)}.")
+    if config.device != "cpu" and config.pool_memory_fraction is not None:
+        raise StartupError(
+            f"--pool-memory-fraction does not apply to --device {config.device}. Use --mem-fraction-static."
+        )
     ranks = Shape.of(config).per_node
     if config.device == "cuda" and config.base_gpu_id + ranks > (seen := device_count()):
         raise StartupError(

@@ -12,6 +12,7 @@ import traceback
 from typing import NoReturn
 
 PR_SET_PDEATHSIG = 1
+INHERITED_LEVEL = "_PDSERVE_LOG_LEVEL"
 _libc = ctypes.CDLL(None)
 
 
@@ -22,12 +23,14 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
-def configure_logging(name: str) -> None:
+def configure_logging(name: str, level: str | None = None) -> None:
+    """Without a level, that of the process that started this one."""
+    level = os.environ[INHERITED_LEVEL] = level or os.environ.get(INHERITED_LEVEL, "info")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"%(asctime)s {name}: %(message)s", "%H:%M:%S"))
     for package in ("pdserve", "router", "transfer_backends"):
         logging.getLogger(package).addHandler(handler)
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(level.upper())
         logging.getLogger(package).propagate = False
 
 

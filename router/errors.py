@@ -10,13 +10,15 @@ class RouteError(Exception):
     def __init__(self, status: int, message: str, body: bytes | None = None) -> None:
         """`body` is a worker's own answer, to be passed on as it is."""
         super().__init__(message)
+        message = message.encode(errors="replace").decode()  # it may quote bytes of a client's that are not text
         kind = "invalid_request_error" if status < 500 else "server_error"
         error = {"message": message, "type": kind, "param": None, "code": status}
         self.status = status
         self.body = body or msgspec.json.encode({"error": error, "object": "error", **error})
 
     def response(self) -> web.Response:
-        return web.Response(status=self.status, body=self.body, content_type="application/json")
+        headers = {"www-authenticate": "Bearer"} if self.status == 401 else None
+        return web.Response(status=self.status, body=self.body, headers=headers, content_type="application/json")
 
 
 def describe(error: BaseException) -> str:

@@ -2,78 +2,87 @@
 
 import asyncio
 import contextlib
-import io
 import logging
 import re
 import secrets
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 
 import aiohttp
 import msgspec
 from aiohttp import web
-from prometheus_client import Counter
 
+from router.body import fields_of, lead_of, read
 from router.errors import RouteError
 from router.fleet import Fleet, Worker
 from router.interrupt import Interrupt
+from router.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-ATTEMPTS = 3
 RETRIED = (409, 502, 503)  # 409: these two cannot pair, but others may
 PREFILL_LINGER_SECONDS = 1.0  # its answer comes with the first token; hanging up on it would cost a connection
+LAST_WORD_SECONDS = 10.0  # for a client to read the error that ends its stream
 DONE = b"data: [DONE]\n\n"
-TOKEN_LINE = re.compile(rb"^:[^\n]*\n", re.MULTILINE)
-
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
+TOKEN_LINE = re.compile(rb"\n:[^\n]*")  # a literal start is found many times faster than ^
 
 
-@dataclass(frozen=True)
-class Upstream:
-    fleet: Fleet
-    client: aiohttp.ClientSession
-    timeout: float
-    retries: Counter
-    tokens: Counter
+async def relay(fleet: Fleet, metrics: Metrics, request: web.Request) -> web.StreamResponse:
+    status = 499  # unless something else happens before the client leaves
+    try:
+        operation = Relay(fleet, metrics, request, fields_of(await read(request, fleet.settings.max_body_bytes)))
+        response = await operation.run()
+        status = operation.status
+    except RouteError as error:
+        status = error.status
+        raise
+    finally:
+        metrics.requests.labels(status).inc()
+    return response
 
 
 class Relay:
-    def __init__(self, upstream: Upstream, request: web.Request, body: bytes) -> None:
-        self._upstream, self._request = upstream, request
-        try:
-            fields = _fields.decode(body.removeprefix(b"\xef\xbb\xbf"))
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            raise RouteError(400, f"the body is not a valid JSON object: {error}") from error
-        self._fields = {name: value for name, value in fields.items() if not name.startswith("bootstrap_")}
-        # One seed for every attempt, used where the body has none.
-        self._headers = {"content-type": "application/json", "x-pdserve-seed": str(secrets.randbits(63))}
+    def __init__(self, fleet: Fleet, metrics: Metrics, request: web.Request, fields: dict[str, msgspec.Raw]) -> None:
+        self._fleet, self._metrics, self._request, self._fields = fleet, metrics, request, fields
+        # One seed for every attempt, used where the body has none. Decode gives the prompt's logprobs too.
+        self._headers = {"x-pdserve-seed": str(secrets.randbits(63)), "x-pdserve-whole": "1"}
         self._stream: web.StreamResponse | None = None
         self.status = 200  # of the outcome, even where the stream's header had to say 200
 
     async def run(self) -> web.StreamResponse:
+        seconds = self._fleet.settings.request_timeout
         try:
-            async with asyncio.timeout(self._upstream.timeout):
+            async with asyncio.timeout(seconds):
                 return await self._try_pairs()
         except TimeoutError:
-            error = RouteError(504, f"the request did not finish within its deadline of {self._upstream.timeout:g} s")
+            error = RouteError(504, f"the request did not finish within its deadline of {seconds:g} s")
         except RouteError as caught:
             error = caught
         self.status = error.status
         if self._stream is None:
             return error.response()
-        with contextlib.suppress(ConnectionError):
-            await self._stream.write_eof(b"data: " + error.body + b"\n\n" + DONE)
+        await self._end_stream(self._stream, error)
         return self._stream
+
+    async def _end_stream(self, stream: web.StreamResponse, error: RouteError) -> None:
+        if (transport := self._request.transport) is None:
+            return
+        try:
+            async with asyncio.timeout(LAST_WORD_SECONDS):
+                while transport.get_write_buffer_size():  # aiohttp cannot wait again after a write was interrupted
+                    await asyncio.sleep(0.05)
+                await stream.write_eof(b"data: " + error.body + b"\n\n" + DONE)
+        except (ConnectionError, TimeoutError):
+            transport.abort()
 
     async def _try_pairs(self) -> web.StreamResponse:
         """While the client has seen nothing, a fault means another try: elsewhere, or once more on a lone pair."""
-        fleet = self._upstream.fleet
+        fleet, lead = self._fleet, lead_of(self._fields)
         await fleet.wait_for_pair()
         errors: dict[tuple[Worker, Worker], RouteError] = {}
-        for attempt in range(ATTEMPTS):
+        for attempt in range(fleet.settings.attempts):
             failed = [worker for both in errors for worker in both]
-            pair = (fleet.pick("prefill", failed), fleet.pick("decode", failed))
-            self._upstream.retries.inc(attempt > 0)
+            pair = (fleet.pick("prefill", failed, lead), fleet.pick("decode", failed, lead))
+            self._metrics.retries.inc(attempt > 0)
             try:
                 return await self._attempt(*pair)
             except RouteError as error:
@@ -103,7 +112,7 @@ class Relay:
     async def _prefill(self, worker: Worker, body: bytes, own: Interrupt, decoding: Interrupt) -> None:
         try:
             async with own:
-                with worker.leg(own):
+                with worker.call(own, leg=True):
                     async with self._post(worker, body, self._headers) as answer:
                         _check(worker, answer, await answer.read())
         except RouteError as error:
@@ -111,7 +120,7 @@ class Relay:
                 decoding.fire(error)
 
     async def _decode(self, worker: Worker, body: bytes, interrupt: Interrupt) -> web.StreamResponse:
-        with worker.leg(interrupt):
+        with worker.call(interrupt, leg=True):
             async with self._post(worker, body, self._headers | {"x-pdserve-token-ids": "1"}) as answer:
                 if answer.status == 200 and answer.content_type == "text/event-stream":
                     return await self._relay_events(worker, answer)
@@ -121,13 +130,11 @@ class Relay:
 
     async def _relay_events(self, worker: Worker, answer: aiohttp.ClientResponse) -> web.StreamResponse:
         """Pass on whole events only, so that an error event can always follow."""
-        partial, ended = b"", False
-        async for chunk in answer.content.iter_any():
-            events, separator, partial = (partial + chunk).rpartition(b"\n\n")
-            if not separator:
-                continue
-            events, count = TOKEN_LINE.subn(b"", events + separator)
-            self._upstream.tokens.inc(count)
+        ended = False
+        async for whole in whole_events(answer.content.iter_any()):
+            lines, count = TOKEN_LINE.subn(b"", b"\n" + whole)
+            events = lines[1:]
+            self._metrics.tokens.inc(count)
             ended = events.endswith(DONE)
             try:
                 if self._stream is None:
@@ -144,12 +151,23 @@ class Relay:
     def _post(
         self, worker: Worker, body: bytes, headers: dict[str, str]
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        payload = aiohttp.BytesIOPayload(io.BytesIO(body)) if len(body) > 1 << 20 else body
-        return self._upstream.client.post(worker.url + self._request.path, data=payload, headers=headers)
+        return self._fleet.send(worker, self._request, "POST", self._request.path, body, headers)
+
+
+async def whole_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytearray]:
+    """Runs of whole events. Each byte is searched once, however long its event."""
+    pending = bytearray()
+    async for chunk in chunks:
+        searched = max(0, len(pending) - 1)
+        pending += chunk
+        if (end := pending.rfind(b"\n\n", searched)) >= 0:
+            whole, pending = pending, pending[end + 2 :]
+            del whole[end + 2 :]
+            yield whole
 
 
 def _check(worker: Worker, answer: aiohttp.ClientResponse, content: bytes) -> None:
-    if answer.status in (404, 405):
+    if answer.status in (404, 405) or 300 <= answer.status < 400:
         raise RouteError(502, f"{worker} has no route {answer.url.path}, so it is not a worker")
     if answer.status != 200:
         passed_on = content if answer.content_type == "application/json" else None

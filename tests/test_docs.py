@@ -7,8 +7,12 @@ from pathlib import Path
 
 import transfer_backends
 from pdserve.api.metrics import COUNTERS
-from pdserve.cli import flags
+from pdserve.cli import flags, parse
 from pdserve.models import files
+from router.app import routes
+from router.fleet import Fleet
+from router.metrics import Metrics
+from router.settings import Settings
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.ranks import Ranks, assert_matches
 
@@ -16,9 +20,14 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def test_every_flag_is_documented():
-    assert set(map(flags.spelling, flags.FIELDS)) <= set(
-        re.findall(r"`(--[a-z-]+)`", (DOCS / "commands.md").read_text())
-    )
+    names = {*flags.FIELDS, *vars(parse(["lb"], {}))} - {"run", "command", "unused", "members"}
+    assert set(map(flags.spelling, names)) <= set(re.findall(r"`(--[a-z-]+)`", (DOCS / "commands.md").read_text()))
+
+
+def test_every_route_of_the_balancer_is_documented():
+    fleet = Fleet(None, Settings(1, 1))
+    paths = {path.partition("/{")[0] for _, paths, _ in routes(fleet, Metrics(fleet)) for path in paths.split()}
+    assert paths <= set(re.findall(r"`(/[\w/.]+)`", (DOCS / "balancer.md").read_text() + (DOCS / "api.md").read_text()))
 
 
 def test_every_counter_is_documented():

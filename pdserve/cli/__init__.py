@@ -3,11 +3,17 @@
 import argparse
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from pdserve import __version__
-from pdserve.cli import doctor, lb, up, worker
+from pdserve.cli import doctor, flags, lb, sglang, up, variables, worker
+from pdserve.cli.spellings import UsageError, split
+from pdserve.config import spelling
 from pdserve.errors import StartupError
+
+WORKERS = ("serve", "prefill", "decode")
+EPILOG = "SGLang's flags and variables work too: see docs/sglang.md."
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,7 +28,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         # No abbreviations: a new flag must never change what an old command line means.
-        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        epilog = None if name == "doctor" else EPILOG
+        return commands.add_parser(name, help=text, description=text, epilog=epilog, allow_abbrev=False)
 
     up.define(command("up", "run a whole cluster on this machine"))
     worker.define(command("prefill", "run a worker that computes prompts and hands their state over"), "prefill")
@@ -33,8 +40,58 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Namespace:
+    """Its `unused` lists the flags and variables that have no effect. Exits with 2 on a mistake."""
+    command, *rest = words or [""]
+    try:
+        if command.startswith("-") and command not in ("-h", "--help", "--version"):
+            raise UsageError("a command must come first, such as `pdserve serve`")
+        unused: list[str] = []
+        if command in WORKERS:
+            command, rest = _with_mode(command, rest)
+        if command in (*WORKERS, "up", "lb"):
+            rest, unused = _translate(command, rest)
+        arguments, unknown = build_parser().parse_known_args([command, *rest] if words else [])
+        given = [each.flag for each in split(rest)]
+        if unknown:  # what follows an unknown flag or a key may be a secret
+            names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+            shown = names or (["a word that follows no flag"] if "--api-key" in given else unknown)
+            raise UsageError(f"unrecognized arguments: {' '.join(shown)}")
+        if command != "doctor":
+            variables.api_key(arguments, environment)
+        if command == "lb":
+            arguments.members = lb.members(arguments)
+        elif command != "doctor":
+            unused += variables.of_worker(arguments, given, environment)
+    except UsageError as error:
+        Parser(prog="pdserve" if command.startswith("-") else f"pdserve {command}").error(str(error))
+    arguments.command, arguments.unused = command, unused
+    return arguments
+
+
+def _with_mode(command: str, words: list[str]) -> tuple[str, list[str]]:
+    """The command that --disaggregation-mode names, and the other words."""
+    modes = [" ".join(each.values) for each in split(words) if each.flag == worker.MODE]
+    if not modes:
+        return command, words
+    if (named := {"null": "serve", "prefill": "prefill", "decode": "decode"}.get(modes[-1])) is None:
+        raise UsageError(f"{worker.MODE} is prefill, decode or null, not {modes[-1]!r}")
+    if command not in ("serve", named):
+        raise UsageError(f"{worker.MODE} {modes[-1]} contradicts `pdserve {command}`")
+    return named, [word for each in split(words) if each.flag != worker.MODE for word in each.words]
+
+
+def _translate(command: str, words: list[str]) -> tuple[list[str], list[str]]:
+    if command == "lb":
+        return sglang.BALANCER.translate(words)
+    # SGLang's decode worker does not listen on that port, and scripts give it the one that prefill listens on.
+    renamed = {"--disaggregation-bootstrap-port": "--peer-bootstrap-port"} if command == "decode" else {}
+    moot = [spelling(name) for name in flags.in_scopes("transfer", "peer")] if command == "serve" else []
+    return sglang.WORKER.translate(words, moot, renamed)
+
+
 def main() -> NoReturn:
-    arguments, status = build_parser().parse_args(), 0
+    arguments, status = parse(sys.argv[1:], os.environ), 0
     try:
         arguments.run(arguments)
     except StartupError as error:

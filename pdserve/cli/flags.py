@@ -2,12 +2,18 @@
 
 import argparse
 import dataclasses
+import logging
 from collections.abc import Callable, Collection
 from typing import Any
 from urllib.parse import urlsplit
 
 from pdserve.config import WorkerConfig, spelling
 from pdserve.request import Address
+
+log = logging.getLogger(__name__)
+
+MOST_SECONDS = 1e9
+LEVELS = {level: level for level in ("debug", "info", "warning", "error", "critical")} | {"warn": "warning"}
 
 
 def _checked(convert: Callable[[str], Any], accept: Callable[[Any], object], wanted: str) -> Callable[[str], Any]:
@@ -32,7 +38,16 @@ def _address(text: str) -> Address:
     return Address(host.strip("[]"), int(port))
 
 
+def _key(text: str) -> str:
+    if not (text and text.isascii() and text.isprintable() and text == text.strip()):
+        raise argparse.ArgumentTypeError("a key is printable ASCII, is not empty, and has no space at either end")
+    return text
+
+
 PARSERS = {
+    "key": _key,
+    "level": _checked(lambda text: LEVELS.get(text.lower()), bool, "debug, info, warning, error or critical"),
+    "amount": _checked(float, lambda x: 0 <= x < 2**63, "a number of 0 or more"),
     "text": _checked(str, len, "a name"),
     "host": _checked(lambda text: text.strip("[]"), len, "a host name or address"),
     "count": _checked(int, lambda n: 1 <= n < 2**63, "a whole number of 1 or more"),
@@ -44,7 +59,7 @@ PARSERS = {
     "byte": _checked(int, lambda n: 0 <= n <= 255, "a whole number from 0 to 255"),
     "port": _checked(int, lambda n: 0 <= n <= 65535, "a port from 0 to 65535"),
     "fraction": _checked(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1"),
-    "seconds": _checked(float, lambda x: 1 <= x <= 1e9, "a number of seconds of 1 or more"),
+    "seconds": _checked(float, lambda x: 1 <= x <= MOST_SECONDS, "a number of seconds of 1 or more"),
     "url": _checked(lambda text: text.strip().rstrip("/"), _is_url, "a URL such as http://127.0.0.1:8000"),
 }
 
@@ -74,3 +89,9 @@ def add(parser: argparse.ArgumentParser, names: Collection[str], **defaults: obj
 
 def values(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in names}
+
+
+def log_unused(arguments: argparse.Namespace, config: WorkerConfig | None = None) -> None:
+    dropped = config is not None and config.mem_fraction_static != arguments.mem_fraction_static
+    if unused := arguments.unused + ["--mem-fraction-static"] * dropped:
+        log.warning("these have no effect here: %s", ", ".join(unused))

@@ -3,75 +3,136 @@
 import argparse
 import logging
 import socket
-from functools import partial
-from typing import Literal
 
 from pdserve.cli import flags
+from pdserve.cli.spellings import UsageError
+from pdserve.config import spelling
 from pdserve.network import listen
 from pdserve.processes import configure_logging, raise_descriptor_limit, stop_signal
+from router.policy import STATELESS, CacheAware, Policy, Role
+from router.settings import ATTEMPTS, MAX_BODY_BYTES, Settings
 
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8000
+POLICIES = (*STATELESS, "cache_aware")
+AFFINITY = {
+    "cache_threshold": "the share of a prompt's start that a worker must have seen",
+    "balance_abs_threshold": "give way to load when that worker has more than this many requests more",
+    "balance_rel_threshold": "and more than this many times as many",
+}
 
-Member = tuple[Literal["prefill", "decode"], str, int | None]
+Member = tuple[Role, str, int | None]
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    for role in ("prefill", "decode"):
+    for role, metavar in (("prefill", "URL [PORT]"), ("decode", "URL")):
         text = f"{role} workers; more may register later"
-        parser.add_argument(
-            f"--{role}", nargs="*", action="extend", type=_worker_url, default=[], metavar="URL", help=text
-        )
-    parser.add_argument(
-        "--prefill-bootstrap-ports",
-        nargs="+",
-        type=flags.PARSERS["port"],
-        default=[None],
-        metavar="PORT",
-        help="one for all prefill workers, or one each (default: ask each worker)",
+        parser.add_argument(f"--{role}", nargs="*", action="extend", default=[], metavar=metavar, help=text)
+    text = "one for all prefill workers, or one each (default: ask each worker)"
+    parser.add_argument("--prefill-bootstrap-ports", nargs="+", default=["none"], metavar="PORT", help=text)
+    flags.add(
+        parser, ["host", "port", "api_key", "log_level", "request_timeout", "heartbeat_timeout"], port=DEFAULT_PORT
     )
-    flags.add(parser, ["host", "port", "request_timeout", "heartbeat_timeout"], port=DEFAULT_PORT)
-    parser.set_defaults(run=partial(run, parser))
+    define_routing(parser)
+    text = "a port that serves /metrics alone (default: none)"
+    parser.add_argument("--prometheus-port", type=flags.PARSERS["port"], metavar="PORT", help=text)
+    text = "the address of that port (default: --host)"
+    parser.add_argument("--prometheus-host", type=flags.PARSERS["host"], metavar="HOST", help=text)
+    parser.set_defaults(run=run)
 
 
-def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+def define_routing(parser: argparse.ArgumentParser) -> None:
+    """What `up` takes as well."""
+    group = parser.add_argument_group("routing")
+    text = f"how a worker is chosen: {', '.join(POLICIES)} (default: {POLICIES[0]})"
+    group.add_argument("--policy", choices=POLICIES, default=POLICIES[0], metavar="NAME", help=text)
+    for role in ("prefill", "decode"):
+        group.add_argument(f"--{role}-policy", choices=POLICIES, metavar="NAME", help=f"for {role} (default: --policy)")
+    for name, meaning in AFFINITY.items():
+        default = vars(CacheAware())[name]
+        text = f"cache_aware: {meaning} (default: {default})"
+        group.add_argument(spelling(name), type=flags.PARSERS["amount"], default=default, metavar="N", help=text)
+    text = f"the most times that a request is sent (default: {ATTEMPTS})"
+    group.add_argument("--attempts", type=flags.PARSERS["few"], default=ATTEMPTS, metavar="N", help=text)
+    text = "lowers the limit on a body, in bytes (default, and at most: 32 MiB less 1 KiB)"
+    group.add_argument(
+        "--max-payload-size", type=flags.PARSERS["count"], default=MAX_BODY_BYTES, metavar="N", help=text
+    )
+
+
+def settings(arguments: argparse.Namespace) -> Settings:
+    def policy(own: str | None) -> Policy:
+        name = own or arguments.policy
+        return STATELESS[name] if name in STATELESS else CacheAware(**flags.values(arguments, AFFINITY))
+
+    return Settings(
+        **flags.values(arguments, ("request_timeout", "heartbeat_timeout", "api_key", "attempts")),
+        max_body_bytes=min(arguments.max_payload_size, MAX_BODY_BYTES),
+        policies={"prefill": policy(arguments.prefill_policy), "decode": policy(arguments.decode_policy)},
+    )
+
+
+def members(arguments: argparse.Namespace) -> list[Member]:
+    prefill: list[str] = []
+    inline: dict[int, int | None] = {}
+    for word in _words(arguments.prefill):
+        if not (word.isdigit() or word.lower() == "none"):
+            prefill.append(_worker_url("--prefill", word))
+        elif not prefill or len(prefill) - 1 in inline:
+            raise UsageError(f"--prefill: the port {word} follows no URL")
+        else:
+            inline[len(prefill) - 1] = _port("--prefill", word)
+    decode = [_worker_url("--decode", word) for word in _words(arguments.decode)]
+    ports = [_port("--prefill-bootstrap-ports", word) for word in _words(arguments.prefill_bootstrap_ports)]
+    if not ports or len(ports) not in (1, len(prefill)):
+        raise UsageError("--prefill-bootstrap-ports takes one port for all --prefill workers, or one each")
+    if both := set(prefill) & set(decode):
+        raise UsageError(f"{both.pop()} is given as both a prefill and a decode worker")
+    found: list[Member] = [("prefill", url, inline.get(i, ports[i % len(ports)])) for i, url in enumerate(prefill)]
+    found.extend(("decode", url, None) for url in decode)
+    return found
+
+
+def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    members = _members(parser, arguments)
-    listener = listen(arguments.host, arguments.port, "--port")
-    configure_logging("lb")
+    listener, metrics = listen(arguments.host, arguments.port, "--port"), None
+    if arguments.prometheus_port is not None:
+        metrics = listen(arguments.prometheus_host or arguments.host, arguments.prometheus_port, "--prometheus-port")
+    configure_logging("lb", arguments.log_level)
+    flags.log_unused(arguments)
     raise_descriptor_limit()
-    uvloop.run(_serve(arguments, listener, members))
+    uvloop.run(_serve(arguments, listener, metrics))
 
 
-def _worker_url(text: str) -> str:
+def _words(values: list[str]) -> list[str]:
+    return " ".join(values).replace(",", " ").split()
+
+
+def _worker_url(flag: str, text: str) -> str:
     from router.fleet import worker_url
 
     try:
         return worker_url(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+        raise UsageError(f"{flag}: {error}") from error
 
 
-def _members(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Member]:
-    prefill, decode, ports = arguments.prefill, arguments.decode, arguments.prefill_bootstrap_ports
-    if len(ports) not in (1, len(prefill)):
-        parser.error("--prefill-bootstrap-ports takes one port for all --prefill workers, or one each")
-    if both := set(prefill) & set(decode):
-        parser.error(f"{both.pop()} is given as both a prefill and a decode worker")
-    members: list[Member] = [("prefill", url, ports[index % len(ports)]) for index, url in enumerate(prefill)]
-    members.extend(("decode", url, None) for url in decode)
-    return members
+def _port(flag: str, text: str) -> int | None:
+    try:
+        return None if text.lower() == "none" else int(flags.PARSERS["port"](text))
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"{flag}: {error}") from error
 
 
-async def _serve(arguments: argparse.Namespace, listener: socket.socket, members: list[Member]) -> None:
+async def _serve(arguments: argparse.Namespace, listener: socket.socket, metrics: socket.socket | None) -> None:
     from pdserve.request import Address
     from router.app import serve
 
     stop = stop_signal()
-    async with serve(listener, arguments.request_timeout, arguments.heartbeat_timeout) as fleet:
-        for member in members:
+    async with serve(listener, settings(arguments), metrics) as fleet:
+        for member in arguments.members:
             fleet.add(*member)
         log.info("listening on http://%s", Address(arguments.host, listener.getsockname()[1]))
         await stop.wait()

@@ -9,10 +9,9 @@ import socket
 import sys
 from typing import TYPE_CHECKING
 
-from pdserve.cli import flags
-from pdserve.cli.lb import DEFAULT_PORT
+from pdserve.cli import flags, lb, variables
 from pdserve.cluster_key import VARIABLE, read_keys
-from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig, spelling
+from pdserve.config import API_KEY_VARIABLE, DEFAULT_POOL_FRACTION, WorkerConfig, spelling
 from pdserve.errors import StartupError
 from pdserve.network import listen
 from pdserve.parallel.shape import Shape
@@ -33,7 +32,8 @@ def define(parser: argparse.ArgumentParser) -> None:
     for role in ("prefill", "decode"):
         text = f"{role} workers (default: 1)"
         parser.add_argument(f"--{role}", type=flags.PARSERS["few"], default=1, metavar="N", help=text)
-    flags.add(parser, ["host", "port", *FORWARDED], port=DEFAULT_PORT)
+    flags.add(parser, ["host", "port", *FORWARDED], port=lb.DEFAULT_PORT)
+    lb.define_routing(parser)
     parser.set_defaults(run=run)
 
 
@@ -41,14 +41,21 @@ def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
     from pdserve import devices, transport
+    from pdserve.api.settings import check
     from pdserve.models.files import locate
 
-    configure_logging("up")
+    configure_logging("up", arguments.log_level)
     config = devices.configure("prefill", flags.values(arguments, FORWARDED))
+    flags.log_unused(arguments, config)
     transport.choose(config)
+    check(config)
     listener = listen(arguments.host, arguments.port, "--port")
     if keys := read_keys(arguments.cluster_key_file):  # read once, since the file may be a pipe
         os.environ[VARIABLE], arguments.cluster_key_file = b",".join(keys).decode(), None
+    if arguments.api_key is not None:
+        os.environ[API_KEY_VARIABLE] = arguments.api_key  # any user can read a command line
+    for name in variables.SGLANGS:
+        os.environ.pop(name, None)  # they are flags by now
     raise_descriptor_limit()
     # One download, and one error, for all the workers.
     locate(config.model, config.revision, weights=config.load_format != "dummy")
@@ -120,12 +127,13 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket, shares:
     if len(roles) > len(cores):
         log.warning("%d workers must share %d cores", len(roles), len(cores))
     children: list[Child] = []
+    common = flags.values(arguments, FORWARDED) | {"api_key": None, "mem_fraction_static": None}
+    common |= {"port": 0, "bootstrap_port": 0, "lb_url": url}
     try:
-        async with serve(listener, arguments.request_timeout, arguments.heartbeat_timeout) as fleet:
+        async with serve(listener, lb.settings(arguments)) as fleet:
             fleet.starting = True
             for role, own, share in zip(roles, share_cores(cores, len(roles)), shares, strict=True):
-                settings = flags.values(arguments, FORWARDED) | share | {"port": 0, "bootstrap_port": 0, "lb_url": url}
-                children.append(await _spawn(role, settings, set().union(*own)))
+                children.append(await _spawn(role, common | share, set().union(*own)))
             await _supervise(fleet, children, stop, url)
     finally:
         await asyncio.gather(*(child.stop() for child in children))

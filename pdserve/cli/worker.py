@@ -14,11 +14,15 @@ from pdserve.errors import StartupError
 from pdserve.network import listen
 from pdserve.processes import configure_logging, raise_descriptor_limit
 
+MODE = "--disaggregation-mode"
+
 
 def define(parser: argparse.ArgumentParser, role: Role) -> None:
     scopes = ("model", "address") if role == "colocated" else ("model", "address", "transfer", "peer")
     for_nodes = ["cluster_key_file", "trust_network"] if role == "colocated" else []
     flags.add(parser, flags.in_scopes(*scopes) + for_nodes)
+    if role == "colocated":
+        parser.add_argument(MODE, metavar="MODE", help="prefill or decode makes this that command (default: null)")
     parser.set_defaults(run=partial(run, role))
 
 
@@ -28,7 +32,8 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
     config = devices.configure(role, flags.values(arguments, flags.FIELDS))
     listener, bootstrap = listen(config.host, config.port, "--port"), None
     config, keys = dataclasses.replace(config, port=listener.getsockname()[1]), tuple[bytes, ...]()
-    configure_logging(config.name)
+    configure_logging(config.name, config.log_level)
+    flags.log_unused(arguments, config)
     if role != "colocated" or config.nnodes > 1:
         keys = read_keys(config.cluster_key_file)
         _check_exposure(config, listener.getsockname()[0], keys)
@@ -46,8 +51,10 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import uvloop
 
+    from pdserve.api import settings
     from pdserve.api.server import run_worker
 
+    settings.check(config)
     uvloop.new_event_loop().run_until_complete(run_worker(config, keys, listener, bootstrap))
 
 

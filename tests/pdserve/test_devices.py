@@ -42,12 +42,16 @@ def test_a_gpu_is_the_default_and_has_defaults_of_its_own(machine, caplog):
         (4, {"tp_size": 2, "base_gpu_id": 3}, "would need 5 GPUs, and 4 can be seen"),
         (0, {"device": "npu"}, "needs torch_npu"),
         (1, {"pool_memory_fraction": 0.5}, "Use --mem-fraction-static"),
-        (0, {"mem_fraction_static": 0.5}, "Use --pool-memory-fraction"),
     ],
 )
 def test_what_the_machine_cannot_do_is_refused_by_name(machine, gpus, flags, cause):
     with pytest.raises(StartupError, match=cause):
         machine(gpus, **flags)
+
+
+def test_a_share_of_a_gpu_is_no_claim_on_a_hosts_memory(machine):
+    assert machine(0, mem_fraction_static=0.9) == machine(0)
+    assert machine(1, mem_fraction_static=0.9).mem_fraction_static == 0.9
 
 
 def test_up_gives_each_worker_its_own_gpus_or_a_share(machine):

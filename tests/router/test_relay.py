@@ -1,152 +1,82 @@
-"""The balancer in front of scripted workers, for the failures that real ones cannot be made to have on cue."""
-
 import asyncio
-import contextlib
 import errno
-import functools
 import json
-import socket
 
 import aiohttp
 import pytest
 from aiohttp import web
-from aiohttp.test_utils import TestServer as Listener
+from hypothesis import given
+from hypothesis import strategies as st
 
-from router.app import serve
 from router.fleet import Fleet
-
-
-async def succeed(request):
-    return web.json_response({"text": "ok"})
-
-
-async def hang(request):
-    try:
-        await asyncio.sleep(60)
-    finally:
-        request.app[HUNG_UP].set()
-
-
-def fail(status):
-    async def handler(request):
-        await asyncio.sleep(0.1)  # so that the other leg has begun
-        return web.json_response({"error": {"message": "the real cause"}}, status=status)
-
-    return handler
-
-
-def emit(*chunks, cut=False):
-    async def handler(request):
-        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-        await response.prepare(request)
-        for chunk in chunks:
-            await response.write(chunk)
-            await asyncio.sleep(0.01)
-        if cut:
-            request.transport.abort()
-        return response
-
-    return handler
-
-
-HUNG_UP = web.AppKey("hung up", asyncio.Event)
-
-
-@contextlib.asynccontextmanager
-async def balancer(prefills, decodes, timeout=30, patience=30):
-    """Yields a function that posts a body, the requests that workers got, and an event for a dropped leg."""
-    seen, hung_up = [], asyncio.Event()
-
-    @web.middleware
-    async def record(request, handler):
-        if request.method == "POST":
-            seen.append((await request.json(), request.headers["x-pdserve-seed"]))
-        return await handler(request)
-
-    async with contextlib.AsyncExitStack() as stack:
-        listener = socket.create_server(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/generate"
-        client = await stack.enter_async_context(aiohttp.ClientSession())
-        members = []
-        for role, handler in [*(("prefill", h) for h in prefills), *(("decode", h) for h in decodes)]:
-            app = web.Application(middlewares=[record])
-            app[HUNG_UP] = hung_up
-            app.add_routes([web.get("/health", succeed), web.post("/generate", handler)])
-            server = await stack.enter_async_context(Listener(app))
-            members.append((role, f"http://127.0.0.1:{server.port}", 8998 if role == "prefill" else None))
-        fleet = await stack.enter_async_context(serve(listener, timeout, patience))
-        for member in members:
-            fleet.add(*member)
-        while any(worker.status != "ok" for worker in fleet.workers.values()):
-            await asyncio.sleep(0.01)
-
-        async def post(body=None):
-            async with client.post(url, json=body or {}) as response:
-                return response.status, await response.read()
-
-        yield post, seen, hung_up
-
-
-def synchronous(test):
-    return functools.wraps(test)(lambda *arguments, **keywords: asyncio.run(test(*arguments, **keywords)))
+from router.policy import CacheAware, least_loaded
+from router.relay import DONE, whole_events
+from tests.router.scripted import balancer, emit, fail, hang, say, succeed, synchronous, until
 
 
 @synchronous
-async def test_both_legs_get_one_body_in_a_room_that_the_client_cannot_choose():
-    async with balancer([succeed], [emit(b"data: [DONE]\n\n")]) as (post, seen, _):
-        await post({"text": "é", "bootstrap_host": "2.2.2.2", "bootstrap_room": 5})
-    (body, _), other = seen
-    assert other == seen[0]
-    assert body.pop("bootstrap_room") != 5
-    assert body == {"text": "é", "bootstrap_host": "127.0.0.1", "bootstrap_port": 8998}
+async def test_both_legs_get_one_body_and_nothing_that_is_the_balancers_to_say():
+    body = rb"""{"text": "\u00e9", "bootstrap_host": "2.2.2.2", "bootstrap_room": 5, "\u0062ootstrap_x": 1,
+        "resume": [1], "resum\u0065_ids": [2], "disagg_prefill_dp_rank": 0}"""
+    headers = {"x-pdserve-seed": "x", "x-pdserve-resume": "1", "cookie": "a=b", "authorization": "Bearer theirs"}
+    async with balancer([succeed], [emit(DONE)]) as rig:
+        await rig.post(body, headers=headers)
+    assert rig.seen[0].body == rig.seen[1].body
+    sent = json.loads(rig.seen[0].body)
+    assert sent.pop("bootstrap_room") != 5
+    assert sent == {"text": "é", "bootstrap_host": "127.0.0.1", "bootstrap_port": 8998}
+    for leg in rig.seen:
+        assert leg.headers["x-pdserve-whole"] == "1"
+        assert headers.items() & leg.headers.items() == {("authorization", "Bearer theirs")}
 
 
 @pytest.mark.parametrize("legs", [(fail(400), hang), (hang, fail(400)), (fail(503), hang)])
 @synchronous
 async def test_a_failed_leg_gives_its_cause_and_cancels_the_other(legs):
-    async with balancer([legs[0]], [legs[1]]) as (post, seen, hung_up):
-        status, content = await post()
-        await asyncio.wait_for(hung_up.wait(), 10)
+    async with balancer([legs[0]], [legs[1]]) as rig:
+        status, content = await rig.post()
+        await asyncio.wait_for(rig.hung_up.wait(), 10)
     assert status >= 400 and b"the real cause" in content
-    assert len(seen) == (4 if status == 503 else 2)
+    assert len(rig.seen) == (4 if status == 503 else 2)
 
 
 @pytest.mark.parametrize("status", [404, 409, 503])
 @synchronous
 async def test_a_worker_fault_is_retried_elsewhere_with_the_same_seed_and_a_new_room(status):
-    async with balancer([succeed], [fail(status), succeed]) as (post, seen, _):
-        assert await post() == (200, b'{"text": "ok"}')
-    assert len({body["bootstrap_room"] for body, _ in seen}) == 2
-    assert len({seed for _, seed in seen}) == 1
+    async with balancer([succeed], [fail(status), succeed]) as rig:
+        assert await rig.post() == (200, b'{"text": "ok"}')
+    assert len({json.loads(leg.body)["bootstrap_room"] for leg in rig.seen}) == 2
+    assert len({leg.headers["x-pdserve-seed"] for leg in rig.seen}) == 1
 
 
 @synchronous
 async def test_a_bad_request_is_not_retried():
-    async with balancer([succeed], [fail(400), succeed]) as (post, _, _):
-        assert (await post())[0] == 400
+    async with balancer([succeed], [fail(400), succeed]) as rig:
+        assert (await rig.post())[0] == 400
 
 
 @synchronous
 async def test_events_pass_whole_without_their_token_lines():
-    large = b"data: " + b"x" * 200_000 + b"\n\n"
-    chunks = (b":0 5\nda", b"ta: :1\n", b"\n:0 6\n" + large[:70_000], large[70_000:] + b"data: [DONE]\n\n")
-    async with balancer([succeed], [emit(*chunks)]) as (post, _, _):
-        assert await post() == (200, b"data: :1\n\n" + large + b"data: [DONE]\n\n")
+    large = b"data: " + b"x" * 20_000_000 + b"\n\n"
+    chunks = (b":0 5\nda", b"ta: :1\n", b"\n:0 6\n:1 7\n:0 8\n" + large[:70_000], large[70_000:] + b"data: [DONE]\n\n")
+    async with balancer([succeed], [emit(*chunks)]) as rig:
+        assert await rig.post() == (200, b"data: :1\n\n" + large + DONE)
+        assert "pdserve_lb_streamed_tokens_total 4.0" in (await rig.call("GET", "/metrics"))[1]
 
 
 @pytest.mark.parametrize("cut", [False, True])
 @synchronous
 async def test_a_broken_stream_ends_with_an_error_and_no_half_event(cut):
-    async with balancer([succeed], [emit(b"data: {}\n\n", b'data: {"ha', cut=cut)]) as (post, _, _):
-        first, error, done, _ = (await post())[1].split(b"\n\n")
+    async with balancer([succeed], [emit(b"data: {}\n\n", b'data: {"ha', cut=cut)]) as rig:
+        first, error, done, _ = (await rig.post())[1].split(b"\n\n")
     assert (first, done) == (b"data: {}", b"data: [DONE]")
     assert "decode worker" in json.loads(error.removeprefix(b"data: "))["error"]["message"]
 
 
 @synchronous
 async def test_a_stream_that_breaks_before_its_first_event_is_not_a_200():
-    async with balancer([succeed], [emit(b"data: ", cut=True)]) as (post, _, _):
-        assert (await post())[0] == 502
+    async with balancer([succeed], [emit(b"data: ", cut=True)]) as rig:
+        assert (await rig.post())[0] == 502
 
 
 @synchronous
@@ -158,16 +88,16 @@ async def test_a_leg_does_not_hang_on_a_worker_that_can_no_longer_be_reached(mon
         monkeypatch.setattr(Fleet, "_probe", unreachable)
         await hang(request)
 
-    async with balancer([succeed], [lose_route], patience=1) as (post, _, _):
-        status, content = await post()
+    async with balancer([succeed], [lose_route], patience=1) as rig:
+        status, content = await rig.post()
     assert status == 503 and b"lost the decode worker" in content
 
 
 @synchronous
 async def test_a_request_ends_at_its_deadline():
-    async with balancer([hang], [hang], timeout=0.3) as (post, _, hung_up):
-        status, content = await post()
-        await asyncio.wait_for(hung_up.wait(), 10)
+    async with balancer([hang], [hang], timeout=0.3) as rig:
+        status, content = await rig.post()
+        await asyncio.wait_for(rig.hung_up.wait(), 10)
     assert status == 504 and b"deadline" in content
 
 
@@ -179,5 +109,72 @@ async def test_requests_are_spread_over_the_workers():
 
         return handler
 
-    async with balancer([succeed], [named(1), named(2)]) as (post, _, _):
-        assert sorted([(await post())[1] for _ in range(4)]) == [b"1", b"1", b"2", b"2"]
+    async with balancer([succeed], [named(1), named(2)]) as rig:
+        assert sorted([(await rig.post())[1] for _ in range(4)]) == [b"1", b"1", b"2", b"2"]
+
+
+@given(st.lists(st.text("a\n", max_size=4).map(str.encode)))
+@synchronous
+async def test_events_are_found_wherever_the_chunks_are_cut(chunks):
+    async def source():
+        for chunk in chunks:
+            yield chunk
+
+    runs = [run async for run in whole_events(source())]
+    assert all(run.endswith(b"\n\n") for run in runs)
+    assert b"".join(chunks).startswith(passed := b"".join(runs))
+    assert b"\n\n" not in b"".join(chunks)[len(passed) :]
+
+
+@pytest.mark.parametrize("wakes", [False, True])
+@synchronous
+async def test_a_client_that_does_not_read_holds_back_its_own_worker_alone_until_its_deadline(monkeypatch, wakes):
+    monkeypatch.setattr("router.relay.LAST_WORD_SECONDS", 20 if wakes else 0.1)
+    written = []
+
+    async def flood(request):
+        if b"flood" not in await request.read():
+            return await succeed(request)
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for _ in range(256):
+            await response.write(b"data: " + b"x" * (1 << 20) + b"\n\n")
+            written.append(1)
+        return response
+
+    async with (
+        balancer([succeed], [flood], timeout=1.5) as rig,
+        rig.open("POST", "/generate", json={"flood": 1}) as stream,
+    ):
+        assert (await rig.post())[0] == 200
+        await until(lambda: not any(worker.legs for worker in rig.fleet.watched()))
+        if wakes:
+            assert b"deadline" in (await stream.read()).split(b"\n\n")[-3]
+        async with asyncio.timeout(20):
+            while 'status="504"' not in (await rig.call("GET", "/metrics"))[1]:
+                await asyncio.sleep(0.05)
+    assert len(written) < 100  # the rest is what four sockets may buffer
+
+
+@synchronous
+async def test_an_aborted_request_is_an_answer_and_is_not_sent_again():
+    aborted = {"meta_info": {"finish_reason": {"type": "abort"}}}
+    async with balancer([say(aborted)], [say(aborted), succeed]) as rig:
+        assert await rig.call("POST", "/generate", json={}) == (200, aborted)
+        await until(lambda: len(rig.seen) == 2)
+
+
+@synchronous
+async def test_one_attempt_means_no_retry():
+    async with balancer([succeed], [fail(503), succeed], attempts=1) as rig:
+        assert (await rig.post())[0] == 503
+
+
+@pytest.mark.parametrize("field", ["text", "messages"])
+@synchronous
+async def test_cache_aware_sends_a_prompt_where_its_start_went(field):
+    async with balancer(
+        [succeed], [say([1]), say([2])], policies={"prefill": least_loaded, "decode": CacheAware()}
+    ) as rig:
+        answers = [await rig.post({"text": None} | {field: c * 999 + str(i)}) for i, c in enumerate("aabba")]
+    assert [content for _, content in answers] == [b"[1]", b"[1]", b"[2]", b"[2]", b"[1]"]

@@ -1,0 +1,66 @@
+"""Settings from the environment, for those whose flag was not given."""
+
+import argparse
+import re
+import socket
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pdserve.cli import flags, sglang
+from pdserve.cli.spellings import UsageError, refusal
+from pdserve.config import API_KEY_VARIABLE, spelling
+from pdserve.network import WILDCARDS
+
+SGLANGS = (
+    *(*sglang.VARIABLES, *sglang.HOST_VARIABLES, *sglang.HEARTBEAT_VARIABLES),
+    *(*sglang.UNUSED_VARIABLES, *sglang.REFUSED_VARIABLES),
+)
+
+
+def api_key(arguments: argparse.Namespace, environment: Mapping[str, str]) -> None:
+    if arguments.api_key is None and API_KEY_VARIABLE in environment:
+        arguments.api_key = _parsed("key", API_KEY_VARIABLE, environment[API_KEY_VARIABLE])
+
+
+def of_worker(arguments: argparse.Namespace, given: Collection[str], environment: Mapping[str, str]) -> list[str]:
+    """Fills in `arguments`, and returns the variables that have no effect. An empty one is not set."""
+    found = {name: value for name in SGLANGS if (value := environment.get(name, "").strip())}
+    settings, unused = vars(arguments), [name for name in sglang.UNUSED_VARIABLES if name in found]
+    for name, (allowed, lack) in sglang.REFUSED_VARIABLES.items():
+        if name in found and not re.fullmatch(allowed, found[name]):
+            raise UsageError(refusal(f"{name}={found[name]}", lack))
+    for name, setting in sglang.VARIABLES.items():
+        if name in found and spelling(setting) not in given:
+            text = sglang.WORKER.values.get(f"{spelling(setting)} {found[name]}", found[name]).rpartition(" ")[2]
+            settings[setting] = _parsed(flags.FIELDS[setting].metadata["kind"], name, text)
+    if found.keys() & sglang.HEARTBEAT_VARIABLES and "--heartbeat-timeout" not in given:
+        interval, failures = (
+            _parsed("amount", name, found.get(name, default)) for name, default in sglang.HEARTBEAT_VARIABLES.items()
+        )
+        arguments.heartbeat_timeout = min(max(interval, 2) * max(failures, 1), flags.MOST_SECONDS)
+    hosts = [name for name in sglang.HOST_VARIABLES if name in found]
+    if hosts and "--advertise-host" not in given:
+        if "advertise_host" in settings and arguments.host in WILDCARDS and found[hosts[0]] not in WILDCARDS:
+            text = _address_of(hosts[0], found[hosts[0]]) if hosts[0].endswith("_NIC") else found[hosts[0]]
+            arguments.advertise_host = _parsed("host", hosts[0], text)
+        else:
+            unused += hosts  # the worker can be reached only where it listens
+    return unused
+
+
+def _parsed(kind: str, variable: str, text: str) -> Any:
+    try:
+        return flags.PARSERS[kind](text)
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"{variable}: {error}") from None
+
+
+def _address_of(variable: str, interface: str) -> str:
+    import psutil
+
+    addresses = psutil.net_if_addrs().get(interface, [])
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for entry in addresses:
+            if entry.family == family and not entry.address.startswith("fe80:"):
+                return entry.address
+    raise UsageError(f"{variable}: this machine has no interface {interface!r} with an address")

@@ -1,0 +1,76 @@
+"""Reads what clients send, at a cost that they cannot choose."""
+
+import itertools
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
+
+from router.errors import RouteError
+from router.policy import LEAD_BYTES
+
+T = TypeVar("T")
+
+MOST_FIELDS = 1000
+SMALL_BODY_BYTES = 64 << 10  # on every route that takes no prompt
+RESERVED = ("bootstrap_", "resume", "disagg_")  # fields that only a balancer may send
+PROMPTS = ("text", "input_ids", "prompt", "messages")
+MALFORMED = (ValueError, msgspec.DecodeError)
+
+
+class _Name(str):
+    """A type that msgspec must ask us to make, which lets us stop it at a field too many."""
+
+
+async def defer_continue(request: web.Request) -> None:
+    """Handles `Expect`. Only `read` invites a body, so that a client that asks first never sends one in vain."""
+
+
+async def read(request: web.Request, limit: int = SMALL_BODY_BYTES) -> memoryview:
+    too_large = RouteError(413, f"the body is larger than the limit of {limit:,} bytes")
+    if (request.content_length or 0) > limit:
+        raise too_large
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise RouteError(415, "compressed bodies are not supported. Send it without a Content-Encoding.")
+    if "expect" in request.headers and request.version >= HttpVersion11 and request.transport is not None:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    body = bytearray()
+    try:
+        async for chunk in request.content.iter_any():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError) as error:
+        raise RouteError(400, "the body ended early, or its chunks are malformed") from error
+    return memoryview(body)[3 * body.startswith(b"\xef\xbb\xbf") :]
+
+
+async def read_as(request: web.Request, kind: type[T], what: str) -> T:
+    try:
+        return msgspec.json.decode(await read(request), type=kind)
+    except (*MALFORMED, RecursionError) as error:
+        raise RouteError(400, f"invalid {what}: {error}") from error
+
+
+def fields_of(body: memoryview) -> dict[str, msgspec.Raw]:
+    """The top level, less what is reserved. Values are skipped over and not built; the workers check them."""
+    count = itertools.count(1)
+
+    def name(_: type, text: Any) -> _Name:
+        if next(count) > MOST_FIELDS:
+            raise RouteError(400, f"the body has more than {MOST_FIELDS:,} fields")
+        return _Name(text)
+
+    try:
+        fields = msgspec.json.decode(body, type=dict[_Name, msgspec.Raw], dec_hook=name)
+    except RecursionError as error:
+        raise RouteError(400, "the body's JSON is nested too deeply") from error
+    except MALFORMED as error:
+        raise RouteError(400, f"the body is not a valid JSON object: {error}") from error
+    return {str(name): value for name, value in fields.items() if not name.startswith(RESERVED)}
+
+
+def lead_of(fields: dict[str, msgspec.Raw]) -> bytes:
+    leads = (bytes(memoryview(fields[name])[:LEAD_BYTES]) for name in PROMPTS if name in fields)
+    return next((lead for lead in leads if lead != b"null"), b"")

@@ -1,0 +1,123 @@
+"""Routes that add, show, change and remove workers."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import web
+
+from router.body import read_as
+from router.errors import RouteError
+from router.fleet import ROLES, Fleet, Worker, worker_url
+from router.policy import Role
+from router.reports import served_model
+
+MOST_WORKERS = 4096
+
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+Key = Annotated[str, msgspec.Meta(pattern=r"\A[!-~]([ -~]*[!-~])?\Z")]
+
+
+class Registration(msgspec.Struct):
+    mode: Role
+    registry_url: str
+    bootstrap_port: Port | None = None
+
+
+class Change(msgspec.Struct, kw_only=True):
+    """What is null stays as it was."""
+
+    bootstrap_port: Port | None = None
+    model_id: str | None = None
+    labels: dict[str, str] | None = None
+    api_key: Key | None = None
+
+    def apply(self, worker: Worker) -> None:
+        _check_port(worker.role, self.bootstrap_port)
+        worker.given_port = self.bootstrap_port or worker.given_port
+        worker.model_id = self.model_id or worker.model_id
+        worker.labels = worker.labels if self.labels is None else self.labels
+        worker.api_key = self.api_key or worker.api_key
+
+
+class Newcomer(Change):
+    url: str
+    worker_type: Role
+
+
+@dataclass(frozen=True)
+class Membership:
+    fleet: Fleet
+
+    async def register(self, request: web.Request) -> web.Response:
+        worker = await read_as(request, Registration, "registration")
+        self._add(worker.mode, worker.registry_url, worker.bootstrap_port)
+        return web.Response()
+
+    async def add(self, request: web.Request) -> web.Response:
+        newcomer = await read_as(request, Newcomer, "worker")
+        newcomer.apply(worker := self._add(newcomer.worker_type, newcomer.url, newcomer.bootstrap_port))
+        return _accepted(worker)
+
+    async def change(self, request: web.Request) -> web.Response:
+        change = await read_as(request, Change, "change")
+        change.apply(worker := self._named(request))
+        return _accepted(worker)
+
+    async def remove(self, request: web.Request) -> web.Response:
+        self.fleet.remove(worker := self._named(request))
+        return _accepted(worker)
+
+    async def show(self, request: web.Request) -> web.Response:
+        return web.json_response((await self._entries(request, [self._named(request)]))[0])
+
+    async def show_all(self, request: web.Request) -> web.Response:
+        entries = await self._entries(request, list(self.fleet.workers.values()))
+        stats = {f"{role}_count": sum(e["worker_type"] == role for e in entries) for role in (*ROLES, "regular")}
+        return web.json_response({"workers": entries, "total": len(entries), "stats": stats})
+
+    def _add(self, role: Role, address: str, port: int | None) -> Worker:
+        _check_port(role, port)
+        try:
+            url = worker_url(address)
+        except ValueError as error:
+            raise RouteError(400, str(error)) from error
+        if url not in self.fleet.workers and len(self.fleet.workers) >= MOST_WORKERS:
+            raise RouteError(409, f"a balancer takes {MOST_WORKERS:,} workers. Remove those that are gone.")
+        return self.fleet.add(role, url, port)
+
+    def _named(self, request: web.Request) -> Worker:
+        name = request.match_info["name"]
+        for worker in self.fleet.workers.values():
+            if name in (worker.id, worker.url):
+                return worker
+        raise RouteError(404, f"no worker has the id {name!r}. GET /workers lists them.")
+
+    async def _entries(self, request: web.Request, workers: list[Worker]) -> list[dict[str, Any]]:
+        unnamed = (worker for worker in workers if worker.status == "ok" and worker.model_id is None)
+        models = await served_model(self.fleet, request).ask_all(unnamed, keyless=True)
+        return [
+            {
+                "id": worker.id,
+                "url": worker.url,
+                "model_id": worker.model_id or models.get(worker, {}).get("id", "unknown"),
+                "worker_type": worker.role,
+                "is_healthy": worker.status == "ok",
+                "status": worker.status,
+                "load": len(worker.legs),
+                "bootstrap_port": worker.bootstrap["bootstrap_port"] if worker.role == "prefill" else None,
+                "metadata": worker.labels,
+            }
+            for worker in workers
+        ]
+
+
+def _check_port(role: Role, port: int | None) -> None:
+    if role == "decode" and port is not None:
+        raise RouteError(400, "only a prefill worker has a bootstrap_port")
+
+
+def _accepted(worker: Worker) -> web.Response:
+    location = f"/workers/{worker.id}"
+    body = {"status": "accepted", "worker_id": worker.id, "url": worker.url, "location": location}
+    return web.json_response(body, status=202, headers={"location": location})

@@ -1,0 +1,236 @@
+"""Launch scripts that were written for SGLang."""
+
+import argparse
+import logging
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from sglang_router.router_args import RouterArgs
+
+from pdserve import devices
+from pdserve.cli import flags, lb, parse, sglang, variables
+from pdserve.config import WorkerConfig, spelling
+from router.policy import STATELESS, CacheAware
+from tests.support.cluster import Servers, answer, body, free_port, http, with_variables
+
+PAGE = (Path(__file__).parents[3] / "docs/sglang.md").read_text()
+
+
+def parsed(line, **environment):
+    return parse(shlex.split(line), environment)
+
+
+def settings(line, **environment):
+    arguments = parsed(line, **environment)
+    return flags.values(arguments, [*flags.FIELDS, "command"])
+
+
+@pytest.fixture
+def refusal(capsys):
+    def refuse(line, **environment):
+        with pytest.raises(SystemExit, match="2"):
+            parsed(line, **environment)
+        (error,) = capsys.readouterr().err.splitlines()
+        return error
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("serve --disaggregation-mode null --disaggregation-transfer-backend nixl", "serve"),
+        ("serve --disaggregation-mode=prefill --disaggregation-bootstrap-port 9", "prefill --bootstrap-port 9"),
+        ("serve --disaggregation-mode decode --disaggregation-bootstrap-port=9", "decode --peer-bootstrap-port 9"),
+        ("decode --disaggregation-mode decode --pdlb-url http://a:1", "decode --lb-url http://a:1"),
+        ("up --tp 4 --data-parallel-size=2 --mem-fraction .5", "up --tp-size 4 --dp-size 2 --mem-fraction-static .5"),
+        ("up --dtype=half --kv-cache-dtype fp8_e4m3", "up --dtype float16 --kv-cache-dtype fp8"),
+        ("serve --chunked-prefill-size -1 --log-level WARN", "serve --chunked-prefill-size 16384 --log-level warning"),
+        ("up --disaggregation-transfer-backend mooncake_tcp", "up --transfer-backend mooncake --transfer-protocol tcp"),
+        ("prefill --disaggregation-ib-device a,b", "prefill --transfer-backend mooncake --ib-device a,b"),
+        ("up --transfer-backend nixl --disaggregation-ib-device a", "up --transfer-backend nixl --ib-device a"),
+        ("serve --trust-remote-code --cuda-graph-bs 1 2 4 --cpu-offload-gb 0 --port 1", "serve --port 1"),
+    ],
+)
+def test_their_spelling_means_ours(theirs, ours):
+    assert settings(f"{theirs} --model-path m") == settings(f"{ours} --model m")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (
+            "serve --speculative-algorithm EAGLE",
+            "--speculative-algorithm: pdserve does not support speculative decoding",
+        ),
+        ("up --lora-paths a b --quantization=fp8", "--lora-paths: pdserve does not support LoRA. --quantization: "),
+        ("decode --disaggregation-transfer-backend mori", "--disaggregation-transfer-backend mori: "),
+        ("serve --grammar-backend=outlines", "--grammar-backend outlines: "),
+        ("serve --cpu-offload-gb 4", "offloading"),
+        ("serve --disaggregation-mode both", "prefill, decode or null"),
+        ("prefill --disaggregation-mode decode", "contradicts"),
+        ("serve --tensor-parallel 2", "unrecognized arguments: --tensor-parallel"),
+        ("serve --enable-metrics --port 1 2", "unrecognized arguments: 2"),
+        ("serve --transfer-backend tcp", "unrecognized"),
+        ("--port 1", "a command must come first"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(refusal, line, cause):
+    assert cause in refusal(f"{line} --model m")
+
+
+def test_what_has_no_effect_is_listed_in_one_line(caplog, monkeypatch):
+    monkeypatch.setattr(flags, "log", logging.getLogger("test"))
+    line = "serve --model m --device cpu --mem-fraction 0.8 --trust-remote-code --schedule-policy lpm"
+    arguments = parsed(line, SGLANG_DISAGGREGATION_WAITING_TIMEOUT="1", HOST_IP="10.0.0.1")
+    config = devices.configure("colocated", flags.values(arguments, flags.FIELDS))
+    flags.log_unused(arguments, config)
+    assert config == WorkerConfig("colocated", "m")
+    assert caplog.messages == [
+        "these have no effect here: --trust-remote-code, --schedule-policy, SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "
+        "HOST_IP, --mem-fraction-static"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("environment", "name", "value", "beaten_by"),
+    [
+        ({"SGLANG_NUM_RESERVED_DECODE_TOKENS": "99"}, "num_reserved_decode_tokens", 99, 64),
+        ({"SGLANG_HEALTH_CHECK_TIMEOUT": "7"}, "health_check_timeout", 7, 20),
+        ({"SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "0.5"}, "heartbeat_timeout", 4, 9),
+        ({"SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE": "3"}, "heartbeat_timeout", 15, 4),
+        ({"HOST_IP": "10.0.0.2", "SGLANG_HOST_IP": "10.0.0.1"}, "advertise_host", "10.0.0.1", "a"),
+        ({"SGLANG_HOST_IP": "", "SGLANG_LOCAL_IP_NIC": "lo"}, "advertise_host", "127.0.0.1", "a"),
+        ({"PDSERVE_API_KEY": "k", "DISAGGREGATION_TEST_FAILURE_PROB": "0.0"}, "api_key", "k", "other"),
+    ],
+)
+def test_a_variable_works_and_a_flag_beats_it(environment, name, value, beaten_by):
+    line = "decode --model m --host 0.0.0.0"
+    assert settings(line, **environment)[name] == value
+    assert settings(f"{line} {spelling(name)}={beaten_by}", **environment)[name] == beaten_by
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        *("SGLANG_NUM_RESERVED_DECODE_TOKENS=many", "SGLANG_HEALTH_CHECK_TIMEOUT=-1", "SGLANG_LOCAL_IP_NIC=absent0"),
+        *("SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL=nan", "SGLANG_DISAGGREGATION_NIXL_BACKEND=LIBFABRIC"),
+        *("DISAGGREGATION_TEST_FAILURE_PROB=0.05", "SGLANG_TEST_DISAGG_FAILURE_PROB=1", "PDSERVE_API_KEY="),
+    ],
+)
+def test_a_bad_variable_is_named(refusal, assignment):
+    name, value = assignment.split("=")
+    assert name in refusal("prefill --model m --host ::", **{name: value})
+
+
+def test_a_key_is_in_no_error_or_repr(refusal):
+    for words in ("--api-key secreté", "--api-key a secret", "--apikey secret", "--admin-api-key=secret"):
+        assert "secret" not in refusal(f"serve --model m {words}")
+    assert "secret" not in refusal("lb", PDSERVE_API_KEY="secret\n") + refusal("--api-key secret lb")
+    assert "secret" not in repr(WorkerConfig("decode", "m", api_key="secret"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--pd-disaggregation --mini-lb --prefill http://a:1 7 --prefill http://b:1 none --decode http://c:1 --decode http://d:1",
+        "--prefill http://a:1 http://b:1 --prefill-bootstrap-ports 7 None --decode http://c:1 http://d:1",
+        "--prefill http://a:1,http://b:1 --prefill-bootstrap-ports 7,none --decode http://c:1,http://d:1",
+    ],
+)
+def test_workers_are_listed_as_for_either_balancer(words):
+    prefill = [("prefill", "http://a:1", 7), ("prefill", "http://b:1", None)]
+    assert parsed(f"lb {words}").members == [*prefill, ("decode", "http://c:1", None), ("decode", "http://d:1", None)]
+
+
+def test_the_balancers_flags_reach_its_settings(refusal):
+    own = lb.settings(
+        parsed("lb --timeout 9 --disable-retries --policy po2 --prefill-policy cache_aware --cache-threshold 1")
+    )
+    assert (own.request_timeout, own.attempts) == (9, 1)
+    assert own.policies == {"prefill": CacheAware(cache_threshold=1), "decode": STATELESS["power_of_two"]}
+    assert "follows no URL" in refusal("lb --prefill http://a:1 7 8")
+    assert "rate limits" in refusal("lb --max-concurrent-requests 5")
+
+
+def test_no_flag_of_sglangs_router_is_unknown():
+    RouterArgs.add_cli_args(parser := argparse.ArgumentParser(add_help=False))
+    unknown = []
+    for flag in re.findall(r"\[(--[\w-]+)", parser.format_usage()):
+        try:
+            unknown += sglang.BALANCER.translate([flag])[0][:1]
+        except lb.UsageError:
+            continue
+    assert set(unknown) <= {*map(spelling, vars(parsed("lb")))}
+
+
+def test_no_pattern_catches_a_flag_of_our_own():
+    for table, line in ((sglang.WORKER, "up --model m"), (sglang.WORKER, "decode --model m"), (sglang.BALANCER, "lb")):
+        ours = list(map(spelling, vars(parsed(line))))
+        assert table.translate(ours) == (ours, [])
+
+
+def rows(table):
+    def listed(words):
+        return ", ".join(f"`{word.replace('=', ' ')}`" for word in words.split())
+
+    return [
+        [f"| {listed(theirs)} | `{ours}` |" for ours, theirs in table.aliases.items()]
+        + [f"| `{theirs}` | `{ours}` |" for theirs, ours in table.values.items()],
+        [f"| {listed(patterns)} | {why} |" for why, patterns in table.unused.items()]
+        + [f"| {listed(table.neutral)} | These values ask for nothing |"],
+        [f"| {listed(patterns)} | {lack} |" for lack, patterns in table.refused.items()],
+    ]
+
+
+def test_the_page_lists_exactly_what_the_code_knows():
+    known = [row for table in (sglang.WORKER, sglang.BALANCER) for part in rows(table) for row in part]
+    assert [line for line in PAGE.splitlines() if line.startswith("| `--")] == known
+    assert set(variables.SGLANGS) <= set(re.findall(r"`(\w+)`", PAGE))
+
+
+def test_the_pages_script_parses():
+    script = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1].replace("\\\n", " ")
+    commands = [parsed(line.removesuffix("&")).command for line in re.findall(r"^pdserve (.*)", script, re.MULTILINE)]
+    assert commands == ["prefill", "decode", "lb"]
+
+
+def test_a_cluster_starts_from_sglangs_spellings(tiny):
+    launcher = with_variables(SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT=1, PDSERVE_API_KEY="sesame")
+    bootstrap, metrics, key = free_port(), free_port(), {"authorization": "Bearer sesame"}
+    words = ["--model-path", tiny, "--disaggregation-bootstrap-port", bootstrap, "--threads", 1, "--device", "cpu"]
+    words += shlex.split("--tp 1 --dtype half --mem-fraction-static 0.8 --chunked-prefill-size -1 --trust-remote-code")
+    with Servers() as servers:
+        prefill = servers.start("serve", "--disaggregation-mode", "prefill", *words, launcher=launcher)
+        decode = servers.start(
+            "serve", "--disaggregation-mode=decode", *words, "--log-level", "error", launcher=launcher
+        )
+        balancer = servers.start(
+            *("lb", "--pd-disaggregation", "--prefill", prefill.url, bootstrap, "--decode", decode.url),
+            *("--policy", "cache_aware", "--prometheus-port", metrics, "--api-key", "sesame"),
+        )
+        for server in (prefill, decode, balancer):
+            server.wait()
+        assert balancer.post("/generate", body("hi")).status_code == 401
+        assert len(answer(http.post(f"{balancer.url}/generate", json=body("hi"), headers=key).json())[1]) == 8
+        assert 'requests_total{status="200"} 1.0' in http.get(f"http://127.0.0.1:{metrics}/metrics").text
+        assert (prefill.log.count("have no effect"), decode.log) == (1, "")
+        for path in ("/flush_cache?timeout=9", "/health_generate", "/model_info", "/openapi.json", "/engine_metrics"):
+            assert balancer.get(path, headers=key).status_code == 200, path
+        assert balancer.get("/v1/loads", headers=key).json()["successful"] == 2
+        info = balancer.get("/get_server_info", headers=key)
+        assert info.json()["internal_states"][0]["effective_max_running_requests_per_dp"] > 0
+        assert "sesame" not in info.text + prefill.log + balancer.log
+
+
+@pytest.mark.matrix
+def test_up_hands_its_key_to_its_workers_out_of_sight(tiny):
+    with Servers() as servers:
+        up = servers.start("up", "--model-path", tiny, "--api-key", "sesame", "--enable-metrics").wait()
+        assert not any("sesame" in " ".join(child.cmdline()) for child in up.family()[1:])
+        workers = up.get("/workers", headers={"authorization": "Bearer sesame"}).json()["workers"]
+        assert [http.get(f"{worker['url']}/v1/models").status_code for worker in workers] == [401, 401]
+        assert [worker["model_id"] for worker in workers] == [str(tiny)] * 2
+        assert ("sesame" in up.log, up.log.count("have no effect")) == (False, 1)

@@ -1,0 +1,152 @@
+"""A real balancer in front of scripted workers, for what real ones cannot be made to do on cue."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import aiohttp
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Listener
+
+from router.app import serve
+from router.fleet import Fleet
+from router.settings import Settings
+
+HUNG_UP = web.AppKey("hung up", asyncio.Event)
+
+
+async def succeed(request):
+    return web.json_response({"text": "ok"})
+
+
+async def hang(request):
+    try:
+        await asyncio.sleep(60)
+    finally:
+        request.app[HUNG_UP].set()
+
+
+def fail(status):
+    async def handler(request):
+        await asyncio.sleep(0.1)  # so that the other leg has begun
+        return web.json_response({"error": {"message": "the real cause"}}, status=status)
+
+    return handler
+
+
+def emit(*chunks, cut=False):
+    async def handler(request):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for chunk in chunks:
+            await response.write(chunk)
+            await asyncio.sleep(0.01)
+        if cut:
+            request.transport.abort()
+        return response
+
+    return handler
+
+
+def say(content, status=200):
+    async def handler(request):
+        if isinstance(content, str):
+            return web.Response(text=content, status=status)
+        return web.json_response(content, status=status)
+
+    return handler
+
+
+class Seen(NamedTuple):
+    worker: str
+    path: str
+    headers: dict
+    body: bytes
+
+
+@dataclass
+class Rig:
+    port: int
+    client: aiohttp.ClientSession
+    stack: contextlib.AsyncExitStack
+    fleet: Fleet = None
+    workers: dict = field(default_factory=dict)  # servers by URL
+    seen: list = field(default_factory=list)  # by the workers, bar health checks
+    hung_up: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def worker(self, script):
+        """From a handler for /generate, or handlers by path."""
+
+        @web.middleware
+        async def record(request, handler):
+            if request.path != "/health":
+                headers = {name.lower(): value for name, value in request.headers.items()}
+                self.seen.append(Seen(url, request.path_qs, headers, await request.read()))
+            return await handler(request)
+
+        app = web.Application(middlewares=[record], client_max_size=32 << 20)
+        app[HUNG_UP] = self.hung_up
+        for path, handler in (
+            {"/health": succeed} | (script if isinstance(script, dict) else {"/generate": script})
+        ).items():
+            app.router.add_route("*", path, handler)
+        server = await self.stack.enter_async_context(Listener(app))
+        self.workers[url := f"http://127.0.0.1:{server.port}"] = server
+        return url
+
+    async def ready(self):
+        await until(lambda: all(worker.status == "ok" for worker in self.fleet.workers.values()))
+
+    def open(self, method, path, **keywords):
+        return self.client.request(method, f"http://127.0.0.1:{self.port}{path}", **keywords)
+
+    async def call(self, method, path, **keywords):
+        async with self.open(method, path, **keywords) as response:
+            json = response.content_type == "application/json"
+            return response.status, await (response.json() if json else response.text())
+
+    async def post(self, body=None, **keywords):
+        content = {"data": body} if isinstance(body, bytes) else {"json": body or {}}
+        async with self.open("POST", "/generate", **content, **keywords) as response:
+            return response.status, await response.read()
+
+    async def raw(self, data):
+        """The status of the first answer to these bytes."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        with contextlib.closing(writer):
+            writer.write(data)
+            return int((await asyncio.wait_for(reader.readline(), 10)).split()[1])
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@contextlib.asynccontextmanager
+async def balancer(prefills, decodes, timeout=30, patience=30, **settings):
+    """Nothing may log a traceback meanwhile."""
+    tracebacks, watch = [], logging.Handler()
+    watch.emit = lambda record: record.exc_info and tracebacks.append(watch.format(record))
+    async with contextlib.AsyncExitStack() as stack:
+        logging.root.addHandler(watch)
+        stack.callback(logging.root.removeHandler, watch)
+        listener = socket.create_server(("127.0.0.1", 0))
+        rig = Rig(listener.getsockname()[1], await stack.enter_async_context(aiohttp.ClientSession()), stack)
+        members = [("prefill", await rig.worker(script), 8998) for script in prefills]
+        members += [("decode", await rig.worker(script), None) for script in decodes]
+        rig.fleet = await stack.enter_async_context(serve(listener, Settings(timeout, patience, **settings)))
+        for member in members:
+            rig.fleet.add(*member)
+        await rig.ready()
+        yield rig
+        assert not tracebacks
+
+
+def synchronous(test):
+    return functools.wraps(test)(lambda *arguments, **keywords: asyncio.run(test(*arguments, **keywords)))
