@@ -1,0 +1,187 @@
+"""Whatever a plan's grammar allows, its reader makes into what the request asked for."""
+
+import asyncio
+import json
+import random
+import re
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from pdserve.grammars import formats
+from pdserve.grammars.backends import open_backend
+from pdserve.grammars.compiler import Compiler
+from pdserve.grammars.interface import GrammarError
+from pdserve.grammars.vocabulary import Vocabulary
+from pdserve.replies.dialects import deepseek
+from pdserve.replies.pieces import Tool, Wanted
+from pdserve.replies.style import Style
+from tests.support import markers
+from tests.support.models import END
+from tests.support.needs import cases
+from tests.support.replies import Reply, read
+
+
+def holding(item):
+    """Schemas of this kind all use one name in $defs."""
+    properties = {"a": {"$ref": "#/$defs/item"}}
+    return {"properties": properties, "required": ["a"], "additionalProperties": False, "$defs": {"item": item}}
+
+
+TOOLS = (
+    Tool("get", holding({"type": "string"}), strict=True),
+    Tool("get_time", holding({"type": "array", "items": {"type": "boolean"}}), strict=False),
+    Tool("ping", None, strict=True),
+)
+ANSWER = {"type": "object"} | holding({"enum": ["<think>", "<tool_call>", "<|end|>", 7]})
+WALKS = 4  # of each grammar
+PATTERN = "[ \n]?[a-z]{2} "
+WANTED = [
+    Wanted(TOOLS, "required"),
+    Wanted(TOOLS[1:2], "required", parallel=False),
+    Wanted(TOOLS, "auto"),
+    Wanted(TOOLS, "auto", parallel=False),
+    Wanted(TOOLS, "auto", answer=formats.json_schema(ANSWER)),
+    Wanted(TOOLS, "auto", answer=formats.regex(PATTERN)),
+    Wanted(answer=formats.json_schema(ANSWER)),
+    Wanted(answer=formats.regex(PATTERN)),
+]
+STYLES = {
+    "hermes": Style("hermes", "qwen3", None),
+    "llama3": Style("llama3", "qwen3", None),
+    "mistral-array": Style("mistral", "mistral", None),
+    "mistral": Style("mistral", "mistral", markers.template("mistral")),
+    "deepseekv3": Style("deepseekv3", "deepseek-r1", None),
+    "deepseekv31": Style("deepseekv31", "deepseek-v3", None),
+    "gpt-oss": Style("gpt-oss", None, None),
+    "plain": Style("auto", "qwen3", None),
+}
+PROMPTS = {
+    "mistral": ["", "[THINK]", "[/THINK]"],
+    "gpt-oss": ["<|start|>assistant", "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"],
+}
+# What a random choice of bytes would never write, or not often enough to finish.
+PHRASES = [*markers.MARKERS, *'"}]' * 6, *"{[,:\\\n <", '{"name": "get", "parameters": ']
+
+
+class Model:
+    def __init__(self, backend, tokenizer, runner):
+        self.tokenizer, self.runner = tokenizer, runner
+        vocabulary = Vocabulary.of(tokenizer, markers.VOCAB, {END})
+        self.compiler = Compiler(backend, lambda: vocabulary, any_whitespace=True)
+        self.backend = open_backend(backend, vocabulary)
+        self.phrases = [tokenizer.encode(phrase) for phrase in PHRASES]
+        # A marker may also be spelled out, in text that is free.
+        self.phrases += [[*map(vocabulary.tokens.index, (bytes([b]) for b in m.encode()))] for m in markers.MARKERS]
+
+    def load(self, plan):
+        return self.backend.load(self.runner.run(self.compiler.compile(plan.format)).source)
+
+    def walk(self, start, rng, favourites):
+        matcher, tokens, phrase = start.copy(), [], []
+        phrases = self.phrases + 4 * [self.tokenizer.encode(marker) for marker in sorted(favourites)]
+        while len(tokens) < 600:
+            mask = int.from_bytes(matcher.mask(), "little")
+            if mask >> END & 1 and (mask == 1 << END or rng.random() < 0.03):
+                return self.tokenizer.decode(tokens)
+            if not phrase or not mask >> phrase[0] & 1:
+                fitting = [phrase for phrase in phrases if mask >> phrase[0] & 1]
+                if not fitting or rng.random() < 0.3:
+                    fitting = [[token] for token in range(markers.VOCAB) if mask >> token & 1 and token != END]
+                phrase = list(rng.choice(fitting))
+            tokens.append(phrase.pop(0))
+            matcher.consume(tokens[-1])
+        return None
+
+    def allows(self, plan, text):
+        matcher = self.load(plan)
+        try:
+            for token in self.tokenizer.encode(text):
+                matcher.consume(token)
+        except GrammarError:
+            return False
+        return bool(int.from_bytes(matcher.mask(), "little") >> END & 1)
+
+
+@pytest.fixture(scope="module", params=cases("llguidance", "llguidance-text", rest=["xgrammar", "xgrammar-text"]))
+def model(request, tmp_path_factory):
+    """With "-text", the markers are ordinary tokens."""
+    backend, _, text = request.param.partition("-")
+    with asyncio.Runner() as runner:
+        model = Model(backend, markers.save_tokenizer(tmp_path_factory.mktemp("markers"), special=not text), runner)
+        yield model
+        model.compiler.close()
+
+
+def check(reply, wanted):
+    tools = {tool.name: tool for tool in wanted.tools}
+    assert wanted.parallel or len(reply.calls) <= 1
+    for name, text in reply.calls:
+        arguments, tool = json.loads(text), tools[name]
+        assert isinstance(arguments, dict)
+        if tool.strict or wanted.choice == "required":
+            jsonschema.validate(arguments, tool.parameters or {"const": {}})
+    if wanted.choice == "required" or (wanted.answer and reply.calls):
+        assert reply.calls and not reply.content
+    elif wanted.exact:
+        assert re.fullmatch(PATTERN, reply.content)
+    elif wanted.answer:
+        jsonschema.validate(json.loads(reply.content), ANSWER)
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_every_finished_reply_is_what_was_asked_for(model, name):
+    style, rng, called = STYLES[name], random.Random(name), set()
+    for wanted in WANTED:
+        if wanted.choice == "auto" and style.tool_format is None:
+            continue
+        for prompt in PROMPTS.get(style.reasoning_format, ["", "<think>\n", "</think>"]):
+            plan = style.plan(prompt, wanted, {})
+            if plan.format is None:
+                continue
+            start = model.load(plan)
+            for text in filter(None, (model.walk(start, rng, style.markers) for _ in range(WALKS))):
+                reply = read(plan, text)
+                try:
+                    check(reply, wanted)
+                except Exception as error:
+                    error.add_note(f"{prompt!r} then {text!r} was read as {reply}")
+                    raise
+                called |= {wanted.choice} if reply.calls else set()
+    assert called == ({"required", "auto"} if style.tool_format else {"required"})
+
+
+CALLS, CALL, SEP = deepseek("tool calls begin"), deepseek("tool call begin"), deepseek("tool sep")
+END_CALL, END_CALLS = deepseek("tool call end"), deepseek("tool calls end")
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", '<think>\nHm.\n</think>\n\n<tool_call>\n{"name": "get", "arguments": @}\n</tool_call>'),
+        ("llama3", '<think>Hm.</think><|python_tag|>{"name": "get", "parameters": @}'),
+        ("llama3", '<think>Hm.</think>{"name": "get", "parameters": @}'),
+        ("mistral-array", '[THINK]Hm.[/THINK][TOOL_CALLS] [{"name": "get", "arguments": @}]'),
+        ("mistral", "[THINK]Hm.[/THINK][TOOL_CALLS]get[ARGS]@"),
+        ("deepseekv3", f"<think>\nHm.\n</think>\n{CALLS}{CALL}function{SEP}get\n```json\n@\n```{END_CALL}{END_CALLS}"),
+        ("deepseekv31", f"<think>Hm.</think>{CALLS}{CALL}get{SEP}@{END_CALL}{END_CALLS}"),
+        ("gpt-oss", f"{ANALYSIS}<|channel|>commentary to=functions.get <|constrain|>json<|message|>@"),
+        ("gpt-oss", f"{ANALYSIS} to=functions.get<|channel|>commentary json<|message|>@"),
+    ],
+)
+def test_a_call_in_the_models_own_spelling_is_allowed_if_it_fits_the_schema(model, name, text):
+    for wanted in Wanted(TOOLS, "auto"), Wanted(TOOLS, "required"):
+        plan, good = STYLES[name].plan("", wanted, {}), text.replace("@", '{"a": "b"}')
+        assert model.allows(plan, good) and read(plan, good) == Reply("Hm.", "", [("get", '{"a": "b"}')])
+        assert not model.allows(plan, text.replace("@", '{"a": 1}'))
+        loose = model.allows(plan, text.replace("@", '{"a": 1}').replace("get", "get_time"))
+        assert loose == (wanted.choice == "auto")
+
+
+def test_text_is_free_under_auto_and_impossible_under_required(model):
+    auto = Wanted(TOOLS, "auto")
+    for name, text in ("llama3", '{"name": "Ada"}'), ("gpt-oss", "<|channel|>final<|message|>Hi"), ("hermes", "1 < 2"):
+        assert model.allows(STYLES[name].plan("", auto, {}), text)
+        assert not model.allows(STYLES[name].plan("", replace(auto, choice="required"), {}), text)
