@@ -81,6 +81,10 @@ class Recursion(Expression):
     rule: Expression
 
 
+def parts_of(node: Expression) -> list[Expression]:
+    return node.parts if isinstance(node, Sequence | Choice) else [node.part] if isinstance(node, Repeat) else []
+
+
 def characters(ranges: Iterable[tuple[int, int]], *, negated: bool = False) -> Characters:
     """Sorted, merged, and without the surrogates, which UTF-8 cannot hold."""
     found = _complement([*(ranges if negated else _complement(ranges)), (0xD800, 0xDFFF)])

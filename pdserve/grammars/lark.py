@@ -1,4 +1,4 @@
-"""Writes an Expression as rules in Lark, a character at a time. Both backends read that."""
+"""Writes an Expression as rules in Lark, which both backends read."""
 
 import json
 from collections.abc import Callable
@@ -7,60 +7,61 @@ from pdserve.grammars import expressions as e
 
 
 class Rules:
-    def __init__(self, embed: Callable[[e.FreeText | e.Json | e.Lark], str], literal: Callable[[str], str]) -> None:
-        self._embed, self._literal = embed, literal
+    """`special` writes the nodes that backends differ on, and any other that it likes. For the rest it gives None."""
+
+    def __init__(self, special: Callable[[e.Expression], str | None]) -> None:
+        self._special = special
         self._names: dict[e.Expression, str] = {}
-        self.lines: list[str] = []
+        self._unwritten: list[e.Expression] = []
 
     def name(self, node: e.Expression) -> str:
         if node not in self._names:
-            name = self._names[node] = f"r{len(self._names)}"
-            self.lines.append(f"{name}: {self._body(node)}")
+            self._names[node] = f"r{len(self._names)}"
+            self._unwritten.append(node)
         return self._names[node]
+
+    def write(self) -> list[str]:
+        """Every rule that was named, and all that those refer to."""
+        lines = []
+        while self._unwritten:
+            node = self._unwritten.pop()
+            lines.append(f"{self._names[node]}: {self._special(node) or self._body(node)}")
+        return lines
 
     def _body(self, node: e.Expression) -> str:
         match node:
             case e.Sequence():
-                return " ".join(map(self._inline, node.parts)) or '""'
+                return " ".join(map(self.name, node.parts)) or '""'
             case e.Choice():
-                return " | ".join(map(self._inline, node.parts))
+                return " | ".join(map(self.name, node.parts))
             case e.Repeat():
-                return repeated(self._inline(node.part), node.least, node.most)
+                return repeated(self.name(node.part), node.least, node.most) or '""'
             case e.Recursion():
                 return self.name(node.rule)
-            case e.FreeText() | e.Json() | e.Lark():
-                return self._embed(node)
-        return self._inline(node)
-
-    def _inline(self, node: e.Expression) -> str:
-        match node:
             case e.Literal():
-                return self._literal(node.text)
+                return quoted(node.text)
             case e.Characters():
-                return one_of(node)
+                return f"/{one_of(node.ranges)}/"
             case e.Special():
                 return f"<[{node.token}]>"
-            case e.Cut():
-                return '""'
-        return self.name(node)
+        assert isinstance(node, e.Cut)
+        return '""'
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def one_of(node: e.Characters) -> str:
-    if len(node.ranges) == 1 and node.ranges[0][0] == node.ranges[0][1]:
-        return quoted(chr(node.ranges[0][0]))
-    return f"/[{''.join(f'{_escaped(low)}-{_escaped(high)}' for low, high in node.ranges)}]/"
+def one_of(ranges: e.Ranges) -> str:
+    """In the syntax of regexes."""
 
+    def one(code: int) -> str:
+        return chr(code) if code > 0xFFFF or (code < 128 and chr(code).isalnum()) else f"\\u{code:04x}"
 
-def _escaped(code: int) -> str:
-    return f"\\u{code:04x}" if code <= 0xFFFF else chr(code)
+    return f"[{''.join(one(low) if low == high else f'{one(low)}-{one(high)}' for low, high in ranges)}]"
 
 
 def repeated(part: str, least: int, most: int | None) -> str:
-    if most == 0:
-        return '""'
     usual = {(0, None): "*", (1, None): "+", (0, 1): "?", (1, 1): ""}
-    return f"({part})" + usual.get((least, most), f"{{{least},{'' if most is None else most}}}")
+    counts = usual.get((least, most), f"{{{least},{'' if most is None else most}}}")
+    return f"({part}){counts}" if part and most != 0 else ""

@@ -10,6 +10,7 @@ from functools import cache, reduce
 from typing import NamedTuple
 
 from pdserve.grammars import expressions as e
+from pdserve.grammars.delimited import delimited_strings
 from pdserve.grammars.lark import Rules, one_of, quoted, repeated
 
 ANY = "/(?s:.*)/"
@@ -25,31 +26,36 @@ class _Piece(NamedTuple):
 
 class Lexemes:
     def __init__(self, embed: Callable[[e.Json | e.Lark], str]) -> None:
-        self._rules = Rules(
-            lambda node: self._terminal(node) if isinstance(node, e.FreeText) else embed(node),
-            lambda text: " ".join(map(quoted, text)),
-        )
+        self._embed, self._rules = embed, Rules(self._rule)
+        self._strings: dict[e.Expression, int] = {}
         self._terminals: dict[str, str] = {}
         self._stops: list[tuple[str, list[str]]] = []  # what each matches, and the ways on from it
         self._terminal, self._holds = cache(self._write_terminal), cache(self._find_contents)
 
     def write(self, root: e.Expression) -> str:
         self._join(self._join(self._stop(""), self._piece(root)), _Piece(None, [("", -1)], []))
+        rules = self._rules.write()
         stops = [f"s{at}: {text} ({' | '.join(dict.fromkeys(ways))})" for at, (text, ways) in enumerate(self._stops)]
         terminals = [f"{name}: {body}" for body, name in self._terminals.items()]
-        return "\n".join(["start: s0", *stops, *self._rules.lines, *terminals])
+        return "\n".join(["start: s0", *stops, *rules, *terminals])
+
+    def _rule(self, node: e.Expression) -> str | None:
+        if isinstance(node, e.Json | e.Lark):
+            return self._embed(node)
+        if isinstance(node, e.Sequence) and (at := self._strings.get(node)) is not None:
+            before, after = (map(self._rules.name, parts) for parts in (node.parts[:at], node.parts[at + 3 :]))
+            return " ".join([*before, self._terminal(e.Sequence(node.parts[at : at + 3])), *after])
+        return " ".join(map(quoted, node.text)) if isinstance(node, e.Literal) else None
 
     def _find_contents(self, node: e.Expression) -> frozenset[type]:
-        parts = (
-            node.parts if isinstance(node, e.Sequence | e.Choice) else [node.part] if isinstance(node, e.Repeat) else []
-        )
-        return frozenset({type(node)}).union(*map(self._holds, parts))
+        return frozenset({type(node)}).union(*map(self._holds, e.parts_of(node)))
 
     def _piece(self, node: e.Expression) -> _Piece:
         holds = self._holds(node)
         if not holds & {e.Special, e.Json, e.Lark, e.Cut, e.Recursion}:
             return _Piece(self._terminal(node), [], [])
         if e.Recursion in holds and not holds & {e.FreeText, e.Json}:
+            self._strings |= delimited_strings(node)
             return self._stop(self._rules.name(node))  # a lexeme for each character is exact too, though slower
         match node:
             case e.Sequence():
@@ -113,7 +119,7 @@ class Lexemes:
             case e.Literal():
                 return self._name(quoted(node.text))
             case e.Characters():
-                return self._name(one_of(node))
+                return self._name(f"/{one_of(node.ranges)}/")
             case e.FreeText():
                 excludes = " | ".join(map(quoted, dict.fromkeys(node.excludes)))
                 return self._name(f"{ANY} & ~({ANY} ({excludes}) {ANY})" if excludes else ANY)
@@ -122,8 +128,8 @@ class Lexemes:
             case e.Choice():
                 return self._name(" | ".join(self._terminal(part) or '""' for part in node.parts))
         assert isinstance(node, e.Repeat)
-        part = self._terminal(node.part)
-        return self._name(repeated(part, node.least, node.most)) if part and node.most != 0 else ""
+        body = repeated(self._terminal(node.part), node.least, node.most)
+        return body and self._name(body)
 
     def _both(self, *parts: str) -> str:
         names = [part for part in parts if part]

@@ -79,5 +79,7 @@ class _Matcher(Matcher):
     def _error(self) -> GrammarError:
         """The later lines quote our translation, which the client has never seen."""
         lines = self._inner.get_error().splitlines()
+        if lines[:1] == ["NoExtensionBias"]:
+            return GrammarError("the grammar allows nothing here, not even the end")
         reasons = [line for line in lines[1:] if line.startswith("error: ")]
         return GrammarError(re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines[:1] + reasons))[:300])

@@ -24,8 +24,11 @@ _NAMES = {
 _STAND_IN = 0xD800  # Python's parser lacks \p{...}, so it is shown a surrogate in the place of each
 
 
-def parse_regex(pattern: str) -> Expression:
+def parse_regex(pattern: str, *, search: bool = False) -> Expression:
+    """With `search`, any text may stand at an end that has no anchor."""
     properties: list[Ranges] = []
+    anything = Repeat(characters([], negated=True), 0, None)
+    padding: dict[str, list[Expression]] = {"start": [anything] * search, "end": [anything] * search}
 
     def respell(found: re.Match[str]) -> str:
         if found["property"]:
@@ -51,9 +54,9 @@ def parse_regex(pattern: str) -> Expression:
     def sequence(items: Any, flags: int, first: bool, last: bool) -> Expression:
         items = list(items)
         while first and items and items[0][0].name == "AT" and items[0][1].name.startswith("AT_BEGINNING"):
-            del items[0]
+            del items[0], padding["start"][:]
         while last and items and items[-1][0].name == "AT" and items[-1][1].name.startswith("AT_END"):
-            del items[-1]
+            del items[-1], padding["end"][:]
         ends = len(items) - 1
         return Sequence([one(*item, flags, first and at == 0, last and at == ends) for at, item in enumerate(items)])
 
@@ -78,4 +81,5 @@ def parse_regex(pattern: str) -> Expression:
         parsed = _parser.parse(re.sub(r"(?P<property>\\[pP](\{[^}]*\}|\w))|\\.|\(\?<(?=\w+>)", respell, pattern))
     except (re.error, regex.error, OverflowError) as error:
         raise GrammarError(f"the regex is invalid: {error}") from None
-    return sequence(parsed, parsed.state.flags, True, True)
+    body = sequence(parsed, parsed.state.flags, True, True)
+    return Sequence([*padding["start"], body, *padding["end"]])

@@ -18,6 +18,8 @@ from pdserve.grammars.interface import GrammarError
 
 Schema = dict[str, Any]
 
+MAX_NUMBER = 2**53 - 1  # the libraries compute in doubles
+
 _COUNT, _NUMBER, _SCHEMA = (int,), (int, float), (dict, bool)
 _KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {  # by the type that they apply to
     "object": {
@@ -202,7 +204,7 @@ class _Simplifier:
             "type": "object",
             "properties": {name: value for name, value in properties.items() if value is not None},
             "required": required,
-            "additionalProperties": False if others is None else others or True,
+            "additionalProperties": False if others is None else others,
         }
         if patterned := [part for part in whole.parts if part.get("patternProperties")]:
             rivals = [part for part in whole.parts if part is not patterned[0] and "additionalProperties" in part]
@@ -215,9 +217,12 @@ class _Simplifier:
         elif None in properties.values():  # or a forbidden name could come back as an additional one
             schema["additionalProperties"] = False
         least, most = _range(whole, "Properties")
-        if least > len(required) + 1 and schema["additionalProperties"]:
+        open_ended = schema["additionalProperties"] is not False or bool(patterned)
+        if least > len(required) + 1 and open_ended:
             raise GrammarError("minProperties is not supported this far above the required, since a name could repeat")
-        if most is not None and most < max(least, len(required)):
+        if (most is not None and most < max(least, len(required))) or (
+            least > len(schema["properties"]) and not open_ended
+        ):
             return None
         return schema | _counts("Properties", least if least > len(required) else 0, most)
 
@@ -318,8 +323,14 @@ def _number(whole: _All, kind: str) -> Schema | None:
         low = None if low is None else math.floor(low) + 1 if above else math.ceil(low)
         high = None if high is None else math.floor(high) if up_to else math.ceil(high) - 1
         above, up_to = False, True
-    if low is not None and high is not None and (low > high or (low == high and (above or not up_to))):
-        return None
+    if (low is not None and low > MAX_NUMBER) or (high is not None and high < -MAX_NUMBER):
+        raise GrammarError(f"a minimum or maximum that allows only numbers beyond {MAX_NUMBER:,} is not supported")
+    low, high = low and max(low, -MAX_NUMBER), high and min(high, MAX_NUMBER)
+    if low is not None and high is not None:
+        if low > high or (low == high and (above or not up_to)) or (isinstance(step, int) and low + -low % step > high):
+            return None
+        if low == high and step is None:
+            return {"enum": [low]}
     bounds = {"exclusiveMinimum" if above else "minimum": low, "maximum" if up_to else "exclusiveMaximum": high}
     return {
         keyword: value for keyword, value in {"type": kind, "multipleOf": step, **bounds}.items() if value is not None
@@ -339,9 +350,17 @@ def _identity(value: Any) -> bytes:
 _WHOLE_FLOATS = msgspec.json.Decoder(float_hook=lambda text: int(f) if (f := float(text)).is_integer() else f)
 
 
+def _is_huge(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_is_huge, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) > MAX_NUMBER
+
+
 def _allows(whole: _All, value: Any) -> bool:
     """For a member of an enum."""
     kind = _type_of(value)
+    if _is_huge(value):
+        raise GrammarError(f"a number beyond {MAX_NUMBER:,} in an enum or const is not supported")
     if kind not in whole.types():
         return False
     if kind == "string":

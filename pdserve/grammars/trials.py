@@ -80,9 +80,9 @@ def _try(trial: Trial, library: Library, reader: Reader) -> Verdict:
         source = library.translate(reader.read(trial.format), any_whitespace=trial.any_whitespace)
         if len(source) > MAX_SOURCE_BYTES:
             raise GrammarError(f"the grammar compiles to more than {MAX_SOURCE_BYTES >> 20} MiB; simplify it")
-        start = time.thread_time()
-        library.load(source).copy().mask()
-        cost = time.thread_time() - start
+        cost = _time_loading(library, source)
+        if COSTLY_LOAD < cost < 4 * COSTLY_LOAD:  # a fresh fork spends about this long on page faults
+            cost = _time_loading(library, source)
         if cost > MAX_LOAD:
             raise GrammarError(f"the grammar takes more than {MAX_LOAD:g} s to load; simplify it")
         return Verdict(source, cost > COSTLY_LOAD)
@@ -90,6 +90,12 @@ def _try(trial: Trial, library: Library, reader: Reader) -> Verdict:
         return Verdict(refusal="the grammar is nested too deeply")
     except (GrammarError, re.error, UnicodeError, OverflowError) as error:
         return Verdict(refusal=one_line(error))
+
+
+def _time_loading(library: Library, source: bytes) -> float:
+    start = time.thread_time()
+    library.load(source).copy().mask()
+    return time.thread_time() - start
 
 
 def _receive(line: socket.socket) -> bytes:

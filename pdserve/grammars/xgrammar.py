@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import xgrammar
@@ -9,7 +11,8 @@ import xgrammar
 from pdserve.grammars import expressions as e
 from pdserve.grammars.backends import MAX_WHITESPACE, Library
 from pdserve.grammars.interface import GrammarError, Matcher
-from pdserve.grammars.lark import Rules, quoted
+from pdserve.grammars.json_rules import JsonRules
+from pdserve.grammars.lark import Rules, one_of, quoted, repeated
 from pdserve.grammars.vocabulary import Vocabulary
 
 
@@ -31,26 +34,27 @@ class XGrammar(Library):
     def translate(self, root: e.Expression, *, any_whitespace: bool) -> bytes:
         inner: dict[str, xgrammar.Grammar | str] = {}
 
-        def embed(node: e.FreeText | e.Json | e.Lark) -> str:
+        regex = cache(lambda node: _regex(node, regex))
+
+        def special(node: e.Expression) -> str | None:
             name = f"g{len(inner)}"
             if isinstance(node, e.Json):
-                inner[name] = xgrammar.Grammar.from_json_schema(
-                    json.dumps(node.schema),
-                    any_whitespace=any_whitespace,
-                    separators=None if any_whitespace else (", ", ": "),
-                    strict_mode=False,
-                    max_whitespace_cnt=MAX_WHITESPACE if any_whitespace else None,
-                )
+                value = JsonRules(node.schema, any_whitespace=any_whitespace).root
+                if not isinstance(value, e.Json):
+                    return rules.name(value)
+                inner[name] = xgrammar.Grammar.from_json_schema(json.dumps(node.schema))
             elif isinstance(node, e.FreeText):
                 excludes = ", ".join(map(quoted, dict.fromkeys([*node.excludes, _MARK])))
                 inner[name] = xgrammar.Grammar.from_ebnf(f"root ::= TagDispatch(excludes=({excludes}))")
-            else:
+            elif isinstance(node, e.Lark):
                 inner[name] = node.text
+            else:
+                return f"/{regex(node)}/" if regex(node) and not isinstance(node, e.Literal) else None
             return f"@{name}"
 
-        rules = Rules(embed, quoted)
+        rules = Rules(special)
         try:
-            text = "\n".join([f"start: {rules.name(root)}", *rules.lines])
+            text = "\n".join([f"start: {rules.name(root)}", *rules.write()])
             grammar = xgrammar.Grammar.from_lark(text, tokenizer_info=self._info, named_grammars=inner)
             compiler = xgrammar.GrammarCompiler(self._info, max_threads=1)
             return compiler.compile_grammar(grammar).serialize_json().encode()
@@ -62,6 +66,26 @@ class XGrammar(Library):
     def load(self, source: bytes) -> Matcher:
         compiled = xgrammar.CompiledGrammar.deserialize_json(source.decode(), self._info)
         return _Matcher(xgrammar.GrammarMatcher(compiled), self._words, self._ends, False)
+
+
+def _regex(node: e.Expression, of_part: Callable[[e.Expression], str | None]) -> str | None:
+    """If it has a short one. As rules, `"(a|b)*"` costs xgrammar a thousand times more a mask than as a regex."""
+    if isinstance(node, e.Characters):
+        return one_of(node.ranges)
+    if isinstance(node, e.Literal):
+        return "".join(one_of([(ord(letter),) * 2]) for letter in node.text) if len(node.text) < 100 else None
+    if not isinstance(node, e.Sequence | e.Choice | e.Repeat):
+        return None
+    parts = []
+    for part in e.parts_of(node):
+        if (written := of_part(part)) is None:
+            return None
+        parts.append(written)
+    if sum(map(len, parts)) > 2000:
+        return None
+    if isinstance(node, e.Repeat):
+        return repeated(parts[0], node.least, node.most)
+    return "".join(parts) if isinstance(node, e.Sequence) or len(parts) == 1 else f"({'|'.join(parts)})"
 
 
 class _Matcher(Matcher):
