@@ -16,6 +16,10 @@ class Failure(msgspec.Struct, frozen=True):
     message: str
 
 
+ABORTED = Failure(499, "the request was aborted")
+"""By /abort_request. Its client gets what there is so far, and no error."""
+
+
 class RequestError(Exception):
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)

@@ -7,6 +7,8 @@ import msgspec
 
 from pdserve.config import WorkerConfig
 from pdserve.errors import Failure
+from pdserve.grammars.interface import Grammar
+from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.request import Failed, Output, Request, Room
 
 
@@ -15,11 +17,13 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     folder: str
     model_config: dict[str, Any]
     keys: tuple[bytes, ...]
+    tokenizer_digest: str = "none"
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     request: int
     choice: int | None = None  # None: all of them
+    aborted: bool = False  # its client is still there, and both legs tell it so
 
 
 class Reject(msgspec.Struct, frozen=True, tag=True):
@@ -29,11 +33,41 @@ class Reject(msgspec.Struct, frozen=True, tag=True):
     failure: Failure
 
 
+class Flush(msgspec.Struct, frozen=True, tag=True):
+    """Empty the prefix cache."""
+
+
+class Learn(msgspec.Struct, frozen=True, tag=True):
+    """The grammar of the requests that follow, if they have one. The first comes with the vocabulary."""
+
+    grammar: Grammar
+    vocabulary: Vocabulary | None = None
+
+
+class ProfileSettings(msgspec.Struct, frozen=True):
+    folder: str
+    skip: int  # steps before the trace begins
+    steps: int  # after which it ends by itself
+    host: bool
+    device: bool
+    stacks: bool
+    shapes: bool
+
+
+class Profile(msgspec.Struct, frozen=True, tag=True):
+    settings: ProfileSettings | None  # None: stop
+
+
+class Profiled(msgspec.Struct, frozen=True, tag=True):
+    failure: Failure | None = None
+
+
 class Ready(msgspec.Struct, frozen=True, tag=True):
     vocab_size: int
     context_length: int
     pool_tokens: int  # the longest request that the pool can hold
     moves_bytes: bool
+    max_running: int = 0  # sequences in a replica's step
 
 
 class Fatal(msgspec.Struct, frozen=True, tag=True):
@@ -78,5 +112,8 @@ class Update(msgspec.Struct, frozen=True, tag=True):
     silence: float = 0.0  # seconds since the quietest rank was heard from
 
 
-Command = Request | Cancel | Reject
-Report = Ready | Fatal | Restart | Update
+Command = Request | Cancel | Reject | Flush
+"""What a core takes."""
+
+ToEngine = Command | Learn | Profile
+Report = Ready | Fatal | Restart | Update | Profiled

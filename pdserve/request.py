@@ -5,7 +5,10 @@ from typing import Literal
 import msgspec
 
 from pdserve.errors import Failure
+from pdserve.grammars.interface import Grammar
 from pdserve.sampling.params import SamplingParams, Token
+
+Finish = Literal["stop", "length"]
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -30,6 +33,9 @@ class Request(msgspec.Struct, frozen=True, tag=True):
     seed: int
     room: Room | None = None  # None: this worker does it all
     blank: bool = False  # decode from zeroed state, as if it had been handed over
+    salt: bytes = b""  # requests share cached prefixes only if this is equal
+    replica: int | None = None  # the one that the client asks for
+    grammar: Grammar | None = None  # the one that `params` name. It crosses to the engine apart, once for a batch.
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -41,14 +47,17 @@ class Receipt(msgspec.Struct, frozen=True):
     transfer: float = 0.0  # the wait after prefill; the rest of the transfer hides behind it
     transfer_bytes: int = 0
     transfer_backend: str | None = None
+    scores: bytes = b""  # of the prompt, as `SCORE`s
 
 
-class Output(msgspec.Struct, frozen=True, tag=True):
+class Output(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     request: int
     choice: int
     token: Token
-    finish: Literal["stop", "length"] | None = None
-    receipt: Receipt | None = None  # with a request's first token
+    finish: Finish | None = None
+    receipt: Receipt | None = None  # with the first token of choice 0, which comes before any other
+    preemptions: int = 0  # of this choice so far
+    replica: int = 0
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):

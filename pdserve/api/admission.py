@@ -1,25 +1,33 @@
 """From what a client asked for to requests that the engine can trust."""
 
+import hashlib
 import secrets
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from pdserve.api.bodies import Bootstrap, Sampling, refuse
+import msgspec
+
+from pdserve.api.bodies import Bootstrap, ResponseFormat, Sampling, Stops
+from pdserve.api.limits import MAX_LOGPROB_IDS
+from pdserve.api.stops import compile_pattern
 from pdserve.api.text import TextRules
 from pdserve.config import DEFAULT_BOOTSTRAP_PORT, Role
 from pdserve.errors import RequestError
+from pdserve.grammars import formats
 from pdserve.protocol import Ready
+from pdserve.replies.pieces import Wanted
 from pdserve.request import Address, Room
 from pdserve.sampling.params import SamplingParams
 
 MARKER_HOST = "2.2.2.2"  # never contacted: it means "skip the transfer"
-MAX_SEQUENCES = 4096  # prompts times choices, in one body
 GREEDY_BELOW = 1e-6
+SALT_BYTES = 16
 
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Wish:
     """One prompt of a body, in terms that all routes share."""
 
@@ -30,30 +38,56 @@ class Wish:
     min_tokens: int | None
     seed: int | None
     top_logprobs: int | None
-    templated: bool = False  # the text already has its special tokens
-
-    @property
-    def text_rules(self) -> TextRules:
-        stop = self.sampling.stop
-        strings = tuple(filter(None, [stop] if isinstance(stop, str) else stop or ()))
-        return TextRules(strings, bool(self.sampling.no_stop_trim), self.sampling.skip_special_tokens is not False)
+    logprob_ids: Sequence[int] = ()
+    listed_from: int | None = None  # the prompt's logprobs begin here, with a null
+    wanted: Wanted = field(default_factory=Wanted)
+    template_arguments: dict[str, Any] | None = None  # for a chat, whose text already has its special tokens
+    in_pieces: bool = False  # its reasoning and tool calls are returned apart
 
 
-def sampling_params(wish: Wish, prompt: list[int], limits: Ready, role: Role, end_of_text: set[int]) -> SamplingParams:
+def answer_format(sampling: Sampling, response: ResponseFormat | None = None) -> formats.Format | None:
+    given = {
+        "json_schema": sampling.json_schema is not None and formats.json_schema(sampling.json_schema),
+        "regex": sampling.regex is not None and formats.regex(sampling.regex),
+        "ebnf": sampling.ebnf is not None and formats.ebnf(sampling.ebnf),
+        "structural_tag": sampling.structural_tag is not None and formats.structural_tag(sampling.structural_tag),
+        "response_format": response is not None and _response_format(response),
+    }
+    found = {name: format for name, format in given.items() if format}
+    if len(found) > 1:
+        raise RequestError(f"give only one of {' and '.join(found)}")
+    return next(iter(found.values()), None)
+
+
+def text_rules(sampling: Sampling, markers: frozenset[str]) -> TextRules:
+    patterns = tuple(map(compile_pattern, _listed(sampling.stop_regex)))
+    skip_special = sampling.skip_special_tokens is not False
+    return TextRules(_listed(sampling.stop), bool(sampling.no_stop_trim), skip_special, patterns, markers)
+
+
+def check_tokens(wish: Wish, prompt: list[int], limits: Ready) -> None:
     s = wish.sampling
-    refuse(
-        json_schema=s.json_schema, regex=s.regex, ebnf=s.ebnf, structural_tag=s.structural_tag, stop_regex=s.stop_regex
-    )
     if not prompt:
         raise RequestError("the prompt is empty")
-    for name, ids in (("the prompt", prompt), ("stop_token_ids", s.stop_token_ids), ("logit_bias", s.logit_bias)):
+    lists = {"the prompt": prompt, "stop_token_ids": s.stop_token_ids, "logit_bias": s.logit_bias}
+    for name, ids in (*lists.items(), ("token_ids_logprob", wish.logprob_ids)):
         if ids and not 0 <= min(ids) <= max(ids) < limits.vocab_size:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             raise RequestError(f"token id {wrong} in {name} is outside the vocabulary of {limits.vocab_size} tokens")
-    stop_ids = {*(s.stop_token_ids or ()), *(() if s.ignore_eos else end_of_text)}
+    if len(wish.logprob_ids) > MAX_LOGPROB_IDS:
+        raise RequestError(f"token_ids_logprob must not have more than {MAX_LOGPROB_IDS} ids")
+    if (wish.listed_from or 0) > len(prompt):
+        raise RequestError(f"logprob_start_len is {wish.listed_from}, and the prompt has only {len(prompt)} tokens")
+
+
+def sampling_params(wish: Wish, length: int, limits: Ready, role: Role, end_of_text: set[int]) -> SamplingParams:
+    s, most = wish.sampling, _new_tokens(wish, length, limits, role)
+    if wish.listed_from is not None and wish.listed_from + 1 < length:
+        most = max(1, most)  # the prompt's logprobs come with a first token
+    stop_ids = {*(s.stop_token_ids or ()), *end_of_text}
     temperature = 1.0 if s.temperature is None else s.temperature
     return SamplingParams(
-        max_new_tokens=_new_tokens(wish, len(prompt), limits, role),
+        max_new_tokens=min(1, most) if role == "prefill" else most,
         min_new_tokens=wish.min_tokens or 0,
         choices=s.n or 1,
         temperature=0.0 if temperature < GREEDY_BELOW or s.top_k == 1 else temperature,
@@ -66,17 +100,25 @@ def sampling_params(wish: Wish, prompt: list[int], limits: Ready, role: Role, en
         logit_bias=tuple(sorted((s.logit_bias or {}).items())),
         stop_token_ids=tuple(sorted(token for token in stop_ids if 0 <= token < limits.vocab_size)),
         top_logprobs=wish.top_logprobs and min(wish.top_logprobs, limits.vocab_size),
+        logprob_ids=tuple(wish.logprob_ids),
+        score_from=None if wish.listed_from is None else wish.listed_from + 1,
     )
 
 
-def seed(wish: Wish, index: int, from_router: str | None) -> int:
+def seed(wish: Wish, index: int, from_router: str | None, otherwise: int) -> int:
     if wish.seed is not None:
         return wish.seed % 2**63
     if from_router is None:
-        return secrets.randbits(63)
+        return otherwise
     if not (from_router.isascii() and from_router.isdigit() and len(from_router) < 20):
         raise RequestError("the x-pdserve-seed header must be a 63-bit number")
     return (int(from_router) + index) % 2**63
+
+
+def salt(*keys: str | None, private: bool) -> bytes:
+    if private:
+        return secrets.token_bytes(SALT_BYTES)
+    return hashlib.blake2b(msgspec.json.encode(keys), digest_size=SALT_BYTES).digest() if any(keys) else b""
 
 
 def room(fields: Bootstrap, index: int) -> Room | None:
@@ -91,6 +133,22 @@ def room(fields: Bootstrap, index: int) -> Room | None:
         )
     server = Address(host.strip("[]"), _entry(fields.bootstrap_port, index) or DEFAULT_BOOTSTRAP_PORT)
     return Room(server, number if isinstance(fields.bootstrap_room, list) else (number + index) % 2**63)
+
+
+def _response_format(response: ResponseFormat) -> formats.Format | None:
+    if response.type == "structural_tag":
+        fields = {"structures": response.structures, "triggers": response.triggers, "format": response.format}
+        return formats.structural_tag({name: value for name, value in fields.items() if value is not None})
+    if response.type == "text":
+        return None
+    schema = response.schema if response.json_schema is None else response.json_schema.schema
+    if schema is None and response.type == "json_schema":
+        raise RequestError("a response_format of the type json_schema needs json_schema.schema")
+    return formats.json_object() if schema is None else formats.json_schema(schema)
+
+
+def _listed(stops: Stops | None) -> tuple[str, ...]:
+    return tuple(filter(None, [stops] if isinstance(stops, str) else stops or ()))
 
 
 def _entry(field: Item | list[Item | None] | None, index: int) -> Item | None:

@@ -1,56 +1,65 @@
 """Request bodies. Routers send nulls and fields of their own, so null is the default and the unknown is ignored."""
 
+import functools
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from pdserve.api import limits
 from pdserve.errors import RequestError
-
-MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 128
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-StopString = Annotated[str, Meta(max_length=1000)]
+Name = Annotated[str, Meta(max_length=1024)]
+StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
+Stops = StopString | Annotated[list[StopString], Meta(max_length=limits.MAX_STOPS)]
+Biases = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=limits.MAX_BIASES)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
-Host = Annotated[str, Meta(pattern=r"^\[?[A-Za-z0-9_.:-]{1,253}\]?\Z")]
+Host = Annotated[str, Meta(pattern=r"^\[?[A-Za-z0-9_.:-]{1,253}\]?$(?!\n)")]
 RoomNumber = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+Json = dict[str, Any]
+Refused = Annotated[Any, Meta(description="Not supported. Setting it is a 400.")]
 
 
-class Sampling(Struct, kw_only=True):
-    """The fields that `sampling_params` and the OpenAI routes spell alike."""
+class Defaults(Struct, kw_only=True):
+    """The fields that a model's generation_config.json can give defaults for."""
 
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
+
+
+class Sampling(Defaults, kw_only=True):
+    """The fields that `sampling_params` and the OpenAI routes spell alike."""
+
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
-    stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
+    logit_bias: Biases | None = None
+    stop: Stops | None = None
+    stop_regex: Stops | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
-    # Refused when set:
-    json_schema: Any = None
-    regex: Any = None
-    ebnf: Any = None
-    structural_tag: Any = None
-    stop_regex: Any = None
+    stream_interval: Annotated[int, Meta(ge=1)] | None = None
+    json_schema: str | Json | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | Json | None = None
 
 
 class NativeSampling(Sampling, kw_only=True):
     max_new_tokens: Count | msgspec.UnsetType | None = msgspec.UNSET
     min_new_tokens: Count | None = None
     sampling_seed: int | None = None
-    max_tokens: Any = None  # the OpenAI spellings, which are refused here
-    seed: Any = None
+    max_tokens: Refused = None  # the OpenAI spellings
+    seed: Refused = None
 
 
 class Bootstrap(Struct, kw_only=True):
@@ -61,27 +70,56 @@ class Bootstrap(Struct, kw_only=True):
     bootstrap_room: RoomNumber | list[RoomNumber | None] | None = None
 
 
+class Routing(Struct, kw_only=True):
+    """The top-level fields that all routes share. They too are parsed apart."""
+
+    rid: Name | list[Name] | None = None
+    extra_key: Name | list[Name | None] | None = None
+    cache_salt: Name | list[Name | None] | None = None
+    data_parallel_rank: Count | None = None
+    routed_dp_rank: Count | None = None
+    stream: bool | None = None
+    image_data: Refused = None
+    video_data: Refused = None
+    audio_data: Refused = None
+    input_embeds: Refused = None
+    lora_path: Refused = None
+    lora_id: Refused = None
+    custom_logit_processor: Refused = None
+    return_hidden_states: Refused = None
+    return_routed_experts: Refused = None
+    session_params: Refused = None
+
+
 class GenerateBody(Struct, kw_only=True):
+    """Where a field is a list, it has an entry for each prompt."""
+
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: NativeSampling | list[NativeSampling] | None = None
-    rid: str | list[str] | None = None
-    stream: bool | None = None
-    return_logprob: bool | None = None
+    return_logprob: bool | list[bool] | None = None
     return_text_in_logprobs: bool | None = None
-    top_logprobs_num: TopLogprobs | None = None
-    logprob_start_len: int | None = None
-    # Refused when set:
-    token_ids_logprob: Any = None
-    return_hidden_states: Any = None
-    input_embeds: Any = None
-    image_data: Any = None
-    lora_path: Any = None
-    custom_logit_processor: Any = None
+    top_logprobs_num: TopLogprobs | list[TopLogprobs] | None = None
+    logprob_start_len: int | list[int] | None = None
+    token_ids_logprob: list[int | list[int] | None] | None = None
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Struct):
+    schema: Json | bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    schema: Json | None = None  # where some clients put it
+    structures: list[Json] | None = None
+    triggers: list[str] | None = None
+    format: Json | None = None
 
 
 class OpenAIBody(Sampling, kw_only=True):
@@ -89,59 +127,129 @@ class OpenAIBody(Sampling, kw_only=True):
     max_tokens: Count | None = None
     min_tokens: Count | None = None
     seed: int | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
-    # Refused when set:
-    response_format: dict[str, Any] | None = None
-    lora_path: Any = None
-    prompt_logprobs: Any = None
-    structured_outputs: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
+    response_format: ResponseFormat | None = None
+    prompt_logprobs: Refused = None  # these are vLLM's
+    structured_outputs: Refused = None
+    guided_json: Refused = None
+    guided_regex: Refused = None
+    guided_choice: Refused = None
+    guided_grammar: Refused = None
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: TopLogprobs | None = None
-    best_of: int | None = None
     echo: bool | None = None
-    suffix: str | None = None
+    best_of: int | None = None
+    suffix: Refused = None
 
 
 class ContentPart(Struct):
     type: str
     text: str | None = None
+    refusal: str | None = None
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str | None = None
 
 
 class Message(Struct):
     role: Annotated[str, Meta(min_length=1)]
     content: str | list[ContentPart] | None = None
+    reasoning_content: str | None = None
     name: str | None = None
-    tool_calls: Any = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: Refused = None
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$(?!\n)")]
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class ToolDefinition(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[ToolDefinition]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
 
 
 class ChatBody(OpenAIBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=16384)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    tools: Any = None
-    functions: Any = None
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: Name | None = None
+    separate_reasoning: bool | None = None
+    tools: Annotated[list[ToolDefinition], Meta(max_length=limits.MAX_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    functions: Refused = None
+    audio: Refused = None
+
+
+class AbortBody(Struct):
+    rid: str | None = None
+    abort_all: bool | None = None
+
+
+class ProfileBody(Struct):
+    output_dir: Annotated[str, Meta(pattern=r"^[^\x00]{0,1024}$")] | None = None
+    start_step: Count | None = None
+    num_steps: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    activities: list[Literal["CPU", "GPU"]] | None = None
+    with_stack: bool | None = None
+    record_shapes: bool | None = None
+    profile_by_stage: bool | None = None
+    merge_profiles: bool | None = None
 
 
 Body = TypeVar("Body", bound=Struct)
+Item = TypeVar("Item")
 
 
-def parse(raw: bytes, kind: type[Body]) -> Body:
+def parse(raw: bytes | bytearray, kind: type[Body]) -> Body:
     try:
-        return msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"), type=kind)
+        return msgspec.json.decode(memoryview(raw)[3 * raw.startswith(b"\xef\xbb\xbf") :], type=kind)
     except msgspec.ValidationError as error:
         raise RequestError(f"invalid request: {error}") from error
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from error
+
+
+_UnparsedBootstrap = msgspec.defstruct(
+    "Bootstrap", [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in Bootstrap.__struct_fields__]
+)
+
+
+def parse_bootstrap(raw: bytearray) -> Bootstrap:
+    """It takes little memory even from a body that is beyond the limits."""
+    fields = msgspec.json.encode(parse(raw, _UnparsedBootstrap))
+    if len(fields) > limits.MAX_SEQUENCES * 512:
+        raise RequestError("the bootstrap fields are longer than any batch needs")
+    return parse(fields, Bootstrap)
 
 
 def split_prompts(given: str | Sequence[str | int | list[int]]) -> tuple[list[str | list[int]], bool]:
@@ -153,11 +261,40 @@ def split_prompts(given: str | Sequence[str | int | list[int]]) -> tuple[list[st
         return [ids], False
     if ids:
         raise RequestError("a prompt list must not mix token ids with strings or lists")
+    if len(given) > limits.MAX_SEQUENCES:
+        raise RequestError(f"a batch must not have more than {limits.MAX_SEQUENCES} prompts")
     return [item for item in given if not isinstance(item, int)], True
 
 
-def refuse(**features: object) -> None:
-    """Ignoring one of these would give an answer to another question."""
-    for name, value in features.items():
-        if value:
-            raise RequestError(f"{name} is not supported")
+def for_each(name: str, field: Item | list[Item], prompts: int) -> list[Item]:
+    if not isinstance(field, list):
+        return [field] * prompts
+    if len(field) != prompts:
+        raise RequestError(f"a list of {name} needs one entry for each prompt")
+    return field
+
+
+WAYS_OUT = {
+    "max_tokens": "in sampling_params it is spelled max_new_tokens",
+    "seed": "in sampling_params it is spelled sampling_seed",
+    "prompt_logprobs": "use echo with logprobs",
+    "functions": "use tools",
+    "function_call": "use tool_calls",
+    **dict.fromkeys(
+        ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        "use response_format, regex or ebnf",
+    ),
+}
+
+
+def refuse_unsupported(body: Struct) -> None:
+    """Ignoring one of these would give an answer to another question. Routers send them null, false or empty."""
+    for name in _refused(body.__class__):
+        value = getattr(body, name)
+        if any(item or type(item) is int for item in (value if isinstance(value, list) else [value])):
+            raise RequestError(f"{name} is not supported" + (f": {WAYS_OUT[name]}" if name in WAYS_OUT else ""))
+
+
+@functools.cache
+def _refused(kind: type[Struct]) -> list[str]:
+    return [field.name for field in msgspec.structs.fields(kind) if field.type is Refused]

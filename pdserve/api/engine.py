@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,8 +17,10 @@ import msgspec
 
 from pdserve.config import WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError
+from pdserve.grammars.interface import Grammar
+from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.processes import describe_exit, die_with_parent
-from pdserve.protocol import Cancel, Command, Fatal, Load, Ready, Report, Start, Update
+from pdserve.protocol import Cancel, Fatal, Learn, Load, Profile, Profiled, Ready, Report, Start, ToEngine, Update
 from pdserve.request import Failed, Output, Request
 from pdserve.worker.frames import frame, read_frame
 
@@ -36,6 +39,10 @@ class EngineClient:
         self._inboxes: dict[int, Inbox] = {}
         self._writer: asyncio.StreamWriter | None = None
         self._heard = 0.0
+        self._grammar: bytes | None = None  # the key of the last that the engine was given
+        self._profiles: deque[asyncio.Future[Failure | None]] = deque()  # that await their answers
+        self.throughputs = [0.0] * config.dp_size  # tokens a second, over the last second in which there were any
+        self._counted = (time.monotonic(), [0] * config.dp_size)
         self._spawn()  # now, so that torch is imported while the model is found
 
     @property
@@ -45,6 +52,10 @@ class EngineClient:
         if time.monotonic() - self._heard > self._config.heartbeat_timeout:
             return "stuck"
         return "draining" if any(load.draining for load in self.update.loads) else "ok"
+
+    @property
+    def idle(self) -> bool:
+        return not self._inboxes
 
     async def run(self, start: Start) -> None:
         """Pass reports on until the engine dies, which raises. An engine that asks for a restart gets one."""
@@ -59,24 +70,39 @@ class EngineClient:
     def stop(self, reason: str) -> None:
         self._fail_all(reason)
         self.ready, self.update = None, Update([], [Load()] * self._config.dp_size)
+        self._grammar = None
+        while self._profiles:
+            self._profiles.popleft().set_result(Failure(503, reason))
         if self._writer is not None:
             self._writer.close()
         self._process.kill()
         self._process.wait()
 
-    def send(self, command: Command) -> None:
+    def send(self, command: ToEngine) -> None:
         if self.ready is not None and self._writer is not None and not self._writer.is_closing():
             self._writer.write(frame(command))
 
-    @contextmanager
-    def submit(self, requests: list[Request], finished: set[int]) -> Iterator[Inbox]:
-        """On the way out, for whatever reason, requests that are not in `finished` are cancelled."""
+    async def profile(self, command: Profile) -> Failure | None:
+        self.require_health()
+        answer = asyncio.Future[Failure | None]()
+        self._profiles.append(answer)
+        self.send(command)
+        return await asyncio.shield(answer)
+
+    def require_health(self) -> None:
         if self.status != "ok":
             raise RequestError(f"the {self._config.role} worker is {self.status}", 503)
+
+    @contextmanager
+    def submit(self, requests: list[Request], finished: set[int], vocabulary: Vocabulary | None) -> Iterator[Inbox]:
+        """On the way out, for whatever reason, requests that are not in `finished` are cancelled."""
+        self.require_health()
         inbox: Inbox = asyncio.Queue()
         for request in requests:
             self._inboxes[request.id] = inbox
-            self.send(request)
+            if request.grammar is not None:
+                self._teach(request.grammar, vocabulary)
+            self.send(msgspec.structs.replace(request, grammar=None))
         try:
             yield inbox
         finally:
@@ -84,6 +110,11 @@ class EngineClient:
                 del self._inboxes[request.id]
                 if request.id not in finished:
                     self.send(Cancel(request.id))
+
+    def _teach(self, grammar: Grammar, vocabulary: Vocabulary | None) -> None:
+        if grammar.key != self._grammar:
+            self.send(Learn(grammar, vocabulary if self._grammar is None else None))
+            self._grammar = grammar.key
 
     def _spawn(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -109,6 +140,8 @@ class EngineClient:
                     for output in report.outputs:
                         if (inbox := self._inboxes.get(output.request)) is not None:
                             inbox.put_nowait(output)
+                elif isinstance(report, Profiled):
+                    self._profiles.popleft().set_result(report.failure)
                 elif isinstance(report, Ready):
                     self.ready = report
                     self.first_ready.set()
@@ -123,12 +156,21 @@ class EngineClient:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(0.25)
+            self._measure()
             if self.status == "stuck":
                 await asyncio.sleep(0.05)  # it may be this process that stood still, with reports unread
             if self.status == "stuck":
                 self._fail_all(
                     f"its engine or one of its ranks has been silent for {self._config.heartbeat_timeout:g} s"
                 )
+
+    def _measure(self) -> None:
+        (then, before), now = self._counted, time.monotonic()
+        if now - then >= 1:
+            self._counted = now, [load.counts.get("generated_tokens", 0) for load in self.update.loads]
+            for replica, (old, new) in enumerate(zip(before, self._counted[1], strict=False)):
+                if new > old:
+                    self.throughputs[replica] = (new - old) / (now - then)
 
     def _fail_all(self, reason: str) -> None:
         for request, inbox in self._inboxes.items():

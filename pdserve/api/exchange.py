@@ -3,27 +3,42 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import aclosing
-from typing import Any
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from pdserve.api.admission import Wish
-from pdserve.api.bodies import Bootstrap, parse
-from pdserve.api.service import Choice, Service
+from pdserve.api.bodies import Routing, parse, parse_bootstrap, refuse_unsupported
+from pdserve.api.choice import Choice
+from pdserve.api.limits import MAX_BODY_BYTES, check_shape
+from pdserve.api.service import Service
 from pdserve.errors import Failure, RequestError
+from pdserve.sampling.params import SCORE
 
-MAX_BODY_BYTES = 32 << 20
 DONE = b"data: [DONE]\n\n"
+INLINE_BYTES = 1 << 16  # a larger body is read on a thread, so that streams keep flowing
+INLINE_LOGPROBS = 1000  # and more of these are written on one
+BACKLOG_STEPS = 64  # a reader that is this far behind gets several tokens in an event
+
+Result = TypeVar("Result")
 
 
 class Dialect(ABC):
     """How a route spells its requests and answers."""
 
-    stream: bool
     wishes: list[Wish]
+
+    def __init__(self, service: Service, routing: Routing, alone: bool) -> None:
+        """`alone`: our router is asking, and passes on the decode worker's answer as it is."""
+        self.service, self.routing, self.alone = service, routing, alone
+
+    @abstractmethod
+    def read(self, raw: bytearray) -> None:
+        """Sets `wishes`."""
 
     @abstractmethod
     def whole(self, choices: list[Choice]) -> Any: ...
@@ -35,6 +50,11 @@ class Dialect(ABC):
         return ()
 
 
+def encoded(value: Any) -> msgspec.Raw:
+    """A large answer is encoded in parts, since one long call would hold the GIL, and its objects much memory."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
 def error_body(failure: Failure) -> bytes:
     """OpenAI's clients read the nested form and SGLang's the flat one, so both are here."""
     kind = "invalid_request_error" if failure.status < 500 else "server_error"
@@ -42,38 +62,49 @@ def error_body(failure: Failure) -> bytes:
     return msgspec.json.encode({"error": error, "object": "error", **error})
 
 
-def error_response(failure: Failure) -> Response:
-    return Response(error_body(failure), failure.status, media_type="application/json")
+def error_response(failure: Failure, headers: dict[str, str] | None = None) -> Response:
+    return Response(error_body(failure), failure.status, headers, media_type="application/json")
 
 
-async def _read_body(request: Request) -> bytes:
-    raw = bytearray()
-    async for chunk in request.stream():
-        raw += chunk
-        if len(raw) > MAX_BODY_BYTES:
-            raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", 413)
-    return bytes(raw)
+async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytearray:
+    raw, declared = bytearray(), int(request.headers.get("content-length", 0))
+    if declared <= most:
+        async for chunk in request.stream():
+            raw += chunk
+            if len(raw) > most:
+                break
+    if max(declared, len(raw)) > most:
+        raise RequestError(f"the body is larger than {most >> 20} MiB", 413)
+    return raw
 
 
-async def begin(service: Service, request: Request, dialect: Callable[[Service, bytes], Dialect]) -> Response:
-    raw = await _read_body(request)
-    bootstrap, prompts = parse(raw, Bootstrap), 1
+async def begin(service: Service, request: Request, kind: type[Dialect]) -> Response:
+    raw, headers, prompts = await read_body(request), request.headers, 1
+
+    def understand() -> Dialect:
+        check_shape(raw, service.limits.context_length)
+        refuse_unsupported(routing := parse(raw, Routing))
+        (dialect := kind(service, routing, "x-pdserve-whole" in headers)).read(raw)
+        return dialect
+
     try:
-        spoken = dialect(service, raw)
-        prompts = len(spoken.wishes)
-        choices = await service.admit(spoken.wishes, bootstrap, request.headers.get("x-pdserve-seed"))
+        dialect = await _aside(len(raw) > INLINE_BYTES, understand)
+        prompts = len(dialect.wishes)
+        seed = headers.get("x-pdserve-seed")
+        choices = await service.admit(dialect.wishes, dialect.routing, parse_bootstrap(raw), seed)
     except RequestError as error:
-        service.reject(bootstrap, prompts, error.failure)
+        with suppress(RequestError):
+            service.reject(parse_bootstrap(raw), prompts, error.failure)
         raise
-    return Answer(service, spoken, choices, "x-pdserve-token-ids" in request.headers)
+    return Answer(dialect, choices, "x-pdserve-token-ids" in headers)
 
 
 class Answer(Response):
     """Sends no status before there is a result, and stops the work when the client leaves."""
 
-    def __init__(self, service: Service, dialect: Dialect, choices: list[Choice], with_ids: bool) -> None:
+    def __init__(self, dialect: Dialect, choices: list[Choice], with_ids: bool) -> None:
         super().__init__()
-        self._service, self._dialect, self._choices, self._with_ids = service, dialect, choices, with_ids
+        self._dialect, self._choices, self._with_ids = dialect, choices, with_ids
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,30 +119,36 @@ class Answer(Response):
             answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dialect, choices = self._dialect, self._choices
+        dialect, choices, stream = self._dialect, self._choices, self._dialect.routing.stream
         try:
-            async with aclosing(self._service.generate(choices)) as progress:
-                async for choice in progress:
-                    if dialect.stream:
-                        # Our router asks for the ids, in a line that it can take off without parsing JSON.
-                        ids = (
-                            b":%d %d\n" % (choice.index, choice.tokens[-1].id)
-                            if self._with_ids and choice.tokens
-                            else b""
-                        )
-                        await self._stream(send, ids + _event(dialect.event(choice, choices)))
+            async with aclosing(dialect.service.generate(choices)) as progress:
+                async for choice, backlog in progress:
+                    if stream and self._is_due(choice, backlog):
+                        await self._stream(send, await _aside(_is_large([choice]), partial(self._event, choice)))
         except RequestError as error:
             if self._streaming:
                 await self._stream(send, b"data: " + error_body(error.failure) + b"\n\n" + DONE, more=False)
             else:
                 await error_response(error.failure)(scope, receive, send)
             return
-        if dialect.stream:
-            await self._stream(send, b"".join(map(_event, dialect.closing_events(choices))) + DONE, more=False)
+        if stream:
+            await self._stream(send, b"".join(map(_framed, dialect.closing_events(choices))) + DONE, more=False)
         else:
-            await Response(msgspec.json.encode(dialect.whole(choices)), media_type="application/json")(
-                scope, receive, send
-            )
+            body = await _aside(_is_large(choices), lambda: msgspec.json.encode(dialect.whole(choices)))
+            await Response(body, media_type="application/json")(scope, receive, send)
+
+    def _is_due(self, choice: Choice, backlog: int) -> bool:
+        interval = choice.prompt.wish.sampling.stream_interval or self._dialect.service.config.stream_interval
+        if backlog > BACKLOG_STEPS * len(self._choices):
+            interval = max(interval, BACKLOG_STEPS)
+        return choice.finish is not None or not choice.told or len(choice.tokens) - choice.told >= interval
+
+    def _event(self, choice: Choice) -> bytes:
+        """Our router asks for the ids, in lines that it can take off without parsing JSON."""
+        ids = [b":%d %d\n" % (choice.index, token.id) for token in choice.news] if self._with_ids else []
+        event = b"".join([*ids, _framed(self._dialect.event(choice, self._choices))])
+        choice.mark_told()
+        return event
 
     async def _stream(self, send: Send, data: bytes, *, more: bool = True) -> None:
         if not self._streaming:
@@ -121,5 +158,17 @@ class Answer(Response):
         await send({"type": "http.response.body", "body": data, "more_body": more})
 
 
-def _event(content: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+def _framed(content: Any) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(content)
+
+
+def _is_large(choices: list[Choice]) -> bool:
+    def logprobs(choice: Choice) -> int:
+        scores = 0 if choice.told else len(choice.prompt.receipt.scores) // SCORE.size
+        return scores + (len(choice.tokens) - choice.told) * choice.prompt.request.params.score_width
+
+    return sum(map(logprobs, choices)) > INLINE_LOGPROBS
+
+
+async def _aside(large: bool, work: Callable[[], Result]) -> Result:
+    return await asyncio.to_thread(work) if large else work()

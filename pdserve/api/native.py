@@ -1,82 +1,149 @@
-"""`/generate`, in SGLang's shapes. Each streamed event repeats all that came before."""
+"""`/generate`, in SGLang's shapes. By default, each streamed event repeats all that came before."""
 
 import time
-import uuid
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-from pdserve.api.admission import Wish
-from pdserve.api.bodies import GenerateBody, NativeSampling, parse, refuse, split_prompts
+import msgspec
+
+from pdserve.api.admission import Wish, answer_format
+from pdserve.api.bodies import GenerateBody, NativeSampling, for_each, parse, refuse_unsupported, split_prompts
+from pdserve.api.choice import Choice
 from pdserve.api.exchange import Dialect
-from pdserve.api.service import Choice, Service
 from pdserve.errors import RequestError
+from pdserve.replies.pieces import Wanted
+from pdserve.sampling.params import SamplingParams, Token
+
+DEFAULT_TOKENS = 128
 
 Triple = tuple[float | None, int, str | None]
 
 
+class Record:
+    """What a choice's events repeat. Its lists are kept as JSON, so that repeating them is a copy."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self._lists: defaultdict[str, bytearray] = defaultdict(bytearray)
+
+    def append(self, name: str, item: object) -> None:
+        self._lists[name] += b"," + msgspec.json.encode(item)
+
+    def __getitem__(self, name: str) -> msgspec.Raw:
+        return msgspec.Raw(b"".join([b"[", memoryview(self._lists[name])[1:], b"]"]))
+
+
 class Generate(Dialect):
-    def __init__(self, service: Service, raw: bytes) -> None:
-        body = self._body = parse(raw, GenerateBody)
-        refuse(
-            token_ids_logprob=body.token_ids_logprob,
-            return_hidden_states=body.return_hidden_states,
-            input_embeds=body.input_embeds,
-            image_data=body.image_data,
-            lora_path=body.lora_path,
-            custom_logit_processor=body.custom_logit_processor,
-        )
-        if body.return_logprob and body.logprob_start_len is not None and body.logprob_start_len >= 0:
-            raise RequestError("prompt logprobs (logprob_start_len) are not supported")
+    def read(self, raw: bytearray) -> None:
+        body = parse(raw, GenerateBody)
         given = body.input_ids if body.text is None else body.text
         if given is None or (body.text is not None and body.input_ids is not None):
             raise RequestError("give exactly one of text and input_ids")
         prompts, self._batched = split_prompts(given)
-        settings = body.sampling_params or NativeSampling()
-        settings = settings if isinstance(settings, list) else [settings] * len(prompts)
-        self._ids = body.rid if isinstance(body.rid, list) else [body.rid or uuid.uuid4().hex for _ in prompts]
-        if not len(prompts) == len(settings) == len(self._ids):
-            raise RequestError("a list of sampling_params or of rid needs one entry for each prompt")
-        top = (body.top_logprobs_num or 0) if body.return_logprob else None
-        self.stream = bool(body.stream)
-        self.wishes = [_wish(prompt, sampling, top) for prompt, sampling in zip(prompts, settings, strict=True)]
-        self._tokenizer = service.tokenizer
-        self._logprobs: dict[int, tuple[list[Triple], list[list[Triple]]]] = {}
+        count, settings = len(prompts), body.sampling_params or NativeSampling()
+        wanted = [_wanted(each) for each in settings] if isinstance(settings, list) else _wanted(settings)
+        columns = (
+            for_each("sampling_params", settings, count),
+            for_each("sampling_params", wanted, count),
+            for_each("return_logprob", body.return_logprob or False, count),
+            for_each("top_logprobs_num", body.top_logprobs_num or 0, count),
+            for_each(
+                "logprob_start_len", -1 if body.logprob_start_len in (None, []) else body.logprob_start_len, count
+            ),
+            _logprob_ids(body.token_ids_logprob or [], count),
+        )
+        self.wishes = [_wish(*row) for row in zip(prompts, *columns, strict=True)]
+        self._with_text = body.return_text_in_logprobs
+        self._records: defaultdict[int, Record] = defaultdict(Record)
 
     def whole(self, choices: list[Choice]) -> Any:
-        results = [self._result(choice) for choice in choices]
-        return results if self._batched or len(choices) > 1 else results[0]
+        if self._batched or len(choices) > 1:
+            return [self._result(choice, merged=False) for choice in choices]
+        return self._result(choices[0], merged=not self.alone)
 
     def event(self, choice: Choice, choices: list[Choice]) -> Any:
-        return self._result(choice) | ({"index": choice.index} if self._batched or len(choices) > 1 else {})
+        result = self._result(choice, merged=False)
+        if self.service.config.incremental_streaming_output:
+            del self._records[choice.index]
+        return result | ({"index": choice.index} if self._batched or len(choices) > 1 else {})
 
-    def _result(self, choice: Choice) -> dict[str, Any]:
+    def _result(self, choice: Choice, *, merged: bool) -> dict[str, Any]:
+        """SGLang's routers put the prefill worker's `input_token_logprobs` before the decode worker's, but all of them
+        do so only for a single, whole answer: a `merged` one. Elsewhere it is the decode worker that has them."""
+        prompt, record, role = choice.prompt, self._records[choice.index], self.service.config.role
+        params = prompt.request.params
+        record.text += choice.text
+        for token in choice.news:
+            record.append("ids", token.id)
         meta: dict[str, Any] = {
-            "id": self._ids[choice.prompt_index],
+            "id": prompt.rid,
             "finish_reason": choice.finish,
-            "prompt_tokens": len(choice.request.prompt),
+            "prompt_tokens": len(prompt.request.prompt),
             "completion_tokens": len(choice.tokens),
-            "cached_tokens": choice.receipt.cached_tokens,
+            "reasoning_tokens": choice.reasoning_tokens,
+            "cached_tokens": prompt.receipt.cached_tokens,
+            "num_retractions": choice.preemptions,
+            "dp_rank": prompt.replica,
             "weight_version": "default",
         }
-        if self._body.return_logprob:
-            chosen, top = self._logprobs.setdefault(choice.index, ([], []))
-            for token in choice.tokens[len(chosen) :]:
-                chosen.append(self._triple(token.id, token.logprob))
-                top.append([self._triple(*other) for other in token.top])
-            meta |= {"input_token_logprobs": [], "output_token_logprobs": chosen}
-            if self._body.top_logprobs_num:
-                meta |= {"input_top_logprobs": [], "output_top_logprobs": top}
+        if params.top_logprobs is not None:
+            if not choice.told and (merged or role != "prefill"):
+                self._record(record, "input", prompt.scored(), params)
+            self._record(record, "output", choice.news, params)
+            kinds = ["token", *["top"] * bool(params.top_logprobs), *["token_ids"] * bool(params.logprob_ids)]
+            names = [f"{side}_{kind}_logprobs" for kind in kinds for side in ("input", "output")]
+            meta |= {name: record[name] for name in names}
+            if merged and role == "decode" and not prompt.request.blank:
+                meta["input_token_logprobs"] = []
         if choice.finish is not None:
-            meta |= {"e2e_latency": time.monotonic() - choice.started, "timings": choice.timings()}
-        return {"text": choice.text, "output_ids": [token.id for token in choice.tokens], "meta_info": meta}
+            meta |= {"e2e_latency": time.monotonic() - prompt.started, "timings": prompt.timings()}
+        return {"text": record.text, "output_ids": record["ids"], "meta_info": meta}
+
+    def _record(self, record: Record, side: str, tokens: Iterable[Token], params: SamplingParams) -> None:
+        for token in tokens:
+            record.append(f"{side}_token_logprobs", self._triple(token.id, token.logprob))
+            asked = zip(params.logprob_ids, token.asked, strict=False)
+            for kind, pairs in (("top", token.top), ("token_ids", asked)):
+                triples = None if token.logprob is None else [self._triple(*pair) for pair in pairs]
+                record.append(f"{side}_{kind}_logprobs", triples)
 
     def _triple(self, token: int, logprob: float | None) -> Triple:
-        text = self._tokenizer.decode([token], skip_special=False) if self._body.return_text_in_logprobs else None
-        return logprob, token, text
+        return logprob, token, self.service.tokenizer.piece(token).decode(errors="replace") if self._with_text else None
 
 
-def _wish(prompt: str | list[int], sampling: NativeSampling, top_logprobs: int | None) -> Wish:
-    if sampling.max_tokens is not None or sampling.seed is not None:
-        raise RequestError("in sampling_params, max_tokens is spelled max_new_tokens, and seed is sampling_seed")
-    limit = sampling.max_new_tokens  # absent means 128 and null means no limit
-    chosen, default = (limit, None) if limit is None or isinstance(limit, int) else (None, 128)
-    return Wish(prompt, sampling, chosen, default, sampling.min_new_tokens, sampling.sampling_seed, top_logprobs)
+def _wanted(sampling: NativeSampling) -> Wanted:
+    refuse_unsupported(sampling)
+    return Wanted(answer=answer_format(sampling))
+
+
+def _logprob_ids(given: list[int | list[int] | None], prompts: int) -> list[list[int]]:
+    """One list of ids for all the prompts, or one for each."""
+    shared = [item for item in given if isinstance(item, int)]
+    if len(shared) == len(given):
+        return [shared] * prompts
+    return for_each("token_ids_logprob", [item or [] for item in given if not isinstance(item, int)], prompts)
+
+
+def _wish(
+    prompt: str | list[int],
+    sampling: NativeSampling,
+    wanted: Wanted,
+    logprobs: bool,
+    top: int,
+    start: int,
+    ids: list[int],
+) -> Wish:
+    limit = sampling.max_new_tokens  # absent means the default, and null means no limit
+    return Wish(
+        prompt=prompt,
+        sampling=sampling,
+        max_tokens=None if limit is msgspec.UNSET else limit,
+        default_tokens=DEFAULT_TOKENS if limit is msgspec.UNSET else None,
+        min_tokens=sampling.min_new_tokens,
+        seed=sampling.sampling_seed,
+        top_logprobs=top if logprobs else None,
+        logprob_ids=ids if logprobs else (),
+        listed_from=start if logprobs and start >= 0 else None,
+        wanted=wanted,
+    )

@@ -19,7 +19,8 @@ REPEAT_SECONDS = 2.0  # a restarted balancer has forgotten us
 
 async def keep_registered(config: WorkerConfig, balancer: str, bootstrap_port: int | None) -> None:
     said = None
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as client:
+    headers = {"authorization": f"Bearer {config.api_key}"} if config.api_key else {}
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5), headers=headers) as client:
         while True:
             try:
                 host = named_host(config.host, config.advertise_host)
@@ -28,6 +29,7 @@ async def keep_registered(config: WorkerConfig, balancer: str, bootstrap_port: i
                 extra = {"bootstrap_port": bootstrap_port} if config.role == "prefill" else {}
                 async with client.post(f"{balancer}/register", json=body | extra) as response:
                     problem = "" if response.ok else f"it answered {response.status}"
+                    problem += ". Give both the same --api-key." * (response.status == 401)
             except (aiohttp.ClientError, OSError) as error:
                 problem = one_line(error)
             if problem and problem != said:

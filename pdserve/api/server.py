@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import logging
 import socket
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import uvicorn
 
-from pdserve.api.app import Worker, create_app
+from pdserve.api import settings
+from pdserve.api.app import create_app
 from pdserve.api.engine import EngineClient
 from pdserve.api.registration import keep_registered
-from pdserve.api.service import Service
+from pdserve.api.service import Service, Worker
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.models import files
@@ -37,8 +39,9 @@ async def run_worker(
 ) -> None:
     """Serve until SIGINT or SIGTERM. Raises StartupError if the model cannot load or the engine dies."""
     stop = stop_signal()
+    sys.setswitchinterval(0.0005)  # how long streams may wait for a thread that renders a large prompt or answer
     worker = Worker(config, EngineClient(config, bootstrap), bootstrap.getsockname()[1] if bootstrap else None)
-    settings = uvicorn.Config(
+    options = uvicorn.Config(
         create_app(worker),
         log_config=None,
         access_log=False,
@@ -47,7 +50,7 @@ async def run_worker(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=2,
     )
-    server = _Server(settings)
+    server = _Server(options)
     serving = asyncio.create_task(server.serve([listener]))
     tasks = [asyncio.create_task(_load_and_follow(worker, keys)), asyncio.create_task(stop.wait())]
     if config.lb_url is not None and config.node_rank == 0:
@@ -60,6 +63,8 @@ async def run_worker(
     worker.engine.stop(str(errors[0]) if errors else "it was told to stop")
     server.should_exit = True
     await asyncio.wait([serving, *tasks])
+    if worker.service is not None:
+        worker.service.compiler.close()
     if errors:
         raise errors[0]
 
@@ -67,21 +72,25 @@ async def run_worker(
 async def _load_and_follow(worker: Worker, keys: tuple[bytes, ...]) -> None:
     config = worker.config
     folder = await asyncio.to_thread(files.locate, config.model, config.revision, weights=config.load_format != "dummy")
-    start = Start(config, str(folder), await asyncio.to_thread(read_config, folder), keys)
-    await asyncio.gather(worker.engine.run(start), _open(worker, folder))
+    words = folder
+    if config.tokenizer_path not in (None, config.model):
+        words = await asyncio.to_thread(files.locate_tokenizer, str(config.tokenizer_path))
+    model_config = await asyncio.to_thread(read_config, folder)
+    start = Start(config, str(folder), model_config, keys, files.tokenizer_digest(words))
+    await asyncio.gather(worker.engine.run(start), _open(worker, folder, words))
 
 
-async def _open(worker: Worker, folder: Path) -> None:
+async def _open(worker: Worker, folder: Path, words: Path) -> None:
     if worker.config.node_rank:
         await worker.engine.first_ready.wait()
         log.info("node %d is ready", worker.config.node_rank)
         return
-    tokenizer = await asyncio.to_thread(Tokenizer, folder)
-    end_of_text = files.end_of_text_ids(folder) | tokenizer.end_of_text
+    tokenizer = await asyncio.to_thread(Tokenizer, words, settings.chat_template(worker.config))
+    model = settings.describe(worker.config, folder, tokenizer)
     tidy_after_loading()
     await worker.engine.first_ready.wait()
     if not tokenizer.has_text:
         log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
-    worker.service = Service(worker.config, worker.engine, tokenizer, end_of_text)
+    worker.service = Service(worker.config, worker.engine, tokenizer, model)
     pairing = f", bootstrap port {worker.bootstrap_port}" if worker.bootstrap_port else ""
     log.info("ready on http://%s%s", Address(worker.config.host, worker.config.port), pairing)

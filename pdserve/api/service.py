@@ -1,56 +1,45 @@
 """Runs a body's prompts on the engine, and follows each choice to its end."""
 
 import asyncio
-import time
+import random
+import uuid
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from pdserve.api import admission
+from pdserve.api import admission, limits
 from pdserve.api.admission import Wish
-from pdserve.api.bodies import Bootstrap
+from pdserve.api.bodies import Bootstrap, Routing, for_each
+from pdserve.api.choice import NO_TOKENS, Choice, Prompt
 from pdserve.api.engine import EngineClient
-from pdserve.api.text import TextRules, TextStream
+from pdserve.api.settings import Model
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
-from pdserve.errors import Failure, RequestError
+from pdserve.errors import ABORTED, Failure, RequestError
+from pdserve.grammars.compiler import Compiler
+from pdserve.grammars.formats import Format
+from pdserve.grammars.interface import Grammar
 from pdserve.protocol import Cancel, Ready, Reject
-from pdserve.request import Failed, Output, Receipt, Request
-from pdserve.sampling.params import Token
+from pdserve.replies.style import Plan
+from pdserve.request import Failed, Output, Request
+from pdserve.sampling.params import SamplingParams
 
-HANDED_OVER = {"type": "length", "length": 0}  # how routers expect a prefill worker to finish
-
-
-@dataclass(eq=False)
-class Choice:
-    index: int  # among all the body's choices
-    prompt_index: int
-    request: Request
-    rules: TextRules
-    stream: TextStream
-    tokens: list[Token] = field(default_factory=list)
-    text: str = ""
-    delta: str = ""  # what the newest token added
-    finish: dict[str, Any] | None = None
-    receipt: Receipt = field(default_factory=Receipt)
-    started: float = field(default_factory=time.monotonic)
-    first_token: float | None = None
-
-    def timings(self) -> dict[str, Any]:
-        receipt, decoding = self.receipt, 0.0 if self.first_token is None else time.monotonic() - self.first_token
-        stages = {"queue": receipt.queue, "prefill": receipt.prefill, "transfer": receipt.transfer, "decode": decoding}
-        return {f"{stage}_ms": round(seconds * 1000, 2) for stage, seconds in stages.items()} | {
-            "transfer_bytes": receipt.transfer_bytes,
-            "transfer_backend": receipt.transfer_backend,
-        }
+PROMPT_END_TOKENS = 64  # that show whether reasoning has begun
 
 
 class Service:
-    def __init__(self, config: WorkerConfig, engine: EngineClient, tokenizer: Tokenizer, end_of_text: set[int]) -> None:
-        self.config, self.engine, self.tokenizer = config, engine, tokenizer
-        self._end_of_text = end_of_text
+    def __init__(self, config: WorkerConfig, engine: EngineClient, tokenizer: Tokenizer, model: Model) -> None:
+        self.config, self.engine, self.tokenizer, self.model = config, engine, tokenizer, model
+        vocab_size = self.limits.vocab_size
+        self.compiler = Compiler(
+            config.grammar_backend,
+            lambda: tokenizer.vocabulary(vocab_size, model.end_of_text),
+            any_whitespace=not config.constrained_json_disable_any_whitespace,
+        )
+        self._seeds = random.Random(config.random_seed)
+        self._rids: dict[int, str] = {}  # of the requests in the engine
 
     @property
     def limits(self) -> Ready:
@@ -58,35 +47,50 @@ class Service:
             raise RequestError(f"the {self.config.role} worker is starting", 503)
         return self.engine.ready
 
-    async def admit(self, wishes: list[Wish], bootstrap: Bootstrap, router_seed: str | None) -> list[Choice]:
+    async def admit(
+        self, wishes: list[Wish], routing: Routing, bootstrap: Bootstrap, router_seed: str | None
+    ) -> list[Choice]:
         """Check every prompt before any is submitted."""
         if not wishes:
             raise RequestError("the prompt is empty")
-        if sum(wish.sampling.n or 1 for wish in wishes) > admission.MAX_SEQUENCES:
-            raise RequestError(f"prompts times choices must not exceed {admission.MAX_SEQUENCES}")
-        role, limits = self.config.role, self.limits
+        if sum(wish.sampling.n or 1 for wish in wishes) > limits.MAX_SEQUENCES:
+            raise RequestError(f"prompts times choices must not exceed {limits.MAX_SEQUENCES}")
+        fields: dict[str, Any] = {"rid": routing.rid, "extra_key": routing.extra_key, "cache_salt": routing.cache_salt}
+        names = zip(*(for_each(name, value, len(wishes)) for name, value in fields.items()), strict=True)
+        role, replica, logprobs = self.config.role, self._replica(routing), 0
+        grammars: list[tuple[Format, Grammar]] = []
         choices: list[Choice] = []
-        for index, wish in enumerate(wishes):
+        for index, (wish, (rid, *keys)) in enumerate(zip(wishes, names, strict=True)):
             if index:
                 await asyncio.sleep(0)  # a large batch must not hold up streams and health checks
-            prompt = wish.prompt
-            if isinstance(prompt, str):
-                prompt = await self.tokenizer.encode(prompt, limits.context_length, special_tokens=not wish.templated)
-            params = admission.sampling_params(wish, prompt, limits, role, self._end_of_text)
-            room = admission.room(bootstrap, index) if role != "colocated" and limits.moves_bytes else None
-            if role == "prefill":
-                params = msgspec.structs.replace(params, max_new_tokens=min(1, params.max_new_tokens))
-            seed, blank = admission.seed(wish, index, router_seed), role == "decode" and room is None
-            request, rules = Request(next(self.engine.ids), prompt, params, seed, room, blank), wish.text_rules
-            for _ in range(params.choices):
-                choices.append(Choice(len(choices), index, request, rules, TextStream(self.tokenizer, prompt, rules)))
+            room = admission.room(bootstrap, index) if role != "colocated" and self.limits.moves_bytes else None
+            tokens = await self._tokens(wish)
+            params, plan = self._settle(wish, tokens)
+            logprobs += len(params.scored_rows(len(tokens))) * params.score_width * params.choices
+            if logprobs > limits.MAX_PROMPT_LOGPROBS:
+                raise RequestError(f"a body must not ask for more than {limits.MAX_PROMPT_LOGPROBS} prompt logprobs")
+            grammar = None if plan.format is None else await self._grammar(plan.format, grammars)
+            request = Request(
+                id=next(self.engine.ids),
+                prompt=tokens,
+                params=params if grammar is None else msgspec.structs.replace(params, grammar=grammar.key),
+                seed=admission.seed(wish, index, router_seed, self._seeds.getrandbits(63)),
+                room=room,
+                blank=role == "decode" and room is None,
+                salt=admission.salt(*keys, private=self.config.disable_radix_cache),
+                replica=replica,
+                grammar=grammar,
+            )
+            rules = admission.text_rules(wish.sampling, self.model.style.markers if wish.in_pieces else frozenset())
+            prompt = Prompt(rid or uuid.uuid4().hex, wish, request, rules, plan)
+            choices += [Choice(len(choices) + at, at, prompt, self.tokenizer) for at in range(params.choices)]
         return choices
 
     def reject(self, bootstrap: Bootstrap, prompts: int, failure: Failure) -> None:
         """Let the other leg of a refused body fail now, with the same cause."""
         if self.config.role == "colocated" or self.engine.ready is None or not self.limits.moves_bytes:
             return
-        for index in range(min(max(1, prompts), admission.MAX_SEQUENCES)):
+        for index in range(min(max(1, prompts), limits.MAX_SEQUENCES)):
             try:
                 room = admission.room(bootstrap, index)
             except RequestError:
@@ -94,51 +98,110 @@ class Service:
             if room is not None:
                 self.engine.send(Reject(room, failure))
 
-    async def generate(self, choices: list[Choice]) -> AsyncGenerator[Choice, None]:
-        """Yield a choice each time that it gains a token or ends."""
+    def abort(self, rid: str | None) -> None:
+        """Those with this id, or all."""
+        for request, own in self._rids.items():
+            if rid in (None, own):
+                self.engine.send(Cancel(request, aborted=True))
+
+    async def generate(self, choices: list[Choice]) -> AsyncGenerator[tuple[Choice, int], None]:
+        """Yield a choice each time that it gains a token or ends, and how many tokens wait behind that one."""
         live: dict[int, dict[int, Choice]] = {}
         for choice in choices:
-            if choice.request.params.max_new_tokens:
-                siblings = live.setdefault(choice.request.id, {})
-                siblings[len(siblings)] = choice
-        finished: set[int] = set()
-        with self.engine.submit([siblings[0].request for siblings in live.values()], finished) as inbox:
-            for choice in choices:
-                if not choice.request.params.max_new_tokens:
-                    choice.finish = {"type": "length", "length": 0}
-                    yield choice
-            while len(finished) < len(live):
-                output = await inbox.get()
-                if output.request in finished:
-                    continue
-                if isinstance(output, Failed):
-                    raise RequestError(output.failure.message, output.failure.status)
-                if (current := live[output.request].get(output.choice)) is None:
-                    continue  # a token that was on its way when a stop string matched
-                self._extend(current, output)
-                if current.finish is not None:
-                    del live[output.request][output.choice]
-                    if output.finish is None:
-                        self.engine.send(Cancel(output.request, output.choice))
-                    if not live[output.request]:
-                        finished.add(output.request)
-                yield current
+            if choice.prompt.request.params.max_new_tokens:
+                live.setdefault(choice.prompt.request.id, {})[choice.number] = choice
+        prompts, finished = [siblings[0].prompt for siblings in live.values()], set[int]()
+        self._rids |= {prompt.request.id: prompt.rid for prompt in prompts}
+        try:
+            with self.engine.submit(
+                [prompt.request for prompt in prompts], finished, self.compiler.vocabulary
+            ) as inbox:
+                for choice in choices:
+                    if choice.prompt.request.id not in live:
+                        choice.finish = NO_TOKENS
+                        yield choice, 0
+                while len(finished) < len(live):
+                    if not inbox.empty():
+                        await asyncio.sleep(0)  # a reader that catches up must not hold up the others
+                    output = await inbox.get()
+                    for choice in self._take(output, live[output.request]):
+                        if not live[output.request]:
+                            finished.add(output.request)
+                        yield choice, inbox.qsize()
+        finally:
+            for request in live:
+                del self._rids[request]
 
-    def _extend(self, choice: Choice, output: Output) -> None:
-        if output.receipt is not None:
-            choice.receipt, choice.first_token = output.receipt, time.monotonic()
-        choice.tokens.append(output.token)
-        hidden = output.finish == "stop" and not choice.rules.keep_stop
-        may_stop = len(choice.tokens) > choice.request.params.min_new_tokens
-        choice.delta = choice.stream.push(
-            None if hidden else output.token.id, last=bool(output.finish), may_stop=may_stop
+    def _take(self, output: Output | Failed, siblings: dict[int, Choice]) -> list[Choice]:
+        """The choices that it changes. Those that end leave `siblings`."""
+        if isinstance(output, Failed):
+            if siblings and output.failure != ABORTED:
+                raise RequestError(output.failure.message, output.failure.status)
+            aborted = [siblings.pop(number) for number in list(siblings)]
+            for choice in aborted:
+                choice.abort()
+            return aborted
+        if output.choice not in siblings:
+            return []  # a token that was on its way when a stop string matched
+        (choice := siblings[output.choice]).extend(output, handed_over=self.config.role == "prefill")
+        if choice.finish is not None:
+            del siblings[output.choice]
+            if output.finish is None:
+                self.engine.send(Cancel(output.request, output.choice))
+        return [choice]
+
+    async def _tokens(self, wish: Wish) -> list[int]:
+        if not isinstance(wish.prompt, str):
+            return wish.prompt
+        plain = wish.template_arguments is None
+        return await self.tokenizer.encode(wish.prompt, self.limits.context_length, special_tokens=plain)
+
+    def _settle(self, wish: Wish, tokens: list[int]) -> tuple[SamplingParams, Plan]:
+        admission.check_tokens(wish, tokens, self.limits)
+        end = self.tokenizer.decode(tokens[-PROMPT_END_TOKENS:])
+        plan, end_of_text = (
+            self.model.style.plan(end, wish.wanted, wish.template_arguments or {}),
+            self.model.end_of_text,
         )
-        choice.text += choice.delta
-        if self.config.role == "prefill":
-            choice.finish = HANDED_OVER
-        elif choice.stream.matched is not None:
-            choice.finish = {"type": "stop", "matched": choice.stream.matched}
-        elif output.finish == "stop":
-            choice.finish = {"type": "stop", "matched": output.token.id}
-        elif output.finish == "length":
-            choice.finish = {"type": "length", "length": len(choice.tokens)}
+        if plan.format is not None and not (self.tokenizer.has_text and end_of_text):
+            raise RequestError("structured output needs a model with a tokenizer and an end-of-text token")
+        if plan.format is None and wish.sampling.ignore_eos:  # nothing can follow the end of a grammar
+            end_of_text = set()
+        return admission.sampling_params(wish, len(tokens), self.limits, self.config.role, end_of_text), plan
+
+    async def _grammar(self, format: Format, known: list[tuple[Format, Grammar]]) -> Grammar:
+        """`known` are those of the body's earlier prompts."""
+        for earlier, grammar in known:
+            if earlier is format:
+                return grammar
+        grammar = await self.compiler.compile(format)
+        known[:] = [*(entry for entry in known if entry[1].key != grammar.key), (format, grammar)]
+        if len(known) > limits.MAX_GRAMMARS:
+            raise RequestError(f"a body must not have more than {limits.MAX_GRAMMARS} different grammars")
+        return grammar
+
+    def _replica(self, routing: Routing) -> int | None:
+        """On a prefill worker the room decides."""
+        asked = routing.data_parallel_rank if routing.routed_dp_rank is None else routing.routed_dp_rank
+        if asked is None or self.config.role == "prefill":
+            return None
+        if asked >= self.config.dp_size:
+            raise RequestError(f"there is no data-parallel rank {asked} in a --dp-size of {self.config.dp_size}")
+        return asked
+
+
+@dataclass
+class Worker:
+    config: WorkerConfig
+    engine: EngineClient
+    bootstrap_port: int | None
+    service: Service | None = None  # once the tokenizer has loaded
+
+    def serving(self) -> Service:
+        if self.config.node_rank:
+            raise RequestError(
+                f"this is node {self.config.node_rank} of its worker, and only node 0 takes requests", 421
+            )
+        if self.service is None:
+            raise RequestError(f"the {self.config.role} worker is starting", 503)
+        return self.service

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
+import regex
+
+from pdserve.api.stops import Stops
 from pdserve.api.tokenizer import Tokenizer
 
 CONTEXT_TOKENS = 4  # some tokenizers drop the space before the first word of whatever they decode
+CHARACTER_TOKENS = 4  # the most that one character takes
 
 
 @dataclass(frozen=True)
@@ -12,16 +16,18 @@ class TextRules:
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
     skip_special: bool = True
+    patterns: tuple[regex.Pattern[str], ...] = ()
+    markers: frozenset[str] = frozenset()  # special tokens that are never skipped
 
 
 class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], rules: TextRules) -> None:
-        self._tokenizer, self._rules = tokenizer, rules
+        self._tokenizer, self._rules, self._stops = tokenizer, rules, Stops(rules.stop, rules.patterns)
         # Starting inside a character would spoil the whole run of byte tokens, new ones included.
-        tails = [prompt[-count:] for count in range(CONTEXT_TOKENS, CONTEXT_TOKENS + 4)]
-        whole = (tail for tail in tails if not tokenizer.decode(tail, skip_special=False).startswith("\ufffd"))
-        self._window = next(whole, tails[0])  # decoded together; those from `_fresh` on have given no text yet
-        self._fresh = len(self._window)
+        tails = (prompt[-count:] for count in range(CONTEXT_TOKENS, CONTEXT_TOKENS + CHARACTER_TOKENS))
+        whole = (tail for tail in tails if not tokenizer.decode(tail).startswith("\ufffd"))
+        self._window = next(whole, prompt[-CONTEXT_TOKENS:])  # decoded together
+        self._fresh = len(self._window)  # those from here on have given no text yet
         self._held = ""  # might be the start of a stop string
         self._length = 0
         self.offsets: list[int] = []  # of the character in which each token begins
@@ -29,33 +35,35 @@ class TextStream:
 
     def push(self, token: int | None, *, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain. Once `matched` is set, the stream is over."""
-        if token is not None:
+        if token is not None and self._is_shown(token):
             self._window.append(token)
         self.offsets.append(self._length)
         text = self._held + self._decode(last)
         self._length += len(text) - len(self._held)
-        found = [(at + len(stop), at, stop) for stop in self._rules.stop if may_stop and (at := text.find(stop)) >= 0]
-        if found:
-            end, start, self.matched = min(found)
-            return text[: end if self._rules.keep_stop else start]
-        certain = len(text) if last else min((_opening(text, stop) for stop in self._rules.stop), default=len(text))
-        self._held = text[certain:]
-        return text[:certain]
+        stop, certain = self._stops.find(text)
+        if stop is not None and may_stop:
+            self.matched = stop.rule
+            return text[: stop.end if self._rules.keep_stop else stop.start]
+        text, self._held = (text, "") if last else (text[:certain], text[certain:])
+        self._stops.passed(text)
+        return text
+
+    def _is_shown(self, token: int) -> bool:
+        spelling = self._tokenizer.special.get(token)
+        skipped = self._rules.skip_special and spelling is not None and spelling not in self._rules.markers
+        return not skipped and bool(self._tokenizer.piece(token))
 
     def _decode(self, last: bool) -> str:
-        skip = self._rules.skip_special
-        before = self._tokenizer.decode(self._window[: self._fresh], skip_special=skip)
-        after = self._tokenizer.decode(self._window, skip_special=skip)
-        if len(after) <= len(before) or (after.endswith("\ufffd") and not last):
+        decode, window, stop = self._tokenizer.decode, self._window, len(self._window)
+        if stop == self._fresh:
             return ""
-        self._window = self._window[self._fresh :]
-        self._fresh = len(self._window)
+        before, after = decode(window[: self._fresh]), decode(window)
+        if after.endswith("\ufffd") and not last:
+            # It may be the start of a character. In a long run of such bytes, the earlier ones cannot be.
+            stop -= CHARACTER_TOKENS
+            if stop - self._fresh < CHARACTER_TOKENS or not after[:-1].startswith(after := decode(window[:stop])):
+                return ""
+        if len(after) <= len(before):
+            return ""
+        self._window, self._fresh = window[self._fresh :], stop - self._fresh
         return after[len(before) :]
-
-
-def _opening(text: str, stop: str) -> int:
-    """Where the longest end of `text` that could grow into `stop` begins."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at

@@ -1,16 +1,22 @@
 """Text to token ids and back, and chat templates."""
 
 import asyncio
+import functools
 import inspect
 import re
 import tempfile
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from pdserve.errors import RequestError, StartupError, one_line
+from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.models.files import TOKENIZER_FILES, read_text
 
 INLINE_CHARACTERS = 4000  # longer texts are tokenized on a thread, so that streams keep flowing
+USUAL_CHARACTERS = 5  # of a token
+SLICE_CHARACTERS = 16384
+SEAM_TOKENS = 16  # more than cutting a text can add to its count
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the letters from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -20,53 +26,75 @@ BYTE_LETTERS = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else 
 class Tokenizer:
     """A folder with no tokenizer files gives one that takes token ids only, and decodes to no text."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self.has_text = any((folder / name).exists() for name in TOKENIZER_FILES)
         self.end_of_text: set[int] = set()
+        self.special: dict[int, str] = {}  # and how they are spelled
+        self.piece = functools.cache(self._piece)
         if self.has_text:
             self._inner = _load(folder)
+            self._inner.chat_template = chat_template or self._inner.chat_template
             self.end_of_text = {self._inner.eos_token_id} - {None}
+            self.special = {
+                id: token.content for id, token in self._inner.added_tokens_decoder.items() if token.special
+            }
             self._longest_token = max(len(self._inner.convert_ids_to_tokens(i) or "") for i in range(len(self._inner)))
+
+    @property
+    def chat_template(self) -> str | None:
+        """Of several, the one that renders tools."""
+        template = self._inner.chat_template if self.has_text else None
+        return template.get("tool_use", template.get("default")) if isinstance(template, dict) else template
+
+    def vocabulary(self, size: int, end_of_text: set[int]) -> Vocabulary:
+        return Vocabulary.of(self._inner, size, end_of_text)
 
     async def encode(self, text: str, limit: int, *, special_tokens: bool) -> list[int]:
         self._require_text()
         if not text:
             raise RequestError("the prompt is empty")
-        if len(text) > limit * self._longest_token:
-            raise RequestError(f"the prompt of {len(text)} characters is too long for the context of {limit} tokens")
 
-        def encode() -> list[int]:
-            return list(self._inner.encode(text, add_special_tokens=special_tokens, verbose=False))
+        def encode(part: str) -> list[int]:
+            return list(self._inner.encode(part, add_special_tokens=special_tokens, verbose=False))
 
-        return encode() if len(text) <= INLINE_CHARACTERS else await asyncio.to_thread(encode)
+        def within_limit() -> list[int]:
+            """A text that looks too long is counted in slices first, to spend no more on it than on one that fits."""
+            slices = range(0, len(text), SLICE_CHARACTERS) if len(text) > USUAL_CHARACTERS * limit else ()
+            counts = accumulate(len(encode(text[at : at + SLICE_CHARACTERS])) - SEAM_TOKENS for at in slices)
+            if len(text) > limit * self._longest_token or any(count > limit for count in counts):
+                raise RequestError(
+                    f"the prompt of {len(text)} characters is too long for the context of {limit} tokens"
+                )
+            return encode(text)
 
-    def decode(self, ids: list[int], *, skip_special: bool) -> str:
+        return encode(text) if len(text) <= INLINE_CHARACTERS else await asyncio.to_thread(within_limit)
+
+    def decode(self, ids: list[int], *, skip_special: bool = False) -> str:
         if not self.has_text:
             return ""
         return str(self._inner.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
 
-    def piece(self, token: int) -> bytes:
+    def _piece(self, token: int) -> bytes:
         """A token's own bytes, which may be part of a character."""
-        spelling = self._inner.convert_ids_to_tokens(token) if self.has_text else None
+        spelling = self._inner.convert_ids_to_tokens(token) if self.has_text and token >= 0 else None
         if spelling is None:
             return b""
-        text = self.decode([token], skip_special=False)
+        text = self.decode([token])
         if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         if "\ufffd" in text and all(letter in BYTE_LETTERS for letter in spelling):
             return bytes(BYTE_LETTERS[letter] for letter in spelling)
         return (spelling.replace("\u2581", " ") if spelling.startswith("\u2581") else text).encode()
 
-    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any], **options: Any) -> str:
+        """`options` are those of transformers, and `variables` the client's."""
         self._require_text()
         if not self._inner.chat_template:
-            raise RequestError("this model has no chat template; use /v1/completions or /generate")
+            raise RequestError("this model has no chat template. Use /v1/completions, or start with --chat-template.")
         if reserved := variables.keys() & inspect.signature(self._inner.apply_chat_template).parameters:
             raise RequestError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
         try:
-            return str(
-                self._inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **variables)
-            )
+            return str(self._inner.apply_chat_template(messages, tokenize=False, **options, **variables))
         except Exception as error:  # a template is a program, and refuses a conversation in any way it likes
             raise RequestError(f"the model's chat template refused the messages: {one_line(error)}") from error
 

@@ -12,7 +12,7 @@ from pdserve.request import Request
 from pdserve.sampling.params import Token
 from pdserve.state.layout import ITEM_BYTES, Arena, Extent, Layout, splits
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -104,6 +104,7 @@ class Commit(msgspec.Struct, frozen=True, tag=True):
     cached_tokens: Count
     prefill_seconds: Seconds
     transfer_seconds: Seconds
+    scores: bytes = b""  # the prompt's logprobs, where they are asked for
 
 
 class Ack(msgspec.Struct, frozen=True, tag=True):

@@ -11,6 +11,7 @@ from pdserve.handover.actions import Action, Close, Pair, Send, Session, Verify
 from pdserve.handover.routes import routes
 from pdserve.handover.sender import room_in_use
 from pdserve.request import Address, Failed, Receipt, Request, Room
+from pdserve.sampling.params import SCORE
 from pdserve.scheduler import Scheduler, Sequence
 from pdserve.state.layout import Arena, Extent, Layout
 
@@ -203,7 +204,9 @@ class Receiver:
         self._emit(Send(session, m.Ack(attempt.number)))
         self._scheduler.counts["transfer_bytes"] += nbytes
         self._scheduler.activate(sequence)
-        receipt = Receipt(commit.cached_tokens, queue, commit.prefill_seconds, transfer, nbytes, session.backend)
+        receipt = Receipt(
+            commit.cached_tokens, queue, commit.prefill_seconds, transfer, nbytes, session.backend, commit.scores
+        )
         for output in self._scheduler.accept(sequence, commit.tokens, receipt):
             self._emit(output)
 
@@ -323,8 +326,9 @@ class Receiver:
         return {key: granted[components[route.component].state.arena] for key, route in ways.items()}
 
     def _is_whole(self, attempt: Attempt, commit: m.Commit) -> bool:
-        """A token for each choice, and parts that tile what was granted, by every route."""
-        sequence, extents = attempt.sequence, self._extents(attempt)
+        """A token for each choice, the logprobs asked for, and parts that tile what was granted, by every route."""
+        request, extents = attempt.sequence.request, self._extents(attempt)
+        params = request.params
         reached = {key: extent.start for key, extent in extents.items()}
         for part in sorted(commit.parts, key=lambda part: part.start):
             if reached.get(key := part.route) != part.start or part.stop <= part.start:
@@ -332,7 +336,9 @@ class Receiver:
             reached[key] = part.stop
         return (
             all(reached[key] == extent.stop for key, extent in extents.items())
-            and len(commit.tokens) == sequence.request.params.choices
+            and len(commit.tokens) == params.choices
+            and all(len(token.asked) == len(params.logprob_ids) for token in commit.tokens)
+            and len(commit.scores) == len(params.scored_rows(len(request.prompt))) * params.score_width * SCORE.size
             and all(0 <= number < self._vocab for token in commit.tokens for number in (token.id, *dict(token.top)))
         )
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from pdserve.errors import Failure
 from pdserve.handover import messages as m
 from pdserve.handover.actions import Abandon, Action, Close, Send, Session, Write
@@ -131,7 +133,7 @@ class Sender:
             case m.Ack() if attempt and self._move(attempt, Event.ACK):
                 request = self.guests.pop(attempt.ask.room).request
                 for choice, token in enumerate(attempt.tokens):
-                    self._emit(Output(request.id, choice, token, "length", attempt.receipt))
+                    self._emit(Output(request.id, choice, token, "length", None if choice else attempt.receipt))
             case m.Abort() if attempt:
                 self._stop(attempt, Event.ABORT, message.failure, now)
             case m.Abort():
@@ -281,10 +283,10 @@ class Sender:
             return
         if attempt.tokens and self._move(attempt, Event.LANDED):
             waited, backend = now - attempt.drawn, attempt.session.backend
-            attempt.receipt = Receipt(
-                receipt.cached_tokens, receipt.queue, receipt.prefill, waited, attempt.nbytes, backend
+            attempt.receipt = replace(receipt, transfer=waited, transfer_bytes=attempt.nbytes, transfer_backend=backend)
+            commit = m.Commit(
+                number, attempt.tokens, attempt.parts, receipt.cached_tokens, receipt.prefill, waited, receipt.scores
             )
-            commit = m.Commit(number, attempt.tokens, attempt.parts, receipt.cached_tokens, receipt.prefill, waited)
             self._emit(Send(attempt.session, commit))
         # A failed write loses the session first. Its bytes may still be on their way, so it is never called stopped.
         elif self._move(attempt, Event.DRAINED) and attempt.session.open:

@@ -102,4 +102,5 @@ def _results(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> I
     yield "gate", recurrent.gate(values, random(41, 84), GatedNorm(random(84), 1e-5, 21, True))
 
     draws = [(0, 0, 1, 0, 0), (1, 0, 1, 0, 0.6), (0.7, 9, 0.8, 0.05, 0.4)]
-    yield "sample", kernels.sample(random(3, 301), torch.tensor(draws, dtype=torch.float64))
+    for masks in (None, random(3, 10).view(torch.int32)):
+        yield "sample", kernels.sample(random(3, 301), torch.tensor(draws, dtype=torch.float64), masks)

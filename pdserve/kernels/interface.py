@@ -53,6 +53,7 @@ class Limits(NamedTuple):
     sequences: int
     pages: int
     length: int  # of one sequence
+    scored: int = 0  # outputs beyond one for each sequence
 
 
 LayerDone = Callable[[int], None]
@@ -100,6 +101,15 @@ class Norm:
     eps: float
     bias: Tensor | None = None
     center: bool = False  # layer norm; otherwise RMS norm
+
+
+def masked(logits: Tensor, masks: Tensor | None) -> Tensor:
+    """What `Kernels.sample` draws from."""
+    if masks is None:
+        return logits
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    barred = (masks.view(torch.uint8)[:, :, None] & bits) == 0
+    return logits.masked_fill(barred.flatten(1)[:, : logits.shape[1]], -torch.inf)
 
 
 class Kernels(ABC):
@@ -168,11 +178,12 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
         """One token a row, or -1 where the row has a NaN or no finite peak.
 
         A row of `draws` is float64: temperature (0 is greedy), top-k (0 is off), top-p, min-p and a uniform
         number. The filters apply in that order and keep ties. The number picks from what is left, in id order.
+        A row of `masks` is int32, with a bit for each token. One whose bit is 0 has a logit of minus infinity.
         """
 
     def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:

@@ -75,9 +75,7 @@ def load_model(
         for name, value in config.items()
         if name not in INERT_FIELDS
     }
-    return Model(
-        decoder, dtype, pool_dtype, {"tokenizer": files.tokenizer_digest(folder)} | settings, checkpoint.digests
-    )
+    return Model(decoder, dtype, pool_dtype, settings, checkpoint.digests)
 
 
 def build(config: dict[str, Any], weights: Weights) -> Decoder:

@@ -11,7 +11,7 @@ from pdserve.kernels.interface import Limits
 from pdserve.layers.decoder import Decoder
 from pdserve.rank.orders import Work
 from pdserve.rank.runner import Runner
-from pdserve.sampling.params import Draw, SamplingParams
+from pdserve.sampling.params import SCORED_ROWS, Draw, SamplingParams
 from pdserve.state.layout import Layout, components_of, pages_for
 from pdserve.state.pool import Pool
 
@@ -56,7 +56,8 @@ def _profile(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> int:
     layout = Layout(components_of(decoder.kept()), pool_dtype, config.page_size, (1, 1, 1), ranks.size)
     pool, running = Pool(layout, ranks.rank, device=device), config.max_running_requests
     chunk = min(config.chunked_prefill_size, context)
-    runner = Runner(decoder, pool, Limits(chunk + running, running, pages_for(context, config.page_size), context))
+    limits = Limits(chunk + running, running, pages_for(context, config.page_size), context, SCORED_ROWS)
+    runner = Runner(decoder, pool, limits)
 
     def peak(counts: list[int]) -> int:
         gpu.reset_peak_memory_stats(device)
@@ -66,7 +67,8 @@ def _profile(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> int:
         return int(gpu.max_memory_allocated(device) - gpu.memory_allocated(device))
 
     *_, decoding, prefilling = map(peak, trials(chunk, running))
-    return decoding + prefilling  # graphs keep a decode step's memory to themselves
+    scoring = 2 * SCORED_ROWS * decoder.vocab * 4  # logits, in the ranks' parts and joined
+    return decoding + prefilling + scoring  # graphs keep a decode step's memory to themselves
 
 
 def trials(chunk: int, running: int) -> list[list[int]]:

@@ -63,7 +63,7 @@ async def _serve(start: Start, number: int, channel: Channel, beat: Callable[[bo
     def send(message: msgspec.Struct) -> None:
         events.call_soon_threadsafe(channel.send, message)
 
-    def answer(question: int, body: o.Loaded | o.Drawn | o.Linked | o.Done) -> None:
+    def answer(question: int, body: o.Reply) -> None:
         send(o.Answer(question, body))
 
     def tick() -> None:

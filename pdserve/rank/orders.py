@@ -7,8 +7,8 @@ import msgspec
 
 from pdserve.errors import Failure
 from pdserve.handover.messages import Part, Terms, Ticket
-from pdserve.protocol import Fatal, Restart
-from pdserve.sampling.params import Draw, Token
+from pdserve.protocol import Fatal, Profile, Profiled, Restart
+from pdserve.sampling.params import Draw, Scoring, Token
 from pdserve.state.layout import Arena, Extent, Layout, State
 
 
@@ -47,7 +47,7 @@ class Prepare(Message, frozen=True):
     """Make the pool, and start the backends on it."""
 
     layout: Layout
-    limits: tuple[int, int, int, int]
+    limits: tuple[int, int, int, int, int]
     graphs: bool
 
 
@@ -59,10 +59,12 @@ class Work(Message, frozen=True):
     copies: list[tuple[Arena, int, int]]
     draws: list[tuple[Draw, int]]  # and for how many choices, counting from its own
     carried: list[tuple[int, int]] = []  # rows whose token is one that the last step draws, and which of them
+    scorings: list[Scoring] = []
 
 
 class Drawn(Message, frozen=True):
     tokens: list[Token]
+    scores: list[bytes] = []
 
 
 class Open(Message, frozen=True):
@@ -141,7 +143,7 @@ class Beat(Message, frozen=True):
     staging_bytes: int
 
 
-Order = LoadModel | Prepare | Work | Open | Connect | Keep | Fence | Drop | Send | Abandon | Check
+Order = LoadModel | Prepare | Work | Open | Connect | Keep | Fence | Drop | Send | Abandon | Check | Profile
 Notice = Broken | Beat | Fatal
 Answered = Callable[[Any], None]
 
@@ -151,9 +153,12 @@ class Question(Message, frozen=True):
     order: Order
 
 
+Reply = Loaded | Drawn | Linked | Done | Profiled
+
+
 class Answer(Message, frozen=True):
     number: int
-    body: Loaded | Drawn | Linked | Done
+    body: Reply
 
 
 ToRank = Order | Question | Fatal | Restart

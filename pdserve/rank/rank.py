@@ -18,10 +18,11 @@ from pdserve.parallel import world
 from pdserve.parallel.group import LostRankError
 from pdserve.parallel.shape import Shape
 from pdserve.processes import tidy_after_loading
-from pdserve.protocol import Fatal, Start
+from pdserve.protocol import Fatal, Profile, Start
 from pdserve.rank import orders as o
 from pdserve.rank.backends import start_backends
 from pdserve.rank.links import Links
+from pdserve.rank.profiler import Profiler
 from pdserve.rank.runner import Runner
 from pdserve.rank.share import enter_device, load_share
 from pdserve.rank.timeline import Timeline
@@ -39,6 +40,7 @@ class Rank:
         self._events = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._steps: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._profiler = Profiler(f"{start.config.name} rank {number}".replace(" ", "-"))
         self.prepared = False
         threading.Thread(target=self._work, name="steps", daemon=True).start()
 
@@ -74,6 +76,8 @@ class Rank:
                 self._steps.put(lambda: answered(self._load(order)))
             case o.Prepare():
                 self._steps.put(lambda: answered(self._prepare(order)))
+            case Profile():
+                self._steps.put(lambda: answered(self._profiler.switch(order.settings)))
             case o.Open() | o.Connect() | o.Fence():
                 self._in_background(self._link(order, answered))
 
@@ -130,7 +134,8 @@ class Rank:
 
     def _step(self, work: o.Work, layer_done: LayerDone | None, answered: o.Answered | None) -> None:
         then = self._timeline.then
-        logits = self._runner.launch(work, layer_done and (lambda layer: then(partial(layer_done, layer))))
-        if answered is not None:
-            tokens = self._runner.draw(work, logits)
-            then(lambda: answered(o.Drawn(tokens())))
+        with self._profiler.step(work):
+            logits = self._runner.launch(work, layer_done and (lambda layer: then(partial(layer_done, layer))))
+            drawn = self._runner.draw(work, logits) if answered else None
+        if answered and drawn:
+            then(lambda: answered(drawn()))

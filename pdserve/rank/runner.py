@@ -12,8 +12,8 @@ from pdserve.kernels.interface import Batch, LayerDone, Limits
 from pdserve.layers.decoder import Decoder
 from pdserve.rank.graphs import Graphs
 from pdserve.rank.inputs import Inputs
-from pdserve.rank.orders import Work
-from pdserve.sampling.params import Token
+from pdserve.rank.orders import Drawn, Work
+from pdserve.sampling.logprobs import score
 from pdserve.sampling.sampler import Sample
 from pdserve.state.pool import Pool
 
@@ -42,7 +42,7 @@ class Runner:
         self._batch = self._carry(inputs.on(self._kernels.device), work.carried)
         return self._forward(self._batch, layer_done)
 
-    def draw(self, work: Work, logits: Tensor) -> Callable[[], list[Token]]:
+    def draw(self, work: Work, logits: Tensor) -> Callable[[], Drawn]:
         """Call the result once the device has caught up."""
         draws = []
         for first, choices in work.draws:
@@ -50,7 +50,8 @@ class Runner:
         # Each choice takes a copy of its row, and there is memory for as many rows as a step has sequences.
         slabs = (draws[first : first + self._most] for first in range(0, len(draws), self._most))
         self._samples = samples = [Sample(self._kernels, logits, slab, self._batch) for slab in slabs]
-        return lambda: [token for sample in samples for token in sample.tokens()]
+        scores = [score(logits, scoring) for scoring in work.scorings]
+        return lambda: Drawn([token for sample in samples for token in sample.tokens()], [get() for get in scores])
 
     def _carry(self, batch: Batch, carried: list[tuple[int, int]]) -> Batch:
         """Fill in the tokens that the last step drew, and that no host has seen yet."""

@@ -6,6 +6,13 @@ from typing import NamedTuple
 import msgspec
 import xxhash
 
+SCORED_ROWS = 128
+"""The most prompt tokens that one step scores. Each takes a row of logits."""
+
+SCORE = struct.Struct("<if")
+"""A token and its logprob. A scored prompt token has one for itself, for each of the top and for each that is asked
+for. They stay packed until the HTTP process, since there may be a million."""
+
 
 class SamplingParams(msgspec.Struct, frozen=True):
     max_new_tokens: int
@@ -21,10 +28,21 @@ class SamplingParams(msgspec.Struct, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     top_logprobs: int | None = None  # None: no logprobs at all
+    logprob_ids: tuple[int, ...] = ()  # whose logprobs are wanted wherever the chosen token's is
+    score_from: int | None = None  # the prompt's tokens from this position on, which is above 0, get logprobs too
+    grammar: bytes = b""  # its key
 
     @property
     def penalizes(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    def scored_rows(self, prompt_length: int) -> range:
+        """The positions whose logits score the prompt's next token."""
+        return range(0) if self.score_from is None else range(self.score_from - 1, prompt_length - 1)
+
+    @property
+    def score_width(self) -> int:
+        return 1 + (self.top_logprobs or 0) + len(self.logprob_ids)
 
 
 class Draw(NamedTuple):
@@ -37,12 +55,22 @@ class Draw(NamedTuple):
     length: int
     prompt_length: int
     tokens: list[int]  # the `length` so far, where there are penalties. The last may be known to the device alone.
+    mask: bytes = b""  # a bit for each token that its grammar allows
+
+
+class Scoring(NamedTuple):
+    """Prompt tokens to be scored."""
+
+    row: int  # of the logits, for the first of them
+    params: SamplingParams
+    tokens: list[int]
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True):
     id: int  # negative where the logits allowed no draw
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
+    asked: tuple[float, ...] = ()  # for `logprob_ids`
 
 
 def uniform(seed: int, choice: int, position: int) -> float:

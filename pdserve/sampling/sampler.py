@@ -1,5 +1,6 @@
 """Draws a step's tokens. Every row is treated alone, so neighbours cannot change it. Nothing waits for a device."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from pdserve.kernels.copies import download, upload
 from pdserve.kernels.interface import Batch, Kernels
+from pdserve.sampling.logprobs import logprobs
 from pdserve.sampling.params import Draw, Token, uniform
 
 
@@ -25,28 +27,36 @@ class Sample:
             self._steer(shaped)
         settings = [
             (p.temperature, p.top_k, p.top_p, p.min_p, uniform(seed, choice, length))
-            for _, p, seed, choice, length, _, _ in draws
+            for _, p, seed, choice, length, *_ in draws
         ]
-        self.ids = kernels.sample(shaped, torch.tensor(settings, dtype=torch.float64))
-        counts = {draw.params.top_logprobs for draw in draws} - {None}
-        self._ids, self._scores = download(self.ids), [self._score(count or 0) for count in counts]
+        self.ids = kernels.sample(shaped, torch.tensor(settings, dtype=torch.float64), self._masks())
+        alike: defaultdict[tuple[int, tuple[int, ...]], list[int]] = defaultdict(list)
+        for index, draw in enumerate(draws):
+            if draw.params.top_logprobs is not None:
+                alike[draw.params.top_logprobs, draw.params.logprob_ids].append(index)
+        self._ids, self._scores = download(self.ids), [self._score(indexes) for indexes in alike.values()]
 
     def tokens(self) -> list[Token]:
         """Once the device has caught up."""
         tokens = [Token(token) for token in self._ids.tolist()]
-        for indexes, *columns in self._scores:
-            for index, logprob, ids, values in zip(indexes, *(column.tolist() for column in columns), strict=True):
+        for indexes, top, *columns in self._scores:
+            for index, ids, values in zip(indexes, *(column.tolist() for column in columns), strict=True):
                 if (token := tokens[index].id) >= 0:
-                    tokens[index] = Token(token, logprob, tuple(zip(ids, values, strict=True)))
+                    best = tuple(zip(ids[1:top], values[1:top], strict=True))
+                    tokens[index] = Token(token, values[0], best, tuple(values[top:]))
         return tokens
 
-    def _score(self, count: int) -> tuple[list[int], Tensor, Tensor, Tensor]:
-        indexes = [index for index, draw in enumerate(self._draws) if draw.params.top_logprobs == count]
+    def _masks(self) -> Tensor | None:
+        if not (width := max(len(draw.mask) for draw in self._draws)):
+            return None
+        packed = bytearray().join(draw.mask or b"\xff" * width for draw in self._draws)
+        return upload(torch.frombuffer(packed, dtype=torch.int32).view(len(self._draws), -1), self._logits.device)
+
+    def _score(self, indexes: list[int]) -> tuple[list[int], int, Tensor, Tensor]:
         own, rows = self._send([indexes, [self._draws[index].row for index in indexes]])
-        logprobs = self._logits[rows].log_softmax(1)
-        values, ids = logprobs.topk(count)
-        chosen = logprobs.gather(1, self.ids[own].clamp(min=0).long()[:, None])[:, 0]
-        return indexes, download(chosen), download(ids), download(values)
+        params = self._draws[indexes[0]].params
+        ids, values = logprobs(self._logits[rows], self.ids[own].clamp(min=0).long(), params)
+        return indexes, 1 + (params.top_logprobs or 0), download(ids), download(values)
 
     def _penalize(self, shaped: Tensor, batch: Batch | None) -> None:
         """A token that is listed twice is given the same value twice."""
@@ -91,4 +101,5 @@ def _reshapes(draw: Draw) -> bool:
 
 
 def _too_short(draw: Draw) -> bool:
-    return draw.length - draw.prompt_length < draw.params.min_new_tokens
+    """A mask has seen to that already, as far as its grammar lets the text go on."""
+    return not draw.mask and draw.length - draw.prompt_length < draw.params.min_new_tokens

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pdserve.scheduler.sequence import Sequence
 from pdserve.state.layout import Arena, Layout, pages_for
 from pdserve.state.ledger import Ledger
-from pdserve.state.prefix import extend_keys, key_after
+from pdserve.state.prefix import key_after
 
 
 class Found(NamedTuple):
@@ -33,6 +33,8 @@ class Lookup:
             yield self._nothing(len(sequence.tokens) - 1)
             return
         keys = self._keys(sequence)
+        if sequence.unscored:  # the cache has no logits
+            keys = keys[: sequence.unscored.start // self._size]
         if sequence.generated == 1 and (parked := self._parked(sequence)) is not None:
             yield parked
         pages = len(self._ledger[Arena.FULL].index.match(keys)) if Arena.FULL in self._ledger else len(keys)
@@ -60,7 +62,7 @@ class Lookup:
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         shareable = (len(sequence.tokens) - 1) // self._size  # the last token must give logits
-        extend_keys(sequence.keys, sequence.tokens, self._size, shareable)
+        sequence.extend_keys(self._size, shareable)
         return sequence.keys[:shareable]
 
     def _nothing(self, tokens: int) -> Hit:
@@ -97,4 +99,4 @@ class Lookup:
 
     def _parking_key(self, sequence: Sequence, page: int) -> bytes:
         full = len(prompt := sequence.request.prompt) // self._size
-        return key_after(sequence.keys[:full], [*prompt[full * self._size :], -1 - page])
+        return key_after(sequence.keys[:full], [*prompt[full * self._size :], -1 - page], sequence.request.salt)

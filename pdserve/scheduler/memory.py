@@ -7,10 +7,6 @@ from pdserve.scheduler.lookup import Hit, Lookup
 from pdserve.scheduler.sequence import Entry, Sequence, Snapshot, Span, Step
 from pdserve.state.layout import Arena, Extent, Layout, pages_for
 from pdserve.state.ledger import Ledger
-from pdserve.state.prefix import extend_keys
-
-HEADROOM_TOKENS = 64
-"""Admission leaves every sequence room to grow by this much. Beyond that, preemption pays."""
 
 
 def window_pages(layout: Layout, ahead: int) -> int:
@@ -19,8 +15,12 @@ def window_pages(layout: Layout, ahead: int) -> int:
 
 
 class Memory:
-    def __init__(self, layout: Layout, ahead: int) -> None:
-        """`ahead` is the most tokens of one sequence that steps in flight compute."""
+    def __init__(self, layout: Layout, ahead: int, headroom: int) -> None:
+        """`ahead` is the most tokens of one sequence that steps in flight compute.
+
+        Admission leaves every sequence room to grow by `headroom` tokens. Beyond that, preemption pays.
+        """
+        self._headroom_tokens = headroom
         self.ledger = Ledger(layout)
         self.lookup = Lookup(layout, self.ledger)
         self._layout, self._size, self._ahead = layout, layout.page_size, ahead
@@ -93,7 +93,7 @@ class Memory:
         if not slots.available or sequence.request.blank or pages * self._size <= start:
             return None
         if stop <= known:
-            extend_keys(sequence.keys, sequence.tokens, self._size, pages)
+            sequence.extend_keys(self._size, pages)
             if slots.index.get(sequence.keys[pages - 1]) is not None:
                 return None
         return Snapshot(pages * self._size, *slots.take(1))
@@ -105,7 +105,7 @@ class Memory:
                 self.ledger[Arena.SLOT].release([snapshot.page])
             return
         if snapshot is not None:
-            extend_keys(sequence.keys, sequence.tokens, self._size, snapshot.tokens // self._size)
+            sequence.extend_keys(self._size, snapshot.tokens // self._size)
             slots, key = self.ledger[Arena.SLOT], sequence.keys[snapshot.tokens // self._size - 1]
             slots.index.insert(key, snapshot.page)
             slots.release([snapshot.page])
@@ -121,7 +121,7 @@ class Memory:
         sequence.computed, sequence.known = computed, max(sequence.known, computed)
         sequence.launched = max(sequence.launched, computed)
         full = 0 if sequence.request.blank else computed // self._size
-        extend_keys(sequence.keys, sequence.tokens, self._size, full)
+        sequence.extend_keys(self._size, full)
         for arena, span in sequence.spans.items():
             if arena is Arena.SLOT:
                 continue
@@ -161,11 +161,11 @@ class Memory:
         return True
 
     def _headroom(self, sequence: Sequence, arena: Arena, span: Span) -> int:
-        """How many more pages it may hold at once, before it has grown by `HEADROOM_TOKENS`."""
+        """How many more pages it may hold at once, before it has grown by its headroom."""
         if arena is Arena.SLOT:
             return 0
         length = len(sequence.tokens)
-        rest = pages_for(length + min(sequence.remaining, HEADROOM_TOKENS), self._size) - span.stop
+        rest = pages_for(length + min(sequence.remaining, self._headroom_tokens), self._size) - span.stop
         if arena is Arena.FULL:
             return max(0, rest)  # an overlapped step holds a page for a token that it has yet to get
         ahead = self._ahead if span.stop < pages_for(length - 1, self._size) else 1

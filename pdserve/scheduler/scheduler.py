@@ -4,35 +4,44 @@ from bisect import bisect_right
 from collections import Counter, deque
 from itertools import accumulate
 
-from pdserve.request import Output, Receipt
+from pdserve.config import WorkerConfig
+from pdserve.request import Finish, Output, Receipt
 from pdserve.sampling.params import Token
 from pdserve.scheduler.memory import Memory
 from pdserve.scheduler.sequence import Entry, Sequence, Step
 from pdserve.state.layout import Arena, Extent, Layout, pages_for
 
+HEADROOM_TOKENS = WorkerConfig.num_reserved_decode_tokens
+
 
 class Scheduler:
-    def __init__(self, layout: Layout, chunk: int, max_running: int, *, overlap: bool = False) -> None:
+    def __init__(
+        self, layout: Layout, chunk: int, max_running: int, *, overlap: bool = False, headroom: int = HEADROOM_TOKENS
+    ) -> None:
         """With `overlap`, a step is scheduled while the one before it runs, and takes its tokens on the device."""
         self.chunk, self.max_running, self._stages, self._overlap = chunk, max_running, len(layout.stages), overlap
         self.depth = self._stages + overlap  # steps in flight, so that every pipeline stage has one
         self._drawing: dict[Sequence, int] = {}  # those that go on from a draw of the last step, and which it is
-        self.memory = Memory(layout, chunk * self.depth)
+        self.memory = Memory(layout, chunk * self.depth, headroom)
         self.ledger = self.memory.ledger
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.reserved: list[Sequence] = []  # hold pages for state that a peer is sending; never preempted
+        self.unmasked: list[Sequence] = []  # have come to need a mask. Whoever computes those takes them from here.
         self.counts: Counter[str] = Counter()
         self._live: dict[int, list[Sequence]] = {}  # by request
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
         self._live[sequence.request.id] = [sequence]
+        if not (request := sequence.request).blank:
+            sequence.unscored = request.params.scored_rows(len(request.prompt))
+        self._await_mask(sequence)
 
     def reserve(self, sequence: Sequence) -> list[Extent] | None:
         """Give a sequence pages for its prompt without computing it. Work that is already here goes first."""
         others = [*self.running, *self.reserved]
-        if len(others) >= self.max_running or any(map(self.could_fit, self.waiting)):
+        if len(others) >= self.max_running or any(map(self._admissible, self.waiting)):
             return None
         if (wanted := self.memory.reserve(sequence, others)) is not None:
             self.reserved.append(sequence)
@@ -67,25 +76,28 @@ class Scheduler:
 
     def schedule(self, now: float) -> Step | None:
         """Decoding sequences, and up to a chunk of prompt tokens. Complete steps in order, at most `depth` behind."""
+        if any(sequence.request.grammar and sequence.remaining > 1 for sequence in self._drawing):
+            return None  # its next mask depends on that draw. Going ahead without it would halve its pace.
         step, budget, seats = Step(), self.chunk, self.max_running
         if self._stages > 1:
             seats = pages_for(sum(sequence.pending == 1 for sequence in self.running), self._stages)
         for sequence in list(self.running):
             decoding = sequence.pending == 1
-            if not sequence.spans or sequence.ended or (decoding and not seats):
+            if not sequence.spans or sequence.ended or sequence.mask is None or (decoding and not seats):
                 continue
-            if (stop := self._stop(sequence, budget)) > sequence.launched and self._grow(sequence, stop):
+            if (stop := self._stop(sequence, budget, step)) > sequence.launched and self._grow(sequence, stop):
                 budget, seats = budget - self._enter(step, sequence, stop), seats - decoding
-        while budget > 0 and (first := next(filter(self.could_fit, self.waiting), None)) is not None:
+        while budget > 0 and (first := next(filter(self._admissible, self.waiting), None)) is not None:
             others = [*self.running, *self.reserved]
-            if len(others) >= self.max_running or not self.memory.admit(first, others, step):
+            full = len(others) >= self.max_running or (first.unscored and not step.spare_rows)
+            if full or not self.memory.admit(first, others, step):
                 break
             self.waiting.remove(first)
             self.running.append(first)
             if first.admitted is None:
                 first.admitted, first.cached = now, 0 if first.request.blank else first.computed
                 self.counts["cached_tokens"] += 0 if first.generated else first.cached
-            budget -= self._enter(step, first, self._stop(first, budget))
+            budget -= self._enter(step, first, self._stop(first, budget, step))
         # Last, so that a snapshot takes no slot from a sequence.
         for index, entry in enumerate(step.entries if Arena.SLOT in self.ledger else ()):
             step.entries[index] = entry._replace(snapshot=self.memory.snapshot(*entry[:3]))
@@ -123,21 +135,18 @@ class Scheduler:
             self._requeue(sequence)
         self.waiting.extendleft(reversed(forks))
         self._live[request.id] += forks
-        outputs = []
+        outputs: list[Output] = []
         for member, token in zip([sequence, *forks], tokens, strict=True):
             member.tokens.append(token.id)
             stopped = token.id in request.params.stop_token_ids
+            finish: Finish | None = "stop" if stopped else None if member.remaining else "length"
             outputs.append(
-                Output(
-                    request.id,
-                    member.choice,
-                    token,
-                    "stop" if stopped else None if member.remaining else "length",
-                    receipt,
-                )
+                Output(request.id, member.choice, token, finish, None if outputs else receipt, member.preemptions)
             )
-            if outputs[-1].finish:
+            if finish:
                 self.end(member)
+            else:
+                self._await_mask(member)
         self.counts["generated_tokens"] += len(tokens)
         return outputs
 
@@ -159,11 +168,21 @@ class Scheduler:
         self.counts["generated_tokens"] += steps * len(self.running)
         return steps
 
-    def _stop(self, sequence: Sequence, budget: int) -> int:
+    def _admissible(self, sequence: Sequence) -> bool:
+        return sequence.mask is not None and self.could_fit(sequence)
+
+    def _await_mask(self, sequence: Sequence) -> None:
+        if sequence.request.grammar is not None:
+            sequence.mask = None
+            self.unmasked.append(sequence)
+
+    def _stop(self, sequence: Sequence, budget: int, step: Step) -> int:
         """How far this step would take it. A single token takes nothing of the chunk."""
         if sequence.launched == len(sequence.tokens) and sequence in self._drawing:
             return sequence.launched + (sequence.remaining > 1)
         stop = min(len(sequence.tokens), sequence.launched + (1 if sequence.pending == 1 else budget))
+        if sequence.unscored and len(sequence.unscored) > step.spare_rows:
+            stop = min(stop, sequence.unscored.start + step.spare_rows)
         return min(stop, sequence.branch) if sequence.launched < sequence.branch else stop
 
     def _grow(self, sequence: Sequence, stop: int) -> bool:
@@ -174,6 +193,7 @@ class Scheduler:
                 return False
             self._requeue(victim)
             self.counts["preemptions"] += 1
+            victim.preemptions += 1
             if victim is sequence:
                 return False
         return True
@@ -188,6 +208,8 @@ class Scheduler:
         start, wanted = sequence.launched, 1 if sequence.generated else sequence.request.params.choices
         if carried := stop > len(sequence.tokens):
             step.carried[sequence] = self._drawing[sequence]
+        if sequence.unscored and (rows := sequence.unscored[: max(0, stop - sequence.unscored.start)]):
+            step.scored[sequence], sequence.unscored = rows, sequence.unscored[len(rows) :]
         choices = range(sequence.choice, sequence.choice + (wanted if stop >= len(sequence.tokens) else 0))
         step.entries.append(Entry(sequence, start, stop, choices, None))
         sequence.launched, sequence.steps = stop, sequence.steps + 1

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pdserve.request import Request
+from pdserve.sampling.params import SCORED_ROWS
 from pdserve.state.layout import Arena, Extent
+from pdserve.state.prefix import extend_keys
 
 
 @dataclass(slots=True)
@@ -21,7 +23,7 @@ class Span:
         return self.first + len(self.pages)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """One choice of a request. Until the first token, choice 0 stands for all of them."""
 
@@ -39,13 +41,20 @@ class Sequence:
     branch: int = 0  # where it parts from cached tokens whose recurrent state had no snapshot
     spare_snapshot: bytes | None = None  # the key of one that its next makes needless
     cached: int = 0
+    preemptions: int = 0
     admitted: float | None = None
     steps: int = 0  # in flight, and so using its pages
     ended: bool = False
+    unscored: range = range(0)  # positions whose logits no step has yet been asked for, to score the prompt
+    scores: bytearray = field(default_factory=bytearray)
+    mask: bytes | None = b""  # what its grammar allows next. While that is None, no step takes it.
 
     @classmethod
     def of(cls, request: Request, now: float) -> "Sequence":
         return cls(request, request.seed, now, list(request.prompt))
+
+    def extend_keys(self, page_size: int, pages: int) -> None:
+        extend_keys(self.keys, self.tokens, page_size, pages, self.request.salt)
 
     @property
     def generated(self) -> int:
@@ -83,6 +92,11 @@ class Step:
     zeros: list[tuple[Arena, int]] = field(default_factory=list)  # pages to be cleared first
     copies: list[tuple[Arena, int, int]] = field(default_factory=list)  # and pages to be copied, from and to
     carried: dict[Sequence, int] = field(default_factory=dict)  # those whose token is this draw of the step before
+    scored: dict[Sequence, range] = field(default_factory=dict)  # the positions whose logits score its prompt
+
+    @property
+    def spare_rows(self) -> int:
+        return SCORED_ROWS - sum(map(len, self.scored.values()))
 
     @property
     def sources(self) -> list[Extent]:

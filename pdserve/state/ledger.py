@@ -66,6 +66,12 @@ class Stock:
             self.index.remove(page)
             self._free.append(page)
 
+    def flush(self) -> None:
+        """Empty the cache. Pages that are held become private."""
+        self._free += self._evictable
+        self._evictable.clear()
+        self.index = PrefixIndex()
+
     def _take(self) -> int:
         if self._free:
             page = self._free.pop()

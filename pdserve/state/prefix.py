@@ -5,14 +5,15 @@ from array import array
 from collections.abc import Sequence
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int, pages: int) -> None:
+def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int, pages: int, salt: bytes) -> None:
     """Grow `keys` to `pages` entries. A page's key stands for its tokens and all those before."""
     for page in range(len(keys), pages):
-        keys.append(key_after(keys, tokens[page * page_size : (page + 1) * page_size]))
+        keys.append(key_after(keys, tokens[page * page_size : (page + 1) * page_size], salt))
 
 
-def key_after(keys: Sequence[bytes], tokens: Sequence[int]) -> bytes:
-    return hashlib.blake2b((keys[-1] if keys else b"") + array("i", tokens).tobytes(), digest_size=16).digest()
+def key_after(keys: Sequence[bytes], tokens: Sequence[int], salt: bytes) -> bytes:
+    data = (keys[-1] if keys else b"") + array("i", tokens).tobytes()
+    return hashlib.blake2b(data, digest_size=16, salt=salt).digest()
 
 
 class PrefixIndex:

@@ -13,7 +13,7 @@ import uvloop
 
 from pdserve.errors import StartupError
 from pdserve.processes import configure_logging, crash
-from pdserve.protocol import Command, Fatal, Ready, Start, Update
+from pdserve.protocol import Fatal, Ready, Start, ToEngine, Update
 from pdserve.rank.follower import follow
 from pdserve.worker.frames import frame, read_frame
 from pdserve.worker.leader import Leader
@@ -22,7 +22,7 @@ from pdserve.worker.muster import Node, fork_ranks, watch_children
 
 async def lead(start: Start, node: Node, parent: socket.socket, bootstrap: socket.socket | None) -> None:
     reader, writer = await asyncio.open_connection(sock=parent)
-    leader, commands = Leader(start, lambda report: writer.write(frame(report))), msgspec.msgpack.Decoder(Command)
+    leader, commands = Leader(start, lambda report: writer.write(frame(report))), msgspec.msgpack.Decoder(ToEngine)
     watch_children(node, leader.notify)
     try:
         await leader.start(node, bootstrap)

@@ -1,17 +1,19 @@
 """Every decision that a replica takes, behind one pure object. Callers `settle` it after each event."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from pdserve.config import Role
-from pdserve.errors import Failure
+from pdserve.errors import ABORTED, Failure
 from pdserve.handover.actions import Action
 from pdserve.handover.receiver import Receiver, pages_in
 from pdserve.handover.sender import Sender
-from pdserve.protocol import Cancel, Command, Load, Reject, Usage
+from pdserve.protocol import Cancel, Command, Flush, Load, Reject, Usage
 from pdserve.request import Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
+from pdserve.scheduler.scheduler import HEADROOM_TOKENS
 from pdserve.state.layout import Layout
 
 CANCELLED = Failure(503, "the request was cancelled on the other worker")
@@ -40,12 +42,13 @@ class Core:
         max_running: int,
         timeout: float,
         overlap: bool = False,
+        headroom: int = HEADROOM_TOKENS,
     ) -> None:
         self.role, self._layout, self._timeout = role, layout, timeout
         self._actions: list[Action] = []
         self._open: dict[int, Open] = {}  # oldest first
         self._prompt_tokens = 0
-        self.scheduler = Scheduler(layout, chunk, max_running, overlap=overlap)
+        self.scheduler = Scheduler(layout, chunk, max_running, overlap=overlap, headroom=headroom)
         self.ledger = self.scheduler.ledger
         self.sender = Sender(self.scheduler, timeout, self._emit)
         self.receiver = Receiver(self.scheduler, layout, vocab, self._emit)
@@ -65,7 +68,10 @@ class Core:
                         self.scheduler.end(sequence)
                         self._close(command.request, choice)
             case Cancel():
-                self._fail(command.request, CANCELLED, now)
+                self._fail(command.request, ABORTED if command.aborted else CANCELLED, now)
+            case Flush():
+                for stock in self.ledger.values():
+                    stock.flush()
 
     def settle(self, now: float) -> list[Action]:
         """Make the offers and grants that the last events allow, and hand out everything that is to be done."""
@@ -80,8 +86,10 @@ class Core:
             self.sender.scheduled(step)
         return step
 
-    def finish_step(self, step: Step, tokens: list[Token], now: float) -> None:
+    def finish_step(self, step: Step, tokens: list[Token], now: float, scores: Iterable[bytes] = ()) -> None:
         self.scheduler.complete(step)
+        for sequence, packed in zip(step.scored, scores, strict=True):
+            sequence.scores += packed
         remaining = iter(tokens)
         for sequence, _, _, choices, _ in step.entries:
             drawn = list(islice(remaining, len(choices)))
@@ -89,7 +97,10 @@ class Core:
                 continue
             receipt = None
             if not sequence.generated and (admitted := sequence.admitted) is not None:
-                receipt = Receipt(sequence.cached, admitted - sequence.arrived, now - admitted)
+                receipt = Receipt(
+                    sequence.cached, admitted - sequence.arrived, now - admitted, scores=bytes(sequence.scores)
+                )
+                sequence.scores.clear()
             if any(token.id < 0 for token in drawn):
                 self._fail(sequence.request.id, NO_DRAW, now)
             elif sequence.hands_over and receipt is not None:
@@ -97,6 +108,13 @@ class Core:
             else:
                 for output in self.scheduler.accept(sequence, drawn, receipt):
                     self._emit(output)
+
+    def masked(self, sequence: Sequence, mask: bytes | Failure, now: float) -> None:
+        """Answers each of the scheduler's `unmasked` once."""
+        if isinstance(mask, bytes):
+            sequence.mask = mask
+        elif not sequence.ended:
+            self._fail(sequence.request.id, mask, now)
 
     def tick(self, now: float) -> None:
         """Deadlines, and the limit on quarantined memory."""

@@ -65,7 +65,7 @@ class Crew:
             if member is self._sampler:
                 member.order(work, answered)
             else:
-                member.order(msgspec.structs.replace(work, draws=[]))
+                member.order(msgspec.structs.replace(work, draws=[], scorings=[]))
 
     def ask(self, order: o.Order, answered: Callable[[list[Any]], None]) -> None:
         answers: dict[int, Any] = {}

@@ -9,10 +9,10 @@ from pdserve.config import WorkerConfig
 from pdserve.handover.actions import Action
 from pdserve.kernels.interface import Limits
 from pdserve.parallel.place import Place
+from pdserve.rank.orders import Drawn
 from pdserve.rank.runner import Runner
 from pdserve.rank.share import enter_device, load_share
 from pdserve.rank.timeline import mark
-from pdserve.sampling.params import Token
 from pdserve.scheduler import Step
 from pdserve.state.pool import Pool
 from pdserve.worker.sizing import size
@@ -27,7 +27,7 @@ class Engine:
         self.pool, self.core = Pool(self.sizing.layout, device=device), self.sizing.core()
         limits = Limits(*self.sizing.prepare.limits)
         self.runner = Runner(self.model.decoder, self.pool, limits, graphs=self.sizing.graphs)
-        self._flights: deque[tuple[Step, Callable[[], list[Token]], Callable[[], None]]] = deque()
+        self._flights: deque[tuple[Step, Callable[[], Drawn], Callable[[], None]]] = deque()
 
     def step(self) -> list[Action] | None:
         """Finish one step. None if there is nothing to compute."""
@@ -36,7 +36,8 @@ class Engine:
             self._flights.append((step, self.runner.draw(work, self.runner.launch(work)), mark(self.pool.device)))
         if not self._flights:
             return None
-        step, tokens, wait = self._flights.popleft()
+        step, collect, wait = self._flights.popleft()
         wait()
-        self.core.finish_step(step, tokens(), 0.0)
+        drawn = collect()
+        self.core.finish_step(step, drawn.tokens, 0.0, drawn.scores)
         return self.core.settle(0.0)

@@ -8,17 +8,19 @@ from collections.abc import Callable
 
 import msgspec
 
+from pdserve.grammars.interface import Grammar
 from pdserve.handover.actions import Action, Close, Pair, Send
 from pdserve.handover.bootstrap import BootstrapServer, Service
 from pdserve.network import named_host
 from pdserve.parallel import world
 from pdserve.parallel.shape import Shape
-from pdserve.protocol import Command, Fatal, Load, Ready, Restart, Start, Update
+from pdserve.protocol import Fatal, Learn, Load, Profile, Profiled, Ready, Restart, Start, ToEngine, Update
 from pdserve.rank import orders as o
 from pdserve.rank.rank import Rank
-from pdserve.request import Failed, Output
+from pdserve.request import Failed, Output, Request
 from pdserve.worker.crew import Crew, Member
 from pdserve.worker.dispatch import cores_for
+from pdserve.worker.guides import Guides
 from pdserve.worker.loop import Loop, Replica
 from pdserve.worker.muster import Muster, Node
 from pdserve.worker.peers import Peers
@@ -38,17 +40,21 @@ class Leader:
         self._rank, self._muster = Rank(start, 0, self.notify), Muster(start.config, self.notify)
         self._peers: Peers | None = None
         self._reported: list[Load] | None = None
+        self._guides = Guides(start.config.grammar_backend)
+        self._grammar: Grammar | None = None
         self._ending = False
 
     async def start(self, node: Node, bootstrap: socket.socket | None) -> None:
         config, shape, host = self._config, self._shape, await self._muster.gather(node)
         members: list[Member] = [self._rank, *(remote for _, remote in sorted(self._muster.remotes.items()))]
         self._store = world.open_store(host) if shape.ranks > 1 else None
-        sizing = size(config, await Crew(members).gather(o.LoadModel(host, self._store.port if self._store else 0)))
-        await Crew(members).gather(sizing.prepare)
+        everyone = self._everyone = Crew(members)
+        sizing = size(config, await everyone.gather(o.LoadModel(host, self._store.port if self._store else 0)))
+        sizing.fingerprint["tokenizer"] = self._start.tokenizer_digest
+        await everyone.gather(sizing.prepare)
         crews = [[members[rank] for rank in shape.of_replica(replica)] for replica in range(shape.replicas)]
         replicas = [Replica(sizing.core(), Crew(crew, len(crew) - shape.tp_size)) for crew in crews]
-        self._loop = Loop(replicas, config.page_size, self._perform, lockstep=config.enable_dp_attention)
+        self._loop = Loop(replicas, config.page_size, self._perform, self._guides, lockstep=config.enable_dp_attention)
         if bootstrap is not None:
             self._peers = Peers(sizing, self._start.keys, self._loop)
             services: dict[str, Service] = {"/pair": self._peers.send_to, "/measure": Surveys(config, self._rank).serve}
@@ -57,11 +63,22 @@ class Leader:
         moves_bytes = all(backend.moves_bytes for backend in self._rank.backends.values())
         if not moves_bytes:
             log.warning("the %s backend moves no state, so answers are meaningless", config.transfer_backend)
-        self._report(Ready(sizing.vocab, sizing.context, sizing.longest, moves_bytes))
+        self._report(Ready(sizing.vocab, sizing.context, sizing.longest, moves_bytes, sizing.running))
         self._tick()
 
-    def command(self, command: Command) -> None:
+    def command(self, command: ToEngine) -> None:
+        if isinstance(command, Learn):
+            if command.vocabulary is not None:
+                self._guides.open(command.vocabulary)
+            self._guides.load(command.grammar)  # a decode worker has it by the time that the state has crossed
+            self._grammar = command.grammar
+            return
+        if isinstance(command, Request) and command.params.grammar:
+            command = msgspec.structs.replace(command, grammar=self._grammar)
         with self._loop.event() as now:
+            if isinstance(command, Profile):
+                self._everyone.ask(command, self._profiled)
+                return
             for core in cores_for(command, [replica.core for replica in self._loop.replicas]):
                 core.command(command, now)
 
@@ -71,6 +88,9 @@ class Leader:
             self._events.call_soon_threadsafe(self._end, notice)
         elif isinstance(notice, o.Broken) and self._peers is not None:
             self._peers.end_sending(notice.session, notice.reason)
+
+    def _profiled(self, answers: list[Profiled]) -> None:
+        self._events.call_soon_threadsafe(self._report, max(answers, key=lambda answer: answer.failure is not None))
 
     def _end(self, last: Fatal | Restart) -> None:
         """The first cause counts. The HTTP process then kills this one, and its children die with it."""
@@ -89,9 +109,13 @@ class Leader:
         self._events.call_later(TICK_SECONDS, self._tick)
 
     def _perform(self, actions: list[tuple[Replica, Action]], loads: list[Load]) -> None:
-        outputs = [action for _, action in actions if isinstance(action, Output | Failed)]
+        outputs: list[Output | Failed] = []
         for replica, action in actions:
-            if isinstance(action, Pair | Send | Close) and self._peers is not None:
+            if isinstance(action, Output) and (number := self._loop.replicas.index(replica)):
+                outputs.append(msgspec.structs.replace(action, replica=number))
+            elif isinstance(action, Output | Failed):
+                outputs.append(action)
+            elif isinstance(action, Pair | Send | Close) and self._peers is not None:
                 self._peers.perform(replica, action)
         if outputs or loads != self._reported:
             remotes, now = self._muster.remotes.values(), time.monotonic()

@@ -13,13 +13,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from pdserve.errors import Failure
 from pdserve.handover.actions import Abandon, Action, Verify, Write
 from pdserve.processes import crash
 from pdserve.protocol import Load
 from pdserve.rank import orders as o
-from pdserve.scheduler import Step
+from pdserve.scheduler import Sequence, Step
 from pdserve.worker.core import Core
 from pdserve.worker.crew import Crew
+from pdserve.worker.guides import Guides
 from pdserve.worker.work import work_for
 
 
@@ -28,18 +30,22 @@ class Replica:
     core: Core
     crew: Crew
     steps: int = 0  # in flight
+    paused: bool = False  # between two steps, while the masks for the second are computed
 
 
 Perform = Callable[[list[tuple[Replica, Action]], list[Load]], None]
 
 
 class Loop:
-    def __init__(self, replicas: list[Replica], page_size: int, perform: Perform, *, lockstep: bool) -> None:
+    def __init__(
+        self, replicas: list[Replica], page_size: int, perform: Perform, guides: Guides, *, lockstep: bool
+    ) -> None:
         """`perform` gets the actions that need I/O, in order, on the event loop.
 
         Replicas that share their experts go in lockstep: when one has a step, all take one, even if it is empty.
         """
         self.replicas, self._page_size, self._perform = replicas, page_size, perform
+        self._guides = guides
         self._teams = [replicas] if lockstep else [[replica] for replica in replicas]
         self._events, self._lock = asyncio.get_running_loop(), threading.Lock()
         self._writes: dict[Write, int] = {}
@@ -62,7 +68,7 @@ class Loop:
         for team in self._teams:
             for replica in team:
                 self._act(replica, now)
-            while all(replica.steps < replica.core.scheduler.depth for replica in team):
+            while all(replica.steps < replica.core.scheduler.depth and not replica.paused for replica in team):
                 if not any(steps := [replica.core.next_step(now) for replica in team]):
                     break
                 for replica, step in zip(team, steps, strict=True):
@@ -74,7 +80,7 @@ class Loop:
     def _launch(self, replica: Replica, step: Step, now: float) -> None:
         self._act(replica, now)  # a rank must know of a step's writes before it begins
         replica.steps += 1
-        replica.crew.step(work_for(step, self._page_size), partial(self._drawn, replica, step))
+        replica.crew.step(work_for(step, self._page_size), partial(self._drawn, replica, step, now))
 
     def _act(self, replica: Replica, now: float) -> None:
         for action in replica.core.settle(now):
@@ -90,6 +96,8 @@ class Loop:
                     replica.crew.ask(check, partial(self._checked, replica, action))
                 case _:
                     self._outbox.append((replica, action))
+        for sequence in _take(replica.core.scheduler.unmasked):
+            self._guides.later(sequence, partial(self._masked, replica))
 
     def _flush(self) -> None:
         with self._lock:
@@ -97,10 +105,21 @@ class Loop:
             loads = [replica.core.load() for replica in self.replicas]
         self._perform(actions, loads)
 
-    def _drawn(self, replica: Replica, step: Step, drawn: o.Drawn) -> None:
+    def _drawn(self, replica: Replica, step: Step, launched: float, drawn: o.Drawn) -> None:
         with self.event() as now:
             replica.steps -= 1
-            replica.core.finish_step(step, drawn.tokens, now)
+            replica.core.finish_step(step, drawn.tokens, now, drawn.scores)
+            replica.paused = bool(unmasked := _take(replica.core.scheduler.unmasked))
+        if unmasked:
+            masks = self._guides.soon(unmasked, now - launched, partial(self._masked, replica))
+            with self.event() as now:
+                replica.paused = False
+                for sequence, mask in masks:
+                    replica.core.masked(sequence, mask, now)
+
+    def _masked(self, replica: Replica, sequence: Sequence, mask: bytes | Failure) -> None:
+        with self.event() as now:
+            replica.core.masked(sequence, mask, now)
 
     def _written(self, replica: Replica, write: Write, answers: list[o.Done]) -> None:
         parts = [part for done in answers for part in done.parts] if all(done.intact for done in answers) else None
@@ -112,3 +131,8 @@ class Loop:
         intact, nbytes = all(done.intact for done in answers), sum(done.nbytes for done in answers)
         with self.event() as now:
             replica.core.receiver.checked(verify, intact, nbytes, now)
+
+
+def _take(sequences: list[Sequence]) -> list[Sequence]:
+    taken, sequences[:] = list(sequences), []
+    return taken

@@ -12,6 +12,7 @@ from pdserve.errors import StartupError
 from pdserve.models.digest import weights_digest
 from pdserve.parallel.shape import Shape
 from pdserve.rank.orders import Loaded, Prepare
+from pdserve.sampling.params import SCORED_ROWS
 from pdserve.scheduler.memory import window_pages
 from pdserve.state.layout import Arena, Layout, components_of, pages_for
 from pdserve.worker.core import Core
@@ -38,11 +39,12 @@ class Sizing:
     @property
     def prepare(self) -> Prepare:
         pages = self.running * pages_for(min(self.context, self.longest), self.layout.page_size)
-        limits = self.chunk + self.running, self.running, pages, min(self.context, self.longest)
+        limits = self.chunk + self.running, self.running, pages, min(self.context, self.longest), SCORED_ROWS
         return Prepare(self.layout, limits, self.graphs)
 
     def core(self) -> Core:
         limits = {"vocab": self.vocab, "chunk": self.chunk, "max_running": self.running}
+        limits["headroom"] = self.config.num_reserved_decode_tokens
         return Core(self.config.role, self.layout, timeout=self.config.request_timeout, overlap=self.overlap, **limits)
 
 

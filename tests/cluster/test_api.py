@@ -189,18 +189,30 @@ BAD = [
     ("/generate", body("a", "many"), "max_new_tokens"),
     ("/generate", body("a", 2, min_new_tokens=3), "minimum"),
     ("/generate", body("a", logit_bias={"999": 1}), "logit_bias"),
-    ("/generate", body("a", regex="a+"), "regex is not supported"),
+    ("/generate", body("a", regex="a+", ebnf='root ::= "a"'), "only one of regex and ebnf"),
+    ("/generate", body("a", stop_regex="("), "stop_regex '(' is invalid"),
+    ("/generate", body("a", stop_regex="a*"), "matches the empty text"),
+    ("/generate", body("a") | {"image_data": "a.png"}, "image_data is not supported"),
+    ("/generate", body("a") | {"lora_path": "adapter"}, "lora_path is not supported"),
+    ("/generate", body("a") | {"custom_logit_processor": "{}"}, "custom_logit_processor is not supported"),
+    ("/generate", body("a") | {"logprob_start_len": 2}, "logprob_start_len"),
+    ("/generate", body("a") | {"token_ids_logprob": [VOCAB]}, "in token_ids_logprob"),
+    ("/generate", body("a") | {"data_parallel_rank": 1}, "no data-parallel rank 1"),
     ("/generate", {"text": ["a", "b"], "sampling_params": [{}]}, "each prompt"),
     ("/generate", body("a", 20000), "max_new_tokens is too large"),
     ("/generate", body("a", max_tokens=2), "spelled max_new_tokens"),
     ("/v1/completions", {}, "prompt"),
     ("/v1/completions", {"prompt": "a", "guided_regex": "a"}, "guided_regex is not supported"),
     ("/v1/chat/completions", {"messages": HELLO, "top_logprobs": 2}, "needs logprobs"),
-    ("/v1/completions", {"prompt": "a", "echo": True}, "echo is not supported"),
+    ("/v1/completions", {"prompt": "a", "suffix": "z"}, "suffix is not supported"),
     ("/v1/chat/completions", {"messages": []}, "$.messages"),
     ("/v1/chat/completions", {"messages": [{"role": "user"}]}, "no content"),
     ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-    ("/v1/chat/completions", {"messages": HELLO, "stream": True, "tools": [{}]}, "tools is not supported"),
+    ("/v1/chat/completions", {"messages": HELLO, "stream": True, "tools": [{}]}, "$.tools[0]"),
+    ("/v1/chat/completions", {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, "--tool-call-parser"),
+    ("/v1/chat/completions", {"messages": HELLO, "tool_choice": "required"}, "there are no tools"),
+    ("/v1/chat/completions", {"messages": HELLO, "tool_choice": {"function": {"name": "f"}}}, "not among the tools"),
+    ("/v1/chat/completions", {"messages": HELLO, "response_format": {"type": "json_schema"}}, "json_schema.schema"),
     ("/v1/chat/completions", {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, "may not set"),
 ]
 
@@ -284,7 +296,7 @@ def test_the_bootstrap_server_registers_and_finds_ranks(cluster):
         return http.get(f"{url}/route?engine_rank={rank}&target_dp_group={others}&target_pp_rank={others}")
 
     assert http.get(f"{url}/health").text == "OK"
-    assert route(0).json() == {"rank_ip": "127.0.0.1", "rank_port": port, "protocol": 3}
+    assert route(0).json() == {"rank_ip": "127.0.0.1", "rank_port": port, "protocol": 4}
     assert (route(1).status_code, http.get(f"{url}/route").status_code) == (404, 400)
     rank = {"role": "Prefill", "rank_ip": "127.0.0.9", "rank_port": 9, "attn_tp_size": 2, "attn_tp_rank": 1}
     assert [http.put(f"{url}/route", json=r).status_code for r in (rank, {}, rank | {"pp_rank": 1})] == [200, 400, 400]

@@ -110,10 +110,10 @@ class CpuKernels(Kernels):
         self._call("attention", len(batch.lengths), q, pool, *tables, out, *shape, *scoring)
         return out
 
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
         rows, vocab = logits.shape
         out = torch.empty(rows, dtype=torch.int32)
-        self._call("sample", rows, logits, draws, out, vocab)
+        self._call("sample", rows, logits, draws, masks, out, vocab)
         return out
 
     def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:

@@ -20,7 +20,7 @@ class Recording:
         self._forward = forward  # keeps alive the weights and the pool, whose addresses the program holds
         self.program = Program(library)
         # The three capacities and their multiples differ, so that a tensor's length tells which live count it follows.
-        sequences, outputs = limits.sequences, limits.sequences + 1
+        sequences, outputs = limits.sequences, limits.sequences + max(1, limits.scored)
         tokens = max(limits.tokens, outputs + 1)
         while math.gcd(tokens, outputs) > 1:
             tokens += 1

@@ -14,7 +14,7 @@ from pdserve.kernels.cuda.latent import TritonLatent
 from pdserve.kernels.cuda.recurrent import TritonRecurrent
 from pdserve.kernels.cuda.sample import draw
 from pdserve.kernels.cuda.target import Target, operand_type
-from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed
+from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed, masked
 from pdserve.kernels.reference import ReferenceKernels
 
 
@@ -82,8 +82,8 @@ class TritonKernels(Kernels):
         q = q.to(operand_type(pool))
         return attend(self.target, q, pool, batch, scale, window, sinks, softcap, gate, self.dtype)
 
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        return draw(logits, upload(draws, self.device))
+    def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
+        return draw(masked(logits, masks), upload(draws, self.device))
 
     def _finish(self, product: Tensor, packed: Packed, residual: Tensor | None, out_dtype: torch.dtype) -> Tensor:
         return linear.finish(self.target, product, packed, residual, out_dtype)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed
+from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed, masked
 from pdserve.kernels.reference.experts import ReferenceExperts
 from pdserve.kernels.reference.latent import ReferenceLatent
 from pdserve.kernels.reference.recurrent import ReferenceRecurrent
@@ -112,8 +112,8 @@ class ReferenceKernels(Kernels):
                 out[rows] = torch.einsum("hgqk,hkd->qhgd", shares, values).flatten(1)
         return out if gate is None else out * gate.sigmoid()
 
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        tokens = [_draw(row, *draw) for row, draw in zip(logits.cpu(), draws.tolist(), strict=True)]
+    def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
+        tokens = [_draw(row, *draw) for row, draw in zip(masked(logits, masks).cpu(), draws.tolist(), strict=True)]
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 

@@ -8,7 +8,7 @@ from tests.support.layouts import plain
 
 def keys(tokens):
     found = []
-    extend_keys(found, tokens, 2, len(tokens) // 2)
+    extend_keys(found, tokens, 2, len(tokens) // 2, b"")
     return found
 
 

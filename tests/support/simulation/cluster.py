@@ -6,7 +6,6 @@ from pdserve.errors import Failure
 from pdserve.protocol import Cancel, Reject
 from pdserve.request import Address, Request, Room
 from pdserve.sampling.params import SamplingParams
-from pdserve.scheduler import memory
 from tests.support.simulation.connection import Connection
 from tests.support.simulation.leaks import leaks
 from tests.support.simulation.legs import Leg
@@ -40,13 +39,8 @@ class Simulation:
 
     def run(self):
         """Raises at the first thing that is wrong."""
-        usual = memory.HEADROOM_TOKENS
-        memory.HEADROOM_TOKENS = self.world.random.choice([0, 2, usual])  # so that short answers are preempted
-        try:
-            self._storm()
-            self._aftermath()
-        finally:
-            memory.HEADROOM_TOKENS = usual
+        self._storm()
+        self._aftermath()
         return self
 
     def pair(self, receiver, address):

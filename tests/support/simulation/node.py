@@ -29,6 +29,7 @@ class Node:
         pages = tokens // size, min(tokens // size, pages_for(7 + 2 * 24, size) + 1), pick([2, 3, 12])
         self.layout = Layout(cluster.components, "float16", size, pages, pick([1, 1, 2]), pick([(0,), (0,), (0, 1)]))
         limits = {"vocab": model.VOCAB, "chunk": pick([9, 24]), "max_running": pick([2, 6]), "timeout": cluster.timeout}
+        limits["headroom"] = pick([0, 2, 64])  # so that short answers are preempted
         self.core = Core(role, self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
         self.pool = Pool(self.layout, self.core.scheduler, garbage=self.world.random.getrandbits(40))
         self.alive, self.wakes = True, 0.0

@@ -11,6 +11,7 @@ struct Sample {
   const i64* rows;
   const float* logits;
   const Draw* draws;
+  const uint32_t* masks;
   int32_t* out;
   i64 vocab;
 };
@@ -47,20 +48,22 @@ float raise_floor(const float* weights, i64 count, float floor, float needed, Me
   return read<float>(&low);
 }
 
-inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw) {
+inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw, const uint32_t* mask) {
   const i64 padded = round_up(vocab, SAMPLE_RUN);
   float* weights = reinterpret_cast<float*>(scratch(padded * sizeof(float)));
   std::fill(std::copy_n(logits, vocab, weights), weights + padded, -INFINITY);
   Vec highest = splat(-INFINITY);
-  Bits broken{};
+  Bits broken{}, lane_bits;
+  for (int lane = 0; lane < W; lane++) lane_bits[lane] = 1u << lane;
   for (i64 i = 0; i < padded; i += W) {
-    const Vec logit = load(weights + i);
+    Vec logit = load(weights + i);
+    if (mask && i < vocab) store(weights + i, logit = (lane_bits & (mask[i / 32] >> i % 32)) != 0 ? logit : splat(-INFINITY));
     highest = vmax(logit, highest);
     broken |= (Bits)(logit != logit);
   }
   const float peak = largest(highest);
   if (!std::isfinite(peak) || std::isnan(sum((Vec)broken))) return -1;
-  if (draw.temperature == 0) return std::find(logits, logits + vocab, peak) - logits;
+  if (draw.temperature == 0) return std::find(weights, weights + vocab, peak) - weights;
 
   const float scale = std::max(LOG2_E / draw.temperature, 1e-30);
   for (i64 i = 0; i < padded; i += W) store(weights + i, exp2((load(weights + i) - peak) * scale));
@@ -89,5 +92,8 @@ inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw) {
 }
 
 EXPORT void pd_sample(Threads& threads, const Sample& op) {
-  threads.run(*op.rows, [&](i64 row) { op.out[row] = draw_token(op.logits + row * op.vocab, op.vocab, op.draws[row]); });
+  threads.run(*op.rows, [&](i64 row) {
+    const uint32_t* mask = op.masks ? op.masks + row * (round_up(op.vocab, 32) / 32) : nullptr;
+    op.out[row] = draw_token(op.logits + row * op.vocab, op.vocab, op.draws[row], mask);
+  });
 }

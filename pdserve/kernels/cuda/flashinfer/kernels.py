@@ -15,7 +15,7 @@ from pdserve.kernels.cuda.flashinfer.latent import FlashInferLatent
 from pdserve.kernels.cuda.flashinfer.planning import Planner
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.target import Target
-from pdserve.kernels.interface import Batch, Packed
+from pdserve.kernels.interface import Batch, Packed, masked
 
 FUSED_ROWS = 256  # below it, our kernel's early start is worth more
 
@@ -52,8 +52,8 @@ class FlashInferKernels(TritonKernels):
             return super().attention(q, pool, batch, scale, window, sinks, softcap, gate)
         return self._planner.ready(PagedWrappers, shape, batch).attend(q, pool, sinks, gate)
 
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        return super().sample(*filtered(logits, draws))
+    def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
+        return super().sample(*filtered(masked(logits, masks), draws))
 
     def _finish(self, product: Tensor, packed: Packed, residual: Tensor | None, out_dtype: torch.dtype) -> Tensor:
         fused = self._fused.find(product, packed, residual, out_dtype) if len(product) >= FUSED_ROWS else None

@@ -1,0 +1,177 @@
+"""`/v1/chat/completions`."""
+
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from pdserve.api.admission import Wish, answer_format
+from pdserve.api.bodies import (
+    ChatBody,
+    ContentPart,
+    Message,
+    ToolCall,
+    ToolChoice,
+    ToolDefinition,
+    parse,
+    refuse_unsupported,
+)
+from pdserve.api.choice import Choice
+from pdserve.api.exchange import encoded
+from pdserve.api.limits import MAX_VALUES, check_shape
+from pdserve.api.openai import OpenAIDialect, spell
+from pdserve.errors import RequestError
+from pdserve.replies.pieces import Arguments, Call, Content, Reasoning, Tool, Wanted
+
+
+class Chat(OpenAIDialect):
+    prefix, whole_object, event_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def read(self, raw: bytearray) -> None:
+        self._begin(body := parse(raw, ChatBody))
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true")
+        model, wanted = self.service.model, _wanted(body)
+        variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+        variables |= body.chat_template_kwargs or {}
+        continues = bool(body.continue_final_message) and body.messages[-1].role == "assistant"
+        prompt = self.service.tokenizer.render_chat(
+            [_plain(message, model.style.arguments_as_text) for message in body.messages],
+            variables,
+            tools=[_shown(tool) for tool in body.tools] if body.tools and wanted.choice != "none" else None,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+        )
+        self._separates, self._calling = body.separate_reasoning is not False, set[int]()
+        wish = Wish(
+            prompt=prompt,
+            sampling=body,
+            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+            default_tokens=model.defaults.max_new_tokens,
+            min_tokens=body.min_tokens,
+            seed=body.seed,
+            top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+            wanted=wanted,
+            template_arguments=variables,
+            in_pieces=self._separates or wanted.choice != "none",
+        )
+        self.wishes = [wish]
+
+    def _content(self, choice: Choice) -> dict[str, Any]:
+        message, stream = self._message(choice), self.routing.stream
+        if "tool_calls" in message:
+            self._calling.add(choice.index)
+        if not stream or not choice.told:
+            message["role"] = "assistant"
+        content: dict[str, Any] = {"delta" if stream else "message": message, "logprobs": None}
+        if choice.prompt.request.params.top_logprobs is not None:
+            entries = (
+                self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*top) for top in token.top]}
+                for token in choice.news
+            )
+            content["logprobs"] = {"content": list(map(encoded, entries))}
+        if choice.index in self._calling and choice.finish and choice.finish["type"] == "stop":
+            content["finish_reason"] = "tool_calls"
+        return content
+
+    def _message(self, choice: Choice) -> dict[str, Any]:
+        texts: defaultdict[str, list[str]] = defaultdict(list)
+        arguments: defaultdict[int, list[str]] = defaultdict(list)
+        calls: defaultdict[int, dict[str, Any]] = defaultdict(lambda: {"function": {}})
+        for piece in choice.pieces:
+            match piece:
+                case Reasoning(text) if self._separates:
+                    texts["reasoning_content"].append(text)
+                case Reasoning(text) | Content(text):
+                    texts["content"].append(text)
+                case Call(index, name):
+                    identity = self.service.model.style.call_id(self._call_seed(choice), choice.number, index)
+                    calls[index], arguments[index] = (
+                        {"id": identity, "type": "function", "function": {"name": name}},
+                        [],
+                    )
+                case Arguments(index, text):
+                    arguments[index].append(text)
+        for index, parts in arguments.items():
+            calls[index]["function"]["arguments"] = "".join(parts)
+            calls[index] |= {"index": index} if self.routing.stream else {}
+        message: dict[str, Any] = {name: "".join(parts) for name, parts in texts.items()}
+        message["content"] = message.get("content") or (None if calls else "")
+        return message | ({"tool_calls": list(calls.values())} if calls else {})
+
+    def _call_seed(self, choice: Choice) -> int:
+        """A conversation that keeps one seed still needs other ids in each turn."""
+        return (choice.prompt.request.seed + len(choice.prompt.request.prompt)) % 2**63
+
+    def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
+        piece = self.service.tokenizer.piece(token)
+        return {"token": spell(piece), "logprob": logprob, "bytes": list(piece)}
+
+
+def _wanted(body: ChatBody) -> Wanted:
+    functions = [tool.function for tool in body.tools or ()]
+    tools = {each.name: Tool(each.name, each.parameters, bool(each.strict)) for each in functions}
+    if len(tools) < len(functions):
+        raise RequestError("two tools have the same name")
+    given, parallel, names = body.tool_choice or "auto", body.parallel_tool_calls is not False, list(tools)
+    if not isinstance(given, ToolChoice):
+        choice = given
+    elif given.type == "allowed_tools" and given.allowed_tools is not None:
+        choice, names = given.allowed_tools.mode, [tool.function.name for tool in given.allowed_tools.tools]
+    elif given.type == "function" and given.function is not None:
+        choice, names, parallel = "required", [given.function.name], False
+    else:
+        raise RequestError(f"a tool_choice of the type {given.type} needs the field {given.type}")
+    for name in names:
+        if name not in tools:
+            raise RequestError(f"tool_choice names {name}, which is not among the tools")
+    if choice == "required" and not names:
+        raise RequestError("tool_choice requires a call, and there are no tools")
+    answer = answer_format(body, body.response_format)
+    return Wanted(tuple(tools[name] for name in dict.fromkeys(names)), choice if names else "none", parallel, answer)
+
+
+def _shown(tool: ToolDefinition) -> dict[str, Any]:
+    """The same however a router has filled in its defaults. Templates count on a description and parameters."""
+    function = tool.function
+    parameters = function.parameters or {"type": "object", "properties": {}}
+    about = {"name": function.name, "description": function.description or "", "parameters": parameters}
+    return {"type": "function", "function": about}
+
+
+def _plain(message: Message, arguments_as_text: bool) -> dict[str, Any]:
+    refuse_unsupported(message)
+    content = message.content
+    if content is None and not (message.tool_calls or message.role == "assistant"):
+        raise RequestError(f"a {message.role!r} message has no content")
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_called(call, arguments_as_text) for call in message.tool_calls or ()],
+    }
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": "\n".join(map(_text, content)) if isinstance(content, list) else content or "",
+        **{name: value for name, value in optional.items() if value},
+    }
+
+
+def _text(part: ContentPart) -> str:
+    text = {"text": part.text, "refusal": part.refusal}.get(part.type)
+    if text is None:
+        raise RequestError(f"only content parts with text are supported, not {part.type!r}")
+    return text
+
+
+def _called(call: ToolCall, as_text: bool) -> dict[str, Any]:
+    name, arguments = call.function.name, call.function.arguments or "{}"
+    if as_text and not isinstance(arguments, str):
+        arguments = msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode()
+    elif not as_text and isinstance(arguments, str):
+        check_shape(arguments.encode(), MAX_VALUES)
+        try:
+            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
+        except msgspec.DecodeError as error:
+            raise RequestError(f"the arguments of an earlier call to {name} are not a JSON object: {error}") from error
+    return {"id": call.id or "", "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,124 @@
+"""The routes that check on a worker or act on it."""
+
+import asyncio
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+
+from pdserve import request as engine_request
+from pdserve.api.bodies import AbortBody, Body, ProfileBody, parse
+from pdserve.api.exchange import read_body
+from pdserve.api.limits import MAX_SEQUENCES, check_shape
+from pdserve.api.openapi import takes
+from pdserve.api.service import Worker
+from pdserve.config import WorkerConfig
+from pdserve.errors import RequestError
+from pdserve.parallel.shape import Shape
+from pdserve.protocol import Flush, Profile, ProfileSettings
+from pdserve.sampling.params import SamplingParams
+
+MAX_FLUSH_SECONDS = 600
+PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
+PROFILE_STEPS = 10_000  # after which a forgotten profile ends, since it grows in memory
+
+
+def routes(worker: Worker) -> APIRouter:
+    router, engine = APIRouter(), worker.engine
+
+    @router.get("/health")
+    @router.get("/readiness")
+    async def health() -> Response:
+        return _health(worker, "starting" if worker.service is None and not worker.config.node_rank else engine.status)
+
+    @router.get("/health_generate")
+    async def health_generate() -> Response:
+        """An idle worker generates a token, without a peer. On a busy one that would only measure its queue."""
+        if worker.service is None or engine.status != "ok" or not engine.idle:
+            return await health()
+        probe, finished = engine_request.Request(next(engine.ids), [0], SamplingParams(1), 0, blank=True), set[int]()
+        try:
+            with engine.submit([probe], finished, None) as inbox:
+                output = await asyncio.wait_for(inbox.get(), worker.config.health_check_timeout)
+                finished.add(probe.id)
+        except TimeoutError:
+            return _health(worker, "stuck")
+        return _health(worker, output.failure.message if isinstance(output, engine_request.Failed) else "ok")
+
+    @router.get("/flush_cache")
+    @router.post("/flush_cache")
+    async def flush_cache(timeout: Annotated[float, Query(ge=0, le=MAX_FLUSH_SECONDS)] = 0) -> Response:
+        """Waits up to `timeout` seconds for the worker to be idle."""
+        worker.serving()
+        deadline = time.monotonic() + timeout
+        while not engine.idle:
+            if time.monotonic() >= deadline:
+                raise RequestError(
+                    "the cache is not flushed while there are requests. ?timeout=SECONDS waits for them."
+                )
+            await asyncio.sleep(0.02)
+        engine.require_health()
+        engine.send(Flush())
+        return PlainTextResponse("Cache flushed.\n")
+
+    @router.post("/abort_request", openapi_extra=takes(AbortBody))
+    async def abort_request(request: Request) -> Response:
+        body = await _read(request, AbortBody)
+        if not (body.rid or body.abort_all):
+            raise RequestError("give the rid to abort, or abort_all")
+        worker.serving().abort(None if body.abort_all else body.rid)
+        return Response()
+
+    @router.get("/start_profile")
+    @router.post("/start_profile", openapi_extra=takes(ProfileBody, required=False))
+    async def start_profile(request: Request) -> Response:
+        settings = _profile_settings(await _read(request, ProfileBody), worker.serving().config)
+        return await profile(settings, "Start profiling.\n")
+
+    @router.get("/stop_profile")
+    @router.post("/stop_profile")
+    async def stop_profile() -> Response:
+        worker.serving()
+        return await profile(None, "Stop profiling.\n")
+
+    async def profile(settings: ProfileSettings | None, said: str) -> Response:
+        if (failure := await engine.profile(Profile(settings))) is not None:
+            raise RequestError(failure.message, failure.status)
+        return PlainTextResponse(said)
+
+    return router
+
+
+def _health(worker: Worker, status: str) -> Response:
+    body = {"status": status, "role": worker.config.role, "bootstrap_port": worker.bootstrap_port}
+    return JSONResponse(body, 200 if status == "ok" else 503)
+
+
+async def _read(request: Request, kind: type[Body]) -> Body:
+    check_shape(raw := await read_body(request, 1 << 20), MAX_SEQUENCES)
+    return parse(b"{}" if bytes(raw.strip()) in (b"", b"null") else raw, kind)
+
+
+def _profile_settings(body: ProfileBody, config: WorkerConfig) -> ProfileSettings:
+    base = Path(os.path.realpath(os.environ.get(PROFILE_VARIABLE) or tempfile.gettempdir()))
+    folder = Path(os.path.realpath(base / (body.output_dir or "")))
+    if not folder.is_relative_to(base):
+        raise RequestError(f"output_dir must be within {base}. {PROFILE_VARIABLE} sets that folder.")
+    if body.profile_by_stage and config.role == "colocated":
+        raise RequestError("profile_by_stage is not supported on a worker that has both stages")
+    if body.merge_profiles and Shape.of(config).ranks > 1:
+        raise RequestError("merge_profiles is not supported: each rank writes its own trace")
+    activities = body.activities or ["CPU", "GPU"]
+    return ProfileSettings(
+        folder=str(folder),
+        skip=body.start_step or 0,
+        steps=body.num_steps or PROFILE_STEPS,
+        host="CPU" in activities,
+        device="GPU" in activities,
+        stacks=bool(body.with_stack),
+        shapes=bool(body.record_shapes),
+    )

@@ -1,0 +1,81 @@
+"""What the flags and the model's files say about answering."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+
+from pdserve.api.bodies import Defaults
+from pdserve.config import WorkerConfig
+from pdserve.errors import StartupError, one_line
+from pdserve.grammars import backends
+from pdserve.models import files
+from pdserve.replies import style
+
+if TYPE_CHECKING:
+    from pdserve.api.tokenizer import Tokenizer
+
+
+GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers adds it to Jinja, for training
+
+
+class GenerationConfig(Defaults, kw_only=True):
+    do_sample: bool | None = None
+    max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    config: dict[str, Any]  # as its file has it
+    end_of_text: set[int]
+    defaults: GenerationConfig
+    style: style.Style
+
+
+def check(config: WorkerConfig) -> None:
+    """Quick, so that no model loads in vain."""
+    chat_template(config)
+    style.check(config.tool_call_parser, config.reasoning_parser)
+    backends.check(config.grammar_backend)
+
+
+def chat_template(config: WorkerConfig) -> str | None:
+    if config.chat_template is None:
+        return None
+    import jinja2
+    from jinja2.ext import loopcontrols
+
+    path = Path(config.chat_template).expanduser()
+    if not path.is_file():
+        raise StartupError(f"--chat-template {path} is not a file. It takes a Jinja template, and no template's name.")
+    try:
+        text = files.read_json(path).get("chat_template") if path.suffix == ".json" else files.read_text(path)
+        if not isinstance(text, str) or not ("{{" in text or "{%" in text):
+            raise StartupError(f"--chat-template {path} holds no Jinja template")
+        jinja2.Environment(extensions=[loopcontrols]).parse(GENERATION_TAG.sub("", text))
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"--chat-template {path} has an error on line {error.lineno}: {error.message}") from error
+    except OSError as error:
+        raise StartupError(f"cannot read --chat-template {path}: {error.strerror}") from error
+    return text
+
+
+def describe(config: WorkerConfig, folder: Path, tokenizer: "Tokenizer") -> Model:
+    return Model(
+        config.served_model_name or config.model,
+        files.read_json(folder / "config.json"),
+        files.end_of_text_ids(folder) | tokenizer.end_of_text,
+        _defaults(folder / "generation_config.json") if config.sampling_defaults == "model" else GenerationConfig(),
+        style.Style(config.tool_call_parser, config.reasoning_parser, tokenizer.chat_template),
+    )
+
+
+def _defaults(path: Path) -> GenerationConfig:
+    try:
+        defaults = msgspec.convert(files.read_json(path) if path.exists() else {}, GenerationConfig)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{path}: {one_line(error)}. Mend it, or pass --sampling-defaults openai.") from error
+    return msgspec.structs.replace(defaults, temperature=0.0) if defaults.do_sample is False else defaults

@@ -1,0 +1,139 @@
+"""Follows each sequence through its grammar, on threads of its own.
+
+The next step waits a moment for the masks that it needs. A sequence whose mask is late sits that step out, and its
+further masks are computed at a low priority, with nobody waiting, until they are quick again.
+"""
+
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from pdserve.errors import Failure
+from pdserve.grammars.backends import open_backend
+from pdserve.grammars.interface import Backend, Grammar, GrammarError, Matcher
+from pdserve.grammars.vocabulary import Vocabulary
+from pdserve.processes import crash
+from pdserve.scheduler import Sequence
+
+KEPT_GRAMMARS = 64
+THREADS = 4  # at each priority, so that one long call leaves the others going
+WAIT_SHARE = 0.1  # of the last step's time
+WAIT_SECONDS = (0.002, 0.01)  # the least and the most
+
+Mask = bytes | Failure
+Deliver = Callable[[Sequence, Mask], None]
+Loaded = tuple[Matcher, bytes] | Failure  # at the start, and with the first mask
+
+
+@dataclass(slots=True)
+class Guide:
+    loaded: Future[Loaded]
+    matcher: Matcher | None = None  # once it has left the start
+    consumed: int = 0
+    seconds: float = 0.0  # of the processor, for its last mask
+
+
+class Guides:
+    def __init__(self, backend: str) -> None:
+        self._name = backend
+        self._quick = ThreadPoolExecutor(THREADS, "masks")
+        self._slow = ThreadPoolExecutor(THREADS, "slow masks", partial(os.nice, 10))  # on Linux, of the thread alone
+        self._grammars: OrderedDict[bytes, Future[Loaded]] = OrderedDict()  # least recently used first
+        self._guides: WeakKeyDictionary[Sequence, Guide] = WeakKeyDictionary()
+        self._lock = threading.RLock()  # for those two
+        self._patience = WAIT_SECONDS[0]
+
+    def open(self, vocabulary: Vocabulary) -> None:
+        self._backend: Future[Backend] = self._quick.submit(open_backend, self._name, vocabulary)
+
+    def load(self, grammar: Grammar) -> Future[Loaded]:
+        with self._lock:
+            if grammar.key not in self._grammars:
+                self._grammars[grammar.key] = (self._slow if grammar.costly else self._quick).submit(
+                    self._load, grammar
+                )
+                if len(self._grammars) > KEPT_GRAMMARS:
+                    self._grammars.popitem(last=False)
+            self._grammars.move_to_end(grammar.key)
+            return self._grammars[grammar.key]
+
+    def later(self, sequence: Sequence, deliver: Deliver) -> None:
+        """`deliver` is always called on another thread."""
+        guide = self._guide(sequence)
+        threads = self._quick if guide.seconds < self._patience else self._slow
+        guide.loaded.add_done_callback(lambda _: threads.submit(lambda: deliver(sequence, _mask(sequence, guide))))
+
+    def soon(self, sequences: list[Sequence], step_seconds: float, deliver: Deliver) -> list[tuple[Sequence, Mask]]:
+        """The masks that are ready in time. The others are delivered."""
+        least, most = WAIT_SECONDS
+        self._patience = min(max(least, WAIT_SHARE * step_seconds), most)
+        jobs: dict[Future[Mask], tuple[Sequence, Guide]] = {}
+        for sequence in sequences:
+            if (guide := self._guide(sequence)).loaded.done() and guide.seconds < self._patience:
+                jobs[Future()] = sequence, guide
+            else:
+                self.later(sequence, deliver)
+
+        def in_turn() -> None:  # waking a thread for each would cost more than most masks do
+            for job, arguments in jobs.items():
+                if job.set_running_or_notify_cancel():
+                    job.set_result(_mask(*arguments))
+
+        if jobs:
+            wait([self._quick.submit(in_turn)], self._patience)
+        ready = []
+        for job, (sequence, _) in jobs.items():
+            if job.done():
+                ready.append((sequence, job.result()))
+            elif job.cancel():
+                self.later(sequence, deliver)
+            else:
+                job.add_done_callback(partial(lambda late, done: deliver(late, done.result()), sequence))
+        return ready
+
+    def _guide(self, sequence: Sequence) -> Guide:
+        with self._lock:
+            if (guide := self._guides.get(sequence)) is None:
+                assert sequence.request.grammar is not None
+                guide = self._guides[sequence] = Guide(self.load(sequence.request.grammar))
+            return guide
+
+    def _load(self, grammar: Grammar) -> Loaded:
+        try:
+            start = self._backend.result().load(grammar.source)
+            return start, start.mask()
+        except GrammarError as error:
+            return Failure(400, f"the grammar cannot be loaded: {error}")
+
+
+def _mask(sequence: Sequence, guide: Guide) -> Mask:
+    params, began = sequence.request.params, time.thread_time()
+    try:
+        if isinstance(loaded := guide.loaded.result(), Failure):
+            return loaded
+        start, mask = loaded
+        if sequence.generated and not sequence.ended:
+            matcher = guide.matcher = guide.matcher or start.copy()
+            for token in sequence.tokens[len(sequence.request.prompt) + guide.consumed :]:
+                matcher.consume(token)
+            guide.consumed, mask = sequence.generated, matcher.mask()
+    except GrammarError as error:
+        return Failure(400, f"the grammar failed at token {sequence.generated}: {error}")
+    except BaseException as error:  # a future would keep it quiet, and the sequence would wait for ever
+        crash(error)
+    guide.seconds = time.thread_time() - began
+    return _without(mask, params.stop_token_ids) if sequence.generated < params.min_new_tokens else mask
+
+
+def _without(mask: bytes, tokens: tuple[int, ...]) -> bytes:
+    """Unless nothing else is allowed."""
+    rest = bytearray(mask)
+    for token in tokens:
+        rest[token // 8] &= ~(1 << token % 8)
+    return mask if rest.count(0) == len(rest) else bytes(rest)
