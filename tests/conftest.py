@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from pdserve.models.files import locate
 from tests.support import gpu
+from tests.support.cluster import Servers
 
 gpu.choose_device()
 
@@ -23,3 +24,22 @@ def tiny(tmp_path_factory) -> Path:
 @pytest.fixture(scope="session")
 def smol() -> Path:
     return locate(models.SMOL)
+
+
+@pytest.fixture
+def servers():
+    with Servers() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def module_servers():
+    with Servers() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def colocated(tiny):
+    """`pdserve serve` on the tiny model: the oracle for every cluster of it."""
+    with Servers() as started:
+        yield started.start("serve", model=tiny, threads=1).wait()
