@@ -1,6 +1,9 @@
 """The grammar of a whole reply in the tagged formats, and the parts that gpt-oss's shares."""
 
+from collections.abc import Callable
+
 from pdserve.errors import RequestError
+from pdserve.grammars import formats
 from pdserve.grammars.formats import Format
 from pdserve.replies.dialects import Calling, Opening, Thinking
 from pdserve.replies.pieces import Tool, Wanted
@@ -32,15 +35,22 @@ def any_text(*excludes: str) -> Format:
     return {"type": "any_text", "excludes": list(excludes)}
 
 
-def arguments(tool: Tool, wanted: Wanted) -> Format:
-    if wanted.choice == "auto" and not tool.strict:
-        return {"type": "json_schema", "json_schema": {"type": "object", "additionalProperties": True}}
+def any_call(wanted: Wanted, head: Callable[[str], Format | str]) -> Format:
+    """The `head` of any tool's name, then its arguments. Tools that take any object share it, as each is costly."""
+    held = [tool for tool in wanted.tools if tool.strict or wanted.choice == "required"]
+    calls = [sequence(head(tool.name), _arguments(tool)) for tool in held]
+    if loose := [head(tool.name) for tool in wanted.tools if not tool.strict and wanted.choice == "auto"]:
+        calls.append(sequence(either(*loose), formats.json_object()))
+    return either(*calls)
+
+
+def _arguments(tool: Tool) -> Format:
     if not tool.parameters:
         return literal("{}")
     kind = tool.parameters.get("type", "object")
     if "object" not in (kind if isinstance(kind, list) else [kind]):
         raise RequestError(f'the parameters of the tool {tool.name!r} must be a schema of "type": "object"')
-    return {"type": "json_schema", "json_schema": tool.parameters | {"type": "object"}}
+    return formats.json_schema(tool.parameters | {"type": "object"})
 
 
 def reply(wanted: Wanted, thinking: Thinking | None, opening: Opening, calling: Calling) -> Format | None:
@@ -62,17 +72,17 @@ def reply(wanted: Wanted, thinking: Thinking | None, opening: Opening, calling: 
 
 
 def _with_calls(wanted: Wanted, calling: Calling, barred: list[str]) -> Format:
-    each = [tag(calling.head(tool.name), arguments(tool, wanted), calling.foot) for tool in wanted.tools]
-    several = {"type": "tags_with_separator", "tags": each, "separator": calling.between, "at_least_one": True}
-    calls = sequence(
-        optional(" ") if calling.padded else "", calling.first, several if wanted.parallel else either(*each)
-    )
-    if wanted.choice == "required" or wanted.answer is not None:
-        forced = sequence(optional(calling.start) if calling.bare else calling.start, calls, calling.close)
-        return forced if wanted.answer is None else either(forced, wanted.answer)
-    tags, triggers = [tag(calling.start, calls, calling.close)], [calling.start]
-    if calling.bare:  # only its name and the key after it tell a bare call from an answer in JSON
-        tags += [call | {"begin": call["begin"].removeprefix("{")} for call in each]
-        triggers += [call["begin"] for call in tags[1:]]
-    once = not (calling.bare and wanted.parallel)
-    return {"type": "triggered_tags", "triggers": triggers, "tags": tags, "stop_after_first": once, "excludes": barred}
+    free = wanted.choice == "auto" and wanted.answer is None
+    if free and calling.bare:  # only a known name and the key after it tell a bare call from an answer in JSON
+        heads = {tool.name: calling.head(tool.name).removeprefix("{") for tool in wanted.tools}
+        call = sequence(optional(calling.start + "{"), any_call(wanted, heads.__getitem__), calling.foot)
+        text = any_text(calling.start, *heads.values(), *barred)
+        return sequence(text, {"type": "star", "content": sequence(call, text)} if wanted.parallel else optional(call))
+    one = tag("", any_call(wanted, calling.head), calling.foot)
+    several = {"type": "tags_with_separator", "tags": [one], "separator": calling.between, "at_least_one": True}
+    space = optional(" ") if calling.padded else ""
+    calls = sequence(space, calling.first, several if wanted.parallel else one, calling.close)
+    if free:
+        return sequence(any_text(calling.start, *barred), optional(calling.start, calls))
+    forced = sequence(optional(calling.start) if calling.bare else calling.start, calls)
+    return forced if wanted.answer is None else either(forced, wanted.answer)

@@ -5,7 +5,7 @@ import re
 from pdserve.grammars.formats import Format
 from pdserve.replies.cursor import Step, discard
 from pdserve.replies.dialects import Opening
-from pdserve.replies.grammar import any_text, arguments, either, optional, sequence, tag
+from pdserve.replies.grammar import any_call, any_text, either, optional, sequence, tag
 from pdserve.replies.pieces import Wanted
 from pdserve.replies.reader import Reader
 
@@ -13,6 +13,7 @@ MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 START, CHANNEL, CONSTRAIN, MESSAGE, END = MARKERS
 TURN = f"{START}assistant"
 RECIPIENT = " to="
+_KIND = optional(either(f" {CONSTRAIN}json", f"{CONSTRAIN}json", " json"))
 
 
 def opening(prompt_end: str) -> Opening:
@@ -29,19 +30,20 @@ def reply(wanted: Wanted, opening: Opening) -> Format | None:
         return wanted.answer
     if not wanted.tools and wanted.answer is None:
         return None
-    kind = optional(either(f" {CONSTRAIN}json", f"{CONSTRAIN}json", " json"))
-    endings = []
-    for tool in wanted.tools:
-        to, channel = f"{RECIPIENT}functions.{tool.name}", f"{CHANNEL}commentary"
-        endings.append(sequence(either(channel + to, to + channel), kind, MESSAGE, arguments(tool, wanted)))
+    endings = [any_call(wanted, _call_header)] if wanted.tools else []
     if wanted.choice != "required":
-        endings.append(sequence(f"{CHANNEL}final", kind, MESSAGE, wanted.answer or any_text(*MARKERS)))
+        endings.append(sequence(f"{CHANNEL}final", _KIND, MESSAGE, wanted.answer or any_text(*MARKERS)))
     if opening is Opening.CLOSED:
         return sequence(END + TURN, either(*endings))
     analysis = _message("" if opening is Opening.OPEN else f"{CHANNEL}analysis{MESSAGE}")
     free = wanted.choice == "auto" and wanted.answer is None
     preamble = optional(_message(f"{CHANNEL}commentary{MESSAGE}")) if free else ""
     return sequence(analysis if opening is Opening.OPEN else optional(analysis), preamble, either(*endings))
+
+
+def _call_header(name: str) -> Format:
+    to, channel = f"{RECIPIENT}functions.{name}", f"{CHANNEL}commentary"
+    return sequence(either(channel + to, to + channel), _KIND, MESSAGE)
 
 
 def _message(header: str) -> Format:

@@ -38,7 +38,7 @@ def check(tool_call_parser: str, reasoning_parser: str | None) -> None:
 @dataclass(frozen=True)
 class Plan:
     format: Format | None  # of the whole output, reasoning included
-    reader: Callable[[], Reader | None]  # a new one for each choice, or None if the text is all content
+    reader: Callable[[], Reader | None]  # a new one for each choice, or None if the text is content as it stands
 
 
 class Style:
@@ -66,7 +66,7 @@ class Style:
             return Plan(harmony.reply(wanted, opening), partial(harmony.HarmonyReader, wanted, opening))
         opening = self._opening(prompt_end, template_arguments)
         whole = grammar.reply(wanted, self._thinking, opening, self._calling)
-        if opening is Opening.CLOSED and not wanted.tools:
+        if not wanted.tools and not self._thinking and (self._calling.textual or not self.markers):
             return Plan(whole, lambda: None)
         return Plan(whole, partial(TaggedReader, wanted, self._thinking, opening, self._variants))
 

@@ -146,6 +146,7 @@ def test_no_call_is_read_where_none_is_wanted():
     none = Wanted(AUTO.tools, "none")
     assert read(plan("hermes", none), text) == Reply(content=text)
     assert plan("hermes", none, reasoning=None).reader() is None
+    assert read(plan("mistral", none, reasoning=None), "[TOOL_CALLS]get[ARGS]{}") == Reply(content="get{}")
 
 
 @pytest.mark.parametrize(
