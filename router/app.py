@@ -2,16 +2,14 @@
 
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
 
 from router.access import admit
-from router.body import defer_continue
 from router.errors import RouteError
 from router.fleet import Fleet
 from router.membership import Membership
@@ -23,20 +21,21 @@ from router.settings import Settings
 
 log = logging.getLogger(__name__)
 
-Routes = list[tuple[str, str, Handler]]  # methods, paths
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+Routes = list[tuple[str, str, Handler]]  # methods, and paths of which a last * stands for any rest
 
 
 def routes(fleet: Fleet, metrics: Metrics) -> Routes:
     reports, orders, members = Reports(fleet), Orders(fleet), Membership(fleet)
 
-    async def generate(request: web.Request) -> web.StreamResponse:
+    async def generate(request: web.BaseRequest) -> web.StreamResponse:
         return await relay(fleet, metrics, request)
 
     return [
         ("POST PUT", "/generate", generate),
         ("POST", "/v1/completions /v1/chat/completions", generate),
         ("GET HEAD", "/v1/models", reports.models),
-        ("GET HEAD", "/v1/models/{name:.+}", reports.model),
+        ("GET HEAD", "/v1/models/*", reports.model),
         ("GET HEAD", "/health", reports.health),
         ("GET HEAD", "/liveness", reports.liveness),
         ("GET HEAD", "/readiness", reports.readiness),
@@ -53,9 +52,9 @@ def routes(fleet: Fleet, metrics: Metrics) -> Routes:
         ("POST", "/register", members.register),
         ("POST", "/workers", members.add),
         ("GET", "/workers", members.show_all),
-        ("GET", "/workers/{name:.+}", members.show),
-        ("PUT", "/workers/{name:.+}", members.change),
-        ("DELETE", "/workers/{name:.+}", members.remove),
+        ("GET", "/workers/*", members.show),
+        ("PUT", "/workers/*", members.change),
+        ("DELETE", "/workers/*", members.remove),
     ]
 
 
@@ -79,26 +78,29 @@ async def serve(
 
 
 async def _listen(stack: AsyncExitStack, listener: socket.socket, table: Routes, key: str | None) -> None:
-    @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            admit(request, key)
-            return await handler(request)
-        except RouteError as error:
-            return error.response()
-        except web.HTTPClientError as error:
-            response = RouteError(error.status, f"{error.reason}: {request.method} {request.path}").response()
-            response.headers.extend(("allow", methods) for methods in error.headers.getall("allow", ()))
-            return response
-
-    app = web.Application(middlewares=[guard])
+    """Without aiohttp's Application, which would act on `Expect` before the key and the size have been checked."""
+    handlers: dict[str, dict[str, Handler]] = {}
     for methods, paths, handler in table:
         for path in paths.split():
-            for method in methods.split():
-                app.router.add_route(method, path, handler, expect_handler=defer_continue)
-    runner = web.AppRunner(
-        app, access_log=None, logger=log, handler_cancellation=True, shutdown_timeout=1, auto_decompress=False
-    )
+            handlers.setdefault(path, {}).update(dict.fromkeys(methods.split(), handler))
+
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        wild = (own for path, own in handlers.items() if path.endswith("*") and request.path.startswith(path[:-1]))
+        methods = handlers.get(request.path) or next(wild, {})
+        try:
+            admit(request, key)
+            if request.method in methods:
+                return await methods[request.method](request)
+        except RouteError as error:
+            return error.response()
+        status, reason = (405, "Method Not Allowed") if methods else (404, "Not Found")
+        response = RouteError(status, f"{reason}: {request.method} {request.path}").response()
+        if methods:
+            response.headers["allow"] = ", ".join(methods)
+        return response
+
+    server = web.Server(handle, access_log=None, logger=log, handler_cancellation=True, auto_decompress=False)
+    runner = web.ServerRunner(server, shutdown_timeout=1)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     await web.SockSite(runner, listener, backlog=2048).start()

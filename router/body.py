@@ -1,5 +1,6 @@
 """Reads what clients send, at a cost that they cannot choose."""
 
+import asyncio
 import itertools
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 MOST_FIELDS = 1000
 SMALL_BODY_BYTES = 64 << 10  # on every route that takes no prompt
+STALL_SECONDS = 60
 RESERVED = ("bootstrap_", "resume", "disagg_")  # fields that only a balancer may send
 PROMPTS = ("text", "input_ids", "prompt", "messages")
 MALFORMED = (ValueError, msgspec.DecodeError)
@@ -23,11 +25,7 @@ class _Name(str):
     """A type that msgspec must ask us to make, which lets us stop it at a field too many."""
 
 
-async def defer_continue(request: web.Request) -> None:
-    """Handles `Expect`. Only `read` invites a body, so that a client that asks first never sends one in vain."""
-
-
-async def read(request: web.Request, limit: int = SMALL_BODY_BYTES) -> memoryview:
+async def read(request: web.BaseRequest, limit: int = SMALL_BODY_BYTES) -> memoryview:
     too_large = RouteError(413, f"the body is larger than the limit of {limit:,} bytes")
     if (request.content_length or 0) > limit:
         raise too_large
@@ -37,16 +35,19 @@ async def read(request: web.Request, limit: int = SMALL_BODY_BYTES) -> memoryvie
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     body = bytearray()
     try:
-        async for chunk in request.content.iter_any():
-            body += chunk
+        while not request.content.at_eof():
+            async with asyncio.timeout(STALL_SECONDS):
+                body += await request.content.readany()
             if len(body) > limit:
                 raise too_large
+    except TimeoutError:
+        raise RouteError(408, f"nothing more of the body came for {STALL_SECONDS} s") from None
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError) as error:
         raise RouteError(400, "the body ended early, or its chunks are malformed") from error
     return memoryview(body)[3 * body.startswith(b"\xef\xbb\xbf") :]
 
 
-async def read_as(request: web.Request, kind: type[T], what: str) -> T:
+async def read_as(request: web.BaseRequest, kind: type[T], what: str) -> T:
     try:
         return msgspec.json.decode(await read(request), type=kind)
     except (*MALFORMED, RecursionError) as error:

@@ -140,7 +140,7 @@ class Fleet:
     def send(
         self,
         worker: Worker,
-        request: web.Request,
+        request: web.BaseRequest,
         method: str,
         path: str,
         body: bytes | None,

@@ -49,29 +49,29 @@ class Newcomer(Change):
 class Membership:
     fleet: Fleet
 
-    async def register(self, request: web.Request) -> web.Response:
+    async def register(self, request: web.BaseRequest) -> web.Response:
         worker = await read_as(request, Registration, "registration")
         self._add(worker.mode, worker.registry_url, worker.bootstrap_port)
         return web.Response()
 
-    async def add(self, request: web.Request) -> web.Response:
+    async def add(self, request: web.BaseRequest) -> web.Response:
         newcomer = await read_as(request, Newcomer, "worker")
         newcomer.apply(worker := self._add(newcomer.worker_type, newcomer.url, newcomer.bootstrap_port))
         return _accepted(worker)
 
-    async def change(self, request: web.Request) -> web.Response:
+    async def change(self, request: web.BaseRequest) -> web.Response:
         change = await read_as(request, Change, "change")
         change.apply(worker := self._named(request))
         return _accepted(worker)
 
-    async def remove(self, request: web.Request) -> web.Response:
+    async def remove(self, request: web.BaseRequest) -> web.Response:
         self.fleet.remove(worker := self._named(request))
         return _accepted(worker)
 
-    async def show(self, request: web.Request) -> web.Response:
+    async def show(self, request: web.BaseRequest) -> web.Response:
         return web.json_response((await self._entries(request, [self._named(request)]))[0])
 
-    async def show_all(self, request: web.Request) -> web.Response:
+    async def show_all(self, request: web.BaseRequest) -> web.Response:
         entries = await self._entries(request, list(self.fleet.workers.values()))
         stats = {f"{role}_count": sum(e["worker_type"] == role for e in entries) for role in (*ROLES, "regular")}
         return web.json_response({"workers": entries, "total": len(entries), "stats": stats})
@@ -86,14 +86,14 @@ class Membership:
             raise RouteError(409, f"a balancer takes {MOST_WORKERS:,} workers. Remove those that are gone.")
         return self.fleet.add(role, url, port)
 
-    def _named(self, request: web.Request) -> Worker:
-        name = request.match_info["name"]
+    def _named(self, request: web.BaseRequest) -> Worker:
+        name = request.path.removeprefix("/workers/")
         for worker in self.fleet.workers.values():
             if name in (worker.id, worker.url):
                 return worker
         raise RouteError(404, f"no worker has the id {name!r}. GET /workers lists them.")
 
-    async def _entries(self, request: web.Request, workers: list[Worker]) -> list[dict[str, Any]]:
+    async def _entries(self, request: web.BaseRequest, workers: list[Worker]) -> list[dict[str, Any]]:
         unnamed = (worker for worker in workers if worker.status == "ok" and worker.model_id is None)
         models = await served_model(self.fleet, request).ask_all(unnamed, keyless=True)
         return [

@@ -28,7 +28,7 @@ class Metrics:
         self.retries = Counter("pdserve_lb_retries", "Requests sent again to another pair", registry=registry)
         self.tokens = Counter("pdserve_lb_streamed_tokens", "Tokens relayed in streams", registry=registry)
 
-    async def show(self, _: web.Request) -> web.Response:
+    async def show(self, _: web.BaseRequest) -> web.Response:
         for role in ROLES:
             self._healthy.labels(role).set(len(self._fleet.healthy(role)))
         return page(self._registry)

@@ -22,7 +22,7 @@ class Abort(msgspec.Struct, omit_defaults=True):
 class Orders:
     fleet: Fleet
 
-    async def flush_cache(self, request: web.Request) -> web.Response:
+    async def flush_cache(self, request: web.BaseRequest) -> web.Response:
         query = f"?{urlencode({'timeout': _seconds(request.query['timeout'])})}" if "timeout" in request.query else ""
         survey = Survey(self.fleet, request, f"/flush_cache{query}", bytes, "POST", slow=True)
         count = len(await survey.ask_all())
@@ -30,7 +30,7 @@ class Orders:
         counts = {"workers_flushed": count, "total_workers": count}
         return web.json_response({"status": "success", "message": "every worker has flushed its cache", **counts})
 
-    async def abort_request(self, request: web.Request) -> web.Response:
+    async def abort_request(self, request: web.BaseRequest) -> web.Response:
         body = msgspec.json.encode(await read_as(request, Abort, "request to abort"))
         survey = Survey(self.fleet, request, "/abort_request", bytes, "POST", body)
         await survey.ask_all(

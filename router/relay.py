@@ -26,7 +26,7 @@ DONE = b"data: [DONE]\n\n"
 TOKEN_LINE = re.compile(rb"\n:[^\n]*")  # a literal start is found many times faster than ^
 
 
-async def relay(fleet: Fleet, metrics: Metrics, request: web.Request) -> web.StreamResponse:
+async def relay(fleet: Fleet, metrics: Metrics, request: web.BaseRequest) -> web.StreamResponse:
     status = 499  # unless something else happens before the client leaves
     try:
         operation = Relay(fleet, metrics, request, fields_of(await read(request, fleet.settings.max_body_bytes)))
@@ -41,7 +41,9 @@ async def relay(fleet: Fleet, metrics: Metrics, request: web.Request) -> web.Str
 
 
 class Relay:
-    def __init__(self, fleet: Fleet, metrics: Metrics, request: web.Request, fields: dict[str, msgspec.Raw]) -> None:
+    def __init__(
+        self, fleet: Fleet, metrics: Metrics, request: web.BaseRequest, fields: dict[str, msgspec.Raw]
+    ) -> None:
         self._fleet, self._metrics, self._request, self._fields = fleet, metrics, request, fields
         # One seed for every attempt, used where the body has none. Decode gives the prompt's logprobs too.
         self._headers = {"x-pdserve-seed": str(secrets.randbits(63)), "x-pdserve-whole": "1"}

@@ -34,45 +34,45 @@ class Models(msgspec.Struct):
 class Reports:
     fleet: Fleet
 
-    async def liveness(self, _: web.Request) -> web.Response:
+    async def liveness(self, _: web.BaseRequest) -> web.Response:
         return web.json_response({"status": "ok"}, headers={IDENTITY_HEADER: "load balancer"})
 
-    async def health(self, request: web.Request) -> web.Response:
+    async def health(self, request: web.BaseRequest) -> web.Response:
         if self.fleet.starting:
             raise RouteError(503, "the cluster is starting")
         return await self.liveness(request)
 
-    async def readiness(self, request: web.Request) -> web.Response:
+    async def readiness(self, request: web.BaseRequest) -> web.Response:
         if (shortage := self.fleet.shortage()) is not None:
             raise RouteError(503, shortage)
         return await self.health(request)
 
-    async def health_generate(self, request: web.Request) -> web.Response:
+    async def health_generate(self, request: web.BaseRequest) -> web.Response:
         await self.readiness(request)
         survey = Survey(self.fleet, request, "/health_generate", bytes, slow=True)
         if {worker.role for worker in await survey.ask_all()} != set(ROLES):
             raise RouteError(503, survey.complaint())
         return web.json_response({"status": "ok", "errors": list(map(str, survey.failures.values()))})
 
-    async def models(self, request: web.Request) -> web.Response:
+    async def models(self, request: web.BaseRequest) -> web.Response:
         return await self._passed_on(request, "decode", "/v1/models")
 
-    async def model(self, request: web.Request) -> web.Response:
+    async def model(self, request: web.BaseRequest) -> web.Response:
         await self.fleet.wait_for_pair()
         return web.json_response(await served_model(self.fleet, request).ask(self.fleet.healthy("decode")[0]))
 
-    async def model_info(self, request: web.Request) -> web.Response:
+    async def model_info(self, request: web.BaseRequest) -> web.Response:
         return await self._passed_on(request, "prefill", "/model_info")
 
-    async def openapi(self, request: web.Request) -> web.Response:
+    async def openapi(self, request: web.BaseRequest) -> web.Response:
         return await self._passed_on(request, "decode", "/openapi.json")
 
-    async def _passed_on(self, request: web.Request, role: Role, path: str) -> web.Response:
+    async def _passed_on(self, request: web.BaseRequest, role: Role, path: str) -> web.Response:
         await self.fleet.wait_for_pair()
         content = await Survey(self.fleet, request, path, bytes).ask(self.fleet.healthy(role)[0])
         return web.Response(body=content, content_type="application/json")
 
-    async def server_info(self, request: web.Request) -> web.Response:
+    async def server_info(self, request: web.BaseRequest) -> web.Response:
         survey = Survey(self.fleet, request, "/server_info", json_object)
         answers = await survey.ask_all()
         roles = {role: [info for worker, info in answers.items() if worker.role == role] for role in ROLES}
@@ -82,12 +82,12 @@ class Reports:
         errors = list(map(str, survey.failures.values()))
         return web.json_response({**roles, "internal_states": states or [NO_STATE], **counts, "errors": errors})
 
-    async def load(self, request: web.Request) -> web.Response:
+    async def load(self, request: web.BaseRequest) -> web.Response:
         survey = Survey(self.fleet, request, "/get_load", msgspec.json.Decoder(list[dict[str, Any]]).decode)
         entries = [rank | worker.about for worker, ranks in (await survey.ask_all()).items() for rank in ranks]
         return web.json_response(entries + [w.about | {"error": str(error)} for w, error in survey.failures.items()])
 
-    async def loads(self, request: web.Request) -> web.Response:
+    async def loads(self, request: web.BaseRequest) -> web.Response:
         survey = Survey(self.fleet, request, "/v1/loads?include=core", msgspec.json.Decoder(Loads).decode)
         answers = await survey.ask_all()
         tokens = {worker: answer.aggregate.total_tokens for worker, answer in answers.items()}
@@ -103,11 +103,11 @@ class Reports:
             }
         )
 
-    async def engine_metrics(self, request: web.Request) -> web.Response:
+    async def engine_metrics(self, request: web.BaseRequest) -> web.Response:
         return page(Merged(await Survey(self.fleet, request, "/metrics", _families).ask_all()))
 
 
-def served_model(fleet: Fleet, request: web.Request) -> Survey[dict[str, Any]]:
+def served_model(fleet: Fleet, request: web.BaseRequest) -> Survey[dict[str, Any]]:
     def first(content: bytes) -> dict[str, Any]:
         model, *_ = msgspec.json.decode(content, type=Models).data
         return model

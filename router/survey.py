@@ -20,7 +20,7 @@ json_object = msgspec.json.Decoder(dict[str, Any]).decode
 @dataclass(frozen=True)
 class Survey(Generic[T]):
     fleet: Fleet
-    request: web.Request
+    request: web.BaseRequest
     path: str
     decode: Callable[[bytes], T]
     method: str = "GET"

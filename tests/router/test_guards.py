@@ -19,9 +19,7 @@ KEY = {"authorization": "Bearer sesame"}
 
 def every_route(rig):
     table = routes(rig.fleet, Metrics(rig.fleet))
-    return [
-        (m, p.replace("{name:.+}", "x")) for methods, paths, _ in table for p in paths.split() for m in methods.split()
-    ]
+    return [(m, p.replace("*", "x")) for methods, paths, _ in table for p in paths.split() for m in methods.split()]
 
 
 @synchronous
@@ -66,6 +64,13 @@ async def test_a_body_over_the_limit_is_refused_however_it_comes():
         assert (await rig.post(packed, headers={"content-encoding": "gzip"}))[0] == 415
         assert not rig.seen
         assert (await rig.post({"text": "a" * 900}, expect100=True))[0] == 200
+
+
+@synchronous
+async def test_a_body_that_stops_coming_is_given_up(monkeypatch):
+    monkeypatch.setattr("router.body.STALL_SECONDS", 0.1)
+    async with balancer([], []) as rig:
+        assert await rig.raw(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{") == 408
 
 
 @pytest.mark.parametrize(
@@ -114,6 +119,8 @@ async def test_nonsense_is_never_a_500_or_a_traceback():
             (b"GET /flush_cache?timeout=%ff HTTP/1.1\r\nHost: x\r\n\r\n", (400,)),
             (b"GET /health HTTP/1.1\r\nHost: x\r\nno colon\r\n\r\n", (400,)),
             (b"GET /health HTTP/1.1\r\nHost: x\r\nx: " + b"a" * 20_000 + b"\r\n\r\n", (400,)),
+            (b"GET /x HTTP/1.1\r\nHost: x\r\nExpect: \xff\r\n\r\n", (404,)),
+            (b"GET /generate HTTP/1.1\r\nHost: x\r\n\r\n", (405,)),
             (b"\x16\x03\x01 hello\r\n\r\n", (400,)),
             (b"POST /generate HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", (400,)),
             (b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Encoding: br\r\nContent-Length: 2\r\n\r\n{}", (415,)),
