@@ -23,7 +23,7 @@ from pdserve.worker.frames import frame, read_frame
 QUICK_SECONDS, QUICK_AT_ONCE = 0.3, 4
 MAX_SECONDS, SLOW_AT_ONCE = 10.0, 2  # of CPU
 MAX_MEMORY = 1 << 30
-MAX_SOURCE_BYTES = 32 << 20
+MAX_SOURCE_BYTES = 8 << 20
 CACHE_ENTRIES, CACHE_BYTES = 1024, 64 << 20
 
 

@@ -18,7 +18,7 @@ def delimited_strings(root: e.Expression) -> dict[e.Expression, int]:
     waiting, seen = [root], {root}
     while waiting:
         node = waiting.pop()
-        parts = [node.rule] if isinstance(node, e.Recursion) else e.parts_of(node)
+        parts = [node.rule] if isinstance(node, e.Reference) else e.parts_of(node)
         if isinstance(node, e.Sequence):
             for at in range(len(parts) - 2):
                 if mark := _opening(*parts[at : at + 3]):

@@ -1,14 +1,13 @@
 """A grammar in the EBNF of llama.cpp and xgrammar (`root ::= ...`) as an Expression."""
 
 import re
-from collections.abc import Callable
 
-from pdserve.grammars.expressions import Choice, Expression, Literal, Recursion, Repeat, Sequence, characters
+from pdserve.grammars.expressions import Choice, Expression, Literal, Reference, Repeat, Sequence, characters, parts_of
 from pdserve.grammars.interface import GrammarError
 
 _WORD = re.compile(
     r"""\s+ | \#[^\n]* | (?P<head>[\w-]+)\s*::= | (?P<word>[\w-]+ | "(?:[^"\\]|\\.)*" | \[(?:[^\]\\]|\\.)*\]
-    | \{\s*\d+\s*(?:,\s*\d*\s*)?\} | [()|*+?.]) | (?P<stray>.)""",
+    | \{\s*\d{1,20}\s*(?:,\s*\d{0,20}\s*)?\} | [()|*+?.]) | (?P<stray>.)""",
     re.VERBOSE | re.DOTALL,
 )
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|\\.|."
@@ -16,10 +15,10 @@ _ESCAPES = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
-def parse_ebnf(text: str, literal: Callable[[str], Expression]) -> Expression:
+def parse_ebnf(text: str) -> Expression:
     bodies = _split(text)
     rules: dict[str, Expression] = {}
-    unfinished: dict[str, Recursion] = {}
+    unfinished: dict[str, Reference] = {}
 
     def rule(name: str) -> Expression:
         if name not in bodies:
@@ -27,7 +26,7 @@ def parse_ebnf(text: str, literal: Callable[[str], Expression]) -> Expression:
         if name in unfinished:
             return unfinished[name]
         if name not in rules:
-            unfinished[name], words = Recursion(Literal("")), bodies[name][::-1]
+            unfinished[name], words = Reference(Literal("")), bodies[name][::-1]
             rules[name] = choice(words, name)
             unfinished.pop(name).rule = rules[name]
             if words:
@@ -50,7 +49,7 @@ def parse_ebnf(text: str, literal: Callable[[str], Expression]) -> Expression:
                     raise GrammarError(f"the grammar's rule {name} has {word} with nothing to repeat")
                 parts.append(Repeat(parts.pop(), *_counts(word)))
             elif word[0] == '"':
-                parts.append(literal("".join(map(_unescape, re.findall(_CHARACTER, word[1:-1], re.DOTALL)))))
+                parts.append(Literal("".join(map(_unescape, re.findall(_CHARACTER, word[1:-1], re.DOTALL)))))
             elif word[0] in "[.":
                 parts.append(_class("^" if word == "." else word[1:-1]))
             else:
@@ -58,7 +57,32 @@ def parse_ebnf(text: str, literal: Callable[[str], Expression]) -> Expression:
         options = [parts[0] if len(parts) == 1 else Sequence(parts) for parts in branches]
         return options[0] if len(options) == 1 else Choice(options)
 
-    return rule("root")
+    root = rule("root")
+    _check_that_all_end(rules)
+    return root
+
+
+def _check_that_all_end(rules: dict[str, Expression]) -> None:
+    ending: set[Expression] = set()
+
+    def ends(node: Expression) -> bool:
+        return node in ending if node in named else ends_inside(node)
+
+    def ends_inside(node: Expression) -> bool:
+        if isinstance(node, Reference):
+            return node.rule in ending
+        if isinstance(node, Repeat) and node.least == 0:
+            return True
+        return (any if isinstance(node, Choice) else all)(map(ends, parts_of(node)))
+
+    named = set(rules.values())
+    while endless := [name for name, node in rules.items() if node not in ending]:
+        before = len(ending)
+        for name in endless:
+            if ends_inside(rules[name]):
+                ending.add(rules[name])
+        if len(ending) == before:
+            raise GrammarError(f"the grammar's rule {endless[0]} can never end")
 
 
 def _split(text: str) -> dict[str, list[str]]:

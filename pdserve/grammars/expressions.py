@@ -1,5 +1,6 @@
-"""What a Format means, in a few kinds of node that both backends are given. Nodes are shared, and compare by identity."""
+"""What a Format means, in a few kinds of node for both backends. Nodes are shared, and compare by identity."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -75,8 +76,8 @@ class Repeat(Expression):
 
 
 @dataclass(eq=False)
-class Recursion(Expression):
-    """A rule, from inside itself."""
+class Reference(Expression):
+    """A rule that is not written out in place, as it cannot be from inside itself."""
 
     rule: Expression
 
@@ -87,16 +88,36 @@ def parts_of(node: Expression) -> list[Expression]:
 
 def characters(ranges: Iterable[tuple[int, int]], *, negated: bool = False) -> Characters:
     """Sorted, merged, and without the surrogates, which UTF-8 cannot hold."""
-    found = _complement([*(ranges if negated else _complement(ranges)), (0xD800, 0xDFFF)])
+    found = complement([*(ranges if negated else complement(ranges)), (0xD800, 0xDFFF)])
     if not found:
         raise GrammarError("a character class matches nothing")
     return Characters(found)
 
 
-def _complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
+def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
     gaps, start = [], 0
     for low, high in [*sorted(ranges), (LAST_CHARACTER + 1, 0)]:
         if low > start:
             gaps.append((start, low - 1))
         start = max(start, high + 1)
     return gaps
+
+
+# Lark and EBNF write these three alike.
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def members(ranges: Ranges) -> str:
+    def one(code: int) -> str:
+        return f"\\u{code:04x}" if code <= 0xFFFF else chr(code)
+
+    return "".join(one(low) if low == high else f"{one(low)}-{one(high)}" for low, high in ranges)
+
+
+def repeated(part: str, node: Repeat) -> str:
+    usual = {(0, None): "*", (1, None): "+", (0, 1): "?", (1, 1): ""}
+    counts = usual.get((node.least, node.most), f"{{{node.least},{'' if node.most is None else node.most}}}")
+    return part + counts if part and node.most != 0 else ""

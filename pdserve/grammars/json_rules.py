@@ -14,7 +14,7 @@ from pdserve.grammars.expressions import (
     Expression,
     Json,
     Literal,
-    Recursion,
+    Reference,
     Repeat,
     Sequence,
     characters,
@@ -25,22 +25,31 @@ from pdserve.grammars.schemas import Schema
 
 _MUST_ESCAPE = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C), (0x7F, 0x7F)]
 _PLAIN = characters(_MUST_ESCAPE, negated=True)
-_CHARACTER = Choice([_PLAIN, parse_regex(r'\\(["\\bfnrt]|u00[01][0-9a-fA-F])')])
+_ESCAPE = parse_regex(r'\\(["\\bfnrt]|u00[01][0-9a-fA-F])')
 _QUOTE, _NOTHING = Literal('"'), Literal("")
 _NUMBER = parse_regex(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
 _MAX_MULTIPLES = 10_000
 
 
-class JsonRules:
-    def __init__(self, schema: Schema, *, any_whitespace: bool) -> None:
-        blank = characters([(9, 10), (13, 13), (32, 32)])
-        self._space = Repeat(blank, 0, MAX_WHITESPACE) if any_whitespace else _NOTHING
+# One rule for all schemas of a grammar, since xgrammar works out a mask for each count of each copy.
+_SPACE = Reference(Repeat(characters([(9, 10), (13, 13), (32, 32)]), 0, MAX_WHITESPACE))
+_REST_OF_STRING = Reference(_NOTHING)
+_REST_OF_STRING.rule = Choice([_QUOTE, Sequence([_PLAIN, _REST_OF_STRING]), Sequence([_ESCAPE, _REST_OF_STRING])])
+
+
+def json_rules(schema: Schema, *, any_whitespace: bool) -> Expression:
+    return _Rules(schema, any_whitespace).root
+
+
+class _Rules:
+    def __init__(self, schema: Schema, any_whitespace: bool) -> None:
+        self._space = _SPACE if any_whitespace else _NOTHING
         self._comma, self._colon = (
             Sequence([self._space, Literal(mark), self._space]) if any_whitespace else Literal(f"{mark} ")
             for mark in ",:"
         )
-        self._definitions = {f"#/$defs/{name}": Recursion(_NOTHING) for name in schema.get("$defs", {})}
-        self._any = Recursion(_NOTHING)
+        self._definitions = {f"#/$defs/{name}": Reference(_NOTHING) for name in schema.get("$defs", {})}
+        self._any = Reference(_NOTHING)
         kinds = ("object", "array", "string", "number", "boolean", "null")
         self._any.rule = Choice([self._value({"type": kind}) for kind in kinds])
         for name, definition in schema.get("$defs", {}).items():
@@ -109,7 +118,7 @@ class JsonRules:
         for name in reversed(properties):
             rest = [] if first is None else [Repeat(Sequence([self._comma, first]), int(not empty), 1)]
             here = Sequence([self._member(self._constant(name), self._value(properties[name])), *rest])
-            first = here if name in required or first is None else Choice([here, first])
+            first = Reference(here if name in required or first is None else Choice([here, first]))
             empty = empty and name not in required
         return self._within("{}", first, empty=empty)
 
@@ -124,18 +133,15 @@ class JsonRules:
 
 def _other_than(names: list[str]) -> Expression:
     """The rest of a string that is none of `names`, which include their closing quote."""
-    anything = Sequence([Repeat(_CHARACTER, 0, None), _QUOTE])
-
-    def rest(names: list[str]) -> Expression:
-        letters = sorted({name[0] for name in names})
-        stray = characters([*_MUST_ESCAPE, *((ord(letter),) * 2 for letter in letters)], negated=True)
-        options: list[Expression] = [Sequence([stray, anything]), *([] if '"' in letters else [_QUOTE])]
-        for letter in letters:
-            if letter not in '"\\':
-                options.append(Sequence([Literal(letter), rest([name[1:] for name in names if name[0] == letter])]))
-        return Choice(options)
-
-    return rest(names) if names else anything
+    if not names:
+        return _REST_OF_STRING
+    letters = sorted({name[0] for name in names})
+    stray = characters([*_MUST_ESCAPE, *((ord(letter),) * 2 for letter in letters)], negated=True)
+    options: list[Expression] = [Sequence([stray, _REST_OF_STRING]), *([] if '"' in letters else [_QUOTE])]
+    for letter in letters:
+        if letter not in '"\\':
+            options.append(Sequence([Literal(letter), _other_than([name[1:] for name in names if name[0] == letter])]))
+    return Choice(options)
 
 
 def _string(schema: Schema) -> Expression:
@@ -147,8 +153,8 @@ def _string(schema: Schema) -> Expression:
         return Sequence([_QUOTE, _escaped(parse_regex(schema["pattern"], search=True)), _QUOTE])
     least, most = schema.get("minLength", 0), schema.get("maxLength")
     # Counting anything but a plain class costs xgrammar tens of milliseconds a mask, so what is counted has no escapes.
-    more = [Repeat(_CHARACTER, 0, None)] if most is None else []
-    return Sequence([_QUOTE, Repeat(_PLAIN, least, least if most is None else most), *more, _QUOTE])
+    counted = Repeat(_PLAIN, least, least if most is None else most)
+    return Sequence([_QUOTE, counted, _REST_OF_STRING if most is None else _QUOTE])
 
 
 def _escaped(node: Expression) -> Expression:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from pdserve.grammars import expressions as e
 from pdserve.grammars.delimited import delimited_strings
-from pdserve.grammars.lark import Rules, one_of, quoted, repeated
+from pdserve.grammars.expressions import members, quoted, repeated
 
-ANY = "/(?s:.*)/"
+ANY, NOTHING = "/(?s:.*)/", '""'
+MAX_UNROLLED = 32
 
 
 class _Piece(NamedTuple):
@@ -26,45 +27,71 @@ class _Piece(NamedTuple):
 
 class Lexemes:
     def __init__(self, embed: Callable[[e.Json | e.Lark], str]) -> None:
-        self._embed, self._rules = embed, Rules(self._rule)
+        self._embed = embed
+        self._rules: dict[e.Expression, str] = {}
+        self._lines: list[str] = []
         self._strings: dict[e.Expression, int] = {}
         self._terminals: dict[str, str] = {}
         self._stops: list[tuple[str, list[str]]] = []  # what each matches, and the ways on from it
         self._terminal, self._holds = cache(self._write_terminal), cache(self._find_contents)
 
     def write(self, root: e.Expression) -> str:
-        self._join(self._join(self._stop(""), self._piece(root)), _Piece(None, [("", -1)], []))
-        rules = self._rules.write()
+        start = self._whole(root)
         stops = [f"s{at}: {text} ({' | '.join(dict.fromkeys(ways))})" for at, (text, ways) in enumerate(self._stops)]
         terminals = [f"{name}: {body}" for body, name in self._terminals.items()]
-        return "\n".join(["start: s0", *stops, *rules, *terminals])
+        return "\n".join([f"start: {start}", *stops, *self._lines, *terminals])
 
-    def _rule(self, node: e.Expression) -> str | None:
-        if isinstance(node, e.Json | e.Lark):
-            return self._embed(node)
-        if isinstance(node, e.Sequence) and (at := self._strings.get(node)) is not None:
-            before, after = (map(self._rules.name, parts) for parts in (node.parts[:at], node.parts[at + 3 :]))
-            return " ".join([*before, self._terminal(e.Sequence(node.parts[at : at + 3])), *after])
-        return " ".join(map(quoted, node.text)) if isinstance(node, e.Literal) else None
+    def _whole(self, node: e.Expression) -> str:
+        start = self._stop("")
+        self._join(self._join(start, self._piece(node)), _Piece(None, [("", -1)], []))
+        return f"s{start.tails[0][0]}"
+
+    def _rule(self, node: e.Expression) -> str:
+        """With a lexeme for each character, which is exact too, though slower."""
+        if node not in self._rules:
+            name = self._rules[node] = f"r{len(self._rules)}"
+            self._lines.append(f"{name}: {self._body(node) or NOTHING}")
+        return self._rules[node]
+
+    def _body(self, node: e.Expression) -> str:
+        match node:
+            case e.Json() | e.Lark():
+                return self._embed(node)
+            case e.Special():
+                return f"<[{node.token}]>"
+            case e.Reference():
+                return self._rule(node.rule)
+            case e.Literal():
+                return " ".join(map(quoted, node.text))
+            case e.Sequence() if (at := self._strings.get(node)) is not None:
+                before, after = (map(self._rule, parts) for parts in (node.parts[:at], node.parts[at + 3 :]))
+                return " ".join([*before, self._terminal(e.Sequence(node.parts[at : at + 3])), *after])
+            case e.Sequence() | e.Choice():
+                return (" " if isinstance(node, e.Sequence) else " | ").join(map(self._rule, node.parts))
+            case e.Repeat():
+                return repeated(self._rule(node.part), node)
+        return "" if isinstance(node, e.Cut) else self._terminal(node)
 
     def _find_contents(self, node: e.Expression) -> frozenset[type]:
         return frozenset({type(node)}).union(*map(self._holds, e.parts_of(node)))
 
     def _piece(self, node: e.Expression) -> _Piece:
         holds = self._holds(node)
-        if not holds & {e.Special, e.Json, e.Lark, e.Cut, e.Recursion}:
+        if not holds & {e.Special, e.Json, e.Lark, e.Cut, e.Reference}:
             return _Piece(self._terminal(node), [], [])
-        if e.Recursion in holds and not holds & {e.FreeText, e.Json}:
+        if e.Reference in holds and not holds & {e.FreeText, e.Json}:
             self._strings |= delimited_strings(node)
-            return self._stop(self._rules.name(node))  # a lexeme for each character is exact too, though slower
+            return self._stop(self._rule(node))
         match node:
             case e.Sequence():
                 return reduce(self._join, map(self._piece, node.parts))
             case e.Choice():
                 return self._either([self._piece(part) for part in node.parts])
+            case e.Repeat() if (node.most or node.least) > MAX_UNROLLED:
+                return self._stop(repeated(self._whole(node.part), node))
             case e.Repeat():
                 return self._repeat(node)
-        return self._stop("" if isinstance(node, e.Cut) else self._rules.name(node))
+        return self._stop("" if isinstance(node, e.Cut) else self._rule(node))
 
     def _stop(self, text: str) -> _Piece:
         self._stops.append((text, []))
@@ -73,7 +100,7 @@ class Lexemes:
     def _link(self, tails: list[tuple[int, str]], heads: list[tuple[str, int]]) -> None:
         for stop, tail in tails:
             ways = (f"{self._both(tail, head)} {f's{to}' if to >= 0 else ''}".strip() for head, to in heads)
-            self._stops[stop][1].extend(way or '""' for way in ways)
+            self._stops[stop][1].extend(way or NOTHING for way in ways)
 
     def _join(self, a: _Piece, b: _Piece) -> _Piece:
         self._link(a.tails, b.heads)
@@ -84,7 +111,7 @@ class Lexemes:
         )
 
     def _either(self, pieces: list[_Piece]) -> _Piece:
-        throughs = [piece.through or '""' for piece in pieces if piece.through is not None]
+        throughs = [piece.through or NOTHING for piece in pieces if piece.through is not None]
         alike: dict[str, list[int]] = defaultdict(list)
         for piece in pieces:
             for stop, tail in piece.tails:
@@ -96,7 +123,7 @@ class Lexemes:
                 self._link([(stop, "") for stop in stops], meeting.heads)
                 stops = [meeting.tails[0][0]]
             tails.append((stops[0], tail))
-        through = None if not throughs else "" if set(throughs) == {'""'} else self._name(" | ".join(throughs))
+        through = None if not throughs else "" if set(throughs) == {NOTHING} else self._name(" | ".join(throughs))
         return _Piece(through, [head for piece in pieces for head in piece.heads], tails)
 
     def _repeat(self, node: e.Repeat) -> _Piece:
@@ -119,16 +146,16 @@ class Lexemes:
             case e.Literal():
                 return self._name(quoted(node.text))
             case e.Characters():
-                return self._name(f"/{one_of(node.ranges)}/")
+                return self._name(f"/[{members(node.ranges)}]/")
             case e.FreeText():
                 excludes = " | ".join(map(quoted, dict.fromkeys(node.excludes)))
                 return self._name(f"{ANY} & ~({ANY} ({excludes}) {ANY})" if excludes else ANY)
             case e.Sequence():
                 return self._both(*map(self._terminal, node.parts))
             case e.Choice():
-                return self._name(" | ".join(self._terminal(part) or '""' for part in node.parts))
+                return self._name(" | ".join(self._terminal(part) or NOTHING for part in node.parts))
         assert isinstance(node, e.Repeat)
-        body = repeated(self._terminal(node.part), node.least, node.most)
+        body = repeated(self._terminal(node.part), node)
         return body and self._name(body)
 
     def _both(self, *parts: str) -> str:

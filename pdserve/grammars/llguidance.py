@@ -1,4 +1,4 @@
-"""The default backend. It builds its automata as it goes, so a grammar is quick to load."""
+"""The default backend. It builds its automata as it goes, and each matcher has its own."""
 
 import json
 import re
@@ -13,8 +13,9 @@ from pdserve.grammars.vocabulary import Vocabulary
 
 # Forcing would allow only the tokenizer's own split of a fixed text, and call back into Python to find it.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
+# `consume_token` keeps the GIL, but does no more than the mask before it, which step_max_items holds to milliseconds.
 _LIMITS = LLParserLimits(
-    verbose_errors=False, max_items_in_row=10_000, step_max_items=500_000, step_lexer_fuel=1_000_000
+    verbose_errors=False, max_items_in_row=10_000, step_max_items=100_000, step_lexer_fuel=1_000_000
 )
 
 

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from pdserve.grammars.expressions import MAX_REPEAT
 from pdserve.grammars.interface import GrammarError
 
 Schema = dict[str, Any]
@@ -288,7 +289,9 @@ def _range(whole: _All, what: str) -> tuple[int, int | None]:
 
 
 def _counts(what: str, least: int, most: int | None) -> Schema:
-    return ({f"min{what}": least} if least else {}) | ({} if most is None else {f"max{what}": most})
+    if least > MAX_REPEAT:
+        raise GrammarError(f"min{what} is above the limit of {MAX_REPEAT:,}")
+    return ({f"min{what}": least} if least else {}) | ({} if most is None else {f"max{what}": min(most, MAX_REPEAT)})
 
 
 def _only(whole: _All, keyword: str) -> Any:

@@ -101,7 +101,7 @@ _DECODER = msgspec.json.Decoder(Format)
 
 
 class Reader:
-    """In a literal, the spelling of a special token stands for that token. No special token is allowed elsewhere."""
+    """In a constant, tag or separator, a special token's spelling stands for it. It is allowed nowhere else."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -132,9 +132,7 @@ class Reader:
                 return e.FreeText(node.excludes + ends)
             case Grammar():
                 guess = re.search(r"(?m)^\s*start\s*:", node.grammar) and not re.search(r"root\s*::=", node.grammar)
-                return (
-                    e.Lark(node.grammar) if node.syntax == "lark" or guess else parse_ebnf(node.grammar, self._literal)
-                )
+                return e.Lark(node.grammar) if node.syntax == "lark" or guess else parse_ebnf(node.grammar)
             case Regex():
                 return parse_regex(node.pattern)
             case Sequence():

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import NoReturn
 
@@ -55,6 +56,7 @@ def _supervise(line: socket.socket, library: Library, reader: Reader) -> NoRetur
     inherited = resource.getrlimit(resource.RLIMIT_AS)[0]
     resource.setrlimit(resource.RLIMIT_AS, (size if inherited < 0 else min(size, inherited),) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    log = os.fdopen(os.dup(2), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the libraries print a client's mistakes there
     signal.setitimer(signal.ITIMER_PROF, trial.seconds)  # nothing handles its signal, which therefore kills
 
@@ -62,6 +64,10 @@ def _supervise(line: socket.socket, library: Library, reader: Reader) -> NoRetur
         try:
             body = msgspec.msgpack.encode(_try(trial, library, reader))
             line.sendall(len(body).to_bytes(4, "little") + body)
+        except (MemoryError, ConnectionError):
+            pass
+        except Exception:
+            traceback.print_exc(file=log)
         finally:
             os._exit(0)
 
@@ -88,7 +94,7 @@ def _try(trial: Trial, library: Library, reader: Reader) -> Verdict:
         return Verdict(source, cost > COSTLY_LOAD)
     except RecursionError:
         return Verdict(refusal="the grammar is nested too deeply")
-    except (GrammarError, re.error, UnicodeError, OverflowError) as error:
+    except (GrammarError, re.error, ValueError, OverflowError) as error:
         return Verdict(refusal=one_line(error))
 
 

@@ -1,20 +1,23 @@
-"""The backend of the extra `xgrammar`. It works most masks out in advance, so a grammar is slow to compile."""
+"""The backend of the extra `xgrammar`. A grammar's matchers share the masks that any of them has worked out."""
 
-import json
+import itertools
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
 import xgrammar
 
 from pdserve.grammars import expressions as e
-from pdserve.grammars.backends import MAX_WHITESPACE, Library
+from pdserve.grammars.backends import Library
+from pdserve.grammars.expressions import members, quoted, repeated
 from pdserve.grammars.interface import GrammarError, Matcher
-from pdserve.grammars.json_rules import JsonRules
-from pdserve.grammars.lark import Rules, one_of, quoted, repeated
+from pdserve.grammars.json_rules import json_rules
 from pdserve.grammars.vocabulary import Vocabulary
 
+MAX_MASK_SECONDS = 2.0  # of CPU; xgrammar has no limit of its own on an ambiguous grammar
 
 # A token without bytes is never allowed, so special tokens get these. No character starts with 0xFF, and free text,
 # which xgrammar matches by the byte, is told to exclude the rest.
@@ -32,60 +35,87 @@ class XGrammar(Library):
         self._ends = vocabulary.end_of_text
 
     def translate(self, root: e.Expression, *, any_whitespace: bool) -> bytes:
-        inner: dict[str, xgrammar.Grammar | str] = {}
-
-        regex = cache(lambda node: _regex(node, regex))
-
-        def special(node: e.Expression) -> str | None:
-            name = f"g{len(inner)}"
-            if isinstance(node, e.Json):
-                value = JsonRules(node.schema, any_whitespace=any_whitespace).root
-                if not isinstance(value, e.Json):
-                    return rules.name(value)
-                inner[name] = xgrammar.Grammar.from_json_schema(json.dumps(node.schema))
-            elif isinstance(node, e.FreeText):
-                excludes = ", ".join(map(quoted, dict.fromkeys([*node.excludes, _MARK])))
-                inner[name] = xgrammar.Grammar.from_ebnf(f"root ::= TagDispatch(excludes=({excludes}))")
-            elif isinstance(node, e.Lark):
-                inner[name] = node.text
-            else:
-                return f"/{regex(node)}/" if regex(node) and not isinstance(node, e.Literal) else None
-            return f"@{name}"
-
-        rules = Rules(special)
-        try:
-            text = "\n".join([f"start: {rules.name(root)}", *rules.write()])
-            grammar = xgrammar.Grammar.from_lark(text, tokenizer_info=self._info, named_grammars=inner)
-            compiler = xgrammar.GrammarCompiler(self._info, max_threads=1)
-            return compiler.compile_grammar(grammar).serialize_json().encode()
-        except RecursionError:
-            raise
-        except RuntimeError as error:
-            raise GrammarError(re.sub(r"^\[.*?\] \S+: ", "", str(error)).partition("\n")[0][:300]) from None
+        with _reporting():
+            return _Ebnf(self._info, any_whitespace).write(root).encode()
 
     def load(self, source: bytes) -> Matcher:
-        compiled = xgrammar.CompiledGrammar.deserialize_json(source.decode(), self._info)
-        return _Matcher(xgrammar.GrammarMatcher(compiled), self._words, self._ends, False)
+        # Working every mask out in advance takes seconds and tens of MB, most of it for places that are never reached.
+        compiler = xgrammar.GrammarCompiler(self._info, max_threads=1, enable_dynamic_compilation=True)
+        with _reporting():
+            inner = xgrammar.GrammarMatcher(compiler.compile_grammar(source.decode()))
+        return _Matcher(inner, self._words, self._ends, False)
 
 
-def _regex(node: e.Expression, of_part: Callable[[e.Expression], str | None]) -> str | None:
-    """If it has a short one. As rules, `"(a|b)*"` costs xgrammar a thousand times more a mask than as a regex."""
-    if isinstance(node, e.Characters):
-        return one_of(node.ranges)
-    if isinstance(node, e.Literal):
-        return "".join(one_of([(ord(letter),) * 2]) for letter in node.text) if len(node.text) < 100 else None
-    if not isinstance(node, e.Sequence | e.Choice | e.Repeat):
-        return None
-    parts = []
-    for part in e.parts_of(node):
-        if (written := of_part(part)) is None:
-            return None
-        parts.append(written)
-    if sum(map(len, parts)) > 2000:
-        return None
-    if isinstance(node, e.Repeat):
-        return repeated(parts[0], node.least, node.most)
-    return "".join(parts) if isinstance(node, e.Sequence) or len(parts) == 1 else f"({'|'.join(parts)})"
+@contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise
+    except RuntimeError as error:
+        raise GrammarError(re.sub(r"^\[.*?\] \S+: ", "", str(error)).partition("\n")[0][:300]) from None
+
+
+class _Ebnf:
+    """Short parts are written in place: a token that crosses the end of a rule is checked anew for every mask."""
+
+    def __init__(self, info: xgrammar.TokenizerInfo, any_whitespace: bool) -> None:
+        self._info, self._any_whitespace = info, any_whitespace
+        self._text = cache(self._write)
+        self._numbers = itertools.count()
+        self._rules: dict[str, str] = {}  # the name for each body
+        self._lines: list[str] = []
+        self._unwritten: list[tuple[str, e.Expression]] = []
+
+    def write(self, root: e.Expression) -> str:
+        self._unwritten.append(("root", root))
+        while self._unwritten:
+            name, node = self._unwritten.pop()
+            self._lines.append(f"{name} ::= {self._text(node)}")
+        return "\n".join(self._lines + [f"{name} ::= {body}" for body, name in self._rules.items()])
+
+    def _write(self, node: e.Expression) -> str:
+        match node:
+            case e.Literal():
+                return quoted(node.text)
+            case e.Characters():  # it counts wide classes quickly only if they are negated
+                wide = node.ranges[-1][1] == e.LAST_CHARACTER
+                return f"[^{members(e.complement(node.ranges))}]" if wide else f"[{members(node.ranges)}]"
+            case e.Special():
+                return self._rule(f"Token({node.token})")
+            case e.FreeText():
+                excludes = ", ".join(map(quoted, dict.fromkeys([*node.excludes, _MARK])))
+                return self._rule(f"TagDispatch(excludes=({excludes}))")
+            case e.Reference():
+                self._unwritten.append((f"r{next(self._numbers)}", node.rule))
+                return self._unwritten[-1][0]
+            case e.Lark():
+                return self._embed(xgrammar.Grammar.from_lark(node.text, tokenizer_info=self._info))
+            case e.Json():
+                value = json_rules(node.schema, any_whitespace=self._any_whitespace)
+                own = isinstance(value, e.Json)
+                return self._embed(xgrammar.Grammar.from_json_schema(node.schema)) if own else self._text(value)
+            case e.Repeat(part=e.Choice() as choice, most=None):  # with a star, a mask can cost a thousand times more
+                name, options = f"r{next(self._numbers)}", [self._text(part) for part in choice.parts]
+                self._lines.append(f'{name} ::= "" | ' + " | ".join(f"{option} {name}" for option in options))
+                body = f"{self._text(e.Repeat(choice, node.least, node.least))} {name}"
+            case e.Repeat():
+                body = repeated(self._text(node.part), node)
+            case _:
+                body = (" | " if isinstance(node, e.Choice) else " ").join(map(self._text, e.parts_of(node)))
+        if len(e.parts_of(node)) == 1 and not isinstance(node, e.Repeat):
+            return body
+        return '""' if not body else f"({body})" if len(body) < 1000 else self._rule(body)
+
+    def _rule(self, body: str) -> str:
+        return self._rules.setdefault(body, f"r{next(self._numbers)}")
+
+    def _embed(self, grammar: xgrammar.Grammar) -> str:
+        text, prefix = str(grammar), f"g{next(self._numbers)}_"
+        names = set(re.findall(r"(?m)^[\w.-]+", text))
+        words = r'"(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]|[\w.-]+'
+        self._lines.append(re.sub(words, lambda word: prefix * (word[0] in names) + word[0], text))
+        return f"{prefix}root"
 
 
 class _Matcher(Matcher):
@@ -104,7 +134,10 @@ class _Matcher(Matcher):
 
     def mask(self) -> bytes:
         if not self._ended:
+            start = time.thread_time()
             self._inner.fill_next_token_bitmask(self._mask)
+            if time.thread_time() - start > MAX_MASK_SECONDS:
+                raise GrammarError(f"the grammar is too ambiguous: one token took over {MAX_MASK_SECONDS:g} s")
         mask = bytearray(self._mask.nbytes - 4) if self._ended else bytearray(self._mask[:-1].data)
         if self._ended or self._mask[-1] & 1:
             for token in self._ends:

@@ -1,0 +1,22 @@
+import importlib.util
+
+import pytest
+
+from tests.support.grammars import Library
+from tests.support.needs import need
+
+
+@pytest.fixture(scope="session")
+def llguidance():
+    return Library("llguidance")
+
+
+@pytest.fixture(scope="session")
+def xgrammar():
+    need(importlib.util.find_spec("xgrammar"), "pdserve[xgrammar]")
+    return Library("xgrammar")
+
+
+@pytest.fixture(params=["llguidance", "xgrammar"])
+def library(request):
+    return request.getfixturevalue(request.param)
