@@ -12,7 +12,7 @@ from pdserve.api.bodies import Bootstrap, ResponseFormat, Sampling, Stops
 from pdserve.api.limits import MAX_LOGPROB_IDS
 from pdserve.api.stops import compile_pattern
 from pdserve.api.text import TextRules
-from pdserve.config import DEFAULT_BOOTSTRAP_PORT, Role
+from pdserve.config import Role
 from pdserve.errors import RequestError
 from pdserve.grammars import formats
 from pdserve.protocol import Ready
@@ -121,7 +121,7 @@ def salt(*keys: str | None, private: bool) -> bytes:
     return hashlib.blake2b(msgspec.json.encode(keys), digest_size=SALT_BYTES).digest() if any(keys) else b""
 
 
-def room(fields: Bootstrap, index: int) -> Room | None:
+def room(fields: Bootstrap, index: int, usual_port: int) -> Room | None:
     """Where the body's prompt at `index` is handed over. None for the marker host."""
     host, number = _entry(fields.bootstrap_host, index), _entry(fields.bootstrap_room, index)
     if host == MARKER_HOST:
@@ -131,7 +131,7 @@ def room(fields: Bootstrap, index: int) -> Room | None:
             f"{'bootstrap_room' if number is None else 'bootstrap_host'} is missing: this worker does half of a "
             "request. Send it to the load balancer, or run `pdserve serve`."
         )
-    server = Address(host.strip("[]"), _entry(fields.bootstrap_port, index) or DEFAULT_BOOTSTRAP_PORT)
+    server = Address(host.strip("[]"), _entry(fields.bootstrap_port, index) or usual_port)
     return Room(server, number if isinstance(fields.bootstrap_room, list) else (number + index) % 2**63)
 
 

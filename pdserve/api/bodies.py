@@ -166,7 +166,7 @@ class Message(Struct):
     content: str | list[ContentPart] | None = None
     reasoning_content: str | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], Meta(max_length=limits.MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
     function_call: Refused = None
 

@@ -3,22 +3,15 @@
 from collections import defaultdict
 from typing import Any
 
-import msgspec
-
+from pdserve.api import conversation
 from pdserve.api.admission import Wish, answer_format
 from pdserve.api.bodies import (
     ChatBody,
-    ContentPart,
-    Message,
-    ToolCall,
     ToolChoice,
-    ToolDefinition,
     parse,
-    refuse_unsupported,
 )
 from pdserve.api.choice import Choice
 from pdserve.api.exchange import encoded
-from pdserve.api.limits import MAX_VALUES, check_shape
 from pdserve.api.openai import OpenAIDialect, spell
 from pdserve.errors import RequestError
 from pdserve.replies.pieces import Arguments, Call, Content, Reasoning, Tool, Wanted
@@ -36,9 +29,9 @@ class Chat(OpenAIDialect):
         variables |= body.chat_template_kwargs or {}
         continues = bool(body.continue_final_message) and body.messages[-1].role == "assistant"
         prompt = self.service.tokenizer.render_chat(
-            [_plain(message, model.style.arguments_as_text) for message in body.messages],
+            conversation.messages(body.messages, model.style),
             variables,
-            tools=[_shown(tool) for tool in body.tools] if body.tools and wanted.choice != "none" else None,
+            tools=list(map(conversation.tool, body.tools)) if body.tools and wanted.choice != "none" else None,
             add_generation_prompt=not continues,
             continue_final_message=continues,
         )
@@ -129,49 +122,3 @@ def _wanted(body: ChatBody) -> Wanted:
         raise RequestError("tool_choice requires a call, and there are no tools")
     answer = answer_format(body, body.response_format)
     return Wanted(tuple(tools[name] for name in dict.fromkeys(names)), choice if names else "none", parallel, answer)
-
-
-def _shown(tool: ToolDefinition) -> dict[str, Any]:
-    """The same however a router has filled in its defaults. Templates count on a description and parameters."""
-    function = tool.function
-    parameters = function.parameters or {"type": "object", "properties": {}}
-    about = {"name": function.name, "description": function.description or "", "parameters": parameters}
-    return {"type": "function", "function": about}
-
-
-def _plain(message: Message, arguments_as_text: bool) -> dict[str, Any]:
-    refuse_unsupported(message)
-    content = message.content
-    if content is None and not (message.tool_calls or message.role == "assistant"):
-        raise RequestError(f"a {message.role!r} message has no content")
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning_content,
-        "tool_call_id": message.tool_call_id,
-        "tool_calls": [_called(call, arguments_as_text) for call in message.tool_calls or ()],
-    }
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(map(_text, content)) if isinstance(content, list) else content or "",
-        **{name: value for name, value in optional.items() if value},
-    }
-
-
-def _text(part: ContentPart) -> str:
-    text = {"text": part.text, "refusal": part.refusal}.get(part.type)
-    if text is None:
-        raise RequestError(f"only content parts with text are supported, not {part.type!r}")
-    return text
-
-
-def _called(call: ToolCall, as_text: bool) -> dict[str, Any]:
-    name, arguments = call.function.name, call.function.arguments or "{}"
-    if as_text and not isinstance(arguments, str):
-        arguments = msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode()
-    elif not as_text and isinstance(arguments, str):
-        check_shape(arguments.encode(), MAX_VALUES)
-        try:
-            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
-        except msgspec.DecodeError as error:
-            raise RequestError(f"the arguments of an earlier call to {name} are not a JSON object: {error}") from error
-    return {"id": call.id or "", "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -80,11 +80,13 @@ async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytearray:
 
 async def begin(service: Service, request: Request, kind: type[Dialect]) -> Response:
     raw, headers, prompts = await read_body(request), request.headers, 1
+    routing, alone = Routing(), "x-pdserve-whole" in headers
 
     def understand() -> Dialect:
+        nonlocal routing
         check_shape(raw, service.limits.context_length)
         refuse_unsupported(routing := parse(raw, Routing))
-        (dialect := kind(service, routing, "x-pdserve-whole" in headers)).read(raw)
+        (dialect := kind(service, routing, alone)).read(raw)
         return dialect
 
     try:
@@ -95,7 +97,7 @@ async def begin(service: Service, request: Request, kind: type[Dialect]) -> Resp
     except RequestError as error:
         with suppress(RequestError):
             service.reject(parse_bootstrap(raw), prompts, error.failure)
-        raise
+        return _failed(error.failure, service, routing, alone)
     return Answer(dialect, choices, "x-pdserve-token-ids" in headers)
 
 
@@ -127,9 +129,9 @@ class Answer(Response):
                         await self._stream(send, await _aside(_is_large([choice]), partial(self._event, choice)))
         except RequestError as error:
             if self._streaming:
-                await self._stream(send, b"data: " + error_body(error.failure) + b"\n\n" + DONE, more=False)
+                await self._stream(send, _last_events(error.failure), more=False)
             else:
-                await error_response(error.failure)(scope, receive, send)
+                await _failed(error.failure, dialect.service, dialect.routing, dialect.alone)(scope, receive, send)
             return
         if stream:
             await self._stream(send, b"".join(map(_framed, dialect.closing_events(choices))) + DONE, more=False)
@@ -156,6 +158,17 @@ class Answer(Response):
             headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data, "more_body": more})
+
+
+def _failed(failure: Failure, service: Service, routing: Routing, alone: bool) -> Response:
+    """SGLang's mini-lb relays a stream under a 200 of its own, and its clients see nothing that is not an event."""
+    if routing.stream and service.config.role != "colocated" and not alone:
+        return Response(_last_events(failure), failure.status, media_type="text/event-stream")
+    return error_response(failure)
+
+
+def _last_events(failure: Failure) -> bytes:
+    return b"data: %b\n\n%b" % (error_body(failure), DONE)
 
 
 def _framed(content: Any) -> bytes:

@@ -91,6 +91,8 @@ async def _open(worker: Worker, folder: Path, words: Path) -> None:
     await worker.engine.first_ready.wait()
     if not tokenizer.has_text:
         log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
+    if model.style.tool_format and "tools" not in (tokenizer.chat_template or ""):
+        log.warning("the chat template does not show the model its tools. Give one that does with --chat-template.")
     worker.service = Service(worker.config, worker.engine, tokenizer, model)
     pairing = f", bootstrap port {worker.bootstrap_port}" if worker.bootstrap_port else ""
     log.info("ready on http://%s%s", Address(worker.config.host, worker.config.port), pairing)

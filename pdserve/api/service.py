@@ -23,7 +23,7 @@ from pdserve.grammars.formats import Format
 from pdserve.grammars.interface import Grammar
 from pdserve.protocol import Cancel, Ready, Reject
 from pdserve.replies.style import Plan
-from pdserve.request import Failed, Output, Request
+from pdserve.request import Failed, Output, Request, Room
 from pdserve.sampling.params import SamplingParams
 
 PROMPT_END_TOKENS = 64  # that show whether reasoning has begun
@@ -55,6 +55,8 @@ class Service:
             raise RequestError("the prompt is empty")
         if sum(wish.sampling.n or 1 for wish in wishes) > limits.MAX_SEQUENCES:
             raise RequestError(f"prompts times choices must not exceed {limits.MAX_SEQUENCES}")
+        if sum(len(wish.sampling.logit_bias or ()) for wish in wishes) > limits.MAX_VALUES:
+            raise RequestError(f"prompts times the entries of logit_bias must not exceed {limits.MAX_VALUES}")
         fields: dict[str, Any] = {"rid": routing.rid, "extra_key": routing.extra_key, "cache_salt": routing.cache_salt}
         names = zip(*(for_each(name, value, len(wishes)) for name, value in fields.items()), strict=True)
         role, replica, logprobs = self.config.role, self._replica(routing), 0
@@ -63,7 +65,7 @@ class Service:
         for index, (wish, (rid, *keys)) in enumerate(zip(wishes, names, strict=True)):
             if index:
                 await asyncio.sleep(0)  # a large batch must not hold up streams and health checks
-            room = admission.room(bootstrap, index) if role != "colocated" and self.limits.moves_bytes else None
+            room = self._room(bootstrap, index)
             tokens = await self._tokens(wish)
             params, plan = self._settle(wish, tokens)
             logprobs += len(params.scored_rows(len(tokens))) * params.score_width * params.choices
@@ -88,11 +90,11 @@ class Service:
 
     def reject(self, bootstrap: Bootstrap, prompts: int, failure: Failure) -> None:
         """Let the other leg of a refused body fail now, with the same cause."""
-        if self.config.role == "colocated" or self.engine.ready is None or not self.limits.moves_bytes:
+        if self.engine.ready is None:
             return
         for index in range(min(max(1, prompts), limits.MAX_SEQUENCES)):
             try:
-                room = admission.room(bootstrap, index)
+                room = self._room(bootstrap, index)
             except RequestError:
                 return
             if room is not None:
@@ -179,6 +181,10 @@ class Service:
         if len(known) > limits.MAX_GRAMMARS:
             raise RequestError(f"a body must not have more than {limits.MAX_GRAMMARS} different grammars")
         return grammar
+
+    def _room(self, bootstrap: Bootstrap, index: int) -> Room | None:
+        hands_over = self.config.role != "colocated" and self.limits.moves_bytes
+        return admission.room(bootstrap, index, self.config.peer_bootstrap_port) if hands_over else None
 
     def _replica(self, routing: Routing) -> int | None:
         """On a prefill worker the room decides."""

@@ -125,14 +125,20 @@ class Server:
         wait_for(lambda: not any(map(_alive, members)), 10)
         return code
 
+    @property
+    def headers(self):
+        return {"authorization": f"Bearer {self.flags['api_key']}"} if "api_key" in self.flags else {}
+
     def get(self, path, **keywords):
-        return http.get(self.url + path, **keywords)
+        return http.get(self.url + path, **{"headers": self.headers} | keywords)
 
     def post(self, path, content):
-        return http.post(self.url + path, **{"content" if isinstance(content, bytes) else "json": content})
+        return http.post(
+            self.url + path, headers=self.headers, **{"content" if isinstance(content, bytes) else "json": content}
+        )
 
     def stream(self, path, content):
-        return http.stream("POST", self.url + path, json=content)
+        return http.stream("POST", self.url + path, headers=self.headers, json=content)
 
     def generate(self, content):
         response = self.post("/generate", content)
@@ -181,7 +187,8 @@ class Servers(contextlib.ExitStack):
 class Cluster:
     def __init__(self, servers, prefill, decode):
         self.prefill, self.decode = prefill, decode
-        self.lb = servers.start("lb", "--prefill", prefill.url, "--decode", decode.url)
+        key = {name: value for name, value in decode.flags.items() if name == "api_key"}
+        self.lb = servers.start("lb", "--prefill", prefill.url, "--decode", decode.url, **key)
         self.generate = self.lb.generate
         for server in (prefill, decode, self.lb):
             server.wait()

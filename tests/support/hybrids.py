@@ -43,8 +43,13 @@ class Rig:
             self.oracle.assert_greedy(ids, result["output_ids"], logprobs(result))
         return results
 
+    def check_prompt_logprobs(self, workers, ids, start):
+        (result,) = self.ask(workers, body([ids], 2) | {"logprob_start_len": start})
+        self.oracle.assert_greedy(ids, result["output_ids"], logprobs(result))
+        self.oracle.assert_prompt_scored(ids, start, logprobs(result, "input")[1:])
+
     def check_all(self, *workers):
-        """Edge lengths at once, a second turn from both caches, and several choices."""
+        """Edge lengths at once, a second turn from both caches, several choices, and a scored prompt."""
         seed = next(self._seeds)
         first = self.check([worker.wait() for worker in workers], prompts := [prompt(length, seed) for length in EDGES])
         self.check(workers, [prompts[-1] + first[-1]["output_ids"] + prompt(5)])
@@ -53,10 +58,11 @@ class Rig:
             assert len({tuple(choice["output_ids"]) for choice in choices}) == 3
             for choice in choices:
                 self.oracle.assert_scored(ids, choice["output_ids"], logprobs(choice))
+        self.check_prompt_logprobs(workers, prompts[-1], 29)
         for worker in workers:
             worker.wait_idle()
         assert len(workers) == 1 or workers[1].metric("prefill_tokens_total") == 0
 
 
-def logprobs(result):
-    return [logprob for logprob, _, _ in result["meta_info"]["output_token_logprobs"]]
+def logprobs(result, side="output"):
+    return [logprob for logprob, _, _ in result["meta_info"][f"{side}_token_logprobs"]]

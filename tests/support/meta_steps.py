@@ -24,12 +24,13 @@ from pdserve.models.weights import Weights
 from pdserve.parallel.place import Place
 from pdserve.rank.budget import COSTLIEST, probe, trials
 from pdserve.rank.runner import Runner
+from pdserve.sampling.params import Scoring
 from pdserve.state.layout import Arena, Layout, components_of
 from pdserve.state.pool import Pool
 from tests.support.compiling import META, compile_launches
 
 EVERYTHING = msgspec.structs.replace(
-    COSTLIEST, repetition_penalty=2, logit_bias=((1, 1.0),), min_new_tokens=9, stop_token_ids=(2,)
+    COSTLIEST, repetition_penalty=2, logit_bias=((1, 1.0),), min_new_tokens=9, stop_token_ids=(2,), logprob_ids=(3,)
 )
 
 
@@ -51,7 +52,9 @@ def step_all(config, target, dtype, pool_dtype, compiled):
 
     def step(counts):
         work = probe(counts, 64, draws=True)
-        draws = [(draw._replace(params=EVERYTHING, length=2), 1) for draw, _ in work.draws]
+        mask = bytes(-(-decoder.vocab // 32) * 4)
+        draws = [(draw._replace(params=EVERYTHING, length=2, mask=mask * (draw.row % 2)), 1) for draw, _ in work.draws]
+        work = msgspec.structs.replace(work, scorings=[Scoring(0, EVERYTHING, [0])])
         carried = [(0, 0)] * (len(counts) > 1)
         work = msgspec.structs.replace(work, draws=draws, carried=carried, copies=[(arena, 0, 1) for arena in Arena])
         with NoWaiting():

@@ -84,3 +84,7 @@ class Oracle:
     def assert_scored(self, prompt, output, logprobs):
         expected = self.logprobs(prompt, output)[range(len(output)), output]
         torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-3, rtol=0)
+
+    def assert_prompt_scored(self, prompt, start, logprobs):
+        """`logprobs` are those of the tokens after the one at `start`."""
+        self.assert_scored(prompt[: start + 1], prompt[start + 1 :], logprobs)

@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 import pytest
 import tokenizers
@@ -6,8 +7,11 @@ import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from pdserve.api.stops import compile_pattern
 from pdserve.api.text import TextRules, TextStream
 from pdserve.api.tokenizer import Tokenizer
+from pdserve.errors import RequestError
+from tests.support.models import END
 
 
 @pytest.fixture(scope="module")
@@ -74,3 +78,40 @@ def test_offsets_count_characters(tiny):
 @given(texts)
 def test_the_pieces_of_tokens_are_the_bytes_of_their_text(tokenizer, text):
     assert b"".join(map(tokenizer.piece, encode(tokenizer, text))) == text.encode()
+
+
+@given(texts, st.sampled_from([r"a[b ]\.", r"(?<=b)\n", r"é.*世", r"^a", r"(ab|b a)"]))
+def test_no_part_of_a_stop_patterns_match_leaks(tokenizer, text, pattern):
+    deltas, matched = stream(tokenizer, text, patterns=(compile_pattern(pattern),))
+    match = re.search(pattern, text)
+    assert ("".join(deltas), matched) == ((text[: match.start()], pattern) if match else (text, None))
+
+
+@pytest.mark.parametrize("pattern", ["((a{999}){999}){999}", "(?x)a{1 000 000 000}", "(" * 900, "(?P<", "a|"])
+def test_a_stop_pattern_that_is_invalid_or_huge_is_refused(pattern):
+    with pytest.raises(RequestError, match="stop_regex"):
+        compile_pattern(pattern)
+
+
+def test_a_stop_pattern_that_backtracks_without_end_fails_its_own_request(tiny):
+    with pytest.raises(RequestError, match="takes too long"):
+        stream(Tokenizer(tiny), "a" * 200, patterns=(compile_pattern(r"(a|aa)+(?!a)\1b"),))
+
+
+def test_a_run_of_broken_characters_keeps_flowing(tiny):
+    tokenizer = Tokenizer(tiny)
+    (lead, tail), out = encode(tokenizer, "é"), TextStream(tokenizer, [1], TextRules())
+    early = "".join(out.push(lead, last=False) for _ in range(100))
+    assert (len(early) > 90, early + out.push(tail, last=True)) == (True, "\ufffd" * 99 + "é")
+
+
+def test_markers_stay_where_other_special_tokens_are_skipped(tiny):
+    out = TextStream(Tokenizer(tiny), [1], TextRules(markers=frozenset(["<begin>"])))
+    assert [out.push(token, last=False) for token in (END - 2, END - 1, END, 64, 9999)] == ["", "<begin>", "", "a", ""]
+
+
+def test_only_a_text_that_cannot_fit_is_refused_before_it_is_all_tokenized(smol):
+    tokenizer, text = Tokenizer(smol), " international" * 8000
+    assert len(asyncio.run(tokenizer.encode(text, 8000, special_tokens=False))) == 8000
+    with pytest.raises(RequestError, match="too long for the context of 8000"):
+        asyncio.run(tokenizer.encode(" cat" * 80000, 8000, special_tokens=False))

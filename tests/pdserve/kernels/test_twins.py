@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -215,6 +216,18 @@ def test_sampling_matches(kernels, vocab, temperature, top_k, top_p, min_p):
         assert (kernels.sample(logits, draws) % 3 != 1).all()
     else:
         assert kernels.sample(logits, draws).tolist() == twin.sample(logits, draws).tolist()
+
+
+@pytest.mark.parametrize("vocab", [5, 32, 259, 1000])
+def test_a_mask_bars_exactly_the_tokens_whose_bits_are_zero(kernels, vocab):
+    torch.manual_seed(vocab)
+    logits, allowed = 3 * torch.randn(8, vocab), torch.rand(8, vocab) < 0.3
+    allowed[0], allowed[0, -1] = False, True
+    bits = np.packbits(np.pad(allowed.numpy(), ((0, 0), (0, -vocab % 32)), constant_values=True), 1, "little")
+    draws = torch.tensor([[row % 2, 3 * (row > 4), 1, 0, row / 8] for row in range(8)], dtype=torch.float64)
+    expected = twin.sample(logits.masked_fill(~allowed, -torch.inf), draws).tolist()
+    for each in (kernels, twin):
+        assert each.sample(logits, draws, torch.from_numpy(bits).view(torch.int32)).tolist() == expected
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -131,6 +131,8 @@ def test_sampling_matches(vocab):
     logits = (12 * torch.randn(len(rows), vocab)).round() / 4  # with ties
     logits[:, 1::3] = -torch.inf
     assert kernels.sample(moved(logits), draws).tolist() == twin.sample(logits, draws).tolist()
+    masks = torch.randint(-(2**31), 2**31, (len(rows), -(-vocab // 32)), dtype=torch.int32)
+    assert kernels.sample(moved(logits), draws, moved(masks)).tolist() == twin.sample(logits, draws, masks).tolist()
 
 
 def test_logits_that_are_not_finite_give_no_token():

@@ -314,6 +314,8 @@ def test_filters_leave_the_token_that_the_twin_draws(kernels, vocab):
     for rows in (slice(None), slice(3, 6), slice(6, 9), slice(12, 15)):  # both filters, each alone, and neither
         got = kernels.sample(moved(logits[rows]), draws[rows])
         assert got.tolist() == twin.sample(logits[rows], draws[rows]).tolist()
+    masks = torch.randint(-(2**31), 2**31, (len(draws), -(-vocab // 32)), dtype=torch.int32)
+    assert kernels.sample(moved(logits), draws, moved(masks)).tolist() == twin.sample(logits, draws, masks).tolist()
 
 
 def test_a_filter_does_not_hide_a_broken_row(kernels):

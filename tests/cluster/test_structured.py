@@ -1,0 +1,106 @@
+"""Grammars across the hand-over."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+
+from tests.support.cluster import answer, at_once, body
+from tests.support.gpu import TRITON
+from tests.support.models import END, prompt, save_tiny
+from tests.support.needs import cases
+from tests.support.schemas import BOOLEAN, SCHEMAS, array, record, whole
+
+PAIR = json.dumps(record(n=whole(), flags=array(BOOLEAN, 2, 2)))
+
+
+@pytest.fixture(scope="module")
+def cluster(module_servers, tiny):
+    small = {"max_total_tokens": 512, "num_reserved_decode_tokens": 1, "page_size": 4}
+    return module_servers.cluster(tiny, decode=small)
+
+
+def sampled(text, seed, new_tokens=300, **grammar):
+    return body(text, new_tokens, temperature=1, sampling_seed=seed, **grammar) | {"return_logprob": False}
+
+
+def assert_all_validate(cluster, text):
+    schemas = [SCHEMAS[seed % len(SCHEMAS)] for seed in range(200)]
+    bodies = [sampled(text, seed, json_schema=json.dumps(schema)) for seed, schema in enumerate(schemas)]
+    results = at_once(cluster.generate, bodies)
+    finished = [
+        pair for pair in zip(results, schemas, strict=True) if pair[0]["meta_info"]["finish_reason"]["type"] == "stop"
+    ]
+    for result, schema in finished:
+        jsonschema.validate(json.loads(result["text"]), schema, format_checker=jsonschema.FormatChecker())
+    print(f"{len(finished)} of 200 finished")
+    assert len(finished) > 180
+    cluster.wait_idle()
+    return bodies, results
+
+
+def test_200_sampled_answers_validate_and_equal_the_colocated_servers_despite_preemption(cluster, colocated):
+    bodies, results = assert_all_validate(cluster, "JSON:")
+    assert [result["output_ids"] for result in at_once(colocated.generate, bodies)] == [
+        r["output_ids"] for r in results
+    ]
+    assert max(result["meta_info"]["num_retractions"] for result in results) > 0
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("backend", ["llguidance", "xgrammar"])
+def test_200_sampled_answers_of_a_real_model_validate(servers, smol, backend):
+    assert_all_validate(servers.cluster(smol, grammar_backend=backend), "Answer in JSON.\n")
+
+
+def test_the_first_token_of_each_choice_is_constrained_and_counts(cluster, colocated):
+    request = body("x", 9, regex="(ab|cd|ef)", n=12, temperature=50, sampling_seed=1)
+    results = cluster.generate(request)
+    assert {result["text"] for result in results} == {"ab", "cd", "ef"}
+    assert list(map(answer, results)) == list(map(answer, colocated.generate(request)))
+
+
+def test_a_minimum_length_holds_as_far_as_the_grammar_goes(cluster):
+    eager = {"logit_bias": {END: 100}, "min_new_tokens": 3}
+    assert [cluster.generate(body("x", 9, regex=regex, **eager))["text"] for regex in ("a*", "a?")] == ["aaa", "a"]
+
+
+def test_each_prompt_of_a_batch_has_its_own_grammar(cluster):
+    settings = [{"regex": "one"}, {"max_new_tokens": 1}, {"ebnf": 'root ::= "two"'}, {"regex": "one"}]
+    results = cluster.generate({"text": list("abcd"), "sampling_params": settings})
+    assert [results[at]["text"] for at in (0, 2, 3)] == ["one", "two", "one"]
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        {"regex": "("},
+        {"ebnf": "root ::= missing"},
+        {"json_schema": "{"},
+        {"json_schema": '{"$ref": "#/nowhere"}'},
+        {"structural_tag": '{"format": {"type": "unheard_of"}}'},
+        {"regex": "a" * (2 << 20)},
+    ],
+    ids=lambda grammar: str(grammar)[:30],
+)
+def test_an_invalid_grammar_is_a_400_even_for_a_stream(cluster, grammar):
+    response = cluster.lb.post("/generate", body("x", stream=True, **grammar))
+    assert (response.status_code, len(response.json()["message"]) < 500) == (400, True)
+    cluster.wait_idle()
+
+
+SHAPES = cases(
+    {"grammar_backend": "xgrammar", "pp_size": 2},
+    rest=[{"tp_size": 2}, {"dp_size": 2}, TRITON | {"max_running_requests": 4}],
+)
+
+
+@pytest.mark.parametrize("flags", SHAPES, ids=lambda flags: " ".join(flags))
+def test_the_whitespace_switch_holds_on_each_backend_and_shape(servers, tmp_path, flags):
+    model = save_tiny(tmp_path, "llama", tokenizer=True, num_hidden_layers=2, num_attention_heads=2)
+    cluster = servers.cluster(model, constrained_json_disable_any_whitespace=True, heartbeat_timeout=30, **flags)
+    bodies = [sampled(prompt(5), 1, json_schema=PAIR, n=2), sampled([prompt(4)], 2, 20)]
+    guided, _ = at_once(cluster.generate, bodies)
+    for result in guided:
+        assert re.fullmatch(r'\{"n": \d+, "flags": \[(true|false), (true|false)\]\}', result["text"])

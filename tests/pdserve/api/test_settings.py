@@ -1,0 +1,44 @@
+import json
+import shutil
+
+import pytest
+
+from pdserve.api import settings
+from pdserve.api.tokenizer import Tokenizer
+from pdserve.config import WorkerConfig
+from pdserve.errors import StartupError
+
+TEMPLATE = "{% for m in messages %}\n{% generation %}é {{ m.content }}\n{% endgeneration %}\n{% endfor %}\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["chat.jinja", "chat.json"])
+def test_a_template_file_works_however_it_was_saved(tiny, tmp_path, name, encoding):
+    text = json.dumps({"chat_template": TEMPLATE}, indent=1) if name.endswith("json") else TEMPLATE
+    (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    template = settings.chat_template(WorkerConfig("colocated", "m", chat_template=str(tmp_path / name)))
+    assert Tokenizer(tiny, template).render_chat([{"role": "user", "content": "hi"}], {}) == "é hi\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [(None, "is not a file"), ("chatml", "holds no Jinja"), ("a\n{% for %}", "on line 2")]
+)
+def test_a_bad_template_is_refused_at_the_start(tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "chat.jinja").write_text(text)
+    with pytest.raises(StartupError, match=cause):
+        settings.check(WorkerConfig("colocated", "m", chat_template=str(tmp_path / "chat.jinja")))
+
+
+def test_a_generation_config_gives_defaults_unless_it_is_switched_off(tiny, tmp_path):
+    folder, tokenizer = shutil.copytree(tiny, tmp_path / "model"), Tokenizer(tiny)
+
+    def defaults(fields, **flags):
+        (folder / "generation_config.json").write_text(json.dumps(fields), "utf-8-sig")
+        return settings.describe(WorkerConfig("colocated", "m", **flags), folder, tokenizer).defaults
+
+    assert defaults({"temperature": 1, "top_k": 20, "x": 1}) == settings.GenerationConfig(temperature=1, top_k=20)
+    assert defaults({"temperature": 0.7, "do_sample": False}).temperature == 0
+    assert defaults({"top_p": 7}, sampling_defaults="openai").top_p is None
+    with pytest.raises(StartupError, match=r"generation_config\.json.*top_p"):
+        defaults({"top_p": 7})

@@ -1,0 +1,115 @@
+"""Masks that are late, slow or impossible. The grammar here is a stand-in, so that a test decides when it answers."""
+
+import queue
+import threading
+
+import pytest
+
+from pdserve.errors import Failure
+from pdserve.grammars.interface import Grammar, GrammarError, Matcher
+from pdserve.request import Failed, Request
+from pdserve.sampling.params import SamplingParams, Token
+from pdserve.worker import guides
+from pdserve.worker.core import Core
+from tests.support.layouts import plain
+
+STUCK, BROKEN = 5, 6
+
+
+class Counting(Matcher):
+    """It allows token 0, and the one after the last."""
+
+    def __init__(self, go_on, last=0):
+        self.go_on, self.last = go_on, last
+
+    def load(self, source):
+        return self
+
+    def copy(self):
+        return Counting(self.go_on, self.last)
+
+    def consume(self, token):
+        self.last = token
+
+    def mask(self):
+        if self.last == BROKEN:
+            raise GrammarError("too complex")
+        if self.last == STUCK:
+            self.go_on.wait()
+        return (1 | 2 << self.last).to_bytes(4, "little")
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    go_on = threading.Event()
+    monkeypatch.setattr(guides, "open_backend", lambda *_: Counting(go_on))
+    (following := guides.Guides("counting")).open(None)
+    yield following, go_on, queue.SimpleQueue()
+    go_on.set()
+
+
+def core_with(*grammars, overlap=False, **params):
+    core = Core(
+        "colocated", plain(page_size=8, pages=50), vocab=32, chunk=32, max_running=8, timeout=9, overlap=overlap
+    )
+    for number, guided in enumerate(grammars):
+        grammar = Grammar(b"key", b"") if guided else None
+        core.command(Request(number, [number], SamplingParams(9, **params), 0, grammar=grammar), 0.0)
+    return core
+
+
+def requests_in(step):
+    return [entry.sequence.request.id for entry in step.entries]
+
+
+def give_masks(core, mask=b"any"):
+    while core.scheduler.unmasked:
+        core.masked(core.scheduler.unmasked.pop(), mask, 0.0)
+
+
+def test_a_stuck_mask_holds_up_no_other(rig):
+    (following, go_on, delivered), core = rig, core_with(True, True, True)
+    sequences = core.scheduler.unmasked
+    following.load(sequences[0].request.grammar).result()
+    for sequence, token in zip(sequences, (1, STUCK, 2), strict=True):
+        sequence.tokens.append(token)
+    masks = dict(following.soon(sequences, 1.0, lambda *pair: delivered.put(pair)))
+    masks.update(delivered.get(timeout=20) for _ in range(2 - len(masks)))
+    assert masks == {sequences[0]: bytes([5, 0, 0, 0]), sequences[2]: bytes([9, 0, 0, 0])}
+    go_on.set()
+    assert delivered.get(timeout=20) == (sequences[1], bytes([65, 0, 0, 0]))
+
+
+@pytest.mark.parametrize(("stops", "mask"), [((0,), 2), ((0, 1), 3)])
+def test_a_minimum_length_bars_stop_tokens_unless_the_grammar_allows_nothing_else(rig, stops, mask):
+    (following, _, delivered), core = rig, core_with(True, min_new_tokens=2, stop_token_ids=stops)
+    following.later(core.scheduler.unmasked[0], lambda *pair: delivered.put(pair))
+    assert delivered.get(timeout=20)[1] == bytes([mask, 0, 0, 0])
+
+
+def test_a_grammar_that_fails_ends_its_own_request_and_frees_its_pages(rig):
+    (following, _, delivered), core = rig, core_with(True)
+    give_masks(core)
+    core.finish_step(core.next_step(0.0), [Token(BROKEN)], 0.0)
+    following.later(core.scheduler.unmasked.pop(), lambda *pair: delivered.put(pair))
+    core.masked(*delivered.get(timeout=20), 0.0)
+    assert core.settle(0.0)[-1] == Failed(0, Failure(400, "the grammar failed at token 1: too complex"))
+    assert not any(stock.held for stock in core.ledger.values())
+
+
+def test_steps_go_on_without_a_sequence_that_waits_for_its_mask():
+    core, taken = core_with(True, False), []
+    for masked in (False, True, False, True):
+        give_masks(core) if masked else None
+        taken.append(requests_in(step := core.next_step(0.0)))
+        core.finish_step(step, [Token(1)] * len(step.entries), 0.0)
+    assert taken == [[1], [1, 0], [1], [1, 0]]
+
+
+def test_no_step_is_scheduled_ahead_of_a_draw_that_a_mask_depends_on():
+    core = core_with(True, False, overlap=True)
+    give_masks(core)
+    first = core.next_step(0.0)
+    assert (requests_in(first), core.next_step(0.0)) == ([0, 1], None)
+    core.finish_step(first, [Token(1)] * 2, 0.0)
+    assert [requests_in(core.next_step(0.0)) for _ in range(2)] == [[1], [1]]  # the other overlaps while it sits out
