@@ -4,41 +4,20 @@ import argparse
 import contextlib
 import json
 import random
-import socket
 import statistics
-import subprocess
 import sys
 import time
-import urllib.request
-from collections.abc import Iterator
+from pathlib import Path
+
+if not __package__:  # run as a file
+    sys.path[0] = str(Path(__file__).parents[1])
+
+from bench.serving import direct, serving
 
 SHAPES = ("--tp-size=1", "--pp-size=2", "--tp-size=2", "--dp-size=2")
 WORKLOADS = {"One prompt of 1,000": (1, 1000, 1), "16 answers of 64": (16, 1, 64)}  # prompts, their length, new tokens
 
-direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-@contextlib.contextmanager
-def serving(model: str, shape: str) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = [
-        f"--model={model}",
-        f"--port={port}",
-        "--threads=1",
-        "--max-total-tokens=4096",
-        "--chunked-prefill-size=128",
-    ]
-    with subprocess.Popen([sys.executable, "-m", "pdserve", "serve", shape, *flags]) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(OSError):
-                    speed(url := f"http://127.0.0.1:{port}", 2, 256, 2)
-                    break
-                time.sleep(0.2)
-            yield url
-        finally:
-            server.terminate()
+FLAGS = ("--threads=1", "--max-total-tokens=4096", "--chunked-prefill-size=128")
 
 
 def speed(url: str, prompts: int, length: int, new_tokens: int) -> float:
@@ -55,7 +34,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        urls = {shape: stack.enter_context(serving(arguments.model, shape)) for shape in SHAPES}
+        flags = [f"--model={arguments.model}", *FLAGS]
+        urls = {shape: stack.enter_context(serving("serve", shape, *flags)) for shape in SHAPES}
+        for url in urls.values():
+            speed(url, 2, 256, 2)
         runs: dict[str, list[list[float]]] = {shape: [[] for _ in WORKLOADS] for shape in SHAPES}
         for _ in range(arguments.rounds):
             for index, workload in enumerate(WORKLOADS.values()):

@@ -113,6 +113,7 @@ class Fleet:
         self.starting = False  # more workers are known to be coming
         self.settings, self._client, self._patience = settings, client, settings.heartbeat_timeout
         self._turns, self._chance = itertools.count(1), random.Random()
+        self.seeds = random.Random(settings.random_seed)
         self._monitors: dict[Worker, asyncio.Task[None]] = {}
 
     def add(self, role: Role, url: str, bootstrap_port: int | None = None) -> Worker:

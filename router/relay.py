@@ -46,7 +46,7 @@ class Relay:
     ) -> None:
         self._fleet, self._metrics, self._request, self._fields = fleet, metrics, request, fields
         # One seed for every attempt, used where the body has none. Decode gives the prompt's logprobs too.
-        self._headers = {"x-pdserve-seed": str(secrets.randbits(63)), "x-pdserve-whole": "1"}
+        self._headers = {"x-pdserve-seed": str(fleet.seeds.getrandbits(63)), "x-pdserve-whole": "1"}
         self._stream: web.StreamResponse | None = None
         self.status = 200  # of the outcome, even where the stream's header had to say 200
 

@@ -14,6 +14,7 @@ class Settings:
     request_timeout: float
     heartbeat_timeout: float
     api_key: str | None = field(default=None, repr=False)
+    random_seed: int | None = None  # of the seeds for requests that have none
     attempts: int = ATTEMPTS
     max_body_bytes: int = MAX_BODY_BYTES
     policies: Mapping[Role, Policy] = field(default_factory=lambda: {"prefill": least_loaded, "decode": least_loaded})

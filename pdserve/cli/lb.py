@@ -31,9 +31,8 @@ def define(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{role}", nargs="*", action="extend", default=[], metavar=metavar, help=text)
     text = "one for all prefill workers, or one each (default: ask each worker)"
     parser.add_argument("--prefill-bootstrap-ports", nargs="+", default=["none"], metavar="PORT", help=text)
-    flags.add(
-        parser, ["host", "port", "api_key", "log_level", "request_timeout", "heartbeat_timeout"], port=DEFAULT_PORT
-    )
+    shared = ["host", "port", "api_key", "random_seed", "log_level", "request_timeout", "heartbeat_timeout"]
+    flags.add(parser, shared, port=DEFAULT_PORT)
     define_routing(parser)
     text = "a port that serves /metrics alone (default: none)"
     parser.add_argument("--prometheus-port", type=flags.PARSERS["port"], metavar="PORT", help=text)
@@ -67,7 +66,7 @@ def settings(arguments: argparse.Namespace) -> Settings:
         return STATELESS[name] if name in STATELESS else CacheAware(**flags.values(arguments, AFFINITY))
 
     return Settings(
-        **flags.values(arguments, ("request_timeout", "heartbeat_timeout", "api_key", "attempts")),
+        **flags.values(arguments, ("request_timeout", "heartbeat_timeout", "api_key", "random_seed", "attempts")),
         max_body_bytes=min(arguments.max_payload_size, MAX_BODY_BYTES),
         policies={"prefill": policy(arguments.prefill_policy), "decode": policy(arguments.decode_policy)},
     )

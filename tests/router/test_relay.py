@@ -50,6 +50,17 @@ async def test_a_worker_fault_is_retried_elsewhere_with_the_same_seed_and_a_new_
 
 
 @synchronous
+async def test_a_random_seed_makes_the_seeds_of_requests_repeatable():
+    seeds = []
+    for random_seed in (5, 5, None):
+        async with balancer([succeed], [succeed], random_seed=random_seed) as rig:
+            for _ in range(2):
+                await rig.post()
+        seeds.append({leg.headers["x-pdserve-seed"] for leg in rig.seen})
+    assert (len(seeds[0]), seeds[0] == seeds[1] != seeds[2]) == (2, True)
+
+
+@synchronous
 async def test_a_bad_request_is_not_retried():
     async with balancer([succeed], [fail(400), succeed]) as rig:
         assert (await rig.post())[0] == 400

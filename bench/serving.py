@@ -1,0 +1,27 @@
+"""A pdserve command in the background, for as long as a benchmark needs it."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+
+direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextlib.contextmanager
+def serving(*words: str) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with subprocess.Popen([sys.executable, "-m", "pdserve", *words, f"--port={port}"]) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError):
+                    direct.open(f"http://127.0.0.1:{port}/health").close()
+                    break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
