@@ -20,7 +20,7 @@ from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.worker.frames import frame, read_frame
 
 # Every grammar gets a short trial. One that outlasts it starts again in a queue of its own, and so delays no cheap one.
-QUICK_SECONDS, QUICK_AT_ONCE = 0.3, 4
+QUICK_SECONDS, QUICK_AT_ONCE = 0.15, 4
 MAX_SECONDS, SLOW_AT_ONCE = 10.0, 2  # of CPU
 MAX_MEMORY = 1 << 30
 MAX_SOURCE_BYTES = 8 << 20
@@ -50,6 +50,7 @@ class Compiler:
         self.vocabulary: Vocabulary | None = None
         self._cache: OrderedDict[bytes, Verdict] = OrderedDict()
         self._cached_bytes = 0
+        self._closed = False
         self._running: dict[bytes, asyncio.Task[Verdict]] = {}
         self._askers: Counter[bytes] = Counter()
         self._quick, self._slow = asyncio.Semaphore(QUICK_AT_ONCE), asyncio.Semaphore(SLOW_AT_ONCE)
@@ -75,6 +76,7 @@ class Compiler:
         return Grammar(key, verdict.source, verdict.costly)
 
     def close(self) -> None:
+        self._closed = True
         if self._starting is not None:
             self._starting.cancel()
         self._stop_helper()
@@ -125,6 +127,8 @@ class Compiler:
         raise RequestError("the process that compiles grammars keeps dying; see the worker's log", 503)
 
     async def _control(self) -> socket.socket:
+        if self._closed:
+            raise RequestError("the worker is stopping", 503)
         task = self._starting
         if task is None or (task.done() and (task.cancelled() or task.exception() or not _is_open(task.result()))):
             task = self._starting = asyncio.create_task(self._start_helper())

@@ -4,6 +4,7 @@ Only numbers and the named formats of strings are left to it, each as a Json of 
 """
 
 import json
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -172,15 +173,16 @@ def _escaped(node: Expression) -> Expression:
 
 
 def _number(schema: Schema) -> Expression:
-    low, high = (schema.get(f"m{end}", schema.get(f"exclusiveM{end}")) for end in ("inimum", "aximum"))
-    if "multipleOf" in schema and len(schema) > 2:
-        step = schema["multipleOf"]
-        if schema["type"] == "integer" and None not in (low, high) and high - low < step * _MAX_MULTIPLES:
+    low, high = (
+        schema.get(f"m{end}", schema.get(f"exclusiveM{end}", default))
+        for end, default in (("inimum", -math.inf), ("aximum", math.inf))
+    )
+    step = schema.get("multipleOf")
+    if step is not None and (schema["type"] == "number" or step > 1024 or len(schema) > 2):  # xgrammar would ignore it
+        if schema["type"] == "integer" and high - low < step * _MAX_MULTIPLES:
             return Choice([Literal(str(value)) for value in range(low + -low % step, high + 1, step)])
         _refuse(schema, ["multipleOf"], " with a fraction, or in a wide or half-open range")
-    if schema["type"] == "number" or schema.get("multipleOf", 0) > 1024:
-        _refuse(schema, ["multipleOf"], " with a fraction, or above 1024")
-    if schema["type"] == "number" and None not in (low, high) and high - low < 1e-5:
+    if high - low < 1e-5:
         raise GrammarError("xgrammar cannot enforce a minimum and a maximum that are this close")
     return _NUMBER if schema == {"type": "number"} else Json(schema)
 

@@ -15,7 +15,11 @@ from pdserve.grammars.vocabulary import Vocabulary
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 # `consume_token` keeps the GIL, but does no more than the mask before it, which step_max_items holds to milliseconds.
 _LIMITS = LLParserLimits(
-    verbose_errors=False, max_items_in_row=10_000, step_max_items=100_000, step_lexer_fuel=1_000_000
+    verbose_errors=False,
+    max_lexer_states=100_000,
+    max_items_in_row=10_000,
+    step_max_items=100_000,
+    step_lexer_fuel=1_000_000,
 )
 
 

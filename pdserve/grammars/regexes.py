@@ -58,9 +58,10 @@ def parse_regex(pattern: str, *, search: bool = False) -> Expression:
         while last and items and items[-1][0].name == "AT" and items[-1][1].name.startswith("AT_END"):
             del items[-1], padding["end"][:]
         ends = len(items) - 1
-        return Sequence([one(*item, flags, first and at == 0, last and at == ends) for at, item in enumerate(items)])
+        return Sequence([one(item, flags, first and at == 0, last and at == ends) for at, item in enumerate(items)])
 
-    def one(kind: Any, value: Any, flags: int, first: bool, last: bool) -> Expression:
+    def one(item: tuple[Any, Any], flags: int, first: bool, last: bool) -> Expression:
+        kind, value = item
         match kind.name:
             case "LITERAL" | "NOT_LITERAL":
                 return characters(members([(_parser.LITERAL, value)], flags), negated=kind.name == "NOT_LITERAL")

@@ -181,10 +181,11 @@ class _Simplifier:
             return not shared
         if ours.closed() and set(theirs.required()) - set(ours.names()):
             return True
-        return any(
-            self._apart(*(self._gather(side.of_property(name), _All()) for side in (ours, theirs)), depth=depth + 1)
-            for name in dict.fromkeys(ours.required() + theirs.required())
-        )
+        for name in dict.fromkeys(ours.required() + theirs.required()):
+            our_value, their_value = (self._gather(side.of_property(name), _All()) for side in (ours, theirs))
+            if self._apart(our_value, their_value, depth + 1):
+                return True
+        return False
 
     def _plain(self, whole: _All) -> Schema | None:
         if (values := whole.values()) is not None:
@@ -334,6 +335,12 @@ def _number(whole: _All, kind: str) -> Schema | None:
             return None
         if low == high and step is None:
             return {"enum": [low]}
+        if 0 < high - low < 1:  # llguidance lets a whole number through as the open end of a range this narrow
+            margin = 10.0 ** (math.floor(math.log10(high - low)) - 3)
+            if above and low == int(low):
+                low, above = low + margin, False
+            if not up_to and high == int(high):
+                high, up_to = high - margin, True
     bounds = {"exclusiveMinimum" if above else "minimum": low, "maximum" if up_to else "exclusiveMaximum": high}
     return {
         keyword: value for keyword, value in {"type": kind, "multipleOf": step, **bounds}.items() if value is not None

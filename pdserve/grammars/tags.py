@@ -1,6 +1,7 @@
 """The `format` language of structural tags: its fields, and what each format means as an Expression."""
 
 import re
+from itertools import pairwise
 from typing import Annotated, Any
 
 import msgspec
@@ -168,8 +169,11 @@ class Reader:
             length = max([length, *(found.end() for found in self._special.finditer(begin) if found.start() < length)])
             rest = e.Sequence([self._literal(begin[length:]), self._after_begin(tag, ends)])
             groups.setdefault(begin[:length], []).append(rest)
-        overlap = {trigger[0] for trigger in groups} & {letter for trigger in groups for letter in trigger[1:]}
-        cut = [] if overlap else [e.Cut()]
+        cut = (
+            [e.Cut()]
+            if len(node.tags) > 4 and _are_distinct([*groups], [self._spell(t.begin) for t in node.tags])
+            else []
+        )
         tags: list[e.Expression] = [
             e.Sequence([self._literal(trigger), *cut, e.Choice(rests)]) for trigger, rests in groups.items()
         ]
@@ -196,6 +200,12 @@ class Reader:
         if not spelled and (not data or data.decode(errors="ignore").encode() != data):
             raise GrammarError(f"token {token} is not in the vocabulary, or is only a part of a character")
         return spelled[0] if spelled else data.decode()
+
+
+def _are_distinct(triggers: list[str], begins: list[str]) -> bool:
+    """Then many tags can share the text before them, where each would otherwise need its own copy of it."""
+    overlap = {trigger[0] for trigger in triggers} & {letter for trigger in triggers for letter in trigger[1:]}
+    return not overlap and not any(after.startswith(before) for before, after in pairwise(sorted(begins)))
 
 
 def _choice(parts: list[e.Expression], complaint: str) -> e.Expression:

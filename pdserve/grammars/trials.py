@@ -30,6 +30,7 @@ STACK = 1 << 20  # the engine's threads have 2 MiB at the least, and usually 8
 POLITE_AFTER = 0.03  # seconds of CPU
 COSTLY_LOAD = 0.005
 MAX_LOAD = 2.0
+MAX_WAIT = 300  # seconds on the clock, for a trial that hangs without using CPU
 
 
 def main(control: socket.socket) -> None:
@@ -59,6 +60,7 @@ def _supervise(line: socket.socket, library: Library, reader: Reader) -> NoRetur
     log = os.fdopen(os.dup(2), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the libraries print a client's mistakes there
     signal.setitimer(signal.ITIMER_PROF, trial.seconds)  # nothing handles its signal, which therefore kills
+    signal.alarm(MAX_WAIT)
 
     def answer() -> None:
         try:

@@ -19,9 +19,9 @@ from pdserve.grammars.vocabulary import Vocabulary
 
 MAX_MASK_SECONDS = 2.0  # of CPU; xgrammar has no limit of its own on an ambiguous grammar
 
-# A token without bytes is never allowed, so special tokens get these. No character starts with 0xFF, and free text,
-# which xgrammar matches by the byte, is told to exclude the rest.
-_MARK = "\x01\x1f\x02\x1e"
+# A token without bytes is never allowed, so special tokens get these, which no text matches: no character holds 0xFF,
+# and free text, which xgrammar matches by the byte, is told to exclude NUL.
+_UNMATCHED = b"\xff\x00" * 8
 
 
 class XGrammar(Library):
@@ -29,7 +29,7 @@ class XGrammar(Library):
         self._words = (len(vocabulary.tokens) + 31) // 32
         tokens = vocabulary.tokens + [b""] * (self._words * 32 - len(vocabulary.tokens))
         for token in vocabulary.special.values():
-            tokens[token] = b"\xff" + _MARK.encode()
+            tokens[token] = _UNMATCHED
         # A tag may end with an end-of-text token, which it could not if xgrammar knew those. It gets a spare one.
         self._info = xgrammar.TokenizerInfo([*tokens, b"end"], stop_token_ids=len(tokens))
         self._ends = vocabulary.end_of_text
@@ -84,7 +84,7 @@ class _Ebnf:
             case e.Special():
                 return self._rule(f"Token({node.token})")
             case e.FreeText():
-                excludes = ", ".join(map(quoted, dict.fromkeys([*node.excludes, _MARK])))
+                excludes = ", ".join(map(quoted, dict.fromkeys([*node.excludes, "\0"])))
                 return self._rule(f"TagDispatch(excludes=({excludes}))")
             case e.Reference():
                 self._unwritten.append((f"r{next(self._numbers)}", node.rule))
@@ -139,7 +139,7 @@ class _Matcher(Matcher):
             if time.thread_time() - start > MAX_MASK_SECONDS:
                 raise GrammarError(f"the grammar is too ambiguous: one token took over {MAX_MASK_SECONDS:g} s")
         mask = bytearray(self._mask.nbytes - 4) if self._ended else bytearray(self._mask[:-1].data)
-        if self._ended or self._mask[-1] & 1:
+        if self._ended or self._inner.is_completed():
             for token in self._ends:
                 mask[token // 8] |= 1 << token % 8
         elif mask == bytes(len(mask)):

@@ -72,6 +72,11 @@ CASES = {
         ["<<f>aa<fn>b.\n<f>aaa\n<f!!"],
         ["<f>a", "<fx", "<fn>b", "<f!!"],
     ),
+    "many tags": (
+        triggered(["<f"], *(tag(f"<f{n}>", ARGUMENTS, "</f>") for n in range(40))),
+        [f"<<f1>{A}</f><f12>{A}</f> <"],
+        [f"<f40>{A}</f>", "<f1"],
+    ),
     "separators": (
         kind("tags_with_separator", tags=[tag("f", ARGUMENTS, ""), tag("ff", ARGUMENTS, ";")], separator=", "),
         ["", f"f{A}, ff{A};, f{A}"],
@@ -109,7 +114,7 @@ words = st.lists(st.sampled_from(["a", "b", "<", "[TOOL_CALLS]"]), max_size=3).m
 leaves = st.one_of(
     words.map(lambda word: kind("const_string", value=word)),
     st.lists(words.filter(bool), max_size=2).map(lambda excludes: TEXT | {"excludes": excludes}),
-    st.sampled_from(["a*", "(ab|b)?", "[^a]{1,2}"]).map(regex),
+    st.sampled_from(["a*", "(ab|b)?", "[<b-z]{1,2}"]).map(regex),
 )
 
 

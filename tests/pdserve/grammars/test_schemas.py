@@ -24,6 +24,8 @@ LONGER = [
     {"type": "string", "pattern": r'^a"\\\n.[^a]$'},
     {"type": "string", "pattern": "^[A-Z]"},
     {"type": "number", "exclusiveMinimum": 0, "maximum": 0.25},
+    {"type": "number", "minimum": -1.5, "exclusiveMaximum": -1},
+    {"type": "integer", "multipleOf": 3},
     whole(-(2**63), 2**63 - 1),
     {"type": "array", "items": {"$ref": "#"}, "maxItems": 2},
     {"items": [NULL, BOOLEAN], "additionalItems": False, "$schema": "http://json-schema.org/draft-07/schema#"},
