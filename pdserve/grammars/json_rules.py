@@ -173,10 +173,8 @@ def _escaped(node: Expression) -> Expression:
 
 
 def _number(schema: Schema) -> Expression:
-    low, high = (
-        schema.get(f"m{end}", schema.get(f"exclusiveM{end}", default))
-        for end, default in (("inimum", -math.inf), ("aximum", math.inf))
-    )
+    low = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
+    high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
     step = schema.get("multipleOf")
     if step is not None and (schema["type"] == "number" or step > 1024 or len(schema) > 2):  # xgrammar would ignore it
         if schema["type"] == "integer" and high - low < step * _MAX_MULTIPLES:
