@@ -173,8 +173,8 @@ def _escaped(node: Expression) -> Expression:
 
 
 def _number(schema: Schema) -> Expression:
-    low = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
-    high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
+    low: Any = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
+    high: Any = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
     step = schema.get("multipleOf")
     if step is not None and (schema["type"] == "number" or step > 1024 or len(schema) > 2):  # xgrammar would ignore it
         if schema["type"] == "integer" and high - low < step * _MAX_MULTIPLES:

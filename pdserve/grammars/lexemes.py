@@ -7,11 +7,13 @@ special token, a recursive grammar) becomes one lexeme. That is exact, and masks
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, reduce
+from itertools import pairwise
 from typing import NamedTuple
 
 from pdserve.grammars import expressions as e
 from pdserve.grammars.delimited import delimited_strings
 from pdserve.grammars.expressions import members, quoted, repeated
+from pdserve.grammars.interface import GrammarError
 
 ANY, NOTHING = "/(?s:.*)/", '""'
 MAX_UNROLLED = 32
@@ -84,6 +86,9 @@ class Lexemes:
             return self._stop(self._rule(node))
         match node:
             case e.Sequence():
+                for text, after in pairwise(node.parts):
+                    if isinstance(text, e.FreeText) and isinstance(after, e.Json) and 1 not in map(len, text.excludes):
+                        raise GrammarError("llguidance cannot tell where any_text ends and JSON begins; exclude {")
                 return reduce(self._join, map(self._piece, node.parts))
             case e.Choice():
                 return self._either([self._piece(part) for part in node.parts])

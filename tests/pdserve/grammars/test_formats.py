@@ -199,6 +199,12 @@ def test_an_invalid_format_is_refused_with_its_cause(library, format, cause):
         library.load(format)
 
 
+def test_text_that_would_swallow_the_json_after_it_is_refused(llguidance):
+    assert accepts(llguidance.load(sequence(TEXT | {"excludes": ["{"]}, ARGUMENTS)), f"So {A}")
+    with pytest.raises(GrammarError, match="any_text"):
+        llguidance.load(sequence(TEXT, ARGUMENTS))
+
+
 def test_json_may_come_as_a_string_with_a_byte_order_mark():
     assert structural_tag("\ufeff" + json.dumps({"type": "structural_tag", "format": TEXT})) == TEXT
     assert json_schema("true") == json_schema(True)
