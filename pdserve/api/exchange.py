@@ -163,7 +163,9 @@ class Answer(Response):
 def _failed(failure: Failure, service: Service, routing: Routing, alone: bool) -> Response:
     """SGLang's mini-lb relays a stream under a 200 of its own, and its clients see nothing that is not an event."""
     if routing.stream and service.config.role != "colocated" and not alone:
-        return Response(_last_events(failure), failure.status, media_type="text/event-stream")
+        response = Response(_last_events(failure), failure.status, media_type="text/event-stream")
+        del response.headers["content-length"]  # the Rust router would cut its own, longer body to it
+        return response
     return error_response(failure)
 
 
