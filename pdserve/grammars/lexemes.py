@@ -4,6 +4,7 @@ Text followed by `</think>` would swallow `</think`, if each were a lexeme. So a
 special token, a recursive grammar) becomes one lexeme. That is exact, and masks inside one lexeme are the cheap ones.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, reduce
@@ -28,8 +29,8 @@ class _Piece(NamedTuple):
 
 
 class Lexemes:
-    def __init__(self, embed: Callable[[e.Json | e.Lark], str]) -> None:
-        self._embed = embed
+    def __init__(self, embed: Callable[[e.Json | e.Lark], str], *, any_whitespace: bool) -> None:
+        self._embed, self._any_whitespace = embed, any_whitespace
         self._rules: dict[e.Expression, str] = {}
         self._lines: list[str] = []
         self._strings: dict[e.Expression, int] = {}
@@ -91,12 +92,26 @@ class Lexemes:
                         raise GrammarError("llguidance cannot tell where any_text ends and JSON begins; exclude {")
                 return reduce(self._join, map(self._piece, node.parts))
             case e.Choice():
-                return self._either([self._piece(part) for part in node.parts])
+                rival = any(isinstance(part, e.Json) for part in node.parts)
+                return self._either([self._piece(self._cut_like_json(part) if rival else part) for part in node.parts])
             case e.Repeat() if (node.most or node.least) > MAX_UNROLLED:
                 return self._stop(repeated(self._whole(node.part), node))
             case e.Repeat():
                 return self._repeat(node)
         return self._stop("" if isinstance(node, e.Cut) else self._rule(node))
+
+    def _cut_like_json(self, node: e.Expression) -> e.Expression:
+        """As one lexeme, the `{"name": ` of a tool call would outrun the `{` of the JSON that is its alternative.
+
+        While both are alive, the JSON's rule for skipping whitespace applies to both, and takes the call's spaces.
+        """
+        if isinstance(node, e.Literal) and node.text.startswith("{"):
+            words = re.findall(r'(?s)"[^"]*"|.' if self._any_whitespace else r'(?s)"[^"]*"|[:,] |.', node.text)
+            lexemes = [e.Repeat(e.Literal(word), int(word != " "), 1) for word in words]
+            return e.Sequence([part for lexeme in lexemes for part in (lexeme, e.Cut())])
+        if isinstance(node, e.Sequence | e.Choice):
+            return type(node)([self._cut_like_json(part) for part in node.parts])
+        return e.Repeat(self._cut_like_json(node.part), node.least, node.most) if isinstance(node, e.Repeat) else node
 
     def _stop(self, text: str) -> _Piece:
         self._stops.append((text, []))

@@ -55,7 +55,7 @@ class LLGuidance(Library):
             inner.append({"name": name, "lark_grammar": node.text})
             return f"@{name}"
 
-        outer = {"lark_grammar": _OPTIONS + Lexemes(embed).write(root)}
+        outer = {"lark_grammar": _OPTIONS + Lexemes(embed, any_whitespace=any_whitespace).write(root)}
         return json.dumps({"grammars": [outer, *inner]}).encode()
 
     def load(self, source: bytes) -> Matcher:

@@ -77,6 +77,16 @@ CASES = {
         [f"<<f1>{A}</f><f12>{A}</f> <"],
         [f"<f40>{A}</f>", "<f1"],
     ),
+    "an answer, or a call that looks like one": (
+        kind("or", elements=[tag('{"name": "f", "with": ', ARGUMENTS, "}"), json_object()]),
+        [A, '{"name": "f"}', '{"name":\n1}', f'{{"name": "f", "with": {A}}}'],
+        ['{"name": "f"'],
+    ),
+    "a call, or an answer that looks like one": (
+        kind("or", elements=[tag('{"name": "f", "with": ', ARGUMENTS, "}"), json_schema(record(name=whole()))]),
+        ['{"name": 1}', '{"name":  1}', f'{{"name": "f", "with": {A}}}'],
+        ['{"name": "f"}', A],
+    ),
     "separators": (
         kind("tags_with_separator", tags=[tag("f", ARGUMENTS, ""), tag("ff", ARGUMENTS, ";")], separator=", "),
         ["", f"f{A}, ff{A};, f{A}"],
