@@ -38,10 +38,15 @@ class Flush(msgspec.Struct, frozen=True, tag=True):
 
 
 class Learn(msgspec.Struct, frozen=True, tag=True):
-    """The grammar of the requests that follow, if they have one. The first comes with the vocabulary."""
+    """Comes first if grammars may follow, since taking it in would hold up a step."""
+
+    vocabulary: Vocabulary
+
+
+class Follow(msgspec.Struct, frozen=True, tag=True):
+    """The grammar of the next requests, if they have one."""
 
     grammar: Grammar
-    vocabulary: Vocabulary | None = None
 
 
 class ProfileSettings(msgspec.Struct, frozen=True):
@@ -115,5 +120,5 @@ class Update(msgspec.Struct, frozen=True, tag=True):
 Command = Request | Cancel | Reject | Flush
 """What a core takes."""
 
-ToEngine = Command | Learn | Profile
+ToEngine = Command | Learn | Follow | Profile
 Report = Ready | Fatal | Restart | Update | Profiled

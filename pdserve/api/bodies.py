@@ -1,14 +1,11 @@
 """Request bodies. Routers send nulls and fields of their own, so null is the default and the unknown is ignored."""
 
-import functools
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from pdserve.api import limits
-from pdserve.errors import RequestError
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -224,77 +221,3 @@ class ProfileBody(Struct):
     record_shapes: bool | None = None
     profile_by_stage: bool | None = None
     merge_profiles: bool | None = None
-
-
-Body = TypeVar("Body", bound=Struct)
-Item = TypeVar("Item")
-
-
-def parse(raw: bytes | bytearray, kind: type[Body]) -> Body:
-    try:
-        return msgspec.json.decode(memoryview(raw)[3 * raw.startswith(b"\xef\xbb\xbf") :], type=kind)
-    except msgspec.ValidationError as error:
-        raise RequestError(f"invalid request: {error}") from error
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from error
-
-
-_UnparsedBootstrap = msgspec.defstruct(
-    "Bootstrap", [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in Bootstrap.__struct_fields__]
-)
-
-
-def parse_bootstrap(raw: bytearray) -> Bootstrap:
-    """It takes little memory even from a body that is beyond the limits."""
-    fields = msgspec.json.encode(parse(raw, _UnparsedBootstrap))
-    if len(fields) > limits.MAX_SEQUENCES * 512:
-        raise RequestError("the bootstrap fields are longer than any batch needs")
-    return parse(fields, Bootstrap)
-
-
-def split_prompts(given: str | Sequence[str | int | list[int]]) -> tuple[list[str | list[int]], bool]:
-    """A body's prompts, and whether they came as a batch."""
-    if isinstance(given, str):
-        return [given], False
-    ids = [item for item in given if isinstance(item, int)]
-    if len(ids) == len(given):
-        return [ids], False
-    if ids:
-        raise RequestError("a prompt list must not mix token ids with strings or lists")
-    if len(given) > limits.MAX_SEQUENCES:
-        raise RequestError(f"a batch must not have more than {limits.MAX_SEQUENCES} prompts")
-    return [item for item in given if not isinstance(item, int)], True
-
-
-def for_each(name: str, field: Item | list[Item], prompts: int) -> list[Item]:
-    if not isinstance(field, list):
-        return [field] * prompts
-    if len(field) != prompts:
-        raise RequestError(f"a list of {name} needs one entry for each prompt")
-    return field
-
-
-WAYS_OUT = {
-    "max_tokens": "in sampling_params it is spelled max_new_tokens",
-    "seed": "in sampling_params it is spelled sampling_seed",
-    "prompt_logprobs": "use echo with logprobs",
-    "functions": "use tools",
-    "function_call": "use tool_calls",
-    **dict.fromkeys(
-        ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-        "use response_format, regex or ebnf",
-    ),
-}
-
-
-def refuse_unsupported(body: Struct) -> None:
-    """Ignoring one of these would give an answer to another question. Routers send them null, false or empty."""
-    for name in _refused(body.__class__):
-        value = getattr(body, name)
-        if any(item or type(item) is int for item in (value if isinstance(value, list) else [value])):
-            raise RequestError(f"{name} is not supported" + (f": {WAYS_OUT[name]}" if name in WAYS_OUT else ""))
-
-
-@functools.cache
-def _refused(kind: type[Struct]) -> list[str]:
-    return [field.name for field in msgspec.structs.fields(kind) if field.type is Refused]

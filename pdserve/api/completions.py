@@ -5,10 +5,11 @@ from itertools import chain
 from typing import Any
 
 from pdserve.api.admission import Wish, answer_format
-from pdserve.api.bodies import CompletionBody, parse, split_prompts
+from pdserve.api.bodies import CompletionBody
 from pdserve.api.choice import Choice, Prompt
 from pdserve.api.exchange import encoded
 from pdserve.api.openai import OpenAIDialect, spell
+from pdserve.api.parsing import parse, split_prompts
 from pdserve.errors import RequestError
 from pdserve.replies.pieces import Wanted
 from pdserve.sampling.params import Token

@@ -11,10 +11,11 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from pdserve import request as engine_request
-from pdserve.api.bodies import AbortBody, Body, ProfileBody, parse
+from pdserve.api.bodies import AbortBody, ProfileBody
 from pdserve.api.exchange import read_body
 from pdserve.api.limits import MAX_SEQUENCES, check_shape
 from pdserve.api.openapi import takes
+from pdserve.api.parsing import Body, parse
 from pdserve.api.service import Worker
 from pdserve.config import WorkerConfig
 from pdserve.errors import RequestError
@@ -42,7 +43,7 @@ def routes(worker: Worker) -> APIRouter:
             return await health()
         probe, finished = engine_request.Request(next(engine.ids), [0], SamplingParams(1), 0, blank=True), set[int]()
         try:
-            with engine.submit([probe], finished, None) as inbox:
+            with engine.submit([probe], finished) as inbox:
                 output = await asyncio.wait_for(inbox.get(), worker.config.health_check_timeout)
                 finished.add(probe.id)
         except TimeoutError:

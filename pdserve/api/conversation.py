@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
-from pdserve.api.bodies import ContentPart, Message, ToolCall, ToolDefinition, refuse_unsupported
+from pdserve.api.bodies import ContentPart, Message, ToolCall, ToolDefinition
 from pdserve.api.limits import MAX_VALUES, check_shape
+from pdserve.api.parsing import refuse_unsupported
 from pdserve.errors import RequestError
 from pdserve.replies.style import Style
 

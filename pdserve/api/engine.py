@@ -17,10 +17,22 @@ import msgspec
 
 from pdserve.config import WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError
-from pdserve.grammars.interface import Grammar
 from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.processes import describe_exit, die_with_parent
-from pdserve.protocol import Cancel, Fatal, Learn, Load, Profile, Profiled, Ready, Report, Start, ToEngine, Update
+from pdserve.protocol import (
+    Cancel,
+    Fatal,
+    Follow,
+    Learn,
+    Load,
+    Profile,
+    Profiled,
+    Ready,
+    Report,
+    Start,
+    ToEngine,
+    Update,
+)
 from pdserve.request import Failed, Output, Request
 from pdserve.worker.frames import frame, read_frame
 
@@ -39,6 +51,7 @@ class EngineClient:
         self._inboxes: dict[int, Inbox] = {}
         self._writer: asyncio.StreamWriter | None = None
         self._heard = 0.0
+        self._vocabulary: Vocabulary | None = None
         self._grammar: bytes | None = None  # the key of the last that the engine was given
         self._profiles: deque[asyncio.Future[Failure | None]] = deque()  # that await their answers
         self.throughputs = [0.0] * config.dp_size  # tokens a second, over the last second in which there were any
@@ -82,6 +95,11 @@ class EngineClient:
         if self.ready is not None and self._writer is not None and not self._writer.is_closing():
             self._writer.write(frame(command))
 
+    def teach(self, vocabulary: Vocabulary) -> None:
+        """This engine, and any that replaces it."""
+        self._vocabulary = vocabulary
+        self.send(Learn(vocabulary))
+
     async def profile(self, command: Profile) -> Failure | None:
         self.require_health()
         answer = asyncio.Future[Failure | None]()
@@ -94,14 +112,15 @@ class EngineClient:
             raise RequestError(f"the {self._config.role} worker is {self.status}", 503)
 
     @contextmanager
-    def submit(self, requests: list[Request], finished: set[int], vocabulary: Vocabulary | None) -> Iterator[Inbox]:
+    def submit(self, requests: list[Request], finished: set[int]) -> Iterator[Inbox]:
         """On the way out, for whatever reason, requests that are not in `finished` are cancelled."""
         self.require_health()
         inbox: Inbox = asyncio.Queue()
         for request in requests:
             self._inboxes[request.id] = inbox
-            if request.grammar is not None:
-                self._teach(request.grammar, vocabulary)
+            if request.grammar is not None and request.grammar.key != self._grammar:
+                self._grammar = request.grammar.key
+                self.send(Follow(request.grammar))
             self.send(msgspec.structs.replace(request, grammar=None))
         try:
             yield inbox
@@ -110,11 +129,6 @@ class EngineClient:
                 del self._inboxes[request.id]
                 if request.id not in finished:
                     self.send(Cancel(request.id))
-
-    def _teach(self, grammar: Grammar, vocabulary: Vocabulary | None) -> None:
-        if grammar.key != self._grammar:
-            self.send(Learn(grammar, vocabulary if self._grammar is None else None))
-            self._grammar = grammar.key
 
     def _spawn(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -145,6 +159,8 @@ class EngineClient:
                 elif isinstance(report, Ready):
                     self.ready = report
                     self.first_ready.set()
+                    if self._vocabulary is not None:
+                        self.teach(self._vocabulary)
                 elif isinstance(report, Fatal):
                     raise StartupError(report.message)
                 else:

@@ -12,9 +12,10 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from pdserve.api.admission import Wish
-from pdserve.api.bodies import Routing, parse, parse_bootstrap, refuse_unsupported
+from pdserve.api.bodies import Routing
 from pdserve.api.choice import Choice
 from pdserve.api.limits import MAX_BODY_BYTES, check_shape
+from pdserve.api.parsing import parse, parse_bootstrap, refuse_unsupported
 from pdserve.api.service import Service
 from pdserve.errors import Failure, RequestError
 from pdserve.sampling.params import SCORE

@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 from pdserve.api.admission import Wish, answer_format
-from pdserve.api.bodies import GenerateBody, NativeSampling, for_each, parse, refuse_unsupported, split_prompts
+from pdserve.api.bodies import GenerateBody, NativeSampling
 from pdserve.api.choice import Choice
 from pdserve.api.exchange import Dialect
+from pdserve.api.parsing import for_each, parse, refuse_unsupported, split_prompts
 from pdserve.errors import RequestError
 from pdserve.replies.pieces import Wanted
 from pdserve.sampling.params import SamplingParams, Token

@@ -6,9 +6,10 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from pdserve.api.bodies import Defaults, OpenAIBody, StreamOptions, refuse_unsupported
+from pdserve.api.bodies import Defaults, OpenAIBody, StreamOptions
 from pdserve.api.choice import Choice
 from pdserve.api.exchange import Dialect
+from pdserve.api.parsing import refuse_unsupported
 from pdserve.errors import RequestError
 
 

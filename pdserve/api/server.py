@@ -63,7 +63,7 @@ async def run_worker(
     worker.engine.stop(str(errors[0]) if errors else "it was told to stop")
     server.should_exit = True
     await asyncio.wait([serving, *tasks])
-    if worker.service is not None:
+    if worker.service is not None and worker.service.compiler is not None:
         worker.service.compiler.close()
     if errors:
         raise errors[0]

@@ -11,9 +11,10 @@ import msgspec
 
 from pdserve.api import admission, limits
 from pdserve.api.admission import Wish
-from pdserve.api.bodies import Bootstrap, Routing, for_each
+from pdserve.api.bodies import Bootstrap, Routing
 from pdserve.api.choice import NO_TOKENS, Choice, Prompt
 from pdserve.api.engine import EngineClient
+from pdserve.api.parsing import for_each
 from pdserve.api.settings import Model
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
@@ -32,12 +33,15 @@ PROMPT_END_TOKENS = 64  # that show whether reasoning has begun
 class Service:
     def __init__(self, config: WorkerConfig, engine: EngineClient, tokenizer: Tokenizer, model: Model) -> None:
         self.config, self.engine, self.tokenizer, self.model = config, engine, tokenizer, model
-        vocab_size = self.limits.vocab_size
-        self.compiler = Compiler(
-            config.grammar_backend,
-            lambda: tokenizer.vocabulary(vocab_size, model.end_of_text),
-            any_whitespace=not config.constrained_json_disable_any_whitespace,
-        )
+        self.compiler: Compiler | None = None
+        try:
+            if config.grammar_backend == "none":
+                raise RequestError("structured output is off: this worker was started with --grammar-backend none")
+            engine.teach(vocabulary := tokenizer.vocabulary(self.limits.vocab_size, model.end_of_text))
+            loose = not config.constrained_json_disable_any_whitespace
+            self.compiler = Compiler(config.grammar_backend, vocabulary, any_whitespace=loose)
+        except RequestError as error:
+            self._no_grammars = error.failure.message
         self._seeds = random.Random(config.random_seed)
         self._rids: dict[int, str] = {}  # of the requests in the engine
 
@@ -115,9 +119,7 @@ class Service:
         prompts, finished = [siblings[0].prompt for siblings in live.values()], set[int]()
         self._rids |= {prompt.request.id: prompt.rid for prompt in prompts}
         try:
-            with self.engine.submit(
-                [prompt.request for prompt in prompts], finished, self.compiler.vocabulary
-            ) as inbox:
+            with self.engine.submit([prompt.request for prompt in prompts], finished) as inbox:
                 for choice in choices:
                     if choice.prompt.request.id not in live:
                         choice.finish = NO_TOKENS
@@ -165,14 +167,14 @@ class Service:
             self.model.style.plan(end, wish.wanted, wish.template_arguments or {}),
             self.model.end_of_text,
         )
-        if plan.format is not None and not (self.tokenizer.has_text and end_of_text):
-            raise RequestError("structured output needs a model with a tokenizer and an end-of-text token")
         if plan.format is None and wish.sampling.ignore_eos:  # nothing can follow the end of a grammar
             end_of_text = set()
         return admission.sampling_params(wish, len(tokens), self.limits, self.config.role, end_of_text), plan
 
     async def _grammar(self, format: Format, known: list[tuple[Format, Grammar]]) -> Grammar:
         """`known` are those of the body's earlier prompts."""
+        if self.compiler is None:
+            raise RequestError(self._no_grammars)
         for earlier, grammar in known:
             if earlier is format:
                 return grammar

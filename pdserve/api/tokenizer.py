@@ -10,17 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.errors import RequestError, StartupError, one_line
-from pdserve.grammars.vocabulary import Vocabulary
+from pdserve.grammars.vocabulary import BYTE_LETTERS, Vocabulary
 from pdserve.models.files import TOKENIZER_FILES, read_text
 
 INLINE_CHARACTERS = 4000  # longer texts are tokenized on a thread, so that streams keep flowing
 USUAL_CHARACTERS = 5  # of a token
 SLICE_CHARACTERS = 16384
 SEAM_TOKENS = 16  # more than cutting a text can add to its count
-
-# Byte-level vocabularies spell a printable byte as itself, and the others as the letters from U+0100 on.
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
-BYTE_LETTERS = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
 
 
 class Tokenizer:
@@ -47,6 +43,8 @@ class Tokenizer:
         return template.get("tool_use", template.get("default")) if isinstance(template, dict) else template
 
     def vocabulary(self, size: int, end_of_text: set[int]) -> Vocabulary:
+        if not (self.has_text and self._inner.is_fast):
+            raise RequestError("structured output needs a model with a tokenizer.json")
         return Vocabulary.of(self._inner, size, end_of_text)
 
     async def encode(self, text: str, limit: int, *, special_tokens: bool) -> list[int]:

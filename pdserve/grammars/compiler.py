@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable
 
 import msgspec
 
@@ -45,9 +44,8 @@ class Verdict(msgspec.Struct):
 
 
 class Compiler:
-    def __init__(self, backend: str, vocabulary: Callable[[], Vocabulary], *, any_whitespace: bool) -> None:
-        self._backend, self._make_vocabulary, self._any_whitespace = backend, vocabulary, any_whitespace
-        self.vocabulary: Vocabulary | None = None
+    def __init__(self, backend: str, vocabulary: Vocabulary, *, any_whitespace: bool) -> None:
+        self._backend, self._vocabulary, self._any_whitespace = backend, vocabulary, any_whitespace
         self._cache: OrderedDict[bytes, Verdict] = OrderedDict()
         self._cached_bytes = 0
         self._closed = False
@@ -58,8 +56,6 @@ class Compiler:
         self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     async def compile(self, format: Format) -> Grammar:
-        if self._backend == "none":
-            raise RequestError("structured output is off: this worker was started with --grammar-backend none")
         try:
             text = msgspec.json.encode(format)
         except RecursionError:
@@ -136,7 +132,6 @@ class Compiler:
 
     async def _start_helper(self) -> socket.socket:
         self._stop_helper()
-        self.vocabulary = self.vocabulary or await asyncio.to_thread(self._make_vocabulary)
         control, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
@@ -149,7 +144,7 @@ class Compiler:
         self._helper, loop = (process, control), asyncio.get_running_loop()
         control.setblocking(False)
         with contextlib.suppress(ConnectionError):
-            await loop.sock_sendall(control, frame(Setup(self._backend, self.vocabulary)))
+            await loop.sock_sendall(control, frame(Setup(self._backend, self._vocabulary)))
             if await loop.sock_recv(control, 1):
                 return control
         raise RequestError(f"the grammar backend {self._backend} failed to start; see the worker's log", 503)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level BPE writes a visible byte as itself, and the others in order from U+0100 on.
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+BYTE_LETTERS = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -54,8 +54,8 @@ def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
             word = word.replace(old, new)
         if "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(word)):
             return bytes.fromhex(byte[1])
-        if "ByteLevel" in kinds and _BYTE_OF.keys() >= set(word):
-            return bytes(map(_BYTE_OF.__getitem__, word))
+        if "ByteLevel" in kinds and BYTE_LETTERS.keys() >= set(word):
+            return bytes(map(BYTE_LETTERS.__getitem__, word))
         return word.encode()
 
     return spell

@@ -14,7 +14,7 @@ from pdserve.handover.bootstrap import BootstrapServer, Service
 from pdserve.network import named_host
 from pdserve.parallel import world
 from pdserve.parallel.shape import Shape
-from pdserve.protocol import Fatal, Learn, Load, Profile, Profiled, Ready, Restart, Start, ToEngine, Update
+from pdserve.protocol import Fatal, Follow, Learn, Load, Profile, Profiled, Ready, Restart, Start, ToEngine, Update
 from pdserve.rank import orders as o
 from pdserve.rank.rank import Rank
 from pdserve.request import Failed, Output, Request
@@ -67,20 +67,21 @@ class Leader:
         self._tick()
 
     def command(self, command: ToEngine) -> None:
-        if isinstance(command, Learn):
-            if command.vocabulary is not None:
-                self._guides.open(command.vocabulary)
-            self._guides.load(command.grammar)  # a decode worker has it by the time that the state has crossed
-            self._grammar = command.grammar
-            return
-        if isinstance(command, Request) and command.params.grammar:
-            command = msgspec.structs.replace(command, grammar=self._grammar)
-        with self._loop.event() as now:
-            if isinstance(command, Profile):
-                self._everyone.ask(command, self._profiled)
-                return
-            for core in cores_for(command, [replica.core for replica in self._loop.replicas]):
-                core.command(command, now)
+        match command:
+            case Learn(vocabulary):
+                self._guides.open(vocabulary)
+            case Follow(grammar):
+                self._guides.load(grammar)  # a decode worker has it by the time that the state has crossed
+                self._grammar = grammar
+            case Profile():
+                with self._loop.event():
+                    self._everyone.ask(command, self._profiled)
+            case _:
+                if isinstance(command, Request) and command.params.grammar:
+                    command = msgspec.structs.replace(command, grammar=self._grammar)
+                with self._loop.event() as now:
+                    for core in cores_for(command, [replica.core for replica in self._loop.replicas]):
+                        core.command(command, now)
 
     def notify(self, notice: o.Notice) -> None:
         """From any thread."""

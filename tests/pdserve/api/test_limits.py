@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.api import limits
-from pdserve.api.bodies import parse_bootstrap
+from pdserve.api.parsing import parse_bootstrap
 from pdserve.errors import RequestError
 
 strings = st.text('"\\[]{},a', max_size=12)

@@ -22,7 +22,7 @@ def endless(name="a"):
 
 def run(scenario, backend="llguidance", any_whitespace=True):
     async def main():
-        with contextlib.closing(Compiler(backend, lambda: VOCABULARY, any_whitespace=any_whitespace)) as compiler:
+        with contextlib.closing(Compiler(backend, VOCABULARY, any_whitespace=any_whitespace)) as compiler:
             return await scenario(compiler)
 
     return asyncio.run(main())
@@ -49,7 +49,6 @@ def test_what_it_compiles_loads_in_another_process(request, backend):
     async def scenario(compiler):
         assert not processes()
         grammar = await compiler.compile(json_object())
-        assert compiler.vocabulary == VOCABULARY
         with pytest.raises(RequestError, match="regex is invalid") as caught:
             await compiler.compile(regex("("))
         assert caught.value.failure.status == 400
@@ -132,11 +131,6 @@ def test_a_helper_that_dies_is_replaced():
         await asyncio.gather(*(compiler.compile(regex(letter)) for letter in "bcd"))
 
     run(scenario)
-
-
-def test_without_a_backend_a_grammar_is_refused():
-    with pytest.raises(RequestError, match="--grammar-backend none"):
-        run(lambda compiler: compiler.compile(json_object()), "none")
 
 
 def test_a_missing_backend_names_its_extra(monkeypatch):

@@ -69,7 +69,7 @@ class Model:
     def __init__(self, backend, tokenizer, runner):
         self.tokenizer, self.runner = tokenizer, runner
         vocabulary = Vocabulary.of(tokenizer, markers.VOCAB, {END})
-        self.compiler = Compiler(backend, lambda: vocabulary, any_whitespace=True)
+        self.compiler = Compiler(backend, vocabulary, any_whitespace=True)
         self.backend = open_backend(backend, vocabulary)
         self.phrases = [tokenizer.encode(phrase) for phrase in PHRASES]
         # A marker may also be spelled out, in text that is free.
