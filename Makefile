@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SIGNATURES := .venv/signatures/.fetched
+CLIENTS := .venv/clients/.installed
 GPU_TESTS := tests/cluster/test_gpu.py tests/pdserve/rank/test_devices.py tests/pdserve/rank/test_graphs.py \
 	tests/transfer_backends/test_cuda.py tests/pdserve/kernels/cuda --ignore tests/pdserve/kernels/cuda/test_compiling.py
 
@@ -26,11 +27,19 @@ $(SIGNATURES): constraints.txt | $(INSTALLED)
 	$(FETCH) flashinfer-python==0.6.18
 	@touch $@
 
+# lm-eval and guidellm need many packages, so they have an environment of their own.
+$(CLIENTS): tests/clients/requirements.txt | $(INSTALLED)
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint $< torch
+	$(@D)/bin/pip install --quiet --requirement $<
+	@touch $@
+
 demo: install
 	@$(BIN)/python examples/demo.py
 
 # Tests that only compute run two at a time. Those with sockets and deadlines have the machine to themselves.
 test: CHOICE = -m 'not matrix'
+test-all: $(CLIENTS)
 test test-all: install $(SIGNATURES)
 	$(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal tests/pdserve --ignore tests/pdserve/cli
 	$(BIN)/pytest $(CHOICE) tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
