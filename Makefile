@@ -61,6 +61,7 @@ bench: install
 	$(BIN)/python bench/engine.py
 	$(BIN)/python bench/hybrids.py
 	$(BIN)/python bench/ranks.py
+	$(BIN)/python bench/streams.py
 	$(BIN)/python bench/planning.py
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/transfer.py

@@ -12,6 +12,7 @@ import traceback
 from typing import NoReturn
 
 PR_SET_PDEATHSIG = 1
+LOW_PRIORITY = 15
 INHERITED_LEVEL = "_PDSERVE_LOG_LEVEL"
 _libc = ctypes.CDLL(None)
 
@@ -32,6 +33,11 @@ def configure_logging(name: str, level: str | None = None) -> None:
         logging.getLogger(package).addHandler(handler)
         logging.getLogger(package).setLevel(level.upper())
         logging.getLogger(package).propagate = False
+
+
+def lower_priority(thread: int = 0) -> None:
+    """Of one thread, by default the caller. Beside a busy one of its session it then gets a thirtieth of a core."""
+    os.setpriority(os.PRIO_PROCESS, thread, max(LOW_PRIORITY, os.getpriority(os.PRIO_PROCESS, thread)))
 
 
 def stop_signal() -> asyncio.Event:

@@ -4,6 +4,7 @@ It holds the backend, and forks for each socket that it is sent. The fork reads 
 Whatever a grammar does to that fork, the compiler sees only a socket that closes.
 """
 
+import contextlib
 import gc
 import os
 import re
@@ -21,10 +22,10 @@ import msgspec
 
 from pdserve.errors import one_line
 from pdserve.grammars.backends import Library, open_backend
-from pdserve.grammars.compiler import MAX_MEMORY, MAX_SOURCE_BYTES, Setup, Trial, Verdict
+from pdserve.grammars.compiler import MAX_MEMORY, MAX_SECONDS, MAX_SOURCE_BYTES, Setup, Trial, Verdict
 from pdserve.grammars.interface import GrammarError
 from pdserve.grammars.tags import Reader
-from pdserve.processes import die_with_parent
+from pdserve.processes import LOW_PRIORITY, die_with_parent, lower_priority
 
 STACK = 1 << 20  # the engine's threads have 2 MiB at the least, and usually 8
 POLITE_AFTER = 0.03  # seconds of CPU
@@ -76,11 +77,24 @@ def _supervise(line: socket.socket, library: Library, reader: Reader) -> NoRetur
     threading.stack_size(STACK)
     thread = threading.Thread(target=answer)
     thread.start()
-    while time.process_time() < POLITE_AFTER:
-        time.sleep(POLITE_AFTER / 3)
-    os.setpriority(os.PRIO_PROCESS, thread.native_id or 0, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
+    while time.process_time() < POLITE_AFTER and trial.seconds < MAX_SECONDS:
+        time.sleep(POLITE_AFTER / 6)
+    with contextlib.suppress(ProcessLookupError):  # it has just answered
+        lower_priority(thread.native_id or 0)
+    _lower_session_priority()
     line.recv(1)  # returns when nobody waits for the answer any more
     os._exit(0)
+
+
+def _lower_session_priority() -> None:
+    """Where the kernel shares cores among sessions first, a thread's priority counts only within its own."""
+    os.setsid()
+    with contextlib.suppress(OSError):  # it does not do that
+        while True:
+            with contextlib.suppress(BlockingIOError):  # all but root get ten changes a second between them
+                Path("/proc/self/autogroup").write_text(str(LOW_PRIORITY))
+                return
+            time.sleep(0.03)
 
 
 def _try(trial: Trial, library: Library, reader: Reader) -> Verdict:

@@ -4,7 +4,6 @@ The next step waits a moment for the masks that it needs. A sequence whose mask 
 further masks are computed at a low priority, with nobody waiting, until they are quick again.
 """
 
-import os
 import threading
 import time
 from collections import OrderedDict
@@ -18,7 +17,7 @@ from pdserve.errors import Failure
 from pdserve.grammars.backends import open_backend
 from pdserve.grammars.interface import Backend, Grammar, GrammarError, Matcher
 from pdserve.grammars.vocabulary import Vocabulary
-from pdserve.processes import crash
+from pdserve.processes import crash, lower_priority
 from pdserve.scheduler import Sequence
 
 KEPT_GRAMMARS = 64
@@ -43,7 +42,7 @@ class Guides:
     def __init__(self, backend: str) -> None:
         self._name = backend
         self._quick = ThreadPoolExecutor(THREADS, "masks")
-        self._slow = ThreadPoolExecutor(THREADS, "slow masks", partial(os.nice, 10))  # on Linux, of the thread alone
+        self._slow = ThreadPoolExecutor(THREADS, "slow masks", lower_priority)
         self._grammars: OrderedDict[bytes, Future[Loaded]] = OrderedDict()  # least recently used first
         self._guides: WeakKeyDictionary[Sequence, Guide] = WeakKeyDictionary()
         self._lock = threading.RLock()  # for those two
