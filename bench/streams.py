@@ -47,7 +47,8 @@ class Client:
 
     async def gaps(self, seed: int, **grammar: Any) -> list[float]:
         """Between the events of one sampled answer."""
-        body = {"prompt": PROMPT, "max_tokens": TOKENS, "min_tokens": TOKENS, "seed": seed, "stream": True} | grammar
+        endless = {"min_tokens": TOKENS} if grammar else {"ignore_eos": True}  # the cheapest way for each
+        body = {"prompt": PROMPT, "max_tokens": TOKENS, "seed": seed, "stream": True} | endless | grammar
         async with self.session.post("/v1/completions", json=body, raise_for_status=True) as response:
             times = [time.perf_counter() async for line in response.content if line.startswith(b'data: {"id"')]
         if len(times) != TOKENS:
@@ -115,7 +116,9 @@ NEIGHBOURS: dict[str, tuple[Neighbour, Neighbour]] = {  # and the harmless one t
 
 
 def spread(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    """The median, and the middle half."""
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
 async def measure(url: str, rounds: int) -> None:
@@ -141,8 +144,10 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--command", choices=["up", "serve"], default="up")
     parser.add_argument("--grammar-backend", choices=["llguidance", "xgrammar"], default="llguidance")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
+    if arguments.rounds < 2:
+        parser.error("--rounds must be at least 2")
     flags = [f"--model={arguments.model}", f"--grammar-backend={arguments.grammar_backend}"]
     with serving(arguments.command, *flags) as url:
         asyncio.run(measure(url, arguments.rounds))

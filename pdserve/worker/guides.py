@@ -8,9 +8,8 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from weakref import WeakKeyDictionary
 
 from pdserve.errors import Failure
@@ -36,6 +35,38 @@ class Guide:
     matcher: Matcher | None = None  # once it has left the start
     consumed: int = 0
     seconds: float = 0.0  # of the processor, for its last mask
+
+
+class _Batch:
+    """One step's masks, computed in turn, since waking a thread for each would cost more than most masks do."""
+
+    def __init__(self, jobs: list[tuple[Sequence, Guide]], deliver: Deliver) -> None:
+        self._jobs, self._count, self._deliver = iter(jobs), len(jobs), deliver
+        self._ready: list[tuple[Sequence, Mask]] | None = []  # until they are collected
+        self._lock, self._unfinished = threading.Lock(), threading.Lock()
+        if jobs:
+            self._unfinished.acquire()
+
+    def work(self) -> None:
+        for sequence, guide in self._jobs:
+            mask = _mask(sequence, guide)
+            with self._lock:
+                if (ready := self._ready) is not None:
+                    ready.append((sequence, mask))
+                    if len(ready) == self._count:
+                        self._unfinished.release()
+            if ready is None:
+                self._deliver(sequence, mask)
+
+    def collect(self, seconds: float) -> list[tuple[Sequence, Mask]]:
+        self._unfinished.acquire(timeout=seconds)
+        with self._lock:
+            ready, self._ready = self._ready, None
+        return ready or []
+
+    def rest(self) -> list[tuple[Sequence, Guide]]:
+        """Those that have not begun, and now never will here."""
+        return list(self._jobs)
 
 
 class Guides:
@@ -72,28 +103,18 @@ class Guides:
         """The masks that are ready in time. The others are delivered."""
         least, most = WAIT_SECONDS
         self._patience = min(max(least, WAIT_SHARE * step_seconds), most)
-        jobs: dict[Future[Mask], tuple[Sequence, Guide]] = {}
+        quick = []
         for sequence in sequences:
-            if (guide := self._guide(sequence)).loaded.done() and guide.seconds < self._patience:
-                jobs[Future()] = sequence, guide
+            guide = self._guide(sequence)
+            if guide.seconds < self._patience and (guide.matcher or guide.loaded.done()):
+                quick.append((sequence, guide))
             else:
                 self.later(sequence, deliver)
-
-        def in_turn() -> None:  # waking a thread for each would cost more than most masks do
-            for job, arguments in jobs.items():
-                if job.set_running_or_notify_cancel():
-                    job.set_result(_mask(*arguments))
-
-        if jobs:
-            wait([self._quick.submit(in_turn)], self._patience)
-        ready = []
-        for job, (sequence, _) in jobs.items():
-            if job.done():
-                ready.append((sequence, job.result()))
-            elif job.cancel():
-                self.later(sequence, deliver)
-            else:
-                job.add_done_callback(partial(lambda late, done: deliver(late, done.result()), sequence))
+        batch = _Batch(quick, deliver)
+        self._quick.submit(batch.work)
+        ready = batch.collect(self._patience)
+        for sequence, _ in batch.rest():
+            self.later(sequence, deliver)
         return ready
 
     def _guide(self, sequence: Sequence) -> Guide:
@@ -132,7 +153,9 @@ def _mask(sequence: Sequence, guide: Guide) -> Mask:
 
 def _without(mask: bytes, tokens: tuple[int, ...]) -> bytes:
     """Unless nothing else is allowed."""
+    if not any(mask[token // 8] >> token % 8 & 1 for token in tokens):
+        return mask
     rest = bytearray(mask)
     for token in tokens:
         rest[token // 8] &= ~(1 << token % 8)
-    return mask if rest.count(0) == len(rest) else bytes(rest)
+    return mask if rest == bytes(len(rest)) else bytes(rest)

@@ -73,7 +73,8 @@ class Loop:
                     break
                 for replica, step in zip(team, steps, strict=True):
                     self._launch(replica, step or Step(), now)
-        if not self._flush_due:
+        # Sending would compete with the masks for the GIL and a core. It can overlap the next step instead.
+        if not self._flush_due and not any(replica.paused for replica in self.replicas):
             self._flush_due = True
             self._events.call_soon_threadsafe(self._flush)
 
