@@ -21,22 +21,23 @@ from bench.serving import serving
 
 BATCH, TOKENS = 16, 128
 PROMPT = "Here are some people, as JSON, and what each of them said:\n"
-TEXT = {"type": "string", "maxLength": 200}
-PERSON = {"name": TEXT, "age": {"type": "integer"}, "said": TEXT, "member": {"type": "boolean"}}
 
 Neighbour = Callable[["Client"], Awaitable[None]]
 
 
-def people(least: int) -> str:
+def people(least: int, **length: int) -> str:
     """A schema that no answer gets to the end of, so that all are equally long."""
-    person = {"type": "object", "properties": PERSON, "required": list(PERSON)}
+    text = {"type": "string", **length}
+    fields = {"name": text, "age": {"type": "integer"}, "said": text, "member": {"type": "boolean"}}
+    person = {"type": "object", "properties": fields, "required": list(fields)}
     return json.dumps({"type": "array", "items": person, "minItems": least})
 
 
 CALL = {"begin": "<call>", "schema": {"type": "object"}, "end": "</call>"}
 GRAMMARS: dict[str, Callable[[int], dict[str, Any]]] = {
     "One JSON schema": lambda _: {"json_schema": people(20)},
-    "A schema for each": lambda index: {"json_schema": people(20 + index)},
+    "The same, with a `maxLength` on its strings": lambda _: {"json_schema": people(20, maxLength=200)},
+    "Such a schema for each": lambda index: {"json_schema": people(20 + index, maxLength=200)},
     "Free text that may call a tool": lambda _: {"structural_tag": {"structures": [CALL], "triggers": ["<call>"]}},
 }
 
