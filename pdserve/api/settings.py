@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers adds it to Jinja, for training
+BLANK_ENDS = re.compile(r"\A\s+(?=\{[%#])|(?<=[%#]\})\s+\Z")  # around its outer tags, which would join every prompt
 
 
 class GenerationConfig(Defaults, kw_only=True):
@@ -52,7 +53,7 @@ def chat_template(config: WorkerConfig) -> str | None:
     if not path.is_file():
         raise StartupError(f"--chat-template {path} is not a file. It takes a Jinja template, and no template's name.")
     try:
-        text = files.read_json(path).get("chat_template") if path.suffix == ".json" else files.read_text(path)
+        text = files.read_json(path).get("chat_template") if path.suffix.lower() == ".json" else files.read_text(path)
         if not isinstance(text, str) or not ("{{" in text or "{%" in text):
             raise StartupError(f"--chat-template {path} holds no Jinja template")
         jinja2.Environment(extensions=[loopcontrols]).parse(GENERATION_TAG.sub("", text))
@@ -60,7 +61,7 @@ def chat_template(config: WorkerConfig) -> str | None:
         raise StartupError(f"--chat-template {path} has an error on line {error.lineno}: {error.message}") from error
     except OSError as error:
         raise StartupError(f"cannot read --chat-template {path}: {error.strerror}") from error
-    return text
+    return BLANK_ENDS.sub("", text)
 
 
 def describe(config: WorkerConfig, folder: Path, tokenizer: "Tokenizer") -> Model:
@@ -75,7 +76,7 @@ def describe(config: WorkerConfig, folder: Path, tokenizer: "Tokenizer") -> Mode
 
 def _defaults(path: Path) -> GenerationConfig:
     try:
-        defaults = msgspec.convert(files.read_json(path) if path.exists() else {}, GenerationConfig)
+        defaults = msgspec.convert(files.read_json(path) if path.exists() else {}, GenerationConfig, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path}: {one_line(error)}. Mend it, or pass --sampling-defaults openai.") from error
     return msgspec.structs.replace(defaults, temperature=0.0) if defaults.do_sample is False else defaults

@@ -8,7 +8,7 @@ from pdserve.api.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError
 
-TEMPLATE = "{% for m in messages %}\n{% generation %}é {{ m.content }}\n{% endgeneration %}\n{% endfor %}\n"
+TEMPLATE = "\n{% for m in messages %}\n{% generation %}é {{ m.content }}\n{% endgeneration %}\n{% endfor %}\n\n \n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -37,7 +37,7 @@ def test_a_generation_config_gives_defaults_unless_it_is_switched_off(tiny, tmp_
         (folder / "generation_config.json").write_text(json.dumps(fields), "utf-8-sig")
         return settings.describe(WorkerConfig("colocated", "m", **flags), folder, tokenizer).defaults
 
-    assert defaults({"temperature": 1, "top_k": 20, "x": 1}) == settings.GenerationConfig(temperature=1, top_k=20)
+    assert defaults({"temperature": 1, "top_k": 20.0, "x": 1}) == settings.GenerationConfig(temperature=1, top_k=20)
     assert defaults({"temperature": 0.7, "do_sample": False}).temperature == 0
     assert defaults({"top_p": 7}, sampling_defaults="openai").top_p is None
     with pytest.raises(StartupError, match=r"generation_config\.json.*top_p"):
