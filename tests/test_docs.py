@@ -50,3 +50,11 @@ def test_the_family_in_the_docs_equals_transformers(tmp_path, monkeypatch):
     multipliers = {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "embedding_multiplier": 3.0}
     oracle = Oracle(save_tiny(tmp_path, "granite", logits_scaling=2.0, **multipliers))
     assert_matches(Ranks(tmp_path, tp=2), oracle, [prompt(40)])
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path if path else page).read_text())
+            anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+            assert anchor in {"", *anchors}, f"{page.name}: {path}#{anchor}"

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ import msgspec
 
 from pdserve.api.bodies import Bootstrap, ResponseFormat, Sampling, Stops
 from pdserve.api.limits import MAX_LOGPROB_IDS
-from pdserve.api.stops import compile_pattern
+from pdserve.api.stops import compile_patterns
 from pdserve.api.text import TextRules
 from pdserve.config import Role
 from pdserve.errors import RequestError
@@ -59,10 +59,12 @@ def answer_format(sampling: Sampling, response: ResponseFormat | None = None) ->
     return next(iter(found.values()), None)
 
 
-def text_rules(sampling: Sampling, markers: frozenset[str]) -> TextRules:
-    patterns = tuple(map(compile_pattern, _listed(sampling.stop_regex)))
-    skip_special = sampling.skip_special_tokens is not False
-    return TextRules(_listed(sampling.stop), bool(sampling.no_stop_trim), skip_special, patterns, markers)
+def text_rules(wishes: list[Wish], markers: frozenset[str]) -> Iterator[TextRules]:
+    compiled = compile_patterns(pattern for wish in wishes for pattern in _listed(wish.sampling.stop_regex))
+    for wish in wishes:
+        s, kept = wish.sampling, markers if wish.in_pieces else frozenset()
+        patterns = tuple(compiled[pattern] for pattern in _listed(s.stop_regex))
+        yield TextRules(_listed(s.stop), bool(s.no_stop_trim), s.skip_special_tokens is not False, patterns, kept)
 
 
 def check_tokens(wish: Wish, prompt: list[int], limits: Ready) -> None:
@@ -163,7 +165,7 @@ def _new_tokens(wish: Wish, length: int, limits: Ready, role: Role) -> int:
     if (wish.min_tokens or 0) > wanted:
         raise RequestError(f"the minimum of {wish.min_tokens} new tokens is above the maximum of {wanted}")
     for limit, name in ((limits.context_length, "context length"), (limits.pool_tokens, "pool")):
-        if length + (1 if role == "prefill" else wanted) > limit:
+        if length + (min(1, wanted) if role == "prefill" else wanted) > limit:
             cause = "the prompt is too long" if length >= limit else "max_tokens or max_new_tokens is too large"
             raise RequestError(
                 f"{cause}: a prompt of {length} and an answer of {wanted} tokens can never fit "

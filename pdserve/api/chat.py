@@ -32,7 +32,8 @@ class Chat(OpenAIDialect):
             add_generation_prompt=not continues,
             continue_final_message=continues,
         )
-        self._separates, self._calling = body.separate_reasoning is not False, set[int]()
+        self._separates = body.separate_reasoning is not False
+        self._calling, self._thinking = set[int](), set[int]()  # choices
         wish = Wish(
             prompt=prompt,
             sampling=body,
@@ -60,7 +61,7 @@ class Chat(OpenAIDialect):
                 for token in choice.news
             )
             content["logprobs"] = {"content": list(map(encoded, entries))}
-        if choice.index in self._calling and choice.finish and choice.finish["type"] == "stop":
+        if choice.index in self._calling and (choice.finish or {}).get("matched") in self.service.model.end_of_text:
             content["finish_reason"] = "tool_calls"
         return content
 
@@ -69,6 +70,9 @@ class Chat(OpenAIDialect):
         arguments: defaultdict[int, list[str]] = defaultdict(list)
         calls: defaultdict[int, dict[str, Any]] = defaultdict(lambda: {"function": {}})
         for piece in choice.pieces:
+            if not self._separates and isinstance(piece, Reasoning) != (choice.index in self._thinking):
+                self._thinking ^= {choice.index}
+                texts["content"].append("<think>" if isinstance(piece, Reasoning) else "</think>")
             match piece:
                 case Reasoning(text) if self._separates:
                     texts["reasoning_content"].append(text)

@@ -24,6 +24,8 @@ def tool(definition: ToolDefinition) -> Plain:
 
 
 def messages(given: list[Message], style: Style) -> list[Plain]:
+    arguments = (call.function.arguments for message in given for call in message.tool_calls or ())
+    check_shape(" ".join(text for text in arguments if isinstance(text, str)).encode(), MAX_VALUES)  # JSON within JSON
     plain = [_plain(message, style) for message in given]
     return _one_call_a_turn(plain) if style.tool_format in ONE_CALL_A_TURN else plain
 
@@ -81,7 +83,6 @@ def _called(call: ToolCall, as_text: bool) -> dict[str, Any]:
     if as_text and not isinstance(arguments, str):
         arguments = msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode()
     elif not as_text and isinstance(arguments, str):
-        check_shape(arguments.encode(), MAX_VALUES)
         try:
             arguments = msgspec.json.decode(arguments, type=dict[str, Any])
         except msgspec.DecodeError as error:

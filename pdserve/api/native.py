@@ -11,8 +11,10 @@ from pdserve.api.admission import Wish, answer_format
 from pdserve.api.bodies import GenerateBody, NativeSampling
 from pdserve.api.choice import Choice
 from pdserve.api.exchange import Dialect
+from pdserve.api.limits import MAX_GRAMMARS
 from pdserve.api.parsing import for_each, parse, refuse_unsupported, split_prompts
 from pdserve.errors import RequestError
+from pdserve.grammars.formats import MAX_GRAMMAR_BYTES
 from pdserve.replies.pieces import Wanted
 from pdserve.sampling.params import SamplingParams, Token
 
@@ -43,7 +45,7 @@ class Generate(Dialect):
             raise RequestError("give exactly one of text and input_ids")
         prompts, self._batched = split_prompts(given)
         count, settings = len(prompts), body.sampling_params or NativeSampling()
-        wanted = [_wanted(each) for each in settings] if isinstance(settings, list) else _wanted(settings)
+        wanted = _wanted(settings) if isinstance(settings, list) else _wanted([settings])[0]
         columns = (
             for_each("sampling_params", settings, count),
             for_each("sampling_params", wanted, count),
@@ -113,9 +115,19 @@ class Generate(Dialect):
         return logprob, token, self.service.tokenizer.piece(token).decode(errors="replace") if self._with_text else None
 
 
-def _wanted(sampling: NativeSampling) -> Wanted:
-    refuse_unsupported(sampling)
-    return Wanted(answer=answer_format(sampling))
+def _wanted(settings: list[NativeSampling]) -> list[Wanted]:
+    """Each grammar is read once. One that comes as text is much larger once parsed, so their sum has a limit too."""
+    known: dict[bytes, Wanted] = {}
+    wanted = []
+    for each in settings:
+        refuse_unsupported(each)
+        key = msgspec.json.encode([each.json_schema, each.regex, each.ebnf, each.structural_tag])
+        if key not in known:
+            if len(known) == MAX_GRAMMARS or (known and sum(map(len, [key, *known])) > MAX_GRAMMAR_BYTES):
+                raise RequestError(f"a body has at most {MAX_GRAMMARS} grammars, of {MAX_GRAMMAR_BYTES:,} bytes in all")
+            known[key] = Wanted(answer=answer_format(each))
+        wanted.append(known[key])
+    return wanted
 
 
 def _logprob_ids(given: list[int | list[int] | None], prompts: int) -> list[list[int]]:

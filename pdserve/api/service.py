@@ -64,7 +64,7 @@ class Service:
         fields: dict[str, Any] = {"rid": routing.rid, "extra_key": routing.extra_key, "cache_salt": routing.cache_salt}
         names = zip(*(for_each(name, value, len(wishes)) for name, value in fields.items()), strict=True)
         role, replica, logprobs = self.config.role, self._replica(routing), 0
-        grammars: list[tuple[Format, Grammar]] = []
+        rules = admission.text_rules(wishes, self.model.style.markers)
         choices: list[Choice] = []
         for index, (wish, (rid, *keys)) in enumerate(zip(wishes, names, strict=True)):
             if index:
@@ -75,7 +75,7 @@ class Service:
             logprobs += len(params.scored_rows(len(tokens))) * params.score_width * params.choices
             if logprobs > limits.MAX_PROMPT_LOGPROBS:
                 raise RequestError(f"a body must not ask for more than {limits.MAX_PROMPT_LOGPROBS} prompt logprobs")
-            grammar = None if plan.format is None else await self._grammar(plan.format, grammars)
+            grammar = None if plan.format is None else await self._grammar(plan.format)
             request = Request(
                 id=next(self.engine.ids),
                 prompt=tokens,
@@ -87,8 +87,7 @@ class Service:
                 replica=replica,
                 grammar=grammar,
             )
-            rules = admission.text_rules(wish.sampling, self.model.style.markers if wish.in_pieces else frozenset())
-            prompt = Prompt(rid or uuid.uuid4().hex, wish, request, rules, plan)
+            prompt = Prompt(rid or uuid.uuid4().hex, wish, request, next(rules), plan)
             choices += [Choice(len(choices) + at, at, prompt, self.tokenizer) for at in range(params.choices)]
         return choices
 
@@ -171,18 +170,10 @@ class Service:
             end_of_text = set()
         return admission.sampling_params(wish, len(tokens), self.limits, self.config.role, end_of_text), plan
 
-    async def _grammar(self, format: Format, known: list[tuple[Format, Grammar]]) -> Grammar:
-        """`known` are those of the body's earlier prompts."""
+    async def _grammar(self, format: Format) -> Grammar:
         if self.compiler is None:
             raise RequestError(self._no_grammars)
-        for earlier, grammar in known:
-            if earlier is format:
-                return grammar
-        grammar = await self.compiler.compile(format)
-        known[:] = [*(entry for entry in known if entry[1].key != grammar.key), (format, grammar)]
-        if len(known) > limits.MAX_GRAMMARS:
-            raise RequestError(f"a body must not have more than {limits.MAX_GRAMMARS} different grammars")
-        return grammar
+        return await self.compiler.compile(format)
 
     def _room(self, bootstrap: Bootstrap, index: int) -> Room | None:
         hands_over = self.config.role != "colocated" and self.limits.moves_bytes

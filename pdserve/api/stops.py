@@ -3,14 +3,18 @@
 import math
 import re
 import time
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any, NamedTuple
 
 import regex
 
 from pdserve.errors import RequestError, one_line
 
-MAX_REPEATS = 10_000  # a pattern's counts, multiplied. The library writes them out as it compiles.
+MAX_SIZE = 10_000  # the library takes some hundred bytes for each
+UNMEASURED = re.compile(r"\(\?[a-zA-Z]*x|\[:[^\]]+:\]")  # it reads these otherwise than the parser that measures
+REPEATS = (_parser.MAX_REPEAT, _parser.MIN_REPEAT, _parser.POSSESSIVE_REPEAT)
 SEARCH_SECONDS = 0.02
 SECONDS_PER_TOKEN = 0.0002  # on average, since searches share a thread with all streams
 LOOKBEHIND_CHARACTERS = 256
@@ -24,18 +28,36 @@ class Stop(NamedTuple):
     rule: str
 
 
-@lru_cache(256)
-def compile_pattern(pattern: str) -> regex.Pattern[str]:
-    counts = (int(re.sub(r"[^0-9]", "", braces)[:9] or 1) for braces in re.findall(r"(?<![pPN])\{([^,}]*)", pattern))
-    if math.prod(max(1, count) for count in counts) > MAX_REPEATS:
-        raise RequestError(f"the repeat counts of a stop_regex must not multiply to more than {MAX_REPEATS}")
-    try:
-        compiled = regex.compile(pattern, cache_pattern=False)
-        if compiled.match("", timeout=SEARCH_SECONDS):
-            raise RequestError(f"the stop_regex {pattern!r} matches the empty text")
-    except (regex.error, ValueError, KeyError, OverflowError, RecursionError, MemoryError, TimeoutError) as error:
-        raise RequestError(f"the stop_regex {pattern!r} is invalid: {one_line(error)}") from error
+def compile_patterns(patterns: Iterable[str]) -> dict[str, regex.Pattern[str]]:
+    """All those of one body."""
+    compiled, size = {}, 0
+    for pattern in dict.fromkeys(patterns):
+        try:
+            if UNMEASURED.search(pattern):
+                raise re.error("verbose mode and POSIX classes are not supported")
+            if (size := size + len(pattern) + _repeated(_parser.parse(pattern))) > MAX_SIZE:
+                raise RequestError(f"with its repeats written out, a body's stop_regex is over {MAX_SIZE} characters")
+            compiled[pattern] = _compile(pattern)
+            if compiled[pattern].match("", timeout=SEARCH_SECONDS):
+                raise RequestError(f"the stop_regex {pattern!r} matches the empty text")
+        except (re.error, regex.error, ValueError, OverflowError, RecursionError, MemoryError, TimeoutError) as error:
+            raise RequestError(f"the stop_regex {pattern!r} is invalid: {one_line(error)}") from error
     return compiled
+
+
+@lru_cache(32)
+def _compile(pattern: str) -> regex.Pattern[str]:
+    return regex.compile(pattern, cache_pattern=False)
+
+
+def _repeated(node: Any) -> int:
+    """The elements of a parsed pattern, as often as the library writes each out."""
+    if not isinstance(node, tuple | list | _parser.SubPattern):
+        return 0
+    if isinstance(node, tuple) and node and any(node[0] is repeat for repeat in REPEATS):
+        least, _, inner = node[1]
+        return int(least + 1) * _repeated(inner)
+    return sum(map(_repeated, node)) + isinstance(node, tuple)
 
 
 class Stops:

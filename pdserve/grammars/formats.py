@@ -42,11 +42,14 @@ def structural_tag(given: dict[str, Any] | str) -> Format:
         raise RequestError('the structural tag must be an object, whose type if any is "structural_tag"')
     found, structures = tag.get("format"), tag.get("structures")
     if isinstance(found, dict) and not structures:
+        if not isinstance(found.get("type"), str):
+            raise RequestError("the structural tag's `format` needs a `type`")
         return found
     if found is not None or not isinstance(structures, list) or not isinstance(tag.get("triggers"), list):
         raise RequestError("the structural tag needs either the object `format`, or lists `structures` and `triggers`")
     if not all(isinstance(structure, dict) for structure in structures):
         raise RequestError("each of the structural tag's structures must be an object with begin, schema and end")
+    check_size(sum(len(schema) for each in structures if isinstance(schema := each.get("schema"), str)), "the tag")
     tags = [
         {
             "type": "tag",

@@ -190,6 +190,8 @@ BAD = [
     ("/generate", body("a", 2, min_new_tokens=3), "minimum"),
     ("/generate", body("a", logit_bias={"999": 1}), "logit_bias"),
     ("/generate", body("a", regex="a+", ebnf='root ::= "a"'), "only one of regex and ebnf"),
+    ("/generate", body("a", structural_tag={"format": {}}), "needs a `type`"),
+    ("/generate", {"text": ["a"] * 2, "sampling_params": [{"regex": c * 600_000} for c in "ab"]}, "bytes in all"),
     ("/generate", body("a", stop_regex="("), "stop_regex '(' is invalid"),
     ("/generate", body("a", stop_regex="a*"), "matches the empty text"),
     ("/generate", body("a") | {"image_data": "a.png"}, "image_data is not supported"),

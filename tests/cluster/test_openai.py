@@ -1,6 +1,7 @@
 """The `openai` client, through a cluster whose model has markers for reasoning and tools."""
 
 import json
+import re
 from typing import Literal
 
 import jsonschema
@@ -196,6 +197,19 @@ def test_reasoning_comes_apart_and_the_grammar_starts_when_it_ends(client, token
     assert all(choice.message.content.isdigit() and len(choice.message.content) == 3 for choice in reply.choices)
     assert "".join(reasons).isalpha()
     assert reply.usage.completion_tokens_details.reasoning_tokens == len("".join(reasons)) + 4
+
+
+def test_reasoning_that_is_not_separated_keeps_its_markers_beside_tools(client, tokenizer):
+    biases = dict.fromkeys(["64", str(END), str(tokenizer.encode("</think>")[0])], 100)
+    extra = {"chat_template_kwargs": {"enable_thinking": True}, "separate_reasoning": False, "top_k": -1}
+    reply = chat(client, tools=TOOLS, tool_choice="required", n=6, temperature=5, logit_bias=biases, extra_body=extra)
+    assert "<think>a</think>" in {re.sub("a+", "a", choice.message.content or "") for choice in reply.choices}
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(client):
+    named = {"type": "function", "function": {"name": "add"}}
+    (choice,) = chat(client, tools=TOOLS, tool_choice=named, stop='"b"', extra_body=NO_THINKING).choices
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.name) == ("stop", "add")
 
 
 def test_tool_choice_is_enforced_and_the_results_go_back(client, tokenizer):

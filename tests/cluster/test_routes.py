@@ -21,7 +21,7 @@ def traces(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(module_servers, tiny, traces):
     launcher = with_variables(SGLANG_TORCH_PROFILER_DIR=traces)
-    return module_servers.cluster(tiny, dtype="float32", launcher=launcher, decode={"dp_size": 2})
+    return module_servers.cluster(tiny, dtype="float32", context_length=16100, launcher=launcher, decode={"dp_size": 2})
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +52,11 @@ def test_a_prompts_logprobs_equal_transformers_and_bypass_the_cache(cluster, tin
     assert [row[1] for row in asked] == [
         [pytest.approx(value, abs=1e-3), 64, "a"] for value in expected[:, 64].tolist()
     ]
+
+
+def test_a_prompt_as_long_as_the_context_can_be_scored(cluster):
+    info = meta(cluster, body(prompt(16100), 0) | {"logprob_start_len": 16090})
+    assert (len(info["input_token_logprobs"]), info["completion_tokens"]) == (10, 0)
 
 
 def test_the_two_legs_prompt_logprobs_add_up_to_the_whole_as_routers_merge_them(cluster):

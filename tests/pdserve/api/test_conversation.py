@@ -41,3 +41,10 @@ def test_earlier_arguments_take_the_form_that_the_template_needs(arguments):
 def test_earlier_arguments_that_are_broken_are_refused(arguments, cause):
     with pytest.raises(RequestError, match=cause):
         shown("hermes", calling("x", arguments=arguments))
+
+
+def test_the_limits_on_a_bodys_json_hold_for_all_its_arguments_together():
+    message = calling("x", arguments='{"a": [' + "{}," * 100_000 + "0]}")
+    assert shown("hermes", message)
+    with pytest.raises(RequestError, match="lists, objects and strings"):
+        shown("hermes", *[message] * 3)

@@ -7,7 +7,7 @@ import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pdserve.api.stops import compile_pattern
+from pdserve.api.stops import compile_patterns
 from pdserve.api.text import TextRules, TextStream
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.errors import RequestError
@@ -44,6 +44,10 @@ def stream(tokenizer, text, prompt="b", **rules):
         if out.matched:
             break
     return deltas, out.matched
+
+
+def compile_pattern(pattern):
+    return compile_patterns([pattern])[pattern]
 
 
 texts = st.text("ab \n.é世🙂", min_size=1, max_size=30)
@@ -87,10 +91,27 @@ def test_no_part_of_a_stop_patterns_match_leaks(tokenizer, text, pattern):
     assert ("".join(deltas), matched) == ((text[: match.start()], pattern) if match else (text, None))
 
 
-@pytest.mark.parametrize("pattern", ["((a{999}){999}){999}", "(?x)a{1 000 000 000}", "(" * 900, "(?P<", "a|"])
+HUGE = [
+    "((a{99}){99}){99}",
+    "p{2000000}",
+    "(?:" + "[ab]" * 150 + "){999}",
+    "(?x)a{1 000 000}",
+    "(a{999}[[:word:])(]){999}",
+]
+
+
+@pytest.mark.parametrize("pattern", [*HUGE, "(" * 900, "(?P<", "a|"], ids=lambda pattern: pattern[:20])
 def test_a_stop_pattern_that_is_invalid_or_huge_is_refused(pattern):
     with pytest.raises(RequestError, match="stop_regex"):
         compile_pattern(pattern)
+
+
+def test_the_limit_on_stop_patterns_is_on_a_bodys_sum_and_spares_ordinary_ones():
+    assert (
+        len(compile_patterns([r'\{"id": 123456\}', r"\w{8}(-\w{4}){3}-\w{12}", "a{4000}", "a{4000}", "b{4000}"])) == 4
+    )
+    with pytest.raises(RequestError, match="written out"):
+        compile_patterns(["a{4000}", "b{4000}", "c{4000}"])
 
 
 def test_a_stop_pattern_that_backtracks_without_end_fails_its_own_request(tiny):
