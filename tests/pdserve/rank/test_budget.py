@@ -11,12 +11,14 @@ import torch
 from pdserve.errors import StartupError
 from pdserve.rank.budget import SPARE_BYTES, pool_budget
 from pdserve.rank.timeline import Timeline
+from pdserve.sampling.params import SCORED_ROWS
 from tests.support.engine import load
 from tests.support.families import CASES
-from tests.support.models import save_tiny
+from tests.support.models import VOCAB, save_tiny
 
 GB = 10**9
 TOTAL, WEIGHTS, STEP = 80 * GB, 16 * GB, GB
+SCORING = 2 * SCORED_ROWS * VOCAB * 4
 
 
 @pytest.fixture
@@ -38,13 +40,13 @@ def budget(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("case", ["gpt2", "gpt_oss", "qwen3_next", "deepseek_v32"])
 def test_the_pool_gets_what_the_largest_steps_leave(budget, case):
-    assert budget(63 * GB, case, context_length=70) == 63 * GB - 2 * STEP - SPARE_BYTES - TOTAL // 50
+    assert budget(63 * GB, case, context_length=70) == 63 * GB - 2 * STEP - SPARE_BYTES - SCORING - TOTAL // 50
 
 
 def test_a_fraction_covers_the_weights_and_gives_way_to_what_is_free(budget, caplog):
     assert budget(63 * GB, mem_fraction_static=0.5) == 24 * GB
     assert "asks for" not in caplog.text
-    assert budget(20 * GB, mem_fraction_static=0.5) == 18 * GB - SPARE_BYTES
+    assert budget(20 * GB, mem_fraction_static=0.5) == 18 * GB - SPARE_BYTES - SCORING
     assert "asks for a pool of 24.0 GB, but 16.9 GB fit" in caplog.text
 
 

@@ -77,7 +77,7 @@ def test_graphs_and_overlap_change_no_token(tmp_path):
 def test_many_choices_are_drawn_in_the_memory_of_one_batch(tiny, monkeypatch):
     roomy, narrow, rows = load(tiny), load(tiny, max_running_requests=2), []
     kernels, prompts = narrow.model.decoder.kernels, [prompt(5), prompt(6)]
-    monkeypatch.setattr(kernels, "sample", lambda x, draws, draw=kernels.sample: rows.append(len(x)) or draw(x, draws))
+    monkeypatch.setattr(kernels, "sample", lambda x, *rest, draw=kernels.sample: rows.append(len(x)) or draw(x, *rest))
     assert generate(narrow, prompts, 2, choices=5, temperature=1) == generate(
         roomy, prompts, 2, choices=5, temperature=1
     )
