@@ -80,14 +80,16 @@ class Guides:
         self._patience = WAIT_SECONDS[0]
 
     def open(self, vocabulary: Vocabulary) -> None:
+        everyone = threading.Barrier(THREADS)  # start them now: one that a slow thread started would be slow too
+        for _ in range(THREADS):
+            self._quick.submit(everyone.wait)
         self._backend: Future[Backend] = self._quick.submit(open_backend, self._name, vocabulary)
 
     def load(self, grammar: Grammar) -> Future[Loaded]:
         with self._lock:
             if grammar.key not in self._grammars:
-                self._grammars[grammar.key] = (self._slow if grammar.costly else self._quick).submit(
-                    self._load, grammar
-                )
+                threads = self._slow if grammar.costly else self._quick
+                self._grammars[grammar.key] = threads.submit(self._load, grammar)
                 if len(self._grammars) > KEPT_GRAMMARS:
                     self._grammars.popitem(last=False)
             self._grammars.move_to_end(grammar.key)

@@ -1,5 +1,6 @@
 """Masks that are late, slow or impossible. The grammar here is a stand-in, so that a test decides when it answers."""
 
+import os
 import queue
 import threading
 
@@ -78,6 +79,21 @@ def test_a_stuck_mask_holds_up_no_other(rig):
     assert masks == {sequences[0]: bytes([5, 0, 0, 0]), sequences[2]: bytes([9, 0, 0, 0])}
     go_on.set()
     assert delivered.get(timeout=20) == (sequences[1], bytes([65, 0, 0, 0]))
+
+
+def test_quick_masks_keep_their_priority_after_a_costly_grammar(rig, monkeypatch):
+    (following, go_on, delivered), together = rig, threading.Barrier(guides.THREADS)
+    monkeypatch.setattr(Counting, "load", lambda self, source: go_on.wait() and self)
+    following.load(Grammar(b"key", b"", costly=True))
+
+    def deliver(*_):
+        together.wait(20)
+        delivered.put(os.nice(0))
+
+    for sequence in core_with(*[True] * guides.THREADS).scheduler.unmasked:
+        following.later(sequence, deliver)
+    go_on.set()
+    assert {delivered.get(timeout=20) for _ in range(guides.THREADS)} == {os.nice(0)}
 
 
 @pytest.mark.parametrize(("stops", "mask"), [((0,), 2), ((0, 1), 3)])
