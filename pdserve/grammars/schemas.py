@@ -43,6 +43,14 @@ _REFUSED = re.compile(
     r"|\$(dynamic|recursive)Ref"
 )
 _FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+# The libraries' own let through what most parsers refuse: the year 0, 31 November, a byte spelled 000.
+_YEAR = "(000[1-9]|00[1-9][0-9]|0[1-9][0-9]{2}|[1-9][0-9]{3})"
+_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_FOURS, _MINUTE = "(0[48]|[2468][048]|[13579][26])", "([01][0-9]|2[0-3]):[0-5][0-9]"
+_DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
+_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_MINUTE})"
+_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}"}
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _TYPE_OF = dict(zip((dict, list, str, float, int, bool, type(None)), _TYPES, strict=True))
 _BOUNDS = {
@@ -307,7 +315,9 @@ def _string(whole: _All) -> Schema | None:
     schema = {"type": "string"} | _counts("Length", least, most)
     if (pattern := _only(whole, "pattern")) is not None:
         schema["pattern"] = pattern
-    if (name := _only(whole, "format")) in _FORMATS:
+    if (name := _only(whole, "format")) in _PATTERNS and pattern is None:
+        schema["pattern"] = f"^{_PATTERNS[name]}$"
+    elif name in _FORMATS:
         schema["format"] = name
     return None if most is not None and most < least else schema
 

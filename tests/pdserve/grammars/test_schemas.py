@@ -1,3 +1,4 @@
+import datetime
 import enum
 import json
 from typing import Annotated, Literal
@@ -82,7 +83,7 @@ def test_a_combination_of_keywords_is_enforced_or_refused(request, name):
 
 def test_both_backends_accept_what_either_writes(llguidance, xgrammar):
     for schema in SCHEMAS:
-        if "format" not in json.dumps(schema):  # each has its own idea of a date
+        if "format" not in json.dumps(schema):  # each has its own idea of some
             ours, theirs = (library.load(json_schema(schema)) for library in (llguidance, xgrammar))
             for writer, reader in ((ours, theirs), (theirs, ours)):
                 for written in sample(writer, 4):
@@ -169,3 +170,26 @@ def test_xgrammar_refuses_what_only_llguidance_enforces(llguidance, xgrammar, sc
     assert check_samples(llguidance.load(json_schema(schema)), schema, 8)
     with pytest.raises(GrammarError, match=keyword):
         xgrammar.load(json_schema(schema))
+
+
+def test_a_date_is_one_that_exists(library):
+    def exists(text):
+        try:
+            return bool(datetime.datetime.fromisoformat(text))
+        except ValueError:
+            return False
+
+    date, moment = (library.load(json_schema({"type": "string", "format": name})) for name in ("date", "date-time"))
+    for year in ("0000", "0001", "1900", "2000", "2023", "2024"):
+        for said in (f"{year}-{month:02}-{day:02}" for month in range(14) for day in (0, 1, 28, 29, 30, 31, 32)):
+            assert accepts(date, f'"{said}"') == exists(said), said
+    for time in ("23:59:59Z", "23:59:60Z", "24:01:00Z", "00:00:00.25-05:30", "00:00:00+24:00"):
+        assert accepts(moment, f'"2024-02-29T{time}"') == exists(f"2024-02-29T{time}"), time
+
+
+@pytest.mark.parametrize("name", ["date", "ipv4", "ipv6", "uuid", "email"])
+def test_a_format_passes_the_validators_check(library, name):
+    written = list(sample(library.load(json_schema({"type": "string", "format": name})), 100))
+    assert written
+    for each in written:
+        jsonschema.FormatChecker().check(json.loads(each), name)
