@@ -162,12 +162,9 @@ class Service:
     def _settle(self, wish: Wish, tokens: list[int]) -> tuple[SamplingParams, Plan]:
         admission.check_tokens(wish, tokens, self.limits)
         end = self.tokenizer.decode(tokens[-PROMPT_END_TOKENS:])
-        plan, end_of_text = (
-            self.model.style.plan(end, wish.wanted, wish.template_arguments or {}),
-            self.model.end_of_text,
-        )
-        if plan.format is None and wish.sampling.ignore_eos:  # nothing can follow the end of a grammar
-            end_of_text = set()
+        plan = self.model.style.plan(end, wish.wanted, wish.template_arguments or {})
+        endless = wish.sampling.ignore_eos and plan.format is None  # nothing can follow the end of a grammar
+        end_of_text = set() if endless else self.model.end_of_text
         return admission.sampling_params(wish, len(tokens), self.limits, self.config.role, end_of_text), plan
 
     async def _grammar(self, format: Format) -> Grammar:

@@ -21,8 +21,8 @@ from pdserve.grammars.expressions import (
     characters,
 )
 from pdserve.grammars.interface import GrammarError
+from pdserve.grammars.keywords import Schema
 from pdserve.grammars.regexes import parse_regex
-from pdserve.grammars.schemas import Schema
 
 _MUST_ESCAPE = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C), (0x7F, 0x7F)]
 _PLAIN = characters(_MUST_ESCAPE, negated=True)

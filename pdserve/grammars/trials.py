@@ -26,6 +26,7 @@ from pdserve.grammars.compiler import MAX_MEMORY, MAX_SECONDS, MAX_SOURCE_BYTES,
 from pdserve.grammars.interface import GrammarError
 from pdserve.grammars.tags import Reader
 from pdserve.processes import LOW_PRIORITY, die_with_parent, lower_priority
+from pdserve.worker.frames import frame, receive_frame
 
 STACK = 1 << 20  # the engine's threads have 2 MiB at the least, and usually 8
 POLITE_AFTER = 0.03  # seconds of CPU
@@ -35,7 +36,7 @@ MAX_WAIT = 300  # seconds on the clock, for a trial that hangs without using CPU
 
 
 def main(control: socket.socket) -> None:
-    setup = msgspec.msgpack.decode(_receive(control), type=Setup)
+    setup = msgspec.msgpack.decode(receive_frame(control) or sys.exit(), type=Setup)
     library, reader = open_backend(setup.backend, setup.vocabulary), Reader(setup.vocabulary)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the forks
     gc.freeze()
@@ -53,7 +54,7 @@ def main(control: socket.socket) -> None:
 
 
 def _supervise(line: socket.socket, library: Library, reader: Reader) -> NoReturn:
-    trial = msgspec.msgpack.decode(_receive(line), type=Trial)
+    trial = msgspec.msgpack.decode(receive_frame(line) or sys.exit(), type=Trial)
     size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MAX_MEMORY
     inherited = resource.getrlimit(resource.RLIMIT_AS)[0]
     resource.setrlimit(resource.RLIMIT_AS, (size if inherited < 0 else min(size, inherited),) * 2)
@@ -65,8 +66,7 @@ def _supervise(line: socket.socket, library: Library, reader: Reader) -> NoRetur
 
     def answer() -> None:
         try:
-            body = msgspec.msgpack.encode(_try(trial, library, reader))
-            line.sendall(len(body).to_bytes(4, "little") + body)
+            line.sendall(frame(_try(trial, library, reader)))
         except (MemoryError, ConnectionError):
             pass
         except Exception:
@@ -118,16 +118,6 @@ def _time_loading(library: Library, source: bytes) -> float:
     start = time.thread_time()
     library.load(source).copy().mask()
     return time.thread_time() - start
-
-
-def _receive(line: socket.socket) -> bytes:
-    def exactly(count: int) -> bytes:
-        data = bytearray()
-        while len(data) < count:
-            data += line.recv(count - len(data)) or sys.exit()
-        return bytes(data)
-
-    return exactly(int.from_bytes(exactly(4), "little"))
 
 
 if __name__ == "__main__":

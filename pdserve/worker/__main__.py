@@ -15,7 +15,7 @@ from pdserve.errors import StartupError
 from pdserve.processes import configure_logging, crash
 from pdserve.protocol import Fatal, Ready, Start, ToEngine, Update
 from pdserve.rank.follower import follow
-from pdserve.worker.frames import frame, read_frame
+from pdserve.worker.frames import frame, read_frame, receive_frame
 from pdserve.worker.leader import Leader
 from pdserve.worker.muster import Node, fork_ranks, watch_children
 
@@ -60,9 +60,9 @@ def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> 
 
 
 def main(parent: socket.socket, bootstrap: socket.socket | None = None) -> None:
-    if not (length := int.from_bytes(parent.recv(4, socket.MSG_WAITALL), "little")):
+    if (data := receive_frame(parent)) is None:
         return
-    start, first = msgspec.msgpack.decode(parent.recv(length, socket.MSG_WAITALL), type=Start), os.getpid()
+    start, first = msgspec.msgpack.decode(data, type=Start), os.getpid()
     try:
         node = fork_ranks(start.config, start.keys)
     except StartupError as error:

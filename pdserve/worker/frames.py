@@ -1,6 +1,7 @@
 """The messages of protocol.py on a stream: a length, then MessagePack."""
 
 import asyncio
+import socket
 
 import msgspec
 
@@ -16,3 +17,12 @@ async def read_frame(reader: asyncio.StreamReader) -> bytes | None:
         return await reader.readexactly(int.from_bytes(await reader.readexactly(4), "little"))
     except (asyncio.IncompleteReadError, ConnectionError):
         return None
+
+
+def receive_frame(line: socket.socket) -> bytes | None:
+    """The same, for a process that has no event loop."""
+    length = int.from_bytes(line.recv(4, socket.MSG_WAITALL), "little")
+    data = bytearray()
+    while len(data) < length and (part := line.recv(length - len(data))):
+        data += part
+    return bytes(data) if 0 < length == len(data) else None
