@@ -1,6 +1,7 @@
-"""Reads the cluster key, or the two of a rotation."""
+"""Reads the cluster key, or the two of a rotation, and says how HTTP callers show it."""
 
 import codecs
+import hmac
 import logging
 import os
 import re
@@ -11,6 +12,7 @@ from pdserve.errors import StartupError
 log = logging.getLogger(__name__)
 
 VARIABLE = "PDSERVE_CLUSTER_KEY"
+HEADER = "x-pdserve-key"
 MOST_KEYS = 2
 MOST_BYTES = 4096
 SHORT = 16
@@ -36,6 +38,16 @@ def read_keys(file: str | None) -> tuple[bytes, ...]:
     if min(map(len, keys)) < SHORT:
         log.warning("a cluster key of under %d characters can be guessed from one overheard handshake", SHORT)
     return tuple(key.encode() for key in keys)
+
+
+def proofs(keys: tuple[bytes, ...]) -> str:
+    """The value of `HEADER`. Whoever overhears it still cannot pair with a worker."""
+    return ",".join(hmac.digest(key, b"admin", "sha256").hex() for key in keys)
+
+
+def accepted(keys: tuple[bytes, ...]) -> tuple[str, ...]:
+    """What admits to the routes that act on a cluster."""
+    return (*(key.decode() for key in keys), *filter(None, proofs(keys).split(",")))
 
 
 def _read(path: Path) -> str:
