@@ -1,26 +1,45 @@
-"""The API key: who may call the balancer, and what it shows to workers."""
+"""The API key and the cluster key: who may call the balancer, and what it shows to workers."""
 
 import hmac
-
-from aiohttp import web
+from collections.abc import Iterable, Mapping
 
 from router.errors import RouteError
+from router.settings import Settings
 
 OPEN = frozenset({"/health", "/health_generate", "/liveness", "/readiness", "/metrics"})
+GUARDED = frozenset({"/register", "/flush_cache", "/abort_request", "/drain"})  # here or on workers
+CLUSTER_HEADER = "x-pdserve-key"
+MOST_TOKENS = 8
 
 
-def admit(request: web.BaseRequest, key: str | None) -> None:
-    if key is None or request.path in OPEN:
-        return
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    if (
-        not hmac.compare_digest(token.strip().encode(errors="surrogateescape"), key.encode())
-        or scheme.lower() != "bearer"
-    ):
+def admit(path: str, method: str, headers: Mapping[str, str], settings: Settings) -> None:
+    """`headers` must answer to names in lower case."""
+    if settings.cluster_tokens and (path in GUARDED or (path.startswith("/workers") and method not in ("GET", "HEAD"))):
+        shown = [*headers.get(CLUSTER_HEADER, "").split(",", MOST_TOKENS), _bearer(headers)]
+        if not _any_equal(shown, settings.cluster_tokens):
+            raise RouteError(401, "the cluster key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+    elif settings.api_key is not None and path not in OPEN and not _any_equal([_bearer(headers)], [settings.api_key]):
         raise RouteError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
 
-def credentials(key: str | None, request: web.BaseRequest) -> dict[str, str]:
-    """The headers for a worker: our key for it, or else whatever the client showed."""
-    value = request.headers.get("authorization", "") if key is None else f"Bearer {key}"
-    return {"authorization": value} if value and value.isascii() and value.isprintable() else {}
+def credentials(key: str | None, headers: Mapping[str, str], withheld: Iterable[str] = ()) -> dict[str, str]:
+    """The headers for a worker: our key for it, or else whatever the client showed, unless that is to be `withheld`."""
+    if key is not None:
+        return {"authorization": f"Bearer {key}"}
+    value = headers.get("authorization", "")
+    if not (value and value.isascii() and value.isprintable()) or _any_equal(value.split()[-1:], withheld):
+        return {}
+    return {"authorization": value}
+
+
+def _bearer(headers: Mapping[str, str]) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token if scheme.lower() == "bearer" else ""
+
+
+def _any_equal(shown: list[str], secrets: Iterable[str]) -> bool:
+    return any(
+        hmac.compare_digest(token.strip().encode(errors="surrogateescape"), secret.encode())
+        for secret in secrets
+        for token in shown
+    )

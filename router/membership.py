@@ -8,9 +8,10 @@ from aiohttp import web
 
 from router.body import read_as
 from router.errors import RouteError
-from router.fleet import ROLES, Fleet, Worker, worker_url
+from router.fleet import ROLES, Fleet
 from router.policy import Role
 from router.reports import served_model
+from router.worker import Worker, worker_url
 
 MOST_WORKERS = 4096
 
@@ -104,7 +105,7 @@ class Membership:
                 "worker_type": worker.role,
                 "is_healthy": worker.status == "ok",
                 "status": worker.status,
-                "load": len(worker.legs),
+                "load": worker.requests,
                 "bootstrap_port": worker.bootstrap["bootstrap_port"] if worker.role == "prefill" else None,
                 "metadata": worker.labels,
             }

@@ -1,75 +1,89 @@
 """Which worker gets a request. Pure."""
 
-import zlib
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
 from random import Random
-from typing import Literal, NamedTuple
+from typing import Literal, TypeVar
+
+from router.prompt import Prompt
 
 Role = Literal["prefill", "decode"]
 
-LEAD_BYTES = 32 << 10  # of a prompt, which are all that a policy sees
-BLOCK_BYTES = 128
-MOST_BLOCKS = 1 << 16
+LEAD_BYTES = 32 << 10
 
 
-class Candidate(NamedTuple):
-    in_flight: int
-    last_turn: int
-    id: str
+@dataclass(eq=False, kw_only=True)
+class Candidate:
+    """A worker's size and load. Sizes are None until it has said them."""
+
+    pool_tokens: int | None = None
+    max_running: int | None = None
+    prefill_rate: float | None = None
+    requests: int = 0
+    held: int = 0  # the prompt tokens of those requests
+    queued: int = 0  # those that it has yet to compute
+    other_requests: int = 0  # the same three, from other balancers
+    other_held: int = 0
+    other_queued: int = 0
+    last_turn: int = 0
+
+    def count(self, requests: int, held: int) -> None:
+        self.requests += requests
+        self.held += held
+
+    def report(self, requests: int, held: int, waiting: int, ours: int) -> None:
+        """Its own totals. Our tokens are only estimates, so the others' share is taken from the count of requests."""
+        self.other_requests = max(0, requests - ours)
+        share = self.other_requests / max(1, requests)
+        self.other_held, self.other_queued = int((held + waiting) * share), int(waiting * share)
 
 
-Policy = Callable[[Sequence[Candidate], bytes, Random], Candidate]
-"""Chooses from the workers of one role, given the start of the prompt as the body spells it."""
+C = TypeVar("C", bound=Candidate)
 
 
-def least_loaded(candidates: Sequence[Candidate], lead: bytes, chance: Random) -> Candidate:
-    """Equals take turns."""
-    return min(candidates, key=lambda candidate: (candidate.in_flight, candidate.last_turn))
+class Policy:
+    """For the workers of one role."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._chance, self._turn = Random(seed), 0
+
+    def choose(self, workers: Sequence[C], prompt: Prompt, computes_below: float) -> C:
+        """A worker computes what it lacks of the prompt if that is under `computes_below` tokens, else receives it."""
+        raise NotImplementedError
+
+    def assign(self, worker: Candidate, prompt: Prompt) -> int:
+        """Notes that it got this prompt. Returns the tokens that it is thought to lack."""
+        worker.last_turn = self._turn = self._turn + 1
+        return prompt.tokens
+
+    def forget(self, worker: Candidate) -> None:
+        """Its cache is empty, or it is gone."""
 
 
-def round_robin(candidates: Sequence[Candidate], lead: bytes, chance: Random) -> Candidate:
-    return min(candidates, key=lambda candidate: candidate.last_turn)
+class AtRandom(Policy):
+    def choose(self, workers: Sequence[C], prompt: Prompt, computes_below: float) -> C:
+        return self._chance.choice(workers)
 
 
-def at_random(candidates: Sequence[Candidate], lead: bytes, chance: Random) -> Candidate:
-    return chance.choice(candidates)
+class RoundRobin(Policy):
+    def choose(self, workers: Sequence[C], prompt: Prompt, computes_below: float) -> C:
+        return min(workers, key=attrgetter("last_turn"))
 
 
-def power_of_two(candidates: Sequence[Candidate], lead: bytes, chance: Random) -> Candidate:
-    return least_loaded(chance.sample(candidates, min(2, len(candidates))), lead, chance)
+class PowerOfTwo(Policy):
+    def choose(self, workers: Sequence[C], prompt: Prompt, computes_below: float) -> C:
+        two = self._chance.sample(workers, 2) if len(workers) > 2 else workers
+        return min(two, key=lambda worker: (worker.held + worker.other_held, worker.last_turn))
 
 
-@dataclass
-class CacheAware:
-    """The worker that last had the longest start of this prompt, unless it is far busier than another."""
-
-    cache_threshold: float = 0.3  # the share of the lead that must match
-    balance_abs_threshold: float = 8  # far busier is more than this many requests more...
-    balance_rel_threshold: float = 1.5  # ...and more than this many times as many
-    holders: OrderedDict[int, str] = field(default_factory=OrderedDict)  # by the hash of a prefix, oldest first
-
-    def __call__(self, candidates: Sequence[Candidate], lead: bytes, chance: Random) -> Candidate:
-        running, starts = 0, range(0, len(lead), BLOCK_BYTES)
-        prefixes = [running := zlib.crc32(lead[start : start + BLOCK_BYTES], running) for start in starts]
-        known = {candidate.id: candidate for candidate in candidates}
-        matches = [known[holder] for prefix in prefixes if (holder := self.holders.get(prefix)) in known]
-        chosen = idlest = least_loaded(candidates, lead, chance)
-        most = max(idlest.in_flight + self.balance_abs_threshold, idlest.in_flight * self.balance_rel_threshold)
-        if matches and len(matches) >= self.cache_threshold * len(prefixes) and matches[-1].in_flight <= most:
-            chosen = matches[-1]
-        for prefix in reversed(prefixes):  # so that a prompt is forgotten from its end
-            self.holders[prefix] = chosen.id
-            self.holders.move_to_end(prefix)
-        while len(self.holders) > MOST_BLOCKS:
-            self.holders.popitem(last=False)
-        return chosen
+class CacheAware(PowerOfTwo):
+    pass
 
 
-STATELESS: dict[str, Policy] = {
-    "least_loaded": least_loaded,
-    "round_robin": round_robin,
-    "random": at_random,
-    "power_of_two": power_of_two,
+POLICIES: dict[str, type[Policy]] = {
+    "cache_aware": CacheAware,
+    "power_of_two": PowerOfTwo,
+    "round_robin": RoundRobin,
+    "random": AtRandom,
 }

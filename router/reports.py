@@ -38,13 +38,13 @@ class Reports:
         return web.json_response({"status": "ok"}, headers={IDENTITY_HEADER: "load balancer"})
 
     async def health(self, request: web.BaseRequest) -> web.Response:
-        if self.fleet.starting:
+        if self.fleet.roster.starting:
             raise RouteError(503, "the cluster is starting")
         return await self.liveness(request)
 
     async def readiness(self, request: web.BaseRequest) -> web.Response:
-        if (shortage := self.fleet.shortage()) is not None:
-            raise RouteError(503, shortage)
+        if not (model := self.fleet.roster.find(None)).teams:
+            raise RouteError(503, str(model.shortage()))
         return await self.health(request)
 
     async def health_generate(self, request: web.BaseRequest) -> web.Response:
@@ -58,7 +58,7 @@ class Reports:
         return await self._passed_on(request, "decode", "/v1/models")
 
     async def model(self, request: web.BaseRequest) -> web.Response:
-        await self.fleet.wait_for_pair()
+        await self.fleet.placer.wait_for_team(None)
         return web.json_response(await served_model(self.fleet, request).ask(self.fleet.healthy("decode")[0]))
 
     async def model_info(self, request: web.BaseRequest) -> web.Response:
@@ -68,7 +68,7 @@ class Reports:
         return await self._passed_on(request, "decode", "/openapi.json")
 
     async def _passed_on(self, request: web.BaseRequest, role: Role, path: str) -> web.Response:
-        await self.fleet.wait_for_pair()
+        await self.fleet.placer.wait_for_team(None)
         content = await Survey(self.fleet, request, path, bytes).ask(self.fleet.healthy(role)[0])
         return web.Response(body=content, content_type="application/json")
 

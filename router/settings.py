@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from router.policy import Policy, Role, least_loaded
+from router.policy import Role
 
 ATTEMPTS = 3
 MAX_BODY_BYTES = (32 << 20) - 1024  # what a worker takes, less the fields that we add
+QUEUE_SIZE = 1024
+POLICY = "cache_aware"
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,15 @@ class Settings:
     request_timeout: float
     heartbeat_timeout: float
     api_key: str | None = field(default=None, repr=False)
-    random_seed: int | None = None  # of the seeds for requests that have none
+    random_seed: int | None = None  # of the seeds for requests that have none, and of the policies
     attempts: int = ATTEMPTS
     max_body_bytes: int = MAX_BODY_BYTES
-    policies: Mapping[Role, Policy] = field(default_factory=lambda: {"prefill": least_loaded, "decode": least_loaded})
+    policies: Mapping[Role, str] = field(default_factory=lambda: {"prefill": POLICY, "decode": POLICY})
+    strict_roles: bool = False
+    local_prefill_below: int = 0
+    max_concurrent_requests: int | None = None
+    queue_size: int = QUEUE_SIZE
+    queue_timeout: float | None = None
+    drain_timeout: float = 1800
+    cluster_tokens: tuple[str, ...] = field(default=(), repr=False)  # each admits to the guarded routes
+    cluster_proof: str = field(default="", repr=False)  # what we show at a worker's guarded routes

@@ -9,8 +9,9 @@ import msgspec
 from aiohttp import web
 
 from router.errors import RouteError
-from router.fleet import Fleet, Worker
+from router.fleet import Fleet
 from router.interrupt import Interrupt
+from router.worker import Worker
 
 T = TypeVar("T")
 
@@ -31,12 +32,12 @@ class Survey(Generic[T]):
     async def ask(self, worker: Worker) -> T:
         if not worker.answers:
             raise RouteError(502, f"{worker} is down: {worker.status}")
-        settings = self.fleet.settings
+        settings, shown = self.fleet.settings, self.request.headers
         seconds = settings.request_timeout if self.slow else settings.heartbeat_timeout
         try:
             async with asyncio.timeout(seconds), Interrupt() as interrupt:
                 with worker.call(interrupt):
-                    async with self.fleet.send(worker, self.request, self.method, self.path, self.body) as answer:
+                    async with self.fleet.send(worker, shown, self.method, self.path, self.body) as answer:
                         content = await answer.read()
             if answer.status == 200:
                 return self.decode(content)

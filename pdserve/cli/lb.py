@@ -6,21 +6,14 @@ import socket
 
 from pdserve.cli import flags
 from pdserve.cli.spellings import UsageError
-from pdserve.config import spelling
 from pdserve.network import listen
 from pdserve.processes import configure_logging, raise_descriptor_limit, stop_signal
-from router.policy import STATELESS, CacheAware, Policy, Role
-from router.settings import ATTEMPTS, MAX_BODY_BYTES, Settings
+from router.policy import POLICIES, Role
+from router.settings import ATTEMPTS, MAX_BODY_BYTES, POLICY, Settings
 
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8000
-POLICIES = (*STATELESS, "cache_aware")
-AFFINITY = {
-    "cache_threshold": "the share of a prompt's start that a worker must have seen",
-    "balance_abs_threshold": "give way to load when that worker has more than this many requests more",
-    "balance_rel_threshold": "and more than this many times as many",
-}
 
 Member = tuple[Role, str, int | None]
 
@@ -44,14 +37,10 @@ def define(parser: argparse.ArgumentParser) -> None:
 def define_routing(parser: argparse.ArgumentParser) -> None:
     """What `up` takes as well."""
     group = parser.add_argument_group("routing")
-    text = f"how a worker is chosen: {', '.join(POLICIES)} (default: {POLICIES[0]})"
-    group.add_argument("--policy", choices=POLICIES, default=POLICIES[0], metavar="NAME", help=text)
+    text = f"how a worker is chosen: {', '.join(POLICIES)} (default: {POLICY})"
+    group.add_argument("--policy", choices=POLICIES, default=POLICY, metavar="NAME", help=text)
     for role in ("prefill", "decode"):
         group.add_argument(f"--{role}-policy", choices=POLICIES, metavar="NAME", help=f"for {role} (default: --policy)")
-    for name, meaning in AFFINITY.items():
-        default = vars(CacheAware())[name]
-        text = f"cache_aware: {meaning} (default: {default})"
-        group.add_argument(spelling(name), type=flags.PARSERS["amount"], default=default, metavar="N", help=text)
     text = f"the most times that a request is sent (default: {ATTEMPTS})"
     group.add_argument("--attempts", type=flags.PARSERS["few"], default=ATTEMPTS, metavar="N", help=text)
     text = "lowers the limit on a body, in bytes (default, and at most: 32 MiB less 1 KiB)"
@@ -61,14 +50,13 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
 
 
 def settings(arguments: argparse.Namespace) -> Settings:
-    def policy(own: str | None) -> Policy:
-        name = own or arguments.policy
-        return STATELESS[name] if name in STATELESS else CacheAware(**flags.values(arguments, AFFINITY))
-
     return Settings(
         **flags.values(arguments, ("request_timeout", "heartbeat_timeout", "api_key", "random_seed", "attempts")),
         max_body_bytes=min(arguments.max_payload_size, MAX_BODY_BYTES),
-        policies={"prefill": policy(arguments.prefill_policy), "decode": policy(arguments.decode_policy)},
+        policies={
+            "prefill": arguments.prefill_policy or arguments.policy,
+            "decode": arguments.decode_policy or arguments.policy,
+        },
     )
 
 
@@ -110,7 +98,7 @@ def _words(values: list[str]) -> list[str]:
 
 
 def _worker_url(flag: str, text: str) -> str:
-    from router.fleet import worker_url
+    from router.worker import worker_url
 
     try:
         return worker_url(text)

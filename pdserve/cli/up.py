@@ -131,7 +131,7 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket, shares:
     common |= {"port": 0, "bootstrap_port": 0, "lb_url": url}
     try:
         async with serve(listener, lb.settings(arguments)) as fleet:
-            fleet.starting = True
+            fleet.roster.starting = True
             for role, own, share in zip(roles, share_cores(cores, len(roles)), shares, strict=True):
                 children.append(await _spawn(role, common | share, set().union(*own)))
             await _supervise(fleet, children, stop, url)
@@ -168,12 +168,12 @@ async def _supervise(fleet: "Fleet", children: list[Child], stop: asyncio.Event,
     while not stop.is_set():
         for child in [child for child in living if child.ended.done()]:
             living.remove(child)
-            if fleet.starting or not living:
+            if fleet.roster.starting or not living:
                 await asyncio.gather(*(other.stop() for other in living))  # or they would miss the balancer, and say so
                 raise StartupError(child.ended.result())
             log.error("%s", child.ended.result())
-        if fleet.starting and len(fleet.healthy("prefill") + fleet.healthy("decode")) >= len(children):
-            fleet.starting = False
+        if fleet.roster.starting and len(fleet.healthy("prefill") + fleet.healthy("decode")) >= len(children):
+            fleet.roster.starting = False
             log.info("the cluster is ready on %s", url)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), 0.1 if fleet.starting else 1)
+            await asyncio.wait_for(stop.wait(), 0.1 if fleet.roster.starting else 1)

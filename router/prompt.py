@@ -1,0 +1,58 @@
+"""What a policy knows of a prompt: about how long it is, and hashes of its beginnings. Pure."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from typing import NamedTuple
+from zlib import crc32
+
+from msgspec import Raw
+
+FIELDS = ("text", "input_ids", "prompt", "messages")
+NAMESPACES = ("cache_salt", "extra_key")  # workers share no cache between different values
+BYTES_PER_TOKEN = 4
+SAMPLE_BYTES = 2048
+HASHED_BYTES = 2 << 20  # about half a million tokens. More would hold up streams.
+
+# Blocks grow with their offset, so a match is known to within an eighth and a long prompt still has few of them.
+EDGES = [256]
+while EDGES[-1] < HASHED_BYTES:
+    EDGES.append(min(HASHED_BYTES, EDGES[-1] + max(256, EDGES[-1] // 8)))
+
+
+class Prompt(NamedTuple):
+    tokens: int
+    hashes: list[int]  # of all up to the end of each block
+    ends: list[int]  # of the blocks, in tokens
+
+
+def prompt_of(fields: Mapping[str, Raw]) -> Prompt:
+    """From the JSON as the client spelled it, in which the next turn of a chat extends the last."""
+    for name in FIELDS:
+        if name in fields and (text := memoryview(fields[name])) != b"null":
+            break
+    else:
+        return Prompt(0, [], [])
+    size, width = len(text), _bytes_per_token(text)
+    if name == "messages" and "tools" in fields:  # templates put them first
+        size += len(tools := memoryview(fields["tools"]))
+        text = memoryview(b"".join((tools[:HASHED_BYTES], text[:HASHED_BYTES])))
+    running = 0
+    for name in NAMESPACES:
+        if name in fields and (space := memoryview(fields[name])) != b"null":
+            running = crc32(space[:SAMPLE_BYTES], crc32(name.encode(), running))
+    hashed = min(size, HASHED_BYTES)
+    edges = [*EDGES[: bisect_left(EDGES, hashed)], hashed]
+    start, hashes, ends = 0, [], []
+    for end in edges:
+        hashes.append(running := crc32(text[start:end], running))
+        ends.append(int(end / width) + 1)
+        start = end
+    return Prompt(int(size / width) + 1, hashes, ends)
+
+
+def _bytes_per_token(text: memoryview) -> float:
+    if text[:1] == b"[":
+        sample = bytes(text[:SAMPLE_BYTES])
+        if sample.lstrip(b"[ \t\r\n")[:1].isdigit():
+            return len(sample) / (sample.count(b",") + 1)
+    return BYTES_PER_TOKEN

@@ -1,0 +1,103 @@
+"""The workers by model and team. It is drawn up again after a change, so that a request only looks it up."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from router.errors import RouteError
+from router.teams import Model, teams_of
+from router.worker import Worker
+
+log = logging.getLogger(__name__)
+
+SETTLE_SECONDS = 3.0
+"""How long a model's first worker waits for the other role to turn up. Workers register every two seconds."""
+MOST_FORMER = 256
+
+
+class Roster:
+    def __init__(self, workers: Mapping[str, Worker], strict: bool) -> None:
+        self.starting = False  # more workers are known to be coming
+        self.alone: set[Worker] = set()  # those that serve both roles
+        self._workers, self._strict = workers, strict
+        self._models: dict[str | None, Model] = {}
+        self._former: dict[str, None] = {}  # names that must not fall to the one model that is left
+        self._lone: set[tuple[str | None, str]] = set()
+        self._capacity: int | None = None
+        self._stale = True
+
+    def changed(self) -> None:
+        self._stale = True
+
+    def tick(self) -> None:
+        """Time alone can end a model's start."""
+        self._stale |= any(model.healthy and not model.settled for model in self._models.values())
+        self.models()
+
+    def models(self) -> dict[str | None, Model]:
+        """Never empty. The name is None while no worker has said one."""
+        if self._stale:
+            self._stale = False
+            self._draw_up()
+            self._announce()
+        return self._models
+
+    def find(self, name: str | None) -> Model:
+        models = self.models()
+        if name is not None and name in models:
+            return models[name]
+        if name in self._former:
+            return Model(name)
+        if len(models) == 1:
+            return next(iter(models.values()))
+        served = ", ".join(sorted(map(repr, models)))
+        if name is None:
+            raise RouteError(400, f"say which `model` is meant. These are served: {served}")
+        raise RouteError(404, f"the model {name[:200]!r} is not served. These are: {served}")
+
+    def capacity(self) -> int | None:
+        self.models()
+        return self._capacity
+
+    def expects(self, model: Model | None) -> bool:
+        """Whether a worker is loading that may turn out to serve it."""
+        names = (None, model and model.name)
+        return self.starting or any(w.loading and w.model in names for w in self._workers.values())
+
+    def _draw_up(self) -> None:
+        names = list(dict.fromkeys(w.model for w in self._workers.values() if w.model is not None)) or [None]
+        before, self._models = self._models, {name: Model(name) for name in names}
+        for worker in self._workers.values():
+            if worker.model is not None or len(names) == 1:
+                self._models[worker.model or names[0]].workers.append(worker)
+        for name, model in self._models.items():
+            self._form_teams(model, before.get(name, model))
+        gone = [*self._former, *(name for name in before if name is not None)]
+        self._former = dict.fromkeys([name for name in gone if name not in self._models][-MOST_FORMER:])
+        sizes = [w.max_running for model in self._models.values() for team in model.teams for w in team.decodes]
+        self._capacity = sum(filter(None, sizes)) if sizes and all(sizes) else None
+
+    def _form_teams(self, model: Model, before: Model) -> None:
+        model.healthy = [worker for worker in model.workers if worker.status == "ok"]
+        model.first_up, model.settled = before.first_up, before.settled
+        if model.healthy and not model.settled:
+            model.first_up = model.first_up or time.monotonic()
+            roles = {worker.role for worker in model.healthy}
+            coming = any(
+                w.loading and w.role not in roles and w.model in (None, model.name) for w in self._workers.values()
+            )
+            waited = time.monotonic() - model.first_up >= SETTLE_SECONDS and not (coming or self.starting)
+            model.settled = len(roles) == 2 or waited
+        model.teams = teams_of(model.healthy, alone=model.settled and not self._strict)
+
+    def _announce(self) -> None:
+        models = self._models.values()
+        self.alone = {w for model in models for team in model.teams if not team.prefills for w in team.decodes}
+        lone = {(m.name, team.decodes[0].role) for m in models for team in m.teams if not team.prefills}
+        for model in models:
+            now, before = ({role for name, role in pairs if name == model.name} for pairs in (lone, self._lone))
+            if now - before:
+                log.warning("%s", "; ".join(model.fallbacks()))
+            elif before and not now and model.teams:
+                log.info("each role%s has its own workers again", f" of {model.name!r}" if model.name else "")
+        self._lone = lone

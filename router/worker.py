@@ -1,0 +1,111 @@
+"""One worker, as the balancer knows it."""
+
+import contextlib
+import logging
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import aiohttp
+from yarl import URL
+
+from router.errors import RouteError, describe
+from router.interrupt import Interrupt
+from router.policy import Candidate, Role
+
+log = logging.getLogger(__name__)
+
+UNCHECKED = "not checked yet"
+
+Fingerprint = Mapping[str, object]
+
+
+@dataclass(eq=False)
+class Worker(Candidate):
+    role: Role
+    url: str
+    given_port: int | None
+    changed: Callable[[], None] = field(repr=False)  # to be called when anything changes that says who pairs with whom
+    reported_port: int | None = None
+    status: str = UNCHECKED  # "ok", "starting", "draining", "stuck", or what is wrong
+    calls: set[Interrupt] = field(default_factory=set)  # all that waits for it
+    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    model_id: str | None = None  # given when it was added
+    reported_model: str | None = None
+    fingerprint: Fingerprint = field(default_factory=dict)
+    cache_epoch: tuple[str | None, int] = (None, 0)  # its incarnation, and how often that has flushed
+    registrations: int = 0
+    registered_at: float = 0
+    labels: dict[str, str] = field(default_factory=dict)
+    api_key: str | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        return f"the {self.role} worker {self.url}"
+
+    @property
+    def about(self) -> dict[str, str]:
+        return {"url": self.url, "role": self.role}
+
+    @property
+    def model(self) -> str | None:
+        return self.model_id or self.reported_model
+
+    @property
+    def answers(self) -> bool:
+        return self.status in ("ok", "starting", "draining", "stuck")
+
+    @property
+    def loading(self) -> bool:
+        return self.status in ("starting", UNCHECKED)
+
+    @cached_property
+    def _host(self) -> str:
+        host = URL(self.url).raw_host or ""
+        return f"[{host}]" if ":" in host else host
+
+    @property
+    def bootstrap(self) -> dict[str, str | int | None]:
+        return {"bootstrap_host": self._host, "bootstrap_port": self.given_port or self.reported_port}
+
+    def set_status(self, status: str, *, quietly: bool = False) -> None:
+        if status == self.status:
+            return
+        if status != "starting" and not quietly:
+            log.info("%s is %s", self, {"ok": "up", "draining": "draining"}.get(status, f"down: {status}"))
+        self.status = status
+        self.changed()
+
+    def fail_calls(self, cause: RouteError) -> None:
+        for call in list(self.calls):
+            call.fire(cause)
+
+    @contextlib.contextmanager
+    def call(self, interrupt: Interrupt) -> Iterator[None]:
+        """Ends the block if the worker falls silent or its connection breaks."""
+        self.calls.add(interrupt)
+        try:
+            yield
+        except aiohttp.ClientError as error:
+            if isinstance(error, aiohttp.ClientConnectorError):
+                self.set_status(describe(error))
+            raise RouteError(502, f"lost {self}: {describe(error)}") from error
+        finally:
+            self.calls.discard(interrupt)
+
+
+def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
+    """Workers with none are compatible."""
+    return [key for key, value in one.items() if other.get(key, value) != value]
+
+
+def worker_url(text: str) -> str:
+    """The one spelling of a worker's address. Raises ValueError."""
+    with contextlib.suppress(ValueError):
+        url = URL(text.strip())
+        plain = url.user is None and url.password is None and not (url.query or url.fragment)
+        host = (url.raw_host or "").encode("idna").decode()  # as a lookup would
+        if url.scheme in ("http", "https") and re.fullmatch(r"[\w.:%-]+", host) and url.port and plain:
+            return str(url).rstrip("/")
+    raise ValueError(f"{text!r} is not a worker's URL, such as http://127.0.0.1:30000")
