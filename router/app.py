@@ -10,12 +10,12 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from router.access import admit
+from router.body import read_as
 from router.errors import RouteError
 from router.fleet import Fleet
 from router.membership import Membership
-from router.metrics import Metrics
-from router.orders import Orders
-from router.relay import relay
+from router.orders import Abort, Orders
+from router.relay import Relays
 from router.reports import Reports
 from router.settings import Settings
 
@@ -25,15 +25,18 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Routes = list[tuple[str, str, Handler]]  # methods, and paths of which a last * stands for any rest
 
 
-def routes(fleet: Fleet, metrics: Metrics) -> Routes:
+def routes(fleet: Fleet, relays: Relays) -> Routes:
     reports, orders, members = Reports(fleet), Orders(fleet), Membership(fleet)
 
-    async def generate(request: web.BaseRequest) -> web.StreamResponse:
-        return await relay(fleet, metrics, request)
+    async def abort_request(request: web.BaseRequest) -> web.StreamResponse:
+        order = await read_as(request, Abort, "request to abort")
+        if order.abort_all or order.rid:
+            relays.abort(None if order.abort_all else order.rid)
+        return await orders.abort_request(request)
 
     return [
-        ("POST PUT", "/generate", generate),
-        ("POST", "/v1/completions /v1/chat/completions", generate),
+        ("POST PUT", "/generate", relays.serve),
+        ("POST", "/v1/completions /v1/chat/completions", relays.serve),
         ("GET HEAD", "/v1/models", reports.models),
         ("GET HEAD", "/v1/models/*", reports.model),
         ("GET HEAD", "/health", reports.health),
@@ -46,9 +49,9 @@ def routes(fleet: Fleet, metrics: Metrics) -> Routes:
         ("GET HEAD", "/get_load", reports.load),
         ("GET", "/get_loads /v1/loads", reports.loads),
         ("GET", "/engine_metrics", reports.engine_metrics),
-        ("GET HEAD", "/metrics", metrics.show),
+        ("GET HEAD", "/metrics", relays.metrics.show),
         ("GET POST", "/flush_cache", orders.flush_cache),
-        ("POST", "/abort_request", orders.abort_request),
+        ("POST", "/abort_request", abort_request),
         ("POST", "/register", members.register),
         ("POST", "/workers", members.add),
         ("GET", "/workers", members.show_all),
@@ -69,26 +72,30 @@ async def serve(
     )
     async with client, AsyncExitStack() as stack:
         fleet = Fleet(client, settings)
-        metrics = Metrics(fleet)
-        await _listen(stack, listener, routes(fleet, metrics), settings.api_key)
+        relays = Relays(fleet)
+        await _listen(stack, listener, routes(fleet, relays), settings)
         if metrics_listener is not None:
-            await _listen(stack, metrics_listener, [("GET", "/ /metrics", metrics.show)], None)
+            await _listen(stack, metrics_listener, [("GET", "/ /metrics", relays.metrics.show)], None)
         stack.callback(fleet.close)
+        stack.callback(relays.close)
         yield fleet
 
 
-async def _listen(stack: AsyncExitStack, listener: socket.socket, table: Routes, key: str | None) -> None:
+async def _listen(stack: AsyncExitStack, listener: socket.socket, table: Routes, settings: Settings | None) -> None:
     """Without aiohttp's Application, which would act on `Expect` before the key and the size have been checked."""
     handlers: dict[str, dict[str, Handler]] = {}
     for methods, paths, handler in table:
         for path in paths.split():
             handlers.setdefault(path, {}).update(dict.fromkeys(methods.split(), handler))
 
+    def wild(asked: str) -> dict[str, Handler]:
+        return next((own for path, own in handlers.items() if path.endswith("*") and asked.startswith(path[:-1])), {})
+
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
-        wild = (own for path, own in handlers.items() if path.endswith("*") and request.path.startswith(path[:-1]))
-        methods = handlers.get(request.path) or next(wild, {})
+        methods = handlers.get(request.path) or wild(request.path)
         try:
-            admit(request, key)
+            if settings is not None:
+                admit(request.path, request.method, request.headers, settings)
             if request.method in methods:
                 return await methods[request.method](request)
         except RouteError as error:

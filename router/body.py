@@ -9,7 +9,6 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from router.errors import RouteError
-from router.policy import LEAD_BYTES
 
 T = TypeVar("T")
 
@@ -17,7 +16,7 @@ MOST_FIELDS = 1000
 SMALL_BODY_BYTES = 64 << 10  # on every route that takes no prompt
 STALL_SECONDS = 60
 RESERVED = ("bootstrap_", "resume", "disagg_")  # fields that only a balancer may send
-PROMPTS = ("text", "input_ids", "prompt", "messages")
+SMALL_BODY = web.RequestKey("small body", memoryview)  # kept for a route that has two readers
 MALFORMED = (ValueError, msgspec.DecodeError)
 
 
@@ -26,9 +25,7 @@ class _Name(str):
 
 
 async def read(request: web.BaseRequest, limit: int = SMALL_BODY_BYTES) -> memoryview:
-    too_large = RouteError(413, f"the body is larger than the limit of {limit:,} bytes")
-    if (request.content_length or 0) > limit:
-        raise too_large
+    _check_size(request.content_length or 0, limit)
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise RouteError(415, "compressed bodies are not supported. Send it without a Content-Encoding.")
     if "expect" in request.headers and request.version >= HttpVersion11 and request.transport is not None:
@@ -36,10 +33,11 @@ async def read(request: web.BaseRequest, limit: int = SMALL_BODY_BYTES) -> memor
     body = bytearray()
     try:
         while not request.content.at_eof():
-            async with asyncio.timeout(STALL_SECONDS):
-                body += await request.content.readany()
-            if len(body) > limit:
-                raise too_large
+            if not (part := request.content.read_nowait()):  # most bodies come with their head, and need no timer
+                async with asyncio.timeout(STALL_SECONDS):
+                    part = await request.content.readany()
+            body += part
+            _check_size(len(body), limit)
     except TimeoutError:
         raise RouteError(408, f"nothing more of the body came for {STALL_SECONDS} s") from None
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError) as error:
@@ -48,8 +46,10 @@ async def read(request: web.BaseRequest, limit: int = SMALL_BODY_BYTES) -> memor
 
 
 async def read_as(request: web.BaseRequest, kind: type[T], what: str) -> T:
+    if SMALL_BODY not in request:
+        request[SMALL_BODY] = await read(request)
     try:
-        return msgspec.json.decode(await read(request), type=kind)
+        return msgspec.json.decode(request[SMALL_BODY], type=kind)
     except (*MALFORMED, RecursionError) as error:
         raise RouteError(400, f"invalid {what}: {error}") from error
 
@@ -72,6 +72,6 @@ def fields_of(body: memoryview) -> dict[str, msgspec.Raw]:
     return {str(name): value for name, value in fields.items() if not name.startswith(RESERVED)}
 
 
-def lead_of(fields: dict[str, msgspec.Raw]) -> bytes:
-    leads = (bytes(memoryview(fields[name])[:LEAD_BYTES]) for name in PROMPTS if name in fields)
-    return next((lead for lead in leads if lead != b"null"), b"")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RouteError(413, f"the body is larger than the limit of {limit:,} bytes")

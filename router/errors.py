@@ -5,6 +5,8 @@ import os
 import msgspec
 from aiohttp import ClientConnectionError, ClientConnectorError, ClientPayloadError, web
 
+HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
 
 class RouteError(Exception):
     def __init__(self, status: int, message: str, body: bytes | None = None) -> None:
@@ -17,8 +19,24 @@ class RouteError(Exception):
         self.body = body or msgspec.json.encode({"error": error, "object": "error", **error})
 
     def response(self) -> web.Response:
-        headers = {"www-authenticate": "Bearer"} if self.status == 401 else None
+        headers = HEADERS.get(self.status)
         return web.Response(status=self.status, body=self.body, headers=headers, content_type="application/json")
+
+
+class _Message(msgspec.Struct):
+    message: str
+
+
+class _Error(msgspec.Struct):
+    error: _Message
+
+
+def message_of(body: bytes | None) -> str:
+    """Of a worker's error, on one line."""
+    try:
+        return " ".join(msgspec.json.decode(body or b"", type=_Error).error.message[:1000].split())
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return ""
 
 
 def describe(error: BaseException) -> str:

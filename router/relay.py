@@ -1,176 +1,206 @@
-"""One request, as one operation over two legs."""
+"""A client's request from start to end: its place in the queue, its attempts and its deadline."""
 
 import asyncio
-import contextlib
 import logging
-import re
-import secrets
-from collections.abc import AsyncIterator
 
-import aiohttp
 import msgspec
 from aiohttp import web
 
-from router.body import fields_of, lead_of, read
+from router.admission import Admission
+from router.attempt import Attempt, Case, Result
+from router.body import MALFORMED, fields_of, read
+from router.connection import Pool
 from router.errors import RouteError
-from router.fleet import Fleet, Worker
+from router.failure import Failure, Harm
+from router.fleet import Fleet
 from router.interrupt import Interrupt
 from router.metrics import Metrics
+from router.notes import Allowance, Notes
+from router.outlet import Outlet
+from router.placement import Job, Pair, Placement
+from router.retries import Retries
+from router.worker import Worker
 
 log = logging.getLogger(__name__)
 
-RETRIED = (409, 502, 503)  # 409: these two cannot pair, but others may
-PREFILL_LINGER_SECONDS = 1.0  # its answer comes with the first token; hanging up on it would cost a connection
-LAST_WORD_SECONDS = 10.0  # for a client to read the error that ends its stream
-DONE = b"data: [DONE]\n\n"
-TOKEN_LINE = re.compile(rb"\n:[^\n]*")  # a literal start is found many times faster than ^
+FALLBACK_HEADER = "x-pdserve-fallback"
+VERDICT_SECONDS = 0.05  # for the health check of a worker that failed
 
 
-async def relay(fleet: Fleet, metrics: Metrics, request: web.BaseRequest) -> web.StreamResponse:
-    status = 499  # unless something else happens before the client leaves
-    try:
-        operation = Relay(fleet, metrics, request, fields_of(await read(request, fleet.settings.max_body_bytes)))
-        response = await operation.run()
-        status = operation.status
-    except RouteError as error:
-        status = error.status
-        raise
-    finally:
-        metrics.requests.labels(status).inc()
-    return response
+class Relays:
+    """The requests that are open."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._pool, self._allowance = fleet, Pool(), Allowance()
+        self._admission = Admission(fleet)
+        self._open: set[Relay] = set()
+        self.metrics = Metrics(fleet)
+        self.metrics.queued.set_function(lambda: len(self._admission.queue))
+        self.metrics.in_flight.set_function(lambda: self._admission.in_flight)
+
+    async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        fleet, status = self._fleet, 499  # unless something else happens before the client leaves
+        fleet.open_requests += 1
+        try:
+            if fleet.draining:
+                raise RouteError(503, "the load balancer is draining")
+            body = await read(request, fleet.settings.max_body_bytes)
+            fields, seed, notes = fields_of(body), fleet.seeds.getrandbits(63), Notes(self._allowance)
+            case = Case(fleet, self._pool, self.metrics, request, fields, Job(fields), seed, notes, Outlet(request))
+            self._open.add(relay := Relay(case, self._admission))
+            try:
+                response, status = await relay.run(len(body))
+            finally:
+                self._open.remove(relay)
+                notes.clear()
+        except RouteError as error:
+            response, status = error.response(), error.status
+        finally:
+            fleet.open_requests -= 1
+            self.metrics.outcomes[status] += 1
+        if fleet.draining:
+            response.force_close()
+        return response
+
+    def abort(self, rid: str | None) -> None:
+        """Those with this id, or all."""
+        for relay in self._open:
+            if rid is None or relay.is_named(rid):
+                relay.abort()
+
+    def close(self) -> None:
+        for relay in self._open:
+            relay.interrupt.fire(RouteError(503, "the load balancer is stopping"))
+        self._pool.close()
 
 
 class Relay:
-    def __init__(
-        self, fleet: Fleet, metrics: Metrics, request: web.BaseRequest, fields: dict[str, msgspec.Raw]
-    ) -> None:
-        self._fleet, self._metrics, self._request, self._fields = fleet, metrics, request, fields
-        # One seed for every attempt, used where the body has none. Decode gives the prompt's logprobs too.
-        self._headers = {"x-pdserve-seed": str(fleet.seeds.getrandbits(63)), "x-pdserve-whole": "1"}
-        self._stream: web.StreamResponse | None = None
-        self.status = 200  # of the outcome, even where the stream's header had to say 200
+    def __init__(self, case: Case, admission: Admission) -> None:
+        self.interrupt = Interrupt()
+        self._case, self._admission = case, admission
+        self._attempt: Attempt | None = None
+        self._aborted: RouteError | None = None
 
-    async def run(self) -> web.StreamResponse:
-        seconds = self._fleet.settings.request_timeout
+    async def run(self, size: int) -> tuple[web.StreamResponse, int]:
+        """With the status of the outcome, even where a stream's header had to say 200."""
+        case, result = self._case, None
+        deadline = case.pool.loop.call_later(case.fleet.settings.request_timeout, self._expire)
         try:
-            async with asyncio.timeout(seconds):
-                return await self._try_pairs()
-        except TimeoutError:
-            error = RouteError(504, f"the request did not finish within its deadline of {seconds:g} s")
-        except RouteError as caught:
-            error = caught
-        self.status = error.status
-        if self._stream is None:
-            return error.response()
-        await self._end_stream(self._stream, error)
-        return self._stream
-
-    async def _end_stream(self, stream: web.StreamResponse, error: RouteError) -> None:
-        if (transport := self._request.transport) is None:
-            return
-        try:
-            async with asyncio.timeout(LAST_WORD_SECONDS):
-                while transport.get_write_buffer_size():  # aiohttp cannot wait again after a write was interrupted
-                    await asyncio.sleep(0.05)
-                await stream.write_eof(b"data: " + error.body + b"\n\n" + DONE)
-        except (ConnectionError, TimeoutError):
-            transport.abort()
-
-    async def _try_pairs(self) -> web.StreamResponse:
-        """While the client has seen nothing, a fault means another try: elsewhere, or once more on a lone pair."""
-        fleet, lead = self._fleet, lead_of(self._fields)
-        await fleet.wait_for_pair()
-        errors: dict[tuple[Worker, Worker], RouteError] = {}
-        for attempt in range(fleet.settings.attempts):
-            failed = [worker for both in errors for worker in both]
-            pair = (fleet.pick("prefill", failed, lead), fleet.pick("decode", failed, lead))
-            self._metrics.retries.inc(attempt > 0)
-            try:
-                return await self._attempt(*pair)
-            except RouteError as error:
-                if self._stream is not None or error.status not in RETRIED:
-                    raise
-                log.warning("%s and %s failed a request: %s", *pair, error)
-                if pair in errors or fleet.shortage():
-                    raise errors.get(pair, error) from None  # a pair's first error is nearest to the cause
-                errors[pair] = error
-        raise errors[pair]
-
-    async def _attempt(self, prefill: Worker, decode: Worker) -> web.StreamResponse:
-        body = msgspec.json.encode(self._fields | prefill.bootstrap | {"bootstrap_room": secrets.randbits(63)})
-        async with Interrupt() as interrupt:
-            prefill.legs.add(own := Interrupt())  # at once, so that the next pick sees it
-            prefilling = asyncio.create_task(self._prefill(prefill, body, own, interrupt))
-            prefilling.add_done_callback(lambda _: prefill.legs.discard(own))
-            try:
-                response = await self._decode(decode, body, interrupt)
-            except BaseException:
-                prefilling.cancel()
-                raise
-        if not prefilling.done():
-            asyncio.get_running_loop().call_later(PREFILL_LINGER_SECONDS, prefilling.cancel)
-        return response
-
-    async def _prefill(self, worker: Worker, body: bytes, own: Interrupt, decoding: Interrupt) -> None:
-        try:
-            async with own:
-                with worker.call(own, leg=True):
-                    async with self._post(worker, body, self._headers) as answer:
-                        _check(worker, answer, await answer.read())
+            async with self.interrupt:
+                if not self._admission.enter():
+                    await self._admission.wait(case.fields, size)
+                try:
+                    result = await self._try()
+                finally:
+                    self._admission.leave()
+                return await case.outlet.finish(*result), 200
         except RouteError as error:
-            if self._stream is None:  # otherwise the state has crossed, or decode will say that it did not
-                decoding.fire(error)
+            if result is None:
+                return await case.outlet.fail(error), error.status
+            case.outlet.abort()  # it has not read the end of its answer in time
+            return error.response(), error.status
+        finally:
+            deadline.cancel()
 
-    async def _decode(self, worker: Worker, body: bytes, interrupt: Interrupt) -> web.StreamResponse:
-        with worker.call(interrupt, leg=True):
-            async with self._post(worker, body, self._headers | {"x-pdserve-token-ids": "1"}) as answer:
-                if answer.status == 200 and answer.content_type == "text/event-stream":
-                    return await self._relay_events(worker, answer)
-                content = await answer.read()
-                _check(worker, answer, content)
-                return web.Response(body=content, content_type="application/json")
+    def is_named(self, rid: str) -> bool:
+        try:
+            own = msgspec.json.decode(self._case.fields.get("rid", b"[]"), type=str | list[str])
+        except MALFORMED:
+            return False
+        return own == rid if isinstance(own, str) else rid in own
 
-    async def _relay_events(self, worker: Worker, answer: aiohttp.ClientResponse) -> web.StreamResponse:
-        """Pass on whole events only, so that an error event can always follow."""
-        ended = False
-        async for whole in whole_events(answer.content.iter_any()):
-            lines, count = TOKEN_LINE.subn(b"", b"\n" + whole)
-            events = lines[1:]
-            self._metrics.tokens.inc(count)
-            ended = events.endswith(DONE)
+    def abort(self) -> None:
+        """A worker that has the request ends it, in the shape of its route. It is not sent to another."""
+        self._aborted = RouteError(499, "the request was aborted while no worker had it")
+        if self._attempt is None:
+            self.interrupt.fire(self._aborted)
+
+    def _expire(self) -> None:
+        seconds = self._case.fleet.settings.request_timeout
+        self.interrupt.fire(RouteError(504, f"the request did not finish within its deadline of {seconds:g} s"))
+
+    async def _try(self) -> Result:
+        case, retries = self._case, None
+        placement = case.fleet.place(case.job) or await case.fleet.wait_to_place(case.job)
+        prefill = placement.prefill
+        try:
+            while True:
+                outcome, used = await self._send(placement, prefill)
+                if isinstance(outcome, Result):
+                    return outcome
+                if isinstance(outcome, Placement):
+                    placement, prefill = outcome, outcome.prefill
+                else:
+                    retries = retries or Retries(case.job, case.fleet.settings.attempts)
+                    await self._judge(retries, outcome, used)
+                    placement = await self._place_again(retries)
+                    prefill = await self._choose_prefill(retries, outcome, placement)
+                if self._aborted is not None:
+                    raise self._aborted
+        finally:
+            placement.close()
+
+    async def _send(self, placement: Placement, prefill: Worker | None) -> tuple[Result | Failure | Placement, Pair]:
+        """Sends once more, on new connections, if a kept one turns out to have been closed."""
+        case, stale = self._case, None
+        case.outlet.headers = {FALLBACK_HEADER: placement.decode.role} if prefill is None else {}
+        if prefill is None:
+            case.metrics.fallbacks.labels(placement.decode.role).inc()
+        while True:
+            attempt = self._attempt = Attempt(case, placement)
             try:
-                if self._stream is None:
-                    headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-                    self._stream = web.StreamResponse(headers=headers)
-                    await self._stream.prepare(self._request)
-                await self._stream.write(events)
-            except ConnectionError as error:
-                raise RouteError(499, "the client left") from error
-        if not ended or self._stream is None:
-            raise RouteError(502, f"{worker} ended its stream early")
-        return self._stream
+                attempt.start(prefill, fresh=stale is not None)
+                outcome = await attempt.outcome
+            except BaseException:
+                attempt.abandon()
+                raise
+            finally:
+                self._attempt = None
+            if not isinstance(outcome, Failure) or outcome.harm is not Harm.STALE or self._aborted:
+                break
+            stale = outcome
+        attempt.placement.close()
+        if stale and isinstance(outcome, Failure) and outcome.worker is stale.worker and outcome.down:
+            outcome = stale._replace(harm=Harm.LOSS, down=outcome.down)  # it was not the connection that had ended
+        return outcome, (prefill if attempt.placement is placement else None, attempt.placement.decode)
 
-    def _post(
-        self, worker: Worker, body: bytes, headers: dict[str, str]
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        return self._fleet.send(worker, self._request, "POST", self._request.path, body, headers)
+    async def _judge(self, retries: Retries, failure: Failure, pair: Pair) -> None:
+        """Raises unless the request is to go on."""
+        case, error = self._case, failure.error
+        if failure.harm is Harm.FINAL:
+            raise error
+        log.log(logging.DEBUG if error.status == 429 else logging.WARNING, "an attempt failed: %s", error)
+        if failure.down:
+            failure.worker.set_status(failure.down)  # until its health check says otherwise
+        for worker in pair if failure.harm is Harm.UNKNOWN else [failure.worker] if failure.down else []:
+            if worker is not None:
+                case.fleet.check(worker)
+        if case.notes.dropped:
+            raise RouteError(error.status, f"{error}, and the answer is too long to be continued on another worker")
+        if self._aborted or (case.outlet.stream is not None and not case.notes.lines):
+            raise error
+        case.job.pinned = bool(case.notes.lines)
+        retries.record(failure, pair, case.notes.advanced())
+        if error.status != 429 and retries.in_doubt:
+            await asyncio.sleep(VERDICT_SECONDS)
+        retries.judge(failure)
 
+    async def _place_again(self, retries: Retries) -> Placement:
+        fleet, job = self._case.fleet, self._case.job
+        try:
+            return fleet.place(job) or await fleet.wait_to_place(job)
+        except RouteError as shortage:
+            if (cause := retries.cause) is None:
+                raise
+            raise RouteError(503, f"{cause}; then {shortage}") from shortage
 
-async def whole_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytearray]:
-    """Runs of whole events. Each byte is searched once, however long its event."""
-    pending = bytearray()
-    async for chunk in chunks:
-        searched = max(0, len(pending) - 1)
-        pending += chunk
-        if (end := pending.rfind(b"\n\n", searched)) >= 0:
-            whole, pending = pending, pending[end + 2 :]
-            del whole[end + 2 :]
-            yield whole
-
-
-def _check(worker: Worker, answer: aiohttp.ClientResponse, content: bytes) -> None:
-    if answer.status in (404, 405) or 300 <= answer.status < 400:
-        raise RouteError(502, f"{worker} has no route {answer.url.path}, so it is not a worker")
-    if answer.status != 200:
-        passed_on = content if answer.content_type == "application/json" else None
-        raise RouteError(answer.status, f"{worker} answered {answer.status} {answer.reason}", passed_on)
+    async def _choose_prefill(self, retries: Retries, last: Failure, placement: Placement) -> Worker | None:
+        """A decode worker that cannot reach its prefill worker does without, as if there were none."""
+        case, prefill = self._case, placement.prefill
+        if retries.cut_off and not case.fleet.settings.strict_roles:
+            placement.prefilled()
+            prefill = None
+        if delay := retries.delay((prefill, placement.decode), last, begun=bool(case.notes.lines)):
+            await asyncio.sleep(delay)
+        (case.metrics.failovers if case.notes.lines else case.metrics.retries).inc()
+        return prefill

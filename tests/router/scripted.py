@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import itertools
+import json
 import logging
 import socket
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import aiohttp
@@ -17,6 +20,13 @@ from router.fleet import Fleet
 from router.settings import Settings
 
 HUNG_UP = web.AppKey("hung up", asyncio.Event)
+STATE = web.AppKey("state", SimpleNamespace)
+
+
+async def health(request):
+    if (status := request.app[STATE].status) is None:
+        await asyncio.sleep(60)
+    return web.json_response({"status": status}, status=200 if status == "ok" else 503)
 
 
 async def succeed(request):
@@ -89,12 +99,12 @@ class Rig:
             return await handler(request)
 
         app = web.Application(middlewares=[record], client_max_size=32 << 20)
-        app[HUNG_UP] = self.hung_up
+        app[HUNG_UP], app[STATE] = self.hung_up, SimpleNamespace(status="ok")
         for path, handler in (
-            {"/health": succeed} | (script if isinstance(script, dict) else {"/generate": script})
+            {"/health": health} | (script if isinstance(script, dict) else {"/generate": script})
         ).items():
             app.router.add_route("*", path, handler)
-        server = await self.stack.enter_async_context(Listener(app))
+        server = app[STATE].server = await self.stack.enter_async_context(Listener(app))
         self.workers[url := f"http://127.0.0.1:{server.port}"] = server
         return url
 
@@ -113,6 +123,15 @@ class Rig:
         content = {"data": body} if isinstance(body, bytes) else {"json": body or {}}
         async with self.open("POST", "/generate", **content, **keywords) as response:
             return response.status, await response.read()
+
+    async def metric(self, name):
+        """Its sum over all labels."""
+        lines = (await self.call("GET", "/metrics"))[1].splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"pdserve_lb_{name}"))
+
+    async def idle(self):
+        await until(lambda: not self.fleet.open_requests)
+        await until(lambda: not any(worker.requests or worker.calls for worker in self.fleet.watched()))
 
     async def raw(self, data):
         """The status of the first answer to these bytes."""
@@ -150,3 +169,76 @@ async def balancer(prefills, decodes, timeout=30, patience=30, **settings):
 
 def synchronous(test):
     return functools.wraps(test)(lambda *arguments, **keywords: asyncio.run(test(*arguments, **keywords)))
+
+
+def notes_of(headers, body):
+    """Their lines, and the JSON."""
+    size = int(headers.get("x-pdserve-notes", 0))
+    return body[:size].splitlines(), json.loads(body[size:])
+
+
+def event(number):
+    return b"data: %d\n\n" % number
+
+
+def counted(count=10):
+    """What a client gets from `counting`."""
+    return b"".join(map(event, range(count))) + b"data: [DONE]\n\n"
+
+
+def counting(*script, count=10):
+    """A worker that counts on from its notes. A step of the script is a number of tokens, bytes to send, or a coroutine
+    function of the request. After the last it counts to the end."""
+
+    async def handler(request):
+        done = sum(line[1:2].isdigit() for line in notes_of(request.headers, await request.read())[0])
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        with contextlib.suppress(ConnectionError):
+            for step in (*script, count):
+                if isinstance(step, int):
+                    for number in range(done, done := min(count, done + step)):
+                        await response.write(b":0 %d\n" % number + event(number))
+                else:
+                    await (response.write(step) if isinstance(step, bytes) else step(request))
+            await response.write(b"data: [DONE]\n\n")
+        return response
+
+    return handler
+
+
+async def cut(request):
+    await asyncio.sleep(0.01)  # so that what it wrote is read first
+    request.transport.abort()
+
+
+async def die(request):
+    """Refuses connections from now on, and breaks those that it has."""
+    await asyncio.sleep(0.01)
+    (site,) = (runner := request.app[STATE].server.runner).sites
+    site._server.close()
+    for connection in runner.server.connections:
+        if connection.transport is not None:
+            connection.transport.abort()
+
+
+async def freeze(request):
+    request.app[STATE].status = None
+    await asyncio.sleep(60)
+
+
+def become(status):
+    async def step(request):
+        request.app[STATE].status = status
+
+    return step
+
+
+def in_turn(*handlers):
+    """One for each request, and the last for all further ones."""
+    turns = itertools.chain(handlers, itertools.repeat(handlers[-1]))
+
+    async def handler(request):
+        return await next(turns)(request)
+
+    return handler

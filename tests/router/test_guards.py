@@ -11,14 +11,14 @@ from router.access import OPEN
 from router.app import routes
 from router.body import fields_of
 from router.errors import RouteError
-from router.metrics import Metrics
+from router.relay import Relays
 from tests.router.scripted import balancer, say, succeed, synchronous
 
 KEY = {"authorization": "Bearer sesame"}
 
 
 def every_route(rig):
-    table = routes(rig.fleet, Metrics(rig.fleet))
+    table = routes(rig.fleet, Relays(rig.fleet))
     return [(m, p.replace("*", "x")) for methods, paths, _ in table for p in paths.split() for m in methods.split()]
 
 

@@ -5,12 +5,9 @@ import json
 import aiohttp
 import pytest
 from aiohttp import web
-from hypothesis import given
-from hypothesis import strategies as st
 
+from router.events import DONE
 from router.fleet import Fleet
-from router.policy import CacheAware, least_loaded
-from router.relay import DONE, whole_events
 from tests.router.scripted import balancer, emit, fail, hang, say, succeed, synchronous, until
 
 
@@ -33,11 +30,11 @@ async def test_both_legs_get_one_body_and_nothing_that_is_the_balancers_to_say()
 @pytest.mark.parametrize("legs", [(fail(400), hang), (hang, fail(400)), (fail(503), hang)])
 @synchronous
 async def test_a_failed_leg_gives_its_cause_and_cancels_the_other(legs):
-    async with balancer([legs[0]], [legs[1]]) as rig:
+    async with balancer([legs[0]], [legs[1]], strict_roles=True) as rig:
         status, content = await rig.post()
         await asyncio.wait_for(rig.hung_up.wait(), 10)
     assert status >= 400 and b"the real cause" in content
-    assert len(rig.seen) == (4 if status == 503 else 2)
+    assert len(rig.seen) == (6 if status == 503 else 2)
 
 
 @pytest.mark.parametrize("status", [404, 409, 503])
@@ -86,7 +83,7 @@ async def test_a_broken_stream_ends_with_an_error_and_no_half_event(cut):
 
 @synchronous
 async def test_a_stream_that_breaks_before_its_first_event_is_not_a_200():
-    async with balancer([succeed], [emit(b"data: ", cut=True)]) as rig:
+    async with balancer([succeed], [emit(b"data: ", cut=True)], attempts=1) as rig:
         assert (await rig.post())[0] == 502
 
 
@@ -99,7 +96,7 @@ async def test_a_leg_does_not_hang_on_a_worker_that_can_no_longer_be_reached(mon
         monkeypatch.setattr(Fleet, "_probe", unreachable)
         await hang(request)
 
-    async with balancer([succeed], [lose_route], patience=1) as rig:
+    async with balancer([succeed], [lose_route], patience=1, attempts=1) as rig:
         status, content = await rig.post()
     assert status == 503 and b"lost the decode worker" in content
 
@@ -124,23 +121,10 @@ async def test_requests_are_spread_over_the_workers():
         assert sorted([(await rig.post())[1] for _ in range(4)]) == [b"1", b"1", b"2", b"2"]
 
 
-@given(st.lists(st.text("a\n", max_size=4).map(str.encode)))
-@synchronous
-async def test_events_are_found_wherever_the_chunks_are_cut(chunks):
-    async def source():
-        for chunk in chunks:
-            yield chunk
-
-    runs = [run async for run in whole_events(source())]
-    assert all(run.endswith(b"\n\n") for run in runs)
-    assert b"".join(chunks).startswith(passed := b"".join(runs))
-    assert b"\n\n" not in b"".join(chunks)[len(passed) :]
-
-
 @pytest.mark.parametrize("wakes", [False, True])
 @synchronous
 async def test_a_client_that_does_not_read_holds_back_its_own_worker_alone_until_its_deadline(monkeypatch, wakes):
-    monkeypatch.setattr("router.relay.LAST_WORD_SECONDS", 20 if wakes else 0.1)
+    monkeypatch.setattr("router.outlet.LAST_WORD_SECONDS", 20 if wakes else 0.1)
     written = []
 
     async def flood(request):
@@ -158,7 +142,7 @@ async def test_a_client_that_does_not_read_holds_back_its_own_worker_alone_until
         rig.open("POST", "/generate", json={"flood": 1}) as stream,
     ):
         assert (await rig.post())[0] == 200
-        await until(lambda: not any(worker.legs for worker in rig.fleet.watched()))
+        await until(lambda: not any(worker.requests for worker in rig.fleet.watched()))
         if wakes:
             assert b"deadline" in (await stream.read()).split(b"\n\n")[-3]
         async with asyncio.timeout(20):
@@ -179,13 +163,3 @@ async def test_an_aborted_request_is_an_answer_and_is_not_sent_again():
 async def test_one_attempt_means_no_retry():
     async with balancer([succeed], [fail(503), succeed], attempts=1) as rig:
         assert (await rig.post())[0] == 503
-
-
-@pytest.mark.parametrize("field", ["text", "messages"])
-@synchronous
-async def test_cache_aware_sends_a_prompt_where_its_start_went(field):
-    async with balancer(
-        [succeed], [say([1]), say([2])], policies={"prefill": least_loaded, "decode": CacheAware()}
-    ) as rig:
-        answers = [await rig.post({"text": None} | {field: c * 999 + str(i)}) for i, c in enumerate("aabba")]
-    assert [content for _, content in answers] == [b"[1]", b"[1]", b"[2]", b"[2]", b"[1]"]

@@ -1,0 +1,210 @@
+"""One try at a request: its legs as one operation, and the moves that draining workers ask for."""
+
+import asyncio
+import logging
+import secrets
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from router.access import credentials
+from router.connection import Pool
+from router.errors import RouteError
+from router.events import DONE
+from router.failure import Failure, Harm
+from router.fleet import Fleet
+from router.leg import Leg
+from router.metrics import Metrics
+from router.notes import Notes
+from router.outlet import Outlet
+from router.placement import Job, Placement
+from router.worker import Worker
+
+log = logging.getLogger(__name__)
+
+MOVE_SECONDS = 10.0  # for a successor to take over, during which the client gets nothing
+MOST_REQUEUES = 16
+
+
+@dataclass
+class Case:
+    """What every attempt at one request shares."""
+
+    fleet: Fleet
+    pool: Pool
+    metrics: Metrics
+    request: web.BaseRequest
+    fields: dict[str, msgspec.Raw]
+    job: Job
+    seed: int
+    notes: Notes
+    outlet: Outlet
+    requeues: int = 0
+
+
+class Result(NamedTuple):
+    content: bytes  # the last events, or the whole answer
+    streamed: bool
+
+
+class Attempt:
+    """Ends with a result, a failure, or a placement to go to because this one's worker is draining."""
+
+    def __init__(self, case: Case, placement: Placement) -> None:
+        self.placement = placement  # which a move changes
+        self.outcome: asyncio.Future[Result | Failure | Placement] = case.pool.loop.create_future()
+        self._case, self._spoke = case, False
+        self._decode = Leg(self, placement.decode)
+        self._prefill: Leg | None = None
+        self._successor: Placement | None = None
+        self._copy: Leg | None = None
+        self._move: tuple[Leg, asyncio.TimerHandle] | None = None
+
+    def start(self, prefill: Worker | None, fresh: bool) -> None:
+        if prefill is None:
+            self._post(self._decode, msgspec.json.encode(self._case.fields), {"x-pdserve-alone": "1"}, fresh)
+            return
+        body, below = self._body(prefill), self._case.fleet.settings.local_prefill_below
+        self._prefill = Leg(self, prefill)
+        self._post(self._prefill, body, {}, fresh)
+        self._post(self._decode, body, {"x-pdserve-local-below": str(below)} if below else {}, fresh)
+
+    def abandon(self) -> None:
+        self._close()
+        self.placement.close()
+        self.outcome.cancel()
+        if not self.outcome.cancelled() and isinstance(unused := self.outcome.result(), Placement):
+            unused.close()
+
+    def _close(self, *, gently: bool = False) -> None:
+        for leg in (self._decode, self._prefill):
+            if leg is not None:
+                leg.linger() if gently else leg.hang_up()
+        self._give_up_move()
+
+    def accepted(self, leg: Leg) -> None:
+        if self._move is None or leg is not self._move[0]:
+            return
+        assert self._successor is not None
+        self._move[1].cancel()
+        self._decode.hang_up()
+        self.placement.close()
+        if self._copy is not None:
+            self._copy.linger()
+        self._decode, self.placement, self._spoke = leg, self._successor, True
+        self._successor = self._copy = self._move = None
+        self._case.metrics.moves.inc()
+
+    def events(self, leg: Leg, events: bytes, notes: bytes, tokens: int) -> None:
+        if leg is not self._decode:
+            return
+        case, self._spoke = self._case, True
+        case.metrics.tokens += tokens
+        if events.endswith(DONE):
+            self._end(Result(events, streamed=True))
+            return
+        case.notes.add(notes)
+        if events and not case.outlet.send(events):
+            leg.pause(True)
+            case.outlet.when_ready(lambda: leg.pause(False))
+
+    def order(self, leg: Leg, order: bytes) -> None:
+        name, case = order.partition(b" ")[0], self._case
+        if name not in (b"queued", b"copy", b"move") or leg not in (self._decode, self._prefill):
+            return
+        leg.worker.set_status("draining")
+        case.job.pinned = bool(case.notes.lines)
+        if name == b"queued":
+            self._requeue(leg.worker)
+        elif leg is self._decode and not case.notes.dropped:
+            self._start_copy(order) if name == b"copy" else self._start_move(order)
+
+    def answered(self, leg: Leg, content: bytes | None) -> None:
+        if leg is self._prefill:
+            self._prefill = None
+            self.placement.prefilled()
+        elif leg is self._copy:
+            self._copy = None
+        elif content is None or self._case.outlet.stream is not None:
+            self._end(Failure(RouteError(502, f"{leg.worker} ended its stream early"), leg.worker, Harm.UNKNOWN))
+        else:
+            self._end(Result(content, streamed=False))
+
+    def failed(self, leg: Leg, failure: Failure) -> None:
+        if leg is self._prefill and self._spoke:  # the state has crossed
+            self.answered(leg, None)
+        elif leg is self._decode or leg is self._prefill:
+            self._end(failure)
+        else:
+            self._stay(str(failure.error))
+
+    def _end(self, outcome: Result | Failure | Placement) -> None:
+        self._close(gently=isinstance(outcome, Result))
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+        elif isinstance(outcome, Placement):
+            outcome.close()
+
+    def _requeue(self, leaving: Worker) -> None:
+        case = self._case
+        if not self._spoke and case.requeues < MOST_REQUEUES and (placement := case.fleet.place(case.job)):
+            case.requeues += 1
+            case.metrics.requeues.inc()
+            self._end(placement)
+
+    def _start_copy(self, order: bytes) -> None:
+        if self._copy is None:
+            self._give_up_move()
+            self._successor = self._case.fleet.successor(self._case.job, self._decode.worker)
+            if self._successor is not None:
+                self._copy = self._post_order(self._successor.decode, order)
+
+    def _start_move(self, order: bytes) -> None:
+        if self._successor is not None:
+            self._decode.hold(True)
+            timer = self._case.pool.loop.call_later(MOVE_SECONDS, self._stay, f"no answer for {MOVE_SECONDS:g} s")
+            self._move = (self._post_order(self._successor.decode, order), timer)
+
+    def _stay(self, reason: str) -> None:
+        assert self._successor is not None
+        log.warning("%s could not take a request from %s: %s", self._successor.decode, self._decode.worker, reason)
+        self._case.job.failed.append(self._successor.decode)
+        self._case.fleet.check(self._successor.decode)
+        self._give_up_move()
+        self._decode.hold(False)
+
+    def _give_up_move(self) -> None:
+        if self._successor is None:
+            return
+        if self._copy is not None:
+            self._copy.hang_up()
+        if self._move is not None:
+            self._move[0].hang_up()
+            self._move[1].cancel()
+        self._successor.close()
+        self._successor = self._copy = self._move = None
+
+    def _post_order(self, successor: Worker, order: bytes) -> Leg:
+        leg = Leg(self, successor)
+        self._post(leg, self._body(self._decode.worker), {}, fresh=True, order=b":!" + order + b"\n")
+        return leg
+
+    def _body(self, sender: Worker) -> bytes:
+        return msgspec.json.encode({**self._case.fields, **sender.bootstrap, "bootstrap_room": secrets.randbits(63)})
+
+    def _post(self, leg: Leg, body: bytes, own: dict[str, str], fresh: bool, order: bytes = b"") -> None:
+        case, request, settings = self._case, self._case.request, self._case.fleet.settings
+        headers = {
+            "content-type": "application/json",
+            "x-pdserve-seed": str(case.seed),  # used where the body has none
+            "x-pdserve-whole": "1",  # decode gives the prompt's logprobs too
+            "x-pdserve-token-ids": "1",
+            **own,
+            **credentials(leg.worker.api_key or settings.api_key, request.headers, settings.cluster_tokens),
+        }
+        if case.notes.lines or order:
+            headers["x-pdserve-notes"] = str(len(case.notes.lines) + len(order))
+            body = b"".join((case.notes.lines, order, body))
+        leg.post(case.pool, request.path, headers, body, fresh)

@@ -1,0 +1,164 @@
+"""Kept-alive connections to workers. llhttp reads their HTTP and aiohttp writes ours, all in callbacks: with aiohttp's
+client, every event would wake a task."""
+
+import asyncio
+import functools
+import ssl
+from collections.abc import Coroutine
+from typing import Any, Protocol, cast
+
+import httptools
+from aiohttp.base_protocol import BaseProtocol
+from aiohttp.http import StreamWriter
+from multidict import CIMultiDict
+from yarl import URL
+
+IDLE_SECONDS = 15.0  # a connection is closed after one to two such spans without use
+
+
+class Reader(Protocol):
+    def began(self, status: int, content_type: bytes) -> None: ...
+    def received(self, data: bytes) -> None: ...
+    def ended(self) -> None: ...
+    def broke(self, reason: str, stale: bool) -> None:
+        """`stale`: the connection had been idle and gave no byte, so it may have been closed before we wrote."""
+
+
+def at_once(coroutine: Coroutine[Any, Any, object]) -> None:
+    """Runs one of aiohttp's writes, which is a coroutine even where it is told not to wait."""
+    for _ in coroutine.__await__():
+        raise RuntimeError(f"{coroutine} had to wait")
+
+
+class Connection(BaseProtocol):
+    def __init__(self, pool: "Pool", url: str) -> None:
+        super().__init__(pool.loop)
+        self._pool, self._url = pool, url
+        self._reader: Reader | None = None
+        self._parts: list[bytes] = []
+        self.on_body = self._parts.append
+        self._llhttp: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._status, self._content_type = 0, b""
+        self._used = self._heard = self._told = self._framed = self._complete = self._keep = False
+
+    def post(self, reader: Reader, path: str, headers: dict[str, str], body: bytes) -> None:
+        self._reader, self._status, self._content_type = reader, 0, b""
+        self._heard = self._told = self._framed = self._complete = False
+        host, prefix = _address(self._url)
+        head = CIMultiDict({"host": host, "content-length": str(len(body)), **headers})
+        writer = StreamWriter(self, self._loop)
+        at_once(writer.write_headers(f"POST {prefix}{path} HTTP/1.1", head))
+        at_once(writer.write(body, drain=False))
+
+    def hang_up(self) -> None:
+        self._reader = None
+        if self.transport is not None:
+            self.transport.abort()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if (name := name.lower()) == b"content-type":
+            self._content_type = value.partition(b";")[0].strip().lower()
+        elif name in (b"content-length", b"transfer-encoding"):
+            self._framed = True
+
+    def on_headers_complete(self) -> None:
+        assert self._llhttp is not None
+        if (status := self._llhttp.get_status_code()) >= 200:
+            self._status, self._keep = status, self._llhttp.should_keep_alive()
+
+    def on_message_complete(self) -> None:
+        self._complete = self._status != 0
+
+    def data_received(self, data: bytes) -> None:
+        if (reader := self._reader) is None or self._llhttp is None:
+            return self.hang_up()  # nothing was asked
+        self._heard = True
+        try:
+            self._llhttp.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.hang_up()
+            return reader.broke("its answer is not HTTP", stale=False)
+        if self._status and not self._told:
+            self._told = True
+            reader.began(self._status, self._content_type)
+        if parts := self._parts:
+            data = b"".join(parts)
+            parts.clear()
+            if self._reader is reader:
+                reader.received(data)
+        if self._complete and self._reader is reader:
+            self._release()
+            reader.ended()
+        return None
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        reader, self._reader, self._llhttp = self._reader, None, None  # the parser and we refer to each other
+        self._pool.forget(self._url, self)
+        if reader is not None and self._status and not self._framed and exc is None:
+            reader.ended()
+        elif reader is not None:
+            reader.broke("the connection broke", stale=self._used and not self._heard)
+
+    def _release(self) -> None:
+        self._reader, self._used = None, True
+        if self._keep and self.transport is not None and not self.transport.get_write_buffer_size():
+            self.transport.resume_reading()
+            self._pool.keep(self._url, self)
+        else:
+            self.hang_up()
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._idle: dict[str, dict[Connection, int]] = {}  # by URL, each with the round in which it came back
+        self._round = 0
+        self._sweeper = self.loop.call_later(IDLE_SECONDS, self._sweep)
+
+    def take(self, url: str) -> Connection | None:
+        idle = self._idle.get(url)
+        while idle:
+            connection, _ = idle.popitem()
+            if connection.transport is not None and not connection.transport.is_closing():
+                return connection
+        return None
+
+    async def connect(self, url: str) -> Connection:
+        """Raises OSError."""
+        address = URL(url)
+        context = _tls() if address.scheme == "https" else None
+        make = functools.partial(Connection, self, url)
+        host, port = cast(str, address.raw_host), cast(int, address.port)
+        return (await self.loop.create_connection(make, host, port, ssl=context))[1]
+
+    def keep(self, url: str, connection: Connection) -> None:
+        self._idle.setdefault(url, {})[connection] = self._round
+
+    def forget(self, url: str, connection: Connection) -> None:
+        self._idle.get(url, {}).pop(connection, None)
+
+    def close(self) -> None:
+        self._sweeper.cancel()
+        self._close_before(self._round + 1)
+
+    def _sweep(self) -> None:
+        self._close_before(self._round)
+        self._round += 1
+        self._sweeper = self.loop.call_later(IDLE_SECONDS, self._sweep)
+
+    def _close_before(self, first_kept: int) -> None:
+        self._idle = {url: idle for url, idle in self._idle.items() if idle}
+        for connection in [c for idle in self._idle.values() for c, since in idle.items() if since < first_kept]:
+            connection.hang_up()
+
+
+@functools.lru_cache(4096)
+def _address(url: str) -> tuple[str, str]:
+    address = URL(url)
+    return address.host_port_subcomponent or "", address.raw_path.rstrip("/")
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    return ssl.create_default_context()

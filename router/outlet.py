@@ -1,0 +1,86 @@
+"""The client's end of a request."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiohttp import web
+
+from router.connection import at_once
+from router.errors import RouteError
+from router.events import DONE
+
+LAST_WORD_SECONDS = 10.0  # for a client to read the error that ends its stream
+STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+
+
+class _Stream(web.StreamResponse):
+    _send_headers_immediately = False  # they go in one packet with the first event
+
+
+class Outlet:
+    def __init__(self, request: web.BaseRequest) -> None:
+        self.headers: dict[str, str] = {}  # for the answer, if it has not begun
+        self.stream: web.StreamResponse | None = None
+        self._request, self._writer, self._protocol = request, request.writer, request.protocol
+        self._emptying: asyncio.Future[None] | None = None
+
+    def send(self, events: bytes) -> bool:
+        """False if the client is behind."""
+        try:
+            if self.stream is None:
+                self._begin()
+            at_once(self._writer.write(events, drain=False))  # type: ignore[call-arg]
+        except ConnectionError:
+            return True  # it left, for which its handler is about to be cancelled
+        return not self._protocol.writing_paused
+
+    def when_ready(self, callback: Callable[[], None]) -> None:
+        self._emptied().add_done_callback(lambda _: callback())
+
+    async def finish(self, content: bytes, streamed: bool) -> web.StreamResponse:
+        """With the last events, or with the whole answer."""
+        if streamed:
+            response = self.stream or self._begin()
+        else:
+            response = web.Response(body=content, content_type="application/json", headers=self.headers)
+            at_once(response.prepare(self._request))
+        try:
+            await self._end(response, content if streamed else b"")
+        except ConnectionError as error:
+            raise RouteError(499, "the client left") from error
+        return response
+
+    async def fail(self, error: RouteError) -> web.StreamResponse:
+        if self.stream is None:
+            return error.response()
+        try:
+            async with asyncio.timeout(LAST_WORD_SECONDS):
+                await self._end(self.stream, b"data: " + error.body + b"\n\n" + DONE)
+        except (ConnectionError, TimeoutError):
+            self.abort()
+        return self.stream
+
+    def abort(self) -> None:
+        if (transport := self._request.transport) is not None:
+            transport.abort()
+
+    def _begin(self) -> web.StreamResponse:
+        self.stream = _Stream(headers=STREAM_HEADERS | self.headers)
+        at_once(self.stream.prepare(self._request))
+        return self.stream
+
+    async def _end(self, response: web.StreamResponse, last: bytes) -> None:
+        if self._protocol.writing_paused:
+            await asyncio.shield(self._emptied())  # aiohttp cannot wait again after a wait was cancelled
+        await response.write_eof(last)
+
+    def _emptied(self) -> asyncio.Future[None]:
+        if self._emptying is None or self._emptying.done():
+            self._emptying = asyncio.create_task(self._empty())
+        return self._emptying
+
+    async def _empty(self) -> None:
+        try:
+            await self._writer.drain()
+        except ConnectionError:
+            return
