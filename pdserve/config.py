@@ -92,6 +92,9 @@ class WorkerConfig:
     health_check_timeout: float = flag(20.0, "seconds", "seconds that /health_generate waits for its token")
     request_timeout: float = flag(1800.0, "seconds", "a request's deadline, in seconds from its arrival")
     heartbeat_timeout: float = flag(4.0, "seconds", "seconds of silence after which a peer counts as lost")
+    watchdog_timeout: float = flag(120.0, "seconds", "seconds in one step after which a worker says that it is stuck")
+    drain_timeout: float = flag(1800.0, "seconds", "seconds after which a drain gives up on the requests that are left")
+    max_queued_requests: int = flag(8192, "count", "prompts that may wait in a worker; further requests get a 429")
     log_level: str = flag("info", "level", "debug, info, warning, error or critical")
     transfer_backend: str = flag(
         "auto",

@@ -20,6 +20,10 @@ ABORTED = Failure(499, "the request was aborted")
 """By /abort_request. Its client gets what there is so far, and no error."""
 
 
+LOCAL = Failure(410, "the decode worker computes this prompt itself")
+"""Ends a prefill leg, with no error."""
+
+
 class RequestError(Exception):
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)

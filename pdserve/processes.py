@@ -40,12 +40,19 @@ def lower_priority(thread: int = 0) -> None:
     os.setpriority(os.PRIO_PROCESS, thread, max(LOW_PRIORITY, os.getpriority(os.PRIO_PROCESS, thread)))
 
 
-def stop_signal() -> asyncio.Event:
-    """Set by Ctrl-C or SIGTERM."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop
+class Signals:
+    """SIGTERM asks a process to drain. Ctrl-C, or a second SIGTERM, stops it, and sets both events."""
+
+    def __init__(self) -> None:
+        self.drain, self.stop, self._terminated = asyncio.Event(), asyncio.Event(), False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
+
+    def _receive(self, number: int) -> None:
+        if self._terminated or number == signal.SIGINT:
+            self.stop.set()
+        self._terminated = True
+        self.drain.set()
 
 
 def raise_descriptor_limit() -> None:

@@ -9,7 +9,7 @@ from pdserve.config import WorkerConfig
 from pdserve.errors import Failure
 from pdserve.grammars.interface import Grammar
 from pdserve.grammars.vocabulary import Vocabulary
-from pdserve.request import Failed, Output, Request, Room
+from pdserve.request import News, Request, Room
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
@@ -31,10 +31,22 @@ class Reject(msgspec.Struct, frozen=True, tag=True):
 
     room: Room
     failure: Failure
+    moving: bool = False  # the other leg is a draining worker's, whatever the role of this one
 
 
 class Flush(msgspec.Struct, frozen=True, tag=True):
     """Empty the prefix cache."""
+
+
+class Leave(msgspec.Struct, frozen=True, tag=True):
+    """The worker drains. Each request gets a cue, "queued" or "running". Any of its nodes tells the others."""
+
+
+class Hold(msgspec.Struct, frozen=True, tag=True):
+    """Pause these requests, until this id is cancelled. Each replica answers "held" after their last tokens."""
+
+    id: int
+    requests: list[int]
 
 
 class Learn(msgspec.Struct, frozen=True, tag=True):
@@ -73,6 +85,9 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     pool_tokens: int  # the longest request that the pool can hold
     moves_bytes: bool
     max_running: int = 0  # sequences in a replica's step
+    migrates: bool = False  # it can send and receive running requests
+    incarnation: str = ""
+    fingerprint: dict[str, str] = {}
 
 
 class Fatal(msgspec.Struct, frozen=True, tag=True):
@@ -111,14 +126,16 @@ class Load(msgspec.Struct, frozen=True):
 class Update(msgspec.Struct, frozen=True, tag=True):
     """Sent after every step, and a few times a second as a heartbeat."""
 
-    outputs: list[Output | Failed]
+    outputs: list[News]
     loads: list[Load]
     staging_bytes: int = 0
     silence: float = 0.0  # seconds since the quietest rank was heard from
+    stalled: float = 0.0  # seconds that the oldest step has taken so far
+    prefill_rate: float | None = None  # prompt tokens a second, over the last steps that had many
 
 
-Command = Request | Cancel | Reject | Flush
+Command = Request | Cancel | Reject | Flush | Leave | Hold
 """What a core takes."""
 
 ToEngine = Command | Learn | Follow | Profile
-Report = Ready | Fatal | Restart | Update | Profiled
+Report = Ready | Fatal | Restart | Update | Profiled | Leave

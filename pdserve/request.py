@@ -26,6 +26,13 @@ class Room(msgspec.Struct, frozen=True):
     number: int
 
 
+class Move(msgspec.Struct, frozen=True):
+    """A hand-over of a running choice's state. Its last token has none yet, and nothing is computed."""
+
+    whole: bool  # otherwise only its full pages cross, into the receiver's cache, while it goes on running
+    source: int | None = None  # on the worker that it leaves: the request that it runs in
+
+
 class Request(msgspec.Struct, frozen=True, tag=True):
     id: int
     prompt: list[int]
@@ -36,6 +43,16 @@ class Request(msgspec.Struct, frozen=True, tag=True):
     salt: bytes = b""  # requests share cached prefixes only if this is equal
     replica: int | None = None  # the one that the client asks for
     grammar: Grammar | None = None  # the one that `params` name. It crosses to the engine apart, once for a batch.
+    priority: int = 0  # higher goes first
+    local_below: int = 0  # with fewer uncached tokens than this, a receiver computes them itself
+    choice: int = 0  # the first of its choices
+    resumed: list[int] = []  # the tokens that other workers have drawn for it, if it has one choice
+    move: Move | None = None
+
+    @property
+    def length(self) -> int:
+        """The tokens whose state a hand-over brings."""
+        return len(self.prompt) + len(self.resumed) - (self.move is not None)
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -55,7 +72,7 @@ class Output(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     choice: int
     token: Token
     finish: Finish | None = None
-    receipt: Receipt | None = None  # with the first token of choice 0, which comes before any other
+    receipt: Receipt | None = None  # with the first token of the first choice, which comes before any other
     preemptions: int = 0  # of this choice so far
     replica: int = 0
 
@@ -63,3 +80,14 @@ class Output(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
 class Failed(msgspec.Struct, frozen=True, tag=True):
     request: int
     failure: Failure
+
+
+class Cue(msgspec.Struct, frozen=True, tag=True):
+    """News of a request on a worker that is leaving, or that takes over from one."""
+
+    request: int
+    kind: Literal["queued", "running", "held", "moved"]
+    replica: int = 0
+
+
+News = Output | Failed | Cue

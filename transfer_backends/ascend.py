@@ -46,6 +46,7 @@ class Card(msgspec.Struct, frozen=True):
 
 class AscendBackend(Backend):
     protocols = ("sdma", "device_rdma")
+    both_ways = False
     devices = ("cpu", "npu")
 
     def __init__(self, region: Region, options: Options) -> None:

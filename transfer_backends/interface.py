@@ -105,6 +105,7 @@ class Inlet(ABC):
 
 class Backend(ABC):
     moves_bytes: ClassVar[bool] = True
+    both_ways: ClassVar[bool] = True  # it can send and receive in one process, whatever `Options.role` says
     protocols: ClassVar[tuple[str, ...]] = ()  # what `Options.protocol` may be
     devices: ClassVar[tuple[str, ...]] = ("cpu",)  # the kinds of memory that it can register
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from pdserve.api.bodies import Bootstrap, ResponseFormat, Sampling, Stops
-from pdserve.api.limits import MAX_LOGPROB_IDS
+from pdserve.api.limits import MAX_LOGPROB_IDS, MAX_SEQUENCES
 from pdserve.api.stops import compile_patterns
 from pdserve.api.text import TextRules
 from pdserve.config import Role
@@ -107,14 +107,10 @@ def sampling_params(wish: Wish, length: int, limits: Ready, role: Role, end_of_t
     )
 
 
-def seed(wish: Wish, index: int, from_router: str | None, otherwise: int) -> int:
+def seed(wish: Wish, index: int, from_router: int | None, otherwise: int) -> int:
     if wish.seed is not None:
         return wish.seed % 2**63
-    if from_router is None:
-        return otherwise
-    if not (from_router.isascii() and from_router.isdigit() and len(from_router) < 20):
-        raise RequestError("the x-pdserve-seed header must be a 63-bit number")
-    return (int(from_router) + index) % 2**63
+    return otherwise if from_router is None else (from_router + index) % 2**63
 
 
 def salt(*keys: str | None, private: bool) -> bytes:
@@ -135,6 +131,11 @@ def room(fields: Bootstrap, index: int, usual_port: int) -> Room | None:
         )
     server = Address(host.strip("[]"), _entry(fields.bootstrap_port, index) or usual_port)
     return Room(server, number if isinstance(fields.bootstrap_room, list) else (number + index) % 2**63)
+
+
+def resumed_room(room: Room, choice: int) -> Room:
+    """Clear of the rooms of the body's other prompts. The first choice keeps its prompt's."""
+    return Room(room.server, (room.number + choice * MAX_SEQUENCES) % 2**63)
 
 
 def _response_format(response: ResponseFormat) -> formats.Format | None:

@@ -12,7 +12,8 @@ from pdserve.api.access import RequireKey
 from pdserve.api.bodies import ChatBody, CompletionBody, GenerateBody, Routing
 from pdserve.api.chat import Chat
 from pdserve.api.completions import Completions
-from pdserve.api.exchange import begin, error_response
+from pdserve.api.dialect import error_response
+from pdserve.api.exchange import begin
 from pdserve.api.metrics import EngineCollector
 from pdserve.api.native import Generate
 from pdserve.api.openapi import takes
@@ -20,12 +21,12 @@ from pdserve.api.service import Worker
 from pdserve.errors import Failure, RequestError
 
 
-def create_app(worker: Worker) -> FastAPI:
+def create_app(worker: Worker, keys: tuple[bytes, ...]) -> FastAPI:
     app = FastAPI(title="pdserve", version=__version__, docs_url=None, redoc_url=None)  # those pages load scripts
     registry = CollectorRegistry()
     registry.register(EngineCollector(worker.engine))
-    if worker.config.api_key is not None:
-        app.add_middleware(RequireKey, key=worker.config.api_key)
+    if worker.config.api_key is not None or keys:
+        app.add_middleware(RequireKey, api_key=worker.config.api_key, cluster_keys=keys)
 
     @app.exception_handler(RequestError)
     async def refused(_: Request, error: RequestError) -> Response:

@@ -76,6 +76,7 @@ class Routing(Struct, kw_only=True):
     data_parallel_rank: Count | None = None
     routed_dp_rank: Count | None = None
     stream: bool | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] | None = None
     image_data: Refused = None
     video_data: Refused = None
     audio_data: Refused = None

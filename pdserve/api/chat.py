@@ -7,7 +7,7 @@ from pdserve.api import conversation
 from pdserve.api.admission import Wish, answer_format
 from pdserve.api.bodies import ChatBody, ToolChoice
 from pdserve.api.choice import Choice
-from pdserve.api.exchange import encoded
+from pdserve.api.dialect import encoded
 from pdserve.api.openai import OpenAIDialect, spell
 from pdserve.api.parsing import parse
 from pdserve.errors import RequestError

@@ -20,6 +20,7 @@ NO_TOKENS = {"type": "length", "length": 0}  # also how routers expect a prefill
 
 @dataclass(eq=False)
 class Prompt:
+    index: int
     rid: str
     wish: Wish
     request: Request
@@ -27,7 +28,7 @@ class Prompt:
     plan: Plan
     receipt: Receipt = field(default_factory=Receipt)
     replica: int = 0
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=time.time)  # by a clock that another worker can go on with
     first_token: float | None = None
 
     def scored(self) -> Iterator[Token]:
@@ -36,12 +37,12 @@ class Prompt:
         if start is None or start == len(request.prompt):
             return
         yield Token(request.prompt[start])
-        scores, top = SCORE.iter_unpack(self.receipt.scores), 1 + (request.params.top_logprobs or 0)
+        scores = SCORE.iter_unpack(self.receipt.scores)
         while row := tuple(islice(scores, request.params.score_width)):
-            yield Token(row[0][0], row[0][1], row[1:top], tuple(logprob for _, logprob in row[top:]))
+            yield Token.of(row, request.params)
 
     def timings(self) -> dict[str, Any]:
-        receipt, decoding = self.receipt, 0.0 if self.first_token is None else time.monotonic() - self.first_token
+        receipt, decoding = self.receipt, 0.0 if self.first_token is None else max(0.0, time.time() - self.first_token)
         stages = {"queue": receipt.queue, "prefill": receipt.prefill, "transfer": receipt.transfer, "decode": decoding}
         return {f"{stage}_ms": round(seconds * 1000, 2) for stage, seconds in stages.items()} | {
             "transfer_bytes": receipt.transfer_bytes,
@@ -61,6 +62,9 @@ class Choice:
         self.pieces: list[Piece] = []
         self.told = self.reasoning_tokens = self.preemptions = 0
         self.finish: dict[str, Any] | None = None
+        self.leg, self.replica = prompt.request, 0  # what it runs as in the engine, and where
+        self.noted = 0  # tokens that our balancer has notes of
+        self.noted_finish: dict[str, Any] | None = None
 
     @property
     def news(self) -> list[Token]:
@@ -71,13 +75,13 @@ class Choice:
 
     def extend(self, output: Output, *, handed_over: bool) -> None:
         prompt, token = self.prompt, output.token
-        if output.receipt is not None:
-            prompt.receipt, prompt.replica, prompt.first_token = output.receipt, output.replica, time.monotonic()
+        if output.receipt is not None and prompt.first_token is None:
+            prompt.receipt, prompt.replica, prompt.first_token = output.receipt, output.replica, time.time()
         if prompt.wish.max_tokens == 0:  # the token came with the prompt's logprobs
             self.finish = NO_TOKENS
             return
         self.tokens.append(token)
-        self.preemptions = output.preemptions
+        self.preemptions, self.replica = output.preemptions, output.replica
         hidden = output.finish == "stop" and not prompt.rules.keep_stop
         may_stop = len(self.tokens) > prompt.request.params.min_new_tokens
         text = self.stream.push(None if hidden else token.id, last=bool(output.finish), may_stop=may_stop)

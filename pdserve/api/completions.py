@@ -7,7 +7,7 @@ from typing import Any
 from pdserve.api.admission import Wish, answer_format
 from pdserve.api.bodies import CompletionBody
 from pdserve.api.choice import Choice, Prompt
-from pdserve.api.exchange import encoded
+from pdserve.api.dialect import encoded
 from pdserve.api.openai import OpenAIDialect, spell
 from pdserve.api.parsing import parse, split_prompts
 from pdserve.errors import RequestError
@@ -40,7 +40,7 @@ class Completions(OpenAIDialect):
             )
             for prompt in split_prompts(body.prompt)[0]
         ]
-        self._echoes = bool(body.echo) and self.service.config.role != "prefill"  # whose answer nobody reads
+        self._echoes = bool(body.echo) and self.caller.role != "prefill"  # whose answer nobody reads
         self._echoed: dict[Prompt, str] = {}
 
     def _content(self, choice: Choice) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
@@ -49,6 +49,12 @@ def routes(worker: Worker) -> APIRouter:
         except TimeoutError:
             return _health(worker, "stuck")
         return _health(worker, output.failure.message if isinstance(output, engine_request.Failed) else "ok")
+
+    @router.post("/drain", status_code=202)
+    async def drain() -> Response:
+        """The worker hands on or finishes its requests, and exits."""
+        engine.drain.set()
+        return JSONResponse({"status": "draining"}, 202)
 
     @router.get("/flush_cache")
     @router.post("/flush_cache")
@@ -96,7 +102,25 @@ def routes(worker: Worker) -> APIRouter:
 
 def _health(worker: Worker, status: str) -> Response:
     body = {"status": status, "role": worker.config.role, "bootstrap_port": worker.bootstrap_port}
-    return JSONResponse(body, 200 if status == "ok" else 503)
+    return JSONResponse(body | _for_balancers(worker), 200 if status == "ok" else 503)
+
+
+def _for_balancers(worker: Worker) -> dict[str, Any]:
+    service, ready, update = worker.service, worker.engine.ready, worker.engine.update
+    if service is None or ready is None:
+        return {}
+    return {
+        "incarnation": ready.incarnation,
+        "model": service.model.name,
+        "fingerprint": ready.fingerprint | {"chat template": service.model.template_digest},
+        "max_running": ready.max_running * len(update.loads),
+        "pool_tokens": ready.pool_tokens * len(update.loads),
+        "flushes": max(load.counts.get("flushes", 0) for load in update.loads),
+        "requests": sum(load.requests for load in update.loads),
+        "waiting_tokens": sum(load.waiting_tokens for load in update.loads),
+        "held_tokens": sum(load.tokens(lambda usage: usage.held) for load in update.loads),
+        "prefill_rate": update.prefill_rate,
+    }
 
 
 async def _read(request: Request, kind: type[Body]) -> Body:

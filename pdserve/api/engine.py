@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -23,7 +23,9 @@ from pdserve.protocol import (
     Cancel,
     Fatal,
     Follow,
+    Hold,
     Learn,
+    Leave,
     Load,
     Profile,
     Profiled,
@@ -33,17 +35,17 @@ from pdserve.protocol import (
     ToEngine,
     Update,
 )
-from pdserve.request import Failed, Output, Request
+from pdserve.request import Cue, Failed, News, Request
 from pdserve.worker.frames import frame, read_frame
 
 log = logging.getLogger(__name__)
 
-Inbox = asyncio.Queue[Output | Failed]
+Inbox = asyncio.Queue[News]
 
 
 class EngineClient:
-    def __init__(self, config: WorkerConfig, bootstrap: socket.socket | None) -> None:
-        self._config, self._bootstrap = config, bootstrap
+    def __init__(self, config: WorkerConfig, bootstrap: socket.socket | None, drain: asyncio.Event) -> None:
+        self._config, self._bootstrap, self.drain = config, bootstrap, drain
         self.ready: Ready | None = None
         self.first_ready = asyncio.Event()
         self.update = Update([], [Load()] * config.dp_size)  # the latest
@@ -62,9 +64,13 @@ class EngineClient:
     def status(self) -> str:
         if self.ready is None:
             return "starting"
-        if time.monotonic() - self._heard > self._config.heartbeat_timeout:
+        if self._trouble() is not None:
             return "stuck"
-        return "draining" if any(load.draining for load in self.update.loads) else "ok"
+        return "draining" if self.drain.is_set() or any(load.draining for load in self.update.loads) else "ok"
+
+    @property
+    def queued(self) -> int:
+        return len(self._inboxes) - sum(load.requests - load.waiting for load in self.update.loads)
 
     @property
     def idle(self) -> bool:
@@ -112,13 +118,17 @@ class EngineClient:
             raise RequestError(f"the {self._config.role} worker is {self.status}", 503)
 
     @contextmanager
-    def submit(self, requests: list[Request], finished: set[int]) -> Iterator[Inbox]:
+    def submit(
+        self, requests: Sequence[Request | Hold], finished: set[int], inbox: Inbox | None = None
+    ) -> Iterator[Inbox]:
         """On the way out, for whatever reason, requests that are not in `finished` are cancelled."""
-        self.require_health()
-        inbox: Inbox = asyncio.Queue()
+        inbox = asyncio.Queue() if inbox is None else inbox
         for request in requests:
             self._inboxes[request.id] = inbox
-            if request.grammar is not None and request.grammar.key != self._grammar:
+            if isinstance(request, Hold) or request.grammar is None:
+                self.send(request)
+                continue
+            if request.grammar.key != self._grammar:
                 self._grammar = request.grammar.key
                 self.send(Follow(request.grammar))
             self.send(msgspec.structs.replace(request, grammar=None))
@@ -161,6 +171,8 @@ class EngineClient:
                     self.first_ready.set()
                     if self._vocabulary is not None:
                         self.teach(self._vocabulary)
+                elif isinstance(report, Leave):
+                    self.drain.set()
                 elif isinstance(report, Fatal):
                     raise StartupError(report.message)
                 else:
@@ -175,10 +187,15 @@ class EngineClient:
             self._measure()
             if self.status == "stuck":
                 await asyncio.sleep(0.05)  # it may be this process that stood still, with reports unread
-            if self.status == "stuck":
-                self._fail_all(
-                    f"its engine or one of its ranks has been silent for {self._config.heartbeat_timeout:g} s"
-                )
+            if self.ready is not None and (trouble := self._trouble()) is not None:
+                self._fail_all(trouble)
+
+    def _trouble(self) -> str | None:
+        if time.monotonic() - self._heard > self._config.heartbeat_timeout:
+            return f"its engine or one of its ranks has been silent for {self._config.heartbeat_timeout:g} s"
+        if self.update.stalled > self._config.watchdog_timeout:
+            return f"a step has taken longer than its --watchdog-timeout of {self._config.watchdog_timeout:g} s"
+        return None
 
     def _measure(self) -> None:
         (then, before), now = self._counted, time.monotonic()
@@ -191,3 +208,11 @@ class EngineClient:
     def _fail_all(self, reason: str) -> None:
         for request, inbox in self._inboxes.items():
             inbox.put_nowait(Failed(request, Failure(503, f"the {self._config.role} worker failed: {reason}")))
+
+
+async def crossed(inbox: Inbox, count: int) -> None:
+    """Wait for so many cues of moves or holds."""
+    while count:
+        if isinstance(news := await inbox.get(), Failed):
+            raise RequestError(news.failure.message, news.failure.status)
+        count -= isinstance(news, Cue) and news.kind in ("moved", "held")

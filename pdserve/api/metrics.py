@@ -11,10 +11,13 @@ from pdserve.api.engine import EngineClient
 
 COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here for the first time",
-    "recomputed_tokens": "Tokens computed again, after preemption or for a choice whose prompt has left the cache",
+    "recomputed_tokens": "Tokens computed again: after preemption or failover, or for a choice whose prompt is gone",
     "cached_tokens": "Prompt tokens found in this worker's prefix cache",
     "generated_tokens": "Tokens added to answers here",
     "preemptions": "Sequences that gave up their pages to older ones",
+    "local_prefills": "Prompts that this decode worker computed itself, since little of them was uncached",
+    "moved_in": "Running choices taken over from a draining worker, with their state",
+    "moved_out": "Running choices handed to another worker, with their state",
     "transfer_bytes": "Bytes of state that landed on a peer, or arrived here and were verified",
     "transfer_corruptions": "Transfers and messages that arrived with a wrong checksum",
 }

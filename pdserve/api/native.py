@@ -10,7 +10,7 @@ import msgspec
 from pdserve.api.admission import Wish, answer_format
 from pdserve.api.bodies import GenerateBody, NativeSampling
 from pdserve.api.choice import Choice
-from pdserve.api.exchange import Dialect
+from pdserve.api.dialect import Dialect
 from pdserve.api.limits import MAX_GRAMMARS
 from pdserve.api.parsing import for_each, parse, refuse_unsupported, split_prompts
 from pdserve.errors import RequestError
@@ -58,23 +58,24 @@ class Generate(Dialect):
         )
         self.wishes = [_wish(*row) for row in zip(prompts, *columns, strict=True)]
         self._with_text = body.return_text_in_logprobs
+        self.repeats = not self.service.config.incremental_streaming_output
         self._records: defaultdict[int, Record] = defaultdict(Record)
 
     def whole(self, choices: list[Choice]) -> Any:
         if self._batched or len(choices) > 1:
             return [self._result(choice, merged=False) for choice in choices]
-        return self._result(choices[0], merged=not self.alone)
+        return self._result(choices[0], merged=not self.caller.ours)
 
     def event(self, choice: Choice, choices: list[Choice]) -> Any:
         result = self._result(choice, merged=False)
-        if self.service.config.incremental_streaming_output:
+        if not self.repeats:
             del self._records[choice.index]
         return result | ({"index": choice.index} if self._batched or len(choices) > 1 else {})
 
     def _result(self, choice: Choice, *, merged: bool) -> dict[str, Any]:
         """SGLang's routers put the prefill worker's `input_token_logprobs` before the decode worker's, but all of them
         do so only for a single, whole answer: a `merged` one. Elsewhere it is the decode worker that has them."""
-        prompt, record, role = choice.prompt, self._records[choice.index], self.service.config.role
+        prompt, record, role = choice.prompt, self._records[choice.index], self.caller.role
         params = prompt.request.params
         record.text += choice.text
         for token in choice.news:
@@ -100,7 +101,7 @@ class Generate(Dialect):
             if merged and role == "decode" and not prompt.request.blank:
                 meta["input_token_logprobs"] = []
         if choice.finish is not None:
-            meta |= {"e2e_latency": time.monotonic() - prompt.started, "timings": prompt.timings()}
+            meta |= {"e2e_latency": max(0.0, time.time() - prompt.started), "timings": prompt.timings()}
         return {"text": record.text, "output_ids": record["ids"], "meta_info": meta}
 
     def _record(self, record: Record, side: str, tokens: Iterable[Token], params: SamplingParams) -> None:

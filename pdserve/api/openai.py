@@ -1,6 +1,5 @@
 """What `/v1/completions` and `/v1/chat/completions` share."""
 
-import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -8,7 +7,7 @@ from typing import Any
 
 from pdserve.api.bodies import Defaults, OpenAIBody, StreamOptions
 from pdserve.api.choice import Choice
-from pdserve.api.exchange import Dialect
+from pdserve.api.dialect import Dialect
 from pdserve.api.parsing import refuse_unsupported
 from pdserve.errors import RequestError
 
@@ -28,8 +27,9 @@ class OpenAIDialect(Dialect):
             if getattr(body, name) is None:
                 setattr(body, name, getattr(model.defaults, name))
         self._options, rid = body.stream_options or StreamOptions(), self.routing.rid
-        self.routing.rid = rid = rid or self.prefix + uuid.uuid4().hex  # so that the answer's id can be aborted
-        self._head = {"id": rid if isinstance(rid, str) else rid[0], "created": int(time.time()), "model": model.name}
+        # The prompts get the answer's id, so that it can be aborted.
+        self.routing.rid = rid = rid or (self.begun.rid if self.begun else self.prefix + uuid.uuid4().hex)
+        self._head = {"id": rid if isinstance(rid, str) else rid[0], "created": self.created, "model": model.name}
 
     @abstractmethod
     def _content(self, choice: Choice) -> dict[str, Any]:

@@ -19,13 +19,14 @@ from pdserve.api.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.models import files
 from pdserve.models.config import read_config
-from pdserve.processes import stop_signal, tidy_after_loading
-from pdserve.protocol import Start
+from pdserve.processes import Signals, tidy_after_loading
+from pdserve.protocol import Leave, Start
 from pdserve.request import Address
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they are the ones to close it
+LAST_BYTES_SECONDS = 20  # after a drain, for slow clients to read what has been written
 
 
 class _Server(uvicorn.Server):
@@ -37,12 +38,13 @@ class _Server(uvicorn.Server):
 async def run_worker(
     config: WorkerConfig, keys: tuple[bytes, ...], listener: socket.socket, bootstrap: socket.socket | None
 ) -> None:
-    """Serve until SIGINT or SIGTERM. Raises StartupError if the model cannot load or the engine dies."""
-    stop = stop_signal()
+    """Serve until it has drained or is stopped. Raises StartupError if the model cannot load or the engine dies."""
+    signals = Signals()
     sys.setswitchinterval(0.0005)  # how long streams may wait for a thread that renders a large prompt or answer
-    worker = Worker(config, EngineClient(config, bootstrap), bootstrap.getsockname()[1] if bootstrap else None)
+    port = bootstrap.getsockname()[1] if bootstrap else None
+    worker = Worker(config, EngineClient(config, bootstrap, signals.drain), port)
     options = uvicorn.Config(
-        create_app(worker),
+        create_app(worker, keys),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -52,21 +54,44 @@ async def run_worker(
     )
     server = _Server(options)
     serving = asyncio.create_task(server.serve([listener]))
-    tasks = [asyncio.create_task(_load_and_follow(worker, keys)), asyncio.create_task(stop.wait())]
-    if config.lb_url is not None and config.node_rank == 0:
-        tasks.append(asyncio.create_task(keep_registered(config, config.lb_url, worker.bootstrap_port)))
+    jobs = (_load_and_follow(worker, keys), _until_drained(worker, keys), signals.stop.wait())
+    tasks = list(map(asyncio.create_task, jobs))
     done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
 
     errors = [error for task in done if (error := task.exception()) is not None]
+    if config.node_rank and signals.drain.is_set():
+        errors.clear()  # node 0 has left
     for task in tasks:
         task.cancel()
+    if tasks[1] in done:
+        options.timeout_graceful_shutdown = LAST_BYTES_SECONDS
     worker.engine.stop(str(errors[0]) if errors else "it was told to stop")
     server.should_exit = True
-    await asyncio.wait([serving, *tasks])
+    hurry = asyncio.create_task(signals.stop.wait() if tasks[1] in done else asyncio.Event().wait())
+    await asyncio.wait([serving, hurry], return_when=asyncio.FIRST_COMPLETED)
+    server.force_exit = True
+    hurry.cancel()
+    await asyncio.wait([serving, hurry, *tasks])
     if worker.service is not None and worker.service.compiler is not None:
         worker.service.compiler.close()
     if errors:
         raise errors[0]
+
+
+async def _until_drained(worker: Worker, keys: tuple[bytes, ...]) -> None:
+    config, engine = worker.config, worker.engine
+    async with asyncio.TaskGroup() as group:
+        lb_url = None if config.node_rank else config.lb_url
+        registering = lb_url and group.create_task(keep_registered(config, keys, lb_url, worker.bootstrap_port))
+        await engine.drain.wait()
+        if registering:
+            registering.cancel()
+    engine.send(Leave())
+    log.info("draining, with %d requests", worker.service.answers if worker.service else 0)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(config.drain_timeout):
+            while worker.service.answers if worker.service else config.node_rank and engine.ready:
+                await asyncio.sleep(0.02)
 
 
 async def _load_and_follow(worker: Worker, keys: tuple[bytes, ...]) -> None:

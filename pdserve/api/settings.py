@@ -1,5 +1,6 @@
 """What the flags and the model's files say about answering."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,7 @@ class Model:
     end_of_text: set[int]
     defaults: GenerationConfig
     style: style.Style
+    template_digest: str
 
 
 def check(config: WorkerConfig) -> None:
@@ -71,6 +73,7 @@ def describe(config: WorkerConfig, folder: Path, tokenizer: "Tokenizer") -> Mode
         files.end_of_text_ids(folder) | tokenizer.end_of_text,
         _defaults(folder / "generation_config.json") if config.sampling_defaults == "model" else GenerationConfig(),
         style.Style(config.tool_call_parser, config.reasoning_parser, tokenizer.chat_template),
+        hashlib.blake2b((tokenizer.chat_template or "").encode(errors="replace"), digest_size=4).hexdigest(),
     )
 
 

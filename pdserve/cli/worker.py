@@ -31,11 +31,11 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
 
     config = devices.configure(role, flags.values(arguments, flags.FIELDS))
     listener, bootstrap = listen(config.host, config.port, "--port"), None
-    config, keys = dataclasses.replace(config, port=listener.getsockname()[1]), tuple[bytes, ...]()
+    config = dataclasses.replace(config, port=listener.getsockname()[1])
     configure_logging(config.name, config.log_level)
     flags.log_unused(arguments, config)
+    keys = read_keys(config.cluster_key_file)
     if role != "colocated" or config.nnodes > 1:
-        keys = read_keys(config.cluster_key_file)
         _check_exposure(config, listener.getsockname()[0], keys)
     if role != "colocated":
         transport.choose(config)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pdserve.handover.messages import Part, ToReceiver, ToSender
-from pdserve.request import Failed, Output, Room
+from pdserve.request import News, Room
 from pdserve.state.layout import Extent, Layout
 
 
@@ -72,4 +72,4 @@ class Verify:
     last: bool  # after the commit. It holds the granted pages, and may write to them; the others only read.
 
 
-Action = Pair | Send | Close | Write | Abandon | Verify | Output | Failed
+Action = Pair | Send | Close | Write | Abandon | Verify | News

@@ -12,7 +12,7 @@ from pdserve.request import Request
 from pdserve.sampling.params import Token
 from pdserve.state.layout import ITEM_BYTES, Arena, Extent, Layout, splits
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -26,6 +26,7 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     fingerprint: dict[str, str]
     layout: Layout  # of each of its replicas
     replicas: Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)] = 1
+    role: Annotated[str, msgspec.Meta(pattern=r"^(prefill|decode)\Z")] = "decode"
     room: int = 0  # the session is with the sender's replica that serves this room: room % replicas
     port: int = 0  # its HTTP port, by which people know it
     wire: Annotated[str, msgspec.Meta(pattern=r"^(auto|int8)\Z")] = "auto"
@@ -99,7 +100,7 @@ class Landed(msgspec.Struct, frozen=True, tag=True):
 
 class Commit(msgspec.Struct, frozen=True, tag=True):
     attempt: Count
-    tokens: list[Token]  # the first of each choice
+    tokens: list[Token]  # the first of each choice, and none for a move
     parts: list[Part]
     cached_tokens: Count
     prefill_seconds: Seconds
@@ -130,7 +131,8 @@ ToReceiver = Offer | Landed | Commit | Abort | Stopped
 def digest(request: Request) -> bytes:
     """Of all that decides the state and the first token, bar the seed, which the grant carries."""
     params = msgspec.structs.replace(request.params, max_new_tokens=0)  # each side caps this by its own limits
-    return xxhash.xxh3_128_digest(array("i", request.prompt).tobytes() + msgspec.msgpack.encode(params))
+    rest = params, request.choice, request.resumed, request.move and request.move.whole
+    return xxhash.xxh3_128_digest(array("i", request.prompt).tobytes() + msgspec.msgpack.encode(rest))
 
 
 def protocol_mismatch(*, decode: int, prefill: int) -> str:

@@ -10,7 +10,7 @@ from pdserve.handover import messages as m
 from pdserve.handover.actions import Action, Close, Pair, Send, Session, Verify
 from pdserve.handover.routes import routes
 from pdserve.handover.sender import room_in_use
-from pdserve.request import Address, Failed, Receipt, Request, Room
+from pdserve.request import Address, Cue, Failed, Receipt, Request, Room
 from pdserve.sampling.params import SCORE
 from pdserve.scheduler import Scheduler, Sequence
 from pdserve.state.layout import Arena, Extent, Layout
@@ -22,6 +22,8 @@ FENCE_SECONDS = 30.0
 """After this long its session is closed, to get a fence instead. No timer ever frees a page."""
 
 RESENDS = 1
+
+FULL = Failure(503, "the worker has no room for a running request, and that does not wait")
 
 
 class Phase(Enum):
@@ -203,6 +205,9 @@ class Receiver:
         self._move(attempt, Event.CHECKED, now)
         self._emit(Send(session, m.Ack(attempt.number)))
         self._scheduler.counts["transfer_bytes"] += nbytes
+        if (move := sequence.request.move) is not None:
+            self._moved(attempt, move.whole)
+            return
         self._scheduler.activate(sequence)
         receipt = Receipt(
             commit.cached_tokens, queue, commit.prefill_seconds, transfer, nbytes, session.backend, commit.scores
@@ -211,9 +216,28 @@ class Receiver:
             self._emit(output)
 
     def grant(self, now: float) -> None:
-        """Grant in the order of the offers, but pass over senders that are overdue or have half of what there is."""
-        if not any(attempt.phase is Phase.OFFERED for attempt in self._begun):
-            return
+        """Moves first, and then by priority. A move that cannot have its pages at once is refused."""
+        offered = [attempt for attempt in self._begun if attempt.phase is Phase.OFFERED]
+        if offered:
+            offered.sort(key=lambda a: (a.sequence.request.move is None, -a.sequence.request.priority))
+            self._grant(offered, now)
+        for attempt in offered:
+            if attempt.phase is Phase.OFFERED and attempt.sequence.request.move is not None:
+                self._fail(attempt, Event.CANCEL, FULL, now)
+
+    def overdue(self, now: float) -> list[Attempt]:
+        return [attempt for attempt in self.quarantine if now - attempt.since >= OVERDUE_SECONDS]
+
+    def offered(self) -> list[Sequence]:
+        return [attempt.sequence for attempt in self._begun if attempt.phase is Phase.OFFERED]
+
+    def expire(self, now: float) -> None:
+        for attempt in self.quarantine:
+            if attempt.session.open and now - attempt.since >= FENCE_SECONDS:
+                self._emit(Close(attempt.session, f"its writes have not stopped after {FENCE_SECONDS:g} s"))
+
+    def _grant(self, offered: list[Attempt], now: float) -> None:
+        """In this order, but pass over senders that are overdue or have half of what there is."""
         barred = {attempt.session.incarnation for attempt in self.overdue(now)}
         pages: defaultdict[str, Counter[Arena]] = defaultdict(Counter)
         seats: Counter[str] = Counter()
@@ -222,9 +246,9 @@ class Receiver:
             if attempt.granted:
                 pages[attempt.session.incarnation] += pages_in(attempt.granted)
                 seats[attempt.session.incarnation] += attempt.phase is not Phase.QUARANTINED
-        for attempt in self._begun:
+        for attempt in offered:
             sequence, peer = attempt.sequence, attempt.session.incarnation  # all its replicas freeze together
-            if attempt.phase is not Phase.OFFERED or peer in passed or peer in barred:
+            if peer in passed or peer in barred:
                 continue
             wanted = pages[peer] + self._scheduler.memory.needs(len(sequence.tokens))
             capped = self._scheduler.memory.over_half(wanted) or 2 * (seats[peer] + 1) > self._scheduler.max_running
@@ -238,17 +262,6 @@ class Receiver:
             seats[peer] += 1
             self._move(attempt, Event.RESERVED, now)
             self._emit(Send(attempt.session, m.Grant(attempt.number, sequence.seed, granted)))
-
-    def overdue(self, now: float) -> list[Attempt]:
-        return [attempt for attempt in self.quarantine if now - attempt.since >= OVERDUE_SECONDS]
-
-    def offered(self) -> list[Sequence]:
-        return [attempt.sequence for attempt in self._begun if attempt.phase is Phase.OFFERED]
-
-    def expire(self, now: float) -> None:
-        for attempt in self.quarantine:
-            if attempt.session.open and now - attempt.since >= FENCE_SECONDS:
-                self._emit(Close(attempt.session, f"its writes have not stopped after {FENCE_SECONDS:g} s"))
 
     def _peer(self, room: Room) -> Peer:
         for session, peer in self._sessions.items():
@@ -291,8 +304,8 @@ class Receiver:
     def _ask(self, attempt: Attempt, now: float) -> None:
         request = attempt.sequence.request
         self._move(attempt, Event.PAIRED, now)
-        ask = m.Ask(attempt.number, attempt.room.number, m.digest(request), request.params.choices, 0, attempt.replaces)
-        self._emit(Send(attempt.session, ask))
+        about = m.digest(request), request.params.choices, len(request.resumed)
+        self._emit(Send(attempt.session, m.Ask(attempt.number, attempt.room.number, *about, attempt.replaces)))
 
     def _fail(self, attempt: Attempt, event: Event, failure: Failure, now: float) -> None:
         served = attempt.phase is not Phase.QUARANTINED
@@ -307,6 +320,16 @@ class Receiver:
         attempt.parts.update(fresh)
         attempt.verifies += 1
         self._emit(Verify(attempt.session, attempt.number, attempt.granted, fresh, last))
+
+    def _moved(self, attempt: Attempt, whole: bool) -> None:
+        if whole:
+            self._scheduler.activate(attempt.sequence)
+            self._scheduler.counts["moved_in"] += 1
+        else:
+            for extent in attempt.granted:
+                self._scheduler.memory.publish(attempt.sequence, extent.arena, extent.stop // self._layout.page_size)
+            self._scheduler.end(attempt.sequence)
+        self._emit(Cue(attempt.sequence.request.id, "moved"))
 
     def _resend(self, attempt: Attempt, now: float) -> None:
         self._scheduler.counts["transfer_corruptions"] += 1
@@ -323,7 +346,8 @@ class Receiver:
         """What each route must bring."""
         granted, components = {extent.arena: extent for extent in attempt.granted}, self._layout.components
         ways = routes(attempt.session.layout, self._layout)
-        return {key: granted[components[route.component].state.arena] for key, route in ways.items()}
+        arenas = {key: components[route.component].state.arena for key, route in ways.items()}
+        return {key: granted[arena] for key, arena in arenas.items() if arena in granted}
 
     def _is_whole(self, attempt: Attempt, commit: m.Commit) -> bool:
         """A token for each choice, the logprobs asked for, and parts that tile what was granted, by every route."""
@@ -336,7 +360,7 @@ class Receiver:
             reached[key] = part.stop
         return (
             all(reached[key] == extent.stop for key, extent in extents.items())
-            and len(commit.tokens) == params.choices
+            and len(commit.tokens) == (0 if request.move else params.choices)
             and all(len(token.asked) == len(params.logprob_ids) for token in commit.tokens)
             and len(commit.scores) == len(params.scored_rows(len(request.prompt))) * params.score_width * SCORE.size
             and all(0 <= number < self._vocab for token in commit.tokens for number in (token.id, *dict(token.top)))

@@ -11,11 +11,18 @@ from msgspec.structs import replace
 from pdserve.errors import Failure
 from pdserve.handover import messages as m
 from pdserve.handover.actions import Abandon, Action, Close, Send, Session, Write
+from pdserve.handover.queue import Queue
 from pdserve.handover.rooms import Leg, RejectedRooms, SeenAttempts
-from pdserve.request import Failed, Output, Receipt, Request
+from pdserve.request import Cue, Failed, Move, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
 from pdserve.state.layout import Arena, Extent, Layout, pages_for
+
+MOVE_SECONDS = 2.0
+"""A move is given up when no receiver has asked for any for this long."""
+
+UNCLAIMED = Failure(503, "no worker has come for the request")
+NOT_RUNNING = Failure(503, "the request is not running, so it has no state to move")
 
 
 class Phase(Enum):
@@ -73,13 +80,14 @@ class Attempt:
     arrived: float
     phase: Phase = Phase.ASKED
     length: int = 0  # of the prompt, once both legs are here
+    priority: int = 0
     sequence: Sequence | None = None
     wanted: list[Extent] = field(default_factory=list)
     sent: int = 0  # tokens up to here have been given to writes
     writes: list[Write] = field(default_factory=list)  # not yet drained
     parts: list[m.Part] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
-    drawn: float = 0.0
+    drawn: float | None = None  # when its last write was known
     receipt: Receipt = field(default_factory=Receipt)
     nbytes: int = 0
 
@@ -90,9 +98,11 @@ class Sender:
         self.guests: dict[int, Guest] = {}  # by room
         self.attempts: dict[tuple[Session, int], Attempt] = {}
         self._claims: dict[int, Attempt] = {}  # the attempt that each room belongs to
-        self._queues: defaultdict[Session, dict[Attempt, None]] = defaultdict(dict)  # both legs are here; oldest first
+        self._queues: defaultdict[Session, Queue[Attempt]] = defaultdict(Queue)  # both legs are here
         self._begun: dict[Attempt, None] = {}  # offered or beyond, and so never many
         self._rejected = RejectedRooms()
+        self._moves: dict[int, Guest] = {}  # by room, until they have been seen to be over
+        self._last_move = 0.0  # when a receiver last had one in hand
         self._seen: dict[Session, SeenAttempts] = {}
 
     def submit(self, request: Request, room: int, now: float) -> None:
@@ -102,6 +112,8 @@ class Sender:
             self._emit(Failed(request.id, failure))
         else:
             self.guests[room] = Guest(request, room, now)
+            if request.move is not None:
+                self._moves[room] = self.guests[room]
             self._enqueue(room)
 
     def reject(self, room: int, failure: Failure, now: float) -> None:
@@ -131,9 +143,7 @@ class Sender:
             case m.Grant() if attempt and self._move(attempt, Event.GRANT):
                 self._granted(attempt, message, now)
             case m.Ack() if attempt and self._move(attempt, Event.ACK):
-                request = self.guests.pop(attempt.ask.room).request
-                for choice, token in enumerate(attempt.tokens):
-                    self._emit(Output(request.id, choice, token, "length", None if choice else attempt.receipt))
+                self._acknowledged(attempt, now)
             case m.Abort() if attempt:
                 self._stop(attempt, Event.ABORT, message.failure, now)
             case m.Abort():
@@ -163,9 +173,10 @@ class Sender:
             elif not attempt.writes:
                 continue
             pages[attempt.session.incarnation] += memory.needs(attempt.length)
-        for session, queue in self._queues.items():
-            while queue and queued + unanswered[session] < lookahead:
-                attempt = next(iter(queue))
+        queues = [(session, queue) for session, queue in self._queues.items() if queue]
+        for session, queue in sorted(queues, key=lambda pair: -pair[1].first.priority):
+            while queue and (self._moves or queued + unanswered[session] < lookahead):
+                attempt = queue.first
                 wanted = pages[session.incarnation] + memory.needs(attempt.length)
                 if pages[session.incarnation] and memory.over_half(wanted):
                     break
@@ -211,6 +222,15 @@ class Sender:
         for attempt in list(takewhile(lambda attempt: now >= attempt.arrived + self._timeout, self._claims.values())):
             if attempt.ask.room not in self.guests:
                 self._stop(attempt, Event.CANCEL, late, now)
+        self._moves = {room: guest for room, guest in self._moves.items() if self.guests.get(room) is guest}
+        if any(room in self._claims for room in self._moves):
+            self._last_move = now
+        for room, guest in self._moves.items():
+            if now - max(guest.arrived, self._last_move) >= MOVE_SECONDS:
+                self.cancel(room, UNCLAIMED, now)
+
+    def has_begun(self, room: int) -> bool:
+        return room in self._claims and self._claims[room].phase in (Phase.WRITING, Phase.COMMITTED)
 
     def _first_heard(self, session: Session, attempt: int) -> bool:
         return self._seen.setdefault(session, SeenAttempts()).add(attempt)
@@ -223,7 +243,7 @@ class Sender:
         if (attempt.phase, event) not in TRANSITIONS:
             return False
         if attempt.phase is Phase.ASKED:
-            self._queues[attempt.session].pop(attempt, None)
+            self._queues[attempt.session].discard(attempt, attempt.priority)
         attempt.phase = TRANSITIONS[attempt.phase, event]
         if attempt.phase in (Phase.DRAINING, Phase.ENDED) and self._claims.get(attempt.ask.room) is attempt:
             del self._claims[attempt.ask.room]
@@ -234,8 +254,8 @@ class Sender:
 
     def _enqueue(self, room: int) -> None:
         if room in self.guests and (attempt := self._claims.get(room)):
-            attempt.length = len(self.guests[room].request.prompt)
-            self._queues[attempt.session][attempt] = None
+            attempt.length, attempt.priority = self.guests[room].request.length, self.guests[room].request.priority
+            self._queues[attempt.session].add(attempt, attempt.priority)
 
     def _asked(self, attempt: Attempt, now: float) -> None:
         ask = attempt.ask
@@ -256,21 +276,45 @@ class Sender:
         if attempt.ask.digest != m.digest(guest.request):
             failure = Failure(409, f"the two legs of room {guest.room} carry different prompts or sampling settings")
             self._stop(attempt, Event.CANCEL, failure, now)
-        elif not _is_sound(grant, peer, len(guest.request.prompt)):
+        elif not _is_sound(grant, peer, guest.request):
             self._emit(Close(attempt.session, "it granted pages that do not fit the request or its pool"))
+        elif guest.request.move is not None:
+            attempt.wanted = grant.wanted
+            self._send_running(attempt, guest.request, guest.request.move, now)
         else:
             attempt.wanted = grant.wanted
             attempt.sequence = Sequence.of(guest.request, guest.arrived)
             attempt.sequence.seed, attempt.sequence.hands_over = grant.seed, True
             self._scheduler.add(attempt.sequence)
 
+    def _send_running(self, attempt: Attempt, request: Request, move: Move, now: float) -> None:
+        """The sequence stays as it is, so it can go on here if the receiver fails."""
+        assert move.source is not None
+        source = next((s for s in self._scheduler.of_request(move.source) if s.choice == request.choice), None)
+        stands_still = source is not None and source.held and source.launched == attempt.length
+        if source is None or source.computed < attempt.length or (move.whole and not stands_still):
+            self._stop(attempt, Event.CANCEL, NOT_RUNNING, now)
+            return
+        self._write(attempt, source, attempt.length, ready=True)
+        attempt.drawn = now
+        self._settle(attempt, now)
+
+    def _acknowledged(self, attempt: Attempt, now: float) -> None:
+        request, receipt = self.guests.pop(attempt.ask.room).request, attempt.receipt
+        for index, token in enumerate(attempt.tokens):
+            self._emit(Output(request.id, request.choice + index, token, "length", None if index else receipt))
+        if request.move is not None:
+            self._last_move = now
+            self._scheduler.counts["moved_out"] += request.move.whole
+            self._emit(Cue(request.id, "moved"))
+
     def _write(self, attempt: Attempt, sequence: Sequence, stop: int, *, ready: bool) -> None:
         for wanted in attempt.wanted:
             start, whole = max(attempt.sent, wanted.start), wanted.arena is Arena.SLOT
             if stop < attempt.length if whole else start >= stop:
                 continue
-            source = self._scheduler.memory.extent(sequence, wanted.arena, start, stop)
-            destination = wanted if whole else wanted.cut(start, stop, attempt.session.layout.page_size)
+            source = self._scheduler.memory.extent(sequence, wanted.arena, start, min(stop, wanted.stop))
+            destination = wanted if whole else wanted.cut(start, source.stop, attempt.session.layout.page_size)
             self._scheduler.ledger.retain([source])
             attempt.writes.append(write := Write(attempt.session, attempt.ask.attempt, source, destination, ready))
             self._emit(write)
@@ -281,7 +325,7 @@ class Sender:
         number, receipt = attempt.ask.attempt, attempt.receipt
         if attempt.writes:
             return
-        if attempt.tokens and self._move(attempt, Event.LANDED):
+        if attempt.drawn is not None and self._move(attempt, Event.LANDED):
             waited, backend = now - attempt.drawn, attempt.session.backend
             attempt.receipt = replace(receipt, transfer=waited, transfer_bytes=attempt.nbytes, transfer_backend=backend)
             commit = m.Commit(
@@ -321,7 +365,11 @@ def room_in_use(room: int) -> Failure:
     return Failure(409, f"bootstrap_room {room} is in use by another request")
 
 
-def _is_sound(grant: m.Grant, layout: Layout, length: int) -> bool:
+def _is_sound(grant: m.Grant, layout: Layout, request: Request) -> bool:
+    length, arenas = request.length, layout.arenas
+    if request.move is not None and not request.move.whole:
+        length, arenas = (length - 1) // layout.page_size * layout.page_size, [Arena.FULL] * len(grant.wanted[:1])
+
     def fits(extent: Extent) -> bool:
         arena, size, pages = extent.arena, layout.page_tokens(extent.arena), extent.pages
         first, stop = layout.first_kept(arena, length), 1 if arena is Arena.SLOT else length
@@ -332,4 +380,4 @@ def _is_sound(grant: m.Grant, layout: Layout, length: int) -> bool:
             and all(0 <= page < layout.pages[arena] for page in pages)
         )
 
-    return [extent.arena for extent in grant.wanted] == layout.arenas and all(map(fits, grant.wanted))
+    return [extent.arena for extent in grant.wanted] == arenas and all(map(fits, grant.wanted))

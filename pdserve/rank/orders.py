@@ -7,7 +7,7 @@ import msgspec
 
 from pdserve.errors import Failure
 from pdserve.handover.messages import Part, Terms, Ticket
-from pdserve.protocol import Fatal, Profile, Profiled, Restart
+from pdserve.protocol import Fatal, Leave, Profile, Profiled, Restart
 from pdserve.sampling.params import Draw, Scoring, Token
 from pdserve.state.layout import Arena, Extent, Layout, State
 
@@ -144,7 +144,7 @@ class Beat(Message, frozen=True):
 
 
 Order = LoadModel | Prepare | Work | Open | Connect | Keep | Fence | Drop | Send | Abandon | Check | Profile
-Notice = Broken | Beat | Fatal
+Notice = Broken | Beat | Fatal | Leave
 Answered = Callable[[Any], None]
 
 
@@ -161,5 +161,5 @@ class Answer(Message, frozen=True):
     body: Reply
 
 
-ToRank = Order | Question | Fatal | Restart
+ToRank = Order | Question | Fatal | Restart | Leave
 ToLeader = Answer | Notice

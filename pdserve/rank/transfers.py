@@ -202,8 +202,9 @@ class Transfers:
         done = check_parts(self.pool, partner.layout, partner.terms, check)
         granted = {extent.arena: extent.pages for extent in check.granted}
         for index, component in enumerate(self._layout.components):
-            if check.last and done.intact and (packing := partner.terms.wire_of(component.state.arena)) is not None:
-                wire.unpack(self.pool, index, granted[component.state.arena], packing)
+            pages, packing = granted.get(component.state.arena), partner.terms.wire_of(component.state.arena)
+            if check.last and done.intact and pages and packing is not None:
+                wire.unpack(self.pool, index, pages, packing)
         self._stream.mark()()
         return done
 

@@ -72,6 +72,12 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     top: tuple[tuple[int, float], ...] = ()
     asked: tuple[float, ...] = ()  # for `logprob_ids`
 
+    @classmethod
+    def of(cls, scores: tuple[tuple[int, float], ...], params: SamplingParams) -> "Token":
+        """From its row of unpacked `SCORE`s."""
+        top = 1 + (params.top_logprobs or 0)
+        return cls(*scores[0], scores[1:top], tuple(logprob for _, logprob in scores[top:]))
+
 
 def uniform(seed: int, choice: int, position: int) -> float:
     """The random number behind one token. It needs no generator state, so any worker can continue a request."""

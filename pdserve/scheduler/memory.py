@@ -56,7 +56,7 @@ class Memory:
         return True
 
     def reserve(self, sequence: Sequence, others: list[Sequence]) -> list[Extent] | None:
-        """Hold pages to receive it in, and say which are to be written."""
+        """Hold pages to receive it in, and say which to write. Ahead of a move, only those that can be cached."""
         hit, length = self.lookup.to_receive(sequence), len(sequence.tokens)
         if not self._hold(sequence, hit, others, length):
             return None
@@ -64,6 +64,9 @@ class Memory:
             arena: max(span.borrowed * self._size, self._layout.first_kept(arena, length))
             for arena, span in sequence.spans.items()
         }
+        if (move := sequence.request.move) is not None and not move.whole:
+            start, edge = starts.get(Arena.FULL, length), (length - 1) // self._size * self._size
+            return [self.extent(sequence, Arena.FULL, start, edge)] if start < edge else []
         return [self.extent(sequence, arena, start, length) for arena, start in starts.items()]
 
     def extent(self, sequence: Sequence, arena: Arena, start: int, stop: int) -> Extent:
@@ -125,12 +128,18 @@ class Memory:
         for arena, span in sequence.spans.items():
             if arena is Arena.SLOT:
                 continue
-            while span.published < full:
-                self.ledger[arena].index.insert(sequence.keys[span.published], span.pages[span.published - span.first])
-                span.published += 1
+            if span.published < full:
+                self.publish(sequence, arena, full)
             while span.first < self._layout.first_kept(arena, computed) // self._size:
                 self.ledger[arena].release([span.pages.pop(0)])
                 span.first += 1
+
+    def publish(self, sequence: Sequence, arena: Arena, pages: int) -> None:
+        span = sequence.spans[arena]
+        sequence.extend_keys(self._size, pages)
+        while span.published < pages:
+            self.ledger[arena].index.insert(sequence.keys[span.published], span.pages[span.published - span.first])
+            span.published += 1
 
     def release(self, sequence: Sequence) -> None:
         for arena, span in sequence.spans.items():

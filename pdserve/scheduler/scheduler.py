@@ -1,6 +1,6 @@
 """Continuous batching: admission, chunked prefill, the prefix cache and preemption."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from itertools import accumulate
 
@@ -24,7 +24,7 @@ class Scheduler:
         self._drawing: dict[Sequence, int] = {}  # those that go on from a draw of the last step, and which it is
         self.memory = Memory(layout, chunk * self.depth, headroom)
         self.ledger = self.memory.ledger
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: deque[Sequence] = deque()  # by priority, and then those that have run before
         self.running: list[Sequence] = []  # oldest first
         self.reserved: list[Sequence] = []  # hold pages for state that a peer is sending; never preempted
         self.unmasked: list[Sequence] = []  # have come to need a mask. Whoever computes those takes them from here.
@@ -32,16 +32,18 @@ class Scheduler:
         self._live: dict[int, list[Sequence]] = {}  # by request
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.insert(bisect_right(self.waiting, _rank(sequence), key=_rank), sequence)
         self._live[sequence.request.id] = [sequence]
-        if not (request := sequence.request).blank:
-            sequence.unscored = request.params.scored_rows(len(request.prompt))
         self._await_mask(sequence)
 
+    def uncached(self, sequence: Sequence) -> int:
+        """The tokens that this worker would have to compute."""
+        return len(sequence.tokens) - next(self.memory.lookup.to_compute(sequence)).tokens
+
     def reserve(self, sequence: Sequence) -> list[Extent] | None:
-        """Give a sequence pages for its prompt without computing it. Work that is already here goes first."""
-        others = [*self.running, *self.reserved]
-        if len(others) >= self.max_running or any(map(self._admissible, self.waiting)):
+        """Give a sequence pages for its prompt without computing it. Work that is here goes first, unless outranked."""
+        others, first = [*self.running, *self.reserved], next(filter(self._admissible, self.waiting), None)
+        if len(others) >= self.max_running or (first is not None and _rank(first) <= _rank(sequence)):
             return None
         if (wanted := self.memory.reserve(sequence, others)) is not None:
             self.reserved.append(sequence)
@@ -54,6 +56,10 @@ class Scheduler:
         self.reserved.remove(sequence)
         self.running.append(sequence)
         self.memory.advance(sequence, len(sequence.tokens))
+        sequence.unscored = range(0)
+        if sequence.request.move is not None:
+            sequence.tokens.append(sequence.request.resumed[-1])
+            self._await_mask(sequence)
 
     def end(self, sequence: Sequence) -> None:
         sequence.ended = True
@@ -83,7 +89,13 @@ class Scheduler:
             seats = pages_for(sum(sequence.pending == 1 for sequence in self.running), self._stages)
         for sequence in list(self.running):
             decoding = sequence.pending == 1
-            if not sequence.spans or sequence.ended or sequence.mask is None or (decoding and not seats):
+            if (
+                not sequence.spans
+                or sequence.ended
+                or sequence.held
+                or sequence.mask is None
+                or (decoding and not seats)
+            ):
                 continue
             if (stop := self._stop(sequence, budget, step)) > sequence.launched and self._grow(sequence, stop):
                 budget, seats = budget - self._enter(step, sequence, stop), seats - decoding
@@ -96,7 +108,7 @@ class Scheduler:
             self.running.append(first)
             if first.admitted is None:
                 first.admitted, first.cached = now, 0 if first.request.blank else first.computed
-                self.counts["cached_tokens"] += 0 if first.generated else first.cached
+                self.counts["cached_tokens"] += first.cached if first.is_fresh else 0
             budget -= self._enter(step, first, self._stop(first, budget, step))
         # Last, so that a snapshot takes no slot from a sequence.
         for index, entry in enumerate(step.entries if Arena.SLOT in self.ledger else ()):
@@ -133,7 +145,8 @@ class Scheduler:
             # All choices start from the cache: they share the full pages, and copy what they will write to.
             self.memory.lookup.park(sequence)
             self._requeue(sequence)
-        self.waiting.extendleft(reversed(forks))
+        for fork in reversed(forks):
+            self._put_back(fork)
         self._live[request.id] += forks
         outputs: list[Output] = []
         for member, token in zip([sequence, *forks], tokens, strict=True):
@@ -169,7 +182,7 @@ class Scheduler:
         return steps
 
     def _admissible(self, sequence: Sequence) -> bool:
-        return sequence.mask is not None and self.could_fit(sequence)
+        return sequence.mask is not None and not sequence.held and self.could_fit(sequence)
 
     def _await_mask(self, sequence: Sequence) -> None:
         if sequence.request.grammar is not None:
@@ -186,9 +199,9 @@ class Scheduler:
         return min(stop, sequence.branch) if sequence.launched < sequence.branch else stop
 
     def _grow(self, sequence: Sequence, stop: int) -> bool:
-        """Find pages at the cost of the youngest sequences, itself included. Those in flight it waits for."""
+        """Find pages at the cost of the youngest of the lowest priority, itself included. It waits for a step."""
         while not self.memory.grow(sequence, stop):
-            victim = next((other for other in reversed(self.running) if not other.hands_over), None)
+            victim = max((other for other in reversed(self.running) if not other.hands_over), key=_rank, default=None)
             if victim is None or victim.steps:
                 return False
             self._requeue(victim)
@@ -200,8 +213,11 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.waiting.appendleft(sequence)
+        self._put_back(sequence)
         self.memory.release(sequence)
+
+    def _put_back(self, sequence: Sequence) -> None:
+        self.waiting.insert(bisect_left(self.waiting, _rank(sequence), key=_rank), sequence)
 
     def _enter(self, step: Step, sequence: Sequence, stop: int) -> int:
         """Put a sequence in the step, and return what it takes of the chunk."""
@@ -214,3 +230,7 @@ class Scheduler:
         step.entries.append(Entry(sequence, start, stop, choices, None))
         sequence.launched, sequence.steps = stop, sequence.steps + 1
         return 0 if carried or sequence.pending == 1 else stop - start
+
+
+def _rank(sequence: Sequence) -> int:
+    return -sequence.request.priority

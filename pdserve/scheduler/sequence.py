@@ -25,7 +25,7 @@ class Span:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """One choice of a request. Until the first token, choice 0 stands for all of them."""
+    """One choice of a request. Until the first token, the first stands for all of them."""
 
     request: Request
     seed: int
@@ -43,6 +43,7 @@ class Sequence:
     cached: int = 0
     preemptions: int = 0
     admitted: float | None = None
+    held: bool = False  # no step takes it, since its state is crossing to another worker
     steps: int = 0  # in flight, and so using its pages
     ended: bool = False
     unscored: range = range(0)  # positions whose logits no step has yet been asked for, to score the prompt
@@ -51,7 +52,10 @@ class Sequence:
 
     @classmethod
     def of(cls, request: Request, now: float) -> "Sequence":
-        return cls(request, request.seed, now, list(request.prompt))
+        tokens = [*request.prompt, *request.resumed][: request.length]
+        known = len(tokens) - 1 if request.resumed else 0
+        unscored = range(0) if request.blank else request.params.scored_rows(len(request.prompt))
+        return cls(request, request.seed, now, tokens, request.choice, known=known, unscored=unscored)
 
     def extend_keys(self, page_size: int, pages: int) -> None:
         extend_keys(self.keys, self.tokens, page_size, pages, self.request.salt)
@@ -59,6 +63,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def is_fresh(self) -> bool:
+        """It has got no token on this worker."""
+        return self.generated <= len(self.request.resumed)
 
     @property
     def remaining(self) -> int:
@@ -93,6 +102,10 @@ class Step:
     copies: list[tuple[Arena, int, int]] = field(default_factory=list)  # and pages to be copied, from and to
     carried: dict[Sequence, int] = field(default_factory=dict)  # those whose token is this draw of the step before
     scored: dict[Sequence, range] = field(default_factory=dict)  # the positions whose logits score its prompt
+
+    @property
+    def tokens(self) -> int:
+        return sum(entry.stop - entry.start for entry in self.entries)
 
     @property
     def spare_rows(self) -> int:

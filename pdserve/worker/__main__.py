@@ -13,8 +13,8 @@ import uvloop
 
 from pdserve.errors import StartupError
 from pdserve.processes import configure_logging, crash
-from pdserve.protocol import Fatal, Ready, Start, ToEngine, Update
-from pdserve.rank.follower import follow
+from pdserve.protocol import Fatal, Start, ToEngine
+from pdserve.rank.follower import Home, follow
 from pdserve.worker.frames import frame, read_frame, receive_frame
 from pdserve.worker.leader import Leader
 from pdserve.worker.muster import Node, fork_ranks, watch_children
@@ -35,21 +35,23 @@ async def lead(start: Start, node: Node, parent: socket.socket, bootstrap: socke
 
 async def follow_leader(start: Start, node: Node, parent: socket.socket | None) -> None:
     """A node's first process has an HTTP process to report to. The others end with it."""
-    events, said_ready = asyncio.get_running_loop(), False
-    writer = None if parent is None else (await asyncio.open_connection(sock=parent))[1]
+    events = asyncio.get_running_loop()
+    reader, writer = (None, None) if parent is None else await asyncio.open_connection(sock=parent)
 
     def report(message: msgspec.Struct) -> None:
         if writer is not None:
             events.call_soon_threadsafe(writer.write, frame(message))
 
-    def beat(ready: bool) -> None:
-        nonlocal said_ready
-        report(Ready(0, 0, 0, moves_bytes=False) if ready and not said_ready else Update([], []))
-        said_ready = ready
+    async def listen() -> None:
+        home.leaving = reader is not None and await read_frame(reader) is not None  # it has no other command
 
     assert node.door is not None
     watch_children(node, report)
-    report(await follow(start, node.rank, node.door, node.keys, beat))
+    home = Home(report)
+    async with asyncio.TaskGroup() as group:
+        listening = group.create_task(listen())
+        report(await follow(start, node.rank, node.door, node.keys, home))
+        listening.cancel()
     await asyncio.Event().wait()  # to be killed. Exiting would look like a cause.
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from pdserve.config import Role
-from pdserve.errors import ABORTED, Failure
+from pdserve.errors import ABORTED, LOCAL, Failure
 from pdserve.handover.actions import Action
 from pdserve.handover.receiver import Receiver, pages_in
 from pdserve.handover.sender import Sender
-from pdserve.protocol import Cancel, Command, Flush, Load, Reject, Usage
-from pdserve.request import Failed, Output, Receipt, Request
+from pdserve.protocol import Cancel, Command, Flush, Hold, Leave, Load, Reject, Usage
+from pdserve.request import Cue, Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
 from pdserve.scheduler.scheduler import HEADROOM_TOKENS
@@ -52,13 +52,15 @@ class Core:
         self.ledger = self.scheduler.ledger
         self.sender = Sender(self.scheduler, timeout, self._emit)
         self.receiver = Receiver(self.scheduler, layout, vocab, self._emit)
-        self.draining = False
+        self.draining = False  # to restart
+        self._holds: dict[int, list[Sequence]] = {}
+        self._unanswered: list[int] = []  # holds whose sequences may be in a step
 
     def command(self, command: Command, now: float) -> None:
         match command:
             case Request():
                 self._submit(command, now)
-            case Reject() if self.role == "prefill":
+            case Reject() if self.sends(command):
                 self.sender.reject(command.room.number, command.failure, now)
             case Reject():
                 self.receiver.reject(command.room, command.failure)
@@ -67,16 +69,33 @@ class Core:
                     if sequence.choice == choice:
                         self.scheduler.end(sequence)
                         self._close(command.request, choice)
+            case Cancel() if command.request in self._holds:
+                for sequence in self._holds.pop(command.request):
+                    sequence.held = False
             case Cancel():
                 self._fail(command.request, ABORTED if command.aborted else CANCELLED, now)
             case Flush():
                 for stock in self.ledger.values():
                     stock.flush()
+                self.scheduler.counts["flushes"] += 1
+            case Hold():
+                self._holds[command.id] = [
+                    s for request in command.requests for s in self.scheduler.of_request(request)
+                ]
+                for sequence in self._holds[command.id]:
+                    sequence.held = True
+                self._unanswered.append(command.id)
+            case Leave():
+                for entry in self._open.values():
+                    self._emit(Cue(entry.request.id, "running" if self._has_begun(entry.request) else "queued"))
 
     def settle(self, now: float) -> list[Action]:
         """Make the offers and grants that the last events allow, and hand out everything that is to be done."""
         self.sender.offer()
         self.receiver.grant(now)
+        for hold in [hold for hold in self._unanswered if not any(s.steps for s in self._holds.get(hold, ()))]:
+            self._unanswered.remove(hold)
+            self._emit(Cue(hold, "held"))
         actions, self._actions = self._actions, []
         return actions
 
@@ -96,7 +115,7 @@ class Core:
             if not drawn or sequence.ended:
                 continue
             receipt = None
-            if not sequence.generated and (admitted := sequence.admitted) is not None:
+            if sequence.is_fresh and (admitted := sequence.admitted) is not None:
                 receipt = Receipt(
                     sequence.cached, admitted - sequence.arrived, now - admitted, scores=bytes(sequence.scores)
                 )
@@ -134,6 +153,13 @@ class Core:
             for attempt in list(self.receiver.rooms.values()):
                 self._fail(attempt.sequence.request.id, DRAINING, now)
 
+    def sends(self, request: Request | Reject) -> bool:
+        if isinstance(request, Reject):
+            return self.role == "prefill" and not request.moving
+        if request.move is not None:
+            return request.move.source is not None
+        return self.role == "prefill" and request.room is not None
+
     def burden(self) -> tuple[int, int]:
         return len(self._open), self._prompt_tokens
 
@@ -144,7 +170,7 @@ class Core:
         return Load(
             requests=len(self._open),
             waiting=len(self._open) - len(running),
-            waiting_tokens=self._prompt_tokens - sum(len(self._open[request].request.prompt) for request in placed),
+            waiting_tokens=self._prompt_tokens - sum(self._open[request].request.length for request in placed),
             arenas={
                 arena.name.lower(): Usage(self._layout.page_tokens(arena), s.capacity, s.held, s.cached, s.quarantined)
                 for arena, s in self.ledger.items()
@@ -154,22 +180,33 @@ class Core:
         )
 
     def _submit(self, request: Request, now: float) -> None:
-        self._open[request.id] = Open(request, now, set(range(request.params.choices)))
-        self._prompt_tokens += len(request.prompt)
-        if self.draining:
+        self._open[request.id] = Open(request, now, set(range(request.choice, request.choice + request.params.choices)))
+        self._prompt_tokens += request.length
+        if self.draining and not self.sends(request):
             self._emit(Failed(request.id, DRAINING))
             if request.room is not None:
-                self.command(Reject(request.room, DRAINING), now)
+                self.command(Reject(request.room, DRAINING, request.move is not None), now)
         elif request.room is None:
             self.scheduler.add(Sequence.of(request, now))
-        elif self.role == "prefill":
+        elif self.sends(request):
             self.sender.submit(request, request.room.number, now)
+        elif (
+            request.local_below and self.scheduler.uncached(sequence := Sequence.of(request, now)) < request.local_below
+        ):
+            self.receiver.reject(request.room, LOCAL)
+            self.scheduler.add(sequence)
+            self.scheduler.counts["local_prefills"] += 1
         else:
             self.receiver.submit(request, request.room, now)
 
+    def _has_begun(self, request: Request) -> bool:
+        if request.room is not None and self.sends(request):
+            return self.sender.has_begun(request.room.number)
+        return any(sequence.spans or not sequence.is_fresh for sequence in self.scheduler.of_request(request.id))
+
     def _fail(self, request: int, failure: Failure, now: float) -> None:
         room = self._open[request].request.room if request in self._open else None
-        if room is not None and self.role == "prefill":
+        if room is not None and self.sends(self._open[request].request):
             self.sender.cancel(room.number, failure, now)
         elif room is not None:
             self.receiver.cancel(room, request, failure, now)
@@ -184,8 +221,10 @@ class Core:
             self._close(action.request, *self._open[action.request].choices)
         elif isinstance(action, Output) and action.finish:
             self._close(action.request, action.choice)
+        elif isinstance(action, Cue) and action.kind == "moved" and not self.scheduler.of_request(action.request):
+            self._close(action.request, *self._open[action.request].choices)
 
     def _close(self, request: int, *choices: int) -> None:
         self._open[request].choices.difference_update(choices)
         if not self._open[request].choices:
-            self._prompt_tokens -= len(self._open.pop(request).request.prompt)
+            self._prompt_tokens -= self._open.pop(request).request.length

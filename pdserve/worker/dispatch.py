@@ -1,15 +1,15 @@
 """Which replica a command is for."""
 
-from pdserve.protocol import Cancel, Command, Flush
+from pdserve.protocol import Command, Reject
 from pdserve.request import Request
 from pdserve.worker.core import Core
 
 
 def cores_for(command: Command, cores: list[Core]) -> list[Core]:
-    """On a prefill worker the room decides, so that a receiver knows whom to ask. Elsewhere the load does."""
-    if isinstance(command, Cancel | Flush):
+    """For a sender the room decides, so that a receiver knows whom to ask. Elsewhere the load does."""
+    if not isinstance(command, Request | Reject):
         return cores
-    if command.room is not None and cores[0].role == "prefill":
+    if command.room is not None and cores[0].sends(command):
         return [cores[command.room.number % len(cores)]]
     if occupied := [core for core in cores if command.room in core.receiver.rooms]:
         return occupied

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import socket
 import time
 from collections.abc import Callable
@@ -11,13 +12,27 @@ import msgspec
 from pdserve.grammars.interface import Grammar
 from pdserve.handover.actions import Action, Close, Pair, Send
 from pdserve.handover.bootstrap import BootstrapServer, Service
+from pdserve.handover.messages import PROTOCOL
 from pdserve.network import named_host
 from pdserve.parallel import world
 from pdserve.parallel.shape import Shape
-from pdserve.protocol import Fatal, Follow, Learn, Load, Profile, Profiled, Ready, Restart, Start, ToEngine, Update
+from pdserve.protocol import (
+    Fatal,
+    Follow,
+    Learn,
+    Leave,
+    Load,
+    Profile,
+    Profiled,
+    Ready,
+    Restart,
+    Start,
+    ToEngine,
+    Update,
+)
 from pdserve.rank import orders as o
 from pdserve.rank.rank import Rank
-from pdserve.request import Failed, Output, Request
+from pdserve.request import Cue, News, Output, Request
 from pdserve.worker.crew import Crew, Member
 from pdserve.worker.dispatch import cores_for
 from pdserve.worker.guides import Guides
@@ -42,7 +57,7 @@ class Leader:
         self._reported: list[Load] | None = None
         self._guides = Guides(start.config.grammar_backend)
         self._grammar: Grammar | None = None
-        self._ending = False
+        self._ending, self._incarnation = False, secrets.token_hex(16)
 
     async def start(self, node: Node, bootstrap: socket.socket | None) -> None:
         config, shape, host = self._config, self._shape, await self._muster.gather(node)
@@ -56,14 +71,17 @@ class Leader:
         replicas = [Replica(sizing.core(), Crew(crew, len(crew) - shape.tp_size)) for crew in crews]
         self._loop = Loop(replicas, config.page_size, self._perform, self._guides, lockstep=config.enable_dp_attention)
         if bootstrap is not None:
-            self._peers = Peers(sizing, self._start.keys, self._loop)
+            self._peers = Peers(sizing, self._start.keys, self._loop, self._incarnation)
             services: dict[str, Service] = {"/pair": self._peers.send_to, "/measure": Surveys(config, self._rank).serve}
             named, sizes = named_host(config.host, config.advertise_host), (shape.tp_size, shape.replicas, shape.stages)
             await BootstrapServer(named, config.heartbeat_timeout, self._start.keys, services, sizes).start(bootstrap)
         moves_bytes = all(backend.moves_bytes for backend in self._rank.backends.values())
         if not moves_bytes:
             log.warning("the %s backend moves no state, so answers are meaningless", config.transfer_backend)
-        self._report(Ready(sizing.vocab, sizing.context, sizing.longest, moves_bytes, sizing.running))
+        migrates = moves_bytes and self._peers is not None and all(b.both_ways for b in self._rank.backends.values())
+        fingerprint = sizing.fingerprint | {"protocol version": str(PROTOCOL)}
+        limits = sizing.vocab, sizing.context, sizing.longest
+        self._report(Ready(*limits, moves_bytes, sizing.running, migrates, self._incarnation, fingerprint))
         self._tick()
 
     def command(self, command: ToEngine) -> None:
@@ -79,6 +97,10 @@ class Leader:
             case _:
                 if isinstance(command, Request) and command.params.grammar:
                     command = msgspec.structs.replace(command, grammar=self._grammar)
+                if isinstance(command, Leave):
+                    self._tell_nodes(command)
+                    if self._peers is not None:
+                        self._peers.sends = True
                 with self._loop.event() as now:
                     for core in cores_for(command, [replica.core for replica in self._loop.replicas]):
                         core.command(command, now)
@@ -87,6 +109,8 @@ class Leader:
         """From any thread."""
         if isinstance(notice, Fatal):
             self._events.call_soon_threadsafe(self._end, notice)
+        elif isinstance(notice, Leave):
+            self._events.call_soon_threadsafe(self._report, notice)
         elif isinstance(notice, o.Broken) and self._peers is not None:
             self._peers.end_sending(notice.session, notice.reason)
 
@@ -97,10 +121,13 @@ class Leader:
         """The first cause counts. The HTTP process then kills this one, and its children die with it."""
         if not self._ending:
             self._ending = True
-            for rank, remote in self._muster.remotes.items():
-                if rank % self._shape.per_node == 0:
-                    remote.send(last)
+            self._tell_nodes(last)
             self._events.call_later(FAREWELL_SECONDS * (self._shape.nodes > 1), self._report, last)
+
+    def _tell_nodes(self, message: Fatal | Restart | Leave) -> None:
+        for rank, remote in self._muster.remotes.items():
+            if rank % self._shape.per_node == 0:
+                remote.send(message)
 
     def _tick(self) -> None:
         self._reported = None  # so that an update goes out as the heartbeat
@@ -110,18 +137,19 @@ class Leader:
         self._events.call_later(TICK_SECONDS, self._tick)
 
     def _perform(self, actions: list[tuple[Replica, Action]], loads: list[Load]) -> None:
-        outputs: list[Output | Failed] = []
+        outputs: list[News] = []
         for replica, action in actions:
-            if isinstance(action, Output) and (number := self._loop.replicas.index(replica)):
+            if isinstance(action, Output | Cue) and (number := self._loop.replicas.index(replica)):
                 outputs.append(msgspec.structs.replace(action, replica=number))
-            elif isinstance(action, Output | Failed):
+            elif isinstance(action, News):
                 outputs.append(action)
             elif isinstance(action, Pair | Send | Close) and self._peers is not None:
                 self._peers.perform(replica, action)
         if outputs or loads != self._reported:
             remotes, now = self._muster.remotes.values(), time.monotonic()
             staging = self._rank.staging_bytes + sum(remote.staging_bytes for remote in remotes)
-            self._report(Update(outputs, loads, staging, max((now - remote.heard for remote in remotes), default=0.0)))
+            silence = max((now - remote.heard for remote in remotes), default=0.0)
+            self._report(Update(outputs, loads, staging, silence, self._loop.stalled(now), self._loop.prefill_rate))
             self._reported = loads
         if any(load.draining for load in loads) and not any(load.requests for load in loads):
             self._end(Restart())

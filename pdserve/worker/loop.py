@@ -24,12 +24,16 @@ from pdserve.worker.crew import Crew
 from pdserve.worker.guides import Guides
 from pdserve.worker.work import work_for
 
+TIMED_TOKENS = 32  # a step with fewer prompt tokens says little about their cost
+MEMORY = 0.9
+
 
 @dataclass(eq=False)
 class Replica:
     core: Core
     crew: Crew
     steps: int = 0  # in flight
+    since: float = 0.0  # when the oldest of them became the oldest
     paused: bool = False  # between two steps, while the masks for the second are computed
 
 
@@ -52,6 +56,15 @@ class Loop:
         self._numbers = itertools.count()
         self._outbox: list[tuple[Replica, Action]] = []
         self._flush_due = False
+        self._prefilled = (0.0, 0.0)  # tokens and seconds, of which the older count less
+
+    @property
+    def prefill_rate(self) -> float | None:
+        tokens, seconds = self._prefilled
+        return tokens / seconds if seconds else None
+
+    def stalled(self, now: float) -> float:
+        return max((now - replica.since for replica in self.replicas if replica.steps), default=0.0)
 
     @contextmanager
     def event(self) -> Iterator[float]:
@@ -80,7 +93,7 @@ class Loop:
 
     def _launch(self, replica: Replica, step: Step, now: float) -> None:
         self._act(replica, now)  # a rank must know of a step's writes before it begins
-        replica.steps += 1
+        replica.since, replica.steps = replica.since if replica.steps else now, replica.steps + 1
         replica.crew.step(work_for(step, self._page_size), partial(self._drawn, replica, step, now))
 
     def _act(self, replica: Replica, now: float) -> None:
@@ -108,7 +121,12 @@ class Loop:
 
     def _drawn(self, replica: Replica, step: Step, launched: float, drawn: o.Drawn) -> None:
         with self.event() as now:
-            replica.steps -= 1
+            if (tokens := step.tokens) - len(step.entries) >= TIMED_TOKENS:
+                self._prefilled = (
+                    MEMORY * self._prefilled[0] + tokens,
+                    MEMORY * self._prefilled[1] + now - replica.since,
+                )
+            replica.since, replica.steps = now, replica.steps - 1
             replica.core.finish_step(step, drawn.tokens, now, drawn.scores)
             replica.paused = bool(unmasked := _take(replica.core.scheduler.unmasked))
         if unmasked:

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import secrets
 from typing import Any
 
 import msgspec
@@ -23,19 +22,21 @@ log = logging.getLogger(__name__)
 
 
 class Peers:
-    def __init__(self, sizing: Sizing, keys: tuple[bytes, ...], loop: Loop) -> None:
+    def __init__(self, sizing: Sizing, keys: tuple[bytes, ...], loop: Loop, incarnation: str) -> None:
         self._config, self._keys, self._loop = sizing.config, keys, loop
         self._hello = m.Hello(
             protocol=m.PROTOCOL,
-            incarnation=secrets.token_hex(16),
+            incarnation=incarnation,
             fingerprint=sizing.fingerprint,
             layout=sizing.layout,
             replicas=len(loop.replicas),
+            role=self._config.role,
             port=self._config.port,
             wire=self._config.wire_dtype,
             verify=self._config.verify_transfer,
             device=self._config.device,
         )
+        self.sends = self._config.role == "prefill"  # a decode worker does once it drains
         self._numbers = itertools.count()
         self._channels: dict[Session, Channel] = {}
         self._sending: dict[int, tuple[Replica, Session]] = {}  # while the ranks have links, by number
@@ -70,7 +71,7 @@ class Peers:
         peer = f"the decode worker at {host}"
         try:
             hello: m.Hello = await channel.receive(m.Hello)
-            peer = f"the decode worker at {Address(host, hello.port)}"
+            peer = f"the {hello.role} worker at {Address(host, hello.port)}"
             replica = self._loop.replicas[hello.room % len(self._loop.replicas)]
             session = await self._connect(replica, channel, peer, hello)
         except (ChannelError, RequestError) as error:
@@ -90,7 +91,7 @@ class Peers:
             del self._channels[session]
 
     async def _connect(self, replica: Replica, channel: Channel, peer: str, hello: m.Hello) -> Session:
-        if self._config.role != "prefill":
+        if not self.sends:
             raise RequestError(f"that bootstrap port belongs to a {self._config.role} worker", 409)
         if (difference := m.mismatch(self._hello, hello)) is not None:
             raise RequestError(difference, 409)
@@ -113,16 +114,15 @@ class Peers:
                 order, opened = o.Open(number, hello.layout, m.terms(self._hello, hello), channel.local_host), True
                 used = await self._offer(channel, hello, _tickets(await replica.crew.gather(order)))
                 replica.crew.tell(o.Keep(number, used))
-                peer = f"the prefill worker at {Address(room.server.host, hello.port)}"
+                peer = f"the {hello.role} worker at {Address(room.server.host, hello.port)}"
                 session = self._session(number, peer, hello, used)
                 session.replica, session.replicas = room.number % hello.replicas, hello.replicas
                 await self._follow(replica, room.server, session, channel)
         except RequestError as error:
             if session is None:
-                peer = f"the prefill worker with the bootstrap server {room.server}"
-                log.warning(
-                    "%s", said := f"the decode worker on port {self._config.port} cannot pair with {peer}: {error}"
-                )
+                peer = f"the worker with the bootstrap server {room.server}"
+                said = f"the {self._config.role} worker on port {self._config.port} cannot pair with {peer}: {error}"
+                log.warning("%s", said)
                 with self._loop.event() as now:
                     replica.core.receiver.unpaired(room.server, Failure(error.failure.status, said), now)
                 if opened:

@@ -1,0 +1,47 @@
+"""What our balancer says of a request in its headers. docs/failover.md describes them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pdserve.api.limits import MAX_NOTES_BYTES
+from pdserve.api.notes import Past
+from pdserve.config import Role
+from pdserve.errors import RequestError
+
+PREFIX = "x-pdserve-"
+
+
+@dataclass
+class Caller:
+    own_role: Role  # of this worker
+    ours: bool = False  # it passes on the decode worker's answer as it is
+    keeps_notes: bool = False
+    alone: bool = False
+    seed: int | None = None
+    local_below: int = 0
+    notes_bytes: int = 0
+    past: Past = field(default_factory=Past)
+
+    @classmethod
+    def of(cls, role: Role, headers: Mapping[str, str]) -> "Caller":
+        said = {name.removeprefix(PREFIX): value for name, value in headers.items() if name.startswith(PREFIX)}
+        seed, below, notes = (_number(name, said.get(name)) for name in ("seed", "local-below", "notes"))
+        if (notes or 0) > MAX_NOTES_BYTES:
+            raise RequestError(f"the notes before the body are larger than {MAX_NOTES_BYTES >> 20} MiB", 413)
+        return cls(role, "whole" in said, "token-ids" in said, "alone" in said, seed, below or 0, notes or 0)
+
+    @property
+    def role(self) -> Role:
+        """That this worker has in this request."""
+        return "colocated" if self.alone or self.past.crossing is not None else self.own_role
+
+    @property
+    def reads(self) -> bool:
+        """Our balancer wants only the status of a prefill leg."""
+        return not (self.keeps_notes and self.role == "prefill")
+
+
+def _number(name: str, text: str | None) -> int | None:
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 20):
+        raise RequestError(f"the x-pdserve-{name} header must be a 63-bit number")
+    return None if text is None else int(text) % 2**63

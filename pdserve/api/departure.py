@@ -1,0 +1,91 @@
+"""Hands a running request to another worker, which our balancer picks.
+
+First its full pages are copied, while it goes on. Then it is held, and the rest follows. It stays whole here until the
+balancer hangs up, so after any failure it just goes on.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from msgspec.structs import replace
+
+from pdserve.api.choice import Choice
+from pdserve.api.engine import Inbox, crossed
+from pdserve.api.notes import Crossing
+from pdserve.api.run import Run
+from pdserve.api.service import Service
+from pdserve.errors import RequestError
+from pdserve.handover.sender import MOVE_SECONDS
+from pdserve.protocol import Hold
+from pdserve.request import Address, Cue, Move, Request, Room
+
+RETRY_SECONDS = (0.25, 4.0)  # the first wait, and the longest
+HERE = Address("", 0)  # a sender needs only the number of a room
+
+
+class Departure:
+    def __init__(self, service: Service, run: Run) -> None:
+        self._service, self._engine, self._run = service, service.engine, run
+        self._errand: tuple[Cue, Callable[[], Crossing]] | None = None
+        self.task = asyncio.create_task(self._keep_trying())
+
+    def crossing_at(self, cue: Cue) -> Crossing | None:
+        """The answer calls it between two events, and sends the order after the notes of all tokens so far."""
+        if self._errand is None or self._errand[0] is not cue:
+            return None
+        (_, begin), self._errand = self._errand, None
+        return begin()
+
+    async def _keep_trying(self) -> None:
+        seconds, longest = RETRY_SECONDS
+        while True:
+            if not self._run.arriving and all(choice.tokens and not choice.leg.blank for choice in self._run.choices):
+                with suppress(RequestError, TimeoutError):
+                    await self._try()
+                seconds = min(2 * seconds, longest)
+            await asyncio.sleep(seconds)
+
+    async def _try(self) -> None:
+        name, engine = secrets.token_hex(16), self._engine
+        with ExitStack() as hold:
+            async with self._service.movers.turn(sum(c.leg.length + len(c.tokens) for c in self._run.choices)):
+                await self._cross(name, whole=False)
+                held = hold.enter_context(engine.submit([Hold(next(engine.ids), list(self._run.live))], set()))
+                await crossed(held, self._service.config.dp_size)
+                await self._cross(name, whole=True)
+            await asyncio.sleep(MOVE_SECONDS)
+
+    async def _cross(self, name: str, *, whole: bool) -> None:
+        inbox: Inbox = asyncio.Queue()
+        legs: dict[int, Request] = {}
+        with ExitStack() as sending:
+
+            def begin() -> Crossing:
+                legs.update({choice.index: self._leg(choice, whole) for choice in self._run.choices})
+                sending.enter_context(self._engine.submit(list(legs.values()), set(), inbox))
+                begun.set()
+                return Crossing(name, whole, {index: leg.room.number for index, leg in legs.items() if leg.room})
+
+            begun, self._errand = asyncio.Event(), (Cue(-1, "running"), begin)
+            self._run.inbox.put_nowait(self._errand[0])
+            try:
+                await asyncio.wait_for(begun.wait(), MOVE_SECONDS)  # its client may have stopped reading
+            finally:
+                self._errand = None
+            await crossed(inbox, len(legs))
+
+    def _leg(self, choice: Choice, whole: bool) -> Request:
+        replicas, request = self._service.config.dp_size, choice.leg
+        return replace(
+            request,
+            id=next(self._engine.ids),
+            params=replace(request.params, choices=1, score_from=None),
+            room=Room(HERE, secrets.randbits(48) * replicas + choice.replica),
+            grammar=None,
+            priority=2**31,
+            choice=choice.number,
+            resumed=[token.id for token in choice.tokens],
+            move=Move(whole, request.id),
+        )

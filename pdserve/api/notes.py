@@ -1,0 +1,111 @@
+"""What another worker needs to continue an answer. Our balancer keeps these lines unread, and sends them back."""
+
+import base64
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+
+from pdserve.api.bodies import Count, Name, RoomNumber
+from pdserve.errors import RequestError
+from pdserve.request import Receipt
+from pdserve.sampling.params import SCORE, SamplingParams, Token
+
+Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]  # since 1970
+
+
+class Note(msgspec.Struct, frozen=True, tag=True):
+    def line(self) -> bytes:
+        return b":%b\n" % msgspec.json.encode(self)
+
+
+class Begun(Note, frozen=True):
+    """Comes before the first token of a prompt."""
+
+    prompt: Count
+    rid: Name
+    created: Count
+    started: Time
+    first_token: Time | None
+    replica: Count
+    receipt: Receipt
+
+
+class Ended(Note, frozen=True):
+    choice: Count
+    finish: dict[str, str | int | None]
+
+
+class Closed(Note, frozen=True):
+    """The events that follow the last choice's have been sent."""
+
+
+class Crossing(Note, frozen=True):
+    """The state waits in these rooms, by choice, on a draining worker."""
+
+    name: Name  # the same for a copy and its move
+    whole: bool
+    rooms: dict[Count, RoomNumber]
+
+    def order(self) -> bytes:
+        return b":!%b %b\n" % (b"move" if self.whole else b"copy", self.line()[1:])
+
+
+_decode = msgspec.json.Decoder(Begun | Ended | Closed | Crossing).decode
+
+
+@dataclass
+class Past:
+    """All the notes of one answer."""
+
+    prompts: dict[int, Begun] = field(default_factory=dict)
+    tokens: defaultdict[int, list[tuple[int, bytes]]] = field(default_factory=lambda: defaultdict(list))  # by choice
+    finishes: dict[int, dict[str, Any]] = field(default_factory=dict)
+    closed: bool = False
+    crossing: Crossing | None = None
+
+    @classmethod
+    def read(cls, notes: bytes) -> "Past":
+        past = cls()
+        try:
+            for line in notes.split(b"\n"):
+                if line[1:2].isdigit():
+                    choice, token, *scores = line[1:].split(b" ", 2)
+                    past.tokens[int(choice)].append((int(token), base64.b64decode(scores[0]) if scores else b""))
+                elif line:
+                    past._add(_decode(line[line.index(b"{") :]))
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise malformed(str(error)) from error
+        return past
+
+    def _add(self, note: Note) -> None:
+        match note:
+            case Begun():
+                self.prompts[note.prompt] = note
+            case Ended():
+                self.finishes[note.choice] = note.finish
+            case Closed():
+                self.closed = True
+            case Crossing():
+                self.crossing = note
+
+
+def token_line(choice: int, token: Token, *, scored: bool) -> bytes:
+    if not scored or token.logprob is None:
+        return b":%d %d\n" % (choice, token.id)
+    pairs = [(token.id, token.logprob), *token.top, *((0, logprob) for logprob in token.asked)]
+    return b":%d %d %b\n" % (choice, token.id, base64.b64encode(b"".join(SCORE.pack(*pair) for pair in pairs)))
+
+
+def noted_token(number: int, scores: bytes, params: SamplingParams, vocab: int) -> Token:
+    if len(scores) not in (0, params.score_width * SCORE.size):
+        raise malformed("a token has other logprobs than the request asks for")
+    token = Token.of(tuple(SCORE.iter_unpack(scores)), params) if scores else Token(number)
+    if not all(0 <= each < vocab for each in (token.id, *dict(token.top))):
+        raise malformed("a token is outside the vocabulary")
+    return token
+
+
+def malformed(cause: str) -> RequestError:
+    return RequestError(f"the notes before the body are malformed: {cause}")
