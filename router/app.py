@@ -1,5 +1,6 @@
 """The balancer's routes, and its server."""
 
+import gc
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -20,6 +21,8 @@ from router.reports import Reports
 from router.settings import Settings
 
 log = logging.getLogger(__name__)
+
+YOUNG_OBJECTS = 100_000  # before a collection. At Python's 700, walking the open requests is a large part of our time.
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Routes = list[tuple[str, str, Handler]]  # methods, and paths of which a last * stands for any rest
@@ -71,6 +74,8 @@ async def serve(
         connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(), cookie_jar=aiohttp.DummyCookieJar()
     )
     async with client, AsyncExitStack() as stack:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(YOUNG_OBJECTS)
         fleet = Fleet(client, settings)
         relays = Relays(fleet)
         await _listen(stack, listener, routes(fleet, relays), settings)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-import secrets
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,7 +29,16 @@ MOVE_SECONDS = 10.0  # for a successor to take over, during which the client get
 MOST_REQUEUES = 16
 
 
-@dataclass
+def _rooms() -> Iterator[int]:
+    """Of 63 bits that nobody can guess, many to a system call."""
+    while True:
+        yield from (number >> 1 for number in memoryview(os.urandom(4096)).cast("Q"))
+
+
+_ROOMS = _rooms()
+
+
+@dataclass(slots=True)
 class Case:
     """What every attempt at one request shares."""
 
@@ -192,7 +202,7 @@ class Attempt:
         return leg
 
     def _body(self, sender: Worker) -> bytes:
-        return msgspec.json.encode({**self._case.fields, **sender.bootstrap, "bootstrap_room": secrets.randbits(63)})
+        return msgspec.json.encode({**self._case.fields, **sender.bootstrap, "bootstrap_room": next(_ROOMS)})
 
     def _post(self, leg: Leg, body: bytes, own: dict[str, str], fresh: bool, order: bytes = b"") -> None:
         case, request, settings = self._case, self._case.request, self._case.fleet.settings

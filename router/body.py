@@ -19,6 +19,8 @@ RESERVED = ("bootstrap_", "resume", "disagg_")  # fields that only a balancer ma
 SMALL_BODY = web.RequestKey("small body", memoryview)  # kept for a route that has two readers
 MALFORMED = (ValueError, msgspec.DecodeError)
 
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
 
 class _Name(str):
     """A type that msgspec must ask us to make, which lets us stop it at a field too many."""
@@ -56,20 +58,30 @@ async def read_as(request: web.BaseRequest, kind: type[T], what: str) -> T:
 
 def fields_of(body: memoryview) -> dict[str, msgspec.Raw]:
     """The top level, less what is reserved. Values are skipped over and not built; the workers check them."""
-    count = itertools.count(1)
-
-    def name(_: type, text: Any) -> _Name:
-        if next(count) > MOST_FIELDS:
-            raise RouteError(400, f"the body has more than {MOST_FIELDS:,} fields")
-        return _Name(text)
-
     try:
-        fields = msgspec.json.decode(body, type=dict[_Name, msgspec.Raw], dec_hook=name)
+        fields = _decode_fields(body) if len(body) <= SMALL_BODY_BYTES else _counted_fields(body)
     except RecursionError as error:
         raise RouteError(400, "the body's JSON is nested too deeply") from error
     except MALFORMED as error:
         raise RouteError(400, f"the body is not a valid JSON object: {error}") from error
-    return {str(name): value for name, value in fields.items() if not name.startswith(RESERVED)}
+    _check_count(len(fields))
+    return {name: value for name, value in fields.items() if not name.startswith(RESERVED)}
+
+
+def _counted_fields(body: memoryview) -> dict[str, msgspec.Raw]:
+    count = itertools.count(1)
+
+    def name(_: type, text: Any) -> _Name:
+        _check_count(next(count))
+        return _Name(text)
+
+    fields = msgspec.json.decode(body, type=dict[_Name, msgspec.Raw], dec_hook=name)
+    return {str(name): value for name, value in fields.items()}
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_FIELDS:
+        raise RouteError(400, f"the body has more than {MOST_FIELDS:,} fields")
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -13,7 +13,9 @@ from aiohttp.http import StreamWriter
 from multidict import CIMultiDict
 from yarl import URL
 
-IDLE_SECONDS = 15.0  # a connection is closed after one to two such spans without use
+ROUND_SECONDS = 1.0
+IDLE_ROUNDS = 30
+LINGER_ROUNDS = 1  # for the end of an answer that is no longer needed; hanging up would cost a connection
 
 
 class Reader(Protocol):
@@ -22,6 +24,16 @@ class Reader(Protocol):
     def ended(self) -> None: ...
     def broke(self, reason: str, stale: bool) -> None:
         """`stale`: the connection had been idle and gave no byte, so it may have been closed before we wrote."""
+
+
+class Nobody:
+    def began(self, status: int, content_type: bytes) -> None: ...
+    def received(self, data: bytes) -> None: ...
+    def ended(self) -> None: ...
+    def broke(self, reason: str, stale: bool) -> None: ...
+
+
+NOBODY = Nobody()
 
 
 def at_once(coroutine: Coroutine[Any, Any, object]) -> None:
@@ -50,10 +62,18 @@ class Connection(BaseProtocol):
         at_once(writer.write_headers(f"POST {prefix}{path} HTTP/1.1", head))
         at_once(writer.write(body, drain=False))
 
+    def read(self, wanted: bool) -> None:
+        if self.transport is not None and not self.transport.is_closing():
+            self.transport.resume_reading() if wanted else self.transport.pause_reading()
+
     def hang_up(self) -> None:
         self._reader = None
         if self.transport is not None:
             self.transport.abort()
+
+    def linger(self) -> None:
+        self._reader = NOBODY
+        self._pool.close_after(LINGER_ROUNDS, self)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if (name := name.lower()) == b"content-type":
@@ -78,15 +98,15 @@ class Connection(BaseProtocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.hang_up()
             return reader.broke("its answer is not HTTP", stale=False)
-        if self._status and not self._told:
+        if not self._told and self._status:
             self._told = True
             reader.began(self._status, self._content_type)
         if parts := self._parts:
             data = b"".join(parts)
             parts.clear()
-            if self._reader is reader:
+            if reader := self._reader:  # each call may change it
                 reader.received(data)
-        if self._complete and self._reader is reader:
+        if self._complete and (reader := self._reader):
             self._release()
             reader.ended()
         return None
@@ -103,7 +123,7 @@ class Connection(BaseProtocol):
     def _release(self) -> None:
         self._reader, self._used = None, True
         if self._keep and self.transport is not None and not self.transport.get_write_buffer_size():
-            self.transport.resume_reading()
+            self.read(True)
             self._pool.keep(self._url, self)
         else:
             self.hang_up()
@@ -112,14 +132,16 @@ class Connection(BaseProtocol):
 class Pool:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self._idle: dict[str, dict[Connection, int]] = {}  # by URL, each with the round in which it came back
+        self._idle: dict[str, dict[Connection, None]] = {}  # by URL
+        self._due: dict[Connection, int] = {}  # the round in which each is closed, unless it is used by then
         self._round = 0
-        self._sweeper = self.loop.call_later(IDLE_SECONDS, self._sweep)
+        self._sweeper = self.loop.call_later(ROUND_SECONDS, self._sweep)
 
     def take(self, url: str) -> Connection | None:
         idle = self._idle.get(url)
         while idle:
             connection, _ = idle.popitem()
+            del self._due[connection]
             if connection.transport is not None and not connection.transport.is_closing():
                 return connection
         return None
@@ -133,24 +155,27 @@ class Pool:
         return (await self.loop.create_connection(make, host, port, ssl=context))[1]
 
     def keep(self, url: str, connection: Connection) -> None:
-        self._idle.setdefault(url, {})[connection] = self._round
+        self._idle.setdefault(url, {})[connection] = None
+        self._due[connection] = self._round + IDLE_ROUNDS
+
+    def close_after(self, rounds: int, connection: Connection) -> None:
+        self._due[connection] = self._round + rounds
 
     def forget(self, url: str, connection: Connection) -> None:
         self._idle.get(url, {}).pop(connection, None)
+        self._due.pop(connection, None)
 
     def close(self) -> None:
         self._sweeper.cancel()
-        self._close_before(self._round + 1)
+        for connection in list(self._due):
+            connection.hang_up()
 
     def _sweep(self) -> None:
-        self._close_before(self._round)
-        self._round += 1
-        self._sweeper = self.loop.call_later(IDLE_SECONDS, self._sweep)
-
-    def _close_before(self, first_kept: int) -> None:
         self._idle = {url: idle for url, idle in self._idle.items() if idle}
-        for connection in [c for idle in self._idle.values() for c, since in idle.items() if since < first_kept]:
+        for connection in [connection for connection, due in self._due.items() if due <= self._round]:
             connection.hang_up()
+        self._round += 1
+        self._sweeper = self.loop.call_later(ROUND_SECONDS, self._sweep)
 
 
 @functools.lru_cache(4096)

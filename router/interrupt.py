@@ -2,34 +2,36 @@
 
 import asyncio
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from router.errors import RouteError
 
 
 class Interrupt:
+    """As asyncio.timeout does, at less cost."""
+
     def __init__(self) -> None:
-        self._scope = asyncio.timeout(None)
+        self._task: asyncio.Task[Any] | None = None
         self._cause: RouteError | None = None
-        self._active = False
+        self._cancelled = False
 
     def fire(self, cause: RouteError) -> None:
         """The first cause is the one that is raised."""
-        if self._active and self._cause is None:
+        if self._task is not None and self._cause is None:
             self._cause = cause
-            self._scope.reschedule(0)
+            self._task.get_loop().call_soon(self._cancel)  # the task itself may be the caller
 
     async def __aenter__(self) -> Self:
-        await self._scope.__aenter__()
-        self._active = True
+        self._task = asyncio.current_task()
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._active = False
-        try:
-            await self._scope.__aexit__(kind, error, trace)
-        except TimeoutError:
-            assert self._cause is not None
+        task, self._task = self._task, None
+        if self._cancelled and task and self._cause and not task.uncancel() and kind is asyncio.CancelledError:
             raise self._cause from None
+
+    def _cancel(self) -> None:
+        if self._task is not None:
+            self._cancelled = self._task.cancel()

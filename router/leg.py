@@ -12,7 +12,6 @@ from router.events import ONE_TOKEN, Blocks
 from router.failure import Failure, Harm
 from router.worker import Worker
 
-LINGER_SECONDS = 1.0  # for the end of an answer that is no longer needed; hanging up would cost a connection
 RETRIED = (409, 429, 502, 503)  # 409: these two cannot pair, but others may
 
 
@@ -31,7 +30,7 @@ class Leg:
         self.worker = worker
         self._owner: Owner | None = owner
         self._connection: Connection | None = None
-        self._wait: asyncio.Task[None] | asyncio.TimerHandle | None = None  # to connect, or to hang up
+        self._connecting: asyncio.Task[None] | None = None
         self._blocks = Blocks()
         self._path, self._status, self._content_type, self._streamed = "", 0, b"", False
         self._held = self._paused = self._ended = False
@@ -42,7 +41,7 @@ class Leg:
         self.worker.calls.add(self)  # type: ignore[arg-type]
         self._connection = None if fresh else pool.take(self.worker.url)
         if self._connection is None:
-            self._wait = asyncio.create_task(self._connect(pool, headers, body))
+            self._connecting = asyncio.create_task(self._connect(pool, headers, body))
         else:
             self._connection.post(self, path, headers, body)
 
@@ -51,20 +50,17 @@ class Leg:
         self._disconnect()
 
     def linger(self) -> None:
-        self._owner = None
-        if self._connection is None:
-            self._disconnect()
-        else:
-            self._wait = asyncio.get_running_loop().call_later(LINGER_SECONDS, self._disconnect)
+        """Lets the answer end by itself, unheard."""
+        if self._connection is not None:
+            self._connection.linger()
+            self._connection = None
+        self.hang_up()
 
     def pause(self, paused: bool) -> None:
         """Reads no more, but passes on what it has read."""
         self._paused = paused
-        if self._connection is not None and (transport := self._connection.transport) is not None:
-            if paused or self._held:
-                transport.pause_reading()
-            else:
-                transport.resume_reading()
+        if self._connection is not None:
+            self._connection.read(not (paused or self._held))
 
     def hold(self, held: bool) -> None:
         """Says nothing more, not even of its end."""
@@ -104,20 +100,20 @@ class Leg:
     async def _connect(self, pool: Pool, headers: dict[str, str], body: bytes) -> None:
         try:
             self._connection = await pool.connect(self.worker.url)
-            self._wait = None
+            self._connecting = None
             self._connection.post(self, self._path, headers, body)
         except OSError as error:
-            self._wait, code = None, 0 if isinstance(error, ssl.SSLError) else error.errno or 0
+            self._connecting, code = None, 0 if isinstance(error, ssl.SSLError) else error.errno or 0
             reason = f"cannot connect ({os.strerror(code) if code > 0 else error.strerror or error})"
             self._fail(Failure(RouteError(502, f"lost {self.worker}: {reason}"), self.worker, Harm.NONE, reason))
 
     def _disconnect(self) -> None:
         self.worker.calls.discard(self)
-        if self._wait is not None:
-            self._wait.cancel()
+        if self._connecting is not None:
+            self._connecting.cancel()
         if self._connection is not None:
             self._connection.hang_up()
-        self._wait = self._connection = None
+        self._connecting = self._connection = None
 
     def _fail(self, failure: Failure) -> None:
         self._disconnect()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 import msgspec
 from aiohttp import web
@@ -33,7 +34,8 @@ class Relays:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._pool, self._allowance = fleet, Pool(), Allowance()
         self._admission = Admission(fleet)
-        self._open: set[Relay] = set()
+        self._open: dict[Relay, float] = {}  # with their deadlines, which are in order, so that one timer does for all
+        self._timer = self._pool.loop.call_later(fleet.settings.request_timeout, self._expire)
         self.metrics = Metrics(fleet)
         self.metrics.queued.set_function(lambda: len(self._admission.queue))
         self.metrics.in_flight.set_function(lambda: self._admission.in_flight)
@@ -47,11 +49,11 @@ class Relays:
             body = await read(request, fleet.settings.max_body_bytes)
             fields, seed, notes = fields_of(body), fleet.seeds.getrandbits(63), Notes(self._allowance)
             case = Case(fleet, self._pool, self.metrics, request, fields, Job(fields), seed, notes, Outlet(request))
-            self._open.add(relay := Relay(case, self._admission))
+            self._open[relay := Relay(case, self._admission)] = time.monotonic() + fleet.settings.request_timeout
             try:
                 response, status = await relay.run(len(body))
             finally:
-                self._open.remove(relay)
+                del self._open[relay]
                 notes.clear()
         except RouteError as error:
             response, status = error.response(), error.status
@@ -71,7 +73,17 @@ class Relays:
     def close(self) -> None:
         for relay in self._open:
             relay.interrupt.fire(RouteError(503, "the load balancer is stopping"))
+        self._timer.cancel()
         self._pool.close()
+
+    def _expire(self) -> None:
+        now, seconds = time.monotonic(), self._fleet.settings.request_timeout
+        for relay, deadline in self._open.items():
+            if deadline > now:
+                seconds = deadline - now
+                break
+            relay.interrupt.fire(RouteError(504, f"the request did not finish within its deadline of {seconds:g} s"))
+        self._timer = self._pool.loop.call_later(max(seconds, 0.01), self._expire)
 
 
 class Relay:
@@ -84,7 +96,6 @@ class Relay:
     async def run(self, size: int) -> tuple[web.StreamResponse, int]:
         """With the status of the outcome, even where a stream's header had to say 200."""
         case, result = self._case, None
-        deadline = case.pool.loop.call_later(case.fleet.settings.request_timeout, self._expire)
         try:
             async with self.interrupt:
                 if not self._admission.enter():
@@ -99,8 +110,6 @@ class Relay:
                 return await case.outlet.fail(error), error.status
             case.outlet.abort()  # it has not read the end of its answer in time
             return error.response(), error.status
-        finally:
-            deadline.cancel()
 
     def is_named(self, rid: str) -> bool:
         try:
@@ -114,10 +123,6 @@ class Relay:
         self._aborted = RouteError(499, "the request was aborted while no worker had it")
         if self._attempt is None:
             self.interrupt.fire(self._aborted)
-
-    def _expire(self) -> None:
-        seconds = self._case.fleet.settings.request_timeout
-        self.interrupt.fire(RouteError(504, f"the request did not finish within its deadline of {seconds:g} s"))
 
     async def _try(self) -> Result:
         case, retries = self._case, None

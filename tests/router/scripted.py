@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import aiohttp
+import uvloop
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Listener
 
@@ -124,10 +125,11 @@ class Rig:
         async with self.open("POST", "/generate", **content, **keywords) as response:
             return response.status, await response.read()
 
-    async def metric(self, name):
-        """Its sum over all labels."""
+    async def metric(self, *names):
+        """Their sum over all labels."""
         lines = (await self.call("GET", "/metrics"))[1].splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"pdserve_lb_{name}"))
+        starts = tuple(f"pdserve_lb_{name}" for name in names)
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(starts))
 
     async def idle(self):
         await until(lambda: not self.fleet.open_requests)
@@ -168,7 +170,7 @@ async def balancer(prefills, decodes, timeout=30, patience=30, **settings):
 
 
 def synchronous(test):
-    return functools.wraps(test)(lambda *arguments, **keywords: asyncio.run(test(*arguments, **keywords)))
+    return functools.wraps(test)(lambda *arguments, **keywords: uvloop.run(test(*arguments, **keywords)))
 
 
 def notes_of(headers, body):

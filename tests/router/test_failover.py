@@ -51,13 +51,8 @@ def healthy(rig):
 
 @pytest.mark.parametrize(
     "fault",
-    [
-        (die,),
-        (b":0 4\ndata: 4\n", die),
-        (freeze,),
-        (cut,),
-        *((b":0 4\n" + last_word(s),) for s in (409, 429, 502, 503)),
-    ],
+    [(die,), (b":0 4\ndata: 4\n", die), (freeze,), (cut,)]
+    + [(b":0 4\n" + last_word(status),) for status in (409, 429, 502, 503)],
     ids=["dies", "dies within an event", "freezes", "is cut off", "409", "429", "502", "503"],
 )
 @synchronous
@@ -185,9 +180,9 @@ async def test_an_answer_that_advances_outlives_more_losses_than_attempts_but_no
 @synchronous
 async def test_workers_that_never_ran_it_use_up_no_attempt():
     decode = in_turn(*[say({}, 503), say({}, 429)] * 2, succeed)
-    async with balancer([], [decode] * 5, attempts=2) as rig:
+    async with balancer([succeed], [decode] * 5, attempts=2, strict_roles=True) as rig:
         assert (await rig.post())[0] == 200
-        assert healthy(rig) == 5
+        assert healthy(rig) == 6
 
 
 @synchronous

@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import json
+import time
 
 import aiohttp
 import pytest
@@ -8,7 +9,19 @@ from aiohttp import web
 
 from router.events import DONE
 from router.fleet import Fleet
-from tests.router.scripted import balancer, emit, fail, hang, say, succeed, synchronous, until
+from tests.router.scripted import (
+    balancer,
+    counted,
+    counting,
+    emit,
+    fail,
+    hang,
+    in_turn,
+    say,
+    succeed,
+    synchronous,
+    until,
+)
 
 
 @synchronous
@@ -163,3 +176,41 @@ async def test_an_aborted_request_is_an_answer_and_is_not_sent_again():
 async def test_one_attempt_means_no_retry():
     async with balancer([succeed], [fail(503), succeed], attempts=1) as rig:
         assert (await rig.post())[0] == 503
+
+
+@synchronous
+async def test_a_client_that_reads_late_gets_all_of_a_stream_that_moved_meanwhile():
+    large = b"data: " + b"x" * (1 << 20) + b"\n\n"
+    decode = in_turn(counting(1, *[large] * 40, 1, b":!fail 503\ndata: {}\n\n"), counting(*[large] * 40))
+    async with balancer([succeed], [decode]) as rig, rig.open("POST", "/generate", json={}) as stream:
+        await asyncio.sleep(0.3)
+        content = await stream.read()
+    assert (content.count(large), content.replace(large, b"")) == (80, counted())
+
+
+@synchronous
+async def test_a_client_that_leaves_is_hung_up_for():
+    async with balancer([hang], [counting(1, hang)]) as rig:
+        async with rig.open("POST", "/generate", json={}) as stream:
+            await stream.content.readany()
+        await asyncio.wait_for(rig.hung_up.wait(), 10)
+        await rig.idle()
+
+
+@synchronous
+async def test_each_request_has_a_deadline_of_its_own():
+    async with balancer([succeed], [hang], timeout=0.6) as rig:
+        first = asyncio.create_task(rig.post())
+        await asyncio.sleep(0.3)
+        began = time.monotonic()
+        assert ((await rig.post())[0], (await first)[0]) == (504, 504)
+        assert time.monotonic() - began > 0.59
+
+
+@synchronous
+async def test_a_client_of_http_1_0_gets_a_stream_without_chunks():
+    async with balancer([succeed], [counting()]) as rig:
+        reader, writer = await asyncio.open_connection("127.0.0.1", rig.port)
+        writer.write(b"POST /generate HTTP/1.0\r\nContent-Length: 2\r\n\r\n{}")
+        assert (await asyncio.wait_for(reader.read(), 10)).partition(b"\r\n\r\n")[2] == counted()
+        writer.close()
