@@ -116,10 +116,10 @@ class Fleet:
         return [worker for worker in self.workers.values() if worker.role == role and worker.status == "ok"]
 
     async def _monitor(self, worker: Worker, due: asyncio.Event) -> None:
-        heard, silence = time.monotonic(), 0.0
+        heard = probed = time.monotonic()
+        silence = 0.0  # less the time for which our own process stalled
         while self.workers.get(worker.url) is worker or worker.calls or worker.requests:
             due.clear()
-            began = time.monotonic()
             try:
                 await self._probe_patiently(worker)
                 heard, silence = time.monotonic(), 0
@@ -128,7 +128,8 @@ class Fleet:
                 silence = self._patience
             except aiohttp.ClientError as error:  # whoever starts a worker reports why it ended
                 worker.set_status(describe(error), quietly=self.roster.starting)
-                silence += PROBE_SECONDS * (not due.is_set()) + min(time.monotonic() - began, PROBE_SECONDS)
+                silence += min(time.monotonic() - probed, 2 * PROBE_SECONDS)
+            probed = time.monotonic()
             # With its route gone, probes fail at once but calls hang.
             if silence >= self._patience or worker.status == "stuck":
                 worker.fail_calls(RouteError(503, f"lost {worker}: {worker.status}"))
@@ -158,10 +159,7 @@ class Fleet:
         ours, status = worker.requests, worker.status
         async with self._client.get(f"{worker.url}/health", allow_redirects=False) as response:
             body = await response.read()
-        try:
-            health = msgspec.json.decode(body, type=Health)
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            health = Health()  # a plain 200 says all that is needed
+        health = _health(body)
         if (other := response.headers.get(IDENTITY_HEADER)) is not None:
             worker.set_status(f"it is a {other}, not a worker")
         elif health.role not in (None, worker.role):
@@ -184,3 +182,11 @@ class Fleet:
         if identity != (worker.reported_model, worker.fingerprint, worker.max_running):
             worker.reported_model, worker.fingerprint, worker.max_running = identity
             worker.changed()
+
+
+def _health(body: bytes) -> Health:
+    """A plain 200 says all that is needed. But to overlook a fingerprint would be to mix versions."""
+    try:
+        return msgspec.json.decode(body, type=Health)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        return Health(f"its /health is malformed ({error})" if b'"fingerprint"' in body else "ok")

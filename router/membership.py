@@ -1,5 +1,6 @@
 """Routes that add, show, change and remove workers."""
 
+import time
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -39,6 +40,7 @@ class Change(msgspec.Struct, kw_only=True):
         worker.model_id = self.model_id or worker.model_id
         worker.labels = worker.labels if self.labels is None else self.labels
         worker.api_key = self.api_key or worker.api_key
+        worker.changed()
 
 
 class Newcomer(Change):
@@ -51,8 +53,11 @@ class Membership:
     fleet: Fleet
 
     async def register(self, request: web.BaseRequest) -> web.Response:
-        worker = await read_as(request, Registration, "registration")
-        self._add(worker.mode, worker.registry_url, worker.bootstrap_port)
+        said = await read_as(request, Registration, "registration")
+        worker = self._add(said.mode, said.registry_url, said.bootstrap_port)
+        worker.registrations, worker.registered_at = worker.registrations + 1, time.monotonic()
+        if not worker.answers:
+            self.fleet.check(worker)
         return web.Response()
 
     async def add(self, request: web.BaseRequest) -> web.Response:
@@ -84,7 +89,10 @@ class Membership:
         except ValueError as error:
             raise RouteError(400, str(error)) from error
         if url not in self.fleet.workers and len(self.fleet.workers) >= MOST_WORKERS:
-            raise RouteError(409, f"a balancer takes {MOST_WORKERS:,} workers. Remove those that are gone.")
+            lost = (w for w in self.fleet.workers.values() if w.registrations and not (w.answers or w.loading))
+            if (oldest := next(lost, None)) is None:
+                raise RouteError(409, f"a balancer takes {MOST_WORKERS:,} workers. Remove those that are gone.")
+            self.fleet.remove(oldest)
         return self.fleet.add(role, url, port)
 
     def _named(self, request: web.BaseRequest) -> Worker:
@@ -95,16 +103,19 @@ class Membership:
         raise RouteError(404, f"no worker has the id {name!r}. GET /workers lists them.")
 
     async def _entries(self, request: web.BaseRequest, workers: list[Worker]) -> list[dict[str, Any]]:
-        unnamed = (worker for worker in workers if worker.status == "ok" and worker.model_id is None)
+        unnamed = (worker for worker in workers if worker.status == "ok" and worker.model is None)
         models = await served_model(self.fleet, request).ask_all(unnamed, keyless=True)
+        alone = self.fleet.roster.alone()
         return [
             {
                 "id": worker.id,
                 "url": worker.url,
-                "model_id": worker.model_id or models.get(worker, {}).get("id", "unknown"),
+                "model_id": worker.model or models.get(worker, {}).get("id", "unknown"),
                 "worker_type": worker.role,
                 "is_healthy": worker.status == "ok",
                 "status": worker.status,
+                "serves_both_roles": worker in alone,
+                "fingerprint": worker.fingerprint,
                 "load": worker.requests,
                 "bootstrap_port": worker.bootstrap["bootstrap_port"] if worker.role == "prefill" else None,
                 "metadata": worker.labels,

@@ -1,16 +1,26 @@
 """Which worker gets a request. Pure."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from random import Random
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
+from router.index import MOST_BLOCKS, Index
 from router.prompt import Prompt
 
 Role = Literal["prefill", "decode"]
 
-LEAD_BYTES = 32 << 10
+# Times are in units of what the fastest worker takes to compute one token of a prompt.
+MISS = 16.0  # computing a token again also delays all that follow, and evicts another. bench/replay.py set this.
+HELD = 0.1  # a token that is received, or attended to while decoding
+REQUEST_TOKENS = 2048  # an open request weighs as many, for its answer and its place in each step
+RATE_NOISE = 2.0  # measured rates depend on the prompts, so within this factor an idle worker is as good as another
+STALE_ROUNDS = 16  # a worker that is passed over for this long is tried again, since only work measures its rate
+POOL_SLACK = 1.25  # tokens are estimates, and to forget too soon loses a hit, while too late costs next to nothing
+COMPARED = 16  # of more workers, only a sample and some that hold the prompt
 
 
 @dataclass(eq=False, kw_only=True)
@@ -42,22 +52,22 @@ class Candidate:
 C = TypeVar("C", bound=Candidate)
 
 
-class Policy:
+class Policy(ABC):
     """For the workers of one role."""
 
     def __init__(self, seed: int | None = None) -> None:
         self._chance, self._turn = Random(seed), 0
 
+    @abstractmethod
     def choose(self, workers: Sequence[C], prompt: Prompt, computes_below: float) -> C:
         """A worker computes what it lacks of the prompt if that is under `computes_below` tokens, else receives it."""
-        raise NotImplementedError
 
     def assign(self, worker: Candidate, prompt: Prompt) -> int:
         """Notes that it got this prompt. Returns the tokens that it is thought to lack."""
         worker.last_turn = self._turn = self._turn + 1
         return prompt.tokens
 
-    def forget(self, worker: Candidate) -> None:
+    def forget(self, worker: Candidate) -> None:  # noqa: B027
         """Its cache is empty, or it is gone."""
 
 
@@ -77,8 +87,54 @@ class PowerOfTwo(Policy):
         return min(two, key=lambda worker: (worker.held + worker.other_held, worker.last_turn))
 
 
-class CacheAware(PowerOfTwo):
-    pass
+class CacheAware(Policy):
+    """The least time for a worker's queue and for what it lacks of the prompt. Equals take turns."""
+
+    def __init__(self, seed: int | None = None, most_blocks: int = MOST_BLOCKS) -> None:
+        super().__init__(seed)
+        self.index = Index[Candidate](most_blocks)
+
+    def choose(self, workers: Sequence[C], prompt: Prompt, computes_below: float) -> C:
+        if len(workers) == 1:
+            return workers[0]
+        fresh = self._turn - STALE_ROUNDS * len(workers)
+        if len(workers) > COMPARED:
+            holders = [cast(C, holder) for holder in self.index.holders(prompt, 3) if holder in workers]
+            workers = holders + self._chance.choices(workers, k=COMPARED // 2)
+        common, lacks = self.index.common(prompt), []
+        fastest = largest = 0.0
+        for worker in workers:
+            cached = self.index.cached(worker, prompt)
+            lacks.append(prompt.tokens - (cached if cached > common else common))
+            if worker.prefill_rate and worker.prefill_rate > fastest:
+                fastest = worker.prefill_rate
+            if worker.pool_tokens and worker.pool_tokens > largest:
+                largest = worker.pool_tokens
+        computes = min(lacks) < computes_below
+        best, least = workers[0], math.inf
+        for worker, lack in zip(workers, lacks, strict=True):
+            slowness = fastest / worker.prefill_rate if worker.prefill_rate and worker.last_turn >= fresh else 1
+            time = (worker.queued + worker.other_queued) * slowness + _crowding(worker, lack, largest)
+            time += lack * (HELD if not computes else MISS if slowness < RATE_NOISE else MISS * slowness / RATE_NOISE)
+            if time < least or (time == least and worker.last_turn < best.last_turn):
+                best, least = worker, time
+        return best
+
+    def assign(self, worker: Candidate, prompt: Prompt) -> int:
+        cached = self.index.add(worker, prompt, POOL_SLACK * (worker.pool_tokens or math.inf), busy=worker.requests > 0)
+        return super().assign(worker, prompt) - cached
+
+    def forget(self, worker: Candidate) -> None:
+        self.index.forget(worker)
+
+
+def _crowding(worker: Candidate, lack: int, largest_pool: float) -> float:
+    """What its open requests cost a new one. On a full worker that must wait for one of them to end."""
+    if not (requests := worker.requests + worker.other_requests):
+        return 0
+    held, pool = worker.held + worker.other_held, worker.pool_tokens
+    full = requests >= (worker.max_running or math.inf) or held + lack > (pool or math.inf)
+    return (held + REQUEST_TOKENS * requests) * (1 if full else HELD) * (largest_pool / pool if pool else 1)
 
 
 POLICIES: dict[str, type[Policy]] = {

@@ -1,5 +1,6 @@
 """What a policy knows of a prompt: about how long it is, and hashes of its beginnings. Pure."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,8 +10,10 @@ from msgspec import Raw
 
 FIELDS = ("text", "input_ids", "prompt", "messages")
 NAMESPACES = ("cache_salt", "extra_key")  # workers share no cache between different values
+NULL = memoryview(b"null")
 BYTES_PER_TOKEN = 4
-SAMPLE_BYTES = 2048
+IDS = re.compile(rb"\[[\s\[]{0,256}\d")
+NAMESPACE_BYTES = 2048
 HASHED_BYTES = 2 << 20  # about half a million tokens. More would hold up streams.
 
 # Blocks grow with their offset, so a match is known to within an eighth and a long prompt still has few of them.
@@ -22,27 +25,27 @@ while EDGES[-1] < HASHED_BYTES:
 class Prompt(NamedTuple):
     tokens: int
     hashes: list[int]  # of all up to the end of each block
-    ends: list[int]  # of the blocks, in tokens
+    ends: list[int]  # the tokens in no block, in the first, in the first two, and so on
 
 
 def prompt_of(fields: Mapping[str, Raw]) -> Prompt:
     """From the JSON as the client spelled it, in which the next turn of a chat extends the last."""
     for name in FIELDS:
-        if name in fields and (text := memoryview(fields[name])) != b"null":
+        if name in fields and (text := memoryview(fields[name])) != NULL:
             break
     else:
-        return Prompt(0, [], [])
+        return Prompt(0, [], [0])
     size, width = len(text), _bytes_per_token(text)
     if name == "messages" and "tools" in fields:  # templates put them first
         size += len(tools := memoryview(fields["tools"]))
         text = memoryview(b"".join((tools[:HASHED_BYTES], text[:HASHED_BYTES])))
     running = 0
     for name in NAMESPACES:
-        if name in fields and (space := memoryview(fields[name])) != b"null":
-            running = crc32(space[:SAMPLE_BYTES], crc32(name.encode(), running))
+        if name in fields and (space := memoryview(fields[name])) != NULL:
+            running = crc32(space[:NAMESPACE_BYTES], crc32(name.encode(), running))
     hashed = min(size, HASHED_BYTES)
     edges = [*EDGES[: bisect_left(EDGES, hashed)], hashed]
-    start, hashes, ends = 0, [], []
+    start, hashes, ends = 0, [], [0]
     for end in edges:
         hashes.append(running := crc32(text[start:end], running))
         ends.append(int(end / width) + 1)
@@ -51,8 +54,7 @@ def prompt_of(fields: Mapping[str, Raw]) -> Prompt:
 
 
 def _bytes_per_token(text: memoryview) -> float:
-    if text[:1] == b"[":
-        sample = bytes(text[:SAMPLE_BYTES])
-        if sample.lstrip(b"[ \t\r\n")[:1].isdigit():
-            return len(sample) / (sample.count(b",") + 1)
-    return BYTES_PER_TOKEN
+    if IDS.match(text) is None:
+        return BYTES_PER_TOKEN
+    sample = bytes(text[:HASHED_BYTES])
+    return len(sample) / (sample.count(b",") + 1)

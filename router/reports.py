@@ -11,8 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from router.errors import RouteError
 from router.fleet import IDENTITY_HEADER, ROLES, Fleet
 from router.metrics import Merged, page
-from router.policy import Role
 from router.survey import Survey, json_object
+from router.teams import Model
+from router.worker import Worker
 
 NO_STATE = {"last_gen_throughput": 0.0, "avg_spec_accept_length": None}
 
@@ -38,43 +39,76 @@ class Reports:
         return web.json_response({"status": "ok"}, headers={IDENTITY_HEADER: "load balancer"})
 
     async def health(self, request: web.BaseRequest) -> web.Response:
-        if self.fleet.roster.starting:
-            raise RouteError(503, "the cluster is starting")
+        self._require_open()
         return await self.liveness(request)
 
     async def readiness(self, request: web.BaseRequest) -> web.Response:
-        if not (model := self.fleet.roster.find(None)).teams:
-            raise RouteError(503, str(model.shortage()))
-        return await self.health(request)
+        models = self._ready_models(request)
+        fallbacks = [fallback for model in models for fallback in model.fallbacks()]
+        unavailable = [str(model.shortage()) for model in models if not model.teams]
+        return web.json_response({"status": "ok", "fallbacks": fallbacks, "unavailable": unavailable})
 
     async def health_generate(self, request: web.BaseRequest) -> web.Response:
-        await self.readiness(request)
+        models = self._ready_models(request)
         survey = Survey(self.fleet, request, "/health_generate", bytes, slow=True)
-        if {worker.role for worker in await survey.ask_all()} != set(ROLES):
+        able = set(await survey.ask_all(worker for model in models for worker in model.workers))
+        teams = (team for model in models for team in model.teams)
+        if not any(able & {*team.decodes} and able & {*(team.prefills or team.decodes)} for team in teams):
             raise RouteError(503, survey.complaint())
         return web.json_response({"status": "ok", "errors": list(map(str, survey.failures.values()))})
 
     async def models(self, request: web.BaseRequest) -> web.Response:
-        return await self._passed_on(request, "decode", "/v1/models")
+        if len(models := list(self.fleet.roster.models().values())) == 1:
+            team = await self.fleet.placer.wait_for_team(models[0].name)
+            return await self._passed_on(request, team.decodes[0], "/v1/models")
+        answers = await served_model(self.fleet, request).ask_all(model.healthy[0] for model in models if model.healthy)
+        cards = {worker.model: card for worker, card in answers.items()}
+        unasked = {"object": "model", "created": 0, "owned_by": "pdserve"}
+        data = [cards.get(model.name, unasked) | {"id": model.name} for model in models]
+        return web.json_response({"object": "list", "data": data})
 
     async def model(self, request: web.BaseRequest) -> web.Response:
-        await self.fleet.placer.wait_for_team(None)
-        return web.json_response(await served_model(self.fleet, request).ask(self.fleet.healthy("decode")[0]))
+        team = await self.fleet.placer.wait_for_team(request.path.removeprefix("/v1/models/"))
+        return web.json_response(await served_model(self.fleet, request).ask(team.decodes[0]))
 
     async def model_info(self, request: web.BaseRequest) -> web.Response:
-        return await self._passed_on(request, "prefill", "/model_info")
+        team = await self.fleet.placer.wait_for_team(request.query.get("model") or None)
+        return await self._passed_on(request, (team.prefills or team.decodes)[0], "/model_info")
 
     async def openapi(self, request: web.BaseRequest) -> web.Response:
-        return await self._passed_on(request, "decode", "/openapi.json")
+        best = max(self._models(request), key=lambda model: bool(model.teams))
+        team = await self.fleet.placer.wait_for_team(best.name)
+        return await self._passed_on(request, team.decodes[0], "/openapi.json")
 
-    async def _passed_on(self, request: web.BaseRequest, role: Role, path: str) -> web.Response:
-        await self.fleet.placer.wait_for_team(None)
-        content = await Survey(self.fleet, request, path, bytes).ask(self.fleet.healthy(role)[0])
+    def _require_open(self) -> None:
+        if self.fleet.draining:
+            raise RouteError(503, "the load balancer is draining")
+        if self.fleet.roster.starting:
+            raise RouteError(503, "the cluster is starting")
+
+    def _models(self, request: web.BaseRequest) -> list[Model]:
+        """The one that the query names, or all."""
+        roster, name = self.fleet.roster, request.query.get("model")
+        return [roster.find(name)] if name else list(roster.models().values())
+
+    def _ready_models(self, request: web.BaseRequest) -> list[Model]:
+        """Raises unless one of them can be served."""
+        self._require_open()
+        models = self._models(request)
+        if not any(model.teams for model in models):
+            raise RouteError(503, "; ".join(str(model.shortage()) for model in models))
+        return models
+
+    def _workers(self, request: web.BaseRequest) -> list[Worker]:
+        return self._models(request)[0].workers if request.query.get("model") else list(self.fleet.workers.values())
+
+    async def _passed_on(self, request: web.BaseRequest, worker: Worker, path: str) -> web.Response:
+        content = await Survey(self.fleet, request, path, bytes).ask(worker)
         return web.Response(body=content, content_type="application/json")
 
     async def server_info(self, request: web.BaseRequest) -> web.Response:
         survey = Survey(self.fleet, request, "/server_info", json_object)
-        answers = await survey.ask_all()
+        answers = await survey.ask_all(self._workers(request))
         roles = {role: [info for worker, info in answers.items() if worker.role == role] for role in ROLES}
         lists = (info.get("internal_states") for info in roles["decode"])
         states = [state for states in lists if isinstance(states, list) for state in states]
@@ -84,12 +118,16 @@ class Reports:
 
     async def load(self, request: web.BaseRequest) -> web.Response:
         survey = Survey(self.fleet, request, "/get_load", msgspec.json.Decoder(list[dict[str, Any]]).decode)
-        entries = [rank | worker.about for worker, ranks in (await survey.ask_all()).items() for rank in ranks]
+        entries = [
+            rank | worker.about
+            for worker, ranks in (await survey.ask_all(self._workers(request))).items()
+            for rank in ranks
+        ]
         return web.json_response(entries + [w.about | {"error": str(error)} for w, error in survey.failures.items()])
 
     async def loads(self, request: web.BaseRequest) -> web.Response:
         survey = Survey(self.fleet, request, "/v1/loads?include=core", msgspec.json.Decoder(Loads).decode)
-        answers = await survey.ask_all()
+        answers = await survey.ask_all(self._workers(request))
         tokens = {worker: answer.aggregate.total_tokens for worker, answer in answers.items()}
         everyone = tokens | dict.fromkeys(survey.failures, -1)
         return web.json_response(
@@ -104,7 +142,7 @@ class Reports:
         )
 
     async def engine_metrics(self, request: web.BaseRequest) -> web.Response:
-        return page(Merged(await Survey(self.fleet, request, "/metrics", _families).ask_all()))
+        return page(Merged(await Survey(self.fleet, request, "/metrics", _families).ask_all(self._workers(request))))
 
 
 def served_model(fleet: Fleet, request: web.BaseRequest) -> Survey[dict[str, Any]]:

@@ -5,8 +5,9 @@ import time
 from collections.abc import Mapping
 
 from router.errors import RouteError
+from router.policy import Role
 from router.teams import Model, teams_of
-from router.worker import Worker
+from router.worker import UNCHECKED, Worker
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +19,12 @@ MOST_FORMER = 256
 class Roster:
     def __init__(self, workers: Mapping[str, Worker], strict: bool) -> None:
         self.starting = False  # more workers are known to be coming
-        self.alone: set[Worker] = set()  # those that serve both roles
         self._workers, self._strict = workers, strict
         self._models: dict[str | None, Model] = {}
         self._former: dict[str, None] = {}  # names that must not fall to the one model that is left
-        self._lone: set[tuple[str | None, str]] = set()
+        self._lone: set[tuple[str | None, Role]] = set()
         self._capacity: int | None = None
-        self._stale = True
+        self._stale, self._born = True, time.monotonic()
 
     def changed(self) -> None:
         self._stale = True
@@ -48,7 +48,7 @@ class Roster:
             return models[name]
         if name in self._former:
             return Model(name)
-        if len(models) == 1:
+        if len(models) == 1 and (name is None or None in models or not self._gathering()):
             return next(iter(models.values()))
         served = ", ".join(sorted(map(repr, models)))
         if name is None:
@@ -59,13 +59,25 @@ class Roster:
         self.models()
         return self._capacity
 
+    def alone(self) -> set[Worker]:
+        """Those that serve both roles."""
+        return {
+            w for model in self.models().values() for team in model.teams if not team.prefills for w in team.decodes
+        }
+
     def expects(self, model: Model | None) -> bool:
         """Whether a worker is loading that may turn out to serve it."""
         names = (None, model and model.name)
-        return self.starting or any(w.loading and w.model in names for w in self._workers.values())
+        return self.starting or self._gathering() or any(w.loading and w.model in names for w in self._workers.values())
+
+    def _gathering(self) -> bool:
+        """A balancer that has just started may know only the first of several models."""
+        young = time.monotonic() - self._born < SETTLE_SECONDS
+        return young and any(w.registrations or w.status == UNCHECKED for w in self._workers.values())
 
     def _draw_up(self) -> None:
-        names = list(dict.fromkeys(w.model for w in self._workers.values() if w.model is not None)) or [None]
+        names: list[str | None] = list(dict.fromkeys(w.model for w in self._workers.values() if w.model is not None))
+        names = names or [None]
         before, self._models = self._models, {name: Model(name) for name in names}
         for worker in self._workers.values():
             if worker.model is not None or len(names) == 1:
@@ -92,7 +104,6 @@ class Roster:
 
     def _announce(self) -> None:
         models = self._models.values()
-        self.alone = {w for model in models for team in model.teams if not team.prefills for w in team.decodes}
         lone = {(m.name, team.decodes[0].role) for m in models for team in m.teams if not team.prefills}
         for model in models:
             now, before = ({role for name, role in pairs if name == model.name} for pairs in (lone, self._lone))

@@ -32,7 +32,7 @@ class Worker(Candidate):
     status: str = UNCHECKED  # "ok", "starting", "draining", "stuck", or what is wrong
     calls: set[Interrupt] = field(default_factory=set)  # all that waits for it
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    model_id: str | None = None  # given when it was added
+    model_id: str | None = None  # given when it was added, for a worker that does not say
     reported_model: str | None = None
     fingerprint: Fingerprint = field(default_factory=dict)
     cache_epoch: tuple[str | None, int] = (None, 0)  # its incarnation, and how often that has flushed
@@ -50,7 +50,7 @@ class Worker(Candidate):
 
     @property
     def model(self) -> str | None:
-        return self.model_id or self.reported_model
+        return self.reported_model or self.model_id
 
     @property
     def answers(self) -> bool:

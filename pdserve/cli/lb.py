@@ -1,15 +1,23 @@
 """`pdserve lb`: the load balancer."""
 
 import argparse
+import asyncio
+import dataclasses
 import logging
 import socket
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
 
 from pdserve.cli import flags
 from pdserve.cli.spellings import UsageError
+from pdserve.cluster_key import accepted, proofs, read_keys
 from pdserve.network import listen
-from pdserve.processes import configure_logging, raise_descriptor_limit, stop_signal
+from pdserve.processes import Signals, configure_logging, raise_descriptor_limit
 from router.policy import POLICIES, Role
-from router.settings import ATTEMPTS, MAX_BODY_BYTES, POLICY, Settings
+from router.settings import ATTEMPTS, MAX_BODY_BYTES, POLICY, QUEUE_SIZE, Settings
+
+if TYPE_CHECKING:
+    from router.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +33,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     text = "one for all prefill workers, or one each (default: ask each worker)"
     parser.add_argument("--prefill-bootstrap-ports", nargs="+", default=["none"], metavar="PORT", help=text)
     shared = ["host", "port", "api_key", "random_seed", "log_level", "request_timeout", "heartbeat_timeout"]
-    flags.add(parser, shared, port=DEFAULT_PORT)
+    flags.add(parser, [*shared, "drain_timeout", "cluster_key_file"], port=DEFAULT_PORT)
     define_routing(parser)
     text = "a port that serves /metrics alone (default: none)"
     parser.add_argument("--prometheus-port", type=flags.PARSERS["port"], metavar="PORT", help=text)
@@ -41,6 +49,16 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--policy", choices=POLICIES, default=POLICY, metavar="NAME", help=text)
     for role in ("prefill", "decode"):
         group.add_argument(f"--{role}-policy", choices=POLICIES, metavar="NAME", help=f"for {role} (default: --policy)")
+    text = "never let one role's workers serve both when the other has none"
+    group.add_argument("--strict-roles", action="store_true", help=text)
+    text = "a decode worker prefills a request by itself if it lacks fewer than N of its tokens (default: 0, never)"
+    group.add_argument("--local-prefill-below", type=_whole, default=0, metavar="N", help=text)
+    text = "requests in flight, beyond which they queue (default: by what the workers can run)"
+    group.add_argument("--max-concurrent-requests", type=flags.PARSERS["count"], metavar="N", help=text)
+    text = f"requests that may queue; further ones get a 429 (default: {QUEUE_SIZE})"
+    group.add_argument("--queue-size", type=_whole, default=QUEUE_SIZE, metavar="N", help=text)
+    text = "seconds in the queue after which a request gets a 429 (default: none)"
+    group.add_argument("--queue-timeout", type=flags.PARSERS["seconds"], metavar="SECONDS", help=text)
     text = f"the most times that a request is sent (default: {ATTEMPTS})"
     group.add_argument("--attempts", type=flags.PARSERS["few"], default=ATTEMPTS, metavar="N", help=text)
     text = "lowers the limit on a body, in bytes (default, and at most: 32 MiB less 1 KiB)"
@@ -49,9 +67,11 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def settings(arguments: argparse.Namespace) -> Settings:
+def settings(arguments: argparse.Namespace, keys: tuple[bytes, ...] = ()) -> Settings:
     return Settings(
-        **flags.values(arguments, ("request_timeout", "heartbeat_timeout", "api_key", "random_seed", "attempts")),
+        **flags.values(arguments, {field.name for field in dataclasses.fields(Settings)}),
+        cluster_tokens=accepted(keys),
+        cluster_proof=proofs(keys),
         max_body_bytes=min(arguments.max_payload_size, MAX_BODY_BYTES),
         policies={
             "prefill": arguments.prefill_policy or arguments.policy,
@@ -88,9 +108,31 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.prometheus_port is not None:
         metrics = listen(arguments.prometheus_host or arguments.host, arguments.prometheus_port, "--prometheus-port")
     configure_logging("lb", arguments.log_level)
+    own = settings(arguments, read_keys(arguments.cluster_key_file))
     flags.log_unused(arguments)
     raise_descriptor_limit()
-    uvloop.run(_serve(arguments, listener, metrics))
+    uvloop.run(_serve(arguments, own, listener, metrics))
+
+
+async def until_stopped(fleet: "Fleet", signals: Signals) -> None:
+    await signals.drain.wait()
+    if not signals.stop.is_set():
+        await unless_stopped(fleet.drain(), signals)
+
+
+async def unless_stopped(work: Awaitable[object], signals: Signals) -> None:
+    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(signals.stop.wait())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _whole(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 19):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
 
 
 def _words(values: list[str]) -> list[str]:
@@ -113,13 +155,15 @@ def _port(flag: str, text: str) -> int | None:
         raise UsageError(f"{flag}: {error}") from error
 
 
-async def _serve(arguments: argparse.Namespace, listener: socket.socket, metrics: socket.socket | None) -> None:
+async def _serve(
+    arguments: argparse.Namespace, own: Settings, listener: socket.socket, metrics: socket.socket | None
+) -> None:
     from pdserve.request import Address
     from router.app import serve
 
-    stop = stop_signal()
-    async with serve(listener, settings(arguments), metrics) as fleet:
+    signals = Signals()
+    async with serve(listener, own, metrics) as fleet:
         for member in arguments.members:
             fleet.add(*member)
         log.info("listening on http://%s", Address(arguments.host, listener.getsockname()[1]))
-        await stop.wait()
+        await until_stopped(fleet, signals)

@@ -36,11 +36,12 @@ WORKER = Spellings(
     },
     unused={
         "Always so": """--enable-metrics --enable-metrics-for-all-schedulers --enable-cache-report --enable-mixed-chunk
-            --disaggregation-enable-kv-checksum --disaggregation-decode-enable-radix-cache""",
+            --disaggregation-enable-kv-checksum --disaggregation-decode-enable-radix-cache
+            --enable-priority-scheduling""",
         "No code of a model's ever runs": "--trust-remote-code --model-impl",
         "Workers learn it when they pair": """--disaggregation-decode-tp --disaggregation-decode-dp
             --disaggregation-prefill-pp""",
-        "Start-up": """--skip-server-warmup --warmups --watchdog-timeout --soft-watchdog-timeout --dist-timeout
+        "Start-up": """--skip-server-warmup --warmups --soft-watchdog-timeout --dist-timeout
             --nccl-port --sleep-on-idle --numa-node --enable-p2p-check --weight-loader-* --model-loader-extra-config""",
         "Scheduling": """--max-prefill-tokens --prefill-max-requests --schedule-policy --schedule-conservativeness
             --load-balance-method --prefill-round-robin-balance --num-continuous-decode-steps --scheduler-recv-interval
@@ -94,8 +95,8 @@ WORKER = Spellings(
         "changes to a model's config, templates or defaults by flag": """--json-model-override-args
             --preferred-sampling-params --completion-template --default-chat-template-kwargs""",
         "other numerics": "--enable-deterministic-inference --enable-fp32-lm-head",
-        "priorities, a limit on the queue or truncated prompts": """--enable-priority-scheduling --max-queued-requests
-            --allow-auto-truncate""",
+        "serving low priorities first": "--schedule-low-priority-values-first",
+        "truncated prompts": "--allow-auto-truncate",
         "role switches": "--enable-pd-role-switch",
         "TLS, gRPC, a second key or a tool server": "--ssl-* --grpc-* --admin-api-key --tool-server",
         "tracing": "--enable-trace --otlp-*",
@@ -108,25 +109,28 @@ BALANCER = Spellings(
         "--request-timeout": "--timeout --request-timeout-secs",
         "--heartbeat-timeout": "--health-check-timeout-secs",
         "--attempts": "--retry-max-retries",
+        "--queue-timeout": "--queue-timeout-secs",
+        "--drain-timeout": "--shutdown-grace-period-secs",
     },
     values={
         "--disable-retries": "--attempts 1",
         "--attempts 0": "--attempts 1",
+        "--drain-timeout 0": "--drain-timeout 1",
         "--policy po2": "--policy power_of_two",
         "--prefill-policy po2": "--prefill-policy power_of_two",
         "--decode-policy po2": "--decode-policy power_of_two",
     },
     unused={
-        "Always so": "--pd-disaggregation --mini-lb",
+        "Always so": "--pd-disaggregation --mini-lb --enable-igw",
         "Workers choose the replica": "--dp-aware",
         "Workers may come at any time": "--worker-startup-timeout-secs --worker-startup-check-interval",
         "Health is checked twice a second": """--health-check-interval-secs --health-check-endpoint
             --health-failure-threshold --health-success-threshold --disable-health-check --disable-circuit-breaker
             --cb-*""",
         "A retry goes at once": "--retry-*-backoff-ms --retry-backoff-multiplier --retry-jitter-factor",
-        "The record of prefixes has a fixed size": "--eviction-interval* --max-tree-size",
-        "They tune what is refused below": """--queue-size --queue-timeout-secs --max-idle-secs --assignment-mode
-            --bucket-adjust-interval-secs""",
+        "The record of prefixes follows each worker's pool": "--eviction-interval* --max-tree-size",
+        "Hits and load are weighed in time": "--cache-threshold --balance-abs-threshold --balance-rel-threshold",
+        "They tune what is refused below": "--max-idle-secs --assignment-mode --bucket-adjust-interval-secs",
         "Workers tokenize and parse": """--model-path --tokenizer-path --tokenizer-cache-* --chat-template
             --reasoning-parser --tool-call-parser""",
         "Logs and metrics": "--log-dir --request-id-headers --prometheus-duration-buckets",
@@ -135,13 +139,12 @@ BALANCER = Spellings(
     refused={
         "balancing of workers that do both prefill and decode": "--worker-urls",
         "that policy": "--policy=manual --*-policy=manual --*-policy=bucket",
-        "rate limits": "--max-concurrent-requests --rate-limit-tokens-per-second",
+        "rate limits": "--rate-limit-tokens-per-second",
         "service discovery; workers can register with --lb-url": "--service-discovery* --selector --*-selector",
-        "several models, other backends, stored responses or MCP": """--enable-igw --backend --history-backend
+        "other backends, stored responses or MCP": """--backend --history-backend
             --oracle-* --postgres-* --redis-* --mcp-config-path""",
-        "TLS, CORS or other access control than --api-key": """--tls-* --client-*-path --ca-cert-paths
+        "TLS, CORS or other access control than the two keys": """--tls-* --client-*-path --ca-cert-paths
             --cors-allowed-origins --jwt-* --control-plane-*""",
-        "a grace period for requests when it stops": "--shutdown-grace-period-secs",
         "tracing": "--enable-trace --otlp-*",
     },
 )

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 import socket
 import sys
 from typing import TYPE_CHECKING
@@ -15,7 +16,8 @@ from pdserve.config import API_KEY_VARIABLE, DEFAULT_POOL_FRACTION, WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.network import listen
 from pdserve.parallel.shape import Shape
-from pdserve.processes import configure_logging, describe_exit, die_with_parent, raise_descriptor_limit, stop_signal
+from pdserve.processes import Signals, configure_logging, describe_exit, die_with_parent, raise_descriptor_limit
+from router.settings import Settings
 
 if TYPE_CHECKING:
     from router.fleet import Fleet
@@ -60,7 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
     # One download, and one error, for all the workers.
     locate(config.model, config.revision, weights=config.load_format != "dummy")
     workers = arguments.prefill + arguments.decode
-    uvloop.run(_serve(arguments, listener, share_memory(config, workers, devices.count(config.device))))
+    shares = share_memory(config, workers, devices.count(config.device))
+    uvloop.run(_serve(arguments, lb.settings(arguments, keys), listener, shares))
 
 
 def share_memory(config: WorkerConfig, workers: int, gpus: int) -> list[dict[str, object]]:
@@ -108,19 +111,27 @@ class Child:
         code = await self.process.wait()
         return error or f"the {self.role} worker with pid {self.process.pid} {describe_exit(code)}"
 
+    async def drain(self) -> None:
+        await self._signal(signal.SIGTERM, None)
+
     async def stop(self) -> None:
-        for end in (self.process.terminate, self.process.kill):
-            with contextlib.suppress(ProcessLookupError):
-                end()
-            await asyncio.wait([self.ended], timeout=STOP_SECONDS)
+        for number in (signal.SIGINT, signal.SIGKILL):
+            await self._signal(number, STOP_SECONDS)
+
+    async def _signal(self, number: int, patience: float | None) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self.process.send_signal(number)
+        await asyncio.wait([self.ended], timeout=patience)
 
 
-async def _serve(arguments: argparse.Namespace, listener: socket.socket, shares: list[dict[str, object]]) -> None:
+async def _serve(
+    arguments: argparse.Namespace, settings: Settings, listener: socket.socket, shares: list[dict[str, object]]
+) -> None:
     from pdserve import machine
     from pdserve.request import Address
     from router.app import serve
 
-    stop, roles = stop_signal(), ["prefill"] * arguments.prefill + ["decode"] * arguments.decode
+    signals, roles = Signals(), ["prefill"] * arguments.prefill + ["decode"] * arguments.decode
     loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(arguments.host, arguments.host)
     url = f"http://{Address(loopback, listener.getsockname()[1])}"
     cores = machine.cores()[: machine.default_threads()]
@@ -130,11 +141,13 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket, shares:
     common = flags.values(arguments, FORWARDED) | {"api_key": None, "mem_fraction_static": None}
     common |= {"port": 0, "bootstrap_port": 0, "lb_url": url}
     try:
-        async with serve(listener, lb.settings(arguments)) as fleet:
+        async with serve(listener, settings) as fleet:
             fleet.roster.starting = True
             for role, own, share in zip(roles, share_cores(cores, len(roles)), shares, strict=True):
                 children.append(await _spawn(role, common | share, set().union(*own)))
-            await _supervise(fleet, children, stop, url)
+            await _supervise(fleet, children, asyncio.create_task(lb.until_stopped(fleet, signals)), url)
+        if not (signals.stop.is_set() or fleet.roster.starting):  # for what clients have sent to workers directly
+            await lb.unless_stopped(asyncio.wait([asyncio.create_task(child.drain()) for child in children]), signals)
     finally:
         await asyncio.gather(*(child.stop() for child in children))
 
@@ -162,10 +175,10 @@ async def _spawn(role: str, settings: dict[str, object], cpus: set[int]) -> Chil
     return Child(role, process)
 
 
-async def _supervise(fleet: "Fleet", children: list[Child], stop: asyncio.Event, url: str) -> None:
+async def _supervise(fleet: "Fleet", children: list[Child], stopped: asyncio.Task[None], url: str) -> None:
     """A worker that fails to start ends the cluster. One that dies later leaves the others serving."""
     living = list(children)
-    while not stop.is_set():
+    while not stopped.done():
         for child in [child for child in living if child.ended.done()]:
             living.remove(child)
             if fleet.roster.starting or not living:
@@ -175,5 +188,4 @@ async def _supervise(fleet: "Fleet", children: list[Child], stop: asyncio.Event,
         if fleet.roster.starting and len(fleet.healthy("prefill") + fleet.healthy("decode")) >= len(children):
             fleet.roster.starting = False
             log.info("the cluster is ready on %s", url)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), 0.1 if fleet.roster.starting else 1)
+        await asyncio.wait([stopped], timeout=0.1 if fleet.roster.starting else 1)

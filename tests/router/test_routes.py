@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.relay import DONE
+from router.events import DONE
 from tests.router.scripted import balancer, hang, say, succeed, synchronous, until
 
 
@@ -39,7 +39,7 @@ async def test_reports_have_the_shapes_of_both_balancers_and_outlive_a_worker():
         assert all(answer == (200, answers[0][1]) for answer in answers)
         return answers[0][1]
 
-    async with balancer([worker(1)], [worker(2), worker(4)]) as rig:
+    async with balancer([worker(1)], [worker(2), worker(4)], strict_roles=True) as rig:
         prefill, decode, lost = rig.workers
         await lose(rig, lost)
         info = await get("/server_info", "/get_server_info")
@@ -55,7 +55,7 @@ async def test_reports_have_the_shapes_of_both_balancers_and_outlive_a_worker():
         assert (loads["aggregate"], loads["failed"], len(loads["loads"])) == ({"total_tokens": 3}, 1, 2)
         (family,) = text_string_to_metric_families(await get("/engine_metrics"))
         assert {sample.labels["worker_addr"]: sample.value for sample in family.samples} == {prefill: 1, decode: 2}
-        await get("/health", "/liveness", "/readiness")
+        assert (await get("/health", "/liveness")).items() <= (await get("/readiness")).items()
         assert lost in (await get("/health_generate"))["errors"][0]
 
         await lose(rig, decode)

@@ -12,7 +12,6 @@ from sglang_router.router_args import RouterArgs
 from pdserve import devices
 from pdserve.cli import flags, lb, parse, sglang, variables
 from pdserve.config import WorkerConfig, spelling
-from router.policy import STATELESS, CacheAware
 from tests.support.cluster import Servers, answer, body, free_port, http, with_variables
 
 PAGE = (Path(__file__).parents[3] / "docs/sglang.md").read_text()
@@ -68,6 +67,7 @@ def test_their_spelling_means_ours(theirs, ours):
         ("up --lora-paths a b --quantization=fp8", "--lora-paths: pdserve does not support LoRA. --quantization: "),
         ("decode --disaggregation-transfer-backend mori", "--disaggregation-transfer-backend mori: "),
         ("serve --grammar-backend=outlines", "--grammar-backend outlines: "),
+        ("serve --enable-priority-scheduling --schedule-low-priority-values-first", "low priorities first"),
         ("serve --cpu-offload-gb 4", "offloading"),
         ("serve --disaggregation-mode both", "prefill, decode or null"),
         ("prefill --disaggregation-mode decode", "contradicts"),
@@ -150,9 +150,15 @@ def test_the_balancers_flags_reach_its_settings(refusal):
         parsed("lb --timeout 9 --disable-retries --policy po2 --prefill-policy cache_aware --cache-threshold 1")
     )
     assert (own.request_timeout, own.attempts) == (9, 1)
-    assert own.policies == {"prefill": CacheAware(cache_threshold=1), "decode": STATELESS["power_of_two"]}
+    assert own.policies == {"prefill": "cache_aware", "decode": "power_of_two"}
+    words = "--max-concurrent-requests 5 --queue-size 0 --queue-timeout-secs 6 --shutdown-grace-period-secs 7"
+    own = lb.settings(parsed(f"lb {words} --strict-roles --local-prefill-below 8"))
+    assert (own.max_concurrent_requests, own.queue_size, own.queue_timeout, own.drain_timeout) == (5, 0, 6, 7)
+    assert (own.strict_roles, own.local_prefill_below) == (True, 8)
+    assert lb.settings(parsed("lb --max-concurrent-requests -1")) == lb.settings(parsed("up --model m"))
+    assert "0 or more" in refusal("lb --queue-size -1")
     assert "follows no URL" in refusal("lb --prefill http://a:1 7 8")
-    assert "rate limits" in refusal("lb --max-concurrent-requests 5")
+    assert "rate limits" in refusal("lb --rate-limit-tokens-per-second 5")
 
 
 def test_no_flag_of_sglangs_router_is_unknown():

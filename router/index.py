@@ -1,0 +1,115 @@
+"""What each worker is thought to have cached, from the prompts that it was sent. Pure."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Generic, TypeVar
+
+from router.prompt import Prompt
+
+W = TypeVar("W", bound=Hashable)
+
+MOST_BLOCKS = 1 << 18
+MOST_FORKS = 1 << 13
+LEAST_FORKS = 4
+LEAST_FORK_TOKENS = 256  # what a request costs, however little of it is new
+
+
+@dataclass(slots=True)
+class Cache:
+    """It evicts as a worker does: what was used longest ago, and a prompt from its end."""
+
+    blocks: OrderedDict[int, int] = field(default_factory=OrderedDict)  # their tokens by their hashes
+    tokens: int = 0
+
+    def depth(self, hashes: list[int]) -> int:
+        blocks, low, high = self.blocks, 0, len(hashes)
+        while low < high:
+            if hashes[middle := (low + high) // 2] in blocks:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+
+@dataclass(slots=True)
+class Fork:
+    """Where prompts that begin alike part. The turns of one chat only get longer, and so never count."""
+
+    longest: int = 0
+    count: int = 0
+    tokens: int = 0  # in the branches
+
+
+class Index(Generic[W]):
+    def __init__(self, most_blocks: int = MOST_BLOCKS) -> None:
+        self._most_blocks = most_blocks  # shared equally between the workers
+        self._caches: dict[W, Cache] = {}
+        self._latest: dict[int, W] = {}  # to be sent each block
+        self._forks: OrderedDict[int, Fork] = OrderedDict()
+        self._common: set[int] = set()
+
+    def __len__(self) -> int:
+        return sum(len(cache.blocks) for cache in self._caches.values())
+
+    def cached(self, worker: W, prompt: Prompt) -> int:
+        cache = self._caches.get(worker)
+        return 0 if cache is None else prompt.ends[cache.depth(prompt.hashes)]
+
+    def holders(self, prompt: Prompt, most: int) -> list[W]:
+        """Some that hold much of it, found without asking each."""
+        return list(islice(dict.fromkeys(filter(None, map(self._latest.get, reversed(prompt.hashes)))), most))
+
+    def common(self, prompt: Prompt) -> int:
+        """The tokens of a start that is worth a copy on every worker, as more than it has been computed behind it."""
+        shared = self._common.intersection(prompt.hashes)
+        return prompt.ends[max(map(prompt.hashes.index, shared)) + 1] if shared else 0
+
+    def add(self, worker: W, prompt: Prompt, most_tokens: float, *, busy: bool = False) -> int:
+        """Returns the tokens that it already held."""
+        if (cache := self._caches.get(worker)) is None:
+            cache = self._caches[worker] = Cache()
+            for other in self._caches:
+                self._trim(other, math.inf)
+        _, hashes, ends = prompt
+        depth, blocks = cache.depth(hashes), cache.blocks
+        if depth and (busy or depth < len(hashes)):  # a mere repeat costs an idle worker nothing
+            self._note_fork(hashes[depth - 1], ends[depth], prompt.tokens)
+        for at in range(len(hashes) - 1, -1, -1):
+            self._latest[block := hashes[at]] = worker
+            if block in blocks:
+                blocks.move_to_end(block)
+            else:
+                blocks[block] = size = ends[at + 1] - ends[at]
+                cache.tokens += size
+        self._trim(worker, most_tokens)
+        return ends[depth]
+
+    def forget(self, worker: W) -> None:
+        if (cache := self._caches.pop(worker, None)) is not None:
+            for block in cache.blocks:
+                if self._latest.get(block) is worker:
+                    del self._latest[block]
+
+    def _trim(self, worker: W, most_tokens: float) -> None:
+        cache, share = self._caches[worker], self._most_blocks // len(self._caches)
+        while len(cache.blocks) > share or cache.tokens > most_tokens:
+            block, size = cache.blocks.popitem(last=False)
+            cache.tokens -= size
+            if self._latest.get(block) is worker:
+                del self._latest[block]
+
+    def _note_fork(self, block: int, shared: int, tokens: int) -> None:
+        fork = self._forks.setdefault(block, Fork())
+        self._forks.move_to_end(block)
+        if len(self._forks) > MOST_FORKS:
+            self._common.discard(self._forks.popitem(last=False)[0])
+        if tokens > fork.longest:
+            fork.longest = tokens
+            return
+        fork.count += 1
+        fork.tokens += max(tokens - shared, LEAST_FORK_TOKENS)
+        if fork.count >= LEAST_FORKS and fork.tokens >= shared:
+            self._common.add(block)
