@@ -291,8 +291,7 @@ class Sender:
         """The sequence stays as it is, so it can go on here if the receiver fails."""
         assert move.source is not None
         source = next((s for s in self._scheduler.of_request(move.source) if s.choice == request.choice), None)
-        stands_still = source is not None and source.held and source.launched == attempt.length
-        if source is None or source.computed < attempt.length or (move.whole and not stands_still):
+        if source is None or not _has_state(source, attempt.length, move):
             self._stop(attempt, Event.CANCEL, NOT_RUNNING, now)
             return
         self._write(attempt, source, attempt.length, ready=True)
@@ -363,6 +362,13 @@ class Sender:
 
 def room_in_use(room: int) -> Failure:
     return Failure(409, f"bootstrap_room {room} is in use by another request")
+
+
+def _has_state(source: Sequence, length: int, move: Move) -> bool:
+    if move.whole:
+        return source.held and source.launched == source.computed == length
+    # A choice gets the last page of its prompt as a copy, which its first step makes.
+    return source.computed >= length and (source.computed > len(source.request.prompt) or not source.steps)
 
 
 def _is_sound(grant: m.Grant, layout: Layout, request: Request) -> bool:

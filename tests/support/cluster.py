@@ -81,7 +81,7 @@ class Server:
         spelled = [
             f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in self.flags.items()
         ]
-        self._command, self._cwd = [*launcher, command, *map(str, words), *spelled], cwd
+        self.role, self._command, self._cwd = command, [*launcher, command, *map(str, words), *spelled], cwd
         self._ready = "/readiness" if command in ("lb", "up") else "/health"
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.start()

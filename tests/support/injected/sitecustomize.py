@@ -3,10 +3,12 @@
 `hold`: a link's thread stalls between taking a batch and moving it, and leaves `holding`.
 `flip`: one byte of the next batch lands wrong.
 `no-quarantine`, at start-up: granted pages are freed as soon as their request ends.
+`slow`: each step takes this many seconds more.
 `withhold`: zeros cross in place of the component that it names.
 Pools start full of NaN. Each batch's size is added to `batches`.
 """
 
+import contextlib
 import os
 import sys
 import time
@@ -43,6 +45,15 @@ def withholding(begin, file):
     return faulty
 
 
+def slowed(step, file):
+    def faulty(*arguments):
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            time.sleep(float(file.read_text()))
+        step(*arguments)
+
+    return faulty
+
+
 def dirty(create):
     def faulty(pool, layout, rank, **rest):
         create(pool, layout, rank, **rest)
@@ -52,12 +63,14 @@ def dirty(create):
 
 
 if "FAULTS" in os.environ and "pdserve.worker" in sys.orig_argv:
+    from pdserve.rank.rank import Rank
     from pdserve.rank.transfers import Transfers
     from pdserve.state.ledger import Ledger
     from pdserve.state.pool import Pool
     from transfer_backends import cuda, engine, links, tcp
 
     Pool.__init__ = dirty(Pool.__init__)
+    Rank._step = slowed(Rank._step, Path(os.environ["FAULTS"], "slow"))
     Transfers._begin = withholding(Transfers._begin, Path(os.environ["FAULTS"], "withhold"))
     for kind in (links.MappedLink, tcp._TcpLink, engine._EngineLink):
         kind._send = with_faults(kind._send, Path(os.environ["FAULTS"]))

@@ -2,6 +2,8 @@
 
 from itertools import count, product
 
+from msgspec.structs import replace
+
 from pdserve.errors import Failure
 from pdserve.protocol import Cancel, Reject
 from pdserve.request import Address, Request, Room
@@ -31,7 +33,7 @@ class Simulation:
         self._skew = self.world.random.choice([0.5, 2, 4])  # of prompt lengths, towards short ones
         self.components = components(self.world.random.choice(KINDS))
         self.nodes, self.legs = {}, []
-        self._numbers, self._incarnations = count(), count()
+        self.number, self._incarnations, self.crossings = count().__next__, count(), []
         self._parted = set()  # pairs of addresses that could not always talk
         self._rooms, self._reused, self._first_tries = [], set(), set()
         for address in (*PREFILLS, *DECODES):
@@ -61,16 +63,25 @@ class Simulation:
     def retry(self, leg):
         """Some failed requests come once more, and so meet the pool as the failure left it."""
         world, request = self.world, leg.request
-        if request.id in self._first_tries and world.roll() < (1 if leg.node.core.receiver.quarantine else 0.1):
+        if request.id in self._first_tries and world.roll() < (
+            1 if leg.node.core.receiver.quarantine or any(leg.tokens.values()) else 0.1
+        ):
             delay, prefill = world.roll() * world.random.choice([0.1, 10]), world.random.choice(PREFILLS)
-            world.after(delay, self._submit, prefill, leg.node.address, request.prompt, request.params)
+            choice = world.random.choice(sorted(leg.unfinished))
+            if leg.tokens[choice]:
+                world.outcomes["requests resumed"] += 1
+                request = replace(
+                    request, params=replace(request.params, choices=1), choice=choice, resumed=leg.tokens[choice]
+                )
+            world.after(delay, self._submit, prefill, leg.node.address, request)
 
     def _boot(self, address):
         self.nodes[address] = Node(self, address.host, address, str(next(self._incarnations)))
 
     def _retire(self, node):
         counts = node.core.scheduler.counts
-        assert node.role == "prefill" or not counts["prefill_tokens"], "a decode worker computed a prompt"
+        local = node.role == "prefill" or counts["local_prefills"]
+        assert local or not counts["prefill_tokens"], "a decode worker computed a prompt"
         self.world.outcomes["preemptions"] += counts["preemptions"]
         self.world.outcomes["failed checksums"] += counts["transfer_corruptions"]
 
@@ -78,11 +89,13 @@ class Simulation:
         world, pick = self.world, self.world.random.choice
         waves = [0, 0, world.roll() * pick([0.1, 1, 10, 50])]
         for _ in range(self._requests):
-            params = SamplingParams(pick([1, 3, 10]), choices=pick([1, 1, 1, 3]))
+            params = SamplingParams(pick([1, 3, 10, 10]), choices=pick([1, 1, 1, 3]))
             pair = pick(PREFILLS), pick(DECODES)
-            world.after(pick(waves) + world.roll() * 0.03, self._first_try, *pair, self._prompt(), params)
+            request = Request(0, self._prompt(), params, self.number(), priority=pick([0, 0, 0, 1, -1]))
+            request = replace(request, local_below=20 * world.strikes("local prefill"))
+            world.after(pick(waves) + world.roll() * 0.03, self._first_try, *pair, request)
         if world.roll() < 0.2:
-            blank = Request(next(self._numbers), self._prompt(), SamplingParams(5), 0, blank=True)
+            blank = Request(self.number(), self._prompt(), SamplingParams(5), 0, blank=True)
             world.after(pick(waves), self._arrive, pick(DECODES), None, blank)
         self._come_to_rest()
         if self.timeout == PATIENT:
@@ -95,7 +108,7 @@ class Simulation:
         self.world.calm()
         self.legs = []
         for prefill, decode in product(PREFILLS, DECODES):
-            self._submit(prefill, decode, self._prompt(), SamplingParams(2))
+            self._submit(prefill, decode, Request(0, self._prompt(), SamplingParams(2), 0))
         self._come_to_rest()
         assert len(self.legs) == 8 and not any(leg.failed for leg in self.legs), "a pair has not recovered"
         for node in self.nodes.values():
@@ -110,14 +123,14 @@ class Simulation:
     def _first_try(self, *arguments):
         self._first_tries.add(self._submit(*arguments))
 
-    def _submit(self, prefill, decode, prompt, params):
-        world, number = self.world, next(self._numbers)
+    def _submit(self, prefill, decode, request):
+        world, number = self.world, self.number()
         room = Room(prefill, number)
         if self._rooms and world.strikes("reused room"):
             room = world.random.choice(self._rooms)
             self._reused.add(room)
         self._rooms.append(room)
-        request = Request(number, prompt, params, number, room)
+        request = replace(request, id=number, room=room)
         world.outcomes["requests"] += 1
         world.after(world.latency(), self._arrive, room.server, decode, request)
         world.after(world.latency(), self._arrive, decode, room.server, request)
@@ -146,6 +159,8 @@ class Simulation:
         for node in self.nodes.values():
             node.tick()
             assert not (left := leaks(node)), f"leak on {node.address}: {', '.join(left)}"
+        for leg in self.crossings:
+            leg.check_text()
         for leg in self.legs:
             if leg.node.role == "decode" or leg.request.room not in self._reused:  # it may have met the other's seed
                 leg.check_text()

@@ -6,23 +6,25 @@ from tests.support.simulation.model import expected
 class Leg:
     def __init__(self, request, node, partner):
         self.request, self.node, self.partner = request, node, partner  # the partner is an address, or None
-        self.tokens = [[] for _ in range(request.params.choices)]
-        self.failed, self.failure = False, None
-        self._unfinished = set(range(request.params.choices))
+        self.tokens = {request.choice + at: list(request.resumed) for at in range(request.params.choices)}
+        self.failed, self.failure, self.departure = False, None, None
+        self.unfinished = set(self.tokens)
         node.legs[request.id] = self
 
     def output(self, output):
-        assert output.choice in self._unfinished, "ended twice: a token follows the end of its choice"
+        assert output.choice in self.unfinished, "ended twice: a token follows the end of its choice"
         tokens = self.tokens[output.choice]
         tokens.append(output.token.id)
-        whole = 1 if self.node.role == "prefill" else self.request.params.max_new_tokens
+        whole = (
+            len(self.request.resumed) + 1 if self.node.core.sends(self.request) else self.request.params.max_new_tokens
+        )
         assert bool(output.finish) == (len(tokens) == whole), "wrong text: it has the wrong length"
         if output.finish:
             self.stop(output.choice)
 
     def stop(self, choice):
-        self._unfinished.discard(choice)
-        if not self._unfinished:
+        self.unfinished.discard(choice)
+        if not self.unfinished:
             del self.node.legs[self.request.id]
 
     def fail(self, failure):
@@ -31,5 +33,5 @@ class Leg:
         del self.node.legs[self.request.id]
 
     def check_text(self):
-        for choice, tokens in enumerate(() if self.request.blank else self.tokens):
+        for choice, tokens in () if self.request.blank else self.tokens.items():
             assert tokens == expected(self.request, choice, len(tokens)), "wrong text"

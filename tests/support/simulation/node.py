@@ -5,11 +5,12 @@ from collections import deque
 from pdserve.handover import messages as m
 from pdserve.handover.actions import Abandon, Close, Pair, Send, Verify, Write
 from pdserve.protocol import Cancel
-from pdserve.request import Failed, Output
+from pdserve.request import Cue, Failed, Output
 from pdserve.sampling.params import Token
 from pdserve.state.layout import Layout, pages_for
 from pdserve.worker.core import DRAINING, NO_ROOM, Core
 from tests.support.simulation import model
+from tests.support.simulation.moves import Departure
 from tests.support.simulation.pool import VERIFY, Pool
 from tests.support.simulation.step import Flight
 from tests.support.simulation.transfer import Transfer
@@ -136,7 +137,8 @@ class Node:
             self.world.outcomes.update(["tokens carried on the device"] * len(step.carried))
             self.world.outcomes.update(f"copies in {arena.name}" for arena, _, _ in step.copies)
             self._settle()
-            self.in_background(self.world.roll() * 0.006, self._compute)
+            slow = any(leg.departure for leg in self.legs.values())  # or these short answers would end before they move
+            self.in_background(self.world.roll() * (0.04 if slow else 0.006), self._compute)
 
     def _compute(self):
         """Writes start as layers finish, so they may drain before their step is collected."""
@@ -156,7 +158,9 @@ class Node:
 
     def _output(self, output):
         assert output.request in self.legs, "ended twice: a token follows the end of its leg"
-        self.legs[output.request].output(output)
+        (leg := self.legs[output.request]).output(output)
+        if not (output.finish or leg.departure or leg.request.blank) and self.world.strikes("move"):
+            Departure(self.cluster, leg)
         if not output.finish and self.world.strikes("stop string"):
             self.post(self.world.latency(), self._stop_choice, output.request, output.choice)
 
@@ -174,15 +178,19 @@ class Node:
         if self.role == "decode":
             self.cluster.retry(leg)
 
+    def _cue(self, cue):
+        if cue.request in self.legs:  # a hold may have been let go
+            self.legs[cue.request].cue(cue)
+
     def _pair(self, pair):
         self.post(self.world.latency(), self.cluster.pair, self, pair.room.server)
 
     def _send(self, send):
         connection, message = self.connections[send.session], send.message
         if isinstance(message, m.Grant):
-            arena, last = message.wanted[0].arena, message.wanted[0].pages[-1]
-            holders = (sequence for sequence in self.core.scheduler.reserved if sequence.spans[arena].pages[-1] == last)
-            connection.granted[message.attempt] = next(holders)
+            connection.granted[message.attempt] = (
+                self.core.receiver._sessions[send.session].attempts[message.attempt].sequence
+            )
         connection.send(self, message)
 
     def _close(self, close):
@@ -222,6 +230,7 @@ class Node:
     _PERFORM = {  # noqa: RUF012
         Output: _output,
         Failed: _failed,
+        Cue: _cue,
         Pair: _pair,
         Send: _send,
         Close: _close,

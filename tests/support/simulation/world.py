@@ -22,7 +22,9 @@ RATES = {
     "cancel": 0.2,
     "stop string": 0.02,  # of a token
     "failed draw": 0.005,  # of a step
-    "reused room": 0.08,  # of a request
+    "reused room": 0.08,  # these two: of a request
+    "local prefill": 0.2,
+    "move": 0.3,  # of a token
 }
 """A seed turns on only some kinds, since a common fault hides the states that a rare one needs."""
 

@@ -1,0 +1,88 @@
+"""A stream is cut after each of its events, and a worker continues it from the notes alone."""
+
+import json
+
+import pytest
+
+from tests.support.answers import REQUESTS, start, steady
+from tests.support.cluster import at_once, http, in_room, wait_for
+
+OURS = {"x-pdserve-whole": "1", "x-pdserve-token-ids": "1", "x-pdserve-seed": "7"}
+
+
+@pytest.fixture(scope="module")
+def workers(module_servers, tmp_path_factory):
+    return [worker.wait() for worker in start(module_servers, tmp_path_factory, "prefill", "decode")]
+
+
+def post(workers, path, content, notes=b"", rooms=iter(range(10**6))):  # noqa: B008
+    """To a pair, or to one worker alone. The answer of the one that decodes."""
+    headers = OURS | {"x-pdserve-notes": str(len(notes))} | ({"x-pdserve-alone": "1"} if len(workers) == 1 else {})
+    content = content if len(workers) == 1 else in_room(content, workers[0], next(rooms) << 20)
+    raw = notes + json.dumps(content | {"stream": True}).encode()
+    return at_once(lambda worker: http.post(worker.url + path, content=raw, headers=headers), workers)[-1]
+
+
+def blocks(response):
+    """The notes and the event of each."""
+    assert response.status_code == 200, response.text
+    *whole, done, _ = response.content.split(b"\n\n")
+    assert done == b"data: [DONE]"
+    return [(notes, json.loads(event)) for notes, _, event in (block.rpartition(b"data: ") for block in whole)]
+
+
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_the_rest_of_a_stream_is_the_same_wherever_it_is_cut(workers, kind):
+    path, content = REQUESTS[kind]
+    first = blocks(post(workers, path, content))
+    assert len(first) > 4
+    for cut in sorted({*range(1, 6), *range(6, len(first), len(first) // 8 + 1), len(first) - 1, len(first)}):
+        successors = [workers, workers[:1], workers[1:]][cut % 3]
+        rest = blocks(post(successors, path, content, b"".join(notes for notes, _ in first[:cut])))
+        assert steady([event for _, event in first[:cut] + rest]) == steady([e for _, e in first])
+    for worker in workers:
+        worker.wait_idle()
+
+
+def test_notes_of_a_resumed_stream_serve_again(workers):
+    path, content = REQUESTS["tools"]
+    first, notes, events = blocks(post(workers, path, content)), b"", []
+    while rest := blocks(post(workers, path, content, notes))[:17]:
+        notes, events = notes + b"".join(own for own, _ in rest), events + [event for _, event in rest]
+    assert steady(events) == steady([event for _, event in first])
+
+
+def test_a_resumed_stream_computes_its_tokens_once(workers):
+    content = {"input_ids": list(range(100)), "sampling_params": {"max_new_tokens": 60, "ignore_eos": True}}
+    notes = b"".join(own for own, _ in blocks(post(workers, "/generate", content))[:50])
+    prefill, decode = workers
+    for worker in workers:
+        wait_for(lambda worker=worker: worker.post("/flush_cache", {}).status_code == 200)
+    before = prefill.metric("recomputed_tokens_total"), decode.metric("generated_tokens_total")
+    assert len(blocks(post(workers, "/generate", content, notes))) == 10
+    assert prefill.metric("recomputed_tokens_total") - before[0] == 149
+    assert decode.metric("generated_tokens_total") - before[1] == 10
+
+
+BEGUN = b':{"type":"Begun","prompt":0,"rid":"r","created":1,"started":1,"first_token":1,"replica":0,"receipt":{%b}}\n'
+
+
+@pytest.mark.parametrize(
+    ("notes", "cause"),
+    [
+        (b"text\n", "malformed"),
+        (b":0\n", "malformed"),
+        (b":0 5\n", "no prompt that has begun"),
+        (BEGUN % b"" + b":9 5\n", "no prompt that has begun"),
+        (BEGUN % b"" + b":0 99999\n", "outside the vocabulary"),
+        (BEGUN % b"" + b":0 -1\n", "outside the vocabulary"),
+        (BEGUN % b"" + b":0 5 AAAA\n", "other logprobs"),
+        (BEGUN % b'"scores":"AAAA"', "logprobs are not those"),
+        (BEGUN % b"" + b":0 5\n" * 9, "does not fit"),
+        (BEGUN % b"" + b':!move {"type":"Crossing","name":"n","whole":true,"rooms":{}}\n', "bootstrap_room"),
+    ],
+)
+def test_notes_that_no_worker_wrote_are_refused(workers, notes, cause):
+    response = post(workers[1:], "/generate", {"text": "a", "sampling_params": {"max_new_tokens": 9}}, notes)
+    assert (response.status_code in (400, 409), cause in response.text) == (True, True), response.text
+    workers[1].wait_idle()
