@@ -112,15 +112,17 @@ class Child:
         return error or f"the {self.role} worker with pid {self.process.pid} {describe_exit(code)}"
 
     async def drain(self) -> None:
-        await self._signal(signal.SIGTERM, None)
+        await self._signal([signal.SIGTERM], None)
 
     async def stop(self) -> None:
-        for number in (signal.SIGINT, signal.SIGKILL):
-            await self._signal(number, STOP_SECONDS)
+        # SIGINT alone would make one that is still importing print a traceback.
+        await self._signal([signal.SIGTERM, signal.SIGINT], STOP_SECONDS)
+        await self._signal([signal.SIGKILL], STOP_SECONDS)
 
-    async def _signal(self, number: int, patience: float | None) -> None:
+    async def _signal(self, numbers: list[signal.Signals], patience: float | None) -> None:
         with contextlib.suppress(ProcessLookupError):
-            self.process.send_signal(number)
+            for number in numbers:
+                self.process.send_signal(number)
         await asyncio.wait([self.ended], timeout=patience)
 
 

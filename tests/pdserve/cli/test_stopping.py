@@ -70,3 +70,12 @@ def test_up_with_a_cluster_key_finishes_a_stream_after_sigterm_and_leaves_no_wor
             stopped = in_background(up.kill, signal.SIGTERM)
             *_, last, done = stream
         assert (len(last["output_ids"]), done, stopped.result(60)) == (200, "[DONE]", 0)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_up_ends_quietly_while_its_workers_are_starting(tiny, number):
+    with Servers() as servers:
+        up = servers.start("up", model=tiny)
+        wait_for(lambda: len(up.family()) > 2)
+        assert up.kill(number) == 0
