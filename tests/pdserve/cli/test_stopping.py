@@ -1,5 +1,6 @@
 """Signals and the cluster key, on real `lb` and `up` processes."""
 
+import contextlib
 import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -28,7 +29,8 @@ def held():
             self.rfile.read(int(self.headers["content-length"]))
             arrived.set()
             release.wait(60)
-            self.do_GET()
+            with contextlib.suppress(ConnectionError):  # the balancer may have stopped
+                self.do_GET()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
