@@ -110,7 +110,9 @@ class Attempt:
     def events(self, leg: Leg, events: bytes, notes: bytes, tokens: int) -> None:
         if leg is not self._decode:
             return
-        case, self._spoke = self._case, True
+        case = self._case
+        if tokens or not notes:  # other notes may come before the state has
+            self._spoke = True
         case.metrics.tokens += tokens
         if events.endswith(DONE):
             self._end(Result(events, streamed=True))

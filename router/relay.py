@@ -106,6 +106,8 @@ class Relay:
                     self._admission.leave()
                 return await case.outlet.finish(*result), 200
         except RouteError as error:
+            # Its frames refer to it, and that cycle would keep the body until the next collection.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
             if result is None:
                 return await case.outlet.fail(error), error.status
             case.outlet.abort()  # it has not read the end of its answer in time

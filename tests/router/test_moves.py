@@ -120,7 +120,7 @@ async def test_with_nobody_to_take_it_a_request_stays():
 @synchronous
 async def test_a_queued_request_leaves_a_draining_worker_and_uses_up_no_attempt(role):
     both = wait_for(2)
-    leaving, other = in_turn(counting(both, DRAIN, QUEUED, hang), counting()), in_turn(hang, counting())
+    leaving, other = in_turn(counting(both, DRAIN, b":a note\n" + QUEUED, hang), counting()), in_turn(hang, counting())
     legs = ([leaving, leaving], [other]) if role == "prefill" else ([other], [leaving, leaving])
     async with balancer(*legs, attempts=1) as rig:
         both.rig = rig

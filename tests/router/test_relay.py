@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import gc
 import json
 import time
 
@@ -9,6 +10,7 @@ from aiohttp import web
 
 from router.events import DONE
 from router.fleet import Fleet
+from router.relay import Relay
 from tests.router.scripted import (
     balancer,
     counted,
@@ -214,3 +216,16 @@ async def test_a_client_of_http_1_0_gets_a_stream_without_chunks():
         writer.write(b"POST /generate HTTP/1.0\r\nContent-Length: 2\r\n\r\n{}")
         assert (await asyncio.wait_for(reader.read(), 10)).partition(b"\r\n\r\n")[2] == counted()
         writer.close()
+
+
+@pytest.mark.parametrize("decode", [counting(), say({}, 400), say({}, 409), hang], ids=["200", "400", "409", "504"])
+@synchronous
+async def test_a_request_is_freed_at_its_end_without_the_garbage_collector(decode):
+    async with balancer([succeed], [decode], timeout=0.3, attempts=2) as rig:
+        gc.disable()
+        try:
+            await rig.post()
+            await rig.idle()
+            assert not [found for found in gc.get_objects() if type(found) is Relay and found._case.fleet is rig.fleet]
+        finally:
+            gc.enable()
