@@ -52,7 +52,7 @@ def cluster(model: str, backend: str) -> Iterator[list[psutil.Process]]:
     commands = {
         "prefill": [*worker, "--max-total-tokens", "16384"],
         "decode": [*worker, "--max-total-tokens", str(TOKENS + PAGE)],
-        "lb": [f"--{role}=http://127.0.0.1:{PORTS[role]}" for role in ("prefill", "decode")],
+        "lb": [f"--{role}=http://127.0.0.1:{PORTS[role]}" for role in ("prefill", "decode")] + ["--strict-roles"],
     }
     processes: list[psutil.Process] = []
     with tempfile.TemporaryDirectory() as store, tempfile.TemporaryFile("w+") as log:

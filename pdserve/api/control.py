@@ -108,7 +108,7 @@ def _health(worker: Worker, status: str) -> Response:
 def _for_balancers(worker: Worker) -> dict[str, Any]:
     service, ready, update = worker.service, worker.engine.ready, worker.engine.update
     if service is None or ready is None:
-        return {}
+        return {"model": worker.config.served_model_name or worker.config.model}
     return {
         "incarnation": ready.incarnation,
         "model": service.model.name,

@@ -26,7 +26,7 @@ from pdserve.request import Address
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they are the ones to close it
-LAST_BYTES_SECONDS = 20  # after a drain, for slow clients to read what has been written
+LAST_BYTES_SECONDS = 10  # after a drain, for slow clients to read what has been written
 
 
 class _Server(uvicorn.Server):
@@ -54,8 +54,8 @@ async def run_worker(
     )
     server = _Server(options)
     serving = asyncio.create_task(server.serve([listener]))
-    jobs = (_load_and_follow(worker, keys), _until_drained(worker, keys), signals.stop.wait())
-    tasks = list(map(asyncio.create_task, jobs))
+    drained = asyncio.create_task(_until_drained(worker, keys))
+    tasks = [drained, asyncio.create_task(_load_and_follow(worker, keys)), asyncio.create_task(signals.stop.wait())]
     done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
 
     errors = [error for task in done if (error := task.exception()) is not None]
@@ -63,15 +63,11 @@ async def run_worker(
         errors.clear()  # node 0 has left
     for task in tasks:
         task.cancel()
-    if tasks[1] in done:
-        options.timeout_graceful_shutdown = LAST_BYTES_SECONDS
     worker.engine.stop(str(errors[0]) if errors else "it was told to stop")
+    if drained in done:
+        options.timeout_graceful_shutdown = LAST_BYTES_SECONDS
     server.should_exit = True
-    hurry = asyncio.create_task(signals.stop.wait() if tasks[1] in done else asyncio.Event().wait())
-    await asyncio.wait([serving, hurry], return_when=asyncio.FIRST_COMPLETED)
-    server.force_exit = True
-    hurry.cancel()
-    await asyncio.wait([serving, hurry, *tasks])
+    await asyncio.wait([serving, *tasks])
     if worker.service is not None and worker.service.compiler is not None:
         worker.service.compiler.close()
     if errors:
@@ -90,7 +86,8 @@ async def _until_drained(worker: Worker, keys: tuple[bytes, ...]) -> None:
     log.info("draining, with %d requests", worker.service.answers if worker.service else 0)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(config.drain_timeout):
-            while worker.service.answers if worker.service else config.node_rank and engine.ready:
+            # Other nodes hear of the end from node 0.
+            while engine.ready if config.node_rank else worker.service and worker.service.answers:
                 await asyncio.sleep(0.02)
 
 

@@ -44,7 +44,7 @@ def error_after(cluster, fault):
     return error["error"]["message"]
 
 
-def test_a_killed_decode_worker_ends_its_stream_with_an_error_and_later_requests_are_refused(cluster):
+def test_with_strict_roles_the_last_decode_worker_takes_its_stream_with_it(cluster):
     assert f"lost the decode worker {cluster.decode.url}" in error_after(cluster, cluster.decode.kill)
     wait_for(lambda: cluster.lb.get("/readiness").status_code == 503)
     response = cluster.lb.post("/generate", body("a"))
@@ -65,8 +65,15 @@ def test_a_worker_whose_engine_dies_fails_its_requests_and_exits(cluster):
 
 
 @pytest.mark.matrix
-def test_a_worker_that_is_told_to_stop_says_so_and_exits_cleanly(cluster):
-    assert "told to stop" in error_after(cluster, cluster.decode.process.terminate)
+@pytest.mark.parametrize("first", [None, signal.SIGTERM])
+def test_a_worker_that_is_told_to_stop_at_once_says_so_and_exits_cleanly(cluster, first):
+    def stop():
+        if first:
+            cluster.decode.process.send_signal(first)
+            wait_for(lambda: "draining" in cluster.decode.get("/health").text)
+        cluster.decode.process.send_signal(first or signal.SIGINT)
+
+    assert "told to stop" in error_after(cluster, stop)
     assert cluster.decode.process.wait(30) == 0
 
 
@@ -87,7 +94,7 @@ def test_a_frozen_senders_pages_stay_in_quarantine_until_it_wakes(cluster):
 
 
 @pytest.mark.parametrize("engine_only", [False, True])
-def test_a_frozen_decode_worker_is_an_error_and_not_a_hang(cluster, engine_only):
+def test_a_frozen_decode_worker_with_no_stand_in_is_an_error_and_not_a_hang(cluster, engine_only):
     freeze = cluster.decode.frozen(engine_only=engine_only)
     try:
         message = error_after(cluster, freeze.__enter__)

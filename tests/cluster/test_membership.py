@@ -27,7 +27,7 @@ def test_workers_register_with_a_balancer_that_starts_later_or_again(servers, ti
     port, request = free_port(), body(prompt(40))
     for role in ("decode", "prefill"):
         servers.start(role, model=tiny, threads=1, lb_url=f"http://127.0.0.1:{port}/", port=0, bootstrap_port=0)
-    lb = servers.start("lb", port=port)
+    lb = servers.start("lb", port=port, strict_roles=True)
     wait_for(lambda: len(lb.get("/get_load").json()) == 2)
     assert answer(lb.generate(request)) == answer(colocated.generate(request))  # waits for them to load
     assert lb.kill(signal.SIGTERM) == 0
@@ -37,7 +37,7 @@ def test_workers_register_with_a_balancer_that_starts_later_or_again(servers, ti
 
 
 def test_an_empty_balancer_is_alive_and_checks_what_registers(servers, colocated):
-    lb = servers.start("lb")
+    lb = servers.start("lb", strict_roles=True)
     wait_for(lambda: lb.get("/health").status_code == 200)
     assert "no prefill worker is available (none is registered)" in lb.post("/generate", body("a")).text
     good = {"mode": "prefill", "registry_url": colocated.url, "bootstrap_port": 8998}
@@ -111,7 +111,8 @@ def test_a_cluster_runs_on_ipv6(servers, tiny, colocated, backend):
         pytest.skip("this machine has no IPv6 loopback")
     prefill, decode = (servers.start(r, model=tiny, host="::1", **flags_for(backend)) for r in ("prefill", "decode"))
     ports = ("--prefill-bootstrap-ports", prefill.flags["bootstrap_port"])
-    lb, request = servers.start("lb", "--prefill", prefill.url, *ports, "--decode", decode.url, host="::1"), body("six")
+    lb = servers.start("lb", "--prefill", prefill.url, *ports, "--decode", decode.url, host="::1", strict_roles=True)
+    request = body("six")
     assert answer(lb.wait().generate(request)) == answer(colocated.generate(request))
 
 
@@ -121,7 +122,7 @@ def test_a_pair_on_two_hosts_works_and_says_over_what(servers, tiny, colocated, 
     request, keyed = body(prompt(300)), with_variables(PDSERVE_CLUSTER_KEY="k" * 32)
     expected = answer(colocated.generate(request))
     with two_hosts() as elsewhere:
-        lb = servers.start("lb", host=NEAR)
+        lb = servers.start("lb", host=NEAR, strict_roles=True, launcher=keyed)
         workers = [
             servers.start(
                 role,

@@ -188,7 +188,8 @@ class Cluster:
     def __init__(self, servers, prefill, decode):
         self.prefill, self.decode = prefill, decode
         key = {name: value for name, value in decode.flags.items() if name == "api_key"}
-        self.lb = servers.start("lb", "--prefill", prefill.url, "--decode", decode.url, **key)
+        # Strict, or a hand-over that fails would be hidden by a worker that does it all.
+        self.lb = servers.start("lb", "--prefill", prefill.url, "--decode", decode.url, strict_roles=True, **key)
         self.generate = self.lb.generate
         for server in (prefill, decode, self.lb):
             server.wait()

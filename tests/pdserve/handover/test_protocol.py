@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from pdserve.errors import Failure
 from pdserve.handover import messages as m
 from pdserve.handover.actions import Close, Pair, Send, Session, Verify, Write
-from pdserve.handover.receiver import FENCE_SECONDS, OVERDUE_SECONDS
+from pdserve.handover.receiver import FENCE_SECONDS, FULL, OVERDUE_SECONDS
 from pdserve.handover.rooms import SeenAttempts
 from pdserve.handover.routes import routes
-from pdserve.protocol import Cancel, Reject
-from pdserve.request import Address, Failed, Request, Room
+from pdserve.handover.sender import MOVE_SECONDS, UNCLAIMED
+from pdserve.protocol import Cancel, Hold, Leave, Reject
+from pdserve.request import Address, Cue, Failed, Move, Request, Room
 from pdserve.sampling.params import SamplingParams, Token
 from pdserve.state.layout import Arena, Component, Extent, Layout, State
 from pdserve.worker.core import Core
@@ -74,6 +75,43 @@ def test_no_page_is_reserved_before_the_offer():
     core.receiver.paired(A, new_session(), 0.0)
     assert kinds(core)[-1] is m.Ask
     assert core.ledger[Arena.FULL].held == 0
+
+
+def test_a_sender_offers_by_priority_across_its_receivers():
+    core, sessions = new_core("prefill"), [new_session("a"), new_session("b")]
+    for number, priority in enumerate([0, 0, 1, 3, 2, 0]):
+        leg = msgspec.structs.replace(request(number, 16), priority=priority)
+        core.command(leg, 0.0)
+        core.sender.receive(sessions[number % 2], m.Ask(number, number, m.digest(leg)), 0.0)
+    assert said(core) == [m.Offer(3), m.Offer(4)]
+
+
+def test_a_move_never_waits_for_memory():
+    core, session = new_core("decode"), new_session()
+    assert [type(action) for action in offered(core, new_session("b"), 1, 0, length=60, address=B)] == [m.Grant]
+    core.command(msgspec.structs.replace(request(2, 30), resumed=[1], move=Move(True)), 0.0)
+    core.receiver.paired(A, session, 0.0)
+    core.settle(0.0)
+    core.receiver.receive(session, m.Offer(0), 0.0)
+    assert said(core) == [Failed(2, FULL), m.Abort(0, 2, FULL)]
+
+
+def test_a_hold_is_answered_after_the_last_token_and_a_move_that_nobody_asks_for_is_given_up():
+    core = new_core("decode")
+    for number in (1, 2):
+        core.command(Request(number, [number] * 8, SamplingParams(9), 0), 0.0)
+    step = core.next_step(0.0)
+    core.command(Leave(), 0.0)
+    core.command(Hold(3, [1]), 0.0)
+    assert said(core) == [Cue(1, "running"), Cue(2, "queued")]
+    core.finish_step(step, [Token(5)], 0.0)
+    assert said(core)[1:] == [Cue(3, "held")]
+    core.command(Request(4, [1] * 8, SamplingParams(9), 0, Room(A, 4), resumed=[5], move=Move(True, 1)), 0.0)
+    core.tick(MOVE_SECONDS)
+    assert said(core) == [Failed(4, UNCLAIMED)]
+    assert [entry.sequence.request.id for entry in core.next_step(0.0).entries] == [2]
+    core.command(Cancel(3), 0.0)
+    assert [entry.sequence.request.id for entry in core.next_step(0.0).entries] == [1]
 
 
 def test_time_never_frees_granted_pages_but_a_fence_does():

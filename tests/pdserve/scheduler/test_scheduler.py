@@ -35,6 +35,22 @@ def run(scheduler):
     return list(iter(lambda: step(scheduler), None))
 
 
+def test_a_higher_priority_is_admitted_first_and_equals_keep_their_order():
+    scheduler = scheduler_with(max_running=1)
+    for number, priority in enumerate([0, -1, 5, 0, 5]):
+        add(scheduler, [number] * 4, 1, priority=priority)
+    assert [entry[0] for (entry,) in run(scheduler)] == [2, 4, 0, 3, 1]
+
+
+def test_the_lowest_priority_is_preempted_even_if_it_is_the_oldest():
+    scheduler = Scheduler(plain(page_size=8, pages=4), 32, 8, headroom=0)
+    low = add(scheduler, [1] * 8, 20)
+    step(scheduler)
+    high = add(scheduler, [2] * 8, 20, priority=1)
+    run(scheduler)
+    assert (low.preemptions > 0, high.preemptions, low.generated, high.generated) == (True, 0, 20, 20)
+
+
 def test_a_long_prompt_goes_in_chunks_while_others_keep_decoding():
     assert run(scheduler_with(([1] * 10, 3), ([2] * 70, 1))) == [
         [(1, 0, 10), (2, 0, 22)],

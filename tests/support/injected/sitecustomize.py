@@ -4,6 +4,7 @@
 `flip`: one byte of the next batch lands wrong.
 `no-quarantine`, at start-up: granted pages are freed as soon as their request ends.
 `slow`: each step takes this many seconds more.
+`poison`: a step with this token kills the engine.
 `withhold`: zeros cross in place of the component that it names.
 Pools start full of NaN. Each batch's size is added to `batches`.
 """
@@ -45,11 +46,14 @@ def withholding(begin, file):
     return faulty
 
 
-def slowed(step, file):
-    def faulty(*arguments):
+def disturbed(step, folder):
+    def faulty(rank, work, *rest):
         with contextlib.suppress(FileNotFoundError, ValueError):
-            time.sleep(float(file.read_text()))
-        step(*arguments)
+            time.sleep(float((folder / "slow").read_text()))
+        with contextlib.suppress(FileNotFoundError):
+            if int((folder / "poison").read_text()) in work.batch[0]:
+                os._exit(1)
+        step(rank, work, *rest)
 
     return faulty
 
@@ -70,7 +74,7 @@ if "FAULTS" in os.environ and "pdserve.worker" in sys.orig_argv:
     from transfer_backends import cuda, engine, links, tcp
 
     Pool.__init__ = dirty(Pool.__init__)
-    Rank._step = slowed(Rank._step, Path(os.environ["FAULTS"], "slow"))
+    Rank._step = disturbed(Rank._step, Path(os.environ["FAULTS"]))
     Transfers._begin = withholding(Transfers._begin, Path(os.environ["FAULTS"], "withhold"))
     for kind in (links.MappedLink, tcp._TcpLink, engine._EngineLink):
         kind._send = with_faults(kind._send, Path(os.environ["FAULTS"]))
