@@ -195,8 +195,8 @@ def counting(*script, count=10):
     async def handler(request):
         done = sum(line[1:2].isdigit() for line in notes_of(request.headers, await request.read())[0])
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-        await response.prepare(request)
         with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
             for step in (*script, count):
                 if isinstance(step, int):
                     for number in range(done, done := min(count, done + step)):
