@@ -111,8 +111,9 @@ class Attempt:
         if leg is not self._decode:
             return
         case = self._case
-        if tokens or not notes:  # other notes may come before the state has
+        if not self._spoke and (tokens or not notes):  # other notes may come before the state has
             self._spoke = True
+            self.placement.prefilled()
         case.metrics.tokens += tokens
         if events.endswith(DONE):
             self._end(Result(events, streamed=True))

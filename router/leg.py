@@ -38,7 +38,7 @@ class Leg:
 
     def post(self, pool: Pool, path: str, headers: dict[str, str], body: bytes, fresh: bool) -> None:
         self._path = path
-        self.worker.calls.add(self)  # type: ignore[arg-type]
+        self.worker.calls.add(self)
         self._connection = None if fresh else pool.take(self.worker.url)
         if self._connection is None:
             self._connecting = asyncio.create_task(self._connect(pool, headers, body))

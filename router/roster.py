@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 SETTLE_SECONDS = 3.0
 """How long a model's first worker waits for the other role to turn up. Workers register every two seconds."""
 MOST_FORMER = 256
+SAME_NAME = "Workers of one model need the same --served-model-name."
 
 
 class Roster:
@@ -52,7 +53,7 @@ class Roster:
             return next(iter(models.values()))
         served = ", ".join(sorted(map(repr, models)))
         if name is None:
-            raise RouteError(400, f"say which `model` is meant. These are served: {served}")
+            raise RouteError(400, f"say which `model` is meant. These are served: {served}. {SAME_NAME}")
         raise RouteError(404, f"the model {name[:200]!r} is not served. These are: {served}")
 
     def capacity(self) -> int | None:

@@ -7,12 +7,12 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 import aiohttp
 from yarl import URL
 
 from router.errors import RouteError, describe
-from router.interrupt import Interrupt
 from router.policy import Candidate, Role
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,10 @@ log = logging.getLogger(__name__)
 UNCHECKED = "not checked yet"
 
 Fingerprint = Mapping[str, object]
+
+
+class Call(Protocol):
+    def fire(self, cause: RouteError) -> None: ...
 
 
 @dataclass(eq=False)
@@ -30,7 +34,7 @@ class Worker(Candidate):
     changed: Callable[[], None] = field(repr=False)  # to be called when anything changes that says who pairs with whom
     reported_port: int | None = None
     status: str = UNCHECKED  # "ok", "starting", "draining", "stuck", or what is wrong
-    calls: set[Interrupt] = field(default_factory=set)  # all that waits for it
+    calls: set[Call] = field(default_factory=set)  # all that waits for it
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     model_id: str | None = None  # given when it was added, for a worker that does not say
     reported_model: str | None = None
@@ -82,7 +86,7 @@ class Worker(Candidate):
             call.fire(cause)
 
     @contextlib.contextmanager
-    def call(self, interrupt: Interrupt) -> Iterator[None]:
+    def call(self, interrupt: Call) -> Iterator[None]:
         """Ends the block if the worker falls silent or its connection breaks."""
         self.calls.add(interrupt)
         try:

@@ -26,7 +26,8 @@ def test_every_flag_is_documented():
 
 def test_every_route_of_the_balancer_is_documented():
     fleet = Fleet(None, Settings(1, 1))
-    paths = {path.removesuffix("/*") for _, paths, _ in routes(fleet, types.SimpleNamespace(metrics=Metrics(fleet))) for path in paths.split()}
+    relays = types.SimpleNamespace(serve=None, metrics=Metrics(fleet))
+    paths = {path.removesuffix("/*") for _, paths, _ in routes(fleet, relays) for path in paths.split()}
     assert paths <= set(re.findall(r"`(/[\w/.]+)`", (DOCS / "balancer.md").read_text() + (DOCS / "api.md").read_text()))
 
 

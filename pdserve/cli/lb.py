@@ -59,7 +59,7 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--queue-size", type=_whole, default=QUEUE_SIZE, metavar="N", help=text)
     text = "seconds in the queue after which a request gets a 429 (default: none)"
     group.add_argument("--queue-timeout", type=flags.PARSERS["seconds"], metavar="SECONDS", help=text)
-    text = f"the most times that a request is sent (default: {ATTEMPTS})"
+    text = f"workers that a request may lose in a row; 1 turns retries off (default: {ATTEMPTS})"
     group.add_argument("--attempts", type=flags.PARSERS["few"], default=ATTEMPTS, metavar="N", help=text)
     text = "lowers the limit on a body, in bytes (default, and at most: 32 MiB less 1 KiB)"
     group.add_argument(

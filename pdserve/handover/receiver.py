@@ -146,9 +146,13 @@ class Receiver:
             attempt.number = attempt.peer.number()
             self._begin(attempt, now)
 
-    def unpaired(self, address: Address, failure: Failure, now: float) -> None:
-        for attempt in list(self._lobbies.pop(address).attempts.values()):
+    def unpaired(self, address: Address, failure: Failure, now: float) -> list[m.Abort]:
+        """Returns what the sender should be told, if it can be."""
+        lobby = self._lobbies.pop(address)
+        attempts = list(lobby.attempts.values())
+        for attempt in attempts:
             self._fail(attempt, Event.ABORT, failure, now)
+        return [*lobby.untold, *(m.Abort(attempt.number, attempt.room.number, failure) for attempt in attempts)]
 
     def lost(self, session: Session, failure: Failure, now: float) -> None:
         """The next request pairs anew."""

@@ -121,6 +121,11 @@ class Sender:
         if room not in self.guests:
             self.cancel(room, failure, now)
 
+    def turn_away(self, room: int, failure: Failure, now: float) -> None:
+        """A receiver's leg ended before it asked."""
+        if room not in self._claims:
+            self._dismiss(room, failure, now)
+
     def cancel(self, room: int, failure: Failure, now: float) -> None:
         if room in self._claims:
             self._stop(self._claims[room], Event.CANCEL, failure, now)
@@ -147,8 +152,8 @@ class Sender:
             case m.Abort() if attempt:
                 self._stop(attempt, Event.ABORT, message.failure, now)
             case m.Abort():
-                if self._first_heard(session, message.attempt) and message.room not in self._claims:
-                    self._dismiss(message.room, message.failure, now)
+                if self._first_heard(session, message.attempt):
+                    self.turn_away(message.room, message.failure, now)
                 self._emit(Send(session, m.Stopped(message.attempt)))
 
     def lost(self, session: Session, failure: Failure, now: float) -> None:

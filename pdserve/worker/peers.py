@@ -1,6 +1,7 @@
 """Sessions with other workers: pairing, passing messages to a replica's core, and fencing when one ends."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 from typing import Any
@@ -19,6 +20,8 @@ from pdserve.worker.loop import Loop, Replica
 from pdserve.worker.sizing import Sizing
 
 log = logging.getLogger(__name__)
+
+ROOMS_SECONDS = 1.0
 
 
 class Peers:
@@ -72,11 +75,13 @@ class Peers:
         try:
             hello: m.Hello = await channel.receive(m.Hello)
             peer = f"the {hello.role} worker at {Address(host, hello.port)}"
-            replica = self._loop.replicas[hello.room % len(self._loop.replicas)]
+            replica = self._replica_of(hello.room)
             session = await self._connect(replica, channel, peer, hello)
         except (ChannelError, RequestError) as error:
             log.warning("cannot pair with %s: %s", peer, error)
             channel.send(m.Refusal(error.failure if isinstance(error, RequestError) else Failure(502, str(error))))
+            if isinstance(error, RequestError):
+                await self._hear_rooms(channel)
             return
         self._channels[session], self._sending[session.number] = channel, (replica, session)
         try:
@@ -106,27 +111,47 @@ class Peers:
         channel.send(m.Tickets(used))
         return self._session(number, peer, hello, used)
 
+    async def _hear_rooms(self, channel: Channel) -> None:
+        """A receiver that is refused names the rooms that it came for. Under another router they would wait in vain."""
+        with contextlib.suppress(ChannelError, TimeoutError):
+            async with asyncio.timeout(ROOMS_SECONDS):
+                while True:
+                    abort: m.Abort = await channel.receive(m.Abort)
+                    with self._loop.event() as now:
+                        self._replica_of(abort.room).core.sender.turn_away(abort.room, abort.failure, now)
+
+    def _replica_of(self, room: int) -> Replica:
+        return self._loop.replicas[room % len(self._loop.replicas)]
+
     async def _receive_from(self, replica: Replica, room: Room) -> None:
-        number, session, opened = next(self._numbers), None, False
+        number, waiting, opened = next(self._numbers), True, False
         try:
             async with call(room.server, "/pair", self._keys, self._config.heartbeat_timeout) as channel:
-                hello = await self._greet(channel, room)
-                order, opened = o.Open(number, hello.layout, m.terms(self._hello, hello), channel.local_host), True
-                used = await self._offer(channel, hello, _tickets(await replica.crew.gather(order)))
+                try:
+                    hello = await self._greet(channel, room)
+                    order, opened = o.Open(number, hello.layout, m.terms(self._hello, hello), channel.local_host), True
+                    used = await self._offer(channel, hello, _tickets(await replica.crew.gather(order)))
+                except RequestError as error:
+                    waiting = False
+                    for abort in self._give_up(replica, room.server, error):
+                        channel.send(abort)
+                    raise
                 replica.crew.tell(o.Keep(number, used))
                 peer = f"the {hello.role} worker at {Address(room.server.host, hello.port)}"
-                session = self._session(number, peer, hello, used)
+                session, waiting, opened = self._session(number, peer, hello, used), False, False
                 session.replica, session.replicas = room.number % hello.replicas, hello.replicas
                 await self._follow(replica, room.server, session, channel)
         except RequestError as error:
-            if session is None:
-                peer = f"the worker with the bootstrap server {room.server}"
-                said = f"the {self._config.role} worker on port {self._config.port} cannot pair with {peer}: {error}"
-                log.warning("%s", said)
-                with self._loop.event() as now:
-                    replica.core.receiver.unpaired(room.server, Failure(error.failure.status, said), now)
-                if opened:
-                    await replica.crew.gather(o.Fence(number))
+            if waiting:
+                self._give_up(replica, room.server, error)
+            if opened:
+                await replica.crew.gather(o.Fence(number))
+
+    def _give_up(self, replica: Replica, server: Address, error: RequestError) -> list[m.Abort]:
+        own = f"the {self._config.role} worker on port {self._config.port}"
+        log.warning("%s", said := f"{own} cannot pair with the worker with the bootstrap server {server}: {error}")
+        with self._loop.event() as now:
+            return replica.core.receiver.unpaired(server, Failure(error.failure.status, said), now)
 
     async def _greet(self, channel: Channel, room: Room) -> m.Hello:
         channel.send(msgspec.structs.replace(self._hello, room=room.number))

@@ -12,6 +12,7 @@ from tests.support.cluster import (
     answer,
     at_once,
     body,
+    both_legs,
     free_port,
     in_background,
     in_room,
@@ -49,11 +50,19 @@ def test_an_empty_balancer_is_alive_and_checks_what_registers(servers, colocated
     wait_for(lambda: "it is a load balancer" in lb.get("/readiness").text)
 
 
+def assert_refused(cluster, field):
+    """By the balancer, which knows their fingerprints, and by the workers themselves."""
+    wait_for(lambda: cluster.lb.log.count("is up") == 2)
+    for response in (cluster.lb.post("/generate", body("a")), both_legs(body("a"), cluster.prefill, cluster.decode)):
+        assert (response.status_code, f"{field} (" in response.text) == (409, True), response.text
+
+
 def test_workers_with_different_weights_refuse_to_pair_and_a_lone_leg_ends_at_its_deadline(servers, tiny, tmp_path):
     other = save_tiny(tmp_path, "llama", tokenizer=True, seed=1, max_position_embeddings=16384)
-    cluster = servers.cluster(tiny, decode={"model": other}, prefill={"request_timeout": 3})
-    response = cluster.lb.post("/generate", body("a"))
-    assert (response.status_code, "they differ in weights" in response.text) == (409, True)
+    cluster = servers.cluster(
+        tiny, decode={"model": other}, prefill={"request_timeout": 3}, served_model_name="m", ready=False
+    )
+    assert_refused(cluster, "weights")
 
     response = cluster.prefill.post("/generate", in_room(body("a"), cluster.prefill, 1))
     assert (response.status_code, "did both workers get the request?" in response.text) == (504, True)
@@ -82,9 +91,7 @@ def test_workers_that_differ_only_in_a_setting_refuse_to_pair(servers, tiny, tmp
     else:
         content[field]["rope_theta"] *= 2
     file.write_text(json.dumps(content))
-    cluster = servers.cluster(tiny, decode={"model": other})
-    response = cluster.lb.post("/generate", body("a"))
-    assert (response.status_code, f"{field} (" in response.text) == (409, True)
+    assert_refused(cluster := servers.cluster(tiny, decode={"model": other}, served_model_name="m", ready=False), field)
     cluster.wait_idle()
 
 

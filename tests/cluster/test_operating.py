@@ -120,7 +120,8 @@ def test_models_and_versions_of_their_weights_are_never_mixed(fleet, pair, serve
     fleet.use(fleet.prefill, fleet.decode, updated)
     answers = [answer(fleet.lb.generate(request)) for _ in range(12)]
     assert all(each in (old, new) for each in answers) and new in answers
-    assert "they differ in weights" in both_legs(request, fleet.prefill, updated).text
+    for response in at_once(lambda _: both_legs(request, fleet.prefill, updated), range(4)):  # neither leg waits
+        assert (response.status_code, "they differ in weights" in response.text) == (409, True)
 
     fleet.use(fleet.prefill, fleet.decode)
     with fleet.slow():

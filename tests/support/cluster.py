@@ -171,11 +171,10 @@ class Servers(contextlib.ExitStack):
         self.callback(self._end, server)
         return server
 
-    def cluster(self, model, prefill=None, decode=None, **flags):
+    def cluster(self, model, prefill=None, decode=None, *, ready=True, **flags):
         flags = {"model": model, "threads": 1} | flags
-        return Cluster(
-            self, self.start("prefill", **flags | (prefill or {})), self.start("decode", **flags | (decode or {}))
-        )
+        workers = self.start("prefill", **flags | (prefill or {})), self.start("decode", **flags | (decode or {}))
+        return Cluster(self, *workers, ready=ready)
 
     @staticmethod
     def _end(server):
@@ -185,13 +184,13 @@ class Servers(contextlib.ExitStack):
 
 
 class Cluster:
-    def __init__(self, servers, prefill, decode):
+    def __init__(self, servers, prefill, decode, *, ready=True):
         self.prefill, self.decode = prefill, decode
         key = {name: value for name, value in decode.flags.items() if name == "api_key"}
         # Strict, or a hand-over that fails would be hidden by a worker that does it all.
         self.lb = servers.start("lb", "--prefill", prefill.url, "--decode", decode.url, strict_roles=True, **key)
         self.generate = self.lb.generate
-        for server in (prefill, decode, self.lb):
+        for server in (prefill, decode, self.lb) if ready else (prefill, decode):
             server.wait()
 
     def wait_idle(self):
