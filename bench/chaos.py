@@ -31,7 +31,7 @@ RESCUES = ("failovers", "retries", "moves", "fallbacks", "requeues")
 REQUIRED = RESCUES[:4]
 HELD = ("requests", "waiting_requests", "staging_bytes", "pool_held_pages", "pool_quarantined_pages")
 OPEN = ("lb_running_requests", "lb_queued_requests")
-REQUESTS_IN_A_PASS = 4000  # over all scenes
+REQUESTS_IN_A_PASS = 5000  # over all scenes
 LONG_RUN = 10_000
 RECOVERY_SECONDS = 3.0  # over which a wave is spread while workers come back
 ENCORES = 3
@@ -55,9 +55,7 @@ class Run:
                     sending = group.create_task(self._traffic.send(cluster.lb.url, wave))
                     busy = await self._aim(blows[0][1], sending)
                     for fault, worker in blows:
-                        print(
-                            f"{time.strftime('%X')} {self._traffic.sent:6} {fault.__name__} {worker.name}", flush=True
-                        )
+                        self._say(f"{fault.__name__} {worker.name}")
                         await faults.enter_async_context(fault(worker))
                         await asyncio.sleep(self._chance.uniform(0, 0.1))
                 await self._count(" and ".join(f"{fault.__name__} {worker.role}" for fault, worker in blows), busy)
@@ -93,6 +91,11 @@ class Run:
         now = Counter({kind: metrics[f"lb_{kind}"] for kind in RESCUES})
         self.by_fault[name] += now - self.rescues + Counter(times=1, busy=int(busy))
         self.rescues = now
+
+    def _say(self, news: str) -> None:
+        print(
+            f"{time.strftime('%X')} {self._traffic.sent} answers, {len(self._traffic.problems)} bad: {news}", flush=True
+        )
 
     def missing(self) -> list[str]:
         return [kind for kind in REQUIRED if not self.rescues[kind]]

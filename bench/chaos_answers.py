@@ -29,7 +29,7 @@ async def ask(client: aiohttp.ClientSession, url: str, request: Request) -> Any:
         raise BadAnswerError(f"{response.status} {raw[:500]!r}")
     try:
         if request.body["stream"]:
-            return _stream(raw, request.path == "/generate")
+            return folded(raw, request.path == "/generate")
         whole = msgspec.json.decode(raw)
     except msgspec.DecodeError as error:
         raise BadAnswerError(f"{error}: {raw[:500]!r}") from error
@@ -49,7 +49,7 @@ def differences(got: Any, wanted: Any, at: str = "") -> Iterator[str]:
         yield f"{at} is {got!r:.300}, not {wanted!r:.300}"
 
 
-def _stream(raw: bytes, native: bool) -> dict[str, Any]:
+def folded(raw: bytes, native: bool) -> dict[str, Any]:
     blocks = raw.removesuffix(b"\n\n").split(b"\n\n")
     if blocks.pop() != b"data: [DONE]" or not all(block.startswith(b"data: ") for block in blocks):
         raise BadAnswerError(f"not a whole stream of plain events: {raw[-500:]!r}")

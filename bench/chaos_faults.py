@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import NamedTuple
 
+import aiohttp
 import psutil
 
 from bench.chaos_cluster import BrokenError, Worker
@@ -49,6 +50,20 @@ async def post_drain(worker: Worker) -> AsyncIterator[None]:
         if response.status != 202:
             raise BrokenError(f"POST /drain gave {response.status} on {worker.name}")
     async with _exiting(worker, cleanly=True):
+        yield
+
+
+@asynccontextmanager
+async def kill_in_drain(worker: Worker) -> AsyncIterator[None]:
+    """Once its first request has moved."""
+    worker.family()
+    worker.process.terminate()
+    while worker.process.poll() is None:
+        with contextlib.suppress(aiohttp.ClientError):
+            if (await worker.metrics())["moved_out"]:
+                break
+        await asyncio.sleep(0.005)
+    async with kill(worker):
         yield
 
 
@@ -119,7 +134,13 @@ silence_http = _silence("silence_http", "http")
 silence_control = _silence("silence_control", "control")
 silence_data = _silence("silence_data", "data")
 
-SPARING: dict[Fault, Fault] = {kill: freeze, kill_engine: freeze_engine, sigterm: isolate, post_drain: silence_http}
+SPARING: dict[Fault, Fault] = {
+    kill: freeze,
+    kill_in_drain: freeze,
+    kill_engine: freeze_engine,
+    sigterm: isolate,
+    post_drain: silence_http,
+}
 """What a worker that must live on gets instead."""
 
 
@@ -148,6 +169,9 @@ SCENES = [
     _scene((sigterm, P), (kill, P), (sigterm, D)),  # one decode worker alone
     _scene([(sigterm, D), (kill, D)]),  # the successor dies
     _scene([(post_drain, D), (sigterm, D)]),
+    _scene([(sigterm, D), (freeze, D)]),
+    _scene([(post_drain, D), (cut_data, D)]),
+    _scene((kill_in_drain, D)),
     _scene([(kill, P), (kill, D)]),
     _scene((freeze, D), (freeze, P)),
     _scene((freeze_engine, D), (freeze_engine, P)),

@@ -12,7 +12,7 @@ import psutil
 
 from bench.chaos_cluster import Server
 
-SLACK = {"MB": 8, "threads": 2, "descriptors": 8}  # idle connections and peers' sessions come and go
+SLACK = {"MB": 8, "threads": 2, "descriptors": 16}  # idle connections and peers' sessions come and go
 FEWEST_SAMPLES = 8
 
 

@@ -1,7 +1,9 @@
 """Waves of requests, each held against the answer of an undisturbed server."""
 
 import asyncio
+import contextlib
 import json
+import random
 import re
 import time
 import zlib
@@ -17,6 +19,7 @@ from bench.chaos_mix import Request, request
 
 CLIENTS = 16
 LONG_AT_FIRST = 8  # of each wave
+LEAVERS, LEAVE_SECONDS = 2, 0.6  # further clients in each wave, who hang up and must leave nothing behind
 ENDING = re.compile(rb'"finish_reason":(?:\[|\{"type":)?"(\w+)"')
 
 
@@ -53,7 +56,12 @@ class Traffic:
             if problem is not None:
                 self.problems.append(f"{time.strftime('%X')} {problem}\n    {self._describe(number)}")
 
-        await _share(check, wave, CLIENTS, pause)
+        async def leave(number: int) -> None:
+            with contextlib.suppress(TimeoutError, BadAnswerError):
+                async with asyncio.timeout(random.Random(number).uniform(0, LEAVE_SECONDS)):
+                    await ask(self._client, url, request(self._seed, -1 - number, long=True))
+
+        await asyncio.gather(_share(check, wave, CLIENTS, pause), _share(leave, wave[:LEAVERS], LEAVERS))
 
     def _request(self, number: int) -> Request:
         return request(self._seed, number, long=number in self._long)

@@ -1,10 +1,13 @@
 """The short form of bench/chaos.py."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from bench.chaos_answers import BadAnswerError, differences, folded
 
 BENCH = Path(__file__).parents[2] / "bench/chaos.py"
 
@@ -26,3 +29,19 @@ def test_no_answer_changes_while_workers_are_cut_off_frozen_drained_and_killed(t
 def test_the_run_fails_if_the_balancer_does_not_try_again(tmp_path):
     run = chaos(tmp_path / "logs", "--lb-flags=--attempts 1")
     assert (run.returncode, "it failed: " in run.stdout) == (1, True), run.stdout
+
+
+def stream(*texts, ids="aaaa"):
+    events = [{"id": name, "choices": [{"index": 0, "text": text}]} for name, text in zip(ids, texts, strict=False)]
+    return "".join(f"data: {line}\n\n" for line in [*map(json.dumps, events), "[DONE]"]).encode()
+
+
+def test_streams_may_differ_in_how_they_group_tokens_and_in_nothing_else():
+    def unlike(raw):
+        return list(differences(folded(raw, native=False), folded(stream("x", "y", "z"), native=False)))
+
+    assert not unlike(stream("xy", "z", ids="bb"))
+    assert unlike(stream("x", "z")) and unlike(stream("x", "y", "y", "z"))
+    for broken in (stream("x", "yz", ids="ab"), stream("xyz")[:-14], b":0 7\n" + stream("xyz")):
+        with pytest.raises(BadAnswerError):
+            unlike(broken)
