@@ -28,7 +28,7 @@ class RequireKey:
     def _refusal(self, path: str, headers: Headers) -> Failure | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         shown = [token] if scheme.lower() == "bearer" else []
-        if self._admins and path in GUARDED_ROUTES:
+        if self._admins and path.rstrip("\n") in GUARDED_ROUTES:  # older Starlettes route a path with one
             return None if _among([*shown, *headers.get(HEADER, "").split(",")], self._admins) else NO_CLUSTER_KEY
         return None if self._api_key is None or path in OPEN_ROUTES or _among(shown, [self._api_key]) else NO_API_KEY
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 from fastapi import Response
+from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from pdserve.api.choice import Choice
@@ -72,8 +73,9 @@ class Answer(Response):
         engine, expected = self._service.engine, self._service.expected
         for choice in self._run.choices:
             engine.require_health()
-            with engine.submit([choice.leg], set()) as inbox:
-                await crossed(inbox, 1)
+            prompt = choice.prompt
+            with engine.submit([replace(choice.leg, replica=prompt.request.replica)], set()) as inbox:
+                prompt.request = replace(prompt.request, replica=await crossed(inbox, 1))  # the rest is to follow it
         expected[crossing.name] = self._dialect, self._choices
         asyncio.get_running_loop().call_later(EXPECTED_SECONDS, expected.pop, crossing.name, None)
         return Response()

@@ -50,7 +50,7 @@ def routes(worker: Worker) -> APIRouter:
             return _health(worker, "stuck")
         return _health(worker, output.failure.message if isinstance(output, engine_request.Failed) else "ok")
 
-    @router.post("/drain", status_code=202)
+    @router.post("/drain", include_in_schema=False)  # or a tool that tries every route would stop the worker
     async def drain() -> Response:
         """The worker hands on or finishes its requests, and exits."""
         engine.drain.set()

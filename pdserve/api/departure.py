@@ -41,7 +41,7 @@ class Departure:
     async def _keep_trying(self) -> None:
         seconds, longest = RETRY_SECONDS
         while True:
-            if not self._run.arriving and all(choice.tokens and not choice.leg.blank for choice in self._run.choices):
+            if self._run.is_decoding and not any(choice.leg.blank for choice in self._run.choices):
                 with suppress(RequestError, TimeoutError):
                     await self._try()
                 seconds = min(2 * seconds, longest)

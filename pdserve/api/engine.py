@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -63,7 +64,7 @@ class EngineClient:
     @property
     def status(self) -> str:
         if self.ready is None:
-            return "starting"
+            return "draining" if self.drain.is_set() else "starting"
         if self._trouble() is not None:
             return "stuck"
         return "draining" if self.drain.is_set() or any(load.draining for load in self.update.loads) else "ok"
@@ -150,7 +151,7 @@ class EngineClient:
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for this process, which then stops the engine
-                preexec_fn=partial(die_with_parent, os.getpid()),
+                preexec_fn=partial(_detach, os.getpid()),
             )
 
     async def _follow(self, reader: asyncio.StreamReader) -> None:
@@ -210,9 +211,18 @@ class EngineClient:
             inbox.put_nowait(Failed(request, Failure(503, f"the {self._config.role} worker failed: {reason}")))
 
 
-async def crossed(inbox: Inbox, count: int) -> None:
-    """Wait for so many cues of moves or holds."""
+def _detach(parent: int) -> None:
+    """A SIGTERM to all of a worker's processes, as systemd sends it, is to drain the worker like any other."""
+    die_with_parent(parent)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+async def crossed(inbox: Inbox, count: int) -> int:
+    """Wait for so many cues of moves or holds. Returns the replica of the last."""
+    replica = 0
     while count:
         if isinstance(news := await inbox.get(), Failed):
             raise RequestError(news.failure.message, news.failure.status)
-        count -= isinstance(news, Cue) and news.kind in ("moved", "held")
+        if isinstance(news, Cue) and news.kind in ("moved", "held"):
+            count, replica = count - 1, news.replica
+    return replica

@@ -6,6 +6,7 @@ from pdserve.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NOTES_BYTES = 256 << 20
+MAX_NOTES = 1 << 20
 MAX_DEPTH = 100
 MAX_VALUES = 1 << 22  # in a body
 MAX_COMPOUNDS = 1 << 18  # lists, objects and strings in a body, which cost ten times what a number does once parsed

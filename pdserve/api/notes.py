@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from pdserve.api.bodies import Count, Name, RoomNumber
+from pdserve.api.limits import MAX_NOTES
 from pdserve.errors import RequestError
 from pdserve.request import Receipt
 from pdserve.sampling.params import SCORE, SamplingParams, Token
@@ -67,6 +68,8 @@ class Past:
 
     @classmethod
     def read(cls, notes: bytes) -> "Past":
+        if notes.count(b"\n") > MAX_NOTES:
+            raise RequestError(f"an answer of over {MAX_NOTES} tokens cannot be continued on another worker", 413)
         past = cls()
         try:
             for line in notes.split(b"\n"):

@@ -23,6 +23,8 @@ async def resume(dialect: Dialect, choices: list[Choice], bootstrap: Bootstrap) 
     service, past = dialect.service, dialect.caller.past
     if not all(index < len(choices) and choices[index].prompt.index in past.prompts for index in past.tokens):
         raise malformed("a token belongs to no prompt that has begun")
+    if past.crossing is not None and not service.limits.migrates:
+        raise RequestError(f"this {service.config.role} worker cannot take over a running request", 409)
     for choice in choices:
         if (begun := past.prompts.get(choice.prompt.index)) is None:
             continue
@@ -32,6 +34,8 @@ async def resume(dialect: Dialect, choices: list[Choice], bootstrap: Bootstrap) 
         if not choice.number:
             _check_scores(choice, service.limits.vocab_size)
         noted = past.tokens.get(choice.index, [])
+        if not _fits(dialect, choice, len(noted), ended=choice.index in past.finishes):
+            raise RequestError(f"the answer so far does not fit this {service.config.role} worker", 409)
         if dialect.caller.reads:
             await _replay(dialect, choices, choice, noted[len(choice.tokens) :])
         choice.finish = choice.noted_finish = past.finishes.get(choice.index)
@@ -39,15 +43,19 @@ async def resume(dialect: Dialect, choices: list[Choice], bootstrap: Bootstrap) 
             tokens, params = [token for token, _ in noted], replace(request.params, choices=1, score_from=None)
             if tokens and not 0 <= min(tokens) <= max(tokens) < service.limits.vocab_size:
                 raise malformed("a token is outside the vocabulary")
-            limits, longest = service.limits, len(request.prompt) + len(tokens) + 1
-            spent = dialect.caller.role != "prefill" and tokens and len(tokens) >= params.max_new_tokens
-            if spent or longest > min(limits.context_length, limits.pool_tokens):
-                raise RequestError(f"the answer so far does not fit this {service.config.role} worker", 409)
             room, move = _way(past, choice, bootstrap, service.config.peer_bootstrap_port)
             leg = replace(request, id=next(service.engine.ids), params=params, choice=choice.number, resumed=tokens)
             choice.leg = replace(leg, room=room, move=move)
     if past.crossing is not None and not all(choice.finish or choice.leg.move for choice in choices):
         raise malformed("a prompt that has not begun cannot move")
+
+
+def _fits(dialect: Dialect, choice: Choice, tokens: int, *, ended: bool) -> bool:
+    limits, request = dialect.service.limits, choice.prompt.request
+    if ended:
+        return tokens <= limits.context_length
+    spent = dialect.caller.role != "prefill" and tokens and tokens >= request.params.max_new_tokens
+    return not spent and len(request.prompt) + tokens < min(limits.context_length, limits.pool_tokens)
 
 
 async def _replay(dialect: Dialect, choices: list[Choice], choice: Choice, noted: list[tuple[int, bytes]]) -> None:

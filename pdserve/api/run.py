@@ -21,11 +21,17 @@ class Run:
             if choice.finish is None and choice.leg.params.max_new_tokens:
                 self.live.setdefault(choice.leg.id, {})[choice.number] = choice
         self.arriving = {choice.leg.id for choice in self.choices if choice.leg.move}  # their state is on its way
+        self._unheard = set(self.live)
 
     @property
     def choices(self) -> list[Choice]:
         """Those that have not ended."""
         return [choice for siblings in self.live.values() for choice in siblings.values()]
+
+    @property
+    def is_decoding(self) -> bool:
+        """All its state is on this worker. A resumed choice has tokens before that."""
+        return not self._unheard and all(choice.tokens for choice in self.choices)
 
     async def progress(self) -> AsyncGenerator[Choice | Cue, None]:
         """Yield a choice each time that it gains a token or ends."""
@@ -44,10 +50,12 @@ class Run:
                     if isinstance(news := await self.inbox.get(), Cue):
                         if news.kind == "moved":
                             self.arriving.remove(news.request)
+                            self._unheard.discard(news.request)
                             for choice in live[news.request].values():
                                 choice.replica = news.replica
                         yield news
                         continue
+                    self._unheard.discard(news.request)
                     for choice in self._take(news, live[news.request]):
                         if not live[news.request]:
                             finished.add(news.request)

@@ -26,6 +26,7 @@ from pdserve.request import Address
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they are the ones to close it
+NOTICE_SECONDS = 0.75  # for balancers to see that it drains, or they would take its exit for a death
 LAST_BYTES_SECONDS = 10  # after a drain, for slow clients to read what has been written
 
 
@@ -86,6 +87,7 @@ async def _until_drained(worker: Worker, keys: tuple[bytes, ...]) -> None:
     log.info("draining, with %d requests", worker.service.answers if worker.service else 0)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(config.drain_timeout):
+            await asyncio.sleep(0 if config.role == "colocated" else NOTICE_SECONDS)
             # Other nodes hear of the end from node 0.
             while engine.ready if config.node_rank else worker.service and worker.service.answers:
                 await asyncio.sleep(0.02)

@@ -58,7 +58,7 @@ class Service:
     @property
     def limits(self) -> Ready:
         if self.engine.ready is None:
-            raise RequestError(f"the {self.config.role} worker is starting", 503)
+            raise RequestError(f"the {self.config.role} worker is {self.engine.status}", 503)
         return self.engine.ready
 
     async def admit(self, wishes: list[Wish], routing: Routing, bootstrap: Bootstrap, caller: Caller) -> list[Choice]:
@@ -104,7 +104,7 @@ class Service:
     def require_room(self, caller: Caller) -> None:
         """An answer that has begun elsewhere is never turned away for a queue."""
         self.engine.require_health()
-        if self.engine.queued >= (most := self.config.max_queued_requests) and not caller.notes_bytes:
+        if self.engine.queued >= (most := self.config.max_queued_requests) and not caller.past.prompts:
             raise RequestError(f"the {self.config.role} worker is overloaded: {most} requests are waiting", 429)
 
     def reject(self, bootstrap: Bootstrap, prompts: int, caller: Caller, failure: Failure) -> None:

@@ -19,7 +19,7 @@ from pdserve.scheduler import Scheduler, Sequence, Step
 from pdserve.state.layout import Arena, Extent, Layout, pages_for
 
 MOVE_SECONDS = 2.0
-"""A move is given up when no receiver has asked for any for this long."""
+"""For a receiver to ask for a move. It asks for copies one by one, so these wait for as long as any is in hand."""
 
 UNCLAIMED = Failure(503, "no worker has come for the request")
 NOT_RUNNING = Failure(503, "the request is not running, so it has no state to move")
@@ -231,7 +231,9 @@ class Sender:
         if any(room in self._claims for room in self._moves):
             self._last_move = now
         for room, guest in self._moves.items():
-            if now - max(guest.arrived, self._last_move) >= MOVE_SECONDS:
+            paused = guest.request.move is not None and guest.request.move.whole
+            since = guest.arrived if paused else max(guest.arrived, self._last_move)
+            if room not in self._claims and now - since >= MOVE_SECONDS:
                 self.cancel(room, UNCLAIMED, now)
 
     def has_begun(self, room: int) -> bool:
@@ -296,7 +298,7 @@ class Sender:
         """The sequence stays as it is, so it can go on here if the receiver fails."""
         assert move.source is not None
         source = next((s for s in self._scheduler.of_request(move.source) if s.choice == request.choice), None)
-        if source is None or not _has_state(source, attempt.length, move):
+        if source is None or source in self._scheduler.reserved or not _has_state(source, attempt.length, move):
             self._stop(attempt, Event.CANCEL, NOT_RUNNING, now)
             return
         self._write(attempt, source, attempt.length, ready=True)

@@ -35,7 +35,8 @@ class Lookup:
         keys = self._keys(sequence)
         if sequence.unscored:  # the cache has no logits
             keys = keys[: sequence.unscored.start // self._size]
-        if sequence.generated == 1 and (parked := self._parked(sequence)) is not None:
+        # A sender writes its hits before its step, which is what copies a parked page.
+        if sequence.generated == 1 and not sequence.hands_over and (parked := self._parked(sequence)) is not None:
             yield parked
         pages = len(self._ledger[Arena.FULL].index.match(keys)) if Arena.FULL in self._ledger else len(keys)
         branch = pages * self._size

@@ -152,7 +152,7 @@ class Scheduler:
         for member, token in zip([sequence, *forks], tokens, strict=True):
             member.tokens.append(token.id)
             stopped = token.id in request.params.stop_token_ids
-            finish: Finish | None = "stop" if stopped else None if member.remaining else "length"
+            finish: Finish | None = "stop" if stopped else None if member.remaining > 0 else "length"
             outputs.append(
                 Output(request.id, member.choice, token, finish, None if outputs else receipt, member.preemptions)
             )

@@ -65,6 +65,7 @@ def test_a_resumed_stream_computes_its_tokens_once(workers):
 
 
 BEGUN = b':{"type":"Begun","prompt":0,"rid":"r","created":1,"started":1,"first_token":1,"replica":0,"receipt":{%b}}\n'
+ENDED = b':{"type":"Ended","choice":0,"finish":{}}\n'
 
 
 @pytest.mark.parametrize(
@@ -79,10 +80,18 @@ BEGUN = b':{"type":"Begun","prompt":0,"rid":"r","created":1,"started":1,"first_t
         (BEGUN % b"" + b":0 5 AAAA\n", "other logprobs"),
         (BEGUN % b'"scores":"AAAA"', "logprobs are not those"),
         (BEGUN % b"" + b":0 5\n" * 9, "does not fit"),
+        pytest.param(BEGUN % b"" + b":0 5\n" * 10**5 + ENDED, "does not fit", id="past the context"),
+        pytest.param(BEGUN % b"" + b":0 5\n" * 2**20, "cannot be continued", id="too many"),
         (BEGUN % b"" + b':!move {"type":"Crossing","name":"n","whole":true,"rooms":{}}\n', "bootstrap_room"),
     ],
 )
 def test_notes_that_no_worker_wrote_are_refused(workers, notes, cause):
     response = post(workers[1:], "/generate", {"text": "a", "sampling_params": {"max_new_tokens": 9}}, notes)
-    assert (response.status_code in (400, 409), cause in response.text) == (True, True), response.text
+    assert (response.status_code in (400, 409, 413), cause in response.text) == (True, True), response.text
     workers[1].wait_idle()
+
+
+def test_a_worker_with_no_peers_takes_no_move(colocated):
+    notes = BEGUN % b"" + b':0 5\n:!copy {"type":"Crossing","name":"n","whole":false,"rooms":{"0":1}}\n'
+    response = post([colocated], "/generate", {"text": "a", "bootstrap_host": "127.0.0.1", "bootstrap_room": 1}, notes)
+    assert (response.status_code, "cannot take over" in response.text) == (409, True)

@@ -14,7 +14,7 @@ from pdserve.handover.actions import Close, Pair, Send, Session, Verify, Write
 from pdserve.handover.receiver import FENCE_SECONDS, FULL, OVERDUE_SECONDS
 from pdserve.handover.rooms import SeenAttempts
 from pdserve.handover.routes import routes
-from pdserve.handover.sender import MOVE_SECONDS, UNCLAIMED
+from pdserve.handover.sender import MOVE_SECONDS, NOT_RUNNING, UNCLAIMED
 from pdserve.protocol import Cancel, Hold, Leave, Reject
 from pdserve.request import Address, Cue, Failed, Move, Request, Room
 from pdserve.sampling.params import SamplingParams, Token
@@ -112,6 +112,55 @@ def test_a_hold_is_answered_after_the_last_token_and_a_move_that_nobody_asks_for
     assert [entry.sequence.request.id for entry in core.next_step(0.0).entries] == [2]
     core.command(Cancel(3), 0.0)
     assert [entry.sequence.request.id for entry in core.next_step(0.0).entries] == [1]
+
+
+def test_a_held_request_does_not_wait_for_the_moves_of_others():
+    core = new_core("decode")
+    for number, whole in ((1, True), (2, False), (3, False)):
+        core.command(msgspec.structs.replace(request(number), resumed=[5], move=Move(whole, 9)), 0.0)
+    core.sender.receive(new_session(), m.Ask(0, 2, b""), 0.0)
+    core.settle(0.0)
+    core.tick(MOVE_SECONDS)
+    assert said(core) == [Failed(1, UNCLAIMED)]
+
+
+def test_state_that_has_only_been_granted_does_not_move_on():
+    core, session = new_core("decode", HYBRID), Session("b", "b", HYBRID, "test")
+    core.command(Request(1, [1] * 8, SamplingParams(1), 0), 0.0)
+    core.finish_step(core.next_step(0.0), [Token(5)], 0.0)  # so that it has every page of what follows, but no slot
+    resumed = Request(2, [1] * 8, SamplingParams(9), 0, Room(A, 2), resumed=[5])
+    core.command(resumed, 0.0)
+    core.receiver.paired(A, Session("a", "a", HYBRID, "test"), 0.0)
+    (sender,) = {action.session for action in core.settle(0.0) if isinstance(action, Send)}
+    core.receiver.receive(sender, m.Offer(0), 0.0)
+    assert kinds(core) == [m.Grant]
+    core.command(Hold(3, [2]), 0.0)
+    core.command(move := msgspec.structs.replace(resumed, id=4, room=Room(A, 4), move=Move(True, 2)), 0.0)
+    core.sender.receive(session, m.Ask(0, 4, m.digest(move)), 0.0)
+    core.settle(0.0)
+    kept = HYBRID.first_kept(Arena.WINDOW, 8)
+    wanted = [Extent(Arena.FULL, 0, 8, [1, 2]), Extent(Arena.WINDOW, kept, 8, [1]), Extent(Arena.SLOT, 0, 1, [1])]
+    core.sender.receive(session, m.Grant(0, 0, wanted), 0.0)
+    assert said(core)[0] == Failed(4, NOT_RUNNING)
+
+
+def test_a_sender_writes_no_page_that_its_step_has_yet_to_copy():
+    core, session = new_core("prefill"), new_session()
+    core.command(Request(1, [1] * 6, SamplingParams(1, choices=2), 0), 0.0)
+    core.finish_step(core.next_step(0.0), [Token(5), Token(6)], 0.0)  # which parks the prompt
+    core.command(resumed := Request(2, [1] * 6, SamplingParams(9), 0, Room(A, 2), resumed=[5]), 0.0)
+    core.sender.receive(session, m.Ask(0, 2, m.digest(resumed)), 0.0)
+    core.settle(0.0)
+    core.sender.receive(session, grant([1, 2], stop=7), 0.0)
+    assert core.next_step(0.0).copies == []
+    assert [(write.source.stop, write.ready) for write in said(core)] == [(4, True), (7, False)]
+
+
+def test_an_answer_that_is_resumed_past_its_length_ends_at_its_next_token():
+    core = new_core("prefill")
+    core.command(Request(1, [1] * 4, SamplingParams(1), 0, resumed=[5, 5]), 0.0)
+    core.finish_step(core.next_step(0.0), [Token(5)], 0.0)
+    assert [output.finish for output in said(core)] == ["length"]
 
 
 def test_time_never_frees_granted_pages_but_a_fence_does():
