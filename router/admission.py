@@ -3,6 +3,8 @@
 import asyncio
 import bisect
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import msgspec
@@ -29,6 +31,7 @@ class Admission:
         self.queue: list[Waiter] = []
         self._fleet, self._arrivals, self._bytes = fleet, itertools.count(), 0
         self._recheck: asyncio.TimerHandle | None = None
+        self._unserved = self._unserved_bytes = 0
 
     @property
     def limit(self) -> int:
@@ -44,6 +47,19 @@ class Admission:
     def leave(self) -> None:
         self.in_flight -= 1
         self._promote()
+
+    @contextmanager
+    def lobby(self, size: int) -> Iterator[None]:
+        """For a request whose model has no workers yet, which must not keep other models' requests from a place."""
+        if self._unserved >= self.limit + self._fleet.settings.queue_size or self._unserved_bytes + size > QUEUE_BYTES:
+            raise RouteError(
+                429, "no worker serves the model yet, and too many requests wait for one. Try again later."
+            )
+        self._unserved, self._unserved_bytes = self._unserved + 1, self._unserved_bytes + size
+        try:
+            yield
+        finally:
+            self._unserved, self._unserved_bytes = self._unserved - 1, self._unserved_bytes - size
 
     async def wait(self, fields: dict[str, msgspec.Raw], size: int) -> None:
         """Enters, or raises a 429."""

@@ -59,12 +59,13 @@ class Result(NamedTuple):
     streamed: bool
 
 
-class Attempt:
-    """Ends with a result, a failure, or a placement to go to because this one's worker is draining."""
+Outcome = Result | Failure | Placement  # the last is where to go, because this attempt's worker is draining
 
+
+class Attempt:
     def __init__(self, case: Case, placement: Placement) -> None:
         self.placement = placement  # which a move changes
-        self.outcome: asyncio.Future[Result | Failure | Placement] = case.pool.loop.create_future()
+        self.outcome: asyncio.Future[Outcome] = case.pool.loop.create_future()
         self._case, self._spoke = case, False
         self._decode = Leg(self, placement.decode)
         self._prefill: Leg | None = None
@@ -153,7 +154,7 @@ class Attempt:
         else:
             self._stay(str(failure.error))
 
-    def _end(self, outcome: Result | Failure | Placement) -> None:
+    def _end(self, outcome: Outcome) -> None:
         self._close(gently=isinstance(outcome, Result))
         if not self.outcome.done():
             self.outcome.set_result(outcome)

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 MOST_FIELDS = 1000
 SMALL_BODY_BYTES = 64 << 10  # on every route that takes no prompt
+UPLOAD_BYTES = 1 << 30
 STALL_SECONDS = 60
 RESERVED = ("bootstrap_", "resume", "disagg_")  # fields that only a balancer may send
 SMALL_BODY = web.RequestKey("small body", memoryview)  # kept for a route that has two readers
@@ -26,7 +27,24 @@ class _Name(str):
     """A type that msgspec must ask us to make, which lets us stop it at a field too many."""
 
 
-async def read(request: web.BaseRequest, limit: int = SMALL_BODY_BYTES) -> memoryview:
+class Uploads:
+    """Bodies of which more is to come."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    async def more(self, request: web.BaseRequest, held: int) -> bytes:
+        if held > SMALL_BODY_BYTES and self._bytes + held > UPLOAD_BYTES:
+            raise RouteError(429, "the load balancer is receiving too many large bodies. Try again later.")
+        self._bytes += held
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                return await request.content.readany()
+        finally:
+            self._bytes -= held
+
+
+async def read(request: web.BaseRequest, limit: int, uploads: Uploads) -> memoryview:
     _check_size(request.content_length or 0, limit)
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise RouteError(415, "compressed bodies are not supported. Send it without a Content-Encoding.")
@@ -35,10 +53,7 @@ async def read(request: web.BaseRequest, limit: int = SMALL_BODY_BYTES) -> memor
     body = bytearray()
     try:
         while not request.content.at_eof():
-            if not (part := request.content.read_nowait()):  # most bodies come with their head, and need no timer
-                async with asyncio.timeout(STALL_SECONDS):
-                    part = await request.content.readany()
-            body += part
+            body += request.content.read_nowait() or await uploads.more(request, len(body))
             _check_size(len(body), limit)
     except TimeoutError:
         raise RouteError(408, f"nothing more of the body came for {STALL_SECONDS} s") from None
@@ -49,7 +64,7 @@ async def read(request: web.BaseRequest, limit: int = SMALL_BODY_BYTES) -> memor
 
 async def read_as(request: web.BaseRequest, kind: type[T], what: str) -> T:
     if SMALL_BODY not in request:
-        request[SMALL_BODY] = await read(request)
+        request[SMALL_BODY] = await read(request, SMALL_BODY_BYTES, Uploads())
     try:
         return msgspec.json.decode(request[SMALL_BODY], type=kind)
     except (*MALFORMED, RecursionError) as error:

@@ -2,7 +2,9 @@
 client, every event would wake a task."""
 
 import asyncio
+import contextlib
 import functools
+import socket
 import ssl
 from collections.abc import Coroutine
 from typing import Any, Protocol, cast
@@ -14,6 +16,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 ROUND_SECONDS = 1.0
+KEEP_ALIVE_SECONDS = 5
 IDLE_ROUNDS = 30
 LINGER_ROUNDS = 1  # for the end of an answer that is no longer needed; hanging up would cost a connection
 
@@ -152,7 +155,9 @@ class Pool:
         context = _tls() if address.scheme == "https" else None
         make = functools.partial(Connection, self, url)
         host, port = cast(str, address.raw_host), cast(int, address.port)
-        return (await self.loop.create_connection(make, host, port, ssl=context))[1]
+        transport, connection = await self.loop.create_connection(make, host, port, ssl=context)
+        _keep_alive(transport.get_extra_info("socket"))
+        return connection
 
     def keep(self, url: str, connection: Connection) -> None:
         self._idle.setdefault(url, {})[connection] = None
@@ -176,6 +181,15 @@ class Pool:
             connection.hang_up()
         self._round += 1
         self._sweeper = self.loop.call_later(ROUND_SECONDS, self._sweep)
+
+
+def _keep_alive(end: socket.socket) -> None:
+    """So that a connection breaks which its peer has forgotten, as a replaced host has. Silence is for heartbeats."""
+    with contextlib.suppress(OSError):  # it has broken already
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE_SECONDS)
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEP_ALIVE_SECONDS)
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 127)
 
 
 @functools.lru_cache(4096)

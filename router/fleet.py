@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated
 
 import aiohttp
@@ -84,6 +84,14 @@ class Fleet:
         if worker in self._monitors:
             self._monitors[worker][1].set()
 
+    async def checked(self, workers: Collection[Worker]) -> None:
+        """Returns when each is down, or has answered a probe that began after this call."""
+        asked = time.monotonic()
+        for worker in workers:
+            self.check(worker)
+        while any(w.status == "ok" and w.probed_at < asked and w in self._monitors for w in workers):
+            await asyncio.sleep(0.01)
+
     def watched(self) -> list[Worker]:
         return list(self._monitors)
 
@@ -120,6 +128,7 @@ class Fleet:
         silence = 0.0  # less the time for which our own process stalled
         while self.workers.get(worker.url) is worker or worker.calls or worker.requests:
             due.clear()
+            began = time.monotonic()
             try:
                 await self._probe_patiently(worker)
                 heard, silence = time.monotonic(), 0
@@ -129,7 +138,7 @@ class Fleet:
             except aiohttp.ClientError as error:  # whoever starts a worker reports why it ended
                 worker.set_status(describe(error), quietly=self.roster.starting)
                 silence += min(time.monotonic() - probed, 2 * PROBE_SECONDS)
-            probed = time.monotonic()
+            worker.probed_at, probed = began, time.monotonic()
             # With its route gone, probes fail at once but calls hang.
             if silence >= self._patience or worker.status == "stuck":
                 worker.fail_calls(RouteError(503, f"lost {worker}: {worker.status}"))

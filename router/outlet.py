@@ -73,6 +73,8 @@ class Outlet:
         if self._protocol.writing_paused:
             await asyncio.shield(self._emptied())  # aiohttp cannot wait again after a wait was cancelled
         await response.write_eof(last)
+        while (transport := self._request.transport) is not None and transport.get_write_buffer_size():
+            await asyncio.sleep(0.05)  # or a balancer that drains would exit with these bytes
 
     def _emptied(self) -> asyncio.Future[None]:
         if self._emptying is None or self._emptying.done():

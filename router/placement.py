@@ -42,6 +42,7 @@ class Placement:
 
     def __init__(self, prefill: Worker | None, decode: Worker, tokens: int, uncached: int, local: bool) -> None:
         self.prefill, self.decode = prefill, decode
+        self.lapses = {decode: decode.lapses} if prefill is None else {prefill: prefill.lapses, decode: decode.lapses}
         self._tokens, self._uncached = tokens, uncached
         self._computing: Worker | None = decode if local or prefill is None else prefill
         self._open = True
@@ -104,6 +105,12 @@ class Placer:
             await asyncio.sleep(0.05)
         return placement
 
+    def has_team(self, name: str | None) -> bool:
+        try:
+            return bool(self._roster.find(name).teams)
+        except RouteError:
+            return False
+
     async def wait_for_team(self, name: str | None) -> Team:
         give_up = time.monotonic() + GRACE_SECONDS
         while (model := self._model_unless_loading(name)) is None or not model.teams:
@@ -121,7 +128,7 @@ class Placer:
         version = {**job.version, **leaving.fingerprint}
         fitting = [w for w in healthy if w is not leaving and not differences(version, w.fingerprint)]
         workers = [w for w in fitting if w.role == "decode"] or ([] if self._settings.strict_roles else fitting)
-        if not workers:
+        if not workers or (job.suspect and len(healthy) < 2):
             return None
         policy = self._policies[workers[0].role]
         policy.assign(worker := policy.choose(_least_failed(workers, job), job.prompt, 0), job.prompt)

@@ -8,8 +8,8 @@ import msgspec
 from aiohttp import web
 
 from router.admission import Admission
-from router.attempt import Attempt, Case, Result
-from router.body import MALFORMED, fields_of, read
+from router.attempt import Attempt, Case, Outcome, Result
+from router.body import MALFORMED, Uploads, fields_of, read
 from router.connection import Pool
 from router.errors import RouteError
 from router.failure import Failure, Harm
@@ -25,14 +25,14 @@ from router.worker import Worker
 log = logging.getLogger(__name__)
 
 FALLBACK_HEADER = "x-pdserve-fallback"
-VERDICT_SECONDS = 0.05  # for the health check of a worker that failed
+ABORT_SECONDS = 2.0  # for a worker to end it. One that is still reading the request has not heard its id.
 
 
 class Relays:
     """The requests that are open."""
 
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._pool, self._allowance = fleet, Pool(), Allowance()
+        self._fleet, self._pool, self._allowance, self._uploads = fleet, Pool(), Allowance(), Uploads()
         self._admission = Admission(fleet)
         self._open: dict[Relay, float] = {}  # with their deadlines, which are in order, so that one timer does for all
         self._timer = self._pool.loop.call_later(fleet.settings.request_timeout, self._expire)
@@ -46,7 +46,7 @@ class Relays:
         try:
             if fleet.draining:
                 raise RouteError(503, "the load balancer is draining")
-            body = await read(request, fleet.settings.max_body_bytes)
+            body = await read(request, fleet.settings.max_body_bytes, self._uploads)
             fields, seed, notes = fields_of(body), fleet.seeds.getrandbits(63), Notes(self._allowance)
             case = Case(fleet, self._pool, self.metrics, request, fields, Job(fields), seed, notes, Outlet(request))
             self._open[relay := Relay(case, self._admission)] = time.monotonic() + fleet.settings.request_timeout
@@ -67,8 +67,7 @@ class Relays:
     def abort(self, rid: str | None) -> None:
         """Those with this id, or all."""
         for relay in self._open:
-            if rid is None or relay.is_named(rid):
-                relay.abort()
+            relay.abort(rid)
 
     def close(self) -> None:
         for relay in self._open:
@@ -92,12 +91,16 @@ class Relay:
         self._case, self._admission = case, admission
         self._attempt: Attempt | None = None
         self._aborted: RouteError | None = None
+        self._unaborted: set[str] | None = None  # the ids of its prompts, once they are needed
 
     async def run(self, size: int) -> tuple[web.StreamResponse, int]:
         """With the status of the outcome, even where a stream's header had to say 200."""
         case, result = self._case, None
         try:
             async with self.interrupt:
+                if not case.fleet.placer.has_team(case.job.model):
+                    with self._admission.lobby(size):
+                        await case.fleet.placer.wait_for_team(case.job.model)
                 if not self._admission.enter():
                     await self._admission.wait(case.fields, size)
                 try:
@@ -113,18 +116,17 @@ class Relay:
             case.outlet.abort()  # it has not read the end of its answer in time
             return error.response(), error.status
 
-    def is_named(self, rid: str) -> bool:
-        try:
-            own = msgspec.json.decode(self._case.fields.get("rid", b"[]"), type=str | list[str])
-        except MALFORMED:
-            return False
-        return own == rid if isinstance(own, str) else rid in own
-
-    def abort(self) -> None:
-        """A worker that has the request ends it, in the shape of its route. It is not sent to another."""
+    def abort(self, rid: str | None) -> None:
+        """A worker that has the prompt ends it, in the shape of its route. The rest of a batch then goes on."""
+        if rid is not None:
+            self._unaborted = left = _rids(self._case.fields) if self._unaborted is None else self._unaborted
+            if rid not in left:
+                return
+            left.remove(rid)
+            if left and self._attempt is not None:
+                return
         self._aborted = RouteError(499, "the request was aborted while no worker had it")
-        if self._attempt is None:
-            self.interrupt.fire(self._aborted)
+        self._case.pool.loop.call_later(ABORT_SECONDS if self._attempt else 0, self.interrupt.fire, self._aborted)
 
     async def _try(self) -> Result:
         case, retries = self._case, None
@@ -133,13 +135,14 @@ class Relay:
         try:
             while True:
                 outcome, used = await self._send(placement, prefill)
+                pair = prefill if used is placement else None, used.decode
                 if isinstance(outcome, Result):
                     return outcome
                 if isinstance(outcome, Placement):
                     placement, prefill = outcome, outcome.prefill
                 else:
                     retries = retries or Retries(case.job, case.fleet.settings.attempts)
-                    await self._judge(retries, outcome, used)
+                    await self._judge(retries, outcome, pair, used.lapses)
                     placement = await self._place_again(retries)
                     prefill = await self._choose_prefill(retries, outcome, placement)
                 if self._aborted is not None:
@@ -147,8 +150,8 @@ class Relay:
         finally:
             placement.close()
 
-    async def _send(self, placement: Placement, prefill: Worker | None) -> tuple[Result | Failure | Placement, Pair]:
-        """Sends once more, on new connections, if a kept one turns out to have been closed."""
+    async def _send(self, placement: Placement, prefill: Worker | None) -> tuple[Outcome, Placement]:
+        """With where it was last. Sends once more, on new connections, if a kept one turns out to have been closed."""
         case, stale = self._case, None
         case.outlet.headers = {FALLBACK_HEADER: placement.decode.role} if prefill is None else {}
         if prefill is None:
@@ -169,9 +172,9 @@ class Relay:
         attempt.placement.close()
         if stale and isinstance(outcome, Failure) and outcome.worker is stale.worker and outcome.down:
             outcome = stale._replace(harm=Harm.LOSS, down=outcome.down)  # it was not the connection that had ended
-        return outcome, (prefill if attempt.placement is placement else None, attempt.placement.decode)
+        return outcome, attempt.placement
 
-    async def _judge(self, retries: Retries, failure: Failure, pair: Pair) -> None:
+    async def _judge(self, retries: Retries, failure: Failure, pair: Pair, lapses: dict[Worker, int]) -> None:
         """Raises unless the request is to go on."""
         case, error = self._case, failure.error
         if failure.harm is Harm.FINAL:
@@ -187,9 +190,9 @@ class Relay:
         if self._aborted or (case.outlet.stream is not None and not case.notes.lines):
             raise error
         case.job.pinned = bool(case.notes.lines)
-        retries.record(failure, pair, case.notes.advanced())
-        if error.status != 429 and retries.in_doubt:
-            await asyncio.sleep(VERDICT_SECONDS)
+        retries.record(failure, pair, lapses, case.notes.advanced())
+        if error.status != 429:
+            await case.fleet.checked(retries.in_doubt)
         retries.judge(failure)
 
     async def _place_again(self, retries: Retries) -> Placement:
@@ -211,3 +214,11 @@ class Relay:
             await asyncio.sleep(delay)
         (case.metrics.failovers if case.notes.lines else case.metrics.retries).inc()
         return prefill
+
+
+def _rids(fields: dict[str, msgspec.Raw]) -> set[str]:
+    try:
+        own = msgspec.json.decode(fields.get("rid", b"[]"), type=str | list[str])
+    except MALFORMED:
+        return set()
+    return {own} if isinstance(own, str) else set(own)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from router.errors import RouteError
 from router.failure import Failure, Harm
 from router.placement import Job, Pair
+from router.worker import Worker
 
-ALIVE = ("ok", "draining")
 SUSPECT_AFTER = 2  # losses in a row
 # These three are multiples of --attempts.
 SUSPECT_AFTER_ALL = 2
@@ -20,13 +20,14 @@ LONGEST_DELAY = 1.0
 class Setback(NamedTuple):
     failure: Failure
     pair: Pair
+    lapses: dict[Worker, int]  # of the pair, when it was placed
 
     @property
-    def lost(self) -> bool:
+    def lost(self) -> Worker | None:
         """A worker whose engine dies, or whose peer does, may still say 503. Its health then tells."""
         if self.failure.harm is not Harm.UNKNOWN:
-            return self.failure.harm is Harm.LOSS
-        return any(worker is not None and worker.status not in ALIVE for worker in self.pair)
+            return self.failure.worker if self.failure.harm is Harm.LOSS else None
+        return next((w for w in self.pair if w is not None and w.lapses > self.lapses[w]), None)
 
 
 class Retries:
@@ -42,14 +43,16 @@ class Retries:
         return next((setback.failure.error for setback in sorted(self._row, key=lambda s: not s.lost)), None)
 
     @property
-    def in_doubt(self) -> bool:
-        """Whether a health check that is under way could change the verdict."""
-        return len(self._row) >= min(SUSPECT_AFTER, self._attempts) and self._row[-1].failure.harm is Harm.UNKNOWN
+    def in_doubt(self) -> set[Worker]:
+        """Those whose health could change the verdict."""
+        if len(self._row) < min(SUSPECT_AFTER, self._attempts):
+            return set()
+        return {w for s in self._row if s.failure.harm is Harm.UNKNOWN and not s.lost for w in s.pair if w is not None}
 
-    def record(self, failure: Failure, pair: Pair, advanced: bool) -> None:
+    def record(self, failure: Failure, pair: Pair, lapses: dict[Worker, int], advanced: bool) -> None:
         job = self._job
         if advanced:
-            self._earlier_losses += sum(setback.lost for setback in self._row)
+            self._earlier_losses += self._losses()
             self._row.clear()
             job.failed.clear()
         # Either may be why a transfer failed. Blaming one alone on a second go leads to the pairs across.
@@ -59,11 +62,11 @@ class Retries:
             self._refusals[pair] += 1
             del job.failed[:-1024]
         else:
-            self._row.append(Setback(failure, pair))
+            self._row.append(Setback(failure, pair, lapses))
 
     def judge(self, failure: Failure) -> None:
         """Raises if there is to be no further attempt."""
-        in_a_row, attempts = sum(setback.lost for setback in self._row), self._attempts
+        in_a_row, attempts = self._losses(), self._attempts
         losses = self._earlier_losses + in_a_row
         self._job.suspect = in_a_row >= SUSPECT_AFTER or losses >= SUSPECT_AFTER_ALL * attempts
         if (
@@ -89,6 +92,10 @@ class Retries:
         """Whether pairs of living workers have had all their chances to hand it over."""
         pairs = (s for s in self._row if s.pair[0] is not None and s.failure.harm is Harm.UNKNOWN and not s.lost)
         return len(list(pairs)) >= self._attempts
+
+    def _losses(self) -> int:
+        """One death counts once, though the request was sent there again before it was known."""
+        return len({(worker, s.lapses[worker]) for s in self._row if (worker := s.lost) is not None})
 
     def _count(self, pair: Pair) -> int:
         return sum(setback.pair == pair for setback in self._row)

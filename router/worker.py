@@ -34,6 +34,8 @@ class Worker(Candidate):
     changed: Callable[[], None] = field(repr=False)  # to be called when anything changes that says who pairs with whom
     reported_port: int | None = None
     status: str = UNCHECKED  # "ok", "starting", "draining", "stuck", or what is wrong
+    lapses: int = 0  # how often it has gone down without draining first
+    probed_at: float = 0  # when the last health check that has ended began
     calls: set[Call] = field(default_factory=set)  # all that waits for it
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     model_id: str | None = None  # given when it was added, for a worker that does not say
@@ -78,6 +80,7 @@ class Worker(Candidate):
             return
         if status != "starting" and not quietly:
             log.info("%s is %s", self, {"ok": "up", "draining": "draining"}.get(status, f"down: {status}"))
+        self.lapses += self.status == "ok" and status != "draining"
         self.status = status
         self.changed()
 

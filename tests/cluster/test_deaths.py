@@ -48,7 +48,7 @@ def test_with_strict_roles_the_last_decode_worker_takes_its_stream_with_it(clust
     assert f"lost the decode worker {cluster.decode.url}" in error_after(cluster, cluster.decode.kill)
     wait_for(lambda: cluster.lb.get("/readiness").status_code == 503)
     response = cluster.lb.post("/generate", body("a"))
-    assert (response.status_code, "no decode worker is available" in response.text) == (503, True)
+    assert (response.status_code, "no decode worker of" in response.text) == (503, True)
 
 
 def test_shared_memory_has_no_file_that_a_killed_worker_could_leave(cluster):
@@ -105,11 +105,15 @@ def test_a_frozen_decode_worker_with_no_stand_in_is_an_error_and_not_a_hang(clus
 
 def test_requests_of_a_frozen_prefill_worker_go_to_the_other(cluster, servers, tiny, colocated):
     other = servers.start("prefill", model=tiny, threads=1).wait()
-    lb = servers.start("lb", "--prefill", cluster.prefill.url, other.url, "--decode", cluster.decode.url).wait()
+    words = ("--prefill", cluster.prefill.url, other.url, "--decode", cluster.decode.url, "--policy", "round_robin")
+    lb = servers.start("lb", *words).wait()
     wait_for(lambda: lb.log.count("is up") == 3)
     bodies = [body(prompt(50, seed)) for seed in range(8)]
     with cluster.prefill.frozen():
-        results = at_once(lb.generate, bodies)
+        futures = [in_background(lb.generate, request) for request in bodies]
+        wait_for(lambda: sum(future.done() for future in futures) >= 4)
+        assert lb.metric("lb_retries_total") == 0  # the other's did not wait for the frozen one to be found out
+        results = [future.result() for future in futures]
     assert list(map(answer, results)) == [answer(colocated.generate(request)) for request in bodies]
     assert lb.metric("lb_retries_total") > 0
 

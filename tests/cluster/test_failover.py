@@ -104,7 +104,8 @@ def test_a_decode_worker_serves_alone_and_with_nobody_to_take_its_requests_finis
     assert fleet.lb.post("/generate", body("a")).headers["x-pdserve-fallback"] == "decode"
     with fleet.slow():
         futures = fleet.begin([partial(result, fleet.lb, *request) for request in [*MIXED, LONG]], fleet.second)
-        fleet.second.process.terminate()
+        for process in fleet.second.family():  # as systemd does it
+            process.terminate()
         wait_for(lambda: fleet.second.get("/health").json()["status"] == "draining")
     assert ([future.result() for future in futures], fleet.second.process.wait(30)) == (undisturbed, 0)
 
@@ -120,6 +121,20 @@ def test_a_move_that_fails_halfway_costs_only_time(fleet, undisturbed):
     assert interrupted(fleet, drain_into_a_dying_worker, fleet.second) == undisturbed
     assert fleet.first.process.wait(30) == 0
     fleet.wait_idle()
+
+
+@pytest.mark.matrix
+def test_a_move_goes_to_the_replica_that_has_its_copy(fleet, servers, tmp_path_factory):
+    (heir,) = start(servers, tmp_path_factory, "decode", launcher=fleet.launcher, dp_size=2, page_size=16)
+    fleet.use(fleet.prefill, fleet.first, heir)
+    fleet.use(fleet.prefill, fleet.first)
+    with fleet.slow(0.25):
+        calls = [partial(fleet.lb.generate, body(prompt(400, seed), 100)) for seed in range(8)]
+        futures = fleet.begin(calls, fleet.first)
+        fleet.use(fleet.prefill, fleet.first, heir)
+        assert fleet.first.kill(signal.SIGTERM) == 0
+    assert [len(future.result()["output_ids"]) for future in futures] == [100] * 8
+    assert (heir.metric("moved_in_total"), heir.metric("cached_tokens_total") >= 8 * 400) == (8, True)
 
 
 def test_a_draining_prefill_worker_gives_back_its_queue(fleet, servers, tmp_path_factory):

@@ -79,6 +79,17 @@ def test_workers_with_different_weights_refuse_to_pair_and_a_lone_leg_ends_at_it
     cluster.wait_idle()
 
 
+def test_a_lone_decode_leg_ends_at_its_deadline_and_a_prompt_too_long_for_prefill_at_once(servers, tiny):
+    cluster = servers.cluster(tiny, prefill={"max_total_tokens": 256}, decode={"request_timeout": 2})
+    response = cluster.decode.post("/generate", in_room(body("a"), cluster.prefill, 1))
+    assert (response.status_code, "did both workers get the request?" in response.text) == (504, True)
+    request = body(prompt(300), stream=True)
+    for response in (cluster.lb.post("/generate", request), both_legs(request, cluster.prefill, cluster.decode)):
+        assert (response.status_code, "the prefill worker's pool" in response.text) == (400, True), response.text
+    assert cluster.decode.metric("generated_tokens_total") == 0
+    cluster.wait_idle()
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("field", ["tokenizer", "rope_parameters"])
 def test_workers_that_differ_only_in_a_setting_refuse_to_pair(servers, tiny, tmp_path, field):

@@ -5,7 +5,17 @@ from functools import partial
 
 import pytest
 
-from tests.support.cluster import answer, at_once, body, both_legs, free_port, http, in_background, wait_for
+from tests.support.cluster import (
+    answer,
+    at_once,
+    body,
+    both_legs,
+    free_port,
+    http,
+    in_background,
+    leaving_client,
+    wait_for,
+)
 from tests.support.leaving import Fleet
 from tests.support.models import prompt, save_tiny
 
@@ -83,6 +93,14 @@ def test_a_prompt_with_few_uncached_tokens_is_computed_where_it_is_decoded(fleet
     assert [computed(stem + prompt(39, "c")), computed(stem + prompt(40, "d"))] == [[0, 39], [40, 0]]
     assert computed(prompt(5, "e"), prompt(50, "f")) == [50, 5]
     assert lb.metric("lb_retries_total") == 0
+
+
+def test_a_client_that_leaves_between_the_grant_and_the_first_write_leaves_nothing(fleet, pair):
+    before = fleet.total("generated_tokens_total")
+    with fleet.slow(1), leaving_client(fleet.lb, body(prompt(200, "leaves"))):
+        wait_for(lambda: fleet.decode.metric("pool_held_tokens") >= 200)
+    fleet.wait_idle()
+    assert fleet.total("generated_tokens_total") == before
 
 
 def test_many_bad_requests_take_no_worker_out(fleet, pair):

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+import socket
 
 import pytest
 
-from tests.router.scripted import balancer, counted, counting, die, in_turn, say, succeed, synchronous, until
+from tests.router.scripted import balancer, counted, counting, die, hang, in_turn, say, succeed, synchronous, until
 
 
 class Gate:
@@ -148,6 +149,70 @@ async def test_a_request_that_was_aborted_is_not_continued():
         gate.open.set()
         assert b"lost the decode worker" in (await stream)[1]
         assert gate.names == ["a"]
+
+
+@synchronous
+async def test_the_rest_of_a_batch_is_continued():
+    gate = Gate()
+    decode = {"/generate": in_turn(counting(2, gate.wait, die), counting()), "/abort_request": succeed}
+    async with balancer([{"/generate": succeed, "/abort_request": succeed}], [decode] * 2) as rig:
+        stream = await arrive(rig, rid=["a", "b"])
+        await rig.call("POST", "/abort_request", json={"rid": "a"})
+        gate.open.set()
+        assert await stream == (200, counted())
+
+
+@synchronous
+async def test_an_abort_that_the_workers_miss_still_ends_the_request(monkeypatch):
+    monkeypatch.setattr("router.relay.ABORT_SECONDS", 0.1)
+    deaf = {"/generate": hang, "/abort_request": succeed}
+    async with balancer([deaf], [deaf]) as rig:
+        task = await arrive(rig, rid="a")
+        await until(lambda: len(rig.seen) == 2)
+        await rig.call("POST", "/abort_request", json={"rid": "a"})
+        assert (await task)[0] == 499
+        await rig.hung_up.wait()
+
+
+@synchronous
+async def test_requests_for_a_model_that_is_loading_take_no_place_from_another_and_are_bounded():
+    ready = {"/generate": succeed, "/health": say({"model": "a"})}
+    async with balancer([ready], [ready], max_concurrent_requests=1, queue_size=1) as rig:
+        loading = rig.fleet.add("decode", await rig.worker({"/health": say({"model": "b", "status": "starting"}, 503)}))
+        await until(lambda: loading.status == "starting")
+        waiting = [asyncio.create_task(rig.post({"model": "b"})) for _ in range(2)]
+        await until(lambda: rig.fleet.open_requests == 2)
+        assert [(await rig.post({"model": name}))[0] for name in "ab"] == [200, 429]
+        for task in waiting:
+            task.cancel()
+
+
+@synchronous
+async def test_bodies_that_are_still_coming_are_bounded_together(monkeypatch):
+    monkeypatch.setattr("router.body.UPLOAD_BYTES", 150_000)
+    half = b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: 200000\r\n\r\n" + b" " * 100_000
+    async with balancer([succeed], [succeed]) as rig:
+        tasks = [asyncio.create_task(rig.raw(half)) for _ in range(2)]
+        (refused,), (waiting,) = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        assert (refused.result(), (await rig.post())[0]) == (429, 200)
+        waiting.cancel()
+
+
+@synchronous
+async def test_a_request_is_open_until_its_last_byte_has_left_the_process(monkeypatch):
+    def with_small_buffers(*arguments, create=socket.create_server):
+        (listener := create(*arguments)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return listener
+
+    monkeypatch.setattr(socket, "create_server", with_small_buffers)
+    async with balancer([succeed], [say({"text": "x" * 50_000})]) as rig:
+        with socket.socket() as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            client.connect(("127.0.0.1", rig.port))
+            client.sendall(b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\n{}")
+            await asyncio.to_thread(client.recv, 1)
+            assert rig.fleet.open_requests == 1
+        await rig.idle()
 
 
 @synchronous

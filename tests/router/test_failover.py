@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 
 import pytest
 from aiohttp import web
@@ -19,6 +20,7 @@ from tests.router.scripted import (
     fail,
     freeze,
     hang,
+    health,
     in_turn,
     notes_of,
     say,
@@ -26,6 +28,8 @@ from tests.router.scripted import (
     synchronous,
     until,
 )
+
+TCP_REPAIR = 19
 
 
 def last_word(status):
@@ -151,9 +155,12 @@ async def test_the_decode_leg_alone_is_told_when_to_prefill_by_itself():
     "poison", [(die,), (1, die), (become("stuck"), last_word(503))], ids=["at once", "after a token", "with a 503"]
 )
 @synchronous
-async def test_a_request_that_kills_workers_is_stopped(monkeypatch, poison):
-    monkeypatch.setattr("router.relay.VERDICT_SECONDS", 0.3)
-    async with balancer([succeed], [counting(*poison)] * 5) as rig:
+async def test_a_request_that_kills_workers_is_stopped(poison):
+    async def slow_health(request):
+        await asyncio.sleep(0.15)
+        return await health(request)
+
+    async with balancer([succeed], [{"/generate": counting(*poison), "/health": slow_health}] * 5) as rig:
         content = (await rig.post())[1]
         killed = [leg.worker for leg in rig.seen if rig.fleet.workers[leg.worker].role == "decode"]
         assert (len(killed), len(set(killed)), healthy(rig)) == (3, 3, 3)
@@ -166,6 +173,32 @@ async def test_a_request_that_kills_workers_is_kept_from_the_last(monkeypatch):
     async with balancer([alone_or(succeed, counting(die))], [counting(die)] * 2, attempts=9) as rig:
         status, content = await rig.post()
         assert (status, b"kept from it" in content, healthy(rig)) == (503, True, 1)
+
+
+@synchronous
+async def test_nor_does_it_move_to_the_last():
+    leaving = counting(1, become("draining"), b":!copy a\n\n", b":!move b\n\n")
+    decode = in_turn(counting(die), counting(die), leaving)
+    async with balancer([succeed], [decode] * 3) as rig:
+        assert (await rig.post(), await rig.metric("moves")) == ((200, counted()), 0)
+        assert not any(b":!" in leg.body for leg in rig.seen)
+
+
+@synchronous
+async def test_a_connection_that_its_worker_has_forgotten_is_found_out(monkeypatch):
+    async def forget(request):
+        await asyncio.sleep(0.1)
+        request.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+        request.transport.abort()
+
+    with socket.socket() as probe:
+        try:
+            probe.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+        except OSError:
+            pytest.skip("it takes CAP_NET_ADMIN to close a connection in silence")
+    monkeypatch.setattr("router.connection.KEEP_ALIVE_SECONDS", 1)
+    async with balancer([succeed], [in_turn(counting(2, forget), counting())], timeout=10) as rig:
+        assert await rig.post() == (200, counted())
 
 
 @synchronous

@@ -73,7 +73,7 @@ def test_one_model_takes_any_name_and_several_need_theirs():
     desk.add("p1b d1b", model="b")
     assert (desk.places(job(model="m")), desk.places(job(model="b"))) == ({"p1 d1"}, {"p1b d1b"})
     assert desk.refusal(job(model="x\n")) == "404 the model 'x\\n' is not served. These are: 'b', 'm'"
-    assert desk.refusal() == "400 say which `model` is meant. These are served: 'b', 'm'"
+    assert desk.refusal().startswith("400 say which `model` is meant. These are served: 'b', 'm'.")
     desk.add("d1c", model=None, status="starting")
     desk.waits(job(model="x"))
 
