@@ -22,14 +22,16 @@ def admit(path: str, method: str, headers: Mapping[str, str], settings: Settings
         raise RouteError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
 
+def authorization(key: str | None, headers: Mapping[str, str], withheld: Iterable[str] = ()) -> str:
+    """For a worker: our key for it, or else what the client showed, unless that is `withheld`. Always one line."""
+    value = headers.get("authorization", "") if key is None else f"Bearer {key}"
+    if not (value and value.isascii() and value.isprintable()):
+        return ""
+    return "" if key is None and _any_equal(value.split()[-1:], withheld) else value
+
+
 def credentials(key: str | None, headers: Mapping[str, str], withheld: Iterable[str] = ()) -> dict[str, str]:
-    """The headers for a worker: our key for it, or else whatever the client showed, unless that is to be `withheld`."""
-    if key is not None:
-        return {"authorization": f"Bearer {key}"}
-    value = headers.get("authorization", "")
-    if not (value and value.isascii() and value.isprintable()) or _any_equal(value.split()[-1:], withheld):
-        return {}
-    return {"authorization": value}
+    return {"authorization": value} if (value := authorization(key, headers, withheld)) else {}
 
 
 def _bearer(headers: Mapping[str, str]) -> str:

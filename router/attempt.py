@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from aiohttp import web
 
-from router.access import credentials
+from router.access import authorization
 from router.connection import Pool
 from router.errors import RouteError
 from router.events import DONE
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MOVE_SECONDS = 10.0  # for a successor to take over, during which the client gets nothing
 MOST_REQUEUES = 16
+HEADERS = "content-type: application/json\r\nx-pdserve-whole: 1\r\nx-pdserve-token-ids: 1\r\n"
 
 
 def _rooms() -> Iterator[int]:
@@ -75,12 +76,12 @@ class Attempt:
 
     def start(self, prefill: Worker | None, fresh: bool) -> None:
         if prefill is None:
-            self._post(self._decode, msgspec.json.encode(self._case.fields), {"x-pdserve-alone": "1"}, fresh)
+            self._post(self._decode, msgspec.json.encode(self._case.fields), "x-pdserve-alone: 1\r\n", fresh)
             return
         body, below = self._body(prefill), self._case.fleet.settings.local_prefill_below
         self._prefill = Leg(self, prefill)
-        self._post(self._prefill, body, {}, fresh)
-        self._post(self._decode, body, {"x-pdserve-local-below": str(below)} if below else {}, fresh)
+        self._post(self._prefill, body, "", fresh)
+        self._post(self._decode, body, f"x-pdserve-local-below: {below}\r\n" if below else "", fresh)
 
     def abandon(self) -> None:
         self._close()
@@ -202,23 +203,18 @@ class Attempt:
 
     def _post_order(self, successor: Worker, order: bytes) -> Leg:
         leg = Leg(self, successor)
-        self._post(leg, self._body(self._decode.worker), {}, fresh=True, order=b":!" + order + b"\n")
+        self._post(leg, self._body(self._decode.worker), "", fresh=True, order=b":!" + order + b"\n")
         return leg
 
     def _body(self, sender: Worker) -> bytes:
         return msgspec.json.encode({**self._case.fields, **sender.bootstrap, "bootstrap_room": next(_ROOMS)})
 
-    def _post(self, leg: Leg, body: bytes, own: dict[str, str], fresh: bool, order: bytes = b"") -> None:
+    def _post(self, leg: Leg, body: bytes, own: str, fresh: bool, order: bytes = b"") -> None:
         case, request, settings = self._case, self._case.request, self._case.fleet.settings
-        headers = {
-            "content-type": "application/json",
-            "x-pdserve-seed": str(case.seed),  # used where the body has none
-            "x-pdserve-whole": "1",  # decode gives the prompt's logprobs too
-            "x-pdserve-token-ids": "1",
-            **own,
-            **credentials(leg.worker.api_key or settings.api_key, request.headers, settings.cluster_tokens),
-        }
+        headers = f"{HEADERS}x-pdserve-seed: {case.seed}\r\n{own}"
+        if shown := authorization(leg.worker.api_key or settings.api_key, request.headers, settings.cluster_tokens):
+            headers += f"authorization: {shown}\r\n"
         if case.notes.lines or order:
-            headers["x-pdserve-notes"] = str(len(case.notes.lines) + len(order))
+            headers += f"x-pdserve-notes: {len(case.notes.lines) + len(order)}\r\n"
             body = b"".join((case.notes.lines, order, body))
         leg.post(case.pool, request.path, headers, body, fresh)

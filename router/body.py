@@ -45,21 +45,27 @@ class Uploads:
 
 
 async def read(request: web.BaseRequest, limit: int, uploads: Uploads) -> memoryview:
-    _check_size(request.content_length or 0, limit)
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise RouteError(415, "compressed bodies are not supported. Send it without a Content-Encoding.")
-    if "expect" in request.headers and request.version >= HttpVersion11 and request.transport is not None:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    body = bytearray()
     try:
-        while not request.content.at_eof():
-            body += request.content.read_nowait() or await uploads.more(request, len(body))
-            _check_size(len(body), limit)
+        body = request.content.read_nowait() if request.content.is_eof() else await _rest(request, limit, uploads)
     except TimeoutError:
         raise RouteError(408, f"nothing more of the body came for {STALL_SECONDS} s") from None
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError) as error:
         raise RouteError(400, "the body ended early, or its chunks are malformed") from error
-    return memoryview(body)[3 * body.startswith(b"\xef\xbb\xbf") :]
+    _check_size(len(body), limit)
+    return memoryview(body.removeprefix(b"\xef\xbb\xbf"))
+
+
+async def _rest(request: web.BaseRequest, limit: int, uploads: Uploads) -> bytes:
+    _check_size(request.content_length or 0, limit)
+    if "expect" in request.headers and request.version >= HttpVersion11 and request.transport is not None:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    body = bytearray()
+    while not request.content.at_eof():
+        body += request.content.read_nowait() or await uploads.more(request, len(body))
+        _check_size(len(body), limit)
+    return bytes(body)
 
 
 async def read_as(request: web.BaseRequest, kind: type[T], what: str) -> T:

@@ -1,18 +1,14 @@
-"""Kept-alive connections to workers. llhttp reads their HTTP and aiohttp writes ours, all in callbacks: with aiohttp's
-client, every event would wake a task."""
+"""Kept-alive connections to workers. llhttp reads their answers, in callbacks: with aiohttp's client, every event
+would wake a task."""
 
 import asyncio
 import contextlib
 import functools
 import socket
 import ssl
-from collections.abc import Coroutine
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import httptools
-from aiohttp.base_protocol import BaseProtocol
-from aiohttp.http import StreamWriter
-from multidict import CIMultiDict
 from yarl import URL
 
 ROUND_SECONDS = 1.0
@@ -39,16 +35,11 @@ class Nobody:
 NOBODY = Nobody()
 
 
-def at_once(coroutine: Coroutine[Any, Any, object]) -> None:
-    """Runs one of aiohttp's writes, which is a coroutine even where it is told not to wait."""
-    for _ in coroutine.__await__():
-        raise RuntimeError(f"{coroutine} had to wait")
-
-
-class Connection(BaseProtocol):
+class Connection(asyncio.Protocol):
     def __init__(self, pool: "Pool", url: str) -> None:
-        super().__init__(pool.loop)
+        self.transport: asyncio.Transport | None = None
         self._pool, self._url = pool, url
+        self._host, self._prefix = _address(url)
         self._reader: Reader | None = None
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
@@ -56,14 +47,19 @@ class Connection(BaseProtocol):
         self._status, self._content_type = 0, b""
         self._used = self._heard = self._told = self._framed = self._complete = self._keep = False
 
-    def post(self, reader: Reader, path: str, headers: dict[str, str], body: bytes) -> None:
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def post(self, reader: Reader, path: str, headers: str, body: bytes) -> None:
+        """`headers` are whole lines. Raises OSError."""
+        if self.transport is None or self.transport.is_closing():
+            raise ConnectionResetError("the connection was closed")
         self._reader, self._status, self._content_type = reader, 0, b""
         self._heard = self._told = self._framed = self._complete = False
-        host, prefix = _address(self._url)
-        head = CIMultiDict({"host": host, "content-length": str(len(body)), **headers})
-        writer = StreamWriter(self, self._loop)
-        at_once(writer.write_headers(f"POST {prefix}{path} HTTP/1.1", head))
-        at_once(writer.write(body, drain=False))
+        head = (
+            f"POST {self._prefix}{path} HTTP/1.1\r\nhost: {self._host}\r\ncontent-length: {len(body)}\r\n{headers}\r\n"
+        )
+        self.transport.write(head.encode() + body)
 
     def read(self, wanted: bool) -> None:
         if self.transport is not None and not self.transport.is_closing():
@@ -115,7 +111,7 @@ class Connection(BaseProtocol):
         return None
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        super().connection_lost(exc)
+        self.transport = None
         reader, self._reader, self._llhttp = self._reader, None, None  # the parser and we refer to each other
         self._pool.forget(self._url, self)
         if reader is not None and self._status and not self._framed and exc is None:
@@ -192,7 +188,6 @@ def _keep_alive(end: socket.socket) -> None:
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 127)
 
 
-@functools.lru_cache(4096)
 def _address(url: str) -> tuple[str, str]:
     address = URL(url)
     return address.host_port_subcomponent or "", address.raw_path.rstrip("/")

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 DONE = b"data: [DONE]\n\n"
-ONE_TOKEN = re.compile(rb"(:\d[^\n]*\n)(data: [^\n]*\n\n)")  # nearly every read is one of these
+ONE_TOKEN = re.compile(rb"(:\d.*\n)(data: .*\n\n)")  # nearly every read is one of these
 
 
 class Run(NamedTuple):

@@ -47,7 +47,7 @@ class Index(Generic[W]):
     def __init__(self, most_blocks: int = MOST_BLOCKS) -> None:
         self._most_blocks = most_blocks  # shared equally between the workers
         self._caches: dict[W, Cache] = {}
-        self._latest: dict[int, W] = {}  # to be sent each block
+        self._latest: dict[int, W] | None = None  # to be sent each block; kept once `holders` has been asked
         self._forks: OrderedDict[int, Fork] = OrderedDict()
         self._common: set[int] = set()
 
@@ -60,6 +60,8 @@ class Index(Generic[W]):
 
     def holders(self, prompt: Prompt, most: int) -> list[W]:
         """Some that hold much of it, found without asking each."""
+        if self._latest is None:
+            self._latest = {block: worker for worker, cache in self._caches.items() for block in cache.blocks}
         return list(islice(dict.fromkeys(filter(None, map(self._latest.get, reversed(prompt.hashes)))), most))
 
     def common(self, prompt: Prompt) -> int:
@@ -78,17 +80,18 @@ class Index(Generic[W]):
         if depth and (busy or depth < len(hashes)):  # a mere repeat costs an idle worker nothing
             self._note_fork(hashes[depth - 1], ends[depth], prompt.tokens)
         for at in range(len(hashes) - 1, -1, -1):
-            self._latest[block := hashes[at]] = worker
-            if block in blocks:
+            if (block := hashes[at]) in blocks:
                 blocks.move_to_end(block)
             else:
                 blocks[block] = size = ends[at + 1] - ends[at]
                 cache.tokens += size
+        if self._latest is not None:
+            self._latest.update(dict.fromkeys(hashes, worker))
         self._trim(worker, most_tokens)
         return ends[depth]
 
     def forget(self, worker: W) -> None:
-        if (cache := self._caches.pop(worker, None)) is not None:
+        if (cache := self._caches.pop(worker, None)) is not None and self._latest:
             for block in cache.blocks:
                 if self._latest.get(block) is worker:
                     del self._latest[block]
@@ -98,10 +101,13 @@ class Index(Generic[W]):
         while len(cache.blocks) > share or cache.tokens > most_tokens:
             block, size = cache.blocks.popitem(last=False)
             cache.tokens -= size
-            if self._latest.get(block) is worker:
+            if self._latest and self._latest.get(block) is worker:
                 del self._latest[block]
 
     def _note_fork(self, block: int, shared: int, tokens: int) -> None:
+        if block in self._common:
+            self._forks.move_to_end(block)
+            return
         fork = self._forks.setdefault(block, Fork())
         self._forks.move_to_end(block)
         if len(self._forks) > MOST_FORKS:

@@ -10,7 +10,8 @@ from router.errors import RouteError
 class Interrupt:
     """As asyncio.timeout does, at less cost."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop  # asking for it is a system call
         self._task: asyncio.Task[Any] | None = None
         self._cause: RouteError | None = None
         self._cancelled = False
@@ -19,10 +20,10 @@ class Interrupt:
         """The first cause is the one that is raised."""
         if self._task is not None and self._cause is None:
             self._cause = cause
-            self._task.get_loop().call_soon(self._cancel)  # the task itself may be the caller
+            self._loop.call_soon(self._cancel)  # the task itself may be the caller
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.current_task()
+        self._task = asyncio.current_task(self._loop)
         return self
 
     async def __aexit__(

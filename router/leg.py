@@ -36,7 +36,7 @@ class Leg:
         self._held = self._paused = self._ended = False
         self._failure: Failure | None = None
 
-    def post(self, pool: Pool, path: str, headers: dict[str, str], body: bytes, fresh: bool) -> None:
+    def post(self, pool: Pool, path: str, headers: str, body: bytes, fresh: bool) -> None:
         self._path = path
         self.worker.calls.add(self)
         self._connection = None if fresh else pool.take(self.worker.url)
@@ -97,7 +97,7 @@ class Leg:
         error = RouteError(502, f"lost {self.worker}: {reason}")
         self._fail(Failure(error, self.worker, Harm.STALE if stale else Harm.LOSS, reason))
 
-    async def _connect(self, pool: Pool, headers: dict[str, str], body: bytes) -> None:
+    async def _connect(self, pool: Pool, headers: str, body: bytes) -> None:
         try:
             self._connection = await pool.connect(self.worker.url)
             self._connecting = None

@@ -1,16 +1,22 @@
 """The client's end of a request."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
-from router.connection import at_once
 from router.errors import RouteError
 from router.events import DONE
 
 LAST_WORD_SECONDS = 10.0  # for a client to read the error that ends its stream
 STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+
+
+def _at_once(coroutine: Coroutine[Any, Any, object]) -> None:
+    """Runs one of aiohttp's writes, which is a coroutine even where it is told not to wait."""
+    for _ in coroutine.__await__():
+        raise RuntimeError(f"{coroutine} had to wait")
 
 
 class _Stream(web.StreamResponse):
@@ -22,16 +28,21 @@ class Outlet:
         self.headers: dict[str, str] = {}  # for the answer, if it has not begun
         self.stream: web.StreamResponse | None = None
         self._request, self._writer, self._protocol = request, request.writer, request.protocol
+        self._chunks: asyncio.Transport | None = None  # once the head of a chunked stream has gone
         self._emptying: asyncio.Future[None] | None = None
 
     def send(self, events: bytes) -> bool:
-        """False if the client is behind."""
-        try:
-            if self.stream is None:
-                self._begin()
-            at_once(self._writer.write(events, drain=False))  # type: ignore[call-arg]
-        except ConnectionError:
-            return True  # it left, for which its handler is about to be cancelled
+        """False if the client is behind. If it has left, its handler is about to be cancelled."""
+        if (transport := self._chunks) is not None and not transport.is_closing():
+            transport.write(b"%x\r\n%b\r\n" % (len(events), events))  # aiohttp's write would add a sixth to its cost
+        else:
+            try:
+                if self.stream is None:
+                    self._begin()
+                _at_once(self._writer.write(events, drain=False))  # type: ignore[call-arg]
+            except ConnectionError:
+                return True
+            self._chunks = self._request.transport if self._request.version >= HttpVersion11 else None
         return not self._protocol.writing_paused
 
     def when_ready(self, callback: Callable[[], None]) -> None:
@@ -43,7 +54,7 @@ class Outlet:
             response = self.stream or self._begin()
         else:
             response = web.Response(body=content, content_type="application/json", headers=self.headers)
-            at_once(response.prepare(self._request))
+            _at_once(response.prepare(self._request))
         try:
             await self._end(response, content if streamed else b"")
         except ConnectionError as error:
@@ -66,7 +77,7 @@ class Outlet:
 
     def _begin(self) -> web.StreamResponse:
         self.stream = _Stream(headers=STREAM_HEADERS | self.headers)
-        at_once(self.stream.prepare(self._request))
+        _at_once(self.stream.prepare(self._request))
         return self.stream
 
     async def _end(self, response: web.StreamResponse, last: bytes) -> None:

@@ -17,9 +17,9 @@ NAMESPACE_BYTES = 2048
 HASHED_BYTES = 2 << 20  # about half a million tokens. More would hold up streams.
 
 # Blocks grow with their offset, so a match is known to within an eighth and a long prompt still has few of them.
-EDGES = [256]
+EDGES = [512]
 while EDGES[-1] < HASHED_BYTES:
-    EDGES.append(min(HASHED_BYTES, EDGES[-1] + max(256, EDGES[-1] // 8)))
+    EDGES.append(min(HASHED_BYTES, EDGES[-1] + max(512, EDGES[-1] // 8)))
 
 
 class Prompt(NamedTuple):

@@ -87,7 +87,7 @@ class Relays:
 
 class Relay:
     def __init__(self, case: Case, admission: Admission) -> None:
-        self.interrupt = Interrupt()
+        self.interrupt = Interrupt(case.pool.loop)
         self._case, self._admission = case, admission
         self._attempt: Attempt | None = None
         self._aborted: RouteError | None = None

@@ -35,7 +35,7 @@ class Survey(Generic[T]):
         settings, shown = self.fleet.settings, self.request.headers
         seconds = settings.request_timeout if self.slow else settings.heartbeat_timeout
         try:
-            async with asyncio.timeout(seconds), Interrupt() as interrupt:
+            async with asyncio.timeout(seconds), Interrupt(asyncio.get_running_loop()) as interrupt:
                 with worker.call(interrupt):
                     async with self.fleet.send(worker, shown, self.method, self.path, self.body) as answer:
                         content = await answer.read()

@@ -56,7 +56,7 @@ class Peer:
             yield self
 
     def post(self, ear):
-        (leg := Leg(ear, self.worker)).post(self.pool, "/generate", {}, b"{}", fresh=False)
+        (leg := Leg(ear, self.worker)).post(self.pool, "/generate", "", b"{}", fresh=False)
         return leg
 
     async def ask(self):

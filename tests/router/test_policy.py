@@ -151,7 +151,8 @@ def test_the_index_evicts_as_the_pool_does_and_forgets_on_demand():
     for asked in (first, second, first, third):
         policy.assign(worker, asked)
     held = [policy.index.cached(worker, asked) for asked in (first, second, third)]
-    assert held == [first.tokens, pytest.approx(500, abs=64), third.tokens]
+    assert held == [first.tokens, pytest.approx(500, abs=128), third.tokens]
+    assert policy.index.holders(first, 1) == [worker]
     policy.forget(worker)
     assert (policy.index.cached(worker, first), policy.index.holders(first, 1)) == (0, [])
 
