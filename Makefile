@@ -67,8 +67,8 @@ bench: install
 	$(BIN)/python bench/transfer.py
 	$(BIN)/python bench/perplexity.py
 	$(BIN)/python bench/router.py
-	$(BIN)/python bench/pauses.py
 	$(BIN)/python bench/chaos.py
+	$(BIN)/python bench/pauses.py
 
 clean:
 	rm -rf .venv build dist *.egg-info pdserve/kernels/cpu/*.so transfer_backends/*.so

@@ -154,8 +154,8 @@ async def _measure(options: argparse.Namespace, folder: Path) -> list[Figure]:
         with Cluster(client, folder) as cluster:
             real = rig(cluster, options.model, options.prompt + options.answer, options.streams)
             figures.append(await real.kill(options.prompt))
-            for count in sorted({1, options.streams}):
-                figures += await real.drain(count, options.prompt, SETTLED)
+            for count, tokens in (1, options.prompt), *((options.streams, options.prompt // part) for part in (4, 1)):
+                figures += await real.drain(count, tokens, SETTLED)
         if options.generated:
             with Cluster(client, folder) as cluster:
                 tiny = rig(cluster, str(save_tiny(folder / "tiny")), CONTEXT, 1)
