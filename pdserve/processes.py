@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import traceback
+from collections.abc import Iterator
 from typing import NoReturn
 
 PR_SET_PDEATHSIG = 1
@@ -61,9 +62,21 @@ def raise_descriptor_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """The collector would take a fifth of the time, walking what has been imported again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def tidy_after_loading() -> None:
     """Give back what loading left on the heap (100 MB with a large tokenizer), and keep the rest out of the
     collector's way: a full collection would otherwise walk every imported module in the middle of a stream."""
+    gc.unfreeze()
     gc.collect()
     gc.freeze()
     with contextlib.suppress(AttributeError):  # only glibc has it

@@ -12,7 +12,7 @@ from pdserve.cluster_key import VARIABLE, read_keys
 from pdserve.config import DEFAULT_BOOTSTRAP_PORT, Role, WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.network import listen
-from pdserve.processes import configure_logging, raise_descriptor_limit
+from pdserve.processes import configure_logging, importing, raise_descriptor_limit
 
 MODE = "--disaggregation-mode"
 
@@ -52,7 +52,9 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
     import uvloop
 
     from pdserve.api import settings
-    from pdserve.api.server import run_worker
+
+    with importing():
+        from pdserve.api.server import run_worker
 
     settings.check(config)
     uvloop.new_event_loop().run_until_complete(run_worker(config, keys, listener, bootstrap))

@@ -12,12 +12,14 @@ import msgspec
 import uvloop
 
 from pdserve.errors import StartupError
-from pdserve.processes import configure_logging, crash
-from pdserve.protocol import Fatal, Start, ToEngine
-from pdserve.rank.follower import Home, follow
-from pdserve.worker.frames import frame, read_frame, receive_frame
-from pdserve.worker.leader import Leader
-from pdserve.worker.muster import Node, fork_ranks, watch_children
+from pdserve.processes import configure_logging, crash, importing
+
+with importing():
+    from pdserve.protocol import Fatal, Start, ToEngine
+    from pdserve.rank.follower import Home, follow
+    from pdserve.worker.frames import frame, read_frame, receive_frame
+    from pdserve.worker.leader import Leader
+    from pdserve.worker.muster import Node, fork_ranks, watch_children
 
 
 async def lead(start: Start, node: Node, parent: socket.socket, bootstrap: socket.socket | None) -> None:
