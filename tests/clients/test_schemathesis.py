@@ -44,6 +44,7 @@ def fuzz(server, folder, phases, examples, *words):
         assert counts[path, 200] > counts[path, 400] / 4 > 0
 
 
+@pytest.mark.matrix
 def test_a_worker_survives_generated_requests(servers, tiny, tmp_path, extent):
     launcher = with_variables(SGLANG_TORCH_PROFILER_DIR=tmp_path)
     worker = servers.start("serve", model=tiny, threads=1, launcher=launcher, **SMALL).wait()

@@ -76,6 +76,7 @@ def test_a_batch_with_several_choices_crosses_once_a_prompt(cluster, colocated):
     assert len({tuple(result["output_ids"]) for result in results}) == 6
 
 
+@pytest.mark.matrix
 def test_the_longest_queue_that_one_body_can_make_is_not_taken_for_a_failure(cluster):
     assert len(cluster.generate(body([prompt(3, seed) for seed in range(4096)], 1))) == 4096
     assert "lost" not in cluster.decode.log

@@ -229,7 +229,7 @@ def test_a_crowd_in_different_orders_and_clients_that_leave_at_any_moment(rig, o
             time.sleep(0.001 * index)
 
 
-@quick_on("ascend")
+@quick_on()
 def test_a_network_that_is_cut_for_20_seconds_bans_nobody(rig, isolated):
     need(isolated, "root and iproute2")
     losses = rig.decode.log.count("no heartbeat")

@@ -76,6 +76,7 @@ def test_a_drain_moves_answers_with_their_state_and_exits_cleanly(fleet, undistu
     fleet.wait_idle()
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("engine_only", cases(False, rest=[True]))
 def test_answers_outlive_a_frozen_decode_worker_which_is_used_again_when_it_wakes(fleet, undisturbed, engine_only):
     freeze = fleet.first.frozen(engine_only=engine_only)
@@ -110,6 +111,7 @@ def test_a_decode_worker_serves_alone_and_with_nobody_to_take_its_requests_finis
     assert ([future.result() for future in futures], fleet.second.process.wait(30)) == (undisturbed, 0)
 
 
+@pytest.mark.matrix
 def test_a_move_that_fails_halfway_costs_only_time(fleet, undisturbed):
     def drain_into_a_dying_worker():
         (fleet.folder / "hold").touch()

@@ -54,10 +54,10 @@ def case(family, prefill, decode, backend="shm"):
 
 EXPERTS_SPLIT = {"tp_size": 2, "dp_size": 2, "ep_size": 2, "enable_dp_attention": True}
 SHAPES = cases(
-    case("gpt_oss", {"tp_size": 2}, {"pp_size": 2}, "tcp"),
     case("granitemoehybrid", {"pp_size": 2}, {"tp_size": 2}),
     case("deepseek_v32", {"tp_size": 2, "ep_size": 2}, EXPERTS_SPLIT),
     rest=[
+        case("gpt_oss", {"tp_size": 2}, {"pp_size": 2}, "tcp"),
         case("qwen3_next", {"tp_size": 4}, {"tp_size": 2, "pp_size": 2}, "tcp"),  # fewer KV heads than ranks
         case("falcon_h1", {"tp_size": 2, "pp_size": 2, "dp_size": 2}, {"tp_size": 4}),
         case("qwen3_moe", EXPERTS_SPLIT | {"pp_size": 2}, {"dp_size": 3}),
@@ -90,6 +90,7 @@ def test_shapes_differ_in_every_way_at_once_on_every_backend(servers, tmp_path, 
         servers.close()
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("family", cases("gemma3_text", rest=["granitemoehybrid", "deepseek_v3"]))
 def test_only_the_real_form_crosses_and_preempted_requests_resume(servers, tmp_path, family):
     rig, config = Rig(servers, tmp_path, family), CASES[family][1]

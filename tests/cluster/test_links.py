@@ -81,6 +81,7 @@ def test_a_link_that_is_cut_while_idle_is_noticed_before_the_next_request(cluste
     assert "the link failed" in cluster.prefill.log
 
 
+@pytest.mark.matrix
 def test_a_crowd_that_reaches_two_small_pools_in_different_orders_is_served(cluster, colocated):
     bodies = [in_room(body(prompt(150 + room, room), 130), cluster.prefill, room) for room in range(64)]
     legs = [(worker, request) for worker in (cluster.prefill, cluster.decode) for request in bodies]

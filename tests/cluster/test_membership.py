@@ -79,6 +79,7 @@ def test_workers_with_different_weights_refuse_to_pair_and_a_lone_leg_ends_at_it
     cluster.wait_idle()
 
 
+@pytest.mark.matrix
 def test_a_lone_decode_leg_ends_at_its_deadline_and_a_prompt_too_long_for_prefill_at_once(servers, tiny):
     cluster = servers.cluster(tiny, prefill={"max_total_tokens": 256}, decode={"request_timeout": 2})
     response = cluster.decode.post("/generate", in_room(body("a"), cluster.prefill, 1))
@@ -120,6 +121,7 @@ def test_the_fake_backend_runs_each_role_alone(servers, tiny):
     cluster.wait_idle()
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("backend", cases("tcp", rest=["shm", "mooncake", "nixl"]))
 def test_a_cluster_runs_on_ipv6(servers, tiny, colocated, backend):
     need_backend(backend)
@@ -169,6 +171,7 @@ def test_up_gives_each_worker_its_cores_and_leaves_nothing_on_ctrl_c(servers, ti
     assert "stopping" in endless.result().text
 
 
+@pytest.mark.matrix
 def test_up_runs_several_workers_of_each_role_and_none_outlives_its_sigkill(servers, tiny, colocated):
     up, bodies = servers.start("up", model=tiny, prefill=2, decode=2).wait(), [body(prompt(60, s)) for s in range(16)]
     assert list(map(answer, at_once(up.generate, bodies))) == [answer(colocated.generate(b)) for b in bodies]

@@ -21,16 +21,16 @@ def prose(tokenizer, length, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("model", "backend"),
+    ("model", "backend", "longest", "crowd_tokens"),
     [
-        (SMOL, "shm"),
-        pytest.param(GPT2, "tcp", marks=pytest.mark.matrix),
-        pytest.param(SMOL, "tcp", marks=pytest.mark.matrix),
-        pytest.param(GPT2, "shm", marks=pytest.mark.matrix),
+        (SMOL, "shm", 400, 30),
+        pytest.param(SMOL, "shm", 2000, 150, marks=pytest.mark.matrix),
+        pytest.param(GPT2, "tcp", 1016, 100, marks=pytest.mark.matrix),
+        pytest.param(SMOL, "tcp", 2000, 150, marks=pytest.mark.matrix),
+        pytest.param(GPT2, "shm", 1016, 100, marks=pytest.mark.matrix),
     ],
 )
-def test_float32_answers_equal_those_of_transformers(servers, model, backend):
-    longest = 2000 if model == SMOL else 1024 - 8
+def test_float32_answers_equal_those_of_transformers(servers, model, backend, longest, crowd_tokens):
     cluster = servers.cluster(model, dtype="float32", transfer_backend=backend, max_total_tokens=longest + 24)
     oracle, tokenizer = Oracle(locate(model)), AutoTokenizer.from_pretrained(locate(model))
 
@@ -45,7 +45,7 @@ def test_float32_answers_equal_those_of_transformers(servers, model, backend):
         check([prose(tokenizer, length)], 8)
     (repeated,) = check([prose(tokenizer, longest)[:-20]], 8)
     assert repeated["meta_info"]["cached_tokens"] > longest - 40
-    check([prose(tokenizer, 1 + 3 * seed, seed) for seed in range(16)], 150 if model == SMOL else 100)
+    check([prose(tokenizer, 1 + 3 * seed, seed) for seed in range(16)], crowd_tokens)
 
     assert cluster.decode.metric("preemptions_total") > 0
     assert cluster.decode.metric("prefill_tokens_total") == 0
@@ -53,6 +53,7 @@ def test_float32_answers_equal_those_of_transformers(servers, model, backend):
     cluster.wait_idle()
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("sizes", cases((3, 1), rest=[(1, 3)]), ids=str)
 def test_published_weights_pass_between_tensor_sizes(servers, sizes):
     shapes = {"prefill": {"tp_size": sizes[0], "page_size": 32}, "decode": {"tp_size": sizes[1]}}

@@ -96,6 +96,7 @@ SHAPES = cases(
 )
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("flags", SHAPES, ids=lambda flags: " ".join(flags))
 def test_the_whitespace_switch_holds_on_each_backend_and_shape(servers, tmp_path, flags):
     model = save_tiny(tmp_path, "llama", tokenizer=True, num_hidden_layers=2, num_attention_heads=2)

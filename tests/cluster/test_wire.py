@@ -54,6 +54,7 @@ def test_int8_halves_the_bytes_and_stays_near_the_oracle(servers, tiny, tmp_path
     assert cluster.decode.metric("transfer_corruptions_total") == 0
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("dtypes", cases(("float16", "float32"), rest=[("float32", "float16")]), ids="-".join)
 def test_unequal_pools_meet_in_float16(servers, tiny, dtypes):
     cluster = servers.cluster(tiny, prefill={"dtype": dtypes[0], "page_size": 7}, decode={"dtype": dtypes[1]})
@@ -64,6 +65,7 @@ def test_unequal_pools_meet_in_float16(servers, tiny, dtypes):
     cluster.wait_idle()
 
 
+@pytest.mark.matrix
 def test_a_cache_hit_of_several_staging_buffers_crosses_as_it_did_layer_by_layer(servers, tiny):
     prefill = {"wire_dtype": "int8", "max_total_tokens": 64000}
     cluster = servers.cluster(tiny, prefill=prefill, decode={"max_total_tokens": 16000})
@@ -74,6 +76,7 @@ def test_a_cache_hit_of_several_staging_buffers_crosses_as_it_did_layer_by_layer
     assert cluster.prefill.metric("staging_bytes") == 0
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("prefill", "decode", "caught"),
     [

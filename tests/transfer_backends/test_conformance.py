@@ -52,6 +52,7 @@ def guides_backend():
     return re.search(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1]
 
 
+@pytest.mark.matrix
 def test_the_backend_of_the_guide_passes_from_the_command_line_without_torch_or_pdserve(install, tmp_path):
     install(guides_backend(), "PlainBackend")
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(torch=None, pdserve=None)")

@@ -28,7 +28,7 @@ def saved(folder, case):
     return save_tiny(folder, family, **changes)
 
 
-@pytest.mark.parametrize("case", cases("deepseek_v32", rest=KINDS[:-1] + OTHERS))
+@pytest.mark.parametrize("case", cases("llama", rest=KINDS[1:] + OTHERS))
 def test_each_family_equals_transformers(tmp_path, case):
     engine, oracle = load(saved(tmp_path, case), dtype="float32", **TRITON, **SMALL), Oracle(tmp_path)
     prompts = [prompt(length) for length in (1, 6, 21)]

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from tests.support.meta_steps import NoWaiting
+from tests.support.needs import cases
 from tests.support.real_shapes import REAL
 
 USUAL, FP8, HALF = ("bfloat16", "float16"), ("bfloat16", "float8_e4m3fn"), ("float16", "float16")
@@ -29,11 +30,11 @@ def compiling(folder, builds, capability):
     return subprocess.Popen(command, env=variables, cwd=ROOT, stdout=subprocess.PIPE, text=True)
 
 
-def test_every_kernel_compiles_for_sm_80_and_sm_90_and_no_step_touches_a_host_tensor(tmp_path):
+@pytest.mark.parametrize("capability", cases(90, rest=[80]))
+def test_every_kernel_compiles_and_no_step_touches_a_host_tensor(tmp_path, capability):
     files = (ROOT / "pdserve/kernels/cuda").rglob("*.py")
     launched = {f"{file.stem}.{name}" for file in files for name in re.findall(r"^ +(_\w+)\[", file.read_text(), re.M)}
-    processes = [compiling(tmp_path, QUICK, capability) for capability in (80, 90)]
-    assert [set(process.communicate()[0].split()) for process in processes] == [launched] * 2
+    assert set(compiling(tmp_path, QUICK, capability).communicate()[0].split()) == launched
 
 
 @pytest.mark.matrix
