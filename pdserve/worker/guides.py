@@ -99,7 +99,9 @@ class Guides:
         """`deliver` is always called on another thread."""
         guide = self._guide(sequence)
         threads = self._quick if guide.seconds < self._patience else self._slow
-        guide.loaded.add_done_callback(lambda _: threads.submit(lambda: deliver(sequence, _mask(sequence, guide))))
+        # A future keeps its callbacks. That cycle would hold the matchers, whose size the collector cannot see.
+        once = [lambda: deliver(sequence, _mask(sequence, guide))]
+        guide.loaded.add_done_callback(lambda _: threads.submit(once.pop()))
 
     def soon(self, sequences: list[Sequence], step_seconds: float, deliver: Deliver) -> list[tuple[Sequence, Mask]]:
         """The masks that are ready in time. The others are delivered."""

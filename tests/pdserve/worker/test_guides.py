@@ -1,8 +1,10 @@
 """Masks that are late, slow or impossible. The grammar here is a stand-in, so that a test decides when it answers."""
 
+import gc
 import os
 import queue
 import threading
+import weakref
 
 import pytest
 
@@ -94,6 +96,18 @@ def test_quick_masks_keep_their_priority_after_a_costly_grammar(rig, monkeypatch
         following.later(sequence, deliver)
     go_on.set()
     assert {delivered.get(timeout=20) for _ in range(guides.THREADS)} == {os.nice(0)}
+
+
+def test_a_kept_grammar_does_not_keep_those_who_waited_for_it(rig, monkeypatch):
+    (following, go_on, _), freed = rig, threading.Event()
+    monkeypatch.setattr(Counting, "load", lambda self, source: go_on.wait() and self)
+    sequence = core_with(True).scheduler.unmasked.pop()
+    gc.collect()
+    weakref.finalize(sequence, freed.set)
+    following.later(sequence, lambda *_: None)
+    del sequence
+    go_on.set()
+    assert freed.wait(20)
 
 
 @pytest.mark.parametrize(("stops", "mask"), [((0,), 2), ((0, 1), 3)])
