@@ -49,9 +49,11 @@ class Departure:
 
     async def _try(self) -> None:
         name, engine = secrets.token_hex(16), self._engine
+        tokens = sum(choice.leg.length + len(choice.tokens) for choice in self._run.choices)
         with ExitStack() as hold:
-            async with self._service.movers.turn(sum(c.leg.length + len(c.tokens) for c in self._run.choices)):
+            async with self._service.movers.turn(tokens) as rest_of_wave:
                 await self._cross(name, whole=False)
+                await rest_of_wave()
                 held = hold.enter_context(engine.submit([Hold(next(engine.ids), list(self._run.live))], set()))
                 await crossed(held, self._service.config.dp_size)
                 await self._cross(name, whole=True)

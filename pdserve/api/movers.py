@@ -1,27 +1,51 @@
-"""Lets few requests move at once, since a paused one would wait behind the others' pages and replays."""
+"""Moves requests in small waves, since a paused one would wait behind the others' pages and replays."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 
-MOST_REQUESTS = 4
+MOST_REQUESTS = 2
 MOST_TOKENS = 4096  # a lone request may have more
+STRAGGLER_SECONDS = 1.0  # that a request which has been copied waits for the rest of its wave
+
+
+@dataclass(eq=False)
+class _Mover:
+    tokens: int
+    copied: bool = False
 
 
 class Movers:
     def __init__(self) -> None:
-        self._moving: list[int] = []
-        self._line, self._ended = asyncio.Lock(), asyncio.Event()
+        self._moving: list[_Mover] = []
+        self._line, self._changed = asyncio.Lock(), asyncio.Event()
 
     @asynccontextmanager
-    async def turn(self, tokens: int) -> AsyncIterator[None]:
+    async def turn(self, tokens: int) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        """Await what this yields between the copy and the pause."""
         async with self._line:
-            while self._moving and (len(self._moving) >= MOST_REQUESTS or sum(self._moving) + tokens > MOST_TOKENS):
-                self._ended.clear()
-                await self._ended.wait()
-        self._moving.append(tokens)
+            await self._until(partial(self._has_room, tokens))
+        self._moving.append(mover := _Mover(tokens))
         try:
-            yield
+            yield partial(self._copied, mover)
         finally:
-            self._moving.remove(tokens)
-            self._ended.set()
+            self._moving.remove(mover)
+            self._changed.set()
+
+    def _has_room(self, tokens: int) -> bool:
+        fits = len(self._moving) < MOST_REQUESTS and sum(m.tokens for m in self._moving) + tokens <= MOST_TOKENS
+        return not self._moving or (fits and not any(mover.copied for mover in self._moving))
+
+    async def _copied(self, mover: _Mover) -> None:
+        mover.copied = True
+        self._changed.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STRAGGLER_SECONDS):
+                await self._until(lambda: all(other.copied for other in self._moving))
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            self._changed.clear()
+            await self._changed.wait()
