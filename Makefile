@@ -16,7 +16,7 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt transfer_backends/copy.cpp
 	@echo "Setting up .venv and building the kernels. This takes a few minutes, once."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench,mooncake,nixl,ascend,xgrammar]'
+	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench,k8s,mooncake,nixl,ascend,xgrammar]'
 	@touch $@
 
 # Tests read the signatures of the `cuda` extra from its wheels, with the oldest FlashInfer that it allows. None is installed.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from pdserve.cli import flags
 from pdserve.cli.spellings import UsageError
 from pdserve.cluster_key import accepted, proofs, read_keys
+from pdserve.errors import StartupError
 from pdserve.network import listen
 from pdserve.processes import Signals, configure_logging, raise_descriptor_limit
 from router.policy import POLICIES, Role
@@ -32,6 +33,10 @@ def define(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{role}", nargs="*", action="extend", default=[], metavar=metavar, help=text)
     text = "one for all prefill workers, or one each (default: ask each worker)"
     parser.add_argument("--prefill-bootstrap-ports", nargs="+", default=["none"], metavar="PORT", help=text)
+    text = "also use the Kubernetes pods whose labels match this, as they come and go"
+    parser.add_argument("--k8s-selector", type=_not_blank, metavar="SELECTOR", help=text)
+    text = "of those pods (default: the balancer's own, or that of its kubeconfig)"
+    parser.add_argument("--k8s-namespace", type=_not_blank, metavar="NAME", help=text)
     shared = ["host", "port", "api_key", "random_seed", "log_level", "request_timeout", "heartbeat_timeout"]
     flags.add(parser, [*shared, "drain_timeout", "cluster_key_file"], port=DEFAULT_PORT)
     define_routing(parser)
@@ -94,6 +99,8 @@ def members(arguments: argparse.Namespace) -> list[Member]:
     ports = [_port("--prefill-bootstrap-ports", word) for word in _words(arguments.prefill_bootstrap_ports)]
     if not ports or len(ports) not in (1, len(prefill)):
         raise UsageError("--prefill-bootstrap-ports takes one port for all --prefill workers, or one each")
+    if arguments.k8s_namespace and not arguments.k8s_selector:
+        raise UsageError("--k8s-namespace needs --k8s-selector")
     if both := set(prefill) & set(decode):
         raise UsageError(f"{both.pop()} is given as both a prefill and a decode worker")
     found: list[Member] = [("prefill", url, inline.get(i, ports[i % len(ports)])) for i, url in enumerate(prefill)]
@@ -135,6 +142,12 @@ def _whole(text: str) -> int:
     return int(text)
 
 
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty")
+    return text.strip()
+
+
 def _words(values: list[str]) -> list[str]:
     return " ".join(values).replace(",", " ").split()
 
@@ -166,4 +179,25 @@ async def _serve(
         for member in arguments.members:
             fleet.add(*member)
         log.info("listening on http://%s", Address(arguments.host, listener.getsockname()[1]))
-        await until_stopped(fleet, signals)
+        if arguments.k8s_selector is None:
+            await until_stopped(fleet, signals)
+        else:
+            await _discover_until_stopped(arguments, fleet, signals)
+
+
+async def _discover_until_stopped(arguments: argparse.Namespace, fleet: "Fleet", signals: Signals) -> None:
+    try:
+        from router.discovery import Discovery, DiscoveryError
+    except ImportError as error:
+        raise StartupError(f"--k8s-selector needs the extra k8s: pip install '.[k8s]' ({error})") from None
+
+    discovery = Discovery(fleet, arguments.k8s_selector, arguments.k8s_namespace)
+    tasks = [asyncio.create_task(discovery.run()), asyncio.create_task(until_stopped(fleet, signals))]
+    try:
+        await next(asyncio.as_completed(tasks))
+    except DiscoveryError as error:
+        raise StartupError(str(error)) from None
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

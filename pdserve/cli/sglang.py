@@ -140,7 +140,8 @@ BALANCER = Spellings(
         "balancing of workers that do both prefill and decode": "--worker-urls",
         "that policy": "--policy=manual --*-policy=manual --*-policy=bucket",
         "rate limits": "--rate-limit-tokens-per-second",
-        "service discovery; workers can register with --lb-url": "--service-discovery* --selector --*-selector",
+        "that form of service discovery; use --k8s-selector": """--service-discovery* --selector
+            --prefill-selector --decode-selector""",
         "other backends, stored responses or MCP": """--backend --history-backend
             --oracle-* --postgres-* --redis-* --mcp-config-path""",
         "TLS, CORS or other access control than the two keys": """--tls-* --client-*-path --ca-cert-paths

@@ -1,0 +1,109 @@
+{{/* Takes the root and a role. Gives that role's values over those of `workers`. */}}
+{{- define "pdserve.role" -}}
+{{- $shared := (first .).Values.workers -}}
+{{- $own := get (first .).Values (last .) -}}
+{{- $merged := mergeOverwrite (deepCopy $shared) (deepCopy $own) -}}
+{{- range $key, $value := $own -}}
+{{- if kindIs "slice" $value -}}
+{{- $_ := set $merged $key (concat (get $shared $key | default list) $value) -}}
+{{- end -}}
+{{- end -}}
+{{- toJson $merged -}}
+{{- end }}
+
+{{/* Takes the root, a role, and the name of its StatefulSet, or "". */}}
+{{- define "pdserve.worker" -}}
+{{- $root := first . -}}
+{{- $role := index . 1 -}}
+{{- $set := last . -}}
+{{- $model := $root.Values.model -}}
+{{- $own := include "pdserve.role" (list $root $role) | fromJson -}}
+metadata:
+  labels:
+    {{- include "pdserve.labels" (list $root $role) | nindent 4 }}
+    pdserve/tier: workers
+    {{- with $set }}
+    pdserve/worker: {{ . }}
+    {{- end }}
+  annotations: {{ include "pdserve.annotations" (list $root $own.podAnnotations) }}
+spec:
+  {{- include "pdserve.pod" (list $root $own) | nindent 2 }}
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: {{ add $own.drainSeconds 15 }}
+  containers:
+    - name: {{ $role }}
+      {{- include "pdserve.container" $root | nindent 6 }}
+      command: [pdserve, {{ $role }}]
+      args:
+        {{- $source := ternary (printf "/mnt/model/%s" $model.name | clean) $model.name (ne $model.claim "") }}
+        - {{ include "pdserve.literal" (printf "--model=%s" $source) }}
+        - {{ include "pdserve.literal" (printf "--served-model-name=%s" ($model.servedName | default $model.name)) }}
+        {{- with $model.revision }}
+        - {{ include "pdserve.literal" (printf "--revision=%s" .) }}
+        {{- end }}
+        - --host=$(POD_IP)
+        - --port=30000
+        - --bootstrap-port=8998
+        - --drain-timeout={{ int $own.drainSeconds }}
+        {{- with $set }}
+        - --nnodes={{ int $own.nodes }}
+        - --node-rank=$(NODE_RANK)
+        - --dist-init-addr={{ . }}-0.{{ include "pdserve.name" $root }}-workers:5000
+        {{- end }}
+        {{- range $own.args }}
+        - {{ toJson . }}
+        {{- end }}
+      env:
+        - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+        {{- if $set }}
+        - {name: NODE_RANK, valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}}
+        {{- end }}
+        - {name: HOME, value: /var/cache/pdserve}
+        {{- include "pdserve.keys" (list $root "clusterKey" "apiKey" "hubToken") | trim | nindent 8 }}
+        {{- range $own.env }}
+        - {{ toJson . }}
+        {{- end }}
+      ports:
+        - {name: http, containerPort: 30000}
+        - {name: bootstrap, containerPort: 8998}
+      resources: {{ toJson $own.resources }}
+      startupProbe:
+        httpGet: {path: /health, port: http}
+        periodSeconds: 2
+        timeoutSeconds: 2
+        failureThreshold: {{ div (add1 $own.loadSeconds) 2 }}
+      readinessProbe:
+        httpGet: {path: /health, port: http}
+        periodSeconds: 5
+        timeoutSeconds: 4
+      livenessProbe: # by then the balancer has long since moved the requests of a stuck worker
+        httpGet: {path: /health, port: http}
+        periodSeconds: 10
+        timeoutSeconds: 5
+        failureThreshold: 12
+      volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+        - {name: shm, mountPath: /dev/shm}
+        - {name: cache, mountPath: /var/cache/pdserve}
+        {{- if $model.claim }}
+        - {name: model, mountPath: /mnt/model, readOnly: true}
+        {{- end }}
+        {{- range $own.volumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
+  volumes:
+    - {name: tmp, emptyDir: {}}
+    - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ toJson $own.sharedMemory }}}}
+    - name: cache
+      {{- if $model.cache.claim }}
+      persistentVolumeClaim: {claimName: {{ toJson $model.cache.claim }}}
+      {{- else }}
+      emptyDir: {{ ternary (dict "sizeLimit" $model.cache.sizeLimit) dict (ne $model.cache.sizeLimit "") | toJson }}
+      {{- end }}
+    {{- with $model.claim }}
+    - {name: model, persistentVolumeClaim: {claimName: {{ toJson . }}, readOnly: true}}
+    {{- end }}
+    {{- range $own.volumes }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end }}
