@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SIGNATURES := .venv/signatures/.fetched
 CLIENTS := .venv/clients/.installed
+KUBERNETES := .venv/kubernetes/.installed
 GPU_TESTS := tests/cluster/test_gpu.py tests/pdserve/rank/test_devices.py tests/pdserve/rank/test_graphs.py \
 	tests/transfer_backends/test_cuda.py tests/pdserve/kernels/cuda --ignore tests/pdserve/kernels/cuda/test_compiling.py
 
@@ -15,8 +16,8 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt transfer_backends/copy.cpp
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: pdserve needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	@echo "Setting up .venv and building the kernels. This takes a few minutes, once."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench,k8s,mooncake,nixl,ascend,xgrammar]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
+	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,bench,k8s,otel,mooncake,nixl,ascend,xgrammar]'
 	@touch $@
 
 # Tests read the signatures of the `cuda` extra from its wheels, with the oldest FlashInfer that it allows. None is installed.
@@ -34,13 +35,19 @@ $(CLIENTS): tests/clients/requirements.txt | $(INSTALLED)
 	$(@D)/bin/pip install --quiet --requirement $<
 	@touch $@
 
+# The tests of the chart take these from here or from PATH, and are skipped without them.
+$(KUBERNETES):
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
+		etcd kubernetes-helm=4 kubernetes-server=1.34
+	@touch $@
+
 demo: install
 	@$(BIN)/python examples/demo.py
 
 # Tests that only compute run two at a time. Those with sockets and deadlines have the machine to themselves.
 test: CHOICE = -m 'not matrix'
 test-all: $(CLIENTS)
-test test-all: install $(SIGNATURES)
+test test-all: install $(SIGNATURES) $(if $(shell command -v micromamba),$(KUBERNETES))
 	$(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal tests/pdserve --ignore tests/pdserve/cli
 	$(BIN)/pytest $(CHOICE) tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
 

@@ -96,6 +96,11 @@ class WorkerConfig:
     drain_timeout: float = flag(1800.0, "seconds", "seconds after which a drain gives up on the requests that are left")
     max_queued_requests: int = flag(8192, "count", "prompts that may wait in a worker; further requests get a 429")
     log_level: str = flag("info", "level", "debug, info, warning, error or critical")
+    log_format: str = flag("text", ("text", "json"), "json writes each line of the log as one object")
+    log_requests: bool = flag(False, "switch", "log a line for each request, with its id and where its time went")
+    log_prompts: bool = flag(False, "switch", "log that line with the request's prompts")
+    otlp_endpoint: str | None = flag(None, "url", "an OpenTelemetry collector that takes traces over HTTP")
+    debug_dump_layers: str | None = flag(None, "folder", "save each layer's output there, for the first 1,000 steps")
     transfer_backend: str = flag(
         "auto",
         "text",

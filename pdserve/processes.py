@@ -1,10 +1,9 @@
-"""What each of our processes sets up: its lifetime, signals, limits and log."""
+"""What each of our processes sets up: its lifetime, signals and limits."""
 
 import asyncio
 import contextlib
 import ctypes
 import gc
-import logging
 import os
 import resource
 import signal
@@ -14,7 +13,6 @@ from typing import NoReturn
 
 PR_SET_PDEATHSIG = 1
 LOW_PRIORITY = 15
-INHERITED_LEVEL = "_PDSERVE_LOG_LEVEL"
 _libc = ctypes.CDLL(None)
 
 
@@ -23,17 +21,6 @@ def die_with_parent(parent: int) -> None:
     _libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
-
-
-def configure_logging(name: str, level: str | None = None) -> None:
-    """Without a level, that of the process that started this one."""
-    level = os.environ[INHERITED_LEVEL] = level or os.environ.get(INHERITED_LEVEL, "info")
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {name}: %(message)s", "%H:%M:%S"))
-    for package in ("pdserve", "router", "transfer_backends"):
-        logging.getLogger(package).addHandler(handler)
-        logging.getLogger(package).setLevel(level.upper())
-        logging.getLogger(package).propagate = False
 
 
 def lower_priority(thread: int = 0) -> None:

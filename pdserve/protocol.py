@@ -11,6 +11,8 @@ from pdserve.grammars.interface import Grammar
 from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.request import News, Request, Room
 
+GAP_SECONDS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0)
+
 
 class Start(msgspec.Struct, frozen=True, tag=True):
     config: WorkerConfig
@@ -79,6 +81,27 @@ class Profiled(msgspec.Struct, frozen=True, tag=True):
     failure: Failure | None = None
 
 
+class Handover(msgspec.Struct, frozen=True):
+    request: int | None  # unless this worker's leg has not come, or has ended
+    side: str
+    phase: str
+    age_seconds: float
+    peer: str
+    room: int
+    attempt: int
+    pages: dict[str, int]  # granted, by arena
+    replica: int
+
+
+class Inspect(msgspec.Struct, frozen=True, tag=True):
+    """List the hand-overs that are alive."""
+
+
+class Inspected(msgspec.Struct, frozen=True, tag=True):
+    oldest: list[Handover]
+    total: int
+
+
 class Ready(msgspec.Struct, frozen=True, tag=True):
     vocab_size: int
     context_length: int
@@ -117,6 +140,8 @@ class Load(msgspec.Struct, frozen=True):
     arenas: dict[str, Usage] = {}
     draining: bool = False
     counts: dict[str, int] = {}
+    gaps: tuple[int, ...] = ()  # between tokens: how many were within each of GAP_SECONDS, and beyond the last
+    gap_seconds: float = 0.0  # of all together
 
     def tokens(self, pages: Callable[[Usage], int]) -> int:
         """In the arena that has most of them. A slot counts as one."""
@@ -132,10 +157,11 @@ class Update(msgspec.Struct, frozen=True, tag=True):
     silence: float = 0.0  # seconds since the quietest rank was heard from
     stalled: float = 0.0  # seconds that the oldest step has taken so far
     prefill_rate: float | None = None  # prompt tokens a second, over the last steps that had many
+    sent: dict[str, tuple[int, float]] = {}  # by backend: bytes, and seconds for which their writes were in flight
 
 
 Command = Request | Cancel | Reject | Flush | Leave | Hold
 """What a core takes."""
 
-ToEngine = Command | Learn | Follow | Profile
-Report = Ready | Fatal | Restart | Update | Profiled | Leave
+ToEngine = Command | Learn | Follow | Profile | Inspect
+Report = Ready | Fatal | Restart | Update | Profiled | Inspected | Leave

@@ -19,6 +19,7 @@ from router.orders import Abort, Orders
 from router.relay import Relays
 from router.reports import Reports
 from router.settings import Settings
+from router.status import FILES, Status, page
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,9 @@ def routes(fleet: Fleet, relays: Relays) -> Routes:
         ("GET", "/get_loads /v1/loads", reports.loads),
         ("GET", "/engine_metrics", reports.engine_metrics),
         ("GET HEAD", "/metrics", relays.metrics.show),
+        ("GET HEAD", " ".join(FILES), page),
+        ("GET", "/status", Status(fleet, relays.journal).show),
+        ("GET", "/debug/handovers", reports.handovers),
         ("GET POST", "/flush_cache", orders.flush_cache),
         ("POST", "/abort_request", abort_request),
         ("POST", "/register", members.register),

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from router.metrics import Metrics
 from router.notes import Notes
 from router.outlet import Outlet
 from router.placement import Job, Placement
+from router.record import Record
 from router.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class Case:
     seed: int
     notes: Notes
     outlet: Outlet
+    record: Record
     requeues: int = 0
 
 
@@ -75,6 +78,7 @@ class Attempt:
         self._move: tuple[Leg, asyncio.TimerHandle] | None = None
 
     def start(self, prefill: Worker | None, fresh: bool) -> None:
+        self._case.record.sent(prefill, self._decode.worker)
         if prefill is None:
             self._post(self._decode, msgspec.json.encode(self._case.fields), "x-pdserve-alone: 1\r\n", fresh)
             return
@@ -96,7 +100,9 @@ class Attempt:
                 leg.linger() if gently else leg.hang_up()
         self._give_up_move()
 
-    def accepted(self, leg: Leg) -> None:
+    def accepted(self, leg: Leg, stages: bytes) -> None:
+        if leg is self._decode:
+            self._case.record.stays[-1].stages = stages
         if self._move is None or leg is not self._move[0]:
             return
         assert self._successor is not None
@@ -108,6 +114,8 @@ class Attempt:
         self._decode, self.placement, self._spoke = leg, self._successor, True
         self._successor = self._copy = self._move = None
         self._case.metrics.moves.inc()
+        self._case.record.left("moved")
+        self._case.record.sent(None, leg.worker)
 
     def events(self, leg: Leg, events: bytes, notes: bytes, tokens: int) -> None:
         if leg is not self._decode:
@@ -116,7 +124,11 @@ class Attempt:
         if not self._spoke and (tokens or not notes):  # other notes may come before the state has
             self._spoke = True
             self.placement.prefilled()
+            if events and not case.record.first_event:
+                case.record.first_event = time.monotonic()
+                case.metrics.first_token.observe(case.record.first_event - case.record.began)
         case.metrics.tokens += tokens
+        case.record.tokens += tokens
         if events.endswith(DONE):
             self._end(Result(events, streamed=True))
             return
@@ -167,6 +179,7 @@ class Attempt:
         if not self._spoke and case.requeues < MOST_REQUEUES and (placement := case.fleet.place(case.job)):
             case.requeues += 1
             case.metrics.requeues.inc()
+            case.record.left("requeued")
             self._end(placement)
 
     def _start_copy(self, order: bytes) -> None:
@@ -184,7 +197,8 @@ class Attempt:
 
     def _stay(self, reason: str) -> None:
         assert self._successor is not None
-        log.warning("%s could not take a request from %s: %s", self._successor.decode, self._decode.worker, reason)
+        workers, extra = (self._successor.decode, self._decode.worker), {"request_id": self._case.record.id}
+        log.warning("%s could not take a request from %s: %s", *workers, reason, extra=extra)
         self._case.job.failed.append(self._successor.decode)
         self._case.fleet.check(self._successor.decode)
         self._give_up_move()
@@ -211,7 +225,7 @@ class Attempt:
 
     def _post(self, leg: Leg, body: bytes, own: str, fresh: bool, order: bytes = b"") -> None:
         case, request, settings = self._case, self._case.request, self._case.fleet.settings
-        headers = f"{HEADERS}x-pdserve-seed: {case.seed}\r\n{own}"
+        headers = f"{HEADERS}x-pdserve-seed: {case.seed}\r\n{case.record.headers}{own}"
         if shown := authorization(leg.worker.api_key or settings.api_key, request.headers, settings.cluster_tokens):
             headers += f"authorization: {shown}\r\n"
         if case.notes.lines or order:

@@ -18,7 +18,7 @@ LINGER_ROUNDS = 1  # for the end of an answer that is no longer needed; hanging 
 
 
 class Reader(Protocol):
-    def began(self, status: int, content_type: bytes) -> None: ...
+    def began(self, status: int, content_type: bytes, stages: bytes) -> None: ...
     def received(self, data: bytes) -> None: ...
     def ended(self) -> None: ...
     def broke(self, reason: str, stale: bool) -> None:
@@ -26,7 +26,7 @@ class Reader(Protocol):
 
 
 class Nobody:
-    def began(self, status: int, content_type: bytes) -> None: ...
+    def began(self, status: int, content_type: bytes, stages: bytes) -> None: ...
     def received(self, data: bytes) -> None: ...
     def ended(self) -> None: ...
     def broke(self, reason: str, stale: bool) -> None: ...
@@ -44,7 +44,7 @@ class Connection(asyncio.Protocol):
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
         self._llhttp: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        self._status, self._content_type = 0, b""
+        self._status, self._content_type, self._stages = 0, b"", b""
         self._used = self._heard = self._told = self._framed = self._complete = self._keep = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -54,7 +54,7 @@ class Connection(asyncio.Protocol):
         """`headers` are whole lines. Raises OSError."""
         if self.transport is None or self.transport.is_closing():
             raise ConnectionResetError("the connection was closed")
-        self._reader, self._status, self._content_type = reader, 0, b""
+        self._reader, self._status, self._content_type, self._stages = reader, 0, b"", b""
         self._heard = self._told = self._framed = self._complete = False
         head = (
             f"POST {self._prefix}{path} HTTP/1.1\r\nhost: {self._host}\r\ncontent-length: {len(body)}\r\n{headers}\r\n"
@@ -79,6 +79,8 @@ class Connection(asyncio.Protocol):
             self._content_type = value.partition(b";")[0].strip().lower()
         elif name in (b"content-length", b"transfer-encoding"):
             self._framed = True
+        elif name == b"x-pdserve-stages":
+            self._stages = value[:1024]
 
     def on_headers_complete(self) -> None:
         assert self._llhttp is not None
@@ -99,7 +101,7 @@ class Connection(asyncio.Protocol):
             return reader.broke("its answer is not HTTP", stale=False)
         if not self._told and self._status:
             self._told = True
-            reader.began(self._status, self._content_type)
+            reader.began(self._status, self._content_type, self._stages)
         if parts := self._parts:
             data = b"".join(parts)
             parts.clear()

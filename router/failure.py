@@ -6,6 +6,9 @@ from typing import NamedTuple
 from router.errors import RouteError
 from router.worker import Worker
 
+CAUSES = {409: "incompatible", 429: "overloaded", 502: "transfer", 503: "unavailable", 504: "deadline"}
+ALL_CAUSES = ("lost", "unreachable", "invalid", "internal", *CAUSES.values())
+
 
 class Harm(Enum):
     FINAL = auto()  # the request's own fault: every worker would say the same
@@ -20,3 +23,13 @@ class Failure(NamedTuple):
     worker: Worker
     harm: Harm
     down: str = ""  # the worker's status from now, if it could not be talked to
+
+    @property
+    def cause(self) -> str:
+        if self.harm in (Harm.LOSS, Harm.STALE):
+            return "lost"
+        return (
+            "unreachable"
+            if self.down
+            else CAUSES.get(self.error.status, "invalid" if self.error.status < 500 else "internal")
+        )

@@ -43,7 +43,14 @@ class Health(msgspec.Struct):
     requests: Count = 0
     waiting_tokens: Count = 0
     held_tokens: Count = 0
+    quarantined_tokens: Count = 0
+    pool_use: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0
     prefill_rate: Annotated[float, msgspec.Meta(ge=0)] | None = None
+
+    @property
+    def usage(self) -> dict[str, float]:
+        queue = {"requests": self.requests, "waiting_tokens": self.waiting_tokens}
+        return queue | {"pool_use": self.pool_use, "quarantined_tokens": self.quarantined_tokens}
 
 
 class Fleet:
@@ -184,7 +191,7 @@ class Fleet:
         if worker.cache_epoch != (epoch := (health.incarnation, health.flushes)):
             worker.cache_epoch = epoch
             self.placer.forget(worker)
-        worker.reported_port = health.bootstrap_port
+        worker.reported_port, worker.usage = health.bootstrap_port, health.usage
         worker.pool_tokens, worker.prefill_rate = health.pool_tokens, health.prefill_rate
         # While it loads again, it still belongs to the model that it had.
         identity = health.model or worker.reported_model, health.fingerprint or {}, health.max_running

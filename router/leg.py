@@ -16,7 +16,7 @@ RETRIED = (409, 429, 502, 503)  # 409: these two cannot pair, but others may
 
 
 class Owner(Protocol):
-    def accepted(self, leg: "Leg") -> None: ...
+    def accepted(self, leg: "Leg", stages: bytes) -> None: ...
     def events(self, leg: "Leg", events: bytes, notes: bytes, tokens: int) -> None: ...
     def order(self, leg: "Leg", order: bytes) -> None: ...
     def answered(self, leg: "Leg", content: bytes | None) -> None:
@@ -73,11 +73,11 @@ class Leg:
         """The worker fell silent."""
         self._fail(Failure(cause, self.worker, Harm.NONE if self._connection is None else Harm.LOSS))
 
-    def began(self, status: int, content_type: bytes) -> None:
+    def began(self, status: int, content_type: bytes, stages: bytes) -> None:
         self._status, self._content_type = status, content_type
         self._streamed = status == 200 and content_type == b"text/event-stream"
         if status == 200 and self._owner is not None:
-            self._owner.accepted(self)
+            self._owner.accepted(self, stages)
 
     def received(self, data: bytes) -> None:
         if (owner := self._owner) is None:

@@ -1,8 +1,10 @@
 """The balancer's own metrics, and its workers' as one page."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 from aiohttp import web
 from prometheus_client import (
@@ -14,9 +16,48 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from router.failure import ALL_CAUSES
 from router.fleet import ROLES, Fleet, Worker
+
+SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.5,
+    5.0,
+    10.0,
+    25.0,
+    50.0,
+    100.0,
+    250.0,
+    1000.0,
+)
+
+
+class Times(Collector):
+    """A histogram without a lock."""
+
+    def __init__(self, name: str, text: str, registry: CollectorRegistry) -> None:
+        self._name, self._text, self._counts, self._sum = name, text, [0] * (len(SECONDS) + 1), 0.0
+        registry.register(self)
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterable[Metric]:
+        buckets = list(zip([*map(str, SECONDS), "+Inf"], accumulate(self._counts), strict=True))
+        return [HistogramMetricFamily(self._name, self._text, buckets, self._sum)]
 
 
 class Metrics:
@@ -35,6 +76,17 @@ class Metrics:
         self.fallbacks = Counter("pdserve_lb_fallbacks", text, ["role"], registry=registry)
         self._requests = Counter("pdserve_lb_requests", "Requests by outcome", ["status"], registry=registry)
         self._tokens = Counter("pdserve_lb_streamed_tokens", "Tokens relayed in streams", registry=registry)
+        text = "Attempts that failed, whether or not their request did, by cause"
+        self.failed_attempts = Counter("pdserve_lb_failed_attempts", text, ["cause"], registry=registry)
+        for cause in ALL_CAUSES:
+            self.failed_attempts.labels(cause)  # or a rate would miss the first
+        for role in ROLES:
+            self.fallbacks.labels(role)
+        self.admission = Times(
+            "pdserve_lb_admission_seconds", "From a request's arrival to its first attempt", registry
+        )
+        self.first_token = Times("pdserve_lb_time_to_first_token_seconds", "To a stream's first event", registry)
+        self.duration = Times("pdserve_lb_request_seconds", "To the end of a whole answer", registry)
         # Since the last scrape. A Counter takes a lock, which is too dear for each event.
         self.outcomes: defaultdict[int, int] = defaultdict(int)
         self.tokens = 0

@@ -15,10 +15,12 @@ from router.errors import RouteError
 from router.failure import Failure, Harm
 from router.fleet import Fleet
 from router.interrupt import Interrupt
+from router.journal import Journal
 from router.metrics import Metrics
 from router.notes import Allowance, Notes
 from router.outlet import Outlet
 from router.placement import Job, Pair, Placement
+from router.record import ID_HEADER
 from router.retries import Retries
 from router.worker import Worker
 
@@ -37,29 +39,34 @@ class Relays:
         self._open: dict[Relay, float] = {}  # with their deadlines, which are in order, so that one timer does for all
         self._timer = self._pool.loop.call_later(fleet.settings.request_timeout, self._expire)
         self.metrics = Metrics(fleet)
+        self.journal = Journal(fleet.settings, self.metrics)
         self.metrics.queued.set_function(lambda: len(self._admission.queue))
         self.metrics.in_flight.set_function(lambda: self._admission.in_flight)
 
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
         fleet, status = self._fleet, 499  # unless something else happens before the client leaves
+        record, cause = self.journal.begin(request), ""
         fleet.open_requests += 1
         try:
             if fleet.draining:
                 raise RouteError(503, "the load balancer is draining")
             body = await read(request, fleet.settings.max_body_bytes, self._uploads)
             fields, seed, notes = fields_of(body), fleet.seeds.getrandbits(63), Notes(self._allowance)
-            case = Case(fleet, self._pool, self.metrics, request, fields, Job(fields), seed, notes, Outlet(request))
+            outlet = Outlet(request)
+            case = Case(fleet, self._pool, self.metrics, request, fields, Job(fields), seed, notes, outlet, record)
             self._open[relay := Relay(case, self._admission)] = time.monotonic() + fleet.settings.request_timeout
             try:
-                response, status = await relay.run(len(body))
+                response, status, cause = await relay.run(len(body))
             finally:
                 del self._open[relay]
                 notes.clear()
         except RouteError as error:
-            response, status = error.response(), error.status
+            response, status, cause = error.response(), error.status, str(error)
         finally:
             fleet.open_requests -= 1
-            self.metrics.outcomes[status] += 1
+            self.journal.end(record, status, cause)
+        if not response.prepared:
+            response.headers[ID_HEADER] = record.id
         if fleet.draining:
             response.force_close()
         return response
@@ -93,8 +100,8 @@ class Relay:
         self._aborted: RouteError | None = None
         self._unaborted: set[str] | None = None  # the ids of its prompts, once they are needed
 
-    async def run(self, size: int) -> tuple[web.StreamResponse, int]:
-        """With the status of the outcome, even where a stream's header had to say 200."""
+    async def run(self, size: int) -> tuple[web.StreamResponse, int, str]:
+        """With the status and any cause of the outcome, even where a stream's header had to say 200."""
         case, result = self._case, None
         try:
             async with self.interrupt:
@@ -107,14 +114,14 @@ class Relay:
                     result = await self._try()
                 finally:
                     self._admission.leave()
-                return await case.outlet.finish(*result), 200
+                return await case.outlet.finish(*result), 200, ""
         except RouteError as error:
             # Its frames refer to it, and that cycle would keep the body until the next collection.
             error.__traceback__ = error.__context__ = error.__cause__ = None
             if result is None:
-                return await case.outlet.fail(error), error.status
+                return await case.outlet.fail(error), error.status, str(error)
             case.outlet.abort()  # it has not read the end of its answer in time
-            return error.response(), error.status
+            return error.response(), error.status, str(error)
 
     def abort(self, rid: str | None) -> None:
         """A worker that has the prompt ends it, in the shape of its route. The rest of a batch then goes on."""
@@ -153,8 +160,9 @@ class Relay:
     async def _send(self, placement: Placement, prefill: Worker | None) -> tuple[Outcome, Placement]:
         """With where it was last. Sends once more, on new connections, if a kept one turns out to have been closed."""
         case, stale = self._case, None
-        case.outlet.headers = {FALLBACK_HEADER: placement.decode.role} if prefill is None else {}
+        case.outlet.headers = {ID_HEADER: case.record.id}
         if prefill is None:
+            case.outlet.headers[FALLBACK_HEADER] = placement.decode.role
             case.metrics.fallbacks.labels(placement.decode.role).inc()
         while True:
             attempt = self._attempt = Attempt(case, placement)
@@ -166,6 +174,8 @@ class Relay:
                 raise
             finally:
                 self._attempt = None
+            if isinstance(outcome, Failure):
+                case.record.left(outcome.cause)
             if not isinstance(outcome, Failure) or outcome.harm is not Harm.STALE or self._aborted:
                 break
             stale = outcome
@@ -177,9 +187,11 @@ class Relay:
     async def _judge(self, retries: Retries, failure: Failure, pair: Pair, lapses: dict[Worker, int]) -> None:
         """Raises unless the request is to go on."""
         case, error = self._case, failure.error
+        case.metrics.failed_attempts.labels(failure.cause).inc()
         if failure.harm is Harm.FINAL:
             raise error
-        log.log(logging.DEBUG if error.status == 429 else logging.WARNING, "an attempt failed: %s", error)
+        level = logging.DEBUG if error.status == 429 else logging.WARNING
+        log.log(level, "an attempt failed: %s", error, extra={"request_id": case.record.id})
         if failure.down:
             failure.worker.set_status(failure.down)  # until its health check says otherwise
         for worker in pair if failure.harm is Harm.UNKNOWN else [failure.worker] if failure.down else []:

@@ -27,6 +27,11 @@ class Loads(msgspec.Struct):
     aggregate: Aggregate
 
 
+class Handovers(msgspec.Struct):
+    handovers: list[dict[str, Any]]
+    total: int
+
+
 class Models(msgspec.Struct):
     data: list[dict[str, Any]]
 
@@ -140,6 +145,13 @@ class Reports:
                 "aggregate": {"total_tokens": sum(tokens.values())},
             }
         )
+
+    async def handovers(self, request: web.BaseRequest) -> web.Response:
+        survey = Survey(self.fleet, request, "/debug/handovers", msgspec.json.Decoder(Handovers).decode)
+        answers = await survey.ask_all(self.fleet.watched())  # one that has been removed may still hold pages
+        listed = [entry | worker.about for worker, answer in answers.items() for entry in answer.handovers]
+        total, errors = sum(answer.total for answer in answers.values()), list(map(str, survey.failures.values()))
+        return web.json_response({"handovers": listed, "total": total, "errors": errors})
 
     async def engine_metrics(self, request: web.BaseRequest) -> web.Response:
         return page(Merged(await Survey(self.fleet, request, "/metrics", _families).ask_all(self._workers(request))))

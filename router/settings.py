@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from router.policy import Role
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 ATTEMPTS = 3
 MAX_BODY_BYTES = (32 << 20) - 1024  # what a worker takes, less the fields that we add
@@ -26,5 +30,7 @@ class Settings:
     queue_size: int = QUEUE_SIZE
     queue_timeout: float | None = None
     drain_timeout: float = 1800
+    log_requests: bool = False
+    tracer: "Tracer | None" = None
     cluster_tokens: tuple[str, ...] = field(default=(), repr=False)  # each admits to the guarded routes
     cluster_proof: str = field(default="", repr=False)  # what we show at a worker's guarded routes

@@ -42,6 +42,7 @@ class Worker(Candidate):
     reported_model: str | None = None
     fingerprint: Fingerprint = field(default_factory=dict)
     cache_epoch: tuple[str | None, int] = (None, 0)  # its incarnation, and how often that has flushed
+    usage: dict[str, float] = field(default_factory=dict)  # as its last health check had it
     registrations: int = 0
     registered_at: float = 0
     labels: dict[str, str] = field(default_factory=dict)

@@ -26,13 +26,13 @@ def test_every_flag_is_documented():
 
 def test_every_route_of_the_balancer_is_documented():
     fleet = Fleet(None, Settings(1, 1))
-    relays = types.SimpleNamespace(serve=None, metrics=Metrics(fleet))
+    relays = types.SimpleNamespace(serve=None, metrics=Metrics(fleet), journal=None)
     paths = {path.removesuffix("/*") for _, paths, _ in routes(fleet, relays) for path in paths.split()}
     assert paths <= set(re.findall(r"`(/[\w/.]+)`", (DOCS / "balancer.md").read_text() + (DOCS / "api.md").read_text()))
 
 
 def test_every_counter_is_documented():
-    assert {f"pdserve_{name}_total" for name in COUNTERS} <= set(re.findall(r"\w+", (DOCS / "api.md").read_text()))
+    assert {f"pdserve_{name}_total" for name in COUNTERS} <= set(re.findall(r"\w+", (DOCS / "observability.md").read_text()))
 
 
 def test_every_name_of_the_backend_interface_is_documented():

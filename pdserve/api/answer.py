@@ -16,6 +16,7 @@ from pdserve.api.dialect import DONE, Dialect, aside, error_body, error_events, 
 from pdserve.api.engine import crossed
 from pdserve.api.notes import Begun, Closed, Crossing, Ended, token_line
 from pdserve.api.run import Run
+from pdserve.api.visit import Visit
 from pdserve.errors import RequestError
 from pdserve.request import Cue
 from pdserve.sampling.params import SCORE
@@ -28,8 +29,9 @@ EXPECTED_SECONDS = 5.0  # from a copy to its move
 class Answer(Response):
     """Sends no status before there is a result or an order, and stops the work when the client leaves."""
 
-    def __init__(self, dialect: Dialect, choices: list[Choice]) -> None:
+    def __init__(self, dialect: Dialect, choices: list[Choice], visit: Visit) -> None:
         super().__init__()
+        self._visit = visit
         self._dialect, self._choices, self._service, self._caller = dialect, choices, dialect.service, dialect.caller
         self._run = Run(self._service, choices, hands_over=self._caller.role == "prefill")
         self._streams = bool(dialect.routing.stream) and self._caller.reads
@@ -50,6 +52,7 @@ class Answer(Response):
             answering.cancel()
             if self._departure is not None:
                 self._departure.task.cancel()
+            self._visit.end()
         if answering.done():
             answering.result()
 
@@ -59,6 +62,7 @@ class Answer(Response):
             response = await (self._generate() if crossing is None or crossing.whole else self._copy(crossing))
         except RequestError as error:
             failure, response = error.failure, None
+            self._visit.settled(failure)
             if not self._started:
                 response = refusal(failure, self._dialect.routing, self._caller)
             elif self._caller.keeps_notes:
@@ -66,6 +70,7 @@ class Answer(Response):
             else:
                 await self._stream(error_events(failure), more=False)
         if response is not None:
+            response.headers.update(self._visit.headers())
             await response(scope, receive, self._send)
 
     async def _copy(self, crossing: Crossing) -> Response:
@@ -78,6 +83,7 @@ class Answer(Response):
                 prompt.request = replace(prompt.request, replica=await crossed(inbox, 1))  # the rest is to follow it
         expected[crossing.name] = self._dialect, self._choices
         asyncio.get_running_loop().call_later(EXPECTED_SECONDS, expected.pop, crossing.name, None)
+        self._visit.settled()
         return Response()
 
     async def _generate(self) -> Response | None:
@@ -86,8 +92,11 @@ class Answer(Response):
             async for news in progress:
                 if isinstance(news, Cue):
                     await self._follow(news)
-                elif self._streams and not self._run.arriving and self._is_due(news):
+                    continue
+                self._visit.progressed(news)
+                if self._streams and not self._run.arriving and self._is_due(news):
                     await self._stream(await aside(_is_large([news]), partial(self._event, news)))
+        self._visit.settled()
         if self._streams:
             events = [] if self._caller.past.closed else list(map(_framed, dialect.closing_events(choices)))
             note = Closed().line() if events and self._caller.keeps_notes else b""
@@ -152,6 +161,7 @@ class Answer(Response):
         if not self._started:
             self._started = True
             headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+            headers += [(name.encode(), value.encode()) for name, value in self._visit.headers().items()]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
 

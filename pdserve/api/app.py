@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -18,13 +18,13 @@ from pdserve.api.metrics import EngineCollector
 from pdserve.api.native import Generate
 from pdserve.api.openapi import takes
 from pdserve.api.service import Worker
+from pdserve.api.visit import Observer
 from pdserve.errors import Failure, RequestError
 
 
-def create_app(worker: Worker, keys: tuple[bytes, ...]) -> FastAPI:
+def create_app(worker: Worker, keys: tuple[bytes, ...], observer: Observer) -> FastAPI:
     app = FastAPI(title="pdserve", version=__version__, docs_url=None, redoc_url=None)  # those pages load scripts
-    registry = CollectorRegistry()
-    registry.register(EngineCollector(worker.engine))
+    observer.registry.register(EngineCollector(worker.engine))
     if worker.config.api_key is not None or keys:
         app.add_middleware(RequireKey, api_key=worker.config.api_key, cluster_keys=keys)
 
@@ -49,19 +49,19 @@ def create_app(worker: Worker, keys: tuple[bytes, ...]) -> FastAPI:
     @app.post("/generate", openapi_extra=takes(GenerateBody, Routing))
     @app.put("/generate", openapi_extra=takes(GenerateBody, Routing))
     async def generate(request: Request) -> Response:
-        return await begin(worker.serving(), request, Generate)
+        return await begin(worker.serving(), observer, request, Generate)
 
     @app.post("/v1/completions", openapi_extra=takes(CompletionBody, Routing))
     async def completions(request: Request) -> Response:
-        return await begin(worker.serving(), request, Completions)
+        return await begin(worker.serving(), observer, request, Completions)
 
     @app.post("/v1/chat/completions", openapi_extra=takes(ChatBody, Routing))
     async def chat(request: Request) -> Response:
-        return await begin(worker.serving(), request, Chat)
+        return await begin(worker.serving(), observer, request, Chat)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(observer.registry), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(info.routes(worker))
     app.include_router(control.routes(worker))

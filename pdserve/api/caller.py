@@ -1,5 +1,7 @@
 """What our balancer says of a request in its headers. docs/failover.md describes them."""
 
+import re
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -9,6 +11,8 @@ from pdserve.config import Role
 from pdserve.errors import RequestError
 
 PREFIX = "x-pdserve-"
+ID_HEADER = "x-request-id"
+FIT_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 
 
 @dataclass
@@ -20,6 +24,7 @@ class Caller:
     seed: int | None = None
     local_below: int = 0
     notes_bytes: int = 0
+    request_id: str = ""
     past: Past = field(default_factory=Past)
 
     @classmethod
@@ -28,7 +33,8 @@ class Caller:
         seed, below, notes = (_number(name, said.get(name)) for name in ("seed", "local-below", "notes"))
         if (notes or 0) > MAX_NOTES_BYTES:
             raise RequestError(f"the notes before the body are larger than {MAX_NOTES_BYTES >> 20} MiB", 413)
-        return cls(role, "whole" in said, "token-ids" in said, "alone" in said, seed, below or 0, notes or 0)
+        name = given if FIT_ID.fullmatch(given := headers.get(ID_HEADER, "")) else secrets.token_hex(16)
+        return cls(role, "whole" in said, "token-ids" in said, "alone" in said, seed, below or 0, notes or 0, name)
 
     @property
     def role(self) -> Role:

@@ -26,6 +26,7 @@ class Prompt:
     request: Request
     rules: TextRules
     plan: Plan
+    request_id: str = ""  # of the HTTP request, as logs and traces have it
     receipt: Receipt = field(default_factory=Receipt)
     replica: int = 0
     started: float = field(default_factory=time.time)  # by a clock that another worker can go on with

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
@@ -14,6 +15,7 @@ from pdserve import request as engine_request
 from pdserve.api.bodies import AbortBody, ProfileBody
 from pdserve.api.exchange import read_body
 from pdserve.api.limits import MAX_SEQUENCES, check_shape
+from pdserve.api.metrics import pool_use
 from pdserve.api.openapi import takes
 from pdserve.api.parsing import Body, parse
 from pdserve.api.service import Worker
@@ -49,6 +51,16 @@ def routes(worker: Worker) -> APIRouter:
         except TimeoutError:
             return _health(worker, "stuck")
         return _health(worker, output.failure.message if isinstance(output, engine_request.Failed) else "ok")
+
+    @router.get("/debug/handovers")
+    async def handovers() -> Any:
+        """The attempts that are alive, oldest first."""
+        prompts, report = worker.serving().prompts, await engine.inspect()
+        listed = msgspec.to_builtins(report.oldest)
+        for entry in listed:
+            prompt = prompts.get(entry.pop("request"))
+            entry["request_id"] = prompt.request_id if prompt else None
+        return JSONResponse({"handovers": listed, "total": report.total})
 
     @router.post("/drain", include_in_schema=False)  # or a tool that tries every route would stop the worker
     async def drain() -> Response:
@@ -119,6 +131,8 @@ def _for_balancers(worker: Worker) -> dict[str, Any]:
         "requests": sum(load.requests for load in update.loads),
         "waiting_tokens": sum(load.waiting_tokens for load in update.loads),
         "held_tokens": sum(load.tokens(lambda usage: usage.held) for load in update.loads),
+        "quarantined_tokens": sum(load.tokens(lambda usage: usage.quarantined) for load in update.loads),
+        "pool_use": pool_use(update.loads),
         "prefill_rate": update.prefill_rate,
     }
 

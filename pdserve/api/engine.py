@@ -25,6 +25,8 @@ from pdserve.protocol import (
     Fatal,
     Follow,
     Hold,
+    Inspect,
+    Inspected,
     Learn,
     Leave,
     Load,
@@ -57,6 +59,7 @@ class EngineClient:
         self._vocabulary: Vocabulary | None = None
         self._grammar: bytes | None = None  # the key of the last that the engine was given
         self._profiles: deque[asyncio.Future[Failure | None]] = deque()  # that await their answers
+        self._inspection: asyncio.Future[Inspected] | None = None
         self.throughputs = [0.0] * config.dp_size  # tokens a second, over the last second in which there were any
         self._counted = (time.monotonic(), [0] * config.dp_size)
         self._spawn()  # now, so that torch is imported while the model is found
@@ -93,6 +96,7 @@ class EngineClient:
         self._grammar = None
         while self._profiles:
             self._profiles.popleft().set_result(Failure(503, reason))
+        self._inspected(Inspected([], 0))
         if self._writer is not None:
             self._writer.close()
         self._process.kill()
@@ -113,6 +117,23 @@ class EngineClient:
         self._profiles.append(answer)
         self.send(command)
         return await asyncio.shield(answer)
+
+    async def inspect(self) -> Inspected:
+        """It works on a worker that drains or whose step is stuck, since that is when it is needed."""
+        if self.ready is None:
+            return Inspected([], 0)
+        if self._inspection is None:
+            self._inspection = asyncio.Future()
+            self.send(Inspect())
+        try:
+            return await asyncio.wait_for(asyncio.shield(self._inspection), self._config.heartbeat_timeout)
+        except TimeoutError:
+            raise RequestError(f"the engine of the {self._config.role} worker does not answer", 503) from None
+
+    def _inspected(self, report: Inspected) -> None:
+        if self._inspection is not None:
+            self._inspection.set_result(report)
+        self._inspection = None
 
     def require_health(self) -> None:
         if self.status != "ok":
@@ -167,6 +188,8 @@ class EngineClient:
                             inbox.put_nowait(output)
                 elif isinstance(report, Profiled):
                     self._profiles.popleft().set_result(report.failure)
+                elif isinstance(report, Inspected):
+                    self._inspected(report)
                 elif isinstance(report, Ready):
                     self.ready = report
                     self.first_ready.set()

@@ -14,6 +14,7 @@ from pdserve.api.limits import MAX_BODY_BYTES, check_shape
 from pdserve.api.notes import Past
 from pdserve.api.parsing import parse, parse_bootstrap, refuse_unsupported
 from pdserve.api.service import Service
+from pdserve.api.visit import Observer, Visit
 from pdserve.errors import RequestError
 
 INLINE_BYTES = 1 << 16  # a larger body is read on a thread
@@ -31,8 +32,9 @@ async def read_body(request: Request, most: int = MAX_BODY_BYTES, notes: int = 0
     return raw
 
 
-async def begin(service: Service, request: Request, kind: type[Dialect]) -> Response:
+async def begin(service: Service, observer: Observer, request: Request, kind: type[Dialect]) -> Response:
     caller, routing, prompts = Caller.of(service.config.role, request.headers), Routing(), 1
+    visit = Visit(observer, caller, request.scope["path"], request.headers)
     raw = await read_body(request, notes=caller.notes_bytes)
     if size := caller.notes_bytes:
         notes, raw = bytes(raw[:size]), raw[size:]
@@ -60,5 +62,9 @@ async def begin(service: Service, request: Request, kind: type[Dialect]) -> Resp
     except RequestError as error:
         with suppress(RequestError):
             service.reject(parse_bootstrap(raw), prompts, caller, error.failure)
-        return refusal(error.failure, routing, caller)
-    return Answer(dialect, choices)
+        visit.settled(error.failure)
+        visit.end()
+        (response := refusal(error.failure, routing, caller)).headers.update(visit.headers())
+        return response
+    visit.admitted(choices)
+    return Answer(dialect, choices, visit)

@@ -1,13 +1,15 @@
 """Prometheus metrics, read from the engine's latest report."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from operator import attrgetter
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from pdserve.api.engine import EngineClient
+from pdserve.protocol import GAP_SECONDS, Load
 
 COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here for the first time",
@@ -21,6 +23,7 @@ COUNTERS = {
     "transfer_bytes": "Bytes of state that landed on a peer, or arrived here and were verified",
     "transfer_corruptions": "Transfers and messages that arrived with a wrong checksum",
 }
+SENT = {"bytes": "Bytes of state that landed on a peer", "seconds": "Time for which their writes were in flight"}
 POOL = {
     "": ("Size of the pool", attrgetter("pages")),
     "held_": ("Pool space held by requests, transfers and quarantine", attrgetter("held")),
@@ -41,6 +44,8 @@ class EngineCollector(Collector):
         for name, text, value in (
             ("requests", "Requests in the worker", sum(load.requests for load in loads)),
             ("waiting_requests", "Requests that are not yet in the batch", sum(load.waiting for load in loads)),
+            ("waiting_tokens", "Their prompt tokens", sum(load.waiting_tokens for load in loads)),
+            ("pool_use", "The share of the pool that is held, in its fullest arena", pool_use(loads)),
             ("staging_bytes", "Staging memory held by writes in flight and by links", update.staging_bytes),
         ):
             yield GaugeMetricFamily(f"pdserve_{name}", text, value)
@@ -50,3 +55,19 @@ class EngineCollector(Collector):
             for arena in loads[0].arenas if loads else ():
                 by_arena.add_metric([arena], sum(pages(load.arenas[arena]) for load in loads))
             yield by_arena
+        for column, (name, text) in enumerate(SENT.items()):
+            sent = CounterMetricFamily(f"pdserve_transfer_sent_{name}_total", text, labels=["backend"])
+            for backend, totals in update.sent.items():
+                sent.add_metric([backend], totals[column])
+            yield sent
+        bounds = [*map(str, GAP_SECONDS), "+Inf"]
+        counts = accumulate(sum(load.gaps[at] for load in loads if load.gaps) for at in range(len(bounds)))
+        buckets, seconds = list(zip(bounds, counts, strict=True)), sum(load.gap_seconds for load in loads)
+        yield HistogramMetricFamily(
+            "pdserve_time_per_token_seconds", "Between two tokens of a choice", buckets, seconds
+        )
+
+
+def pool_use(loads: list[Load]) -> float:
+    shares = (max((usage.held / max(1, usage.pages) for usage in load.arenas.values()), default=0) for load in loads)
+    return sum(shares) / max(1, len(loads))

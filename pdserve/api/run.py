@@ -38,7 +38,7 @@ class Run:
         service, live, finished = self._service, self.live, set[int]()
         firsts = [next(iter(siblings.values())) for siblings in live.values()]
         service.engine.require_health()
-        service.rids |= {choice.leg.id: choice.prompt.rid for choice in firsts}
+        service.prompts |= {choice.leg.id: choice.prompt for choice in firsts}
         try:
             with service.engine.submit([choice.leg for choice in firsts], finished, self.inbox):
                 for choice in self._empty:
@@ -62,7 +62,7 @@ class Run:
                         yield choice
         finally:
             for request in live:
-                del service.rids[request]
+                del service.prompts[request]
 
     def _take(self, output: Output | Failed, siblings: dict[int, Choice]) -> list[Choice]:
         """The choices that it changes. Those that end leave `siblings`."""

@@ -16,6 +16,7 @@ from pdserve.api.engine import EngineClient
 from pdserve.api.registration import keep_registered
 from pdserve.api.service import Service, Worker
 from pdserve.api.tokenizer import Tokenizer
+from pdserve.api.visit import Observer
 from pdserve.config import WorkerConfig
 from pdserve.models import files
 from pdserve.models.config import read_config
@@ -37,7 +38,11 @@ class _Server(uvicorn.Server):
 
 
 async def run_worker(
-    config: WorkerConfig, keys: tuple[bytes, ...], listener: socket.socket, bootstrap: socket.socket | None
+    config: WorkerConfig,
+    keys: tuple[bytes, ...],
+    listener: socket.socket,
+    bootstrap: socket.socket | None,
+    observer: Observer,
 ) -> None:
     """Serve until it has drained or is stopped. Raises StartupError if the model cannot load or the engine dies."""
     signals = Signals()
@@ -45,7 +50,7 @@ async def run_worker(
     port = bootstrap.getsockname()[1] if bootstrap else None
     worker = Worker(config, EngineClient(config, bootstrap, signals.drain), port)
     options = uvicorn.Config(
-        create_app(worker, keys),
+        create_app(worker, keys, observer),
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -50,7 +50,7 @@ class Service:
         except RequestError as error:
             self._no_grammars = error.failure.message
         self._seeds = random.Random(config.random_seed)
-        self.rids: dict[int, str] = {}  # of the requests in the engine
+        self.prompts: dict[int, Prompt] = {}  # of the requests in the engine
         self.answers = 0  # that are being sent
         self.movers = Movers()
         self.expected: dict[str, tuple[Dialect, list[Choice]]] = {}  # copied here and about to move, by name
@@ -97,7 +97,7 @@ class Service:
                 priority=routing.priority or 0,
                 local_below=caller.local_below if role == "decode" else 0,
             )
-            prompt = Prompt(index, rid or uuid.uuid4().hex, wish, request, next(rules), plan)
+            prompt = Prompt(index, rid or uuid.uuid4().hex, wish, request, next(rules), plan, caller.request_id)
             choices += [Choice(len(choices) + at, at, prompt, self.tokenizer) for at in range(params.choices)]
         return choices
 
@@ -122,8 +122,8 @@ class Service:
 
     def abort(self, rid: str | None) -> None:
         """Those with this id, or all."""
-        for request, own in self.rids.items():
-            if rid in (None, own):
+        for request, prompt in self.prompts.items():
+            if rid in (None, prompt.rid):
                 self.engine.send(Cancel(request, aborted=True))
 
     @contextmanager

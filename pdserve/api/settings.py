@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
+from pdserve import tracing
 from pdserve.api.bodies import Defaults
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
@@ -43,6 +44,7 @@ def check(config: WorkerConfig) -> None:
     chat_template(config)
     style.check(config.tool_call_parser, config.reasoning_parser)
     backends.check(config.grammar_backend)
+    tracing.check(config.otlp_endpoint)
 
 
 def chat_template(config: WorkerConfig) -> str | None:

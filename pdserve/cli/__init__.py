@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from pdserve import __version__
-from pdserve.cli import doctor, flags, lb, sglang, up, variables, worker
+from pdserve.cli import doctor, flags, lb, sglang, status, up, variables, worker
 from pdserve.cli.spellings import UsageError, split
 from pdserve.config import spelling
 from pdserve.errors import StartupError
@@ -28,7 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         # No abbreviations: a new flag must never change what an old command line means.
-        epilog = None if name == "doctor" else EPILOG
+        epilog = None if name in ("doctor", "status") else EPILOG
         return commands.add_parser(name, help=text, description=text, epilog=epilog, allow_abbrev=False)
 
     up.define(command("up", "run a whole cluster on this machine"))
@@ -36,6 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
     worker.define(command("decode", "run a worker that receives state and generates the answers"), "decode")
     lb.define(command("lb", "run the load balancer"))
     worker.define(command("serve", "run one worker that does both prefill and decode"), "colocated")
+    status.define(command("status", "show a balancer's workers, transfers and latencies"))
     doctor.define(command("doctor", "say which backends, devices and kernels work here, or measure a link"))
     return parser
 
@@ -61,7 +62,7 @@ def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Name
             variables.api_key(arguments, environment)
         if command == "lb":
             arguments.members = lb.members(arguments)
-        elif command != "doctor":
+        elif command not in ("doctor", "status"):
             unused += variables.of_worker(arguments, given, environment)
     except UsageError as error:
         Parser(prog="pdserve" if command.startswith("-") else f"pdserve {command}").error(str(error))

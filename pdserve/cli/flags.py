@@ -56,6 +56,7 @@ PARSERS = {
     "index": _checked(int, lambda n: 0 <= n < 4096, "a whole number from 0 to 4095"),
     "address": _checked(_address, lambda a: a.host and 0 < a.port <= 65535, "a HOST:PORT such as 10.0.0.1:5000"),
     "file": _checked(str, len, "a file's path"),
+    "folder": _checked(str, len, "a folder's path"),
     "byte": _checked(int, lambda n: 0 <= n <= 255, "a whole number from 0 to 255"),
     "port": _checked(int, lambda n: 0 <= n <= 65535, "a port from 0 to 65535"),
     "fraction": _checked(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1"),

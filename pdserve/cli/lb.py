@@ -8,12 +8,14 @@ import socket
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
+from pdserve import tracing
 from pdserve.cli import flags
 from pdserve.cli.spellings import UsageError
 from pdserve.cluster_key import accepted, proofs, read_keys
 from pdserve.errors import StartupError
+from pdserve.logs import configure_logging
 from pdserve.network import listen
-from pdserve.processes import Signals, configure_logging, raise_descriptor_limit
+from pdserve.processes import Signals, raise_descriptor_limit
 from router.policy import POLICIES, Role
 from router.settings import ATTEMPTS, MAX_BODY_BYTES, POLICY, QUEUE_SIZE, Settings
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8000
+WATCHING = ("log_format", "log_requests", "otlp_endpoint")
 
 Member = tuple[Role, str, int | None]
 
@@ -38,7 +41,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     text = "of those pods (default: the balancer's own, or that of its kubeconfig)"
     parser.add_argument("--k8s-namespace", type=_not_blank, metavar="NAME", help=text)
     shared = ["host", "port", "api_key", "random_seed", "log_level", "request_timeout", "heartbeat_timeout"]
-    flags.add(parser, [*shared, "drain_timeout", "cluster_key_file"], port=DEFAULT_PORT)
+    flags.add(parser, [*shared, "drain_timeout", "cluster_key_file", *WATCHING], port=DEFAULT_PORT)
     define_routing(parser)
     text = "a port that serves /metrics alone (default: none)"
     parser.add_argument("--prometheus-port", type=flags.PARSERS["port"], metavar="PORT", help=text)
@@ -114,11 +117,12 @@ def run(arguments: argparse.Namespace) -> None:
     listener, metrics = listen(arguments.host, arguments.port, "--port"), None
     if arguments.prometheus_port is not None:
         metrics = listen(arguments.prometheus_host or arguments.host, arguments.prometheus_port, "--prometheus-port")
-    configure_logging("lb", arguments.log_level)
+    configure_logging("lb", arguments.log_level, arguments.log_format)
     own = settings(arguments, read_keys(arguments.cluster_key_file))
     flags.log_unused(arguments)
     raise_descriptor_limit()
-    uvloop.run(_serve(arguments, own, listener, metrics))
+    with tracing.exporting(arguments.otlp_endpoint, "lb") as tracer:
+        uvloop.run(_serve(arguments, dataclasses.replace(own, tracer=tracer), listener, metrics))
 
 
 async def until_stopped(fleet: "Fleet", signals: Signals) -> None:

@@ -59,7 +59,7 @@ WORKER = Spellings(
             --enable-deepep-moe --deepep-* --enable-eplb --eplb-* --ep-num-redundant-experts --ep-dispatch-algorithm
             --init-expert-location --disable-shared-experts-fusion""",
         "Tokenizing": "--tokenizer-mode --*tokenizer-worker-num --enable-tokenizer-batch-encode",
-        "Logs": """--log-level-http --log-requests --log-requests-* --decode-log-interval --show-time-cost
+        "Logs": """--log-level-http --log-requests-* --decode-log-interval --show-time-cost
             --enable-request-time-stats-logging --collect-tokens-histogram --bucket-* --crash-dump-folder""",
     },
     neutral="""--gpu-id-step=1 --cpu-offload-gb=0 --attn-dp-size=1 --attn-cp-size=1 --dcp-size=1 --moe-dp-size=1
@@ -99,7 +99,7 @@ WORKER = Spellings(
         "truncated prompts": "--allow-auto-truncate",
         "role switches": "--enable-pd-role-switch",
         "TLS, gRPC, a second key or a tool server": "--ssl-* --grpc-* --admin-api-key --tool-server",
-        "tracing": "--enable-trace --otlp-*",
+        "tracing over gRPC; use --otlp-endpoint": "--enable-trace --otlp-traces-*",
         "configuration files": "--config",
     },
 )
@@ -146,7 +146,7 @@ BALANCER = Spellings(
             --oracle-* --postgres-* --redis-* --mcp-config-path""",
         "TLS, CORS or other access control than the two keys": """--tls-* --client-*-path --ca-cert-paths
             --cors-allowed-origins --jwt-* --control-plane-*""",
-        "tracing": "--enable-trace --otlp-*",
+        "tracing over gRPC; use --otlp-endpoint": "--enable-trace --otlp-traces-*",
     },
 )
 

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -14,9 +15,10 @@ from pdserve.cli import flags, lb, variables
 from pdserve.cluster_key import VARIABLE, read_keys
 from pdserve.config import API_KEY_VARIABLE, DEFAULT_POOL_FRACTION, WorkerConfig, spelling
 from pdserve.errors import StartupError
+from pdserve.logs import configure_logging
 from pdserve.network import listen
 from pdserve.parallel.shape import Shape
-from pdserve.processes import Signals, configure_logging, describe_exit, die_with_parent, raise_descriptor_limit
+from pdserve.processes import Signals, describe_exit, die_with_parent, raise_descriptor_limit
 from router.settings import Settings
 
 if TYPE_CHECKING:
@@ -42,11 +44,11 @@ def define(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    from pdserve import devices, transport
+    from pdserve import devices, tracing, transport
     from pdserve.api.settings import check
     from pdserve.models.files import locate
 
-    configure_logging("up", arguments.log_level)
+    configure_logging("up", arguments.log_level, arguments.log_format)
     config = devices.configure("prefill", flags.values(arguments, FORWARDED))
     flags.log_unused(arguments, config)
     transport.choose(config)
@@ -63,7 +65,10 @@ def run(arguments: argparse.Namespace) -> None:
     locate(config.model, config.revision, weights=config.load_format != "dummy")
     workers = arguments.prefill + arguments.decode
     shares = share_memory(config, workers, devices.count(config.device))
-    uvloop.run(_serve(arguments, lb.settings(arguments, keys), listener, shares))
+    with tracing.exporting(arguments.otlp_endpoint, "lb") as tracer:
+        uvloop.run(
+            _serve(arguments, dataclasses.replace(lb.settings(arguments, keys), tracer=tracer), listener, shares)
+        )
 
 
 def share_memory(config: WorkerConfig, workers: int, gpus: int) -> list[dict[str, object]]:

@@ -11,8 +11,9 @@ from pdserve.cli import flags
 from pdserve.cluster_key import VARIABLE, read_keys
 from pdserve.config import DEFAULT_BOOTSTRAP_PORT, Role, WorkerConfig
 from pdserve.errors import StartupError
+from pdserve.logs import configure_logging
 from pdserve.network import listen
-from pdserve.processes import configure_logging, importing, raise_descriptor_limit
+from pdserve.processes import importing, raise_descriptor_limit
 
 MODE = "--disaggregation-mode"
 
@@ -27,12 +28,12 @@ def define(parser: argparse.ArgumentParser, role: Role) -> None:
 
 
 def run(role: Role, arguments: argparse.Namespace) -> None:
-    from pdserve import devices, transport
+    from pdserve import devices, tracing, transport
 
     config = devices.configure(role, flags.values(arguments, flags.FIELDS))
     listener, bootstrap = listen(config.host, config.port, "--port"), None
     config = dataclasses.replace(config, port=listener.getsockname()[1])
-    configure_logging(config.name, config.log_level)
+    configure_logging(config.name, config.log_level, config.log_format)
     flags.log_unused(arguments, config)
     keys = read_keys(config.cluster_key_file)
     if role != "colocated" or config.nnodes > 1:
@@ -55,9 +56,12 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
 
     with importing():
         from pdserve.api.server import run_worker
+        from pdserve.api.visit import Observer
 
     settings.check(config)
-    uvloop.new_event_loop().run_until_complete(run_worker(config, keys, listener, bootstrap))
+    with tracing.exporting(config.otlp_endpoint, role) as tracer:
+        observer = Observer(config, tracer)
+        uvloop.new_event_loop().run_until_complete(run_worker(config, keys, listener, bootstrap, observer))
 
 
 def _check_exposure(config: WorkerConfig, bound: str, keys: tuple[bytes, ...]) -> None:

@@ -1,6 +1,7 @@
 """The stack of residual blocks. A model family only says which parts and weights go where."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -86,8 +87,10 @@ class Decoder:
     def kept(self) -> list[tuple[State, int]]:
         return [(state, layer) for layer, blocks in self.layers.items() for block in blocks for state in block.states]
 
-    def forward(self, pool: Pool, batch: Batch, layer_done: LayerDone | None) -> Tensor:
-        """The logits, on the first rank of the last stage."""
+    def forward(
+        self, pool: Pool, batch: Batch, layer_done: LayerDone | None, keep: Callable[[int, Tensor], None] | None = None
+    ) -> Tensor:
+        """The logits, on the first rank of the last stage. `keep` is shown each layer's output."""
         kernels, stages = self.kernels, self.place.pipeline
         step = Pass(kernels, self.place, pool, batch)
         if self.embedding is None:
@@ -106,6 +109,8 @@ class Decoder:
                 x = kernels.select(x, batch.outputs)
             for block in blocks[stateful:]:
                 x = block(step, x)
+            if keep is not None:
+                keep(step.layer, x)
         if self.head is None:
             stages.pass_on(kernels, x)
             if step.selection is not None and step.layer + 1 in self.borrowed:

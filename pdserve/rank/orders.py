@@ -130,6 +130,7 @@ class Done(Message, frozen=True):
     intact: bool = True  # all of a Send landed, a Check found no damage, nothing damaged came before a Fence
     nbytes: int = 0
     parts: list[Part] = []
+    seconds: float = 0.0  # for which some batch of a Send was in flight
 
 
 class Broken(Message, frozen=True):

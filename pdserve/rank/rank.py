@@ -1,6 +1,7 @@
 """One rank. It decides nothing: it carries out orders, and answers from whichever thread finishes them."""
 
 import asyncio
+import os
 import queue
 import threading
 import time
@@ -40,7 +41,8 @@ class Rank:
         self._events = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._steps: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._profiler = Profiler(f"{start.config.name} rank {number}".replace(" ", "-"))
+        self._label = f"{start.config.name} rank {number}".replace(" ", "-")
+        self._profiler = Profiler(self._label)
         self.prepared = False
         threading.Thread(target=self._work, name="steps", daemon=True).start()
 
@@ -121,7 +123,8 @@ class Rank:
     def _prepare(self, order: o.Prepare) -> o.Done:
         config, shape, hands_over = self._config, Shape.of(self._config), self._config.role != "colocated"
         self.pool = Pool(order.layout, shape.within_replica(self._number), buffers=hands_over, device=self._device)
-        self._runner = Runner(self._model.decoder, self.pool, Limits(*order.limits), graphs=order.graphs)
+        dump = Path(config.debug_dump_layers, f"{self._label}-{os.getpid()}") if config.debug_dump_layers else None
+        self._runner = Runner(self._model.decoder, self.pool, Limits(*order.limits), graphs=order.graphs, dump=dump)
         self._timeline = Timeline(self._device)
         self.transfers, self.backends = Transfers(self.pool, self._notify), {}
         if hands_over:

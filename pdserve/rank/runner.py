@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from pdserve.kernels.copies import upload
 from pdserve.kernels.interface import Batch, LayerDone, Limits
 from pdserve.layers.decoder import Decoder
+from pdserve.rank.dump import Dump
 from pdserve.rank.graphs import Graphs
 from pdserve.rank.inputs import Inputs
 from pdserve.rank.orders import Drawn, Work
@@ -19,11 +21,15 @@ from pdserve.state.pool import Pool
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pool: Pool, limits: Limits, *, graphs: bool = False) -> None:
+    def __init__(
+        self, decoder: Decoder, pool: Pool, limits: Limits, *, graphs: bool = False, dump: Path | None = None
+    ) -> None:
         self._kernels, self._ranks, self._pool = decoder.kernels, decoder.place.tensor, pool
         self._most = limits.sequences
-        self._forward = decoder.kernels.compile(partial(decoder.forward, pool), limits)
-        self.graphs = Graphs(decoder, self._forward, limits) if graphs else None
+        self._forward = (
+            Dump(dump, decoder, pool) if dump else decoder.kernels.compile(partial(decoder.forward, pool), limits)
+        )
+        self.graphs = Graphs(decoder, self._forward, limits) if graphs and not dump else None
         self._batch: Batch | None = None
         self._samples: list[Sample] = []
 

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 import weakref
 from bisect import bisect_right
 from collections import deque
@@ -43,6 +44,8 @@ class _Write:
     unresolved: int = 0  # futures of its batches
     cut_short: bool = False
     nbytes: int = 0
+    seconds: float = 0.0  # for which some batch was in flight
+    timed: float = 0.0  # up to when that has been counted
 
 
 @dataclass(eq=False)
@@ -166,21 +169,25 @@ class Transfers:
         self._begin(leg, layers, pieces, buffer)
 
     def _begin(self, leg: _Leg, layers: range, pieces: Pieces, buffer: int | None = None) -> None:
-        batch, write = leg.link.write(pieces), leg.write
+        began, batch, write = time.monotonic(), leg.link.write(pieces), leg.write
         write.unresolved, write.nbytes = write.unresolved + 2, write.nbytes + pieces.nbytes
         leg.checksum.add(layers, pieces.source, pieces.length)
         if buffer is not None:
             batch.drained.add_done_callback(lambda _: self.release_buffer(buffer))
         for future in (batch.landed, batch.drained):
-            future.add_done_callback(lambda done: self._tasks.put(partial(self._resolved, write, done)))
+            future.add_done_callback(
+                lambda done: self._tasks.put(partial(self._resolved, write, done, began, time.monotonic()))
+            )
 
     def _release_buffer(self, buffer: int) -> None:
         with self.staging() as staging:
             staging.release_buffer(buffer)
         self._pack_waiting()
 
-    def _resolved(self, write: _Write, future: Future[None]) -> None:
+    def _resolved(self, write: _Write, future: Future[None], began: float, ended: float) -> None:
         write.unresolved -= 1
+        write.seconds += max(0.0, ended - max(began, write.timed))
+        write.timed = max(write.timed, ended)
         if (error := future.exception()) is not None:
             write.cut_short = True
             self._broken(Broken(write.order.session, f"a write failed ({error})"))
@@ -196,7 +203,7 @@ class Transfers:
         if not write.unresolved and (write.cut_short or begun):
             sent = self._writes.pop(write.order.write).order.source
             parts = [Part(*leg.route[:3], sent.start, sent.stop, leg.checksum.value) for leg in write.legs]
-            write.answered(Done(not write.cut_short, write.nbytes, parts))
+            write.answered(Done(not write.cut_short, write.nbytes, parts, write.seconds))
 
     def _verify(self, check: Check, partner: Partner) -> Done:
         done = check_parts(self.pool, partner.layout, partner.terms, check)

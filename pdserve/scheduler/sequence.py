@@ -43,6 +43,7 @@ class Sequence:
     cached: int = 0
     preemptions: int = 0
     admitted: float | None = None
+    drawn: float | None = None  # when it last got a token here
     held: bool = False  # no step takes it, since its state is crossing to another worker
     steps: int = 0  # in flight, and so using its pages
     ended: bool = False

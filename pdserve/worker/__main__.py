@@ -12,7 +12,8 @@ import msgspec
 import uvloop
 
 from pdserve.errors import StartupError
-from pdserve.processes import configure_logging, crash, importing
+from pdserve.logs import configure_logging
+from pdserve.processes import crash, importing
 
 with importing():
     from pdserve.protocol import Fatal, Start, ToEngine

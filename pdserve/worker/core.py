@@ -1,5 +1,6 @@
 """Every decision that a replica takes, behind one pure object. Callers `settle` it after each event."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice, takewhile
@@ -9,7 +10,7 @@ from pdserve.errors import ABORTED, LOCAL, Failure
 from pdserve.handover.actions import Action
 from pdserve.handover.receiver import Receiver, pages_in
 from pdserve.handover.sender import Sender
-from pdserve.protocol import Cancel, Command, Flush, Hold, Leave, Load, Reject, Usage
+from pdserve.protocol import GAP_SECONDS, Cancel, Command, Flush, Hold, Leave, Load, Reject, Usage
 from pdserve.request import Cue, Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
@@ -48,6 +49,7 @@ class Core:
         self._actions: list[Action] = []
         self._open: dict[int, Open] = {}  # oldest first
         self._prompt_tokens = 0
+        self._gaps, self._gap_seconds = [0] * (len(GAP_SECONDS) + 1), 0.0
         self.scheduler = Scheduler(layout, chunk, max_running, overlap=overlap, headroom=headroom)
         self.ledger = self.scheduler.ledger
         self.sender = Sender(self.scheduler, timeout, self._emit)
@@ -114,7 +116,10 @@ class Core:
             drawn = list(islice(remaining, len(choices)))
             if not drawn or sequence.ended:
                 continue
-            receipt = None
+            if sequence.drawn is not None:
+                self._gaps[bisect_left(GAP_SECONDS, now - sequence.drawn)] += 1
+                self._gap_seconds += now - sequence.drawn
+            sequence.drawn, receipt = now, None
             if sequence.is_fresh and (admitted := sequence.admitted) is not None:
                 receipt = Receipt(
                     sequence.cached, admitted - sequence.arrived, now - admitted, scores=bytes(sequence.scores)
@@ -177,6 +182,8 @@ class Core:
             },
             draining=self.draining,
             counts=dict(scheduler.counts),
+            gaps=tuple(self._gaps),
+            gap_seconds=self._gap_seconds,
         )
 
     def _submit(self, request: Request, now: float) -> None:

@@ -12,6 +12,7 @@ import msgspec
 from pdserve.grammars.interface import Grammar
 from pdserve.handover.actions import Action, Close, Pair, Send
 from pdserve.handover.bootstrap import BootstrapServer, Service
+from pdserve.handover.census import census
 from pdserve.handover.messages import PROTOCOL
 from pdserve.network import named_host
 from pdserve.parallel import world
@@ -19,6 +20,8 @@ from pdserve.parallel.shape import Shape
 from pdserve.protocol import (
     Fatal,
     Follow,
+    Inspect,
+    Inspected,
     Learn,
     Leave,
     Load,
@@ -44,6 +47,7 @@ from pdserve.worker.surveys import Surveys
 
 log = logging.getLogger(__name__)
 
+MOST_LISTED = 1000  # hand-overs
 TICK_SECONDS = 0.25
 FAREWELL_SECONDS = 0.2  # for the last word to reach the other nodes
 
@@ -94,6 +98,11 @@ class Leader:
             case Profile():
                 with self._loop.event():
                     self._everyone.ask(command, self._profiled)
+            case Inspect():
+                with self._loop.event() as now:
+                    cores = enumerate(replica.core for replica in self._loop.replicas)
+                    found = [each for at, core in cores for each in census(core.sender, core.receiver, at, now)]
+                self._report(Inspected(sorted(found, key=lambda each: -each.age_seconds)[:MOST_LISTED], len(found)))
             case _:
                 if isinstance(command, Request) and command.params.grammar:
                     command = msgspec.structs.replace(command, grammar=self._grammar)
@@ -149,7 +158,8 @@ class Leader:
             remotes, now = self._muster.remotes.values(), time.monotonic()
             staging = self._rank.staging_bytes + sum(remote.staging_bytes for remote in remotes)
             silence = max((now - remote.heard for remote in remotes), default=0.0)
-            self._report(Update(outputs, loads, staging, silence, self._loop.stalled(now), self._loop.prefill_rate))
+            loop = self._loop
+            self._report(Update(outputs, loads, staging, silence, loop.stalled(now), loop.prefill_rate, loop.sent))
             self._reported = loads
         if any(load.draining for load in loads) and not any(load.requests for load in loads):
             self._end(Restart())

@@ -57,6 +57,7 @@ class Loop:
         self._outbox: list[tuple[Replica, Action]] = []
         self._flush_due = False
         self._prefilled = (0.0, 0.0)  # tokens and seconds, of which the older count less
+        self.sent: dict[str, tuple[int, float]] = {}  # replaced whole, since the event loop reads it without the lock
 
     @property
     def prefill_rate(self) -> float | None:
@@ -142,9 +143,13 @@ class Loop:
 
     def _written(self, replica: Replica, write: Write, answers: list[o.Done]) -> None:
         parts = [part for done in answers for part in done.parts] if all(done.intact for done in answers) else None
+        nbytes, seconds = sum(done.nbytes for done in answers), max(done.seconds for done in answers)
         with self.event() as now:
             del self._writes[write]
-            replica.core.sender.written(write, parts, sum(done.nbytes for done in answers), now)
+            replica.core.sender.written(write, parts, nbytes, now)
+            if parts is not None:
+                before = self.sent.get(write.session.backend, (0, 0.0))
+                self.sent = self.sent | {write.session.backend: (before[0] + nbytes, before[1] + seconds)}
 
     def _checked(self, replica: Replica, verify: Verify, answers: list[o.Done]) -> None:
         intact, nbytes = all(done.intact for done in answers), sum(done.nbytes for done in answers)

@@ -20,7 +20,9 @@ def render(values, release="demo", check=True):
 
 
 def objects(values, release="demo"):
-    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(render(values, release).stdout)}
+    return {
+        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(render(values, release).stdout)
+    }
 
 
 def secrets(space):
@@ -110,17 +112,24 @@ def test_a_role_adds_to_the_shared_values_and_text_stays_text():
     arguments = decode["template"]["spec"]["containers"][0]["args"]
     assert arguments[-2:] == ["--threads=2", "--page-size=8"]
     assert f"--served-model-name={name.replace('$', '$$')}" in arguments
-    assert [each["template"]["spec"]["nodeSelector"] for each in (prefill, decode)] == [{"a": "1"}, {"a": "1", "b": "2"}]
+    assert [each["template"]["spec"]["nodeSelector"] for each in (prefill, decode)] == [
+        {"a": "1"},
+        {"a": "1", "b": "2"},
+    ]
     assert [each["strategy"]["rollingUpdate"]["maxSurge"] for each in (prefill, decode)] == [1, 0]
 
 
 def test_the_network_policy_admits_only_workers_and_the_balancer():
     def components(selector):
-        labels = [each["spec"]["template"]["metadata"]["labels"] for key, each in found.items() if key[0] == "Deployment"]
+        labels = [
+            each["spec"]["template"]["metadata"]["labels"] for key, each in found.items() if key[0] == "Deployment"
+        ]
         labels.append(found["Pod", "demo-pdserve-test"]["metadata"]["labels"])
         return {own["app.kubernetes.io/component"] for own in labels if selector["matchLabels"].items() <= own.items()}
 
     policy = (found := objects({}))["NetworkPolicy", "demo-pdserve-workers"]["spec"]
     assert components(policy["podSelector"]) == {"prefill", "decode"}
-    rules = [(rule.get("ports"), components(peer["podSelector"])) for rule in policy["ingress"] for peer in rule["from"]]
+    rules = [
+        (rule.get("ports"), components(peer["podSelector"])) for rule in policy["ingress"] for peer in rule["from"]
+    ]
     assert rules == [(None, {"prefill", "decode"}), ([{"port": "http"}], {"balancer"})]

@@ -76,7 +76,9 @@ def new_account(space, path):
 
 
 def balancer(servers, kubeconfig):
-    return servers.start("lb", k8s_selector=SELECTOR, policy="round_robin", launcher=with_variables(KUBECONFIG=kubeconfig))
+    return servers.start(
+        "lb", k8s_selector=SELECTOR, policy="round_robin", launcher=with_variables(KUBECONFIG=kubeconfig)
+    )
 
 
 def until_listed(lb, *names):

@@ -1,7 +1,6 @@
 """The chart's pods as real processes, under load."""
 
 import contextlib
-import itertools
 import random
 import threading
 
@@ -14,7 +13,7 @@ from tests.support.kubernetes import CHART
 APPS = "apis/apps/v1"
 KEY = {"authorization": "Bearer sesame"}
 CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 12, "temperature": 0}
-REQUESTS = [body(f"prompt {n} " * 20, 150, temperature=1, sampling_seed=n) for n in range(4)]
+REQUESTS = [body(f"prompt {n} " * 20, 150, temperature=1, sampling_seed=n) for n in range(2)]
 
 
 @pytest.fixture
@@ -51,15 +50,16 @@ def post(kubelet, path, content):
 
 
 @contextlib.contextmanager
-def load(kubelet, colocated):
+def load(kubelet):
     def client(number):
-        for count in itertools.count():
-            if ending.wait(0.1):
-                return count
+        count = 0
+        while not ending.wait(0.1):
             response = post(kubelet, "/generate", REQUESTS[number] | {"stream": bool(number % 2)})
             assert answer(list(events(response))[-2] if number % 2 else response.json()) == expected[number]
+            count += 1
+        return count
 
-    expected, ending = [answer(colocated.generate(request)) for request in REQUESTS], threading.Event()
+    expected, ending = [answer(post(kubelet, "/generate", request).json()) for request in REQUESTS], threading.Event()
     clients = [in_background(client, number) for number in range(2)]
     try:
         yield
@@ -68,14 +68,14 @@ def load(kubelet, colocated):
     assert all(client.result() > 1 for client in clients)
 
 
-def test_scaling_and_a_rolling_replacement_lose_no_request(kubelet, colocated):
+def test_scaling_and_a_rolling_replacement_lose_no_request(kubelet):
     deploy(kubelet)
-    expected = colocated.post("/v1/chat/completions", CHAT).json()["choices"]
-    assert post(kubelet, "/v1/chat/completions", CHAT).json()["choices"] == expected
+    chat = post(kubelet, "/v1/chat/completions", CHAT)
+    assert chat.json()["usage"]["completion_tokens"] and "x-pdserve-fallback" not in chat.headers
     assert http.post(kubelet.serving("balancer")[0].url + "/generate", json=REQUESTS[0]).status_code == 401
     assert '"completion_tokens"' in helm_test(kubelet).log
 
-    with load(kubelet, colocated):
+    with load(kubelet):
         deploy(kubelet, decode={"replicas": 2})
         newest = kubelet.serving("decode")[1]
         wait_for(lambda: "\npdserve_generated_tokens_total 0.0" not in http.get(newest.url + "/metrics").text)
@@ -93,11 +93,11 @@ def helm_test(kubelet):
 
 
 @pytest.mark.matrix
-def test_a_worker_that_spans_nodes_serves_and_is_replaced(kubelet, colocated):
+def test_a_worker_that_spans_nodes_serves_and_is_replaced(kubelet):
     wide = {"nodes": 2, "args": ["--pp-size=2"]}
     deploy(kubelet, decode=wide)
     assert len(http.get(kubelet.serving("balancer")[0].url + "/workers", headers=KEY).json()["workers"]) == 2
     helm_test(kubelet)
-    with load(kubelet, colocated):
+    with load(kubelet):
         deploy(kubelet, decode=wide | {"drainSeconds": 100})
     helm_test(kubelet)

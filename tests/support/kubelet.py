@@ -118,7 +118,9 @@ class Pod:
     def _passes(self, name):
         if (probe := self.container.get(name)) is None:
             return True
-        (port,) = (port["containerPort"] for port in self.container["ports"] if port["name"] == probe["httpGet"]["port"])
+        (port,) = (
+            port["containerPort"] for port in self.container["ports"] if port["name"] == probe["httpGet"]["port"]
+        )
         with contextlib.suppress(httpx.TransportError):
             return http.get(f"http://{self.ip}:{port}{probe['httpGet']['path']}", timeout=10).is_success
         return False

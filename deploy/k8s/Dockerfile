@@ -1,0 +1,27 @@
+# In the root of a clone:
+#   docker build -f deploy/k8s/Dockerfile --target cpu -t pdserve:cpu .
+#   docker build -f deploy/k8s/Dockerfile --target cuda -t pdserve:cuda .
+
+FROM python:3.11-slim-bookworm AS build-cpu
+RUN apt-get update && apt-get install -y --no-install-recommends g++
+COPY . /source
+WORKDIR /source
+RUN sh deploy/k8s/install.sh /opt/pdserve k8s,otel
+
+FROM python:3.11-slim-bookworm AS cpu
+COPY --from=build-cpu /opt/pdserve /opt/pdserve
+RUN useradd --uid 10001 --create-home pdserve
+ENV PATH=/opt/pdserve/bin:$PATH
+USER 10001
+ENTRYPOINT ["pdserve"]
+
+# The compilers stay, since Triton and FlashInfer build kernels when a worker starts.
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS cuda
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends python3-venv python3-dev ibverbs-providers libnuma1 libcurl4t64 \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=target=/source,rw cd /source && sh deploy/k8s/install.sh /opt/pdserve k8s,otel,cuda,mooncake-cuda,nixl
+RUN useradd --uid 10001 --create-home pdserve
+ENV PATH=/opt/pdserve/bin:$PATH
+USER 10001
+ENTRYPOINT ["pdserve"]

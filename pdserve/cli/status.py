@@ -1,0 +1,102 @@
+"""`pdserve status`: what a balancer's page shows, in a terminal."""
+
+import argparse
+import json
+import urllib.error
+import urllib.request
+from collections import Counter
+from collections.abc import Iterable
+from http.client import HTTPException
+from typing import Any
+
+from pdserve.cli import flags, lb
+from pdserve.errors import StartupError, one_line
+
+ANSWER_SECONDS = 10
+SHOWN = 10
+STAGES = ("admission", "queue", "prefill", "transfer", "decode")
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    usual = f"http://127.0.0.1:{lb.DEFAULT_PORT}"
+    text = f"of the balancer (default: {usual})"
+    parser.add_argument("url", nargs="?", type=flags.PARSERS["url"], default=usual, metavar="URL", help=text)
+    flags.add(parser, ["api_key"])
+    parser.add_argument("--json", action="store_true", help="print the balancer's /status as it is")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    status = _fetch(arguments.url, arguments.api_key)
+    if arguments.json:
+        print(json.dumps(status, indent=2))
+        return
+    counts = f"{status['open_requests']} open requests, {status['queued_requests']} of them not yet at a worker"
+    print(f"The balancer {'is draining, with' if status['draining'] else 'has'} {counts}.")
+    _table("Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined", map(_worker, status["workers"]))
+    _table("From|To|Backend|Transfers|MB|Wait, ms", map(_transfer, status["transfers"]))
+    names = {"first_token": "First token", "per_token": "Each further token"}
+    spreads = ([names[name], *map(_ms, own.values())] for name, own in status["latency"].items() if own)
+    _table(f"Last {len(status['points'])} answers, ms|Median|90%|99%", spreads)
+    _table(
+        "|".join(["Request, ms", "Status", *map(str.title, STAGES), "All"]), map(_request, status["requests"][:SHOWN])
+    )
+
+
+def _fetch(url: str, key: str | None) -> dict[str, Any]:
+    request = urllib.request.Request(f"{url}/status")
+    if key is not None:
+        request.add_unredirected_header("Authorization", f"Bearer {key}")
+    try:
+        with urllib.request.urlopen(request, timeout=ANSWER_SECONDS) as response:
+            status = json.load(response)
+    except urllib.error.HTTPError as error:
+        if error.code == 401:
+            raise StartupError(f"{url} needs its API key, in --api-key or PDSERVE_API_KEY") from None
+        raise StartupError(f"{url}/status answers {error.code}. Is that a balancer?") from None
+    except (OSError, HTTPException) as error:
+        raise StartupError(f"cannot reach {url}: {one_line(error)}") from None
+    except ValueError:
+        status = None
+    if not (isinstance(status, dict) and {"workers", "transfers", "latency"} <= status.keys()):
+        raise StartupError(f"{url} is not a pdserve balancer")
+    return status
+
+
+def _worker(worker: dict[str, Any]) -> list[object]:
+    pool = f"{worker['pool_use']:.0%}"
+    role = worker["role"] + ", alone" * worker["serves_both_roles"]
+    load = worker["requests"], worker["waiting_tokens"], pool, worker["quarantined_tokens"]
+    return [worker["pod"] or worker["url"], role, worker["model"] or "", worker["status"], *load]
+
+
+def _transfer(link: dict[str, Any]) -> list[object]:
+    sizes = link["count"], f"{link['bytes'] / 1e6:.1f}", _ms(link["wait"])
+    return [link["prefill"], link["decode"], link["backend"], *sizes]
+
+
+def _request(request: dict[str, Any]) -> list[object]:
+    seconds = Counter[str]()
+    for bar in request["bars"]:
+        seconds[bar["stage"]] += bar["seconds"]
+    times = [*(seconds[stage] for stage in STAGES), request["seconds"]]
+    return [request["id"], request["status"] or "open", *map(_ms, times)]
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.1f}"
+
+
+def _table(heads: str, rows: Iterable[list[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(head, overflow="fold") for head in heads.split("|")), box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:  # a worker's words must be neither markup nor orders to the terminal
+        table.add_row(*(Text("".join(c if c.isprintable() else "?" for c in str(cell))) for cell in row))
+    if table.row_count:
+        console = Console()
+        console.width = console.width if console.is_terminal else 200
+        console.print("", table)

@@ -1,0 +1,50 @@
+"""Saves each layer's output, to find where two runs part."""
+
+import logging
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from pdserve.errors import StartupError
+from pdserve.kernels.interface import Batch, LayerDone
+from pdserve.layers.decoder import Decoder
+from pdserve.state.pool import Pool
+
+log = logging.getLogger(__name__)
+
+FORMAT = "1"
+MOST_STEPS = 1000
+
+
+class Dump:
+    """Stands in for the compiled forward pass."""
+
+    def __init__(self, folder: Path, decoder: Decoder, pool: Pool) -> None:
+        self._folder, self._decoder, self._pool, self._steps = folder, decoder, pool, 0
+        try:
+            folder.mkdir(parents=True)
+        except OSError as error:
+            raise StartupError(f"--debug-dump-layers cannot make the new folder {folder}: {error.strerror}") from error
+
+    def __call__(self, batch: Batch, layer_done: LayerDone | None) -> Tensor:
+        if self._steps >= MOST_STEPS or not len(batch.tokens):
+            return self._decoder.forward(self._pool, batch, layer_done)
+        rows = {"tokens": batch.tokens, "positions": batch.positions, "outputs": batch.outputs}
+        saved = {name: column.to("cpu", copy=True) for name, column in rows.items()}
+
+        def keep(layer: int, x: Tensor) -> None:
+            saved[f"layer.{layer}"] = x.to("cpu", torch.float32, copy=True).contiguous()
+
+        logits = self._decoder.forward(self._pool, batch, layer_done, keep)
+        try:
+            save_file(saved, self._folder / f"step-{self._steps:04d}.safetensors", {"format": FORMAT})
+            self._steps += 1
+        except (OSError, SafetensorError) as error:
+            log.warning("cannot write to %s: %s", self._folder, error)
+            self._steps = MOST_STEPS
+        if self._steps == MOST_STEPS:
+            log.warning("no more layers are dumped")
+        return logits

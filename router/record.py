@@ -1,0 +1,68 @@
+"""What became of one request, and when. Times are those of the monotonic clock."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from router.worker import Worker
+
+if TYPE_CHECKING:
+    from router.tracing import Trace
+
+ID_HEADER = "x-request-id"
+FIT_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+
+
+def _ids() -> Iterator[str]:
+    while True:
+        digits = os.urandom(4096).hex()
+        yield from (digits[start : start + 32] for start in range(0, len(digits), 32))
+
+
+_IDS = _ids()
+
+
+@dataclass(slots=True)
+class Stay:
+    """With one pair of workers, or with one worker alone."""
+
+    began: float
+    prefill: str | None
+    decode: str
+    ended: float = 0.0
+    outcome: str = ""  # unless it gave the end of the answer
+    stages: bytes = b""  # what the decode worker said of them, unread until somebody looks
+
+
+@dataclass(slots=True)
+class Record:
+    id: str
+    path: str
+    began: float
+    headers: str  # that say to a worker which request this is
+    stays: list[Stay] = field(default_factory=list)
+    first_event: float = 0.0
+    ended: float = 0.0
+    status: int = 0
+    tokens: int = 0  # that were streamed
+    trace: "Trace | None" = None
+
+    @classmethod
+    def of(cls, request: web.BaseRequest) -> "Record":
+        given = request.headers.get(ID_HEADER)
+        own = given if given and FIT_ID.fullmatch(given) else next(_IDS)
+        return cls(own, request.path, time.monotonic(), f"{ID_HEADER}: {own}\r\n")
+
+    def sent(self, prefill: Worker | None, decode: Worker) -> None:
+        self.stays.append(stay := Stay(time.monotonic(), prefill.url if prefill else None, decode.url))
+        if self.trace is not None:
+            self.headers = f"{ID_HEADER}: {self.id}\r\n{self.trace.sent(stay)}"
+
+    def left(self, outcome: str) -> None:
+        stay = self.stays[-1]
+        stay.ended, stay.outcome = time.monotonic(), outcome

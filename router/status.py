@@ -1,0 +1,166 @@
+"""The cluster at a glance: /status, and the page that shows it."""
+
+import functools
+import statistics
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib import resources
+from itertools import islice
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import web
+
+from router.fleet import Count, Fleet, Health
+from router.journal import Journal
+from router.record import Record, Stay
+from router.worker import Worker
+
+SHOWN = 40  # waterfalls, of which half may be of open requests
+FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+
+class Stages(msgspec.Struct, frozen=True):
+    """As a decode worker gives them when its answer begins."""
+
+    first_token: Seconds
+    prefill: Seconds
+    transfer: Seconds
+    transfer_bytes: Count
+    transfer_backend: str | None
+    prompt_tokens: Count
+    cached_tokens: Count
+    tokens: Count
+
+
+_decode = msgspec.json.Decoder(Stages).decode
+
+
+async def page(request: web.BaseRequest) -> web.Response:
+    """It holds no data, and so needs no key."""
+    name, kind = FILES[request.path]
+    headers = {"content-security-policy": POLICY, "x-content-type-options": "nosniff", "cache-control": "no-cache"}
+    return web.Response(text=_file(name), content_type=kind, headers=headers)
+
+
+@functools.cache
+def _file(name: str) -> str:
+    return resources.files("router").joinpath("page", name).read_text("utf-8")
+
+
+@dataclass(frozen=True)
+class Status:
+    fleet: Fleet
+    journal: Journal
+
+    async def show(self, _: web.BaseRequest) -> web.Response:
+        now, running = time.monotonic(), list(islice(reversed(self.journal.open.values()), SHOWN // 2))
+        records = sorted([*running, *self.journal.recent], key=lambda record: -record.began)
+        said = [[_stages(stay) for stay in record.stays] for record in records]
+        points = [point for pair in zip(records, said, strict=True) if (point := _point(*pair, now))]
+        shown = [
+            pair for number, pair in enumerate(zip(records, said, strict=True)) if number < SHOWN or not pair[0].ended
+        ]
+        alone = self.fleet.roster.alone()
+        content = {
+            "draining": self.fleet.draining,
+            "open_requests": self.fleet.open_requests,
+            "queued_requests": sum(not record.stays for record in self.journal.open.values()),
+            "workers": [_worker(worker, worker in alone) for worker in self.fleet.workers.values()],
+            "transfers": _transfers(records, said),
+            "latency": {name: _summary([point[name] for point in points]) for name in ("first_token", "per_token")},
+            "points": points,
+            "requests": [_request(*pair, now) for pair in shown],
+        }
+        return web.Response(body=msgspec.json.encode(content), content_type="application/json")
+
+
+def _stages(stay: Stay) -> Stages | None:
+    try:
+        return _decode(stay.stages)
+    except (ValueError, msgspec.DecodeError):
+        return None
+
+
+def _worker(worker: Worker, alone: bool) -> dict[str, Any]:
+    about = {"pod": worker.labels.get("pod"), "model": worker.model, "status": worker.status}
+    usage = Health().usage | (worker.usage if worker.answers else {})
+    return worker.about | about | {"serves_both_roles": alone, "pool_tokens": worker.pool_tokens} | usage
+
+
+def _transfers(records: list[Record], said: list[list[Stages | None]]) -> list[dict[str, Any]]:
+    links: defaultdict[tuple[str, str, str], list[Stages]] = defaultdict(list)
+    for record, all_stages in zip(records, said, strict=True):
+        for stay, stages in zip(record.stays, all_stages, strict=True):
+            if stay.prefill and stages and stages.transfer_backend:
+                links[stay.prefill, stay.decode, stages.transfer_backend].append(stages)
+    return [
+        dict(zip(("prefill", "decode", "backend"), link, strict=True))
+        | {"count": len(each), "bytes": sum(stages.transfer_bytes for stages in each)}
+        | {"wait": statistics.median(stages.transfer for stages in each)}
+        for link, each in sorted(links.items())
+    ]
+
+
+def _first_token(record: Record, said: list[Stages | None]) -> float:
+    told = (stay.began + stages.first_token for stay, stages in zip(record.stays, said, strict=True) if stages)
+    return record.first_event or next(told, 0.0)
+
+
+def _tokens(record: Record, said: list[Stages | None]) -> int:
+    return max([record.tokens, *(stages.tokens for stages in said if stages)])
+
+
+def _point(record: Record, said: list[Stages | None], now: float) -> dict[str, Any] | None:
+    if record.status != 200 or not (first := _first_token(record, said)):
+        return None
+    later = _tokens(record, said) - 1
+    per_token = max(0.0, record.ended - first) / later if later > 0 else None
+    return {"age": now - record.ended, "first_token": first - record.began, "per_token": per_token}
+
+
+def _summary(values: list[float | None]) -> dict[str, float] | None:
+    known = sorted(value for value in values if value is not None)
+    return {f"p{share}": known[len(known) * share // 100] for share in (50, 90, 99)} if known else None
+
+
+def _request(record: Record, said: list[Stages | None], now: float) -> dict[str, Any]:
+    end = record.ended or now
+    marks: list[tuple[str, float]] = []  # each bar's name and end
+    for stay, stages in zip(record.stays, said, strict=True):
+        marks.append(("retry" if marks else "admission", stay.began))
+        if stages is not None:
+            first = stay.began + stages.first_token
+            computed = first - stages.transfer
+            marks += [("queue", computed - stages.prefill), ("prefill", computed), ("transfer", first)]
+        spoke = stages is not None or 0 < record.first_event <= (stay.ended or end)
+        marks.append(("decode" if spoke else "wait", stay.ended or end))
+    marks.append(("retry" if marks else "admission", end))  # what is left after the last
+    bars, start = [], record.began
+    for name, stop in marks:
+        if (stop := min(stop, end)) > start:
+            bars.append({"stage": name, "start": start - record.began, "seconds": stop - start})
+            start = stop
+    sizes = next(filter(None, said), None)
+    return {
+        "id": record.id,
+        "path": record.path,
+        "status": record.status or None,
+        "age": now - record.began,
+        "seconds": end - record.began,
+        "prompt_tokens": sizes and sizes.prompt_tokens,
+        "cached_tokens": sizes and sizes.cached_tokens,
+        "tokens": _tokens(record, said),
+        "attempts": [{"prefill": s.prefill, "decode": s.decode, "outcome": s.outcome or None} for s in record.stays],
+        "bars": bars,
+    }

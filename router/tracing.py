@@ -1,0 +1,40 @@
+"""A request's spans in the balancer. Those of its workers hang from its attempts."""
+
+import time
+from collections.abc import Mapping
+
+from opentelemetry import propagate, trace
+
+from router.record import Record, Stay
+
+
+class Trace:
+    def __init__(self, tracer: trace.Tracer, record: Record, headers: Mapping[str, str]) -> None:
+        self._tracer, self._began = tracer, time.time_ns()
+        name, attributes = f"POST {record.path}", {"pdserve.request_id": record.id}
+        parent = propagate.extract(headers)
+        self._span = tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes, start_time=self._began)
+        self._context, self._origin = trace.set_span_in_context(self._span), record.began
+        self._attempts: list[trace.Span] = []
+
+    def sent(self, stay: Stay) -> str:
+        """The header lines for its workers."""
+        if not self._attempts:
+            self._tracer.start_span("admission", self._context, start_time=self._began).end()
+        attributes = {"pdserve.prefill": stay.prefill or "", "pdserve.decode": stay.decode}
+        self._attempts.append(self._tracer.start_span("attempt", self._context, trace.SpanKind.CLIENT, attributes))
+        headers: dict[str, str] = {}
+        propagate.inject(headers, trace.set_span_in_context(self._attempts[-1]))
+        return "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value.isprintable())
+
+    def end(self, record: Record) -> None:
+        for span, stay in zip(self._attempts, record.stays, strict=True):
+            if stay.outcome:
+                span.set_attribute("pdserve.outcome", stay.outcome)
+            if stay.outcome not in ("", "moved", "requeued"):
+                span.set_status(trace.StatusCode.ERROR, stay.outcome)
+            span.end(self._began + int((stay.ended - self._origin) * 1e9) if stay.ended else None)
+        self._span.set_attribute("http.response.status_code", record.status)
+        if record.status >= 500:
+            self._span.set_status(trace.StatusCode.ERROR)
+        self._span.end()
