@@ -7,7 +7,7 @@ KUBERNETES := .venv/kubernetes/.installed
 GPU_TESTS := tests/cluster/test_gpu.py tests/pdserve/rank/test_devices.py tests/pdserve/rank/test_graphs.py \
 	tests/transfer_backends/test_cuda.py tests/pdserve/kernels/cuda --ignore tests/pdserve/kernels/cuda/test_compiling.py
 
-.PHONY: install demo test test-all gpu-check lint bench clean
+.PHONY: install demo test-tools test test-all gpu-check lint bench clean
 
 install: $(INSTALLED)
 
@@ -44,10 +44,12 @@ $(KUBERNETES):
 demo: install
 	@$(BIN)/python examples/demo.py
 
+test-tools: install $(SIGNATURES) $(if $(shell command -v micromamba),$(KUBERNETES))
+
 # Tests that only compute run two at a time. Those with sockets and deadlines have the machine to themselves.
 test: CHOICE = -m 'not matrix'
 test-all: $(CLIENTS)
-test test-all: install $(SIGNATURES) $(if $(shell command -v micromamba),$(KUBERNETES))
+test test-all: test-tools
 	$(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal tests/pdserve --ignore tests/pdserve/cli
 	$(BIN)/pytest $(CHOICE) tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
 

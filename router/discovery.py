@@ -102,7 +102,8 @@ class Discovery:
                 self._namespace = self._namespace or OWN_NAMESPACE.read_text().strip()
             else:
                 loader = await config.load_kube_config(path, client_configuration=settings, persist_config=False)
-                self._namespace = self._namespace or loader.current_context["context"].get("namespace", "default")
+                context = (loader.current_context or {})["context"]
+                self._namespace = self._namespace or context.get("namespace", "default")
             client = ApiClient(settings)
         except (config.ConfigException, OSError, ValueError, TypeError, yaml.YAMLError) as error:
             cause = " ".join(str(error).split())

@@ -32,7 +32,9 @@ def test_every_route_of_the_balancer_is_documented():
 
 
 def test_every_counter_is_documented():
-    assert {f"pdserve_{name}_total" for name in COUNTERS} <= set(re.findall(r"\w+", (DOCS / "observability.md").read_text()))
+    assert {f"pdserve_{name}_total" for name in COUNTERS} <= set(
+        re.findall(r"\w+", (DOCS / "observability.md").read_text())
+    )
 
 
 def test_every_name_of_the_backend_interface_is_documented():

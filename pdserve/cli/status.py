@@ -87,7 +87,7 @@ def _ms(seconds: float) -> str:
     return f"{seconds * 1000:,.1f}"
 
 
-def _table(heads: str, rows: Iterable[list[object]]) -> None:
+def _table(heads: str, rows: Iterable[Iterable[object]]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table

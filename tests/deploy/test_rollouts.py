@@ -13,7 +13,7 @@ from tests.support.kubernetes import CHART
 APPS = "apis/apps/v1"
 KEY = {"authorization": "Bearer sesame"}
 CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 12, "temperature": 0}
-REQUESTS = [body(f"prompt {n} " * 20, 150, temperature=1, sampling_seed=n) for n in range(2)]
+REQUESTS = [body("prompt " * 20, tokens, temperature=1, sampling_seed=1) for tokens in (1000, 50)]
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def post(kubelet, path, content):
 def load(kubelet):
     def client(number):
         count = 0
-        while not ending.wait(0.1):
+        while not ending.wait(0.2 * number):  # the first always has a request in flight
             response = post(kubelet, "/generate", REQUESTS[number] | {"stream": bool(number % 2)})
             assert answer(list(events(response))[-2] if number % 2 else response.json()) == expected[number]
             count += 1
@@ -80,9 +80,9 @@ def test_scaling_and_a_rolling_replacement_lose_no_request(kubelet):
         newest = kubelet.serving("decode")[1]
         wait_for(lambda: "\npdserve_generated_tokens_total 0.0" not in http.get(newest.url + "/metrics").text)
         deploy(kubelet)
-        before = set(kubelet.pods.values())
+        before = [pod for pod in kubelet.pods.values() if pod.component != "test"]
         deploy(kubelet, image={"tag": "next"})
-    assert all(pod.gone and pod.process.returncode == 0 for pod in before)
+    assert [(pod.gone, pod.process.returncode) for pod in before] == [(True, 0)] * 4
 
 
 def helm_test(kubelet):
