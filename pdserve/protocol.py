@@ -140,6 +140,7 @@ class Load(msgspec.Struct, frozen=True):
     arenas: dict[str, Usage] = {}
     draining: bool = False
     counts: dict[str, int] = {}
+    blocked_tokens: int = 0  # of those that wait: for room on a receiver
     gaps: tuple[int, ...] = ()  # between tokens: how many were within each of GAP_SECONDS, and beyond the last
     gap_seconds: float = 0.0  # of all together
 

@@ -1,6 +1,7 @@
 """Sends spans to an OpenTelemetry collector, from a thread of their own."""
 
 import importlib.util
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -35,7 +36,8 @@ def exporting(endpoint: str | None, service: str) -> Iterator["Tracer | None"]:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    resource = Resource.create({"service.name": f"pdserve-{service}", "service.version": __version__})
+    name = os.environ.get("OTEL_SERVICE_NAME") or f"pdserve-{service}"
+    resource = Resource.create({"service.name": name, "service.version": __version__})
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     exporter = OTLPSpanExporter(endpoint.removesuffix(PATH) + PATH, timeout=EXPORT_SECONDS)
     provider.add_span_processor(BatchSpanProcessor(exporter))

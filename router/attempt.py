@@ -78,6 +78,7 @@ class Attempt:
         self._move: tuple[Leg, asyncio.TimerHandle] | None = None
 
     def start(self, prefill: Worker | None, fresh: bool) -> None:
+        self._case.record.address(prefill, self._decode.worker)
         self._case.record.sent(prefill, self._decode.worker)
         if prefill is None:
             self._post(self._decode, msgspec.json.encode(self._case.fields), "x-pdserve-alone: 1\r\n", fresh)
@@ -127,7 +128,6 @@ class Attempt:
             if events and not case.record.first_event:
                 case.record.first_event = time.monotonic()
                 case.metrics.first_token.observe(case.record.first_event - case.record.began)
-        case.metrics.tokens += tokens
         case.record.tokens += tokens
         if events.endswith(DONE):
             self._end(Result(events, streamed=True))
@@ -187,6 +187,7 @@ class Attempt:
             self._give_up_move()
             self._successor = self._case.fleet.successor(self._case.job, self._decode.worker)
             if self._successor is not None:
+                self._case.record.address(None, self._successor.decode)
                 self._copy = self._post_order(self._successor.decode, order)
 
     def _start_move(self, order: bytes) -> None:

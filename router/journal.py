@@ -20,6 +20,7 @@ class Journal:
         self.open: dict[int, Record] = {}  # oldest first
         self.recent: deque[Record] = deque(maxlen=KEPT)
         self._settings, self._metrics = settings, metrics
+        metrics.open_tokens = lambda: sum(record.tokens for record in self.open.values())
 
     def begin(self, request: web.BaseRequest) -> Record:
         record = Record.of(request)
@@ -34,6 +35,7 @@ class Journal:
         record.status, record.ended, metrics = status, time.monotonic(), self._metrics
         self.recent.append(self.open.pop(id(record)))
         metrics.outcomes[status] += 1
+        metrics.tokens += record.tokens
         if record.stays:
             metrics.admission.observe(record.stays[0].began - record.began)
         if status == 200:

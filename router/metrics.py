@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -88,8 +88,9 @@ class Metrics:
         self.first_token = Times("pdserve_lb_time_to_first_token_seconds", "To a stream's first event", registry)
         self.duration = Times("pdserve_lb_request_seconds", "To the end of a whole answer", registry)
         # Since the last scrape. A Counter takes a lock, which is too dear for each event.
-        self.outcomes: defaultdict[int, int] = defaultdict(int)
-        self.tokens = 0
+        self.outcomes: defaultdict[int, int] = defaultdict(int, dict.fromkeys((200, 429, 500, 502, 503, 504), 0))
+        self.tokens = 0  # of requests that have ended, less all that have been counted
+        self.open_tokens: Callable[[], int] = int
 
     async def show(self, _: web.BaseRequest) -> web.Response:
         for role in ROLES:
@@ -97,8 +98,8 @@ class Metrics:
         while self.outcomes:
             status, count = self.outcomes.popitem()
             self._requests.labels(status).inc(count)
-        self._tokens.inc(self.tokens)
-        self.tokens = 0
+        self._tokens.inc(self.tokens + (streaming := self.open_tokens()))
+        self.tokens = -streaming
         return page(self._registry)
 
 

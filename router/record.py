@@ -58,10 +58,15 @@ class Record:
         own = given if given and FIT_ID.fullmatch(given) else next(_IDS)
         return cls(own, request.path, time.monotonic(), f"{ID_HEADER}: {own}\r\n")
 
-    def sent(self, prefill: Worker | None, decode: Worker) -> None:
-        self.stays.append(stay := Stay(time.monotonic(), prefill.url if prefill else None, decode.url))
+    def address(self, prefill: Worker | None, decode: Worker) -> None:
+        """Comes before anything is sent to them."""
         if self.trace is not None:
-            self.headers = f"{ID_HEADER}: {self.id}\r\n{self.trace.sent(stay)}"
+            self.headers = f"{ID_HEADER}: {self.id}\r\n{self.trace.begin(prefill.url if prefill else None, decode.url)}"
+
+    def sent(self, prefill: Worker | None, decode: Worker) -> None:
+        self.stays.append(Stay(time.monotonic(), prefill.url if prefill else None, decode.url))
+        if self.trace is not None:
+            self.trace.took_over()
 
     def left(self, outcome: str) -> None:
         stay = self.stays[-1]

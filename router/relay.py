@@ -62,6 +62,9 @@ class Relays:
                 notes.clear()
         except RouteError as error:
             response, status, cause = error.response(), error.status, str(error)
+        except Exception as error:
+            status, cause = 499 if isinstance(error, ConnectionError) else 500, type(error).__name__
+            raise
         finally:
             fleet.open_requests -= 1
             self.journal.end(record, status, cause)
@@ -175,7 +178,7 @@ class Relay:
             finally:
                 self._attempt = None
             if isinstance(outcome, Failure):
-                case.record.left(outcome.cause)
+                case.record.left("reconnected" if outcome.harm is Harm.STALE else outcome.cause)
             if not isinstance(outcome, Failure) or outcome.harm is not Harm.STALE or self._aborted:
                 break
             stale = outcome

@@ -41,6 +41,7 @@ class Stages(msgspec.Struct, frozen=True):
     prompt_tokens: Count
     cached_tokens: Count
     tokens: Count
+    choices: Annotated[int, msgspec.Meta(ge=1)]
 
 
 _decode = msgspec.json.Decoder(Stages).decode
@@ -72,11 +73,12 @@ class Status:
             pair for number, pair in enumerate(zip(records, said, strict=True)) if number < SHOWN or not pair[0].ended
         ]
         alone = self.fleet.roster.alone()
+        workers = sorted(self.fleet.workers.values(), key=lambda worker: worker.role != "prefill")
         content = {
             "draining": self.fleet.draining,
             "open_requests": self.fleet.open_requests,
             "queued_requests": sum(not record.stays for record in self.journal.open.values()),
-            "workers": [_worker(worker, worker in alone) for worker in self.fleet.workers.values()],
+            "workers": [_worker(worker, worker in alone) for worker in workers],
             "transfers": _transfers(records, said),
             "latency": {name: _summary([point[name] for point in points]) for name in ("first_token", "per_token")},
             "points": points,
@@ -124,7 +126,9 @@ def _tokens(record: Record, said: list[Stages | None]) -> int:
 def _point(record: Record, said: list[Stages | None], now: float) -> dict[str, Any] | None:
     if record.status != 200 or not (first := _first_token(record, said)):
         return None
-    later = _tokens(record, said) - 1
+    sizes = next(filter(None, said), None)
+    counted = record.first_event or said[-1]  # after a move, nobody says how long a whole answer has grown
+    later = _tokens(record, said) / (sizes.choices if sizes else 1) - 1 if counted else 0
     per_token = max(0.0, record.ended - first) / later if later > 0 else None
     return {"age": now - record.ended, "first_token": first - record.began, "per_token": per_token}
 

@@ -5,6 +5,8 @@
 FROM python:3.11-slim-bookworm AS build-cpu
 RUN apt-get update && apt-get install -y --no-install-recommends g++
 COPY . /source
+# Give it PyTorch's index of CPU builds, or torch brings several GB of CUDA with it.
+ARG PIP_EXTRA_INDEX_URL
 WORKDIR /source
 RUN sh deploy/k8s/install.sh /opt/pdserve k8s,otel
 

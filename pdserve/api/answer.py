@@ -17,7 +17,7 @@ from pdserve.api.engine import crossed
 from pdserve.api.notes import Begun, Closed, Crossing, Ended, token_line
 from pdserve.api.run import Run
 from pdserve.api.visit import Visit
-from pdserve.errors import RequestError
+from pdserve.errors import Failure, RequestError
 from pdserve.request import Cue
 from pdserve.sampling.params import SCORE
 
@@ -52,6 +52,8 @@ class Answer(Response):
             answering.cancel()
             if self._departure is not None:
                 self._departure.task.cancel()
+            if answering.done() and not answering.cancelled() and (bug := answering.exception()):
+                self._visit.settled(Failure(500, type(bug).__name__))
             self._visit.end()
         if answering.done():
             answering.result()

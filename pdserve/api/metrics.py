@@ -39,12 +39,14 @@ class EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         update = self._engine.update
         loads = update.loads
+        backlog = sum(load.waiting_tokens - load.blocked_tokens for load in loads)
         for name, text in COUNTERS.items():
             yield CounterMetricFamily(f"pdserve_{name}_total", text, sum(load.counts.get(name, 0) for load in loads))
         for name, text, value in (
             ("requests", "Requests in the worker", sum(load.requests for load in loads)),
             ("waiting_requests", "Requests that are not yet in the batch", sum(load.waiting for load in loads)),
             ("waiting_tokens", "Their prompt tokens", sum(load.waiting_tokens for load in loads)),
+            ("backlog_tokens", "Those that do not wait for room on another worker", max(0, backlog)),
             ("pool_use", "The share of the pool that is held, in its fullest arena", pool_use(loads)),
             ("staging_bytes", "Staging memory held by writes in flight and by links", update.staging_bytes),
         ):

@@ -67,7 +67,11 @@ class Visit:
             prompt = self._first.prompt
             receipt = msgspec.structs.replace(prompt.receipt, scores=b"")
             first_token = (prompt.first_token or self._arrived) - self._arrived
-            said = msgspec.structs.asdict(receipt) | {"first_token": first_token} | self._sizes()
+            said = (
+                msgspec.structs.asdict(receipt)
+                | {"first_token": first_token, "choices": len(self._choices)}
+                | self._sizes()
+            )
             own[STAGES_HEADER] = msgspec.json.encode(said).decode()
         return own
 
@@ -92,6 +96,8 @@ class Visit:
 
     def _stages(self, now: float) -> list[Stage]:
         stages: list[Stage] = [("parse", self._arrived, self._admitted or now)]
+        if (crossing := self._caller.past.crossing) is not None and not crossing.whole:
+            return [("copy", self._arrived, now)]
         if self._first is None:
             return stages + [("resume", self._admitted, now)] * bool(self._admitted and self._caller.past.prompts)
         receipt, first = self._first.prompt.receipt, self._first.prompt.first_token or now

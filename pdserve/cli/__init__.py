@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -92,6 +93,8 @@ def _translate(command: str, words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def main() -> NoReturn:
+    if os.getpid() == 1:  # in a container, a signal that has no handler yet would be dropped
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     arguments, status = parse(sys.argv[1:], os.environ), 0
     try:
         arguments.run(arguments)

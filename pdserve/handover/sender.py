@@ -100,6 +100,7 @@ class Sender:
         self._claims: dict[int, Attempt] = {}  # the attempt that each room belongs to
         self._queues: defaultdict[Session, Queue[Attempt]] = defaultdict(Queue)  # both legs are here
         self._begun: dict[Attempt, None] = {}  # offered or beyond, and so never many
+        self._ungranted: Counter[Session] = Counter()  # tokens that are queued or offered
         self._rejected = RejectedRooms()
         self._moves: dict[int, Guest] = {}  # by room, until they have been seen to be over
         self._last_move = 0.0  # when a receiver last had one in hand
@@ -236,6 +237,10 @@ class Sender:
             if room not in self._claims and now - since >= MOVE_SECONDS:
                 self.cancel(room, UNCLAIMED, now)
 
+    def blocked_tokens(self) -> int:
+        """Those that wait for a receiver which sits on an offer, and so has no room."""
+        return sum(self._ungranted[s] for s in {each.session for each in self._begun if each.phase is Phase.OFFERED})
+
     def has_begun(self, room: int) -> bool:
         return room in self._claims and self._claims[room].phase in (Phase.WRITING, Phase.COMMITTED)
 
@@ -251,6 +256,8 @@ class Sender:
             return False
         if attempt.phase is Phase.ASKED:
             self._queues[attempt.session].discard(attempt, attempt.priority)
+        if attempt.phase in (Phase.ASKED, Phase.OFFERED) and event is not Event.TURN:
+            self._ungranted -= Counter({attempt.session: attempt.length})
         attempt.phase = TRANSITIONS[attempt.phase, event]
         if attempt.phase in (Phase.DRAINING, Phase.ENDED) and self._claims.get(attempt.ask.room) is attempt:
             del self._claims[attempt.ask.room]
@@ -263,6 +270,7 @@ class Sender:
         if room in self.guests and (attempt := self._claims.get(room)):
             attempt.length, attempt.priority = self.guests[room].request.length, self.guests[room].request.priority
             self._queues[attempt.session].add(attempt, attempt.priority)
+            self._ungranted[attempt.session] += attempt.length
 
     def _asked(self, attempt: Attempt, now: float) -> None:
         ask = attempt.ask

@@ -1,6 +1,7 @@
 """Saves each layer's output, to find where two runs part."""
 
 import logging
+import tempfile
 from pathlib import Path
 
 import torch
@@ -23,11 +24,15 @@ class Dump:
     """Stands in for the compiled forward pass."""
 
     def __init__(self, folder: Path, decoder: Decoder, pool: Pool) -> None:
-        self._folder, self._decoder, self._pool, self._steps = folder, decoder, pool, 0
+        """It makes a new folder, whose path begins with `folder`."""
+        self._decoder, self._pool, self._steps = decoder, pool, 0
         try:
-            folder.mkdir(parents=True)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            self._folder = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
         except OSError as error:
-            raise StartupError(f"--debug-dump-layers cannot make the new folder {folder}: {error.strerror}") from error
+            raise StartupError(
+                f"--debug-dump-layers cannot make a folder in {folder.parent}: {error.strerror}"
+            ) from error
 
     def __call__(self, batch: Batch, layer_done: LayerDone | None) -> Tensor:
         if self._steps >= MOST_STEPS or not len(batch.tokens):

@@ -1,7 +1,6 @@
 """One rank. It decides nothing: it carries out orders, and answers from whichever thread finishes them."""
 
 import asyncio
-import os
 import queue
 import threading
 import time
@@ -123,7 +122,7 @@ class Rank:
     def _prepare(self, order: o.Prepare) -> o.Done:
         config, shape, hands_over = self._config, Shape.of(self._config), self._config.role != "colocated"
         self.pool = Pool(order.layout, shape.within_replica(self._number), buffers=hands_over, device=self._device)
-        dump = Path(config.debug_dump_layers, f"{self._label}-{os.getpid()}") if config.debug_dump_layers else None
+        dump = Path(config.debug_dump_layers, self._label) if config.debug_dump_layers else None
         self._runner = Runner(self._model.decoder, self.pool, Limits(*order.limits), graphs=order.graphs, dump=dump)
         self._timeline = Timeline(self._device)
         self.transfers, self.backends = Transfers(self.pool, self._notify), {}

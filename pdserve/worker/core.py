@@ -182,6 +182,7 @@ class Core:
             },
             draining=self.draining,
             counts=dict(scheduler.counts),
+            blocked_tokens=self.sender.blocked_tokens(),
             gaps=tuple(self._gaps),
             gap_seconds=self._gap_seconds,
         )

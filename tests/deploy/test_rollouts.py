@@ -99,5 +99,5 @@ def test_a_worker_that_spans_nodes_serves_and_is_replaced(kubelet):
     assert len(http.get(kubelet.serving("balancer")[0].url + "/workers", headers=KEY).json()["workers"]) == 2
     helm_test(kubelet)
     with load(kubelet):
-        deploy(kubelet, decode=wide | {"drainSeconds": 100})
+        deploy(kubelet, decode=wide | {"imageTag": "next"})
     helm_test(kubelet)

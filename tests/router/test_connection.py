@@ -19,7 +19,7 @@ class Ear:
     def __init__(self):
         self.heard = asyncio.Queue()
 
-    def accepted(self, leg):
+    def accepted(self, leg, stages):
         pass
 
     def answered(self, leg, content):

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from router import journal, status
+from router import app, journal, relay, status
 from tests.router.scripted import balancer, counted, counting, cut, fail, hang, in_turn, succeed, synchronous, until
 from tests.router.test_moves import COPY, MOVE, copied, described, wait_for
 
@@ -43,7 +43,7 @@ async def test_a_failover_and_a_move_are_attempts_of_one_request(traced):
     attempts = [span for span in traced.spans() if span.name == "attempt"]
     assert [span.status.is_ok for span in attempts] == [False, True, True]
     parents = {int(leg.headers["traceparent"].split("-")[2], 16) for leg in rig.seen}
-    assert parents <= {span.context.span_id for span in attempts}
+    assert parents == {span.context.span_id for span in attempts}
 
 
 @pytest.mark.parametrize(("code", "cause"), [(400, "invalid"), (409, "incompatible"), (500, "internal")])
@@ -78,6 +78,28 @@ async def test_an_open_request_is_shown_and_one_whose_client_left_is_closed(trac
             assert (request["status"], request["id"]) == (None, response.headers["x-request-id"])
         await until(lambda: len(traced.spans()) == 3)
         assert [request["status"] for request in (await shown(rig))["requests"]] == [499]
+
+
+@synchronous
+async def test_a_bug_is_not_taken_for_a_client_that_left(monkeypatch):
+    monkeypatch.setattr(relay, "fields_of", lambda _: 1 / 0)
+    monkeypatch.setattr(app.log, "disabled", True)
+    async with balancer([succeed], [succeed]) as rig:
+        assert (await rig.post())[0] == 500
+        assert [request["status"] for request in (await shown(rig))["requests"]] == [500]
+
+
+@synchronous
+async def test_time_per_token_is_that_of_one_choice():
+    async def answer(_):
+        sizes = dict.fromkeys(status.Stages.__struct_fields__, 0) | {"transfer_backend": None}
+        return web.json_response({}, headers={"x-pdserve-stages": json.dumps(sizes | {"tokens": 12, "choices": 4})})
+
+    async with balancer([succeed], [answer]) as rig:
+        await rig.post()
+        content = await shown(rig)
+    (point,), (request,) = content["points"], content["requests"]
+    assert point["first_token"] + 2 * point["per_token"] == pytest.approx(request["seconds"])
 
 
 @synchronous

@@ -1,7 +1,7 @@
 # Values for the prometheus-adapter chart. They give the autoscalers their three signals.
 rules:
   custom:
-    - seriesQuery: '{__name__=~"pdserve_(waiting_tokens|pool_use)",namespace!="",pod!=""}'
+    - seriesQuery: '{__name__=~"pdserve_(backlog_tokens|pool_use)",namespace!="",pod!=""}'
       resources:
         overrides: {namespace: {resource: namespace}, pod: {resource: pod}}
       metricsQuery: max by (<<.GroupBy>>) (avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))

@@ -2,6 +2,11 @@
 groups:
   - name: pdserve
     rules:
+      - alert: PdserveBalancerMissing
+        expr: absent(pdserve_lb_healthy_workers)
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: No balancer is being scraped}
       - alert: PdserveRoleMissing
         expr: max by (namespace, job, role) (pdserve_lb_healthy_workers) == 0
         for: 5m
@@ -25,7 +30,9 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "Attempts keep failing: {{ $labels.cause }}"}
       - alert: PdserveSlowFirstToken
-        expr: histogram_quantile(0.9, sum by (namespace, job, le) (rate(pdserve_time_to_first_token_seconds_bucket[5m]))) > 10
+        expr: >-
+          histogram_quantile(0.9, sum by (namespace, job, le) (rate(pdserve_lb_admission_seconds_bucket[5m]))) > 10
+          or histogram_quantile(0.9, sum by (namespace, job, le) (rate(pdserve_time_to_first_token_seconds_bucket[5m]))) > 10
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "A tenth of requests wait over {{ $value | humanizeDuration }} for their first token"}

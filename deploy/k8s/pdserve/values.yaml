@@ -20,8 +20,11 @@ hubToken: {value: "", secret: ""}
 apiKey: {value: "", secret: ""} # default: clients need none
 clusterKey: {value: "", secret: ""} # default: made at install, and kept across upgrades
 
+host: 0.0.0.0 # where pods listen; "::" on a cluster with IPv6
+
 # For both roles. `prefill` and `decode` take the same keys: their lists are added to these, and their maps merged.
 workers:
+  imageTag: "" # default: image.tag. With it, one role can be upgraded before the other.
   args: [] # further flags, each as --flag=value
   env: []
   resources:
@@ -29,7 +32,7 @@ workers:
     limits: {cpu: 2, memory: 2Gi}
   loadSeconds: 1800 # to fetch and load the model
   drainSeconds: 600 # to hand over or finish requests at the end
-  maxSurge: 1 # in an upgrade. Without a spare device, set it to 0 and maxUnavailable to 1.
+  maxSurge: 1 # in an upgrade. Without a spare device, and with two replicas or more: 0, and maxUnavailable 1.
   maxUnavailable: 0
   sharedMemory: 1Gi # /dev/shm, which NCCL uses
   podAnnotations: {}
@@ -62,7 +65,6 @@ decode:
 
 balancer:
   replicas: 2
-  host: 0.0.0.0 # "::" on a cluster with IPv6
   args: []
   env: []
   resources:

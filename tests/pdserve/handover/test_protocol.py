@@ -86,6 +86,18 @@ def test_a_sender_offers_by_priority_across_its_receivers():
     assert said(core) == [m.Offer(3), m.Offer(4)]
 
 
+def test_tokens_that_wait_for_a_full_receiver_are_told_apart():
+    core, session = new_core("prefill"), new_session()
+    for number in range(4):
+        asked(core, session, number, number, 16)
+    assert (core.load().waiting_tokens, core.load().blocked_tokens) == (64, 64)
+    core.command(Cancel(3), 0.0)
+    assert core.load().blocked_tokens == 48
+    core.sender.receive(session, grant([0, 1, 2, 3], stop=16), 0.0)
+    assert said(core).count(m.Offer(1)) == 0
+    assert (core.load().waiting_tokens, core.load().blocked_tokens) == (48, 0)
+
+
 def test_a_move_never_waits_for_memory():
     core, session = new_core("decode"), new_session()
     assert [type(action) for action in offered(core, new_session("b"), 1, 0, length=60, address=B)] == [m.Grant]

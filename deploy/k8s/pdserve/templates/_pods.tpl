@@ -25,9 +25,11 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* Takes the root, and a tag of its own or "". */}}
 {{- define "pdserve.container" -}}
-image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | toJson }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- $image := (first .).Values.image -}}
+image: {{ printf "%s:%s" $image.repository (last . | default $image.tag) | toJson }}
+imagePullPolicy: {{ $image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   allowPrivilegeEscalation: false

@@ -32,7 +32,7 @@ spec:
   terminationGracePeriodSeconds: {{ add $own.drainSeconds 15 }}
   containers:
     - name: {{ $role }}
-      {{- include "pdserve.container" $root | nindent 6 }}
+      {{- include "pdserve.container" (list $root $own.imageTag) | nindent 6 }}
       command: [pdserve, {{ $role }}]
       args:
         {{- $source := ternary (printf "/mnt/model/%s" $model.name | clean) $model.name (ne $model.claim "") }}
@@ -41,7 +41,8 @@ spec:
         {{- with $model.revision }}
         - {{ include "pdserve.literal" (printf "--revision=%s" .) }}
         {{- end }}
-        - --host=$(POD_IP)
+        - {{ printf "--host=%s" $root.Values.host | toJson }} # so that node 0 need not look up its own name
+        - --advertise-host=$(POD_IP)
         - --port=30000
         - --bootstrap-port=8998
         - --drain-timeout={{ int $own.drainSeconds }}

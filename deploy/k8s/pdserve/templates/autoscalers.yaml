@@ -1,5 +1,5 @@
 {{- $signals := dict
-  "prefill" (dict "waitingTokens" "pdserve_waiting_tokens")
+  "prefill" (dict "waitingTokens" "pdserve_backlog_tokens")
   "decode" (dict "poolUse" "pdserve_pool_use" "secondsPerToken" "pdserve_seconds_per_token") }}
 {{- range $role, $metrics := $signals }}
 {{- $own := get $.Values $role }}

@@ -29,10 +29,10 @@ spec:
             matchLabels: {{- include "pdserve.labels" (list . "balancer") | nindent 14 }}
       containers:
         - name: balancer
-          {{- include "pdserve.container" . | nindent 10 }}
+          {{- include "pdserve.container" (list . "") | nindent 10 }}
           command: [pdserve, lb]
           args:
-            - {{ printf "--host=%s" $own.host | toJson }}
+            - {{ printf "--host=%s" .Values.host | toJson }}
             - --port=8000
             - --k8s-selector={{ $selector }}
             - --drain-timeout={{ int $own.drainSeconds }}

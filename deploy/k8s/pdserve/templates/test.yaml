@@ -10,7 +10,7 @@ spec:
   restartPolicy: Never
   containers:
     - name: test
-      {{- include "pdserve.container" . | nindent 6 }}
+      {{- include "pdserve.container" (list . "") | nindent 6 }}
       command: [python, -c]
       args:
         - |
