@@ -21,14 +21,14 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_every_flag_is_documented():
     names = {*flags.FIELDS, *vars(parse(["lb"], {}))} - {"run", "command", "unused", "members"}
-    assert set(map(flags.spelling, names)) <= set(re.findall(r"`(--[a-z-]+)`", (DOCS / "commands.md").read_text()))
+    assert set(map(flags.spelling, names)) <= set(re.findall(r"`(--[a-z0-9-]+)`", (DOCS / "commands.md").read_text()))
 
 
 def test_every_route_of_the_balancer_is_documented():
     fleet = Fleet(None, Settings(1, 1))
     relays = types.SimpleNamespace(serve=None, metrics=Metrics(fleet), journal=None)
     paths = {path.removesuffix("/*") for _, paths, _ in routes(fleet, relays) for path in paths.split()}
-    assert paths <= set(re.findall(r"`(/[\w/.]+)`", (DOCS / "balancer.md").read_text() + (DOCS / "api.md").read_text()))
+    assert paths <= set(re.findall(r"`(/[\w/.]*)`", (DOCS / "balancer.md").read_text() + (DOCS / "api.md").read_text()))
 
 
 def test_every_counter_is_documented():
@@ -58,6 +58,7 @@ def test_the_family_in_the_docs_equals_transformers(tmp_path, monkeypatch):
 def test_every_link_leads_to_a_page_and_a_heading():
     for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path if path else page).read_text())
+            assert (target := page.parent / path if path else page).exists(), f"{page.name}: {path}"
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text() if anchor else "")
             anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
             assert anchor in {"", *anchors}, f"{page.name}: {path}#{anchor}"
