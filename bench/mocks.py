@@ -22,6 +22,11 @@ WHOLE = json.dumps(
 DELTA = {"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_reason": None}
 EVENT = b"data: %b\n\n" % json.dumps(HEAD | {"object": "chat.completion.chunk", "choices": [DELTA]}).encode()
 FIRST_NOTE = b":%b\n" % json.dumps(HEAD | USAGE).encode()
+STAGES = json.dumps(
+    dict.fromkeys(("queue", "prefill", "transfer", "first_token"), 1 / 3)
+    | dict.fromkeys(("cached_tokens", "prompt_tokens", "tokens", "choices", "transfer_bytes"), 500)
+    | {"transfer_backend": "mooncake"}
+)
 
 
 @dataclass
@@ -29,16 +34,19 @@ class Sequence:
     request: web.Request
     streamed: bool
     done: asyncio.Future[web.StreamResponse]
+    headers: dict[str, str]
     stream: web.StreamResponse | None = None
 
     async def step(self, last: bool) -> None:
         if not self.streamed:
-            self.done.set_result(web.Response(body=WHOLE, content_type="application/json"))
+            self.done.set_result(web.Response(body=WHOLE, content_type="application/json", headers=self.headers))
             return
         notes = b"" if self.stream else FIRST_NOTE
         event = notes + b":0 31337\n" + EVENT if "x-pdserve-token-ids" in self.request.headers else EVENT
         if self.stream is None:
-            self.stream = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
+            self.stream = web.StreamResponse(
+                headers={"content-type": "text/event-stream; charset=utf-8"} | self.headers
+            )
             await self.stream.prepare(self.request)
         await self.stream.write(event)
         if last:
@@ -61,7 +69,9 @@ class Workers:
     def application(self, role: str) -> web.Application:
         async def generate(request: web.Request) -> web.StreamResponse:
             streamed = bool((await request.json()).get("stream"))
-            sequence = Sequence(request, streamed, asyncio.get_running_loop().create_future())
+            ours = role == "decode" and "x-pdserve-token-ids" in request.headers
+            headers = {"x-pdserve-stages": STAGES} if ours else {}
+            sequence = Sequence(request, streamed, asyncio.get_running_loop().create_future(), headers)
             if role == "prefill":
                 await sequence.step(last=True)
             else:

@@ -58,7 +58,8 @@ def test_the_family_in_the_docs_equals_transformers(tmp_path, monkeypatch):
 def test_every_link_leads_to_a_page_and_a_heading():
     for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            assert (target := page.parent / path if path else page).exists(), f"{page.name}: {path}"
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text() if anchor else "")
             anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
             assert anchor in {"", *anchors}, f"{page.name}: {path}#{anchor}"

@@ -62,7 +62,7 @@ class Visit:
         self._failure = failure
 
     def headers(self) -> dict[str, str]:
-        own = {ID_HEADER: self._caller.request_id}
+        own = {} if self._caller.keeps_notes else {ID_HEADER: self._caller.request_id}  # our balancer knows it
         if self._caller.keeps_notes and self._caller.reads and self._first is not None:
             prompt = self._first.prompt
             receipt = msgspec.structs.replace(prompt.receipt, scores=b"")
