@@ -93,6 +93,7 @@ def test_every_option_installs_and_the_balancer_may_only_see_pods(plane):
         ({"prefill": {"autoscaling": {"poolUse": 0.5}}}, "poolUse"),
         ({"decode": {"autoscaling": {"poolUse": 70}}}, "poolUse"),
         ({"format": 2}, "format"),
+        ({"image": {"tag": None}}, "tag"),
         ({"apiKey": {"value": "a", "secret": "b"}}, "not both"),
         ({"decode": {"nodes": 2, "autoscaling": {"enabled": True}}}, "span nodes"),
         ({"serviceMonitor": {"enabled": True}}, "metricsFrom"),
@@ -102,6 +103,19 @@ def test_every_option_installs_and_the_balancer_may_only_see_pods(plane):
 def test_a_mistake_in_the_values_is_refused_by_name(values, cause):
     done = render(values, check=False)
     assert done.returncode and cause in done.stderr
+
+
+def test_a_value_that_is_left_blank_is_as_if_it_were_empty():
+    def blanked(values):
+        return {key: blanked(own) if own and isinstance(own, dict) else own or None for key, own in values.items()}
+
+    def pods(values):
+        found = objects(values).items()
+        return [own["spec"]["template"]["spec"] for (kind, _), own in found if kind == "Deployment"]
+
+    values = blanked(yaml.safe_load((CHART / "values.yaml").read_text()))
+    values["workers"]["maxUnavailable"] = 0
+    assert pods(values) == pods({})
 
 
 def test_a_role_adds_to_the_shared_values_and_text_stays_text():

@@ -57,7 +57,7 @@ securityContext:
 {{- define "pdserve.annotations" -}}
 {{- $values := (first .).Values -}}
 {{- $keys := list $values.clusterKey.value $values.apiKey.value | toJson -}}
-{{- merge (dict "checksum/keys" (sha256sum $keys | trunc 8)) (last .) | toJson -}}
+{{- merge (dict "checksum/keys" (sha256sum $keys | trunc 8)) (last . | default dict) | toJson -}}
 {{- end }}
 
 {{/* Kubernetes would expand $(NAME) in it. */}}

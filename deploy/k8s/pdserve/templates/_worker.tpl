@@ -35,7 +35,7 @@ spec:
       {{- include "pdserve.container" (list $root $own.imageTag) | nindent 6 }}
       command: [pdserve, {{ $role }}]
       args:
-        {{- $source := ternary (printf "/mnt/model/%s" $model.name | clean) $model.name (ne $model.claim "") }}
+        {{- $source := ternary (printf "/mnt/model/%s" $model.name | clean) $model.name (not (empty $model.claim)) }}
         - {{ include "pdserve.literal" (printf "--model=%s" $source) }}
         - {{ include "pdserve.literal" (printf "--served-model-name=%s" ($model.servedName | default $model.name)) }}
         {{- with $model.revision }}
@@ -99,7 +99,7 @@ spec:
       {{- if $model.cache.claim }}
       persistentVolumeClaim: {claimName: {{ toJson $model.cache.claim }}}
       {{- else }}
-      emptyDir: {{ ternary (dict "sizeLimit" $model.cache.sizeLimit) dict (ne $model.cache.sizeLimit "") | toJson }}
+      emptyDir: {{ ternary dict (dict "sizeLimit" $model.cache.sizeLimit) (empty $model.cache.sizeLimit) | toJson }}
       {{- end }}
     {{- with $model.claim }}
     - {name: model, persistentVolumeClaim: {claimName: {{ toJson . }}, readOnly: true}}

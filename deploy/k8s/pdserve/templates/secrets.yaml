@@ -4,7 +4,7 @@
 {{- if and $key.value $key.secret }}
 {{- fail (printf "give %s.value or %s.secret, not both" $name $name) }}
 {{- end }}
-{{- $encoded := trim $key.value | b64enc }}
+{{- $encoded := $key.value | default "" | trim | b64enc }}
 {{- if and (eq $name "clusterKey") (not $key.value) (not $key.secret) }}
 {{- $kept := lookup "v1" "Secret" $.Release.Namespace (print (include "pdserve.name" $) $suffix) }}
 {{- $encoded = dig "data" "key" (randAlphaNum 48 | b64enc) $kept }}
