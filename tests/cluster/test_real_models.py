@@ -31,7 +31,8 @@ def prose(tokenizer, length, seed=0):
     ],
 )
 def test_float32_answers_equal_those_of_transformers(servers, model, backend, longest, crowd_tokens):
-    cluster = servers.cluster(model, dtype="float32", transfer_backend=backend, max_total_tokens=longest + 24)
+    tight = {"max_total_tokens": longest + 24, "num_reserved_decode_tokens": crowd_tokens // 10}  # so that it preempts
+    cluster = servers.cluster(model, dtype="float32", transfer_backend=backend, **tight)
     oracle, tokenizer = Oracle(locate(model)), AutoTokenizer.from_pretrained(locate(model))
 
     def check(prompts, new_tokens):
