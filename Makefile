@@ -7,6 +7,9 @@ KUBERNETES := .venv/kubernetes/.installed
 GPU_TESTS := tests/cluster/test_gpu.py tests/pdserve/rank/test_devices.py tests/pdserve/rank/test_graphs.py \
 	tests/transfer_backends/test_cuda.py tests/pdserve/kernels/cuda --ignore tests/pdserve/kernels/cuda/test_compiling.py
 
+# pip compiles nothing here, which saves minutes. Without a cache, though, each worker would take three times as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test-tools test test-all gpu-check lint bench clean
 
 install: $(INSTALLED)

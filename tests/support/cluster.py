@@ -32,14 +32,14 @@ def free_port():
     raise AssertionError
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=60, pause=0.02):
     deadline = time.monotonic() + seconds
     while True:
         with contextlib.suppress(httpx.TransportError):
             if result := condition():
                 return result
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def body(prompt, new_tokens=8, *, stream=False, **sampling):
@@ -98,7 +98,7 @@ class Server:
             assert self.process.poll() is None, self.log
             return self.get(self._ready).status_code == 200
 
-        wait_for(ready, 180)
+        wait_for(ready, 180, 0.1)
         return self
 
     def family(self):
