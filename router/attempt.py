@@ -121,14 +121,14 @@ class Attempt:
     def events(self, leg: Leg, events: bytes, notes: bytes, tokens: int) -> None:
         if leg is not self._decode:
             return
-        case = self._case
+        case, record = self._case, self._case.record
         if not self._spoke and (tokens or not notes):  # other notes may come before the state has
             self._spoke = True
             self.placement.prefilled()
-            if events and not case.record.first_event:
-                case.record.first_event = time.monotonic()
-                case.metrics.first_token.observe(case.record.first_event - case.record.began)
-        case.record.tokens += tokens
+        if not record.first_event and events:
+            record.first_event = time.monotonic()
+            case.metrics.first_token.observe(record.first_event - record.began)
+        record.tokens += tokens
         if events.endswith(DONE):
             self._end(Result(events, streamed=True))
             return

@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 DONE = b"data: [DONE]\n\n"
-ONE_TOKEN = re.compile(rb"(:\d.*\n)(data: .*\n\n)")  # nearly every read is one of these
+PLAIN = re.compile(rb"((?::\{.*\n)?(:\d.*\n)?)(data: .*\n\n(?:data: \[DONE]\n\n)?)")
+"""Nearly every read is one of these, and needs no sorting: its notes, that of a token among them, and its events."""
 
 
 class Run(NamedTuple):

@@ -1,6 +1,7 @@
 """What each worker is thought to have cached, from the prompts that it was sent. Pure."""
 
 import math
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -25,13 +26,7 @@ class Cache:
     tokens: int = 0
 
     def depth(self, hashes: list[int]) -> int:
-        blocks, low, high = self.blocks, 0, len(hashes)
-        while low < high:
-            if hashes[middle := (low + high) // 2] in blocks:
-                low = middle + 1
-            else:
-                high = middle
-        return low
+        return len(hashes) - bisect_left(hashes[::-1], True, key=self.blocks.__contains__)
 
 
 @dataclass(slots=True)

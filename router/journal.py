@@ -20,7 +20,8 @@ class Journal:
         self.open: dict[int, Record] = {}  # oldest first
         self.recent: deque[Record] = deque(maxlen=KEPT)
         self._settings, self._metrics = settings, metrics
-        metrics.open_tokens = lambda: sum(record.tokens for record in self.open.values())
+        self._tokens = 0  # of the requests that have ended
+        metrics.totals.tokens = lambda: self._tokens + sum(record.tokens for record in self.open.values())
 
     def begin(self, request: web.BaseRequest) -> Record:
         record = Record.of(request)
@@ -34,8 +35,8 @@ class Journal:
     def end(self, record: Record, status: int, cause: str) -> None:
         record.status, record.ended, metrics = status, time.monotonic(), self._metrics
         self.recent.append(self.open.pop(id(record)))
-        metrics.outcomes[status] += 1
-        metrics.tokens += record.tokens
+        metrics.totals.outcomes[status] += 1
+        self._tokens += record.tokens
         if record.stays:
             metrics.admission.observe(record.stays[0].began - record.began)
         if status == 200:

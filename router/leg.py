@@ -8,7 +8,7 @@ from typing import Protocol
 
 from router.connection import Connection, Pool
 from router.errors import RouteError, message_of
-from router.events import ONE_TOKEN, Blocks
+from router.events import PLAIN, Blocks
 from router.failure import Failure, Harm
 from router.worker import Worker
 
@@ -82,11 +82,13 @@ class Leg:
     def received(self, data: bytes) -> None:
         if (owner := self._owner) is None:
             return
-        if self._streamed and not (self._blocks.pending or self._held) and (match := ONE_TOKEN.fullmatch(data)):
-            owner.events(self, match[2], match[1], 1)
+        if self._streamed and not (self._blocks.pending or self._held) and (match := PLAIN.fullmatch(data)):
+            notes, token, events = match.groups()
+            owner.events(self, events, notes, token is not None)
         else:
             self._blocks.pending += data
-            self._report()
+            if self._streamed:
+                self._report()
 
     def ended(self) -> None:
         self._connection, self._ended = None, True

@@ -1,5 +1,6 @@
 """The balancer's own metrics, and its workers' as one page."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -16,32 +17,14 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from router.failure import ALL_CAUSES
 from router.fleet import ROLES, Fleet, Worker
 
-SECONDS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1.0,
-    2.5,
-    5.0,
-    10.0,
-    25.0,
-    50.0,
-    100.0,
-    250.0,
-    1000.0,
-)
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 1000)
 
 
 class Times(Collector):
@@ -56,8 +39,23 @@ class Times(Collector):
         self._sum += seconds
 
     def collect(self) -> Iterable[Metric]:
-        buckets = list(zip([*map(str, SECONDS), "+Inf"], accumulate(self._counts), strict=True))
+        buckets = list(zip(map(floatToGoString, [*SECONDS, math.inf]), accumulate(self._counts), strict=True))
         return [HistogramMetricFamily(self._name, self._text, buckets, self._sum)]
+
+
+class Totals(Collector):
+    """Counters that are read at a scrape. A Counter takes a lock, which is too dear for each event."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.outcomes: defaultdict[int, int] = defaultdict(int, dict.fromkeys((200, 429, 500, 502, 503, 504), 0))
+        self.tokens: Callable[[], int] = int
+        registry.register(self)
+
+    def collect(self) -> Iterable[Metric]:
+        requests = CounterMetricFamily("pdserve_lb_requests", "Requests by outcome", labels=["status"])
+        for status, count in self.outcomes.items():
+            requests.add_metric([str(status)], count)
+        return [requests, CounterMetricFamily("pdserve_lb_streamed_tokens", "Tokens relayed in streams", self.tokens())]
 
 
 class Metrics:
@@ -74,8 +72,7 @@ class Metrics:
         self.requeues = Counter("pdserve_lb_requeues", "Requests taken from a draining queue", registry=registry)
         text = "Attempts that one worker did alone, by its role"
         self.fallbacks = Counter("pdserve_lb_fallbacks", text, ["role"], registry=registry)
-        self._requests = Counter("pdserve_lb_requests", "Requests by outcome", ["status"], registry=registry)
-        self._tokens = Counter("pdserve_lb_streamed_tokens", "Tokens relayed in streams", registry=registry)
+        self.totals = Totals(registry)
         text = "Attempts that failed, whether or not their request did, by cause"
         self.failed_attempts = Counter("pdserve_lb_failed_attempts", text, ["cause"], registry=registry)
         for cause in ALL_CAUSES:
@@ -87,19 +84,10 @@ class Metrics:
         )
         self.first_token = Times("pdserve_lb_time_to_first_token_seconds", "To a stream's first event", registry)
         self.duration = Times("pdserve_lb_request_seconds", "To the end of a whole answer", registry)
-        # Since the last scrape. A Counter takes a lock, which is too dear for each event.
-        self.outcomes: defaultdict[int, int] = defaultdict(int, dict.fromkeys((200, 429, 500, 502, 503, 504), 0))
-        self.tokens = 0  # of requests that have ended, less all that have been counted
-        self.open_tokens: Callable[[], int] = int
 
     async def show(self, _: web.BaseRequest) -> web.Response:
         for role in ROLES:
             self._healthy.labels(role).set(len(self._fleet.healthy(role)))
-        while self.outcomes:
-            status, count = self.outcomes.popitem()
-            self._requests.labels(status).inc(count)
-        self._tokens.inc(self.tokens + (streaming := self.open_tokens()))
-        self.tokens = -streaming
         return page(self._registry)
 
 

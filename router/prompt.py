@@ -20,6 +20,14 @@ HASHED_BYTES = 2 << 20  # about half a million tokens. More would hold up stream
 EDGES = [512]
 while EDGES[-1] < HASHED_BYTES:
     EDGES.append(min(HASHED_BYTES, EDGES[-1] + max(512, EDGES[-1] // 8)))
+BLOCKS = list(map(slice, [0, *EDGES], EDGES))
+
+
+def _ends(edges: list[int], width: float) -> list[int]:
+    return [0, *(int(edge / width) + 1 for edge in edges)]
+
+
+TEXT_ENDS = _ends(EDGES, BYTES_PER_TOKEN)
 
 
 class Prompt(NamedTuple):
@@ -44,12 +52,11 @@ def prompt_of(fields: Mapping[str, Raw]) -> Prompt:
         if name in fields and (space := memoryview(fields[name])) != NULL:
             running = crc32(space[:NAMESPACE_BYTES], crc32(name.encode(), running))
     hashed = min(size, HASHED_BYTES)
-    edges = [*EDGES[: bisect_left(EDGES, hashed)], hashed]
-    start, hashes, ends = 0, [], [0]
-    for end in edges:
-        hashes.append(running := crc32(text[start:end], running))
-        ends.append(int(end / width) + 1)
-        start = end
+    whole = bisect_left(EDGES, hashed)
+    hashes = [running := crc32(text[block], running) for block in BLOCKS[:whole]]
+    hashes.append(crc32(text[BLOCKS[whole].start : hashed], running))
+    ends = TEXT_ENDS[: whole + 1] if width == BYTES_PER_TOKEN else _ends(EDGES[:whole], width)
+    ends.append(int(hashed / width) + 1)
     return Prompt(int(size / width) + 1, hashes, ends)
 
 

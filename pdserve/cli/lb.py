@@ -20,6 +20,8 @@ from router.policy import POLICIES, Role
 from router.settings import ATTEMPTS, MAX_BODY_BYTES, POLICY, QUEUE_SIZE, Settings
 
 if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
+
     from router.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -75,9 +77,10 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def settings(arguments: argparse.Namespace, keys: tuple[bytes, ...] = ()) -> Settings:
+def settings(arguments: argparse.Namespace, keys: tuple[bytes, ...] = (), tracer: "Tracer | None" = None) -> Settings:
     return Settings(
         **flags.values(arguments, {field.name for field in dataclasses.fields(Settings)}),
+        tracer=tracer,
         cluster_tokens=accepted(keys),
         cluster_proof=proofs(keys),
         max_body_bytes=min(arguments.max_payload_size, MAX_BODY_BYTES),
@@ -118,11 +121,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.prometheus_port is not None:
         metrics = listen(arguments.prometheus_host or arguments.host, arguments.prometheus_port, "--prometheus-port")
     configure_logging("lb", arguments.log_level, arguments.log_format)
-    own = settings(arguments, read_keys(arguments.cluster_key_file))
+    keys = read_keys(arguments.cluster_key_file)
     flags.log_unused(arguments)
     raise_descriptor_limit()
     with tracing.exporting(arguments.otlp_endpoint, "lb") as tracer:
-        uvloop.run(_serve(arguments, dataclasses.replace(own, tracer=tracer), listener, metrics))
+        uvloop.run(_serve(arguments, settings(arguments, keys, tracer), listener, metrics))
 
 
 async def until_stopped(fleet: "Fleet", signals: Signals) -> None:

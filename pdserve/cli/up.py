@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import os
 import signal
@@ -66,9 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     workers = arguments.prefill + arguments.decode
     shares = share_memory(config, workers, devices.count(config.device))
     with tracing.exporting(arguments.otlp_endpoint, "lb") as tracer:
-        uvloop.run(
-            _serve(arguments, dataclasses.replace(lb.settings(arguments, keys), tracer=tracer), listener, shares)
-        )
+        uvloop.run(_serve(arguments, lb.settings(arguments, keys, tracer), listener, shares))
 
 
 def share_memory(config: WorkerConfig, workers: int, gpus: int) -> list[dict[str, object]]:

@@ -1,7 +1,7 @@
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from router.events import Blocks, Run
+from router.events import DONE, PLAIN, Blocks, Run
 from router.notes import OWN_BYTES, Allowance, Notes
 
 NOTES = st.lists(st.sampled_from([b":0 5\n", b":12 7\n", b':{"a": "data: :!"}\n', b":\n"]), max_size=3)
@@ -27,6 +27,15 @@ def test_a_stream_is_sorted_alike_wherever_it_is_cut(blocks, cuts):
     assert b"".join(run.notes for run in found) == b"".join(notes)
     assert sum(run.tokens for run in found) == sum(note[1:2].isdigit() for note in notes)
     assert [run.order for run in found if run.order] == [b"copy x" for _, order, _ in blocks if order]
+
+
+@given(NOTES, ORDERS, DATA, st.sampled_from([b"", DONE]))
+@example([b":{}\n", b":0 5\n"], b"", b"data: {}\n", DONE)
+@example([], b"", b"data: {}\n", b"")
+def test_what_is_taken_for_plain_is_what_sorting_would_give(notes, order, data, end):
+    stream = b"".join(notes) + order + data + b"\n" + end
+    if match := PLAIN.fullmatch(stream):
+        assert runs(stream) == [Run(match[3], match[1], bool(match[2]), b"", b"")]
 
 
 def test_the_notes_of_a_failure_are_not_kept_and_its_data_is_no_event():

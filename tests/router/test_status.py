@@ -1,5 +1,6 @@
 """What the balancer tells of requests that went wrong."""
 
+import asyncio
 import json
 from types import SimpleNamespace
 
@@ -9,7 +10,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from router import app, journal, relay, status
+from pdserve.api import caller, visit
+from router import app, failure, journal, metrics, record, relay, status
 from tests.router.scripted import balancer, counted, counting, cut, fail, hang, in_turn, succeed, synchronous, until
 from tests.router.test_moves import COPY, MOVE, copied, described, wait_for
 
@@ -44,6 +46,20 @@ async def test_a_failover_and_a_move_are_attempts_of_one_request(traced):
     assert [span.status.is_ok for span in attempts] == [False, True, True]
     parents = {int(leg.headers["traceparent"].split("-")[2], 16) for leg in rig.seen}
     assert parents == {span.context.span_id for span in attempts}
+
+
+@synchronous
+async def test_a_first_token_that_is_held_back_still_has_its_time():
+    async with balancer([succeed], [counting(b":0 0\n\n", lambda _: asyncio.sleep(0.05))]) as rig:
+        assert await rig.post() == (200, counted())
+        assert await rig.metric("time_to_first_token_seconds_count") == 1
+
+
+def test_the_balancer_and_workers_agree_on_ids_buckets_and_causes():
+    """Neither package may import the other."""
+    assert (record.ID_HEADER, record.FIT_ID) == (caller.ID_HEADER, caller.FIT_ID)
+    assert metrics.SECONDS == visit.SECONDS
+    assert failure.CAUSES | {500: "internal"} == visit.CAUSES
 
 
 @pytest.mark.parametrize(("code", "cause"), [(400, "invalid"), (409, "incompatible"), (500, "internal")])
