@@ -20,7 +20,7 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt transfer_backends/copy.cpp
 	@echo "Setting up .venv and building the kernels. This takes a few minutes, once."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
-	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,bench,k8s,otel,mooncake,nixl,ascend,xgrammar]'
+	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,bench,k8s,otel,plot,mooncake,nixl,ascend,xgrammar]'
 	@touch $@
 
 # Tests read the signatures of the `cuda` extra from its wheels, with the oldest FlashInfer that it allows. None is installed.

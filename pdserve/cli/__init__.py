@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from pdserve import __version__
-from pdserve.cli import doctor, flags, lb, sglang, status, up, variables, worker
+from pdserve.cli import bench, doctor, flags, lb, sglang, status, up, variables, worker
 from pdserve.cli.spellings import UsageError, split
 from pdserve.config import spelling
 from pdserve.errors import StartupError
@@ -29,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         # No abbreviations: a new flag must never change what an old command line means.
-        epilog = None if name in ("doctor", "status") else EPILOG
+        epilog = EPILOG if name in (*WORKERS, "up", "lb") else None
         return commands.add_parser(name, help=text, description=text, epilog=epilog, allow_abbrev=False)
 
     up.define(command("up", "run a whole cluster on this machine"))
@@ -38,6 +38,7 @@ def build_parser() -> argparse.ArgumentParser:
     lb.define(command("lb", "run the load balancer"))
     worker.define(command("serve", "run one worker that does both prefill and decode"), "colocated")
     status.define(command("status", "show a balancer's workers, transfers and latencies"))
+    bench.define(command("bench", "measure latency, throughput and goodput of any OpenAI or SGLang server"))
     doctor.define(command("doctor", "say which backends, devices and kernels work here, or measure a link"))
     return parser
 
@@ -63,7 +64,9 @@ def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Name
             variables.api_key(arguments, environment)
         if command == "lb":
             arguments.members = lb.members(arguments)
-        elif command not in ("doctor", "status"):
+        elif command == "bench":
+            unused += bench.check(arguments, given)
+        elif command in (*WORKERS, "up"):
             unused += variables.of_worker(arguments, given, environment)
     except UsageError as error:
         Parser(prog="pdserve" if command.startswith("-") else f"pdserve {command}").error(str(error))

@@ -1,9 +1,11 @@
-"""Command-line flags from the fields of `WorkerConfig`."""
+"""Command-line flags from the fields of `WorkerConfig`, and of other settings like it."""
 
 import argparse
 import dataclasses
+import json
 import logging
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -52,6 +54,7 @@ PARSERS = {
     "host": _checked(lambda text: text.strip("[]"), len, "a host name or address"),
     "count": _checked(int, lambda n: 1 <= n < 2**63, "a whole number of 1 or more"),
     "integer": _checked(int, lambda n: abs(n) < 2**63, "a whole number"),
+    "many": _checked(int, lambda n: 1 <= n <= 1 << 24, "a whole number from 1 to 16,777,216"),
     "few": _checked(int, lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096"),
     "index": _checked(int, lambda n: 0 <= n < 4096, "a whole number from 0 to 4095"),
     "address": _checked(_address, lambda a: a.host and 0 < a.port <= 65535, "a HOST:PORT such as 10.0.0.1:5000"),
@@ -60,22 +63,37 @@ PARSERS = {
     "byte": _checked(int, lambda n: 0 <= n <= 255, "a whole number from 0 to 255"),
     "port": _checked(int, lambda n: 0 <= n <= 65535, "a port from 0 to 65535"),
     "fraction": _checked(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1"),
+    "share": _checked(float, lambda x: 0 <= x <= 1, "a number from 0 to 1"),
+    "factor": _checked(float, lambda x: 1e-9 <= x <= 1e9, "a number above 0"),
+    "rate": _checked(float, lambda x: 1e-9 <= x <= 1e9 or x == math.inf, "a number above 0, or inf"),
+    "json": _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object"),
     "seconds": _checked(float, lambda x: 1 <= x <= MOST_SECONDS, "a number of seconds of 1 or more"),
     "url": _checked(lambda text: text.strip().rstrip("/"), _is_url, "a URL such as http://127.0.0.1:8000"),
 }
 
-METAVARS = {"count": "N", "few": "N", "byte": "N", "index": "N", "text": "NAME", "address": "HOST:PORT"}
-FIELDS = {field.name: field for field in dataclasses.fields(WorkerConfig) if field.metadata}
+METAVARS = {"text": "NAME", "address": "HOST:PORT", "factor": "X"}
+METAVARS |= dict.fromkeys(("count", "many", "few", "byte", "index"), "N")
+
+Fields = Mapping[str, dataclasses.Field[Any]]
+
+
+def fields_of(settings: type) -> Fields:
+    return {field.name: field for field in dataclasses.fields(settings) if field.metadata}
+
+
+FIELDS = fields_of(WorkerConfig)
 
 
 def in_scopes(*scopes: str) -> list[str]:
     return [name for name, field in FIELDS.items() if field.metadata["scope"] in scopes]
 
 
-def add(parser: argparse.ArgumentParser, names: Collection[str], **defaults: object) -> None:
+def add(
+    parser: argparse._ActionsContainer, names: Collection[str], fields: Fields = FIELDS, /, **defaults: object
+) -> None:
     for name in names:
-        kind, text = FIELDS[name].metadata["kind"], FIELDS[name].metadata["help"]
-        default = ({"device": "auto"} | defaults).get(name, FIELDS[name].default)
+        kind, text = fields[name].metadata["kind"], fields[name].metadata["help"]
+        default = ({"device": "auto"} | defaults).get(name, fields[name].default)
         if kind == "switch":
             parser.add_argument(spelling(name), action="store_true", help=text)
             continue
@@ -83,9 +101,10 @@ def add(parser: argparse.ArgumentParser, names: Collection[str], **defaults: obj
         if isinstance(kind, str):
             accepted["metavar"] = METAVARS.get(kind, kind.upper())
         shown = "" if default is None else f" (default: {default})"
-        if (on_gpu := FIELDS[name].metadata["on_gpu"]) is not None:
+        if (on_gpu := fields[name].metadata["on_gpu"]) is not None:
             default, shown = None, f" (default: {default}, and {on_gpu} on a GPU)"
-        parser.add_argument(spelling(name), default=default, required=name == "model", help=text + shown, **accepted)
+        required = fields[name] is FIELDS["model"]
+        parser.add_argument(spelling(name), default=default, required=required, help=text + shown, **accepted)
 
 
 def values(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:

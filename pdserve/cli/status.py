@@ -5,12 +5,12 @@ import json
 import urllib.error
 import urllib.request
 from collections import Counter
-from collections.abc import Iterable
 from http.client import HTTPException
 from typing import Any
 
 from pdserve.cli import flags, lb
 from pdserve.errors import StartupError, one_line
+from pdserve.terminal import table
 
 ANSWER_SECONDS = 10
 SHOWN = 10
@@ -33,12 +33,12 @@ def run(arguments: argparse.Namespace) -> None:
         return
     counts = f"{status['open_requests']} open requests, {status['queued_requests']} of them not yet at a worker"
     print(f"The balancer {'is draining, with' if status['draining'] else 'has'} {counts}.")
-    _table("Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined", map(_worker, status["workers"]))
-    _table("From|To|Backend|Transfers|MB|Wait, ms", map(_transfer, status["transfers"]))
+    table("Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined", map(_worker, status["workers"]))
+    table("From|To|Backend|Transfers|MB|Wait, ms", map(_transfer, status["transfers"]))
     names = {"first_token": "First token", "per_token": "Each further token"}
     spreads = ([names[name], *map(_ms, own.values())] for name, own in status["latency"].items() if own)
-    _table(f"Last {len(status['points'])} answers, ms|Median|90%|99%", spreads)
-    _table(
+    table(f"Last {len(status['points'])} answers, ms|Median|90%|99%", spreads)
+    table(
         "|".join(["Request, ms", "Status", *map(str.title, STAGES), "All"]), map(_request, status["requests"][:SHOWN])
     )
 
@@ -85,18 +85,3 @@ def _request(request: dict[str, Any]) -> list[object]:
 
 def _ms(seconds: float) -> str:
     return f"{seconds * 1000:,.1f}"
-
-
-def _table(heads: str, rows: Iterable[Iterable[object]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    table = Table(*(Column(head, overflow="fold") for head in heads.split("|")), box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:  # a worker's words must be neither markup nor orders to the terminal
-        table.add_row(*(Text("".join(c if c.isprintable() else "?" for c in str(cell))) for cell in row))
-    if table.row_count:
-        console = Console()
-        console.width = console.width if console.is_terminal else 200
-        console.print("", table)

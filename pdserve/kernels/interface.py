@@ -123,6 +123,11 @@ class Kernels(ABC):
     latent: LatentKernels
     recurrent: RecurrentKernels
 
+    @property
+    def seconds(self) -> float | None:
+        """Spent in its kernels so far, if it keeps count."""
+        return None
+
     @abstractmethod
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE

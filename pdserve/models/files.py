@@ -63,14 +63,14 @@ def locate(model: str, revision: str | None = None, *, weights: bool = True) -> 
     return _fetch(model, revision, patterns, quiet=not weights or any(folder.glob("model*.safetensors")))
 
 
-def locate_tokenizer(name: str) -> Path:
+def locate_tokenizer(name: str, flag: str = "--tokenizer-path") -> Path:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if folder.exists() or name.startswith(("/", ".", "~")):
-            raise StartupError(f"--tokenizer-path {name} is not a folder")
+            raise StartupError(f"{flag} {name} is not a folder")
         folder = _fetch(name, None, ["*.json", "*.jinja", *TOKENIZER_FILES], quiet=True)
     if not any((folder / file).exists() for file in TOKENIZER_FILES):
-        raise StartupError(f"--tokenizer-path {name} has none of {', '.join(TOKENIZER_FILES)}")
+        raise StartupError(f"{flag} {name} has none of {', '.join(TOKENIZER_FILES)}")
     return folder.resolve()
 
 

@@ -27,6 +27,10 @@ class CpuKernels(Kernels):
         self.latent = CpuLatent(self)
         self.recurrent = CpuRecurrent(self)
 
+    @property
+    def seconds(self) -> float:
+        return self._library.seconds
+
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> Packed:

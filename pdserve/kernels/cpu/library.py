@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import time
 import weakref
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Library:
         self.native.pd_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self.lanes: int = self.native.pd_lanes()
         self.pairs = bool(self.native.pd_pairs())
+        self.seconds = 0.0  # in its kernels
         self.threads = ctypes.c_void_p(self.native.pd_start(threads))
         weakref.finalize(self, self.native.pd_stop, self.threads).atexit = False  # a step may be running then
 
@@ -47,6 +49,7 @@ class Program:
         self._library = library
         self._arguments: list[ctypes.Array[ctypes.c_char]] = []
         self._calls = b""
+        self._names: list[str] = []
 
     def __len__(self) -> int:
         return len(self._arguments)
@@ -54,11 +57,19 @@ class Program:
     def add(self, kernel: str, *arguments: Argument) -> None:
         fields = ctypes.create_string_buffer(b"".join(map(_field, arguments)))
         self._arguments.append(fields)
+        self._names.append(kernel)
         entry = ctypes.cast(self._library.native[f"pd_{kernel}"], ctypes.c_void_p).value
         self._calls += struct.pack("PP", entry, ctypes.addressof(fields))
 
     def run(self, start: int, stop: int) -> None:
-        self._library.native.pd_run(self._library.threads, self._calls, start, stop)
+        library, began = self._library, time.perf_counter()
+        if torch._C._autograd._profiler_enabled():  # one at a time, or a trace would show nothing of them
+            for index in range(start, stop):
+                with torch.profiler.record_function(self._names[index]):
+                    library.native.pd_run(library.threads, self._calls, index, index + 1)
+        else:
+            library.native.pd_run(library.threads, self._calls, start, stop)
+        library.seconds += time.perf_counter() - began
 
 
 def _field(argument: Argument) -> bytes:

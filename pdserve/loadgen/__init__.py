@@ -1,0 +1,1 @@
+"""`pdserve bench`: workloads, a client that sends them on schedule, and what it measures."""

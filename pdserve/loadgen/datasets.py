@@ -1,0 +1,174 @@
+"""The workloads that `--dataset-name` names. Each field of `Dataset` is a flag."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+from random import Random
+from typing import Annotated
+
+import msgspec
+
+from pdserve.config import flag
+from pdserve.errors import StartupError
+from pdserve.loadgen.records import bad_line, records
+from pdserve.loadgen.workload import Drawn, Item, poisson
+
+log = logging.getLogger(__name__)
+
+NAMES = ("random-ids", "random", "sharegpt", "generated-shared-prefix", "mooncake")
+OF_TEXT = ("random", "sharegpt")
+BLOCK_TOKENS = 512  # that one hash of a trace stands for
+MOST_TOKENS = 1 << 24
+ALL, RANDOM, PREFIX = " ".join(NAMES), "random random-ids", "generated-shared-prefix"
+
+Encode = Callable[[str], list[int]]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The scope of a flag lists the datasets that read it."""
+
+    dataset_name: str = flag(
+        None, NAMES, "the workload (default: random-ids, or sharegpt with --dataset-path)", scope=ALL
+    )
+    dataset_path: str | None = flag(
+        None, "file", "ShareGPT's conversations, or a trace", scope="random sharegpt mooncake"
+    )
+    num_prompts: int = flag(1000, "many", "requests in a run", scope=f"{RANDOM} sharegpt mooncake")
+    seed: int = flag(1, "integer", "of the lengths, the prompts and the arrivals", scope=ALL)
+    random_input_len: int = flag(1024, "many", "the longest prompt", scope=RANDOM)
+    random_output_len: int = flag(1024, "many", "the longest answer", scope=RANDOM)
+    random_range_ratio: float = flag(0.0, "share", "the shortest as a share of the longest", scope=RANDOM)
+    sharegpt_output_len: int | None = flag(
+        None, "many", "tokens in each answer (default: as recorded)", scope="sharegpt"
+    )
+    sharegpt_context_len: int | None = flag(None, "many", "skip longer pairs of prompt and answer", scope="sharegpt")
+    gsp_num_groups: int = flag(64, "many", "system prompts", scope=PREFIX)
+    gsp_prompts_per_group: int = flag(16, "many", "questions after each", scope=PREFIX)
+    gsp_system_prompt_len: int = flag(2048, "many", "tokens in a system prompt", scope=PREFIX)
+    gsp_question_len: int = flag(128, "many", "tokens in a question", scope=PREFIX)
+    gsp_output_len: int = flag(256, "many", "tokens in an answer", scope=PREFIX)
+    time_scale: float = flag(1.0, "factor", "multiplies a trace's times, so 2 is half its rate", scope="mooncake")
+    length_scale: float = flag(1.0, "factor", "multiplies a trace's lengths", scope="mooncake")
+    output_scale: float | None = flag(None, "factor", "the same for answers alone", scope="mooncake")
+
+    def items(self, encode: Encode | None = None) -> list[Item]:
+        """A trace has its own times, and the others come at about one a second. `OF_TEXT` need `encode`."""
+        if self.dataset_name == "mooncake":
+            items = self._trace()
+        else:
+            chance = Random(self.seed)
+            if self.dataset_name == PREFIX:
+                return poisson(self._shared_prefixes(chance), self.seed)
+            made = self._sharegpt if self.dataset_name == "sharegpt" else self._random
+            items = poisson(islice(made(chance, encode), self.num_prompts), self.seed)
+        if not items:
+            raise StartupError(f"{self.dataset_path} has no request that can be used")
+        if len(items) < self.num_prompts:
+            log.warning("%s has only %d requests that can be used", self.dataset_path, len(items))
+        return items
+
+    def _random(self, chance: Random, encode: Encode | None) -> Iterator[Item]:
+        def length(longest: int) -> int:
+            return chance.randint(max(1, int(longest * self.random_range_ratio)), longest)
+
+        lengths = [(length(self.random_input_len), length(self.random_output_len)) for _ in range(self.num_prompts)]
+        if self.dataset_name == "random-ids":
+            return (Item((Drawn(key, prompt),), answer) for key, (prompt, answer) in enumerate(lengths))
+        texts = (question for question, _ in self._conversations(chance, encode))
+        return (
+            Item((list(islice(cycle(text), prompt)),), answer)
+            for text, (prompt, answer) in zip(texts, lengths, strict=False)
+        )
+
+    def _sharegpt(self, chance: Random, encode: Encode | None) -> Iterator[Item]:
+        for question, recorded in self._conversations(chance, encode):
+            answer = self.sharegpt_output_len or len(recorded)
+            if len(question) + answer <= (self.sharegpt_context_len or MOST_TOKENS):
+                yield Item((question,), answer)
+
+    def _conversations(self, chance: Random, encode: Encode | None) -> Iterator[tuple[list[int], list[int]]]:
+        """The first two turns of each after any system prompt, in a random order."""
+        assert encode is not None
+        chats = (chat.turns for _, chat in records(self._path, _Chat))
+        spoken = ([turn.value for turn in turns if turn.speaker != "system"][:2] for turns in chats)
+        pairs = [pair for pair in spoken if len(pair) == 2]
+        chance.shuffle(pairs)
+        for pair in pairs:
+            question, answer = (encode(text.encode(errors="replace").decode()) for text in pair)
+            if min(len(question), len(answer)) >= 2:
+                yield question, answer
+
+    def _shared_prefixes(self, chance: Random) -> list[Item]:
+        groups, count = self.gsp_num_groups, self.gsp_num_groups * self.gsp_prompts_per_group
+        if count > MOST_TOKENS:
+            raise StartupError(f"--gsp-num-groups times --gsp-prompts-per-group is over {MOST_TOKENS:,}")
+        return [
+            Item(
+                (Drawn(index % groups, self.gsp_system_prompt_len), Drawn(groups + index, self.gsp_question_len)),
+                self.gsp_output_len,
+            )
+            for index in chance.sample(range(count), count)
+        ]
+
+    def _trace(self) -> list[Item]:
+        rows = []
+        for line, row in records(self._path, _Traced):
+            if len(row.hash_ids) < row.input_length // BLOCK_TOKENS:
+                problem = (
+                    f"{row.input_length} tokens need a hash for each {BLOCK_TOKENS}, not {len(row.hash_ids)} in all"
+                )
+                raise bad_line(self._path, line, problem)
+            if max(row.input_length * self.length_scale, row.output_length * self._output_scale) > MOST_TOKENS:
+                raise bad_line(self._path, line, f"a length is over {MOST_TOKENS:,} tokens")
+            rows.append(row)
+        rows = sorted(rows, key=lambda row: row.timestamp)[: self.num_prompts]
+        return [self._replayed(row, index, rows[0].timestamp) for index, row in enumerate(rows)]
+
+    def _replayed(self, row: "_Traced", index: int, start: float) -> Item:
+        """Blocks end at the same places in every prompt, so what was shared still is, at any scale."""
+        total, parts, done = max(1, round(row.input_length * self.length_scale)), [], 0
+        for number, key in enumerate([*row.hash_ids, -1 - index], 1):  # a last, partial block may have no hash
+            if (end := min(total, round(number * BLOCK_TOKENS * self.length_scale))) > done:
+                parts.append(Drawn(key, end - done))
+                done = end
+        answer = max(1, round(row.output_length * self._output_scale))
+        return Item(tuple(parts) or (Drawn(-1 - index, 1),), answer, (row.timestamp - start) / 1000 * self.time_scale)
+
+    @property
+    def _output_scale(self) -> float:
+        return self.output_scale or self.length_scale
+
+    @property
+    def _path(self) -> Path:
+        if self.dataset_path is None:
+            wanted = "a trace in Mooncake's format" if self.dataset_name == "mooncake" else "ShareGPT's conversations"
+            raise StartupError(f"--dataset-name {self.dataset_name} needs {wanted} in --dataset-path")
+        return Path(self.dataset_path).expanduser()
+
+
+class _Turn(msgspec.Struct, rename={"speaker": "from"}):
+    value: str
+    speaker: str = ""
+
+
+class _Chat(msgspec.Struct):
+    conversations: list[_Turn] | None = None
+    conversation: list[_Turn] | None = None
+
+    def __post_init__(self) -> None:
+        if self.conversations is None and self.conversation is None:
+            raise ValueError("it has no `conversations`. For a trace, pass --dataset-name mooncake.")
+
+    @property
+    def turns(self) -> list[_Turn]:
+        return self.conversations or self.conversation or []
+
+
+class _Traced(msgspec.Struct):
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+    input_length: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+    output_length: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+    hash_ids: list[int]

@@ -1,0 +1,52 @@
+"""Runs as tables for a terminal."""
+
+import math
+
+from pdserve.loadgen.results import Limits, Report, Run
+from pdserve.terminal import number, table
+
+LATENCIES = {"ttft": "First token", "tpot": "Each further token", "itl": "Gap between tokens", "e2e_latency": "Request"}
+KINDS = {"mean": "Mean", "median": "Median", "p90": "90%", "p99": "99%", "max": "Longest"}
+
+
+def show_run(run: Run, limits: Limits) -> None:
+    figures = run.summary
+    cached = f" ({figures['total_cached_tokens']:,} cached)" if "total_cached_tokens" in figures else ""
+    print(
+        f"{figures['completed']:,} requests were answered and {figures['failed']:,} failed in {run.duration:,.1f} s, "
+        f"with {figures['concurrency']:,.1f} open on average."
+    )
+    rows = [
+        ["Requests", f"{figures['completed']:,}", number(figures["request_throughput"])],
+        ["Prompt tokens", f"{figures['total_input_tokens']:,}{cached}", number(figures["input_throughput"])],
+        ["Answer tokens", f"{figures['total_output_tokens']:,}", number(figures["output_throughput"])],
+    ]
+    if limits != Limits():
+        rows.append(
+            ["Goodput: requests within the limits", f"{figures['slo_attainment']:.1%}", number(figures["goodput"])]
+        )
+    table("Throughput|In all|A second", rows)
+    known = (name for name in LATENCIES if f"mean_{name}_ms" in figures)
+    spreads = ([LATENCIES[name], *(number(figures[f"{kind}_{name}_ms"]) for kind in KINDS)] for name in known)
+    table("|".join(["Latency, ms", *KINDS.values()]), spreads)
+
+
+def show_reports(reports: list[Report]) -> None:
+    """A row for each run."""
+    heads = "Run|Offered /s|Failed|Within limits|Goodput /s|Tokens /s|First token, ms|Per token, ms|99% gap, ms"
+    table(heads, (_row(report.label, run) for report in reports for run in by_rate(report)))
+    print("\nThe first and each further token are given as median / 90%.")
+
+
+def by_rate(report: Report) -> list[Run]:
+    return sorted(report.runs, key=lambda run: run.request_rate or math.inf)
+
+
+def _row(label: str, run: Run) -> list[object]:
+    figures = run.summary
+    spreads = (
+        " / ".join(number(figures.get(f"{kind}_{name}_ms")) for kind in ("median", "p90")) for name in ("ttft", "tpot")
+    )
+    speeds = f"{figures['slo_attainment']:.0%}", number(figures["goodput"]), number(figures["output_throughput"])
+    offered = "all at once" if run.request_rate is None else number(run.request_rate)
+    return [label, offered, figures["failed"], *speeds, *spreads, number(figures.get("p99_itl_ms"))]
