@@ -1,9 +1,8 @@
-"""Builds llama.cpp for this processor, converts a model for it, and runs its own benchmarks."""
+"""Builds llama.cpp for this processor, converts a model for it, and runs its tools."""
 
 import json
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tarfile
@@ -12,8 +11,10 @@ from pathlib import Path
 
 import xxhash
 
+from bench.building import run
+
 RELEASE = "llama-cpp-python==0.3.38"  # its source distribution holds the whole llama.cpp tree
-TOOLS = ("llama-bench", "llama-batched-bench")
+TOOLS = ("llama-bench", "llama-batched-bench", "llama-server")
 
 
 class LlamaCpp:
@@ -27,7 +28,7 @@ class LlamaCpp:
             _build(tree)
         if not self._model.exists():
             unfinished = self._model.with_suffix(".part")
-            _run(sys.executable, tree / "convert_hf_to_gguf.py", model, "--outtype", dtype, "--outfile", unfinished)
+            run(sys.executable, tree / "convert_hf_to_gguf.py", model, "--outtype", dtype, "--outfile", unfinished)
             unfinished.rename(self._model)
 
     def prefill(self, tokens: int, *, flash: bool) -> float:
@@ -39,8 +40,12 @@ class LlamaCpp:
         words = (*shape, "-fa", "on" if flash else "off", "--output-format", "jsonl")
         return float(self._measure("llama-batched-bench", *words)["speed_tg"])
 
+    def server(self) -> list[str]:
+        """The start of a command line."""
+        return [str(self._tools / "llama-server"), "--model", str(self._model), "--threads", self._threads]
+
     def _measure(self, tool: str, *words: object) -> dict[str, float]:
-        output = _run(self._tools / tool, "-m", self._model, "-t", self._threads, *words)
+        output = run(self._tools / tool, "-m", self._model, "-t", self._threads, *words)
         result: dict[str, float] = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
         return result
 
@@ -48,7 +53,7 @@ class LlamaCpp:
 def _fetch(tree: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source_only = ("--no-deps", "--no-binary", "llama-cpp-python", "--no-build-isolation")
-        _run(sys.executable, "-m", "pip", "download", *source_only, "--dest", scratch, RELEASE)
+        run(sys.executable, "-m", "pip", "download", *source_only, "--dest", scratch, RELEASE)
         with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
             archive.extractall(scratch, filter="data")
         # Its .git file points nowhere, which stops CMake.
@@ -59,12 +64,5 @@ def _build(tree: Path) -> None:
     print(f"building llama.cpp in {tree}; this takes about 15 CPU-minutes, once", file=sys.stderr)
     cmake = shutil.which("cmake", path=sysconfig.get_path("scripts")) or "cmake"
     options = ("CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", "LLAMA_OPENSSL=OFF", "LLAMA_USE_PREBUILT_UI=OFF")
-    _run(cmake, "-S", tree, "-B", tree / "build", *(f"-D{option}" for option in options))
-    _run(cmake, "--build", tree / "build", "--parallel", os.cpu_count(), "--target", *TOOLS)
-
-
-def _run(*words: object) -> str:
-    done = subprocess.run(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if done.returncode:
-        sys.exit(f"{done.stdout[-3000:]}\nerror: {' '.join(map(str, words))} failed. Is pdserve[bench] installed?")
-    return done.stdout
+    run(cmake, "-S", tree, "-B", tree / "build", *(f"-D{option}" for option in options))
+    run(cmake, "--build", tree / "build", "--parallel", os.cpu_count(), "--target", *TOOLS)

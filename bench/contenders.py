@@ -1,0 +1,163 @@
+"""Servers that take turns on the same cores. Those whose turn it is not are stopped, so that they take no CPU time."""
+
+import argparse
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import uvloop
+
+from bench import vllm_cpu
+from bench.llama_cpp import LlamaCpp
+from bench.serving import direct
+from pdserve.loadgen.client import Client, Target
+from pdserve.loadgen.results import Run
+from pdserve.loadgen.routes import COMPLETIONS
+from pdserve.loadgen.words import Words
+from pdserve.loadgen.workload import Item
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAME = "model"
+START_SECONDS = 900
+SLOTS, CONTEXT = 16, 4096
+WORDS = Words.common()
+
+
+class Contender(NamedTuple):
+    engine: str
+    settings: str
+    command: Sequence[str]  # all but `--port`
+    variables: Sequence[tuple[str, str]] = ()
+    ready: str = "/health"
+
+    def __str__(self) -> str:
+        return f"{self.engine} {self.settings}"
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--model", default=SMOL)
+    made.add_argument("--rounds", type=int, default=3)
+    made.add_argument("--peers", type=Path, default=Path("build"), help="where they are built or installed, if absent")
+    made.add_argument("--vllm-dtype", default="float32", help="its fastest on this processor")
+    return made
+
+
+def pdserve(model: Path, command: str, *words: str, cpus: str | None = None) -> Contender:
+    pinned = ["taskset", "--cpu-list", cpus] if cpus else []
+    start = [*pinned, sys.executable, "-m", "pdserve", command, f"--model={model}", f"--served-model-name={NAME}"]
+    ready = "/readiness" if command == "up" else "/health"
+    return Contender("pdserve", " ".join([command, *words]), [*start, *words], ready=ready)
+
+
+def llama_cpp(peers: Path, model: Path, threads: int, dtype: str = "f16", *, flash: bool) -> Contender:
+    words = ["--alias", NAME, "--host", "127.0.0.1", "--no-webui", "--flash-attn", "on" if flash else "off"]
+    words += ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT), "--top-k", "1"]
+    command = [*LlamaCpp(peers / "llama.cpp", model, dtype, threads).server(), *words]
+    return Contender("llama.cpp", dtype + ", flash attention" * flash, command)
+
+
+def vllm(peers: Path, model: Path, threads: int, dtype: str) -> Contender:
+    words = ["serve", str(model), "--served-model-name", NAME, "--host", "127.0.0.1", "--dtype", dtype]
+    words += ["--max-model-len", str(CONTEXT), "--max-num-seqs", "64", "--disable-uvicorn-access-log"]
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_CPU_KVCACHE_SPACE": "2",
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads])),
+    }
+    return Contender("vLLM", dtype, [str(vllm_cpu.install(peers.resolve() / "vllm")), *words], [*variables.items()])
+
+
+class Server:
+    def __init__(self, contender: Contender, process: psutil.Process, url: str) -> None:
+        self.contender, self.url, self._process = contender, url, process
+        self.target = Target(url, COMPLETIONS, NAME)
+
+    def __str__(self) -> str:
+        return str(self.contender)
+
+    @property
+    def family(self) -> list[psutil.Process]:
+        return [self._process, *self._process.children(recursive=True)]
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        for member in reversed(self.family):
+            member.resume()
+        try:
+            self._wait()
+            yield
+        finally:
+            for member in self.family:
+                member.suspend()
+
+    def load(self, items: list[Item], salt: int, most: int | None = None) -> Run:
+        """Within its turn. Prompts under a new salt are in no cache."""
+
+        async def send() -> Run:
+            async with Client.of(self.target) as client:
+                return await client.run(items, lambda item: text(item, salt), most)
+
+        return checked(self, items, uvloop.run(send()))
+
+    def _wait(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while time.monotonic() < deadline and self._process.status() != psutil.STATUS_ZOMBIE:
+            with contextlib.suppress(OSError):
+                direct.open(self.url + self.contender.ready, timeout=5).close()
+                return
+            time.sleep(0.2)
+        raise RuntimeError(f"{self} does not answer")
+
+
+def text(item: Item, salt: int) -> str:
+    return WORDS.text(WORDS.prompt(item, seed=salt, salt=None))
+
+
+def checked(server: Server, items: list[Item], run: Run) -> Run:
+    """Every server must have done the same work."""
+    for item, sample in zip(items, run.requests, strict=True):
+        if sample.error or (sample.input_tokens, sample.output_tokens) != (item.input_tokens, item.output_tokens):
+            raise RuntimeError(f"{server} did not do as asked ({item.input_tokens}, {item.output_tokens}): {sample}")
+    return run
+
+
+@contextlib.contextmanager
+def started(contenders: Sequence[Contender]) -> Iterator[list[Server]]:
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(_started(contender)) for contender in contenders]
+
+
+@contextlib.contextmanager
+def _started(contender: Contender) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command, variables = [*contender.command, "--port", str(port)], os.environ | dict(contender.variables)
+    print(*(f"{name}={value}" for name, value in contender.variables), *command, file=sys.stderr)
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=variables) as process,
+    ):
+        server = Server(contender, psutil.Process(process.pid), f"http://127.0.0.1:{port}")
+        try:
+            with server.turn():
+                pass
+            yield server
+        except RuntimeError:
+            log.seek(0)
+            print(f"The end of the log of {contender}:\n{log.read()[-3000:]}", file=sys.stderr)
+            raise
+        finally:
+            for member in server.family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()

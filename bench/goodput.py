@@ -1,0 +1,123 @@
+"""The highest goodput of pdserve's layouts, llama-server and vLLM, on chat-like traffic and on a scaled trace.
+
+The limits follow from llama-server alone: 5 times its mean time to the first token and twice its mean time per token,
+when it gets the workload's requests one at a time. Rates are rungs of a ladder that starts at the rate which it has
+then. Each server climbs up or down until its goodput falls, and runs its best rung again in each further round.
+"""
+
+import itertools
+import statistics
+import sys
+from collections import defaultdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+if not __package__:  # run as a file
+    sys.path[0] = str(Path(__file__).parents[1])
+
+from bench import contenders
+from bench.contenders import Server
+from bench.figures import Figure, conclude, spread
+from pdserve import __version__, machine
+from pdserve.loadgen import plot, results, sweep
+from pdserve.loadgen.datasets import Dataset
+from pdserve.loadgen.results import Limits, Report, Run
+from pdserve.loadgen.workload import Item, paced
+from pdserve.models.files import locate
+
+CHAT = Dataset("random-ids", num_prompts=40, random_input_len=256, random_output_len=64, random_range_ratio=0.25)
+TRACE_REQUESTS, TRACE_SCALE = 46, 1 / 32  # the conversation trace's first five bursts
+TIMES_FIRST_TOKEN, TIMES_PER_TOKEN = 5, 2
+STEP, RUNGS = 1.5, range(-2, 6)
+TARGET = 2
+
+salts = itertools.count()
+
+
+def unloaded(llamas: list[Server], items: list[Item]) -> tuple[Limits, float]:
+    """The limits and the rate, each from the settings that are best at it."""
+    runs = []
+    for server in llamas:
+        with server.turn():
+            runs.append(server.load(paced(items, float("inf")), next(salts), most=1).figures(Limits()))
+    first, each = (min(run[f"mean_{name}_ms"] for run in runs) for name in ("ttft", "tpot"))
+    limits = Limits(round(TIMES_FIRST_TOKEN * first), round(TIMES_PER_TOKEN * each, 1))
+    return limits, max(run["request_throughput"] for run in runs)
+
+
+def best_rung(tried: dict[int, list[Run]]) -> int:
+    return max(tried, key=lambda rung: tried[rung][0].summary["goodput"])
+
+
+def next_rung(tried: dict[int, list[Run]], rate: float) -> int | None:
+    """A neighbour of the best, unless it offers less than the best has already met."""
+    if not tried:
+        return 0
+    best = best_rung(tried)
+    goodput = tried[best][0].summary["goodput"]
+    nearby = (rung for rung in (best + 1, best - 1) if rung in RUNGS and rung not in tried)
+    return next((rung for rung in nearby if rate * STEP**rung > goodput), None)
+
+
+def race(name: str, dataset: Dataset, servers: list[Server], rounds: int, folder: Path) -> Figure:
+    items = dataset.items()
+    limits, rate = unloaded([server for server in servers if server.contender.engine == "llama.cpp"], items)
+    print(f"{name}: {limits}, around {rate:.2f} requests a second", file=sys.stderr)
+    tried: dict[Server, dict[int, list[Run]]] = {server: defaultdict(list) for server in servers}
+
+    def run(server: Server, rung: int) -> None:
+        with server.turn():
+            tried[server][rung].append(done := server.load(paced(items, rate * STEP**rung), next(salts)))
+        done.summary = figures = done.figures(limits)
+        shown = (
+            f"{key} {figures[key]:.3g}" for key in ("goodput", "slo_attainment", "median_ttft_ms", "median_tpot_ms")
+        )
+        print(f"{name}: {server} at {done.request_rate:.2f}:", ", ".join(shown), file=sys.stderr)
+
+    while turns := [(server, rung) for server in servers if (rung := next_rung(tried[server], rate)) is not None]:
+        for turn in turns:
+            run(*turn)
+    for server in servers * (rounds - 1):
+        run(server, best_rung(tried[server]))
+
+    print(f"\n| {name}, within {limits.ttft_ms} and {limits.tpot_ms} ms | Goodput | At a rate of | 90% meet them at |")
+    print("|---|---|---|---|")
+    best, reports = defaultdict[str, float](float), []
+    for server, own in tried.items():
+        runs, firsts = own[best_rung(own)], [each[0] for each in own.values()]
+        goodputs = [each.summary["goodput"] for each in runs]
+        passed = max((each.request_rate or 0 for each in firsts if sweep.passes(each)), default=0)
+        print(
+            f"| {server} | {spread(goodputs)} | {runs[0].request_rate:.2f} | {f'{passed:.2f}' if passed else 'none'} |"
+        )
+        best[server.contender.engine] = max(best[server.contender.engine], statistics.median(goodputs))
+        made = {"created": datetime.now(UTC).isoformat(timespec="seconds"), "pdserve": __version__}
+        settings = vars(dataset) | {"server": server.contender.command}
+        reports.append(Report(label=str(server), settings=settings, limits=limits, runs=firsts, **made))  # type: ignore[arg-type]
+        results.save(reports[-1], folder / f"{name}-{len(reports)}.json")
+    plot.draw(reports, folder / f"{name}.png")
+    ours, peer = best.pop("pdserve"), max(best.values())
+    return Figure(f"Goodput / the best peer's, {name}", ours / peer if peer else float("inf") * ours, TARGET)
+
+
+def main() -> None:
+    parser = contenders.parser(__doc__)
+    parser.add_argument("--trace", help="conversation_trace.jsonl of the Mooncake project. Without it, only chat runs.")
+    parser.add_argument("--only", choices=("chat", "trace"))
+    parser.add_argument("--output-dir", type=Path, default=Path("build/goodput"), help="for the runs and their plots")
+    arguments = parser.parse_args()
+    model, peers, threads = locate(arguments.model), arguments.peers, machine.default_threads()
+    datasets = {"chat": CHAT}
+    if arguments.trace:
+        datasets["trace"] = Dataset("mooncake", arguments.trace, TRACE_REQUESTS, length_scale=TRACE_SCALE)
+    field = [contenders.pdserve(model, "serve"), contenders.pdserve(model, "up")]
+    field += [contenders.llama_cpp(peers, model, threads, flash=flash) for flash in (False, True)]
+    field += [contenders.vllm(peers, model, threads, arguments.vllm_dtype)]
+    arguments.output_dir.mkdir(parents=True, exist_ok=True)
+    with contenders.started(field) as servers:
+        chosen = (item for item in datasets.items() if arguments.only in (None, item[0]))
+        conclude([race(*item, servers, arguments.rounds, arguments.output_dir) for item in chosen])
+
+
+if __name__ == "__main__":
+    main()
