@@ -49,11 +49,12 @@ demo: install
 
 test-tools: install $(SIGNATURES) $(if $(shell command -v micromamba),$(KUBERNETES))
 
-# Tests that only compute run two at a time. Those with sockets and deadlines have the machine to themselves.
+# Tests that only compute run two at a time, so torch's threads must not spin while they wait for a core.
+# Those with sockets and deadlines have the machine to themselves.
 test: CHOICE = -m 'not matrix'
 test-all: $(CLIENTS)
 test test-all: test-tools
-	$(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal tests/pdserve --ignore tests/pdserve/cli
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal tests/pdserve --ignore tests/pdserve/cli
 	$(BIN)/pytest $(CHOICE) tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
 
 # It installs nothing, so that it runs with no network: in .venv if that is set up, and otherwise with PYTHON.
