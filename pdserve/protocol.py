@@ -159,6 +159,7 @@ class Update(msgspec.Struct, frozen=True, tag=True):
     stalled: float = 0.0  # seconds that the oldest step has taken so far
     prefill_rate: float | None = None  # prompt tokens a second, over the last steps that had many
     sent: dict[str, tuple[int, float]] = {}  # by backend: bytes, and seconds for which their writes were in flight
+    kernel_seconds: float | None = None  # of rank 0, if its kernels keep count
 
 
 Command = Request | Cancel | Reject | Flush | Leave | Hold

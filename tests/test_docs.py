@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transfer_backends
 from pdserve.api.metrics import COUNTERS
-from pdserve.cli import flags, parse
+from pdserve.cli import bench, flags, one_batch, parse
 from pdserve.models import files
 from router.app import routes
 from router.fleet import Fleet
@@ -22,6 +22,11 @@ DOCS = Path(__file__).parents[1] / "docs"
 def test_every_flag_is_documented():
     names = {*flags.FIELDS, *vars(parse(["lb"], {}))} - {"run", "command", "unused", "members"}
     assert set(map(flags.spelling, names)) <= set(re.findall(r"`(--[a-z0-9-]+)`", (DOCS / "commands.md").read_text()))
+
+
+def test_every_flag_of_bench_is_documented():
+    named = set(re.findall(r"--[a-z0-9-]+", (DOCS / "benchmarking.md").read_text()))
+    assert set(map(flags.spelling, [*bench.SETTINGS, *bench.DATASET, *one_batch.OPTIONS])) <= named
 
 
 def test_every_route_of_the_balancer_is_documented():

@@ -62,6 +62,8 @@ class EngineCollector(Collector):
             for backend, totals in update.sent.items():
                 sent.add_metric([backend], totals[column])
             yield sent
+        if (busy := update.kernel_seconds) is not None:
+            yield CounterMetricFamily("pdserve_kernel_seconds_total", "Time that rank 0 spent in the C++ kernels", busy)
         bounds = [*map(str, GAP_SECONDS), "+Inf"]
         counts = accumulate(sum(load.gaps[at] for load in loads if load.gaps) for at in range(len(bounds)))
         buckets, seconds = list(zip(bounds, counts, strict=True)), sum(load.gap_seconds for load in loads)

@@ -52,6 +52,10 @@ class Rank:
         with self.transfers.staging() as staging:
             return staging.nbytes
 
+    @property
+    def kernel_seconds(self) -> float | None:
+        return self._model.decoder.kernels.seconds if self.prepared else None
+
     def order(self, order: o.Order, answered: o.Answered | None = None) -> None:
         """It never waits, and answers only once it has returned. One caller at a time."""
         match order:

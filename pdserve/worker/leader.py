@@ -158,8 +158,8 @@ class Leader:
             remotes, now = self._muster.remotes.values(), time.monotonic()
             staging = self._rank.staging_bytes + sum(remote.staging_bytes for remote in remotes)
             silence = max((now - remote.heard for remote in remotes), default=0.0)
-            loop = self._loop
-            self._report(Update(outputs, loads, staging, silence, loop.stalled(now), loop.prefill_rate, loop.sent))
+            timing = self._loop.stalled(now), self._loop.prefill_rate, self._loop.sent, self._rank.kernel_seconds
+            self._report(Update(outputs, loads, staging, silence, *timing))
             self._reported = loads
         if any(load.draining for load in loads) and not any(load.requests for load in loads):
             self._end(Restart())

@@ -143,6 +143,7 @@ def test_metrics_count_what_a_request_did(cluster):
     assert [each["pdserve_time_to_first_token_seconds_count",] for each in (prefill, decode)] == [0, 1]
     assert decode["pdserve_time_per_token_seconds_count",] == 7  # the second token follows one from another worker
     assert decode["pdserve_failures_total", "invalid"] == 1
+    assert 0 < decode["pdserve_kernel_seconds_total",] < lb["pdserve_lb_request_seconds_sum",]
     assert prefill["pdserve_transfer_sent_bytes_total", "shm"] == timings["transfer_bytes"]
     assert 0 < prefill["pdserve_transfer_sent_seconds_total", "shm"] < lb["pdserve_lb_request_seconds_sum",]
     assert prefill["pdserve_stage_seconds_sum", "prefill"] == pytest.approx(timings["prefill_ms"] / 1000, abs=1e-3)
