@@ -127,7 +127,7 @@ class Answer(Response):
         if self._departure is not None:
             if (crossing := self._departure.crossing_at(cue)) is not None:
                 await self._stream(self._catch_up() + crossing.order())
-        elif self._caller.reads and self._service.limits.migrates:
+        elif self._caller.reads and (ready := self._service.engine.ready) and ready.migrates:  # else a failure follows
             self._departure = Departure(self._service, self._run)
 
     def _is_due(self, choice: Choice) -> bool:

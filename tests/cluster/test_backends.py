@@ -29,6 +29,7 @@ from tests.support.needs import cases, need, need_backend
 POOL = 4096
 TOKEN_BYTES = 3 * 2 * 2 * 12 * 2
 LOOPBACK = ["dev", "lo", "root"]
+LOSS = "no heartbeat for 4 s\n"  # of a peer. The line of a request that fails with it goes on.
 fresh = itertools.count(1000)  # seeds of prompts that no cache has seen
 
 
@@ -232,7 +233,7 @@ def test_a_crowd_in_different_orders_and_clients_that_leave_at_any_moment(rig, o
 @quick_on()
 def test_a_network_that_is_cut_for_20_seconds_bans_nobody(rig, isolated):
     need(isolated, "root and iproute2")
-    losses = rig.decode.log.count("no heartbeat")
+    losses = rig.decode.log.count(LOSS)
     with contextlib.ExitStack() as cut:
         with rig.holding() as held_up:
             cut.enter_context(leaving_client(rig.lb, body(prompt(1500, next(fresh)))))
@@ -242,5 +243,5 @@ def test_a_network_that_is_cut_for_20_seconds_bans_nobody(rig, isolated):
             )
             cut.callback(subprocess.run, ["tc", "qdisc", "del", *LOOPBACK], check=True)
         time.sleep(20)
-    assert rig.decode.log.count("no heartbeat") == losses + 2
+    assert rig.decode.log.count(LOSS) == losses + 2
     wait_for(lambda: rig.decode.metric("pool_quarantined_tokens") == 0)

@@ -1,5 +1,6 @@
 """Workers that die, freeze and come back."""
 
+import re
 import signal
 from pathlib import Path
 
@@ -100,7 +101,8 @@ def test_a_frozen_decode_worker_with_no_stand_in_is_an_error_and_not_a_hang(clus
         message = error_after(cluster, freeze.__enter__)
     finally:
         freeze.__exit__(None, None, None)
-    assert ("silent for 4 s" if engine_only else "no answer for 4 s") in message
+    # A silent engine is reported by the stream and by the health check, and either may be first.
+    assert re.search("silent for 4 s|: stuck" if engine_only else "no answer for 4 s", message)
 
 
 def test_requests_of_a_frozen_prefill_worker_go_to_the_other(cluster, servers, tiny, colocated):
