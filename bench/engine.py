@@ -6,7 +6,6 @@ with the better of its settings. Our figures include scheduling and sampling; th
 
 import argparse
 import json
-import random
 import statistics
 import sys
 import time
@@ -25,12 +24,9 @@ if not __package__:  # run as a file
 from bench.llama_cpp import LlamaCpp
 from pdserve import machine
 from pdserve.config import WorkerConfig
-from pdserve.models.config import read_config
+from pdserve.loadgen.one_batch import OneBatch
 from pdserve.models.files import locate
-from pdserve.protocol import Cancel
-from pdserve.request import Request
 from pdserve.sampling.params import SamplingParams
-from pdserve.worker.engine import Engine
 
 FORMAT = 1
 CONTEXT = 512  # of decoding
@@ -55,29 +51,15 @@ class Pdserve:
         config = WorkerConfig(
             "colocated", str(folder), threads=threads, attention_backend="cpu", max_total_tokens=16384
         )
-        self.engine = Engine(config, folder, read_config(folder))
+        self._batches = OneBatch(config)
+        self.engine = self._batches.engine
         self(Workload(prefill=CONTEXT))
 
     def __call__(self, workload: Workload) -> float:
-        core, vocab, count = self.engine.core, self.engine.model.decoder.vocab, workload.batch or 1
         torch.set_num_threads(1)  # as in a worker; the transformers peer raises it
-        for index in range(count):
-            prompt = random.choices(range(vocab), k=workload.prefill or CONTEXT)  # new each time, so never cached
-            core.command(Request(index, prompt, SamplingParams(max_new_tokens=4 * STEPS), 0), 0.0)
-        started = time.perf_counter()
-        while self._step() < count:
-            pass
-        if workload.batch:
-            started = time.perf_counter()
-            tokens = sum(self._step() for _ in range(STEPS))
-        speed = (workload.prefill or tokens) / (time.perf_counter() - started)
-        for index in range(count):
-            core.command(Cancel(index), 0.0)
-        core.settle(0.0)
-        return speed
-
-    def _step(self) -> int:
-        return len(self.engine.step() or ())
+        if workload.prefill:
+            return self._batches.time(1, workload.prefill, 0, SamplingParams(1)).prefill_speed
+        return self._batches.time(workload.batch, CONTEXT, STEPS, SamplingParams(STEPS)).decode_speed
 
 
 class Transformers:

@@ -23,7 +23,7 @@ class Figure(NamedTuple):
 
     def __str__(self) -> str:
         bounds = (("at least", self.at_least), ("at most", self.at_most))
-        target = "".join(f"{words} {bound:.3g}" for words, bound in bounds if bound is not None)
+        target = ", ".join(f"{words} {bound:.3g}" for words, bound in bounds if bound is not None)
         return f"| {self.name} | {self.value:.3g} | {target} | {'' if self.met else 'MISSED. '}{self.detail} |"
 
 

@@ -5,7 +5,6 @@ when it gets the workload's requests one at a time. Rates are rungs of a ladder 
 then. Each server climbs up or down until its goodput falls, and runs its best rung again in each further round.
 """
 
-import itertools
 import statistics
 import sys
 from collections import defaultdict
@@ -18,7 +17,7 @@ if not __package__:  # run as a file
 from bench import contenders
 from bench.contenders import Server
 from bench.figures import Figure, conclude, spread
-from pdserve import __version__, machine
+from pdserve import __version__
 from pdserve.loadgen import plot, results, sweep
 from pdserve.loadgen.datasets import Dataset
 from pdserve.loadgen.results import Limits, Report, Run
@@ -31,15 +30,13 @@ TIMES_FIRST_TOKEN, TIMES_PER_TOKEN = 5, 2
 STEP, RUNGS = 1.5, range(-2, 6)
 TARGET = 2
 
-salts = itertools.count()
-
 
 def unloaded(llamas: list[Server], items: list[Item]) -> tuple[Limits, float]:
     """The limits and the rate, each from the settings that are best at it."""
     runs = []
     for server in llamas:
         with server.turn():
-            runs.append(server.load(paced(items, float("inf")), next(salts), most=1).figures(Limits()))
+            runs.append(server.load(paced(items, float("inf")), most=1).figures(Limits()))
     first, each = (min(run[f"mean_{name}_ms"] for run in runs) for name in ("ttft", "tpot"))
     limits = Limits(round(TIMES_FIRST_TOKEN * first), round(TIMES_PER_TOKEN * each, 1))
     return limits, max(run["request_throughput"] for run in runs)
@@ -67,7 +64,7 @@ def race(name: str, dataset: Dataset, servers: list[Server], rounds: int, folder
 
     def run(server: Server, rung: int) -> None:
         with server.turn():
-            tried[server][rung].append(done := server.load(paced(items, rate * STEP**rung), next(salts)))
+            tried[server][rung].append(done := server.load(paced(items, rate * STEP**rung)))
         done.summary = figures = done.figures(limits)
         shown = (
             f"{key} {figures[key]:.3g}" for key in ("goodput", "slo_attainment", "median_ttft_ms", "median_tpot_ms")
@@ -106,13 +103,12 @@ def main() -> None:
     parser.add_argument("--only", choices=("chat", "trace"))
     parser.add_argument("--output-dir", type=Path, default=Path("build/goodput"), help="for the runs and their plots")
     arguments = parser.parse_args()
-    model, peers, threads = locate(arguments.model), arguments.peers, machine.default_threads()
+    model = locate(arguments.model)
     datasets = {"chat": CHAT}
     if arguments.trace:
         datasets["trace"] = Dataset("mooncake", arguments.trace, TRACE_REQUESTS, length_scale=TRACE_SCALE)
     field = [contenders.pdserve(model, "serve"), contenders.pdserve(model, "up")]
-    field += [contenders.llama_cpp(peers, model, threads, flash=flash) for flash in (False, True)]
-    field += [contenders.vllm(peers, model, threads, arguments.vllm_dtype)]
+    field += contenders.peers(arguments, model)
     arguments.output_dir.mkdir(parents=True, exist_ok=True)
     with contenders.started(field) as servers:
         chosen = (item for item in datasets.items() if arguments.only in (None, item[0]))

@@ -18,39 +18,46 @@ struct Sample {
 
 constexpr i64 SAMPLE_RUN = 8 * W;
 
-// The sum of measure(weight) over the weights of one run that reach the floor.
-template <class Measure>
-INLINE Vec run_above(const float* weights, float floor, Measure measure) {
-  Vec total{};
-  UNROLL for (i64 i = 0; i < SAMPLE_RUN; i += W) {
-    const Vec weight = load(weights + i);
-    total += weight >= floor ? measure(weight) : Vec{};
-  }
-  return total;
-}
+// A row's weights, and the highest of each run of them. Most runs lie wholly under a floor, and are not read.
+struct Weights {
+  float *all, *highest;
+  i64 runs;
 
-template <class Measure>
-float total_above(const float* weights, i64 count, float floor, Measure measure) {
-  Vec total{};
-  for (i64 i = 0; i < count; i += SAMPLE_RUN) total += run_above(weights + i, floor, measure);
-  return sum(total);
-}
-
-// The highest floor from `floor` to 1 that keeps `needed`. Positive floats sort as their bits do.
-template <class Measure>
-float raise_floor(const float* weights, i64 count, float floor, float needed, Measure measure) {
-  uint32_t low = read<uint32_t>(&floor), high = 0x3f800000;
-  while (low < high) {
-    const uint32_t middle = (low + high + 1) / 2;
-    if (total_above(weights, count, read<float>(&middle), measure) >= needed) low = middle;
-    else high = middle - 1;
+  // The sum of measure(weight) over the weights of one run that reach the floor.
+  template <class Measure>
+  INLINE Vec run_above(i64 run, float floor, Measure measure) const {
+    Vec total{};
+    UNROLL for (i64 i = 0; i < SAMPLE_RUN; i += W) {
+      const Vec weight = load(all + run * SAMPLE_RUN + i);
+      total += weight >= floor ? measure(weight) : Vec{};
+    }
+    return total;
   }
-  return read<float>(&low);
-}
+
+  template <class Measure>
+  float total_above(float floor, Measure measure) const {
+    Vec total{};
+    for (i64 run = 0; run < runs; run++)
+      if (highest[run] >= floor) total += run_above(run, floor, measure);
+    return sum(total);
+  }
+
+  // The highest floor from `floor` to 1 that keeps `needed`. Positive floats sort as their bits do.
+  template <class Measure>
+  float raise_floor(float floor, float needed, Measure measure) const {
+    uint32_t low = read<uint32_t>(&floor), high = 0x3f800000;
+    while (low < high) {
+      const uint32_t middle = (low + high + 1) / 2;
+      if (total_above(read<float>(&middle), measure) >= needed) low = middle;
+      else high = middle - 1;
+    }
+    return read<float>(&low);
+  }
+};
 
 inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw, const uint32_t* mask) {
-  const i64 padded = round_up(vocab, SAMPLE_RUN);
-  float* weights = reinterpret_cast<float*>(scratch(padded * sizeof(float)));
+  const i64 padded = round_up(vocab, SAMPLE_RUN), runs = padded / SAMPLE_RUN;
+  float* weights = reinterpret_cast<float*>(scratch((padded + runs) * sizeof(float)));
   std::fill(std::copy_n(logits, vocab, weights), weights + padded, -INFINITY);
   Vec highest = splat(-INFINITY);
   Bits broken{}, lane_bits;
@@ -66,27 +73,37 @@ inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw, cons
   if (draw.temperature == 0) return std::find(weights, weights + vocab, peak) - weights;
 
   const float scale = std::max(LOG2_E / draw.temperature, 1e-30);
-  for (i64 i = 0; i < padded; i += W) store(weights + i, exp2((load(weights + i) - peak) * scale));
+  const Weights row{weights, weights + padded, runs};
+  for (i64 run = 0; run < runs; run++) {
+    float* first = weights + run * SAMPLE_RUN;
+    Vec most{};
+    UNROLL for (i64 i = 0; i < SAMPLE_RUN; i += W) {
+      const Vec weight = exp2((load(first + i) - peak) * scale);
+      store(first + i, weight);
+      most = vmax(weight, most);
+    }
+    row.highest[run] = largest(most);
+  }
   const auto one = [](Vec) { return splat(1.f); };
   const auto mass = [](Vec weight) { return weight; };
   float floor = 1e-30f;
-  if (draw.top_k > 0) floor = raise_floor(weights, padded, floor, draw.top_k, one);
-  if (draw.top_p < 1)
-    floor = raise_floor(weights, padded, floor, draw.top_p * total_above(weights, padded, floor, mass), mass);
+  if (draw.top_k > 0) floor = row.raise_floor(floor, draw.top_k, one);
+  if (draw.top_p < 1) floor = row.raise_floor(floor, draw.top_p * row.total_above(floor, mass), mass);
   floor = std::max<float>(floor, draw.min_p);
 
+  const auto mass_of = [&](i64 run) { return row.highest[run] >= floor ? sum(row.run_above(run, floor, mass)) : 0.f; };
   double left = 0;
-  for (i64 i = 0; i < padded; i += SAMPLE_RUN) left += sum(run_above(weights + i, floor, mass));
+  for (i64 run = 0; run < runs; run++) left += mass_of(run);
   left *= draw.uniform;
-  i64 run = 0;  // the last one with any weight, so that rounding cannot walk off the end
-  for (i64 i = 0; i < padded; i += SAMPLE_RUN) {
-    const float weight = sum(run_above(weights + i, floor, mass));
-    if (weight > 0) run = i;
+  i64 first = 0;  // of the last run with any weight, so that rounding cannot walk off the end
+  for (i64 run = 0; run < runs; run++) {
+    const float weight = mass_of(run);
+    if (weight > 0) first = run * SAMPLE_RUN;
     if (left < weight) break;
     left -= weight;
   }
-  i64 token = run;
-  for (i64 i = run; i < run + SAMPLE_RUN && left >= 0; i++)
+  i64 token = first;
+  for (i64 i = first; i < first + SAMPLE_RUN && left >= 0; i++)
     if (weights[i] >= floor) token = i, left -= weights[i];
   return token;
 }

@@ -1,0 +1,49 @@
+// The most that this processor can do: multiply-adds on registers alone, and reads that compute nothing.
+#include "threads.h"
+
+constexpr int CHAINS = 12, STREAMS = 4;
+
+template <class Factor>
+void multiply(Threads& threads, i64 tasks, i64 turns) {
+  threads.run(tasks, [=](i64) {
+    Vec sums[CHAINS];
+    Factor factor{};
+    for (int i = 0; i < CHAINS; i++) sums[i] = splat(float(i));
+    asm volatile("" : "+m"(factor));
+    for (i64 turn = 0; turn < turns; turn++)
+      UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = madd(factor, factor, sums[i]);
+    Vec total{};
+    UNROLL for (int i = 0; i < CHAINS; i++) total += sums[i];
+    asm volatile("" : : "m"(total));
+  });
+}
+
+// Returns how many operations it did: on pairs of bfloat16 if that is asked for, and if this form has them.
+EXPORT i64 operations(int count, int pairs) {
+  constexpr i64 TURNS = 1 << 18;
+  Threads threads(count);
+  const i64 tasks = 128 * count, done = tasks * TURNS * CHAINS * W * 2;
+#if defined(PAIRS)
+  if (pairs) return multiply<Bits>(threads, tasks, TURNS), 2 * done;
+#endif
+  return multiply<Vec>(threads, tasks, TURNS), done;
+}
+
+// Returns how many bytes it read.
+EXPORT i64 bytes(int count, const char* memory, i64 size) {
+  Threads threads(count);
+  const i64 tasks = 32 * count, passes = 8, length = size / tasks / STREAMS / 64 * 64;
+  threads.run(passes * tasks, [=](i64 task) {
+    const char* first = memory + task % tasks * STREAMS * length;
+    Bits seen[STREAMS] = {};
+    for (i64 at = 0; at < length; at += 64)
+      UNROLL for (int s = 0; s < STREAMS; s++) {
+        __builtin_prefetch(first + s * length + at + 1024);
+        UNROLL for (i64 part = 0; part < 64; part += sizeof(Bits)) seen[s] |= read<Bits>(first + s * length + at + part);
+      }
+    Bits all{};
+    UNROLL for (int s = 0; s < STREAMS; s++) all |= seen[s];
+    asm volatile("" : : "m"(all));
+  });
+  return passes * tasks * STREAMS * length;
+}
