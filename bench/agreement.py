@@ -1,4 +1,4 @@
-"""The figures of `pdserve bench` beside guidellm's. Both load one server at the same time, so its drift cancels out."""
+"""The figures of `pdserve bench` beside guidellm's. They take turns on one server, with one stream."""
 
 import argparse
 import json
@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from bench.figures import Figure, conclude, spread
 from pdserve.loadgen import results
 from pdserve.models.files import locate
 
-REQUESTS, PROMPT, ANSWER = 20, 128, 48
+REQUESTS, PROMPT, ANSWER = 10, 64, 32
 TOLERANCE = 0.05
 THEIRS = {  # our name, and where guidellm has the same
     "median_ttft_ms": ("time_to_first_token_ms", "median", 1),
@@ -44,12 +43,10 @@ def ratios(server: Server, model: Path, guidellm: Path, seed: int) -> dict[str, 
     ours = [sys.executable, "-m", "pdserve", "bench", f"--base-url={server.url}", f"--num-prompts={REQUESTS}"]
     ours += [f"--random-input-len={PROMPT}", f"--random-output-len={ANSWER}", "--random-range-ratio=1"]
     ours += ["--max-concurrency=1", "--warmup-requests=0", f"--seed={seed}", "--output-file=ours.json"]
-    variables, before = os.environ | {"HF_HUB_OFFLINE": "1"}, server.metric("generated_tokens_total")
     with tempfile.TemporaryDirectory() as folder:
-        with subprocess.Popen(theirs, cwd=folder, env=variables, stdout=subprocess.DEVNULL) as peer:
-            while peer.poll() is None and server.metric("generated_tokens_total") == before:
-                time.sleep(0.1)
-            subprocess.run(ours, cwd=folder, stdout=subprocess.DEVNULL, check=True)
+        for command in (theirs, ours):
+            variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+            subprocess.run(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL, check=True)
         summary = results.load(Path(folder, "ours.json")).runs[0].summary
         metrics = json.loads(Path(folder, "theirs.json").read_text())["benchmarks"][0]["metrics"]
     return {
@@ -60,7 +57,7 @@ def ratios(server: Server, model: Path, guidellm: Path, seed: int) -> dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=contenders.SMOL)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--guidellm", type=Path, default=Path(".venv/clients/bin/guidellm"), help="the command")
     arguments = parser.parse_args()
     model, found = locate(arguments.model), defaultdict[str, list[float]](list)
