@@ -57,6 +57,7 @@ def locate(model: str, revision: str | None = None, *, weights: bool = True) -> 
         return folder.resolve()
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise StartupError(f"--model {model} is not a folder")
+    revision = _commit(model, revision)
     folder = _fetch(model, revision, ["config.json", MODELOPT], quiet=True)
     _check_supported(model, folder)
     patterns = ["*.json", "*.jinja", *TOKENIZER_FILES, *["model*.safetensors"] * weights]
@@ -68,7 +69,7 @@ def locate_tokenizer(name: str, flag: str = "--tokenizer-path") -> Path:
     if not folder.is_dir():
         if folder.exists() or name.startswith(("/", ".", "~")):
             raise StartupError(f"{flag} {name} is not a folder")
-        folder = _fetch(name, None, ["*.json", "*.jinja", *TOKENIZER_FILES], quiet=True)
+        folder = _fetch(name, _commit(name, None), ["*.json", "*.jinja", *TOKENIZER_FILES], quiet=True)
     if not any((folder / file).exists() for file in TOKENIZER_FILES):
         raise StartupError(f"{flag} {name} has none of {', '.join(TOKENIZER_FILES)}")
     return folder.resolve()
@@ -151,16 +152,33 @@ def _check_supported(model: str, folder: Path) -> None:
     weight_format(folder)
 
 
-def _fetch(model: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:
-    from huggingface_hub import snapshot_download
+def _show_progress(shown: bool) -> None:
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-        (disable_progress_bars if quiet else enable_progress_bars)()
+        (enable_progress_bars if shown else disable_progress_bars)()
+
+
+def _commit(model: str, revision: str | None) -> str | None:
+    """The one whose config is served. A branch may move between fetches, and a mirror may name one that it lacks."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    _show_progress(False)
+    try:
+        get_hf_file_metadata(hf_hub_url(model, "config.json", revision=revision))  # a download would retry for 23 s
+        return Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
+    except Exception:  # `_fetch` then finds it in the cache, or names the cause
+        return revision
+
+
+def _fetch(model: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    _show_progress(not quiet)
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        named = repr(model) + (f" at --revision {revision}" if revision else "")
+        named = repr(model) + (f" at the revision {revision}" if revision else "")
         raise StartupError(f"unknown model {named}: there is no such folder, and {_hub_problem(error)}") from error
 
 

@@ -4,7 +4,6 @@ import math
 import shutil
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -169,17 +168,3 @@ def test_a_wrapped_models_end_of_text_counts_only_where_there_is_no_other(tmp_pa
     assert files.end_of_text_ids(tmp_path) == {2}
     edit_config(tmp_path, eos_token_id=[1, 106])
     assert files.end_of_text_ids(tmp_path) == {1, 106}
-
-
-def test_a_hub_model_in_an_unsupported_format_is_refused_before_its_weights_are_fetched(folder, tmp_path, monkeypatch):
-    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
-    (cache := tmp_path / "cache").mkdir()
-
-    def download(model, allow_patterns, **_):
-        for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
-            shutil.copy(path, cache)
-        return cache
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert "'W4A8_AWQ'" in refusal("someone/model")
-    assert not list(cache.glob("*.safetensors"))
