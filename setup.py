@@ -12,7 +12,7 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-ma
 FORMS = {"portable": ["-DLANES=4"]}
 if platform.machine() == "x86_64":
     FORMS["avx2"] = ["-DLANES=8", "-mavx2", "-mfma", "-mf16c"]
-    FORMS["avx512"] = ["-DLANES=16", "-mavx512f", "-mfma", "-mf16c"]
+    FORMS["avx512"] = ["-DLANES=16", "-mavx512f", "-mavx512bw", "-mfma", "-mf16c"]
     FORMS["avx512bf16"] = [*FORMS["avx512"], "-mavx512bf16", "-DPAIRS"]
 
 

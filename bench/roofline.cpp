@@ -1,7 +1,7 @@
 // The most that this processor can do: multiply-adds on registers alone, and reads that compute nothing.
 #include "threads.h"
 
-constexpr int CHAINS = 12, STREAMS = 4;
+constexpr int CHAINS = W == 16 ? 16 : 12, STREAMS = 4;
 
 template <class Factor>
 void multiply(Threads& threads, i64 tasks, i64 turns) {

@@ -15,4 +15,4 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 def download(tensor: Tensor) -> Tensor:
     """The result is valid once the device has done all that it was given so far."""
-    return tensor if tensor.is_meta else tensor.to("cpu", non_blocking=True)
+    return tensor if tensor.is_cpu or tensor.is_meta else tensor.to("cpu", non_blocking=True)

@@ -6,7 +6,7 @@ others in a 16-bit type, and may overwrite a `residual`. A layer's part of the p
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -61,6 +61,17 @@ LayerDone = Callable[[int], None]
 
 Forward = Callable[[Batch, LayerDone | None], Tensor]
 """A model's step. The logits that it returns are valid until the next call."""
+
+
+class Replay(ABC):
+    """A `Forward` with inputs of its own. To fill those costs less than to make tensors."""
+
+    @abstractmethod
+    def load(self, columns: Sequence[Sized]) -> Batch:
+        """What it is then to be called with. The tensors may be longer than the columns."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch, layer_done: LayerDone | None) -> Tensor: ...
 
 
 class Activation(IntEnum):

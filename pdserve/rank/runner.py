@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.copies import upload
-from pdserve.kernels.interface import Batch, LayerDone, Limits
+from pdserve.kernels.interface import Batch, LayerDone, Limits, Replay
 from pdserve.layers.decoder import Decoder
 from pdserve.rank.dump import Dump
 from pdserve.rank.graphs import Graphs
@@ -43,6 +43,9 @@ class Runner:
         if self.graphs is not None and layer_done is None and 0 < len(columns.tokens) == len(columns.lengths):
             self._batch = self._carry(self.graphs.load(work.batch), work.carried)
             return self.graphs.replay(self._batch)[: len(columns.outputs)]
+        if isinstance(self._forward, Replay):
+            self._batch = self._carry(self._forward.load(work.batch), work.carried)
+            return self._forward(self._batch, layer_done)
         inputs = Inputs(work.batch)
         self._kernels.plan(inputs.batch, max(columns.lengths, default=0), graph=False)
         self._batch = self._carry(inputs.on(self._kernels.device), work.carried)

@@ -21,7 +21,7 @@ class Sample:
         """`batch` has the last token of any draw that was scheduled before that token was known."""
         self._logits, self._draws = logits, draws
         shaped, rows = logits, [draw.row for draw in draws]
-        if rows != list(range(len(logits))) or any(map(_reshapes, draws)):
+        if rows != list(range(logits.shape[0])) or any(map(_reshapes, draws)):
             shaped = logits[self._send(rows)]
             self._penalize(shaped, batch)
             self._steer(shaped)
@@ -29,7 +29,7 @@ class Sample:
             (p.temperature, p.top_k, p.top_p, p.min_p, uniform(seed, choice, length))
             for _, p, seed, choice, length, *_ in draws
         ]
-        self.ids = kernels.sample(shaped, torch.tensor(settings, dtype=torch.float64), self._masks())
+        self.ids = kernels.sample(shaped, torch.from_numpy(np.array(settings, np.float64)), self._masks())
         alike: defaultdict[tuple[int, tuple[int, ...]], list[int]] = defaultdict(list)
         for index, draw in enumerate(draws):
             if draw.params.top_logprobs is not None:

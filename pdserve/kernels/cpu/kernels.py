@@ -6,6 +6,7 @@ import mmap
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -116,7 +117,7 @@ class CpuKernels(Kernels):
 
     def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
         rows, vocab = logits.shape
-        out = torch.empty(rows, dtype=torch.int32)
+        out = torch.from_numpy(np.empty(rows, np.int32))
         self._call("sample", rows, logits, draws, masks, out, vocab)
         return out
 

@@ -37,6 +37,12 @@ class Library:
         self.seconds = 0.0  # in its kernels
         self.threads = ctypes.c_void_p(self.native.pd_start(threads))
         weakref.finalize(self, self.native.pd_stop, self.threads).atexit = False  # a step may be running then
+        self._entries: dict[str, int | None] = {}
+
+    def entry(self, kernel: str) -> int | None:
+        if kernel not in self._entries:
+            self._entries[kernel] = ctypes.cast(self.native[f"pd_{kernel}"], ctypes.c_void_p).value
+        return self._entries[kernel]
 
 
 class Program:
@@ -58,8 +64,7 @@ class Program:
         fields = ctypes.create_string_buffer(b"".join(map(_field, arguments)))
         self._arguments.append(fields)
         self._names.append(kernel)
-        entry = ctypes.cast(self._library.native[f"pd_{kernel}"], ctypes.c_void_p).value
-        self._calls += struct.pack("PP", entry, ctypes.addressof(fields))
+        self._calls += struct.pack("PP", self._library.entry(kernel), ctypes.addressof(fields))
 
     def run(self, start: int, stop: int) -> None:
         library, began = self._library, time.perf_counter()

@@ -4,7 +4,7 @@ import ctypes
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
 
 import numpy as np
 import torch
@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pdserve.kernels.cpu.library import Library, Program
-from pdserve.kernels.interface import Batch, Forward, LayerDone, Limits
+from pdserve.kernels.interface import Batch, Forward, LayerDone, Limits, Replay
 
 
-class Recording:
+class Recording(Replay):
     def __init__(self, library: Library, forward: Forward, limits: Limits) -> None:
         self._forward = forward  # keeps alive the weights and the pool, whose addresses the program holds
         self.program = Program(library)
@@ -33,6 +33,9 @@ class Recording:
         self._spare: dict[int, list[NDArray[np.float32]]] = defaultdict(list)
         self._pauses: list[tuple[int, int | Callable[[], None]]] = []  # for a finished layer, or a call
         self.logits = torch.empty(0)
+        self._views: dict[
+            int, Tensor
+        ] = {}  # of its first rows. After a step, any call into torch finds the caches cold.
 
     def empty(self, rows: int, width: int) -> Tensor:
         """An activation buffer. Once the model lets go of it, later calls in the recording reuse it."""
@@ -56,12 +59,17 @@ class Recording:
         self._pauses.append((len(self.program), call))
         return out
 
+    def load(self, columns: Sequence[Sized]) -> Batch:
+        for buffer, column in zip(self._inputs, columns, strict=True):
+            if len(column):
+                buffer[: len(column)] = column
+        tokens, _, _, _, lengths, _, _, outputs, *_ = map(len, columns)
+        self._tokens.value, self._sequences.value, self._outputs.value = tokens, lengths, outputs
+        return self.batch
+
     def __call__(self, batch: Batch, layer_done: LayerDone | None) -> Tensor:
-        values = [tensor.numpy() for tensor in batch]
-        for buffer, value in zip(self._inputs, values, strict=True):
-            buffer[: len(value)] = value
-        self._tokens.value, self._sequences.value = batch.tokens.numel(), batch.lengths.numel()
-        self._outputs.value = batch.outputs.numel()
+        if batch is not self.batch:
+            self.load([tensor.numpy() for tensor in batch])
         start = 0
         for stop, pause in self._pauses:
             if callable(pause):
@@ -71,7 +79,9 @@ class Recording:
                 self.program.run(start, start := stop)
                 layer_done(pause)
         self.program.run(start, len(self.program))
-        return self.logits[: self._outputs.value]
+        if (outputs := self._outputs.value) not in self._views:
+            self._views[outputs] = self.logits[:outputs]
+        return self._views[outputs]
 
 
 def _unowned(tensor: Tensor) -> Tensor:

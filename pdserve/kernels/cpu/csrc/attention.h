@@ -79,6 +79,7 @@ class HeadTask {
 
  private:
   static constexpr i64 LINE = 64 / sizeof(T);
+  static constexpr bool BY_LINES = TRANSPOSES_LINES && std::is_same_v<T, f16>;
 
   i64 offset(i64 row) const { return ((token + row / group) * op.heads + head * group + row % group) * dim; }
   i64 key_end(i64 row) const { return position + uint32_t(row) / uint32_t(group) + 1; }
@@ -104,6 +105,8 @@ class HeadTask {
     for (i64 key = from / KEYS * KEYS; key < to; key += KEYS) {
       const T* const* source = keys + key;
       i64 d = 0;
+      if constexpr (BY_LINES)
+        for (; d + LINE <= dim; d += LINE) transpose_lines(source, d, target + d * BLOCK + key, BLOCK);
       for (; d + E <= dim; d += E) {
         Strip a[E], b[E];
         UNROLL for (int i = 0; i < E; i++) a[i] = strip(source[i] + d, source[KEYS - E + i] + d);
@@ -141,9 +144,9 @@ class HeadTask {
   __attribute__((noinline)) void score(i64 row, i64 key) {
     Vec sums[R][N] = {};
     const T* source = transposed + key;
-    const T* const* coming = next_keys + key;
+    const T* const* coming = (BY_LINES ? values : next_keys) + key;  // `stage` fetches values only strip by strip
     accumulate(sums, queries + row * padded, padded, 0, dim, [=](i64 d, int n) LAMBDA {
-      // Short tiles are decode steps, which wait for memory. They fetch the next keys as they go.
+      // Short tiles are decode steps, which wait for memory. They fetch what comes next as they go.
       if (R < TILE_ROWS && n * W % LINE == 0) __builtin_prefetch(coming[d & (N * W - 1)] + (d & -(N * W)) + n * W);
       return load(source + d * BLOCK + n * W);
     });
@@ -187,7 +190,7 @@ class HeadTask {
       UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int n = 0; n < N; n++) sums[r][n] = load(result + r * padded + n * W);
       accumulate(sums, scores, BLOCK, from, to, [this, d](i64 key, int n) LAMBDA {
-        // The same keys as in `score`. Asking twice makes decoding attention a fifth faster on Zen 3.
+        // Where `score` has asked for these too, that makes decoding attention a fifth faster on Zen 3.
         if (R < TILE_ROWS && n * W % LINE == 0) __builtin_prefetch(next_keys[key] + d + n * W);
         return load(values[key] + d + n * W);
       });
@@ -205,7 +208,7 @@ class HeadTask {
   i64 block = 0;
   float *queries, *results, *totals, *peaks, *scores;
   T *transposed, *padded_values;
-  const T *keys[BLOCK], *next_keys[BLOCK], *values[BLOCK];
+  const T *keys[BLOCK], *next_keys[BLOCK], *values[BLOCK] = {};
 };
 
 EXPORT void pd_attention(Threads& threads, const Attention& op) {

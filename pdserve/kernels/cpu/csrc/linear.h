@@ -148,14 +148,16 @@ struct Linear {
     }
   }
 
-  // Few rows: memory is the limit, and a core reads fastest from several distant places at once.
+  // Few rows: memory is the limit, and a core reads fastest from several distant places at once. Zen 5 is
+  // a twelfth faster still on one stream that is fetched far ahead, which a chain of pairs keeps up with.
   template <class T, int R>
   void stream(Inputs<T> in, i64 row, i64 from, i64 to) const {
-    constexpr int STREAMS = R == 1 ? 4 : 2;
-    constexpr i64 LEAD = 1024, PACE = 2 * W * sizeof(T);
+    constexpr int STREAMS = PAIRED<T> ? 1 : R == 1 ? 4 : 2;
+    constexpr i64 LEAD = PAIRED<T> ? 6144 : 1024, PACE = 2 * W * sizeof(T);
     const i64 apart = (to - from) / STREAMS, rest = from + apart * STREAMS;
     for (i64 panel = from; panel < from + apart; panel++) tile<T, R, STREAMS>(in, row, panel, apart, LEAD, PACE);
-    with_constant<STREAMS - 1>(to - rest, [&](auto P) { tile<T, R, P()>(in, row, rest, 1, LEAD, PACE); });
+    if constexpr (STREAMS > 1)
+      with_constant<STREAMS - 1>(to - rest, [&](auto P) { tile<T, R, P()>(in, row, rest, 1, LEAD, PACE); });
   }
 
   // Many rows: arithmetic is the limit. The tiles of one panel fetch the next between them.

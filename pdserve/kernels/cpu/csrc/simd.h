@@ -221,6 +221,33 @@ INLINE void interleave(Strip a, Strip b, Strip& low, Strip& high) {
 }
 #endif
 
+// to[d * stride + row] = rows[row][from + d], for 16 rows and a cache line of each.
+#if defined(NATIVE_AVX512)
+constexpr bool TRANSPOSES_LINES = true;
+INLINE void transpose_lines(const f16* const* rows, i64 from, f16* to, i64 stride) {
+  __m512i halves[2][8];
+  UNROLL for (int half = 0; half < 2; half++) {
+    __m512i(&a)[8] = halves[half], b[8];
+    UNROLL for (int i = 0; i < 8; i++) a[i] = read<__m512i>(rows[8 * half + i] + from);
+    UNROLL for (int round = 0; round < 3; round++) {
+      UNROLL for (int i = 0; i < 4; i++)
+        b[2 * i] = _mm512_unpacklo_epi16(a[i], a[i + 4]), b[2 * i + 1] = _mm512_unpackhi_epi16(a[i], a[i + 4]);
+      UNROLL for (int i = 0; i < 8; i++) a[i] = b[i];
+    }
+  }
+  UNROLL for (int i = 0; i < 8; i++)
+    UNROLL for (int j = 0; j < 2; j++) {
+      const __m512i places = _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11) + 4 * j;
+      const __m512i both = _mm512_permutex2var_epi64(halves[0][i], places, halves[1][i]);
+      _mm256_storeu_si256((__m256i*)(to + (16 * j + i) * stride), _mm512_castsi512_si256(both));
+      _mm256_storeu_si256((__m256i*)(to + (16 * j + 8 + i) * stride), _mm512_extracti64x4_epi64(both, 1));
+    }
+}
+#else
+constexpr bool TRANSPOSES_LINES = false;
+void transpose_lines(const f16* const* rows, i64 from, f16* to, i64 stride);
+#endif
+
 INLINE void relax() {
 #if defined(__x86_64__)
   _mm_pause();
@@ -244,10 +271,10 @@ struct FlushSubnormals {
 EXPORT int pd_host_form() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  if (!__builtin_cpu_supports("avx512f")) return 1;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return 1;
   unsigned features = 0, unused;  // read directly, since older compilers do not know BF16 by name
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-  return features >> 5 & 1 && __builtin_cpu_is("amd") ? 3 : 2;  // its gain has been measured only there
+  return features >> 5 & 1 && __builtin_cpu_is("amd") ? 3 : 2;  // Intel's runs at half the speed of float32
 #else
   return 0;
 #endif
