@@ -18,18 +18,22 @@ log = logging.getLogger(__name__)
 
 def configure(role: Role, given: dict[str, Any]) -> WorkerConfig:
     """From flags, of which those that are None take the default for the device."""
-    device = _choose(given["device"], given["attention_backend"])
+    config = settings(role, _choose(given["device"], given["attention_backend"]), given)
+    if config.device == "cpu":  # scripts give it everywhere, and no worker should take that share of a host's memory
+        config = dataclasses.replace(config, mem_fraction_static=None)
+    _check(config)
+    return config
+
+
+def settings(role: Role, device: str, given: dict[str, Any]) -> WorkerConfig:
+    """The same for a device that need not be here."""
     defaults = {field.name: field.metadata.get("on_gpu") for field in dataclasses.fields(WorkerConfig)}
-    settings: list[tuple[str, Any]] = [
+    chosen: list[tuple[str, Any]] = [
         *(defaults.items() if device == "cuda" else ()),
         *given.items(),
         ("device", device),
     ]
-    config = WorkerConfig(role, **{name: value for name, value in settings if value is not None})
-    if device == "cpu":  # scripts give it everywhere, and no worker should take that share of a host's memory
-        config = dataclasses.replace(config, mem_fraction_static=None)
-    _check(config)
-    return config
+    return WorkerConfig(role, **{name: value for name, value in chosen if value is not None})
 
 
 def count(device: str) -> int:

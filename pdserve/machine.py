@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 from pathlib import Path
 
 import psutil
@@ -24,6 +26,11 @@ def default_threads() -> int:
     if all(part.isdigit() for part in quota):
         return min(len(cores()), math.ceil(int(quota[0]) / int(quota[1])))
     return len(cores())
+
+
+def processor() -> str:
+    named = re.search(r"(?m)^model name\s*: (.+)", _read(Path("/proc/cpuinfo")))
+    return named[1] if named else platform.machine()
 
 
 def available_memory() -> int:

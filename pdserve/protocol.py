@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pdserve.config import WorkerConfig
+from pdserve.config import Role, WorkerConfig
 from pdserve.errors import Failure
 from pdserve.grammars.interface import Grammar
 from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.request import News, Request, Room
+from pdserve.state.layout import Layout
 
 GAP_SECONDS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0)
 
@@ -33,7 +34,7 @@ class Reject(msgspec.Struct, frozen=True, tag=True):
 
     room: Room
     failure: Failure
-    moving: bool = False  # the other leg is a draining worker's, whatever the role of this one
+    sends: bool = False  # this worker's side of the room
 
 
 class Flush(msgspec.Struct, frozen=True, tag=True):
@@ -42,6 +43,12 @@ class Flush(msgspec.Struct, frozen=True, tag=True):
 
 class Leave(msgspec.Struct, frozen=True, tag=True):
     """The worker drains. Each request gets a cue, "queued" or "running". Any of its nodes tells the others."""
+
+
+class Switch(msgspec.Struct, frozen=True, tag=True):
+    """The worker takes this role. Each request gets a cue, as in a drain."""
+
+    role: Role
 
 
 class Hold(msgspec.Struct, frozen=True, tag=True):
@@ -102,6 +109,15 @@ class Inspected(msgspec.Struct, frozen=True, tag=True):
     total: int
 
 
+class Footing(msgspec.Struct, frozen=True):
+    """What a worker stands on, for /server_info."""
+
+    hardware: str
+    threads: int  # of each rank
+    weight_bytes: int
+    state_layout: Layout
+
+
 class Ready(msgspec.Struct, frozen=True, tag=True):
     vocab_size: int
     context_length: int
@@ -111,6 +127,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     migrates: bool = False  # it can send and receive running requests
     incarnation: str = ""
     fingerprint: dict[str, str] = {}
+    footing: Footing | None = None
 
 
 class Fatal(msgspec.Struct, frozen=True, tag=True):
@@ -144,6 +161,11 @@ class Load(msgspec.Struct, frozen=True):
     gaps: tuple[int, ...] = ()  # between tokens: how many were within each of GAP_SECONDS, and beyond the last
     gap_seconds: float = 0.0  # of all together
 
+    @property
+    def pool_use(self) -> float:
+        """The share that is held, of the fullest arena."""
+        return max((usage.held / max(1, usage.pages) for usage in self.arenas.values()), default=0)
+
     def tokens(self, pages: Callable[[Usage], int]) -> int:
         """In the arena that has most of them. A slot counts as one."""
         return max((pages(usage) * usage.page_tokens for usage in self.arenas.values()), default=0)
@@ -160,9 +182,10 @@ class Update(msgspec.Struct, frozen=True, tag=True):
     prefill_rate: float | None = None  # prompt tokens a second, over the last steps that had many
     sent: dict[str, tuple[int, float]] = {}  # by backend: bytes, and seconds for which their writes were in flight
     kernel_seconds: float | None = None  # of rank 0, if its kernels keep count
+    busy_seconds: float = 0.0  # for which the average replica has had a step in flight
 
 
-Command = Request | Cancel | Reject | Flush | Leave | Hold
+Command = Request | Cancel | Reject | Flush | Leave | Switch | Hold
 """What a core takes."""
 
 ToEngine = Command | Learn | Follow | Profile | Inspect

@@ -10,6 +10,8 @@ from pdserve.sampling.params import SamplingParams, Token
 
 Finish = Literal["stop", "length"]
 
+MARKER_HOST = "2.2.2.2"  # never contacted: as a bootstrap host, it means "skip the transfer"
+
 
 class Address(msgspec.Struct, frozen=True):
     host: str
@@ -48,6 +50,7 @@ class Request(msgspec.Struct, frozen=True, tag=True):
     choice: int = 0  # the first of its choices
     resumed: list[int] = []  # the tokens that other workers have drawn for it, if it has one choice
     move: Move | None = None
+    sends: bool = False  # this worker's side of the room
 
     @property
     def length(self) -> int:

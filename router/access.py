@@ -7,7 +7,7 @@ from router.errors import RouteError
 from router.settings import Settings
 
 OPEN = frozenset({"/health", "/health_generate", "/liveness", "/readiness", "/metrics", "/", "/page.css", "/page.js"})
-GUARDED = frozenset({"/register", "/flush_cache", "/abort_request", "/drain"})  # here or on workers
+GUARDED = frozenset({"/register", "/flush_cache", "/abort_request", "/drain", "/role"})  # here or on workers
 CLUSTER_HEADER = "x-pdserve-key"
 MOST_TOKENS = 8
 

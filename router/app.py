@@ -1,5 +1,6 @@
 """The balancer's routes, and its server."""
 
+import asyncio
 import gc
 import logging
 import socket
@@ -20,6 +21,7 @@ from router.relay import Relays
 from router.reports import Reports
 from router.settings import Settings
 from router.status import FILES, Status, page
+from router.switching import keep_balanced
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +89,8 @@ async def serve(
             await _listen(stack, metrics_listener, [("GET", "/ /metrics", relays.metrics.show)], None)
         stack.callback(fleet.close)
         stack.callback(relays.close)
+        if settings.balance is not None:
+            stack.callback(asyncio.create_task(keep_balanced(fleet, settings.balance)).cancel)
         yield fleet
 
 

@@ -1,4 +1,4 @@
-"""One try at a request: its legs as one operation, and the moves that draining workers ask for."""
+"""One try at a request: its legs as one operation, and the moves that workers ask for."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from router.connection import Pool
 from router.errors import RouteError
 from router.events import DONE
 from router.failure import Failure, Harm
-from router.fleet import Fleet
+from router.fleet import ROLES, Fleet
 from router.leg import Leg
 from router.metrics import Metrics
 from router.notes import Notes
@@ -63,7 +63,7 @@ class Result(NamedTuple):
     streamed: bool
 
 
-Outcome = Result | Failure | Placement  # the last is where to go, because this attempt's worker is draining
+Outcome = Result | Failure | Placement  # the last is where to go, because this attempt's worker hands it on
 
 
 class Attempt:
@@ -75,6 +75,7 @@ class Attempt:
         self._prefill: Leg | None = None
         self._successor: Placement | None = None
         self._copy: Leg | None = None
+        self._switched: Leg | None = None  # its next order follows from a new role, and not from a drain
         self._move: tuple[Leg, asyncio.TimerHandle] | None = None
 
     def start(self, prefill: Worker | None, fresh: bool) -> None:
@@ -85,8 +86,9 @@ class Attempt:
             return
         body, below = self._body(prefill), self._case.fleet.settings.local_prefill_below
         self._prefill = Leg(self, prefill)
-        self._post(self._prefill, body, "", fresh)
-        self._post(self._decode, body, f"x-pdserve-local-below: {below}\r\n" if below else "", fresh)
+        self._post(self._prefill, body, "x-pdserve-leg: prefill\r\n", fresh)
+        local = f"x-pdserve-local-below: {below}\r\n" if below else ""
+        self._post(self._decode, body, f"x-pdserve-leg: decode\r\n{local}", fresh)
 
     def abandon(self) -> None:
         self._close()
@@ -138,10 +140,15 @@ class Attempt:
             case.outlet.when_ready(lambda: leg.pause(False))
 
     def order(self, leg: Leg, order: bytes) -> None:
-        name, case = order.partition(b" ")[0], self._case
+        (name, _, rest), case = order.partition(b" "), self._case
+        if name == b"role" and (role := rest.decode(errors="replace")) in ROLES:
+            self._switched = leg
+            case.fleet.follow(leg.worker, role)
         if name not in (b"queued", b"copy", b"move") or leg not in (self._decode, self._prefill):
             return
-        leg.worker.set_status("draining")
+        if self._switched is not leg:
+            leg.worker.set_status("draining")
+        self._switched = None
         case.job.pinned = bool(case.notes.lines)
         if name == b"queued":
             self._requeue(leg.worker)

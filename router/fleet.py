@@ -5,14 +5,15 @@ import contextlib
 import logging
 import random
 import time
+from collections import deque
 from collections.abc import Collection, Mapping
-from typing import Annotated
+from typing import NamedTuple
 
 import aiohttp
-import msgspec
 
 from router.access import CLUSTER_HEADER, GUARDED, credentials
 from router.errors import RouteError, describe
+from router.health import Health, read_health
 from router.placement import Placer
 from router.policy import Role
 from router.roster import Roster
@@ -26,36 +27,21 @@ IDENTITY_HEADER = "x-pdserve-server"  # set by our other servers that answer /he
 PROBE_SECONDS = 0.5
 SLICE_SECONDS = 0.25
 FORGET_SECONDS = 60.0
+KEPT_SWITCHES = 50
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
 
-
-class Health(msgspec.Struct):
-    status: str = "ok"
-    role: str | None = None
-    bootstrap_port: int | None = None
-    incarnation: str | None = None
-    model: str | None = None
-    fingerprint: dict[str, object] | None = None
-    max_running: Count | None = None
-    pool_tokens: Count | None = None
-    flushes: int = 0
-    requests: Count = 0
-    waiting_tokens: Count = 0
-    held_tokens: Count = 0
-    quarantined_tokens: Count = 0
-    pool_use: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0
-    prefill_rate: Annotated[float, msgspec.Meta(ge=0)] | None = None
-
-    @property
-    def usage(self) -> dict[str, float]:
-        queue = {"requests": self.requests, "waiting_tokens": self.waiting_tokens}
-        return queue | {"pool_use": self.pool_use, "quarantined_tokens": self.quarantined_tokens}
+class Switched(NamedTuple):
+    at: float
+    url: str
+    role: Role
+    reason: str
 
 
 class Fleet:
     def __init__(self, client: aiohttp.ClientSession, settings: Settings) -> None:
         self.workers: dict[str, Worker] = {}
+        self.switches: deque[Switched] = deque(maxlen=KEPT_SWITCHES)  # whoever ordered them
+        self.verdicts: dict[str | None, str] = {}  # of --auto-balance, by model
         self.draining = False
         self.open_requests = 0
         self.settings, self._client, self._patience = settings, client, settings.heartbeat_timeout
@@ -73,11 +59,17 @@ class Fleet:
             due = asyncio.Event()
             self._monitors[worker] = asyncio.create_task(self._monitor(worker, due)), due
             worker.changed()
-        elif worker.role != role:
+        elif worker.given_role != role:
+            self.follow(worker, role)
+        worker.given_role, worker.given_port = role, bootstrap_port
+        return worker
+
+    def follow(self, worker: Worker, role: Role) -> None:
+        """It has this role from now."""
+        if worker.role != role:
+            worker.role = role
             self.placer.forget(worker)
             worker.changed()
-        worker.role, worker.given_port = role, bootstrap_port
-        return worker
 
     def remove(self, worker: Worker) -> None:
         """It gets no new request, and is watched until those that it has are over."""
@@ -172,13 +164,15 @@ class Fleet:
             probe.cancel()
 
     async def _probe(self, worker: Worker) -> None:
-        ours, status = worker.requests, worker.status
+        ours, status, role = worker.requests, worker.status, worker.role
         async with self._client.get(f"{worker.url}/health", allow_redirects=False) as response:
             body = await response.read()
-        health = _health(body)
+        health = read_health(body)
         if (other := response.headers.get(IDENTITY_HEADER)) is not None:
             worker.set_status(f"it is a {other}, not a worker")
-        elif health.role not in (None, worker.role):
+        elif worker.role != role:
+            pass  # this answer is older than that news
+        elif health.role not in (None, worker.role, worker.given_role, *(ROLES if health.switches else ())):
             worker.set_status(f"it is a {health.role} worker")
         elif response.status != 200 and health.status == "ok":
             worker.set_status(f"/health gave {response.status}")
@@ -191,18 +185,14 @@ class Fleet:
         if worker.cache_epoch != (epoch := (health.incarnation, health.flushes)):
             worker.cache_epoch = epoch
             self.placer.forget(worker)
-        worker.reported_port, worker.usage = health.bootstrap_port, health.usage
+        self.follow(worker, next((role for role in ROLES if role == health.role), worker.role))
+        if (switch := health.switch) and health.switches != worker.health.switches:
+            self.switches.append(Switched(time.monotonic() - switch.age, worker.url, worker.role, switch.reason))
+            log.info("%s is now a %s worker: %r", worker.url, worker.role, switch.reason)
+        worker.reported_port, worker.health = health.bootstrap_port, health
         worker.pool_tokens, worker.prefill_rate = health.pool_tokens, health.prefill_rate
         # While it loads again, it still belongs to the model that it had.
         identity = health.model or worker.reported_model, health.fingerprint or {}, health.max_running
         if identity != (worker.reported_model, worker.fingerprint, worker.max_running):
             worker.reported_model, worker.fingerprint, worker.max_running = identity
             worker.changed()
-
-
-def _health(body: bytes) -> Health:
-    """A plain 200 says all that is needed. But to overlook a fingerprint would be to mix versions."""
-    try:
-        return msgspec.json.decode(body, type=Health)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        return Health(f"its /health is malformed ({error})" if b'"fingerprint"' in body else "ok")

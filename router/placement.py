@@ -127,7 +127,9 @@ class Placer:
             return None
         version = {**job.version, **leaving.fingerprint}
         fitting = [w for w in healthy if w is not leaving and not differences(version, w.fingerprint)]
-        workers = [w for w in fitting if w.role == "decode"] or ([] if self._settings.strict_roles else fitting)
+        switched = leaving.role == "prefill" and leaving.status == "ok"  # and so as good as any prefill worker
+        stays = self._settings.strict_roles or switched
+        workers = [w for w in fitting if w.role == "decode"] or ([] if stays else fitting)
         if not workers or (job.suspect and len(healthy) < 2):
             return None
         policy = self._policies[workers[0].role]

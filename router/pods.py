@@ -93,7 +93,7 @@ class Pods:
                 self._fleet.remove(worker)
         for url, (role, name) in wanted.items():
             worker = self._fleet.workers.get(url)
-            if worker is None or worker.role != role:
+            if worker is None or worker.given_role != role:
                 worker = self._fleet.add(role, url)
             worker.labels["pod"] = name
         self._added = set(wanted)

@@ -93,13 +93,16 @@ class CacheAware(Policy):
     def __init__(self, seed: int | None = None, most_blocks: int = MOST_BLOCKS) -> None:
         super().__init__(seed)
         self.index = Index[Candidate](most_blocks)
+        self._last: tuple[Sequence[Candidate], set[Candidate]] = (), set()  # a team's list lasts until it changes
 
     def choose(self, workers: Sequence[C], prompt: Prompt, computes_below: float) -> C:
         if len(workers) == 1:
             return workers[0]
         fresh = self._turn - STALE_ROUNDS * len(workers)
         if len(workers) > COMPARED:
-            holders = [cast(C, holder) for holder in self.index.holders(prompt, 3) if holder in workers]
+            if self._last[0] is not workers:
+                self._last = workers, set(workers)
+            holders = [cast(C, holder) for holder in self.index.holders(prompt, 3) if holder in self._last[1]]
             workers = holders + self._chance.choices(workers, k=COMPARED // 2)
         common, lacks = self.index.common(prompt), []
         fastest = largest = 0.0

@@ -18,9 +18,10 @@ SAME_NAME = "Workers of one model need the same --served-model-name."
 
 
 class Roster:
-    def __init__(self, workers: Mapping[str, Worker], strict: bool) -> None:
+    def __init__(self, workers: Mapping[str, Worker], strict: bool, *, whole: bool = False) -> None:
+        """With `whole`, all the workers are there from the start, and no role is waited for."""
         self.starting = False  # more workers are known to be coming
-        self._workers, self._strict = workers, strict
+        self._workers, self._strict, self._whole = workers, strict, whole
         self._models: dict[str | None, Model] = {}
         self._former: dict[str, None] = {}  # names that must not fall to the one model that is left
         self._lone: set[tuple[str | None, Role]] = set()
@@ -100,7 +101,7 @@ class Roster:
                 w.loading and w.role not in roles and w.model in (None, model.name) for w in self._workers.values()
             )
             waited = time.monotonic() - model.first_up >= SETTLE_SECONDS and not (coming or self.starting)
-            model.settled = len(roles) == 2 or waited
+            model.settled = len(roles) == 2 or waited or self._whole
         model.teams = teams_of(model.healthy, alone=model.settled and not self._strict)
 
     def _announce(self) -> None:

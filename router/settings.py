@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from router.balance import Rules
 from router.policy import Role
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Settings:
     queue_size: int = QUEUE_SIZE
     queue_timeout: float | None = None
     drain_timeout: float = 1800
+    balance: Rules | None = None  # with --auto-balance
     log_requests: bool = False
     tracer: "Tracer | None" = None
     cluster_tokens: tuple[str, ...] = field(default=(), repr=False)  # each admits to the guarded routes

@@ -12,7 +12,8 @@ from typing import Annotated, Any
 import msgspec
 from aiohttp import web
 
-from router.fleet import Count, Fleet, Health
+from router.fleet import Fleet
+from router.health import Count, Health, Seconds
 from router.journal import Journal
 from router.record import Record, Stay
 from router.worker import Worker
@@ -26,8 +27,6 @@ FILES = {
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
-
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class Stages(msgspec.Struct, frozen=True):
@@ -79,6 +78,11 @@ class Status:
             "open_requests": self.fleet.open_requests,
             "queued_requests": sum(not record.stays for record in self.journal.open.values()),
             "workers": [_worker(worker, worker in alone) for worker in workers],
+            "balance": [{"model": model, "verdict": verdict} for model, verdict in self.fleet.verdicts.items()],
+            "switches": [
+                {"age": now - at, "url": url, "role": role, "reason": reason}
+                for at, url, role, reason in sorted(self.fleet.switches, reverse=True)
+            ],
             "transfers": _transfers(records, said),
             "latency": {name: _summary([point[name] for point in points]) for name in ("first_token", "per_token")},
             "points": points,
@@ -96,7 +100,7 @@ def _stages(stay: Stay) -> Stages | None:
 
 def _worker(worker: Worker, alone: bool) -> dict[str, Any]:
     about = {"pod": worker.labels.get("pod"), "model": worker.model, "status": worker.status}
-    usage = Health().usage | (worker.usage if worker.answers else {})
+    usage = (worker.health if worker.answers else Health()).usage
     return worker.about | about | {"serves_both_roles": alone, "pool_tokens": worker.pool_tokens} | usage
 
 

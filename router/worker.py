@@ -13,6 +13,7 @@ import aiohttp
 from yarl import URL
 
 from router.errors import RouteError, describe
+from router.health import Health
 from router.policy import Candidate, Role
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ class Worker(Candidate):
     reported_model: str | None = None
     fingerprint: Fingerprint = field(default_factory=dict)
     cache_epoch: tuple[str | None, int] = (None, 0)  # its incarnation, and how often that has flushed
-    usage: dict[str, float] = field(default_factory=dict)  # as its last health check had it
+    health: Health = field(default_factory=Health)  # from its last check
+    given_role: Role | None = None  # that it was added with, and has again after a restart
     registrations: int = 0
     registered_at: float = 0
     labels: dict[str, str] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transfer_backends
 from pdserve.api.metrics import COUNTERS
-from pdserve.cli import bench, flags, one_batch, parse
+from pdserve.cli import bench, flags, one_batch, parse, plan, profile
 from pdserve.models import files
 from router.app import routes
 from router.fleet import Fleet
@@ -27,6 +27,11 @@ def test_every_flag_is_documented():
 def test_every_flag_of_bench_is_documented():
     named = set(re.findall(r"--[a-z0-9-]+", (DOCS / "benchmarking.md").read_text()))
     assert set(map(flags.spelling, [*bench.SETTINGS, *bench.DATASET, *one_batch.OPTIONS])) <= named
+
+
+def test_every_flag_of_plan_is_documented():
+    named = set(re.findall(r"--[a-z0-9-]+", (DOCS / "planning.md").read_text()))
+    assert set(map(flags.spelling, [*plan.QUESTION, *profile.OPTIONS, "sizes", "workers", "gpu"])) <= named
 
 
 def test_every_route_of_the_balancer_is_documented():

@@ -11,7 +11,7 @@ from pdserve.cluster_key import HEADER, accepted
 from pdserve.errors import Failure
 
 OPEN_ROUTES = ("/health", "/health_generate", "/readiness", "/metrics")  # for probes and scrapers
-GUARDED_ROUTES = ("/drain", "/flush_cache", "/abort_request", "/start_profile", "/stop_profile")
+GUARDED_ROUTES = ("/drain", "/role", "/flush_cache", "/abort_request", "/start_profile", "/stop_profile")
 NO_API_KEY = Failure(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 NO_CLUSTER_KEY = Failure(401, "this route needs the cluster key. Send it as `Authorization: Bearer KEY`.")
 

@@ -17,10 +17,9 @@ from pdserve.errors import RequestError
 from pdserve.grammars import formats
 from pdserve.protocol import Ready
 from pdserve.replies.pieces import Wanted
-from pdserve.request import Address, Room
+from pdserve.request import MARKER_HOST, Address, Room
 from pdserve.sampling.params import SamplingParams
 
-MARKER_HOST = "2.2.2.2"  # never contacted: it means "skip the transfer"
 GREEDY_BELOW = 1e-6
 SALT_BYTES = 16
 

@@ -118,17 +118,19 @@ class Answer(Response):
             if not self._run.arriving:  # until the 200, the worker that it comes from can still go on
                 await self._stream(self._catch_up() if self._streams else b"")
             return
-        if not self._caller.keeps_notes:
+        if not (self._caller.keeps_notes and self._service.hands_on(self._caller)):
             return
+        engine = self._service.engine
+        why = b"" if engine.drain.is_set() else b":!role %b\n\n" % engine.role.encode()
         if cue.kind == "queued":
             self._unqueued.discard(cue.request)
             if not self._unqueued and not self._run.arriving:
-                await self._stream(b":!queued\n\n")
+                await self._stream(why + b":!queued\n\n")
         if self._departure is not None:
             if (crossing := self._departure.crossing_at(cue)) is not None:
-                await self._stream(self._catch_up() + crossing.order())
-        elif self._caller.reads and (ready := self._service.engine.ready) and ready.migrates:  # else a failure follows
-            self._departure = Departure(self._service, self._run)
+                await self._stream(self._catch_up() + why + crossing.order())
+        elif self._caller.reads and engine.ready and engine.ready.migrates:  # else a failure follows
+            self._departure = Departure(self._service, self._run, self._caller)
 
     def _is_due(self, choice: Choice) -> bool:
         interval = choice.prompt.wish.sampling.stream_interval or self._service.config.stream_interval

@@ -213,6 +213,11 @@ class AbortBody(Struct):
     abort_all: bool | None = None
 
 
+class RoleBody(Struct):
+    role: Literal["prefill", "decode"]
+    reason: Annotated[str, Meta(max_length=300)] = ""
+
+
 class ProfileBody(Struct):
     output_dir: Annotated[str, Meta(pattern=r"^[^\x00]{0,1024}$")] | None = None
     start_step: Count | None = None

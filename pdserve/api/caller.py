@@ -13,11 +13,12 @@ from pdserve.errors import RequestError
 PREFIX = "x-pdserve-"
 ID_HEADER = "x-request-id"
 FIT_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+LEGS: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
 
 
 @dataclass
 class Caller:
-    own_role: Role  # of this worker
+    own_role: Role  # of this worker, as the balancer knew it
     ours: bool = False  # it passes on the decode worker's answer as it is
     keeps_notes: bool = False
     alone: bool = False
@@ -28,11 +29,16 @@ class Caller:
     past: Past = field(default_factory=Past)
 
     @classmethod
-    def of(cls, role: Role, headers: Mapping[str, str]) -> "Caller":
+    def of(cls, role: Role, headers: Mapping[str, str], *, switched: bool) -> "Caller":
+        """A worker that has `switched` plays either role, so that it is no harm if a balancer learns of that late."""
         said = {name.removeprefix(PREFIX): value for name, value in headers.items() if name.startswith(PREFIX)}
         seed, below, notes = (_number(name, said.get(name)) for name in ("seed", "local-below", "notes"))
         if (notes or 0) > MAX_NOTES_BYTES:
             raise RequestError(f"the notes before the body are larger than {MAX_NOTES_BYTES >> 20} MiB", 413)
+        if (leg := said.get("leg", role)) != role:
+            if not (switched and leg in LEGS):
+                raise RequestError(f"this {role} worker was sent a leg of another role", 409)
+            role = LEGS[leg]
         name = given if FIT_ID.fullmatch(given := headers.get(ID_HEADER, "")) else secrets.token_hex(16)
         return cls(role, "whole" in said, "token-ids" in said, "alone" in said, seed, below or 0, notes or 0, name)
 

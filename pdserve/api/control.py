@@ -1,6 +1,7 @@
 """The routes that check on a worker or act on it."""
 
 import asyncio
+import logging
 import os
 import tempfile
 import time
@@ -12,7 +13,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from pdserve import request as engine_request
-from pdserve.api.bodies import AbortBody, ProfileBody
+from pdserve.api.bodies import AbortBody, ProfileBody, RoleBody
 from pdserve.api.exchange import read_body
 from pdserve.api.limits import MAX_SEQUENCES, check_shape
 from pdserve.api.metrics import pool_use
@@ -24,6 +25,9 @@ from pdserve.errors import RequestError
 from pdserve.parallel.shape import Shape
 from pdserve.protocol import Flush, Profile, ProfileSettings
 from pdserve.sampling.params import SamplingParams
+from pdserve.terminal import printable
+
+log = logging.getLogger(__name__)
 
 MAX_FLUSH_SECONDS = 600
 PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
@@ -67,6 +71,21 @@ def routes(worker: Worker) -> APIRouter:
         """The worker hands on or finishes its requests, and exits."""
         engine.drain.set()
         return JSONResponse({"status": "draining"}, 202)
+
+    @router.post("/role", include_in_schema=False)
+    async def role(request: Request) -> Response:
+        """The worker takes this role for new requests, and hands on or finishes those that it has."""
+        body, before = await _read(request, RoleBody), engine.role
+        if before == "colocated":
+            raise RequestError("`pdserve serve` has both roles. Start a prefill or decode worker.", 409)
+        if not worker.serving().limits.migrates:
+            backend = worker.config.transfer_backend
+            raise RequestError(f"the {backend} backend cannot both send and receive, so the role is fixed", 409)
+        engine.require_health()
+        if body.role != before:
+            engine.switch(body.role, reason := printable(body.reason) or "it was asked to")
+            log.info("now a %s worker: %s", body.role, reason)
+        return JSONResponse({"role": body.role, "previous_role": before})
 
     @router.get("/flush_cache")
     @router.post("/flush_cache")
@@ -113,7 +132,7 @@ def routes(worker: Worker) -> APIRouter:
 
 
 def _health(worker: Worker, status: str) -> Response:
-    body = {"status": status, "role": worker.config.role, "bootstrap_port": worker.bootstrap_port}
+    body = {"status": status, "role": worker.engine.role, "bootstrap_port": worker.bootstrap_port}
     return JSONResponse(body | _for_balancers(worker), 200 if status == "ok" else 503)
 
 
@@ -121,6 +140,7 @@ def _for_balancers(worker: Worker) -> dict[str, Any]:
     service, ready, update = worker.service, worker.engine.ready, worker.engine.update
     if service is None or ready is None:
         return {"model": worker.config.served_model_name or worker.config.model}
+    pace, switched = worker.engine.pace, worker.engine.switched
     return {
         "incarnation": ready.incarnation,
         "model": service.model.name,
@@ -134,6 +154,12 @@ def _for_balancers(worker: Worker) -> dict[str, Any]:
         "quarantined_tokens": sum(load.tokens(lambda usage: usage.quarantined) for load in update.loads),
         "pool_use": pool_use(update.loads),
         "prefill_rate": update.prefill_rate,
+        "running": sum(load.requests - load.waiting for load in update.loads),
+        "blocked_tokens": sum(load.blocked_tokens for load in update.loads),
+        "busy": pace.busy,
+        "seconds_per_token": pace.seconds_per_token,
+        "switches": switched.times if ready.migrates else None,
+        "switch": {"age": time.monotonic() - switched.at, "reason": switched.reason} if switched.times else None,
     }
 
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
+from pdserve.api.caller import Caller
 from pdserve.api.choice import Choice
 from pdserve.api.engine import Inbox, crossed
 from pdserve.api.notes import Crossing
@@ -26,8 +27,8 @@ HERE = Address("", 0)  # a sender needs only the number of a room
 
 
 class Departure:
-    def __init__(self, service: Service, run: Run) -> None:
-        self._service, self._engine, self._run = service, service.engine, run
+    def __init__(self, service: Service, run: Run, caller: Caller) -> None:
+        self._service, self._engine, self._run, self._caller = service, service.engine, run, caller
         self._errand: tuple[Cue, Callable[[], Crossing]] | None = None
         self.task = asyncio.create_task(self._keep_trying())
 
@@ -41,7 +42,8 @@ class Departure:
     async def _keep_trying(self) -> None:
         seconds, longest = RETRY_SECONDS
         while True:
-            if self._run.is_decoding and not any(choice.leg.blank for choice in self._run.choices):
+            movable = self._run.is_decoding and not any(choice.leg.blank for choice in self._run.choices)
+            if movable and self._service.hands_on(self._caller):
                 with suppress(RequestError, TimeoutError):
                     await self._try()
                 seconds = min(2 * seconds, longest)
@@ -52,6 +54,8 @@ class Departure:
         tokens = sum(choice.leg.length + len(choice.tokens) for choice in self._run.choices)
         with ExitStack() as hold:
             async with self._service.movers.turn(tokens) as rest_of_wave:
+                if not self._service.hands_on(self._caller):  # it has switched back meanwhile
+                    return
                 await self._cross(name, whole=False)
                 await rest_of_wave()
                 held = hold.enter_context(engine.submit([Hold(next(engine.ids), list(self._run.live))], set()))
@@ -90,4 +94,5 @@ class Departure:
             choice=choice.number,
             resumed=[token.id for token in choice.tokens],
             move=Move(whole, request.id),
+            sends=True,
         )

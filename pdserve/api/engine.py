@@ -13,10 +13,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
-from pdserve.config import WorkerConfig
+from pdserve.api.pace import Pace
+from pdserve.config import Role, WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError
 from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.processes import describe_exit, die_with_parent
@@ -35,6 +37,7 @@ from pdserve.protocol import (
     Ready,
     Report,
     Start,
+    Switch,
     ToEngine,
     Update,
 )
@@ -44,6 +47,14 @@ from pdserve.worker.frames import frame, read_frame
 log = logging.getLogger(__name__)
 
 Inbox = asyncio.Queue[News]
+
+
+class Switched(NamedTuple):
+    """How often a worker has changed its role, and when and why it last did."""
+
+    times: int = 0
+    at: float = 0.0
+    reason: str = ""
 
 
 class EngineClient:
@@ -60,8 +71,8 @@ class EngineClient:
         self._grammar: bytes | None = None  # the key of the last that the engine was given
         self._profiles: deque[asyncio.Future[Failure | None]] = deque()  # that await their answers
         self._inspection: asyncio.Future[Inspected] | None = None
-        self.throughputs = [0.0] * config.dp_size  # tokens a second, over the last second in which there were any
-        self._counted = (time.monotonic(), [0] * config.dp_size)
+        self.pace = Pace(config.dp_size, time.monotonic())
+        self.role, self.switched = config.role, Switched()
         self._spawn()  # now, so that torch is imported while the model is found
 
     @property
@@ -111,6 +122,10 @@ class EngineClient:
         self._vocabulary = vocabulary
         self.send(Learn(vocabulary))
 
+    def switch(self, role: Role, reason: str) -> None:
+        self.role, self.switched = role, Switched(self.switched.times + 1, time.monotonic(), reason)
+        self.send(Switch(role))
+
     async def profile(self, command: Profile) -> Failure | None:
         self.require_health()
         answer = asyncio.Future[Failure | None]()
@@ -128,7 +143,7 @@ class EngineClient:
         try:
             return await asyncio.wait_for(asyncio.shield(self._inspection), self._config.heartbeat_timeout)
         except TimeoutError:
-            raise RequestError(f"the engine of the {self._config.role} worker does not answer", 503) from None
+            raise RequestError(f"the engine of the {self.role} worker does not answer", 503) from None
 
     def _inspected(self, report: Inspected) -> None:
         if self._inspection is not None:
@@ -137,7 +152,7 @@ class EngineClient:
 
     def require_health(self) -> None:
         if self.status != "ok":
-            raise RequestError(f"the {self._config.role} worker is {self.status}", 503)
+            raise RequestError(f"the {self.role} worker is {self.status}", 503)
 
     @contextmanager
     def submit(
@@ -195,6 +210,8 @@ class EngineClient:
                     self.first_ready.set()
                     if self._vocabulary is not None:
                         self.teach(self._vocabulary)
+                    if self.switched.times:
+                        self.send(Switch(self.role))
                 elif isinstance(report, Leave):
                     self.drain.set()
                 elif isinstance(report, Fatal):
@@ -208,7 +225,7 @@ class EngineClient:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(0.25)
-            self._measure()
+            self.pace.measure(self.update, time.monotonic())
             if self.status == "stuck":
                 await asyncio.sleep(0.05)  # it may be this process that stood still, with reports unread
             if self.ready is not None and (trouble := self._trouble()) is not None:
@@ -221,17 +238,9 @@ class EngineClient:
             return f"a step has taken longer than its --watchdog-timeout of {self._config.watchdog_timeout:g} s"
         return None
 
-    def _measure(self) -> None:
-        (then, before), now = self._counted, time.monotonic()
-        if now - then >= 1:
-            self._counted = now, [load.counts.get("generated_tokens", 0) for load in self.update.loads]
-            for replica, (old, new) in enumerate(zip(before, self._counted[1], strict=False)):
-                if new > old:
-                    self.throughputs[replica] = (new - old) / (now - then)
-
     def _fail_all(self, reason: str) -> None:
         for request, inbox in self._inboxes.items():
-            inbox.put_nowait(Failed(request, Failure(503, f"the {self._config.role} worker failed: {reason}")))
+            inbox.put_nowait(Failed(request, Failure(503, f"the {self.role} worker failed: {reason}")))
 
 
 def _detach(parent: int) -> None:

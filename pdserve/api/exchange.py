@@ -33,7 +33,8 @@ async def read_body(request: Request, most: int = MAX_BODY_BYTES, notes: int = 0
 
 
 async def begin(service: Service, observer: Observer, request: Request, kind: type[Dialect]) -> Response:
-    caller, routing, prompts = Caller.of(service.config.role, request.headers), Routing(), 1
+    caller = Caller.of(service.engine.role, request.headers, switched=bool(service.engine.switched.times))
+    routing, prompts = Routing(), 1
     visit = Visit(observer, caller, request.scope["path"], request.headers)
     raw = await read_body(request, notes=caller.notes_bytes)
     if size := caller.notes_bytes:

@@ -5,6 +5,7 @@ import re
 import time
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter
 
 from pdserve import __version__
@@ -39,7 +40,7 @@ def routes(worker: Worker) -> APIRouter:
     @router.get("/get_server_info")
     async def server_info() -> Any:
         service = worker.serving()
-        config, limits = service.config, service.limits
+        config, limits = dataclasses.replace(service.config, role=worker.engine.role), service.limits
         flags = {field.name: vars(config)[field.name] for field in dataclasses.fields(config)}
         shown = {
             "lb_url": config.lb_url and re.sub(r"//[^/]*@", "//", config.lb_url),
@@ -49,6 +50,7 @@ def routes(worker: Worker) -> APIRouter:
             "max_total_tokens": limits.pool_tokens,
             "max_running_requests": limits.max_running,
             "tool_call_parser": service.model.style.tool_format,
+            **msgspec.to_builtins(limits.footing),
             # As SGLang spells them:
             "disaggregation_mode": "null" if config.role == "colocated" else config.role,
             "disaggregation_transfer_backend": config.transfer_backend,
@@ -64,7 +66,7 @@ def routes(worker: Worker) -> APIRouter:
                 "effective_max_running_requests_per_dp": limits.max_running,
                 "memory_usage": {"token_capacity": limits.pool_tokens},
             }
-            for throughput in worker.engine.throughputs
+            for throughput in worker.engine.pace.throughputs
         ]
         public = {name: value for name, value in flags.items() if name not in SECRETS}
         return public | shown | _names(service) | {"version": __version__, "internal_states": states}
@@ -90,7 +92,7 @@ def routes(worker: Worker) -> APIRouter:
                     "num_total_tokens": _total(load),
                     "max_total_num_tokens": capacity,
                     "token_usage": used / max(1, capacity),
-                    "gen_throughput": worker.engine.throughputs[rank] if load.requests else 0.0,
+                    "gen_throughput": worker.engine.pace.throughputs[rank] if load.requests else 0.0,
                     "max_running_requests": most,
                 }
             )

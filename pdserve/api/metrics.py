@@ -73,5 +73,4 @@ class EngineCollector(Collector):
 
 
 def pool_use(loads: list[Load]) -> float:
-    shares = (max((usage.held / max(1, usage.pages) for usage in load.arenas.values()), default=0) for load in loads)
-    return sum(shares) / max(1, len(loads))
+    return sum(load.pool_use for load in loads) / max(1, len(loads))

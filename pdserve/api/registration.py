@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from pdserve.api.service import Worker
 from pdserve.cluster_key import HEADER, proofs
-from pdserve.config import WorkerConfig
 from pdserve.errors import one_line
 from pdserve.network import local_host_towards, named_host
 from pdserve.request import Address
@@ -18,10 +18,8 @@ RETRY_SECONDS = 0.5
 REPEAT_SECONDS = 2.0  # a restarted balancer has forgotten us
 
 
-async def keep_registered(
-    config: WorkerConfig, keys: tuple[bytes, ...], balancer: str, bootstrap_port: int | None
-) -> None:
-    said = None
+async def keep_registered(worker: Worker, keys: tuple[bytes, ...], balancer: str) -> None:
+    config, said = worker.config, None
     headers = {"authorization": f"Bearer {config.api_key}"} if config.api_key else {}
     headers |= {HEADER: proofs(keys)} if keys else {}
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5), headers=headers) as client:
@@ -29,8 +27,8 @@ async def keep_registered(
             try:
                 host = named_host(config.host, config.advertise_host)
                 host = host or await asyncio.to_thread(local_host_towards, urlsplit(balancer).hostname or "")
-                body = {"mode": config.role, "registry_url": f"http://{Address(host, config.port)}"}
-                extra = {"bootstrap_port": bootstrap_port} if config.role == "prefill" else {}
+                body = {"mode": worker.engine.role, "registry_url": f"http://{Address(host, config.port)}"}
+                extra = {"bootstrap_port": worker.bootstrap_port} if worker.engine.role == "prefill" else {}
                 async with client.post(f"{balancer}/register", json=body | extra, allow_redirects=False) as response:
                     problem = "" if response.ok else f"it answered {response.status}"
                     problem += ". Give both the same cluster key and --api-key." * (response.status == 401)

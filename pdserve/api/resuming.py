@@ -24,7 +24,7 @@ async def resume(dialect: Dialect, choices: list[Choice], bootstrap: Bootstrap) 
     if not all(index < len(choices) and choices[index].prompt.index in past.prompts for index in past.tokens):
         raise malformed("a token belongs to no prompt that has begun")
     if past.crossing is not None and not service.limits.migrates:
-        raise RequestError(f"this {service.config.role} worker cannot take over a running request", 409)
+        raise RequestError(f"this {service.engine.role} worker cannot take over a running request", 409)
     for choice in choices:
         if (begun := past.prompts.get(choice.prompt.index)) is None:
             continue
@@ -35,7 +35,7 @@ async def resume(dialect: Dialect, choices: list[Choice], bootstrap: Bootstrap) 
             _check_scores(choice, service.limits.vocab_size)
         noted = past.tokens.get(choice.index, [])
         if not _fits(dialect, choice, len(noted), ended=choice.index in past.finishes):
-            raise RequestError(f"the answer so far does not fit this {service.config.role} worker", 409)
+            raise RequestError(f"the answer so far does not fit this {service.engine.role} worker", 409)
         if dialect.caller.reads:
             await _replay(dialect, choices, choice, noted[len(choice.tokens) :])
         choice.finish = choice.noted_finish = past.finishes.get(choice.index)

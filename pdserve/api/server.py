@@ -84,7 +84,7 @@ async def _until_drained(worker: Worker, keys: tuple[bytes, ...]) -> None:
     config, engine = worker.config, worker.engine
     async with asyncio.TaskGroup() as group:
         lb_url = None if config.node_rank else config.lb_url
-        registering = lb_url and group.create_task(keep_registered(config, keys, lb_url, worker.bootstrap_port))
+        registering = lb_url and group.create_task(keep_registered(worker, keys, lb_url))
         await engine.drain.wait()
         if registering:
             registering.cancel()

@@ -58,7 +58,7 @@ class Service:
     @property
     def limits(self) -> Ready:
         if self.engine.ready is None:
-            raise RequestError(f"the {self.config.role} worker is {self.engine.status}", 503)
+            raise RequestError(f"the {self.engine.role} worker is {self.engine.status}", 503)
         return self.engine.ready
 
     async def admit(self, wishes: list[Wish], routing: Routing, bootstrap: Bootstrap, caller: Caller) -> list[Choice]:
@@ -71,7 +71,7 @@ class Service:
             raise RequestError(f"prompts times the entries of logit_bias must not exceed {limits.MAX_VALUES}")
         fields: dict[str, Any] = {"rid": routing.rid, "extra_key": routing.extra_key, "cache_salt": routing.cache_salt}
         names = zip(*(for_each(name, value, len(wishes)) for name, value in fields.items()), strict=True)
-        role, replica, logprobs = caller.role, self._replica(routing), 0
+        role, replica, logprobs = caller.role, self._replica(routing, caller.own_role), 0
         rules = admission.text_rules(wishes, self.model.style.markers)
         choices: list[Choice] = []
         for index, (wish, (rid, *keys)) in enumerate(zip(wishes, names, strict=True)):
@@ -96,6 +96,7 @@ class Service:
                 grammar=grammar,
                 priority=routing.priority or 0,
                 local_below=caller.local_below if role == "decode" else 0,
+                sends=role == "prefill" and room is not None,
             )
             prompt = Prompt(index, rid or uuid.uuid4().hex, wish, request, next(rules), plan, caller.request_id)
             choices += [Choice(len(choices) + at, at, prompt, self.tokenizer) for at in range(params.choices)]
@@ -105,7 +106,7 @@ class Service:
         """An answer that has begun elsewhere is never turned away for a queue."""
         self.engine.require_health()
         if self.engine.queued >= (most := self.config.max_queued_requests) and not caller.past.prompts:
-            raise RequestError(f"the {self.config.role} worker is overloaded: {most} requests are waiting", 429)
+            raise RequestError(f"the {self.engine.role} worker is overloaded: {most} requests are waiting", 429)
 
     def reject(self, bootstrap: Bootstrap, prompts: int, caller: Caller, failure: Failure) -> None:
         """Let the other leg of a refused body fail now, with the same cause."""
@@ -114,11 +115,17 @@ class Service:
         if (crossing := caller.past.crossing) is not None:
             if self.limits.migrates and (room := admission.room(bootstrap, 0, self.config.peer_bootstrap_port)):
                 for number in islice(crossing.rooms.values(), 1):  # one failure ends them all
-                    self.engine.send(Reject(Room(room.server, number), failure, moving=True))
+                    self.engine.send(Reject(Room(room.server, number), failure))
             return
         for index in range(min(max(1, prompts), limits.MAX_SEQUENCES)):
             if (room := self._room(bootstrap, index, caller.role)) is not None:
-                self.engine.send(Reject(room, failure))
+                self.engine.send(Reject(room, failure, sends=caller.role == "prefill"))
+
+    def hands_on(self, caller: Caller) -> bool:
+        """Whether this worker would be rid of a request, since it drains or has switched."""
+        if self.engine.drain.is_set():
+            return True
+        return caller.own_role != "prefill" if self.engine.role == "prefill" else caller.role == "prefill"
 
     def abort(self, rid: str | None) -> None:
         """Those with this id, or all."""
@@ -157,10 +164,10 @@ class Service:
         hands_over = role != "colocated" and self.limits.moves_bytes
         return admission.room(bootstrap, index, self.config.peer_bootstrap_port) if hands_over else None
 
-    def _replica(self, routing: Routing) -> int | None:
+    def _replica(self, routing: Routing, role: Role) -> int | None:
         """On a prefill worker the room decides."""
         asked = routing.data_parallel_rank if routing.routed_dp_rank is None else routing.routed_dp_rank
-        if asked is None or self.config.role == "prefill":
+        if asked is None or role == "prefill":
             return None
         if asked >= self.config.dp_size:
             raise RequestError(f"there is no data-parallel rank {asked} in a --dp-size of {self.config.dp_size}")

@@ -126,7 +126,7 @@ class Visit:
 
         facts = self._facts(status) | {"request_id": self._caller.request_id}
         attributes = {f"pdserve.{name}": value for name, value in facts.items()}
-        parent, name = propagate.extract(self._headers), f"{self._observer.config.role} worker"
+        parent, name = propagate.extract(self._headers), f"{self._caller.own_role} worker"
         span = tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes, start_time=int(self._arrived * 1e9))
         for name, start, end in stages:
             stage = tracer.start_span(name, trace.set_span_in_context(span), start_time=int(start * 1e9))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from pdserve import __version__
-from pdserve.cli import bench, doctor, flags, lb, sglang, status, up, variables, worker
+from pdserve.cli import bench, doctor, flags, lb, plan, sglang, status, up, variables, worker
 from pdserve.cli.spellings import UsageError, split
 from pdserve.config import spelling
 from pdserve.errors import StartupError
@@ -39,6 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
     worker.define(command("serve", "run one worker that does both prefill and decode"), "colocated")
     status.define(command("status", "show a balancer's workers, transfers and latencies"))
     bench.define(command("bench", "measure latency, throughput and goodput of any OpenAI or SGLang server"))
+    plan.define(command("plan", "say how many prefill and decode workers a workload needs, and whether that pays"))
     doctor.define(command("doctor", "say which backends, devices and kernels work here, or measure a link"))
     return parser
 
@@ -60,12 +61,16 @@ def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Name
             names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
             shown = names or (["a word that follows no flag"] if "--api-key" in given else unknown)
             raise UsageError(f"unrecognized arguments: {' '.join(shown)}")
-        if command != "doctor":
+        if "api_key" in arguments:
             variables.api_key(arguments, environment)
+        if command in ("lb", "up") and not arguments.auto_balance:
+            unused += [flag for flag in lb.BALANCING if flag in given]
         if command == "lb":
             arguments.members = lb.members(arguments)
         elif command == "bench":
             unused += bench.check(arguments, given)
+        elif command == "plan":
+            unused += plan.check(arguments, given)
         elif command in (*WORKERS, "up"):
             unused += variables.of_worker(arguments, given, environment)
     except UsageError as error:

@@ -41,8 +41,7 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
     """Fills in `arguments`, and returns the flags that have no effect."""
     if arguments.run is not run:
         return []
-    arguments.dataset_name = arguments.dataset_name or ("sharegpt" if arguments.dataset_path else "random-ids")
-    settings = Settings(**flags.values(arguments, SETTINGS))
+    moot, settings = check_dataset(arguments), Settings(**flags.values(arguments, SETTINGS))
     limited = settings.slo_ttft_ms is not None or settings.slo_tpot_ms is not None
     urls = filter(None, [settings.base_url, *settings.profiled])
     for wrong, reason in (
@@ -61,10 +60,23 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
     ):
         if wrong:
             raise UsageError(reason)
-    scopes = {spelling(name): field.metadata["scope"] for name, field in DATASET.items()}
-    moot = [flag for flag, scope in scopes.items() if arguments.dataset_name not in scope.split()]
-    moot += ["--host", "--port"] * (settings.base_url is not None) + ["--time-scale"] * bool(settings.request_rate)
-    return [flag for flag in dict.fromkeys(moot) if flag in given]
+    return [flag for flag in moot + ["--host", "--port"] * (settings.base_url is not None) if flag in given]
+
+
+def check_dataset(arguments: argparse.Namespace) -> list[str]:
+    """Fills in its name, and returns the flags that it does not read."""
+    arguments.dataset_name = arguments.dataset_name or ("sharegpt" if arguments.dataset_path else "random-ids")
+    unread = [name for name, field in DATASET.items() if arguments.dataset_name not in field.metadata["scope"].split()]
+    return list(map(spelling, dict.fromkeys(unread + ["time_scale"] * bool(arguments.request_rate))))
+
+
+def check_plot(path: Path) -> None:
+    try:
+        from pdserve.loadgen.plot import FORMATS
+    except ImportError as error:
+        raise StartupError(f"--plot needs the extra plot: pip install '.[plot]' ({error})") from None
+    if path.suffix.lower() not in FORMATS:
+        raise StartupError(f"--plot {path} must end in {', '.join(FORMATS)}")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -102,8 +114,7 @@ def compare(arguments: argparse.Namespace) -> None:
         log.warning("these runs differ in %s", ", ".join(map(spelling, unequal)))
     tables.show_reports(reports)
     if arguments.plot is not None:
-        try:
-            from pdserve.loadgen.plot import draw
-        except ImportError as error:
-            raise StartupError(f"--plot needs the extra plot: pip install '.[plot]' ({error})") from None
+        check_plot(arguments.plot)
+        from pdserve.loadgen.plot import draw
+
         draw(reports, arguments.plot)

@@ -16,6 +16,7 @@ from pdserve.errors import StartupError
 from pdserve.logs import configure_logging
 from pdserve.network import listen
 from pdserve.processes import Signals, raise_descriptor_limit
+from router.balance import Rules
 from router.policy import POLICIES, Role
 from router.settings import ATTEMPTS, MAX_BODY_BYTES, POLICY, QUEUE_SIZE, Settings
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8000
+BALANCING = ("--min-prefill", "--min-decode", "--auto-balance-interval", "--slo-tpot-ms")
 WATCHING = ("log_format", "log_requests", "otlp_endpoint")
 
 Member = tuple[Role, str, int | None]
@@ -55,8 +57,7 @@ def define(parser: argparse.ArgumentParser) -> None:
 def define_routing(parser: argparse.ArgumentParser) -> None:
     """What `up` takes as well."""
     group = parser.add_argument_group("routing")
-    text = f"how a worker is chosen: {', '.join(POLICIES)} (default: {POLICY})"
-    group.add_argument("--policy", choices=POLICIES, default=POLICY, metavar="NAME", help=text)
+    define_policy(group)
     for role in ("prefill", "decode"):
         group.add_argument(f"--{role}-policy", choices=POLICIES, metavar="NAME", help=f"for {role} (default: --policy)")
     text = "never let one role's workers serve both when the other has none"
@@ -75,12 +76,39 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max-payload-size", type=flags.PARSERS["count"], default=MAX_BODY_BYTES, metavar="N", help=text
     )
+    text = "for --auto-balance, the time per token at which a decode worker is full (default: only its memory counts)"
+    define_balancing(parser).add_argument("--slo-tpot-ms", type=flags.PARSERS["factor"], metavar="X", help=text)
+
+
+def define_policy(parser: argparse._ActionsContainer) -> None:
+    text = f"how a worker is chosen: {', '.join(POLICIES)} (default: {POLICY})"
+    parser.add_argument("--policy", choices=POLICIES, default=POLICY, metavar="NAME", help=text)
+
+
+def define_balancing(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """What `plan` takes as well."""
+    group = parser.add_argument_group("switching roles")
+    group.add_argument("--auto-balance", action="store_true", help="switch workers to the role that is the bottleneck")
+    for role in ("prefill", "decode"):
+        text = f"the {role} workers that it always keeps (default: 1)"
+        group.add_argument(f"--min-{role}", type=flags.PARSERS["few"], default=1, metavar="N", help=text)
+    text = f"the least time between two switches (default: {Rules.interval:g})"
+    kind = flags.PARSERS["seconds"]
+    group.add_argument("--auto-balance-interval", type=kind, default=Rules.interval, metavar="SECONDS", help=text)
+    return group
+
+
+def rules(arguments: argparse.Namespace) -> Rules | None:
+    limit = arguments.slo_tpot_ms and arguments.slo_tpot_ms / 1000
+    made = Rules(arguments.min_prefill, arguments.min_decode, arguments.auto_balance_interval, limit)
+    return made if arguments.auto_balance else None
 
 
 def settings(arguments: argparse.Namespace, keys: tuple[bytes, ...] = (), tracer: "Tracer | None" = None) -> Settings:
     return Settings(
         **flags.values(arguments, {field.name for field in dataclasses.fields(Settings)}),
         tracer=tracer,
+        balance=rules(arguments),
         cluster_tokens=accepted(keys),
         cluster_proof=proofs(keys),
         max_body_bytes=min(arguments.max_payload_size, MAX_BODY_BYTES),

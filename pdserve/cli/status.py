@@ -10,7 +10,7 @@ from typing import Any
 
 from pdserve.cli import flags, lb
 from pdserve.errors import StartupError, one_line
-from pdserve.terminal import table
+from pdserve.terminal import printable, table
 
 ANSWER_SECONDS = 10
 SHOWN = 10
@@ -34,6 +34,10 @@ def run(arguments: argparse.Namespace) -> None:
     counts = f"{status['open_requests']} open requests, {status['queued_requests']} of them not yet at a worker"
     print(f"The balancer {'is draining, with' if status['draining'] else 'has'} {counts}.")
     table("Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined", map(_worker, status["workers"]))
+    for each in status.get("balance", ()):
+        print("\nAuto-balance of", printable(f"{each['model']}: {each['verdict']}"))
+    switches = status.get("switches", ())[:SHOWN]
+    table("Switched|To|Seconds ago|Why", ([s["url"], s["role"], f"{s['age']:,.0f}", s["reason"]] for s in switches))
     table("From|To|Backend|Transfers|MB|Wait, ms", map(_transfer, status["transfers"]))
     names = {"first_token": "First token", "per_token": "Each further token"}
     spreads = ([names[name], *map(_ms, own.values())] for name, own in status["latency"].items() if own)

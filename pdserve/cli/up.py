@@ -53,10 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
     transport.choose(config)
     check(config)
     listener = listen(arguments.host, arguments.port, "--port")
-    if keys := read_keys(arguments.cluster_key_file):  # read once, since the file may be a pipe
-        os.environ[VARIABLE], arguments.cluster_key_file = b",".join(keys).decode(), None
-    if arguments.api_key is not None:
-        os.environ[API_KEY_VARIABLE] = arguments.api_key  # any user can read a command line
+    keys, arguments.cluster_key_file = read_keys(arguments.cluster_key_file), None  # once, since it may be a pipe
+    pass_keys(keys, arguments.api_key)
     for name in variables.SGLANGS:
         os.environ.pop(name, None)  # they are flags by now
     raise_descriptor_limit()
@@ -66,6 +64,14 @@ def run(arguments: argparse.Namespace) -> None:
     shares = share_memory(config, workers, devices.count(config.device))
     with tracing.exporting(arguments.otlp_endpoint, "lb") as tracer:
         uvloop.run(_serve(arguments, lb.settings(arguments, keys, tracer), listener, shares))
+
+
+def pass_keys(cluster_keys: tuple[bytes, ...], api_key: str | None) -> None:
+    """To children, by their environment, since any user can read a command line."""
+    if cluster_keys:
+        os.environ[VARIABLE] = b",".join(cluster_keys).decode()
+    if api_key is not None:
+        os.environ[API_KEY_VARIABLE] = api_key
 
 
 def share_memory(config: WorkerConfig, workers: int, gpus: int) -> list[dict[str, object]]:
@@ -148,7 +154,7 @@ async def _serve(
         async with serve(listener, settings) as fleet:
             fleet.roster.starting = True
             for role, own, share in zip(roles, share_cores(cores, len(roles)), shares, strict=True):
-                children.append(await _spawn(role, common | share, set().union(*own)))
+                children.append(await spawn(role, common | share, set().union(*own)))
             await _supervise(fleet, children, asyncio.create_task(lb.until_stopped(fleet, signals)), url)
         if not (signals.stop.is_set() or fleet.roster.starting):  # for what clients have sent to workers directly
             await lb.unless_stopped(asyncio.wait([asyncio.create_task(child.drain()) for child in children]), signals)
@@ -156,7 +162,7 @@ async def _serve(
         await asyncio.gather(*(child.stop() for child in children))
 
 
-async def _spawn(role: str, settings: dict[str, object], cpus: set[int]) -> Child:
+async def spawn(role: str, settings: dict[str, object], cpus: set[int]) -> Child:
     words = [
         spelling(name) if value is True else f"{spelling(name)}={value}"
         for name, value in settings.items()

@@ -19,6 +19,12 @@ from transfer_backends import Region, TransferError, cuda, load
 
 
 async def measure(peer: Address, config: WorkerConfig, keys: tuple[bytes, ...]) -> list[Line]:
+    menu, found = await findings(peer, config, keys)
+    return [_line(name, finding, menu) for name, finding in found.items()]
+
+
+async def findings(peer: Address, config: WorkerConfig, keys: tuple[bytes, ...]) -> tuple[Menu, dict[str, Finding]]:
+    """By backend."""
     try:
         bootstrap = await _bootstrap_server(peer, config.heartbeat_timeout)
         async with call(bootstrap, "/measure", keys, config.heartbeat_timeout) as channel:
@@ -41,7 +47,7 @@ async def _bootstrap_server(peer: Address, patience: float) -> Address:
     return peer
 
 
-async def _survey(channel: Channel, config: WorkerConfig, keys: tuple[bytes, ...]) -> list[Line]:
+async def _survey(channel: Channel, config: WorkerConfig, keys: tuple[bytes, ...]) -> tuple[Menu, dict[str, Finding]]:
     menu: Menu = await channel.receive(Menu)
     wanted = [name for name in menu.backends if config.transfer_backend in ("auto", name)]
     if not wanted:
@@ -49,7 +55,7 @@ async def _survey(channel: Channel, config: WorkerConfig, keys: tuple[bytes, ...
         raise RequestError(f"that {menu.role} worker has only {has}")
     protocol = config.transfer_protocol or menu.protocol
     options = dataclasses.replace(transport.options(config, keys), host=channel.local_host, protocol=protocol)
-    lines, regions, tickets = [], {}, {}
+    found, regions, tickets = {}, {}, {}
     with contextlib.ExitStack() as stack:
         for name in wanted:
             try:
@@ -58,24 +64,30 @@ async def _survey(channel: Channel, config: WorkerConfig, keys: tuple[bytes, ...
                 backend = stack.enter_context(contextlib.closing(kind(regions[name], options)))
                 inlet = backend.open_inlet(config.advertise_host or channel.local_host)
             except TransferError as error:
-                lines.append(Line(name, False, f"it cannot run here: {error}"))
+                found[name] = Finding(f"it cannot run here: {error}")
             else:
                 stack.callback(inlet.close)
                 tickets[name] = inlet.ticket
         channel.send(Tickets(tickets))
         for name in tickets:
-            lines.append(_judge(name, await channel.receive(Finding), regions[name], menu))
-    return lines
+            found[name] = _checked(await channel.receive(Finding), regions[name])
+    return menu, found
 
 
-def _judge(name: str, finding: Finding, region: Region, menu: Menu) -> Line:
+def _checked(finding: Finding, region: Region) -> Finding:
+    if finding.problem is not None:
+        return finding
+    size = finding.piece_bytes
+    content = np.asarray(region.memory) if region.kind == "cpu" else cuda.read(region)
+    landed = content[: 2 * size * finding.pieces].reshape(-1, 2, size)[:, 0]
+    intact = xxhash.xxh3_64_intdigest(landed.tobytes()) == finding.checksum
+    return finding if intact else Finding("the bytes that landed are not those that were sent")
+
+
+def _line(name: str, finding: Finding, menu: Menu) -> Line:
     if finding.problem is not None:
         return Line(name, False, finding.problem)
     size, rate = finding.piece_bytes, finding.bytes_per_second
-    content = np.asarray(region.memory) if region.kind == "cpu" else cuda.read(region)
-    landed = content[: 2 * size * finding.pieces].reshape(-1, 2, size)[:, 0]
-    if xxhash.xxh3_64_intdigest(landed.tobytes()) != finding.checksum:
-        return Line(name, False, "the bytes that landed are not those that were sent")
     tokens = f", which is {rate / menu.token_bytes:,.0f} tokens a second of its model" if menu.token_bytes else ""
     speed = f"{machine.size(rate)}/s in pieces of {machine.size(size)}{tokens}"
     return Line(name, True, f"{speed}; round trip {finding.round_trip * 1000:.2f} ms")

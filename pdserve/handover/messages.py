@@ -1,6 +1,5 @@
 """What two workers say to each other. An attempt's number is unique within its session."""
 
-from array import array
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -10,9 +9,9 @@ from pdserve.errors import Failure
 from pdserve.parallel.shape import MOST_RANKS
 from pdserve.request import Request
 from pdserve.sampling.params import Token
-from pdserve.state.layout import ITEM_BYTES, Arena, Extent, Layout, splits
+from pdserve.state.layout import ITEM_BYTES, Arena, Extent, Layout
 
-PROTOCOL = 5
+PROTOCOL = 6
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -131,8 +130,8 @@ ToReceiver = Offer | Landed | Commit | Abort | Stopped
 def digest(request: Request) -> bytes:
     """Of all that decides the state and the first token, bar the seed, which the grant carries."""
     params = msgspec.structs.replace(request.params, max_new_tokens=0)  # each side caps this by its own limits
-    rest = params, request.choice, request.resumed, request.move and request.move.whole
-    return xxhash.xxh3_128_digest(array("i", request.prompt).tobytes() + msgspec.msgpack.encode(rest))
+    facts = request.prompt, params, request.choice, request.resumed, request.move and request.move.whole
+    return xxhash.xxh3_128_digest(msgspec.msgpack.encode(facts))
 
 
 def protocol_mismatch(*, decode: int, prefill: int) -> str:
@@ -154,25 +153,13 @@ def mismatch(ours: Hello, theirs: Hello) -> str | None:
     layout, other = ours.layout, theirs.layout
     if other.components != layout.components or other.dtype not in ITEM_BYTES:
         return "their state layouts differ"
-    if not _is_possible(other):
+    if not other.is_possible:
         return "the other worker's pool has an impossible shape"
     agreed = terms(ours, theirs)
     for block, component in zip(layout.blocks[0] + other.blocks[0], layout.components * 2, strict=True):
         if (wire := agreed.wire_of(component.state.arena)) and block.wire_row_bytes(wire) > block.row_bytes:
             return f"this model's state cannot cross as {wire}"
     return None
-
-
-def _is_possible(layout: Layout) -> bool:
-    return (
-        layout.page_size > 0
-        and min(layout.pages[arena] for arena in layout.arenas) > 0
-        and layout.stages[:1] == (0,)
-        and list(layout.stages) == sorted(set(layout.stages))
-        and 0 < layout.ranks <= MOST_RANKS
-        and all(splits(component.state.heads, layout.tp_size) for component in layout.components)
-        and max(map(layout.nbytes, range(layout.ranks))) < 2**62
-    )
 
 
 class Terms(NamedTuple):

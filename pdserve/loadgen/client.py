@@ -61,8 +61,8 @@ class Client:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def of(cls, target: Target) -> AsyncIterator["Client"]:
-        headers = {"content-type": "application/json", "accept-encoding": "identity"}
+    async def of(cls, target: Target, more: Mapping[str, str] | None = None) -> AsyncIterator["Client"]:
+        headers = {"content-type": "application/json", "accept-encoding": "identity", **(more or {})}
         headers |= {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
         # A kept connection that the server closes at the wrong moment would count as its failure.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)

@@ -1,11 +1,13 @@
 """Draws latency and goodput against load, a line for each saved report."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
@@ -19,25 +21,32 @@ TITLES = {"ttft": "Time to the first token, ms", "tpot": "Time per further token
 
 
 def draw(reports: list[Report], path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise StartupError(f"--plot {path} must end in {', '.join(FORMATS)}")
+    with saved(Figure(figsize=(12, 4), layout="constrained"), path) as figure:
+        against_load(figure, reports)
+
+
+@contextmanager
+def saved(figure: Figure, path: Path) -> Iterator[Figure]:
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
-        figure = Figure(figsize=(12, 4), layout="constrained")
-        *latencies, goodput = figure.subplots(1, 3, sharex=True)
-        for axes, name in zip(latencies, TITLES, strict=True):
-            _latency(axes, name, reports)
-        lines = [_line(goodput, report, "goodput", color=f"C{index}") for index, report in enumerate(reports)]
-        goodput.set(title="Goodput, requests a second", ylim=(0, None), xlim=(0, None))
-        for axes in figure.axes:
-            axes.set_xlabel("Requests offered a second")
-            axes.grid(alpha=0.25)
-        keys = [Line2D([], [], color="grey", linestyle=style) for style in ("-", "--", ":")]
-        labels = [*(printable(report.label) for report in reports), "median", "90%", "limit"]
-        figure.legend([*lines, *keys], labels, loc="outside lower center", ncols=min(len(labels), 8), frameon=False)
+        yield figure
         try:
             figure.savefig(path, dpi=110)
         except OSError as error:
             raise StartupError(f"cannot write {path}: {error.strerror}") from error
+
+
+def against_load(figure: Figure | SubFigure, reports: list[Report]) -> None:
+    *latencies, goodput = figure.subplots(1, 3, sharex=True)
+    for axes, name in zip(latencies, TITLES, strict=True):
+        _latency(axes, name, reports)
+    lines = [_line(goodput, report, "goodput", color=f"C{index}") for index, report in enumerate(reports)]
+    goodput.set(title="Goodput, requests a second", ylim=(0, None), xlim=(0, None))
+    for axes in figure.axes:
+        axes.set_xlabel("Requests offered a second")
+        axes.grid(alpha=0.25)
+    keys = [Line2D([], [], color="grey", linestyle=style) for style in ("-", "--", ":")]
+    labels = [*(printable(report.label) for report in reports), "median", "90%", "limit"]
+    figure.legend([*lines, *keys], labels, loc="outside lower center", ncols=min(len(labels), 5), frameon=False)
 
 
 def _latency(axes: Axes, name: str, reports: list[Report]) -> None:

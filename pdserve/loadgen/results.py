@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -12,6 +12,8 @@ from pdserve.models.files import read_text
 
 FORMAT = 1
 PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99}
+
+Stored = TypeVar("Stored")
 
 
 class Sample(msgspec.Struct, omit_defaults=True):
@@ -104,22 +106,30 @@ def check_writable(path: Path) -> None:
 
 
 def save(content: object, path: Path) -> None:
+    write(msgspec.json.encode(content) + b"\n", path)
+
+
+def write(data: bytes, path: Path) -> None:
     try:
-        path.write_bytes(msgspec.json.encode(content) + b"\n")
+        path.write_bytes(data)
     except OSError as error:
         raise StartupError(f"cannot write {path}: {error.strerror}") from error
 
 
-def load(path: Path) -> Report:
+def read_versioned(path: Path, kind: type[Stored], newest: int, what: str) -> Stored:
     try:
         text = read_text(path)
-        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-            raise StartupError(f"{path} has format {version}, and this pdserve reads up to {FORMAT}. Upgrade it.")
-        report = msgspec.json.decode(text, type=Report)
+        if (version := msgspec.json.decode(text, type=_Versioned).format) > newest:
+            raise StartupError(f"{path} has format {version}, and this pdserve reads up to {newest}. Upgrade it.")
+        return msgspec.json.decode(text, type=kind)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, RecursionError) as error:
-        raise StartupError(f"{path} is not an --output-file of `pdserve bench`: {error}") from error
+        raise StartupError(f"{path} is not {what}: {error}") from error
+
+
+def load(path: Path) -> Report:
+    report = read_versioned(path, Report, FORMAT, "an --output-file of `pdserve bench`")
     if not (report.runs and all(run.requests and run.duration > 0 for run in report.runs)):
         raise StartupError(f"{path} holds no run, or an empty one")
     return report

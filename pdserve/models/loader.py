@@ -39,6 +39,7 @@ class Model:
     pool_dtype: str
     fingerprint: dict[str, str]  # all but the weights
     digests: dict[str, int]  # this rank's, for `weights_digest`
+    nbytes: int  # of this rank's weights
 
 
 def load_model(
@@ -55,9 +56,7 @@ def load_model(
 ) -> Model:
     checkpoint = Dummy(device) if dummy else Checkpoint(folder)
     dtype = checkpoint.dtype if dtype == "auto" else dtype
-    usual = "float32" if dtype == "float32" else "float16"
-    pool_dtype = {"auto": usual, "fp8": "float8_e4m3fn"}.get(pool_dtype, pool_dtype)
-    weight_type = getattr(torch, dtype)
+    weight_type, pool_dtype = getattr(torch, dtype), pool_type(dtype, pool_dtype)
     kernels = choose_kernels(kernel_set, threads, weight_type, getattr(torch, pool_dtype), device)
 
     if checkpoint.format:
@@ -75,7 +74,11 @@ def load_model(
         for name, value in config.items()
         if name not in INERT_FIELDS
     }
-    return Model(decoder, dtype, pool_dtype, settings, checkpoint.digests)
+    return Model(decoder, dtype, pool_dtype, settings, checkpoint.digests, total * weight_type.itemsize)
+
+
+def pool_type(dtype: str, asked: str) -> str:
+    return {"auto": "float32" if dtype == "float32" else "float16", "fp8": "float8_e4m3fn"}.get(asked, asked)
 
 
 def build(config: dict[str, Any], weights: Weights) -> Decoder:

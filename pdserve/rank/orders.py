@@ -41,6 +41,8 @@ class Loaded(Message, frozen=True):
     threads: int
     pads: bool  # see `Kernels`
     free_bytes: int  # its share of its node's once every rank has loaded, or what a GPU has for the pool
+    weight_bytes: int = 0
+    hardware: str = ""
 
 
 class Prepare(Message, frozen=True):

@@ -64,4 +64,8 @@ def load_share(
         threads=threads,
         pads=decoder.kernels.pads,
         free_bytes=free,
+        weight_bytes=model.nbytes,
+        hardware=machine.processor()
+        if device.type == "cpu"
+        else torch.get_device_module(device).get_device_name(device),
     )

@@ -23,7 +23,7 @@ class Scheduler:
         self.depth = self._stages + overlap  # steps in flight, so that every pipeline stage has one
         self._drawing: dict[Sequence, int] = {}  # those that go on from a draw of the last step, and which it is
         self.memory = Memory(layout, chunk * self.depth, headroom)
-        self.ledger = self.memory.ledger
+        self.ledger, self._size = self.memory.ledger, layout.page_size
         self.waiting: deque[Sequence] = deque()  # by priority, and then those that have run before
         self.running: list[Sequence] = []  # oldest first
         self.reserved: list[Sequence] = []  # hold pages for state that a peer is sending; never preempted
@@ -163,23 +163,35 @@ class Scheduler:
         self.counts["generated_tokens"] += len(tokens)
         return outputs
 
-    def fast_forward(self, most: int, token: int) -> int:
-        """For simulations: take up to `most` decode steps at once, short of any in which something else happens."""
-        if self.waiting or not self.running or any(s.pending != 1 or s.steps or not s.generated for s in self.running):
+    def uneventful(self, *, jammed: bool = False) -> int:
+        """How many of the next steps only decode: in them no sequence comes, ends or lacks a page.
+
+        `jammed` says that those which wait have found no room, and that none has come free since.
+        """
+        running = self.running
+        if (self.waiting and not jammed) or any(
+            s.pending != 1 or s.steps or s.held or not s.generated for s in running
+        ):
             return 0
 
         def too_many(steps: int) -> bool:
-            lacking = sum((Counter(self.memory.lacks(s, s.computed + steps)) for s in self.running), Counter[Arena]())
-            return any(count > self.ledger[arena].available for arena, count in lacking.items())
+            return any(
+                sum(max(0, pages_for(s.computed + steps, self._size) - s.spans[arena].stop) for s in running)
+                > stock.available
+                for arena, stock in self.ledger.items()
+                if arena is not Arena.SLOT
+            )
 
-        options = range(1, min(most, *(sequence.remaining - 1 for sequence in self.running)) + 1)
-        steps = bisect_right(options, False, key=too_many)
+        most = min((sequence.remaining for sequence in running), default=1) - 1
+        return bisect_right(range(1, most), False, key=too_many) if most > 0 and too_many(most) else max(0, most)
+
+    def fast_forward(self, steps: int, token: int) -> None:
+        """For simulations: take some of the `uneventful` steps at once."""
         for sequence in self.running:
             self.memory.grow(sequence, sequence.computed + steps)
             sequence.tokens += [token] * steps
             self.memory.advance(sequence, sequence.computed + steps)
         self.counts["generated_tokens"] += steps * len(self.running)
-        return steps
 
     def _admissible(self, sequence: Sequence) -> bool:
         return sequence.mask is not None and not sequence.held and self.could_fit(sequence)

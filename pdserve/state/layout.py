@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from pdserve.parallel.shape import MOST_RANKS
+
 ITEM_BYTES = {"float32": 4, "float16": 2, "float8_e4m3fn": 1}
 SCALE_BYTES = 2  # after each int8 row
 
@@ -124,6 +126,22 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
     def blocks(self) -> list[list[Block]]:
         """By rank, and then by component."""
         return [list(self._blocks(rank)) for rank in range(self.ranks)]
+
+    @property
+    def is_possible(self) -> bool:
+        """For one that comes from a peer or a file."""
+        states = [component.state for component in self.components]
+        return (
+            self.page_size > 0
+            and min(self.pages[arena] for arena in self.arenas) > 0
+            and self.stages[:1] == (0,)
+            and list(self.stages) == sorted(set(self.stages))
+            and 0 < self.ranks <= MOST_RANKS
+            and all(min(state.heads, state.sides, state.dim, state.window or 1) > 0 for state in states)
+            and all(splits(state.heads, self.tp_size) for state in states)
+            and all(component.layers for component in self.components)
+            and max(map(self.nbytes, range(self.ranks))) < 2**62
+        )
 
     @property
     def token_bytes(self) -> int:

@@ -1,8 +1,9 @@
 """The prefix cache's index: which page holds the state of which run of tokens."""
 
 import hashlib
-from array import array
 from collections.abc import Sequence
+
+import msgspec
 
 
 def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int, pages: int, salt: bytes) -> None:
@@ -12,7 +13,7 @@ def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int, pages:
 
 
 def key_after(keys: Sequence[bytes], tokens: Sequence[int], salt: bytes) -> bytes:
-    data = (keys[-1] if keys else b"") + array("i", tokens).tobytes()
+    data = msgspec.msgpack.encode((keys[-1] if keys else b"", tokens))
     return hashlib.blake2b(data, digest_size=16, salt=salt).digest()
 
 

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-from pdserve.config import Role
 from pdserve.errors import ABORTED, LOCAL, Failure
 from pdserve.handover.actions import Action
 from pdserve.handover.receiver import Receiver, pages_in
 from pdserve.handover.sender import Sender
-from pdserve.protocol import GAP_SECONDS, Cancel, Command, Flush, Hold, Leave, Load, Reject, Usage
+from pdserve.protocol import GAP_SECONDS, Cancel, Command, Flush, Hold, Leave, Load, Reject, Switch, Usage
 from pdserve.request import Cue, Failed, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
@@ -20,7 +19,9 @@ from pdserve.state.layout import Layout
 CANCELLED = Failure(503, "the request was cancelled on the other worker")
 DRAINING = Failure(503, "the worker is restarting, to get back memory that a frozen peer may still write to")
 NO_ROOM = Failure(503, "the request does not fit beside the pages that a frozen prefill worker may still write to")
+STANDOFF = Failure(503, "the worker has changed its role, and has granted the pages that this prompt needs")
 NO_DRAW = Failure(500, "no token can be drawn: the logits are not finite. If the model overflows, try --dtype float32")
+STANDOFF_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -35,7 +36,6 @@ class Core:
 
     def __init__(
         self,
-        role: Role,
         layout: Layout,
         *,
         vocab: int,
@@ -45,7 +45,7 @@ class Core:
         overlap: bool = False,
         headroom: int = HEADROOM_TOKENS,
     ) -> None:
-        self.role, self._layout, self._timeout = role, layout, timeout
+        self._layout, self._timeout = layout, timeout
         self._actions: list[Action] = []
         self._open: dict[int, Open] = {}  # oldest first
         self._prompt_tokens = 0
@@ -57,12 +57,13 @@ class Core:
         self.draining = False  # to restart
         self._holds: dict[int, list[Sequence]] = {}
         self._unanswered: list[int] = []  # holds whose sequences may be in a step
+        self._unstuck = 0.0  # when it last had no prompt to send that waited for granted pages
 
     def command(self, command: Command, now: float) -> None:
         match command:
             case Request():
                 self._submit(command, now)
-            case Reject() if self.sends(command):
+            case Reject(sends=True):
                 self.sender.reject(command.room.number, command.failure, now)
             case Reject():
                 self.receiver.reject(command.room, command.failure)
@@ -87,7 +88,7 @@ class Core:
                 for sequence in self._holds[command.id]:
                     sequence.held = True
                 self._unanswered.append(command.id)
-            case Leave():
+            case Leave() | Switch():
                 for entry in self._open.values():
                     self._emit(Cue(entry.request.id, "running" if self._has_begun(entry.request) else "queued"))
 
@@ -157,13 +158,7 @@ class Core:
             self.draining = True
             for attempt in list(self.receiver.rooms.values()):
                 self._fail(attempt.sequence.request.id, DRAINING, now)
-
-    def sends(self, request: Request | Reject) -> bool:
-        if isinstance(request, Reject):
-            return self.role == "prefill" and not request.moving
-        if request.move is not None:
-            return request.move.source is not None
-        return self.role == "prefill" and request.room is not None
+        self._break_standoff(now)
 
     def burden(self) -> tuple[int, int]:
         return len(self._open), self._prompt_tokens
@@ -190,13 +185,13 @@ class Core:
     def _submit(self, request: Request, now: float) -> None:
         self._open[request.id] = Open(request, now, set(range(request.choice, request.choice + request.params.choices)))
         self._prompt_tokens += request.length
-        if self.draining and not self.sends(request):
+        if self.draining and not request.sends:
             self._emit(Failed(request.id, DRAINING))
             if request.room is not None:
-                self.command(Reject(request.room, DRAINING, request.move is not None), now)
+                self.command(Reject(request.room, DRAINING), now)
         elif request.room is None:
             self.scheduler.add(Sequence.of(request, now))
-        elif self.sends(request):
+        elif request.sends:
             self.sender.submit(request, request.room.number, now)
         elif (
             request.local_below and self.scheduler.uncached(sequence := Sequence.of(request, now)) < request.local_below
@@ -207,14 +202,23 @@ class Core:
         else:
             self.receiver.submit(request, request.room, now)
 
+    def _break_standoff(self, now: float) -> None:
+        """Two workers that have swapped roles may each have granted the other what its own prompts need."""
+        scheduler = self.scheduler
+        stuck = [s for s in scheduler.waiting if s.hands_over] if scheduler.reserved and not scheduler.running else []
+        if not stuck:
+            self._unstuck = now
+        for sequence in stuck if now - self._unstuck >= STANDOFF_SECONDS else ():
+            self._fail(sequence.request.id, STANDOFF, now)
+
     def _has_begun(self, request: Request) -> bool:
-        if request.room is not None and self.sends(request):
+        if request.room is not None and request.sends:
             return self.sender.has_begun(request.room.number)
         return any(sequence.spans or not sequence.is_fresh for sequence in self.scheduler.of_request(request.id))
 
     def _fail(self, request: int, failure: Failure, now: float) -> None:
         room = self._open[request].request.room if request in self._open else None
-        if room is not None and self.sends(self._open[request].request):
+        if room is not None and self._open[request].request.sends:
             self.sender.cancel(room.number, failure, now)
         elif room is not None:
             self.receiver.cancel(room, request, failure, now)

@@ -9,7 +9,7 @@ def cores_for(command: Command, cores: list[Core]) -> list[Core]:
     """For a sender the room decides, so that a receiver knows whom to ask. Elsewhere the load does."""
     if not isinstance(command, Request | Reject):
         return cores
-    if command.room is not None and cores[0].sends(command):
+    if command.room is not None and command.sends:
         return [cores[command.room.number % len(cores)]]
     if occupied := [core for core in cores if command.room in core.receiver.rooms]:
         return occupied

@@ -30,6 +30,7 @@ from pdserve.protocol import (
     Ready,
     Restart,
     Start,
+    Switch,
     ToEngine,
     Update,
 )
@@ -85,7 +86,9 @@ class Leader:
         migrates = moves_bytes and self._peers is not None and all(b.both_ways for b in self._rank.backends.values())
         fingerprint = sizing.fingerprint | {"protocol version": str(PROTOCOL)}
         limits = sizing.vocab, sizing.context, sizing.longest
-        self._report(Ready(*limits, moves_bytes, sizing.running, migrates, self._incarnation, fingerprint))
+        self._report(
+            Ready(*limits, moves_bytes, sizing.running, migrates, self._incarnation, fingerprint, sizing.footing)
+        )
         self._tick()
 
     def command(self, command: ToEngine) -> None:
@@ -110,6 +113,8 @@ class Leader:
                     self._tell_nodes(command)
                     if self._peers is not None:
                         self._peers.sends = True
+                if isinstance(command, Switch) and self._peers is not None:
+                    self._peers.switch(command.role)
                 with self._loop.event() as now:
                     for core in cores_for(command, [replica.core for replica in self._loop.replicas]):
                         core.command(command, now)
@@ -159,7 +164,7 @@ class Leader:
             staging = self._rank.staging_bytes + sum(remote.staging_bytes for remote in remotes)
             silence = max((now - remote.heard for remote in remotes), default=0.0)
             timing = self._loop.stalled(now), self._loop.prefill_rate, self._loop.sent, self._rank.kernel_seconds
-            self._report(Update(outputs, loads, staging, silence, *timing))
+            self._report(Update(outputs, loads, staging, silence, *timing, self._loop.busy_seconds(now)))
             self._reported = loads
         if any(load.draining for load in loads) and not any(load.requests for load in loads):
             self._end(Restart())

@@ -34,6 +34,7 @@ class Replica:
     crew: Crew
     steps: int = 0  # in flight
     since: float = 0.0  # when the oldest of them became the oldest
+    busy: float = 0.0  # seconds with a step in flight, up to then
     paused: bool = False  # between two steps, while the masks for the second are computed
 
 
@@ -66,6 +67,9 @@ class Loop:
 
     def stalled(self, now: float) -> float:
         return max((now - replica.since for replica in self.replicas if replica.steps), default=0.0)
+
+    def busy_seconds(self, now: float) -> float:
+        return sum(each.busy + (now - each.since if each.steps else 0) for each in self.replicas) / len(self.replicas)
 
     @contextmanager
     def event(self) -> Iterator[float]:
@@ -127,6 +131,7 @@ class Loop:
                     MEMORY * self._prefilled[0] + tokens,
                     MEMORY * self._prefilled[1] + now - replica.since,
                 )
+            replica.busy += now - replica.since
             replica.since, replica.steps = now, replica.steps - 1
             replica.core.finish_step(step, drawn.tokens, now, drawn.scores)
             replica.paused = bool(unmasked := _take(replica.core.scheduler.unmasked))

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from pdserve.config import Role
 from pdserve.errors import Failure, RequestError
 from pdserve.handover import messages as m
 from pdserve.handover.actions import Close, Pair, Send, Session
@@ -39,7 +40,7 @@ class Peers:
             verify=self._config.verify_transfer,
             device=self._config.device,
         )
-        self.sends = self._config.role == "prefill"  # a decode worker does once it drains
+        self.sends = self._config.role == "prefill"  # a decode worker does once it drains or has switched
         self._numbers = itertools.count()
         self._channels: dict[Session, Channel] = {}
         self._sending: dict[int, tuple[Replica, Session]] = {}  # while the ranks have links, by number
@@ -58,6 +59,9 @@ class Peers:
             channel.send(action.message)
         else:
             channel.close(action.reason)
+
+    def switch(self, role: Role) -> None:
+        self.sends, self._hello = True, msgspec.structs.replace(self._hello, role=role)
 
     def end_sending(self, number: int, reason: str) -> None:
         """From any thread. The core hears of it before it hears that a failed write has drained."""
@@ -148,7 +152,7 @@ class Peers:
                 await replica.crew.gather(o.Fence(number))
 
     def _give_up(self, replica: Replica, server: Address, error: RequestError) -> list[m.Abort]:
-        own = f"the {self._config.role} worker on port {self._config.port}"
+        own = f"the {self._hello.role} worker on port {self._config.port}"
         log.warning("%s", said := f"{own} cannot pair with the worker with the bootstrap server {server}: {error}")
         with self._loop.event() as now:
             return replica.core.receiver.unpaired(server, Failure(error.failure.status, said), now)

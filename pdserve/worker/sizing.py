@@ -11,6 +11,7 @@ from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.models.digest import weights_digest
 from pdserve.parallel.shape import Shape
+from pdserve.protocol import Footing
 from pdserve.rank.orders import Loaded, Prepare
 from pdserve.sampling.params import SCORED_ROWS
 from pdserve.scheduler.memory import window_pages
@@ -35,6 +36,7 @@ class Sizing:
     running: int
     overlap: bool
     graphs: bool
+    footing: Footing
 
     @property
     def prepare(self) -> Prepare:
@@ -45,7 +47,7 @@ class Sizing:
     def core(self) -> Core:
         limits = {"vocab": self.vocab, "chunk": self.chunk, "max_running": self.running}
         limits["headroom"] = self.config.num_reserved_decode_tokens
-        return Core(self.config.role, self.layout, timeout=self.config.request_timeout, overlap=self.overlap, **limits)
+        return Core(self.layout, timeout=self.config.request_timeout, overlap=self.overlap, **limits)
 
 
 def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
@@ -63,11 +65,10 @@ def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
     # A stage's or a replica's share of a step has a size that only the others know.
     graphs = first.pads and shape.stages == 1 and not config.enable_dp_attention and not config.disable_cuda_graph
     ahead = config.chunked_prefill_size * (shape.stages + overlap)
-    layout = _fill(config, empty, context, ahead, min(share.free_bytes for share in shares))
+    layout = fill(config, empty, context, ahead, min(share.free_bytes for share in shares))
 
     full, windowed, slots = layout.pages
-    slides = windowed >= window_pages(layout, ahead)
-    longest = (full or (0 if slides else windowed)) * layout.page_size or context
+    longest = longest_request(layout, context, ahead)
     running = min(config.max_running_requests, *(layout.pages[arena] for arena in layout.arenas))
     pools = [f"pool of {full * layout.page_size} tokens"] * bool(full)
     pools += [f"window pool of {windowed * layout.page_size} tokens"] * bool(windowed)
@@ -85,18 +86,13 @@ def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
         log.warning("the pool is smaller than the context, so a request can have at most %d tokens", longest)
     fingerprint = {"weights": weights_digest([share.digests for share in shares])} | first.fingerprint
     chunk = min(config.chunked_prefill_size, longest)
-    return Sizing(
-        config,
-        layout,
-        fingerprint,
-        first.vocab,
-        context,
-        longest,
-        chunk,
-        running,
-        overlap,
-        graphs and config.role != "prefill",
-    )
+    footing = Footing(first.hardware, first.threads, sum(share.weight_bytes for share in shares), layout)
+    return Sizing(config, layout, fingerprint, first.vocab, context, longest, chunk, running, overlap, graphs, footing)
+
+
+def longest_request(layout: Layout, context: int, ahead: int) -> int:
+    full, windowed, _ = layout.pages
+    return (full or (0 if windowed >= window_pages(layout, ahead) else windowed)) * layout.page_size or context
 
 
 def _check_alike(shares: list[Loaded], shape: Shape) -> None:
@@ -114,7 +110,7 @@ def _check_alike(shares: list[Loaded], shape: Shape) -> None:
                 raise StartupError(f"the nodes differ in {name}. Start all with the same model and flags.")
 
 
-def _fill(config: WorkerConfig, empty: Layout, context: int, ahead: int, free_bytes: int) -> Layout:
+def fill(config: WorkerConfig, empty: Layout, context: int, ahead: int, free_bytes: int) -> Layout:
     """Windows and slots get what the running requests can use, up to half of the memory. The rest is for tokens."""
     size, running, arenas = empty.page_size, config.max_running_requests, empty.arenas
     free, half, fraction = free_bytes, free_bytes // 2, "--mem-fraction-static"

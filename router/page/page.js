@@ -44,6 +44,10 @@ function workerRow(worker) {
   ];
 }
 
+function switchRow(change, name) {
+  return [cell(name(change.url)), cell(change.role), cell(time(change.age), "n"), cell(change.reason, "why")];
+}
+
 function transferRow(link, name) {
   const amounts = [count(link.count), cell(size(link.bytes), "n"), cell(time(link.wait), "n", "Median, after prefill")];
   return [cell(name(link.prefill)), cell(name(link.decode)), cell(link.backend), ...amounts];
@@ -99,6 +103,9 @@ function show(status) {
   const requests = `${status.open_requests} open requests, ${status.queued_requests} not yet at a worker`;
   say(`${status.draining ? "Draining · " : ""}${up} of ${status.workers.length} workers up · ${requests}`, !up);
   table("workers", status.workers.map(workerRow));
+  $("roles").hidden = !(status.balance.length || status.switches.length);
+  $("balance").replaceChildren(...status.balance.map((each) => html("p", {}, `${each.model ?? "Now"}: ${each.verdict}`)));
+  table("switches", status.switches.map((change) => switchRow(change, name)));
   table("transfers", status.transfers.map((link) => transferRow(link, name)));
   table("requests", status.requests.map((request) => requestRow(request, longest, name)));
   plot("first_token", status);

@@ -1,13 +1,14 @@
-"""A client cannot tell that a worker died, froze or left."""
+"""A client cannot tell that a worker died, froze, left or switched roles."""
 
 import signal
+import time
 from functools import partial
 
 import pytest
 
 from tests.support.answers import REQUESTS, result, start
 from tests.support.backends import flags_for, private_network
-from tests.support.cluster import at_once, body, events, in_background, wait_for
+from tests.support.cluster import at_once, body, events, http, in_background, wait_for
 from tests.support.families import CASES
 from tests.support.hybrids import Rig, logprobs
 from tests.support.leaving import Fleet
@@ -74,6 +75,53 @@ def test_a_drain_moves_answers_with_their_state_and_exits_cleanly(fleet, undistu
     assert fleet.second.metric("moved_in_total") - moved >= 12
     assert computed == [sum(map(fleet.total, COMPUTED))]
     fleet.wait_idle()
+
+
+def test_a_worker_that_switches_roles_moves_its_answers_and_serves_in_the_new_one(fleet, undisturbed):
+    def become(worker, role):
+        assert worker.post("/role", {"role": role, "reason": "a test"}).json()["role"] == role
+        wait_for(lambda: {"url": worker.url, "role": role, "status": "ok"}.items() <= shown(worker).items())
+
+    def switch():
+        become(fleet.first, "prefill")
+        wait_for(lambda: not fleet.first.metric("requests"))
+
+    def shown(worker):
+        return next(each for each in fleet.lb.get("/status").json()["workers"] if each["url"] == worker.url)
+
+    fleet.use(fleet.first, fleet.second)
+    moved, failed = fleet.second.metric("moved_in_total"), fleet.lb.metric("lb_failovers_total")
+    try:
+        assert interrupted(fleet, switch, fleet.second) == undisturbed
+        assert fleet.second.metric("moved_in_total") - moved >= 12
+        become(fleet.prefill, "decode")
+        computed = fleet.first.metric("prefill_tokens_total")
+        assert fleet.lb.post("/flush_cache", {}).status_code == 200
+        assert at_once(lambda request: result(fleet.lb, *request), [*MIXED, LONG]) == undisturbed
+        assert fleet.first.metric("prefill_tokens_total") > computed
+        assert fleet.lb.get("/status").json()["switches"][0]["reason"] == "a test"
+
+        with fleet.slow(0.02):  # requests arrive while the balancer's idea of the roles is out of date
+            futures = []
+            for number, request in enumerate([*MIXED, LONG]):
+                futures.append(in_background(result, fleet.lb, *request))
+                for turn, worker in enumerate((fleet.first, fleet.prefill), number):
+                    assert worker.post("/role", {"role": ("decode", "prefill")[turn % 2]}).status_code == 200
+                time.sleep(0.1)
+        assert [future.result() for future in futures] == undisturbed
+        assert fleet.lb.metric("lb_failovers_total") == failed
+    finally:
+        become(fleet.prefill, "prefill")
+        become(fleet.first, "decode")
+    fleet.wait_idle()
+
+
+def test_a_role_that_cannot_be_taken_is_refused(fleet, colocated):
+    fleet.use(fleet.prefill, fleet.second)
+    assert fleet.second.post("/role", {"role": "colocated"}).status_code == 400
+    assert colocated.post("/role", {"role": "decode"}).status_code == 409
+    wrong_leg = http.post(f"{fleet.second.url}/generate", json=body("a"), headers={"x-pdserve-leg": "prefill"})
+    assert wrong_leg.status_code == 409
 
 
 @pytest.mark.matrix

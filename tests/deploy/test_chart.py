@@ -5,7 +5,10 @@ import json
 import pytest
 import yaml
 
-from pdserve.cli import parse
+from pdserve.cli import lb, parse
+from pdserve.planner import helm
+from router.balance import Rules
+from tests.support import profiles
 from tests.support.cluster import wait_for
 from tests.support.kubernetes import CHART, DEPLOY, run
 
@@ -96,6 +99,11 @@ def test_every_option_installs_and_the_balancer_may_only_see_pods(plane):
         ({"image": {"tag": None}}, "tag"),
         ({"apiKey": {"value": "a", "secret": "b"}}, "not both"),
         ({"decode": {"nodes": 2, "autoscaling": {"enabled": True}}}, "span nodes"),
+        ({"autoBalance": {"enabled": True}, "decode": {"autoscaling": {"enabled": True}}}, "against each other"),
+        (
+            {"balancer": {"args": ["--auto-balance"]}, "prefill": {"autoscaling": {"enabled": True}}},
+            "against each other",
+        ),
         ({"serviceMonitor": {"enabled": True}}, "metricsFrom"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
     ],
@@ -103,6 +111,18 @@ def test_every_option_installs_and_the_balancer_may_only_see_pods(plane):
 def test_a_mistake_in_the_values_is_refused_by_name(values, cause):
     done = render(values, check=False)
     assert done.returncode and cause in done.stderr
+
+
+@pytest.mark.parametrize(("senders", "rules"), [(0, None), (3, Rules(2, 1, 30, 0.025))])
+def test_a_plans_values_give_the_workers_that_it_simulated(senders, rules):
+    found = objects(
+        yaml.safe_load(helm.values(profiles.profile(), profiles.split(senders, 2), profiles.LINK, "random", rules))
+    )
+    specs = [found["Deployment", f"demo-pdserve-{role}"]["spec"] for role in ("prefill", "decode", "balancer")]
+    containers = (spec["template"]["spec"]["containers"][0] for spec in specs)
+    _, decode, balancer = (parse([each["command"][1], *each["args"]], {}) for each in containers)
+    assert [spec["replicas"] for spec in specs[:2]] == [senders, 2]
+    assert (decode.threads, decode.max_total_tokens, balancer.policy, lb.rules(balancer)) == (1, 65536, "random", rules)
 
 
 def test_a_value_that_is_left_blank_is_as_if_it_were_empty():

@@ -76,6 +76,12 @@ balancer:
   tolerations: []
   affinity: {}
 
+autoBalance: # balancers switch workers to the role that is the bottleneck. It excludes `autoscaling`.
+  enabled: false
+  minPrefill: 1
+  minDecode: 1
+  secondsPerToken: 0 # at which a decode worker is full. With 0, only its memory counts.
+
 service:
   type: ClusterIP
   port: 8000

@@ -19,7 +19,7 @@ from pdserve.protocol import Cancel, Hold, Leave, Reject
 from pdserve.request import Address, Cue, Failed, Move, Request, Room
 from pdserve.sampling.params import SamplingParams, Token
 from pdserve.state.layout import Arena, Component, Extent, Layout, State
-from pdserve.worker.core import Core
+from pdserve.worker.core import STANDOFF, STANDOFF_SECONDS, Core
 from tests.support.layouts import plain
 
 LAYOUT = plain(page_size=4, pages=20)
@@ -29,16 +29,16 @@ A, B = Address("a", 1), Address("b", 1)
 GONE = Failure(503, "gone")
 
 
-def new_core(role, layout=LAYOUT):
-    return Core(role, layout, vocab=50, chunk=8, max_running=8, timeout=100)
+def new_core(layout=LAYOUT):
+    return Core(layout, vocab=50, chunk=8, max_running=8, timeout=100)
 
 
 def new_session(name="a"):
     return Session(name, name, LAYOUT, "test")
 
 
-def request(number, length=8, address=A):
-    return Request(number, [number] * length, SamplingParams(2), 0, Room(address, number))
+def request(number, length=8, address=A, sends=False):
+    return Request(number, [number] * length, SamplingParams(2), 0, Room(address, number), sends=sends)
 
 
 def grant(pages, start=0, stop=8):
@@ -64,13 +64,13 @@ def offered(core, session, number, attempt, length=8, address=A, now=0.0):
 
 
 def asked(core, session, number, attempt, length=8):
-    core.command(request(number, length), 0.0)
+    core.command(request(number, length, sends=True), 0.0)
     core.sender.receive(session, m.Ask(attempt, number, m.digest(request(number, length))), 0.0)
     return said(core)
 
 
 def test_no_page_is_reserved_before_the_offer():
-    core = new_core("decode")
+    core = new_core()
     core.command(request(1), 0.0)
     core.receiver.paired(A, new_session(), 0.0)
     assert kinds(core)[-1] is m.Ask
@@ -78,16 +78,16 @@ def test_no_page_is_reserved_before_the_offer():
 
 
 def test_a_sender_offers_by_priority_across_its_receivers():
-    core, sessions = new_core("prefill"), [new_session("a"), new_session("b")]
+    core, sessions = new_core(), [new_session("a"), new_session("b")]
     for number, priority in enumerate([0, 0, 1, 3, 2, 0]):
-        leg = msgspec.structs.replace(request(number, 16), priority=priority)
+        leg = msgspec.structs.replace(request(number, 16, sends=True), priority=priority)
         core.command(leg, 0.0)
         core.sender.receive(sessions[number % 2], m.Ask(number, number, m.digest(leg)), 0.0)
     assert said(core) == [m.Offer(3), m.Offer(4)]
 
 
 def test_tokens_that_wait_for_a_full_receiver_are_told_apart():
-    core, session = new_core("prefill"), new_session()
+    core, session = new_core(), new_session()
     for number in range(4):
         asked(core, session, number, number, 16)
     assert (core.load().waiting_tokens, core.load().blocked_tokens) == (64, 64)
@@ -98,8 +98,20 @@ def test_tokens_that_wait_for_a_full_receiver_are_told_apart():
     assert (core.load().waiting_tokens, core.load().blocked_tokens) == (48, 0)
 
 
+def test_a_prompt_does_not_wait_for_ever_behind_pages_that_its_worker_has_granted():
+    core, session = new_core(), new_session("b")
+    assert [type(action) for action in offered(core, new_session(), 1, 0, length=60)] == [m.Grant]
+    asked(core, session, 2, 0, length=40)
+    core.sender.receive(session, grant([*range(10)], stop=40), 0.0)
+    assert core.next_step(0.0) is None
+    core.tick(STANDOFF_SECONDS / 2)
+    assert said(core) == []
+    core.tick(STANDOFF_SECONDS)
+    assert said(core) == [Failed(2, STANDOFF), m.Abort(0, 2, STANDOFF), m.Stopped(0)]
+
+
 def test_a_move_never_waits_for_memory():
-    core, session = new_core("decode"), new_session()
+    core, session = new_core(), new_session()
     assert [type(action) for action in offered(core, new_session("b"), 1, 0, length=60, address=B)] == [m.Grant]
     core.command(msgspec.structs.replace(request(2, 30), resumed=[1], move=Move(True)), 0.0)
     core.receiver.paired(A, session, 0.0)
@@ -109,7 +121,7 @@ def test_a_move_never_waits_for_memory():
 
 
 def test_a_hold_is_answered_after_the_last_token_and_a_move_that_nobody_asks_for_is_given_up():
-    core = new_core("decode")
+    core = new_core()
     for number in (1, 2):
         core.command(Request(number, [number] * 8, SamplingParams(9), 0), 0.0)
     step = core.next_step(0.0)
@@ -118,7 +130,9 @@ def test_a_hold_is_answered_after_the_last_token_and_a_move_that_nobody_asks_for
     assert said(core) == [Cue(1, "running"), Cue(2, "queued")]
     core.finish_step(step, [Token(5)], 0.0)
     assert said(core)[1:] == [Cue(3, "held")]
-    core.command(Request(4, [1] * 8, SamplingParams(9), 0, Room(A, 4), resumed=[5], move=Move(True, 1)), 0.0)
+    core.command(
+        Request(4, [1] * 8, SamplingParams(9), 0, Room(A, 4), resumed=[5], move=Move(True, 1), sends=True), 0.0
+    )
     core.tick(MOVE_SECONDS)
     assert said(core) == [Failed(4, UNCLAIMED)]
     assert [entry.sequence.request.id for entry in core.next_step(0.0).entries] == [2]
@@ -127,9 +141,9 @@ def test_a_hold_is_answered_after_the_last_token_and_a_move_that_nobody_asks_for
 
 
 def test_a_held_request_does_not_wait_for_the_moves_of_others():
-    core = new_core("decode")
+    core = new_core()
     for number, whole in ((1, True), (2, False), (3, False)):
-        core.command(msgspec.structs.replace(request(number), resumed=[5], move=Move(whole, 9)), 0.0)
+        core.command(msgspec.structs.replace(request(number), resumed=[5], move=Move(whole, 9), sends=True), 0.0)
     core.sender.receive(new_session(), m.Ask(0, 2, b""), 0.0)
     core.settle(0.0)
     core.tick(MOVE_SECONDS)
@@ -137,7 +151,7 @@ def test_a_held_request_does_not_wait_for_the_moves_of_others():
 
 
 def test_state_that_has_only_been_granted_does_not_move_on():
-    core, session = new_core("decode", HYBRID), Session("b", "b", HYBRID, "test")
+    core, session = new_core(HYBRID), Session("b", "b", HYBRID, "test")
     core.command(Request(1, [1] * 8, SamplingParams(1), 0), 0.0)
     core.finish_step(core.next_step(0.0), [Token(5)], 0.0)  # so that it has every page of what follows, but no slot
     resumed = Request(2, [1] * 8, SamplingParams(9), 0, Room(A, 2), resumed=[5])
@@ -147,7 +161,7 @@ def test_state_that_has_only_been_granted_does_not_move_on():
     core.receiver.receive(sender, m.Offer(0), 0.0)
     assert kinds(core) == [m.Grant]
     core.command(Hold(3, [2]), 0.0)
-    core.command(move := msgspec.structs.replace(resumed, id=4, room=Room(A, 4), move=Move(True, 2)), 0.0)
+    core.command(move := msgspec.structs.replace(resumed, id=4, room=Room(A, 4), move=Move(True, 2), sends=True), 0.0)
     core.sender.receive(session, m.Ask(0, 4, m.digest(move)), 0.0)
     core.settle(0.0)
     kept = HYBRID.first_kept(Arena.WINDOW, 8)
@@ -157,10 +171,10 @@ def test_state_that_has_only_been_granted_does_not_move_on():
 
 
 def test_a_sender_writes_no_page_that_its_step_has_yet_to_copy():
-    core, session = new_core("prefill"), new_session()
+    core, session = new_core(), new_session()
     core.command(Request(1, [1] * 6, SamplingParams(1, choices=2), 0), 0.0)
     core.finish_step(core.next_step(0.0), [Token(5), Token(6)], 0.0)  # which parks the prompt
-    core.command(resumed := Request(2, [1] * 6, SamplingParams(9), 0, Room(A, 2), resumed=[5]), 0.0)
+    core.command(resumed := Request(2, [1] * 6, SamplingParams(9), 0, Room(A, 2), resumed=[5], sends=True), 0.0)
     core.sender.receive(session, m.Ask(0, 2, m.digest(resumed)), 0.0)
     core.settle(0.0)
     core.sender.receive(session, grant([1, 2], stop=7), 0.0)
@@ -169,14 +183,14 @@ def test_a_sender_writes_no_page_that_its_step_has_yet_to_copy():
 
 
 def test_an_answer_that_is_resumed_past_its_length_ends_at_its_next_token():
-    core = new_core("prefill")
+    core = new_core()
     core.command(Request(1, [1] * 4, SamplingParams(1), 0, resumed=[5, 5]), 0.0)
     core.finish_step(core.next_step(0.0), [Token(5)], 0.0)
     assert [output.finish for output in said(core)] == ["length"]
 
 
 def test_time_never_frees_granted_pages_but_a_fence_does():
-    core, session = new_core("decode"), new_session()
+    core, session = new_core(), new_session()
     offered(core, session, 1, 0)
     core.command(Cancel(1), 0.0)
     core.settle(0.0)
@@ -190,7 +204,7 @@ def test_time_never_frees_granted_pages_but_a_fence_does():
 
 
 def test_a_sender_whose_stopped_is_overdue_gets_no_grant_and_others_do():
-    core, slow, other = new_core("decode"), new_session("a"), new_session("b")
+    core, slow, other = new_core(), new_session("a"), new_session("b")
     offered(core, slow, 1, 0)
     core.command(Cancel(1), 0.0)
     assert offered(core, slow, 2, 1, now=OVERDUE_SECONDS) == []
@@ -200,24 +214,24 @@ def test_a_sender_whose_stopped_is_overdue_gets_no_grant_and_others_do():
 
 
 def test_one_sender_cannot_hold_more_than_half_the_pool():
-    core, greedy = new_core("decode"), new_session("a")
+    core, greedy = new_core(), new_session("a")
     assert [len(offered(core, greedy, number, number, length=16)) for number in range(4)] == [1, 1, 0, 0]
     assert len(offered(core, new_session("b"), 9, 0, length=16, address=B)) == 1
 
 
 def test_nor_can_all_its_replicas_together():
-    core = new_core("decode")
+    core = new_core()
     replicas = [Session("a", "a", LAYOUT, "test", replica=number, replicas=3) for number in range(3)]
     assert [len(offered(core, session, session.replica, 0, length=16)) for session in replicas] == [1, 1, 0]
 
 
 def test_small_prompts_do_not_overtake_a_large_one_that_waits_for_the_cap():
-    core, session = new_core("decode"), new_session()
+    core, session = new_core(), new_session()
     assert [len(offered(core, session, n, n, length)) for n, length in enumerate([4, 48, 4])] == [1, 0, 0]
 
 
 def test_a_request_that_overdue_pages_leave_no_room_for_fails_and_frees_its_senders_queue():
-    core, healthy = new_core("decode"), new_session("b")
+    core, healthy = new_core(), new_session("b")
     offered(core, gone := new_session("a"), 1, 0, length=32)
     core.receiver.lost(gone, GONE, 0.0)
     assert offered(core, healthy, 2, 0, length=60, address=B) == []
@@ -227,7 +241,7 @@ def test_a_request_that_overdue_pages_leave_no_room_for_fails_and_frees_its_send
 
 
 def test_a_stalled_receiver_cannot_hold_more_than_half_of_a_senders_pool():
-    core, stalled = new_core("prefill"), new_session("a")
+    core, stalled = new_core(), new_session("a")
     asked(core, stalled, 1, 0, length=36)
     core.sender.receive(stalled, grant(list(range(9)), stop=36), 0.0)
     while step := core.next_step(0.0):
@@ -239,7 +253,7 @@ def test_a_stalled_receiver_cannot_hold_more_than_half_of_a_senders_pool():
 
 
 def test_past_half_the_pool_in_quarantine_the_worker_drains():
-    core = new_core("decode")
+    core = new_core()
     offered(core, gone := new_session(), 1, 0, length=44)
     core.receiver.lost(gone, GONE, 0.0)
     core.tick(OVERDUE_SECONDS - 1)
@@ -261,7 +275,7 @@ def test_past_half_the_pool_in_quarantine_the_worker_drains():
     ],
 )
 def test_only_a_commit_that_covers_the_request_is_verified(spans, tokens, outcome):
-    core, session = new_core("decode"), new_session()
+    core, session = new_core(), new_session()
     offered(core, session, 1, 0)
     parts = [m.Part(0, 0, 0, start, stop, 0) for start, stop in spans]
     core.receiver.receive(session, m.Commit(0, list(map(Token, tokens)), parts, 0, 0.0, 0.0), 0.0)
@@ -271,7 +285,7 @@ def test_only_a_commit_that_covers_the_request_is_verified(spans, tokens, outcom
 
 @pytest.mark.parametrize("intact", [True, False])
 def test_a_chunk_is_checked_once_before_the_commit_and_decoding_waits_for_both(intact):
-    core, session = new_core("decode"), new_session()
+    core, session = new_core(), new_session()
     offered(core, session, 1, 0)
     first, second = m.Part(0, 0, 0, 0, 5, 0), m.Part(0, 0, 0, 5, 8, 0)
     core.receiver.receive(session, m.Landed(0, [first]), 0.0)
@@ -286,7 +300,7 @@ def test_a_chunk_is_checked_once_before_the_commit_and_decoding_waits_for_both(i
 
 @pytest.mark.parametrize("part", [(0, 0, 0, 4, 9), (0, 0, 0, 4, 4), (1, 0, 0, 0, 4), (0, 0, 1, 0, 4)])
 def test_a_chunk_that_was_not_granted_ends_the_session(part):
-    core, session = new_core("decode"), new_session()
+    core, session = new_core(), new_session()
     offered(core, session, 1, 0)
     core.receiver.receive(session, m.Landed(0, [m.Part(*part, 0)]), 0.0)
     assert kinds(core) == [Close]
@@ -298,7 +312,7 @@ def test_a_commit_must_cover_every_rank_and_every_component():
     parts = [m.Part(*key, *spans[key[2]], 0) for key in routes(sender, HYBRID)]
     assert len(parts) == 12
     for missing in range(len(parts) + 1):
-        core, session = new_core("decode", HYBRID), Session("a", "a", sender, "test")
+        core, session = new_core(HYBRID), Session("a", "a", sender, "test")
         offered(core, session, 1, 0)
         core.receiver.receive(
             session, m.Commit(0, [Token(3)], parts[:missing] + parts[missing + 1 :], 0, 0.0, 0.0), 0.0
@@ -311,7 +325,7 @@ def test_a_commit_must_cover_every_rank_and_every_component():
     [((5, 8, [0]), [1], 3), ((4, 8, [0]), [1], 0), ((6, 8, [0]), [1], 0), ((5, 8, [0]), [4], 0), ((5, 8, [0]), [], 0)],
 )
 def test_a_grant_must_ask_for_the_window_alone_and_for_one_slot(window, slot, writes):
-    core, session = new_core("prefill", HYBRID), Session("a", "a", HYBRID, "test")
+    core, session = new_core(HYBRID), Session("a", "a", HYBRID, "test")
     asked(core, session, 1, 0)
     wanted = [*grant([0, 1]).wanted, Extent(Arena.WINDOW, *window), Extent(Arena.SLOT, 0, 1, slot)]
     core.sender.receive(session, m.Grant(0, 0, wanted), 0.0)
@@ -320,7 +334,7 @@ def test_a_grant_must_ask_for_the_window_alone_and_for_one_slot(window, slot, wr
 
 
 def test_each_room_is_asked_for_at_the_replica_that_serves_it():
-    core, sessions = new_core("decode"), [Session("a", "a", LAYOUT, "test", replica=n, replicas=2) for n in range(2)]
+    core, sessions = new_core(), [Session("a", "a", LAYOUT, "test", replica=n, replicas=2) for n in range(2)]
     for number in (3, 4, 5):
         core.command(request(number), 0.0)
     core.command(Reject(Room(A, 6), GONE), 0.0)
@@ -334,7 +348,7 @@ def test_each_room_is_asked_for_at_the_replica_that_serves_it():
 
 @pytest.mark.parametrize("intact", [True, False])
 def test_pages_of_a_cancelled_request_are_held_until_their_verify_is_done(intact):
-    core, session = new_core("decode"), new_session()
+    core, session = new_core(), new_session()
     offered(core, session, 1, 0)
     core.receiver.receive(session, m.Commit(0, [Token(3)], [m.Part(0, 0, 0, 0, 8, 0)], 0, 0.0, 0.0), 0.0)
     (verify,) = said(core)
@@ -346,7 +360,7 @@ def test_pages_of_a_cancelled_request_are_held_until_their_verify_is_done(intact
 
 @pytest.mark.parametrize(("held", "pages"), [(0, [0, 20]), (0, [0, -1]), (0, [0]), (0, [1, 1]), (2, [0, 1]), (8, [])])
 def test_a_grant_of_impossible_pages_ends_the_session_and_writes_nothing(held, pages):
-    core, session = new_core("prefill"), new_session()
+    core, session = new_core(), new_session()
     asked(core, session, 1, 0)
     core.sender.receive(session, grant(pages, held), 0.0)
     assert kinds(core) == [Close]
@@ -354,7 +368,7 @@ def test_a_grant_of_impossible_pages_ends_the_session_and_writes_nothing(held, p
 
 
 def test_an_abort_that_overtakes_everything_bars_its_attempt():
-    core, session = new_core("prefill"), new_session()
+    core, session = new_core(), new_session()
     core.sender.receive(session, m.Abort(0, 1, GONE), 0.0)
     assert said(core) == [m.Stopped(0)]
     assert asked(core, session, 1, 0) == [Failed(1, GONE)]
@@ -363,7 +377,7 @@ def test_an_abort_that_overtakes_everything_bars_its_attempt():
 
 
 def test_an_abort_that_overtakes_the_ask_for_a_resend_ends_the_damaged_attempt_too():
-    core, session = new_core("prefill"), new_session()
+    core, session = new_core(), new_session()
     asked(core, session, 1, 0)
     core.sender.receive(session, grant([0, 1]), 0.0)
     core.finish_step(core.next_step(0.0), [Token(1)], 0.0)
@@ -391,7 +405,7 @@ def test_an_attempt_that_is_never_heard_of_does_not_make_later_ones_cost_memory(
 
 
 def test_stopped_waits_until_the_writes_have_drained():
-    core, session = new_core("prefill"), new_session()
+    core, session = new_core(), new_session()
     asked(core, session, 1, 0)
     core.sender.receive(session, grant([0, 1]), 0.0)
     step = core.next_step(0.0)
@@ -406,7 +420,7 @@ def test_stopped_waits_until_the_writes_have_drained():
 
 
 def test_a_receiver_that_sits_on_its_offers_delays_only_itself():
-    core, full = new_core("prefill"), new_session("a")
+    core, full = new_core(), new_session("a")
     assert [len(asked(core, full, number, number)) for number in range(4)] == [1, 1, 0, 0]
     assert asked(core, new_session("b"), 9, 0) == [m.Offer(0)]
 
@@ -414,7 +428,7 @@ def test_a_receiver_that_sits_on_its_offers_delays_only_itself():
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_an_event_costs_the_same_however_long_the_queue(role):
     def lines_run(queued):
-        core, session, lines = new_core(role), new_session(), []
+        core, session, lines = new_core(), new_session(), []
         for number in range(queued):
             asked(core, session, number, number) if role == "prefill" else core.command(request(number), 0.0)
 

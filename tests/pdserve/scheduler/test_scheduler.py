@@ -105,7 +105,9 @@ def test_fast_forwarding_ends_where_stepping_does(shapes, pages):
     slow, fast = scheduler_with(*requests, pages=pages), scheduler_with(*requests, pages=pages)
     steps = 0
     while step(fast):
-        steps += 1 + fast.fast_forward(1000, 7)
+        if skipped := fast.uneventful():
+            fast.fast_forward(skipped, 7)
+        steps += 1 + skipped
     assert steps == len(run(slow))
     assert fast.counts == slow.counts
     assert fast.ledger[Arena.FULL].held == 0
@@ -114,4 +116,4 @@ def test_fast_forwarding_ends_where_stepping_does(shapes, pages):
 def test_fast_forwarding_stops_before_the_last_token():
     scheduler = scheduler_with(([1] * 5, 100))
     step(scheduler)
-    assert scheduler.fast_forward(1000, 7) == 98
+    assert scheduler.uneventful() == 98

@@ -52,9 +52,7 @@ def rig(monkeypatch):
 
 
 def core_with(*grammars, overlap=False, **params):
-    core = Core(
-        "colocated", plain(page_size=8, pages=50), vocab=32, chunk=32, max_running=8, timeout=9, overlap=overlap
-    )
+    core = Core(plain(page_size=8, pages=50), vocab=32, chunk=32, max_running=8, timeout=9, overlap=overlap)
     for number, guided in enumerate(grammars):
         grammar = Grammar(b"key", b"") if guided else None
         core.command(Request(number, [number], SamplingParams(9, **params), 0, grammar=grammar), 0.0)

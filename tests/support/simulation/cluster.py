@@ -66,7 +66,8 @@ class Simulation:
         if request.id in self._first_tries and world.roll() < (
             1 if leg.node.core.receiver.quarantine or any(leg.tokens.values()) else 0.1
         ):
-            delay, prefill = world.roll() * world.random.choice([0.1, 10]), world.random.choice(PREFILLS)
+            others = DECODES if leg.node.address in PREFILLS else PREFILLS
+            delay, prefill = world.roll() * world.random.choice([0.1, 10]), world.random.choice(others)
             choice = world.random.choice(sorted(leg.unfinished))
             if leg.tokens[choice]:
                 world.outcomes["requests resumed"] += 1
@@ -80,7 +81,7 @@ class Simulation:
 
     def _retire(self, node):
         counts = node.core.scheduler.counts
-        local = node.role == "prefill" or counts["local_prefills"]
+        local = node.role == "prefill" or counts["local_prefills"] or self.world.faults["swapped roles"]
         assert local or not counts["prefill_tokens"], "a decode worker computed a prompt"
         self.world.outcomes["preemptions"] += counts["preemptions"]
         self.world.outcomes["failed checksums"] += counts["transfer_corruptions"]
@@ -90,7 +91,7 @@ class Simulation:
         waves = [0, 0, world.roll() * pick([0.1, 1, 10, 50])]
         for _ in range(self._requests):
             params = SamplingParams(pick([1, 3, 10, 10]), choices=pick([1, 1, 1, 3]))
-            pair = pick(PREFILLS), pick(DECODES)
+            pair = (pick(PREFILLS), pick(DECODES))[:: -1 if world.strikes("swapped roles") else 1]
             request = Request(0, self._prompt(), params, self.number(), priority=pick([0, 0, 0, 1, -1]))
             request = replace(request, local_below=20 * world.strikes("local prefill"))
             world.after(pick(waves) + world.roll() * 0.03, self._first_try, *pair, request)
@@ -126,13 +127,13 @@ class Simulation:
     def _submit(self, prefill, decode, request):
         world, number = self.world, self.number()
         room = Room(prefill, number)
-        if self._rooms and world.strikes("reused room"):
-            room = world.random.choice(self._rooms)
+        if (earlier := [each for each in self._rooms if each.server != decode]) and world.strikes("reused room"):
+            room = world.random.choice(earlier)
             self._reused.add(room)
         self._rooms.append(room)
         request = replace(request, id=number, room=room)
         world.outcomes["requests"] += 1
-        world.after(world.latency(), self._arrive, room.server, decode, request)
+        world.after(world.latency(), self._arrive, room.server, decode, replace(request, sends=True))
         world.after(world.latency(), self._arrive, decode, room.server, request)
         return number
 
@@ -144,7 +145,7 @@ class Simulation:
             leg.fail(None)
         elif request.room is not None and self.world.strikes("rejection"):
             leg.fail(None)
-            node.post(0, node.command, Reject(request.room, REJECTED))
+            node.post(0, node.command, Reject(request.room, REJECTED, request.sends))
         else:
             node.post(0, self._admit, node, request)
 
@@ -162,7 +163,7 @@ class Simulation:
         for leg in self.crossings:
             leg.check_text()
         for leg in self.legs:
-            if leg.node.role == "decode" or leg.request.room not in self._reused:  # it may have met the other's seed
+            if not leg.request.sends or leg.request.room not in self._reused:  # it may have met the other's seed
                 leg.check_text()
 
     def _check_failures(self):

@@ -15,9 +15,7 @@ class Leg:
         assert output.choice in self.unfinished, "ended twice: a token follows the end of its choice"
         tokens = self.tokens[output.choice]
         tokens.append(output.token.id)
-        whole = (
-            len(self.request.resumed) + 1 if self.node.core.sends(self.request) else self.request.params.max_new_tokens
-        )
+        whole = len(self.request.resumed) + 1 if self.request.sends else self.request.params.max_new_tokens
         assert bool(output.finish) == (len(tokens) == whole), "wrong text: it has the wrong length"
         if output.finish:
             self.stop(output.choice)

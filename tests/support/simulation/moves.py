@@ -80,7 +80,9 @@ class Departure:
             own = {"choice": choice, "resumed": list(self._leg.tokens[choice]), "local_below": 0}
             leg = replace(request, params=replace(request.params, choices=1), room=Room(self._node.address, number()))
             for node, source in ((self._node, request.id), (self._target, None)):
-                pairs.append((replace(leg, id=number(), move=Move(self._whole, source), **own), node))
+                pairs.append(
+                    (replace(leg, id=number(), move=Move(self._whole, source), sends=source is not None, **own), node)
+                )
         self.pending = [Crossing(leg, node, self) for leg, node in pairs]
         self._cluster.crossings += self.pending
         for leg in list(self.pending):

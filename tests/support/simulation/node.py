@@ -8,7 +8,7 @@ from pdserve.protocol import Cancel
 from pdserve.request import Cue, Failed, Output
 from pdserve.sampling.params import Token
 from pdserve.state.layout import Layout, pages_for
-from pdserve.worker.core import DRAINING, NO_ROOM, Core
+from pdserve.worker.core import DRAINING, NO_ROOM, STANDOFF, Core
 from tests.support.simulation import model
 from tests.support.simulation.moves import Departure
 from tests.support.simulation.pool import VERIFY, Pool
@@ -18,7 +18,7 @@ from tests.support.simulation.world import HEARTBEAT_SECONDS
 
 TICK_SECONDS = 0.25
 SMALLEST_POOL = 60  # tokens
-NOTABLE = {DRAINING: "refusals while draining", NO_ROOM: "refusals beside overdue pages"}
+NOTABLE = {DRAINING: "refusals while draining", NO_ROOM: "refusals beside overdue pages", STANDOFF: "standoffs"}
 
 
 class Node:
@@ -31,7 +31,7 @@ class Node:
         self.layout = Layout(cluster.components, "float16", size, pages, pick([1, 1, 2]), pick([(0,), (0,), (0, 1)]))
         limits = {"vocab": model.VOCAB, "chunk": pick([9, 24]), "max_running": pick([2, 6]), "timeout": cluster.timeout}
         limits["headroom"] = pick([0, 2, 64])  # so that short answers are preempted
-        self.core = Core(role, self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
+        self.core = Core(self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
         self.pool = Pool(self.layout, self.core.scheduler, garbage=self.world.random.getrandbits(40))
         self.alive, self.wakes = True, 0.0
         self.legs = {}  # that have not ended, by request
@@ -175,7 +175,7 @@ class Node:
         leg.fail(failed.failure)
         if failed.failure in NOTABLE:
             self.world.outcomes[NOTABLE[failed.failure]] += 1
-        if self.role == "decode":
+        if not leg.request.sends:
             self.cluster.retry(leg)
 
     def _cue(self, cue):

@@ -22,7 +22,8 @@ RATES = {
     "cancel": 0.2,
     "stop string": 0.02,  # of a token
     "failed draw": 0.005,  # of a step
-    "reused room": 0.08,  # these two: of a request
+    "reused room": 0.08,  # these three: of a request
+    "swapped roles": 0.4,
     "local prefill": 0.2,
     "move": 0.3,  # of a token
 }

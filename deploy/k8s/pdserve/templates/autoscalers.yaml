@@ -4,6 +4,9 @@
 {{- range $role, $metrics := $signals }}
 {{- $own := get $.Values $role }}
 {{- if $own.autoscaling.enabled }}
+{{- if or ($.Values.autoBalance | default dict).enabled (has "--auto-balance" $.Values.balancer.args) }}
+{{- fail (printf "auto-balance and %s.autoscaling would work against each other. Turn one off." $role) }}
+{{- end }}
 {{- if gt (int $own.nodes) 1 }}
 {{- fail (printf "%s.autoscaling cannot scale workers that span nodes. Set %s.replicas." $role $role) }}
 {{- end }}

@@ -1,4 +1,5 @@
 {{- $own := .Values.balancer }}
+{{- $auto := .Values.autoBalance | default dict }}
 {{- $selector := printf "app.kubernetes.io/name=pdserve,app.kubernetes.io/instance=%s,pdserve/tier=workers" .Release.Name }}
 {{- with max .Values.prefill.nodes .Values.decode.nodes | int | until | rest }}
 {{- $selector = printf "%s,apps.kubernetes.io/pod-index notin (%s)" $selector (join "," .) }}
@@ -36,6 +37,14 @@ spec:
             - --port=8000
             - --k8s-selector={{ $selector }}
             - --drain-timeout={{ int $own.drainSeconds }}
+            {{- if $auto.enabled }}
+            - --auto-balance
+            - --min-prefill={{ int $auto.minPrefill }}
+            - --min-decode={{ int $auto.minDecode }}
+            {{- with $auto.secondsPerToken }}
+            - --slo-tpot-ms={{ mulf . 1000 }}
+            {{- end }}
+            {{- end }}
             {{- range $own.args }}
             - {{ toJson . }}
             {{- end }}

@@ -1,0 +1,62 @@
+"""`pdserve plan`: how many workers of each role a workload needs."""
+
+import argparse
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+from pdserve.cli import bench, flags, lb, profile
+from pdserve.cli.spellings import UsageError
+from pdserve.loadgen.datasets import Dataset
+from pdserve.logs import configure_logging
+from pdserve.planner.question import Question
+
+QUESTION = flags.fields_of(Question)
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    flags.add(parser, QUESTION, QUESTION)
+    lb.define_policy(parser)
+    lb.define_balancing(parser)
+    flags.add(parser.add_argument_group("the workload"), bench.DATASET, bench.DATASET)
+    parser.set_defaults(run=run)
+    commands = parser.add_subparsers(title="first", metavar="[profile]", prog=parser.prog)
+    text = "measure a worker and a link, or estimate a GPU's"
+    profile.define(commands.add_parser("profile", help=text, description=text, allow_abbrev=False))
+
+
+def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
+    """Fills in `arguments`, and returns the flags that have no effect."""
+    if arguments.run is not run:
+        return profile.check(arguments, given)
+    moot, question = bench.check_dataset(arguments), Question(**flags.values(arguments, QUESTION))
+    paced = question.request_rate is not None or arguments.dataset_name == "mooncake"
+    limited, fixed = question.slo_ttft_ms or question.slo_tpot_ms, question.decode is not None
+    for wrong, reason in (
+        (fixed != (question.prefill is not None), "--prefill and --decode go together"),
+        (fixed and question.devices, "give --devices, or --prefill and --decode, but not both"),
+        (not (fixed or paced or question.devices), "give --devices, --request-rate, or --prefill and --decode"),
+        (not (limited or (fixed and paced)), "a search needs --slo-ttft-ms or --slo-tpot-ms"),
+        (arguments.auto_balance and not question.prefill, "--auto-balance starts from --prefill and --decode workers"),
+    ):
+        if wrong:
+            raise UsageError(reason)
+    moot += [] if arguments.auto_balance else [flag for flag in lb.BALANCING if flag != "--slo-tpot-ms"]
+    return [flag for flag in moot if flag in given]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from pdserve.loadgen.results import check_writable
+    from pdserve.planner.plan import Planner
+    from pdserve.planner.profile import load
+
+    configure_logging("plan")
+    logging.getLogger("router").setLevel(logging.ERROR)  # it would announce each simulated cluster
+    flags.log_unused(arguments)
+    question = Question(**flags.values(arguments, QUESTION))
+    for path in filter(None, (question.plot, question.helm_values)):
+        check_writable(Path(path))
+    if question.plot is not None:
+        bench.check_plot(Path(question.plot))
+    dataset = Dataset(**flags.values(arguments, bench.DATASET))
+    Planner(load(Path(question.profile)), dataset, question, arguments.policy, lb.rules(arguments)).answer()

@@ -1,0 +1,166 @@
+"""`pdserve plan profile`: times workers that it starts or is given, or estimates those of a GPU."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pdserve.cli import flags, up
+from pdserve.cli.spellings import UsageError
+from pdserve.cluster_key import read_keys
+from pdserve.config import WorkerConfig, flag, spelling
+from pdserve.errors import StartupError
+from pdserve.logs import configure_logging
+from pdserve.network import listen
+from pdserve.planner.gpus import GPUS, Gpu
+
+if TYPE_CHECKING:
+    from pdserve.planner.profile import Profile
+
+log = logging.getLogger(__name__)
+
+OF_MODEL = (
+    *("revision", "dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "max_running_requests"),
+    *("context_length", "max_mamba_cache_size", "max_total_tokens", "mem_fraction_static"),
+)
+OF_START = ("device", "base_gpu_id", "load_format", "attention_backend")
+OF_LINK = ("transfer_backend", "transfer_protocol", "ib_device", "cluster_key_file", "api_key")
+DEFAULT_SIZES = 3
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str | None = flag(None, "text", "a Hugging Face hub name, or a folder")
+    output_file: str = flag("profile.json", "file", "where to save it")
+    seconds: float = flag(45.0, "seconds", "to spend on timing, over all the sizes")
+
+
+OPTIONS = flags.fields_of(Options)
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    flags.add(parser, OPTIONS, OPTIONS)
+    text = "the cores or GPUs of one worker; each is profiled (default: all of this machine's, a half and a quarter)"
+    parser.add_argument("--sizes", nargs="+", type=flags.PARSERS["few"], metavar="N", help=text)
+    text = "time these idle decode workers, one of each size, and their link to here, in place of a --model"
+    parser.add_argument("--workers", nargs="+", type=flags.PARSERS["url"], metavar="URL", help=text)
+    text = f"measure nothing, and estimate for {', '.join(GPUS)}, or TFLOPS,GB,MEMORY_GB/S,PEER_GB/S"
+    parser.add_argument("--gpu", type=_gpu, metavar="NAME", help=text)
+    flags.add(parser.add_argument_group("the workers"), [*OF_MODEL, *OF_START, *OF_LINK])
+    parser.set_defaults(run=run)
+
+
+def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
+    if (arguments.model is None) == (arguments.workers is None):
+        raise UsageError("a profile needs either --model or --workers")
+    if arguments.gpu and arguments.workers:
+        raise UsageError("--gpu estimates for a --model, and times no --workers")
+    arguments.sizes = arguments.sizes and sorted(set(arguments.sizes))
+    moot = (
+        [*OF_START, *OF_LINK, "seconds"] if arguments.gpu else [*OF_MODEL, *OF_START, "sizes"] * bool(arguments.workers)
+    )
+    return [name for name in map(spelling, moot) if name in given]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import uvloop
+
+    from pdserve.loadgen import results
+    from pdserve.planner.report import show_profile
+
+    configure_logging("profile")
+    flags.log_unused(arguments)
+    results.check_writable(path := Path(arguments.output_file))
+    profile = _estimate(arguments) if arguments.gpu else uvloop.run(_measure(arguments))
+    results.save(profile, path)
+    show_profile(profile)
+    print(f"\nSaved as {path}.")
+
+
+def _gpu(text: str) -> tuple[str, Gpu]:
+    if text.lower() in GPUS:
+        return f"an NVIDIA {text.upper()}", GPUS[text.lower()]
+    if len(figures := text.split(",")) != len(Gpu._fields):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither one of {', '.join(GPUS)}, nor four numbers")
+    gpu = Gpu(*map(flags.PARSERS["factor"], figures))
+    return f"a GPU of {gpu.tflops:g} TFLOPS and {gpu.memory_gb:g} GB", gpu
+
+
+def _estimate(arguments: argparse.Namespace) -> "Profile":
+    from pdserve import devices
+    from pdserve.models.config import read_config
+    from pdserve.models.files import locate
+    from pdserve.planner.estimate import Estimate
+
+    config, (name, gpu) = (
+        devices.settings("decode", "cuda", flags.values(arguments, ["model", *OF_MODEL])),
+        arguments.gpu,
+    )
+    model = read_config(locate(config.model, config.revision, weights=False))
+    return Estimate(config, model, gpu).profile(name, arguments.sizes)
+
+
+async def _measure(arguments: argparse.Namespace) -> "Profile":
+    from pdserve.planner.probes import measure
+
+    keys, ours = read_keys(arguments.cluster_key_file), WorkerConfig("decode", **flags.values(arguments, OF_LINK))
+    count, workers = _workers(arguments, keys)
+    async with contextlib.aclosing(workers):
+        return await measure(workers, arguments.seconds / count, ours, keys)
+
+
+def _workers(arguments: argparse.Namespace, keys: tuple[bytes, ...]) -> tuple[int, AsyncGenerator[str, None]]:
+    """How many there are, and their URLs. Each that it starts runs until the next is asked for."""
+    from pdserve import devices, machine
+
+    async def given() -> AsyncGenerator[str, None]:
+        for url in arguments.workers:
+            yield url
+
+    if arguments.workers:
+        return len(arguments.workers), given()
+    common = flags.values(arguments, ["model", *OF_MODEL, *OF_START, *OF_LINK])
+    config, cores = devices.configure("decode", common), machine.cores()[: machine.default_threads()]
+    most = len(cores) if config.device == "cpu" else devices.count(config.device) - config.base_gpu_id
+    counts = arguments.sizes or sorted({max(1, most >> halvings) for halvings in range(DEFAULT_SIZES)})
+    if max(counts) > most:
+        raise StartupError(f"--sizes {max(counts)} is more than this machine's {most}")
+    up.pass_keys(keys, arguments.api_key)
+    common |= {"device": config.device, "api_key": None, "cluster_key_file": None, "log_level": "error"}
+
+    async def started() -> AsyncGenerator[str, None]:
+        failures = []
+        for count in counts:
+            log.info("timing a worker of size %d", count)
+            own, cpus = ({"threads": count}, cores[:count]) if config.device == "cpu" else ({"tp_size": count}, cores)
+            with listen("127.0.0.1", 0, "--port") as probe:
+                port = probe.getsockname()[1]
+            child = await up.spawn("decode", common | own | {"port": port}, set().union(*cpus))
+            try:
+                if await _comes_up(url := f"http://127.0.0.1:{port}", child):
+                    yield url
+                    continue
+                failures.append(child.ended.result())
+                if len(failures) == len(counts):
+                    raise StartupError(failures[-1])
+                log.warning("size %d is left out: %s", count, failures[-1])
+            finally:
+                await child.stop()
+
+    return len(counts), started()
+
+
+async def _comes_up(url: str, child: up.Child) -> bool:
+    import aiohttp
+
+    while not child.ended.done():
+        with contextlib.suppress(aiohttp.ClientError):
+            async with aiohttp.request("GET", f"{url}/health") as response:
+                if response.ok:
+                    return True
+        await asyncio.sleep(0.1)
+    return False

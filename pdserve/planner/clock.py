@@ -1,0 +1,27 @@
+"""Simulated time. Pure."""
+
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
+        self._order, self._stopped = count(), False
+
+    def at(self, time: float, event: Callable[..., object], *arguments: object) -> None:
+        heappush(self._events, (time, next(self._order), event, arguments))
+
+    def after(self, seconds: float, event: Callable[..., object], *arguments: object) -> None:
+        self.at(self.now + seconds, event, *arguments)
+
+    def run(self) -> None:
+        while self._events and not self._stopped:
+            self.now, _, event, arguments = heappop(self._events)
+            event(*arguments)
+
+    def stop(self) -> None:
+        self._stopped = True

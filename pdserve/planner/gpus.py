@@ -1,0 +1,23 @@
+"""GPUs, as their maker's data sheets give them."""
+
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    tflops: float  # dense, in bfloat16
+    memory_gb: float
+    memory_gbs: float  # GB a second
+    peer_gbs: float  # to another GPU of its node, one way
+
+
+GPUS = {
+    "a100": Gpu(312, 80, 2039, 300),
+    "h100": Gpu(989, 80, 3350, 450),
+    "h200": Gpu(989, 141, 4800, 450),
+    "b200": Gpu(2250, 180, 8000, 900),
+    "l40s": Gpu(362, 48, 864, 32),
+    "l4": Gpu(121, 24, 300, 32),
+}
+"""The first four in their SXM form."""
+
+NODE_GPUS = 8

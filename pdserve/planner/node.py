@@ -1,0 +1,194 @@
+"""A simulated worker: the real core, whose steps and transfers take the time that a profile gives them."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pdserve.handover import messages as m
+from pdserve.handover.actions import Abandon, Close, Pair, Send, Session, Verify, Write
+from pdserve.handover.routes import routes
+from pdserve.planner.clock import Clock
+from pdserve.planner.costs import Reach
+from pdserve.planner.profile import Link, Size
+from pdserve.protocol import Command
+from pdserve.request import Address, News, Request
+from pdserve.sampling.params import Token
+from pdserve.scheduler import Step
+from pdserve.state.layout import Layout
+from pdserve.worker.core import Core
+
+MESSAGE_SECONDS = 0.0005  # for two event loops to pass one on
+NO_DEADLINE = 1e12
+TOKEN = Token(0)
+
+
+@dataclass
+class World:
+    clock: Clock
+    link: Link
+    hear: Callable[["Node", News], None]
+    nodes: dict[Address, "Node"]
+    sent_bytes: int = 0
+
+
+class Glide(NamedTuple):
+    """Decode steps in which nothing happens. Each is a little longer than the last."""
+
+    start: float
+    steps: int
+    first: float
+    rise: float
+
+    def after(self, steps: int) -> float:
+        return self.start + steps * (self.first + self.rise * (steps - 1) / 2)
+
+
+class Node:
+    def __init__(self, world: World, address: Address, size: Size, layout: Layout, chunk: int) -> None:
+        self._world, self._clock, self.address, self.size, self.layout = world, world.clock, address, size, layout
+        self.core = Core(layout, vocab=1, chunk=chunk, max_running=size.max_running, timeout=NO_DEADLINE)
+        self._reach, self._scheduler = Reach(layout.components), self.core.scheduler
+        self._ends: dict[Session, tuple[Node, Session]] = {}  # the other end of each
+        self._stages = [0.0] * len(layout.stages)  # when each is free
+        self._flights = 0
+        self._glide: Glide | None = None
+        self._jam: object = None  # the `_room` in which the last step only decoded
+        self._resting = 0.0  # when the last step of a glide that was cut short is over
+        self._sending = self._receiving = 0.0  # when its link is free
+        self._busy = self._busy_until = 0.0
+        self._starved_since: float | None = None
+        self.starved = 0.0  # seconds for which it was idle only because no receiver had room
+        self.step_seconds = 0.0  # of the latest
+        self.prefill_rate = chunk / size.costs.seconds(self._reach.work([(0, chunk)], 1))
+
+    @property
+    def busy(self) -> float:
+        """Seconds so far."""
+        return self._busy - max(0.0, self._busy_until - self._clock.now)
+
+    def holds(self, tokens: int) -> bool:
+        return self._scheduler.memory.fits(tokens, Counter())
+
+    def command(self, command: Command) -> None:
+        asks = isinstance(command, Request) and command.room is not None  # which touches no page
+        self._event(self.core.command, command, touches=not asks)
+
+    def tick(self) -> None:
+        self._event(self.core.tick)
+
+    def _event(self, event: Callable[..., object], *arguments: object, touches: bool = True) -> None:
+        if touches:
+            self._land()
+        event(*arguments, self._clock.now)
+        self._settle()
+        self._go()
+
+    def _go(self) -> None:
+        scheduler, now = self._scheduler, self._clock.now
+        while self._glide is None and now >= self._resting and self._flights < scheduler.depth:
+            if self._starved_since is not None:
+                self.starved, self._starved_since = self.starved + now - self._starved_since, None
+            if steps := scheduler.uneventful(jammed=self._jam == self._room()):
+                self._take_off(steps)
+            elif (step := self.core.next_step(now)) is not None:
+                self._launch(step)
+            else:
+                self._starved_since = now if not self._flights and self.core.sender.blocked_tokens() else None
+                return
+
+    def _room(self) -> object:
+        scheduler = self._scheduler
+        pages = [stock.available for stock in scheduler.ledger.values()]
+        return len(scheduler.waiting), len(scheduler.running), len(scheduler.reserved), pages
+
+    def _launch(self, step: Step) -> None:
+        spans, draws = [entry[1:3] for entry in step.entries], sum(len(entry.choices) for entry in step.entries)
+        self.step_seconds, done = self.size.costs.seconds(self._reach.work(spans, draws)), self._clock.now
+        for stage, free in enumerate(self._stages):
+            self._stages[stage] = done = max(done, free) + self.step_seconds / len(self._stages)
+        self._flights += 1
+        self._jam = self._room() if step.tokens == len(spans) and not self.layout.window else None
+        self._occupy(done)
+        self._settle()  # its writes
+        self._clock.at(done, self._finish, step, [TOKEN] * draws)
+
+    def _finish(self, step: Step, tokens: list[Token]) -> None:
+        self._flights -= 1
+        self._event(self.core.finish_step, step, tokens)
+
+    def _take_off(self, steps: int) -> None:
+        """The scheduler hears of these steps only when they are over, or when something else happens."""
+        lengths = [len(sequence.tokens) for sequence in self._scheduler.running[:: len(self._stages)]]
+        first, last = (
+            self.size.costs.seconds(self._reach.decoding(own)) for own in (lengths, [each + steps for each in lengths])
+        )
+        self._glide, self.step_seconds = Glide(self._clock.now, steps, first, (last - first) / steps), first
+        self._occupy(end := self._glide.after(steps))
+        self._clock.at(end, self._wake, self._glide)
+
+    def _land(self) -> None:
+        """Takes every step that has begun. The last of them may still have to run out."""
+        if (glide := self._glide) is None:
+            return
+        steps = bisect_left(range(glide.steps), self._clock.now, key=glide.after)
+        self._scheduler.fast_forward(steps, TOKEN.id)
+        self._glide, self._resting = None, glide.after(steps)
+        self._busy, self._busy_until = self._busy - (self._busy_until - self._resting), self._resting
+        if self._resting > self._clock.now:
+            self._clock.at(self._resting, self._go)
+
+    def _wake(self, glide: Glide) -> None:
+        if glide is self._glide:
+            self._land()
+            self._go()
+
+    def _occupy(self, until: float) -> None:
+        self._busy, self._busy_until = self._busy + until - max(self._clock.now, self._busy_until), until
+
+    def _settle(self) -> None:
+        clock, delay = self._clock, MESSAGE_SECONDS + self._world.link.round_trip / 2
+        for action in self.core.settle(clock.now):
+            match action:
+                case Send(_, m.Landed()) | Abandon():
+                    pass  # the commit names the same parts, and a write drains by itself
+                case Send(session, message):
+                    peer, theirs = self._ends[session]
+                    side = peer.core.sender if session.number else peer.core.receiver
+                    clock.after(delay, peer._event, side.receive, theirs, message)
+                case Write():
+                    self._write(action)
+                case Verify():
+                    clock.after(0, self._event, self.core.receiver.checked, action, True, 0)
+                case Pair(room):
+                    clock.after(4 * delay, self._pair, self._world.nodes[room.server])
+                case Close():
+                    raise AssertionError(action.reason)
+                case _:
+                    self._world.hear(self, action)
+
+    def _pair(self, sender: "Node") -> None:
+        """A session's number is 1 at the receiver's end."""
+        ours = Session(sender.address.host, sender.address.host, sender.layout, self._world.link.backend, 1)
+        theirs = Session(self.address.host, self.address.host, self.layout, self._world.link.backend, 0)
+        self._ends[ours], sender._ends[theirs] = (sender, theirs), (self, ours)
+        self._event(self.core.receiver.paired, sender.address, ours)
+
+    def _write(self, write: Write) -> None:
+        """Each rank has a link. What the step computes crosses meanwhile, bar its last layer."""
+        receiver, source, parts, nbytes, layers = self._ends[write.session][0], write.source, [], 0, 1
+        for key, route in routes(self.layout, receiver.layout).items():
+            if (component := self.layout.components[route.component]).state.arena is source.arena:
+                parts.append(m.Part(*key, source.start, source.stop, 0))
+                block, layers = self.layout.blocks[route.sender][route.component], len(component.layers)
+                nbytes += (
+                    (source.stop - source.start) * len(route.layers) * len(route.heads) * block.sides * block.row_bytes
+                )
+        seconds = nbytes / (self._world.link.bytes_per_second * min(self.layout.ranks, receiver.layout.ranks))
+        self._sending, receiver._receiving = (
+            max(self._clock.now, free) + seconds for free in (self._sending, receiver._receiving)
+        )
+        done = max(self._sending, receiver._receiving, 0 if write.ready else self._stages[-1] + seconds / layers)
+        self._world.sent_bytes += nbytes
+        self._clock.at(done, self._event, self.core.sender.written, write, parts, nbytes)

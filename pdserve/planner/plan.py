@@ -1,0 +1,173 @@
+"""From a question to its answer: which splits to try, and what to say and write of them."""
+
+import logging
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from pdserve import __version__
+from pdserve.errors import StartupError
+from pdserve.loadgen import results
+from pdserve.loadgen.datasets import OF_TEXT, Dataset
+from pdserve.loadgen.results import Limits, Report
+from pdserve.loadgen.words import load_tokenizer
+from pdserve.loadgen.workload import Item, rate_of
+from pdserve.planner import helm, report, search
+from pdserve.planner.balancing import Balanced
+from pdserve.planner.cluster import Cluster, Setting, Side, Split
+from pdserve.planner.profile import Link, Profile, Size
+from pdserve.planner.question import Question
+from pdserve.planner.search import Finding, Search
+from pdserve.planner.traffic import Traffic
+from pdserve.terminal import printable, table
+from router.balance import Rules
+
+log = logging.getLogger(__name__)
+
+LEAST_REQUESTS = 10
+LOADS = (0.25, 0.5, 0.75, 1, 1.25)  # that are drawn, as shares of the winner's rate
+LINE_SECONDS = 10.0
+SHOWN_SWITCHES = 20
+
+
+@dataclass
+class Answer:
+    chosen: Finding | None
+    shown: list[Finding]
+    splits: list[Finding]  # of one family, each at its highest rate
+    together: Finding | None = None  # at its highest rate
+
+
+class Planner:
+    def __init__(
+        self, profile: Profile, dataset: Dataset, question: Question, policy: str, rules: Rules | None
+    ) -> None:
+        self._profile, self._question, self._rules = profile, question, rules
+        self._prefills, self._decodes = (self._sizes(role, own) for role, own in question.sizes.items())
+        limits, items = Limits(question.slo_ttft_ms, question.slo_tpot_ms), self._items(dataset)
+        self._setting = Setting(Traffic(items), limits, self._link(), profile.context, policy)
+        self._own_rate = rate_of(items) if dataset.dataset_name == "mooncake" else None
+        self._search, self._runs, self._said = Search(self._setting, self._simulate), 0, time.monotonic()
+        self._last: Cluster | None = None
+
+    def answer(self) -> None:
+        question, began = self._question, time.monotonic()
+        print(printable(str(self._profile)))
+        answer = (
+            self._given() if question.decode else self._budget(question.devices) if question.devices else self._target()
+        )
+        for finding in answer.shown:
+            if finding.split.prefill is not None:
+                print(report.bandwidth(finding, self._setting.link))
+        for doubt in dict.fromkeys(doubt for finding in answer.shown for doubt in report.doubts(finding)):
+            log.warning("%s", doubt)
+        if answer.chosen is None:
+            raise StartupError("there is no plan. Loosen the limits, or profile larger workers.")
+        if question.helm_values is not None:
+            text = helm.values(
+                self._profile, answer.chosen.split, self._setting.link, self._setting.policy, self._rules
+            )
+            results.write(text.encode(), Path(question.helm_values))
+        if question.plot is not None:
+            from pdserve.planner.plot import draw
+
+            loads = [self._loads(finding.split, answer.chosen.rate) for finding in answer.shown]
+            draw(self._profile, answer.splits, answer.together, loads, Path(question.plot))
+        log.info("%d simulated runs took %.1f s", self._runs, time.monotonic() - began)
+
+    def _given(self) -> Answer:
+        question = self._question
+        prefill, decode = (min(own, key=lambda size: size.devices) for own in (self._prefills, self._decodes))
+        if self._rules is not None and prefill is not decode:
+            raise StartupError("with --auto-balance, the workers of both roles must be of one size")
+        senders = Side(question.prefill, prefill, prefill.chunk) if question.prefill else None
+        split = Split(senders, Side(question.decode or 1, decode, decode.chunk))
+        if (rate := question.request_rate or self._own_rate) is None:
+            report.show(self._profile, [found := self._search.highest(split)], "Highest rate /s")
+        else:
+            report.show(self._profile, [found := Finding(split, rate, self._search.at(split, rate))], "Rate /s")
+            if isinstance(self._last, Balanced):
+                print(f"Workers were switched {len(self._last.history)} times.")
+                rows = (
+                    [f"{at:,.0f}", f"{count} to {role}", why]
+                    for at, role, count, why in self._last.history[:SHOWN_SWITCHES]
+                )
+                table("Second|Workers|Why", rows)
+        return Answer(found if found.rate else None, [found], [])
+
+    def _budget(self, devices: int) -> Answer:
+        families, alone = self._apart(devices), search.colocated(self._decodes, devices)
+        if not (families or alone):
+            least = self._profile.count(min(size.devices for size in self._decodes))
+            raise StartupError(f"--devices {devices} is too few: the smallest worker takes {least}")
+        apart, together, splits = self._search.best(families), self._search.best(alone), []
+        if apart is not None:
+            splits = self._search.around(apart, next(own for own in families if apart.split in own))
+            apart = max([apart, *splits], key=lambda finding: finding.rate)
+        shown = [finding for finding in (apart, together) if finding is not None]
+        report.show(self._profile, [*splits, *([together] if together else [])], "Highest rate /s")
+        if (rate := self._question.request_rate) is not None:
+            report.show(
+                self._profile, [Finding(f.split, rate, self._search.at(f.split, rate)) for f in shown], "Rate /s"
+            )
+        return Answer(self._conclude(apart, together, by_devices=False), shown, splits, together)
+
+    def _target(self) -> Answer:
+        if (rate := self._question.request_rate or self._own_rate) is None:
+            raise StartupError("give --devices, --request-rate, or --prefill and --decode")
+        apart = self._search.fewest(self._apart, rate)
+        together = self._search.fewest(partial(search.colocated, self._decodes), rate)
+        if shown := [finding for finding in (apart, together) if finding is not None]:
+            report.show(self._profile, shown, "Rate /s")
+        return Answer(self._conclude(apart, together, by_devices=True), shown, [])
+
+    def _conclude(self, apart: Finding | None, together: Finding | None, *, by_devices: bool) -> Finding | None:
+        chosen, verdict = report.winner(self._profile, apart, together, by_devices=by_devices)
+        print(verdict + (f" Run {report.describe(self._profile, chosen.split)}." if chosen else ""))
+        return chosen
+
+    def _apart(self, devices: int) -> list[list[Split]]:
+        return search.disaggregated(self._prefills, self._decodes, devices)
+
+    def _simulate(self, split: Split) -> Cluster:
+        if time.monotonic() - self._said > LINE_SECONDS:
+            self._said = time.monotonic()
+            log.info("after %d runs, trying %s", self._runs, report.describe(self._profile, split))
+        self._runs += 1
+        self._last = (
+            Cluster(self._setting, split) if self._rules is None else Balanced(self._setting, split, self._rules)
+        )
+        return self._last
+
+    def _loads(self, split: Split, rate: float) -> Report:
+        runs = [run for share in LOADS if (run := self._search.at(split, rate * share).run)]
+        label, limits = report.describe(self._profile, split), self._setting.limits
+        return Report(
+            label=label, created=self._profile.created, pdserve=__version__, settings={}, limits=limits, runs=runs
+        )
+
+    def _items(self, dataset: Dataset) -> list[Item]:
+        if dataset.dataset_name in OF_TEXT:
+            tokenizer = load_tokenizer(self._question.tokenizer or self._profile.model)
+            items = dataset.items(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
+        else:
+            items = dataset.items()
+        if len(items) < LEAST_REQUESTS:
+            raise StartupError(f"a plan needs {LEAST_REQUESTS} requests at least, and this workload has {len(items)}")
+        return items
+
+    def _sizes(self, role: str, devices: int | None) -> list[Size]:
+        if sizes := [size for size in self._profile.sizes if devices in (None, size.devices)]:
+            return sizes
+        known = ", ".join(str(size.devices) for size in self._profile.sizes)
+        raise StartupError(f"--{role}-size {devices} is not in the profile, which has {known}")
+
+    def _link(self) -> Link:
+        """By default the slowest, since that is the one which works between machines."""
+        name, gbps = self._question.transfer_backend, self._question.link_gbps
+        if not (links := [link for link in self._profile.links if name in (None, link.backend)]):
+            known = printable(", ".join(link.backend for link in self._profile.links))
+            raise StartupError(f"--transfer-backend {name} is not in the profile, which has {known}")
+        link = min(links, key=lambda link: link.bytes_per_second)
+        return link if gbps is None else Link(link.backend, gbps * 1e9 / 8, link.round_trip)

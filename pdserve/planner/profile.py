@@ -1,0 +1,93 @@
+"""What the planner knows of a model on some hardware, and the file that keeps it."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from pdserve import __version__, devices
+from pdserve.loadgen import results
+from pdserve.planner.costs import Costs, Count, Seconds
+from pdserve.state.layout import ITEM_BYTES, Layout
+
+FORMAT = 1
+MOST_PAGES = 1 << 26
+KEPT_FLAGS = (
+    *("revision", "dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "max_running_requests"),
+    *("context_length", "max_mamba_cache_size"),
+)
+
+
+class Size(msgspec.Struct, frozen=True):
+    """A worker on so many devices."""
+
+    layout: Layout  # with its pool, and its tensor and pipeline sizes
+    threads: Count | None  # of each rank, on a CPU
+    chunk: Count
+    max_running: Count
+    weight_bytes: Annotated[int, msgspec.Meta(ge=0)]
+    costs: Costs
+
+    def __post_init__(self) -> None:
+        layout = self.layout
+        if not (layout.components and layout.dtype in ITEM_BYTES and layout.is_possible):
+            raise ValueError("no worker has such a `layout`")
+        if max(layout.pages) > MOST_PAGES or min(layout.pages) < 0:
+            raise ValueError(f"an arena has from 0 to {MOST_PAGES:,} pages")
+
+    @property
+    def devices(self) -> int:
+        """GPUs, or cores."""
+        return self.layout.ranks * (self.threads or 1)
+
+    @property
+    def flags(self) -> dict[str, int]:
+        sizes = {"tp_size": self.layout.tp_size, "pp_size": len(self.layout.stages)}
+        own = {name: size for name, size in sizes.items() if size > 1}
+        return own if self.threads is None else own | {"threads": self.threads}
+
+
+class Link(msgspec.Struct, frozen=True):
+    """From one rank to another."""
+
+    backend: str
+    bytes_per_second: Annotated[float, msgspec.Meta(ge=1, le=1e15)]
+    round_trip: Seconds
+
+
+class Profile(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    created: str = msgspec.field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    pdserve: str = __version__  # the version that made it
+    model: str
+    estimate: bool  # from published figures, with nothing measured
+    hardware: str
+    device: Literal["cpu", "cuda", "npu"]
+    context: Count
+    flags: dict[str, str | int]  # of the workers, where they are not the defaults
+    sizes: Annotated[list[Size], msgspec.Meta(min_length=1)]
+    links: Annotated[list[Link], msgspec.Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        if len({(size.layout.components, size.layout.dtype, size.layout.page_size) for size in self.sizes}) > 1:
+            raise ValueError("its sizes differ in their model, pool type or page size")
+        if len({size.devices for size in self.sizes}) < len(self.sizes):
+            raise ValueError("two of its sizes have the same number of devices")
+
+    def count(self, number: int) -> str:
+        return f"{number} {({'cpu': 'core', 'cuda': 'GPU', 'npu': 'NPU'})[self.device]}{'s' * (number != 1)}"
+
+    def __str__(self) -> str:
+        source = "AN ESTIMATE from the published figures of" if self.estimate else "measured on"
+        return f"{self.model}, {source} {self.hardware}"
+
+
+def unusual_flags(device: str, given: Mapping[str, Any]) -> dict[str, str | int]:
+    usual = vars(devices.settings("decode", device, {}))
+    return {name: given[name] for name in KEPT_FLAGS if given[name] not in (None, usual[name])}
+
+
+def load(path: Path) -> Profile:
+    return results.read_versioned(path, Profile, FORMAT, "a file of `pdserve plan profile`")

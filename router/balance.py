@@ -1,0 +1,132 @@
+"""When workers should switch roles, and which. Pure.
+
+It reads only what workers report, and takes them in an order that all balancers share. So balancers that decide at once
+choose the same workers, and one that comes later finds a fresh switch, and waits.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from router.health import Health
+from router.policy import Role
+
+READ_SECONDS = 1.0
+STRAINED = 0.85  # the load from which a role is a bottleneck
+RELIEF = 0.9  # the role that gives must stay under this share of the other's load, and of a full one
+CLEARING_SECONDS = 10.0  # in which a backlog of prompts should be gone
+FULL_POOL = 0.9
+TURNING = 3  # times the interval, before a switch is undone
+
+
+@dataclass(frozen=True)
+class Rules:
+    min_prefill: int = 1
+    min_decode: int = 1
+    interval: float = 10.0
+    seconds_per_token: float | None = None  # at which a decode worker counts as full
+
+
+class Need(NamedTuple):
+    """Of one role: how many workers it would keep fully loaded, and what shows that."""
+
+    workers: float
+    cause: str
+
+
+class Verdict(NamedTuple):
+    reason: str
+    role: Role | None = None  # that the chosen are to take
+    chosen: Sequence[int] = ()  # their places among the readings
+
+
+class Balance:
+    """For the workers of one model."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._members: list[tuple[str | None, str | None]] = []
+        self._seen: deque[tuple[float, Need, Need]] = deque()
+
+    def decide(self, workers: Sequence[Health], now: float) -> Verdict:
+        """Call it every `READ_SECONDS`."""
+        sides = {role: [each for each in workers if each.role == role] for role in ("prefill", "decode")}
+        if (members := [(each.incarnation, each.role) for each in workers]) != self._members:
+            self._members = members
+            self._seen.clear()
+        self._seen.append((now, _prefill_need(sides["prefill"]), self._decode_need(sides["decode"], sides["prefill"])))
+        if now - self._seen[0][0] < self._rules.interval / 2:
+            return Verdict("measuring, since the workers have changed")
+        while now - self._seen[1][0] >= self._rules.interval / 2:
+            self._seen.popleft()
+        _, prefill, decode = zip(*self._seen, strict=True)
+        least = {"prefill": self._rules.min_prefill, "decode": self._rules.min_decode}
+        needs = {"prefill": _lasting(prefill), "decode": _lasting(decode)}
+        counts = {role: len(own) for role, own in sides.items()}
+        loads = {role: needs[role].workers / max(1, counts[role]) for role in sides}
+        short = {role: counts[role] < least[role] for role in sides}
+        taker: Role = (
+            "prefill" if (short["prefill"], loads["prefill"]) >= (short["decode"], loads["decode"]) else "decode"
+        )
+        giver = "decode" if taker == "prefill" else "prefill"
+        state = ", and ".join(f"{role} is at {loads[role]:.0%} ({needs[role].cause})" for role in (taker, giver))
+        if short[taker]:
+            count, state = least[taker] - counts[taker], f"{taker} has fewer workers than its minimum of {least[taker]}"
+        elif loads[taker] < STRAINED:
+            return Verdict(f"no bottleneck: {state}")
+        elif not (count := _spare(needs[taker].workers, counts[taker], needs[giver].workers, counts[giver])):
+            return Verdict(f"{state}, so it has no worker to spare")
+        if (count := min(count, counts[giver] - least[giver])) <= 0:
+            return Verdict(f"{state}, but {giver} is at its minimum of {least[giver]}")
+        if (wait := self._wait(workers, giver)) > 0:
+            return Verdict(f"{state}, but the last switch is too fresh for another {math.ceil(wait)} s")
+        able = [at for at, each in enumerate(workers) if each.role == giver and each.switches is not None]
+        if not able:
+            return Verdict(f"{state}, but no {giver} worker can switch")
+        # First those that would be back in the role that they started with.
+        able.sort(key=lambda at: ((workers[at].switches or 0) % 2 == 0, workers[at].incarnation or ""))
+        return Verdict(state, taker, able[:count])
+
+    def _wait(self, workers: Sequence[Health], giver: str) -> float:
+        waits = (
+            self._rules.interval * (TURNING if each.role == giver else 1) - each.switch.age
+            for each in workers
+            if each.switch
+        )
+        return max(waits, default=0.0)
+
+    def _decode_need(self, workers: list[Health], senders: list[Health]) -> Need:
+        """A decode worker is as busy with one request as with many, so what counts is how full it is."""
+        needs = [
+            Need(sum(each.pool_use for each in workers) / FULL_POOL, "its pools"),
+            Need(sum(each.running / (each.max_running or math.inf) for each in workers), "its batches"),
+        ]
+        if (limit := self._rules.seconds_per_token) is not None:
+            needs.append(Need(sum(each.seconds_per_token for each in workers) / limit, "its time per token"))
+        need, room = max(needs), sum(each.pool_tokens or 0 for each in workers)
+        if room and (blocked := sum(each.blocked_tokens for each in senders)):
+            return Need(need.workers * (1 + min(1, blocked / room)), f"{need.cause}, and prompts wait for room")
+        return need
+
+
+def _prefill_need(workers: list[Health]) -> Need:
+    busy = sum(each.busy for each in workers)
+    backlog = sum(
+        max(0, each.waiting_tokens - each.blocked_tokens) / (each.prefill_rate or math.inf) for each in workers
+    )
+    cause = f"{backlog / max(1, len(workers)):.1f} s of prompts wait"
+    return Need(busy + min(busy, backlog / CLEARING_SECONDS), cause)
+
+
+def _lasting(needs: Sequence[Need]) -> Need:
+    return Need(fmean(need.workers for need in needs), needs[-1].cause)
+
+
+def _spare(wanted: float, takers: int, kept: float, givers: int) -> int:
+    """Half the way to equal loads, since a switch takes a while to show. None that the other role cannot lose."""
+    even = math.ceil((takers + givers) * wanted / (wanted + kept)) - takers
+    bearable = givers - math.ceil(kept / (RELIEF * min(1, wanted / takers)))
+    return max(0, min(math.ceil(even / 2), bearable))

@@ -1,0 +1,37 @@
+"""`pdserve plan profile` on real workers."""
+
+import subprocess
+
+import pytest
+
+from pdserve.planner.profile import load
+from tests.support.cluster import PDSERVE
+
+
+def plan(*words):
+    return subprocess.run([*PDSERVE, "plan", *map(str, words)], capture_output=True, text=True, timeout=300)
+
+
+def test_a_profile_of_a_worker_that_it_starts_can_be_planned_with(tiny, tmp_path):
+    flags = "--max-running-requests=4", "--max-total-tokens=2048", "--chunked-prefill-size=64"
+    done = plan("profile", "--model", tiny, "--sizes=1", "--seconds=3", "--output-file", path := tmp_path / "p", *flags)
+    assert done.returncode == 0, done.stderr
+    (size,) = (profile := load(path)).sizes
+    assert (size.threads, size.chunk, size.max_running, size.layout.pages[0] * 16) == (1, 64, 4, 2048)
+    assert not profile.estimate and [link.backend for link in profile.links] == ["shm", "tcp"]
+    small = "--num-prompts=20", "--random-input-len=100", "--random-output-len=10"
+    done = plan("--profile", path, "--devices=2", "--slo-ttft-ms=5000", *small)
+    assert done.returncode == 0 and "serving wins" in done.stdout, done.stderr
+
+
+def test_a_worker_that_cannot_be_timed_is_named(colocated, tmp_path):
+    done = plan("profile", "--workers", colocated.url, "--output-file", tmp_path / "p")
+    assert done.returncode == 1 and "must be a decode worker" in done.stderr and not (tmp_path / "p").exists()
+
+
+@pytest.mark.matrix
+def test_a_running_worker_of_two_ranks_is_timed_with_its_key(servers, tiny, tmp_path):
+    worker = servers.start("decode", model=tiny, threads=1, tp_size=2, api_key="key", max_running_requests=2).wait()
+    done = plan("profile", "--workers", worker.url, "--api-key=key", "--seconds=3", "--output-file", tmp_path / "p")
+    assert done.returncode == 0, done.stderr
+    assert load(tmp_path / "p").sizes[0].flags == {"tp_size": 2, "threads": 1}

@@ -1,0 +1,152 @@
+"""`pdserve plan` as a user calls it."""
+
+import json
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+import transformers
+import yaml
+
+from pdserve.cli import parse
+from pdserve.errors import StartupError
+from pdserve.loadgen.results import save
+from pdserve.planner import search
+from pdserve.planner.cluster import Cluster
+from pdserve.planner.costs import Reach
+from pdserve.planner.profile import load
+from tests.support.profiles import profile, requests, setting, size
+
+LONG_PROMPTS = ["--random-input-len=600", "--random-output-len=30", "--random-range-ratio=0.5", "--num-prompts=120"]
+LLAMA_8B = {
+    "num_key_value_heads": 8,
+    "intermediate_size": 14336,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch, capsys):
+    def run(*words):
+        arguments = parse(["plan", *map(str, words)], {})
+        arguments.run(arguments)
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pdserve.cli.plan.configure_logging", lambda *_: None)
+    monkeypatch.setattr("pdserve.cli.profile.configure_logging", lambda *_: None)
+    save(profile(), Path("profile.json"))
+    return run
+
+
+def test_a_tight_limit_per_token_favours_disaggregation_which_is_drawn_and_written_as_values(plan):
+    said = plan(
+        "--devices=4", "--slo-ttft-ms=3000", "--slo-tpot-ms=14", *LONG_PROMPTS, "--plot=p.svg", "--helm-values=v"
+    )
+    assert "Disaggregated serving wins" in said and "Run 3 prefill of 1 core + 1 decode of 1 core." in said
+    assert "Gbit/s" in said and "colocated" in Path("p.svg").read_text()
+    values = yaml.safe_load(Path("v").read_text())
+    assert (values["prefill"]["replicas"], values["decode"]["replicas"], values["model"]["name"]) == (3, 1, "a/model")
+
+
+def test_colocated_serving_wins_where_only_the_first_token_counts(plan):
+    assert "Colocated serving wins" in plan("--devices=2", "--slo-ttft-ms=2000", *LONG_PROMPTS, "--helm-values=v")
+    assert yaml.safe_load(Path("v").read_text())["prefill"] == {"replicas": 0}
+
+
+def test_a_target_rate_gets_the_fewest_devices_that_take_it(plan):
+    limits = ["--slo-ttft-ms=2000", "--slo-tpot-ms=14", *LONG_PROMPTS]
+    prefill, decode = map(
+        int, re.search(r"Run (\d+) prefill .* (\d+) decode", plan("--request-rate=8", *limits)).groups()
+    )
+
+    def within(senders, receivers):
+        return int(
+            re.search(r"(\d+)%", plan(f"--prefill={senders}", f"--decode={receivers}", "--request-rate=8", *limits))[1]
+        )
+
+    fewer = prefill + decode - 1
+    assert within(prefill, decode) >= 90 > max(within(senders, fewer - senders) for senders in range(1, fewer))
+
+
+def test_the_search_finds_what_trying_every_split_does():
+    own, sizes = setting(requests([(200, 60), (500, 20), (40, 100)] * 30, 1), 1500, 16), [size(1), size(2)]
+    families, finder = search.disaggregated(sizes, sizes, 6), search.Search(own, lambda split: Cluster(own, split))
+    assert all(5 <= split.devices <= 6 for splits in families for split in splits)
+    assert finder.best(families).rate * 1.04 >= max(
+        finder.highest(split).rate for splits in families for split in splits
+    )
+
+
+def test_limits_that_nothing_meets_give_no_plan_and_no_values(plan):
+    for words in ("--devices=2", "--request-rate=1"):
+        with pytest.raises(StartupError, match="no plan"):
+            plan(words, "--slo-tpot-ms=1", *LONG_PROMPTS, "--helm-values=v")
+    assert not Path("v").exists()
+
+
+def test_an_estimate_says_so_and_lies_under_the_roofline(plan):
+    transformers.AutoConfig.for_model("llama", **LLAMA_8B).save_pretrained("llama")
+    assert "ESTIMATE" in plan("profile", "--model=llama", "--gpu=h100")
+    one, *larger = load(Path("profile.json")).sizes
+    assert [each.flags for each in larger] == [{"tp_size": 2}, {"tp_size": 4}, {"tp_size": 8}]
+    assert one.weight_bytes == pytest.approx(2 * 8.03e9, rel=0.01) and one.layout.token_bytes == 128 << 10
+    assert 45e9 < one.layout.nbytes(0) < 80e9 - one.weight_bytes
+    reach = Reach(one.layout.components)
+    assert 1 < one.costs.seconds(reach.decoding([1])) / (15e9 / 3350e9) < 2
+    assert 1 < one.costs.seconds(*reach.prefill(2048, 8192)) / (2 * 7e9 * 2048 / 989e12) < 2
+    assert "ESTIMATE" in plan("--prefill=1", "--decode=1", "--request-rate=1", "--num-prompts=10", "--helm-values=v")
+    assert "ESTIMATE" in Path("v").read_text()
+
+
+def test_an_estimate_reads_only_the_experts_that_a_step_chooses_and_spans_nodes_if_it_must(plan):
+    transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=4, num_experts=64).save_pretrained("moe")
+    plan("profile", "--model=moe", "--gpu=1000,0.5,10,100")
+    first = load(Path("profile.json")).sizes[0]
+    assert first.flags == {"tp_size": 8, "pp_size": 2}
+    assert first.costs.weights[6] > 2 * first.costs.weights[0]
+    with pytest.raises(StartupError, match="does not fit"):
+        plan("profile", "--model=moe", "--gpu=1000,0.5,10,100", "--sizes", 1, 2)
+
+
+def test_a_profile_of_the_first_format_opens_however_it_was_saved(plan):
+    stored = Path(__file__).with_name("format-1.json")
+    text = json.dumps(json.loads(stored.read_text()), indent=1)
+    Path("saved.json").write_bytes(("\n" + text + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"))
+    assert json.loads(msgspec.json.encode(load(Path("saved.json")))) == json.loads(text)
+    assert "100%" in plan("--profile=saved.json", "--prefill=1", "--decode=1", "--request-rate=1", *LONG_PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"format":1', '"format":2', "Upgrade"),
+        ('"tokens":[1,101]', '"tokens":[1,1]', "must rise"),
+        ('"page_size":16', '"page_size":0', "layout"),
+        ('"tp_size":1', '"tp_size":0', "layout"),
+        ('"links":[', '"lynx":[', "links"),
+    ],
+)
+def test_a_damaged_profile_is_refused_by_name(plan, old, new, cause):
+    Path("profile.json").write_text(Path("profile.json").read_text().replace(old, new))
+    with pytest.raises(StartupError, match=cause):
+        plan("--devices=2", "--slo-ttft-ms=1")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--devices=2", "--slo-ttft-ms"),
+        ("--slo-ttft-ms=1", "--devices"),
+        ("--prefill=1 --request-rate=1", "go together"),
+        ("--devices=2 --slo-ttft-ms=1 --auto-balance", "starts from"),
+        ("profile", "--model or --workers"),
+        ("profile --model=a --gpu=h1000", "h100"),
+    ],
+)
+def test_a_question_that_lacks_something_says_what(words, cause, capsys):
+    with pytest.raises(SystemExit):
+        parse(["plan", *words.split()], {})
+    assert cause in capsys.readouterr().err
