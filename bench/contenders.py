@@ -32,6 +32,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = "model"
 START_SECONDS = 900
 SLOTS, CONTEXT = 16, 4096
+POOL = (f"--max-total-tokens={SLOTS * CONTEXT}", "--commit-pool")  # as the peers take theirs at the start
+LLAMAS = ("f16", "f16-flash", "bf16", "bf16-flash")
 WORDS = Words.common()
 
 _seeds = itertools.count(1)
@@ -48,19 +50,25 @@ class Contender(NamedTuple):
         return f"{self.engine} {self.settings}"
 
 
+def torch_dtype() -> str:
+    """The faster for engines that are built on torch."""
+    return "bfloat16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "float32"
+
+
 def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--model", default=SMOL)
     made.add_argument("--rounds", type=int, default=3)
     made.add_argument("--peers", type=Path, default=Path("build"), help="where they are built or installed, if absent")
-    made.add_argument("--llama-dtype", nargs="+", choices=("f16", "bf16"), default=["f16"], help="each is tried")
-    made.add_argument("--vllm-dtype", default="float32", help="its fastest on this processor")
+    made.add_argument("--llama", nargs="+", choices=LLAMAS, default=LLAMAS, help="its settings that are tried")
+    made.add_argument("--vllm-dtype", default=torch_dtype(), help="its fastest on this processor")
     return made
 
 
-def pdserve(model: Path, command: str, *words: str, cpus: str | None = None) -> Contender:
+def pdserve(model: Path, command: str, *words: str, cpus: str | None = None, pool: Sequence[str] = POOL) -> Contender:
     pinned = ["taskset", "--cpu-list", cpus] if cpus else []
     start = [*pinned, sys.executable, "-m", "pdserve", command, f"--model={model}", f"--served-model-name={NAME}"]
+    start += [*pool, *["--strict-roles"] * (command == "up")]  # or after a pause, one worker might do it all
     ready = "/readiness" if command == "up" else "/health"
     return Contender("pdserve", " ".join([command, *words]), [*start, *words], ready=ready)
 
@@ -89,8 +97,10 @@ def _vllm(folder: Path, model: Path, threads: int, dtype: str) -> Contender:
 
 def peers(arguments: argparse.Namespace, model: Path, *, with_vllm: bool = True) -> list[Contender]:
     threads = machine.default_threads()
-    settings = itertools.product(arguments.llama_dtype, (False, True))
-    llamas = [_llama_cpp(arguments.peers, model, threads, *each) for each in settings]
+    llamas = [
+        _llama_cpp(arguments.peers, model, threads, each.removesuffix("-flash"), "flash" in each)
+        for each in arguments.llama
+    ]
     return [*llamas, _vllm(arguments.peers, model, threads, arguments.vllm_dtype)] if with_vllm else llamas
 
 

@@ -5,6 +5,7 @@ The profile is taken anew in each round, since a shared machine changes its spee
 
 import argparse
 import json
+import logging
 import statistics
 import subprocess
 import sys
@@ -71,7 +72,18 @@ WORKLOADS = {
 
 def profiled(model: Path, half: int) -> Profile:
     with tempfile.NamedTemporaryFile() as file:
-        words = ["plan", "profile", "--model", model, "--sizes", half, 2 * half, "--output-file", file.name]
+        words = [
+            "plan",
+            "profile",
+            "--model",
+            model,
+            "--sizes",
+            half,
+            2 * half,
+            "--output-file",
+            file.name,
+            *contenders.POOL,
+        ]
         subprocess.run([sys.executable, "-m", "pdserve", *map(str, words)], check=True, stdout=sys.stderr)
         return load(Path(file.name))
 
@@ -166,6 +178,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=("predictions", "switches"))
     arguments = parser.parse_args()
+    logging.getLogger("router").setLevel(logging.ERROR)
     model, figures = locate(arguments.model), list[Figure]()
     if arguments.only != "switches":
         figures += predictions(model, arguments.rounds)

@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument(
         "--large", action="store_true", help="a random Llama of a billion parameters, against llama.cpp"
     )
-    parser.add_argument("--torch-dtype", nargs="+", choices=("float32", "bfloat16"), default=["float32"])
+    parser.add_argument("--torch-dtype", nargs="+", choices=("float32", "bfloat16"), default=[contenders.torch_dtype()])
     arguments = parser.parse_args()
     model, threads = locate(arguments.model), machine.default_threads()
     if arguments.large:

@@ -50,6 +50,7 @@ class WorkerConfig:
     pool_memory_fraction: float | None = flag(
         None, "fraction", f"on a CPU, the most of free memory that the pool takes (default: {DEFAULT_POOL_FRACTION})"
     )
+    commit_pool: bool = flag(False, "switch", "on a CPU, take the pool's memory at the start, and not at first use")
     mem_fraction_static: float | None = flag(
         None, "fraction", "the share of a GPU for weights and pool (default: all that steps do not need)"
     )

@@ -15,10 +15,13 @@ from router.health import Health
 from router.policy import Role
 
 READ_SECONDS = 1.0
+GAP_SECONDS = 3.0  # between readings, after which the earlier ones do not count
 STRAINED = 0.85  # the load from which a role is a bottleneck
+EASED = 0.7  # it gets no more workers than bring it to this, since the other's load may still be building
 RELIEF = 0.9  # the role that gives must stay under this share of the other's load, and of a full one
 CLEARING_SECONDS = 10.0  # in which a backlog of prompts should be gone
 FULL_POOL = 0.9
+MOST_FIXED = 0.8  # of the limit on the time per token
 TURNING = 3  # times the interval, before a switch is undone
 
 
@@ -50,13 +53,18 @@ class Balance:
         self._rules = rules
         self._members: list[tuple[str | None, str | None]] = []
         self._seen: deque[tuple[float, Need, Need]] = deque()
+        self._read = self._failed = -math.inf
+        self._quickest = math.inf  # time per token, which further workers would not shorten
 
     def decide(self, workers: Sequence[Health], now: float) -> Verdict:
         """Call it every `READ_SECONDS`."""
         sides = {role: [each for each in workers if each.role == role] for role in ("prefill", "decode")}
-        if (members := [(each.incarnation, each.role) for each in workers]) != self._members:
+        if (
+            members := [(each.incarnation, each.role) for each in workers]
+        ) != self._members or now - self._read > GAP_SECONDS:
             self._members = members
             self._seen.clear()
+        self._read = now
         self._seen.append((now, _prefill_need(sides["prefill"]), self._decode_need(sides["decode"], sides["prefill"])))
         if now - self._seen[0][0] < self._rules.interval / 2:
             return Verdict("measuring, since the workers have changed")
@@ -81,14 +89,18 @@ class Balance:
             return Verdict(f"{state}, so it has no worker to spare")
         if (count := min(count, counts[giver] - least[giver])) <= 0:
             return Verdict(f"{state}, but {giver} is at its minimum of {least[giver]}")
-        if (wait := self._wait(workers, giver)) > 0:
-            return Verdict(f"{state}, but the last switch is too fresh for another {math.ceil(wait)} s")
+        if (wait := max(self._wait(workers, giver), self._failed + self._rules.interval - now)) > 0:
+            return Verdict(f"{state}, but the last order to switch is too fresh for another {math.ceil(wait)} s")
         able = [at for at, each in enumerate(workers) if each.role == giver and each.switches is not None]
         if not able:
             return Verdict(f"{state}, but no {giver} worker can switch")
         # First those that would be back in the role that they started with.
         able.sort(key=lambda at: ((workers[at].switches or 0) % 2 == 0, workers[at].incarnation or ""))
         return Verdict(state, taker, able[:count])
+
+    def pause(self, now: float) -> None:
+        """A switch has failed, and is not to be tried again at once."""
+        self._failed = now
 
     def _wait(self, workers: Sequence[Health], giver: str) -> float:
         waits = (
@@ -105,7 +117,9 @@ class Balance:
             Need(sum(each.running / (each.max_running or math.inf) for each in workers), "its batches"),
         ]
         if (limit := self._rules.seconds_per_token) is not None:
-            needs.append(Need(sum(each.seconds_per_token for each in workers) / limit, "its time per token"))
+            times = [each.seconds_per_token for each in workers if each.seconds_per_token]
+            fixed = self._quickest = min(self._quickest, MOST_FIXED * limit, *times)
+            needs.append(Need(sum(time - fixed for time in times) / (limit - fixed), "its time per token"))
         need, room = max(needs), sum(each.pool_tokens or 0 for each in workers)
         if room and (blocked := sum(each.blocked_tokens for each in senders)):
             return Need(need.workers * (1 + min(1, blocked / room)), f"{need.cause}, and prompts wait for room")
@@ -129,4 +143,4 @@ def _spare(wanted: float, takers: int, kept: float, givers: int) -> int:
     """Half the way to equal loads, since a switch takes a while to show. None that the other role cannot lose."""
     even = math.ceil((takers + givers) * wanted / (wanted + kept)) - takers
     bearable = givers - math.ceil(kept / (RELIEF * min(1, wanted / takers)))
-    return max(0, min(math.ceil(even / 2), bearable))
+    return max(0, min(math.ceil(even / 2), math.ceil(wanted / EASED) - takers, bearable))

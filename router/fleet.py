@@ -186,9 +186,10 @@ class Fleet:
             worker.cache_epoch = epoch
             self.placer.forget(worker)
         self.follow(worker, next((role for role in ROLES if role == health.role), worker.role))
-        if (switch := health.switch) and health.switches != worker.health.switches:
+        if (switch := health.switch) and health.switches != worker.switches:
             self.switches.append(Switched(time.monotonic() - switch.age, worker.url, worker.role, switch.reason))
             log.info("%s is now a %s worker: %r", worker.url, worker.role, switch.reason)
+        worker.switches = worker.switches if health.switches is None else health.switches
         worker.reported_port, worker.health = health.bootstrap_port, health
         worker.pool_tokens, worker.prefill_rate = health.pool_tokens, health.prefill_rate
         # While it loads again, it still belongs to the model that it had.

@@ -12,7 +12,7 @@ from router.errors import describe, message_of
 from router.fleet import Fleet
 from router.policy import Role
 from router.teams import Model
-from router.worker import Worker
+from router.worker import Worker, differences
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ async def keep_balanced(fleet: Fleet, rules: Rules) -> None:
 async def _weigh(fleet: Fleet, model: Model, balance: Balance) -> str:
     if fleet.roster.expects(model) or not model.healthy:
         return "waiting for workers"
-    if len(model.teams) > 1:
+    if any(differences(model.healthy[0].fingerprint, worker.fingerprint) for worker in model.healthy):
         return "waiting until the workers are of one version"
     workers = list(model.healthy)
     reason, role, chosen = balance.decide([worker.health for worker in workers], time.monotonic())
@@ -39,6 +39,7 @@ async def _weigh(fleet: Fleet, model: Model, balance: Balance) -> str:
     problems = await asyncio.gather(*(_switch(fleet, workers[at], role, reason) for at in chosen))
     if (verdict := "; ".join([reason, *filter(None, problems)])) != reason:
         log.warning("%s", verdict)
+        balance.pause(time.monotonic())
     return verdict
 
 

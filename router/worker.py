@@ -44,6 +44,7 @@ class Worker(Candidate):
     fingerprint: Fingerprint = field(default_factory=dict)
     cache_epoch: tuple[str | None, int] = (None, 0)  # its incarnation, and how often that has flushed
     health: Health = field(default_factory=Health)  # from its last check
+    switches: int = 0  # of its role, as it last said
     given_role: Role | None = None  # that it was added with, and has again after a restart
     registrations: int = 0
     registered_at: float = 0

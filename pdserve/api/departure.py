@@ -58,6 +58,8 @@ class Departure:
                     return
                 await self._cross(name, whole=False)
                 await rest_of_wave()
+                if not self._service.hands_on(self._caller):
+                    return
                 held = hold.enter_context(engine.submit([Hold(next(engine.ids), list(self._run.live))], set()))
                 await crossed(held, self._service.config.dp_size)
                 await self._cross(name, whole=True)

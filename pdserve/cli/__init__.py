@@ -70,6 +70,8 @@ def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Name
         elif command == "bench":
             unused += bench.check(arguments, given)
         elif command == "plan":
+            if arguments.run is not plan.run and rest[0] != "profile":
+                raise UsageError("the flags of `pdserve plan profile` come after it")
             unused += plan.check(arguments, given)
         elif command in (*WORKERS, "up"):
             unused += variables.of_worker(arguments, given, environment)

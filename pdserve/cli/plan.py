@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pdserve.cli import bench, flags, lb, profile
 from pdserve.cli.spellings import UsageError
-from pdserve.loadgen.datasets import Dataset
+from pdserve.loadgen.datasets import OF_TEXT, Dataset
 from pdserve.logs import configure_logging
 from pdserve.planner.question import Question
 
@@ -31,18 +31,20 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
         return profile.check(arguments, given)
     moot, question = bench.check_dataset(arguments), Question(**flags.values(arguments, QUESTION))
     paced = question.request_rate is not None or arguments.dataset_name == "mooncake"
-    limited, fixed = question.slo_ttft_ms or question.slo_tpot_ms, question.decode is not None
+    limited, fixed = question.slo_ttft_ms, question.decode is not None
     for wrong, reason in (
         (fixed != (question.prefill is not None), "--prefill and --decode go together"),
         (fixed and question.devices, "give --devices, or --prefill and --decode, but not both"),
         (not (fixed or paced or question.devices), "give --devices, --request-rate, or --prefill and --decode"),
-        (not (limited or (fixed and paced)), "a search needs --slo-ttft-ms or --slo-tpot-ms"),
+        (not (limited or (fixed and paced)), "a search needs --slo-ttft-ms, or no queue would be too long"),
         (arguments.auto_balance and not question.prefill, "--auto-balance starts from --prefill and --decode workers"),
     ):
         if wrong:
             raise UsageError(reason)
     moot += [] if arguments.auto_balance else [flag for flag in lb.BALANCING if flag != "--slo-tpot-ms"]
-    return [flag for flag in moot if flag in given]
+    moot += ["--tokenizer"] * (arguments.dataset_name not in OF_TEXT) + ["--time-scale"] * bool(question.devices)
+    moot += ["--prefill-size", "--link-gbps"] * (question.prefill == 0)
+    return [flag for flag in dict.fromkeys(moot) if flag in given]
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -27,7 +27,7 @@ OF_MODEL = (
     *("revision", "dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "max_running_requests"),
     *("context_length", "max_mamba_cache_size", "max_total_tokens", "mem_fraction_static"),
 )
-OF_START = ("device", "base_gpu_id", "load_format", "attention_backend")
+OF_START = ("device", "base_gpu_id", "load_format", "attention_backend", "commit_pool")
 OF_LINK = ("transfer_backend", "transfer_protocol", "ib_device", "cluster_key_file", "api_key")
 DEFAULT_SIZES = 3
 

@@ -181,7 +181,7 @@ class Sender:
             pages[attempt.session.incarnation] += memory.needs(attempt.length)
         queues = [(session, queue) for session, queue in self._queues.items() if queue]
         for session, queue in sorted(queues, key=lambda pair: -pair[1].first.priority):
-            while queue and (self._moves or queued + unanswered[session] < lookahead):
+            while queue and (queue.first.ask.room in self._moves or queued + unanswered[session] < lookahead):
                 attempt = queue.first
                 wanted = pages[session.incarnation] + memory.needs(attempt.length)
                 if pages[session.incarnation] and memory.over_half(wanted):

@@ -98,7 +98,7 @@ class Cluster:
         self.placer = Placer(roster, Settings(NO_DEADLINE, NO_DEADLINE, random_seed=0, policies=policies))
         self.flights: dict[int, Flight] = {}  # by the ids of their legs
         self.open = 0  # requests that have not ended, whether or not they have come
-        self._late = self._slow = 0
+        self._late = self._slow = self._refused = 0
         self._tolerated = 0.0
 
     def run(self, items: list[Item], needed: float = 0) -> Outcome:
@@ -111,7 +111,7 @@ class Cluster:
             self.clock.at(item.due + delay, self._arrive, item, copy.copy(job), sample)
         self.clock.run()
         senders, run = [node for worker, node in self.nodes.items() if worker.role == "prefill"], None
-        if self._late + self._slow <= self._tolerated:
+        if not self._hopeless:
             assert not self.open, "the simulated cluster hangs"
             run = Run(rate_of(items), max(sample.start + sample.end for sample in samples), samples)
             run.summary = run.figures(self._setting.limits)
@@ -177,9 +177,14 @@ class Cluster:
     def _end(self, placement: Placement, sample: Sample) -> None:
         placement.close()
         sample.end, self.open, limits = self.clock.now - sample.start, self.open - 1, self._setting.limits
-        self._slow += not limits.met_by(sample) and (sample.error is not None or Limits(limits.ttft_ms).met_by(sample))
+        self._refused += sample.error is not None
+        self._slow += not limits.met_by(sample) and Limits(limits.ttft_ms).met_by(sample)
         self._judge()
 
+    @property
+    def _hopeless(self) -> bool:
+        return self._late + self._slow + self._refused > self._tolerated
+
     def _judge(self) -> None:
-        if not self.open or self._late + self._slow > self._tolerated:
+        if not self.open or self._hopeless:
             self.clock.stop()

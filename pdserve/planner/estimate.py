@@ -21,7 +21,7 @@ from pdserve.planner.costs import Costs
 from pdserve.planner.gpus import NODE_GPUS, Gpu
 from pdserve.planner.profile import Link, Profile, Size, unusual_flags
 from pdserve.state.layout import ITEM_BYTES, Layout, components_of, splits
-from pdserve.worker.sizing import fill, longest_request
+from pdserve.worker.sizing import context_length, fill, longest_request
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Estimate:
         self._config, self._gpu, counted = config, gpu, _Counted()
         kernels = ReferenceKernels(device=NOWHERE)
         decoder = build(model, Weights(counted, kernels, torch.bfloat16, Place(), lambda _: None))
-        self.context = min(config.context_length or decoder.max_positions, decoder.max_positions)
+        self.context = context_length(config, decoder.max_positions)
         self._layers, self._hidden, self._head = len(decoder.layers), decoder.hidden, decoder.hidden * decoder.vocab
         self._components, self._heads = (
             components_of(decoder.kept()),
@@ -69,13 +69,14 @@ class Estimate:
         self._chosen = min(1.0, (model.get("num_experts_per_tok") or 1) / experts)  # by a token
 
     def profile(self, hardware: str, counts: list[int] | None) -> Profile:
+        pool = self._config.max_total_tokens
         return Profile(
             model=self._config.model,
             estimate=True,
             hardware=hardware,
             device="cuda",
             context=self.context,
-            flags=unusual_flags("cuda", vars(self._config)),
+            flags=unusual_flags("cuda", vars(self._config)) | ({"max_total_tokens": pool} if pool else {}),
             sizes=self._sizes(counts),
             links=[LINK],
         )

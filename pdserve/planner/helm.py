@@ -11,7 +11,6 @@ from pdserve.planner.cluster import Side, Split
 from pdserve.planner.gpus import NODE_GPUS
 from pdserve.planner.profile import Link, Profile
 from pdserve.planner.report import flags_of
-from pdserve.state.layout import Arena
 from router.balance import Rules
 from router.settings import POLICY
 
@@ -41,6 +40,8 @@ def values(profile: Profile, split: Split, link: Link, policy: str, rules: Rules
         content.setdefault("balancer", {"args": []})["args"] += _words({"auto_balance_interval": rules.interval})
     notes = [f"From `pdserve plan`, on {'an ESTIMATE' if profile.estimate else 'a measured profile'}."]
     notes += ["Without prefill workers, the decode workers serve both roles."] * (split.prefill is None)
+    if link.backend not in ENGINES and split.prefill is not None and profile.device != "cpu":
+        notes.append(f"The plan counts on {link.bytes_per_second * 8e-9:.0f} Gbit/s a GPU. By default, nodes use TCP.")
     return "".join(f"# {note}\n" for note in notes) + yaml.safe_dump(content, sort_keys=False)
 
 
@@ -50,7 +51,9 @@ def _role(profile: Profile, side: Side) -> dict[str, Any]:
         pools = sum(map(layout.nbytes, range(layout.ranks)))
         memory = math.ceil((size.weight_bytes + pools + RANK_BYTES * layout.ranks) / 2**30)
         nodes, needs = 1, {"cpu": size.devices, "memory": f"{memory}Gi"}
-        flags |= {"max_total_tokens": tokens} if (tokens := layout.pages[Arena.FULL] * layout.page_size) else {}
+        full, windowed, slots = layout.pages
+        own = {"max_total_tokens": (full or windowed) * layout.page_size, "max_mamba_cache_size": slots}
+        flags |= {name: value for name, value in own.items() if value} | {"pool_memory_fraction": 1}
     else:
         nodes = math.ceil(size.devices / NODE_GPUS)
         each = size.devices // nodes

@@ -90,7 +90,7 @@ class Node:
         while self._glide is None and now >= self._resting and self._flights < scheduler.depth:
             if self._starved_since is not None:
                 self.starved, self._starved_since = self.starved + now - self._starved_since, None
-            if steps := scheduler.uneventful(jammed=self._jam == self._room()):
+            if len(self._stages) == 1 and (steps := scheduler.uneventful(jammed=self._jam == self._room())):
                 self._take_off(steps)
             elif (step := self.core.next_step(now)) is not None:
                 self._launch(step)
@@ -120,7 +120,7 @@ class Node:
 
     def _take_off(self, steps: int) -> None:
         """The scheduler hears of these steps only when they are over, or when something else happens."""
-        lengths = [len(sequence.tokens) for sequence in self._scheduler.running[:: len(self._stages)]]
+        lengths = [len(sequence.tokens) for sequence in self._scheduler.running]
         first, last = (
             self.size.costs.seconds(self._reach.decoding(own)) for own in (lengths, [each + steps for each in lengths])
         )
@@ -142,6 +142,7 @@ class Node:
     def _wake(self, glide: Glide) -> None:
         if glide is self._glide:
             self._land()
+            self._settle()
             self._go()
 
     def _occupy(self, until: float) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pdserve import __version__
 from pdserve.errors import StartupError
-from pdserve.loadgen import results
+from pdserve.loadgen import results, sweep
 from pdserve.loadgen.datasets import OF_TEXT, Dataset
 from pdserve.loadgen.results import Limits, Report
 from pdserve.loadgen.words import load_tokenizer
@@ -116,8 +116,9 @@ class Planner:
     def _target(self) -> Answer:
         if (rate := self._question.request_rate or self._own_rate) is None:
             raise StartupError("give --devices, --request-rate, or --prefill and --decode")
-        apart = self._search.fewest(self._apart, rate)
-        together = self._search.fewest(partial(search.colocated, self._decodes), rate)
+        most = max(size.devices for size in self._profile.sizes)
+        apart = self._search.fewest(self._apart, rate, most)
+        together = self._search.fewest(partial(search.colocated, self._decodes), rate, most)
         if shown := [finding for finding in (apart, together) if finding is not None]:
             report.show(self._profile, shown, "Rate /s")
         return Answer(self._conclude(apart, together, by_devices=True), shown, [])
@@ -155,6 +156,11 @@ class Planner:
             items = dataset.items()
         if len(items) < LEAST_REQUESTS:
             raise StartupError(f"a plan needs {LEAST_REQUESTS} requests at least, and this workload has {len(items)}")
+        beyond = sum(item.input_tokens + item.output_tokens > self._profile.context for item in items)
+        if beyond > len(items) * (1 - sweep.ENOUGH):
+            raise StartupError(
+                f"{beyond:,} of the {len(items):,} requests exceed the context of {self._profile.context:,} tokens"
+            )
         return items
 
     def _sizes(self, role: str, devices: int | None) -> list[Size]:
@@ -166,8 +172,10 @@ class Planner:
     def _link(self) -> Link:
         """By default the slowest, since that is the one which works between machines."""
         name, gbps = self._question.transfer_backend, self._question.link_gbps
-        if not (links := [link for link in self._profile.links if name in (None, link.backend)]):
+        if not (
+            links := [link for link in self._profile.links if name in (None, link.backend) or self._profile.estimate]
+        ):
             known = printable(", ".join(link.backend for link in self._profile.links))
             raise StartupError(f"--transfer-backend {name} is not in the profile, which has {known}")
         link = min(links, key=lambda link: link.bytes_per_second)
-        return link if gbps is None else Link(link.backend, gbps * 1e9 / 8, link.round_trip)
+        return Link(name or link.backend, gbps * 1e9 / 8 if gbps else link.bytes_per_second, link.round_trip)

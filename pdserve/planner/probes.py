@@ -54,6 +54,9 @@ class Facts(msgspec.Struct):
     dtype: str
     kv_cache_dtype: str
     page_size: int
+    mem_fraction_static: float | None
+    transfer_protocol: str | None
+    ib_device: str | None
     max_mamba_cache_size: int | None
 
 

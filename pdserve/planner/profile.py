@@ -16,7 +16,7 @@ FORMAT = 1
 MOST_PAGES = 1 << 26
 KEPT_FLAGS = (
     *("revision", "dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "max_running_requests"),
-    *("context_length", "max_mamba_cache_size"),
+    *("context_length", "max_mamba_cache_size", "mem_fraction_static", "transfer_protocol", "ib_device"),
 )
 
 
@@ -66,7 +66,7 @@ class Profile(msgspec.Struct, kw_only=True):
     hardware: str
     device: Literal["cpu", "cuda", "npu"]
     context: Count
-    flags: dict[str, str | int]  # of the workers, where they are not the defaults
+    flags: dict[str, str | int | float]  # of the workers, where they are not the defaults
     sizes: Annotated[list[Size], msgspec.Meta(min_length=1)]
     links: Annotated[list[Link], msgspec.Meta(min_length=1)]
 
@@ -84,7 +84,7 @@ class Profile(msgspec.Struct, kw_only=True):
         return f"{self.model}, {source} {self.hardware}"
 
 
-def unusual_flags(device: str, given: Mapping[str, Any]) -> dict[str, str | int]:
+def unusual_flags(device: str, given: Mapping[str, Any]) -> dict[str, str | int | float]:
     usual = vars(devices.settings("decode", device, {}))
     return {name: given[name] for name in KEPT_FLAGS if given[name] not in (None, usual[name])}
 

@@ -69,6 +69,8 @@ def winner(
     else:
         gain = apart.rate / together.rate
         margin, tied = f"it takes {max(gain, 1 / gain):.2f} times the rate", 1 / TIE < gain < TIE
+    if not by_devices and (apart.unbounded or together.unbounded):
+        margin = "it meets the limits even when all the requests come at once"
     if tied:
         return together, "The two are level, so colocated serving wins: it is simpler."
     return (

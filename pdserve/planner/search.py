@@ -91,17 +91,25 @@ class Search:
             visit({centre - 1, centre + 1})
         return [found[place] for place in sorted(found)]
 
-    def fewest(self, families: Callable[[int], list[list[Split]]], rate: float) -> Finding | None:
-        """Doubles the devices until a split passes, and then bisects."""
+    def fewest(self, families: Callable[[int], list[list[Split]]], rate: float, largest: int) -> Finding | None:
+        """Doubles the devices until a split passes, and then bisects. `largest` is the most that one worker has."""
+        hopes: dict[tuple[object, ...], bool] = {}
+
+        def hopeful(splits: list[Split]) -> bool:
+            """Whether these sizes meet the limits when each request has the workers to itself."""
+            if (key := tuple((side.size.devices, side.chunk) for side in splits[0].sides.values())) not in hopes:
+                apart = 100 * self._alone(splits[0].decode.size)
+                items = [item._replace(due=at * apart) for at, item in enumerate(self._setting.traffic.items)]
+                hopes[key] = self._simulate(splits[0]).run(items, sweep.ENOUGH).passes
+            return hopes[key]
 
         def passing(devices: int) -> Split | None:
-            return next(filter(None, (self._passing(splits, rate) for splits in families(devices))), None)
+            tried = (splits for splits in families(devices) if devices <= 2 * largest or hopeful(splits))
+            return next(filter(None, (self._passing(splits, rate) for splits in tried)), None)
 
         low, high = 0, 1
         while (split := passing(high)) is None:
-            fleets = [splits[len(splits) // 2].decode for splits in families(high)]
-            idle = fleets and all(side.workers * sweep.IDLE > rate * self._alone(side.size) for side in fleets)
-            if idle or high >= MOST_DEVICES:
+            if high >= MOST_DEVICES or (high >= 2 * largest and not any(map(hopeful, families(2 * largest)))):
                 return None
             low, high = high, 2 * high
         while split.devices - low > 1:

@@ -1,6 +1,7 @@
 """One rank. It decides nothing: it carries out orders, and answers from whichever thread finishes them."""
 
 import asyncio
+import mmap
 import queue
 import threading
 import time
@@ -126,6 +127,8 @@ class Rank:
     def _prepare(self, order: o.Prepare) -> o.Done:
         config, shape, hands_over = self._config, Shape.of(self._config), self._config.role != "colocated"
         self.pool = Pool(order.layout, shape.within_replica(self._number), buffers=hands_over, device=self._device)
+        if config.commit_pool and self._device.type == "cpu":
+            self.pool.bytes[:: mmap.PAGESIZE] = 0
         dump = Path(config.debug_dump_layers, self._label) if config.debug_dump_layers else None
         self._runner = Runner(self._model.decoder, self.pool, Limits(*order.limits), graphs=order.graphs, dump=dump)
         self._timeline = Timeline(self._device)

@@ -30,6 +30,8 @@ from transfer_backends import Link, Pieces
 
 BATCH_BYTES = 256 << 10
 """Layers of a short prompt go out together, since a batch costs about as much as copying this."""
+BATCH_SHARE = 3
+"""A batch is a third of the layers that are left. Few batches then hide a link that needs 2/3 of the step's time."""
 
 Tasks = queue.SimpleQueue[Callable[[], None] | None]
 Slice = tuple[range, range]  # layers, and rows of each
@@ -124,7 +126,8 @@ class Transfers:
     def _layer_done(self, legs: list[_Leg], layer: int) -> None:
         for leg in legs:
             fresh = (done := bisect_right(leg.layers, layer)) - leg.signalled
-            if fresh and (done == len(leg.layers) or fresh * leg.layer_bytes >= BATCH_BYTES):
+            worth_it = fresh * leg.layer_bytes >= BATCH_BYTES and fresh * BATCH_SHARE >= len(leg.layers) - leg.signalled
+            if fresh and (done == len(leg.layers) or worth_it):
                 leg.signalled = done
                 self._tasks.put(partial(self._send, leg, done))
 

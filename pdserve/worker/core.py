@@ -205,7 +205,8 @@ class Core:
     def _break_standoff(self, now: float) -> None:
         """Two workers that have swapped roles may each have granted the other what its own prompts need."""
         scheduler = self.scheduler
-        stuck = [s for s in scheduler.waiting if s.hands_over] if scheduler.reserved and not scheduler.running else []
+        idle = scheduler.reserved and not scheduler.running
+        stuck = [s for s in scheduler.waiting if s.hands_over and s.mask is not None] if idle else []
         if not stuck:
             self._unstuck = now
         for sequence in stuck if now - self._unstuck >= STANDOFF_SECONDS else ():

@@ -53,11 +53,7 @@ class Sizing:
 def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
     first, shape = shares[0], Shape.of(config)
     _check_alike(shares, shape)
-    context = config.context_length or first.max_positions
-    if context < 2:
-        raise StartupError("--context-length must leave room for a prompt token and a new one")
-    if context > first.max_positions:
-        raise StartupError(f"--context-length {context} is beyond the model's {first.max_positions} positions")
+    context = context_length(config, first.max_positions)
     components = components_of(kept for share in shares for kept in share.kept)
     stages = tuple(sorted({share.first_layer for share in shares}))
     empty = Layout(components, first.pool_dtype, config.page_size, (0, 0, 0), shape.tp_size, stages)
@@ -88,6 +84,15 @@ def size(config: WorkerConfig, shares: list[Loaded]) -> Sizing:
     chunk = min(config.chunked_prefill_size, longest)
     footing = Footing(first.hardware, first.threads, sum(share.weight_bytes for share in shares), layout)
     return Sizing(config, layout, fingerprint, first.vocab, context, longest, chunk, running, overlap, graphs, footing)
+
+
+def context_length(config: WorkerConfig, positions: int) -> int:
+    context = config.context_length or positions
+    if context < 2:
+        raise StartupError("--context-length must leave room for a prompt token and a new one")
+    if context > positions:
+        raise StartupError(f"--context-length {context} is beyond the model's {positions} positions")
+    return context
 
 
 def longest_request(layout: Layout, context: int, ahead: int) -> int:

@@ -90,6 +90,18 @@ def test_each_way_in_which_a_decode_worker_fills_is_a_reason(decode, blocked, ca
     assert (verdict.role, len(verdict.chosen)) == ("decode", 1) and cause in verdict.reason
 
 
+def test_a_time_per_token_that_is_near_the_limit_even_for_one_request_is_no_bottleneck():
+    readings = [Health(role="prefill", switches=0)] * 3 + [Health(role="decode", seconds_per_token=0.036, running=1)]
+    balance = Balance(Rules(seconds_per_token=0.04))
+    assert not any(balance.decide(readings, now).role for now in range(20))
+
+
+def test_a_burst_of_prompts_takes_no_more_workers_than_it_needs_from_a_role_whose_load_is_yet_to_come():
+    workers = Workers(2, 6)
+    workers.run([Balance(RULES)], range(20), 2.05, 0.2)
+    assert workers.roles.count("prefill") == 3
+
+
 def test_a_role_that_has_lost_its_workers_gets_one_unless_the_others_are_fixed():
     for switches, role in ((0, "decode"), (None, None)):
         balance, readings = Balance(RULES), [Health(role="prefill", switches=switches)] * 2
@@ -147,6 +159,17 @@ async def test_a_queued_request_leaves_a_worker_that_has_switched_which_stays_in
         assert {seen.headers["x-pdserve-leg"] for seen in rig.seen if seen.worker in (worker.url, heir.url)} == {
             "decode"
         }
+
+
+@synchronous
+async def test_nothing_is_switched_among_workers_of_two_versions():
+    def of(role, version, **more):
+        return switchable({"role": role, "switches": 0, "fingerprint": {"weights": version}, **more})
+
+    decodes, settings = [of("decode", 1), of("decode", 2)], {"balance": Rules(interval=1), "strict_roles": True}
+    async with balancer([of("prefill", 1, busy=1)], decodes, **settings) as rig:
+        await until(lambda: "one version" in str(rig.fleet.verdicts))
+        assert not rig.seen
 
 
 @pytest.mark.parametrize("status", [200, 409])

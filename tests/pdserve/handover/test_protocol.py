@@ -110,6 +110,12 @@ def test_a_prompt_does_not_wait_for_ever_behind_pages_that_its_worker_has_grante
     assert said(core) == [Failed(2, STANDOFF), m.Abort(0, 2, STANDOFF), m.Stopped(0)]
 
 
+def test_a_move_that_is_pending_brings_no_prompt_forward():
+    core, session = new_core(), new_session()
+    core.command(msgspec.structs.replace(request(9, sends=True), resumed=[5], move=Move(False, 8)), 0.0)
+    assert [said for number in range(3) for said in asked(core, session, number, number)] == [m.Offer(0), m.Offer(1)]
+
+
 def test_a_move_never_waits_for_memory():
     core, session = new_core(), new_session()
     assert [type(action) for action in offered(core, new_session("b"), 1, 0, length=60, address=B)] == [m.Grant]

@@ -83,8 +83,16 @@ def test_the_search_finds_what_trying_every_split_does():
 def test_limits_that_nothing_meets_give_no_plan_and_no_values(plan):
     for words in ("--devices=2", "--request-rate=1"):
         with pytest.raises(StartupError, match="no plan"):
-            plan(words, "--slo-tpot-ms=1", *LONG_PROMPTS, "--helm-values=v")
+            plan(words, "--slo-ttft-ms=9000", "--slo-tpot-ms=1", *LONG_PROMPTS, "--helm-values=v")
+    with pytest.raises(StartupError, match="exceed the context of 8,192"):
+        plan("--request-rate=1", "--slo-ttft-ms=9000", "--random-input-len=20000")
     assert not Path("v").exists()
+
+
+def test_a_low_rate_gets_a_large_worker_if_only_that_meets_the_limits(plan):
+    save(profile(size(1), size(8)), Path("profile.json"))
+    said = plan("--request-rate=0.01", "--slo-ttft-ms=9000", "--slo-tpot-ms=5", *LONG_PROMPTS)
+    assert "Run 1 colocated of 8 cores." in said
 
 
 def test_an_estimate_says_so_and_lies_under_the_roofline(plan):
@@ -138,7 +146,8 @@ def test_a_damaged_profile_is_refused_by_name(plan, old, new, cause):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("--devices=2", "--slo-ttft-ms"),
+        ("--devices=2 --slo-tpot-ms=1", "--slo-ttft-ms"),
+        ("--devices=2 profile --model=a", "come after"),
         ("--slo-ttft-ms=1", "--devices"),
         ("--prefill=1 --request-rate=1", "go together"),
         ("--devices=2 --slo-ttft-ms=1 --auto-balance", "starts from"),

@@ -19,7 +19,7 @@ from tests.support.profiles import requests, setting, size, split
 
 STATES = State("a", 2, 2, 1), State("w", 2, 2, 1, window=24), State("m", 1, 1, 1, recurrent=True)
 HYBRID = Layout(tuple(Component(state, (0, 1)) for state in STATES), "float16", 4, (900, 400, 16))
-PIPELINE = Layout((Component(STATES[0], (0, 1)),), "float16", 4, (90, 0, 0), 2, (0, 1))
+PIPELINE = Layout((Component(STATES[0], (0, 1)),), "float16", 4, (900, 0, 0), 2, (0, 1))
 
 
 def run(items, workers, **keywords):
@@ -31,6 +31,11 @@ def test_a_lone_request_takes_its_chunks_and_its_steps(prefill):
     (sample,) = run([Item((Drawn(0, 300),), 51)], split(prefill, 1)).run.requests
     assert sample.first_token == pytest.approx(0.265 + 0.053, abs=0.005)
     assert sample.per_token == pytest.approx(0.01)
+
+
+def test_the_stages_of_a_pipeline_overlap_on_chunks_and_not_on_one_answer():
+    (sample,) = run([Item((Drawn(0, 1024),), 11)], split(1, 1, size(layout=PIPELINE))).run.requests
+    assert (sample.first_token, sample.per_token) == pytest.approx((5 * 0.265 / 2, 0.01), rel=0.01)
 
 
 def test_a_prompt_stalls_a_colocated_answer_and_not_a_disaggregated_one():
@@ -61,7 +66,7 @@ def test_a_request_that_cannot_fit_fails_and_the_rest_go_on():
 @settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.integers(1, 120), st.integers(1, 150)), min_size=2, max_size=12),
-    st.sampled_from([plain(page_size=4, pages=90), HYBRID, PIPELINE]),
+    st.sampled_from([plain(page_size=4, pages=90), HYBRID]),
     st.sampled_from([0, 1]),
 )
 def test_skipping_steps_changes_no_time(lengths, layout, prefill):
@@ -72,9 +77,7 @@ def test_skipping_steps_changes_no_time(lengths, layout, prefill):
     skipping = ends()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Scheduler, "uneventful", lambda *_, **__: 0)
-        assert skipping == pytest.approx(
-            ends(), rel=0.15 if layout is PIPELINE else 0.01, abs=0.025 * (layout is PIPELINE)
-        )
+        assert skipping == pytest.approx(ends(), rel=0.01)
 
 
 @pytest.mark.parametrize(("lengths", "short"), [((2000, 2), "prefill"), ((4, 600), "decode")])

@@ -22,8 +22,10 @@ spec:
               response = urllib.request.urlopen(urllib.request.Request(url, body, headers), timeout=240)
           except urllib.error.HTTPError as error:
               sys.exit(error.read().decode())
+          {{- if or .Values.prefill.replicas .Values.prefill.autoscaling.enabled }}
           if role := response.headers["x-pdserve-fallback"]:
               sys.exit(f"a {role} worker answered alone, so no hand-over has been shown to work")
+          {{- end }}
           print(response.read().decode())
         - http://{{ include "pdserve.name" . }}:{{ int .Values.service.port }}/v1/completions
         - {{ include "pdserve.literal" (.Values.model.servedName | default .Values.model.name) }}
