@@ -65,7 +65,7 @@ SHARED = Dataset(
 )
 WORKLOADS = {
     "Long prompts": Workload(_random(20, 900, 100), 0.5, 6, 1.7),
-    "Long answers": Workload(_random(48, 150, 160), 0.22, 8, 2.2),
+    "Long answers": Workload(_random(36, 150, 160), 0.15, 8, 3),
     "Shared prefixes": Workload(SHARED, 0.8, 0.4, 4),
 }
 

@@ -97,6 +97,7 @@ class Cluster:
         policies: dict[Role, str] = {"prefill": setting.policy, "decode": setting.policy}
         self.placer = Placer(roster, Settings(NO_DEADLINE, NO_DEADLINE, random_seed=0, policies=policies))
         self.flights: dict[int, Flight] = {}  # by the ids of their legs
+        self._servers = 1 if split.prefill is None else 3  # that a request passes: the balancer and two workers
         self.open = 0  # requests that have not ended, whether or not they have come
         self._late = self._slow = self._refused = 0
         self._tolerated = 0.0
@@ -106,7 +107,7 @@ class Cluster:
         samples = [Sample(item.due, input_tokens=item.input_tokens, output_tokens=item.output_tokens) for item in items]
         self.open = len(items)
         self._tolerated = len(items) * (1 - needed) + 1e-9
-        delay = max(node.size.costs.per_request for node in self.nodes.values())
+        delay = self._servers * max(node.size.costs.per_request for node in self.nodes.values())
         for item, job, sample in zip(items, self._setting.traffic.jobs, samples, strict=True):
             self.clock.at(item.due + delay, self._arrive, item, copy.copy(job), sample)
         self.clock.run()

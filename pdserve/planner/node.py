@@ -19,7 +19,7 @@ from pdserve.scheduler import Step
 from pdserve.state.layout import Layout
 from pdserve.worker.core import Core
 
-MESSAGE_SECONDS = 0.0005  # for two event loops to pass one on
+MESSAGE_SECONDS = 0.001  # for one worker to wake another, and for both to handle it
 NO_DEADLINE = 1e12
 TOKEN = Token(0)
 

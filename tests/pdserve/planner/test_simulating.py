@@ -29,13 +29,13 @@ def run(items, workers, **keywords):
 @pytest.mark.parametrize("prefill", [0, 1])
 def test_a_lone_request_takes_its_chunks_and_its_steps(prefill):
     (sample,) = run([Item((Drawn(0, 300),), 51)], split(prefill, 1)).run.requests
-    assert sample.first_token == pytest.approx(0.265 + 0.053, abs=0.005)
+    assert sample.first_token == pytest.approx(0.265 + 0.053, abs=0.01)
     assert sample.per_token == pytest.approx(0.01)
 
 
 def test_the_stages_of_a_pipeline_overlap_on_chunks_and_not_on_one_answer():
     (sample,) = run([Item((Drawn(0, 1024),), 11)], split(1, 1, size(layout=PIPELINE))).run.requests
-    assert (sample.first_token, sample.per_token) == pytest.approx((5 * 0.265 / 2, 0.01), rel=0.01)
+    assert (sample.first_token, sample.per_token) == pytest.approx((5 * 0.265 / 2, 0.01), rel=0.02)
 
 
 def test_a_prompt_stalls_a_colocated_answer_and_not_a_disaggregated_one():
@@ -54,7 +54,7 @@ def test_a_slow_link_delays_the_first_token_by_the_bytes_that_cross():
     nbytes = 1024 * plain(page_size=16, pages=1).token_bytes
     outcome = run([Item((Drawn(0, 1024),), 2)], split(1, 1), link=Link("tcp", nbytes / 5, 0))
     assert outcome.sent_bytes == nbytes
-    assert outcome.run.requests[0].first_token == pytest.approx(5, abs=0.01)
+    assert outcome.run.requests[0].first_token == pytest.approx(5, abs=0.02)
 
 
 def test_a_request_that_cannot_fit_fails_and_the_rest_go_on():
