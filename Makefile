@@ -70,18 +70,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install
-	$(BIN)/python bench/engine.py
-	$(BIN)/python bench/hybrids.py
-	$(BIN)/python bench/ranks.py
-	$(BIN)/python bench/streams.py
-	$(BIN)/python bench/planning.py
-	$(BIN)/python bench/memory.py
-	$(BIN)/python bench/transfer.py
-	$(BIN)/python bench/perplexity.py
-	$(BIN)/python bench/router.py
-	$(BIN)/python bench/chaos.py
-	$(BIN)/python bench/pauses.py
+# A script fails if it misses a target, and the others still run. TRACE is the Mooncake project's conversation_trace.jsonl.
+bench: TRACED = $(if $(TRACE),--trace $(TRACE))
+bench: install $(CLIENTS)
+	@failed=; for script in speed.py "speed.py --large" "goodput.py $(TRACED)" disaggregation.py scaling.py agreement.py \
+		predictions.py "simulated.py $(TRACED)" engine.py hybrids.py ranks.py streams.py transfer_plan.py memory.py \
+		transfer.py perplexity.py router.py chaos.py pauses.py; \
+	do echo "== $$script"; $(BIN)/python bench/$$script || failed="$$failed $$script"; done; \
+	test -z "$$failed" || { echo "error: these failed:$$failed"; exit 1; }
 
 clean:
 	rm -rf .venv build dist *.egg-info pdserve/kernels/cpu/*.so transfer_backends/*.so

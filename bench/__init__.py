@@ -1,1 +1,1 @@
-"""Comparisons with peers. They produce the figures in docs/performance.md."""
+"""Comparisons with peers and targets. They produce the figures in docs/."""

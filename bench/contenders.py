@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ import uvloop
 
 from bench import vllm_cpu
 from bench.llama_cpp import LlamaCpp
-from bench.serving import direct
+from bench.serving import direct, free_port
 from pdserve import machine
 from pdserve.loadgen.client import Client, Target
 from pdserve.loadgen.results import Run
@@ -33,7 +32,7 @@ NAME = "model"
 START_SECONDS = 900
 SLOTS, CONTEXT = 16, 4096
 POOL = (f"--max-total-tokens={SLOTS * CONTEXT}", "--commit-pool")  # as the peers take theirs at the start
-LLAMAS = ("f16", "f16-flash", "bf16", "bf16-flash")
+LLAMAS = ("f16", "f16-flash", "bf16", "bf16-flash", "bf16-flash-unified")
 WORDS = Words.common()
 
 _seeds = itertools.count(1)
@@ -73,11 +72,12 @@ def pdserve(model: Path, command: str, *words: str, cpus: str | None = None, poo
     return Contender("pdserve", " ".join([command, *words]), [*start, *words], ready=ready)
 
 
-def _llama_cpp(folder: Path, model: Path, threads: int, dtype: str, flash: bool) -> Contender:
+def _llama_cpp(folder: Path, model: Path, threads: int, setting: str) -> Contender:
+    dtype, flash, unified = setting.partition("-")[0], "flash" in setting, "unified" in setting
     words = ["--alias", NAME, "--host", "127.0.0.1", "--no-webui", "--flash-attn", "on" if flash else "off"]
-    words += ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT), "--top-k", "1"]
+    words += ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT), "--top-k", "1", *["--kv-unified"] * unified]
     command = [*LlamaCpp(folder / "llama.cpp", model, dtype, threads).server(), *words]
-    return Contender("llama.cpp", dtype + ", flash attention" * flash, command)
+    return Contender("llama.cpp", dtype + ", flash attention" * flash + ", unified cache" * unified, command)
 
 
 def _vllm(folder: Path, model: Path, threads: int, dtype: str) -> Contender:
@@ -97,10 +97,7 @@ def _vllm(folder: Path, model: Path, threads: int, dtype: str) -> Contender:
 
 def peers(arguments: argparse.Namespace, model: Path, *, with_vllm: bool = True) -> list[Contender]:
     threads = machine.default_threads()
-    llamas = [
-        _llama_cpp(arguments.peers, model, threads, each.removesuffix("-flash"), "flash" in each)
-        for each in arguments.llama
-    ]
+    llamas = [_llama_cpp(arguments.peers, model, threads, each) for each in arguments.llama]
     return [*llamas, _vllm(arguments.peers, model, threads, arguments.vllm_dtype)] if with_vllm else llamas
 
 
@@ -169,8 +166,7 @@ def started(contenders: Sequence[Contender]) -> Iterator[list[Server]]:
 
 @contextlib.contextmanager
 def _started(contender: Contender) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command, variables = [*contender.command, "--port", str(port)], os.environ | dict(contender.variables)
     print(*(f"{name}={value}" for name, value in contender.variables), *command, file=sys.stderr)
     with (

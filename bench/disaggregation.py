@@ -24,7 +24,8 @@ from pdserve.models.files import locate
 PAIRS = {32: 20, 512: 7}  # in a round, by the prompt's length
 SHARE, SECONDS = 0.03, 0.010  # either of which the hand-over may add
 LONG, BUSY = 2048, 0.7
-STREAMS, CONTEXT, TOKENS = 4, 128, 768
+MOST_PROMPTS = 8  # or a server that falls behind would never finish its streams
+STREAMS, CONTEXT, TOKENS = 4, 128, 640
 TIMES_THE_GAP = 1.2
 
 
@@ -52,7 +53,7 @@ async def beside_long_prompts(server: Server, streams: list[Item], period: float
     async with asyncio.TaskGroup() as group:
         run, prompts = group.create_task(server.send(streams, seed=0)), []
         await asyncio.wait([run], timeout=period * (1 - BUSY))
-        while not run.done():
+        while not run.done() and len(prompts) < MOST_PROMPTS:
             prompts.append(group.create_task(server.send([Item((Drawn(0, LONG),), 2)])))
             await asyncio.wait([run], timeout=period)
     return run.result(), [prompt.result() for prompt in prompts]

@@ -116,7 +116,7 @@ NEIGHBOURS: dict[str, tuple[Neighbour, Neighbour]] = {  # and the harmless one t
 }
 
 
-def spread(ratios: list[float]) -> str:
+def quartiles(ratios: list[float]) -> str:
     """The median, and the middle half."""
     low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return f"{median:.2f} ({low:.2f} to {high:.2f})"
@@ -131,13 +131,15 @@ async def measure(url: str, rounds: int) -> None:
             await client.speed(grammar, rounds)
             pairs = [(await client.speed(grammar, at), await client.speed(lambda _: {}, at)) for at in range(rounds)]
             plain = statistics.median(without for _, without in pairs)
-            print(f"| {name} | {spread([guided / without for guided, without in pairs])} | {plain:.0f} |", flush=True)
+            print(
+                f"| {name} | {quartiles([guided / without for guided, without in pairs])} | {plain:.0f} |", flush=True
+            )
         print("\n| Neighbour | A stream's speed / without it | Longest gap in ms, with and without |\n|---|---|---|")
         for name, both in NEIGHBOURS.items():
             runs = [[await client.beside(neighbour) for neighbour in both] for _ in range(rounds)]
             longest = (f"{statistics.median(map(max, side)) * 1000:.0f}" for side in zip(*runs, strict=True))
             ratios = [sum(calm) / sum(disturbed) for disturbed, calm in runs]
-            print(f"| {name} | {spread(ratios)} | {', '.join(longest)} |", flush=True)
+            print(f"| {name} | {quartiles(ratios)} | {', '.join(longest)} |", flush=True)
 
 
 def main() -> None:

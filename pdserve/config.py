@@ -31,6 +31,7 @@ class WorkerConfig:
     role: Role
     model: str = flag(None, "text", "a Hugging Face hub name, or a folder")
     revision: str | None = flag(None, "text", "the hub branch, tag or commit")
+    # On a command line its default is auto, which is settled before a config is made.
     device: str = flag("cpu", ("auto", "cuda", "npu", "cpu"), "where to compute; auto is cuda if there is a GPU")
     base_gpu_id: int = flag(0, "index", "the device of this node's first rank; further ranks take the next ones")
     load_format: str = flag("auto", ("auto", "dummy"), "dummy takes random weights, and needs only config.json")

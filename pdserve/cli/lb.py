@@ -76,7 +76,7 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max-payload-size", type=flags.PARSERS["count"], default=MAX_BODY_BYTES, metavar="N", help=text
     )
-    text = "for --auto-balance, the time per token at which a decode worker is full (default: only its memory counts)"
+    text = "for --auto-balance, the time per token at which a decode worker is full (default: its pool and batch count)"
     define_balancing(parser).add_argument("--slo-tpot-ms", type=flags.PARSERS["factor"], metavar="X", help=text)
 
 

@@ -1,27 +1,22 @@
 """`pdserve plan profile`: times workers that it starts or is given, or estimates those of a GPU."""
 
 import argparse
-import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pdserve.cli import flags, up
+from pdserve.cli import flags
 from pdserve.cli.spellings import UsageError
 from pdserve.cluster_key import read_keys
 from pdserve.config import WorkerConfig, flag, spelling
-from pdserve.errors import StartupError
 from pdserve.logs import configure_logging
-from pdserve.network import listen
 from pdserve.planner.gpus import GPUS, Gpu
 
 if TYPE_CHECKING:
     from pdserve.planner.profile import Profile
 
-log = logging.getLogger(__name__)
 
 OF_MODEL = (
     *("revision", "dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "max_running_requests"),
@@ -29,7 +24,6 @@ OF_MODEL = (
 )
 OF_START = ("device", "base_gpu_id", "load_format", "attention_backend", "commit_pool")
 OF_LINK = ("transfer_backend", "transfer_protocol", "ib_device", "cluster_key_file", "api_key")
-DEFAULT_SIZES = 3
 
 
 @dataclass(frozen=True)
@@ -105,62 +99,18 @@ def _estimate(arguments: argparse.Namespace) -> "Profile":
 
 
 async def _measure(arguments: argparse.Namespace) -> "Profile":
+    from pdserve.cli.specimens import Specimens
     from pdserve.planner.probes import measure
-
-    keys, ours = read_keys(arguments.cluster_key_file), WorkerConfig("decode", **flags.values(arguments, OF_LINK))
-    count, workers = _workers(arguments, keys)
-    async with contextlib.aclosing(workers):
-        return await measure(workers, arguments.seconds / count, ours, keys)
-
-
-def _workers(arguments: argparse.Namespace, keys: tuple[bytes, ...]) -> tuple[int, AsyncGenerator[str, None]]:
-    """How many there are, and their URLs. Each that it starts runs until the next is asked for."""
-    from pdserve import devices, machine
 
     async def given() -> AsyncGenerator[str, None]:
         for url in arguments.workers:
             yield url
 
+    keys, ours = read_keys(arguments.cluster_key_file), WorkerConfig("decode", **flags.values(arguments, OF_LINK))
     if arguments.workers:
-        return len(arguments.workers), given()
-    common = flags.values(arguments, ["model", *OF_MODEL, *OF_START, *OF_LINK])
-    config, cores = devices.configure("decode", common), machine.cores()[: machine.default_threads()]
-    most = len(cores) if config.device == "cpu" else devices.count(config.device) - config.base_gpu_id
-    counts = arguments.sizes or sorted({max(1, most >> halvings) for halvings in range(DEFAULT_SIZES)})
-    if max(counts) > most:
-        raise StartupError(f"--sizes {max(counts)} is more than this machine's {most}")
-    up.pass_keys(keys, arguments.api_key)
-    common |= {"device": config.device, "api_key": None, "cluster_key_file": None, "log_level": "error"}
-
-    async def started() -> AsyncGenerator[str, None]:
-        failures = []
-        for count in counts:
-            log.info("timing a worker of size %d", count)
-            own, cpus = ({"threads": count}, cores[:count]) if config.device == "cpu" else ({"tp_size": count}, cores)
-            with listen("127.0.0.1", 0, "--port") as probe:
-                port = probe.getsockname()[1]
-            child = await up.spawn("decode", common | own | {"port": port}, set().union(*cpus))
-            try:
-                if await _comes_up(url := f"http://127.0.0.1:{port}", child):
-                    yield url
-                    continue
-                failures.append(child.ended.result())
-                if len(failures) == len(counts):
-                    raise StartupError(failures[-1])
-                log.warning("size %d is left out: %s", count, failures[-1])
-            finally:
-                await child.stop()
-
-    return len(counts), started()
-
-
-async def _comes_up(url: str, child: up.Child) -> bool:
-    import aiohttp
-
-    while not child.ended.done():
-        with contextlib.suppress(aiohttp.ClientError):
-            async with aiohttp.request("GET", f"{url}/health") as response:
-                if response.ok:
-                    return True
-        await asyncio.sleep(0.1)
-    return False
+        count, workers = len(arguments.workers), given()
+    else:
+        started = Specimens(flags.values(arguments, ["model", *OF_MODEL, *OF_START, *OF_LINK]), keys, arguments.sizes)
+        count, workers = len(started.sizes), started.each()
+    async with contextlib.aclosing(workers):
+        return await measure(workers, arguments.seconds / count, ours, keys)

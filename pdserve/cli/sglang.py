@@ -97,7 +97,7 @@ WORKER = Spellings(
         "other numerics": "--enable-deterministic-inference --enable-fp32-lm-head",
         "serving low priorities first": "--schedule-low-priority-values-first",
         "truncated prompts": "--allow-auto-truncate",
-        "role switches": "--enable-pd-role-switch",
+        "that form of role switch; use POST /role or --auto-balance": "--enable-pd-role-switch",
         "TLS, gRPC, a second key or a tool server": "--ssl-* --grpc-* --admin-api-key --tool-server",
         "tracing over gRPC; use --otlp-endpoint": "--enable-trace --otlp-traces-*",
         "configuration files": "--config",

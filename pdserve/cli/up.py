@@ -2,22 +2,20 @@
 
 import argparse
 import asyncio
-import contextlib
 import logging
 import os
-import signal
 import socket
-import sys
 from typing import TYPE_CHECKING
 
 from pdserve.cli import flags, lb, variables
-from pdserve.cluster_key import VARIABLE, read_keys
-from pdserve.config import API_KEY_VARIABLE, DEFAULT_POOL_FRACTION, WorkerConfig, spelling
+from pdserve.cli.children import Child, pass_keys, spawn
+from pdserve.cluster_key import read_keys
+from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.logs import configure_logging
 from pdserve.network import listen
 from pdserve.parallel.shape import Shape
-from pdserve.processes import Signals, describe_exit, die_with_parent, raise_descriptor_limit
+from pdserve.processes import Signals, raise_descriptor_limit
 from router.settings import Settings
 
 if TYPE_CHECKING:
@@ -28,7 +26,6 @@ log = logging.getLogger(__name__)
 FORWARDED = flags.in_scopes("model", "transfer")
 ALL_POOLS_FRACTION = 0.6
 SHARED_GPU_FRACTION = 0.75  # for the weights and pools of all its workers; the rest is for their steps
-STOP_SECONDS = 5.0
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -66,14 +63,6 @@ def run(arguments: argparse.Namespace) -> None:
         uvloop.run(_serve(arguments, lb.settings(arguments, keys, tracer), listener, shares))
 
 
-def pass_keys(cluster_keys: tuple[bytes, ...], api_key: str | None) -> None:
-    """To children, by their environment, since any user can read a command line."""
-    if cluster_keys:
-        os.environ[VARIABLE] = b",".join(cluster_keys).decode()
-    if api_key is not None:
-        os.environ[API_KEY_VARIABLE] = api_key
-
-
 def share_memory(config: WorkerConfig, workers: int, gpus: int) -> list[dict[str, object]]:
     """Each worker's flags. With too few GPUs, workers take turns on them, and each takes a share."""
     if config.device == "cpu":
@@ -98,40 +87,6 @@ def share_cores(cores: list[set[int]], workers: int) -> list[list[set[int]]]:
         return [[cores[index % len(cores)]] for index in range(workers)]
     edges = [-(-len(cores) * index // workers) for index in range(workers + 1)]
     return [cores[edges[index] : edges[index + 1]] for index in range(workers)]
-
-
-class Child:
-    """A worker. Its log passes through, bar its last error, which is ours to report once."""
-
-    def __init__(self, role: str, process: asyncio.subprocess.Process) -> None:
-        self.role, self.process = role, process
-        self.ended = asyncio.create_task(self._follow())
-
-    async def _follow(self) -> str:
-        assert self.process.stderr is not None
-        error = None
-        async for line in self.process.stderr:
-            if line.startswith(b"error: "):
-                error = line.decode(errors="replace").removeprefix("error: ").strip()
-            else:
-                with contextlib.suppress(BrokenPipeError):
-                    os.write(sys.stderr.fileno(), line)
-        code = await self.process.wait()
-        return error or f"the {self.role} worker with pid {self.process.pid} {describe_exit(code)}"
-
-    async def drain(self) -> None:
-        await self._signal([signal.SIGTERM], None)
-
-    async def stop(self) -> None:
-        # SIGINT alone would make one that is still importing print a traceback.
-        await self._signal([signal.SIGTERM, signal.SIGINT], STOP_SECONDS)
-        await self._signal([signal.SIGKILL], STOP_SECONDS)
-
-    async def _signal(self, numbers: list[signal.Signals], patience: float | None) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            for number in numbers:
-                self.process.send_signal(number)
-        await asyncio.wait([self.ended], timeout=patience)
 
 
 async def _serve(
@@ -160,29 +115,6 @@ async def _serve(
             await lb.unless_stopped(asyncio.wait([asyncio.create_task(child.drain()) for child in children]), signals)
     finally:
         await asyncio.gather(*(child.stop() for child in children))
-
-
-async def spawn(role: str, settings: dict[str, object], cpus: set[int]) -> Child:
-    words = [
-        spelling(name) if value is True else f"{spelling(name)}={value}"
-        for name, value in settings.items()
-        if value is not None and value is not False
-    ]
-    parent = os.getpid()
-
-    def prepare() -> None:
-        die_with_parent(parent)
-        os.sched_setaffinity(0, cpus)
-
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "pdserve", role, *words),
-        stdin=asyncio.subprocess.DEVNULL,
-        stderr=asyncio.subprocess.PIPE,
-        limit=1 << 24,
-        start_new_session=True,  # Ctrl-C is for this process, which stops the workers in order
-        preexec_fn=prepare,
-    )
-    return Child(role, process)
 
 
 async def _supervise(fleet: "Fleet", children: list[Child], stopped: asyncio.Task[None], url: str) -> None:

@@ -33,6 +33,7 @@ LONG_CHUNKS = 4
 STEPS, LEAST_STEPS, MOST_STEPS = 10, 5, 640
 LONGEST = 0.1  # of the time, for one probe. No larger one of its kind follows.
 UNSTEADY = 0.2
+BLANK = {"bootstrap_host": MARKER_HOST}  # a decode worker then starts from zeroed pages
 
 
 class Facts(msgspec.Struct):
@@ -90,6 +91,14 @@ async def measure(workers: AsyncIterable[str], seconds: float, ours: WorkerConfi
         raise StartupError(f"these --workers make no profile: {error}") from error
 
 
+async def keep_busy(url: str, api_key: str | None) -> None:
+    """Has a worker decode until this is cancelled."""
+    async with Client.of(Target(url, COMPLETIONS, api_key=api_key, stream=False, extra=BLANK)) as client:
+        while not (error := (await client.run([Item(([0],), 6 * SHORT)], lambda _: [0])).requests[0].error):
+            pass
+    log.warning("the other cores have fallen idle, so this size will look too fast: %s", error)
+
+
 async def _links(url: str, ours: WorkerConfig, keys: tuple[bytes, ...]) -> list[Link]:
     _, found = await findings(Address(urlsplit(url).hostname or "", urlsplit(url).port or 80), ours, keys)
     if links := [
@@ -117,7 +126,7 @@ async def _facts(url: str, api_key: str | None) -> Facts:
 async def _size(url: str, api_key: str | None, facts: Facts, seconds: float) -> Size:
     """In rounds of probes, of which the first is as large as `seconds` allow."""
     stop, times = time.monotonic() + seconds, defaultdict[Probe, list[float]](list)
-    target = Target(url, COMPLETIONS, api_key=api_key, extra={"bootstrap_host": MARKER_HOST})
+    target = Target(url, COMPLETIONS, api_key=api_key, extra=BLANK)
     async with Client.of(target) as blank, Client.of(target, {"x-pdserve-alone": "1"}) as alone:
         prober = _Prober(blank, alone, facts)
         await prober.time(Probe(0, SHORT))

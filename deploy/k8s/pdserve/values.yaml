@@ -80,7 +80,7 @@ autoBalance: # balancers switch workers to the role that is the bottleneck. It e
   enabled: false
   minPrefill: 1
   minDecode: 1
-  secondsPerToken: 0 # at which a decode worker is full. With 0, only its memory counts.
+  secondsPerToken: 0 # at which a decode worker is full. With 0, only its pool and batch count.
 
 service:
   type: ClusterIP

@@ -1,0 +1,78 @@
+"""Workers as child processes of a command."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+
+from pdserve.cluster_key import VARIABLE
+from pdserve.config import API_KEY_VARIABLE, spelling
+from pdserve.processes import describe_exit, die_with_parent
+
+STOP_SECONDS = 5.0
+
+
+class Child:
+    """A worker. Its log passes through, bar its last error, which is ours to report once."""
+
+    def __init__(self, role: str, process: asyncio.subprocess.Process) -> None:
+        self.role, self.process = role, process
+        self.ended = asyncio.create_task(self._follow())
+
+    async def _follow(self) -> str:
+        assert self.process.stderr is not None
+        error = None
+        async for line in self.process.stderr:
+            if line.startswith(b"error: "):
+                error = line.decode(errors="replace").removeprefix("error: ").strip()
+            else:
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(sys.stderr.fileno(), line)
+        code = await self.process.wait()
+        return error or f"the {self.role} worker with pid {self.process.pid} {describe_exit(code)}"
+
+    async def drain(self) -> None:
+        await self._signal([signal.SIGTERM], None)
+
+    async def stop(self) -> None:
+        # SIGINT alone would make one that is still importing print a traceback.
+        await self._signal([signal.SIGTERM, signal.SIGINT], STOP_SECONDS)
+        await self._signal([signal.SIGKILL], STOP_SECONDS)
+
+    async def _signal(self, numbers: list[signal.Signals], patience: float | None) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            for number in numbers:
+                self.process.send_signal(number)
+        await asyncio.wait([self.ended], timeout=patience)
+
+
+def pass_keys(cluster_keys: tuple[bytes, ...], api_key: str | None) -> None:
+    """To children, by their environment, since any user can read a command line."""
+    if cluster_keys:
+        os.environ[VARIABLE] = b",".join(cluster_keys).decode()
+    if api_key is not None:
+        os.environ[API_KEY_VARIABLE] = api_key
+
+
+async def spawn(role: str, settings: dict[str, object], cpus: set[int]) -> Child:
+    words = [
+        spelling(name) if value is True else f"{spelling(name)}={value}"
+        for name, value in settings.items()
+        if value is not None and value is not False
+    ]
+    parent = os.getpid()
+
+    def prepare() -> None:
+        die_with_parent(parent)
+        os.sched_setaffinity(0, cpus)
+
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "pdserve", role, *words),
+        stdin=asyncio.subprocess.DEVNULL,
+        stderr=asyncio.subprocess.PIPE,
+        limit=1 << 24,
+        start_new_session=True,  # Ctrl-C is for this process, which stops the workers in order
+        preexec_fn=prepare,
+    )
+    return Child(role, process)
