@@ -51,7 +51,7 @@ def hand_over(cluster: Server, alone: Server, rounds: int) -> Iterator[Figure]:
 
 async def beside_long_prompts(server: Server, streams: list[Item], period: float) -> tuple[Run, list[Run]]:
     async with asyncio.TaskGroup() as group:
-        run, prompts = group.create_task(server.send(streams, seed=0)), []
+        run, prompts = group.create_task(server.send(streams, seed=0)), list[asyncio.Task[Run]]()
         await asyncio.wait([run], timeout=period * (1 - BUSY))
         while not run.done() and len(prompts) < MOST_PROMPTS:
             prompts.append(group.create_task(server.send([Item((Drawn(0, LONG),), 2)])))

@@ -23,6 +23,7 @@ CLEARING_SECONDS = 10.0  # in which a backlog of prompts should be gone
 FULL_POOL = 0.9
 MOST_FIXED = 0.8  # of the limit on the time per token
 TURNING = 3  # times the interval, before a switch is undone
+REGRET, LESSON = 6, 30  # intervals. A role that needs a worker back within the first keeps it for the second.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Balance:
         self._rules = rules
         self._members: list[tuple[str | None, str | None]] = []
         self._seen: deque[tuple[float, Need, Need]] = deque()
+        self._counts: dict[str, int] = {}
+        self._shrunk: dict[str, float] = {}  # when each role last lost a worker
+        self._lessons: dict[str, tuple[int, float]] = {}  # the workers that a role keeps, and until when
         self._read = self._failed = -math.inf
         self._quickest = math.inf  # time per token, which further workers would not shorten
 
@@ -65,6 +69,7 @@ class Balance:
             self._members = members
             self._seen.clear()
         self._read = now
+        self._learn(counts := {role: len(own) for role, own in sides.items()}, now)
         self._seen.append((now, _prefill_need(sides["prefill"]), self._decode_need(sides["decode"], sides["prefill"])))
         if now - self._seen[0][0] < self._rules.interval / 2:
             return Verdict("measuring, since the workers have changed")
@@ -73,7 +78,6 @@ class Balance:
         _, prefill, decode = zip(*self._seen, strict=True)
         least = {"prefill": self._rules.min_prefill, "decode": self._rules.min_decode}
         needs = {"prefill": _lasting(prefill), "decode": _lasting(decode)}
-        counts = {role: len(own) for role, own in sides.items()}
         loads = {role: needs[role].workers / max(1, counts[role]) for role in sides}
         short = {role: counts[role] < least[role] for role in sides}
         taker: Role = (
@@ -89,6 +93,9 @@ class Balance:
             return Verdict(f"{state}, so it has no worker to spare")
         if (count := min(count, counts[giver] - least[giver])) <= 0:
             return Verdict(f"{state}, but {giver} is at its minimum of {least[giver]}")
+        kept, until = self._lessons.get(giver, (0, 0.0))
+        if now < until and not short[taker] and (count := min(count, counts[giver] - kept)) <= 0:
+            return Verdict(f"{state}, but {giver} has lately had too few with fewer than {kept}")
         if (wait := max(self._wait(workers, giver), self._failed + self._rules.interval - now)) > 0:
             return Verdict(f"{state}, but the last order to switch is too fresh for another {math.ceil(wait)} s")
         able = [at for at, each in enumerate(workers) if each.role == giver and each.switches is not None]
@@ -101,6 +108,16 @@ class Balance:
     def pause(self, now: float) -> None:
         """A switch has failed, and is not to be tried again at once."""
         self._failed = now
+
+    def _learn(self, counts: dict[str, int], now: float) -> None:
+        """Loads grow faster than workers fall, so a switch that looked safe may have to be undone."""
+        interval = self._rules.interval
+        for role, count in counts.items():
+            if count < self._counts.get(role, 0):
+                self._shrunk[role] = now
+            elif count > self._counts.get(role, count) and now - self._shrunk.pop(role, -math.inf) < REGRET * interval:
+                self._lessons[role] = self._counts[role] + 1, now + LESSON * interval
+        self._counts = counts
 
     def _wait(self, workers: Sequence[Health], giver: str) -> float:
         waits = (

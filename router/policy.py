@@ -99,15 +99,16 @@ class CacheAware(Policy):
         if len(workers) == 1:
             return workers[0]
         fresh = self._turn - STALE_ROUNDS * len(workers)
+        holders = workers
         if len(workers) > COMPARED:
             if self._last[0] is not workers:
                 self._last = workers, set(workers)
             holders = [cast(C, holder) for holder in self.index.holders(prompt, 3) if holder in self._last[1]]
-            workers = holders + self._chance.choices(workers, k=COMPARED // 2)
+            workers = [*holders, *self._chance.choices(workers, k=COMPARED // 2)]
         common, lacks = self.index.common(prompt), []
         fastest = largest = 0.0
-        for worker in workers:
-            cached = self.index.cached(worker, prompt)
+        for at, worker in enumerate(workers):
+            cached = self.index.cached(worker, prompt) if at < len(holders) else 0
             lacks.append(prompt.tokens - (cached if cached > common else common))
             if worker.prefill_rate and worker.prefill_rate > fastest:
                 fastest = worker.prefill_rate

@@ -102,6 +102,13 @@ def test_a_burst_of_prompts_takes_no_more_workers_than_it_needs_from_a_role_whos
     assert workers.roles.count("prefill") == 3
 
 
+def test_a_switch_that_had_to_be_undone_is_not_soon_tried_again():
+    workers, balances = Workers(6, 2), [Balance(RULES), Balance(RULES)]
+    for now in range(120):  # one decode worker has over twice the load of two
+        workers.run(balances, [now], 5.25, 0.7 if workers.roles.count("decode") > 1 else 1)
+    assert [role for _, _, role in workers.switches] == ["prefill", "decode"]
+
+
 def test_a_role_that_has_lost_its_workers_gets_one_unless_the_others_are_fixed():
     for switches, role in ((0, "decode"), (None, None)):
         balance, readings = Balance(RULES), [Health(role="prefill", switches=switches)] * 2
