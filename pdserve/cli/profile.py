@@ -67,7 +67,6 @@ def run(arguments: argparse.Namespace) -> None:
     from pdserve.planner.report import show_profile
 
     configure_logging("profile")
-    flags.log_unused(arguments)
     results.check_writable(path := Path(arguments.output_file))
     profile = _estimate(arguments) if arguments.gpu else uvloop.run(_measure(arguments))
     results.save(profile, path)
@@ -94,6 +93,7 @@ def _estimate(arguments: argparse.Namespace) -> "Profile":
         devices.settings("decode", "cuda", flags.values(arguments, ["model", *OF_MODEL])),
         arguments.gpu,
     )
+    flags.log_unused(arguments)
     model = read_config(locate(config.model, config.revision, weights=False))
     return Estimate(config, model, gpu).profile(name, arguments.sizes)
 
@@ -109,8 +109,10 @@ async def _measure(arguments: argparse.Namespace) -> "Profile":
     keys, ours = read_keys(arguments.cluster_key_file), WorkerConfig("decode", **flags.values(arguments, OF_LINK))
     if arguments.workers:
         count, workers = len(arguments.workers), given()
+        flags.log_unused(arguments)
     else:
         started = Specimens(flags.values(arguments, ["model", *OF_MODEL, *OF_START, *OF_LINK]), keys, arguments.sizes)
         count, workers = len(started.sizes), started.each()
+        flags.log_unused(arguments, started.config)
     async with contextlib.aclosing(workers):
         return await measure(workers, arguments.seconds / count, ours, keys)

@@ -23,7 +23,7 @@ NEIGHBOUR = {"max_total_tokens": 1024, "max_running_requests": 1, "max_mamba_cac
 class Specimens:
     def __init__(self, flags: dict[str, Any], keys: tuple[bytes, ...], sizes: list[int] | None) -> None:
         config, self._cores = devices.configure("decode", flags), machine.cores()[: machine.default_threads()]
-        self._on_cpu, self._api_key = config.device == "cpu", config.api_key
+        self.config, self._on_cpu = config, config.device == "cpu"
         most = len(self._cores) if self._on_cpu else devices.count(config.device) - config.base_gpu_id
         self.sizes = sizes or sorted({max(1, most >> halvings) for halvings in range(DEFAULT_SIZES)})
         if max(self.sizes) > most:
@@ -57,7 +57,7 @@ class Specimens:
         except StartupError as error:
             log.warning("the other cores stay idle, so this size will look too fast: %s", error)
         else:
-            stack.callback(asyncio.create_task(keep_busy(url, self._api_key)).cancel)
+            stack.callback(asyncio.create_task(keep_busy(url, self.config.api_key)).cancel)
 
     @contextlib.asynccontextmanager
     async def _started(self, flags: dict[str, Any], cores: list[set[int]]) -> AsyncIterator[str]:

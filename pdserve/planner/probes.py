@@ -187,7 +187,7 @@ class _Prober:
             if (seconds := _step(await self._send(self._blank, probe.batch, probe.length, steps))) is not None:
                 return seconds
             self._steps[probe] *= 2
-        raise StartupError(f"{probe.batch} requests never ran together on {self._blank.target.url}. Is it idle?")
+        raise StartupError(f"{self._blank.target.url} never ran {probe.batch} requests at a steady pace. Is it idle?")
 
     async def _send(self, client: Client, count: int, length: int, tokens: int) -> list[Sample]:
         items = [Item((Drawn(key, length),), tokens) for key in range(count)]
@@ -198,7 +198,7 @@ class _Prober:
 
 
 def _step(samples: list[Sample]) -> float | None:
-    """The mean gap while all of them ran, if that was for long enough."""
+    """The mean gap while all of them ran, if that was for long enough. Tokens that were read at once have gaps of 0."""
     times = [list(itertools.accumulate(s.gaps, initial=s.start + (s.first_token or 0))) for s in samples]
     start, stop = max(own[0] for own in times), min(own[-1] for own in times)
     gaps = [
@@ -207,4 +207,5 @@ def _step(samples: list[Sample]) -> float | None:
         for earlier, later in itertools.pairwise(own)
         if start <= earlier and later <= stop
     ]
-    return statistics.fmean(gaps) if len(gaps) >= LEAST_STEPS * len(samples) else None
+    enough = len(gaps) >= LEAST_STEPS * len(samples) and sum(map(bool, gaps)) >= LEAST_STEPS
+    return statistics.fmean(gaps) if enough else None

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from tests.support import page
 from tests.support.answers import REQUESTS, result, start
 from tests.support.backends import flags_for, private_network
 from tests.support.cluster import at_once, body, events, http, in_background, wait_for
@@ -114,6 +115,19 @@ def test_a_worker_that_switches_roles_moves_its_answers_and_serves_in_the_new_on
         become(fleet.prefill, "prefill")
         become(fleet.first, "decode")
     fleet.wait_idle()
+
+
+def test_the_live_page_shows_a_switch_and_its_reason_as_text(fleet):
+    fleet.use(fleet.prefill, fleet.first, fleet.second)
+    reason = "<img src=x> & long prompts"
+    with page.opened(fleet.lb.url) as tab:
+        try:
+            assert fleet.second.post("/role", {"role": "prefill", "reason": reason}).status_code == 200
+            row = tab.locator("#switches tr", has_text=reason).inner_text()
+        finally:
+            fleet.second.post("/role", {"role": "decode"})
+        assert fleet.second.url.removeprefix("http://") in row and "prefill" in row
+        assert not tab.locator("img").count()
 
 
 def test_a_role_that_cannot_be_taken_is_refused(fleet, colocated):

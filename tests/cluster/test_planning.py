@@ -13,9 +13,14 @@ def plan(*words):
 
 
 def test_a_profile_of_a_worker_that_it_starts_can_be_planned_with(tiny, tmp_path):
-    flags = "--max-running-requests=4", "--max-total-tokens=2048", "--chunked-prefill-size=64"
+    flags = (
+        "--max-running-requests=4",
+        "--max-total-tokens=2048",
+        "--chunked-prefill-size=64",
+        "--mem-fraction-static=0.5",
+    )
     done = plan("profile", "--model", tiny, "--sizes=1", "--seconds=3", "--output-file", path := tmp_path / "p", *flags)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "no effect here: --mem-fraction-static" in done.stderr, done.stderr
     (size,) = (profile := load(path)).sizes
     assert (size.threads, size.chunk, size.max_running, size.layout.pages[0] * 16) == (1, 64, 4, 2048)
     assert not profile.estimate and [link.backend for link in profile.links] == ["shm", "tcp"]
