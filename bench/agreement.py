@@ -16,6 +16,7 @@ if not __package__:  # run as a file
 from bench import contenders
 from bench.contenders import Server
 from bench.figures import Figure, conclude, spread
+from bench.serving import SMOL
 from pdserve.loadgen import results
 from pdserve.models.files import locate
 
@@ -56,7 +57,7 @@ def ratios(server: Server, model: Path, guidellm: Path, seed: int) -> dict[str, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=contenders.SMOL)
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--guidellm", type=Path, default=Path(".venv/clients/bin/guidellm"), help="the command")
     arguments = parser.parse_args()

@@ -19,7 +19,7 @@ import uvloop
 
 from bench import vllm_cpu
 from bench.llama_cpp import LlamaCpp
-from bench.serving import direct, free_port
+from bench.serving import SMOL, direct, free_port
 from pdserve import machine
 from pdserve.loadgen.client import Client, Target
 from pdserve.loadgen.results import Run
@@ -27,7 +27,6 @@ from pdserve.loadgen.routes import COMPLETIONS
 from pdserve.loadgen.words import Words
 from pdserve.loadgen.workload import Drawn, Item
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = "model"
 START_SECONDS = 900
 SLOTS, CONTEXT = 16, 4096

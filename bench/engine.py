@@ -22,6 +22,7 @@ if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).parents[1])
 
 from bench.llama_cpp import LlamaCpp
+from bench.serving import SMOL
 from pdserve import machine
 from pdserve.config import WorkerConfig
 from pdserve.loadgen.one_batch import OneBatch
@@ -105,7 +106,7 @@ def report(runs: dict[str, dict[str, list[float]]]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--threads", type=int, default=machine.default_threads())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(

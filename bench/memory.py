@@ -4,7 +4,6 @@ import argparse
 import json
 import random
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,10 @@ from pathlib import Path
 
 import psutil
 
+if not __package__:  # run as a file
+    sys.path[0] = str(Path(__file__).parents[1])
+
+from bench.serving import SMOL, free_port
 from pdserve.models.checkpoint import Checkpoint
 from pdserve.models.config import read_config
 from pdserve.models.files import locate
@@ -69,15 +72,14 @@ def keep_busy(url: str, cluster: subprocess.Popen[bytes], vocab: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     folder = locate(parser.parse_args().model)
     weights = 2 * sum(Checkpoint(folder).sizes.values())
     with subprocess.Popen([sys.executable, "-c", PEER, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
         assert peer.stdout is not None and peer.stdout.readline()
         peer_peak = 1024 * kilobytes(psutil.Process(peer.pid), "VmHWM")
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = ("--model", str(folder), "--port", str(port), "--max-total-tokens", str(POOL_TOKENS))
     vocab = read_config(folder)["vocab_size"]
     cluster = subprocess.Popen([sys.executable, "-m", "pdserve", "up", *flags])

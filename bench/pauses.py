@@ -22,6 +22,7 @@ if __name__ == "__main__":
 
 from bench.chaos_cluster import BrokenError, Cluster, Server, until
 from bench.figures import Figure
+from bench.serving import SMOL
 from bench.tiny import CONTEXT, save_tiny
 
 COMPUTED = ("prefill_tokens", "recomputed_tokens")
@@ -168,7 +169,7 @@ async def _measure(options: argparse.Namespace, folder: Path) -> list[Figure]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--prompt", type=int, default=2000, help="tokens of each prompt")
     parser.add_argument("--answer", type=int, default=4000, help="the most tokens that a stream may need to last")
     parser.add_argument("--streams", type=int, default=16, help="that are drained together")

@@ -6,6 +6,7 @@ scored token by token, as a decode worker would see it.
 
 import argparse
 import math
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -13,6 +14,10 @@ import numpy as np
 import torch
 import transformers
 
+if not __package__:  # run as a file
+    sys.path[0] = str(Path(__file__).parents[1])
+
+from bench.serving import SMOL
 from pdserve.config import WorkerConfig
 from pdserve.handover.plan import Plan
 from pdserve.handover.routes import routes
@@ -58,7 +63,7 @@ def logprobs(window: list[int], engine: Engine, *, int8: bool) -> torch.Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+    parser.add_argument("--model", nargs="+", default=[SMOL, "openai-community/gpt2"])
     parser.add_argument("--text", type=Path, help="default: the language reference that comes with Python")
     parser.add_argument("--windows", type=int, default=24)
     arguments = parser.parse_args()

@@ -23,7 +23,7 @@ if not __package__:  # run as a file
 from bench import contenders
 from bench.contenders import Server
 from bench.figures import Figure, conclude, spread
-from bench.serving import direct
+from bench.serving import SMOL, direct
 from pdserve import machine
 from pdserve.loadgen.datasets import Dataset
 from pdserve.loadgen.results import Limits
@@ -174,7 +174,7 @@ def switches(server: Server) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=contenders.SMOL)
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=("predictions", "switches"))
     arguments = parser.parse_args()

@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import random
-import socket
 import statistics
 import subprocess
 import sys
@@ -26,6 +25,7 @@ import uvloop
 
 from bench.figures import Figure
 from bench.mocks import DONE, EVENT, PATH, WHOLE, Workers, mock_workers
+from bench.serving import free_port
 from pdserve.processes import raise_descriptor_limit
 
 OURS, RUST, MINI = "pdserve", "Rust router", "mini_lb"
@@ -95,25 +95,20 @@ async def until(condition: Callable[[], bool]) -> None:
             await asyncio.sleep(0.002)
 
 
-def free_port() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
-
-
 def command(name: str, workers: Workers) -> list[str]:
     words = [word for url in workers.urls["prefill"] for word in ("--prefill", url, "8998")]
     words += [word for url in workers.urls["decode"] for word in ("--decode", url)]
     if name == OURS:
         return ["pdserve", "lb", *words]
     # Never add --dp-aware: the router then posts to addresses outside loopback.
-    words += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--log-level", "warn"]
+    words += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port()), "--log-level", "warn"]
     own = ["--mini-lb"] if name == MINI else ["--worker-startup-check-interval", "1"]
     return ["sglang_router.launch_router", "--pd-disaggregation", *words, *own]
 
 
 @contextlib.asynccontextmanager
 async def started(name: str, workers: Workers) -> AsyncIterator[Router]:
-    port, ready = free_port(), "/health" if name == MINI else "/readiness"
+    port, ready = str(free_port()), "/health" if name == MINI else "/readiness"
     words = [sys.executable, "-m", *command(name, workers), "--host", "127.0.0.1", "--port", port]
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3 if name == MINI else 300)  # uvicorn keeps for 5 s
     timeout = aiohttp.ClientTimeout(sock_read=PATIENCE_SECONDS)

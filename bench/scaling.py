@@ -16,6 +16,7 @@ from bench import contenders, roofline
 from bench.contenders import Server
 from bench.figures import Figure, conclude, spread
 from bench.memory import kilobytes
+from bench.serving import SMOL
 from pdserve import machine
 from pdserve.loadgen.workload import Drawn, Item
 from pdserve.models.files import locate
@@ -93,7 +94,7 @@ def growth(folder: Path, rounds: int) -> Iterator[Figure]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=contenders.SMOL)
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     model = locate(arguments.model)

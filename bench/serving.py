@@ -8,6 +8,8 @@ import time
 import urllib.request
 from collections.abc import Iterator
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

@@ -17,7 +17,7 @@ import aiohttp
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).parents[1])
 
-from bench.serving import serving
+from bench.serving import SMOL, serving
 
 BATCH, TOKENS = 16, 128
 PROMPT = "Here are some people, as JSON, and what each of them said:\n"
@@ -144,7 +144,7 @@ async def measure(url: str, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--command", choices=["up", "serve"], default="up")
     parser.add_argument("--grammar-backend", choices=["llguidance", "xgrammar"], default="llguidance")
     parser.add_argument("--rounds", type=int, default=15)

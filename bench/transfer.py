@@ -15,6 +15,7 @@ if not __package__:  # run as a file
 
 from bench import bandwidth, handover
 from bench.figures import Figure
+from bench.serving import SMOL
 from pdserve.models.files import locate
 
 FORMAT = 1
@@ -23,7 +24,7 @@ INSIDE = "PDSERVE_BENCH_MODEL_FOLDER"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--rounds", type=int, default=41, help="of each bandwidth case")
     parser.add_argument("--only", choices=["bandwidth", "handover"])
     parser.add_argument("--output", type=Path, help="save the figures as JSON")
