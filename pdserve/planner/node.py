@@ -20,6 +20,8 @@ from pdserve.state.layout import Layout
 from pdserve.worker.core import Core
 
 MESSAGE_SECONDS = 0.001  # for one worker to wake another, and for both to handle it
+MOST_BATCHES, BATCH_BYTES = 8, 256 << 10  # of a write, roughly. Each costs a CPU as much as a message.
+COPY_BYTES_PER_SECOND = 5e9
 NO_DEADLINE = 1e12
 TOKEN = Token(0)
 
@@ -110,8 +112,8 @@ class Node:
             self._stages[stage] = done = max(done, free) + self.step_seconds / len(self._stages)
         self._flights += 1
         self._jam = self._room() if step.tokens == len(spans) and not self.layout.window else None
-        self._occupy(done)
-        self._settle()  # its writes
+        self._settle()  # its writes, which may prolong it
+        self._occupy(done := self._stages[-1])
         self._clock.at(done, self._finish, step, [TOKEN] * draws)
 
     def _finish(self, step: Step, tokens: list[Token]) -> None:
@@ -187,6 +189,9 @@ class Node:
                     (source.stop - source.start) * len(route.layers) * len(route.heads) * block.sides * block.row_bytes
                 )
         seconds = nbytes / (self._world.link.bytes_per_second * min(self.layout.ranks, receiver.layout.ranks))
+        if self.size.threads is not None and not write.ready:  # the step's own cores copy and hash it
+            batches = min(MOST_BATCHES, 1 + nbytes // BATCH_BYTES)
+            self._stages[-1] += (batches * MESSAGE_SECONDS + 2 * nbytes / COPY_BYTES_PER_SECOND) / self.size.threads
         self._sending, receiver._receiving = (
             max(self._clock.now, free) + seconds for free in (self._sending, receiver._receiving)
         )

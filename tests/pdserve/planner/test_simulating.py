@@ -29,7 +29,7 @@ def run(items, workers, **keywords):
 @pytest.mark.parametrize("prefill", [0, 1])
 def test_a_lone_request_takes_its_chunks_and_its_steps(prefill):
     (sample,) = run([Item((Drawn(0, 300),), 51)], split(prefill, 1)).run.requests
-    assert sample.first_token == pytest.approx(0.265 + 0.053, abs=0.01)
+    assert sample.first_token == pytest.approx(0.265 + 0.053 + 0.01 * prefill, abs=0.001)  # messages and writes
     assert sample.per_token == pytest.approx(0.01)
 
 
