@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import operator
 import statistics
 import sys
 from collections import defaultdict
@@ -22,7 +23,7 @@ from pdserve.loadgen.workload import Drawn, Item
 from pdserve.models.files import locate
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.9}
-OUTSIDE = 0.05
+OUTSIDE, LONG, SHORT = 0.05, 128, 16
 POOL, TOKENS = 16384, 32
 SLACK = 1.25
 
@@ -44,18 +45,28 @@ GROWTH = {
 
 
 def outside_kernels(model: Path, rounds: int) -> Figure:
-    """Of the time between the first and the last token of 16 streams, by the client's clock."""
-    shares, steps, stolen = [], [], []
+    """By the client's clock. Long answers less short ones leave only decode steps, without the requests' way in."""
+
+    def spent(tokens: int) -> tuple[float, float, float]:
+        """Seconds in all, outside the kernels, and in the HTTP process."""
+        before = server.metric("kernel_seconds_total"), sum(front.cpu_times()[:2])
+        seconds = server.load([item._replace(output_tokens=tokens) for item in streams], seed=0).duration
+        kernels = server.metric("kernel_seconds_total") - before[0]
+        return seconds, seconds - kernels, sum(front.cpu_times()[:2]) - before[1]
+
+    shares, wholes, steps, stolen = [], [], [], []
     with contenders.started([contenders.pdserve(model, "serve")]) as (server,), server.turn():
         server.target = dataclasses.replace(server.target, extra=SAMPLED)
-        streams, front = server.cached(16, 512, 4 * TOKENS), server.family[0]
+        streams, front = server.cached(16, 512, LONG), server.family[0]
         for _ in range(3 * rounds):
-            before = server.metric("kernel_seconds_total"), sum(front.cpu_times()[:2])
-            seconds = server.load(streams, seed=0).duration
-            shares.append(100 - 100 * (server.metric("kernel_seconds_total") - before[0]) / seconds)
-            stolen.append(100 * (sum(front.cpu_times()[:2]) - before[1]) / seconds)
-            steps.append(1000 * seconds / (4 * TOKENS))
-    detail = f"{spread(shares)} of {spread(steps)} ms; the HTTP process takes {spread(stolen)}% of a core meanwhile"
+            long = spent(LONG)
+            seconds, outside, http = map(operator.sub, long, spent(SHORT))
+            shares.append(100 * outside / seconds)
+            wholes.append(100 * long[1] / long[0])
+            stolen.append(100 * http / seconds)
+            steps.append(1000 * seconds / (LONG - SHORT))
+    detail = f"{spread(shares)} of {spread(steps)} ms, and {spread(wholes)} of whole requests"
+    detail += f"; the HTTP process takes {spread(stolen)}% of a core meanwhile"
     return Figure("% of a sampled step outside the kernels", statistics.median(shares), None, 100 * OUTSIDE, detail)
 
 
