@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+SHARED_CPUS = "PDSERVE_SHARED_CPUS"  # for a worker that a command has pinned to some of them
 
 
 def cores() -> list[set[int]]:
@@ -26,6 +27,12 @@ def default_threads() -> int:
     if all(part.isdigit() for part in quota):
         return min(len(cores()), math.ceil(int(quota[0]) / int(quota[1])))
     return len(cores())
+
+
+def roam() -> None:
+    """Lets this thread, and any that it starts, take an idle core of another worker. It then delays no step here."""
+    if cpus := os.environ.get(SHARED_CPUS):
+        os.sched_setaffinity(0, map(int, cpus.split(",")))
 
 
 def processor() -> str:

@@ -8,6 +8,7 @@ import sys
 
 from pdserve.cluster_key import VARIABLE
 from pdserve.config import API_KEY_VARIABLE, spelling
+from pdserve.machine import SHARED_CPUS
 from pdserve.processes import describe_exit, die_with_parent
 
 STOP_SECONDS = 5.0
@@ -71,6 +72,7 @@ async def spawn(role: str, settings: dict[str, object], cpus: set[int]) -> Child
         *(sys.executable, "-P", "-m", "pdserve", role, *words),
         stdin=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.PIPE,
+        env=os.environ | {SHARED_CPUS: ",".join(map(str, os.sched_getaffinity(0)))},
         limit=1 << 24,
         start_new_session=True,  # Ctrl-C is for this process, which stops the workers in order
         preexec_fn=prepare,

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from pdserve import machine
 from pdserve.errors import StartupError, one_line
 from pdserve.kernels.interface import LayerDone, Limits
 from pdserve.network import named_host
@@ -137,6 +138,7 @@ class Rank:
             place = self._number % shape.per_node, shape.per_node
             self.backends = start_backends(config, self._start.keys, self.pool.region, self.transfers, *place)
         self._links = Links(order.layout, self.pool.rank, self.backends, self._notify)
+        self._events.call_soon_threadsafe(machine.roam)  # the links' threads start from there
         tidy_after_loading()
         self.prepared = True
         return o.Done()

@@ -14,6 +14,7 @@ from functools import partial
 
 import torch
 
+from pdserve import machine
 from pdserve.handover.messages import Part
 from pdserve.handover.plan import Plan
 from pdserve.handover.routes import Route
@@ -220,6 +221,7 @@ class Transfers:
 
 
 def _work(tasks: Tasks, stream: Stream) -> None:
+    machine.roam()
     with stream.current():
         while (task := tasks.get()) is not None:
             task()

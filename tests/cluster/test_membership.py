@@ -1,6 +1,7 @@
 """How workers find each other, and when they refuse to."""
 
 import json
+import os
 import shutil
 import signal
 import socket
@@ -165,6 +166,12 @@ def test_up_gives_each_worker_its_cores_and_leaves_nothing_on_ctrl_c(servers, ti
     first, second = (set(worker.cpu_affinity()) for worker in up.family()[0].children())
     assert first.isdisjoint(second) or "must share" in up.log
     assert len(up.family()) == 5
+    up.generate(body("a"))
+    for worker in up.family()[0].children():
+        (engine,), own = worker.children(), set(worker.cpu_affinity())
+        threads = sorted(engine.threads(), key=lambda thread: thread.id)
+        assert os.sched_getaffinity(threads[0].id) == os.sched_getaffinity(0)  # it starts the links' threads
+        assert own in [os.sched_getaffinity(thread.id) for thread in threads]
     endless = in_background(up.post, "/generate", body("a", 16000))
     wait_for(lambda: any(entry["num_reqs"] for entry in up.get("/get_load").json()))
     assert up.kill(signal.SIGINT) == 0
