@@ -122,15 +122,16 @@ def test_the_live_page_shows_a_switch_and_its_reason_as_text(fleet):
     reason = "<img src=x> & long prompts"
     with page.opened(fleet.lb.url) as tab:
         try:
-            assert fleet.second.post("/role", {"role": "prefill", "reason": reason}).status_code == 200
+            assert fleet.first.post("/role", {"role": "prefill", "reason": reason}).status_code == 200
             row = tab.locator("#switches tr", has_text=reason).inner_text()
         finally:
-            fleet.second.post("/role", {"role": "decode"})
-        assert fleet.second.url.removeprefix("http://") in row and "prefill" in row
+            fleet.first.post("/role", {"role": "decode"})
+        assert fleet.first.url.removeprefix("http://") in row and "prefill" in row
         assert not tab.locator("img").count()
 
 
 def test_a_role_that_cannot_be_taken_is_refused(fleet, colocated):
+    """`second` has never switched. A worker that has takes either leg, since a balancer may not know yet."""
     fleet.use(fleet.prefill, fleet.second)
     assert fleet.second.post("/role", {"role": "colocated"}).status_code == 400
     assert colocated.post("/role", {"role": "decode"}).status_code == 409
