@@ -31,7 +31,7 @@ NAME = "model"
 START_SECONDS = 900
 SLOTS, CONTEXT = 16, 4096
 POOL = (f"--max-total-tokens={SLOTS * CONTEXT}", "--commit-pool")  # as the peers take theirs at the start
-LLAMAS = ("f16", "f16-flash", "bf16", "bf16-flash", "bf16-flash-unified")
+LLAMAS = ("f16", "f16-flash", "f16-flash-unified", "bf16", "bf16-flash", "bf16-flash-unified")
 WORDS = Words.common()
 
 _seeds = itertools.count(1)
