@@ -34,6 +34,7 @@ STEPS, LEAST_STEPS, MOST_STEPS = 10, 5, 640
 LONGEST = 0.1  # of the time, for one probe. No larger one of its kind follows.
 UNSTEADY = 0.2
 BLANK = {"bootstrap_host": MARKER_HOST}  # a decode worker then starts from zeroed pages
+ALONE = {"x-pdserve-alone": "1"}  # it then prefills too
 
 
 class Facts(msgspec.Struct):
@@ -92,10 +93,12 @@ async def measure(workers: AsyncIterable[str], seconds: float, ours: WorkerConfi
 
 
 async def keep_busy(url: str, api_key: str | None) -> None:
-    """Has a worker decode until this is cancelled."""
-    async with Client.of(Target(url, COMPLETIONS, api_key=api_key, stream=False, extra=BLANK)) as client:
-        while not (error := (await client.run([Item(([0],), 6 * SHORT)], lambda _: [0])).requests[0].error):
-            pass
+    """Has a worker prefill and decode by turns until this is cancelled. Decoding alone takes far more bandwidth."""
+    item, words, error = Item((Drawn(0, 3 * SHORT),), SHORT // 2), Words.common(), None
+    async with Client.of(Target(url, COMPLETIONS, api_key=api_key, stream=False), ALONE) as client:
+        while not error:
+            run = await client.run([item], partial(words.prompt, seed=time.time_ns(), salt=None))
+            error = run.requests[0].error
     log.warning("the other cores have fallen idle, so this size will look too fast: %s", error)
 
 
@@ -127,7 +130,7 @@ async def _size(url: str, api_key: str | None, facts: Facts, seconds: float) -> 
     """In rounds of probes, of which the first is as large as `seconds` allow."""
     stop, times = time.monotonic() + seconds, defaultdict[Probe, list[float]](list)
     target = Target(url, COMPLETIONS, api_key=api_key, extra=BLANK)
-    async with Client.of(target) as blank, Client.of(target, {"x-pdserve-alone": "1"}) as alone:
+    async with Client.of(target) as blank, Client.of(target, ALONE) as alone:
         prober = _Prober(blank, alone, facts)
         await prober.time(Probe(0, SHORT))
         for series in _series(facts):
