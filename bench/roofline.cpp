@@ -18,12 +18,31 @@ void multiply(Threads& threads, i64 tasks, i64 turns) {
   });
 }
 
+#if defined(MATRIX)
+// Zeros would draw less power than real factors, and so run faster.
+i64 multiply_matrices(Threads& threads, i64 tasks, i64 turns) {
+  threads.run(tasks, [=](i64) {
+    MatrixUnit unit;
+    bf16 factors[STRIP * RUN];
+    for (i64 i = 0; i < STRIP * RUN; i++) factors[i].bits = 0x3c00 | (i * 40503 & 0x83ff);
+    load_matrix<4>(factors, 64), load_matrix<5>(factors, 64), load_matrix<6>(factors, 64), load_matrix<7>(factors, 64);
+    for (i64 turn = 0; turn < turns; turn++)
+      madd_matrix<0, 4, 6>(), madd_matrix<1, 4, 7>(), madd_matrix<2, 5, 6>(), madd_matrix<3, 5, 7>();
+  });
+  return tasks * turns * 4 * STRIP * W * RUN * 2;
+}
+#endif
+
+EXPORT int attends_in_pairs() { return HAS_MATRIX; }
+
 // Returns how many operations it did: on pairs of bfloat16 if that is asked for, and if this form has them.
 EXPORT i64 operations(int count, int pairs) {
   constexpr i64 TURNS = 1 << 18;
   Threads threads(count);
   const i64 tasks = 128 * count, done = tasks * TURNS * CHAINS * W * 2;
-#if defined(PAIRS)
+#if defined(MATRIX)
+  if (pairs) return multiply_matrices(threads, tasks, TURNS / 8);
+#elif defined(PAIRS)
   if (pairs) return multiply<Bits>(threads, tasks, TURNS), 2 * done;
 #endif
   return multiply<Vec>(threads, tasks, TURNS), done;

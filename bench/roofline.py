@@ -22,7 +22,7 @@ class Peaks(NamedTuple):
     """A second."""
 
     products: float  # operations with weights
-    attention: float  # operations in float32
+    attention: float  # operations with keys and values
     memory: float  # bytes
 
 
@@ -40,7 +40,8 @@ class Machine:
     def peaks(self) -> Peaks:
         native, memory = self._native, (ctypes.c_void_p(self._memory.ctypes.data), ctypes.c_int64(READ_BYTES))
         paired, plain = (_rate(native.operations, self._threads, pairs) for pairs in (True, False))
-        return Peaks(max(paired, plain), plain, _rate(native.bytes, self._threads, *memory))
+        attention = paired if native.attends_in_pairs() else plain
+        return Peaks(max(paired, plain), attention, _rate(native.bytes, self._threads, *memory))
 
 
 class Model:

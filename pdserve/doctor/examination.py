@@ -129,7 +129,7 @@ def _try_form(form: str, runnable: list[str]) -> Line:
     if form not in runnable:
         return Line(form, False, "it is not for this processor, or the compiler could not build it")
     try:
-        wrong = first_disagreement(CpuKernels(library.built(form), 1), torch.bfloat16, torch.float16)
+        wrong = first_disagreement(CpuKernels(library.built(form), 1, torch.bfloat16), torch.bfloat16, torch.float16)
     except OSError as error:
         return Line(form, False, f"it does not load ({error}). {REBUILD}")
     if wrong is not None:

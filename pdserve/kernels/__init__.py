@@ -36,7 +36,7 @@ def _cpp(name: str, threads: int, dtype: torch.dtype, pool_dtype: torch.dtype) -
     if pool_dtype is torch.float8_e4m3fn:
         raise StartupError("the C++ kernels have no --kv-cache-dtype fp8. Use a GPU, or --attention-backend reference.")
     try:
-        kernels = CpuKernels(library.built(library.runnable_forms()[-1]), threads)
+        kernels = CpuKernels(library.built(library.runnable_forms()[-1]), threads, dtype)
     except OSError as error:
         problem = f"the C++ kernels were not built or do not load ({error})"
     else:

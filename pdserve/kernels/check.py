@@ -15,9 +15,10 @@ from pdserve.kernels.reference import ReferenceKernels
 
 def first_disagreement(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> str | None:
     """The name of a kernel whose result is not its twin's."""
-    twins = ReferenceKernels(kernels.rounds_inputs)
+    twins = ReferenceKernels(kernels.rounds_inputs, rounds_attention=kernels.rounds_attention)
     # These multiply what they computed themselves, which a twin may round to a neighbouring bfloat16.
-    loose = ("mix", "latent_attention") if kernels.rounds_inputs and dtype is torch.bfloat16 else ()
+    loose = ["mix", "latent_attention"] if kernels.rounds_inputs and dtype is torch.bfloat16 else []
+    loose += ["attention"] * kernels.rounds_attention
     pairs = zip(_results(kernels, dtype, pool_dtype), _results(twins, dtype, pool_dtype), strict=True)
     for (name, ours), (_, twin) in pairs:
         tolerance = 1e-2 if name in loose else 2e-3

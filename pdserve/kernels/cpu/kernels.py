@@ -19,10 +19,12 @@ from pdserve.kernels.interface import Activation, Batch, Forward, Kernels, Limit
 
 
 class CpuKernels(Kernels):
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is that of the model's weights."""
         self.name = f"cpu ({path.name.split('.')[0].lstrip('_')})"
         self._library = Library(path, threads)
         self.rounds_inputs = self._library.pairs
+        self.rounds_attention = self._library.matrix and dtype is torch.bfloat16
         self._recording: Recording | None = None
         self.experts = CpuExperts(self)
         self.latent = CpuLatent(self)
@@ -39,7 +41,8 @@ class CpuKernels(Kernels):
         width, depth = len(weight) // (1 + gated), weight.shape[1]
         panels = -(-width // (lanes if gated else 2 * lanes))
         if dtype is torch.bfloat16 and self._library.pairs:
-            stored = _zeros((panels, -(-depth // 2), 2, lanes, 2), dtype)
+            run = 32 if self._library.matrix else 2
+            stored = _zeros((panels, -(-depth // run) * run // 2, 2, lanes, 2), dtype)
             for odd in (0, 1):
                 columns = weight[:, odd::2]
                 _fill_panels(stored[:, : columns.shape[1], ..., odd].permute(0, 2, 3, 1), columns, gated)
@@ -111,7 +114,7 @@ class CpuKernels(Kernels):
         out = self._empty(*q.shape)
         tables = (batch.starts, batch.lengths, batch.page_starts, batch.pages)
         shape = (q.shape[1] // dim, kv_heads, dim, page_size, window, DTYPES[pool.dtype])
-        scoring = (float(scale), float(softcap or 0), sinks, gate)
+        scoring = (float(scale), float(softcap or 0), sinks, gate, self.rounds_attention and pool.dtype is torch.float16)
         self._call("attention", len(batch.lengths), q, pool, *tables, out, *shape, *scoring)
         return out
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-FORMS = ["portable", "avx2", "avx512", "avx512bf16"]
+FORMS = ["portable", "avx2", "avx512", "avx512bf16", "amx"]
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 Argument = Tensor | ctypes.c_int64 | int | float | None
@@ -21,8 +21,8 @@ def built(form: str) -> Path:
 
 def runnable_forms() -> list[str]:
     """The forms that suit this processor and that its compiler built, slowest first. Raises OSError if none was."""
-    fastest = ctypes.CDLL(str(built("portable"))).pd_host_form()
-    return [form for form in FORMS[: fastest + 1] if built(form).exists()]
+    suited = ctypes.CDLL(str(built("portable"))).pd_host_forms()
+    return [form for bit, form in enumerate(FORMS) if suited >> bit & 1 and built(form).exists()]
 
 
 class Library:
@@ -34,6 +34,7 @@ class Library:
         self.native.pd_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self.lanes: int = self.native.pd_lanes()
         self.pairs = bool(self.native.pd_pairs())
+        self.matrix = bool(self.native.pd_matrix())
         self.seconds = 0.0  # in its kernels
         self.threads = ctypes.c_void_p(self.native.pd_start(threads))
         weakref.finalize(self, self.native.pd_stop, self.threads).atexit = False  # a step may be running then

@@ -16,8 +16,10 @@ QUERY_ROWS = 128  # whose scores are held at once
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def __init__(self, rounds_inputs: bool = False, device: torch.device = Kernels.device) -> None:
-        self.rounds_inputs, self.device = rounds_inputs, device
+    def __init__(
+        self, rounds_inputs: bool = False, device: torch.device = Kernels.device, rounds_attention: bool = False
+    ) -> None:
+        self.rounds_inputs, self.device, self.rounds_attention = rounds_inputs, device, rounds_attention
         self.experts = ReferenceExperts(self)
         self.latent = ReferenceLatent(self)
         self.recurrent = ReferenceRecurrent()
@@ -94,10 +96,12 @@ class ReferenceKernels(Kernels):
         _, kv_heads, _, page_size, dim = pool.shape
         out = torch.empty_like(q)
         starts = batch.starts.tolist()
+        factor = torch.bfloat16 if self.rounds_attention and pool.dtype is torch.float16 else torch.float32
+        q = q.to(factor).float()
         for index, (length, page) in enumerate(zip(batch.lengths.tolist(), batch.page_starts.tolist(), strict=True)):
             start, stop = starts[index : index + 2]
             seen = torch.arange(max(0, length - (stop - start) - window + 1) if window else 0, length, device=q.device)
-            state = pool[batch.pages[page + seen // page_size], :, :, seen % page_size].float()
+            state = pool[batch.pages[page + seen // page_size], :, :, seen % page_size].to(factor).float()
             keys, values = state.permute(2, 1, 0, 3)
             for row in range(start, stop, QUERY_ROWS):
                 rows = slice(row, min(stop, row + QUERY_ROWS))

@@ -6,13 +6,14 @@ import pytest
 from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.kernels import CpuKernels
 from setup import FLAGS, SOURCES
+from tests.support.needs import cases
+
+SHAPES = {"avx512": [], "avx512bf16": ["-DPAIRS"], "amx": ["-DPAIRS", "-DMATRIX"]}
 
 
-@pytest.fixture(
-    scope="session", params=["portable", "avx2", pytest.param("avx512", marks=pytest.mark.matrix), "avx512bf16"]
-)
+@pytest.fixture(scope="session", params=cases("portable", "avx2", "avx512bf16", "amx", rest=["avx512"]))
 def form(request, tmp_path_factory):
-    """A library's path. Where the host lacks an AVX-512 form, the same code is built on the host's vectors."""
+    """A library's path. Where the host lacks a 16-wide form, the same code is built on the host's vectors."""
     name, runnable = request.param, library.runnable_forms()
     if name in runnable:
         return library.built(name)
@@ -20,8 +21,7 @@ def form(request, tmp_path_factory):
         pytest.skip(f"this {platform.machine()} processor has no AVX2")
     path = tmp_path_factory.mktemp("kernels") / f"_{name}.so"
     native = ["-mavx2", "-mfma"] if "avx2" in runnable else []
-    shape = ["-DLANES=16", "-DPAIRS"] if name == "avx512bf16" else ["-DLANES=16"]
-    flags = [*FLAGS, "-O1", *shape, *native, "-Wno-psabi", "-shared", "-fPIC", "-pthread"]
+    flags = [*FLAGS, "-O1", "-DLANES=16", *SHAPES[name], *native, "-Wno-psabi", "-shared", "-fPIC", "-pthread"]
     subprocess.run(["c++", *flags, SOURCES / "kernels.cpp", "-o", path], check=True)
     return path
 

@@ -1,4 +1,4 @@
-"""Whole models in bfloat16, on the form that rounds the inputs of products."""
+"""Whole models in bfloat16, on the forms that round the inputs of products."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
 
 
-@pytest.mark.parametrize("form", ["avx512bf16"], indirect=True)
+@pytest.mark.parametrize("form", ["avx512bf16", "amx"], indirect=True)
 @pytest.mark.parametrize("case", cases("llama", rest=["gemma3_text", "granitemoehybrid", "qwen3_moe", "deepseek_v3"]))
 def test_logprobs_are_nearer_to_float32_than_those_of_transformers_in_bfloat16(tmp_path, monkeypatch, form, case):
     forms = library.runnable_forms()

@@ -28,7 +28,7 @@ def close(ours, theirs, tolerance=1e-4):
 
 
 def twin_of(kernels):
-    return ReferenceKernels(kernels.rounds_inputs)
+    return ReferenceKernels(kernels.rounds_inputs, rounds_attention=kernels.rounds_attention)
 
 
 def chained(kernels, dtype):
@@ -163,7 +163,7 @@ def test_float16_state_rounds_as_torch_does_and_saturates(kernels):
     assert torch.equal(pool[0, 0, 1, 0], values.clamp(-65504, 65504).half())
 
 
-@given(
+attention_cases = (
     st.lists(st.tuples(st.integers(0, 400), st.sampled_from([1, 1, 2, 37, 210])), min_size=1, max_size=3),
     st.integers(1, 9),
     st.integers(1, 2),
@@ -173,9 +173,22 @@ def test_float16_state_rounds_as_torch_does_and_saturates(kernels):
     st.sampled_from([None, None, 1, 8, 150]),
     st.sets(st.sampled_from(["sinks", "softcap", "gate"])),
 )
-def test_attention_matches_and_ignores_the_chunk_and_batch(
-    kernels, runs, group, kv_heads, dim, page_size, dtype, window, extras
-):
+
+
+@given(st.tuples(*attention_cases))
+def test_attention_matches_and_ignores_the_chunk_and_batch(kernels, case):
+    check_attention(kernels, *case)
+
+
+@pytest.mark.parametrize("form", ["amx"], indirect=True)
+@given(case=st.tuples(*attention_cases))
+def test_so_does_attention_that_rounds_to_bfloat16(form, case):
+    kernels = CpuKernels(form, 3, torch.bfloat16)
+    assert kernels.rounds_attention
+    check_attention(kernels, *case)
+
+
+def check_attention(kernels, runs, group, kv_heads, dim, page_size, dtype, window, extras):
     torch.manual_seed(dim)
     spans = [(past, past + new) for past, new in runs]
     pool, tables = dirty_pool([stop for _, stop in spans], kv_heads, dim, page_size, dtype)
@@ -192,7 +205,9 @@ def test_attention_matches_and_ignores_the_chunk_and_batch(
     if window:
         batch = only_windows(pool, spans, tables, window)
         assert torch.equal(attend(kernels, batch), out)
-    close(out, attend(twin, batch))
+    # The twin does not round the weights of values, each of which may then be off by one part in 256.
+    rounded = kernels.rounds_attention and dtype is torch.float16
+    close(out, attend(twin_of(kernels), batch), 1e-2 if rounded else 1e-4)
     start, stop = spans[0]
     for first, last in {(start, start + 1), (stop - 1, stop), ((start + stop) // 2, stop)}:
         rows, alone = slice(first - start, last - start), batch_of([(first, last)], tables[:1], page_size)
@@ -245,5 +260,5 @@ def test_the_number_of_threads_changes_no_bit(form, kernels):
         assert torch.equal(single.linear(x[:rows], packed), kernels.linear(x[:rows], packed))
 
 
-def test_the_start_up_check_passes(kernels):
-    assert first_disagreement(kernels, torch.bfloat16, torch.float16) is None
+def test_the_start_up_check_passes(form):
+    assert first_disagreement(CpuKernels(form, 3, torch.bfloat16), torch.bfloat16, torch.float16) is None

@@ -1,101 +1,41 @@
 // Paged causal attention, one routine for prefill and decode.
 //
-// Keys are taken in blocks that start at multiples of BLOCK, whatever the page size or chunk,
-// with a running softmax. A masked key adds exactly nothing, so a query's result is the same
-// alone or inside any tile. Pages stay token-major; each block of keys is transposed here.
+// Pages stay token-major; each block of keys is transposed here.
 #pragma once
 
-#include <cmath>
+#include "head_task.h"
+#include "matrix_attention.h"
 
-#include "threads.h"
-#include "tile.h"
-
-constexpr i64 BLOCK = 128;
 constexpr i64 TASK_ROWS = 192;  // queries that share one transposition of the keys
 
-struct Attention {
-  const i64* sequences;
-  const float* q;
-  const void* pool;  // (page, head, key or value, token, dim)
-  const int32_t *starts, *lengths, *page_starts, *pages;
-  float* out;
-  i64 heads, kv_heads, dim, page_size, window;
-  Dtype dtype;
-  double scale, softcap;
-  const float *sinks, *gate;
-};
-
-// A run of one sequence's tokens, with every query head that reads one KV head.
 template <class T>
-class HeadTask {
+class VectorHeadTask : HeadTask<T> {
+  using Task = HeadTask<T>;
+  using Task::begin, Task::end, Task::first_key, Task::in_block, Task::key_end, Task::keys, Task::next_keys;
+  using Task::dim, Task::LINE, Task::op, Task::padded, Task::padded_values, Task::rows, Task::transposed;
+  using Task::peaks, Task::queries, Task::results, Task::scores, Task::totals;
+
  public:
-  HeadTask(const Attention& op, i64 sequence, i64 head, i64 token, i64 tokens)
-      : op(op), head(head), token(token), group(op.heads / op.kv_heads), rows(tokens * group),
-        dim(op.dim), padded(round_up(op.dim, W)), page_start(op.page_starts[sequence]),
-        position(op.lengths[sequence] - (op.starts[sequence + 1] - token)),
-        begin(first_key(0)), end(position + tokens) {
-    const i64 floats = rows * (2 * padded + W) + round_up(rows, W) + TILE_ROWS * BLOCK;
-    queries = reinterpret_cast<float*>(scratch(floats * sizeof(float) + 2 * padded * BLOCK * sizeof(T)));
-    results = queries + rows * padded;
-    totals = results + rows * padded;
-    peaks = totals + rows * W;
-    scores = peaks + round_up(rows, W);
-    transposed = reinterpret_cast<T*>(queries + floats);
-    padded_values = transposed + padded * BLOCK;
-  }
+  VectorHeadTask(const Attention& op, i64 sequence, i64 head, i64 token, i64 tokens)
+      : Task(op, sequence, head, token, tokens, W, TILE_ROWS) {}
 
   void run() {
     const float scale = op.scale * LOG2_E;
     for (i64 row = 0; row < rows; row++)
       for (i64 i = 0; i < dim; i += W)
-        store(queries + row * padded + i, load(op.q + offset(row) + i, dim - i) * scale);
-    std::fill(results, peaks, 0.f);
-    std::fill_n(peaks, rows, -1e30f);
-    if (op.sinks)
-      for (i64 row = 0; row < rows; row++) peaks[row] = op.sinks[head * group + row % group] * LOG2_E, totals[row * W] = 1;
-
+        store(queries + row * padded + i, load(op.q + this->offset(row) + i, dim - i) * scale);
     const i64 tiles = ceil_div(rows, TILE_ROWS);
-    locate(begin / BLOCK * BLOCK, next_keys);
-    for (const T* key : next_keys)
-      for (i64 d = 0; d < dim; d += LINE) __builtin_prefetch(key + d);
-    for (block = begin / BLOCK * BLOCK; block < end; block += BLOCK) {
-      std::copy_n(next_keys, BLOCK, keys);
-      if (block + BLOCK < end) locate(block + BLOCK, next_keys);
+    this->each_block([&] {
       stage();
       for (i64 t = 0; t < tiles; t++) {
         const i64 row = cut(rows, tiles, t);
         with_constant<TILE_ROWS>(cut(rows, tiles, t + 1) - row, [&](auto R) { attend<R()>(row); });
       }
-    }
-    for (i64 row = 0; row < rows; row++) {
-      const float inverse = 1.f / sum(load(totals + row * W));
-      for (i64 i = 0; i < dim; i += W) {
-        Vec result = load(results + row * padded + i) * inverse;
-        if (op.gate) result *= sigmoid(load(op.gate + offset(row) + i, dim - i));
-        store(op.out + offset(row) + i, result, dim - i);
-      }
-    }
+    });
   }
 
  private:
-  static constexpr i64 LINE = 64 / sizeof(T);
   static constexpr bool BY_LINES = TRANSPOSES_LINES && std::is_same_v<T, f16>;
-
-  i64 offset(i64 row) const { return ((token + row / group) * op.heads + head * group + row % group) * dim; }
-  i64 key_end(i64 row) const { return position + uint32_t(row) / uint32_t(group) + 1; }
-  i64 first_key(i64 row) const { return op.window ? std::max<i64>(0, key_end(row) - op.window) : 0; }
-  i64 in_block(i64 key) const { return std::clamp<i64>(key - block, 0, BLOCK); }
-
-  // Where each key of a block lies. Keys that no query sees repeat a neighbour, to be masked.
-  void locate(i64 start, const T** table) const {
-    const i64 from = std::max(begin, start), to = std::min(end, start + BLOCK), size = 2 * op.page_size * dim;
-    for (i64 key = from, page = from / op.page_size, slot = from % op.page_size; key < to; page++, slot = 0) {
-      const T* base = static_cast<const T*>(op.pool) + (op.pages[page_start + page] * op.kv_heads + head) * size;
-      for (; slot < op.page_size && key < to; slot++, key++) table[key - start] = base + slot * dim;
-    }
-    std::fill(table, table + (from - start), table[from - start]);
-    std::fill(table + (to - start), table + BLOCK, table[to - start - 1]);
-  }
 
   // Transposes the block's keys and finds its values.
   void stage() {
@@ -157,21 +97,12 @@ class HeadTask {
 
   // Turns a row's scores into weights, and rescales what the earlier blocks gave.
   INLINE void soften(i64 row, float* score, i64 from, i64 to) {
-    if (op.softcap)
-      for (i64 key = from; key < to; key += W) store(score + key, softcap(load(score + key), op.softcap * LOG2_E));
-    for (i64 key = from, seen = in_block(first_key(row)); key < seen; key++) score[key] = -INFINITY;
-    for (i64 key = std::max(from, in_block(key_end(row))); key < to; key++) score[key] = -INFINITY;
+    this->confine(row, score, from, to, op.softcap * LOG2_E);
     Vec highest = splat(peaks[row]);
     for (i64 key = from; key < to; key += W) highest = vmax(load(score + key), highest);
     const float peak = largest(highest);
+    if (peak != peaks[row]) this->raise_peak(row, peak);
     Vec total = load(totals + row * W);
-    if (peak != peaks[row]) {
-      const Vec shrink = exp2(splat(peaks[row] - peak));
-      float* result = results + row * padded;
-      for (i64 i = 0; i < padded; i += W) store(result + i, load(result + i) * shrink);
-      total *= shrink;
-      peaks[row] = peak;
-    }
     for (i64 key = from; key < to; key += W) {
       const Vec weight = exp2(load(score + key) - peak);
       store(score + key, weight);
@@ -201,14 +132,7 @@ class HeadTask {
       if (d < padded) mix<R, N / 2>(row, d, from, to);
   }
 
-  const Attention& op;
-  const i64 head, token, group, rows, dim, padded;
-  const i64 page_start;
-  const i64 position, begin, end;  // of the first query; the keys that any query sees
-  i64 block = 0;
-  float *queries, *results, *totals, *peaks, *scores;
-  T *transposed, *padded_values;
-  const T *keys[BLOCK], *next_keys[BLOCK], *values[BLOCK] = {};
+  const T* values[BLOCK] = {};
 };
 
 EXPORT void pd_attention(Threads& threads, const Attention& op) {
@@ -225,7 +149,9 @@ EXPORT void pd_attention(Threads& threads, const Attention& op) {
   threads.run(runs.size() * op.kv_heads, [&](i64 task) {
     const Run& run = runs[task / op.kv_heads];
     const i64 head = task % op.kv_heads;
-    if (op.dtype == FLOAT16) HeadTask<f16>(op, run.sequence, head, run.token, run.tokens).run();
-    else HeadTask<float>(op, run.sequence, head, run.token, run.tokens).run();
+    if constexpr (HAS_MATRIX)
+      if (op.rounded) return MatrixHeadTask(op, run.sequence, head, run.token, run.tokens).run();
+    if (op.dtype == FLOAT16) VectorHeadTask<f16>(op, run.sequence, head, run.token, run.tokens).run();
+    else VectorHeadTask<float>(op, run.sequence, head, run.token, run.tokens).run();
   });
 }

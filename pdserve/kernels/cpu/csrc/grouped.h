@@ -37,9 +37,8 @@ void grouped(Threads& threads, const Stack& stack, const float* x, float* out, c
   std::vector<Piece> pieces;
   const i64 runs = ceil_div(panels, STREAMS), shares = threads.count() > 1 ? threads.count() * 12 : 1;
   for (i64 g = 0; g < groups; g++) {
-    // A block of activations stays in the second-level cache while the panels pass.
     const i64 count = starts[g + 1] - starts[g];
-    const i64 blocks = ceil_div(count, std::clamp<i64>(65536 / stack.depth, 40, 120));
+    const i64 blocks = ceil_div(count, block_rows<T>(stack.depth));
     const auto edge = [&](i64 block) { return std::min(count, cut(ceil_div(count, TALL), blocks, block) * TALL); };
     for (i64 block = 0; block < blocks; block++) {
       const i64 rows = edge(block + 1) - edge(block), parts = std::min(runs, ceil_div(cost(rows) * shares, total));
@@ -50,9 +49,7 @@ void grouped(Threads& threads, const Stack& stack, const float* x, float* out, c
   }
   threads.run(pieces.size(), [&](i64 task) {
     const Piece& piece = pieces[task];
-    const Linear op = stack.product<T>(piece.group, out);
-    if (piece.rows > 2) return op.block<T>(in, piece.row, piece.rows, piece.from, piece.to);
-    with_constant<2>(piece.rows, [&](auto R) { op.stream<T, R()>(in, piece.row, piece.from, piece.to); });
+    stack.product<T>(piece.group, out).piece(in, piece.row, piece.rows, piece.from, piece.to);
   });
 }
 

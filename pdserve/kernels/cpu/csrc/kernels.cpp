@@ -20,10 +20,12 @@ struct Call {
 
 EXPORT int pd_lanes() { return W; }
 EXPORT int pd_pairs() { return PAIRED<Bfloat>; }
+EXPORT int pd_matrix() { return HAS_MATRIX; }
 EXPORT Threads* pd_start(int count) { return new Threads(count); }
 EXPORT void pd_stop(Threads* threads) { delete threads; }
 
 EXPORT void pd_run(Threads& threads, const Call* calls, i64 from, i64 to) {
   FlushSubnormals flush;
+  MatrixUnit unit;
   for (i64 i = from; i < to; i++) calls[i].kernel(threads, calls[i].arguments);
 }

@@ -3,6 +3,7 @@
 // A panel is 2W output columns stored k by k. In bfloat16, columns j and j + W share a 32-bit
 // word, so a shift and a mask widen them. A gated panel holds W gate and W up columns.
 // With PAIRS, a word holds one column at k and k + 1 instead, and inputs are rounded to match.
+// With MATRIX too, zeros pad the depth to whole runs.
 #pragma once
 
 #include <cmath>
@@ -10,12 +11,24 @@
 #include "threads.h"
 #include "tile.h"
 
+#ifndef LEAD_
+#define LEAD_ 6144
+#endif
+#ifndef HINT_
+#define HINT_ 2
+#endif
+#ifndef ROWS_
+#define ROWS_ 256
+#endif
 enum Activation : i64 { NONE, GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU };
 
 INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(x * madd(x * x, splat(0.0713548163f), splat(1.5957691216f))); }
 
 template <class T>
 constexpr bool PAIRED = std::is_same_v<T, bf16x2>;
+
+template <class T>
+constexpr bool ON_MATRIX = PAIRED<T> && HAS_MATRIX;
 
 #if defined(PAIRS)
 using Bfloat = bf16x2;
@@ -26,7 +39,7 @@ using Bfloat = bf16;
 // Steps along a panel.
 template <class T>
 constexpr i64 steps(i64 depth) {
-  return PAIRED<T> ? ceil_div(depth, 2) : depth;
+  return PAIRED<T> ? round_up(depth, HAS_MATRIX ? RUN : 2) / 2 : depth;
 }
 
 template <class T>
@@ -48,7 +61,13 @@ void with_weight_type(Dtype dtype, Body body) {
 
 // Widening bfloat16 takes a register for its mask.
 template <class T>
-constexpr int WEIGHT_TILE_ROWS = TILE_ROWS == 6 && std::is_same_v<T, bf16> ? 5 : TILE_ROWS;
+constexpr int WEIGHT_TILE_ROWS = ON_MATRIX<T> ? 2 * STRIP : TILE_ROWS == 6 && std::is_same_v<T, bf16> ? 5 : TILE_ROWS;
+
+// So many rows of activations stay in the second-level cache while the panels pass.
+template <class T>
+i64 block_rows(i64 depth) {
+  return ON_MATRIX<T> ? std::clamp<i64>(ROWS_ * 1536 / depth, 64, ROWS_) : std::clamp<i64>(65536 / depth, 40, 120);
+}
 
 // Rows in the form that weights of type T multiply. Valid until this thread makes the next.
 template <class T>
@@ -58,13 +77,14 @@ struct Inputs {
 
   Inputs(Threads& threads, const float* x, i64 rows, i64 depth) {
     if constexpr (PAIRED<T>) {
-      thread_local std::vector<Halves> memory;
+      thread_local std::vector<Bits> memory;
       // An odd number of cache lines, so that a tile's rows do not evict each other.
       const i64 padded = round_up(depth, 32) | 32;
-      if ((i64)memory.size() * W < rows * padded) memory.resize(rows * padded / W);
+      const i64 size = (rows + STRIP) * padded / (2 * W);  // the matrix unit reads whole strips
+      if ((i64)memory.size() < size) memory.resize(size);
       bf16* rounded = reinterpret_cast<bf16*>(memory.data());
       threads.rows(rows, ceil_div(depth, 4), [=](i64 row) {
-        for (i64 k = 0; k < depth; k += W) store(rounded + row * padded + k, load(x + row * depth + k, depth - k));
+        for (i64 k = 0; k < depth; k += 2 * W) store(rounded + row * padded + k, rounded_run(x + row * depth + k, depth - k));
       });
       first = reinterpret_cast<const T*>(rounded), stride = padded / 2;
     } else {
@@ -173,19 +193,46 @@ struct Linear {
         });
   }
 
+  // The same on the matrix unit.
+  void strips(Inputs<bf16x2> in, i64 row, i64 count, i64 from, i64 to) const {
+    const i64 runs = ceil_div(depth, RUN), tiles = ceil_div(count, 2 * STRIP), lines = ceil_div(RUN, tiles);
+    const i64 size = runs * RUN / 2 * RUN;
+    Vec sums[2 * STRIP][2];
+    for (i64 panel = from; panel < to; panel++) {
+      const bf16x2* first = static_cast<const bf16x2*>(weight) + panel * size;
+      const char* ahead = tiles > 1 ? reinterpret_cast<const char*>(first + size) : reinterpret_cast<const char*>(first) + LEAD_;
+      for (i64 at = row; at < row + count; at += 2 * STRIP) {
+        const i64 height = std::min(2 * STRIP, row + count - at);
+        with_constant<2>(ceil_div(height, STRIP), [&](auto STRIPS) LAMBDA {
+          const bf16* left = reinterpret_cast<const bf16*>(in.first + at * in.stride);
+          multiply<STRIPS(), false>(reinterpret_cast<float*>(sums), RUN, left, 2 * in.stride, first, runs, [&](i64) LAMBDA {
+            for (i64 line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, HINT_);
+          });
+        });
+        finish(at, height, panel, sums[0], 2);
+      }
+    }
+  }
+
+  // Rows from `row` on, by the panels from `from` to `to`.
+  template <class T>
+  void piece(Inputs<T> in, i64 row, i64 count, i64 from, i64 to) const {
+    if constexpr (ON_MATRIX<T>) strips(in, row, count, from, to);
+    else if (count > 2) block<T>(in, row, count, from, to);
+    else with_constant<2>(count, [&](auto R) { stream<T, R()>(in, row, from, to); });
+  }
+
   template <class T>
   void run(Threads& threads) const {
     const i64 count = *rows, all = panels();
     const Inputs<T> in(threads, x, count, depth);
-    if (count <= 2) {
+    if (count <= (ON_MATRIX<T> ? 2 * STRIP : 2)) {
       const i64 parts = std::min(all, threads.count() * ceil_div(all * depth, threads.count() << 17));
       return threads.run(count ? parts : 0, [&](i64 part) {
-        const i64 from = cut(all, parts, part), to = cut(all, parts, part + 1);
-        with_constant<2>(count, [&](auto R) { stream<T, R()>(in, 0, from, to); });
+        piece<T>(in, 0, count, cut(all, parts, part), cut(all, parts, part + 1));
       });
     }
-    // A block of activations stays in the second-level cache while the panels pass.
-    const i64 blocks = ceil_div(count, std::clamp<i64>(65536 / depth, 40, 120));
+    const i64 blocks = ceil_div(count, block_rows<T>(depth));
     const i64 share = threads.count() * (blocks > 1 ? 32 : count > 24 ? 6 : 2);
     const i64 parts = std::min(all, ceil_div(share, blocks));
     const auto edge = [&](i64 index) {  // blocks are whole tiles
@@ -193,7 +240,7 @@ struct Linear {
     };
     threads.run(blocks * parts, [&](i64 task) {
       const i64 row = edge(task / parts), end = edge(task / parts + 1);
-      block<T>(in, row, end - row, cut(all, parts, task % parts), cut(all, parts, task % parts + 1));
+      piece<T>(in, row, end - row, cut(all, parts, task % parts), cut(all, parts, task % parts + 1));
     });
   }
 };

@@ -1,4 +1,4 @@
-// Vectors of LANES floats. This is the only file that knows an instruction set.
+// Vectors of LANES floats. Only this file, rounding.h and matrix.h know an instruction set.
 //
 // Build with -ffp-contract=off: every fused multiply-add is then one that we wrote, so two
 // instantiations of a loop cannot round differently.
@@ -10,7 +10,6 @@
 #include <type_traits>
 
 #if defined(__x86_64__)
-#include <cpuid.h>
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -266,16 +265,3 @@ struct FlushSubnormals {
   FlushSubnormals() {}
 #endif
 };
-
-// The fastest form that this processor and its operating system can run, as an index into FORMS in ../library.py.
-EXPORT int pd_host_form() {
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return 1;
-  unsigned features = 0, unused;  // read directly, since older compilers do not know BF16 by name
-  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-  return features >> 5 & 1 && __builtin_cpu_is("amd") ? 3 : 2;  // Intel's runs at half the speed of float32
-#else
-  return 0;
-#endif
-}

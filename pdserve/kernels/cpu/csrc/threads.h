@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "simd.h"
+#include "matrix.h"
 
 class Threads {
  public:
@@ -73,6 +73,7 @@ class Threads {
 
   void help() {
     FlushSubnormals flush;
+    MatrixUnit unit;
     while (!stopping) {
       work();
       const auto idle_since = std::chrono::steady_clock::now();

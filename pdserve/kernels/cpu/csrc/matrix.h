@@ -1,0 +1,93 @@
+// Products on Intel's matrix unit (AMX), in strips of 16 rows by 32 columns. Only the form with MATRIX uses them.
+//
+// Each output adds up runs of 32 products in rising k, so it too depends on no other row. Its rounding is not
+// that of tile.h, which is why a single row goes through here as well.
+#pragma once
+
+#include <cstdlib>
+
+#include "host.h"
+#include "rounding.h"
+
+#if defined(MATRIX)
+constexpr bool HAS_MATRIX = true;
+#else
+constexpr bool HAS_MATRIX = false;
+#endif
+
+constexpr i64 STRIP = 16;  // rows of a matrix register
+constexpr i64 RUN = 32;    // bfloat16 values in one of its rows, and the columns of a panel
+
+// c = a @ panel, or with ADD c += a @ panel, for STRIPS strips of rows and a depth of `runs`. The panel is stored
+// as linear.h's are with PAIRS. `between(run)` is for work that can go on while the unit multiplies.
+template <int STRIPS, bool ADD, class Between>
+INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs, Between between);
+
+#if defined(MATRIX) && defined(NATIVE_BF16)
+// GCC's intrinsics do not tell the compiler that these touch memory.
+template <int TO>
+INLINE void load_matrix(const void* from, i64 stride) {
+  asm volatile("tileloadd (%0,%1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(TO) : "memory");
+}
+
+template <int FROM>
+INLINE void store_matrix(void* to, i64 stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(to), "r"(stride), "i"(FROM) : "memory");
+}
+
+template <int SUMS, bool ADD>
+INLINE void start_matrix(const float* from, i64 stride) {
+  if (ADD) load_matrix<SUMS>(from, stride);
+  else asm volatile("tilezero %%tmm%c0" : : "i"(SUMS));
+}
+
+template <int SUMS, int LEFT, int RIGHT>
+INLINE void madd_matrix() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUMS), "i"(LEFT), "i"(RIGHT));
+}
+
+template <int STRIPS, bool ADD, class Between>
+INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs, Between between) {
+  float* const lower = c + STRIP * c_stride;
+  const i64 c_bytes = c_stride * sizeof *c, a_bytes = a_stride * sizeof *a, panel_bytes = RUN * sizeof *panel;
+  start_matrix<0, ADD>(c, c_bytes), start_matrix<1, ADD>(c + W, c_bytes);
+  if (STRIPS > 1) start_matrix<2, ADD>(lower, c_bytes), start_matrix<3, ADD>(lower + W, c_bytes);
+  for (i64 run = 0; run < runs; run++, a += RUN, panel += RUN / 2 * RUN) {
+    load_matrix<4>(a, a_bytes), load_matrix<6>(panel, panel_bytes), madd_matrix<0, 4, 6>();
+    load_matrix<7>(panel + W, panel_bytes), madd_matrix<1, 4, 7>();
+    if (STRIPS > 1) load_matrix<5>(a + STRIP * a_stride, a_bytes), madd_matrix<2, 5, 6>(), madd_matrix<3, 5, 7>();
+    between(run);
+  }
+  store_matrix<0>(c, c_bytes), store_matrix<1>(c + W, c_bytes);
+  if (STRIPS > 1) store_matrix<2>(lower, c_bytes), store_matrix<3>(lower + W, c_bytes);
+}
+
+// Gives this thread's matrix registers their shape. Torch may give them another between our calls.
+struct MatrixUnit {
+  MatrixUnit() {
+    static const bool allowed = matrix_allowed();
+    if (!allowed) abort();  // `pd_host_forms` would not have offered this form
+    struct { uint8_t palette = 1, unused[15] = {}; uint16_t bytes[16] = {}; uint8_t rows[16] = {}; } shape;
+    std::fill_n(shape.bytes, 8, 64), std::fill_n(shape.rows, 8, STRIP);
+    asm volatile("ldtilecfg %0" : : "m"(shape));
+  }
+  ~MatrixUnit() { asm volatile("tilerelease"); }
+};
+#else
+// The same on vectors, so that any processor can test the code around it.
+template <int STRIPS, bool ADD, class Between>
+INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs, Between between) {
+  for (i64 row = 0; row < STRIPS * STRIP; row++)
+    for (i64 column = 0; column < RUN; column += W) {
+      Vec total = ADD ? load(c + row * c_stride + column) : Vec{};
+      for (i64 k = 0; k < runs * RUN; k += 2)
+        total = madd(splat(read<bf16x2>(a + row * a_stride + k)), read<Bits>(panel + k / 2 * RUN + column), total);
+      store(c + row * c_stride + column, total);
+    }
+  for (i64 run = 0; run < runs; run++) between(run);
+}
+
+struct MatrixUnit {
+  MatrixUnit() {}
+};
+#endif
