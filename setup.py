@@ -14,7 +14,7 @@ if platform.machine() == "x86_64":
     FORMS["avx2"] = ["-DLANES=8", "-mavx2", "-mfma", "-mf16c"]
     FORMS["avx512"] = ["-DLANES=16", "-mavx512f", "-mavx512bw", "-mfma", "-mf16c"]
     FORMS["avx512bf16"] = [*FORMS["avx512"], "-mavx512bf16", "-DPAIRS"]
-    FORMS["amx"] = [*FORMS["avx512bf16"], "-mavx512dq", "-DMATRIX"]
+    FORMS["amx"] = [*FORMS["avx512bf16"], "-mavx512dq", "-mprfchw", "-DMATRIX"]
 
 
 class SideBySide(build_ext):

@@ -6,7 +6,7 @@
 #include "head_task.h"
 #include "matrix_attention.h"
 
-constexpr i64 TASK_ROWS = 192;  // queries that share one transposition of the keys
+constexpr i64 TASK_ROWS = HAS_MATRIX ? 384 : 192;  // queries that share one transposition of the keys
 
 template <class T>
 class VectorHeadTask : HeadTask<T> {

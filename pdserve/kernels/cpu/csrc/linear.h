@@ -11,15 +11,6 @@
 #include "threads.h"
 #include "tile.h"
 
-#ifndef LEAD_
-#define LEAD_ 6144
-#endif
-#ifndef HINT_
-#define HINT_ 2
-#endif
-#ifndef ROWS_
-#define ROWS_ 256
-#endif
 enum Activation : i64 { NONE, GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU };
 
 INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(x * madd(x * x, splat(0.0713548163f), splat(1.5957691216f))); }
@@ -66,7 +57,7 @@ constexpr int WEIGHT_TILE_ROWS = ON_MATRIX<T> ? 2 * STRIP : TILE_ROWS == 6 && st
 // So many rows of activations stay in the second-level cache while the panels pass.
 template <class T>
 i64 block_rows(i64 depth) {
-  return ON_MATRIX<T> ? std::clamp<i64>(ROWS_ * 1536 / depth, 64, ROWS_) : std::clamp<i64>(65536 / depth, 40, 120);
+  return ON_MATRIX<T> ? std::clamp<i64>(393216 / depth, 64, 256) : std::clamp<i64>(65536 / depth, 40, 120);
 }
 
 // Rows in the form that weights of type T multiply. Valid until this thread makes the next.
@@ -84,7 +75,7 @@ struct Inputs {
       if ((i64)memory.size() < size) memory.resize(size);
       bf16* rounded = reinterpret_cast<bf16*>(memory.data());
       threads.rows(rows, ceil_div(depth, 4), [=](i64 row) {
-        for (i64 k = 0; k < depth; k += 2 * W) store(rounded + row * padded + k, rounded_run(x + row * depth + k, depth - k));
+        for (i64 k = 0; k < depth; k += 2 * W) store_words(rounded + row * padded + k, rounded_run(x + row * depth + k, depth - k));
       });
       first = reinterpret_cast<const T*>(rounded), stride = padded / 2;
     } else {
@@ -193,31 +184,61 @@ struct Linear {
         });
   }
 
-  // The same on the matrix unit.
-  void strips(Inputs<bf16x2> in, i64 row, i64 count, i64 from, i64 to) const {
-    const i64 runs = ceil_div(depth, RUN), tiles = ceil_div(count, 2 * STRIP), lines = ceil_div(RUN, tiles);
-    const i64 size = runs * RUN / 2 * RUN;
+  // At most two strips of rows by one panel, on the matrix unit.
+  template <Kept KEPT, class Between>
+  INLINE void strips(Inputs<bf16x2> in, i64 row, i64 count, i64 panel, Between between) const {
+    const bf16* left = reinterpret_cast<const bf16*>(in.first + row * in.stride);
+    const bf16x2* right = static_cast<const bf16x2*>(weight) + panel * steps<bf16x2>(depth) * RUN;
     Vec sums[2 * STRIP][2];
+    with_constant<2>(ceil_div(count, STRIP), [&](auto STRIPS) LAMBDA {
+      float* target = reinterpret_cast<float*>(sums);
+      multiply<STRIPS(), false, KEPT>(target, RUN, left, 2 * in.stride, right, ceil_div(depth, RUN), between);
+    });
+    finish(row, count, panel, sums[0], 2);
+  }
+
+  const char* panel_bytes(i64 panel) const {
+    return static_cast<const char*>(weight) + panel * steps<bf16x2>(depth) * RUN * sizeof(bf16x2);
+  }
+
+  // As `stream`. The unit reads in order, so the fetching ahead of it takes four pages at a time.
+  void stream_strips(Inputs<bf16x2> in, i64 row, i64 count, i64 from, i64 to) const {
+    constexpr uint64_t PAGE = 4096, SPAN = 4 * PAGE, STEP = RUN * RUN * sizeof(bf16);
+    const ShortStrips short_strips(count);
+    const char* const ahead = panel_bytes(from) + SPAN;
+    uint64_t done = 0;
+    for (i64 panel = from; panel < to; panel++)
+      strips<Kept::BOTH>(in, row, count, panel, [&](i64) LAMBDA {
+        const char* first = ahead + done / SPAN * SPAN + done % SPAN / 4;
+        UNROLL for (uint64_t line = 0; line < STEP / 4; line += 64)
+          UNROLL for (uint64_t page = 0; page < SPAN; page += PAGE) __builtin_prefetch(first + page + line);
+        done += STEP;
+      });
+  }
+
+  // As `block`. It also fetches the lines that `finish` is about to touch, two rows for each run.
+  void block_strips(Inputs<bf16x2> in, i64 row, i64 count, i64 from, i64 to) const {
+    const i64 lines = ceil_div(RUN, ceil_div(count, 2 * STRIP)), columns = gated() ? W : 2 * W;
     for (i64 panel = from; panel < to; panel++) {
-      const bf16x2* first = static_cast<const bf16x2*>(weight) + panel * size;
-      const char* ahead = tiles > 1 ? reinterpret_cast<const char*>(first + size) : reinterpret_cast<const char*>(first) + LEAD_;
-      for (i64 at = row; at < row + count; at += 2 * STRIP) {
-        const i64 height = std::min(2 * STRIP, row + count - at);
-        with_constant<2>(ceil_div(height, STRIP), [&](auto STRIPS) LAMBDA {
-          const bf16* left = reinterpret_cast<const bf16*>(in.first + at * in.stride);
-          multiply<STRIPS(), false>(reinterpret_cast<float*>(sums), RUN, left, 2 * in.stride, first, runs, [&](i64) LAMBDA {
-            for (i64 line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, HINT_);
-          });
+      const char* ahead = panel_bytes(panel + 1);
+      for (i64 at = row; at < row + count; at += 2 * STRIP)
+        strips<Kept::PANEL>(in, at, std::min(2 * STRIP, row + count - at), panel, [&](i64 run) LAMBDA {
+          for (i64 line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+          if (run >= STRIP) return;
+          for (i64 r = at + 2 * run; r < at + 2 * run + 2; r++)
+            for (i64 column = panel * columns; column < (panel + 1) * columns; column += W) {
+              __builtin_prefetch(out + r * width + column, 1);
+              if (residual) __builtin_prefetch(residual + r * width + column);
+            }
         });
-        finish(at, height, panel, sums[0], 2);
-      }
     }
   }
 
   // Rows from `row` on, by the panels from `from` to `to`.
   template <class T>
   void piece(Inputs<T> in, i64 row, i64 count, i64 from, i64 to) const {
-    if constexpr (ON_MATRIX<T>) strips(in, row, count, from, to);
+    if constexpr (ON_MATRIX<T>)
+      count > 2 * STRIP ? block_strips(in, row, count, from, to) : stream_strips(in, row, count, from, to);
     else if (count > 2) block<T>(in, row, count, from, to);
     else with_constant<2>(count, [&](auto R) { stream<T, R()>(in, row, from, to); });
   }
@@ -228,7 +249,7 @@ struct Linear {
     const Inputs<T> in(threads, x, count, depth);
     if (count <= (ON_MATRIX<T> ? 2 * STRIP : 2)) {
       const i64 parts = std::min(all, threads.count() * ceil_div(all * depth, threads.count() << 17));
-      return threads.run(count ? parts : 0, [&](i64 part) {
+      return threads.share(count ? parts : 0, [&](i64 part) {
         piece<T>(in, 0, count, cut(all, parts, part), cut(all, parts, part + 1));
       });
     }
@@ -238,7 +259,7 @@ struct Linear {
     const auto edge = [&](i64 index) {  // blocks are whole tiles
       return std::min(count, cut(ceil_div(count, WEIGHT_TILE_ROWS<T>), blocks, index) * WEIGHT_TILE_ROWS<T>);
     };
-    threads.run(blocks * parts, [&](i64 task) {
+    threads.share(blocks * parts, [&](i64 task) {
       const i64 row = edge(task / parts), end = edge(task / parts + 1);
       piece<T>(in, row, end - row, cut(all, parts, task % parts), cut(all, parts, task % parts + 1));
     });

@@ -10,81 +10,130 @@
 class MatrixHeadTask : HeadTask<f16> {
  public:
   MatrixHeadTask(const Attention& op, i64 sequence, i64 head, i64 token, i64 tokens)
-      : HeadTask(op, sequence, head, token, tokens, RUN, TALL), rounded(reinterpret_cast<bf16*>(queries)),
+      : HeadTask(op, sequence, head, token, tokens, RUN, STRIP), rounded(reinterpret_cast<bf16*>(queries)),
         key_panels(reinterpret_cast<bf16x2*>(transposed)), value_panels(reinterpret_cast<bf16x2*>(padded_values)) {}
 
   void run() {
     for (i64 row = 0; row < rows; row++) {
       const float* query = op.q + offset(row);
-      for (i64 i = 0; i < padded; i += RUN) store(rounded + row * padded + i, rounded_run(query + i, dim - i));
+      for (i64 i = 0; i < padded; i += RUN) store_words(rounded + row * padded + i, rounded_run(query + i, dim - i));
     }
-    each_block([&] {
-      stage();
-      for (i64 row = 0; row < rows; row += TALL) rows - row > STRIP ? attend<2>(row) : attend<1>(row);
-    });
+    const ShortStrips short_strips(rows);
+    each_block([&] { rows > STRIP ? many_strips() : one_strip(); });
   }
 
  private:
-  static constexpr i64 TALL = 2 * STRIP;
   static constexpr float SLACK = 8;  // by which a score may pass its row's peak, so that the peak is seldom moved
+  static constexpr i64 WEIGHTS_STRIDE = 2 * BLOCK;  // they overwrite the scores
 
-  void stage() {
-    const i64 from = in_block(begin) / RUN * RUN, to = round_up(in_block(end), RUN);
-    const i64 dim = this->dim, padded = this->padded, to_value = op.page_size * dim;
-    for (i64 key = from; key < to; key += W)
-      for (i64 d = 0; d < padded; d += RUN) {
-        Bits words[W];
-        UNROLL for (int i = 0; i < W; i++) {
-          __builtin_prefetch(next_keys[key + i] + d, 0, 2);
-          words[i] = rounded_run(keys[key + i] + d, dim - d);
-        }
-        transpose(words);
-        bf16x2* target = key_panels + (key / RUN * padded + d) / 2 * RUN + key % RUN;
-        UNROLL for (int i = 0; i < W; i++) store(target + i * RUN, words[i]);
-        target = value_panels + (d / RUN * BLOCK + key) / 2 * RUN;
-        UNROLL for (int i = 0; i < W; i += 2, target += RUN) {
-          const f16 *even = keys[key + i] + to_value + d, *odd = keys[key + i + 1] + to_value + d;
-          __builtin_prefetch(next_keys[key + i] + to_value + d, 0, 2);
-          __builtin_prefetch(next_keys[key + i + 1] + to_value + d, 0, 2);
-          store(target, paired(load(even, dim - d), load(odd, dim - d)));
-          store(target + W, dim - d > W ? paired(load(even + W, dim - d - W), load(odd + W, dim - d - W)) : Bits{});
-        }
-      }
+  struct Span { i64 from, to; };
+
+  // The runs of the block that some row from `first` to `last` sees.
+  Span seen(i64 first, i64 last) const {
+    const i64 from = in_block(first_key(first)), to = in_block(key_end(last));
+    return from < to ? Span{from / RUN * RUN, round_up(to, RUN)} : Span{};
   }
 
-  template <int STRIPS>
-  void attend(i64 row) {
-    const i64 count = std::min(TALL, rows - row);
-    const i64 first = in_block(first_key(row)), last = in_block(key_end(row + count - 1));
-    if (first >= last) return;
-    const i64 from = first / RUN * RUN, to = round_up(last, RUN);
-    const auto nothing = [](i64) {};
-    for (i64 key = from; key < to; key += RUN)
-      multiply<STRIPS, false>(scores + key, BLOCK, rounded + row * padded, padded, key_panels + key * padded / 2,
-                              padded / RUN, nothing);
+  void many_strips() {
+    const Span all = seen(0, rows - 1);
+    for (i64 key = all.from; key < all.to; key += RUN) {
+      pack_keys(key, key_panels + key * padded / 2);
+      pack_values(key, value_panels + key * RUN / 2, BLOCK);
+    }
+    for (i64 row = 0; row < rows; row += STRIP) {
+      const i64 count = std::min(STRIP, rows - row);
+      const Span span = seen(row, row + count - 1);
+      if (span.from == span.to) continue;
+      for (i64 key = span.from; key < span.to; key += RUN) score<Kept::ROWS>(row, key, key_panels + key * padded / 2);
+      soften(row, count, span);
+      mix<Kept::ROWS>(row, span, value_panels + span.from * RUN / 2, BLOCK);
+    }
+  }
+
+  // Decoding. Each panel is used once, so they take turns in a little memory that stays in the first-level cache.
+  void one_strip() {
+    const Span all = seen(0, rows - 1);
+    for (i64 key = all.from; key < all.to; key += RUN) pack_keys(key, key_panels), score<Kept::BOTH>(0, key, key_panels);
+    soften(0, rows, all);
+    for (i64 key = all.from; key < all.to; key += RUN) {
+      pack_values(key, key_panels, RUN);
+      mix<Kept::BOTH>(0, {key, key + RUN}, key_panels, RUN);
+    }
+  }
+
+  // Calls body(key, d, left) for each W keys of a run and each run of their dimensions, of which `left` exist.
+  template <class Body>
+  INLINE void each_piece(i64 start, Body body) const {
+    const i64 dim = this->dim;
+    for (i64 key = start; key < start + RUN; key += W)
+      for (i64 d = 0; d < dim; d += RUN) dim - d >= RUN ? body(key, d, RUN) : body(key, d, dim - d);
+  }
+
+  // Packing keys fetches their values, and packing values the next keys. A core reads fastest from several
+  // pages at once, so the W lines that a piece asks for are spread over the block.
+  INLINE static void fetch(const f16* const* table, uint64_t key, int line, i64 at) {
+    constexpr int PLACES = BLOCK / W;
+    __builtin_prefetch(table[line % PLACES * W + key / PLACES + line / PLACES] + at);
+  }
+
+  __attribute__((noinline)) void pack_keys(i64 start, bf16x2* panel) const {
+    const i64 to_value = op.page_size * dim;
+    each_piece(start, [=](i64 key, i64 d, i64 left) LAMBDA {
+      Bits words[W];
+      UNROLL for (int i = 0; i < W; i++) fetch(keys, key, i, to_value + d), words[i] = rounded_run(keys[key + i] + d, left);
+      transpose(words);
+      UNROLL for (int i = 0; i < W; i++) store_words(panel + (d / 2 + i) * RUN + key - start, words[i]);
+    });
+  }
+
+  // Into a panel for each run of dimensions. Each has room for `depth` keys.
+  __attribute__((noinline)) void pack_values(i64 start, bf16x2* panels, i64 depth) const {
+    const i64 to_value = op.page_size * dim;
+    each_piece(start, [=](i64 key, i64 d, i64 left) LAMBDA {
+      bf16x2* const target = panels + (d * depth + (key - start) * RUN) / 2;
+      UNROLL for (int i = 0; i < W; i += 2) {
+        fetch(next_keys, key, i, d), fetch(next_keys, key, i + 1, d);
+        const f16 *even = keys[key + i] + to_value + d, *odd = keys[key + i + 1] + to_value + d;
+        store_words(target + i * W, paired(load(even, left), load(odd, left)));
+        store_words(target + i * W + W, left > W ? paired(load(even + W, left - W), load(odd + W, left - W)) : Bits{});
+      }
+    });
+  }
+
+  template <Kept KEPT>
+  INLINE void score(i64 row, i64 key, const bf16x2* panel) {
+    multiply<1, false, KEPT>(scores + key, BLOCK, rounded + row * padded, padded, panel, padded / RUN, [](i64) {});
+  }
+
+  template <Kept KEPT>
+  INLINE void mix(i64 row, Span span, const bf16x2* panels, i64 depth) {
+    const bf16* weights = reinterpret_cast<bf16*>(scores) + span.from;
+    for (i64 d = 0; d < padded; d += RUN)
+      multiply<1, true, KEPT>(results + row * padded + d, padded, weights, WEIGHTS_STRIDE, panels + d * depth / 2,
+                              (span.to - span.from) / RUN, [](i64) {});
+  }
+
+  __attribute__((noinline)) void soften(i64 row, i64 count, Span span) {
     const bool whole = first_key(row + count - 1) <= block && key_end(row) >= block + BLOCK && !op.softcap;
     for (i64 r = 0; r < count; r++) {
       float* score = scores + r * BLOCK;
-      if (!whole) confine(row + r, score, from, to, op.softcap / op.scale);
-      if (to - from == BLOCK) soften(row + r, score, weights + r * BLOCK, 0, BLOCK);  // unrolled
-      else soften(row + r, score, weights + r * BLOCK, from, to);
+      if (!whole) confine(row + r, score, span.from, span.to, op.softcap / op.scale);
+      if (span.to - span.from == BLOCK) soften_row(row + r, score, 0, BLOCK);  // unrolled
+      else soften_row(row + r, score, span.from, span.to);
     }
-    for (i64 d = 0; d < padded; d += RUN)
-      multiply<STRIPS, true>(results + row * padded + d, padded, weights + from, BLOCK,
-                             value_panels + (d * BLOCK + from * RUN) / 2, (to - from) / RUN, nothing);
   }
 
-  INLINE void soften(i64 row, const float* score, bf16* weight, i64 from, i64 to) {
+  INLINE void soften_row(i64 row, float* score, i64 from, i64 to) {
     const float scale = op.scale * LOG2_E;
     Vec highest = load(score + from);
     UNROLL for (i64 key = from + W; key < to; key += W) highest = vmax(load(score + key), highest);
     if (any_above(highest * scale, peaks[row] + SLACK)) raise_peak(row, largest(highest) * scale);
     const Vec lowered = splat(-peaks[row]);
-    const auto share = [&](i64 key) LAMBDA { return rough_exp2(madd(load(score + key), splat(scale), lowered)); };
+    const auto weight = [&](i64 key) LAMBDA { return rough_exp2(madd(load(score + key), splat(scale), lowered)); };
     Vec total = load(totals + row * W);
     UNROLL for (i64 key = from; key < to; key += RUN) {
-      const Vec low = share(key), high = share(key + W);
-      store(weight + key, rounded_run(low, high));
+      const Vec low = weight(key), high = weight(key + W);
+      store_words(score + key / 2, rounded_run(low, high));
       total += low + high;
     }
     store(totals + row * W, total);
@@ -92,5 +141,4 @@ class MatrixHeadTask : HeadTask<f16> {
 
   bf16* const rounded;
   bf16x2 *const key_panels, *const value_panels;
-  alignas(64) bf16 weights[TALL * BLOCK];
 };

@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-INLINE void store(void* to, Bits words) { memcpy(to, &words, sizeof words); }
+INLINE void store_words(void* to, Bits words) { memcpy(to, &words, sizeof words); }
 
 // All of `low`, then all of `high`.
 INLINE Bits rounded_run(Vec low, Vec high) {
