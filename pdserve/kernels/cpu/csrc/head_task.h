@@ -50,7 +50,8 @@ class HeadTask {
     std::fill_n(results, rows * padded, 0.f), std::fill_n(totals, rows * W, 0.f);
     std::fill_n(peaks, rows, -1e30f);
     if (op.sinks)
-      for (i64 row = 0; row < rows; row++) peaks[row] = op.sinks[head * group + row % group] * LOG2_E, totals[row * W] = 1;
+      for (i64 row = 0; row < rows; row++)
+        peaks[row] = op.sinks[head * group + row % group] * LOG2_E, totals[row * W] = 1;
 
     locate(begin / BLOCK * BLOCK, next_keys);
     for (const T* key : next_keys)

@@ -23,7 +23,8 @@ enum class Kept { ROWS, PANEL, BOTH };  // in the first-level cache. The other s
 // c = a @ panel, or with ADD c += a @ panel, for STRIPS strips of rows and a depth of `runs`. The panel is stored
 // as linear.h's are with PAIRS. `between(run)` is for work that can go on while the unit multiplies.
 template <int STRIPS, bool ADD, Kept KEPT, class Between>
-INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs, Between between);
+INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs,
+                     Between between);
 
 #if defined(MATRIX) && defined(NATIVE_BF16)
 // GCC's intrinsics do not tell the compiler that these touch memory.
@@ -50,7 +51,8 @@ INLINE void madd_matrix() {
 }
 
 template <int STRIPS, bool ADD, Kept KEPT, class Between>
-INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs, Between between) {
+INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs,
+                     Between between) {
   constexpr bool ROWS_PASS = KEPT == Kept::PANEL, PANEL_PASSES = KEPT == Kept::ROWS;
   float* const lower = c + STRIP * c_stride;
   const i64 c_bytes = c_stride * sizeof *c, a_bytes = a_stride * sizeof *a, panel_bytes = RUN * sizeof *panel;
@@ -59,7 +61,8 @@ INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const 
   for (i64 run = 0; run < runs; run++, a += RUN, panel += RUN / 2 * RUN) {
     load_matrix<4, ROWS_PASS>(a, a_bytes), load_matrix<6, PANEL_PASSES>(panel, panel_bytes), madd_matrix<0, 4, 6>();
     load_matrix<7, PANEL_PASSES>(panel + W, panel_bytes), madd_matrix<1, 4, 7>();
-    if (STRIPS > 1) load_matrix<5, ROWS_PASS>(a + STRIP * a_stride, a_bytes), madd_matrix<2, 5, 6>(), madd_matrix<3, 5, 7>();
+    if (STRIPS > 1) load_matrix<5, ROWS_PASS>(a + STRIP * a_stride, a_bytes);
+    if (STRIPS > 1) madd_matrix<2, 5, 6>(), madd_matrix<3, 5, 7>();
     between(run);
   }
   store_matrix<0>(c, c_bytes), store_matrix<1>(c + W, c_bytes);
@@ -79,7 +82,8 @@ inline void release_matrices() { asm volatile("tilerelease"); }
 #else
 // The same on vectors, so that any processor can test the code around it.
 template <int STRIPS, bool ADD, Kept KEPT, class Between>
-INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs, Between between) {
+INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs,
+                     Between between) {
   for (i64 row = 0; row < STRIPS * STRIP; row++)
     for (i64 column = 0; column < RUN; column += W) {
       Vec total = ADD ? load(c + row * c_stride + column) : Vec{};

@@ -53,7 +53,10 @@ class MatrixHeadTask : HeadTask<f16> {
   // Decoding. Each panel is used once, so they take turns in a little memory that stays in the first-level cache.
   void one_strip() {
     const Span all = seen(0, rows - 1);
-    for (i64 key = all.from; key < all.to; key += RUN) pack_keys(key, key_panels), score<Kept::BOTH>(0, key, key_panels);
+    for (i64 key = all.from; key < all.to; key += RUN) {
+      pack_keys(key, key_panels);
+      score<Kept::BOTH>(0, key, key_panels);
+    }
     soften(0, rows, all);
     for (i64 key = all.from; key < all.to; key += RUN) {
       pack_values(key, key_panels, RUN);
@@ -80,7 +83,10 @@ class MatrixHeadTask : HeadTask<f16> {
     const i64 to_value = op.page_size * dim;
     each_piece(start, [=](i64 key, i64 d, i64 left) LAMBDA {
       Bits words[W];
-      UNROLL for (int i = 0; i < W; i++) fetch(keys, key, i, to_value + d), words[i] = rounded_run(keys[key + i] + d, left);
+      UNROLL for (int i = 0; i < W; i++) {
+        fetch(keys, key, i, to_value + d);
+        words[i] = rounded_run(keys[key + i] + d, left);
+      }
       transpose(words);
       UNROLL for (int i = 0; i < W; i++) store_words(panel + (d / 2 + i) * RUN + key - start, words[i]);
     });

@@ -30,8 +30,9 @@ INLINE Bits paired(Vec even, Vec odd) {
   const Bits lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return (Bits)_mm512_permutexvar_epi16((__m512i)(lanes | (lanes + W) << 16), (__m512i)run);
 #else
-  const Halves* halves = reinterpret_cast<const Halves*>(reinterpret_cast<const char*>(&run));
-  return __builtin_convertvector(read<Halves>(halves), Bits) | __builtin_convertvector(read<Halves>(halves + 1), Bits) << 16;
+  Halves halves[2];
+  memcpy(halves, &run, sizeof run);
+  return __builtin_convertvector(halves[0], Bits) | __builtin_convertvector(halves[1], Bits) << 16;
 #endif
 }
 

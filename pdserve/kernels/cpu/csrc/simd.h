@@ -1,4 +1,4 @@
-// Vectors of LANES floats. Only this file, rounding.h and matrix.h know an instruction set.
+// Vectors of LANES floats. Only this file, host.h, matrix.h and rounding.h know an instruction set.
 //
 // Build with -ffp-contract=off: every fused multiply-add is then one that we wrote, so two
 // instantiations of a loop cannot round differently.
