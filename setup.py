@@ -20,6 +20,10 @@ if platform.machine() == "x86_64":
 class SideBySide(build_ext):
     """The forms share a source file, so each needs its own folder for objects."""
 
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or True  # on every core. An editable install ignores `options`.
+
     def build_extension(self, ext: Extension) -> None:
         own = copy.copy(self)
         own.build_temp = str(Path(self.build_temp, ext.name))
@@ -43,5 +47,5 @@ if __name__ == "__main__":
     setup(
         ext_modules=[*kernels, library("transfer_backends._copy", Path("transfer_backends/copy.cpp"), [])],
         cmdclass={"build_ext": SideBySide},
-        options={"bdist_wheel": {"py_limited_api": "cp311"}, "build_ext": {"parallel": len(FORMS)}},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
     )
