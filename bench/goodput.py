@@ -1,8 +1,8 @@
 """The highest goodput of pdserve's layouts, llama-server and vLLM, on chat-like traffic and on a scaled trace.
 
 The limits follow from llama-server alone: 5 times its mean time to the first token and twice its mean time per token,
-when it gets the workload's requests one at a time. Rates are rungs of a ladder that starts at the rate which it has
-then. Each server climbs up or down until its goodput falls, and runs its best rung again in each further round.
+when it gets the workload's requests one at a time. Rates are rungs of a ladder around the rate which it has
+then. Each server climbs up or down until its median goodput falls, and its best rung has had all the rounds.
 """
 
 import statistics
@@ -27,8 +27,12 @@ from pdserve.models.files import locate
 CHAT = Dataset("random-ids", num_prompts=40, random_input_len=256, random_output_len=64, random_range_ratio=0.25)
 TRACE_REQUESTS, TRACE_SCALE = 46, 1 / 32  # the conversation trace's first five bursts
 TIMES_FIRST_TOKEN, TIMES_PER_TOKEN = 5, 2
-STEP, RUNGS = 1.5, range(-2, 6)
+STEP, RUNGS = 1.5, range(-2, 13)
+HEAD_START = 3  # rungs, for all but llama-server, since a low rung takes minutes
+OUTCLASSED = 4  # a peer that another leads by so many times gets no further round
 TARGET = 2
+
+Ladder = dict[int, list[Run]]  # by rung
 
 
 def unloaded(llamas: list[Server], items: list[Item]) -> tuple[Limits, float]:
@@ -42,25 +46,32 @@ def unloaded(llamas: list[Server], items: list[Item]) -> tuple[Limits, float]:
     return limits, max(run["request_throughput"] for run in runs)
 
 
-def best_rung(tried: dict[int, list[Run]]) -> int:
-    return max(tried, key=lambda rung: tried[rung][0].summary["goodput"])
+def goodput(runs: list[Run]) -> float:
+    return statistics.median(run.summary["goodput"] for run in runs)
 
 
-def next_rung(tried: dict[int, list[Run]], rate: float) -> int | None:
-    """A neighbour of the best, unless it offers less than the best has already met."""
-    if not tried:
-        return 0
+def best_rung(tried: Ladder) -> int:
+    """The lowest of equals, so that a server which meets nothing climbs down."""
+    return max(sorted(tried), key=lambda rung: goodput(tried[rung]))
+
+
+def highest(tried: Ladder) -> float:
+    return max(map(goodput, tried.values()), default=0)
+
+
+def next_rung(tried: Ladder, rate: float, rounds: int) -> int | None:
+    """A neighbour of the best, unless it offers less than the best has already met. Then the best again."""
     best = best_rung(tried)
-    goodput = tried[best][0].summary["goodput"]
     nearby = (rung for rung in (best + 1, best - 1) if rung in RUNGS and rung not in tried)
-    return next((rung for rung in nearby if rate * STEP**rung > goodput), None)
+    again = best if len(tried[best]) < rounds else None
+    return next((rung for rung in nearby if rate * STEP**rung > highest(tried)), again)
 
 
 def race(name: str, dataset: Dataset, servers: list[Server], rounds: int, folder: Path) -> Figure:
     items = dataset.items()
     limits, rate = unloaded([server for server in servers if server.contender.engine == "llama.cpp"], items)
     print(f"{name}: {limits}, around {rate:.2f} requests a second", file=sys.stderr)
-    tried: dict[Server, dict[int, list[Run]]] = {server: defaultdict(list) for server in servers}
+    tried: dict[Server, Ladder] = {server: defaultdict(list) for server in servers}
 
     def run(server: Server, rung: int) -> None:
         with server.turn():
@@ -71,23 +82,30 @@ def race(name: str, dataset: Dataset, servers: list[Server], rounds: int, folder
         )
         print(f"{name}: {server} at {done.request_rate:.2f}:", ", ".join(shown), file=sys.stderr)
 
-    while turns := [(server, rung) for server in servers if (rung := next_rung(tried[server], rate)) is not None]:
+    def upcoming(server: Server) -> int | None:
+        if not tried[server]:
+            return 0 if server.contender.engine == "llama.cpp" else HEAD_START
+        peers = [each for each in servers if each.contender.engine != "pdserve"]
+        behind = server in peers and OUTCLASSED * highest(tried[server]) < max(highest(tried[each]) for each in peers)
+        return next_rung(tried[server], rate, 1 if behind else rounds)
+
+    while turns := [(server, rung) for server in servers if (rung := upcoming(server)) is not None]:
         for turn in turns:
             run(*turn)
-    for server in servers * (rounds - 1):
-        run(server, best_rung(tried[server]))
 
     print(f"\n| {name}, within {limits.ttft_ms} and {limits.tpot_ms} ms | Goodput | At a rate of | 90% meet them at |")
     print("|---|---|---|---|")
     best, reports = defaultdict[str, float](float), []
     for server, own in tried.items():
-        runs, firsts = own[best_rung(own)], [each[0] for each in own.values()]
+        runs, firsts = own[best_rung(own)], [own[rung][0] for rung in sorted(own)]
+        if best_rung(own) == RUNGS[-1]:
+            print(f"{name}: {server} was still gaining at the top of the ladder", file=sys.stderr)
         goodputs = [each.summary["goodput"] for each in runs]
         passed = max((each.request_rate or 0 for each in firsts if sweep.passes(each)), default=0)
         print(
             f"| {server} | {spread(goodputs)} | {runs[0].request_rate:.2f} | {f'{passed:.2f}' if passed else 'none'} |"
         )
-        best[server.contender.engine] = max(best[server.contender.engine], statistics.median(goodputs))
+        best[server.contender.engine] = max(best[server.contender.engine], highest(own))
         made = {"created": datetime.now(UTC).isoformat(timespec="seconds"), "pdserve": __version__}
         settings = vars(dataset) | {"server": server.contender.command}
         reports.append(Report(label=str(server), settings=settings, limits=limits, runs=firsts, **made))  # type: ignore[arg-type]
