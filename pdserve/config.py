@@ -41,7 +41,7 @@ class WorkerConfig:
         "of the weights; auto is the checkpoint's 16-bit type, and float16 for a float32 checkpoint",
     )
     kv_cache_dtype: str = flag(
-        "auto", ("auto", "float16", "float32", "fp8"), "of the pool; auto is float32 for --dtype float32, else float16"
+        "auto", ("auto", "bfloat16", "float16", "float32", "fp8"), "of the pool; auto is the type of the weights"
     )
     page_size: int = flag(16, "few", "tokens in a page", on_gpu=64)
     max_total_tokens: int | None = flag(None, "count", "tokens in the pool (default: what its memory holds)")
@@ -89,7 +89,9 @@ class WorkerConfig:
     constrained_json_disable_any_whitespace: bool = flag(
         False, "switch", "JSON under a schema has one space after each comma and colon, and no other"
     )
-    reasoning_parser: str | None = flag(None, "text", "the format in which the model reasons, to return that apart")
+    reasoning_parser: str = flag(
+        "auto", "text", "the format of reasoning, which is returned apart; auto goes by the chat template, none is off"
+    )
     tool_call_parser: str = flag("auto", "text", "the format of tool calls; auto goes by the chat template")
     health_check_timeout: float = flag(20.0, "seconds", "seconds that /health_generate waits for its token")
     request_timeout: float = flag(1800.0, "seconds", "a request's deadline, in seconds from its arrival")

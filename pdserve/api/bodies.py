@@ -147,6 +147,7 @@ class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | None = None
 
 
 class CalledFunction(Struct):
@@ -163,10 +164,13 @@ class Message(Struct):
     role: Annotated[str, Meta(min_length=1)]
     content: str | list[ContentPart] | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for the same
+    refusal: str | None = None
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Meta(max_length=limits.MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
     function_call: Refused = None
+    audio: Refused = None
 
 
 class Function(Struct):

@@ -25,10 +25,12 @@ class Chat(OpenAIDialect):
         variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
         variables |= body.chat_template_kwargs or {}
         continues = bool(body.continue_final_message) and body.messages[-1].role == "assistant"
-        prompt = self.service.tokenizer.render_chat(
-            conversation.messages(body.messages, model.style),
-            variables,
-            tools=list(map(conversation.tool, body.tools)) if body.tools and wanted.choice != "none" else None,
+        prompt = conversation.render(
+            self.service.tokenizer,
+            model.style,
+            body.messages,
+            tools=body.tools if wanted.choice != "none" else None,
+            variables=variables,
             add_generation_prompt=not continues,
             continue_final_message=continues,
         )

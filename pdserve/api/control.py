@@ -144,7 +144,7 @@ def _for_balancers(worker: Worker) -> dict[str, Any]:
     return {
         "incarnation": ready.incarnation,
         "model": service.model.name,
-        "fingerprint": ready.fingerprint | {"chat template": service.model.template_digest},
+        "fingerprint": ready.fingerprint | service.model.fingerprint,
         "max_running": ready.max_running * len(update.loads),
         "pool_tokens": ready.pool_tokens * len(update.loads),
         "flushes": max(load.counts.get("flushes", 0) for load in update.loads),

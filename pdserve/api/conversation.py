@@ -7,12 +7,33 @@ import msgspec
 from pdserve.api.bodies import ContentPart, Message, ToolCall, ToolDefinition
 from pdserve.api.limits import MAX_VALUES, check_shape
 from pdserve.api.parsing import refuse_unsupported
+from pdserve.api.tokenizer import Tokenizer
 from pdserve.errors import RequestError
 from pdserve.replies.style import Style
 
 ONE_CALL_A_TURN = ("llama3", "gpt-oss")  # their templates refuse or drop a second
 
 Plain = dict[str, Any]
+
+
+def render(
+    tokenizer: Tokenizer,
+    style: Style,
+    given: list[Message],
+    *,
+    tools: list[ToolDefinition] | None,
+    variables: dict[str, Any],
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+) -> str:
+    """The prompt of a chat. `variables` are the client's, for the template."""
+    return tokenizer.render_chat(
+        messages(given, style),
+        variables,
+        tools=list(map(tool, tools)) if tools else None,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=continue_final_message,
+    )
 
 
 def tool(definition: ToolDefinition) -> Plain:

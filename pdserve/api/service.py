@@ -16,6 +16,7 @@ from pdserve.api.admission import Wish
 from pdserve.api.bodies import Bootstrap, Routing
 from pdserve.api.caller import Caller
 from pdserve.api.choice import Choice, Prompt
+from pdserve.api.cost import RequestCost
 from pdserve.api.engine import EngineClient
 from pdserve.api.movers import Movers
 from pdserve.api.parsing import for_each
@@ -65,13 +66,10 @@ class Service:
         """Check every prompt before any is submitted."""
         if not wishes:
             raise RequestError("the prompt is empty")
-        if sum(wish.sampling.n or 1 for wish in wishes) > limits.MAX_SEQUENCES:
-            raise RequestError(f"prompts times choices must not exceed {limits.MAX_SEQUENCES}")
-        if sum(len(wish.sampling.logit_bias or ()) for wish in wishes) > limits.MAX_VALUES:
-            raise RequestError(f"prompts times the entries of logit_bias must not exceed {limits.MAX_VALUES}")
+        cost = RequestCost(wishes, self.limits, caller.role)
         fields: dict[str, Any] = {"rid": routing.rid, "extra_key": routing.extra_key, "cache_salt": routing.cache_salt}
         names = zip(*(for_each(name, value, len(wishes)) for name, value in fields.items()), strict=True)
-        role, replica, logprobs = caller.role, self._replica(routing, caller.own_role), 0
+        role, replica = caller.role, self._replica(routing, caller.own_role)
         rules = admission.text_rules(wishes, self.model.style.markers)
         choices: list[Choice] = []
         for index, (wish, (rid, *keys)) in enumerate(zip(wishes, names, strict=True)):
@@ -80,9 +78,7 @@ class Service:
             room = self._room(bootstrap, index, role)
             tokens = await self._tokens(wish)
             params, plan = self._settle(wish, tokens, role)
-            logprobs += len(params.scored_rows(len(tokens))) * params.score_width * params.choices
-            if logprobs > limits.MAX_PROMPT_LOGPROBS:
-                raise RequestError(f"a body must not ask for more than {limits.MAX_PROMPT_LOGPROBS} prompt logprobs")
+            params = cost.charge(wish, len(tokens), params)
             grammar = None if plan.format is None else await self._grammar(plan.format)
             request = Request(
                 id=next(self.engine.ids),

@@ -36,7 +36,7 @@ class Model:
     end_of_text: set[int]
     defaults: GenerationConfig
     style: style.Style
-    template_digest: str
+    fingerprint: dict[str, str]  # what this process adds to the engine's
 
 
 def check(config: WorkerConfig) -> None:
@@ -75,7 +75,7 @@ def describe(config: WorkerConfig, folder: Path, tokenizer: "Tokenizer") -> Mode
         files.end_of_text_ids(folder) | tokenizer.end_of_text,
         _defaults(folder / "generation_config.json") if config.sampling_defaults == "model" else GenerationConfig(),
         style.Style(config.tool_call_parser, config.reasoning_parser, tokenizer.chat_template),
-        hashlib.blake2b((tokenizer.chat_template or "").encode(errors="replace"), digest_size=4).hexdigest(),
+        {"chat template": hashlib.blake2b((tokenizer.chat_template or "").encode(), digest_size=4).hexdigest()},
     )
 
 

@@ -25,8 +25,7 @@ WORKER = Spellings(
         "--dtype half": "--dtype float16",
         "--dtype float": "--dtype float32",
         "--kv-cache-dtype fp8_e4m3": "--kv-cache-dtype fp8",
-        "--kv-cache-dtype bf16": "--kv-cache-dtype float16",
-        "--kv-cache-dtype bfloat16": "--kv-cache-dtype float16",
+        "--kv-cache-dtype bf16": "--kv-cache-dtype bfloat16",
         "--load-format safetensors": "--load-format auto",
         "--chunked-prefill-size -1": "--chunked-prefill-size 16384",
         "--num-reserved-decode-tokens 0": "--num-reserved-decode-tokens 1",
@@ -144,8 +143,8 @@ BALANCER = Spellings(
             --prefill-selector --decode-selector""",
         "other backends, stored responses or MCP": """--backend --history-backend
             --oracle-* --postgres-* --redis-* --mcp-config-path""",
-        "TLS, CORS or other access control than the two keys": """--tls-* --client-*-path --ca-cert-paths
-            --cors-allowed-origins --jwt-* --control-plane-*""",
+        "TLS or other access control than the two keys": """--tls-* --client-*-path --ca-cert-paths
+            --jwt-* --control-plane-*""",
         "tracing over gRPC; use --otlp-endpoint": "--enable-trace --otlp-traces-*",
     },
 )

@@ -16,7 +16,7 @@ from pdserve.replies.reader import Reader
 from pdserve.replies.tagged import TaggedReader
 
 TOOL_CALL_PARSERS = ("auto", *sorted([*CALLING, *ALIASES, HARMONY]))
-REASONING_PARSERS = ("auto", *sorted([*THINKING, HARMONY]))
+REASONING_PARSERS = ("auto", "none", *sorted([*THINKING, HARMONY]))
 ALPHANUMERIC = string.ascii_letters + string.digits
 
 
@@ -27,7 +27,7 @@ def check(tool_call_parser: str, reasoning_parser: str | None) -> None:
     ):
         if name is not None and name not in known:
             raise StartupError(f"{flag} {name} is not supported. Choose one of: {', '.join(known)}.")
-    named = {tool_call_parser, reasoning_parser} - {"auto", None}
+    named = {tool_call_parser, reasoning_parser} - {"auto", "none", None}
     if HARMONY in named and len(named) > 1:
         raise StartupError(
             f"--tool-call-parser {tool_call_parser} does not go with --reasoning-parser {reasoning_parser}: "
