@@ -18,10 +18,7 @@ BETWEEN = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-orde
 
 def records(path: Path, kind: type[T]) -> Iterator[tuple[int, T]]:
     """Each with the line on which it begins."""
-    try:
-        text = read_text(path).strip("\ufeff").rstrip()
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    text = read_text(path).strip("\ufeff").rstrip()
     listed = re.match(r"\s*\[", text)
     decoder, at, counted, line = json.JSONDecoder(), listed.end() if listed else 0, 0, 1
     while (at := _skip(text, at)) < len(text):

@@ -117,13 +117,11 @@ def write(data: bytes, path: Path) -> None:
 
 
 def read_versioned(path: Path, kind: type[Stored], newest: int, what: str) -> Stored:
+    text = read_text(path)
     try:
-        text = read_text(path)
         if (version := msgspec.json.decode(text, type=_Versioned).format) > newest:
             raise StartupError(f"{path} has format {version}, and this pdserve reads up to {newest}. Upgrade it.")
         return msgspec.json.decode(text, type=kind)
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, RecursionError) as error:
         raise StartupError(f"{path} is not {what}: {error}") from error
 

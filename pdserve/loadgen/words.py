@@ -68,8 +68,9 @@ class Words:
 
 def load_tokenizer(name: str) -> Tokenizer:
     path = locate_tokenizer(name, "--tokenizer") / "tokenizer.json"
+    text = read_text(path)
     try:
-        tokenizer = Tokenizer.from_str(read_text(path))
+        tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises plain Exception
         raise StartupError(f"cannot load {path}: {one_line(error)}") from error
     tokenizer.no_truncation()

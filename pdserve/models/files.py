@@ -45,6 +45,11 @@ WRAPPERS = {
 """Multimodal models that pass text through their text model unchanged, each with that model's default type."""
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+TOKENIZER_TEXT_FILES = (
+    *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+"""The text files that transformers reads for a tokenizer and its chat templates."""
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MODELOPT = "hf_quant_config.json"
 
@@ -76,15 +81,47 @@ def locate_tokenizer(name: str, flag: str = "--tokenizer-path") -> Path:
 
 
 def read_text(path: Path) -> str:
-    """Whatever an editor did to it: a byte-order mark, UTF-16, CRLF."""
-    raw = path.read_bytes()
-    return raw.decode(json.detect_encoding(raw), errors="replace").replace("\r\n", "\n")
+    """A user's text file. It must be UTF-8, and may have a byte-order mark and CRLF line ends."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise _not_utf8(path, line, error.object[error.start]) from error
+    # UTF-16 without a byte-order mark can pass for UTF-8, with a NUL beside each letter.
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise _not_utf8(path, line, 0)
+    return text
+
+
+def _not_utf8(path: Path, line: int, byte: int) -> StartupError:
+    return StartupError(
+        f"{path} is not UTF-8 text: line {line} has the byte {byte:#04x}. "
+        "If its encoding is another, such as Windows-1252 or UTF-16, save it as UTF-8."
+    )
+
+
+def copy_tokenizer(folder: Path, target: Path) -> None:
+    """Fills `target` with `folder`'s tokenizer, for transformers, which takes no byte-order mark.
+
+    Other files are linked and not read, so a licence in another encoding does no harm.
+    """
+    for pattern in TOKENIZER_TEXT_FILES:
+        for path in folder.glob(pattern):
+            copy = target / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(read_text(path), encoding="utf-8")
+    for path in folder.iterdir():
+        if not (target / path.name).exists():
+            (target / path.name).symlink_to(path.absolute())
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
-    except (OSError, ValueError) as error:
+    except (ValueError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {one_line(error)}") from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")

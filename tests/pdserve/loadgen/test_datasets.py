@@ -91,11 +91,16 @@ def test_files_as_people_save_them_give_the_same_requests(tmp_path, name, rows):
     for text in (
         "\ufeff" + plain.replace("\n", "\r\n\r\n"),
         "\n  " + plain.rstrip(),
-        plain.encode("utf-16"),
         json.dumps(rows, indent=2),
         "\ufeff" + lines(rows[:1]) + "\ufeff" + lines(rows[1:]),
     ):
         assert read(tmp_path, name, text) == read(tmp_path, name, plain)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_dataset_in_another_encoding_is_refused_by_name(tmp_path, encoding):
+    with pytest.raises(StartupError, match="data is not UTF-8"):
+        read(tmp_path, "sharegpt", json.dumps(CHATS, ensure_ascii=False).encode(encoding))
 
 
 @pytest.mark.parametrize(
