@@ -8,12 +8,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pdserve.config import Role, WorkerConfig
+from pdserve.config import Role, WorkerConfig, spelling
 from pdserve.errors import StartupError
-from pdserve.parallel.shape import Shape
+from pdserve.parallel.shape import Shape, attention_replicas
 from transfer_backends.cuda import device_count
 
 log = logging.getLogger(__name__)
+
+DIVIDED_BY_DP_ATTENTION = ("max_running_requests", "chunked_prefill_size", "max_mamba_cache_size")
+MOST_RUNNING_REQUESTS = 4096  # of one replica
 
 
 def configure(role: Role, given: dict[str, Any]) -> WorkerConfig:
@@ -33,7 +36,32 @@ def settings(role: Role, device: str, given: dict[str, Any]) -> WorkerConfig:
         *given.items(),
         ("device", device),
     ]
-    return WorkerConfig(role, **{name: value for name, value in chosen if value is not None})
+    config = WorkerConfig(role, **{name: value for name, value in chosen if value is not None})
+    if config.dp_size == 1:  # as in SGLang. One replica has nobody to share experts with.
+        config = dataclasses.replace(config, enable_dp_attention=False)
+    return _for_each_replica(config, given)
+
+
+def _for_each_replica(config: WorkerConfig, given: dict[str, Any]) -> WorkerConfig:
+    """A config holds one replica's limits. As in SGLang, DP attention divides those that flags give among them."""
+    replicas = attention_replicas(config)
+    shares: dict[str, Any] = {}
+    for name in DIVIDED_BY_DP_ATTENTION:
+        if (total := given.get(name)) is None:
+            continue
+        if total < replicas:
+            raise StartupError(
+                f"with --enable-dp-attention, the {replicas} replicas divide {spelling(name)} {total}, "
+                f"which leaves each with none. Raise it to {replicas} or more."
+            )
+        shares[name] = total // replicas
+    config = dataclasses.replace(config, **shares)
+    if config.max_running_requests > MOST_RUNNING_REQUESTS:
+        raise StartupError(
+            f"a replica runs at most {MOST_RUNNING_REQUESTS} requests. "
+            f"Lower --max-running-requests to {MOST_RUNNING_REQUESTS * replicas} or less."
+        )
+    return config
 
 
 def count(device: str) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from pdserve import __version__
-from pdserve.cli import bench, doctor, flags, lb, plan, sglang, status, up, variables, worker
+from pdserve.cli import bench, doctor, flags, lb, plan, sglang, sglang_values, status, up, variables, vllm, worker
 from pdserve.cli.spellings import UsageError, split
 from pdserve.config import spelling
 from pdserve.errors import StartupError
@@ -74,6 +74,7 @@ def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Name
                 raise UsageError("the flags of `pdserve plan profile` come after it")
             unused += plan.check(arguments, given)
         elif command in (*WORKERS, "up"):
+            sglang_values.settle(command, arguments, words)
             unused += variables.of_worker(arguments, given, environment)
     except UsageError as error:
         Parser(prog="pdserve" if command.startswith("-") else f"pdserve {command}").error(str(error))
@@ -96,6 +97,7 @@ def _with_mode(command: str, words: list[str]) -> tuple[str, list[str]]:
 def _translate(command: str, words: list[str]) -> tuple[list[str], list[str]]:
     if command == "lb":
         return sglang.BALANCER.translate(words)
+    vllm.refuse_flags(words)
     # SGLang's decode worker does not listen on that port, and scripts give it the one that prefill listens on.
     renamed = {"--disaggregation-bootstrap-port": "--peer-bootstrap-port"} if command == "decode" else {}
     moot = [spelling(name) for name in flags.in_scopes("transfer", "peer")] if command == "serve" else []

@@ -2,6 +2,8 @@
 
 from pdserve.cli.spellings import Spellings
 
+UNCHUNKED = ("-1", "0")  # values of --chunked-prefill-size. A step then holds SGLang's default --max-prefill-tokens.
+
 WORKER = Spellings(
     aliases={
         "--model": "--model-path",
@@ -21,13 +23,14 @@ WORKER = Spellings(
         "--lb-url": "--pdlb-url",
     },
     implied={"--disaggregation-ib-device": "--transfer-backend mooncake"},
+    sizes="--context-length --max-total-tokens",
     values={
         "--dtype half": "--dtype float16",
         "--dtype float": "--dtype float32",
         "--kv-cache-dtype fp8_e4m3": "--kv-cache-dtype fp8",
         "--kv-cache-dtype bf16": "--kv-cache-dtype bfloat16",
         "--load-format safetensors": "--load-format auto",
-        "--chunked-prefill-size -1": "--chunked-prefill-size 16384",
+        **{f"--chunked-prefill-size {value}": "--chunked-prefill-size 16384" for value in UNCHUNKED},
         "--num-reserved-decode-tokens 0": "--num-reserved-decode-tokens 1",
         "--attention-backend torch_native": "--attention-backend reference",
         "--attention-backend intel_amx": "--attention-backend cpu",
@@ -37,7 +40,7 @@ WORKER = Spellings(
         "Always so": """--enable-metrics --enable-metrics-for-all-schedulers --enable-cache-report --enable-mixed-chunk
             --disaggregation-enable-kv-checksum --disaggregation-decode-enable-radix-cache
             --enable-priority-scheduling""",
-        "No code of a model's ever runs": "--trust-remote-code --model-impl",
+        "No code of a model's ever runs": "--trust-remote-code",
         "Workers learn it when they pair": """--disaggregation-decode-tp --disaggregation-decode-dp
             --disaggregation-prefill-pp""",
         "Start-up": """--skip-server-warmup --warmups --soft-watchdog-timeout --dist-timeout
@@ -57,18 +60,20 @@ WORKER = Spellings(
         "Placement of experts": """--moe-a2a-backend --moe-runner-backend --moe-dense-tp-size --enable-ep-moe
             --enable-deepep-moe --deepep-* --enable-eplb --eplb-* --ep-num-redundant-experts --ep-dispatch-algorithm
             --init-expert-location --disable-shared-experts-fusion""",
-        "Tokenizing": "--tokenizer-mode --*tokenizer-worker-num --enable-tokenizer-batch-encode",
+        "Tokenizing": "--*tokenizer-worker-num --enable-tokenizer-batch-encode",
         "Logs": """--log-level-http --log-requests-* --decode-log-interval --show-time-cost
             --enable-request-time-stats-logging --collect-tokens-histogram --bucket-* --crash-dump-folder""",
     },
     neutral="""--gpu-id-step=1 --cpu-offload-gb=0 --attn-dp-size=1 --attn-cp-size=1 --dcp-size=1 --moe-dp-size=1
-        --json-model-override-args={} --weight-version=default""",
+        --json-model-override-args={} --weight-version=default --tokenizer-mode=auto --tokenizer-mode=hf
+        --model-impl=auto --model-impl=sglang --model-impl=vllm --model-impl=transformers --mamba-ssm-dtype=float32""",
     refused={
         "speculative decoding": "--speculative-* --enable-multi-layer-eagle",
         "LoRA": "--enable-lora* --lora-* --max-lora* --max-loaded-loras --max-host-loras --max-device-loras",
         "quantizing by flag; a checkpoint's own quantization is read from its config": """--quantization*
             --quantize-and-serve --torchao-config --modelopt-*""",
-        "that type of pool": "--kv-cache-dtype=fp8_e5m2 --kv-cache-dtype=*fp4* --mamba-ssm-dtype",
+        "that type of pool": """--kv-cache-dtype=fp8_e5m2 --kv-cache-dtype=mxfp8 --kv-cache-dtype=*fp4*
+            --mamba-ssm-dtype""",
         "a hierarchical or external cache": """--enable-hierarchical-cache --enable-hicache --hicache-* --enable-lmcache
             --disaggregation-decode-enable-offload-kvcache --kv-events-config""",
         "multimodal input": "--enable-multimodal --mm-* --limit-mm-data-per-request --encoder-* --language-only",
@@ -92,8 +97,14 @@ WORKER = Spellings(
         "steps between GPUs; CUDA_VISIBLE_DEVICES chooses them": "--gpu-id-step",
         "a download folder of its own; HF_HUB_CACHE sets one": "--download-dir",
         "changes to a model's config, templates or defaults by flag": """--json-model-override-args
-            --preferred-sampling-params --completion-template --default-chat-template-kwargs""",
-        "other numerics": "--enable-deterministic-inference --enable-fp32-lm-head",
+            --preferred-sampling-params --completion-template --default-chat-template-kwargs --hf-chat-template-name""",
+        "other tokenizers than the fast one of transformers": "--tokenizer-mode",
+        "other implementations of a model": "--model-impl",
+        "other numerics": """--enable-deterministic-inference --enable-fp32-lm-head --enable-tf32-matmul
+            --enable-quant-communications --deepep-dispatcher-output-dtype=*fp[48]
+            --deepep-dispatcher-output-dtype=int8""",
+        "attention over chunks of the context": "--*attention-backend=dual_chunk_flash_attn",
+        "random routing to experts": "--ep-dispatch-algorithm=fake",
         "serving low priorities first": "--schedule-low-priority-values-first",
         "truncated prompts": "--allow-auto-truncate",
         "that form of role switch; use POST /role or --auto-balance": "--enable-pd-role-switch",
@@ -134,7 +145,8 @@ BALANCER = Spellings(
             --reasoning-parser --tool-call-parser""",
         "Logs and metrics": "--log-dir --request-id-headers --prometheus-duration-buckets",
     },
-    neutral="--max-concurrent-requests=-1 --backend=sglang --history-backend=memory --history-backend=none",
+    neutral="""--max-concurrent-requests=-1 --max-concurrent-requests=0 --backend=sglang --history-backend=memory
+        --history-backend=none""",
     refused={
         "balancing of workers that do both prefill and decode": "--worker-urls",
         "that policy": "--policy=manual --*-policy=manual --*-policy=bucket",
@@ -159,13 +171,33 @@ HEARTBEAT_VARIABLES = {  # with their defaults. Their product is --heartbeat-tim
     "SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE": "2",
 }
 UNUSED_VARIABLES = (
-    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT",  # this and the next would fail a request for having queued (I8)
+    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT",  # this and the next two would fail a request for having queued (I8)
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT",
+    "SGLANG_REQ_WAITING_TIMEOUT",
     "SGLANG_DISAGGREGATION_THREAD_POOL_SIZE",
     "SGLANG_DISAGGREGATION_QUEUE_SIZE",
+    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",  # a longer --context-length is refused by name
 )
-REFUSED_VARIABLES = {  # unless they match
+MODELSCOPE_VARIABLES = ("SGLANG_USE_MODELSCOPE", "VLLM_USE_MODELSCOPE")  # there, a hub name may be another model
+
+# Patterns for values, in any case.
+OFF, ON, ZERO, NEGATIVE = "false|0|no|n", "true|1|yes|y", r"0*\.?0*", r"-[0-9.]+"
+REFUSED_VARIABLES = {  # each with the values that ask for nothing, and what any other asks for
     "SGLANG_DISAGGREGATION_NIXL_BACKEND": ("UCX", "other NIXL plugins than UCX"),
-    "DISAGGREGATION_TEST_FAILURE_PROB": (r"0*\.?0*", "injected failures"),
-    "SGLANG_TEST_DISAGG_FAILURE_PROB": (r"0*\.?0*", "injected failures"),
+    "DISAGGREGATION_TEST_FAILURE_PROB": (ZERO, "injected failures"),
+    "SGLANG_TEST_DISAGG_FAILURE_PROB": (ZERO, "injected failures"),
+    "SGLANG_DEFAULT_THINKING": (OFF, "a default for thinking; requests set it in chat_template_kwargs"),
+    "SGLANG_MAX_THINK_TOKENS": (NEGATIVE, "a limit on reasoning tokens"),
+    "SGLANG_MAX_NEW_TOKENS_LIMIT": (f"{NEGATIVE}|0", "a limit on new tokens for all requests"),
+    "SGLANG_REQ_RUNNING_TIMEOUT": (f"{NEGATIVE}|{ZERO}", "a deadline for decoding alone; use --request-timeout"),
+    "SGLANG_TOOL_STRICT_LEVEL": ("0|1", "making every tool strict; requests set `strict` on a tool"),
+    "SGLANG_FORWARD_UNKNOWN_TOOLS": (OFF, "calls of tools that the request did not offer"),
+    "SGLANG_RETURN_ORIGINAL_LOGPROB": (ON, "logprobs after temperature"),
+    "SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES": (OFF, "request fields in headers"),
+    "SGLANG_ENABLE_DETERMINISTIC_INFERENCE": (OFF, "other numerics"),
+    "VLLM_BATCH_INVARIANT": (OFF, "other numerics"),
+    "SGLANG_MAMBA_SSM_DTYPE": ("float32", "recurrent state in another type than float32"),
+    "SGLANG_SIMULATE_UNIFORM_EXPERTS": (OFF, "simulated routing to experts"),
+    "SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS": (OFF, "simulated routing to experts"),
+    "SGLANG_EXTERNAL_MODEL_PACKAGE": ("", "other implementations of a model"),
 }

@@ -3,8 +3,13 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import NamedTuple
+
+FLAG = re.compile(r"--|-[A-Za-z]")  # how one begins. A negative number is a value.
+SIZE_SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+SUFFIXED_SIZE = re.compile(rf"(?P<number>[0-9]{{1,12}}(\.[0-9]+)?)(?P<suffix>{'|'.join(SIZE_SUFFIXES)})")
 
 
 class UsageError(Exception):
@@ -21,7 +26,7 @@ def split(words: Sequence[str]) -> list[Given]:
     """Each flag with the words up to the next. No command takes a positional argument."""
     flags: list[Given] = []
     for word in words:
-        if word.startswith("--") or word == "-h" or not flags:
+        if FLAG.match(word) or not flags:
             flag, equals, value = word.partition("=")
             flags.append(Given(flag, [value] * bool(equals), [word]))
         else:
@@ -36,37 +41,46 @@ class Spellings:
 
     aliases: Mapping[str, str]  # our flag: its other names
     values: Mapping[str, str]  # our flag with their value: what it means here
-    unused: Mapping[str, str]  # a reason: patterns that change no result
+    unused: Mapping[str, str]  # a reason: patterns that change no result, unless the value is a refused one
     neutral: str  # patterns for the values with which a refused flag asks for nothing
     refused: Mapping[str, str]  # what we lack: patterns that ask for it
     implied: Mapping[str, str] = field(default_factory=dict)  # their flag: a default that comes with it
+    sizes: str = ""  # our flags whose value may have a suffix, as in 32k or 32Ki
 
     def translate(
         self, words: Sequence[str], moot: Collection[str] = (), renamed: Mapping[str, str] | None = None
     ) -> tuple[list[str], list[str]]:
         """Our words, and the flags that have no effect. An alias of a `moot` flag is one of those."""
-        ours = {alias: flag for flag, aliases in self.aliases.items() for alias in aliases.split()} | dict(
-            renamed or {}
-        )
+        ours = {alias: flag for flag, aliases in self.aliases.items() for alias in aliases.split()}
+        ours.update(renamed or {})
         translated: list[str] = []
-        unused, refusals = [], dict[str, list[str]]()
-        for typed, values, spelled in split(words):
-            flag = ours.get(typed, typed)
-            pair = f"{flag}={' '.join(values)}"
+        unused: list[str] = []
+        refusals: dict[str, list[str]] = {}
+        for given in split(words):
+            flag = ours.get(given.flag, given.flag)
+            pair = f"{flag}={' '.join(given.values)}"
             lack = next((lack for lack, patterns in self.refused.items() if _matches(patterns, flag, pair)), None)
-            idle = _matches(" ".join([self.neutral, *self.unused.values()]), flag, pair)
-            if idle or (flag != typed and flag in moot):
-                unused.append(typed)
+            if _matches(self.neutral, flag, pair) or (flag != given.flag and flag in moot):
+                unused.append(given.flag)
             elif lack is not None:  # only a value that we list is quoted, since another may be a secret
                 by_name = _matches(re.sub(r"\S+=\S+", "", self.refused[lack]), flag, flag)
-                refusals.setdefault(lack, []).append(typed if by_name else f"{typed} {values[0]}")
+                refusals.setdefault(lack, []).append(given.flag if by_name else f"{given.flag} {given.values[0]}")
+            elif _matches(" ".join(self.unused.values()), flag, pair):
+                unused.append(given.flag)
             else:
-                meaning = self.values.get(" ".join([flag, *values]))
-                translated += meaning.split() if meaning else [flag + spelled[0].removeprefix(typed), *spelled[1:]]
-                translated[:0] = self.implied.get(typed, "").split()  # in front, where any other value overrides it
+                translated += self._our_words(flag, given)
+                implied = self.implied.get(given.flag, "").split()
+                translated = implied + translated  # in front, where any other value overrides it
         if refusals:
             raise UsageError(". ".join(refusal(", ".join(flags), lack) for lack, flags in refusals.items()))
         return translated, list(dict.fromkeys(unused))
+
+    def _our_words(self, flag: str, given: Given) -> list[str]:
+        if meaning := self.values.get(" ".join([flag, *given.values])):
+            return meaning.split()
+        if flag in self.sizes.split() and (size := SUFFIXED_SIZE.fullmatch(" ".join(given.values))):
+            return [flag, str(int(Decimal(size["number"]) * SIZE_SUFFIXES[size["suffix"]]))]
+        return [flag + given.words[0].removeprefix(given.flag), *given.words[1:]]
 
 
 def refusal(names: str, lack: str) -> str:

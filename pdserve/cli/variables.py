@@ -4,6 +4,7 @@ import argparse
 import re
 import socket
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from pdserve.cli import flags, sglang
@@ -11,9 +12,10 @@ from pdserve.cli.spellings import UsageError, refusal
 from pdserve.config import API_KEY_VARIABLE, spelling
 from pdserve.network import WILDCARDS
 
+VLLM_API_KEY = "VLLM_API_KEY"
 SGLANGS = (
     *(*sglang.VARIABLES, *sglang.HOST_VARIABLES, *sglang.HEARTBEAT_VARIABLES),
-    *(*sglang.UNUSED_VARIABLES, *sglang.REFUSED_VARIABLES),
+    *(*sglang.UNUSED_VARIABLES, *sglang.REFUSED_VARIABLES, *sglang.MODELSCOPE_VARIABLES),
 )
 
 
@@ -26,9 +28,9 @@ def of_worker(arguments: argparse.Namespace, given: Collection[str], environment
     """Fills in `arguments`, and returns the variables that have no effect. An empty one is not set."""
     found = {name: value for name in SGLANGS if (value := environment.get(name, "").strip())}
     settings, unused = vars(arguments), [name for name in sglang.UNUSED_VARIABLES if name in found]
-    for name, (allowed, lack) in sglang.REFUSED_VARIABLES.items():
-        if name in found and not re.fullmatch(allowed, found[name]):
-            raise UsageError(refusal(f"{name}={found[name]}", lack))
+    _refuse_unsupported(arguments, found)
+    if arguments.api_key is None and environment.get(VLLM_API_KEY):
+        unused.append(f"{VLLM_API_KEY} (set {API_KEY_VARIABLE})")
     for name, setting in sglang.VARIABLES.items():
         if name in found and spelling(setting) not in given:
             text = sglang.WORKER.values.get(f"{spelling(setting)} {found[name]}", found[name]).rpartition(" ")[2]
@@ -46,6 +48,17 @@ def of_worker(arguments: argparse.Namespace, given: Collection[str], environment
         else:
             unused += hosts  # the worker can be reached only where it listens
     return unused
+
+
+def _refuse_unsupported(arguments: argparse.Namespace, found: Mapping[str, str]) -> None:
+    refused = dict(sglang.REFUSED_VARIABLES)
+    sources = filter(None, (arguments.model, arguments.tokenizer_path))
+    if not all(Path(source).expanduser().is_dir() for source in sources):
+        lack = "ModelScope; download the model, and give its folder"
+        refused.update(dict.fromkeys(sglang.MODELSCOPE_VARIABLES, (sglang.OFF, lack)))
+    for name, (allowed, lack) in refused.items():
+        if name in found and not re.fullmatch(allowed, found[name], re.IGNORECASE):
+            raise UsageError(refusal(f"{name}={found[name]}", lack))
 
 
 def _parsed(kind: str, variable: str, text: str) -> Any:

@@ -8,6 +8,11 @@ from pdserve.errors import StartupError
 MOST_RANKS = 1024
 
 
+def attention_replicas(config: WorkerConfig) -> int:
+    """How many replicas step together under DP attention, and so divide a batch's limits. Without it, 1."""
+    return config.dp_size if config.enable_dp_attention else 1
+
+
 class Shape(NamedTuple):
     """Ranks count through the heads of a replica, then through the replicas, then through the stages."""
 

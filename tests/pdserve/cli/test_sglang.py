@@ -10,11 +10,13 @@ import pytest
 from sglang_router.router_args import RouterArgs
 
 from pdserve import devices
-from pdserve.cli import flags, lb, parse, sglang, variables
+from pdserve.cli import flags, lb, parse, sglang, variables, vllm
 from pdserve.config import WorkerConfig, spelling
+from pdserve.errors import StartupError
 from tests.support.cluster import Servers, answer, body, free_port, http, with_variables
 
 PAGE = (Path(__file__).parents[3] / "docs/sglang.md").read_text()
+DP_ATTENTION = "serve --model m --tp 2 --dp 2 --enable-dp-attention"
 
 
 def parsed(line, **environment):
@@ -24,6 +26,10 @@ def parsed(line, **environment):
 def settings(line, **environment):
     arguments = parsed(line, **environment)
     return flags.values(arguments, [*flags.FIELDS, "command"])
+
+
+def configured(line):
+    return devices.settings("colocated", "cpu", flags.values(parsed(line), flags.FIELDS))
 
 
 @pytest.fixture
@@ -51,6 +57,13 @@ def refusal(capsys):
         ("prefill --disaggregation-ib-device a,b", "prefill --transfer-backend mooncake --ib-device a,b"),
         ("up --transfer-backend nixl --disaggregation-ib-device a", "up --transfer-backend nixl --ib-device a"),
         ("serve --trust-remote-code --cuda-graph-bs 1 2 4 --cpu-offload-gb 0 --port 1", "serve --port 1"),
+        ("serve --kv-cache-dtype bf16", "serve --kv-cache-dtype bfloat16"),
+        ("serve --context-len 32Ki --max-total-tokens=25.6k", "serve --context-length 32768 --max-total-tokens 25600"),
+        ("serve --tokenizer-mode auto --model-impl transformers --ep-dispatch-algorithm static", "serve"),
+        (
+            """decode --base-gpu-id 1 --disaggregation-ib-device '{"0": "a", "1": "b", "2": "c,d"}'""",
+            """decode --base-gpu-id 1 --transfer-backend mooncake --ib-device '{"0": "b", "1": "c,d"}'""",
+        ),
     ],
 )
 def test_their_spelling_means_ours(theirs, ours):
@@ -75,10 +88,72 @@ def test_their_spelling_means_ours(theirs, ours):
         ("serve --enable-metrics --port 1 2", "unrecognized arguments: 2"),
         ("serve --transfer-backend tcp", "unrecognized"),
         ("--port 1", "a command must come first"),
+        ("serve --tokenizer-mode slow", "--tokenizer-mode: pdserve does not support other tokenizers"),
+        ("serve --tokenizer-mode mistral", "--tokenizer-mode: "),
+        ("serve --model-impl mindspore", "--model-impl: "),
+        ("serve --ep-dispatch-algorithm fake", "--ep-dispatch-algorithm fake: "),
+        ("serve --deepep-mode auto --deepep-dispatcher-output-dtype nvfp4", "--deepep-dispatcher-output-dtype nvfp4: "),
+        ("serve --decode-attention-backend dual_chunk_flash_attn", "over chunks"),
+        ("serve --trust-remote-code -q awq", "unrecognized arguments: -q"),
+        ("serve --context-length 32K", "'32K' is not a whole number"),
+        ("""decode --base-gpu-id 2 --disaggregation-ib-device '{"0": "a"}'""", "no entry for GPU 2"),
+        ("decode --disaggregation-ib-device {0:a}", "must be a list of devices, or JSON"),
+        ("decode --disaggregation-ib-device absent.json", "cannot read absent.json"),
+        ("""up --disaggregation-ib-device '{"0": "a"}'""", "give --ib-device by rank"),
+        ("serve --max-model-len 4096", "--max-model-len is vLLM's flag: use --context-length"),
+        ("up --enable-metrics -tp 2", "-tp is vLLM's flag: use --tp-size"),
+        ("decode --max_num_seqs=8 --hf-overrides.rope_theta 1", "use --max-running-requests. --hf-overrides.rope"),
     ],
 )
 def test_what_we_lack_is_refused_by_name(refusal, line, cause):
     assert cause in refusal(f"{line} --model m")
+
+
+def test_rdma_devices_by_gpu_may_come_in_a_file(tmp_path):
+    (tmp_path / "devices.json").write_text('{"2": "a", "3": "b"}', "utf-8-sig")
+    line = f"prefill --model m --base-gpu-id 3 --disaggregation-ib-device {tmp_path}/devices.json"
+    assert parsed(line).ib_device == '{"0": "b"}'
+
+
+@pytest.mark.parametrize(
+    ("line", "running", "chunk", "slots"),
+    [
+        (f"{DP_ATTENTION} --max-running-requests 16 --chunked-prefill-size 2048", 8, 1024, None),
+        (f"{DP_ATTENTION} --max-running-requests 5 --max-mamba-cache-size 40", 2, 512, 20),
+        (f"{DP_ATTENTION} --chunked-prefill-size -1", 64, 16384, None),
+        (f"{DP_ATTENTION} --chunked-prefill 0 --chunked-prefill-size 100", 64, 50, None),
+        ("serve --model m --dp 2 --max-running-requests 16 --chunked-prefill-size 2048", 16, 2048, None),
+    ],
+)
+def test_dp_attention_divides_the_limits_that_are_given_among_the_replicas(line, running, chunk, slots):
+    config = configured(line)
+    assert config.max_running_requests == running
+    assert config.chunked_prefill_size == chunk
+    assert config.max_mamba_cache_size == slots
+
+
+def test_the_limit_on_running_requests_is_that_of_one_replica():
+    given = {"tp_size": 96, "dp_size": 96, "max_running_requests": 46080}
+    assert devices.settings("decode", "cuda", given | {"enable_dp_attention": True}).max_running_requests == 480
+    with pytest.raises(StartupError, match="Lower --max-running-requests to 4096 or less"):
+        devices.settings("decode", "cuda", given)
+    with pytest.raises(StartupError, match="divide --max-running-requests 1, which leaves each with none"):
+        configured(f"{DP_ATTENTION} --max-running-requests 1")
+
+
+def test_dp_attention_with_one_replica_is_off():
+    assert configured("serve --model m --tp 2 --enable-dp-attention") == configured("serve --model m --tp 2")
+
+
+@pytest.mark.matrix
+def test_the_workers_of_up_divide_the_limits_once(tiny):
+    words = shlex.split("--tp 2 --dp 2 --enable-dp-attention --max-running-requests 16 --chunked-prefill-size 2048")
+    with Servers() as servers:
+        up = servers.start("up", "--model-path", tiny, "--threads", 1, *words).wait()
+        info = up.get("/get_server_info").json()
+        assert [state["effective_max_running_requests_per_dp"] for state in info["internal_states"]] == [8, 8]
+        assert [worker["chunked_prefill_size"] for worker in info["prefill"] + info["decode"]] == [1024, 1024]
+        assert len(answer(up.post("/generate", body("hi")).json())[1]) == 8
 
 
 def test_what_has_no_effect_is_listed_in_one_line(caplog, monkeypatch):
@@ -118,11 +193,26 @@ def test_a_variable_works_and_a_flag_beats_it(environment, name, value, beaten_b
         *("SGLANG_NUM_RESERVED_DECODE_TOKENS=many", "SGLANG_HEALTH_CHECK_TIMEOUT=-1", "SGLANG_LOCAL_IP_NIC=absent0"),
         *("SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL=nan", "SGLANG_DISAGGREGATION_NIXL_BACKEND=LIBFABRIC"),
         *("DISAGGREGATION_TEST_FAILURE_PROB=0.05", "SGLANG_TEST_DISAGG_FAILURE_PROB=1", "PDSERVE_API_KEY="),
+        *("SGLANG_DEFAULT_THINKING=true", "SGLANG_MAX_THINK_TOKENS=0", "SGLANG_MAX_NEW_TOKENS_LIMIT=100"),
+        *("SGLANG_TOOL_STRICT_LEVEL=2", "SGLANG_FORWARD_UNKNOWN_TOOLS=1", "SGLANG_RETURN_ORIGINAL_LOGPROB=0"),
+        *("SGLANG_USE_MODELSCOPE=True", "SGLANG_EXTERNAL_MODEL_PACKAGE=mine", "SGLANG_REQ_RUNNING_TIMEOUT=30"),
     ],
 )
 def test_a_bad_variable_is_named(refusal, assignment):
     name, value = assignment.split("=")
     assert name in refusal("prefill --model m --host ::", **{name: value})
+
+
+def test_variables_that_ask_for_nothing_are_accepted(tmp_path):
+    environment = {"SGLANG_DEFAULT_THINKING": "False", "SGLANG_MAX_THINK_TOKENS": "-1"}
+    environment |= {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", "SGLANG_USE_MODELSCOPE": "true"}
+    line = f"serve --model {tmp_path}"
+    assert settings(line, **environment) == settings(line)
+
+
+def test_vllms_key_is_reported_as_having_no_effect():
+    assert parsed("serve --model m", VLLM_API_KEY="k").unused == ["VLLM_API_KEY (set PDSERVE_API_KEY)"]
+    assert parsed("serve --model m --api-key k", VLLM_API_KEY="k").unused == []
 
 
 def test_a_key_is_in_no_error_or_repr(refusal):
@@ -178,10 +268,23 @@ def test_no_pattern_catches_a_flag_of_our_own():
         assert table.translate(ours) == (ours, [])
 
 
-def rows(table):
-    def listed(words):
-        return ", ".join(f"`{word.replace('=', ' ')}`" for word in words.split())
+def test_the_advice_on_vllms_flags_names_flags_of_our_own_and_hides_none():
+    ours = {spelling(name) for line in ("up --model m", "decode --model m") for name in vars(parsed(line))}
+    assert set(re.findall(r"--[\w-]+", " ".join(vllm.ADVICE))) <= ours
+    assert not ours & set(" ".join(vllm.ADVICE.values()).split())
 
+
+def test_the_page_on_vllm_lists_exactly_what_the_code_knows():
+    page = (Path(__file__).parents[3] / "docs/vllm.md").read_text()
+    known = [f"| {listed(theirs)} | {advice} |" for advice, theirs in vllm.ADVICE.items()]
+    assert [line for line in page.splitlines() if line.startswith("| `-")] == known
+
+
+def listed(words):
+    return ", ".join(f"`{word.replace('=', ' ')}`" for word in words.split())
+
+
+def rows(table):
     return [
         [f"| {listed(theirs)} | `{ours}` |" for ours, theirs in table.aliases.items()]
         + [f"| `{theirs}` | `{ours}` |" for theirs, ours in table.values.items()],
