@@ -51,6 +51,12 @@ class Request(msgspec.Struct, frozen=True, tag=True):
     resumed: list[int] = []  # the tokens that other workers have drawn for it, if it has one choice
     move: Move | None = None
     sends: bool = False  # this worker's side of the room
+    batch: int | None = None  # where an HTTP body has several requests: the id of the first
+
+    @property
+    def body(self) -> int:
+        """Equal for all the requests of one HTTP body, which count as one when the worker is shared out."""
+        return self.id if self.batch is None else self.batch
 
     @property
     def length(self) -> int:

@@ -158,21 +158,22 @@ class EngineClient:
     def submit(
         self, requests: Sequence[Request | Hold], finished: set[int], inbox: Inbox | None = None
     ) -> Iterator[Inbox]:
-        """On the way out, for whatever reason, requests that are not in `finished` are cancelled."""
+        """The requests of one body. On the way out, for whatever reason, those not in `finished` are cancelled."""
         inbox = asyncio.Queue() if inbox is None else inbox
+        batch = requests[0].id if len(requests) > 1 else None
         for request in requests:
             self._inboxes[request.id] = inbox
-            if isinstance(request, Hold) or request.grammar is None:
+            if isinstance(request, Hold):
                 self.send(request)
                 continue
-            if request.grammar.key != self._grammar:
+            if request.grammar is not None and request.grammar.key != self._grammar:
                 self._grammar = request.grammar.key
                 self.send(Follow(request.grammar))
-            self.send(msgspec.structs.replace(request, grammar=None))
+            self.send(msgspec.structs.replace(request, grammar=None, batch=batch))
         try:
             yield inbox
         finally:
-            for request in requests:
+            for request in reversed(requests):  # or each that is cancelled would make room for the next to begin
                 del self._inboxes[request.id]
                 if request.id not in finished:
                     self.send(Cancel(request.id))

@@ -222,9 +222,11 @@ class Receiver:
     def grant(self, now: float) -> None:
         """Moves first, and then by priority. A move that cannot have its pages at once is refused."""
         offered = [attempt for attempt in self._begun if attempt.phase is Phase.OFFERED]
-        if offered:
-            offered.sort(key=lambda a: (a.sequence.request.move is None, -a.sequence.request.priority))
-            self._grant(offered, now)
+        while offered and (blocked := self._grant(offered, now)):
+            newcomers = (attempt.sequence for attempt in blocked if attempt.sequence.request.move is None)
+            if not self._scheduler.make_room(newcomers, received=True):
+                break
+            offered = [attempt for attempt in offered if attempt.phase is Phase.OFFERED]
         for attempt in offered:
             if attempt.phase is Phase.OFFERED and attempt.sequence.request.move is not None:
                 self._fail(attempt, Event.CANCEL, FULL, now)
@@ -240,17 +242,25 @@ class Receiver:
             if attempt.session.open and now - attempt.since >= FENCE_SECONDS:
                 self._emit(Close(attempt.session, f"its writes have not stopped after {FENCE_SECONDS:g} s"))
 
-    def _grant(self, offered: list[Attempt], now: float) -> None:
-        """In this order, but pass over senders that are overdue or have half of what there is."""
+    def _grant(self, offered: list[Attempt], now: float) -> list[Attempt]:
+        """Passes over senders that are overdue or have half of what there is. Returns those that found no room."""
+        shares = self._scheduler.shares()
+
+        def order(attempt: Attempt) -> tuple[bool, int, bool]:
+            request = attempt.sequence.request
+            return request.move is None, -request.priority, request.batch is not None and shares.has_share(request.body)
+
+        offered = sorted(offered, key=order)
         barred = {attempt.session.incarnation for attempt in self.overdue(now)}
         pages: defaultdict[str, Counter[Arena]] = defaultdict(Counter)
         seats: Counter[str] = Counter()
         passed: set[str] = set()  # so that a sender's small prompts cannot overtake its large one for ever
         for attempt in [*self.quarantine, *self._begun]:
             if attempt.granted:
-                pages[attempt.session.incarnation] += pages_in(attempt.granted)
+                for extent in attempt.granted:
+                    pages[attempt.session.incarnation][extent.arena] += len(extent.pages)
                 seats[attempt.session.incarnation] += attempt.phase is not Phase.QUARANTINED
-        for attempt in offered:
+        for index, attempt in enumerate(offered):
             sequence, peer = attempt.sequence, attempt.session.incarnation  # all its replicas freeze together
             if peer in passed or peer in barred:
                 continue
@@ -260,12 +270,13 @@ class Receiver:
                 passed.add(peer)
                 continue
             if (granted := self._scheduler.reserve(sequence)) is None:
-                break
+                return [each for each in offered[index:] if each.session.incarnation not in passed | barred]
             attempt.granted = granted
             pages[peer] += pages_in(granted)
             seats[peer] += 1
             self._move(attempt, Event.RESERVED, now)
             self._emit(Send(attempt.session, m.Grant(attempt.number, sequence.seed, granted)))
+        return []
 
     def _peer(self, room: Room) -> Peer:
         for session, peer in self._sessions.items():

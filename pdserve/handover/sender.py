@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from pdserve.errors import Failure
 from pdserve.handover import messages as m
 from pdserve.handover.actions import Abandon, Action, Close, Send, Session, Write
-from pdserve.handover.queue import Queue
+from pdserve.handover.offers import Backlog
 from pdserve.handover.rooms import Leg, RejectedRooms, SeenAttempts
 from pdserve.request import Cue, Failed, Move, Output, Receipt, Request
 from pdserve.sampling.params import Token
 from pdserve.scheduler import Scheduler, Sequence, Step
+from pdserve.scheduler.queue import Queue
 from pdserve.state.layout import Arena, Extent, Layout, pages_for
 
 MOVE_SECONDS = 2.0
@@ -79,8 +80,9 @@ class Attempt:
     ask: m.Ask
     arrived: float
     phase: Phase = Phase.ASKED
-    length: int = 0  # of the prompt, once both legs are here
-    priority: int = 0
+    request: Request | None = None  # this worker's leg, once both are here
+    length: int = 0  # of the prompt, from then on
+    pages: Counter[Arena] = field(default_factory=Counter)  # that the prompt needs on this worker
     sequence: Sequence | None = None
     wanted: list[Extent] = field(default_factory=list)
     sent: int = 0  # tokens up to here have been given to writes
@@ -168,27 +170,15 @@ class Sender:
         """Offer a chunk beyond the steps in flight. What a full or slow receiver sits on counts against it alone."""
         if not any(self._queues.values()):
             return
-        memory, lookahead, queued = self._scheduler.memory, (self._scheduler.depth + 1) * self._scheduler.chunk, 0
-        unanswered: Counter[Session] = Counter()  # tokens
-        pages: defaultdict[str, Counter[Arena]] = defaultdict(Counter)  # held for any replica of it, or about to be
-        for attempt in self._begun:
-            if attempt.phase is Phase.OFFERED:
-                unanswered[attempt.session] += attempt.length
-            elif attempt.sequence and not attempt.sequence.ended:
-                queued += attempt.sequence.pending
-            elif not attempt.writes:
-                continue
-            pages[attempt.session.incarnation] += memory.needs(attempt.length)
-        queues = [(session, queue) for session, queue in self._queues.items() if queue]
-        for session, queue in sorted(queues, key=lambda pair: -pair[1].first.priority):
-            while queue and (queue.first.ask.room in self._moves or queued + unanswered[session] < lookahead):
-                attempt = queue.first
-                wanted = pages[session.incarnation] + memory.needs(attempt.length)
-                if pages[session.incarnation] and memory.over_half(wanted):
-                    break
+        backlog = self._backlog()
+        priorities = {session: next(queue.lanes()).priority for session, queue in self._queues.items() if queue}
+        for session in sorted(priorities, key=lambda session: -priorities[session]):
+            while (attempt := self._next_offer(session, backlog)) is not None:
+                assert attempt.request is not None
+                self._queues[session].serve(attempt)
                 self._move(attempt, Event.TURN)
-                self._begun[attempt], pages[session.incarnation] = None, wanted
-                unanswered[session] += attempt.length
+                self._begun[attempt] = None
+                backlog.add_offer(session, attempt.request, attempt.pages)
                 self._emit(Send(session, m.Offer(attempt.ask.attempt)))
 
     def scheduled(self, step: Step) -> None:
@@ -244,6 +234,34 @@ class Sender:
     def has_begun(self, room: int) -> bool:
         return room in self._claims and self._claims[room].phase in (Phase.WRITING, Phase.COMMITTED)
 
+    def _backlog(self) -> Backlog:
+        backlog = Backlog(self._scheduler)
+        for attempt in self._begun:
+            assert attempt.request is not None
+            if attempt.phase is Phase.OFFERED:
+                backlog.add_offer(attempt.session, attempt.request, attempt.pages)
+            elif attempt.sequence and not attempt.sequence.ended:
+                backlog.add_prompt(attempt.request, attempt.sequence.pending)
+                backlog.add_pages(attempt.session, attempt.pages)
+            elif attempt.writes:
+                backlog.add_pages(attempt.session, attempt.pages)
+        return backlog
+
+    def _next_offer(self, session: Session, backlog: Backlog) -> Attempt | None:
+        """The first in its queue. Only a batch that has offers of its own under way is passed, and not by a lesser."""
+        least_priority = None
+        for lane in self._queues[session].lanes():
+            attempt = lane.first
+            assert attempt.request is not None
+            if least_priority is not None and lane.priority < least_priority:
+                return None
+            if attempt.ask.room in self._moves or backlog.needs_more(session, attempt.request, attempt.pages):
+                return attempt if backlog.has_pages(session, attempt.pages) else None
+            if not backlog.has_any_of(session, attempt.request):
+                return None
+            least_priority = lane.priority
+        return None
+
     def _first_heard(self, session: Session, attempt: int) -> bool:
         return self._seen.setdefault(session, SeenAttempts()).add(attempt)
 
@@ -255,7 +273,7 @@ class Sender:
         if (attempt.phase, event) not in TRANSITIONS:
             return False
         if attempt.phase is Phase.ASKED:
-            self._queues[attempt.session].discard(attempt, attempt.priority)
+            self._queues[attempt.session].discard(attempt)
         if attempt.phase in (Phase.ASKED, Phase.OFFERED) and event is not Event.TURN:
             self._ungranted -= Counter({attempt.session: attempt.length})
         attempt.phase = TRANSITIONS[attempt.phase, event]
@@ -268,8 +286,9 @@ class Sender:
 
     def _enqueue(self, room: int) -> None:
         if room in self.guests and (attempt := self._claims.get(room)):
-            attempt.length, attempt.priority = self.guests[room].request.length, self.guests[room].request.priority
-            self._queues[attempt.session].add(attempt, attempt.priority)
+            request = attempt.request = self.guests[room].request
+            attempt.length, attempt.pages = request.length, self._scheduler.memory.needs(request.length)
+            self._queues[attempt.session].add(attempt, request)
             self._ungranted[attempt.session] += attempt.length
 
     def _asked(self, attempt: Attempt, now: float) -> None:

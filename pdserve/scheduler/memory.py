@@ -1,7 +1,7 @@
 """Which pages a sequence holds in each arena, from admission to release, and what it leaves in the cache."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from pdserve.scheduler.lookup import Hit, Lookup
 from pdserve.scheduler.sequence import Entry, Sequence, Snapshot, Span, Step
@@ -42,7 +42,7 @@ class Memory:
     def admit(self, sequence: Sequence, others: list[Sequence], step: Step) -> bool:
         """Hold pages to compute it in, from the cache where it has them. The step prepares them."""
         for hit in self.lookup.to_compute(sequence):
-            if self._hold(sequence, hit, others, min(len(sequence.tokens), hit.tokens + self._ahead)):
+            if self._hold(sequence, hit, others, self._first_stop(sequence, hit)):
                 break
             if others:  # they will make room. Alone, it may only lack the room to copy.
                 return False
@@ -68,6 +68,33 @@ class Memory:
             start, edge = starts.get(Arena.FULL, length), (length - 1) // self._size * self._size
             return [self.extent(sequence, Arena.FULL, start, edge)] if start < edge else []
         return [self.extent(sequence, arena, start, length) for arena, start in starts.items()]
+
+    def spare(self, placed: list[Sequence]) -> Counter[Arena]:
+        """The pages that are available beyond the headroom of these sequences. It may be negative."""
+        spare: Counter[Arena] = Counter()
+        for arena, stock in self.ledger.items():
+            spare[arena] = stock.available - sum(self._headroom(each, arena, each.spans[arena]) for each in placed)
+        return spare
+
+    def demand(self, sequence: Sequence, *, received: bool) -> tuple[Counter[Arena], set[tuple[Arena, int]]]:
+        """What `reserve` or `admit` would take of the spare pages, and the cached pages that it would share."""
+        hit = self.lookup.to_receive(sequence) if received else next(self.lookup.to_compute(sequence))
+        window_stop = len(sequence.tokens) if received else self._first_stop(sequence, hit)
+        demand: Counter[Arena] = Counter()
+        shared: set[tuple[Arena, int]] = set()
+        for arena, span, pinned in self._spans(sequence, hit, window_stop):
+            fresh = span.stop - span.borrowed + self._headroom(sequence, arena, span)
+            demand[arena] = self.ledger[arena].cost(pinned, fresh)
+            shared.update((arena, page) for page in pinned)
+        return demand, shared
+
+    def freed_by(self, sequence: Sequence, shared: set[tuple[Arena, int]]) -> Counter[Arena]:
+        """The pages that would become spare if it were preempted, and the `shared` ones were held by another."""
+        freed: Counter[Arena] = Counter()
+        for arena, span in sequence.spans.items():
+            pages = (page for page in span.pages if (arena, page) not in shared)
+            freed[arena] = self.ledger[arena].held_once(pages) + self._headroom(sequence, arena, span)
+        return freed
 
     def extent(self, sequence: Sequence, arena: Arena, start: int, stop: int) -> Extent:
         span = sequence.spans[arena]
@@ -146,9 +173,12 @@ class Memory:
             self.ledger[arena].release(span.pages)
         sequence.spans, sequence.computed, sequence.launched = {}, 0, 0
 
-    def _hold(self, sequence: Sequence, hit: Hit, others: list[Sequence], window_stop: int) -> bool:
-        """Its whole need in every arena, or nothing. A window takes its later pages as it slides, out of headroom."""
-        holds = []
+    def _first_stop(self, sequence: Sequence, hit: Hit) -> int:
+        """How far the steps that are in flight at once can take it."""
+        return min(len(sequence.tokens), hit.tokens + self._ahead)
+
+    def _spans(self, sequence: Sequence, hit: Hit, window_stop: int) -> Iterator[tuple[Arena, Span, list[int]]]:
+        """For each arena: its span, with -1 for the pages that are yet to be taken, and the cached pages to retain."""
         for arena, (kept, shared, copied) in hit.found.items():
             first, stop = kept // self._size, self.need(arena, len(sequence.tokens))
             if arena is Arena.WINDOW:
@@ -156,11 +186,16 @@ class Memory:
             borrowed, pinned = first + len(shared), shared if copied is None else [*shared, copied]
             # A first page that lacks the tokens before `kept` never enters the cache.
             span = Span(shared + [-1] * (stop - borrowed), first, borrowed, max(borrowed, pages_for(kept, self._size)))
+            yield arena, span, pinned
+
+    def _hold(self, sequence: Sequence, hit: Hit, others: list[Sequence], window_stop: int) -> bool:
+        """Its whole need in every arena, or nothing. A window takes its later pages as it slides, out of headroom."""
+        holds = list(self._spans(sequence, hit, window_stop))
+        for arena, span, pinned in holds:
             headroom = sum(self._headroom(other, arena, other.spans[arena]) for other in others)
             headroom += self._headroom(sequence, arena, span) if others else 0
-            if not self.ledger[arena].has_room(pinned, stop - borrowed + headroom):
+            if not self.ledger[arena].has_room(pinned, span.stop - span.borrowed + headroom):
                 return False
-            holds.append((arena, span, pinned))
         for arena, span, pinned in holds:
             self.ledger[arena].retain(pinned)
             span.pages[span.borrowed - span.first :] = self.ledger[arena].take(span.stop - span.borrowed)

@@ -1,17 +1,21 @@
 """Continuous batching: admission, chunked prefill, the prefix cache and preemption."""
 
-from bisect import bisect_left, bisect_right
-from collections import Counter, deque
-from itertools import accumulate
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
 
 from pdserve.config import WorkerConfig
 from pdserve.request import Finish, Output, Receipt
 from pdserve.sampling.params import Token
 from pdserve.scheduler.memory import Memory
+from pdserve.scheduler.queue import SHARES, Queue
 from pdserve.scheduler.sequence import Entry, Sequence, Step
+from pdserve.scheduler.shares import Shares
 from pdserve.state.layout import Arena, Extent, Layout, pages_for
 
 HEADROOM_TOKENS = WorkerConfig.num_reserved_decode_tokens
+LONG_PROMPT_CHUNKS = 2  # with more than these left to compute, a prompt lets short ones pass
 
 
 class Scheduler:
@@ -24,15 +28,16 @@ class Scheduler:
         self._drawing: dict[Sequence, int] = {}  # those that go on from a draw of the last step, and which it is
         self.memory = Memory(layout, chunk * self.depth, headroom)
         self.ledger, self._size = self.memory.ledger, layout.page_size
-        self.waiting: deque[Sequence] = deque()  # by priority, and then those that have run before
+        self.waiting: Queue[Sequence] = Queue()  # within a priority, those that have run before come first
         self.running: list[Sequence] = []  # oldest first
         self.reserved: list[Sequence] = []  # hold pages for state that a peer is sending; never preempted
         self.unmasked: list[Sequence] = []  # have come to need a mask. Whoever computes those takes them from here.
         self.counts: Counter[str] = Counter()
         self._live: dict[int, list[Sequence]] = {}  # by request
+        self._yielding: list[Sequence] = []  # running, but to be preempted once no step in flight has any of them
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.insert(bisect_right(self.waiting, _rank(sequence), key=_rank), sequence)
+        self.waiting.add(sequence, sequence.request)
         self._live[sequence.request.id] = [sequence]
         self._await_mask(sequence)
 
@@ -42,14 +47,27 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence) -> list[Extent] | None:
         """Give a sequence pages for its prompt without computing it. Work that is here goes first, unless outranked."""
-        others, first = [*self.running, *self.reserved], next(filter(self._admissible, self.waiting), None)
-        if len(others) >= self.max_running or (first is not None and _rank(first) <= _rank(sequence)):
+        others = self._placed()
+        if len(others) >= self.max_running or self._waits_behind_local_work(sequence):
             return None
         if (wanted := self.memory.reserve(sequence, others)) is not None:
             self.reserved.append(sequence)
             self._live[sequence.request.id] = [sequence]
             self.counts["cached_tokens"] += sequence.computed
         return wanted
+
+    def shares(self) -> Shares:
+        return Shares(self._placed(), self.ledger, self.max_running)
+
+    def make_room(self, newcomers: Iterable[Sequence], *, received: bool = False) -> bool:
+        """Preempts sequences of bodies that hold more than their share, for newcomers whose bodies hold less.
+
+        The newcomers come in the order in which they would be admitted, or `received`. Returns whether there is
+        more room now. Sequences that are in a step give theirs up only at a later call.
+        """
+        if not self._yielding:
+            self._yielding = self._choose_victims(newcomers, received)
+        return self._preempt_yielding()
 
     def activate(self, sequence: Sequence) -> None:
         """A reserved sequence's state has arrived whole."""
@@ -67,7 +85,8 @@ class Scheduler:
             self._live[sequence.request.id] = siblings
         if sequence.steps:
             return  # `complete` ends it, once the steps have let go of its pages
-        for place in (self.running, self.reserved) if sequence.spans else (self.waiting,):
+        self.waiting.discard(sequence)
+        for place in (self.running, self.reserved) if sequence.spans else ():
             if sequence in place:
                 place.remove(sequence)
                 break
@@ -84,7 +103,9 @@ class Scheduler:
         """Decoding sequences, and up to a chunk of prompt tokens. Complete steps in order, at most `depth` behind."""
         if any(sequence.request.grammar and sequence.remaining > 1 for sequence in self._drawing):
             return None  # its next mask depends on that draw. Going ahead without it would halve its pace.
+        self._preempt_yielding()
         step, budget, seats = Step(), self.chunk, self.max_running
+        long_prompt: Sequence | None = None
         if self._stages > 1:
             seats = pages_for(sum(sequence.pending == 1 for sequence in self.running), self._stages)
         for sequence in list(self.running):
@@ -95,21 +116,20 @@ class Scheduler:
                 or sequence.held
                 or sequence.mask is None
                 or (decoding and not seats)
+                or sequence in self._yielding
             ):
                 continue
-            if (stop := self._stop(sequence, budget, step)) > sequence.launched and self._grow(sequence, stop):
+            if long_prompt is None and self.waiting and self._is_long_prompt(sequence):
+                long_prompt = sequence
+            elif (stop := self._stop(sequence, budget, step)) > sequence.launched and self._grow(sequence, stop):
                 budget, seats = budget - self._enter(step, sequence, stop), seats - decoding
-        while budget > 0 and (first := next(filter(self._admissible, self.waiting), None)) is not None:
-            others = [*self.running, *self.reserved]
-            full = len(others) >= self.max_running or (first.unscored and not step.spare_rows)
-            if full or not self.memory.admit(first, others, step):
-                break
-            self.waiting.remove(first)
-            self.running.append(first)
-            if first.admitted is None:
-                first.admitted, first.cached = now, 0 if first.request.blank else first.computed
-                self.counts["cached_tokens"] += first.cached if first.is_fresh else 0
-            budget -= self._enter(step, first, self._stop(first, budget, step))
+        if long_prompt is not None:
+            # It would fill the chunks of many steps, so short prompts of other bodies may have half of each.
+            budget -= self._admit(step, budget // 2, now, passing=long_prompt)
+            stop = self._stop(long_prompt, budget, step)
+            if long_prompt.spans and stop > long_prompt.launched and self._grow(long_prompt, stop):
+                budget -= self._enter(step, long_prompt, stop)
+        self._admit(step, budget, now)
         # Last, so that a snapshot takes no slot from a sequence.
         for index, entry in enumerate(step.entries if Arena.SLOT in self.ledger else ()):
             step.entries[index] = entry._replace(snapshot=self.memory.snapshot(*entry[:3]))
@@ -141,6 +161,8 @@ class Scheduler:
             Sequence(request, sequence.seed, sequence.arrived, list(sequence.tokens), choice, known=length)
             for choice in range(1, len(tokens))
         ]
+        for fork in forks:
+            fork.keys = list(sequence.keys)
         if forks and not request.blank:
             # All choices start from the cache: they share the full pages, and copy what they will write to.
             self.memory.lookup.park(sequence)
@@ -169,9 +191,9 @@ class Scheduler:
         `jammed` says that those which wait have found no room, and that none has come free since.
         """
         running = self.running
-        if (self.waiting and not jammed) or any(
-            s.pending != 1 or s.steps or s.held or not s.generated for s in running
-        ):
+        if self._yielding or (self.waiting and not jammed):
+            return 0
+        if any(s.pending != 1 or s.steps or s.held or not s.generated for s in running):
             return 0
 
         def too_many(steps: int) -> bool:
@@ -193,6 +215,112 @@ class Scheduler:
             self.memory.advance(sequence, sequence.computed + steps)
         self.counts["generated_tokens"] += steps * len(self.running)
 
+    def _placed(self) -> list[Sequence]:
+        return [*self.running, *self.reserved]
+
+    def _admit(self, step: Step, budget: int, now: float, passing: Sequence | None = None) -> int:
+        """Adds waiting sequences to the step for as long as they fit, and returns what they take of the budget."""
+        taken = 0
+        forks = 0  # each takes a draw, and the time of a step grows with its draws
+        while taken < budget and forks < self.max_running and (first := next(self._heads(), None)) is not None:
+            if first.unscored and not step.spare_rows:
+                break
+            if passing is not None and not self._may_pass(first, passing, budget - taken):
+                break
+            others = self._placed()
+            if len(others) >= self.max_running or not self.memory.admit(first, others, step):
+                if self.make_room(self._heads()):
+                    continue
+                break
+            self.running.append(first)
+            if first.admitted is None and first.is_fresh:
+                self.waiting.serve(first)
+            else:
+                self.waiting.discard(first)
+            if first.admitted is None:
+                first.admitted, first.cached = now, 0 if first.request.blank else first.computed
+                self.counts["cached_tokens"] += first.cached if first.is_fresh else 0
+            forks += 0 if first.generated else first.request.params.choices - 1
+            taken += self._enter(step, first, self._stop(first, budget - taken, step))
+        return taken
+
+    def _heads(self) -> Iterator[Sequence]:
+        """The next sequence of each body that waits. Within a priority, bodies that have their share come last."""
+        if not self.waiting:
+            return
+        shares = self.shares()
+        content: list[Sequence] = []
+
+        def usage(sequence: Sequence) -> float:
+            return shares.usage(sequence.request.body)
+
+        for lane in self.waiting.lanes():
+            if content and lane.priority < content[0].request.priority:
+                yield from sorted(content, key=usage)
+                content = []
+            if (head := next(filter(self._admissible, lane.items), None)) is None:
+                continue
+            if shares.has_share(lane.body):
+                content.append(head)
+            else:
+                yield head
+        yield from sorted(content, key=usage)
+
+    def _is_long_prompt(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) - sequence.launched > LONG_PROMPT_CHUNKS * self.chunk and not sequence.unscored
+
+    def _may_pass(self, sequence: Sequence, long_prompt: Sequence, budget: int) -> bool:
+        if sequence.request.body == long_prompt.request.body or _rank(sequence) > _rank(long_prompt):
+            return False
+        return not sequence.unscored and self.uncached(sequence) <= budget
+
+    def _waits_behind_local_work(self, sequence: Sequence) -> bool:
+        """Whether a sequence that a peer offers must let those that wait on this worker go first."""
+        first = next(self._heads(), None)
+        if first is None or _rank(first) > _rank(sequence):
+            return False
+        if _rank(first) < _rank(sequence) or first.hands_over:
+            return True
+        shares = self.shares()
+        return shares.has_share(sequence.request.body) or not shares.has_share(first.request.body)
+
+    def _choose_victims(self, newcomers: Iterable[Sequence], received: bool) -> list[Sequence]:
+        """Enough for as many of the newcomers as can be helped. None is preempted for one that would still not fit."""
+        placed = self._placed()
+        if len({sequence.request.body for sequence in placed}) == len(placed):
+            return []
+        shares = self.shares()
+        preemptible = {each for each in self.running if not (each.hands_over or each.held or each.ended)}
+        places, spare = self.max_running - len(placed), self.memory.spare(placed)
+        victims: list[Sequence] = []
+        for newcomer in islice(newcomers, SHARES):
+            if shares.has_share(newcomer.request.body) or (received and self._waits_behind_local_work(newcomer)):
+                break
+            demand, shared = self.memory.demand(newcomer, received=received)
+            spare.subtract(demand)
+            places -= 1
+            more = []
+            while places < 0 or min(spare.values()) < 0:
+                if (victim := shares.surplus(newcomer.request.priority, preemptible)) is None:
+                    return victims
+                shares.remove(victim)
+                spare.update(self.memory.freed_by(victim, shared))
+                places += 1
+                more.append(victim)
+            shares.add(newcomer)
+            victims += more
+        return victims
+
+    def _preempt_yielding(self) -> bool:
+        """All at once, or their own body would be admitted again to the first pages that came free."""
+        if not self._yielding or any(sequence.steps for sequence in self._yielding):
+            return False
+        victims, self._yielding = self._yielding, []
+        for victim in victims:
+            if victim.spans and not victim.held:  # it may have ended meanwhile, or begun to move
+                self._preempt(victim)
+        return True
+
     def _admissible(self, sequence: Sequence) -> bool:
         return sequence.mask is not None and not sequence.held and self.could_fit(sequence)
 
@@ -211,25 +339,39 @@ class Scheduler:
         return min(stop, sequence.branch) if sequence.launched < sequence.branch else stop
 
     def _grow(self, sequence: Sequence, stop: int) -> bool:
-        """Find pages at the cost of the youngest of the lowest priority, itself included. It waits for a step."""
+        """Find pages at the cost of another sequence, or of itself. It waits for a step that has that one.
+
+        Of the lowest priority, that is the youngest of a body with more than its share, or else the youngest of all.
+        """
         while not self.memory.grow(sequence, stop):
-            victim = max((other for other in reversed(self.running) if not other.hands_over), key=_rank, default=None)
-            if victim is None or victim.steps:
+            preemptible = [other for other in reversed(self.running) if not other.hands_over]
+            if (victim := max(preemptible, key=_rank, default=None)) is None:
                 return False
-            self._requeue(victim)
-            self.counts["preemptions"] += 1
-            victim.preemptions += 1
+            surplus = self.shares().surplus(victim.request.priority, set(preemptible))
+            if surplus is not None and surplus.steps and not self._yielding:
+                self._yielding.append(surplus)  # it may be the older, and so enter every step first
+            victim = surplus or victim
+            if victim.steps:
+                return False
+            self._preempt(victim)
             if victim is sequence:
                 return False
         return True
 
+    def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self.counts["preemptions"] += 1
+        sequence.preemptions += 1
+
     def _requeue(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        if sequence in self._yielding:
+            self._yielding.remove(sequence)
         self._put_back(sequence)
         self.memory.release(sequence)
 
     def _put_back(self, sequence: Sequence) -> None:
-        self.waiting.insert(bisect_left(self.waiting, _rank(sequence), key=_rank), sequence)
+        self.waiting.add(sequence, sequence.request, at_front=True)
 
     def _enter(self, step: Step, sequence: Sequence, stop: int) -> int:
         """Put a sequence in the step, and return what it takes of the chunk."""

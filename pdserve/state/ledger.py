@@ -34,7 +34,15 @@ class Stock:
 
     def has_room(self, shared: Sequence[int], fresh: int) -> bool:
         """To retain these cached pages, and then take this many."""
-        return fresh + sum(page in self._evictable for page in shared) <= self.available
+        return self.cost(shared, fresh) <= self.available
+
+    def cost(self, shared: Sequence[int], fresh: int) -> int:
+        """How many fewer pages are available, once these cached ones are retained and this many are taken."""
+        return fresh + sum(page in self._evictable for page in shared)
+
+    def held_once(self, pages: Iterable[int]) -> int:
+        """How many of these a release would make available."""
+        return sum(self._holds[page] == 1 for page in pages)
 
     def take(self, count: int) -> list[int]:
         """Private pages. Sorted, so that neighbours merge into longer transfers."""

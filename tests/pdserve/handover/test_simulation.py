@@ -92,6 +92,7 @@ def test_every_kind_of_fault_occurs(usual_run):
         "writes cut short",
         "failed checksums",
         "preemptions",
+        "events while a sequence gives way",
         "requests resumed",
         "moves",
         "moves given up",

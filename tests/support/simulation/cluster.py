@@ -89,11 +89,12 @@ class Simulation:
     def _storm(self):
         world, pick = self.world, self.world.random.choice
         waves = [0, 0, world.roll() * pick([0.1, 1, 10, 50])]
+        batches = [None, None, self.number(), self.number()]
         for _ in range(self._requests):
             params = SamplingParams(pick([1, 3, 10, 10]), choices=pick([1, 1, 1, 3]))
             pair = (pick(PREFILLS), pick(DECODES))[:: -1 if world.strikes("swapped roles") else 1]
             request = Request(0, self._prompt(), params, self.number(), priority=pick([0, 0, 0, 1, -1]))
-            request = replace(request, local_below=20 * world.strikes("local prefill"))
+            request = replace(request, local_below=20 * world.strikes("local prefill"), batch=pick(batches))
             world.after(pick(waves) + world.roll() * 0.03, self._first_try, *pair, request)
         if world.roll() < 0.2:
             blank = Request(self.number(), self._prompt(), SamplingParams(5), 0, blank=True)

@@ -21,6 +21,7 @@ def leaks(node):
         "free pages in the cache": any(stock.index._keys.keys() != stock._evictable.keys() for stock in stocks),
         "writers": node.pool.writers or node.pool.sources or node.transfers,
         "sequences": scheduler.waiting or scheduler.running or scheduler.reserved or scheduler._live,
+        "sequences that yield": scheduler._yielding,
         "holds": core._holds or core._unanswered,
         "guests": sender.guests or sender._moves,
         "sender's attempts": sender.attempts or sender._claims or sender._begun or any(sender._queues.values()),

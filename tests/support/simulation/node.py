@@ -126,6 +126,7 @@ class Node:
         for action in self.core.settle(self.world.now):
             self._last_event = self.world.now
             self._PERFORM[type(action)](self, action)
+        self.world.outcomes["events while a sequence gives way"] += bool(self.core.scheduler._yielding)
         self.pool.audit()
 
     def _start_step(self):

@@ -1,0 +1,131 @@
+"""One body of many choices or prompts beside newcomers, on one worker and through a pair."""
+
+import sys
+
+import pytest
+
+from pdserve.state.layout import Component, Layout, State
+from tests.support.cores import Cores
+from tests.support.layouts import plain
+
+STATES = State("a", 2, 2, 1), State("w", 2, 2, 1, window=12), State("m", 1, 1, 1, recurrent=True)
+ROOMY = plain(page_size=8, pages=4000)
+SMALL = plain(page_size=8, pages=120)
+HYBRID = Layout(tuple(Component(state, (0, 1)) for state in STATES), "float16", 8, (4000, 400, 64), 1)
+FEW_STEPS = 8
+
+LARGE_BODIES = {  # the pool, the lengths of the prompts, new tokens and choices
+    "choices fill the batch": (ROOMY, [5], 300, 128),
+    "prompts fill the batch": (ROOMY, [5] * 200, 300, 1),
+    "prompts with choices fill the batch": (ROOMY, [5] * 20, 300, 8),
+    "short prompts fill the queue": (ROOMY, [1] * 1000, 1, 1),
+    "long prompts fill every chunk": (ROOMY, [1000] * 20, 2, 1),
+    "one long prompt fills every chunk": (ROOMY, [5000], 2, 1),
+    "choices fill the pool": (SMALL, [5], 400, 16),
+    "prompts fill the pool": (SMALL, [100] * 40, 100, 1),
+    "choices fill a hybrid's batch": (HYBRID, [21], 300, 128),
+}
+
+everywhere = pytest.mark.parametrize("pair", [False, True], ids=["one worker", "a pair"])
+
+
+def cores(layout=ROOMY, *, pair, **limits):
+    return Cores(layout, pair=pair, **{"chunk": 64, "max_running": 32, "headroom": 8} | limits)
+
+
+def first_token_steps(workers, length=30, **settings):
+    (newcomer,) = workers.submit([length], 3, **settings)
+    return workers.steps_until(lambda: workers.tokens[newcomer], 100)
+
+
+@everywhere
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
+@pytest.mark.parametrize("case", LARGE_BODIES)
+def test_a_newcomer_gets_its_first_token_within_a_few_steps(case, pair, overlap):
+    layout, *body = LARGE_BODIES[case]
+    workers = cores(layout, pair=pair, overlap=overlap)
+    large = workers.submit(*body)
+    for priority in (0, 1, 0):
+        workers.step(6)
+        assert first_token_steps(workers, priority=priority) <= FEW_STEPS
+    assert workers.decode.load().requests > 1, "the large body has ended too soon to show anything"
+    assert not workers.failures
+    workers.cancel(large)
+    workers.steps_until(lambda: not any(stock.held for stock in workers.decode.ledger.values()))
+
+
+@everywhere
+def test_many_newcomers_pass_several_large_bodies(pair):
+    workers = cores(pair=pair)
+    for _ in range(3):
+        workers.submit([5], 300, 128)
+        workers.submit([5] * 100, 300)
+    workers.step(20)
+    newcomers = [number for _ in range(10) for number in workers.submit([5], 50)]
+    assert workers.steps_until(lambda: all(workers.tokens[number] for number in newcomers)) <= FEW_STEPS
+
+
+@everywhere
+@pytest.mark.parametrize(("lengths", "choices"), [([5], 128), ([5] * 100, 1)])
+def test_a_body_that_is_alone_has_the_whole_batch_and_gets_it_back(pair, lengths, choices):
+    workers = cores(pair=pair)
+    workers.submit(lengths, 300, choices)
+    scheduler = workers.decode.scheduler
+    workers.step(10)
+    assert (len(scheduler.running), scheduler.counts["preemptions"]) == (32, 0)
+    first_token_steps(workers)
+    workers.step(10)
+    assert (len(scheduler.running), scheduler.counts["preemptions"]) == (32, 1)
+
+
+@everywhere
+def test_a_lower_priority_waits_and_separate_requests_are_not_preempted(pair):
+    workers = cores(pair=pair)
+    workers.submit([5], 40, 32)
+    workers.step(5)
+    assert first_token_steps(workers, priority=-1) > 30
+    workers.step(10)
+    for _ in range(32):
+        workers.submit([5], 40)
+    workers.step(5)
+    assert first_token_steps(workers) > 30
+    assert not workers.decode.scheduler.counts["preemptions"]
+
+
+@everywhere
+@pytest.mark.parametrize(("lengths", "choices"), [([5], 40), ([5] * 40, 1), ([300] * 3, 1)])
+def test_a_large_body_ends_although_newcomers_never_stop(pair, lengths, choices):
+    workers = cores(pair=pair)
+    large = workers.submit(lengths, 4, choices)
+
+    def has_ended():
+        for _ in range(3):
+            workers.submit([5], 20)
+        return all(workers.tokens[number] == 4 * choices for number in large)
+
+    workers.steps_until(has_ended, 500)
+
+
+@everywhere
+def test_a_step_draws_for_few_prompts_with_many_choices(pair):
+    workers = cores(pair=pair)
+    large = workers.submit([1] * 32, 1, 128)
+    workers.steps_until(lambda: all(workers.tokens[number] == 128 for number in large))
+    assert workers.most_draws == 128
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_the_work_of_handing_over_a_batch_is_linear_in_its_prompts(hangs_up):
+    def calls(prompts):
+        workers, counted = cores(pair=True, chunk=512), []
+        sys.setprofile(lambda *_: counted.append(None))
+        try:
+            large = workers.submit([1] * prompts, 1)
+            if hangs_up:
+                workers.cancel(large)
+            workers.steps_until(lambda: not workers.decode.load().requests)
+        finally:
+            sys.setprofile(None)
+        return len(counted)
+
+    assert calls(400) < 5 * calls(100)
