@@ -44,6 +44,13 @@ WRAPPERS = {
 }
 """Multimodal models that pass text through their text model unchanged, each with that model's default type."""
 
+ORIGINAL_LLAVA = {
+    "LlavaLlamaForCausalLM": "llama",
+    "LlavaMistralForCausalLM": "mistral",
+    "LlavaQwenForCausalLM": "qwen2",
+}
+"""Architectures of LLaVA's own code, each with its text model, whose settings are at the top of the config."""
+
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 TOKENIZER_TEXT_FILES = (
     *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
@@ -128,6 +135,28 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def declared_config(folder: Path) -> dict[str, Any]:
+    """config.json as it is written. One of LLaVA's own code is given the `model_type` of its text model."""
+    path = folder / "config.json"
+    config = read_json(path)
+    architectures, model_type = config.get("architectures") or [], config.get("model_type")
+    if not isinstance(architectures, list) or not all(isinstance(each, str) for each in architectures):
+        raise StartupError(f"architectures in {path} must be a list of names")
+    if not isinstance(config.get("text_config") or {}, dict):
+        raise StartupError(f"text_config in {path} must be a JSON object")
+    if not isinstance(model_type, str) or model_type not in WRAPPERS:
+        return config
+    if architectures and architectures[0] in ORIGINAL_LLAVA and "num_hidden_layers" in config:
+        config.pop("text_config", None)  # any holds only the defaults that transformers added when saving
+        return config | {"model_type": ORIGINAL_LLAVA[architectures[0]]}
+    if not config.get("text_config"):
+        raise StartupError(
+            f"{path} has the model_type {model_type}, but no text_config with its text model's settings. "
+            f"If they are at its top level, change model_type to that model's, such as {WRAPPERS[model_type]}."
+        )
+    return config
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
@@ -173,10 +202,8 @@ def _end_ids(fields: dict[str, Any], path: Path) -> set[int]:
 
 
 def _check_supported(model: str, folder: Path) -> None:
-    config = read_json(folder / "config.json")
+    config = declared_config(folder)
     family, text = config.get("model_type"), config.get("text_config") or {}
-    if not isinstance(text, dict):
-        raise StartupError(f"text_config in {folder / 'config.json'} must be a JSON object")
     endings = ["ForCausalLM", "LMHeadModel"]
     if isinstance(family, str) and family in WRAPPERS:
         family = text.get("model_type", WRAPPERS[family])
@@ -184,7 +211,7 @@ def _check_supported(model: str, folder: Path) -> None:
     if not isinstance(family, str) or family not in FAMILIES:
         raise StartupError(f"{model} has the unsupported architecture {family!r}; supported: {', '.join(FAMILIES)}")
     heads = config.get("architectures") or []
-    if heads and not any(str(head).endswith(tuple(endings)) for head in heads):
+    if heads and not any(head.endswith(tuple(endings)) for head in heads):
         raise StartupError(f"{model} has the unsupported architecture {heads[0]}; only text generation is supported")
     weight_format(folder)
 

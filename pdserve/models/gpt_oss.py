@@ -18,6 +18,7 @@ from pdserve.models.weights import Weights, times
 
 def build(config: SimpleNamespace, weights: Weights) -> Decoder:
     parts.require(config, "hidden_act", "silu", "swish")
+    parts.require(config, "experts_per_token", config.num_experts_per_tok)  # its older name
     rope = Rope(weights.kernels, config.rope_parameters, config.head_dim, config.max_position_embeddings)
 
     def norm(name: str) -> Norm:

@@ -15,6 +15,7 @@ from pdserve.models.weights import Rows, Weights, times
 
 def build(config: SimpleNamespace, weights: Weights) -> Decoder:
     parts.require(config, "hidden_act", "silu", "swish")
+    parts.require(config, "normalization_function", "rmsnorm")
     parts.require(config, "position_embedding_type", "nope", "rope", None)
     hidden, eps, scale, rope = config.hidden_size, config.rms_norm_eps, config.residual_multiplier, None
     if config.position_embedding_type == "rope":

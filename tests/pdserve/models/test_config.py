@@ -1,0 +1,120 @@
+"""A model runs with its config's own settings, or is refused. No default takes the place of one."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from pdserve.errors import StartupError
+from pdserve.kernels.reference import ReferenceKernels
+from pdserve.models import files
+from pdserve.models.config import read_config
+from pdserve.models.dummy import Dummy
+from pdserve.models.loader import build
+from pdserve.models.weights import Weights
+from pdserve.parallel.place import Place
+from tests.support.models import Oracle, prompt, save_tiny
+from tests.support.quantize import edit_config
+from tests.support.ranks import Ranks, assert_matches
+
+NOWHERE = torch.device("meta")
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+TEXT = {"text_config": {"model_type": "llama", "num_hidden_layers": 2}}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(model_type, **fields):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | fields))
+        return read_config(files.locate(str(tmp_path)))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("architecture", "family", "stray"),
+    [
+        ("LlavaLlamaForCausalLM", "llama", {}),
+        ("LlavaQwenForCausalLM", "qwen2", {"text_config": {"model_type": "llama"}}),
+    ],
+)
+def test_llavas_original_config_is_read_with_its_own_settings(tmp_path, architecture, family, stray):
+    oracle = Oracle(save_tiny(tmp_path, family, rms_norm_eps=0.05, max_position_embeddings=96))
+    edit_config(tmp_path, model_type="llava", architectures=[architecture], mm_vision_tower="a/b", **stray)
+    ranks = Ranks(files.locate(str(tmp_path)))
+    assert ranks.models[0].decoder.max_positions == 96
+    assert_matches(ranks, oracle, [prompt(9)])
+
+
+@pytest.mark.parametrize("wrapper", sorted(files.WRAPPERS))
+@pytest.mark.parametrize("absent", [{}, {"text_config": None}, {"text_config": {}}])
+def test_a_wrapper_without_a_text_config_is_refused(read, wrapper, absent):
+    with pytest.raises(StartupError, match="no text_config"):
+        read(wrapper, rms_norm_eps=1e-5, num_hidden_layers=2, **absent)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "cause"),
+    [
+        ("llava", TEXT | {"rms_norm_eps": 1e-5}, "rms_norm_eps outside its text_config"),
+        ("llava", TEXT | {"rope_theta": 5e5}, "rope_theta outside its text_config"),
+        ("llava", {"text_config": {"model_type": "llama", "logit_scale": 0.5}}, "logit_scale 0.5"),
+        ("llama", {"architectures": ["MiniCPMForCausalLM"]}, "MiniCPMForCausalLM is not supported with"),
+        ("qwen2", {"architectures": ["Qwen3ForCausalLM"]}, "Qwen3ForCausalLM is not supported with"),
+        ("llama", {"architectures": "LlamaForCausalLM"}, "must be a list of names"),
+        ("deepseek_v3", {"index_topk": 2048}, "index_topk 2048 is not supported for deepseek_v3"),
+        ("mistral", {"attention_bias": True}, "attention_bias true"),
+        ("mistral", {"interleaved_sliding_window": [None, 4]}, "interleaved_sliding_window"),
+        ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("llama", {"rope_is_neox_style": False}, "rope_is_neox_style false"),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1000.0}}, "RoPE parameter alpha"),
+        ("mistral", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("gemma3_text", {"rope_scaling": YARN | {"extrapolation_factor": 0.5}}, "extrapolation_factor"),
+        ("llama", {"rope_scaling": {"factor": 4.0}}, "no rope_type"),
+        ("llama", {"rope_parameters": YARN | {"rope_type": "default", "type": "yarn"}}, "Remove one"),
+        ("qwen3", {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "rope_theta would be lost"),
+        ("qwen2", {"dual_chunk_attention_config": {}}, "dual_chunk_attention_config"),
+    ],
+)
+def test_a_setting_that_would_be_passed_over_is_refused_by_name(read, model_type, fields, cause):
+    with pytest.raises(StartupError, match=cause):
+        read(model_type, **fields)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("qwen3_moe", {"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0}),
+        ("qwen2", {"attention_bias": True, "architectures": ["FSDPQwen2ForCausalLM"]}),
+        ("llama", {"architectures": ["LLaMAForCausalLM"], "rope_scaling": YARN | {"finetuned": True}}),
+        ("qwen3", {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN, "rope_theta": 1e6}),
+        ("llava", TEXT | {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_size": 7}),
+    ],
+)
+def test_settings_that_ask_for_nothing_are_accepted(read, model_type, fields):
+    assert read(model_type, **fields)["model_type"] == fields.get("text_config", {}).get("model_type", model_type)
+
+
+def test_attn_factor_multiplies_the_attention_factor_of_yarn(tmp_path):
+    rope = YARN | {"rope_theta": 1e4}
+    oracle = Oracle(save_tiny(tmp_path, "llama", rope_parameters=rope | {"attention_factor": 1.0}))
+    edit_config(tmp_path, rope_parameters=rope | {"attn_factor": 1 / (1 + 0.1 * math.log(4))})
+    assert_matches(Ranks(tmp_path), oracle, [prompt(9)])
+
+
+def test_the_context_ends_with_the_first_chunk_of_dual_chunk_attention(read):
+    chunks = {"chunk_size": 256, "local_size": 8}
+    config = read("qwen2", max_position_embeddings=1000, dual_chunk_attention_config=chunks)
+    assert config["max_position_embeddings"] == 248
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "value"),
+    [("gpt_oss", "experts_per_token", 1), ("granitemoehybrid", "normalization_function", "layernorm")],
+)
+def test_a_familys_older_setting_must_agree_with_what_runs(read, family, field, value):
+    weights = Weights(Dummy(NOWHERE), ReferenceKernels(device=NOWHERE), torch.bfloat16, Place(), lambda _: None)
+    with pytest.raises(StartupError, match=field):
+        build(read(family, **{field: value}), weights)
