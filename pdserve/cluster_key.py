@@ -12,6 +12,7 @@ from pdserve.errors import StartupError
 log = logging.getLogger(__name__)
 
 VARIABLE = "PDSERVE_CLUSTER_KEY"
+REGISTRATION_VARIABLE = "PDSERVE_REGISTRATION_TOKEN"  # internal: lets the workers of `up` register without a key
 HEADER = "x-pdserve-key"
 MOST_KEYS = 2
 MOST_BYTES = 4096

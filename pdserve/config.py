@@ -99,6 +99,7 @@ class WorkerConfig:
     watchdog_timeout: float = flag(120.0, "seconds", "seconds in one step after which a worker says that it is stuck")
     drain_timeout: float = flag(1800.0, "seconds", "seconds after which a drain gives up on the requests that are left")
     max_queued_requests: int = flag(8192, "count", "prompts that may wait in a worker; further requests get a 429")
+    max_body_memory: int = flag(256, "many", "MiB for the bodies of the requests in flight; further ones get a 429")
     log_level: str = flag("info", "level", "debug, info, warning, error or critical")
     log_format: str = flag("text", ("text", "json"), "json writes each line of the log as one object")
     log_requests: bool = flag(False, "switch", "log a line for each request, with its id and where its time went")
@@ -139,6 +140,12 @@ class WorkerConfig:
     )
     host: str = flag("127.0.0.1", "host", "the address to listen on", scope="address")
     port: int = flag(30000, "port", "the HTTP port", scope="address")
+    allowed_hosts: tuple[str, ...] = flag(
+        (), "hosts", "further names that a request's Host may have, such as a reverse proxy's", scope="address"
+    )
+    cors_allowed_origins: tuple[str, ...] = flag(
+        (), "origins", "origins whose web pages may call the routes that generate", scope="address"
+    )
     advertise_host: str | None = flag(
         None, "host", "the address that others reach this worker at (default: found from --host)", scope="address"
     )
@@ -152,7 +159,9 @@ class WorkerConfig:
         DEFAULT_BOOTSTRAP_PORT, "port", "a prefill worker's --bootstrap-port, where a request gives none", scope="peer"
     )
     transfer_port: int = flag(0, "port", "where senders connect, plus 1 for each further rank; 0 is any", scope="peer")
-    trust_network: bool = flag(False, "switch", "listen beyond loopback without a cluster key", scope="peer")
+    trust_network: bool = flag(
+        False, "switch", "beyond loopback, let anyone act on the cluster without a cluster key", scope="peer"
+    )
     lb_url: str | None = flag(None, "url", "a load balancer to register with", scope="peer")
 
     @property

@@ -1,47 +1,73 @@
-"""The API key and the cluster key: who may call the balancer, and what it shows to workers."""
+"""Who may call which route of a balancer or a worker. Pure. `headers` must answer to names in lower case."""
 
 import hmac
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
-from router.errors import RouteError
-from router.settings import Settings
+from router.origins import may_be_from_any_page
+from router.refusal import RefusedError
 
+# For probes, scrapers and the live page's files, which need no API key.
 OPEN = frozenset({"/health", "/health_generate", "/liveness", "/readiness", "/metrics", "/", "/page.css", "/page.js"})
-GUARDED = frozenset({"/register", "/flush_cache", "/abort_request", "/drain", "/role"})  # here or on workers
+# These act on the cluster, as do all but reads under /workers.
+GUARDED = frozenset(
+    {"/register", "/flush_cache", "/abort_request", "/drain", "/role", "/start_profile", "/stop_profile"}
+)
 CLUSTER_HEADER = "x-pdserve-key"
 MOST_TOKENS = 8
+CLOSED = (
+    "this route acts on the cluster, and is closed because the server listens beyond loopback without a cluster key. "
+    "To open it, start the server with a cluster key (PDSERVE_CLUSTER_KEY or --cluster-key-file), or with "
+    "--trust-network. The API key does not open it."
+)
 
 
-def admit(path: str, method: str, headers: Mapping[str, str], settings: Settings) -> None:
-    """`headers` must answer to names in lower case."""
-    if settings.cluster_tokens and (path in GUARDED or (path.startswith("/workers") and method not in ("GET", "HEAD"))):
-        shown = [*headers.get(CLUSTER_HEADER, "").split(",", MOST_TOKENS), _bearer(headers)]
-        if not _any_equal(shown, settings.cluster_tokens):
-            raise RouteError(401, "the cluster key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
-    elif settings.api_key is not None and path not in OPEN and not _any_equal([_bearer(headers)], [settings.api_key]):
-        raise RouteError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+@dataclass(frozen=True)
+class KeyRules:
+    api_key: str | None = field(default=None, repr=False)
+    cluster_tokens: tuple[str, ...] = field(default=(), repr=False)  # each admits to the guarded routes
+    trusts_callers: bool = True  # on loopback or with --trust-network: without a cluster key, those routes are open
+    registration_token: str | None = field(default=None, repr=False)  # admits the workers of `up` to /register
+
+    def check(self, method: str, path: str, headers: Mapping[str, str]) -> None:
+        """Raises a 401 or a 403."""
+        if not _acts_on_cluster(method, path):
+            if self.api_key is not None and path not in OPEN:
+                self._require_api_key(headers)
+            return
+        if may_be_from_any_page(method, headers):
+            raise RefusedError(403, "any web page could make a browser send this GET. Use POST.")
+        shown = [*headers.get(CLUSTER_HEADER, "").split(",", MOST_TOKENS), bearer(headers)]
+        if path == "/register" and self.registration_token and any_equal(shown, [self.registration_token]):
+            return
+        if self.cluster_tokens:
+            if not any_equal(shown, self.cluster_tokens):
+                raise RefusedError(401, "this route needs the cluster key. Send it as `Authorization: Bearer KEY`.")
+        elif self.trusts_callers:
+            self._require_api_key(headers)
+        else:
+            raise RefusedError(403, CLOSED)
+
+    def _require_api_key(self, headers: Mapping[str, str]) -> None:
+        if self.api_key is not None and not any_equal([bearer(headers)], [self.api_key]):
+            raise RefusedError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
 
-def authorization(key: str | None, headers: Mapping[str, str], withheld: Iterable[str] = ()) -> str:
-    """For a worker: our key for it, or else what the client showed, unless that is `withheld`. Always one line."""
-    value = headers.get("authorization", "") if key is None else f"Bearer {key}"
-    if not (value and value.isascii() and value.isprintable()):
-        return ""
-    return "" if key is None and _any_equal(value.split()[-1:], withheld) else value
-
-
-def credentials(key: str | None, headers: Mapping[str, str], withheld: Iterable[str] = ()) -> dict[str, str]:
-    return {"authorization": value} if (value := authorization(key, headers, withheld)) else {}
-
-
-def _bearer(headers: Mapping[str, str]) -> str:
+def bearer(headers: Mapping[str, str]) -> str:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    return token if scheme.lower() == "bearer" else ""
+    return token.strip() if scheme.lower() == "bearer" else ""
 
 
-def _any_equal(shown: list[str], secrets: Iterable[str]) -> bool:
+def any_equal(shown: list[str], secrets: Iterable[str]) -> bool:
+    """In constant time."""
     return any(
-        hmac.compare_digest(token.strip().encode(errors="surrogateescape"), secret.encode())
+        hmac.compare_digest(token.strip().encode(errors="surrogateescape"), secret.encode(errors="surrogateescape"))
         for secret in secrets
         for token in shown
     )
+
+
+def _acts_on_cluster(method: str, path: str) -> bool:
+    if path.startswith("/workers"):
+        return method not in ("GET", "HEAD")
+    return path.rstrip("\n") in GUARDED  # older Starlettes route a path that ends with one

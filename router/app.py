@@ -11,12 +11,15 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from router.access import admit
+from router.access import KeyRules
 from router.body import read_as
 from router.errors import RouteError
 from router.fleet import Fleet
 from router.membership import Membership
 from router.orders import Abort, Orders
+from router.origins import OriginRules, is_loopback, preflight_headers
+from router.outlet import CORS_HEADERS
+from router.refusal import RefusedError
 from router.relay import Relays
 from router.reports import Reports
 from router.settings import Settings
@@ -35,7 +38,7 @@ def routes(fleet: Fleet, relays: Relays) -> Routes:
     reports, orders, members = Reports(fleet), Orders(fleet), Membership(fleet)
 
     async def abort_request(request: web.BaseRequest) -> web.StreamResponse:
-        order = await read_as(request, Abort, "request to abort")
+        order = await read_as(request, Abort, "request to abort", fleet.bodies)
         if order.abort_all or order.rid:
             relays.abort(None if order.abort_all else order.rid)
         return await orders.abort_request(request)
@@ -84,9 +87,10 @@ async def serve(
         gc.set_threshold(YOUNG_OBJECTS)
         fleet = Fleet(client, settings)
         relays = Relays(fleet)
-        await _listen(stack, listener, routes(fleet, relays), settings)
+        await _listen(stack, listener, routes(fleet, relays), *_rules(listener, settings))
         if metrics_listener is not None:
-            await _listen(stack, metrics_listener, [("GET", "/ /metrics", relays.metrics.show)], None)
+            table: Routes = [("GET", "/ /metrics", relays.metrics.show)]
+            await _listen(stack, metrics_listener, table, *_metrics_rules(metrics_listener, settings))
         stack.callback(fleet.close)
         stack.callback(relays.close)
         if settings.balance is not None:
@@ -94,7 +98,24 @@ async def serve(
         yield fleet
 
 
-async def _listen(stack: AsyncExitStack, listener: socket.socket, table: Routes, settings: Settings | None) -> None:
+def _rules(listener: socket.socket, settings: Settings) -> tuple[OriginRules, KeyRules]:
+    loopback = is_loopback(listener.getsockname()[0])
+    local_only, trusts_callers = loopback and settings.api_key is None, loopback or settings.trust_network
+    return (
+        OriginRules(local_only, settings.allowed_hosts, settings.cors_allowed_origins, settings.own_names),
+        KeyRules(settings.api_key, settings.cluster_tokens, trusts_callers, settings.registration_token),
+    )
+
+
+def _metrics_rules(listener: socket.socket, settings: Settings) -> tuple[OriginRules, KeyRules]:
+    """That port asks for no key, and admits no other origin."""
+    local_only = is_loopback(listener.getsockname()[0])
+    return OriginRules(local_only, settings.allowed_hosts, own_names=settings.own_names), KeyRules()
+
+
+async def _listen(
+    stack: AsyncExitStack, listener: socket.socket, table: Routes, origins: OriginRules, keys: KeyRules
+) -> None:
     """Without aiohttp's Application, which would act on `Expect` before the key and the size have been checked."""
     handlers: dict[str, dict[str, Handler]] = {}
     for methods, paths, handler in table:
@@ -105,18 +126,23 @@ async def _listen(stack: AsyncExitStack, listener: socket.socket, table: Routes,
         return next((own for path, own in handlers.items() if path.endswith("*") and asked.startswith(path[:-1])), {})
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
-        methods = handlers.get(request.path) or wild(request.path)
+        method, path, headers = request.method, request.path, request.headers
+        methods = handlers.get(path) or wild(path)
+        cors: dict[str, str] = {}
+        response: web.StreamResponse
         try:
-            if settings is not None:
-                admit(request.path, request.method, request.headers, settings)
-            if request.method in methods:
-                return await methods[request.method](request)
+            if cors := origins.check(method, path, headers):
+                request[CORS_HEADERS] = cors
+                if method == "OPTIONS":
+                    return web.Response(status=204, headers=cors | preflight_headers(headers))
+            keys.check(method, path, headers)
+            response = await methods[method](request) if method in methods else _unrouted(request, list(methods))
+        except RefusedError as error:
+            response = RouteError(error.status, str(error)).response()
         except RouteError as error:
-            return error.response()
-        status, reason = (405, "Method Not Allowed") if methods else (404, "Not Found")
-        response = RouteError(status, f"{reason}: {request.method} {request.path}").response()
-        if methods:
-            response.headers["allow"] = ", ".join(methods)
+            response = error.response()
+        if cors and not response.prepared:
+            response.headers.update(cors)
         return response
 
     server = web.Server(handle, access_log=None, logger=log, handler_cancellation=True, auto_decompress=False)
@@ -124,6 +150,14 @@ async def _listen(stack: AsyncExitStack, listener: socket.socket, table: Routes,
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     await web.SockSite(runner, listener, backlog=2048).start()
+
+
+def _unrouted(request: web.BaseRequest, methods: list[str]) -> web.Response:
+    status, reason = (405, "Method Not Allowed") if methods else (404, "Not Found")
+    response = RouteError(status, f"{reason}: {request.method} {request.path}").response()
+    if methods:
+        response.headers["allow"] = ", ".join(methods)
+    return response
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import msgspec
 from aiohttp import web
 
-from router.access import authorization
 from router.connection import Pool
+from router.credentials import authorization
 from router.errors import RouteError
 from router.events import DONE
 from router.failure import Failure, Harm
@@ -234,7 +234,7 @@ class Attempt:
     def _post(self, leg: Leg, body: bytes, own: str, fresh: bool, order: bytes = b"") -> None:
         case, request, settings = self._case, self._case.request, self._case.fleet.settings
         headers = f"{HEADERS}x-pdserve-seed: {case.seed}\r\n{case.record.headers}{own}"
-        if shown := authorization(leg.worker.api_key or settings.api_key, request.headers, settings.cluster_tokens):
+        if shown := authorization(leg.worker, request.headers, settings):
             headers += f"authorization: {shown}\r\n"
         if case.notes.lines or order:
             headers += f"x-pdserve-notes: {len(case.notes.lines) + len(order)}\r\n"

@@ -14,6 +14,7 @@ from yarl import URL
 ROUND_SECONDS = 1.0
 KEEP_ALIVE_SECONDS = 5
 IDLE_ROUNDS = 30
+JOINED_BYTES = 64 << 10  # a larger body is not copied behind its head, so that a request's two legs share it
 LINGER_ROUNDS = 1  # for the end of an answer that is no longer needed; hanging up would cost a connection
 
 
@@ -59,7 +60,10 @@ class Connection(asyncio.Protocol):
         head = (
             f"POST {self._prefix}{path} HTTP/1.1\r\nhost: {self._host}\r\ncontent-length: {len(body)}\r\n{headers}\r\n"
         )
-        self.transport.write(head.encode() + body)
+        if len(body) <= JOINED_BYTES:
+            self.transport.write(head.encode() + body)
+        else:
+            self.transport.writelines((head.encode(), body))
 
     def read(self, wanted: bool) -> None:
         if self.transport is not None and not self.transport.is_closing():

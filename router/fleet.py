@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 import aiohttp
 
-from router.access import CLUSTER_HEADER, GUARDED, credentials
-from router.errors import RouteError, describe
+from router.access import CLUSTER_HEADER, GUARDED
+from router.credentials import authorization
+from router.errors import RouteError, describe, message_of
 from router.health import Health, read_health
 from router.placement import Placer
 from router.policy import Role
 from router.roster import Roster
 from router.settings import Settings
+from router.uploads import BodyBudget
 from router.worker import Worker as Worker
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class Fleet:
         self.draining = False
         self.open_requests = 0
         self.settings, self._client, self._patience = settings, client, settings.heartbeat_timeout
+        self.bodies = BodyBudget(settings.max_body_memory << 20, settings.request_timeout)
         self.seeds = random.Random(settings.random_seed)
         self.roster = Roster(self.workers, settings.strict_roles)
         self.placer = Placer(self.roster, settings)
@@ -52,7 +55,7 @@ class Fleet:
         self.successor, self.capacity = self.placer.successor, self.roster.capacity
         self._monitors: dict[Worker, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
-    def add(self, role: Role, url: str, bootstrap_port: int | None = None) -> Worker:
+    def add(self, role: Role, url: str, bootstrap_port: int | None = None, *, vouched_for: bool = True) -> Worker:
         """Adding a known address again updates it."""
         if (worker := self.workers.get(url)) is None:
             worker = self.workers[url] = Worker(role, url, bootstrap_port, self.roster.changed)
@@ -62,6 +65,7 @@ class Fleet:
         elif worker.given_role != role:
             self.follow(worker, role)
         worker.given_role, worker.given_port = role, bootstrap_port
+        worker.vouched_for |= vouched_for
         return worker
 
     def follow(self, worker: Worker, role: Role) -> None:
@@ -113,8 +117,9 @@ class Fleet:
         self, worker: Worker, shown: Mapping[str, str], method: str, path: str, body: bytes | None
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """On behalf of a client that has `shown` these headers."""
-        headers = credentials(worker.api_key or self.settings.api_key, shown, self.settings.cluster_tokens)
-        headers["content-type"] = "application/json"
+        headers = {"content-type": "application/json"}
+        if credentials := authorization(worker, shown, self.settings):
+            headers["authorization"] = credentials
         if self.settings.cluster_proof and path.partition("?")[0] in GUARDED:
             headers[CLUSTER_HEADER] = self.settings.cluster_proof
         return self._client.request(method, worker.url + path, data=body, headers=headers, allow_redirects=False)
@@ -175,7 +180,7 @@ class Fleet:
         elif health.role not in (None, worker.role, worker.given_role, *(ROLES if health.switches else ())):
             worker.set_status(f"it is a {health.role} worker")
         elif response.status != 200 and health.status == "ok":
-            worker.set_status(f"/health gave {response.status}")
+            worker.set_status(f"/health gave {response.status} {message_of(body)}".strip())
         elif worker.status != "draining" or status == "draining":  # else this answer is older than that news
             self._learn(worker, health)
             worker.report(health.requests, health.held_tokens, health.waiting_tokens, max(ours, worker.requests))

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from aiohttp import web
 
+from router.access import bearer
 from router.body import read_as
 from router.errors import RouteError
 from router.fleet import ROLES, Fleet
@@ -24,6 +25,7 @@ class Registration(msgspec.Struct):
     mode: Role
     registry_url: str
     bootstrap_port: Port | None = None
+    pid: int | None = None  # of a worker that `pdserve up` started
 
 
 class Change(msgspec.Struct, kw_only=True):
@@ -53,20 +55,24 @@ class Membership:
     fleet: Fleet
 
     async def register(self, request: web.BaseRequest) -> web.Response:
-        said = await read_as(request, Registration, "registration")
-        worker = self._add(said.mode, said.registry_url, said.bootstrap_port)
+        said = await read_as(request, Registration, "registration", self.fleet.bodies)
+        worker = self._add(said.mode, said.registry_url, said.bootstrap_port, vouched_for=False)
+        worker.shown_key, worker.pid = bearer(request.headers), said.pid
         worker.registrations, worker.registered_at = worker.registrations + 1, time.monotonic()
         if not worker.answers:
             self.fleet.check(worker)
         return web.Response()
 
     async def add(self, request: web.BaseRequest) -> web.Response:
-        newcomer = await read_as(request, Newcomer, "worker")
-        newcomer.apply(worker := self._add(newcomer.worker_type, newcomer.url, newcomer.bootstrap_port))
+        newcomer = await read_as(request, Newcomer, "worker", self.fleet.bodies)
+        by_operator = bool(self.fleet.settings.cluster_tokens)  # then only that key admits to this route
+        worker = self._add(newcomer.worker_type, newcomer.url, newcomer.bootstrap_port, vouched_for=by_operator)
+        worker.shown_key = bearer(request.headers) or worker.shown_key
+        newcomer.apply(worker)
         return _accepted(worker)
 
     async def change(self, request: web.BaseRequest) -> web.Response:
-        change = await read_as(request, Change, "change")
+        change = await read_as(request, Change, "change", self.fleet.bodies)
         change.apply(worker := self._named(request))
         return _accepted(worker)
 
@@ -82,7 +88,7 @@ class Membership:
         stats = {f"{role}_count": sum(e["worker_type"] == role for e in entries) for role in (*ROLES, "regular")}
         return web.json_response({"workers": entries, "total": len(entries), "stats": stats})
 
-    def _add(self, role: Role, address: str, port: int | None) -> Worker:
+    def _add(self, role: Role, address: str, port: int | None, *, vouched_for: bool) -> Worker:
         _check_port(role, port)
         try:
             url = worker_url(address)
@@ -93,7 +99,7 @@ class Membership:
             if (oldest := next(lost, None)) is None:
                 raise RouteError(409, f"a balancer takes {MOST_WORKERS:,} workers. Remove those that are gone.")
             self.fleet.remove(oldest)
-        return self.fleet.add(role, url, port)
+        return self.fleet.add(role, url, port, vouched_for=vouched_for)
 
     def _named(self, request: web.BaseRequest) -> Worker:
         name = request.path.removeprefix("/workers/")

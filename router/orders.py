@@ -31,7 +31,7 @@ class Orders:
         return web.json_response({"status": "success", "message": "every worker has flushed its cache", **counts})
 
     async def abort_request(self, request: web.BaseRequest) -> web.Response:
-        body = msgspec.json.encode(await read_as(request, Abort, "request to abort"))
+        body = msgspec.json.encode(await read_as(request, Abort, "request to abort", self.fleet.bodies))
         survey = Survey(self.fleet, request, "/abort_request", bytes, "POST", body)
         await survey.ask_all(
             worker for worker in self.fleet.watched() if worker.answers and worker.status != "starting"

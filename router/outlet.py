@@ -11,6 +11,7 @@ from router.events import DONE
 
 LAST_WORD_SECONDS = 10.0  # for a client to read the error that ends its stream
 STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+CORS_HEADERS = web.RequestKey("CORS headers", dict[str, str])  # for the answer, if a page of another origin asks
 
 
 def _at_once(coroutine: Coroutine[Any, Any, object]) -> None:

@@ -95,5 +95,5 @@ class Pods:
             worker = self._fleet.workers.get(url)
             if worker is None or worker.given_role != role:
                 worker = self._fleet.add(role, url)
-            worker.labels["pod"] = name
+            worker.labels["pod"], worker.vouched_for = name, True
         self._added = set(wanted)

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from router.admission import Admission
 from router.attempt import Attempt, Case, Outcome, Result
-from router.body import MALFORMED, Uploads, fields_of, read
+from router.body import MALFORMED, fields_of, read
 from router.connection import Pool
 from router.errors import RouteError
 from router.failure import Failure, Harm
@@ -18,10 +18,11 @@ from router.interrupt import Interrupt
 from router.journal import Journal
 from router.metrics import Metrics
 from router.notes import Allowance, Notes
-from router.outlet import Outlet
+from router.outlet import CORS_HEADERS, Outlet
 from router.placement import Job, Pair, Placement
 from router.record import ID_HEADER
 from router.retries import Retries
+from router.uploads import Upload
 from router.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Relays:
     """The requests that are open."""
 
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._pool, self._allowance, self._uploads = fleet, Pool(), Allowance(), Uploads()
+        self._fleet, self._pool, self._allowance = fleet, Pool(), Allowance()
         self._admission = Admission(fleet)
         self._open: dict[Relay, float] = {}  # with their deadlines, which are in order, so that one timer does for all
         self._timer = self._pool.loop.call_later(fleet.settings.request_timeout, self._expire)
@@ -50,16 +51,18 @@ class Relays:
         try:
             if fleet.draining:
                 raise RouteError(503, "the load balancer is draining")
-            body = await read(request, fleet.settings.max_body_bytes, self._uploads)
-            fields, seed, notes = fields_of(body), fleet.seeds.getrandbits(63), Notes(self._allowance)
-            outlet = Outlet(request)
-            case = Case(fleet, self._pool, self.metrics, request, fields, Job(fields), seed, notes, outlet, record)
-            self._open[relay := Relay(case, self._admission)] = time.monotonic() + fleet.settings.request_timeout
-            try:
-                response, status, cause = await relay.run(len(body))
-            finally:
-                del self._open[relay]
-                notes.clear()
+            with Upload(fleet.bodies) as upload:  # to the end, since another attempt may need the body
+                body = await read(request, fleet.settings.max_body_bytes, upload)
+                fields, seed, notes = fields_of(body), fleet.seeds.getrandbits(63), Notes(self._allowance)
+                outlet = Outlet(request)
+                case = Case(fleet, self._pool, self.metrics, request, fields, Job(fields), seed, notes, outlet, record)
+                self._open[relay := Relay(case, self._admission)] = time.monotonic() + fleet.settings.request_timeout
+                try:
+                    response, status, cause = await relay.run(len(body))
+                finally:
+                    del self._open[relay]
+                    notes.clear()
+                    fields.clear()  # they refer to the body, and a failed attempt may live until the next collection
         except RouteError as error:
             response, status, cause = error.response(), error.status, str(error)
         except Exception as error:
@@ -163,7 +166,7 @@ class Relay:
     async def _send(self, placement: Placement, prefill: Worker | None) -> tuple[Outcome, Placement]:
         """With where it was last. Sends once more, on new connections, if a kept one turns out to have been closed."""
         case, stale = self._case, None
-        case.outlet.headers = {ID_HEADER: case.record.id}
+        case.outlet.headers = {ID_HEADER: case.record.id, **case.request.get(CORS_HEADERS, {})}
         if prefill is None:
             case.outlet.headers[FALLBACK_HEADER] = placement.decode.role
             case.metrics.fallbacks.labels(placement.decode.role).inc()

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 ATTEMPTS = 3
 MAX_BODY_BYTES = (32 << 20) - 1024  # what a worker takes, less the fields that we add
+MAX_BODY_MEMORY = 512  # MiB
 QUEUE_SIZE = 1024
 POLICY = "cache_aware"
 
@@ -24,6 +25,7 @@ class Settings:
     random_seed: int | None = None  # of the seeds for requests that have none, and of the policies
     attempts: int = ATTEMPTS
     max_body_bytes: int = MAX_BODY_BYTES
+    max_body_memory: int = MAX_BODY_MEMORY
     policies: Mapping[Role, str] = field(default_factory=lambda: {"prefill": POLICY, "decode": POLICY})
     strict_roles: bool = False
     local_prefill_below: int = 0
@@ -36,3 +38,8 @@ class Settings:
     tracer: "Tracer | None" = None
     cluster_tokens: tuple[str, ...] = field(default=(), repr=False)  # each admits to the guarded routes
     cluster_proof: str = field(default="", repr=False)  # what we show at a worker's guarded routes
+    registration_token: str | None = field(default=None, repr=False)  # that the workers of `up` show
+    trust_network: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    cors_allowed_origins: tuple[str, ...] = ()
+    own_names: tuple[str, ...] = ()  # --host and --prometheus-host, as they were given

@@ -50,6 +50,9 @@ class Worker(Candidate):
     registered_at: float = 0
     labels: dict[str, str] = field(default_factory=dict)
     api_key: str | None = field(default=None, repr=False)
+    vouched_for: bool = False  # an operator named it: on the command line, by a selector, or with the cluster key
+    shown_key: str = field(default="", repr=False)  # the bearer token with which it was added over HTTP
+    pid: int | None = None  # if `pdserve up` started it
 
     def __str__(self) -> str:
         return f"the {self.role} worker {self.url}"

@@ -1,37 +1,101 @@
-"""The API key, and the cluster key on the routes that act on a worker."""
+"""What a request passes before any route sees it: the checks of its origin and keys, and the budget for its body."""
 
-import hmac
-from collections.abc import Sequence
+import asyncio
+import contextlib
+from collections.abc import Mapping
 
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from fastapi import Response
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pdserve.api.caller import notes_bytes
 from pdserve.api.dialect import error_response
-from pdserve.cluster_key import HEADER, accepted
-from pdserve.errors import Failure
+from pdserve.api.limits import MAX_BODY_BYTES
+from pdserve.cluster_key import accepted
+from pdserve.config import WorkerConfig
+from pdserve.errors import Failure, RequestError
+from router.access import KeyRules
+from router.origins import GENERATING_ROUTES, OriginRules, preflight_headers
+from router.refusal import RefusedError
+from router.uploads import BodyBudget, Upload
 
-OPEN_ROUTES = ("/health", "/health_generate", "/readiness", "/metrics")  # for probes and scrapers
-GUARDED_ROUTES = ("/drain", "/role", "/flush_cache", "/abort_request", "/start_profile", "/stop_profile")
-NO_API_KEY = Failure(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
-NO_CLUSTER_KEY = Failure(401, "this route needs the cluster key. Send it as `Authorization: Bearer KEY`.")
+BODY = "pdserve.body"  # the key in a request's scope
+MAX_CONTROL_BODY_BYTES = 1 << 20  # on the routes that take no prompt
+LINGER_SECONDS = 10.0  # for the rest of a refused body. To close before would reset the connection, and lose the error.
 
 
-class RequireKey:
-    def __init__(self, app: ASGIApp, api_key: str | None, cluster_keys: tuple[bytes, ...]) -> None:
-        self._app, self._api_key, self._admins = app, api_key, accepted(cluster_keys)
+class Admit:
+    """ASGI middleware. It reads the whole body, and leaves it in the scope under `BODY`."""
+
+    def __init__(self, app: ASGIApp, config: WorkerConfig, cluster_keys: tuple[bytes, ...], loopback: bool) -> None:
+        self._app = app
+        self._origins = OriginRules(
+            local_only=loopback and config.api_key is None,
+            allowed_hosts=config.allowed_hosts,
+            allowed_origins=config.cors_allowed_origins,
+            own_names=(config.host, config.advertise_host or config.host),
+        )
+        self._keys = KeyRules(config.api_key, accepted(cluster_keys), trusts_callers=loopback or config.trust_network)
+        self._budget = BodyBudget(config.max_body_memory << 20, config.request_timeout)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        failure = self._refusal(scope["path"], Headers(scope=scope))
-        app = self._app if failure is None else error_response(failure, {"www-authenticate": "Bearer"})
-        await app(scope, receive, send)
+        method, path, headers = scope["method"], scope["path"], Headers(scope=scope)
+        body = _Body(receive)
+        with Upload(self._budget) as upload:
+            try:
+                if cors := self._origins.check(method, path, headers):
+                    send = _with_headers(send, cors)
+                    if method == "OPTIONS":
+                        return await body.discard_after(Response(None, 204, preflight_headers(headers)), send)
+                self._keys.check(method, path, headers)
+                limit = MAX_BODY_BYTES + notes_bytes(headers) if path in GENERATING_ROUTES else MAX_CONTROL_BODY_BYTES
+                scope[BODY] = await upload.receive(body.read, int(headers.get("content-length", 0)), limit)
+            except RefusedError as error:
+                failure = Failure(error.status, str(error))
+            except RequestError as error:
+                failure = error.failure
+            except ClientDisconnect:
+                return None
+            else:
+                try:
+                    return await self._app(scope, receive, send)
+                finally:
+                    scope.pop(BODY, None)  # an idle connection keeps its last scope
+        challenge = {"www-authenticate": "Bearer"} if failure.status == 401 else None
+        return await body.discard_after(error_response(failure, challenge), send)
 
-    def _refusal(self, path: str, headers: Headers) -> Failure | None:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        shown = [token] if scheme.lower() == "bearer" else []
-        if self._admins and path.rstrip("\n") in GUARDED_ROUTES:  # older Starlettes route a path with one
-            return None if _among([*shown, *headers.get(HEADER, "").split(",")], self._admins) else NO_CLUSTER_KEY
-        return None if self._api_key is None or path in OPEN_ROUTES or _among(shown, [self._api_key]) else NO_API_KEY
+
+class _Body:
+    def __init__(self, receive: Receive) -> None:
+        self._receive, self._more = receive, True
+
+    async def read(self) -> bytes:
+        """The next chunk, or nothing at the end."""
+        chunk = b""
+        while self._more and not chunk:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk, self._more = message["body"], message["more_body"]
+        return chunk
+
+    async def discard_after(self, response: Response, send: Send) -> None:
+        """Sends the response, and closes the connection once the rest of the body has come or the time is up."""
+        response.headers["connection"] = "close"
+        await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+        await send({"type": "http.response.body", "body": response.body, "more_body": True})
+        with contextlib.suppress(TimeoutError, ClientDisconnect):
+            async with asyncio.timeout(LINGER_SECONDS):
+                while await self.read():
+                    pass
+        await send({"type": "http.response.body"})
 
 
-def _among(shown: Sequence[str], keys: Sequence[str]) -> bool:
-    return any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in shown for key in keys)
+def _with_headers(send: Send, headers: Mapping[str, str]) -> Send:
+    async def send_with_headers(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update(headers)
+        await send(message)
+
+    return send_with_headers

@@ -4,11 +4,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from pdserve import __version__
 from pdserve.api import control, info
-from pdserve.api.access import RequireKey
+from pdserve.api.access import Admit
 from pdserve.api.bodies import ChatBody, CompletionBody, GenerateBody, Routing
 from pdserve.api.chat import Chat
 from pdserve.api.completions import Completions
@@ -22,11 +21,10 @@ from pdserve.api.visit import Observer
 from pdserve.errors import Failure, RequestError
 
 
-def create_app(worker: Worker, keys: tuple[bytes, ...], observer: Observer) -> FastAPI:
+def create_app(worker: Worker, keys: tuple[bytes, ...], observer: Observer, *, loopback: bool) -> FastAPI:
     app = FastAPI(title="pdserve", version=__version__, docs_url=None, redoc_url=None)  # those pages load scripts
     observer.registry.register(EngineCollector(worker.engine))
-    if worker.config.api_key is not None or keys:
-        app.add_middleware(RequireKey, api_key=worker.config.api_key, cluster_keys=keys)
+    app.add_middleware(Admit, config=worker.config, cluster_keys=keys, loopback=loopback)
 
     @app.exception_handler(RequestError)
     async def refused(_: Request, error: RequestError) -> Response:
@@ -41,10 +39,6 @@ def create_app(worker: Worker, keys: tuple[bytes, ...], observer: Observer) -> F
     async def misspelled(_: Request, error: RequestValidationError) -> Response:
         problem = error.errors()[0]
         return error_response(Failure(400, f"invalid {problem['loc'][-1]}: {problem['msg']}"))
-
-    @app.exception_handler(ClientDisconnect)
-    async def left(_: Request, __: ClientDisconnect) -> Response:
-        return error_response(Failure(400, "the body ended early"))
 
     @app.post("/generate", openapi_extra=takes(GenerateBody, Routing))
     @app.put("/generate", openapi_extra=takes(GenerateBody, Routing))

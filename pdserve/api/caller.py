@@ -32,15 +32,14 @@ class Caller:
     def of(cls, role: Role, headers: Mapping[str, str], *, switched: bool) -> "Caller":
         """A worker that has `switched` plays either role, so that it is no harm if a balancer learns of that late."""
         said = {name.removeprefix(PREFIX): value for name, value in headers.items() if name.startswith(PREFIX)}
-        seed, below, notes = (_number(name, said.get(name)) for name in ("seed", "local-below", "notes"))
-        if (notes or 0) > MAX_NOTES_BYTES:
-            raise RequestError(f"the notes before the body are larger than {MAX_NOTES_BYTES >> 20} MiB", 413)
+        seed, below = (_number(name, said.get(name)) for name in ("seed", "local-below"))
+        notes = notes_bytes(headers)
         if (leg := said.get("leg", role)) != role:
             if not (switched and leg in LEGS):
                 raise RequestError(f"this {role} worker was sent a leg of another role", 409)
             role = LEGS[leg]
         name = given if FIT_ID.fullmatch(given := headers.get(ID_HEADER, "")) else secrets.token_hex(16)
-        return cls(role, "whole" in said, "token-ids" in said, "alone" in said, seed, below or 0, notes or 0, name)
+        return cls(role, "whole" in said, "token-ids" in said, "alone" in said, seed, below or 0, notes, name)
 
     @property
     def role(self) -> Role:
@@ -51,6 +50,14 @@ class Caller:
     def reads(self) -> bool:
         """Our balancer wants only the status of a prefill leg."""
         return not (self.keeps_notes and self.role == "prefill")
+
+
+def notes_bytes(headers: Mapping[str, str]) -> int:
+    """How much of the body is notes."""
+    size = _number("notes", headers.get(f"{PREFIX}notes")) or 0
+    if size > MAX_NOTES_BYTES:
+        raise RequestError(f"the notes before the body are larger than {MAX_NOTES_BYTES >> 20} MiB", 413)
+    return size
 
 
 def _number(name: str, text: str | None) -> int | None:

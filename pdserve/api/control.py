@@ -14,7 +14,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 
 from pdserve import request as engine_request
 from pdserve.api.bodies import AbortBody, ProfileBody, RoleBody
-from pdserve.api.exchange import read_body
+from pdserve.api.exchange import take_body
 from pdserve.api.limits import MAX_SEQUENCES, check_shape
 from pdserve.api.metrics import pool_use
 from pdserve.api.openapi import takes
@@ -75,7 +75,7 @@ def routes(worker: Worker) -> APIRouter:
     @router.post("/role", include_in_schema=False)
     async def role(request: Request) -> Response:
         """The worker takes this role for new requests, and hands on or finishes those that it has."""
-        body, before = await _read(request, RoleBody), engine.role
+        body, before = _read(request, RoleBody), engine.role
         if before == "colocated":
             raise RequestError("`pdserve serve` has both roles. Start a prefill or decode worker.", 409)
         if not worker.serving().limits.migrates:
@@ -105,7 +105,7 @@ def routes(worker: Worker) -> APIRouter:
 
     @router.post("/abort_request", openapi_extra=takes(AbortBody))
     async def abort_request(request: Request) -> Response:
-        body = await _read(request, AbortBody)
+        body = _read(request, AbortBody)
         if not (body.rid or body.abort_all):
             raise RequestError("give the rid to abort, or abort_all")
         worker.serving().abort(None if body.abort_all else body.rid)
@@ -114,7 +114,7 @@ def routes(worker: Worker) -> APIRouter:
     @router.get("/start_profile")
     @router.post("/start_profile", openapi_extra=takes(ProfileBody, required=False))
     async def start_profile(request: Request) -> Response:
-        settings = _profile_settings(await _read(request, ProfileBody), worker.serving().config)
+        settings = _profile_settings(_read(request, ProfileBody), worker.serving().config)
         return await profile(settings, "Start profiling.\n")
 
     @router.get("/stop_profile")
@@ -147,6 +147,7 @@ def _for_balancers(worker: Worker) -> dict[str, Any]:
         "fingerprint": ready.fingerprint | service.model.fingerprint,
         "max_running": ready.max_running * len(update.loads),
         "pool_tokens": ready.pool_tokens * len(update.loads),
+        "max_request_tokens": min(ready.context_length, ready.pool_tokens),
         "flushes": max(load.counts.get("flushes", 0) for load in update.loads),
         "requests": sum(load.requests for load in update.loads),
         "waiting_tokens": sum(load.waiting_tokens for load in update.loads),
@@ -163,8 +164,8 @@ def _for_balancers(worker: Worker) -> dict[str, Any]:
     }
 
 
-async def _read(request: Request, kind: type[Body]) -> Body:
-    check_shape(raw := await read_body(request, 1 << 20), MAX_SEQUENCES)
+def _read(request: Request, kind: type[Body]) -> Body:
+    check_shape(raw := take_body(request), MAX_SEQUENCES)
     return parse(b"{}" if bytes(raw.strip()) in (b"", b"null") else raw, kind)
 
 

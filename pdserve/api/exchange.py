@@ -6,11 +6,12 @@ from functools import partial
 from fastapi import Request, Response
 
 from pdserve.api import resuming
+from pdserve.api.access import BODY
 from pdserve.api.answer import Answer
 from pdserve.api.bodies import Routing
 from pdserve.api.caller import Caller
 from pdserve.api.dialect import Dialect, aside, refusal
-from pdserve.api.limits import MAX_BODY_BYTES, check_shape
+from pdserve.api.limits import check_shape
 from pdserve.api.notes import Past
 from pdserve.api.parsing import parse, parse_bootstrap, refuse_unsupported
 from pdserve.api.service import Service
@@ -20,25 +21,19 @@ from pdserve.errors import RequestError
 INLINE_BYTES = 1 << 16  # a larger body is read on a thread
 
 
-async def read_body(request: Request, most: int = MAX_BODY_BYTES, notes: int = 0) -> bytearray:
-    raw, declared = bytearray(), int(request.headers.get("content-length", 0))
-    if declared <= most + notes:
-        async for chunk in request.stream():
-            raw += chunk
-            if len(raw) > most + notes:
-                break
-    if max(declared, len(raw)) > most + notes:
-        raise RequestError(f"the body is larger than {most >> 20} MiB", 413)
-    return raw
+def take_body(request: Request) -> bytearray:
+    """What `Admit` has read. It can be taken once, so that it is freed when its reader is done."""
+    body: bytearray = request.scope.pop(BODY)
+    return body
 
 
 async def begin(service: Service, observer: Observer, request: Request, kind: type[Dialect]) -> Response:
     caller = Caller.of(service.engine.role, request.headers, switched=bool(service.engine.switched.times))
     routing, prompts = Routing(), 1
     visit = Visit(observer, caller, request.scope["path"], request.headers)
-    raw = await read_body(request, notes=caller.notes_bytes)
+    raw = take_body(request)
     if size := caller.notes_bytes:
-        notes, raw = bytes(raw[:size]), raw[size:]
+        notes, raw = bytes(memoryview(raw)[:size]), raw[size:]
         caller.past = await aside(size > INLINE_BYTES, partial(Past.read, notes))
 
     def understand() -> Dialect:

@@ -23,6 +23,7 @@ from pdserve.models.config import read_config
 from pdserve.processes import Signals, tidy_after_loading
 from pdserve.protocol import Leave, Start
 from pdserve.request import Address
+from router.origins import is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ async def run_worker(
     port = bootstrap.getsockname()[1] if bootstrap else None
     worker = Worker(config, EngineClient(config, bootstrap, signals.drain), port)
     options = uvicorn.Config(
-        create_app(worker, keys, observer),
+        create_app(worker, keys, observer, loopback=is_loopback(listener.getsockname()[0])),
         log_config=None,
         access_log=False,
         lifespan="off",

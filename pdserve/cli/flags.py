@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from pdserve.config import WorkerConfig, spelling
 from pdserve.request import Address
+from router.origins import parse_host, parse_origin
 
 log = logging.getLogger(__name__)
 
@@ -71,10 +72,23 @@ PARSERS = {
     "url": _checked(lambda text: text.strip().rstrip("/"), _is_url, "a URL such as http://127.0.0.1:8000"),
 }
 
+LISTS = {"hosts": parse_host, "origins": parse_origin}  # kinds of flag that take several values
+
 METAVARS = {"text": "NAME", "address": "HOST:PORT", "factor": "X"}
 METAVARS |= dict.fromkeys(("count", "many", "few", "byte", "index"), "N")
 
 Fields = Mapping[str, dataclasses.Field[Any]]
+
+
+class _ExtendList(argparse.Action):
+    """Collects values between spaces or commas into a tuple. Its `const` parses one, and raises ValueError."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, values: Any, option_string: object = None) -> None:
+        try:
+            parsed = tuple(map(self.const, " ".join(values).replace(",", " ").split()))
+        except ValueError as error:
+            raise argparse.ArgumentError(self, str(error)) from error
+        vars(namespace)[self.dest] += parsed
 
 
 def fields_of(settings: type) -> Fields:
@@ -96,6 +110,10 @@ def add(
         default = ({"device": "auto"} | defaults).get(name, fields[name].default)
         if kind == "switch":
             parser.add_argument(spelling(name), action="store_true", help=text)
+            continue
+        if kind in LISTS:
+            options = {"const": LISTS[kind], "metavar": kind.removesuffix("s").upper(), "help": text}
+            parser.add_argument(spelling(name), action=_ExtendList, nargs="*", default=default, **options)
             continue
         accepted: dict[str, Any] = {"choices": kind} if isinstance(kind, tuple) else {"type": PARSERS[kind]}
         if isinstance(kind, str):

@@ -18,7 +18,7 @@ from pdserve.network import listen
 from pdserve.processes import Signals, raise_descriptor_limit
 from router.balance import Rules
 from router.policy import POLICIES, Role
-from router.settings import ATTEMPTS, MAX_BODY_BYTES, POLICY, QUEUE_SIZE, Settings
+from router.settings import ATTEMPTS, MAX_BODY_BYTES, MAX_BODY_MEMORY, POLICY, QUEUE_SIZE, Settings
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8000
 BALANCING = ("--min-prefill", "--min-decode", "--auto-balance-interval", "--slo-tpot-ms")
+ACCESS = ("trust_network", "allowed_hosts", "cors_allowed_origins")
 WATCHING = ("log_format", "log_requests", "otlp_endpoint")
 
 Member = tuple[Role, str, int | None]
@@ -45,7 +46,8 @@ def define(parser: argparse.ArgumentParser) -> None:
     text = "of those pods (default: the balancer's own, or that of its kubeconfig)"
     parser.add_argument("--k8s-namespace", type=_not_blank, metavar="NAME", help=text)
     shared = ["host", "port", "api_key", "random_seed", "log_level", "request_timeout", "heartbeat_timeout"]
-    flags.add(parser, [*shared, "drain_timeout", "cluster_key_file", *WATCHING], port=DEFAULT_PORT)
+    flags.add(parser, [*shared, "drain_timeout", "cluster_key_file", *ACCESS, *WATCHING], port=DEFAULT_PORT)
+    flags.add(parser, ["max_body_memory"], max_body_memory=MAX_BODY_MEMORY)
     define_routing(parser)
     text = "a port that serves /metrics alone (default: none)"
     parser.add_argument("--prometheus-port", type=flags.PARSERS["port"], metavar="PORT", help=text)
@@ -108,6 +110,7 @@ def settings(arguments: argparse.Namespace, keys: tuple[bytes, ...] = (), tracer
     return Settings(
         **flags.values(arguments, {field.name for field in dataclasses.fields(Settings)}),
         tracer=tracer,
+        own_names=tuple(filter(None, [arguments.host, vars(arguments).get("prometheus_host")])),
         balance=rules(arguments),
         cluster_tokens=accepted(keys),
         cluster_proof=proofs(keys),

@@ -2,14 +2,16 @@
 
 import argparse
 import asyncio
+import dataclasses
 import logging
 import os
+import secrets
 import socket
 from typing import TYPE_CHECKING
 
 from pdserve.cli import flags, lb, variables
 from pdserve.cli.children import Child, pass_keys, spawn
-from pdserve.cluster_key import read_keys
+from pdserve.cluster_key import REGISTRATION_VARIABLE, read_keys
 from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.logs import configure_logging
@@ -32,7 +34,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     for role in ("prefill", "decode"):
         text = f"{role} workers (default: 1)"
         parser.add_argument(f"--{role}", type=flags.PARSERS["few"], default=1, metavar="N", help=text)
-    flags.add(parser, ["host", "port", *FORWARDED], port=lb.DEFAULT_PORT)
+    flags.add(parser, ["host", "port", *lb.ACCESS, *FORWARDED], port=lb.DEFAULT_PORT)
     lb.define_routing(parser)
     parser.set_defaults(run=run)
 
@@ -52,6 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     listener = listen(arguments.host, arguments.port, "--port")
     keys, arguments.cluster_key_file = read_keys(arguments.cluster_key_file), None  # once, since it may be a pipe
     pass_keys(keys, arguments.api_key)
+    token = os.environ[REGISTRATION_VARIABLE] = secrets.token_hex(32)
     for name in variables.SGLANGS:
         os.environ.pop(name, None)  # they are flags by now
     raise_descriptor_limit()
@@ -60,7 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
     workers = arguments.prefill + arguments.decode
     shares = share_memory(config, workers, devices.count(config.device))
     with tracing.exporting(arguments.otlp_endpoint, "lb") as tracer:
-        uvloop.run(_serve(arguments, lb.settings(arguments, keys, tracer), listener, shares))
+        settings = dataclasses.replace(lb.settings(arguments, keys, tracer), registration_token=token)
+        uvloop.run(_serve(arguments, settings, listener, shares))
 
 
 def share_memory(config: WorkerConfig, workers: int, gpus: int) -> list[dict[str, object]]:

@@ -1,6 +1,7 @@
 """The bootstrap server, where a receiver finds a sender's ranks and opens its session."""
 
 import contextlib
+import dataclasses
 import logging
 import socket
 import time
@@ -15,6 +16,9 @@ from aiohttp.typedefs import Handler
 from pdserve.handover.access import SCHEME, Doorman
 from pdserve.handover.channel import Channel, ChannelError, most_bytes
 from pdserve.handover.messages import PROTOCOL
+from router.origins import OriginRules, is_loopback
+from router.refusal import RefusedError
+from router.uploads import BodyBudget, Upload
 
 log = logging.getLogger(__name__)
 # A caller that sends garbage or hangs up is no fault of ours, and must not be able to fill the log.
@@ -24,6 +28,9 @@ Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 QUERY = ("engine_rank", "target_dp_group", "target_pp_rank")
 OPEN = ("/health", "/challenge")  # to callers without the cluster key
+MAX_BODY_BYTES = 16 << 10
+BODY_MEMORY_BYTES = 16 << 20
+BODY = web.RequestKey("body", bytes)
 
 Service = Callable[[Channel, str], Awaitable[None]]
 """Serves a channel from a caller at this host."""
@@ -54,28 +61,47 @@ class BootstrapServer:
         keys: tuple[bytes, ...],
         services: dict[str, Service],
         sizes: tuple[int, int, int] = (1, 1, 1),  # tensor, data and pipeline
+        allowed_hosts: tuple[str, ...] = (),
     ) -> None:
         self._host, self._timeout, self._keys, self._services = host, timeout, keys, services
         self._doorman = Doorman(keys)
         self._ranks: dict[tuple[int, ...], Route] = {}
         self._own = self._sizes = sizes
+        self._origins = OriginRules(allowed_hosts=allowed_hosts, own_names=(host,) if host else ())
+        self._budget = BodyBudget(BODY_MEMORY_BYTES)
 
     async def start(self, listener: socket.socket) -> None:
-        app = web.Application(middlewares=[self._guard] if self._keys else [])
+        local_only = is_loopback(listener.getsockname()[0]) and not self._keys
+        self._origins = dataclasses.replace(self._origins, local_only=True) if local_only else OriginRules()
+        app = web.Application(middlewares=[self._admit, self._guard] if self._keys else [self._admit])
         app.router.add_get("/challenge", self._challenge)
         app.router.add_get("/health", self._health)
         app.router.add_put("/route", self._register)
         app.router.add_get("/route", self._route)
         for path in self._services:
             app.router.add_get(path, self._open)
-        runner = web.AppRunner(app, access_log=None, logger=log)
+        runner = web.AppRunner(app, access_log=None, logger=log, auto_decompress=False)
         await runner.setup()
         await web.SockSite(runner, listener).start()
 
     @web.middleware
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Refuses web pages, and reads the body."""
+        try:
+            if "Origin" in request.headers:  # a browser sends it with every WebSocket, and this server has no page
+                raise RefusedError(403, "a web page may not call the bootstrap server")
+            self._origins.check(request.method, request.path, request.headers)
+            with Upload(self._budget) as upload:
+                body = await upload.receive(request.content.readany, request.content_length or 0, MAX_BODY_BYTES)
+        except RefusedError as error:
+            return web.Response(status=error.status, text=str(error))
+        request[BODY] = bytes(body)
+        return await handler(request)
+
+    @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path not in OPEN:
-            header, body = request.headers.get("Authorization", ""), await request.read()
+            header, body = request.headers.get("Authorization", ""), request[BODY]
             if not self._doorman.admits(header, request.method, request.raw_path, body, time.monotonic()):
                 text = "this needs a fresh proof of the cluster key"
                 raise web.HTTPUnauthorized(text=text, headers={"WWW-Authenticate": SCHEME})
@@ -89,7 +115,7 @@ class BootstrapServer:
 
     async def _register(self, request: web.Request) -> web.Response:
         try:
-            rank = msgspec.json.decode(await request.read(), type=Registration)
+            rank = msgspec.json.decode(request[BODY], type=Registration)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"invalid registration: {error}") from error
         place = (rank.attn_tp_rank, rank.attn_dp_rank, rank.pp_rank)

@@ -188,17 +188,6 @@ async def test_requests_for_a_model_that_is_loading_take_no_place_from_another_a
 
 
 @synchronous
-async def test_bodies_that_are_still_coming_are_bounded_together(monkeypatch):
-    monkeypatch.setattr("router.body.UPLOAD_BYTES", 150_000)
-    half = b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: 200000\r\n\r\n" + b" " * 100_000
-    async with balancer([succeed], [succeed]) as rig:
-        tasks = [asyncio.create_task(rig.raw(half)) for _ in range(2)]
-        (refused,), (waiting,) = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        assert (refused.result(), (await rig.post())[0]) == (429, 200)
-        waiting.cancel()
-
-
-@synchronous
 async def test_a_request_is_open_until_its_last_byte_has_left_the_process(monkeypatch):
     def with_small_buffers(*arguments, create=socket.create_server):
         (listener := create(*arguments)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
@@ -209,7 +198,7 @@ async def test_a_request_is_open_until_its_last_byte_has_left_the_process(monkey
         with socket.socket() as client:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             client.connect(("127.0.0.1", rig.port))
-            client.sendall(b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\n{}")
+            client.sendall(b"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: 2\r\n\r\n{}")
             await asyncio.to_thread(client.recv, 1)
             assert rig.fleet.open_requests == 1
         await rig.idle()

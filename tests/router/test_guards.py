@@ -55,7 +55,7 @@ async def test_a_body_over_the_limit_is_refused_however_it_comes():
         for _ in range(20):
             yield b" " * 100
 
-    head = b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n%s\r\n"
+    head = b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n%s\r\n"
     async with balancer([succeed], [succeed], max_body_bytes=1000) as rig:
         assert await rig.raw(head % (1001, b"")) == 413  # with no byte of it sent
         assert await rig.raw(head % (1001, b"Expect: 100-continue\r\n")) == 413
@@ -68,9 +68,9 @@ async def test_a_body_over_the_limit_is_refused_however_it_comes():
 
 @synchronous
 async def test_a_body_that_stops_coming_is_given_up(monkeypatch):
-    monkeypatch.setattr("router.body.STALL_SECONDS", 0.1)
+    monkeypatch.setattr("router.uploads.STALL_SECONDS", 0.1)
     async with balancer([], []) as rig:
-        assert await rig.raw(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{") == 408
+        assert await rig.raw(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{") == 408
 
 
 @pytest.mark.parametrize(
@@ -114,16 +114,22 @@ async def test_nonsense_is_never_a_500_or_a_traceback():
                 async with rig.open(method, path, data=body, params={"timeout": "nan"}) as response:
                     assert response.status != 500, (path, body)
         for data, status in [
-            (b"GET /\xff\xed\xa0\x80 HTTP/1.1\r\nHost: x\r\n\r\n", (400, 404)),
-            (b"GET /workers/%ff%00 HTTP/1.1\r\nHost: x\r\n\r\n", (404,)),
-            (b"GET /flush_cache?timeout=%ff HTTP/1.1\r\nHost: x\r\n\r\n", (400,)),
-            (b"GET /health HTTP/1.1\r\nHost: x\r\nno colon\r\n\r\n", (400,)),
-            (b"GET /health HTTP/1.1\r\nHost: x\r\nx: " + b"a" * 20_000 + b"\r\n\r\n", (400,)),
-            (b"GET /x HTTP/1.1\r\nHost: x\r\nExpect: \xff\r\n\r\n", (404,)),
-            (b"GET /generate HTTP/1.1\r\nHost: x\r\n\r\n", (405,)),
+            (b"GET /\xff\xed\xa0\x80 HTTP/1.1\r\nHost: localhost\r\n\r\n", (400, 404)),
+            (b"GET /workers/%ff%00 HTTP/1.1\r\nHost: localhost\r\n\r\n", (404,)),
+            (b"GET /flush_cache?timeout=%ff HTTP/1.1\r\nHost: localhost\r\n\r\n", (400,)),
+            (b"GET /health HTTP/1.1\r\nHost: localhost\r\nno colon\r\n\r\n", (400,)),
+            (b"GET /health HTTP/1.1\r\nHost: localhost\r\nx: " + b"a" * 20_000 + b"\r\n\r\n", (400,)),
+            (b"GET /x HTTP/1.1\r\nHost: localhost\r\nExpect: \xff\r\n\r\n", (404,)),
+            (b"GET /generate HTTP/1.1\r\nHost: localhost\r\n\r\n", (405,)),
             (b"\x16\x03\x01 hello\r\n\r\n", (400,)),
-            (b"POST /generate HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", (400,)),
-            (b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Encoding: br\r\nContent-Length: 2\r\n\r\n{}", (415,)),
-            (b"POST /generate HTTP/1.1\r\nHost: x\r\nAuthorization: \xff\r\nContent-Length: 2\r\n\r\n{}", (200,)),
+            (b"POST /generate HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", (400,)),
+            (
+                b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Encoding: br\r\nContent-Length: 2\r\n\r\n{}",
+                (415,),
+            ),
+            (
+                b"POST /generate HTTP/1.1\r\nHost: localhost\r\nAuthorization: \xff\r\nContent-Length: 2\r\n\r\n{}",
+                (200,),
+            ),
         ]:
             assert await rig.raw(data) in status, data

@@ -215,7 +215,7 @@ def with_variables(**variables):
 def leaving_client(server, content):
     """A connection that has sent a request. Closing it is a client that goes away."""
     connection, raw = socket.create_connection(("127.0.0.1", server.flags["port"])), json.dumps(content).encode()
-    connection.sendall(b"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (len(raw), raw))
+    connection.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(raw), raw))
     return connection
 
 

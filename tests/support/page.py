@@ -11,11 +11,18 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 
 @contextlib.contextmanager
+def chromium(*switches):
+    need(path := shutil.which("chromium") or shutil.which("chromium-browser"), "chromium")
+    options = {"executable_path": path, "args": [*QUIET, *switches]}
+    with sync_playwright() as playwright, playwright.chromium.launch(**options) as browser:
+        yield browser
+
+
+@contextlib.contextmanager
 def opened(url, **options):
     """It may raise no error, and may ask no other server for anything."""
-    need(path := shutil.which("chromium") or shutil.which("chromium-browser"), "chromium")
     errors, asked = [], []
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=QUIET) as browser:
+    with chromium() as browser:
         tab = browser.new_page(**options)
         tab.set_default_timeout(60_000)
         tab.on("pageerror", lambda error: errors.append(error))

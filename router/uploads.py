@@ -1,0 +1,150 @@
+"""The memory budget and the deadline for request bodies, on the balancer and on workers.
+
+A body counts from its first byte until its request ends. Bodies compete only within their size class, so large ones
+cannot crowd out ordinary ones. When a class is full, uploads that have stalled give way to those that move.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+from router.refusal import RefusedError
+
+PROGRESS_BYTES = 64 << 10  # less is no progress, or a byte now and then would keep an upload alive
+STALL_SECONDS = 30.0  # without progress
+UPLOAD_SECONDS = 300.0  # for a whole body
+FULL = "the server holds too many request bodies of this size. Try again later, or raise --max-body-memory."
+
+
+@dataclass
+class SizeClass:
+    largest_body: float
+    limit: int  # bytes, for all its bodies together
+    patience: float  # seconds without progress, after which an upload gives way if the class is full
+    used: int = 0
+    arriving: dict["Upload", float] = field(default_factory=dict)  # with the time of its last progress, oldest first
+
+    def make_room(self, size: int, asking: "Upload") -> bool:
+        """A body that is alone in its class always fits."""
+        while self.used and self.used + size > self.limit:
+            oldest = next((upload for upload in self.arriving if upload is not asking), None)
+            if oldest is None or time.monotonic() - self.arriving[oldest] < self.patience:
+                return False
+            oldest.give_way()
+        return True
+
+
+class BodyBudget:
+    def __init__(self, total_bytes: int, request_timeout: float = math.inf) -> None:
+        self.seconds = min(UPLOAD_SECONDS, request_timeout)
+        self._classes = (
+            SizeClass(64 << 10, total_bytes // 4, patience=0),
+            SizeClass(1 << 20, total_bytes * 3 // 8, patience=1),
+            SizeClass(math.inf, total_bytes * 3 // 8, patience=1),
+        )
+
+    @property
+    def used(self) -> int:
+        return sum(size_class.used for size_class in self._classes)
+
+    def class_of(self, size: int) -> SizeClass:
+        small, medium, large = self._classes
+        return small if size <= small.largest_body else medium if size <= medium.largest_body else large
+
+
+class Upload:
+    """One request's body, as a context manager. It counts against the budget until the block ends."""
+
+    __slots__ = ("_budget", "_class", "_counted", "_gave_way", "_partial", "_timeout")
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
+        self._class: SizeClass | None = None
+        self._counted = 0
+        self._partial: bytearray | None = None
+        self._timeout: asyncio.Timeout | None = None
+        self._gave_way = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._release()
+
+    def count(self, size: int, declared: int = 0) -> SizeClass:
+        """The body has this size now, and will have the `declared` one. Raises a 429."""
+        size_class = self._budget.class_of(max(size, declared))
+        if size_class is not self._class:
+            self._release()
+            self._class = size_class
+        size_class.used -= self._counted
+        self._counted = 0
+        if size_class.used + size > size_class.limit and not size_class.make_room(size, self):
+            raise RefusedError(429, FULL)
+        size_class.used += size
+        self._counted = size
+        return size_class
+
+    async def receive(self, read: Callable[[], Awaitable[bytes]], declared: int, limit: int) -> bytearray:
+        """Calls `read` until it returns nothing. Raises a 408, a 413 or a 429."""
+        check_size(declared, limit)
+        body = self._partial = bytearray()
+        loop = asyncio.get_running_loop()
+        deadline, size_at_progress = loop.time() + self._budget.seconds, 0
+        try:
+            async with asyncio.timeout(min(STALL_SECONDS, self._budget.seconds)) as self._timeout:
+                while (chunk := await read()) and not self._gave_way:
+                    check_size(len(body) + len(chunk), limit)
+                    arriving = self.count(len(body) + len(chunk), declared).arriving
+                    body += chunk
+                    del chunk  # or a stalled upload would hold it twice
+                    if len(body) - size_at_progress >= PROGRESS_BYTES:
+                        size_at_progress = len(body)
+                        arriving.pop(self, None)
+                        self._timeout.reschedule(min(deadline, loop.time() + STALL_SECONDS))
+                    arriving.setdefault(self, time.monotonic())
+            if self._gave_way:
+                raise TimeoutError
+        except BaseException as error:
+            body.clear()  # the traceback refers to it
+            self._release()
+            if isinstance(error, TimeoutError):
+                raise self._too_slow() from None
+            raise
+        finally:
+            self._partial = self._timeout = None
+        if self._class is not None:
+            self._class.arriving.pop(self, None)
+        return body
+
+    def give_way(self) -> None:
+        """Frees what has arrived, and ends `receive`."""
+        assert self._partial is not None and self._timeout is not None
+        self._gave_way = True
+        self._partial.clear()
+        self._release()
+        if not self._timeout.expired():
+            self._timeout.reschedule(0)
+
+    def _release(self) -> None:
+        if self._class is not None:
+            self._class.used -= self._counted
+            self._class.arriving.pop(self, None)
+        self._class, self._counted = None, 0
+
+    def _too_slow(self) -> RefusedError:
+        if self._gave_way:
+            return RefusedError(408, "the body had stopped coming, and other requests needed its memory")
+        return RefusedError(
+            408,
+            f"the body came too slowly. It must arrive within {self._budget.seconds:g} s, "
+            f"and each {PROGRESS_BYTES >> 10} KiB of it within {STALL_SECONDS:g} s.",
+        )
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RefusedError(413, f"the body is larger than the limit of {limit:,} bytes")
