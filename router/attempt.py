@@ -18,6 +18,7 @@ from router.events import DONE
 from router.failure import Failure, Harm
 from router.fleet import ROLES, Fleet
 from router.leg import Leg
+from router.lengths import capacity
 from router.metrics import Metrics
 from router.notes import Notes
 from router.outlet import Outlet
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 MOVE_SECONDS = 10.0  # for a successor to take over, during which the client gets nothing
 MOST_REQUEUES = 16
+LENGTH = b'"length"'  # the finish reason, in a note or in a whole answer
 HEADERS = "content-type: application/json\r\nx-pdserve-whole: 1\r\nx-pdserve-token-ids: 1\r\n"
 
 
@@ -57,6 +59,13 @@ class Case:
     record: Record
     requeues: int = 0
 
+    def update_job(self) -> None:
+        """With how far the answer has come, before it is placed again."""
+        self.job.pinned = bool(self.notes.lines)
+        self.job.generated_tokens = self.record.tokens
+        if (stages := self.record.last_stages()) is not None:
+            self.job.prompt_tokens = stages.prompt_tokens
+
 
 class Result(NamedTuple):
     content: bytes  # the last events, or the whole answer
@@ -73,6 +82,7 @@ class Attempt:
         self._case, self._spoke = case, False
         self._decode = Leg(self, placement.decode)
         self._prefill: Leg | None = None
+        self._paired: Worker | None = None  # the prefill worker that it began with
         self._successor: Placement | None = None
         self._copy: Leg | None = None
         self._switched: Leg | None = None  # its next order follows from a new role, and not from a drain
@@ -85,7 +95,7 @@ class Attempt:
             self._post(self._decode, msgspec.json.encode(self._case.fields), "x-pdserve-alone: 1\r\n", fresh)
             return
         body, below = self._body(prefill), self._case.fleet.settings.local_prefill_below
-        self._prefill = Leg(self, prefill)
+        self._prefill, self._paired = Leg(self, prefill), prefill
         self._post(self._prefill, body, "x-pdserve-leg: prefill\r\n", fresh)
         local = f"x-pdserve-local-below: {below}\r\n" if below else ""
         self._post(self._decode, body, f"x-pdserve-leg: decode\r\n{local}", fresh)
@@ -123,6 +133,8 @@ class Attempt:
     def events(self, leg: Leg, events: bytes, notes: bytes, tokens: int) -> None:
         if leg is not self._decode:
             return
+        if LENGTH in notes and self._continue_on_larger(tokens):
+            return
         case, record = self._case, self._case.record
         if not self._spoke and (tokens or not notes):  # other notes may come before the state has
             self._spoke = True
@@ -149,7 +161,7 @@ class Attempt:
         if self._switched is not leg:
             leg.worker.set_status("draining")
         self._switched = None
-        case.job.pinned = bool(case.notes.lines)
+        case.update_job()
         if name == b"queued":
             self._requeue(leg.worker)
         elif leg is self._decode and not case.notes.dropped:
@@ -163,14 +175,16 @@ class Attempt:
             self._copy = None
         elif content is None or self._case.outlet.stream is not None:
             self._end(Failure(RouteError(502, f"{leg.worker} ended its stream early"), leg.worker, Harm.UNKNOWN))
-        else:
+        elif not (LENGTH in content and self._continue_on_larger(0)):
             self._end(Result(content, streamed=False))
 
     def failed(self, leg: Leg, failure: Failure) -> None:
         if leg is self._prefill and self._spoke:  # the state has crossed
             self.answered(leg, None)
         elif leg is self._decode or leg is self._prefill:
-            self._end(failure)
+            # It may be too long for these workers. Which of the two said so, and why, the status does not tell.
+            if not (failure.error.status == 400 and self._go_to_larger()):
+                self._end(failure)
         else:
             self._stay(str(failure.error))
 
@@ -188,6 +202,27 @@ class Attempt:
             case.metrics.requeues.inc()
             case.record.left("requeued")
             self._end(placement)
+
+    def _continue_on_larger(self, unsent_tokens: int) -> bool:
+        """For an answer that ends for its length. If only this worker's size set that, its end is not passed on."""
+        case = self._case
+        if case.job.answer_limit is not None or (stages := case.record.last_stages()) is None:
+            return False
+        tokens = stages.prompt_tokens + max(stages.tokens, case.record.tokens + unsent_tokens)
+        held = capacity(self._decode.worker)
+        return tokens >= held and self._go_to_larger(decode_above=held)
+
+    def _go_to_larger(self, decode_above: float = 0) -> bool:
+        case = self._case
+        if case.notes.dropped or (case.outlet.stream is not None and not case.notes.lines):
+            return False  # what the client has had cannot be continued
+        case.update_job()
+        placement = case.fleet.placer.place_on_larger(case.job, self._paired, self._decode.worker, decode_above)
+        if placement is not None:
+            case.metrics.requeues.inc()
+            case.record.left("requeued")
+            self._end(placement)
+        return placement is not None
 
     def _start_copy(self, order: bytes) -> None:
         if self._copy is None:

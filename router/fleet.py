@@ -196,7 +196,10 @@ class Fleet:
             log.info("%s is now a %s worker: %r", worker.url, worker.role, switch.reason)
         worker.switches = worker.switches if health.switches is None else health.switches
         worker.reported_port, worker.health = health.bootstrap_port, health
-        worker.pool_tokens, worker.prefill_rate = health.pool_tokens, health.prefill_rate
+        worker.prefill_rate = health.prefill_rate
+        if (health.pool_tokens, health.max_request_tokens) != (worker.pool_tokens, worker.max_request_tokens):
+            worker.pool_tokens, worker.max_request_tokens = health.pool_tokens, health.max_request_tokens
+            worker.changed()
         # While it loads again, it still belongs to the model that it had.
         identity = health.model or worker.reported_model, health.fingerprint or {}, health.max_running
         if identity != (worker.reported_model, worker.fingerprint, worker.max_running):

@@ -25,6 +25,7 @@ class Health(msgspec.Struct):
     fingerprint: dict[str, object] | None = None
     max_running: Count | None = None
     pool_tokens: Count | None = None
+    max_request_tokens: Count | None = None
     flushes: int = 0
     requests: Count = 0
     waiting_tokens: Count = 0

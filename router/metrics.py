@@ -69,7 +69,11 @@ class Metrics:
         self.retries = Counter("pdserve_lb_retries", "Requests sent again from their start", registry=registry)
         self.failovers = Counter("pdserve_lb_failovers", "Answers continued from their notes", registry=registry)
         self.moves = Counter("pdserve_lb_moves", "Requests moved with their state", registry=registry)
-        self.requeues = Counter("pdserve_lb_requeues", "Requests taken from a worker's queue", registry=registry)
+        self.requeues = Counter(
+            "pdserve_lb_requeues",
+            "Requests taken from a worker's queue, or from a worker that is too small",
+            registry=registry,
+        )
         text = "Attempts that one worker did alone, by its role"
         self.fallbacks = Counter("pdserve_lb_fallbacks", text, ["role"], registry=registry)
         self.totals = Totals(registry)

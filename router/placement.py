@@ -5,15 +5,27 @@ import math
 import random
 import time
 from collections.abc import Mapping
+from enum import Enum, auto
+from functools import cached_property
 
 import msgspec
 
 from router.errors import RouteError
+from router.lengths import answer_limit, capacity, holding, least_capacity
 from router.policy import POLICIES
 from router.prompt import prompt_of
 from router.roster import Roster
 from router.settings import Settings
-from router.teams import Model, Team, teams_of
+from router.teams import (
+    Model,
+    Team,
+    largest_decode,
+    largest_prefill,
+    largest_teams,
+    teams_of,
+    with_decodes_of,
+    with_prefills_of,
+)
 from router.worker import Fingerprint, Worker, differences
 
 GRACE_SECONDS = 2.0
@@ -23,6 +35,14 @@ MOST_NAME_BYTES = 4096
 Pair = tuple[Worker | None, Worker]
 
 _name = msgspec.json.Decoder(str | None).decode
+
+
+class Sizing(Enum):
+    """Which workers are large enough for a request. It goes down this list as workers turn out to be too small."""
+
+    ESTIMATED = auto()
+    LARGEST_PAIR = auto()
+    LARGEST_ALONE = auto()  # a decode worker that is larger than every prefill worker
 
 
 class Job:
@@ -35,6 +55,24 @@ class Job:
         self.pinned = False  # to workers that are compatible with its last placement
         self.suspect = False  # it may be killing workers, so one is always kept from it
         self.version: Fingerprint = {}  # of its last placement
+        self.answered_by: Fingerprint = {}  # that of the worker which writes the answer, which a successor must equal
+        self.sizing = Sizing.ESTIMATED
+        self.prompt_tokens = self.prompt.tokens  # an estimate, until a worker has said
+        self.generated_tokens = 0  # when it was last placed
+        self._fields = fields
+
+    @cached_property
+    def answer_limit(self) -> int | None:
+        return answer_limit(self._fields)
+
+    @property
+    def prefill_tokens(self) -> int:
+        """What a prefill worker must hold. It computes the answer so far as well, and one more token."""
+        return self.prompt_tokens + self.generated_tokens + 1
+
+    @property
+    def decode_tokens(self) -> int:
+        return self.prefill_tokens if self.answer_limit is None else self.prompt_tokens + self.answer_limit
 
 
 class Placement:
@@ -81,7 +119,10 @@ class Placer:
             model = self._roster.find(job.model)
         except RouteError:
             return None  # `wait_to_place` says why
-        teams = self._teams(job, model, model.healthy) if job.failed or job.pinned else model.teams
+        if job.failed or job.pinned:
+            teams = self._teams(job, model, model.healthy)
+        else:
+            teams = self._large_enough(job, model.teams) if model.unequal else model.teams
         pair = self._choose(job, teams)
         if pair is not None and job.suspect:
             pair = self._spare_one(job, model, pair)
@@ -91,11 +132,37 @@ class Placer:
         job.model = model.name or job.model  # it stays with this model even if another turns up
         version = decode.fingerprint if prefill is None else {**prefill.fingerprint, **decode.fingerprint}
         job.version = {**job.version, **version} if job.pinned else version
+        job.answered_by = decode.fingerprint
         uncached = self._policies[decode.role].assign(decode, job.prompt)
         local = uncached < self._settings.local_prefill_below
         if prefill is not None and not local:
             uncached = self._policies["prefill"].assign(prefill, job.prompt)
         return Placement(prefill, decode, job.prompt.tokens, uncached, local)
+
+    def place_on_larger(
+        self, job: Job, prefill: Worker | None, decode: Worker, decode_above: float = 0
+    ) -> Placement | None:
+        """For a request that these two refused or cut short. None if no other workers can hold more, or no decode
+        worker more than `decode_above` tokens."""
+        try:
+            model = self._roster.find(job.model)
+        except RouteError:
+            return None
+        if not (model.unequal and (teams := self._compatible(job, model, model.healthy))):
+            return None
+        decode_capacity, prefill_capacity = largest_decode(teams), largest_prefill(largest_teams(teams))
+        if decode_capacity <= decode_above:
+            return None
+        tried_prefill = capacity(prefill or decode)
+        if job.sizing is Sizing.ESTIMATED and (decode_capacity > capacity(decode) or prefill_capacity > tried_prefill):
+            job.sizing = Sizing.LARGEST_PAIR
+        elif job.sizing is not Sizing.LARGEST_ALONE and decode_capacity > tried_prefill:
+            if self._settings.strict_roles:
+                return None
+            job.sizing = Sizing.LARGEST_ALONE
+        else:
+            return None
+        return self.place(job)
 
     async def wait_to_place(self, job: Job) -> Placement:
         give_up = time.monotonic() + GRACE_SECONDS
@@ -125,8 +192,10 @@ class Placer:
             healthy = self._roster.find(job.model).healthy
         except RouteError:
             return None
-        version = {**job.version, **leaving.fingerprint}
-        fitting = [w for w in healthy if w is not leaving and not differences(version, w.fingerprint)]
+        fitting = [w for w in healthy if w is not leaving and w.fingerprint == leaving.fingerprint]
+        # An answer without a limit might be cut short on a smaller worker, and can finish where it is.
+        tokens = math.inf if job.answer_limit is None else job.decode_tokens
+        fitting = holding(fitting, least_capacity(tokens, capacity(leaving)))
         switched = leaving.role == "prefill" and leaving.status == "ok"  # and so as good as any prefill worker
         stays = self._settings.strict_roles or switched
         workers = [w for w in fitting if w.role == "decode"] or ([] if stays else fitting)
@@ -138,14 +207,41 @@ class Placer:
 
     def _teams(self, job: Job, model: Model, workers: list[Worker]) -> list[Team]:
         """Of those that fit the job, and have failed it least."""
-        if job.pinned:
-            workers = [worker for worker in workers if not differences(job.version, worker.fingerprint)]
+        teams = self._compatible(job, model, workers)
+        if model.unequal:
+            teams = self._large_enough(job, teams)
         teams = [
-            Team(_least_failed(team.prefills, job), _least_failed(team.decodes, job), team.capacity)
-            for team in teams_of(workers, alone=model.settled and not self._settings.strict_roles)
+            Team(_least_failed(team.prefills, job), _least_failed(team.decodes, job), team.capacity) for team in teams
         ]
         failures = [max(map(job.failed.count, team.prefills[:1] + team.decodes[:1])) for team in teams]
         return [team for team, count in zip(teams, failures, strict=True) if count == min(failures)]
+
+    def _compatible(self, job: Job, model: Model, workers: list[Worker]) -> list[Team]:
+        """An answer that has begun goes on only where the fingerprint is the same, key for key."""
+        alone = model.settled and not self._settings.strict_roles
+        if not job.pinned:
+            return teams_of(workers, alone=alone)
+        equal = [w for w in workers if w.fingerprint == job.answered_by]
+        prefills = [w for w in workers if w.role == "prefill" and not differences(job.version, w.fingerprint)]
+        teams = teams_of(list(dict.fromkeys([*equal, *prefills])), alone=alone)
+        return [team for team in teams if team.decodes[0].fingerprint == job.answered_by]
+
+    def _large_enough(self, job: Job, teams: list[Team]) -> list[Team]:
+        if not teams:
+            return teams
+        if job.sizing is Sizing.ESTIMATED:
+            teams = with_decodes_of(teams, least_capacity(job.decode_tokens, largest_decode(teams)))
+            largest = largest_prefill(teams)
+            # A worker's refusal shows that a new prompt is too long. For an answer that has begun we know it.
+            alone = job.pinned and largest < job.prefill_tokens <= largest_decode(teams)
+            teams = with_prefills_of(teams, least_capacity(job.prefill_tokens, largest))
+        else:
+            teams = largest_teams(teams)
+            outgrown = job.pinned and largest_prefill(teams) < min(job.prefill_tokens, largest_decode(teams))
+            alone = outgrown or job.sizing is Sizing.LARGEST_ALONE
+        if alone and not self._settings.strict_roles:
+            return [team._replace(prefills=[]) for team in teams]
+        return teams
 
     def _choose(self, job: Job, teams: list[Team]) -> Pair | None:
         if not teams:
@@ -183,8 +279,12 @@ class Placer:
             return RouteError(503, "workers were lost while they ran this request, so the last ones are kept from it")
         if not (job.pinned and model.healthy):
             return model.shortage()
-        fits = any(w.role == "decode" and not differences(job.version, w.fingerprint) for w in model.healthy)
-        return model.lack("prefill" if fits else "decode", job.version)
+        decodes = [worker for worker in model.healthy if worker.role == "decode"]
+        if any(worker.fingerprint == job.answered_by for worker in decodes):
+            return model.lack("prefill", job.version)
+        if any(differences(job.answered_by, worker.fingerprint) for worker in decodes):
+            return model.lack("decode", job.answered_by)
+        return model.lack_of_equal(job.answered_by)
 
 
 def _least_failed(workers: list[Worker], job: Job) -> list[Worker]:

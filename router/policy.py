@@ -28,6 +28,7 @@ class Candidate:
     """A worker's size and load. Sizes are None until it has said them."""
 
     pool_tokens: int | None = None
+    max_request_tokens: int | None = None  # prompt and answer together
     max_running: int | None = None
     prefill_rate: float | None = None
     requests: int = 0

@@ -5,10 +5,12 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 from aiohttp import web
 
+from router.health import Count, Seconds
 from router.worker import Worker
 
 if TYPE_CHECKING:
@@ -27,6 +29,23 @@ def _ids() -> Iterator[str]:
 _IDS = _ids()
 
 
+class Stages(msgspec.Struct, frozen=True):
+    """As a decode worker gives them when its answer begins."""
+
+    first_token: Seconds
+    prefill: Seconds
+    transfer: Seconds
+    transfer_bytes: Count
+    transfer_backend: str | None
+    prompt_tokens: Count
+    cached_tokens: Count
+    tokens: Count
+    choices: Annotated[int, msgspec.Meta(ge=1)]
+
+
+_decode_stages = msgspec.json.Decoder(Stages).decode
+
+
 @dataclass(slots=True)
 class Stay:
     """With one pair of workers, or with one worker alone."""
@@ -37,6 +56,12 @@ class Stay:
     ended: float = 0.0
     outcome: str = ""  # unless it gave the end of the answer
     stages: bytes = b""  # what the decode worker said of them, unread until somebody looks
+
+    def read_stages(self) -> Stages | None:
+        try:
+            return _decode_stages(self.stages)
+        except (ValueError, msgspec.DecodeError):
+            return None
 
 
 @dataclass(slots=True)
@@ -67,6 +92,9 @@ class Record:
         self.stays.append(Stay(time.monotonic(), prefill.url if prefill else None, decode.url))
         if self.trace is not None:
             self.trace.took_over()
+
+    def last_stages(self) -> Stages | None:
+        return next(filter(None, (stay.read_stages() for stay in reversed(self.stays))), None)
 
     def left(self, outcome: str) -> None:
         stay = self.stays[-1]

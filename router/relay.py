@@ -207,7 +207,7 @@ class Relay:
             raise RouteError(error.status, f"{error}, and the answer is too long to be continued on another worker")
         if self._aborted or (case.outlet.stream is not None and not case.notes.lines):
             raise error
-        case.job.pinned = bool(case.notes.lines)
+        case.update_job()
         retries.record(failure, pair, lapses, case.notes.advanced())
         if error.status != 429:
             await case.fleet.checked(retries.in_doubt)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 
 from router.errors import RouteError
+from router.lengths import capacity
 from router.policy import Role
 from router.teams import Model, teams_of
 from router.worker import UNCHECKED, Worker
@@ -21,6 +22,7 @@ class Roster:
     def __init__(self, workers: Mapping[str, Worker], strict: bool, *, whole: bool = False) -> None:
         """With `whole`, all the workers are there from the start, and no role is waited for."""
         self.starting = False  # more workers are known to be coming
+        self.restarting = False  # `up` is starting a worker again
         self._workers, self._strict, self._whole = workers, strict, whole
         self._models: dict[str | None, Model] = {}
         self._former: dict[str, None] = {}  # names that must not fall to the one model that is left
@@ -70,7 +72,9 @@ class Roster:
     def expects(self, model: Model | None) -> bool:
         """Whether a worker is loading that may turn out to serve it."""
         names = (None, model and model.name)
-        return self.starting or self._gathering() or any(w.loading and w.model in names for w in self._workers.values())
+        if self.starting or self._gathering() or (self.restarting and model is not None):
+            return True
+        return any(w.loading and w.model in names for w in self._workers.values())
 
     def _gathering(self) -> bool:
         """A balancer that has just started may know only the first of several models."""
@@ -93,6 +97,7 @@ class Roster:
 
     def _form_teams(self, model: Model, before: Model) -> None:
         model.healthy = [worker for worker in model.workers if worker.status == "ok"]
+        model.unequal = len(set(map(capacity, model.healthy))) > 1
         model.first_up, model.settled = before.first_up, before.settled
         if model.healthy and not model.settled:
             model.first_up = model.first_up or time.monotonic()

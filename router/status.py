@@ -7,15 +7,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from importlib import resources
 from itertools import islice
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from router.fleet import Fleet
-from router.health import Count, Health, Seconds
+from router.health import Health
 from router.journal import Journal
-from router.record import Record, Stay
+from router.record import Record, Stages
 from router.worker import Worker
 
 SHOWN = 40  # waterfalls, of which half may be of open requests
@@ -27,23 +27,6 @@ FILES = {
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
-
-
-class Stages(msgspec.Struct, frozen=True):
-    """As a decode worker gives them when its answer begins."""
-
-    first_token: Seconds
-    prefill: Seconds
-    transfer: Seconds
-    transfer_bytes: Count
-    transfer_backend: str | None
-    prompt_tokens: Count
-    cached_tokens: Count
-    tokens: Count
-    choices: Annotated[int, msgspec.Meta(ge=1)]
-
-
-_decode = msgspec.json.Decoder(Stages).decode
 
 
 async def page(request: web.BaseRequest) -> web.Response:
@@ -66,7 +49,7 @@ class Status:
     async def show(self, _: web.BaseRequest) -> web.Response:
         now, running = time.monotonic(), list(islice(reversed(self.journal.open.values()), SHOWN // 2))
         records = sorted([*running, *self.journal.recent], key=lambda record: -record.began)
-        said = [[_stages(stay) for stay in record.stays] for record in records]
+        said = [[stay.read_stages() for stay in record.stays] for record in records]
         points = [point for pair in zip(records, said, strict=True) if (point := _point(*pair, now))]
         shown = [
             pair for number, pair in enumerate(zip(records, said, strict=True)) if number < SHOWN or not pair[0].ended
@@ -89,13 +72,6 @@ class Status:
             "requests": [_request(*pair, now) for pair in shown],
         }
         return web.Response(body=msgspec.json.encode(content), content_type="application/json")
-
-
-def _stages(stay: Stay) -> Stages | None:
-    try:
-        return _decode(stay.stages)
-    except (ValueError, msgspec.DecodeError):
-        return None
 
 
 def _worker(worker: Worker, alone: bool) -> dict[str, Any]:

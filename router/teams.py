@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from router.errors import RouteError
+from router.lengths import capacity, holding
 from router.policy import Role
 from router.worker import Fingerprint, Worker, differences
 
@@ -38,12 +39,41 @@ def teams_of(workers: Sequence[Worker], *, alone: bool) -> list[Team]:
     return teams
 
 
+def largest_decode(teams: Sequence[Team]) -> float:
+    """The longest request that any of their decode workers can hold."""
+    return max(capacity(worker) for team in teams for worker in team.decodes)
+
+
+def largest_prefill(teams: Sequence[Team]) -> float:
+    """The same for the workers that compute their prompts."""
+    return max(capacity(worker) for team in teams for worker in team.prefills or team.decodes)
+
+
+def with_decodes_of(teams: Sequence[Team], tokens: float) -> list[Team]:
+    """The teams, less the decode workers that cannot hold so many tokens."""
+    narrowed = (team._replace(decodes=holding(team.decodes, tokens)) for team in teams)
+    return [team for team in narrowed if team.decodes]
+
+
+def with_prefills_of(teams: Sequence[Team], tokens: float) -> list[Team]:
+    """The same for prefill workers. A team that this leaves without any is dropped."""
+    able = (team for team in teams if largest_prefill([team]) >= tokens)
+    return [team._replace(prefills=holding(team.prefills, tokens)) for team in able]
+
+
+def largest_teams(teams: Sequence[Team]) -> list[Team]:
+    """The largest decode workers, with the largest of their partners."""
+    teams = with_decodes_of(teams, largest_decode(teams))
+    return with_prefills_of(teams, largest_prefill(teams))
+
+
 @dataclass
 class Model:
     name: str | None
     workers: list[Worker] = field(default_factory=list)
     healthy: list[Worker] = field(default_factory=list)
     teams: list[Team] = field(default_factory=list)
+    unequal: bool = False  # some of the healthy workers can hold a longer request than others
     first_up: float | None = None
     settled: bool = False  # its start is over, so a role that is missing is no longer waited for
 
@@ -58,6 +88,18 @@ class Model:
         return RouteError(
             503, f"no {role} worker{whose} is available ({'; '.join(states[:4]) or 'none is registered'})"
         )
+
+    def lack_of_equal(self, fingerprint: Fingerprint) -> RouteError:
+        """Why no worker can continue an answer, though some differ only in keys that one side lacks."""
+        for worker in self.healthy:
+            if worker.role == "decode" and (keys := sorted(fingerprint.keys() ^ worker.fingerprint.keys())):
+                whose = f" of {self.name!r}" if self.name else ""
+                return RouteError(
+                    409,
+                    f"no decode worker{whose} is known to answer like the one that began: "
+                    f"only one of that and {worker.url} reports its {', '.join(keys[:4])}",
+                )
+        return self.lack("decode", fingerprint)
 
     def shortage(self) -> RouteError:
         """Why it has no team."""

@@ -110,7 +110,7 @@ class Worker(Candidate):
 
 
 def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
-    """Workers with none are compatible."""
+    """In the keys that both have. Workers with none may pair, but only equal ones continue each other's answers."""
     return [key for key, value in one.items() if other.get(key, value) != value]
 
 

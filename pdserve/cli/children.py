@@ -21,6 +21,11 @@ class Child:
         self.role, self.process = role, process
         self.ended = asyncio.create_task(self._follow())
 
+    @property
+    def crashed(self) -> bool:
+        """It has ended, and not because it was told to drain or stop."""
+        return self.process.returncode not in (None, 0, 130, -signal.SIGTERM, -signal.SIGINT)
+
     async def _follow(self) -> str:
         assert self.process.stderr is not None
         error = None

@@ -7,21 +7,18 @@ import logging
 import os
 import secrets
 import socket
-from typing import TYPE_CHECKING
+from functools import partial
 
 from pdserve.cli import flags, lb, variables
-from pdserve.cli.children import Child, pass_keys, spawn
+from pdserve.cli.children import pass_keys, spawn
+from pdserve.cli.supervisor import Supervisor
 from pdserve.cluster_key import REGISTRATION_VARIABLE, read_keys
 from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
-from pdserve.errors import StartupError
 from pdserve.logs import configure_logging
 from pdserve.network import listen
 from pdserve.parallel.shape import Shape
 from pdserve.processes import Signals, raise_descriptor_limit
 from router.settings import Settings
-
-if TYPE_CHECKING:
-    from router.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -106,32 +103,19 @@ async def _serve(
     cores = machine.cores()[: machine.default_threads()]
     if len(roles) > len(cores):
         log.warning("%d workers must share %d cores", len(roles), len(cores))
-    children: list[Child] = []
     common = flags.values(arguments, FORWARDED) | {"api_key": None, "mem_fraction_static": None}
     common |= {"port": 0, "bootstrap_port": 0, "lb_url": url}
+    spawners = [
+        partial(spawn, role, common | share, set().union(*own))
+        for role, own, share in zip(roles, share_cores(cores, len(roles)), shares, strict=True)
+    ]
+    supervisor = None
     try:
         async with serve(listener, settings) as fleet:
-            fleet.roster.starting = True
-            for role, own, share in zip(roles, share_cores(cores, len(roles)), shares, strict=True):
-                children.append(await spawn(role, common | share, set().union(*own)))
-            await _supervise(fleet, children, asyncio.create_task(lb.until_stopped(fleet, signals)), url)
+            supervisor = Supervisor(fleet, spawners)
+            await supervisor.run(asyncio.create_task(lb.until_stopped(fleet, signals)), url)
         if not (signals.stop.is_set() or fleet.roster.starting):  # for what clients have sent to workers directly
-            await lb.unless_stopped(asyncio.wait([asyncio.create_task(child.drain()) for child in children]), signals)
+            await lb.unless_stopped(supervisor.drain_children(), signals)
     finally:
-        await asyncio.gather(*(child.stop() for child in children))
-
-
-async def _supervise(fleet: "Fleet", children: list[Child], stopped: asyncio.Task[None], url: str) -> None:
-    """A worker that fails to start ends the cluster. One that dies later leaves the others serving."""
-    living = list(children)
-    while not stopped.done():
-        for child in [child for child in living if child.ended.done()]:
-            living.remove(child)
-            if fleet.roster.starting or not living:
-                await asyncio.gather(*(other.stop() for other in living))  # or they would miss the balancer, and say so
-                raise StartupError(child.ended.result())
-            log.error("%s", child.ended.result())
-        if fleet.roster.starting and len(fleet.healthy("prefill") + fleet.healthy("decode")) >= len(children):
-            fleet.roster.starting = False
-            log.info("the cluster is ready on %s", url)
-        await asyncio.wait([stopped], timeout=0.1 if fleet.roster.starting else 1)
+        if supervisor is not None:
+            await supervisor.stop_children()

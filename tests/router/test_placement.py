@@ -127,6 +127,88 @@ def test_a_pinned_job_stays_on_its_version_or_is_told_what_differs():
     assert desk.place(asked) == "p2 d2"
 
 
+@pytest.mark.parametrize("first", ["old", "new"])
+@pytest.mark.parametrize("role", ["p", "d"])
+def test_an_answer_never_continues_on_a_worker_that_reports_other_keys(first, role):
+    desk, asked = Desk("d1"), job()
+    fingerprints = {"old": {"weights": "1"}, "new": {"weights": "1", "stream format": "whole"}}
+    desk.workers["d1"].fingerprint = fingerprints.pop(first)
+    desk.place(asked)
+    desk.add(other := f"{role}1b")
+    (desk.workers[other].fingerprint,) = fingerprints.values()
+    asked.pinned = True
+    assert desk.placer.successor(asked, desk.workers["d1"]) is None
+    desk.set("d1", "lost")
+    assert desk.place(asked) is None
+    assert role == "p" or desk.refusal(asked).endswith("only one of that and d1b reports its stream format")
+    asked.pinned = False
+    assert desk.place(asked) == other
+
+
+def sized(capacities, **settings):
+    desk = Desk(" ".join(capacities), **settings)
+    for name, tokens in capacities.items():
+        desk.workers[name].max_request_tokens = tokens
+    desk.roster.changed()
+    return desk
+
+
+UNEQUAL = {"p1s": 1000, "p1l": 4000, "d1s": 2000, "d1m": 7500, "d1l": 8000}
+
+
+@pytest.mark.parametrize(
+    ("fields", "prefills", "decodes"),
+    [
+        ({"text": "x" * 400}, "sl", "sml"),
+        ({"text": "x" * 6000}, "l", "sml"),
+        ({"text": None, "input_ids": [7] * 2100}, "l", "ml"),
+        ({"max_tokens": 2500}, "sl", "ml"),
+        ({"max_tokens": 1, "max_completion_tokens": 7900}, "sl", "l"),
+        ({"sampling_params": [{"max_new_tokens": 1}, {"max_new_tokens": 2500}]}, "sl", "ml"),
+        ({"sampling_params": {"max_new_tokens": "many"}}, "sl", "sml"),
+        ({"text": "x" * 100_000}, "l", "ml"),  # it seems to fit none, but only a worker can tell
+    ],
+    ids=lambda value: str(value)[:40],
+)
+@pytest.mark.parametrize("policy", ["cache_aware", "round_robin"])
+def test_a_request_goes_to_every_worker_that_can_hold_it_and_to_no_other(fields, prefills, decodes, policy):
+    desk = sized(UNEQUAL, policies={"prefill": policy, "decode": policy})
+    used = {name for salt in range(12) for name in desk.place(job(**fields, cache_salt=str(salt))).split()}
+    assert used == {*(f"p1{size}" for size in prefills), *(f"d1{size}" for size in decodes)}
+
+
+@pytest.mark.parametrize(("strict", "steps"), [(False, ["p1l d1l", "d1l"]), (True, ["p1l d1l"])])
+def test_a_refused_request_goes_to_the_largest_pair_and_then_to_its_decode_worker_alone(strict, steps):
+    desk, asked, tried = sized(UNEQUAL, strict_roles=strict), job(), []
+    pair = desk.workers["p1s"], desk.workers["d1s"]
+    while placed := desk.placer.place_on_larger(asked, *pair):
+        pair = placed.prefill, placed.decode
+        tried.append(" ".join(worker.url for worker in pair if worker))
+    assert tried == steps
+
+
+def test_among_equal_workers_a_refusal_is_final():
+    desk = sized({"p1": 2000, "d1": 2000, "d1b": 2000})
+    assert desk.placer.place_on_larger(job(), desk.workers["p1"], desk.workers["d1"]) is None
+
+
+def test_failover_counts_the_answer_so_far_and_prefers_size_to_a_clean_record():
+    desk, asked = sized(UNEQUAL), job(max_tokens=7000)
+    desk.place(asked)
+    asked.pinned, asked.failed = True, [desk.workers["d1l"], desk.workers["d1m"], desk.workers["p1l"]]
+    asked.generated_tokens = 1500
+    assert desk.places(asked) <= {"p1l d1m", "p1l d1l"}
+    asked.generated_tokens = 5000
+    assert desk.places(asked) <= {"d1m", "d1l"}
+
+
+@pytest.mark.parametrize(("limit", "successor"), [(100, "d1s"), (2500, None), (None, None)])
+def test_a_request_moves_only_to_a_worker_that_can_finish_it(limit, successor):
+    desk = sized({"d1s": 2000, "d1l": 8000})
+    placed = desk.placer.successor(job(max_tokens=limit), desk.workers["d1l"])
+    assert (placed and placed.decode.url) == successor
+
+
 def test_workers_that_failed_a_job_are_chosen_last():
     desk, asked = Desk("p1 p1b d1 d1b p2 d2"), job()
     asked.failed = [desk.workers[name] for name in ("p1", "d1b", "d2")]

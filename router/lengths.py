@@ -1,0 +1,53 @@
+"""How long a request is, and which workers can hold it. Pure.
+
+A worker's capacity is the longest prompt and answer together that its pool and its context length allow.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from router.policy import Candidate
+
+NEARLY = 0.9  # of the largest capacity. Workers above it share the requests that seem to fit none.
+MOST_BYTES = 1 << 20  # of a batch's `sampling_params`. More is left to the workers to read.
+
+C = TypeVar("C", bound=Candidate)
+Limit = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)] | None
+
+
+class _Sampling(msgspec.Struct):
+    max_new_tokens: Limit = None
+
+
+def answer_limit(fields: Mapping[str, msgspec.Raw]) -> int | None:
+    """The most new tokens that the client asks for. None if it leaves that to the worker, or the field is malformed."""
+    try:
+        for name in ("max_completion_tokens", "max_tokens"):
+            limit: int | None = msgspec.json.decode(fields.get(name, b"null"), type=Limit)
+            if limit is not None:
+                return limit
+        raw = fields.get("sampling_params", b"{}")
+        if len(raw) > MOST_BYTES:
+            return None
+        sampling = msgspec.json.decode(raw, type=_Sampling | list[_Sampling])
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+    limits = [each.max_new_tokens for each in (sampling if isinstance(sampling, list) else [sampling])]
+    return None if None in limits else max(filter(None, limits), default=0)
+
+
+def capacity(worker: Candidate) -> float:
+    """One that does not say is taken to hold anything."""
+    return worker.max_request_tokens or worker.pool_tokens or math.inf
+
+
+def least_capacity(tokens: float, largest: float) -> float:
+    """That a worker needs to be chosen. `tokens` is an estimate, so only a worker can refuse a request for its size."""
+    return tokens if tokens <= largest else NEARLY * largest
+
+
+def holding(workers: Sequence[C], tokens: float) -> list[C]:
+    return [worker for worker in workers if capacity(worker) >= tokens]

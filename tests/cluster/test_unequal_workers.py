@@ -1,0 +1,61 @@
+"""Real workers with unequal pools and context lengths behind one balancer."""
+
+import json
+
+import pytest
+
+from tests.support.cluster import answer, body, events
+from tests.support.models import prompt
+
+SMALL, LARGE = 128, 320
+
+
+@pytest.fixture(scope="module")
+def workers(module_servers, tiny):
+    """The small decode worker has a small pool, and the small prefill worker a short context."""
+    sizes = [
+        ("prefill", {"context_length": SMALL}),
+        ("decode", {"context_length": LARGE, "max_total_tokens": SMALL}),
+        ("decode", {"context_length": LARGE}),
+    ]
+    started = [module_servers.start(role, model=tiny, threads=1, **flags) for role, flags in sizes]
+    return [worker.wait() for worker in started]
+
+
+@pytest.fixture(scope="module")
+def lb(module_servers, workers):
+    prefill, *decodes = (worker.url for worker in workers)
+    return module_servers.start("lb", "--prefill", prefill, "--decode", *decodes, policy="round_robin").wait()
+
+
+@pytest.mark.parametrize(
+    "request_body",
+    [body(prompt(20), 200), body(prompt(200)), body("a" * 100, 60), body("a" * 200)],
+    ids=["a long answer", "a long prompt", "text that seems to fit", "text that no prefill worker holds"],
+)
+def test_a_request_that_some_worker_can_hold_is_served_every_time(lb, colocated, request_body):
+    expected = answer(colocated.generate(request_body))
+    assert [answer(lb.generate(request_body)) for _ in range(3)] == [expected] * 3
+
+
+@pytest.mark.parametrize("request_body", [body(prompt(400)), body("a", 400), body("a" * 100_000), body("a", top_p=9)])
+def test_a_request_that_no_worker_can_serve_gets_its_400(lb, request_body):
+    assert [lb.post("/generate", request_body).status_code for _ in range(2)] == [400, 400]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_without_a_limit_is_not_cut_short_by_a_small_worker(lb, workers, stream):
+    def text_and_usage():
+        if not stream:
+            whole = lb.post("/v1/chat/completions", content).json()
+            return whole["choices"][0]["message"]["content"], whole["usage"]["total_tokens"]
+        with lb.stream("/v1/chat/completions", content | {"stream_options": {"include_usage": True}}) as response:
+            *chunks, last, _ = events(response)
+        assert json.dumps(chunks).count('"finish_reason": "length"') == 1
+        return "".join(c["choices"][0]["delta"].get("content") or "" for c in chunks), last["usage"]["total_tokens"]
+
+    content = {"messages": [{"role": "user", "content": "hi"}], "ignore_eos": True, "seed": 1, "stream": stream}
+    before = lb.metric("lb_requeues_total")
+    results = {text_and_usage() for _ in range(3)}
+    assert [total for _, total in results] == [LARGE]
+    assert lb.metric("lb_requeues_total") > before  # so the small worker had its turn
