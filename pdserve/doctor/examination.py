@@ -116,7 +116,7 @@ def _try_on_gpu(name: str) -> Line:
     if not torch.cuda.is_available():
         return Line(name, False, "it needs an NVIDIA GPU, and a CUDA build of torch")
     try:
-        kernels = choose_kernels(name, 1, torch.float16, torch.float16, torch.device("cuda", 0))
+        kernels = choose_kernels(name, 1, torch.bfloat16, torch.bfloat16, torch.device("cuda", 0))
     except StartupError as error:
         return Line(name, False, str(error))
     token = kernels.sample(torch.eye(8, device=kernels.device)[5:6], torch.tensor([[1, 1, 1, 0, 0.5]]).double())
@@ -129,7 +129,7 @@ def _try_form(form: str, runnable: list[str]) -> Line:
     if form not in runnable:
         return Line(form, False, "it is not for this processor, or the compiler could not build it")
     try:
-        wrong = first_disagreement(CpuKernels(library.built(form), 1, torch.bfloat16), torch.bfloat16, torch.float16)
+        wrong = first_disagreement(CpuKernels(library.built(form), 1, torch.bfloat16), torch.bfloat16, torch.bfloat16)
     except OSError as error:
         return Line(form, False, f"it does not load ({error}). {REBUILD}")
     if wrong is not None:

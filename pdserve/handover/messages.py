@@ -11,7 +11,9 @@ from pdserve.request import Request
 from pdserve.sampling.params import Token
 from pdserve.state.layout import ITEM_BYTES, Arena, Extent, Layout
 
-PROTOCOL = 6
+PROTOCOL = 7
+
+WIRE_PREFERENCE = ("float8_e4m3fn", "bfloat16", "float16", "float32")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -178,10 +180,11 @@ class Terms(NamedTuple):
 def terms(*hellos: Hello) -> Terms:
     """Either side can ask for int8, and the stricter check wins. Unequal pools meet in the narrower type.
 
-    FP8 is narrower than int8, which has a scale as well.
+    FP8 is narrower than int8, which has a scale as well. bfloat16 and float16 meet in bfloat16, which has the range
+    of both. A float16 receiver then checks the range as it unpacks.
     """
     dtypes = {hello.layout.dtype for hello in hellos}
-    narrower = min(dtypes, key=ITEM_BYTES.__getitem__) if len(dtypes) > 1 else None
+    narrower = min(dtypes, key=WIRE_PREFERENCE.index) if len(dtypes) > 1 else None
     verify = min((hello.verify for hello in hellos), key=("full", "sample", "off").index)
     int8 = any(hello.wire == "int8" for hello in hellos) and "float8_e4m3fn" not in dtypes
     checksum = "xxh3" if all(hello.device == "cpu" for hello in hellos) else "sum"

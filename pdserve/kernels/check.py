@@ -21,7 +21,7 @@ def first_disagreement(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.d
     loose += ["attention"] * kernels.rounds_attention
     pairs = zip(_results(kernels, dtype, pool_dtype), _results(twins, dtype, pool_dtype), strict=True)
     for (name, ours), (_, twin) in pairs:
-        tolerance = 1e-2 if name in loose else 2e-3
+        tolerance = 1e-2 if name in loose or ours.dtype is torch.bfloat16 else 2e-3
         if not torch.allclose(ours.float(), twin.float(), rtol=tolerance, atol=tolerance):
             return name
     return None

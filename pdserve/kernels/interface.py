@@ -130,7 +130,7 @@ class Kernels(ABC):
     """Whether its steps depend on nothing but tensors, and skip padding: sequences that have a row and a length of 0,
     and whose slots, states and snapshots are -1. Such steps can be captured as graphs."""
     rounds_inputs: bool  # of a product with bfloat16 weights, to bfloat16. Sums are always float32.
-    rounds_attention = False  # over a float16 pool: queries, keys, values and their weights, to bfloat16
+    rounds_attention = False  # over a 16-bit pool: queries, keys, values and their weights, to bfloat16
     experts: ExpertKernels
     latent: LatentKernels
     recurrent: RecurrentKernels
@@ -174,7 +174,10 @@ class Kernels(ABC):
     def write_kv(
         self, qkv: Tensor, pool: Tensor, batch: Batch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
     ) -> Tensor:
-        """Norm and rotate each query and key head, store keys and values, and return the queries."""
+        """Norm and rotate each query and key head, store keys and values, and return the queries.
+
+        `ranges.py` says what becomes of those that do not fit the pool's type.
+        """
 
     @abstractmethod
     def attention(

@@ -4,7 +4,8 @@ The checksum is a sum, modulo 2**64, over the little-endian 32-bit words of each
 word is multiplied by `key` of its column and `key` of its row, in rows of `ROW_WORDS`. Keys are odd, so any one
 changed word changes the sum. It is linear, so a piece may end anywhere, even within a word.
 
-An int8 row is its values and then a bfloat16 scale. FP8 saturates at 448.
+An int8 row is its values and then a bfloat16 scale. A number that is too large for the wire's type, or for the
+receiver's pool, becomes NaN.
 """
 
 from abc import ABC, abstractmethod
@@ -18,6 +19,8 @@ Numbers = NDArray[np.int64]
 
 ROW_WORDS = 2048
 ROW_BYTES = 4 * ROW_WORDS
+INT8_MARGIN = 1 + 2**-7  # by which a row's scale is raised before it is rounded, so that no value passes 127
+LEAST_SCALE = 2.0**-126
 MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 
 
@@ -56,4 +59,4 @@ class TransferKernels(ABC):
 
     @abstractmethod
     def unpack(self, state: Tensor, pages: Tensor, wire: str) -> None:
-        """Widens, in place, the packed rows at the front of these pages of (layer, page, row, dimension)."""
+        """Converts, in place, the packed rows at the front of these pages of (layer, page, row, dimension)."""

@@ -1,5 +1,6 @@
 """The text model's weights in a folder, by one name whatever wraps them and however they are quantized."""
 
+import logging
 import math
 import re
 from pathlib import Path
@@ -11,7 +12,10 @@ from torch import Tensor
 from pdserve.errors import StartupError, one_line
 from pdserve.models import files
 from pdserve.models.digest import cut_digest
+from pdserve.models.ranges import float16_problem
 from pdserve.models.stored import FLOAT_TYPES, FP8_TYPES, Fp8, Mxfp4, Plain
+
+log = logging.getLogger(__name__)
 
 BODY = re.compile(r"^(model|transformer|backbone)\.")
 WRAPPED = re.compile(r"^(model\.)?(language_model|text_model)\.")
@@ -37,9 +41,18 @@ class Checkpoint:
 
     @property
     def dtype(self) -> str:
-        """The 16-bit type that loses least: the checkpoint's own, or float16 for float32. Scales need range."""
+        """The type that `--dtype auto` means: the checkpoint's own 16-bit type, or else float16 if that has the range.
+
+        Quantized weights get bfloat16, unless the other tensors are float16.
+        """
         types = {tensor.dtype for name, tensor in self._tensors.items() if name in self}
-        return "bfloat16" if "BF16" in types or (self.format and "F16" not in types) else "float16"
+        if "BF16" in types or (self.format and "F16" not in types):
+            return "bfloat16"
+        if problem := self._float16_problem():
+            wider = "bfloat16" if self.format else "float32"
+            log.info("loading the weights in %s, since float16 lacks the range: %s", wider, problem)
+            return wider
+        return "float16"
 
     def read(self, name: str, shape: tuple[int, ...], *own: range) -> Tensor:
         """`own` cuts the first dimensions."""
@@ -51,6 +64,16 @@ class Checkpoint:
         bits = tensor.view(torch.uint16 if tensor.itemsize == 2 else torch.uint32)
         self.digests |= cut_digest(name, cuts, bits.numpy())
         return tensor
+
+    def _float16_problem(self) -> str | None:
+        """Every rank reads all the tensors that would be narrowed, so that all choose the same type."""
+        for name in self.sizes:
+            if name in self._tensors and self._tensors[name].dtype not in ("F32", *FP8_TYPES):
+                continue
+            stored = self._stored(name)
+            if problem := float16_problem(name, stored.read(*map(range, stored.shape))):
+                return problem
+        return None
 
     def _stored(self, name: str) -> Plain | Fp8 | Mxfp4:
         if name not in self:

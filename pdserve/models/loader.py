@@ -24,6 +24,7 @@ from pdserve.layers.decoder import Decoder
 from pdserve.models import files, share
 from pdserve.models.checkpoint import Checkpoint
 from pdserve.models.dummy import Dummy
+from pdserve.models.ranges import check_pool_range
 from pdserve.models.weights import Weights
 from pdserve.parallel.place import Place
 
@@ -68,6 +69,8 @@ def load_model(
         total = share.parameters(checkpoint.sizes, config, place)
     with _loading(total, dtype, device) as loaded:
         decoder = build(config, Weights(checkpoint, kernels, weight_type, place, loaded))
+    if not dummy:
+        check_pool_range(decoder, getattr(torch, pool_dtype))
 
     settings = {
         f"config field {name}": json.dumps(value, sort_keys=True)
@@ -78,7 +81,8 @@ def load_model(
 
 
 def pool_type(dtype: str, asked: str) -> str:
-    return {"auto": "float32" if dtype == "float32" else "float16", "fp8": "float8_e4m3fn"}.get(asked, asked)
+    """The pool's type, from that of the weights and the value of --kv-cache-dtype."""
+    return {"auto": dtype, "fp8": "float8_e4m3fn"}.get(asked, asked)
 
 
 def build(config: dict[str, Any], weights: Weights) -> Decoder:

@@ -12,6 +12,7 @@ from pdserve.kernels.interface import Activation, Kernels, Norm, Packed
 from pdserve.layers.ends import Table
 from pdserve.models.checkpoint import Checkpoint
 from pdserve.models.dummy import Dummy
+from pdserve.models.ranges import float16_problem
 from pdserve.parallel.place import Place
 
 
@@ -42,6 +43,8 @@ class Weights:
     def read(self, name: str, shape: tuple[int, ...], *own: range) -> Tensor:
         """`own` cuts the first dimensions. Two ranks' cuts of one tensor must be equal or disjoint."""
         tensor = self.checkpoint.read(name, shape, *own)
+        if self.dtype is torch.float16 and not tensor.is_meta and (problem := float16_problem(name, tensor)):
+            raise StartupError(f"float16 lacks the range for this model: {problem}. Use --dtype bfloat16 or float32.")
         self._loaded(tensor.numel())
         return tensor.to(self.kernels.device)
 

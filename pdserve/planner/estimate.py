@@ -107,9 +107,9 @@ class Estimate:
         if free < LEAST_POOL * memory or count % tp or not divides or (stages := count // tp) > self._layers:
             return None
         firsts = tuple(span(self._layers, stage, stages).start for stage in range(stages))
-        empty = Layout(
-            self._components, pool_type(config.dtype, config.kv_cache_dtype), config.page_size, (0, 0, 0), tp, firsts
-        )
+        weight_type = "bfloat16" if config.dtype == "auto" else config.dtype  # only its size matters here
+        pool_dtype = pool_type(weight_type, config.kv_cache_dtype)
+        empty = Layout(self._components, pool_dtype, config.page_size, (0, 0, 0), tp, firsts)
         ahead = config.chunked_prefill_size * max(2, stages)
         layout = fill(config, empty, self.context, ahead, int(free))
         chunk = min(config.chunked_prefill_size, longest_request(layout, self.context, ahead))

@@ -10,7 +10,7 @@ import msgspec
 
 from pdserve.parallel.shape import MOST_RANKS
 
-ITEM_BYTES = {"float32": 4, "float16": 2, "float8_e4m3fn": 1}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 SCALE_BYTES = 2  # after each int8 row
 
 BUFFERS, BUFFER_BYTES = 32, 1 << 20

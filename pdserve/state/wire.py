@@ -1,7 +1,7 @@
 """State in a type other than its pool's, for the way between two pools.
 
 A packed row is never longer than the receiver's own, so a page's rows land at the front of that page, and are
-widened there.
+converted there.
 """
 
 import torch

@@ -5,8 +5,9 @@ import torch
 
 from tests.support.backends import flags_for, injection
 from tests.support.cluster import answer, at_once, body, free_port, with_variables
-from tests.support.models import Oracle, prompt
+from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases, need_backend
+from tests.support.ranges import overflow_on_token
 from tests.support.relay import Relay
 
 ROWS = 3 * 2 * 2  # a token's, each of 12 values
@@ -93,3 +94,16 @@ def test_the_stricter_side_says_whether_a_flip_in_the_last_layer_is_caught(serve
         relay.flips = 1
         cluster.generate(body(prompt(50), 1))
         assert (relay.flips, cluster.decode.metric("transfer_corruptions_total")) == (0, caught)
+
+
+def test_state_that_the_decode_pool_cannot_hold_fails_its_request_and_no_other(servers, tmp_path):
+    folder = overflow_on_token(save_tiny(tmp_path, "llama", tokenizer=True, dtype=torch.bfloat16), 256)
+    cluster = servers.cluster(folder, decode={"kv_cache_dtype": "float16"})
+    sound = body(prompt(40))
+    before = answer(cluster.generate(sound))
+    for _ in range(2):
+        with pytest.raises(AssertionError, match="not finite"):
+            cluster.generate(body([*prompt(40), 256, *prompt(20)]))
+    assert answer(cluster.generate(sound)) == before
+    assert all(", as bfloat16" in worker.log for worker in (cluster.prefill, cluster.decode))
+    cluster.wait_idle()

@@ -56,7 +56,8 @@ class _Paged(_Wrapper):
             keys, values = keys.transpose(1, 2), values.transpose(1, 2)
         assert keys.shape[1:] == (plan.page_size, plan.num_kv_heads, self.dim) and keys.dtype is plan.kv_data_type
         assert call.q.shape == call.out.shape == (self.starts[-1], plan.num_qo_heads, self.dim)
-        assert call.q.dtype is call.out.dtype is plan.q_data_type is torch.float16
+        assert call.q.dtype is call.out.dtype is plan.q_data_type
+        assert call.q.dtype is (torch.float16 if keys.dtype is torch.float8_e4m3fn else keys.dtype)
         assert keys.stride() == values.stride() and keys.stride(3) == 1
         assert self.made.backend == "fa2" or keys.dtype is call.q.dtype, "fa3 cannot mix types"
 

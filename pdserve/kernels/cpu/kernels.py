@@ -114,7 +114,7 @@ class CpuKernels(Kernels):
         out = self._empty(*q.shape)
         tables = (batch.starts, batch.lengths, batch.page_starts, batch.pages)
         shape = (q.shape[1] // dim, kv_heads, dim, page_size, window, DTYPES[pool.dtype])
-        rounded = self.rounds_attention and pool.dtype is torch.float16
+        rounded = self.rounds_attention and pool.itemsize == 2
         scoring = (float(scale), float(softcap or 0), sinks, gate, rounded)
         self._call("attention", len(batch.lengths), q, pool, *tables, out, *shape, *scoring)
         return out

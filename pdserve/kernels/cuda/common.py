@@ -6,6 +6,7 @@ So a model's sizes are `constexpr`, and counts that change from step to step are
 
 from typing import TypeAlias
 
+import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr
@@ -19,6 +20,9 @@ Values: TypeAlias = tl.tuple
 
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)
 LOG2E = constexpr(1.4426950408889634)
+FLOAT32_MAX, BFLOAT16_MAX, FLOAT16_MAX, FP8_MAX = (
+    constexpr(torch.finfo(dtype).max) for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+)
 GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU = (constexpr(int(kind)) for kind in Activation if kind)
 
 
@@ -57,8 +61,8 @@ def from_state(x: Value) -> Value:
     if x.dtype == tl.uint8:
         bits = x.to(tl.uint16)
         out = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
-        out = (out * 256).to(tl.float16)
-    elif x.dtype == tl.float32:
+        out = tl.where(bits & 0x7F == 0x7F, float("nan"), out * 256).to(tl.float16)
+    elif x.dtype == tl.float32 or x.dtype == tl.bfloat16:
         out = x
     else:
         out = x.to(tl.float16)
@@ -66,21 +70,56 @@ def from_state(x: Value) -> Value:
 
 
 @triton.jit
+def fits(x: Value, to: Pointer) -> Value:
+    """Whether each float32 is finite and within the range of the type that `to` points to. Bytes are FP8."""
+    kind: constexpr = to.dtype.element_ty
+    if kind == tl.float32:
+        inside = tl.abs(x) <= FLOAT32_MAX
+    elif kind == tl.bfloat16:
+        inside = tl.abs(x) <= BFLOAT16_MAX
+    elif kind == tl.float16:
+        inside = tl.abs(x) <= FLOAT16_MAX
+    else:
+        inside = tl.abs(x) <= FP8_MAX
+    return inside
+
+
+@triton.jit
+def rows_fit(x: Value, present: Value, to: Pointer) -> Value:
+    """A column that says of each row whether all its `present` numbers fit."""
+    return tl.min(tl.where(present, fits(x, to).to(tl.int32), 1), 1, keep_dims=True) == 1
+
+
+@triton.jit
+def poisoned_key(column: Value, DIM: constexpr) -> Value:
+    """What a pool holds for a token that does not fit it. See `kernels/ranges.py`."""
+    return tl.where(column == DIM - 1, float("nan"), 0.0)
+
+
+@triton.jit
 def narrowed(x: Value, to: Pointer) -> Value:
-    """float32, in the type that `to` points to. It saturates at that type's largest number."""
+    """float32, in the type that `to` points to. A number that is too large for float16 or FP8 becomes NaN."""
     kind: constexpr = to.dtype.element_ty
     if kind == tl.uint8:
-        size = tl.minimum(tl.abs(x), 448.0)
+        size = tl.abs(x)
         bits = size.to(tl.int32, bitcast=True)
         normal = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3)  # to the nearest, and ties to even
         small = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # the sum's last bit is worth 2**-9
-        code = tl.where(x != x, 0x7F, tl.where(size < 2**-6, small, normal))
+        code = tl.where(fits(x, to), tl.where(size < 2**-6, small, normal), 0x7F)
         out = (code | x.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8)
-    elif kind == tl.float16:
-        out = clamp(x, 65504.0).to(kind)
-    elif INTERPRETED and kind == tl.bfloat16:  # where a plain cast would cut
+    elif kind == tl.float16 or kind == tl.float8e4nv:
+        out = tl.where(fits(x, to), x, float("nan")).to(kind)
+    else:
+        out = rounded(x, kind)
+    return out
+
+
+@triton.jit
+def rounded(x: Value, kind: constexpr) -> Value:
+    """float32, to the nearest number of a type that has the range for it."""
+    if INTERPRETED and kind == tl.bfloat16:  # where a plain cast would cut
         bits = x.to(tl.int32, bitcast=True)
-        out = (bits + 0x7FFF + (bits >> 16 & 1) >> 16).to(tl.int16).to(kind, bitcast=True)
+        out = tl.where(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0).to(tl.int16).to(kind, bitcast=True)
     else:
         out = x.to(kind)
     return out

@@ -18,6 +18,7 @@ from pdserve.kernels.cuda.common import (
     from_state,
     narrowed,
     release_next,
+    rounded,
 )
 from pdserve.kernels.cuda.target import Target, blocks, padded
 from pdserve.kernels.interface import Batch
@@ -157,7 +158,7 @@ def _attend(
         scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        total = dot(shares.to(latents.dtype), latents, total * fade[:, None])
+        total = dot(rounded(shares, latents.dtype), latents, total * fade[:, None])
         peak, mass = higher, mass * fade + tl.sum(shares, 1)
 
     empty = mass == 0

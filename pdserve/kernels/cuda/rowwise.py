@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, narrowed, release_next
+from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, narrowed, poisoned_key, release_next, rows_fit
 from pdserve.kernels.cuda.target import Target, blocks, operand_type, padded
 from pdserve.kernels.interface import Norm
 
@@ -162,6 +162,10 @@ def _write_heads(
         x = tl.where(turned, x * tl.load(angles) + tl.where(dims < PAIRS, -other, other) * tl.load(angles + PAIRS), x)
     x = tl.where(is_value, given, x)
     tl.store(q + (row * HEADS + heads) * DIM + dims, narrowed(x, q), inside & is_query)
+    # A key is poisoned if its value does not fit, so each key's row looks at that value too.
+    value = tl.load(source + KV_HEADS * DIM + dims, inside & (heads >= HEADS) & (heads < HEADS + KV_HEADS), 0.0)
+    sound = rows_fit(x, inside, pool) & rows_fit(value.to(tl.float32), inside, pool)
+    x = tl.where(sound, x, tl.where(is_value, 0.0, poisoned_key(dims, DIM)))
     plane = (slot // PAGE * KV_HEADS + (heads - HEADS) % KV_HEADS) * 2 + is_value.to(tl.int64)
     kept = inside & (heads >= HEADS) & (slot >= 0)
     tl.store(pool + (plane * PAGE + slot % PAGE) * DIM + dims, narrowed(x, pool), kept)

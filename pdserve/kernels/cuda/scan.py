@@ -19,7 +19,7 @@ from triton.language import constexpr
 
 from pdserve.kernels.cuda.common import Pointer, Value, dot, find_block, narrowed, sigmoid
 from pdserve.kernels.cuda.recurrence import PER_SEQUENCE, Recurrence, inverse_length, step_size
-from pdserve.kernels.cuda.target import Target, blocks, operand_type, padded
+from pdserve.kernels.cuda.target import Target, blocks, padded
 from pdserve.kernels.interface import Batch
 
 CARRIED, ADDED, ASKED, PROBED = (constexpr(index) for index in range(4))
@@ -39,7 +39,11 @@ def scan(target: Target, recurrence: Recurrence, batch: Batch, out: Tensor) -> N
         stages = max(1, min(3, (target.shared_bytes - held) // loaded))
     mixers = out.new_empty(tokens, heads, chunk)
     # A solver's entries are within 1, and cancel where keys are alike: it needs float16's digits, and no more range.
-    solvers = torch.empty_like(mixers, dtype=operand_type(mixers)) if delta else None
+    solvers = (
+        torch.empty_like(mixers, dtype=torch.float32 if out.dtype is torch.float32 else torch.float16)
+        if delta
+        else None
+    )
     factors = out.new_empty(heads, 4, tokens, dtype=torch.float32)
     shared = (mixers, solvers, factors, batch.starts, batch.snapshots, batch.snapshot_rows, tokens, sequences, *sizes)
 
@@ -53,6 +57,13 @@ def scan(target: Target, recurrence: Recurrence, batch: Batch, out: Tensor) -> N
     _walk[programs, min(sequences, blocks(8 * target.processors, programs))](
         values, keys, recurrence.pages, batch.states, out, *shared, chunk, depth, columns, num_stages=stages
     )
+
+
+@triton.jit
+def _column_sizes(x: Value) -> Value:
+    """The largest number of each column, rounded down to a power of two, so that dividing by it is exact."""
+    largest = tl.maximum(tl.max(tl.abs(x), 0, keep_dims=True), 2.0**-100)
+    return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -208,8 +219,9 @@ def _walk(
                     updates, operand = tl.load(values + place, in_value, 0.0), narrowed(matrix, out)
                     if solvers is not None:
                         found = tl.load(factors + PROBED * tokens + rows, live, 0.0) * dot(k, operand)
-                        wanted = narrowed(updates.to(tl.float32) - found, solvers)
-                        wide = dot(tl.load(solvers + square, live, 0.0), wanted)
+                        wanted = updates.to(tl.float32) - found
+                        size = _column_sizes(wanted)  # values may have any range, and a solver's type has little
+                        wide = dot(tl.load(solvers + square, live, 0.0), narrowed(wanted * (1 / size), solvers)) * size
                         updates = narrowed(wide, out)
                     else:
                         wide = updates.to(tl.float32)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
-from pdserve.kernels.cuda.common import LOG2E, Pointer, Value, Values, dot, from_state, narrowed, sigmoid, tanh
+from pdserve.kernels.cuda.common import LOG2E, Pointer, Value, Values, dot, from_state, narrowed, rounded, sigmoid, tanh
 
 NO_PEAK = constexpr(-1e30)  # finite, so that a row which has seen no key yet gives no NaN
 
@@ -58,7 +58,7 @@ def absorb(
         higher = tl.maximum(peak, tl.max(scores, 1) * factor)
         shares, faded = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
         v = tl.load(source + PAGE * DIM, inside, 0.0) if tiles is None else tiles.load([row.to(tl.int32) + PAGE, 0])
-        total = dot(shares.to(q.dtype), from_state(v), total * faded[:, None])
+        total = dot(rounded(shares, q.dtype), from_state(v), total * faded[:, None])
         peak, weight = higher, weight * faded + tl.sum(shares, 1)
     return total, peak, weight
 

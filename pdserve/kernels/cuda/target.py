@@ -35,7 +35,7 @@ class Target:
 
 def operand_type(pool: Tensor) -> torch.dtype:
     """In which queries meet this pool's keys."""
-    return torch.float32 if pool.dtype is torch.float32 else torch.float16
+    return torch.float16 if pool.dtype is torch.float8_e4m3fn else pool.dtype
 
 
 def blocks(count: int, size: int) -> int:

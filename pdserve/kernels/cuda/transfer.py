@@ -8,14 +8,15 @@ from torch import Tensor
 from triton.language import constexpr
 
 from pdserve.kernels import transfer
-from pdserve.kernels.cuda.common import Pointer, Value, clamp, from_state, narrowed
+from pdserve.kernels.cuda.common import FLOAT16_MAX, Pointer, Value, clamp, from_state, narrowed
 from pdserve.kernels.cuda.target import blocks, padded
 from pdserve.kernels.transfer import Numbers, Spans, TransferKernels, first_row
 
 TILE_BYTES = 64 << 10  # of a piece, for one program
 TILE_VALUES = 2048  # of the rows that a program converts at a time
-WIRES = {"int8": 0, "float16": 1, "float8_e4m3fn": 2}
-INT8, FLOAT16 = constexpr(WIRES["int8"]), constexpr(WIRES["float16"])
+WIRES = {"int8": 0, "float16": 1, "float8_e4m3fn": 2, "bfloat16": 3}
+INT8, FLOAT16, BFLOAT16 = (constexpr(WIRES[name]) for name in ("int8", "float16", "bfloat16"))
+INT8_MARGIN, LEAST_SCALE = constexpr(transfer.INT8_MARGIN), constexpr(transfer.LEAST_SCALE)
 ROW_WORDS, ROW_BYTES = constexpr(transfer.ROW_WORDS), constexpr(transfer.ROW_BYTES)
 FIRST_MIXER, SECOND_MIXER = map(constexpr, transfer.MIXERS)
 
@@ -140,7 +141,7 @@ def _pack(
     elif wire == INT8:
         x = held.to(tl.float32)
         largest = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1, keep_dims=True)
-        bits = tl.maximum(largest * ((1 + 2**-7) / 127), 1e-30).to(tl.int32, bitcast=True)
+        bits = tl.maximum(largest * (INT8_MARGIN / 127), LEAST_SCALE).to(tl.int32, bitcast=True)
         scale = bits + 0x7FFF + (bits >> 16 & 1) >> 16
         steps = tl.div_rn(x, tl.broadcast_to((scale << 16).to(tl.float32, bitcast=True), ROWS, WIDTH))
         rounded = (tl.where(steps == steps, steps, 0.0) + 1.5 * 2**23).to(tl.int32, bitcast=True)  # in its low bits
@@ -149,7 +150,11 @@ def _pack(
         tl.store(packed + DIM, scale.to(tl.uint8), row < count)
         tl.store(packed + DIM + 1, (scale >> 8).to(tl.uint8), row < count)
     elif wire == FLOAT16:
-        tl.store(out.to(tl.pointer_type(tl.float16)) + row * DIM + column, held.to(tl.float16), inside)
+        halves = out.to(tl.pointer_type(tl.float16))
+        tl.store(halves + row * DIM + column, narrowed(held.to(tl.float32), halves), inside)
+    elif wire == BFLOAT16:
+        bfloats = out.to(tl.pointer_type(tl.bfloat16))
+        tl.store(bfloats + row * DIM + column, narrowed(held.to(tl.float32), bfloats), inside)
     else:
         tl.store(out + row * DIM + column, narrowed(held.to(tl.float32), out), inside)
 
@@ -177,11 +182,13 @@ def _unpack(
             low, high = tl.load(packed + DIM, row < page_rows, 0), tl.load(packed + DIM + 1, row < page_rows, 0)
             scale = (high.to(tl.int32) << 24 | low.to(tl.int32) << 16).to(tl.float32, bitcast=True)
             x = tl.load(packed + column, inside, 0).to(tl.int8, bitcast=True).to(tl.float32) * scale
-            x = clamp(x, 65504.0 if state.dtype.element_ty == tl.float16 else 3.4028234663852886e38)
+            if state.dtype.element_ty == tl.float16:  # rounding may carry a number that did fit past the largest
+                x = tl.where(tl.abs(x) <= FLOAT16_MAX * INT8_MARGIN, clamp(x, FLOAT16_MAX), x)
         elif wire == FLOAT16:
             x = tl.load(page.to(tl.pointer_type(tl.float16)) + row * DIM + column, inside, 0).to(tl.float32)
+        elif wire == BFLOAT16:
+            x = tl.load(page.to(tl.pointer_type(tl.bfloat16)) + row * DIM + column, inside, 0.0).to(tl.float32)
         else:
-            code = tl.load(front + row * DIM + column, inside, 0)
-            x = tl.where(code & 0x7F == 0x7F, float("nan"), from_state(code).to(tl.float32))
+            x = from_state(tl.load(front + row * DIM + column, inside, 0)).to(tl.float32)
         tl.debug_barrier()
-        tl.store(page + row * DIM + column, x.to(state.dtype.element_ty), inside)
+        tl.store(page + row * DIM + column, narrowed(x, state), inside)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, narrowed, release_next
+from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, narrowed, poisoned_key, release_next, rows_fit
 from pdserve.kernels.cuda.target import Target, blocks, padded
 from pdserve.kernels.interface import Norm
 from pdserve.kernels.latent import Turn
@@ -109,6 +109,7 @@ def _write(
     own, cos, other, sin = _terms(rotation + row * (2 * PAIRS), column, present, START, PAIRS, INTERLEAVED)
     state = _normed(source, own, inside, mean, gain, weight, bias, NORMED) * cos
     state += tl.where(own == other, 0.0, _normed(source, other, inside, mean, gain, weight, bias, NORMED)) * sin
+    state = tl.where(rows_fit(state, inside, pool), state, poisoned_key(column, DIM))
     place = (slot // PAGE).to(tl.int64) * PAGE_STRIDE + slot % PAGE * DIM
     tl.store(pool + place + column, narrowed(state, pool), inside & (slot >= 0))
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed, masked
+from pdserve.kernels.ranges import guarded_queries, keys_or_poison, rows_fit
 from pdserve.kernels.reference.experts import ReferenceExperts
 from pdserve.kernels.reference.latent import ReferenceLatent
 from pdserve.kernels.reference.recurrent import ReferenceRecurrent
@@ -77,10 +78,11 @@ class ReferenceKernels(Kernels):
             q, k = self.norm(q, norms[0]), self.norm(k, norms[1])
         if rotation is not None:
             q, k = _rotate(q, rotation), _rotate(k, rotation)
-        largest = torch.finfo(pool.dtype).max
-        state = torch.stack([k, v], dim=2).clamp(-largest, largest).to(pool.dtype)
+        value_fits = rows_fit(v, pool.dtype)
+        k = keys_or_poison(k, rows_fit(k, pool.dtype) & value_fits)
+        state = torch.stack([k, v.where(value_fits, 0)], dim=2).to(pool.dtype)
         pool[batch.slots // page_size, :, :, batch.slots % page_size] = state
-        return torch.flatten(q, 1)
+        return guarded_queries(q, pool.dtype).flatten(1)
 
     def attention(
         self,
@@ -96,7 +98,7 @@ class ReferenceKernels(Kernels):
         _, kv_heads, _, page_size, dim = pool.shape
         out = torch.empty_like(q)
         starts = batch.starts.tolist()
-        factor = torch.bfloat16 if self.rounds_attention and pool.dtype is torch.float16 else torch.float32
+        factor = torch.bfloat16 if self.rounds_attention and pool.itemsize == 2 else torch.float32
         q = q.to(factor).float()
         for index, (length, page) in enumerate(zip(batch.lengths.tolist(), batch.page_starts.tolist(), strict=True)):
             start, stop = starts[index : index + 2]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pdserve.kernels.interface import Batch, Kernels, Norm, Packed
 from pdserve.kernels.latent import LatentKernels, Turn
+from pdserve.kernels.ranges import guarded_queries, keys_or_poison, rows_fit
 from pdserve.kernels.reference.experts import best, one
 
 SCORES = 1 << 24  # held at once
@@ -17,9 +18,10 @@ class ReferenceLatent(LatentKernels):
         self._kernels = kernels
 
     def write(self, x: Tensor, pool: Tensor, batch: Batch, norm: Norm, turn: Turn) -> None:
-        width, page_size, largest = len(norm.weight), pool.shape[3], torch.finfo(pool.dtype).max
+        width, page_size = len(norm.weight), pool.shape[3]
         normed = torch.cat([self._kernels.norm(x[:, :width], norm), x[:, width:]], dim=1)
-        state = _turned(normed[:, None], turn)[:, 0].clamp(-largest, largest).to(pool.dtype)
+        keys = _turned(normed[:, None], turn)[:, 0]
+        state = keys_or_poison(keys, rows_fit(keys, pool.dtype)).to(pool.dtype)
         pool[batch.slots // page_size, 0, 0, batch.slots % page_size] = state
 
     def select(self, q: Tensor, weights: Tensor, pool: Tensor, batch: Batch, turn: Turn, top_k: int) -> Tensor:
@@ -43,6 +45,7 @@ class ReferenceLatent(LatentKernels):
     ) -> Tensor:
         heads = _turned(q.unflatten(1, (len(absorb.weight), -1)), turn)
         queries = torch.cat([self._each_head(heads[:, :, : turn.start], absorb), heads[:, :, turn.start :]], dim=2)
+        queries = guarded_queries(queries, pool.dtype)
         means = q.new_empty(*heads.shape[:2], absorb.width)
         for rows, keys, visible in _runs(pool, batch, heads.shape[1]):
             if selection is not None:

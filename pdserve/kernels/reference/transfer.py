@@ -4,7 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdserve.kernels.transfer import ROW_BYTES, ROW_WORDS, Numbers, Spans, TransferKernels, first_row, key
+from pdserve.kernels.ranges import NARROW_POOLS, narrowed
+from pdserve.kernels.transfer import (
+    INT8_MARGIN,
+    LEAST_SCALE,
+    ROW_BYTES,
+    ROW_WORDS,
+    Numbers,
+    Spans,
+    TransferKernels,
+    first_row,
+    key,
+)
 from transfer_backends import copying
 
 COLUMN_KEYS = key(np.arange(ROW_WORDS) + 1)
@@ -32,11 +43,11 @@ class TorchTransfers(TransferKernels):
         out = out.view(len(numbers), -1)
         if wire != "int8":
             kind = getattr(torch, wire)
-            out.view(kind).copy_(rows.clamp(-448, 448) if kind.itemsize == 1 and rows.dtype != kind else rows)
+            out.view(kind).copy_(_converted(rows, kind))
             return
         rows = rows.float()
         # Rounded up, so that no value passes 127. A row that is not finite gets such a scale, and stays so.
-        scales = (rows.abs().amax(-1, keepdim=True) * ((1 + 2**-7) / 127)).clamp_(min=1e-30).bfloat16()
+        scales = (rows.abs().amax(-1, keepdim=True) * (INT8_MARGIN / 127)).clamp_(min=LEAST_SCALE).bfloat16()
         out[..., :-2].view(torch.int8).copy_((rows / scales.float()).round_())
         out[..., -2:] = scales.view(torch.uint8)
 
@@ -49,10 +60,12 @@ class TorchTransfers(TransferKernels):
             if wire == "int8":
                 largest = torch.finfo(state.dtype).max
                 scales = packed[..., dim:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
-                rows = (packed[..., :dim].view(torch.int8).float() * scales).clamp_(-largest, largest)
+                rows = packed[..., :dim].view(torch.int8).float() * scales
+                # Rounding to int8 may carry a number that did fit a little past the largest.
+                rows = rows.clamp(-largest, largest).where(rows.abs() / INT8_MARGIN <= largest, torch.nan)
             else:
                 rows = packed.view(getattr(torch, wire))
-            group.index_copy_(1, index, rows.to(state.dtype))
+            group.index_copy_(1, index, _converted(rows, state.dtype))
 
     def _gather(self, memory: Tensor, offsets: Numbers, lengths: Numbers, out: Tensor, places: Numbers) -> None:
         edges = zip(offsets.tolist(), (offsets + lengths).tolist(), strict=True)
@@ -75,3 +88,7 @@ class HostTransfers(TorchTransfers):
     def _add(self, rows: Tensor, keys: Numbers, total: Tensor) -> None:
         words = rows.numpy().view(np.uint32).reshape(-1, ROW_WORDS)
         total.numpy()[:] += np.einsum("rc,c->r", words, COLUMN_KEYS) @ keys
+
+
+def _converted(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return narrowed(rows, dtype) if dtype in NARROW_POOLS else rows.to(dtype)

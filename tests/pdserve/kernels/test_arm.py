@@ -40,5 +40,5 @@ def test_the_kernels_build_for_arm_and_match_their_twins_under_emulation(tmp_pat
     source, program = Path(__file__).with_name("replay.cpp"), tmp_path / "replay"
     flags = [*FLAGS, *FORMS["portable"], f"-I{SOURCES}", "-static", "-pthread"]
     subprocess.run(["aarch64-linux-gnu-g++", *flags, source, "-o", program], check=True)
-    for types in ((torch.bfloat16, torch.float16), (torch.float16, torch.float16), (torch.float32, torch.float32)):
-        assert first_disagreement(Emulated(program), *types) is None
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        assert first_disagreement(Emulated(program), dtype, dtype) is None

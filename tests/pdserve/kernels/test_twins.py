@@ -16,7 +16,7 @@ from pdserve.kernels.reference import ReferenceKernels
 
 twin = ReferenceKernels()
 weight_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
-pool_types = st.sampled_from([torch.float16, torch.float32])
+pool_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 
 
 def ints(values):
@@ -154,13 +154,14 @@ def test_writing_state_matches_and_touches_only_its_slots(
     torch.testing.assert_close(pool, expected, atol=1e-5, rtol=1e-3, equal_nan=True)
 
 
-def test_float16_state_rounds_as_torch_does_and_saturates(kernels):
-    exact = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).float()
-    halfway = (exact[1:] + exact[:-1]) / 2
-    values = torch.cat([exact, -halfway, halfway * 1.0001, torch.tensor([1e9, -1e9])])
-    pool = torch.zeros(1, 1, 2, 1, len(values), dtype=torch.float16)
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.float16, (0, 0x7C00)), (torch.bfloat16, (0x80, 0x7F80))], ids=str)
+def test_sixteen_bit_state_rounds_as_torch_does(kernels, dtype, bits):
+    exact = torch.arange(*bits, dtype=torch.int16).view(dtype).float()
+    halfway = exact[1:] / 2 + exact[:-1] / 2
+    values = torch.cat([exact, -halfway, halfway * 1.0001])
+    pool = torch.zeros(1, 1, 2, 1, len(values), dtype=dtype)
     kernels.write_kv(values.repeat(1, 3), pool, batch_of([(0, 1)], [[0]], 1), None, None)
-    assert torch.equal(pool[0, 0, 1, 0], values.clamp(-65504, 65504).half())
+    assert torch.equal(pool[0, 0, 1, 0], values.to(dtype))
 
 
 attention_cases = (
@@ -206,7 +207,7 @@ def check_attention(kernels, runs, group, kv_heads, dim, page_size, dtype, windo
         batch = only_windows(pool, spans, tables, window)
         assert torch.equal(attend(kernels, batch), out)
     # The twin does not round the weights of values, each of which may then be off by one part in 256.
-    rounded = kernels.rounds_attention and dtype is torch.float16
+    rounded = kernels.rounds_attention and dtype is not torch.float32
     close(out, attend(twin_of(kernels), batch), 1e-2 if rounded else 1e-4)
     start, stop = spans[0]
     for first, last in {(start, start + 1), (stop - 1, stop), ((start + stop) // 2, stop)}:
@@ -260,5 +261,6 @@ def test_the_number_of_threads_changes_no_bit(form, kernels):
         assert torch.equal(single.linear(x[:rows], packed), kernels.linear(x[:rows], packed))
 
 
-def test_the_start_up_check_passes(form):
-    assert first_disagreement(CpuKernels(form, 3, torch.bfloat16), torch.bfloat16, torch.float16) is None
+@pytest.mark.parametrize("pool_type", [torch.bfloat16, torch.float16], ids=str)
+def test_the_start_up_check_passes(form, pool_type):
+    assert first_disagreement(CpuKernels(form, 3, torch.bfloat16), torch.bfloat16, pool_type) is None

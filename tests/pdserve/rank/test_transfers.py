@@ -74,22 +74,25 @@ def hand_over(sender, receiver, edges, damage=lambda: None, **asked):
 
 
 def assert_arrived(whole, sender, receiver, wire):
-    narrow = "float16" in (sender.layout.dtype, receiver.layout.dtype)
+    dtypes = {sender.layout.dtype, receiver.layout.dtype}
+    crossing = next(getattr(torch, name) for name in ("bfloat16", "float16", "float32") if name in dtypes)
+    held = getattr(torch, receiver.layout.dtype)
+    rounding = 2**-8 if held is torch.bfloat16 else 2**-10
     for key, heads, view in views(receiver.pools, receiver.placed):
         sent, landed = whole[key][heads].float(), view.float()
         if receiver.layout.components[key[0]].state.recurrent:
             assert torch.equal(landed, sent)
-        elif wire == "int8":  # half a step of each row's own scale, and the rounding of a float16 pool
-            assert ((sent - landed).abs() <= sent.abs().amax(-1, keepdim=True) * (0.51 / 127 + 2**-10)).all()
+        elif wire == "int8":  # half a step of each row's own scale, and the rounding of the receiver's pool
+            assert ((sent - landed).abs() <= sent.abs().amax(-1, keepdim=True) * (0.51 / 127 + rounding)).all()
         else:
-            assert torch.equal(landed, sent.half().float() if narrow else sent)
+            assert torch.equal(landed, sent.to(crossing).to(held).float())
 
 
 @given(
     components(), st.data(), st.sets(st.integers(0, LONGEST), min_size=2, max_size=4), st.sampled_from(["auto", "int8"])
 )
 def test_state_arrives_between_any_pools_and_no_other_page_changes(parts, data, edges, wire):
-    shapes = layouts(parts, 4, ("float16", "float32"))
+    shapes = layouts(parts, 4, ("bfloat16", "float16", "float32"))
     sender, receiver = (End(data.draw(shapes), min(edges), max(edges)) for _ in range(2))
     whole = scatter(sender.pools, sender.placed)
     assert hand_over(sender, receiver, sorted(edges), wire=wire)
@@ -118,6 +121,29 @@ def test_int8_keeps_zeros_and_extremes_and_does_not_hide_an_overflow():
     landed = view.reshape(4, 4).float()
     assert ((rows - landed)[:3].abs() <= rows[:3].float().abs().amax(-1, keepdim=True) / 127).all()
     assert not landed[3].isfinite().any()
+
+
+@pytest.mark.parametrize("wire", ["auto", "int8"])
+@pytest.mark.parametrize("source", ["bfloat16", "float32"])
+@pytest.mark.parametrize("target", ["bfloat16", "float16", "float8_e4m3fn"])
+def test_a_number_lands_as_itself_or_as_nan_where_the_pool_lacks_the_range(source, target, wire):
+    sender, receiver = ends(1, (source, target), heads=2, dim=4)
+    rows = torch.tensor([[1.0], [2**9], [-(2**17)], [2**100]]).expand(4, 4)
+    scatter(sender.pools, sender.placed, {(0, 0, 0): rows.reshape(2, 2, 4).to(getattr(torch, source))})
+    assert hand_over(sender, receiver, [0, 1], wire=wire)
+    ((_, _, view),) = views(receiver.pools, receiver.placed)
+    expected = rows.where(rows.abs() <= torch.finfo(view.dtype).max, torch.nan)
+    torch.testing.assert_close(view.reshape(4, 4).float(), expected, rtol=1 / 127, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("wire", ["auto", "int8"])
+def test_tiny_numbers_cross_between_pools_that_hold_them(wire):
+    sender, receiver = ends(1, ("float32", "bfloat16"), heads=2, dim=4)
+    rows = torch.tensor([[2**-26], [2**-60], [2**-110], [-(2**-115)]]).expand(4, 4)
+    scatter(sender.pools, sender.placed, {(0, 0, 0): rows.reshape(2, 2, 4)})
+    assert hand_over(sender, receiver, [0, 1], wire=wire)
+    ((_, _, view),) = views(receiver.pools, receiver.placed)
+    torch.testing.assert_close(view.reshape(4, 4).float(), rows, rtol=1 / 127, atol=0)
 
 
 @pytest.mark.parametrize("wire", ["auto", "int8"])

@@ -35,7 +35,7 @@ class VectorHeadTask : HeadTask<T> {
   }
 
  private:
-  static constexpr bool BY_LINES = TRANSPOSES_LINES && std::is_same_v<T, f16>;
+  static constexpr bool BY_LINES = TRANSPOSES_LINES && sizeof(T) == 2;
 
   // Transposes the block's keys and finds its values.
   void stage() {
@@ -149,9 +149,11 @@ EXPORT void pd_attention(Threads& threads, const Attention& op) {
   threads.run(runs.size() * op.kv_heads, [&](i64 task) {
     const Run& run = runs[task / op.kv_heads];
     const i64 head = task % op.kv_heads;
-    if constexpr (HAS_MATRIX)
-      if (op.rounded) return MatrixHeadTask(op, run.sequence, head, run.token, run.tokens).run();
-    if (op.dtype == FLOAT16) VectorHeadTask<f16>(op, run.sequence, head, run.token, run.tokens).run();
-    else VectorHeadTask<float>(op, run.sequence, head, run.token, run.tokens).run();
+    with_type(op.dtype, [&](auto type) {
+      using T = decltype(type);
+      if constexpr (HAS_MATRIX && sizeof(T) == 2)
+        if (op.rounded) return MatrixHeadTask<T>(op, run.sequence, head, run.token, run.tokens).run();
+      VectorHeadTask<T>(op, run.sequence, head, run.token, run.tokens).run();
+    });
   });
 }

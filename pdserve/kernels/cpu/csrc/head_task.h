@@ -21,7 +21,7 @@ struct Attention {
   Dtype dtype;
   double scale, softcap;
   const float *sinks, *gate;
-  i64 rounded;  // only with MATRIX, and a float16 pool
+  i64 rounded;  // only with MATRIX, and a 16-bit pool
 };
 
 // A run of one sequence's tokens, with every query head that reads one KV head.

@@ -56,7 +56,10 @@ struct SelectTokens {
             for (int r = 0; r < R; r++) __builtin_prefetch(coming[key + r] + line, 0, 2);
           tile(block + key * stride, memory + p * size, totals + key * W);
         }
-      for (i64 key = 0; key < count; key++) scores[start + key] = sum(load(totals + key * W));
+      for (i64 key = 0; key < count; key++) {
+        const float score = sum(load(totals + key * W));
+        scores[start + key] = std::isnan(score) ? INFINITY : score;  // a poisoned token is selected, and so is noticed
+      }
     }
   }
 };

@@ -49,8 +49,10 @@ class LatentTask {
     std::fill_n(memory, panels * panel_floats, 0.f);
     each_query([&](const Panel& panel, i64 lane, i64 row, i64 head, float* wide) {
       const float scale = op.scale * LOG2_E;
-      for (i64 d = 0; d < rank; d++) panel.queries[d * LANE_COUNT + lane] = wide[d] * scale;
       const float* rest = op.q + (row * op.heads + head) * op.query_dim() + op.turn.start;
+      guard_query(wide, rank, op.keys.dtype);
+      if (op.keys.dtype == FLOAT16 && !fits(rest, dim - rank, FLOAT16)) wide[0] = NAN;
+      for (i64 d = 0; d < rank; d++) panel.queries[d * LANE_COUNT + lane] = wide[d] * scale;
       op.turn.apply(row, rest, panel.queries + rank * LANE_COUNT + lane, LANE_COUNT, scale);
       panel.ends[lane] = op.visible(run.sequence, row);
       panel.peaks[lane] = -1e30f;

@@ -7,10 +7,16 @@
 #include "head_task.h"
 #include "matrix.h"
 
-class MatrixHeadTask : HeadTask<f16> {
+template <class T>  // f16 or bf16
+class MatrixHeadTask : HeadTask<T> {
+  using Task = HeadTask<T>;
+  using Task::block, Task::first_key, Task::in_block, Task::key_end, Task::keys, Task::next_keys;
+  using Task::confine, Task::dim, Task::each_block, Task::offset, Task::op, Task::padded, Task::raise_peak, Task::rows;
+  using Task::padded_values, Task::peaks, Task::queries, Task::results, Task::scores, Task::totals, Task::transposed;
+
  public:
   MatrixHeadTask(const Attention& op, i64 sequence, i64 head, i64 token, i64 tokens)
-      : HeadTask(op, sequence, head, token, tokens, RUN, STRIP), rounded(reinterpret_cast<bf16*>(queries)),
+      : Task(op, sequence, head, token, tokens, RUN, STRIP), rounded(reinterpret_cast<bf16*>(queries)),
         key_panels(reinterpret_cast<bf16x2*>(transposed)), value_panels(reinterpret_cast<bf16x2*>(padded_values)) {}
 
   void run() {
@@ -74,7 +80,7 @@ class MatrixHeadTask : HeadTask<f16> {
 
   // Packing keys fetches their values, and packing values the next keys. A core reads fastest from several
   // pages at once, so the W lines that a piece asks for are spread over the block.
-  INLINE static void fetch(const f16* const* table, uint64_t key, int line, i64 at) {
+  INLINE static void fetch(const T* const* table, uint64_t key, int line, i64 at) {
     constexpr int PLACES = BLOCK / W;
     __builtin_prefetch(table[line % PLACES * W + key / PLACES + line / PLACES] + at);
   }
@@ -99,7 +105,7 @@ class MatrixHeadTask : HeadTask<f16> {
       bf16x2* const target = panels + (d * depth + (key - start) * RUN) / 2;
       UNROLL for (int i = 0; i < W; i += 2) {
         fetch(next_keys, key, i, d), fetch(next_keys, key, i + 1, d);
-        const f16 *even = keys[key + i] + to_value + d, *odd = keys[key + i + 1] + to_value + d;
+        const T *even = keys[key + i] + to_value + d, *odd = keys[key + i + 1] + to_value + d;
         store_words(target + i * W, paired(load(even, left), load(odd, left)));
         store_words(target + i * W + W, left > W ? paired(load(even + W, left - W), load(odd + W, left - W)) : Bits{});
       }

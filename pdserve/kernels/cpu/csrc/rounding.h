@@ -19,7 +19,7 @@ INLINE Bits rounded_run(Vec low, Vec high) {
 // The first `count` values, then zeros.
 template <class T>
 INLINE Bits rounded_run(const T* from, i64 count) {
-  if (count >= 2 * W) return rounded_run(load(from), load(from + W));
+  if (count >= 2 * W) return std::is_same_v<T, bf16> ? read<Bits>(from) : rounded_run(load(from), load(from + W));
   return rounded_run(load(from, count), count > W ? load(from + W, count - W) : Vec{});
 }
 

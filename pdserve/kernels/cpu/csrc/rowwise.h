@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "ranges.h"
 #include "threads.h"
 
 // RMS norm, or layer norm where `center` is set. `out` may be `x`.
@@ -104,22 +105,28 @@ struct WriteKV {
   template <class T>
   void token(i64 row) const {
     const float* from = qkv + row * (heads + 2 * kv_heads) * dim;
-    for (i64 h = 0; h < heads; h++) prepare(from + h * dim, q + (row * heads + h) * dim, q_weight, row);
+    for (i64 h = 0; h < heads; h++) {
+      float* query = q + (row * heads + h) * dim;
+      prepare(from + h * dim, query, q_weight, row);
+      guard_query(query, dim, dtype);
+    }
     float* key = reinterpret_cast<float*>(scratch(dim * sizeof(float)));
     const i64 page = slots[row] / page_size, offset = slots[row] % page_size;
     for (i64 h = 0; h < kv_heads; h++) {
       prepare(from + (heads + h) * dim, key, k_weight, row);
       const float* value = from + (heads + kv_heads + h) * dim;
       T* to = static_cast<T*>(pool) + ((page * kv_heads + h) * 2 * page_size + offset) * dim;
-      for (i64 i = 0; i < dim; i += W) {
-        store(to + i, load(key + i, dim - i), dim - i);
-        store(to + page_size * dim + i, load(value + i, dim - i), dim - i);
-      }
+      const bool value_fits = fits(value, dim, dtype);
+      if (value_fits && fits(key, dim, dtype)) store_row(to, key, dim);
+      else store_poisoned_key(to, dim);
+      if (value_fits) store_row(to + page_size * dim, value, dim);
+      else std::fill_n(to + page_size * dim, dim, T{});
     }
   }
 };
 
 EXPORT void pd_write_kv(Threads& threads, const WriteKV& op) {
-  threads.rows(*op.rows, (op.heads + 2 * op.kv_heads) * op.dim,
-               [&](i64 row) { op.dtype == FLOAT16 ? op.token<f16>(row) : op.token<float>(row); });
+  with_type(op.dtype, [&](auto type) {
+    threads.rows(*op.rows, (op.heads + 2 * op.kv_heads) * op.dim, [&](i64 row) { op.token<decltype(type)>(row); });
+  });
 }

@@ -44,20 +44,20 @@ struct SharedKeys {
     return static_cast<const char*>(pool) + (page * page_size + token % uint32_t(page_size)) * key_bytes();
   }
 
-  i64 key_bytes() const { return dim * (dtype == FLOAT16 ? 2 : 4); }
+  i64 key_bytes() const { return dim * (dtype == FLOAT32 ? 4 : 2); }
 
   // Copies `count` keys into `block`, and zeroes the rest of the last tile.
   void widen(const char* const* keys, i64 count, float* block) const {
     const i64 stride = this->stride(), dim = this->dim;
-    for (i64 k = 0; k < count; k++) {
-      float* to = block + k * stride;
-      const auto copy = [=](const auto* from) LAMBDA {
+    with_type(dtype, [=](auto type) LAMBDA {
+      for (i64 k = 0; k < count; k++) {
+        const auto* from = reinterpret_cast<const decltype(type)*>(keys[k]);
+        float* to = block + k * stride;
         i64 d = 0;
         for (; d + W <= dim; d += W) store(to + d, load(from + d));
         if (d < dim) store(to + d, load(from + d, dim - d));
-      };
-      dtype == FLOAT16 ? copy(reinterpret_cast<const f16*>(keys[k])) : copy(reinterpret_cast<const float*>(keys[k]));
-    }
+      }
+    });
     std::fill(block + count * stride, block + round_up(count, LANE_TILE<1>) * stride, 0.f);
   }
 };
@@ -88,10 +88,10 @@ EXPORT void pd_write_latent(Threads& threads, const WriteLatent& op) {
     normalize(plain, plain, op.normed, op.weight, op.bias, op.eps, op.center);
     std::copy_n(plain, op.dim, turned);
     op.turn.apply(row, plain + op.turn.start, turned + op.turn.start);
-    const auto write = [&](auto* pool) {
-      for (i64 d = 0; d < op.dim; d += W)
-        store(pool + op.slots[row] * op.dim + d, load(turned + d, op.dim - d), op.dim - d);
-    };
-    op.dtype == FLOAT16 ? write(static_cast<f16*>(op.pool)) : write(static_cast<float*>(op.pool));
+    with_type(op.dtype, [&](auto type) {
+      auto* to = static_cast<decltype(type)*>(op.pool) + op.slots[row] * op.dim;
+      if (fits(turned, op.dim, op.dtype)) store_row(to, turned, op.dim);
+      else store_poisoned_key(to, op.dim);
+    });
   });
 }

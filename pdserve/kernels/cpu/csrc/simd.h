@@ -50,6 +50,14 @@ struct bf16 { uint16_t bits; };
 struct bf16x2 { uint32_t bits; };  // two neighbours along a product's inner dimension
 enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16 };
 
+// Calls body with a value of the type that `dtype` names.
+template <class Body>
+INLINE void with_type(Dtype dtype, Body body) {
+  if (dtype == BFLOAT16) body(bf16{});
+  else if (dtype == FLOAT16) body(f16{});
+  else body(float{});
+}
+
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
@@ -108,6 +116,27 @@ INLINE void store(bf16* to, Vec v) {
   memcpy(to, &half, sizeof half);
 }
 
+// Each number moves to the upper half of its lane. On x86 one shuffle does that, which beats widening and shifting.
+INLINE Vec load(const bf16* from) {
+#if defined(NATIVE_AVX512)
+  const Bits lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const __m512i numbers = _mm512_castsi256_si512(read<__m256i>(from));
+  return (Vec)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)(lanes << 16), numbers);
+#elif defined(NATIVE_AVX2)
+  // Each lane takes two zero bytes and then its own two. The compiler would keep this table in a register, and
+  // a decoding tile has none to spare.
+  static constexpr Bits PLACES = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                  0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+  __m256i numbers = _mm256_broadcastsi128_si256(read<__m128i>(from));
+  asm("vpshufb %1, %0, %0" : "+x"(numbers) : "m"(PLACES));
+  return (Vec)numbers;
+#elif defined(NATIVE_NEON)
+  return (Vec)vshll_n_u16(read<uint16x4_t>(from), 16);
+#else
+  return (Vec)(__builtin_convertvector(read<Halves>(from), Bits) << 16);
+#endif
+}
+
 INLINE Vec load(const f16* from) {
 #if defined(NATIVE_AVX512)
   return _mm512_cvtph_ps(read<__m256i>(from));
@@ -125,9 +154,8 @@ INLINE Vec load(const f16* from) {
 #endif
 }
 
-// Rounds to nearest even, and saturates instead of making an infinity.
+// Rounds to nearest even. Each lane must be NaN or within the range of float16.
 INLINE void store(f16* to, Vec v) {
-  v = vmin(splat(65504.f), vmax(splat(-65504.f), v));
 #if defined(NATIVE_AVX512)
   const auto half = _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(NATIVE_AVX2)
@@ -220,10 +248,11 @@ INLINE void interleave(Strip a, Strip b, Strip& low, Strip& high) {
 }
 #endif
 
-// to[d * stride + row] = rows[row][from + d], for 16 rows and a cache line of each.
+// to[d * stride + row] = rows[row][from + d], for 16 rows of 16-bit numbers and a cache line of each.
 #if defined(NATIVE_AVX512)
 constexpr bool TRANSPOSES_LINES = true;
-INLINE void transpose_lines(const f16* const* rows, i64 from, f16* to, i64 stride) {
+template <class T>
+INLINE void transpose_lines(const T* const* rows, i64 from, T* to, i64 stride) {
   __m512i halves[2][8];
   UNROLL for (int half = 0; half < 2; half++) {
     __m512i(&a)[8] = halves[half], b[8];
@@ -244,7 +273,8 @@ INLINE void transpose_lines(const f16* const* rows, i64 from, f16* to, i64 strid
 }
 #else
 constexpr bool TRANSPOSES_LINES = false;
-void transpose_lines(const f16* const* rows, i64 from, f16* to, i64 stride);
+template <class T>
+void transpose_lines(const T* const* rows, i64 from, T* to, i64 stride);
 #endif
 
 INLINE void relax() {

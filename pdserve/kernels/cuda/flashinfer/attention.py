@@ -34,9 +34,13 @@ class PagedShape:
     softcap: float | None
 
     @property
+    def query_dtype(self) -> torch.dtype:
+        return torch.float16 if self.dtype is torch.float8_e4m3fn else self.dtype
+
+    @property
     def lacking(self) -> str | None:
         """What FlashInfer has no kernel for, if anything."""
-        if self.dtype not in (torch.float16, torch.float8_e4m3fn):
+        if self.dtype not in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
             return f"attention over {self.dtype} state"
         return None if self.dim in (64, 128, 256) else f"attention heads of size {self.dim}"
 
@@ -58,7 +62,7 @@ class PagedWrappers(Wrappers):
         )
 
     def attend(self, q: Tensor, pool: Tensor, sinks: Tensor | None, gate: Tensor | None) -> Tensor:
-        q = q.to(torch.float16).view(len(q), self.shape.heads, self.shape.dim)
+        q = q.to(self.shape.query_dtype).view(len(q), self.shape.heads, self.shape.dim)
         out, state = torch.empty_like(q), (pool[:, :, 0], pool[:, :, 1])
         totals = None if sinks is None else q.new_empty(q.shape[:2], dtype=torch.float32)
         for wrapper, rows in self._parts:
@@ -106,13 +110,13 @@ class PagedWrappers(Wrappers):
             "sm_scale": self.shape.scale,
             "window_left": self.shape.window - 1 if self.shape.window else -1,
             "logits_soft_cap": self.shape.softcap,
-            "q_data_type": torch.float16,
+            "q_data_type": self.shape.query_dtype,
             "kv_data_type": self.shape.dtype,
         }
 
     @cached_property
     def _prefill(self) -> Any:
-        hopper = self.target.capability // 10 == 9 and self.shape.dtype is torch.float16
+        hopper = self.target.capability // 10 == 9 and self.shape.dtype.itemsize == 2
         return BatchPrefillWithPagedKVCacheWrapper(self._partials(0), "HND", backend="fa3" if hopper else "fa2")
 
     @cached_property

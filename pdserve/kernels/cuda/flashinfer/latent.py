@@ -23,6 +23,7 @@ class LatentShape:
     heads: int
     page_size: int
     scale: float
+    dtype: torch.dtype  # of the pool and the queries
 
 
 class LatentWrappers(Wrappers):
@@ -59,8 +60,8 @@ class LatentWrappers(Wrappers):
             page_size=self.shape.page_size,
             causal=len(batch.tokens) > len(batch.lengths),
             sm_scale=self.shape.scale,
-            q_data_type=torch.float16,
-            kv_data_type=torch.float16,
+            q_data_type=self.shape.dtype,
+            kv_data_type=self.shape.dtype,
         )
 
     @cached_property
@@ -84,7 +85,7 @@ class FlashInferLatent(TritonLatent):
         if lacking := self._lacking(queries, pool, len(batch.lengths), rank, selection):
             self._planner.decline(lacking)
             return super()._means(queries, pool, batch, rank, scale, selection)
-        shape = LatentShape(queries.shape[1], pool.shape[3], scale)
+        shape = LatentShape(queries.shape[1], pool.shape[3], scale, pool.dtype)
         return self._planner.ready(LatentWrappers, shape, batch).attend(queries, pool)
 
     def _lacking(
@@ -93,7 +94,7 @@ class FlashInferLatent(TritonLatent):
         rows, heads, width = queries.shape
         if selection is not None:
             return "sparse attention"
-        if pool.dtype is not torch.float16:
+        if pool.itemsize != 2:
             return f"latents in {pool.dtype}"
         if (rank, width - rank) != (RANK, TURNED):
             return f"latents of {rank} + {width - rank} numbers"

@@ -14,7 +14,7 @@ from tests.support.meta_steps import NoWaiting
 from tests.support.needs import cases
 from tests.support.real_shapes import REAL
 
-USUAL, FP8, HALF = ("bfloat16", "float16"), ("bfloat16", "float8_e4m3fn"), ("float16", "float16")
+USUAL, FP8, HALF = ("bfloat16", "bfloat16"), ("bfloat16", "float8_e4m3fn"), ("float16", "float16")
 QUICK = {"Llama 3 8B": USUAL, "gpt-oss 120B": FP8, "DeepSeek-V3.2": USUAL, "Qwen3-Next": USUAL, "Nemotron-H": HALF}
 ROOT = Path(__file__).parents[4]
 

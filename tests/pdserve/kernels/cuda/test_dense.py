@@ -67,20 +67,23 @@ def test_lookups_norms_and_angles_match(dtype):
 
 
 @pytest.mark.parametrize(
-    ("pool_type", "dim", "pairs", "normed"), [(F32, 20, 6, True), (F16, 128, 64, False), (FP8, 64, 0, True)], ids=str
+    ("pool_type", "dim", "pairs", "normed"),
+    [(F32, 20, 6, True), (BF16, 24, 12, True), (F16, 128, 64, False), (FP8, 64, 0, True)],
+    ids=str,
 )
 def test_queries_and_stored_state_match_and_padding_writes_nothing(pool_type, dim, pairs, normed):
     kernels, spans = kernels_for(F32), [(5, 9), (0, 1)]
     pool, tables = dirty_pool([9, 1], 3, dim, 4, F32)
     pool, batch, qkv = pool.nan_to_num().to(pool_type), batch_of(spans, tables, 4), torch.randn(6, 12 * dim)
-    qkv[0, -1] = 1e6
+    qkv[0, -1] = qkv[1, 6 * dim] = 1e6  # a value and a key that a narrow pool cannot hold
     rotation = torch.randn(6, 2 * pairs) if pairs else None
     norms = (Norm(torch.randn(dim), 1e-5), Norm(torch.randn(dim), 0.5)) if normed else None
     ours, with_padding = moved(pool), batch._replace(slots=ints([*batch.slots, -1]))
     q = kernels.write_kv(moved(qkv), ours, *moved((with_padding, rotation, norms)))
     expected = twin.write_kv(qkv[:5], pool, batch, None if rotation is None else rotation[:5], norms)
-    assert_near(q[:5], expected, F32 if pool_type is F32 else F16)
-    torch.testing.assert_close(ours.cpu().float(), pool.float(), atol=1e-5, rtol=1e-5 if pool_type is F32 else 1e-3)
+    assert_near(q[:5], expected, F16 if pool_type is FP8 else pool_type)
+    rtol = {F32: 1e-5, BF16: 8e-3}.get(pool_type, 1e-3)
+    torch.testing.assert_close(ours.cpu().float(), pool.float(), atol=1e-5, rtol=rtol, equal_nan=True)
 
 
 def case(pool, kv_heads, group, dim, page, window=None, extras=False, spans=((130, 200), (40, 41), (0, 2), (0, 1))):
@@ -92,9 +95,12 @@ ATTENTION = cases(
     case(F32, 2, 3, 20, 7),
     case(F32, 1, 2, 16, 4, window=70, extras=True),
     case(F16, 1, 4, 128, 64),
+    case(BF16, 1, 4, 128, 64),
     case(FP8, 1, 7, 64, 16, window=9, spans=((200, 201), (8, 9))),
     rest=[case(F16, 1, 1, 80, 1, window=1), case(F16, 1, 130, 16, 128, spans=((70, 73),))],
 ) + ON_GPU * [
+    case(BF16, 8, 4, 128, 64, spans=LONG),
+    case(BF16, 8, 8, 64, 64, window=128, extras=True, spans=LONG),
     case(F16, 8, 4, 128, 64, spans=LONG),
     case(F16, 4, 7, 128, 16, spans=LONG),
     case(F16, 8, 8, 64, 64, window=128, extras=True, spans=LONG),
@@ -107,7 +113,7 @@ ATTENTION = cases(
 @pytest.mark.parametrize("shapes", ATTENTION, ids=lambda shapes: " ".join(map(str, shapes[:7])))
 def test_attention_matches_and_reads_nothing_that_it_should_not(shapes):
     pool_type, kv_heads, group, dim, page, window, extras, spans = shapes
-    kernels, kind = kernels_for(F32), F32 if pool_type is F32 else F16
+    kernels, kind = kernels_for(F32), F16 if pool_type is FP8 else pool_type
     pool, tables = dirty_pool([stop for _, stop in spans], kv_heads, dim, page, F32)
     batch = only_windows(pool, spans, tables, window) if window else batch_of(spans, tables, page)
     q = torch.randn(len(batch.tokens), kv_heads * group * dim).to(kind).float()

@@ -25,7 +25,7 @@ from tests.support.needs import cases, need
 twin, target = ReferenceKernels(), Target.of(torch.device(DEVICE))
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 off_gpu = pytest.mark.skipif(ON_GPU, reason="needs the stand-ins")
-F16, FP8 = torch.float16, torch.float8_e4m3fn
+BF16, F16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 PAGES, DIM = 64, 128
 
 # For each sequence, its new tokens and its length. A length of 0 is padding.
@@ -182,17 +182,31 @@ def test_attention_is_its_twins_through_prefill_mixed_and_decode_steps(kernels, 
         check(kernels, Paged(sequences, page_size, special, room=600 // page_size + 10))
 
 
+@pytest.mark.parametrize("layer", [Paged, Latent])
+def test_flashinfer_itself_reads_bfloat16_state(kind, caplog, layer):
+    caplog.set_level("INFO")
+    for sequences in (MIXED, DECODE):
+        step = layer(sequences, dtype=BF16)
+        step.tolerance *= 8  # bfloat16 has three bits fewer
+        check(kind(target, F16), step)
+    assert "no kernel" not in caplog.text
+
+
 def test_attention_reads_fp8_state(kernels):
     check(kernels, Paged(MIXED, dtype=FP8))
 
 
 @off_gpu
-@pytest.mark.parametrize(("capability", "dtype", "backend"), [(80, F16, "fa2"), (90, F16, "fa3"), (90, FP8, "fa2")])
+@pytest.mark.parametrize(
+    ("capability", "dtype", "backend"), [(80, F16, "fa2"), (90, F16, "fa3"), (90, BF16, "fa3"), (90, FP8, "fa2")]
+)
 def test_prefill_uses_hoppers_kernel_where_it_can(kind, monkeypatch, capability, dtype, backend):
     wrapper, used = stand_ins.BatchPrefillWithPagedKVCacheWrapper, []
     run = wrapper.run
     monkeypatch.setattr(wrapper, "run", lambda self, *a, **k: (used.append(self.made.backend), run(self, *a, **k)))
-    check(kind(replace(target, capability=capability), F16), Paged(PREFILL, dtype=dtype))
+    step = Paged(PREFILL, dtype=dtype)
+    step.tolerance *= 8 if dtype is BF16 else 1
+    check(kind(replace(target, capability=capability), F16), step)
     assert used == [backend]
 
 

@@ -10,6 +10,7 @@ from pdserve.kernels.cuda.latent import TritonLatent
 from pdserve.kernels.cuda.target import Target
 from pdserve.kernels.interface import Activation, Norm, Packed
 from pdserve.kernels.latent import Turn
+from pdserve.kernels.ranges import keys_or_poison
 from tests.pdserve.kernels.test_twins import batch_of, close, dirty_pool, ints, twin
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.moving import placed
@@ -87,6 +88,7 @@ def check_selection(q, weights, pool, *rest, longest=None):
         (20, 8, 5, torch.float32, torch.float32, False),
         (5, 6, 1, torch.float32, torch.float32, True),
         (512, 64, 64, torch.float16, torch.bfloat16, False),
+        (512, 64, 64, torch.bfloat16, torch.bfloat16, False),
         (64, 64, 64, FP8, torch.bfloat16, True),
     ],
 )
@@ -101,7 +103,8 @@ def test_writing_matches_and_touches_only_its_slots(rest, turned, page_size, poo
     twin.latent.write(x[:7].float(), expected, batch, norm, turn._replace(rotation=turn.rotation[:7]))
     kind = torch.finfo(pool_type)
     limits = {"atol": max(1e-5, kind.tiny * kind.eps), "rtol": max(1e-5, kind.eps / 1.9), "equal_nan": True}
-    torch.testing.assert_close(ours.cpu().float(), expected.clamp(kind.min, kind.max), **limits)
+    expected = keys_or_poison(expected, ~(expected.abs() > kind.max).any(-1, keepdim=True))
+    torch.testing.assert_close(ours.cpu().float(), expected, **limits)
 
 
 @pytest.mark.parametrize("runs", [MIXED, DECODE], ids=["mixed", "decode"])
@@ -114,6 +117,7 @@ def test_attention_of_odd_sizes_matches(runs, top_k):
     ("runs", "heads", "top_k", "page_size", "pool_type", "dtype"),
     [
         ([(123, 9)], 3, None, 1, torch.float16, torch.bfloat16),
+        ([(123, 9), (290, 1)], 3, None, 16, torch.bfloat16, torch.bfloat16),
         ([(290, 1), (3, 1)], 18, 150, 200, FP8, torch.float16),
         pytest.param(MIXED, 70, None, 16, torch.float16, torch.float32, marks=pytest.mark.matrix),
         ([(1100, 1)], 2, None, 64, FP8, torch.bfloat16),
@@ -197,6 +201,8 @@ if ON_GPU:
     @pytest.mark.parametrize(
         ("heads", "top_k", "pool_type"),
         [
+            (16, None, torch.bfloat16),
+            (128, 2048, torch.bfloat16),
             (16, None, torch.float16),
             (128, None, torch.float16),
             (128, 2048, torch.float16),

@@ -118,6 +118,15 @@ def test_a_decay_to_nothing_loses_none_of_the_weak_ones_after_it(kind):
     agree(kind, F32, arguments)
 
 
+@pytest.mark.parametrize("power", [-30, 20])
+def test_the_delta_net_takes_bfloat16_values_beyond_the_range_of_float16(power):
+    values, *_, pages, _ = arguments = recurrence("delta", [(70, 3)], BF16, Heads(3, 1, 11, 37))
+    values *= 2.0**power
+    pages *= 2.0**power
+    (out, _), (expected, _) = ours("delta", BF16, *arguments), theirs("delta", *arguments)
+    close(out.flatten() / 2.0**power, expected.flatten() / 2.0**power, BF16)
+
+
 def test_the_delta_net_stays_accurate_where_keys_repeat_and_nothing_decays():
     _, keys, steps, *_ = arguments = recurrence("delta", [(64, 0)], BF16, Heads(3, 1, 11, 37))
     keys[:] = keys[0] + keys / 8

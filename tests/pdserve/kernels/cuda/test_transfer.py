@@ -90,7 +90,15 @@ def state(dtype, *shape):
     return (rows.clamp(-448, 448) if dtype == FP8 else rows).to(getattr(torch, dtype))
 
 
+def assert_same_bytes(ours, theirs, wire):
+    """FP8 has two codes for NaN, which differ in their sign."""
+    if wire == FP8:
+        ours, theirs = (codes.where(codes != 0xFF, 0x7F) for codes in (ours, theirs))
+    assert torch.equal(ours, theirs)
+
+
 WIRES = [("float16", "int8"), ("float32", "int8"), ("float32", "float16"), ("float16", FP8), ("float32", FP8)]
+WIRES += [("bfloat16", "int8"), ("bfloat16", FP8), ("float32", "bfloat16"), ("float16", "bfloat16")]
 DIMS = [24, 128, 576] if ON_GPU else [24]
 
 
@@ -102,7 +110,7 @@ def test_packing_gives_the_twins_bytes(dtype, wire, dim):
     ours, theirs = (torch.ones(131 * width(dim, wire) + 64, dtype=torch.uint8, device=on) for on in (DEVICE, "cpu"))
     TritonTransfers().pack(rows.to(DEVICE), numbers, wire, ours[:-64])
     HostTransfers().pack(rows, numbers, wire, theirs[:-64])
-    assert torch.equal(ours.cpu(), theirs)
+    assert_same_bytes(ours.cpu(), theirs, wire)
 
 
 @pytest.mark.parametrize(("page_rows", "dim"), [(150, 24), *[(1024, 128), (64, 576)] * ON_GPU])
@@ -115,24 +123,21 @@ def test_unpacking_in_place_gives_the_twins_pages_and_leaves_the_others(dtype, w
     ours = theirs.to(DEVICE, copy=True)
     TritonTransfers().unpack(ours, pages, wire)
     HostTransfers().unpack(theirs, pages, wire)
-    assert torch.equal(ours.cpu(), theirs)
+    torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kind", [TritonTransfers, TorchTransfers])
-@pytest.mark.parametrize("wire", ["int8", FP8])
-def test_the_largest_numbers_stay_finite_and_nan_stays_nan(kind, wire):
-    rows = torch.ones((1, 1, 3, 24), dtype=torch.float16, device=DEVICE)
-    rows[0, 0, :, 0] = torch.tensor([65504, -65504, torch.nan])
-    landed = torch.zeros_like(rows)
-    kind().pack(rows[0, 0], torch.arange(3), wire, landed.view(torch.uint8).flatten()[: 3 * width(24, wire)])
+@pytest.mark.parametrize("wire", ["int8", "bfloat16", "float16", FP8])
+def test_what_fits_the_wire_and_the_pool_stays_finite_and_the_rest_becomes_nan(kind, wire):
+    largest = {FP8: 448, "bfloat16": 65280}.get(wire, 65504)
+    rows = torch.ones((4, 24), device=DEVICE)
+    rows[:, 0] = torch.tensor([largest, -largest, largest * 1.05, torch.nan])
+    landed = torch.zeros((1, 1, 4, 24), dtype=torch.float16, device=DEVICE)
+    kind().pack(rows, torch.arange(4), wire, landed.view(torch.uint8).flatten()[: 4 * width(24, wire)])
     kind().unpack(landed, torch.tensor([0]), wire)
-    largest = pytest.approx(65504 if wire == "int8" else 448, rel=1 / 127)
-    assert (landed[0, 0, 0, 0].item(), -landed[0, 0, 1, 0].item(), landed[0, 0, 2, 0].isnan()) == (
-        largest,
-        largest,
-        True,
-    )
+    expected = torch.tensor([largest, -largest, torch.nan, torch.nan])
+    torch.testing.assert_close(landed[0, 0, :, 0].float().cpu(), expected, rtol=1 / 127, atol=0, equal_nan=True)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="it takes 9 GB")
