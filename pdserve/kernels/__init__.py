@@ -29,7 +29,7 @@ def choose_kernels(
     if name in ("auto", "cpu") and device.type == "cpu" and (kernels := _cpp(name, threads, dtype, pool_dtype)):
         return kernels
     torch.set_num_threads(threads)
-    return _for_gpu(name, dtype, device) if name in ("triton", "flashinfer") else ReferenceKernels(device=device)
+    return gpu_kernels(name, dtype, device) if name in ("triton", "flashinfer") else ReferenceKernels(device=device)
 
 
 def _cpp(name: str, threads: int, dtype: torch.dtype, pool_dtype: torch.dtype) -> Kernels | None:
@@ -55,7 +55,7 @@ def _cpp(name: str, threads: int, dtype: torch.dtype, pool_dtype: torch.dtype) -
     return None
 
 
-def _for_gpu(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
+def gpu_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
     try:
         from pdserve.kernels.cuda.common import INTERPRETED
         from pdserve.kernels.cuda.kernels import TritonKernels

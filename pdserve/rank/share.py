@@ -15,6 +15,7 @@ from pdserve.parallel import world
 from pdserve.parallel.place import Place
 from pdserve.parallel.shape import Shape
 from pdserve.rank.budget import pool_budget
+from pdserve.rank.kernel_check import check_gpu_kernels
 from pdserve.rank.orders import Loaded
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ def load_share(
         log.warning("%s is more than the %d that this worker can run at once, which is slow", wanted, cpus)
     settings = (config.dtype, config.kv_cache_dtype, config.attention_backend, threads)
     model = load_model(folder, model_config, *settings, place, device, dummy=config.load_format == "dummy")
+    check_gpu_kernels(config, model)
     world.wait_for_all()
     decoder = model.decoder
     free = (
