@@ -7,6 +7,7 @@ import gc
 import os
 import resource
 import signal
+import sys
 import traceback
 from collections.abc import Iterator
 from typing import NoReturn
@@ -47,6 +48,12 @@ def raise_descriptor_limit() -> None:
     """The usual soft limit of 1,024 would be reached at about 300 requests, at three connections each."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def address_space_limit() -> int:
+    """In bytes, as `ulimit -v` or `ulimit -d` set it."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=sys.maxsize)
 
 
 @contextlib.contextmanager

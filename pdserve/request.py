@@ -76,7 +76,7 @@ class Receipt(msgspec.Struct, frozen=True):
     scores: bytes = b""  # of the prompt, as `SCORE`s
 
 
-class Output(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+class Output(msgspec.Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     request: int
     choice: int
     token: Token

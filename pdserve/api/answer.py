@@ -1,6 +1,8 @@
 """Sends a request's answer, with the notes and orders that our balancer asks for."""
 
 import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -12,8 +14,9 @@ from starlette.types import Receive, Scope, Send
 
 from pdserve.api.choice import Choice
 from pdserve.api.departure import Departure
-from pdserve.api.dialect import DONE, Dialect, aside, error_body, error_events, refusal
+from pdserve.api.dialect import DONE, Dialect, aside, error_body, error_events, json_parts, refusal
 from pdserve.api.engine import crossed
+from pdserve.api.holdings import Holding
 from pdserve.api.notes import Begun, Closed, Crossing, Ended, token_line
 from pdserve.api.run import Run
 from pdserve.api.visit import Visit
@@ -22,8 +25,15 @@ from pdserve.request import Cue
 from pdserve.sampling.params import SCORE
 
 INLINE_LOGPROBS = 1000  # more are written on a thread
+MANY_LOGPROBS = 50_000  # more are written on a thread that such answers take turns on
+SLICE_BYTES = 1 << 20  # the most that is handed to the connection at once
+REPEATED_BYTES = 64 << 10  # of earlier events, that a stream may send again for each new token of all its choices
+LEAST_REPEATED_BYTES = 1 << 10  # for each new token of one choice
+READING_SECONDS = 60.0  # that a client has beyond the request's deadline, to read the rest
 BACKLOG_STEPS = 64  # a reader that is this far behind gets several tokens in an event
 EXPECTED_SECONDS = 5.0  # from a copy to its move
+
+_large_answers = ThreadPoolExecutor(1, "large answers")
 
 
 class Answer(Response):
@@ -33,8 +43,9 @@ class Answer(Response):
         super().__init__()
         self._visit = visit
         self._dialect, self._choices, self._service, self._caller = dialect, choices, dialect.service, dialect.caller
-        self._run = Run(self._service, choices, hands_over=self._caller.role == "prefill")
         self._streams = bool(dialect.routing.stream) and self._caller.reads
+        json_share = float(dialect.repeats) if self._streams else 1 / len(choices)
+        self._run = Run(self._service, choices, hands_over=self._caller.role == "prefill", json_share=json_share)
         self._begun = set(self._caller.past.prompts)  # those that have their note
         self._unqueued = set(self._run.live)
         self._departure: Departure | None = None
@@ -46,7 +57,8 @@ class Answer(Response):
         leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
         try:
             with self._service.answering():
-                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+                seconds = self._service.config.request_timeout + READING_SECONDS
+                await asyncio.wait([answering, leaving], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             leaving.cancel()
             answering.cancel()
@@ -61,7 +73,10 @@ class Answer(Response):
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         crossing = self._caller.past.crossing
         try:
-            response = await (self._generate() if crossing is None or crossing.whole else self._copy(crossing))
+            with self._service.engine.holdings.open() as holding:
+                response = await (
+                    self._generate(holding) if crossing is None or crossing.whole else self._copy(crossing)
+                )
         except RequestError as error:
             failure, response = error.failure, None
             self._visit.settled(failure)
@@ -88,16 +103,16 @@ class Answer(Response):
         self._visit.settled()
         return Response()
 
-    async def _generate(self) -> Response | None:
+    async def _generate(self, holding: Holding) -> Response | None:
         dialect, choices = self._dialect, self._choices
-        async with aclosing(self._run.progress()) as progress:
+        async with aclosing(self._run.progress(holding)) as progress:
             async for news in progress:
                 if isinstance(news, Cue):
                     await self._follow(news)
                     continue
                 self._visit.progressed(news)
                 if self._streams and not self._run.arriving and self._is_due(news):
-                    await self._stream(await aside(_is_large([news]), partial(self._event, news)))
+                    await self._stream(await _written(_logprobs([news]), partial(self._event, news)))
         self._visit.settled()
         if self._streams:
             events = [] if self._caller.past.closed else list(map(_framed, dialect.closing_events(choices)))
@@ -105,13 +120,28 @@ class Answer(Response):
             untold = self._catch_up() if self._run.arriving else b""
             await self._stream(b"".join([untold, note, *events, DONE]), more=False)
             return None
-        body = await aside(
-            _is_large(choices), lambda: msgspec.json.encode(dialect.whole(choices) if self._caller.reads else {})
-        )
-        if not self._started:
-            return Response(body, media_type="application/json")
-        await self._stream(b":!whole\ndata: %b\n\n" % body, more=False)
+        return await self._whole()
+
+    async def _whole(self) -> Response | None:
+        """A large answer is written while it is sent, so it has no Content-Length."""
+        logprobs = _logprobs(self._choices)
+        parts = self._parts()
+        data = await _written(logprobs, partial(_next_slice, parts))
+        if len(data) < SLICE_BYTES and not self._started:
+            return Response(data, media_type="application/json")
+        if in_event := self._started:
+            await self._stream(b":!whole\ndata: ")
+        else:
+            await self._start([(b"content-type", b"application/json")])
+        while data:
+            await self._stream(data)
+            data = await _written(logprobs, partial(_next_slice, parts))
+        await self._stream(b"\n\n" if in_event else b"", more=False)
         return None
+
+    def _parts(self) -> Iterator[bytes]:
+        """A generator, so that none of the work is done before the first part is asked for."""
+        yield from json_parts(self._dialect.whole(self._choices) if self._caller.reads else {})
 
     async def _follow(self, cue: Cue) -> None:
         if cue.kind == "moved":
@@ -136,6 +166,9 @@ class Answer(Response):
         interval = choice.prompt.wish.sampling.stream_interval or self._service.config.stream_interval
         if self._run.inbox.qsize() > BACKLOG_STEPS * len(self._choices):
             interval = max(interval, BACKLOG_STEPS)
+        # Events that repeat a long past come more rarely, so that the stream's size is linear in its tokens.
+        allowance = max(LEAST_REPEATED_BYTES, REPEATED_BYTES // len(self._choices))
+        interval = max(interval, self._dialect.repeated_bytes(choice) // allowance)
         return choice.finish is not None or not choice.told or len(choice.tokens) - choice.told >= interval
 
     def _catch_up(self) -> bytes:
@@ -144,7 +177,7 @@ class Answer(Response):
 
     def _event(self, choice: Choice) -> bytes:
         notes = self._notes(choice) if self._caller.keeps_notes else b""
-        event = notes + _framed(self._dialect.event(choice, self._choices))
+        event = _framed(self._dialect.event(choice, self._choices), notes)
         choice.mark_told()
         return event
 
@@ -161,22 +194,48 @@ class Answer(Response):
         choice.noted, choice.noted_finish = len(choice.tokens), choice.finish
         return b"".join(lines)
 
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self._started = True
+        own = [(name.encode(), value.encode()) for name, value in self._visit.headers().items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers + own})
+
     async def _stream(self, data: bytes, *, more: bool = True) -> None:
         if not self._started:
-            self._started = True
-            headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-            headers += [(name.encode(), value.encode()) for name, value in self._visit.headers().items()]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+            await self._start([(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")])
+        for start in range(0, max(1, len(data)), SLICE_BYTES):
+            stop = start + SLICE_BYTES
+            await self._send(
+                {"type": "http.response.body", "body": data[start:stop], "more_body": more or stop < len(data)}
+            )
 
 
-def _framed(content: Any) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(content)
+def _framed(content: Any, notes: bytes = b"") -> bytes:
+    return b"%bdata: %b\n\n" % (notes, msgspec.json.encode(content))
 
 
-def _is_large(choices: list[Choice]) -> bool:
-    def logprobs(choice: Choice) -> int:
+def _next_slice(parts: Iterator[bytes]) -> bytes:
+    """At least SLICE_BYTES, unless they are the last."""
+    taken, size = [], 0
+    for part in parts:
+        taken.append(part)
+        size += len(part)
+        if size >= SLICE_BYTES:
+            break
+    return b"".join(taken)
+
+
+def _logprobs(choices: list[Choice]) -> int:
+    """How many their client has yet to be told. A token without any counts as one."""
+
+    def untold(choice: Choice) -> int:
         scores = 0 if choice.told else len(choice.prompt.receipt.scores) // SCORE.size
         return scores + (len(choice.tokens) - choice.told) * choice.prompt.request.params.score_width
 
-    return sum(map(logprobs, choices)) > INLINE_LOGPROBS
+    return sum(map(untold, choices))
+
+
+async def _written(logprobs: int, write: Callable[[], bytes]) -> bytes:
+    """The largest answers share one thread, and so leave the others, and half of the GIL, to everyone else."""
+    if logprobs > MANY_LOGPROBS:
+        return await asyncio.get_running_loop().run_in_executor(_large_answers, write)
+    return await aside(logprobs > INLINE_LOGPROBS, write)

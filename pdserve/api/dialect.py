@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -38,13 +38,35 @@ class Dialect(ABC):
         """Sets `wishes`."""
 
     @abstractmethod
-    def whole(self, choices: list[Choice]) -> Any: ...
+    def whole(self, choices: list[Choice]) -> Any:
+        """An iterator may stand for its list of choices, so that only one of them is in memory as JSON at a time."""
 
     @abstractmethod
     def event(self, choice: Choice, choices: list[Choice]) -> Any: ...
 
     def closing_events(self, choices: list[Choice]) -> Iterable[Any]:
         return ()
+
+    def repeated_bytes(self, choice: Choice) -> int:
+        """What its next event would repeat of the earlier ones."""
+        return 0
+
+
+def json_parts(value: Any) -> Iterator[bytes]:
+    """Its JSON in parts. It may be an iterator, or a dict with some, whose items are encoded as they are needed."""
+    if isinstance(value, Iterator):
+        yield b"["
+        for index, item in enumerate(map(msgspec.json.encode, value)):
+            yield b"," if index else b""
+            yield item
+        yield b"]"
+    elif isinstance(value, dict) and any(isinstance(item, Iterator) for item in value.values()):
+        for index, (name, item) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if index else b"{", msgspec.json.encode(name))
+            yield from json_parts(item)
+        yield b"}"
+    else:
+        yield msgspec.json.encode(value)
 
 
 def encoded(value: Any) -> msgspec.Raw:

@@ -17,11 +17,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from pdserve import machine
+from pdserve.api.holdings import Holdings
 from pdserve.api.pace import Pace
 from pdserve.config import Role, WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError
 from pdserve.grammars.vocabulary import Vocabulary
-from pdserve.processes import describe_exit, die_with_parent
+from pdserve.processes import address_space_limit, describe_exit, die_with_parent
 from pdserve.protocol import (
     Cancel,
     Fatal,
@@ -71,6 +73,9 @@ class EngineClient:
         self._grammar: bytes | None = None  # the key of the last that the engine was given
         self._profiles: deque[asyncio.Future[Failure | None]] = deque()  # that await their answers
         self._inspection: asyncio.Future[Inspected] | None = None
+        self.holdings = Holdings(
+            min(machine.available_memory(), address_space_limit())
+        )  # of the answers that its outputs go to
         self.pace = Pace(config.dp_size, time.monotonic())
         self.role, self.switched = config.role, Switched()
         self._spawn()  # now, so that torch is imported while the model is found

@@ -16,7 +16,7 @@ from pdserve.api.parsing import for_each, parse, refuse_unsupported, split_promp
 from pdserve.errors import RequestError
 from pdserve.grammars.formats import MAX_GRAMMAR_BYTES
 from pdserve.replies.pieces import Wanted
-from pdserve.sampling.params import SamplingParams, Token
+from pdserve.sampling.params import SCORE, SamplingParams, Token
 
 DEFAULT_TOKENS = 128
 
@@ -32,6 +32,10 @@ class Record:
 
     def append(self, name: str, item: object) -> None:
         self._lists[name] += b"," + msgspec.json.encode(item)
+
+    @property
+    def size(self) -> int:
+        return len(self.text) + sum(map(len, self._lists.values()))
 
     def __getitem__(self, name: str) -> msgspec.Raw:
         return msgspec.Raw(b"".join([b"[", memoryview(self._lists[name])[1:], b"]"]))
@@ -63,14 +67,15 @@ class Generate(Dialect):
 
     def whole(self, choices: list[Choice]) -> Any:
         if self._batched or len(choices) > 1:
-            return [self._result(choice, merged=False) for choice in choices]
+            return (self._result(choice, merged=False) for choice in choices)
         return self._result(choices[0], merged=not self.caller.ours)
 
     def event(self, choice: Choice, choices: list[Choice]) -> Any:
         result = self._result(choice, merged=False)
-        if not self.repeats:
-            del self._records[choice.index]
         return result | ({"index": choice.index} if self._batched or len(choices) > 1 else {})
+
+    def repeated_bytes(self, choice: Choice) -> int:
+        return self._records[choice.index].size if choice.index in self._records else 0
 
     def _result(self, choice: Choice, *, merged: bool) -> dict[str, Any]:
         """SGLang's routers put the prefill worker's `input_token_logprobs` before the decode worker's, but all of them
@@ -102,15 +107,23 @@ class Generate(Dialect):
                 meta["input_token_logprobs"] = []
         if choice.finish is not None:
             meta |= {"e2e_latency": max(0.0, time.time() - prompt.started), "timings": prompt.timings()}
+        if choice.finish is not None or not self.repeats:
+            del self._records[choice.index]
         return {"text": record.text, "output_ids": record["ids"], "meta_info": meta}
 
     def _record(self, record: Record, side: str, tokens: Iterable[Token], params: SamplingParams) -> None:
         for token in tokens:
             record.append(f"{side}_token_logprobs", self._triple(token.id, token.logprob))
-            asked = zip(params.logprob_ids, token.asked, strict=False)
-            for kind, pairs in (("top", token.top), ("token_ids", asked)):
-                triples = None if token.logprob is None else [self._triple(*pair) for pair in pairs]
-                record.append(f"{side}_{kind}_logprobs", triples)
+            if params.top_logprobs:
+                record.append(f"{side}_top_logprobs", self._triples(token.top_scores))
+            if params.logprob_ids:
+                record.append(f"{side}_token_ids_logprobs", self._triples(token.asked_scores))
+
+    def _triples(self, scores: bytes) -> list[Triple] | None:
+        """None for the first of a prompt's tokens, which has no scores."""
+        if self._with_text:
+            return [self._triple(*pair) for pair in SCORE.iter_unpack(scores)] or None
+        return [(logprob, token, None) for token, logprob in SCORE.iter_unpack(scores)] or None
 
     def _triple(self, token: int, logprob: float | None) -> Triple:
         return logprob, token, self.service.tokenizer.piece(token).decode(errors="replace") if self._with_text else None

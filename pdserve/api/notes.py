@@ -97,15 +97,15 @@ class Past:
 def token_line(choice: int, token: Token, *, scored: bool) -> bytes:
     if not scored or token.logprob is None:
         return b":%d %d\n" % (choice, token.id)
-    pairs = [(token.id, token.logprob), *token.top, *((0, logprob) for logprob in token.asked)]
-    return b":%d %d %b\n" % (choice, token.id, base64.b64encode(b"".join(SCORE.pack(*pair) for pair in pairs)))
+    row = SCORE.pack(token.id, token.logprob) + token.top_scores + token.asked_scores
+    return b":%d %d %b\n" % (choice, token.id, base64.b64encode(row))
 
 
 def noted_token(number: int, scores: bytes, params: SamplingParams, vocab: int) -> Token:
     if len(scores) not in (0, params.score_width * SCORE.size):
         raise malformed("a token has other logprobs than the request asks for")
-    token = Token.of(tuple(SCORE.iter_unpack(scores)), params) if scores else Token(number)
-    if not all(0 <= each < vocab for each in (token.id, *dict(token.top))):
+    token = Token.unpack(scores, params) if scores else Token(number)
+    if not token.is_within(vocab):
         raise malformed("a token is outside the vocabulary")
     return token
 

@@ -376,9 +376,10 @@ class Receiver:
         return (
             all(reached[key] == extent.stop for key, extent in extents.items())
             and len(commit.tokens) == (0 if request.move else params.choices)
-            and all(len(token.asked) == len(params.logprob_ids) for token in commit.tokens)
+            and all(len(token.top_scores) == (params.top_logprobs or 0) * SCORE.size for token in commit.tokens)
+            and all(len(token.asked_scores) == len(params.logprob_ids) * SCORE.size for token in commit.tokens)
             and len(commit.scores) == len(params.scored_rows(len(request.prompt))) * params.score_width * SCORE.size
-            and all(0 <= number < self._vocab for token in commit.tokens for number in (token.id, *dict(token.top)))
+            and all(token.is_within(self._vocab) for token in commit.tokens)
         )
 
 

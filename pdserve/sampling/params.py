@@ -1,6 +1,7 @@
 """What a request asks of the sampler, and what it gets back."""
 
 import struct
+from itertools import starmap
 from typing import NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ SCORED_ROWS = 128
 
 SCORE = struct.Struct("<if")
 """A token and its logprob. A scored prompt token has one for itself, for each of the top and for each that is asked
-for. They stay packed until the HTTP process, since there may be a million."""
+for. They stay packed until they are written as JSON, since there may be millions. A bias is packed likewise."""
 
 
 class SamplingParams(msgspec.Struct, frozen=True):
@@ -25,12 +26,21 @@ class SamplingParams(msgspec.Struct, frozen=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
+    logit_bias: tuple[tuple[int, float], ...] | bytes = b""  # pairs are packed at once; read `packed_bias`
     stop_token_ids: tuple[int, ...] = ()
     top_logprobs: int | None = None  # None: no logprobs at all
     logprob_ids: tuple[int, ...] = ()  # whose logprobs are wanted wherever the chosen token's is
     score_from: int | None = None  # the prompt's tokens from this position on, which is above 0, get logprobs too
     grammar: bytes = b""  # its key
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.logit_bias, bytes):
+            msgspec.structs.force_setattr(self, "logit_bias", _pack(self.logit_bias))
+
+    @property
+    def packed_bias(self) -> bytes:
+        """As `SCORE`s, so that a long one costs a copy wherever it goes, and no Python object for each entry."""
+        return self.logit_bias if isinstance(self.logit_bias, bytes) else _pack(self.logit_bias)
 
     @property
     def penalizes(self) -> bool:
@@ -66,17 +76,36 @@ class Scoring(NamedTuple):
     tokens: list[int]
 
 
-class Token(msgspec.Struct, frozen=True, array_like=True):
+class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     id: int  # negative where the logits allowed no draw
     logprob: float | None = None
-    top: tuple[tuple[int, float], ...] = ()
-    asked: tuple[float, ...] = ()  # for `logprob_ids`
+    top_scores: bytes = b""  # `SCORE`s of the likeliest tokens
+    asked_scores: bytes = b""  # and of `logprob_ids`
+
+    @classmethod
+    def unpack(cls, row: bytes, params: SamplingParams) -> "Token":
+        """From its row of `SCORE`s."""
+        asked_start = (1 + (params.top_logprobs or 0)) * SCORE.size
+        token, logprob = SCORE.unpack_from(row)
+        return cls(token, logprob, row[SCORE.size : asked_start], row[asked_start:])
 
     @classmethod
     def of(cls, scores: tuple[tuple[int, float], ...], params: SamplingParams) -> "Token":
         """From its row of unpacked `SCORE`s."""
-        top = 1 + (params.top_logprobs or 0)
-        return cls(*scores[0], scores[1:top], tuple(logprob for _, logprob in scores[top:]))
+        return cls.unpack(_pack(scores), params)
+
+    @property
+    def top(self) -> tuple[tuple[int, float], ...]:
+        return tuple(SCORE.iter_unpack(self.top_scores))
+
+    def is_within(self, vocab: int) -> bool:
+        """Whether every token that it names is in a vocabulary of this size. Its scores must be whole."""
+        ids = [self.id, *memoryview(self.top_scores + self.asked_scores).cast("i")[::2]]
+        return 0 <= min(ids) <= max(ids) < vocab
+
+
+def _pack(pairs: tuple[tuple[int, float], ...]) -> bytes:
+    return b"".join(starmap(SCORE.pack, pairs))
 
 
 def uniform(seed: int, choice: int, position: int) -> float:

@@ -10,8 +10,12 @@ from torch import Tensor
 
 from pdserve.kernels.copies import download, upload
 from pdserve.kernels.interface import Batch, Kernels
-from pdserve.sampling.logprobs import logprobs
+from pdserve.sampling.logprobs import SLAB_ROWS, logprobs
 from pdserve.sampling.params import Draw, Token, uniform
+from pdserve.sampling.scratch import scratch
+
+BIAS = np.dtype([("token", "<i4"), ("bias", "<f4")])  # as `SCORE` packs it
+LONG_BIAS = 1024  # entries, from which an operation for each row costs less than listing them again for each
 
 
 class Sample:
@@ -22,9 +26,10 @@ class Sample:
         self._logits, self._draws = logits, draws
         shaped, rows = logits, [draw.row for draw in draws]
         if rows != list(range(logits.shape[0])) or any(map(_reshapes, draws)):
-            shaped = logits[self._send(rows)]
+            shaped = torch.index_select(logits, 0, self._send(rows), out=scratch("shaped", len(rows), logits))
             self._penalize(shaped, batch)
-            self._steer(shaped)
+            self._bias(shaped)
+            self._bar_stops(shaped)
         settings = [
             (p.temperature, p.top_k, p.top_p, p.min_p, uniform(seed, choice, length))
             for _, p, seed, choice, length, *_ in draws
@@ -39,11 +44,10 @@ class Sample:
     def tokens(self) -> list[Token]:
         """Once the device has caught up."""
         tokens = [Token(token) for token in self._ids.tolist()]
-        for indexes, top, *columns in self._scores:
-            for index, ids, values in zip(indexes, *(column.tolist() for column in columns), strict=True):
-                if (token := tokens[index].id) >= 0:
-                    best = tuple(zip(ids[1:top], values[1:top], strict=True))
-                    tokens[index] = Token(token, values[0], best, tuple(values[top:]))
+        for indexes, scores in self._scores:
+            for index, row in zip(indexes, scores.numpy(), strict=True):
+                if tokens[index].id >= 0:
+                    tokens[index] = Token.unpack(row.tobytes(), self._draws[index].params)
         return tokens
 
     def _masks(self) -> Tensor | None:
@@ -52,11 +56,16 @@ class Sample:
         packed = bytearray().join(draw.mask or b"\xff" * width for draw in self._draws)
         return upload(torch.frombuffer(packed, dtype=torch.int32).view(len(self._draws), -1), self._logits.device)
 
-    def _score(self, indexes: list[int]) -> tuple[list[int], int, Tensor, Tensor]:
+    def _score(self, indexes: list[int]) -> tuple[list[int], Tensor]:
+        """The logprobs of draws that ask for the same ones."""
         own, rows = self._send([indexes, [self._draws[index].row for index in indexes]])
-        params = self._draws[indexes[0]].params
-        ids, values = logprobs(self._logits[rows], self.ids[own].clamp(min=0).long(), params)
-        return indexes, 1 + (params.top_logprobs or 0), download(ids), download(values)
+        params, chosen = self._draws[indexes[0]].params, self.ids[own].clamp(min=0).long()
+        slab_rows = SLAB_ROWS if self._logits.is_cpu else len(indexes)  # on a device, launches cost more than memory
+        scores = []
+        for slab, tokens in zip(rows.split(slab_rows), chosen.split(slab_rows), strict=True):
+            logits = torch.index_select(self._logits, 0, slab, out=scratch("scored", len(slab), self._logits))
+            scores.append(logprobs(logits, tokens, params))
+        return indexes, download(torch.cat(scores))
 
     def _penalize(self, shaped: Tensor, batch: Batch | None) -> None:
         """A token that is listed twice is given the same value twice."""
@@ -68,7 +77,8 @@ class Sample:
             flat[spots] = torch.where(seen > 0, seen / penalty, seen * penalty)
         if rows := [row for row, p in enumerate(params) if p.frequency_penalty or p.presence_penalty]:
             spots = self._history(rows, [self._draws[row].prompt_length for row in rows], batch)
-            counts = torch.zeros_like(flat).scatter_add_(0, spots, flat.new_ones(len(spots)))[spots]
+            tally = scratch("counts", len(shaped), shaped).view(-1).index_fill_(0, spots, 0)
+            counts = tally.scatter_add_(0, spots, flat.new_ones(len(spots)))[spots]
             costs = self._send([(p.frequency_penalty, p.presence_penalty) for p in params], np.float32)
             each, once = costs[spots // shaped.shape[1]].unbind(1)
             flat[spots] -= counts * each + once
@@ -84,13 +94,38 @@ class Sample:
             spots = torch.cat([spots, offsets + batch.tokens[batch.outputs[outputs]].clamp(min=0)])
         return spots
 
-    def _steer(self, shaped: Tensor) -> None:
-        flat, vocab, draws = shaped.view(-1), shaped.shape[1], list(enumerate(self._draws))
-        if biases := [(row * vocab + token, bias) for row, draw in draws for token, bias in draw.params.logit_bias]:
-            spots, values = zip(*biases, strict=True)
-            flat[self._send(spots)] += self._send(values, np.float32)
-        if barred := [row * vocab + token for row, d in draws if _too_short(d) for token in d.params.stop_token_ids]:
-            flat.index_fill_(0, self._send(barred), -torch.inf)
+    def _bias(self, shaped: Tensor) -> None:
+        rows_by_bias: defaultdict[bytes, list[int]] = defaultdict(list)
+        for row, draw in enumerate(self._draws):
+            if packed := draw.params.packed_bias:
+                rows_by_bias[packed].append(row)
+        spots, values = [], []
+        for packed, rows in rows_by_bias.items():
+            entries = np.frombuffer(packed, BIAS)
+            if len(entries) >= LONG_BIAS:
+                tokens, biases = self._send(entries["token"]), self._send(entries["bias"].copy(), np.float32)
+                for row in rows:
+                    shaped[row].index_add_(0, tokens, biases)
+            else:
+                spots.append(self._spots(rows, entries["token"]))
+                values.append(np.tile(entries["bias"], len(rows)))
+        if spots:
+            flat = shaped.view(-1)
+            flat.index_add_(0, self._send(np.concatenate(spots)), self._send(np.concatenate(values), np.float32))
+
+    def _bar_stops(self, shaped: Tensor) -> None:
+        """In the rows that have not reached their minimum length."""
+        rows_by_stops: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for row, draw in enumerate(self._draws):
+            if _too_short(draw) and draw.params.stop_token_ids:
+                rows_by_stops[draw.params.stop_token_ids].append(row)
+        if spots := [self._spots(rows, np.array(stops)) for stops, rows in rows_by_stops.items()]:
+            shaped.view(-1).index_fill_(0, self._send(np.concatenate(spots)), -torch.inf)
+
+    def _spots(self, rows: list[int], tokens: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """Where these tokens of each of these rows lie in the flattened logits."""
+        starts = np.array(rows, np.int64) * self._logits.shape[1]
+        return np.add.outer(starts, tokens).ravel()
 
     def _send(self, values: Sequence[Any] | np.ndarray[Any, Any], dtype: type = np.int64) -> Tensor:
         return upload(torch.from_numpy(np.asarray(values, dtype)), self._logits.device)

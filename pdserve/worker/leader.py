@@ -62,6 +62,7 @@ class Leader:
         self._reported: list[Load] | None = None
         self._guides = Guides(start.config.grammar_backend)
         self._grammar: Grammar | None = None
+        self._last_request: Request | None = None  # of a batch
         self._ending, self._incarnation = False, secrets.token_hex(16)
 
     async def start(self, node: Node, bootstrap: socket.socket | None) -> None:
@@ -109,6 +110,8 @@ class Leader:
             case _:
                 if isinstance(command, Request) and command.params.grammar:
                     command = msgspec.structs.replace(command, grammar=self._grammar)
+                if isinstance(command, Request) and command.batch is not None:
+                    command = self._last_request = _sharing(command, self._last_request)
                 if isinstance(command, Leave):
                     self._tell_nodes(command)
                     if self._peers is not None:
@@ -168,3 +171,12 @@ class Leader:
             self._reported = loads
         if any(load.draining for load in loads) and not any(load.requests for load in loads):
             self._end(Restart())
+
+
+def _sharing(request: Request, earlier: Request | None) -> Request:
+    """The same request, with one copy of what it has in common with the one before, as those of a batch often do."""
+    if earlier is None:
+        return request
+    prompt = earlier.prompt if earlier.prompt == request.prompt else request.prompt
+    params = earlier.params if earlier.params == request.params else request.params
+    return msgspec.structs.replace(request, prompt=prompt, params=params)

@@ -6,7 +6,7 @@ from transformers import generation
 
 from pdserve.kernels import choose_kernels
 from pdserve.sampling.params import Draw, SamplingParams
-from pdserve.sampling.sampler import Sample
+from pdserve.sampling.sampler import LONG_BIAS, Sample
 
 LOGITS = torch.tensor([[2.0, -1.0, 1.5, 0.5, 0.0, 1.0, -3.0, 1.8]])
 
@@ -62,3 +62,26 @@ def test_stop_tokens_wait_for_the_minimum_length(kernels):
 def test_bias_moves_the_draw_but_not_the_logprobs(kernels):
     token, expected = draw(kernels, logit_bias=((6, 50.0),), top_logprobs=2), LOGITS[0].log_softmax(0).tolist()
     assert (token.id, token.logprob, token.top) == (6, expected[6], ((0, expected[0]), (7, expected[7])))
+
+
+@pytest.mark.parametrize("entries", [3, LONG_BIAS])
+def test_each_row_gets_its_own_bias(kernels, entries):
+    logits = torch.randn(4, 2 * LONG_BIAS, generator=torch.Generator().manual_seed(0))
+    one, other = (tuple((start + at, 50.0 + at % 7) for at in range(entries)) for start in (0, LONG_BIAS))
+    biases = [one, (), other, one]
+    draws = [Draw(row, SamplingParams(9, logit_bias=bias), 0, 0, 1, 1, []) for row, bias in enumerate(biases)]
+    expected = logits.clone()
+    for row, bias in enumerate(biases):
+        for token, value in bias:
+            expected[row, token] += value
+    assert [token.id for token in sample(kernels, logits, draws)] == expected.argmax(1).tolist()
+
+
+def test_a_step_allocates_nothing_of_the_size_of_its_logits(kernels):
+    logits, bias = torch.randn(32, 20_000), tuple((token, 1.0) for token in range(LONG_BIAS))
+    params = SamplingParams(9, presence_penalty=1, repetition_penalty=2, logit_bias=bias, top_logprobs=2)
+    draws = [Draw(row, params, 0, 0, 2, 1, [3, 4]) for row in range(len(logits))]
+    first = sample(kernels, logits, draws)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        assert sample(kernels, logits, draws) == first
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < logits[0].nbytes

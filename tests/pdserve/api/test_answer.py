@@ -1,0 +1,49 @@
+"""How an answer is written, and what it may hold."""
+
+import asyncio
+import json
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from pdserve.api import holdings
+from pdserve.api.dialect import json_parts
+from pdserve.api.run import Run
+from pdserve.errors import RequestError
+from pdserve.protocol import Cancel
+from pdserve.request import Output, Request
+from pdserve.sampling.params import SamplingParams, Token
+
+
+@pytest.mark.parametrize("items", [[], [1], [{"a": [2]}, "b", None]])
+def test_json_in_parts_is_the_json_of_the_whole(items):
+    assert json.loads(b"".join(json_parts(iter(items)))) == items
+    parts = json_parts({"before": 1, "choices": iter(items), "after": items})
+    assert json.loads(b"".join(parts)) == {"before": 1, "choices": items, "after": items}
+
+
+def test_a_client_that_reads_nothing_has_its_request_stopped_once_memory_is_short():
+    request = Request(7, [1], SamplingParams(10**6), 0)
+    engine = Mock(submit=lambda *_: nullcontext())
+    choice = Mock(finish=None, leg=request, number=0, tokens=[], prompt=SimpleNamespace(request=request))
+    run = Run(SimpleNamespace(engine=engine, prompts={}), [choice], hands_over=False, json_share=0)
+    output = Output(7, 0, Token(5, 0.0, bytes(1 << 20)))
+    memory = holdings.Holdings(0)
+
+    async def stall():
+        with memory.open() as older, memory.open() as holding:
+            older.grow(holdings.OWN_BYTES + holdings.LEAST_SHARED_BYTES)
+            progress = run.progress(holding)
+            run.inbox.put_nowait(Output(7, 0, Token(5)))
+            await anext(progress)
+            while not engine.send.called:
+                run.inbox.put_nowait(output)
+            assert run.inbox.qsize() == holdings.OWN_BYTES >> 20
+            engine.send.assert_called_once_with(Cancel(7))
+            with pytest.raises(RequestError, match="memory for large requests") as raised:
+                await anext(progress)
+            assert raised.value.failure.status == 429
+
+    asyncio.run(stall())
