@@ -1,19 +1,25 @@
-"""A chat's messages and tools, in the forms that chat templates count on."""
+"""Renders a chat's prompt, and makes sure that the chat template left nothing of the chat out.
 
+The template is given the messages in the form that it wants. A tagged copy is rendered first, to see what it leaves
+out. That is moved to where the template does show it, or else the request is refused.
+"""
+
+from bisect import bisect_left
+from dataclasses import replace
 from typing import Any
 
-import msgspec
-
-from pdserve.api.bodies import ContentPart, Message, ToolCall, ToolDefinition
-from pdserve.api.limits import MAX_VALUES, check_shape
-from pdserve.api.parsing import refuse_unsupported
+from pdserve.api.bodies import Message, ToolDefinition
+from pdserve.api.templates import forms, rewrites
+from pdserve.api.templates.forms import Form, Reasoning
+from pdserve.api.templates.probes import USER, find_form
+from pdserve.api.templates.tracing import TAG, Source, Trace
+from pdserve.api.templates.turns import Conversation, read_tool, read_turns
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.errors import RequestError
 from pdserve.replies.style import Style
 
 ONE_CALL_A_TURN = ("llama3", "gpt-oss")  # their templates refuse or drop a second
-
-Plain = dict[str, Any]
+MAX_SEARCHED_TURNS = 256  # finding the message that a template refuses takes several renders
 
 
 def render(
@@ -27,85 +33,76 @@ def render(
     continue_final_message: bool,
 ) -> str:
     """The prompt of a chat. `variables` are the client's, for the template."""
-    return tokenizer.render_chat(
-        messages(given, style),
-        variables,
-        tools=list(map(tool, tools)) if tools else None,
-        add_generation_prompt=add_generation_prompt,
-        continue_final_message=continue_final_message,
+    form = find_form(tokenizer, with_tools=bool(tools), prefer_text_arguments=style.arguments_as_text)
+    turns = read_turns(given)
+    if form.reasoning is Reasoning.INLINE:
+        turns = [forms.inline_reasoning(turn) for turn in turns]
+    if style.tool_format in ONE_CALL_A_TURN:
+        turns = rewrites.one_call_a_turn(turns)
+    conversation = Conversation(
+        turns, [read_tool(tool) for tool in tools or ()], variables, add_generation_prompt, continue_final_message
+    )
+    trace = Trace(conversation)
+    if missing := trace.missing(_render_or_name_refusal(tokenizer, form, trace.tagged)):
+        _check_restorable(tokenizer, form, trace, missing)
+        conversation = rewrites.restore(conversation, missing, form)
+    return _render_or_name_refusal(tokenizer, form, conversation)
+
+
+def _check_restorable(tokenizer: Tokenizer, form: Form, trace: Trace, missing: list[Source]) -> None:
+    """Refuses the request unless the rewrites bring back all that is `missing`, and lose nothing else."""
+    tagged = trace.tagged
+    last = tagged.turns[-1].index
+    if tagged.continue_final_message and Source("call", last) in missing:
+        raise RequestError(
+            f"continue_final_message goes on from the text of messages[{last}], which would cut off its tool calls. "
+            "Send it without them."
+        )
+    try:
+        prompt = forms.render(tokenizer, form, rewrites.restore(tagged, missing, form))
+    except RequestError as error:
+        raise _left_out(tagged, missing[0]) from error
+    if still_missing := trace.missing(prompt):
+        raise _left_out(tagged, still_missing[0])
+
+
+def _left_out(conversation: Conversation, source: Source) -> RequestError:
+    if source.kind == "tool":
+        what = f"tools[{source.index}]"
+    else:
+        role = next(turn.role for turn in conversation.turns if turn.index == source.index)
+        part = "a tool call" if source.kind == "call" else "the text"
+        what = f"{part} of messages[{source.index}] (role {role[:80]!r})"
+    return RequestError(
+        f"the model's chat template leaves {what} out of the prompt. "
+        "Remove it, or start the workers with a --chat-template that shows it."
     )
 
 
-def tool(definition: ToolDefinition) -> Plain:
-    """The same however a router has filled in its defaults."""
-    function = definition.function
-    parameters = function.parameters or {"type": "object", "properties": {}}
-    about = {"name": function.name, "description": function.description or "", "parameters": parameters}
-    return {"type": "function", "function": about}
+def _render_or_name_refusal(tokenizer: Tokenizer, form: Form, conversation: Conversation) -> str:
+    """A template's own refusal stands. It seldom says which message it means, so that is added."""
+    try:
+        return forms.render(tokenizer, form, conversation)
+    except RequestError as error:
+        index = _refused_message(tokenizer, form, conversation, str(error))
+        cause = TAG.sub("", str(error))
+        raise RequestError(cause if index is None else f"messages[{index}]: {cause}") from error
 
 
-def messages(given: list[Message], style: Style) -> list[Plain]:
-    arguments = (call.function.arguments for message in given for call in message.tool_calls or ())
-    check_shape(" ".join(text for text in arguments if isinstance(text, str)).encode(), MAX_VALUES)  # JSON within JSON
-    plain = [_plain(message, style) for message in given]
-    return _one_call_a_turn(plain) if style.tool_format in ONE_CALL_A_TURN else plain
+def _refused_message(tokenizer: Tokenizer, form: Form, conversation: Conversation, cause: str) -> int | None:
+    """The index of the message from which on the template refuses for this cause, if a message is the cause."""
+    turns = conversation.turns
 
-
-def _plain(message: Message, style: Style) -> Plain:
-    refuse_unsupported(message)
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise RequestError(f"a {message.role!r} message has no content")
-    text = "\n".join(map(_text, content)) if isinstance(content, list) else content or ""
-    optional = {
-        "name": message.name,
-        "thinking" if style.tool_format == "gpt-oss" else "reasoning_content": message.reasoning_content,
-        "tool_call_id": message.tool_call_id,
-        "tool_calls": [_called(call, style.arguments_as_text) for call in message.tool_calls or ()],
-    }
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        # Most templates fail on a null, and DeepSeek's render calls only beside one.
-        "content": None if message.tool_calls and style.arguments_as_text and not text else text,
-        **{name: value for name, value in optional.items() if value},
-    }
-
-
-def _one_call_a_turn(plain: list[Plain]) -> list[Plain]:
-    """Each call becomes a turn of its own, which its result follows."""
-    turns: list[Plain] = []
-    waiting: list[Plain] = []
-    for message in plain:
-        if waiting and message["role"] == "tool":
-            ids = [turn["tool_calls"][0]["id"] for turn in waiting]
-            turns.append(
-                waiting.pop(ids.index(message.get("tool_call_id")) if message.get("tool_call_id") in ids else 0)
-            )
-        else:
-            turns += waiting
-            waiting = []
-        if len(calls := message.get("tool_calls", ())) > 1:
-            later = {"role": message["role"], "content": ""}
-            waiting = [(later if index else message) | {"tool_calls": [call]} for index, call in enumerate(calls)]
-        else:
-            turns.append(message)
-    return turns + waiting
-
-
-def _text(part: ContentPart) -> str:
-    text = {"text": part.text, "refusal": part.refusal}.get(part.type)
-    if text is None:
-        raise RequestError(f"only content parts with text are supported, not {part.type!r}")
-    return text
-
-
-def _called(call: ToolCall, as_text: bool) -> dict[str, Any]:
-    name, arguments = call.function.name, call.function.arguments or "{}"
-    if as_text and not isinstance(arguments, str):
-        arguments = msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode()
-    elif not as_text and isinstance(arguments, str):
+    def is_refused(count: int) -> bool:
+        """For the first `count` turns; 0 stands for a plain question, which any usable template takes."""
+        start = replace(conversation, turns=turns[:count] or [USER], continue_final_message=False)
         try:
-            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
-        except msgspec.DecodeError as error:
-            raise RequestError(f"the arguments of an earlier call to {name} are not a JSON object: {error}") from error
-    return {"id": call.id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
+            forms.render(tokenizer, form, start)
+        except RequestError as error:
+            return str(error) == cause
+        return False
+
+    if len(turns) > MAX_SEARCHED_TURNS or is_refused(0):
+        return None
+    count = bisect_left(range(len(turns)), True, lo=1, key=is_refused)
+    return turns[count - 1].index

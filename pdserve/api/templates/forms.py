@@ -1,0 +1,91 @@
+"""The forms in which chat templates take messages, and rendering a conversation in one of them."""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from pdserve.api.templates.turns import Call, Conversation, Json, Turn, paragraphs
+from pdserve.api.tokenizer import Tokenizer
+
+OTHER_ROLE = "other"  # stands for any role that OpenAI's API does not have
+
+
+class Content(Enum):
+    STRING = auto()
+    PARTS = auto()
+    ONE_PART = auto()  # a list, of which the template reads only the first entry
+
+
+class Reasoning(Enum):
+    """Where a template looks for the reasoning of an earlier turn. The first five are keys of the message."""
+
+    REASONING_CONTENT = "reasoning_content"
+    THINKING = "thinking"
+    REASONING = "reasoning"
+    TOOL_PLAN = "tool_plan"
+    THOUGHT = "thought"
+    PART = "a thinking part"
+    INLINE = "between <think> and </think> in the content"
+
+
+@dataclass(frozen=True)
+class Form:
+    """What one template wants, and what it can show. `probes.py` finds that out."""
+
+    content: dict[str, Content] = field(default_factory=dict)  # for each role that the template shows
+    arguments_as_text: bool = False
+    null_beside_calls: bool = False  # the content of a turn that has only calls is None, not ""
+    reasoning: Reasoning = Reasoning.REASONING_CONTENT
+    text_joins_reasoning: bool = False  # beside calls, the template takes text or reasoning but not both
+    shows_system: bool = True  # a first system message, whatever follows it
+    shows_calls: bool = True
+    shows_second_call: bool = True
+    text_precedes_calls: bool = False  # it shows text and calls in consecutive turns, but not in one
+
+
+def render(tokenizer: Tokenizer, form: Form, conversation: Conversation) -> str:
+    return tokenizer.render_chat(
+        [_message(turn, form) for turn in conversation.turns],
+        conversation.variables,
+        tools=[tool.as_json() for tool in conversation.tools] or None,
+        add_generation_prompt=conversation.add_generation_prompt,
+        continue_final_message=conversation.continue_final_message,
+    )
+
+
+def inline_reasoning(turn: Turn) -> Turn:
+    """The turn with its reasoning at the start of its text, where a model writes it."""
+    if not turn.reasoning:
+        return turn
+    # Templates count on one block, so it joins any that the text has already.
+    rest = turn.text.removeprefix("<think>") if "</think>" in turn.text else "</think>" + turn.text
+    return replace(turn.with_text(f"<think>\n{turn.reasoning}\n{rest}"), reasoning="")
+
+
+def _message(turn: Turn, form: Form) -> Json:
+    if form.text_joins_reasoning and turn.calls and turn.reasoning:
+        turn = replace(turn, parts=(), reasoning=paragraphs([turn.reasoning, turn.text]))
+    optional = {
+        "name": turn.name,
+        form.reasoning.value: None if form.reasoning is Reasoning.PART else turn.reasoning,
+        "tool_call_id": turn.tool_call_id,
+        "tool_calls": [_call(call, form) for call in turn.calls],
+    }
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": turn.role, "content": _content(turn, form), **present}
+
+
+def _content(turn: Turn, form: Form) -> str | list[Json] | None:
+    if turn.reasoning and form.reasoning is Reasoning.PART:
+        return [{"type": "thinking", "thinking": turn.reasoning}, {"type": "text", "text": turn.text}]
+    if turn.calls and form.null_beside_calls and not turn.text:
+        return None
+    content = form.content.get(turn.role) or form.content.get(OTHER_ROLE) or form.content.get("user", Content.STRING)
+    if content is Content.STRING:
+        return turn.text
+    parts = turn.parts if content is Content.PARTS and turn.parts else (turn.text,)
+    return [{"type": "text", "text": part} for part in parts]
+
+
+def _call(call: Call, form: Form) -> Json:
+    arguments = call.arguments_text if form.arguments_as_text else call.arguments
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
