@@ -245,7 +245,13 @@ def test_the_balancers_flags_reach_its_settings(refusal):
     own = lb.settings(parsed(f"lb {words} --strict-roles --local-prefill-below 8"))
     assert (own.max_concurrent_requests, own.queue_size, own.queue_timeout, own.drain_timeout) == (5, 0, 6, 7)
     assert (own.strict_roles, own.local_prefill_below) == (True, 8)
-    assert lb.settings(parsed("lb --max-concurrent-requests -1")) == lb.settings(parsed("up --model m"))
+    bodies = "--max-body-memory 64"  # `up` has the workers' default for it
+    assert lb.settings(parsed(f"lb --max-concurrent-requests -1 {bodies}")) == lb.settings(
+        parsed(f"up --model m {bodies}")
+    )
+    own = parsed("lb --cors-allowed-origins http://a:3000 https://b --allowed-hosts c --trust-network")
+    assert own.cors_allowed_origins == ("http://a:3000", "https://b")
+    assert (own.allowed_hosts, own.trust_network, own.unused) == (("c",), True, [])
     assert "0 or more" in refusal("lb --queue-size -1")
     assert "follows no URL" in refusal("lb --prefill http://a:1 7 8")
     assert "rate limits" in refusal("lb --rate-limit-tokens-per-second 5")
