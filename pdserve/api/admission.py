@@ -2,11 +2,12 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
+import regex
 
 from pdserve.api.bodies import Bootstrap, ResponseFormat, Sampling, Stops
 from pdserve.api.limits import MAX_LOGPROB_IDS, MAX_SEQUENCES
@@ -16,7 +17,9 @@ from pdserve.config import Role
 from pdserve.errors import RequestError
 from pdserve.grammars import formats
 from pdserve.protocol import Ready
+from pdserve.replies.opening import PromptEnd
 from pdserve.replies.pieces import Wanted
+from pdserve.replies.style import Plan
 from pdserve.request import MARKER_HOST, Address, Room
 from pdserve.sampling.params import SamplingParams
 
@@ -40,8 +43,10 @@ class Wish:
     logprob_ids: Sequence[int] = ()
     listed_from: int | None = None  # the prompt's logprobs begin here, with a null
     wanted: Wanted = field(default_factory=Wanted)
-    template_arguments: dict[str, Any] | None = None  # for a chat, whose text already has its special tokens
-    in_pieces: bool = False  # its reasoning and tool calls are returned apart
+    add_special_tokens: bool = True  # such as BOS. A chat template writes its own.
+    chat: PromptEnd | None = None  # for a chat
+    in_pieces: bool = False  # its text is read into reasoning, content and tool calls
+    separates_reasoning: bool = False  # the reasoning is not a part of the content
 
 
 def answer_format(sampling: Sampling, response: ResponseFormat | None = None) -> formats.Format | None:
@@ -58,12 +63,23 @@ def answer_format(sampling: Sampling, response: ResponseFormat | None = None) ->
     return next(iter(found.values()), None)
 
 
-def text_rules(wishes: list[Wish], markers: frozenset[str]) -> Iterator[TextRules]:
-    compiled = compile_patterns(pattern for wish in wishes for pattern in _listed(wish.sampling.stop_regex))
-    for wish in wishes:
-        s, kept = wish.sampling, markers if wish.in_pieces else frozenset()
-        patterns = tuple(compiled[pattern] for pattern in _listed(s.stop_regex))
-        yield TextRules(_listed(s.stop), bool(s.no_stop_trim), s.skip_special_tokens is not False, patterns, kept)
+def stop_patterns(wishes: list[Wish]) -> dict[str, regex.Pattern[str]]:
+    return compile_patterns(pattern for wish in wishes for pattern in _listed(wish.sampling.stop_regex))
+
+
+def text_rules(wish: Wish, plan: Plan, compiled: dict[str, regex.Pattern[str]]) -> TextRules:
+    """The text of an answer under a grammar is all that the grammar saw, with any first space and special tokens."""
+    sampling, exact = wish.sampling, wish.wanted.exact
+    keep_stop = bool(sampling.no_stop_trim or sampling.include_stop_str_in_output)
+    return TextRules(
+        stop=_listed(sampling.stop),
+        patterns=tuple(compiled[pattern] for pattern in _listed(sampling.stop_regex)),
+        keep_stop=keep_stop,
+        skip_special=sampling.skip_special_tokens is not False,
+        under_grammar=wish.wanted.answer is not None,
+        markers=plan.markers if wish.in_pieces else (),
+        continues_prompt=wish.chat is None or bool(wish.chat.continued) or exact,
+    )
 
 
 def check_tokens(wish: Wish, prompt: list[int], limits: Ready) -> None:
@@ -139,7 +155,7 @@ def resumed_room(room: Room, choice: int) -> Room:
 
 def _response_format(response: ResponseFormat) -> formats.Format | None:
     if response.type == "structural_tag":
-        fields = {"structures": response.structures, "triggers": response.triggers, "format": response.format}
+        fields = {name: getattr(response, name) for name in ("structures", "triggers", "at_least_one", "format")}
         return formats.structural_tag({name: value for name, value in fields.items() if value is not None})
     if response.type == "text":
         return None

@@ -1,4 +1,7 @@
-"""Request bodies. Routers send nulls and fields of their own, so null is the default and the unknown is ignored."""
+"""Request bodies. Routers send nulls and fields of their own, so null is the default and the unknown is ignored.
+
+Each field of OpenAI, vLLM or SGLang that would change the answer is here: with its type, or as `Refused`.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -43,12 +46,23 @@ class Sampling(Defaults, kw_only=True):
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
+    include_stop_str_in_output: bool | None = None  # vLLM's name for the same
     skip_special_tokens: bool | None = None
     stream_interval: Annotated[int, Meta(ge=1)] | None = None
     json_schema: str | Json | None = None
     regex: str | None = None
     ebnf: str | None = None
     structural_tag: str | Json | None = None
+    allowed_token_ids: Refused = None
+    bad_words: Refused = None
+    beam_width: Refused = None
+    logits_processors: Refused = None
+    logprob_token_ids: Refused = None
+    repetition_detection: Refused = None
+    thinking_token_budget: Refused = None
+    truncate_prompt_tokens: Refused = None
+    use_beam_search: Refused = None
+    watermarking: Refused = None
 
 
 class NativeSampling(Sampling, kw_only=True):
@@ -56,7 +70,9 @@ class NativeSampling(Sampling, kw_only=True):
     min_new_tokens: Count | None = None
     sampling_seed: int | None = None
     max_tokens: Refused = None  # the OpenAI spellings
+    min_tokens: Refused = None
     seed: Refused = None
+    watermark: Refused = None
 
 
 class Bootstrap(Struct, kw_only=True):
@@ -77,6 +93,7 @@ class Routing(Struct, kw_only=True):
     routed_dp_rank: Count | None = None
     stream: bool | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] | None = None
+    require_reasoning: bool | None = None  # the reply to a plain prompt begins inside reasoning
     image_data: Refused = None
     video_data: Refused = None
     audio_data: Refused = None
@@ -87,6 +104,25 @@ class Routing(Struct, kw_only=True):
     return_hidden_states: Refused = None
     return_routed_experts: Refused = None
     session_params: Refused = None
+    kv_transfer_params: Refused = None
+    ec_transfer_params: Refused = None
+    max_thinking_tokens: Refused = None
+    multi_item_delimiter_indices: Refused = None
+    positional_embed_overrides: Refused = None
+    prompt_embeds: Refused = None
+    return_flat_raw_top_logprobs: Refused = None
+    return_flat_raw_output_top_logprobs: Refused = None
+    return_indexer_topk: Refused = None
+    return_input_ids_in_sglext: Refused = None
+    return_output_ids_in_sglext: Refused = None
+    return_meta_info: Refused = None
+    return_prompt_text: Refused = None
+    return_prompt_token_ids: Refused = None
+    return_sampling_mask: Refused = None
+    return_token_ids: Refused = None
+    return_tokens_as_token_ids: Refused = None
+    vllm_xargs: Refused = None
+    watermark: Refused = None
 
 
 class GenerateBody(Struct, kw_only=True):
@@ -117,6 +153,7 @@ class ResponseFormat(Struct):
     schema: Json | None = None  # where some clients put it
     structures: list[Json] | None = None
     triggers: list[str] | None = None
+    at_least_one: bool | None = None
     format: Json | None = None
 
 
@@ -125,6 +162,9 @@ class OpenAIBody(Sampling, kw_only=True):
     max_tokens: Count | None = None
     min_tokens: Count | None = None
     seed: int | None = None
+    sampling_seed: int | None = None  # its name in SGLang's router
+    best_of: int | None = None
+    add_special_tokens: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     prompt_logprobs: Refused = None  # these are vLLM's
@@ -133,13 +173,17 @@ class OpenAIBody(Sampling, kw_only=True):
     guided_regex: Refused = None
     guided_choice: Refused = None
     guided_grammar: Refused = None
+    guided_whitespace_pattern: Refused = None
+
+    @property
+    def given_seed(self) -> int | None:
+        return self.sampling_seed if self.seed is None else self.seed
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
-    best_of: int | None = None
     suffix: Refused = None
 
 
@@ -171,6 +215,7 @@ class Message(Struct):
     tool_call_id: str | None = None
     function_call: Refused = None
     audio: Refused = None
+    tools: Refused = None
 
 
 class Function(Struct):
@@ -178,11 +223,13 @@ class Function(Struct):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    defer_loading: Refused = None
 
 
 class ToolDefinition(Struct):
     function: Function
     type: Literal["function"] = "function"
+    defer_loading: Refused = None
 
 
 class AllowedTools(Struct):
@@ -196,6 +243,15 @@ class ToolChoice(Struct):
     allowed_tools: AllowedTools | None = None
 
 
+class ReasoningOptions(Struct):
+    effort: Name | None = None
+    reasoning_effort: Name | None = None
+    enabled: bool | None = None
+    enable: bool | None = None
+    exclude: Refused = None
+    max_tokens: Refused = None
+
+
 class ChatBody(OpenAIBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
@@ -203,13 +259,26 @@ class ChatBody(OpenAIBody, kw_only=True):
     top_logprobs: TopLogprobs | None = None
     chat_template_kwargs: Json | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     reasoning_effort: Name | None = None
+    reasoning: ReasoningOptions | None = None
     separate_reasoning: bool | None = None
+    include_reasoning: bool | None = None
     tools: Annotated[list[ToolDefinition], Meta(max_length=limits.MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     functions: Refused = None
+    function_call: Refused = None
     audio: Refused = None
+    modalities: Refused = None
+    moderation: Refused = None
+    verbosity: Refused = None
+    web_search_options: Refused = None
+    chat_template: Refused = None
+    documents: Refused = None
+    echo: Refused = None
+    input_ids: Refused = None
+    task: Refused = None
 
 
 class AbortBody(Struct):

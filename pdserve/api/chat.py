@@ -5,13 +5,16 @@ from typing import Any
 
 from pdserve.api import conversation
 from pdserve.api.admission import Wish, answer_format
-from pdserve.api.bodies import ChatBody, ToolChoice
+from pdserve.api.bodies import ChatBody, Message, ReasoningOptions, ToolChoice
 from pdserve.api.choice import Choice
 from pdserve.api.dialect import encoded
 from pdserve.api.openai import OpenAIDialect, spell
-from pdserve.api.parsing import parse
+from pdserve.api.parsing import parse, refuse_unsupported
 from pdserve.errors import RequestError
+from pdserve.replies.opening import PromptEnd
 from pdserve.replies.pieces import Arguments, Call, Content, Reasoning, Tool, Wanted
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables that templates read
 
 
 class Chat(OpenAIDialect):
@@ -22,19 +25,23 @@ class Chat(OpenAIDialect):
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true")
         model, wanted = self.service.model, _wanted(body)
-        variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-        variables |= body.chat_template_kwargs or {}
+        variables = _template_variables(body)
         continues = bool(body.continue_final_message) and body.messages[-1].role == "assistant"
+        if continues and body.add_generation_prompt:
+            raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
         prompt = conversation.render(
             self.service.tokenizer,
             model.style,
             body.messages,
             tools=body.tools if wanted.choice != "none" else None,
             variables=variables,
-            add_generation_prompt=not continues,
+            add_generation_prompt=not continues and body.add_generation_prompt is not False,
             continue_final_message=continues,
         )
-        self._separates = body.separate_reasoning is not False
+        self._separates = model.style.separates_reasoning and body.separate_reasoning is not False
+        self._includes_reasoning = body.include_reasoning is not False
+        switched_off = any(variables.get(name) is False for name in THINKING_SWITCHES)
+        continued = _words(body.messages[-1]) if continues else ""
         self._calling, self._thinking = set[int](), set[int]()  # choices
         wish = Wish(
             prompt=prompt,
@@ -42,11 +49,13 @@ class Chat(OpenAIDialect):
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             default_tokens=model.defaults.max_new_tokens,
             min_tokens=body.min_tokens,
-            seed=body.seed,
+            seed=body.given_seed,
             top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
             wanted=wanted,
-            template_arguments=variables,
-            in_pieces=self._separates or wanted.choice != "none",
+            add_special_tokens=bool(body.add_special_tokens),
+            chat=PromptEnd(prompt, continued=continued, thinking=False if switched_off else None),
+            in_pieces=body.separate_reasoning is not False or wanted.choice != "none" or not self._includes_reasoning,
+            separates_reasoning=self._separates,
         )
         self.wishes = [wish]
 
@@ -72,6 +81,8 @@ class Chat(OpenAIDialect):
         arguments: defaultdict[int, list[str]] = defaultdict(list)
         calls: defaultdict[int, dict[str, Any]] = defaultdict(lambda: {"function": {}})
         for piece in choice.pieces:
+            if isinstance(piece, Reasoning) and not self._includes_reasoning:
+                continue
             if not self._separates and isinstance(piece, Reasoning) != (choice.index in self._thinking):
                 self._thinking ^= {choice.index}
                 texts["content"].append("<think>" if isinstance(piece, Reasoning) else "</think>")
@@ -104,8 +115,32 @@ class Chat(OpenAIDialect):
         return {"token": spell(piece), "logprob": logprob, "bytes": list(piece)}
 
 
+def _template_variables(body: ChatBody) -> dict[str, Any]:
+    """As in SGLang and vLLM, an effort also switches reasoning on or off. `chat_template_kwargs` have the last word."""
+    options = body.reasoning or ReasoningOptions()
+    refuse_unsupported(options)
+    effort = options.effort or options.reasoning_effort or body.reasoning_effort
+    enabled = options.enable if options.enabled is None else options.enabled
+    given = body.chat_template_kwargs or {}
+    variables: dict[str, Any] = {}
+    if effort:
+        variables["reasoning_effort"] = effort
+        enabled = effort != "none" if enabled is None else enabled
+    if enabled is not None and given.keys().isdisjoint(THINKING_SWITCHES):
+        variables |= dict.fromkeys(THINKING_SWITCHES, enabled)
+    return variables | given
+
+
+def _words(message: Message) -> str:
+    if isinstance(message.content, list):
+        return "\n".join(part.text for part in message.content if part.text)
+    return message.content or ""
+
+
 def _wanted(body: ChatBody) -> Wanted:
     functions = [tool.function for tool in body.tools or ()]
+    for definition in (*(body.tools or ()), *functions):
+        refuse_unsupported(definition)
     tools = {each.name: Tool(each.name, each.parameters, bool(each.strict)) for each in functions}
     if len(tools) < len(functions):
         raise RequestError("two tools have the same name")

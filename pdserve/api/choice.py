@@ -56,7 +56,8 @@ class Choice:
 
     def __init__(self, index: int, number: int, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self.index, self.number, self.prompt = index, number, prompt  # among the body's choices, and its prompt's
-        self.stream = TextStream(tokenizer, prompt.request.prompt, prompt.rules)
+        answer_finder = prompt.plan.reader() if prompt.wish.separates_reasoning else None
+        self.stream = TextStream(tokenizer, prompt.request.prompt, prompt.rules, answer_finder)
         self._tokenizer, self._reader = tokenizer, prompt.plan.reader()
         self.tokens: list[Token] = []
         self.text = ""
@@ -83,9 +84,10 @@ class Choice:
             return
         self.tokens.append(token)
         self.preemptions, self.replica = output.preemptions, output.replica
-        hidden = output.finish == "stop" and not prompt.rules.keep_stop
+        ends_text = output.finish == "stop"
+        shown = None if ends_text and not prompt.rules.keep_stop else token.id
         may_stop = len(self.tokens) > prompt.request.params.min_new_tokens
-        text = self.stream.push(None if hidden else token.id, last=bool(output.finish), may_stop=may_stop)
+        text = self.stream.push(shown, last=bool(output.finish), may_stop=may_stop, ends_text=ends_text)
         if handed_over:
             self.finish = NO_TOKENS
         elif self.stream.matched is not None:
@@ -94,14 +96,14 @@ class Choice:
             self.finish = {"type": "stop", "matched": token.id}
         elif output.finish == "length":
             self.finish = {"type": "length", "length": len(self.tokens)}
-        self._read(text, token.id)
+        self._read(text, token.id, cut=not ends_text or self.stream.matched is not None)
 
     def abort(self) -> None:
         """What was held back stays back, since it may be the start of a stop string."""
         self.finish = {"type": "abort", "message": ABORTED.message, "status_code": None, "err_type": None}
-        self._read("", None)
+        self._read("", None, cut=True)
 
-    def _read(self, text: str, token: int | None) -> None:
+    def _read(self, text: str, token: int | None, *, cut: bool) -> None:
         self.text += text
         reader, in_pieces = self._reader, self.prompt.wish.in_pieces
         if reader is None or not in_pieces:
@@ -109,6 +111,6 @@ class Choice:
         if reader is not None:
             if not in_pieces:  # it only counts, and needs the markers that the text lacks
                 text = "" if token is None else self._tokenizer.piece(token).decode(errors="replace")
-            reasoning, pieces = reader.reasoning, reader.push(text, last=self.finish is not None)
+            reasoning, pieces = reader.reasoning, reader.push(text, last=self.finish is not None, cut=cut)
             self.pieces += pieces if in_pieces else ()
             self.reasoning_tokens += token is not None and (reasoning or reader.reasoning)

@@ -10,7 +10,6 @@ from pdserve.api.choice import Choice, Prompt
 from pdserve.api.dialect import encoded
 from pdserve.api.openai import OpenAIDialect, spell
 from pdserve.api.parsing import parse, split_prompts
-from pdserve.errors import RequestError
 from pdserve.replies.pieces import Wanted
 from pdserve.sampling.params import Token
 
@@ -23,8 +22,6 @@ class Completions(OpenAIDialect):
 
     def read(self, raw: bytearray) -> None:
         self._begin(body := parse(raw, CompletionBody))
-        if body.best_of not in (None, 1, body.n):
-            raise RequestError("best_of is not supported, unless it is 1 or n")
         wanted = Wanted(answer=answer_format(body, body.response_format))
         self.wishes = [
             Wish(
@@ -33,10 +30,11 @@ class Completions(OpenAIDialect):
                 max_tokens=body.max_tokens,
                 default_tokens=self.service.model.defaults.max_new_tokens or DEFAULT_TOKENS,
                 min_tokens=body.min_tokens,
-                seed=body.seed,
+                seed=body.given_seed,
                 top_logprobs=body.logprobs,
                 listed_from=0 if body.echo and body.logprobs is not None else None,
                 wanted=wanted,
+                add_special_tokens=body.add_special_tokens is not False,
             )
             for prompt in split_prompts(body.prompt)[0]
         ]
@@ -54,8 +52,8 @@ class Completions(OpenAIDialect):
             tokens = chain(zip(prompt.scored(), self._offsets(prompt, echo), strict=False), tokens)
         piece, logprobs = self.service.tokenizer.piece, {name: list[Any]() for name in COLUMNS}
         for token, offset in tokens:
-            top: dict[str, float] = {}
-            for other, logprob in token.top:
+            top: dict[str, float | None] = {}
+            for other, logprob in (*token.top, (token.id, token.logprob)):  # OpenAI always lists the sampled one
                 top.setdefault(spell(piece(other)), logprob)  # of two that read alike, the likelier
             row = spell(piece(token.id)), token.logprob, None if token.logprob is None else encoded(top), offset
             for column, value in zip(logprobs.values(), row, strict=True):

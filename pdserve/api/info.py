@@ -41,6 +41,7 @@ def routes(worker: Worker) -> APIRouter:
     async def server_info() -> Any:
         service = worker.serving()
         config, limits = dataclasses.replace(service.config, role=worker.engine.role), service.limits
+        style = service.model.style
         flags = {field.name: vars(config)[field.name] for field in dataclasses.fields(config)}
         shown = {
             "lb_url": config.lb_url and re.sub(r"//[^/]*@", "//", config.lb_url),
@@ -49,7 +50,8 @@ def routes(worker: Worker) -> APIRouter:
             "context_length": limits.context_length,
             "max_total_tokens": limits.pool_tokens,
             "max_running_requests": limits.max_running,
-            "tool_call_parser": service.model.style.tool_format,
+            "tool_call_parser": style.tool_format,
+            "reasoning_parser": style.reasoning_format if style.separates_reasoning else None,
             **msgspec.to_builtins(limits.footing),
             # As SGLang spells them:
             "disaggregation_mode": "null" if config.role == "colocated" else config.role,

@@ -21,6 +21,8 @@ class OpenAIDialect(Dialect):
         """Fills in the model's defaults."""
         model = self.service.model
         refuse_unsupported(body)
+        if body.best_of not in (None, 1, body.n):
+            raise RequestError("best_of is not supported, unless it is 1 or n")
         if (body.model or "").startswith(f"{model.name}:"):
             raise RequestError(f"the model {body.model} names a LoRA adapter, and LoRA is not supported")
         for name in Defaults.__struct_fields__:

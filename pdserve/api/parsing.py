@@ -61,23 +61,49 @@ def for_each(name: str, field: Item | list[Item], prompts: int) -> list[Item]:
 
 WAYS_OUT = {
     "max_tokens": "in sampling_params it is spelled max_new_tokens",
+    "min_tokens": "in sampling_params it is spelled min_new_tokens",
     "seed": "in sampling_params it is spelled sampling_seed",
     "prompt_logprobs": "use echo with logprobs",
     "functions": "use tools",
-    "function_call": "use tool_calls",
+    "function_call": "use tool_choice and tool_calls",
+    "allowed_token_ids": "use logit_bias or regex",
+    "bad_words": "use logit_bias",
+    "logprob_token_ids": "use token_ids_logprob on /generate",
+    "truncate_prompt_tokens": "send a shorter prompt",
+    "return_token_ids": "/generate returns output_ids",
+    "input_ids": "send token ids to /v1/completions or /generate",
+    "chat_template": "start the workers with --chat-template",
+    "documents": "put them in a message",
+    "modalities": 'the only one is "text"',
     **dict.fromkeys(
         ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         "use response_format, regex or ebnf",
     ),
 }
+HARMLESS_VALUES: dict[str, tuple[object, ...]] = {  # which ask for what happens anyway
+    "beam_width": (1,),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "thinking_token_budget": (-1,),
+    "verbosity": ("medium",),
+}
 
 
 def refuse_unsupported(body: Struct) -> None:
-    """Ignoring one of these would give an answer to another question. Routers send them null, false or empty."""
+    """Ignoring one of these would give an answer to another question."""
     for name in _refused(body.__class__):
         value = getattr(body, name)
-        if any(item or type(item) is int for item in (value if isinstance(value, list) else [value])):
+        if value is not None and _asks_for_something(name, value):
             raise RequestError(f"{name} is not supported" + (f": {WAYS_OUT[name]}" if name in WAYS_OUT else ""))
+
+
+def _asks_for_something(name: str, value: object) -> bool:
+    """Routers fill in fields that the client left out, with null, false or an empty value."""
+    if name == "web_search_options":  # an empty object turns the search on
+        return True
+    if value in HARMLESS_VALUES.get(name, ()):
+        return False
+    return any(item or type(item) is int for item in (value if isinstance(value, list) else [value]))
 
 
 @functools.cache

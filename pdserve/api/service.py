@@ -28,6 +28,7 @@ from pdserve.grammars.compiler import Compiler
 from pdserve.grammars.formats import Format
 from pdserve.grammars.interface import Grammar
 from pdserve.protocol import Cancel, Ready, Reject
+from pdserve.replies.opening import PromptEnd
 from pdserve.replies.style import Plan
 from pdserve.request import Request, Room
 from pdserve.sampling.params import SamplingParams
@@ -35,7 +36,7 @@ from pdserve.sampling.params import SamplingParams
 if TYPE_CHECKING:
     from pdserve.api.dialect import Dialect
 
-PROMPT_END_TOKENS = 64  # that show whether reasoning has begun
+PROMPT_END_TOKENS = 1024  # of a plain prompt, which show whether reasoning has begun
 
 
 class Service:
@@ -70,14 +71,14 @@ class Service:
         fields: dict[str, Any] = {"rid": routing.rid, "extra_key": routing.extra_key, "cache_salt": routing.cache_salt}
         names = zip(*(for_each(name, value, len(wishes)) for name, value in fields.items()), strict=True)
         role, replica = caller.role, self._replica(routing, caller.own_role)
-        rules = admission.text_rules(wishes, self.model.style.markers)
+        patterns = admission.stop_patterns(wishes)
         choices: list[Choice] = []
         for index, (wish, (rid, *keys)) in enumerate(zip(wishes, names, strict=True)):
             if index:
                 await asyncio.sleep(0)  # a large batch must not hold up streams and health checks
             room = self._room(bootstrap, index, role)
             tokens = await self._tokens(wish)
-            params, plan = self._settle(wish, tokens, role)
+            params, plan = self._settle(wish, tokens, role, routing)
             params = cost.charge(wish, len(tokens), params)
             grammar = None if plan.format is None else await self._grammar(plan.format)
             request = Request(
@@ -94,7 +95,8 @@ class Service:
                 local_below=caller.local_below if role == "decode" else 0,
                 sends=role == "prefill" and room is not None,
             )
-            prompt = Prompt(index, rid or uuid.uuid4().hex, wish, request, next(rules), plan, caller.request_id)
+            rules = admission.text_rules(wish, plan, patterns)
+            prompt = Prompt(index, rid or uuid.uuid4().hex, wish, request, rules, plan, caller.request_id)
             choices += [Choice(len(choices) + at, at, prompt, self.tokenizer) for at in range(params.choices)]
         return choices
 
@@ -140,13 +142,16 @@ class Service:
     async def _tokens(self, wish: Wish) -> list[int]:
         if not isinstance(wish.prompt, str):
             return wish.prompt
-        plain = wish.template_arguments is None
-        return await self.tokenizer.encode(wish.prompt, self.limits.context_length, special_tokens=plain)
+        limit = self.limits.context_length
+        return await self.tokenizer.encode(wish.prompt, limit, special_tokens=wish.add_special_tokens)
 
-    def _settle(self, wish: Wish, tokens: list[int], role: Role) -> tuple[SamplingParams, Plan]:
+    def _settle(self, wish: Wish, tokens: list[int], role: Role, routing: Routing) -> tuple[SamplingParams, Plan]:
         admission.check_tokens(wish, tokens, self.limits)
-        end = self.tokenizer.decode(tokens[-PROMPT_END_TOKENS:])
-        plan = self.model.style.plan(end, wish.wanted, wish.template_arguments or {})
+        prompt_end = wish.chat
+        if prompt_end is None:
+            text = self.tokenizer.decode(tokens[-PROMPT_END_TOKENS:]) if self.model.style.reasoning_format else ""
+            prompt_end = PromptEnd(text, is_chat=False, thinking=routing.require_reasoning)
+        plan = self.model.style.plan(prompt_end, wish.wanted)
         endless = wish.sampling.ignore_eos and plan.format is None  # nothing can follow the end of a grammar
         end_of_text = set() if endless else self.model.end_of_text
         return admission.sampling_params(wish, len(tokens), self.limits, role, end_of_text), plan

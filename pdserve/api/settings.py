@@ -69,14 +69,31 @@ def chat_template(config: WorkerConfig) -> str | None:
 
 
 def describe(config: WorkerConfig, folder: Path, tokenizer: "Tokenizer") -> Model:
-    return Model(
-        config.served_model_name or config.model,
-        files.read_json(folder / "config.json"),
-        files.end_of_text_ids(folder) | tokenizer.end_of_text,
-        _defaults(folder / "generation_config.json") if config.sampling_defaults == "model" else GenerationConfig(),
-        style.Style(config.tool_call_parser, config.reasoning_parser, tokenizer.chat_template),
-        {"chat template": hashlib.blake2b((tokenizer.chat_template or "").encode(), digest_size=4).hexdigest()},
-    )
+    end_of_text = files.end_of_text_ids(folder) | tokenizer.end_of_text
+    defaults = GenerationConfig()
+    if config.sampling_defaults == "model":
+        defaults = _defaults(folder / "generation_config.json")
+    reply_style = style.Style(config.tool_call_parser, config.reasoning_parser, tokenizer.chat_template)
+    given_defaults = {name: value for name, value in msgspec.structs.asdict(defaults).items() if value is not None}
+    given_defaults.pop("do_sample", None)  # it is in the temperature by now
+    # Whatever changes an answer here, so that a stream goes on only at a worker that would have begun it alike.
+    fingerprint = {
+        "chat template": _digest(tokenizer.chat_templates),
+        "special tokens": _digest([sorted(tokenizer.special.items()), tokenizer.named_special_tokens]),
+        "tokens around a prompt": f"{tokenizer.added_before} and {tokenizer.added_after}",
+        "end-of-text tokens": str(sorted(end_of_text)),
+        "sampling defaults": msgspec.json.encode(given_defaults).decode(),
+        "--tool-call-parser": str(reply_style.tool_format),
+        "--reasoning-parser": reply_style.describe_reasoning(),
+        "--grammar-backend": config.grammar_backend,
+        "--constrained-json-disable-any-whitespace": str(config.constrained_json_disable_any_whitespace),
+    }
+    name = config.served_model_name or config.model
+    return Model(name, files.read_json(folder / "config.json"), end_of_text, defaults, reply_style, fingerprint)
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(msgspec.json.encode(value), digest_size=8).hexdigest()
 
 
 def _defaults(path: Path) -> GenerationConfig:

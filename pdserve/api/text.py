@@ -4,66 +4,123 @@ from dataclasses import dataclass
 
 import regex
 
-from pdserve.api.stops import Stops
+from pdserve.api.detokenizer import Detokenizer
+from pdserve.api.stops import Stop, Stops
 from pdserve.api.tokenizer import Tokenizer
-
-CONTEXT_TOKENS = 4  # some tokenizers drop the space before the first word of whatever they decode
-CHARACTER_TOKENS = 4  # the most that one character takes
+from pdserve.replies.reader import Reader
 
 
 @dataclass(frozen=True)
 class TextRules:
     stop: tuple[str, ...] = ()
+    patterns: tuple[regex.Pattern[str], ...] = ()
     keep_stop: bool = False
     skip_special: bool = True
-    patterns: tuple[regex.Pattern[str], ...] = ()
-    markers: frozenset[str] = frozenset()  # special tokens that are never skipped
+    under_grammar: bool = False  # the client's, so any special token before the end is one that it spelled out
+    markers: tuple[str, ...] = ()  # of reasoning and calls. The special tokens in them are never skipped.
+    continues_prompt: bool = True  # otherwise the text is decoded by itself, as a message is
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], rules: TextRules) -> None:
-        self._tokenizer, self._rules, self._stops = tokenizer, rules, Stops(rules.stop, rules.patterns)
-        # Starting inside a character would spoil the whole run of byte tokens, new ones included.
-        tails = (prompt[-count:] for count in range(CONTEXT_TOKENS, CONTEXT_TOKENS + CHARACTER_TOKENS))
-        whole = (tail for tail in tails if not tokenizer.decode(tail).startswith("\ufffd"))
-        self._window = next(whole, prompt[-CONTEXT_TOKENS:])  # decoded together
-        self._fresh = len(self._window)  # those from here on have given no text yet
-        self._held = ""  # might be the start of a stop string
-        self._length = 0
-        self.offsets: list[int] = []  # of the character in which each token begins
+    """Offsets count characters from the start of the text that has not been returned yet."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], rules: TextRules, answer_finder: Reader | None = None
+    ) -> None:
+        """With an `answer_finder`, stop rules pass over the reasoning, bar those that spell a marker."""
+        self._tokenizer, self._rules = tokenizer, rules
+        self._detokenizer = Detokenizer(tokenizer, prompt if rules.continues_prompt else None)
+        self._answer_finder = answer_finder if rules.stop or rules.patterns else None
+        self._stops = self._stops_in_reasoning() if self._answer_finder else Stops(rules.stop, rules.patterns)
+        self._held = ""  # final, but it may be the start of a stop string
+        self._hidden: list[range] = []  # of `_held`: skipped special tokens, which only the stop rules see
+        self._search_from = 0  # no stop can begin before this
+        self._num_released_chars = 0
+        self._num_decoded_chars = 0
+        self.offsets: list[int] = []  # in the whole text, of the character in which each token begins
         self.matched: str | None = None
 
-    def push(self, token: int | None, *, last: bool, may_stop: bool = True) -> str:
-        """The text that is now certain. Once `matched` is set, the stream is over."""
-        if token is not None and self._is_shown(token):
-            self._window.append(token)
-        self.offsets.append(self._length)
-        text = self._held + self._decode(last)
-        self._length += len(text) - len(self._held)
-        stop, certain = self._stops.find(text)
+    def push(self, token: int | None, *, last: bool, may_stop: bool = True, ends_text: bool = False) -> str:
+        """The text that is now certain. Once `matched` is set, the stream is over. `ends_text` marks a stop token."""
+        num_held, old_tentative = len(self._held), self._detokenizer.tentative
+        self.offsets.append(self._num_decoded_chars + len(old_tentative))
+        if token is not None:
+            self._append(token, ends_text)
+        if last:
+            self._hold(self._detokenizer.flush())
+        text = self._held + self._detokenizer.tentative
+        if not text.startswith(old_tentative, num_held):  # those bytes turned out not to be text
+            self._search_from = min(self._search_from, num_held)
+        if self._answer_finder is not None:
+            self._answer_finder.push(self._held[num_held:], last=last)
+
+        stop = self._find_stop(text)
         if stop is not None and may_stop:
-            self.matched = stop.rule
-            return text[: stop.end if self._rules.keep_stop else stop.start]
-        text, self._held = (text, "") if last else (text[:certain], text[certain:])
-        self._stops.passed(text)
-        return text
+            return self._end_at(stop, text)
+        return self._release(len(self._held) if last else min(self._search_from, len(self._held)))
 
-    def _is_shown(self, token: int) -> bool:
+    def _append(self, token: int, ends_text: bool) -> None:
         spelling = self._tokenizer.special.get(token)
-        skipped = self._rules.skip_special and spelling is not None and spelling not in self._rules.markers
-        return not skipped and bool(self._tokenizer.piece(token))
+        if spelling is None or self._is_shown(spelling, ends_text):
+            if self._tokenizer.has_token(token):
+                self._hold(self._detokenizer.push(token))
+        elif self._is_named_by_stop_rule(spelling):
+            self._hold(self._detokenizer.flush())
+            self._hidden.append(range(len(self._held), len(self._held) + len(spelling)))
+            self._held += spelling
 
-    def _decode(self, last: bool) -> str:
-        decode, window, stop = self._tokenizer.decode, self._window, len(self._window)
-        if stop == self._fresh:
-            return ""
-        before, after = decode(window[: self._fresh]), decode(window)
-        if after.endswith("\ufffd") and not last:
-            # It may be the start of a character. In a long run of such bytes, the earlier ones cannot be.
-            stop -= CHARACTER_TOKENS
-            if stop - self._fresh < CHARACTER_TOKENS or not after[:-1].startswith(after := decode(window[:stop])):
-                return ""
-        if len(after) <= len(before):
-            return ""
-        self._window, self._fresh = window[self._fresh :], stop - self._fresh
-        return after[len(before) :]
+    def _is_shown(self, special: str, ends_text: bool) -> bool:
+        rules = self._rules
+        if not rules.skip_special or (rules.under_grammar and not ends_text):
+            return True
+        return any(special in marker for marker in rules.markers)
+
+    def _hold(self, text: str) -> None:
+        self._held += text
+        self._num_decoded_chars += len(text)
+
+    def _is_named_by_stop_rule(self, spelling: str) -> bool:
+        patterns = (pattern.pattern.replace("\\", "") for pattern in self._rules.patterns)
+        return any(spelling in rule for rule in (*self._rules.stop, *patterns))
+
+    def _stops_in_reasoning(self) -> Stops:
+        def spells_marker(rule: str) -> bool:
+            return any(marker in rule for marker in self._rules.markers) or self._tokenizer.spells_special(rule)
+
+        patterns = (pattern for pattern in self._rules.patterns if spells_marker(pattern.pattern.replace("\\", "")))
+        return Stops(tuple(filter(spells_marker, self._rules.stop)), tuple(patterns))
+
+    def _find_stop(self, text: str) -> Stop | None:
+        finder = self._answer_finder
+        if finder is None:
+            return self._search(text)
+        reasoning_end = finder.num_chars_before_answer - self._num_released_chars
+        stop = self._search(text)
+        if not finder.answering:
+            self._search_from = min(self._search_from, reasoning_end)
+            return stop
+        self._answer_finder = None
+        self._stops, self._search_from = Stops(self._rules.stop, self._rules.patterns), reasoning_end
+        return min(filter(None, (stop, self._search(text))), default=None)
+
+    def _search(self, text: str) -> Stop | None:
+        start = self._search_from
+        stop, num_clear = self._stops.find(text[start:])
+        self._stops.passed(text[start : start + num_clear])
+        self._search_from += num_clear
+        return stop and Stop(start + stop.end, start + stop.start, stop.rule)
+
+    def _end_at(self, stop: Stop, text: str) -> str:
+        self.matched, self._held = stop.rule, text
+        return self._release(stop.start) + (text[stop.start : stop.end] if self._rules.keep_stop else "")
+
+    def _release(self, length: int) -> str:
+        text, self._held = self._held[:length], self._held[length:]
+        self._search_from -= length
+        self._num_released_chars += length
+        if self._hidden:
+            for span in reversed(self._hidden):
+                text = text[: span.start] + text[span.stop :]
+            left = (span for span in self._hidden if span.stop > length)
+            self._hidden = [range(max(0, span.start - length), span.stop - length) for span in left]
+        return text

@@ -5,18 +5,20 @@ import functools
 import inspect
 import re
 import tempfile
-from itertools import accumulate
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from pdserve.errors import RequestError, StartupError, one_line
 from pdserve.grammars.vocabulary import BYTE_LETTERS, Vocabulary
-from pdserve.models.files import TOKENIZER_FILES, read_text
+from pdserve.models.files import TOKENIZER_FILES, read_json, read_text
 
 INLINE_CHARACTERS = 4000  # longer texts are tokenized on a thread, so that streams keep flowing
 USUAL_CHARACTERS = 5  # of a token
 SLICE_CHARACTERS = 16384
 SEAM_TOKENS = 16  # more than cutting a text can add to its count
+BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+BOS_SWITCH_CLASSES = ("Llama", "CodeLlama", "Gemma", "Cohere")  # of tokenizers whose BOS `add_bos_token` can take away
 
 
 class Tokenizer:
@@ -26,20 +28,71 @@ class Tokenizer:
         self.has_text = any((folder / name).exists() for name in TOKENIZER_FILES)
         self.end_of_text: set[int] = set()
         self.special: dict[int, str] = {}  # and how they are spelled
+        self.byte_tokens: frozenset[int] = frozenset()  # those of byte fallback, such as <0x0A>
+        self.plain_word: list[int] = []  # one ordinary token, to decode others in the middle of a text
+        self.added_before: list[int] = []  # the special tokens around a prompt, such as BOS
+        self.added_after: list[int] = []
         self.piece = functools.cache(self._piece)
+        self._size = 0
         if self.has_text:
             self._inner = _load(folder)
             self._inner.chat_template = chat_template or self._inner.chat_template
             self.end_of_text = {self._inner.eos_token_id} - {None}
-            self.special = {
-                id: token.content for id, token in self._inner.added_tokens_decoder.items() if token.special
-            }
-            self._longest_token = max(len(self._inner.convert_ids_to_tokens(i) or "") for i in range(len(self._inner)))
+            self._survey_vocabulary()
+            self._find_added_tokens(folder / "tokenizer_config.json")
+
+    def _survey_vocabulary(self) -> None:
+        self.special = {id: token.content for id, token in self._inner.added_tokens_decoder.items() if token.special}
+        spellings = {id: spelling for spelling, id in self._inner.get_vocab().items()}
+        self._size = max(spellings) + 1
+        self._gaps = frozenset(range(self._size) - spellings.keys())
+        self._longest_token = max(map(len, spellings.values()))
+        like_bytes = (id for id, spelling in spellings.items() if BYTE_TOKEN.fullmatch(spelling))
+        self.byte_tokens = frozenset(id for id in like_bytes if self.decode([id]) != spellings[id])
+        words = (id for id in range(self._size) if spellings.get(id, "").isascii() and spellings.get(id, "").isalpha())
+        self.plain_word = list(islice(words, 1))
+
+    def _find_added_tokens(self, config_path: Path) -> None:
+        """transformers 5 passes over `add_bos_token` beside a tokenizer.json, but DeepSeek's models rely on it."""
+        encoded = self._inner("a", return_special_tokens_mask=True)
+        is_added = encoded["special_tokens_mask"]
+        num_before = len(list(takewhile(bool, is_added)))
+        num_after = len(list(takewhile(bool, reversed(is_added[num_before:]))))
+        self.added_before = encoded["input_ids"][:num_before]
+        self.added_after = encoded["input_ids"][len(is_added) - num_after :]
+
+        config = read_json(config_path) if config_path.exists() else {}
+        add_bos, bos = config.get("add_bos_token"), self._inner.bos_token_id
+        if add_bos is True and bos is not None and not self.added_before:
+            self.added_before = [bos]
+        elif add_bos is False and str(config.get("tokenizer_class")).startswith(BOS_SWITCH_CLASSES):
+            self.added_before = [token for token in self.added_before if token != bos]
+
+    def has_token(self, token: int) -> bool:
+        """A model may have more logits than its tokenizer has tokens."""
+        return 0 <= token < self._size and token not in self._gaps
+
+    def spells_special(self, text: str) -> bool:
+        return self._special_spellings.search(text) is not None
+
+    @functools.cached_property
+    def _special_spellings(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, filter(None, self.special.values()))) or "(?!)")
+
+    @property
+    def named_special_tokens(self) -> dict[str, str]:
+        """Such as `bos_token`, which chat templates write."""
+        return dict(sorted(self._inner.special_tokens_map.items())) if self.has_text else {}
+
+    @property
+    def chat_templates(self) -> dict[str, str] | str | None:
+        """The only one, or all by name."""
+        return self._inner.chat_template if self.has_text else None
 
     @property
     def chat_template(self) -> str | None:
         """Of several, the one that renders tools."""
-        template = self._inner.chat_template if self.has_text else None
+        template = self.chat_templates
         return template.get("tool_use", template.get("default")) if isinstance(template, dict) else template
 
     def vocabulary(self, size: int, end_of_text: set[int]) -> Vocabulary:
@@ -48,12 +101,13 @@ class Tokenizer:
         return Vocabulary.of(self._inner, size, end_of_text)
 
     async def encode(self, text: str, limit: int, *, special_tokens: bool) -> list[int]:
+        """With `special_tokens`, the prompt gets those that the model expects, but no BOS if it starts with one."""
         self._require_text()
         if not text:
             raise RequestError("the prompt is empty")
 
         def encode(part: str) -> list[int]:
-            return list(self._inner.encode(part, add_special_tokens=special_tokens, verbose=False))
+            return list(self._inner.encode(part, add_special_tokens=False, verbose=False))
 
         def within_limit() -> list[int]:
             """A text that looks too long is counted in slices first, to spend no more on it than on one that fits."""
@@ -65,7 +119,11 @@ class Tokenizer:
                 )
             return encode(text)
 
-        return encode(text) if len(text) <= INLINE_CHARACTERS else await asyncio.to_thread(within_limit)
+        tokens = encode(text) if len(text) <= INLINE_CHARACTERS else await asyncio.to_thread(within_limit)
+        if not special_tokens:
+            return tokens
+        already_there = tokens[: len(self.added_before)] == self.added_before
+        return [*([] if already_there else self.added_before), *tokens, *self.added_after]
 
     def decode(self, ids: list[int], *, skip_special: bool = False) -> str:
         if not self.has_text:
@@ -74,15 +132,15 @@ class Tokenizer:
 
     def _piece(self, token: int) -> bytes:
         """A token's own bytes, which may be part of a character."""
-        spelling = self._inner.convert_ids_to_tokens(token) if self.has_text and token >= 0 else None
-        if spelling is None:
+        if not self.has_token(token):
             return b""
-        text = self.decode([token])
-        if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+        spelling = self._inner.convert_ids_to_tokens(token)
+        if token in self.byte_tokens:
             return bytes.fromhex(spelling[3:5])
+        text = self.decode([*self.plain_word, token]).removeprefix(self.decode(self.plain_word))
         if "\ufffd" in text and all(letter in BYTE_LETTERS for letter in spelling):
             return bytes(BYTE_LETTERS[letter] for letter in spelling)
-        return (spelling.replace("\u2581", " ") if spelling.startswith("\u2581") else text).encode()
+        return text.encode()
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any], **options: Any) -> str:
         """`options` are those of transformers, and `variables` the client's."""

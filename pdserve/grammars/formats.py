@@ -59,7 +59,8 @@ def structural_tag(given: dict[str, Any] | str) -> Format:
         }
         for structure in structures
     ]
-    return {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}
+    at_least_one = tag.get("at_least_one") or False
+    return {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags, "at_least_one": at_least_one}
 
 
 def check_size(size: int, what: str) -> None:

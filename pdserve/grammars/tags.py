@@ -106,10 +106,12 @@ class Reader:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._schemas: dict[bytes, e.Json] = {}  # so that one which stands in several places is compiled once
         spellings = sorted(filter(None, vocabulary.special), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
     def read(self, format_json: bytes) -> e.Expression:
+        self._schemas.clear()
         try:
             return self._read(_DECODER.decode(format_json), [])
         except msgspec.ValidationError as error:
@@ -126,7 +128,10 @@ class Reader:
                 if node.style != "json" or node.excludes:
                     what = "excludes" if node.excludes else f"the style {node.style}"
                     raise GrammarError(f"json_schema with {what} is not supported")
-                return e.Json(simplify(node.json_schema))
+                key = msgspec.json.encode(node.json_schema)
+                if key not in self._schemas:
+                    self._schemas[key] = e.Json(simplify(node.json_schema))
+                return self._schemas[key]
             case AnyText():
                 if node.max_tokens is not None or node.max_chars is not None:
                     raise GrammarError("any_text with max_tokens or max_chars is not supported; use a regex")

@@ -42,12 +42,13 @@ def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
     """Steps that only trim the start of a text are left out, since an answer continues its prompt."""
     steps = list(_steps(decoder))
     kinds = {step["type"] for step in steps}
-    if unknown := kinds - {"ByteLevel", "ByteFallback", "Replace", "Metaspace", "Fuse", "Strip"}:
-        raise RequestError(
-            f"structured output does not support this model's tokenizer, whose decoder is {min(unknown)}"
-        )
+    for at, step in enumerate(steps):
+        if not _is_token_by_token(step, fused=any(before["type"] == "Fuse" for before in steps[:at])):
+            raise RequestError(
+                f"structured output does not support this model's tokenizer, whose decoder has this {step['type']} step"
+            )
     swaps = [(step["replacement"], " ") for step in steps if step["type"] == "Metaspace"]
-    swaps += [(next(iter(step["pattern"].values())), step["content"]) for step in steps if step["type"] == "Replace"]
+    swaps += [(step["pattern"]["String"], step["content"]) for step in steps if step["type"] == "Replace"]
 
     def spell(word: str) -> bytes:
         for old, new in swaps:
@@ -59,6 +60,16 @@ def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
         return word.encode()
 
     return spell
+
+
+def _is_token_by_token(step: dict[str, Any], *, fused: bool) -> bool:
+    """Whether each token adds the same bytes wherever it stands, after the start of a text."""
+    match step["type"]:
+        case "Strip":
+            return fused and not step["stop"]
+        case "Replace":
+            return "String" in step["pattern"] and (not fused or len(step["pattern"]["String"]) == 1)
+    return step["type"] in ("ByteLevel", "ByteFallback", "Metaspace", "Fuse")
 
 
 def _steps(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:

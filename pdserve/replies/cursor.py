@@ -31,6 +31,8 @@ class Cursor:
         self._text, self._at = "", 0
         self._held: list[str] | None = None
         self._ended = False
+        self.position = 0  # characters consumed in all
+        self.copy_to: Sink | None = None  # gets all that is consumed
 
     def add(self, text: str, last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
@@ -52,6 +54,9 @@ class Cursor:
     def advance(self, length: int) -> str:
         text = self._text[self._at : self._at + length]
         self._at += len(text)
+        self.position += len(text)
+        if self.copy_to is not None:
+            self.copy_to(text)
         if self._held is not None:
             self._held.append(text)
         return text

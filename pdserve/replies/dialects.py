@@ -21,6 +21,8 @@ class Thinking:
     begin: str
     end: str
     always: bool = False  # the model reasons even where neither it nor the prompt writes `begin`
+    answer_begin: tuple[str, ...] = ()  # some models put their answer between markers too
+    answer_end: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,19 @@ class Calling:
     padded: bool = False  # some tokenizers put a space after `start`
     bare: bool = False  # a reply that begins with a call may leave `start` out
     textual: bool = False  # the markers are ordinary text to a client that reads calls for itself
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """What begins a call in an answer. A textual `start` that words follow is only being mentioned."""
+        return tuple(self.start + after for after in ("\n", "{", " {", " \n")) if self.textual else (self.start,)
+
+    @property
+    def triggers_in_reasoning(self) -> tuple[str, ...]:
+        """Narrower, since models quote their format and sketch calls while they reason."""
+        if not self.textual:
+            return (self.start,) if self.markers else ()
+        up_to_name = self.head("*").partition("*")[0]
+        return self.start + self.first + up_to_name, self.start + up_to_name
 
     def head(self, name: str) -> str:
         """A CALL up to its arguments."""
@@ -58,6 +73,18 @@ THINKING = {
     **dict.fromkeys(_MAY_THINK.split(), _THINK),
     **dict.fromkeys(_ALWAYS_THINK.split(), replace(_THINK, always=True)),
     "mistral": Thinking("[THINK]", "[/THINK]"),
+    "apertus": Thinking("<|inner_prefix|>", "<|inner_suffix|>"),
+    "apriel": Thinking("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", answer_end=("[END FINAL RESPONSE]",)),
+    "cohere": Thinking(
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        answer_begin=("<|START_RESPONSE|>", "<|START_TEXT|>"),
+        answer_end=("<|END_RESPONSE|>", "<|END_TEXT|>"),
+    ),
+    "gemma4": Thinking("<|channel>thought", "<channel|>"),
+    "granite": replace(_THINK, answer_begin=("<response>",), answer_end=("</response>",)),
+    "kimi": Thinking("◁think▷", "◁/think▷"),
+    "seed_oss": Thinking("<seed:think>", "</seed:think>"),
 }
 
 
@@ -115,7 +142,13 @@ def tool_format_of(template: str) -> str | None:
 
 
 def reasoning_format_of(template: str) -> str | None:
-    return next((name for name in ("qwen3", "mistral") if THINKING[name].end in template), None)
+    """Any of its markers tells a format. Some templates only open reasoning, and others only strip it."""
+    if "<response></response>" in template and _THINK.end in template:
+        return "granite"
+    for name in ("qwen3", "mistral", "apertus", "apriel", "cohere", "gemma4", "kimi", "seed_oss"):
+        if THINKING[name].begin in template or THINKING[name].end in template:
+            return name
+    return None
 
 
 def joins_arguments(template: str) -> bool:

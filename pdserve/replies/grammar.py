@@ -55,34 +55,63 @@ def _arguments(tool: Tool) -> Format:
 
 def reply(wanted: Wanted, thinking: Thinking | None, opening: Opening, calling: Calling) -> Format | None:
     if wanted.tools:
-        barred = [thinking.begin] if thinking and opening is Opening.OPTIONAL else []
-        body = _with_calls(wanted, calling, barred)
+        body = _with_calls(wanted, calling)
     elif wanted.answer is not None:
         body = wanted.answer
     else:
         return None
     if thinking is None or opening is Opening.CLOSED:
         return body
-    free = wanted.choice == "auto" and wanted.answer is None
-    gap = "" if free or wanted.exact else optional(either("\n", "\n\n"))
-    if opening is Opening.OPTIONAL:
+    gap = "" if wanted.is_free or wanted.exact else optional(either("\n", "\n\n"))
+    if wanted.tools and calling.triggers_in_reasoning:
+        rest = _reasoning_with_calls(wanted, calling, thinking.end, gap, body)
+        if opening is Opening.OPTIONAL:
+            return either(sequence(optional("\n") if wanted.is_free else "", thinking.begin, rest), body)
+    elif opening is Opening.OPTIONAL:
         return sequence(optional(tag(thinking.begin, any_text(), thinking.end), gap), body)
+    else:
+        rest = sequence(tag("", any_text(), thinking.end), gap, body)
     # A model may open its reasoning for itself, and free text need not admit a special token.
-    return sequence(optional(thinking.begin), tag("", any_text(), thinking.end), gap, body)
+    return sequence(optional(thinking.begin), rest)
 
 
-def _with_calls(wanted: Wanted, calling: Calling, barred: list[str]) -> Format:
-    free = wanted.choice == "auto" and wanted.answer is None
-    if free and calling.bare:  # only a known name and the key after it tell a bare call from an answer in JSON
+def _reasoning_with_calls(wanted: Wanted, calling: Calling, end: str, gap: Format | str, body: Format) -> Format:
+    """Reasoning from after its first marker, and then the body.
+
+    Models sometimes make their call before they close their reasoning, and then end. So the reply may end after such a
+    call, which is held to the same rules as any other.
+    """
+    thought = any_text(end, *calling.triggers_in_reasoning)
+    call_and_thought = sequence(_calls_in_reasoning(wanted, calling), thought)
+    if wanted.is_free:
+        return sequence(thought, {"type": "star", "content": call_and_thought}, optional(end, body))
+    with_calls = sequence({"type": "plus", "content": call_and_thought}, optional(end, gap, optional(body)))
+    return sequence(thought, either(sequence(end, gap, body), with_calls))
+
+
+def _calls_in_reasoning(wanted: Wanted, calling: Calling) -> Format:
+    if calling.textual:  # with its line breaks or without
+        foot = either(calling.foot, calling.foot.replace("\n", ""))
+        return sequence(calling.start, optional(calling.first), any_call(wanted, calling.head), foot)
+    return sequence(calling.start, _calls(wanted, calling, several=wanted.parallel and bool(calling.close)))
+
+
+def _with_calls(wanted: Wanted, calling: Calling) -> Format:
+    if wanted.is_free and calling.bare:  # only a known name and the key after it tell a bare call from a JSON answer
         heads = {tool.name: calling.head(tool.name).removeprefix("{") for tool in wanted.tools}
         call = sequence(optional(calling.start + "{"), any_call(wanted, heads.__getitem__), calling.foot)
-        text = any_text(calling.start, *heads.values(), *barred)
+        text = any_text(calling.start, *heads.values())
         return sequence(text, {"type": "star", "content": sequence(call, text)} if wanted.parallel else optional(call))
-    one = tag("", any_call(wanted, calling.head), calling.foot)
-    several = {"type": "tags_with_separator", "tags": [one], "separator": calling.between, "at_least_one": True}
-    space = optional(" ") if calling.padded else ""
-    calls = sequence(space, calling.first, several if wanted.parallel else one, calling.close)
-    if free:
-        return sequence(any_text(calling.start, *barred), optional(calling.start, calls))
+    calls = _calls(wanted, calling, several=wanted.parallel)
+    if wanted.is_free:
+        return sequence(any_text(*calling.triggers), optional(calling.start, calls))
     forced = sequence(optional(calling.start) if calling.bare else calling.start, calls)
     return forced if wanted.answer is None else either(forced, wanted.answer)
+
+
+def _calls(wanted: Wanted, calling: Calling, *, several: bool) -> Format:
+    """From after the start marker."""
+    one = tag("", any_call(wanted, calling.head), calling.foot)
+    many = {"type": "tags_with_separator", "tags": [one], "separator": calling.between, "at_least_one": True}
+    space = optional(" ") if calling.padded else ""
+    return sequence(space, calling.first, many if several else one, calling.close)

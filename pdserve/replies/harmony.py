@@ -13,6 +13,8 @@ MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 START, CHANNEL, CONSTRAIN, MESSAGE, END = MARKERS
 TURN = f"{START}assistant"
 RECIPIENT = " to="
+# A marker with anything else after it is only being mentioned.
+HEADER_STARTS = (TURN, *(CHANNEL + name for name in ("analysis", "commentary", "final")))
 _KIND = optional(either(f" {CONSTRAIN}json", f"{CONSTRAIN}json", " json"))
 
 
@@ -36,8 +38,7 @@ def reply(wanted: Wanted, opening: Opening) -> Format | None:
     if opening is Opening.CLOSED:
         return sequence(END + TURN, either(*endings))
     analysis = _message("" if opening is Opening.OPEN else f"{CHANNEL}analysis{MESSAGE}")
-    free = wanted.choice == "auto" and wanted.answer is None
-    preamble = optional(_message(f"{CHANNEL}commentary{MESSAGE}")) if free else ""
+    preamble = optional(_message(f"{CHANNEL}commentary{MESSAGE}")) if wanted.is_free else ""
     return sequence(analysis if opening is Opening.OPEN else optional(analysis), preamble, either(*endings))
 
 
@@ -72,6 +73,8 @@ class HarmonyReader(Reader):
                 yield from self._text()
 
     def _message(self) -> Step[None]:
+        if not self.answering:
+            self._answer_start = None
         parts: list[str] = []
         if self._cursor.advance(len((yield from self._cursor.until((MESSAGE, END), parts.append)))) != MESSAGE:
             return
@@ -80,6 +83,7 @@ class HarmonyReader(Reader):
         recipient = re.search(r"(?<!\w)to=(?:functions\.)?([^\s<]+)", header)
         if recipient and recipient[1] in self._names:
             self.reasoning = False
+            self._begin_answer()
             yield from self._cursor.spaces()
             if (yield from self._cursor.sees("{")):
                 yield from self._value(self._begin_call(recipient[1]))
@@ -91,8 +95,19 @@ class HarmonyReader(Reader):
 
     def _text(self) -> Step[None]:
         """The rest of a message."""
+        cursor = self._cursor
         prose = self._thought if self.reasoning else self._content
-        if (yield from self._prose(prose.say, END, START, CHANNEL)):
-            yield from self._cursor.take(END)
+        if not self.reasoning:
+            self._begin_answer()
+        elif not self.answering:
+            self._answer_start = None
+        while found := (yield from cursor.until((END, *HEADER_STARTS), prose.say)):
+            if found == END:
+                cursor.advance(len(END))
+                space = yield from cursor.spaces()
+                if not ((yield from cursor.sees(START, CHANNEL)) or (yield from cursor.ends_within(START, CHANNEL))):
+                    prose.say(END + space)
+                    continue
             prose.pause()
             self.reasoning = False
+            return

@@ -50,6 +50,11 @@ class Wanted:
     answer: Format | None = None  # of the content, where the reply makes no call
 
     @property
+    def is_free(self) -> bool:
+        """The reply may be any text, with calls or without."""
+        return self.choice == "auto" and self.answer is None
+
+    @property
     def exact(self) -> bool:
         """Whitespace may be a part of the answer, so none is allowed before it and none is dropped."""
         return self.answer is not None and self.answer["type"] != "json_schema"

@@ -1,4 +1,4 @@
-"""What every format's reader does: collect pieces, keep markers and their whitespace out of text, and follow JSON."""
+"""What every format's reader does: collect pieces, keep the whitespace at markers out of text, and follow JSON."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -39,6 +39,9 @@ class Reader(ABC):
 
     def __init__(self, wanted: Wanted, markers: tuple[str, ...], reasoning: bool) -> None:
         self.reasoning = reasoning  # the text so far ends inside reasoning
+        self.answering = False  # the content or the calls have begun
+        self._answer_start: int | None = 0  # None while all that is consumed comes before the answer
+        self._cut = False
         self._wanted, self._markers = wanted, markers
         self._names = frozenset(tool.name for tool in wanted.tools)
         self._cursor = Cursor()
@@ -47,7 +50,14 @@ class Reader(ABC):
         self._thought, self._content = Prose(self._sink(Reasoning)), Prose(self._sink(Content))
         self._steps = self._read()
 
-    def push(self, text: str, *, last: bool) -> list[Piece]:
+    @property
+    def num_chars_before_answer(self) -> int:
+        """Those that are known so far to be reasoning, or the markers and whitespace around it."""
+        return self._cursor.position if self._answer_start is None else self._answer_start
+
+    def push(self, text: str, *, last: bool, cut: bool = False) -> list[Piece]:
+        """`cut` says that a limit or a stop string ended the text, and not the model."""
+        self._cut = cut
         self._cursor.add(text, last)
         next(self._steps, None)
         if last:
@@ -62,6 +72,10 @@ class Reader(ABC):
     def _sink(self, kind: Callable[[str], Piece]) -> Sink:
         return lambda text: self._pieces.append(kind(text))
 
+    def _begin_answer(self) -> None:
+        if not self.answering:
+            self.answering, self._answer_start = True, self.num_chars_before_answer
+
     def _begin_call(self, name: str) -> Sink:
         """Returns where its arguments go."""
         index, self._calls = self._calls, self._calls + 1
@@ -70,14 +84,9 @@ class Reader(ABC):
         self._pieces.append(Call(index, name))
         return self._sink(lambda text: Arguments(index, text))
 
-    def _prose(self, sink: Sink, *ends: str) -> Step[str]:
-        """Up to the first of `ends`, which is returned but not consumed. Other markers are dropped."""
-        while (found := (yield from self._cursor.until((*ends, *self._markers), sink))) and found not in ends:
-            self._cursor.advance(len(found))
-        return found
-
     def _answer(self) -> Step[None]:
         """The rest is held to a format, so whatever looks like a marker belongs to it."""
+        self._begin_answer()
         yield from self._cursor.until((), self._sink(Content) if self._wanted.exact else self._content.say)
 
     def _string(self, sink: Sink) -> Step[None]:

@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 
-from pdserve.replies.cursor import Sink, Step, discard, stops
+from pdserve.replies.cursor import Sink, Step, discard
 from pdserve.replies.dialects import CALL_ID, Calling, Opening, Thinking
 from pdserve.replies.pieces import Content, Wanted
 from pdserve.replies.reader import Reader
@@ -20,40 +21,114 @@ class NoCall(Exception):
         self.cut = cut  # it would have been one, for all we know, had the text not ended
 
 
+@dataclass
+class DraftedCalls:
+    """The last calls inside the reasoning. They count only if the reply ends without an answer."""
+
+    calls: list[tuple[str, list[str]]] = field(default_factory=list)  # each name, and the parts of its arguments
+    text: list[str] = field(default_factory=list)  # as they were written
+    text_after: list[str] = field(default_factory=list)  # the reasoning that follows them
+
+
 class TaggedReader(Reader):
+    """A marker counts only where it has a meaning: that of reasoning at the start, and that of a call before a call."""
+
     def __init__(
         self, wanted: Wanted, thinking: Thinking | None, opening: Opening, variants: tuple[Calling, ...]
     ) -> None:
-        markers = (thinking.begin, thinking.end) if thinking else ()
-        shown = variants and variants[0].textual and not wanted.tools
-        kept = variants[0].markers if variants and not shown else ()
-        super().__init__(wanted, (*markers, *kept), opening is Opening.OPEN)
-        self._thinking = None if opening is Opening.CLOSED else thinking
+        super().__init__(wanted, variants[0].markers if wanted.tools else (), opening is Opening.OPEN)
+        self._thinking, self._opening = thinking, opening
         self._variants = variants if wanted.tools else ()
+        self._drafted = DraftedCalls()
 
     def _read(self) -> Step[None]:
-        cursor, exact = self._cursor, self._wanted.exact
-        if self.reasoning or not exact:
+        cursor, thinking = self._cursor, self._thinking
+        if thinking is None or self._opening is Opening.CLOSED:
+            self._begin_answer()
+        if self.reasoning or not self._wanted.exact:
             self._content.say((yield from cursor.spaces()))
-        if self._thinking and ((yield from cursor.take(self._thinking.begin)) or self.reasoning):
-            self.reasoning = True
+        if thinking and not self.answering and ((yield from cursor.take(thinking.begin)) or self.reasoning):
+            yield from self._reasoning(thinking)
+        if thinking and self._wanted.answer is None and (yield from cursor.take(*thinking.answer_begin)):
             self._content.pause()
-            self._thought.pause()
-            if not (yield from self._prose(self._thought.say, self._thinking.end)):
-                return
-            cursor.advance(len(self._thinking.end))
-            self.reasoning = False
-            if not exact:
-                yield from cursor.spaces()
-        starts = [calling.start for calling in self._variants[:1]]
-        if starts and (yield from cursor.sees(*starts, *("{" if self._variants[0].bare else ""))):
+        self._begin_answer()
+        yield from self._content_and_calls()
+
+    def _reasoning(self, thinking: Thinking) -> Step[None]:
+        """Up to the answer. From a call on, it is held back until we know whether an answer follows."""
+        cursor = self._cursor
+        self.reasoning, self._answer_start = True, None
+        self._content.pause()
+        self._thought.pause()
+        triggers = self._variants[0].triggers_in_reasoning if self._variants else ()
+        sink: Sink = self._thought.say
+        while (found := (yield from cursor.until((thinking.end, *triggers), sink))) in triggers:
+            if "".join(self._drafted.text_after).strip():
+                self._keep_drafted_as_reasoning()
+            self._drafted.text += self._drafted.text_after
+            self._drafted.text_after.clear()
+            cursor.copy_to = self._drafted.text.append
             yield from self._run_of_calls()
+            cursor.copy_to = None
+            sink = self._drafted.text_after.append
+        if found:
+            cursor.advance(len(found))
+            self.reasoning = False
+            if not self._wanted.exact:
+                yield from cursor.spaces()
+        if self._drafted.calls and not (yield from cursor.peek()) and not self._cut:
+            self._make_drafted_calls()
+        else:
+            self._keep_drafted_as_reasoning()
+
+    def _keep_drafted_as_reasoning(self) -> None:
+        self._thought.say("".join(self._drafted.text + self._drafted.text_after))
+        self._drafted = DraftedCalls()
+
+    def _make_drafted_calls(self) -> None:
+        self._thought.pause()
+        self._thought.say("".join(self._drafted.text_after))
+        calls = self._drafted.calls
+        for name, arguments in calls if self._wanted.parallel else calls[-1:]:
+            super()._begin_call(name)("".join(arguments))
+
+    def _begin_call(self, name: str) -> Sink:
+        if not self.reasoning:
+            return super()._begin_call(name)
+        arguments: list[str] = []
+        self._drafted.calls.append((name, arguments))
+        return arguments.append
+
+    def _content_and_calls(self) -> Step[None]:
+        cursor = self._cursor
+        calling = self._variants[0] if self._variants else None
+        if calling and (yield from cursor.sees(calling.start, *("{" if calling.bare else ""))):
+            yield from self._call_or_mention(calling)
         elif self._wanted.choice == "required" and (yield from cursor.ends_within(*self._markers)):
             return
         if self._wanted.answer is not None and not self._calls:
             yield from self._answer()
-        while (yield from self._prose(self._content.say, *starts)):
+        starts = (calling.start,) if calling else ()
+        answer_ends = self._thinking.answer_end if self._thinking else ()
+        while found := (yield from cursor.until((*starts, *answer_ends), self._content.say)):
+            if calling and found == calling.start:
+                yield from self._call_or_mention(calling)
+                continue
+            text = cursor.advance(len(found)) + (yield from cursor.spaces())
+            if (yield from cursor.peek()):
+                self._content.say(text)
+            else:
+                self._content.pause()
+
+    def _call_or_mention(self, calling: Calling) -> Step[None]:
+        """At a start marker, or a bare object."""
+        cursor = self._cursor
+        if not calling.textual or (yield from cursor.sees(*calling.triggers)):
             yield from self._run_of_calls()
+        elif (yield from cursor.ends_within(*calling.triggers)) and self._cut:
+            yield from cursor.until((), discard)
+        elif self._wanted.answer is None or self._calls:
+            self._content.say(cursor.advance(len(calling.start)))
 
     def _run_of_calls(self) -> Step[None]:
         """From a start marker or a bare object. What turns out to be no call is content."""
@@ -67,6 +142,8 @@ class TaggedReader(Reader):
             while True:
                 yield from self._object(marked) if calling.key else self._named(calling)
                 yield from self._skip(calling.tail)
+                if self.reasoning and not calling.close:  # free text follows, up to the next trigger
+                    break
                 yield from cursor.spaces()
                 cursor.hold()
                 marked = yield from self._skip(calling.between)
@@ -76,13 +153,13 @@ class TaggedReader(Reader):
             yield from self._skip(calling.close)
         except NoCall as failure:
             text = cursor.release()
+            if self.reasoning:
+                return
             closed = text.rstrip().endswith(tuple(_words(calling.tail + calling.close)[-1:]))
             if failure.cut and marked and not closed:
                 yield from cursor.until((), discard)
-            elif self._wanted.answer is None or self._calls:
-                self._content.say(stops(self._markers).sub("", text))
             else:
-                (self._sink(Content) if self._wanted.exact else self._content.say)(text)
+                (self._sink(Content) if self._wanted.exact and not self._calls else self._content.say)(text)
 
     def _skip(self, spelling: str) -> Step[bool]:
         """Pass over its words, however they are spaced. Returns whether all were there."""

@@ -147,7 +147,11 @@ def test_echo_gives_the_prompts_logprobs(client, model, tokenizer, new_tokens):
             assert (choice.text[: len(text)], len(choice.text)) == (text, len(text) + new_tokens)
             assert (scored.token_logprobs[0], scored.top_logprobs[0]) == (None, None)
             assert scored.text_offset == [at for at, letter in enumerate(choice.text) for _ in letter.encode()]
-            assert [len(top) for top in scored.top_logprobs[1:]] == [2] * (len(ids) - 1)
+            for token, logprob, top in list(
+                zip(scored.tokens, scored.token_logprobs, scored.top_logprobs, strict=True)
+            )[1:]:
+                assert top[token] == logprob and len(top) == 2 + (logprob < sorted(top.values())[-2])
+            assert len(scored.tokens) == len(ids)
             if len(ids) > 1:
                 oracle.assert_prompt_scored(ids, 0, scored.token_logprobs[1:])
     chunks = [chunk.choices[0] for chunk in client.completions.create(prompt=texts[0], stream=True, **ask)]

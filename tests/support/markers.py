@@ -9,7 +9,7 @@ from tests.support import models
 
 MARKERS = sorted(
     {marker for variants in CALLING.values() for marker in variants[0].markers}
-    | {marker for thinking in THINKING.values() for marker in (thinking.begin, thinking.end)}
+    | {marker for name in ("qwen3", "mistral") for marker in (THINKING[name].begin, THINKING[name].end)}
     | set(harmony.MARKERS)
 )
 VOCAB = models.VOCAB + len(MARKERS)

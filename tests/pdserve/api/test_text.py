@@ -2,8 +2,6 @@ import asyncio
 import re
 
 import pytest
-import tokenizers
-import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -11,20 +9,16 @@ from pdserve.api.stops import compile_patterns
 from pdserve.api.text import TextRules, TextStream
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.errors import RequestError
+from pdserve.replies.opening import PromptEnd
+from pdserve.replies.pieces import Wanted
+from pdserve.replies.style import Style
 from tests.support.models import END
+from tests.support.tokenizers import save_sentencepiece
 
 
 @pytest.fixture(scope="module")
 def spaced(tmp_path_factory):
-    """Like Llama 2's: a mark for spaces that the first word loses, and a token for each byte."""
-    words = ["\u2581", "a", "b", "\u2581a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    model = tokenizers.models.BPE({word: i for i, word in enumerate(words)}, [("\u2581", "a")], byte_fallback=True)
-    inner, d = tokenizers.Tokenizer(model), tokenizers.decoders
-    inner.normalizer = tokenizers.normalizers.Replace(" ", "\u2581")
-    inner.decoder = d.Sequence([d.Replace("\u2581", " "), d.ByteFallback(), d.Fuse(), d.Strip(" ", 1, 0)])
-    folder = tmp_path_factory.mktemp("spaced")
-    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(folder)
-    return folder
+    return save_sentencepiece(tmp_path_factory.mktemp("spaced"))
 
 
 @pytest.fixture(scope="module", params=["tiny", "smol", "spaced"])
@@ -36,9 +30,9 @@ def encode(tokenizer, text):
     return asyncio.run(tokenizer.encode(text, 1000, special_tokens=False))
 
 
-def stream(tokenizer, text, prompt="b", **rules):
+def stream(tokenizer, text, prompt="b", answer_finder=None, **rules):
     ids, deltas = encode(tokenizer, text), []
-    out = TextStream(tokenizer, encode(tokenizer, prompt), TextRules(**rules))
+    out = TextStream(tokenizer, encode(tokenizer, prompt), TextRules(**rules), answer_finder)
     for index, token in enumerate(ids):
         deltas.append(out.push(token, last=index == len(ids) - 1))
         if out.matched:
@@ -127,7 +121,7 @@ def test_a_run_of_broken_characters_keeps_flowing(tiny):
 
 
 def test_markers_stay_where_other_special_tokens_are_skipped(tiny):
-    out = TextStream(Tokenizer(tiny), [1], TextRules(markers=frozenset(["<begin>"])))
+    out = TextStream(Tokenizer(tiny), [1], TextRules(markers=("<begin>",)))
     assert [out.push(token, last=False) for token in (END - 2, END - 1, END, 64, 9999)] == ["", "<begin>", "", "a", ""]
 
 
@@ -136,3 +130,57 @@ def test_only_a_text_that_cannot_fit_is_refused_before_it_is_all_tokenized(smol)
     assert len(asyncio.run(tokenizer.encode(text, 8000, special_tokens=False))) == 8000
     with pytest.raises(RequestError, match="too long for the context of 8000"):
         asyncio.run(tokenizer.encode(" cat" * 80000, 8000, special_tokens=False))
+
+
+@pytest.mark.parametrize(
+    ("rules", "text", "expected"),
+    [
+        ({"stop": ("<role>",)}, "a<begin>b<role>c", ("ab", "<role>")),
+        ({"stop": ("<role>",), "keep_stop": True}, "a<role>c", ("a<role>", "<role>")),
+        ({"stop": ("\n<role>user",)}, "a\n<role>us\n<role>user b", ("a\nus", "\n<role>user")),
+        ({"stop": ("<role>user",)}, "a<role>use", ("ause", None)),
+        ({"stop": ("ab", "role")}, "<role>a<role>b", ("", "ab")),
+        ({"patterns": (compile_pattern(r"\<role\>\d"),)}, "a<role>b<role>1c", ("ab", r"\<role\>\d")),
+    ],
+)
+def test_a_stop_rule_sees_a_skipped_special_token_only_if_it_spells_it(tiny, rules, text, expected):
+    deltas, matched = stream(Tokenizer(tiny), text, **rules)
+    assert ("".join(deltas), matched) == expected
+
+
+def test_the_special_tokens_of_a_grammar_are_part_of_its_text(tiny):
+    assert "".join(stream(Tokenizer(tiny), "<begin>a", under_grammar=True)[0]) == "<begin>a"
+
+
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
+
+
+def stream_with_reasoning(tokenizer, text, parser="qwen3", prompt="", **rules):
+    plan = Style("auto", parser, None).plan(PromptEnd(prompt), Wanted())
+    deltas, matched = stream(tokenizer, text, answer_finder=plan.reader(), markers=plan.markers, **rules)
+    return "".join(deltas), matched
+
+
+@given(texts, texts, st.text("ab \n", min_size=1, max_size=2), st.data())
+def test_stop_strings_pass_over_reasoning_and_hold_in_the_answer(tokenizer, thought, answer, stop, data):
+    parser, prompt, lead = data.draw(
+        st.sampled_from(
+            [
+                ("qwen3", "", f"\n<think>{thought}</think>\n\n"),
+                ("qwen3", "<think>", f"{thought}</think>"),
+                ("qwen3", "", ""),
+                ("gpt-oss", "", ANALYSIS + thought + FINAL),
+            ]
+        )
+    )
+    answer = answer.lstrip() if lead and parser == "qwen3" else answer
+    before, found, _ = answer.partition(stop)
+    streamed = stream_with_reasoning(tokenizer, lead + answer, parser, prompt, stop=(stop,))
+    assert streamed == (lead + before, found or None)
+
+
+def test_a_stop_pattern_starts_with_the_answer_and_one_that_spells_a_marker_holds_in_reasoning(tiny):
+    tokenizer, text = Tokenizer(tiny), "<think>a<role>b</think>\nab"
+    assert stream_with_reasoning(tokenizer, text, patterns=(compile_pattern("^a"),))[0] == "<think>ab</think>\n"
+    assert stream_with_reasoning(tokenizer, text, stop=("</think>",)) == ("<think>ab", "</think>")
+    assert stream_with_reasoning(tokenizer, text, stop=("<role>",)) == ("<think>a", "<role>")

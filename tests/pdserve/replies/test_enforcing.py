@@ -15,6 +15,7 @@ from pdserve.grammars.compiler import Compiler
 from pdserve.grammars.interface import GrammarError
 from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.replies.dialects import deepseek
+from pdserve.replies.opening import PromptEnd
 from pdserve.replies.pieces import Tool, Wanted
 from pdserve.replies.style import Style
 from tests.support import markers
@@ -54,7 +55,7 @@ STYLES = {
     "mistral": Style("mistral", "mistral", markers.template("mistral")),
     "deepseekv3": Style("deepseekv3", "deepseek-r1", None),
     "deepseekv31": Style("deepseekv31", "deepseek-v3", None),
-    "gpt-oss": Style("gpt-oss", None, None),
+    "gpt-oss": Style("gpt-oss", "auto", None),
     "plain": Style("auto", "qwen3", None),
 }
 PROMPTS = {
@@ -62,7 +63,7 @@ PROMPTS = {
     "gpt-oss": ["<|start|>assistant", "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"],
 }
 # What a random choice of bytes would never write, or not often enough to finish.
-PHRASES = [*markers.MARKERS, *'"}]' * 6, *"{[,:\\\n <", '{"name": "get", "parameters": ']
+PHRASES = [*markers.MARKERS, *'"}]' * 6, *"{[,:\\\n <", '{"name": "get", "parameters": ', '<tool_call>\n{"name": "']
 
 
 class Model:
@@ -94,10 +95,11 @@ class Model:
             matcher.consume(tokens[-1])
         return None
 
-    def allows(self, plan, text):
+    def allows(self, plan, *parts):
+        """Each part is tokenized alone."""
         matcher = self.load(plan)
         try:
-            for token in self.tokenizer.encode(text):
+            for token in (token for part in parts for token in self.tokenizer.encode(part)):
                 matcher.consume(token)
         except GrammarError:
             return False
@@ -137,11 +139,11 @@ def test_every_finished_reply_is_what_was_asked_for(model, name):
         if wanted.choice == "auto" and style.tool_format is None:
             continue
         for prompt in PROMPTS.get(style.reasoning_format, ["", "<think>\n", "</think>"]):
-            plan = style.plan(prompt, wanted, {})
+            plan = style.plan(PromptEnd(prompt), wanted)
             if plan.format is None:
                 continue
             start = model.load(plan)
-            for text in filter(None, (model.walk(start, rng, style.markers) for _ in range(WALKS))):
+            for text in filter(None, (model.walk(start, rng, plan.markers) for _ in range(WALKS))):
                 reply = read(plan, text)
                 try:
                     check(reply, wanted)
@@ -173,7 +175,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 )
 def test_a_call_in_the_models_own_spelling_is_allowed_if_it_fits_the_schema(model, name, text):
     for wanted in Wanted(TOOLS, "auto"), Wanted(TOOLS, "required"):
-        plan, good = STYLES[name].plan("", wanted, {}), text.replace("@", '{"a": "b"}')
+        plan, good = STYLES[name].plan(PromptEnd(""), wanted), text.replace("@", '{"a": "b"}')
         assert model.allows(plan, good) and read(plan, good) == Reply("Hm.", "", [("get", '{"a": "b"}')])
         assert not model.allows(plan, text.replace("@", '{"a": 1}'))
         loose = model.allows(plan, text.replace("@", '{"a": 1}').replace("get", "get_time"))
@@ -183,5 +185,45 @@ def test_a_call_in_the_models_own_spelling_is_allowed_if_it_fits_the_schema(mode
 def test_text_is_free_under_auto_and_impossible_under_required(model):
     auto = Wanted(TOOLS, "auto")
     for name, text in ("llama3", '{"name": "Ada"}'), ("gpt-oss", "<|channel|>final<|message|>Hi"), ("hermes", "1 < 2"):
-        assert model.allows(STYLES[name].plan("", auto, {}), text)
-        assert not model.allows(STYLES[name].plan("", replace(auto, choice="required"), {}), text)
+        assert model.allows(STYLES[name].plan(PromptEnd(""), auto), text)
+        assert not model.allows(STYLES[name].plan(PromptEnd(""), replace(auto, choice="required")), text)
+
+
+CALL_IN_REASONING = {
+    "hermes": '<tool_call>\n{"name": "get", "arguments": @}\n</tool_call>',
+    "llama3": '<|python_tag|>{"name": "get", "parameters": @}',
+    "mistral": "[TOOL_CALLS]get[ARGS]@",
+    "deepseekv31": f"{CALLS}{CALL}get{SEP}@{END_CALL}{END_CALLS}",
+}
+
+
+@pytest.mark.parametrize("name", CALL_IN_REASONING)
+@pytest.mark.parametrize("wanted", [WANTED[0], WANTED[2], WANTED[4]], ids=["required", "auto", "auto or answer"])
+def test_a_reply_may_end_after_a_valid_call_inside_its_reasoning(model, name, wanted):
+    begin, end = ("[THINK]", "[/THINK]") if name == "mistral" else ("<think>", "</think>")
+    call = CALL_IN_REASONING[name]
+    for prompt, lead in ("", begin), (begin, ""):
+        plan = STYLES[name].plan(PromptEnd(prompt), wanted)
+        for ending in "", "\n", f"\n{end}", f"{end}\n\n":
+            good = f"{lead}Hm.\n{call}{ending}".replace("@", '{"a": "b"}')
+            assert model.allows(plan, good)
+            reply = read(plan, good)
+            assert (reply.reasoning, reply.content, [name for name, _ in reply.calls]) == ("Hm.", "", ["get"])
+        assert not model.allows(plan, f"{lead}Hm.\n{call}".replace("@", '{"a": 1}'))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Use text.split("</think>") here.',
+        "Models write <think> first, and </tool_call> last.",
+        "Wrap calls in <tool_call> and </tool_call>, as in `<tool_call></tool_call>` or <tool_call>",
+        '<think>The form is <tool_call>\n{"name": <name>}\n</tool_call></think>No call.',
+    ],
+)
+def test_markers_may_be_mentioned_beside_tools(model, text):
+    plan = STYLES["hermes"].plan(PromptEnd(""), Wanted(TOOLS, "auto"))
+    spelled_out = re.findall(r"(?s)^<think>|</think>(?=No)|.", text)
+    assert model.allows(plan, *spelled_out)
+    reply = read(plan, text)
+    assert (f"<think>{reply.reasoning}</think>" if reply.reasoning else "") + reply.content == text

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.grammars import formats
-from pdserve.replies.dialects import deepseek
+from pdserve.replies.dialects import CALLING, THINKING, deepseek
+from pdserve.replies.opening import PromptEnd
 from pdserve.replies.pieces import Arguments, Call, Content, Reasoning, Tool, Wanted
 from pdserve.replies.style import Style
 from tests.support.markers import MARKERS
@@ -55,7 +56,7 @@ each_way = pytest.mark.parametrize(
 
 
 def plan(parser, wanted=AUTO, prompt="", reasoning="qwen3"):
-    return Style(parser, None if parser == "gpt-oss" else reasoning, None).plan(prompt, wanted, {})
+    return Style(parser, "auto" if parser == "gpt-oss" else reasoning, None).plan(PromptEnd(prompt), wanted)
 
 
 @each_way
@@ -76,10 +77,10 @@ def test_reasoning_and_content_come_apart_from_calls_without_the_whitespace_betw
 def test_an_output_cut_anywhere_gives_a_beginning_of_its_calls_and_no_marker(parser, text):
     first = next((len(marker) for marker in MARKERS if text.startswith(marker)), 0)
     for length in range(first, len(text)):
-        reply = read(plan(parser), text[:length], cuts=[length // 2])
+        reply = read(plan(parser), text[:length], cuts=[length // 2], cut_short=True)
         unsure = text[0] == "{" or text[:length].endswith("</tool_call>")  # an answer in JSON, or a broken call
         assert reply.content == "" or unsure, length
-        assert not any(marker in reply.content for marker in MARKERS)
+        assert unsure or not any(marker in reply.content for marker in MARKERS)
         for (name, arguments), (whole_name, whole) in zip(reply.calls, BOTH, strict=False):
             assert name == whole_name and whole.startswith(arguments)
 
@@ -106,20 +107,20 @@ def test_a_llama_answer_in_json_streams_from_its_first_key():
 @pytest.mark.parametrize(
     ("parser", "text", "content"),
     [
-        ("hermes", 'A <tool_call>{"name": "rm", "arguments": {}}</tool_call>', 'A {"name": "rm", "arguments": {}}'),
-        ("hermes", "<tool_call>{name: 'get'}</tool_call> B", "{name: 'get'} B"),
-        ("hermes", '<tool_call>{"arguments": {"a": 1</tool_call>', '{"arguments": {"a": 1'),
-        ("hermes", '<tool_call>{"arguments": {"a": "1}}</tool_call>', '{"arguments": {"a": "1}}'),
+        ("hermes", 'A <tool_call>{"name": "rm", "arguments": {}}</tool_call>', None),
+        ("hermes", "<tool_call>{name: 'get'}</tool_call> B", None),
+        ("hermes", '<tool_call>{"arguments": {"a": 1</tool_call>', None),
+        ("hermes", '<tool_call>{"arguments": {"a": "1}}</tool_call>', None),
         ("hermes", " 1 <tool and <\n", None),
         ("llama3", '{"name": "Ada", "parameters": {}}', None),
         ("llama3", '{"name": "get"}', None),
         ("llama3", '{"name": "get", "age": 3}', None),
         ("llama3", '{"name": "ge', None),
         ("llama3", 'Send {"name": "get", "parameters": {}}', None),
-        ("llama3", "<|python_tag|>print(1)", "print(1)"),
-        ("mistral", '[TOOL_CALLS][{"name": "rm", "arguments": {}}]', '[{"name": "rm", "arguments": {}}]'),
-        ("mistral", "[TOOL_CALLS]get_rich[ARGS]{}", "get_rich{}"),
-        ("deepseekv31", f"{CALLS}{CALL}rm{SEP}{{}}{END_CALL}{END_CALLS}", "rm{}"),
+        ("llama3", "<|python_tag|>print(1)", None),
+        ("mistral", '[TOOL_CALLS][{"name": "rm", "arguments": {}}]', None),
+        ("mistral", "[TOOL_CALLS]get_rich[ARGS]{}", None),
+        ("deepseekv31", f"{CALLS}{CALL}rm{SEP}{{}}{END_CALL}{END_CALLS}", None),
         ("gpt-oss", "<|channel|>commentary to=functions.rm<|message|>{}", "{}"),
         ("gpt-oss", "No header.", None),
     ],
@@ -145,8 +146,10 @@ def test_no_call_is_read_where_none_is_wanted():
     text = '<tool_call>{"name": "get", "arguments": {}}</tool_call>'
     none = Wanted(AUTO.tools, "none")
     assert read(plan("hermes", none), text) == Reply(content=text)
-    assert plan("hermes", none, reasoning=None).reader() is None
-    assert read(plan("mistral", none, reasoning=None), "[TOOL_CALLS]get[ARGS]{}") == Reply(content="get{}")
+    assert plan("hermes", none, reasoning="none").reader() is None
+    assert read(plan("mistral", none, reasoning="none"), "[TOOL_CALLS]get[ARGS]{}") == Reply(
+        content="[TOOL_CALLS]get[ARGS]{}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,7 +158,7 @@ def test_no_call_is_read_where_none_is_wanted():
         ("qwen3", "<|im_start|>assistant\n", "<think>\na\n</think>\n\nb\n", Reply("a", "b\n")),
         ("qwen3", "<|im_start|>assistant\n", " b", Reply("", " b")),
         ("qwen3", "<|im_start|>assistant\n<think>\n", "a\n</think>\n\nb", Reply("a", "b")),
-        ("qwen3", "<|im_start|>assistant\n<think>\nWell,", "a</think>b", Reply("a", "b")),
+        ("qwen3", "User: Explain <think>\n\nAssistant:", "b", Reply("", "b")),
         ("qwen3", "What is <think>?<|im_end|>\n<|im_start|>assistant\n", "b", Reply("", "b")),
         ("qwen3", "", "<think>cut short\n", Reply("cut short")),
         ("deepseek-r1", "", "a</think>b", Reply("a", "b")),
@@ -170,11 +173,11 @@ def test_no_call_is_read_where_none_is_wanted():
     ],
 )
 def test_the_prompt_tells_whether_reasoning_has_begun(parser, prompt, text, reply):
-    assert read(Style("auto", parser, None).plan(prompt, Wanted(), {}), text) == reply
+    assert read(Style("auto", parser, None).plan(PromptEnd(prompt), Wanted()), text) == reply
 
 
 def test_thinking_can_be_switched_off_for_a_model_that_otherwise_always_thinks():
-    plan = Style("auto", "deepseek-r1", None).plan("", Wanted(), {"enable_thinking": False})
+    plan = Style("auto", "deepseek-r1", None).plan(PromptEnd("", thinking=False), Wanted())
     assert read(plan, "b") == Reply(content="b")
 
 
@@ -237,3 +240,90 @@ def test_a_push_does_no_more_work_late_in_a_long_reply(lead, unit):
     early = steps(reader)
     reader.push(unit * 2000, last=False)
     assert steps(reader) == early
+
+
+@pytest.mark.parametrize(
+    ("lead", "words", "reply"),
+    [
+        ("<think>\n", "Well, 1 < 2", Reply("a", "b")),
+        ("", "<think>" + "long " * 500, Reply("a", "b")),
+        ("<think>\n", "Hm.</think>So", Reply("", "a</think>b")),
+        ("<think></think>", "The tag <think>", Reply("", "a</think>b")),
+        ("", "The tag <think>", Reply("", "a</think>b")),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_continued_message_is_in_reasoning_only_if_it_began_so(lead, words, reply):
+    prompt = PromptEnd(f"<|im_start|>assistant\n{lead}{words}", continued=words)
+    assert read(Style("auto", "qwen3", None).plan(prompt, Wanted()), "a</think>b") == reply
+
+
+@pytest.mark.parametrize("parser", ["qwen3", "deepseek-r1", "gpt-oss"])
+@pytest.mark.parametrize("text", ["Is rain wet? Answer:", "Is <think> a tag? Answer:", "<think>\n<|im_end|>Answer:"])
+def test_a_grammar_holds_from_the_first_token_of_a_plain_prompt_that_opened_no_reasoning(parser, text):
+    answer = formats.regex("(yes|no)")
+    assert Style("auto", parser, None).plan(PromptEnd(text, is_chat=False), Wanted(answer=answer)).format == answer
+
+
+@pytest.mark.parametrize(
+    ("text", "required"), [("<|assistant|><think>\n", None), ("a\n<think>1 < 2,", None), ("a", True)]
+)
+def test_a_plain_prompt_can_open_reasoning(text, required):
+    planned = Style("auto", "qwen3", None).plan(PromptEnd(text, is_chat=False, thinking=required), Wanted())
+    assert planned.reader().reasoning
+
+
+words = st.lists(st.sampled_from([*MARKERS, "a", " b", "\n", "<", '"']), max_size=8).map("".join)
+
+
+@given(words, words, st.sampled_from(sorted(THINKING)), st.sampled_from(["auto", *CALLING]), st.booleans())
+def test_without_tools_only_the_markers_around_the_reasoning_count(thought, answer, reasoning, tools, thinks):
+    thinking, thought, answer = THINKING[reasoning], f"a{thought}b", f"a{answer}b"
+    thought = thought.replace(thinking.end, "") if thinks else ""
+    text = f"{thinking.begin}\n{thought}\n{thinking.end}\n\n{answer}" if thinks else answer
+    planned = Style(tools, reasoning, None).plan(PromptEnd("", thinking=False), Wanted())
+    assert read(planned, text) == Reply(thought, answer)
+
+
+def test_gpt_oss_may_mention_its_markers():
+    words = "Write <|end|> after <|message|>, then <|start|> and <|channel|> again."
+    text = f"<|channel|>analysis<|message|>{words}{TURN}<|channel|>final<|message|>{words}"
+    assert read(plan("gpt-oss"), text) == Reply(words, words)
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "text"),
+    [
+        ("granite", "<think>a</think><response>b</response>"),
+        ("cohere", "<|START_THINKING|>a<|END_THINKING|><|START_RESPONSE|>b<|END_RESPONSE|>"),
+        ("apriel", "Here are my reasoning steps:\na\n[BEGIN FINAL RESPONSE]\nb\n[END FINAL RESPONSE]\n"),
+    ],
+)
+def test_markers_around_the_answer_are_not_content(reasoning, text):
+    assert read(plan("auto", Wanted(), reasoning=reasoning), text) == Reply("a", "b")
+
+
+def call(number):
+    return f'<tool_call>\n{{"name": "get", "arguments": {{"a": "{number}"}}}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content", "made"),
+    [
+        (f"Hm.\n{call(1)}", "Hm.", "", [1]),
+        (f"Hm.\n{call(1)}\n{call(2)}\n</think>\n\n", "Hm.", "", [1, 2]),
+        (f"Hm.\n{call(1)} No.\n{call(2)} Yes.</think>", f"Hm.\n{call(1)} No.\nYes.", "", [2]),
+        (f"Hm.\n{call('</think>')}", "Hm.", "", ["</think>"]),
+        (f"Hm.\n{call(1)} No.</think>Paris", f"Hm.\n{call(1)} No.", "Paris", []),
+        (f"Hm.\n{call(1)}</think>{call(2)}", f"Hm.\n{call(1)}", "", [2]),
+    ],
+    ids=range(6),
+)
+def test_calls_inside_reasoning_count_only_if_no_answer_follows(text, reasoning, content, made):
+    calls = [("get", f'{{"a": "{number}"}}') for number in made]
+    assert read(plan("hermes", prompt="<think>"), text) == Reply(reasoning, content, calls)
+
+
+def test_a_call_inside_reasoning_that_was_cut_short_is_only_reasoning():
+    text = f"Hm.\n{call(1)} But"
+    assert read(plan("hermes", prompt="<think>"), text, cut_short=True) == Reply(text)

@@ -6,6 +6,7 @@ import transformers
 from pdserve.errors import RequestError, StartupError
 from pdserve.grammars import formats
 from pdserve.replies.dialects import CALLING, HARMONY
+from pdserve.replies.opening import PromptEnd
 from pdserve.replies.pieces import Tool, Wanted
 from pdserve.replies.style import Style, check
 from tests.support import markers
@@ -17,8 +18,8 @@ TOOLS = (Tool("get", None, False),)
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (("deepseekv32", None), "--tool-call-parser deepseekv32 .* deepseekv31, gpt-oss, hermes"),
-        (("auto", "kimi"), "--reasoning-parser kimi .* deepseek-r1"),
+        (("deepseekv32", "auto"), "--tool-call-parser deepseekv32 .* deepseekv31, gpt-oss, hermes"),
+        (("auto", "hunyuan"), "--reasoning-parser hunyuan .* deepseek-r1"),
         (("hermes", "gpt-oss"), "one format for both"),
     ],
 )
@@ -31,14 +32,15 @@ def test_a_parser_that_we_lack_is_refused_with_the_known_names(names, message):
 def test_the_format_is_found_in_the_template_and_reads_the_calls_that_it_renders(name, tmp_path):
     markers.save_tokenizer(tmp_path, name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    style = Style("auto", None, tokenizer.chat_template)
+    style = Style("auto", "auto", tokenizer.chat_template)
     assert style.tool_format == name
     assert style.arguments_as_text == name.startswith("deepseek")
-    assert style.markers <= {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    plan = style.plan(PromptEnd(""), Wanted(TOOLS, "auto"))
+    assert set(plan.markers) <= {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
     call = {"function": {"name": "get", "arguments": '{"a": 1}' if style.arguments_as_text else {"a": 1}}}
     turn = tokenizer.apply_chat_template([{"role": "assistant", "tool_calls": [call]}], tokenize=False)
     text = turn.removeprefix("<role>assistant\n").removesuffix("<end>")
-    assert read(style.plan("", Wanted(TOOLS, "auto"), {}), text).calls == [("get", '{"a": 1}')]
+    assert read(plan, text).calls == [("get", '{"a": 1}')]
 
 
 @pytest.mark.parametrize(
@@ -52,10 +54,10 @@ def test_the_format_is_found_in_the_template_and_reads_the_calls_that_it_renders
     ],
 )
 def test_without_a_format_calls_can_be_forced_but_not_offered(template):
-    style = Style("auto", None, template)
+    style = Style("auto", "auto", template)
     with pytest.raises(RequestError, match="--tool-call-parser"):
-        style.plan("", Wanted(TOOLS, "auto"), {})
-    forced = style.plan("", Wanted(TOOLS, "required"), {})
+        style.plan(PromptEnd(""), Wanted(TOOLS, "auto"))
+    forced = style.plan(PromptEnd(""), Wanted(TOOLS, "required"))
     assert read(forced, '[{"name": "get", "arguments": {}}]').calls == [("get", "{}")]
 
 
@@ -71,23 +73,23 @@ def test_without_a_format_calls_can_be_forced_but_not_offered(template):
 )
 def test_tools_that_cannot_be_called_are_refused(tools, message):
     with pytest.raises(RequestError, match=message):
-        Style("hermes", None, None).plan("", Wanted(tools, "required"), {})
+        Style("hermes", "auto", None).plan(PromptEnd(""), Wanted(tools, "required"))
 
 
 def test_a_plain_request_gets_no_grammar_and_an_answer_gets_only_its_own():
     answer = formats.json_object()
-    assert Style("hermes", "qwen3", None).plan("", Wanted(TOOLS, "none"), {}).format is None
-    assert Style("hermes", None, None).plan("", Wanted(answer=answer), {}).format == answer
-    assert Style("hermes", "qwen3", None).plan("<think></think>", Wanted(answer=answer), {}).format == answer
+    assert Style("hermes", "qwen3", None).plan(PromptEnd(""), Wanted(TOOLS, "none")).format is None
+    assert Style("hermes", "auto", None).plan(PromptEnd(""), Wanted(answer=answer)).format == answer
+    assert Style("hermes", "qwen3", None).plan(PromptEnd("<think></think>"), Wanted(answer=answer)).format == answer
 
 
 def test_either_flag_turns_on_both_sides_of_gpt_oss():
-    for style in Style("gpt-oss", None, None), Style("auto", "gpt-oss", None):
+    for style in Style("gpt-oss", "auto", None), Style("auto", "gpt-oss", None):
         assert (style.tool_format, style.reasoning_format) == ("gpt-oss", "gpt-oss")
 
 
 def test_call_ids_repeat_on_another_worker_and_suit_mistrals_templates():
     places = [(1, 0, 0), (1, 0, 1), (1, 1, 0), (2, 0, 0)]
-    ids = [Style("mistral", None, None).call_id(*place) for place in places]
-    assert ids == [Style("mistral", None, None).call_id(*place) for place in places]
+    ids = [Style("mistral", "auto", None).call_id(*place) for place in places]
+    assert ids == [Style("mistral", "auto", None).call_id(*place) for place in places]
     assert len(set(ids)) == len(places) and all(re.fullmatch("[A-Za-z0-9]{9}", one) for one in ids)
