@@ -10,6 +10,7 @@ from typing import Any
 
 from pdserve.api.bodies import Message, ToolDefinition
 from pdserve.api.templates import forms, rewrites
+from pdserve.api.templates.budget import render_budget
 from pdserve.api.templates.forms import Form, Reasoning
 from pdserve.api.templates.probes import USER, find_form
 from pdserve.api.templates.tracing import TAG, Source, Trace
@@ -42,6 +43,11 @@ def render(
     conversation = Conversation(
         turns, [read_tool(tool) for tool in tools or ()], variables, add_generation_prompt, continue_final_message
     )
+    with render_budget(len(turns)):
+        return _render_whole(tokenizer, form, conversation)
+
+
+def _render_whole(tokenizer: Tokenizer, form: Form, conversation: Conversation) -> str:
     trace = Trace(conversation)
     if missing := trace.missing(_render_or_name_refusal(tokenizer, form, trace.tagged)):
         _check_restorable(tokenizer, form, trace, missing)

@@ -40,6 +40,10 @@ class Token(Node):
     token: int | str
 
 
+class Cut(Node):
+    """Our own addition: a place where the text so far can be read in only one way."""
+
+
 class Grammar(Node):
     grammar: str
     syntax: str | None = None
@@ -96,7 +100,7 @@ class TagsWithSeparator(Node):
     stop_after_first: bool = False
 
 
-Leaf = ConstString | JsonSchema | AnyText | Token | Grammar | Regex
+Leaf = ConstString | JsonSchema | AnyText | Token | Cut | Grammar | Regex
 Format = Leaf | Sequence | Or | Optional | Plus | Star | Repeat | Tag | TriggeredTags | TagsWithSeparator
 _DECODER = msgspec.json.Decoder(Format)
 
@@ -124,6 +128,8 @@ class Reader:
                 return self._literal(node.value)
             case Token():
                 return self._literal(self._spell(node))
+            case Cut():
+                return e.Cut()
             case JsonSchema():
                 if node.style != "json" or node.excludes:
                     what = "excludes" if node.excludes else f"the style {node.style}"

@@ -51,8 +51,11 @@ class Calling:
         """Narrower, since models quote their format and sketch calls while they reason."""
         if not self.textual:
             return (self.start,) if self.markers else ()
-        up_to_name = self.head("*").partition("*")[0]
-        return self.start + self.first + up_to_name, self.start + up_to_name
+        return self.start + self.first + self.before_name, self.start + self.before_name
+
+    @property
+    def before_name(self) -> str:
+        return self.head("*").partition("*")[0]
 
     def head(self, name: str) -> str:
         """A CALL up to its arguments."""

@@ -8,6 +8,9 @@ from pdserve.grammars.formats import Format
 from pdserve.replies.dialects import Calling, Opening, Thinking
 from pdserve.replies.pieces import Tool, Wanted
 
+# Where a call has certainly begun. Without it, the text before the call is matched once for each tool, in every mask.
+CUT: Format = {"type": "cut"}
+
 
 def literal(text: str) -> Format:
     return {"type": "const_string", "value": text}
@@ -92,7 +95,8 @@ def _reasoning_with_calls(wanted: Wanted, calling: Calling, end: str, gap: Forma
 def _calls_in_reasoning(wanted: Wanted, calling: Calling) -> Format:
     if calling.textual:  # with its line breaks or without
         foot = either(calling.foot, calling.foot.replace("\n", ""))
-        return sequence(calling.start, optional(calling.first), any_call(wanted, calling.head), foot)
+        call = any_call(wanted, lambda name: calling.head(name).removeprefix(calling.before_name))
+        return sequence(calling.start, optional(calling.first), calling.before_name, CUT, call, foot)
     return sequence(calling.start, _calls(wanted, calling, several=wanted.parallel and bool(calling.close)))
 
 
@@ -111,7 +115,8 @@ def _with_calls(wanted: Wanted, calling: Calling) -> Format:
 
 def _calls(wanted: Wanted, calling: Calling, *, several: bool) -> Format:
     """From after the start marker."""
-    one = tag("", any_call(wanted, calling.head), calling.foot)
+    cut = CUT if calling.markers and not calling.bare else ""
+    one = tag("", sequence(cut, any_call(wanted, calling.head)), calling.foot)
     many = {"type": "tags_with_separator", "tags": [one], "separator": calling.between, "at_least_one": True}
     space = optional(" ") if calling.padded else ""
     return sequence(space, calling.first, many if several else one, calling.close)

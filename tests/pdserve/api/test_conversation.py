@@ -44,7 +44,7 @@ def oracle(folder):
 
 @pytest.fixture(scope="module")
 def render(folder):
-    load = functools.cache(lambda source: (Tokenizer(folder, source), Style("auto", None, source)))
+    load = functools.cache(lambda source: (Tokenizer(folder, source), Style("auto", "auto", source)))
 
     def render(source, *messages, tools=(), continues=False, **variables):
         return conversation.render(
