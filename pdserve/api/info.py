@@ -10,6 +10,7 @@ from fastapi import APIRouter
 
 from pdserve import __version__
 from pdserve.api.service import Service, Worker
+from pdserve.parallel.shape import attention_replicas
 from pdserve.protocol import Load
 
 SECRETS = ("api_key",)
@@ -49,7 +50,7 @@ def routes(worker: Worker) -> APIRouter:
             "bootstrap_port": worker.bootstrap_port,
             "context_length": limits.context_length,
             "max_total_tokens": limits.pool_tokens,
-            "max_running_requests": limits.max_running,
+            "max_running_requests": limits.max_running * attention_replicas(config),
             "tool_call_parser": style.tool_format,
             "reasoning_parser": style.reasoning_format if style.separates_reasoning else None,
             **msgspec.to_builtins(limits.footing),

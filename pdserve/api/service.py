@@ -103,7 +103,8 @@ class Service:
     def require_room(self, caller: Caller) -> None:
         """An answer that has begun elsewhere is never turned away for a queue."""
         self.engine.require_health()
-        if self.engine.queued >= (most := self.config.max_queued_requests) and not caller.past.prompts:
+        most = self.config.max_queued_requests * self.config.dp_size
+        if self.engine.queued >= most and not caller.past.prompts:
             raise RequestError(f"the {self.engine.role} worker is overloaded: {most} requests are waiting", 429)
 
     def reject(self, bootstrap: Bootstrap, prompts: int, caller: Caller, failure: Failure) -> None:

@@ -63,8 +63,6 @@ def chat_template(config: WorkerConfig) -> str | None:
         jinja2.Environment(extensions=[loopcontrols]).parse(GENERATION_TAG.sub("", text))
     except jinja2.TemplateSyntaxError as error:
         raise StartupError(f"--chat-template {path} has an error on line {error.lineno}: {error.message}") from error
-    except OSError as error:
-        raise StartupError(f"cannot read --chat-template {path}: {error.strerror}") from error
     return BLANK_ENDS.sub("", text)
 
 

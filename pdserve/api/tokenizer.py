@@ -11,7 +11,7 @@ from typing import Any
 
 from pdserve.errors import RequestError, StartupError, one_line
 from pdserve.grammars.vocabulary import BYTE_LETTERS, Vocabulary
-from pdserve.models.files import TOKENIZER_FILES, read_json, read_text
+from pdserve.models.files import TOKENIZER_FILES, copy_tokenizer, read_json
 
 INLINE_CHARACTERS = 4000  # longer texts are tokenized on a thread, so that streams keep flowing
 USUAL_CHARACTERS = 5  # of a token
@@ -164,12 +164,8 @@ def _load(folder: Path) -> Any:
 
     # transformers rejects a byte-order mark, so it reads from a copy that has none.
     with tempfile.TemporaryDirectory() as plain:
+        copy_tokenizer(folder, Path(plain))
         try:
-            for path in folder.iterdir():
-                if path.suffix in (".json", ".jinja", ".txt") and path.is_file():
-                    Path(plain, path.name).write_text(read_text(path), encoding="utf-8")
-                else:
-                    Path(plain, path.name).symlink_to(path)
             return AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise StartupError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from pdserve.api import conversation
 from pdserve.api.bodies import Message, ToolDefinition
+from pdserve.api.templates import budget
 from pdserve.api.templates.tracing import TAG_PREFIX
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.errors import RequestError
@@ -331,3 +332,15 @@ def test_a_request_costs_one_more_render_or_two_if_something_is_moved(render, mo
     assert len(renders) == 2
     render("no system", say("system", "S"), *messages)
     assert len(renders) == 2 + 3
+
+
+def test_a_template_that_looks_back_from_every_message_is_stopped(render, monkeypatch):
+    monkeypatch.setattr(budget, "BASE_CALLS", 0)
+    linear = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    quadratic = (
+        "{% for m in messages %}{% for other in messages %}{{ other.name }}{% endfor %}{{ m.content }}{% endfor %}"
+    )
+    messages = [say("user", "a")] * 300
+    assert render(linear, *messages) == "a" * 300
+    with pytest.raises(RequestError, match="takes too long to render 300 messages"):
+        render(quadratic, *messages)
