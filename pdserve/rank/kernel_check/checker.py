@@ -203,7 +203,7 @@ def _signature(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if isinstance(value, Batch | float):
-        return type(value)
+        return type(value).__name__
     if isinstance(value, tuple):
         return tuple(map(_signature, value))
     if is_dataclass(value):

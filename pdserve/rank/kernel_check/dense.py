@@ -12,7 +12,7 @@ from pdserve.rank.kernel_check.experts import ExpertChecks
 from pdserve.rank.kernel_check.latent import LatentChecks
 from pdserve.rank.kernel_check.recurrent import RecurrentChecks
 
-MOST_RESULTS = 1 << 24  # of one product, which limits the rows that meet a large vocabulary
+MOST_RESULTS = 1 << 23  # of one product, which limits the rows that meet a large vocabulary
 LAST_POSITION = 131071
 
 
@@ -39,7 +39,7 @@ class KernelChecks(Checks, Kernels):
     @checks("linear")
     def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
         checker = self.checker
-        counts = [min(count, max(2, MOST_RESULTS // len(packed.weight))) for count in checker.sizes.rows]
+        counts = [min(count, max(2, MOST_RESULTS // packed.width)) for count in checker.sizes.rows]
         x = checker.like(x, counts[-1]).to(packed.weight.dtype).to(x.dtype)  # so that neither side has to round it
         expected = checker.reference.linear(x.float(), packed)
         if residual is not None:

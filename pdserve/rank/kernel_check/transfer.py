@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdserve.handover.messages import WIRE_PREFERENCE
 from pdserve.kernels.reference.transfer import TorchTransfers
 from pdserve.kernels.transfer import Numbers, Spans
 from pdserve.rank.kernel_check.checker import Checker, Checks, checks
@@ -18,7 +19,7 @@ class TransferChecks(Checks):
         from pdserve.kernels.cuda import transfer  # only a worker with GPU kernels needs Triton
 
         super().__init__(checker)
-        self._copy, self._wires = transfer.copy, list(transfer.WIRES)
+        self._copy = transfer.copy
         self._kernels, self._reference = transfer.TritonTransfers(), TorchTransfers()
 
     def check_all(self, pool: Pool) -> None:
@@ -27,12 +28,10 @@ class TransferChecks(Checks):
             self.checksum(block.page_bytes, block.row_bytes)
             if component.state.recurrent:  # it always crosses as it is
                 continue
-            for wire in self._wires:
-                if block.wire_row_bytes(wire) < block.row_bytes:
-                    self.pack(block, wire)
+            for wire in _wires(block):
+                self.pack(block, wire)
+                if wire != block.dtype:
                     self.unpack(block, wire)
-                elif wire == block.dtype:
-                    self.pack(block, wire)
 
     @checks("transfer.copy")
     def copy(self, page_bytes: int, row_bytes: int) -> None:
@@ -80,6 +79,12 @@ class TransferChecks(Checks):
         self._reference.unpack(expected, torch.tensor([1]), wire)
         self._kernels.unpack(actual, torch.tensor([1]), wire)
         self.checker.compare(actual, expected.float(), f"{wire} into {block.dtype}")
+
+
+def _wires(block: Block) -> list[str]:
+    """The types in which this pool's state may be packed, whatever the peer. float32 is never packed."""
+    wires = ["int8", *WIRE_PREFERENCE[: WIRE_PREFERENCE.index(block.dtype) + 1]]
+    return [wire for wire in wires if wire != "float32" and block.wire_row_bytes(wire) <= block.row_bytes]
 
 
 def _pieces(page_bytes: int, row_bytes: int) -> tuple[Numbers, Numbers, int]:
