@@ -4,13 +4,11 @@ INSTALLED := .venv/.installed
 SIGNATURES := .venv/signatures/.fetched
 CLIENTS := .venv/clients/.installed
 KUBERNETES := .venv/kubernetes/.installed
-GPU_TESTS := tests/cluster/test_gpu.py tests/pdserve/rank/test_devices.py tests/pdserve/rank/test_graphs.py \
-	tests/transfer_backends/test_cuda.py tests/pdserve/kernels/cuda --ignore tests/pdserve/kernels/cuda/test_compiling.py
 
 # pip compiles nothing here, which saves minutes. Without a cache, though, each worker would take three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test-tools test test-all gpu-check lint bench clean
+.PHONY: install demo test-tools test test-all gpu-check offline-kit lint bench clean
 
 install: $(INSTALLED)
 
@@ -60,9 +58,12 @@ test test-all: test-tools
 # It installs nothing, so that it runs with no network: in .venv if that is set up, and otherwise with PYTHON.
 gpu-check: RUN = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 gpu-check:
-	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "error: this needs an NVIDIA GPU, and a CUDA build of torch")'
-	PDSERVE_TEST_DEVICE=cuda $(RUN) -m pytest --numprocesses auto --maxprocesses 12 --dist worksteal $(GPU_TESTS)
-	$(RUN) -m bench.gpu
+	@$(RUN) -m bench.gpu.check $(ARGS)
+
+# KIT_PYTHON is the version of Python on the GPU machine.
+offline-kit: KIT_PYTHON ?= 3.12
+offline-kit: install
+	@$(BIN)/python -m bench.gpu.kit offline-kit --python-version $(KIT_PYTHON)
 
 lint: install
 	$(BIN)/ruff check .
@@ -80,4 +81,4 @@ bench: install $(CLIENTS)
 	test -z "$$failed" || { echo "error: these failed:$$failed"; exit 1; }
 
 clean:
-	rm -rf .venv build dist *.egg-info pdserve/kernels/cpu/*.so transfer_backends/*.so
+	rm -rf .venv build dist offline-kit *.egg-info pdserve/kernels/cpu/*.so transfer_backends/*.so

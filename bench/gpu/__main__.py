@@ -5,38 +5,43 @@ import gc
 import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 import torch
 
 from bench.figures import Figure
-from bench.gpu import attention, handover, model, steps
+from bench.gpu import attention, handover, steps
+from bench.gpu.model import REHEARSAL, Workload
+
+PARTS: dict[str, Callable[[Path, Workload], Iterator[Figure]]] = {
+    "triton": lambda folder, workload: steps.figures(folder, workload, "triton"),
+    "flashinfer": lambda folder, workload: steps.figures(folder, workload, "flashinfer"),
+    "attention": lambda folder, workload: attention.figures(),
+    "handover": handover.figures,
+}
 
 
 def main(folder: Path) -> None:
-    parts: dict[str, Callable[[], Iterator[Figure]]] = {
-        "triton": partial(steps.figures, folder, "triton"),
-        "flashinfer": partial(steps.figures, folder, "flashinfer"),
-        "attention": attention.figures,
-        "handover": partial(handover.figures, folder),
-    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    chosen = parser.parse_args().only
-    if not torch.cuda.is_available():
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--rehearse", action="store_true", help="on a tiny model with TRITON_INTERPRET=1; no figures")
+    options = parser.parse_args()
+    if not options.rehearse and not torch.cuda.is_available():
         parser.exit(1, "error: this needs an NVIDIA GPU, and a CUDA build of torch\n")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    workload = REHEARSAL if options.rehearse else Workload()
+    workload.save_config(folder)
+    hardware = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
+    print(f"{hardware}, torch {torch.__version__}\n")
     print("| Figure | Measured | Target | |\n|---|---|---|---|")
-    for name in chosen:
-        if name in ("flashinfer", "attention") and importlib.util.find_spec("flashinfer") is None:
-            print(f"| {name} | | | not measured: install 'pdserve[cuda]' |")
+    for name in options.only:
+        if name in ("flashinfer", "attention") and (options.rehearse or not importlib.util.find_spec("flashinfer")):
+            print(f"| {name} | | | not measured: it needs a GPU and 'pdserve[cuda]' |")
             continue
-        for figure in parts[name]():
-            print(figure, flush=True)
+        for figure in PARTS[name](folder, workload):
+            print(f"| {figure.name} | | | rehearsed, not measured |" if options.rehearse else figure, flush=True)
         gc.collect()
         torch.cuda.empty_cache()
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    main(model.save_config(Path(scratch)))
+    main(Path(scratch))

@@ -10,6 +10,7 @@ import torch
 
 from bench.figures import Figure
 from bench.gpu import model
+from bench.gpu.model import Workload
 from pdserve.devices import configure
 from pdserve.models.config import read_config
 from pdserve.protocol import Cancel
@@ -20,18 +21,16 @@ from pdserve.worker.engine import Engine
 PEAKS = {"H100 80GB HBM3": (3.35e12, 989.4e12), "H200": (4.8e12, 989.4e12), "A100-SXM4-80GB": (2.039e12, 312e12)}
 """Bytes and dense bfloat16 operations a second, from NVIDIA's data sheets."""
 
-CONTEXT, STEPS, TURNS = 512, 64, 5
 
-
-def load(folder: Path, kernel_set: str) -> Engine:
-    flags = {"model": str(folder), "device": "cuda", "attention_backend": kernel_set, "load_format": "dummy"}
+def load(folder: Path, device: str, kernel_set: str) -> Engine:
+    flags = {"model": str(folder), "device": device, "attention_backend": kernel_set, "load_format": "dummy"}
     return Engine(configure("colocated", flags | {"max_total_tokens": 200_000}), folder, read_config(folder))
 
 
 def seconds(engine: Engine, sequences: int, length: int, steps: int) -> float:
     """Of one decode step, or with no steps, of the prefill."""
     for index in range(sequences):
-        prompt, wanted = random.choices(range(model.VOCAB), k=length), 4 * steps + 1
+        prompt, wanted = random.choices(range(engine.model.decoder.vocab), k=length), 4 * steps + 1
         engine.core.command(Request(index, prompt, SamplingParams(wanted, temperature=1), 0), 0.0)
     began = time.perf_counter()
     if not any(len(outputs) == sequences for outputs in iter(engine.step, None)):
@@ -48,15 +47,17 @@ def seconds(engine: Engine, sequences: int, length: int, steps: int) -> float:
     return spent / max(1, steps)
 
 
-def figures(folder: Path, kernel_set: str) -> Iterator[Figure]:
-    engine, gpu = load(folder, kernel_set), torch.cuda.get_device_name().removeprefix("NVIDIA ")
+def figures(folder: Path, workload: Workload, kernel_set: str) -> Iterator[Figure]:
+    engine, context, steps = load(folder, workload.device, kernel_set), workload.decode_context, workload.decode_steps
+    gpu = torch.cuda.get_device_name().removeprefix("NVIDIA ") if workload.device == "cuda" else "none"
     bandwidth, operations = PEAKS.get(gpu, (float("nan"), float("nan")))
-    for sequences, target in ((1, 0.8), (16, None), (64, None)):
-        spent = statistics.median(seconds(engine, sequences, CONTEXT, STEPS) for _ in range(TURNS if target else 1))
-        share = model.decode_bytes(sequences, CONTEXT + STEPS // 2) / spent / bandwidth
+    for sequences in workload.decode_batches:
+        target, turns = (0.8, workload.turns) if sequences == 1 else (None, 1)
+        spent = statistics.median(seconds(engine, sequences, context, steps) for _ in range(turns))
+        share = model.decode_bytes(sequences, context + steps // 2) / spent / bandwidth
         detail = f"{spent * 1e3:.2f} ms a step, {sequences / spent:,.0f} tokens a second"
         yield Figure(f"{kernel_set}: decode at batch {sequences}, of memory bandwidth", share, target, None, detail)
-    for length in (2048, 8192):
-        spent = statistics.median(seconds(engine, 1, length, 0) for _ in range(TURNS))
+    for length in workload.prefill_lengths:
+        spent = statistics.median(seconds(engine, 1, length, 0) for _ in range(workload.turns))
         share, detail = model.prefill_operations(length) / spent / operations, f"{length / spent:,.0f} tokens a second"
         yield Figure(f"{kernel_set}: prefill of {length:,} tokens, of dense peak", share, 0.6, None, detail)

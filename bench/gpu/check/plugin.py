@@ -1,0 +1,60 @@
+"""A pytest plugin that saves each test's result as soon as it has one, and leaves out the tests that have one."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+MESSAGE_CHARACTERS = 6000
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--check-part", help="the part's name")
+    parser.addoption("--check-results", type=Path, help="the file to which results are appended")
+    parser.addoption("--check-finished", type=Path, help="a JSON list of the tests to leave out")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        config.pluginmanager.register(Recorder(config.getoption("--check-part"), config.getoption("--check-results")))
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    finished = set(json.loads(config.getoption("--check-finished").read_text()))
+    items[:] = [item for item in items if item.nodeid not in finished]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown() -> None:
+    """After an illegal access, every CUDA call of the process fails. End it, and xdist starts another."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+        torch.cuda.empty_cache()  # other tests share the GPU
+
+
+class Recorder:
+    def __init__(self, part: str, path: Path) -> None:
+        self._part, self._path = part, path
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            self._append(report, seconds=round(report.duration, 1), **dict(report.user_properties))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._append(report)
+
+    def _append(self, report: pytest.TestReport | pytest.CollectReport, **more: Any) -> None:
+        message = report.longreprtext[-MESSAGE_CHARACTERS:]
+        if report.failed and report.capstdout:
+            message += f"\n--- its output ends:\n{report.capstdout[-MESSAGE_CHARACTERS:]}"
+        record = {"part": self._part, "test": report.nodeid, "outcome": report.outcome, "message": message, **more}
+        with self._path.open("a") as file:
+            file.write(json.dumps(record) + "\n")
