@@ -48,9 +48,14 @@ WORKLOADS = (Workload(prefill=512, turns=5), Workload(prefill=2048), Workload(ba
 
 
 class Pdserve:
-    def __init__(self, folder: Path, threads: int) -> None:
+    def __init__(self, folder: Path, threads: int, kv_cache_dtype: str = "auto") -> None:
         config = WorkerConfig(
-            "colocated", str(folder), threads=threads, attention_backend="cpu", max_total_tokens=16384
+            "colocated",
+            str(folder),
+            threads=threads,
+            attention_backend="cpu",
+            max_total_tokens=16384,
+            kv_cache_dtype=kv_cache_dtype,
         )
         self._batches = OneBatch(config)
         self.engine = self._batches.engine

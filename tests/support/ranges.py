@@ -27,10 +27,11 @@ def overflow_on_token(folder, token, layer=0):
 
     def edit(tensors):
         for name, tensor in tensors.items():
-            if name.endswith(("o_proj.weight", "down_proj.weight", "out_proj.weight")):
+            if name.endswith(("o_proj.weight", "down_proj.weight", "out_proj.weight", "output_linear.weight")):
                 tensor[0] = 0
         tensors["model.embed_tokens.weight"][:, 0] = 0
         tensors["model.embed_tokens.weight"][token, 0] = 1
+        tensors["lm_head.weight"][token] = 0  # so that greedy decoding never draws it
         tensors[f"model.layers.{layer}.self_attn.v_proj.weight"][0, 0] = 2.0**20
         return tensors
 

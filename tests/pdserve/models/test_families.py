@@ -54,10 +54,13 @@ def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, monkeypatch, d
     oracle, engine = Oracle(save_tiny(tmp_path, "llama", dtype=dtype)), load(tmp_path)
     assert engine.model.decoder.head.weight.weight.dtype == dtype
     (tokens,) = generate(engine, [prompt(100)], 20)
-    expected = oracle.logprobs(prompt(100), [token.id for token in tokens])
-    assert [t.logprob for t in tokens] == pytest.approx(
-        [float(row[t.id]) for row, t in zip(expected, tokens, strict=True)], abs=0.03
-    )
+    assert engine.pool.component(0).dtype == dtype
+    output, tolerance = [token.id for token in tokens], 0.03
+    expected = oracle.logprobs(prompt(100), output)[range(20), output]
+    if dtype is torch.bfloat16:  # its pool has fewer digits, so it may err as much as transformers does in that type
+        theirs = Oracle(tmp_path, dtype).logprobs(prompt(100), output)[range(20), output]
+        tolerance = float((theirs - expected).abs().max())
+    assert [token.logprob for token in tokens] == pytest.approx(expected.tolist(), abs=tolerance)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,13 @@ def test_any_cut_of_an_mxfp4_weight_widens_exactly(tmp_path):
     assert_any_cut_matches(checkpoint(tmp_path, {"quant_method": "mxfp4"}, w_blocks=blocks, w_scales=scales), expected)
 
 
+@pytest.mark.parametrize(("power", "dtype"), [(0, "float16"), (17, "bfloat16"), (-26, "bfloat16")])
+def test_fp8_weights_beside_float16_tensors_get_float16_only_if_it_has_the_range(tmp_path, power, dtype):
+    torch.manual_seed(0)
+    values, scales, _ = fp8(torch.randn(40, 50) * 2.0**power, (16, 24))
+    assert checkpoint(tmp_path, BLOCKS, w=values, w_scale_inv=scales, norm=torch.ones(40).half()).dtype == dtype
+
+
 def quantized_copy(folder, quantize):
     """Leaves `folder` with the widened weights. `quantize` gives a weight's stored tensors and its widening."""
     copy, stored = shutil.copytree(folder, folder.with_name("quantized")), {}
