@@ -157,14 +157,14 @@ def wait_until_idle(processes: list[psutil.Process]) -> None:
             return
 
 
-def longest_wait(port: int, over: threading.Event) -> str:
-    """Of a neighbour that asks for one token twice a second."""
+def longest_wait(port: int, processes: list[psutil.Process], over: threading.Event) -> str:
+    """The most CPU time that the server spends during the request of a neighbour, which asks for one token."""
     longest = 0.0
     while not over.wait(0.5):
-        began = time.monotonic()
+        began = cpu_seconds(processes)
         if (status := post(port, "/generate", NEIGHBOUR)[0]) != 200:
             return f"failed with {status}"
-        longest = max(longest, time.monotonic() - began)
+        longest = max(longest, cpu_seconds(processes) - began)
     return f"{longest:.2f}"
 
 
@@ -175,7 +175,7 @@ def measure(port: int, first: psutil.Process, case: Case, size: int) -> list[str
     seconds, resident = cpu_seconds(processes), [megabytes(process, "VmRSS") for process in processes]
     send, body = abandon if case.hangs_up else post, case.body(size)
     with ThreadPoolExecutor(case.copies + 1) as clients:
-        neighbour = clients.submit(longest_wait, port, over)
+        neighbour = clients.submit(longest_wait, port, processes, over)
         try:
             answers = list(clients.map(lambda _: send(port, case.path, body), range(case.copies)))
             wait_until_idle(processes)
@@ -198,7 +198,9 @@ def main() -> None:
     parser.add_argument("--command", choices=["serve", "up"], default="up")
     parser.add_argument("--cap-gb", type=float, default=2.0, help="of private memory, for each process")
     arguments = parser.parse_args()
-    print("| Case | Size | Status | Answer, MB | CPU, s | Most growth, MB | Largest process, MB | Neighbour waits, s |")
+    print(
+        "| Case | Size | Status | Answer, MB | CPU, s | Most growth, MB | Largest process, MB | Neighbour waits, CPU s |"
+    )
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder))

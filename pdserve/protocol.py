@@ -188,5 +188,12 @@ class Update(msgspec.Struct, frozen=True, tag=True):
 Command = Request | Cancel | Reject | Flush | Leave | Switch | Hold
 """What a core takes."""
 
-ToEngine = Command | Learn | Follow | Profile | Inspect
+
+class Burst(msgspec.Struct, frozen=True, tag=True):
+    """Commands that the engine takes as one event, so that another request does not wait long behind a large batch."""
+
+    commands: list[Request | Cancel | Follow]
+
+
+ToEngine = Command | Burst | Learn | Profile | Inspect
 Report = Ready | Fatal | Restart | Update | Profiled | Inspected | Leave

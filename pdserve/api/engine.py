@@ -25,6 +25,7 @@ from pdserve.errors import Failure, RequestError, StartupError
 from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.processes import address_space_limit, describe_exit, die_with_parent
 from pdserve.protocol import (
+    Burst,
     Cancel,
     Fatal,
     Follow,
@@ -47,6 +48,9 @@ from pdserve.request import Cue, Failed, News, Request
 from pdserve.worker.frames import frame, read_frame
 
 log = logging.getLogger(__name__)
+
+BURST_COMMANDS = 64
+BURST_TOKENS = 1 << 16  # of their prompts. The steps wait while the engine takes a burst in.
 
 Inbox = asyncio.Queue[News]
 
@@ -166,22 +170,39 @@ class EngineClient:
         """The requests of one body. On the way out, for whatever reason, those not in `finished` are cancelled."""
         inbox = asyncio.Queue() if inbox is None else inbox
         batch = requests[0].id if len(requests) > 1 else None
+        self._inboxes.update(dict.fromkeys((request.id for request in requests), inbox))
+        commands: list[Request | Cancel | Follow] = []
         for request in requests:
-            self._inboxes[request.id] = inbox
             if isinstance(request, Hold):
                 self.send(request)
                 continue
             if request.grammar is not None and request.grammar.key != self._grammar:
                 self._grammar = request.grammar.key
-                self.send(Follow(request.grammar))
-            self.send(msgspec.structs.replace(request, grammar=None, batch=batch))
+                commands.append(Follow(request.grammar))
+            commands.append(msgspec.structs.replace(request, grammar=None, batch=batch))
+        self._send_in_bursts(commands)
         try:
             yield inbox
         finally:
-            for request in reversed(requests):  # or each that is cancelled would make room for the next to begin
+            for request in requests:
                 del self._inboxes[request.id]
-                if request.id not in finished:
-                    self.send(Cancel(request.id))
+            self.cancel([request.id for request in requests if request.id not in finished])
+
+    def cancel(self, requests: list[int]) -> None:
+        """The last first, or each that is cancelled would make room for the next to begin."""
+        self._send_in_bursts([Cancel(request) for request in reversed(requests)])
+
+    def _send_in_bursts(self, commands: list[Request | Cancel | Follow]) -> None:
+        burst: list[Request | Cancel | Follow] = []
+        tokens = 0
+        for command in commands:
+            burst.append(command)
+            tokens += command.length if isinstance(command, Request) else 0
+            if len(burst) == BURST_COMMANDS or tokens >= BURST_TOKENS:
+                self.send(Burst(burst))
+                burst, tokens = [], 0
+        if burst:
+            self.send(Burst(burst))
 
     def _spawn(self) -> None:
         self._socket, theirs = socket.socketpair()

@@ -108,8 +108,7 @@ class Run:
         """Stops the engine at once if there is no memory, since its client may not be reading."""
         if self._holding is not None and not self._holding.grow(nbytes) and not self._out_of_memory:
             self._out_of_memory = True
-            for request in reversed(self.live):
-                self._service.engine.send(Cancel(request))
+            self._service.engine.cancel(list(self.live))
 
     def _take(self, output: Output | Failed, siblings: dict[int, Choice]) -> list[Choice]:
         """The choices that it changes. Those that end leave `siblings`."""

@@ -6,7 +6,9 @@ or lost unnoticed, and a peer's exit is known at once.
 
 import asyncio
 import contextlib
+import functools
 import secrets
+from collections import deque
 from typing import Any, Self
 
 import msgspec
@@ -16,11 +18,18 @@ from pdserve.handover.messages import Heartbeat
 from transfer_backends.keys import NONCE_BYTES, Seal, admit, confirm, prove
 
 BEATS_PER_TIMEOUT = 8
+BURST_MESSAGES = 64
+MALFORMED = (ValueError, msgspec.DecodeError, RecursionError)
 
 
 def most_bytes(path: str) -> int:
     """Of one message. A worker's own ranks have no limit, since a step is as large as its requests make it."""
     return 0 if path == "/join" else 16 << 20
+
+
+@functools.cache
+def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kinds | Heartbeat)
 
 
 class ChannelError(Exception):
@@ -42,7 +51,8 @@ class Channel:
     ) -> None:
         self._socket, self._timeout, self._keys, self._caller = socket, timeout, keys, caller
         self._outbox: asyncio.Queue[msgspec.Struct] = asyncio.Queue()
-        self._inbox: asyncio.Queue[bytes | ChannelError] = asyncio.Queue()
+        self._inbox: deque[bytes | ChannelError] = deque()
+        self._arrived = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
@@ -69,22 +79,42 @@ class Channel:
         self._outbox.put_nowait(message)
 
     def close(self, reason: str) -> None:
-        self._inbox.put_nowait(ChannelError(reason))
+        self._deliver(ChannelError(reason))
 
     async def receive(self, kinds: Any) -> Any:
         """The next message, which must be of one of these types."""
         while True:
-            if not self._inbox.empty():
+            if self._inbox:
                 await asyncio.sleep(0)  # a burst must not hold up the heartbeats
-            data = await self._inbox.get()
+            while not self._inbox:
+                self._arrived.clear()
+                await self._arrived.wait()
+            data = self._inbox.popleft()
             if isinstance(data, ChannelError):
                 raise data
             try:
-                message = msgspec.msgpack.decode(data, type=kinds | Heartbeat)
-            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                message = _decoder(kinds).decode(data)
+            except MALFORMED as error:
                 raise ChannelError(f"it sent a malformed message ({error})") from error
             if not isinstance(message, Heartbeat):
                 return message
+
+    async def receive_burst(self, kinds: Any) -> list[Any]:
+        """The next message, and some of those that have come behind it. One that is wrong is left for the next call."""
+        messages = [await self.receive(kinds)]
+        while self._inbox and len(messages) < BURST_MESSAGES and isinstance(data := self._inbox[0], bytes):
+            try:
+                message = _decoder(kinds).decode(data)
+            except MALFORMED:
+                break
+            self._inbox.popleft()
+            if not isinstance(message, Heartbeat):
+                messages.append(message)
+        return messages
+
+    def _deliver(self, data: bytes | ChannelError) -> None:
+        self._inbox.append(data)
+        self._arrived.set()
 
     async def _call(self) -> Seal | None:
         ours = secrets.token_bytes(NONCE_BYTES)
@@ -111,10 +141,10 @@ class Channel:
     async def _read(self) -> None:
         try:
             while (message := self._seal.unwrap(await self._frame())) is not None:
-                self._inbox.put_nowait(message)
+                self._deliver(message)
             raise DamagedError("a message failed its checksum")
         except ChannelError as error:
-            self._inbox.put_nowait(error)
+            self._deliver(error)
 
     async def _write(self) -> None:
         while True:

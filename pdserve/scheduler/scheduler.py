@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, islice
+from itertools import accumulate, islice, takewhile
 
 from pdserve.config import WorkerConfig
 from pdserve.request import Finish, Output, Receipt
@@ -290,10 +290,13 @@ class Scheduler:
         if len({sequence.request.body for sequence in placed}) == len(placed):
             return []
         shares = self.shares()
+        deserving = takewhile(lambda newcomer: not shares.has_share(newcomer.request.body), newcomers)
+        if not (newcomers := list(islice(deserving, SHARES))):
+            return []
         preemptible = {each for each in self.running if not (each.hands_over or each.held or each.ended)}
         places, spare = self.max_running - len(placed), self.memory.spare(placed)
         victims: list[Sequence] = []
-        for newcomer in islice(newcomers, SHARES):
+        for newcomer in newcomers:
             if shares.has_share(newcomer.request.body) or (received and self._waits_behind_local_work(newcomer)):
                 break
             demand, shared = self.memory.demand(newcomer, received=received)

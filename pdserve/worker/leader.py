@@ -5,7 +5,7 @@ import logging
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -18,6 +18,8 @@ from pdserve.network import named_host
 from pdserve.parallel import world
 from pdserve.parallel.shape import Shape
 from pdserve.protocol import (
+    Burst,
+    Command,
     Fatal,
     Follow,
     Inspect,
@@ -96,9 +98,8 @@ class Leader:
         match command:
             case Learn(vocabulary):
                 self._guides.open(vocabulary)
-            case Follow(grammar):
-                self._guides.load(grammar)  # a decode worker has it by the time that the state has crossed
-                self._grammar = grammar
+            case Burst(commands):
+                self._hand_to_cores(commands)
             case Profile():
                 with self._loop.event():
                     self._everyone.ask(command, self._profiled)
@@ -108,19 +109,32 @@ class Leader:
                     found = [each for at, core in cores for each in census(core.sender, core.receiver, at, now)]
                 self._report(Inspected(sorted(found, key=lambda each: -each.age_seconds)[:MOST_LISTED], len(found)))
             case _:
-                if isinstance(command, Request) and command.params.grammar:
-                    command = msgspec.structs.replace(command, grammar=self._grammar)
-                if isinstance(command, Request) and command.batch is not None:
-                    command = self._last_request = _sharing(command, self._last_request)
                 if isinstance(command, Leave):
                     self._tell_nodes(command)
                     if self._peers is not None:
                         self._peers.sends = True
                 if isinstance(command, Switch) and self._peers is not None:
                     self._peers.switch(command.role)
-                with self._loop.event() as now:
-                    for core in cores_for(command, [replica.core for replica in self._loop.replicas]):
-                        core.command(command, now)
+                self._hand_to_cores([command])
+
+    def _hand_to_cores(self, commands: Sequence[Command | Follow]) -> None:
+        """As one event."""
+        prepared: list[Command] = []
+        for command in commands:
+            if isinstance(command, Follow):
+                self._guides.load(command.grammar)  # a decode worker has it by the time that the state has crossed
+                self._grammar = command.grammar
+                continue
+            if isinstance(command, Request) and command.params.grammar:
+                command = msgspec.structs.replace(command, grammar=self._grammar)
+            if isinstance(command, Request) and command.batch is not None:
+                command = self._last_request = _sharing(command, self._last_request)
+            prepared.append(command)
+        with self._loop.event() as now:
+            cores = [replica.core for replica in self._loop.replicas]
+            for command in prepared:
+                for core in cores_for(command, cores):
+                    core.command(command, now)
 
     def notify(self, notice: o.Notice) -> None:
         """From any thread."""

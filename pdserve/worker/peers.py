@@ -90,9 +90,10 @@ class Peers:
         self._channels[session], self._sending[session.number] = channel, (replica, session)
         try:
             while True:
-                message = await channel.receive(m.ToSender)
+                messages = await channel.receive_burst(m.ToSender)
                 with self._loop.event() as now:
-                    replica.core.sender.receive(session, message, now)
+                    for message in messages:
+                        replica.core.sender.receive(session, message, now)
         except ChannelError as error:
             self._count_damage(replica, isinstance(error, DamagedError))
             self.end_sending(session.number, str(error))
@@ -184,9 +185,10 @@ class Peers:
             receiver.paired(address, session, now)
         try:
             while True:
-                message = await channel.receive(m.ToReceiver)
+                messages = await channel.receive_burst(m.ToReceiver)
                 with self._loop.event() as now:
-                    receiver.receive(session, message, now)
+                    for message in messages:
+                        receiver.receive(session, message, now)
         except ChannelError as error:
             self._count_damage(replica, isinstance(error, DamagedError))
             log.warning("%s", said := f"lost {session.peer}: {error}")

@@ -12,7 +12,6 @@ from pdserve.api import holdings
 from pdserve.api.dialect import json_parts
 from pdserve.api.run import Run
 from pdserve.errors import RequestError
-from pdserve.protocol import Cancel
 from pdserve.request import Output, Request
 from pdserve.sampling.params import SamplingParams, Token
 
@@ -38,10 +37,10 @@ def test_a_client_that_reads_nothing_has_its_request_stopped_once_memory_is_shor
             progress = run.progress(holding)
             run.inbox.put_nowait(Output(7, 0, Token(5)))
             await anext(progress)
-            while not engine.send.called:
+            while not engine.cancel.called:
                 run.inbox.put_nowait(output)
             assert run.inbox.qsize() == holdings.OWN_BYTES >> 20
-            engine.send.assert_called_once_with(Cancel(7))
+            engine.cancel.assert_called_once_with([7])
             with pytest.raises(RequestError, match="memory for large requests") as raised:
                 await anext(progress)
             assert raised.value.failure.status == 429
