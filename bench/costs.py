@@ -198,9 +198,7 @@ def main() -> None:
     parser.add_argument("--command", choices=["serve", "up"], default="up")
     parser.add_argument("--cap-gb", type=float, default=2.0, help="of private memory, for each process")
     arguments = parser.parse_args()
-    print(
-        "| Case | Size | Status | Answer, MB | CPU, s | Most growth, MB | Largest process, MB | Neighbour waits, CPU s |"
-    )
+    print("| Case | Size | Status | Answer, MB | CPU, s | Growth, MB | Largest process, MB | Neighbour waits, CPU s |")
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder))

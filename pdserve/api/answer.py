@@ -168,7 +168,7 @@ class Answer(Response):
             interval = max(interval, BACKLOG_STEPS)
         # Events that repeat a long past come more rarely, so that the stream's size is linear in its tokens.
         allowance = max(LEAST_REPEATED_BYTES, REPEATED_BYTES // len(self._choices))
-        interval = max(interval, self._dialect.repeated_bytes(choice) // allowance)
+        interval = max(interval, min(choice.told, self._dialect.repeated_bytes(choice) // allowance))
         return choice.finish is not None or not choice.told or len(choice.tokens) - choice.told >= interval
 
     def _catch_up(self) -> bytes:

@@ -11,6 +11,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -49,6 +50,7 @@ from pdserve.worker.frames import frame, read_frame
 
 log = logging.getLogger(__name__)
 
+QUEUE_SHARES = 4
 BURST_COMMANDS = 64
 BURST_TOKENS = 1 << 16  # of their prompts. The steps wait while the engine takes a burst in.
 
@@ -63,6 +65,13 @@ class Switched(NamedTuple):
     reason: str = ""
 
 
+class LargeBatch(NamedTuple):
+    """A body with more requests than its share of the queue. Whoever follows them keeps these sets up to date."""
+
+    unheard: AbstractSet[int]  # that have had no output yet
+    finished: AbstractSet[int]
+
+
 class EngineClient:
     def __init__(self, config: WorkerConfig, bootstrap: socket.socket | None, drain: asyncio.Event) -> None:
         self._config, self._bootstrap, self.drain = config, bootstrap, drain
@@ -71,6 +80,8 @@ class EngineClient:
         self.update = Update([], [Load()] * config.dp_size)  # the latest
         self.ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
+        self._queue_share = max(1, config.max_queued_requests // QUEUE_SHARES)
+        self._batches: dict[int, LargeBatch] = {}  # by their first request
         self._writer: asyncio.StreamWriter | None = None
         self._heard = 0.0
         self._vocabulary: Vocabulary | None = None
@@ -94,7 +105,12 @@ class EngineClient:
 
     @property
     def queued(self) -> int:
-        return len(self._inboxes) - sum(load.requests - load.waiting for load in self.update.loads)
+        """The requests that count against --max-queued-requests. Those of one body fill only their share of it."""
+        running = sum(load.requests - load.waiting for load in self.update.loads)
+        uncounted = sum(
+            len(batch.finished) + max(0, len(batch.unheard) - self._queue_share) for batch in self._batches.values()
+        )
+        return len(self._inboxes) - running - uncounted
 
     @property
     def idle(self) -> bool:
@@ -165,7 +181,11 @@ class EngineClient:
 
     @contextmanager
     def submit(
-        self, requests: Sequence[Request | Hold], finished: set[int], inbox: Inbox | None = None
+        self,
+        requests: Sequence[Request | Hold],
+        finished: set[int],
+        inbox: Inbox | None = None,
+        unheard: AbstractSet[int] = frozenset(),
     ) -> Iterator[Inbox]:
         """The requests of one body. On the way out, for whatever reason, those not in `finished` are cancelled."""
         inbox = asyncio.Queue() if inbox is None else inbox
@@ -181,11 +201,15 @@ class EngineClient:
                 commands.append(Follow(request.grammar))
             commands.append(msgspec.structs.replace(request, grammar=None, batch=batch))
         self._send_in_bursts(commands)
+        if is_large := len(requests) > self._queue_share:
+            self._batches[requests[0].id] = LargeBatch(unheard, finished)
         try:
             yield inbox
         finally:
             for request in requests:
                 del self._inboxes[request.id]
+            if is_large:
+                del self._batches[requests[0].id]
             self.cancel([request.id for request in requests if request.id not in finished])
 
     def cancel(self, requests: list[int]) -> None:

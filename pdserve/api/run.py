@@ -67,7 +67,7 @@ class Run:
         service.engine.require_health()
         service.prompts |= {choice.leg.id: choice.prompt for choice in firsts}
         try:
-            with service.engine.submit([choice.leg for choice in firsts], finished, self.inbox):
+            with service.engine.submit([choice.leg for choice in firsts], finished, self.inbox, self._unheard):
                 self._holding = holding
                 self._hold(self._first_bytes)
                 for choice in self._empty:

@@ -15,6 +15,7 @@ from pdserve.errors import RequestError
 from pdserve.handover.calling import call
 from pdserve.handover.channel import Channel
 from pdserve.protocol import Fatal, Leave, Ready, Restart, Start, Update
+from pdserve.rank import biases
 from pdserve.rank import orders as o
 from pdserve.rank.rank import Rank
 from pdserve.request import Address
@@ -95,6 +96,8 @@ async def _serve(start: Start, number: int, channel: Channel, home: Home) -> Fat
                 return last
             case Leave() as leave:
                 home.report(leave)
+            case o.Question(question, o.Work() as work):
+                rank.order(biases.put_back(work), partial(answer, question))
             case o.Question(question, order):
                 rank.order(order, partial(answer, question))
             case order:

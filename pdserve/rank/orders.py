@@ -62,6 +62,7 @@ class Work(Message, frozen=True):
     draws: list[tuple[Draw, int]]  # and for how many choices, counting from its own
     carried: list[tuple[int, int]] = []  # rows whose token is one that the last step draws, and which of them
     scorings: list[Scoring] = []
+    biases: list[tuple[bytes, list[int]]] = []  # between processes: each logit bias, and the draws that have it
 
 
 class Drawn(Message, frozen=True):

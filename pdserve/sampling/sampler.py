@@ -125,7 +125,7 @@ class Sample:
     def _spots(self, rows: list[int], tokens: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """Where these tokens of each of these rows lie in the flattened logits."""
         starts = np.array(rows, np.int64) * self._logits.shape[1]
-        return np.add.outer(starts, tokens).ravel()
+        return np.ravel(starts[:, None] + tokens)
 
     def _send(self, values: Sequence[Any] | np.ndarray[Any, Any], dtype: type = np.int64) -> Tensor:
         return upload(torch.from_numpy(np.asarray(values, dtype)), self._logits.device)

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import msgspec
 
 from pdserve.handover.channel import Channel
+from pdserve.rank import biases
 from pdserve.rank import orders as o
 
 
@@ -31,6 +32,7 @@ class Remote:
         if answered is None:
             self.send(order)
         else:
+            order = biases.set_apart(order) if isinstance(order, o.Work) else order
             self._questions[number := next(self._numbers)] = answered
             self.send(o.Question(number, order))
 

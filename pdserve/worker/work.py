@@ -1,5 +1,7 @@
 """From the scheduler's step to the plain numbers that every rank gets."""
 
+from msgspec.structs import replace
+
 from pdserve.rank.orders import Work
 from pdserve.sampling.params import Draw, Scoring
 from pdserve.scheduler import Entry, Step
@@ -24,7 +26,8 @@ def work_for(step: Step, page_size: int) -> Work:
             snapshot_rows.append((stop if snapshot is None else snapshot.tokens) - start)
         params, prompt = sequence.request.params, sequence.request.prompt
         if rows := step.scored.get(sequence):
-            scorings.append(Scoring(len(outputs), params, prompt[rows.start + 1 : rows.stop + 1]))
+            unbiased = replace(params, logit_bias=b"")  # which plays no part in logprobs, and may be long
+            scorings.append(Scoring(len(outputs), unbiased, prompt[rows.start + 1 : rows.stop + 1]))
             outputs += range(len(tokens) - stop + rows.start, len(tokens) - stop + rows.stop)
         if choices:
             history = list(sequence.tokens) if params.penalizes else []

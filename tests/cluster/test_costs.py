@@ -14,7 +14,7 @@ PLACES = 8
 
 @pytest.fixture(scope="module")
 def cluster(module_servers, tiny):
-    return module_servers.cluster(tiny, max_running_requests=PLACES)
+    return module_servers.cluster(tiny, max_running_requests=PLACES, max_queued_requests=100)
 
 
 @pytest.fixture(params=["one worker", "a pair"])

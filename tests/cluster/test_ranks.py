@@ -54,13 +54,14 @@ def test_a_frozen_rank_makes_its_worker_stuck_and_a_dead_one_ends_it(servers, tm
 
 
 @pytest.mark.matrix
-def test_a_step_may_be_as_large_as_its_requests_make_it(servers, tmp_path):
-    model = save_tiny(tmp_path, "llama", vocab_size=30000)
+def test_the_longest_bias_reaches_the_stage_that_samples_for_a_whole_batch(servers, tmp_path):
+    model = save_tiny(tmp_path, "llama", vocab_size=32768)
     worker = servers.start(
         "serve", model=model, pp_size=2, threads=1, heartbeat_timeout=60, max_running_requests=128
     ).wait()
-    biases = {token: -token / 3e4 for token in range(30000)}  # 64 sequences of them are over 16 MiB
-    assert len(worker.generate(body([[seed] for seed in range(128)], 2, logit_bias=biases))) == 128
+    biases = dict.fromkeys(range(32768), -100) | {7: 100}  # a copy for each of 64 sequences would be over 16 MiB
+    results = worker.generate(body([[seed] for seed in range(128)], 2, logit_bias=biases))
+    assert [result["output_ids"] for result in results] == [[7, 7]] * 128
 
 
 @pytest.mark.parametrize("family", cases("granitemoehybrid", rest=["gemma3_text", "qwen3_next", "deepseek_v32"]))
