@@ -29,6 +29,7 @@ from router.switching import keep_balanced
 log = logging.getLogger(__name__)
 
 YOUNG_OBJECTS = 100_000  # before a collection. At Python's 700, walking the open requests is a large part of our time.
+READ_AHEAD_BYTES = 16 << 10  # of a body, after twice which aiohttp stops reading. The budget does not count these.
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Routes = list[tuple[str, str, Handler]]  # methods, and paths of which a last * stands for any rest
@@ -145,7 +146,14 @@ async def _listen(
             response.headers.update(cors)
         return response
 
-    server = web.Server(handle, access_log=None, logger=log, handler_cancellation=True, auto_decompress=False)
+    server = web.Server(
+        handle,
+        access_log=None,
+        logger=log,
+        handler_cancellation=True,
+        auto_decompress=False,
+        read_bufsize=READ_AHEAD_BYTES,
+    )
     runner = web.ServerRunner(server, shutdown_timeout=1)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)

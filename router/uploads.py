@@ -137,7 +137,9 @@ class Upload:
 
     def _too_slow(self) -> RefusedError:
         if self._gave_way:
-            return RefusedError(408, "the body had stopped coming, and other requests needed its memory")
+            return RefusedError(
+                429, "the body had stopped coming, and other requests needed its memory. Try again later."
+            )
         return RefusedError(
             408,
             f"the body came too slowly. It must arrive within {self._budget.seconds:g} s, "

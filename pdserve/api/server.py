@@ -13,6 +13,7 @@ import uvicorn
 from pdserve.api import settings
 from pdserve.api.app import create_app
 from pdserve.api.engine import EngineClient
+from pdserve.api.http_protocol import BoundedHeadersProtocol
 from pdserve.api.registration import keep_registered
 from pdserve.api.service import Service, Worker
 from pdserve.api.tokenizer import Tokenizer
@@ -55,6 +56,7 @@ async def run_worker(
         log_config=None,
         access_log=False,
         lifespan="off",
+        http=BoundedHeadersProtocol,
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=2,

@@ -165,11 +165,22 @@ def test_a_worker_holds_stalled_uploads_within_its_budget_and_serves_meanwhile(l
 
         def refused(upload):
             with contextlib.suppress(BlockingIOError):
-                return upload.recv(12, socket.MSG_PEEK) in (b"HTTP/1.1 429", b"HTTP/1.1 408")
+                return upload.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 429"
             return False
 
         wait_for(lambda: sum(map(refused, uploads)) >= 8 - (3 << 20) // size, 20)
         assert len(lb.generate(body("a"))["output_ids"]) == 8
+
+
+def test_a_worker_does_not_keep_a_header_that_never_ends(lb, worker):
+    with socket.create_connection(("127.0.0.1", worker.flags["port"]), 20) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nx: ".ljust((64 << 10) + 1, b"a"))
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
+def test_the_bootstrap_server_takes_only_small_bodies(lb, worker):
+    url = f"http://127.0.0.1:{worker.flags['bootstrap_port']}/route"
+    assert [http.put(url, content=b" " * size).status_code for size in (100, 100_000)] == [400, 413]
 
 
 @pytest.mark.parametrize("command", cases("up", rest=["serve"]))

@@ -54,7 +54,7 @@ async def test_stalled_uploads_stay_within_the_budget_and_give_way_to_a_request_
         waiting = [task for task in stalled if not task.done()]
         await asyncio.sleep(size_class.patience)
         assert (await rig.post(of_size(size)))[0] == 200
-        assert await next(asyncio.as_completed(waiting)) == 408
+        assert await next(asyncio.as_completed(waiting)) == 429
         for task in stalled:
             task.cancel()
         await until(lambda: rig.fleet.bodies.used == 0)
