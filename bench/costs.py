@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import http.client
 import json
+import os
 import re
 import resource
 import socket
@@ -18,6 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,7 @@ if not __package__:  # run as a file
 
 from bench.serving import SMOL, free_port
 from pdserve.models.files import locate
+from pdserve.processes import die_with_parent
 
 SMALL_LLAMA = {
     "num_hidden_layers": 4,
@@ -68,6 +71,10 @@ def penalized(prompts: int) -> Body:
     return {"prompt": ["a"] * prompts, "n": 128, "max_tokens": 1, "logprobs": 0, "presence_penalty": 0.1}
 
 
+def echo(prompts: int) -> Body:
+    return {"prompt": [[number] * 100 for number in range(prompts)], "max_tokens": 1, "echo": True, "logprobs": 10}
+
+
 def chat(tokens: int) -> Body:
     logprobs = {"logprobs": True, "top_logprobs": 128, "ignore_eos": True}
     return {"messages": [{"role": "user", "content": "a"}], "n": 32, "max_tokens": tokens} | logprobs
@@ -81,7 +88,8 @@ CASES = {
     "logprobs": Case(lambda tokens: scored(tokens, 64), (5, 50)),
     "logprobs-beyond-the-bound": Case(lambda tokens: scored(tokens, 64), (150, 1500)),
     "logprobs-streamed": Case(lambda tokens: scored(tokens, 4, stream=True), (50, 500)),
-    "logprobs-at-once": Case(lambda tokens: scored(tokens, 64), (5, 50), copies=4),
+    "logprobs-of-one-choice": Case(lambda tokens: scored(tokens, 1), (360, 3600)),
+    "logprobs-at-once": Case(lambda tokens: scored(tokens, 64), (5, 50), copies=10),
     "logprobs-unread": Case(lambda tokens: scored(tokens, 64, stream=True), (5, 50), hangs_up=True),
     "chat-logprobs": Case(chat, (30, 300), "/v1/chat/completions"),
     "long-stream": Case(lambda tokens: generate(tokens, stream=True, return_logprob=True), (1000, 10000)),
@@ -89,6 +97,8 @@ CASES = {
     "bias": Case(lambda tokens: generate(tokens, sampling=BIAS), (5, 50)),
     "stops": Case(lambda tokens: generate(tokens, sampling=STOPS | {"min_new_tokens": tokens}), (20, 200)),
     "long-history": Case(lambda length: generate(20, [5] * length, PENALTIES), (1000, 10000)),
+    "echo": Case(echo, (20, 200), "/v1/completions"),
+    "grammar": Case(lambda prompts: generate(4, [[5]] * prompts, {"n": 8, "regex": "[a-z]+"}), (51, 512)),
     "batch": Case(lambda prompts: generate(1, [[5]] * prompts), (409, 4096)),
     "batch-abandoned": Case(lambda prompts: generate(100, [[5]] * prompts), (409, 4096), hangs_up=True),
     "choices-abandoned": Case(lambda tokens: generate(tokens, sampling={"n": 128}), (3000, 30000), hangs_up=True),
@@ -108,7 +118,8 @@ def server(command: str, folder: Path, cap_bytes: int) -> Iterator[tuple[int, ps
     """Its port and its first process. Each of its processes may have `cap_bytes` of private memory."""
     port = free_port()
     flags = f"--model={folder}", "--load-format=dummy", f"--max-total-tokens={POOL_TOKENS}", f"--port={port}"
-    process = subprocess.Popen([sys.executable, "-m", "pdserve", command, *flags], stderr=subprocess.DEVNULL)
+    words = [sys.executable, "-m", "pdserve", command, *flags]
+    process = subprocess.Popen(words, stderr=subprocess.DEVNULL, preexec_fn=partial(die_with_parent, os.getpid()))
     resource.prlimit(process.pid, resource.RLIMIT_DATA, (cap_bytes, cap_bytes))
     try:
         while process.poll() is None and post(port, "/generate", NEIGHBOUR)[0] != 200:
@@ -183,7 +194,7 @@ def measure(port: int, first: psutil.Process, case: Case, size: int) -> list[str
             over.set()
     peaks = [megabytes(process, "VmHWM") for process in processes]
     return [
-        "hung up" if case.hangs_up else " ".join(str(status) for status, _ in answers),
+        "hung up" if case.hangs_up else " ".join(sorted(str(status) for status, _ in answers)),
         f"{sum(nbytes for _, nbytes in answers) / 1e6:.1f}",
         f"{cpu_seconds(processes) - seconds:.1f}",
         f"{max(peak - before for peak, before in zip(peaks, resident, strict=True)):.0f}",
