@@ -216,7 +216,11 @@ def main() -> None:
         with server(arguments.command, Path(folder), int(arguments.cap_gb * 1e9)) as (port, first):
             for name in arguments.cases:
                 for size in CASES[name].sizes:
-                    print(f"| {name} | {size} | {' | '.join(measure(port, first, CASES[name], size))} |", flush=True)
+                    try:
+                        cells = measure(port, first, CASES[name], size)
+                    except psutil.NoSuchProcess:
+                        sys.exit(f"a process of the server has died of {name} at a size of {size}")
+                    print(f"| {name} | {size} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
