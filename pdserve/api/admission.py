@@ -46,7 +46,7 @@ class Wish:
     add_special_tokens: bool = True  # such as BOS. A chat template writes its own.
     chat: PromptEnd | None = None  # for a chat
     in_pieces: bool = False  # its text is read into reasoning, content and tool calls
-    separates_reasoning: bool = False  # the reasoning is not a part of the content
+    stops_skip_reasoning: bool = False
 
 
 def answer_format(sampling: Sampling, response: ResponseFormat | None = None) -> formats.Format | None:
@@ -77,7 +77,7 @@ def text_rules(wish: Wish, plan: Plan, compiled: dict[str, regex.Pattern[str]]) 
         keep_stop=keep_stop,
         skip_special=sampling.skip_special_tokens is not False,
         under_grammar=wish.wanted.answer is not None,
-        markers=plan.markers if wish.in_pieces else (),
+        markers=() if wish.chat is None else plan.markers,
         continues_prompt=wish.chat is None or bool(wish.chat.continued) or exact,
     )
 

@@ -11,6 +11,7 @@ from pdserve.api.dialect import encoded
 from pdserve.api.openai import OpenAIDialect, spell
 from pdserve.api.parsing import parse, refuse_unsupported
 from pdserve.errors import RequestError
+from pdserve.replies.dialects import HARMONY
 from pdserve.replies.opening import PromptEnd
 from pdserve.replies.pieces import Arguments, Call, Content, Reasoning, Tool, Wanted
 
@@ -43,6 +44,8 @@ class Chat(OpenAIDialect):
         switched_off = any(variables.get(name) is False for name in THINKING_SWITCHES)
         continued = _words(body.messages[-1]) if continues else ""
         self._calling, self._thinking = set[int](), set[int]()  # choices
+        in_channels = model.style.tool_format == HARMONY  # whose headers are never text
+        reads_pieces = body.separate_reasoning is not False or wanted.choice != "none" or not self._includes_reasoning
         wish = Wish(
             prompt=prompt,
             sampling=body,
@@ -53,9 +56,13 @@ class Chat(OpenAIDialect):
             top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
             wanted=wanted,
             add_special_tokens=bool(body.add_special_tokens),
-            chat=PromptEnd(prompt, continued=continued, thinking=False if switched_off else None),
-            in_pieces=body.separate_reasoning is not False or wanted.choice != "none" or not self._includes_reasoning,
-            separates_reasoning=self._separates,
+            chat=PromptEnd(
+                prompt,
+                continued=continued,
+                thinking=self.routing.require_reasoning or (False if switched_off else None),
+            ),
+            in_pieces=in_channels or reads_pieces,
+            stops_skip_reasoning=in_channels or self._separates,
         )
         self.wishes = [wish]
 

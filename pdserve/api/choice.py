@@ -10,7 +10,7 @@ from pdserve.api.admission import Wish
 from pdserve.api.text import TextRules, TextStream
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.errors import ABORTED
-from pdserve.replies.pieces import Content, Piece
+from pdserve.replies.pieces import Content, Ending, Piece
 from pdserve.replies.style import Plan
 from pdserve.request import Output, Receipt, Request
 from pdserve.sampling.params import SCORE, Token
@@ -56,7 +56,7 @@ class Choice:
 
     def __init__(self, index: int, number: int, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self.index, self.number, self.prompt = index, number, prompt  # among the body's choices, and its prompt's
-        answer_finder = prompt.plan.reader() if prompt.wish.separates_reasoning else None
+        answer_finder = prompt.plan.reader() if prompt.wish.stops_skip_reasoning else None
         self.stream = TextStream(tokenizer, prompt.request.prompt, prompt.rules, answer_finder)
         self._tokenizer, self._reader = tokenizer, prompt.plan.reader()
         self.tokens: list[Token] = []
@@ -96,14 +96,15 @@ class Choice:
             self.finish = {"type": "stop", "matched": token.id}
         elif output.finish == "length":
             self.finish = {"type": "length", "length": len(self.tokens)}
-        self._read(text, token.id, cut=not ends_text or self.stream.matched is not None)
+        ending: Ending = "model" if ends_text else "limit"
+        self._read(text, token.id, ending if self.stream.matched is None else "stop rule")
 
     def abort(self) -> None:
         """What was held back stays back, since it may be the start of a stop string."""
         self.finish = {"type": "abort", "message": ABORTED.message, "status_code": None, "err_type": None}
-        self._read("", None, cut=True)
+        self._read("", None, "limit")
 
-    def _read(self, text: str, token: int | None, *, cut: bool) -> None:
+    def _read(self, text: str, token: int | None, ending: Ending) -> None:
         self.text += text
         reader, in_pieces = self._reader, self.prompt.wish.in_pieces
         if reader is None or not in_pieces:
@@ -111,6 +112,6 @@ class Choice:
         if reader is not None:
             if not in_pieces:  # it only counts, and needs the markers that the text lacks
                 text = "" if token is None else self._tokenizer.piece(token).decode(errors="replace")
-            reasoning, pieces = reader.reasoning, reader.push(text, last=self.finish is not None, cut=cut)
+            reasoning, pieces = reader.reasoning, reader.push(text, last=self.finish is not None, ending=ending)
             self.pieces += pieces if in_pieces else ()
             self.reasoning_tokens += token is not None and (reasoning or reader.reasoning)

@@ -70,6 +70,11 @@ class Completions(OpenAIDialect):
 
     def _offsets(self, prompt: Prompt, echo: str) -> Iterator[int]:
         """Of the character in which each token begins. What the tokenizer added to the text takes no room."""
+        if isinstance(prompt.wish.prompt, str) and (
+            known := self.service.tokenizer.offsets(echo, len(prompt.request.prompt))
+        ):
+            yield from known
+            return
         text, at, characters = echo.encode(), 0, 0
         for piece in map(self.service.tokenizer.piece, prompt.request.prompt):
             yield characters - (at < len(text) and _continues(text[at]))

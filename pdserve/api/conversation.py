@@ -43,7 +43,7 @@ def render(
     conversation = Conversation(
         turns, [read_tool(tool) for tool in tools or ()], variables, add_generation_prompt, continue_final_message
     )
-    with render_budget(len(turns)):
+    with render_budget(len(turns) + sum(len(turn.calls) for turn in turns) + len(conversation.tools)):
         return _render_whole(tokenizer, form, conversation)
 
 

@@ -77,7 +77,7 @@ def describe(config: WorkerConfig, folder: Path, tokenizer: "Tokenizer") -> Mode
     # Whatever changes an answer here, so that a stream goes on only at a worker that would have begun it alike.
     fingerprint = {
         "chat template": _digest(tokenizer.chat_templates),
-        "special tokens": _digest([sorted(tokenizer.special.items()), tokenizer.named_special_tokens]),
+        "tokenizer settings": _digest(tokenizer.settings()),
         "tokens around a prompt": f"{tokenizer.added_before} and {tokenizer.added_after}",
         "end-of-text tokens": str(sorted(end_of_text)),
         "sampling defaults": msgspec.json.encode(given_defaults).decode(),

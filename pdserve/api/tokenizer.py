@@ -79,10 +79,24 @@ class Tokenizer:
     def _special_spellings(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, filter(None, self.special.values()))) or "(?!)")
 
-    @property
-    def named_special_tokens(self) -> dict[str, str]:
-        """Such as `bos_token`, which chat templates write."""
-        return dict(sorted(self._inner.special_tokens_map.items())) if self.has_text else {}
+    def settings(self) -> object:
+        """What a tokenizer's config can change about one vocabulary. The spacing shows in a sample's tokens."""
+        if not self.has_text:
+            return None
+        added = [(id, token.content, token.special) for id, token in sorted(self._inner.added_tokens_decoder.items())]
+        sample = self._inner.encode(f"The cat{self._inner.eos_token}the  cat\n e\u0301 12345", add_special_tokens=False)
+        return added, sorted(self._inner.special_tokens_map.items()), sample
+
+    def offsets(self, text: str, num_tokens: int) -> list[int] | None:
+        """Where each token of an encoded prompt begins in its text, if the tokenizer keeps track of that."""
+        if not self._inner.is_fast:
+            return None
+        spans = self._inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)[
+            "offset_mapping"
+        ]
+        num_added = num_tokens - len(spans)
+        num_after = min(num_added, len(self.added_after))
+        return [0] * (num_added - num_after) + [start for start, _ in spans] + [len(text)] * num_after
 
     @property
     def chat_templates(self) -> dict[str, str] | str | None:

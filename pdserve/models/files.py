@@ -189,7 +189,8 @@ def tokenizer_digest(folder: Path) -> str:
     """Of the first tokenizer file, which holds the vocabulary."""
     for path in (folder / name for name in TOKENIZER_FILES):
         if path.exists():
-            return xxhash.xxh3_64_hexdigest(read_text(path).strip().encode())
+            is_binary = path.suffix == ".model"
+            return xxhash.xxh3_64_hexdigest(path.read_bytes() if is_binary else read_text(path).strip().encode())
     return "none"
 
 

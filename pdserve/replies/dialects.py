@@ -12,8 +12,9 @@ class Opening(Enum):
     """Where the prompt leaves reasoning."""
 
     OPEN = auto()
+    MIDWAY = auto()  # open, and its first words are in the prompt
     CLOSED = auto()
-    OPTIONAL = auto()
+    OPTIONAL = auto()  # the model may begin with it
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,12 @@
 """Tells from a prompt whether the reply begins inside reasoning. A marker in a user's words opens nothing."""
 
+import re
 from dataclasses import dataclass
 
 from pdserve.replies.dialects import Opening, Thinking, deepseek
+
+ASSISTANT_HEADER = re.compile(r"(?i)(assistant|\]ai|>model|\[/INST)\W{0,6}\Z")
+TURN_BOUNDARY = re.compile(r"<\||<\N{FULLWIDTH VERTICAL LINE}|\[/INST\]|eos>|<SPECIAL_|\[e~\[|<turn\|>")
 
 
 @dataclass(frozen=True)
@@ -12,7 +16,7 @@ class PromptEnd:
     text: str
     is_chat: bool = True  # a chat template wrote it, and not the client
     continued: str = ""  # the assistant's words at its end, under `continue_final_message`
-    thinking: bool | None = None  # the request's own switch
+    thinking: bool | None = None  # True if the request requires reasoning, and False if it switches it off
 
 
 def find_opening(prompt: PromptEnd, thinking: Thinking) -> Opening:
@@ -27,23 +31,23 @@ def _in_chat(prompt: PromptEnd, thinking: Thinking) -> Opening:
         return Opening.CLOSED
     lead = text.removesuffix(words).rstrip()
     if lead.endswith(thinking.begin) or words.startswith(thinking.begin):
-        return Opening.OPEN
-    if lead.endswith(thinking.end):
+        return Opening.MIDWAY if words.removeprefix(thinking.begin) else Opening.OPEN
+    if lead.endswith(thinking.end) or words:
         return Opening.CLOSED
     after_tools = text.endswith(deepseek("tool outputs end"))  # where R1 answers at once
-    if thinking.always and prompt.thinking is not False and not after_tools:
+    if prompt.thinking or (thinking.always and prompt.thinking is None and not after_tools):
         return Opening.OPEN
-    return Opening.CLOSED if words else Opening.OPTIONAL
+    return Opening.OPTIONAL
 
 
 def _in_plain_prompt(prompt: PromptEnd, thinking: Thinking) -> Opening:
-    """The marker counts at the very end. Before other words, it must start a line or a turn that has not ended."""
+    """The marker counts at the very end. Before other words, it must start the assistant's last turn."""
     before, marker, after = prompt.text.rpartition(thinking.begin)
     if marker and thinking.end not in after:
-        starts_turn = not before or before.endswith(("\n", ">", "]"))
-        turn_has_ended = any(sign in after for sign in ("<|", "<\N{FULLWIDTH VERTICAL LINE}", "[/"))
-        if not after.strip() or (starts_turn and not turn_has_ended):
+        if not after.strip():
             return Opening.OPEN
+        if ASSISTANT_HEADER.search(before[-32:]) and not TURN_BOUNDARY.search(after):
+            return Opening.MIDWAY
     if prompt.text.rstrip().endswith(thinking.end):
         return Opening.CLOSED
     return Opening.OPEN if prompt.thinking else Opening.OPTIONAL

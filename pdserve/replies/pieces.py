@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pdserve.grammars.formats import Format
 
+Ending = Literal["model", "stop rule", "limit"]  # what ended a text
+
 
 @dataclass(frozen=True)
 class Reasoning:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from pdserve.replies.cursor import Cursor, Sink, Step
-from pdserve.replies.pieces import Arguments, Call, Content, Piece, Reasoning, Wanted
+from pdserve.replies.pieces import Arguments, Call, Content, Ending, Piece, Reasoning, Wanted
 
 
 class Prose:
@@ -41,7 +41,7 @@ class Reader(ABC):
         self.reasoning = reasoning  # the text so far ends inside reasoning
         self.answering = False  # the content or the calls have begun
         self._answer_start: int | None = 0  # None while all that is consumed comes before the answer
-        self._cut = False
+        self._ending: Ending = "model"
         self._wanted, self._markers = wanted, markers
         self._names = frozenset(tool.name for tool in wanted.tools)
         self._cursor = Cursor()
@@ -55,9 +55,8 @@ class Reader(ABC):
         """Those that are known so far to be reasoning, or the markers and whitespace around it."""
         return self._cursor.position if self._answer_start is None else self._answer_start
 
-    def push(self, text: str, *, last: bool, cut: bool = False) -> list[Piece]:
-        """`cut` says that a limit or a stop string ended the text, and not the model."""
-        self._cut = cut
+    def push(self, text: str, *, last: bool, ending: Ending = "model") -> list[Piece]:
+        self._ending = ending
         self._cursor.add(text, last)
         next(self._steps, None)
         if last:

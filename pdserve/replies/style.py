@@ -56,6 +56,8 @@ class Style:
             self.tool_format = self.reasoning_format = HARMONY
         self.arguments_as_text = dialects.joins_arguments(template)
         self._thinking = THINKING.get(self.reasoning_format or "")
+        shown = self._thinking or THINKING.get(dialects.reasoning_format_of(template) or "")
+        self._reasoning_markers: tuple[str, ...] = (shown.begin, shown.end) if shown else ()  # also in the content
         self._variants = CALLING.get(self.tool_format or "", (PLAIN,))
         self._calling = self._variants[-1 if "[ARGS]" in template else 0]  # the one that the grammar enforces
 
@@ -69,10 +71,12 @@ class Style:
             return Plan(harmony.reply(wanted, opening), reader, harmony.MARKERS)
         thinking = self._thinking
         opening = Opening.CLOSED if thinking is None else find_opening(prompt, thinking)
-        if opening is Opening.OPTIONAL and not prompt.is_chat and wanted.answer is not None:
-            opening = Opening.CLOSED  # nothing would take the reasoning out of a text that must fit the grammar
+        if thinking and opening is Opening.OPTIONAL and wanted.answer is not None:
+            # Nothing takes reasoning out of a plain prompt's text. And a marker that the grammar spells is its own.
+            spells_marker = wanted.exact and thinking.begin in str(wanted.answer).replace("\\", "")
+            opening = Opening.CLOSED if spells_marker or not prompt.is_chat else opening
         whole = grammar.reply(wanted, thinking, opening, self._calling)
-        markers: tuple[str, ...] = (thinking.begin, thinking.end) if thinking else ()
+        markers = self._reasoning_markers
         if wanted.tools or self._calling.textual:
             markers += self._calling.markers
         if not wanted.tools and thinking is None:

@@ -36,7 +36,8 @@ class TaggedReader(Reader):
     def __init__(
         self, wanted: Wanted, thinking: Thinking | None, opening: Opening, variants: tuple[Calling, ...]
     ) -> None:
-        super().__init__(wanted, variants[0].markers if wanted.tools else (), opening is Opening.OPEN)
+        reasoning = opening in (Opening.OPEN, Opening.MIDWAY)
+        super().__init__(wanted, variants[0].markers if wanted.tools else (), reasoning)
         self._thinking, self._opening = thinking, opening
         self._variants = variants if wanted.tools else ()
         self._drafted = DraftedCalls()
@@ -45,21 +46,38 @@ class TaggedReader(Reader):
         cursor, thinking = self._cursor, self._thinking
         if thinking is None or self._opening is Opening.CLOSED:
             self._begin_answer()
-        if self.reasoning or not self._wanted.exact:
-            self._content.say((yield from cursor.spaces()))
-        if thinking and not self.answering and ((yield from cursor.take(thinking.begin)) or self.reasoning):
+        if self._opening is not Opening.MIDWAY:
+            if self.reasoning or not self._wanted.exact:
+                self._content.say((yield from cursor.spaces()))
+            if thinking and not self.answering and (yield from cursor.take(thinking.begin)):
+                self.reasoning = True
+            self._thought.pause()
+        reasoned = self.reasoning
+        if thinking and reasoned:
             yield from self._reasoning(thinking)
-        if thinking and self._wanted.answer is None and (yield from cursor.take(*thinking.answer_begin)):
-            self._content.pause()
+        answer_ends = (yield from self._open_answer(thinking, reasoned)) if thinking else ()
         self._begin_answer()
-        yield from self._content_and_calls()
+        yield from self._content_and_calls(answer_ends)
+
+    def _open_answer(self, thinking: Thinking, reasoned: bool) -> Step[tuple[str, ...]]:
+        """Passes over a marker before the answer, and returns those that may close it."""
+        if not thinking.answer_begin:
+            return thinking.answer_end if reasoned else ()
+        # An ordinary tag such as <response> might be the answer's own XML, unless it follows reasoning.
+        markers = [marker for marker in thinking.answer_begin if reasoned or marker.startswith("<|")]
+        if self._wanted.answer is None and markers and (yield from self._cursor.take(*markers)):
+            self._content.pause()
+            return thinking.answer_end
+        return ()
 
     def _reasoning(self, thinking: Thinking) -> Step[None]:
         """Up to the answer. From a call on, it is held back until we know whether an answer follows."""
         cursor = self._cursor
-        self.reasoning, self._answer_start = True, None
+        self._answer_start = None
         self._content.pause()
-        self._thought.pause()
+        might_be_answer = self._wanted.exact and self._opening is Opening.OPTIONAL
+        written = [thinking.begin]
+        cursor.copy_to = written.append if might_be_answer else None
         triggers = self._variants[0].triggers_in_reasoning if self._variants else ()
         sink: Sink = self._thought.say
         while (found := (yield from cursor.until((thinking.end, *triggers), sink))) in triggers:
@@ -71,12 +89,15 @@ class TaggedReader(Reader):
             yield from self._run_of_calls()
             cursor.copy_to = None
             sink = self._drafted.text_after.append
+        cursor.copy_to = None
+        if not found and might_be_answer and not self._drafted.calls and self._ending == "model":
+            self._sink(Content)("".join(written))  # only the answer's own grammar lets the text end here
         if found:
             cursor.advance(len(found))
             self.reasoning = False
             if not self._wanted.exact:
                 yield from cursor.spaces()
-        if self._drafted.calls and not (yield from cursor.peek()) and not self._cut:
+        if self._drafted.calls and not (yield from cursor.peek()) and self._ending == "model":
             self._make_drafted_calls()
         else:
             self._keep_drafted_as_reasoning()
@@ -99,7 +120,7 @@ class TaggedReader(Reader):
         self._drafted.calls.append((name, arguments))
         return arguments.append
 
-    def _content_and_calls(self) -> Step[None]:
+    def _content_and_calls(self, answer_ends: tuple[str, ...]) -> Step[None]:
         cursor = self._cursor
         calling = self._variants[0] if self._variants else None
         if calling and (yield from cursor.sees(calling.start, *("{" if calling.bare else ""))):
@@ -109,7 +130,6 @@ class TaggedReader(Reader):
         if self._wanted.answer is not None and not self._calls:
             yield from self._answer()
         starts = (calling.start,) if calling else ()
-        answer_ends = self._thinking.answer_end if self._thinking else ()
         while found := (yield from cursor.until((*starts, *answer_ends), self._content.say)):
             if calling and found == calling.start:
                 yield from self._call_or_mention(calling)
@@ -125,7 +145,7 @@ class TaggedReader(Reader):
         cursor = self._cursor
         if not calling.textual or (yield from cursor.sees(*calling.triggers)):
             yield from self._run_of_calls()
-        elif (yield from cursor.ends_within(*calling.triggers)) and self._cut:
+        elif (yield from cursor.ends_within(*calling.triggers)) and self._ending == "limit":
             yield from cursor.until((), discard)
         elif self._wanted.answer is None or self._calls:
             self._content.say(cursor.advance(len(calling.start)))

@@ -13,19 +13,19 @@ class Reply:
     calls: list = field(default_factory=list)
 
 
-def read(plan, text, cuts=None, *, cut_short=False):
+def read(plan, text, cuts=None, *, ending="model"):
     """The reply, which must be the same whole as cut at `cuts`, by default after each character."""
-    whole = _assemble(plan.reader(), text, [], cut_short)
-    assert _assemble(plan.reader(), text, sorted(cuts or range(len(text) + 1)), cut_short) == whole
+    whole = _assemble(plan.reader(), text, [], ending)
+    assert _assemble(plan.reader(), text, sorted(cuts or range(len(text) + 1)), ending) == whole
     return whole
 
 
-def _assemble(reader, text, cuts, cut_short):
+def _assemble(reader, text, cuts, ending):
     if reader is None:
         return Reply(content=text)
     reply = Reply()
     for number, (start, end) in enumerate(pairwise([0, *cuts, len(text)])):
-        for piece in reader.push(text[start:end], last=number == len(cuts), cut=cut_short):
+        for piece in reader.push(text[start:end], last=number == len(cuts), ending=ending):
             match piece:
                 case Reasoning(part) if part:
                     reply.reasoning += part

@@ -11,9 +11,9 @@ from types import FrameType
 
 from pdserve.errors import RequestError
 
-UNCOUNTED_MESSAGES = 256  # counting slows a render down, and no template takes long for so few
+UNCOUNTED_ITEMS = 256  # counting slows a render down, and no template takes long for so few
 BASE_CALLS = 6_000_000
-CALLS_PER_MESSAGE = 200
+CALLS_PER_ITEM = 200
 
 
 class _OverBudget(BaseException):
@@ -21,11 +21,12 @@ class _OverBudget(BaseException):
 
 
 @contextmanager
-def render_budget(num_messages: int) -> Iterator[None]:
-    if num_messages <= UNCOUNTED_MESSAGES:
+def render_budget(num_items: int) -> Iterator[None]:
+    """The items of a chat are its messages, their tool calls and its tools."""
+    if num_items <= UNCOUNTED_ITEMS:
         yield
         return
-    calls_left = BASE_CALLS + CALLS_PER_MESSAGE * num_messages
+    calls_left = BASE_CALLS + CALLS_PER_ITEM * num_items
 
     def count_call(frame: FrameType, event: str, argument: object) -> None:
         nonlocal calls_left
@@ -39,7 +40,7 @@ def render_budget(num_messages: int) -> Iterator[None]:
         yield
     except _OverBudget:
         raise RequestError(
-            f"the model's chat template takes too long to render {num_messages} messages. Send fewer, or join some."
+            f"the model's chat template takes too long to render {num_items} messages, calls and tools. Send fewer."
         ) from None
     finally:
         sys.settrace(earlier)

@@ -71,7 +71,15 @@ def _message(turn: Turn, form: Form) -> Json:
         "tool_calls": [_call(call, form) for call in turn.calls],
     }
     present = {key: value for key, value in optional.items() if value}
+    if turn.role == "assistant" and form.reasoning is Reasoning.REASONING_CONTENT and _mentions_end_of_reasoning(turn):
+        present.setdefault("reasoning_content", "")  # without it, templates take all before the marker for reasoning
     return {"role": turn.role, "content": _content(turn, form), **present}
+
+
+def _mentions_end_of_reasoning(turn: Turn) -> bool:
+    """Real reasoning starts with its marker, or ends at the end of a line."""
+    text = turn.text
+    return "</think>" in text and "</think>\n" not in text and not text.lstrip().startswith("<think>")
 
 
 def _content(turn: Turn, form: Form) -> str | list[Json] | None:

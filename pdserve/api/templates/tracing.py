@@ -64,7 +64,8 @@ class Trace:
         tag = self._new_tag(Source("call", turn.index))
         if not call.arguments:
             return replace(call, name=call.name + tag)
-        arguments = call.arguments | {"tag": tag}
+        # One at each end, since a template that strips reasoning may cut a call at a marker in its arguments.
+        arguments = {"first_tag": tag} | call.arguments | {"last_tag": self._new_tag(Source("call", turn.index))}
         return replace(call, arguments=arguments, arguments_text=json_text(arguments))
 
     def _tag_tool(self, index: int, tool: Tool) -> Tool:

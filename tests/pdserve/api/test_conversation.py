@@ -344,3 +344,10 @@ def test_a_template_that_looks_back_from_every_message_is_stopped(render, monkey
     assert render(linear, *messages) == "a" * 300
     with pytest.raises(RequestError, match="takes too long to render 300 messages"):
         render(quadratic, *messages)
+
+
+def test_an_earlier_answer_that_mentions_the_end_of_reasoning_is_not_cut_there(render):
+    source = """{% for m in messages %}{% if m.reasoning_content is string %}{{ m.reasoning_content + m.content }}
+    {%- else %}{{ m.content.split('</think>')[-1] }}{% endif %}{% endfor %}"""
+    mention = 'Use text.split("</think>") here.'
+    assert mention in render(source, say("user", "a"), say("assistant", mention), say("user", "b"))

@@ -6,12 +6,14 @@ from functools import cache, partial
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer
 
 from pdserve.api.detokenizer import MAX_HELD_TOKENS
 from pdserve.api.text import TextRules, TextStream
 from pdserve.api.tokenizer import Tokenizer
 from pdserve.errors import RequestError
+from pdserve.models.files import tokenizer_digest
 from tests.support import models, tokenizers
 
 SAVERS = {
@@ -127,3 +129,20 @@ def test_a_prompt_gets_one_bos_unless_it_declines(sentencepiece):
 def test_the_tokenizers_config_says_whether_a_prompt_gets_bos(tmp_path, adds_bos, settings, count):
     tokenizer = Tokenizer(tokenizers.save_sentencepiece(tmp_path, adds_bos=adds_bos, **settings))
     assert encode(tokenizer, "a", True).count(BOS) == count
+
+
+def test_a_folder_with_only_a_sentencepiece_model_works(tmp_path):
+    sentences = iter(["the cat sat on the mat"] * 20)
+    options = {"vocab_size": 280, "model_type": "bpe", "byte_fallback": True, "hard_vocab_limit": False}
+    SentencePieceTrainer.train(
+        sentence_iterator=sentences, model_prefix=tmp_path / "tokenizer", minloglevel=2, **options
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    tokenizer = Tokenizer(tmp_path)
+    bos, *tokens = encode(tokenizer, "the cat 世", True)
+    assert (bos, "".join(deltas(tokenizer, tokens))) == (BOS, "the cat 世")
+    assert tokenizer_digest(tmp_path) != "none"
+
+
+def test_the_offsets_of_a_prompts_tokens_follow_its_text(sentencepiece):
+    assert sentencepiece.offsets("Hé a", len(encode(sentencepiece, "Hé a", True))) == [0, 0, 1, 1, 2]

@@ -77,7 +77,7 @@ def test_reasoning_and_content_come_apart_from_calls_without_the_whitespace_betw
 def test_an_output_cut_anywhere_gives_a_beginning_of_its_calls_and_no_marker(parser, text):
     first = next((len(marker) for marker in MARKERS if text.startswith(marker)), 0)
     for length in range(first, len(text)):
-        reply = read(plan(parser), text[:length], cuts=[length // 2], cut_short=True)
+        reply = read(plan(parser), text[:length], cuts=[length // 2], ending="limit")
         unsure = text[0] == "{" or text[:length].endswith("</tool_call>")  # an answer in JSON, or a broken call
         assert reply.content == "" or unsure, length
         assert unsure or not any(marker in reply.content for marker in MARKERS)
@@ -259,14 +259,23 @@ def test_a_continued_message_is_in_reasoning_only_if_it_began_so(lead, words, re
 
 
 @pytest.mark.parametrize("parser", ["qwen3", "deepseek-r1", "gpt-oss"])
-@pytest.mark.parametrize("text", ["Is rain wet? Answer:", "Is <think> a tag? Answer:", "<think>\n<|im_end|>Answer:"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Is rain wet? Answer:",
+        "Is <think> a tag? Answer:",
+        "assistant\n<think>\n<|im_end|>Answer:",
+        "Tags:\n<think> opens it.\nAnswer:",
+    ],
+)
 def test_a_grammar_holds_from_the_first_token_of_a_plain_prompt_that_opened_no_reasoning(parser, text):
     answer = formats.regex("(yes|no)")
     assert Style("auto", parser, None).plan(PromptEnd(text, is_chat=False), Wanted(answer=answer)).format == answer
 
 
 @pytest.mark.parametrize(
-    ("text", "required"), [("<|assistant|><think>\n", None), ("a\n<think>1 < 2,", None), ("a", True)]
+    ("text", "required"),
+    [("<|assistant|><think>\n", None), ("<|im_start|>assistant\n<think>1 < 2,", None), ("a", True)],
 )
 def test_a_plain_prompt_can_open_reasoning(text, required):
     planned = Style("auto", "qwen3", None).plan(PromptEnd(text, is_chat=False, thinking=required), Wanted())
@@ -326,4 +335,27 @@ def test_calls_inside_reasoning_count_only_if_no_answer_follows(text, reasoning,
 
 def test_a_call_inside_reasoning_that_was_cut_short_is_only_reasoning():
     text = f"Hm.\n{call(1)} But"
-    assert read(plan("hermes", prompt="<think>"), text, cut_short=True) == Reply(text)
+    assert read(plan("hermes", prompt="<think>"), text, ending="limit") == Reply(text)
+
+
+def test_a_continued_message_keeps_its_next_space_and_is_not_taken_for_reasoning():
+    style = Style("auto", "deepseek-r1", None)
+    midway = style.plan(PromptEnd("<think>\nLet me", continued="<think>\nLet me"), Wanted())
+    assert read(midway, " see.</think>b") == Reply(" see.", "b")
+    assert read(style.plan(PromptEnd("A: It is", continued="It is"), Wanted()), " b") == Reply(content=" b")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text"), [("<think>[a-z]+</think>b", "<think>a</think>b"), ("<[a-z]+>1", "<think>1")]
+)
+def test_an_answer_whose_grammar_admits_the_opening_marker_stays_whole(pattern, text):
+    assert read(plan("hermes", Wanted(answer=formats.regex(pattern))), text).content == text
+
+
+@pytest.mark.parametrize("text", ["<response>b</response>", "Here:\n<response>b</response>"])
+def test_tags_around_an_answer_without_reasoning_are_its_own(text):
+    assert read(plan("auto", Wanted(), reasoning="granite"), text) == Reply(content=text)
+
+
+def test_a_mention_before_a_stop_string_is_kept():
+    assert read(plan("hermes"), "The tag is <tool_call>", ending="stop rule").content == "The tag is <tool_call>"
