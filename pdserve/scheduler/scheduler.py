@@ -222,8 +222,9 @@ class Scheduler:
         """Adds waiting sequences to the step for as long as they fit, and returns what they take of the budget."""
         taken = 0
         forks = 0  # each takes a draw, and the time of a step grows with its draws
-        while taken < budget and forks < self.max_running and (first := next(self._heads(), None)) is not None:
-            if first.unscored and not step.spare_rows:
+        while taken < budget and forks < self.max_running:
+            heads = (head for head in self._heads() if not _waits_for_own_body(head, step, passing))
+            if (first := next(heads, None)) is None or (first.unscored and not step.spare_rows):
                 break
             if passing is not None and not self._may_pass(first, passing, budget - taken):
                 break
@@ -270,9 +271,7 @@ class Scheduler:
         return len(sequence.tokens) - sequence.launched > LONG_PROMPT_CHUNKS * self.chunk and not sequence.unscored
 
     def _may_pass(self, sequence: Sequence, long_prompt: Sequence, budget: int) -> bool:
-        if sequence.request.body == long_prompt.request.body or _rank(sequence) > _rank(long_prompt):
-            return False
-        return not sequence.unscored and self.uncached(sequence) <= budget
+        return _rank(sequence) <= _rank(long_prompt) and not sequence.unscored and self.uncached(sequence) <= budget
 
     def _waits_behind_local_work(self, sequence: Sequence) -> bool:
         """Whether a sequence that a peer offers must let those that wait on this worker go first."""
@@ -387,6 +386,15 @@ class Scheduler:
         step.entries.append(Entry(sequence, start, stop, choices, None))
         sequence.launched, sequence.steps = stop, sequence.steps + 1
         return 0 if carried or sequence.pending == 1 else stop - start
+
+
+def _waits_for_own_body(sequence: Sequence, step: Step, long_prompt: Sequence | None) -> bool:
+    """Whether another prompt of its batch has taken what it needs of this step. Other bodies may then go first."""
+    body = sequence.request.body
+    if long_prompt is not None and long_prompt.request.body == body:
+        return True
+    lacks_rows = bool(sequence.unscored) and not step.spare_rows
+    return lacks_rows and any(other.request.body == body for other in step.scored)
 
 
 def _rank(sequence: Sequence) -> int:

@@ -129,3 +129,11 @@ def test_the_work_of_handing_over_a_batch_is_linear_in_its_prompts(hangs_up):
         return len(counted)
 
     assert calls(400) < 5 * calls(100)
+
+
+@everywhere
+def test_the_next_long_prompt_of_a_batch_does_not_bar_newcomers_from_passing_the_one_before(pair):
+    workers = cores(pair=pair)
+    workers.submit([5000] * 3, 1)
+    workers.step(2)
+    assert max(first_token_steps(workers) for _ in range(40)) <= FEW_STEPS
