@@ -53,8 +53,9 @@ class Recorder:
 
     def _append(self, report: pytest.TestReport | pytest.CollectReport, **more: Any) -> None:
         message = report.longreprtext[-MESSAGE_CHARACTERS:]
-        if report.failed and report.capstdout:
-            message += f"\n--- its output ends:\n{report.capstdout[-MESSAGE_CHARACTERS:]}"
+        for stream, text in (("stdout", report.capstdout), ("stderr", report.capstderr)):
+            if report.failed and text:
+                message += f"\n--- its {stream} ends:\n{text[-MESSAGE_CHARACTERS:]}"
         record = {"part": self._part, "test": report.nodeid, "outcome": report.outcome, "message": message, **more}
         with self._path.open("a") as file:
             file.write(json.dumps(record) + "\n")
