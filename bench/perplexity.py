@@ -22,7 +22,7 @@ from pdserve.config import WorkerConfig
 from pdserve.handover.plan import Plan
 from pdserve.handover.routes import routes
 from pdserve.models.config import read_config
-from pdserve.models.files import locate
+from pdserve.models.files import locate, read_text
 from pdserve.request import Request
 from pdserve.sampling.params import SamplingParams, Token
 from pdserve.state import wire
@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="default: the language reference that comes with Python")
     parser.add_argument("--windows", type=int, default=24)
     arguments = parser.parse_args()
-    text = arguments.text.read_text("utf-8-sig") if arguments.text else " ".join(" ".join(topics.values()).split())
+    text = read_text(arguments.text) if arguments.text else " ".join(" ".join(topics.values()).split())
     print("| Model | Perplexity | With int8 | Change | Mean KL divergence | Same best token |\n" + "|---" * 6 + "|")
     for model in arguments.model:
         folder, length = locate(model), CONTEXT + SCORED + 1

@@ -8,7 +8,6 @@ and their /health twice a second. Time is simulated, so the figures are the same
 import argparse
 import copy
 import heapq
-import io
 import math
 import random
 import statistics
@@ -24,6 +23,8 @@ import msgspec
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).parents[1])
 
+from pdserve.errors import StartupError
+from pdserve.models.files import read_text
 from router.body import fields_of
 from router.fleet import PROBE_SECONDS
 from router.placement import Job, Placement, Placer
@@ -78,10 +79,9 @@ class Outcome(NamedTuple):
 
 
 def read_trace(path: Path) -> list[Line]:
-    """Raises ValueError or OSError."""
-    data, lines = path.read_bytes(), []
-    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    for number, text in enumerate(io.StringIO(data.decode("utf-16" if wide else "utf-8-sig", "replace"), None), 1):
+    """Raises ValueError or StartupError."""
+    lines = []
+    for number, text in enumerate(read_text(path).split("\n"), 1):
         if not text.strip():
             continue
         try:
@@ -196,7 +196,7 @@ def main() -> None:
         parser.error("--utilisation is from 0.001 to 1000")
     try:
         lines = read_trace(arguments.trace)
-    except (OSError, ValueError) as error:
+    except (StartupError, ValueError) as error:
         sys.exit(f"error: {error}")
     jobs, total, met = jobs_of(lines, arguments.form), sum(line.input_length for line in lines), True
     print("| Utilisation | Caches | Policy | Tokens hit | Of one cache's hits | ", end="")

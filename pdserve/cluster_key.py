@@ -1,6 +1,5 @@
 """Reads the cluster key, or the two of a rotation, and says how HTTP callers show it."""
 
-import codecs
 import hmac
 import logging
 import os
@@ -59,8 +58,10 @@ def _read(path: Path) -> str:
         raise StartupError(f"cannot read --cluster-key-file {path}: {error.strerror}") from error
     if len(data) > MOST_BYTES:
         raise StartupError(f"--cluster-key-file {path} is over {MOST_BYTES} bytes, so it is not a key")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8")
-    except UnicodeError as error:
-        raise StartupError(f"--cluster-key-file {path} is not text. Make a key with `openssl rand -hex 32`.") from error
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise StartupError(
+            f"--cluster-key-file {path} is not UTF-8 text. If its encoding is another, such as UTF-16, save it as "
+            "UTF-8. Make a key with `openssl rand -hex 32`."
+        ) from error

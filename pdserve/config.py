@@ -38,7 +38,7 @@ class WorkerConfig:
     dtype: str = flag(
         "auto",
         ("auto", "bfloat16", "float16", "float32"),
-        "of the weights; auto is the checkpoint's 16-bit type, and float16 for a float32 checkpoint",
+        "of the weights; auto is the checkpoint's 16-bit type, and for a float32 checkpoint float16 if that has the range",
     )
     kv_cache_dtype: str = flag(
         "auto", ("auto", "bfloat16", "float16", "float32", "fp8"), "of the pool; auto is the type of the weights"
@@ -46,7 +46,10 @@ class WorkerConfig:
     page_size: int = flag(16, "few", "tokens in a page", on_gpu=64)
     max_total_tokens: int | None = flag(None, "count", "tokens in the pool (default: what its memory holds)")
     max_mamba_cache_size: int | None = flag(
-        None, "count", "slots of recurrent state, snapshots included (default: up to 4 for each running request)"
+        None,
+        "count",
+        "slots of recurrent state, snapshots included, which DP attention divides among the replicas "
+        "(default: up to 4 for each running request)",
     )
     pool_memory_fraction: float | None = flag(
         None, "fraction", f"on a CPU, the most of free memory that the pool takes (default: {DEFAULT_POOL_FRACTION})"
@@ -55,8 +58,12 @@ class WorkerConfig:
     mem_fraction_static: float | None = flag(
         None, "fraction", "the share of a GPU for weights and pool (default: all that steps do not need)"
     )
-    chunked_prefill_size: int = flag(512, "count", "prompt tokens in one step", on_gpu=8192)
-    max_running_requests: int = flag(64, "few", "sequences in one step", on_gpu=256)
+    chunked_prefill_size: int = flag(
+        512, "count", "prompt tokens in one step; DP attention divides a given number among the replicas", on_gpu=8192
+    )
+    max_running_requests: int = flag(
+        64, "many", "sequences in one step; DP attention divides a given number among the replicas", on_gpu=256
+    )
     context_length: int | None = flag(None, "count", "prompt and answer together (default: the model's limit)")
     threads: int | None = flag(None, "few", "compute threads of each rank (default: its share of the physical cores)")
     tp_size: int = flag(1, "few", "ranks that split each layer")
@@ -98,7 +105,9 @@ class WorkerConfig:
     heartbeat_timeout: float = flag(4.0, "seconds", "seconds of silence after which a peer counts as lost")
     watchdog_timeout: float = flag(120.0, "seconds", "seconds in one step after which a worker says that it is stuck")
     drain_timeout: float = flag(1800.0, "seconds", "seconds after which a drain gives up on the requests that are left")
-    max_queued_requests: int = flag(8192, "count", "prompts that may wait in a worker; further requests get a 429")
+    max_queued_requests: int = flag(
+        8192, "count", "prompts that may wait, for each replica; further requests get a 429"
+    )
     max_body_memory: int = flag(256, "many", "MiB for the bodies of the requests in flight; further ones get a 429")
     log_level: str = flag("info", "level", "debug, info, warning, error or critical")
     log_format: str = flag("text", ("text", "json"), "json writes each line of the log as one object")

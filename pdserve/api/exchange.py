@@ -19,6 +19,7 @@ from pdserve.api.visit import Observer, Visit
 from pdserve.errors import RequestError
 
 INLINE_BYTES = 1 << 16  # a larger body is read on a thread
+INLINE_OBJECTS = 64  # and so is one with more objects, since a chat template takes its time for each message
 
 
 def take_body(request: Request) -> bytearray:
@@ -48,7 +49,8 @@ async def begin(service: Service, observer: Observer, request: Request, kind: ty
             dialect, choices = service.expected.pop(crossing.name)
             dialect.caller = caller
         else:
-            dialect = await aside(len(raw) > INLINE_BYTES, understand)
+            is_large = len(raw) > INLINE_BYTES or raw.count(b"{") > INLINE_OBJECTS
+            dialect = await aside(is_large, understand)
             prompts = len(dialect.wishes)
             service.require_room(caller)
             choices = await service.admit(dialect.wishes, routing, parse_bootstrap(raw), caller)

@@ -26,7 +26,7 @@ from pdserve.handover.plan import Plan
 from pdserve.handover.routes import routes
 from pdserve.handover.survey import Finding, Menu, Tickets
 from pdserve.request import Request
-from pdserve.sampling.params import SamplingParams, Token
+from pdserve.sampling.params import SCORE, SamplingParams, Token
 from pdserve.state.layout import Arena, Extent
 from tests.support.backends import private_network
 from tests.support.cluster import (
@@ -258,7 +258,12 @@ def test_garbage_from_a_sender_with_the_key_costs_it_the_request_and_nothing_els
                     if wrong == 3:
                         say(3, m.Abort(attempt, seed, Failure(503, "no")))
                     else:
-                        say(2, m.Commit(attempt, [Token(5, -1.0, ((5, -1.0), (6, -2.0)))], parts, 0, 0.1, 0.1))
+                        say(
+                            2,
+                            m.Commit(
+                                attempt, [Token(5, -1.0, SCORE.pack(5, -1.0) + SCORE.pack(6, -2.0))], parts, 0, 0.1, 0.1
+                            ),
+                        )
                     await channel.receive(m.Ack)
 
     async def converse():

@@ -156,7 +156,8 @@ def test_logprobs_keep_parts_of_characters_apart(client, tiny):
     ask = {"model": client.models.retrieve("any/name").id, "prompt": "a", "temperature": 0, "max_tokens": 3}
     (choice,) = client.completions.create(**ask, logit_bias={str(lead): 100}, logprobs=40).choices
     assert choice.logprobs.tokens[0] == "bytes:\\xc3"
-    assert [len(top) for top in choice.logprobs.top_logprobs] == [40] * 3
+    for top in choice.logprobs.top_logprobs:  # the sampled token is listed too, if it is not among the likeliest
+        assert len(top) == 40 + (top["bytes:\\xc3"] < sorted(top.values())[-40])
 
 
 def test_a_body_with_a_byte_order_mark_nulls_and_unknown_fields_is_served(cluster):
@@ -299,7 +300,7 @@ def test_the_bootstrap_server_registers_and_finds_ranks(cluster):
         return http.get(f"{url}/route?engine_rank={rank}&target_dp_group={others}&target_pp_rank={others}")
 
     assert http.get(f"{url}/health").text == "OK"
-    assert route(0).json() == {"rank_ip": "127.0.0.1", "rank_port": port, "protocol": 6}
+    assert route(0).json() == {"rank_ip": "127.0.0.1", "rank_port": port, "protocol": 7}
     assert (route(1).status_code, http.get(f"{url}/route").status_code) == (404, 400)
     rank = {"role": "Prefill", "rank_ip": "127.0.0.9", "rank_port": 9, "attn_tp_size": 2, "attn_tp_rank": 1}
     assert [http.put(f"{url}/route", json=r).status_code for r in (rank, {}, rank | {"pp_rank": 1})] == [200, 400, 400]

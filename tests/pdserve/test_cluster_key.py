@@ -7,7 +7,7 @@ from pdserve.handover.access import LIFETIME, Doorman, authorization
 NEW, OLD = "n" * 32, "o" * 32
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -30,7 +30,8 @@ def test_a_key_file_works_as_people_save_it_and_wins_over_the_variable(tmp_path,
         (b"# none\r\n", "no key"),
         (b"one six", "one word"),
         (b"one\ntwo\nsix", "3 keys"),
-        (b"\xff\1", "not text"),
+        (b"\xff\1", "not UTF-8"),
+        ("six".encode("utf-16"), "not UTF-8"),
         (b"on\0e", "plain text"),
         (b"one" * 2000, "over"),
     ],

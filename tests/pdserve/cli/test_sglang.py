@@ -123,6 +123,7 @@ def test_rdma_devices_by_gpu_may_come_in_a_file(tmp_path):
         (f"{DP_ATTENTION} --chunked-prefill-size -1", 64, 16384, None),
         (f"{DP_ATTENTION} --chunked-prefill 0 --chunked-prefill-size 100", 64, 50, None),
         ("serve --model m --dp 2 --max-running-requests 16 --chunked-prefill-size 2048", 16, 2048, None),
+        ("serve --model m --tp 96 --dp 96 --enable-dp-attention --max-running-requests 46080", 480, 512, None),
     ],
 )
 def test_dp_attention_divides_the_limits_that_are_given_among_the_replicas(line, running, chunk, slots):
@@ -153,6 +154,7 @@ def test_the_workers_of_up_divide_the_limits_once(tiny):
         info = up.get("/get_server_info").json()
         assert [state["effective_max_running_requests_per_dp"] for state in info["internal_states"]] == [8, 8]
         assert [worker["chunked_prefill_size"] for worker in info["prefill"] + info["decode"]] == [1024, 1024]
+        assert info["decode"][0]["max_running_requests"] == 16
         assert len(answer(up.post("/generate", body("hi")).json())[1]) == 8
 
 

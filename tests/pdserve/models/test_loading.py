@@ -93,10 +93,9 @@ def test_a_shape_that_cannot_work_is_refused(tiny, shape, cause):
     assert cause in refusal(tiny, **shape)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_load_the_same(tiny, folder, encoding):
+def test_files_saved_on_windows_load_the_same(tiny, folder):
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
-        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     (ours,), (theirs,) = Ranks(tiny).models, Ranks(files.locate(str(folder))).models
     assert (theirs.fingerprint, theirs.digests) == (ours.fingerprint, ours.digests)
     assert files.end_of_text_ids(folder) == {END}
