@@ -76,7 +76,7 @@ bench: TRACED = $(if $(TRACE),--trace $(TRACE))
 bench: install $(CLIENTS)
 	@failed=; for script in speed.py "speed.py --large" "goodput.py $(TRACED)" disaggregation.py scaling.py agreement.py \
 		predictions.py "simulated.py $(TRACED)" engine.py hybrids.py ranks.py streams.py transfer_plan.py memory.py \
-		transfer.py perplexity.py router.py chaos.py pauses.py; \
+		transfer.py perplexity.py router.py chaos.py pauses.py pools.py costs.py bodies.py; \
 	do echo "== $$script"; $(BIN)/python bench/$$script || failed="$$failed $$script"; done; \
 	test -z "$$failed" || { echo "error: these failed:$$failed"; exit 1; }
 

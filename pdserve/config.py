@@ -38,7 +38,7 @@ class WorkerConfig:
     dtype: str = flag(
         "auto",
         ("auto", "bfloat16", "float16", "float32"),
-        "of the weights; auto is the checkpoint's 16-bit type, and for a float32 checkpoint float16 if that has the range",
+        "of the weights; auto is the checkpoint's 16-bit type, or for a float32 one float16 if that has the range",
     )
     kv_cache_dtype: str = flag(
         "auto", ("auto", "bfloat16", "float16", "float32", "fp8"), "of the pool; auto is the type of the weights"

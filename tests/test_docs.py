@@ -66,7 +66,7 @@ def test_the_family_in_the_docs_equals_transformers(tmp_path, monkeypatch):
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+    for page in [*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")]:
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"

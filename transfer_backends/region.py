@@ -7,6 +7,10 @@ import os
 import weakref
 from typing import Self
 
+# Linux's own numbers. Python's builds for an old libc, such as conda-forge's, lack their names and `os.memfd_create`.
+MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
+F_ADD_SEALS, F_SEAL_SHRINK, F_SEAL_GROW = 1033, 2, 4
+
 
 class Region:
     """Zeroed host memory, committed as it is touched. It has no name, so not even SIGKILL leaves it behind."""
@@ -18,10 +22,12 @@ class Region:
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.fd = os.memfd_create("pdserve-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = int(ctypes.CDLL(None, use_errno=True).memfd_create(b"pdserve-pool", MFD_CLOEXEC | MFD_ALLOW_SEALING))
+        if self.fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, nbytes)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)  # a peer cannot resize it
+        fcntl.fcntl(self.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW)  # a peer cannot resize it
         self._owner = mapping = mmap.mmap(self.fd, nbytes)
         self.address = address_of(mapping)
 

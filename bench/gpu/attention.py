@@ -24,11 +24,11 @@ WORKLOADS = {  # sequences, their length, and their new tokens
 
 def inputs(sequences: int, length: int, new: int, page: int = PAGE) -> tuple[Tensor, Tensor, Batch]:
     each, none = length // page, torch.zeros(0)
-    pools = torch.randn(LAYERS, sequences * each, KV_HEADS, 2, page, DIM, dtype=torch.float16, device="cuda")
+    pools = torch.randn(LAYERS, sequences * each, KV_HEADS, 2, page, DIM, dtype=torch.bfloat16, device="cuda")
     positions, counts = torch.arange(length - new, length).repeat(sequences), torch.arange(sequences + 1)
     tables = counts[:-1] * each, torch.randperm(sequences * each)
     columns = (positions, positions, positions, counts * new, torch.full((sequences,), length), *tables, *[none] * 7)
-    q = torch.randn(sequences * new, HEADS * DIM, dtype=torch.float16, device="cuda")
+    q = torch.randn(sequences * new, HEADS * DIM, dtype=torch.bfloat16, device="cuda")
     return q, pools, Batch(*(column.int() for column in columns))
 
 
@@ -58,7 +58,7 @@ def _seconds(graph: torch.cuda.CUDAGraph, _kept_alive: object) -> float:
 
 
 def figures() -> Iterator[Figure]:
-    half, device = torch.float16, torch.device("cuda", 0)
+    half, device = torch.bfloat16, torch.device("cuda", 0)
     sets = [choose_kernels(name, 1, half, half, device) for name in ("triton", "flashinfer")]
     for name, shape in WORKLOADS.items():
         given = inputs(*shape)

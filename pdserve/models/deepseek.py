@@ -22,7 +22,8 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
         parts.require(config, field, only)
     indexers, dense = [], [index < (config.first_k_dense_replace or 0) for index in range(count)]
     if sparse:
-        _kinds(config, "layer_types", "indexed_attention")
+        # transformers 5.17 has the second name for the same layer.
+        _kinds(config, "layer_types", "indexed_attention", "deepseek_sparse_attention")
         dense = [kind == "dense" for kind in _kinds(config, "mlp_layer_types", "dense", "sparse")]
         indexers = _kinds(config, "indexer_types", "full", "shared") if glm else ["full"] * count
         if indexers[0] == "shared":

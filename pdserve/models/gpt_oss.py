@@ -48,7 +48,8 @@ def _experts(config: SimpleNamespace, weights: Weights, at: str) -> Experts:
         bias = read("gate_up_proj_bias", (2 * inner,), expert, times(own, 2))
         weight, bias = (torch.cat([rows[0::2], rows[1::2]]) for rows in (weight, bias))  # gates and ups alternate
         packed = weights.pack(weight, bias, Activation.CLAMPED_SWIGLU)
-        return replace(packed, limit=config.swiglu_limit, alpha=config.swiglu_alpha)
+        fields = vars(config)  # transformers 5.17 has these two defaults in its code, and not in its config
+        return replace(packed, limit=fields.get("swiglu_limit", 7.0), alpha=fields.get("swiglu_alpha", 1.702))
 
     def down(expert: int, own: range) -> Packed:
         bias = read("down_proj_bias", (hidden,), expert) if own.start == 0 else None

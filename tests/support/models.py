@@ -68,6 +68,11 @@ class Oracle:
         for module in self.model.modules():
             if type(module).__name__ == "Gemma3Attention":  # which reads its cap, but does not pass it on
                 module.forward = partial(module.forward, softcap=module.attn_logit_softcapping)
+            # transformers 5.17 ignores these two fields, which later releases honour.
+            if type(module).__name__ == "NemotronHMamba2Mixer":
+                module.time_step_limit = self.model.config.time_step_limit
+            if type(module).__name__ == "GptOssExperts":
+                module.limit = vars(self.model.config).get("swiglu_limit", module.limit)
 
     @torch.no_grad()
     def logprobs(self, prompt, output):
