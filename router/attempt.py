@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 from aiohttp import web
 
+from router.answers import AnswerBudget
 from router.connection import Pool
 from router.credentials import authorization
 from router.errors import RouteError
@@ -57,6 +58,7 @@ class Case:
     notes: Notes
     outlet: Outlet
     record: Record
+    answers: AnswerBudget
     requeues: int = 0
 
     def update_job(self) -> None:
@@ -150,6 +152,10 @@ class Attempt:
         if events and not case.outlet.send(events):
             leg.pause(True)
             case.outlet.when_ready(lambda: leg.pause(False))
+
+    def grew(self, leg: Leg, nbytes: int) -> None:
+        if not self._case.answers.take(self._case.outlet, nbytes, lambda: leg.pause(False)):
+            leg.pause(True)
 
     def order(self, leg: Leg, order: bytes) -> None:
         (name, _, rest), case = order.partition(b" "), self._case

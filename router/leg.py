@@ -6,6 +6,7 @@ import ssl
 from http.client import responses
 from typing import Protocol
 
+from router.answers import OWN_BYTES
 from router.connection import Connection, Pool
 from router.errors import RouteError, message_of
 from router.events import PLAIN, Blocks
@@ -19,6 +20,9 @@ class Owner(Protocol):
     def accepted(self, leg: "Leg", stages: bytes) -> None: ...
     def events(self, leg: "Leg", events: bytes, notes: bytes, tokens: int) -> None: ...
     def order(self, leg: "Leg", order: bytes) -> None: ...
+    def grew(self, leg: "Leg", nbytes: int) -> None:
+        """More has come of a large answer that is not streamed."""
+
     def answered(self, leg: "Leg", content: bytes | None) -> None:
         """With None at the end of an event stream."""
 
@@ -89,6 +93,8 @@ class Leg:
             self._blocks.pending += data
             if self._streamed:
                 self._report()
+            elif len(self._blocks.pending) > OWN_BYTES:
+                owner.grew(self, len(data))
 
     def ended(self) -> None:
         self._connection, self._ended = None, True
@@ -144,7 +150,9 @@ class Leg:
         if self._failure is not None and not self._ended:
             owner.failed(self, self._failure)
         elif self._status == 200:
-            owner.answered(self, None if self._streamed else bytes(self._blocks.pending))
+            content = None if self._streamed else bytes(self._blocks.pending)
+            self._blocks.pending.clear()
+            owner.answered(self, content)
         else:
             json = self._content_type == b"application/json"
             owner.failed(self, self._refusal(self._status, bytes(self._blocks.pending) if json else None))

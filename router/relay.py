@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from router.admission import Admission
+from router.answers import AnswerBudget
 from router.attempt import Attempt, Case, Outcome, Result
 from router.body import MALFORMED, fields_of, read
 from router.connection import Pool
@@ -36,7 +37,7 @@ class Relays:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._pool, self._allowance = fleet, Pool(), Allowance()
-        self._admission = Admission(fleet)
+        self._admission, self._answers = Admission(fleet), AnswerBudget()
         self._open: dict[Relay, float] = {}  # with their deadlines, which are in order, so that one timer does for all
         self._timer = self._pool.loop.call_later(fleet.settings.request_timeout, self._expire)
         self.metrics = Metrics(fleet)
@@ -55,13 +56,26 @@ class Relays:
                 body = await read(request, fleet.settings.max_body_bytes, upload)
                 fields, seed, notes = fields_of(body), fleet.seeds.getrandbits(63), Notes(self._allowance)
                 outlet = Outlet(request)
-                case = Case(fleet, self._pool, self.metrics, request, fields, Job(fields), seed, notes, outlet, record)
+                case = Case(
+                    fleet,
+                    self._pool,
+                    self.metrics,
+                    request,
+                    fields,
+                    Job(fields),
+                    seed,
+                    notes,
+                    outlet,
+                    record,
+                    self._answers,
+                )
                 self._open[relay := Relay(case, self._admission)] = time.monotonic() + fleet.settings.request_timeout
                 try:
                     response, status, cause = await relay.run(len(body))
                 finally:
                     del self._open[relay]
                     notes.clear()
+                    self._answers.release(outlet)
                     fields.clear()  # they refer to the body, and a failed attempt may live until the next collection
         except RouteError as error:
             response, status, cause = error.response(), error.status, str(error)

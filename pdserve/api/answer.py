@@ -188,7 +188,8 @@ class Answer(Response):
         if prompt.index not in self._begun:
             self._begun.add(prompt.index)
             times = self._dialect.created, prompt.started, prompt.first_token
-            lines.insert(0, Begun(prompt.index, prompt.rid, *times, prompt.replica, prompt.receipt).line())
+            begun = Begun(prompt.index, prompt.rid, *times, prompt.replica, prompt.receipt, self._dialect.repeats)
+            lines.insert(0, begun.line())
         if choice.finish is not None:
             lines.append(Ended(choice.index, choice.finish).line())
         choice.noted, choice.noted_finish = len(choice.tokens), choice.finish

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 from pdserve.api.admission import Wish
@@ -38,9 +37,9 @@ class Prompt:
         if start is None or start == len(request.prompt):
             return
         yield Token(request.prompt[start])
-        scores = SCORE.iter_unpack(self.receipt.scores)
-        while row := tuple(islice(scores, request.params.score_width)):
-            yield Token.of(row, request.params)
+        scores, row_bytes = self.receipt.scores, request.params.score_width * SCORE.size
+        for row_start in range(0, len(scores), row_bytes):
+            yield Token.unpack(scores[row_start : row_start + row_bytes], request.params)
 
     def timings(self) -> dict[str, Any]:
         receipt, decoding = self.receipt, 0.0 if self.first_token is None else max(0.0, time.time() - self.first_token)
@@ -60,7 +59,7 @@ class Choice:
         self.stream = TextStream(tokenizer, prompt.request.prompt, prompt.rules, answer_finder)
         self._tokenizer, self._reader = tokenizer, prompt.plan.reader()
         self.tokens: list[Token] = []
-        self.text = ""
+        self._texts: list[str] = []  # adding to one string would copy it for each token
         self.pieces: list[Piece] = []
         self.told = self.reasoning_tokens = self.preemptions = 0
         self.finish: dict[str, Any] | None = None
@@ -72,8 +71,12 @@ class Choice:
     def news(self) -> list[Token]:
         return self.tokens[self.told :]
 
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
     def mark_told(self) -> None:
-        self.told, self.text, self.pieces = len(self.tokens), "", []
+        self.told, self._texts, self.pieces = len(self.tokens), [], []
 
     def extend(self, output: Output, *, handed_over: bool) -> None:
         prompt, token = self.prompt, output.token
@@ -105,7 +108,7 @@ class Choice:
         self._read("", None, "limit")
 
     def _read(self, text: str, token: int | None, ending: Ending) -> None:
-        self.text += text
+        self._texts.append(text)
         reader, in_pieces = self._reader, self.prompt.wish.in_pieces
         if reader is None or not in_pieces:
             self.pieces.append(Content(text))

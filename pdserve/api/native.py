@@ -63,6 +63,8 @@ class Generate(Dialect):
         self.wishes = [_wish(*row) for row in zip(prompts, *columns, strict=True)]
         self._with_text = body.return_text_in_logprobs
         self.repeats = not self.service.config.incremental_streaming_output
+        if self.begun is not None:  # a stream keeps the format in which it began
+            self.repeats = self.begun.repeats
         self._records: defaultdict[int, Record] = defaultdict(Record)
 
     def whole(self, choices: list[Choice]) -> Any:

@@ -31,6 +31,7 @@ class Begun(Note, frozen=True):
     first_token: Time | None
     replica: Count
     receipt: Receipt
+    repeats: bool  # each event holds all that came before, whatever the flags of the worker that goes on
 
 
 class Ended(Note, frozen=True):

@@ -38,7 +38,7 @@ class OpenAIDialect(Dialect):
         """What is new in it, and its logprobs."""
 
     def whole(self, choices: list[Choice]) -> Any:
-        rendered = list(map(self._choice, choices))
+        rendered = map(self._choice, choices)  # each is encoded and dropped before the next is made
         totals = {"usage": _usage(choices), "timings": choices[0].prompt.timings()}
         return {**self._head, "object": self.whole_object, "choices": rendered, **totals}
 

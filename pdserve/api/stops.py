@@ -66,11 +66,16 @@ class Stops:
     def __init__(self, strings: tuple[str, ...], patterns: tuple[regex.Pattern[str], ...]) -> None:
         self._strings, self._patterns = strings, patterns
         self._past, self._credit = "", SEARCH_SECONDS
+        self._searched = ""  # the last text, less what has passed
+        self._openings = [0] * len(strings)  # in it. No stop string can begin before its own.
 
     def find(self, text: str) -> tuple[Stop | None, int]:
         """The first stop, and how much of the text can be no part of any later one."""
         found = [Stop(at + len(stop), at, stop) for stop in self._strings if (at := text.find(stop)) >= 0]
-        certain = min((_opening(text, stop) for stop in self._strings), default=len(text))
+        starts = self._openings if text.startswith(self._searched) else [0] * len(self._strings)
+        self._openings = [_opening(text, stop, start) for stop, start in zip(self._strings, starts, strict=True)]
+        self._searched = text
+        certain = min(self._openings, default=len(text))
         for match in self._matches(text) if self._patterns else ():
             start, end = (at - len(self._past) for at in match.span())
             if match.partial:
@@ -80,6 +85,8 @@ class Stops:
         return min(found, default=None), certain
 
     def passed(self, text: str) -> None:
+        self._searched = self._searched[len(text) :]
+        self._openings = [max(0, at - len(text)) for at in self._openings]
         if self._patterns:
             self._past = (self._past + text)[-LOOKBEHIND_CHARACTERS:]
 
@@ -99,9 +106,9 @@ class Stops:
         return matches
 
 
-def _opening(text: str, stop: str) -> int:
+def _opening(text: str, stop: str, start: int) -> int:
     """Where the longest end of `text` that could grow into `stop` begins."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return len(text) if at < 0 else at

@@ -1,5 +1,6 @@
 """What a request asks of the sampler, and what it gets back."""
 
+import math
 import struct
 from itertools import starmap
 from typing import NamedTuple
@@ -89,11 +90,6 @@ class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
         token, logprob = SCORE.unpack_from(row)
         return cls(token, logprob, row[SCORE.size : asked_start], row[asked_start:])
 
-    @classmethod
-    def of(cls, scores: tuple[tuple[int, float], ...], params: SamplingParams) -> "Token":
-        """From its row of unpacked `SCORE`s."""
-        return cls.unpack(_pack(scores), params)
-
     @property
     def top(self) -> tuple[tuple[int, float], ...]:
         return tuple(SCORE.iter_unpack(self.top_scores))
@@ -102,6 +98,11 @@ class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
         """Whether every token that it names is in a vocabulary of this size. Its scores must be whole."""
         ids = [self.id, *memoryview(self.top_scores + self.asked_scores).cast("i")[::2]]
         return 0 <= min(ids) <= max(ids) < vocab
+
+
+def has_nan(scores: bytes) -> bool:
+    """Whether any of these packed `SCORE`s has a logprob that is not a number."""
+    return math.isnan(sum(memoryview(scores).cast("f")[1::2]))
 
 
 def _pack(pairs: tuple[tuple[int, float], ...]) -> bytes:

@@ -168,6 +168,18 @@ class Memory:
             self.ledger[arena].index.insert(sequence.keys[span.published], span.pages[span.published - span.first])
             span.published += 1
 
+    def uncache_suspect_state(self, sequence: Sequence) -> None:
+        """For a sequence whose logits are not finite.
+
+        Attention passes a NaN only to later tokens, so its cached pages are what any request would compute. A
+        recurrence is scanned in chunks, and passes it to earlier tokens too, which other prompts may share.
+        """
+        if Arena.SLOT not in self.ledger:
+            return
+        for stock in self.ledger.values():
+            for key in sequence.keys:
+                stock.uncache(key)
+
     def release(self, sequence: Sequence) -> None:
         for arena, span in sequence.spans.items():
             self.ledger[arena].release(span.pages)

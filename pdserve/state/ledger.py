@@ -74,6 +74,12 @@ class Stock:
             self.index.remove(page)
             self._free.append(page)
 
+    def uncache(self, key: bytes) -> None:
+        """Take the page with this key out of the cache. If someone holds it, it becomes private."""
+        self.forget(key)
+        if (page := self.index.get(key)) is not None:
+            self.index.remove(page)
+
     def flush(self) -> None:
         """Empty the cache. Pages that are held become private."""
         self._free += self._evictable

@@ -11,7 +11,7 @@ from pdserve.handover.receiver import Receiver, pages_in
 from pdserve.handover.sender import Sender
 from pdserve.protocol import GAP_SECONDS, Cancel, Command, Flush, Hold, Leave, Load, Reject, Switch, Usage
 from pdserve.request import Cue, Failed, Output, Receipt, Request
-from pdserve.sampling.params import Token
+from pdserve.sampling.params import Token, has_nan
 from pdserve.scheduler import Scheduler, Sequence, Step
 from pdserve.scheduler.scheduler import HEADROOM_TOKENS
 from pdserve.state.layout import Layout
@@ -20,7 +20,11 @@ CANCELLED = Failure(503, "the request was cancelled on the other worker")
 DRAINING = Failure(503, "the worker is restarting, to get back memory that a frozen peer may still write to")
 NO_ROOM = Failure(503, "the request does not fit beside the pages that a frozen prefill worker may still write to")
 STANDOFF = Failure(503, "the worker has changed its role, and has granted the pages that this prompt needs")
-NO_DRAW = Failure(500, "no token can be drawn: the logits are not finite. If the model overflows, try --dtype float32")
+NO_DRAW = Failure(
+    500,
+    "no token can be drawn: the logits are not finite. A number may be too large for float16 or FP8. "
+    "Start the workers with --kv-cache-dtype bfloat16, and if that is not enough with --dtype bfloat16 or float32",
+)
 STANDOFF_SECONDS = 2.0
 
 
@@ -112,6 +116,8 @@ class Core:
         self.scheduler.complete(step)
         for sequence, packed in zip(step.scored, scores, strict=True):
             sequence.scores += packed
+            if has_nan(packed) and not sequence.ended:  # a window may leave it behind before a token is drawn
+                self._fail_on_nan(sequence, now)
         remaining = iter(tokens)
         for sequence, _, _, choices, _ in step.entries:
             drawn = list(islice(remaining, len(choices)))
@@ -127,7 +133,7 @@ class Core:
                 )
                 sequence.scores.clear()
             if any(token.id < 0 for token in drawn):
-                self._fail(sequence.request.id, NO_DRAW, now)
+                self._fail_on_nan(sequence, now)
             elif sequence.hands_over and receipt is not None:
                 self.sender.drew(sequence, drawn, receipt, now)
             else:
@@ -216,6 +222,10 @@ class Core:
         if request.room is not None and request.sends:
             return self.sender.has_begun(request.room.number)
         return any(sequence.spans or not sequence.is_fresh for sequence in self.scheduler.of_request(request.id))
+
+    def _fail_on_nan(self, sequence: Sequence, now: float) -> None:
+        self.scheduler.memory.uncache_suspect_state(sequence)
+        self._fail(sequence.request.id, NO_DRAW, now)
 
     def _fail(self, request: int, failure: Failure, now: float) -> None:
         room = self._open[request].request.room if request in self._open else None

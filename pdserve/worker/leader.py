@@ -82,7 +82,9 @@ class Leader:
             self._peers = Peers(sizing, self._start.keys, self._loop, self._incarnation)
             services: dict[str, Service] = {"/pair": self._peers.send_to, "/measure": Surveys(config, self._rank).serve}
             named, sizes = named_host(config.host, config.advertise_host), (shape.tp_size, shape.replicas, shape.stages)
-            await BootstrapServer(named, config.heartbeat_timeout, self._start.keys, services, sizes).start(bootstrap)
+            hosts = (*config.allowed_hosts, config.host) if config.api_key is None else ("*",)  # as on the HTTP port
+            server = BootstrapServer(named, config.heartbeat_timeout, self._start.keys, services, sizes, hosts)
+            await server.start(bootstrap)
         moves_bytes = all(backend.moves_bytes for backend in self._rank.backends.values())
         if not moves_bytes:
             log.warning("the %s backend moves no state, so answers are meaningless", config.transfer_backend)

@@ -75,7 +75,9 @@ class Muster:
         """Wait for every other rank, and return the address at which they reach this node."""
         if node.listener is None:
             return "127.0.0.1"
-        await BootstrapServer(None, patience(self._config), node.keys, {"/join": self._serve}).start(node.listener)
+        hosts = (node.door.host,) if node.door else ()
+        server = BootstrapServer(None, patience(self._config), node.keys, {"/join": self._serve}, allowed_hosts=hosts)
+        await server.start(node.listener)
         if self._shape.nodes > 1:
             log.info("waiting at %s for all %d nodes", node.door, self._shape.nodes)
         try:

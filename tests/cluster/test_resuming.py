@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.answers import REQUESTS, start, steady
-from tests.support.cluster import at_once, http, in_room, wait_for
+from tests.support.cluster import at_once, body, http, in_room, wait_for
 
 OURS = {"x-pdserve-whole": "1", "x-pdserve-token-ids": "1", "x-pdserve-seed": "7"}
 
@@ -42,6 +42,17 @@ def test_the_rest_of_a_stream_is_the_same_wherever_it_is_cut(workers, kind):
         assert steady([event for _, event in first[:cut] + rest]) == steady([e for _, e in first])
     for worker in workers:
         worker.wait_idle()
+
+
+def test_a_stream_keeps_its_format_on_a_worker_with_another(workers, servers):
+    flags = {name: value for name, value in workers[1].flags.items() if not name.endswith("port")}
+    incremental = servers.start("decode", incremental_streaming_output=True, **flags).wait()
+    content = body("Hello", 12)
+    for begins, continues in (workers[1], incremental), (incremental, workers[1]):
+        first = blocks(post([begins], "/generate", content))
+        assert len(first[-1][1]["output_ids"]) == (1 if begins is incremental else 12)
+        rest = blocks(post([continues], "/generate", content, b"".join(notes for notes, _ in first[:5])))
+        assert steady([event for _, event in first[:5] + rest]) == steady([event for _, event in first])
 
 
 def test_notes_of_a_resumed_stream_serve_again(workers):

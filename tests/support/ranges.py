@@ -19,8 +19,8 @@ def rescale(folder, powers):
     return folder
 
 
-def overflow_on_token(folder, token, layer=0):
-    """Gives one token, and no other, a value in this layer that is beyond float16.
+def overflow_on_token(folder, token):
+    """Gives one token, and no other, a value in the first layer that is beyond float16.
 
     One column of the residual stream is set aside: only this token's embedding has it, and no layer writes to it.
     """
@@ -32,7 +32,7 @@ def overflow_on_token(folder, token, layer=0):
         tensors["model.embed_tokens.weight"][:, 0] = 0
         tensors["model.embed_tokens.weight"][token, 0] = 1
         tensors["lm_head.weight"][token] = 0  # so that greedy decoding never draws it
-        tensors[f"model.layers.{layer}.self_attn.v_proj.weight"][0, 0] = 2.0**20
+        tensors["model.layers.0.self_attn.v_proj.weight"][0, 0] = 2.0**20
         return tensors
 
     edit_tensors(folder, edit)

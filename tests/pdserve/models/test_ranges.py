@@ -36,11 +36,11 @@ def rescaled(folder, tmp_path, powers):
     return ranges.rescale(shutil.copytree(folder, tmp_path / "rescaled"), powers)
 
 
-def outcomes(engine, prompts, new_tokens=4):
+def outcomes(engine, prompts, **params):
     """For each prompt its tokens, or its failure. They run in one batch."""
     results = [[] for _ in prompts]
     for index, ids in enumerate(prompts):
-        engine.core.command(Request(index, ids, SamplingParams(new_tokens, top_logprobs=0), 0), 0.0)
+        engine.core.command(Request(index, ids, SamplingParams(4, top_logprobs=0, **params), 0), 0.0)
     for actions in iter(engine.step, None):
         for action in actions:
             if isinstance(action, Failed):
@@ -53,7 +53,7 @@ def outcomes(engine, prompts, new_tokens=4):
 def assert_names_the_way_out(failure):
     assert failure.status == 500
     assert "not finite" in failure.message
-    assert "--dtype" in failure.message
+    assert "--kv-cache-dtype bfloat16" in failure.message
 
 
 @pytest.mark.parametrize("kernels", cases("cpu", "reference", rest=["triton"]))
@@ -122,6 +122,27 @@ def test_an_overflow_harms_neither_a_neighbour_nor_a_request_that_shares_the_pre
     (after,) = outcomes(engine, [shared])
     for ours, expected in zip((beside, after), generate(load(folder, **settings), [neighbour, shared], 4), strict=True):
         assert [token.id for token in ours] == [token.id for token in expected]
+
+
+def test_an_overflow_that_a_recurrence_spread_to_earlier_tokens_is_not_served_from_the_cache(tmp_path):
+    family, changes = CASES["granitemoehybrid"]
+    layers = ["attention", "mamba", "attention"]
+    changes = changes | {"layer_types": layers, "num_local_experts": 0, "tie_word_embeddings": False}
+    folder = save_tiny(tmp_path, family, dtype=torch.bfloat16, **changes)
+    ranges.overflow_on_token(folder, BAD_TOKEN)
+    settings, shared = {"kv_cache_dtype": "float16", "page_size": 4}, [*PROMPT, 5]
+    engine = load(folder, **settings)
+    assert_names_the_way_out(*outcomes(engine, [[*PROMPT, BAD_TOKEN, 1]]))
+    (ours,), (expected,) = generate(engine, [shared], 4), generate(load(folder, **settings), [shared], 4)
+    assert [token.id for token in ours] == [token.id for token in expected]
+
+
+def test_prompt_logprobs_that_an_overflow_reached_fail_though_the_window_has_left_it(tmp_path):
+    family, changes = CASES["mistral"]
+    folder = ranges.overflow_on_token(save_tiny(tmp_path, family, dtype=torch.bfloat16, **changes), BAD_TOKEN)
+    engine, ids = load(folder, kv_cache_dtype="float16"), [1, BAD_TOKEN, *prompt(60)]
+    assert_names_the_way_out(*outcomes(engine, [ids], score_from=1))
+    assert len(generate(engine, [ids], 4)[0]) == 4
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
