@@ -1,6 +1,7 @@
 """What another worker needs to continue an answer. Our balancer keeps these lines unread, and sends them back."""
 
 import base64
+import io
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -8,12 +9,17 @@ from typing import Annotated, Any
 import msgspec
 
 from pdserve.api.bodies import Count, Name, RoomNumber
-from pdserve.api.limits import MAX_NOTES
+from pdserve.api.limits import MAX_NOTES, MAX_SEQUENCES
 from pdserve.errors import RequestError
 from pdserve.request import Receipt
 from pdserve.sampling.params import SCORE, SamplingParams, Token
 
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]  # since 1970
+
+# Any client can send notes, so they are bounded before they are parsed. No worker's own come near these limits.
+MAX_LINE_BYTES = 16 << 20  # the longest has a prompt's logprobs
+MAX_JSON_NOTES = 4 * MAX_SEQUENCES
+MAX_VALUES_IN_NOTE = 2 * MAX_SEQUENCES
 
 
 class Note(msgspec.Struct, frozen=True, tag=True):
@@ -36,7 +42,7 @@ class Begun(Note, frozen=True):
 
 class Ended(Note, frozen=True):
     choice: Count
-    finish: dict[str, str | int | None]
+    finish: Annotated[dict[str, str | int | None], msgspec.Meta(max_length=8)]
 
 
 class Closed(Note, frozen=True):
@@ -71,13 +77,20 @@ class Past:
     def read(cls, notes: bytes) -> "Past":
         if notes.count(b"\n") > MAX_NOTES:
             raise RequestError(f"an answer of over {MAX_NOTES} tokens cannot be continued on another worker", 413)
-        past = cls()
+        past, num_json_notes = cls(), 0
+        lines = io.BytesIO(notes)
         try:
-            for line in notes.split(b"\n"):
+            while line := lines.readline(MAX_LINE_BYTES):
+                if len(line) == MAX_LINE_BYTES:
+                    raise malformed("a line is too long")
+                line = line.removesuffix(b"\n")
                 if line[1:2].isdigit():
                     choice, token, *scores = line[1:].split(b" ", 2)
                     past.tokens[int(choice)].append((int(token), base64.b64decode(scores[0]) if scores else b""))
                 elif line:
+                    num_json_notes += 1
+                    if num_json_notes > MAX_JSON_NOTES or line.count(b",") > MAX_VALUES_IN_NOTE:
+                        raise malformed("they have more entries than any answer needs")
                     past._add(_decode(line[line.index(b"{") :]))
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise malformed(str(error)) from error

@@ -31,6 +31,7 @@ class Slot:
     spawn: Callable[[], Awaitable[Child]]
     child: Child | None = None
     ready_at: float = math.inf  # when this child first served
+    has_served: bool = False  # this child, or an earlier one
     restart_at: float = math.inf
     delay: float = 0  # before the last restart
     failed_starts: int = 0
@@ -56,7 +57,7 @@ class Supervisor:
         while not stopped.done():
             for slot in self._slots:
                 await self._tend(slot)
-            if roster.starting and all(slot.ready_at < math.inf for slot in self._slots):
+            if roster.starting and all(slot.has_served for slot in self._slots):
                 roster.starting = False
                 log.info("the cluster is ready on %s", url)
             roster.restarting = not self._fleet.draining and any(map(self._is_coming_back, self._slots))
@@ -81,11 +82,11 @@ class Supervisor:
         elif child.ended.done():
             await self._handle_end(slot, child)
         elif slot.ready_at == math.inf and self._serves(child):
-            slot.ready_at, slot.failed_starts = now, 0
+            slot.ready_at, slot.failed_starts, slot.has_served = now, 0, True
 
     async def _handle_end(self, slot: Slot, child: Child) -> None:
         slot.child, self._last_end = None, child.ended.result()
-        if self._fleet.roster.starting:
+        if not slot.has_served:
             await self.stop_children()  # before the balancer, or they would miss it and say so
             raise StartupError(self._last_end)
         for worker in list(self._fleet.workers.values()):

@@ -56,6 +56,28 @@ async def test_a_worker_that_fails_its_first_start_ends_the_command(said):
         assert len(starts) == 1
 
 
+@synchronous
+async def test_a_worker_that_crashes_while_another_is_still_loading_is_restarted(said):
+    async def spawn(serves):
+        words = sys.executable, "-Sc", "import time; time.sleep(60)"
+        process = await asyncio.create_subprocess_exec(*words, stderr=asyncio.subprocess.PIPE)
+        if serves:
+            rig.fleet.add("decode", await rig.worker(succeed)).pid = process.pid
+        return Child("decode", process)
+
+    async with balancer([], []) as rig:
+        watcher = Supervisor(rig.fleet, [lambda: spawn(True), lambda: spawn(False)])
+        running = asyncio.create_task(watcher.run(asyncio.get_running_loop().create_future(), "here"))
+        try:
+            await until(lambda: watcher._slots[0].has_served)
+            watcher.children[0].process.kill()
+            await until(lambda: running.done() or "started again" in said.text)
+            assert not running.done()
+        finally:
+            running.cancel()
+            await watcher.stop_children()
+
+
 @pytest.mark.parametrize("others", [0, 1])
 @synchronous
 async def test_restarts_back_off_and_are_given_up_only_when_no_worker_is_left(said, others):
