@@ -18,7 +18,7 @@ class AnswerBudget:
         """Whether more may be read now. If not, `resume` is called later. The oldest never waits."""
         self._held[request] = self._held.get(request, 0) + nbytes
         self._left -= nbytes
-        if self._left >= 0 or request is next(iter(self._held)):
+        if self._has_room() or request is next(iter(self._held)):
             return True
         self._paused[request] = resume
         return False
@@ -30,5 +30,9 @@ class AnswerBudget:
         self._left += self._held.pop(request)
         self._paused.pop(request, None)
         oldest = next(iter(self._held), None)
-        for other in [other for other in self._paused if self._left >= 0 or other is oldest]:
+        for other in [other for other in self._paused if self._has_room() or other is oldest]:
             self._paused.pop(other)()
+
+    def _has_room(self) -> bool:
+        """The oldest is not counted, or one client that does not read would stop all the others."""
+        return self._left + next(iter(self._held.values()), 0) >= 0

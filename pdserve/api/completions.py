@@ -8,8 +8,10 @@ from pdserve.api.admission import Wish, answer_format
 from pdserve.api.bodies import CompletionBody
 from pdserve.api.choice import Choice, Prompt
 from pdserve.api.dialect import encoded
+from pdserve.api.limits import MAX_ECHO_BYTES
 from pdserve.api.openai import OpenAIDialect, spell
 from pdserve.api.parsing import parse, split_prompts
+from pdserve.errors import RequestError
 from pdserve.replies.pieces import Wanted
 from pdserve.sampling.params import Token
 
@@ -38,8 +40,23 @@ class Completions(OpenAIDialect):
             )
             for prompt in split_prompts(body.prompt)[0]
         ]
+        if body.echo:
+            self._check_echo_size(body.n or 1)
         self._echoes = bool(body.echo) and self.caller.role != "prefill"  # whose answer nobody reads
         self._echoed: dict[Prompt, str] = {}
+
+    def _check_echo_size(self, choices: int) -> None:
+        tokenizer, size = self.service.tokenizer, 0
+        for prompt in (wish.prompt for wish in self.wishes):
+            if isinstance(prompt, str):
+                size += len(prompt.encode())
+            else:
+                size += sum(len(tokenizer.piece(token)) for token in prompt if tokenizer.has_token(token))
+            if size * choices > MAX_ECHO_BYTES:
+                raise RequestError(
+                    f"with echo, the text of all prompts times choices must not exceed {MAX_ECHO_BYTES >> 20} MiB "
+                    "in one request: send fewer prompts or choices in each"
+                )
 
     def _content(self, choice: Choice) -> dict[str, Any]:
         prompt, echo = choice.prompt, self._echo(choice.prompt)

@@ -49,7 +49,11 @@ class Holdings:
             self._left += self._shared.pop(holding, 0)
 
     def share(self, holding: Holding, nbytes: int) -> bool:
-        """The oldest may always grow, so that one large answer gets through however many are sent at once."""
+        """The oldest may always grow, so that one large answer gets through however many are sent at once.
+
+        It is not counted, or it alone could end all the others.
+        """
         self._shared[holding] = self._shared.get(holding, 0) + nbytes
         self._left -= nbytes
-        return self._left >= 0 or holding is next(iter(self._shared))
+        oldest, its_bytes = next(iter(self._shared.items()))
+        return holding is oldest or self._left + its_bytes >= 0

@@ -15,6 +15,7 @@ MAX_CHOICES = 128
 MAX_NEW_TOKENS = 1 << 22  # prompts times choices times max_tokens
 MAX_LOGPROBS = 1 << 22  # those new tokens times the logprobs of each
 MAX_CONTEXT_TOKENS = 1 << 24  # prompt tokens times choices, since each choice has its own list of them
+MAX_ECHO_BYTES = 64 << 20  # the text of all prompts times choices
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
 MAX_STOP_TOKENS = 1024

@@ -29,6 +29,7 @@ class Backlog:
         self._passable = 0  # of the granted tokens that came alone, those that a short prompt does not wait for
         self._offers: defaultdict[tuple[Session, int], list[Counter[Arena]]] = defaultdict(list)  # pages, by batch
         self._pages: defaultdict[str, Counter[Arena]] = defaultdict(Counter)  # for any replica of a receiver
+        self._largest: defaultdict[str, Counter[Arena]] = defaultdict(Counter)  # of one prompt among those
 
     def add_offer(self, session: Session, request: Request, pages: Counter[Arena]) -> None:
         self._unanswered[session][_batch_of(request)] += max(self._least, request.length)
@@ -45,6 +46,7 @@ class Backlog:
     def add_pages(self, session: Session, pages: Counter[Arena]) -> None:
         """Those that are held for this receiver, or are about to be."""
         total = self._pages[session.incarnation]
+        self._largest[session.incarnation] |= pages
         for arena, count in pages.items():
             total[arena] += count
 
@@ -57,16 +59,18 @@ class Backlog:
         """Whether it is time to offer this request."""
         if request.batch is not None and self._has_enough_offers(self._offers[session, request.batch], pages):
             return False
-        ahead = -self._passable if request.length <= self._chunk // 2 else 0
+        ahead = -self._passable if request.length <= LONG_PROMPT_CHUNKS * self._chunk else 0
         for batch, tokens in (self._granted + self._unanswered[session]).items():
             gives_way = batch is not None and batch[0] != request.batch and batch[1] <= request.priority
             ahead += min(tokens, max(1, self._lookahead // SHARES)) if gives_way else tokens
         return ahead < self._lookahead
 
     def has_pages(self, session: Session, pages: Counter[Arena]) -> bool:
-        """One receiver is offered at most half of the pool, unless a single prompt needs more."""
+        """One receiver is offered at most half of the pool, or else one large prompt and a little beside it."""
         held = self._pages[session.incarnation]
-        return not held or not self._memory.over_half(held + pages)
+        if not held or not self._memory.over_half(held + pages):
+            return True
+        return self._memory.is_little(held + pages - self._largest[session.incarnation])
 
     def _has_enough_offers(self, offers: list[Counter[Arena]], pages: Counter[Arena]) -> bool:
         if len(offers) >= MOST_UNANSWERED:

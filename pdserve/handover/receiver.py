@@ -248,24 +248,29 @@ class Receiver:
 
         def order(attempt: Attempt) -> tuple[bool, int, bool]:
             request = attempt.sequence.request
-            return request.move is None, -request.priority, request.batch is not None and shares.has_share(request.body)
+            goes_last = request.batch is not None and self._scheduler.goes_last(attempt.sequence, shares)
+            return request.move is None, -request.priority, goes_last
 
         offered = sorted(offered, key=order)
         barred = {attempt.session.incarnation for attempt in self.overdue(now)}
         pages: defaultdict[str, Counter[Arena]] = defaultdict(Counter)
+        largest: defaultdict[str, Counter[Arena]] = defaultdict(Counter)
         seats: Counter[str] = Counter()
         passed: set[str] = set()  # so that a sender's small prompts cannot overtake its large one for ever
         for attempt in [*self.quarantine, *self._begun]:
             if attempt.granted:
                 for extent in attempt.granted:
                     pages[attempt.session.incarnation][extent.arena] += len(extent.pages)
+                largest[attempt.session.incarnation] |= pages_in(attempt.granted)
                 seats[attempt.session.incarnation] += attempt.phase is not Phase.QUARANTINED
         for index, attempt in enumerate(offered):
             sequence, peer = attempt.sequence, attempt.session.incarnation  # all its replicas freeze together
             if peer in passed or peer in barred:
                 continue
             wanted = pages[peer] + self._scheduler.memory.needs(len(sequence.tokens))
-            capped = self._scheduler.memory.over_half(wanted) or 2 * (seats[peer] + 1) > self._scheduler.max_running
+            memory = self._scheduler.memory
+            capped = memory.over_half(wanted) and not memory.is_little(wanted - largest[peer])
+            capped = capped or 2 * (seats[peer] + 1) > self._scheduler.max_running
             if (pages[peer] and capped) or not self._scheduler.could_fit(sequence):
                 passed.add(peer)
                 continue
@@ -273,6 +278,7 @@ class Receiver:
                 return [each for each in offered[index:] if each.session.incarnation not in passed | barred]
             attempt.granted = granted
             pages[peer] += pages_in(granted)
+            largest[peer] |= pages_in(granted)
             seats[peer] += 1
             self._move(attempt, Event.RESERVED, now)
             self._emit(Send(attempt.session, m.Grant(attempt.number, sequence.seed, granted)))

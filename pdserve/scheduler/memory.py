@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from pdserve.scheduler.lookup import Hit, Lookup
+from pdserve.scheduler.queue import SHARES
 from pdserve.scheduler.sequence import Entry, Sequence, Snapshot, Span, Step
 from pdserve.state.layout import Arena, Extent, Layout, pages_for
 from pdserve.state.ledger import Ledger
@@ -38,6 +39,10 @@ class Memory:
 
     def over_half(self, pages: Mapping[Arena, int]) -> bool:
         return any(2 * count > self.ledger[arena].capacity for arena, count in pages.items())
+
+    def is_little(self, pages: Mapping[Arena, int]) -> bool:
+        """Whether a peer may have these beside its largest prompt, even if that has half of the pool."""
+        return all(count <= max(1, self.ledger[arena].capacity // SHARES) for arena, count in pages.items())
 
     def admit(self, sequence: Sequence, others: list[Sequence], step: Step) -> bool:
         """Hold pages to compute it in, from the cache where it has them. The step prepares them."""

@@ -7,7 +7,7 @@ from itertools import accumulate, islice, takewhile
 
 from pdserve.config import WorkerConfig
 from pdserve.request import Finish, Output, Receipt
-from pdserve.sampling.params import Token
+from pdserve.sampling.params import SCORED_ROWS, Token
 from pdserve.scheduler.memory import Memory
 from pdserve.scheduler.queue import SHARES, Queue
 from pdserve.scheduler.sequence import Entry, Sequence, Step
@@ -59,6 +59,13 @@ class Scheduler:
     def shares(self) -> Shares:
         return Shares(self._placed(), self.ledger, self.max_running)
 
+    def goes_last(self, sequence: Sequence, shares: Shares) -> bool:
+        """Whether other bodies go first: its body has its share, or holds pages and now asks for more than a share."""
+        body = sequence.request.body
+        if shares.has_share(body):
+            return True
+        return shares.usage(body) > 0 and shares.is_over_share(self.memory.needs(len(sequence.tokens)))
+
     def make_room(self, newcomers: Iterable[Sequence], *, received: bool = False) -> bool:
         """Preempts sequences of bodies that hold more than their share, for newcomers whose bodies hold less.
 
@@ -106,6 +113,7 @@ class Scheduler:
         self._preempt_yielding()
         step, budget, seats = Step(), self.chunk, self.max_running
         long_prompt: Sequence | None = None
+        kept = 0  # of the budget, for the long prompt
         if self._stages > 1:
             seats = pages_for(sum(sequence.pending == 1 for sequence in self.running), self._stages)
         for sequence in list(self.running):
@@ -119,13 +127,14 @@ class Scheduler:
                 or sequence in self._yielding
             ):
                 continue
-            if long_prompt is None and self.waiting and self._is_long_prompt(sequence):
-                long_prompt = sequence
-            elif (stop := self._stop(sequence, budget, step)) > sequence.launched and self._grow(sequence, stop):
+            if long_prompt is None and self._is_long_prompt(sequence):
+                long_prompt, kept = sequence, budget - budget // 2
+                continue
+            if (stop := self._stop(sequence, budget - kept, step)) > sequence.launched and self._grow(sequence, stop):
                 budget, seats = budget - self._enter(step, sequence, stop), seats - decoding
         if long_prompt is not None:
             # It would fill the chunks of many steps, so short prompts of other bodies may have half of each.
-            budget -= self._admit(step, budget // 2, now, passing=long_prompt)
+            budget -= self._admit(step, budget - kept, now, passing=long_prompt)
             stop = self._stop(long_prompt, budget, step)
             if long_prompt.spans and stop > long_prompt.launched and self._grow(long_prompt, stop):
                 budget -= self._enter(step, long_prompt, stop)
@@ -224,9 +233,9 @@ class Scheduler:
         forks = 0  # each takes a draw, and the time of a step grows with its draws
         while taken < budget and forks < self.max_running:
             heads = (head for head in self._heads() if not _waits_for_own_body(head, step, passing))
+            if passing is not None:
+                heads = (head for head in islice(heads, SHARES) if self._may_pass(head, passing, step))
             if (first := next(heads, None)) is None or (first.unscored and not step.spare_rows):
-                break
-            if passing is not None and not self._may_pass(first, passing, budget - taken):
                 break
             others = self._placed()
             if len(others) >= self.max_running or not self.memory.admit(first, others, step):
@@ -261,17 +270,21 @@ class Scheduler:
                 content = []
             if (head := next(filter(self._admissible, lane.items), None)) is None:
                 continue
-            if shares.has_share(lane.body):
+            if self.goes_last(head, shares):
                 content.append(head)
             else:
                 yield head
         yield from sorted(content, key=usage)
 
     def _is_long_prompt(self, sequence: Sequence) -> bool:
-        return len(sequence.tokens) - sequence.launched > LONG_PROMPT_CHUNKS * self.chunk and not sequence.unscored
+        return len(sequence.tokens) - sequence.launched > LONG_PROMPT_CHUNKS * self.chunk
 
-    def _may_pass(self, sequence: Sequence, long_prompt: Sequence, budget: int) -> bool:
-        return _rank(sequence) <= _rank(long_prompt) and not sequence.unscored and self.uncached(sequence) <= budget
+    def _may_pass(self, sequence: Sequence, long_prompt: Sequence, step: Step) -> bool:
+        if _rank(sequence) > _rank(long_prompt):
+            return False
+        if sequence.unscored and long_prompt.unscored and step.spare_rows - len(sequence.unscored) < SCORED_ROWS // 2:
+            return False
+        return self.uncached(sequence) <= LONG_PROMPT_CHUNKS * self.chunk
 
     def _waits_behind_local_work(self, sequence: Sequence) -> bool:
         """Whether a sequence that a peer offers must let those that wait on this worker go first."""
@@ -281,7 +294,7 @@ class Scheduler:
         if _rank(first) < _rank(sequence) or first.hands_over:
             return True
         shares = self.shares()
-        return shares.has_share(sequence.request.body) or not shares.has_share(first.request.body)
+        return self.goes_last(sequence, shares) or not self.goes_last(first, shares)
 
     def _choose_victims(self, newcomers: Iterable[Sequence], received: bool) -> list[Sequence]:
         """Enough for as many of the newcomers as can be helped. None is preempted for one that would still not fit."""

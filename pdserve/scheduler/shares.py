@@ -1,10 +1,11 @@
 """How much of the batch and of the pool each HTTP body holds, and so which body must give way to another."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from pdserve.scheduler.queue import SHARES
 from pdserve.scheduler.sequence import Sequence
+from pdserve.state.layout import Arena
 from pdserve.state.ledger import Ledger
 
 POOL_SHARES = 4  # fewer than those of the batch, since a long sequence costs much to compute again
@@ -30,6 +31,9 @@ class Shares:
 
     def has_share(self, body: int) -> bool:
         return self.usage(body) >= 1
+
+    def is_over_share(self, pages: Mapping[Arena, int]) -> bool:
+        return any(count * POOL_SHARES > self._ledger[arena].capacity for arena, count in pages.items())
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.request.body].append(sequence)

@@ -138,3 +138,10 @@ def test_a_field_that_we_lack_is_refused_by_name(server, field):
 def test_values_that_ask_for_nothing_are_accepted(server):
     idle = {"bad_words": [], "modalities": ["text"], "thinking_token_budget": -1, "echo": False, "length_penalty": 1}
     assert text(ask(server, CHAT, **idle)) == text(ask(server, CHAT))
+
+
+def test_an_echo_that_would_be_huge_is_refused(server, tokenizer):
+    prompts = [tokenizer.encode("</think>" * 400)] * 32
+    for fields in {"prompt": ["a" * 20_000] * 32}, {"prompt": [prompt * 6 for prompt in prompts]}:
+        response = server.post(COMPLETIONS, fields | {"n": 128, "max_tokens": 1, "echo": True})
+        assert (response.status_code, "with echo" in response.text) == (400, True)

@@ -7,9 +7,7 @@ def test_large_answers_wait_their_turn_once_the_budget_is_spent():
     def take(request, nbytes):
         return budget.take(request, nbytes, lambda: resumed.append(request))
 
-    assert [take("first", 1), take("second", SHARED_BYTES), take("third", 1), take("first", 1)] == [1, 0, 0, 1]
+    assert [take("first", 1), take("second", SHARED_BYTES + 1), take("third", 1), take("first", 1)] == [1, 0, 0, 1]
     budget.release("first")
-    assert resumed == ["second"]
-    budget.release("second")
     assert resumed == ["second", "third"]
-    assert take("fourth", SHARED_BYTES - 1)
+    assert take("fourth", SHARED_BYTES - 1), "the oldest is not counted"

@@ -10,7 +10,7 @@ from pdserve.handover.actions import Abandon, Pair, Send, Session, Verify, Write
 from pdserve.handover.routes import routes
 from pdserve.protocol import Cancel
 from pdserve.request import Address, Output, Request, Room
-from pdserve.sampling.params import SamplingParams, Token
+from pdserve.sampling.params import SCORE, SamplingParams, Token
 from pdserve.worker.core import Core
 
 PREFILL = Address("prefill", 1)
@@ -32,11 +32,11 @@ class Cores:
         self._session = Session("peer", "peer", layout, "test")
         self._ids = count()
 
-    def submit(self, lengths, new_tokens, choices=1, priority=0):
+    def submit(self, lengths, new_tokens, choices=1, priority=0, score_from=None):
         """One body, with a prompt of each of these lengths. Returns the ids of its requests."""
         ids = [next(self._ids) for _ in lengths]
         for number, length in zip(ids, lengths, strict=True):
-            params = SamplingParams(new_tokens, choices=choices)
+            params = SamplingParams(new_tokens, choices=choices, score_from=score_from)
             request = Request(
                 number, [number] * length, params, 0, priority=priority, batch=ids[0] if ids[1:] else None
             )
@@ -63,7 +63,8 @@ class Cores:
                 step = flights.popleft()
                 draws = sum(len(entry.choices) for entry in step.entries)
                 self.most_draws = max(self.most_draws, draws)
-                core.finish_step(step, [Token(7)] * draws, 0.0)
+                scores = [bytes(SCORE.size * len(rows)) for rows in step.scored.values()]
+                core.finish_step(step, [Token(7)] * draws, 0.0, scores)
                 while core is self.prefill and self._writes:
                     self._land(self._writes.popleft())
                 self._settle()

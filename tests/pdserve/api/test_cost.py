@@ -70,7 +70,7 @@ def test_large_answers_share_a_budget_and_the_oldest_and_the_small_always_go_on(
         assert oldest.grow(OWN_BYTES + LEAST_SHARED_BYTES // 2)
         for _ in range(2):  # what an answer held is free again once it has ended
             with holdings.open() as later:
-                assert later.grow(OWN_BYTES + LEAST_SHARED_BYTES // 2)
+                assert later.grow(OWN_BYTES + LEAST_SHARED_BYTES)
                 assert not later.grow(1)
         assert oldest.grow(LEAST_SHARED_BYTES)
         assert small.grow(OWN_BYTES)

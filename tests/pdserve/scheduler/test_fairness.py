@@ -137,3 +137,22 @@ def test_the_next_long_prompt_of_a_batch_does_not_bar_newcomers_from_passing_the
     workers.submit([5000] * 3, 1)
     workers.step(2)
     assert max(first_token_steps(workers) for _ in range(40)) <= FEW_STEPS
+
+
+@everywhere
+@pytest.mark.parametrize("score_from", [None, 1, 4999])
+@pytest.mark.parametrize("newcomer", [{"length": 100}, {"length": 30, "score_from": 1}], ids=["medium", "scored"])
+def test_a_prompt_of_a_chunk_or_two_passes_a_long_one_even_with_logprobs(pair, score_from, newcomer):
+    workers = cores(pair=pair)
+    workers.submit([5000], 1, score_from=score_from)
+    workers.step(2)
+    assert first_token_steps(workers, **newcomer) <= FEW_STEPS
+
+
+@everywhere
+@pytest.mark.parametrize("lengths", [[17000] * 3, [5000, 28000]], ids=["over half", "cannot fit beside its own"])
+def test_a_batch_whose_next_prompt_waits_for_pages_keeps_no_newcomer_out(pair, lengths):
+    workers = cores(plain(page_size=16, pages=2048), pair=pair, chunk=512)
+    workers.submit(lengths, 3000)
+    workers.step(50)
+    assert max(first_token_steps(workers) for _ in range(20)) <= FEW_STEPS
