@@ -14,12 +14,12 @@ from aiohttp import web
 from router.answers import AnswerBudget
 from router.connection import Pool
 from router.credentials import authorization
-from router.errors import RouteError
+from router.errors import RouteError, message_of
 from router.events import DONE
 from router.failure import Failure, Harm
 from router.fleet import ROLES, Fleet
 from router.leg import Leg
-from router.lengths import capacity
+from router.lengths import Need, capacity, need_shown_by
 from router.metrics import Metrics
 from router.notes import Notes
 from router.outlet import Outlet
@@ -74,7 +74,11 @@ class Result(NamedTuple):
     streamed: bool
 
 
-Outcome = Result | Failure | Placement  # the last is where to go, because this attempt's worker hands it on
+class Outgrown:
+    """The request is too large for its workers, and is to be placed again by its job's `need`."""
+
+
+Outcome = Result | Failure | Outgrown | Placement  # the last is where to go, because this attempt's worker hands it on
 
 
 class Attempt:
@@ -188,11 +192,23 @@ class Attempt:
         if leg is self._prefill and self._spoke:  # the state has crossed
             self.answered(leg, None)
         elif leg is self._decode or leg is self._prefill:
-            # It may be too long for these workers. Which of the two said so, and why, the status does not tell.
-            if not (failure.error.status == 400 and self._go_to_larger()):
-                self._end(failure)
+            self._refused(failure)
         else:
             self._stay(str(failure.error))
+
+    def _refused(self, failure: Failure) -> None:
+        """The request may be too long for these workers."""
+        status, message = failure.error.status, message_of(failure.error.body)
+        if status == 400 and self._go_to_larger():
+            return
+        need = need_shown_by(message, self._paired, self._decode.worker) if status in (400, 409) else None
+        begun = self._case.outlet.stream is not None
+        if need is not None and self._require_size(need, served_before=begun):
+            return
+        if need is not None and begun:  # a worker has held it, so the fault is not the client's
+            error = RouteError(503, f"no worker that is available can hold this request: {message}")
+            failure = failure._replace(error=error, harm=Harm.FINAL)
+        self._end(failure)
 
     def _end(self, outcome: Outcome) -> None:
         self._close(gently=isinstance(outcome, Result))
@@ -216,12 +232,31 @@ class Attempt:
             return False
         tokens = stages.prompt_tokens + max(stages.tokens, case.record.tokens + unsent_tokens)
         held = capacity(self._decode.worker)
-        return tokens >= held and self._go_to_larger(decode_above=held)
+        if tokens < held:
+            return False
+        return self._go_to_larger(decode_above=held) or self._require_size(Need(decode=held + 1), served_before=False)
+
+    def _can_continue(self) -> bool:
+        """Whether another worker could go on from what the client has had."""
+        case = self._case
+        return not case.notes.dropped and (case.outlet.stream is None or bool(case.notes.lines))
+
+    def _require_size(self, need: Need, *, served_before: bool) -> bool:
+        case = self._case
+        if not self._can_continue():
+            return False
+        case.update_job()
+        if not case.fleet.placer.require_size(case.job, need, served_before=served_before):
+            return False
+        case.metrics.requeues.inc()
+        case.record.left("requeued")
+        self._end(Outgrown())
+        return True
 
     def _go_to_larger(self, decode_above: float = 0) -> bool:
         case = self._case
-        if case.notes.dropped or (case.outlet.stream is not None and not case.notes.lines):
-            return False  # what the client has had cannot be continued
+        if not self._can_continue():
+            return False
         case.update_job()
         placement = case.fleet.placer.place_on_larger(case.job, self._paired, self._decode.worker, decode_above)
         if placement is not None:

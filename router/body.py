@@ -43,7 +43,7 @@ async def _receive(request: web.BaseRequest, limit: int, upload: Upload) -> byte
     if request.content.is_eof():  # it came with the headers, as most do
         body = request.content.read_nowait()
         check_size(len(body), limit)
-        upload.count(len(body))
+        upload.count_whole(len(body))
         return body
     check_size(declared := request.content_length or 0, limit)
     if "expect" in request.headers and request.version >= HttpVersion11 and request.transport is not None:
@@ -53,7 +53,7 @@ async def _receive(request: web.BaseRequest, limit: int, upload: Upload) -> byte
 
 async def read_as(request: web.BaseRequest, kind: type[T], what: str, budget: BodyBudget) -> T:
     if SMALL_BODY not in request:
-        with Upload(budget) as upload:
+        with Upload(budget, control=True) as upload:
             request[SMALL_BODY] = await read(request, SMALL_BODY_BYTES, upload)
     try:
         return msgspec.json.decode(request[SMALL_BODY], type=kind)

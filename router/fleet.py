@@ -78,6 +78,7 @@ class Fleet:
     def remove(self, worker: Worker) -> None:
         """It gets no new request, and is watched until those that it has are over."""
         del self.workers[worker.url]
+        self.roster.remember(worker)
         self.placer.forget(worker)
         worker.changed()
         log.info("%s is removed", worker)
@@ -197,8 +198,10 @@ class Fleet:
         worker.switches = worker.switches if health.switches is None else health.switches
         worker.reported_port, worker.health = health.bootstrap_port, health
         worker.prefill_rate = health.prefill_rate
-        if (health.pool_tokens, health.max_request_tokens) != (worker.pool_tokens, worker.max_request_tokens):
-            worker.pool_tokens, worker.max_request_tokens = health.pool_tokens, health.max_request_tokens
+        size = health.pool_tokens, health.max_request_tokens
+        says_size = health.status == "ok" or any(size)  # while it loads again, it is taken to be as large as it was
+        if says_size and size != (worker.pool_tokens, worker.max_request_tokens):
+            worker.pool_tokens, worker.max_request_tokens = size
             worker.changed()
         # While it loads again, it still belongs to the model that it had.
         identity = health.model or worker.reported_model, health.fingerprint or {}, health.max_running

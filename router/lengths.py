@@ -4,18 +4,48 @@ A worker's capacity is the longest prompt and answer together that its pool and 
 """
 
 import math
+import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
-from router.policy import Candidate
+from router.policy import Candidate, Role
 
 NEARLY = 0.9  # of the largest capacity. Workers above it share the requests that seem to fit none.
 MOST_BYTES = 1 << 20  # of a batch's `sampling_params`. More is left to the workers to read.
 
+# How workers word a refusal for size. Its status is shared with other causes, and either leg may bring it.
+NEVER_FITS = re.compile(r"a prompt of (\d{1,20}) and an answer of (\d{1,20}) tokens can never fit the [a-z' ]+ of \d+$")
+OVER_CONTEXT = re.compile(r"(?:is longer than|is too long for) the context of (\d{1,20})(?: tokens)?$")
+ANSWER_DOES_NOT_FIT = re.compile(r"the answer so far does not fit this (prefill|decode) worker$")
+
 C = TypeVar("C", bound=Candidate)
 Limit = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)] | None
+
+
+class Need(NamedTuple):
+    """The least capacity that a request is known to need, from what workers have said."""
+
+    prefill: float = 0
+    decode: float = 0  # also of a worker that serves it alone
+
+    def of(self, role: Role) -> float:
+        return self.prefill if role == "prefill" else self.decode
+
+
+def need_shown_by(refusal: str, prefill: Candidate | None, decode: Candidate) -> Need | None:
+    """From the message with which these workers refused a request. None if that was not for its size."""
+    if match := NEVER_FITS.search(refusal):
+        prompt, answer = map(int, match.groups())
+        return Need(prompt + min(1, answer), prompt + answer)
+    if match := OVER_CONTEXT.search(refusal):
+        return Need(int(match[1]) + 1, int(match[1]) + 1)
+    if match := ANSWER_DOES_NOT_FIT.search(refusal):
+        if match[1] == "prefill" and prefill is not None:
+            return Need(capacity(prefill) + 1, capacity(prefill) + 1)
+        return Need(decode=capacity(decode) + 1)
+    return None
 
 
 class _Sampling(msgspec.Struct):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
 from typing import Any
 
 from aiohttp import HttpVersion11, web
@@ -25,7 +26,9 @@ class _Stream(web.StreamResponse):
 
 
 class Outlet:
-    def __init__(self, request: web.BaseRequest) -> None:
+    def __init__(self, request: web.BaseRequest, while_behind: Callable[[], AbstractContextManager[None]]) -> None:
+        """`while_behind` is entered for as long as the client's connection takes no more."""
+        self._while_behind = while_behind
         self.headers: dict[str, str] = {}  # for the answer, if it has not begun
         self.stream: web.StreamResponse | None = None
         self._request, self._writer, self._protocol = request, request.writer, request.protocol
@@ -95,6 +98,7 @@ class Outlet:
 
     async def _empty(self) -> None:
         try:
-            await self._writer.drain()
+            with self._while_behind():
+                await self._writer.drain()
         except ConnectionError:
             return

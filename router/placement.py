@@ -11,7 +11,7 @@ from functools import cached_property
 import msgspec
 
 from router.errors import RouteError
-from router.lengths import answer_limit, capacity, holding, least_capacity
+from router.lengths import Need, answer_limit, capacity, holding, least_capacity
 from router.policy import POLICIES
 from router.prompt import prompt_of
 from router.roster import Roster
@@ -57,6 +57,7 @@ class Job:
         self.version: Fingerprint = {}  # of its last placement
         self.answered_by: Fingerprint = {}  # that of the worker which writes the answer, which a successor must equal
         self.sizing = Sizing.ESTIMATED
+        self.need: Need | None = None  # once it has outgrown the healthy workers. Smaller ones then count as missing.
         self.prompt_tokens = self.prompt.tokens  # an estimate, until a worker has said
         self.generated_tokens = 0  # when it was last placed
         self._fields = fields
@@ -119,7 +120,7 @@ class Placer:
             model = self._roster.find(job.model)
         except RouteError:
             return None  # `wait_to_place` says why
-        if job.failed or job.pinned:
+        if job.failed or job.pinned or job.need:
             teams = self._teams(job, model, model.healthy)
         else:
             teams = self._large_enough(job, model.teams) if model.unequal else model.teams
@@ -148,7 +149,7 @@ class Placer:
             model = self._roster.find(job.model)
         except RouteError:
             return None
-        if not (model.unequal and (teams := self._compatible(job, model, model.healthy))):
+        if job.need or not (model.unequal and (teams := self._compatible(job, model, model.healthy))):
             return None
         decode_capacity, prefill_capacity = largest_decode(teams), largest_prefill(largest_teams(teams))
         if decode_capacity <= decode_above:
@@ -163,6 +164,28 @@ class Placer:
         else:
             return None
         return self.place(job)
+
+    def require_size(self, job: Job, need: Need, *, served_before: bool) -> bool:
+        """For a request that `place_on_larger` cannot place. Whether it is to go on, which it does if a worker that is
+        away can hold it, or one has `served_before`. Else a client could make prefill workers decode at will."""
+        try:
+            model = self._roster.find(job.model)
+        except RouteError:
+            return False
+        known = job.need or Need()
+        need = Need(max(need.prefill, known.prefill), max(need.decode, known.decode))
+        if need == known or not (served_before or self._could_hold(job, model, need)):
+            return False
+        job.need, job.sizing = need, Sizing.LARGEST_PAIR
+        return True
+
+    def _could_hold(self, job: Job, model: Model, need: Need) -> bool:
+        """If all the workers were healthy."""
+        sizes = self._roster.known_sizes(model)
+        if job.pinned:  # one that is loading has no fingerprint
+            sizes = [size for size in sizes if size.role == "prefill" or size.fingerprint in ({}, job.answered_by)]
+        roles = {size.role for size in sizes if size.capacity >= need.of(size.role)}
+        return "decode" in roles and ("prefill" in roles or not self._settings.strict_roles)
 
     async def wait_to_place(self, job: Job) -> Placement:
         give_up = time.monotonic() + GRACE_SECONDS
@@ -207,7 +230,11 @@ class Placer:
 
     def _teams(self, job: Job, model: Model, workers: list[Worker]) -> list[Team]:
         """Of those that fit the job, and have failed it least."""
-        teams = self._compatible(job, model, workers)
+        if job.need is None:
+            teams = self._compatible(job, model, workers)
+        else:
+            teams = self._compatible(job, model, [w for w in workers if capacity(w) >= job.need.of(w.role)])
+            teams = with_decodes_of(teams, job.need.decode)  # a prefill worker that is alone must hold it all
         if model.unequal:
             teams = self._large_enough(job, teams)
         teams = [
@@ -277,6 +304,8 @@ class Placer:
     def _refusal(self, job: Job, model: Model) -> RouteError:
         if job.suspect and self._teams(job, model, model.healthy):
             return RouteError(503, "workers were lost while they ran this request, so the last ones are kept from it")
+        if job.need is not None and model.healthy:
+            return model.lack_of_capacity(job.need)
         if not (job.pinned and model.healthy):
             return model.shortage()
         decodes = [worker for worker in model.healthy if worker.role == "decode"]

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
+from functools import partial
 
 import msgspec
 from aiohttp import web
 
 from router.admission import Admission
 from router.answers import AnswerBudget
-from router.attempt import Attempt, Case, Outcome, Result
+from router.attempt import Attempt, Case, Outcome, Outgrown, Result
 from router.body import MALFORMED, fields_of, read
 from router.connection import Pool
 from router.errors import RouteError
@@ -23,7 +24,7 @@ from router.outlet import CORS_HEADERS, Outlet
 from router.placement import Job, Pair, Placement
 from router.record import ID_HEADER
 from router.retries import Retries
-from router.uploads import Upload
+from router.uploads import UNREAD_SECONDS, Upload
 from router.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -52,10 +53,13 @@ class Relays:
         try:
             if fleet.draining:
                 raise RouteError(503, "the load balancer is draining")
-            with Upload(fleet.bodies) as upload:  # to the end, since another attempt may need the body
+            with Upload(fleet.bodies) as upload:
                 body = await read(request, fleet.settings.max_body_bytes, upload)
                 fields, seed, notes = fields_of(body), fleet.seeds.getrandbits(63), Notes(self._allowance)
-                outlet = Outlet(request)
+                size = len(body)
+                del body  # so that it is freed with the fields, which refer to it
+                interrupt = Interrupt(self._pool.loop)
+                outlet = Outlet(request, partial(upload.waiting_for_client, partial(_give_way, interrupt)))
                 case = Case(
                     fleet,
                     self._pool,
@@ -69,14 +73,15 @@ class Relays:
                     record,
                     self._answers,
                 )
-                self._open[relay := Relay(case, self._admission)] = time.monotonic() + fleet.settings.request_timeout
+                relay = Relay(case, self._admission, interrupt, upload)
+                self._open[relay] = time.monotonic() + fleet.settings.request_timeout
                 try:
-                    response, status, cause = await relay.run(len(body))
+                    response, status, cause = await relay.run(size)
                 finally:
                     del self._open[relay]
                     notes.clear()
                     self._answers.release(outlet)
-                    fields.clear()  # they refer to the body, and a failed attempt may live until the next collection
+                    relay.release_body()
         except RouteError as error:
             response, status, cause = error.response(), error.status, str(error)
         except Exception as error:
@@ -113,9 +118,9 @@ class Relays:
 
 
 class Relay:
-    def __init__(self, case: Case, admission: Admission) -> None:
-        self.interrupt = Interrupt(case.pool.loop)
-        self._case, self._admission = case, admission
+    def __init__(self, case: Case, admission: Admission, interrupt: Interrupt, upload: Upload) -> None:
+        self.interrupt = interrupt
+        self._case, self._admission, self._upload = case, admission, upload
         self._attempt: Attempt | None = None
         self._aborted: RouteError | None = None
         self._unaborted: set[str] | None = None  # the ids of its prompts, once they are needed
@@ -134,14 +139,21 @@ class Relay:
                     result = await self._try()
                 finally:
                     self._admission.leave()
+                self.release_body()
                 return await case.outlet.finish(*result), 200, ""
         except RouteError as error:
             # Its frames refer to it, and that cycle would keep the body until the next collection.
             error.__traceback__ = error.__context__ = error.__cause__ = None
+            self.release_body()
             if result is None:
                 return await case.outlet.fail(error), error.status, str(error)
             case.outlet.abort()  # it has not read the end of its answer in time
             return error.response(), error.status, str(error)
+
+    def release_body(self) -> None:
+        """Once no further attempt can need it. The client may take much longer to read its answer."""
+        self._case.fields.clear()  # a failed attempt may refer to them until the next collection
+        self._upload.release()
 
     def abort(self, rid: str | None) -> None:
         """A worker that has the prompt ends it, in the shape of its route. The rest of a batch then goes on."""
@@ -167,6 +179,9 @@ class Relay:
                     return outcome
                 if isinstance(outcome, Placement):
                     placement, prefill = outcome, outcome.prefill
+                elif isinstance(outcome, Outgrown):
+                    placement = await case.fleet.wait_to_place(case.job)
+                    prefill = placement.prefill
                 else:
                     retries = retries or Retries(case.job, case.fleet.settings.attempts)
                     await self._judge(retries, outcome, pair, used.lapses)
@@ -246,6 +261,11 @@ class Relay:
             await asyncio.sleep(delay)
         (case.metrics.failovers if case.notes.lines else case.metrics.retries).inc()
         return prefill
+
+
+def _give_way(interrupt: Interrupt) -> None:
+    cause = f"the answer was not read for {UNREAD_SECONDS:g} s, and other requests needed the memory of its body"
+    interrupt.fire(RouteError(429, cause))
 
 
 def _rids(fields: dict[str, msgspec.Raw]) -> set[str]:

@@ -1,21 +1,39 @@
 """The workers by model and team. It is drawn up again after a change, so that a request only looks it up."""
 
 import logging
+import math
 import time
+from collections import deque
 from collections.abc import Mapping
+from typing import NamedTuple, Self
 
 from router.errors import RouteError
 from router.lengths import capacity
 from router.policy import Role
 from router.teams import Model, teams_of
-from router.worker import UNCHECKED, Worker
+from router.worker import UNCHECKED, Fingerprint, Worker
 
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 3.0
 """How long a model's first worker waits for the other role to turn up. Workers register every two seconds."""
+REMEMBER_SECONDS = 60.0
+"""How long the size of a removed worker still counts, and then for as long as one is loading that may replace it."""
 MOST_FORMER = 256
 SAME_NAME = "Workers of one model need the same --served-model-name."
+
+
+class WorkerSize(NamedTuple):
+    """What a worker last reported, which may outlast it."""
+
+    model: str | None
+    role: Role
+    fingerprint: Fingerprint
+    capacity: float
+
+    @classmethod
+    def of(cls, worker: Worker) -> Self:
+        return cls(worker.model, worker.role, worker.fingerprint, capacity(worker))
 
 
 class Roster:
@@ -26,6 +44,7 @@ class Roster:
         self._workers, self._strict, self._whole = workers, strict, whole
         self._models: dict[str | None, Model] = {}
         self._former: dict[str, None] = {}  # names that must not fall to the one model that is left
+        self._removed: deque[tuple[float, WorkerSize]] = deque(maxlen=MOST_FORMER)  # and when, oldest first
         self._lone: set[tuple[str | None, Role]] = set()
         self._capacity: int | None = None
         self._stale, self._born = True, time.monotonic()
@@ -37,6 +56,20 @@ class Roster:
         """Time alone can end a model's start."""
         self._stale |= any(model.healthy and not model.settled for model in self._models.values())
         self.models()
+        while self._removed and time.monotonic() - self._removed[0][0] > REMEMBER_SECONDS:
+            if self.expects(Model(self._removed[0][1].model)):
+                break
+            self._removed.popleft()
+
+    def remember(self, removed: Worker) -> None:
+        """Its successor may have another address, and says its size only when it has loaded."""
+        self._removed.append((time.monotonic(), WorkerSize.of(removed)))
+
+    def known_sizes(self, model: Model) -> list[WorkerSize]:
+        """Of the model's workers that have reported one, even if they are down or were lately removed."""
+        listed = [WorkerSize.of(worker) for worker in model.workers]
+        removed = [size for _, size in self._removed if size.model == model.name]
+        return [size for size in listed + removed if size.capacity < math.inf]
 
     def models(self) -> dict[str | None, Model]:
         """Never empty. The name is None while no worker has said one."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from router.errors import RouteError
-from router.lengths import capacity, holding
+from router.lengths import Need, capacity, holding
 from router.policy import Role
 from router.worker import Fingerprint, Worker, differences
 
@@ -100,6 +100,15 @@ class Model:
                     f"only one of that and {worker.url} reports its {', '.join(keys[:4])}",
                 )
         return self.lack("decode", fingerprint)
+
+    def lack_of_capacity(self, need: Need) -> RouteError:
+        whose = f" of {self.name!r}" if self.name else ""
+        away = [f"{worker.url}: {worker.status}" for worker in self.workers if worker.status != "ok"]
+        return RouteError(
+            503,
+            f"no workers{whose} that can hold this request of at least {need.decode:.0f} tokens are available "
+            f"({'; '.join(away[:4]) or 'the larger ones were removed, or are not compatible'})",
+        )
 
     def shortage(self) -> RouteError:
         """Why it has no team."""

@@ -1,13 +1,15 @@
 """The memory budget and the deadline for request bodies, on the balancer and on workers.
 
-A body counts from its first byte until its request ends. Bodies compete only within their size class, so large ones
-cannot crowd out ordinary ones. When a class is full, uploads that have stalled give way to those that move.
+A body counts from its first byte until it is released. Bodies compete only within their size class, so large ones
+cannot crowd out ordinary ones. When a class is full, uploads that have stalled give way, and then requests whose
+clients have stopped reading.
 """
 
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -16,6 +18,9 @@ from router.refusal import RefusedError
 PROGRESS_BYTES = 64 << 10  # less is no progress, or a byte now and then would keep an upload alive
 STALL_SECONDS = 30.0  # without progress
 UPLOAD_SECONDS = 300.0  # for a whole body
+UNREAD_SECONDS = 30.0  # for which a client may leave its answer unread while others need its body's memory
+TINY_BYTES = 4 << 10
+"""Such a body counts only while it arrives. After that, the limits on the number of requests bound its memory."""
 FULL = "the server holds too many request bodies of this size. Try again later, or raise --max-body-memory."
 
 
@@ -26,42 +31,55 @@ class SizeClass:
     patience: float  # seconds without progress, after which an upload gives way if the class is full
     used: int = 0
     arriving: dict["Upload", float] = field(default_factory=dict)  # with the time of its last progress, oldest first
+    unread: dict["Upload", float] = field(default_factory=dict)  # since when its client is waited for, oldest first
 
     def make_room(self, size: int, asking: "Upload") -> bool:
         """A body that is alone in its class always fits."""
         while self.used and self.used + size > self.limit:
-            oldest = next((upload for upload in self.arriving if upload is not asking), None)
-            if oldest is None or time.monotonic() - self.arriving[oldest] < self.patience:
+            if stalled := _overdue(self.arriving, self.patience, asking):
+                stalled.give_way()
+            elif unread := _overdue(self.unread, UNREAD_SECONDS, asking):
+                unread.end_request()
+            else:
                 return False
-            oldest.give_way()
         return True
+
+
+def _overdue(since: dict["Upload", float], seconds: float, asking: "Upload") -> "Upload | None":
+    oldest = next((upload for upload in since if upload is not asking), None)
+    return oldest if oldest is not None and time.monotonic() - since[oldest] >= seconds else None
 
 
 class BodyBudget:
     def __init__(self, total_bytes: int, request_timeout: float = math.inf) -> None:
         self.seconds = min(UPLOAD_SECONDS, request_timeout)
+        self._control = SizeClass(math.inf, total_bytes // 64, patience=0)
         self._classes = (
-            SizeClass(64 << 10, total_bytes // 4, patience=0),
+            SizeClass(TINY_BYTES, total_bytes // 64, patience=0),
+            SizeClass(64 << 10, total_bytes * 7 // 32, patience=0),
             SizeClass(1 << 20, total_bytes * 3 // 8, patience=1),
             SizeClass(math.inf, total_bytes * 3 // 8, patience=1),
         )
 
     @property
     def used(self) -> int:
-        return sum(size_class.used for size_class in self._classes)
+        return sum(size_class.used for size_class in (self._control, *self._classes))
 
-    def class_of(self, size: int) -> SizeClass:
-        small, medium, large = self._classes
-        return small if size <= small.largest_body else medium if size <= medium.largest_body else large
+    def class_of(self, size: int, *, control: bool = False) -> SizeClass:
+        """`control` is for the routes that take no prompt, which have a reserve that prompts cannot fill."""
+        if control and size > TINY_BYTES:
+            return self._control
+        return next(size_class for size_class in self._classes if size <= size_class.largest_body)
 
 
 class Upload:
-    """One request's body, as a context manager. It counts against the budget until the block ends."""
+    """One request's body, as a context manager. It counts against the budget until `release`, or the block's end."""
 
-    __slots__ = ("_budget", "_class", "_counted", "_gave_way", "_partial", "_timeout")
+    __slots__ = ("_budget", "_class", "_control", "_counted", "_end", "_gave_way", "_partial", "_timeout")
 
-    def __init__(self, budget: BodyBudget) -> None:
-        self._budget = budget
+    def __init__(self, budget: BodyBudget, *, control: bool = False) -> None:
+        self._budget, self._control = budget, control
+        self._end: Callable[[], None] | None = None
         self._class: SizeClass | None = None
         self._counted = 0
         self._partial: bytearray | None = None
@@ -72,13 +90,22 @@ class Upload:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._release()
+        self.release()
 
-    def count(self, size: int, declared: int = 0) -> SizeClass:
+    @property
+    def is_counted(self) -> bool:
+        return self._counted > 0
+
+    def count_whole(self, size: int) -> None:
+        """For a body that has arrived all at once. Raises a 429."""
+        if size > TINY_BYTES:
+            self._count(size)
+
+    def _count(self, size: int, declared: int = 0) -> SizeClass:
         """The body has this size now, and will have the `declared` one. Raises a 429."""
-        size_class = self._budget.class_of(max(size, declared))
+        size_class = self._budget.class_of(max(size, declared), control=self._control)
         if size_class is not self._class:
-            self._release()
+            self.release()
             self._class = size_class
         size_class.used -= self._counted
         self._counted = 0
@@ -98,7 +125,7 @@ class Upload:
             async with asyncio.timeout(min(STALL_SECONDS, self._budget.seconds)) as self._timeout:
                 while (chunk := await read()) and not self._gave_way:
                     check_size(len(body) + len(chunk), limit)
-                    arriving = self.count(len(body) + len(chunk), declared).arriving
+                    arriving = self._count(len(body) + len(chunk), declared).arriving
                     body += chunk
                     del chunk  # or a stalled upload would hold it twice
                     if len(body) - size_at_progress >= PROGRESS_BYTES:
@@ -110,29 +137,50 @@ class Upload:
                 raise TimeoutError
         except BaseException as error:
             body.clear()  # the traceback refers to it
-            self._release()
+            self.release()
             if isinstance(error, TimeoutError):
                 raise self._too_slow() from None
             raise
         finally:
             self._partial = self._timeout = None
-        if self._class is not None:
+        if len(body) <= TINY_BYTES:
+            self.release()
+        elif self._class is not None:
             self._class.arriving.pop(self, None)
         return body
+
+    @contextmanager
+    def waiting_for_client(self, end: Callable[[], None]) -> Iterator[None]:
+        """While the answer cannot be sent. `end` must end the request, and is called if it has to give way."""
+        if (size_class := self._class) is not None:
+            self._end = end
+            size_class.unread[self] = time.monotonic()
+        try:
+            yield
+        finally:
+            self._end = None
+            if size_class is not None:
+                size_class.unread.pop(self, None)
+
+    def end_request(self) -> None:
+        assert self._end is not None
+        self.release()
+        self._end()
 
     def give_way(self) -> None:
         """Frees what has arrived, and ends `receive`."""
         assert self._partial is not None and self._timeout is not None
         self._gave_way = True
         self._partial.clear()
-        self._release()
+        self.release()
         if not self._timeout.expired():
             self._timeout.reschedule(0)
 
-    def _release(self) -> None:
+    def release(self) -> None:
         if self._class is not None:
             self._class.used -= self._counted
             self._class.arriving.pop(self, None)
+            self._class.unread.pop(self, None)
         self._class, self._counted = None, 0
 
     def _too_slow(self) -> RefusedError:

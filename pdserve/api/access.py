@@ -42,14 +42,15 @@ class Admit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, headers = scope["method"], scope["path"], Headers(scope=scope)
         body = _Body(receive)
-        with Upload(self._budget) as upload:
+        takes_prompt = method in ("POST", "PUT") and path in GENERATING_ROUTES
+        with Upload(self._budget, control=not takes_prompt) as upload:
             try:
                 if cors := self._origins.check(method, path, headers):
                     send = _with_headers(send, cors)
                     if method == "OPTIONS":
                         return await body.discard_after(Response(None, 204, preflight_headers(headers)), send)
                 self._keys.check(method, path, headers)
-                limit = MAX_BODY_BYTES + notes_bytes(headers) if path in GENERATING_ROUTES else MAX_CONTROL_BODY_BYTES
+                limit = MAX_BODY_BYTES + notes_bytes(headers) if takes_prompt else MAX_CONTROL_BODY_BYTES
                 scope[BODY] = await upload.receive(body.read, int(headers.get("content-length", 0)), limit)
             except RefusedError as error:
                 failure = Failure(error.status, str(error))
@@ -59,11 +60,32 @@ class Admit:
                 return None
             else:
                 try:
+                    if upload.is_counted:
+                        return await self._serve_while_read(scope, receive, send, upload)
                     return await self._app(scope, receive, send)
                 finally:
                     scope.pop(BODY, None)  # an idle connection keeps its last scope
         challenge = {"www-authenticate": "Bearer"} if failure.status == 401 else None
         return await body.discard_after(error_response(failure, challenge), send)
+
+    async def _serve_while_read(self, scope: Scope, receive: Receive, send: Send, upload: Upload) -> None:
+        """The body counts to the request's end, for what was parsed from it. So one whose client has stopped reading
+        may have to give way, and uvicorn then closes its connection."""
+        timeout = asyncio.timeout(None)
+
+        def end() -> None:
+            timeout.reschedule(0)
+
+        async def send_or_give_way(message: Message) -> None:
+            with upload.waiting_for_client(end):
+                await send(message)
+
+        try:
+            async with timeout:
+                await self._app(scope, receive, send_or_give_way)
+        except TimeoutError:
+            if not timeout.expired():
+                raise
 
 
 class _Body:

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from tests.support.cluster import answer, body, events
+from router.lengths import Need, need_shown_by
+from router.policy import Candidate
+from tests.support.cluster import answer, at_once, body, events, http, wait_for
 from tests.support.models import prompt
 
 SMALL, LARGE = 128, 320
@@ -59,3 +61,21 @@ def test_an_answer_without_a_limit_is_not_cut_short_by_a_small_worker(lb, worker
     results = {text_and_usage() for _ in range(3)}
     assert [total for _, total in results] == [LARGE]
     assert lb.metric("lb_requeues_total") > before  # so the small worker had its turn
+
+
+def test_what_only_an_absent_worker_can_hold_gets_a_503_and_what_none_can_a_400(servers, workers):
+    """This holds the balancer to the words in which real workers refuse a request for its size."""
+    prefill, small, large = (worker.url for worker in workers)
+    lb = servers.start("lb", "--prefill", prefill, "--decode", small, large, strict_roles=True).wait()
+    wait_for(lambda: all(entry["is_healthy"] for entry in lb.get("/workers").json()["workers"]))
+    (entry,) = (entry for entry in lb.get("/workers").json()["workers"] if entry["url"] == large)
+    assert http.delete(f"{lb.url}/workers/{entry['id']}").status_code == 202
+    bodies = [body(prompt(20), 200), body("a" * 100, 60), body(prompt(20), 400), body("a" * 100_000), body("a")]
+    statuses = at_once(lambda content: lb.post("/generate", content).status_code, bodies)
+    assert statuses == [503, 503, 400, 400, 200]
+
+
+@pytest.mark.parametrize("too_long", ["a" * 100_000, [1] * 100_000], ids=["text", "ids"])
+def test_the_balancer_understands_a_refusal_that_counts_no_tokens(lb, too_long):
+    message = lb.post("/generate", body(too_long)).json()["error"]["message"]
+    assert need_shown_by(message, None, Candidate()) == Need(LARGE + 1, LARGE + 1)
