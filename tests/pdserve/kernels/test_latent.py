@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from pdserve.kernels.interface import Norm
 from pdserve.kernels.latent import Turn
 from tests.pdserve.kernels.test_twins import (
+    assert_same_state,
     batch_of,
     chained,
     close,
@@ -45,7 +46,7 @@ def test_writing_matches_and_touches_only_its_slots(kernels, rest, pairs, page_s
     turn = Turn(torch.randn(38, 2 * pairs), 0 if index else rest, interleaved)
     kernels.latent.write(x, pool, batch, norm, turn)
     twin.latent.write(x, expected, batch, norm, turn)
-    torch.testing.assert_close(pool, expected, atol=1e-5, rtol=1e-3, equal_nan=True)
+    assert_same_state(pool, expected)
 
 
 @settings(max_examples=20)

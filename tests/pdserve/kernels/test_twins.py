@@ -19,6 +19,12 @@ weight_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 pool_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 
 
+def assert_same_state(pool, expected):
+    """Two sums that differ in their last bit may round to neighbouring numbers of the pool's type."""
+    one_step = max(1e-3, torch.finfo(pool.dtype).eps)
+    torch.testing.assert_close(pool, expected, atol=1e-5, rtol=one_step, equal_nan=True)
+
+
 def ints(values):
     return torch.tensor(list(values), dtype=torch.int32)
 
@@ -151,7 +157,7 @@ def test_writing_state_matches_and_touches_only_its_slots(
     )
     norms = (Norm(torch.randn(dim), 1e-5), Norm(torch.randn(dim), 1e-5)) if norm else None
     close(kernels.write_kv(qkv, pool, batch, rotation, norms), twin.write_kv(qkv, expected, batch, rotation, norms))
-    torch.testing.assert_close(pool, expected, atol=1e-5, rtol=1e-3, equal_nan=True)
+    assert_same_state(pool, expected)
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float16, (0, 0x7C00)), (torch.bfloat16, (0x80, 0x7F80))], ids=str)
