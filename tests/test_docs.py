@@ -21,16 +21,18 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_every_flag_is_documented():
     names = {*flags.FIELDS, *vars(parse(["lb"], {}))} - {"run", "command", "unused", "members"}
-    assert set(map(flags.spelling, names)) <= set(re.findall(r"`(--[a-z0-9-]+)`", (DOCS / "commands.md").read_text()))
+    assert set(map(flags.spelling, names)) <= set(
+        re.findall(r"`(--[a-z0-9-]+)`", (DOCS / "reference/commands.md").read_text())
+    )
 
 
 def test_every_flag_of_bench_is_documented():
-    named = set(re.findall(r"--[a-z0-9-]+", (DOCS / "benchmarking.md").read_text()))
+    named = set(re.findall(r"--[a-z0-9-]+", (DOCS / "guides/benchmarking.md").read_text()))
     assert set(map(flags.spelling, [*bench.SETTINGS, *bench.DATASET, *one_batch.OPTIONS])) <= named
 
 
 def test_every_flag_of_plan_is_documented():
-    named = set(re.findall(r"--[a-z0-9-]+", (DOCS / "planning.md").read_text()))
+    named = set(re.findall(r"--[a-z0-9-]+", (DOCS / "guides/planning.md").read_text()))
     assert set(map(flags.spelling, [*plan.QUESTION, *profile.OPTIONS, "sizes", "workers", "gpu"])) <= named
 
 
@@ -38,26 +40,30 @@ def test_every_route_of_the_balancer_is_documented():
     fleet = Fleet(None, Settings(1, 1))
     relays = types.SimpleNamespace(serve=None, metrics=Metrics(fleet), journal=None)
     paths = {path.removesuffix("/*") for _, paths, _ in routes(fleet, relays) for path in paths.split()}
-    assert paths <= set(re.findall(r"`(/[\w/.]*)`", (DOCS / "balancer.md").read_text() + (DOCS / "api.md").read_text()))
+    assert paths <= set(
+        re.findall(
+            r"`(/[\w/.]*)`", (DOCS / "reference/balancer.md").read_text() + (DOCS / "reference/api.md").read_text()
+        )
+    )
 
 
 def test_every_counter_is_documented():
     assert {f"pdserve_{name}_total" for name in COUNTERS} <= set(
-        re.findall(r"\w+", (DOCS / "observability.md").read_text())
+        re.findall(r"\w+", (DOCS / "guides/observability.md").read_text())
     )
 
 
 def test_every_name_of_the_backend_interface_is_documented():
-    assert set(transfer_backends.__all__) <= set(re.findall(r"\w+", (DOCS / "writing-a-backend.md").read_text()))
+    assert set(transfer_backends.__all__) <= set(re.findall(r"\w+", (DOCS / "guides/writing-a-backend.md").read_text()))
 
 
 def test_every_family_and_wrapper_is_documented():
-    assert {*files.FAMILIES, *files.WRAPPERS} <= set(re.findall(r"`(\w+)`", (DOCS / "models.md").read_text()))
+    assert {*files.FAMILIES, *files.WRAPPERS} <= set(re.findall(r"`(\w+)`", (DOCS / "reference/models.md").read_text()))
 
 
 def test_the_family_in_the_docs_equals_transformers(tmp_path, monkeypatch):
     module = types.ModuleType("pdserve.models.granite")
-    exec(re.search(r"```python\n(.*?)```", (DOCS / "models.md").read_text(), re.DOTALL)[1], vars(module))
+    exec(re.search(r"```python\n(.*?)```", (DOCS / "reference/models.md").read_text(), re.DOTALL)[1], vars(module))
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setitem(files.FAMILIES, "granite", "granite")
     multipliers = {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "embedding_multiplier": 3.0}
@@ -66,7 +72,7 @@ def test_the_family_in_the_docs_equals_transformers(tmp_path, monkeypatch):
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for page in [*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")]:
+    for page in [*DOCS.parent.glob("*.md"), *DOCS.rglob("*.md")]:
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"

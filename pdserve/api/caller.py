@@ -1,4 +1,4 @@
-"""What our balancer says of a request in its headers. docs/failover.md describes them."""
+"""What our balancer says of a request in its headers. docs/guides/failover.md describes them."""
 
 import re
 import secrets

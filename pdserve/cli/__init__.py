@@ -14,7 +14,7 @@ from pdserve.config import spelling
 from pdserve.errors import StartupError
 
 WORKERS = ("serve", "prefill", "decode")
-EPILOG = "SGLang's flags and variables work too: see docs/sglang.md."
+EPILOG = "SGLang's flags and variables work too: see docs/guides/sglang.md."
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,4 +1,4 @@
-"""SGLang's flags, values and variables, as data. docs/sglang.md lists all of it, and cli/spellings.py applies it."""
+"""SGLang's flags, values and variables, as data. docs/guides/sglang.md lists all of it, and cli/spellings.py applies it."""
 
 from pdserve.cli.spellings import Spellings
 

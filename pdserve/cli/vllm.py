@@ -1,6 +1,6 @@
 """vLLM's common flags, each with what to do here. They are refused, since several differ in unit or scope.
 
-docs/vllm.md lists all of it.
+docs/guides/vllm.md lists all of it.
 """
 
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Moves a request's state from one worker to another. docs/architecture.md walks through the protocol."""
+"""Moves a request's state from one worker to another. docs/internals/architecture.md walks through the protocol."""

@@ -104,7 +104,7 @@ def test_a_proof_serves_once_and_only_for_its_own_request(bootstrap):
 
 
 def test_the_recipe_in_the_docs_works(bootstrap):
-    recipe = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/security.md").read_text(), re.DOTALL)[
+    recipe = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/guides/security.md").read_text(), re.DOTALL)[
         1
     ]
     names = {

@@ -169,7 +169,7 @@ def test_promtool_accepts_metrics_and_rules_and_these_name_only_metrics_that_exi
     offered = {rule["name"]["as"] for rule in adapter if "name" in rule and rule["seriesQuery"].split("{")[0] in known}
     offered |= set(filter(re.compile(adapter[0]["seriesQuery"].split('"')[1]).fullmatch, known))
     assert set(re.findall(r"pdserve_\w+", (DEPLOY / "pdserve/templates/autoscalers.yaml").read_text())) == offered
-    manual = (DEPLOY.parents[1] / "docs/operations.md").read_text()
+    manual = (DEPLOY.parents[1] / "docs/guides/operations.md").read_text()
     assert all(f"`{name}`" in manual for name in re.findall(r"alert: (\w+)", alerts.read_text()))
 
 

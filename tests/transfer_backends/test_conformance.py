@@ -15,7 +15,7 @@ from tests.support.needs import cases, need_backend
 from transfer_backends import TransferError, load
 from transfer_backends.conformance import CHECKS, ConformanceError, run
 
-GUIDE = Path(__file__).parents[2] / "docs/writing-a-backend.md"
+GUIDE = Path(__file__).parents[2] / "docs/guides/writing-a-backend.md"
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-# Prometheus rules. docs/operations.md says what to do about each.
+# Prometheus rules. docs/guides/operations.md says what to do about each.
 groups:
   - name: pdserve
     rules:

@@ -15,7 +15,7 @@ from pdserve.config import WorkerConfig, spelling
 from pdserve.errors import StartupError
 from tests.support.cluster import Servers, answer, body, free_port, http, with_variables
 
-PAGE = (Path(__file__).parents[3] / "docs/sglang.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/guides/sglang.md").read_text()
 DP_ATTENTION = "serve --model m --tp 2 --dp 2 --enable-dp-attention"
 
 
@@ -283,7 +283,7 @@ def test_the_advice_on_vllms_flags_names_flags_of_our_own_and_hides_none():
 
 
 def test_the_page_on_vllm_lists_exactly_what_the_code_knows():
-    page = (Path(__file__).parents[3] / "docs/vllm.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/vllm.md").read_text()
     known = [f"| {listed(theirs)} | {advice} |" for advice, theirs in vllm.ADVICE.items()]
     assert [line for line in page.splitlines() if line.startswith("| `-")] == known
 
