@@ -74,10 +74,11 @@ lint: install
 # A script fails if it misses a target, and the others still run. TRACE is the Mooncake project's conversation_trace.jsonl.
 bench: TRACED = $(if $(TRACE),--trace $(TRACE))
 bench: install $(CLIENTS)
-	@failed=; for script in speed.py "speed.py --large" "goodput.py $(TRACED)" disaggregation.py scaling.py agreement.py \
-		predictions.py "simulated.py $(TRACED)" engine.py hybrids.py ranks.py streams.py transfer_plan.py memory.py \
-		transfer.py perplexity.py router.py chaos.py pauses.py pools.py costs.py bodies.py; \
-	do echo "== $$script"; $(BIN)/python bench/$$script || failed="$$failed $$script"; done; \
+	@failed=; for script in serving.speed "serving.speed --large" "serving.goodput $(TRACED)" serving.disaggregation \
+		serving.agreement serving.grammars serving.memory serving.failover serving.request_cost serving.body_memory \
+		engine hybrids steps.scaling steps.parallelism steps.kv_cache_dtype transfer handover.plan handover.perplexity \
+		planner.predictions "planner.scale $(TRACED)" routing.cpu_time chaos; \
+	do echo "== $$script"; $(BIN)/python -m bench.$$script || failed="$$failed $$script"; done; \
 	test -z "$$failed" || { echo "error: these failed:$$failed"; exit 1; }
 
 clean:

@@ -21,13 +21,13 @@ import transformers
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).parents[1])
 
-from bench.llama_cpp import LlamaCpp
-from bench.serving import SMOL
-from pdserve import machine
+from bench.harness.serving import SMOL
+from bench.peers.llama_cpp import LlamaCpp
 from pdserve.config import WorkerConfig
 from pdserve.loadgen.one_batch import OneBatch
-from pdserve.models.files import locate
+from pdserve.models.loading.files import locate_model
 from pdserve.sampling.params import SamplingParams
+from pdserve.system import machine
 
 FORMAT = 1
 CONTEXT = 512  # of decoding
@@ -119,7 +119,7 @@ def main() -> None:
     )
     parser.add_argument("--output", type=Path, help="save every round as JSON")
     arguments = parser.parse_args()
-    folder, threads = locate(arguments.model), arguments.threads
+    folder, threads = locate_model(arguments.model), arguments.threads
 
     llamas = {kind: LlamaCpp(arguments.llama_cpp, folder, kind, threads) for kind in ("f16", "bf16")}
     ours = Pdserve(folder, threads)

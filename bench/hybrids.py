@@ -20,8 +20,8 @@ if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).parents[1])
 
 from bench.engine import Pdserve, Transformers, Workload
-from bench.figures import Figure
-from pdserve import machine
+from bench.harness.figures import Figure
+from pdserve.system import machine
 
 FORMAT = 1
 TARGETS = {Workload(prefill=512, turns=3): 1.3, Workload(batch=16): 2.5}

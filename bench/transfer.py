@@ -13,10 +13,10 @@ from pathlib import Path
 if not __package__:  # run as a file
     sys.path[0] = str(Path(__file__).parents[1])
 
-from bench import bandwidth, handover
-from bench.figures import Figure
-from bench.serving import SMOL
-from pdserve.models.files import locate
+from bench.handover import bandwidth, cluster
+from bench.harness.figures import Figure
+from bench.harness.serving import SMOL
+from pdserve.models.loading.files import locate_model
 
 FORMAT = 1
 INSIDE = "PDSERVE_BENCH_MODEL_FOLDER"
@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="save the figures as JSON")
     arguments = parser.parse_args()
     if INSIDE not in os.environ:
-        os.environ[INSIDE] = "" if arguments.only == "bandwidth" else str(locate(arguments.model))
+        os.environ[INSIDE] = "" if arguments.only == "bandwidth" else str(locate_model(arguments.model))
         os.execvp("unshare", ["unshare", "--map-root-user", "--net", sys.executable, *sys.orig_argv[1:]])
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
@@ -38,7 +38,7 @@ def main() -> None:
     if arguments.only != "handover":
         figures += bandwidth.measure(arguments.rounds)
     if arguments.only != "bandwidth":
-        figures += handover.measure(os.environ[INSIDE])
+        figures += cluster.measure(os.environ[INSIDE])
     print("\n| Figure | Measured | Target | |\n|---|---|---|---|", *figures, sep="\n")
     if arguments.output:
         arguments.output.write_text(json.dumps({"format": FORMAT, "figures": [f._asdict() for f in figures]}, indent=1))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pdserve.request import Address
+from pdserve.ipc.request import Address
 
 Role = Literal["prefill", "decode", "colocated"]
 
@@ -22,7 +22,7 @@ def flag(default: Any, kind: str | tuple[str, ...], text: str, *, scope: str = "
     return field(default=default, repr=kind != "key", metadata=metadata)
 
 
-def spelling(name: str) -> str:
+def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

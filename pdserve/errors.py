@@ -20,7 +20,7 @@ ABORTED = Failure(499, "the request was aborted")
 """By /abort_request. Its client gets what there is so far, and no error."""
 
 
-LOCAL = Failure(410, "the decode worker computes this prompt itself")
+PREFILLED_LOCALLY = Failure(410, "the decode worker computes this prompt itself")
 """Ends a prefill leg, with no error."""
 
 

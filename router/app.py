@@ -11,20 +11,20 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from router.access import KeyRules
-from router.body import read_as
+from router.admin.broadcast import AbortRequestBody, BroadcastRoutes
+from router.admin.info import InfoRoutes
+from router.admin.membership import MembershipRoutes
+from router.admin.status import FILES, StatusRoute, page
+from router.autobalance.loop import keep_balanced
 from router.errors import RouteError
-from router.fleet import Fleet
-from router.membership import Membership
-from router.orders import Abort, Orders
-from router.origins import OriginRules, is_loopback, preflight_headers
-from router.outlet import CORS_HEADERS
-from router.refusal import RefusedError
-from router.relay import Relays
-from router.reports import Reports
-from router.settings import Settings
-from router.status import FILES, Status, page
-from router.switching import keep_balanced
+from router.guards.access import KeyRules
+from router.guards.origins import OriginRules, is_loopback, preflight_headers
+from router.guards.refusal import RefusedError
+from router.http.body import read_json
+from router.http.client_stream import CORS_HEADERS
+from router.proxy.relay import RequestProxy
+from router.settings import RouterSettings
+from router.workers.registry import WorkerRegistry
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +35,11 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Routes = list[tuple[str, str, Handler]]  # methods, and paths of which a last * stands for any rest
 
 
-def routes(fleet: Fleet, relays: Relays) -> Routes:
-    reports, orders, members = Reports(fleet), Orders(fleet), Membership(fleet)
+def routes(fleet: WorkerRegistry, relays: RequestProxy) -> Routes:
+    reports, orders, members = InfoRoutes(fleet), BroadcastRoutes(fleet), MembershipRoutes(fleet)
 
     async def abort_request(request: web.BaseRequest) -> web.StreamResponse:
-        order = await read_as(request, Abort, "request to abort", fleet.bodies)
+        order = await read_json(request, AbortRequestBody, "request to abort", fleet.body_budget)
         if order.abort_all or order.rid:
             relays.abort(None if order.abort_all else order.rid)
         return await orders.abort_request(request)
@@ -61,7 +61,7 @@ def routes(fleet: Fleet, relays: Relays) -> Routes:
         ("GET", "/engine_metrics", reports.engine_metrics),
         ("GET HEAD", "/metrics", relays.metrics.show),
         ("GET HEAD", " ".join(FILES), page),
-        ("GET", "/status", Status(fleet, relays.journal).show),
+        ("GET", "/status", StatusRoute(fleet, relays.journal).show),
         ("GET", "/debug/handovers", reports.handovers),
         ("GET POST", "/flush_cache", orders.flush_cache),
         ("POST", "/abort_request", abort_request),
@@ -76,8 +76,8 @@ def routes(fleet: Fleet, relays: Relays) -> Routes:
 
 @asynccontextmanager
 async def serve(
-    listener: socket.socket, settings: Settings, metrics_listener: socket.socket | None = None
-) -> AsyncIterator[Fleet]:
+    listener: socket.socket, settings: RouterSettings, metrics_listener: socket.socket | None = None
+) -> AsyncIterator[WorkerRegistry]:
     """Run a balancer on a bound socket. On the way out, requests in flight end with an error."""
     log.addFilter(_is_our_fault)
     client = aiohttp.ClientSession(
@@ -86,8 +86,8 @@ async def serve(
     async with client, AsyncExitStack() as stack:
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(YOUNG_OBJECTS)
-        fleet = Fleet(client, settings)
-        relays = Relays(fleet)
+        fleet = WorkerRegistry(client, settings)
+        relays = RequestProxy(fleet)
         await _listen(stack, listener, routes(fleet, relays), *_rules(listener, settings))
         if metrics_listener is not None:
             table: Routes = [("GET", "/ /metrics", relays.metrics.show)]
@@ -99,7 +99,7 @@ async def serve(
         yield fleet
 
 
-def _rules(listener: socket.socket, settings: Settings) -> tuple[OriginRules, KeyRules]:
+def _rules(listener: socket.socket, settings: RouterSettings) -> tuple[OriginRules, KeyRules]:
     loopback = is_loopback(listener.getsockname()[0])
     local_only, trusts_callers = loopback and settings.api_key is None, loopback or settings.trust_network
     return (
@@ -108,7 +108,7 @@ def _rules(listener: socket.socket, settings: Settings) -> tuple[OriginRules, Ke
     )
 
 
-def _metrics_rules(listener: socket.socket, settings: Settings) -> tuple[OriginRules, KeyRules]:
+def _metrics_rules(listener: socket.socket, settings: RouterSettings) -> tuple[OriginRules, KeyRules]:
     """That port asks for no key, and admits no other origin."""
     local_only = is_loopback(listener.getsockname()[0])
     return OriginRules(local_only, settings.allowed_hosts, own_names=settings.own_names), KeyRules()

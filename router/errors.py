@@ -31,7 +31,7 @@ class _Error(msgspec.Struct):
     error: _Message
 
 
-def message_of(body: bytes | None) -> str:
+def error_message(body: bytes | None) -> str:
     """Of a worker's error, on one line."""
     try:
         return " ".join(msgspec.json.decode(body or b"", type=_Error).error.message[:1000].split())
@@ -39,7 +39,7 @@ def message_of(body: bytes | None) -> str:
         return ""
 
 
-def describe(error: BaseException) -> str:
+def describe_client_error(error: BaseException) -> str:
     if isinstance(error, ClientConnectorError):
         code = error.os_error.errno or 0
         return f"cannot connect ({os.strerror(code) if code > 0 else error.os_error.strerror})"

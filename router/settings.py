@@ -4,36 +4,36 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from router.balance import Rules
-from router.policy import Role
+from router.autobalance.rules import AutoBalanceSettings
+from router.policy.policies import Role
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
-ATTEMPTS = 3
+DEFAULT_ATTEMPTS = 3
 MAX_BODY_BYTES = (32 << 20) - 1024  # what a worker takes, less the fields that we add
 MAX_BODY_MEMORY = 512  # MiB
-QUEUE_SIZE = 1024
-POLICY = "cache_aware"
+DEFAULT_QUEUE_SIZE = 1024
+DEFAULT_POLICY = "cache_aware"
 
 
 @dataclass(frozen=True)
-class Settings:
+class RouterSettings:
     request_timeout: float
     heartbeat_timeout: float
     api_key: str | None = field(default=None, repr=False)
     random_seed: int | None = None  # of the seeds for requests that have none, and of the policies
-    attempts: int = ATTEMPTS
+    attempts: int = DEFAULT_ATTEMPTS
     max_body_bytes: int = MAX_BODY_BYTES
     max_body_memory: int = MAX_BODY_MEMORY
-    policies: Mapping[Role, str] = field(default_factory=lambda: {"prefill": POLICY, "decode": POLICY})
+    policies: Mapping[Role, str] = field(default_factory=lambda: {"prefill": DEFAULT_POLICY, "decode": DEFAULT_POLICY})
     strict_roles: bool = False
     local_prefill_below: int = 0
     max_concurrent_requests: int | None = None
-    queue_size: int = QUEUE_SIZE
+    queue_size: int = DEFAULT_QUEUE_SIZE
     queue_timeout: float | None = None
     drain_timeout: float = 1800
-    balance: Rules | None = None  # with --auto-balance
+    balance: AutoBalanceSettings | None = None  # with --auto-balance
     log_requests: bool = False
     tracer: "Tracer | None" = None
     cluster_tokens: tuple[str, ...] = field(default=(), repr=False)  # each admits to the guarded routes

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from pdserve.models.files import locate
+from pdserve.models.loading.files import locate_model
 from tests.support import gpu
 from tests.support.cluster import Servers
 
@@ -23,7 +23,7 @@ def tiny(tmp_path_factory) -> Path:
 
 @pytest.fixture(scope="session")
 def smol() -> Path:
-    return locate(models.SMOL)
+    return locate_model(models.SMOL)
 
 
 @pytest.fixture

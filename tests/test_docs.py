@@ -6,13 +6,13 @@ import types
 from pathlib import Path
 
 import transfer_backends
-from pdserve.api.metrics import COUNTERS
+from pdserve.api.admin.metrics import COUNTERS
 from pdserve.cli import bench, flags, one_batch, parse, plan, profile
-from pdserve.models import files
+from pdserve.models.loading import files
 from router.app import routes
-from router.fleet import Fleet
-from router.metrics import Metrics
-from router.settings import Settings
+from router.settings import RouterSettings
+from router.telemetry.metrics import RouterMetrics
+from router.workers.registry import WorkerRegistry
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.ranks import Ranks, assert_matches
 
@@ -21,24 +21,24 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_every_flag_is_documented():
     names = {*flags.FIELDS, *vars(parse(["lb"], {}))} - {"run", "command", "unused", "members"}
-    assert set(map(flags.spelling, names)) <= set(
+    assert set(map(flags.flag_name, names)) <= set(
         re.findall(r"`(--[a-z0-9-]+)`", (DOCS / "reference/commands.md").read_text())
     )
 
 
 def test_every_flag_of_bench_is_documented():
     named = set(re.findall(r"--[a-z0-9-]+", (DOCS / "guides/benchmarking.md").read_text()))
-    assert set(map(flags.spelling, [*bench.SETTINGS, *bench.DATASET, *one_batch.OPTIONS])) <= named
+    assert set(map(flags.flag_name, [*bench.SETTINGS, *bench.DATASET, *one_batch.OPTIONS])) <= named
 
 
 def test_every_flag_of_plan_is_documented():
     named = set(re.findall(r"--[a-z0-9-]+", (DOCS / "guides/planning.md").read_text()))
-    assert set(map(flags.spelling, [*plan.QUESTION, *profile.OPTIONS, "sizes", "workers", "gpu"])) <= named
+    assert set(map(flags.flag_name, [*plan.OPTIONS, *profile.OPTIONS, "sizes", "workers", "gpu"])) <= named
 
 
 def test_every_route_of_the_balancer_is_documented():
-    fleet = Fleet(None, Settings(1, 1))
-    relays = types.SimpleNamespace(serve=None, metrics=Metrics(fleet), journal=None)
+    fleet = WorkerRegistry(None, RouterSettings(1, 1))
+    relays = types.SimpleNamespace(serve=None, metrics=RouterMetrics(fleet), journal=None)
     paths = {path.removesuffix("/*") for _, paths, _ in routes(fleet, relays) for path in paths.split()}
     assert paths <= set(
         re.findall(

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from bench.gpu.check import parts
-from bench.gpu.check.results import VERSION, Results, ResultsError
+from bench.gpu.check.results import VERSION, CheckResults, CheckResultsError
 from bench.gpu.check.running import ROOT, PartRunner
 from bench.gpu.kit.__main__ import pack_source, wanted_packages
 from tests.support.cluster import wait_for
@@ -48,15 +48,15 @@ time.sleep(120)
 
 def run(folder, work, seconds=100, time_limit=math.inf):
     """As a new run would, which reads what the folder holds."""
-    results = Results(folder / "results", "digest", rehearsal=False)
+    results = CheckResults(folder / "results", "digest", rehearsal=False)
     runner = PartRunner(results, rehearsal=False, deadline=time.monotonic() + time_limit, root=folder)
-    runner.run(parts.Part("models", "", work, None, seconds))
-    return Results(folder / "results", "digest", rehearsal=False)
+    runner.run(parts.CheckPart("models", "", work, None, seconds))
+    return CheckResults(folder / "results", "digest", rehearsal=False)
 
 
 def test_it_goes_on_after_a_failure_a_crash_and_a_hang_and_repeats_no_finished_test(tmp_path):
     (tmp_path / "test_trouble.py").write_text(TROUBLE)
-    results = Results(tmp_path / "results", "digest", rehearsal=False)
+    results = CheckResults(tmp_path / "results", "digest", rehearsal=False)
     results.save()
     with results.tests_path.open("a") as file:  # an earlier run finished one test, and was killed as it saved the next
         file.write(
@@ -64,7 +64,7 @@ def test_it_goes_on_after_a_failure_a_crash_and_a_hang_and_repeats_no_finished_t
         )
         file.write('{"part": "mod')
 
-    results = run(tmp_path, parts.Tests(("test_trouble.py",), processes=1))
+    results = run(tmp_path, parts.PytestRun(("test_trouble.py",), processes=1))
     outcomes = {test.partition("::test_")[2]: record["outcome"] for test, record in results.tests("models").items()}
     assert outcomes == {"fails": "failed", "crashes": "failed", "hangs": "failed", "passes": "passed"}
     assert (tmp_path / "ran").read_text() == "passes "
@@ -79,7 +79,7 @@ def test_it_goes_on_after_a_failure_a_crash_and_a_hang_and_repeats_no_finished_t
 @pytest.mark.parametrize(("limits", "status"), [({"seconds": 3}, "hung"), ({"time_limit": 3}, "unfinished")], ids=str)
 def test_a_part_that_is_out_of_time_ends_with_all_that_it_started(tmp_path, limits, status):
     (tmp_path / "stuck.py").write_text(STUCK)
-    result = run(tmp_path, parts.Program(("stuck",)), **limits).parts["models"]
+    result = run(tmp_path, parts.ModuleRun(("stuck",)), **limits).parts["models"]
     assert (result.status, result.is_final) == (status, status == "hung")
 
     def has_ended():
@@ -91,7 +91,7 @@ def test_a_part_that_is_out_of_time_ends_with_all_that_it_started(tmp_path, limi
     wait_for(has_ended, 10)
 
 
-@pytest.mark.parametrize("work", [parts.Program(("absent",)), parts.Tests(("absent.py",), processes=1)], ids=repr)
+@pytest.mark.parametrize("work", [parts.ModuleRun(("absent",)), parts.PytestRun(("absent.py",), processes=1)], ids=repr)
 def test_a_part_that_cannot_start_has_failed(tmp_path, work):
     result = run(tmp_path, work).parts["models"]
     assert result.status == "failed" and "absent" in result.output
@@ -99,15 +99,15 @@ def test_a_part_that_cannot_start_has_failed(tmp_path, work):
 
 @pytest.mark.parametrize(("digest", "rehearsal"), [("another", True), ("digest", False)])
 def test_results_of_other_code_or_of_a_rehearsal_are_not_continued(tmp_path, digest, rehearsal):
-    results = Results(tmp_path, "digest", rehearsal=True)
+    results = CheckResults(tmp_path, "digest", rehearsal=True)
     results.save()
     assert "Nothing ran on a GPU" in results.report_path.read_text()
-    with pytest.raises(ResultsError, match="--restart"):
-        Results(tmp_path, digest, rehearsal)
+    with pytest.raises(CheckResultsError, match="--restart"):
+        CheckResults(tmp_path, digest, rehearsal)
 
 
 def test_the_parts_name_only_files_that_exist_and_leave_out_no_test_of_a_gpu_kernel():
-    runs = [work for part in parts.PARTS for work in (part.on_gpu, part.rehearsed) if isinstance(work, parts.Tests)]
+    runs = [work for part in parts.PARTS for work in (part.on_gpu, part.rehearsed) if isinstance(work, parts.PytestRun)]
     named = {ROOT / path for work in runs for path in work.paths}
     assert all(path.exists() for path in named)
     assert set((ROOT / parts.KERNEL_TESTS).glob("test_*.py")) <= named

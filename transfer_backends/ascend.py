@@ -20,12 +20,12 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from transfer_backends.gate import Gate, Ticket, dial, listen
+from transfer_backends.gate import Gate, GateTicket, dial, listen
 from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
 from transfer_backends.libraries import require
 from transfer_backends.links import MappedLink
 from transfer_backends.region import Region, index_of
-from transfer_backends.stream import Stream, hang_up
+from transfer_backends.stream import SealedStream, hang_up
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ DRIVER = Path("/dev/davinci_manager")
 NO_DRIVER = f"there is no Ascend driver here ({DRIVER} is missing). Install the driver and CANN, on a machine with NPUs"
 
 
-class Card(msgspec.Struct, frozen=True):
+class AscendDescriptor(msgspec.Struct, frozen=True):
     """The receiver's only message."""
 
     protocol: str
@@ -58,7 +58,7 @@ class AscendBackend(Backend):
         self._protocol = protocol or "sdma"
         if self._protocol == "device_rdma":
             options.start_collectives()  # HCCL must start before the engine does
-        self._engine = _Engine(region, options, ROLES[options.role], self._protocol)
+        self._engine = _MemfabricEngine(region, options, ROLES[options.role], self._protocol)
         self._gate = Gate(listen(options), options.keys, self._lend, socket.SHUT_WR)
 
     @classmethod
@@ -77,11 +77,11 @@ class AscendBackend(Backend):
     def connect(self, ticket: bytes) -> Link:
         if self.options.role != "sender":
             raise TransferError("an Ascend engine that receives cannot also send")
-        peer = Ticket.parse(ticket)
+        peer = GateTicket.parse(ticket)
         stream = dial(peer, self.options.keys)
         try:
-            card = msgspec.msgpack.decode(stream.receive(), type=Card)
-            farewell = functools.partial(_say_farewell, Ticket.parse(card.farewell), self.options.keys)
+            card = msgspec.msgpack.decode(stream.receive(), type=AscendDescriptor)
+            farewell = functools.partial(_say_farewell, GateTicket.parse(card.farewell), self.options.keys)
             if card.protocol != self._protocol:
                 raise TransferError(f"the protocols differ: {card.protocol} to receive, {self._protocol} to send")
         except (OSError, ValueError, msgspec.DecodeError, RecursionError, TransferError) as error:
@@ -93,7 +93,7 @@ class AscendBackend(Backend):
         self._gate.close()
         self._engine.stop()
 
-    def _lend(self, stream: Stream, host: str) -> None:
+    def _lend(self, stream: SealedStream, host: str) -> None:
         stopped = threading.Event()
 
         def hear_farewell(*_: object) -> None:
@@ -101,7 +101,7 @@ class AscendBackend(Backend):
             hang_up(stream.connection)
 
         with contextlib.closing(self._gate.open(host, 1, hear_farewell)) as farewell:
-            card = Card(self._protocol, self._engine.session, self.region.address, farewell.ticket)
+            card = AscendDescriptor(self._protocol, self._engine.session, self.region.address, farewell.ticket)
             stream.send(msgspec.msgpack.encode(card))
             try:
                 while stream.connection.recv(4096):
@@ -110,7 +110,7 @@ class AscendBackend(Backend):
                 stopped.wait()
 
 
-def _say_farewell(ticket: Ticket, keys: tuple[bytes, ...]) -> None:
+def _say_farewell(ticket: GateTicket, keys: tuple[bytes, ...]) -> None:
     for seconds in FAREWELL_SECONDS:
         time.sleep(seconds)
         try:
@@ -121,7 +121,7 @@ def _say_farewell(ticket: Ticket, keys: tuple[bytes, ...]) -> None:
         return
 
 
-class _Engine:
+class _MemfabricEngine:
     def __init__(self, region: Region, options: Options, role: str, protocol: str) -> None:
         self._region, self._role, self._protocol = region, role, protocol
         self._url, store = _store()
@@ -179,8 +179,8 @@ class _AscendLink(MappedLink):
     def __init__(
         self,
         region: Region,
-        engine: _Engine,
-        peer: Card,
+        engine: _MemfabricEngine,
+        peer: AscendDescriptor,
         nbytes: int,
         connection: socket.socket,
         farewell: Callable[[], None],

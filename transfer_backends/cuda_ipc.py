@@ -15,11 +15,11 @@ from typing import Annotated
 import msgspec
 
 from transfer_backends import cuda
-from transfer_backends.gate import Ticket, dial_locally, local_gate
+from transfer_backends.gate import GateTicket, dial_locally, local_gate
 from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
 from transfer_backends.links import MappedLink
 from transfer_backends.region import Region
-from transfer_backends.stream import Stream
+from transfer_backends.stream import SealedStream
 
 UNMAPPED = b"unmapped"
 POLL_SECONDS = 0.02
@@ -27,14 +27,14 @@ POLL_SECONDS = 0.02
 Handle = Annotated[bytes, msgspec.Meta(min_length=cuda.HANDLE_BYTES, max_length=cuda.HANDLE_BYTES)]
 
 
-class Process(msgspec.Struct, frozen=True):
+class ProcessIdentity(msgspec.Struct, frozen=True):
     """The sender's first message. The receiver answers with a `Card`, or with why not."""
 
     pid: int
     started: int  # since a pid is reused, and is another process's in another namespace
 
     @classmethod
-    def find(cls, pid: int) -> "Process | None":
+    def find(cls, pid: int) -> "ProcessIdentity | None":
         """None once it has exited. A process shows as a zombie as soon as its first thread has."""
         try:
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
@@ -51,7 +51,7 @@ class Process(msgspec.Struct, frozen=True):
             time.sleep(POLL_SECONDS)
 
 
-class Card(msgspec.Struct, frozen=True):
+class IpcDescriptor(msgspec.Struct, frozen=True):
     handle: Handle
 
 
@@ -72,14 +72,14 @@ class CudaIpcBackend(Backend):
         return self._gate.open(self._address, self.region.nbytes)
 
     def connect(self, ticket: bytes) -> Link:
-        peer = Ticket.parse(ticket)
+        peer = GateTicket.parse(ticket)
         try:
             with contextlib.ExitStack() as on_error:
                 stream = dial_locally(peer, self.options.keys)
                 on_error.enter_context(stream.connection)
-                stream.send(msgspec.msgpack.encode(Process.find(os.getpid())))
+                stream.send(msgspec.msgpack.encode(ProcessIdentity.find(os.getpid())))
                 on_error.callback(_say_unmapped, stream)
-                if isinstance(card := msgspec.msgpack.decode(stream.receive(), type=Card | str), str):
+                if isinstance(card := msgspec.msgpack.decode(stream.receive(), type=IpcDescriptor | str), str):
                     raise TransferError(card)
                 address = cuda.map_exported(card.handle, self.region.device)
                 on_error.pop_all()
@@ -90,12 +90,12 @@ class CudaIpcBackend(Backend):
     def close(self) -> None:
         self._gate.close()
 
-    def _lend(self, stream: Stream, _: str) -> None:
+    def _lend(self, stream: SealedStream, _: str) -> None:
         try:
-            sender = msgspec.msgpack.decode(stream.receive(), type=Process)
-            if Process.find(sender.pid) != sender:
+            sender = msgspec.msgpack.decode(stream.receive(), type=ProcessIdentity)
+            if ProcessIdentity.find(sender.pid) != sender:
                 raise TransferError("the receiver could not see the sender exit. They must share a PID namespace")
-            card = Card(cuda.export(self.region))
+            card = IpcDescriptor(cuda.export(self.region))
         except (ValueError, msgspec.DecodeError, RecursionError, TransferError) as error:
             stream.send(msgspec.msgpack.encode(str(error)))
             return
@@ -107,7 +107,7 @@ class CudaIpcBackend(Backend):
 
 
 class _IpcLink(MappedLink):
-    def __init__(self, region: Region, options: Options, address: int, nbytes: int, stream: Stream) -> None:
+    def __init__(self, region: Region, options: Options, address: int, nbytes: int, stream: SealedStream) -> None:
         self._region, self._address, self._stream = region, address, stream
         self._start = options.device_copy or functools.partial(cuda.copy, region.device)
         super().__init__(region.nbytes, nbytes, stream.connection)
@@ -120,6 +120,6 @@ class _IpcLink(MappedLink):
             _say_unmapped(self._stream)
 
 
-def _say_unmapped(stream: Stream) -> None:
+def _say_unmapped(stream: SealedStream) -> None:
     with contextlib.suppress(OSError):  # the receiver has gone
         stream.send(UNMAPPED)

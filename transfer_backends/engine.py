@@ -23,7 +23,7 @@ import msgspec
 import numpy as np
 
 from transfer_backends import copying, cuda
-from transfer_backends.gate import Gate, Ticket, dial, listen
+from transfer_backends.gate import Gate, GateTicket, dial, listen
 from transfer_backends.interface import (
     Addresses,
     Backend,
@@ -37,7 +37,7 @@ from transfer_backends.interface import (
 )
 from transfer_backends.links import AckedLink
 from transfer_backends.region import Region
-from transfer_backends.stream import ACK, Stream, parse_table, table
+from transfer_backends.stream import ACK, SealedStream, parse_table, table
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ Poll = Callable[[], bool]
 """Whether the writes have landed. Raises TransferError if they have failed."""
 
 
-class Endpoint(ABC):
+class EngineEndpoint(ABC):
     """An engine, as one link or inlet sees it. One thread at a time calls it, and failures are TransferErrors."""
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Endpoint(ABC):
         """When this returns, the engine reads no source."""
 
 
-class Card(msgspec.Struct, frozen=True):
+class EndpointDescriptor(msgspec.Struct, frozen=True):
     """The receiver's first message."""
 
     protocol: str
@@ -93,7 +93,7 @@ class EngineBackend(Backend):
         copying.warn_if_slow()
 
     @abstractmethod
-    def _endpoint(self, host: str, local: str, receives: bool) -> Endpoint:
+    def _endpoint(self, host: str, local: str, receives: bool) -> EngineEndpoint:
         """For a peer that knows this process as `host`, and whose connection ends at the address `local`."""
 
     def _start(self) -> None:
@@ -113,12 +113,12 @@ class EngineBackend(Backend):
         return self._gate.open(host, self.region.nbytes)
 
     def connect(self, ticket: bytes) -> Link:
-        peer = Ticket.parse(ticket)
+        peer = GateTicket.parse(ticket)
         stream = dial(peer, self.options.keys)
         try:
             with contextlib.ExitStack() as on_error:
                 on_error.enter_context(stream.connection).settimeout(REGISTER_SECONDS)
-                card = msgspec.msgpack.decode(stream.receive(), type=Card | str)
+                card = msgspec.msgpack.decode(stream.receive(), type=EndpointDescriptor | str)
                 if isinstance(card, str):
                     raise TransferError(f"the receiver's engine does not start: {card}")
                 if card.protocol != self.protocol:
@@ -132,7 +132,7 @@ class EngineBackend(Backend):
                 on_error.pop_all()
         except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
             raise TransferError(f"cannot connect to {peer.host!r} port {peer.port}: {error}") from error
-        ends = _Ends(self.region, slots, card, self._stage_below if slots and card.slots else 0)
+        ends = _LinkEnds(self.region, slots, card, self._stage_below if slots and card.slots else 0)
         return _EngineLink(ends, peer.nbytes, endpoint, owned, stream, self.options.timeout)
 
     def close(self) -> None:
@@ -140,15 +140,15 @@ class EngineBackend(Backend):
 
     def _open(
         self, stack: contextlib.ExitStack, host: str, local: str, receives: bool
-    ) -> tuple[Endpoint, Region | None, Card]:
+    ) -> tuple[EngineEndpoint, Region | None, EndpointDescriptor]:
         """The stack closes the endpoint before it gives the slots back."""
         _enter_device(self.region)
         slots = stack.enter_context(self.options.staging(SLOTS * SLOT_BYTES)) if self.region.kind == "cpu" else None
         endpoint = stack.enter_context(contextlib.closing(self._endpoint(host, local, receives)))
         addresses = (endpoint.register(self.region), endpoint.register(slots) if slots else 0)
-        return endpoint, slots, Card(self.protocol, endpoint.name(), self.region.device, *addresses)
+        return endpoint, slots, EndpointDescriptor(self.protocol, endpoint.name(), self.region.device, *addresses)
 
-    def _serve(self, stream: Stream, host: str) -> None:
+    def _serve(self, stream: SealedStream, host: str) -> None:
         with contextlib.ExitStack() as stack:
             try:
                 _, slots, card = self._open(stack, host, _local(stream), True)
@@ -168,14 +168,14 @@ class EngineBackend(Backend):
             copying.copy(self.region.address + offsets, _packed(slots, slot, lengths), lengths, read_soon=False)
 
 
-class _Ends(NamedTuple):
+class _LinkEnds(NamedTuple):
     region: Region
     slots: Region | None
-    peer: Card
+    peer: EndpointDescriptor
     stage_below: int
 
 
-class _Flight(NamedTuple):
+class _BatchInFlight(NamedTuple):
     poll: Poll
     nbytes: int
     table: bytes  # to send once the engine is done
@@ -185,11 +185,11 @@ class _Flight(NamedTuple):
 class _EngineLink(AckedLink):
     def __init__(
         self,
-        ends: _Ends,
+        ends: _LinkEnds,
         peer_bytes: int,
-        endpoint: Endpoint,
+        endpoint: EngineEndpoint,
         owned: contextlib.ExitStack,
-        stream: Stream,
+        stream: SealedStream,
         timeout: float,
     ) -> None:
         self._ends, self._endpoint, self._owned = ends, endpoint, owned
@@ -202,7 +202,7 @@ class _EngineLink(AckedLink):
         direct = _groups(Pieces(*(column[~short] for column in pieces)), GROUP_BYTES, GROUP_PIECES)
         staged = _groups(Pieces(*(column[short] for column in pieces)), SLOT_BYTES - self._ends.stage_below, SLOT_BYTES)
         work = [*((self._write, group) for group in direct), *((self._stage, group) for group in staged)]
-        flying = None if work else _Flight(lambda: True, 0, NO_PIECES, batch.landed)
+        flying = None if work else _BatchInFlight(lambda: True, 0, NO_PIECES, batch.landed)
         for index, (begin, group) in enumerate(work, 1):
             # The next group is gathered while the engine moves this one. Answers come in order, so the last is enough.
             following = begin(group, batch.landed if index == len(work) else Future())
@@ -210,13 +210,13 @@ class _EngineLink(AckedLink):
             flying = following
         self._finish(flying)
 
-    def _write(self, pieces: Pieces, acknowledged: Future[None]) -> _Flight:
+    def _write(self, pieces: Pieces, acknowledged: Future[None]) -> _BatchInFlight:
         region, _, peer, _ = self._ends
         sources, targets = region.address + pieces.source, peer.address + pieces.destination
         poll = self._endpoint.start((region.device, peer.device), sources, targets, pieces.length)
-        return _Flight(poll, pieces.nbytes, NO_PIECES, acknowledged)
+        return _BatchInFlight(poll, pieces.nbytes, NO_PIECES, acknowledged)
 
-    def _stage(self, pieces: Pieces, acknowledged: Future[None]) -> _Flight:
+    def _stage(self, pieces: Pieces, acknowledged: Future[None]) -> _BatchInFlight:
         region, slots, peer, _ = self._ends
         assert slots is not None
         slot, emptied = self._in_slot.popleft()
@@ -226,9 +226,9 @@ class _EngineLink(AckedLink):
         copying.copy(_packed(slots, slot, pieces.length), region.address + pieces.source, pieces.length, read_soon=True)
         block = np.array([[slots.address + slot * SLOT_BYTES], [peer.slots + slot * SLOT_BYTES], [pieces.nbytes]])
         poll = self._endpoint.start(("cpu", "cpu"), *block)
-        return _Flight(poll, pieces.nbytes, table(slot, pieces.destination, pieces.length), acknowledged)
+        return _BatchInFlight(poll, pieces.nbytes, table(slot, pieces.destination, pieces.length), acknowledged)
 
-    def _finish(self, flight: _Flight | None) -> None:
+    def _finish(self, flight: _BatchInFlight | None) -> None:
         if flight is not None:
             _wait(flight.poll, self._timeout + flight.nbytes / SLOWEST, self._raise_if_ended)
             self._expected.put(flight.acknowledged)
@@ -275,5 +275,5 @@ def _wait(poll: Poll, seconds: float, give_up: Callable[[], None]) -> None:
         polled = time.monotonic()
 
 
-def _local(stream: Stream) -> str:
+def _local(stream: SealedStream) -> str:
     return str(stream.connection.getsockname()[0]).removeprefix("::ffff:")

@@ -16,18 +16,18 @@ import msgspec
 
 from transfer_backends import keys
 from transfer_backends.interface import Inlet, Options, TransferError
-from transfer_backends.stream import DamageError, Stream, hang_up, read_exactly
+from transfer_backends.stream import DamageError, SealedStream, hang_up, read_exactly
 
 NAME_BYTES = 16
 LOCAL = "\0pdserve-"
 CONNECT_SECONDS = 4.0
 MOST_STRANGERS = 256  # connections that have yet to prove themselves; the oldest makes way
 
-Serve = Callable[[Stream, str], None]
+Serve = Callable[[SealedStream, str], None]
 """Serves an admitted peer, which was told to reach us at this host. When it returns or raises, the inlet is fenced."""
 
 
-class Ticket(msgspec.Struct, frozen=True):
+class GateTicket(msgspec.Struct, frozen=True):
     host: str
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)]
     name: bytes
@@ -35,25 +35,25 @@ class Ticket(msgspec.Struct, frozen=True):
     nbytes: Annotated[int, msgspec.Meta(gt=0, lt=2**62)]
 
     @staticmethod
-    def parse(raw: bytes) -> "Ticket":
+    def parse(raw: bytes) -> "GateTicket":
         try:
-            return msgspec.msgpack.decode(raw, type=Ticket)
+            return msgspec.msgpack.decode(raw, type=GateTicket)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise TransferError(f"malformed ticket: {error}") from error
 
 
-def enter(connection: socket.socket, ticket: Ticket, held: Sequence[bytes]) -> Stream:
+def enter(connection: socket.socket, ticket: GateTicket, held: Sequence[bytes]) -> SealedStream:
     """The caller's half of admission. Raises OSError."""
     ours = secrets.token_bytes(keys.NONCE_BYTES)
     context = ticket.secret + read_exactly(connection, keys.NONCE_BYTES) + ours
     connection.sendall(ticket.name + ours + keys.prove(held, context))
     with contextlib.suppress(ConnectionError):
         if seal := keys.confirm(held, context, read_exactly(connection, keys.TAG_BYTES)):
-            return Stream(connection, seal)
+            return SealedStream(connection, seal)
     raise ConnectionError("the ticket is spent, or the two ends share no cluster key")
 
 
-def dial(ticket: Ticket, held: Sequence[bytes]) -> Stream:
+def dial(ticket: GateTicket, held: Sequence[bytes]) -> SealedStream:
     """Enter over TCP. The connection still has its timeout."""
     try:
         with contextlib.ExitStack() as on_error:
@@ -66,7 +66,7 @@ def dial(ticket: Ticket, held: Sequence[bytes]) -> Stream:
     return stream
 
 
-def dial_locally(ticket: Ticket, held: Sequence[bytes]) -> Stream:
+def dial_locally(ticket: GateTicket, held: Sequence[bytes]) -> SealedStream:
     """Enter a `local_gate`, which proves that it is on this machine. The connection still has its timeout."""
     with contextlib.ExitStack() as on_error:
         try:
@@ -106,14 +106,14 @@ def listen(options: Options) -> socket.socket:
 class _GateInlet(Inlet):
     """Fenced when its connection has been served to the end, or if it closes before one came."""
 
-    def __init__(self, terms: Ticket, serve: Serve, how: int, forget: Callable[[], object]) -> None:
+    def __init__(self, terms: GateTicket, serve: Serve, how: int, forget: Callable[[], object]) -> None:
         self.terms, self.ticket = terms, msgspec.msgpack.encode(terms)
         self._serve, self._how, self._forget = serve, how, forget
         self._lock = threading.RLock()  # the fence's callbacks run under it
         self._connection: socket.socket | None = None
         self._fenced: Future[None] = Future()
 
-    def serve(self, stream: Stream, answer: bytes) -> None:
+    def serve(self, stream: SealedStream, answer: bytes) -> None:
         with self._lock:
             if self._fenced.done() or self._connection is not None:
                 return
@@ -153,7 +153,7 @@ class Gate:
 
     def open(self, host: str, nbytes: int, serve: Serve | None = None) -> Inlet:
         name = secrets.token_bytes(NAME_BYTES)
-        ticket = Ticket(host, self._port, name, secrets.token_bytes(32), nbytes)
+        ticket = GateTicket(host, self._port, name, secrets.token_bytes(32), nbytes)
         inlet = self._inlets[name] = _GateInlet(
             ticket, serve or self._serve, self._how, lambda: self._inlets.pop(name, None)
         )
@@ -188,4 +188,4 @@ class Gate:
             inlet = self._inlets.get(name)
             if inlet and (admitted := keys.admit(self._keys, inlet.terms.secret + ours + theirs, proof)):
                 answer, seal = admitted
-                inlet.serve(Stream(connection, seal), answer)
+                inlet.serve(SealedStream(connection, seal), answer)

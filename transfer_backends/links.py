@@ -9,7 +9,7 @@ from abc import abstractmethod
 from concurrent.futures import Future, InvalidStateError
 
 from transfer_backends.interface import Batch, Link, Pieces, TransferError, check_bounds
-from transfer_backends.stream import ACK, Stream, hang_up
+from transfer_backends.stream import ACK, SealedStream, hang_up
 
 
 class QueuedLink(Link):
@@ -111,7 +111,7 @@ class MappedLink(QueuedLink):
 class AckedLink(QueuedLink):
     """The receiver answers each table with an ACK once its pieces have landed, and with PROGRESS until then."""
 
-    def __init__(self, own_bytes: int, peer_bytes: int, stream: Stream, timeout: float) -> None:
+    def __init__(self, own_bytes: int, peer_bytes: int, stream: SealedStream, timeout: float) -> None:
         self._stream, self._timeout = stream, timeout
         self._expected: queue.SimpleQueue[Future[None] | None] = queue.SimpleQueue()
         stream.connection.settimeout(None)

@@ -21,7 +21,7 @@ from typing import Any
 
 from transfer_backends import rdma
 from transfer_backends.aliases import alias
-from transfer_backends.engine import Endpoint, EngineBackend, Poll
+from transfer_backends.engine import EngineBackend, EngineEndpoint, Poll
 from transfer_backends.interface import Addresses, Options, TransferError
 from transfer_backends.libraries import require
 from transfer_backends.region import Region
@@ -59,13 +59,15 @@ class MooncakeBackend(EngineBackend):
         _library()
         return rdma.describe(nics)
 
-    def _endpoint(self, host: str, local: str, receives: bool) -> Endpoint:
+    def _endpoint(self, host: str, local: str, receives: bool) -> EngineEndpoint:
         if (":" in local) != (":" in self.options.host):
             raise TransferError(
                 f"Mooncake speaks the IP version of --host {self.options.host} alone, and the peer is on the other"
             )
         for _ in range(20):
-            endpoint = _Endpoint(host, self.protocol, self._nics, receives, ipaddress.ip_address(local).is_loopback)
+            endpoint = _MooncakeEndpoint(
+                host, self.protocol, self._nics, receives, ipaddress.ip_address(local).is_loopback
+            )
             if not receives or self.region.fd is not None:
                 return endpoint
             if not any(port in _retired for port in endpoint.ports):
@@ -75,8 +77,8 @@ class MooncakeBackend(EngineBackend):
         raise TransferError("Mooncake has run out of fresh ports. Widen MC_MIN_RPC_PORT to MC_MAX_RPC_PORT")
 
 
-class _Endpoint(Endpoint):
-    def __init__(self, host: str, protocol: str, nics: list[rdma.Device], receives: bool, confined: bool) -> None:
+class _MooncakeEndpoint(EngineEndpoint):
+    def __init__(self, host: str, protocol: str, nics: list[rdma.RdmaDevice], receives: bool, confined: bool) -> None:
         self._host, self._peer, self._receives = f"[{host}]" if ":" in host else host, "", receives
         self._registered: list[int] = []
         self._aliases = contextlib.ExitStack()

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from transfer_backends import rdma
-from transfer_backends.engine import Endpoint, EngineBackend, Poll
+from transfer_backends.engine import EngineBackend, EngineEndpoint, Poll
 from transfer_backends.interface import Addresses, Options, TransferError
 from transfer_backends.libraries import require
 from transfer_backends.region import Region, index_of, kind_of
@@ -48,15 +48,15 @@ class NixlBackend(EngineBackend):
         _library()
         return rdma.describe(rdma.choose(options))
 
-    def _endpoint(self, host: str, local: str, receives: bool) -> Endpoint:
+    def _endpoint(self, host: str, local: str, receives: bool) -> EngineEndpoint:
         parameters = {"ucx_error_handling_mode": "peer"}
         if self.protocol == "tcp":  # listen only where this peer is
             family = "inet6" if ":" in local else "inet"
             parameters["engine_config"] = f"NET_DEVICES={_interface(local)},TCP_AF_PRIO={family}"
-        return _Endpoint(parameters, receives)
+        return _NixlEndpoint(parameters, receives)
 
 
-class _Endpoint(Endpoint):
+class _NixlEndpoint(EngineEndpoint):
     def __init__(self, parameters: dict[str, str], receives: bool) -> None:
         self._nixl, self._peer = _library(), ""
         self._requests: set[int] = set()

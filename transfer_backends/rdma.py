@@ -14,7 +14,7 @@ SYS = Path("/sys")
 NODES = Path("/dev/infiniband")
 
 
-class Device(NamedTuple):
+class RdmaDevice(NamedTuple):
     name: str
     port: int | None  # the first that is up
     node: int  # NUMA; -1 where unknown
@@ -22,7 +22,7 @@ class Device(NamedTuple):
     problem: str | None
 
 
-def devices() -> list[Device]:
+def devices() -> list[RdmaDevice]:
     found = []
     for folder in sorted((SYS / "class/infiniband").glob("*")):
         ports = sorted(int(port.name) for port in folder.glob("ports/*") if _read(port / "state").endswith(" ACTIVE"))
@@ -30,11 +30,11 @@ def devices() -> list[Device]:
         opens = any(os.access(NODES / verbs.name, os.W_OK) for verbs in folder.glob("device/infiniband_verbs/*"))
         problem = "no port of it is up" if not ports else None if opens else f"it has no usable file in {NODES}"
         place = (folder / "device").resolve()
-        found.append(Device(folder.name, ports[0] if ports else None, _node(folder / "device"), place, problem))
+        found.append(RdmaDevice(folder.name, ports[0] if ports else None, _node(folder / "device"), place, problem))
     return found
 
 
-def choose(options: Options, pci: str | None = None) -> list[Device]:
+def choose(options: Options, pci: str | None = None) -> list[RdmaDevice]:
     """This rank's devices, for memory on the host or at this PCI address. None of them means TCP."""
     configured = options.ib_device is not None or options.ib_traffic_class is not None
     if options.protocol == "tcp":
@@ -62,11 +62,11 @@ def choose(options: Options, pci: str | None = None) -> list[Device]:
     return [known[name] for name in wanted]
 
 
-def describe(chosen: list[Device]) -> str:
+def describe(chosen: list[RdmaDevice]) -> str:
     return f"rdma on {', '.join(device.name for device in chosen)}" if chosen else "tcp"
 
 
-def announce(engine: str, options: Options, chosen: list[Device]) -> None:
+def announce(engine: str, options: Options, chosen: list[RdmaDevice]) -> None:
     if chosen or options.protocol:
         log.info("%s uses %s", engine, describe(chosen))
     else:
@@ -97,7 +97,7 @@ def _share(names: list[str], options: Options) -> list[str]:
     return names[start : max(stop, start + 1)]
 
 
-def _nearest(usable: list[Device], pci: str | None) -> list[Device]:
+def _nearest(usable: list[RdmaDevice], pci: str | None) -> list[RdmaDevice]:
     """On the memory's NUMA node if any are, and of those the ones behind the most bridges in common with it."""
     if pci is None:
         cpus = SYS / "devices/system/cpu"
@@ -107,7 +107,7 @@ def _nearest(usable: list[Device], pci: str | None) -> list[Device]:
         folder = SYS / "bus/pci/devices" / pci.lower()
         nodes, place = {_node(folder)}, folder.resolve()
 
-    def closeness(device: Device) -> tuple[bool, int]:
+    def closeness(device: RdmaDevice) -> tuple[bool, int]:
         return device.node in nodes, len(set(place.parents) & set(device.place.parents))
 
     best = max(map(closeness, usable), default=None)

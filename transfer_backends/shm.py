@@ -12,11 +12,11 @@ import os
 import socket
 
 from transfer_backends import copying
-from transfer_backends.gate import Ticket, dial_locally, local_gate
+from transfer_backends.gate import GateTicket, dial_locally, local_gate
 from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
 from transfer_backends.links import MappedLink
 from transfer_backends.region import Region, address_of
-from transfer_backends.stream import Stream
+from transfer_backends.stream import SealedStream
 
 
 class ShmBackend(Backend):
@@ -36,7 +36,7 @@ class ShmBackend(Backend):
         return self._gate.open(self._address, self.region.nbytes)
 
     def connect(self, ticket: bytes) -> Link:
-        peer = Ticket.parse(ticket)
+        peer = GateTicket.parse(ticket)
         on_error = contextlib.ExitStack()
         try:
             connection = on_error.enter_context(dial_locally(peer, self.options.keys).connection)
@@ -55,7 +55,7 @@ class ShmBackend(Backend):
     def close(self) -> None:
         self._gate.close()
 
-    def _lend(self, stream: Stream, _: str) -> None:
+    def _lend(self, stream: SealedStream, _: str) -> None:
         assert self.region.fd is not None
         socket.send_fds(stream.connection, [b"\1"], [self.region.fd])
         while stream.connection.recv(4096):

@@ -23,7 +23,7 @@ class DamageError(TransferError):
         super().__init__("a message on the link failed its checksum")
 
 
-class Stream:
+class SealedStream:
     """One thread may send while another receives."""
 
     def __init__(self, connection: socket.socket, seal: Seal) -> None:

@@ -18,12 +18,12 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from transfer_backends.gate import Gate, Ticket, dial, listen
+from transfer_backends.gate import Gate, GateTicket, dial, listen
 from transfer_backends.interface import Backend, Batch, Inlet, Link, Options, Pieces, TransferError, check_bounds
 from transfer_backends.links import AckedLink
 from transfer_backends.region import Region
 from transfer_backends.staging import Slots, slots_for
-from transfer_backends.stream import ACK, PROGRESS, Stream, parse_table, table
+from transfer_backends.stream import ACK, PROGRESS, SealedStream, parse_table, table
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class TcpBackend(Backend):
         return self._gate.open(host, self.region.nbytes)
 
     def connect(self, ticket: bytes) -> Link:
-        peer = Ticket.parse(ticket)
+        peer = GateTicket.parse(ticket)
         with contextlib.ExitStack() as stack:
             slots = stack.enter_context(slots_for(self.region, self.options))
             stream = dial(peer, self.options.keys)
@@ -56,7 +56,7 @@ class TcpBackend(Backend):
     def close(self) -> None:
         self._gate.close()
 
-    def _serve(self, stream: Stream, _: str) -> None:
+    def _serve(self, stream: SealedStream, _: str) -> None:
         with contextlib.ExitStack() as stack:
             try:
                 slots = stack.enter_context(slots_for(self.region, self.options))
@@ -65,7 +65,7 @@ class TcpBackend(Backend):
                 raise
             self._receive(stream, slots)
 
-    def _receive(self, stream: Stream, slots: Slots | None) -> None:
+    def _receive(self, stream: SealedStream, slots: Slots | None) -> None:
         connection, reported = stream.connection, 0.0
 
         def report() -> None:
@@ -102,7 +102,7 @@ class _TcpLink(AckedLink):
         slots: Slots | None,
         owned: contextlib.ExitStack,
         peer_bytes: int,
-        stream: Stream,
+        stream: SealedStream,
         timeout: float,
     ) -> None:
         self._region, self._slots, self._owned = region, slots, owned

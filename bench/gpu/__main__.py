@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from bench.figures import Figure
 from bench.gpu import attention, handover, steps
-from bench.gpu.model import REHEARSAL, Workload
+from bench.gpu.model import REHEARSAL, StepWorkload
+from bench.harness.figures import Figure
 
-PARTS: dict[str, Callable[[Path, Workload], Iterator[Figure]]] = {
+PARTS: dict[str, Callable[[Path, StepWorkload], Iterator[Figure]]] = {
     "triton": lambda folder, workload: steps.figures(folder, workload, "triton"),
     "flashinfer": lambda folder, workload: steps.figures(folder, workload, "flashinfer"),
     "attention": lambda folder, workload: attention.figures(),
@@ -28,7 +28,7 @@ def main(folder: Path) -> None:
     options = parser.parse_args()
     if not options.rehearse and not torch.cuda.is_available():
         parser.exit(1, "error: this needs an NVIDIA GPU, and a CUDA build of torch\n")
-    workload = REHEARSAL if options.rehearse else Workload()
+    workload = REHEARSAL if options.rehearse else StepWorkload()
     workload.save_config(folder)
     hardware = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
     print(f"{hardware}, torch {torch.__version__}\n")

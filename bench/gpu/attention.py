@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bench.figures import Figure
 from bench.gpu.model import DIM, HEADS, KV_HEADS
+from bench.harness.figures import Figure
 from pdserve.kernels import choose_kernels
-from pdserve.kernels.interface import Batch, Kernels
+from pdserve.kernels.interface import ForwardBatch, Kernels
 
 PAGE, LAYERS = 64, 8  # so many layers that their keys do not stay in the cache
 WORKLOADS = {  # sequences, their length, and their new tokens
@@ -22,25 +22,25 @@ WORKLOADS = {  # sequences, their length, and their new tokens
 }
 
 
-def inputs(sequences: int, length: int, new: int, page: int = PAGE) -> tuple[Tensor, Tensor, Batch]:
+def inputs(sequences: int, length: int, new: int, page: int = PAGE) -> tuple[Tensor, Tensor, ForwardBatch]:
     each, none = length // page, torch.zeros(0)
     pools = torch.randn(LAYERS, sequences * each, KV_HEADS, 2, page, DIM, dtype=torch.bfloat16, device="cuda")
     positions, counts = torch.arange(length - new, length).repeat(sequences), torch.arange(sequences + 1)
     tables = counts[:-1] * each, torch.randperm(sequences * each)
     columns = (positions, positions, positions, counts * new, torch.full((sequences,), length), *tables, *[none] * 7)
     q = torch.randn(sequences * new, HEADS * DIM, dtype=torch.bfloat16, device="cuda")
-    return q, pools, Batch(*(column.int() for column in columns))
+    return q, pools, ForwardBatch(*(column.int() for column in columns))
 
 
-def captured(kernels: Kernels, q: Tensor, pools: Tensor, batch: Batch) -> Callable[[], float]:
+def captured(kernels: Kernels, q: Tensor, pools: Tensor, batch: ForwardBatch) -> Callable[[], float]:
     """Times a graph of the layers, so that no launch counts."""
-    on_gpu, graph = Batch(*(column.cuda() for column in batch)), torch.cuda.CUDAGraph()
+    on_gpu, graph = ForwardBatch(*(column.cuda() for column in batch)), torch.cuda.CUDAGraph()
 
     def layers() -> None:
         for pool in pools:
             kernels.attention(q, pool, on_gpu, DIM**-0.5, None)
 
-    kernels.plan(batch, int(batch.lengths.max()), graph=len(q) == len(batch.lengths))
+    kernels.plan(batch, int(batch.seq_lens.max()), graph=len(q) == len(batch.seq_lens))
     layers()
     with torch.cuda.graph(graph):
         layers()

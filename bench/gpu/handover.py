@@ -12,14 +12,14 @@ from pathlib import Path
 
 import httpx
 
-from bench.figures import Figure
-from bench.gpu.model import Workload
-from pdserve.network import listen
+from bench.gpu.model import StepWorkload
+from bench.harness.figures import Figure
+from pdserve.system.network import listen
 
 START_SECONDS = 300
 
 
-def figures(folder: Path, workload: Workload) -> Iterator[Figure]:
+def figures(folder: Path, workload: StepWorkload) -> Iterator[Figure]:
     with listen("127.0.0.1", 0, "a port") as probe:
         port, notes = probe.getsockname()[1], folder / "notes"
     notes.touch()

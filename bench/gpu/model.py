@@ -9,7 +9,7 @@ ATTENTION, MLP, HEAD = 2 * HIDDEN * (HEADS + KV_HEADS) * DIM, 3 * HIDDEN * INNER
 
 
 @dataclass(frozen=True)
-class Workload:
+class StepWorkload:
     device: str = "cuda"
     shape: tuple[int, int, int, int, int, int] = (LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, VOCAB)
     decode_batches: tuple[int, ...] = (1, 16, 64)
@@ -29,7 +29,7 @@ class Workload:
         (folder / "config.json").write_text(json.dumps(config))
 
 
-REHEARSAL = Workload("cpu", (1, 32, 32, 2, 1, 100), (1, 2), 4, 2, (9,), 1)
+REHEARSAL = StepWorkload("cpu", (1, 32, 32, 2, 1, 100), (1, 2), 4, 2, (9,), 1)
 """The same calls on a tiny model in Triton's interpreter, to find errors in these scripts without a GPU."""
 
 

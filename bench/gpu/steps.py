@@ -8,30 +8,32 @@ from pathlib import Path
 
 import torch
 
-from bench.figures import Figure
 from bench.gpu import model
-from bench.gpu.model import Workload
-from pdserve.devices import configure
-from pdserve.models.config import read_config
-from pdserve.protocol import Cancel
-from pdserve.request import Request
+from bench.gpu.model import StepWorkload
+from bench.harness.figures import Figure
+from pdserve.engine.offline import OfflineEngine
+from pdserve.ipc.messages import Cancel
+from pdserve.ipc.request import EngineRequest
+from pdserve.models.loading.config import read_config
 from pdserve.sampling.params import SamplingParams
-from pdserve.worker.engine import Engine
+from pdserve.system.devices import resolve_config
 
 PEAKS = {"H100 80GB HBM3": (3.35e12, 989.4e12), "H200": (4.8e12, 989.4e12), "A100-SXM4-80GB": (2.039e12, 312e12)}
 """Bytes and dense bfloat16 operations a second, from NVIDIA's data sheets."""
 
 
-def load(folder: Path, device: str, kernel_set: str) -> Engine:
+def load(folder: Path, device: str, kernel_set: str) -> OfflineEngine:
     flags = {"model": str(folder), "device": device, "attention_backend": kernel_set, "load_format": "dummy"}
-    return Engine(configure("colocated", flags | {"max_total_tokens": 200_000}), folder, read_config(folder))
+    return OfflineEngine(
+        resolve_config("colocated", flags | {"max_total_tokens": 200_000}), folder, read_config(folder)
+    )
 
 
-def seconds(engine: Engine, sequences: int, length: int, steps: int) -> float:
+def seconds(engine: OfflineEngine, sequences: int, length: int, steps: int) -> float:
     """Of one decode step, or with no steps, of the prefill."""
     for index in range(sequences):
-        prompt, wanted = random.choices(range(engine.model.decoder.vocab), k=length), 4 * steps + 1
-        engine.core.command(Request(index, prompt, SamplingParams(wanted, temperature=1), 0), 0.0)
+        prompt, wanted = random.choices(range(engine.model.decoder.vocab_size), k=length), 4 * steps + 1
+        engine.core.handle_command(EngineRequest(index, prompt, SamplingParams(wanted, temperature=1), 0), 0.0)
     began = time.perf_counter()
     if not any(len(outputs) == sequences for outputs in iter(engine.step, None)):
         raise SystemExit("the requests never ran together")
@@ -41,13 +43,13 @@ def seconds(engine: Engine, sequences: int, length: int, steps: int) -> float:
         assert sum(len(engine.step() or ()) for _ in range(steps)) == steps * sequences
     spent = time.perf_counter() - began
     for index in range(sequences):
-        engine.core.command(Cancel(index), 0.0)
+        engine.core.handle_command(Cancel(index), 0.0)
     while engine.step() is not None:
         pass
     return spent / max(1, steps)
 
 
-def figures(folder: Path, workload: Workload, kernel_set: str) -> Iterator[Figure]:
+def figures(folder: Path, workload: StepWorkload, kernel_set: str) -> Iterator[Figure]:
     engine, context, steps = load(folder, workload.device, kernel_set), workload.decode_context, workload.decode_steps
     gpu = torch.cuda.get_device_name().removeprefix("NVIDIA ") if workload.device == "cuda" else "none"
     bandwidth, operations = PEAKS.get(gpu, (float("nan"), float("nan")))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pdserve.protocol import Update
+from pdserve.ipc.messages import EngineUpdate
 
 SECONDS = 1.0
 
@@ -15,19 +15,22 @@ class _Totals(NamedTuple):
     gap_seconds: float = 0.0
 
 
-class Pace:
+class ThroughputMeter:
     def __init__(self, replicas: int, now: float) -> None:
         self.throughputs = [0.0] * replicas  # tokens a second, over the last second in which there were any
         self.busy = 0.0  # the share of the time with a step in flight
         self.seconds_per_token = 0.0
         self._before = _Totals(now, [0] * replicas)
 
-    def measure(self, update: Update, now: float) -> None:
+    def measure(self, update: EngineUpdate, now: float) -> None:
         before, loads = self._before, update.loads
         if (seconds := now - before.at) < SECONDS:
             return
         generated = [load.counts.get("generated_tokens", 0) for load in loads]
-        gaps, gap_seconds = sum(sum(load.gaps) for load in loads), sum(load.gap_seconds for load in loads)
+        gaps, gap_seconds = (
+            sum(sum(load.inter_token_counts) for load in loads),
+            sum(load.inter_token_seconds for load in loads),
+        )
         self._before = _Totals(now, generated, update.busy_seconds, gaps, gap_seconds)
         for replica, (old, new) in enumerate(zip(before.generated, generated, strict=False)):
             if new > old:

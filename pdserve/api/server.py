@@ -10,21 +10,21 @@ from pathlib import Path
 
 import uvicorn
 
-from pdserve.api import settings
+from pdserve.api.admin.registration import keep_registered
 from pdserve.api.app import create_app
-from pdserve.api.engine import EngineClient
+from pdserve.api.engine_client import EngineClient
 from pdserve.api.http_protocol import BoundedHeadersProtocol
-from pdserve.api.registration import keep_registered
-from pdserve.api.service import Service, Worker
-from pdserve.api.tokenizer import Tokenizer
-from pdserve.api.visit import Observer
+from pdserve.api.input import served_model
+from pdserve.api.input.processor import InputProcessor, ServerState
+from pdserve.api.input.tokenizer import Tokenizer
+from pdserve.api.output.request_stats import WorkerTelemetry
 from pdserve.config import WorkerConfig
-from pdserve.models import files
-from pdserve.models.config import read_config
-from pdserve.processes import Signals, tidy_after_loading
-from pdserve.protocol import Leave, Start
-from pdserve.request import Address
-from router.origins import is_loopback
+from pdserve.ipc.messages import Drain, StartEngine
+from pdserve.ipc.request import Address
+from pdserve.models.loading import files
+from pdserve.models.loading.config import read_config
+from pdserve.system.processes import ShutdownSignals, trim_and_freeze_heap
+from router.guards.origins import is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +44,13 @@ async def run_worker(
     keys: tuple[bytes, ...],
     listener: socket.socket,
     bootstrap: socket.socket | None,
-    observer: Observer,
+    observer: WorkerTelemetry,
 ) -> None:
     """Serve until it has drained or is stopped. Raises StartupError if the model cannot load or the engine dies."""
-    signals = Signals()
+    signals = ShutdownSignals()
     sys.setswitchinterval(0.0005)  # how long streams may wait for a thread that renders a large prompt or answer
     port = bootstrap.getsockname()[1] if bootstrap else None
-    worker = Worker(config, EngineClient(config, bootstrap, signals.drain), port)
+    worker = ServerState(config, EngineClient(config, bootstrap, signals.drain), port)
     options = uvicorn.Config(
         create_app(worker, keys, observer, loopback=is_loopback(listener.getsockname()[0])),
         log_config=None,
@@ -83,7 +83,7 @@ async def run_worker(
         raise errors[0]
 
 
-async def _until_drained(worker: Worker, keys: tuple[bytes, ...]) -> None:
+async def _until_drained(worker: ServerState, keys: tuple[bytes, ...]) -> None:
     config, engine = worker.config, worker.engine
     async with asyncio.TaskGroup() as group:
         lb_url = None if config.node_rank else config.lb_url
@@ -91,7 +91,7 @@ async def _until_drained(worker: Worker, keys: tuple[bytes, ...]) -> None:
         await engine.drain.wait()
         if registering:
             registering.cancel()
-    engine.send(Leave())
+    engine.send(Drain())
     log.info("draining, with %d requests", worker.service.answers if worker.service else 0)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(config.drain_timeout):
@@ -101,30 +101,32 @@ async def _until_drained(worker: Worker, keys: tuple[bytes, ...]) -> None:
                 await asyncio.sleep(0.02)
 
 
-async def _load_and_follow(worker: Worker, keys: tuple[bytes, ...]) -> None:
+async def _load_and_follow(worker: ServerState, keys: tuple[bytes, ...]) -> None:
     config = worker.config
-    folder = await asyncio.to_thread(files.locate, config.model, config.revision, weights=config.load_format != "dummy")
+    folder = await asyncio.to_thread(
+        files.locate_model, config.model, config.revision, weights=config.load_format != "dummy"
+    )
     words = folder
     if config.tokenizer_path not in (None, config.model):
         words = await asyncio.to_thread(files.locate_tokenizer, str(config.tokenizer_path))
     model_config = await asyncio.to_thread(read_config, folder)
-    start = Start(config, str(folder), model_config, keys, files.tokenizer_digest(words))
+    start = StartEngine(config, str(folder), model_config, keys, files.tokenizer_digest(words))
     await asyncio.gather(worker.engine.run(start), _open(worker, folder, words))
 
 
-async def _open(worker: Worker, folder: Path, words: Path) -> None:
+async def _open(worker: ServerState, folder: Path, words: Path) -> None:
     if worker.config.node_rank:
         await worker.engine.first_ready.wait()
         log.info("node %d is ready", worker.config.node_rank)
         return
-    tokenizer = await asyncio.to_thread(Tokenizer, words, settings.chat_template(worker.config))
-    model = settings.describe(worker.config, folder, tokenizer)
-    tidy_after_loading()
+    tokenizer = await asyncio.to_thread(Tokenizer, words, served_model.read_chat_template(worker.config))
+    model = served_model.describe_model(worker.config, folder, tokenizer)
+    trim_and_freeze_heap()
     await worker.engine.first_ready.wait()
     if not tokenizer.has_text:
         log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
     if model.style.tool_format and "tools" not in (tokenizer.chat_template or ""):
         log.warning("the chat template does not show the model its tools. Give one that does with --chat-template.")
-    worker.service = Service(worker.config, worker.engine, tokenizer, model)
+    worker.service = InputProcessor(worker.config, worker.engine, tokenizer, model)
     pairing = f", bootstrap port {worker.bootstrap_port}" if worker.bootstrap_port else ""
     log.info("ready on http://%s%s", Address(worker.config.host, worker.config.port), pairing)

@@ -8,22 +8,24 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from pdserve import __version__
-from pdserve.cli import bench, doctor, flags, lb, plan, sglang, sglang_values, status, up, variables, vllm, worker
-from pdserve.cli.spellings import UsageError, split
-from pdserve.config import spelling
+from pdserve.cli import bench, doctor, flags, lb, plan, status, up, vllm, worker
+from pdserve.cli.sglang import environment as variables
+from pdserve.cli.sglang import tables, values
+from pdserve.cli.sglang.translate import UsageError, split_flags
+from pdserve.config import flag_name
 from pdserve.errors import StartupError
 
 WORKERS = ("serve", "prefill", "decode")
 EPILOG = "SGLang's flags and variables work too: see docs/guides/sglang.md."
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see `{self.prog} --help`)\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="pdserve", description="Serve an LLM with prefill and decode on separate workers.")
+    parser = CommandParser(prog="pdserve", description="Serve an LLM with prefill and decode on separate workers.")
     parser.add_argument("--version", action="version", version=f"pdserve {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -56,13 +58,13 @@ def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Name
         if command in (*WORKERS, "up", "lb"):
             rest, unused = _translate(command, rest)
         arguments, unknown = build_parser().parse_known_args([command, *rest] if words else [])
-        given = [each.flag for each in split(rest)]
+        given = [each.flag for each in split_flags(rest)]
         if unknown:  # what follows an unknown flag or a key may be a secret
             names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
             shown = names or (["a word that follows no flag"] if "--api-key" in given else unknown)
             raise UsageError(f"unrecognized arguments: {' '.join(shown)}")
         if "api_key" in arguments:
-            variables.api_key(arguments, environment)
+            variables.apply_api_key(arguments, environment)
         if command in ("lb", "up") and not arguments.auto_balance:
             unused += [flag for flag in lb.BALANCING if flag in given]
         if command == "lb":
@@ -74,34 +76,34 @@ def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Name
                 raise UsageError("the flags of `pdserve plan profile` come after it")
             unused += plan.check(arguments, given)
         elif command in (*WORKERS, "up"):
-            sglang_values.settle(command, arguments, words)
-            unused += variables.of_worker(arguments, given, environment)
+            values.resolve_dependent_values(command, arguments, words)
+            unused += variables.apply_worker_variables(arguments, given, environment)
     except UsageError as error:
-        Parser(prog="pdserve" if command.startswith("-") else f"pdserve {command}").error(str(error))
+        CommandParser(prog="pdserve" if command.startswith("-") else f"pdserve {command}").error(str(error))
     arguments.command, arguments.unused = command, unused
     return arguments
 
 
 def _with_mode(command: str, words: list[str]) -> tuple[str, list[str]]:
     """The command that --disaggregation-mode names, and the other words."""
-    modes = [" ".join(each.values) for each in split(words) if each.flag == worker.MODE]
+    modes = [" ".join(each.values) for each in split_flags(words) if each.flag == worker.MODE]
     if not modes:
         return command, words
     if (named := {"null": "serve", "prefill": "prefill", "decode": "decode"}.get(modes[-1])) is None:
         raise UsageError(f"{worker.MODE} is prefill, decode or null, not {modes[-1]!r}")
     if command not in ("serve", named):
         raise UsageError(f"{worker.MODE} {modes[-1]} contradicts `pdserve {command}`")
-    return named, [word for each in split(words) if each.flag != worker.MODE for word in each.words]
+    return named, [word for each in split_flags(words) if each.flag != worker.MODE for word in each.words]
 
 
 def _translate(command: str, words: list[str]) -> tuple[list[str], list[str]]:
     if command == "lb":
-        return sglang.BALANCER.translate(words)
+        return tables.BALANCER.translate(words)
     vllm.refuse_flags(words)
     # SGLang's decode worker does not listen on that port, and scripts give it the one that prefill listens on.
     renamed = {"--disaggregation-bootstrap-port": "--peer-bootstrap-port"} if command == "decode" else {}
-    moot = [spelling(name) for name in flags.in_scopes("transfer", "peer")] if command == "serve" else []
-    return sglang.WORKER.translate(words, moot, renamed)
+    moot = [flag_name(name) for name in flags.in_scopes("transfer", "peer")] if command == "serve" else []
+    return tables.WORKER.translate(words, moot, renamed)
 
 
 def main() -> NoReturn:

@@ -8,17 +8,17 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from pdserve.cli import flags, one_batch
-from pdserve.cli.spellings import UsageError
-from pdserve.config import spelling
+from pdserve.cli.sglang.translate import UsageError
+from pdserve.config import flag_name
 from pdserve.errors import StartupError
 from pdserve.loadgen.datasets import Dataset
-from pdserve.loadgen.settings import Settings
-from pdserve.logs import configure_logging
-from pdserve.processes import raise_descriptor_limit
+from pdserve.loadgen.settings import BenchSettings
+from pdserve.system.logs import configure_logging
+from pdserve.system.processes import raise_descriptor_limit
 
 log = logging.getLogger(__name__)
 
-SETTINGS, DATASET = flags.fields_of(Settings), flags.fields_of(Dataset)
+SETTINGS, DATASET = flags.fields_of(BenchSettings), flags.fields_of(Dataset)
 LIMITS = ("slo_ttft_ms", "slo_tpot_ms")
 
 
@@ -41,7 +41,7 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
     """Fills in `arguments`, and returns the flags that have no effect."""
     if arguments.run is not run:
         return []
-    moot, settings = check_dataset(arguments), Settings(**flags.values(arguments, SETTINGS))
+    moot, settings = check_dataset(arguments), BenchSettings(**flags.values(arguments, SETTINGS))
     limited = settings.slo_ttft_ms is not None or settings.slo_tpot_ms is not None
     urls = filter(None, [settings.base_url, *settings.profiled])
     for wrong, reason in (
@@ -67,7 +67,7 @@ def check_dataset(arguments: argparse.Namespace) -> list[str]:
     """Fills in its name, and returns the flags that it does not read."""
     arguments.dataset_name = arguments.dataset_name or ("sharegpt" if arguments.dataset_path else "random-ids")
     unread = [name for name, field in DATASET.items() if arguments.dataset_name not in field.metadata["scope"].split()]
-    return list(map(spelling, dict.fromkeys(unread + ["time_scale"] * bool(arguments.request_rate))))
+    return list(map(flag_name, dict.fromkeys(unread + ["time_scale"] * bool(arguments.request_rate))))
 
 
 def check_plot(path: Path) -> None:
@@ -88,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
     configure_logging("bench")
     flags.log_unused(arguments)
     raise_descriptor_limit()
-    settings = Settings(**flags.values(arguments, SETTINGS))
+    settings = BenchSettings(**flags.values(arguments, SETTINGS))
     report = uvloop.run(benchmark(settings, Dataset(**flags.values(arguments, DATASET))))
     if settings.sweep:
         tables.show_reports([report])
@@ -102,16 +102,16 @@ def compare(arguments: argparse.Namespace) -> None:
 
     configure_logging("bench")
     reports = list(map(results.load, arguments.files))
-    asked = results.Limits(arguments.slo_ttft_ms, arguments.slo_tpot_ms)
+    asked = results.Slo(arguments.slo_ttft_ms, arguments.slo_tpot_ms)
     for report in reports:
-        report.limits = report.limits if asked == results.Limits() else asked
+        report.limits = report.limits if asked == results.Slo() else asked
         for each in report.runs:
-            each.summary = each.figures(report.limits)
+            each.summary = each.summarize(report.limits)
     if len({report.limits for report in reports}) > 1:
         log.warning("these runs have different limits. Give --slo-ttft-ms and --slo-tpot-ms to judge all by the same.")
     workload = [name for name in DATASET if name not in ("time_scale", "dataset_path")]
     if unequal := [name for name in workload if len({repr(report.settings.get(name)) for report in reports}) > 1]:
-        log.warning("these runs differ in %s", ", ".join(map(spelling, unequal)))
+        log.warning("these runs differ in %s", ", ".join(map(flag_name, unequal)))
     tables.show_reports(reports)
     if arguments.plot is not None:
         check_plot(arguments.plot)

@@ -6,15 +6,15 @@ import os
 import signal
 import sys
 
-from pdserve.cluster_key import VARIABLE
-from pdserve.config import API_KEY_VARIABLE, spelling
-from pdserve.machine import SHARED_CPUS
-from pdserve.processes import describe_exit, die_with_parent
+from pdserve.config import API_KEY_VARIABLE, flag_name
+from pdserve.system.cluster_key import CLUSTER_KEY_VARIABLE
+from pdserve.system.machine import SHARED_CPUS_VARIABLE
+from pdserve.system.processes import describe_exit, die_with_parent
 
 STOP_SECONDS = 5.0
 
 
-class Child:
+class ChildWorker:
     """A worker. Its log passes through, bar its last error, which is ours to report once."""
 
     def __init__(self, role: str, process: asyncio.subprocess.Process) -> None:
@@ -56,14 +56,14 @@ class Child:
 def pass_keys(cluster_keys: tuple[bytes, ...], api_key: str | None) -> None:
     """To children, by their environment, since any user can read a command line."""
     if cluster_keys:
-        os.environ[VARIABLE] = b",".join(cluster_keys).decode()
+        os.environ[CLUSTER_KEY_VARIABLE] = b",".join(cluster_keys).decode()
     if api_key is not None:
         os.environ[API_KEY_VARIABLE] = api_key
 
 
-async def spawn(role: str, settings: dict[str, object], cpus: set[int]) -> Child:
+async def spawn(role: str, settings: dict[str, object], cpus: set[int]) -> ChildWorker:
     words = [
-        spelling(name) if value is True else f"{spelling(name)}={value}"
+        flag_name(name) if value is True else f"{flag_name(name)}={value}"
         for name, value in settings.items()
         if value is not None and value is not False
     ]
@@ -77,9 +77,9 @@ async def spawn(role: str, settings: dict[str, object], cpus: set[int]) -> Child
         *(sys.executable, "-P", "-m", "pdserve", role, *words),
         stdin=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.PIPE,
-        env=os.environ | {SHARED_CPUS: ",".join(map(str, os.sched_getaffinity(0)))},
+        env=os.environ | {SHARED_CPUS_VARIABLE: ",".join(map(str, os.sched_getaffinity(0)))},
         limit=1 << 24,
         start_new_session=True,  # Ctrl-C is for this process, which stops the workers in order
         preexec_fn=prepare,
     )
-    return Child(role, process)
+    return ChildWorker(role, process)

@@ -4,9 +4,9 @@ import argparse
 from urllib.parse import urlsplit
 
 from pdserve.cli import flags
-from pdserve.cluster_key import read_keys
 from pdserve.config import DEFAULT_BOOTSTRAP_PORT, WorkerConfig
 from pdserve.errors import StartupError
+from pdserve.system.cluster_key import read_keys
 
 FLAGS = (
     *("transfer_backend", "transfer_protocol", "ib_device", "ib_traffic_class"),
@@ -22,23 +22,23 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pdserve.doctor.report import show
+    from pdserve.doctor.report import print_section
 
     config = WorkerConfig("decode", **flags.values(arguments, FLAGS))
     if arguments.peer is None:
-        from pdserve.doctor import examination
+        from pdserve.doctor import checks
 
-        backends = show("Transfer backends", examination.backends(config))
-        show("Devices", examination.devices())
-        show("Kernels", examination.kernels())
+        backends = print_section("Transfer backends", checks.check_backends(config))
+        print_section("Devices", checks.check_devices())
+        print_section("Kernels", checks.check_kernels())
     else:
         import asyncio
 
-        from pdserve.doctor.link import measure
-        from pdserve.request import Address
+        from pdserve.doctor.link_probe.client import measure
+        from pdserve.ipc.request import Address
 
         peer, keys = Address(*arguments.peer), read_keys(config.cluster_key_file)
-        backends = show(f"The link from {peer}", asyncio.run(measure(peer, config, keys)))
+        backends = print_section(f"The link from {peer}", asyncio.run(measure(peer, config, keys)))
     if not any(line.works for line in backends):
         raise StartupError(f"no state can cross over {' or '.join(line.subject for line in backends)}")
 

@@ -9,13 +9,13 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from pdserve.config import WorkerConfig, spelling
-from pdserve.request import Address
-from router.origins import parse_host, parse_origin
+from pdserve.config import WorkerConfig, flag_name
+from pdserve.ipc.request import Address
+from router.guards.origins import parse_host, parse_origin
 
 log = logging.getLogger(__name__)
 
-MOST_SECONDS = 1e9
+MAX_SECONDS = 1e9
 LEVELS = {level: level for level in ("debug", "info", "warning", "error", "critical")} | {"warn": "warning"}
 
 
@@ -68,7 +68,7 @@ PARSERS = {
     "factor": _checked(float, lambda x: 1e-9 <= x <= 1e9, "a number above 0"),
     "rate": _checked(float, lambda x: 1e-9 <= x <= 1e9 or x == math.inf, "a number above 0, or inf"),
     "json": _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object"),
-    "seconds": _checked(float, lambda x: 1 <= x <= MOST_SECONDS, "a number of seconds of 1 or more"),
+    "seconds": _checked(float, lambda x: 1 <= x <= MAX_SECONDS, "a number of seconds of 1 or more"),
     "url": _checked(lambda text: text.strip().rstrip("/"), _is_url, "a URL such as http://127.0.0.1:8000"),
 }
 
@@ -109,11 +109,11 @@ def add(
         kind, text = fields[name].metadata["kind"], fields[name].metadata["help"]
         default = ({"device": "auto"} | defaults).get(name, fields[name].default)
         if kind == "switch":
-            parser.add_argument(spelling(name), action="store_true", help=text)
+            parser.add_argument(flag_name(name), action="store_true", help=text)
             continue
         if kind in LISTS:
             options = {"const": LISTS[kind], "metavar": kind.removesuffix("s").upper(), "help": text}
-            parser.add_argument(spelling(name), action=_ExtendList, nargs="*", default=default, **options)
+            parser.add_argument(flag_name(name), action=_ExtendList, nargs="*", default=default, **options)
             continue
         accepted: dict[str, Any] = {"choices": kind} if isinstance(kind, tuple) else {"type": PARSERS[kind]}
         if isinstance(kind, str):
@@ -122,7 +122,7 @@ def add(
         if (on_gpu := fields[name].metadata["on_gpu"]) is not None:
             default, shown = None, f" (default: {default}, and {on_gpu} on a GPU)"
         required = fields[name] is FIELDS["model"]
-        parser.add_argument(spelling(name), default=default, required=required, help=text + shown, **accepted)
+        parser.add_argument(flag_name(name), default=default, required=required, help=text + shown, **accepted)
 
 
 def values(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:

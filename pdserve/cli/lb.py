@@ -8,22 +8,29 @@ import socket
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
-from pdserve import tracing
 from pdserve.cli import flags
-from pdserve.cli.spellings import UsageError
-from pdserve.cluster_key import accepted, proofs, read_keys
+from pdserve.cli.sglang.translate import UsageError
 from pdserve.errors import StartupError
-from pdserve.logs import configure_logging
-from pdserve.network import listen
-from pdserve.processes import Signals, raise_descriptor_limit
-from router.balance import Rules
-from router.policy import POLICIES, Role
-from router.settings import ATTEMPTS, MAX_BODY_BYTES, MAX_BODY_MEMORY, POLICY, QUEUE_SIZE, Settings
+from pdserve.system import tracing
+from pdserve.system.cluster_key import accepted_tokens, header_value, read_keys
+from pdserve.system.logs import configure_logging
+from pdserve.system.network import listen
+from pdserve.system.processes import ShutdownSignals, raise_descriptor_limit
+from router.autobalance.rules import AutoBalanceSettings
+from router.policy.policies import POLICIES, Role
+from router.settings import (
+    DEFAULT_ATTEMPTS,
+    DEFAULT_POLICY,
+    DEFAULT_QUEUE_SIZE,
+    MAX_BODY_BYTES,
+    MAX_BODY_MEMORY,
+    RouterSettings,
+)
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
-    from router.fleet import Fleet
+    from router.workers.registry import WorkerRegistry
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +75,12 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--local-prefill-below", type=_whole, default=0, metavar="N", help=text)
     text = "requests in flight, beyond which they queue (default: by what the workers can run)"
     group.add_argument("--max-concurrent-requests", type=flags.PARSERS["count"], metavar="N", help=text)
-    text = f"requests that may queue; further ones get a 429 (default: {QUEUE_SIZE})"
-    group.add_argument("--queue-size", type=_whole, default=QUEUE_SIZE, metavar="N", help=text)
+    text = f"requests that may queue; further ones get a 429 (default: {DEFAULT_QUEUE_SIZE})"
+    group.add_argument("--queue-size", type=_whole, default=DEFAULT_QUEUE_SIZE, metavar="N", help=text)
     text = "seconds in the queue after which a request gets a 429 (default: none)"
     group.add_argument("--queue-timeout", type=flags.PARSERS["seconds"], metavar="SECONDS", help=text)
-    text = f"workers that a request may lose in a row; 1 turns retries off (default: {ATTEMPTS})"
-    group.add_argument("--attempts", type=flags.PARSERS["few"], default=ATTEMPTS, metavar="N", help=text)
+    text = f"workers that a request may lose in a row; 1 turns retries off (default: {DEFAULT_ATTEMPTS})"
+    group.add_argument("--attempts", type=flags.PARSERS["few"], default=DEFAULT_ATTEMPTS, metavar="N", help=text)
     text = "lowers the limit on a body, in bytes (default, and at most: 32 MiB less 1 KiB)"
     group.add_argument(
         "--max-payload-size", type=flags.PARSERS["count"], default=MAX_BODY_BYTES, metavar="N", help=text
@@ -83,8 +90,8 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
 
 
 def define_policy(parser: argparse._ActionsContainer) -> None:
-    text = f"how a worker is chosen: {', '.join(POLICIES)} (default: {POLICY})"
-    parser.add_argument("--policy", choices=POLICIES, default=POLICY, metavar="NAME", help=text)
+    text = f"how a worker is chosen: {', '.join(POLICIES)} (default: {DEFAULT_POLICY})"
+    parser.add_argument("--policy", choices=POLICIES, default=DEFAULT_POLICY, metavar="NAME", help=text)
 
 
 def define_balancing(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -94,26 +101,30 @@ def define_balancing(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
     for role in ("prefill", "decode"):
         text = f"the {role} workers that it always keeps (default: 1)"
         group.add_argument(f"--min-{role}", type=flags.PARSERS["few"], default=1, metavar="N", help=text)
-    text = f"the least time between two switches (default: {Rules.interval:g})"
+    text = f"the least time between two switches (default: {AutoBalanceSettings.interval:g})"
     kind = flags.PARSERS["seconds"]
-    group.add_argument("--auto-balance-interval", type=kind, default=Rules.interval, metavar="SECONDS", help=text)
+    group.add_argument(
+        "--auto-balance-interval", type=kind, default=AutoBalanceSettings.interval, metavar="SECONDS", help=text
+    )
     return group
 
 
-def rules(arguments: argparse.Namespace) -> Rules | None:
+def rules(arguments: argparse.Namespace) -> AutoBalanceSettings | None:
     limit = arguments.slo_tpot_ms and arguments.slo_tpot_ms / 1000
-    made = Rules(arguments.min_prefill, arguments.min_decode, arguments.auto_balance_interval, limit)
+    made = AutoBalanceSettings(arguments.min_prefill, arguments.min_decode, arguments.auto_balance_interval, limit)
     return made if arguments.auto_balance else None
 
 
-def settings(arguments: argparse.Namespace, keys: tuple[bytes, ...] = (), tracer: "Tracer | None" = None) -> Settings:
-    return Settings(
-        **flags.values(arguments, {field.name for field in dataclasses.fields(Settings)}),
+def settings(
+    arguments: argparse.Namespace, keys: tuple[bytes, ...] = (), tracer: "Tracer | None" = None
+) -> RouterSettings:
+    return RouterSettings(
+        **flags.values(arguments, {field.name for field in dataclasses.fields(RouterSettings)}),
         tracer=tracer,
         own_names=tuple(filter(None, [arguments.host, vars(arguments).get("prometheus_host")])),
         balance=rules(arguments),
-        cluster_tokens=accepted(keys),
-        cluster_proof=proofs(keys),
+        cluster_tokens=accepted_tokens(keys),
+        cluster_proof=header_value(keys),
         max_body_bytes=min(arguments.max_payload_size, MAX_BODY_BYTES),
         policies={
             "prefill": arguments.prefill_policy or arguments.policy,
@@ -155,17 +166,17 @@ def run(arguments: argparse.Namespace) -> None:
     keys = read_keys(arguments.cluster_key_file)
     flags.log_unused(arguments)
     raise_descriptor_limit()
-    with tracing.exporting(arguments.otlp_endpoint, "lb") as tracer:
+    with tracing.open_tracer(arguments.otlp_endpoint, "lb") as tracer:
         uvloop.run(_serve(arguments, settings(arguments, keys, tracer), listener, metrics))
 
 
-async def until_stopped(fleet: "Fleet", signals: Signals) -> None:
+async def until_stopped(fleet: "WorkerRegistry", signals: ShutdownSignals) -> None:
     await signals.drain.wait()
     if not signals.stop.is_set():
         await unless_stopped(fleet.drain(), signals)
 
 
-async def unless_stopped(work: Awaitable[object], signals: Signals) -> None:
+async def unless_stopped(work: Awaitable[object], signals: ShutdownSignals) -> None:
     tasks = [asyncio.ensure_future(work), asyncio.ensure_future(signals.stop.wait())]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -191,7 +202,7 @@ def _words(values: list[str]) -> list[str]:
 
 
 def _worker_url(flag: str, text: str) -> str:
-    from router.worker import worker_url
+    from router.workers.worker import worker_url
 
     try:
         return worker_url(text)
@@ -207,12 +218,12 @@ def _port(flag: str, text: str) -> int | None:
 
 
 async def _serve(
-    arguments: argparse.Namespace, own: Settings, listener: socket.socket, metrics: socket.socket | None
+    arguments: argparse.Namespace, own: RouterSettings, listener: socket.socket, metrics: socket.socket | None
 ) -> None:
-    from pdserve.request import Address
+    from pdserve.ipc.request import Address
     from router.app import serve
 
-    signals = Signals()
+    signals = ShutdownSignals()
     async with serve(listener, own, metrics) as fleet:
         for member in arguments.members:
             fleet.add(*member)
@@ -223,13 +234,15 @@ async def _serve(
             await _discover_until_stopped(arguments, fleet, signals)
 
 
-async def _discover_until_stopped(arguments: argparse.Namespace, fleet: "Fleet", signals: Signals) -> None:
+async def _discover_until_stopped(
+    arguments: argparse.Namespace, fleet: "WorkerRegistry", signals: ShutdownSignals
+) -> None:
     try:
-        from router.discovery import Discovery, DiscoveryError
+        from router.workers.kubernetes import DiscoveryError, KubernetesDiscovery
     except ImportError as error:
         raise StartupError(f"--k8s-selector needs the extra k8s: pip install '.[k8s]' ({error})") from None
 
-    discovery = Discovery(fleet, arguments.k8s_selector, arguments.k8s_namespace)
+    discovery = KubernetesDiscovery(fleet, arguments.k8s_selector, arguments.k8s_namespace)
     tasks = [asyncio.create_task(discovery.run()), asyncio.create_task(until_stopped(fleet, signals))]
     try:
         await next(asyncio.as_completed(tasks))

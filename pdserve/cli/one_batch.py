@@ -10,10 +10,10 @@ from pathlib import Path
 from pdserve import __version__
 from pdserve.cli import flags
 from pdserve.config import flag
-from pdserve.logs import configure_logging
-from pdserve.terminal import table
+from pdserve.system.logs import configure_logging
+from pdserve.system.terminal import print_table
 
-OF_WORKER = (
+WORKER_FLAGS = (
     *("model", "revision", "device", "base_gpu_id", "load_format", "dtype", "kv_cache_dtype", "page_size", "threads"),
     *("chunked_prefill_size", "attention_backend", "disable_cuda_graph", "disable_overlap_schedule"),
 )
@@ -21,7 +21,7 @@ SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Options:
+class OneBatchOptions:
     output_len: int = flag(32, "many", "decode steps")
     temperature: float = flag(0.0, "amount", "above 0, the steps sample")
     top_p: float = flag(1.0, "fraction", "when they sample")
@@ -32,11 +32,11 @@ class Options:
     output_file: str | None = flag(None, "file", "save every step's time as JSON")
 
 
-OPTIONS = flags.fields_of(Options)
+OPTIONS = flags.fields_of(OneBatchOptions)
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    flags.add(parser, OF_WORKER)
+    flags.add(parser, WORKER_FLAGS)
     several = {"nargs": "+", "metavar": "N"}
     text = "sequences; each size is timed (default: 1 16)"
     parser.add_argument("--batch-size", type=flags.PARSERS["few"], default=[1, 16], help=text, **several)  # type: ignore[arg-type]
@@ -47,17 +47,17 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pdserve import devices
     from pdserve.loadgen import results
+    from pdserve.system import devices
 
     configure_logging("bench", "warning")
-    options, most = Options(**flags.values(arguments, OPTIONS)), max(arguments.batch_size)
+    options, most = OneBatchOptions(**flags.values(arguments, OPTIONS)), max(arguments.batch_size)
     for path in (options.output_file, options.profile_dir and f"{options.profile_dir}/trace"):
         if path is not None:
             results.check_writable(Path(path))
     room = max(arguments.input_len) + options.output_len + 2 * (arguments.page_size or 64) + 64
     sizes = {"max_running_requests": most, "max_total_tokens": most * room}
-    config = devices.configure("colocated", flags.values(arguments, OF_WORKER) | sizes)
+    config = devices.resolve_config("colocated", flags.values(arguments, WORKER_FLAGS) | sizes)
 
     from pdserve.loadgen.one_batch import OneBatch
     from pdserve.sampling.params import SamplingParams
@@ -78,9 +78,9 @@ def run(arguments: argparse.Namespace) -> None:
         outside = [timing.outside_kernels for timing in own if timing.outside_kernels is not None]
         share = f"{statistics.median(outside):.1%}" if outside else "-"
         rows.append([*shape, *(f"{statistics.median(column):,.1f}" for column in columns), share])
-    table("Batch|Prompt|Prefill, ms|Prefill tokens /s|Step, ms|Decode tokens /s|Step outside kernels", rows)
+    print_table("Batch|Prompt|Prefill, ms|Prefill tokens /s|Step, ms|Decode tokens /s|Step outside kernels", rows)
     if options.output_file is not None:
-        settings = flags.values(arguments, [*OF_WORKER, *OPTIONS]) | {"kernels": kernels}
+        settings = flags.values(arguments, [*WORKER_FLAGS, *OPTIONS]) | {"kernels": kernels}
         content = {"format": results.FORMAT, "pdserve": __version__, "settings": settings}
         results.save(content | {"batches": list(itertools.chain(*rounds))}, Path(options.output_file))
     for shape in shapes if options.profile_dir is not None else ():
@@ -91,4 +91,4 @@ def run(arguments: argparse.Namespace) -> None:
 def _show_profile(path: Path, seconds: Counter[str]) -> None:
     print(f"\n{path}")
     rows = ([name, f"{own * 1e3:,.1f}", f"{own / seconds.total():.1%}"] for name, own in seconds.most_common(SHOWN))
-    table("Operation|ms|Share", rows)
+    print_table("Operation|ms|Share", rows)

@@ -6,16 +6,16 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pdserve.cli import bench, flags, lb, profile
-from pdserve.cli.spellings import UsageError
-from pdserve.loadgen.datasets import OF_TEXT, Dataset
-from pdserve.logs import configure_logging
-from pdserve.planner.question import Question
+from pdserve.cli.sglang.translate import UsageError
+from pdserve.loadgen.datasets import TEXT_DATASETS, Dataset
+from pdserve.planner.options import PlanOptions
+from pdserve.system.logs import configure_logging
 
-QUESTION = flags.fields_of(Question)
+OPTIONS = flags.fields_of(PlanOptions)
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    flags.add(parser, QUESTION, QUESTION)
+    flags.add(parser, OPTIONS, OPTIONS)
     lb.define_policy(parser)
     lb.define_balancing(parser)
     flags.add(parser.add_argument_group("the workload"), bench.DATASET, bench.DATASET)
@@ -29,7 +29,7 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
     """Fills in `arguments`, and returns the flags that have no effect."""
     if arguments.run is not run:
         return profile.check(arguments, given)
-    moot, question = bench.check_dataset(arguments), Question(**flags.values(arguments, QUESTION))
+    moot, question = bench.check_dataset(arguments), PlanOptions(**flags.values(arguments, OPTIONS))
     paced = question.request_rate is not None or arguments.dataset_name == "mooncake"
     limited, fixed = question.slo_ttft_ms, question.decode is not None
     for wrong, reason in (
@@ -42,23 +42,23 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
         if wrong:
             raise UsageError(reason)
     moot += [] if arguments.auto_balance else [flag for flag in lb.BALANCING if flag != "--slo-tpot-ms"]
-    moot += ["--tokenizer"] * (arguments.dataset_name not in OF_TEXT) + ["--time-scale"] * bool(question.devices)
+    moot += ["--tokenizer"] * (arguments.dataset_name not in TEXT_DATASETS) + ["--time-scale"] * bool(question.devices)
     moot += ["--prefill-size", "--link-gbps"] * (question.prefill == 0)
     return [flag for flag in dict.fromkeys(moot) if flag in given]
 
 
 def run(arguments: argparse.Namespace) -> None:
     from pdserve.loadgen.results import check_writable
-    from pdserve.planner.plan import Planner
+    from pdserve.planner.plan import CapacityPlanner
     from pdserve.planner.profile import load
 
     configure_logging("plan")
     logging.getLogger("router").setLevel(logging.ERROR)  # it would announce each simulated cluster
     flags.log_unused(arguments)
-    question = Question(**flags.values(arguments, QUESTION))
+    question = PlanOptions(**flags.values(arguments, OPTIONS))
     for path in filter(None, (question.plot, question.helm_values)):
         check_writable(Path(path))
     if question.plot is not None:
         bench.check_plot(Path(question.plot))
     dataset = Dataset(**flags.values(arguments, bench.DATASET))
-    Planner(load(Path(question.profile)), dataset, question, arguments.policy, lb.rules(arguments)).answer()
+    CapacityPlanner(load(Path(question.profile)), dataset, question, arguments.policy, lb.rules(arguments)).run()

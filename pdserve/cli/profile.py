@@ -8,32 +8,32 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pdserve.cli import flags
-from pdserve.cli.spellings import UsageError
-from pdserve.cluster_key import read_keys
-from pdserve.config import WorkerConfig, flag, spelling
-from pdserve.logs import configure_logging
-from pdserve.planner.gpus import GPUS, Gpu
+from pdserve.cli.sglang.translate import UsageError
+from pdserve.config import WorkerConfig, flag, flag_name
+from pdserve.planner.gpus import GPUS, GpuSpec
+from pdserve.system.cluster_key import read_keys
+from pdserve.system.logs import configure_logging
 
 if TYPE_CHECKING:
-    from pdserve.planner.profile import Profile
+    from pdserve.planner.profile import HardwareProfile
 
 
-OF_MODEL = (
+MODEL_FLAGS = (
     *("revision", "dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "max_running_requests"),
     *("context_length", "max_mamba_cache_size", "max_total_tokens", "mem_fraction_static"),
 )
-OF_START = ("device", "base_gpu_id", "load_format", "attention_backend", "commit_pool")
-OF_LINK = ("transfer_backend", "transfer_protocol", "ib_device", "cluster_key_file", "api_key")
+STARTUP_FLAGS = ("device", "base_gpu_id", "load_format", "attention_backend", "commit_pool")
+LINK_FLAGS = ("transfer_backend", "transfer_protocol", "ib_device", "cluster_key_file", "api_key")
 
 
 @dataclass(frozen=True)
-class Options:
+class ProfileOptions:
     model: str | None = flag(None, "text", "a Hugging Face hub name, or a folder")
     output_file: str = flag("profile.json", "file", "where to save it")
     seconds: float = flag(45.0, "seconds", "to spend on timing, over all the sizes")
 
 
-OPTIONS = flags.fields_of(Options)
+OPTIONS = flags.fields_of(ProfileOptions)
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", nargs="+", type=flags.PARSERS["url"], metavar="URL", help=text)
     text = f"measure nothing, and estimate for {', '.join(GPUS)}, or TFLOPS,GB,MEMORY_GB/S,PEER_GB/S"
     parser.add_argument("--gpu", type=_gpu, metavar="NAME", help=text)
-    flags.add(parser.add_argument_group("the workers"), [*OF_MODEL, *OF_START, *OF_LINK])
+    flags.add(parser.add_argument_group("the workers"), [*MODEL_FLAGS, *STARTUP_FLAGS, *LINK_FLAGS])
     parser.set_defaults(run=run)
 
 
@@ -55,9 +55,11 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
         raise UsageError("--gpu estimates for a --model, and times no --workers")
     arguments.sizes = arguments.sizes and sorted(set(arguments.sizes))
     moot = (
-        [*OF_START, *OF_LINK, "seconds"] if arguments.gpu else [*OF_MODEL, *OF_START, "sizes"] * bool(arguments.workers)
+        [*STARTUP_FLAGS, *LINK_FLAGS, "seconds"]
+        if arguments.gpu
+        else [*MODEL_FLAGS, *STARTUP_FLAGS, "sizes"] * bool(arguments.workers)
     )
-    return [name for name in map(spelling, moot) if name in given]
+    return [name for name in map(flag_name, moot) if name in given]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -74,45 +76,47 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"\nSaved as {path}.")
 
 
-def _gpu(text: str) -> tuple[str, Gpu]:
+def _gpu(text: str) -> tuple[str, GpuSpec]:
     if text.lower() in GPUS:
         return f"an NVIDIA {text.upper()}", GPUS[text.lower()]
-    if len(figures := text.split(",")) != len(Gpu._fields):
+    if len(figures := text.split(",")) != len(GpuSpec._fields):
         raise argparse.ArgumentTypeError(f"{text!r} is neither one of {', '.join(GPUS)}, nor four numbers")
-    gpu = Gpu(*map(flags.PARSERS["factor"], figures))
+    gpu = GpuSpec(*map(flags.PARSERS["factor"], figures))
     return f"a GPU of {gpu.tflops:g} TFLOPS and {gpu.memory_gb:g} GB", gpu
 
 
-def _estimate(arguments: argparse.Namespace) -> "Profile":
-    from pdserve import devices
-    from pdserve.models.config import read_config
-    from pdserve.models.files import locate
-    from pdserve.planner.estimate import Estimate
+def _estimate(arguments: argparse.Namespace) -> "HardwareProfile":
+    from pdserve.models.loading.config import read_config
+    from pdserve.models.loading.files import locate_model
+    from pdserve.planner.estimate import GpuEstimator
+    from pdserve.system import devices
 
     config, (name, gpu) = (
-        devices.settings("decode", "cuda", flags.values(arguments, ["model", *OF_MODEL])),
+        devices.config_for_device("decode", "cuda", flags.values(arguments, ["model", *MODEL_FLAGS])),
         arguments.gpu,
     )
     flags.log_unused(arguments)
-    model = read_config(locate(config.model, config.revision, weights=False))
-    return Estimate(config, model, gpu).profile(name, arguments.sizes)
+    model = read_config(locate_model(config.model, config.revision, weights=False))
+    return GpuEstimator(config, model, gpu).profile(name, arguments.sizes)
 
 
-async def _measure(arguments: argparse.Namespace) -> "Profile":
-    from pdserve.cli.specimens import Specimens
+async def _measure(arguments: argparse.Namespace) -> "HardwareProfile":
+    from pdserve.cli.profiled_workers import ProfiledWorkers
     from pdserve.planner.probes import measure
 
     async def given() -> AsyncGenerator[str, None]:
         for url in arguments.workers:
             yield url
 
-    keys, ours = read_keys(arguments.cluster_key_file), WorkerConfig("decode", **flags.values(arguments, OF_LINK))
+    keys, ours = read_keys(arguments.cluster_key_file), WorkerConfig("decode", **flags.values(arguments, LINK_FLAGS))
     if arguments.workers:
         count, workers = len(arguments.workers), given()
         flags.log_unused(arguments)
     else:
-        started = Specimens(flags.values(arguments, ["model", *OF_MODEL, *OF_START, *OF_LINK]), keys, arguments.sizes)
-        count, workers = len(started.sizes), started.each()
+        started = ProfiledWorkers(
+            flags.values(arguments, ["model", *MODEL_FLAGS, *STARTUP_FLAGS, *LINK_FLAGS]), keys, arguments.sizes
+        )
+        count, workers = len(started.sizes), started.start_each()
         flags.log_unused(arguments, started.config)
     async with contextlib.aclosing(workers):
         return await measure(workers, arguments.seconds / count, ours, keys)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pdserve.cli import flags, lb
 from pdserve.errors import StartupError, one_line
-from pdserve.terminal import printable, table
+from pdserve.system.terminal import print_table, printable
 
 ANSWER_SECONDS = 10
 SHOWN = 10
@@ -33,16 +33,18 @@ def run(arguments: argparse.Namespace) -> None:
         return
     counts = f"{status['open_requests']} open requests, {status['queued_requests']} of them not yet at a worker"
     print(f"The balancer {'is draining, with' if status['draining'] else 'has'} {counts}.")
-    table("Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined", map(_worker, status["workers"]))
+    print_table("Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined", map(_worker, status["workers"]))
     for each in status.get("balance", ()):
         print("\nAuto-balance of", printable(f"{each['model']}: {each['verdict']}"))
     switches = status.get("switches", ())[:SHOWN]
-    table("Switched|To|Seconds ago|Why", ([s["url"], s["role"], f"{s['age']:,.0f}", s["reason"]] for s in switches))
-    table("From|To|Backend|Transfers|MB|Wait, ms", map(_transfer, status["transfers"]))
+    print_table(
+        "Switched|To|Seconds ago|Why", ([s["url"], s["role"], f"{s['age']:,.0f}", s["reason"]] for s in switches)
+    )
+    print_table("From|To|Backend|Transfers|MB|Wait, ms", map(_transfer, status["transfers"]))
     names = {"first_token": "First token", "per_token": "Each further token"}
     spreads = ([names[name], *map(_ms, own.values())] for name, own in status["latency"].items() if own)
-    table(f"Last {len(status['points'])} answers, ms|Median|90%|99%", spreads)
-    table(
+    print_table(f"Last {len(status['points'])} answers, ms|Median|90%|99%", spreads)
+    print_table(
         "|".join(["Request, ms", "Status", *map(str.title, STAGES), "All"]), map(_request, status["requests"][:SHOWN])
     )
 

@@ -8,28 +8,28 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pdserve.cli.children import Child
+from pdserve.cli.children import ChildWorker
 from pdserve.errors import StartupError
 
 if TYPE_CHECKING:
-    from router.fleet import Fleet
+    from router.workers.registry import WorkerRegistry
 
 log = logging.getLogger(__name__)
 
 FIRST_DELAY_SECONDS = 1.0  # before a restart. It doubles with each crash in a row.
-LONGEST_DELAY_SECONDS = 60.0
+MAX_DELAY_SECONDS = 60.0
 STABLE_SECONDS = 60.0  # of serving, after which a crash counts as the first again
-MOST_FAILED_STARTS = 4  # in a row, after which nobody waits for that worker, though it is still tried
+MAX_FAILED_STARTS = 4  # in a row, after which nobody waits for that worker, though it is still tried
 ABSENCE_SECONDS = 10.0  # for which the balancer outlives the last worker that others started, in case that comes back
 POLL_SECONDS = 0.1
 
 
 @dataclass(eq=False)
-class Slot:
+class SupervisedWorker:
     """One of the workers that `up` was asked for, over all its restarts."""
 
-    spawn: Callable[[], Awaitable[Child]]
-    child: Child | None = None
+    spawn: Callable[[], Awaitable[ChildWorker]]
+    child: ChildWorker | None = None
     ready_at: float = math.inf  # when this child first served
     has_served: bool = False  # this child, or an earlier one
     restart_at: float = math.inf
@@ -38,19 +38,19 @@ class Slot:
 
 
 class Supervisor:
-    def __init__(self, fleet: "Fleet", spawners: Sequence[Callable[[], Awaitable[Child]]]) -> None:
+    def __init__(self, fleet: "WorkerRegistry", spawners: Sequence[Callable[[], Awaitable[ChildWorker]]]) -> None:
         self._fleet = fleet
-        self._slots = [Slot(spawn) for spawn in spawners]
+        self._slots = [SupervisedWorker(spawn) for spawn in spawners]
         self._last_end = ""  # why the child that ended last did
         self._last_answer = time.monotonic()  # of any worker
 
     @property
-    def children(self) -> list[Child]:
+    def children(self) -> list[ChildWorker]:
         return [slot.child for slot in self._slots if slot.child is not None]
 
     async def run(self, stopped: asyncio.Future[None], url: str) -> None:
         """Until `stopped` is done. Raises StartupError if a worker fails its first start, or none is left to serve."""
-        roster = self._fleet.roster
+        roster = self._fleet.model_index
         roster.starting = True
         for slot in self._slots:
             slot.child = await slot.spawn()
@@ -74,7 +74,7 @@ class Supervisor:
     async def stop_children(self) -> None:
         await asyncio.gather(*(child.stop() for child in self.children))
 
-    async def _tend(self, slot: Slot) -> None:
+    async def _tend(self, slot: SupervisedWorker) -> None:
         now, child = time.monotonic(), slot.child
         if child is None:
             if now >= slot.restart_at and not self._fleet.draining:
@@ -84,7 +84,7 @@ class Supervisor:
         elif slot.ready_at == math.inf and self._serves(child):
             slot.ready_at, slot.failed_starts, slot.has_served = now, 0, True
 
-    async def _handle_end(self, slot: Slot, child: Child) -> None:
+    async def _handle_end(self, slot: SupervisedWorker, child: ChildWorker) -> None:
         slot.child, self._last_end = None, child.ended.result()
         if not slot.has_served:
             await self.stop_children()  # before the balancer, or they would miss it and say so
@@ -98,17 +98,17 @@ class Supervisor:
             log.log(logging.ERROR if child.crashed else logging.INFO, "%s", self._last_end)
         slot.ready_at = math.inf
 
-    def _schedule_restart(self, slot: Slot) -> None:
+    def _schedule_restart(self, slot: SupervisedWorker) -> None:
         now = time.monotonic()
         if slot.ready_at == math.inf:
             slot.failed_starts += 1
         elif now - slot.ready_at >= STABLE_SECONDS:
             slot.delay = 0
-        slot.delay = min(max(2 * slot.delay, FIRST_DELAY_SECONDS), LONGEST_DELAY_SECONDS)
+        slot.delay = min(max(2 * slot.delay, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
         log.error("%s. It is started again in %g s.", self._last_end.removesuffix("."), slot.delay)
         slot.restart_at = now + slot.delay
 
-    async def _restart(self, slot: Slot) -> None:
+    async def _restart(self, slot: SupervisedWorker) -> None:
         slot.restart_at = math.inf
         try:
             slot.child = await slot.spawn()
@@ -116,12 +116,12 @@ class Supervisor:
             self._last_end = f"cannot start a worker: {error}"
             self._schedule_restart(slot)
 
-    def _serves(self, child: Child) -> bool:
+    def _serves(self, child: ChildWorker) -> bool:
         return any(w.pid == child.process.pid and w.status == "ok" for w in self._fleet.workers.values())
 
-    def _is_coming_back(self, slot: Slot) -> bool:
+    def _is_coming_back(self, slot: SupervisedWorker) -> bool:
         loading = slot.child is not None and slot.ready_at == math.inf
-        return (loading or slot.restart_at < math.inf) and slot.failed_starts < MOST_FAILED_STARTS
+        return (loading or slot.restart_at < math.inf) and slot.failed_starts < MAX_FAILED_STARTS
 
     def _can_serve(self) -> bool:
         """Whether any worker serves or is expected to, be it a child or one that registered."""
@@ -129,6 +129,6 @@ class Supervisor:
             self._last_answer = time.monotonic()
             return True
         others = [worker for worker in self._fleet.workers.values() if worker.pid is None]
-        if any(worker.answers for worker in others):
+        if any(worker.reachable for worker in others):
             self._last_answer = time.monotonic()
         return bool(others) and time.monotonic() - self._last_answer < ABSENCE_SECONDS

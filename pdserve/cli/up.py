@@ -9,16 +9,17 @@ import secrets
 import socket
 from functools import partial
 
-from pdserve.cli import flags, lb, variables
+from pdserve.cli import flags, lb
 from pdserve.cli.children import pass_keys, spawn
+from pdserve.cli.sglang import environment
 from pdserve.cli.supervisor import Supervisor
-from pdserve.cluster_key import REGISTRATION_VARIABLE, read_keys
 from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
-from pdserve.logs import configure_logging
-from pdserve.network import listen
-from pdserve.parallel.shape import Shape
-from pdserve.processes import Signals, raise_descriptor_limit
-from router.settings import Settings
+from pdserve.parallel.topology import Topology
+from pdserve.system.cluster_key import REGISTRATION_VARIABLE, read_keys
+from pdserve.system.logs import configure_logging
+from pdserve.system.network import listen
+from pdserve.system.processes import ShutdownSignals, raise_descriptor_limit
+from router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
 
@@ -39,27 +40,28 @@ def define(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    from pdserve import devices, tracing, transport
-    from pdserve.api.settings import check
-    from pdserve.models.files import locate
+    from pdserve.api.input.served_model import check_flags
+    from pdserve.handover.data import backend_choice
+    from pdserve.models.loading.files import locate_model
+    from pdserve.system import devices, tracing
 
     configure_logging("up", arguments.log_level, arguments.log_format)
-    config = devices.configure("prefill", flags.values(arguments, FORWARDED))
+    config = devices.resolve_config("prefill", flags.values(arguments, FORWARDED))
     flags.log_unused(arguments, config)
-    transport.choose(config)
-    check(config)
+    backend_choice.choose_backends(config)
+    check_flags(config)
     listener = listen(arguments.host, arguments.port, "--port")
     keys, arguments.cluster_key_file = read_keys(arguments.cluster_key_file), None  # once, since it may be a pipe
     pass_keys(keys, arguments.api_key)
     token = os.environ[REGISTRATION_VARIABLE] = secrets.token_hex(32)
-    for name in variables.SGLANGS:
+    for name in environment.SGLANG_VARIABLES:
         os.environ.pop(name, None)  # they are flags by now
     raise_descriptor_limit()
     # One download, and one error, for all the workers.
-    locate(config.model, config.revision, weights=config.load_format != "dummy")
+    locate_model(config.model, config.revision, weights=config.load_format != "dummy")
     workers = arguments.prefill + arguments.decode
-    shares = share_memory(config, workers, devices.count(config.device))
-    with tracing.exporting(arguments.otlp_endpoint, "lb") as tracer:
+    shares = share_memory(config, workers, devices.count_devices(config.device))
+    with tracing.open_tracer(arguments.otlp_endpoint, "lb") as tracer:
         settings = dataclasses.replace(lb.settings(arguments, keys, tracer), registration_token=token)
         uvloop.run(_serve(arguments, settings, listener, shares))
 
@@ -69,7 +71,7 @@ def share_memory(config: WorkerConfig, workers: int, gpus: int) -> list[dict[str
     if config.device == "cpu":
         share = 1 / workers if config.max_total_tokens else min(DEFAULT_POOL_FRACTION, ALL_POOLS_FRACTION / workers)
         return [{"device": "cpu", "pool_memory_fraction": config.pool_memory_fraction or share}] * workers
-    ranks = Shape.of(config).ranks
+    ranks = Topology.from_config(config).world_size
     seats = max(1, (gpus - config.base_gpu_id) // ranks)
     if workers > seats:
         log.warning("%d workers must share %d GPU%s", workers, seats * ranks, "s" * (seats * ranks > 1))
@@ -91,16 +93,16 @@ def share_cores(cores: list[set[int]], workers: int) -> list[list[set[int]]]:
 
 
 async def _serve(
-    arguments: argparse.Namespace, settings: Settings, listener: socket.socket, shares: list[dict[str, object]]
+    arguments: argparse.Namespace, settings: RouterSettings, listener: socket.socket, shares: list[dict[str, object]]
 ) -> None:
-    from pdserve import machine
-    from pdserve.request import Address
+    from pdserve.ipc.request import Address
+    from pdserve.system import machine
     from router.app import serve
 
-    signals, roles = Signals(), ["prefill"] * arguments.prefill + ["decode"] * arguments.decode
+    signals, roles = ShutdownSignals(), ["prefill"] * arguments.prefill + ["decode"] * arguments.decode
     loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(arguments.host, arguments.host)
     url = f"http://{Address(loopback, listener.getsockname()[1])}"
-    cores = machine.cores()[: machine.default_threads()]
+    cores = machine.physical_cores()[: machine.default_threads()]
     if len(roles) > len(cores):
         log.warning("%d workers must share %d cores", len(roles), len(cores))
     common = flags.values(arguments, FORWARDED) | {"api_key": None, "mem_fraction_static": None}
@@ -114,7 +116,7 @@ async def _serve(
         async with serve(listener, settings) as fleet:
             supervisor = Supervisor(fleet, spawners)
             await supervisor.run(asyncio.create_task(lb.until_stopped(fleet, signals)), url)
-        if not (signals.stop.is_set() or fleet.roster.starting):  # for what clients have sent to workers directly
+        if not (signals.stop.is_set() or fleet.model_index.starting):  # for what clients have sent to workers directly
             await lb.unless_stopped(supervisor.drain_children(), signals)
     finally:
         if supervisor is not None:

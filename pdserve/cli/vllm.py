@@ -5,7 +5,7 @@ docs/guides/vllm.md lists all of it.
 
 from collections.abc import Sequence
 
-from pdserve.cli.spellings import UsageError, split
+from pdserve.cli.sglang.translate import UsageError, split_flags
 
 ADVICE = {
     "use --context-length": "--max-model-len",
@@ -46,7 +46,7 @@ def refuse_flags(words: Sequence[str]) -> None:
     """Raises UsageError, with our spelling, for any of vLLM's flags among `words`."""
     advice_for = {flag: advice for advice, flags in ADVICE.items() for flag in flags.split()}
     problems = []
-    for given in split(words):
+    for given in split_flags(words):
         # vLLM also takes underscores, and a JSON value's keys after a dot.
         flag = given.flag.partition(".")[0].replace("_", "-")
         if flag in advice_for:

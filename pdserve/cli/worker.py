@@ -8,12 +8,12 @@ import sys
 from functools import partial
 
 from pdserve.cli import flags
-from pdserve.cluster_key import VARIABLE, read_keys
 from pdserve.config import DEFAULT_BOOTSTRAP_PORT, Role, WorkerConfig
 from pdserve.errors import StartupError
-from pdserve.logs import configure_logging
-from pdserve.network import listen
-from pdserve.processes import importing, raise_descriptor_limit
+from pdserve.system.cluster_key import CLUSTER_KEY_VARIABLE, read_keys
+from pdserve.system.logs import configure_logging
+from pdserve.system.network import listen
+from pdserve.system.processes import gc_paused, raise_descriptor_limit
 
 MODE = "--disaggregation-mode"
 
@@ -28,9 +28,10 @@ def define(parser: argparse.ArgumentParser, role: Role) -> None:
 
 
 def run(role: Role, arguments: argparse.Namespace) -> None:
-    from pdserve import devices, tracing, transport
+    from pdserve.handover.data import backend_choice
+    from pdserve.system import devices, tracing
 
-    config = devices.configure(role, flags.values(arguments, flags.FIELDS))
+    config = devices.resolve_config(role, flags.values(arguments, flags.FIELDS))
     listener, bootstrap = listen(config.host, config.port, "--port"), None
     config = dataclasses.replace(config, port=listener.getsockname()[1])
     configure_logging(config.name, config.log_level, config.log_format)
@@ -39,7 +40,7 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
     if role != "colocated" or config.nnodes > 1:
         _check_exposure(config, listener.getsockname()[0], keys)
     if role != "colocated":
-        transport.choose(config)
+        backend_choice.choose_backends(config)
         listen(config.host, config.transfer_port, "--transfer-port").close()
     if role != "colocated" and config.node_rank == 0:
         default = DEFAULT_BOOTSTRAP_PORT if role == "prefill" else 0
@@ -52,15 +53,15 @@ def run(role: Role, arguments: argparse.Namespace) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import uvloop
 
-    from pdserve.api import settings
+    from pdserve.api.input import served_model
 
-    with importing():
+    with gc_paused():
+        from pdserve.api.output.request_stats import WorkerTelemetry
         from pdserve.api.server import run_worker
-        from pdserve.api.visit import Observer
 
-    settings.check(config)
-    with tracing.exporting(config.otlp_endpoint, role) as tracer:
-        observer = Observer(config, tracer)
+    served_model.check_flags(config)
+    with tracing.open_tracer(config.otlp_endpoint, role) as tracer:
+        observer = WorkerTelemetry(config, tracer)
         uvloop.new_event_loop().run_until_complete(run_worker(config, keys, listener, bootstrap, observer))
 
 
@@ -73,7 +74,7 @@ def _check_exposure(config: WorkerConfig, bound: str, keys: tuple[bytes, ...]) -
         where, deed = (f"--dist-init-addr {door}", "join") if spread else (f"--host {config.host}", "pair with")
         raise StartupError(
             f"on {where}, anyone who reaches this worker could {deed} it. Give every worker the "
-            f"same {VARIABLE} or --cluster-key-file, or pass --trust-network."
+            f"same {CLUSTER_KEY_VARIABLE} or --cluster-key-file, or pass --trust-network."
         )
 
 

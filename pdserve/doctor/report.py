@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Line(NamedTuple):
+class ReportLine(NamedTuple):
     subject: str
     works: bool
     detail: str
 
 
-def show(title: str, lines: Iterable[Line]) -> list[Line]:
+def print_section(title: str, lines: Iterable[ReportLine]) -> list[ReportLine]:
     print(title, flush=True)
     shown = []
     for line in lines:

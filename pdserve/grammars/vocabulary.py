@@ -13,19 +13,19 @@ if TYPE_CHECKING:
 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level BPE writes a visible byte as itself, and the others in order from U+0100 on.
-BYTE_LETTERS = {chr(byte): byte for byte in _VISIBLE} | {
+BYTE_LEVEL_ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
-    tokens: list[bytes]  # one for each logit; empty for a token that is special, ends the text or does not exist
-    special: dict[str, int]  # by spelling
-    end_of_text: list[int]
+    token_bytes: list[bytes]  # one for each logit; empty for a token that is special, ends the text or does not exist
+    special_tokens: dict[str, int]  # by spelling
+    eos_token_ids: list[int]
 
     @staticmethod
-    def of(hf_tokenizer: "PreTrainedTokenizerFast", size: int, end_of_text: set[int]) -> "Vocabulary":
+    def from_tokenizer(hf_tokenizer: "PreTrainedTokenizerFast", size: int, end_of_text: set[int]) -> "Vocabulary":
         ends = sorted(token for token in end_of_text if 0 <= token < size)
         if not ends:
             raise RequestError("structured output needs an end-of-text token, and this model names none")
@@ -55,8 +55,8 @@ def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
             word = word.replace(old, new)
         if "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(word)):
             return bytes.fromhex(byte[1])
-        if "ByteLevel" in kinds and BYTE_LETTERS.keys() >= set(word):
-            return bytes(map(BYTE_LETTERS.__getitem__, word))
+        if "ByteLevel" in kinds and BYTE_LEVEL_ALPHABET.keys() >= set(word):
+            return bytes(map(BYTE_LEVEL_ALPHABET.__getitem__, word))
         return word.encode()
 
     return spell

@@ -6,8 +6,8 @@ import logging
 import torch
 
 from pdserve.errors import StartupError, one_line
-from pdserve.kernels.check import first_disagreement
 from pdserve.kernels.cpu import library
+from pdserve.kernels.cpu.check import first_disagreement
 from pdserve.kernels.cpu.kernels import CpuKernels
 from pdserve.kernels.interface import Kernels
 from pdserve.kernels.reference import ReferenceKernels
@@ -36,7 +36,7 @@ def _cpp(name: str, threads: int, dtype: torch.dtype, pool_dtype: torch.dtype) -
     if pool_dtype is torch.float8_e4m3fn:
         raise StartupError("the C++ kernels have no --kv-cache-dtype fp8. Use a GPU, or --attention-backend reference.")
     try:
-        kernels = CpuKernels(library.built(library.runnable_forms()[-1]), threads, dtype)
+        kernels = CpuKernels(library.library_path(library.runnable_variants()[-1]), threads, dtype)
     except OSError as error:
         problem = f"the C++ kernels were not built or do not load ({error})"
     else:
@@ -59,12 +59,12 @@ def gpu_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
     try:
         from pdserve.kernels.cuda.common import INTERPRETED
         from pdserve.kernels.cuda.kernels import TritonKernels
-        from pdserve.kernels.cuda.target import Target
+        from pdserve.kernels.cuda.target import GpuTarget
     except ImportError as error:
         raise StartupError(f"the {name} kernels need Triton 3.6 or newer: {one_line(error)}") from error
     if bool(INTERPRETED) != (device.type == "cpu"):
         raise StartupError("the triton kernels need TRITON_INTERPRET=1 on --device cpu, and must not have it on a GPU")
-    target = Target.of(device)
+    target = GpuTarget.from_device(device)
     if 0 < target.capability < 80:
         raise StartupError(f"the {name} kernels need an Ampere GPU or newer. Try --attention-backend reference.")
     if name == "triton":

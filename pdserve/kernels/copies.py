@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 
-def staged(tensor: Tensor, device: torch.device) -> Tensor:
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     """In memory that the device can read by itself, which torch reuses only once it has."""
     return tensor if device.type in ("cpu", "meta") else tensor.pin_memory()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    return staged(tensor, device).to(device, non_blocking=True)
+    return pinned(tensor, device).to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:

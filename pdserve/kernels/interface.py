@@ -14,64 +14,68 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pdserve.kernels.experts import ExpertKernels
-from pdserve.kernels.latent import LatentKernels
-from pdserve.kernels.recurrent import RecurrentKernels
+from pdserve.kernels.mla import MLAKernels
+from pdserve.kernels.moe import MoEKernels
+from pdserve.kernels.ssm import SSMKernels
 
 
-class Batch(NamedTuple):
+class ForwardBatch(NamedTuple):
     """One step's input, as int32 vectors. The sequences' new tokens lie end to end."""
 
-    tokens: Tensor
+    input_ids: Tensor
     positions: Tensor
-    slots: Tensor  # where each token's state goes: page * page size + offset
-    starts: Tensor  # each sequence's first row, and then the number of rows
-    lengths: Tensor  # each sequence's length, with its new tokens
-    page_starts: Tensor  # a sequence's token `t` is in pages[page_start + t // page size]
-    pages: Tensor
-    outputs: Tensor  # the rows whose logits are wanted
+    slot_mapping: Tensor  # where each token's state goes: page * page size + offset
+    query_start_loc: Tensor  # each sequence's first row, and then the number of rows
+    seq_lens: Tensor  # each sequence's length, with its new tokens
+    page_table_starts: Tensor  # a sequence's token `t` is in pages[page_start + t // page size]
+    page_table: Tensor
+    logits_indices: Tensor  # the rows whose logits are wanted
 
     # The same for windowed state. Pages before a sequence's window are left out, so a page start may be negative.
-    window_slots: Tensor
-    window_page_starts: Tensor
-    window_pages: Tensor
+    window_slot_mapping: Tensor
+    window_page_table_starts: Tensor
+    window_page_table: Tensor
 
     # For each sequence, of recurrent state:
-    states: Tensor  # the page that holds it, which is updated in place
-    snapshots: Tensor  # a page that gets a copy of it, or -1
+    state_pages: Tensor  # the page that holds it, which is updated in place
+    snapshot_pages: Tensor  # a page that gets a copy of it, or -1
     snapshot_rows: Tensor  # after this many of the sequence's new tokens, which is at least 1
 
     @property
-    def windowed(self) -> "Batch":
-        return self._replace(slots=self.window_slots, page_starts=self.window_page_starts, pages=self.window_pages)
+    def windowed(self) -> "ForwardBatch":
+        return self._replace(
+            slot_mapping=self.window_slot_mapping,
+            page_table_starts=self.window_page_table_starts,
+            page_table=self.window_page_table,
+        )
 
 
-class Limits(NamedTuple):
+class BatchLimits(NamedTuple):
     """The most that any batch holds."""
 
-    tokens: int
-    sequences: int
-    pages: int
-    length: int  # of one sequence
-    scored: int = 0  # outputs beyond one for each sequence
+    max_tokens: int
+    max_seqs: int
+    max_pages: int
+    max_seq_len: int  # of one sequence
+    max_prompt_logprob_rows: int = 0  # outputs beyond one for each sequence
 
 
 LayerDone = Callable[[int], None]
 """Told a layer's index once that layer's state is in the pool."""
 
-Forward = Callable[[Batch, LayerDone | None], Tensor]
+ForwardFn = Callable[[ForwardBatch, LayerDone | None], Tensor]
 """A model's step. The logits that it returns are valid until the next call."""
 
 
-class Replay(ABC):
+class ReplayableForward(ABC):
     """A `Forward` with inputs of its own. To fill those costs less than to make tensors."""
 
     @abstractmethod
-    def load(self, columns: Sequence[Sized]) -> Batch:
+    def load(self, columns: Sequence[Sized]) -> ForwardBatch:
         """What it is then to be called with. The tensors may be longer than the columns."""
 
     @abstractmethod
-    def __call__(self, batch: Batch, layer_done: LayerDone | None) -> Tensor: ...
+    def __call__(self, batch: ForwardBatch, layer_done: LayerDone | None) -> Tensor: ...
 
 
 class Activation(IntEnum):
@@ -90,20 +94,20 @@ class Activation(IntEnum):
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedWeight:
     """A weight in the form that one kernel set reads."""
 
     weight: Tensor
     bias: Tensor | None
-    depth: int  # inputs
-    width: int  # outputs
+    in_features: int  # inputs
+    out_features: int  # outputs
     activation: Activation
 
     # The same in every kernel set, and set with `dataclasses.replace`:
     scale: Tensor | None = None  # float32, one for each row of the weight
     limit: float = 0.0
     alpha: float = 1.0
-    wide: bool = False  # its results are float32 in every set
+    float32_output: bool = False  # its results are float32 in every set
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ class Norm:
     center: bool = False  # layer norm; otherwise RMS norm
 
 
-def masked(logits: Tensor, masks: Tensor | None) -> Tensor:
+def apply_token_bitmask(logits: Tensor, masks: Tensor | None) -> Tensor:
     """What `Kernels.sample` draws from."""
     if masks is None:
         return logits
@@ -126,33 +130,33 @@ def masked(logits: Tensor, masks: Tensor | None) -> Tensor:
 class Kernels(ABC):
     name: str
     device = torch.device("cpu")
-    pads = False
+    supports_cuda_graphs = False
     """Whether its steps depend on nothing but tensors, and skip padding: sequences that have a row and a length of 0,
     and whose slots, states and snapshots are -1. Such steps can be captured as graphs."""
     rounds_inputs: bool  # of a product with bfloat16 weights, to bfloat16. Sums are always float32.
     rounds_attention = False  # over a 16-bit pool: queries, keys, values and their weights, to bfloat16
-    experts: ExpertKernels
-    latent: LatentKernels
-    recurrent: RecurrentKernels
+    moe: MoEKernels
+    mla: MLAKernels
+    ssm: SSMKernels
 
     @property
-    def seconds(self) -> float | None:
+    def kernel_seconds(self) -> float | None:
         """Spent in its kernels so far, if it keeps count."""
         return None
 
     @abstractmethod
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
-    ) -> Packed:
+    ) -> PackedWeight:
         """Copy a weight of shape (outputs, inputs) into `dtype`."""
 
     @abstractmethod
-    def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
         """activation(x @ weight.T * scale + bias) + residual"""
 
     @abstractmethod
     def embed(
-        self, ids: Tensor, packed: Packed, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+        self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
     ) -> Tensor:
         """weight[ids - first] * scale + residual, where a row that the weight lacks is zero.
 
@@ -164,15 +168,15 @@ class Kernels(ABC):
         """norm(x) + residual"""
 
     @abstractmethod
-    def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """For each position, RoPE's cosines and then its sines, times `scale`."""
 
     @abstractmethod
     def write_kv(
-        self, qkv: Tensor, pool: Tensor, batch: Batch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
+        self, qkv: Tensor, pool: Tensor, batch: ForwardBatch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
     ) -> Tensor:
         """Norm and rotate each query and key head, store keys and values, and return the queries.
 
@@ -184,7 +188,7 @@ class Kernels(ABC):
         self,
         q: Tensor,
         pool: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None,
         sinks: Tensor | None = None,
@@ -206,16 +210,16 @@ class Kernels(ABC):
         A row of `masks` is int32, with a bit for each token. One whose bit is 0 has a logit of minus infinity.
         """
 
-    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
+    def host_call(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
         """function(x), for what is no kernel, such as a collective. `rows` is a multiple of some input's length."""
         return function(x)
 
-    def plan(self, batch: Batch, longest: int, graph: bool) -> None:  # noqa: B027 (most sets have nothing to prepare)
+    def plan(self, batch: ForwardBatch, longest: int, graph: bool) -> None:  # noqa: B027 (most sets have nothing to prepare)
         """Comes before each step, with its batch on the host. No sequence is longer than `longest`.
 
         With `graph`, the step is captured or replayed, and has one token for each of its sequences.
         """
 
-    def compile(self, forward: Forward, limits: Limits) -> Forward:
+    def compile(self, forward: ForwardFn, limits: BatchLimits) -> ForwardFn:
         """A faster equivalent of `forward`, which must compute through these kernels alone."""
         return forward

@@ -15,16 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-Numbers = NDArray[np.int64]
+Int64Array = NDArray[np.int64]
 
 ROW_WORDS = 2048
 ROW_BYTES = 4 * ROW_WORDS
 INT8_MARGIN = 1 + 2**-7  # by which a row's scale is raised before it is rounded, so that no value passes 127
-LEAST_SCALE = 2.0**-126
+MIN_INT8_SCALE = 2.0**-126
 MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 
 
-def key(number: Numbers) -> Numbers:
+def key(number: Int64Array) -> Int64Array:
     """Column c has the number c + 1, and row r of layer n has `first_row(n)` + r."""
     number = number * MIXERS[0]
     number = (number ^ number >> 32) * MIXERS[1]
@@ -32,17 +32,17 @@ def key(number: Numbers) -> Numbers:
     return number ^ number >> 32 | 1
 
 
-def first_row(layers: Numbers) -> Numbers:
+def first_row(layers: Int64Array) -> Int64Array:
     return (layers + 1) << 32
 
 
-class Spans(NamedTuple):
+class ChecksumSpans(NamedTuple):
     """The same pieces of several layers, which continue each layer's bytes from `position`."""
 
-    layers: Numbers
-    bases: Numbers  # of each layer in memory
-    offsets: Numbers  # of each piece from there
-    lengths: Numbers
+    layers: Int64Array
+    bases: Int64Array  # of each layer in memory
+    offsets: Int64Array  # of each piece from there
+    lengths: Int64Array
     position: int
 
 
@@ -50,7 +50,7 @@ class TransferKernels(ABC):
     """They run on the current stream, and do not wait for it. Numbers and indices are on the host."""
 
     @abstractmethod
-    def checksum(self, memory: Tensor, spans: Spans, total: Tensor) -> None:
+    def checksum(self, memory: Tensor, spans: ChecksumSpans, total: Tensor) -> None:
         """Adds to `total`, which is one int64. `memory` is bytes."""
 
     @abstractmethod

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import Batch, Kernels
+from pdserve.kernels.interface import ForwardBatch, Kernels
 
-Parameters = dict[str, Any]
+RopeParameters = dict[str, Any]
 ORIGINAL = "original_max_position_embeddings"
 
 
-class Rope:
+class RotaryEmbedding:
     def __init__(
-        self, kernels: Kernels, parameters: Parameters, dim: int, max_positions: int, *, partial: bool = False
+        self, kernels: Kernels, parameters: RopeParameters, dim: int, max_positions: int, *, partial: bool = False
     ) -> None:
         """`partial` is for families that turn only the first `partial_rotary_factor` of a head."""
         kind = parameters["rope_type"]
-        if kind not in VARIANTS:
-            raise StartupError(f"RoPE type {kind!r} is not supported; {', '.join(VARIANTS)} are")
+        if kind not in ROPE_TYPES:
+            raise StartupError(f"RoPE type {kind!r} is not supported; {', '.join(ROPE_TYPES)} are")
         given = {name: value for name, value in parameters.items() if value is not None}
         share = given.get("partial_rotary_factor", 1.0)
         if share != 1.0 and not (partial and 0 < share < 1):
@@ -34,10 +34,10 @@ class Rope:
         self._kernels = kernels
         try:
             plain = 1.0 / given["rope_theta"] ** (torch.arange(0, dim, 2) / dim)
-            frequencies, scale = VARIANTS[kind](plain, given)
+            frequencies, scale = ROPE_TYPES[kind](plain, given)
         except (KeyError, TypeError, ValueError, RuntimeError, ZeroDivisionError) as error:
             raise StartupError(f"the parameters of RoPE type {kind!r} are not valid: {error!r}") from error
-        self.frequencies = frequencies.to(kernels.device, torch.float32)
+        self.inv_freq = frequencies.to(kernels.device, torch.float32)
         self.scale: float = given.get("attention_factor", scale) if kind in ("yarn", "longrope") else scale
 
         # Past these, dynamic RoPE and LongRoPE change the angles of earlier tokens, whose keys are already stored.
@@ -45,8 +45,8 @@ class Rope:
         if kind == "yarn":
             self.max_positions = max(max_positions, int(trained * factor))
 
-    def __call__(self, batch: Batch) -> Tensor:
-        return self._kernels.rotation(batch.positions, self.frequencies, self.scale)
+    def __call__(self, batch: ForwardBatch) -> Tensor:
+        return self._kernels.rope_cos_sin(batch.positions, self.inv_freq, self.scale)
 
 
 def _stretch(plain: Tensor, factor: float, share: Tensor) -> Tensor:
@@ -54,13 +54,13 @@ def _stretch(plain: Tensor, factor: float, share: Tensor) -> Tensor:
     return torch.lerp(plain, plain / factor, share.clamp(0, 1))
 
 
-def _llama3(plain: Tensor, p: Parameters) -> tuple[Tensor, float]:
+def _llama3(plain: Tensor, p: RopeParameters) -> tuple[Tensor, float]:
     turns = plain * p[ORIGINAL] / math.tau  # within the context that the model was trained on
     share = (p["high_freq_factor"] - turns) / (p["high_freq_factor"] - p["low_freq_factor"])
     return _stretch(plain, p["factor"], share), 1.0
 
 
-def _yarn(plain: Tensor, p: Parameters) -> tuple[Tensor, float]:
+def _yarn(plain: Tensor, p: RopeParameters) -> tuple[Tensor, float]:
     def pair_that_turns(turns: float) -> float:
         return len(plain) * math.log(p[ORIGINAL] / (turns * math.tau), p["rope_theta"])
 
@@ -76,11 +76,11 @@ def _yarn(plain: Tensor, p: Parameters) -> tuple[Tensor, float]:
     return _stretch(plain, p["factor"], share), scale
 
 
-def _longrope(plain: Tensor, p: Parameters) -> tuple[Tensor, float]:
+def _longrope(plain: Tensor, p: RopeParameters) -> tuple[Tensor, float]:
     return plain / torch.tensor(p["short_factor"]), math.sqrt(1 + math.log(max(1, p["factor"]), p[ORIGINAL]))
 
 
-VARIANTS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
+ROPE_TYPES: dict[str, Callable[[Tensor, RopeParameters], tuple[Tensor, float]]] = {
     "default": lambda plain, _: (plain, 1.0),
     "dynamic": lambda plain, _: (plain, 1.0),
     "linear": lambda plain, p: (plain / p["factor"], 1.0),

@@ -14,19 +14,20 @@ from pathlib import Path
 
 import msgspec
 
-from pdserve import __version__, cluster_key
+from pdserve import __version__
 from pdserve.errors import StartupError
+from pdserve.ipc.request import Address
 from pdserve.loadgen import results, sweep
-from pdserve.loadgen.client import Client, Tally, Target
-from pdserve.loadgen.datasets import OF_TEXT, Dataset
-from pdserve.loadgen.progress import showing
-from pdserve.loadgen.results import Limits, Report, Run
+from pdserve.loadgen.client import BenchClient, BenchTarget, RunProgress
+from pdserve.loadgen.datasets import TEXT_DATASETS, Dataset
+from pdserve.loadgen.progress import show_progress
+from pdserve.loadgen.prompts import PromptMaker, load_tokenizer
+from pdserve.loadgen.results import BenchReport, BenchRun, Slo
 from pdserve.loadgen.routes import CHAT, ROUTES
-from pdserve.loadgen.settings import Settings
-from pdserve.loadgen.words import Words, load_tokenizer
-from pdserve.loadgen.workload import Item, paced, rate_of
-from pdserve.request import Address
-from pdserve.terminal import number
+from pdserve.loadgen.settings import BenchSettings
+from pdserve.loadgen.workload import BenchRequest, paced, rate_of
+from pdserve.system import cluster_key
+from pdserve.system.terminal import format_number
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +46,11 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-async def benchmark(settings: Settings, dataset: Dataset) -> Report:
+async def benchmark(settings: BenchSettings, dataset: Dataset) -> BenchReport:
     """Saves after each run, so that an interrupted sweep keeps what it has."""
     if settings.output_file is not None:
         results.check_writable(Path(settings.output_file))
-    target = Target(
+    target = BenchTarget(
         (settings.base_url or f"http://{Address(settings.host, settings.port)}").removesuffix("/v1"),
         ROUTES[settings.backend],
         api_key=settings.api_key,
@@ -58,24 +59,24 @@ async def benchmark(settings: Settings, dataset: Dataset) -> Report:
         extra=settings.extra_request_body or {},
         timeout=settings.request_timeout,
     )
-    async with Client.of(target) as client:
+    async with BenchClient.open(target) as client:
         client.target = dataclasses.replace(target, model=settings.model or await _first_model(client))
         return await _Benchmark(client, settings, dataset).measure()
 
 
 class _Benchmark:
-    def __init__(self, client: Client, settings: Settings, dataset: Dataset) -> None:
+    def __init__(self, client: BenchClient, settings: BenchSettings, dataset: Dataset) -> None:
         self._client, self._settings, self._dataset = client, settings, dataset
         keys = cluster_key.read_keys(settings.cluster_key_file) if settings.cluster_key_file else ()
-        self._proof = {cluster_key.HEADER: cluster_key.proofs(keys)} if keys else {}
-        if name := settings.tokenizer or (client.target.model if dataset.dataset_name in OF_TEXT else None):
+        self._proof = {cluster_key.HEADER: cluster_key.header_value(keys)} if keys else {}
+        if name := settings.tokenizer or (client.target.model if dataset.dataset_name in TEXT_DATASETS else None):
             tokenizer = load_tokenizer(name)
-            self._words = Words.of(tokenizer)
+            self._words = PromptMaker.from_tokenizer(tokenizer)
             self._items = dataset.items(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
         else:
-            self._words, self._items = Words.common(), dataset.items()
+            self._words, self._items = PromptMaker.from_common_words(), dataset.items()
 
-    async def measure(self) -> Report:
+    async def measure(self) -> BenchReport:
         settings, report = self._settings, self._report()
         own = self._dataset.dataset_name == "mooncake" or settings.sweep
         rate = settings.request_rate or (rate_of(self._items) if own else None) or math.inf
@@ -92,21 +93,21 @@ class _Benchmark:
             if not settings.sweep:
                 return report
             met = 100 * run.summary["slo_attainment"]
-            log.info("at %s requests a second, %.0f%% met the limits", number(rate), met)
+            log.info("at %s requests a second, %.0f%% met the limits", format_number(rate), met)
             if (following := sweep.next_rate(report.runs)) is None:
                 return report
             rate = following
 
-    def _report(self) -> Report:
+    def _report(self) -> BenchReport:
         settings, target = self._settings, self._client.target
         given = dataclasses.asdict(settings) | dataclasses.asdict(self._dataset)
         kept = {name: value for name, value in given.items() if name not in ("api_key", "host", "port")}
-        return Report(
+        return BenchReport(
             label=settings.label or Path(settings.output_file or "run").stem,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             pdserve=__version__,
             settings=kept | {"base_url": target.url, "model": target.model},
-            limits=Limits(settings.slo_ttft_ms, settings.slo_tpot_ms),
+            limits=Slo(settings.slo_ttft_ms, settings.slo_tpot_ms),
             runs=[],
         )
 
@@ -118,18 +119,18 @@ class _Benchmark:
             if all(sample.error for sample in run.requests):
                 raise StartupError(f"the warm-up at {self._client.target.url} failed with {run.requests[0].error}")
 
-    async def _run(self, items: list[Item], limits: Limits) -> Run:
-        settings, client, tally = self._settings, self._client, Tally()
+    async def _run(self, items: list[BenchRequest], limits: Slo) -> BenchRun:
+        settings, client, tally = self._settings, self._client, RunProgress()
         if settings.flush_cache:
             await client.call("POST", f"{client.target.url}/flush_cache?timeout={FLUSH_SECONDS}", self._proof)
-        async with self._profiling(), showing(tally, len(items)):
+        async with self._profiling(), show_progress(tally, len(items)):
             prompts = self._prompts(salted=not settings.flush_cache)
             run = await client.run(items, prompts, settings.max_concurrency, tally)
-        run.summary = run.figures(limits)
+        run.summary = run.summarize(limits)
         self._warn(items, run, tally)
         return run
 
-    def _prompts(self, *, salted: bool) -> Callable[[Item], str | list[int]]:
+    def _prompts(self, *, salted: bool) -> Callable[[BenchRequest], str | list[int]]:
         ids = partial(self._words.prompt, seed=self._dataset.seed, salt=secrets.randbits(63) if salted else None)
         return ids if self._settings.tokenize_prompt else lambda item: self._words.text(ids(item))
 
@@ -149,12 +150,15 @@ class _Benchmark:
         except StartupError as error:
             log.warning("%s", error)
 
-    def _warn(self, items: list[Item], run: Run, tally: Tally) -> None:
+    def _warn(self, items: list[BenchRequest], run: BenchRun, tally: RunProgress) -> None:
         """Of whatever makes the figures mean less than they seem to."""
         for error, count in Counter(sample.error for sample in run.requests if sample.error).most_common(5):
             log.warning("%d failed with %s", count, error)
-        if tally.late > LATE_SECONDS:
-            log.warning("this process sent a request %.2f s late, which counts as latency. Give it a core.", tally.late)
+        if tally.max_send_delay > LATE_SECONDS:
+            log.warning(
+                "this process sent a request %.2f s late, which counts as latency. Give it a core.",
+                tally.max_send_delay,
+            )
         done = [item for item, sample in zip(items, run.requests, strict=True) if sample.error is None]
         meant, counted = sum(item.input_tokens for item in done), run.summary["total_input_tokens"]
         added = TEMPLATE_TOKENS if self._client.target.route is CHAT else MARK_TOKENS
@@ -165,7 +169,7 @@ class _Benchmark:
             log.warning("the answers had %d tokens, not %d. Does the server know ignore_eos?", counted, meant)
 
 
-async def _first_model(client: Client) -> str:
+async def _first_model(client: BenchClient) -> str:
     url = f"{client.target.url}/v1/models"
     try:
         return msgspec.json.decode(await client.call("GET", url), type=_Models).data[0].id

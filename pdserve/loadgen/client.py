@@ -12,10 +12,10 @@ import aiohttp
 import msgspec
 
 from pdserve.errors import StartupError, one_line
-from pdserve.loadgen.results import Run, Sample
-from pdserve.loadgen.routes import Ask, Counts, Route
-from pdserve.loadgen.workload import Item, rate_of
-from pdserve.terminal import printable
+from pdserve.loadgen.results import BenchRun, RequestTiming
+from pdserve.loadgen.routes import BenchRoute, BodyParams, TokenCounts
+from pdserve.loadgen.workload import BenchRequest, rate_of
+from pdserve.system.terminal import printable
 
 CALL_SECONDS = 60
 MOST_EVENT_BYTES, MOST_ERROR_BYTES = 64 << 20, 4096
@@ -27,9 +27,9 @@ class _FailedError(Exception):
 
 
 @dataclass(frozen=True)
-class Target:
+class BenchTarget:
     url: str
-    route: Route
+    route: BenchRoute
     model: str = ""
     api_key: str | None = field(default=None, repr=False)
     stream: bool = True
@@ -39,29 +39,29 @@ class Target:
 
     def body(self, prompt: str | list[int], tokens: int) -> bytes:
         """An extra field that is an object, such as `sampling_params`, is merged into ours."""
-        body = self.route.body(Ask(self.model, prompt, tokens, self.stream, self.ignore_eos))
+        body = self.route.make_body(BodyParams(self.model, prompt, tokens, self.stream, self.ignore_eos))
         for name, value in self.extra.items():
             body[name] = body[name] | value if isinstance(body.get(name), dict) and isinstance(value, dict) else value
         return msgspec.json.encode(body)
 
 
 @dataclass
-class Tally:
+class RunProgress:
     """Of a run so far."""
 
     sent: int = 0
     ended: int = 0
     failed: int = 0
-    late: float = 0.0  # the longest that this process itself kept a request waiting
+    max_send_delay: float = 0.0  # the longest that this process itself kept a request waiting
 
 
-class Client:
-    def __init__(self, session: aiohttp.ClientSession, target: Target) -> None:
+class BenchClient:
+    def __init__(self, session: aiohttp.ClientSession, target: BenchTarget) -> None:
         self._session, self.target = session, target
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def of(cls, target: Target, more: Mapping[str, str] | None = None) -> AsyncIterator["Client"]:
+    async def open(cls, target: BenchTarget, more: Mapping[str, str] | None = None) -> AsyncIterator["BenchClient"]:
         headers = {"content-type": "application/json", "accept-encoding": "identity", **(more or {})}
         headers |= {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
         # A kept connection that the server closes at the wrong moment would count as its failure.
@@ -85,17 +85,17 @@ class Client:
 
     async def run(
         self,
-        items: list[Item],
-        prompt: Callable[[Item], str | list[int]],
+        items: list[BenchRequest],
+        prompt: Callable[[BenchRequest], str | list[int]],
         most: int | None = None,
-        tally: Tally | None = None,
-    ) -> Run:
+        tally: RunProgress | None = None,
+    ) -> BenchRun:
         """A request's times count from when it was due, so a wait for one of `most` places is not hidden.
 
         Where all are due at once, they count from when each is sent.
         """
-        rate, tally, places = rate_of(items), tally or Tally(), asyncio.Semaphore(most or len(items))
-        samples: list[Sample] = []
+        rate, tally, places = rate_of(items), tally or RunProgress(), asyncio.Semaphore(most or len(items))
+        samples: list[RequestTiming] = []
         began = 0.0
         async with asyncio.TaskGroup() as group:
             for item in items:
@@ -105,15 +105,17 @@ class Client:
                     await asyncio.sleep(early)
                 await places.acquire()
                 now = time.perf_counter() - began
-                samples.append(sample := Sample(now if rate is None else item.due))
+                samples.append(sample := RequestTiming(now if rate is None else item.due))
                 tally.sent += 1
-                tally.late = max(tally.late, 0 if most else now - sample.start)
+                tally.max_send_delay = max(tally.max_send_delay, 0 if most else now - sample.start)
                 task = group.create_task(self._measure(item, body, sample, began + sample.start, tally))
                 task.add_done_callback(lambda _: places.release())
                 await asyncio.sleep(0)  # it goes out before the next is made
-        return Run(rate, max(sample.start + sample.end for sample in samples), samples)
+        return BenchRun(rate, max(sample.start + sample.end for sample in samples), samples)
 
-    async def _measure(self, item: Item, body: bytes, sample: Sample, start: float, tally: Tally) -> None:
+    async def _measure(
+        self, item: BenchRequest, body: bytes, sample: RequestTiming, start: float, tally: RunProgress
+    ) -> None:
         target = self.target
         try:
             url = target.url + target.route.path
@@ -139,15 +141,15 @@ class Client:
         tally.ended += 1
         tally.failed += sample.error is not None
 
-    async def _listen(self, response: aiohttp.ClientResponse) -> tuple[list[float], Counts]:
+    async def _listen(self, response: aiohttp.ClientResponse) -> tuple[list[float], TokenCounts]:
         """When each token came, and the server's last counts."""
-        times, counts, finished = list[float](), Counts(), False
+        times, counts, finished = list[float](), TokenCounts(), False
         async for now, data in _events(response) if self.target.stream else _whole(response):
-            heard = self.target.route.read(data)
+            heard = self.target.route.parse_event(data)
             if heard.error:
                 raise _FailedError(_message(heard.error))
             # A last event of /generate may only repeat the count.
-            if heard.token and not (heard.finished and heard.counts and _repeats(heard.counts, counts)):
+            if heard.has_token and not (heard.finished and heard.counts and _repeats(heard.counts, counts)):
                 times.append(now)
             counts, finished = heard.counts or counts, finished or heard.finished
         if not finished:
@@ -155,7 +157,7 @@ class Client:
         return times, counts
 
 
-def _repeats(new: Counts, old: Counts) -> bool:
+def _repeats(new: TokenCounts, old: TokenCounts) -> bool:
     return new.completion_tokens is not None and new.completion_tokens == old.completion_tokens
 
 

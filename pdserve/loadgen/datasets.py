@@ -13,14 +13,14 @@ import msgspec
 from pdserve.config import flag
 from pdserve.errors import StartupError
 from pdserve.loadgen.records import bad_line, records
-from pdserve.loadgen.workload import Drawn, Item, poisson
+from pdserve.loadgen.workload import BenchRequest, RandomTokens, poisson
 
 log = logging.getLogger(__name__)
 
 NAMES = ("random-ids", "random", "sharegpt", "generated-shared-prefix", "mooncake")
-OF_TEXT = ("random", "sharegpt")
+TEXT_DATASETS = ("random", "sharegpt")
 BLOCK_TOKENS = 512  # that one hash of a trace stands for
-MOST_TOKENS = 1 << 24
+MAX_TOKENS = 1 << 24
 ALL, RANDOM, PREFIX = " ".join(NAMES), "random random-ids", "generated-shared-prefix"
 
 Encode = Callable[[str], list[int]]
@@ -54,7 +54,7 @@ class Dataset:
     length_scale: float = flag(1.0, "factor", "multiplies a trace's lengths", scope="mooncake")
     output_scale: float | None = flag(None, "factor", "the same for answers alone", scope="mooncake")
 
-    def items(self, encode: Encode | None = None) -> list[Item]:
+    def items(self, encode: Encode | None = None) -> list[BenchRequest]:
         """A trace has its own times, and the others come at about one a second. `OF_TEXT` need `encode`."""
         if self.dataset_name == "mooncake":
             items = self._trace()
@@ -70,29 +70,29 @@ class Dataset:
             log.warning("%s has only %d requests that can be used", self.dataset_path, len(items))
         return items
 
-    def _random(self, chance: Random, encode: Encode | None) -> Iterator[Item]:
+    def _random(self, chance: Random, encode: Encode | None) -> Iterator[BenchRequest]:
         def length(longest: int) -> int:
             return chance.randint(max(1, int(longest * self.random_range_ratio)), longest)
 
         lengths = [(length(self.random_input_len), length(self.random_output_len)) for _ in range(self.num_prompts)]
         if self.dataset_name == "random-ids":
-            return (Item((Drawn(key, prompt),), answer) for key, (prompt, answer) in enumerate(lengths))
+            return (BenchRequest((RandomTokens(key, prompt),), answer) for key, (prompt, answer) in enumerate(lengths))
         texts = (question for question, _ in self._conversations(chance, encode))
         return (
-            Item((list(islice(cycle(text), prompt)),), answer)
+            BenchRequest((list(islice(cycle(text), prompt)),), answer)
             for text, (prompt, answer) in zip(texts, lengths, strict=False)
         )
 
-    def _sharegpt(self, chance: Random, encode: Encode | None) -> Iterator[Item]:
+    def _sharegpt(self, chance: Random, encode: Encode | None) -> Iterator[BenchRequest]:
         for question, recorded in self._conversations(chance, encode):
             answer = self.sharegpt_output_len or len(recorded)
-            if len(question) + answer <= (self.sharegpt_context_len or MOST_TOKENS):
-                yield Item((question,), answer)
+            if len(question) + answer <= (self.sharegpt_context_len or MAX_TOKENS):
+                yield BenchRequest((question,), answer)
 
     def _conversations(self, chance: Random, encode: Encode | None) -> Iterator[tuple[list[int], list[int]]]:
         """The first two turns of each after any system prompt, in a random order."""
         assert encode is not None
-        chats = (chat.turns for _, chat in records(self._path, _Chat))
+        chats = (chat.turns for _, chat in records(self._path, _ShareGptRecord))
         spoken = ([turn.value for turn in turns if turn.speaker != "system"][:2] for turns in chats)
         pairs = [pair for pair in spoken if len(pair) == 2]
         chance.shuffle(pairs)
@@ -101,41 +101,46 @@ class Dataset:
             if min(len(question), len(answer)) >= 2:
                 yield question, answer
 
-    def _shared_prefixes(self, chance: Random) -> list[Item]:
+    def _shared_prefixes(self, chance: Random) -> list[BenchRequest]:
         groups, count = self.gsp_num_groups, self.gsp_num_groups * self.gsp_prompts_per_group
-        if count > MOST_TOKENS:
-            raise StartupError(f"--gsp-num-groups times --gsp-prompts-per-group is over {MOST_TOKENS:,}")
+        if count > MAX_TOKENS:
+            raise StartupError(f"--gsp-num-groups times --gsp-prompts-per-group is over {MAX_TOKENS:,}")
         return [
-            Item(
-                (Drawn(index % groups, self.gsp_system_prompt_len), Drawn(groups + index, self.gsp_question_len)),
+            BenchRequest(
+                (
+                    RandomTokens(index % groups, self.gsp_system_prompt_len),
+                    RandomTokens(groups + index, self.gsp_question_len),
+                ),
                 self.gsp_output_len,
             )
             for index in chance.sample(range(count), count)
         ]
 
-    def _trace(self) -> list[Item]:
+    def _trace(self) -> list[BenchRequest]:
         rows = []
-        for line, row in records(self._path, _Traced):
+        for line, row in records(self._path, _TraceRecord):
             if len(row.hash_ids) < row.input_length // BLOCK_TOKENS:
                 problem = (
                     f"{row.input_length} tokens need a hash for each {BLOCK_TOKENS}, not {len(row.hash_ids)} in all"
                 )
                 raise bad_line(self._path, line, problem)
-            if max(row.input_length * self.length_scale, row.output_length * self._output_scale) > MOST_TOKENS:
-                raise bad_line(self._path, line, f"a length is over {MOST_TOKENS:,} tokens")
+            if max(row.input_length * self.length_scale, row.output_length * self._output_scale) > MAX_TOKENS:
+                raise bad_line(self._path, line, f"a length is over {MAX_TOKENS:,} tokens")
             rows.append(row)
         rows = sorted(rows, key=lambda row: row.timestamp)[: self.num_prompts]
         return [self._replayed(row, index, rows[0].timestamp) for index, row in enumerate(rows)]
 
-    def _replayed(self, row: "_Traced", index: int, start: float) -> Item:
+    def _replayed(self, row: "_TraceRecord", index: int, start: float) -> BenchRequest:
         """Blocks end at the same places in every prompt, so what was shared still is, at any scale."""
         total, parts, done = max(1, round(row.input_length * self.length_scale)), [], 0
         for number, key in enumerate([*row.hash_ids, -1 - index], 1):  # a last, partial block may have no hash
             if (end := min(total, round(number * BLOCK_TOKENS * self.length_scale))) > done:
-                parts.append(Drawn(key, end - done))
+                parts.append(RandomTokens(key, end - done))
                 done = end
         answer = max(1, round(row.output_length * self._output_scale))
-        return Item(tuple(parts) or (Drawn(-1 - index, 1),), answer, (row.timestamp - start) / 1000 * self.time_scale)
+        return BenchRequest(
+            tuple(parts) or (RandomTokens(-1 - index, 1),), answer, (row.timestamp - start) / 1000 * self.time_scale
+        )
 
     @property
     def _output_scale(self) -> float:
@@ -149,25 +154,25 @@ class Dataset:
         return Path(self.dataset_path).expanduser()
 
 
-class _Turn(msgspec.Struct, rename={"speaker": "from"}):
+class _ShareGptTurn(msgspec.Struct, rename={"speaker": "from"}):
     value: str
     speaker: str = ""
 
 
-class _Chat(msgspec.Struct):
-    conversations: list[_Turn] | None = None
-    conversation: list[_Turn] | None = None
+class _ShareGptRecord(msgspec.Struct):
+    conversations: list[_ShareGptTurn] | None = None
+    conversation: list[_ShareGptTurn] | None = None
 
     def __post_init__(self) -> None:
         if self.conversations is None and self.conversation is None:
             raise ValueError("it has no `conversations`. For a trace, pass --dataset-name mooncake.")
 
     @property
-    def turns(self) -> list[_Turn]:
+    def turns(self) -> list[_ShareGptTurn]:
         return self.conversations or self.conversation or []
 
 
-class _Traced(msgspec.Struct):
+class _TraceRecord(msgspec.Struct):
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e18)]
     input_length: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]

@@ -13,18 +13,18 @@ import msgspec
 import torch
 
 from pdserve.config import WorkerConfig
+from pdserve.engine.offline import OfflineEngine
 from pdserve.errors import StartupError
-from pdserve.models.config import read_config
-from pdserve.models.files import locate
-from pdserve.protocol import Cancel, Hold
-from pdserve.request import Failed, Output, Request
+from pdserve.ipc.messages import Cancel, Pause
+from pdserve.ipc.request import EngineRequest, RequestFailed, TokenOutput
+from pdserve.models.loading.config import read_config
+from pdserve.models.loading.files import locate_model
 from pdserve.sampling.params import SamplingParams
-from pdserve.worker.engine import Engine
 
 SPARE_TOKENS = 3  # so that the last timed step, and one that overlaps it, end no sequence
 
 
-class Timing(msgspec.Struct):
+class BatchTiming(msgspec.Struct):
     batch_size: int
     input_len: int
     prefill: float  # seconds, until every prompt has its first token
@@ -42,22 +42,22 @@ class Timing(msgspec.Struct):
 
 class OneBatch:
     def __init__(self, config: WorkerConfig) -> None:
-        folder = locate(config.model, config.revision, weights=config.load_format != "dummy")
-        self.engine = Engine(config, folder, read_config(folder))
+        folder = locate_model(config.model, config.revision, weights=config.load_format != "dummy")
+        self.engine = OfflineEngine(config, folder, read_config(folder))
         self._ids = itertools.count()
 
-    def time(self, batch: int, length: int, steps: int, params: SamplingParams) -> Timing:
+    def time(self, batch: int, length: int, steps: int, params: SamplingParams) -> BatchTiming:
         kernels = self.engine.model.decoder.kernels
         with self._requests(batch, length, steps, params) as requests:
             began = time.perf_counter()
             self._prefill(requests)
-            times, before = [time.perf_counter()], kernels.seconds
+            times, before = [time.perf_counter()], kernels.kernel_seconds
             for _ in range(steps):
                 self._step()
                 times.append(time.perf_counter())
-        timed = steps and before is not None and kernels.seconds is not None
-        outside = 1 - ((kernels.seconds or 0) - (before or 0)) / (times[-1] - times[0]) if timed else None
-        return Timing(batch, length, times[0] - began, [b - a for a, b in itertools.pairwise(times)], outside)
+        timed = steps and before is not None and kernels.kernel_seconds is not None
+        outside = 1 - ((kernels.kernel_seconds or 0) - (before or 0)) / (times[-1] - times[0]) if timed else None
+        return BatchTiming(batch, length, times[0] - began, [b - a for a, b in itertools.pairwise(times)], outside)
 
     def profile(
         self, batch: int, length: int, steps: int, params: SamplingParams, folder: Path
@@ -84,39 +84,39 @@ class OneBatch:
                 seconds[row.key] += (row.self_device_time_total if on_gpu else row.self_cpu_time_total) / 1e6
 
     @contextlib.contextmanager
-    def _requests(self, batch: int, length: int, steps: int, params: SamplingParams) -> Iterator[list[Request]]:
+    def _requests(self, batch: int, length: int, steps: int, params: SamplingParams) -> Iterator[list[EngineRequest]]:
         """Of prompts that are new each time, and so never cached."""
         core, decoder = self.engine.core, self.engine.model.decoder
         if length + steps + SPARE_TOKENS > decoder.max_positions:
             most = decoder.max_positions - SPARE_TOKENS
             raise StartupError(f"--input-len and --output-len together may be at most {most:,} for this model")
         params = msgspec.structs.replace(params, max_new_tokens=steps + SPARE_TOKENS)
-        prompts = (random.choices(range(decoder.vocab), k=length) for _ in range(batch))
-        requests = [Request(number := next(self._ids), prompt, params, number) for prompt in prompts]
+        prompts = (random.choices(range(decoder.vocab_size), k=length) for _ in range(batch))
+        requests = [EngineRequest(number := next(self._ids), prompt, params, number) for prompt in prompts]
         yield requests
         for request in requests:
-            core.command(Cancel(request.id), 0.0)
+            core.handle_command(Cancel(request.id), 0.0)
         while self.engine.step() is not None:
             pass
-        core.settle(0.0)
+        core.drain_actions(0.0)
 
-    def _prefill(self, requests: list[Request]) -> None:
+    def _prefill(self, requests: list[EngineRequest]) -> None:
         """Each is held after its first token, so that all decode together from the same length."""
         core, holds = self.engine.core, dict[int, int]()
         for request in requests:
-            core.command(request, 0.0)
+            core.handle_command(request, 0.0)
         while len(holds) < len(requests):
             for output in self._step():
-                if output.request not in holds:
-                    holds[output.request] = next(self._ids)
-                    core.command(Hold(holds[output.request], [output.request]), 0.0)
+                if output.request_id not in holds:
+                    holds[output.request_id] = next(self._ids)
+                    core.handle_command(Pause(holds[output.request_id], [output.request_id]), 0.0)
         for hold in holds.values():
-            core.command(Cancel(hold), 0.0)
+            core.handle_command(Cancel(hold), 0.0)
 
-    def _step(self) -> list[Output]:
+    def _step(self) -> list[TokenOutput]:
         if (actions := self.engine.step()) is None:
             raise StartupError("this batch does not fit in the pool")
         for action in actions:
-            if isinstance(action, Failed):
+            if isinstance(action, RequestFailed):
                 raise StartupError(action.failure.message)
-        return [action for action in actions if isinstance(action, Output)]
+        return [action for action in actions if isinstance(action, TokenOutput)]

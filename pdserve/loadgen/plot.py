@@ -12,15 +12,15 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from pdserve.errors import StartupError
-from pdserve.loadgen.results import Report
+from pdserve.loadgen.results import BenchReport
 from pdserve.loadgen.tables import by_rate
-from pdserve.terminal import printable
+from pdserve.system.terminal import printable
 
 FORMATS = (".png", ".svg", ".pdf")
 TITLES = {"ttft": "Time to the first token, ms", "tpot": "Time per further token, ms"}
 
 
-def draw(reports: list[Report], path: Path) -> None:
+def draw(reports: list[BenchReport], path: Path) -> None:
     with saved(Figure(figsize=(12, 4), layout="constrained"), path) as figure:
         against_load(figure, reports)
 
@@ -35,7 +35,7 @@ def saved(figure: Figure, path: Path) -> Iterator[Figure]:
             raise StartupError(f"cannot write {path}: {error.strerror}") from error
 
 
-def against_load(figure: Figure | SubFigure, reports: list[Report]) -> None:
+def against_load(figure: Figure | SubFigure, reports: list[BenchReport]) -> None:
     *latencies, goodput = figure.subplots(1, 3, sharex=True)
     for axes, name in zip(latencies, TITLES, strict=True):
         _latency(axes, name, reports)
@@ -49,7 +49,7 @@ def against_load(figure: Figure | SubFigure, reports: list[Report]) -> None:
     figure.legend([*lines, *keys], labels, loc="outside lower center", ncols=min(len(labels), 5), frameon=False)
 
 
-def _latency(axes: Axes, name: str, reports: list[Report]) -> None:
+def _latency(axes: Axes, name: str, reports: list[BenchReport]) -> None:
     for index, report in enumerate(reports):
         _line(axes, report, f"median_{name}_ms", color=f"C{index}")
         _line(axes, report, f"p90_{name}_ms", color=f"C{index}", style="--")
@@ -64,7 +64,7 @@ def _latency(axes: Axes, name: str, reports: list[Report]) -> None:
         axes.yaxis.set_minor_formatter(NullFormatter())
 
 
-def _line(axes: Axes, report: Report, figure: str, color: str, style: str = "-") -> Line2D:
+def _line(axes: Axes, report: BenchReport, figure: str, color: str, style: str = "-") -> Line2D:
     """A run whose requests were all due at once stands at the rate at which they were answered."""
     points = [
         (run.request_rate or run.summary["request_throughput"], run.summary.get(figure, math.nan))

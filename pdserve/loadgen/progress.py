@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from pdserve.loadgen.client import Tally
+from pdserve.loadgen.client import RunProgress
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ BAR_SECONDS, LINE_SECONDS = 0.5, 10.0
 
 
 @contextlib.asynccontextmanager
-async def showing(tally: Tally, total: int) -> AsyncIterator[None]:
+async def show_progress(tally: RunProgress, total: int) -> AsyncIterator[None]:
     async def show() -> None:
         task = bar.add_task("", total=total)
         while True:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from pdserve.errors import StartupError
-from pdserve.models.files import read_text
+from pdserve.models.loading.files import read_text
 
 FORMAT = 1
 PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99}
@@ -16,7 +16,7 @@ PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99}
 Stored = TypeVar("Stored")
 
 
-class Sample(msgspec.Struct, omit_defaults=True):
+class RequestTiming(msgspec.Struct, omit_defaults=True):
     """One request. Its times are in seconds from `start`, which is from the start of its run."""
 
     start: float
@@ -35,22 +35,22 @@ class Sample(msgspec.Struct, omit_defaults=True):
         return (self.end - self.first_token) / (self.output_tokens - 1)
 
 
-class Limits(msgspec.Struct, frozen=True):
+class Slo(msgspec.Struct, frozen=True):
     ttft_ms: float | None = None
     tpot_ms: float | None = None
 
-    def met_by(self, sample: Sample) -> bool:
+    def met_by(self, sample: RequestTiming) -> bool:
         pairs = (sample.first_token, self.ttft_ms), (sample.per_token, self.tpot_ms)
         return sample.error is None and all(ms is None or (seconds or 0) * 1000 <= ms for seconds, ms in pairs)
 
 
-class Run(msgspec.Struct):
+class BenchRun(msgspec.Struct):
     request_rate: float | None  # None where all were due at once
     duration: float
-    requests: list[Sample]
+    requests: list[RequestTiming]
     summary: dict[str, float] = {}
 
-    def figures(self, limits: Limits) -> dict[str, float]:
+    def summarize(self, limits: Slo) -> dict[str, float]:
         """Under the names that SGLang's benchmark has for them. A latency that no request has is left out."""
         done, seconds = [sample for sample in self.requests if sample.error is None], self.duration
         good = sum(map(limits.met_by, done))
@@ -84,14 +84,14 @@ class Run(msgspec.Struct):
         return figures
 
 
-class Report(msgspec.Struct, kw_only=True):
+class BenchReport(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     label: str
     created: str
     pdserve: str  # the version that measured
     settings: dict[str, Any]
-    limits: Limits
-    runs: list[Run]
+    limits: Slo
+    runs: list[BenchRun]
     highest_rate: float | None = None  # that a sweep found within the limits
 
 
@@ -126,8 +126,8 @@ def read_versioned(path: Path, kind: type[Stored], newest: int, what: str) -> St
         raise StartupError(f"{path} is not {what}: {error}") from error
 
 
-def load(path: Path) -> Report:
-    report = read_versioned(path, Report, FORMAT, "an --output-file of `pdserve bench`")
+def load(path: Path) -> BenchReport:
+    report = read_versioned(path, BenchReport, FORMAT, "an --output-file of `pdserve bench`")
     if not (report.runs and all(run.requests and run.duration > 0 for run in report.runs)):
         raise StartupError(f"{path} holds no run, or an empty one")
     return report

@@ -10,7 +10,7 @@ BACKENDS = ("openai", "openai-chat", "sglang", "sglang-oai", "sglang-oai-chat")
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchSettings:
     backend: str = flag(
         "openai", BACKENDS, "the route: /v1/completions, /v1/chat/completions or, for sglang, /generate"
     )

@@ -2,14 +2,14 @@
 
 import math
 
-from pdserve.loadgen.results import Limits, Report, Run
-from pdserve.terminal import number, table
+from pdserve.loadgen.results import BenchReport, BenchRun, Slo
+from pdserve.system.terminal import format_number, print_table
 
 LATENCIES = {"ttft": "First token", "tpot": "Each further token", "itl": "Gap between tokens", "e2e_latency": "Request"}
 KINDS = {"mean": "Mean", "median": "Median", "p90": "90%", "p99": "99%", "max": "Longest"}
 
 
-def show_run(run: Run, limits: Limits) -> None:
+def show_run(run: BenchRun, limits: Slo) -> None:
     figures = run.summary
     cached = f" ({figures['total_cached_tokens']:,} cached)" if "total_cached_tokens" in figures else ""
     print(
@@ -17,36 +17,45 @@ def show_run(run: Run, limits: Limits) -> None:
         f"with {figures['concurrency']:,.1f} open on average."
     )
     rows = [
-        ["Requests", f"{figures['completed']:,}", number(figures["request_throughput"])],
-        ["Prompt tokens", f"{figures['total_input_tokens']:,}{cached}", number(figures["input_throughput"])],
-        ["Answer tokens", f"{figures['total_output_tokens']:,}", number(figures["output_throughput"])],
+        ["Requests", f"{figures['completed']:,}", format_number(figures["request_throughput"])],
+        ["Prompt tokens", f"{figures['total_input_tokens']:,}{cached}", format_number(figures["input_throughput"])],
+        ["Answer tokens", f"{figures['total_output_tokens']:,}", format_number(figures["output_throughput"])],
     ]
-    if limits != Limits():
+    if limits != Slo():
         rows.append(
-            ["Goodput: requests within the limits", f"{figures['slo_attainment']:.1%}", number(figures["goodput"])]
+            [
+                "Goodput: requests within the limits",
+                f"{figures['slo_attainment']:.1%}",
+                format_number(figures["goodput"]),
+            ]
         )
-    table("Throughput|In all|A second", rows)
+    print_table("Throughput|In all|A second", rows)
     known = (name for name in LATENCIES if f"mean_{name}_ms" in figures)
-    spreads = ([LATENCIES[name], *(number(figures[f"{kind}_{name}_ms"]) for kind in KINDS)] for name in known)
-    table("|".join(["Latency, ms", *KINDS.values()]), spreads)
+    spreads = ([LATENCIES[name], *(format_number(figures[f"{kind}_{name}_ms"]) for kind in KINDS)] for name in known)
+    print_table("|".join(["Latency, ms", *KINDS.values()]), spreads)
 
 
-def show_reports(reports: list[Report]) -> None:
+def show_reports(reports: list[BenchReport]) -> None:
     """A row for each run."""
     heads = "Run|Offered /s|Failed|Within limits|Goodput /s|Tokens /s|First token, ms|Per token, ms|99% gap, ms"
-    table(heads, (_row(report.label, run) for report in reports for run in by_rate(report)))
+    print_table(heads, (_row(report.label, run) for report in reports for run in by_rate(report)))
     print("\nThe first and each further token are given as median / 90%.")
 
 
-def by_rate(report: Report) -> list[Run]:
+def by_rate(report: BenchReport) -> list[BenchRun]:
     return sorted(report.runs, key=lambda run: run.request_rate or math.inf)
 
 
-def _row(label: str, run: Run) -> list[object]:
+def _row(label: str, run: BenchRun) -> list[object]:
     figures = run.summary
     spreads = (
-        " / ".join(number(figures.get(f"{kind}_{name}_ms")) for kind in ("median", "p90")) for name in ("ttft", "tpot")
+        " / ".join(format_number(figures.get(f"{kind}_{name}_ms")) for kind in ("median", "p90"))
+        for name in ("ttft", "tpot")
     )
-    speeds = f"{figures['slo_attainment']:.0%}", number(figures["goodput"]), number(figures["output_throughput"])
-    offered = "all at once" if run.request_rate is None else number(run.request_rate)
-    return [label, offered, figures["failed"], *speeds, *spreads, number(figures.get("p99_itl_ms"))]
+    speeds = (
+        f"{figures['slo_attainment']:.0%}",
+        format_number(figures["goodput"]),
+        format_number(figures["output_throughput"]),
+    )
+    offered = "all at once" if run.request_rate is None else format_number(run.request_rate)
+    return [label, offered, figures["failed"], *speeds, *spreads, format_number(figures.get("p99_itl_ms"))]

@@ -8,34 +8,34 @@ from typing import NamedTuple
 from pdserve.errors import StartupError
 
 
-class Drawn(NamedTuple):
+class RandomTokens(NamedTuple):
     """Random tokens. Of two with one key, the shorter is the start of the longer."""
 
     key: int
     length: int
 
 
-Part = Drawn | Sequence[int]
+PromptPart = RandomTokens | Sequence[int]
 
 
-class Item(NamedTuple):
-    parts: tuple[Part, ...]
+class BenchRequest(NamedTuple):
+    parts: tuple[PromptPart, ...]
     output_tokens: int
     due: float = 0.0  # in seconds from the start
 
     @property
     def input_tokens(self) -> int:
-        return sum(part.length if isinstance(part, Drawn) else len(part) for part in self.parts)
+        return sum(part.length if isinstance(part, RandomTokens) else len(part) for part in self.parts)
 
 
-def poisson(items: Iterable[Item], seed: int) -> list[Item]:
+def poisson(items: Iterable[BenchRequest], seed: int) -> list[BenchRequest]:
     """At about one a second."""
     chance, listed = Random(f"arrivals {seed}"), list(items)
     times = accumulate((chance.expovariate(1) for _ in listed[1:]), initial=0.0)
     return [item._replace(due=due) for item, due in zip(listed, times, strict=False)]
 
 
-def paced(items: list[Item], rate: float) -> list[Item]:
+def paced(items: list[BenchRequest], rate: float) -> list[BenchRequest]:
     """The same pattern of arrivals, stretched so that their mean rate is exactly this."""
     span, wanted = items[-1].due, (len(items) - 1) / rate
     if wanted and not span:
@@ -43,6 +43,6 @@ def paced(items: list[Item], rate: float) -> list[Item]:
     return [item._replace(due=item.due * wanted / span if span else 0.0) for item in items]
 
 
-def rate_of(items: list[Item]) -> float | None:
+def rate_of(items: list[BenchRequest]) -> float | None:
     """None if all are due at once."""
     return (len(items) - 1) / items[-1].due if items[-1].due else None

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import Norm
-from pdserve.layers.decoder import Decoder, Part, Residual
-from pdserve.layers.rope import Rope
-from pdserve.models import parts
-from pdserve.models.experts import experts, sigmoid_routing
-from pdserve.models.latent import indexer, latent_attention
-from pdserve.models.weights import Weights
+from pdserve.layers.decoder import Decoder, ResidualBlock, Sublayer
+from pdserve.layers.rope import RotaryEmbedding
+from pdserve.models.builders import dense as parts
+from pdserve.models.builders.mla import build_indexer, build_mla
+from pdserve.models.builders.moe import build_moe, sigmoid_topk_config
+from pdserve.models.builders.weights import WeightLoader
 
 
-def build(config: SimpleNamespace, weights: Weights) -> Decoder:
+def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     parts.require(config, "hidden_act", "silu", "swish")
     hidden, count = config.hidden_size, config.num_hidden_layers
     sparse, glm = config.model_type != "deepseek_v3", config.model_type == "glm_moe_dsa"
@@ -28,29 +28,39 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
         indexers = _kinds(config, "indexer_types", "full", "shared") if glm else ["full"] * count
         if indexers[0] == "shared":
             raise StartupError("indexer_types starts with a shared layer, which has no selection to share")
-    rope = Rope(weights.kernels, config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings)
+    rope = RotaryEmbedding(
+        weights.kernels, config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings
+    )
 
     def norm(name: str) -> Norm:
         return weights.norm(name, hidden, config.rms_norm_eps)
 
-    def mlps(at: str, index: int) -> tuple[Part, ...]:
+    def mlps(at: str, index: int) -> tuple[Sublayer, ...]:
         if dense[index]:
-            return (parts.mlp(weights, at, hidden, config.intermediate_size),)
+            return (parts.build_mlp(weights, at, hidden, config.intermediate_size),)
         inner, shared = config.moe_intermediate_size, config.n_shared_experts
-        routed = experts(weights, at, hidden, inner, config.n_routed_experts, sigmoid_routing(config, weights, at))
-        return (routed, parts.mlp(weights, f"{at}.shared_experts", hidden, shared * inner)) if shared else (routed,)
+        routed = build_moe(
+            weights, at, hidden, inner, config.n_routed_experts, sigmoid_topk_config(config, weights, at)
+        )
+        return (
+            (routed, parts.build_mlp(weights, f"{at}.shared_experts", hidden, shared * inner)) if shared else (routed,)
+        )
 
-    def layer(index: int) -> list[Residual]:
+    def layer(index: int) -> list[ResidualBlock]:
         at, interleaved = f"layers.{index}", sparse or bool(config.rope_interleave)
-        own = indexer(config, weights, f"{at}.self_attn.indexer", glm) if sparse and indexers[index] == "full" else None
-        attention = latent_attention(config, weights, f"{at}.self_attn", rope, interleaved, own)
+        own = (
+            build_indexer(config, weights, f"{at}.self_attn.indexer", glm)
+            if sparse and indexers[index] == "full"
+            else None
+        )
+        attention = build_mla(config, weights, f"{at}.self_attn", rope, interleaved, own)
         return [
-            Residual(norm(f"{at}.input_layernorm"), (attention,)),
-            Residual(norm(f"{at}.post_attention_layernorm"), mlps(f"{at}.mlp", index)),
+            ResidualBlock(norm(f"{at}.input_layernorm"), (attention,)),
+            ResidualBlock(norm(f"{at}.post_attention_layernorm"), mlps(f"{at}.mlp", index)),
         ]
 
-    decoder = parts.decoder(config, weights, layer, lambda: norm("norm"), rope.max_positions)
-    return replace(decoder, borrowed={at: config.index_topk for at, kind in enumerate(indexers) if kind == "shared"})
+    decoder = parts.build_decoder(config, weights, layer, lambda: norm("norm"), rope.max_positions)
+    return replace(decoder, shared_topk={at: config.index_topk for at, kind in enumerate(indexers) if kind == "shared"})
 
 
 def _kinds(config: SimpleNamespace, field: str, *known: str) -> list[str]:

@@ -4,27 +4,29 @@ from types import SimpleNamespace
 
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import Norm
-from pdserve.layers.decoder import Decoder, Residual
-from pdserve.layers.rope import Rope
-from pdserve.models import parts, recurrent
-from pdserve.models.weights import Weights
+from pdserve.layers.decoder import Decoder, ResidualBlock
+from pdserve.layers.rope import RotaryEmbedding
+from pdserve.models.builders import dense, ssm
+from pdserve.models.builders.weights import WeightLoader
 
 
-def build(config: SimpleNamespace, weights: Weights) -> Decoder:
-    parts.require(config, "hidden_act", "silu", "swish")
-    parts.require(config, "attn_layer_indices", None)
-    parts.require(config, "mamba_use_mlp", True)
+def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
+    dense.require(config, "hidden_act", "silu", "swish")
+    dense.require(config, "attn_layer_indices", None)
+    dense.require(config, "mamba_use_mlp", True)
     if (len(config.ssm_multipliers), len(config.mlp_multipliers)) != (5, 2):
         raise StartupError("ssm_multipliers must have 5 numbers, and mlp_multipliers 2")
     hidden, inner, (gate, down) = config.hidden_size, config.intermediate_size, config.mlp_multipliers
-    rope = Rope(weights.kernels, config.rope_parameters, parts.head_dim(config), config.max_position_embeddings)
+    rope = RotaryEmbedding(
+        weights.kernels, config.rope_parameters, dense.head_dim(config), config.max_position_embeddings
+    )
 
     def norm(name: str) -> Norm:
         return weights.norm(name, hidden, config.rms_norm_eps)
 
-    def layer(index: int) -> list[Residual]:
+    def layer(index: int) -> list[ResidualBlock]:
         at = f"layers.{index}"
-        mamba = recurrent.mamba(
+        mamba = ssm.build_mamba(
             config,
             weights,
             f"{at}.mamba",
@@ -37,7 +39,7 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
             scales=config.ssm_multipliers,
             out_scale=config.ssm_out_multiplier,
         )
-        attention = parts.attention(
+        attention = dense.build_attention(
             config,
             weights,
             f"{at}.self_attn",
@@ -48,11 +50,13 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
             key_scale=config.key_multiplier,
             out_scale=config.attention_out_multiplier,
         )
-        mlp = parts.mlp(weights, f"{at}.feed_forward", hidden, inner, bias=config.mlp_bias, gate_scale=gate, scale=down)
+        mlp = dense.build_mlp(
+            weights, f"{at}.feed_forward", hidden, inner, bias=config.mlp_bias, gate_scale=gate, scale=down
+        )
         return [
-            Residual(norm(f"{at}.input_layernorm"), (mamba, attention)),
-            Residual(norm(f"{at}.pre_ff_layernorm"), (mlp,)),
+            ResidualBlock(norm(f"{at}.input_layernorm"), (mamba, attention)),
+            ResidualBlock(norm(f"{at}.pre_ff_layernorm"), (mlp,)),
         ]
 
     scales = {"embedding_scale": config.embedding_multiplier, "logit_scale": config.lm_head_multiplier}
-    return parts.decoder(config, weights, layer, lambda: norm("final_layernorm"), rope.max_positions, **scales)
+    return dense.build_decoder(config, weights, layer, lambda: norm("final_layernorm"), rope.max_positions, **scales)

@@ -4,29 +4,29 @@ from types import SimpleNamespace
 
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import Activation, Norm
-from pdserve.layers.decoder import Decoder, Residual
-from pdserve.layers.rope import Rope
-from pdserve.models import parts
-from pdserve.models.weights import Weights
+from pdserve.layers.decoder import Decoder, ResidualBlock
+from pdserve.layers.rope import RotaryEmbedding
+from pdserve.models.builders import dense
+from pdserve.models.builders.weights import WeightLoader
 
 
-def build(config: SimpleNamespace, weights: Weights) -> Decoder:
+def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     if config.hidden_activation not in ("gelu_pytorch_tanh", "gelu_new"):
         raise StartupError(f"hidden_activation {config.hidden_activation!r} is not supported; gelu_pytorch_tanh is")
     hidden, dim = config.hidden_size, config.head_dim
-    windows = [parts.window(config, index) for index in range(config.num_hidden_layers)]
+    windows = [dense.sliding_window(config, index) for index in range(config.num_hidden_layers)]
     ropes = {
-        kind: Rope(weights.kernels, config.rope_parameters[kind], dim, config.max_position_embeddings)
+        kind: RotaryEmbedding(weights.kernels, config.rope_parameters[kind], dim, config.max_position_embeddings)
         for kind in set(config.layer_types)
     }
 
     def norm(name: str, width: int = hidden) -> Norm:
         return weights.norm(name, width, config.rms_norm_eps, plus=1.0)
 
-    def layer(index: int) -> list[Residual]:
+    def layer(index: int) -> list[ResidualBlock]:
         at = f"layers.{index}"
-        mlp = parts.mlp(weights, f"{at}.mlp", hidden, config.intermediate_size, Activation.GEGLU_TANH)
-        attention = parts.attention(
+        mlp = dense.build_mlp(weights, f"{at}.mlp", hidden, config.intermediate_size, Activation.GEGLU_TANH)
+        attention = dense.build_attention(
             config,
             weights,
             f"{at}.self_attn",
@@ -39,11 +39,11 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
             softcap=config.attn_logit_softcapping,
         )
         return [
-            Residual(norm(f"{at}.input_layernorm"), (attention,), norm(f"{at}.post_attention_layernorm")),
-            Residual(norm(f"{at}.pre_feedforward_layernorm"), (mlp,), norm(f"{at}.post_feedforward_layernorm")),
+            ResidualBlock(norm(f"{at}.input_layernorm"), (attention,), norm(f"{at}.post_attention_layernorm")),
+            ResidualBlock(norm(f"{at}.pre_feedforward_layernorm"), (mlp,), norm(f"{at}.post_feedforward_layernorm")),
         ]
 
     longest, cap = max(rope.max_positions for rope in ropes.values()), config.final_logit_softcapping
-    return parts.decoder(
+    return dense.build_decoder(
         config, weights, layer, lambda: norm("norm"), longest, embedding_scale=hidden**0.5, softcap=cap
     )

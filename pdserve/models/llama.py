@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import Norm
-from pdserve.layers.decoder import Decoder, Residual
-from pdserve.layers.rope import Rope
-from pdserve.models import parts
-from pdserve.models.weights import Weights
+from pdserve.layers.decoder import Decoder, ResidualBlock
+from pdserve.layers.rope import RotaryEmbedding
+from pdserve.models.builders import dense
+from pdserve.models.builders.weights import WeightLoader
 
 
-def build(config: SimpleNamespace, weights: Weights) -> Decoder:
+def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"hidden_act {config.hidden_act!r} is not supported for {config.model_type}; silu is")
     family, options = config.model_type, vars(config)
@@ -18,26 +18,26 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
         raise StartupError(f"the layer type {min(kinds)!r} is not supported for llama")
     if options.get("rope_interleaved"):
         raise StartupError("rope_interleaved is not supported")
-    hidden, eps, dim = config.hidden_size, config.rms_norm_eps, parts.head_dim(config)
+    hidden, eps, dim = config.hidden_size, config.rms_norm_eps, dense.head_dim(config)
     bias = family in ("llama", "qwen3") and config.attention_bias
     mlp_bias = family == "llama" and config.mlp_bias
-    rope = Rope(weights.kernels, config.rope_parameters, dim, config.max_position_embeddings)
+    rope = RotaryEmbedding(weights.kernels, config.rope_parameters, dim, config.max_position_embeddings)
 
     def norm(name: str, width: int = hidden) -> Norm:
         return weights.norm(name, width, eps)
 
     def window(index: int) -> int | None:
         if options.get("layer_types"):
-            return parts.window(config, index)
+            return dense.sliding_window(config, index)
         return config.sliding_window if family == "mistral" else None
 
-    def layer(index: int) -> list[Residual]:
+    def layer(index: int) -> list[ResidualBlock]:
         at = f"layers.{index}"
-        mlp = parts.mlp(weights, f"{at}.mlp", hidden, config.intermediate_size, bias=mlp_bias)
+        mlp = dense.build_mlp(weights, f"{at}.mlp", hidden, config.intermediate_size, bias=mlp_bias)
         head_norms = None
         if family == "qwen3":
             head_norms = (norm(f"{at}.self_attn.q_norm", dim), norm(f"{at}.self_attn.k_norm", dim))
-        attention = parts.attention(
+        attention = dense.build_attention(
             config,
             weights,
             f"{at}.self_attn",
@@ -48,8 +48,8 @@ def build(config: SimpleNamespace, weights: Weights) -> Decoder:
             head_norms=head_norms,
         )
         return [
-            Residual(norm(f"{at}.input_layernorm"), (attention,)),
-            Residual(norm(f"{at}.post_attention_layernorm"), (mlp,)),
+            ResidualBlock(norm(f"{at}.input_layernorm"), (attention,)),
+            ResidualBlock(norm(f"{at}.post_attention_layernorm"), (mlp,)),
         ]
 
-    return parts.decoder(config, weights, layer, lambda: norm("norm"), rope.max_positions)
+    return dense.build_decoder(config, weights, layer, lambda: norm("norm"), rope.max_positions)

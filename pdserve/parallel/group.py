@@ -11,7 +11,7 @@ from torch import Tensor
 from pdserve.errors import one_line
 from pdserve.kernels.interface import Kernels
 
-BY_HAND = ("cpu",)  # devices whose sums are sends and receives
+POINT_TO_POINT_DEVICES = ("cpu",)  # devices whose sums are sends and receives
 ONE_TRIP_BYTES = 1 << 19  # a sum that would send more takes two trips, and each member adds up only its part
 
 
@@ -20,14 +20,14 @@ class LostRankError(Exception):
 
 
 @contextmanager
-def collective() -> Iterator[None]:
+def reporting_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # gloo has no narrower kind for a connection that has closed
         raise LostRankError(one_line(error)) from error
 
 
-class Group:
+class ParallelGroup:
     """With no process group it is one rank alone, and every collective returns its input."""
 
     def __init__(self, processes: Any = None) -> None:
@@ -36,20 +36,20 @@ class Group:
         self.size: int = 1 if processes is None else processes.size()
         self._rows = [0] * self.size  # that each member gave to the last `stack`
 
-    def sum(self, kernels: Kernels, x: Tensor) -> Tensor:
+    def all_reduce(self, kernels: Kernels, x: Tensor) -> Tensor:
         """The same on every member, bit for bit. It may overwrite `x`."""
-        return x if self.size == 1 else kernels.outside(self._sum, x, *x.shape)
+        return x if self.size == 1 else kernels.host_call(self._sum, x, *x.shape)
 
-    def spread(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         """The first member's, into every member's `x`."""
         if self.size > 1:
-            with collective():
+            with reporting_lost_ranks():
                 self._processes.broadcast([x]).wait()
         return x
 
-    def join(self, kernels: Kernels, x: Tensor, width: int) -> Tensor:
+    def gather(self, kernels: Kernels, x: Tensor, width: int) -> Tensor:
         """Each member's `span` of `width` columns, side by side. Only the first member's result is whole."""
-        widths = [len(span(width, rank, self.size)) for rank in range(self.size)]
+        widths = [len(shard_range(width, rank, self.size)) for rank in range(self.size)]
 
         def join(own: Tensor) -> Tensor:
             if self.rank:
@@ -57,32 +57,32 @@ class Group:
                 return own.new_empty(len(own), width)
             return torch.cat([own, *(self._receive(rank, own, widths[rank]) for rank in range(1, self.size))], 1)
 
-        return x if self.size == 1 else kernels.outside(join, x, len(x), width)
+        return x if self.size == 1 else kernels.host_call(join, x, len(x), width)
 
-    def stack(self, kernels: Kernels, x: Tensor) -> Tensor:
+    def all_gather(self, kernels: Kernels, x: Tensor) -> Tensor:
         """The rows of all members, who may have different numbers of them, end to end."""
-        return x if self.size == 1 else kernels.outside(self._stack, x, self.size * len(x), x.shape[1])
+        return x if self.size == 1 else kernels.host_call(self._stack, x, self.size * len(x), x.shape[1])
 
-    def unstack(self, kernels: Kernels, stacked: Tensor, like: Tensor) -> Tensor:
+    def reduce_scatter(self, kernels: Kernels, stacked: Tensor, like: Tensor) -> Tensor:
         """The sum over the members of the rows that this one gave to the last `stack`, which were `like`."""
 
         def own_rows(rows: Tensor) -> Tensor:
             return self._sum(rows).narrow(0, sum(self._rows[: self.rank]), self._rows[self.rank])
 
-        return stacked if self.size == 1 else kernels.outside(own_rows, stacked, len(like), stacked.shape[1])
+        return stacked if self.size == 1 else kernels.host_call(own_rows, stacked, len(like), stacked.shape[1])
 
-    def pass_on(self, kernels: Kernels, x: Tensor) -> None:
+    def send_next(self, kernels: Kernels, x: Tensor) -> None:
         """To the next member."""
-        kernels.outside(lambda rows: self._send(rows, self.rank + 1)[:, :0], x, len(x), 0)
+        kernels.host_call(lambda rows: self._send(rows, self.rank + 1)[:, :0], x, len(x), 0)
 
-    def take_over(self, kernels: Kernels, like: Tensor, width: int) -> Tensor:
+    def recv_prev(self, kernels: Kernels, like: Tensor, width: int) -> Tensor:
         """From the member before: a row for each of `like`."""
-        return kernels.outside(lambda rows: self._receive(self.rank - 1, rows, width), like, len(like), width)
+        return kernels.host_call(lambda rows: self._receive(self.rank - 1, rows, width), like, len(like), width)
 
     def _sum(self, x: Tensor) -> Tensor:
         """On a CPU it adds in the order of the members: gloo's all-reduce is slower, and its order varies."""
         x = x.float()
-        if x.device.type not in BY_HAND:
+        if x.device.type not in POINT_TO_POINT_DEVICES:
             return self._all_reduce(x)
         whole, divided = x.view(-1), x.nbytes * (self.size - 1) > ONE_TRIP_BYTES
         parts = whole.tensor_split(self.size) if divided else [whole] * self.size
@@ -96,7 +96,7 @@ class Group:
 
     def _all_reduce(self, x: Tensor) -> Tensor:
         if x.numel():
-            with collective():
+            with reporting_lost_ranks():
                 self._processes.allreduce([x]).wait()  # it is the stream that waits
         return x
 
@@ -107,7 +107,7 @@ class Group:
         stacked = x.new_zeros(sum(self._rows), x.shape[1])
         parts = stacked.split(self._rows)
         parts[self.rank].copy_(x)
-        if x.device.type not in BY_HAND:  # an all-gather needs parts of one size
+        if x.device.type not in POINT_TO_POINT_DEVICES:  # an all-gather needs parts of one size
             return self._all_reduce(stacked)
         self._exchange([parts[self.rank]] * self.size, parts)
         return stacked
@@ -115,7 +115,7 @@ class Group:
     def _exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         """Sends each other member its entry of `outgoing`, and fills its entry of `incoming`."""
         others = [rank for rank in range(self.size) if rank != self.rank]
-        with collective():
+        with reporting_lost_ranks():
             pending = [self._processes.recv([incoming[rank]], rank, 0) for rank in others if incoming[rank].numel()]
             pending += [self._processes.send([outgoing[rank]], rank, 0) for rank in others if outgoing[rank].numel()]
             for work in pending:
@@ -123,18 +123,18 @@ class Group:
 
     def _send(self, x: Tensor, rank: int) -> Tensor:
         if x.numel():
-            with collective():
+            with reporting_lost_ranks():
                 self._processes.send([x], rank, 0).wait()
         return x
 
     def _receive(self, rank: int, like: Tensor, width: int) -> Tensor:
         x = like.new_empty(len(like), width, dtype=torch.float32)
         if x.numel():
-            with collective():
+            with reporting_lost_ranks():
                 self._processes.recv([x], rank, 0).wait()
         return x
 
 
-def span(count: int, rank: int, ranks: int) -> range:
+def shard_range(count: int, rank: int, ranks: int) -> range:
     """A rank's part of things that need not divide evenly."""
     return range(rank * count // ranks, (rank + 1) * count // ranks)

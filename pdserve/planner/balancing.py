@@ -5,40 +5,45 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from pdserve.planner.cluster import Cluster, Flight, Setting, Split
-from pdserve.planner.node import Node
-from pdserve.protocol import Cancel, Hold, Switch
-from pdserve.request import Cue, Failed, Move, Room
-from router import health
-from router.balance import READ_SECONDS, Balance, Rules
-from router.placement import Placement
-from router.policy import Role
-from router.worker import Worker
+from pdserve.ipc.messages import Cancel, Pause, SwitchRole
+from pdserve.ipc.request import MigrationEvent, MigrationSpec, RequestFailed, Room
+from pdserve.planner.cluster import ClusterSplit, SimulatedCluster, SimulatedRequest, SimulationSetup
+from pdserve.planner.simulated_worker import SimulatedWorker
+from router.autobalance.rules import READ_SECONDS, AutoBalanceSettings, RoleBalancer
+from router.policy.placement import Placement
+from router.policy.policies import Role
+from router.protocol import health
+from router.workers.worker import Worker
 
 
 @dataclass
-class _Past:
+class _WorkerHistory:
     """Of a worker."""
 
     worker: Worker
     busy: float = 0.0  # at the last reading
     switches: int = 0
     switched: float = 0.0
-    leaving: deque[Flight] = field(default_factory=deque)  # the first is on its way
+    leaving: deque[SimulatedRequest] = field(default_factory=deque)  # the first is on its way
 
 
-class Balanced(Cluster):
+class AutoBalancedCluster(SimulatedCluster):
     """A request moves whole while it is paused, where a real one is copied first. So its pause is too long here."""
 
-    def __init__(self, setting: Setting, split: Split, rules: Rules) -> None:
+    def __init__(self, setting: SimulationSetup, split: ClusterSplit, rules: AutoBalanceSettings) -> None:
         super().__init__(setting, split)
-        self._balance, self._pasts = Balance(rules), {node: _Past(worker) for worker, node in self.nodes.items()}
+        self._balance, self._pasts = (
+            RoleBalancer(rules),
+            {node: _WorkerHistory(worker) for worker, node in self.nodes.items()},
+        )
         self._holds: set[int] = set()
-        self._moves: dict[int, tuple[Node, int, Placement]] = {}  # by the receiving leg: its source, hold and heir
+        self._moves: dict[
+            int, tuple[SimulatedWorker, int, Placement]
+        ] = {}  # by the receiving leg: its source, hold and heir
         self.history: list[tuple[float, Role, int, str]] = []  # when, to which role, how many, and why
         self.clock.after(READ_SECONDS, self._read)
 
-    def cued(self, node: Node, cue: Cue | Failed) -> None:
+    def cued(self, node: SimulatedWorker, cue: MigrationEvent | RequestFailed) -> None:
         self.clock.after(0, self._follow, node, cue)
 
     def _read(self) -> None:
@@ -48,76 +53,84 @@ class Balanced(Cluster):
             for node, past in map([*self._pasts.items()].__getitem__, verdict.chosen):
                 past.worker.role, past.switches, past.switched = verdict.role, past.switches + 1, self.clock.now
                 self.placer.forget(past.worker)
-                past.worker.changed()
-                node.command(Switch(verdict.role))
+                past.worker.on_change()
+                node.handle_command(SwitchRole(verdict.role))
         self.clock.after(READ_SECONDS, self._read)
 
-    def _health(self, node: Node, past: _Past) -> health.Health:
+    def _health(self, node: SimulatedWorker, past: _WorkerHistory) -> health.HealthReport:
         node.tick()
-        load, worker, busy, past.busy = node.core.load(), past.worker, node.busy - past.busy, node.busy
-        return health.Health(
+        load, worker, busy, past.busy = node.core.load(), past.worker, node.busy_seconds - past.busy, node.busy_seconds
+        return health.HealthReport(
             role=worker.role,
             incarnation=worker.url,
             max_running=worker.max_running,
             pool_tokens=worker.pool_tokens,
-            waiting_tokens=load.waiting_tokens,
-            blocked_tokens=load.blocked_tokens,
-            running=load.requests - load.waiting,
-            pool_use=load.pool_use,
+            waiting_tokens=load.num_waiting_tokens,
+            blocked_tokens=load.num_blocked_tokens,
+            running=load.num_requests - load.num_waiting,
+            pool_use=load.pool_usage,
             prefill_rate=node.prefill_rate,
             busy=busy / READ_SECONDS,
-            seconds_per_token=node.step_seconds * (load.requests > load.waiting),
+            seconds_per_token=node.step_seconds * (load.num_requests > load.num_waiting),
             switches=past.switches,
-            switch=health.Switch(self.clock.now - past.switched, "") if past.switches else None,
+            switch=health.LastRoleSwitch(self.clock.now - past.switched, "") if past.switches else None,
         )
 
-    def _follow(self, node: Node, cue: Cue | Failed) -> None:
-        past, flight = self._pasts[node], self.flights.get(cue.request)
-        if cue.request in self._holds:
-            self._holds.remove(cue.request)
-            self._cross(node, cue.request)
-        elif cue.request in self._moves and (isinstance(cue, Failed) or cue.kind == "moved"):
-            self._arrived(cue.request, moved=isinstance(cue, Cue))
+    def _follow(self, node: SimulatedWorker, cue: MigrationEvent | RequestFailed) -> None:
+        past, flight = self._pasts[node], self.flights.get(cue.request_id)
+        if cue.request_id in self._holds:
+            self._holds.remove(cue.request_id)
+            self._cross(node, cue.request_id)
+        elif cue.request_id in self._moves and (isinstance(cue, RequestFailed) or cue.kind == "moved"):
+            self._arrived(cue.request_id, moved=isinstance(cue, MigrationEvent))
         elif flight is not None:
-            unwanted = (cue.request == flight.sender) != (past.worker.role == "prefill")
-            if flight.sample.first_token is None and (isinstance(cue, Failed) or (unwanted and cue.kind == "queued")):
+            unwanted = (cue.request_id == flight.sender) != (past.worker.role == "prefill")
+            if flight.sample.first_token is None and (
+                isinstance(cue, RequestFailed) or (unwanted and cue.kind == "queued")
+            ):
                 self.requeue(flight)
-            elif unwanted and cue.request != flight.sender and flight not in past.leaving:
+            elif unwanted and cue.request_id != flight.sender and flight not in past.leaving:
                 past.leaving.append(flight)
                 if len(past.leaving) == 1:
                     self._hold(node)
 
-    def _hold(self, node: Node) -> None:
+    def _hold(self, node: SimulatedWorker) -> None:
         if leaving := self._pasts[node].leaving:
             self._holds.add(hold := next(self.ids))
-            node.command(Hold(hold, [leaving[0].request.id]))
+            node.handle_command(Pause(hold, [leaving[0].request.id]))
 
-    def _cross(self, node: Node, hold: int) -> None:
+    def _cross(self, node: SimulatedWorker, hold: int) -> None:
         past = self._pasts[node]
         request, job = past.leaving[0].request, past.leaving[0].job
-        tokens = sum(sequence.generated for sequence in node.core.scheduler.of_request(request.id))
-        if not (tokens and past.worker.role == "prefill" and (heir := self.placer.successor(job, past.worker))):
+        tokens = sum(sequence.num_output_tokens for sequence in node.core.scheduler.sequences_of(request.id))
+        if not (tokens and past.worker.role == "prefill" and (heir := self.placer.place_migration(job, past.worker))):
             self._next(node, hold)
             return
         number = next(self.ids)
-        leg = replace(request, id=number, room=Room(node.address, number), resumed=[0] * tokens, move=Move(True))
+        leg = replace(
+            request,
+            id=number,
+            room=Room(node.address, number),
+            resumed_tokens=[0] * tokens,
+            migration=MigrationSpec(True),
+        )
         self._moves[number] = node, hold, heir
-        node.command(replace(leg, id=next(self.ids), move=Move(True, request.id), sends=True))
-        self.nodes[heir.decode].command(leg)
+        node.handle_command(replace(leg, id=next(self.ids), migration=MigrationSpec(True, request.id), is_sender=True))
+        self.nodes[heir.decode].handle_command(leg)
 
     def _arrived(self, leg: int, *, moved: bool) -> None:
         node, hold, heir = self._moves.pop(leg)
         flight = self._pasts[node].leaving[0]
         if moved:
             self.flights[leg] = self.flights.pop(flight.request.id)
-            node.command(Cancel(flight.request.id))
+            node.handle_command(Cancel(flight.request.id))
             flight.placement.close()
             flight.placement, flight.request = heir, replace(flight.request, id=leg)
         else:
             heir.close()
         self._next(node, hold)
 
-    def _next(self, node: Node, hold: int) -> None:
-        node.command(Cancel(hold))
+    def _next(self, node: SimulatedWorker, hold: int) -> None:
+        node.handle_command(Cancel(hold))
         self._pasts[node].leaving.popleft()
         self._hold(node)

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 
-class Clock:
+class SimulatedClock:
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []

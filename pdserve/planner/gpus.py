@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Gpu(NamedTuple):
+class GpuSpec(NamedTuple):
     tflops: float  # dense, in bfloat16
     memory_gb: float
     memory_gbs: float  # GB a second
@@ -11,12 +11,12 @@ class Gpu(NamedTuple):
 
 
 GPUS = {
-    "a100": Gpu(312, 80, 2039, 300),
-    "h100": Gpu(989, 80, 3350, 450),
-    "h200": Gpu(989, 141, 4800, 450),
-    "b200": Gpu(2250, 180, 8000, 900),
-    "l40s": Gpu(362, 48, 864, 32),
-    "l4": Gpu(121, 24, 300, 32),
+    "a100": GpuSpec(312, 80, 2039, 300),
+    "h100": GpuSpec(989, 80, 3350, 450),
+    "h200": GpuSpec(989, 141, 4800, 450),
+    "b200": GpuSpec(2250, 180, 8000, 900),
+    "l40s": GpuSpec(362, 48, 864, 32),
+    "l4": GpuSpec(121, 24, 300, 32),
 }
 """The first four in their SXM form."""
 

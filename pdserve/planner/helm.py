@@ -6,13 +6,13 @@ from typing import Any
 
 import yaml
 
-from pdserve.config import spelling
-from pdserve.planner.cluster import Side, Split
+from pdserve.config import flag_name
+from pdserve.planner.cluster import ClusterSplit, RolePool
 from pdserve.planner.gpus import NODE_GPUS
-from pdserve.planner.profile import Link, Profile
+from pdserve.planner.profile import HardwareProfile, LinkProfile
 from pdserve.planner.report import flags_of
-from router.balance import Rules
-from router.settings import POLICY
+from router.autobalance.rules import AutoBalanceSettings
+from router.settings import DEFAULT_POLICY
 
 FORMAT = 1
 RANK_BYTES = 1 << 30  # beside weights and pool
@@ -21,7 +21,9 @@ RESOURCES = {"cuda": "nvidia.com/gpu", "npu": "huawei.com/Ascend910"}
 ENGINES = ("mooncake", "nixl", "ascend")
 
 
-def values(profile: Profile, split: Split, link: Link, policy: str, rules: Rules | None) -> str:
+def values(
+    profile: HardwareProfile, split: ClusterSplit, link: LinkProfile, policy: str, rules: AutoBalanceSettings | None
+) -> str:
     shared = {"device": profile.device, **profile.flags}
     shared |= {"transfer_backend": link.backend} if link.backend in ENGINES else {}
     content: dict[str, Any] = {
@@ -32,7 +34,7 @@ def values(profile: Profile, split: Split, link: Link, policy: str, rules: Rules
         "prefill": {"replicas": 0} if split.prefill is None else _role(profile, split.prefill),
         "decode": _role(profile, split.decode),
     }
-    if policy != POLICY:
+    if policy != DEFAULT_POLICY:
         content["balancer"] = {"args": _words({"policy": policy})}
     if rules is not None:
         least = {"minPrefill": rules.min_prefill, "minDecode": rules.min_decode}
@@ -45,11 +47,11 @@ def values(profile: Profile, split: Split, link: Link, policy: str, rules: Rules
     return "".join(f"# {note}\n" for note in notes) + yaml.safe_dump(content, sort_keys=False)
 
 
-def _role(profile: Profile, side: Side) -> dict[str, Any]:
+def _role(profile: HardwareProfile, side: RolePool) -> dict[str, Any]:
     size, layout, flags = side.size, side.size.layout, flags_of(side)
     if profile.device == "cpu":
-        pools = sum(map(layout.nbytes, range(layout.ranks)))
-        memory = math.ceil((size.weight_bytes + pools + RANK_BYTES * layout.ranks) / 2**30)
+        pools = sum(map(layout.nbytes, range(layout.num_ranks)))
+        memory = math.ceil((size.weight_bytes + pools + RANK_BYTES * layout.num_ranks) / 2**30)
         nodes, needs = 1, {"cpu": size.devices, "memory": f"{memory}Gi"}
         full, windowed, slots = layout.pages
         own = {"max_total_tokens": (full or windowed) * layout.page_size, "max_mamba_cache_size": slots}
@@ -63,4 +65,4 @@ def _role(profile: Profile, side: Side) -> dict[str, Any]:
 
 
 def _words(flags: Mapping[str, object]) -> list[str]:
-    return [f"{spelling(name)}={value}" for name, value in flags.items()]
+    return [f"{flag_name(name)}={value}" for name, value in flags.items()]

@@ -6,14 +6,20 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pdserve.loadgen import plot
-from pdserve.loadgen.results import Report
-from pdserve.planner.profile import Profile
+from pdserve.loadgen.results import BenchReport
+from pdserve.planner.profile import HardwareProfile
 from pdserve.planner.report import describe
-from pdserve.planner.search import Finding
-from pdserve.terminal import printable
+from pdserve.planner.search import SplitResult
+from pdserve.system.terminal import printable
 
 
-def draw(profile: Profile, splits: list[Finding], together: Finding | None, loads: list[Report], path: Path) -> None:
+def draw(
+    profile: HardwareProfile,
+    splits: list[SplitResult],
+    together: SplitResult | None,
+    loads: list[BenchReport],
+    path: Path,
+) -> None:
     with plot.saved(Figure(figsize=(12, 7.5 if splits else 4), layout="constrained"), path) as figure:
         figure.suptitle(printable(f"Simulated: {profile}"))
         *above, below = figure.subfigures(1 + bool(splits), 1, squeeze=False)[:, 0]
@@ -23,7 +29,7 @@ def draw(profile: Profile, splits: list[Finding], together: Finding | None, load
             axes.plot(senders, [finding.rate for finding in splits], marker="o", label="disaggregated")
             if together is not None:
                 axes.axhline(together.rate, color="C1", label=describe(profile, together.split))
-            devices = profile.count(max(finding.split.devices for finding in splits))
+            devices = profile.format_devices(max(finding.split.devices for finding in splits))
             axes.set(title=f"Requests a second at which 90% meet the limits, on {devices}", ylim=(0, None))
             axes.set_xlabel("Prefill workers. The other devices decode.")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -13,18 +13,18 @@ from urllib.parse import urlsplit
 import msgspec
 
 from pdserve.config import WorkerConfig
-from pdserve.doctor.link import findings
+from pdserve.doctor.link_probe.client import probe_link
 from pdserve.errors import StartupError
-from pdserve.loadgen.client import Client, Target
-from pdserve.loadgen.results import Sample
+from pdserve.ipc.request import FAKE_BOOTSTRAP_HOST, Address
+from pdserve.loadgen.client import BenchClient, BenchTarget
+from pdserve.loadgen.prompts import PromptMaker
+from pdserve.loadgen.results import RequestTiming
 from pdserve.loadgen.routes import COMPLETIONS
-from pdserve.loadgen.words import Words
-from pdserve.loadgen.workload import Drawn, Item
-from pdserve.planner.costs import Reach, Timing, fit
-from pdserve.planner.profile import Link, Profile, Size, unusual_flags
-from pdserve.request import MARKER_HOST, Address
-from pdserve.state.layout import Layout
-from pdserve.terminal import printable
+from pdserve.loadgen.workload import BenchRequest, RandomTokens
+from pdserve.planner.costs import AttentionSpan, TimedSteps, fit
+from pdserve.planner.profile import HardwareProfile, LinkProfile, WorkerProfile, non_default_flags
+from pdserve.state.layout import StateLayout
+from pdserve.system.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +33,18 @@ LONG_CHUNKS = 4
 STEPS, LEAST_STEPS, MOST_STEPS = 10, 5, 640
 LONGEST = 0.1  # of the time, for one probe. No larger one of its kind follows.
 UNSTEADY = 0.2
-BLANK = {"bootstrap_host": MARKER_HOST}  # a decode worker then starts from zeroed pages
+BLANK = {"bootstrap_host": FAKE_BOOTSTRAP_HOST}  # a decode worker then starts from zeroed pages
 ALONE = {"x-pdserve-alone": "1"}  # it then prefills too
 
 
-class Facts(msgspec.Struct):
+class ProbedWorker(msgspec.Struct):
     """From /server_info."""
 
     disaggregation_mode: str
     model: str
     device: Literal["cpu", "cuda", "npu"]
     hardware: str
-    state_layout: Layout
+    state_layout: StateLayout
     threads: int
     weight_bytes: int
     context_length: int
@@ -62,14 +62,16 @@ class Facts(msgspec.Struct):
     max_mamba_cache_size: int | None
 
 
-class Probe(NamedTuple):
+class TimingProbe(NamedTuple):
     batch: int  # 0 for the prefill of one prompt
     length: int
 
 
-async def measure(workers: AsyncIterable[str], seconds: float, ours: WorkerConfig, keys: tuple[bytes, ...]) -> Profile:
+async def measure(
+    workers: AsyncIterable[str], seconds: float, ours: WorkerConfig, keys: tuple[bytes, ...]
+) -> HardwareProfile:
     """Each worker for so long. The link is that from the first to this process."""
-    sizes, links, versions = [], list[Link](), set()
+    sizes, links, versions = [], list[LinkProfile](), set()
     async for url in workers:
         facts = await _facts(url, ours.api_key)
         versions.add((facts.model, facts.revision, facts.device))
@@ -78,13 +80,13 @@ async def measure(workers: AsyncIterable[str], seconds: float, ours: WorkerConfi
     if len(versions) > 1:
         raise StartupError("these --workers differ in their model or their kind of device")
     try:
-        return Profile(
+        return HardwareProfile(
             model=facts.model,
             estimate=False,
             hardware=facts.hardware,
             device=facts.device,
             context=facts.context_length,
-            flags=unusual_flags(facts.device, msgspec.structs.asdict(facts)),
+            flags=non_default_flags(facts.device, msgspec.structs.asdict(facts)),
             sizes=sizes,
             links=links,
         )
@@ -94,18 +96,18 @@ async def measure(workers: AsyncIterable[str], seconds: float, ours: WorkerConfi
 
 async def keep_busy(url: str, api_key: str | None) -> None:
     """Has a worker prefill and decode by turns until this is cancelled. Decoding alone takes far more bandwidth."""
-    item, words, error = Item((Drawn(0, 3 * SHORT),), SHORT // 2), Words.common(), None
-    async with Client.of(Target(url, COMPLETIONS, api_key=api_key, stream=False), ALONE) as client:
+    item, words, error = BenchRequest((RandomTokens(0, 3 * SHORT),), SHORT // 2), PromptMaker.from_common_words(), None
+    async with BenchClient.open(BenchTarget(url, COMPLETIONS, api_key=api_key, stream=False), ALONE) as client:
         while not error:
             run = await client.run([item], partial(words.prompt, seed=time.time_ns(), salt=None))
             error = run.requests[0].error
     log.warning("the other cores have fallen idle, so this size will look too fast: %s", error)
 
 
-async def _links(url: str, ours: WorkerConfig, keys: tuple[bytes, ...]) -> list[Link]:
-    _, found = await findings(Address(urlsplit(url).hostname or "", urlsplit(url).port or 80), ours, keys)
+async def _links(url: str, ours: WorkerConfig, keys: tuple[bytes, ...]) -> list[LinkProfile]:
+    _, found = await probe_link(Address(urlsplit(url).hostname or "", urlsplit(url).port or 80), ours, keys)
     if links := [
-        Link(name, each.bytes_per_second, each.round_trip) for name, each in found.items() if not each.problem
+        LinkProfile(name, each.bytes_per_second, each.round_trip) for name, each in found.items() if not each.problem
     ]:
         return links
     raise StartupError(
@@ -113,10 +115,10 @@ async def _links(url: str, ours: WorkerConfig, keys: tuple[bytes, ...]) -> list[
     )
 
 
-async def _facts(url: str, api_key: str | None) -> Facts:
-    async with Client.of(Target(url, COMPLETIONS, api_key=api_key)) as client:
+async def _facts(url: str, api_key: str | None) -> ProbedWorker:
+    async with BenchClient.open(BenchTarget(url, COMPLETIONS, api_key=api_key)) as client:
         try:
-            facts = msgspec.json.decode(await client.call("GET", f"{url}/server_info"), type=Facts)
+            facts = msgspec.json.decode(await client.call("GET", f"{url}/server_info"), type=ProbedWorker)
         except msgspec.DecodeError as error:
             raise StartupError(f"{url} is not a pdserve worker: {error}") from error
     if facts.disaggregation_mode != "decode" or facts.dp_size > 1:
@@ -126,13 +128,13 @@ async def _facts(url: str, api_key: str | None) -> Facts:
     return facts
 
 
-async def _size(url: str, api_key: str | None, facts: Facts, seconds: float) -> Size:
+async def _size(url: str, api_key: str | None, facts: ProbedWorker, seconds: float) -> WorkerProfile:
     """In rounds of probes, of which the first is as large as `seconds` allow."""
-    stop, times = time.monotonic() + seconds, defaultdict[Probe, list[float]](list)
-    target = Target(url, COMPLETIONS, api_key=api_key, extra=BLANK)
-    async with Client.of(target) as blank, Client.of(target, ALONE) as alone:
+    stop, times = time.monotonic() + seconds, defaultdict[TimingProbe, list[float]](list)
+    target = BenchTarget(url, COMPLETIONS, api_key=api_key, extra=BLANK)
+    async with BenchClient.open(target) as blank, BenchClient.open(target, ALONE) as alone:
         prober = _Prober(blank, alone, facts)
-        await prober.time(Probe(0, SHORT))
+        await prober.time(TimingProbe(0, SHORT))
         for series in _series(facts):
             for probe in series:
                 began = time.monotonic()
@@ -141,12 +143,12 @@ async def _size(url: str, api_key: str | None, facts: Facts, seconds: float) -> 
                     break
         for probe in itertools.takewhile(lambda _: time.monotonic() < stop, itertools.cycle(list(times))):
             times[probe].append(await prober.time(probe))
-    reach, chunk = Reach(facts.state_layout.components), min(facts.chunked_prefill_size, facts.max_total_tokens)
+    reach, chunk = AttentionSpan(facts.state_layout.components), min(facts.chunked_prefill_size, facts.max_total_tokens)
 
-    def timing(probe: Probe, taken: float) -> Timing:
+    def timing(probe: TimingProbe, taken: float) -> TimedSteps:
         if probe.batch:
-            return Timing([reach.decoding([probe.length + STEPS / 2] * probe.batch)], 0, taken)
-        return Timing(reach.prefill(probe.length, chunk), 1, taken)
+            return TimedSteps([reach.decoding([probe.length + STEPS / 2] * probe.batch)], 0, taken)
+        return TimedSteps(reach.prefill(probe.length, chunk), 1, taken)
 
     # Of three or more, the slowest is left out.
     costs, error = fit(
@@ -156,17 +158,17 @@ async def _size(url: str, api_key: str | None, facts: Facts, seconds: float) -> 
     if error > UNSTEADY:
         log.warning("that is a poor fit. Was the worker or its machine busy? More --seconds would also help.")
     threads = facts.threads if facts.device == "cpu" else None
-    return Size(facts.state_layout, threads, chunk, facts.max_running_requests, facts.weight_bytes, costs)
+    return WorkerProfile(facts.state_layout, threads, chunk, facts.max_running_requests, facts.weight_bytes, costs)
 
 
-def _series(facts: Facts) -> Iterator[list[Probe]]:
+def _series(facts: ProbedWorker) -> Iterator[list[TimingProbe]]:
     """Each from small to large."""
     pool, chunk, most = facts.max_total_tokens // 2, facts.chunked_prefill_size, facts.max_running_requests
     long = min(facts.context_length // 2, pool, LONG_CHUNKS * chunk)
-    yield [Probe(0, length) for length in _doubling(long) if length <= chunk or length == long]
-    yield [Probe(batch, SHORT) for batch in _doubling(min(most, max(1, pool // (4 * SHORT))))]
+    yield [TimingProbe(0, length) for length in _doubling(long) if length <= chunk or length == long]
+    yield [TimingProbe(batch, SHORT) for batch in _doubling(min(most, max(1, pool // (4 * SHORT))))]
     yield [
-        Probe(batch, max(1, long // fewer))
+        TimingProbe(batch, max(1, long // fewer))
         for batch, fewer in ((1, 1), (4, 2), (8, 1), (16, 4), (16, 2))
         if batch <= min(most, pool * fewer // long)
     ]
@@ -177,12 +179,12 @@ def _doubling(last: int) -> list[int]:
 
 
 class _Prober:
-    def __init__(self, blank: Client, alone: Client, facts: Facts) -> None:
+    def __init__(self, blank: BenchClient, alone: BenchClient, facts: ProbedWorker) -> None:
         self._blank, self._alone, self._context = blank, alone, facts.context_length
-        self._seeds, self._words = itertools.count(time.time_ns()), Words.common()
-        self._steps: dict[Probe, int] = {}
+        self._seeds, self._words = itertools.count(time.time_ns()), PromptMaker.from_common_words()
+        self._steps: dict[TimingProbe, int] = {}
 
-    async def time(self, probe: Probe) -> float:
+    async def time(self, probe: TimingProbe) -> float:
         if not probe.batch:
             (sample,) = await self._send(self._alone, 1, probe.length, 1)
             return sample.first_token or sample.end
@@ -192,15 +194,15 @@ class _Prober:
             self._steps[probe] *= 2
         raise StartupError(f"{self._blank.target.url} never ran {probe.batch} requests at a steady pace. Is it idle?")
 
-    async def _send(self, client: Client, count: int, length: int, tokens: int) -> list[Sample]:
-        items = [Item((Drawn(key, length),), tokens) for key in range(count)]
+    async def _send(self, client: BenchClient, count: int, length: int, tokens: int) -> list[RequestTiming]:
+        items = [BenchRequest((RandomTokens(key, length),), tokens) for key in range(count)]
         run = await client.run(items, partial(self._words.prompt, seed=next(self._seeds), salt=None))
         for error in filter(None, (sample.error for sample in run.requests)):
             raise StartupError(f"{client.target.url} fails a request: {error}")
         return run.requests
 
 
-def _step(samples: list[Sample]) -> float | None:
+def _step(samples: list[RequestTiming]) -> float | None:
     """The mean gap while all of them ran, if that was for long enough. Tokens that were read at once have gaps of 0."""
     times = [list(itertools.accumulate(s.gaps, initial=s.start + (s.first_token or 0))) for s in samples]
     start, stop = max(own[0] for own in times), min(own[-1] for own in times)

@@ -7,40 +7,41 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from pdserve import __version__, devices
+from pdserve import __version__
 from pdserve.loadgen import results
-from pdserve.planner.costs import Costs, Count, Seconds
-from pdserve.state.layout import ITEM_BYTES, Layout
+from pdserve.planner.costs import CostModel, Count, Seconds
+from pdserve.state.layout import ITEM_BYTES, StateLayout
+from pdserve.system import devices
 
 FORMAT = 1
-MOST_PAGES = 1 << 26
+MAX_PAGES = 1 << 26
 KEPT_FLAGS = (
     *("revision", "dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "max_running_requests"),
     *("context_length", "max_mamba_cache_size", "mem_fraction_static", "transfer_protocol", "ib_device"),
 )
 
 
-class Size(msgspec.Struct, frozen=True):
+class WorkerProfile(msgspec.Struct, frozen=True):
     """A worker on so many devices."""
 
-    layout: Layout  # with its pool, and its tensor and pipeline sizes
+    layout: StateLayout  # with its pool, and its tensor and pipeline sizes
     threads: Count | None  # of each rank, on a CPU
     chunk: Count
     max_running: Count
     weight_bytes: Annotated[int, msgspec.Meta(ge=0)]
-    costs: Costs
+    costs: CostModel
 
     def __post_init__(self) -> None:
         layout = self.layout
-        if not (layout.components and layout.dtype in ITEM_BYTES and layout.is_possible):
+        if not (layout.components and layout.dtype in ITEM_BYTES and layout.is_valid):
             raise ValueError("no worker has such a `layout`")
-        if max(layout.pages) > MOST_PAGES or min(layout.pages) < 0:
-            raise ValueError(f"an arena has from 0 to {MOST_PAGES:,} pages")
+        if max(layout.pages) > MAX_PAGES or min(layout.pages) < 0:
+            raise ValueError(f"an arena has from 0 to {MAX_PAGES:,} pages")
 
     @property
     def devices(self) -> int:
         """GPUs, or cores."""
-        return self.layout.ranks * (self.threads or 1)
+        return self.layout.num_ranks * (self.threads or 1)
 
     @property
     def flags(self) -> dict[str, int]:
@@ -49,7 +50,7 @@ class Size(msgspec.Struct, frozen=True):
         return own if self.threads is None else own | {"threads": self.threads}
 
 
-class Link(msgspec.Struct, frozen=True):
+class LinkProfile(msgspec.Struct, frozen=True):
     """From one rank to another."""
 
     backend: str
@@ -57,7 +58,7 @@ class Link(msgspec.Struct, frozen=True):
     round_trip: Seconds
 
 
-class Profile(msgspec.Struct, kw_only=True):
+class HardwareProfile(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     created: str = msgspec.field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     pdserve: str = __version__  # the version that made it
@@ -67,8 +68,8 @@ class Profile(msgspec.Struct, kw_only=True):
     device: Literal["cpu", "cuda", "npu"]
     context: Count
     flags: dict[str, str | int | float]  # of the workers, where they are not the defaults
-    sizes: Annotated[list[Size], msgspec.Meta(min_length=1)]
-    links: Annotated[list[Link], msgspec.Meta(min_length=1)]
+    sizes: Annotated[list[WorkerProfile], msgspec.Meta(min_length=1)]
+    links: Annotated[list[LinkProfile], msgspec.Meta(min_length=1)]
 
     def __post_init__(self) -> None:
         if len({(size.layout.components, size.layout.dtype, size.layout.page_size) for size in self.sizes}) > 1:
@@ -76,7 +77,7 @@ class Profile(msgspec.Struct, kw_only=True):
         if len({size.devices for size in self.sizes}) < len(self.sizes):
             raise ValueError("two of its sizes have the same number of devices")
 
-    def count(self, number: int) -> str:
+    def format_devices(self, number: int) -> str:
         return f"{number} {({'cpu': 'core', 'cuda': 'GPU', 'npu': 'NPU'})[self.device]}{'s' * (number != 1)}"
 
     def __str__(self) -> str:
@@ -84,10 +85,10 @@ class Profile(msgspec.Struct, kw_only=True):
         return f"{self.model}, {source} {self.hardware}"
 
 
-def unusual_flags(device: str, given: Mapping[str, Any]) -> dict[str, str | int | float]:
-    usual = vars(devices.settings("decode", device, {}))
+def non_default_flags(device: str, given: Mapping[str, Any]) -> dict[str, str | int | float]:
+    usual = vars(devices.config_for_device("decode", device, {}))
     return {name: given[name] for name in KEPT_FLAGS if given[name] not in (None, usual[name])}
 
 
-def load(path: Path) -> Profile:
-    return results.read_versioned(path, Profile, FORMAT, "a file of `pdserve plan profile`")
+def load(path: Path) -> HardwareProfile:
+    return results.read_versioned(path, HardwareProfile, FORMAT, "a file of `pdserve plan profile`")

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.copies import download, upload
-from pdserve.sampling.params import SamplingParams, Scoring
+from pdserve.sampling.params import PromptLogprobRequest, SamplingParams
 from pdserve.sampling.scratch import scratch
 
 SLAB_ROWS = 16  # bounds the memory beside the logits
 
 
-def logprobs(logits: Tensor, chosen: Tensor, params: SamplingParams) -> Tensor:
+def gather_logprobs(logits: Tensor, chosen: Tensor, params: SamplingParams) -> Tensor:
     """`SCORE`s, as pairs of int32. A row has the chosen token, then the likeliest, then those that are asked for."""
     every = torch.log_softmax(logits, 1, out=scratch("logprobs", len(logits), logits))
     columns = [chosen[:, None], every.topk(params.top_logprobs or 0).indices]
@@ -24,9 +24,9 @@ def logprobs(logits: Tensor, chosen: Tensor, params: SamplingParams) -> Tensor:
     return torch.stack([ids.int(), every.gather(1, ids).view(torch.int32)], 2)
 
 
-def score(logits: Tensor, scoring: Scoring) -> Callable[[], bytes]:
+def compute_prompt_logprobs(logits: Tensor, scoring: PromptLogprobRequest) -> Callable[[], bytes]:
     """Call the result once the device has caught up. It gives packed `SCORE`s."""
     rows, tokens = logits[scoring.row :][: len(scoring.tokens)], upload(torch.tensor(scoring.tokens), logits.device)
     slabs = zip(rows.split(SLAB_ROWS), tokens.split(SLAB_ROWS), strict=True)
-    packed = download(torch.cat([logprobs(*slab, scoring.params) for slab in slabs]))
+    packed = download(torch.cat([gather_logprobs(*slab, scoring.params) for slab in slabs]))
     return lambda: packed.numpy().tobytes()

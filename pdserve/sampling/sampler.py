@@ -9,19 +9,21 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.copies import download, upload
-from pdserve.kernels.interface import Batch, Kernels
-from pdserve.sampling.logprobs import SLAB_ROWS, logprobs
-from pdserve.sampling.params import Draw, Token, uniform
+from pdserve.kernels.interface import ForwardBatch, Kernels
+from pdserve.sampling.logprobs import SLAB_ROWS, gather_logprobs
+from pdserve.sampling.params import SampledToken, SampleRequest, keyed_uniform
 from pdserve.sampling.scratch import scratch
 
 BIAS = np.dtype([("token", "<i4"), ("bias", "<f4")])  # as `SCORE` packs it
 LONG_BIAS = 1024  # entries, from which an operation for each row costs less than listing them again for each
 
 
-class Sample:
+class SampledBatch:
     """Logprobs are the model's own: before penalties, bias, temperature and filters."""
 
-    def __init__(self, kernels: Kernels, logits: Tensor, draws: list[Draw], batch: Batch | None = None) -> None:
+    def __init__(
+        self, kernels: Kernels, logits: Tensor, draws: list[SampleRequest], batch: ForwardBatch | None = None
+    ) -> None:
         """`batch` has the last token of any draw that was scheduled before that token was known."""
         self._logits, self._draws = logits, draws
         shaped, rows = logits, [draw.row for draw in draws]
@@ -31,7 +33,7 @@ class Sample:
             self._bias(shaped)
             self._bar_stops(shaped)
         settings = [
-            (p.temperature, p.top_k, p.top_p, p.min_p, uniform(seed, choice, length))
+            (p.temperature, p.top_k, p.top_p, p.min_p, keyed_uniform(seed, choice, length))
             for _, p, seed, choice, length, *_ in draws
         ]
         self.ids = kernels.sample(shaped, torch.from_numpy(np.array(settings, np.float64)), self._masks())
@@ -41,13 +43,13 @@ class Sample:
                 alike[draw.params.top_logprobs, draw.params.logprob_ids].append(index)
         self._ids, self._scores = download(self.ids), [self._score(indexes) for indexes in alike.values()]
 
-    def tokens(self) -> list[Token]:
+    def tokens(self) -> list[SampledToken]:
         """Once the device has caught up."""
-        tokens = [Token(token) for token in self._ids.tolist()]
+        tokens = [SampledToken(token) for token in self._ids.tolist()]
         for indexes, scores in self._scores:
             for index, row in zip(indexes, scores.numpy(), strict=True):
                 if tokens[index].id >= 0:
-                    tokens[index] = Token.unpack(row.tobytes(), self._draws[index].params)
+                    tokens[index] = SampledToken.unpack(row.tobytes(), self._draws[index].params)
         return tokens
 
     def _masks(self) -> Tensor | None:
@@ -64,10 +66,10 @@ class Sample:
         scores = []
         for slab, tokens in zip(rows.split(slab_rows), chosen.split(slab_rows), strict=True):
             logits = torch.index_select(self._logits, 0, slab, out=scratch("scored", len(slab), self._logits))
-            scores.append(logprobs(logits, tokens, params))
+            scores.append(gather_logprobs(logits, tokens, params))
         return indexes, download(torch.cat(scores))
 
-    def _penalize(self, shaped: Tensor, batch: Batch | None) -> None:
+    def _penalize(self, shaped: Tensor, batch: ForwardBatch | None) -> None:
         """A token that is listed twice is given the same value twice."""
         flat, params = shaped.view(-1), [draw.params for draw in self._draws]
         if rows := [row for row, p in enumerate(params) if p.repetition_penalty != 1]:
@@ -83,7 +85,7 @@ class Sample:
             each, once = costs[spots // shaped.shape[1]].unbind(1)
             flat[spots] -= counts * each + once
 
-    def _history(self, rows: list[int], starts: list[int], batch: Batch | None) -> Tensor:
+    def _history(self, rows: list[int], starts: list[int], batch: ForwardBatch | None) -> Tensor:
         """Where these rows' tokens from these positions on lie in the flattened logits."""
         draws, vocab = self._draws, self._logits.shape[1]
         known = [np.array(draws[row].tokens[at:], np.int64) + row * vocab for row, at in zip(rows, starts, strict=True)]
@@ -91,7 +93,7 @@ class Sample:
         if late := [(row * vocab, draws[row].row) for row in rows if len(draws[row].tokens) < draws[row].length]:
             assert batch is not None
             offsets, outputs = self._send(late).unbind(1)
-            spots = torch.cat([spots, offsets + batch.tokens[batch.outputs[outputs]].clamp(min=0)])
+            spots = torch.cat([spots, offsets + batch.input_ids[batch.logits_indices[outputs]].clamp(min=0)])
         return spots
 
     def _bias(self, shaped: Tensor) -> None:
@@ -131,10 +133,10 @@ class Sample:
         return upload(torch.from_numpy(np.asarray(values, dtype)), self._logits.device)
 
 
-def _reshapes(draw: Draw) -> bool:
-    return bool(draw.params.penalizes or draw.params.logit_bias or _too_short(draw))
+def _reshapes(draw: SampleRequest) -> bool:
+    return bool(draw.params.has_penalties or draw.params.logit_bias or _too_short(draw))
 
 
-def _too_short(draw: Draw) -> bool:
+def _too_short(draw: SampleRequest) -> bool:
     """A mask has seen to that already, as far as its grammar lets the text go on."""
     return not draw.mask and draw.length - draw.prompt_length < draw.params.min_new_tokens

@@ -1,6 +1,6 @@
 """Decides what each step computes. Pure: no tensor, thread or clock."""
 
 from pdserve.scheduler.scheduler import Scheduler
-from pdserve.scheduler.sequence import Entry, Sequence, Step
+from pdserve.scheduler.sequence import ScheduledSequence, SchedulerOutput, Sequence
 
-__all__ = ["Entry", "Scheduler", "Sequence", "Step"]
+__all__ = ["ScheduledSequence", "Scheduler", "SchedulerOutput", "Sequence"]

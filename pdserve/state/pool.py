@@ -3,26 +3,28 @@
 import torch
 from torch import Tensor
 
-from pdserve import machine
 from pdserve.errors import StartupError, one_line
-from pdserve.state.layout import BUFFERS, Arena, Layout, State
+from pdserve.state.layout import NUM_STAGING_BUFFERS, CacheGroup, StateLayout, StateSpec
+from pdserve.system import machine
 from transfer_backends import Region, TransferError, cuda
 
 HOST = torch.device("cpu")
 NPU_BLOCK = 2 << 20  # memfabric registers whole blocks
 
 
-class Pool:
-    def __init__(self, layout: Layout, rank: int = 0, *, buffers: bool = False, device: torch.device = HOST) -> None:
-        self.layout, self.rank, self.blocks = layout, rank, layout.blocks[rank]
-        nbytes = layout.buffer_offset(rank, BUFFERS) if buffers else max(1, layout.nbytes(rank))
+class StatePool:
+    def __init__(
+        self, layout: StateLayout, rank: int = 0, *, buffers: bool = False, device: torch.device = HOST
+    ) -> None:
+        self.layout, self.rank, self.shards = layout, rank, layout.shards[rank]
+        nbytes = layout.staging_buffer_offset(rank, NUM_STAGING_BUFFERS) if buffers else max(1, layout.nbytes(rank))
         self.region, self.bytes = _allocate(nbytes, device)
         self.device = self.bytes.device
         self._tensors = [
             self.bytes[block.offset : block.offset + block.nbytes]
             .view(getattr(torch, block.dtype))
-            .view(len(block.layers), block.pages, len(block.heads), block.sides, block.page_size, block.dim)
-            for block in self.blocks
+            .view(len(block.layers), block.num_pages, len(block.heads), block.sides, block.page_size, block.dim)
+            for block in self.shards
         ]
         self._states = [component.state for component in layout.components]
 
@@ -30,21 +32,21 @@ class Pool:
         """(layer, page, head, side, token, dimension)"""
         return self._tensors[component]
 
-    def layer(self, state: State, layer: int) -> Tensor:
+    def layer(self, state: StateSpec, layer: int) -> Tensor:
         """(page, head, side, token, dimension)"""
         index = self._states.index(state)
-        return self._tensors[index][self.layout.components[index].layers.index(layer) - self.blocks[index].layers.start]
+        return self._tensors[index][self.layout.components[index].layers.index(layer) - self.shards[index].layers.start]
 
-    def zero(self, arena: Arena, page: int) -> None:
+    def zero_page(self, arena: CacheGroup, page: int) -> None:
         for tensor in self._in(arena):
             tensor[:, page] = 0
 
-    def copy(self, arena: Arena, source: int, target: int) -> None:
+    def copy_page(self, arena: CacheGroup, source: int, target: int) -> None:
         for tensor in self._in(arena):
             tensor[:, target] = tensor[:, source]
 
-    def _in(self, arena: Arena) -> list[Tensor]:
-        return [tensor for tensor, state in zip(self._tensors, self._states, strict=True) if state.arena is arena]
+    def _in(self, arena: CacheGroup) -> list[Tensor]:
+        return [tensor for tensor, state in zip(self._tensors, self._states, strict=True) if state.cache_group is arena]
 
 
 def _allocate(nbytes: int, device: torch.device) -> tuple[Region, Tensor]:
@@ -60,7 +62,7 @@ def _allocate(nbytes: int, device: torch.device) -> tuple[Region, Tensor]:
         spare = torch.zeros(size + NPU_BLOCK, dtype=torch.uint8, device=device)
     except (TransferError, torch.OutOfMemoryError) as error:
         raise StartupError(
-            f"cannot allocate a pool of {machine.size(nbytes)} on {device} ({one_line(error)}). "
+            f"cannot allocate a pool of {machine.format_bytes(nbytes)} on {device} ({one_line(error)}). "
             "Lower --mem-fraction-static or --max-total-tokens, or stop what else uses that device."
         ) from error
     if not spare.is_meta:
@@ -69,7 +71,7 @@ def _allocate(nbytes: int, device: torch.device) -> tuple[Region, Tensor]:
     return Region.wrap(aligned, aligned.data_ptr(), size, str(spare.device)), aligned[:nbytes]
 
 
-class _Described:
+class _CudaArray:
     """How torch takes GPU memory that is not its own. The tensor keeps this alive."""
 
     def __init__(self, region: Region) -> None:
@@ -78,6 +80,6 @@ class _Described:
 
 
 def _tensor_over(region: Region) -> Tensor:
-    tensor = torch.as_tensor(_Described(region), device=region.device)
+    tensor = torch.as_tensor(_CudaArray(region), device=region.device)
     assert tensor.data_ptr() == region.address, "torch has copied the pool"
     return tensor

@@ -1,4 +1,4 @@
-"""The short form of bench/chaos.py."""
+"""The short form of bench/chaos/__main__.py."""
 
 import json
 import subprocess
@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from bench.chaos_answers import BadAnswerError, differences, folded
+from bench.chaos.answers import BadAnswerError, differences, merge_stream
 
-BENCH = Path(__file__).parents[2] / "bench/chaos.py"
+BENCH = Path(__file__).parents[2] / "bench/chaos/__main__.py"
 
 
 def chaos(logs, *words):
@@ -38,7 +38,7 @@ def stream(*texts, ids="aaaa"):
 
 def test_streams_may_differ_in_how_they_group_tokens_and_in_nothing_else():
     def unlike(raw):
-        return list(differences(folded(raw, native=False), folded(stream("x", "y", "z"), native=False)))
+        return list(differences(merge_stream(raw, native=False), merge_stream(stream("x", "y", "z"), native=False)))
 
     assert not unlike(stream("xy", "z", ids="bb"))
     assert unlike(stream("x", "z")) and unlike(stream("x", "y", "y", "z"))

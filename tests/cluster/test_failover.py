@@ -6,13 +6,13 @@ from functools import partial
 
 import pytest
 
-from tests.support import page
+from tests.support import browser
 from tests.support.answers import REQUESTS, result, start
 from tests.support.backends import flags_for, private_network
 from tests.support.cluster import at_once, body, events, http, in_background, wait_for
+from tests.support.failover import FailoverCluster
 from tests.support.families import CASES
 from tests.support.hybrids import Rig, logprobs
-from tests.support.leaving import Fleet
 from tests.support.models import prompt
 from tests.support.needs import cases, need_backend
 
@@ -31,7 +31,7 @@ MIXED = [(path, seeded(content) | {"stream": on}) for path, content in REQUESTS.
 
 @pytest.fixture(scope="module")
 def fleet(module_servers, tmp_path_factory):
-    fleet = Fleet(module_servers, tmp_path_factory.mktemp("faults"))
+    fleet = FailoverCluster(module_servers, tmp_path_factory.mktemp("faults"))
     roles = ("prefill", "decode", "decode")
     fleet.prefill, fleet.first, fleet.second = start(module_servers, tmp_path_factory, *roles, launcher=fleet.launcher)
     return fleet
@@ -120,7 +120,7 @@ def test_a_worker_that_switches_roles_moves_its_answers_and_serves_in_the_new_on
 def test_the_live_page_shows_a_switch_and_its_reason_as_text(fleet):
     fleet.use(fleet.prefill, fleet.first, fleet.second)
     reason = "<img src=x> & long prompts"
-    with page.opened(fleet.lb.url) as tab:
+    with browser.open_page(fleet.lb.url) as tab:
         try:
             assert fleet.first.post("/role", {"role": "prefill", "reason": reason}).status_code == 200
             row = tab.locator("#switches tr", has_text=reason).inner_text()
@@ -220,7 +220,7 @@ def test_a_draining_prefill_worker_gives_back_its_queue(fleet, servers, tmp_path
 
 
 def test_a_step_that_hangs_trips_the_watchdog(fleet, undisturbed, servers, tmp_path_factory):
-    own = Fleet(servers, tmp_path_factory.mktemp("hang"))
+    own = FailoverCluster(servers, tmp_path_factory.mktemp("hang"))
     (hanging,) = start(servers, tmp_path_factory, "decode", launcher=own.launcher, watchdog_timeout=2)
     fleet.use(fleet.prefill, hanging)
     with own.slow():
@@ -257,7 +257,7 @@ def each_way(rig, fleet, prefill, decodes):
 
 @pytest.mark.parametrize("family", cases("falcon_h1", rest=sorted(CASES.keys() - {"falcon_h1"})))
 def test_every_family_moves_and_resumes(servers, tmp_path, family):
-    rig, fleet = Rig(servers, tmp_path, family), Fleet(servers, tmp_path)
+    rig, fleet = Rig(servers, tmp_path, family), FailoverCluster(servers, tmp_path)
     each_way(rig, fleet, rig.start("prefill"), [rig.start("decode"), rig.start("decode", page_size=4)])
 
 
@@ -266,6 +266,10 @@ def test_every_family_moves_and_resumes(servers, tmp_path, family):
 def test_requests_move_on_every_backend_and_between_any_shapes(servers, tmp_path, backend):
     need_backend(backend)
     with private_network(), servers:
-        rig, fleet, flags = Rig(servers, tmp_path, "gemma3_text"), Fleet(servers, tmp_path), flags_for(backend)
+        rig, fleet, flags = (
+            Rig(servers, tmp_path, "gemma3_text"),
+            FailoverCluster(servers, tmp_path),
+            flags_for(backend),
+        )
         shapes = [{"dp_size": 2}, {"tp_size": 2}] if backend == "tcp" else [{"pp_size": 2}, {}]
         each_way(rig, fleet, rig.start("prefill", **flags), [rig.start("decode", **flags | own) for own in shapes])

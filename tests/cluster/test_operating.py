@@ -16,7 +16,7 @@ from tests.support.cluster import (
     leaving_client,
     wait_for,
 )
-from tests.support.leaving import Fleet
+from tests.support.failover import FailoverCluster
 from tests.support.models import prompt, save_tiny
 
 KEY = "k" * 32
@@ -24,7 +24,7 @@ KEY = "k" * 32
 
 @pytest.fixture(scope="module")
 def fleet(module_servers, tiny, tmp_path_factory):
-    fleet = Fleet(module_servers, tmp_path_factory.mktemp("faults"))
+    fleet = FailoverCluster(module_servers, tmp_path_factory.mktemp("faults"))
     flags = {"model": tiny, "threads": 1, "launcher": fleet.launcher, "served_model_name": "one"}
     fleet.prefill = module_servers.start("prefill", **flags)
     fleet.decode = module_servers.start("decode", max_running_requests=2, max_queued_requests=4, **flags)

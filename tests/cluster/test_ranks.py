@@ -35,7 +35,7 @@ def test_an_impossible_shape_is_one_clear_line(tiny, impossible):
 def test_a_frozen_rank_makes_its_worker_stuck_and_a_dead_one_ends_it(servers, tmp_path, rank):
     rig = Rig(servers, tmp_path, "llama")
     worker = rig.start("serve", tp_size=2, heartbeat_timeout=2).wait()
-    members = worker.family()
+    members = worker.processes()
     members[1 + rank].suspend()
     try:
         response = worker.post("/generate", body(prompt(9)))

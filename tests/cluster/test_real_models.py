@@ -4,7 +4,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from pdserve.models.files import locate
+from pdserve.models.loading.files import locate_model
 from tests.support.cluster import answer, at_once, body
 from tests.support.hybrids import logprobs
 from tests.support.models import GPT2, SMOL, Oracle, prompt
@@ -33,7 +33,7 @@ def prose(tokenizer, length, seed=0):
 def test_float32_answers_equal_those_of_transformers(servers, model, backend, longest, crowd_tokens):
     tight = {"max_total_tokens": longest + 24, "num_reserved_decode_tokens": crowd_tokens // 10}  # so that it preempts
     cluster = servers.cluster(model, dtype="float32", transfer_backend=backend, **tight)
-    oracle, tokenizer = Oracle(locate(model)), AutoTokenizer.from_pretrained(locate(model))
+    oracle, tokenizer = Oracle(locate_model(model)), AutoTokenizer.from_pretrained(locate_model(model))
 
     def check(prompts, new_tokens):
         results = at_once(cluster.generate, [body(ids, new_tokens) for ids in prompts])
@@ -59,7 +59,7 @@ def test_float32_answers_equal_those_of_transformers(servers, model, backend, lo
 def test_published_weights_pass_between_tensor_sizes(servers, sizes):
     shapes = {"prefill": {"tp_size": sizes[0], "page_size": 32}, "decode": {"tp_size": sizes[1]}}
     cluster = servers.cluster(SMOL, dtype="float32", max_total_tokens=1024, heartbeat_timeout=30, **shapes)
-    oracle, tokenizer = Oracle(locate(SMOL)), AutoTokenizer.from_pretrained(locate(SMOL))
+    oracle, tokenizer = Oracle(locate_model(SMOL)), AutoTokenizer.from_pretrained(locate_model(SMOL))
     prompts = [prose(tokenizer, length, length) for length in (1, 33, 200)]
     for ids, result in zip(prompts, at_once(cluster.generate, [body(ids) for ids in prompts]), strict=True):
         oracle.assert_greedy(ids, result["output_ids"], logprobs(result))
@@ -68,7 +68,7 @@ def test_published_weights_pass_between_tensor_sizes(servers, sizes):
 
 def test_with_default_settings_a_busy_cluster_equals_an_idle_colocated_server(servers):
     up, serve = servers.start("up", model=SMOL), servers.start("serve", model=SMOL)
-    tokenizer = AutoTokenizer.from_pretrained(locate(SMOL))
+    tokenizer = AutoTokenizer.from_pretrained(locate_model(SMOL))
     bodies = [body(prose(tokenizer, 1 + seed**2 * 2, seed % 3), 16) for seed in range(8)]
     bodies += [body(prose(tokenizer, 600 // seed, 1), 16, temperature=1, sampling_seed=seed) for seed in range(1, 9)]
     up.wait(), serve.wait()

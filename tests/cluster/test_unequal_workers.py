@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from router.lengths import Need, need_shown_by
-from router.policy import Candidate
+from router.policy.policies import WorkerLoad
+from router.workers.capacity import MinCapacity, min_capacity_from_refusal
 from tests.support.cluster import answer, at_once, body, events, http, wait_for
 from tests.support.models import prompt
 
@@ -78,4 +78,4 @@ def test_what_only_an_absent_worker_can_hold_gets_a_503_and_what_none_can_a_400(
 @pytest.mark.parametrize("too_long", ["a" * 100_000, [1] * 100_000], ids=["text", "ids"])
 def test_the_balancer_understands_a_refusal_that_counts_no_tokens(lb, too_long):
     message = lb.post("/generate", body(too_long)).json()["error"]["message"]
-    assert need_shown_by(message, None, Candidate()) == Need(LARGE + 1, LARGE + 1)
+    assert min_capacity_from_refusal(message, None, WorkerLoad()) == MinCapacity(LARGE + 1, LARGE + 1)

@@ -7,7 +7,7 @@ import yaml
 
 from pdserve.cli import lb, parse
 from pdserve.planner import helm
-from router.balance import Rules
+from router.autobalance.rules import AutoBalanceSettings
 from tests.support import profiles
 from tests.support.cluster import wait_for
 from tests.support.kubernetes import CHART, DEPLOY, run
@@ -113,7 +113,7 @@ def test_a_mistake_in_the_values_is_refused_by_name(values, cause):
     assert done.returncode and cause in done.stderr
 
 
-@pytest.mark.parametrize(("senders", "rules"), [(0, None), (3, Rules(2, 1, 30, 0.025))])
+@pytest.mark.parametrize(("senders", "rules"), [(0, None), (3, AutoBalanceSettings(2, 1, 30, 0.025))])
 def test_a_plans_values_give_the_workers_that_it_simulated(senders, rules):
     found = objects(
         yaml.safe_load(helm.values(profiles.profile(), profiles.split(senders, 2), profiles.LINK, "random", rules))

@@ -11,9 +11,9 @@ import threading
 import aiohttp
 import pytest
 
-from router import discovery
-from router.fleet import Fleet
-from router.settings import Settings
+from router.settings import RouterSettings
+from router.workers import kubernetes
+from router.workers.registry import WorkerRegistry
 from tests.router.scripted import synchronous
 from tests.support.cluster import PDSERVE, body, wait_for, with_variables
 from tests.support.kubernetes import GATEWAY
@@ -141,12 +141,12 @@ async def test_watches_that_end_or_expire_miss_nothing(space, pod, tmp_path, mon
         return await usual(self, api, "1" if len(versions) == 1 else version)  # long since gone from the server
 
     monkeypatch.setenv("KUBECONFIG", str(new_account(space, tmp_path / "config")))
-    usual, versions = discovery.Discovery._watch, []
-    monkeypatch.setattr(discovery.Discovery, "_watch", watch)
-    monkeypatch.setattr(discovery, "WATCH_SECONDS", 1)
+    usual, versions = kubernetes.KubernetesDiscovery._watch, []
+    monkeypatch.setattr(kubernetes.KubernetesDiscovery, "_watch", watch)
+    monkeypatch.setattr(kubernetes, "WATCH_SECONDS", 1)
     async with aiohttp.ClientSession() as client:
-        fleet = Fleet(client, Settings(9, 9))
-        watching = asyncio.create_task(discovery.Discovery(fleet, SELECTOR, None).run())
+        fleet = WorkerRegistry(client, RouterSettings(9, 9))
+        watching = asyncio.create_task(kubernetes.KubernetesDiscovery(fleet, SELECTOR, None).run())
         await until({"http://[fd00::1]:7": ("decode", "first")})
         while len(versions) < 3 and not watching.done():
             await asyncio.sleep(0.02)

@@ -17,8 +17,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Listener
 
 from router.app import serve
-from router.fleet import Fleet
-from router.settings import Settings
+from router.settings import RouterSettings
+from router.workers.registry import WorkerRegistry
 
 HUNG_UP = web.AppKey("hung up", asyncio.Event)
 STATE = web.AppKey("state", SimpleNamespace)
@@ -84,7 +84,7 @@ class Rig:
     port: int
     client: aiohttp.ClientSession
     stack: contextlib.AsyncExitStack
-    fleet: Fleet = None
+    fleet: WorkerRegistry = None
     workers: dict = field(default_factory=dict)  # servers by URL
     seen: list = field(default_factory=list)  # by the workers, bar health checks
     hung_up: asyncio.Event = field(default_factory=asyncio.Event)
@@ -133,7 +133,7 @@ class Rig:
 
     async def idle(self):
         await until(lambda: not self.fleet.open_requests)
-        await until(lambda: not any(worker.requests or worker.calls for worker in self.fleet.watched()))
+        await until(lambda: not any(worker.requests or worker.calls for worker in self.fleet.monitored()))
 
     async def raw(self, data):
         """The status of the first answer to these bytes."""
@@ -161,7 +161,7 @@ async def balancer(prefills, decodes, timeout=30, patience=30, **settings):
         rig = Rig(listener.getsockname()[1], await stack.enter_async_context(aiohttp.ClientSession()), stack)
         members = [("prefill", await rig.worker(script), 8998) for script in prefills]
         members += [("decode", await rig.worker(script), None) for script in decodes]
-        rig.fleet = await stack.enter_async_context(serve(listener, Settings(timeout, patience, **settings)))
+        rig.fleet = await stack.enter_async_context(serve(listener, RouterSettings(timeout, patience, **settings)))
         for member in members:
             rig.fleet.add(*member)
         await rig.ready()

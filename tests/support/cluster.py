@@ -101,13 +101,13 @@ class Server:
         wait_for(ready, 180, 0.1)
         return self
 
-    def family(self):
+    def processes(self):
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
     @contextlib.contextmanager
     def frozen(self, *, engine_only=False):
-        members = self.family()[engine_only:]
+        members = self.processes()[engine_only:]
         for member in members:
             member.suspend()
         try:
@@ -119,7 +119,7 @@ class Server:
 
     def kill(self, number=signal.SIGKILL):
         """Signal the main process alone, and wait for all of its family to go."""
-        members = self.family() if self.process.poll() is None else []
+        members = self.processes() if self.process.poll() is None else []
         self.process.send_signal(number)
         code = self.process.wait(30)
         wait_for(lambda: not any(map(_alive, members)), 10)

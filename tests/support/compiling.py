@@ -8,10 +8,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from pdserve.kernels.cuda.target import Target
+from pdserve.kernels.cuda.target import GpuTarget
 
 META = torch.device("meta")
-GPUS = {80: Target(META, 80, 108, 163 << 10), 89: Target(META, 89, 128, 99 << 10), 90: Target(META, 90, 132, 227 << 10)}
+GPUS = {
+    80: GpuTarget(META, 80, 108, 163 << 10),
+    89: GpuTarget(META, 89, 128, 99 << 10),
+    90: GpuTarget(META, 90, 132, 227 << 10),
+}
 _run = JITFunction.run
 
 

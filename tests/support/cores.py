@@ -5,13 +5,13 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from pdserve.handover import messages as m
-from pdserve.handover.actions import Abandon, Pair, Send, Session, Verify, Write
-from pdserve.handover.routes import routes
-from pdserve.protocol import Cancel
-from pdserve.request import Address, Output, Request, Room
-from pdserve.sampling.params import SCORE, SamplingParams, Token
-from pdserve.worker.core import Core
+from pdserve.engine.core import EngineCore
+from pdserve.handover.protocol import messages as m
+from pdserve.handover.protocol.actions import AbandonAction, PairAction, SendAction, Session, VerifyAction, WriteAction
+from pdserve.handover.protocol.rank_paths import rank_paths
+from pdserve.ipc.messages import Cancel
+from pdserve.ipc.request import Address, EngineRequest, Room, TokenOutput
+from pdserve.sampling.params import PACKED_LOGPROB, SampledToken, SamplingParams
 
 PREFILL = Address("prefill", 1)
 
@@ -21,8 +21,8 @@ class Cores:
 
     def __init__(self, layout, *, pair, **limits):
         self.layout = layout
-        self.decode = Core(layout, vocab=1 << 20, timeout=1e9, **limits)
-        self.prefill = Core(layout, vocab=1 << 20, timeout=1e9, **limits) if pair else None
+        self.decode = EngineCore(layout, vocab=1 << 20, timeout=1e9, **limits)
+        self.prefill = EngineCore(layout, vocab=1 << 20, timeout=1e9, **limits) if pair else None
         self.tokens = Counter()  # that the client has got, by request
         self.failures = {}
         self.most_draws = 0  # in one step
@@ -36,35 +36,35 @@ class Cores:
         """One body, with a prompt of each of these lengths. Returns the ids of its requests."""
         ids = [next(self._ids) for _ in lengths]
         for number, length in zip(ids, lengths, strict=True):
-            params = SamplingParams(new_tokens, choices=choices, score_from=score_from)
-            request = Request(
-                number, [number] * length, params, 0, priority=priority, batch=ids[0] if ids[1:] else None
+            params = SamplingParams(new_tokens, num_choices=choices, prompt_logprobs_from=score_from)
+            request = EngineRequest(
+                number, [number] * length, params, 0, priority=priority, first_in_group=ids[0] if ids[1:] else None
             )
             if self.prefill:
                 request = replace(request, room=Room(PREFILL, number))
-                self.prefill.command(replace(request, sends=True), 0.0)
-            self.decode.command(request, 0.0)
+                self.prefill.handle_command(replace(request, is_sender=True), 0.0)
+            self.decode.handle_command(request, 0.0)
             self._settle()
         return ids
 
     def cancel(self, ids):
         for number in ids:
             for core in self._cores:
-                core.command(Cancel(number), 0.0)
+                core.handle_command(Cancel(number), 0.0)
             self._settle()
 
     def step(self, times=1):
         for core in self._cores * times:
             flights = self._flights[core]
-            while len(flights) < core.scheduler.depth and (step := core.next_step(0.0)):
+            while len(flights) < core.scheduler.max_steps_in_flight and (step := core.schedule(0.0)):
                 flights.append(step)
                 self._settle()
             if flights:
                 step = flights.popleft()
-                draws = sum(len(entry.choices) for entry in step.entries)
+                draws = sum(len(entry.choices) for entry in step.scheduled)
                 self.most_draws = max(self.most_draws, draws)
-                scores = [bytes(SCORE.size * len(rows)) for rows in step.scored.values()]
-                core.finish_step(step, [Token(7)] * draws, 0.0, scores)
+                scores = [bytes(PACKED_LOGPROB.size * len(rows)) for rows in step.prompt_logprob_rows.values()]
+                core.update_from_output(step, [SampledToken(7)] * draws, 0.0, scores)
                 while core is self.prefill and self._writes:
                     self._land(self._writes.popleft())
                 self._settle()
@@ -77,33 +77,33 @@ class Cores:
         raise AssertionError(f"still false after {most} steps")
 
     def _settle(self):
-        while actions := [(core, action) for core in self._cores for action in core.settle(0.0)]:
+        while actions := [(core, action) for core in self._cores for action in core.drain_actions(0.0)]:
             for core, action in actions:
                 self._perform(core, action)
 
     def _perform(self, core, action):
         match action:
-            case Pair():
-                core.receiver.paired(PREFILL, self._session, 0.0)
-            case Send(session, message):
+            case PairAction():
+                core.receiver.on_paired(PREFILL, self._session, 0.0)
+            case SendAction(session, message):
                 side = self.decode.receiver if core is self.prefill else self.prefill.sender
-                side.receive(session, message, 0.0)
-            case Write():
+                side.on_message(session, message, 0.0)
+            case WriteAction():
                 self._writes.append(action)
-            case Verify():
-                core.receiver.checked(action, True, 0, 0.0)
-            case Output():
-                self.tokens[action.request] += core is self.decode
-            case Abandon():
+            case VerifyAction():
+                core.receiver.on_verified(action, True, 0, 0.0)
+            case TokenOutput():
+                self.tokens[action.request_id] += core is self.decode
+            case AbandonAction():
                 pass
             case _:
-                self.failures[action.request] = action.failure
+                self.failures[action.request_id] = action.failure
 
     def _land(self, write):
         source, components = write.source, self.layout.components
         parts = [
-            m.Part(*key, source.start, source.stop, 0)
-            for key, route in routes(self.layout, self.layout).items()
-            if components[route.component].state.arena is source.arena
+            m.LandedRange(*key, source.start, source.stop, 0)
+            for key, route in rank_paths(self.layout, self.layout).items()
+            if components[route.component].state.cache_group is source.cache_group
         ]
-        self.prefill.sender.written(write, parts, 0, 0.0)
+        self.prefill.sender.on_write_drained(write, parts, 0, 0.0)

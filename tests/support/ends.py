@@ -12,12 +12,12 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from pdserve.config import WorkerConfig
-from pdserve.handover.bootstrap import BootstrapServer
-from pdserve.rank.backends import start_backends
-from pdserve.rank.links import Links
-from pdserve.rank.transfers import Transfers
+from pdserve.doctor.link_probe.server import LinkProbeServer
+from pdserve.handover.control.bootstrap import BootstrapServer
+from pdserve.handover.data.backend_startup import start_backends
+from pdserve.handover.data.links import LinkManager
+from pdserve.handover.data.transfers import TransferExecutor
 from pdserve.state import pool
-from pdserve.worker.surveys import Surveys
 from tests.support.gpu import ON_GPU
 
 _end = None
@@ -69,7 +69,7 @@ class End:
         """Its pages hold the same random numbers on any device."""
         for backend in self.backends.values():
             backend.close()
-        self.pool = pool.Pool(layout, buffers=True, device=torch.device(device))
+        self.pool = pool.StatePool(layout, buffers=True, device=torch.device(device))
         assert not self.pool.bytes.any()
         self.config = dataclasses.replace(WorkerConfig("prefill", device=torch.device(device).type), **flags)
         for index in range(len(layout.components)):
@@ -77,9 +77,9 @@ class End:
                 numbers = torch.randn(pages[-200:].shape, generator=torch.Generator().manual_seed(layer))
                 pages[-200:] = (3 * numbers).to(pages.dtype)
         self.settle()
-        self.transfers = Transfers(self.pool, self.answers.put)
+        self.transfers = TransferExecutor(self.pool, self.answers.put)
         self.backends = start_backends(self.config, (), self.pool.region, self.transfers, 0, 1)
-        self.links = Links(layout, 0, self.backends, self.answers.put)
+        self.links = LinkManager(layout, 0, self.backends, self.answers.put)
         return self.pool.region.pci
 
     def settle(self):
@@ -94,8 +94,8 @@ class End:
 
     def send(self, order, pause=0.0):
         """The answer, and the seconds to it from the last layer."""
-        self.transfers.start(order, self.links.partners[0], self.answers.put)
-        layer_done, began = self.transfers.next_step(), time.monotonic()
+        self.transfers.start_write(order, self.links.sessions[0], self.answers.put)
+        layer_done, began = self.transfers.take_layer_callback(), time.monotonic()
         for layer in range(1 + max(max(c.layers) for c in self.pool.layout.components)) if layer_done else ():
             time.sleep(pause)
             began = time.monotonic()
@@ -104,7 +104,7 @@ class End:
 
     def check(self, order):
         began = time.monotonic()
-        self.transfers.verify(order, self.links.partners[0], self.answers.put)
+        self.transfers.verify(order, self.links.sessions[0], self.answers.put)
         return self.answers.get(timeout=100), time.monotonic() - began
 
     def flip(self, layer, page):
@@ -126,7 +126,10 @@ class End:
 
     def serve_surveys(self):
         """Returns the port."""
-        listener, services = socket.create_server(("127.0.0.1", 0)), {"/measure": Surveys(self.config, self).serve}
+        listener, services = (
+            socket.create_server(("127.0.0.1", 0)),
+            {"/measure": LinkProbeServer(self.config, self).serve},
+        )
         self.server = BootstrapServer(None, 30, (), services, (1, 1, 1))
         self.run(self.server.start(listener))
         return listener.getsockname()[1]

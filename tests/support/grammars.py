@@ -4,8 +4,8 @@ import msgspec
 import numpy as np
 
 from pdserve.grammars.backends import open_backend
+from pdserve.grammars.frontend.structural_tags import SpecParser
 from pdserve.grammars.interface import GrammarError
-from pdserve.grammars.tags import Reader
 from pdserve.grammars.vocabulary import Vocabulary
 
 WORDS = ['",', '":', '{"', '"}', "ab", "ba", "é", '\\"', "00", "</think>", "k>\n", "<tool_call>", '>{"', "}</"]
@@ -16,12 +16,12 @@ VOCABULARY = Vocabulary(
     {spelling: 256 + at for at, spelling in enumerate(SPECIAL)},
     [END, CALL],
 )
-SPELLINGS = [*VOCABULARY.tokens[:256], *(text.encode() for text in SPECIAL + WORDS), b"", b"", b""]
+SPELLINGS = [*VOCABULARY.token_bytes[:256], *(text.encode() for text in SPECIAL + WORDS), b"", b"", b""]
 WEIGHTS = np.array([8 if data in b'"]},' else 0.3 if data > b"\x7f" else 1 for data in SPELLINGS])
 
 
 def allowed(matcher):
-    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little"))
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.next_token_mask(), np.uint8), bitorder="little"))
 
 
 def tokenize(text):
@@ -37,7 +37,7 @@ class Library:
         self.name, self.backend = name, open_backend(name, VOCABULARY)
 
     def load(self, format, any_whitespace=True):
-        meaning = Reader(VOCABULARY).read(msgspec.json.encode(format))
+        meaning = SpecParser(VOCABULARY).parse(msgspec.json.encode(format))
         return self.backend.load(self.backend.translate(meaning, any_whitespace=any_whitespace))
 
 
@@ -46,11 +46,11 @@ def accepts(start, text):
     for token in [*(tokenize(text) if isinstance(text, str) else text), END]:
         if token not in allowed(matcher):
             try:
-                matcher.consume(token)
+                matcher.accept_token(token)
             except GrammarError:
                 return False
             raise AssertionError(f"token {token} was consumed though it was masked")
-        matcher.consume(token)
+        matcher.accept_token(token)
     return True
 
 
@@ -62,10 +62,10 @@ def sample(start, count, most=1000):
         for _ in range(most):
             tokens = allowed(matcher)
             token = int(random.choice(tokens, p=WEIGHTS[tokens] / WEIGHTS[tokens].sum()))
-            matcher.consume(token)
-            if token in VOCABULARY.end_of_text:
+            matcher.accept_token(token)
+            if token in VOCABULARY.eos_token_ids:
                 texts.append(data.decode())
                 break
-            assert VOCABULARY.tokens[token], f"special token {token} is allowed after {data}"
-            data += VOCABULARY.tokens[token]
+            assert VOCABULARY.token_bytes[token], f"special token {token} is allowed after {data}"
+            data += VOCABULARY.token_bytes[token]
     return texts

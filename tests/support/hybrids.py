@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from pdserve.kernels.recurrent import CHUNK as SCAN
+from pdserve.kernels.ssm import SCAN_CHUNK as SCAN
 from tests.support.backends import injection
 from tests.support.cluster import at_once, body, both_legs, with_variables
 from tests.support.families import CASES

@@ -3,13 +3,15 @@
 import torch
 from hypothesis import strategies as st
 
-from pdserve.state.layout import Arena, Component, Extent, Layout, State, pages_for, splits
+from pdserve.state.layout import CacheGroup, Component, Extent, StateLayout, StateSpec, can_shard_heads, pages_for
 
 LAYERS, LONGEST = 6, 60
 
 
 def plain(layers=(0,), heads=1, dim=1, dtype="float16", page_size=4, pages=20):
-    return Layout((Component(State("attention", heads, 2, dim), tuple(layers)),), dtype, page_size, (pages, 0, 0))
+    return StateLayout(
+        (Component(StateSpec("attention", heads, 2, dim), tuple(layers)),), dtype, page_size, (pages, 0, 0)
+    )
 
 
 @st.composite
@@ -17,7 +19,7 @@ def components(draw):
     kinds = draw(st.lists(st.sampled_from([{}, {"window": 9}, {"recurrent": True}]), min_size=1, max_size=3))
     return tuple(
         Component(
-            State(
+            StateSpec(
                 str(index),
                 *map(draw, (st.sampled_from([1, 2, 4, 12, 16]), st.integers(1, 2), st.integers(2, 5))),
                 **kind,
@@ -30,18 +32,18 @@ def components(draw):
 
 @st.composite
 def layouts(draw, parts, most_ranks, dtypes=("float16",)):
-    sizes = [tp for tp in range(1, most_ranks + 1) if all(splits(part.state.heads, tp) for part in parts)]
+    sizes = [tp for tp in range(1, most_ranks + 1) if all(can_shard_heads(part.state_spec.heads, tp) for part in parts)]
     tp, size = draw(st.sampled_from(sizes)), draw(st.integers(1, 9))
     stages = draw(st.sets(st.integers(1, LAYERS - 1), max_size=most_ranks // tp - 1))
     pages = pages_for(LONGEST, size) + 3
-    return Layout(parts, draw(st.sampled_from(dtypes)), size, (pages, pages, 3), tp, (0, *sorted(stages)))
+    return StateLayout(parts, draw(st.sampled_from(dtypes)), size, (pages, pages, 3), tp, (0, *sorted(stages)))
 
 
 def extents(layout, start, stop, rng):
     """For each arena, on scattered pages or on neighbours."""
     found = []
-    for arena in layout.arenas:
-        (first, last), size = (0, 1) if arena is Arena.SLOT else (start, stop), layout.page_tokens(arena)
+    for arena in layout.cache_groups:
+        (first, last), size = (0, 1) if arena is CacheGroup.RECURRENT else (start, stop), layout.tokens_per_page(arena)
         count = pages_for(last, size) - first // size
         pages = rng.sample(range(layout.pages[arena]), count) if rng.random() < 0.7 else list(range(count))
         found.append(Extent(arena, first, last, pages))
@@ -53,10 +55,13 @@ def views(pools, placed):
     for pool in pools:
         layout = pool.layout
         stage, share = divmod(pool.rank, layout.tp_size)
-        for index, (state, layers) in enumerate((part.state, part.layers) for part in layout.components):
+        for index, (state, layers) in enumerate((part.state_spec, part.layers) for part in layout.components):
             each = max(1, state.heads // layout.tp_size)
             first = share * each if state.heads >= layout.tp_size else share // (layout.tp_size // state.heads)
-            extent, size = placed[layout.arenas.index(state.arena)], layout.page_tokens(state.arena)
+            extent, size = (
+                placed[layout.cache_groups.index(state.cache_group)],
+                layout.tokens_per_page(state.cache_group),
+            )
             for layer in layers:
                 if sum(edge <= layer for edge in layout.stages) - 1 == stage:
                     pages = pool.layer(state, layer)

@@ -3,13 +3,17 @@
 import transformers
 from tokenizers import AddedToken
 
-from pdserve.replies import harmony
-from pdserve.replies.dialects import CALLING, HARMONY, THINKING
+from pdserve.parsers import harmony
+from pdserve.parsers.model_formats import HARMONY, REASONING_FORMATS, TOOL_CALL_FORMATS
 from tests.support import models
 
 MARKERS = sorted(
-    {marker for variants in CALLING.values() for marker in variants[0].markers}
-    | {marker for name in ("qwen3", "mistral") for marker in (THINKING[name].begin, THINKING[name].end)}
+    {marker for variants in TOOL_CALL_FORMATS.values() for marker in variants[0].markers}
+    | {
+        marker
+        for name in ("qwen3", "mistral")
+        for marker in (REASONING_FORMATS[name].begin, REASONING_FORMATS[name].end)
+    }
     | set(harmony.MARKERS)
 )
 VOCAB = models.VOCAB + len(MARKERS)
@@ -31,10 +35,10 @@ def template(tool_format="hermes"):
         call = "<|channel|>commentary to=functions.{{ call.function.name }}<|message|>"
         call, opening = call + "{{ call.function.arguments | tojson }}", harmony.TURN
     else:
-        calling, opening = CALLING[tool_format][-1], _THINKING
+        calling, opening = TOOL_CALL_FORMATS[tool_format][-1], _THINKING
         arguments = '"" + call.function.arguments' if "deepseek" in tool_format else "call.function.arguments | tojson"
-        head = calling.head("{{ call.function.name }}")
-        call = f"{calling.start}{calling.first}{head}{{{{ {arguments} }}}}{calling.foot}{calling.close}"
+        head = calling.before_arguments("{{ call.function.name }}")
+        call = f"{calling.start}{calling.after_start}{head}{{{{ {arguments} }}}}{calling.after_arguments}{calling.end}"
         call += "{# <|start_header_id|>ipython #}" * (tool_format == "llama3")
     return _TEMPLATE.replace("OPENING", opening).replace("CALL", call)
 

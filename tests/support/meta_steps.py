@@ -12,25 +12,30 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pdserve.kernels.cuda import transfer
+from pdserve.kernels.cuda.attention.sinks import apply_sinks_and_gate
 from pdserve.kernels.cuda.kernels import TritonKernels
-from pdserve.kernels.cuda.reweigh import reweigh
-from pdserve.kernels.interface import Limits
-from pdserve.kernels.recurrent import GatedNorm
-from pdserve.kernels.transfer import Spans
-from pdserve.models.config import read_config
-from pdserve.models.dummy import Dummy
-from pdserve.models.loader import build
-from pdserve.models.weights import Weights
-from pdserve.parallel.place import Place
-from pdserve.rank.budget import COSTLIEST, probe, trials
-from pdserve.rank.runner import Runner
-from pdserve.sampling.params import Scoring
-from pdserve.state.layout import Arena, Layout, components_of
-from pdserve.state.pool import Pool
+from pdserve.kernels.interface import BatchLimits
+from pdserve.kernels.ssm import GatedNorm
+from pdserve.kernels.transfer import ChecksumSpans
+from pdserve.models.builders.weights import WeightLoader
+from pdserve.models.loading.config import read_config
+from pdserve.models.loading.dummy import DummyCheckpoint
+from pdserve.models.loading.loader import build_decoder
+from pdserve.parallel.parallel_state import ParallelState
+from pdserve.runner.memory_profile import COSTLIEST_PARAMS, dummy_step, warmup_batches
+from pdserve.runner.model_runner import ModelRunner
+from pdserve.sampling.params import PromptLogprobRequest
+from pdserve.state.layout import CacheGroup, StateLayout, components_of
+from pdserve.state.pool import StatePool
 from tests.support.compiling import META, compile_launches
 
 EVERYTHING = msgspec.structs.replace(
-    COSTLIEST, repetition_penalty=2, logit_bias=((1, 1.0),), min_new_tokens=9, stop_token_ids=(2,), logprob_ids=(3,)
+    COSTLIEST_PARAMS,
+    repetition_penalty=2,
+    logit_bias=((1, 1.0),),
+    min_new_tokens=9,
+    stop_token_ids=(2,),
+    logprob_ids=(3,),
 )
 
 
@@ -46,21 +51,28 @@ class NoWaiting(TorchDispatchMode):
 
 
 def step_all(config, target, dtype, pool_dtype, compiled):
-    decoder = build(config, Weights(Dummy(META), TritonKernels(target, dtype), dtype, Place(), lambda _: None))
-    pool = Pool(Layout(components_of(decoder.kept()), pool_dtype, 64, (99, 99, 99)), device=META)
-    runner = Runner(decoder, pool, Limits(8192 + 64, 64, 4096, 32768), graphs=True)
+    decoder = build_decoder(
+        config,
+        WeightLoader(DummyCheckpoint(META), TritonKernels(target, dtype), dtype, ParallelState(), lambda _: None),
+    )
+    pool = StatePool(StateLayout(components_of(decoder.state_specs()), pool_dtype, 64, (99, 99, 99)), device=META)
+    runner = ModelRunner(decoder, pool, BatchLimits(8192 + 64, 64, 4096, 32768), graphs=True)
 
     def step(counts):
-        work = probe(counts, 64, draws=True)
-        mask = bytes(-(-decoder.vocab // 32) * 4)
+        work = dummy_step(counts, 64, draws=True)
+        mask = bytes(-(-decoder.vocab_size // 32) * 4)
         draws = [(draw._replace(params=EVERYTHING, length=2, mask=mask * (draw.row % 2)), 1) for draw, _ in work.draws]
-        work = msgspec.structs.replace(work, scorings=[Scoring(0, EVERYTHING, [0])])
+        work = msgspec.structs.replace(work, scorings=[PromptLogprobRequest(0, EVERYTHING, [0])])
         carried = [(0, 0)] * (len(counts) > 1)
-        work = msgspec.structs.replace(work, draws=draws, carried=carried, copies=[(arena, 0, 1) for arena in Arena])
+        work = msgspec.structs.replace(
+            work, draws=draws, carried=carried, copies=[(arena, 0, 1) for arena in CacheGroup]
+        )
         with NoWaiting():
-            runner.draw(work, runner.launch(msgspec.structs.replace(work, zeros=[(arena, 0) for arena in Arena])))
+            runner.sample(
+                work, runner.forward(msgspec.structs.replace(work, zeros=[(arena, 0) for arena in CacheGroup]))
+            )
 
-    for counts in trials(8192, 64):
+    for counts in warmup_batches(8192, 64):
         step(counts)
     before = set(compiled)
     for counts in ([1] * 49, [1] * 3, [8001, 15, 1], [3], [17], [100, 1], [300], [1500, 7], [1] * 40 + [9]):
@@ -74,15 +86,15 @@ def launch_the_rest(target, kernels, pool):
     moves, index, x = transfer.TritonTransfers(), torch.tensor([0]), torch.empty(2, 4096, device=META)
     zero = index.numpy()
     transfer.copy(META, zero, zero, zero + 1)
-    moves.checksum(pool.bytes, Spans(zero, zero, zero, zero + 1, 0), index.to(META))
+    moves.checksum(pool.bytes, ChecksumSpans(zero, zero, zero, zero + 1, 0), index.to(META))
     for number, component in enumerate(pool.layout.components):
         if not component.state.recurrent:
             state = pool.component(number).flatten(2, 4)
             moves.pack(state.flatten(0, 2), index, "float8_e4m3fn", pool.bytes)
             if state.itemsize > 1:
                 moves.unpack(state, index, "int8")
-    kernels.recurrent.squares(x, x, GatedNorm(x[0], 1e-5, 8192, False), 0, 1)
-    reweigh(target, x.half().view(2, 32, 128), x, x, x)
+    kernels.ssm.sum_squares(x, x, GatedNorm(x[0], 1e-5, 8192, False), 0, 1)
+    apply_sinks_and_gate(target, x.half().view(2, 32, 128), x, x, x)
 
 
 def main(capability, *words):

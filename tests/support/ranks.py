@@ -9,13 +9,13 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from pdserve.kernels.interface import Batch, Limits
-from pdserve.models.config import read_config
-from pdserve.models.loader import load_model
-from pdserve.parallel.group import Group
-from pdserve.parallel.place import Place
-from pdserve.state.layout import Arena, Layout, components_of, pages_for
-from pdserve.state.pool import Pool
+from pdserve.kernels.interface import BatchLimits, ForwardBatch
+from pdserve.models.loading.config import read_config
+from pdserve.models.loading.loader import load_model
+from pdserve.parallel.group import ParallelGroup
+from pdserve.parallel.parallel_state import ParallelState
+from pdserve.state.layout import CacheGroup, StateLayout, components_of, pages_for
+from pdserve.state.pool import StatePool
 
 SEQUENCES, LONGEST = 3, 160
 
@@ -35,15 +35,15 @@ def places(tp=1, pp=1, dp=1, ep=1):
 
     def group(at, axis):
         if sizes[axis] == 1:
-            return Group()
+            return ParallelGroup()
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = datetime.timedelta(seconds=30)
         members = dist.PrefixStore(f"{axis} {at[:axis]} {at[axis + 1 :]}", store)
-        return Group(dist.ProcessGroupGloo(members, at[axis], sizes[axis], options))
+        return ParallelGroup(dist.ProcessGroupGloo(members, at[axis], sizes[axis], options))
 
     everywhere = list(itertools.product(*map(range, sizes)))
-    return each(lambda at: Place(group(at, 2), group(at, 1), group(at, 0), ep), everywhere)
+    return each(lambda at: ParallelState(group(at, 2), group(at, 1), group(at, 0), ep), everywhere)
 
 
 class Ranks:
@@ -52,14 +52,14 @@ class Ranks:
         self.models = [load_model(folder, config, dtype, "auto", kernels, 1, place) for place in self.places]
         self._size = len(self.places) // self.places[0].replicas.size
         decoders = [model.decoder for model in self.models[: self._size]]
-        pages, tp = SEQUENCES * pages_for(LONGEST, page_size), self.places[0].tensor.size
-        components = components_of(kept for decoder in decoders for kept in decoder.kept())
+        pages, tp = SEQUENCES * pages_for(LONGEST, page_size), self.places[0].tp_group.size
+        components = components_of(kept for decoder in decoders for kept in decoder.state_specs())
         stages = tuple(min(decoder.layers) for decoder in decoders[::tp])
-        self.layout = Layout(
+        self.layout = StateLayout(
             components, self.models[0].pool_dtype, page_size, (pages, pages, 2 * SEQUENCES), tp, stages
         )
-        self.pools = [Pool(self.layout, rank % self._size) for rank in range(len(self.places))]
-        limits = Limits(SEQUENCES * LONGEST, SEQUENCES, pages, LONGEST)
+        self.pools = [StatePool(self.layout, rank % self._size) for rank in range(len(self.places))]
+        limits = BatchLimits(SEQUENCES * LONGEST, SEQUENCES, pages, LONGEST)
         self._forwards = [
             model.decoder.kernels.compile(partial(model.decoder.forward, pool), limits)
             for model, pool in zip(self.models, self.pools, strict=True)
@@ -77,7 +77,7 @@ class Ranks:
         for pool in self.pools:
             pool.bytes[:] = 0xFF
             for index in range(len(prompts)):
-                pool.zero(Arena.SLOT, index)
+                pool.zero_page(CacheGroup.RECURRENT, index)
         for turn in range(2 * LONGEST):
             runs = [
                 (index, done[index], min(len(prompt), done[index] + chunks[(turn + index) % len(chunks)]))
@@ -93,7 +93,11 @@ class Ranks:
                 rows = logits[(replica + 1) * self._size - self.layout.tp_size]
                 for (index, start, stop), row in zip(share, rows, strict=True):
                     results[index][stop], done[index] = row.log_softmax(0), stop
-                    if stop - start > 2 and Arena.SLOT in self.layout.arenas and stop < len(prompts[index]):
+                    if (
+                        stop - start > 2
+                        and CacheGroup.RECURRENT in self.layout.cache_groups
+                        and stop < len(prompts[index])
+                    ):
                         done[index] -= 1
                     for pool in self.pools[replica * self._size :][: self._size]:
                         self._forget(pool, index, tables[index], done[index], rewind=done[index] < stop)
@@ -104,32 +108,32 @@ class Ranks:
 
     def _forget(self, pool, index, table, done, rewind):
         if rewind:
-            pool.copy(Arena.SLOT, SEQUENCES + index, index)
+            pool.copy_page(CacheGroup.RECURRENT, SEQUENCES + index, index)
         for number, component in enumerate(self.layout.components):
             for token in range(done - component.state.window + 1 if component.state.window else 0):
                 page, slot = divmod(token, self.layout.page_size)
                 pool.component(number)[:, table[page], :, :, slot] = torch.nan
 
     def _batch(self, runs, prompts, tables):
-        size, columns = self.layout.page_size, Batch(*([] for _ in Batch._fields))
-        columns.starts.append(0)
+        size, columns = self.layout.page_size, ForwardBatch(*([] for _ in ForwardBatch._fields))
+        columns.query_start_loc.append(0)
         for index, start, stop in runs:
             table, first = tables[index], max(0, start - self.layout.window + 1) // size
-            columns.tokens.extend(prompts[index][start:stop])
+            columns.input_ids.extend(prompts[index][start:stop])
             columns.positions.extend(range(start, stop))
-            for slots in (columns.slots, columns.window_slots):
+            for slots in (columns.slot_mapping, columns.window_slot_mapping):
                 slots.extend(table[at // size] * size + at % size for at in range(start, stop))
-            columns.starts.append(len(columns.tokens))
-            columns.lengths.append(stop)
-            columns.outputs.append(len(columns.tokens) - 1)
-            columns.page_starts.append(len(columns.pages))
-            columns.pages.extend(table[: pages_for(stop, size)])
-            columns.window_page_starts.append(len(columns.window_pages) - first)
-            columns.window_pages.extend(table[first : pages_for(stop, size)])
-            columns.states.append(index)
-            columns.snapshots.append(SEQUENCES + index if stop - start > 2 else -1)
+            columns.query_start_loc.append(len(columns.input_ids))
+            columns.seq_lens.append(stop)
+            columns.logits_indices.append(len(columns.input_ids) - 1)
+            columns.page_table_starts.append(len(columns.page_table))
+            columns.page_table.extend(table[: pages_for(stop, size)])
+            columns.window_page_table_starts.append(len(columns.window_page_table) - first)
+            columns.window_page_table.extend(table[first : pages_for(stop, size)])
+            columns.state_pages.append(index)
+            columns.snapshot_pages.append(SEQUENCES + index if stop - start > 2 else -1)
             columns.snapshot_rows.append(max(1, stop - start - 1))
-        return Batch(*(torch.tensor(column, dtype=torch.int32) for column in columns))
+        return ForwardBatch(*(torch.tensor(column, dtype=torch.int32) for column in columns))
 
 
 def assert_matches(ranks, oracle, prompts, atol=1e-3):

@@ -12,15 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.backends import protocol_for
-from tests.support.driver import GPU, driver
+from tests.support.cuda_driver import GPU, cuda_driver
 from tests.support.gpu import ON_GPU
 from tests.support.needs import cases
 from transfer_backends import Options, Region, TransferError, load
 from transfer_backends.conformance import CHECKS, run
-from transfer_backends.conformance.side import Side
+from transfer_backends.conformance.side import ConformanceSide
 from transfer_backends.copying import portions
-from transfer_backends.cuda_ipc import UNMAPPED, Card, Process
-from transfer_backends.gate import Ticket, dial_locally
+from transfer_backends.cuda_ipc import UNMAPPED, IpcDescriptor, ProcessIdentity
+from transfer_backends.gate import GateTicket, dial_locally
 from transfer_backends.staging import SLOT_BYTES, Slots
 
 MIXES = [(GPU, GPU), (GPU, "cpu"), ("cpu", GPU)]
@@ -29,7 +29,7 @@ FENCES = [check for check in CHECKS if check.startswith(("nothing_lands", "a_kil
 
 @pytest.fixture(autouse=True)
 def gpu():
-    with driver():
+    with cuda_driver():
         yield
 
 
@@ -62,11 +62,11 @@ def test_an_engine_moves_gpu_memory(engine, devices):
 @contextlib.contextmanager
 def greeted(sender):
     """A receiver, the connection of a sender that says it is this process, and the answer that it got."""
-    with Side("cuda_ipc", GPU, {"role": "receiver"}, 60) as receiver:
-        stream = dial_locally(Ticket.parse(bytes.fromhex(receiver.call("open_inlet")[1])), ())
+    with ConformanceSide("cuda_ipc", GPU, {"role": "receiver"}, 60) as receiver:
+        stream = dial_locally(GateTicket.parse(bytes.fromhex(receiver.call("open_inlet")[1])), ())
         with stream.connection:
             stream.send(msgspec.msgpack.encode(sender))
-            yield receiver, stream, msgspec.msgpack.decode(stream.receive(), type=Card | str)
+            yield receiver, stream, msgspec.msgpack.decode(stream.receive(), type=IpcDescriptor | str)
 
 
 @pytest.mark.parametrize("says_so", [False, True])
@@ -77,8 +77,8 @@ def test_a_closed_socket_is_no_fence_until_the_sender_has_unmapped_or_its_last_t
         contextlib.ExitStack() as stack,
     ):
         stack.callback(process.kill)
-        receiver, stream, card = stack.enter_context(greeted(Process.find(process.pid)))
-        assert isinstance(card, Card)
+        receiver, stream, card = stack.enter_context(greeted(ProcessIdentity.find(process.pid)))
+        assert isinstance(card, IpcDescriptor)
         if says_so:
             stream.send(UNMAPPED)
         stream.connection.close()
@@ -88,7 +88,7 @@ def test_a_closed_socket_is_no_fence_until_the_sender_has_unmapped_or_its_last_t
 
 
 def test_a_sender_whose_exit_could_not_be_seen_gets_no_handle():
-    with greeted(Process(os.getpid(), -1)) as (receiver, _, answer):
+    with greeted(ProcessIdentity(os.getpid(), -1)) as (receiver, _, answer):
         assert "PID namespace" in answer
         assert receiver.call("fence", 0, 30)
 

@@ -12,8 +12,8 @@ import pytest
 from tests.support.cluster import wait_for
 from tests.support.needs import need_backend
 from transfer_backends import Options, Pieces, Region, TransferError, load
-from transfer_backends.engine import Card
-from transfer_backends.gate import Ticket, dial
+from transfer_backends.engine import EndpointDescriptor
+from transfer_backends.gate import GateTicket, dial
 
 SIZE = 16 << 20
 
@@ -63,9 +63,9 @@ def test_sessions_that_end_leave_no_thread_descriptor_or_slot(pair):
 def card_of(receiver):
     """What a sender learns, and keeps if it freezes. The inlet is then fenced."""
     inlet = receiver.open_inlet("127.0.0.1")
-    stream = dial(Ticket.parse(inlet.ticket), ())
+    stream = dial(GateTicket.parse(inlet.ticket), ())
     with stream.connection:
-        card = msgspec.msgpack.decode(stream.receive(), type=Card)
+        card = msgspec.msgpack.decode(stream.receive(), type=EndpointDescriptor)
         yield card
     inlet.close().result(30)
 

@@ -14,9 +14,9 @@ import transfer_backends
 from tests.support.backends import protocol_for
 from tests.support.cluster import free_port, in_background
 from tests.support.needs import need_backend
-from tests.support.relay import Relay
+from tests.support.tcp_proxy import TcpProxy
 from transfer_backends import Options, Pieces, Region, TransferError, copying
-from transfer_backends.gate import Ticket, dial
+from transfer_backends.gate import GateTicket, dial
 from transfer_backends.stream import ACK, PROGRESS, table
 
 SIZE = 8 << 20
@@ -32,7 +32,7 @@ def backend(name, fill=0, size=SIZE, **options):
 
 def admitted(receiver):
     inlet = receiver.open_inlet("127.0.0.1")
-    return inlet, dial(Ticket.parse(inlet.ticket), receiver.options.keys)
+    return inlet, dial(GateTicket.parse(inlet.ticket), receiver.options.keys)
 
 
 def until_closed(connection):
@@ -69,14 +69,14 @@ def test_a_ticket_is_of_use_only_with_a_key_in_common(name, sending, receiving, 
 
 
 def test_shared_memory_is_not_lent_to_a_process_that_only_knows_its_socket():
-    ticket = Ticket.parse(backend("shm").open_inlet("").ticket)
+    ticket = GateTicket.parse(backend("shm").open_inlet("").ticket)
     with pytest.raises(TransferError):
         backend("shm").connect(msgspec.msgpack.encode(msgspec.structs.replace(ticket, secret=bytes(32))))
 
 
 def test_a_recorded_connection_is_of_no_use_even_while_its_ticket_is_unspent():
     receiver = backend("tcp", keys=(NEW,))
-    ticket = Ticket.parse(receiver.open_inlet("127.0.0.1").ticket)
+    ticket = GateTicket.parse(receiver.open_inlet("127.0.0.1").ticket)
     with socket.create_connection((ticket.host, ticket.port), 10) as first:
         challenge = first.recv(16)
         with socket.create_server(("127.0.0.1", 0)) as impostor:  # gets a true answer to that challenge
@@ -120,7 +120,7 @@ def assert_unharmed(receiver, link):
 @given(st.binary(max_size=200), st.booleans())
 def test_garbage_costs_its_sender_the_connection_and_nothing_else(served, garbage, enters):
     inlet = served[0].open_inlet("127.0.0.1")
-    ticket = Ticket.parse(inlet.ticket)
+    ticket = GateTicket.parse(inlet.ticket)
     connection = dial(ticket, ()).connection if enters else socket.create_connection((ticket.host, ticket.port), 10)
     with connection:
         connection.sendall(garbage)
@@ -134,7 +134,7 @@ def test_garbage_costs_its_sender_the_connection_and_nothing_else(served, garbag
 def test_silent_strangers_make_way_for_a_ticket_holder(monkeypatch):
     monkeypatch.setattr("transfer_backends.gate.MOST_STRANGERS", 3)
     monkeypatch.setattr("transfer_backends.gate.CONNECT_SECONDS", 600)
-    ticket = Ticket.parse(backend("tcp").open_inlet("127.0.0.1").ticket)
+    ticket = GateTicket.parse(backend("tcp").open_inlet("127.0.0.1").ticket)
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(socket.create_connection((ticket.host, ticket.port), 10)) for _ in range(5)]
         dial(ticket, ()).connection.close()
@@ -168,7 +168,7 @@ def test_the_tcp_receiver_checks_bounds_itself(piece):
 
 @given(
     st.binary(max_size=60)
-    | st.dictionaries(st.sampled_from(Ticket.__struct_fields__), EDGES).map(msgspec.msgpack.encode)
+    | st.dictionaries(st.sampled_from(GateTicket.__struct_fields__), EDGES).map(msgspec.msgpack.encode)
 )
 def test_a_malformed_ticket_is_a_transfer_error(served, ticket):
     with pytest.raises(TransferError):
@@ -177,8 +177,8 @@ def test_a_malformed_ticket_is_a_transfer_error(served, ticket):
 
 @pytest.mark.parametrize("size", [100, SIZE])
 def test_a_tcp_batch_fails_when_its_link_stalls(size):
-    with Relay(free_port()) as relay:
-        link = backend("tcp", timeout=0.3).connect(backend("tcp", port=relay.port).open_inlet(Relay.HOST).ticket)
+    with TcpProxy(free_port()) as relay:
+        link = backend("tcp", timeout=0.3).connect(backend("tcp", port=relay.port).open_inlet(TcpProxy.HOST).ticket)
         relay.hold()
         batch = link.write(Pieces.of((0, 0, size)))
         assert "no progress" in str(batch.landed.exception(30))

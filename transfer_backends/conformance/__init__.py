@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from transfer_backends import load
-from transfer_backends.conformance.side import SIZE, Side, pattern
+from transfer_backends.conformance.side import SIZE, ConformanceSide, pattern
 
 __all__ = ["CHECKS", "ConformanceError", "run"]
 
@@ -45,10 +45,12 @@ class Rig(contextlib.ExitStack):
         self.sender.call("fill", None)
         self.inlet, self.link = self.pair(self.receiver)
 
-    def side(self, role: str) -> Side:
-        return self.enter_context(Side(self._backend, self._devices[role], self._options | {"role": role}, PATIENCE))
+    def side(self, role: str) -> ConformanceSide:
+        return self.enter_context(
+            ConformanceSide(self._backend, self._devices[role], self._options | {"role": role}, PATIENCE)
+        )
 
-    def pair(self, receiver: Side) -> tuple[int, int]:
+    def pair(self, receiver: ConformanceSide) -> tuple[int, int]:
         inlet, ticket = receiver.call("open_inlet")
         link = self.sender.call("connect", ticket)
         expect(isinstance(link, int), f"a fresh ticket must connect, but: {link}")
@@ -67,7 +69,7 @@ class Rig(contextlib.ExitStack):
     def lands(self, triples: list[tuple[int, int, int]], link: int | None = None) -> None:
         expect((outcome := self.outcome(self.write(triples, link))) == "landed", f"a batch must land, but: {outcome}")
 
-    def holds(self, triples: list[tuple[int, int, int]], receiver: Side | None = None) -> bool:
+    def holds(self, triples: list[tuple[int, int, int]], receiver: ConformanceSide | None = None) -> bool:
         source, expected = pattern(), np.zeros(SIZE, np.uint8)
         for start, to, length in triples if self.moves_bytes else ():
             expected[to : to + length] = source[start : start + length]

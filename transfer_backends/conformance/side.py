@@ -28,7 +28,7 @@ def pattern() -> NDArray[np.uint8]:
     return np.resize(np.random.default_rng(0).integers(1, 128, 1_000_003, np.uint8), SIZE)
 
 
-class Side:
+class ConformanceSide:
     def __init__(self, backend: str, device: str, options: dict[str, Any], patience: float) -> None:
         self._role, self._patience = options["role"], patience
         code = "from transfer_backends.conformance.side import serve; serve()"

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from bench.gpu.check.parts import PARTS
-from bench.gpu.check.results import FAILED, HUNG, REHEARSAL_NOTICE, Results, ResultsError, forget
+from bench.gpu.check.results import FAILED, HUNG, REHEARSAL_NOTICE, CheckResults, CheckResultsError, forget
 from bench.gpu.check.running import ROOT, PartRunner
 
 SOURCE_FOLDERS = ("bench", "pdserve", "router", "tests", "transfer_backends")
@@ -33,8 +33,8 @@ def main() -> int:
     try:
         if options.restart:
             forget(folder)
-        results = Results(folder, source_digest(), options.rehearse)
-    except (ResultsError, OSError) as error:
+        results = CheckResults(folder, source_digest(), options.rehearse)
+    except (CheckResultsError, OSError) as error:
         parser.error(str(error))
     if options.rehearse:
         print(REHEARSAL_NOTICE, flush=True)

@@ -15,7 +15,7 @@ import transfer_backends
 from pdserve.kernels.cpu import library
 from transfer_backends import copying
 
-SERVER_MODULES = ("pdserve.cli", "pdserve.api.app", "pdserve.worker.engine", "router.app", "llguidance", "uvicorn")
+SERVER_MODULES = ("pdserve.cli", "pdserve.api.app", "pdserve.engine.offline", "router.app", "llguidance", "uvicorn")
 
 
 def main(rehearse: bool) -> None:
@@ -29,7 +29,7 @@ def main(rehearse: bool) -> None:
     print("- Transfer backends:", ", ".join(transfer_backends.names()))
     if copying.MISSING:
         sys.exit(f"error: {copying.MISSING}")
-    print("- CPU kernels:", ", ".join(library.runnable_forms()))
+    print("- CPU kernels:", ", ".join(library.runnable_variants()))
     if importlib.util.find_spec("flashinfer"):
         importlib.import_module("pdserve.kernels.cuda.flashinfer")
         print(f"- FlashInfer {version('flashinfer-python')} imports")

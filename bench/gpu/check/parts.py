@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 KERNEL_TESTS = "tests/pdserve/kernels/cuda"
 FLASHINFER_TESTS = f"{KERNEL_TESTS}/test_flashinfer.py"
-START_UP_TESTS = "tests/pdserve/rank/test_kernel_check.py"
-REAL_SHAPE_TESTS = "tests/pdserve/rank/test_real_shapes.py"
+START_UP_TESTS = "tests/pdserve/runner/test_kernel_check.py"
+REAL_SHAPE_TESTS = "tests/pdserve/runner/test_real_shapes.py"
 
 
 @dataclass(frozen=True)
-class Tests:
+class PytestRun:
     """A run of pytest. Each test's result is saved, and a run that was stopped goes on with the rest."""
 
     paths: tuple[str, ...]
@@ -19,107 +19,109 @@ class Tests:
 
 
 @dataclass(frozen=True)
-class Program:
+class ModuleRun:
     """A module to run with its arguments. What it prints goes into the report."""
 
     command: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Part:
+class CheckPart:
     name: str
     description: str
-    on_gpu: Tests | Program | None
-    rehearsed: Tests | Program | None  # on the CPU, in its place
+    on_gpu: PytestRun | ModuleRun | None
+    rehearsed: PytestRun | ModuleRun | None  # on the CPU, in its place
     seconds: int = 900  # after which the part counts as hung
 
 
-def _figures(*names: str, rehearse: bool = False) -> Program:
-    return Program(("bench.gpu", "--only", *names, *["--rehearse"] * rehearse))
+def _figures(*names: str, rehearse: bool = False) -> ModuleRun:
+    return ModuleRun(("bench.gpu", "--only", *names, *["--rehearse"] * rehearse))
 
 
 _KERNEL_FILES = tuple(f"{KERNEL_TESTS}/test_{kind}.py" for kind in ("dense", "experts", "latent", "recurrent"))
 _TRANSFER_FILES = (
     f"{KERNEL_TESTS}/test_transfer.py",
     "tests/transfer_backends/test_cuda.py",
-    "tests/pdserve/rank/test_devices.py",
+    "tests/pdserve/runner/test_devices.py",
 )
 
 PARTS = [
-    Part(
+    CheckPart(
         "environment",
         "Versions, imports, the transfer backends and the compiled libraries",
-        Program(("bench.gpu.check.environment",)),
-        Program(("bench.gpu.check.environment", "--rehearse")),
+        ModuleRun(("bench.gpu.check.environment",)),
+        ModuleRun(("bench.gpu.check.environment", "--rehearse")),
         seconds=180,
     ),
-    Part(
+    CheckPart(
         "start-up",
         "The start-up check of the Triton kernels, on the shapes of published models",
-        Tests((REAL_SHAPE_TESTS,), "triton", processes=6),
-        Tests((REAL_SHAPE_TESTS,), "triton"),
+        PytestRun((REAL_SHAPE_TESTS,), "triton", processes=6),
+        PytestRun((REAL_SHAPE_TESTS,), "triton"),
     ),
-    Part(
+    CheckPart(
         "models",
         "Small models of each family against transformers, with CUDA graphs and overlapped steps",
-        Tests(("tests/pdserve/rank/test_graphs.py",)),
-        Tests(("tests/pdserve/rank/test_graphs.py",), "equals_transformers"),
+        PytestRun(("tests/pdserve/runner/test_cuda_graphs.py",)),
+        PytestRun(("tests/pdserve/runner/test_cuda_graphs.py",), "equals_transformers"),
     ),
-    Part(
+    CheckPart(
         "cluster",
         "Prefill and decode workers that hand GPU memory over, and ranks that compute together",
-        Tests(("tests/cluster/test_gpu.py",), processes=6, seconds_per_test=400),
-        Tests(("tests/cluster/test_gpu.py",)),
+        PytestRun(("tests/cluster/test_gpu.py",), processes=6, seconds_per_test=400),
+        PytestRun(("tests/cluster/test_gpu.py",)),
     ),
-    Part(
+    CheckPart(
         "speed",
         "Prefill and decode of an 8B Llama on the Triton kernels, against the GPU's peaks",
         _figures("triton"),
         _figures("triton", rehearse=True),
         seconds=400,
     ),
-    Part(
+    CheckPart(
         "kernels",
         "Each Triton kernel against its reference, at the edges of its tiles",
-        Tests(_KERNEL_FILES),
-        Tests(_KERNEL_FILES),
+        PytestRun(_KERNEL_FILES),
+        PytestRun(_KERNEL_FILES),
     ),
-    Part(
+    CheckPart(
         "transfer",
         "The transfer kernels, and the conformance of the backends on GPU memory",
-        Tests(_TRANSFER_FILES, processes=6),
-        Tests(_TRANSFER_FILES),
+        PytestRun(_TRANSFER_FILES, processes=6),
+        PytestRun(_TRANSFER_FILES),
     ),
-    Part(
+    CheckPart(
         "hand-over",
         "The time from prefill's last layer to decode's first step",
         _figures("handover"),
         _figures("handover", rehearse=True),
         seconds=450,
     ),
-    Part(
+    CheckPart(
         "flashinfer",
         "The FlashInfer kernel set, which first builds its kernels with nvcc",
-        Tests((FLASHINFER_TESTS, REAL_SHAPE_TESTS, START_UP_TESTS), "flashinfer", processes=4, seconds_per_test=900),
+        PytestRun(
+            (FLASHINFER_TESTS, REAL_SHAPE_TESTS, START_UP_TESTS), "flashinfer", processes=4, seconds_per_test=900
+        ),
         None,
         seconds=2400,
     ),
-    Part(
+    CheckPart(
         "flashinfer-speed",
         "The same speeds on FlashInfer's kernels, and our attention against theirs",
         _figures("flashinfer", "attention"),
         None,
     ),
-    Part(
+    CheckPart(
         "wrong-kernels",
         "The start-up check passes each family and type, and names kernels that were broken on purpose",
-        Tests((START_UP_TESTS,), "not flashinfer"),
-        Tests((START_UP_TESTS,), "not flashinfer"),
+        PytestRun((START_UP_TESTS,), "not flashinfer"),
+        PytestRun((START_UP_TESTS,), "not flashinfer"),
     ),
-    Part(
+    CheckPart(
         "compile",
         "Every kernel compiles for an H100 with this Triton. Only a rehearsal needs it.",
         None,
-        Tests((f"{KERNEL_TESTS}/test_compiling.py",)),
+        PytestRun((f"{KERNEL_TESTS}/test_compiling.py",)),
     ),
 ]

@@ -19,7 +19,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if "PYTEST_XDIST_WORKER" not in os.environ:
-        config.pluginmanager.register(Recorder(config.getoption("--check-part"), config.getoption("--check-results")))
+        config.pluginmanager.register(
+            ResultRecorder(config.getoption("--check-part"), config.getoption("--check-results"))
+        )
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -39,7 +41,7 @@ def pytest_runtest_teardown() -> None:
         torch.cuda.empty_cache()  # other tests share the GPU
 
 
-class Recorder:
+class ResultRecorder:
     def __init__(self, part: str, path: Path) -> None:
         self._part, self._path = part, path
 

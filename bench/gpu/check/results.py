@@ -15,7 +15,7 @@ FAILURES_SHOWN = 30
 NOT_RUN, UNFINISHED, PASSED, FAILED, HUNG, SKIPPED = "not run", "unfinished", "passed", "failed", "hung", "skipped"
 
 
-class ResultsError(Exception):
+class CheckResultsError(Exception):
     pass
 
 
@@ -30,7 +30,7 @@ class PartResult:
         return self.status not in (NOT_RUN, UNFINISHED)
 
 
-class Results:
+class CheckResults:
     """It goes on from what the folder holds, provided that came from the same source and the same kind of run."""
 
     def __init__(self, folder: Path, source_digest: str, rehearsal: bool) -> None:
@@ -90,7 +90,7 @@ class Results:
                 self.parts[name] = PartResult(result["status"], result["seconds"], result["output"])
             whole_lines, _, _ = self.tests_path.read_text().rpartition("\n")  # the last may have been cut short
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ResultsError(
+            raise CheckResultsError(
                 f"cannot go on from {self._summary_path}: {error}. Choose another --output, or pass --restart."
             ) from error
         _replace(self.tests_path, whole_lines + "\n")

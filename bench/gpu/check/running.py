@@ -14,8 +14,8 @@ from typing import IO
 import psutil
 import pytest
 
-from bench.gpu.check.parts import Part, Program, Tests
-from bench.gpu.check.results import FAILED, HUNG, PASSED, SKIPPED, UNFINISHED, Results
+from bench.gpu.check.parts import CheckPart, ModuleRun, PytestRun
+from bench.gpu.check.results import FAILED, HUNG, PASSED, SKIPPED, UNFINISHED, CheckResults
 
 ROOT = Path(__file__).parents[3]
 OUTPUT_CHARACTERS = 6000
@@ -23,12 +23,12 @@ REHEARSAL_SLOWNESS = 4  # the interpreter gets this many times the time
 
 
 class PartRunner:
-    def __init__(self, results: Results, rehearsal: bool, deadline: float, root: Path = ROOT) -> None:
+    def __init__(self, results: CheckResults, rehearsal: bool, deadline: float, root: Path = ROOT) -> None:
         """`deadline` is the end of the whole run, on the monotonic clock."""
         self._results, self._rehearsal, self._deadline, self._root = results, rehearsal, deadline, root
         self._slowness = REHEARSAL_SLOWNESS if rehearsal else 1
 
-    def run(self, part: Part) -> None:
+    def run(self, part: CheckPart) -> None:
         result, work = self._results.parts[part.name], part.rehearsed if self._rehearsal else part.on_gpu
         if work is None:
             result.status = SKIPPED
@@ -40,7 +40,7 @@ class PartRunner:
         hung_at = began + part.seconds * self._slowness - result.seconds  # earlier tries count
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                if isinstance(work, Tests):
+                if isinstance(work, PytestRun):
                     result.status = self._run_tests(part.name, work, Path(scratch), min(hung_at, self._deadline))
                 else:
                     result.status = self._run_program(part.name, work, Path(scratch), min(hung_at, self._deadline))
@@ -50,7 +50,7 @@ class PartRunner:
             result.seconds += time.monotonic() - began
             self._results.save()
 
-    def _run_tests(self, name: str, tests: Tests, scratch: Path, until: float) -> str:
+    def _run_tests(self, name: str, tests: PytestRun, scratch: Path, until: float) -> str:
         """xdist replaces a process that crashes, or that pytest-timeout ends, and goes on with the next test."""
         finished = scratch / "finished.json"
         finished.write_text(json.dumps(list(self._results.tests(name))))
@@ -79,7 +79,7 @@ class PartRunner:
             FAILED if counts[FAILED] or code == pytest.ExitCode.TESTS_FAILED else PASSED if counts[PASSED] else SKIPPED
         )
 
-    def _run_program(self, name: str, program: Program, scratch: Path, until: float) -> str:
+    def _run_program(self, name: str, program: ModuleRun, scratch: Path, until: float) -> str:
         result, printed = self._results.parts[name], scratch / "printed"
         try:
             with printed.open("w") as output, self._results.log_path.open("a") as log:

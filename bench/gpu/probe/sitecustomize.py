@@ -16,10 +16,10 @@ def noting(method: Callable[..., Any], file: int) -> Callable[..., Any]:
     return noted
 
 
-if "pdserve.worker" in sys.orig_argv:
-    from pdserve.rank.graphs import Graphs
-    from pdserve.rank.transfers import Transfers
+if "pdserve.engine" in sys.orig_argv:
+    from pdserve.handover.data.transfers import TransferExecutor
+    from pdserve.runner.cuda_graphs import CudaGraphRunner
 
     notes = os.open(os.environ["NOTES"], os.O_WRONLY | os.O_APPEND)
-    for kind, name in ((Transfers, "_layer_done"), (Graphs, "replay")):
+    for kind, name in ((TransferExecutor, "_layer_done"), (CudaGraphRunner, "replay")):
         setattr(kind, name, noting(vars(kind)[name], notes))

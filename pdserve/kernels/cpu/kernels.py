@@ -10,38 +10,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdserve.kernels.cpu.experts import CpuExperts
-from pdserve.kernels.cpu.latent import CpuLatent
-from pdserve.kernels.cpu.library import DTYPES, Argument, Library, Program
-from pdserve.kernels.cpu.recording import Recording
-from pdserve.kernels.cpu.recurrent import CpuRecurrent
-from pdserve.kernels.interface import Activation, Batch, Forward, Kernels, Limits, Norm, Packed
+from pdserve.kernels.cpu.library import DTYPES, Argument, KernelLibrary, Program
+from pdserve.kernels.cpu.mla import CpuMLA
+from pdserve.kernels.cpu.moe import CpuMoE
+from pdserve.kernels.cpu.recording import RecordedForward
+from pdserve.kernels.cpu.ssm import CpuSSM
+from pdserve.kernels.interface import Activation, BatchLimits, ForwardBatch, ForwardFn, Kernels, Norm, PackedWeight
 
 
 class CpuKernels(Kernels):
     def __init__(self, path: Path, threads: int, dtype: torch.dtype | None = None) -> None:
         """`dtype` is that of the model's weights."""
         self.name = f"cpu ({path.name.split('.')[0].lstrip('_')})"
-        self._library = Library(path, threads)
-        self.rounds_inputs = self._library.pairs
-        self.rounds_attention = self._library.matrix and dtype is torch.bfloat16
-        self._recording: Recording | None = None
-        self.experts = CpuExperts(self)
-        self.latent = CpuLatent(self)
-        self.recurrent = CpuRecurrent(self)
+        self._library = KernelLibrary(path, threads)
+        self.rounds_inputs = self._library.has_bf16_dot
+        self.rounds_attention = self._library.has_amx and dtype is torch.bfloat16
+        self._recording: RecordedForward | None = None
+        self.moe = CpuMoE(self)
+        self.mla = CpuMLA(self)
+        self.ssm = CpuSSM(self)
 
     @property
-    def seconds(self) -> float:
+    def kernel_seconds(self) -> float:
         return self._library.seconds
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
-    ) -> Packed:
+    ) -> PackedWeight:
         lanes, gated = self._library.lanes, activation.gated
         width, depth = len(weight) // (1 + gated), weight.shape[1]
         panels = -(-width // (lanes if gated else 2 * lanes))
-        if dtype is torch.bfloat16 and self._library.pairs:
-            run = 32 if self._library.matrix else 2
+        if dtype is torch.bfloat16 and self._library.has_bf16_dot:
+            run = 32 if self._library.has_amx else 2
             stored = _zeros((panels, -(-depth // run) * run // 2, 2, lanes, 2), dtype)
             for odd in (0, 1):
                 columns = weight[:, odd::2]
@@ -56,20 +56,20 @@ class CpuKernels(Kernels):
         if bias is not None:
             offsets = torch.zeros(panels, 2, lanes, 1)
             _fill_panels(offsets, bias[:, None], gated)
-        return Packed(stored, offsets, depth, width, activation)
+        return PackedWeight(stored, offsets, depth, width, activation)
 
-    def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
-        out = self._empty(len(x), packed.width)
-        shape = (packed.depth, packed.width, DTYPES[packed.weight.dtype], packed.activation)
+    def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
+        out = self._empty(len(x), packed.out_features)
+        shape = (packed.in_features, packed.out_features, DTYPES[packed.weight.dtype], packed.activation)
         finish = (packed.scale, float(packed.limit), float(packed.alpha))
         self._call("linear", len(x), x, packed.weight, packed.bias, residual, out, *shape, *finish)
         return out
 
     def embed(
-        self, ids: Tensor, packed: Packed, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+        self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
     ) -> Tensor:
-        out = self._empty(len(ids), packed.depth)
-        shape = (packed.depth, packed.width, first, DTYPES[packed.weight.dtype])
+        out = self._empty(len(ids), packed.in_features)
+        shape = (packed.in_features, packed.out_features, first, DTYPES[packed.weight.dtype])
         self._call("embed", len(ids), ids, packed.weight, residual, out, *shape, float(scale))
         return out
 
@@ -78,32 +78,34 @@ class CpuKernels(Kernels):
         self._call("norm", len(x), x, norm.weight, norm.bias, residual, out, x.shape[1], norm.center, float(norm.eps))
         return out
 
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         out = self._empty(len(rows), x.shape[1])
         self._call("select", len(rows), x, rows, out, x.shape[1])
         return out
 
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         out = self._empty(len(positions), 2 * len(frequencies))
         self._call("rotation", len(positions), positions, frequencies, out, len(frequencies), float(scale))
         return out
 
     def write_kv(
-        self, qkv: Tensor, pool: Tensor, batch: Batch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
+        self, qkv: Tensor, pool: Tensor, batch: ForwardBatch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = pool.shape
         heads = qkv.shape[1] // dim - 2 * kv_heads
         q = self._empty(len(qkv), heads * dim)
         weights, eps = ((norms[0].weight, norms[1].weight), float(norms[0].eps)) if norms else ((None, None), 0.0)
         shape = (heads, kv_heads, dim, page_size, 0 if rotation is None else rotation.shape[1] // 2)
-        self._call("write_kv", len(qkv), qkv, rotation, *weights, batch.slots, pool, q, *shape, DTYPES[pool.dtype], eps)
+        self._call(
+            "write_kv", len(qkv), qkv, rotation, *weights, batch.slot_mapping, pool, q, *shape, DTYPES[pool.dtype], eps
+        )
         return q
 
     def attention(
         self,
         q: Tensor,
         pool: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None,
         sinks: Tensor | None = None,
@@ -112,11 +114,11 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = pool.shape
         out = self._empty(*q.shape)
-        tables = (batch.starts, batch.lengths, batch.page_starts, batch.pages)
+        tables = (batch.query_start_loc, batch.seq_lens, batch.page_table_starts, batch.page_table)
         shape = (q.shape[1] // dim, kv_heads, dim, page_size, window, DTYPES[pool.dtype])
         rounded = self.rounds_attention and pool.itemsize == 2
         scoring = (float(scale), float(softcap or 0), sinks, gate, rounded)
-        self._call("attention", len(batch.lengths), q, pool, *tables, out, *shape, *scoring)
+        self._call("attention", len(batch.seq_lens), q, pool, *tables, out, *shape, *scoring)
         return out
 
     def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -125,11 +127,11 @@ class CpuKernels(Kernels):
         self._call("sample", rows, logits, draws, masks, out, vocab)
         return out
 
-    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
+    def host_call(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
         return function(x) if self._recording is None else self._recording.outside(function, x, rows, width)
 
-    def compile(self, forward: Forward, limits: Limits) -> Forward:
-        recording = self._recording = Recording(self._library, forward, limits)
+    def compile(self, forward: ForwardFn, limits: BatchLimits) -> ForwardFn:
+        recording = self._recording = RecordedForward(self._library, forward, limits)
         try:
             recording.logits = forward(recording.batch, recording.mark)
         finally:
@@ -139,9 +141,9 @@ class CpuKernels(Kernels):
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return _zeros(shape, dtype)
 
-    def stacked(self, stack: Packed) -> tuple[Argument, ...]:
+    def stacked(self, stack: PackedWeight) -> tuple[Argument, ...]:
         """The fields of a Stack."""
-        shape = (stack.depth, stack.width, DTYPES[stack.weight.dtype], stack.activation)
+        shape = (stack.in_features, stack.out_features, DTYPES[stack.weight.dtype], stack.activation)
         return stack.weight, stack.bias, stack.scale, *shape, float(stack.limit), float(stack.alpha)
 
     def _empty(self, rows: int, width: int) -> Tensor:

@@ -9,23 +9,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-FORMS = ["portable", "avx2", "avx512", "avx512bf16", "amx"]
+ISA_VARIANTS = ["portable", "avx2", "avx512", "avx512bf16", "amx"]
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 Argument = Tensor | ctypes.c_int64 | int | float | None
 
 
-def built(form: str) -> Path:
+def library_path(form: str) -> Path:
     return Path(__file__).with_name(f"_{form}.abi3.so")
 
 
-def runnable_forms() -> list[str]:
+def runnable_variants() -> list[str]:
     """The forms that suit this processor and that its compiler built, slowest first. Raises OSError if none was."""
-    suited = ctypes.CDLL(str(built("portable"))).pd_host_forms()
-    return [form for bit, form in enumerate(FORMS) if suited >> bit & 1 and built(form).exists()]
+    suited = ctypes.CDLL(str(library_path("portable"))).pd_host_forms()
+    return [form for bit, form in enumerate(ISA_VARIANTS) if suited >> bit & 1 and library_path(form).exists()]
 
 
-class Library:
+class KernelLibrary:
     """A loaded library and its threads. One caller at a time."""
 
     def __init__(self, path: Path, threads: int) -> None:
@@ -33,8 +33,8 @@ class Library:
         self.native.pd_start.restype = ctypes.c_void_p
         self.native.pd_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self.lanes: int = self.native.pd_lanes()
-        self.pairs = bool(self.native.pd_pairs())
-        self.matrix = bool(self.native.pd_matrix())
+        self.has_bf16_dot = bool(self.native.pd_pairs())
+        self.has_amx = bool(self.native.pd_matrix())
         self.seconds = 0.0  # in its kernels
         self.threads = ctypes.c_void_p(self.native.pd_start(threads))
         weakref.finalize(self, self.native.pd_stop, self.threads).atexit = False  # a step may be running then
@@ -52,7 +52,7 @@ class Program:
     It holds addresses only. Whoever adds a call keeps its tensors alive.
     """
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: KernelLibrary) -> None:
         self._library = library
         self._arguments: list[ctypes.Array[ctypes.c_char]] = []
         self._calls = b""

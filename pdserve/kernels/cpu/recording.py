@@ -11,24 +11,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pdserve.kernels.cpu.library import Library, Program
-from pdserve.kernels.interface import Batch, Forward, LayerDone, Limits, Replay
+from pdserve.kernels.cpu.library import KernelLibrary, Program
+from pdserve.kernels.interface import BatchLimits, ForwardBatch, ForwardFn, LayerDone, ReplayableForward
 
 
-class Recording(Replay):
-    def __init__(self, library: Library, forward: Forward, limits: Limits) -> None:
+class RecordedForward(ReplayableForward):
+    def __init__(self, library: KernelLibrary, forward: ForwardFn, limits: BatchLimits) -> None:
         self._forward = forward  # keeps alive the weights and the pool, whose addresses the program holds
         self.program = Program(library)
         # The three capacities and their multiples differ, so that a tensor's length tells which live count it follows.
-        sequences, outputs = limits.sequences, limits.sequences + max(1, limits.scored)
-        tokens = max(limits.tokens, outputs + 1)
+        sequences, outputs = limits.max_seqs, limits.max_seqs + max(1, limits.max_prompt_logprob_rows)
+        tokens = max(limits.max_tokens, outputs + 1)
         while math.gcd(tokens, outputs) > 1:
             tokens += 1
         self._tokens, self._sequences, self._outputs = ctypes.c_int64(), ctypes.c_int64(), ctypes.c_int64()
         self.counts = {tokens: self._tokens, sequences: self._sequences, outputs: self._outputs}
-        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, limits.pages, outputs]
-        sizes += [tokens, sequences, limits.pages, sequences, sequences, sequences]
-        self.batch = Batch(*(torch.zeros(size, dtype=torch.int32) for size in sizes))
+        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, limits.max_pages, outputs]
+        sizes += [tokens, sequences, limits.max_pages, sequences, sequences, sequences]
+        self.batch = ForwardBatch(*(torch.zeros(size, dtype=torch.int32) for size in sizes))
         self._inputs = [tensor.numpy() for tensor in self.batch]
         self._spare: dict[int, list[NDArray[np.float32]]] = defaultdict(list)
         self._pauses: list[tuple[int, int | Callable[[], None]]] = []  # for a finished layer, or a call
@@ -59,7 +59,7 @@ class Recording(Replay):
         self._pauses.append((len(self.program), call))
         return out
 
-    def load(self, columns: Sequence[Sized]) -> Batch:
+    def load(self, columns: Sequence[Sized]) -> ForwardBatch:
         for buffer, column in zip(self._inputs, columns, strict=True):
             if len(column):
                 buffer[: len(column)] = column
@@ -67,7 +67,7 @@ class Recording(Replay):
         self._tokens.value, self._sequences.value, self._outputs.value = tokens, lengths, outputs
         return self.batch
 
-    def __call__(self, batch: Batch, layer_done: LayerDone | None) -> Tensor:
+    def __call__(self, batch: ForwardBatch, layer_done: LayerDone | None) -> Tensor:
         if batch is not self.batch:
             self.load([tensor.numpy() for tensor in batch])
         start = 0

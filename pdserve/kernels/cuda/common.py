@@ -56,7 +56,7 @@ def clamp(x: Value, limit: Value) -> Value:
 
 
 @triton.jit
-def from_state(x: Value) -> Value:
+def from_cache(x: Value) -> Value:
     """What was loaded from a pool, in its `operand_type`. Bytes are FP8."""
     if x.dtype == tl.uint8:
         bits = x.to(tl.uint16)
@@ -97,7 +97,7 @@ def poisoned_key(column: Value, DIM: constexpr) -> Value:
 
 
 @triton.jit
-def narrowed(x: Value, to: Pointer) -> Value:
+def downcast(x: Value, to: Pointer) -> Value:
     """float32, in the type that `to` points to. A number that is too large for float16 or FP8 becomes NaN."""
     kind: constexpr = to.dtype.element_ty
     if kind == tl.uint8:
@@ -157,7 +157,7 @@ def activate(x: Value, up: Value, ACTIVATION: constexpr, limit: Value, alpha: Va
 
 
 @triton.jit
-def adjust(x: Value, scale: Pointer, bias: Pointer, columns: Value, inside: Value) -> Value:
+def scale_and_bias(x: Value, scale: Pointer, bias: Pointer, columns: Value, inside: Value) -> Value:
     """A product's scale and bias."""
     if scale is not None:
         x *= tl.load(scale + columns, inside, 0.0)

@@ -7,72 +7,72 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.copies import upload
-from pdserve.kernels.cuda import linear, rowwise
-from pdserve.kernels.cuda.attention import attend
-from pdserve.kernels.cuda.experts import TritonExperts
-from pdserve.kernels.cuda.latent import TritonLatent
-from pdserve.kernels.cuda.recurrent import TritonRecurrent
-from pdserve.kernels.cuda.sample import draw
-from pdserve.kernels.cuda.target import Target, operand_type
-from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed, masked
+from pdserve.kernels.cuda import elementwise, linear
+from pdserve.kernels.cuda.attention.paged import paged_attention
+from pdserve.kernels.cuda.mla.ops import TritonMLA
+from pdserve.kernels.cuda.moe.ops import TritonMoE
+from pdserve.kernels.cuda.sampling import sample_tokens
+from pdserve.kernels.cuda.ssm.ops import TritonSSM
+from pdserve.kernels.cuda.target import GpuTarget, operand_type
+from pdserve.kernels.interface import Activation, ForwardBatch, Kernels, Norm, PackedWeight, apply_token_bitmask
 from pdserve.kernels.reference import ReferenceKernels
 
 
 class TritonKernels(Kernels):
     name = "triton"
-    pads = True
-    latent: TritonLatent
+    supports_cuda_graphs = True
+    mla: TritonMLA
 
-    def __init__(self, target: Target, dtype: torch.dtype) -> None:
+    def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
         self.target, self.dtype, self.device = target, dtype, target.device
         self.rounds_inputs = dtype is torch.bfloat16
-        self.experts = TritonExperts(target, dtype)
-        self.latent = TritonLatent(target, dtype)
-        self.recurrent = TritonRecurrent(target, dtype)
+        self.moe = TritonMoE(target, dtype)
+        self.mla = TritonMLA(target, dtype)
+        self.ssm = TritonSSM(target, dtype)
 
-    def plan(self, batch: Batch, longest: int, graph: bool) -> None:
-        self.latent.longest = longest
+    def plan(self, batch: ForwardBatch, longest: int, graph: bool) -> None:
+        self.mla.max_seq_len = longest
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
-    ) -> Packed:
+    ) -> PackedWeight:
         return ReferenceKernels(device=self.device).pack(weight, dtype, bias, activation)
 
-    def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
         weight = packed.weight
-        dtype = torch.float32 if packed.wide or residual is not None else weight.dtype
+        dtype = torch.float32 if packed.float32_output or residual is not None else weight.dtype
         if len(x) == 1:
-            return linear.times_vector(self.target, x, packed, residual, dtype)
+            return linear.gemv(self.target, x, packed, residual, dtype)
         x, plain = x.to(weight.dtype), packed.scale is None and packed.bias is None and not packed.activation
         if plain:
-            return linear.product(x, weight, dtype, None if residual is None else residual.float())
-        sums = linear.product(x, weight, dtype if packed.scale is None else torch.float32)  # unscaled, they may be huge
+            return linear.gemm(x, weight, dtype, None if residual is None else residual.float())
+        sums = linear.gemm(x, weight, dtype if packed.scale is None else torch.float32)  # unscaled, they may be huge
         return self._finish(sums, packed, residual, dtype)
 
     def embed(
-        self, ids: Tensor, packed: Packed, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+        self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
     ) -> Tensor:
-        return rowwise.look_up(self.target, ids, packed.weight, residual, first, scale)
+        return elementwise.look_up(self.target, ids, packed.weight, residual, first, scale)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        return rowwise.normalize(self.target, x, norm, residual, self.dtype if residual is None else torch.float32)
+        return elementwise.normalize(self.target, x, norm, residual, self.dtype if residual is None else torch.float32)
 
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
-        return rowwise.look_up(self.target, rows, x, None, 0, 1.0)
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return elementwise.look_up(self.target, rows, x, None, 0, 1.0)
 
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        return rowwise.rotation_at(self.target, positions, frequencies, scale)
+    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        return elementwise.rope_cos_sin(self.target, positions, frequencies, scale)
 
     def write_kv(
-        self, qkv: Tensor, pool: Tensor, batch: Batch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
+        self, qkv: Tensor, pool: Tensor, batch: ForwardBatch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
     ) -> Tensor:
-        return rowwise.write_heads(self.target, qkv, pool, batch.slots, rotation, norms)
+        return elementwise.write_kv(self.target, qkv, pool, batch.slot_mapping, rotation, norms)
 
     def attention(
         self,
         q: Tensor,
         pool: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None,
         sinks: Tensor | None = None,
@@ -80,10 +80,10 @@ class TritonKernels(Kernels):
         gate: Tensor | None = None,
     ) -> Tensor:
         q = q.to(operand_type(pool))
-        return attend(self.target, q, pool, batch, scale, window, sinks, softcap, gate, self.dtype)
+        return paged_attention(self.target, q, pool, batch, scale, window, sinks, softcap, gate, self.dtype)
 
     def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
-        return draw(masked(logits, masks), upload(draws, self.device))
+        return sample_tokens(apply_token_bitmask(logits, masks), upload(draws, self.device))
 
-    def _finish(self, product: Tensor, packed: Packed, residual: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-        return linear.finish(self.target, product, packed, residual, out_dtype)
+    def _finish(self, product: Tensor, packed: PackedWeight, residual: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+        return linear.epilogue(self.target, product, packed, residual, out_dtype)

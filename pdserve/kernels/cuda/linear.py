@@ -8,36 +8,45 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from pdserve.kernels.cuda.common import SWIGLU, Pointer, Value, activate, adjust, await_inputs, narrowed, release_next
-from pdserve.kernels.cuda.target import Target, blocks, padded
-from pdserve.kernels.interface import Packed
+from pdserve.kernels.cuda.common import (
+    SWIGLU,
+    Pointer,
+    Value,
+    activate,
+    await_inputs,
+    downcast,
+    release_next,
+    scale_and_bias,
+)
+from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
+from pdserve.kernels.interface import PackedWeight
 
 
-class Tile(NamedTuple):
+class GemvTile(NamedTuple):
     columns: int
     step: int
     warps: int
 
 
-def vector_tile(target: Target, packed: Packed) -> Tile:
+def gemv_tile(target: GpuTarget, packed: PackedWeight) -> GemvTile:
     if not target.capability:
-        return Tile(128, 64, 1)
-    step = min(2048, padded(packed.depth))
-    return Tile(8192 // step // (1 + packed.activation.gated), step, 4)
+        return GemvTile(128, 64, 1)
+    step = min(2048, next_power_of_2(packed.in_features))
+    return GemvTile(8192 // step // (1 + packed.activation.gated), step, 4)
 
 
-def times_vector(target: Target, x: Tensor, packed: Packed, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out, (columns, step, warps) = x.new_empty(1, packed.width, dtype=dtype), vector_tile(target, packed)
-    _vector[blocks(packed.width, columns),](
+def gemv(target: GpuTarget, x: Tensor, packed: PackedWeight, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out, (columns, step, warps) = x.new_empty(1, packed.out_features, dtype=dtype), gemv_tile(target, packed)
+    _gemv[cdiv(packed.out_features, columns),](
         *(x, packed.weight, packed.scale, packed.bias, residual, out, float(packed.limit), float(packed.alpha)),
-        *(packed.depth, packed.width, int(packed.activation), columns, step),
+        *(packed.in_features, packed.out_features, int(packed.activation), columns, step),
         num_warps=warps,
-        **target.early,
+        **target.pdl_options,
     )
     return out
 
 
-def product(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
+def gemm(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
     """x @ weight.T in `dtype`, or added to `onto` in place."""
     if not x.is_cuda:  # only cuBLAS has 16-bit products with a float32 result
         out = x.float() @ weight.float().T
@@ -47,18 +56,23 @@ def product(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None =
     return torch.mm(x, weight.T, dtype) if onto is None else torch.addmm(onto, x, weight.T, dtype, out=onto)
 
 
-def finish(target: Target, sums: Tensor, packed: Packed, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out, columns = sums.new_empty(len(sums), packed.width, dtype=dtype), min(2048, padded(packed.width))
-    _finish[len(sums) * blocks(packed.width, columns),](
+def epilogue(
+    target: GpuTarget, sums: Tensor, packed: PackedWeight, residual: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    out, columns = (
+        sums.new_empty(len(sums), packed.out_features, dtype=dtype),
+        min(2048, next_power_of_2(packed.out_features)),
+    )
+    _epilogue[len(sums) * cdiv(packed.out_features, columns),](
         *(sums, packed.scale, packed.bias, residual, out, float(packed.limit), float(packed.alpha)),
-        *(packed.width, int(packed.activation), columns),
-        **target.early,
+        *(packed.out_features, int(packed.activation), columns),
+        **target.pdl_options,
     )
     return out
 
 
 @triton.jit
-def _vector(
+def _gemv(
     x: Pointer,
     weight: Pointer,
     scale: Pointer,
@@ -99,15 +113,15 @@ def _vector(
                 up_part = tl.load(up_rows + start + STEP, more, 0.0, eviction_policy="evict_first")
     total = tl.sum(sums, 1)
     if ACTIVATION >= SWIGLU:
-        up = adjust(tl.sum(up_sums, 1), scale, bias, WIDTH + columns, inside)
-    total = activate(adjust(total, scale, bias, columns, inside), up, ACTIVATION, limit, alpha)
+        up = scale_and_bias(tl.sum(up_sums, 1), scale, bias, WIDTH + columns, inside)
+    total = activate(scale_and_bias(total, scale, bias, columns, inside), up, ACTIVATION, limit, alpha)
     if residual is not None:
         total += tl.load(residual + columns, inside).to(tl.float32)
-    tl.store(out + columns, narrowed(total, out), inside)
+    tl.store(out + columns, downcast(total, out), inside)
 
 
 @triton.jit
-def _finish(
+def _epilogue(
     sums: Pointer,
     scale: Pointer,
     bias: Pointer,
@@ -126,13 +140,13 @@ def _finish(
     await_inputs(EARLY)
     if ACTIVATION >= SWIGLU:
         sums += first
-    total = adjust(tl.load(sums + first + columns, inside).to(tl.float32), scale, bias, columns, inside)
+    total = scale_and_bias(tl.load(sums + first + columns, inside).to(tl.float32), scale, bias, columns, inside)
     up = total
     if ACTIVATION >= SWIGLU:
-        up = adjust(
+        up = scale_and_bias(
             tl.load(sums + first + WIDTH + columns, inside).to(tl.float32), scale, bias, WIDTH + columns, inside
         )
     total = activate(total, up, ACTIVATION, limit, alpha)
     if residual is not None:
         total += tl.load(residual + first + columns, inside).to(tl.float32)
-    tl.store(out + first + columns, narrowed(total, out), inside)
+    tl.store(out + first + columns, downcast(total, out), inside)

@@ -8,21 +8,21 @@ from torch import Tensor
 from triton.language import constexpr
 
 from pdserve.kernels import transfer
-from pdserve.kernels.cuda.common import FLOAT16_MAX, Pointer, Value, clamp, from_state, narrowed
-from pdserve.kernels.cuda.target import blocks, padded
-from pdserve.kernels.transfer import Numbers, Spans, TransferKernels, first_row
+from pdserve.kernels.cuda.common import FLOAT16_MAX, Pointer, Value, clamp, downcast, from_cache
+from pdserve.kernels.cuda.target import cdiv, next_power_of_2
+from pdserve.kernels.transfer import ChecksumSpans, Int64Array, TransferKernels, first_row
 
 TILE_BYTES = 64 << 10  # of a piece, for one program
 TILE_VALUES = 2048  # of the rows that a program converts at a time
 WIRES = {"int8": 0, "float16": 1, "float8_e4m3fn": 2, "bfloat16": 3}
 INT8, FLOAT16, BFLOAT16 = (constexpr(WIRES[name]) for name in ("int8", "float16", "bfloat16"))
-INT8_MARGIN, LEAST_SCALE = constexpr(transfer.INT8_MARGIN), constexpr(transfer.LEAST_SCALE)
+INT8_MARGIN, LEAST_SCALE = constexpr(transfer.INT8_MARGIN), constexpr(transfer.MIN_INT8_SCALE)
 ROW_WORDS, ROW_BYTES = constexpr(transfer.ROW_WORDS), constexpr(transfer.ROW_BYTES)
 FIRST_MIXER, SECOND_MIXER = map(constexpr, transfer.MIXERS)
 
 
 class TritonTransfers(TransferKernels):
-    def checksum(self, memory: Tensor, spans: Spans, total: Tensor) -> None:
+    def checksum(self, memory: Tensor, spans: ChecksumSpans, total: Tensor) -> None:
         positions = spans.position + np.cumsum(spans.lengths) - spans.lengths
         tiles = _tiles(spans.offsets, positions, spans.lengths)
         table = _upload(np.concatenate([*tiles, spans.bases, first_row(spans.layers)]), memory.device)
@@ -30,20 +30,20 @@ class TritonTransfers(TransferKernels):
 
     def pack(self, rows: Tensor, numbers: Tensor, wire: str, out: Tensor) -> None:
         shape, index = _shape(rows), numbers.to(rows.device, non_blocking=True)
-        _pack[(blocks(len(numbers), shape["ROWS"]),)](_plain(rows), index, out, len(numbers), WIRES[wire], **shape)
+        _pack[(cdiv(len(numbers), shape["ROWS"]),)](_plain(rows), index, out, len(numbers), WIRES[wire], **shape)
 
     def unpack(self, state: Tensor, pages: Tensor, wire: str) -> None:
         index, (layers, layer_pages, page_rows, _) = pages.to(state.device, non_blocking=True), state.shape
         _unpack[len(pages), layers](state, index, layer_pages, page_rows, WIRES[wire], **_shape(state))
 
 
-def copy(device: torch.device, targets: Numbers, sources: Numbers, lengths: Numbers) -> None:
+def copy(device: torch.device, targets: Int64Array, sources: Int64Array, lengths: Int64Array) -> None:
     """Between any addresses that this GPU reaches: its own, a peer's, or the host's pinned memory."""
     tiles = _tiles(targets, sources, lengths)
     _copy[(len(tiles[0]),)](_upload(np.concatenate(tiles), device))
 
 
-def _tiles(first: Numbers, second: Numbers, lengths: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+def _tiles(first: Int64Array, second: Int64Array, lengths: Int64Array) -> tuple[Int64Array, Int64Array, Int64Array]:
     """Cuts long pieces, each of which starts at two places."""
     counts = (lengths + (TILE_BYTES - 1)) // TILE_BYTES
     piece = np.repeat(np.arange(len(lengths)), counts)
@@ -51,13 +51,13 @@ def _tiles(first: Numbers, second: Numbers, lengths: Numbers) -> tuple[Numbers, 
     return first[piece] + skipped, second[piece] + skipped, np.minimum(lengths[piece] - skipped, TILE_BYTES)
 
 
-def _upload(table: Numbers, device: torch.device) -> Tensor:
+def _upload(table: Int64Array, device: torch.device) -> Tensor:
     """The driver has read pageable memory by the time that this returns."""
     return torch.from_numpy(table).to(device, non_blocking=True)
 
 
 def _shape(rows: Tensor) -> dict[str, int]:
-    width = padded(rows.shape[-1])
+    width = next_power_of_2(rows.shape[-1])
     return {"DIM": rows.shape[-1], "WIDTH": width, "ROWS": max(1, TILE_VALUES // width)}
 
 
@@ -151,12 +151,12 @@ def _pack(
         tl.store(packed + DIM + 1, (scale >> 8).to(tl.uint8), row < count)
     elif wire == FLOAT16:
         halves = out.to(tl.pointer_type(tl.float16))
-        tl.store(halves + row * DIM + column, narrowed(held.to(tl.float32), halves), inside)
+        tl.store(halves + row * DIM + column, downcast(held.to(tl.float32), halves), inside)
     elif wire == BFLOAT16:
         bfloats = out.to(tl.pointer_type(tl.bfloat16))
-        tl.store(bfloats + row * DIM + column, narrowed(held.to(tl.float32), bfloats), inside)
+        tl.store(bfloats + row * DIM + column, downcast(held.to(tl.float32), bfloats), inside)
     else:
-        tl.store(out + row * DIM + column, narrowed(held.to(tl.float32), out), inside)
+        tl.store(out + row * DIM + column, downcast(held.to(tl.float32), out), inside)
 
 
 @triton.jit(do_not_specialize=["layer_pages", "page_rows", "wire"])
@@ -189,6 +189,6 @@ def _unpack(
         elif wire == BFLOAT16:
             x = tl.load(page.to(tl.pointer_type(tl.bfloat16)) + row * DIM + column, inside, 0.0).to(tl.float32)
         else:
-            x = from_state(tl.load(front + row * DIM + column, inside, 0)).to(tl.float32)
+            x = from_cache(tl.load(front + row * DIM + column, inside, 0)).to(tl.float32)
         tl.debug_barrier()
-        tl.store(page + row * DIM + column, narrowed(x, state), inside)
+        tl.store(page + row * DIM + column, downcast(x, state), inside)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdserve.kernels.interface import Activation, Batch, Kernels, Norm, Packed, masked
-from pdserve.kernels.ranges import guarded_queries, keys_or_poison, rows_fit
-from pdserve.kernels.reference.experts import ReferenceExperts
-from pdserve.kernels.reference.latent import ReferenceLatent
-from pdserve.kernels.reference.recurrent import ReferenceRecurrent
+from pdserve.kernels.interface import Activation, ForwardBatch, Kernels, Norm, PackedWeight, apply_token_bitmask
+from pdserve.kernels.overflow import guarded_queries, keys_or_poison, rows_fit
+from pdserve.kernels.reference.mla import ReferenceMLA
+from pdserve.kernels.reference.moe import ReferenceMoE
+from pdserve.kernels.reference.ssm import ReferenceSSM
 
 WIDEN_ELEMENTS = 1 << 21  # weights are widened a piece at a time, so that they are never held twice
 QUERY_ROWS = 128  # whose scores are held at once
@@ -21,23 +21,23 @@ class ReferenceKernels(Kernels):
         self, rounds_inputs: bool = False, device: torch.device = Kernels.device, rounds_attention: bool = False
     ) -> None:
         self.rounds_inputs, self.device, self.rounds_attention = rounds_inputs, device, rounds_attention
-        self.experts = ReferenceExperts(self)
-        self.latent = ReferenceLatent(self)
-        self.recurrent = ReferenceRecurrent()
+        self.moe = ReferenceMoE(self)
+        self.mla = ReferenceMLA(self)
+        self.ssm = ReferenceSSM()
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
-    ) -> Packed:
+    ) -> PackedWeight:
         rows, depth = weight.shape
         width = rows // 2 if activation.gated else rows
         stored = weight.to(self.device, dtype, memory_format=torch.contiguous_format, copy=True)
         offsets = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        return Packed(stored, offsets, depth, width, activation)
+        return PackedWeight(stored, offsets, depth, width, activation)
 
-    def linear(self, x: Tensor, packed: Packed, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
         if self.rounds_inputs and packed.weight.dtype is torch.bfloat16:
             x = x.bfloat16().float()
-        pieces = packed.weight.split(max(1, WIDEN_ELEMENTS // packed.depth))
+        pieces = packed.weight.split(max(1, WIDEN_ELEMENTS // packed.in_features))
         out = torch.cat([x @ piece.float().T for piece in pieces], dim=1)
         if packed.scale is not None:
             out *= packed.scale
@@ -47,9 +47,9 @@ class ReferenceKernels(Kernels):
         return out if residual is None else out + residual
 
     def embed(
-        self, ids: Tensor, packed: Packed, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+        self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
     ) -> Tensor:
-        rows = (ids - first).clamp(0, packed.width - 1)
+        rows = (ids - first).clamp(0, packed.out_features - 1)
         out = torch.where((rows == ids - first)[:, None], packed.weight[rows].float() * scale, 0)
         return out if residual is None else out + residual
 
@@ -61,15 +61,15 @@ class ReferenceKernels(Kernels):
             out += norm.bias
         return out if residual is None else out + residual
 
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         angles = positions.float()[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
     def write_kv(
-        self, qkv: Tensor, pool: Tensor, batch: Batch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
+        self, qkv: Tensor, pool: Tensor, batch: ForwardBatch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = pool.shape
         heads = qkv.unflatten(1, (-1, dim))
@@ -81,14 +81,14 @@ class ReferenceKernels(Kernels):
         value_fits = rows_fit(v, pool.dtype)
         k = keys_or_poison(k, rows_fit(k, pool.dtype) & value_fits)
         state = torch.stack([k, v.where(value_fits, 0)], dim=2).to(pool.dtype)
-        pool[batch.slots // page_size, :, :, batch.slots % page_size] = state
+        pool[batch.slot_mapping // page_size, :, :, batch.slot_mapping % page_size] = state
         return guarded_queries(q, pool.dtype).flatten(1)
 
     def attention(
         self,
         q: Tensor,
         pool: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None,
         sinks: Tensor | None = None,
@@ -97,13 +97,15 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = pool.shape
         out = torch.empty_like(q)
-        starts = batch.starts.tolist()
+        starts = batch.query_start_loc.tolist()
         factor = torch.bfloat16 if self.rounds_attention and pool.itemsize == 2 else torch.float32
         q = q.to(factor).float()
-        for index, (length, page) in enumerate(zip(batch.lengths.tolist(), batch.page_starts.tolist(), strict=True)):
+        for index, (length, page) in enumerate(
+            zip(batch.seq_lens.tolist(), batch.page_table_starts.tolist(), strict=True)
+        ):
             start, stop = starts[index : index + 2]
             seen = torch.arange(max(0, length - (stop - start) - window + 1) if window else 0, length, device=q.device)
-            state = pool[batch.pages[page + seen // page_size], :, :, seen % page_size].to(factor).float()
+            state = pool[batch.page_table[page + seen // page_size], :, :, seen % page_size].to(factor).float()
             keys, values = state.permute(2, 1, 0, 3)
             for row in range(start, stop, QUERY_ROWS):
                 rows = slice(row, min(stop, row + QUERY_ROWS))
@@ -119,12 +121,15 @@ class ReferenceKernels(Kernels):
         return out if gate is None else out * gate.sigmoid()
 
     def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
-        tokens = [_draw(row, *draw) for row, draw in zip(masked(logits, masks).cpu(), draws.tolist(), strict=True)]
+        tokens = [
+            _draw(row, *draw)
+            for row, draw in zip(apply_token_bitmask(logits, masks).cpu(), draws.tolist(), strict=True)
+        ]
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
-def activate(x: Tensor, packed: Packed) -> Tensor:
-    gate, up = x[:, : packed.width], x[:, packed.width :]
+def activate(x: Tensor, packed: PackedWeight) -> Tensor:
+    gate, up = x[:, : packed.out_features], x[:, packed.out_features :]
     match packed.activation:
         case Activation.NONE:
             return x

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdserve.kernels.ranges import NARROW_POOLS, narrowed
+from pdserve.kernels.overflow import NARROW_KV_DTYPES, downcast
 from pdserve.kernels.transfer import (
     INT8_MARGIN,
-    LEAST_SCALE,
+    MIN_INT8_SCALE,
     ROW_BYTES,
     ROW_WORDS,
-    Numbers,
-    Spans,
+    ChecksumSpans,
+    Int64Array,
     TransferKernels,
     first_row,
     key,
@@ -25,7 +25,7 @@ HOST_BYTES, DEVICE_BYTES = 1 << 20, 32 << 20  # at a time, so that what is in be
 class TorchTransfers(TransferKernels):
     portion_bytes = DEVICE_BYTES
 
-    def checksum(self, memory: Tensor, spans: Spans, total: Tensor) -> None:
+    def checksum(self, memory: Tensor, spans: ChecksumSpans, total: Tensor) -> None:
         first, lead = divmod(spans.position, ROW_BYTES)
         for index, (offsets, places, lengths) in enumerate(
             copying.portions(spans.offsets, spans.lengths, self.portion_bytes)
@@ -47,7 +47,7 @@ class TorchTransfers(TransferKernels):
             return
         rows = rows.float()
         # Rounded up, so that no value passes 127. A row that is not finite gets such a scale, and stays so.
-        scales = (rows.abs().amax(-1, keepdim=True) * (INT8_MARGIN / 127)).clamp_(min=LEAST_SCALE).bfloat16()
+        scales = (rows.abs().amax(-1, keepdim=True) * (INT8_MARGIN / 127)).clamp_(min=MIN_INT8_SCALE).bfloat16()
         out[..., :-2].view(torch.int8).copy_((rows / scales.float()).round_())
         out[..., -2:] = scales.view(torch.uint8)
 
@@ -67,11 +67,13 @@ class TorchTransfers(TransferKernels):
                 rows = packed.view(getattr(torch, wire))
             group.index_copy_(1, index, _converted(rows, state.dtype))
 
-    def _gather(self, memory: Tensor, offsets: Numbers, lengths: Numbers, out: Tensor, places: Numbers) -> None:
+    def _gather(
+        self, memory: Tensor, offsets: Int64Array, lengths: Int64Array, out: Tensor, places: Int64Array
+    ) -> None:
         edges = zip(offsets.tolist(), (offsets + lengths).tolist(), strict=True)
         torch.cat([memory[start:stop] for start, stop in edges], out=out)
 
-    def _add(self, rows: Tensor, keys: Numbers, total: Tensor) -> None:
+    def _add(self, rows: Tensor, keys: Int64Array, total: Tensor) -> None:
         words = rows.view(torch.int32).view(-1, ROW_WORDS).long() & 0xFFFFFFFF
         columns, row_keys = (torch.from_numpy(numbers).to(rows.device) for numbers in (COLUMN_KEYS, keys))
         total += ((words * columns).sum(1) * row_keys).sum()
@@ -82,13 +84,15 @@ class HostTransfers(TorchTransfers):
 
     portion_bytes = HOST_BYTES
 
-    def _gather(self, memory: Tensor, offsets: Numbers, lengths: Numbers, out: Tensor, places: Numbers) -> None:
+    def _gather(
+        self, memory: Tensor, offsets: Int64Array, lengths: Int64Array, out: Tensor, places: Int64Array
+    ) -> None:
         copying.copy(out.data_ptr() + places, memory.data_ptr() + offsets, lengths, read_soon=True)
 
-    def _add(self, rows: Tensor, keys: Numbers, total: Tensor) -> None:
+    def _add(self, rows: Tensor, keys: Int64Array, total: Tensor) -> None:
         words = rows.numpy().view(np.uint32).reshape(-1, ROW_WORDS)
         total.numpy()[:] += np.einsum("rc,c->r", words, COLUMN_KEYS) @ keys
 
 
 def _converted(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    return narrowed(rows, dtype) if dtype in NARROW_POOLS else rows.to(dtype)
+    return downcast(rows, dtype) if dtype in NARROW_KV_DTYPES else rows.to(dtype)

@@ -2,7 +2,7 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
-from pdserve.api.bodies import ChatBody, CompletionBody, Routing
+from pdserve.api.input.bodies import ChatBody, CommonFields, CompletionBody
 
 CHANGE_NO_ANSWER = {
     "metadata",
@@ -19,4 +19,4 @@ CHANGE_NO_ANSWER = {
 
 @pytest.mark.parametrize(("theirs", "ours"), [(ChatParams, ChatBody), (CompletionParams, CompletionBody)])
 def test_every_field_of_the_openai_client_is_honoured_or_refused(theirs, ours):
-    assert set(theirs.__annotations__) - CHANGE_NO_ANSWER <= {*ours.__struct_fields__, *Routing.__struct_fields__}
+    assert set(theirs.__annotations__) - CHANGE_NO_ANSWER <= {*ours.__struct_fields__, *CommonFields.__struct_fields__}

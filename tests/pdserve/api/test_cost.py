@@ -1,12 +1,12 @@
 import pytest
 
-from pdserve.api import limits
-from pdserve.api.admission import Wish, sampling_params
-from pdserve.api.bodies import Sampling
-from pdserve.api.cost import RequestCost
-from pdserve.api.holdings import LEAST_SHARED_BYTES, OWN_BYTES, Holdings
+from pdserve.api.input import limits
+from pdserve.api.input.bodies import SamplingFields
+from pdserve.api.input.cost import RequestCost
+from pdserve.api.input.validation import GenerateInput, sampling_params
+from pdserve.api.output.memory_budget import LEAST_SHARED_BYTES, OWN_BYTES, ResponseMemoryBudget
 from pdserve.errors import RequestError
-from pdserve.protocol import Ready
+from pdserve.ipc.messages import EngineReady
 
 CONTEXT = 1 << 20
 
@@ -14,8 +14,8 @@ CONTEXT = 1 << 20
 def admit(prompts=1, length=10, n=1, tokens=None, *, role="decode", context=CONTEXT, **fields):
     """The most new tokens that each prompt gets."""
     defaults = {"default_tokens": None, "min_tokens": None, "seed": None, "top_logprobs": None}
-    wish = Wish(prompt="", sampling=Sampling(n=n), max_tokens=tokens, **defaults | fields)
-    engine = Ready(50_000, context, context, moves_bytes=True)
+    wish = GenerateInput(prompt="", sampling=SamplingFields(n=n), max_tokens=tokens, **defaults | fields)
+    engine = EngineReady(50_000, context, context, moves_bytes=True)
     cost = RequestCost([wish] * prompts, engine, role)
     params = sampling_params(wish, length, engine, role, set())
     (most,) = {cost.charge(wish, length, params).max_new_tokens for _ in range(prompts)}
@@ -65,7 +65,7 @@ def test_a_length_that_the_client_left_open_is_cut_to_the_bound():
 
 
 def test_large_answers_share_a_budget_and_the_oldest_and_the_small_always_go_on():
-    holdings = Holdings(0)
+    holdings = ResponseMemoryBudget(0)
     with holdings.open() as oldest, holdings.open() as small:
         assert oldest.grow(OWN_BYTES + LEAST_SHARED_BYTES // 2)
         for _ in range(2):  # what an answer held is free again once it has ended

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer
 
-from pdserve.api.detokenizer import MAX_HELD_TOKENS
-from pdserve.api.text import TextRules, TextStream
-from pdserve.api.tokenizer import Tokenizer
+from pdserve.api.input.tokenizer import Tokenizer
+from pdserve.api.output.detokenizer import MAX_HELD_TOKENS
+from pdserve.api.output.text_stream import TextRules, TextStream
 from pdserve.errors import RequestError
-from pdserve.models.files import tokenizer_digest
+from pdserve.models.loading.files import tokenizer_digest
 from tests.support import models, tokenizers
 
 SAVERS = {
@@ -88,12 +88,12 @@ def test_a_completion_is_the_text_that_a_grammar_saw_whatever_the_prompt_ends_in
         return
     vocabulary = vocabulary_of(tokenizer, len(oracle), oracle.eos_token_id)
     text = data.draw(st.text("aH \né世🙂\ufffd", max_size=12))
-    by_bytes = {word: token for token, word in reversed(list(enumerate(vocabulary.tokens[:400])))}
+    by_bytes = {word: token for token, word in reversed(list(enumerate(vocabulary.token_bytes[:400])))}
     tokens = []
     for letter in text:  # each in its usual tokens, or byte by byte
         spelled = [by_bytes[bytes([byte])] for byte in letter.encode()]
         tokens += data.draw(st.sampled_from([spelled, oracle.encode(letter, add_special_tokens=False)]))
-    assert b"".join(vocabulary.tokens[token] for token in tokens) == text.encode()
+    assert b"".join(vocabulary.token_bytes[token] for token in tokens) == text.encode()
     assert "".join(deltas(tokenizer, tokens, draw_tokens(data, oracle) or [BOS])) == text
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve.api import limits
-from pdserve.api.parsing import parse_bootstrap
+from pdserve.api.input import limits
+from pdserve.api.input.parsing import parse_bootstrap
 from pdserve.errors import RequestError
 
 strings = st.text('"\\[]{},a', max_size=12)

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from tests.support.cluster import free_port, with_variables
-from tests.support.driver import driver
+from tests.support.cuda_driver import cuda_driver
 from tests.support.needs import need_backend
 
 
@@ -27,7 +27,7 @@ def test_it_says_what_works_and_what_to_install_for_the_rest(tmp_path):
 
 @pytest.mark.matrix
 def test_it_tries_gpu_memory_where_there_is_some():
-    with driver():
+    with cuda_driver():
         assert doctor("--transfer-backend", "tcp")[1]["tcp"].endswith("in host memory and in GPU memory")
 
 

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 from sglang_router.router_args import RouterArgs
 
-from pdserve import devices
-from pdserve.cli import flags, lb, parse, sglang, variables, vllm
-from pdserve.config import WorkerConfig, spelling
+from pdserve.cli import flags, lb, parse, vllm
+from pdserve.cli.sglang import environment as variables
+from pdserve.cli.sglang import tables
+from pdserve.config import WorkerConfig, flag_name
 from pdserve.errors import StartupError
+from pdserve.system import devices
 from tests.support.cluster import Servers, answer, body, free_port, http, with_variables
 
 PAGE = (Path(__file__).parents[3] / "docs/guides/sglang.md").read_text()
@@ -29,7 +31,7 @@ def settings(line, **environment):
 
 
 def configured(line):
-    return devices.settings("colocated", "cpu", flags.values(parsed(line), flags.FIELDS))
+    return devices.config_for_device("colocated", "cpu", flags.values(parsed(line), flags.FIELDS))
 
 
 @pytest.fixture
@@ -135,9 +137,11 @@ def test_dp_attention_divides_the_limits_that_are_given_among_the_replicas(line,
 
 def test_the_limit_on_running_requests_is_that_of_one_replica():
     given = {"tp_size": 96, "dp_size": 96, "max_running_requests": 46080}
-    assert devices.settings("decode", "cuda", given | {"enable_dp_attention": True}).max_running_requests == 480
+    assert (
+        devices.config_for_device("decode", "cuda", given | {"enable_dp_attention": True}).max_running_requests == 480
+    )
     with pytest.raises(StartupError, match="Lower --max-running-requests to 4096 or less"):
-        devices.settings("decode", "cuda", given)
+        devices.config_for_device("decode", "cuda", given)
     with pytest.raises(StartupError, match="divide --max-running-requests 1, which leaves each with none"):
         configured(f"{DP_ATTENTION} --max-running-requests 1")
 
@@ -162,7 +166,7 @@ def test_what_has_no_effect_is_listed_in_one_line(caplog, monkeypatch):
     monkeypatch.setattr(flags, "log", logging.getLogger("test"))
     line = "serve --model m --device cpu --mem-fraction 0.8 --trust-remote-code --schedule-policy lpm"
     arguments = parsed(line, SGLANG_DISAGGREGATION_WAITING_TIMEOUT="1", HOST_IP="10.0.0.1")
-    config = devices.configure("colocated", flags.values(arguments, flags.FIELDS))
+    config = devices.resolve_config("colocated", flags.values(arguments, flags.FIELDS))
     flags.log_unused(arguments, config)
     assert config == WorkerConfig("colocated", "m")
     assert caplog.messages == [
@@ -186,7 +190,7 @@ def test_what_has_no_effect_is_listed_in_one_line(caplog, monkeypatch):
 def test_a_variable_works_and_a_flag_beats_it(environment, name, value, beaten_by):
     line = "decode --model m --host 0.0.0.0"
     assert settings(line, **environment)[name] == value
-    assert settings(f"{line} {spelling(name)}={beaten_by}", **environment)[name] == beaten_by
+    assert settings(f"{line} {flag_name(name)}={beaten_by}", **environment)[name] == beaten_by
 
 
 @pytest.mark.parametrize(
@@ -264,20 +268,20 @@ def test_no_flag_of_sglangs_router_is_unknown():
     unknown = []
     for flag in re.findall(r"\[(--[\w-]+)", parser.format_usage()):
         try:
-            unknown += sglang.BALANCER.translate([flag])[0][:1]
+            unknown += tables.BALANCER.translate([flag])[0][:1]
         except lb.UsageError:
             continue
-    assert set(unknown) <= {*map(spelling, vars(parsed("lb")))}
+    assert set(unknown) <= {*map(flag_name, vars(parsed("lb")))}
 
 
 def test_no_pattern_catches_a_flag_of_our_own():
-    for table, line in ((sglang.WORKER, "up --model m"), (sglang.WORKER, "decode --model m"), (sglang.BALANCER, "lb")):
-        ours = list(map(spelling, vars(parsed(line))))
+    for table, line in ((tables.WORKER, "up --model m"), (tables.WORKER, "decode --model m"), (tables.BALANCER, "lb")):
+        ours = list(map(flag_name, vars(parsed(line))))
         assert table.translate(ours) == (ours, [])
 
 
 def test_the_advice_on_vllms_flags_names_flags_of_our_own_and_hides_none():
-    ours = {spelling(name) for line in ("up --model m", "decode --model m") for name in vars(parsed(line))}
+    ours = {flag_name(name) for line in ("up --model m", "decode --model m") for name in vars(parsed(line))}
     assert set(re.findall(r"--[\w-]+", " ".join(vllm.ADVICE))) <= ours
     assert not ours & set(" ".join(vllm.ADVICE.values()).split())
 
@@ -303,9 +307,9 @@ def rows(table):
 
 
 def test_the_page_lists_exactly_what_the_code_knows():
-    known = [row for table in (sglang.WORKER, sglang.BALANCER) for part in rows(table) for row in part]
+    known = [row for table in (tables.WORKER, tables.BALANCER) for part in rows(table) for row in part]
     assert [line for line in PAGE.splitlines() if line.startswith("| `--")] == known
-    assert set(variables.SGLANGS) <= set(re.findall(r"`(\w+)`", PAGE))
+    assert set(variables.SGLANG_VARIABLES) <= set(re.findall(r"`(\w+)`", PAGE))
 
 
 def test_the_pages_script_parses():

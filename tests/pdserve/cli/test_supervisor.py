@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pdserve.cli import supervisor
-from pdserve.cli.children import Child
+from pdserve.cli.children import ChildWorker
 from pdserve.cli.supervisor import Supervisor
 from pdserve.errors import StartupError
 from tests.router.scripted import balancer, succeed, synchronous, until
@@ -20,7 +20,7 @@ from tests.support.cluster import answer, body, wait_for
 def said(monkeypatch, caplog):
     monkeypatch.setattr(supervisor, "log", logging.getLogger("test"))
     monkeypatch.setattr(supervisor, "FIRST_DELAY_SECONDS", 0.01)
-    monkeypatch.setattr(supervisor, "LONGEST_DELAY_SECONDS", 0.08)
+    monkeypatch.setattr(supervisor, "MAX_DELAY_SECONDS", 0.08)
     monkeypatch.setattr(supervisor, "POLL_SECONDS", 0.005)
     monkeypatch.setattr(supervisor, "ABSENCE_SECONDS", 0.1)
     return caplog
@@ -36,12 +36,12 @@ async def supervised(rig, good_starts):
         process = await asyncio.create_subprocess_exec(sys.executable, "-Sc", program, stderr=asyncio.subprocess.PIPE)
         if good:
             rig.fleet.add("decode", await rig.worker(succeed)).pid = process.pid
-        return Child("decode", process)
+        return ChildWorker("decode", process)
 
     starts, watcher = [], Supervisor(rig.fleet, [spawn])
     running = asyncio.create_task(watcher.run(asyncio.get_running_loop().create_future(), "here"))
     try:
-        await until(lambda: running.done() or (starts and not rig.fleet.roster.starting))
+        await until(lambda: running.done() or (starts and not rig.fleet.model_index.starting))
         yield watcher, running, starts
     finally:
         running.cancel()
@@ -63,7 +63,7 @@ async def test_a_worker_that_crashes_while_another_is_still_loading_is_restarted
         process = await asyncio.create_subprocess_exec(*words, stderr=asyncio.subprocess.PIPE)
         if serves:
             rig.fleet.add("decode", await rig.worker(succeed)).pid = process.pid
-        return Child("decode", process)
+        return ChildWorker("decode", process)
 
     async with balancer([], []) as rig:
         watcher = Supervisor(rig.fleet, [lambda: spawn(True), lambda: spawn(False)])

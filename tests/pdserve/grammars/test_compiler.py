@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 from pdserve.errors import RequestError, StartupError
-from pdserve.grammars import compiler as limits
-from pdserve.grammars.backends import check
-from pdserve.grammars.compiler import Compiler
-from pdserve.grammars.formats import MAX_GRAMMAR_BYTES, ebnf, json_object, json_schema, regex
+from pdserve.grammars.backends import check_backend
+from pdserve.grammars.frontend.formats import MAX_GRAMMAR_BYTES, ebnf, json_object, json_schema, regex
+from pdserve.grammars.sandbox import compiler as limits
+from pdserve.grammars.sandbox.compiler import GrammarCompiler
 from tests.support.grammars import VOCABULARY, accepts
 from tests.support.needs import cases
 
@@ -22,7 +22,7 @@ def endless(name="a"):
 
 def run(scenario, backend="llguidance", any_whitespace=True):
     async def main():
-        with contextlib.closing(Compiler(backend, VOCABULARY, any_whitespace=any_whitespace)) as compiler:
+        with contextlib.closing(GrammarCompiler(backend, VOCABULARY, any_whitespace=any_whitespace)) as compiler:
             return await scenario(compiler)
 
     return asyncio.run(main())
@@ -32,7 +32,7 @@ def processes(recursive=False):
     found = []
     for child in psutil.Process().children(recursive):
         with contextlib.suppress(psutil.Error):
-            found += [child] * ("pdserve.grammars.trials" in child.cmdline())
+            found += [child] * ("pdserve.grammars.sandbox.fork_server" in child.cmdline())
     return found
 
 
@@ -136,4 +136,4 @@ def test_a_helper_that_dies_is_replaced():
 def test_a_missing_backend_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "xgrammar", None)
     with pytest.raises(StartupError, match=r"pdserve\[xgrammar\]"):
-        check("xgrammar")
+        check_backend("xgrammar")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.errors import RequestError
-from pdserve.grammars.formats import MAX_GRAMMAR_BYTES, ebnf, json_object, json_schema, regex, structural_tag
+from pdserve.grammars.frontend.formats import MAX_GRAMMAR_BYTES, ebnf, json_object, json_schema, regex, structural_tag
 from pdserve.grammars.interface import GrammarError
 from tests.support.grammars import CALL, END, SPECIAL, accepts, allowed, sample, tokenize
 from tests.support.schemas import record, whole
@@ -160,7 +160,7 @@ def test_both_backends_allow_the_same_tokens(llguidance, xgrammar, format, rando
             assert ours == theirs, path
             path.append(random.choice(ours))
             for matcher in matchers:
-                matcher.consume(path[-1])
+                matcher.accept_token(path[-1])
 
 
 @pytest.mark.parametrize(
@@ -175,9 +175,9 @@ def test_what_a_regex_writes_matches_it(library, pattern):
 def test_every_end_of_text_is_allowed_at_the_end_and_after_it(library):
     matcher = library.load(regex("a"))
     for token in (ord("a"), CALL, END):
-        matcher.consume(token)
+        matcher.accept_token(token)
         assert allowed(matcher).tolist() == [END, CALL]
-    assert len(matcher.mask()) == 36
+    assert len(matcher.next_token_mask()) == 36
 
 
 def test_copies_move_on_their_own_threads(library):

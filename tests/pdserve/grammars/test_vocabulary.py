@@ -24,18 +24,18 @@ def tokenizer(request):
 
 def test_the_bytes_of_the_tokens_make_up_the_text(tokenizer):
     tokenizer.add_tokens(["</think>", "<\uff5c a \uff5c>"])
-    vocabulary = Vocabulary.of(tokenizer, len(tokenizer), {tokenizer.eos_token_id})
+    vocabulary = Vocabulary.from_tokenizer(tokenizer, len(tokenizer), {tokenizer.eos_token_id})
     vocabulary = msgspec.msgpack.decode(msgspec.msgpack.encode(vocabulary), type=Vocabulary)
     text = " a é世🙂\n\t</think><\uff5c a \uff5c>"
     tokens = tokenizer.encode(text + tokenizer.eos_token, add_special_tokens=False)
-    assert b"".join(vocabulary.tokens[token] for token in tokens) == text.encode()
-    assert vocabulary.special[tokenizer.eos_token] == tokens[-1]
-    assert "</think>" not in vocabulary.special
+    assert b"".join(vocabulary.token_bytes[token] for token in tokens) == text.encode()
+    assert vocabulary.special_tokens[tokenizer.eos_token] == tokens[-1]
+    assert "</think>" not in vocabulary.special_tokens
 
 
 @pytest.mark.parametrize("size", [100, 300])
 def test_there_is_a_token_for_each_logit(size):
-    vocabulary = Vocabulary.of(with_byte_fallback(), size, {1, 259})
-    assert len(vocabulary.tokens) == size
-    assert not any([vocabulary.tokens[1], *vocabulary.tokens[259:]])
-    assert max(vocabulary.end_of_text + list(vocabulary.special.values())) < size
+    vocabulary = Vocabulary.from_tokenizer(with_byte_fallback(), size, {1, 259})
+    assert len(vocabulary.token_bytes) == size
+    assert not any([vocabulary.token_bytes[1], *vocabulary.token_bytes[259:]])
+    assert max(vocabulary.eos_token_ids + list(vocabulary.special_tokens.values())) < size

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.handover.plan import Plan
-from pdserve.handover.routes import links, routes
-from pdserve.state.layout import Arena, Component, Extent, Layout, State
-from pdserve.state.pool import Pool
+from pdserve.handover.data.plan import TransferPlan
+from pdserve.handover.protocol.rank_paths import linked_ranks, rank_paths
+from pdserve.state.layout import CacheGroup, Component, Extent, StateLayout, StateSpec
+from pdserve.state.pool import StatePool
 from tests.support.layouts import LONGEST, components, extents, layouts, plain, scatter, views
 
 
@@ -19,23 +19,23 @@ def check_plan(parts, data, rng):
     stop = data.draw(st.integers(start + 1, LONGEST))
     sent, wanted = (extents(layout, start, stop, rng) for layout in (source, destination))
     senders, receivers, expected = (
-        [Pool(layout, rank) for rank in range(layout.ranks)] for layout in (source, destination, destination)
+        [StatePool(layout, rank) for rank in range(layout.num_ranks)] for layout in (source, destination, destination)
     )
     for pool in senders:
         pool.bytes[:] = 0xFF
     scatter(expected, wanted, scatter(senders, sent))
     nbytes = 0
-    for route in routes(source, destination).values():
-        at, layers = source.arenas.index(parts[route.component].state.arena), range(len(route.layers))
-        pieces = Plan(route, source, destination, sent[at], wanted[at]).pieces(layers)
+    for route in rank_paths(source, destination).values():
+        at, layers = source.cache_groups.index(parts[route.component].state.cache_group), range(len(route.layers))
+        pieces = TransferPlan(route, source, destination, sent[at], wanted[at]).pieces(layers)
         origin, target = (pool.bytes.numpy() for pool in (senders[route.sender], receivers[route.receiver]))
         for offset, place, length in zip(*pieces, strict=True):
             target[place : place + length] = origin[offset : offset + length]
         nbytes += pieces.nbytes
 
         # The receiver hashes in plan order without knowing the sender's pages.
-        unknown = Extent(sent[at].arena, sent[at].start, sent[at].stop, list(range(len(sent[at].pages))))
-        blind = Plan(route, source, destination, unknown, wanted[at]).pieces(layers)
+        unknown = Extent(sent[at].cache_group, sent[at].start, sent[at].stop, list(range(len(sent[at].pages))))
+        blind = TransferPlan(route, source, destination, unknown, wanted[at]).pieces(layers)
         assert np.array_equal(
             *(np.repeat(p.destination - p.length.cumsum() + p.length, p.length) for p in (pieces, blind))
         )
@@ -57,17 +57,17 @@ def test_the_same_holds_for_a_thousand_layouts(parts, data, rng):
 
 def test_neighbouring_pages_become_one_piece_a_layer():
     layout = plain(layers=(0, 1), heads=3, dim=64, page_size=16, pages=50)
-    sides = (Extent(Arena.FULL, 0, 64, pages) for pages in ([4, 5, 6, 9], [20, 21, 22, 23]))
-    pieces = Plan(routes(layout, layout)[0, 0, 0], layout, layout, *sides).pieces(range(2))
+    sides = (Extent(CacheGroup.FULL, 0, 64, pages) for pages in ([4, 5, 6, 9], [20, 21, 22, 23]))
+    pieces = TransferPlan(rank_paths(layout, layout)[0, 0, 0], layout, layout, *sides).pieces(range(2))
     assert pieces.length.tolist() == [3 * 12288, 12288] * 2
 
 
 @pytest.mark.parametrize(("senders", "receivers"), [(8, 1), (8, 2), (8, 8), (2, 8), (1, 4)])
 def test_ranks_that_hold_copies_share_the_sending_over_few_links(senders, receivers):
-    latent = (Component(State("latent", 1, 1, 576), tuple(range(64))),)
-    source, destination = (Layout(latent, "float16", 16, (9, 0, 0), tp) for tp in (senders, receivers))
+    latent = (Component(StateSpec("latent", 1, 1, 576), tuple(range(64))),)
+    source, destination = (StateLayout(latent, "float16", 16, (9, 0, 0), tp) for tp in (senders, receivers))
     work = Counter()
-    for route in routes(source, destination).values():
+    for route in rank_paths(source, destination).values():
         work[route.sender] += len(route.layers)
     assert work == dict.fromkeys(range(senders), 64 * receivers // senders)
-    assert len(links(source, destination)) == max(senders, receivers)
+    assert len(linked_ranks(source, destination)) == max(senders, receivers)

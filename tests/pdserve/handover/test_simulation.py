@@ -7,13 +7,13 @@ from typing import get_args
 
 import pytest
 
-from pdserve.handover import messages as m
-from pdserve.handover import receiver, sender
-from pdserve.handover.actions import Verify, Write
-from pdserve.request import Failed
-from pdserve.state.layout import Arena
+from pdserve.engine.core import EngineCore
+from pdserve.handover.protocol import messages as m
+from pdserve.handover.protocol import receiver, sender
+from pdserve.handover.protocol.actions import VerifyAction, WriteAction
+from pdserve.ipc.request import RequestFailed
+from pdserve.state.layout import CacheGroup
 from pdserve.state.ledger import Ledger
-from pdserve.worker.core import Core
 from tests.support.simulation import Simulation
 from tests.support.simulation.connection import Connection
 from tests.support.simulation.world import RATES
@@ -99,7 +99,7 @@ def test_every_kind_of_fault_occurs(usual_run):
         "copies given up",
         "steps that overlap",
         "tokens carried on the device",
-        *(f"copies in {arena.name}" for arena in Arena),
+        *(f"copies in {arena.name}" for arena in CacheGroup),
     }
     assert wanted - happened.keys() == set()
 
@@ -131,7 +131,7 @@ def test_a_seed_replays_alike_in_any_process():
 
 def hold_nothing(monkeypatch, kind, extents, side, answer):
     """An action's pages are let go as it is emitted, and not when it is answered."""
-    emit, answered = Core._emit, getattr(side, answer)
+    emit, answered = EngineCore._emit, getattr(side, answer)
 
     def emit_and_let_go(core, action):
         if isinstance(action, kind):
@@ -146,7 +146,7 @@ def hold_nothing(monkeypatch, kind, extents, side, answer):
             )
             answered(self, action, *rest)
 
-    monkeypatch.setattr(Core, "_emit", emit_and_let_go)
+    monkeypatch.setattr(EngineCore, "_emit", emit_and_let_go)
     monkeypatch.setattr(side, answer, answer_only)
 
 
@@ -164,13 +164,13 @@ def test_with_an_early_fence_a_page_has_two_writers(monkeypatch):
 
 
 def test_if_a_verify_holds_nothing_a_page_has_two_writers(monkeypatch):
-    hold_nothing(monkeypatch, Verify, lambda verify: verify.granted * verify.last, receiver.Receiver, "checked")
+    hold_nothing(monkeypatch, VerifyAction, lambda verify: verify.granted * verify.last, receiver.Receiver, "checked")
     with pytest.raises(AssertionError, match="two writers: a verify"):
         simulate(UNTIL_IT_FAILS)
 
 
 def test_if_a_write_holds_nothing_its_source_is_rewritten(monkeypatch):
-    hold_nothing(monkeypatch, Write, lambda write: [write.source], sender.Sender, "written")
+    hold_nothing(monkeypatch, WriteAction, lambda write: [write.source], sender.Sender, "written")
     with pytest.raises(AssertionError, match="a source page is rewritten"):
         simulate(UNTIL_IT_FAILS)
 
@@ -188,12 +188,12 @@ def test_a_leg_that_is_never_told_of_a_rejection_hangs(monkeypatch):
 
 
 def test_a_leg_that_fails_twice_is_noticed(monkeypatch):
-    settle = Core.settle
+    settle = EngineCore.drain_actions
 
     def fail_twice(core, now):
         actions = settle(core, now)
-        return actions + [action for action in actions if isinstance(action, Failed)]
+        return actions + [action for action in actions if isinstance(action, RequestFailed)]
 
-    monkeypatch.setattr(Core, "settle", fail_twice)
+    monkeypatch.setattr(EngineCore, "drain_actions", fail_twice)
     with pytest.raises(AssertionError, match="ended twice"):
         simulate(UNTIL_IT_FAILS)

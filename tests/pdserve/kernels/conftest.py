@@ -14,9 +14,9 @@ SHAPES = {"avx512": [], "avx512bf16": ["-DPAIRS"], "amx": ["-DPAIRS", "-DMATRIX"
 @pytest.fixture(scope="session", params=cases("portable", "avx2", "avx512bf16", "amx", rest=["avx512"]))
 def form(request, tmp_path_factory):
     """A library's path. Where the host lacks a 16-wide form, the same code is built on the host's vectors."""
-    name, runnable = request.param, library.runnable_forms()
+    name, runnable = request.param, library.runnable_variants()
     if name in runnable:
-        return library.built(name)
+        return library.library_path(name)
     if name == "avx2":
         pytest.skip(f"this {platform.machine()} processor has no AVX2")
     path = tmp_path_factory.mktemp("kernels") / f"_{name}.so"

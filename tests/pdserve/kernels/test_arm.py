@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from pdserve.kernels.check import first_disagreement
 from pdserve.kernels.cpu import library
+from pdserve.kernels.cpu.check import first_disagreement
 from pdserve.kernels.cpu.kernels import CpuKernels
 from setup import FLAGS, FORMS, SOURCES
 from tests.support.needs import need
@@ -17,7 +17,7 @@ class Emulated(CpuKernels):
     """Packs as the host's four-lane form does, and sends each call to an Arm program."""
 
     def __init__(self, program):
-        super().__init__(library.built("portable"), threads=1)
+        super().__init__(library.library_path("portable"), threads=1)
         self._program = program
 
     def _call(self, kernel, rows, *arguments):

@@ -13,9 +13,9 @@ from tests.support.needs import cases
 @pytest.mark.parametrize("form", ["avx512bf16", "amx"], indirect=True)
 @pytest.mark.parametrize("case", cases("llama", rest=["gemma3_text", "granitemoehybrid", "qwen3_moe", "deepseek_v3"]))
 def test_logprobs_are_nearer_to_float32_than_those_of_transformers_in_bfloat16(tmp_path, monkeypatch, form, case):
-    forms = library.runnable_forms()
-    monkeypatch.setattr(library, "runnable_forms", lambda: forms)
-    monkeypatch.setattr(library, "built", lambda _: form)
+    forms = library.runnable_variants()
+    monkeypatch.setattr(library, "runnable_variants", lambda: forms)
+    monkeypatch.setattr(library, "library_path", lambda _: form)
     family, changes = CASES[case]
     oracle, ids = Oracle(save_tiny(tmp_path, family, dtype=torch.bfloat16, **changes)), prompt(100)
     (tokens,) = generate(load(tmp_path), [ids], 100)

@@ -7,9 +7,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from pdserve.loadgen.client import Client, Target
+from pdserve.loadgen.client import BenchClient, BenchTarget
 from pdserve.loadgen.routes import ROUTES
-from pdserve.loadgen.workload import Drawn, Item
+from pdserve.loadgen.workload import BenchRequest, RandomTokens
 
 TOKEN, END = {"choices": [{"text": "a"}]}, {"choices": [{"text": "", "finish_reason": "length"}]}
 
@@ -23,9 +23,11 @@ def run(handler, dues=(0,), backend="openai", most=None, **settings):
         app = web.Application()
         app.router.add_post(ROUTES[backend].path, handler)
         async with TestServer(app) as server:
-            target = Target(f"http://127.0.0.1:{server.port}", ROUTES[backend], **settings)
-            async with Client.of(target) as client:
-                return await client.run([Item((Drawn(0, 5),), 3, due) for due in dues], lambda _: "words", most)
+            target = BenchTarget(f"http://127.0.0.1:{server.port}", ROUTES[backend], **settings)
+            async with BenchClient.open(target) as client:
+                return await client.run(
+                    [BenchRequest((RandomTokens(0, 5),), 3, due) for due in dues], lambda _: "words", most
+                )
 
     return asyncio.run(send()).requests
 

@@ -7,10 +7,10 @@ from tokenizers import Tokenizer
 
 from pdserve.errors import StartupError
 from pdserve.loadgen.datasets import Dataset
-from pdserve.loadgen.words import Words
+from pdserve.loadgen.prompts import PromptMaker
 from pdserve.loadgen.workload import paced, rate_of
 
-WORDS = Words.common()
+WORDS = PromptMaker.from_common_words()
 TRACE = [
     {"timestamp": 1000, "input_length": 1300, "output_length": 40, "hash_ids": [0, 1, 2]},
     {"timestamp": 1500, "input_length": 1600, "output_length": 0, "hash_ids": [0, 1, 3, 4]},
@@ -136,6 +136,10 @@ def test_a_file_that_holds_no_conversations_says_why(tmp_path, text, cause):
 def test_a_prompt_as_text_has_exactly_its_length_in_tokens(smol, tiny):
     (item,) = Dataset("random-ids", num_prompts=1, random_input_len=3000, random_range_ratio=1).items()
     published, small = (Tokenizer.from_file(str(folder / "tokenizer.json")) for folder in (smol, tiny))
-    for words, tokenizer in ((WORDS, published), (Words.of(published), published), (Words.of(small), small)):
+    for words, tokenizer in (
+        (WORDS, published),
+        (PromptMaker.from_tokenizer(published), published),
+        (PromptMaker.from_tokenizer(small), small),
+    ):
         text = words.text(words.prompt(item, 1, 5))
         assert len(tokenizer.encode(text, add_special_tokens=False)) == 3000

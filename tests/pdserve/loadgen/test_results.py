@@ -7,20 +7,20 @@ from hypothesis import strategies as st
 from pdserve.cli import parse
 from pdserve.errors import StartupError
 from pdserve.loadgen import results, sweep
-from pdserve.loadgen.results import Limits, Run, Sample
+from pdserve.loadgen.results import BenchRun, RequestTiming, Slo
 
 STORED = Path(__file__).with_name("format-1.json")
 
 
 def test_goodput_counts_what_meets_both_limits_and_failures_count_against_it():
     requests = [
-        Sample(0, 1.0, 0.1, [0.3, 0.6], 10, 10),
-        Sample(1, 1.5, 0.6, [0.9], 20, 10),  # begins late
-        Sample(2, 2.0, 0.2, [1.8], 30, 10),  # goes slowly
-        Sample(3, 0.3, 0.3, [], 40, 1),
-        Sample(4, 0.2, error="503"),
+        RequestTiming(0, 1.0, 0.1, [0.3, 0.6], 10, 10),
+        RequestTiming(1, 1.5, 0.6, [0.9], 20, 10),  # begins late
+        RequestTiming(2, 2.0, 0.2, [1.8], 30, 10),  # goes slowly
+        RequestTiming(3, 0.3, 0.3, [], 40, 1),
+        RequestTiming(4, 0.2, error="503"),
     ]
-    figures = Run(1.0, 5.0, requests).figures(Limits(ttft_ms=500, tpot_ms=150))
+    figures = BenchRun(1.0, 5.0, requests).summarize(Slo(ttft_ms=500, tpot_ms=150))
     expected = {"completed": 4, "failed": 1, "goodput": 0.4, "slo_attainment": 0.4, "request_throughput": 0.8}
     expected |= {"input_throughput": 20, "output_throughput": 6.2, "concurrency": 1}
     expected |= {"median_ttft_ms": 250, "median_tpot_ms": 100, "max_tpot_ms": 200, "mean_itl_ms": 900}
@@ -30,8 +30,10 @@ def test_goodput_counts_what_meets_both_limits_and_failures_count_against_it():
 def swept(meets, seconds=0.5):
     runs, rate = [], 1.0
     while rate is not None:
-        run = Run(rate, 99 / rate + seconds, [Sample(0, seconds, error=None if meets(rate) else "late")] * 100)
-        run.summary = run.figures(Limits())
+        run = BenchRun(
+            rate, 99 / rate + seconds, [RequestTiming(0, seconds, error=None if meets(rate) else "late")] * 100
+        )
+        run.summary = run.summarize(Slo())
         rate = sweep.next_rate(runs := [*runs, run])
         assert len(runs) < 20
     return runs
@@ -50,7 +52,7 @@ def test_a_sweep_ends_where_no_rate_would_change_its_answer(meets, said):
 
 def test_a_file_of_format_1_opens_whole(tmp_path):
     report = results.load(STORED)
-    assert [run.figures(report.limits) for run in report.runs] == [pytest.approx(run.summary) for run in report.runs]
+    assert [run.summarize(report.limits) for run in report.runs] == [pytest.approx(run.summary) for run in report.runs]
     results.save(report, tmp_path / "again.json")
     assert results.load(tmp_path / "again.json") == report
     (tmp_path / "edited.json").write_bytes(b"\xef\xbb\xbf" + STORED.read_bytes().replace(b"\n", b"\r\n"))

@@ -8,12 +8,12 @@ import torch
 
 from pdserve.errors import StartupError
 from pdserve.kernels.reference import ReferenceKernels
-from pdserve.models import files
-from pdserve.models.config import read_config
-from pdserve.models.dummy import Dummy
-from pdserve.models.loader import build
-from pdserve.models.weights import Weights
-from pdserve.parallel.place import Place
+from pdserve.models.builders.weights import WeightLoader
+from pdserve.models.loading import files
+from pdserve.models.loading.config import read_config
+from pdserve.models.loading.dummy import DummyCheckpoint
+from pdserve.models.loading.loader import build_decoder
+from pdserve.parallel.parallel_state import ParallelState
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.quantize import edit_config
 from tests.support.ranks import Ranks, assert_matches
@@ -27,7 +27,7 @@ TEXT = {"text_config": {"model_type": "llama", "num_hidden_layers": 2}}
 def read(tmp_path):
     def read(model_type, **fields):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | fields))
-        return read_config(files.locate(str(tmp_path)))
+        return read_config(files.locate_model(str(tmp_path)))
 
     return read
 
@@ -42,7 +42,7 @@ def read(tmp_path):
 def test_llavas_original_config_is_read_with_its_own_settings(tmp_path, architecture, family, stray):
     oracle = Oracle(save_tiny(tmp_path, family, rms_norm_eps=0.05, max_position_embeddings=96))
     edit_config(tmp_path, model_type="llava", architectures=[architecture], mm_vision_tower="a/b", **stray)
-    ranks = Ranks(files.locate(str(tmp_path)))
+    ranks = Ranks(files.locate_model(str(tmp_path)))
     assert ranks.models[0].decoder.max_positions == 96
     assert_matches(ranks, oracle, [prompt(9)])
 
@@ -115,6 +115,8 @@ def test_the_context_ends_with_the_first_chunk_of_dual_chunk_attention(read):
     [("gpt_oss", "experts_per_token", 1), ("granitemoehybrid", "normalization_function", "layernorm")],
 )
 def test_a_familys_older_setting_must_agree_with_what_runs(read, family, field, value):
-    weights = Weights(Dummy(NOWHERE), ReferenceKernels(device=NOWHERE), torch.bfloat16, Place(), lambda _: None)
+    weights = WeightLoader(
+        DummyCheckpoint(NOWHERE), ReferenceKernels(device=NOWHERE), torch.bfloat16, ParallelState(), lambda _: None
+    )
     with pytest.raises(StartupError, match=field):
-        build(read(family, **{field: value}), weights)
+        build_decoder(read(family, **{field: value}), weights)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import Batch
-from pdserve.models import parts
-from pdserve.models.files import locate
+from pdserve.kernels.interface import ForwardBatch
+from pdserve.models.builders import dense
+from pdserve.models.loading.files import locate_model
 from tests.support.families.dense import CASES
 from tests.support.models import GPT2, SMOL, Oracle, prompt, save_tiny
 from tests.support.needs import cases
@@ -41,18 +41,20 @@ def test_logprobs_equal_those_of_transformers(tmp_path, case):
 @pytest.mark.matrix
 @pytest.mark.parametrize(("model", "shape"), [(SMOL, {"tp": 3}), (GPT2, {"tp": 2, "pp": 2})])
 def test_published_weights_split_over_ranks(model, shape):
-    assert_matches(Ranks(locate(model), **shape), Oracle(locate(model)), [prompt(22, vocab=49000)])
+    assert_matches(Ranks(locate_model(model), **shape), Oracle(locate_model(model)), [prompt(22, vocab=49000)])
 
 
 def test_an_empty_batch_gives_no_logits(tmp_path):
     save_tiny(tmp_path, "gemma3_text", **CASES["gemma3_text with caps"][1])
-    empty = Batch(*[torch.zeros(0, dtype=torch.int32)] * len(Batch._fields))._replace(starts=torch.zeros(1).int())
+    empty = ForwardBatch(*[torch.zeros(0, dtype=torch.int32)] * len(ForwardBatch._fields))._replace(
+        query_start_loc=torch.zeros(1).int()
+    )
     for kernels in ("cpu", "reference"):
         ranks = Ranks(tmp_path, kernels)
         assert ranks.models[0].decoder.forward(ranks.pools[0], empty, None).shape == (0, 259)
 
 
 def test_windows_of_two_sizes_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "window", lambda config, layer: 4 + layer // 2)
+    monkeypatch.setattr(dense, "sliding_window", lambda config, layer: 4 + layer // 2)
     with pytest.raises(StartupError, match=r"windows of different sizes.*\[4, 5\]"):
         Ranks(save_tiny(tmp_path, "qwen2"), "reference")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pdserve.kernels.cpu import library
-from pdserve.state.layout import Arena
+from pdserve.state.layout import CacheGroup
 from tests.support.engine import generate, load
 from tests.support.families import CASES
 from tests.support.models import Oracle, prompt, save_tiny
@@ -34,7 +34,7 @@ def test_with_cache_hits_and_preemption_answers_equal_those_of_transformers(tmp_
 
     for tokens in generate(engine, [prompt(9, 1)], 150, choices=2, temperature=1.0):
         oracle.assert_scored(prompt(9, 1), [token.id for token in tokens], [token.logprob for token in tokens])
-    assert engine.core.scheduler.counts["preemptions"] or Arena.FULL not in engine.pool.layout.arenas
+    assert engine.core.scheduler.counts["preemptions"] or CacheGroup.FULL not in engine.pool.layout.cache_groups
 
 
 @pytest.mark.parametrize("case", ["mistral", "gemma3_text"])
@@ -44,15 +44,17 @@ def test_the_window_pool_does_not_grow_with_the_context(tmp_path, case):
         load(folder, context_length=n, max_total_tokens=None, max_running_requests=2, chunked_prefill_size=16)
         for n in (256, 512)
     )
-    assert short.pool.layout.pages[Arena.WINDOW] == long.pool.layout.pages[Arena.WINDOW] < 256 // 16
+    assert short.pool.layout.pages[CacheGroup.WINDOW] == long.pool.layout.pages[CacheGroup.WINDOW] < 256 // 16
     assert len(generate(long, [prompt(400)], 100)[0]) == 100
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(library, "FORMS", library.FORMS[:-1])  # the form that rounds inputs is in test_rounding.py
+    monkeypatch.setattr(
+        library, "ISA_VARIANTS", library.ISA_VARIANTS[:-1]
+    )  # the form that rounds inputs is in test_rounding.py
     oracle, engine = Oracle(save_tiny(tmp_path, "llama", dtype=dtype)), load(tmp_path)
-    assert engine.model.decoder.head.weight.weight.dtype == dtype
+    assert engine.model.decoder.lm_head.weight.weight.dtype == dtype
     (tokens,) = generate(engine, [prompt(100)], 20)
     assert engine.pool.component(0).dtype == dtype
     output, tolerance = [token.id for token in tokens], 0.03

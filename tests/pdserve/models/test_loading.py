@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-from pdserve.api.tokenizer import Tokenizer
+from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.errors import StartupError
-from pdserve.models import files
-from pdserve.models.checkpoint import Checkpoint
-from pdserve.models.config import read_config
+from pdserve.models.loading import files
+from pdserve.models.loading.checkpoint import Checkpoint
+from pdserve.models.loading.config import read_config
 from tests.support.families import CASES
 from tests.support.models import END, Oracle, prompt, save_tiny
 from tests.support.needs import cases
@@ -27,7 +27,7 @@ def folder(tiny, tmp_path):
 
 def refusal(folder, **shape):
     with pytest.raises(StartupError) as caught:
-        Ranks(files.locate(str(folder)), "reference", **shape)
+        Ranks(files.locate_model(str(folder)), "reference", **shape)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -96,9 +96,9 @@ def test_a_shape_that_cannot_work_is_refused(tiny, shape, cause):
 def test_files_saved_on_windows_load_the_same(tiny, folder):
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    (ours,), (theirs,) = Ranks(tiny).models, Ranks(files.locate(str(folder))).models
+    (ours,), (theirs,) = Ranks(tiny).models, Ranks(files.locate_model(str(folder))).models
     assert (theirs.fingerprint, theirs.digests) == (ours.fingerprint, ours.digests)
-    assert files.end_of_text_ids(folder) == {END}
+    assert files.eos_token_ids(folder) == {END}
     texts = [Tokenizer(path).render_chat([{"role": "user", "content": "é"}], {}) for path in (tiny, folder)]
     assert texts[0] == texts[1]
     assert len(asyncio.run(Tokenizer(folder).encode("é", 10, special_tokens=True))) == 2
@@ -108,8 +108,8 @@ def test_tied_weights_are_held_once_even_if_saved_twice(tmp_path):
     save_tiny(tmp_path, "llama", tie_word_embeddings=True)
     edit_tensors(tmp_path, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
     for model in Ranks(tmp_path, dtype="auto", tp=2).models:
-        assert model.decoder.head.weight.weight is model.decoder.embedding.tokens.weight.weight
-        assert model.decoder.head.weight.weight.dtype == torch.float16
+        assert model.decoder.lm_head.weight.weight is model.decoder.embedding.tokens.weight.weight
+        assert model.decoder.lm_head.weight.weight.dtype == torch.float16
 
 
 def test_a_head_on_disk_wins_over_a_config_that_ties_it(tiny, folder):
@@ -124,7 +124,7 @@ def test_old_spellings_remote_code_and_infinities_load(tmp_path):
     old |= {"rope_theta": 5000.0, "rope_local_base_freq": 100.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     old |= {"sliding_window_pattern": 2, "torch_dtype": old.pop("dtype"), "auto_map": {"AutoConfig": "absent.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(old | {"limits": [math.inf, {"__float__": "Infinity"}]}))
-    assert_matches(Ranks(files.locate(str(tmp_path))), oracle, [prompt(30)])
+    assert_matches(Ranks(files.locate_model(str(tmp_path))), oracle, [prompt(30)])
     assert read_config(tmp_path)["limits"] == [math.inf, math.inf]
 
 
@@ -146,7 +146,7 @@ def wrapped(folder, wrapper):
 )
 def test_the_text_model_in_a_wrapper_loads_under_old_and_new_names(tmp_path, wrapper):
     oracle = SimpleNamespace(model=wrapped(tmp_path, wrapper))
-    assert_matches(Ranks(files.locate(str(tmp_path)), tp=2), oracle, [prompt(20)])
+    assert_matches(Ranks(files.locate_model(str(tmp_path)), tp=2), oracle, [prompt(20)])
     text = sum(parameter.numel() for parameter in oracle.model.get_decoder().parameters())
     assert sum(size for name, size in Checkpoint(tmp_path).sizes.items() if name != "lm_head.weight") == text
 
@@ -164,6 +164,6 @@ def test_the_text_model_in_a_wrapper_loads_under_old_and_new_names(tmp_path, wra
 
 def test_a_wrapped_models_end_of_text_counts_only_where_there_is_no_other(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 2}}))
-    assert files.end_of_text_ids(tmp_path) == {2}
+    assert files.eos_token_ids(tmp_path) == {2}
     edit_config(tmp_path, eos_token_id=[1, 106])
-    assert files.end_of_text_ids(tmp_path) == {1, 106}
+    assert files.eos_token_ids(tmp_path) == {1, 106}

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from pdserve.errors import StartupError
-from pdserve.models.checkpoint import Checkpoint
-from pdserve.models.digest import weights_digest
-from pdserve.models.files import locate
+from pdserve.models.loading.checkpoint import Checkpoint
+from pdserve.models.loading.digest import weights_digest
+from pdserve.models.loading.files import locate_model
 from tests.support.families import CASES
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
@@ -93,7 +93,7 @@ def quantized_copy(folder, quantize):
 
 
 def assert_serves_as(quantized, plain):
-    split, whole = Ranks(locate(str(quantized)), tp=2, pp=2), Ranks(quantized)
+    split, whole = Ranks(locate_model(str(quantized)), tp=2, pp=2), Ranks(quantized)
     assert_matches(split, Oracle(plain), PROMPTS)
     assert weights_digest(model.digests for model in split.models) == weights_digest([whole.models[0].digests])
 

@@ -5,7 +5,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRotaryEmbedding
 
 from pdserve.kernels.reference import ReferenceKernels
-from pdserve.layers.rope import Rope
+from pdserve.layers.rope import RotaryEmbedding
 
 ORIGINAL = {"original_max_position_embeddings": 8192}
 
@@ -26,8 +26,11 @@ ORIGINAL = {"original_max_position_embeddings": 8192}
 )
 def test_frequencies_at_the_size_of_real_models_equal_those_of_transformers(parameters):
     config = LlamaConfig(max_position_embeddings=131072, rope_parameters=parameters | {"rope_theta": 5e5})
-    ours, theirs = Rope(ReferenceKernels(), config.rope_parameters, 128, 131072), LlamaRotaryEmbedding(config)
-    torch.testing.assert_close(ours.frequencies, theirs.inv_freq, rtol=2e-6, atol=0)
+    ours, theirs = (
+        RotaryEmbedding(ReferenceKernels(), config.rope_parameters, 128, 131072),
+        LlamaRotaryEmbedding(config),
+    )
+    torch.testing.assert_close(ours.inv_freq, theirs.inv_freq, rtol=2e-6, atol=0)
     assert ours.scale == pytest.approx(theirs.attention_scaling)
     assert ours.max_positions == (8192 if parameters["rope_type"] == "longrope" else 131072)
 
@@ -35,7 +38,7 @@ def test_frequencies_at_the_size_of_real_models_equal_those_of_transformers(para
 @pytest.mark.parametrize("parameters", [{"rope_type": "default"}, {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}])
 def test_a_partial_rotation_has_the_frequencies_of_a_narrower_head(parameters):
     config = Qwen3NextConfig(rope_parameters=parameters | {"rope_theta": 1e7, "partial_rotary_factor": 0.25})
-    ours = Rope(
+    ours = RotaryEmbedding(
         ReferenceKernels(), config.rope_parameters, config.head_dim, config.max_position_embeddings, partial=True
     )
-    torch.testing.assert_close(ours.frequencies, Qwen3NextRotaryEmbedding(config).inv_freq, rtol=2e-6, atol=0)
+    torch.testing.assert_close(ours.inv_freq, Qwen3NextRotaryEmbedding(config).inv_freq, rtol=2e-6, atol=0)

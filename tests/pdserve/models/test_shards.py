@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve import machine
 from pdserve.errors import StartupError
-from pdserve.models import share
-from pdserve.models.checkpoint import Checkpoint
-from pdserve.models.config import read_config
-from pdserve.models.digest import cut_digest, weights_digest
-from pdserve.models.stored import Plain
+from pdserve.models.loading import size_estimate
+from pdserve.models.loading.checkpoint import Checkpoint
+from pdserve.models.loading.config import read_config
+from pdserve.models.loading.digest import shard_digest, weights_digest
+from pdserve.models.quantization.tensors import StoredTensor
+from pdserve.system import machine
 from tests.support.families import CASES
 from tests.support.models import save_tiny
 from tests.support.needs import cases
@@ -42,13 +42,13 @@ def test_ranks_read_the_share_that_they_expect_and_agree_with_one_alone(tmp_path
     sizes, config = Checkpoint(tmp_path).sizes, read_config(tmp_path)
     for place, model in zip(whole.places + split.places, whole.models + split.models, strict=True):
         # It leaves out copies of biases and of Mamba's groups, which weigh this much only in so small a model.
-        assert 0.85 < share.parameters(sizes, config, place) / elements(model.digests) < 1.01
+        assert 0.85 < size_estimate.estimate_parameters(sizes, config, place) / elements(model.digests) < 1.01
         assert model.fingerprint == whole.models[0].fingerprint
 
 
 def test_ranks_together_take_little_more_from_the_files_than_one_alone(tiny, monkeypatch):
-    taken, read = [], Plain.read
-    monkeypatch.setattr(Plain, "read", lambda *arguments: taken.append(read(*arguments)) or taken[-1])
+    taken, read = [], StoredTensor.read
+    monkeypatch.setattr(StoredTensor, "read", lambda *arguments: taken.append(read(*arguments)) or taken[-1])
     Ranks(tiny, "reference", tp=2, pp=3)
     assert sum(tensor.numel() for tensor in taken) == pytest.approx(sum(Checkpoint(tiny).sizes.values()), rel=0.01)
 
@@ -72,12 +72,12 @@ def test_cuts_add_up_and_moved_elements_show(shape, data):
     axis = data.draw(st.integers(0, len(shape) - 1))
     edge = data.draw(st.integers(1, shape[axis] - 1))
     halves = [
-        cut_digest("w", [*cuts[:axis], cut, *cuts[axis + 1 :]], bits.take(cut, axis))
+        shard_digest("w", [*cuts[:axis], cut, *cuts[axis + 1 :]], bits.take(cut, axis))
         for cut in (range(edge), range(edge, shape[axis]))
     ]
-    whole = weights_digest([cut_digest("w", cuts, bits)])
+    whole = weights_digest([shard_digest("w", cuts, bits)])
     assert weights_digest(halves + halves) == whole != weights_digest(halves[:1])
-    assert weights_digest([cut_digest("w", cuts, np.roll(bits, edge, axis))]) != whole
+    assert weights_digest([shard_digest("w", cuts, np.roll(bits, edge, axis))]) != whole
 
 
 def test_a_rank_needs_room_for_its_share_alone(tiny, monkeypatch, caplog):

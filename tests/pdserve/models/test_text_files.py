@@ -7,12 +7,12 @@ import shutil
 import pytest
 import transformers
 
-from pdserve.api import settings
-from pdserve.api.tokenizer import Tokenizer
+from pdserve.api.input import served_model
+from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError
-from pdserve.loadgen import results, words
-from pdserve.models import files
+from pdserve.loadgen import prompts, results
+from pdserve.models.loading import files
 from pdserve.planner import profile
 
 TEMPLATE = "{# a comment #}\nRéponds en français. {{ messages[0].content }}"
@@ -29,7 +29,7 @@ def test_a_template_in_another_encoding_is_refused(tmp_path, encoding):
     path = tmp_path / "chat.jinja"
     path.write_text(TEMPLATE, encoding)
     with pytest.raises(StartupError, match=f"{re.escape(str(path))} is not UTF-8 .*save it as UTF-8"):
-        settings.check(WorkerConfig("colocated", "m", chat_template=str(path)))
+        served_model.check_flags(WorkerConfig("colocated", "m", chat_template=str(path)))
 
 
 @pytest.mark.parametrize(
@@ -49,13 +49,13 @@ def test_the_error_says_where_the_file_stops_being_utf8(tmp_path, content, place
 @pytest.mark.parametrize(
     ("name", "read"),
     [
-        ("config.json", lambda folder: files.locate(str(folder))),
-        ("generation_config.json", files.end_of_text_ids),
+        ("config.json", lambda folder: files.locate_model(str(folder))),
+        ("generation_config.json", files.eos_token_ids),
         ("hf_quant_config.json", files.weight_format),
         ("chat_template.jinja", Tokenizer),
         ("tokenizer_config.json", Tokenizer),
         ("tokenizer.json", Tokenizer),
-        ("tokenizer.json", lambda folder: words.load_tokenizer(str(folder))),
+        ("tokenizer.json", lambda folder: prompts.load_tokenizer(str(folder))),
         ("profile.json", lambda folder: profile.load(folder / "profile.json")),
         ("results.json", lambda folder: results.load(folder / "results.json")),
     ],

@@ -13,8 +13,8 @@ from pdserve.cli import parse
 from pdserve.errors import StartupError
 from pdserve.loadgen.results import save
 from pdserve.planner import search
-from pdserve.planner.cluster import Cluster
-from pdserve.planner.costs import Reach
+from pdserve.planner.cluster import SimulatedCluster
+from pdserve.planner.costs import AttentionSpan
 from pdserve.planner.profile import load
 from tests.support.profiles import profile, requests, setting, size
 
@@ -73,10 +73,13 @@ def test_a_target_rate_gets_the_fewest_devices_that_take_it(plan):
 
 def test_the_search_finds_what_trying_every_split_does():
     own, sizes = setting(requests([(200, 60), (500, 20), (40, 100)] * 30, 1), 1500, 16), [size(1), size(2)]
-    families, finder = search.disaggregated(sizes, sizes, 6), search.Search(own, lambda split: Cluster(own, split))
+    families, finder = (
+        search.disaggregated(sizes, sizes, 6),
+        search.SplitSearch(own, lambda split: SimulatedCluster(own, split)),
+    )
     assert all(5 <= split.devices <= 6 for splits in families for split in splits)
-    assert finder.best(families).rate * 1.04 >= max(
-        finder.highest(split).rate for splits in families for split in splits
+    assert finder.best_split(families).rate * 1.04 >= max(
+        finder.highest_rate(split).rate for splits in families for split in splits
     )
 
 
@@ -100,9 +103,9 @@ def test_an_estimate_says_so_and_lies_under_the_roofline(plan):
     assert "ESTIMATE" in plan("profile", "--model=llama", "--gpu=h100")
     one, *larger = load(Path("profile.json")).sizes
     assert [each.flags for each in larger] == [{"tp_size": 2}, {"tp_size": 4}, {"tp_size": 8}]
-    assert one.weight_bytes == pytest.approx(2 * 8.03e9, rel=0.01) and one.layout.token_bytes == 128 << 10
+    assert one.weight_bytes == pytest.approx(2 * 8.03e9, rel=0.01) and one.layout.bytes_per_token == 128 << 10
     assert 45e9 < one.layout.nbytes(0) < 80e9 - one.weight_bytes
-    reach = Reach(one.layout.components)
+    reach = AttentionSpan(one.layout.components)
     assert 1 < one.costs.seconds(reach.decoding([1])) / (15e9 / 3350e9) < 2
     assert 1 < one.costs.seconds(*reach.prefill(2048, 8192)) / (2 * 7e9 * 2048 / 989e12) < 2
     assert "ESTIMATE" in plan("--prefill=1", "--decode=1", "--request-rate=1", "--num-prompts=10", "--helm-values=v")

@@ -6,17 +6,17 @@ from types import SimpleNamespace
 import pytest
 
 from pdserve.errors import StartupError
-from pdserve.loadgen.results import Sample
-from pdserve.planner.probes import Probe, _Prober
+from pdserve.loadgen.results import RequestTiming
+from pdserve.planner.probes import TimingProbe, _Prober
 
 
 def timed(gap_of):
     async def run(items, _):
         gaps = [gap_of(items[0].output_tokens)] * (items[0].output_tokens - 1)
-        return SimpleNamespace(requests=[Sample(0.0, first_token=0.5, gaps=gaps) for _ in items])
+        return SimpleNamespace(requests=[RequestTiming(0.0, first_token=0.5, gaps=gaps) for _ in items])
 
     client = SimpleNamespace(run=run, target=SimpleNamespace(url="http://worker"))
-    return asyncio.run(_Prober(client, client, SimpleNamespace(context_length=4096)).time(Probe(2, 16)))
+    return asyncio.run(_Prober(client, client, SimpleNamespace(context_length=4096)).time(TimingProbe(2, 16)))
 
 
 def test_an_answer_that_was_read_at_once_is_asked_for_again_at_greater_length():

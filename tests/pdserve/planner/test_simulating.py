@@ -6,53 +6,53 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.loadgen.workload import Drawn, Item
-from pdserve.planner.balancing import Balanced
-from pdserve.planner.cluster import Cluster
-from pdserve.planner.costs import Costs, Reach, Timing, fit
-from pdserve.planner.profile import Link
+from pdserve.loadgen.workload import BenchRequest, RandomTokens
+from pdserve.planner.balancing import AutoBalancedCluster
+from pdserve.planner.cluster import SimulatedCluster
+from pdserve.planner.costs import AttentionSpan, CostModel, TimedSteps, fit
+from pdserve.planner.profile import LinkProfile
 from pdserve.scheduler import Scheduler
-from pdserve.state.layout import Component, Layout, State
-from router.balance import Rules
+from pdserve.state.layout import Component, StateLayout, StateSpec
+from router.autobalance.rules import AutoBalanceSettings
 from tests.support.layouts import plain
 from tests.support.profiles import requests, setting, size, split
 
-STATES = State("a", 2, 2, 1), State("w", 2, 2, 1, window=24), State("m", 1, 1, 1, recurrent=True)
-HYBRID = Layout(tuple(Component(state, (0, 1)) for state in STATES), "float16", 4, (900, 400, 16))
-PIPELINE = Layout((Component(STATES[0], (0, 1)),), "float16", 4, (900, 0, 0), 2, (0, 1))
+STATES = StateSpec("a", 2, 2, 1), StateSpec("w", 2, 2, 1, window=24), StateSpec("m", 1, 1, 1, recurrent=True)
+HYBRID = StateLayout(tuple(Component(state, (0, 1)) for state in STATES), "float16", 4, (900, 400, 16))
+PIPELINE = StateLayout((Component(STATES[0], (0, 1)),), "float16", 4, (900, 0, 0), 2, (0, 1))
 
 
 def run(items, workers, **keywords):
-    return Cluster(setting(items, **keywords), workers).run(items)
+    return SimulatedCluster(setting(items, **keywords), workers).run(items)
 
 
 @pytest.mark.parametrize("prefill", [0, 1])
 def test_a_lone_request_takes_its_chunks_and_its_steps(prefill):
-    (sample,) = run([Item((Drawn(0, 300),), 51)], split(prefill, 1)).run.requests
+    (sample,) = run([BenchRequest((RandomTokens(0, 300),), 51)], split(prefill, 1)).run.requests
     assert sample.first_token == pytest.approx(0.265 + 0.053 + 0.01 * prefill, abs=0.001)  # messages and writes
     assert sample.per_token == pytest.approx(0.01)
 
 
 def test_the_stages_of_a_pipeline_overlap_on_chunks_and_not_on_one_answer():
-    (sample,) = run([Item((Drawn(0, 1024),), 11)], split(1, 1, size(layout=PIPELINE))).run.requests
+    (sample,) = run([BenchRequest((RandomTokens(0, 1024),), 11)], split(1, 1, size(layout=PIPELINE))).run.requests
     assert (sample.first_token, sample.per_token) == pytest.approx((5 * 0.265 / 2, 0.01), rel=0.02)
 
 
 def test_a_prompt_stalls_a_colocated_answer_and_not_a_disaggregated_one():
-    items = [Item((Drawn(0, 1),), 101), Item((Drawn(1, 1000),), 1, due=0.2)]
+    items = [BenchRequest((RandomTokens(0, 1),), 101), BenchRequest((RandomTokens(1, 1000),), 1, due=0.2)]
     together, apart = (run(items, split(prefill, 1)).run.requests[0].per_token for prefill in (0, 1))
     assert (together, apart) == pytest.approx((0.02, 0.01), rel=0.01)
 
 
 def test_a_shared_prefix_goes_to_the_worker_that_has_it_and_is_not_computed_again():
-    items = [Item((Drawn(at % 3, 1024), Drawn(10 + at, 16)), 2, due=2.0 * at) for at in range(9)]
+    items = [BenchRequest((RandomTokens(at % 3, 1024), RandomTokens(10 + at, 16)), 2, due=2.0 * at) for at in range(9)]
     times = [sample.first_token for sample in run(items, split(4, 1)).run.requests]
     assert min(times[:3]) > 1 and max(times[3:]) < 0.04
 
 
 def test_a_slow_link_delays_the_first_token_by_the_bytes_that_cross():
     nbytes = 1024 * plain(page_size=16, pages=1).token_bytes
-    outcome = run([Item((Drawn(0, 1024),), 2)], split(1, 1), link=Link("tcp", nbytes / 5, 0))
+    outcome = run([BenchRequest((RandomTokens(0, 1024),), 2)], split(1, 1), link=LinkProfile("tcp", nbytes / 5, 0))
     assert outcome.sent_bytes == nbytes
     assert outcome.run.requests[0].first_token == pytest.approx(5, abs=0.02)
 
@@ -76,42 +76,46 @@ def test_skipping_steps_changes_no_time(lengths, layout, prefill):
 
     skipping = ends()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scheduler, "uneventful", lambda *_, **__: 0)
+        patch.setattr(Scheduler, "num_pure_decode_steps", lambda *_, **__: 0)
         assert skipping == pytest.approx(ends(), rel=0.01)
 
 
 @pytest.mark.parametrize(("lengths", "short"), [((2000, 2), "prefill"), ((4, 600), "decode")])
 def test_a_run_that_is_given_up_names_the_role_that_was_short(lengths, short):
     items = requests([lengths] * 100, 10)
-    outcome = Cluster(setting(items, 5000, 20), split(1, 1)).run(items, 0.9)
-    assert (outcome.run, outcome.short) == (None, short)
+    outcome = SimulatedCluster(setting(items, 5000, 20), split(1, 1)).run(items, 0.9)
+    assert (outcome.run, outcome.bottleneck) == (None, short)
 
 
 def test_auto_balance_beats_every_fixed_split_when_traffic_swings_and_loses_nothing():
     items = requests(([(8, 400)] * 296 + [(8, 6000)] * 4 + [(2000, 4)] * 300), 2.5)
     own, workers = setting(items, 4000, 12.5), 7
     fixed = max(
-        Cluster(own, split(senders, workers - senders)).run(items).run.summary["goodput"] for senders in (2, 3, 4, 5)
+        SimulatedCluster(own, split(senders, workers - senders)).run(items).run.summary["goodput"]
+        for senders in (2, 3, 4, 5)
     )
-    cluster = Balanced(own, split(3, 4), Rules(seconds_per_token=0.0125))
+    cluster = AutoBalancedCluster(own, split(3, 4), AutoBalanceSettings(seconds_per_token=0.0125))
     figures = cluster.run(items).run.summary
     assert figures["failed"] == 0 and figures["goodput"] > 1.3 * fixed
     assert sum(node.core.scheduler.counts["moved_in"] for node in cluster.nodes.values())
     assert not any(
-        stock.held
+        stock.num_held
         for node in cluster.nodes.values()
         for stock in node.core.ledger.values()
-        if not node.core.sender.guests
+        if not node.core.sender.requests
     )
 
 
 def test_a_fit_finds_the_costs_behind_noisy_timings():
-    true, reach = Costs([1, 8, 512], [0.01, 0.012, 0.5], 2e-4, 1e-6, 4e-7, 0.004), Reach([Component(STATES[0], (0,))])
+    true, reach = (
+        CostModel([1, 8, 512], [0.01, 0.012, 0.5], 2e-4, 1e-6, 4e-7, 0.004),
+        AttentionSpan([Component(STATES[0], (0,))]),
+    )
     probes = [([reach.decoding([length] * batch)], 0) for batch in (1, 2, 4, 8, 16, 32, 64) for length in (16, 512)]
     probes += [(reach.prefill(2**power, 512), 1) for power in range(12)]
     noise = random.Random(0)
     timings = [
-        Timing(steps, count, (sum(map(true.seconds, steps)) + count * true.per_request) * noise.uniform(0.98, 1.02))
+        TimedSteps(steps, count, (sum(map(true.seconds, steps)) + count * true.per_request) * noise.uniform(0.98, 1.02))
         for steps, count in probes
     ]
     found, error = fit(timings)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from pdserve.request import Request
-from pdserve.sampling.params import SCORE, SamplingParams
+from pdserve.ipc.request import EngineRequest
+from pdserve.sampling.params import PACKED_LOGPROB, SamplingParams
 from tests.support import capturing
 from tests.support.engine import generate, load
 from tests.support.families import CASES
@@ -16,14 +16,16 @@ from tests.support.needs import cases
 def assert_scored(engine, oracle, wishes, new_tokens):
     """`wishes` are prompts, each with the position from which it is scored, or None."""
     for number, (ids, start) in enumerate(wishes):
-        params = SamplingParams(new_tokens, top_logprobs=2, logprob_ids=(9, 3), score_from=start)
-        engine.core.command(Request(number, ids, params, 0), 0.0)
+        params = SamplingParams(new_tokens, top_logprobs=2, logprob_ids=(9, 3), prompt_logprobs_from=start)
+        engine.core.handle_command(EngineRequest(number, ids, params, 0), 0.0)
     receipts = {out.request: out.receipt for outputs in iter(engine.step, None) for out in outputs if out.receipt}
     for number, (ids, start) in enumerate(wishes):
         if start in (None, len(ids)):
             assert not receipts[number].scores
             continue
-        tokens, values = torch.tensor(list(SCORE.iter_unpack(receipts[number].scores))).view(-1, 5, 2).unbind(2)
+        tokens, values = (
+            torch.tensor(list(PACKED_LOGPROB.iter_unpack(receipts[number].scores))).view(-1, 5, 2).unbind(2)
+        )
         expected = oracle.logprobs(ids[:start], ids[start:])
         assert (tokens[:, 0].tolist(), tokens[:, 3:].unique(dim=0).tolist()) == (ids[start:], [[9, 3]])
         torch.testing.assert_close(values, expected.gather(1, tokens.long()), atol=1e-3, rtol=0)

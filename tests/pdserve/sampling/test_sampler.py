@@ -5,8 +5,8 @@ import torch
 from transformers import generation
 
 from pdserve.kernels import choose_kernels
-from pdserve.sampling.params import Draw, SamplingParams
-from pdserve.sampling.sampler import LONG_BIAS, Sample
+from pdserve.sampling.params import SampleRequest, SamplingParams
+from pdserve.sampling.sampler import LONG_BIAS, SampledBatch
 
 LOGITS = torch.tensor([[2.0, -1.0, 1.5, 0.5, 0.0, 1.0, -3.0, 1.8]])
 
@@ -17,11 +17,13 @@ def kernels():
 
 
 def sample(kernels, logits, draws):
-    return Sample(kernels, logits, draws).tokens()
+    return SampledBatch(kernels, logits, draws).tokens()
 
 
 def draw(kernels, tokens=(7,), prompt_length=1, **params):
-    (token,) = sample(kernels, LOGITS, [Draw(0, SamplingParams(9, **params), 0, 0, len(tokens), prompt_length, tokens)])
+    (token,) = sample(
+        kernels, LOGITS, [SampleRequest(0, SamplingParams(9, **params), 0, 0, len(tokens), prompt_length, tokens)]
+    )
     return token
 
 
@@ -36,7 +38,7 @@ def test_draws_follow_the_distribution_that_transformers_samples_from(kernels, v
     ):
         scores = warper(None, scores)
     keys = [{"seed": 1, "choice": 0, "position": 1} | {varied: index} for index in range(1, 5001)]
-    draws = [Draw(0, params, key["seed"], key["choice"], key["position"], 1, []) for key in keys]
+    draws = [SampleRequest(0, params, key["seed"], key["choice"], key["position"], 1, []) for key in keys]
     counts, expected = Counter(token.id for token in sample(kernels, LOGITS, draws)), scores[0].softmax(0)
     assert set(counts) == set(expected.nonzero().flatten().tolist())
     assert [counts[token] / 5000 for token in range(8)] == pytest.approx(expected.tolist(), abs=0.02)
@@ -61,7 +63,7 @@ def test_stop_tokens_wait_for_the_minimum_length(kernels):
 
 def test_bias_moves_the_draw_but_not_the_logprobs(kernels):
     token, expected = draw(kernels, logit_bias=((6, 50.0),), top_logprobs=2), LOGITS[0].log_softmax(0).tolist()
-    assert (token.id, token.logprob, token.top) == (6, expected[6], ((0, expected[0]), (7, expected[7])))
+    assert (token.id, token.logprob, token.top_logprobs) == (6, expected[6], ((0, expected[0]), (7, expected[7])))
 
 
 @pytest.mark.parametrize("entries", [3, LONG_BIAS])
@@ -69,7 +71,7 @@ def test_each_row_gets_its_own_bias(kernels, entries):
     logits = torch.randn(4, 2 * LONG_BIAS, generator=torch.Generator().manual_seed(0))
     one, other = (tuple((start + at, 50.0 + at % 7) for at in range(entries)) for start in (0, LONG_BIAS))
     biases = [one, (), other, one]
-    draws = [Draw(row, SamplingParams(9, logit_bias=bias), 0, 0, 1, 1, []) for row, bias in enumerate(biases)]
+    draws = [SampleRequest(row, SamplingParams(9, logit_bias=bias), 0, 0, 1, 1, []) for row, bias in enumerate(biases)]
     expected = logits.clone()
     for row, bias in enumerate(biases):
         for token, value in bias:
@@ -80,7 +82,7 @@ def test_each_row_gets_its_own_bias(kernels, entries):
 def test_a_step_allocates_nothing_of_the_size_of_its_logits(kernels):
     logits, bias = torch.randn(32, 20_000), tuple((token, 1.0) for token in range(LONG_BIAS))
     params = SamplingParams(9, presence_penalty=1, repetition_penalty=2, logit_bias=bias, top_logprobs=2)
-    draws = [Draw(row, params, 0, 0, 2, 1, [3, 4]) for row in range(len(logits))]
+    draws = [SampleRequest(row, params, 0, 0, 2, 1, [3, 4]) for row in range(len(logits))]
     first = sample(kernels, logits, draws)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         assert sample(kernels, logits, draws) == first

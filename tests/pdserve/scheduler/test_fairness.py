@@ -4,14 +4,14 @@ import sys
 
 import pytest
 
-from pdserve.state.layout import Component, Layout, State
+from pdserve.state.layout import Component, StateLayout, StateSpec
 from tests.support.cores import Cores
 from tests.support.layouts import plain
 
-STATES = State("a", 2, 2, 1), State("w", 2, 2, 1, window=12), State("m", 1, 1, 1, recurrent=True)
+STATES = StateSpec("a", 2, 2, 1), StateSpec("w", 2, 2, 1, window=12), StateSpec("m", 1, 1, 1, recurrent=True)
 ROOMY = plain(page_size=8, pages=4000)
 SMALL = plain(page_size=8, pages=120)
-HYBRID = Layout(tuple(Component(state, (0, 1)) for state in STATES), "float16", 8, (4000, 400, 64), 1)
+HYBRID = StateLayout(tuple(Component(state, (0, 1)) for state in STATES), "float16", 8, (4000, 400, 64), 1)
 FEW_STEPS = 8
 
 LARGE_BODIES = {  # the pool, the lengths of the prompts, new tokens and choices
@@ -51,7 +51,7 @@ def test_a_newcomer_gets_its_first_token_within_a_few_steps(case, pair, overlap)
     assert workers.decode.load().requests > 1, "the large body has ended too soon to show anything"
     assert not workers.failures
     workers.cancel(large)
-    workers.steps_until(lambda: not any(stock.held for stock in workers.decode.ledger.values()))
+    workers.steps_until(lambda: not any(stock.num_held for stock in workers.decode.ledger.values()))
 
 
 @everywhere

@@ -2,31 +2,37 @@
 
 import pytest
 
-from pdserve.request import Request
-from pdserve.sampling.params import SamplingParams, Token
+from pdserve.ipc.request import EngineRequest
+from pdserve.sampling.params import SampledToken, SamplingParams
 from pdserve.scheduler import Scheduler, Sequence
-from pdserve.state.layout import Arena, Component, Layout, State
+from pdserve.state.layout import CacheGroup, Component, StateLayout, StateSpec
 
-FULL, WINDOW, SLOT = State("a", 1, 2, 1), State("w", 1, 2, 1, window=12), State("m", 1, 1, 1, recurrent=True)
+FULL, WINDOW, SLOT = (
+    StateSpec("a", 1, 2, 1),
+    StateSpec("w", 1, 2, 1, window=12),
+    StateSpec("m", 1, 1, 1, recurrent=True),
+)
 TEXT = list(range(1000))
 
 
 def scheduler_of(*states, pages=(200, 200, 8), stages=(0,)):
-    return Scheduler(Layout(tuple(Component(state, (0,)) for state in states), "float16", 8, pages, 1, stages), 32, 8)
+    return Scheduler(
+        StateLayout(tuple(Component(state, (0,)) for state in states), "float16", 8, pages, 1, stages), 32, 8
+    )
 
 
 def add(scheduler, prompt, new_tokens=1, choices=1):
-    request = Request(len(prompt), prompt, SamplingParams(new_tokens, choices=choices), 0)
-    scheduler.add(sequence := Sequence.of(request, 0.0))
+    request = EngineRequest(len(prompt), prompt, SamplingParams(new_tokens, num_choices=choices), 0)
+    scheduler.add(sequence := Sequence.from_request(request, 0.0))
     return sequence
 
 
 def finish(scheduler, step):
-    scheduler.complete(step)
-    for entry in step.entries:
+    scheduler.complete_step(step)
+    for entry in step.scheduled:
         if entry.choices:
-            scheduler.accept(entry.sequence, [Token(7)] * len(entry.choices))
-    return [(entry.start, entry.stop) for entry in step.entries]
+            scheduler.append_tokens(entry.sequence, [SampledToken(7)] * len(entry.choices))
+    return [(entry.start, entry.stop) for entry in step.scheduled]
 
 
 def run(scheduler, *request):
@@ -38,12 +44,12 @@ def run(scheduler, *request):
 def test_a_sequence_far_longer_than_the_window_pool_runs_without_preemption():
     scheduler = scheduler_of(WINDOW, pages=(0, 7, 0))
     assert run(scheduler, TEXT, 300)[-1] == (1298, 1299)
-    assert scheduler.counts["preemptions"] == scheduler.ledger[Arena.WINDOW].held == 0
+    assert scheduler.counts["preemptions"] == scheduler.ledger[CacheGroup.WINDOW].num_held == 0
 
 
 def test_only_the_window_is_reserved_and_asked_for():
     scheduler = scheduler_of(FULL, WINDOW, SLOT)
-    wanted = scheduler.reserve(Sequence.of(Request(0, TEXT[:101], SamplingParams(1), 0), 0.0))
+    wanted = scheduler.reserve(Sequence.from_request(EngineRequest(0, TEXT[:101], SamplingParams(1), 0), 0.0))
     assert [(extent.start, extent.stop, len(extent.pages)) for extent in wanted] == [
         (0, 101, 13),
         (89, 101, 2),
@@ -61,7 +67,7 @@ def test_a_prefix_is_reused_only_where_its_window_is_still_cached():
 def test_recurrent_state_goes_on_from_the_snapshots_of_prompt_and_answer():
     scheduler = scheduler_of(FULL, SLOT)
     run(scheduler, TEXT[:80], 30)
-    assert scheduler.ledger[Arena.SLOT].cached == 2
+    assert scheduler.ledger[CacheGroup.RECURRENT].num_cached == 2
     assert run(scheduler, TEXT[:80]) == [(72, 80)]
     assert run(scheduler, TEXT[:80] + [7] * 30 + [1]) == [(104, 111)]
 
@@ -84,9 +90,11 @@ def test_a_preempted_sequence_goes_on_from_its_last_snapshot():
 @pytest.mark.parametrize("length", [5, 40, 43])
 def test_choices_copy_what_they_cannot_share_and_compute_nothing_twice(states, length):
     scheduler = scheduler_of(*states)
-    scheduler.reserve(sequence := Sequence.of(Request(0, TEXT[:length], SamplingParams(3, choices=3), 0), 0.0))
-    scheduler.activate(sequence)
-    scheduler.accept(sequence, [Token(7)] * 3)
+    scheduler.reserve(
+        sequence := Sequence.from_request(EngineRequest(0, TEXT[:length], SamplingParams(3, num_choices=3), 0), 0.0)
+    )
+    scheduler.start_received(sequence)
+    scheduler.append_tokens(sequence, [SampledToken(7)] * 3)
     assert run(scheduler) == [(length, length + 1)] * 3 + [(length + 1, length + 2)] * 3
 
 
@@ -104,4 +112,4 @@ def test_pipeline_stages_overlap_on_chunks_of_one_prompt_and_on_halves_of_a_batc
     for length in range(1, 7):
         add(scheduler, [9] * length, 5)
     finish(scheduler, scheduler.schedule(0.0))
-    assert [len(scheduler.schedule(0.0).entries) for _ in range(2)] == [3, 3]
+    assert [len(scheduler.schedule(0.0).scheduled) for _ in range(2)] == [3, 3]

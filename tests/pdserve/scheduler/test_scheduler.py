@@ -1,10 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve.request import Request
-from pdserve.sampling.params import SamplingParams, Token
+from pdserve.ipc.request import EngineRequest
+from pdserve.sampling.params import SampledToken, SamplingParams
 from pdserve.scheduler import Scheduler, Sequence
-from pdserve.state.layout import Arena
+from pdserve.state.layout import CacheGroup
 from tests.support.layouts import plain
 
 
@@ -16,7 +16,7 @@ def scheduler_with(*requests, pages=100, chunk=32, max_running=8, **fields):
 
 
 def add(scheduler, prompt, new_tokens, **fields):
-    sequence = Sequence.of(Request(prompt[0], prompt, SamplingParams(new_tokens), 0, **fields), 0.0)
+    sequence = Sequence.from_request(EngineRequest(prompt[0], prompt, SamplingParams(new_tokens), 0, **fields), 0.0)
     scheduler.add(sequence)
     return sequence
 
@@ -24,11 +24,11 @@ def add(scheduler, prompt, new_tokens, **fields):
 def step(scheduler):
     if (planned := scheduler.schedule(0.0)) is None:
         return None
-    scheduler.complete(planned)
-    for entry in planned.entries:
+    scheduler.complete_step(planned)
+    for entry in planned.scheduled:
         if entry.choices:
-            scheduler.accept(entry.sequence, [Token(7)])
-    return [(entry.sequence.request.id, entry.start, entry.stop) for entry in planned.entries]
+            scheduler.append_tokens(entry.sequence, [SampledToken(7)])
+    return [(entry.sequence.request.id, entry.start, entry.stop) for entry in planned.scheduled]
 
 
 def run(scheduler):
@@ -74,17 +74,17 @@ def test_the_youngest_is_preempted_and_its_redone_work_is_counted_apart():
     assert scheduler.counts["preemptions"] == 1
     assert scheduler.counts["prefill_tokens"] == 16
     assert scheduler.counts["recomputed_tokens"] > 0
-    assert (scheduler.counts["generated_tokens"], scheduler.ledger[Arena.FULL].held) == (300, 0)
+    assert (scheduler.counts["generated_tokens"], scheduler.ledger[CacheGroup.FULL].num_held) == (300, 0)
 
 
 def test_pages_of_a_sequence_ended_in_mid_step_are_kept_until_the_step_is_over():
     scheduler = scheduler_with()
     sequence = add(scheduler, [1] * 20, 5)
     planned = scheduler.schedule(0.0)
-    scheduler.end(sequence)
-    assert scheduler.ledger[Arena.FULL].held == 3
-    scheduler.complete(planned)
-    assert (scheduler.ledger[Arena.FULL].held, scheduler.running) == (0, [])
+    scheduler.finish(sequence)
+    assert scheduler.ledger[CacheGroup.FULL].num_held == 3
+    scheduler.complete_step(planned)
+    assert (scheduler.ledger[CacheGroup.FULL].num_held, scheduler.running) == (0, [])
 
 
 def test_blank_state_neither_reads_nor_feeds_the_cache():
@@ -93,10 +93,10 @@ def test_blank_state_neither_reads_nor_feeds_the_cache():
     add(scheduler, [1] * 40, 2, blank=True)
     planned = scheduler.schedule(0.0)
     assert len(planned.zeros) == 5
-    assert not any(page in scheduler.ledger[Arena.FULL].index for _, page in planned.zeros)
-    scheduler.complete(planned)
-    scheduler.end(planned.entries[0].sequence)
-    assert (scheduler.ledger[Arena.FULL].cached, scheduler.counts["prefill_tokens"]) == (3, 24)
+    assert not any(page in scheduler.ledger[CacheGroup.FULL].prefix_index for _, page in planned.zeros)
+    scheduler.complete_step(planned)
+    scheduler.finish(planned.scheduled[0].sequence)
+    assert (scheduler.ledger[CacheGroup.FULL].num_cached, scheduler.counts["prefill_tokens"]) == (3, 24)
 
 
 @given(st.lists(st.tuples(st.integers(1, 60), st.integers(1, 130)), min_size=1, max_size=8), st.integers(24, 60))
@@ -105,15 +105,15 @@ def test_fast_forwarding_ends_where_stepping_does(shapes, pages):
     slow, fast = scheduler_with(*requests, pages=pages), scheduler_with(*requests, pages=pages)
     steps = 0
     while step(fast):
-        if skipped := fast.uneventful():
+        if skipped := fast.num_pure_decode_steps():
             fast.fast_forward(skipped, 7)
         steps += 1 + skipped
     assert steps == len(run(slow))
     assert fast.counts == slow.counts
-    assert fast.ledger[Arena.FULL].held == 0
+    assert fast.ledger[CacheGroup.FULL].num_held == 0
 
 
 def test_fast_forwarding_stops_before_the_last_token():
     scheduler = scheduler_with(([1] * 5, 100))
     step(scheduler)
-    assert scheduler.uneventful() == 98
+    assert scheduler.num_pure_decode_steps() == 98

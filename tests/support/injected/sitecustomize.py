@@ -40,7 +40,7 @@ def withholding(begin, file):
     def faulty(transfers, leg, layers, pieces, *rest):
         pool = transfers.pool
         if file.exists() and file.read_text() == pool.layout.components[leg.route.component].state.name:
-            pieces = pieces._replace(source=pieces.source * 0 + pool.layout.buffer_offset(pool.rank, 0))
+            pieces = pieces._replace(source=pieces.source * 0 + pool.layout.staging_buffer_offset(pool.rank, 0))
         begin(transfers, leg, layers, pieces, *rest)
 
     return faulty
@@ -66,16 +66,16 @@ def dirty(create):
     return faulty
 
 
-if "FAULTS" in os.environ and "pdserve.worker" in sys.orig_argv:
-    from pdserve.rank.rank import Rank
-    from pdserve.rank.transfers import Transfers
+if "FAULTS" in os.environ and "pdserve.engine" in sys.orig_argv:
+    from pdserve.handover.data.transfers import TransferExecutor
+    from pdserve.runner.rank import Rank
     from pdserve.state.ledger import Ledger
-    from pdserve.state.pool import Pool
+    from pdserve.state.pool import StatePool
     from transfer_backends import cuda, engine, links, tcp
 
-    Pool.__init__ = dirty(Pool.__init__)
+    StatePool.__init__ = dirty(StatePool.__init__)
     Rank._step = disturbed(Rank._step, Path(os.environ["FAULTS"]))
-    Transfers._begin = withholding(Transfers._begin, Path(os.environ["FAULTS"], "withhold"))
+    TransferExecutor._begin = withholding(TransferExecutor._begin, Path(os.environ["FAULTS"], "withhold"))
     for kind in (links.MappedLink, tcp._TcpLink, engine._EngineLink):
         kind._send = with_faults(kind._send, Path(os.environ["FAULTS"]))
     if Path(os.environ["FAULTS"], "no-quarantine").exists():

@@ -5,8 +5,8 @@ from itertools import count, product
 from msgspec.structs import replace
 
 from pdserve.errors import Failure
-from pdserve.protocol import Cancel, Reject
-from pdserve.request import Address, Request, Room
+from pdserve.ipc.messages import Cancel, Reject
+from pdserve.ipc.request import Address, EngineRequest, Room
 from pdserve.sampling.params import SamplingParams
 from tests.support.simulation.connection import Connection
 from tests.support.simulation.leaks import leaks
@@ -51,9 +51,9 @@ class Simulation:
         if silent or not sender.alive or world.strikes("failed pairing"):
             self._parted.add(frozenset((address, receiver.address)))
             delay = HEARTBEAT_SECONDS if silent else world.latency()
-            receiver.post(delay, lambda: receiver.core.receiver.unpaired(address, UNPAIRED, world.now))
+            receiver.post(delay, lambda: receiver.core.receiver.on_pairing_failed(address, UNPAIRED, world.now))
         else:
-            receiver.core.receiver.paired(address, Connection(world, sender, receiver).inward, world.now)
+            receiver.core.receiver.on_paired(address, Connection(world, sender, receiver).inward, world.now)
 
     def restart(self, node):
         self._retire(node)
@@ -72,7 +72,10 @@ class Simulation:
             if leg.tokens[choice]:
                 world.outcomes["requests resumed"] += 1
                 request = replace(
-                    request, params=replace(request.params, choices=1), choice=choice, resumed=leg.tokens[choice]
+                    request,
+                    params=replace(request.params, num_choices=1),
+                    first_choice=choice,
+                    resumed_tokens=leg.tokens[choice],
                 )
             world.after(delay, self._submit, prefill, leg.node.address, request)
 
@@ -91,13 +94,15 @@ class Simulation:
         waves = [0, 0, world.roll() * pick([0.1, 1, 10, 50])]
         batches = [None, None, self.number(), self.number()]
         for _ in range(self._requests):
-            params = SamplingParams(pick([1, 3, 10, 10]), choices=pick([1, 1, 1, 3]))
+            params = SamplingParams(pick([1, 3, 10, 10]), num_choices=pick([1, 1, 1, 3]))
             pair = (pick(PREFILLS), pick(DECODES))[:: -1 if world.strikes("swapped roles") else 1]
-            request = Request(0, self._prompt(), params, self.number(), priority=pick([0, 0, 0, 1, -1]))
-            request = replace(request, local_below=20 * world.strikes("local prefill"), batch=pick(batches))
+            request = EngineRequest(0, self._prompt(), params, self.number(), priority=pick([0, 0, 0, 1, -1]))
+            request = replace(
+                request, local_prefill_threshold=20 * world.strikes("local prefill"), first_in_group=pick(batches)
+            )
             world.after(pick(waves) + world.roll() * 0.03, self._first_try, *pair, request)
         if world.roll() < 0.2:
-            blank = Request(self.number(), self._prompt(), SamplingParams(5), 0, blank=True)
+            blank = EngineRequest(self.number(), self._prompt(), SamplingParams(5), 0, fake_transfer=True)
             world.after(pick(waves), self._arrive, pick(DECODES), None, blank)
         self._come_to_rest()
         if self.timeout == PATIENT:
@@ -110,7 +115,7 @@ class Simulation:
         self.world.calm()
         self.legs = []
         for prefill, decode in product(PREFILLS, DECODES):
-            self._submit(prefill, decode, Request(0, self._prompt(), SamplingParams(2), 0))
+            self._submit(prefill, decode, EngineRequest(0, self._prompt(), SamplingParams(2), 0))
         self._come_to_rest()
         assert len(self.legs) == 8 and not any(leg.failed for leg in self.legs), "a pair has not recovered"
         for node in self.nodes.values():
@@ -134,7 +139,7 @@ class Simulation:
         self._rooms.append(room)
         request = replace(request, id=number, room=room)
         world.outcomes["requests"] += 1
-        world.after(world.latency(), self._arrive, room.server, decode, replace(request, sends=True))
+        world.after(world.latency(), self._arrive, room.server, decode, replace(request, is_sender=True))
         world.after(world.latency(), self._arrive, decode, room.server, request)
         return number
 
@@ -146,14 +151,16 @@ class Simulation:
             leg.fail(None)
         elif request.room is not None and self.world.strikes("rejection"):
             leg.fail(None)
-            node.post(0, node.command, Reject(request.room, REJECTED, request.sends))
+            node.post(0, node.handle_command, Reject(request.room, REJECTED, request.is_sender))
         else:
             node.post(0, self._admit, node, request)
 
     def _admit(self, node, request):
-        node.command(request)
+        node.handle_command(request)
         if self.world.strikes("cancel"):
-            node.post(self.world.roll() * self.world.random.choice([0.02, 0.06, 0.5]), node.command, Cancel(request.id))
+            node.post(
+                self.world.roll() * self.world.random.choice([0.02, 0.06, 0.5]), node.handle_command, Cancel(request.id)
+            )
 
     def _come_to_rest(self):
         self.world.run(1000 + 10 * self.timeout)
@@ -164,7 +171,7 @@ class Simulation:
         for leg in self.crossings:
             leg.check_text()
         for leg in self.legs:
-            if not leg.request.sends or leg.request.room not in self._reused:  # it may have met the other's seed
+            if not leg.request.is_sender or leg.request.room not in self._reused:  # it may have met the other's seed
                 leg.check_text()
 
     def _check_failures(self):

@@ -1,7 +1,7 @@
 """One session: its messages, how each end comes to lose it, and its fence."""
 
 from pdserve.errors import Failure
-from pdserve.handover.actions import Session
+from pdserve.handover.protocol.actions import Session
 from tests.support.simulation.world import HEARTBEAT_SECONDS
 
 LOST = Failure(503, "lost")
@@ -41,9 +41,9 @@ class Connection:
                 node.post(world.roll() * HEARTBEAT_SECONDS if world.roll() < 0.2 else world.latency(), lose)
 
     def lose_at_sender(self):
-        if self.outward.open:
+        if self.outward.is_open:
             self.sever()
-            self.sender.core.sender.lost(self.outward, LOST, self.world.now)
+            self.sender.core.sender.on_session_lost(self.outward, LOST, self.world.now)
             for transfer in list(self.transfers):
                 transfer.fail()
             self._try_fence()
@@ -62,13 +62,13 @@ class Connection:
         self._try_fence()
 
     def sender_has_let_go(self):
-        return not self.transfers and not (self.sender.alive and self.outward.open)
+        return not self.transfers and not (self.sender.alive and self.outward.is_open)
 
     def _deliver(self, side, session, message):
-        side.receive(session, message, self.world.now)
+        side.on_message(session, message, self.world.now)
 
     def _lose_at_receiver(self):
-        self.receiver.core.receiver.lost(self.inward, LOST, self.world.now)
+        self.receiver.core.receiver.on_session_lost(self.inward, LOST, self.world.now)
         if self._can_destroy:
             self.receiver.post(self.world.latency(), self._destroy)
         else:
@@ -91,4 +91,4 @@ class Connection:
 
     def _fenced(self, how):
         self.world.outcomes[how] += 1
-        self.receiver.core.receiver.fenced(self.inward, self.world.now)
+        self.receiver.core.receiver.on_fenced(self.inward, self.world.now)

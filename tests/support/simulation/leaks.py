@@ -10,20 +10,20 @@ def leaks(node):
         core.receiver,
         core.load(),
     )
-    sessions = {session for session in node.connections if session.open}
+    sessions = {session for session in node.connections if session.is_open}
     unheard = node.world.faults["drop of Ask"] + node.world.faults["drop of Abort"]
     left = {
         "legs": node.legs,
-        "requests": load.requests or load.waiting_tokens,
-        "held pages": any(stock.held or any(stock._holds) for stock in stocks),
-        "quarantined pages": any(stock.quarantined for stock in stocks),
+        "requests": load.num_requests or load.num_waiting_tokens,
+        "held pages": any(stock.num_held or any(stock._holds) for stock in stocks),
+        "quarantined pages": any(stock.num_quarantined for stock in stocks),
         "pages listed twice": any(len({*stock._free, *stock._evictable}) != stock.capacity for stock in stocks),
-        "free pages in the cache": any(stock.index._keys.keys() != stock._evictable.keys() for stock in stocks),
+        "free pages in the cache": any(stock.prefix_index._keys.keys() != stock._evictable.keys() for stock in stocks),
         "writers": node.pool.writers or node.pool.sources or node.transfers,
         "sequences": scheduler.waiting or scheduler.running or scheduler.reserved or scheduler._live,
         "sequences that yield": scheduler._yielding,
         "holds": core._holds or core._unanswered,
-        "guests": sender.guests or sender._moves,
+        "guests": sender.requests or sender._moves,
         "sender's attempts": sender.attempts or sender._claims or sender._begun or any(sender._queues.values()),
         "sender's sessions": {*sender._queues, *sender._seen} - sessions,
         "attempt numbers": any(len(seen._edges) > 2 * (1 + unheard) for seen in sender._seen.values()),

@@ -6,7 +6,9 @@ from tests.support.simulation.model import expected
 class Leg:
     def __init__(self, request, node, partner):
         self.request, self.node, self.partner = request, node, partner  # the partner is an address, or None
-        self.tokens = {request.choice + at: list(request.resumed) for at in range(request.params.choices)}
+        self.tokens = {
+            request.first_choice + at: list(request.resumed_tokens) for at in range(request.params.num_choices)
+        }
         self.failed, self.failure, self.departure = False, None, None
         self.unfinished = set(self.tokens)
         node.legs[request.id] = self
@@ -15,9 +17,9 @@ class Leg:
         assert output.choice in self.unfinished, "ended twice: a token follows the end of its choice"
         tokens = self.tokens[output.choice]
         tokens.append(output.token.id)
-        whole = len(self.request.resumed) + 1 if self.request.sends else self.request.params.max_new_tokens
-        assert bool(output.finish) == (len(tokens) == whole), "wrong text: it has the wrong length"
-        if output.finish:
+        whole = len(self.request.resumed_tokens) + 1 if self.request.is_sender else self.request.params.max_new_tokens
+        assert bool(output.finish_reason) == (len(tokens) == whole), "wrong text: it has the wrong length"
+        if output.finish_reason:
             self.stop(output.choice)
 
     def stop(self, choice):
@@ -31,5 +33,5 @@ class Leg:
         del self.node.legs[self.request.id]
 
     def check_text(self):
-        for choice, tokens in () if self.request.blank else self.tokens.items():
+        for choice, tokens in () if self.request.fake_transfer else self.tokens.items():
             assert tokens == expected(self.request, choice, len(tokens)), "wrong text"

@@ -4,11 +4,11 @@ A cell's state is a hash of the tokens up to it, plus the error in all that its 
 a hash of the newest state. Python hashes tuples of integers alike in every process.
 """
 
-from pdserve.state.layout import Arena, Component, State
+from pdserve.state.layout import CacheGroup, Component, StateSpec
 
 VOCAB = 50
 
-FULL, WINDOW, SLOT = (State("", 1, 1, 1, **kind) for kind in ({}, {"window": 7}, {"recurrent": True}))
+FULL, WINDOW, SLOT = (StateSpec("", 1, 1, 1, **kind) for kind in ({}, {"window": 7}, {"recurrent": True}))
 KINDS = [[FULL], [FULL], [FULL, WINDOW], [WINDOW], [FULL, SLOT], [FULL, WINDOW, SLOT]]
 
 
@@ -19,7 +19,7 @@ def components(kind):
 def states(arena, tokens, start, stop, error=0):
     """Of the tokens from `start` to `stop`. Recurrent state is one cell, which starts at zero."""
     tokens = tuple(tokens)
-    ends = [stop] if arena is Arena.SLOT else range(start + 1, stop + 1)
+    ends = [stop] if arena is CacheGroup.RECURRENT else range(start + 1, stop + 1)
     return [end and hash((tokens[:end], arena.value)) + error for end in ends]
 
 

@@ -2,15 +2,22 @@
 
 from collections import deque
 
-from pdserve.handover import messages as m
-from pdserve.handover.actions import Abandon, Close, Pair, Send, Verify, Write
-from pdserve.protocol import Cancel
-from pdserve.request import Cue, Failed, Output
-from pdserve.sampling.params import Token
-from pdserve.state.layout import Layout, pages_for
-from pdserve.worker.core import DRAINING, NO_ROOM, STANDOFF, Core
+from pdserve.engine.core import DOES_NOT_FIT, DRAINING, ROLE_SWAP_DEADLOCK, EngineCore
+from pdserve.handover.protocol import messages as m
+from pdserve.handover.protocol.actions import (
+    AbandonAction,
+    CloseAction,
+    PairAction,
+    SendAction,
+    VerifyAction,
+    WriteAction,
+)
+from pdserve.ipc.messages import Cancel
+from pdserve.ipc.request import MigrationEvent, RequestFailed, TokenOutput
+from pdserve.sampling.params import SampledToken
+from pdserve.state.layout import StateLayout, pages_for
 from tests.support.simulation import model
-from tests.support.simulation.moves import Departure
+from tests.support.simulation.migrations import Departure
 from tests.support.simulation.pool import VERIFY, Pool
 from tests.support.simulation.step import Flight
 from tests.support.simulation.transfer import Transfer
@@ -18,7 +25,11 @@ from tests.support.simulation.world import HEARTBEAT_SECONDS
 
 TICK_SECONDS = 0.25
 SMALLEST_POOL = 60  # tokens
-NOTABLE = {DRAINING: "refusals while draining", NO_ROOM: "refusals beside overdue pages", STANDOFF: "standoffs"}
+NOTABLE = {
+    DRAINING: "refusals while draining",
+    DOES_NOT_FIT: "refusals beside overdue pages",
+    ROLE_SWAP_DEADLOCK: "standoffs",
+}
 
 
 class Node:
@@ -28,10 +39,12 @@ class Node:
         pick = self.world.random.choice
         size, tokens = pick([2, 4, 5]), pick([1, 2]) * SMALLEST_POOL
         pages = tokens // size, min(tokens // size, pages_for(7 + 2 * 24, size) + 1), pick([2, 3, 12])
-        self.layout = Layout(cluster.components, "float16", size, pages, pick([1, 1, 2]), pick([(0,), (0,), (0, 1)]))
+        self.layout = StateLayout(
+            cluster.components, "float16", size, pages, pick([1, 1, 2]), pick([(0,), (0,), (0, 1)])
+        )
         limits = {"vocab": model.VOCAB, "chunk": pick([9, 24]), "max_running": pick([2, 6]), "timeout": cluster.timeout}
         limits["headroom"] = pick([0, 2, 64])  # so that short answers are preempted
-        self.core = Core(self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
+        self.core = EngineCore(self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
         self.pool = Pool(self.layout, self.core.scheduler, garbage=self.world.random.getrandbits(40))
         self.alive, self.wakes = True, 0.0
         self.legs = {}  # that have not ended, by request
@@ -53,7 +66,11 @@ class Node:
         event(*arguments)
         self._settle()
         scheduler = self.core.scheduler
-        if not self._scheduling and len(self._flights) < scheduler.depth and (scheduler.running or scheduler.waiting):
+        if (
+            not self._scheduling
+            and len(self._flights) < scheduler.max_steps_in_flight
+            and (scheduler.running or scheduler.waiting)
+        ):
             self._scheduling = True
             if self.world.roll() < 0.1:  # other events get the lock first
                 self.in_background(self.world.roll() * 0.003, self._start_step)
@@ -61,7 +78,7 @@ class Node:
                 self._start_step()
 
     def command(self, command):
-        self.core.command(command, self.world.now)
+        self.core.handle_command(command, self.world.now)
 
     def tick(self):
         self.handle(self.core.tick, self.world.now)
@@ -123,7 +140,7 @@ class Node:
             connection.sever()
 
     def _settle(self):
-        for action in self.core.settle(self.world.now):
+        for action in self.core.drain_actions(self.world.now):
             self._last_event = self.world.now
             self._PERFORM[type(action)](self, action)
         self.world.outcomes["events while a sequence gives way"] += bool(self.core.scheduler._yielding)
@@ -131,12 +148,14 @@ class Node:
 
     def _start_step(self):
         self._scheduling = False
-        while len(self._flights) < self.core.scheduler.depth and (step := self.core.next_step(self.world.now)):
+        while len(self._flights) < self.core.scheduler.max_steps_in_flight and (
+            step := self.core.schedule(self.world.now)
+        ):
             self._flights.append(flight := Flight(self.pool, step))
             self._uncomputed.append(flight)
             self.world.outcomes["steps that overlap"] += len(self._flights) > 1
-            self.world.outcomes.update(["tokens carried on the device"] * len(step.carried))
-            self.world.outcomes.update(f"copies in {arena.name}" for arena, _, _ in step.copies)
+            self.world.outcomes.update(["tokens carried on the device"] * len(step.future_tokens))
+            self.world.outcomes.update(f"copies in {arena.name}" for arena, _, _ in step.pages_to_copy)
             self._settle()
             slow = any(leg.departure for leg in self.legs.values())  # or these short answers would end before they move
             self.in_background(self.world.roll() * (0.04 if slow else 0.006), self._compute)
@@ -154,16 +173,16 @@ class Node:
         flight = self._flights.popleft()
         step, tokens = flight.step, flight.tokens
         if tokens and self.world.strikes("failed draw"):
-            tokens[self.world.random.randrange(len(tokens))] = Token(-1)
-        self.core.finish_step(step, tokens, self.world.now)
+            tokens[self.world.random.randrange(len(tokens))] = SampledToken(-1)
+        self.core.update_from_output(step, tokens, self.world.now)
 
     def _output(self, output):
-        assert output.request in self.legs, "ended twice: a token follows the end of its leg"
-        (leg := self.legs[output.request]).output(output)
-        if not (output.finish or leg.departure or leg.request.blank) and self.world.strikes("move"):
+        assert output.request_id in self.legs, "ended twice: a token follows the end of its leg"
+        (leg := self.legs[output.request_id]).output(output)
+        if not (output.finish_reason or leg.departure or leg.request.fake_transfer) and self.world.strikes("move"):
             Departure(self.cluster, leg)
-        if not output.finish and self.world.strikes("stop string"):
-            self.post(self.world.latency(), self._stop_choice, output.request, output.choice)
+        if not output.finish_reason and self.world.strikes("stop string"):
+            self.post(self.world.latency(), self._stop_choice, output.request_id, output.choice)
 
     def _stop_choice(self, request, choice):
         self.command(Cancel(request, choice))
@@ -176,12 +195,12 @@ class Node:
         leg.fail(failed.failure)
         if failed.failure in NOTABLE:
             self.world.outcomes[NOTABLE[failed.failure]] += 1
-        if not leg.request.sends:
+        if not leg.request.is_sender:
             self.cluster.retry(leg)
 
     def _cue(self, cue):
-        if cue.request in self.legs:  # a hold may have been let go
-            self.legs[cue.request].cue(cue)
+        if cue.request_id in self.legs:  # a hold may have been let go
+            self.legs[cue.request_id].cue(cue)
 
     def _pair(self, pair):
         self.post(self.world.latency(), self.cluster.pair, self, pair.room.server)
@@ -200,7 +219,7 @@ class Node:
         self.connections[close.session].sever()
 
     def _write(self, write):
-        assert write.session.open, "a write starts on a link that is closed"
+        assert write.session.is_open, "a write starts on a link that is closed"
         transfer = Transfer(self.connections[write.session], write)
         if not write.ready:
             self._flights[-1].writes.append(transfer)
@@ -211,10 +230,10 @@ class Node:
             self.in_background(self.world.latency(), transfer.abandon)
 
     def _verify(self, verify):
-        granted, parts = {extent.arena: extent for extent in verify.granted}, {}
-        for part in verify.parts:  # the ranks' shares of a token are one cell here
-            arena = self.layout.components[part.component].state.arena
-            extent = granted[arena].cut(part.start, part.stop, self.layout.page_tokens(arena))
+        granted, parts = {extent.cache_group: extent for extent in verify.granted}, {}
+        for part in verify.ranges:  # the ranks' shares of a token are one cell here
+            arena = self.layout.components[part.component].state.cache_group
+            extent = granted[arena].cut(part.start, part.stop, self.layout.tokens_per_page(arena))
             parts[tuple(self.pool.cells(extent))] = part.checksum
         cells = [cell for extent in verify.granted for cell in self.pool.cells(extent)] if verify.last else []
         self.pool.enter(verify, VERIFY, self.connections[verify.session].granted[verify.attempt], cells)
@@ -226,16 +245,16 @@ class Node:
         intact = all(hash(self.pool.read(cells)) == checksum for cells, checksum in parts.items())
         self.pool.write(cells, model.convert(self.pool.read(cells)))
         del self.pool.writers[verify]
-        self.core.receiver.checked(verify, intact, 0, self.world.now)
+        self.core.receiver.on_verified(verify, intact, 0, self.world.now)
 
     _PERFORM = {  # noqa: RUF012
-        Output: _output,
-        Failed: _failed,
-        Cue: _cue,
-        Pair: _pair,
-        Send: _send,
-        Close: _close,
-        Write: _write,
-        Abandon: _abandon,
-        Verify: _verify,
+        TokenOutput: _output,
+        RequestFailed: _failed,
+        MigrationEvent: _cue,
+        PairAction: _pair,
+        SendAction: _send,
+        CloseAction: _close,
+        WriteAction: _write,
+        AbandonAction: _abandon,
+        VerifyAction: _verify,
     }

@@ -17,10 +17,10 @@ class Writer(NamedTuple):
 class Pool:
     def __init__(self, layout, scheduler, garbage):
         self.layout, self._scheduler, self._owners, self._pages = layout, scheduler, [], {}
-        for arena in layout.arenas:
+        for arena in layout.cache_groups:
             for page in range(layout.pages[arena]):
-                self._pages[arena, page] = range(len(self._owners), len(self._owners) + layout.page_tokens(arena))
-                self._owners += [(arena, page)] * layout.page_tokens(arena)
+                self._pages[arena, page] = range(len(self._owners), len(self._owners) + layout.tokens_per_page(arena))
+                self._owners += [(arena, page)] * layout.tokens_per_page(arena)
         self._memory = list(range(garbage, garbage + len(self._owners)))
         self.writers = {}
         self.sources = {}  # the cells of each write that has not drained
@@ -30,8 +30,8 @@ class Pool:
 
     def cells(self, extent):
         """One a token."""
-        within = extent.start % self.layout.page_tokens(extent.arena)
-        cells = chain.from_iterable(self._pages[extent.arena, page] for page in extent.pages)
+        within = extent.start % self.layout.tokens_per_page(extent.cache_group)
+        cells = chain.from_iterable(self._pages[extent.cache_group, page] for page in extent.pages)
         return list(cells)[within : within + extent.stop - extent.start]
 
     def read(self, cells):
@@ -62,7 +62,7 @@ class Pool:
         kind, sequence, pages = writer
         scheduler = self._scheduler
         for arena, page in pages:
-            assert page not in scheduler.ledger[arena].index, f"two writers: {kind} and the prefix cache"
+            assert page not in scheduler.ledger[arena].prefix_index, f"two writers: {kind} and the prefix cache"
         for other in scheduler.running:
             if _holds_any(other, pages):
                 assert other is sequence and kind is STEP, f"two writers: {kind} and a running sequence"
@@ -71,4 +71,4 @@ class Pool:
 
 
 def _holds_any(sequence, pages):
-    return any(page in sequence.spans[arena].pages for arena, page in pages)
+    return any(page in sequence.page_tables[arena].pages for arena, page in pages)

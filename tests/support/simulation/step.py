@@ -1,7 +1,7 @@
 """One step in flight. It fixes its cells when it is launched, and reads and writes them when it is computed."""
 
-from pdserve.sampling.params import Token
-from pdserve.state.layout import Arena, Extent
+from pdserve.sampling.params import SampledToken
+from pdserve.state.layout import CacheGroup, Extent
 from tests.support.simulation import model
 from tests.support.simulation.pool import STEP
 
@@ -9,12 +9,14 @@ from tests.support.simulation.pool import STEP
 class Flight:
     def __init__(self, pool, step):
         self._pool, self.step, self.writes = pool, step, []
-        self._zeros = [cell for arena, page in step.zeros for cell in pool.page(arena, page)]
-        self._copies = [(pool.page(arena, source), pool.page(arena, target)) for arena, source, target in step.copies]
-        self._places = [self._cells(*entry[:3]) for entry in step.entries]
-        for entry, places in zip(step.entries, self._places, strict=True):
+        self._zeros = [cell for arena, page in step.pages_to_zero for cell in pool.page(arena, page)]
+        self._copies = [
+            (pool.page(arena, source), pool.page(arena, target)) for arena, source, target in step.pages_to_copy
+        ]
+        self._places = [self._cells(*entry[:3]) for entry in step.scheduled]
+        for entry, places in zip(step.scheduled, self._places, strict=True):
             written = [cell for _, _, new in places.values() for cell in new]
-            written += pool.page(Arena.SLOT, entry.snapshot.page) if entry.snapshot else []
+            written += pool.page(CacheGroup.RECURRENT, entry.snapshot.page) if entry.snapshot else []
             pool.enter((self, entry.sequence), STEP, entry.sequence, written)
 
     def compute(self, drawn):
@@ -23,8 +25,8 @@ class Flight:
         pool.write(self._zeros, [0] * len(self._zeros))
         for source, target in self._copies:
             pool.write(target, pool.read(source))
-        for (sequence, start, stop, choices, snapshot), places in zip(self.step.entries, self._places, strict=True):
-            known, carried = sequence.tokens, self.step.carried.get(sequence)
+        for (sequence, start, stop, choices, snapshot), places in zip(self.step.scheduled, self._places, strict=True):
+            known, carried = sequence.token_ids, self.step.future_tokens.get(sequence)
             if carried is not None:
                 known = [*known[:start], drawn[carried].id]
             error = sum(
@@ -34,20 +36,20 @@ class Flight:
             for arena, (_, _, new) in places.items():
                 pool.write(new, model.states(arena, known, start, stop, error))
             if snapshot:
-                state = model.states(Arena.SLOT, known, start, snapshot.tokens, error)
-                pool.write(pool.page(Arena.SLOT, snapshot.page), state)
-            tokens += [Token(model.next_token(known, error, sequence.seed, choice)) for choice in choices]
+                state = model.states(CacheGroup.RECURRENT, known, start, snapshot.num_tokens, error)
+                pool.write(pool.page(CacheGroup.RECURRENT, snapshot.page), state)
+            tokens += [SampledToken(model.next_token(known, error, sequence.seed, choice)) for choice in choices]
             del pool.writers[self, sequence]
         return tokens
 
     def _cells(self, sequence, start, stop):
         """For each arena: the first token that it reads, the cells that it reads, and those that it writes."""
         layout, places = self._pool.layout, {}
-        for arena, span in sequence.spans.items():
-            if arena is Arena.SLOT:
+        for arena, span in sequence.page_tables.items():
+            if arena is CacheGroup.RECURRENT:
                 places[arena] = (0, *[self._pool.page(arena, *span.pages)] * 2)
                 continue
-            kept, first = layout.first_kept(arena, start), span.first * layout.page_size
+            kept, first = layout.first_needed_token(arena, start), span.start * layout.page_size
             cells = self._pool.cells(Extent(arena, first, stop, span.pages))
             assert first <= kept and len(cells) == stop - first, "a step lacks pages"
             places[arena] = (kept, cells[kept - first : start - first], cells[start - first :])

@@ -3,8 +3,8 @@
 from collections import deque
 from itertools import pairwise
 
-from pdserve.handover.messages import Part
-from pdserve.handover.routes import routes
+from pdserve.handover.protocol.messages import LandedRange
+from pdserve.handover.protocol.rank_paths import rank_paths
 from tests.support.simulation.model import convert
 from tests.support.simulation.pool import REMOTE
 
@@ -81,7 +81,7 @@ class Transfer:
             self._target.write(self._to[part], values)
             if not self._sender.alive:
                 self._world.outcomes["parts landed from a dead sender"] += 1
-            elif not connection.inward.open:
+            elif not connection.inward.is_open:
                 self._world.outcomes["parts landed after the session"] += 1
         self._advance()
 
@@ -101,7 +101,9 @@ class Transfer:
         self._world.outcomes["writes cut short" if self._cut_short else "writes"] += 1
         own, sent, checksum = self._sender.layout, self._write.source, hash(tuple(self._read))
         ways = (
-            key for key in routes(own, self._write.session.layout) if own.components[key[2]].state.arena is sent.arena
+            key
+            for key in rank_paths(own, self._write.session.layout)
+            if own.components[key[2]].state.cache_group is sent.cache_group
         )
-        parts = None if self._cut_short else [Part(*key, sent.start, sent.stop, checksum) for key in ways]
-        self._sender.core.sender.written(self._write, parts, len(self._read), self._world.now)
+        parts = None if self._cut_short else [LandedRange(*key, sent.start, sent.stop, checksum) for key in ways]
+        self._sender.core.sender.on_write_drained(self._write, parts, len(self._read), self._world.now)

@@ -14,10 +14,10 @@ from flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper
 from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
+from pdserve.kernels.cuda.attention.sinks import apply_sinks_and_gate
 from pdserve.kernels.cuda.flashinfer.planning import Wrappers
-from pdserve.kernels.cuda.flashinfer.tables import table_of
-from pdserve.kernels.cuda.reweigh import reweigh
-from pdserve.kernels.interface import Batch
+from pdserve.kernels.cuda.flashinfer.tables import paged_kv_indices
+from pdserve.kernels.interface import ForwardBatch
 
 DECODE_PLAN_BYTES = 1 << 20  # a plan takes under 50 for each sequence
 
@@ -38,7 +38,7 @@ class PagedShape:
         return torch.float16 if self.dtype is torch.float8_e4m3fn else self.dtype
 
     @property
-    def lacking(self) -> str | None:
+    def unsupported(self) -> str | None:
         """What FlashInfer has no kernel for, if anything."""
         if self.dtype not in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
             return f"attention over {self.dtype} state"
@@ -69,13 +69,13 @@ class PagedWrappers(Wrappers):
             lse = None if totals is None else totals[rows]
             wrapper.run(q[rows], state, out=out[rows], lse=lse, return_lse=lse is not None)
         if sinks is not None or gate is not None:
-            reweigh(self.target, out, totals, sinks, gate)
+            apply_sinks_and_gate(self.target, out, totals, sinks, gate)
         return out.flatten(1)
 
-    def _plan(self, batch: Batch, graph: bool) -> None:
+    def _plan(self, batch: ForwardBatch, graph: bool) -> None:
         """Decoding sequences come first in a step. Their own kernel reads each key once for all its heads."""
-        batch, sequences = batch.windowed if self.shape.window else batch, len(batch.lengths)
-        longer = np.flatnonzero(np.diff(batch.starts.numpy()) != 1)
+        batch, sequences = batch.windowed if self.shape.window else batch, len(batch.seq_lens)
+        longer = np.flatnonzero(np.diff(batch.query_start_loc.numpy()) != 1)
         decoding = int(longer[0]) if len(longer) else sequences
         self._parts = []
         if decoding:
@@ -83,19 +83,19 @@ class PagedWrappers(Wrappers):
         if decoding < sequences:
             self._parts.append((self._plan_prefill(batch, range(decoding, sequences)), slice(decoding, None)))
 
-    def _plan_decode(self, batch: Batch, sequences: range, graph: bool) -> Any:
+    def _plan_decode(self, batch: ForwardBatch, sequences: range, graph: bool) -> Any:
         shape = self.shape
-        table = table_of(batch, sequences, shape.page_size, shape.window, self.target.device)
+        table = paged_kv_indices(batch, sequences, shape.page_size, shape.window, self.target.device)
         wrapper, indices = self.graphs[len(sequences)] if graph else (self._decode, None)
-        pages = table.pages
+        pages = table.kv_indices
         if indices is not None:  # a graph's wrapper would wait for the GPU while it copied these from the host
             pages = indices[: len(pages)].copy_(pages, non_blocking=True)
-        wrapper.plan(table.page_starts, pages, table.tails, head_dim=shape.dim, **self._options)
+        wrapper.plan(table.kv_indptr, pages, table.last_page_lens, head_dim=shape.dim, **self._options)
         return wrapper
 
-    def _plan_prefill(self, batch: Batch, sequences: range) -> Any:
+    def _plan_prefill(self, batch: ForwardBatch, sequences: range) -> Any:
         shape, wrapper = self.shape, self._prefill
-        starts, page_starts, pages, _, tails = table_of(
+        starts, page_starts, pages, _, tails = paged_kv_indices(
             batch, sequences, shape.page_size, shape.window, self.target.device
         )
         wrapper.plan(starts, page_starts, pages, tails, head_dim_qk=shape.dim, causal=True, **self._options)
@@ -136,6 +136,6 @@ class PagedWrappers(Wrappers):
         """
         shape, group = self.shape, self.shape.heads // self.shape.kv_heads
         tile = 16 if group <= 16 else 64 if group <= 64 else 128
-        split = 2 * self.target.processors // shape.kv_heads * 128
+        split = 2 * self.target.num_sms // shape.kv_heads * 128
         queries = max(split, graph_sequences * (tile + group) + tile)
         return self.workspace.take("partials", shape.heads * queries * (shape.dim + 1) * 4 + 256)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError, one_line
+from pdserve.kernels.cuda.flashinfer.activations import FusedActivations
 from pdserve.kernels.cuda.flashinfer.attention import PagedShape, PagedWrappers
-from pdserve.kernels.cuda.flashinfer.filters import filtered
-from pdserve.kernels.cuda.flashinfer.fused import FusedActivations
-from pdserve.kernels.cuda.flashinfer.latent import FlashInferLatent
-from pdserve.kernels.cuda.flashinfer.planning import Planner
+from pdserve.kernels.cuda.flashinfer.mla import FlashInferMLA
+from pdserve.kernels.cuda.flashinfer.planning import WrapperPlanner
+from pdserve.kernels.cuda.flashinfer.sampling import apply_top_k_top_p
 from pdserve.kernels.cuda.kernels import TritonKernels
-from pdserve.kernels.cuda.target import Target
-from pdserve.kernels.interface import Batch, Packed, masked
+from pdserve.kernels.cuda.target import GpuTarget
+from pdserve.kernels.interface import ForwardBatch, PackedWeight, apply_token_bitmask
 
 FUSED_ROWS = 256  # below it, our kernel's early start is worth more
 
@@ -23,13 +23,13 @@ FUSED_ROWS = 256  # below it, our kernel's early start is worth more
 class FlashInferKernels(TritonKernels):
     name = "flashinfer"
 
-    def __init__(self, target: Target, dtype: torch.dtype) -> None:
+    def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
         super().__init__(target, dtype)
-        self._planner, self._fused = Planner(target), FusedActivations(target, dtype)
-        self.latent = FlashInferLatent(target, dtype, self._planner)
+        self._planner, self._fused = WrapperPlanner(target), FusedActivations(target, dtype)
+        self.mla = FlashInferMLA(target, dtype, self._planner)
         self._build_filters()
 
-    def plan(self, batch: Batch, longest: int, graph: bool) -> None:
+    def plan(self, batch: ForwardBatch, longest: int, graph: bool) -> None:
         super().plan(batch, longest, graph)
         self._planner.begin(batch, graph)
 
@@ -37,7 +37,7 @@ class FlashInferKernels(TritonKernels):
         self,
         q: Tensor,
         pool: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None,
         sinks: Tensor | None = None,
@@ -46,16 +46,16 @@ class FlashInferKernels(TritonKernels):
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = pool.shape
         shape = PagedShape(q.shape[1] // dim, kv_heads, page_size, dim, pool.dtype, scale, window, softcap)
-        if lacking := shape.lacking:
-            self._planner.decline(lacking)
+        if lacking := shape.unsupported:
+            self._planner.log_fallback(lacking)
         if lacking or not len(q):
             return super().attention(q, pool, batch, scale, window, sinks, softcap, gate)
-        return self._planner.ready(PagedWrappers, shape, batch).attend(q, pool, sinks, gate)
+        return self._planner.wrappers_for(PagedWrappers, shape, batch).attend(q, pool, sinks, gate)
 
     def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
-        return super().sample(*filtered(masked(logits, masks), draws))
+        return super().sample(*apply_top_k_top_p(apply_token_bitmask(logits, masks), draws))
 
-    def _finish(self, product: Tensor, packed: Packed, residual: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    def _finish(self, product: Tensor, packed: PackedWeight, residual: Tensor | None, out_dtype: torch.dtype) -> Tensor:
         fused = self._fused.find(product, packed, residual, out_dtype) if len(product) >= FUSED_ROWS else None
         return super()._finish(product, packed, residual, out_dtype) if fused is None else fused(product)
 
@@ -65,7 +65,7 @@ class FlashInferKernels(TritonKernels):
             os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         logits = torch.arange(4096.0, device=self.device)[None]
         try:
-            filtered(logits, torch.tensor([[1, 5, 0.5, 0, 0]], dtype=torch.float64))
+            apply_top_k_top_p(logits, torch.tensor([[1, 5, 0.5, 0, 0]], dtype=torch.float64))
         except (RuntimeError, OSError) as error:
             raise StartupError(
                 f"FlashInfer cannot build its kernels ({one_line(error)}). Install the CUDA toolkit "

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pdserve.kernels.cuda.target import Target, padded
-from pdserve.kernels.interface import Batch
+from pdserve.kernels.cuda.target import GpuTarget, next_power_of_2
+from pdserve.kernels.interface import ForwardBatch
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Workspace:
 
     def take(self, purpose: Hashable, count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         if purpose not in self._buffers or len(self._buffers[purpose]) < count:
-            self._buffers[purpose] = torch.zeros(padded(count), dtype=dtype, device=self._device)
+            self._buffers[purpose] = torch.zeros(next_power_of_2(count), dtype=dtype, device=self._device)
         return self._buffers[purpose]
 
     def ints(self, count: int) -> Tensor:
@@ -37,12 +37,12 @@ class Workspace:
 class Wrappers(ABC):
     """Those of one shape of layer."""
 
-    def __init__(self, shape: Any, target: Target, workspace: Workspace) -> None:
+    def __init__(self, shape: Any, target: GpuTarget, workspace: Workspace) -> None:
         self.shape, self.target, self.workspace = shape, target, workspace
         self.graphs: dict[int, Any] = {}  # by batch size
         self._copied = torch.cuda.Event() if target.device.type == "cuda" else None
 
-    def plan(self, batch: Batch, graph: bool) -> None:
+    def plan(self, batch: ForwardBatch, graph: bool) -> None:
         """A wrapper stages its plan in one pinned buffer, which the GPU must have read before the next is written.
 
         The wait is for the step before to begin, not to end, and it has begun unless three steps are in flight.
@@ -57,32 +57,32 @@ class Wrappers(ABC):
     def add_graph(self, sequences: int, pages: int) -> None: ...
 
     @abstractmethod
-    def _plan(self, batch: Batch, graph: bool) -> None: ...
+    def _plan(self, batch: ForwardBatch, graph: bool) -> None: ...
 
 
 Kind = TypeVar("Kind", bound=Wrappers)
 
 
-class Planner:
+class WrapperPlanner:
     """Layers make their shapes known as they first run, which is never during a capture."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: GpuTarget) -> None:
         self._target, self._workspace = target, Workspace(target.device)
         self._wrappers: dict[Hashable, Any] = {}
         self._planned: set[Hashable] = set()
         self._declined: set[str] = set()
-        self._step: tuple[Batch, bool] | None = None
+        self._step: tuple[ForwardBatch, bool] | None = None
 
-    def begin(self, batch: Batch, graph: bool) -> None:
+    def begin(self, batch: ForwardBatch, graph: bool) -> None:
         """No layer runs in a replay, so graphs are planned here. Other steps are as their layers come."""
         self._step = batch, graph
         self._planned.clear()
         for shape, wrappers in self._wrappers.items():
-            if graph and len(batch.lengths) in wrappers.graphs:
+            if graph and len(batch.seq_lens) in wrappers.graphs:
                 wrappers.plan(batch, graph)
                 self._planned.add(shape)
 
-    def ready(self, kind: type[Kind], shape: Hashable, batch: Batch) -> Kind:
+    def wrappers_for(self, kind: type[Kind], shape: Hashable, batch: ForwardBatch) -> Kind:
         """The wrappers for this shape, planned for this step. `batch` is the one on the device."""
         if self._step is None:
             raise RuntimeError("FlashInfer's attention ran without a plan. Call `plan` before each step.")
@@ -92,12 +92,12 @@ class Planner:
         if shape not in self._planned:
             host_batch, graph = self._step
             if graph:
-                wrappers.add_graph(len(batch.lengths), len(batch.pages))
+                wrappers.add_graph(len(batch.seq_lens), len(batch.page_table))
             wrappers.plan(host_batch, graph)
             self._planned.add(shape)
         return wrappers
 
-    def decline(self, what: str) -> None:
+    def log_fallback(self, what: str) -> None:
         if what not in self._declined:
             self._declined.add(what)
             log.info("FlashInfer has no kernel for %s. Using the Triton kernel there.", what)

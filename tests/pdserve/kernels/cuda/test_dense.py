@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from pdserve.kernels.cuda.kernels import TritonKernels
-from pdserve.kernels.cuda.target import Target
+from pdserve.kernels.cuda.target import GpuTarget
 from pdserve.kernels.interface import Activation, Norm
-from tests.pdserve.kernels.test_twins import batch_of, dirty_pool, ints, only_windows, twin
+from tests.pdserve.kernels.test_dense import batch_of, dirty_pool, ints, only_windows, twin
 from tests.support.gpu import DEVICE, ON_GPU
-from tests.support.moving import moved
 from tests.support.needs import cases
+from tests.support.to_device import copy_to_device
 
 F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
 TOLERANCE = {F32: 2e-5, F16: 2e-3, BF16: 1e-2}
@@ -20,7 +20,7 @@ TOLERANCE = {F32: 2e-5, F16: 2e-3, BF16: 1e-2}
 
 def kernels_for(dtype):
     torch.manual_seed(0)
-    return TritonKernels(Target.of(torch.device(DEVICE)), dtype)
+    return TritonKernels(GpuTarget.from_device(torch.device(DEVICE)), dtype)
 
 
 def assert_near(ours, theirs, dtype, slack=1):
@@ -37,8 +37,11 @@ def test_products_match_with_every_epilogue(dtype):
         extras = bool(activation % 2) == (rows == 1)
         packed = twin.pack(torch.randn(270, 75) / 8, dtype, torch.randn(270) if extras else None, activation)
         packed = replace(packed, scale=torch.randn(270) if extras else None, limit=1.5, alpha=1.7)
-        x, residual = torch.randn(rows, 75).to(dtype), torch.randn(rows, packed.width) if activation < 2 else None
-        out = kernels.linear(*moved((x, packed, residual)))
+        x, residual = (
+            torch.randn(rows, 75).to(dtype),
+            torch.randn(rows, packed.out_features) if activation < 2 else None,
+        )
+        out = kernels.linear(*copy_to_device((x, packed, residual)))
         assert out.dtype is (dtype if residual is None else F32)
         assert_near(out, twin.linear(x.float(), packed, residual), dtype)
 
@@ -49,8 +52,15 @@ def test_logits_and_the_residual_stream_are_not_rounded(shape):
     kernels, packed = kernels_for(BF16), twin.pack(torch.randn(shape), BF16)
     for rows in (1, 5):
         x, residual = torch.randn(rows, shape[1]).bfloat16(), torch.randn(rows, shape[0])
-        assert_near(kernels.linear(*moved((x, replace(packed, wide=True)))), twin.linear(x.float(), packed), F32, 5)
-        assert_near(kernels.linear(*moved((x, packed, residual))), twin.linear(x.float(), packed, residual), F32, 5)
+        assert_near(
+            kernels.linear(*copy_to_device((x, replace(packed, float32_output=True)))),
+            twin.linear(x.float(), packed),
+            F32,
+            5,
+        )
+        assert_near(
+            kernels.linear(*copy_to_device((x, packed, residual))), twin.linear(x.float(), packed, residual), F32, 5
+        )
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
@@ -58,12 +68,14 @@ def test_lookups_norms_and_angles_match(dtype):
     kernels, width = kernels_for(dtype), 1100
     x, residual, table = torch.randn(5, width) + 1, torch.randn(5, width), twin.pack(torch.randn(9, width), dtype)
     for arguments in ((ints([4, 5, 13, 14, -1]), table, residual, 5, 1.5), (ints([8, 0]), table)):
-        assert_near(kernels.embed(*moved(arguments)), twin.embed(*arguments), F32)
-    assert torch.equal(kernels.select(*moved((x, ints([4, 0])))).cpu(), x[[4, 0]])
+        assert_near(kernels.embed(*copy_to_device(arguments)), twin.embed(*arguments), F32)
+    assert torch.equal(kernels.select_rows(*copy_to_device((x, ints([4, 0])))).cpu(), x[[4, 0]])
     for norm, onto in ((Norm(x[0], 1e-5), None), (Norm(x[0], 0.1, x[1], center=True), residual)):
-        assert_near(kernels.norm(*moved((x, norm, onto))), twin.norm(x, norm, onto), dtype if onto is None else F32)
+        assert_near(
+            kernels.norm(*copy_to_device((x, norm, onto))), twin.norm(x, norm, onto), dtype if onto is None else F32
+        )
     arguments = ints([0, 7, 131071]), torch.rand(20), 1.5
-    assert_near(kernels.rotation(*moved(arguments)), twin.rotation(*arguments), F32)
+    assert_near(kernels.rope_cos_sin(*copy_to_device(arguments)), twin.rope_cos_sin(*arguments), F32)
 
 
 @pytest.mark.parametrize(
@@ -78,8 +90,8 @@ def test_queries_and_stored_state_match_and_padding_writes_nothing(pool_type, di
     qkv[0, -1] = qkv[1, 6 * dim] = 1e6  # a value and a key that a narrow pool cannot hold
     rotation = torch.randn(6, 2 * pairs) if pairs else None
     norms = (Norm(torch.randn(dim), 1e-5), Norm(torch.randn(dim), 0.5)) if normed else None
-    ours, with_padding = moved(pool), batch._replace(slots=ints([*batch.slots, -1]))
-    q = kernels.write_kv(moved(qkv), ours, *moved((with_padding, rotation, norms)))
+    ours, with_padding = copy_to_device(pool), batch._replace(slot_mapping=ints([*batch.slot_mapping, -1]))
+    q = kernels.write_kv(copy_to_device(qkv), ours, *copy_to_device((with_padding, rotation, norms)))
     expected = twin.write_kv(qkv[:5], pool, batch, None if rotation is None else rotation[:5], norms)
     assert_near(q[:5], expected, F16 if pool_type is FP8 else pool_type)
     rtol = {F32: 1e-5, BF16: 8e-3}.get(pool_type, 1e-3)
@@ -116,17 +128,17 @@ def test_attention_matches_and_reads_nothing_that_it_should_not(shapes):
     kernels, kind = kernels_for(F32), F16 if pool_type is FP8 else pool_type
     pool, tables = dirty_pool([stop for _, stop in spans], kv_heads, dim, page, F32)
     batch = only_windows(pool, spans, tables, window) if window else batch_of(spans, tables, page)
-    q = torch.randn(len(batch.tokens), kv_heads * group * dim).to(kind).float()
+    q = torch.randn(len(batch.input_ids), kv_heads * group * dim).to(kind).float()
     arguments = (q, pool.to(pool_type), batch, dim**-0.5, window)
     arguments += (torch.randn(kv_heads * group), 2.0, torch.randn_like(q)) * extras
-    assert_near(kernels.attention(*moved(arguments)), twin.attention(*arguments), kind)
+    assert_near(kernels.attention(*copy_to_device(arguments)), twin.attention(*arguments), kind)
 
 
 def test_a_padding_sequence_attends_to_nothing():
     pool = torch.full((1, 1, 2, 4, 16), torch.nan)
     batch = batch_of([(0, 1), (0, 1)], [[0], [0]], 4)._replace(lengths=ints([0, 0]))
     arguments = torch.ones(2, 32), pool, batch, 1.0, 3, torch.ones(2)
-    assert not kernels_for(F32).attention(*moved(arguments)).any()
+    assert not kernels_for(F32).attention(*copy_to_device(arguments)).any()
 
 
 @pytest.mark.parametrize("vocab", [*cases(259, rest=[1, 20000]), *[128256] * ON_GPU])
@@ -136,12 +148,15 @@ def test_sampling_matches(vocab):
     draws = torch.cat([torch.tensor(rows, dtype=torch.float64), torch.rand(len(rows), 1)], dim=1)
     logits = (12 * torch.randn(len(rows), vocab)).round() / 4  # with ties
     logits[:, 1::3] = -torch.inf
-    assert kernels.sample(moved(logits), draws).tolist() == twin.sample(logits, draws).tolist()
+    assert kernels.sample(copy_to_device(logits), draws).tolist() == twin.sample(logits, draws).tolist()
     masks = torch.randint(-(2**31), 2**31, (len(rows), -(-vocab // 32)), dtype=torch.int32)
-    assert kernels.sample(moved(logits), draws, moved(masks)).tolist() == twin.sample(logits, draws, masks).tolist()
+    assert (
+        kernels.sample(copy_to_device(logits), draws, copy_to_device(masks)).tolist()
+        == twin.sample(logits, draws, masks).tolist()
+    )
 
 
 def test_logits_that_are_not_finite_give_no_token():
     logits, draws = torch.zeros(3, 259), torch.tensor([[0, 0, 1, 0, 0.5], [1, 0, 1, 0, 0.5]] * 2, dtype=torch.float64)
     logits[0, 57], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
-    assert kernels_for(F32).sample(moved(logits), draws[:3]).tolist() == [-1] * 3
+    assert kernels_for(F32).sample(copy_to_device(logits), draws[:3]).tolist() == [-1] * 3

@@ -11,18 +11,18 @@ import torch
 
 from pdserve.errors import StartupError
 from pdserve.kernels import SETS
-from pdserve.kernels.cuda.target import Target
-from pdserve.kernels.interface import Activation, Batch
-from pdserve.kernels.latent import Turn
+from pdserve.kernels.cuda.target import GpuTarget
+from pdserve.kernels.interface import Activation, ForwardBatch
+from pdserve.kernels.mla import RopeSlice
 from pdserve.kernels.reference import ReferenceKernels
 from tests.support import signatures, stand_ins
 from tests.support.engine import generate, load
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.models import Oracle, prompt, save_tiny
-from tests.support.moving import moved
 from tests.support.needs import cases, need
+from tests.support.to_device import copy_to_device
 
-twin, target = ReferenceKernels(), Target.of(torch.device(DEVICE))
+twin, target = ReferenceKernels(), GpuTarget.from_device(torch.device(DEVICE))
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 off_gpu = pytest.mark.skipif(ON_GPU, reason="needs the stand-ins")
 BF16, F16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
@@ -64,12 +64,12 @@ def batch_of(sequences, page_size, window=None, room=PAGES):
         positions += range(length - new, length) if length else [0]
     starts = [0, *itertools.accumulate(new for new, _ in sequences)]
     tables = page_starts, pages + [0] * (room - len(pages))
-    vectors = dict.fromkeys(Batch._fields, ()) | {"tokens": positions, "positions": positions, "starts": starts}
+    vectors = dict.fromkeys(ForwardBatch._fields, ()) | {"tokens": positions, "positions": positions, "starts": starts}
     vectors |= dict(
         zip(("window_page_starts", "window_pages") if window else ("page_starts", "pages"), tables, strict=True)
     )
     vectors["lengths"] = [length for _, length in sequences]
-    return Batch(**{name: torch.tensor(values, dtype=torch.int32) for name, values in vectors.items()})
+    return ForwardBatch(**{name: torch.tensor(values, dtype=torch.int32) for name, values in vectors.items()})
 
 
 class Step:
@@ -81,20 +81,22 @@ class Step:
         self.real = sum(new for new, length in sequences if length)
         heads, sides, dim = shape
         pool = torch.full((room, heads, sides, page_size, dim), torch.nan, dtype=F16)
-        for (new, length), start in zip(sequences, self.batch.page_starts.tolist(), strict=True):
+        for (new, length), start in zip(sequences, self.batch.page_table_starts.tolist(), strict=True):
             tokens = torch.arange(max(0, length - new - window + 1) // page_size * page_size if window else 0, length)
-            pages = self.batch.pages[start + tokens // page_size]
+            pages = self.batch.page_table[start + tokens // page_size]
             pool[pages, :, :, tokens % page_size] = torch.randn(len(tokens), heads, sides, dim).half()
         self.pool, self.q = pool.to(dtype), torch.randn(len(self.host.tokens), width).half()
-        self.inputs = moved(self.q), moved(self.pool), moved(self.batch)
+        self.inputs = copy_to_device(self.q), copy_to_device(self.pool), copy_to_device(self.batch)
 
     def plan(self, kernels, graph=False):
         kernels.plan(self.host, int(self.host.lengths.max()), graph)
 
     def check(self, got):
         """Padding may give anything that is finite."""
-        count = int(self.batch.lengths.count_nonzero())
-        batch = self.batch._replace(lengths=self.batch.lengths[:count], page_starts=self.batch.page_starts[:count])
+        count = int(self.batch.seq_lens.count_nonzero())
+        batch = self.batch._replace(
+            seq_lens=self.batch.seq_lens[:count], page_table_starts=self.batch.page_table_starts[:count]
+        )
         got = got.cpu().float()
         torch.testing.assert_close(got[: self.real], self.expected(batch), rtol=1e-2, atol=self.tolerance)
         assert got.isfinite().all()
@@ -108,7 +110,7 @@ class Paged(Step):
         super().__init__(sequences, page_size, window, (heads[1], 2, dim), heads[0] * dim, dtype, room)
         sinks, gate = torch.randn(heads[0]) + 3, torch.randn(self.q.shape)
         self.options = (0.11, window, *((sinks, 2.5, gate) if special else (None,) * 3))
-        self.there = [moved(option) for option in self.options]
+        self.there = [copy_to_device(option) for option in self.options]
 
     def run(self, kernels):
         return kernels.attention(*self.inputs, *self.there)
@@ -126,22 +128,22 @@ class Latent(Step):
         super().__init__(sequences, page_size, None, (1, 1, rank + 64), heads * (16 + 64), dtype, 80)
         weights = torch.Generator().manual_seed(1)
         self.absorb, self.expand = (
-            twin.experts.stack(
+            twin.moe.stack_weights(
                 (twin.pack(torch.randn(shape, generator=weights) / 16, F16) for _ in range(heads)), heads
             )
             for shape in ((rank, 16), (16, rank))
         )
-        self.rotation = twin.rotation(torch.arange(len(self.q)), torch.linspace(0, 1, 32), 1.0)
+        self.rotation = twin.rope_cos_sin(torch.arange(len(self.q)), torch.linspace(0, 1, 32), 1.0)
         self.selection = selection
-        stacks = (replace(stack, weight=moved(stack.weight)) for stack in (self.absorb, self.expand))
-        self.there = Turn(moved(self.rotation), 16, False), *stacks, 0.08, moved(selection)
+        stacks = (replace(stack, weight=copy_to_device(stack.weight)) for stack in (self.absorb, self.expand))
+        self.there = RopeSlice(copy_to_device(self.rotation), 16, False), *stacks, 0.08, copy_to_device(selection)
 
     def run(self, kernels):
-        return kernels.latent.attention(*self.inputs, *self.there)
+        return kernels.mla.attention(*self.inputs, *self.there)
 
     def expected(self, batch):
-        q, turn = self.q[: self.real].float(), Turn(self.rotation[: self.real], 16, False)
-        return twin.latent.attention(q, self.pool.float(), batch, turn, self.absorb, self.expand, 0.08, self.selection)
+        q, turn = self.q[: self.real].float(), RopeSlice(self.rotation[: self.real], 16, False)
+        return twin.mla.attention(q, self.pool.float(), batch, turn, self.absorb, self.expand, 0.08, self.selection)
 
 
 def check(kernels, step):
@@ -212,7 +214,9 @@ def test_prefill_uses_hoppers_kernel_where_it_can(kind, monkeypatch, capability,
 
 def test_layers_of_two_shapes_share_a_step(kernels):
     full, local = Paged(MIXED), Paged(MIXED, special=True)
-    both = full.host._replace(window_page_starts=local.batch.page_starts, window_pages=local.batch.pages)
+    both = full.host._replace(
+        window_page_table_starts=local.batch.page_table_starts, window_page_table=local.batch.page_table
+    )
     kernels.plan(both, 150, False)
     for layer in (full, local, full):
         layer.check(layer.run(kernels))
@@ -269,7 +273,7 @@ def test_a_model_stays_near_transformers_through_chunks_graphs_and_overlap(kind,
     for ids, tokens in zip(prompts, outputs, strict=True):
         expected = oracle.logprobs(ids, [token.id for token in tokens])
         assert max(abs(token.logprob - row[token.id]) for token, row in zip(tokens, expected, strict=True)) < 0.05
-    assert engine.runner.graphs is not None and (ON_GPU or len(stand_ins.launches) > before)
+    assert engine.runner.cuda_graphs is not None and (ON_GPU or len(stand_ins.launches) > before)
 
 
 @on_gpu
@@ -308,7 +312,7 @@ def test_a_step_with_no_rows_needs_no_plan_but_any_other_does(kernels):
     with pytest.raises(RuntimeError, match="without a plan"):
         step.run(kernels)
     q, pool, _ = step.inputs
-    assert kernels.attention(q[:0], pool, moved(batch_of([], 16)), 0.1, None).shape == (0, q.shape[1])
+    assert kernels.attention(q[:0], pool, copy_to_device(batch_of([], 16)), 0.1, None).shape == (0, q.shape[1])
 
 
 @pytest.mark.parametrize("vocab", [300, *([128256] if ON_GPU else [])])
@@ -326,17 +330,20 @@ def test_filters_leave_the_token_that_the_twin_draws(kernels, vocab):
     logits = (4 * torch.randn(len(draws), vocab)).mul(2).round() / 2  # with many ties
     logits[:, ::7] = -torch.inf
     for rows in (slice(None), slice(3, 6), slice(6, 9), slice(12, 15)):  # both filters, each alone, and neither
-        got = kernels.sample(moved(logits[rows]), draws[rows])
+        got = kernels.sample(copy_to_device(logits[rows]), draws[rows])
         assert got.tolist() == twin.sample(logits[rows], draws[rows]).tolist()
     masks = torch.randint(-(2**31), 2**31, (len(draws), -(-vocab // 32)), dtype=torch.int32)
-    assert kernels.sample(moved(logits), draws, moved(masks)).tolist() == twin.sample(logits, draws, masks).tolist()
+    assert (
+        kernels.sample(copy_to_device(logits), draws, copy_to_device(masks)).tolist()
+        == twin.sample(logits, draws, masks).tolist()
+    )
 
 
 def test_a_filter_does_not_hide_a_broken_row(kernels):
     logits = torch.randn(4, 300) + 10
     logits[0, 9], logits[1, 9], logits[2] = torch.nan, torch.inf, -torch.inf
     draws = torch.tensor([[1, 3, 0.5, 0, 0.5]] * 4, dtype=torch.float64)
-    assert kernels.sample(moved(logits), draws).tolist() == [-1, -1, -1, int(twin.sample(logits, draws)[3])]
+    assert kernels.sample(copy_to_device(logits), draws).tolist() == [-1, -1, -1, int(twin.sample(logits, draws)[3])]
 
 
 @off_gpu
@@ -384,7 +391,7 @@ def test_the_set_says_that_it_goes_without_sgl_kernel(kind, monkeypatch, caplog)
 
 
 def test_a_missing_compiler_stops_the_start(kind, monkeypatch):
-    monkeypatch.setattr(sys.modules["pdserve.kernels.cuda.flashinfer.filters"], "top_k_mask_logits", broken)
+    monkeypatch.setattr(sys.modules["pdserve.kernels.cuda.flashinfer.sampling"], "top_k_mask_logits", broken)
     with pytest.raises(StartupError, match=r"cannot build its kernels \(no kernel image\).*--attention-backend triton"):
         kind(target, F16)
 

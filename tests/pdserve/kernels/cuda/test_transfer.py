@@ -6,7 +6,7 @@ import torch
 
 from pdserve.kernels.cuda.transfer import TILE_BYTES, TritonTransfers, copy
 from pdserve.kernels.reference.transfer import HostTransfers, TorchTransfers
-from pdserve.kernels.transfer import ROW_BYTES, ROW_WORDS, Spans, first_row, key
+from pdserve.kernels.transfer import ROW_BYTES, ROW_WORDS, ChecksumSpans, first_row, key
 from tests.support.gpu import DEVICE, ON_GPU
 
 FP8 = "float8_e4m3fn"
@@ -24,7 +24,7 @@ def noise(nbytes):
 def checksum(kernels, memory, *runs, layers=LAYERS, bases=BASES):
     total, position = memory.new_zeros(1, dtype=torch.int64), 0
     for offsets, lengths in (np.array(run).T for run in runs):
-        kernels.checksum(memory, Spans(layers, bases, offsets, lengths, position), total)
+        kernels.checksum(memory, ChecksumSpans(layers, bases, offsets, lengths, position), total)
         position += int(lengths.sum())
     return total.item()
 

@@ -1,0 +1,1 @@
+"""The planner: its predictions against a real cluster, and its own speed."""

@@ -1,0 +1,1 @@
+"""The balancer: its CPU time, and its policies on a recorded trace."""

@@ -1,0 +1,1 @@
+"""Whole servers, measured through HTTP: speed, goodput, memory and failover."""

@@ -1,0 +1,152 @@
+"""A chat's messages and tools in one form, whichever way the client spelled them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from pdserve.api.input.bodies import ChatMessage, ToolDefinition
+from pdserve.api.input.limits import MAX_DEPTH, MAX_VALUES, check_shape
+from pdserve.api.input.parsing import refuse_unsupported
+from pdserve.errors import RequestError
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PastToolCall:
+    """A tool call in an earlier turn. Some templates take its arguments as an object, and some as JSON text."""
+
+    id: str
+    name: str
+    arguments: Json
+    arguments_text: str
+
+
+@dataclass(frozen=True)
+class ChatTurn:
+    """One message. `index` is its place in the request's `messages`."""
+
+    index: int
+    role: str
+    parts: tuple[str, ...] = ()
+    reasoning: str = ""
+    calls: tuple[PastToolCall, ...] = ()
+    name: str | None = None
+    tool_call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.parts)
+
+    def with_text(self, *texts: str) -> "ChatTurn":
+        """The same turn, with these paragraphs in place of its text."""
+        return replace(self, parts=(paragraphs(texts),))
+
+
+@dataclass(frozen=True)
+class TemplateTool:
+    name: str
+    description: str
+    parameters: Json
+
+    def as_json(self) -> Json:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that a template is given. `variables` are the client's own, from `chat_template_kwargs`."""
+
+    turns: list[ChatTurn]
+    tools: list[TemplateTool]
+    variables: Json
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+def paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def json_text(value: Any) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def read_tool(definition: ToolDefinition) -> TemplateTool:
+    """The result is the same however a router has filled in the definition's defaults."""
+    function = definition.function
+    return TemplateTool(
+        function.name, function.description or "", function.parameters or {"type": "object", "properties": {}}
+    )
+
+
+def read_turns(messages: list[ChatMessage]) -> list[ChatTurn]:
+    # Arguments are JSON within JSON, so the limits on a body hold for them too. Only valid JSON is ever parsed.
+    arguments = (call.function.arguments for message in messages for call in message.tool_calls or ())
+    valid = [text for text in arguments if isinstance(text, str) and _is_json(text)]
+    check_shape(" ".join(valid).encode(), MAX_VALUES)
+    return [_read_turn(index, message) for index, message in enumerate(messages)]
+
+
+def _read_turn(index: int, message: ChatMessage) -> ChatTurn:
+    refuse_unsupported(message)
+    if message.content is None and message.role not in ("assistant", "tool"):
+        raise RequestError(f"messages[{index}], a {message.role!r} message, has no content")
+    parts, thoughts = _read_content(index, message)
+    if message.refusal and message.refusal not in parts:
+        parts.append(message.refusal)
+    # Clients that serve several APIs send the same reasoning under each of its names.
+    reasoning = paragraphs(dict.fromkeys([message.reasoning_content or "", message.reasoning or "", *thoughts]))
+    if reasoning and message.role != "assistant":  # templates look for reasoning only in the assistant's turns
+        parts.insert(0, reasoning)
+        reasoning = ""
+    calls = (_read_call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ())
+    role = "system" if message.role == "developer" else message.role
+    return ChatTurn(index, role, tuple(parts), reasoning, tuple(calls), message.name, message.tool_call_id)
+
+
+def _read_content(index: int, message: ChatMessage) -> tuple[list[str], list[str]]:
+    """A message's text parts, and its thinking parts."""
+    if not isinstance(message.content, list):
+        return [message.content] if message.content else [], []
+    parts: list[str] = []
+    thoughts: list[str] = []
+    for part in message.content:
+        text = {"text": part.text, "refusal": part.refusal, "thinking": part.thinking}.get(part.type)
+        if text is None:
+            raise RequestError(f"messages[{index}]: only content parts with text are supported, not {part.type!r}")
+        (thoughts if part.type == "thinking" else parts).append(text)
+    return parts, thoughts
+
+
+def _read_call(id: str | None, name: str, arguments: str | Json | None) -> PastToolCall:
+    arguments = arguments or "{}"
+    if isinstance(arguments, str):
+        return PastToolCall(id or "", name, _as_object(arguments), arguments)
+    return PastToolCall(id or "", name, arguments, json_text(arguments))
+
+
+def _as_object(arguments: str) -> Json:
+    """Text that is no JSON object, such as that of a call which `max_tokens` cut, is kept whole under one key."""
+    if arguments.strip() in ("", "null"):
+        return {}
+    if not _is_json(arguments):
+        return {"arguments": arguments}
+    try:
+        return msgspec.json.decode(arguments, type=Json)
+    except msgspec.DecodeError:
+        return {"arguments": arguments}
+
+
+def _is_json(text: str) -> bool:
+    """Builds no values, so it is cheap even for text that is beyond the limits."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except msgspec.DecodeError:
+        return False
+    except RecursionError as error:
+        raise RequestError(f"the arguments of an earlier call are nested more than {MAX_DEPTH} levels deep") from error
+    return True

@@ -1,0 +1,128 @@
+"""Finds the form that a chat template wants, by rendering small sample conversations in each form."""
+
+import functools
+from dataclasses import replace
+from itertools import product
+
+from pdserve.api.input.chat_template import formats
+from pdserve.api.input.chat_template.conversation import ChatTurn, Conversation, PastToolCall, TemplateTool, json_text
+from pdserve.api.input.chat_template.formats import OTHER_ROLE, ContentFormat, ReasoningPlacement, TemplateFormat
+from pdserve.api.input.tokenizer import Tokenizer
+from pdserve.errors import RequestError
+
+# A sample is shown if the prompt has these words. They are digits, which no template alters.
+WORD, SECOND_WORD, ARGUMENT = "7301948265", "8412059376", "9523160487"
+KEY = "sample_key"
+CALL_ID = "a1b2c3d4e"  # Mistral's templates take no other length
+
+TOOL = TemplateTool(
+    "look_up",
+    "Looks a word up.",
+    {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}, "required": ["word"]},
+)
+USER = ChatTurn(0, "user", ("Question",))
+ANSWER = ChatTurn(0, "assistant", ("Answer",))
+CALL = ChatTurn(0, "assistant", calls=(PastToolCall(CALL_ID, TOOL.name, {KEY: ARGUMENT}, json_text({KEY: ARGUMENT})),))
+RESULT = ChatTurn(0, "tool", ("Result",), name=TOOL.name, tool_call_id=CALL_ID)
+
+# What a prompt has when a template printed a list of parts or the arguments in a form that it did not expect.
+MISPRINTS = ("'type': 'text'", '"type": "text"', f"'{KEY}':", f'\\"{KEY}\\"')
+THINKING_ON = {"enable_thinking": True, "thinking": True}
+
+
+@functools.lru_cache(maxsize=16)
+def detect_format(tokenizer: Tokenizer, *, with_tools: bool, prefer_text_arguments: bool) -> TemplateFormat:
+    """A model may have another template for requests with tools, so those are probed apart."""
+    probe = _Probe(tokenizer, [TOOL] if with_tools else [])
+    form = TemplateFormat(arguments_as_text=prefer_text_arguments, null_beside_calls=prefer_text_arguments)
+    # Each step's samples use only what the steps before it have settled.
+    form = probe.content(form, [], USER, [])
+    form = probe.content(form, [], ChatTurn(0, "system"), [USER])
+    form = probe.content(form, [USER], ANSWER, [USER])
+    form = probe.content(form, [USER], ChatTurn(0, OTHER_ROLE), [USER])
+    form = probe.calls(form)
+    form = probe.content(form, [USER, CALL], RESULT, [])
+    form = probe.reasoning(form)
+    return replace(
+        form,
+        text_joins_reasoning=probe.text_joins_reasoning(form),
+        shows_system=probe.shows_system(form),
+        shows_second_call=probe.shows_second_call(form),
+        text_precedes_calls=probe.text_precedes_calls(form),
+    )
+
+
+class _Probe:
+    def __init__(self, tokenizer: Tokenizer, tools: list[TemplateTool]) -> None:
+        self._tokenizer = tokenizer
+        self._tools = tools
+
+    def content(
+        self, form: TemplateFormat, before: list[ChatTurn], turn: ChatTurn, after: list[ChatTurn]
+    ) -> TemplateFormat:
+        """Settles the content of `turn`'s role."""
+        sample = [*before, replace(turn, parts=(WORD, SECOND_WORD)), *after]
+        for content in ContentFormat:
+            candidate = replace(form, content=form.content | {turn.role: content})
+            prompt = self._prompt(candidate, sample)
+            if WORD in prompt and SECOND_WORD in prompt:
+                return candidate
+        return form
+
+    def calls(self, form: TemplateFormat) -> TemplateFormat:
+        """Settles the arguments of a call, and the content beside it. Where several forms work, `form`'s stays."""
+        preferred = (form.arguments_as_text, not form.arguments_as_text)
+        for as_text, null in product(preferred, preferred):
+            candidate = replace(form, arguments_as_text=as_text, null_beside_calls=null)
+            prompt = self._prompt(candidate, [USER, CALL])
+            if ARGUMENT in prompt and not (null and "None" in prompt):
+                return candidate
+        if self._prompt(form, [USER, ANSWER]):
+            return replace(form, null_beside_calls=False, shows_calls=False)
+        return form  # the template refuses every sample, perhaps for want of a variable that clients give it
+
+    def reasoning(self, form: TemplateFormat) -> TemplateFormat:
+        """Templates show reasoning in some turns only, and some only while thinking is switched on."""
+        for reasoning in ReasoningPlacement:
+            candidate = replace(form, reasoning=reasoning)
+            answer, call = replace(ANSWER, reasoning=WORD), replace(CALL, reasoning=WORD)
+            samples = [[USER, ANSWER, USER, answer], [USER, answer, USER], [USER, call, RESULT]]
+            if reasoning is ReasoningPlacement.INLINE:
+                # DeepSeek's templates strip it from answers, and print it beside calls only by oversight.
+                samples = [[formats.inline_reasoning(turn) for turn in sample] for sample in samples[:2]]
+            for sample, thinking in product(samples, (False, True)):
+                if WORD in self._prompt(candidate, sample, thinking=thinking):
+                    return candidate
+        return form  # the template strips reasoning from every answer
+
+    def text_joins_reasoning(self, form: TemplateFormat) -> bool:
+        if form.reasoning is ReasoningPlacement.INLINE:
+            return False
+        sample = [USER, replace(CALL, parts=(WORD,), reasoning="Reasoning"), RESULT]
+        joined = replace(form, text_joins_reasoning=True)
+        return not self._prompt(form, sample) and WORD in self._prompt(joined, sample)
+
+    def shows_system(self, form: TemplateFormat) -> bool:
+        system = ChatTurn(0, "system", (WORD,))
+        samples = ([system, USER], [system, USER, ANSWER], [system, USER, ANSWER, USER])
+        return all(WORD in self._prompt(form, sample) for sample in samples)
+
+    def shows_second_call(self, form: TemplateFormat) -> bool:
+        second = PastToolCall(CALL_ID[::-1], TOOL.name, {KEY: WORD}, json_text({KEY: WORD}))
+        prompt = self._prompt(form, [USER, replace(CALL, calls=(*CALL.calls, second))])
+        return ARGUMENT in prompt and WORD in prompt
+
+    def text_precedes_calls(self, form: TemplateFormat) -> bool:
+        beside = self._prompt(form, [USER, replace(CALL, parts=(WORD,)), RESULT])
+        before = self._prompt(form, [USER, replace(ANSWER, parts=(WORD,)), CALL, RESULT, ANSWER, USER])
+        return not (WORD in beside and ARGUMENT in beside) and WORD in before and ARGUMENT in before
+
+    def _prompt(self, form: TemplateFormat, turns: list[ChatTurn], *, thinking: bool = False) -> str:
+        """The sample's prompt, or "" if the template refuses or misprints it."""
+        variables = THINKING_ON if thinking else {}
+        sample = Conversation(turns, self._tools, variables, add_generation_prompt=turns[-1].role != "assistant")
+        try:
+            prompt = formats.render(self._tokenizer, form, sample)
+        except RequestError:
+            return ""
+        return "" if any(misprint in prompt for misprint in MISPRINTS) else prompt

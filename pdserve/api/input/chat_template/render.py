@@ -1,0 +1,116 @@
+"""Renders a chat's prompt, and makes sure that the chat template left nothing of the chat out.
+
+The template is given the messages in the form that it wants. A tagged copy is rendered first, to see what it leaves
+out. That is moved to where the template does show it, or else the request is refused.
+"""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import Any
+
+from pdserve.api.input.bodies import ChatMessage, ToolDefinition
+from pdserve.api.input.chat_template import formats, rewrites
+from pdserve.api.input.chat_template.budget import render_budget
+from pdserve.api.input.chat_template.conversation import Conversation, read_tool, read_turns
+from pdserve.api.input.chat_template.formats import ReasoningPlacement, TemplateFormat
+from pdserve.api.input.chat_template.probes import USER, detect_format
+from pdserve.api.input.chat_template.tags import TAG, TaggedConversation, TagSource
+from pdserve.api.input.tokenizer import Tokenizer
+from pdserve.errors import RequestError
+from pdserve.parsers.output_format import OutputFormat
+
+ONE_CALL_A_TURN = ("llama3", "gpt-oss")  # their templates refuse or drop a second
+MAX_SEARCHED_TURNS = 256  # finding the message that a template refuses takes several renders
+
+
+def render(
+    tokenizer: Tokenizer,
+    style: OutputFormat,
+    given: list[ChatMessage],
+    *,
+    tools: list[ToolDefinition] | None,
+    variables: dict[str, Any],
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+) -> str:
+    """The prompt of a chat. `variables` are the client's, for the template."""
+    form = detect_format(tokenizer, with_tools=bool(tools), prefer_text_arguments=style.arguments_as_text)
+    turns = read_turns(given)
+    if form.reasoning is ReasoningPlacement.INLINE:
+        turns = [formats.inline_reasoning(turn) for turn in turns]
+    if style.tool_format in ONE_CALL_A_TURN:
+        turns = rewrites.one_call_a_turn(turns)
+    conversation = Conversation(
+        turns, [read_tool(tool) for tool in tools or ()], variables, add_generation_prompt, continue_final_message
+    )
+    with render_budget(len(turns) + sum(len(turn.calls) for turn in turns) + len(conversation.tools)):
+        return _render_whole(tokenizer, form, conversation)
+
+
+def _render_whole(tokenizer: Tokenizer, form: TemplateFormat, conversation: Conversation) -> str:
+    trace = TaggedConversation(conversation)
+    if missing := trace.missing(_render_or_name_refusal(tokenizer, form, trace.tagged)):
+        _check_restorable(tokenizer, form, trace, missing)
+        conversation = rewrites.restore(conversation, missing, form)
+    return _render_or_name_refusal(tokenizer, form, conversation)
+
+
+def _check_restorable(
+    tokenizer: Tokenizer, form: TemplateFormat, trace: TaggedConversation, missing: list[TagSource]
+) -> None:
+    """Refuses the request unless the rewrites bring back all that is `missing`, and lose nothing else."""
+    tagged = trace.tagged
+    last = tagged.turns[-1].index
+    if tagged.continue_final_message and TagSource("call", last) in missing:
+        raise RequestError(
+            f"continue_final_message goes on from the text of messages[{last}], which would cut off its tool calls. "
+            "Send it without them."
+        )
+    try:
+        prompt = formats.render(tokenizer, form, rewrites.restore(tagged, missing, form))
+    except RequestError as error:
+        raise _left_out(tagged, missing[0]) from error
+    if still_missing := trace.missing(prompt):
+        raise _left_out(tagged, still_missing[0])
+
+
+def _left_out(conversation: Conversation, source: TagSource) -> RequestError:
+    if source.kind == "tool":
+        what = f"tools[{source.index}]"
+    else:
+        role = next(turn.role for turn in conversation.turns if turn.index == source.index)
+        part = "a tool call" if source.kind == "call" else "the text"
+        what = f"{part} of messages[{source.index}] (role {role[:80]!r})"
+    return RequestError(
+        f"the model's chat template leaves {what} out of the prompt. "
+        "Remove it, or start the workers with a --chat-template that shows it."
+    )
+
+
+def _render_or_name_refusal(tokenizer: Tokenizer, form: TemplateFormat, conversation: Conversation) -> str:
+    """A template's own refusal stands. It seldom says which message it means, so that is added."""
+    try:
+        return formats.render(tokenizer, form, conversation)
+    except RequestError as error:
+        index = _refused_message(tokenizer, form, conversation, str(error))
+        cause = TAG.sub("", str(error))
+        raise RequestError(cause if index is None else f"messages[{index}]: {cause}") from error
+
+
+def _refused_message(tokenizer: Tokenizer, form: TemplateFormat, conversation: Conversation, cause: str) -> int | None:
+    """The index of the message from which on the template refuses for this cause, if a message is the cause."""
+    turns = conversation.turns
+
+    def is_refused(count: int) -> bool:
+        """For the first `count` turns; 0 stands for a plain question, which any usable template takes."""
+        start = replace(conversation, turns=turns[:count] or [USER], continue_final_message=False)
+        try:
+            formats.render(tokenizer, form, start)
+        except RequestError as error:
+            return str(error) == cause
+        return False
+
+    if len(turns) > MAX_SEARCHED_TURNS or is_refused(0):
+        return None
+    count = bisect_left(range(len(turns)), True, lo=1, key=is_refused)
+    return turns[count - 1].index

@@ -1,0 +1,148 @@
+"""Moves what a template leaves out to a place where it shows it."""
+
+from dataclasses import replace
+from itertools import groupby
+
+from pdserve.api.input.chat_template.conversation import ChatTurn, Conversation, TemplateTool, json_text, paragraphs
+from pdserve.api.input.chat_template.formats import TemplateFormat
+from pdserve.api.input.chat_template.tags import TagSource
+
+TOOLS_HEADING = "You can call these tools:"
+
+
+def restore(conversation: Conversation, missing: list[TagSource], form: TemplateFormat) -> Conversation:
+    """Rewrites only the kinds of thing that are `missing`, so the rest keeps the template's own format."""
+    turns = conversation.turns
+    texts = {source.index for source in missing if source.kind == "text"}
+    kinds = {source.kind for source in missing}
+    roles = {turn.role for turn in turns if turn.index in texts and not turn.calls}
+
+    if "call" in kinds and not form.shows_calls:
+        turns = [_calls_as_text(turn) for turn in turns]
+    elif "call" in kinds and not form.shows_second_call:
+        turns = one_call_a_turn(turns)
+    if form.text_precedes_calls:
+        turns = _text_before_calls(turns, {source.index for source in missing if source.kind != "tool"})
+    else:
+        turns = [turn for exchange in _exchanges(turns) for turn in _text_into_answer(exchange, texts)]
+
+    as_user = {turn.index for turn in turns if turn.index in texts and turn.role not in ("system", "user", "assistant")}
+    if "system" in roles:
+        turns = _join_leading_system(turns)
+        as_user |= {turn.index for turn in turns[1:] if turn.role == "system"}
+    if "tool" in kinds:
+        turns = _tools_in_system(turns, conversation.tools)
+    if ("system" in roles or "tool" in kinds) and turns[0].role == "system" and not form.shows_system:
+        as_user.add(turns[0].index)
+    turns = _as_user_turns(turns, as_user)
+    return replace(conversation, turns=_join_neighbours(turns, roles & {"user", "assistant"}))
+
+
+def one_call_a_turn(turns: list[ChatTurn]) -> list[ChatTurn]:
+    """Each call becomes a turn of its own, which its result follows."""
+    result: list[ChatTurn] = []
+    waiting: list[ChatTurn] = []
+    for turn in turns:
+        if waiting and turn.role == "tool":
+            ids = [call_turn.calls[0].id for call_turn in waiting]
+            position = ids.index(turn.tool_call_id) if turn.tool_call_id and turn.tool_call_id in ids else 0
+            result.append(waiting.pop(position))
+        else:
+            result += waiting
+            waiting = []
+        if len(turn.calls) > 1:
+            waiting = [replace(turn, calls=turn.calls[:1])]
+            waiting += [ChatTurn(turn.index, turn.role, calls=(call,)) for call in turn.calls[1:]]
+        else:
+            result.append(turn)
+    return result + waiting
+
+
+def _calls_as_text(turn: ChatTurn) -> ChatTurn:
+    """As the JSON array in which a model with no tool format makes its calls."""
+    if not turn.calls:
+        return turn
+    calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
+    return replace(turn.with_text(turn.text, json_text(calls)), calls=())
+
+
+def _text_before_calls(turns: list[ChatTurn], missing: set[int]) -> list[ChatTurn]:
+    result = []
+    for turn in turns:
+        if turn.calls and turn.text and turn.index in missing:
+            result += [ChatTurn(turn.index, turn.role, turn.parts), replace(turn, parts=())]
+        else:
+            result.append(turn)
+    return result
+
+
+def _exchanges(turns: list[ChatTurn]) -> list[list[ChatTurn]]:
+    """Runs of the user's turns, and the runs of other turns between them."""
+    return [list(run) for _, run in groupby(turns, key=lambda turn: turn.role == "user")]
+
+
+def _text_into_answer(exchange: list[ChatTurn], missing: set[int]) -> list[ChatTurn]:
+    """For templates that allow one answer to each question: the text beside calls becomes part of that answer."""
+    moved = {at for at, turn in enumerate(exchange) if turn.calls and turn.text and turn.index in missing}
+    if not moved:
+        return exchange
+    result = [replace(turn, parts=()) if at in moved else turn for at, turn in enumerate(exchange)]
+    answers = [at for at, turn in enumerate(exchange) if turn.role == "assistant" and not turn.calls]
+    text = paragraphs(exchange[at].text for at in sorted([*moved, *answers[-1:]]))
+    if answers:
+        result[answers[-1]] = exchange[answers[-1]].with_text(text)
+    else:
+        first_call = next(at for at, turn in enumerate(exchange) if turn.calls)
+        result.insert(first_call, ChatTurn(exchange[first_call].index, "assistant", (text,)))
+    return result
+
+
+def _join_leading_system(turns: list[ChatTurn]) -> list[ChatTurn]:
+    count = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    return [_joined(turns[:count]), *turns[count:]] if count else turns
+
+
+def _tools_in_system(turns: list[ChatTurn], tools: list[TemplateTool]) -> list[ChatTurn]:
+    definitions = "\n".join([TOOLS_HEADING, *(json_text(tool.as_json()["function"]) for tool in tools)])
+    if turns[0].role == "system":
+        return [turns[0].with_text(turns[0].text, definitions), *turns[1:]]
+    has_later_system = any(turn.role == "system" for turn in turns)
+    if has_later_system and turns[0].role == "user":  # a new system message could displace that one
+        return [turns[0].with_text(definitions, turns[0].text), *turns[1:]]
+    return [ChatTurn(-1, "system", (definitions,)), *turns]
+
+
+def _as_user_turns(turns: list[ChatTurn], indexes: set[int]) -> list[ChatTurn]:
+    """These turns become the user's, and join the user's turns beside them, since roles may have to alternate."""
+    result: list[ChatTurn] = []
+    for _, group in groupby(turns, key=lambda turn: turn.role == "user" or turn.index in indexes):
+        run = list(group)
+        if any(turn.index in indexes for turn in run):
+            result.append(_joined([_as_user(turn) for turn in run]))
+        else:
+            result += run
+    return result
+
+
+def _as_user(turn: ChatTurn) -> ChatTurn:
+    label = {"user": "", "system": "", "tool": "Tool result: "}.get(turn.role, f"{turn.role}: ")
+    return ChatTurn(turn.index, "user", (label + turn.text,), calls=turn.calls)
+
+
+def _join_neighbours(turns: list[ChatTurn], roles: set[str]) -> list[ChatTurn]:
+    """Consecutive turns of one of these roles become one."""
+    result: list[ChatTurn] = []
+    for joins, group in groupby(turns, key=lambda turn: turn.role in roles and not turn.calls and turn.role):
+        run = list(group)
+        result += [_joined(run)] if joins else run
+    return result
+
+
+def _joined(turns: list[ChatTurn]) -> ChatTurn:
+    if len(turns) == 1:
+        return turns[0]
+    return replace(
+        turns[0].with_text(*(turn.text for turn in turns)),
+        reasoning=paragraphs(turn.reasoning for turn in turns),
+        calls=tuple(call for turn in turns for call in turn.calls),
+    )

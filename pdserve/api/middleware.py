@@ -1,0 +1,125 @@
+"""What a request passes before any route sees it: the checks of its origin and keys, and the budget for its body."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+
+from fastapi import Response
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pdserve.api.input.headers import resume_log_bytes
+from pdserve.api.input.limits import MAX_BODY_BYTES
+from pdserve.api.routes.base import error_response
+from pdserve.config import WorkerConfig
+from pdserve.errors import Failure, RequestError
+from pdserve.system.cluster_key import accepted_tokens
+from router.guards.access import KeyRules
+from router.guards.origins import GENERATING_ROUTES, OriginRules, preflight_headers
+from router.guards.refusal import RefusedError
+from router.guards.uploads import BodyBudget, Upload
+
+BODY_KEY = "pdserve.body"  # the key in a request's scope
+MAX_CONTROL_BODY_BYTES = 1 << 20  # on the routes that take no prompt
+LINGER_SECONDS = 10.0  # for the rest of a refused body. To close before would reset the connection, and lose the error.
+
+
+class AccessMiddleware:
+    """ASGI middleware. It reads the whole body, and leaves it in the scope under `BODY`."""
+
+    def __init__(self, app: ASGIApp, config: WorkerConfig, cluster_keys: tuple[bytes, ...], loopback: bool) -> None:
+        self._app = app
+        self._origins = OriginRules(
+            local_only=loopback and config.api_key is None,
+            allowed_hosts=config.allowed_hosts,
+            allowed_origins=config.cors_allowed_origins,
+            own_names=(config.host, config.advertise_host or config.host),
+        )
+        self._keys = KeyRules(
+            config.api_key, accepted_tokens(cluster_keys), trusts_callers=loopback or config.trust_network
+        )
+        self._budget = BodyBudget(config.max_body_memory << 20, config.request_timeout)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method, path, headers = scope["method"], scope["path"], Headers(scope=scope)
+        body = _BodyReader(receive)
+        takes_prompt = method in ("POST", "PUT") and path in GENERATING_ROUTES
+        with Upload(self._budget, control=not takes_prompt) as upload:
+            try:
+                if cors := self._origins.check(method, path, headers):
+                    send = _with_headers(send, cors)
+                    if method == "OPTIONS":
+                        return await body.discard_after(Response(None, 204, preflight_headers(headers)), send)
+                self._keys.check(method, path, headers)
+                limit = MAX_BODY_BYTES + resume_log_bytes(headers) if takes_prompt else MAX_CONTROL_BODY_BYTES
+                scope[BODY_KEY] = await upload.receive(body.read, int(headers.get("content-length", 0)), limit)
+            except RefusedError as error:
+                failure = Failure(error.status, str(error))
+            except RequestError as error:
+                failure = error.failure
+            except ClientDisconnect:
+                return None
+            else:
+                try:
+                    if upload.is_counted:
+                        return await self._serve_while_read(scope, receive, send, upload)
+                    return await self._app(scope, receive, send)
+                finally:
+                    scope.pop(BODY_KEY, None)  # an idle connection keeps its last scope
+        challenge = {"www-authenticate": "Bearer"} if failure.status == 401 else None
+        return await body.discard_after(error_response(failure, challenge), send)
+
+    async def _serve_while_read(self, scope: Scope, receive: Receive, send: Send, upload: Upload) -> None:
+        """The body counts to the request's end, for what was parsed from it. So one whose client has stopped reading
+        may have to give way, and uvicorn then closes its connection."""
+        timeout = asyncio.timeout(None)
+
+        def end() -> None:
+            timeout.reschedule(0)
+
+        async def send_or_give_way(message: Message) -> None:
+            with upload.waiting_for_client(end):
+                await send(message)
+
+        try:
+            async with timeout:
+                await self._app(scope, receive, send_or_give_way)
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+
+
+class _BodyReader:
+    def __init__(self, receive: Receive) -> None:
+        self._receive, self._more = receive, True
+
+    async def read(self) -> bytes:
+        """The next chunk, or nothing at the end."""
+        chunk = b""
+        while self._more and not chunk:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk, self._more = message["body"], message["more_body"]
+        return chunk
+
+    async def discard_after(self, response: Response, send: Send) -> None:
+        """Sends the response, and closes the connection once the rest of the body has come or the time is up."""
+        response.headers["connection"] = "close"
+        await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+        await send({"type": "http.response.body", "body": response.body, "more_body": True})
+        with contextlib.suppress(TimeoutError, ClientDisconnect):
+            async with asyncio.timeout(LINGER_SECONDS):
+                while await self.read():
+                    pass
+        await send({"type": "http.response.body"})
+
+
+def _with_headers(send: Send, headers: Mapping[str, str]) -> Send:
+    async def send_with_headers(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update(headers)
+        await send(message)
+
+    return send_with_headers

@@ -1,0 +1,134 @@
+"""Mamba-2 and the gated delta net, for sequences of one token: a matrix is read once and written once, in float32."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, downcast, release_next, sigmoid
+from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
+from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.ssm import Decay
+
+PER_SEQUENCE = ("starts", "states", "snapshots", "snapshot_rows")
+"""A batch's vectors may be cuts of one buffer, whose alignment changes from step to step."""
+
+
+class SSMInputs(NamedTuple):
+    values: Tensor
+    keys: Tensor
+    steps: Tensor
+    decay: Decay
+    skip: Tensor | None  # the delta net has none, and kernels know it by that
+    pages: Tensor
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Heads, groups, and the dimensions of a key and of a value."""
+        heads = self.pages.shape[1]
+        value = self.values.shape[1] // heads
+        key = self.pages.shape[4] // value
+        return heads, self.keys.shape[1] // (2 * key), key, value
+
+    @property
+    def stepping(self) -> tuple[Tensor, Tensor, Tensor, float, float]:
+        low, high = self.decay.limits
+        return self.steps, self.decay.rate, self.decay.bias, float(low), float(high)
+
+
+def decode_step(target: GpuTarget, recurrence: SSMInputs, batch: ForwardBatch, out: Tensor) -> None:
+    """It leaves longer sequences alone."""
+    heads, groups, key, value = recurrence.sizes
+    depth, columns = next_power_of_2(key), min(next_power_of_2(value), 32)
+    span = min(next_power_of_2(heads), cdiv(4096, depth * columns))
+    _decode_step[cdiv(heads, span) * cdiv(value, columns), len(batch.state_pages)](
+        *(recurrence.values, recurrence.keys, *recurrence.stepping, recurrence.skip, recurrence.pages, out),
+        *(batch.query_start_loc, batch.state_pages, batch.snapshot_pages),
+        *(heads, groups, key, value),
+        SPAN=span,
+        DEPTH=depth,
+        COLUMNS=columns,
+        num_warps=8 if depth * columns > 4096 else 4,
+        **target.pdl_options,
+    )
+
+
+@triton.jit
+def step_size(x: Value, low: Value, high: Value) -> Value:
+    """softplus, within limits. A large rate may multiply a tiny step, so what 1 + small rounds away is put back."""
+    small = tl.exp(-tl.abs(x))
+    rounded = 1 + small
+    step = tl.maximum(x, 0.0) + (tl.log(rounded) + (small - (rounded - 1)) / rounded)
+    return tl.where(step < low, low, tl.where(step > high, high, step))
+
+
+@triton.jit
+def inverse_length(x: Value) -> Value:
+    """Along the second axis."""
+    wide = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(wide * wide, 1) + 1e-6)
+
+
+@triton.jit(do_not_specialize_on_alignment=PER_SEQUENCE)
+def _decode_step(
+    values: Pointer,
+    keys: Pointer,
+    steps: Pointer,
+    rates: Pointer,
+    biases: Pointer,
+    low: Value,
+    high: Value,
+    skip: Pointer,
+    pages: Pointer,
+    out: Pointer,
+    starts: Pointer,
+    states: Pointer,
+    snapshots: Pointer,
+    HEADS: constexpr,
+    GROUPS: constexpr,
+    KEY: constexpr,
+    VALUE: constexpr,
+    SPAN: constexpr,
+    DEPTH: constexpr,
+    COLUMNS: constexpr,
+    EARLY: constexpr,
+) -> None:
+    """A program has some columns of the matrices of SPAN heads. Tiles are (head, key, value)."""
+    TILES: constexpr = (VALUE + COLUMNS - 1) // COLUMNS
+    sequence = tl.program_id(1)
+    row, stop = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
+    page, snapshot = tl.load(states + sequence).to(tl.int64), tl.load(snapshots + sequence).to(tl.int64)
+    await_inputs(EARLY)
+    release_next(EARLY)
+    if stop - row != 1:
+        return
+    head = tl.program_id(0) // TILES * SPAN + tl.arange(0, SPAN)[:, None]
+    depth, columns = tl.arange(0, DEPTH)[None, :], tl.program_id(0) % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real = head < HEADS
+    in_key, in_value = real & (depth < KEY), real & (columns < VALUE)
+    cells = pages + (head * KEY + depth)[:, :, None] * VALUE + columns[:, None, :]
+    kept = in_key[:, :, None] & in_value[:, None, :] & (page >= 0)
+    matrix = tl.load(cells + page * (HEADS * KEY * VALUE), kept, 0.0)
+
+    own = keys + row * (2 * GROUPS * KEY) + head // (HEADS // GROUPS) * KEY + depth
+    k, q = tl.load(own, in_key, 0.0).to(tl.float32), tl.load(own + GROUPS * KEY, in_key, 0.0).to(tl.float32)
+    place = (row * HEADS + head) * VALUE + columns
+    v = tl.load(values + place, in_value, 0.0).to(tl.float32)
+    steps += row * (2 * HEADS if skip is None else HEADS) + head
+    step = step_size(tl.load(steps, real, 0.0).to(tl.float32) + tl.load(biases + head, real, 0.0), low, high)
+    matrix *= tl.exp(-tl.load(rates + head, real, 0.0) * step)[:, :, None]
+    if skip is None:
+        strength = sigmoid(tl.load(steps + HEADS, real, 0.0).to(tl.float32))
+        k *= inverse_length(k)[:, None]
+        q *= inverse_length(q)[:, None] * KEY**-0.5
+        update, passed = strength * (v - tl.sum(matrix * k[:, :, None], 1)), 0.0
+    else:
+        update, passed = step * v, tl.load(skip + head, real, 0.0) * v
+    matrix += k[:, :, None] * update[:, None, :]
+    tl.debug_barrier()  # several threads hold each cell of a small tile
+    tl.store(cells + page * (HEADS * KEY * VALUE), matrix, kept)
+    if snapshot >= 0:
+        tl.store(cells + snapshot * (HEADS * KEY * VALUE), matrix, kept)
+    tl.store(out + place, downcast(tl.sum(matrix * q[:, :, None], 1) + passed, out), in_value)

@@ -1,0 +1,45 @@
+"""What every kernel set does with a number that does not fit its type: it makes a NaN, and never clamps.
+
+A NaN reaches the logits of each token that depends on it, on every rank and stage, and the request then fails.
+
+In the pool, only keys hold NaN. A token whose key or value does not fit gets a *poisoned key*: zeros, and then one NaN.
+A value that does not fit is stored as zeros. Attention overwrites the scores of masked keys, but it multiplies masked
+values by zero. So a NaN in a value would spread to earlier tokens, whose pages other requests may share.
+
+float16 also has a smallest step, of 2**-24, so small numbers lose their digits. That changes an answer only if
+something large multiplies them. For keys that is the query, so a query must fit float16 as well: each of its numbers
+then adds an error of at most 2**-9 to a score. For values it is a weight, which `models/ranges.py` checks at start-up.
+"""
+
+import torch
+from torch import Tensor
+
+NARROW_KV_DTYPES = (torch.float16, torch.float8_e4m3fn)
+"""The types that have less range than float32."""
+
+
+def rows_fit(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Whether each row is finite and within the range of `dtype`. The last dimension is kept, with a size of 1."""
+    return (x.abs() <= torch.finfo(dtype).max).all(-1, keepdim=True)
+
+
+def downcast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` in `dtype`, with NaN for each number that is too large."""
+    if x.dtype is dtype:
+        return x
+    wide = x.float()
+    return wide.where(wide.abs() <= torch.finfo(dtype).max, torch.nan).to(dtype)
+
+
+def guarded_queries(queries: Tensor, pool_dtype: torch.dtype) -> Tensor:
+    """With NaN for each query that is too large for the keys of a narrow pool."""
+    if pool_dtype not in NARROW_KV_DTYPES:
+        return queries
+    return queries.where(rows_fit(queries, torch.float16), torch.nan)
+
+
+def keys_or_poison(keys: Tensor, fit: Tensor) -> Tensor:
+    """With a poisoned key wherever `fit` is false."""
+    poisoned = keys.new_zeros(keys.shape[-1])
+    poisoned[-1] = torch.nan
+    return keys.where(fit, poisoned)

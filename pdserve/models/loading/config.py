@@ -1,0 +1,170 @@
+"""A model's config.json, with the defaults and old spellings that transformers knows.
+
+transformers passes over settings that a config's class does not know, and puts its defaults in their place.
+Those that change a model's output are applied here, or refused by name.
+"""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from pdserve.errors import StartupError, one_line
+from pdserve.models.loading.files import ORIGINAL_LLAVA, WRAPPERS, declared_config
+
+ORDINARY = {"is_causal": True, "use_bidirectional_attention": False, "per_layer_config": {}}
+"""Fields that any family's config may carry, each with the only value that is supported."""
+
+OF_OTHER_FAMILIES = {
+    **dict.fromkeys(("attention_bias", "qkv_bias", "mlp_bias", "bias", "use_qk_norm"), False),
+    **dict.fromkeys(("logit_scale", "logits_scaling", "embedding_multiplier", "residual_multiplier"), 1),
+    **dict.fromkeys(("attention_multiplier", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv")),
+    **dict.fromkeys(("attention_chunk_size", "interleaved_sliding_window", "llama_4_scaling", "index_topk")),
+    "rope_is_neox_style": True,
+    "shared_expert_intermediate_size": 0,
+}
+"""Fields that change the output, each with the value that asks for nothing. Only a family that has one applies it."""
+
+BUILT_IN = {
+    "qwen2": {"attention_bias": True, "qkv_bias": True},
+    **{family: {"use_qk_norm": True} for family in ("qwen3", "qwen3_moe", "qwen3_next", "gemma3_text")},
+}
+"""Values of those fields that describe what a family always does."""
+
+TEXT_MODEL_FIELDS = (
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
+    *("rms_norm_eps", "sliding_window", "rope_theta", "rope_scaling", "rope_parameters"),
+)
+"""Fields that can only be the text model's, even at the top of a multimodal config."""
+
+ROPE_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("finetuned", "mrope_section", "mrope_interleaved"),  # these change nothing for text
+}
+NEUTRAL_ROPE_VALUES = {"attn_factor": 1, "extrapolation_factor": 1, "llama_4_scaling_beta": 0}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The text model's, as plain data: the engine process does without transformers, which costs 85 MB and 2 s."""
+    from transformers import CONFIG_MAPPING
+
+    written = declared_config(folder)
+    try:
+        parsed = CONFIG_MAPPING[written["model_type"]].from_dict(_plain(json.dumps(written)))
+        config = _plain(parsed.to_json_string(use_diff=False))
+    except Exception as error:  # each config class validates with errors of its own
+        raise StartupError(f"{folder / 'config.json'} is not valid: {one_line(error)}") from error
+    text_model, architectures = parsed.get_text_config(), written.get("architectures") or []
+    if written["model_type"] in WRAPPERS:
+        tied = config.get("tie_word_embeddings") or config["text_config"].get("tie_word_embeddings")
+        config = config["text_config"] | {"tie_word_embeddings": bool(tied)}
+        _check_wrapper(written, config)
+        written, architectures = written["text_config"], []
+    config.setdefault("num_hidden_layers", text_model.num_hidden_layers)  # some derive or rename it
+
+    _check_fields(config, {field.name for field in dataclasses.fields(text_model)})
+    _check_architectures(architectures, config["model_type"], type(text_model).__name__)
+    for parameters in _rope_sections(config.get("rope_parameters")):
+        _apply_attn_factor(parameters)
+        _check_rope(parameters)
+    _check_rope_scaling(written, config)
+    _limit_to_one_chunk(config)
+    return config
+
+
+def _plain(text: str) -> dict[str, Any]:
+    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    return dict(json.loads(text, object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item))
+
+
+def _check_wrapper(wrapper: dict[str, Any], config: dict[str, Any]) -> None:
+    """Refuses a setting of the text model that stands only outside text_config, where a default would replace it."""
+    in_use = config | {"rope_theta": _rope_theta(config)}
+    for field in TEXT_MODEL_FIELDS:
+        outside = wrapper.get(field)
+        if outside not in (None, in_use.get(field)) and field not in wrapper["text_config"]:
+            raise StartupError(f"config.json has {field} outside its text_config, where it is not read. Move it there.")
+
+
+def _check_fields(config: dict[str, Any], own_fields: set[str]) -> None:
+    for field, only in ORDINARY.items():
+        if config.get(field) not in (None, only):
+            raise StartupError(f"{field} {json.dumps(config[field])} is not supported")
+    family = config["model_type"]
+    for field, neutral in OF_OTHER_FAMILIES.items():
+        built_in = BUILT_IN.get(family, {}).get(field)
+        if field not in own_fields and config.get(field) not in (None, neutral, built_in):
+            raise StartupError(f"{field} {json.dumps(config[field])} is not supported for {family}")
+
+
+def _check_architectures(architectures: list[str], family: str, config_class: str) -> None:
+    """SGLang and vLLM choose a model's code by `architectures`, and we by `model_type`, so the two must agree."""
+    name = config_class.removesuffix("Config").removesuffix("Text")
+    alike = ("Llama", "Mistral", "Ministral") if family in ("llama", "mistral") else (name,)
+    endings = tuple(f"{each}{head}".lower() for each in alike for head in ("ForCausalLM", "LMHeadModel"))
+    if architectures and not any(each.lower().endswith(endings) or each in ORIGINAL_LLAVA for each in architectures):
+        raise StartupError(
+            f"the architecture {architectures[0]} is not supported with the model_type {family}. "
+            f"If the model is a plain {name}, remove `architectures` from its config.json."
+        )
+
+
+def _rope_sections(parameters: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Gemma 3 has one for each type of layer, and other families one in all."""
+    if not parameters:
+        return []
+    return [section for section in parameters.values() if isinstance(section, dict)] or [parameters]
+
+
+def _rope_theta(config: dict[str, Any]) -> Any:
+    """That of the layers with full attention."""
+    parameters = config.get("rope_parameters") or {}
+    return (parameters.get("full_attention") or parameters).get("rope_theta")
+
+
+def _apply_attn_factor(parameters: dict[str, Any]) -> None:
+    """SGLang and vLLM multiply YaRN's usual `attention_factor` by `attn_factor`."""
+    if parameters.get("rope_type") != "yarn" or parameters.get("attention_factor") or parameters.get("mscale_all_dim"):
+        return
+    factor, attn_factor = parameters.get("factor"), parameters.get("attn_factor")
+    if isinstance(factor, int | float) and isinstance(attn_factor, int | float):
+        parameters["attention_factor"] = attn_factor * (1 + 0.1 * math.log(max(1, factor)))
+        del parameters["attn_factor"]
+
+
+def _check_rope(parameters: dict[str, Any]) -> None:
+    for key, value in parameters.items():
+        if key not in ROPE_KEYS and value not in (None, NEUTRAL_ROPE_VALUES.get(key)):
+            raise StartupError(f"the RoPE parameter {key} {json.dumps(value)} is not supported")
+    if parameters.get("rope_type") == "default" and parameters.get("type") not in (None, "default", "mrope"):
+        raise StartupError(f"RoPE has the type {parameters['type']!r}, but the rope_type 'default'. Remove one.")
+
+
+def _check_rope_scaling(written: dict[str, Any], config: dict[str, Any]) -> None:
+    """Model cards say to add `rope_scaling` for a longer context. It replaces any `rope_parameters` as a whole."""
+    scaling = written.get("rope_scaling")
+    if not isinstance(scaling, dict) or not config.get("rope_parameters"):
+        return
+    if scaling.get("factor") not in (None, 1) and not scaling.keys() & {"rope_type", "type"}:
+        raise StartupError("rope_scaling has a factor, but no rope_type that says how to apply it")
+    replaced = written.get("rope_parameters") or {}
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if key not in scaling and replaced.get(key) not in (None, config["rope_parameters"].get(key)):
+            raise StartupError(
+                f"config.json has both rope_scaling and rope_parameters, whose {key} would be lost. "
+                "Move the keys of rope_scaling into rope_parameters."
+            )
+
+
+def _limit_to_one_chunk(config: dict[str, Any]) -> None:
+    """Dual chunk attention is ordinary attention within its first chunk, so the context ends there."""
+    match config.get("dual_chunk_attention_config"):
+        case None:
+            pass
+        case {"chunk_size": int(chunk_size), "local_size": int(local_size)}:
+            config["max_position_embeddings"] = min(config["max_position_embeddings"], chunk_size - local_size)
+        case _:
+            raise StartupError("dual_chunk_attention_config must have a chunk_size and a local_size")

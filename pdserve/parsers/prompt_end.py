@@ -1,0 +1,53 @@
+"""Tells from a prompt whether the reply begins inside reasoning. A marker in a user's words opens nothing."""
+
+import re
+from dataclasses import dataclass
+
+from pdserve.parsers.model_formats import ReasoningFormat, ReasoningState, deepseek_marker
+
+ASSISTANT_HEADER = re.compile(r"(?i)(assistant|\]ai|>model|\[/INST)\W{0,6}\Z")
+TURN_BOUNDARY = re.compile(r"<\||<\N{FULLWIDTH VERTICAL LINE}|\[/INST\]|eos>|<SPECIAL_|\[e~\[|<turn\|>")
+
+
+@dataclass(frozen=True)
+class PromptEnd:
+    """The last part of a prompt, and what the request says about it."""
+
+    text: str
+    is_chat: bool = True  # a chat template wrote it, and not the client
+    continued: str = ""  # the assistant's words at its end, under `continue_final_message`
+    thinking: bool | None = None  # True if the request requires reasoning, and False if it switches it off
+
+
+def find_reasoning_state(prompt: PromptEnd, thinking: ReasoningFormat) -> ReasoningState:
+    return _in_chat(prompt, thinking) if prompt.is_chat else _in_plain_prompt(prompt, thinking)
+
+
+def _in_chat(prompt: PromptEnd, thinking: ReasoningFormat) -> ReasoningState:
+    """A template puts its marker last, or right before the words that are continued."""
+    words = prompt.continued.strip()
+    text = prompt.text.rstrip()
+    if thinking.end in words:
+        return ReasoningState.CLOSED
+    lead = text.removesuffix(words).rstrip()
+    if lead.endswith(thinking.begin) or words.startswith(thinking.begin):
+        return ReasoningState.MIDWAY if words.removeprefix(thinking.begin) else ReasoningState.OPEN
+    if lead.endswith(thinking.end) or words:
+        return ReasoningState.CLOSED
+    after_tools = text.endswith(deepseek_marker("tool outputs end"))  # where R1 answers at once
+    if prompt.thinking or (thinking.always_reasons and prompt.thinking is None and not after_tools):
+        return ReasoningState.OPEN
+    return ReasoningState.OPTIONAL
+
+
+def _in_plain_prompt(prompt: PromptEnd, thinking: ReasoningFormat) -> ReasoningState:
+    """The marker counts at the very end. Before other words, it must start the assistant's last turn."""
+    before, marker, after = prompt.text.rpartition(thinking.begin)
+    if marker and thinking.end not in after:
+        if not after.strip():
+            return ReasoningState.OPEN
+        if ASSISTANT_HEADER.search(before[-32:]) and not TURN_BOUNDARY.search(after):
+            return ReasoningState.MIDWAY
+    if prompt.text.rstrip().endswith(thinking.end):
+        return ReasoningState.CLOSED
+    return ReasoningState.OPEN if prompt.thinking else ReasoningState.OPTIONAL

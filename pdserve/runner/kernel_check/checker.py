@@ -1,0 +1,211 @@
+"""What all the checks share: random inputs, the comparison with its tolerances, and naming the kernel that fails."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import is_dataclass
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from pdserve.errors import StartupError, one_line
+from pdserve.kernels.interface import ForwardBatch, Kernels, Norm
+from pdserve.kernels.reference import ReferenceKernels
+from pdserve.runner.kernel_check.batches import PADDING, CheckSizes, CheckStep, Sequences, make_step
+from pdserve.state.layout import pages_for
+
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 1e-1}
+"""The error that a row may have, relative to its length, by the coarsest type that it was computed or stored in.
+
+The reference computes in float32. One rounding to bfloat16 costs about 0.002, and a kernel may round several times.
+"""
+
+ELEMENT_SLACK = 4
+"""One number may be this many tolerances off, relative to its neighbours. It catches a wrong edge of a wide row."""
+
+
+class KernelChecker:
+    def __init__(
+        self, kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype, page_size: int, sizes: CheckSizes
+    ) -> None:
+        self.kernels, self.reference = kernels, ReferenceKernels(device=kernels.device)
+        self.device, self.page_size, self.sizes = kernels.device, page_size, sizes
+        self.errors: dict[str, float] = {}  # for each kernel, its largest as a fraction of the tolerance
+        # Queries meet an FP8 pool in 16 bits, and the reference reads the same FP8 numbers.
+        self._tolerance = max(TOLERANCES[dtype], TOLERANCES[torch.float16 if pool_dtype.itemsize == 1 else pool_dtype])
+        self._results: dict[Hashable, Any] = {}
+        self._generator = torch.Generator(self.device)
+        self._kernel_name = ""
+
+    def run_once(self, kernel_name: str, arguments: tuple[Any, ...], check: Callable[[], Tensor | None]) -> Any:
+        """Runs the check, unless it has run for such arguments. The result is a row of the kernel's shape and type."""
+        key = kernel_name, _signature(arguments)
+        if key not in self._results:
+            self._kernel_name = kernel_name
+            self._generator.manual_seed(0)
+            try:
+                result = check()
+            except (StartupError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # Triton, FlashInfer and the driver have no common kind of error
+                raise self.failure(f"failed ({type(error).__name__}: {one_line(error)})") from error
+            self._results[key] = None if result is None else torch.empty_like(result[:1], device="meta")
+        return self._results[key]
+
+    def failure(self, problem: str) -> StartupError:
+        if self._kernel_name.startswith("transfer."):
+            owner, way_out = "triton", "`pdserve serve` does not use it"
+        else:
+            owner = self.kernels.name
+            way_out = f"start with --attention-backend {'triton' if owner == 'flashinfer' else 'reference'}"
+        return StartupError(
+            f"the {owner} kernel `{self._kernel_name}` {problem} in the start-up check on {self.device}. "
+            f"Please report this with the GPU's name and the versions of torch and Triton. Meanwhile, {way_out}."
+        )
+
+    def compare(self, actual: Tensor, expected: Tensor, case: object, stored_as: torch.dtype = torch.float32) -> None:
+        """Both have rows along their last dimension. `stored_as` is a pool's type, if `actual` was written to one."""
+        self._compare_shapes(actual, expected, case)
+        tolerance = max(self._tolerance, TOLERANCES[stored_as])
+        error = relative_error(actual.flatten(0, -2), expected.flatten(0, -2))
+        if not error <= tolerance:
+            raise self.failure(f"differs from its reference by {error:.2g}, where {tolerance:g} is allowed, on {case}")
+        self._record(error / tolerance)
+
+    def compare_exactly(self, actual: Tensor, expected: Tensor, case: object) -> None:
+        self._compare_shapes(actual, expected, case)
+        if wrong := int((actual != expected).sum()):
+            raise self.failure(f"differs from its reference in {wrong} of {expected.numel()} results on {case}")
+        self._record(0.0)
+
+    def compare_by_rows(self, kernel: Callable[[int], Tensor], expected: Tensor, counts: list[int]) -> Tensor:
+        """For a kernel that treats each row alone. `kernel` computes that many of the first rows of `expected`."""
+        for count in counts:
+            actual = kernel(count)
+            case = f"{count} rows of width {expected.shape[1]}"
+            self._compare_shapes(actual, expected[:count], case)
+            too_large = expected.abs() > torch.finfo(actual.dtype).max  # for which the weights are to blame
+            completed = torch.cat([actual.float(), expected[count:]])  # the other rows say what size is typical
+            self.compare(completed, expected.masked_fill(too_large, torch.nan), case)
+        return actual
+
+    def random(self, *shape: int, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device).mul_(scale).to(dtype)
+
+    def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.randint(low, high, shape, generator=self._generator, device=self.device).to(dtype)
+
+    def like(self, tensor: Tensor, rows: int | None = None, scale: float = 1.0) -> Tensor:
+        """Random numbers of its type and shape, or with this many rows."""
+        first = len(tensor) if rows is None else rows
+        return self.random(first, *tensor.shape[1:], dtype=tensor.dtype, scale=scale)
+
+    def like_or_none(self, tensor: Tensor | None, rows: int | None = None) -> Tensor | None:
+        return None if tensor is None else self.like(tensor, rows)
+
+    def norm_like(self, norm: Norm) -> Norm:
+        return Norm(self.like(norm.weight), norm.eps, self.like_or_none(norm.bias), norm.center)
+
+    def rotation_like(self, rotation: Tensor, rows: int) -> Tensor:
+        angles = self.random(rows, rotation.shape[1] // 2, scale=3.0)
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    @property
+    def pool_pages(self) -> int:
+        """Enough for the longest sequence of any step of attention, and for the new tokens of any."""
+        steps = self.sizes.attention
+        longest = max(length for sequences in steps for _, length in sequences)
+        most_new = max(sum(new for new, _ in sequences) for sequences in steps)
+        return pages_for(max(longest, most_new), self.page_size) + 1
+
+    def steps(self, batches: tuple[Sequences, ...]) -> Iterator[CheckStep]:
+        """The kernel set has planned each step by the time that it is yielded."""
+        for sequences in batches:
+            step = make_step(sequences, self.page_size, self.pool_pages, self.device)
+            self.kernels.plan(step.host_batch, step.max_seq_len, graph=step.is_graph)
+            yield step
+
+    def writing_step(self, pool: Tensor) -> tuple[CheckStep, Tensor]:
+        """A step with padding, and a random pool like this one that has room for its tokens and no more."""
+        rows = self.sizes.rows[-1]
+        pages = pages_for(rows, self.page_size) + 1
+        return make_step([(rows, rows), PADDING], self.page_size, pages, self.device), self.like(pool, pages)
+
+    def _compare_shapes(self, actual: Tensor, expected: Tensor, case: object) -> None:
+        if actual.shape != expected.shape:
+            raise self.failure(f"gives the shape {tuple(actual.shape)}, not {tuple(expected.shape)}, on {case}")
+
+    def _record(self, fraction: float) -> None:
+        self.errors[self._kernel_name] = max(fraction, self.errors.get(self._kernel_name, 0.0))
+
+
+class CheckGroup:
+    """A group of checks. Their tensor arguments, other than weights, are examples: only shapes and types count."""
+
+    def __init__(self, checker: KernelChecker) -> None:
+        self.checker = checker
+
+
+Check = TypeVar("Check", bound=Callable[..., Any])
+
+
+def checks(kernel_name: str) -> Callable[[Check], Check]:
+    """Marks a method of `Checks` as this kernel's check, to be run once for each set of shapes."""
+
+    def decorate(method: Check) -> Check:
+        @wraps(method)
+        def run(self: CheckGroup, *arguments: Any, **keywords: Any) -> Any:
+            given = (*arguments, *keywords.values())
+            return self.checker.run_once(kernel_name, given, lambda: method(self, *arguments, **keywords))
+
+        return cast(Check, run)
+
+    return decorate
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest error of a row relative to its length, or of a number relative to its neighbours.
+
+    Rounding errors follow the size of a sum's terms, which may cancel. So a short row is measured against the median
+    row, and a number against its row and column. Where the reference is not finite, a weight is at fault, not a kernel.
+    """
+    valid = expected.isfinite()
+    expected = torch.where(valid, expected, 0.0)
+    errors = torch.where(valid, actual.float() - expected, 0.0).abs_()
+    row_sizes = expected.square().mean(1, keepdim=True).sqrt()
+    row_sizes = row_sizes.clamp(min=row_sizes.median()).clamp(min=1e-20)
+    of_rows = errors.square().mean(1, keepdim=True).sqrt() / row_sizes
+    of_numbers = errors / torch.maximum(row_sizes, expected.abs().amax(0, keepdim=True))
+    return float(torch.maximum(of_rows.max(), of_numbers.max() / ELEMENT_SLACK))
+
+
+def first_rows(tensor: Tensor | None, count: int) -> Tensor | None:
+    """A copy, since a kernel may overwrite a residual."""
+    return None if tensor is None else tensor[:count].clone()
+
+
+def typical_size(values: Tensor) -> Tensor:
+    """A residual of this size neither hides the result that it is added to, nor is hidden by it."""
+    return values.nan_to_num(0.0, 0.0, 0.0).abs().mean()
+
+
+def for_reference(pool: Tensor) -> Tensor:
+    """The same numbers, in a type that torch can index on any device."""
+    return pool.half() if pool.itemsize == 1 else pool
+
+
+def upcast(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.float()
+
+
+def _signature(value: Any) -> Hashable:
+    """What chooses a kernel's code: shapes, types, counts and switches, but no float's value."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    if isinstance(value, ForwardBatch | float):
+        return type(value).__name__
+    if isinstance(value, tuple):
+        return tuple(map(_signature, value))
+    if is_dataclass(value):
+        return tuple(map(_signature, vars(value).values()))
+    return cast(Hashable, value)

@@ -1,0 +1,152 @@
+"""The stand-in kernel set, with the checks of products, norms, RoPE and paged attention."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from pdserve.kernels.interface import Activation, ForwardBatch, Kernels, Norm, PackedWeight
+from pdserve.runner.kernel_check.checker import (
+    CheckGroup,
+    KernelChecker,
+    checks,
+    first_rows,
+    for_reference,
+    typical_size,
+    upcast,
+)
+from pdserve.runner.kernel_check.mla import MLAChecks
+from pdserve.runner.kernel_check.moe import MoEChecks
+from pdserve.runner.kernel_check.ssm import SSMChecks
+
+MAX_RESULTS = 1 << 23  # of one product, which limits the rows that meet a large vocabulary
+LAST_POSITION = 131071
+
+
+class KernelChecks(CheckGroup, Kernels):
+    def __init__(self, checker: KernelChecker) -> None:
+        super().__init__(checker)
+        self.name, self.device = checker.kernels.name, checker.device
+        self.moe = MoEChecks(checker)
+        self.mla = MLAChecks(checker)
+        self.ssm = SSMChecks(checker)
+
+    def host_call(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
+        """No collective runs. Stacking the replicas' rows keeps their type, and the others give float32."""
+        return torch.empty(1, width, dtype=x.dtype if rows > len(x) else torch.float32, device="meta")
+
+    def pack(
+        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
+    ) -> NoReturn:
+        raise TypeError("a forward pass packs no weights")
+
+    def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> NoReturn:
+        raise TypeError("a forward pass does not sample; SamplingCheck checks that")
+
+    @checks("linear")
+    def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
+        checker = self.checker
+        counts = [min(count, max(2, MAX_RESULTS // packed.out_features)) for count in checker.sizes.rows]
+        x = checker.like(x, counts[-1]).to(packed.weight.dtype).to(x.dtype)  # so that neither side has to round it
+        expected = checker.reference.linear(x.float(), packed)
+        if residual is not None:
+            residual = checker.like(residual, counts[-1]) * typical_size(expected)
+            expected = expected + residual
+        return checker.compare_by_rows(
+            lambda count: checker.kernels.linear(x[:count], packed, first_rows(residual, count)), expected, counts
+        )
+
+    @checks("embed")
+    def embed(
+        self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+    ) -> Tensor:
+        checker, end = self.checker, first + packed.out_features
+        edges = ids.new_tensor([first, end - 1, end, max(0, first - 1)])  # with ids that another rank holds
+        ids = torch.cat([edges, checker.integers(first, end, checker.sizes.rows[-1])])
+        expected = checker.reference.embed(ids, packed, None, first, scale)
+        if residual is not None:
+            residual = checker.like(residual, len(ids)) * typical_size(expected)
+            expected = expected + residual
+        actual = checker.kernels.embed(ids, packed, residual, first, scale)
+        checker.compare(actual, expected, f"a table of {packed.out_features} rows")
+        return actual
+
+    @checks("norm")
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        checker, rows = self.checker, self.checker.sizes.rows[-1]
+        x = checker.like(x, rows, scale=3.0) + 1  # with a mean, which tells a layer norm from an RMS norm
+        norm, residual = checker.norm_like(norm), checker.like_or_none(residual, rows)
+        expected = checker.reference.norm(x.float(), norm, upcast(residual))
+        actual = checker.kernels.norm(x, norm, residual)
+        checker.compare(actual, expected, f"rows of width {x.shape[1]}")
+        return actual
+
+    @checks("select")
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        checker = self.checker
+        x, rows = checker.like(x, 5), rows.new_tensor([4, 1])
+        actual = checker.kernels.select_rows(x, rows)
+        checker.compare_exactly(actual, checker.reference.select_rows(x.float(), rows), f"rows of width {x.shape[1]}")
+        return actual
+
+    @checks("rotation")
+    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        checker = self.checker
+        positions = positions.new_tensor([0, 7, LAST_POSITION])
+        actual = checker.kernels.rope_cos_sin(positions, frequencies, scale)
+        expected = checker.reference.rope_cos_sin(positions, frequencies, scale)
+        checker.compare(actual, expected, f"{len(frequencies)} frequencies")
+        return actual
+
+    @checks("write_kv")
+    def write_kv(
+        self, qkv: Tensor, pool: Tensor, batch: ForwardBatch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        checker, dim = self.checker, pool.shape[4]
+        step, pool = checker.writing_step(pool)
+        qkv = checker.like(qkv, step.rows, scale=2.0)
+        rotation = None if rotation is None else checker.rotation_like(rotation, step.rows)
+        norms = None if norms is None else (checker.norm_like(norms[0]), checker.norm_like(norms[1]))
+
+        expected_pool = pool.to(torch.float32, copy=True)
+        real_rotation = None if rotation is None else step.real(rotation)
+        expected = checker.reference.write_kv(step.real(qkv), expected_pool, step.unpadded, real_rotation, norms)
+        actual = checker.kernels.write_kv(qkv, pool, step.batch, rotation, norms)
+        checker.compare(step.real(actual).reshape(-1, dim), expected.reshape(-1, dim), f"the queries of {step}")
+        checker.compare(pool, expected_pool, f"the keys and values of {step}", stored_as=pool.dtype)
+        return actual
+
+    @checks("attention")
+    def attention(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        batch: ForwardBatch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        checker, dim = self.checker, pool.shape[4]
+        heads, pool = q.shape[1] // dim, checker.like(pool, checker.pool_pages)
+        reference_pool = for_reference(pool)
+        if sinks is not None:
+            sinks = checker.like(sinks) + 4  # enough to matter beside a hundred keys
+        for step in checker.steps(checker.sizes.attention):
+            # Flat scores show a key that is missing, and sharp ones a wrong scale or soft cap.
+            sharp = max(3.0, (softcap or 0) / 8)
+            is_sharp = (torch.arange(step.rows)[:, None] + torch.arange(heads)) % 2 == 1
+            spreads = torch.where(is_sharp, sharp, 0.5).to(checker.device) / (scale * dim**0.5)
+            queries = (checker.random(step.rows, heads, dim) * spreads[:, :, None]).flatten(1).to(q.dtype)
+            gates = checker.like_or_none(gate, step.rows)
+            real_gates = None if gates is None else step.real(gates)
+
+            options = (scale, window, sinks, softcap)
+            expected = checker.reference.attention(
+                step.real(queries), reference_pool, step.unpadded, *options, real_gates
+            )
+            actual = checker.kernels.attention(queries, pool, step.batch, *options, gates)
+            checker.compare(step.real(actual).reshape(-1, dim), expected.reshape(-1, dim), step)
+        return actual

@@ -1,0 +1,353 @@
+"""PDSERVE_TEST_TEMPLATES may name a folder of *.jinja files, on which the properties are then tested too."""
+
+import functools
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+import pytest
+from transformers import AutoTokenizer
+
+from pdserve.api.input.bodies import ChatMessage, ToolDefinition
+from pdserve.api.input.chat_template import budget
+from pdserve.api.input.chat_template import render as conversation
+from pdserve.api.input.chat_template.tags import TAG_PREFIX
+from pdserve.api.input.tokenizer import Tokenizer
+from pdserve.errors import RequestError
+from pdserve.parsers.output_format import OutputFormat
+from tests.support import markers, models
+from tests.support.templates import ALTERNATES, STRING, TEMPLATES, RandomChat, template, when
+
+FOLDER = os.environ.get("PDSERVE_TEST_TEMPLATES")
+PUBLISHED = {path.name: path.read_text("utf-8") for path in sorted(Path(FOLDER).glob("*.jinja"))} if FOLDER else {}
+assert PUBLISHED or not FOLDER, f"{FOLDER} has no *.jinja files"
+ALL = TEMPLATES | PUBLISHED
+CHATS = 100 if FOLDER else 40
+TOOL = {"function": {"name": "f", "description": "Finds."}}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    models.save_tokenizer(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.bos_token = "<begin>"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def render(folder):
+    load = functools.cache(lambda source: (Tokenizer(folder, source), OutputFormat("auto", "auto", source)))
+
+    def render(source, *messages, tools=(), continues=False, **variables):
+        return conversation.render(
+            *load(TEMPLATES.get(source, source)),
+            msgspec.convert(messages, list[ChatMessage]),
+            tools=msgspec.convert(tools, list[ToolDefinition]),
+            variables=variables,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+        )
+
+    return render
+
+
+def say(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def calling(*ids, arguments='{"a": 1}', content=None, **fields):
+    calls = [{"id": id, "function": {"name": "f", "arguments": arguments}} for id in ids]
+    return say("assistant", content, tool_calls=calls, **fields)
+
+
+def result(id, content="done"):
+    return say("tool", content, tool_call_id=id)
+
+
+ASK, AGAIN, ANSWER = say("user", "Q"), say("user", "R"), say("assistant", "A")
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_every_word_reaches_the_prompt_or_the_request_is_refused(render, name):
+    outcomes = Counter()
+    for seed in range(CHATS):
+        maker = RandomChat(seed)
+        chat = maker.make()
+        try:
+            prompt = render(ALL[name], *chat.messages, tools=chat.tools, continues=chat.continues)
+        except RequestError as error:
+            cause = str(error)
+            by_template = "chat template refused" in cause
+            assert by_template or (maker.unruly and re.search(r"leaves .* messages\[\d+\]", cause)), (seed, cause)
+            assert name in PUBLISHED or (maker.unruly and ALTERNATES in ALL[name]), (seed, cause)
+            assert TAG_PREFIX not in cause
+            outcomes[re.sub(r"\d+", "N", cause)] += 1
+            continue
+        # A published template may strip earlier reasoning, and the small ones never do.
+        words = chat.words + (chat.reasoning if name in TEMPLATES else [])
+        assert [word for word in words if word not in prompt] == [], seed
+        misprints = ("None", "'type': 'text'", '"type": "text"', '\\"city\\"', "'city': 'word", TAG_PREFIX)
+        assert [text for text in misprints if text in prompt and text not in ALL[name]] == [], seed
+        assert not chat.continues or prompt.endswith(chat.messages[-1]["content"]), seed
+        outcomes["whole"] += 1
+    print(name, dict(outcomes))
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if "from the user only" not in name])
+@pytest.mark.parametrize("roles", ["user", "system user", "system user assistant user"])
+def test_the_prompt_is_that_of_transformers_in_the_form_that_the_template_wants(render, oracle, name, roles):
+    said = [(role, f" word{index}x\n") for index, role in enumerate(roles.split())]
+    as_strings, as_parts = [say(*each) for each in said], [say(role, parts(text)) for role, text in said]
+    options = {"chat_template": ALL[name], "add_generation_prompt": True, "tokenize": False}
+    for form in (as_strings, as_parts):
+        try:
+            expected = oracle.apply_chat_template(form, **options)
+        except Exception:  # a template refuses in any way it likes
+            continue
+        if all(text.strip() in expected for _, text in said):
+            assert render(ALL[name], *as_strings) == render(ALL[name], *as_parts) == expected
+            return
+    try:
+        prompt = render(ALL[name], *as_strings)
+    except RequestError as error:
+        assert name in PUBLISHED and "chat template refused" in str(error)
+    else:
+        assert all(text.strip() in prompt for _, text in said)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("strings", "<user>a\nb<end><assistant>c\nd<end>"),
+        ("parts", "<user>ab<end><assistant>cd<end>"),
+        ("first part only", "<user>a\nb<end><assistant>c\nd<end>"),
+        ("parts from the user only", "<user>ab<end><assistant>c\nd<end>"),
+        ("strings from the user only", "<user>a\nb<end><assistant>cd<end>"),
+    ],
+)
+def test_parts_are_joined_unless_the_template_shows_each(render, name, expected):
+    assert render(name, say("user", parts("a", "b")), say("assistant", parts("c", "d"))) == expected + "<assistant>"
+
+
+CALL, DONE = '<call>f {"a": 1}<end>', "<tool>done<end>"
+MOVED = {
+    "no system": ([say("system", "S"), ASK], "<user>S\n\nQ<end>"),
+    "first system only": (
+        [say("system", "S"), say("developer", "D"), ASK, ANSWER, say("system", "T"), AGAIN],
+        "<system>S\n\nD<end><user>Q<end><assistant>A<end><user>T\n\nR<end>",
+    ),
+    "last system only": ([say("system", "S"), ASK, say("system", "T")], "<system>S<end><user>Q\n\nT<end>"),
+    "system only before a question": (
+        [say("system", "S"), ASK, calling("x"), result("x")],
+        f"<user>S\n\nQ<end><assistant>{CALL}{DONE}",
+    ),
+    "last of each run": ([ASK, AGAIN], "<user>Q\n\nR<end>"),
+    "known roles only": ([ASK, ANSWER, say("critic", "C")], "<user>Q<end><assistant>A<end><user>critic: C<end>"),
+    "knows no tools": (
+        [ASK, calling("x", content="A"), result("x", None)],
+        '<user>Q<end><assistant>A\n\n[{"name": "f", "arguments": {"a": 1}}]<end><user>Tool result: <end>',
+    ),
+    "first call only": (
+        [ASK, calling("x", "y"), result("x"), result("y")],
+        f"<user>Q<end><assistant>{CALL}{DONE}<assistant>{CALL}{DONE}",
+    ),
+    "no text beside calls": (
+        [ASK, calling("x", content="A"), result("x")],
+        f"<user>Q<end><assistant>A<end><assistant>{CALL}{DONE}",
+    ),
+    "no text beside calls, and alternates": (
+        [ASK, calling("x", content="B"), result("x"), ANSWER, AGAIN],
+        f"<user>Q<end><assistant>{CALL}{DONE}<assistant>B\n\nA<end><user>R<end>",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_what_a_template_leaves_out_moves_to_where_it_is_shown(render, name):
+    messages, expected = MOVED[name]
+    assert render(name, *messages) == expected + "<assistant>"
+
+
+def test_a_message_is_missed_even_if_its_text_is_elsewhere_in_the_prompt(render):
+    assert render("no system", say("system", "user"), say("user", "user")) == "<user>user\n\nuser<end><assistant>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "shown"),
+    [
+        ("removes its switch", "/no_think", ""),
+        ("splits off reasoning", "<think>a</think>", ""),
+        ("splits off reasoning", parts("<think>a", "</think>b"), "b"),
+        ("trims", " \n", ""),
+        ("escapes", 'é"', '"\\u00e9\\""'),
+        (template(content="{{ m.content | upper | urlencode }}"), "a b", "A%20B"),
+    ],
+)
+def test_a_templates_own_edits_are_no_loss(render, name, text, shown):
+    messages = [say(role, text) for role in ("system", "user", "assistant")]
+    assert render(name, *messages) == f"<system>{shown}<end><user>{shown}<end><assistant>{shown}<end><assistant>"
+
+
+@pytest.mark.parametrize("text", ["A<think>cut", "<think>a</think>A<think>cut"])
+def test_a_template_may_strip_reasoning_that_was_never_closed(render, text):
+    source = template(content="{{ m.content.split('</think>')[-1].split('<think>')[0] }}")
+    assert render(source, ASK, say("assistant", text), AGAIN) == render(source, ASK, ANSWER, AGAIN)
+
+
+def test_tools_that_a_template_never_shows_are_listed_in_the_system_message(render):
+    listed = (
+        "You can call these tools:\n"
+        '{"name": "f", "description": "Finds.", "parameters": {"type": "object", "properties": {}}}'
+    )
+    messages = say("system", "S"), ASK
+    assert render("knows no tools", *messages, tools=[TOOL]) == f"<system>S\n\n{listed}<end><user>Q<end><assistant>"
+    assert render("questions and answers only", ASK, tools=[TOOL]) == f"<user>{listed}\n\nQ<end><assistant>"
+    assert "You can call" not in render("strings", *messages, tools=[TOOL])
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (template(shown="loop.last"), r"leaves the text of messages\[0\] \(role 'user'\) out"),
+        (template(shown="m.role == 'user'"), r"leaves the text of messages\[1\] \(role 'assistant'\) out"),
+        (template(content="{{ m.content[:50] }}"), r"leaves the text of messages\[2\]"),
+        (template(head=ALTERNATES), r"^messages\[3\]: .* roles must alternate$"),
+        ("{{ raise_exception('never') }}", r"^the model's chat template refused the messages: never$"),
+    ],
+)
+def test_a_refusal_names_the_message_and_the_cause(render, source, cause):
+    with pytest.raises(RequestError, match=cause):
+        render(source, ASK, ANSWER, say("user", "long " * 20), AGAIN, ANSWER, ASK)
+
+
+def test_the_check_sees_the_clients_variables(render):
+    source = template(shown="not (hide and m.role == 'assistant')")
+    assert "<assistant>A" in render(source, ASK, ANSWER, AGAIN)
+    with pytest.raises(RequestError, match=r"messages\[1\]"):
+        render(source, ASK, ANSWER, AGAIN, hide=True)
+
+
+def test_a_message_with_calls_cannot_be_continued(render):
+    with pytest.raises(RequestError, match=r"messages\[1\], which would cut off its tool calls"):
+        render("strings", ASK, calling("x", content="A"), continues=True)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        ANSWER | {"reasoning_content": "T"},
+        ANSWER | {"reasoning": "T"},
+        ANSWER | {"reasoning": "T", "reasoning_content": "T"},
+        say("assistant", [{"type": "thinking", "thinking": "T"}, *parts("A")]),
+    ],
+)
+def test_earlier_reasoning_goes_where_the_template_reads_it(render, answer):
+    expected = {
+        "strings": "<think>T</think>A",
+        "reads reasoning": "TA",
+        "reads thinking": "TA",
+        "reads a thinking part": "TA",
+        "reads no reasoning": "<think>\nT\n</think>A",
+        template(reasoning=when("thinking", "{{ m.reasoning_content }}")): "A",
+        template(reasoning="", content="{{ m.content.split('</think>')[-1] }}"): "A",
+    }
+    for name, shown in expected.items():
+        assert render(name, ASK, answer, AGAIN) == f"<user>Q<end><assistant>{shown}<end><user>R<end><assistant>"
+
+
+def test_reasoning_joins_that_which_the_text_already_has(render):
+    answer = say("assistant", "<think>U</think>A", reasoning="T")
+    assert "<assistant><think>\nT\nU</think>A<end>" in render("reads no reasoning", ASK, answer, AGAIN)
+
+
+def test_text_joins_the_reasoning_where_calls_may_have_only_one_beside_them(render):
+    only_one = when("m.tool_calls and m.content and m.thinking", "{{ raise_exception('not both') }}", STRING)
+    source = template(reasoning="{{ m.thinking }}", content=only_one)
+    assert f"<assistant>T\n\nA{CALL}" in render(source, ASK, calling("x", content="A", reasoning="T"), result("x"))
+
+
+def test_parallel_calls_become_turns_where_the_template_takes_one_at_a_time(render):
+    def order(form):
+        messages = calling("x", "y", "z"), result("y"), result("x"), AGAIN
+        return re.findall(r"<role>(.*)\n", render(markers.template(form), *messages))[:6]
+
+    assert order("llama3") == order("gpt-oss") == ["assistant", "tool y", "assistant", "tool x", "assistant", "user"]
+    assert order("hermes") == ["assistant", "tool y", "tool x", "user", "assistant"]
+
+
+@pytest.mark.parametrize("arguments", ['{"a": 1}', {"a": 1}])
+@pytest.mark.parametrize("name", ["strings", "prints arguments", "adds content to a string"])
+def test_earlier_arguments_take_the_form_that_the_template_needs(render, name, arguments):
+    assert render(name, calling("x", arguments=arguments)) == f"<assistant>{CALL}<assistant>"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ("{", '{"arguments": "{"}'),
+        ("{}{}", '{"arguments": "{}{}"}'),
+        ("[1]", '{"arguments": "[1]"}'),
+        (" ", "{}"),
+        ("null", "{}"),
+    ],
+)
+def test_earlier_arguments_that_are_no_object_are_kept(render, arguments, shown):
+    assert f"<call>f {shown}<end>" in render("strings", calling("x", arguments=arguments))
+    assert f"<call>f {arguments}<end>" in render("prints arguments", calling("x", arguments=arguments))
+
+
+@pytest.mark.parametrize("arguments", ["[" * 99999, "[" * 200 + "]" * 200], ids=["open", "closed"])
+def test_earlier_arguments_that_are_nested_too_deeply_are_refused(render, arguments):
+    with pytest.raises(RequestError, match="nested"):
+        render("strings", calling("x", arguments=arguments))
+
+
+def test_the_limits_on_a_bodys_json_hold_for_all_its_arguments_together(render):
+    message = calling("x", arguments='{"a": [' + "{}," * 100_000 + "0]}")
+    assert render("prints arguments", message)
+    with pytest.raises(RequestError, match="lists, objects and strings"):
+        render("strings", calling("x", arguments='"'), *[message] * 3)  # an open quote must not hide the rest
+
+
+def test_a_request_costs_one_more_render_or_two_if_something_is_moved(render, monkeypatch):
+    messages = [ASK, ANSWER] * 100
+    render("no system", ASK)  # the probes
+    renders = []
+    render_chat = Tokenizer.render_chat
+    monkeypatch.setattr(Tokenizer, "render_chat", lambda *args, **kw: renders.append(1) or render_chat(*args, **kw))
+    render("no system", *messages)
+    assert len(renders) == 2
+    render("no system", say("system", "S"), *messages)
+    assert len(renders) == 2 + 3
+
+
+def test_a_template_that_looks_back_from_every_message_is_stopped(render, monkeypatch):
+    monkeypatch.setattr(budget, "BASE_CALLS", 0)
+    linear = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    quadratic = (
+        "{% for m in messages %}{% for other in messages %}{{ other.name }}{% endfor %}{{ m.content }}{% endfor %}"
+    )
+    messages = [say("user", "a")] * 300
+    assert render(linear, *messages) == "a" * 300
+    with pytest.raises(RequestError, match="takes too long to render 300 messages"):
+        render(quadratic, *messages)
+
+
+def test_an_earlier_answer_that_mentions_the_end_of_reasoning_is_not_cut_there(render):
+    source = """{% for m in messages %}{% if m.reasoning_content is string %}{{ m.reasoning_content + m.content }}
+    {%- else %}{{ m.content.split('</think>')[-1] }}{% endif %}{% endfor %}"""
+    mention = 'Use text.split("</think>") here.'
+    assert mention in render(source, say("user", "a"), say("assistant", mention), say("user", "b"))

@@ -1,0 +1,103 @@
+import re
+
+import pytest
+import transformers
+
+from pdserve.errors import RequestError, StartupError
+from pdserve.grammars.frontend import formats
+from pdserve.parsers.deltas import OutputOptions, ToolSpec
+from pdserve.parsers.model_formats import HARMONY, TOOL_CALL_FORMATS
+from pdserve.parsers.output_format import OutputFormat, check_parser_flags
+from pdserve.parsers.prompt_end import PromptEnd
+from tests.support import markers
+from tests.support.parsers import read
+
+TOOLS = (ToolSpec("get", None, False),)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (("deepseekv32", "auto"), "--tool-call-parser deepseekv32 .* deepseekv31, gpt-oss, hermes"),
+        (("auto", "hunyuan"), "--reasoning-parser hunyuan .* deepseek-r1"),
+        (("hermes", "gpt-oss"), "one format for both"),
+    ],
+)
+def test_a_parser_that_we_lack_is_refused_with_the_known_names(names, message):
+    with pytest.raises(StartupError, match=message):
+        check_parser_flags(*names)
+
+
+@pytest.mark.parametrize("name", [*TOOL_CALL_FORMATS, HARMONY])
+def test_the_format_is_found_in_the_template_and_reads_the_calls_that_it_renders(name, tmp_path):
+    markers.save_tokenizer(tmp_path, name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    style = OutputFormat("auto", "auto", tokenizer.chat_template)
+    assert style.tool_format == name
+    assert style.arguments_as_text == name.startswith("deepseek")
+    plan = style.plan(PromptEnd(""), OutputOptions(TOOLS, "auto"))
+    assert set(plan.markers) <= {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    call = {"function": {"name": "get", "arguments": '{"a": 1}' if style.arguments_as_text else {"a": 1}}}
+    turn = tokenizer.apply_chat_template([{"role": "assistant", "tool_calls": [call]}], tokenize=False)
+    text = turn.removeprefix("<role>assistant\n").removesuffix("<end>")
+    assert read(plan, text).calls == [("get", '{"a": 1}')]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        None,
+        "{{ messages }}",
+        "{{ tools }}<tool_call><function=f>",
+        "{{ tools }}<tool_call>f<arg_key>",
+        markers.template("deepseekv31").replace("tools", "nothing"),
+    ],
+)
+def test_without_a_format_calls_can_be_forced_but_not_offered(template):
+    style = OutputFormat("auto", "auto", template)
+    with pytest.raises(RequestError, match="--tool-call-parser"):
+        style.plan(PromptEnd(""), OutputOptions(TOOLS, "auto"))
+    forced = style.plan(PromptEnd(""), OutputOptions(TOOLS, "required"))
+    assert read(forced, '[{"name": "get", "arguments": {}}]').calls == [("get", "{}")]
+
+
+@pytest.mark.parametrize(
+    ("tools", "message"),
+    [
+        ((), "at least one tool"),
+        (TOOLS * 2, "same name"),
+        ((ToolSpec("a b", None, False),), "cannot name a tool"),
+        ((ToolSpec("", None, False),), "cannot name a tool"),
+        ((ToolSpec("get", {"type": "array"}, False),), '"type": "object"'),
+    ],
+)
+def test_tools_that_cannot_be_called_are_refused(tools, message):
+    with pytest.raises(RequestError, match=message):
+        OutputFormat("hermes", "auto", None).plan(PromptEnd(""), OutputOptions(tools, "required"))
+
+
+def test_a_plain_request_gets_no_grammar_and_an_answer_gets_only_its_own():
+    answer = formats.json_object()
+    assert OutputFormat("hermes", "qwen3", None).plan(PromptEnd(""), OutputOptions(TOOLS, "none")).grammar_spec is None
+    assert (
+        OutputFormat("hermes", "auto", None).plan(PromptEnd(""), OutputOptions(response_format=answer)).grammar_spec
+        == answer
+    )
+    assert (
+        OutputFormat("hermes", "qwen3", None)
+        .plan(PromptEnd("<think></think>"), OutputOptions(response_format=answer))
+        .grammar_spec
+        == answer
+    )
+
+
+def test_either_flag_turns_on_both_sides_of_gpt_oss():
+    for style in OutputFormat("gpt-oss", "auto", None), OutputFormat("auto", "gpt-oss", None):
+        assert (style.tool_format, style.reasoning_format) == ("gpt-oss", "gpt-oss")
+
+
+def test_call_ids_repeat_on_another_worker_and_suit_mistrals_templates():
+    places = [(1, 0, 0), (1, 0, 1), (1, 1, 0), (2, 0, 0)]
+    ids = [OutputFormat("mistral", "auto", None).tool_call_id(*place) for place in places]
+    assert ids == [OutputFormat("mistral", "auto", None).tool_call_id(*place) for place in places]
+    assert len(set(ids)) == len(places) and all(re.fullmatch("[A-Za-z0-9]{9}", one) for one in ids)

@@ -1,0 +1,95 @@
+"""Whole models on the Triton kernels, with padded static batches and overlapped steps."""
+
+import pytest
+import torch
+
+from pdserve.ipc.request import EngineRequest
+from pdserve.sampling.params import SamplingParams
+from tests.support import capturing
+from tests.support.engine import generate, load
+from tests.support.families import CASES
+from tests.support.gpu import DEVICE, ON_GPU, TRITON
+from tests.support.models import Oracle, prompt, save_tiny
+from tests.support.needs import cases
+
+KINDS = ["llama", "gemma3_text with caps", "gpt_oss", "granitemoehybrid", "qwen3_next", "deepseek_v32"]
+OTHERS = ["gpt2", "qwen3", "mixtral", "falcon_h1", "nemotron_h", "deepseek_v3", "glm_moe_dsa"]
+SMALL = {"page_size": 4, "max_running_requests": 4, "chunked_prefill_size": 16}
+
+
+@pytest.fixture(autouse=True)
+def captures(monkeypatch):
+    if not ON_GPU:
+        capturing.install(monkeypatch)
+
+
+def saved(folder, case):
+    family, changes = CASES[case]
+    return save_tiny(folder, family, **changes)
+
+
+@pytest.mark.parametrize("case", cases("llama", rest=KINDS[1:] + OTHERS))
+def test_each_family_equals_transformers(tmp_path, case):
+    engine, oracle = load(saved(tmp_path, case), dtype="float32", **TRITON, **SMALL), Oracle(tmp_path)
+    prompts = [prompt(length) for length in (1, 6, 21)]
+    for ids, tokens in zip(prompts, generate(engine, prompts, 40 if ON_GPU else 4), strict=True):
+        oracle.assert_greedy(ids, [token.id for token in tokens], [token.logprob for token in tokens])
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("types", [("bfloat16", "auto"), ("float16", "fp8")], ids=" ".join)
+@pytest.mark.parametrize("case", KINDS)
+def test_narrow_types_stay_near_transformers(tmp_path, case, types):
+    engine = load(saved(tmp_path, case), dtype=types[0], kv_cache_dtype=types[1], **TRITON, **SMALL)
+    ids, oracle = prompt(21), Oracle(tmp_path)
+    (tokens,) = generate(engine, [ids], 30 if ON_GPU else 5)
+    expected = oracle.logprobs(ids, [token.id for token in tokens])
+    errors = sorted(abs(token.logprob - row[token.id]) for token, row in zip(tokens, expected, strict=True))
+    assert errors[len(errors) // 2] < (0.4 if "fp8" in types else 0.15)  # some rows choose other experts or keys
+
+
+def test_graphs_and_overlap_change_no_token(tmp_path):
+    """Batches of three are padded, requests stop with a step in flight, and penalties count a token still unread."""
+    save_tiny(tmp_path, "llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    settings = [
+        SamplingParams(7, temperature=1, top_k=3, presence_penalty=2, repetition_penalty=1.5),
+        SamplingParams(7, temperature=1, logit_bias=((5, 6.0),), frequency_penalty=-1),
+        SamplingParams(9, temperature=1, logit_bias=((5, 9.0),), stop_token_ids=(5,), min_new_tokens=3),
+        SamplingParams(3, temperature=1, num_choices=2),
+    ]
+
+    def outputs(**switches):
+        engine = load(tmp_path, dtype="float32", **TRITON, **SMALL, **switches)
+        assert (engine.core.scheduler.max_steps_in_flight, engine.runner.cuda_graphs is None) == (
+            (1, True) if switches else (2, False)
+        )
+        for index, params in enumerate(settings):
+            engine.core.handle_command(EngineRequest(index, prompt(3 + index), params, 1), 0.0)
+        results = [output for step in iter(engine.step, None) for output in step]
+        assert not any(stock.num_held for stock in engine.core.ledger.values())
+        return [
+            (o.request, o.choice, o.token.id, o.finish) for o in sorted(results, key=lambda o: (o.request, o.choice))
+        ]
+
+    plain = outputs(disable_cuda_graph=True, disable_overlap_schedule=True)
+    assert (2, 0, 5, "stop") in plain
+    assert outputs() == plain
+
+
+def test_many_choices_are_drawn_in_the_memory_of_one_batch(tiny, monkeypatch):
+    roomy, narrow, rows = load(tiny), load(tiny, max_running_requests=2), []
+    kernels, prompts = narrow.model.decoder.kernels, [prompt(5), prompt(6)]
+    monkeypatch.setattr(kernels, "sample", lambda x, *rest, draw=kernels.sample: rows.append(len(x)) or draw(x, *rest))
+    assert generate(narrow, prompts, 2, choices=5, temperature=1) == generate(
+        roomy, prompts, 2, choices=5, temperature=1
+    )
+    assert max(rows) == 2
+
+
+def test_a_replay_sees_new_tensor_values_but_not_new_host_values():
+    x, factor, graph = torch.ones(2, device=DEVICE), 2, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, None, capture_error_mode="thread_local"):
+        y = x * factor + 1
+    x[:], factor = 5, 3
+    graph.replay()
+    assert y.tolist() == [11, 11]

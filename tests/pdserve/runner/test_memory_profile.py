@@ -1,0 +1,74 @@
+"""The size of a pool on a GPU, and callbacks that follow its work, with a stand-in for torch's view of one."""
+
+import dataclasses
+import queue
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pdserve.errors import StartupError
+from pdserve.runner.device_events import DeviceCallbacks
+from pdserve.runner.memory_profile import SPARE_BYTES, pool_budget
+from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
+from tests.support.engine import load
+from tests.support.families import CASES
+from tests.support.models import VOCAB, save_tiny
+
+GB = 10**9
+TOTAL, WEIGHTS, STEP = 80 * GB, 16 * GB, GB
+SCORING = 2 * MAX_PROMPT_LOGPROB_ROWS * VOCAB * 4
+
+
+@pytest.fixture
+def budget(tmp_path, monkeypatch):
+    def measure(free, case="llama", **flags):
+        family, changes = CASES[case]
+        engine = load(save_tiny(tmp_path, family, **changes), attention_backend="reference", max_running_requests=3)
+        gpu = SimpleNamespace(
+            memory_allocated=lambda _: WEIGHTS,
+            max_memory_allocated=lambda _: WEIGHTS + STEP,
+            mem_get_info=lambda _: (free, TOTAL),
+            **dict.fromkeys(("empty_cache", "reset_peak_memory_stats", "synchronize"), lambda *_: None),
+        )
+        monkeypatch.setattr(torch, "get_device_module", lambda _: gpu)
+        return pool_budget(dataclasses.replace(engine.sizing.config, **flags), engine.model.decoder, "float16")
+
+    return measure
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gpt_oss", "qwen3_next", "deepseek_v32"])
+def test_the_pool_gets_what_the_largest_steps_leave(budget, case):
+    assert budget(63 * GB, case, context_length=70) == 63 * GB - 2 * STEP - SPARE_BYTES - SCORING - TOTAL // 50
+
+
+def test_a_fraction_covers_the_weights_and_gives_way_to_what_is_free(budget, caplog):
+    assert budget(63 * GB, mem_fraction_static=0.5) == 24 * GB
+    assert "asks for" not in caplog.text
+    assert budget(20 * GB, mem_fraction_static=0.5) == 18 * GB - SPARE_BYTES - SCORING
+    assert "asks for a pool of 24.0 GB, but 16.9 GB fit" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("free", "fraction", "cause"),
+    [(63 * GB, 0.1, "the weights take 16.0 GB, 0.20 of"), (3 * GB, None, "steps need 3.1 GB"), (GB, 0.9, "steps need")],
+)
+def test_no_room_for_a_pool_is_an_error_that_says_why(budget, free, fraction, cause):
+    with pytest.raises(StartupError, match=cause):
+        budget(free, mem_fraction_static=fraction)
+
+
+def test_callbacks_wait_for_the_device_and_their_caller_does_not(monkeypatch):
+    done, called = threading.Semaphore(0), queue.SimpleQueue()
+    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=done.acquire))
+    gpu = SimpleNamespace(set_device=lambda _: None, current_stream=lambda _: stream)
+    monkeypatch.setattr(torch, "get_device_module", lambda _: gpu)
+    timeline = DeviceCallbacks(torch.device("cuda", 0))
+    for layer in range(3):
+        timeline.when_done(lambda layer=layer: called.put(layer))
+    for layer in range(3):
+        with pytest.raises(queue.Empty):
+            called.get(timeout=0.05)
+        done.release()
+        assert called.get(timeout=10) == layer
