@@ -30,7 +30,6 @@ from pdserve.system import machine
 NAME = "model"
 START_SECONDS = 900
 SLOTS, CONTEXT = 16, 4096
-POOL = (f"--max-total-tokens={SLOTS * CONTEXT}", "--commit-pool")  # as the peers take theirs at the start
 LLAMAS = ("f16", "f16-flash", "f16-flash-unified", "bf16", "bf16-flash", "bf16-flash-unified")
 WORDS = PromptMaker.from_common_words()
 
@@ -63,10 +62,22 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return made
 
 
-def pdserve(model: Path, command: str, *words: str, cpus: str | None = None, pool: Sequence[str] = POOL) -> ServerSpec:
+def pdserve(model: Path, command: str, *words: str, cpus: str | None = None, pool: Sequence[str] = ()) -> ServerSpec:
+    """`pdserve COMMAND` with default flags, unless `words` or `pool` give others."""
     pinned = ["taskset", "--cpu-list", cpus] if cpus else []
-    start = [*pinned, sys.executable, "-m", "pdserve", command, f"--model={model}", f"--served-model-name={NAME}"]
-    start += [*pool, *["--strict-roles"] * (command == "up")]  # or after a pause, one worker might do it all
+    start = [
+        *pinned,
+        sys.executable,
+        "-m",
+        "pdserve",
+        command,
+        f"--model={model}",
+        f"--served-model-name={NAME}",
+        *pool,
+    ]
+    if command == "up":
+        # Servers are suspended between their turns. After that, the balancer might let one worker do both roles.
+        start.append("--strict-roles")
     ready = "/readiness" if command == "up" else "/health"
     return ServerSpec("pdserve", " ".join([command, *words]), [*start, *words], ready=ready)
 
@@ -101,12 +112,12 @@ def peers(arguments: argparse.Namespace, model: Path, *, with_vllm: bool = True)
 
 
 class BenchmarkedServer:
-    def __init__(self, contender: ServerSpec, process: psutil.Process, url: str) -> None:
-        self.contender, self.url, self._process = contender, url, process
+    def __init__(self, spec: ServerSpec, process: psutil.Process, url: str) -> None:
+        self.spec, self.url, self._process = spec, url, process
         self.target = BenchTarget(url, COMPLETIONS, NAME)
 
     def __str__(self) -> str:
-        return str(self.contender)
+        return str(self.spec)
 
     @property
     def family(self) -> list[psutil.Process]:
@@ -151,35 +162,35 @@ class BenchmarkedServer:
         deadline = time.monotonic() + START_SECONDS
         while time.monotonic() < deadline and self._process.status() != psutil.STATUS_ZOMBIE:
             with contextlib.suppress(OSError):
-                direct.open(self.url + self.contender.ready, timeout=5).close()
+                direct.open(self.url + self.spec.ready, timeout=5).close()
                 return
             time.sleep(0.2)
         raise RuntimeError(f"{self} does not answer")
 
 
 @contextlib.contextmanager
-def started(contenders: Sequence[ServerSpec]) -> Iterator[list[BenchmarkedServer]]:
+def started(specs: Sequence[ServerSpec]) -> Iterator[list[BenchmarkedServer]]:
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(_started(contender)) for contender in contenders]
+        yield [stack.enter_context(_started(spec)) for spec in specs]
 
 
 @contextlib.contextmanager
-def _started(contender: ServerSpec) -> Iterator[BenchmarkedServer]:
+def _started(spec: ServerSpec) -> Iterator[BenchmarkedServer]:
     port = free_port()
-    command, variables = [*contender.command, "--port", str(port)], os.environ | dict(contender.variables)
-    print(*(f"{name}={value}" for name, value in contender.variables), *command, file=sys.stderr)
+    command, variables = [*spec.command, "--port", str(port)], os.environ | dict(spec.variables)
+    print(*(f"{name}={value}" for name, value in spec.variables), *command, file=sys.stderr)
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=variables) as process,
     ):
-        server = BenchmarkedServer(contender, psutil.Process(process.pid), f"http://127.0.0.1:{port}")
+        server = BenchmarkedServer(spec, psutil.Process(process.pid), f"http://127.0.0.1:{port}")
         try:
             with server.turn():
                 pass
             yield server
         except RuntimeError:
             log.seek(0)
-            print(f"The end of the log of {contender}:\n{log.read()[-3000:]}", file=sys.stderr)
+            print(f"The end of the log of {spec}:\n{log.read()[-3000:]}", file=sys.stderr)
             raise
         finally:
             for member in server.family:

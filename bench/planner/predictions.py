@@ -35,6 +35,7 @@ from pdserve.system.terminal import format_number
 
 TOLERANCE, SWITCH_SECONDS, SWITCHES = 15, 1, 10
 COMPARED = {"goodput": "Goodput", "median_ttft_ms": "First token, ms", "median_tpot_ms": "Per token, ms"}
+POOL = ("--max-total-tokens=65536", "--commit-pool")  # the planner does not model the first use of a page
 
 
 class PredictedWorkload(NamedTuple):
@@ -79,7 +80,7 @@ def profiled(model: Path, half: int) -> HardwareProfile:
             2 * half,
             "--output-file",
             file.name,
-            *contenders.POOL,
+            *POOL,
         ]
         subprocess.run([sys.executable, "-m", "pdserve", *map(str, words)], check=True, stdout=sys.stderr)
         return load(Path(file.name))
@@ -103,7 +104,10 @@ def predicted(profile: HardwareProfile, items: list[BenchRequest], limits: Slo, 
 
 
 def predictions(model: Path, rounds: int) -> Iterator[Figure]:
-    layouts = {"disaggregated": contenders.pdserve(model, "up"), "colocated": contenders.pdserve(model, "serve")}
+    layouts = {
+        "disaggregated": contenders.pdserve(model, "up", pool=POOL),
+        "colocated": contenders.pdserve(model, "serve"),
+    }
     found: dict[tuple[str, str, str], list[tuple[float, float]]] = defaultdict(list)
     loads: dict[str, tuple[list[BenchRequest], Slo]] = {}
     with contenders.started(list(layouts.values())) as servers:
@@ -180,7 +184,7 @@ def main() -> None:
     if arguments.only != "switches":
         figures += predictions(model, arguments.rounds)
     if arguments.only != "predictions":
-        with contenders.started([contenders.pdserve(model, "up", "--decode=2")]) as (server,):
+        with contenders.started([contenders.pdserve(model, "up", "--decode=2", pool=POOL)]) as (server,):
             figures.append(switches(server))
     conclude(figures)
 

@@ -66,7 +66,7 @@ def next_rung(tried: Ladder, rate: float, rounds: int) -> int | None:
 
 def race(name: str, dataset: Dataset, servers: list[BenchmarkedServer], rounds: int, folder: Path) -> Figure:
     items = dataset.items()
-    limits, rate = unloaded([server for server in servers if server.contender.engine == "llama.cpp"], items)
+    limits, rate = unloaded([server for server in servers if server.spec.engine == "llama.cpp"], items)
     print(f"{name}: {limits}, around {rate:.2f} requests a second", file=sys.stderr)
     tried: dict[BenchmarkedServer, Ladder] = {server: defaultdict(list) for server in servers}
 
@@ -81,8 +81,8 @@ def race(name: str, dataset: Dataset, servers: list[BenchmarkedServer], rounds: 
 
     def upcoming(server: BenchmarkedServer) -> int | None:
         if not tried[server]:
-            return 0 if server.contender.engine == "llama.cpp" else HEAD_START
-        peers = [each for each in servers if each.contender.engine != "pdserve"]
+            return 0 if server.spec.engine == "llama.cpp" else HEAD_START
+        peers = [each for each in servers if each.spec.engine != "pdserve"]
         behind = server in peers and OUTCLASSED * highest(tried[server]) < max(highest(tried[each]) for each in peers)
         return next_rung(tried[server], rate, 1 if behind else rounds)
 
@@ -102,9 +102,9 @@ def race(name: str, dataset: Dataset, servers: list[BenchmarkedServer], rounds: 
         print(
             f"| {server} | {spread(goodputs)} | {runs[0].request_rate:.2f} | {f'{passed:.2f}' if passed else 'none'} |"
         )
-        best[server.contender.engine] = max(best[server.contender.engine], highest(own))
+        best[server.spec.engine] = max(best[server.spec.engine], highest(own))
         made = {"created": datetime.now(UTC).isoformat(timespec="seconds"), "pdserve": __version__}
-        settings = vars(dataset) | {"server": server.contender.command}
+        settings = vars(dataset) | {"server": server.spec.command}
         reports.append(BenchReport(label=str(server), settings=settings, limits=limits, runs=firsts, **made))  # type: ignore[arg-type]
         results.save(reports[-1], folder / f"{name}-{len(reports)}.json")
     plot.draw(reports, folder / f"{name}.png")

@@ -96,7 +96,7 @@ def main() -> None:
     engines["roofline", ""] = partial(at_roofline, roofline.RooflineMachine(threads), roofline.RooflineModel(model))
     targets = LARGE_TARGETS if arguments.large else TARGETS
     with contenders.started(field) as servers:
-        engines = {server.contender[:2]: partial(through_http, server) for server in servers} | engines
+        engines = {server.spec[:2]: partial(through_http, server) for server in servers} | engines
         speeds: Speeds = {name: defaultdict(list) for name in engines}
         for server in servers:
             through_http(server, Workload(prefill=128))
