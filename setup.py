@@ -1,6 +1,7 @@
 """Builds the CPU kernels, once for each instruction set, and the backends' copy loop. The rest is in pyproject.toml."""
 
 import copy
+import os
 import platform
 from pathlib import Path
 
@@ -9,16 +10,32 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("pdserve/kernels/cpu/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
-FORMS = {"portable": ["-DLANES=4"]}
+ISA_VARIANTS = {"portable": ["-DLANES=4"]}
 if platform.machine() == "x86_64":
-    FORMS["avx2"] = ["-DLANES=8", "-mavx2", "-mfma", "-mf16c"]
-    FORMS["avx512"] = ["-DLANES=16", "-mavx512f", "-mavx512bw", "-mfma", "-mf16c"]
-    FORMS["avx512bf16"] = [*FORMS["avx512"], "-mavx512bf16", "-DPAIRS"]
-    FORMS["amx"] = [*FORMS["avx512bf16"], "-mavx512dq", "-mprfchw", "-DMATRIX"]
+    ISA_VARIANTS["avx2"] = ["-DLANES=8", "-mavx2", "-mfma", "-mf16c"]
+    ISA_VARIANTS["avx512"] = ["-DLANES=16", "-mavx512f", "-mavx512bw", "-mfma", "-mf16c"]
+    ISA_VARIANTS["avx512bf16"] = [*ISA_VARIANTS["avx512"], "-mavx512bf16", "-DPAIRS"]
+    ISA_VARIANTS["amx"] = [*ISA_VARIANTS["avx512bf16"], "-mavx512dq", "-mprfchw", "-DMATRIX"]
+
+CPU_FEATURES = {"-mavx2": "avx2", "-mavx512bw": "avx512bw", "-mavx512bf16": "avx512_bf16", "-DMATRIX": "amx_bf16"}
+"""For the flag that sets each variant apart, the name of its instruction set in /proc/cpuinfo."""
+
+
+def runs_here(flags: list[str]) -> bool:
+    """Whether this processor has every instruction set that these compiler flags turn on."""
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    return all(CPU_FEATURES[flag] in features for flag in flags if flag in CPU_FEATURES)
+
+
+def variants_to_build() -> dict[str, list[str]]:
+    """All of them, or with PDSERVE_BUILD_KERNELS=host only those that this processor can run."""
+    if os.environ.get("PDSERVE_BUILD_KERNELS") != "host":
+        return ISA_VARIANTS
+    return {name: flags for name, flags in ISA_VARIANTS.items() if runs_here(flags)}
 
 
 class SideBySide(build_ext):
-    """The forms share a source file, so each needs its own folder for objects."""
+    """The variants share a source file, so each needs its own folder for objects."""
 
     def finalize_options(self) -> None:
         super().finalize_options()
@@ -31,6 +48,7 @@ class SideBySide(build_ext):
 
 
 def library(name: str, source: Path, flags: list[str]) -> Extension:
+    """A shared library that is loaded with ctypes, and so depends on no version of Python or torch."""
     return Extension(
         name,
         sources=[str(source)],
@@ -38,12 +56,15 @@ def library(name: str, source: Path, flags: list[str]) -> Extension:
         extra_compile_args=[*FLAGS, *flags, "-pthread"],
         extra_link_args=["-pthread"],
         py_limited_api=True,
-        optional=True,  # without a compiler, workers run the Python twins and say so
+        optional=True,  # without a compiler, workers run the reference kernels and say so
     )
 
 
 if __name__ == "__main__":
-    kernels = [library(f"pdserve.kernels.cpu._{name}", SOURCES / "kernels.cpp", flags) for name, flags in FORMS.items()]
+    kernels = [
+        library(f"pdserve.kernels.cpu._{name}", SOURCES / "kernels.cpp", flags)
+        for name, flags in variants_to_build().items()
+    ]
     setup(
         ext_modules=[*kernels, library("transfer_backends._copy", Path("transfer_backends/copy.cpp"), [])],
         cmdclass={"build_ext": SideBySide},

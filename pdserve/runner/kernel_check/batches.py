@@ -96,18 +96,18 @@ def make_step(sequences: Sequences, page_size: int, pool_pages: int, device: tor
         counts = [new for new, _ in real] + [1] * padding
         starts = list(accumulate(counts, initial=0))
         paging = {
-            "slots": slots + [-1] * padding,
-            "page_starts": list(accumulate(map(len, tables), initial=0))[:-1] + [0] * padding,
-            "pages": [page for table in tables for page in table],
+            "slot_mapping": slots + [-1] * padding,
+            "page_table_starts": list(accumulate(map(len, tables), initial=0))[:-1] + [0] * padding,
+            "page_table": [page for table in tables for page in table],
         }
         return {
-            "tokens": [0] * starts[-1],
+            "input_ids": [0] * starts[-1],
             "positions": positions + [0] * padding,
-            "starts": starts,
-            "lengths": [length for _, length in real] + [0] * padding,
-            "outputs": [start - 1 for start in starts[1:]],
-            "states": states + [-1] * padding,
-            "snapshots": snapshots + [-1] * padding,
+            "query_start_loc": starts,
+            "seq_lens": [length for _, length in real] + [0] * padding,
+            "logits_indices": [start - 1 for start in starts[1:]],
+            "state_pages": states + [-1] * padding,
+            "snapshot_pages": snapshots + [-1] * padding,
             "snapshot_rows": [max(1, count - 2) for count in counts],
             **paging,
             **{f"window_{name}": column for name, column in paging.items()},

@@ -4,12 +4,13 @@ import struct
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
 from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.check import first_disagreement
 from pdserve.kernels.cpu.kernels import CpuKernels
-from setup import FLAGS, FORMS, SOURCES
+from setup import FLAGS, ISA_VARIANTS, SOURCES
 from tests.support.needs import need
 
 
@@ -35,10 +36,11 @@ class Emulated(CpuKernels):
             assert results.readinto(tensor.view(torch.uint8).numpy()) == tensor.nbytes
 
 
+@pytest.mark.matrix
 def test_the_kernels_build_for_arm_and_match_their_twins_under_emulation(tmp_path):
     need(shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64"), "g++-aarch64-linux-gnu and qemu-user")
     source, program = Path(__file__).with_name("replay.cpp"), tmp_path / "replay"
-    flags = [*FLAGS, *FORMS["portable"], f"-I{SOURCES}", "-static", "-pthread"]
+    flags = [*FLAGS, *ISA_VARIANTS["portable"], f"-I{SOURCES}", "-static", "-pthread"]
     subprocess.run(["aarch64-linux-gnu-g++", *flags, source, "-o", program], check=True)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         assert first_disagreement(Emulated(program), dtype, dtype) is None

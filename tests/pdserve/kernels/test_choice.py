@@ -7,6 +7,11 @@ from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.kernels import CpuKernels
 
 TYPES = (torch.bfloat16, torch.float16)
+METHODS = {  # by the name that the start-up check reports
+    **{name: name for name in ("linear", "embed", "norm", "write_kv", "attention", "sample")},
+    "select": "select_rows",
+    "rotation": "rope_cos_sin",
+}
 
 
 def test_the_widest_tuned_kernels_are_the_default():
@@ -21,10 +26,10 @@ def test_without_the_library_the_twins_are_used_and_the_log_says_so(monkeypatch,
         choose_kernels("cpu", 1, *TYPES)
 
 
-@pytest.mark.parametrize("kernel", ["linear", "embed", "norm", "select", "rotation", "write_kv", "attention", "sample"])
+@pytest.mark.parametrize("kernel", METHODS)
 def test_a_kernel_that_computes_wrongly_is_caught_at_start_up(monkeypatch, caplog, kernel):
-    right = getattr(CpuKernels, kernel)
-    monkeypatch.setattr(CpuKernels, kernel, lambda *arguments: right(*arguments) * 1.02)
+    right = getattr(CpuKernels, METHODS[kernel])
+    monkeypatch.setattr(CpuKernels, METHODS[kernel], lambda *arguments: right(*arguments) * 1.02)
     assert choose_kernels("auto", 1, *TYPES).name == "reference"
     assert f"`{kernel}` disagrees" in caplog.text
 

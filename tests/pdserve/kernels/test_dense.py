@@ -66,12 +66,14 @@ def batch_of(spans, tables, page_size):
 def only_windows(pool, spans, tables, window):
     """Makes NaN of every token before the windows, and gives a batch without their pages."""
     page_size, firsts = pool.shape[3], [max(0, start - window + 1) for start, _ in spans]
-    slots = batch_of([(0, first) for first in firsts], tables, page_size).slots
+    slots = batch_of([(0, first) for first in firsts], tables, page_size).slot_mapping
     pool[slots // page_size, :, :, slots % page_size] = torch.nan
     kept = [table[first // page_size :] for table, first in zip(tables, firsts, strict=True)]
     ends = itertools.accumulate(map(len, kept))
     page_starts = ints(end - len(table) for end, table in zip(ends, tables, strict=True))
-    return batch_of(spans, tables, page_size)._replace(page_starts=page_starts, pages=ints(itertools.chain(*kept)))
+    return batch_of(spans, tables, page_size)._replace(
+        page_table_starts=page_starts, page_table=ints(itertools.chain(*kept))
+    )
 
 
 def dirty_pool(lengths, kv_heads, dim, page_size, dtype):
@@ -80,7 +82,7 @@ def dirty_pool(lengths, kv_heads, dim, page_size, dtype):
     order = iter(torch.randperm(sum(counts) + 2).tolist())
     tables = [list(itertools.islice(order, count)) for count in counts]
     pool = torch.full((sum(counts) + 2, kv_heads, 2, page_size, dim), torch.nan, dtype=dtype)
-    slots = batch_of([(0, length) for length in lengths], tables, page_size).slots
+    slots = batch_of([(0, length) for length in lengths], tables, page_size).slot_mapping
     pool[slots // page_size, :, :, slots % page_size] = torch.randn(len(slots), kv_heads, 2, dim).to(dtype)
     return pool, tables
 

@@ -99,7 +99,7 @@ def test_attention_matches_and_ignores_the_chunk_and_batch(
         for row, position in zip(selection, batch.positions.tolist(), strict=True):
             row[: position + 1] = torch.randperm(position + 1)[:top_k].sort().values
     out = kernels.mla.attention(q, pool, batch, turn, *ours, scale, selection)
-    expected = twin_of(kernels).latent.attention(q, pool, batch, turn, *theirs, scale, selection)
+    expected = twin_of(kernels).mla.attention(q, pool, batch, turn, *theirs, scale, selection)
     close(out, expected, chained(kernels, dtype))
     for rows, alone in pieces(runs, tables, page_size):
         part, chosen = turn._replace(cos_sin=rotation[rows]), selection[rows] if top_k else None

@@ -70,7 +70,7 @@ def test_mixtures_match_and_no_row_depends_on_the_others(
     x, residual = torch.randn(rows, hidden), torch.randn(rows, hidden) if extras else None
     routes = kernels.moe.select_experts(torch.randn(rows, 9), TopKConfig(top_k))
     out = kernels.moe.fused_moe(x, routes, *ours, held.start, residual)
-    close(out, twin_of(kernels).experts.fused_moe(x, routes, *theirs, held.start, residual), chained(kernels, dtype))
+    close(out, twin_of(kernels).moe.fused_moe(x, routes, *theirs, held.start, residual), chained(kernels, dtype))
     for last in (slice(-count, None) for count in (1, 3, 11)):
         alone = kernels.moe.fused_moe(x[last], routes[last], *ours, held.start, residual[last] if extras else None)
         assert torch.equal(alone, out[last])

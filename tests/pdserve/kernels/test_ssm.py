@@ -44,9 +44,9 @@ def batch_of(runs):
     """States are in the odd pages, backwards, and each snapshot goes to the page before."""
     states = range(2 * len(runs) - 1, 0, -2)
     columns = {
-        "starts": itertools.accumulate((rows for rows, _ in runs), initial=0),
-        "states": states,
-        "snapshots": (page - 1 if taken else -1 for page, (_, taken) in zip(states, runs, strict=True)),
+        "query_start_loc": itertools.accumulate((rows for rows, _ in runs), initial=0),
+        "state_pages": states,
+        "snapshot_pages": (page - 1 if taken else -1 for page, (_, taken) in zip(states, runs, strict=True)),
         "snapshot_rows": (taken or 1 for _, taken in runs),
     }
     return ForwardBatch(
@@ -154,7 +154,7 @@ def test_no_bit_of_a_scan_depends_on_other_sequences_threads_or_snapshots(form, 
     (out, pages), batch = scan.on(kernels.ssm), scan.batch
     for index, (rows, _) in enumerate(EDGES):
         own, page = slice(*batch.query_start_loc[index : index + 2]), batch.state_pages[index : index + 1]
-        scan.batch = batch_of([(rows, 0)])._replace(states=page)
+        scan.batch = batch_of([(rows, 0)])._replace(state_pages=page)
         alone, kept = scan.on(single, own)
         assert torch.equal(alone, out[own])
         assert torch.equal(kept[page], pages[page])
@@ -205,9 +205,18 @@ def test_gated_norms_match_whole_and_in_the_halves_of_groups(kernels, rows, grou
         close(torch.cat([each.gated_norm(*rank, squares, index // 2) for index, rank in enumerate(ranks)], 1), expected)
 
 
-@pytest.mark.parametrize("kernel", ["convolve", "mamba", "delta", "squares", "gate"])
+METHODS = {  # by the name that the start-up check reports
+    "convolve": "causal_conv1d",
+    "mamba": "mamba",
+    "delta": "gated_delta",
+    "squares": "sum_squares",
+    "gate": "gated_norm",
+}
+
+
+@pytest.mark.parametrize("kernel", METHODS)
 def test_a_kernel_that_computes_wrongly_is_caught_at_start_up(monkeypatch, kernel):
-    right = getattr(CpuSSM, kernel)
-    monkeypatch.setattr(CpuSSM, kernel, lambda *arguments: right(*arguments) * 1.02)
+    right = getattr(CpuSSM, METHODS[kernel])
+    monkeypatch.setattr(CpuSSM, METHODS[kernel], lambda *arguments: right(*arguments) * 1.02)
     with pytest.raises(StartupError, match=f"`{kernel}` disagrees"):
         choose_kernels("cpu", 1, torch.bfloat16, torch.float16)

@@ -45,14 +45,14 @@ def mirror():
         server.shutdown()
 
 
-def fetch(mirror, cache, function="locate", **variables):
+def fetch(mirror, cache, function="locate_model", **variables):
     variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HOME": str(cache), "no_proxy": "*"}
-    code = f"from pdserve.models import files; print(files.{function}('someone/model'))"
+    code = f"from pdserve.models.loading import files; print(files.{function}('someone/model'))"
     return subprocess.run([sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
-    ("function", "wanted"), [("locate", "model.safetensors"), ("locate_tokenizer", "tokenizer.json")]
+    ("function", "wanted"), [("locate_model", "model.safetensors"), ("locate_tokenizer", "tokenizer.json")]
 )
 def test_files_come_from_the_commit_that_is_served_and_then_from_the_cache(mirror, tmp_path, function, wanted):
     online = fetch(mirror, tmp_path, function)

@@ -16,7 +16,7 @@ def test_a_sum_is_taken_in_the_order_of_the_members_whatever_its_size(size):
     groups = [place.tp_group for place in places(tp=size)]
     for rows in (0, 1, 5, ONE_TRIP_BYTES // 100 + 1):
         terms = torch.randn(size, rows, 25)
-        for total in each(lambda group, terms=terms: group.sum(kernels, terms[group.rank].clone()), groups):
+        for total in each(lambda group, terms=terms: group.all_reduce(kernels, terms[group.rank].clone()), groups):
             assert torch.equal(total, sum(terms))
 
 

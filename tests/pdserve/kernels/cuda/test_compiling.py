@@ -42,7 +42,7 @@ def test_every_kernel_compiles_and_no_step_touches_a_host_tensor(tmp_path, capab
 def test_each_model_compiles_in_each_type(tmp_path, model):
     pairs = zip((USUAL, FP8, HALF), (89, 90, 80), strict=True)
     for process in [compiling(tmp_path, {model: types}, capability) for types, capability in pairs]:
-        assert "sample._draw" in process.communicate()[0].split()
+        assert "sampling._sample" in process.communicate()[0].split()
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_attention_matches_and_reads_nothing_that_it_should_not(shapes):
 
 def test_a_padding_sequence_attends_to_nothing():
     pool = torch.full((1, 1, 2, 4, 16), torch.nan)
-    batch = batch_of([(0, 1), (0, 1)], [[0], [0]], 4)._replace(lengths=ints([0, 0]))
+    batch = batch_of([(0, 1), (0, 1)], [[0], [0]], 4)._replace(seq_lens=ints([0, 0]))
     arguments = torch.ones(2, 32), pool, batch, 1.0, 3, torch.ones(2)
     assert not kernels_for(F32).attention(*copy_to_device(arguments)).any()
 

@@ -64,11 +64,19 @@ def batch_of(sequences, page_size, window=None, room=PAGES):
         positions += range(length - new, length) if length else [0]
     starts = [0, *itertools.accumulate(new for new, _ in sequences)]
     tables = page_starts, pages + [0] * (room - len(pages))
-    vectors = dict.fromkeys(ForwardBatch._fields, ()) | {"tokens": positions, "positions": positions, "starts": starts}
+    vectors = dict.fromkeys(ForwardBatch._fields, ()) | {
+        "input_ids": positions,
+        "positions": positions,
+        "query_start_loc": starts,
+    }
     vectors |= dict(
-        zip(("window_page_starts", "window_pages") if window else ("page_starts", "pages"), tables, strict=True)
+        zip(
+            ("window_page_table_starts", "window_page_table") if window else ("page_table_starts", "page_table"),
+            tables,
+            strict=True,
+        )
     )
-    vectors["lengths"] = [length for _, length in sequences]
+    vectors["seq_lens"] = [length for _, length in sequences]
     return ForwardBatch(**{name: torch.tensor(values, dtype=torch.int32) for name, values in vectors.items()})
 
 
@@ -85,11 +93,11 @@ class Step:
             tokens = torch.arange(max(0, length - new - window + 1) // page_size * page_size if window else 0, length)
             pages = self.batch.page_table[start + tokens // page_size]
             pool[pages, :, :, tokens % page_size] = torch.randn(len(tokens), heads, sides, dim).half()
-        self.pool, self.q = pool.to(dtype), torch.randn(len(self.host.tokens), width).half()
+        self.pool, self.q = pool.to(dtype), torch.randn(len(self.host.input_ids), width).half()
         self.inputs = copy_to_device(self.q), copy_to_device(self.pool), copy_to_device(self.batch)
 
     def plan(self, kernels, graph=False):
-        kernels.plan(self.host, int(self.host.lengths.max()), graph)
+        kernels.plan(self.host, int(self.host.seq_lens.max()), graph)
 
     def check(self, got):
         """Padding may give anything that is finite."""

@@ -40,8 +40,14 @@ def rotation(rows, turned):
 
 def with_padding(batch):
     """As for a graph: one more sequence, which is empty, and pages that nobody may look at."""
-    more = {"tokens": [0], "positions": [0], "slots": [-1], "starts": [len(batch.input_ids) + 1], "lengths": [0]}
-    more |= {"page_starts": [len(batch.page_table)], "pages": [2**30] * 50}
+    more = {
+        "input_ids": [0],
+        "positions": [0],
+        "slot_mapping": [-1],
+        "query_start_loc": [len(batch.input_ids) + 1],
+        "seq_lens": [0],
+    }
+    more |= {"page_table_starts": [len(batch.page_table)], "page_table": [2**30] * 50}
     return batch._replace(**{name: torch.cat([getattr(batch, name), ints(tail)]) for name, tail in more.items()})
 
 

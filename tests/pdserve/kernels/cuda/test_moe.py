@@ -17,7 +17,7 @@ TARGET = GpuTarget.from_device(torch.device(DEVICE))
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 exact = TritonMoE(TARGET, torch.float32)
 
-DEEPSEEK = {"top_k": 8, "scale": 2.5, "sigmoid": True, "groups": 8, "top_groups": 4}
+DEEPSEEK = {"top_k": 8, "scale": 2.5, "sigmoid": True, "num_groups": 8, "topk_groups": 4}
 ROUTINGS = {
     "odd": (6, TopKConfig(3, renormalize=False)),
     "odd groups": (

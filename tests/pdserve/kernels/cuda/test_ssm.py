@@ -16,7 +16,7 @@ from tests.support.to_device import copy_to_device
 
 twin, target = ReferenceSSM(), GpuTarget.from_device(torch.device(DEVICE))
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter")
-both = pytest.mark.parametrize("kind", ["mamba", "delta"])
+both = pytest.mark.parametrize("kind", ["mamba", "gated_delta"])
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 TOLERANCE = {F32: 2e-5, F16: 3e-3, BF16: 2e-2}
 
@@ -52,10 +52,10 @@ def agree(kind, dtype, arguments, target=target):
     )
     assert out.dtype is dtype
     close(out, expected, dtype)
-    if kind == "convolve":
+    if kind == "causal_conv1d":
         torch.testing.assert_close(pages.cpu(), kept, atol=0, rtol=0, equal_nan=True)
     else:
-        close(pages, kept, F32 if len(out) == len(arguments[-1].states) else dtype)
+        close(pages, kept, F32 if len(out) == len(arguments[-1].state_pages) else dtype)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def recurrence(kind, runs, dtype=F32, heads=Heads(), limits=(0.0, torch.inf)):
     torch.manual_seed(0)
     rows = sum(rows for rows, _ in runs)
     values, keys = torch.randn(rows, heads.count * heads.value), torch.randn(rows, 2 * heads.groups * heads.key)
-    steps = 2 * torch.randn(rows, heads.count * (2 if kind == "delta" else 1))
+    steps = 2 * torch.randn(rows, heads.count * (2 if kind == "gated_delta" else 1))
     decay = Decay(torch.logspace(-3, 1, heads.count), torch.randn(heads.count), limits)
     skip = [torch.randn(heads.count)] if kind == "mamba" else []
     pages = dirty_pages(runs, heads.count, 1, heads.key * heads.value)
@@ -86,11 +86,11 @@ def convolution(runs, dtype=F32, heads=3, sides=2, dim=25, taps=4, bias=True):
 
 
 def inputs(kind, runs):
-    return convolution(runs) if kind == "convolve" else recurrence(kind, runs)
+    return convolution(runs) if kind == "causal_conv1d" else recurrence(kind, runs)
 
 
 @pytest.mark.parametrize("runs", [MIXED, DECODING, [(1, 1)], [(3, 2)], []], ids=str)
-@pytest.mark.parametrize("kind", ["convolve", "mamba", "delta"])
+@pytest.mark.parametrize("kind", ["causal_conv1d", "mamba", "gated_delta"])
 def test_kernels_match_and_touch_only_their_pages(kind, runs):
     agree(kind, F32, inputs(kind, runs))
 
@@ -120,22 +120,22 @@ def test_a_decay_to_nothing_loses_none_of_the_weak_ones_after_it(kind):
 
 @pytest.mark.parametrize("power", [-30, 20])
 def test_the_delta_net_takes_bfloat16_values_beyond_the_range_of_float16(power):
-    values, *_, pages, _ = arguments = recurrence("delta", [(70, 3)], BF16, Heads(3, 1, 11, 37))
+    values, *_, pages, _ = arguments = recurrence("gated_delta", [(70, 3)], BF16, Heads(3, 1, 11, 37))
     values *= 2.0**power
     pages *= 2.0**power
-    (out, _), (expected, _) = ours("delta", BF16, *arguments), theirs("delta", *arguments)
+    (out, _), (expected, _) = ours("gated_delta", BF16, *arguments), theirs("gated_delta", *arguments)
     close(out.flatten() / 2.0**power, expected.flatten() / 2.0**power, BF16)
 
 
 def test_the_delta_net_stays_accurate_where_keys_repeat_and_nothing_decays():
-    _, keys, steps, *_ = arguments = recurrence("delta", [(64, 0)], BF16, Heads(3, 1, 11, 37))
+    _, keys, steps, *_ = arguments = recurrence("gated_delta", [(64, 0)], BF16, Heads(3, 1, 11, 37))
     keys[:] = keys[0] + keys / 8
     steps[:, :3], steps[:, 3:] = -20, 6
-    (out, _), (expected, _) = ours("delta", BF16, *arguments), theirs("delta", *arguments)
+    (out, _), (expected, _) = ours("gated_delta", BF16, *arguments), theirs("gated_delta", *arguments)
     close(out.flatten(), expected.flatten(), BF16)
 
 
-@pytest.mark.parametrize("kind", ["convolve", "mamba", "delta"])
+@pytest.mark.parametrize("kind", ["causal_conv1d", "mamba", "gated_delta"])
 def test_padding_writes_no_page_and_gives_finite_rows(kind):
     *given, pages, batch = (copy_to_device(value) for value in inputs(kind, DECODING))
     batch.state_pages[::2] = -1
@@ -148,7 +148,7 @@ def test_padding_writes_no_page_and_gives_finite_rows(kind):
 
 
 @on_gpu
-@pytest.mark.parametrize("kind", ["convolve", "mamba", "delta"])
+@pytest.mark.parametrize("kind", ["causal_conv1d", "mamba", "gated_delta"])
 def test_pages_beyond_two_billion_elements_are_reached(kind):
     *given, pages, batch = inputs(kind, MIXED)
     expected, (*_, kept, _) = theirs(kind, *given, pages, batch)
@@ -166,14 +166,14 @@ def test_pages_beyond_two_billion_elements_are_reached(kind):
 @pytest.mark.parametrize("runs", [[(2, 1), (33, 3), (1, 1)], DECODING], ids=str)
 @pytest.mark.parametrize(("taps", "dtype", "given"), [(2, BF16, F32), (5, F16, F16)])
 def test_convolutions_of_other_lengths_and_types_match(taps, dtype, given, runs):
-    agree("convolve", dtype, convolution(runs, given, heads=2, sides=1, dim=7, taps=taps, bias=False))
+    agree("causal_conv1d", dtype, convolution(runs, given, heads=2, sides=1, dim=7, taps=taps, bias=False))
 
 
 @on_gpu
 @pytest.mark.parametrize(("heads", "sides", "dim"), [(48, 1, 64), (16, 2, 128)])
 def test_convolutions_of_real_sizes_match(heads, sides, dim):
     for runs in (LONG, DECODING * 20):
-        agree("convolve", BF16, convolution(runs, BF16, heads, sides, dim))
+        agree("causal_conv1d", BF16, convolution(runs, BF16, heads, sides, dim))
 
 
 @on_gpu
@@ -183,7 +183,7 @@ def test_convolutions_of_real_sizes_match(heads, sides, dim):
         pytest.param("mamba", Heads(128, 1, 128, 64), id="granite"),
         pytest.param("mamba", Heads(128, 8, 128, 80), id="nemotron"),
         pytest.param("mamba", Heads(32, 2, 256, 128), id="falcon"),
-        pytest.param("delta", Heads(32, 16, 128, 128), id="qwen"),
+        pytest.param("gated_delta", Heads(32, 16, 128, 128), id="qwen"),
     ],
 )
 def test_scans_of_real_sizes_match(kind, heads):
@@ -205,9 +205,9 @@ def test_gated_norms_match(groups, width, before_gate, dtype):
     norm = GatedNorm(torch.randn(groups * width), 0.1, width, before_gate)
     for rows, each in itertools.product((0, 1, 50), (norm, None)):
         x, gate = (3 * torch.randn(2, rows, groups * width)).to(dtype)
-        out, _ = ours("gate", dtype, x, gate, each)
+        out, _ = ours("gated_norm", dtype, x, gate, each)
         assert out.dtype is dtype
-        close(out, theirs("gate", x, gate, each)[0], dtype)
+        close(out, theirs("gated_norm", x, gate, each)[0], dtype)
 
 
 @pytest.mark.parametrize("before_gate", [False, True])
@@ -219,6 +219,6 @@ def test_ranks_that_hold_halves_of_groups_give_the_whole_norm(before_gate):
         (own.contiguous(), gates.contiguous(), replace(norm, weight=weight))
         for own, gates, weight in zip(*(whole.split(19, -1) for whole in (x, gate, norm.weight)), strict=True)
     ]
-    squares = sum(ours("squares", F32, *rank, index // 2, 3)[0] for index, rank in enumerate(ranks))
-    out = torch.cat([ours("gate", F32, *rank, squares, index // 2)[0] for index, rank in enumerate(ranks)], 1)
+    squares = sum(ours("sum_squares", F32, *rank, index // 2, 3)[0] for index, rank in enumerate(ranks))
+    out = torch.cat([ours("gated_norm", F32, *rank, squares, index // 2)[0] for index, rank in enumerate(ranks)], 1)
     close(out, twin.gated_norm(x, gate, norm), F32)
