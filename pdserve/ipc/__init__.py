@@ -1,0 +1,6 @@
+"""The messages between a worker's HTTP process and its engine process. Nothing here imports torch.
+
+- `request.py`: a request as the engine sees it, and its outputs.
+- `messages.py`: all other commands and reports.
+- `framing.py`: how they cross the socket.
+"""

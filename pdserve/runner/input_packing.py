@@ -1,26 +1,35 @@
-"""A step's columns in one array, so that one copy takes them to the device."""
+"""Packs a batch's columns into one array, so that one copy takes them all to the device."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 
 import numpy as np
 import torch
 
 from pdserve.kernels.copies import upload
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch, HostBatch
+
+ALIGNMENT = 4  # entries, or 16 bytes. Triton would compile a kernel again for a column with another alignment.
+
+
+def aligned_offsets(lengths: Iterable[int]) -> list[int]:
+    """Where each column of these lengths starts in a packed array, and then the length of that array."""
+    return list(accumulate((length + -length % ALIGNMENT for length in lengths), initial=0))
 
 
 class PackedInputs:
-    def __init__(self, columns: list[list[int]]) -> None:
-        # Each starts at a multiple of 16 bytes, since Triton would compile again for other alignments.
-        starts = [0, *accumulate(len(column) + -len(column) % 4 for column in columns)]
-        self._places = [slice(start, start + len(column)) for start, column in zip(starts, columns, strict=False)]
-        self._numbers = np.zeros(starts[-1], np.int32)
-        for place, column in zip(self._places, columns, strict=True):
-            self._numbers[place] = column
-        self.batch = ForwardBatch(*(torch.from_numpy(self._numbers[place]) for place in self._places))
+    """A batch in one array on the host. `host_batch` has views of that array."""
 
-    def on(self, device: torch.device) -> ForwardBatch:
+    def __init__(self, columns: HostBatch) -> None:
+        *offsets, total = aligned_offsets(map(len, columns))
+        self._slices = [slice(offset, offset + len(column)) for offset, column in zip(offsets, columns, strict=True)]
+        self._packed = np.zeros(total, np.int32)
+        for where, column in zip(self._slices, columns, strict=True):
+            self._packed[where] = column
+        self.host_batch = ForwardBatch(*(torch.from_numpy(self._packed[where]) for where in self._slices))
+
+    def to_device(self, device: torch.device) -> ForwardBatch:
         if device.type == "cpu":
-            return self.batch
-        numbers = upload(torch.from_numpy(self._numbers), device)
-        return ForwardBatch(*(numbers[place] for place in self._places))
+            return self.host_batch
+        packed = upload(torch.from_numpy(self._packed), device)
+        return ForwardBatch(*(packed[where] for where in self._slices))

@@ -41,14 +41,14 @@ class ModelRunner:
             self._pool.copy_page(arena, source, target)
         columns = ForwardBatch(*work.batch)  # type: ignore[arg-type]
         if self.cuda_graphs is not None and layer_done is None and 0 < len(columns.input_ids) == len(columns.seq_lens):
-            self._batch = self._carry(self.cuda_graphs.load(work.batch), work.carried)
+            self._batch = self._carry(self.cuda_graphs.load(columns), work.carried)
             return self.cuda_graphs.replay(self._batch)[: len(columns.logits_indices)]
         if isinstance(self._forward, ReplayableForward):
             self._batch = self._carry(self._forward.load(work.batch), work.carried)
             return self._forward(self._batch, layer_done)
-        inputs = PackedInputs(work.batch)
-        self._kernels.plan(inputs.batch, max(columns.seq_lens, default=0), graph=False)
-        self._batch = self._carry(inputs.on(self._kernels.device), work.carried)
+        inputs = PackedInputs(columns)
+        self._kernels.plan(inputs.host_batch, max(columns.seq_lens, default=0), graph=False)
+        self._batch = self._carry(inputs.to_device(self._kernels.device), work.carried)
         return self._forward(self._batch, layer_done)
 
     def sample(self, work: StepInput, logits: Tensor) -> Callable[[], StepOutput]:

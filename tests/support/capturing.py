@@ -41,6 +41,6 @@ def install(monkeypatch):
             patch.setattr(InterpretedFunction, "run", record)
             yield
 
-    monkeypatch.setattr("pdserve.runner.cuda_graphs.CAPTURING", ("cpu",))
+    monkeypatch.setattr("pdserve.runner.cuda_graphs.CAPTURING_DEVICES", ("cpu",))
     for name, value in {"CUDAGraph": Graph, "graph": capture, "graph_pool_handle": object}.items():
         monkeypatch.setattr(torch.cuda, name, value)

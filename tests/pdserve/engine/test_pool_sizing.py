@@ -30,14 +30,14 @@ def sized(kept, free_bytes, **flags):
 def test_windows_leave_memory_for_a_long_context():
     kept = [(StateSpec("", 4, 2, 256, window=None if layer % 6 == 5 else 1024), layer) for layer in range(34)]
     usual, longer = sized(kept, 16 << 30), sized(kept, 16 << 30, max_total_tokens=400_000)
-    assert usual.longest > 100_000
+    assert usual.max_request_tokens > 100_000
     assert usual.layout.pages[CacheGroup.WINDOW] == longer.layout.pages[CacheGroup.WINDOW]
 
 
 def test_a_small_pool_of_tokens_does_not_leave_more_to_slots():
     kept = [(StateSpec("", 8, 2, 128), 0), (StateSpec("", 100, 1, 250_000, recurrent=True), 1)]
     usual, small = sized(kept, 32 << 30), sized(kept, 32 << 30, max_total_tokens=1024)
-    assert usual.layout.pages[CacheGroup.RECURRENT] == small.layout.pages[CacheGroup.RECURRENT] == small.running
+    assert usual.layout.pages[CacheGroup.RECURRENT] == small.layout.pages[CacheGroup.RECURRENT] == small.max_running
     with pytest.raises(StartupError, match="Lower --max-mamba-cache-size"):
         sized(kept, 32 << 30, max_mamba_cache_size=1000)
 

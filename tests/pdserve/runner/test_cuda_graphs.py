@@ -68,7 +68,7 @@ def test_graphs_and_overlap_change_no_token(tmp_path):
         results = [output for step in iter(engine.step, None) for output in step]
         assert not any(stock.num_held for stock in engine.core.ledger.values())
         return [
-            (o.request, o.choice, o.token.id, o.finish) for o in sorted(results, key=lambda o: (o.request, o.choice))
+            (o.request_id, o.choice, o.token.id, o.finish_reason) for o in sorted(results, key=lambda o: (o.request_id, o.choice))
         ]
 
     plain = outputs(disable_cuda_graph=True, disable_overlap_schedule=True)
