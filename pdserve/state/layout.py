@@ -1,4 +1,11 @@
-"""A model's state as a list of components, and where each byte of it lies in each rank's pool."""
+"""The layout of the KV cache: what a model's layers keep, and where each byte of it lies in each rank's pool.
+
+Each layer declares a `StateSpec`. The layers with the same spec make a `Component`, and components that a sequence
+keeps for the same tokens make a `CacheGroup`. Pools, the prefix cache, the transfer plan and checksums all follow from
+the list of components, and none of them knows a model family.
+
+The fields of `StateSpec`, `Component` and `StateLayout` are stored in the planner's profiles, so their names are fixed.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -11,22 +18,29 @@ import msgspec
 from pdserve.parallel.topology import MAX_RANKS
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
-SCALE_BYTES = 2  # after each int8 row
+SCALE_BYTES = 2  # after each row that is sent as int8
+SHARD_ALIGNMENT_BYTES = 64
 
-NUM_STAGING_BUFFERS, STAGING_BUFFER_BYTES = 32, 1 << 20
-"""Staging buffers, in which state is packed before it crosses. They follow the pages in a rank's region."""
+# State is packed in staging buffers before it is sent in another type. They follow the pages in a rank's pool.
+NUM_STAGING_BUFFERS = 32
+STAGING_BUFFER_BYTES = 1 << 20
 
 
 class CacheGroup(IntEnum):
-    """Components that a sequence keeps for the same tokens share their page numbers."""
+    """Components that a sequence keeps for the same tokens. They share page numbers, and so one page table."""
 
-    FULL = 0
-    WINDOW = 1
-    RECURRENT = 2  # a page of one token, which stands for all the tokens so far
+    FULL = 0  # full attention: every token
+    WINDOW = 1  # sliding-window attention: the latest tokens
+    RECURRENT = 2  # one page with room for one token, which stands for all the tokens so far
+
+    @property
+    def label(self) -> str:
+        """Its name in metrics and HTTP responses."""
+        return ("full", "window", "slot")[self]
 
 
 class StateSpec(msgspec.Struct, frozen=True):
-    """What one layer keeps. A page of it is (head, side, token, dimension).
+    """What one layer keeps in the KV cache. A page of it has the shape (head, side, token, dimension).
 
     Tensor-parallel ranks split it by head, and hold copies where they outnumber the heads.
     """
@@ -35,21 +49,25 @@ class StateSpec(msgspec.Struct, frozen=True):
     heads: int  # of the whole model
     sides: int  # 2 for keys and values
     dim: int
-    window: int | None = None
+    window: int | None = None  # in tokens, for sliding-window attention
     recurrent: bool = False
 
     @property
     def cache_group(self) -> CacheGroup:
-        return CacheGroup.RECURRENT if self.recurrent else CacheGroup.WINDOW if self.window else CacheGroup.FULL
+        if self.recurrent:
+            return CacheGroup.RECURRENT
+        return CacheGroup.WINDOW if self.window else CacheGroup.FULL
 
 
 class Component(msgspec.Struct, frozen=True):
+    """One kind of state, and the layers of the model that keep it."""
+
     state: StateSpec
     layers: tuple[int, ...]
 
 
 class Extent(msgspec.Struct, frozen=True, array_like=True):
-    """Tokens from `start` to `stop` in an arena, and the pages that they lie in."""
+    """A sequence's tokens from `start` to `stop` in one cache group, and the pages that they lie in."""
 
     cache_group: CacheGroup
     start: int
@@ -57,17 +75,20 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
     pages: list[int]
 
     def cut(self, start: int, stop: int, page_size: int) -> "Extent":
-        first = self.start // page_size
-        return Extent(
-            self.cache_group, start, stop, self.pages[start // page_size - first : pages_for(stop, page_size) - first]
-        )
+        """The part of it for the tokens from `start` to `stop`."""
+        first_page = self.start // page_size
+        pages = self.pages[start // page_size - first_page : pages_for(stop, page_size) - first_page]
+        return Extent(self.cache_group, start, stop, pages)
 
 
 class ComponentShard(NamedTuple):
-    """One rank's share of a component: (layer, page, head, side, token, dimension), from `offset` on."""
+    """One rank's part of a component: an array of shape (layer, page, head, side, token, dimension) in its pool.
 
-    offset: int
-    layers: range  # positions in the component's list
+    A *row* is the last axis: the numbers of one token, for one side of one head.
+    """
+
+    offset: int  # in bytes, from the start of the pool
+    layers: range  # indexes into the component's `layers`
     num_pages: int
     heads: range
     sides: int
@@ -85,7 +106,7 @@ class ComponentShard(NamedTuple):
 
     @property
     def page_bytes(self) -> int:
-        """One page in one layer."""
+        """The size of one page in one layer."""
         return self.rows_per_page * self.row_bytes
 
     @property
@@ -96,19 +117,20 @@ class ComponentShard(NamedTuple):
     def nbytes(self) -> int:
         return len(self.layers) * self.layer_bytes
 
-    def wire_row_bytes(self, wire: str) -> int:
-        return self.dim + SCALE_BYTES if wire == "int8" else self.dim * ITEM_BYTES[wire]
+    def wire_row_bytes(self, wire_dtype: str) -> int:
+        """The size of a row that is packed in this type for a transfer."""
+        return self.dim + SCALE_BYTES if wire_dtype == "int8" else self.dim * ITEM_BYTES[wire_dtype]
 
 
 class StateLayout(msgspec.Struct, frozen=True, dict=True):
-    """The pools of one replica. Its ranks count through each pipeline stage in turn."""
+    """The layout of the pools of one replica. Its ranks are numbered through each pipeline stage in turn."""
 
     components: tuple[Component, ...]
     dtype: str  # recurrent state is float32 whatever this is, since its rounding would add up
     page_size: int
-    pages: tuple[int, int, int]  # in each arena
+    pages: tuple[int, int, int]  # how many each cache group has
     tp_size: int = 1
-    stages: tuple[int, ...] = (0,)  # the first layer of each
+    stages: tuple[int, ...] = (0,)  # the first layer of each pipeline stage
 
     @property
     def num_ranks(self) -> int:
@@ -116,79 +138,107 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def cache_groups(self) -> list[CacheGroup]:
+        """Those that the model uses, in order."""
         return sorted({component.state.cache_group for component in self.components})
 
     @cached_property
     def window(self) -> int:
+        """The widest sliding window in tokens, or 0 if there is none."""
         return max((component.state.window or 0 for component in self.components), default=0)
 
     @cached_property
     def shards(self) -> list[list[ComponentShard]]:
-        """By rank, and then by component."""
-        return [list(self._blocks(rank)) for rank in range(self.num_ranks)]
+        """What each rank holds of each component: `shards[rank][component]`."""
+        return [self._shards_of(rank) for rank in range(self.num_ranks)]
 
     @property
     def is_valid(self) -> bool:
-        """For one that comes from a peer or a file."""
-        states = [component.state for component in self.components]
+        """Whether a pool can have this layout. One that comes from a peer or a file must be checked before use."""
+        specs = [component.state for component in self.components]
         return (
             self.page_size > 0
-            and min(self.pages[arena] for arena in self.cache_groups) > 0
+            and min(self.pages[cache_group] for cache_group in self.cache_groups) > 0
             and self.stages[:1] == (0,)
             and list(self.stages) == sorted(set(self.stages))
             and 0 < self.num_ranks <= MAX_RANKS
-            and all(min(state.heads, state.sides, state.dim, state.window or 1) > 0 for state in states)
-            and all(can_shard_heads(state.heads, self.tp_size) for state in states)
+            and all(min(spec.heads, spec.sides, spec.dim, spec.window or 1) > 0 for spec in specs)
+            and all(can_shard_heads(spec.heads, self.tp_size) for spec in specs)
             and all(component.layers for component in self.components)
-            and max(map(self.nbytes, range(self.num_ranks))) < 2**62
+            and max(self.nbytes(rank) for rank in range(self.num_ranks)) < 2**62
         )
 
     @property
     def bytes_per_token(self) -> int:
-        """Of paged state, with no copies."""
-        paged = ((c.state, len(c.layers)) for c in self.components if not c.state.recurrent)
-        return sum(layers * state.heads * state.sides * state.dim for state, layers in paged) * ITEM_BYTES[self.dtype]
+        """The KV cache of one token in the whole model, without recurrent state or copies of heads."""
+        num_items = 0
+        for component in self.components:
+            spec = component.state
+            if not spec.recurrent:
+                num_items += len(component.layers) * spec.heads * spec.sides * spec.dim
+        return num_items * ITEM_BYTES[self.dtype]
 
-    def tokens_per_page(self, arena: CacheGroup) -> int:
-        return 1 if arena is CacheGroup.RECURRENT else self.page_size
+    def tokens_per_page(self, cache_group: CacheGroup) -> int:
+        return 1 if cache_group is CacheGroup.RECURRENT else self.page_size
 
-    def first_needed_token(self, arena: CacheGroup, tokens: int) -> int:
-        """The oldest token whose state a sequence of this length still needs."""
-        return max(0, tokens - self.window) if arena is CacheGroup.WINDOW else 0
+    def first_needed_token(self, cache_group: CacheGroup, num_tokens: int) -> int:
+        """The position of the oldest token whose state a sequence of this length still needs."""
+        return max(0, num_tokens - self.window) if cache_group is CacheGroup.WINDOW else 0
 
     def nbytes(self, rank: int) -> int:
-        return max((block.offset + block.nbytes for block in self.shards[rank]), default=0)
+        """The size of a rank's pages, without its staging buffers."""
+        return max((shard.offset + shard.nbytes for shard in self.shards[rank]), default=0)
 
     def staging_buffer_offset(self, rank: int, buffer: int) -> int:
-        return (pages_for(self.nbytes(rank), STAGING_BUFFER_BYTES) + buffer) * STAGING_BUFFER_BYTES
+        """Where a staging buffer starts in a rank's pool, in bytes."""
+        return round_up(self.nbytes(rank), STAGING_BUFFER_BYTES) + buffer * STAGING_BUFFER_BYTES
 
-    def _blocks(self, rank: int) -> Iterable[ComponentShard]:
-        (stage, share), offset = divmod(rank, self.tp_size), 0
+    def _shards_of(self, rank: int) -> list[ComponentShard]:
+        """A rank's shards, one after the other in its pool: its stage's layers and its own heads of each component."""
+        stage, tp_rank = divmod(rank, self.tp_size)
+        shards = []
+        offset = 0
         for component in self.components:
-            state, edges = component.state, [bisect_left(component.layers, first) for first in self.stages]
-            layers = range(edges[stage], [*edges, len(component.layers)][stage + 1])
-            heads, dtype = heads_of_rank(state.heads, share, self.tp_size), "float32" if state.recurrent else self.dtype
-            pages, size = self.pages[state.cache_group], self.tokens_per_page(state.cache_group)
-            yield (block := ComponentShard(offset, layers, pages, heads, state.sides, size, state.dim, dtype))
-            offset += pages_for(block.nbytes, 64) * 64
+            spec = component.state
+            stage_edges = [bisect_left(component.layers, first_layer) for first_layer in self.stages]
+            stage_edges.append(len(component.layers))
+            shard = ComponentShard(
+                offset=offset,
+                layers=range(stage_edges[stage], stage_edges[stage + 1]),
+                num_pages=self.pages[spec.cache_group],
+                heads=heads_of_rank(spec.heads, tp_rank, self.tp_size),
+                sides=spec.sides,
+                page_size=self.tokens_per_page(spec.cache_group),
+                dim=spec.dim,
+                dtype="float32" if spec.recurrent else self.dtype,
+            )
+            shards.append(shard)
+            offset += round_up(shard.nbytes, SHARD_ALIGNMENT_BYTES)
+        return shards
 
 
-def components_of(kept: Iterable[tuple[StateSpec, int]]) -> tuple[Component, ...]:
-    """From each state and a layer that keeps it, in the order of the layers."""
-    layers: dict[StateSpec, dict[int, None]] = {}
-    for state, layer in kept:
-        layers.setdefault(state, {})[layer] = None
-    return tuple(Component(state, tuple(keepers)) for state, keepers in layers.items())
+def components_of(specs: Iterable[tuple[StateSpec, int]]) -> tuple[Component, ...]:
+    """Group pairs of a spec and a layer that keeps it, which come in the order of the layers, into components."""
+    layers_of: dict[StateSpec, dict[int, None]] = {}
+    for spec, layer in specs:
+        layers_of.setdefault(spec, {})[layer] = None
+    return tuple(Component(spec, tuple(layers)) for spec, layers in layers_of.items())
 
 
-def can_shard_heads(heads: int, ranks: int) -> bool:
-    return heads % ranks == 0 or ranks % heads == 0
+def can_shard_heads(num_heads: int, tp_size: int) -> bool:
+    """Whether every rank can get equally many heads, or every head equally many ranks."""
+    return num_heads % tp_size == 0 or tp_size % num_heads == 0
 
 
-def heads_of_rank(heads: int, rank: int, ranks: int) -> range:
-    first = rank * heads // ranks
-    return range(first, first + max(1, heads // ranks))
+def heads_of_rank(num_heads: int, tp_rank: int, tp_size: int) -> range:
+    """The heads that a tensor-parallel rank holds: at least one."""
+    first = tp_rank * num_heads // tp_size
+    return range(first, first + max(1, num_heads // tp_size))
 
 
-def pages_for(tokens: int, page_size: int) -> int:
-    return -(-tokens // page_size)
+def pages_for(num_tokens: int, page_size: int) -> int:
+    """The pages that hold this many tokens: a division that rounds up."""
+    return -(-num_tokens // page_size)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return pages_for(value, multiple) * multiple

@@ -20,4 +20,4 @@ def list_handovers(sender: Sender, receiver: Receiver, replica: int, now: float)
 
 
 def _pages(extents: Iterable[Extent]) -> dict[str, int]:
-    return {extent.cache_group.name.lower(): len(extent.pages) for extent in extents}
+    return {extent.cache_group.label: len(extent.pages) for extent in extents}
