@@ -5,11 +5,11 @@ from hypothesis import settings
 
 from pdserve.models.loading.files import locate_model
 from tests.support import gpu
-from tests.support.cluster import Servers
 
-gpu.choose_device()
+gpu.choose_device()  # before transformers can import Triton, and before the fork server takes the environment
 
-from tests.support import models  # noqa: E402 (transformers may import Triton)
+from tests.support import models  # noqa: E402
+from tests.support.cluster import Servers  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

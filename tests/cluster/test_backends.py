@@ -137,7 +137,7 @@ def test_a_later_turn_of_a_chat_sends_only_what_decode_lacks(rig, oracle):
 
 def test_nothing_listens_beyond_loopback(rig):
     bound = subprocess.check_output(["ss", "-Hltn"], text=True) if rig.backend == "mooncake" else ""
-    for member in (*rig.prefill.processes(), *rig.decode.family()):
+    for member in (*rig.prefill.processes(), *rig.decode.processes()):
         for listener in (one.laddr for one in member.net_connections() if one.status == psutil.CONN_LISTEN):
             assert listener.ip == "127.0.0.1" or f"%lo:{listener.port} " in bound
 

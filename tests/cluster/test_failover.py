@@ -168,7 +168,7 @@ def test_a_decode_worker_serves_alone_and_with_nobody_to_take_its_requests_finis
     assert fleet.lb.post("/generate", body("a")).headers["x-pdserve-fallback"] == "decode"
     with fleet.slow():
         futures = fleet.begin([partial(result, fleet.lb, *request) for request in [*MIXED, LONG]], fleet.second)
-        for process in fleet.second.family():  # as systemd does it
+        for process in fleet.second.processes():  # as systemd does it
             process.terminate()
         wait_for(lambda: fleet.second.get("/health").json()["status"] == "draining")
     assert ([future.result() for future in futures], fleet.second.process.wait(30)) == (undisturbed, 0)

@@ -163,11 +163,11 @@ def test_a_pair_on_two_hosts_works_and_says_over_what(servers, tiny, colocated, 
 
 def test_up_gives_each_worker_its_cores_and_leaves_nothing_on_ctrl_c(servers, tiny, colocated):
     up = servers.start("up", model=tiny).wait()
-    first, second = (set(worker.cpu_affinity()) for worker in up.family()[0].children())
+    first, second = (set(worker.cpu_affinity()) for worker in up.processes()[0].children())
     assert first.isdisjoint(second) or "must share" in up.log
-    assert len(up.family()) == 5
+    assert len(up.processes()) == 5
     up.generate(body("a"))
-    for worker in up.family()[0].children():
+    for worker in up.processes()[0].children():
         (engine,), own = worker.children(), set(worker.cpu_affinity())
         threads = sorted(engine.threads(), key=lambda thread: thread.id)
         assert os.sched_getaffinity(threads[0].id) == os.sched_getaffinity(0)  # it starts the links' threads

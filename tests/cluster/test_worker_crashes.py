@@ -61,7 +61,7 @@ def test_shared_memory_has_no_file_that_a_killed_worker_could_leave(cluster):
 
 
 def test_a_worker_whose_engine_dies_fails_its_requests_and_exits(cluster):
-    assert "engine process was killed by SIGKILL" in error_after(cluster, cluster.decode.family()[1].kill)
+    assert "engine process was killed by SIGKILL" in error_after(cluster, cluster.decode.processes()[1].kill)
     assert cluster.decode.process.wait(30) == 1
 
 
@@ -123,7 +123,7 @@ def test_requests_of_a_frozen_prefill_worker_go_to_the_other(cluster, servers, t
 @pytest.mark.parametrize("stages", cases(1, rest=[2]))
 def test_a_receiver_with_most_of_its_pool_in_quarantine_restarts_its_engine(cluster, servers, tiny, colocated, stages):
     decode = servers.start("decode", model=tiny, threads=1, pp_size=stages, max_total_tokens=LONG + 100).wait()
-    engine, request = decode.family()[1], in_room(body(prompt(LONG, 3)), cluster.prefill, 7)
+    engine, request = decode.processes()[1], in_room(body(prompt(LONG, 3)), cluster.prefill, 7)
     legs = [in_background(worker.post, "/generate", request) for worker in (cluster.prefill, decode)]
     wait_for(lambda: cluster.prefill.metric("pool_held_tokens") > 0)
     with cluster.prefill.frozen():
@@ -132,4 +132,4 @@ def test_a_receiver_with_most_of_its_pool_in_quarantine_restarts_its_engine(clus
     decode.wait().wait_idle()
     request = in_room(body(prompt(33)), cluster.prefill, 8)
     _, result = at_once(lambda worker: worker.generate(request), [cluster.prefill, decode])
-    assert (answer(result), len(decode.family())) == (answer(colocated.generate(request)), 1 + stages)
+    assert (answer(result), len(decode.processes())) == (answer(colocated.generate(request)), 1 + stages)

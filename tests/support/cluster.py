@@ -1,13 +1,11 @@
-"""Real pdserve processes on loopback."""
+"""Real pdserve processes on loopback, and the requests that tests send them."""
 
 import contextlib
 import itertools
 import json
-import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,19 +15,36 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-PDSERVE = [sys.executable, "-m", "pdserve"]
+from tests.support import fork_server
+
+PDSERVE = fork_server.PDSERVE
+PORT_BLOCKS = range(20000, 32500, 250)  # below the ports that the kernel hands out by itself
+
 http = httpx.Client(
     timeout=300, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0, max_connections=None)
 )
-_ports = itertools.count(20000 + os.getpid() % 100 * 100)  # below those that the kernel hands out by itself
 _rooms = itertools.count(10**9)
 
 
+def _claim_ports():
+    """A block of ports that no other test process uses. Holding a socket on its first port is the claim."""
+    claim = socket.socket()
+    for first in PORT_BLOCKS:
+        with contextlib.suppress(OSError):
+            claim.bind(("127.0.0.1", first))
+            return claim, range(first + 1, first + PORT_BLOCKS.step)
+    raise AssertionError(f"{len(PORT_BLOCKS)} other test processes hold all the ports")
+
+
+_claim, _own_ports = _claim_ports()
+_ports = itertools.cycle(_own_ports)
+
+
 def free_port():
-    for port in _ports:
+    for port in itertools.islice(_ports, len(_own_ports)):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
-    raise AssertionError
+    raise AssertionError(f"all the ports of {_own_ports} are in use")
 
 
 def wait_for(condition, seconds=60, pause=0.02):
@@ -73,7 +88,23 @@ def in_background(function, *arguments, **keywords):
     return future
 
 
+def run_pdserve(*words, env=None, timeout=300):
+    """Runs a command to its end, and captures its text. `env` adds to the environment."""
+    command = [*with_variables(**env or {}), *map(str, words)]
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = fork_server.popen(command, stdout=stdout, stderr=stderr)
+        try:
+            code = process.wait(timeout)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())
+
+
 class Server:
+    """A worker or a balancer. Keyword arguments are its flags, and `launcher` is what stands before its command."""
+
     def __init__(self, command, *words, launcher=PDSERVE, cwd=None, **flags):
         self.flags = {"port": free_port()} | ({"bootstrap_port": free_port()} if command == "prefill" else {}) | flags
         host = self.flags.get("host", "127.0.0.1")
@@ -87,7 +118,7 @@ class Server:
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen(self._command, stdout=self._log, stderr=self._log, cwd=self._cwd)
+        self.process = fork_server.popen(self._command, stdout=self._log, stderr=self._log, cwd=self._cwd)
 
     @property
     def log(self):
@@ -98,10 +129,11 @@ class Server:
             assert self.process.poll() is None, self.log
             return self.get(self._ready).status_code == 200
 
-        wait_for(ready, 180, 0.1)
+        wait_for(ready, 180, 0.05)
         return self
 
     def processes(self):
+        """The main process first. A worker's engine comes next."""
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
@@ -118,8 +150,11 @@ class Server:
                     member.resume()
 
     def kill(self, number=signal.SIGKILL):
-        """Signal the main process alone, and wait for all of its family to go."""
-        members = self.processes() if self.process.poll() is None else []
+        """Signal the main process alone, and wait for all of its descendants to go too."""
+        members = []
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                members = self.processes()
         self.process.send_signal(number)
         code = self.process.wait(30)
         wait_for(lambda: not any(map(_alive, members)), 10)
@@ -184,6 +219,8 @@ class Servers(contextlib.ExitStack):
 
 
 class Cluster:
+    """A prefill worker and a decode worker behind a balancer."""
+
     def __init__(self, servers, prefill, decode, *, ready=True):
         self.prefill, self.decode = prefill, decode
         key = {name: value for name, value in decode.flags.items() if name == "api_key"}
@@ -208,7 +245,7 @@ class Cluster:
 
 
 def with_variables(**variables):
-    """A launcher."""
+    """A launcher that adds these variables to the environment."""
     return ["env", *(f"{name}={value}" for name, value in variables.items()), *PDSERVE]
 
 
