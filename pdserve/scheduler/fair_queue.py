@@ -1,4 +1,4 @@
-"""A queue in which the requests of one HTTP body cannot keep those of other bodies from the head."""
+"""A priority queue in which one request group cannot keep the others from the head."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -11,17 +11,17 @@ from pdserve.ipc.request import EngineRequest
 Item = TypeVar("Item")
 
 NUM_FAIR_SHARES = 16
-"""While others wait, one body is entitled to one in this many of the turns of a queue, and of the places in a batch."""
+"""While others wait, a request group is entitled to one in this many of a queue's turns and of a batch's places."""
 
 
 @dataclass(eq=False, slots=True)
 class QueueLane(Generic[Item]):
-    """What one body has in the queue."""
+    """The items that one request group has in the queue, in order."""
 
     group_id: int
     priority: int
     items: OrderedDict[Item, None] = field(default_factory=OrderedDict)
-    last_turn: int = -NUM_FAIR_SHARES
+    last_turn: int = -NUM_FAIR_SHARES  # the queue's count of turns when this lane was last served
 
     @property
     def first(self) -> Item:
@@ -29,16 +29,16 @@ class QueueLane(Generic[Item]):
 
 
 class FairQueue(Generic[Item]):
-    """Ordered by priority and then by arrival, except that a body which has just had a turn lets others pass.
+    """Ordered by priority and then by arrival, except that a request group which has just had a turn lets others pass.
 
     An item can leave from anywhere at a constant cost.
     """
 
     def __init__(self) -> None:
         self._lane_of: dict[Item, QueueLane[Item]] = {}
-        self._lanes: dict[int, OrderedDict[int, QueueLane[Item]]] = {}  # by priority and body, oldest first
+        self._lanes: dict[int, OrderedDict[int, QueueLane[Item]]] = {}  # by priority and then by group, oldest first
         self._priorities: list[int] = []  # those in use, lowest first
-        self._turns = 0
+        self._num_turns = 0
 
     def __len__(self) -> int:
         return len(self._lane_of)
@@ -47,37 +47,44 @@ class FairQueue(Generic[Item]):
         return (item for lane in self.lanes() for item in lane.items)
 
     def lanes(self) -> Iterator[QueueLane[Item]]:
-        """In the order in which they are to be served. The queue must not change meanwhile."""
+        """The lanes in the order in which they are to be served. The queue must not change meanwhile."""
         for priority in reversed(self._priorities):
-            just_served = []
+            recently_served = []
             for lane in self._lanes[priority].values():
-                if self._turns - lane.last_turn >= NUM_FAIR_SHARES - 1:
+                if self._num_turns - lane.last_turn >= NUM_FAIR_SHARES - 1:
                     yield lane
                 else:
-                    just_served.append(lane)
-            yield from sorted(just_served, key=lambda lane: lane.last_turn)
+                    recently_served.append(lane)
+            yield from sorted(recently_served, key=lambda lane: lane.last_turn)
 
     def add(self, item: Item, request: EngineRequest, *, at_front: bool = False) -> None:
-        """`at_front` puts it before the others of its body. If there are none, it goes before all of its priority."""
+        """Queue an item with the priority and the group of its request.
+
+        `at_front` puts it before the others of its group. If there are none, it goes before all of its priority.
+        """
         if request.priority not in self._lanes:
             self._lanes[request.priority] = OrderedDict()
             insort(self._priorities, request.priority)
         lanes = self._lanes[request.priority]
-        if (lane := lanes.get(request.group_id)) is None:
-            lane = lanes[request.group_id] = QueueLane(request.group_id, request.priority)
+        lane = lanes.get(request.group_id)
+        if lane is None:
+            lane = QueueLane(request.group_id, request.priority)
+            lanes[request.group_id] = lane
             lanes.move_to_end(request.group_id, last=not at_front)
         lane.items[item] = None
         lane.items.move_to_end(item, last=not at_front)
         self._lane_of[item] = lane
 
     def serve(self, item: Item) -> None:
-        """Takes it out, as a turn of its body."""
-        self._turns += 1
-        self._lane_of[item].last_turn = self._turns
+        """Remove an item, and count that as a turn of its request group."""
+        self._num_turns += 1
+        self._lane_of[item].last_turn = self._num_turns
         self.discard(item)
 
     def discard(self, item: Item) -> None:
-        if (lane := self._lane_of.pop(item, None)) is None:
+        """Remove an item if it is in the queue, without counting a turn."""
+        lane = self._lane_of.pop(item, None)
+        if lane is None:
             return
         del lane.items[item]
         lanes = self._lanes[lane.priority]

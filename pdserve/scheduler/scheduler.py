@@ -1,465 +1,516 @@
-"""Continuous batching: admission, chunked prefill, the prefix cache and preemption."""
+"""Continuous batching: each step decodes every running sequence, and prefills up to one chunk of prompt tokens.
+
+A sequence is in one of three places:
+
+    add ──────▶ waiting ── admission ──▶ running ──▶ finish
+                   ▲                      │   ▲
+                   └───── preemption ─────┘   │ start_received
+    reserve ──▶ reserved ─────────────────────┘
+
+For each step the engine calls `schedule`, runs the model, and then calls `complete_step` and `append_tokens`.
+Steps complete in the order in which they were scheduled.
+"""
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import accumulate, islice, takewhile
+from collections.abc import Iterable
 
 from pdserve.config import WorkerConfig
 from pdserve.ipc.request import FinishReason, PrefillStats, TokenOutput
-from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS, SampledToken
+from pdserve.sampling.params import SampledToken
 from pdserve.scheduler.cache_manager import CacheManager
-from pdserve.scheduler.fair_queue import NUM_FAIR_SHARES, FairQueue
-from pdserve.scheduler.fair_shares import FairShares
-from pdserve.scheduler.sequence import ScheduledSequence, SchedulerOutput, Sequence
+from pdserve.scheduler.fair_queue import FairQueue
+from pdserve.scheduler.output import ScheduledSequence, SchedulerOutput
+from pdserve.scheduler.policy import SchedulingPolicy
+from pdserve.scheduler.sequence import Sequence
 from pdserve.state.layout import CacheGroup, Extent, StateLayout, pages_for
 
 DEFAULT_HEADROOM_TOKENS = WorkerConfig.num_reserved_decode_tokens
-LONG_PROMPT_CHUNKS = 2  # with more than these left to compute, a prompt lets short ones pass
 
 
 class Scheduler:
+    """The scheduler of one replica."""
+
     def __init__(
         self,
         layout: StateLayout,
-        chunk: int,
+        chunk_size: int,
         max_running: int,
         *,
         overlap: bool = False,
         headroom: int = DEFAULT_HEADROOM_TOKENS,
     ) -> None:
-        """With `overlap`, a step is scheduled while the one before it runs, and takes its tokens on the device."""
-        self.chunk_size, self.max_running, self._stages, self._overlap = chunk, max_running, len(layout.stages), overlap
-        self.max_steps_in_flight = self._stages + overlap  # steps in flight, so that every pipeline stage has one
-        self._drawing: dict[Sequence, int] = {}  # those that go on from a draw of the last step, and which it is
-        self.cache_manager = CacheManager(layout, chunk * self.max_steps_in_flight, headroom)
-        self.ledger, self._size = self.cache_manager.ledger, layout.page_size
+        """`chunk_size` is the most prompt tokens in a step, and `max_running` the most sequences that hold pages.
+
+        With `overlap`, a step is scheduled while the one before it runs, and takes that one's tokens on the device.
+        Admission leaves every sequence room to grow by `headroom` tokens.
+        """
+        self.chunk_size = chunk_size
+        self.max_running = max_running
+        self._page_size = layout.page_size
+        self._pp_size = len(layout.stages)
+        self._overlap = overlap
+        self.max_steps_in_flight = self._pp_size + 1 if overlap else self._pp_size  # every pipeline stage has one
+
+        self.cache_manager = CacheManager(layout, chunk_size * self.max_steps_in_flight, headroom)
+        self.ledger = self.cache_manager.ledger
+
         self.waiting: FairQueue[Sequence] = FairQueue()  # within a priority, those that have run before come first
         self.running: list[Sequence] = []  # oldest first
         self.reserved: list[Sequence] = []  # hold pages for state that a peer is sending; never preempted
-        self.awaiting_mask: list[
-            Sequence
-        ] = []  # have come to need a mask. Whoever computes those takes them from here.
-        self.counts: Counter[str] = Counter()
-        self._live: dict[int, list[Sequence]] = {}  # by request
-        self._yielding: list[Sequence] = []  # running, but to be preempted once no step in flight has any of them
-
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.add(sequence, sequence.request)
-        self._live[sequence.request.id] = [sequence]
-        self._await_mask(sequence)
-
-    def num_uncached_tokens(self, sequence: Sequence) -> int:
-        """The tokens that this worker would have to compute."""
-        return (
-            len(sequence.token_ids) - next(self.cache_manager.prefix_matcher.matches_for_compute(sequence)).num_tokens
+        self.policy = SchedulingPolicy(
+            self.waiting, self.running, self.reserved, self.cache_manager, chunk_size, max_running
         )
 
+        self.awaiting_mask: list[Sequence] = []  # need a grammar mask; whoever computes it takes them from here
+        self.counts: Counter[str] = Counter()  # totals for the metrics
+        self._by_request: dict[int, list[Sequence]] = {}  # the unfinished sequences of each request
+        self._to_preempt: list[Sequence] = []  # running, but preempted once no step in flight has any of them
+        self._pending_samples: dict[Sequence, int] = {}  # with overlap: who samples in the last step, at which index
+
+    # Sequences come and go.
+
+    def add(self, sequence: Sequence) -> None:
+        """Queue a sequence whose prompt this worker computes."""
+        self.waiting.add(sequence, sequence.request)
+        self._by_request[sequence.request.id] = [sequence]
+        self._request_mask(sequence)
+
     def reserve(self, sequence: Sequence) -> list[Extent] | None:
-        """Give a sequence pages for its prompt without computing it. Work that is here goes first, unless outranked."""
-        others = self._placed()
-        if len(others) >= self.max_running or self._waits_behind_local_work(sequence):
+        """Allocate pages for a sequence whose state another worker will send.
+
+        Returns the extents that the sender must write, or None if the sequence has to wait.
+        """
+        holders = self.policy.page_holders()
+        if len(holders) >= self.max_running or self.policy.waits_behind_local_work(sequence):
             return None
-        if (wanted := self.cache_manager.allocate_for_receive(sequence, others)) is not None:
-            self.reserved.append(sequence)
-            self._live[sequence.request.id] = [sequence]
-            self.counts["cached_tokens"] += sequence.num_computed_tokens
+        wanted = self.cache_manager.allocate_for_receive(sequence, holders)
+        if wanted is None:
+            return None
+        self.reserved.append(sequence)
+        self._by_request[sequence.request.id] = [sequence]
+        self.counts["cached_tokens"] += sequence.num_computed_tokens
         return wanted
 
-    def fair_shares(self) -> FairShares:
-        return FairShares(self._placed(), self.ledger, self.max_running)
-
-    def goes_last(self, sequence: Sequence, shares: FairShares) -> bool:
-        """Whether other bodies go first: its body has its share, or holds pages and now asks for more than a share."""
-        body = sequence.request.group_id
-        if shares.has_share(body):
-            return True
-        return shares.usage(body) > 0 and shares.is_over_share(self.cache_manager.pages_needed(len(sequence.token_ids)))
-
-    def preempt_for(self, newcomers: Iterable[Sequence], *, received: bool = False) -> bool:
-        """Preempts sequences of bodies that hold more than their share, for newcomers whose bodies hold less.
-
-        The newcomers come in the order in which they would be admitted, or `received`. Returns whether there is
-        more room now. Sequences that are in a step give theirs up only at a later call.
-        """
-        if not self._yielding:
-            self._yielding = self._choose_victims(newcomers, received)
-        return self._preempt_yielding()
-
     def start_received(self, sequence: Sequence) -> None:
-        """A reserved sequence's state has arrived whole."""
+        """Let a reserved sequence run, since all its state has arrived and been verified."""
         self.reserved.remove(sequence)
         self.running.append(sequence)
         self.cache_manager.advance(sequence, len(sequence.token_ids))
-        sequence.prompt_logprob_rows = range(0)
+        sequence.prompt_logprob_rows = range(0)  # the sender has computed them
         if sequence.request.migration is not None:
+            # A migration samples nothing. Its newest token has no state yet, and came with the request.
             sequence.token_ids.append(sequence.request.resumed_tokens[-1])
-            self._await_mask(sequence)
+            self._request_mask(sequence)
 
     def finish(self, sequence: Sequence) -> None:
+        """End a sequence, wherever it is, and free its pages."""
         sequence.finished = True
-        if siblings := [other for other in self._live.pop(sequence.request.id, ()) if other is not sequence]:
-            self._live[sequence.request.id] = siblings
+        request_id = sequence.request.id
+        siblings = [other for other in self._by_request.pop(request_id, ()) if other is not sequence]
+        if siblings:
+            self._by_request[request_id] = siblings
         if sequence.num_steps_in_flight:
-            return  # `complete` ends it, once the steps have let go of its pages
+            return  # they use its pages, so `complete_step` calls this again
         self.waiting.discard(sequence)
-        for place in (self.running, self.reserved) if sequence.page_tables else ():
-            if sequence in place:
-                place.remove(sequence)
-                break
+        if sequence.page_tables:
+            if sequence in self.running:
+                self.running.remove(sequence)
+            elif sequence in self.reserved:
+                self.reserved.remove(sequence)
         self.cache_manager.free(sequence)
 
-    def sequences_of(self, request: int) -> list[Sequence]:
-        return list(self._live.get(request, ()))
+    def sequences_of(self, request_id: int) -> list[Sequence]:
+        """The unfinished sequences of a request."""
+        return list(self._by_request.get(request_id, ()))
 
-    def could_fit(self, sequence: Sequence) -> bool:
-        """False while quarantined pages make waiting pointless. Others then pass it."""
-        return self.cache_manager.fits(
-            len(sequence.token_ids), {arena: s.num_quarantined for arena, s in self.ledger.items()}
-        )
+    def num_uncached_tokens(self, sequence: Sequence) -> int:
+        """The tokens that this worker would have to compute for a new sequence."""
+        return self.cache_manager.num_uncached_tokens(sequence)
+
+    # Scheduling a step.
 
     def schedule(self, now: float) -> SchedulerOutput | None:
-        """Decoding sequences, and up to a chunk of prompt tokens. Complete steps in order, at most `depth` behind."""
-        if any(sequence.request.grammar and sequence.num_remaining_tokens > 1 for sequence in self._drawing):
-            return None  # its next mask depends on that draw. Going ahead without it would halve its pace.
-        self._preempt_yielding()
-        step, budget, seats = SchedulerOutput(), self.chunk_size, self.max_running
-        long_prompt: Sequence | None = None
-        kept = 0  # of the budget, for the long prompt
-        if self._stages > 1:
-            seats = pages_for(sum(sequence.num_uncomputed_tokens == 1 for sequence in self.running), self._stages)
-        for sequence in list(self.running):
-            decoding = sequence.num_uncomputed_tokens == 1
-            if (
-                not sequence.page_tables
-                or sequence.finished
-                or sequence.paused
-                or sequence.grammar_mask is None
-                or (decoding and not seats)
-                or sequence in self._yielding
-            ):
-                continue
-            if long_prompt is None and self._is_long_prompt(sequence):
-                long_prompt, kept = sequence, budget - budget // 2
-                continue
-            if (stop := self._stop(sequence, budget - kept, step)) > sequence.num_launched_tokens and self._grow(
-                sequence, stop
-            ):
-                budget, seats = budget - self._enter(step, sequence, stop), seats - decoding
+        """The next step, or None if there is nothing to compute. At most `max_steps_in_flight` may be incomplete."""
+        if self._next_mask_depends_on_pending_sample():
+            return None
+        self._preempt_marked()
+        output = SchedulerOutput()
+
+        # Running sequences go first. Prompt tokens count against the budget, and decode tokens do not.
+        token_budget, long_prompt = self._schedule_running(output)
+
+        # A long prompt would fill the chunks of many steps, so short prompts of other request groups may go before it.
+        # They get at most half of the budget.
         if long_prompt is not None:
-            # It would fill the chunks of many steps, so short prompts of other bodies may have half of each.
-            budget -= self._admit(step, budget - kept, now, passing=long_prompt)
-            stop = self._stop(long_prompt, budget, step)
-            if long_prompt.page_tables and stop > long_prompt.num_launched_tokens and self._grow(long_prompt, stop):
-                budget -= self._enter(step, long_prompt, stop)
-        self._admit(step, budget, now)
-        # Last, so that a snapshot takes no slot from a sequence.
-        for index, entry in enumerate(step.scheduled if CacheGroup.RECURRENT in self.ledger else ()):
-            step.scheduled[index] = entry._replace(snapshot=self.cache_manager.allocate_snapshot(*entry[:3]))
-        if self._overlap and step.scheduled:
-            firsts = accumulate((len(entry.choices) for entry in step.scheduled), initial=0)
-            self._drawing = {
-                e.sequence: at for e, at in zip(step.scheduled, firsts, strict=False) if len(e.choices) == 1
-            }
-        return step if step.scheduled else None
+            sequence, kept_tokens = long_prompt
+            token_budget -= self._admit_waiting(output, token_budget - kept_tokens, now, passing=sequence)
+            if sequence.page_tables:  # or it has been preempted meanwhile
+                token_budget -= self._schedule_prefill(output, sequence, token_budget)
 
-    def complete_step(self, step: SchedulerOutput) -> None:
-        """The step's state is in the pool. Its tokens follow through `accept`."""
-        self.ledger.release(step.copy_sources)
-        for entry in step.scheduled:
-            sequence, start, stop, _, _ = entry
-            sequence.num_steps_in_flight -= 1
-            if not sequence.request.fake_transfer:
-                redone = max(start, min(stop, sequence.max_computed_tokens))
-                self.counts["recomputed_tokens"] += redone - start
-                self.counts["prefill_tokens"] += max(0, min(stop, len(sequence.request.prompt)) - redone)
-            if not sequence.num_steps_in_flight:
-                self._drawing.pop(sequence, None)
-            self.cache_manager.complete(entry)
-            if sequence.finished:
-                self.finish(sequence)
+        # Waiting sequences get what is left.
+        self._admit_waiting(output, token_budget, now)
+        if not output.scheduled:
+            return None
 
-    def append_tokens(
-        self, sequence: Sequence, tokens: list[SampledToken], receipt: PrefillStats | None = None
-    ) -> list[TokenOutput]:
-        """The one path of every token, whichever worker drew it. A prompt gets one for each choice."""
-        request, length = sequence.request, len(sequence.token_ids)
-        forks = [
-            Sequence(
-                request,
-                sequence.seed,
-                sequence.arrived_at,
-                list(sequence.token_ids),
-                choice,
-                max_computed_tokens=length,
-            )
-            for choice in range(1, len(tokens))
-        ]
-        for fork in forks:
-            fork.page_hashes = list(sequence.page_hashes)
-        if forks and not request.fake_transfer:
-            # All choices start from the cache: they share the full pages, and copy what they will write to.
-            self.cache_manager.prefix_matcher.cache_whole_prompt(sequence)
-            self._requeue(sequence)
-        for fork in reversed(forks):
-            self._put_back(fork)
-        self._live[request.id] += forks
-        outputs: list[TokenOutput] = []
-        for member, token in zip([sequence, *forks], tokens, strict=True):
-            member.token_ids.append(token.id)
-            stopped = token.id in request.params.stop_token_ids
-            finish: FinishReason | None = "stop" if stopped else None if member.num_remaining_tokens > 0 else "length"
-            outputs.append(
-                TokenOutput(
-                    request.id, member.choice, token, finish, None if outputs else receipt, member.num_preemptions
-                )
-            )
-            if finish:
-                self.finish(member)
-            else:
-                self._await_mask(member)
-        self.counts["generated_tokens"] += len(tokens)
-        return outputs
+        # Snapshots come last, so that none takes a recurrent state page that a sequence needs.
+        if CacheGroup.RECURRENT in self.ledger:
+            self._add_snapshots(output)
+        if self._overlap:
+            self._pending_samples = _sample_indexes(output)
+        return output
 
-    def num_pure_decode_steps(self, *, jammed: bool = False) -> int:
-        """How many of the next steps only decode: in them no sequence comes, ends or lacks a page.
+    def _next_mask_depends_on_pending_sample(self) -> bool:
+        """Whether a sequence with a grammar would miss an overlapped step, which would halve its pace."""
+        return any(sequence.request.grammar and sequence.num_remaining_tokens > 1 for sequence in self._pending_samples)
 
-        `jammed` says that those which wait have found no room, and that none has come free since.
+    def _schedule_running(self, output: SchedulerOutput) -> tuple[int, tuple[Sequence, int] | None]:
+        """Schedule the running sequences, oldest first, except for the first long prompt.
+
+        Returns the token budget that is left, and any such prompt with the part of that budget that is kept for it.
         """
-        running = self.running
-        if self._yielding or (self.waiting and not jammed):
-            return 0
-        if any(
-            s.num_uncomputed_tokens != 1 or s.num_steps_in_flight or s.paused or not s.num_output_tokens
-            for s in running
-        ):
-            return 0
-
-        def too_many(steps: int) -> bool:
-            return any(
-                sum(
-                    max(0, pages_for(s.num_computed_tokens + steps, self._size) - s.page_tables[arena].stop)
-                    for s in running
-                )
-                > stock.num_available
-                for arena, stock in self.ledger.items()
-                if arena is not CacheGroup.RECURRENT
-            )
-
-        most = min((sequence.num_remaining_tokens for sequence in running), default=1) - 1
-        return bisect_right(range(1, most), False, key=too_many) if most > 0 and too_many(most) else max(0, most)
-
-    def fast_forward(self, steps: int, token: int) -> None:
-        """For simulations: take some of the `uneventful` steps at once."""
-        for sequence in self.running:
-            self.cache_manager.grow(sequence, sequence.num_computed_tokens + steps)
-            sequence.token_ids += [token] * steps
-            self.cache_manager.advance(sequence, sequence.num_computed_tokens + steps)
-        self.counts["generated_tokens"] += steps * len(self.running)
-
-    def _placed(self) -> list[Sequence]:
-        return [*self.running, *self.reserved]
-
-    def _admit(self, step: SchedulerOutput, budget: int, now: float, passing: Sequence | None = None) -> int:
-        """Adds waiting sequences to the step for as long as they fit, and returns what they take of the budget."""
-        taken = 0
-        forks = 0  # each takes a draw, and the time of a step grows with its draws
-        while taken < budget and forks < self.max_running:
-            heads = (head for head in self._heads() if not _waits_for_own_body(head, step, passing))
-            if passing is not None:
-                heads = (head for head in islice(heads, NUM_FAIR_SHARES) if self._may_pass(head, passing, step))
-            if (first := next(heads, None)) is None or (first.prompt_logprob_rows and not step.num_spare_logprob_rows):
-                break
-            others = self._placed()
-            if len(others) >= self.max_running or not self.cache_manager.allocate_for_compute(first, others, step):
-                if self.preempt_for(self._heads()):
-                    continue
-                break
-            self.running.append(first)
-            if first.admitted_at is None and first.awaits_first_token:
-                self.waiting.serve(first)
-            else:
-                self.waiting.discard(first)
-            if first.admitted_at is None:
-                first.admitted_at, first.num_cached_tokens = (
-                    now,
-                    0 if first.request.fake_transfer else first.num_computed_tokens,
-                )
-                self.counts["cached_tokens"] += first.num_cached_tokens if first.awaits_first_token else 0
-            forks += 0 if first.num_output_tokens else first.request.params.num_choices - 1
-            taken += self._enter(step, first, self._stop(first, budget - taken, step))
-        return taken
-
-    def _heads(self) -> Iterator[Sequence]:
-        """The next sequence of each body that waits. Within a priority, bodies that have their share come last."""
-        if not self.waiting:
-            return
-        shares = self.fair_shares()
-        content: list[Sequence] = []
-
-        def usage(sequence: Sequence) -> float:
-            return shares.usage(sequence.request.group_id)
-
-        for lane in self.waiting.lanes():
-            if content and lane.priority < content[0].request.priority:
-                yield from sorted(content, key=usage)
-                content = []
-            if (head := next(filter(self._admissible, lane.items), None)) is None:
+        token_budget = self.chunk_size
+        decode_budget = self._max_decode_sequences()
+        long_prompt: Sequence | None = None
+        kept_tokens = 0
+        for sequence in list(self.running):  # a copy, since preemption removes from it
+            if not self._can_run(sequence):
                 continue
-            if self.goes_last(head, shares):
-                content.append(head)
+            if sequence.is_decoding:
+                if decode_budget and self._schedule_decode(output, sequence):
+                    decode_budget -= 1
+            elif long_prompt is None and self.policy.is_long_prompt(sequence):
+                long_prompt = sequence
+                kept_tokens = token_budget - token_budget // 2
             else:
-                yield head
-        yield from sorted(content, key=usage)
+                token_budget -= self._schedule_prefill(output, sequence, token_budget - kept_tokens)
+        return token_budget, None if long_prompt is None else (long_prompt, kept_tokens)
 
-    def _is_long_prompt(self, sequence: Sequence) -> bool:
-        return len(sequence.token_ids) - sequence.num_launched_tokens > LONG_PROMPT_CHUNKS * self.chunk_size
+    def _max_decode_sequences(self) -> int:
+        """The most that decode in one step. A pipeline spreads them evenly, so that every stage has a step."""
+        if self._pp_size == 1:
+            return self.max_running
+        num_decoding = sum(1 for sequence in self.running if sequence.is_decoding)
+        return pages_for(num_decoding, self._pp_size)
 
-    def _may_pass(self, sequence: Sequence, long_prompt: Sequence, step: SchedulerOutput) -> bool:
-        if _rank(sequence) > _rank(long_prompt):
+    def _can_run(self, sequence: Sequence) -> bool:
+        """Whether a step may take a sequence that was running when its scheduling began."""
+        if not sequence.page_tables or sequence in self._to_preempt:  # it gives way to another
             return False
-        if (
-            sequence.prompt_logprob_rows
-            and long_prompt.prompt_logprob_rows
-            and step.num_spare_logprob_rows - len(sequence.prompt_logprob_rows) < MAX_PROMPT_LOGPROB_ROWS // 2
-        ):
-            return False
-        return self.num_uncached_tokens(sequence) <= LONG_PROMPT_CHUNKS * self.chunk_size
+        return not sequence.finished and not sequence.paused and sequence.grammar_mask is not None
 
-    def _waits_behind_local_work(self, sequence: Sequence) -> bool:
-        """Whether a sequence that a peer offers must let those that wait on this worker go first."""
-        first = next(self._heads(), None)
-        if first is None or _rank(first) > _rank(sequence):
-            return False
-        if _rank(first) < _rank(sequence) or first.hands_over:
-            return True
-        shares = self.fair_shares()
-        return self.goes_last(sequence, shares) or not self.goes_last(first, shares)
+    # Decode.
 
-    def _choose_victims(self, newcomers: Iterable[Sequence], received: bool) -> list[Sequence]:
-        """Enough for as many of the newcomers as can be helped. None is preempted for one that would still not fit."""
-        placed = self._placed()
-        if len({sequence.request.group_id for sequence in placed}) == len(placed):
-            return []
-        shares = self.fair_shares()
-        deserving = takewhile(lambda newcomer: not shares.has_share(newcomer.request.group_id), newcomers)
-        if not (newcomers := list(islice(deserving, NUM_FAIR_SHARES))):
-            return []
-        preemptible = {each for each in self.running if not (each.hands_over or each.paused or each.finished)}
-        places, spare = self.max_running - len(placed), self.cache_manager.spare_pages(placed)
-        victims: list[Sequence] = []
-        for newcomer in newcomers:
-            if shares.has_share(newcomer.request.group_id) or (received and self._waits_behind_local_work(newcomer)):
-                break
-            demand, shared = self.cache_manager.admission_cost(newcomer, received=received)
-            spare.subtract(demand)
-            places -= 1
-            more = []
-            while places < 0 or min(spare.values()) < 0:
-                if (victim := shares.choose_victim(newcomer.request.priority, preemptible)) is None:
-                    return victims
-                shares.remove(victim)
-                spare.update(self.cache_manager.pages_freed_by(victim, shared))
-                places += 1
-                more.append(victim)
-            shares.add(newcomer)
-            victims += more
-        return victims
-
-    def _preempt_yielding(self) -> bool:
-        """All at once, or their own body would be admitted again to the first pages that came free."""
-        if not self._yielding or any(sequence.num_steps_in_flight for sequence in self._yielding):
+    def _schedule_decode(self, output: SchedulerOutput, sequence: Sequence) -> bool:
+        """Schedule one token of a running sequence, and return whether that was possible."""
+        stop = sequence.num_launched_tokens + 1
+        if stop > len(sequence.token_ids) and not self._can_take_future_token(sequence):
             return False
-        victims, self._yielding = self._yielding, []
-        for victim in victims:
-            if victim.page_tables and not victim.paused:  # it may have ended meanwhile, or begun to move
-                self._preempt(victim)
+        if not self._allocate_or_preempt(sequence, stop):
+            return False
+        self._add_to_step(output, sequence, stop)
         return True
 
-    def _admissible(self, sequence: Sequence) -> bool:
-        return sequence.grammar_mask is not None and not sequence.paused and self.could_fit(sequence)
-
-    def _await_mask(self, sequence: Sequence) -> None:
-        if sequence.request.grammar is not None:
-            sequence.grammar_mask = None
-            self.awaiting_mask.append(sequence)
-
-    def _stop(self, sequence: Sequence, budget: int, step: SchedulerOutput) -> int:
-        """How far this step would take it. A single token takes nothing of the chunk."""
-        if sequence.num_launched_tokens == len(sequence.token_ids) and sequence in self._drawing:
-            return sequence.num_launched_tokens + (sequence.num_remaining_tokens > 1)
-        stop = min(
-            len(sequence.token_ids),
-            sequence.num_launched_tokens + (1 if sequence.num_uncomputed_tokens == 1 else budget),
+    def _can_take_future_token(self, sequence: Sequence) -> bool:
+        """Whether the last step is sampling the sequence's next token, and the length limit allows one after it."""
+        return (
+            sequence.num_launched_tokens == len(sequence.token_ids)
+            and sequence in self._pending_samples
+            and sequence.num_remaining_tokens > 1
         )
-        if sequence.prompt_logprob_rows and len(sequence.prompt_logprob_rows) > step.num_spare_logprob_rows:
-            stop = min(stop, sequence.prompt_logprob_rows.start + step.num_spare_logprob_rows)
-        return min(stop, sequence.branch_point) if sequence.num_launched_tokens < sequence.branch_point else stop
 
-    def _grow(self, sequence: Sequence, stop: int) -> bool:
-        """Find pages at the cost of another sequence, or of itself. It waits for a step that has that one.
+    # Prefill.
 
-        Of the lowest priority, that is the youngest of a body with more than its share, or else the youngest of all.
+    def _schedule_prefill(self, output: SchedulerOutput, sequence: Sequence, token_budget: int) -> int:
+        """Schedule the next chunk of a running sequence's prompt, and return the tokens that it takes of the budget."""
+        start = sequence.num_launched_tokens
+        if start >= len(sequence.token_ids):
+            self._schedule_decode(output, sequence)  # its last chunk is in flight
+            return 0
+        stop = self._chunk_stop(output, sequence, token_budget)
+        if stop <= start or not self._allocate_or_preempt(sequence, stop):
+            return 0
+        self._add_to_step(output, sequence, stop)
+        return stop - start
+
+    def _chunk_stop(self, output: SchedulerOutput, sequence: Sequence, token_budget: int) -> int:
+        """The position at which a prompt's next chunk ends."""
+        start = sequence.num_launched_tokens
+        stop = min(len(sequence.token_ids), start + token_budget)
+        # Each logprob of the prompt takes a row of logits, and a step has only so many.
+        logprob_rows = sequence.prompt_logprob_rows
+        if logprob_rows and len(logprob_rows) > output.num_spare_logprob_rows:
+            stop = min(stop, logprob_rows.start + output.num_spare_logprob_rows)
+        # A chunk ends where the prompt parts from a cached one, so that its snapshot is taken there.
+        if start < sequence.branch_point:
+            stop = min(stop, sequence.branch_point)
+        return stop
+
+    # Admission.
+
+    def _admit_waiting(
+        self, output: SchedulerOutput, token_budget: int, now: float, passing: Sequence | None = None
+    ) -> int:
+        """Admit waiting sequences for as long as they fit, and return the tokens that they take of the budget.
+
+        With `passing`, only those are admitted that may go before that long prompt.
+        """
+        num_tokens = 0
+        num_forks = 0  # each further choice takes a sample, and the time of a step grows with its samples
+        while num_tokens < token_budget and num_forks < self.max_running:
+            sequence = self.policy.next_to_admit(output, passing)
+            if sequence is None:
+                break
+            holders = self.policy.page_holders()
+            has_place = len(holders) < self.max_running
+            if not has_place or not self.cache_manager.allocate_for_compute(sequence, holders, output):
+                if self.preempt_for(self.policy.candidates()):
+                    continue
+                break
+            self._start_running(sequence, now)
+
+            stop = self._chunk_stop(output, sequence, token_budget - num_tokens)
+            if not sequence.is_decoding:
+                num_tokens += stop - sequence.num_launched_tokens
+            if not sequence.num_output_tokens:
+                num_forks += sequence.request.params.num_choices - 1
+            self._add_to_step(output, sequence, stop)
+        return num_tokens
+
+    def _start_running(self, sequence: Sequence, now: float) -> None:
+        """Move a sequence that has got its pages from `waiting` to `running`."""
+        self.running.append(sequence)
+        is_new_prompt = sequence.admitted_at is None and sequence.awaits_first_token
+        if is_new_prompt:
+            self.waiting.serve(sequence)
+        else:
+            self.waiting.discard(sequence)  # a fork or a preempted sequence costs its request group no turn
+        if sequence.admitted_at is None:
+            sequence.admitted_at = now
+            sequence.num_cached_tokens = 0 if sequence.request.fake_transfer else sequence.num_computed_tokens
+            self.counts["cached_tokens"] += sequence.num_cached_tokens if is_new_prompt else 0
+
+    # Preemption.
+
+    def _allocate_or_preempt(self, sequence: Sequence, stop: int) -> bool:
+        """Give a running sequence pages for its tokens up to `stop`, by preempting others if the pool is full.
+
+        Returns False if it must sit this step out: it was itself the victim, or the victim is in a step in flight.
         """
         while not self.cache_manager.grow(sequence, stop):
-            preemptible = [other for other in reversed(self.running) if not other.hands_over]
-            if (victim := max(preemptible, key=_rank, default=None)) is None:
+            victim, is_over_share = self.policy.victim_for_pages()
+            if victim is None:
                 return False
-            surplus = self.fair_shares().choose_victim(victim.request.priority, set(preemptible))
-            if surplus is not None and surplus.num_steps_in_flight and not self._yielding:
-                self._yielding.append(surplus)  # it may be the older, and so enter every step first
-            victim = surplus or victim
             if victim.num_steps_in_flight:
+                if is_over_share and not self._to_preempt:
+                    self._to_preempt.append(victim)  # it may be the older, and so enter every step first
                 return False
             self._preempt(victim)
             if victim is sequence:
                 return False
         return True
 
+    def preempt_for(self, newcomers: Iterable[Sequence], *, received: bool = False) -> bool:
+        """Preempt sequences of request groups that hold more than their fair share, for newcomers that hold less.
+
+        The newcomers come in the order in which they would be admitted, or reserved if they are to be `received`.
+        Returns whether there is more room now. Victims that are in a step give theirs up only at a later call.
+        """
+        if not self._to_preempt:
+            self._to_preempt = self.policy.victims_for_newcomers(newcomers, received=received)
+        return self._preempt_marked()
+
+    def _preempt_marked(self) -> bool:
+        """Preempt `_to_preempt` if none of them is in a step, and return whether that was so.
+
+        They go all at once, or their own request group would be admitted again to the first pages that came free.
+        """
+        if not self._to_preempt or any(sequence.num_steps_in_flight for sequence in self._to_preempt):
+            return False
+        victims = self._to_preempt
+        self._to_preempt = []
+        for victim in victims:
+            if victim.page_tables and not victim.paused:  # it may have finished meanwhile, or begun to migrate
+                self._preempt(victim)
+        return True
+
     def _preempt(self, sequence: Sequence) -> None:
+        """Take a running sequence's pages away. It later goes on from whatever the prefix cache still has."""
         self._requeue(sequence)
         self.counts["preemptions"] += 1
         sequence.num_preemptions += 1
 
     def _requeue(self, sequence: Sequence) -> None:
+        """Move a sequence from `running` to the front of `waiting`, and free its pages."""
         self.running.remove(sequence)
-        if sequence in self._yielding:
-            self._yielding.remove(sequence)
-        self._put_back(sequence)
+        if sequence in self._to_preempt:
+            self._to_preempt.remove(sequence)
+        self.waiting.add(sequence, sequence.request, at_front=True)
         self.cache_manager.free(sequence)
 
-    def _put_back(self, sequence: Sequence) -> None:
-        self.waiting.add(sequence, sequence.request, at_front=True)
+    # Filling in the output.
 
-    def _enter(self, step: SchedulerOutput, sequence: Sequence, stop: int) -> int:
-        """Put a sequence in the step, and return what it takes of the chunk."""
-        start, wanted = (
-            sequence.num_launched_tokens,
-            1 if sequence.num_output_tokens else sequence.request.params.num_choices,
-        )
-        if carried := stop > len(sequence.token_ids):
-            step.future_tokens[sequence] = self._drawing[sequence]
-        if sequence.prompt_logprob_rows and (
-            rows := sequence.prompt_logprob_rows[: max(0, stop - sequence.prompt_logprob_rows.start)]
-        ):
-            step.prompt_logprob_rows[sequence], sequence.prompt_logprob_rows = (
-                rows,
-                sequence.prompt_logprob_rows[len(rows) :],
+    def _add_to_step(self, output: SchedulerOutput, sequence: Sequence, stop: int) -> None:
+        """Record that the step computes a sequence's tokens up to `stop`. It must have the pages."""
+        num_known_tokens = len(sequence.token_ids)
+        if stop > num_known_tokens:
+            output.future_tokens[sequence] = self._pending_samples[sequence]
+
+        logprob_rows = sequence.prompt_logprob_rows
+        if logprob_rows and stop > logprob_rows.start:
+            num_rows = stop - logprob_rows.start
+            output.prompt_logprob_rows[sequence] = logprob_rows[:num_rows]
+            sequence.prompt_logprob_rows = logprob_rows[num_rows:]
+
+        if stop < num_known_tokens:
+            num_samples = 0
+        elif sequence.num_output_tokens:
+            num_samples = 1
+        else:
+            num_samples = sequence.request.params.num_choices  # the end of a prompt samples for every choice
+        choices = range(sequence.choice, sequence.choice + num_samples)
+
+        output.scheduled.append(ScheduledSequence(sequence, sequence.num_launched_tokens, stop, choices, None))
+        sequence.num_launched_tokens = stop
+        sequence.num_steps_in_flight += 1
+
+    def _add_snapshots(self, output: SchedulerOutput) -> None:
+        """Have the step save recurrent state for the prefix cache, wherever it passes a suitable page edge."""
+        for index, entry in enumerate(output.scheduled):
+            snapshot = self.cache_manager.allocate_snapshot(entry.sequence, entry.start, entry.stop)
+            if snapshot is not None:
+                output.scheduled[index] = entry._replace(snapshot=snapshot)
+
+    # After the forward pass.
+
+    def complete_step(self, output: SchedulerOutput) -> None:
+        """Record that a step's state is in the KV cache. The tokens that it sampled follow through `append_tokens`."""
+        self.ledger.release(output.copy_sources)
+        for entry in output.scheduled:
+            sequence = entry.sequence
+            sequence.num_steps_in_flight -= 1
+            if not sequence.num_steps_in_flight:
+                self._pending_samples.pop(sequence, None)
+            self._count_computed_tokens(entry)
+            self.cache_manager.complete(entry)
+            if sequence.finished:
+                self.finish(sequence)
+
+    def _count_computed_tokens(self, entry: ScheduledSequence) -> None:
+        """Count the tokens that were computed again, and the prompt tokens that were computed for the first time."""
+        sequence, start, stop, _, _ = entry
+        if sequence.request.fake_transfer:
+            return
+        first_new = max(start, min(stop, sequence.max_computed_tokens))
+        prompt_stop = min(stop, len(sequence.request.prompt))
+        self.counts["recomputed_tokens"] += first_new - start
+        self.counts["prefill_tokens"] += max(0, prompt_stop - first_new)
+
+    def append_tokens(
+        self, sequence: Sequence, tokens: list[SampledToken], prefill_stats: PrefillStats | None = None
+    ) -> list[TokenOutput]:
+        """Append a sampled token to a sequence, and finish it at a stop token or at its length limit.
+
+        Every token takes this path, whichever worker sampled it. At the end of a prompt there is one token for each
+        choice, and the sequence forks. `prefill_stats` go out with the first of them.
+        """
+        request = sequence.request
+        choices = [sequence] if len(tokens) == 1 else self._fork(sequence, len(tokens))
+        outputs = []
+        for choice, token in zip(choices, tokens, strict=True):
+            choice.token_ids.append(token.id)
+            finish_reason = _finish_reason(choice)
+            outputs.append(
+                TokenOutput(request.id, choice.choice, token, finish_reason, prefill_stats, choice.num_preemptions)
             )
-        choices = range(sequence.choice, sequence.choice + (wanted if stop >= len(sequence.token_ids) else 0))
-        step.scheduled.append(ScheduledSequence(sequence, start, stop, choices, None))
-        sequence.num_launched_tokens, sequence.num_steps_in_flight = stop, sequence.num_steps_in_flight + 1
-        return 0 if carried or sequence.num_uncomputed_tokens == 1 else stop - start
+            prefill_stats = None
+            if finish_reason:
+                self.finish(choice)
+            else:
+                self._request_mask(choice)
+        self.counts["generated_tokens"] += len(tokens)
+        return outputs
+
+    def _fork(self, sequence: Sequence, num_choices: int) -> list[Sequence]:
+        """Turn a computed prompt into one sequence for each choice, and return them all.
+
+        They go to the front of the queue, and start from the prefix cache: they share the prompt's full pages, and
+        copy the pages that they will write to.
+        """
+        forks = [sequence.fork(choice) for choice in range(1, num_choices)]
+        if not sequence.request.fake_transfer:
+            self.cache_manager.prefix_matcher.cache_whole_prompt(sequence)
+            self._requeue(sequence)
+        for fork in reversed(forks):
+            self.waiting.add(fork, fork.request, at_front=True)
+        self._by_request[sequence.request.id] += forks
+        return [sequence, *forks]
+
+    def _request_mask(self, sequence: Sequence) -> None:
+        """Keep a sequence with a grammar out of steps until the mask for its next token has been computed."""
+        if sequence.request.grammar is not None:
+            sequence.grammar_mask = None
+            self.awaiting_mask.append(sequence)
+
+    # For the planner, which simulates a run of decode steps in one go.
+
+    def num_pure_decode_steps(self, *, queue_blocked: bool = False, jammed: bool = False) -> int:
+        """How many of the next steps only decode: in them no sequence is admitted, finishes or lacks a page.
+
+        `queue_blocked`: the waiting sequences did not fit, and no page has been freed since.
+        """
+        queue_blocked = queue_blocked or jammed
+        if self._to_preempt or (self.waiting and not queue_blocked):
+            return 0
+        for sequence in self.running:
+            is_idle = not sequence.num_steps_in_flight and not sequence.paused
+            if not (is_idle and sequence.is_decoding and sequence.num_output_tokens):
+                return 0
+        before_first_finish = min((sequence.num_remaining_tokens for sequence in self.running), default=1) - 1
+        if before_first_finish <= 0:
+            return 0
+        if not self._runs_out_of_pages(before_first_finish):
+            return before_first_finish
+        return bisect_right(range(1, before_first_finish), False, key=self._runs_out_of_pages)
+
+    def _runs_out_of_pages(self, num_steps: int) -> bool:
+        """Whether the running sequences need more pages for this many decode steps than are available."""
+        for cache_group, allocator in self.ledger.items():
+            if cache_group is CacheGroup.RECURRENT:
+                continue
+            num_missing = 0
+            for sequence in self.running:
+                num_pages = pages_for(sequence.num_computed_tokens + num_steps, self._page_size)
+                num_missing += max(0, num_pages - sequence.page_tables[cache_group].stop)
+            if num_missing > allocator.num_available:
+                return True
+        return False
+
+    def fast_forward(self, num_steps: int, token_id: int) -> None:
+        """Take at most `num_pure_decode_steps()` steps at once, as if each had sampled `token_id`."""
+        for sequence in self.running:
+            stop = sequence.num_computed_tokens + num_steps
+            self.cache_manager.grow(sequence, stop)
+            sequence.token_ids += [token_id] * num_steps
+            self.cache_manager.advance(sequence, stop)
+        self.counts["generated_tokens"] += num_steps * len(self.running)
 
 
-def _waits_for_own_body(sequence: Sequence, step: SchedulerOutput, long_prompt: Sequence | None) -> bool:
-    """Whether another prompt of its batch has taken what it needs of this step. Other bodies may then go first."""
-    body = sequence.request.group_id
-    if long_prompt is not None and long_prompt.request.group_id == body:
-        return True
-    lacks_rows = bool(sequence.prompt_logprob_rows) and not step.num_spare_logprob_rows
-    return lacks_rows and any(other.request.group_id == body for other in step.prompt_logprob_rows)
+def _finish_reason(sequence: Sequence) -> FinishReason | None:
+    """Why a sequence ends with its newest token, if it does."""
+    if sequence.token_ids[-1] in sequence.request.params.stop_token_ids:
+        return "stop"
+    if sequence.num_remaining_tokens <= 0:
+        return "length"
+    return None
 
 
-def _rank(sequence: Sequence) -> int:
-    return -sequence.request.priority
+def _sample_indexes(output: SchedulerOutput) -> dict[Sequence, int]:
+    """For each sequence that samples exactly one token in a step, the index of that token among the step's samples."""
+    indexes = {}
+    num_samples = 0
+    for entry in output.scheduled:
+        if len(entry.choices) == 1:
+            indexes[entry.sequence] = num_samples
+        num_samples += len(entry.choices)
+    return indexes

@@ -1,4 +1,11 @@
-"""The one owner of every page and staging buffer. A page is free, cached, or held; only holding keeps it."""
+"""The ledger: the one owner of every page of the KV cache and every staging buffer.
+
+A page is in one of three states:
+
+    free    it holds nothing
+    held    its reference count is above zero: a sequence, a write, a verification or the quarantine uses it
+    cached  nobody holds it, but the prefix cache knows its content. It is evicted once no page is free.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -6,22 +13,23 @@ from collections.abc import Iterable, Sequence
 from pdserve.state.layout import NUM_STAGING_BUFFERS, STAGING_BUFFER_BYTES, CacheGroup, Extent, StateLayout
 from pdserve.state.prefix_cache import PrefixIndex
 
-BUFFERS_PER_HOLDER = 4  # so that a slow peer leaves the rest to others
+MAX_BUFFERS_PER_HOLDER = 4  # so that a slow peer leaves the rest to others
 
 
 class PageAllocator:
-    """The pages of one arena. A number stands for the same page on every rank."""
+    """The pages of one cache group, with their reference counts. A number stands for the same page on every rank."""
 
-    def __init__(self, pages: int) -> None:
-        self.capacity = pages
+    def __init__(self, num_pages: int) -> None:
+        self.capacity = num_pages
         self.prefix_index = PrefixIndex()
         self.num_quarantined = 0  # held pages that a peer may still write to, though their request is gone
-        self._holds = [0] * pages
-        self._free = list(reversed(range(pages)))  # a stack: low pages and warm pages go first
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._ref_counts = [0] * num_pages
+        self._free = list(reversed(range(num_pages)))  # a stack: low pages and recently used pages go first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # the cached pages, least recently used first
 
     @property
     def num_available(self) -> int:
+        """The pages that can be allocated: the free ones and the cached ones."""
         return len(self._free) + len(self._evictable)
 
     @property
@@ -32,118 +40,132 @@ class PageAllocator:
     def num_cached(self) -> int:
         return len(self._evictable)
 
-    def has_room(self, shared: Sequence[int], fresh: int) -> bool:
-        """To retain these cached pages, and then take this many."""
-        return self.cost(shared, fresh) <= self.num_available
+    def has_room(self, shared: Sequence[int], num_new: int) -> bool:
+        """Whether the `shared` pages can be retained, and then `num_new` more allocated."""
+        return self.cost(shared, num_new) <= self.num_available
 
-    def cost(self, shared: Sequence[int], fresh: int) -> int:
-        """How many fewer pages are available, once these cached ones are retained and this many are taken."""
-        return fresh + sum(page in self._evictable for page in shared)
+    def cost(self, shared: Sequence[int], num_new: int) -> int:
+        """How many fewer pages are available, once the `shared` ones are retained and `num_new` are allocated."""
+        return num_new + sum(1 for page in shared if page in self._evictable)
 
     def count_held_once(self, pages: Iterable[int]) -> int:
-        """How many of these a release would make available."""
-        return sum(self._holds[page] == 1 for page in pages)
+        """How many of these pages a release would make available."""
+        return sum(1 for page in pages if self._ref_counts[page] == 1)
 
-    def allocate(self, count: int) -> list[int]:
-        """Private pages. Sorted, so that neighbours merge into longer transfers."""
-        return sorted(self._take() for _ in range(count))
+    def allocate(self, num_pages: int) -> list[int]:
+        """Hold this many private pages. They are sorted, so that neighbours merge into longer transfers."""
+        return sorted(self._allocate_one() for _ in range(num_pages))
 
     def retain(self, pages: Sequence[int]) -> None:
+        """Add a reference to pages that are held or cached."""
         for page in pages:
-            if not self._holds[page]:
+            if not self._ref_counts[page]:
                 del self._evictable[page]
-            self._holds[page] += 1
+            self._ref_counts[page] += 1
 
     def release(self, pages: Sequence[int]) -> None:
-        # Last page first, so that a prefix outlives what follows it.
+        """Drop a reference to each page. With its last one, a page becomes cached or free."""
+        # The last page goes first, so that a prefix is evicted after what follows it.
         for page in reversed(pages):
-            if not self._holds[page]:
+            if not self._ref_counts[page]:
                 raise ValueError(f"page {page} is released but not held")
-            self._holds[page] -= 1
-            if self._holds[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page in self.prefix_index:
                 self._evictable[page] = None
             else:
                 self._free.append(page)
 
-    def evict(self, key: bytes) -> None:
-        """Free the cached page with this key, unless someone holds it."""
-        if (page := self.prefix_index.get(key)) is not None and page in self._evictable:
+    def evict(self, page_hash: bytes) -> None:
+        """Free the cached page with this hash, unless someone holds it."""
+        page = self.prefix_index.get(page_hash)
+        if page is not None and page in self._evictable:
             del self._evictable[page]
             self.prefix_index.remove(page)
             self._free.append(page)
 
-    def uncache(self, key: bytes) -> None:
-        """Take the page with this key out of the cache. If someone holds it, it becomes private."""
-        self.evict(key)
-        if (page := self.prefix_index.get(key)) is not None:
+    def uncache(self, page_hash: bytes) -> None:
+        """Take the page with this hash out of the prefix cache. If someone holds it, it becomes private."""
+        self.evict(page_hash)
+        page = self.prefix_index.get(page_hash)
+        if page is not None:
             self.prefix_index.remove(page)
 
     def flush(self) -> None:
-        """Empty the cache. Pages that are held become private."""
+        """Empty the prefix cache. Pages that are held become private."""
         self._free += self._evictable
         self._evictable.clear()
         self.prefix_index = PrefixIndex()
 
-    def _take(self) -> int:
+    def _allocate_one(self) -> int:
+        """Hold a free page, or else evict the least recently used cached one."""
         if self._free:
             page = self._free.pop()
         else:
             page, _ = self._evictable.popitem(last=False)
             self.prefix_index.remove(page)
-        self._holds[page] = 1
+        self._ref_counts[page] = 1
         return page
 
 
 class Ledger(dict[CacheGroup, PageAllocator]):
+    """The page allocator of each cache group of one replica."""
+
     def __init__(self, layout: StateLayout) -> None:
-        super().__init__({arena: PageAllocator(layout.pages[arena]) for arena in layout.cache_groups})
+        super().__init__({cache_group: PageAllocator(layout.pages[cache_group]) for cache_group in layout.cache_groups})
 
     def retain(self, extents: Iterable[Extent]) -> None:
+        """Add a reference to the pages of these extents."""
         for extent in extents:
             self[extent.cache_group].retain(extent.pages)
 
     def release(self, extents: Iterable[Extent]) -> None:
+        """Drop a reference to the pages of these extents."""
         for extent in extents:
             self[extent.cache_group].release(extent.pages)
 
     def quarantine(self, extents: Sequence[Extent]) -> None:
+        """Hold granted pages beyond the end of their request, since the sender may still write to them."""
         self.retain(extents)
         for extent in extents:
             self[extent.cache_group].num_quarantined += len(extent.pages)
 
     def lift_quarantine(self, extents: Sequence[Extent]) -> None:
+        """Release quarantined pages, once it is certain that no write can land in them."""
         for extent in extents:
             self[extent.cache_group].num_quarantined -= len(extent.pages)
         self.release(extents)
 
 
 class StagingLedger:
-    """The ledger's leaf for one rank's staging memory. No decision waits on it, so that rank keeps it."""
+    """The part of the ledger for one rank's staging memory. No decision waits on it, so that rank keeps it."""
 
     def __init__(self) -> None:
-        self._buffers: list[object | None] = [None] * NUM_STAGING_BUFFERS  # the holder of each
-        self._lent: dict[object, int] = {}  # memory that backends stage in, one loan a link
+        self._holders: list[object | None] = [None] * NUM_STAGING_BUFFERS  # of each staging buffer
+        self._lent: dict[object, int] = {}  # memory that a backend's link stages in, and its size in bytes
 
     @property
     def nbytes(self) -> int:
-        return (NUM_STAGING_BUFFERS - self._buffers.count(None)) * STAGING_BUFFER_BYTES + sum(self._lent.values())
+        """The staging memory that is in use."""
+        num_held = NUM_STAGING_BUFFERS - self._holders.count(None)
+        return num_held * STAGING_BUFFER_BYTES + sum(self._lent.values())
 
     def take_buffer(self, holder: object) -> int | None:
-        if None not in self._buffers or self._buffers.count(holder) >= BUFFERS_PER_HOLDER:
+        """The number of a free staging buffer, or None if there is none or the holder has its limit."""
+        if None not in self._holders or self._holders.count(holder) >= MAX_BUFFERS_PER_HOLDER:
             return None
-        buffer = self._buffers.index(None)
-        self._buffers[buffer] = holder
+        buffer = self._holders.index(None)
+        self._holders[buffer] = holder
         return buffer
 
     def release_buffer(self, buffer: int) -> None:
-        if self._buffers[buffer] is None:
+        if self._holders[buffer] is None:
             raise ValueError(f"buffer {buffer} is released but not held")
-        self._buffers[buffer] = None
+        self._holders[buffer] = None
 
     def lend(self, memory: object, nbytes: int) -> None:
-        """Keeps the memory alive until it is taken back."""
+        """Count memory that is lent to a backend, and keep it alive until it is taken back."""
         self._lent[memory] = nbytes
 
     def take_back(self, memory: object) -> None:

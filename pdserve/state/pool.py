@@ -1,85 +1,110 @@
-"""A rank's state: one region that transfer backends write to, seen as tensors."""
+"""The KV cache's memory on one rank: one region that transfer backends write to, and that the model sees as tensors."""
 
 import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError, one_line
-from pdserve.state.layout import NUM_STAGING_BUFFERS, CacheGroup, StateLayout, StateSpec
+from pdserve.state.layout import NUM_STAGING_BUFFERS, CacheGroup, ComponentShard, StateLayout, StateSpec, round_up
 from pdserve.system import machine
 from transfer_backends import Region, TransferError, cuda
 
 HOST = torch.device("cpu")
-NPU_BLOCK = 2 << 20  # memfabric registers whole blocks
+NPU_BLOCK = 2 << 20  # bytes; memfabric registers whole blocks
 
 
 class StatePool:
+    """All the pages of one rank. `region` is the memory for transfer backends, and `bytes` the same as a tensor."""
+
     def __init__(
         self, layout: StateLayout, rank: int = 0, *, buffers: bool = False, device: torch.device = HOST
     ) -> None:
-        self.layout, self.rank, self.shards = layout, rank, layout.shards[rank]
+        """`rank` counts within the replica. With `buffers`, staging buffers follow the pages."""
+        self.layout = layout
+        self.rank = rank
+        self.shards = layout.shards[rank]
         nbytes = layout.staging_buffer_offset(rank, NUM_STAGING_BUFFERS) if buffers else max(1, layout.nbytes(rank))
         self.region, self.bytes = _allocate(nbytes, device)
         self.device = self.bytes.device
-        self._tensors = [
-            self.bytes[block.offset : block.offset + block.nbytes]
-            .view(getattr(torch, block.dtype))
-            .view(len(block.layers), block.num_pages, len(block.heads), block.sides, block.page_size, block.dim)
-            for block in self.shards
-        ]
-        self._states = [component.state for component in layout.components]
+        self._tensors = [self._view(shard) for shard in self.shards]
+        self._specs = [component.state for component in layout.components]
 
     def component(self, component: int) -> Tensor:
-        """(layer, page, head, side, token, dimension)"""
+        """This rank's shard of a component, of shape (layer, page, head, side, token, dimension)."""
         return self._tensors[component]
 
-    def layer(self, state: StateSpec, layer: int) -> Tensor:
-        """(page, head, side, token, dimension)"""
-        index = self._states.index(state)
-        return self._tensors[index][self.layout.components[index].layers.index(layer) - self.shards[index].layers.start]
+    def layer(self, spec: StateSpec, layer: int) -> Tensor:
+        """The cache of one layer of the model, of shape (page, head, side, token, dimension)."""
+        component = self._specs.index(spec)
+        index_in_component = self.layout.components[component].layers.index(layer)
+        return self._tensors[component][index_in_component - self.shards[component].layers.start]
 
-    def zero_page(self, arena: CacheGroup, page: int) -> None:
-        for tensor in self._in(arena):
+    def zero_page(self, cache_group: CacheGroup, page: int) -> None:
+        """Clear a page in every layer of its cache group."""
+        for tensor in self._tensors_of(cache_group):
             tensor[:, page] = 0
 
-    def copy_page(self, arena: CacheGroup, source: int, target: int) -> None:
-        for tensor in self._in(arena):
+    def copy_page(self, cache_group: CacheGroup, source: int, target: int) -> None:
+        """Copy one page to another in every layer of their cache group."""
+        for tensor in self._tensors_of(cache_group):
             tensor[:, target] = tensor[:, source]
 
-    def _in(self, arena: CacheGroup) -> list[Tensor]:
-        return [tensor for tensor, state in zip(self._tensors, self._states, strict=True) if state.cache_group is arena]
+    def _view(self, shard: ComponentShard) -> Tensor:
+        items = self.bytes[shard.offset : shard.offset + shard.nbytes].view(getattr(torch, shard.dtype))
+        return items.view(len(shard.layers), shard.num_pages, len(shard.heads), shard.sides, shard.page_size, shard.dim)
+
+    def _tensors_of(self, cache_group: CacheGroup) -> list[Tensor]:
+        pairs = zip(self._tensors, self._specs, strict=True)
+        return [tensor for tensor, spec in pairs if spec.cache_group is cache_group]
 
 
 def _allocate(nbytes: int, device: torch.device) -> tuple[Region, Tensor]:
+    """Zeroed memory that transfer backends can register, and a tensor of bytes over it."""
     if device.type == "cpu":
         region = Region(nbytes)
         return region, torch.frombuffer(region.memory, dtype=torch.uint8)
     try:
         if device.type == "cuda":
-            index = torch.cuda.current_device() if device.index is None else device.index
-            region = cuda.allocate(nbytes, f"cuda:{index}")
-            return region, _tensor_over(region)
-        size = -(-nbytes // NPU_BLOCK) * NPU_BLOCK
-        spare = torch.zeros(size + NPU_BLOCK, dtype=torch.uint8, device=device)
+            return _allocate_on_gpu(nbytes, device)
+        return _allocate_through_torch(nbytes, device)
     except (TransferError, torch.OutOfMemoryError) as error:
         raise StartupError(
             f"cannot allocate a pool of {machine.format_bytes(nbytes)} on {device} ({one_line(error)}). "
             "Lower --mem-fraction-static or --max-total-tokens, or stop what else uses that device."
         ) from error
-    if not spare.is_meta:
+
+
+def _allocate_on_gpu(nbytes: int, device: torch.device) -> tuple[Region, Tensor]:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    region = cuda.allocate(nbytes, f"cuda:{index}")
+    return region, _tensor_over(region)
+
+
+def _allocate_through_torch(nbytes: int, device: torch.device) -> tuple[Region, Tensor]:
+    """For an NPU: whole, aligned blocks, cut from a tensor that is one block longer."""
+    region_bytes = round_up(nbytes, NPU_BLOCK)
+    padded = torch.zeros(region_bytes + NPU_BLOCK, dtype=torch.uint8, device=device)
+    if not padded.is_meta:
         torch.get_device_module(device).current_stream(device).synchronize()  # other streams will write to it
-    aligned = spare[-spare.data_ptr() % NPU_BLOCK :][:size]
-    return Region.wrap(aligned, aligned.data_ptr(), size, str(spare.device)), aligned[:nbytes]
+    start = -padded.data_ptr() % NPU_BLOCK
+    aligned = padded[start : start + region_bytes]
+    return Region.wrap(aligned, aligned.data_ptr(), region_bytes, str(padded.device)), aligned[:nbytes]
 
 
 class _CudaArray:
-    """How torch takes GPU memory that is not its own. The tensor keeps this alive."""
+    """Describes a region by the CUDA array interface, so that torch can use it. The tensor keeps this alive."""
 
     def __init__(self, region: Region) -> None:
-        self._region, data = region, (region.address, False)
-        self.__cuda_array_interface__ = {"shape": (region.nbytes,), "typestr": "|u1", "data": data, "version": 2}
+        self._region = region
+        self.__cuda_array_interface__ = {
+            "shape": (region.nbytes,),
+            "typestr": "|u1",
+            "data": (region.address, False),  # not read-only
+            "version": 2,
+        }
 
 
 def _tensor_over(region: Region) -> Tensor:
+    """A tensor of bytes over GPU memory that torch has not allocated."""
     tensor = torch.as_tensor(_CudaArray(region), device=region.device)
     assert tensor.data_ptr() == region.address, "torch has copied the pool"
     return tensor

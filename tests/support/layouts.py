@@ -32,7 +32,7 @@ def components(draw):
 
 @st.composite
 def layouts(draw, parts, most_ranks, dtypes=("float16",)):
-    sizes = [tp for tp in range(1, most_ranks + 1) if all(can_shard_heads(part.state_spec.heads, tp) for part in parts)]
+    sizes = [tp for tp in range(1, most_ranks + 1) if all(can_shard_heads(part.state.heads, tp) for part in parts)]
     tp, size = draw(st.sampled_from(sizes)), draw(st.integers(1, 9))
     stages = draw(st.sets(st.integers(1, LAYERS - 1), max_size=most_ranks // tp - 1))
     pages = pages_for(LONGEST, size) + 3
@@ -55,7 +55,7 @@ def views(pools, placed):
     for pool in pools:
         layout = pool.layout
         stage, share = divmod(pool.rank, layout.tp_size)
-        for index, (state, layers) in enumerate((part.state_spec, part.layers) for part in layout.components):
+        for index, (state, layers) in enumerate((part.state, part.layers) for part in layout.components):
             each = max(1, state.heads // layout.tp_size)
             first = share * each if state.heads >= layout.tp_size else share // (layout.tp_size // state.heads)
             extent, size = (

@@ -1,4 +1,4 @@
-"""What the hand-over's state machines ask of the outside world."""
+"""The actions that the sender's and the receiver's state machines emit, for the engine to carry out."""
 
 from dataclasses import dataclass
 
@@ -9,67 +9,84 @@ from pdserve.state.layout import Extent, StateLayout
 
 @dataclass(eq=False)
 class Session:
-    """One pairing of a replica of each of two incarnations. It is never resumed: a new connection is a new session."""
+    """One pairing of a replica of this worker with a replica of another. The fields describe that peer.
 
-    peer: str  # for people to read
+    A session is never resumed: a new connection is a new session.
+    """
+
+    peer: str  # its name in messages for people
     incarnation: str
     layout: StateLayout
-    backend: str
-    number: int = 0  # by which this worker's ranks know it
+    backend: str  # the transfer backends in use, joined by "+"
+    number: int = 0  # by which this worker's ranks know the session
     is_open: bool = True
-    replica: int = 0  # of the sender's `replicas`
+    replica: int = 0  # on a receiver: which of the sender's replicas it is with
     num_replicas: int = 1
 
     def serves(self, room: int) -> bool:
+        """Whether this room belongs to the sender's replica at the other end."""
         return room % self.num_replicas == self.replica
+
+
+# For the control plane.
 
 
 @dataclass(frozen=True)
 class PairAction:
-    """Open a session that serves this room."""
+    """Open a session that serves this room. Answered by `Receiver.on_paired` or `on_pairing_failed`."""
 
     room: Room
 
 
 @dataclass(frozen=True)
 class SendAction:
+    """Send a message to the peer."""
+
     session: Session
     message: ToSender | ToReceiver
 
 
 @dataclass(frozen=True)
 class CloseAction:
+    """End a session. Answered by `on_session_lost`."""
+
     session: Session
     reason: str
 
 
+# For the data plane.
+
+
 @dataclass(eq=False)
 class WriteAction:
-    """Move a range of one arena's tokens, from every rank. It is answered once, when all of it has drained."""
+    """Write a range of one cache group's tokens to the receiver, from every rank.
+
+    It is answered once, by `Sender.on_write_drained`, when no rank reads the source any more.
+    """
 
     session: Session
     attempt: int
     source: Extent
     destination: Extent
-    ready: bool  # otherwise the coming step computes it, layer by layer
+    ready: bool  # the source is computed; otherwise the coming step computes it, and it is sent layer by layer
 
 
 @dataclass(frozen=True)
 class AbandonAction:
-    """Start no more of a write."""
+    """Start no more of a write. The write is still answered."""
 
     write: WriteAction
 
 
 @dataclass(eq=False)
 class VerifyAction:
-    """Hash these parts where they landed."""
+    """Compare the checksums of these ranges with the pages that they landed in. Answered by `Receiver.on_verified`."""
 
     session: Session
     attempt: int
     granted: list[Extent]
     ranges: list[LandedRange]
-    last: bool  # after the commit. It holds the granted pages, and may write to them; the others only read.
+    last: bool  # it follows the commit: it holds the granted pages, and may unpack them in place; the others only read
 
 
 Action = PairAction | SendAction | CloseAction | WriteAction | AbandonAction | VerifyAction | EngineOutput

@@ -1,4 +1,4 @@
-"""The attempts that are alive, for whoever asks why a request is waiting."""
+"""Lists the hand-overs that are under way, for whoever asks why a request is waiting."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,15 +9,33 @@ from pdserve.state.layout import Extent
 
 
 def list_handovers(sender: Sender, receiver: Receiver, replica: int, now: float) -> Iterator[HandoverInfo]:
-    for out in sender.attempts.values():
-        guest, phase = sender.requests.get(out.ask.room), out.phase.name.lower()
-        where = out.session.peer, out.ask.room, out.ask.attempt, _pages(out.wanted)
-        yield HandoverInfo(guest.request.id if guest else None, "sending", phase, now - out.arrived, *where, replica)
-    for into in (*receiver.rooms.values(), *receiver.quarantine):
-        where = str(into.room.server), into.room.number, into.number, _pages(into.granted)
-        request, age = into.sequence.request.id, now - into.sequence.arrived_at
-        yield HandoverInfo(request, "receiving", into.phase.name.lower(), age, *where, replica)
+    """Every attempt of one replica that has not ended, quarantined ones included."""
+    for outgoing in sender.attempts.values():
+        local = sender.requests.get(outgoing.room)
+        yield HandoverInfo(
+            local.request.id if local else None,
+            "sending",
+            outgoing.phase.name.lower(),
+            now - outgoing.arrived_at,
+            outgoing.session.peer,
+            outgoing.room,
+            outgoing.number,
+            _page_counts(outgoing.wanted),
+            replica,
+        )
+    for incoming in (*receiver.rooms.values(), *receiver.quarantine):
+        yield HandoverInfo(
+            incoming.sequence.request.id,
+            "receiving",
+            incoming.phase.name.lower(),
+            now - incoming.sequence.arrived_at,
+            str(incoming.room.server),
+            incoming.room.number,
+            incoming.number,
+            _page_counts(incoming.granted),
+            replica,
+        )
 
 
-def _pages(extents: Iterable[Extent]) -> dict[str, int]:
+def _page_counts(extents: Iterable[Extent]) -> dict[str, int]:
     return {extent.cache_group.label: len(extent.pages) for extent in extents}

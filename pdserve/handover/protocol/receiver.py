@@ -1,4 +1,14 @@
-"""The receiving side of the hand-over. Pure: events and a time come in, actions go out."""
+"""The receiver's side of the hand-over: usually a decode worker.
+
+The receiver asks the sender for each request's KV cache, and reserves pages only when the sender offers it. It grants
+those pages, verifies what the sender says has landed in them, and starts decoding from the commit.
+
+Granted pages are dangerous: the sender writes to them directly, and may do so long after the request has failed here.
+So they stay in *quarantine* until the sender says Stopped or Commit, or until a *fence* makes further writes
+impossible. No timer ever frees them.
+
+Pure: events and a time come in, and actions go out.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -6,10 +16,22 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from pdserve.errors import Failure
-from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.actions import Action, CloseAction, PairAction, SendAction, Session, VerifyAction
-from pdserve.handover.protocol.rank_paths import rank_paths
-from pdserve.handover.protocol.sender import room_in_use
+from pdserve.handover.protocol.messages import (
+    Abort,
+    Ack,
+    Ask,
+    Commit,
+    Grant,
+    Landed,
+    LandedRange,
+    Offer,
+    Stopped,
+    ToReceiver,
+    request_digest,
+)
+from pdserve.handover.protocol.rank_paths import PathKey, rank_paths
+from pdserve.handover.protocol.rooms import room_in_use
 from pdserve.ipc.request import Address, EngineRequest, MigrationEvent, PrefillStats, RequestFailed, Room
 from pdserve.sampling.params import PACKED_LOGPROB
 from pdserve.scheduler import Scheduler, Sequence
@@ -19,32 +41,35 @@ OVERDUE_SECONDS = 5.0
 """A sender that has owed a Stopped for this long gets no new grant."""
 
 FENCE_SECONDS = 30.0
-"""After this long its session is closed, to get a fence instead. No timer ever frees a page."""
+"""After this long its session is closed, to get a fence instead."""
 
 MAX_RESENDS = 1
+"""How often a request asks again for state that has arrived damaged."""
 
 NO_ROOM_FOR_MIGRATION = Failure(503, "the worker has no room for a running request, and that does not wait")
 
 
 class ReceiverPhase(Enum):
-    PAIRING = auto()
-    ASKED = auto()
-    OFFERED = auto()
-    GRANTED = auto()
-    VERIFYING = auto()
-    QUARANTINED = auto()
+    """The states of an attempt on the receiver. Their names show in the list of hand-overs."""
+
+    PAIRING = auto()  # it waits for a session with its sender
+    ASKED = auto()  # it waits for the sender's offer
+    OFFERED = auto()  # it waits for pages
+    GRANTED = auto()  # it waits for the sender's writes and commit
+    VERIFYING = auto()  # it waits for the ranks to compare the checksums
+    QUARANTINED = auto()  # it has failed, and the sender may still write to its pages
     ENDED = auto()
 
 
 class ReceiverEvent(Enum):
     PAIRED = auto()
     OFFER = auto()
-    RESERVED = auto()
+    RESERVED = auto()  # the scheduler has given it pages
     COMMIT = auto()
-    CHECKED = auto()
+    VERIFIED = auto()  # whether or not the checksums match
     ABORT = auto()  # from the sender, or its session is lost
     CANCEL = auto()  # from this side
-    STOPPED = auto()  # or fenced
+    STOPPED = auto()  # from the sender, or its session is fenced
 
 
 TRANSITIONS = {
@@ -63,7 +88,7 @@ TRANSITIONS = {
     (ReceiverPhase.GRANTED, ReceiverEvent.ABORT): ReceiverPhase.QUARANTINED,  # writes may still be in flight
     (ReceiverPhase.GRANTED, ReceiverEvent.CANCEL): ReceiverPhase.QUARANTINED,
     (ReceiverPhase.GRANTED, ReceiverEvent.STOPPED): ReceiverPhase.ENDED,
-    (ReceiverPhase.VERIFYING, ReceiverEvent.CHECKED): ReceiverPhase.ENDED,
+    (ReceiverPhase.VERIFYING, ReceiverEvent.VERIFIED): ReceiverPhase.ENDED,
     (ReceiverPhase.VERIFYING, ReceiverEvent.CANCEL): ReceiverPhase.ENDED,  # a commit says that every write has landed
     (ReceiverPhase.QUARANTINED, ReceiverEvent.COMMIT): ReceiverPhase.ENDED,
     (ReceiverPhase.QUARANTINED, ReceiverEvent.STOPPED): ReceiverPhase.ENDED,
@@ -73,35 +98,41 @@ TRANSITIONS = {
 
 @dataclass(eq=False)
 class SenderPeer:
-    """A sender's replica while its session lasts. Without one, the lobby of an address that is being paired with."""
+    """One replica of a sender, and the attempts with it. Without a session, an address that is being paired with."""
 
-    address: Address
+    address: Address  # of its bootstrap server
     session: Session | None = None
-    attempts: dict[int, "ReceiverAttempt"] = field(default_factory=dict)
-    numbered: int = 0
-    untold: list[m.Abort] = field(default_factory=list)  # to send once paired
+    attempts: dict[int, "ReceiverAttempt"] = field(default_factory=dict)  # by number, until they end
+    unsent_aborts: list[Abort] = field(default_factory=list)  # to send once it is paired
+    num_numbers_used: int = 0
 
-    def number(self) -> int:
-        self.numbered += 1
-        return self.numbered - 1
+    def next_number(self) -> int:
+        """A number for an attempt, which this session has not used."""
+        number = self.num_numbers_used
+        self.num_numbers_used += 1
+        return number
 
 
 @dataclass(eq=False)
 class ReceiverAttempt:
+    """One try at getting a request's KV cache."""
+
     peer: SenderPeer
     number: int
     room: Room
     sequence: Sequence
-    replaces: int | None = None
-    resends: int = 0
+    replaces: int | None = None  # the number of an attempt whose state arrived damaged
+    num_resends: int = 0
     phase: ReceiverPhase = ReceiverPhase.PAIRING
+    phase_since: float = 0.0
+
+    # From the grant on.
     granted: list[Extent] = field(default_factory=list)  # the private pages that the sender may write
-    commit: m.Commit | None = None
-    parts: set[m.LandedRange] = field(default_factory=set)  # that have been given to a Verify
-    verifies: int = 0  # not yet answered
-    intact: bool = True
-    nbytes: int = 0
-    since: float = 0.0  # when it entered its phase
+    commit: Commit | None = None
+    ranges: set[LandedRange] = field(default_factory=set)  # those that have been given to a verification
+    num_verifications_in_flight: int = 0
+    num_verified_bytes: int = 0
+    is_intact: bool = True  # no checksum has failed so far
 
     @property
     def session(self) -> Session:
@@ -109,309 +140,432 @@ class ReceiverAttempt:
         return self.peer.session
 
 
+@dataclass
+class _GrantedToSender:
+    """A tally of what one sender has been granted. Its replicas count as one, since they all freeze together."""
+
+    num_pages: Counter[CacheGroup] = field(default_factory=Counter)  # quarantined ones too
+    largest_prompt_pages: Counter[CacheGroup] = field(default_factory=Counter)
+    num_sequences: int = 0
+
+    def add(self, attempt: ReceiverAttempt) -> None:
+        num_pages = count_pages(attempt.granted)
+        self.num_pages.update(num_pages)
+        self.largest_prompt_pages |= num_pages
+        if attempt.phase is not ReceiverPhase.QUARANTINED:
+            self.num_sequences += 1
+
+
 class Receiver:
-    def __init__(self, scheduler: Scheduler, layout: StateLayout, vocab: int, emit: Callable[[Action], None]) -> None:
-        self._scheduler, self._layout, self._vocab, self._emit = scheduler, layout, vocab, emit
-        self.rooms: dict[Room, ReceiverAttempt] = {}  # attempts that still serve a request
-        self._begun: dict[
-            ReceiverAttempt, None
-        ] = {}  # those of them that were offered, in that order, and so never many
+    """The receiving side of all the hand-overs of one replica."""
+
+    def __init__(
+        self, scheduler: Scheduler, layout: StateLayout, vocab_size: int, emit: Callable[[Action], None]
+    ) -> None:
+        """Actions go to `emit`."""
+        self._scheduler = scheduler
+        self._layout = layout
+        self._vocab_size = vocab_size
+        self._emit = emit
+
+        self.rooms: dict[Room, ReceiverAttempt] = {}  # the attempts that still serve a request
+        self._offered: dict[ReceiverAttempt, None] = {}  # those of them that are OFFERED or beyond, and so never many
         self.quarantine: list[ReceiverAttempt] = []
-        self._lobbies: dict[Address, SenderPeer] = {}
-        self._sessions: dict[Session, SenderPeer] = {}  # until fenced
+        self._pairing: dict[Address, SenderPeer] = {}
+        self._peers: dict[Session, SenderPeer] = {}  # until the session is fenced
+
+    # Events from this worker's own requests.
 
     def submit(self, request: EngineRequest, room: Room, now: float) -> None:
+        """Take a request whose KV cache the sender of this room will write."""
         if room in self.rooms:
             self._emit(RequestFailed(request.id, room_in_use(room.number)))
-        else:
-            peer = self._peer(room)
-            self._begin(ReceiverAttempt(peer, peer.number(), room, Sequence.from_request(request, now)), now)
+            return
+        peer = self._peer_for(room)
+        self._begin(ReceiverAttempt(peer, peer.next_number(), room, Sequence.from_request(request, now)), now)
 
     def reject(self, room: Room, failure: Failure) -> None:
-        """This worker refused its leg at the door. The sender should not wait for it."""
+        """This worker has refused a request, or serves it alone. Its sender should not wait for an Ask."""
         if room not in self.rooms:
-            peer = self._peer(room)
-            self._tell(peer, m.Abort(peer.number(), room.number, failure))
+            self._abort_without_ask(room, failure)
 
-    def cancel(self, room: Room, request: int, failure: Failure, now: float) -> None:
-        if (attempt := self.rooms.get(room)) and attempt.sequence.request.id == request:
-            self._fail(attempt, ReceiverEvent.CANCEL, failure, now)
+    def cancel(self, room: Room, request_id: int, failure: Failure, now: float) -> None:
+        """Fail a request that is in a hand-over, and tell its sender."""
+        attempt = self.rooms.get(room)
+        if attempt is not None and attempt.sequence.request.id == request_id:
+            self._fail_attempt(attempt, ReceiverEvent.CANCEL, failure, now)
+
+    def _peer_for(self, room: Room) -> SenderPeer:
+        """The sender's replica that serves a room. If there is no open session with it, pairing begins."""
+        for session, peer in self._peers.items():
+            if session.is_open and peer.address == room.server and session.serves(room.number):
+                return peer
+        if room.server not in self._pairing:
+            self._pairing[room.server] = SenderPeer(room.server)
+            self._emit(PairAction(room))
+        return self._pairing[room.server]
+
+    def _begin(self, attempt: ReceiverAttempt, now: float) -> None:
+        """Register an attempt, and send its Ask if its sender is paired."""
+        self.rooms[attempt.room] = attempt
+        attempt.peer.attempts[attempt.number] = attempt
+        if attempt.peer.session is None:
+            return
+        self._transition(attempt, ReceiverEvent.PAIRED, now)
+        request = attempt.sequence.request
+        ask = Ask(
+            attempt=attempt.number,
+            room=attempt.room.number,
+            digest=request_digest(request),
+            num_choices=request.params.num_choices,
+            num_resumed_tokens=len(request.resumed_tokens),
+            replaces=attempt.replaces,
+        )
+        self._emit(SendAction(attempt.session, ask))
+
+    # Events from sessions.
 
     def on_paired(self, address: Address, session: Session, now: float) -> None:
-        """Those in the lobby whose rooms belong to another replica go on to a new lobby."""
-        lobby, self._sessions[session] = self._lobbies.pop(address), SenderPeer(address, session)
-        for abort in lobby.untold:
-            peer = self._peer(Room(address, abort.room))
-            self._tell(peer, m.Abort(peer.number(), abort.room, abort.failure))
-        for attempt in lobby.attempts.values():
-            attempt.peer = self._peer(attempt.room)
-            attempt.number = attempt.peer.number()
+        """Send what has waited for a session. Rooms of the sender's other replicas go on to a pairing of their own."""
+        waiting = self._pairing.pop(address)
+        self._peers[session] = SenderPeer(address, session)
+        for abort in waiting.unsent_aborts:
+            self._abort_without_ask(Room(address, abort.room), abort.failure)
+        for attempt in waiting.attempts.values():
+            attempt.peer = self._peer_for(attempt.room)
+            attempt.number = attempt.peer.next_number()
             self._begin(attempt, now)
 
-    def on_pairing_failed(self, address: Address, failure: Failure, now: float) -> list[m.Abort]:
-        """Returns what the sender should be told, if it can be."""
-        lobby = self._lobbies.pop(address)
-        attempts = list(lobby.attempts.values())
-        for attempt in attempts:
-            self._fail(attempt, ReceiverEvent.ABORT, failure, now)
-        return [*lobby.untold, *(m.Abort(attempt.number, attempt.room.number, failure) for attempt in attempts)]
+    def on_pairing_failed(self, address: Address, failure: Failure, now: float) -> list[Abort]:
+        """Fail the requests that waited for a session. Returns what the sender should be told, if it can be."""
+        waiting = self._pairing.pop(address)
+        aborts = list(waiting.unsent_aborts)
+        for attempt in list(waiting.attempts.values()):
+            self._fail_attempt(attempt, ReceiverEvent.ABORT, failure, now)
+            aborts.append(Abort(attempt.number, attempt.room.number, failure))
+        return aborts
 
     def on_session_lost(self, session: Session, failure: Failure, now: float) -> None:
-        """The next request pairs anew."""
+        """Fail all the attempts of a session that has ended. The next request for that sender pairs anew."""
         session.is_open = False
-        for attempt in list(self._sessions[session].attempts.values()):
-            self._fail(attempt, ReceiverEvent.ABORT, failure, now)
+        for attempt in list(self._peers[session].attempts.values()):
+            self._fail_attempt(attempt, ReceiverEvent.ABORT, failure, now)
 
     def on_fenced(self, session: Session, now: float) -> None:
+        """No write of a lost session can land any more, so its quarantined pages are free."""
         for attempt in [attempt for attempt in self.quarantine if attempt.session is session]:
-            self._move(attempt, ReceiverEvent.STOPPED, now)
-        del self._sessions[session]
+            self._transition(attempt, ReceiverEvent.STOPPED, now)
+        del self._peers[session]
 
-    def on_message(self, session: Session, message: m.ToReceiver, now: float) -> None:
-        attempt = self._sessions[session].attempts.get(message.attempt) if session.is_open else None
+    def on_message(self, session: Session, message: ToReceiver, now: float) -> None:
+        """Handle a sender's message. It may be late, repeated or out of order."""
+        if not session.is_open:
+            return
+        attempt = self._peers[session].attempts.get(message.attempt)
         if attempt is None:
             return
         match message:
-            case m.Offer() if self._move(attempt, ReceiverEvent.OFFER, now):
-                self._begun[attempt] = None
-            case m.Landed() if attempt.phase is ReceiverPhase.GRANTED:
-                extents = self._extents(attempt)
-                if all(
-                    (e := extents.get(p.path_key)) and e.start <= p.start < p.stop <= e.stop for p in message.ranges
-                ):
-                    self._verify(attempt, message.ranges, last=False)
-                else:
-                    self._emit(CloseAction(session, "it names state that was not granted"))
-            case m.Commit() if attempt.phase is ReceiverPhase.GRANTED and not self._is_whole(attempt, message):
-                self._emit(CloseAction(session, "its commit does not cover the request"))
-            case m.Commit() if (
-                self._move(attempt, ReceiverEvent.COMMIT, now) and attempt.phase is ReceiverPhase.VERIFYING
-            ):
-                attempt.commit = message
-                self._scheduler.ledger.retain(attempt.granted)  # verifying writes to them, and outlasts a cancel
-                self._verify(attempt, message.ranges, last=True)
-            case m.Abort():
-                self._fail(attempt, ReceiverEvent.ABORT, message.failure, now)
-            case m.Stopped():
-                self._fail(attempt, ReceiverEvent.STOPPED, Failure(503, f"{session.peer} gave up the hand-over"), now)
+            case Offer():
+                if self._transition(attempt, ReceiverEvent.OFFER, now):
+                    self._offered[attempt] = None  # `make_grants` finds it there
+            case Landed():
+                self._on_landed(attempt, message)
+            case Commit():
+                self._on_commit(attempt, message, now)
+            case Abort():
+                self._fail_attempt(attempt, ReceiverEvent.ABORT, message.failure, now)
+            case Stopped():
+                failure = Failure(503, f"{session.peer} gave up the hand-over")
+                self._fail_attempt(attempt, ReceiverEvent.STOPPED, failure, now)
 
-    def on_verified(self, verify: VerifyAction, intact: bool, nbytes: int, now: float) -> None:
-        """Answers each Verify once, even if its request has ended since."""
-        if verify.last:
-            self._scheduler.ledger.release(verify.granted)
-        matches = (a for a in self._begun if a.peer.session is verify.session and a.number == verify.attempt)
-        if (attempt := next(matches, None)) is None:
-            return
-        attempt.verifies, attempt.nbytes = attempt.verifies - 1, attempt.nbytes + nbytes
-        attempt.intact &= intact
-        if attempt.verifies or attempt.commit is None:
-            return
-        sequence, commit, session, nbytes = attempt.sequence, attempt.commit, attempt.session, attempt.nbytes
-        if not attempt.intact:
-            self._resend(attempt, now)
-            return
-        transfer = commit.transfer_seconds + now - attempt.since
-        queue = max(0.0, now - sequence.arrived_at - commit.prefill_seconds - transfer)
-        self._move(attempt, ReceiverEvent.CHECKED, now)
-        self._emit(SendAction(session, m.Ack(attempt.number)))
-        self._scheduler.counts["transfer_bytes"] += nbytes
-        if (move := sequence.request.migration) is not None:
-            self._moved(attempt, move.is_cutover)
-            return
-        self._scheduler.start_received(sequence)
-        receipt = PrefillStats(
-            commit.cached_tokens,
-            queue,
-            commit.prefill_seconds,
-            transfer,
-            nbytes,
-            session.backend,
-            commit.prompt_logprobs,
-        )
-        for output in self._scheduler.append_tokens(sequence, commit.tokens, receipt):
-            self._emit(output)
+    # Grants.
 
     def make_grants(self, now: float) -> None:
-        """Moves first, and then by priority. A move that cannot have its pages at once is refused."""
-        offered = [attempt for attempt in self._begun if attempt.phase is ReceiverPhase.OFFERED]
-        while offered and (blocked := self._grant(offered, now)):
-            newcomers = (attempt.sequence for attempt in blocked if attempt.sequence.request.migration is None)
+        """Reserve pages for the offers that fit, and grant them. A migration that does not fit at once is refused."""
+        offers = self._unanswered_offers()
+        while offers:
+            without_room = self._grant_in_order(offers, now)
+            if not without_room:
+                break
+            newcomers = (attempt.sequence for attempt in without_room if attempt.sequence.request.migration is None)
             if not self._scheduler.preempt_for(newcomers, received=True):
                 break
-            offered = [attempt for attempt in offered if attempt.phase is ReceiverPhase.OFFERED]
-        for attempt in offered:
+            offers = self._unanswered_offers()
+        for attempt in offers:
             if attempt.phase is ReceiverPhase.OFFERED and attempt.sequence.request.migration is not None:
-                self._fail(attempt, ReceiverEvent.CANCEL, NO_ROOM_FOR_MIGRATION, now)
+                self._fail_attempt(attempt, ReceiverEvent.CANCEL, NO_ROOM_FOR_MIGRATION, now)
 
-    def overdue_attempts(self, now: float) -> list[ReceiverAttempt]:
-        return [attempt for attempt in self.quarantine if now - attempt.since >= OVERDUE_SECONDS]
+    def _unanswered_offers(self) -> list[ReceiverAttempt]:
+        """Oldest first."""
+        return [attempt for attempt in self._offered if attempt.phase is ReceiverPhase.OFFERED]
 
-    def offered_sequences(self) -> list[Sequence]:
-        return [attempt.sequence for attempt in self._begun if attempt.phase is ReceiverPhase.OFFERED]
+    def _grant_in_order(self, offers: list[ReceiverAttempt], now: float) -> list[ReceiverAttempt]:
+        """Grant offers until one finds no room, and return that one with those behind it.
 
-    def expire(self, now: float) -> None:
-        for attempt in self.quarantine:
-            if attempt.session.is_open and now - attempt.since >= FENCE_SECONDS:
-                self._emit(CloseAction(attempt.session, f"its writes have not stopped after {FENCE_SECONDS:g} s"))
+        Senders that are overdue or at their cap are passed over.
+        """
+        offers = self._in_grant_order(offers)
+        granted: defaultdict[str, _GrantedToSender] = defaultdict(_GrantedToSender)  # by incarnation
+        for attempt in [*self.quarantine, *self._offered]:
+            if attempt.granted:
+                granted[attempt.session.incarnation].add(attempt)
 
-    def _grant(self, offered: list[ReceiverAttempt], now: float) -> list[ReceiverAttempt]:
-        """Passes over senders that are overdue or have half of what there is. Returns those that found no room."""
-        shares = self._scheduler.fair_shares()
+        passed_over = {attempt.session.incarnation for attempt in self.overdue_attempts(now)}
+        for index, attempt in enumerate(offers):
+            sequence = attempt.sequence
+            sender = attempt.session.incarnation
+            if sender in passed_over:
+                continue
+            if self._exceeds_cap(granted[sender], sequence) or not self._scheduler.cache_manager.could_fit(sequence):
+                passed_over.add(sender)  # its later offers too, or its small prompts could overtake this one for ever
+                continue
+            wanted = self._scheduler.reserve(sequence)
+            if wanted is None:
+                return [later for later in offers[index:] if later.session.incarnation not in passed_over]
+            attempt.granted = wanted
+            self._transition(attempt, ReceiverEvent.RESERVED, now)
+            granted[sender].add(attempt)
+            self._emit(SendAction(attempt.session, Grant(attempt.number, sequence.seed, wanted)))
+        return []
+
+    def _in_grant_order(self, offers: list[ReceiverAttempt]) -> list[ReceiverAttempt]:
+        """Migrations first, and then by priority. Within one, request groups that have their share come last."""
+        policy = self._scheduler.policy
+        shares = policy.fair_shares()
 
         def order(attempt: ReceiverAttempt) -> tuple[bool, int, bool]:
             request = attempt.sequence.request
-            goes_last = request.first_in_group is not None and self._scheduler.goes_last(attempt.sequence, shares)
+            goes_last = request.first_in_group is not None and policy.goes_last(attempt.sequence, shares)
             return request.migration is None, -request.priority, goes_last
 
-        offered = sorted(offered, key=order)
-        barred = {attempt.session.incarnation for attempt in self.overdue_attempts(now)}
-        pages: defaultdict[str, Counter[CacheGroup]] = defaultdict(Counter)
-        largest: defaultdict[str, Counter[CacheGroup]] = defaultdict(Counter)
-        seats: Counter[str] = Counter()
-        passed: set[str] = set()  # so that a sender's small prompts cannot overtake its large one for ever
-        for attempt in [*self.quarantine, *self._begun]:
-            if attempt.granted:
-                for extent in attempt.granted:
-                    pages[attempt.session.incarnation][extent.cache_group] += len(extent.pages)
-                largest[attempt.session.incarnation] |= count_pages(attempt.granted)
-                seats[attempt.session.incarnation] += attempt.phase is not ReceiverPhase.QUARANTINED
-        for index, attempt in enumerate(offered):
-            sequence, peer = attempt.sequence, attempt.session.incarnation  # all its replicas freeze together
-            if peer in passed or peer in barred:
-                continue
-            wanted = pages[peer] + self._scheduler.cache_manager.pages_needed(len(sequence.token_ids))
-            memory = self._scheduler.cache_manager
-            capped = memory.exceeds_half_of_pool(wanted) and not memory.is_small_share(wanted - largest[peer])
-            capped = capped or 2 * (seats[peer] + 1) > self._scheduler.max_running
-            if (pages[peer] and capped) or not self._scheduler.could_fit(sequence):
-                passed.add(peer)
-                continue
-            if (granted := self._scheduler.reserve(sequence)) is None:
-                return [each for each in offered[index:] if each.session.incarnation not in passed | barred]
-            attempt.granted = granted
-            pages[peer] += count_pages(granted)
-            largest[peer] |= count_pages(granted)
-            seats[peer] += 1
-            self._move(attempt, ReceiverEvent.RESERVED, now)
-            self._emit(SendAction(attempt.session, m.Grant(attempt.number, sequence.seed, granted)))
-        return []
+        return sorted(offers, key=order)
 
-    def _peer(self, room: Room) -> SenderPeer:
-        for session, peer in self._sessions.items():
-            if session.is_open and peer.address == room.server and session.serves(room.number):
-                return peer
-        if room.server not in self._lobbies:
-            self._lobbies[room.server] = SenderPeer(room.server)
-            self._emit(PairAction(room))
-        return self._lobbies[room.server]
+    def _exceeds_cap(self, granted: _GrantedToSender, sequence: Sequence) -> bool:
+        """Whether one more grant would give a sender over half of the batch or of the pool.
 
-    def _tell(self, peer: SenderPeer, abort: m.Abort) -> None:
-        if peer.session is None:
-            peer.untold.append(abort)
-        else:
-            self._emit(SendAction(peer.session, abort))
-
-    def _move(self, attempt: ReceiverAttempt, event: ReceiverEvent, now: float) -> bool:
-        before = attempt.phase
-        if (before, event) not in TRANSITIONS:
+        A sender's only request may take more, and a little may go beside its largest.
+        """
+        if not granted.num_pages:
             return False
-        attempt.phase, attempt.since = TRANSITIONS[before, event], now
-        if before is ReceiverPhase.QUARANTINED:
-            self.quarantine.remove(attempt)
-            self._scheduler.ledger.lift_quarantine(attempt.granted)
-        elif attempt.phase in (ReceiverPhase.QUARANTINED, ReceiverPhase.ENDED):
-            del self.rooms[attempt.room]
-            self._begun.pop(attempt, None)
-        if attempt.phase is ReceiverPhase.QUARANTINED:
-            self.quarantine.append(attempt)
-            self._scheduler.ledger.quarantine(attempt.granted)
-        elif attempt.phase is ReceiverPhase.ENDED:
-            del attempt.peer.attempts[attempt.number]
-        return True
+        if 2 * (granted.num_sequences + 1) > self._scheduler.max_running:
+            return True
+        cache_manager = self._scheduler.cache_manager
+        num_pages = granted.num_pages + cache_manager.pages_needed(len(sequence.token_ids))
+        if not cache_manager.exceeds_half_of_pool(num_pages):
+            return False
+        return not cache_manager.is_small_share(num_pages - granted.largest_prompt_pages)
 
-    def _begin(self, attempt: ReceiverAttempt, now: float) -> None:
-        self.rooms[attempt.room] = attempt.peer.attempts[attempt.number] = attempt
-        if attempt.peer.session is not None:
-            self._ask(attempt, now)
+    # Verification.
 
-    def _ask(self, attempt: ReceiverAttempt, now: float) -> None:
-        request = attempt.sequence.request
-        self._move(attempt, ReceiverEvent.PAIRED, now)
-        about = m.request_digest(request), request.params.num_choices, len(request.resumed_tokens)
-        self._emit(SendAction(attempt.session, m.Ask(attempt.number, attempt.room.number, *about, attempt.replaces)))
+    def _on_landed(self, attempt: ReceiverAttempt, landed: Landed) -> None:
+        """Verify early chunks while the sender computes the rest."""
+        if attempt.phase is not ReceiverPhase.GRANTED:
+            return
+        extents = self._granted_by_path(attempt)
+        for each in landed.ranges:
+            extent = extents.get(each.path_key)
+            if extent is None or not extent.start <= each.start < each.stop <= extent.stop:
+                self._emit(CloseAction(attempt.session, "it names state that was not granted"))
+                return
+        self._verify(attempt, landed.ranges, last=False)
 
-    def _fail(self, attempt: ReceiverAttempt, event: ReceiverEvent, failure: Failure, now: float) -> None:
-        served = attempt.phase is not ReceiverPhase.QUARANTINED
-        if self._move(attempt, event, now) and served:
-            self._scheduler.finish(attempt.sequence)
-            self._emit(RequestFailed(attempt.sequence.request.id, failure))
-            if event is ReceiverEvent.CANCEL:
-                self._tell(attempt.peer, m.Abort(attempt.number, attempt.room.number, failure))
+    def _on_commit(self, attempt: ReceiverAttempt, commit: Commit, now: float) -> None:
+        """Verify the rest. For a quarantined attempt, a commit only shows that no write is in flight."""
+        if attempt.phase is ReceiverPhase.GRANTED and not self._is_complete(attempt, commit):
+            self._emit(CloseAction(attempt.session, "its commit does not cover the request"))
+            return
+        if self._transition(attempt, ReceiverEvent.COMMIT, now) and attempt.phase is ReceiverPhase.VERIFYING:
+            attempt.commit = commit
+            self._scheduler.ledger.retain(attempt.granted)  # the last verification may write, and outlasts a cancel
+            self._verify(attempt, commit.ranges, last=True)
 
-    def _verify(self, attempt: ReceiverAttempt, parts: list[m.LandedRange], *, last: bool) -> None:
-        fresh = [part for part in parts if part not in attempt.parts]
-        attempt.parts.update(fresh)
-        attempt.verifies += 1
-        self._emit(VerifyAction(attempt.session, attempt.number, attempt.granted, fresh, last))
+    def _verify(self, attempt: ReceiverAttempt, ranges: list[LandedRange], *, last: bool) -> None:
+        """Have the ranks verify those of these ranges that they have not been given before."""
+        new_ranges = [each for each in ranges if each not in attempt.ranges]
+        attempt.ranges.update(new_ranges)
+        attempt.num_verifications_in_flight += 1
+        self._emit(VerifyAction(attempt.session, attempt.number, attempt.granted, new_ranges, last))
 
-    def _moved(self, attempt: ReceiverAttempt, whole: bool) -> None:
-        if whole:
-            self._scheduler.start_received(attempt.sequence)
+    def on_verified(self, verify: VerifyAction, intact: bool, nbytes: int, now: float) -> None:
+        """The answer to a VerifyAction. Each gets one, even if its request has ended since."""
+        if verify.last:
+            self._scheduler.ledger.release(verify.granted)
+        # It is not looked up by its peer, since a committed attempt outlasts the loss and the fence of its session.
+        matches = (each for each in self._offered if each.session is verify.session and each.number == verify.attempt)
+        attempt = next(matches, None)
+        if attempt is None:
+            return
+        attempt.num_verifications_in_flight -= 1
+        attempt.num_verified_bytes += nbytes
+        attempt.is_intact = attempt.is_intact and intact
+        if attempt.num_verifications_in_flight or attempt.commit is None:
+            return
+        if attempt.is_intact:
+            self._accept(attempt, attempt.commit, now)
+        else:
+            self._ask_again(attempt, now)
+
+    def _accept(self, attempt: ReceiverAttempt, commit: Commit, now: float) -> None:
+        """The state is verified: acknowledge it, and start decoding from the sender's first tokens."""
+        sequence = attempt.sequence
+        transfer_seconds = commit.transfer_seconds + now - attempt.phase_since  # with the time to verify
+        self._transition(attempt, ReceiverEvent.VERIFIED, now)
+        self._emit(SendAction(attempt.session, Ack(attempt.number)))
+        self._scheduler.counts["transfer_bytes"] += attempt.num_verified_bytes
+        if sequence.request.migration is not None:
+            self._accept_migration(attempt, sequence.request.migration.is_cutover)
+            return
+
+        prefill_stats = PrefillStats(
+            cached_tokens=commit.cached_tokens,
+            queue=max(0.0, now - sequence.arrived_at - commit.prefill_seconds - transfer_seconds),
+            prefill=commit.prefill_seconds,
+            transfer=transfer_seconds,
+            transfer_bytes=attempt.num_verified_bytes,
+            transfer_backend=attempt.session.backend,
+            scores=commit.prompt_logprobs,
+        )
+        self._scheduler.start_received(sequence)
+        for output in self._scheduler.append_tokens(sequence, commit.tokens, prefill_stats):
+            self._emit(output)
+
+    def _accept_migration(self, attempt: ReceiverAttempt, is_cutover: bool) -> None:
+        """A cutover goes on running here. The copy ahead of it only leaves its pages in the prefix cache."""
+        sequence = attempt.sequence
+        if is_cutover:
+            self._scheduler.start_received(sequence)
             self._scheduler.counts["moved_in"] += 1
         else:
             for extent in attempt.granted:
-                self._scheduler.cache_manager.publish(
-                    attempt.sequence, extent.cache_group, extent.stop // self._layout.page_size
-                )
-            self._scheduler.finish(attempt.sequence)
-        self._emit(MigrationEvent(attempt.sequence.request.id, "moved"))
+                num_pages = extent.stop // self._layout.page_size
+                self._scheduler.cache_manager.publish(sequence, extent.cache_group, num_pages)
+            self._scheduler.finish(sequence)
+        self._emit(MigrationEvent(sequence.request.id, "moved"))
 
-    def _resend(self, attempt: ReceiverAttempt, now: float) -> None:
+    def _ask_again(self, attempt: ReceiverAttempt, now: float) -> None:
+        """The state has arrived damaged. Replace the attempt with a new one, or fail the request."""
         self._scheduler.counts["transfer_corruptions"] += 1
-        if attempt.resends >= MAX_RESENDS or not attempt.session.is_open:
+        if attempt.num_resends >= MAX_RESENDS or not attempt.session.is_open:
             failure = Failure(502, f"the state from {attempt.session.peer} failed its checksum")
-            self._fail(attempt, ReceiverEvent.CANCEL, failure, now)
+            self._fail_attempt(attempt, ReceiverEvent.CANCEL, failure, now)
             return
-        self._move(attempt, ReceiverEvent.CHECKED, now)
+        self._transition(attempt, ReceiverEvent.VERIFIED, now)
         self._scheduler.finish(attempt.sequence)
-        again, peer = Sequence.from_request(attempt.sequence.request, attempt.sequence.arrived_at), attempt.peer
-        self._begin(ReceiverAttempt(peer, peer.number(), attempt.room, again, attempt.number, attempt.resends + 1), now)
-
-    def _extents(self, attempt: ReceiverAttempt) -> dict[tuple[int, int, int], Extent]:
-        """What each route must bring."""
-        granted, components = {extent.cache_group: extent for extent in attempt.granted}, self._layout.components
-        ways = rank_paths(attempt.session.layout, self._layout)
-        arenas = {key: components[route.component].state.cache_group for key, route in ways.items()}
-        return {key: granted[arena] for key, arena in arenas.items() if arena in granted}
-
-    def _is_whole(self, attempt: ReceiverAttempt, commit: m.Commit) -> bool:
-        """A token for each choice, the logprobs asked for, and parts that tile what was granted, by every route."""
-        request, extents = attempt.sequence.request, self._extents(attempt)
-        params = request.params
-        reached = {key: extent.start for key, extent in extents.items()}
-        for part in sorted(commit.ranges, key=lambda part: part.start):
-            if reached.get(key := part.path_key) != part.start or part.stop <= part.start:
-                return False
-            reached[key] = part.stop
-        return (
-            all(reached[key] == extent.stop for key, extent in extents.items())
-            and len(commit.tokens) == (0 if request.migration else params.num_choices)
-            and all(
-                len(token.packed_top_logprobs) == (params.top_logprobs or 0) * PACKED_LOGPROB.size
-                for token in commit.tokens
-            )
-            and all(
-                len(token.packed_requested_logprobs) == len(params.logprob_ids) * PACKED_LOGPROB.size
-                for token in commit.tokens
-            )
-            and len(commit.prompt_logprobs)
-            == len(params.prompt_logprob_rows(len(request.prompt))) * params.logprobs_per_token * PACKED_LOGPROB.size
-            and all(token.is_within(self._vocab) for token in commit.tokens)
+        replacement = ReceiverAttempt(
+            peer=attempt.peer,
+            number=attempt.peer.next_number(),
+            room=attempt.room,
+            sequence=Sequence.from_request(attempt.sequence.request, attempt.sequence.arrived_at),
+            replaces=attempt.number,
+            num_resends=attempt.num_resends + 1,
         )
+        self._begin(replacement, now)
+
+    def _granted_by_path(self, attempt: ReceiverAttempt) -> dict[PathKey, Extent]:
+        """The tokens that each rank path must bring."""
+        granted = {extent.cache_group: extent for extent in attempt.granted}
+        by_path = {}
+        for key, path in rank_paths(attempt.session.layout, self._layout).items():
+            cache_group = self._layout.components[path.component].state.cache_group
+            if cache_group in granted:
+                by_path[key] = granted[cache_group]
+        return by_path
+
+    def _is_complete(self, attempt: ReceiverAttempt, commit: Commit) -> bool:
+        """Whether a commit covers all that was granted, and has all that the request asks of its prefill."""
+        if not _tile_exactly(commit.ranges, self._granted_by_path(attempt)):
+            return False
+        return _has_valid_samples(commit, attempt.sequence.request, self._vocab_size)
+
+    # Deadlines and failures.
+
+    def expire(self, now: float) -> None:
+        """Close the session of a sender that has owed a Stopped for too long. Its fence then frees the pages."""
+        for attempt in self.quarantine:
+            if attempt.session.is_open and now - attempt.phase_since >= FENCE_SECONDS:
+                self._emit(CloseAction(attempt.session, f"its writes have not stopped after {FENCE_SECONDS:g} s"))
+
+    def overdue_attempts(self, now: float) -> list[ReceiverAttempt]:
+        """The quarantined attempts whose Stopped is overdue."""
+        return [attempt for attempt in self.quarantine if now - attempt.phase_since >= OVERDUE_SECONDS]
+
+    def offered_sequences(self) -> list[Sequence]:
+        """The sequences that have been offered, and wait for pages."""
+        return [attempt.sequence for attempt in self._unanswered_offers()]
+
+    def _fail_attempt(self, attempt: ReceiverAttempt, event: ReceiverEvent, failure: Failure, now: float) -> None:
+        """End an attempt early, and fail its request unless that has been done."""
+        has_failed_before = attempt.phase is ReceiverPhase.QUARANTINED
+        if not self._transition(attempt, event, now) or has_failed_before:
+            return
+        self._scheduler.finish(attempt.sequence)
+        self._emit(RequestFailed(attempt.sequence.request.id, failure))
+        if event is ReceiverEvent.CANCEL:
+            self._send_abort(attempt.peer, Abort(attempt.number, attempt.room.number, failure))
+
+    def _abort_without_ask(self, room: Room, failure: Failure) -> None:
+        peer = self._peer_for(room)
+        self._send_abort(peer, Abort(peer.next_number(), room.number, failure))
+
+    def _send_abort(self, peer: SenderPeer, abort: Abort) -> None:
+        """Send an Abort, now or once the peer is paired."""
+        if peer.session is None:
+            peer.unsent_aborts.append(abort)
+        else:
+            self._emit(SendAction(peer.session, abort))
+
+    def _transition(self, attempt: ReceiverAttempt, event: ReceiverEvent, now: float) -> bool:
+        """Apply an event to an attempt and keep the indexes in step. Returns False if it is not in TRANSITIONS."""
+        before = attempt.phase
+        if (before, event) not in TRANSITIONS:
+            return False
+        after = TRANSITIONS[before, event]
+        attempt.phase = after
+        attempt.phase_since = now
+
+        if before is ReceiverPhase.QUARANTINED:
+            self.quarantine.remove(attempt)
+            self._scheduler.ledger.lift_quarantine(attempt.granted)
+        elif after in (ReceiverPhase.QUARANTINED, ReceiverPhase.ENDED):  # it stops serving its request
+            del self.rooms[attempt.room]
+            self._offered.pop(attempt, None)
+
+        if after is ReceiverPhase.QUARANTINED:
+            self.quarantine.append(attempt)
+            self._scheduler.ledger.quarantine(attempt.granted)
+        elif after is ReceiverPhase.ENDED:
+            del attempt.peer.attempts[attempt.number]
+        return True
 
 
 def count_pages(extents: Iterable[Extent]) -> Counter[CacheGroup]:
-    pages: Counter[CacheGroup] = Counter()
+    """The pages of these extents in each cache group."""
+    num_pages: Counter[CacheGroup] = Counter()
     for extent in extents:
-        pages[extent.cache_group] += len(extent.pages)
-    return pages
+        num_pages[extent.cache_group] += len(extent.pages)
+    return num_pages
+
+
+def _tile_exactly(ranges: list[LandedRange], extents: dict[PathKey, Extent]) -> bool:
+    """Whether the ranges of each rank path cover its extent, with no gap, overlap or excess."""
+    covered_up_to = {key: extent.start for key, extent in extents.items()}
+    for each in sorted(ranges, key=lambda each: each.start):
+        if covered_up_to.get(each.path_key) != each.start or each.stop <= each.start:
+            return False
+        covered_up_to[each.path_key] = each.stop
+    return all(covered_up_to[key] == extent.stop for key, extent in extents.items())
+
+
+def _has_valid_samples(commit: Commit, request: EngineRequest, vocab_size: int) -> bool:
+    """Whether a commit has a token of the vocabulary for each choice, and exactly the logprobs that are asked for."""
+    params = request.params
+    num_tokens = params.num_choices if request.migration is None else 0
+    num_prompt_logprobs = len(params.prompt_logprob_rows(len(request.prompt))) * params.logprobs_per_token
+    if len(commit.tokens) != num_tokens or len(commit.prompt_logprobs) != num_prompt_logprobs * PACKED_LOGPROB.size:
+        return False
+    return all(
+        len(token.packed_top_logprobs) == (params.top_logprobs or 0) * PACKED_LOGPROB.size
+        and len(token.packed_requested_logprobs) == len(params.logprob_ids) * PACKED_LOGPROB.size
+        and token.is_within(vocab_size)
+        for token in commit.tokens
+    )

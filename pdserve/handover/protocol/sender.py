@@ -1,4 +1,12 @@
-"""The sending side of the hand-over. Pure: events and a time come in, actions go out."""
+"""The sender's side of the hand-over: usually a prefill worker, or a worker that migrates its requests away.
+
+Two things must meet in a room, in either order: this worker's own HTTP request, and a receiver's Ask. The sender then
+offers the request shortly before its prefill. With the grant it goes to the scheduler, and each step's tokens are
+written to the receiver's pages as they are computed. The commit follows once the first token is sampled and every write
+has landed.
+
+Pure: events and a time come in, and actions go out.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -9,10 +17,22 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from pdserve.errors import Failure
-from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.actions import AbandonAction, Action, CloseAction, SendAction, Session, WriteAction
+from pdserve.handover.protocol.messages import (
+    Abort,
+    Ack,
+    Ask,
+    Commit,
+    Grant,
+    Landed,
+    LandedRange,
+    Offer,
+    Stopped,
+    ToSender,
+    request_digest,
+)
 from pdserve.handover.protocol.offers import OfferBacklog
-from pdserve.handover.protocol.rooms import HandoverSide, RejectedRooms, SeenAttempts
+from pdserve.handover.protocol.rooms import HandoverSide, RejectedRooms, SeenAttempts, room_in_use
 from pdserve.ipc.request import EngineRequest, MigrationEvent, MigrationSpec, PrefillStats, RequestFailed, TokenOutput
 from pdserve.sampling.params import SampledToken
 from pdserve.scheduler import Scheduler, SchedulerOutput, Sequence
@@ -20,30 +40,34 @@ from pdserve.scheduler.fair_queue import FairQueue
 from pdserve.state.layout import CacheGroup, Extent, StateLayout, pages_for
 
 MIGRATION_CLAIM_SECONDS = 2.0
-"""For a receiver to ask for a move. It asks for copies one by one, so these wait for as long as any is in hand."""
+"""How long a migration waits for a receiver's Ask."""
 
 UNCLAIMED = Failure(503, "no worker has come for the request")
 NOT_RUNNING = Failure(503, "the request is not running, so it has no state to move")
+GONE_ON_RECEIVER = Failure(503, "the state arrived damaged, and the decode worker no longer has the request")
+GONE_ON_SENDER = Failure(503, "the state arrived damaged, and the prefill worker no longer has the request")
 
 
 class SenderPhase(Enum):
-    ASKED = auto()
-    OFFERED = auto()
-    WRITING = auto()
-    COMMITTED = auto()
-    DRAINING = auto()
+    """The states of an attempt on the sender. Their names show in the list of hand-overs."""
+
+    ASKED = auto()  # it waits for this worker's request, and then for its turn
+    OFFERED = auto()  # it waits for the receiver's grant
+    WRITING = auto()  # it is prefilled and written
+    COMMITTED = auto()  # it waits for the receiver's Ack
+    DRAINING = auto()  # it has failed, and waits for its writes in flight
     ENDED = auto()
 
 
 class SenderEvent(Enum):
     TURN = auto()  # the request nears admission
     GRANT = auto()
-    LANDED = auto()  # the first token is drawn and every write has landed
+    LANDED = auto()  # the first token is sampled and every write has landed
     ACK = auto()
-    RESEND = auto()
+    RESEND = auto()  # the receiver found the state damaged, and asks again in a new attempt
     ABORT = auto()  # from the receiver, or its session is lost
     CANCEL = auto()  # from this side
-    DRAINED = auto()
+    DRAINED = auto()  # no write is in flight
 
 
 TRANSITIONS = {
@@ -67,376 +91,483 @@ TRANSITIONS = {
 
 @dataclass(eq=False)
 class LocalRequest:
-    """This worker's leg of a request."""
+    """This worker's own side of a room. It outlives an attempt whose state arrives damaged."""
 
     request: EngineRequest
-    room: int
-    arrived: float
+    arrived_at: float
 
 
 @dataclass(eq=False)
 class SenderAttempt:
+    """One try at a hand-over, from a receiver's Ask to its end."""
+
     session: Session
-    ask: m.Ask
-    arrived: float
+    ask: Ask
+    arrived_at: float
     phase: SenderPhase = SenderPhase.ASKED
-    request: EngineRequest | None = None  # this worker's leg, once both are here
-    length: int = 0  # of the prompt, from then on
-    pages: Counter[CacheGroup] = field(default_factory=Counter)  # that the prompt needs on this worker
-    sequence: Sequence | None = None
+
+    # Once this worker's request is here too.
+    request: EngineRequest | None = None
+    num_tokens: int = 0  # whose state is handed over
+    num_pages: Counter[CacheGroup] = field(default_factory=Counter)  # that those need on this worker
+
+    # From the grant on.
+    sequence: Sequence | None = None  # a migration has none of its own
     wanted: list[Extent] = field(default_factory=list)
-    sent: int = 0  # tokens up to here have been given to writes
-    writes: list[WriteAction] = field(default_factory=list)  # not yet drained
-    parts: list[m.LandedRange] = field(default_factory=list)
-    tokens: list[SampledToken] = field(default_factory=list)
-    drawn: float | None = None  # when its last write was known
-    receipt: PrefillStats = field(default_factory=PrefillStats)
-    nbytes: int = 0
+    num_sent_tokens: int = 0  # the tokens up to here have been given to writes
+    writes: list[WriteAction] = field(default_factory=list)  # those that have not drained
+    landed: list[LandedRange] = field(default_factory=list)
+    num_landed_bytes: int = 0
+
+    # Once it is computed, so that no further write will come.
+    computed_at: float | None = None
+    first_tokens: list[SampledToken] = field(default_factory=list)
+    prefill_stats: PrefillStats = field(default_factory=PrefillStats)
+
+    @property
+    def number(self) -> int:
+        return self.ask.attempt
+
+    @property
+    def room(self) -> int:
+        return self.ask.room
 
 
 class Sender:
+    """The sending side of all the hand-overs of one replica."""
+
     def __init__(self, scheduler: Scheduler, timeout: float, emit: Callable[[Action], None]) -> None:
-        self._scheduler, self._timeout, self._emit = scheduler, timeout, emit
+        """One side of a room waits `timeout` seconds for the other. Actions go to `emit`."""
+        self._scheduler = scheduler
+        self._timeout = timeout
+        self._emit = emit
+
         self.requests: dict[int, LocalRequest] = {}  # by room
-        self.attempts: dict[tuple[Session, int], SenderAttempt] = {}
-        self._claims: dict[int, SenderAttempt] = {}  # the attempt that each room belongs to
-        self._queues: defaultdict[Session, FairQueue[SenderAttempt]] = defaultdict(FairQueue)  # both legs are here
-        self._begun: dict[SenderAttempt, None] = {}  # offered or beyond, and so never many
-        self._ungranted: Counter[Session] = Counter()  # tokens that are queued or offered
-        self._rejected = RejectedRooms()
-        self._moves: dict[int, LocalRequest] = {}  # by room, until they have been seen to be over
-        self._last_move = 0.0  # when a receiver last had one in hand
-        self._seen: dict[Session, SeenAttempts] = {}
+        self.attempts: dict[tuple[Session, int], SenderAttempt] = {}  # by session and number, until they end
+        self._room_owners: dict[int, SenderAttempt] = {}  # the attempt that each room belongs to, oldest first
+        self._queues: defaultdict[Session, FairQueue[SenderAttempt]] = defaultdict(FairQueue)  # to be offered
+        self._offered: dict[SenderAttempt, None] = {}  # OFFERED or beyond, and so never many
+        self._ungranted_tokens: Counter[Session] = Counter()  # of the attempts that are queued or OFFERED
+
+        self._rejected_rooms = RejectedRooms()
+        self._seen_attempts: dict[Session, SeenAttempts] = {}
+
+        self._migrations: dict[int, LocalRequest] = {}  # by room, until `expire` sees that they are over
+        self._migration_active_at = 0.0  # when a receiver was last seen to be busy with one
+
+    # Events from this worker's own requests.
 
     def submit(self, request: EngineRequest, room: int, now: float) -> None:
+        """Take this worker's request for a room."""
         if room in self.requests:
             self._emit(RequestFailed(request.id, room_in_use(room)))
-        elif (failure := self._rejected.collect(room, HandoverSide.SENDER)) is not None:
-            self._emit(RequestFailed(request.id, failure))
-        else:
-            self.requests[room] = LocalRequest(request, room, now)
-            if request.migration is not None:
-                self._moves[room] = self.requests[room]
-            self._enqueue(room)
+            return
+        receiver_failure = self._rejected_rooms.collect(room, HandoverSide.SENDER)
+        if receiver_failure is not None:
+            self._emit(RequestFailed(request.id, receiver_failure))
+            return
+        self.requests[room] = LocalRequest(request, now)
+        if request.migration is not None:
+            self._migrations[room] = self.requests[room]
+        self._enqueue_if_both_here(room)
 
     def reject(self, room: int, failure: Failure, now: float) -> None:
-        """This worker refused its leg at the door."""
+        """This worker has refused a request before it reached the engine. Its receiver should not wait for it."""
         if room not in self.requests:
             self.cancel(room, failure, now)
 
-    def on_receiver_failed(self, room: int, failure: Failure, now: float) -> None:
-        """A receiver's leg ended before it asked."""
-        if room not in self._claims:
-            self._dismiss(room, failure, now)
-
     def cancel(self, room: int, failure: Failure, now: float) -> None:
-        if room in self._claims:
-            self._stop(self._claims[room], SenderEvent.CANCEL, failure, now)
+        """Fail this worker's request for a room, and tell the receiver, now or when it asks."""
+        if room in self._room_owners:
+            self._fail_attempt(self._room_owners[room], SenderEvent.CANCEL, failure, now)
             return
-        if guest := self.requests.pop(room, None):
-            self._emit(RequestFailed(guest.request.id, failure))
-        self._rejected.remember(room, HandoverSide.SENDER, failure, now + self._timeout)
+        local = self.requests.pop(room, None)
+        if local is not None:
+            self._emit(RequestFailed(local.request.id, failure))
+        self._rejected_rooms.remember(room, HandoverSide.SENDER, failure, now + self._timeout)
 
-    def on_message(self, session: Session, message: m.ToSender, now: float) -> None:
+    # Events from receivers.
+
+    def on_message(self, session: Session, message: ToSender, now: float) -> None:
+        """Handle a receiver's message. It may be late, repeated or out of order."""
         if not session.is_open:
             return
         attempt = self.attempts.get((session, message.attempt))
         match message:
-            case m.Ask() if self._first_heard(session, message.attempt):
-                self._asked(SenderAttempt(session, message, now), now)
-            case m.Ask(replaces=int(replaced)) if earlier := self.attempts.get((session, replaced)):
-                # Its own Abort overtook it, and nothing else will end the attempt that it replaces.
-                failure = Failure(503, "the state arrived damaged, and the decode worker no longer has the request")
-                self._stop(earlier, SenderEvent.ABORT, failure, now)
-            case m.Grant() if attempt and self._move(attempt, SenderEvent.GRANT):
-                self._granted(attempt, message, now)
-            case m.Ack() if attempt and self._move(attempt, SenderEvent.ACK):
-                self._acknowledged(attempt, now)
-            case m.Abort() if attempt:
-                self._stop(attempt, SenderEvent.ABORT, message.failure, now)
-            case m.Abort():
-                if self._first_heard(session, message.attempt):
+            case Ask():
+                self._on_ask(session, message, now)
+            case Grant() if attempt is not None:
+                self._on_grant(attempt, message, now)
+            case Ack() if attempt is not None:
+                self._on_ack(attempt, now)
+            case Abort() if attempt is not None:
+                self._fail_attempt(attempt, SenderEvent.ABORT, message.failure, now)
+            case Abort():
+                # The attempt is over, or its Ask has not come. Marking it as seen bars it for good.
+                if self._mark_seen(session, message.attempt):
                     self.on_receiver_failed(message.room, message.failure, now)
-                self._emit(SendAction(session, m.Stopped(message.attempt)))
+                self._emit(SendAction(session, Stopped(message.attempt)))
+
+    def on_receiver_failed(self, room: int, failure: Failure, now: float) -> None:
+        """The receiver's side of a room has ended before it asked."""
+        if room not in self._room_owners:
+            self._fail_local_request(room, failure, now)
 
     def on_session_lost(self, session: Session, failure: Failure, now: float) -> None:
+        """Fail all the attempts of a session that has ended."""
         session.is_open = False
-        self._seen.pop(session, None)
+        self._seen_attempts.pop(session, None)
         for attempt in [attempt for attempt in self.attempts.values() if attempt.session is session]:
-            self._stop(attempt, SenderEvent.ABORT, failure, now)
+            self._fail_attempt(attempt, SenderEvent.ABORT, failure, now)
         self._queues.pop(session, None)
 
+    def _on_ask(self, session: Session, ask: Ask, now: float) -> None:
+        """Begin an attempt, and give it its room unless it must fail at once."""
+        replaced = None if ask.replaces is None else self.attempts.get((session, ask.replaces))
+        if not self._mark_seen(session, ask.attempt):
+            if replaced is not None:
+                # This Ask's own Abort has overtaken it, and nothing else will end the attempt that it replaces.
+                self._fail_attempt(replaced, SenderEvent.ABORT, GONE_ON_RECEIVER, now)
+            return
+
+        attempt = SenderAttempt(session, ask, now)
+        self.attempts[session, ask.attempt] = attempt
+        if replaced is not None:
+            self._transition(replaced, SenderEvent.RESEND)
+        failure = self._reason_to_refuse(ask)
+        if failure is not None:
+            self._fail_attempt(attempt, SenderEvent.CANCEL, failure, now)
+            return
+        self._room_owners[ask.room] = attempt
+        self._enqueue_if_both_here(ask.room)
+
+    def _reason_to_refuse(self, ask: Ask) -> Failure | None:
+        if ask.room in self._room_owners:
+            return room_in_use(ask.room)
+        local_failure = self._rejected_rooms.collect(ask.room, HandoverSide.RECEIVER)
+        if local_failure is not None:
+            return local_failure
+        if ask.replaces is not None and ask.room not in self.requests:
+            return GONE_ON_SENDER
+        return None
+
+    def _on_grant(self, attempt: SenderAttempt, grant: Grant, now: float) -> None:
+        """Check a grant, and then give the prompt to the scheduler, or send the state of a migrating sequence."""
+        if not self._transition(attempt, SenderEvent.GRANT):
+            return
+        local = self.requests[attempt.room]
+        request = local.request
+        if attempt.ask.digest != request_digest(request):
+            failure = Failure(409, f"the two legs of room {attempt.room} carry different prompts or sampling settings")
+            self._fail_attempt(attempt, SenderEvent.CANCEL, failure, now)
+            return
+        if not _is_valid_grant(grant, attempt.session.layout, request):
+            self._emit(CloseAction(attempt.session, "it granted pages that do not fit the request or its pool"))
+            return
+
+        attempt.wanted = grant.wanted
+        if request.migration is not None:
+            self._send_running_sequence(attempt, request, request.migration, now)
+            return
+        attempt.sequence = Sequence.from_request(request, local.arrived_at)
+        attempt.sequence.seed = grant.seed
+        attempt.sequence.hands_over = True
+        self._scheduler.add(attempt.sequence)
+
+    def _on_ack(self, attempt: SenderAttempt, now: float) -> None:
+        """End this worker's request. Its own response has just the first token of each choice."""
+        if not self._transition(attempt, SenderEvent.ACK):
+            return
+        request = self.requests.pop(attempt.room).request
+        for index, token in enumerate(attempt.first_tokens):
+            prefill_stats = attempt.prefill_stats if index == 0 else None
+            self._emit(TokenOutput(request.id, request.first_choice + index, token, "length", prefill_stats))
+        if request.migration is not None:
+            self._migration_active_at = now
+            self._scheduler.counts["moved_out"] += 1 if request.migration.is_cutover else 0
+            self._emit(MigrationEvent(request.id, "moved"))
+
+    def _mark_seen(self, session: Session, number: int) -> bool:
+        """Remember an attempt's number, and return whether it was new."""
+        return self._seen_attempts.setdefault(session, SeenAttempts()).add(number)
+
+    # Offers.
+
+    def _enqueue_if_both_here(self, room: int) -> None:
+        """Queue a room's attempt to be offered, if both this worker's request and the Ask have come."""
+        attempt = self._room_owners.get(room)
+        if attempt is None or room not in self.requests:
+            return
+        request = self.requests[room].request
+        attempt.request = request
+        attempt.num_tokens = request.num_prefill_tokens
+        attempt.num_pages = self._scheduler.cache_manager.pages_needed(attempt.num_tokens)
+        self._queues[attempt.session].add(attempt, request)
+        self._ungranted_tokens[attempt.session] += attempt.num_tokens
+
     def make_offers(self) -> None:
-        """Offer a chunk beyond the steps in flight. What a full or slow receiver sits on counts against it alone."""
+        """Offer each receiver the requests that are due. What a full or slow one sits on counts against it alone."""
         if not any(self._queues.values()):
             return
-        backlog = self._backlog()
-        priorities = {session: next(queue.lanes()).priority for session, queue in self._queues.items() if queue}
-        for session in sorted(priorities, key=lambda session: -priorities[session]):
-            while (attempt := self._next_offer(session, backlog)) is not None:
+        backlog = self._tally_backlog()
+        top_priority = {session: next(queue.lanes()).priority for session, queue in self._queues.items() if queue}
+        for session in sorted(top_priority, key=lambda session: -top_priority[session]):
+            while (attempt := self._next_to_offer(session, backlog)) is not None:
                 assert attempt.request is not None
                 self._queues[session].serve(attempt)
-                self._move(attempt, SenderEvent.TURN)
-                self._begun[attempt] = None
-                backlog.add_offer(session, attempt.request, attempt.pages)
-                self._emit(SendAction(session, m.Offer(attempt.ask.attempt)))
+                self._transition(attempt, SenderEvent.TURN)
+                self._offered[attempt] = None
+                backlog.add_offer(session, attempt.request, attempt.num_pages)
+                self._emit(SendAction(session, Offer(attempt.number)))
 
-    def on_step_scheduled(self, step: SchedulerOutput) -> None:
-        """Write cache hits at once, and this step's tokens as their layers finish."""
-        for sequence, start, stop, _, _ in step.scheduled:
+    def _tally_backlog(self) -> OfferBacklog:
+        """Count what has been offered and is not yet sent."""
+        backlog = OfferBacklog(self._scheduler)
+        for attempt in self._offered:
+            assert attempt.request is not None
+            if attempt.phase is SenderPhase.OFFERED:
+                backlog.add_offer(attempt.session, attempt.request, attempt.num_pages)
+            elif attempt.sequence is not None and not attempt.sequence.finished:
+                backlog.add_granted(attempt.request, attempt.sequence.num_uncomputed_tokens)
+                backlog.add_pages(attempt.session, attempt.num_pages)
+            elif attempt.writes:
+                backlog.add_pages(attempt.session, attempt.num_pages)
+        return backlog
+
+    def _next_to_offer(self, session: Session, backlog: OfferBacklog) -> SenderAttempt | None:
+        """The first attempt in a session's queue, if it is due.
+
+        Only a request group that has offers of its own under way can be passed, and not by a lower priority.
+        """
+        passed_priority = None
+        for lane in self._queues[session].lanes():
+            if passed_priority is not None and lane.priority < passed_priority:
+                return None
+            attempt = lane.first
+            assert attempt.request is not None
+            # A migration computes nothing, so it need not wait for a step.
+            if attempt.room in self._migrations or backlog.is_due(session, attempt.request, attempt.num_pages):
+                return attempt if backlog.is_within_page_cap(session, attempt.num_pages) else None
+            if not backlog.has_others_of_group(session, attempt.request):
+                return None
+            passed_priority = lane.priority
+        return None
+
+    # Writes and the commit.
+
+    def on_step_scheduled(self, output: SchedulerOutput) -> None:
+        """Write a sequence's cache hits at once, and this step's tokens as their layers finish."""
+        for sequence, start, stop, _, _ in output.scheduled:
             if sequence.hands_over:
                 attempt = self._attempt_of(sequence)
-                self._write(attempt, sequence, start, ready=True)
-                self._write(attempt, sequence, stop, ready=False)
+                self._write_up_to(attempt, sequence, start, ready=True)
+                self._write_up_to(attempt, sequence, stop, ready=False)
 
     def on_first_tokens(
-        self, sequence: Sequence, tokens: list[SampledToken], receipt: PrefillStats, now: float
+        self, sequence: Sequence, tokens: list[SampledToken], prefill_stats: PrefillStats, now: float
     ) -> None:
+        """A prefill is over. Its sequence ends here, while its writes keep hold of the pages that they read."""
         attempt = self._attempt_of(sequence)
-        attempt.tokens, attempt.receipt, attempt.drawn = tokens, receipt, now
+        attempt.first_tokens = tokens
+        attempt.prefill_stats = prefill_stats
+        attempt.computed_at = now
         self._scheduler.finish(sequence)
-        self._settle(attempt, now)
+        self._conclude_if_drained(attempt, now)
 
-    def on_write_drained(self, write: WriteAction, parts: list[m.LandedRange] | None, nbytes: int, now: float) -> None:
-        """A write has drained on every rank. It has parts only if all of it landed."""
+    def on_write_drained(self, write: WriteAction, ranges: list[LandedRange] | None, nbytes: int, now: float) -> None:
+        """No rank reads a write's source any more. `ranges` is None unless all of it has landed."""
         attempt = self.attempts[write.session, write.attempt]
         attempt.writes.remove(write)
         self._scheduler.ledger.release([write.source])
-        if parts is not None:
-            attempt.parts += parts
-            attempt.nbytes += nbytes
+        if ranges is not None:
+            attempt.landed += ranges
+            attempt.num_landed_bytes += nbytes
             self._scheduler.counts["transfer_bytes"] += nbytes
-            if (
-                attempt.phase is SenderPhase.WRITING
-                and write.source.cache_group is not CacheGroup.RECURRENT
-                and write.source.stop < attempt.length
-            ):
-                self._emit(SendAction(attempt.session, m.Landed(write.attempt, parts)))
-        self._settle(attempt, now)
-
-    def expire(self, now: float) -> None:
-        self._rejected.expire(now)
-        late = Failure(504, f"the prefill worker got no request for this room within {self._timeout:g} s")
-        for attempt in list(takewhile(lambda attempt: now >= attempt.arrived + self._timeout, self._claims.values())):
-            if attempt.ask.room not in self.requests:
-                self._stop(attempt, SenderEvent.CANCEL, late, now)
-        self._moves = {room: guest for room, guest in self._moves.items() if self.requests.get(room) is guest}
-        if any(room in self._claims for room in self._moves):
-            self._last_move = now
-        for room, guest in self._moves.items():
-            paused = guest.request.migration is not None and guest.request.migration.is_cutover
-            since = guest.arrived if paused else max(guest.arrived, self._last_move)
-            if room not in self._claims and now - since >= MIGRATION_CLAIM_SECONDS:
-                self.cancel(room, UNCLAIMED, now)
-
-    def num_blocked_tokens(self) -> int:
-        """Those that wait for a receiver which sits on an offer, and so has no room."""
-        return sum(
-            self._ungranted[s] for s in {each.session for each in self._begun if each.phase is SenderPhase.OFFERED}
-        )
-
-    def has_begun(self, room: int) -> bool:
-        return room in self._claims and self._claims[room].phase in (SenderPhase.WRITING, SenderPhase.COMMITTED)
-
-    def _backlog(self) -> OfferBacklog:
-        backlog = OfferBacklog(self._scheduler)
-        for attempt in self._begun:
-            assert attempt.request is not None
-            if attempt.phase is SenderPhase.OFFERED:
-                backlog.add_offer(attempt.session, attempt.request, attempt.pages)
-            elif attempt.sequence and not attempt.sequence.finished:
-                backlog.add_prompt(attempt.request, attempt.sequence.num_uncomputed_tokens)
-                backlog.add_pages(attempt.session, attempt.pages)
-            elif attempt.writes:
-                backlog.add_pages(attempt.session, attempt.pages)
-        return backlog
-
-    def _next_offer(self, session: Session, backlog: OfferBacklog) -> SenderAttempt | None:
-        """The first in its queue. Only a batch that has offers of its own under way is passed, and not by a lesser."""
-        least_priority = None
-        for lane in self._queues[session].lanes():
-            attempt = lane.first
-            assert attempt.request is not None
-            if least_priority is not None and lane.priority < least_priority:
-                return None
-            if attempt.ask.room in self._moves or backlog.needs_more(session, attempt.request, attempt.pages):
-                return attempt if backlog.has_pages(session, attempt.pages) else None
-            if not backlog.has_any_of(session, attempt.request):
-                return None
-            least_priority = lane.priority
-        return None
-
-    def _first_heard(self, session: Session, attempt: int) -> bool:
-        return self._seen.setdefault(session, SeenAttempts()).add(attempt)
+            # The commit follows the last chunk at once, so only earlier ones are worth a message.
+            is_last_chunk = write.source.cache_group is CacheGroup.RECURRENT or write.source.stop >= attempt.num_tokens
+            if attempt.phase is SenderPhase.WRITING and not is_last_chunk:
+                self._emit(SendAction(attempt.session, Landed(attempt.number, ranges)))
+        self._conclude_if_drained(attempt, now)
 
     def _attempt_of(self, sequence: Sequence) -> SenderAttempt:
         assert sequence.request.room is not None
-        return self._claims[sequence.request.room.number]
+        return self._room_owners[sequence.request.room.number]
 
-    def _move(self, attempt: SenderAttempt, event: SenderEvent) -> bool:
-        if (attempt.phase, event) not in TRANSITIONS:
-            return False
-        if attempt.phase is SenderPhase.ASKED:
-            self._queues[attempt.session].discard(attempt)
-        if attempt.phase in (SenderPhase.ASKED, SenderPhase.OFFERED) and event is not SenderEvent.TURN:
-            self._ungranted -= Counter({attempt.session: attempt.length})
-        attempt.phase = TRANSITIONS[attempt.phase, event]
-        if attempt.phase in (SenderPhase.DRAINING, SenderPhase.ENDED) and self._claims.get(attempt.ask.room) is attempt:
-            del self._claims[attempt.ask.room]
-        if attempt.phase is SenderPhase.ENDED:
-            del self.attempts[attempt.session, attempt.ask.attempt]
-            self._begun.pop(attempt, None)
-        return True
-
-    def _enqueue(self, room: int) -> None:
-        if room in self.requests and (attempt := self._claims.get(room)):
-            request = attempt.request = self.requests[room].request
-            attempt.length, attempt.pages = (
-                request.num_prefill_tokens,
-                self._scheduler.cache_manager.pages_needed(request.num_prefill_tokens),
-            )
-            self._queues[attempt.session].add(attempt, request)
-            self._ungranted[attempt.session] += attempt.length
-
-    def _asked(self, attempt: SenderAttempt, now: float) -> None:
-        ask = attempt.ask
-        self.attempts[attempt.session, ask.attempt] = attempt
-        if ask.replaces is not None and (earlier := self.attempts.get((attempt.session, ask.replaces))):
-            self._move(earlier, SenderEvent.RESEND)
-        failure = (
-            room_in_use(ask.room)
-            if ask.room in self._claims
-            else self._rejected.collect(ask.room, HandoverSide.RECEIVER)
-        )
-        if failure is None and ask.replaces is not None and ask.room not in self.requests:
-            failure = Failure(503, "the state arrived damaged, and the prefill worker no longer has the request")
-        if failure is None:
-            self._claims[ask.room] = attempt
-            self._enqueue(ask.room)
-        else:
-            self._stop(attempt, SenderEvent.CANCEL, failure, now)
-
-    def _granted(self, attempt: SenderAttempt, grant: m.Grant, now: float) -> None:
-        guest, peer = self.requests[attempt.ask.room], attempt.session.layout
-        if attempt.ask.digest != m.request_digest(guest.request):
-            failure = Failure(409, f"the two legs of room {guest.room} carry different prompts or sampling settings")
-            self._stop(attempt, SenderEvent.CANCEL, failure, now)
-        elif not _is_sound(grant, peer, guest.request):
-            self._emit(CloseAction(attempt.session, "it granted pages that do not fit the request or its pool"))
-        elif guest.request.migration is not None:
-            attempt.wanted = grant.wanted
-            self._send_running(attempt, guest.request, guest.request.migration, now)
-        else:
-            attempt.wanted = grant.wanted
-            attempt.sequence = Sequence.from_request(guest.request, guest.arrived)
-            attempt.sequence.seed, attempt.sequence.hands_over = grant.seed, True
-            self._scheduler.add(attempt.sequence)
-
-    def _send_running(self, attempt: SenderAttempt, request: EngineRequest, move: MigrationSpec, now: float) -> None:
-        """The sequence stays as it is, so it can go on here if the receiver fails."""
-        assert move.source_request_id is not None
-        source = next(
-            (s for s in self._scheduler.sequences_of(move.source_request_id) if s.choice == request.first_choice), None
-        )
-        if source is None or source in self._scheduler.reserved or not _has_state(source, attempt.length, move):
-            self._stop(attempt, SenderEvent.CANCEL, NOT_RUNNING, now)
+    def _send_running_sequence(
+        self, attempt: SenderAttempt, request: EngineRequest, migration: MigrationSpec, now: float
+    ) -> None:
+        """Write the state of a sequence that migrates. It stays as it is, so it can go on if the receiver fails."""
+        assert migration.source_request_id is not None
+        choices = self._scheduler.sequences_of(migration.source_request_id)
+        source = next((sequence for sequence in choices if sequence.choice == request.first_choice), None)
+        if source is None or source in self._scheduler.reserved or not _has_state(source, attempt, migration):
+            self._fail_attempt(attempt, SenderEvent.CANCEL, NOT_RUNNING, now)
             return
-        self._write(attempt, source, attempt.length, ready=True)
-        attempt.drawn = now
-        self._settle(attempt, now)
+        self._write_up_to(attempt, source, attempt.num_tokens, ready=True)
+        attempt.computed_at = now
+        self._conclude_if_drained(attempt, now)
 
-    def _acknowledged(self, attempt: SenderAttempt, now: float) -> None:
-        request, receipt = self.requests.pop(attempt.ask.room).request, attempt.receipt
-        for index, token in enumerate(attempt.tokens):
-            self._emit(
-                TokenOutput(request.id, request.first_choice + index, token, "length", None if index else receipt)
-            )
-        if request.migration is not None:
-            self._last_move = now
-            self._scheduler.counts["moved_out"] += request.migration.is_cutover
-            self._emit(MigrationEvent(request.id, "moved"))
-
-    def _write(self, attempt: SenderAttempt, sequence: Sequence, stop: int, *, ready: bool) -> None:
+    def _write_up_to(self, attempt: SenderAttempt, sequence: Sequence, stop: int, *, ready: bool) -> None:
+        """Start a write in each cache group, for the tokens before `stop` that are wanted and not yet sent."""
         for wanted in attempt.wanted:
-            start, whole = max(attempt.sent, wanted.start), wanted.cache_group is CacheGroup.RECURRENT
-            if stop < attempt.length if whole else start >= stop:
+            start = max(attempt.num_sent_tokens, wanted.start)
+            is_recurrent = wanted.cache_group is CacheGroup.RECURRENT
+            # Recurrent state changes with every token, so it crosses once, after the last.
+            has_work = stop >= attempt.num_tokens if is_recurrent else start < stop
+            if not has_work:
                 continue
             source = self._scheduler.cache_manager.extent(sequence, wanted.cache_group, start, min(stop, wanted.stop))
-            destination = wanted if whole else wanted.cut(start, source.stop, attempt.session.layout.page_size)
-            self._scheduler.ledger.retain([source])
-            attempt.writes.append(
-                write := WriteAction(attempt.session, attempt.ask.attempt, source, destination, ready)
-            )
+            destination = wanted if is_recurrent else wanted.cut(start, source.stop, attempt.session.layout.page_size)
+            self._scheduler.ledger.retain([source])  # until the write has drained
+            write = WriteAction(attempt.session, attempt.number, source, destination, ready)
+            attempt.writes.append(write)
             self._emit(write)
-        attempt.sent = stop
+        attempt.num_sent_tokens = stop
 
-    def _settle(self, attempt: SenderAttempt, now: float) -> None:
-        """Say the last word on an attempt, once no write of its is in flight."""
-        number, receipt = attempt.ask.attempt, attempt.receipt
+    def _conclude_if_drained(self, attempt: SenderAttempt, now: float) -> None:
+        """Once no write is in flight, send the Commit of an attempt that is computed, or Stopped for a failed one."""
         if attempt.writes:
             return
-        if attempt.drawn is not None and self._move(attempt, SenderEvent.LANDED):
-            waited, backend = now - attempt.drawn, attempt.session.backend
-            attempt.receipt = replace(receipt, transfer=waited, transfer_bytes=attempt.nbytes, transfer_backend=backend)
-            commit = m.Commit(
-                number, attempt.tokens, attempt.parts, receipt.cached_tokens, receipt.prefill, waited, receipt.scores
-            )
-            self._emit(SendAction(attempt.session, commit))
+        if attempt.computed_at is not None and self._transition(attempt, SenderEvent.LANDED):
+            self._commit(attempt, now - attempt.computed_at)
         # A failed write loses the session first. Its bytes may still be on their way, so it is never called stopped.
-        elif self._move(attempt, SenderEvent.DRAINED) and attempt.session.is_open:
-            self._emit(SendAction(attempt.session, m.Stopped(number)))
+        elif self._transition(attempt, SenderEvent.DRAINED) and attempt.session.is_open:
+            self._emit(SendAction(attempt.session, Stopped(attempt.number)))
 
-    def _dismiss(self, room: int, failure: Failure, now: float) -> None:
-        """The receiver's leg is over. End ours, now or when it comes."""
-        if guest := self.requests.pop(room, None):
-            self._emit(RequestFailed(guest.request.id, failure))
-        else:
-            self._rejected.remember(room, HandoverSide.RECEIVER, failure, now + self._timeout)
+    def _commit(self, attempt: SenderAttempt, transfer_seconds: float) -> None:
+        attempt.prefill_stats = replace(
+            attempt.prefill_stats,
+            transfer=transfer_seconds,
+            transfer_bytes=attempt.num_landed_bytes,
+            transfer_backend=attempt.session.backend,
+        )
+        commit = Commit(
+            attempt=attempt.number,
+            tokens=attempt.first_tokens,
+            ranges=attempt.landed,
+            cached_tokens=attempt.prefill_stats.cached_tokens,
+            prefill_seconds=attempt.prefill_stats.prefill,
+            transfer_seconds=transfer_seconds,
+            prompt_logprobs=attempt.prefill_stats.scores,
+        )
+        self._emit(SendAction(attempt.session, commit))
 
-    def _stop(self, attempt: SenderAttempt, event: SenderEvent, failure: Failure, now: float) -> None:
-        room = attempt.ask.room
-        owns_room = self._claims.get(room) is attempt
-        if not self._move(attempt, event):
+    # Deadlines and failures.
+
+    def expire(self, now: float) -> None:
+        """Fail the Asks whose request has not come, and the migrations that no receiver asks for."""
+        self._rejected_rooms.expire(now)
+        late = Failure(504, f"the prefill worker got no request for this room within {self._timeout:g} s")
+        overdue = takewhile(lambda attempt: now >= attempt.arrived_at + self._timeout, self._room_owners.values())
+        for attempt in list(overdue):
+            if attempt.room not in self.requests:
+                self._fail_attempt(attempt, SenderEvent.CANCEL, late, now)
+        self._expire_migrations(now)
+
+    def _expire_migrations(self, now: float) -> None:
+        self._migrations = {room: local for room, local in self._migrations.items() if self.requests.get(room) is local}
+        if any(room in self._room_owners for room in self._migrations):
+            self._migration_active_at = now
+        for room, local in self._migrations.items():
+            assert local.request.migration is not None
+            # A receiver asks for copies one by one, so these wait for as long as it is busy with any. The sequence of
+            # a cutover is paused, and must not wait that long.
+            waiting_since = local.arrived_at
+            if not local.request.migration.is_cutover:
+                waiting_since = max(waiting_since, self._migration_active_at)
+            if room not in self._room_owners and now - waiting_since >= MIGRATION_CLAIM_SECONDS:
+                self.cancel(room, UNCLAIMED, now)
+
+    def _fail_attempt(self, attempt: SenderAttempt, event: SenderEvent, failure: Failure, now: float) -> None:
+        """End an attempt early, on an ABORT from the receiver or a CANCEL from this side."""
+        owns_room = self._room_owners.get(attempt.room) is attempt
+        if not self._transition(attempt, event):
             return
-        if owns_room and (event is SenderEvent.ABORT or room in self.requests):
-            self._dismiss(room, failure, now)
+        if owns_room and (event is SenderEvent.ABORT or attempt.room in self.requests):
+            self._fail_local_request(attempt.room, failure, now)
         if attempt.phase is SenderPhase.ENDED:
             return
         if event is SenderEvent.CANCEL:
-            self._emit(SendAction(attempt.session, m.Abort(attempt.ask.attempt, room, failure)))
-        if attempt.sequence and not attempt.sequence.finished:
+            self._emit(SendAction(attempt.session, Abort(attempt.number, attempt.room, failure)))
+        if attempt.sequence is not None and not attempt.sequence.finished:
             self._scheduler.finish(attempt.sequence)
         for write in attempt.writes:
             self._emit(AbandonAction(write))
-        self._settle(attempt, now)
+        self._conclude_if_drained(attempt, now)
+
+    def _fail_local_request(self, room: int, failure: Failure, now: float) -> None:
+        """The receiver's side of a room is over. Fail this worker's request, now or when it comes."""
+        local = self.requests.pop(room, None)
+        if local is not None:
+            self._emit(RequestFailed(local.request.id, failure))
+        else:
+            self._rejected_rooms.remember(room, HandoverSide.RECEIVER, failure, now + self._timeout)
+
+    def _transition(self, attempt: SenderAttempt, event: SenderEvent) -> bool:
+        """Apply an event to an attempt and keep the indexes in step. Returns False if it is not in TRANSITIONS."""
+        before = attempt.phase
+        if (before, event) not in TRANSITIONS:
+            return False
+        after = TRANSITIONS[before, event]
+        attempt.phase = after
+
+        if before is SenderPhase.ASKED:
+            self._queues[attempt.session].discard(attempt)
+        if before in (SenderPhase.ASKED, SenderPhase.OFFERED) and after is not SenderPhase.OFFERED:
+            self._ungranted_tokens -= Counter({attempt.session: attempt.num_tokens})  # which drops a count of 0
+        if after in (SenderPhase.DRAINING, SenderPhase.ENDED) and self._room_owners.get(attempt.room) is attempt:
+            del self._room_owners[attempt.room]
+        if after is SenderPhase.ENDED:
+            del self.attempts[attempt.session, attempt.number]
+            self._offered.pop(attempt, None)
+        return True
+
+    # Questions from the engine's core.
+
+    def num_blocked_tokens(self) -> int:
+        """The prompt tokens that wait for a receiver which has left an offer unanswered, and so has no room."""
+        full_sessions = {attempt.session for attempt in self._offered if attempt.phase is SenderPhase.OFFERED}
+        return sum(self._ungranted_tokens[session] for session in full_sessions)
+
+    def has_begun(self, room: int) -> bool:
+        """Whether the request of a room has been granted."""
+        attempt = self._room_owners.get(room)
+        return attempt is not None and attempt.phase in (SenderPhase.WRITING, SenderPhase.COMMITTED)
 
 
-def room_in_use(room: int) -> Failure:
-    return Failure(409, f"bootstrap_room {room} is in use by another request")
+def _has_state(source: Sequence, attempt: SenderAttempt, migration: MigrationSpec) -> bool:
+    """Whether a running sequence's pages hold the state that a migration is to send."""
+    if migration.is_cutover:
+        return source.paused and source.num_launched_tokens == source.num_computed_tokens == attempt.num_tokens
+    if source.num_computed_tokens < attempt.num_tokens:
+        return False
+    # A forked choice gets the last page of its prompt as a copy, which its first step makes.
+    return source.num_computed_tokens > len(source.request.prompt) or not source.num_steps_in_flight
 
 
-def _has_state(source: Sequence, length: int, move: MigrationSpec) -> bool:
-    if move.is_cutover:
-        return source.paused and source.num_launched_tokens == source.num_computed_tokens == length
-    # A choice gets the last page of its prompt as a copy, which its first step makes.
-    return source.num_computed_tokens >= length and (
-        source.num_computed_tokens > len(source.request.prompt) or not source.num_steps_in_flight
-    )
-
-
-def _is_sound(grant: m.Grant, layout: StateLayout, request: EngineRequest) -> bool:
-    length, arenas = request.num_prefill_tokens, layout.cache_groups
+def _is_valid_grant(grant: Grant, layout: StateLayout, request: EngineRequest) -> bool:
+    """Whether a grant has one valid extent for each cache group that must cross. `layout` is the receiver's."""
+    num_tokens = request.num_prefill_tokens
+    cache_groups = layout.cache_groups
     if request.migration is not None and not request.migration.is_cutover:
-        length, arenas = (length - 1) // layout.page_size * layout.page_size, [CacheGroup.FULL] * len(grant.wanted[:1])
+        # The copy ahead of a cutover brings only full pages of full attention, if the receiver lacks any.
+        num_tokens = (num_tokens - 1) // layout.page_size * layout.page_size
+        cache_groups = [CacheGroup.FULL] if grant.wanted else []
+    if [extent.cache_group for extent in grant.wanted] != cache_groups:
+        return False
+    return all(_is_valid_extent(extent, layout, num_tokens) for extent in grant.wanted)
 
-    def fits(extent: Extent) -> bool:
-        arena, size, pages = extent.cache_group, layout.tokens_per_page(extent.cache_group), extent.pages
-        first, stop = layout.first_needed_token(arena, length), 1 if arena is CacheGroup.RECURRENT else length
-        return (
-            first <= extent.start < extent.stop == stop
-            and (extent.start == first or extent.start % size == 0)
-            and len(set(pages)) == len(pages) == pages_for(stop, size) - extent.start // size
-            and all(0 <= page < layout.pages[arena] for page in pages)
-        )
 
-    return [extent.cache_group for extent in grant.wanted] == arenas and all(map(fits, grant.wanted))
+def _is_valid_extent(extent: Extent, layout: StateLayout, num_tokens: int) -> bool:
+    """Whether an extent runs from a page edge to the end of the state, in distinct pages of the receiver's pool."""
+    page_size = layout.tokens_per_page(extent.cache_group)
+    first_needed = layout.first_needed_token(extent.cache_group, num_tokens)
+    stop = 1 if extent.cache_group is CacheGroup.RECURRENT else num_tokens
+    if not first_needed <= extent.start < extent.stop == stop:
+        return False
+    if extent.start != first_needed and extent.start % page_size:  # only a window may begin within a page
+        return False
+    num_pages = pages_for(stop, page_size) - extent.start // page_size
+    if not len(set(extent.pages)) == len(extent.pages) == num_pages:
+        return False
+    return all(0 <= page < layout.pages[extent.cache_group] for page in extent.pages)

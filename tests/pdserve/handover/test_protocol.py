@@ -113,7 +113,7 @@ def test_a_prompt_does_not_wait_for_ever_behind_pages_that_its_worker_has_grante
 def test_a_move_that_is_pending_brings_no_prompt_forward():
     core, session = new_core(), new_session()
     core.handle_command(
-        msgspec.structs.replace(request(9, sends=True), resumed=[5], migration=MigrationSpec(False, 8)), 0.0
+        msgspec.structs.replace(request(9, sends=True), resumed_tokens=[5], migration=MigrationSpec(False, 8)), 0.0
     )
     assert [said for number in range(3) for said in asked(core, session, number, number)] == [m.Offer(0), m.Offer(1)]
 
@@ -121,7 +121,7 @@ def test_a_move_that_is_pending_brings_no_prompt_forward():
 def test_a_move_never_waits_for_memory():
     core, session = new_core(), new_session()
     assert [type(action) for action in offered(core, new_session("b"), 1, 0, length=60, address=B)] == [m.Grant]
-    core.handle_command(msgspec.structs.replace(request(2, 30), resumed=[1], migration=MigrationSpec(True)), 0.0)
+    core.handle_command(msgspec.structs.replace(request(2, 30), resumed_tokens=[1], migration=MigrationSpec(True)), 0.0)
     core.receiver.on_paired(A, session, 0.0)
     core.drain_actions(0.0)
     core.receiver.on_message(session, m.Offer(0), 0.0)
@@ -162,7 +162,10 @@ def test_a_held_request_does_not_wait_for_the_moves_of_others():
     core = new_core()
     for number, whole in ((1, True), (2, False), (3, False)):
         core.handle_command(
-            msgspec.structs.replace(request(number), resumed=[5], migration=MigrationSpec(whole, 9), sends=True), 0.0
+            msgspec.structs.replace(
+                request(number), resumed_tokens=[5], migration=MigrationSpec(whole, 9), is_sender=True
+            ),
+            0.0,
         )
     core.sender.on_message(new_session(), m.Ask(0, 2, b""), 0.0)
     core.drain_actions(0.0)
@@ -324,7 +327,7 @@ def test_a_chunk_is_checked_once_before_the_commit_and_decoding_waits_for_both(i
     core.receiver.on_message(session, m.Landed(0, [first]), 0.0)
     core.receiver.on_message(session, m.Commit(0, [SampledToken(3)], [first, second], 0, 0.0, 0.0), 0.0)
     early, last = said(core)
-    assert (early.parts, last.parts) == ([first], [second])
+    assert (early.ranges, last.ranges) == ([first], [second])
     core.receiver.on_verified(last, True, 0, 0.0)
     assert (said(core), core.schedule(0.0)) == ([], None)
     core.receiver.on_verified(early, intact, 0, 0.0)
@@ -423,7 +426,7 @@ def test_an_abort_that_overtakes_the_ask_for_a_resend_ends_the_damaged_attempt_t
     assert kinds(core) == [m.Commit, m.Stopped]
     core.sender.on_message(session, m.Ask(1, 1, m.request_digest(request(1)), replaces=0), 0.0)
     assert kinds(core) == [RequestFailed, m.Stopped]
-    assert (core.load().requests, core.sender.attempts) == (0, {})
+    assert (core.load().num_requests, core.sender.attempts) == (0, {})
 
 
 @given(st.lists(st.integers(0, 12)))

@@ -110,13 +110,13 @@ def test_every_transition_is_taken(usual_run, side):
     assert tables[side].taken == side.TRANSITIONS.keys()
 
 
-@pytest.mark.parametrize("side", [sender, receiver])
-def test_every_phase_can_end_and_an_end_is_final(side):
-    ending = {side.Phase.ENDED}
-    for _ in side.Phase:
+@pytest.mark.parametrize(("side", "phases"), [(sender, sender.SenderPhase), (receiver, receiver.ReceiverPhase)])
+def test_every_phase_can_end_and_an_end_is_final(side, phases):
+    ending = {phases.ENDED}
+    for _ in phases:
         ending |= {before for (before, _), after in side.TRANSITIONS.items() if after in ending}
-    assert ending == set(side.Phase)
-    assert side.Phase.ENDED not in {before for before, _ in side.TRANSITIONS}
+    assert ending == set(phases)
+    assert phases.ENDED not in {before for before, _ in side.TRANSITIONS}
 
 
 def test_a_seed_replays_alike_in_any_process():
@@ -164,13 +164,15 @@ def test_with_an_early_fence_a_page_has_two_writers(monkeypatch):
 
 
 def test_if_a_verify_holds_nothing_a_page_has_two_writers(monkeypatch):
-    hold_nothing(monkeypatch, VerifyAction, lambda verify: verify.granted * verify.last, receiver.Receiver, "checked")
+    hold_nothing(
+        monkeypatch, VerifyAction, lambda verify: verify.granted * verify.last, receiver.Receiver, "on_verified"
+    )
     with pytest.raises(AssertionError, match="two writers: a verify"):
         simulate(UNTIL_IT_FAILS)
 
 
 def test_if_a_write_holds_nothing_its_source_is_rewritten(monkeypatch):
-    hold_nothing(monkeypatch, WriteAction, lambda write: [write.source], sender.Sender, "written")
+    hold_nothing(monkeypatch, WriteAction, lambda write: [write.source], sender.Sender, "on_write_drained")
     with pytest.raises(AssertionError, match="a source page is rewritten"):
         simulate(UNTIL_IT_FAILS)
 
@@ -188,10 +190,10 @@ def test_a_leg_that_is_never_told_of_a_rejection_hangs(monkeypatch):
 
 
 def test_a_leg_that_fails_twice_is_noticed(monkeypatch):
-    settle = EngineCore.drain_actions
+    drain_actions = EngineCore.drain_actions
 
     def fail_twice(core, now):
-        actions = settle(core, now)
+        actions = drain_actions(core, now)
         return actions + [action for action in actions if isinstance(action, RequestFailed)]
 
     monkeypatch.setattr(EngineCore, "drain_actions", fail_twice)

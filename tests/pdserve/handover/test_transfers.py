@@ -17,7 +17,7 @@ from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.rank_paths import rank_paths
 from pdserve.runner.commands import StartWrite, VerifyChecksums
 from pdserve.state.layout import CacheGroup, pages_for
-from pdserve.state.ledger import BUFFERS_PER_HOLDER
+from pdserve.state.ledger import MAX_BUFFERS_PER_HOLDER
 from pdserve.state.pool import StatePool
 from tests.support.cluster import wait_for
 from tests.support.layouts import LAYERS, LONGEST, components, extents, layouts, plain, scatter, views
@@ -174,16 +174,16 @@ def test_a_stalled_peer_holds_only_its_share_of_the_buffers_and_only_until_they_
     (transfers,), ways = sender.transfers, list(rank_paths(sender.layout, receiver.layout).values())
     partner = SessionLinks(receiver.layout, m.TransferTerms("int8"), ways, {0: Stalled()})
     transfers.start_write(StartWrite(0, 0, *sender.placed, *receiver.placed, ready=True), partner, sender.answers.put)
-    wait_for(lambda: len(batches) == BUFFERS_PER_HOLDER)
+    wait_for(lambda: len(batches) == MAX_BUFFERS_PER_HOLDER)
     transfers.abandon(0)
     for batch in batches:
         batch.landed.set_result(None)
     with pytest.raises(queue.Empty):
         sender.answers.get(timeout=0.2)
-    assert sender.staged() == BUFFERS_PER_HOLDER << 20
+    assert sender.staged() == MAX_BUFFERS_PER_HOLDER << 20
     for batch in batches:
         batch.drained.set_result(None)
-    assert (sender.answered()[0].intact, sender.staged(), len(batches)) == (False, 0, BUFFERS_PER_HOLDER)
+    assert (sender.answered()[0].intact, sender.staged(), len(batches)) == (False, 0, MAX_BUFFERS_PER_HOLDER)
 
 
 def test_collectives_are_started_by_a_real_all_gather(tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ def test_a_newcomer_gets_its_first_token_within_a_few_steps(case, pair, overlap)
     for priority in (0, 1, 0):
         workers.step(6)
         assert first_token_steps(workers, priority=priority) <= FEW_STEPS
-    assert workers.decode.load().requests > 1, "the large body has ended too soon to show anything"
+    assert workers.decode.load().num_requests > 1, "the large body has ended too soon to show anything"
     assert not workers.failures
     workers.cancel(large)
     workers.steps_until(lambda: not any(stock.num_held for stock in workers.decode.ledger.values()))
@@ -123,7 +123,7 @@ def test_the_work_of_handing_over_a_batch_is_linear_in_its_prompts(hangs_up):
             large = workers.submit([1] * prompts, 1)
             if hangs_up:
                 workers.cancel(large)
-            workers.steps_until(lambda: not workers.decode.load().requests)
+            workers.steps_until(lambda: not workers.decode.load().num_requests)
         finally:
             sys.setprofile(None)
         return len(counted)

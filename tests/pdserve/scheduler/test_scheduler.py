@@ -48,7 +48,12 @@ def test_the_lowest_priority_is_preempted_even_if_it_is_the_oldest():
     step(scheduler)
     high = add(scheduler, [2] * 8, 20, priority=1)
     run(scheduler)
-    assert (low.preemptions > 0, high.preemptions, low.generated, high.generated) == (True, 0, 20, 20)
+    assert (low.num_preemptions > 0, high.num_preemptions, low.num_output_tokens, high.num_output_tokens) == (
+        True,
+        0,
+        20,
+        20,
+    )
 
 
 def test_a_long_prompt_goes_in_chunks_while_others_keep_decoding():
@@ -90,10 +95,10 @@ def test_pages_of_a_sequence_ended_in_mid_step_are_kept_until_the_step_is_over()
 def test_blank_state_neither_reads_nor_feeds_the_cache():
     scheduler = scheduler_with(([1] * 24, 1))
     run(scheduler)
-    add(scheduler, [1] * 40, 2, blank=True)
+    add(scheduler, [1] * 40, 2, fake_transfer=True)
     planned = scheduler.schedule(0.0)
-    assert len(planned.zeros) == 5
-    assert not any(page in scheduler.ledger[CacheGroup.FULL].prefix_index for _, page in planned.zeros)
+    assert len(planned.pages_to_zero) == 5
+    assert not any(page in scheduler.ledger[CacheGroup.FULL].prefix_index for _, page in planned.pages_to_zero)
     scheduler.complete_step(planned)
     scheduler.finish(planned.scheduled[0].sequence)
     assert (scheduler.ledger[CacheGroup.FULL].num_cached, scheduler.counts["prefill_tokens"]) == (3, 24)

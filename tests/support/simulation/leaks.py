@@ -3,7 +3,7 @@
 
 def leaks(node):
     core = node.core
-    stocks, scheduler, sender, receiver, load = (
+    allocators, scheduler, sender, receiver, load = (
         core.ledger.values(),
         core.scheduler,
         core.sender,
@@ -15,21 +15,25 @@ def leaks(node):
     left = {
         "legs": node.legs,
         "requests": load.num_requests or load.num_waiting_tokens,
-        "held pages": any(stock.num_held or any(stock._holds) for stock in stocks),
-        "quarantined pages": any(stock.num_quarantined for stock in stocks),
-        "pages listed twice": any(len({*stock._free, *stock._evictable}) != stock.capacity for stock in stocks),
-        "free pages in the cache": any(stock.prefix_index._keys.keys() != stock._evictable.keys() for stock in stocks),
+        "held pages": any(allocator.num_held or any(allocator._ref_counts) for allocator in allocators),
+        "quarantined pages": any(allocator.num_quarantined for allocator in allocators),
+        "pages listed twice": any(
+            len({*allocator._free, *allocator._evictable}) != allocator.capacity for allocator in allocators
+        ),
+        "free pages in the cache": any(
+            allocator.prefix_index._hash_of.keys() != allocator._evictable.keys() for allocator in allocators
+        ),
         "writers": node.pool.writers or node.pool.sources or node.transfers,
-        "sequences": scheduler.waiting or scheduler.running or scheduler.reserved or scheduler._live,
-        "sequences that yield": scheduler._yielding,
+        "sequences": scheduler.waiting or scheduler.running or scheduler.reserved or scheduler._by_request,
+        "sequences to preempt": scheduler._to_preempt,
         "holds": core._holds or core._unanswered,
-        "guests": sender.requests or sender._moves,
-        "sender's attempts": sender.attempts or sender._claims or sender._begun or any(sender._queues.values()),
-        "sender's sessions": {*sender._queues, *sender._seen} - sessions,
-        "attempt numbers": any(len(seen._edges) > 2 * (1 + unheard) for seen in sender._seen.values()),
-        "remembered rooms": sender._rejected._rooms,
-        "receiver's attempts": receiver.rooms or receiver._begun or receiver.quarantine,
-        "receiver's sessions": receiver._sessions.keys() - sessions,
-        "peers": receiver._lobbies or any(peer.attempts for peer in receiver._sessions.values()),
+        "sender's requests": sender.requests or sender._migrations,
+        "sender's attempts": sender.attempts or sender._room_owners or sender._offered or any(sender._queues.values()),
+        "sender's sessions": {*sender._queues, *sender._seen_attempts} - sessions,
+        "attempt numbers": any(len(seen._edges) > 2 * (1 + unheard) for seen in sender._seen_attempts.values()),
+        "remembered rooms": sender._rejected_rooms._rooms,
+        "receiver's attempts": receiver.rooms or receiver._offered or receiver.quarantine,
+        "receiver's sessions": receiver._peers.keys() - sessions,
+        "peers": receiver._pairing or any(peer.attempts for peer in receiver._peers.values()),
     }
     return [name for name, some in left.items() if some]

@@ -77,7 +77,11 @@ class Departure:
             return
         pairs = []
         for choice in sorted(self._leg.unfinished):
-            own = {"choice": choice, "resumed": list(self._leg.tokens[choice]), "local_below": 0}
+            own = {
+                "first_choice": choice,
+                "resumed_tokens": list(self._leg.tokens[choice]),
+                "local_prefill_threshold": 0,
+            }
             leg = replace(
                 request, params=replace(request.params, num_choices=1), room=Room(self._node.address, number())
             )

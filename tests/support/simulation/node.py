@@ -77,7 +77,7 @@ class Node:
             else:
                 self._start_step()
 
-    def command(self, command):
+    def handle_command(self, command):
         self.core.handle_command(command, self.world.now)
 
     def tick(self):
@@ -143,7 +143,7 @@ class Node:
         for action in self.core.drain_actions(self.world.now):
             self._last_event = self.world.now
             self._PERFORM[type(action)](self, action)
-        self.world.outcomes["events while a sequence gives way"] += bool(self.core.scheduler._yielding)
+        self.world.outcomes["events while a sequence gives way"] += bool(self.core.scheduler._to_preempt)
         self.pool.audit()
 
     def _start_step(self):
@@ -185,13 +185,13 @@ class Node:
             self.post(self.world.latency(), self._stop_choice, output.request_id, output.choice)
 
     def _stop_choice(self, request, choice):
-        self.command(Cancel(request, choice))
+        self.handle_command(Cancel(request, choice))
         if request in self.legs:
             self.legs[request].stop(choice)
 
     def _failed(self, failed):
-        assert failed.request in self.legs, "ended twice: a failure follows the end of its leg"
-        leg = self.legs[failed.request]
+        assert failed.request_id in self.legs, "ended twice: a failure follows the end of its leg"
+        leg = self.legs[failed.request_id]
         leg.fail(failed.failure)
         if failed.failure in NOTABLE:
             self.world.outcomes[NOTABLE[failed.failure]] += 1
@@ -209,7 +209,7 @@ class Node:
         connection, message = self.connections[send.session], send.message
         if isinstance(message, m.Grant):
             connection.granted[message.attempt] = (
-                self.core.receiver._sessions[send.session].attempts[message.attempt].sequence
+                self.core.receiver._peers[send.session].attempts[message.attempt].sequence
             )
         connection.send(self, message)
 

@@ -1,0 +1,55 @@
+"""The scheduler's output: what one step computes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
+from pdserve.scheduler.sequence import Sequence
+from pdserve.state.layout import CacheGroup, Extent
+
+
+class RecurrentSnapshot(NamedTuple):
+    """Asks a step to save the recurrent state after `num_tokens` tokens in `page`, for the prefix cache."""
+
+    num_tokens: int
+    page: int
+
+
+class ScheduledSequence(NamedTuple):
+    """One sequence's part of a step: compute its tokens from position `start` up to `stop`."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    choices: range  # the choices that sample a token afterwards; none in the middle of a prompt
+    snapshot: RecurrentSnapshot | None
+
+
+@dataclass(slots=True)
+class SchedulerOutput:
+    """The batch of one step, and what must be done to pages before its forward pass."""
+
+    scheduled: list[ScheduledSequence] = field(default_factory=list)
+    pages_to_zero: list[tuple[CacheGroup, int]] = field(default_factory=list)
+    pages_to_copy: list[tuple[CacheGroup, int, int]] = field(default_factory=list)  # from one page to another
+
+    future_tokens: dict[Sequence, int] = field(default_factory=dict)
+    """The sequences whose input token the step before is still sampling, and its index among that step's samples."""
+
+    prompt_logprob_rows: dict[Sequence, range] = field(default_factory=dict)
+    """The positions of each sequence whose logits give logprobs of its prompt."""
+
+    @property
+    def num_tokens(self) -> int:
+        """The tokens in the forward pass."""
+        return sum(entry.stop - entry.start for entry in self.scheduled)
+
+    @property
+    def num_spare_logprob_rows(self) -> int:
+        """How many more prompt tokens this step may compute logprobs for."""
+        return MAX_PROMPT_LOGPROB_ROWS - sum(map(len, self.prompt_logprob_rows.values()))
+
+    @property
+    def copy_sources(self) -> list[Extent]:
+        """The pages that it copies from. They are held until the step is complete."""
+        return [Extent(cache_group, 0, 1, [source]) for cache_group, source, _ in self.pages_to_copy]
