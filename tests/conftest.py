@@ -1,29 +1,44 @@
+"""Fixtures for all the tests. torch is imported only by those that need it, so that other runs start at once."""
+
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from pdserve.models.loading.files import locate_model
 from tests.support import gpu
 
 gpu.choose_device()  # before transformers can import Triton, and before the fork server takes the environment
 
-from tests.support import models  # noqa: E402
 from tests.support.cluster import Servers  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """For `--dist loadgroup`: tests that share servers run in one process. Those of deploy/ share a control plane."""
+    if config.getoption("loadgroup", default=False):
+        for item in items:
+            folder = item.path.parent.name
+            item.add_marker(pytest.mark.xdist_group(folder if folder == "deploy" else f"{folder}.{item.path.stem}"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory) -> Path:
     """A small random Llama with a byte-level tokenizer and a chat template."""
-    return models.save_tiny(tmp_path_factory.mktemp("tiny"), "llama", tokenizer=True, max_position_embeddings=16384)
+    from tests.support.models import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("tiny"), "llama", tokenizer=True, max_position_embeddings=16384)
 
 
 @pytest.fixture(scope="session")
 def smol() -> Path:
-    return locate_model(models.SMOL)
+    """The folder of a small published chat model."""
+    from pdserve.models.loading.files import locate_model
+    from tests.support.models import SMOL
+
+    return locate_model(SMOL)
 
 
 @pytest.fixture

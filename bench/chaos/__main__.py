@@ -13,13 +13,11 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import aiohttp
 import uvloop
-
-if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).parents[2])
 
 from bench.chaos.cluster import TIMEOUT_SECONDS, LocalCluster, RunAbortedError, ServerProcess, WorkerProcess, wait_until
 from bench.chaos.faults import (
@@ -35,57 +33,67 @@ from bench.chaos.resource_growth import ResourceGrowth
 from bench.chaos.traffic import CheckedTraffic
 from bench.harness.tiny_model import save_tiny
 
-RESCUES = ("failovers", "retries", "moves", "fallbacks", "requeues")
-REQUIRED = RESCUES[:4]
-HELD = ("requests", "waiting_requests", "staging_bytes", "pool_held_pages", "pool_quarantined_pages")
-OPEN = ("lb_running_requests", "lb_queued_requests")
-REQUESTS_IN_A_PASS = 5000  # over all scenes
+# The balancer counts each way in which it saves a request. A run must have needed the first four.
+RECOVERY_KINDS = ("failovers", "retries", "moves", "fallbacks", "requeues")
+REQUIRED_KINDS = RECOVERY_KINDS[:4]
+# These must return to zero after each scenario.
+WORKER_GAUGES = ("requests", "waiting_requests", "staging_bytes", "pool_held_pages", "pool_quarantined_pages")
+BALANCER_GAUGES = ("lb_running_requests", "lb_queued_requests")
+REQUESTS_IN_A_PASS = 5000  # over all scenarios
 LONG_RUN = 10_000
 RECOVERY_SECONDS = 3.0  # over which a wave is spread while workers come back
-ENCORES = 3
+EXTRA_PASSES = 3  # of the short scenarios, while a required kind of recovery has not happened
 
 
 class ChaosRun:
+    """Injects faults under traffic, and counts the recoveries that each led to."""
+
     def __init__(self, cluster: LocalCluster, traffic: CheckedTraffic, seed: int, spare: bool) -> None:
-        self._cluster, self._traffic, self._chance = cluster, traffic, random.Random(seed)
+        self._cluster, self._traffic, self._rng = cluster, traffic, random.Random(seed)
         self._spared = [worker for worker in cluster.workers if spare and worker.name.endswith("-0")]
         self.growth = ResourceGrowth([cluster.lb, *self._spared])
-        self.rescues = Counter[str]()
+        self.recoveries = Counter[str]()
         self.by_fault: dict[str, Counter[str]] = defaultdict(Counter)
 
-    async def play(self, scene: Scenario, waves: list[range]) -> None:
-        """A wave for each act, and one for the recovery."""
-        cluster, untouched = self._cluster, self._chance.sample(self._cluster.workers, len(self._cluster.workers))
+    async def run_scenario(self, scenario: Scenario, waves: list[range]) -> None:
+        """Sends a wave of requests during each stage of faults, and one more while the workers come back."""
+        cluster = self._cluster
+        untouched = self._rng.sample(cluster.workers, len(cluster.workers))
         async with contextlib.AsyncExitStack() as faults:
-            for act, wave in zip(scene, waves, strict=False):
-                blows = [self._cast(blow, untouched) for blow in act]
+            for stage, wave in zip(scenario, waves, strict=False):
+                injections = [self._choose_target(injection, untouched) for injection in stage]
                 async with asyncio.TaskGroup() as group:
                     sending = group.create_task(self._traffic.send(cluster.lb.url, wave))
-                    busy = await self._aim(blows[0][1], sending)
-                    for fault, worker in blows:
-                        self._say(f"{fault.__name__} {worker.name}")
+                    busy = await self._wait_until_busy(injections[0][1], sending)
+                    for fault, worker in injections:
+                        self._log(f"{fault.__name__} {worker.name}")
                         await faults.enter_async_context(fault(worker))
-                        await asyncio.sleep(self._chance.uniform(0, 0.1))
-                await self._count(" and ".join(f"{fault.__name__} {worker.role}" for fault, worker in blows), busy)
+                        await asyncio.sleep(self._rng.uniform(0, 0.1))
+                await self._count_recoveries(
+                    " and ".join(f"{fault.__name__} {worker.role}" for fault, worker in injections), busy
+                )
         async with asyncio.TaskGroup() as group:
             group.create_task(cluster.recover())
             await self._traffic.send(cluster.lb.url, waves[-1], pause=RECOVERY_SECONDS / len(waves[-1]))
-        await self._count("recovery", busy=True)
-        await _until_clean(cluster.lb, OPEN)
+        await self._count_recoveries("recovery", busy=True)
+        await _until_clean(cluster.lb, BALANCER_GAUGES)
         for worker in cluster.workers:
-            await _until_clean(worker, HELD)
+            await _until_clean(worker, WORKER_GAUGES)
         self.growth.sample()
 
-    def _cast(self, blow: Injection, untouched: list[WorkerProcess]) -> tuple[Fault, WorkerProcess]:
-        fitting = [worker for worker in untouched if worker.role == blow.role]
-        if blow.fault in NON_FATAL_SUBSTITUTES:
+    def _choose_target(self, injection: Injection, untouched: list[WorkerProcess]) -> tuple[Fault, WorkerProcess]:
+        """Takes a worker of the fault's role out of `untouched`. One that is spared gets a fault that it survives."""
+        fitting = [worker for worker in untouched if worker.role == injection.role]
+        if injection.fault in NON_FATAL_SUBSTITUTES:
             fitting.sort(key=lambda worker: worker in self._spared)
         untouched.remove(worker := fitting[0])
-        return NON_FATAL_SUBSTITUTES.get(blow.fault, blow.fault) if worker in self._spared else blow.fault, worker
+        return NON_FATAL_SUBSTITUTES.get(
+            injection.fault, injection.fault
+        ) if worker in self._spared else injection.fault, worker
 
-    async def _aim(self, worker: WorkerProcess, sending: asyncio.Task[None]) -> bool:
+    async def _wait_until_busy(self, worker: WorkerProcess, sending: asyncio.Task[None]) -> bool:
         """Waits until the worker is in the middle of requests. False if the wave ended first."""
-        tokens = self._chance.randint(30, 200) if worker.role == "decode" else 0
+        tokens = self._rng.randint(30, 200) if worker.role == "decode" else 0
         start = await worker.metrics()
         while not sending.done():
             now = await worker.metrics()
@@ -94,19 +102,20 @@ class ChaosRun:
             await asyncio.sleep(0.01)
         return False
 
-    async def _count(self, name: str, busy: bool) -> None:
+    async def _count_recoveries(self, name: str, busy: bool) -> None:
         metrics = await self._cluster.lb.metrics()
-        now = Counter({kind: metrics[f"lb_{kind}"] for kind in RESCUES})
-        self.by_fault[name] += now - self.rescues + Counter(times=1, busy=int(busy))
-        self.rescues = now
+        now = Counter({kind: metrics[f"lb_{kind}"] for kind in RECOVERY_KINDS})
+        self.by_fault[name] += now - self.recoveries + Counter(times=1, busy=int(busy))
+        self.recoveries = now
 
-    def _say(self, news: str) -> None:
+    def _log(self, event: str) -> None:
         print(
-            f"{time.strftime('%X')} {self._traffic.sent} answers, {len(self._traffic.problems)} bad: {news}", flush=True
+            f"{time.strftime('%X')} {self._traffic.sent} answers, {len(self._traffic.problems)} bad: {event}",
+            flush=True,
         )
 
-    def missing(self) -> list[str]:
-        return [kind for kind in REQUIRED if not self.rescues[kind]]
+    def missing_kinds(self) -> list[str]:
+        return [kind for kind in REQUIRED_KINDS if not self.recoveries[kind]]
 
 
 async def _until_clean(server: ServerProcess, gauges: tuple[str, ...]) -> None:
@@ -123,14 +132,16 @@ async def _until_clean(server: ServerProcess, gauges: tuple[str, ...]) -> None:
         raise RunAbortedError(f"{error}: {left}") from None
 
 
-def _script(options: argparse.Namespace) -> list[Scenario]:
+def _scenarios(options: argparse.Namespace) -> list[Scenario]:
     if options.short:
         return SHORT_SCENARIOS
-    chance, passes = random.Random(options.seed), max(1, options.requests // REQUESTS_IN_A_PASS)
-    return [scene for _ in range(passes) for scene in chance.sample(SCENARIOS, len(SCENARIOS))]
+    rng, passes = random.Random(options.seed), max(1, options.requests // REQUESTS_IN_A_PASS)
+    return [scenario for _ in range(passes) for scenario in rng.sample(SCENARIOS, len(SCENARIOS))]
 
 
-async def _perform(options: argparse.Namespace, cluster: LocalCluster, traffic: CheckedTraffic, model: str) -> ChaosRun:
+async def _run_scenarios(
+    options: argparse.Namespace, cluster: LocalCluster, traffic: CheckedTraffic, model: str
+) -> ChaosRun:
     flags = [f"--model={model}", "--threads=1", "--max-total-tokens=12288", "--tool-call-parser=hermes"]
     flags += ["--constrained-json-disable-any-whitespace", *shlex.split(options.worker_flags)]
     reference = cluster.server("reference", "serve", *flags)
@@ -146,11 +157,13 @@ async def _perform(options: argparse.Namespace, cluster: LocalCluster, traffic: 
     await cluster.recover()
 
     run, waves = ChaosRun(cluster, traffic, options.seed, options.spare), iter(traffic.waves)
-    for scene in _script(options):
-        await run.play(scene, [next(waves) for _ in range(len(scene) + 1)])
-    for scene in SHORT_SCENARIOS * ENCORES:  # a blow can fall just after the answers that it was aimed at have ended
-        if run.missing() and not traffic.problems:
-            await run.play(scene, traffic.waves[: len(scene) + 1])
+    for scenario in _scenarios(options):
+        await run.run_scenario(scenario, [next(waves) for _ in range(len(scenario) + 1)])
+    for scenario in (
+        SHORT_SCENARIOS * EXTRA_PASSES
+    ):  # a fault can strike just after the answers that it was aimed at have ended
+        if run.missing_kinds() and not traffic.problems:
+            await run.run_scenario(scenario, traffic.waves[: len(scenario) + 1])
     for server in (cluster.lb, *cluster.workers):
         server.processes()
         server.process.terminate()
@@ -161,7 +174,7 @@ async def _perform(options: argparse.Namespace, cluster: LocalCluster, traffic: 
 
 
 def _report(run: ChaosRun, traffic: CheckedTraffic) -> None:
-    columns = ("times", "busy", *RESCUES)
+    columns = ("times", "busy", *RECOVERY_KINDS)
     print(f"\n| Fault | {' | '.join(map(str.title, columns))} |\n|{'---|' * (len(columns) + 1)}")
     for name, counts in [*sorted(run.by_fault.items()), ("all", sum(run.by_fault.values(), Counter[str]()))]:
         print(f"| {name} | {' | '.join(str(counts[column]) for column in columns)} |")
@@ -177,12 +190,14 @@ async def _problems(options: argparse.Namespace, folder: Path) -> list[str]:
     began, problems = time.monotonic(), []
     connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
-        traffic = CheckedTraffic(client, options.seed, options.requests, _waves(options))
+        traffic = CheckedTraffic(client, options.seed, options.requests, _num_waves(options))
         with LocalCluster(client, folder) as cluster, tempfile.TemporaryDirectory() as models:
             try:
-                run = await _perform(options, cluster, traffic, options.model or str(save_tiny(Path(models, "tiny"))))
+                run = await _run_scenarios(
+                    options, cluster, traffic, options.model or str(save_tiny(Path(models, "tiny")))
+                )
                 _report(run, traffic)
-                problems += [f"no fault led to any {kind}" for kind in run.missing()]
+                problems += [f"no fault led to any {kind}" for kind in run.missing_kinds()]
                 problems += [f"not flat: {trend}" for trend in run.growth.trends() if options.spare and not trend.flat]
             except* (RunAbortedError, aiohttp.ClientError, TimeoutError) as errors:
                 problems += [f"the run broke off: {error!r}" for error in errors.exceptions]
@@ -190,11 +205,11 @@ async def _problems(options: argparse.Namespace, folder: Path) -> list[str]:
     return [*traffic.problems[:20], *problems, *cluster.tracebacks()]
 
 
-def _waves(options: argparse.Namespace) -> int:
-    return sum(len(scene) + 1 for scene in _script(options))
+def _num_waves(options: argparse.Namespace) -> int:
+    return sum(len(scenario) + 1 for scenario in _scenarios(options))
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, help="default: 2000, or 150 with --short")
     parser.add_argument("--short", action="store_true", help="only a cut, a freeze, a drain and a kill")
@@ -209,12 +224,12 @@ def main() -> None:
     parser.add_argument("--lb-flags", default="", metavar="WORDS", help="such as --lb-flags='--attempts 1'")
     parser.add_argument("--worker-flags", default="", metavar="WORDS", help="for the undisturbed server too")
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="a new folder in which to keep the logs")
-    options = parser.parse_args()
+    options = parser.parse_args(words)
     if options.requests is None:
         options.requests = 150 if options.short else 2000
     if options.spare is None:
         options.spare = options.requests >= LONG_RUN
-    if options.requests < (fewest := 10 * _waves(options)):
+    if options.requests < (fewest := 10 * _num_waves(options)):
         parser.error(f"these faults need at least {fewest} --requests")
     if options.logs and options.logs.exists():
         parser.error(f"{options.logs} exists already")

@@ -9,7 +9,7 @@ import msgspec
 from bench.chaos.request_mix import ChaosRequest
 
 VARYING = {"timings", "e2e_latency", "num_retractions", "dp_rank"}
-CHANCE = {"id", "created", "cached_tokens"}  # the same all through an answer, and not between two
+PER_ANSWER = {"id", "created", "cached_tokens"}  # the same all through an answer, and not between two
 TEXTS = {"text", "content", "reasoning_content", "arguments"}
 REPEATED = {"id", "object", "created", "model", "index"}
 
@@ -33,7 +33,7 @@ async def fetch_answer(client: aiohttp.ClientSession, url: str, request: ChaosRe
         whole = msgspec.json.decode(raw)
     except msgspec.DecodeError as error:
         raise BadAnswerError(f"{error}: {raw[:500]!r}") from error
-    return [_steady(part, {}) for part in whole] if isinstance(whole, list) else _steady(whole, {})
+    return [_without_varying(part, {}) for part in whole] if isinstance(whole, list) else _without_varying(whole, {})
 
 
 def differences(got: Any, wanted: Any, at: str = "") -> Iterator[str]:
@@ -59,11 +59,13 @@ def merge_stream(raw: bytes, native: bool) -> dict[str, Any]:
     seen: dict[int | None, dict[str, Any]] = {}  # /generate has an id for each choice, the others one for the stream
     answer: dict[str, Any] = {}
     for event in events:
-        (_supersede if native else _add)(answer, _steady(event, seen.setdefault(event.get("index"), {})))
+        (_replace_choice if native else _append_delta)(
+            answer, _without_varying(event, seen.setdefault(event.get("index"), {}))
+        )
     return answer
 
 
-def _supersede(answer: dict[str, Any], event: dict[str, Any]) -> None:
+def _replace_choice(answer: dict[str, Any], event: dict[str, Any]) -> None:
     """An event of /generate holds its choice so far."""
     if (last := answer.get(choice := str(event.get("index")))) is not None:
         ids = last["output_ids"]
@@ -73,27 +75,27 @@ def _supersede(answer: dict[str, Any], event: dict[str, Any]) -> None:
     answer[choice] = event
 
 
-def _add(answer: dict[str, Any], delta: dict[str, Any], *, call: bool = False) -> None:
+def _append_delta(answer: dict[str, Any], delta: dict[str, Any], *, call: bool = False) -> None:
     """What should come once, such as a role, a finish reason or the usage, is listed as often as it came."""
     for name, value in delta.items():
         if value in (None, "", [], {}):
             continue
         if name in ("choices", "tool_calls"):
             for item in value:
-                _add(answer.setdefault(f"{name}[{item['index']}]", {}), item, call=name == "tool_calls")
+                _append_delta(answer.setdefault(f"{name}[{item['index']}]", {}), item, call=name == "tool_calls")
         elif isinstance(value, dict):
-            _add(answer.setdefault(name, {}), value)
+            _append_delta(answer.setdefault(name, {}), value)
         elif isinstance(value, str) and name in TEXTS:
             answer[name] = answer.get(name, "") + value
         elif not (name in REPEATED and answer.get(name) == [value]) or (call and name == "id"):
             answer.setdefault(name, []).extend(value if isinstance(value, list) else [value])
 
 
-def _steady(value: dict[str, Any], seen: dict[str, Any]) -> dict[str, Any]:
+def _without_varying(value: dict[str, Any], seen: dict[str, Any]) -> dict[str, Any]:
     """Takes out, in place, what may vary."""
     for name in VARYING & value.keys():
         del value[name]
-    for name in CHANCE & value.keys():
+    for name in PER_ANSWER & value.keys():
         now, value[name] = value[name], "any"
         if "function" not in value and seen.setdefault(name, now) != now:
             raise BadAnswerError(f"{name} changes in mid-stream, from {seen[name]!r} to {now!r}")
@@ -101,5 +103,5 @@ def _steady(value: dict[str, Any], seen: dict[str, Any]) -> dict[str, Any]:
         if "logprobs" not in name:
             for inner in item if isinstance(item, list) else [item]:
                 if isinstance(inner, dict):
-                    _steady(inner, seen)
+                    _without_varying(inner, seen)
     return value

@@ -1,4 +1,4 @@
-"""A balancer and its workers as real processes, with relays in front of each worker's ports."""
+"""A balancer and its workers as real processes, with proxies in front of each worker's ports."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import aiohttp
 import psutil
@@ -40,29 +40,35 @@ async def wait_until(condition: Callable[[], Awaitable[object]], what: str, seco
     raise RunAbortedError(f"waited {seconds:g} s for {what}")
 
 
+def launch(command: list[str], log: IO[str]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,  # Ctrl-C is for us alone
+        preexec_fn=partial(die_with_parent, os.getpid()),
+    )
+
+
 class ServerProcess:
+    """A pdserve command that can be started again at the same address."""
+
     def __init__(self, client: aiohttp.ClientSession, log: Path, *words: str) -> None:
         self.name, self.log, self.client, self.port = log.stem, log, client, _free_port()
         self.url = f"http://{SERVER_HOST}:{self.port}"
-        self._words, self._family = [*words, f"--port={self.port}"], set[psutil.Process]()
+        self._words, self._known_processes = [*words, f"--port={self.port}"], set[psutil.Process]()
         self.start()
 
     def start(self) -> None:
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "pdserve", *self._words],
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C is for us alone
-                preexec_fn=partial(die_with_parent, os.getpid()),
-            )
+            self.process = launch([sys.executable, "-m", "pdserve", *self._words], log)
 
     def processes(self) -> list[psutil.Process]:
         """Its own process first. They are remembered, so that one which outlives it is found."""
         if self.process.poll() is not None:
             return []
         members = [parent := psutil.Process(self.process.pid), *parent.children(recursive=True)]
-        self._family.update(members)
+        self._known_processes.update(members)
         return members
 
     async def wait_ready(self) -> None:
@@ -71,15 +77,15 @@ class ServerProcess:
 
     async def wait_exited(self) -> int:
         async def gone() -> bool:
-            return self.process.poll() is not None and not any(map(_alive, self._family))
+            return self.process.poll() is not None and not any(map(_alive, self._known_processes))
 
         await wait_until(gone, f"{self.name} and its children to exit")
-        self._family.clear()
+        self._known_processes.clear()
         return self.process.returncode
 
     def destroy(self) -> None:
         self.processes()
-        for member in self._family:
+        for member in self._known_processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
         self.process.wait()
@@ -102,24 +108,26 @@ class ServerProcess:
 
 
 class WorkerProcess(ServerProcess):
+    """If it is `relayed`, others reach its HTTP, bootstrap and transfer ports only through proxies."""
+
     def __init__(self, client: aiohttp.ClientSession, log: Path, role: str, *words: str, relayed: bool) -> None:
         self.role, self.control, self.data = role, FaultyProxy(_free_port()), FaultyProxy(_free_port())
         ports = (f"--bootstrap-port={self.control.port}", f"--transfer-port={self.data.port}")
         host = PROXY_HOST if relayed else SERVER_HOST
         super().__init__(client, log, role, *words, *ports, f"--advertise-host={host}")
         self.http = FaultyProxy(self.port)
-        self.relays = (self.http, self.control, self.data) if relayed else ()
+        self.proxies = (self.http, self.control, self.data) if relayed else ()
         self.address = f"http://{host}:{self.port}"
 
     async def wait_ready(self) -> None:
         await wait_until(lambda: self._answers("/health", 200, 503), f"{self.name} to listen")
-        for relay in self.relays:
-            await relay.open()
+        for proxy in self.proxies:
+            await proxy.open()
         await super().wait_ready()
 
     def unplug(self) -> None:
-        for relay in self.relays:
-            relay.close()
+        for proxy in self.proxies:
+            proxy.close()
 
     async def wait_exited(self) -> int:
         code = await super().wait_exited()

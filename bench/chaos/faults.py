@@ -1,4 +1,4 @@
-"""What can befall a worker, and the scenes that combine it. A fault lasts until its scene is over."""
+"""The faults that a worker can suffer, and scenarios that combine them. A fault lasts until its scenario ends."""
 
 import asyncio
 import contextlib
@@ -55,7 +55,7 @@ async def post_drain(worker: WorkerProcess) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def kill_in_drain(worker: WorkerProcess) -> AsyncIterator[None]:
-    """Once its first request has moved."""
+    """Kills a draining worker as soon as its first request has migrated."""
     worker.processes()
     worker.process.terminate()
     while worker.process.poll() is None:
@@ -94,7 +94,7 @@ async def cut_http(worker: WorkerProcess) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def cut_control(worker: WorkerProcess) -> AsyncIterator[None]:
-    """Receivers call senders, so these are a prefill worker's sessions."""
+    """Resets the sessions at this worker's bootstrap port. Receivers call senders, so it is for a prefill worker."""
     worker.control.cut_at = 100  # more than a heartbeat
     yield
     worker.control.cut_at = None
@@ -102,27 +102,27 @@ async def cut_control(worker: WorkerProcess) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def cut_data(worker: WorkerProcess) -> AsyncIterator[None]:
-    """In the middle of a write to this worker."""
+    """Resets the data connections in the middle of a write to this worker."""
     worker.data.cut_at = 1000
     yield
     worker.data.cut_at = None
 
 
 def _silence(name: str, *links: str) -> Fault:
-    """Nothing passes and nothing says so. What was held up arrives afterwards, as it does over TCP."""
+    """A fault in which these links stall with no error. What was held up arrives afterwards, as it does over TCP."""
 
     async def silence(worker: WorkerProcess) -> AsyncIterator[None]:
-        relays = [{"http": worker.http, "control": worker.control, "data": worker.data}[link] for link in links]
-        for relay in relays:
-            relay.flowing.clear()
-        if worker.http in relays:
+        proxies = [{"http": worker.http, "control": worker.control, "data": worker.data}[link] for link in links]
+        for proxy in proxies:
+            proxy.flowing.clear()
+        if worker.http in proxies:
             async with _at_least(LONG):
                 yield
         else:  # the balancer goes on using it, so each of its requests would wait out the timeout
             await asyncio.sleep(LONG)
-        for relay in relays:
-            relay.flowing.set()
-        if worker.http not in relays:
+        for proxy in proxies:
+            proxy.flowing.set()
+        if worker.http not in proxies:
             yield
 
     silence.__name__ = name
@@ -150,42 +150,47 @@ class Injection(NamedTuple):
 
 
 Scenario = list[list[Injection]]
-"""Each act has its own wave of requests, and blows that fall together. No worker is hit twice in a scene."""
+"""A list of stages. Each has its own wave of requests, and faults that strike together. No worker is hit twice."""
 
 
-def _scene(*acts: tuple[Fault, str] | list[tuple[Fault, str]]) -> Scenario:
-    return [[Injection(*blow) for blow in (act if isinstance(act, list) else [act])] for act in acts]
+def _scenario(*stages: tuple[Fault, str] | list[tuple[Fault, str]]) -> Scenario:
+    return [
+        [Injection(*injection) for injection in (stage if isinstance(stage, list) else [stage])] for stage in stages
+    ]
 
 
 P, D = "prefill", "decode"
-SHORT_SCENARIOS = [_scene((cut_data, D), (freeze, D)), _scene((sigterm, D), (kill, D))]
+SHORT_SCENARIOS = [_scenario((cut_data, D), (freeze, D)), _scenario((sigterm, D), (kill, D))]
 SCENARIOS = [
-    _scene((kill, D), (kill, P)),
-    _scene((post_drain, D), (sigterm, P)),
-    _scene((kill_engine, P), (kill_engine, D)),
-    _scene((sigterm, D), (kill, D)),  # no decode worker is left
-    _scene((kill, P), (post_drain, P)),  # no prefill worker
-    _scene((kill, D), (post_drain, D), (kill, P)),  # one prefill worker alone
-    _scene((sigterm, P), (kill, P), (sigterm, D)),  # one decode worker alone
-    _scene([(sigterm, D), (kill, D)]),  # the successor dies
-    _scene([(post_drain, D), (sigterm, D)]),
-    _scene([(sigterm, D), (freeze, D)]),
-    _scene([(post_drain, D), (cut_data, D)]),
-    _scene((kill_in_drain, D)),
-    _scene([(kill, P), (kill, D)]),
-    _scene((freeze, D), (freeze, P)),
-    _scene((freeze_engine, D), (freeze_engine, P)),
-    _scene((freeze_briefly, D), (freeze_briefly, P), (cut_http, D), (cut_http, P)),
-    _scene((cut_data, D), (cut_control, P), (silence_data, D), (silence_control, P)),
-    _scene((isolate, D), (silence_http, P)),
-    _scene((isolate, P), (silence_http, D)),
+    _scenario((kill, D), (kill, P)),
+    _scenario((post_drain, D), (sigterm, P)),
+    _scenario((kill_engine, P), (kill_engine, D)),
+    _scenario((sigterm, D), (kill, D)),  # no decode worker is left
+    _scenario((kill, P), (post_drain, P)),  # no prefill worker
+    _scenario((kill, D), (post_drain, D), (kill, P)),  # one prefill worker alone
+    _scenario((sigterm, P), (kill, P), (sigterm, D)),  # one decode worker alone
+    _scenario([(sigterm, D), (kill, D)]),  # the successor dies
+    _scenario([(post_drain, D), (sigterm, D)]),
+    _scenario([(sigterm, D), (freeze, D)]),
+    _scenario([(post_drain, D), (cut_data, D)]),
+    _scenario((kill_in_drain, D)),
+    _scenario([(kill, P), (kill, D)]),
+    _scenario((freeze, D), (freeze, P)),
+    _scenario((freeze_engine, D), (freeze_engine, P)),
+    _scenario((freeze_briefly, D), (freeze_briefly, P), (cut_http, D), (cut_http, P)),
+    _scenario((cut_data, D), (cut_control, P), (silence_data, D), (silence_control, P)),
+    _scenario((isolate, D), (silence_http, P)),
+    _scenario((isolate, P), (silence_http, D)),
 ]
 
 
 def _engine(worker: WorkerProcess) -> list[psutil.Process]:
-    if not (found := [member for member in worker.processes()[1:] if "pdserve.engine" in member.cmdline()]):
+    """The engine process, which is the first child of a worker, and the ranks that it has forked."""
+    processes = worker.processes()
+    if len(processes) < 2:
         raise RunAbortedError(f"{worker.name} has no engine process")
-    return found
+    engine = min(processes[0].children(), key=psutil.Process.create_time)
+    return [engine, *engine.children()]
 
 
 @asynccontextmanager

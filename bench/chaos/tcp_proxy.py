@@ -1,4 +1,4 @@
-"""A relay on loopback in front of one port, through which a link can be cut or fall silent."""
+"""A proxy on loopback in front of one port, through which a link can be cut or fall silent."""
 
 import asyncio
 import contextlib

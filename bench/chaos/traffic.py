@@ -1,4 +1,4 @@
-"""Waves of requests, each held against the answer of an undisturbed server."""
+"""Waves of requests, whose answers are compared with those of an undisturbed server."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ class CheckedTraffic:
         self._expected: dict[int, bytes] = {}
 
     async def record_expected(self, url: str) -> None:
-        async def learn(number: int) -> None:
+        async def record(number: int) -> None:
             try:
                 packed = msgspec.json.encode(await fetch_answer(self._client, url, self._request(number)))
             except BadAnswerError as error:
@@ -42,7 +42,7 @@ class CheckedTraffic:
             self._expected[number] = zlib.compress(packed, 1)
             self.endings.update({ending.decode() for ending in ENDING.findall(packed)})
 
-        await _share(learn, (number for wave in self.waves for number in wave), 2 * CLIENTS)
+        await _run_concurrently(record, (number for wave in self.waves for number in wave), 2 * CLIENTS)
 
     async def send(self, url: str, wave: range, *, pause: float = 0) -> None:
         async def check(number: int) -> None:
@@ -61,7 +61,9 @@ class CheckedTraffic:
                 async with asyncio.timeout(random.Random(number).uniform(0, LEAVE_SECONDS)):
                     await fetch_answer(self._client, url, seeded_request(self._seed, -1 - number, long=True))
 
-        await asyncio.gather(_share(check, wave, CLIENTS, pause), _share(leave, wave[:LEAVERS], LEAVERS))
+        await asyncio.gather(
+            _run_concurrently(check, wave, CLIENTS, pause), _run_concurrently(leave, wave[:LEAVERS], LEAVERS)
+        )
 
     def _request(self, number: int) -> ChaosRequest:
         return seeded_request(self._seed, number, long=number in self._long)
@@ -71,12 +73,12 @@ class CheckedTraffic:
         return f"request {number} to {path}, {json.dumps(body, ensure_ascii=False):.1500}"
 
 
-async def _share(
+async def _run_concurrently(
     job: Callable[[int], Coroutine[None, None, None]], numbers: Iterable[int], clients: int, pause: float = 0
 ) -> None:
-    room = asyncio.Semaphore(clients)
+    free_clients = asyncio.Semaphore(clients)
     async with asyncio.TaskGroup() as group:
         for number in numbers:
-            await room.acquire()
-            group.create_task(job(number)).add_done_callback(lambda _: room.release())
+            await free_clients.acquire()
+            group.create_task(job(number)).add_done_callback(lambda _: free_clients.release())
             await asyncio.sleep(pause)

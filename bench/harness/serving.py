@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# It ignores any proxy that the environment names.
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

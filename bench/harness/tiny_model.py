@@ -50,8 +50,8 @@ def _save_weights(folder: Path) -> None:
     shapes = {f"model.layers.{index}.{name}": shape for index in range(LAYERS) for name, shape in layer.items()}
     shapes |= {"model.embed_tokens": (VOCAB, HIDDEN), "lm_head": (VOCAB, HIDDEN)}
     norms = [f"model.layers.{index}.{at}_layernorm" for index in range(LAYERS) for at in ("input", "post_attention")]
-    chance = np.random.default_rng(0)
-    tensors = {name: chance.normal(0, 0.2, shape) for name, shape in shapes.items()}
+    rng = np.random.default_rng(0)
+    tensors = {name: rng.normal(0, 0.2, shape) for name, shape in shapes.items()}
     tensors |= {name: np.ones(HIDDEN) for name in [*norms, "model.norm"]}
     save_file({f"{name}.weight": t.astype(np.float32) for name, t in tensors.items()}, folder / "model.safetensors")
 

@@ -47,7 +47,7 @@ def oracle(isolated, tiny):
         yield lambda request: answer(server.generate(request))
 
 
-class Rig(Cluster):
+class BackendCluster(Cluster):
     """The balancer knows `prefill`, which has the faults. `other` is a healthy prefill worker."""
 
     def __init__(self, servers, backend, model, folder, *, quarantine=True):
@@ -88,11 +88,11 @@ class Rig(Cluster):
 @pytest.fixture(scope="module", params=MOVING)
 def started(request, isolated, oracle, tiny, tmp_path_factory):
     with Servers() as servers:
-        yield Rig(servers, request.param, tiny, tmp_path_factory.mktemp(request.param))
+        yield BackendCluster(servers, request.param, tiny, tmp_path_factory.mktemp(request.param))
 
 
 def quick_on(*backends):
-    """The others are left to `make test-all`."""
+    """`make test` runs the test on these backends, and `make test-all` on the others too."""
     marked = [name if name in backends else pytest.param(name, marks=pytest.mark.matrix) for name in MOVING]
     return pytest.mark.parametrize("started", marked, indirect=True, scope="module")
 
@@ -119,12 +119,14 @@ def test_answers_are_exact_between_equal_and_unequal_pages(rig, oracle):
     assert at_once(rig.through_other, bodies) == list(map(oracle, bodies))
 
 
+@quick_on("shm", "nixl")
 def test_each_layer_is_a_write_of_its_own(rig):
     (rig.faults / "batches").unlink()
     rig.generate(body(prompt(3000, next(fresh))))
     assert (rig.faults / "batches").read_text().split() == [str(3000 * TOKEN_BYTES // 3)] * 3
 
 
+@quick_on("tcp")
 def test_a_later_turn_of_a_chat_sends_only_what_decode_lacks(rig, oracle):
     history = []
     for _ in range(5):
@@ -160,11 +162,12 @@ def test_late_writes_of_an_aborted_request_do_not_reach_the_next(rig, oracle):
 
 @pytest.mark.parametrize("backend", cases(rest=MOVING))
 def test_without_the_quarantine_they_do(isolated, oracle, servers, tiny, tmp_path, backend):
-    rig = Rig(servers, backend, tiny, tmp_path, quarantine=False)
+    rig = BackendCluster(servers, backend, tiny, tmp_path, quarantine=False)
     request = late_write(rig)
     assert rig.through_other(request) != oracle(request)
 
 
+@quick_on("tcp", "mooncake")
 def test_a_stalled_link_delays_only_its_own_requests(rig, oracle):
     stalled, request = body(prompt(500, next(fresh))), body(prompt(500, next(fresh)))
     with rig.holding() as held_up:
@@ -175,6 +178,7 @@ def test_a_stalled_link_delays_only_its_own_requests(rig, oracle):
     assert answer(result.result()) == oracle(stalled)
 
 
+@quick_on("shm", "ascend")
 def test_a_flipped_byte_is_resent_and_counted(rig, oracle):
     before, request = rig.decode.metric("transfer_corruptions_total"), body(prompt(99, next(fresh)))
     (rig.faults / "flip").touch()
@@ -182,6 +186,7 @@ def test_a_flipped_byte_is_resent_and_counted(rig, oracle):
     assert rig.decode.metric("transfer_corruptions_total") == before + 1
 
 
+@quick_on("shm")
 def test_a_receiver_that_wakes_after_its_sender_gave_up_and_reused_the_pages_is_not_fooled(rig, oracle):
     request = body(prompt(1500, next(fresh)))
     with contextlib.ExitStack() as asleep:
@@ -196,7 +201,7 @@ def test_a_receiver_that_wakes_after_its_sender_gave_up_and_reused_the_pages_is_
     assert rig.through_other(request) == oracle(request)
 
 
-@quick_on("mooncake", "nixl", "ascend")
+@quick_on("mooncake")
 def test_a_sender_killed_with_a_grant_outstanding_is_fenced_and_can_come_back(rig):
     with rig.holding() as held_up:
         response = in_background(both_legs, body(prompt(500, next(fresh))), rig.prefill, rig.decode)

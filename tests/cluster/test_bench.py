@@ -2,11 +2,10 @@
 
 import gzip
 import json
-import subprocess
 
 import pytest
 
-from tests.support.cluster import PDSERVE, free_port
+from tests.support.cluster import free_port, run_pdserve
 
 SMALL = ["--num-prompts=6", "--random-input-len=40", "--random-output-len=5", "--random-range-ratio=1"]
 
@@ -17,7 +16,7 @@ def cluster(module_servers, tiny):
 
 
 def command(*words):
-    return subprocess.run([*PDSERVE, "bench", *map(str, words)], capture_output=True, text=True, timeout=300)
+    return run_pdserve("bench", *words)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The short form of bench/chaos/__main__.py."""
+"""The short form of `python -m bench.chaos`."""
 
 import json
 import subprocess
@@ -7,27 +7,32 @@ from pathlib import Path
 
 import pytest
 
+from bench.chaos import cluster
+from bench.chaos.__main__ import main
 from bench.chaos.answers import BadAnswerError, differences, merge_stream
+from tests.support import fork_server
 
-BENCH = Path(__file__).parents[2] / "bench/chaos/__main__.py"
+ROOT = Path(__file__).parents[2]
 
 
-def chaos(logs, *words):
-    command = [sys.executable, BENCH, "--short", "--logs", logs, *words]
-    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=550)
-    for log in sorted(logs.glob("*.log")):
+@pytest.fixture
+def logs(tmp_path):
+    yield tmp_path / "logs"
+    for log in sorted(tmp_path.glob("logs/*.log")):
         print(log.name, log.read_text(), sep="\n")
-    return run
 
 
-def test_no_answer_changes_while_workers_are_cut_off_frozen_drained_and_killed(tmp_path):
-    run = chaos(tmp_path / "logs")
-    assert run.returncode == 0, run.stdout
+def test_no_answer_changes_while_workers_are_cut_off_frozen_drained_and_killed(logs, monkeypatch):
+    monkeypatch.setattr(cluster, "launch", lambda command, log: fork_server.popen(command, stdout=log, stderr=log))
+    with pytest.raises(SystemExit) as ended:
+        main(["--short", f"--logs={logs}"])
+    assert ended.value.code == 0, ended.value.code
 
 
 @pytest.mark.matrix
-def test_the_run_fails_if_the_balancer_does_not_try_again(tmp_path):
-    run = chaos(tmp_path / "logs", "--lb-flags=--attempts 1")
+def test_the_run_fails_if_the_balancer_does_not_try_again(logs):
+    command = [sys.executable, "-m", "bench.chaos", "--short", "--logs", logs, "--lb-flags=--attempts 1"]
+    run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=550)
     assert (run.returncode, "it failed: " in run.stdout) == (1, True), run.stdout
 
 

@@ -8,7 +8,6 @@ import json
 import random
 import re
 import socket
-import subprocess
 from pathlib import Path
 
 import aiohttp
@@ -37,6 +36,7 @@ from tests.support.cluster import (
     in_background,
     in_room,
     leaving_client,
+    run_pdserve,
     wait_for,
     with_variables,
 )
@@ -120,7 +120,7 @@ def test_the_recipe_in_the_docs_works(bootstrap):
     assert names["response"].status_code == 200
 
 
-def test_a_stolen_proof_opens_the_door_but_no_session(bootstrap):
+def test_a_stolen_proof_opens_a_connection_but_no_session(bootstrap):
     async def intrude():
         headers = signed(bootstrap, NEW, "GET", "/pair")
         async with aiohttp.ClientSession() as client, client.ws_connect(f"{bootstrap}/pair", headers=headers) as ws:
@@ -147,8 +147,7 @@ def test_beyond_loopback_a_worker_needs_a_key_or_trust(servers, tiny):
     with private_network() as private:
         need(private, "root and iproute2")
         for role in ("prefill", "decode"):
-            command = [*PDSERVE, role, "--model", tiny, "--host", "0.0.0.0"]
-            done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
+            done = run_pdserve(role, "--model", tiny, "--host", "0.0.0.0", timeout=60)
             assert (done.returncode, "--trust-network" in done.stderr, done.stderr.count("\n")) == (1, True, 1)
         servers.start("decode", "--trust-network", model=tiny, host="0.0.0.0").wait()
 
@@ -204,7 +203,7 @@ def test_an_abort_that_overtakes_its_grant_means_that_nothing_is_written(cluster
     assert (type(last), leg.result().status_code, memory.any()) == expected
 
 
-@pytest.mark.parametrize("seeds", cases(range(150), rest=[range(150, 1500)]), ids=str)
+@pytest.mark.parametrize("seeds", cases(range(50), rest=[range(50, 1500)]), ids=str)
 def test_garbage_from_a_receiver_with_the_key_costs_it_the_connection_and_nothing_else(cluster, peer, seeds):
     async def converse(seed):
         rng, room, inlet = random.Random(seed), 1000 + seed, peer.backend.open_inlet("127.0.0.1")
@@ -232,7 +231,7 @@ def test_garbage_from_a_receiver_with_the_key_costs_it_the_connection_and_nothin
         asyncio.run(converse(seed))
 
 
-@pytest.mark.parametrize("seeds", cases(range(100), rest=[range(100, 1000)]), ids=str)
+@pytest.mark.parametrize("seeds", cases(range(30), rest=[range(30, 1000)]), ids=str)
 def test_garbage_from_a_sender_with_the_key_costs_it_the_request_and_nothing_else(cluster, peer, seeds):
     async def send_zeros(channel, _):
         rng, layout = random.Random(seed), peer.hello.layout
@@ -251,8 +250,8 @@ def test_garbage_from_a_sender_with_the_key_costs_it_the_request_and_nothing_els
                     attempt = (await channel.receive(m.Ask)).attempt
                     say(1, m.Offer(attempt))
                     (wanted,) = (await channel.receive(m.Grant)).wanted
-                    route, sent = rank_paths(layout, hello.layout)[0, 0, 0], Extent(CacheGroup.FULL, 0, 9, [0])
-                    pieces = TransferPlan(route, layout, hello.layout, sent, wanted).pieces(range(3))
+                    path, sent = rank_paths(layout, hello.layout)[0, 0, 0], Extent(CacheGroup.FULL, 0, 9, [0])
+                    pieces = TransferPlan(path, layout, hello.layout, sent, wanted).pieces(range(3))
                     link.write(pieces).landed.result(10)
                     parts = [m.LandedRange(0, 0, 0, 0, 9, xxhash.xxh3_64_intdigest(bytes(pieces.nbytes)))]
                     if wrong == 3:
@@ -285,13 +284,13 @@ def test_garbage_from_a_sender_with_the_key_costs_it_the_request_and_nothing_els
 
 
 def test_garbage_on_every_port_costs_only_its_connection(cluster, peer):
-    async def survey(ticket):
+    async def probe(ticket):
         async with peer.channel("/measure") as channel:
             await channel.receive(LinkProbeOffer)
             channel.send(LinkProbeTickets({"tcp": ticket}))
             return await channel.receive(LinkProbeResult)
 
-    assert "malformed ticket" in asyncio.run(survey(b"junk")).problem
+    assert "malformed ticket" in asyncio.run(probe(b"junk")).problem
     rng = random.Random(0)
     for worker in (cluster.prefill, cluster.decode):
         for listener in (one for one in worker.processes()[1].net_connections() if one.status == "LISTEN"):
@@ -306,8 +305,7 @@ def test_garbage_on_every_port_costs_only_its_connection(cluster, peer):
 
 def test_the_doctor_measures_the_link_with_the_key_and_not_without(cluster):
     def doctor(address, **variables):
-        command = [*with_variables(**variables), "doctor", "--peer", address]
-        return subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
+        return run_pdserve("doctor", "--peer", address, env=variables, timeout=60)
 
     done = doctor(cluster.prefill.url, PDSERVE_CLUSTER_KEY=NEW)
     assert re.search(r"tcp +yes +[\d.]+ [MG]B/s in pieces of 1.5 kB.* round trip [\d.]+ ms", done.stdout), done

@@ -69,14 +69,14 @@ SHAPES = [{"tp_size": 2}, {"pp_size": 2}, {"tp_size": 2, "dp_size": 2, "ep_size"
 @pytest.mark.parametrize("shape", cases(rest=SHAPES), ids=str)
 def test_ranks_compute_together(servers, tmp_path, shape):
     """NCCL takes a GPU only once for each host, so each rank is a node that says it is another host."""
-    rig, door = Rig(servers, tmp_path, "qwen3_moe"), f"127.0.0.1:{free_port()}"
+    rig, address = Rig(servers, tmp_path, "qwen3_moe"), f"127.0.0.1:{free_port()}"
     nodes = [
         rig.start(
             "serve",
             within=["env", f"NCCL_HOSTID={rank}"],
             node_rank=rank,
             nnodes=2,
-            dist_init_addr=door,
+            dist_init_addr=address,
             **GPU,
             **shape,
         )

@@ -183,7 +183,7 @@ def test_the_bootstrap_server_takes_only_small_bodies(lb, worker):
     assert [http.put(url, content=b" " * size).status_code for size in (100, 100_000)] == [400, 413]
 
 
-@pytest.mark.parametrize("command", cases("up", rest=["serve"]))
+@pytest.mark.parametrize("command", cases("serve", rest=["up"]))
 def test_beyond_loopback_and_without_a_cluster_key_prompts_are_served_and_nothing_else(servers, tiny, command):
     with private_network() as private:
         need(private, "root and iproute2")

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import answer, body
-from tests.support.needs import cases, need
+from tests.support.needs import need
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("origin", cases("no compiler", rest=["wheel", "git"]))
+@pytest.mark.matrix
+@pytest.mark.parametrize("origin", ["no compiler", "wheel", "git"])
 def test_an_installed_pdserve_serves(tmp_path, servers, tiny, colocated, origin, monkeypatch):
     source, home = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "__pycache__"))

@@ -18,23 +18,23 @@ def cluster(module_servers, tiny):
 
 
 @pytest.fixture(params=["one worker", "a pair"])
-def door(request, cluster, colocated):
+def entry(request, cluster, colocated):
     """The server that takes requests, and the worker that decodes them."""
     yield (colocated, colocated) if request.param == "one worker" else (cluster.lb, cluster.decode)
     colocated.wait_idle()
     cluster.wait_idle()
 
 
-def test_a_product_past_the_bound_is_refused_before_any_work(door):
-    server, worker = door
+def test_a_product_past_the_bound_is_refused_before_any_work(entry):
+    server, worker = entry
     before = worker.metric("generated_tokens_total")
     response = server.post("/generate", body("a", 150, n=64) | SCORED)
     assert (response.status_code, worker.metric("generated_tokens_total")) == (400, before)
     assert "choices times new tokens times the logprobs of each token" in response.json()["message"]
 
 
-def test_an_answer_that_is_sent_in_parts_equals_its_choices_asked_for_alone(door):
-    server, _ = door
+def test_an_answer_that_is_sent_in_parts_equals_its_choices_asked_for_alone(entry):
+    server, _ = entry
     response = server.post("/generate", body([[1], [2], [3]], 30) | SCORED)
     assert len(response.content) > 2 * SLICE_BYTES
     for token, result in enumerate(response.json(), 1):
@@ -54,8 +54,8 @@ def test_a_stream_that_repeats_its_past_is_linear_in_its_tokens(colocated):
 
 
 @pytest.mark.parametrize("large", [body("a", 8000, n=128), body([[1]] * 200, 8000)], ids=["choices", "prompts"])
-def test_a_newcomer_is_answered_while_one_request_would_fill_the_batch(door, large):
-    server, worker = door
+def test_a_newcomer_is_answered_while_one_request_would_fill_the_batch(entry, large):
+    server, worker = entry
     small = body("hello", 4)
     alone = server.generate(small)
     with server.stream("/generate", large | {"stream": True}) as response:

@@ -1,4 +1,4 @@
-"""Faults on the link between two workers, through a relay in front of decode's tcp port."""
+"""Faults on the link between two workers, through a proxy in front of decode's tcp port."""
 
 import contextlib
 import random
@@ -11,14 +11,14 @@ from tests.support.tcp_proxy import TcpProxy
 
 
 @pytest.fixture(scope="module")
-def relay():
+def proxy():
     with TcpProxy(free_port()) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
-def cluster(module_servers, tiny, relay, colocated):
-    decode = {"advertise_host": TcpProxy.HOST, "transfer_port": relay.port}
+def cluster(module_servers, tiny, proxy, colocated):
+    decode = {"advertise_host": TcpProxy.HOST, "transfer_port": proxy.port}
     started = module_servers.cluster(
         tiny, transfer_backend="tcp", max_total_tokens=640, heartbeat_timeout=60, decode=decode
     )
@@ -33,50 +33,50 @@ def ends_clean(cluster):
     assert cluster.decode.metric("prefill_tokens_total") == 0
 
 
-def test_pages_of_an_aborted_request_are_not_reused_while_its_writes_are_held_up(cluster, relay, colocated):
-    relay.hold()
+def test_pages_of_an_aborted_request_are_not_reused_while_its_writes_are_held_up(cluster, proxy, colocated):
+    proxy.hold()
     with leaving_client(cluster.lb, body(prompt(200, seed=1))):
-        assert relay.holding.wait(60)
+        assert proxy.holding.wait(60)
     wait_for(lambda: cluster.decode.metric("pool_quarantined_tokens") == 208)
     assert cluster.decode.metric("requests") == 0
     request = body(prompt(90, seed=2), 40)
     result = in_background(cluster.generate, request)
     wait_for(lambda: cluster.decode.metric("requests") == 1)
     assert cluster.decode.metric("pool_quarantined_tokens") == 208
-    relay.flowing.set()
+    proxy.flowing.set()
     assert answer(result.result()) == answer(colocated.generate(request))
 
 
 @pytest.mark.parametrize("at", [1, 17, -1], ids=["length", "offset", "state"])
-def test_a_flipped_byte_is_resent_and_counted(cluster, relay, colocated, at):
+def test_a_flipped_byte_is_resent_and_counted(cluster, proxy, colocated, at):
     before, request = cluster.decode.metric("transfer_corruptions_total"), body(prompt(99, seed=30 + at))
-    relay.flips, relay.flip_at = 1, at
+    proxy.flips, proxy.flip_at = 1, at
     assert answer(cluster.generate(request)) == answer(colocated.generate(request))
     wait_for(lambda: cluster.decode.metric("transfer_corruptions_total") == before + 1)
 
 
-def test_a_link_that_keeps_corrupting_is_an_error(cluster, relay):
-    relay.flips, relay.flip_at = 1000, -1
+def test_a_link_that_keeps_corrupting_is_an_error(cluster, proxy):
+    proxy.flips, proxy.flip_at = 1000, -1
     response = cluster.lb.post("/generate", body(prompt(99, seed=4)))
-    relay.flips = 0
+    proxy.flips = 0
     assert (response.status_code, "checksum" in response.text) == (502, True)
 
 
-def test_a_request_whose_link_is_cut_is_sent_again_over_a_new_one(cluster, relay, colocated):
+def test_a_request_whose_link_is_cut_is_sent_again_over_a_new_one(cluster, proxy, colocated):
     request, retries = body(prompt(99, seed=5)), cluster.lb.metric("lb_retries_total")
-    relay.hold()
+    proxy.hold()
     result = in_background(cluster.generate, request)
-    assert relay.holding.wait(60)
-    relay.cut()
-    relay.flowing.set()
+    assert proxy.holding.wait(60)
+    proxy.cut()
+    proxy.flowing.set()
     assert answer(result.result()) == answer(colocated.generate(request))
     assert cluster.lb.metric("lb_retries_total") == retries + 1
 
 
-def test_a_link_that_is_cut_while_idle_is_noticed_before_the_next_request(cluster, relay):
+def test_a_link_that_is_cut_while_idle_is_noticed_before_the_next_request(cluster, proxy):
     cluster.generate(body(prompt(5)))
     losses = cluster.decode.log.count("lost the prefill")
-    relay.cut()
+    proxy.cut()
     wait_for(lambda: cluster.decode.log.count("lost the prefill") > losses)
     assert "the link failed" in cluster.prefill.log
 

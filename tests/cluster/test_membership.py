@@ -186,7 +186,7 @@ def test_up_runs_several_workers_of_each_role_and_none_outlives_its_sigkill(serv
     assert up.kill(signal.SIGKILL) == -signal.SIGKILL
 
 
-def test_a_folder_without_a_tokenizer_serves_token_ids_on_the_torch_twins(servers, tmp_path):
+def test_a_folder_without_a_tokenizer_serves_token_ids_on_the_reference_kernels(servers, tmp_path):
     server = servers.start("serve", model=save_tiny(tmp_path, "qwen2"), attention_backend="reference").wait()
     assert len(server.generate(body([1, 2, 3]))["output_ids"]) == 8
     assert "no tokenizer" in server.post("/generate", body("text")).text

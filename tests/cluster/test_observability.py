@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import browser
-from tests.support.cluster import PDSERVE, body, events, in_background, in_room, wait_for, with_variables
+from tests.support.cluster import body, events, in_background, in_room, run_pdserve, wait_for, with_variables
 from tests.support.cluster import http as client
 from tests.support.kubernetes import DEPLOY, run
 
@@ -201,7 +201,7 @@ def test_a_waterfall_accounts_for_the_whole_request(cluster, stream):
 
 def test_the_status_command_shows_the_cluster_or_why_it_cannot(cluster):
     def status(*words):
-        return subprocess.run([*PDSERVE, "status", *words], capture_output=True, text=True)
+        return run_pdserve("status", *words)
 
     name = send(cluster.lb, body("status")).headers["x-request-id"]
     shown = status(cluster.lb.url, "--api-key", KEY).stdout

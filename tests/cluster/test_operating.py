@@ -23,22 +23,22 @@ KEY = "k" * 32
 
 
 @pytest.fixture(scope="module")
-def fleet(module_servers, tiny, tmp_path_factory):
-    fleet = FailoverCluster(module_servers, tmp_path_factory.mktemp("faults"))
-    flags = {"model": tiny, "threads": 1, "launcher": fleet.launcher, "served_model_name": "one"}
-    fleet.prefill = module_servers.start("prefill", **flags)
-    fleet.decode = module_servers.start("decode", max_running_requests=2, max_queued_requests=4, **flags)
-    return fleet
+def cluster(module_servers, tiny, tmp_path_factory):
+    cluster = FailoverCluster(module_servers, tmp_path_factory.mktemp("faults"))
+    flags = {"model": tiny, "threads": 1, "launcher": cluster.launcher, "served_model_name": "one"}
+    cluster.prefill = module_servers.start("prefill", **flags)
+    cluster.decode = module_servers.start("decode", max_running_requests=2, max_queued_requests=4, **flags)
+    return cluster
 
 
 @pytest.fixture
-def pair(fleet):
-    fleet.use(fleet.prefill, fleet.decode)
-    yield ("--prefill", fleet.prefill.url, "--decode", fleet.decode.url)
-    fleet.wait_idle()
+def pair(cluster):
+    cluster.use(cluster.prefill, cluster.decode)
+    yield ("--prefill", cluster.prefill.url, "--decode", cluster.decode.url)
+    cluster.wait_idle()
 
 
-def queue(fleet, post, contents, count):
+def queue(cluster, post, contents, count):
     """One after the other, behind two that fill the decode worker. Returns futures, and the order in which they end."""
     ended = []
 
@@ -47,7 +47,7 @@ def queue(fleet, post, contents, count):
         ended.append(number)
         return response
 
-    fleet.begin([partial(post, "/generate", body(prompt(9, seed), 25)) for seed in range(2)], fleet.decode)
+    cluster.begin([partial(post, "/generate", body(prompt(9, seed), 25)) for seed in range(2)], cluster.decode)
     futures = []
     for number in range(len(contents)):
         futures.append(in_background(ask, number))
@@ -55,22 +55,22 @@ def queue(fleet, post, contents, count):
     return futures, ended
 
 
-def test_a_full_balancer_answers_429_and_serves_its_queue_by_priority(fleet, pair, servers):
+def test_a_full_balancer_answers_429_and_serves_its_queue_by_priority(cluster, pair, servers):
     lb = servers.start("lb", *pair, max_concurrent_requests=2, queue_size=3).wait()
     contents = [body(prompt(9), 5) | {"priority": priority} for priority in (0, 0, 9, 0)]
-    with fleet.slow():
-        futures, ended = queue(fleet, lb.post, contents, partial(lb.metric, "lb_queued_requests"))
+    with cluster.slow():
+        futures, ended = queue(cluster, lb.post, contents, partial(lb.metric, "lb_queued_requests"))
         assert [future.result().status_code for future in futures] == [200, 200, 200, 429]
     assert (int(futures[3].result().headers["retry-after"]) >= 1, ended[0], ended[-1]) == (True, 3, 1)
 
 
-def test_a_full_worker_answers_429_and_serves_its_queue_by_priority(fleet, pair):
+def test_a_full_worker_answers_429_and_serves_its_queue_by_priority(cluster, pair):
     def alone(path, content):
-        return http.post(fleet.decode.url + path, json=content, headers={"x-pdserve-alone": "1"})
+        return http.post(cluster.decode.url + path, json=content, headers={"x-pdserve-alone": "1"})
 
     contents = [body(prompt(9), 5) | {"priority": priority} for priority in (-1, 0, 0, 9, 9)]
-    with fleet.slow():
-        futures, ended = queue(fleet, alone, contents, partial(fleet.decode.metric, "waiting_requests"))
+    with cluster.slow():
+        futures, ended = queue(cluster, alone, contents, partial(cluster.decode.metric, "waiting_requests"))
         assert [future.result().status_code for future in futures] == [200] * 4 + [429]
     assert (futures[4].result().headers["retry-after"], ended[0], 3 in ended[1:3], 0 in ended[3:]) == (
         "1",
@@ -80,14 +80,16 @@ def test_a_full_worker_answers_429_and_serves_its_queue_by_priority(fleet, pair)
     )
 
 
-def test_a_prompt_with_few_uncached_tokens_is_computed_where_it_is_decoded(fleet, pair, servers, colocated):
+def test_a_prompt_with_few_uncached_tokens_is_computed_where_it_is_decoded(cluster, pair, servers, colocated):
     lb, stem = servers.start("lb", *pair, local_prefill_below=40).wait(), prompt(160, "stem")
 
     def computed(*prompts):
-        before, request = [worker.metric("prefill_tokens_total") for worker in fleet.workers], body(list(prompts))
+        before, request = [worker.metric("prefill_tokens_total") for worker in cluster.workers], body(list(prompts))
         assert list(map(answer, lb.generate(request))) == list(map(answer, colocated.generate(request)))
-        fleet.wait_idle()
-        return [worker.metric("prefill_tokens_total") - old for worker, old in zip(fleet.workers, before, strict=True)]
+        cluster.wait_idle()
+        return [
+            worker.metric("prefill_tokens_total") - old for worker, old in zip(cluster.workers, before, strict=True)
+        ]
 
     assert [computed(prompt(39, "a")), computed(prompt(40, "b")), computed(stem)] == [[0, 39], [40, 0], [160, 0]]
     assert [computed(stem + prompt(39, "c")), computed(stem + prompt(40, "d"))] == [[0, 39], [40, 0]]
@@ -95,25 +97,25 @@ def test_a_prompt_with_few_uncached_tokens_is_computed_where_it_is_decoded(fleet
     assert lb.metric("lb_retries_total") == 0
 
 
-def test_a_client_that_leaves_between_the_grant_and_the_first_write_leaves_nothing(fleet, pair):
-    before = fleet.total("generated_tokens_total")
-    with fleet.slow(1), leaving_client(fleet.lb, body(prompt(200, "leaves"))):
-        wait_for(lambda: fleet.decode.metric("pool_held_tokens") >= 200)
-    fleet.wait_idle()
-    assert fleet.total("generated_tokens_total") == before
+def test_a_client_that_leaves_between_the_grant_and_the_first_write_leaves_nothing(cluster, pair):
+    before = cluster.total("generated_tokens_total")
+    with cluster.slow(1), leaving_client(cluster.lb, body(prompt(200, "leaves"))):
+        wait_for(lambda: cluster.decode.metric("pool_held_tokens") >= 200)
+    cluster.wait_idle()
+    assert cluster.total("generated_tokens_total") == before
 
 
-def test_many_bad_requests_take_no_worker_out(fleet, pair):
+def test_many_bad_requests_take_no_worker_out(cluster, pair):
     bad = [b"{", {"text": ""}, body([10**6]), body("a", 10**6), body("a", regex="("), body("a") | {"priority": "x"}]
-    before = fleet.lb.log
-    assert set(at_once(lambda content: fleet.lb.post("/generate", content).status_code, bad * 20)) == {400}
-    assert (fleet.lb.log, len(fleet.healthy())) == (before, 2)
+    before = cluster.lb.log
+    assert set(at_once(lambda content: cluster.lb.post("/generate", content).status_code, bad * 20)) == {400}
+    assert (cluster.lb.log, len(cluster.healthy())) == (before, 2)
 
 
-def test_balancers_share_workers_and_one_that_drains_finishes_its_requests(fleet, pair, servers, colocated):
+def test_balancers_share_workers_and_one_that_drains_finishes_its_requests(cluster, pair, servers, colocated):
     other, request = servers.start("lb", *pair).wait(), body(prompt(50), 30)
-    with fleet.slow():
-        futures = fleet.begin([partial(lb.generate, request) for lb in (fleet.lb, other)], fleet.decode)
+    with cluster.slow():
+        futures = cluster.begin([partial(lb.generate, request) for lb in (cluster.lb, other)], cluster.decode)
         other.process.terminate()
         wait_for(lambda: other.get("/readiness").status_code == 503)
         assert other.post("/generate", request).status_code == 503
@@ -126,39 +128,39 @@ def newer(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("newer"), "llama", tokenizer=True, seed=1, max_position_embeddings=16384)
 
 
-def test_models_and_versions_of_their_weights_are_never_mixed(fleet, pair, servers, newer, colocated):
+def test_models_and_versions_of_their_weights_are_never_mixed(cluster, pair, servers, newer, colocated):
     other, updated = (servers.start("decode", model=newer, threads=1, served_model_name=n) for n in ("two", "one"))
     request = body(prompt(50), 30)
-    fleet.use(fleet.prefill, fleet.decode, other)
-    assert {model["id"] for model in fleet.lb.get("/v1/models").json()["data"]} == {"one", "two"}
-    old, new = (answer(fleet.lb.generate(request | {"model": name})) for name in ("one", "two"))
+    cluster.use(cluster.prefill, cluster.decode, other)
+    assert {model["id"] for model in cluster.lb.get("/v1/models").json()["data"]} == {"one", "two"}
+    old, new = (answer(cluster.lb.generate(request | {"model": name})) for name in ("one", "two"))
     assert old == answer(colocated.generate(request)) != new
-    assert fleet.lb.post("/generate", request | {"model": "three"}).status_code == 404
+    assert cluster.lb.post("/generate", request | {"model": "three"}).status_code == 404
 
-    fleet.use(fleet.prefill, fleet.decode, updated)
-    answers = [answer(fleet.lb.generate(request)) for _ in range(12)]
+    cluster.use(cluster.prefill, cluster.decode, updated)
+    answers = [answer(cluster.lb.generate(request)) for _ in range(12)]
     assert all(each in (old, new) for each in answers) and new in answers
-    for response in at_once(lambda _: both_legs(request, fleet.prefill, updated), range(4)):  # neither leg waits
+    for response in at_once(lambda _: both_legs(request, cluster.prefill, updated), range(4)):  # neither leg waits
         assert (response.status_code, "they differ in weights" in response.text) == (409, True)
 
-    fleet.use(fleet.prefill, fleet.decode)
-    with fleet.slow():
-        (future,) = fleet.begin([partial(fleet.lb.generate, request)], fleet.decode)
-        fleet.use(fleet.prefill, fleet.decode, updated)
-        assert fleet.decode.kill(signal.SIGTERM) == 0
+    cluster.use(cluster.prefill, cluster.decode)
+    with cluster.slow():
+        (future,) = cluster.begin([partial(cluster.lb.generate, request)], cluster.decode)
+        cluster.use(cluster.prefill, cluster.decode, updated)
+        assert cluster.decode.kill(signal.SIGTERM) == 0
     assert (answer(future.result()), updated.metric("moved_in_total")) == (old, 0)
 
 
 @pytest.mark.matrix
-def test_a_request_that_kills_workers_does_not_get_them_all(fleet, servers, tiny, colocated):
-    flags = {"model": tiny, "threads": 1, "launcher": fleet.launcher, "served_model_name": "one"}
-    fleet.use(fleet.prefill, fleet.decode, *(servers.start(role, **flags) for role in ("prefill", "decode")))
-    (fleet.folder / "poison").write_text("255")
+def test_a_request_that_kills_workers_does_not_get_them_all(cluster, servers, tiny, colocated):
+    flags = {"model": tiny, "threads": 1, "launcher": cluster.launcher, "served_model_name": "one"}
+    cluster.use(cluster.prefill, cluster.decode, *(servers.start(role, **flags) for role in ("prefill", "decode")))
+    (cluster.folder / "poison").write_text("255")
     try:
-        assert fleet.lb.post("/generate", body([1, 255, 2])).status_code in (502, 503)
+        assert cluster.lb.post("/generate", body([1, 255, 2])).status_code in (502, 503)
     finally:
-        (fleet.folder / "poison").unlink()
-    assert answer(fleet.lb.generate(body("a"))) == answer(colocated.generate(body("a")))
+        (cluster.folder / "poison").unlink()
+    assert answer(cluster.lb.generate(body("a"))) == answer(colocated.generate(body("a")))
 
 
 def test_only_holders_of_the_cluster_key_act_on_the_cluster(servers, tiny, tmp_path):
@@ -167,7 +169,7 @@ def test_only_holders_of_the_cluster_key_act_on_the_cluster(servers, tiny, tmp_p
     worker = servers.start("decode", model=tiny, threads=1, cluster_key_file=file, api_key="client", lb_url=lb.url)
     assert len(lb.wait().generate(body("a"))["output_ids"]) == 8
     (entry,) = lb.get("/workers").json()["workers"]
-    deeds = [
+    actions = [
         ("POST", f"{lb.url}/register", {"mode": "decode", "registry_url": worker.url}),
         *(("POST", f"{server.url}/flush_cache", None) for server in (lb, worker)),
         *(("POST", f"{server.url}/abort_request", {"abort_all": True}) for server in (lb, worker)),
@@ -176,7 +178,7 @@ def test_only_holders_of_the_cluster_key_act_on_the_cluster(servers, tiny, tmp_p
         ("DELETE", f"{lb.url}/workers/{entry['id']}", None),
         ("POST", f"{worker.url}/drain", None),
     ]
-    for method, url, content in deeds:
+    for method, url, content in actions:
         keys = [{}, *({"authorization": f"Bearer {key}"} for key in ("client", KEY[1:], KEY))]
         *refused, admitted = (http.request(method, url, json=content, headers=key).status_code for key in keys)
         assert (refused, admitted in (200, 202)) == ([401] * 3, True), url
@@ -185,15 +187,15 @@ def test_only_holders_of_the_cluster_key_act_on_the_cluster(servers, tiny, tmp_p
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("told", [0, 1])
-def test_a_worker_of_two_nodes_drains_whichever_is_told(fleet, servers, tiny, colocated, told):
-    flags = {"model": tiny, "threads": 1, "launcher": fleet.launcher, "served_model_name": "one", "pp_size": 2}
+def test_a_worker_of_two_nodes_drains_whichever_is_told(cluster, servers, tiny, colocated, told):
+    flags = {"model": tiny, "threads": 1, "launcher": cluster.launcher, "served_model_name": "one", "pp_size": 2}
     flags |= {"nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
     nodes, request = [servers.start("decode", node_rank=rank, **flags) for rank in range(2)], body(prompt(50), 40)
-    fleet.use(fleet.prefill, nodes[0])
-    before = fleet.prefill.metric("moved_in_total")
-    with fleet.slow():
-        (future,) = fleet.begin([partial(fleet.lb.generate, request)], nodes[0])
+    cluster.use(cluster.prefill, nodes[0])
+    before = cluster.prefill.metric("moved_in_total")
+    with cluster.slow():
+        (future,) = cluster.begin([partial(cluster.lb.generate, request)], nodes[0])
         nodes[told].wait().process.terminate()
         assert [node.process.wait(30) for node in nodes] == [0, 0]
     assert answer(future.result()) == answer(colocated.generate(request))
-    assert fleet.prefill.metric("moved_in_total") == before + 1
+    assert cluster.prefill.metric("moved_in_total") == before + 1

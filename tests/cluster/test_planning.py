@@ -1,15 +1,13 @@
 """`pdserve plan profile` on real workers."""
 
-import subprocess
-
 import pytest
 
 from pdserve.planner.profile import load
-from tests.support.cluster import PDSERVE
+from tests.support.cluster import run_pdserve
 
 
 def plan(*words):
-    return subprocess.run([*PDSERVE, "plan", *map(str, words)], capture_output=True, text=True, timeout=300)
+    return run_pdserve("plan", *words)
 
 
 def test_a_profile_of_a_worker_that_it_starts_can_be_planned_with(tiny, tmp_path):

@@ -1,12 +1,11 @@
 """Workers of several processes and several nodes: how they start, and how they end."""
 
 import re
-import subprocess
 
 import psutil
 import pytest
 
-from tests.support.cluster import PDSERVE, body, free_port, in_background, wait_for
+from tests.support.cluster import body, free_port, in_background, run_pdserve, wait_for
 from tests.support.hosts import NEAR, two_hosts
 from tests.support.hybrids import Rig
 from tests.support.models import prompt, save_tiny
@@ -25,8 +24,7 @@ IMPOSSIBLE = cases(
 
 @pytest.mark.parametrize("impossible", IMPOSSIBLE, ids=lambda case: case[0])
 def test_an_impossible_shape_is_one_clear_line(tiny, impossible):
-    command = [*PDSERVE, "serve", "--model", tiny, "--port", "0", *impossible[0].split()]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=90)
+    done = run_pdserve("serve", "--model", tiny, "--port", "0", *impossible[0].split(), timeout=90)
     (line,) = (line for line in done.stderr.splitlines() if not re.match(r"[\d:]+ serve", line))  # all but its log
     assert (done.returncode, done.stdout, impossible[1] in line) == (1, "", True), line
 

@@ -66,6 +66,7 @@ def test_published_weights_pass_between_tensor_sizes(servers, sizes):
     cluster.wait_idle()
 
 
+@pytest.mark.matrix
 def test_with_default_settings_a_busy_cluster_equals_an_idle_colocated_server(servers):
     up, serve = servers.start("up", model=SMOL), servers.start("serve", model=SMOL)
     tokenizer = AutoTokenizer.from_pretrained(locate_model(SMOL))

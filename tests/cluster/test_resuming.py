@@ -1,4 +1,4 @@
-"""A stream is cut after each of its events, and a worker continues it from the notes alone."""
+"""A stream is cut after each of its events, and a worker continues it from the resume log alone."""
 
 import json
 
@@ -15,20 +15,22 @@ def workers(module_servers, tmp_path_factory):
     return [worker.wait() for worker in start(module_servers, tmp_path_factory, "prefill", "decode")]
 
 
-def post(workers, path, content, notes=b"", rooms=iter(range(10**6))):  # noqa: B008
+def post(workers, path, content, resume_log=b"", rooms=iter(range(10**6))):  # noqa: B008
     """To a pair, or to one worker alone. The answer of the one that decodes."""
-    headers = OURS | {"x-pdserve-notes": str(len(notes))} | ({"x-pdserve-alone": "1"} if len(workers) == 1 else {})
+    headers = OURS | {"x-pdserve-notes": str(len(resume_log))} | ({"x-pdserve-alone": "1"} if len(workers) == 1 else {})
     content = content if len(workers) == 1 else in_room(content, workers[0], next(rooms) << 20)
-    raw = notes + json.dumps(content | {"stream": True}).encode()
+    raw = resume_log + json.dumps(content | {"stream": True}).encode()
     return at_once(lambda worker: http.post(worker.url + path, content=raw, headers=headers), workers)[-1]
 
 
 def blocks(response):
-    """The notes and the event of each."""
+    """The resume log's lines and the event, of each block of a stream."""
     assert response.status_code == 200, response.text
     *whole, done, _ = response.content.split(b"\n\n")
     assert done == b"data: [DONE]"
-    return [(notes, json.loads(event)) for notes, _, event in (block.rpartition(b"data: ") for block in whole)]
+    return [
+        (resume_log, json.loads(event)) for resume_log, _, event in (block.rpartition(b"data: ") for block in whole)
+    ]
 
 
 @pytest.mark.parametrize("kind", REQUESTS)
@@ -38,7 +40,7 @@ def test_the_rest_of_a_stream_is_the_same_wherever_it_is_cut(workers, kind):
     assert len(first) > 4
     for cut in sorted({*range(1, 6), *range(6, len(first), len(first) // 8 + 1), len(first) - 1, len(first)}):
         successors = [workers, workers[:1], workers[1:]][cut % 3]
-        rest = blocks(post(successors, path, content, b"".join(notes for notes, _ in first[:cut])))
+        rest = blocks(post(successors, path, content, b"".join(resume_log for resume_log, _ in first[:cut])))
         assert steady([event for _, event in first[:cut] + rest]) == steady([e for _, e in first])
     for worker in workers:
         worker.wait_idle()
@@ -51,26 +53,26 @@ def test_a_stream_keeps_its_format_on_a_worker_with_another(workers, servers):
     for begins, continues in (workers[1], incremental), (incremental, workers[1]):
         first = blocks(post([begins], "/generate", content))
         assert len(first[-1][1]["output_ids"]) == (1 if begins is incremental else 12)
-        rest = blocks(post([continues], "/generate", content, b"".join(notes for notes, _ in first[:5])))
+        rest = blocks(post([continues], "/generate", content, b"".join(resume_log for resume_log, _ in first[:5])))
         assert steady([event for _, event in first[:5] + rest]) == steady([event for _, event in first])
 
 
-def test_notes_of_a_resumed_stream_serve_again(workers):
+def test_the_resume_log_of_a_resumed_stream_serves_again(workers):
     path, content = REQUESTS["tools"]
-    first, notes, events = blocks(post(workers, path, content)), b"", []
-    while rest := blocks(post(workers, path, content, notes))[:17]:
-        notes, events = notes + b"".join(own for own, _ in rest), events + [event for _, event in rest]
+    first, resume_log, events = blocks(post(workers, path, content)), b"", []
+    while rest := blocks(post(workers, path, content, resume_log))[:17]:
+        resume_log, events = resume_log + b"".join(own for own, _ in rest), events + [event for _, event in rest]
     assert steady(events) == steady([event for _, event in first])
 
 
 def test_a_resumed_stream_computes_its_tokens_once(workers):
     content = {"input_ids": list(range(100)), "sampling_params": {"max_new_tokens": 60, "ignore_eos": True}}
-    notes = b"".join(own for own, _ in blocks(post(workers, "/generate", content))[:50])
+    resume_log = b"".join(own for own, _ in blocks(post(workers, "/generate", content))[:50])
     prefill, decode = workers
     for worker in workers:
         wait_for(lambda worker=worker: worker.post("/flush_cache", {}).status_code == 200)
     before = prefill.metric("recomputed_tokens_total"), decode.metric("generated_tokens_total")
-    assert len(blocks(post(workers, "/generate", content, notes))) == 10
+    assert len(blocks(post(workers, "/generate", content, resume_log))) == 10
     assert prefill.metric("recomputed_tokens_total") - before[0] == 149
     assert decode.metric("generated_tokens_total") - before[1] == 10
 
@@ -80,7 +82,7 @@ ENDED = b':{"type":"Ended","choice":0,"finish":{}}\n'
 
 
 @pytest.mark.parametrize(
-    ("notes", "cause"),
+    ("resume_log", "cause"),
     [
         (b"text\n", "malformed"),
         (b":0\n", "malformed"),
@@ -96,13 +98,15 @@ ENDED = b':{"type":"Ended","choice":0,"finish":{}}\n'
         (BEGUN % b"" + b':!move {"type":"Crossing","name":"n","whole":true,"rooms":{}}\n', "bootstrap_room"),
     ],
 )
-def test_notes_that_no_worker_wrote_are_refused(workers, notes, cause):
-    response = post(workers[1:], "/generate", {"text": "a", "sampling_params": {"max_new_tokens": 9}}, notes)
+def test_a_resume_log_that_no_worker_wrote_is_refused(workers, resume_log, cause):
+    response = post(workers[1:], "/generate", {"text": "a", "sampling_params": {"max_new_tokens": 9}}, resume_log)
     assert (response.status_code in (400, 409, 413), cause in response.text) == (True, True), response.text
     workers[1].wait_idle()
 
 
-def test_a_worker_with_no_peers_takes_no_move(colocated):
-    notes = BEGUN % b"" + b':0 5\n:!copy {"type":"Crossing","name":"n","whole":false,"rooms":{"0":1}}\n'
-    response = post([colocated], "/generate", {"text": "a", "bootstrap_host": "127.0.0.1", "bootstrap_room": 1}, notes)
+def test_a_worker_with_no_peers_takes_no_migration(colocated):
+    resume_log = BEGUN % b"" + b':0 5\n:!copy {"type":"Crossing","name":"n","whole":false,"rooms":{"0":1}}\n'
+    response = post(
+        [colocated], "/generate", {"text": "a", "bootstrap_host": "127.0.0.1", "bootstrap_room": 1}, resume_log
+    )
     assert (response.status_code, "cannot take over" in response.text) == (409, True)

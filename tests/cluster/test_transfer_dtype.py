@@ -87,13 +87,13 @@ def test_a_cache_hit_of_several_staging_buffers_crosses_as_it_did_layer_by_layer
     ],
 )
 def test_the_stricter_side_says_whether_a_flip_in_the_last_layer_is_caught(servers, tiny, prefill, decode, caught):
-    with TcpProxy(free_port()) as relay:
-        behind = {"advertise_host": TcpProxy.HOST, "transfer_port": relay.port, "verify_transfer": decode}
+    with TcpProxy(free_port()) as proxy:
+        behind = {"advertise_host": TcpProxy.HOST, "transfer_port": proxy.port, "verify_transfer": decode}
         cluster = servers.cluster(tiny, prefill={"verify_transfer": prefill}, decode=behind, transfer_backend="tcp")
         cluster.generate(body("pair"))
-        relay.flips = 1
+        proxy.flips = 1
         cluster.generate(body(prompt(50), 1))
-        assert (relay.flips, cluster.decode.metric("transfer_corruptions_total")) == (0, caught)
+        assert (proxy.flips, cluster.decode.metric("transfer_corruptions_total")) == (0, caught)
 
 
 def test_state_that_the_decode_pool_cannot_hold_fails_its_request_and_no_other(servers, tmp_path):

@@ -11,9 +11,11 @@ from router.autobalance.rules import AutoBalanceSettings
 from tests.support import profiles
 from tests.support.cluster import wait_for
 from tests.support.kubernetes import CHART, DEPLOY, run
+from tests.support.needs import cases
 
 APPS = "apis/apps/v1"
-EXAMPLES = sorted(DEPLOY.glob("examples/*.yaml"))
+EXAMPLES = set(DEPLOY.glob("examples/*.yaml"))
+MULTI_NODE = DEPLOY / "examples/multi-node.yaml"
 PROMETHEUS = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
 
 
@@ -32,7 +34,7 @@ def secrets(space):
     return {each["metadata"]["name"]: each["data"] for each in space.items("secrets") if each["type"] == "Opaque"}
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", cases(MULTI_NODE, rest=sorted(EXAMPLES - {MULTI_NODE})), ids=lambda path: path.stem)
 def test_every_example_installs_upgrades_and_uninstalls(plane, example):
     space = plane.namespace(example.stem, "privileged" if example.stem == "ascend" else "restricted")
     space.helm("install", "demo", CHART, f"--values={example}")

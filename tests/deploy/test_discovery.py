@@ -5,7 +5,6 @@ import contextlib
 import http.server
 import itertools
 import json
-import subprocess
 import threading
 
 import aiohttp
@@ -15,7 +14,7 @@ from router.settings import RouterSettings
 from router.workers import kubernetes
 from router.workers.registry import WorkerRegistry
 from tests.router.scripted import synchronous
-from tests.support.cluster import PDSERVE, body, wait_for, with_variables
+from tests.support.cluster import body, run_pdserve, wait_for, with_variables
 from tests.support.kubernetes import GATEWAY
 
 RBAC = "apis/rbac.authorization.k8s.io/v1"
@@ -108,6 +107,7 @@ def test_a_pod_that_is_terminating_or_has_ended_gets_no_new_request(space, pod, 
     assert lb.log.count("the pod sidekick is passed over") == 1
 
 
+@pytest.mark.matrix
 def test_a_pod_that_vanished_while_the_server_restarted_and_the_token_changed_gets_no_request(
     space, pod, servers, tmp_path
 ):
@@ -131,7 +131,7 @@ def test_a_pod_that_vanished_while_the_server_restarted_and_the_token_changed_ge
 async def test_watches_that_end_or_expire_miss_nothing(space, pod, tmp_path, monkeypatch):
     async def until(workers):
         async with asyncio.timeout(30):
-            while {w.url: (w.role, w.labels["pod"]) for w in fleet.workers.values()} != workers:
+            while {w.url: (w.role, w.labels["pod"]) for w in registry.workers.values()} != workers:
                 await asyncio.sleep(0.02)
 
     async def watch(self, api, version):
@@ -145,16 +145,16 @@ async def test_watches_that_end_or_expire_miss_nothing(space, pod, tmp_path, mon
     monkeypatch.setattr(kubernetes.KubernetesDiscovery, "_watch", watch)
     monkeypatch.setattr(kubernetes, "WATCH_SECONDS", 1)
     async with aiohttp.ClientSession() as client:
-        fleet = WorkerRegistry(client, RouterSettings(9, 9))
-        watching = asyncio.create_task(kubernetes.KubernetesDiscovery(fleet, SELECTOR, None).run())
+        registry = WorkerRegistry(client, RouterSettings(9, 9))
+        watching = asyncio.create_task(kubernetes.KubernetesDiscovery(registry, SELECTOR, None).run())
         await until({"http://[fd00::1]:7": ("decode", "first")})
         while len(versions) < 3 and not watching.done():
             await asyncio.sleep(0.02)
-        pod("heir", "prefill", "fd00::1", 7)
+        pod("successor", "prefill", "fd00::1", 7)
         space.must("DELETE", "pods/first", {"gracePeriodSeconds": 0})
-        await until({"http://[fd00::1]:7": ("prefill", "heir")})
+        await until({"http://[fd00::1]:7": ("prefill", "successor")})
         watching.cancel()
-        fleet.close()
+        registry.close()
         await asyncio.wait([watching])
 
 
@@ -169,8 +169,7 @@ async def test_watches_that_end_or_expire_miss_nothing(space, pod, tmp_path, mon
 def test_a_mistake_in_the_set_up_ends_the_balancer_with_its_cause(space, tmp_path, flags, config, cause):
     path = new_account(space, tmp_path / "config")
     path.write_text(config or path.read_text())
-    command = ["env", f"KUBECONFIG={path}", *PDSERVE, "lb", "--port=0", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    done = run_pdserve("lb", "--port=0", *flags, env={"KUBECONFIG": path}, timeout=60)
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith("error: --k8s-selector") and cause in done.stderr
     assert "Traceback" not in done.stderr

@@ -68,13 +68,17 @@ def load(kubelet):
     assert all(client.result() > 1 for client in clients)
 
 
-def test_scaling_and_a_rolling_replacement_lose_no_request(kubelet):
+def test_the_charts_pods_serve_with_their_key_and_pass_its_test(kubelet):
     deploy(kubelet)
     chat = post(kubelet, "/v1/chat/completions", CHAT)
     assert chat.json()["usage"]["completion_tokens"] and "x-pdserve-fallback" not in chat.headers
     assert http.post(kubelet.serving("balancer")[0].url + "/generate", json=REQUESTS[0]).status_code == 401
     assert '"completion_tokens"' in helm_test(kubelet).log
 
+
+@pytest.mark.matrix
+def test_scaling_and_a_rolling_replacement_lose_no_request(kubelet):
+    deploy(kubelet)
     with load(kubelet):
         deploy(kubelet, decode={"replicas": 2})
         newest = kubelet.serving("decode")[1]

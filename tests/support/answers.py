@@ -46,10 +46,11 @@ REQUESTS = {
     ),
 }
 VARYING = {"timings", "e2e_latency", "num_retractions", "dp_rank"}
-CHANCE = {"id", "created", "cached_tokens"}  # the same within an answer, and not between two
+PER_ANSWER = {"id", "created", "cached_tokens"}  # the same within an answer, and not between two
 
 
 def start(servers, tmp_path_factory, *roles, **flags):
+    """A worker for each role, on a model that can answer all of REQUESTS."""
     model = tmp_path_factory.getbasetemp() / "answers"
     if not model.exists():
         markers.save_tiny(model)
@@ -89,15 +90,15 @@ def _joined(old, new):
 
 def steady(answer):
     """A whole answer, or the events of each choice, less what varies between answers. Within one, it must not."""
-    chances = {}
+    first_seen = {}
 
     def clean(value, choice):
         if not isinstance(value, dict):
             return [clean(item, choice) for item in value] if isinstance(value, list) else value
-        by_chance = set() if "function" in value else CHANCE & value.keys()
-        for name in by_chance:
-            assert chances.setdefault((name, choice), value[name]) == value[name], f"{name} changes in mid-stream"
-        return {name: clean(item, choice) for name, item in value.items() if name not in VARYING | by_chance}
+        per_answer = set() if "function" in value else PER_ANSWER & value.keys()
+        for name in per_answer:
+            assert first_seen.setdefault((name, choice), value[name]) == value[name], f"{name} changes in mid-stream"
+        return {name: clean(item, choice) for name, item in value.items() if name not in VARYING | per_answer}
 
     def index(event):
         return event.get("index", next((choice["index"] for choice in event.get("choices", ())), -1))

@@ -8,6 +8,8 @@ from tests.support.cluster import http, in_background, wait_for, with_variables
 
 
 class FailoverCluster:
+    """A balancer whose workers a test chooses. `launcher` starts workers that heed the fault switches in `folder`."""
+
     def __init__(self, servers, folder, *words):
         self.folder, self.lb, self.workers = folder, servers.start("lb", *words), []
         self.launcher = with_variables(FAULTS=folder, **injection(folder))

@@ -38,6 +38,7 @@ ENGINE_MODULE = "pdserve.engine"
 WORKER_COMMANDS = ("serve", "prefill", "decode")
 
 PRELOADED_WITHOUT_TORCH = (
+    "uvloop",
     "pdserve.cli",
     "pdserve.api.server",
     "router.app",
@@ -184,6 +185,8 @@ def _preload():
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
+    # After loading, both processes collect the whole heap. Here that would copy every page that holds an import.
+    gc.unfreeze = lambda: None
 
 
 def _serve(control):

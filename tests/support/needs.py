@@ -1,3 +1,5 @@
+"""What decides whether a test runs: what the machine has, and whether the whole matrices were asked for."""
+
 import os
 
 import pytest
@@ -21,5 +23,5 @@ def need_backend(name):
 
 
 def cases(*quick, rest=()):
-    """Parameters, of which `make test` runs only the first kind."""
+    """Parameters of a test. Those in `rest` are marked `matrix`, so only `make test-all` runs them."""
     return [*quick, *(pytest.param(case, marks=pytest.mark.matrix) for case in rest)]

@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that can hold, corrupt or cut what passes through it."""
+"""A TCP proxy on loopback that can hold, corrupt or cut what passes through it."""
 
 import contextlib
 import socket

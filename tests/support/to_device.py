@@ -8,7 +8,7 @@ from tests.support.gpu import DEVICE
 
 
 def copy_to_device(value, device=DEVICE, copy=True):
-    """With `copy`, a kernel cannot change what its twin is given."""
+    """With `copy`, a kernel cannot change what its reference kernel is given."""
     if isinstance(value, tuple):
         parts = [copy_to_device(part, device, copy) for part in value]
         return tuple(parts) if type(value) is tuple else type(value)(*parts)
