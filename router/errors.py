@@ -1,14 +1,18 @@
-"""Errors, in the shape that workers give them."""
+"""The error that ends a request, and short descriptions of what went wrong with a worker."""
 
 import os
 
 import msgspec
 from aiohttp import ClientConnectionError, ClientConnectorError, ClientPayloadError, web
 
-HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+CLIENT_CLOSED = 499  # the status that logs and metrics give to a request whose client left, or that was aborted
+HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+MALFORMED_JSON = (ValueError, msgspec.DecodeError, RecursionError)  # all that decoding untrusted JSON may raise
 
 
 class RouteError(Exception):
+    """An error for the client, in the JSON shape that workers give theirs."""
+
     def __init__(self, status: int, message: str, body: bytes | None = None) -> None:
         """`body` is a worker's own answer, to be passed on as it is."""
         super().__init__(message)
@@ -19,30 +23,33 @@ class RouteError(Exception):
         self.body = body or msgspec.json.encode({"error": error, "object": "error", **error})
 
     def response(self) -> web.Response:
-        headers = HEADERS.get(self.status)
+        headers = HEADERS_BY_STATUS.get(self.status)
         return web.Response(status=self.status, body=self.body, headers=headers, content_type="application/json")
 
 
-class _Message(msgspec.Struct):
+class _ErrorDetail(msgspec.Struct):
     message: str
 
 
-class _Error(msgspec.Struct):
-    error: _Message
+class _ErrorBody(msgspec.Struct):
+    error: _ErrorDetail
 
 
 def error_message(body: bytes | None) -> str:
-    """Of a worker's error, on one line."""
+    """The message in a worker's error body, on one line. Empty if the body is something else."""
     try:
-        return " ".join(msgspec.json.decode(body or b"", type=_Error).error.message[:1000].split())
-    except (ValueError, msgspec.DecodeError, RecursionError):
+        message = msgspec.json.decode(body or b"", type=_ErrorBody).error.message
+    except MALFORMED_JSON:
         return ""
+    return " ".join(message[:1000].split())
 
 
 def describe_client_error(error: BaseException) -> str:
+    """Why a call with aiohttp's client failed, in a few words."""
     if isinstance(error, ClientConnectorError):
         code = error.os_error.errno or 0
-        return f"cannot connect ({os.strerror(code) if code > 0 else error.os_error.strerror})"
+        reason = os.strerror(code) if code > 0 else error.os_error.strerror
+        return f"cannot connect ({reason})"
     if isinstance(error, ClientConnectionError | ClientPayloadError):
         return "the connection broke"
     return " ".join(str(error).split()) or type(error).__name__

@@ -120,7 +120,7 @@ class TraceReplay:
     def __init__(self, policy: str, blocks: int, rate: float, seed: int) -> None:
         self._rate, self._noise, self._probed = rate, random.Random(seed), -math.inf
         self._ends: list[tuple[float, int, Placement]] = []
-        roster = ModelIndex(known := dict[str, Worker](), strict=True)
+        roster = ModelIndex(known := dict[str, Worker](), strict_roles=True)
         for name in [*map(str, range(WORKERS)), "decode"]:
             known[name] = Worker(
                 "decode" if name == "decode" else "prefill", name, None, roster.invalidate, status="ok"

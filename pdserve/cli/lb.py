@@ -16,21 +16,22 @@ from pdserve.system.cluster_key import accepted_tokens, header_value, read_keys
 from pdserve.system.logs import configure_logging
 from pdserve.system.network import listen
 from pdserve.system.processes import ShutdownSignals, raise_descriptor_limit
-from router.autobalance.rules import AutoBalanceSettings
-from router.policy.policies import POLICIES, Role
+from router.policy.policies import POLICIES
+from router.protocol.health import Role
 from router.settings import (
     DEFAULT_ATTEMPTS,
     DEFAULT_POLICY,
     DEFAULT_QUEUE_SIZE,
     MAX_BODY_BYTES,
     MAX_BODY_MEMORY,
+    AutoBalanceSettings,
     RouterSettings,
 )
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
-    from router.workers.registry import WorkerRegistry
+    from router.state import RouterState
 
 log = logging.getLogger(__name__)
 
@@ -170,10 +171,10 @@ def run(arguments: argparse.Namespace) -> None:
         uvloop.run(_serve(arguments, settings(arguments, keys, tracer), listener, metrics))
 
 
-async def until_stopped(fleet: "WorkerRegistry", signals: ShutdownSignals) -> None:
+async def until_stopped(state: "RouterState", signals: ShutdownSignals) -> None:
     await signals.drain.wait()
     if not signals.stop.is_set():
-        await unless_stopped(fleet.drain(), signals)
+        await unless_stopped(state.drain(), signals)
 
 
 async def unless_stopped(work: Awaitable[object], signals: ShutdownSignals) -> None:
@@ -224,26 +225,26 @@ async def _serve(
     from router.app import serve
 
     signals = ShutdownSignals()
-    async with serve(listener, own, metrics) as fleet:
+    async with serve(listener, own, metrics) as state:
         for member in arguments.members:
-            fleet.add(*member)
+            state.registry.add(*member)
         log.info("listening on http://%s", Address(arguments.host, listener.getsockname()[1]))
         if arguments.k8s_selector is None:
-            await until_stopped(fleet, signals)
+            await until_stopped(state, signals)
         else:
-            await _discover_until_stopped(arguments, fleet, signals)
+            await _discover_until_stopped(arguments, state, signals)
 
 
 async def _discover_until_stopped(
-    arguments: argparse.Namespace, fleet: "WorkerRegistry", signals: ShutdownSignals
+    arguments: argparse.Namespace, state: "RouterState", signals: ShutdownSignals
 ) -> None:
     try:
         from router.workers.kubernetes import DiscoveryError, KubernetesDiscovery
     except ImportError as error:
         raise StartupError(f"--k8s-selector needs the extra k8s: pip install '.[k8s]' ({error})") from None
 
-    discovery = KubernetesDiscovery(fleet, arguments.k8s_selector, arguments.k8s_namespace)
-    tasks = [asyncio.create_task(discovery.run()), asyncio.create_task(until_stopped(fleet, signals))]
+    discovery = KubernetesDiscovery(state.registry, arguments.k8s_selector, arguments.k8s_namespace)
+    tasks = [asyncio.create_task(discovery.run()), asyncio.create_task(until_stopped(state, signals))]
     try:
         await next(asyncio.as_completed(tasks))
     except DiscoveryError as error:

@@ -113,10 +113,12 @@ async def _serve(
     ]
     supervisor = None
     try:
-        async with serve(listener, settings) as fleet:
-            supervisor = Supervisor(fleet, spawners)
-            await supervisor.run(asyncio.create_task(lb.until_stopped(fleet, signals)), url)
-        if not (signals.stop.is_set() or fleet.model_index.starting):  # for what clients have sent to workers directly
+        async with serve(listener, settings) as state:
+            supervisor = Supervisor(state, spawners)
+            await supervisor.run(asyncio.create_task(lb.until_stopped(state, signals)), url)
+        if not (
+            signals.stop.is_set() or state.registry.model_index.starting
+        ):  # for what clients have sent to workers directly
             await lb.unless_stopped(supervisor.drain_children(), signals)
     finally:
         if supervisor is not None:

@@ -11,8 +11,8 @@ from pdserve.planner.cluster import ClusterSplit, SimulatedCluster, SimulatedReq
 from pdserve.planner.simulated_worker import SimulatedWorker
 from router.autobalance.rules import READ_SECONDS, AutoBalanceSettings, RoleBalancer
 from router.policy.placement import Placement
-from router.policy.policies import Role
 from router.protocol import health
+from router.protocol.health import Role
 from router.workers.worker import Worker
 
 

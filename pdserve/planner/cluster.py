@@ -19,7 +19,7 @@ from pdserve.planner.traffic import SimulatedTraffic
 from pdserve.sampling.params import SamplingParams
 from pdserve.state.layout import CacheGroup
 from router.policy.placement import Placement, Placer, RoutingInput
-from router.policy.policies import Role
+from router.protocol.health import Role
 from router.settings import DEFAULT_POLICY, RouterSettings
 from router.workers.models import ModelIndex
 from router.workers.worker import Worker
@@ -86,7 +86,7 @@ class SimulatedCluster:
         self.clock, self._setting, self.ids = SimulatedClock(), setting, count()
         self._world = SimulatedWorld(self.clock, setting.link, self._hear, {})
         self.nodes: dict[Worker, SimulatedWorker] = {}
-        roster = ModelIndex(known := dict[str, Worker](), strict=False, whole=True)
+        roster = ModelIndex(known := dict[str, Worker](), strict_roles=False, complete=True)
         for role, (workers, size, chunk) in split.pools.items():
             layout = setting.traffic.layout(size)
             for name in (f"{role} {number}" for number in range(workers)):

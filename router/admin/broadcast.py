@@ -1,4 +1,4 @@
-"""Routes that tell every worker to do something."""
+"""The routes that pass a command on to every worker."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ from aiohttp import web
 from router.admin.fan_out import FanOut
 from router.errors import RouteError
 from router.http.body import read_json
-from router.workers.registry import WorkerRegistry
+from router.protocol.health import STARTING
+from router.proxy.relay import RequestProxy
+from router.state import RouterState
 
 
 class AbortRequestBody(msgspec.Struct, omit_defaults=True):
@@ -20,29 +22,34 @@ class AbortRequestBody(msgspec.Struct, omit_defaults=True):
 
 @dataclass(frozen=True)
 class BroadcastRoutes:
-    fleet: WorkerRegistry
+    state: RouterState
+    proxy: RequestProxy
 
     async def flush_cache(self, request: web.BaseRequest) -> web.Response:
-        query = f"?{urlencode({'timeout': _seconds(request.query['timeout'])})}" if "timeout" in request.query else ""
-        survey = FanOut(self.fleet, request, f"/flush_cache{query}", bytes, "POST", slow=True)
-        count = len(await survey.ask_all())
-        survey.require_all()
-        counts = {"workers_flushed": count, "total_workers": count}
+        path = "/flush_cache"
+        if "timeout" in request.query:
+            path += "?" + urlencode({"timeout": _parse_timeout(request.query["timeout"])})
+        fan_out = FanOut(self.state, request, path, bytes, "POST", slow=True)
+        flushed = await fan_out.ask_all(self.state.registry.workers.values())
+        fan_out.raise_if_any_failed()
+        counts = {"workers_flushed": len(flushed), "total_workers": len(flushed)}
         return web.json_response({"status": "success", "message": "every worker has flushed its cache", **counts})
 
     async def abort_request(self, request: web.BaseRequest) -> web.Response:
-        body = msgspec.json.encode(
-            await read_json(request, AbortRequestBody, "request to abort", self.fleet.body_budget)
-        )
-        survey = FanOut(self.fleet, request, "/abort_request", bytes, "POST", body)
-        await survey.ask_all(
-            worker for worker in self.fleet.monitored() if worker.reachable and worker.status != "starting"
-        )
-        survey.require_all()
+        """Aborts requests wherever they are: in the balancer's queue, or on a worker, even one that was removed."""
+        body = await read_json(request, AbortRequestBody, "request to abort", self.state.body_budget)
+        if body.abort_all:
+            self.proxy.abort(None)
+        elif body.rid:
+            self.proxy.abort(body.rid)
+        fan_out = FanOut(self.state, request, "/abort_request", bytes, "POST", msgspec.json.encode(body))
+        workers = self.state.registry.monitored()
+        await fan_out.ask_all(worker for worker in workers if worker.reachable and worker.status != STARTING)
+        fan_out.raise_if_any_failed()
         return web.Response()
 
 
-def _seconds(text: str) -> float:
+def _parse_timeout(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:
             return float(text)

@@ -1,86 +1,96 @@
-"""Puts a client's question to one worker, or to all."""
+"""Calls an admin route of one worker, or of many at once, on behalf of a client."""
 
 import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from router.errors import RouteError
+from router.errors import MALFORMED_JSON, RouteError
 from router.interrupt import Interrupt
-from router.workers.registry import WorkerRegistry
+from router.state import RouterState
 from router.workers.worker import Worker
 
 T = TypeVar("T")
 
-json_object = msgspec.json.Decoder(dict[str, Any]).decode
+PASSED_ON_STATUSES = (400, 401, 503)  # any other error of a worker's becomes a 502
 
 
 @dataclass(frozen=True)
 class FanOut(Generic[T]):
-    fleet: WorkerRegistry
-    request: web.BaseRequest
+    """One call, to be made to any number of workers. `decode` reads the body of each answer."""
+
+    state: RouterState
+    request: web.BaseRequest  # the client's, for its credentials
     path: str
     decode: Callable[[bytes], T]
     method: str = "GET"
     body: bytes | None = None
-    slow: bool = False  # may take as long as a request, while the worker is heard from
+    slow: bool = False  # it may take as long as a request, while the worker passes its health checks
     failures: dict[Worker, RouteError] = field(default_factory=dict)
 
     async def ask(self, worker: Worker) -> T:
+        """Returns one worker's answer, or raises."""
         if not worker.reachable:
             raise RouteError(502, f"{worker} is down: {worker.status}")
-        settings, shown = self.fleet.settings, self.request.headers
-        seconds = settings.request_timeout if self.slow else settings.heartbeat_timeout
+        settings = self.state.settings
+        timeout = settings.request_timeout if self.slow else settings.heartbeat_timeout
         try:
-            async with asyncio.timeout(seconds), Interrupt(asyncio.get_running_loop()) as interrupt:
-                with worker.call(interrupt):
-                    async with self.fleet.send(worker, shown, self.method, self.path, self.body) as answer:
-                        content = await answer.read()
-            if answer.status == 200:
+            async with asyncio.timeout(timeout), Interrupt(asyncio.get_running_loop()) as interrupt:
+                with worker.tracking(interrupt):
+                    call = self.state.registry.send(worker, self.request.headers, self.method, self.path, self.body)
+                    async with call as response:
+                        content = await response.read()
+            if response.status == 200:
                 return self.decode(content)
         except TimeoutError:
-            raise RouteError(504, f"{worker} did not answer {self.path} within {seconds:g} s") from None
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise RouteError(504, f"{worker} did not answer {self.path} within {timeout:g} s") from None
+        except MALFORMED_JSON as error:
             raise RouteError(502, f"{worker} gave a malformed answer to {self.path}") from error
-        status = answer.status if answer.status in (400, 401, 503) else 502
-        raise RouteError(status, f"{worker} answered {answer.status}: {_reason(content)}")
+        status = response.status if response.status in PASSED_ON_STATUSES else 502
+        raise RouteError(status, f"{worker} answered {response.status}: {_reason(content)}")
 
-    async def ask_all(self, workers: Iterable[Worker] | None = None, *, keyless: bool = False) -> dict[Worker, T]:
-        """Those that fail are left in `failures`. Unless `keyless`, no answer for want of a key is a 401."""
+    async def ask_all(self, workers: Iterable[Worker], *, ignore_unauthorized: bool = False) -> dict[Worker, T]:
+        """Returns the answers of those that give one, and leaves the others in `failures`.
 
-        async def outcome(worker: Worker) -> T | RouteError:
-            try:
-                return await self.ask(worker)
-            except RouteError as error:
-                return error
-
-        asked, answers = list(self.fleet.workers.values() if workers is None else workers), {}
-        for worker, result in zip(asked, await asyncio.gather(*map(outcome, asked)), strict=True):
+        If none answers and some want a key, that is a 401, unless it is to be ignored.
+        """
+        workers = list(workers)
+        results = await asyncio.gather(*map(self._answer_or_error, workers))
+        answers = {}
+        for worker, result in zip(workers, results, strict=True):
             if isinstance(result, RouteError):
                 self.failures[worker] = result
             else:
                 answers[worker] = result
-        if not (answers or keyless) and any(error.status == 401 for error in self.failures.values()):
-            raise RouteError(401, self.complaint())
+        if not answers and not ignore_unauthorized and any(error.status == 401 for error in self.failures.values()):
+            raise RouteError(401, "; ".join(self.failure_messages()))
         return answers
 
-    def complaint(self) -> str:
-        return "; ".join(map(str, self.failures.values()))
+    def failure_messages(self) -> list[str]:
+        return [str(error) for error in self.failures.values()]
 
-    def require_all(self) -> None:
+    def raise_if_any_failed(self) -> None:
         if self.failures:
-            raise RouteError(max(error.status for error in self.failures.values()), self.complaint())
+            status = max(error.status for error in self.failures.values())
+            raise RouteError(status, "; ".join(self.failure_messages()))
+
+    async def _answer_or_error(self, worker: Worker) -> T | RouteError:
+        try:
+            return await self.ask(worker)
+        except RouteError as error:
+            return error
 
 
-class _Message(msgspec.Struct):
+class _MessageBody(msgspec.Struct):
     message: str
 
 
 def _reason(content: bytes) -> str:
+    """The message in an error's body, which may be JSON or text."""
     try:
-        return msgspec.json.decode(content, type=_Message).message
-    except (ValueError, msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(content, type=_MessageBody).message
+    except MALFORMED_JSON:
         return " ".join(content[:400].decode(errors="replace").split())

@@ -1,4 +1,4 @@
-"""Routes that add, show, change and remove workers."""
+"""The routes that add, show, change and remove workers."""
 
 import time
 from dataclasses import dataclass
@@ -7,21 +7,23 @@ from typing import Annotated, Any
 import msgspec
 from aiohttp import web
 
-from router.admin.info import served_model
+from router.admin.info import model_card_fan_out
 from router.errors import RouteError
 from router.guards.access import bearer_token
 from router.http.body import read_json
-from router.policy.policies import Role
-from router.workers.registry import ROLES, WorkerRegistry
+from router.protocol.health import ROLES, Role
+from router.state import RouterState
 from router.workers.worker import Worker, worker_url
 
 MAX_WORKERS = 4096
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-Key = Annotated[str, msgspec.Meta(pattern=r"\A[!-~]([ -~]*[!-~])?\Z")]
+ApiKey = Annotated[str, msgspec.Meta(pattern=r"\A[!-~]([ -~]*[!-~])?\Z")]
 
 
 class RegisterBody(msgspec.Struct):
+    """Of POST /register, which a worker with --lb-url sends again and again."""
+
     mode: Role
     registry_url: str
     bootstrap_port: Port | None = None
@@ -29,15 +31,15 @@ class RegisterBody(msgspec.Struct):
 
 
 class UpdateWorkerBody(msgspec.Struct, kw_only=True):
-    """What is null stays as it was."""
+    """Of PUT /workers/ID. What is null stays as it was."""
 
     bootstrap_port: Port | None = None
     model_id: str | None = None
     labels: dict[str, str] | None = None
-    api_key: Key | None = None
+    api_key: ApiKey | None = None
 
     def apply(self, worker: Worker) -> None:
-        _check_port(worker.role, self.bootstrap_port)
+        _check_bootstrap_port(worker.role, self.bootstrap_port)
         worker.given_port = self.bootstrap_port or worker.given_port
         worker.model_id = self.model_id or worker.model_id
         worker.labels = worker.labels if self.labels is None else self.labels
@@ -46,81 +48,96 @@ class UpdateWorkerBody(msgspec.Struct, kw_only=True):
 
 
 class AddWorkerBody(UpdateWorkerBody):
+    """Of POST /workers."""
+
     url: str
     worker_type: Role
 
 
 @dataclass(frozen=True)
 class MembershipRoutes:
-    fleet: WorkerRegistry
+    state: RouterState
 
     async def register(self, request: web.BaseRequest) -> web.Response:
-        said = await read_json(request, RegisterBody, "registration", self.fleet.body_budget)
-        worker = self._add(said.mode, said.registry_url, said.bootstrap_port, vouched_for=False)
-        worker.shown_key, worker.pid = bearer_token(request.headers), said.pid
-        worker.registrations, worker.registered_at = worker.registrations + 1, time.monotonic()
+        body = await read_json(request, RegisterBody, "registration", self.state.body_budget)
+        worker = self._add(body.mode, body.registry_url, body.bootstrap_port, vouched_for=False)
+        worker.shown_key = bearer_token(request.headers)
+        worker.pid = body.pid
+        worker.registrations += 1
+        worker.registered_at = time.monotonic()
         if not worker.reachable:
-            self.fleet.probe_soon(worker)
+            self.state.registry.probe_soon(worker)
         return web.Response()
 
-    async def add(self, request: web.BaseRequest) -> web.Response:
-        newcomer = await read_json(request, AddWorkerBody, "worker", self.fleet.body_budget)
-        by_operator = bool(self.fleet.settings.cluster_tokens)  # then only that key admits to this route
-        worker = self._add(newcomer.worker_type, newcomer.url, newcomer.bootstrap_port, vouched_for=by_operator)
+    async def add_worker(self, request: web.BaseRequest) -> web.Response:
+        body = await read_json(request, AddWorkerBody, "worker", self.state.body_budget)
+        by_operator = bool(self.state.settings.cluster_tokens)  # then only the cluster key admits to this route
+        worker = self._add(body.worker_type, body.url, body.bootstrap_port, vouched_for=by_operator)
         worker.shown_key = bearer_token(request.headers) or worker.shown_key
-        newcomer.apply(worker)
+        body.apply(worker)
         return _accepted(worker)
 
-    async def change(self, request: web.BaseRequest) -> web.Response:
-        change = await read_json(request, UpdateWorkerBody, "change", self.fleet.body_budget)
-        change.apply(worker := self._named(request))
+    async def update_worker(self, request: web.BaseRequest) -> web.Response:
+        body = await read_json(request, UpdateWorkerBody, "change", self.state.body_budget)
+        worker = self._worker_in_path(request)
+        body.apply(worker)
         return _accepted(worker)
 
-    async def remove(self, request: web.BaseRequest) -> web.Response:
-        self.fleet.remove(worker := self._named(request))
+    async def remove_worker(self, request: web.BaseRequest) -> web.Response:
+        worker = self._worker_in_path(request)
+        self.state.registry.remove(worker)
         return _accepted(worker)
 
-    async def show(self, request: web.BaseRequest) -> web.Response:
-        return web.json_response((await self._entries(request, [self._named(request)]))[0])
+    async def get_worker(self, request: web.BaseRequest) -> web.Response:
+        (entry,) = await self._describe(request, [self._worker_in_path(request)])
+        return web.json_response(entry)
 
-    async def show_all(self, request: web.BaseRequest) -> web.Response:
-        entries = await self._entries(request, list(self.fleet.workers.values()))
-        stats = {f"{role}_count": sum(e["worker_type"] == role for e in entries) for role in (*ROLES, "regular")}
+    async def list_workers(self, request: web.BaseRequest) -> web.Response:
+        entries = await self._describe(request, list(self.state.registry.workers.values()))
+        roles = [entry["worker_type"] for entry in entries]
+        stats = {f"{role}_count": roles.count(role) for role in (*ROLES, "regular")}
         return web.json_response({"workers": entries, "total": len(entries), "stats": stats})
 
-    def _add(self, role: Role, address: str, port: int | None, *, vouched_for: bool) -> Worker:
-        _check_port(role, port)
+    def _add(self, role: Role, address: str, bootstrap_port: int | None, *, vouched_for: bool) -> Worker:
+        registry = self.state.registry
+        _check_bootstrap_port(role, bootstrap_port)
         try:
             url = worker_url(address)
         except ValueError as error:
             raise RouteError(400, str(error)) from error
-        if url not in self.fleet.workers and len(self.fleet.workers) >= MAX_WORKERS:
-            lost = (w for w in self.fleet.workers.values() if w.registrations and not (w.reachable or w.loading))
-            if (oldest := next(lost, None)) is None:
-                raise RouteError(409, f"a balancer takes {MAX_WORKERS:,} workers. Remove those that are gone.")
-            self.fleet.remove(oldest)
-        return self.fleet.add(role, url, port, vouched_for=vouched_for)
+        if url not in registry.workers and len(registry.workers) >= MAX_WORKERS:
+            self._remove_oldest_lost_worker()
+        return registry.add(role, url, bootstrap_port, vouched_for=vouched_for)
 
-    def _named(self, request: web.BaseRequest) -> Worker:
+    def _remove_oldest_lost_worker(self) -> None:
+        """Makes room in a full registry. Only a worker that registered itself may go, since it can do so again."""
+        for worker in self.state.registry.workers.values():
+            if worker.registrations and not (worker.reachable or worker.loading):
+                self.state.registry.remove(worker)
+                return
+        raise RouteError(409, f"a balancer takes {MAX_WORKERS:,} workers. Remove those that are gone.")
+
+    def _worker_in_path(self, request: web.BaseRequest) -> Worker:
         name = request.path.removeprefix("/workers/")
-        for worker in self.fleet.workers.values():
+        for worker in self.state.registry.workers.values():
             if name in (worker.id, worker.url):
                 return worker
         raise RouteError(404, f"no worker has the id {name!r}. GET /workers lists them.")
 
-    async def _entries(self, request: web.BaseRequest, workers: list[Worker]) -> list[dict[str, Any]]:
-        unnamed = (worker for worker in workers if worker.status == "ok" and worker.model is None)
-        models = await served_model(self.fleet, request).ask_all(unnamed, keyless=True)
-        alone = self.fleet.model_index.workers_serving_both_roles()
+    async def _describe(self, request: web.BaseRequest, workers: list[Worker]) -> list[dict[str, Any]]:
+        # A worker whose /health names no model is asked for it.
+        unnamed = (worker for worker in workers if worker.healthy and worker.model is None)
+        cards = await model_card_fan_out(self.state, request).ask_all(unnamed, ignore_unauthorized=True)
+        serving_both_roles = self.state.registry.model_index.workers_serving_both_roles()
         return [
             {
                 "id": worker.id,
                 "url": worker.url,
-                "model_id": worker.model or models.get(worker, {}).get("id", "unknown"),
+                "model_id": worker.model or cards.get(worker, {}).get("id", "unknown"),
                 "worker_type": worker.role,
-                "is_healthy": worker.status == "ok",
+                "is_healthy": worker.healthy,
                 "status": worker.status,
-                "serves_both_roles": worker in alone,
+                "serves_both_roles": worker in serving_both_roles,
                 "fingerprint": worker.fingerprint,
                 "load": worker.requests,
                 "bootstrap_port": worker.bootstrap["bootstrap_port"] if worker.role == "prefill" else None,
@@ -130,7 +147,7 @@ class MembershipRoutes:
         ]
 
 
-def _check_port(role: Role, port: int | None) -> None:
+def _check_bootstrap_port(role: Role, port: int | None) -> None:
     if role == "decode" and port is not None:
         raise RouteError(400, "only a prefill worker has a bootstrap_port")
 

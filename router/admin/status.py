@@ -1,4 +1,4 @@
-"""The cluster at a glance: /status, and the page that shows it."""
+"""The cluster at a glance: /status, and the live page that shows it."""
 
 import functools
 import statistics
@@ -12,139 +12,187 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from router.protocol.headers import StageTimes
 from router.protocol.health import HealthReport
-from router.telemetry.record import RequestRecord, StageTimes
-from router.telemetry.request_log import RequestLog
-from router.workers.registry import WorkerRegistry
+from router.state import RouterState
+from router.telemetry.record import RequestRecord
 from router.workers.worker import Worker
 
-SHOWN = 40  # waterfalls, of which half may be of open requests
-FILES = {
+NUM_WATERFALLS = 40  # the latest requests are shown as these, and so are up to half as many that are open
+PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
 }
-POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
-)
+PAGE_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
+        "frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
 
 
-async def page(request: web.BaseRequest) -> web.Response:
-    """It holds no data, and so needs no key."""
-    name, kind = FILES[request.path]
-    headers = {"content-security-policy": POLICY, "x-content-type-options": "nosniff", "cache-control": "no-cache"}
-    return web.Response(text=_file(name), content_type=kind, headers=headers)
+async def serve_page_file(request: web.BaseRequest) -> web.Response:
+    """The page holds no data, and so needs no key."""
+    name, content_type = PAGE_FILES[request.path]
+    return web.Response(text=_read_page_file(name), content_type=content_type, headers=PAGE_HEADERS)
 
 
 @functools.cache
-def _file(name: str) -> str:
-    return resources.files("router").joinpath("page", name).read_text("utf-8")
+def _read_page_file(name: str) -> str:
+    return resources.files("router.admin").joinpath("page", name).read_text("utf-8")
+
+
+class _RequestView:
+    """A request's record, with the stage times of its attempts parsed."""
+
+    def __init__(self, record: RequestRecord) -> None:
+        self.record = record
+        self.attempts = [(attempt, attempt.stages()) for attempt in record.attempts]
+        self._known_stages = [stages for _, stages in self.attempts if stages is not None]
+        self._first_stages = self._known_stages[0] if self._known_stages else None
+
+    def latencies(self, now: float) -> dict[str, Any] | None:
+        """Its time to first token and per further token. None unless it was answered, and the first is known."""
+        record = self.record
+        first_token_at = self._first_token_at()
+        if record.status != 200 or not first_token_at:
+            return None
+        per_token = None
+        _, last_stages = self.attempts[-1]
+        if record.first_event or last_stages:  # after a migration, nobody says how long a whole answer has grown
+            num_choices = self._first_stages.choices if self._first_stages else 1
+            num_further_tokens = self._num_tokens() / num_choices - 1
+            if num_further_tokens > 0:
+                per_token = max(0.0, record.ended - first_token_at) / num_further_tokens
+        return {"age": now - record.ended, "first_token": first_token_at - record.began, "per_token": per_token}
+
+    def waterfall(self, now: float) -> dict[str, Any]:
+        record = self.record
+        end = record.ended or now
+        return {
+            "id": record.id,
+            "path": record.path,
+            "status": record.status or None,
+            "age": now - record.began,
+            "seconds": end - record.began,
+            "prompt_tokens": self._first_stages and self._first_stages.prompt_tokens,
+            "cached_tokens": self._first_stages and self._first_stages.cached_tokens,
+            "tokens": self._num_tokens(),
+            "attempts": [
+                {"prefill": attempt.prefill, "decode": attempt.decode, "outcome": attempt.outcome or None}
+                for attempt in record.attempts
+            ],
+            "bars": self._bars(end),
+        }
+
+    def _bars(self, end: float) -> list[dict[str, Any]]:
+        """Divides its whole time into stages, without gaps or overlaps."""
+        stage_ends: list[tuple[str, float]] = []
+        for attempt, stages in self.attempts:
+            stage_ends.append(("retry" if stage_ends else "admission", attempt.began))
+            if stages is not None:  # its stages are counted back from the first token
+                first_token_at = attempt.began + stages.first_token
+                prefilled_at = first_token_at - stages.transfer
+                stage_ends.append(("queue", prefilled_at - stages.prefill))
+                stage_ends.append(("prefill", prefilled_at))
+                stage_ends.append(("transfer", first_token_at))
+            attempt_end = attempt.ended or end
+            has_decoded = stages is not None or 0 < self.record.first_event <= attempt_end
+            stage_ends.append(("decode" if has_decoded else "wait", attempt_end))
+        stage_ends.append(("retry" if stage_ends else "admission", end))  # what is left after the last attempt
+
+        bars = []
+        start = self.record.began
+        for stage, stage_end in stage_ends:
+            stop = min(stage_end, end)
+            if stop > start:
+                bars.append({"stage": stage, "start": start - self.record.began, "seconds": stop - start})
+                start = stop
+        return bars
+
+    def _first_token_at(self) -> float:
+        """As seen in the stream, or else as its worker said. 0 if neither is known."""
+        reported = (attempt.began + stages.first_token for attempt, stages in self.attempts if stages)
+        return self.record.first_event or next(reported, 0.0)
+
+    def _num_tokens(self) -> int:
+        return max([self.record.num_streamed_tokens, *(stages.tokens for stages in self._known_stages)])
 
 
 @dataclass(frozen=True)
 class StatusRoute:
-    fleet: WorkerRegistry
-    journal: RequestLog
+    state: RouterState
 
-    async def show(self, _: web.BaseRequest) -> web.Response:
-        now, running = time.monotonic(), list(islice(reversed(self.journal.open.values()), SHOWN // 2))
-        records = sorted([*running, *self.journal.recent], key=lambda record: -record.began)
-        said = [[stay.read_stages() for stay in record.attempts] for record in records]
-        points = [point for pair in zip(records, said, strict=True) if (point := _point(*pair, now))]
-        shown = [
-            pair for number, pair in enumerate(zip(records, said, strict=True)) if number < SHOWN or not pair[0].ended
-        ]
-        alone = self.fleet.model_index.workers_serving_both_roles()
-        workers = sorted(self.fleet.workers.values(), key=lambda worker: worker.role != "prefill")
+    async def handle(self, _: web.BaseRequest) -> web.Response:
+        state = self.state
+        now = time.monotonic()
+        open_records = state.request_log.open.values()
+        records = [*islice(reversed(open_records), NUM_WATERFALLS // 2), *state.request_log.recent]
+        views = [_RequestView(record) for record in sorted(records, key=lambda record: -record.began)]
+        shown = [view for number, view in enumerate(views) if number < NUM_WATERFALLS or not view.record.ended]
+        points = list(filter(None, (view.latencies(now) for view in views)))
+
+        serving_both_roles = state.registry.model_index.workers_serving_both_roles()
+        workers = sorted(state.registry.workers.values(), key=lambda worker: worker.role != "prefill")
         content = {
-            "draining": self.fleet.draining,
-            "open_requests": self.fleet.open_requests,
-            "queued_requests": sum(not record.attempts for record in self.journal.open.values()),
-            "workers": [_worker(worker, worker in alone) for worker in workers],
-            "balance": [{"model": model, "verdict": verdict} for model, verdict in self.fleet.balance_reasons.items()],
+            "draining": state.draining,
+            "open_requests": state.num_open_requests,
+            "queued_requests": len([record for record in open_records if not record.attempts]),
+            "workers": [_describe_worker(worker, worker in serving_both_roles) for worker in workers],
+            "balance": [{"model": model, "verdict": reason} for model, reason in state.balance_reasons.items()],
             "switches": [
-                {"age": now - at, "url": url, "role": role, "reason": reason}
-                for at, url, role, reason in sorted(self.fleet.switches, reverse=True)
+                {"age": now - switch.at, "url": switch.url, "role": switch.role, "reason": switch.reason}
+                for switch in sorted(state.registry.switches, reverse=True)
             ],
-            "transfers": _transfers(records, said),
-            "latency": {name: _summary([point[name] for point in points]) for name in ("first_token", "per_token")},
+            "transfers": _summarize_transfers(views),
+            "latency": {name: _percentiles([point[name] for point in points]) for name in ("first_token", "per_token")},
             "points": points,
-            "requests": [_request(*pair, now) for pair in shown],
+            "requests": [view.waterfall(now) for view in shown],
         }
         return web.Response(body=msgspec.json.encode(content), content_type="application/json")
 
 
-def _worker(worker: Worker, alone: bool) -> dict[str, Any]:
-    about = {"pod": worker.labels.get("pod"), "model": worker.model, "status": worker.status}
-    usage = (worker.health if worker.reachable else HealthReport()).usage
-    return worker.about | about | {"serves_both_roles": alone, "pool_tokens": worker.pool_tokens} | usage
+def _describe_worker(worker: Worker, serves_both_roles: bool) -> dict[str, Any]:
+    report = worker.health if worker.reachable else HealthReport()
+    return {
+        **worker.url_and_role,
+        "pod": worker.labels.get("pod"),
+        "model": worker.model,
+        "status": worker.status,
+        "serves_both_roles": serves_both_roles,
+        "pool_tokens": worker.pool_tokens,
+        "requests": report.requests,
+        "waiting_tokens": report.waiting_tokens,
+        "pool_use": report.pool_use,
+        "quarantined_tokens": report.quarantined_tokens,
+    }
 
 
-def _transfers(records: list[RequestRecord], said: list[list[StageTimes | None]]) -> list[dict[str, Any]]:
+def _summarize_transfers(views: list[_RequestView]) -> list[dict[str, Any]]:
+    """The hand-overs of these requests, by their two workers and their backend."""
     links: defaultdict[tuple[str, str, str], list[StageTimes]] = defaultdict(list)
-    for record, all_stages in zip(records, said, strict=True):
-        for stay, stages in zip(record.attempts, all_stages, strict=True):
-            if stay.prefill and stages and stages.transfer_backend:
-                links[stay.prefill, stay.decode, stages.transfer_backend].append(stages)
+    for view in views:
+        for attempt, stages in view.attempts:
+            if attempt.prefill and stages and stages.transfer_backend:
+                links[attempt.prefill, attempt.decode, stages.transfer_backend].append(stages)
     return [
-        dict(zip(("prefill", "decode", "backend"), link, strict=True))
-        | {"count": len(each), "bytes": sum(stages.transfer_bytes for stages in each)}
-        | {"wait": statistics.median(stages.transfer for stages in each)}
-        for link, each in sorted(links.items())
+        {
+            "prefill": prefill,
+            "decode": decode,
+            "backend": backend,
+            "count": len(transfers),
+            "bytes": sum(stages.transfer_bytes for stages in transfers),
+            "wait": statistics.median(stages.transfer for stages in transfers),
+        }
+        for (prefill, decode, backend), transfers in sorted(links.items())
     ]
 
 
-def _first_token(record: RequestRecord, said: list[StageTimes | None]) -> float:
-    told = (stay.began + stages.first_token for stay, stages in zip(record.attempts, said, strict=True) if stages)
-    return record.first_event or next(told, 0.0)
-
-
-def _tokens(record: RequestRecord, said: list[StageTimes | None]) -> int:
-    return max([record.tokens, *(stages.tokens for stages in said if stages)])
-
-
-def _point(record: RequestRecord, said: list[StageTimes | None], now: float) -> dict[str, Any] | None:
-    if record.status != 200 or not (first := _first_token(record, said)):
-        return None
-    sizes = next(filter(None, said), None)
-    counted = record.first_event or said[-1]  # after a move, nobody says how long a whole answer has grown
-    later = _tokens(record, said) / (sizes.choices if sizes else 1) - 1 if counted else 0
-    per_token = max(0.0, record.ended - first) / later if later > 0 else None
-    return {"age": now - record.ended, "first_token": first - record.began, "per_token": per_token}
-
-
-def _summary(values: list[float | None]) -> dict[str, float] | None:
+def _percentiles(values: list[float | None]) -> dict[str, float] | None:
     known = sorted(value for value in values if value is not None)
-    return {f"p{share}": known[len(known) * share // 100] for share in (50, 90, 99)} if known else None
-
-
-def _request(record: RequestRecord, said: list[StageTimes | None], now: float) -> dict[str, Any]:
-    end = record.ended or now
-    marks: list[tuple[str, float]] = []  # each bar's name and end
-    for stay, stages in zip(record.attempts, said, strict=True):
-        marks.append(("retry" if marks else "admission", stay.began))
-        if stages is not None:
-            first = stay.began + stages.first_token
-            computed = first - stages.transfer
-            marks += [("queue", computed - stages.prefill), ("prefill", computed), ("transfer", first)]
-        spoke = stages is not None or 0 < record.first_event <= (stay.ended or end)
-        marks.append(("decode" if spoke else "wait", stay.ended or end))
-    marks.append(("retry" if marks else "admission", end))  # what is left after the last
-    bars, start = [], record.began
-    for name, stop in marks:
-        if (stop := min(stop, end)) > start:
-            bars.append({"stage": name, "start": start - record.began, "seconds": stop - start})
-            start = stop
-    sizes = next(filter(None, said), None)
-    return {
-        "id": record.id,
-        "path": record.path,
-        "status": record.status or None,
-        "age": now - record.began,
-        "seconds": end - record.began,
-        "prompt_tokens": sizes and sizes.prompt_tokens,
-        "cached_tokens": sizes and sizes.cached_tokens,
-        "tokens": _tokens(record, said),
-        "attempts": [{"prefill": s.prefill, "decode": s.decode, "outcome": s.outcome or None} for s in record.attempts],
-        "bars": bars,
-    }
+    if not known:
+        return None
+    return {f"p{percent}": known[len(known) * percent // 100] for percent in (50, 90, 99)}

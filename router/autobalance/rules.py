@@ -1,165 +1,217 @@
-"""When workers should switch roles, and which. Pure.
+"""Decides when workers should switch roles, and which. Pure.
 
 It reads only what workers report, and takes them in an order that all balancers share. So balancers that decide at once
 choose the same workers, and one that comes later finds a fresh switch, and waits.
+
+A role's *demand* is the number of workers that it would keep fully loaded, and its *load* is that over the number that
+it has. The role with the higher load is the *taker*, and the other the *giver*.
 """
 
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from router.policy.policies import Role
-from router.protocol.health import HealthReport
+from router.protocol.health import ROLES, HealthReport, Role
+from router.settings import AutoBalanceSettings as AutoBalanceSettings  # TEMPORARY
 
 READ_SECONDS = 1.0
-GAP_SECONDS = 3.0  # between readings, after which the earlier ones do not count
-STRAINED = 0.85  # the load from which a role is a bottleneck
-EASED = 0.7  # it gets no more workers than bring it to this, since the other's load may still be building
-RELIEF = 0.9  # the role that gives must stay under this share of the other's load, and of a full one
-CLEARING_SECONDS = 10.0  # in which a backlog of prompts should be gone
-FULL_POOL = 0.9
-MOST_FIXED = 0.8  # of the limit on the time per token
-TURNING = 3  # times the interval, before a switch is undone
-REGRET, LESSON = 6, 30  # intervals. A role that needs a worker back within the first keeps it for the second.
+MAX_GAP_SECONDS = 3.0  # between readings, after which the earlier ones do not count
 
+BOTTLENECK_LOAD = 0.85
+TARGET_LOAD = 0.7  # the taker gets no more workers than bring it to this, since the giver's load may still be building
+MAX_GIVER_LOAD = 0.9  # after a switch, as a fraction of the taker's load and of a full one
 
-@dataclass(frozen=True)
-class AutoBalanceSettings:
-    min_prefill: int = 1
-    min_decode: int = 1
-    interval: float = 10.0
-    seconds_per_token: float | None = None  # at which a decode worker counts as full
+BACKLOG_SECONDS = 10.0  # in which a backlog of prompts should be gone
+FULL_POOL_USE = 0.9
+MAX_FIXED_TOKEN_TIME = 0.8  # the part of the limit on the time per token that may be put down to the model itself
+
+# These are multiples of --auto-balance-interval.
+REVERSAL_INTERVALS = 3  # before a switch is undone
+REGRET_INTERVALS = 6  # a role that needs a worker back within this time
+FLOOR_INTERVALS = 30  # then keeps it for this long
 
 
 class RoleDemand(NamedTuple):
-    """Of one role: how many workers it would keep fully loaded, and what shows that."""
-
     workers: float
-    cause: str
+    cause: str  # what shows it
 
 
 class BalanceDecision(NamedTuple):
+    """Which workers are to switch, if any, and why."""
+
     reason: str
     role: Role | None = None  # that the chosen are to take
-    chosen: Sequence[int] = ()  # their places among the readings
+    chosen: Sequence[int] = ()  # their positions among the reports
+
+
+class _DemandReading(NamedTuple):
+    at: float
+    demands: dict[Role, RoleDemand]
 
 
 class RoleBalancer:
-    """For the workers of one model."""
+    """Balances the roles of the workers of one model."""
 
-    def __init__(self, rules: AutoBalanceSettings) -> None:
-        self._rules = rules
-        self._members: list[tuple[str | None, str | None]] = []
-        self._seen: deque[tuple[float, RoleDemand, RoleDemand]] = deque()
-        self._counts: dict[str, int] = {}
-        self._shrunk: dict[str, float] = {}  # when each role last lost a worker
-        self._lessons: dict[str, tuple[int, float]] = {}  # the workers that a role keeps, and until when
-        self._read = self._failed = -math.inf
-        self._quickest = math.inf  # time per token, which further workers would not shorten
+    def __init__(self, settings: AutoBalanceSettings) -> None:
+        self._settings = settings
+        self._minimums: dict[Role, int] = {"prefill": settings.min_prefill, "decode": settings.min_decode}
+        self._members: list[tuple[str | None, str | None]] = []  # the incarnations and roles at the last reading
+        self._readings: deque[_DemandReading] = deque()
+        self._least_token_time = math.inf  # which further workers would not shorten
+        self._failed_at = -math.inf
 
-    def decide(self, workers: Sequence[HealthReport], now: float) -> BalanceDecision:
-        """Call it every `READ_SECONDS`."""
-        sides = {role: [each for each in workers if each.role == role] for role in ("prefill", "decode")}
-        if (
-            members := [(each.incarnation, each.role) for each in workers]
-        ) != self._members or now - self._read > GAP_SECONDS:
-            self._members = members
-            self._seen.clear()
-        self._read = now
-        self._learn(counts := {role: len(own) for role, own in sides.items()}, now)
-        self._seen.append((now, _prefill_need(sides["prefill"]), self._decode_need(sides["decode"], sides["prefill"])))
-        if now - self._seen[0][0] < self._rules.interval / 2:
+        self._counts: dict[Role, int] = {}
+        self._shrunk_at: dict[Role, float] = {}  # when each role last lost a worker
+        self._floors: dict[Role, tuple[int, float]] = {}  # the workers that a role keeps, and until when
+
+    def decide(self, reports: Sequence[HealthReport], now: float) -> BalanceDecision:
+        """Takes in the reports of the healthy workers. Call it every `READ_SECONDS`."""
+        by_role = {role: [report for report in reports if report.role == role] for role in ROLES}
+        counts = {role: len(by_role[role]) for role in ROLES}
+        self._update_floors(counts, now)
+        demands = self._measure(reports, by_role, now)
+        if demands is None:
             return BalanceDecision("measuring, since the workers have changed")
-        while now - self._seen[1][0] >= self._rules.interval / 2:
-            self._seen.popleft()
-        _, prefill, decode = zip(*self._seen, strict=True)
-        least = {"prefill": self._rules.min_prefill, "decode": self._rules.min_decode}
-        needs = {"prefill": _lasting(prefill), "decode": _lasting(decode)}
-        loads = {role: needs[role].workers / max(1, counts[role]) for role in sides}
-        short = {role: counts[role] < least[role] for role in sides}
-        taker: Role = (
-            "prefill" if (short["prefill"], loads["prefill"]) >= (short["decode"], loads["decode"]) else "decode"
-        )
-        giver = "decode" if taker == "prefill" else "prefill"
-        state = ", and ".join(f"{role} is at {loads[role]:.0%} ({needs[role].cause})" for role in (taker, giver))
-        if short[taker]:
-            count, state = least[taker] - counts[taker], f"{taker} has fewer workers than its minimum of {least[taker]}"
-        elif loads[taker] < STRAINED:
-            return BalanceDecision(f"no bottleneck: {state}")
-        elif not (count := _spare(needs[taker].workers, counts[taker], needs[giver].workers, counts[giver])):
-            return BalanceDecision(f"{state}, so it has no worker to spare")
-        if (count := min(count, counts[giver] - least[giver])) <= 0:
-            return BalanceDecision(f"{state}, but {giver} is at its minimum of {least[giver]}")
-        kept, until = self._lessons.get(giver, (0, 0.0))
-        if now < until and not short[taker] and (count := min(count, counts[giver] - kept)) <= 0:
-            return BalanceDecision(f"{state}, but {giver} has lately had too few with fewer than {kept}")
-        if (wait := max(self._wait(workers, giver), self._failed + self._rules.interval - now)) > 0:
+
+        # A role below its minimum comes first, and then the one with the higher load.
+        loads = {role: demands[role].workers / max(1, counts[role]) for role in ROLES}
+        below_minimum = {role: counts[role] < self._minimums[role] for role in ROLES}
+        taker = max(ROLES, key=lambda role: (below_minimum[role], loads[role]))
+        giver: Role = "decode" if taker == "prefill" else "prefill"
+        reason = ", and ".join(f"{role} is at {loads[role]:.0%} ({demands[role].cause})" for role in (taker, giver))
+
+        # How many workers the taker should get.
+        if below_minimum[taker]:
+            num_switches = self._minimums[taker] - counts[taker]
+            reason = f"{taker} has fewer workers than its minimum of {self._minimums[taker]}"
+        elif loads[taker] < BOTTLENECK_LOAD:
+            return BalanceDecision(f"no bottleneck: {reason}")
+        else:
+            num_switches = _num_spare(demands[taker].workers, counts[taker], demands[giver].workers, counts[giver])
+            if not num_switches:
+                return BalanceDecision(f"{reason}, so it has no worker to spare")
+
+        # How many the giver may lose, and whether now.
+        num_switches = min(num_switches, counts[giver] - self._minimums[giver])
+        if num_switches <= 0:
+            return BalanceDecision(f"{reason}, but {giver} is at its minimum of {self._minimums[giver]}")
+        floor, floor_ends = self._floors.get(giver, (0, 0.0))
+        if now < floor_ends and not below_minimum[taker]:
+            num_switches = min(num_switches, counts[giver] - floor)
+            if num_switches <= 0:
+                return BalanceDecision(f"{reason}, but {giver} has lately had too few with fewer than {floor}")
+        wait = self._seconds_to_wait(reports, giver, now)
+        if wait > 0:
             return BalanceDecision(
-                f"{state}, but the last order to switch is too fresh for another {math.ceil(wait)} s"
+                f"{reason}, but the last order to switch is too fresh for another {math.ceil(wait)} s"
             )
-        able = [at for at, each in enumerate(workers) if each.role == giver and each.switches is not None]
-        if not able:
-            return BalanceDecision(f"{state}, but no {giver} worker can switch")
-        # First those that would be back in the role that they started with.
-        able.sort(key=lambda at: ((workers[at].switches or 0) % 2 == 0, workers[at].incarnation or ""))
-        return BalanceDecision(state, taker, able[:count])
 
-    def pause(self, now: float) -> None:
-        """A switch has failed, and is not to be tried again at once."""
-        self._failed = now
+        candidates = _switch_candidates(reports, giver)
+        if not candidates:
+            return BalanceDecision(f"{reason}, but no {giver} worker can switch")
+        return BalanceDecision(reason, taker, candidates[:num_switches])
 
-    def _learn(self, counts: dict[str, int], now: float) -> None:
-        """Loads grow faster than workers fall, so a switch that looked safe may have to be undone."""
-        interval = self._rules.interval
+    def note_failed_switch(self, now: float) -> None:
+        """So that it is not tried again at once."""
+        self._failed_at = now
+
+    def _measure(
+        self, reports: Sequence[HealthReport], by_role: dict[Role, list[HealthReport]], now: float
+    ) -> dict[Role, RoleDemand] | None:
+        """Each role's mean demand over half an interval. None until the same workers have been read for so long."""
+        readings = self._readings
+        members = [(report.incarnation, report.role) for report in reports]
+        if members != self._members or (readings and now - readings[-1].at > MAX_GAP_SECONDS):
+            self._members = members
+            readings.clear()
+        prefill = _prefill_demand(by_role["prefill"])
+        decode = self._decode_demand(by_role["decode"], by_role["prefill"])
+        readings.append(_DemandReading(now, {"prefill": prefill, "decode": decode}))
+
+        window = self._settings.interval / 2
+        if now - readings[0].at < window:
+            return None
+        while now - readings[1].at >= window:
+            readings.popleft()
+        return {
+            role: RoleDemand(fmean(reading.demands[role].workers for reading in readings), latest.cause)
+            for role, latest in readings[-1].demands.items()
+        }
+
+    def _decode_demand(self, decodes: list[HealthReport], prefills: list[HealthReport]) -> RoleDemand:
+        """A decode worker is as busy with one request as with many, so what counts is how full it is."""
+        demands = [
+            RoleDemand(sum(report.pool_use for report in decodes) / FULL_POOL_USE, "its pools"),
+            RoleDemand(sum(report.running / (report.max_running or math.inf) for report in decodes), "its batches"),
+        ]
+        limit = self._settings.seconds_per_token
+        if limit is not None:
+            token_times = [report.seconds_per_token for report in decodes if report.seconds_per_token]
+            fixed = self._least_token_time = min(self._least_token_time, MAX_FIXED_TOKEN_TIME * limit, *token_times)
+            excess = sum(seconds - fixed for seconds in token_times)
+            demands.append(RoleDemand(excess / (limit - fixed), "its time per token"))
+        demand = max(demands)
+
+        # Prompts that wait on prefill workers for room to be granted are demand that does not show yet.
+        pool_tokens = sum(report.pool_tokens or 0 for report in decodes)
+        blocked_tokens = sum(report.blocked_tokens for report in prefills)
+        if pool_tokens and blocked_tokens:
+            growth = 1 + min(1, blocked_tokens / pool_tokens)
+            return RoleDemand(demand.workers * growth, f"{demand.cause}, and prompts wait for room")
+        return demand
+
+    def _update_floors(self, counts: dict[Role, int], now: float) -> None:
+        """Learns from a switch that was undone. Loads grow faster than workers fall, so it may have looked safe."""
+        interval = self._settings.interval
         for role, count in counts.items():
-            if count < self._counts.get(role, 0):
-                self._shrunk[role] = now
-            elif count > self._counts.get(role, count) and now - self._shrunk.pop(role, -math.inf) < REGRET * interval:
-                self._lessons[role] = self._counts[role] + 1, now + LESSON * interval
+            previous = self._counts.get(role, count)
+            if count < previous:
+                self._shrunk_at[role] = now
+            elif count > previous:
+                shrunk_at = self._shrunk_at.pop(role, -math.inf)
+                if now - shrunk_at < REGRET_INTERVALS * interval:
+                    self._floors[role] = (previous + 1, now + FLOOR_INTERVALS * interval)
         self._counts = counts
 
-    def _wait(self, workers: Sequence[HealthReport], giver: str) -> float:
-        waits = (
-            self._rules.interval * (TURNING if each.role == giver else 1) - each.switch.age
-            for each in workers
-            if each.switch
-        )
-        return max(waits, default=0.0)
-
-    def _decode_need(self, workers: list[HealthReport], senders: list[HealthReport]) -> RoleDemand:
-        """A decode worker is as busy with one request as with many, so what counts is how full it is."""
-        needs = [
-            RoleDemand(sum(each.pool_use for each in workers) / FULL_POOL, "its pools"),
-            RoleDemand(sum(each.running / (each.max_running or math.inf) for each in workers), "its batches"),
-        ]
-        if (limit := self._rules.seconds_per_token) is not None:
-            times = [each.seconds_per_token for each in workers if each.seconds_per_token]
-            fixed = self._quickest = min(self._quickest, MOST_FIXED * limit, *times)
-            needs.append(RoleDemand(sum(time - fixed for time in times) / (limit - fixed), "its time per token"))
-        need, room = max(needs), sum(each.pool_tokens or 0 for each in workers)
-        if room and (blocked := sum(each.blocked_tokens for each in senders)):
-            return RoleDemand(need.workers * (1 + min(1, blocked / room)), f"{need.cause}, and prompts wait for room")
-        return need
+    def _seconds_to_wait(self, reports: Sequence[HealthReport], giver: Role, now: float) -> float:
+        """Until the last switch, made or failed, is an interval old. One that would be undone must be older."""
+        interval = self._settings.interval
+        waits = [self._failed_at + interval - now]
+        for report in reports:
+            if report.switch is not None:
+                num_intervals = REVERSAL_INTERVALS if report.role == giver else 1
+                waits.append(num_intervals * interval - report.switch.age)
+        return max(waits)
 
 
-def _prefill_need(workers: list[HealthReport]) -> RoleDemand:
-    busy = sum(each.busy for each in workers)
-    backlog = sum(
-        max(0, each.waiting_tokens - each.blocked_tokens) / (each.prefill_rate or math.inf) for each in workers
+def _prefill_demand(prefills: list[HealthReport]) -> RoleDemand:
+    """The time that they compute for, and at most as much again for their backlog."""
+    busy = sum(report.busy for report in prefills)
+    backlog_seconds = sum(
+        max(0, report.waiting_tokens - report.blocked_tokens) / (report.prefill_rate or math.inf) for report in prefills
     )
-    cause = f"{backlog / max(1, len(workers)):.1f} s of prompts wait"
-    return RoleDemand(busy + min(busy, backlog / CLEARING_SECONDS), cause)
+    cause = f"{backlog_seconds / max(1, len(prefills)):.1f} s of prompts wait"
+    return RoleDemand(busy + min(busy, backlog_seconds / BACKLOG_SECONDS), cause)
 
 
-def _lasting(needs: Sequence[RoleDemand]) -> RoleDemand:
-    return RoleDemand(fmean(need.workers for need in needs), needs[-1].cause)
+def _num_spare(taker_demand: float, num_takers: int, giver_demand: float, num_givers: int) -> int:
+    """How many workers to switch: half the way to equal loads, since a switch takes a while to show."""
+    to_equal_loads = math.ceil((num_takers + num_givers) * taker_demand / (taker_demand + giver_demand)) - num_takers
+    to_target_load = math.ceil(taker_demand / TARGET_LOAD) - num_takers
+    max_giver_load = MAX_GIVER_LOAD * min(1, taker_demand / num_takers)
+    giver_can_lose = num_givers - math.ceil(giver_demand / max_giver_load)
+    return max(0, min(math.ceil(to_equal_loads / 2), to_target_load, giver_can_lose))
 
 
-def _spare(wanted: float, takers: int, kept: float, givers: int) -> int:
-    """Half the way to equal loads, since a switch takes a while to show. None that the other role cannot lose."""
-    even = math.ceil((takers + givers) * wanted / (wanted + kept)) - takers
-    bearable = givers - math.ceil(kept / (RELIEF * min(1, wanted / takers)))
-    return max(0, min(math.ceil(even / 2), math.ceil(wanted / EASED) - takers, bearable))
+def _switch_candidates(reports: Sequence[HealthReport], giver: Role) -> list[int]:
+    """The positions of the giver's workers that can switch. First come those that would be back in their first role."""
+
+    def preference(position: int) -> tuple[bool, str]:
+        report = reports[position]
+        has_first_role = (report.switches or 0) % 2 == 0
+        return has_first_role, report.incarnation or ""
+
+    able = (position for position, report in enumerate(reports) if report.role == giver and report.switches is not None)
+    return sorted(able, key=preference)

@@ -1,4 +1,4 @@
-"""Who may call which route of a balancer or a worker. Pure. `headers` must answer to names in lower case."""
+"""Which key each route of a balancer or a worker needs. Pure. `headers` must answer to names in lower case."""
 
 import hmac
 from collections.abc import Iterable, Mapping
@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 
 from router.guards.origins import may_be_from_any_page
 from router.guards.refusal import RefusedError
+from router.protocol.headers import CLUSTER_KEY_HEADER
 
-# For probes, scrapers and the live page's files, which need no API key.
 OPEN_ROUTES = frozenset(
     {"/health", "/health_generate", "/liveness", "/readiness", "/metrics", "/", "/page.css", "/page.js"}
 )
-# These act on the cluster, as do all but reads under /workers.
+"""For probes, scrapers and the live page's files, which need no API key."""
+
 CLUSTER_ROUTES = frozenset(
     {"/register", "/flush_cache", "/abort_request", "/drain", "/role", "/start_profile", "/stop_profile"}
 )
-CLUSTER_KEY_HEADER = "x-pdserve-key"
+"""These act on the cluster, as do all but reads under /workers. The API key does not stand in for the cluster key."""
+
 MAX_CLUSTER_TOKENS = 8
-CLOSED = (
+CLOSED_MESSAGE = (
     "this route acts on the cluster, and is closed because the server listens beyond loopback without a cluster key. "
     "To open it, start the server with a cluster key (PDSERVE_CLUSTER_KEY or --cluster-key-file), or with "
     "--trust-network. The API key does not open it."
@@ -26,17 +28,25 @@ CLOSED = (
 
 @dataclass(frozen=True)
 class KeyRules:
+    """The keys that one server accepts."""
+
     api_key: str | None = field(default=None, repr=False)
-    cluster_tokens: tuple[str, ...] = field(default=(), repr=False)  # each admits to the guarded routes
+    cluster_tokens: tuple[str, ...] = field(default=(), repr=False)  # each admits to the routes that act on the cluster
     trusts_callers: bool = True  # on loopback or with --trust-network: without a cluster key, those routes are open
     registration_token: str | None = field(default=None, repr=False)  # admits the workers of `up` to /register
 
     def check(self, method: str, path: str, headers: Mapping[str, str]) -> None:
-        """Raises a 401 or a 403."""
-        if not _acts_on_cluster(method, path):
-            if self.api_key is not None and path not in OPEN_ROUTES:
-                self._require_api_key(headers)
-            return
+        """Raises a 401 or a 403 unless the request may call this route."""
+        if _acts_on_cluster(method, path):
+            self._require_cluster_key(method, path, headers)
+        elif self.api_key is not None and path not in OPEN_ROUTES:
+            self._require_api_key(headers)
+
+    def _require_api_key(self, headers: Mapping[str, str]) -> None:
+        if self.api_key is not None and not any_equal([bearer_token(headers)], [self.api_key]):
+            raise RefusedError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+
+    def _require_cluster_key(self, method: str, path: str, headers: Mapping[str, str]) -> None:
         if may_be_from_any_page(method, headers):
             raise RefusedError(403, "any web page could make a browser send this GET. Use POST.")
         shown = [*headers.get(CLUSTER_KEY_HEADER, "").split(",", MAX_CLUSTER_TOKENS), bearer_token(headers)]
@@ -48,20 +58,17 @@ class KeyRules:
         elif self.trusts_callers:
             self._require_api_key(headers)
         else:
-            raise RefusedError(403, CLOSED)
-
-    def _require_api_key(self, headers: Mapping[str, str]) -> None:
-        if self.api_key is not None and not any_equal([bearer_token(headers)], [self.api_key]):
-            raise RefusedError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+            raise RefusedError(403, CLOSED_MESSAGE)
 
 
 def bearer_token(headers: Mapping[str, str]) -> str:
+    """The token in `Authorization: Bearer TOKEN`, or "" if there is none."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
 def any_equal(shown: list[str], secrets: Iterable[str]) -> bool:
-    """In constant time."""
+    """Whether any token that was shown is one of the secrets. Each comparison takes constant time."""
     return any(
         hmac.compare_digest(token.strip().encode(errors="surrogateescape"), secret.encode(errors="surrogateescape"))
         for secret in secrets
@@ -72,4 +79,4 @@ def any_equal(shown: list[str], secrets: Iterable[str]) -> bool:
 def _acts_on_cluster(method: str, path: str) -> bool:
     if path.startswith("/workers"):
         return method not in ("GET", "HEAD")
-    return path.rstrip("\n") in CLUSTER_ROUTES  # older Starlettes route a path that ends with one
+    return path.rstrip("\n") in CLUSTER_ROUTES  # older Starlettes route a path that ends with a line break

@@ -13,6 +13,7 @@ from router.guards.refusal import RefusedError
 
 ANY = "*"
 GENERATING_ROUTES = frozenset({"/generate", "/v1/completions", "/v1/chat/completions", "/v1/models"})
+"""The only routes that --cors-allowed-origins opens to other origins."""
 LIVE_PAGE = "/"
 EXPOSED_HEADERS = "x-request-id, x-pdserve-fallback, retry-after"
 PREFLIGHT_SECONDS = 600
@@ -23,6 +24,8 @@ SCHEME = re.compile(r"[a-z][a-z0-9+.-]*")
 
 @dataclass(frozen=True)
 class OriginRules:
+    """The host names and web origins that one server admits."""
+
     local_only: bool = False  # the server is on loopback and has no key, so DNS rebinding would open it to any page
     allowed_hosts: tuple[str, ...] = ()  # from `parse_host`
     allowed_origins: tuple[str, ...] = ()  # from `parse_origin`
@@ -37,23 +40,29 @@ class OriginRules:
                 f"the Host {host[:100]!r} is not a name of this server. "
                 "If it is that of your reverse proxy, add it to --allowed-hosts.",
             )
-        origin, site = headers.get("origin"), headers.get("sec-fetch-site")
+
+        # A browser names the origin of a script's call, and of any POST.
+        origin = headers.get("origin")
+        site = headers.get("sec-fetch-site")
         if origin is not None:
             if site == "same-origin" or (site is None and self._is_own(origin, host)):
                 return {}
             return self._cors_headers(origin, path)
+
+        # What is left is a program, or a browser that follows a link or loads an image or a frame.
         if path == LIVE_PAGE and headers.get("sec-fetch-dest", "document") == "document":
             return {}  # a link to the page. It holds no data, and cannot be framed.
         if site is not None:
             foreign = site not in ("same-origin", "none")
         else:  # browsers send no Sec-Fetch-Site over plain HTTP, except to loopback
             referer = headers.get("referer") if method in ("GET", "HEAD") else None
-            foreign = referer is not None and not self._is_own("/".join(referer.split("/")[:3]), host)
+            foreign = referer is not None and not self._is_own(_origin_of(referer), host)
         if foreign:
             raise RefusedError(403, "a web page of another origin may not call this route")
         return {}
 
     def _accepts_host(self, host: str) -> bool:
+        """Whether a Host header names this server, and not a domain that a page has pointed at our address."""
         name = _name_of(host)
         if _is_local(name) or (not self.local_only and _address_of(name) is not None):
             return True
@@ -62,6 +71,7 @@ class OriginRules:
         return ANY in self.allowed_hosts or name in map(_name_of, self.allowed_hosts)
 
     def _is_own(self, origin: str, host: str | None) -> bool:
+        """Whether a page of this origin was served by this server."""
         scheme, _, authority = origin.lower().partition("://")
         if scheme not in DEFAULT_PORTS:
             return False
@@ -126,11 +136,17 @@ def parse_origin(text: str) -> str:
     return f"{scheme}://{authority.removesuffix(DEFAULT_PORTS.get(scheme, ''))}"
 
 
+def _origin_of(url: str) -> str:
+    return "/".join(url.split("/")[:3])
+
+
 @functools.lru_cache(maxsize=64)
 def _name_of(host: str) -> str:
-    """Without its port. Empty if it is malformed."""
+    """The name or address in a Host header, without its port. Empty if it is malformed."""
     match = AUTHORITY.fullmatch(host.lower())
-    return "" if match is None else match["address"] or match["name"].removesuffix(".")
+    if match is None:
+        return ""
+    return match["address"] or match["name"].removesuffix(".")
 
 
 @functools.lru_cache(maxsize=64)

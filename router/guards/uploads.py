@@ -21,11 +21,13 @@ UPLOAD_SECONDS = 300.0  # for a whole body
 UNREAD_SECONDS = 30.0  # for which a client may leave its answer unread while others need its body's memory
 TINY_BYTES = 4 << 10
 """Such a body counts only while it arrives. After that, the limits on the number of requests bound its memory."""
-FULL = "the server holds too many request bodies of this size. Try again later, or raise --max-body-memory."
+FULL_MESSAGE = "the server holds too many request bodies of this size. Try again later, or raise --max-body-memory."
 
 
 @dataclass
 class SizeClass:
+    """The part of the budget for bodies up to a certain size."""
+
     largest_body: float
     limit: int  # bytes, for all its bodies together
     patience: float  # seconds without progress, after which an upload gives way if the class is full
@@ -34,7 +36,7 @@ class SizeClass:
     unread: dict["Upload", float] = field(default_factory=dict)  # since when its client is waited for, oldest first
 
     def make_room(self, size: int, asking: "Upload") -> bool:
-        """A body that is alone in its class always fits."""
+        """Ends overdue requests until `size` more bytes fit, and says whether they do. A lone body always fits."""
         while self.used and self.used + size > self.limit:
             if stalled := _overdue(self.arriving, self.patience, asking):
                 stalled.give_way()
@@ -46,11 +48,14 @@ class SizeClass:
 
 
 def _overdue(since: dict["Upload", float], seconds: float, asking: "Upload") -> "Upload | None":
+    """The oldest upload other than the one that is asking, if it has waited for this long."""
     oldest = next((upload for upload in since if upload is not asking), None)
     return oldest if oldest is not None and time.monotonic() - since[oldest] >= seconds else None
 
 
 class BodyBudget:
+    """The memory for the request bodies of one server, divided into size classes."""
+
     def __init__(self, total_bytes: int, request_timeout: float = math.inf) -> None:
         self.seconds = min(UPLOAD_SECONDS, request_timeout)
         self._control = SizeClass(math.inf, total_bytes // 64, patience=0)
@@ -66,7 +71,7 @@ class BodyBudget:
         return sum(size_class.used for size_class in (self._control, *self._classes))
 
     def class_of(self, size: int, *, control: bool = False) -> SizeClass:
-        """`control` is for the routes that take no prompt, which have a reserve that prompts cannot fill."""
+        """The class for a body. `control` routes take no prompt, and have a reserve that prompts cannot fill."""
         if control and size > TINY_BYTES:
             return self._control
         return next(size_class for size_class in self._classes if size <= size_class.largest_body)
@@ -78,10 +83,12 @@ class Upload:
     __slots__ = ("_budget", "_class", "_control", "_counted", "_end", "_gave_way", "_partial", "_timeout")
 
     def __init__(self, budget: BodyBudget, *, control: bool = False) -> None:
-        self._budget, self._control = budget, control
-        self._end: Callable[[], None] | None = None
+        self._budget = budget
+        self._control = control
         self._class: SizeClass | None = None
-        self._counted = 0
+        self._counted = 0  # bytes, against that class
+        self._end: Callable[[], None] | None = None  # while its client is waited for
+        # While it is being received.
         self._partial: bytearray | None = None
         self._timeout: asyncio.Timeout | None = None
         self._gave_way = False
@@ -97,12 +104,12 @@ class Upload:
         return self._counted > 0
 
     def count_whole(self, size: int) -> None:
-        """For a body that has arrived all at once. Raises a 429."""
+        """Counts a body that has arrived all at once. Raises a 429."""
         if size > TINY_BYTES:
             self._count(size)
 
     def _count(self, size: int, declared: int = 0) -> SizeClass:
-        """The body has this size now, and will have the `declared` one. Raises a 429."""
+        """Counts the body at its present size, in the class of the size that it will have. Raises a 429."""
         size_class = self._budget.class_of(max(size, declared), control=self._control)
         if size_class is not self._class:
             self.release()
@@ -110,17 +117,18 @@ class Upload:
         size_class.used -= self._counted
         self._counted = 0
         if size_class.used + size > size_class.limit and not size_class.make_room(size, self):
-            raise RefusedError(429, FULL)
+            raise RefusedError(429, FULL_MESSAGE)
         size_class.used += size
         self._counted = size
         return size_class
 
     async def receive(self, read: Callable[[], Awaitable[bytes]], declared: int, limit: int) -> bytearray:
-        """Calls `read` until it returns nothing. Raises a 408, a 413 or a 429."""
+        """Collects the body by calling `read` until that returns nothing. Raises a 408, a 413 or a 429."""
         check_size(declared, limit)
         body = self._partial = bytearray()
         loop = asyncio.get_running_loop()
-        deadline, size_at_progress = loop.time() + self._budget.seconds, 0
+        deadline = loop.time() + self._budget.seconds
+        size_at_progress = 0
         try:
             async with asyncio.timeout(min(STALL_SECONDS, self._budget.seconds)) as self._timeout:
                 while (chunk := await read()) and not self._gave_way:
@@ -128,6 +136,7 @@ class Upload:
                     arriving = self._count(len(body) + len(chunk), declared).arriving
                     body += chunk
                     del chunk  # or a stalled upload would hold it twice
+                    # Progress puts it last among those that may have to give way, and extends its time.
                     if len(body) - size_at_progress >= PROGRESS_BYTES:
                         size_at_progress = len(body)
                         arriving.pop(self, None)
@@ -151,7 +160,7 @@ class Upload:
 
     @contextmanager
     def waiting_for_client(self, end: Callable[[], None]) -> Iterator[None]:
-        """While the answer cannot be sent. `end` must end the request, and is called if it has to give way."""
+        """For as long as the client does not read its answer. `end` is called if the request has to give way."""
         if (size_class := self._class) is not None:
             self._end = end
             size_class.unread[self] = time.monotonic()
@@ -163,6 +172,7 @@ class Upload:
                 size_class.unread.pop(self, None)
 
     def end_request(self) -> None:
+        """Frees the body of a request whose client does not read, and ends that request."""
         assert self._end is not None
         self.release()
         self._end()
@@ -177,11 +187,13 @@ class Upload:
             self._timeout.reschedule(0)
 
     def release(self) -> None:
+        """Stops counting the body."""
         if self._class is not None:
             self._class.used -= self._counted
             self._class.arriving.pop(self, None)
             self._class.unread.pop(self, None)
-        self._class, self._counted = None, 0
+        self._class = None
+        self._counted = 0
 
     def _too_slow(self) -> RefusedError:
         if self._gave_way:

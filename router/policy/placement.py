@@ -1,4 +1,8 @@
-"""Chooses the workers for each attempt at a request, and counts their load."""
+"""Chooses the prefill and the decode worker for each attempt at a request, and counts the load that it puts on them.
+
+`Placer.place` goes from the request's model to its pairing groups, picks one by weight, and lets each role's policy
+pick a worker in it. The rest narrows the groups for the rare request that has failed, has begun, or is very long.
+"""
 
 import asyncio
 import math
@@ -10,35 +14,37 @@ from functools import cached_property
 
 import msgspec
 
-from router.errors import RouteError
+from router.errors import MALFORMED_JSON, RouteError
 from router.policy.policies import POLICIES
 from router.policy.prompt_hash import hash_prompt
 from router.settings import RouterSettings
-from router.workers.capacity import MinCapacity, capacity, least_capacity, max_new_tokens_of, with_capacity
+from router.workers.capacity import MinCapacity, capacity, capacity_to_require, max_new_tokens_of, with_capacity
 from router.workers.models import ModelIndex
 from router.workers.pairing import (
     ModelWorkers,
     PairingGroup,
-    largest_decode,
     largest_groups,
-    largest_prefill,
+    max_decode_capacity,
+    max_prefill_capacity,
     pairing_groups,
-    with_decodes_of,
-    with_prefills_of,
+    with_decode_capacity,
+    with_prefill_capacity,
 )
 from router.workers.worker import Fingerprint, Worker, fingerprint_differences
 
 GRACE_SECONDS = 2.0
 """How long a request waits when no worker can take it. For one that is loading it waits to its deadline."""
-MOST_NAME_BYTES = 4096
+POLL_SECONDS = 0.05
+MAX_MODEL_NAME_BYTES = 4096
 
-Pair = tuple[Worker | None, Worker]
+WorkerPair = tuple[Worker | None, Worker]
+"""The prefill worker, or None if the second does the whole request, and the worker that decodes."""
 
-_name = msgspec.json.Decoder(str | None).decode
+_decode_model_name = msgspec.json.Decoder(str | None).decode
 
 
 class SizingStrategy(Enum):
-    """Which workers are large enough for a request. It goes down this list as workers turn out to be too small."""
+    """Which workers count as large enough for a request. It goes down this list as workers turn out to be too small."""
 
     ESTIMATED = auto()
     LARGEST_PAIR = auto()
@@ -46,23 +52,27 @@ class SizingStrategy(Enum):
 
 
 class RoutingInput:
-    """One client request, over all its attempts."""
+    """What placement knows of one client request. It is read from the body, and updated between attempts."""
 
     def __init__(self, fields: Mapping[str, msgspec.Raw]) -> None:
-        self.prompt = hash_prompt(fields)
-        self.model = _model(fields["model"]) if "model" in fields else None
-        self.failed_workers: list[Worker] = []  # they are chosen last
-        self.pinned = False  # to workers that are compatible with its last placement
-        self.suspect = False  # it may be killing workers, so one is always kept from it
-        self.pair_fingerprint: Fingerprint = {}  # of its last placement
-        self.decode_fingerprint: Fingerprint = {}  # that of the worker which writes the answer, which a successor must equal
-        self.sizing = SizingStrategy.ESTIMATED
-        self.min_capacity: MinCapacity | None = (
-            None  # once it has outgrown the healthy workers. Smaller ones then count as missing.
-        )
-        self.prompt_tokens = self.prompt.tokens  # an estimate, until a worker has said
-        self.generated_tokens = 0  # when it was last placed
         self._fields = fields
+        self.prompt = hash_prompt(fields)
+        self.model = _model_name(fields["model"]) if "model" in fields else None
+
+        # Its failures.
+        self.failed_workers: list[Worker] = []  # one entry for each. They are chosen last.
+        self.suspect = False  # it may be killing workers, so one is always kept from it
+
+        # The version of its workers. Once the answer has begun, it is pinned to that.
+        self.pinned = False
+        self.pair_fingerprint: Fingerprint = {}  # of both together, which a prefill worker must not contradict
+        self.decode_fingerprint: Fingerprint = {}  # which a worker that continues the answer must equal
+
+        # Its size.
+        self.prompt_tokens = self.prompt.num_tokens  # an estimate, until a worker has said
+        self.generated_tokens = 0  # when it was last placed
+        self.sizing = SizingStrategy.ESTIMATED
+        self.min_capacity: MinCapacity | None = None  # set once it has outgrown all the healthy workers
 
     @cached_property
     def max_new_tokens(self) -> int | None:
@@ -75,269 +85,348 @@ class RoutingInput:
 
     @property
     def decode_tokens(self) -> int:
-        return self.prefill_tokens if self.max_new_tokens is None else self.prompt_tokens + self.max_new_tokens
+        """What a decode worker must hold. Without a limit on the answer, that is only what there is so far."""
+        if self.max_new_tokens is None:
+            return self.prefill_tokens
+        return self.prompt_tokens + self.max_new_tokens
 
 
 class Placement:
-    """Without `prefill`, `decode` does it alone, whatever its role. Their load counts until `prefilled` and `close`."""
+    """The workers of one attempt. It counts towards their load until `end_prefill` and `close`, which may be repeated.
 
-    def __init__(self, prefill: Worker | None, decode: Worker, tokens: int, uncached: int, local: bool) -> None:
-        self.prefill, self.decode = prefill, decode
-        self.down_counts = (
-            {decode: decode.down_count} if prefill is None else {prefill: prefill.down_count, decode: decode.down_count}
-        )
-        self._tokens, self._uncached = tokens, uncached
-        self._computing: Worker | None = decode if local or prefill is None else prefill
+    Without `prefill`, `decode` does the whole request, whatever its role.
+    """
+
+    def __init__(
+        self, prefill: Worker | None, decode: Worker, prompt_tokens: int, uncached_tokens: int, local_prefill: bool
+    ) -> None:
+        """With `local_prefill`, the decode worker is expected to compute the `uncached_tokens` by itself."""
+        self.prefill = prefill
+        self.decode = decode
+        self.down_counts = {decode: decode.down_count}  # to tell later whether either has gone down since
+        self._prompt_tokens = prompt_tokens
+        self._uncached_tokens = uncached_tokens
+        self._computing_worker: Worker | None = decode if local_prefill or prefill is None else prefill
         self._open = True
-        self._computing.queued_tokens += uncached
-        decode.add_load(1, tokens)
+
+        self._computing_worker.queued_tokens += uncached_tokens
+        decode.add_load(1, prompt_tokens)
         if prefill is not None:
-            prefill.add_load(1, tokens)
+            self.down_counts[prefill] = prefill.down_count
+            prefill.add_load(1, prompt_tokens)
 
     def end_prefill(self) -> None:
-        if self._computing is not None:
-            self._computing.queued_tokens -= self._uncached
-            self._computing = None
-            if self.prefill is not None:
-                self.prefill.add_load(-1, -self._tokens)
+        """Releases the load of computing the prompt."""
+        if self._computing_worker is None:
+            return
+        self._computing_worker.queued_tokens -= self._uncached_tokens
+        self._computing_worker = None
+        if self.prefill is not None:
+            self.prefill.add_load(-1, -self._prompt_tokens)
 
     def close(self) -> None:
+        """Releases all the load."""
         self.end_prefill()
         if self._open:
             self._open = False
-            self.decode.add_load(-1, -self._tokens)
+            self.decode.add_load(-1, -self._prompt_tokens)
 
 
 class Placer:
-    def __init__(self, roster: ModelIndex, settings: RouterSettings) -> None:
-        self._roster, self._settings, self._chance = roster, settings, random.Random(settings.random_seed)
+    """Places requests on the workers of a `ModelIndex`, with one policy for each role."""
+
+    def __init__(self, models: ModelIndex, settings: RouterSettings) -> None:
+        self._models = models
+        self._settings = settings
+        self._random = random.Random(settings.random_seed)
         self._policies = {
-            role: POLICIES[name](self._chance.getrandbits(63)) for role, name in settings.policies.items()
+            role: POLICIES[name](self._random.getrandbits(63)) for role, name in settings.policies.items()
         }
 
+    def place(self, request: RoutingInput) -> Placement | None:
+        """Chooses the workers for an attempt. Returns None if there are none now; `wait_to_place` says why."""
+        model = self._find_model(request.model)
+        if model is None:
+            return None
+        if request.failed_workers or request.pinned or request.min_capacity:
+            groups = self._groups_for_retry(request, model, model.healthy)
+        elif model.unequal_sizes:
+            groups = self._large_enough(request, model.groups)
+        else:
+            groups = model.groups
+
+        pair = self._choose_pair(request, groups)
+        if pair is not None and request.suspect:
+            pair = self._spare_a_worker(request, model, pair)
+        if pair is None:
+            return None
+        request.model = model.name or request.model  # it stays with this model even if another turns up
+        return self._assign(request, *pair)
+
+    def _choose_pair(self, request: RoutingInput, groups: list[PairingGroup]) -> WorkerPair | None:
+        if not groups:
+            return None
+        if len(groups) == 1:
+            group = groups[0]
+        else:
+            (group,) = self._random.choices(groups, weights=[group.weight for group in groups])
+        decode_policy = self._policies[group.decodes[0].role]
+        if not group.prefills:
+            return None, decode_policy.choose(group.decodes, request.prompt, math.inf)
+        prefill = self._policies["prefill"].choose(group.prefills, request.prompt, math.inf)
+        decode = decode_policy.choose(group.decodes, request.prompt, self._settings.local_prefill_below)
+        return prefill, decode
+
+    def _assign(self, request: RoutingInput, prefill: Worker | None, decode: Worker) -> Placement:
+        """Tells the request and the policies of a choice, and starts to count its load."""
+        fingerprint = decode.fingerprint if prefill is None else {**prefill.fingerprint, **decode.fingerprint}
+        request.pair_fingerprint = {**request.pair_fingerprint, **fingerprint} if request.pinned else fingerprint
+        request.decode_fingerprint = decode.fingerprint
+
+        uncached_tokens = self._policies[decode.role].assign(decode, request.prompt)
+        local_prefill = uncached_tokens < self._settings.local_prefill_below
+        if prefill is not None and not local_prefill:
+            uncached_tokens = self._policies["prefill"].assign(prefill, request.prompt)
+        return Placement(prefill, decode, request.prompt.num_tokens, uncached_tokens, local_prefill)
+
+    def _find_model(self, name: str | None) -> ModelWorkers | None:
+        try:
+            return self._models.find(name)
+        except RouteError:
+            return None
+
     def forget(self, worker: Worker) -> None:
+        """Tells the policies that the worker's prefix cache is empty, or that it is gone."""
         for policy in self._policies.values():
             policy.forget(worker)
 
-    def place(self, job: RoutingInput) -> Placement | None:
-        try:
-            model = self._roster.find(job.model)
-        except RouteError:
-            return None  # `wait_to_place` says why
-        if job.failed_workers or job.pinned or job.min_capacity:
-            teams = self._teams(job, model, model.healthy)
-        else:
-            teams = self._large_enough(job, model.groups) if model.unequal else model.groups
-        pair = self._choose(job, teams)
-        if pair is not None and job.suspect:
-            pair = self._spare_one(job, model, pair)
-        if pair is None:
-            return None
-        prefill, decode = pair
-        job.model = model.name or job.model  # it stays with this model even if another turns up
-        version = decode.fingerprint if prefill is None else {**prefill.fingerprint, **decode.fingerprint}
-        job.pair_fingerprint = {**job.pair_fingerprint, **version} if job.pinned else version
-        job.decode_fingerprint = decode.fingerprint
-        uncached = self._policies[decode.role].assign(decode, job.prompt)
-        local = uncached < self._settings.local_prefill_below
-        if prefill is not None and not local:
-            uncached = self._policies["prefill"].assign(prefill, job.prompt)
-        return Placement(prefill, decode, job.prompt.tokens, uncached, local)
+    # Waiting for workers.
 
-    def place_on_larger(
-        self, job: RoutingInput, prefill: Worker | None, decode: Worker, decode_above: float = 0
-    ) -> Placement | None:
-        """For a request that these two refused or cut short. None if no other workers can hold more, or no decode
-        worker more than `decode_above` tokens."""
-        try:
-            model = self._roster.find(job.model)
-        except RouteError:
-            return None
-        if job.min_capacity or not (model.unequal and (teams := self._compatible(job, model, model.healthy))):
-            return None
-        decode_capacity, prefill_capacity = largest_decode(teams), largest_prefill(largest_groups(teams))
-        if decode_capacity <= decode_above:
-            return None
-        tried_prefill = capacity(prefill or decode)
-        if job.sizing is SizingStrategy.ESTIMATED and (
-            decode_capacity > capacity(decode) or prefill_capacity > tried_prefill
-        ):
-            job.sizing = SizingStrategy.LARGEST_PAIR
-        elif job.sizing is not SizingStrategy.LARGEST_ALONE and decode_capacity > tried_prefill:
-            if self._settings.strict_roles:
-                return None
-            job.sizing = SizingStrategy.LARGEST_ALONE
-        else:
-            return None
-        return self.place(job)
+    def can_serve(self, model_name: str | None) -> bool:
+        """Whether the model has a pairing group."""
+        model = self._find_model(model_name)
+        return model is not None and bool(model.groups)
 
-    def require_capacity(self, job: RoutingInput, need: MinCapacity, *, served_before: bool) -> bool:
-        """For a request that `place_on_larger` cannot place. Whether it is to go on, which it does if a worker that is
-        away can hold it, or one has `served_before`. Else a client could make prefill workers decode at will."""
-        try:
-            model = self._roster.find(job.model)
-        except RouteError:
-            return False
-        known = job.min_capacity or MinCapacity()
-        need = MinCapacity(max(need.prefill, known.prefill), max(need.decode, known.decode))
-        if need == known or not (served_before or self._could_hold(job, model, need)):
-            return False
-        job.min_capacity, job.sizing = need, SizingStrategy.LARGEST_PAIR
-        return True
+    async def wait_for_group(self, model_name: str | None) -> PairingGroup:
+        """Waits until the model has a pairing group. Raises if none is to be expected."""
+        grace_ends = time.monotonic() + GRACE_SECONDS
+        while True:
+            model = self._find_model_unless_expected(model_name)
+            if model is not None and model.groups:
+                return model.groups[0]
+            if model is not None and self._should_give_up(model, grace_ends):
+                raise model.no_group_error()
+            await asyncio.sleep(POLL_SECONDS)
 
-    def _could_hold(self, job: RoutingInput, model: ModelWorkers, need: MinCapacity) -> bool:
-        """If all the workers were healthy."""
-        sizes = self._roster.known_sizes(model)
-        if job.pinned:  # one that is loading has no fingerprint
-            sizes = [
-                size for size in sizes if size.role == "prefill" or size.fingerprint in ({}, job.decode_fingerprint)
-            ]
-        roles = {size.role for size in sizes if size.capacity >= need.of(size.role)}
-        return "decode" in roles and ("prefill" in roles or not self._settings.strict_roles)
-
-    async def wait_to_place(self, job: RoutingInput) -> Placement:
-        give_up = time.monotonic() + GRACE_SECONDS
-        while (placement := self.place(job)) is None:
-            if (model := self._model_unless_loading(job.model)) is not None:
-                self._give_up_unless_expected(model, give_up, self._refusal(job, model))
-            await asyncio.sleep(0.05)
+    async def wait_to_place(self, request: RoutingInput) -> Placement:
+        """Places the request as soon as that is possible. Raises if no suitable worker is to be expected."""
+        grace_ends = time.monotonic() + GRACE_SECONDS
+        while (placement := self.place(request)) is None:
+            model = self._find_model_unless_expected(request.model)
+            if model is not None and self._should_give_up(model, grace_ends):
+                raise self._why_not_placed(request, model)
+            await asyncio.sleep(POLL_SECONDS)
         return placement
 
-    def can_serve(self, name: str | None) -> bool:
+    def _find_model_unless_expected(self, name: str | None) -> ModelWorkers | None:
+        """Returns None for an unknown model that a worker which is loading may turn out to serve."""
         try:
-            return bool(self._roster.find(name).groups)
-        except RouteError:
-            return False
-
-    async def wait_for_group(self, name: str | None) -> PairingGroup:
-        give_up = time.monotonic() + GRACE_SECONDS
-        while (model := self._model_unless_loading(name)) is None or not model.groups:
-            if model is not None:
-                self._give_up_unless_expected(model, give_up, model.shortage())
-            await asyncio.sleep(0.05)
-        return model.groups[0]
-
-    def place_migration(self, job: RoutingInput, leaving: Worker) -> Placement | None:
-        """Who takes over a running request with its state."""
-        try:
-            healthy = self._roster.find(job.model).healthy
-        except RouteError:
-            return None
-        fitting = [w for w in healthy if w is not leaving and w.fingerprint == leaving.fingerprint]
-        # An answer without a limit might be cut short on a smaller worker, and can finish where it is.
-        tokens = math.inf if job.max_new_tokens is None else job.decode_tokens
-        fitting = with_capacity(fitting, least_capacity(tokens, capacity(leaving)))
-        switched = leaving.role == "prefill" and leaving.status == "ok"  # and so as good as any prefill worker
-        stays = self._settings.strict_roles or switched
-        workers = [w for w in fitting if w.role == "decode"] or ([] if stays else fitting)
-        if not workers or (job.suspect and len(healthy) < 2):
-            return None
-        policy = self._policies[workers[0].role]
-        policy.assign(worker := policy.choose(_least_failed(workers, job), job.prompt, 0), job.prompt)
-        return Placement(None, worker, job.prompt.tokens, 0, True)
-
-    def _teams(self, job: RoutingInput, model: ModelWorkers, workers: list[Worker]) -> list[PairingGroup]:
-        """Of those that fit the job, and have failed it least."""
-        if job.min_capacity is None:
-            teams = self._compatible(job, model, workers)
-        else:
-            teams = self._compatible(job, model, [w for w in workers if capacity(w) >= job.min_capacity.of(w.role)])
-            teams = with_decodes_of(teams, job.min_capacity.decode)  # a prefill worker that is alone must hold it all
-        if model.unequal:
-            teams = self._large_enough(job, teams)
-        teams = [
-            PairingGroup(_least_failed(team.prefills, job), _least_failed(team.decodes, job), team.weight)
-            for team in teams
-        ]
-        failures = [max(map(job.failed_workers.count, team.prefills[:1] + team.decodes[:1])) for team in teams]
-        return [team for team, count in zip(teams, failures, strict=True) if count == min(failures)]
-
-    def _compatible(self, job: RoutingInput, model: ModelWorkers, workers: list[Worker]) -> list[PairingGroup]:
-        """An answer that has begun goes on only where the fingerprint is the same, key for key."""
-        alone = model.settled and not self._settings.strict_roles
-        if not job.pinned:
-            return pairing_groups(workers, alone=alone)
-        equal = [w for w in workers if w.fingerprint == job.decode_fingerprint]
-        prefills = [
-            w
-            for w in workers
-            if w.role == "prefill" and not fingerprint_differences(job.pair_fingerprint, w.fingerprint)
-        ]
-        teams = pairing_groups(list(dict.fromkeys([*equal, *prefills])), alone=alone)
-        return [team for team in teams if team.decodes[0].fingerprint == job.decode_fingerprint]
-
-    def _large_enough(self, job: RoutingInput, teams: list[PairingGroup]) -> list[PairingGroup]:
-        if not teams:
-            return teams
-        if job.sizing is SizingStrategy.ESTIMATED:
-            teams = with_decodes_of(teams, least_capacity(job.decode_tokens, largest_decode(teams)))
-            largest = largest_prefill(teams)
-            # A worker's refusal shows that a new prompt is too long. For an answer that has begun we know it.
-            alone = job.pinned and largest < job.prefill_tokens <= largest_decode(teams)
-            teams = with_prefills_of(teams, least_capacity(job.prefill_tokens, largest))
-        else:
-            teams = largest_groups(teams)
-            outgrown = job.pinned and largest_prefill(teams) < min(job.prefill_tokens, largest_decode(teams))
-            alone = outgrown or job.sizing is SizingStrategy.LARGEST_ALONE
-        if alone and not self._settings.strict_roles:
-            return [team._replace(prefills=[]) for team in teams]
-        return teams
-
-    def _choose(self, job: RoutingInput, teams: list[PairingGroup]) -> Pair | None:
-        if not teams:
-            return None
-        team = teams[0] if len(teams) == 1 else self._chance.choices(teams, [team.weight for team in teams])[0]
-        policy = self._policies[team.decodes[0].role]
-        if not team.prefills:
-            return None, policy.choose(team.decodes, job.prompt, math.inf)
-        prefill = self._policies["prefill"].choose(team.prefills, job.prompt, math.inf)
-        return prefill, policy.choose(team.decodes, job.prompt, self._settings.local_prefill_below)
-
-    def _spare_one(self, job: RoutingInput, model: ModelWorkers, pair: Pair) -> Pair | None:
-        """One that has failed it may be dying, so it is spared only for want of another."""
-        spares = _least_failed(model.healthy, job)
-        if any(worker not in pair for worker in spares):
-            return pair
-        others = ([worker for worker in model.healthy if worker is not spare] for spare in spares)
-        return next(filter(None, (self._choose(job, self._teams(job, model, rest)) for rest in others)), None)
-
-    def _model_unless_loading(self, name: str | None) -> ModelWorkers | None:
-        try:
-            return self._roster.find(name)
+            return self._models.find(name)
         except RouteError as error:
-            if error.status == 404 and self._roster.expects(None):
+            if error.status == 404 and self._models.expects_worker(None):
                 return None
             raise
 
-    def _give_up_unless_expected(self, model: ModelWorkers, deadline: float, refusal: RouteError) -> None:
-        settling = model.healthy and not model.settled and not self._settings.strict_roles
-        if time.monotonic() > deadline and not settling and not self._roster.expects(model):
-            raise refusal
+    def _should_give_up(self, model: ModelWorkers, grace_ends: float) -> bool:
+        # A model that has only one role so far is about to get the other, or to be served without it.
+        is_settling = model.healthy and not model.settled and not self._settings.strict_roles
+        return time.monotonic() > grace_ends and not is_settling and not self._models.expects_worker(model)
 
-    def _refusal(self, job: RoutingInput, model: ModelWorkers) -> RouteError:
-        if job.suspect and self._teams(job, model, model.healthy):
+    def _why_not_placed(self, request: RoutingInput, model: ModelWorkers) -> RouteError:
+        if request.suspect and self._groups_for_retry(request, model, model.healthy):
             return RouteError(503, "workers were lost while they ran this request, so the last ones are kept from it")
-        if job.min_capacity is not None and model.healthy:
-            return model.lack_of_capacity(job.min_capacity)
-        if not (job.pinned and model.healthy):
-            return model.shortage()
+        if request.min_capacity is not None and model.healthy:
+            return model.too_small_error(request.min_capacity)
+        if not (request.pinned and model.healthy):
+            return model.no_group_error()
+
+        # The answer has begun, and no worker is of its version.
+        fingerprint = request.decode_fingerprint
         decodes = [worker for worker in model.healthy if worker.role == "decode"]
-        if any(worker.fingerprint == job.decode_fingerprint for worker in decodes):
-            return model.lack("prefill", job.pair_fingerprint)
-        if any(fingerprint_differences(job.decode_fingerprint, worker.fingerprint) for worker in decodes):
-            return model.lack("decode", job.decode_fingerprint)
-        return model.lack_of_equal(job.decode_fingerprint)
+        if any(worker.fingerprint == fingerprint for worker in decodes):
+            return model.no_worker_error("prefill", request.pair_fingerprint)
+        if any(fingerprint_differences(fingerprint, worker.fingerprint) for worker in decodes):
+            return model.no_worker_error("decode", fingerprint)
+        return model.no_equal_worker_error(fingerprint)
+
+    # Later attempts, and migrations.
+
+    def place_migration(self, request: RoutingInput, source: Worker) -> Placement | None:
+        """Chooses the worker that is to take over a running request with its KV cache. None if it should stay."""
+        model = self._find_model(request.model)
+        if model is None or (request.suspect and len(model.healthy) < 2):
+            return None
+        equal = [other for other in model.healthy if other is not source and other.fingerprint == source.fingerprint]
+        # An answer without a limit might be cut short on a smaller worker, and can finish where it is.
+        num_tokens = math.inf if request.max_new_tokens is None else request.decode_tokens
+        suitable = with_capacity(equal, capacity_to_require(num_tokens, capacity(source)))
+
+        # A prefill worker may stand in, unless the source has become one itself, and so is as good as any.
+        targets = [worker for worker in suitable if worker.role == "decode"]
+        has_switched = source.role == "prefill" and source.healthy
+        if not targets and not has_switched and not self._settings.strict_roles:
+            targets = suitable
+        if not targets:
+            return None
+        policy = self._policies[targets[0].role]
+        target = policy.choose(_least_failed(targets, request), request.prompt, computes_below=0)
+        policy.assign(target, request.prompt)
+        return Placement(None, target, request.prompt.num_tokens, uncached_tokens=0, local_prefill=True)
+
+    def _groups_for_retry(
+        self, request: RoutingInput, model: ModelWorkers, workers: list[Worker]
+    ) -> list[PairingGroup]:
+        """Groups those of `workers` that suit the request's version and size, and have failed it least."""
+        needed = request.min_capacity
+        if needed is None:
+            groups = self._compatible_groups(request, model, workers)
+        else:
+            # Smaller workers count as missing, so the other role may stand in for them.
+            large = [worker for worker in workers if capacity(worker) >= needed.for_role(worker.role)]
+            groups = self._compatible_groups(request, model, large)
+            groups = with_decode_capacity(groups, needed.decode)  # a prefill worker that is alone must hold it all
+        if model.unequal_sizes:
+            groups = self._large_enough(request, groups)
+
+        # First the workers within each group, and then the groups by the worse of their two roles.
+        groups = [
+            PairingGroup(_least_failed(group.prefills, request), _least_failed(group.decodes, request), group.weight)
+            for group in groups
+        ]
+        failures = [max(map(request.failed_workers.count, group.prefills[:1] + group.decodes[:1])) for group in groups]
+        fewest = min(failures, default=0)
+        return [group for group, count in zip(groups, failures, strict=True) if count == fewest]
+
+    def _compatible_groups(
+        self, request: RoutingInput, model: ModelWorkers, workers: list[Worker]
+    ) -> list[PairingGroup]:
+        """Groups `workers`. An answer that has begun goes on only where the fingerprint is the same, key for key."""
+        allow_alone = model.settled and not self._settings.strict_roles
+        if not request.pinned:
+            return pairing_groups(workers, allow_alone=allow_alone)
+        equal = [worker for worker in workers if worker.fingerprint == request.decode_fingerprint]
+        prefills = [
+            worker
+            for worker in workers
+            if worker.role == "prefill" and not fingerprint_differences(request.pair_fingerprint, worker.fingerprint)
+        ]
+        groups = pairing_groups(list(dict.fromkeys([*equal, *prefills])), allow_alone=allow_alone)
+        return [group for group in groups if group.decodes[0].fingerprint == request.decode_fingerprint]
+
+    def _spare_a_worker(self, request: RoutingInput, model: ModelWorkers, pair: WorkerPair) -> WorkerPair | None:
+        """For a suspect request: `pair` if that leaves a worker untouched, else another choice that does, or None.
+
+        A worker that has failed the request may be dying, so it counts as the spared one only for want of another.
+        """
+        spares = _least_failed(model.healthy, request)
+        if any(worker not in pair for worker in spares):
+            return pair
+        for spare in spares:
+            others = [worker for worker in model.healthy if worker is not spare]
+            other_pair = self._choose_pair(request, self._groups_for_retry(request, model, others))
+            if other_pair is not None:
+                return other_pair
+        return None
+
+    # Workers of unequal size.
+
+    def _large_enough(self, request: RoutingInput, groups: list[PairingGroup]) -> list[PairingGroup]:
+        """Narrows the groups to the workers that the request's `SizingStrategy` allows."""
+        if not groups:
+            return groups
+        if request.sizing is SizingStrategy.ESTIMATED:
+            decode_capacity = capacity_to_require(request.decode_tokens, max_decode_capacity(groups))
+            groups = with_decode_capacity(groups, decode_capacity)
+            largest_prefill = max_prefill_capacity(groups)
+            # A worker's refusal shows that a new prompt is too long. For an answer that has begun we know it.
+            alone = request.pinned and largest_prefill < request.prefill_tokens <= max_decode_capacity(groups)
+            groups = with_prefill_capacity(groups, capacity_to_require(request.prefill_tokens, largest_prefill))
+        else:
+            groups = largest_groups(groups)
+            prefill_tokens = min(request.prefill_tokens, max_decode_capacity(groups))
+            has_outgrown_prefills = request.pinned and max_prefill_capacity(groups) < prefill_tokens
+            alone = has_outgrown_prefills or request.sizing is SizingStrategy.LARGEST_ALONE
+        if alone and not self._settings.strict_roles:
+            return [group._replace(prefills=[]) for group in groups]
+        return groups
+
+    def place_on_larger(
+        self, request: RoutingInput, prefill: Worker | None, decode: Worker, decode_above: float = 0
+    ) -> Placement | None:
+        """Places a request that these two refused or cut short, with its next `SizingStrategy`.
+
+        Returns None if no other workers can hold more, or no decode worker more than `decode_above` tokens.
+        """
+        model = self._find_model(request.model)
+        if model is None or request.min_capacity or not model.unequal_sizes:
+            return None
+        groups = self._compatible_groups(request, model, model.healthy)
+        if not groups:
+            return None
+        decode_capacity = max_decode_capacity(groups)
+        if decode_capacity <= decode_above:
+            return None
+
+        prefill_capacity = max_prefill_capacity(largest_groups(groups))
+        tried_prefill_capacity = capacity(prefill or decode)
+        has_larger_pair = decode_capacity > capacity(decode) or prefill_capacity > tried_prefill_capacity
+        is_larger_alone = decode_capacity > tried_prefill_capacity and not self._settings.strict_roles
+        if request.sizing is SizingStrategy.ESTIMATED and has_larger_pair:
+            request.sizing = SizingStrategy.LARGEST_PAIR
+        elif request.sizing is not SizingStrategy.LARGEST_ALONE and is_larger_alone:
+            request.sizing = SizingStrategy.LARGEST_ALONE
+        else:
+            return None
+        return self.place(request)
+
+    def require_capacity(self, request: RoutingInput, needed: MinCapacity, *, served_before: bool) -> bool:
+        """Sets the `min_capacity` of a request that `place_on_larger` cannot place. Returns whether it is to go on.
+
+        It goes on only if a worker that is away can hold it, or one has `served_before`. Otherwise a client could make
+        prefill workers decode at will.
+        """
+        model = self._find_model(request.model)
+        if model is None:
+            return False
+        known = request.min_capacity or MinCapacity()
+        needed = MinCapacity(max(needed.prefill, known.prefill), max(needed.decode, known.decode))
+        if needed == known:
+            return False
+        if not (served_before or self._could_hold_if_healthy(request, model, needed)):
+            return False
+        request.min_capacity = needed
+        request.sizing = SizingStrategy.LARGEST_PAIR
+        return True
+
+    def _could_hold_if_healthy(self, request: RoutingInput, model: ModelWorkers, needed: MinCapacity) -> bool:
+        sizes = self._models.known_sizes(model)
+        if request.pinned:
+            fingerprints = (request.decode_fingerprint, {})  # a worker that is loading has none
+            sizes = [size for size in sizes if size.role == "prefill" or size.fingerprint in fingerprints]
+        roles = {size.role for size in sizes if size.capacity >= needed.for_role(size.role)}
+        return "decode" in roles and ("prefill" in roles or not self._settings.strict_roles)
 
 
-def _least_failed(workers: list[Worker], job: RoutingInput) -> list[Worker]:
-    fewest = min(map(job.failed_workers.count, workers), default=0)
-    return [worker for worker in workers if job.failed_workers.count(worker) == fewest]
+def _least_failed(workers: list[Worker], request: RoutingInput) -> list[Worker]:
+    """Those of the workers that have failed this request least often."""
+    fewest = min(map(request.failed_workers.count, workers), default=0)
+    return [worker for worker in workers if request.failed_workers.count(worker) == fewest]
 
 
-def _model(raw: msgspec.Raw) -> str | None:
+def _model_name(raw: msgspec.Raw) -> str | None:
     try:
-        if len(raw) <= MOST_NAME_BYTES:
-            return _name(raw) or None
-    except (ValueError, msgspec.DecodeError):
+        if len(raw) <= MAX_MODEL_NAME_BYTES:
+            return _decode_model_name(raw) or None
+    except MALFORMED_JSON:
         pass
-    raise RouteError(400, f"`model` must be a string of at most {MOST_NAME_BYTES:,} bytes")
+    raise RouteError(400, f"`model` must be a string of at most {MAX_MODEL_NAME_BYTES:,} bytes")

@@ -1,116 +1,140 @@
-"""What each worker is thought to have cached, from the prompts that it was sent. Pure."""
+"""Estimates what each worker has in its prefix cache, from the prompts that it was sent. Pure."""
 
 import math
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Generic, TypeVar
 
 from router.policy.prompt_hash import HashedPrompt
-
-W = TypeVar("W", bound=Hashable)
+from router.workers.load import WorkerLoad
 
 MAX_BLOCKS = 1 << 18
 MAX_BRANCH_POINTS = 1 << 13
-LEAST_FORKS = 4
-LEAST_FORK_TOKENS = 256  # what a request costs, however little of it is new
+MIN_BRANCHES = 4  # before a prefix counts as common
+MIN_BRANCH_TOKENS = 256  # what a request costs, however little of it is new
 
 
 @dataclass(slots=True)
 class CacheEstimate:
-    """It evicts as a worker does: what was used longest ago, and a prompt from its end."""
+    """One worker's blocks. It evicts as a worker does: what was used longest ago, and a prompt from its end."""
 
-    blocks: OrderedDict[int, int] = field(default_factory=OrderedDict)  # their tokens by their hashes
-    tokens: int = 0
+    blocks: OrderedDict[int, int] = field(default_factory=OrderedDict)  # their tokens by their hashes, oldest first
+    num_tokens: int = 0
 
-    def depth(self, hashes: list[int]) -> int:
-        return len(hashes) - bisect_left(hashes[::-1], True, key=self.blocks.__contains__)
+    def num_matching_blocks(self, block_hashes: list[int]) -> int:
+        """How many leading blocks of a prompt it has. With any block it has those before, so a bisection finds that."""
+        return len(block_hashes) - bisect_left(block_hashes[::-1], True, key=self.blocks.__contains__)
 
 
 @dataclass(slots=True)
 class BranchPoint:
-    """Where prompts that begin alike part. The turns of one chat only get longer, and so never count."""
+    """A block after which prompts that begin alike part, as they do after a system prompt."""
 
-    longest: int = 0
-    count: int = 0
-    tokens: int = 0  # in the branches
+    longest_prompt: int = 0
+    num_branches: int = 0
+    branch_tokens: int = 0
 
 
-class PrefixIndex(Generic[W]):
-    def __init__(self, most_blocks: int = MAX_BLOCKS) -> None:
-        self._most_blocks = most_blocks  # shared equally between the workers
-        self._caches: dict[W, CacheEstimate] = {}
-        self._latest: dict[int, W] | None = None  # to be sent each block; kept once `holders` has been asked
-        self._forks: OrderedDict[int, BranchPoint] = OrderedDict()
-        self._common: set[int] = set()
+class PrefixIndex:
+    """The estimated caches of the workers of one role, and the prefixes that are common to many prompts."""
+
+    def __init__(self, max_blocks: int = MAX_BLOCKS) -> None:
+        self._max_blocks = max_blocks  # shared equally between the workers
+        self._caches: dict[WorkerLoad, CacheEstimate] = {}
+        # The last worker to be sent each block. Only large clusters need it, so it is kept from the first `holders`.
+        self._last_holder: dict[int, WorkerLoad] | None = None
+        self._branch_points: OrderedDict[int, BranchPoint] = OrderedDict()  # by the block's hash, oldest first
+        self._common_blocks: set[int] = set()  # each ends a common prefix
 
     def __len__(self) -> int:
         return sum(len(cache.blocks) for cache in self._caches.values())
 
-    def cached_tokens(self, worker: W, prompt: HashedPrompt) -> int:
+    def cached_tokens(self, worker: WorkerLoad, prompt: HashedPrompt) -> int:
+        """How much of the prompt this worker is thought to have."""
         cache = self._caches.get(worker)
-        return 0 if cache is None else prompt.ends[cache.depth(prompt.hashes)]
+        if cache is None:
+            return 0
+        return prompt.prefix_tokens[cache.num_matching_blocks(prompt.block_hashes)]
 
-    def holders(self, prompt: HashedPrompt, most: int) -> list[W]:
-        """Some that hold much of it, found without asking each."""
-        if self._latest is None:
-            self._latest = {block: worker for worker, cache in self._caches.items() for block in cache.blocks}
-        return list(islice(dict.fromkeys(filter(None, map(self._latest.get, reversed(prompt.hashes)))), most))
+    def holders(self, prompt: HashedPrompt, limit: int) -> list[WorkerLoad]:
+        """Some workers that have much of the prompt, found without a look at each worker."""
+        if self._last_holder is None:
+            self._last_holder = {block: worker for worker, cache in self._caches.items() for block in cache.blocks}
+        longest_match_first = filter(None, map(self._last_holder.get, reversed(prompt.block_hashes)))
+        return list(islice(dict.fromkeys(longest_match_first), limit))
 
     def common_prefix_tokens(self, prompt: HashedPrompt) -> int:
-        """The tokens of a start that is worth a copy on every worker, as more than it has been computed behind it."""
-        shared = self._common.intersection(prompt.hashes)
-        return prompt.ends[max(map(prompt.hashes.index, shared)) + 1] if shared else 0
+        """The length of the prompt's common prefix: one that so many prompts share that every worker should have it."""
+        common = self._common_blocks.intersection(prompt.block_hashes)
+        if not common:
+            return 0
+        last_common_block = max(map(prompt.block_hashes.index, common))
+        return prompt.prefix_tokens[last_common_block + 1]
 
-    def add(self, worker: W, prompt: HashedPrompt, most_tokens: float, *, busy: bool = False) -> int:
-        """Returns the tokens that it already held."""
-        if (cache := self._caches.get(worker)) is None:
+    def add(self, worker: WorkerLoad, prompt: HashedPrompt, max_tokens: float, *, busy: bool = False) -> int:
+        """Notes that a worker with a cache of `max_tokens` was sent this prompt. Returns how much of it that had."""
+        cache = self._caches.get(worker)
+        if cache is None:
             cache = self._caches[worker] = CacheEstimate()
-            for other in self._caches:
-                self._trim(other, math.inf)
-        _, hashes, ends = prompt
-        depth, blocks = cache.depth(hashes), cache.blocks
-        if depth and (busy or depth < len(hashes)):  # a mere repeat costs an idle worker nothing
-            self._note_fork(hashes[depth - 1], ends[depth], prompt.tokens)
-        for at in range(len(hashes) - 1, -1, -1):
-            if (block := hashes[at]) in blocks:
+            for other in self._caches:  # each now has a smaller part of the index
+                self._evict(other, math.inf)
+
+        num_tokens, hashes, prefix_tokens = prompt
+        num_matching = cache.num_matching_blocks(hashes)
+        is_repeat = num_matching == len(hashes)
+        if num_matching and (busy or not is_repeat):  # a mere repeat costs an idle worker nothing
+            self._count_branch(hashes[num_matching - 1], prefix_tokens[num_matching], num_tokens)
+
+        # From the end, so that the first block is the last to be evicted.
+        blocks = cache.blocks
+        for position in range(len(hashes) - 1, -1, -1):
+            block = hashes[position]
+            if block in blocks:
                 blocks.move_to_end(block)
             else:
-                blocks[block] = size = ends[at + 1] - ends[at]
-                cache.tokens += size
-        if self._latest is not None:
-            self._latest.update(dict.fromkeys(hashes, worker))
-        self._trim(worker, most_tokens)
-        return ends[depth]
+                block_tokens = prefix_tokens[position + 1] - prefix_tokens[position]
+                blocks[block] = block_tokens
+                cache.num_tokens += block_tokens
+        if self._last_holder is not None:
+            self._last_holder.update(dict.fromkeys(hashes, worker))
+        self._evict(worker, max_tokens)
+        return prefix_tokens[num_matching]
 
-    def forget(self, worker: W) -> None:
-        if (cache := self._caches.pop(worker, None)) is not None and self._latest:
+    def forget(self, worker: WorkerLoad) -> None:
+        cache = self._caches.pop(worker, None)
+        if cache is not None and self._last_holder:
             for block in cache.blocks:
-                if self._latest.get(block) is worker:
-                    del self._latest[block]
+                if self._last_holder.get(block) is worker:
+                    del self._last_holder[block]
 
-    def _trim(self, worker: W, most_tokens: float) -> None:
-        cache, share = self._caches[worker], self._most_blocks // len(self._caches)
-        while len(cache.blocks) > share or cache.tokens > most_tokens:
-            block, size = cache.blocks.popitem(last=False)
-            cache.tokens -= size
-            if self._latest and self._latest.get(block) is worker:
-                del self._latest[block]
+    def _evict(self, worker: WorkerLoad, max_tokens: float) -> None:
+        cache = self._caches[worker]
+        max_blocks = self._max_blocks // len(self._caches)
+        while len(cache.blocks) > max_blocks or cache.num_tokens > max_tokens:
+            block, block_tokens = cache.blocks.popitem(last=False)
+            cache.num_tokens -= block_tokens
+            if self._last_holder and self._last_holder.get(block) is worker:
+                del self._last_holder[block]
 
-    def _note_fork(self, block: int, shared: int, tokens: int) -> None:
-        if block in self._common:
-            self._forks.move_to_end(block)
+    def _count_branch(self, block: int, shared_tokens: int, prompt_tokens: int) -> None:
+        """Counts a prompt that leaves known ones after `block`.
+
+        The prefix becomes common once more has been computed behind it than a further copy of it would cost.
+        """
+        if block in self._common_blocks:
+            self._branch_points.move_to_end(block)
             return
-        fork = self._forks.setdefault(block, BranchPoint())
-        self._forks.move_to_end(block)
-        if len(self._forks) > MAX_BRANCH_POINTS:
-            self._common.discard(self._forks.popitem(last=False)[0])
-        if tokens > fork.longest:
-            fork.longest = tokens
+        point = self._branch_points.setdefault(block, BranchPoint())
+        self._branch_points.move_to_end(block)
+        if len(self._branch_points) > MAX_BRANCH_POINTS:
+            oldest_block, _ = self._branch_points.popitem(last=False)
+            self._common_blocks.discard(oldest_block)
+
+        if prompt_tokens > point.longest_prompt:  # the turns of one chat only get longer, and so never count
+            point.longest_prompt = prompt_tokens
             return
-        fork.count += 1
-        fork.tokens += max(tokens - shared, LEAST_FORK_TOKENS)
-        if fork.count >= LEAST_FORKS and fork.tokens >= shared:
-            self._common.add(block)
+        point.num_branches += 1
+        point.branch_tokens += max(prompt_tokens - shared_tokens, MIN_BRANCH_TOKENS)
+        if point.num_branches >= MIN_BRANCHES and point.branch_tokens >= shared_tokens:
+            self._common_blocks.add(block)

@@ -1,4 +1,7 @@
-"""What a policy knows of a prompt: about how long it is, and hashes of its beginnings. Pure."""
+"""Estimates a prompt's length and hashes its prefixes, without tokenizing or even decoding it. Pure.
+
+It works on the JSON as the client spelled it, in which the next turn of a chat extends the last.
+"""
 
 import re
 from bisect import bisect_left
@@ -8,60 +11,82 @@ from zlib import crc32
 
 from msgspec import Raw
 
-FIELDS = ("text", "input_ids", "prompt", "messages")
-NAMESPACES = ("cache_salt", "extra_key")  # workers share no cache between different values
-NULL = memoryview(b"null")
-BYTES_PER_TOKEN = 4
-IDS = re.compile(rb"\[[\s\[]{0,256}\d")
-NAMESPACE_BYTES = 2048
-HASHED_BYTES = 2 << 20  # about half a million tokens. More would hold up streams.
+PROMPT_FIELDS = ("text", "input_ids", "prompt", "messages")  # the first that is set counts
+CACHE_NAMESPACE_FIELDS = ("cache_salt", "extra_key")  # workers share no cache between different values
 
-# Blocks grow with their offset, so a match is known to within an eighth and a long prompt still has few of them.
-EDGES = [512]
-while EDGES[-1] < HASHED_BYTES:
-    EDGES.append(min(HASHED_BYTES, EDGES[-1] + max(512, EDGES[-1] // 8)))
-BLOCKS = list(map(slice, [0, *EDGES], EDGES))
-
-
-def _ends(edges: list[int], width: float) -> list[int]:
-    return [0, *(int(edge / width) + 1 for edge in edges)]
-
-
-TEXT_ENDS = _ends(EDGES, BYTES_PER_TOKEN)
+BYTES_PER_TOKEN = 4  # of text
+MIN_BLOCK_BYTES = 512
+MAX_HASHED_BYTES = 2 << 20  # about half a million tokens. More would hold up streams.
+MAX_NAMESPACE_BYTES = 2048
+JSON_NULL = memoryview(b"null")
+STARTS_WITH_TOKEN_IDS = re.compile(rb"\[[\s\[]{0,256}\d")
 
 
 class HashedPrompt(NamedTuple):
-    tokens: int
-    hashes: list[int]  # of all up to the end of each block
-    ends: list[int]  # the tokens in no block, in the first, in the first two, and so on
+    """A prompt, cut into blocks."""
+
+    num_tokens: int  # an estimate, as are the `prefix_tokens`
+    block_hashes: list[int]  # each covers everything up to the end of its block
+    prefix_tokens: list[int]  # the tokens in no block, in the first, in the first two, and so on
+
+
+def _block_ends() -> list[int]:
+    """Blocks grow with their offset, so a match is known to within an eighth and a long prompt has few of them."""
+    ends = [MIN_BLOCK_BYTES]
+    while ends[-1] < MAX_HASHED_BYTES:
+        block_bytes = max(MIN_BLOCK_BYTES, ends[-1] // 8)
+        ends.append(min(MAX_HASHED_BYTES, ends[-1] + block_bytes))
+    return ends
+
+
+def _prefix_tokens(block_ends: list[int], bytes_per_token: float) -> list[int]:
+    return [0, *(int(end / bytes_per_token) + 1 for end in block_ends)]
+
+
+BLOCK_ENDS = _block_ends()
+BLOCK_SLICES = list(map(slice, [0, *BLOCK_ENDS], BLOCK_ENDS))
+TEXT_PREFIX_TOKENS = _prefix_tokens(BLOCK_ENDS, BYTES_PER_TOKEN)
 
 
 def hash_prompt(fields: Mapping[str, Raw]) -> HashedPrompt:
-    """From the JSON as the client spelled it, in which the next turn of a chat extends the last."""
-    for name in FIELDS:
-        if name in fields and (text := memoryview(fields[name])) != NULL:
+    """Hashes the prompt in a body's fields. A body without one gives an empty prompt."""
+    for prompt_field in PROMPT_FIELDS:
+        if prompt_field in fields and (text := memoryview(fields[prompt_field])) != JSON_NULL:
             break
     else:
         return HashedPrompt(0, [], [0])
-    size, width = len(text), _bytes_per_token(text)
-    if name == "messages" and "tools" in fields:  # templates put them first
-        size += len(tools := memoryview(fields["tools"]))
-        text = memoryview(b"".join((tools[:HASHED_BYTES], text[:HASHED_BYTES])))
-    running = 0
-    for name in NAMESPACES:
-        if name in fields and (space := memoryview(fields[name])) != NULL:
-            running = crc32(space[:NAMESPACE_BYTES], crc32(name.encode(), running))
-    hashed = min(size, HASHED_BYTES)
-    whole = bisect_left(EDGES, hashed)
-    hashes = [running := crc32(text[block], running) for block in BLOCKS[:whole]]
-    hashes.append(crc32(text[BLOCKS[whole].start : hashed], running))
-    ends = TEXT_ENDS[: whole + 1] if width == BYTES_PER_TOKEN else _ends(EDGES[:whole], width)
-    ends.append(int(hashed / width) + 1)
-    return HashedPrompt(int(size / width) + 1, hashes, ends)
+    num_bytes = len(text)
+    bytes_per_token = _bytes_per_token(text)
+    if prompt_field == "messages" and "tools" in fields:  # templates put them first
+        tools = memoryview(fields["tools"])
+        num_bytes += len(tools)
+        text = memoryview(b"".join((tools[:MAX_HASHED_BYTES], text[:MAX_HASHED_BYTES])))
+
+    # Each hash continues the one before, and the first continues that of the cache's namespace.
+    running_hash = 0
+    for name in CACHE_NAMESPACE_FIELDS:
+        if name in fields and (namespace := memoryview(fields[name])) != JSON_NULL:
+            running_hash = crc32(namespace[:MAX_NAMESPACE_BYTES], crc32(name.encode(), running_hash))
+    num_hashed_bytes = min(num_bytes, MAX_HASHED_BYTES)
+    num_full_blocks = bisect_left(BLOCK_ENDS, num_hashed_bytes)
+    block_hashes = []
+    for block in BLOCK_SLICES[:num_full_blocks]:
+        running_hash = crc32(text[block], running_hash)
+        block_hashes.append(running_hash)
+    last_block = text[BLOCK_SLICES[num_full_blocks].start : num_hashed_bytes]
+    block_hashes.append(crc32(last_block, running_hash))
+
+    if bytes_per_token == BYTES_PER_TOKEN:
+        prefix_tokens = TEXT_PREFIX_TOKENS[: num_full_blocks + 1]
+    else:
+        prefix_tokens = _prefix_tokens(BLOCK_ENDS[:num_full_blocks], bytes_per_token)
+    prefix_tokens.append(int(num_hashed_bytes / bytes_per_token) + 1)
+    return HashedPrompt(int(num_bytes / bytes_per_token) + 1, block_hashes, prefix_tokens)
 
 
 def _bytes_per_token(text: memoryview) -> float:
-    if IDS.match(text) is None:
+    """A guess for text. Token ids are counted by their commas."""
+    if STARTS_WITH_TOKEN_IDS.match(text) is None:
         return BYTES_PER_TOKEN
-    sample = bytes(text[:HASHED_BYTES])
+    sample = bytes(text[:MAX_HASHED_BYTES])
     return len(sample) / (sample.count(b",") + 1)

@@ -1,4 +1,4 @@
-"""One try at a request: its legs as one operation, and the moves that workers ask for."""
+"""One try at a request: its prefill and decode legs as one operation, and any migration that a worker asks for."""
 
 import asyncio
 import logging
@@ -15,310 +15,428 @@ from router.errors import RouteError, error_message
 from router.http.client_stream import ClientStream
 from router.http.worker_client import ConnectionPool
 from router.policy.placement import Placement, RoutingInput
-from router.protocol.stream import DONE
-from router.proxy.failure import FailureKind, LegFailure
-from router.proxy.leg import Leg
+from router.protocol import errors, stream
+from router.protocol.headers import (
+    ALONE_HEADER,
+    LEG_HEADER,
+    LOCAL_PREFILL_HEADER,
+    RESUME_BYTES_HEADER,
+    RESUME_LOG_HEADER,
+    SEED_HEADER,
+    WHOLE_ANSWER_HEADER,
+)
+from router.protocol.health import DRAINING, ROLES
+from router.protocol.stream import DONE, ControlEvent
+from router.proxy.leg import FailureKind, Leg, LegFailure
 from router.proxy.response_budget import ResponseBudget
 from router.proxy.resume_log import ResumeLogBuffer
-from router.telemetry.metrics import RouterMetrics
+from router.state import RouterState
 from router.telemetry.record import RequestRecord
 from router.workers.capacity import MinCapacity, capacity, min_capacity_from_refusal
-from router.workers.credentials import authorization
-from router.workers.registry import ROLES, WorkerRegistry
 from router.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
-CUTOVER_SECONDS = 10.0  # for a successor to take over, during which the client gets nothing
+CUTOVER_SECONDS = 10.0  # for a migration's target to take over, during which the client gets nothing
 MAX_REQUEUES = 16
-LENGTH = b'"length"'  # the finish reason, in a note or in a whole answer
-HEADERS = "content-type: application/json\r\nx-pdserve-whole: 1\r\nx-pdserve-token-ids: 1\r\n"
+FINISHED_BY_LENGTH = b'"length"'  # that finish reason, in the resume log or in a whole answer
+
+COMMON_HEADERS = f"content-type: application/json\r\n{WHOLE_ANSWER_HEADER}: 1\r\n{RESUME_LOG_HEADER}: 1\r\n"
+PREFILL_LEG_HEADERS = f"{LEG_HEADER}: prefill\r\n"
+DECODE_LEG_HEADERS = f"{LEG_HEADER}: decode\r\n"
+ONLY_LEG_HEADERS = f"{ALONE_HEADER}: 1\r\n"
 
 
-def _rooms() -> Iterator[int]:
-    """Of 63 bits that nobody can guess, many to a system call."""
+def _room_numbers() -> Iterator[int]:
+    """Numbers of 63 bits that nobody can guess, many to a system call."""
     while True:
         yield from (number >> 1 for number in memoryview(os.urandom(4096)).cast("Q"))
 
 
-_ROOMS = _rooms()
+_ROOM_NUMBERS = _room_numbers()
 
 
 @dataclass(slots=True)
 class RequestContext:
-    """What every attempt at one request shares."""
+    """One client request, as all its attempts share it."""
 
-    fleet: WorkerRegistry
-    pool: ConnectionPool
-    metrics: RouterMetrics
-    request: web.BaseRequest
-    fields: dict[str, msgspec.Raw]
-    job: RoutingInput
-    seed: int
-    notes: ResumeLogBuffer
-    outlet: ClientStream
+    http_request: web.BaseRequest
+    fields: dict[str, msgspec.Raw]  # of its JSON body, undecoded
+    seed: int  # for sampling, so that every worker would give the same answer
+    routing: RoutingInput
+    resume_log: ResumeLogBuffer
+    client: ClientStream
     record: RequestRecord
-    answers: ResponseBudget
-    requeues: int = 0
 
-    def update_job(self) -> None:
-        """With how far the answer has come, before it is placed again."""
-        self.job.pinned = bool(self.notes.lines)
-        self.job.generated_tokens = self.record.tokens
-        if (stages := self.record.last_stages()) is not None:
-            self.job.prompt_tokens = stages.prompt_tokens
+    # Shared with all other requests.
+    state: RouterState
+    loop: asyncio.AbstractEventLoop
+    pool: ConnectionPool
+    response_budget: ResponseBudget
+
+    num_requeues: int = 0
+
+    @property
+    def can_continue_elsewhere(self) -> bool:
+        """Whether another worker could go on from what the client has had."""
+        if self.resume_log.dropped:
+            return False
+        return not self.client.started or bool(self.resume_log.lines)
+
+    def update_routing(self) -> None:
+        """Tells placement how far the answer has come. Call it before the request is placed again."""
+        self.routing.pinned = bool(self.resume_log.lines)
+        self.routing.generated_tokens = self.record.num_streamed_tokens
+        stages = self.record.last_stages()
+        if stages is not None:
+            self.routing.prompt_tokens = stages.prompt_tokens
 
 
 class Completed(NamedTuple):
+    """The answer is complete, and its last part is yet to be sent to the client."""
+
     content: bytes  # the last events, or the whole answer
     streamed: bool
 
 
-class Outgrown:
-    """The request is too large for its workers, and is to be placed again by its job's `need`."""
+class Requeued(NamedTuple):
+    """The request is to go on elsewhere, though nothing has failed: its worker drains, or is too small for it."""
+
+    placement: Placement | None  # None if workers that are large enough have yet to be found
 
 
-AttemptOutcome = (
-    Completed | LegFailure | Outgrown | Placement
-)  # the last is where to go, because this attempt's worker hands it on
+AttemptOutcome = Completed | Requeued | LegFailure
+
+
+@dataclass(slots=True)
+class _PendingMigration:
+    """A migration, from its precopy until the target answers its cutover."""
+
+    target: Placement
+    precopy_leg: Leg | None = None  # until it is answered
+    cutover_leg: Leg | None = None
+    cutover_timer: asyncio.TimerHandle | None = None
 
 
 class RelayAttempt:
-    def __init__(self, case: RequestContext, placement: Placement) -> None:
-        self.placement = placement  # which a move changes
-        self.outcome: asyncio.Future[AttemptOutcome] = case.pool.loop.create_future()
-        self._case, self._spoke = case, False
-        self._decode = Leg(self, placement.decode)
-        self._prefill: Leg | None = None
-        self._paired: Worker | None = None  # the prefill worker that it began with
-        self._successor: Placement | None = None
-        self._copy: Leg | None = None
-        self._switched: Leg | None = None  # its next order follows from a new role, and not from a drain
-        self._move: tuple[Leg, asyncio.TimerHandle] | None = None
+    """Posts a request to its workers, and passes the decode worker's events to the client until there is an `outcome`.
 
-    def start(self, prefill: Worker | None, fresh: bool) -> None:
-        self._case.record.address(prefill, self._decode.worker)
-        self._case.record.sent(prefill, self._decode.worker)
+    It runs in the callbacks of its legs, and has no task. The first leg to fail closes the other. If one worker does
+    the whole request, its leg counts as the decode leg, whatever its role.
+    """
+
+    def __init__(self, context: RequestContext, placement: Placement) -> None:
+        self.placement = placement  # which a migration replaces
+        self.outcome: asyncio.Future[AttemptOutcome] = context.loop.create_future()
+        self._context = context
+        self._decode_leg = Leg(self, placement.decode)
+        self._prefill_leg: Leg | None = None  # until it is answered
+        self._prefill_worker: Worker | None = None
+        self._decoding = False  # the decode worker has the KV cache, so the prefill worker no longer matters
+        self._switched_leg: Leg | None = None  # its next control event follows from a new role, and not from a drain
+        self._migration: _PendingMigration | None = None
+
+    def start(self, prefill: Worker | None, new_connections: bool) -> None:
+        """Posts the legs. Without `prefill`, the placement's decode worker does the whole request."""
+        context = self._context
+        context.record.prepare_attempt(prefill, self.placement.decode)
+        context.record.begin_attempt(prefill, self.placement.decode)
         if prefill is None:
-            self._post(self._decode, msgspec.json.encode(self._case.fields), "x-pdserve-alone: 1\r\n", fresh)
+            self._post(self._decode_leg, msgspec.json.encode(context.fields), ONLY_LEG_HEADERS, new_connections)
             return
-        body, below = self._body(prefill), self._case.fleet.settings.local_prefill_below
-        self._prefill, self._paired = Leg(self, prefill), prefill
-        self._post(self._prefill, body, "x-pdserve-leg: prefill\r\n", fresh)
-        local = f"x-pdserve-local-below: {below}\r\n" if below else ""
-        self._post(self._decode, body, f"x-pdserve-leg: decode\r\n{local}", fresh)
+
+        self._prefill_worker = prefill
+        self._prefill_leg = Leg(self, prefill)
+        body = self._body_with_room(sender=prefill)
+        self._post(self._prefill_leg, body, PREFILL_LEG_HEADERS, new_connections)
+
+        decode_headers = DECODE_LEG_HEADERS
+        local_prefill_below = context.state.settings.local_prefill_below
+        if local_prefill_below:
+            decode_headers += f"{LOCAL_PREFILL_HEADER}: {local_prefill_below}\r\n"
+        self._post(self._decode_leg, body, decode_headers, new_connections)
 
     def abandon(self) -> None:
-        self._close()
+        """Ends it from outside: the client has left, or the deadline has passed."""
+        self._close_legs(linger=False)
         self.placement.close()
         self.outcome.cancel()
-        if not self.outcome.cancelled() and isinstance(unused := self.outcome.result(), Placement):
-            unused.close()
+        if not self.outcome.cancelled():
+            _discard(self.outcome.result())
 
-    def _close(self, *, gently: bool = False) -> None:
-        for leg in (self._decode, self._prefill):
-            if leg is not None:
-                leg.linger() if gently else leg.hang_up()
-        self._give_up_move()
+    def _body_with_room(self, sender: Worker) -> bytes:
+        """The client's body, with the fields that name a new room on the worker that sends the KV cache."""
+        return msgspec.json.encode({**self._context.fields, **sender.bootstrap, "bootstrap_room": next(_ROOM_NUMBERS)})
 
-    def accepted(self, leg: Leg, stages: bytes) -> None:
-        if leg is self._decode:
-            self._case.record.attempts[-1].stages = stages
-        if self._move is None or leg is not self._move[0]:
-            return
-        assert self._successor is not None
-        self._move[1].cancel()
-        self._decode.hang_up()
-        self.placement.close()
-        if self._copy is not None:
-            self._copy.linger()
-        self._decode, self.placement, self._spoke = leg, self._successor, True
-        self._successor = self._copy = self._move = None
-        self._case.metrics.moves.inc()
-        self._case.record.left("moved")
-        self._case.record.sent(None, leg.worker)
+    def _post(self, leg: Leg, body: bytes, leg_headers: str, new_connection: bool, control_line: bytes = b"") -> None:
+        """Sends one leg. Any resume log goes before the body, and ends with a migration's `control_line`."""
+        context = self._context
+        headers = f"{COMMON_HEADERS}{SEED_HEADER}: {context.seed}\r\n{context.record.header_lines}{leg_headers}"
+        authorization = leg.worker.authorization(context.http_request.headers, context.state.settings)
+        if authorization:
+            headers += f"authorization: {authorization}\r\n"
+        log_lines = context.resume_log.lines
+        if log_lines or control_line:
+            headers += f"{RESUME_BYTES_HEADER}: {len(log_lines) + len(control_line)}\r\n"
+            body = b"".join((log_lines, control_line, body))
+        leg.post(context.pool, context.http_request.path, headers, body, new_connection)
 
-    def events(self, leg: Leg, events: bytes, notes: bytes, tokens: int) -> None:
-        if leg is not self._decode:
+    def _end(self, outcome: AttemptOutcome) -> None:
+        self._close_legs(linger=isinstance(outcome, Completed))
+        if self.outcome.done():
+            _discard(outcome)
+        else:
+            self.outcome.set_result(outcome)
+
+    def _close_legs(self, *, linger: bool) -> None:
+        for leg in (self._decode_leg, self._prefill_leg):
+            if leg is None:
+                continue
+            if linger:
+                leg.linger()
+            else:
+                leg.hang_up()
+        self._cancel_migration()
+
+    # The callbacks of the legs.
+
+    def on_accepted(self, leg: Leg, stages_header: bytes) -> None:
+        if leg is self._decode_leg:
+            self._context.record.attempts[-1].stages_header = stages_header
+        elif self._migration is not None and leg is self._migration.cutover_leg:
+            self._finish_migration(self._migration, leg)
+
+    def on_events(self, leg: Leg, events: bytes, log_lines: bytes, num_tokens: int) -> None:
+        """Passes the decode worker's events on, and keeps their resume log. This runs for every token."""
+        if leg is not self._decode_leg:
             return
-        if LENGTH in notes and self._continue_on_larger(tokens):
+        if FINISHED_BY_LENGTH in log_lines and self._continue_on_larger_worker(num_tokens):
             return
-        case, record = self._case, self._case.record
-        if not self._spoke and (tokens or not notes):  # other notes may come before the state has
-            self._spoke = True
+        context = self._context
+        record = context.record
+
+        # Log lines without a token may come before the KV cache has. Anything else shows that it has arrived.
+        if not self._decoding and (num_tokens or not log_lines):
+            self._decoding = True
             self.placement.end_prefill()
         if not record.first_event and events:
             record.first_event = time.monotonic()
-            case.metrics.first_token.observe(record.first_event - record.began)
-        record.tokens += tokens
+            context.state.metrics.first_token.observe(record.first_event - record.began)
+        record.num_streamed_tokens += num_tokens
+
         if events.endswith(DONE):
             self._end(Completed(events, streamed=True))
             return
-        case.notes.add(notes)
-        if events and not case.outlet.send(events):
-            leg.pause(True)
-            case.outlet.when_ready(lambda: leg.pause(False))
+        context.resume_log.append(log_lines)
+        if events and not context.client.send(events):
+            leg.set_paused(True)
+            context.client.when_caught_up(lambda: leg.set_paused(False))
 
-    def grew(self, leg: Leg, nbytes: int) -> None:
-        if not self._case.answers.take(self._case.outlet, nbytes, lambda: leg.pause(False)):
-            leg.pause(True)
+    def on_large_answer(self, leg: Leg, num_bytes: int) -> None:
+        context = self._context
+        if not context.response_budget.take(context.client, num_bytes, resume=lambda: leg.set_paused(False)):
+            leg.set_paused(True)
 
-    def order(self, leg: Leg, order: bytes) -> None:
-        (name, _, rest), case = order.partition(b" "), self._case
-        if name == b"role" and (role := rest.decode(errors="replace")) in ROLES:
-            self._switched = leg
-            case.fleet.set_role(leg.worker, role)
-        if name not in (b"queued", b"copy", b"move") or leg not in (self._decode, self._prefill):
-            return
-        if self._switched is not leg:
-            leg.worker.set_status("draining")
-        self._switched = None
-        case.update_job()
-        if name == b"queued":
-            self._requeue(leg.worker)
-        elif leg is self._decode and not case.notes.dropped:
-            self._start_copy(order) if name == b"copy" else self._start_move(order)
-
-    def answered(self, leg: Leg, content: bytes | None) -> None:
-        if leg is self._prefill:
-            self._prefill = None
-            self.placement.end_prefill()
-        elif leg is self._copy:
-            self._copy = None
-        elif content is None or self._case.outlet.stream is not None:
-            self._end(
-                LegFailure(RouteError(502, f"{leg.worker} ended its stream early"), leg.worker, FailureKind.UNKNOWN)
-            )
-        elif not (LENGTH in content and self._continue_on_larger(0)):
+    def on_answer(self, leg: Leg, content: bytes | None) -> None:
+        if leg is self._prefill_leg:
+            self._end_prefill_leg()
+        elif self._migration is not None and leg is self._migration.precopy_leg:
+            self._migration.precopy_leg = None
+        elif content is None or self._context.client.started:
+            # A stream that is whole has ended the attempt at its [DONE], and a whole answer cannot continue a stream.
+            error = RouteError(502, f"{leg.worker} ended its stream early")
+            self._end(LegFailure(error, leg.worker, FailureKind.UNKNOWN))
+        elif not (FINISHED_BY_LENGTH in content and self._continue_on_larger_worker(0)):
             self._end(Completed(content, streamed=False))
 
-    def failed(self, leg: Leg, failure: LegFailure) -> None:
-        if leg is self._prefill and self._spoke:  # the state has crossed
-            self.answered(leg, None)
-        elif leg is self._decode or leg is self._prefill:
-            self._refused(failure)
+    def on_failure(self, leg: Leg, failure: LegFailure) -> None:
+        if leg is self._prefill_leg and self._decoding:
+            self._end_prefill_leg()
+        elif leg is self._decode_leg or leg is self._prefill_leg:
+            self._fail_unless_too_large(failure)
         else:
-            self._stay(str(failure.error))
+            self._fail_migration(str(failure.error))
 
-    def _refused(self, failure: LegFailure) -> None:
-        """The request may be too long for these workers."""
-        status, message = failure.error.status, error_message(failure.error.body)
-        if status == 400 and self._go_to_larger():
+    def on_control(self, leg: Leg, control: ControlEvent) -> None:
+        """Acts for a worker that wants to be rid of the request, because it drains or has switched roles."""
+        context = self._context
+        if control.name == stream.ROLE:
+            role = control.argument.decode(errors="replace")
+            if role in ROLES:
+                self._switched_leg = leg
+                context.state.registry.set_role(leg.worker, role)
             return
-        need = min_capacity_from_refusal(message, self._paired, self._decode.worker) if status in (400, 409) else None
-        begun = self._case.outlet.stream is not None
-        if need is not None and self._require_size(need, served_before=begun):
+        if control.name not in (stream.QUEUED, stream.PRECOPY, stream.CUTOVER):
             return
-        if need is not None and begun:  # a worker has held it, so the fault is not the client's
-            error = RouteError(503, f"no worker that is available can hold this request: {message}")
-            failure = failure._replace(error=error, kind=FailureKind.FINAL)
+        if leg is not self._decode_leg and leg is not self._prefill_leg:
+            return
+
+        if self._switched_leg is not leg:
+            leg.worker.set_status(DRAINING)
+        self._switched_leg = None
+        context.update_routing()
+
+        if control.name == stream.QUEUED:
+            self._leave_worker_queue()
+        elif leg is self._decode_leg and not context.resume_log.dropped:
+            if control.name == stream.PRECOPY:
+                self._start_precopy(control)
+            else:
+                self._start_cutover(control)
+
+    def _end_prefill_leg(self) -> None:
+        self._prefill_leg = None
+        self.placement.end_prefill()
+
+    # Going on elsewhere, without a failure.
+
+    def _requeue(self, placement: Placement | None) -> None:
+        self._context.state.metrics.requeues.inc()
+        self._context.record.end_attempt("requeued")
+        self._end(Requeued(placement))
+
+    def _leave_worker_queue(self) -> None:
+        """Takes a request that has not begun from its worker, if others can have it now."""
+        context = self._context
+        if self._decoding or context.num_requeues >= MAX_REQUEUES:
+            return
+        placement = context.state.placer.place(context.routing)
+        if placement is not None:
+            context.num_requeues += 1
+            self._requeue(placement)
+
+    def _fail_unless_too_large(self, failure: LegFailure) -> None:
+        """Ends the attempt. If the request is only too large for these workers, larger ones get it."""
+        status = failure.error.status
+        if status == errors.INVALID and self._requeue_on_larger():
+            return
+        if status in (errors.INVALID, errors.INCOMPATIBLE):
+            message = error_message(failure.error.body)
+            needed = min_capacity_from_refusal(message, self._prefill_worker, self._decode_leg.worker)
+            if needed is not None:
+                started = self._context.client.started
+                if self._requeue_with_min_capacity(needed, served_before=started):
+                    return
+                if started:  # a worker has held it, so the fault is not the client's
+                    error = RouteError(503, f"no worker that is available can hold this request: {message}")
+                    failure = failure._replace(error=error, kind=FailureKind.FINAL)
         self._end(failure)
 
-    def _end(self, outcome: AttemptOutcome) -> None:
-        self._close(gently=isinstance(outcome, Completed))
-        if not self.outcome.done():
-            self.outcome.set_result(outcome)
-        elif isinstance(outcome, Placement):
-            outcome.close()
-
-    def _requeue(self, leaving: Worker) -> None:
-        case = self._case
-        if not self._spoke and case.requeues < MAX_REQUEUES and (placement := case.fleet.place(case.job)):
-            case.requeues += 1
-            case.metrics.requeues.inc()
-            case.record.left("requeued")
-            self._end(placement)
-
-    def _continue_on_larger(self, unsent_tokens: int) -> bool:
-        """For an answer that ends for its length. If only this worker's size set that, its end is not passed on."""
-        case = self._case
-        if case.job.max_new_tokens is not None or (stages := case.record.last_stages()) is None:
+    def _continue_on_larger_worker(self, num_unsent_tokens: int) -> bool:
+        """For an answer that ends for its length. If only this worker's size set that, it goes on, and this is True."""
+        context = self._context
+        if context.routing.max_new_tokens is not None:
             return False
-        tokens = stages.prompt_tokens + max(stages.tokens, case.record.tokens + unsent_tokens)
-        held = capacity(self._decode.worker)
-        if tokens < held:
+        stages = context.record.last_stages()
+        if stages is None:
             return False
-        return self._go_to_larger(decode_above=held) or self._require_size(
-            MinCapacity(decode=held + 1), served_before=False
-        )
+        num_generated = max(stages.tokens, context.record.num_streamed_tokens + num_unsent_tokens)
+        worker_capacity = capacity(self._decode_leg.worker)
+        if stages.prompt_tokens + num_generated < worker_capacity:
+            return False
+        if self._requeue_on_larger(decode_above=worker_capacity):
+            return True
+        return self._requeue_with_min_capacity(MinCapacity(decode=worker_capacity + 1), served_before=False)
 
-    def _can_continue(self) -> bool:
-        """Whether another worker could go on from what the client has had."""
-        case = self._case
-        return not case.notes.dropped and (case.outlet.stream is None or bool(case.notes.lines))
-
-    def _require_size(self, need: MinCapacity, *, served_before: bool) -> bool:
-        case = self._case
-        if not self._can_continue():
+    def _requeue_on_larger(self, decode_above: float = 0) -> bool:
+        """Requeues the request on healthy workers that are larger than these. Returns whether there are any."""
+        context = self._context
+        if not context.can_continue_elsewhere:
             return False
-        case.update_job()
-        if not case.fleet.placer.require_capacity(case.job, need, served_before=served_before):
+        context.update_routing()
+        placer = context.state.placer
+        placement = placer.place_on_larger(context.routing, self._prefill_worker, self._decode_leg.worker, decode_above)
+        if placement is None:
             return False
-        case.metrics.requeues.inc()
-        case.record.left("requeued")
-        self._end(Outgrown())
+        self._requeue(placement)
         return True
 
-    def _go_to_larger(self, decode_above: float = 0) -> bool:
-        case = self._case
-        if not self._can_continue():
+    def _requeue_with_min_capacity(self, needed: MinCapacity, *, served_before: bool) -> bool:
+        """Requeues a request that only a worker which is away could hold. Returns whether placement allows that."""
+        context = self._context
+        if not context.can_continue_elsewhere:
             return False
-        case.update_job()
-        placement = case.fleet.placer.place_on_larger(case.job, self._paired, self._decode.worker, decode_above)
-        if placement is not None:
-            case.metrics.requeues.inc()
-            case.record.left("requeued")
-            self._end(placement)
-        return placement is not None
+        context.update_routing()
+        if not context.state.placer.require_capacity(context.routing, needed, served_before=served_before):
+            return False
+        self._requeue(None)
+        return True
 
-    def _start_copy(self, order: bytes) -> None:
-        if self._copy is None:
-            self._give_up_move()
-            self._successor = self._case.fleet.successor(self._case.job, self._decode.worker)
-            if self._successor is not None:
-                self._case.record.address(None, self._successor.decode)
-                self._copy = self._post_order(self._successor.decode, order)
+    # Migration. The decode worker sends the request's KV cache to a target, in a precopy and then a cutover. Each phase
+    # is a further leg, to the target. Until that answers the cutover with a 200, the request can still go on in place.
 
-    def _start_move(self, order: bytes) -> None:
-        if self._successor is not None:
-            self._decode.hold(True)
-            timer = self._case.pool.loop.call_later(CUTOVER_SECONDS, self._stay, f"no answer for {CUTOVER_SECONDS:g} s")
-            self._move = (self._post_order(self._successor.decode, order), timer)
-
-    def _stay(self, reason: str) -> None:
-        assert self._successor is not None
-        workers, extra = (self._successor.decode, self._decode.worker), {"request_id": self._case.record.id}
-        log.warning("%s could not take a request from %s: %s", *workers, reason, extra=extra)
-        self._case.job.failed_workers.append(self._successor.decode)
-        self._case.fleet.probe_soon(self._successor.decode)
-        self._give_up_move()
-        self._decode.hold(False)
-
-    def _give_up_move(self) -> None:
-        if self._successor is None:
+    def _start_precopy(self, control: ControlEvent) -> None:
+        if self._migration is not None and self._migration.precopy_leg is not None:
             return
-        if self._copy is not None:
-            self._copy.hang_up()
-        if self._move is not None:
-            self._move[0].hang_up()
-            self._move[1].cancel()
-        self._successor.close()
-        self._successor = self._copy = self._move = None
+        self._cancel_migration()
+        context = self._context
+        target = context.state.placer.place_migration(context.routing, self._decode_leg.worker)
+        if target is not None:
+            self._migration = _PendingMigration(target)
+            context.record.prepare_attempt(None, target.decode)
+            self._migration.precopy_leg = self._post_to_target(target.decode, control)
 
-    def _post_order(self, successor: Worker, order: bytes) -> Leg:
-        leg = Leg(self, successor)
-        self._post(leg, self._body(self._decode.worker), "", fresh=True, order=b":!" + order + b"\n")
+    def _start_cutover(self, control: ControlEvent) -> None:
+        migration = self._migration
+        if migration is None:
+            return
+        self._decode_leg.set_held(True)
+        reason = f"no answer for {CUTOVER_SECONDS:g} s"
+        migration.cutover_timer = self._context.loop.call_later(CUTOVER_SECONDS, self._fail_migration, reason)
+        migration.cutover_leg = self._post_to_target(migration.target.decode, control)
+
+    def _post_to_target(self, target: Worker, control: ControlEvent) -> Leg:
+        leg = Leg(self, target)
+        body = self._body_with_room(sender=self._decode_leg.worker)
+        control_line = stream.control_line(control.name, control.argument)
+        self._post(leg, body, "", new_connection=True, control_line=control_line)
         return leg
 
-    def _body(self, sender: Worker) -> bytes:
-        return msgspec.json.encode({**self._case.fields, **sender.bootstrap, "bootstrap_room": next(_ROOMS)})
+    def _finish_migration(self, migration: _PendingMigration, cutover_leg: Leg) -> None:
+        """Makes the target the decode worker. Hanging up on the old one lets it free the request."""
+        assert migration.cutover_timer is not None
+        migration.cutover_timer.cancel()
+        if migration.precopy_leg is not None:
+            migration.precopy_leg.linger()
+        self._migration = None
 
-    def _post(self, leg: Leg, body: bytes, own: str, fresh: bool, order: bytes = b"") -> None:
-        case, request, settings = self._case, self._case.request, self._case.fleet.settings
-        headers = f"{HEADERS}x-pdserve-seed: {case.seed}\r\n{case.record.headers}{own}"
-        if shown := authorization(leg.worker, request.headers, settings):
-            headers += f"authorization: {shown}\r\n"
-        if case.notes.lines or order:
-            headers += f"x-pdserve-notes: {len(case.notes.lines) + len(order)}\r\n"
-            body = b"".join((case.notes.lines, order, body))
-        leg.post(case.pool, request.path, headers, body, fresh)
+        self._decode_leg.hang_up()
+        self.placement.close()
+        self._decode_leg = cutover_leg
+        self.placement = migration.target
+        self._decoding = True
+
+        self._context.state.metrics.migrations.inc()
+        self._context.record.end_attempt("moved")
+        self._context.record.begin_attempt(None, cutover_leg.worker)
+
+    def _fail_migration(self, reason: str) -> None:
+        """Lets the request go on in place. Its worker will ask again, and another target is then preferred."""
+        assert self._migration is not None
+        context = self._context
+        target = self._migration.target.decode
+        source = self._decode_leg.worker
+        extra = {"request_id": context.record.id}
+        log.warning("%s could not take a request from %s: %s", target, source, reason, extra=extra)
+        context.routing.failed_workers.append(target)
+        context.state.registry.probe_soon(target)
+        self._cancel_migration()
+        self._decode_leg.set_held(False)
+
+    def _cancel_migration(self) -> None:
+        migration = self._migration
+        if migration is None:
+            return
+        self._migration = None
+        for leg in (migration.precopy_leg, migration.cutover_leg):
+            if leg is not None:
+                leg.hang_up()
+        if migration.cutover_timer is not None:
+            migration.cutover_timer.cancel()
+        migration.target.close()
+
+
+def _discard(outcome: AttemptOutcome) -> None:
+    """Releases the load that is counted for an outcome which nobody will act on."""
+    if isinstance(outcome, Requeued) and outcome.placement is not None:
+        outcome.placement.close()

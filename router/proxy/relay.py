@@ -1,280 +1,344 @@
-"""A client's request from start to end: its place in the queue, its attempts and its deadline."""
+"""A client's request from start to end: its body, its admission, its attempts and its deadline."""
 
 import asyncio
 import logging
+import random
 import time
 from functools import partial
 
 import msgspec
 from aiohttp import web
 
-from router.errors import RouteError
+from router.errors import CLIENT_CLOSED, MALFORMED_JSON, RouteError
 from router.guards.uploads import UNREAD_SECONDS, Upload
-from router.http.body import MALFORMED, parse_fields, read_body
-from router.http.client_stream import CORS_HEADERS, ClientStream
+from router.http.body import parse_fields, read_body
+from router.http.client_stream import ClientStream
+from router.http.server import CORS_HEADERS
 from router.http.worker_client import ConnectionPool
 from router.interrupt import Interrupt
-from router.policy.placement import Pair, Placement, RoutingInput
+from router.policy.placement import Placement, RoutingInput, WorkerPair
+from router.protocol.errors import OVERLOADED
+from router.protocol.headers import REQUEST_ID_HEADER
 from router.proxy.admission import AdmissionQueue
-from router.proxy.attempt import AttemptOutcome, Completed, Outgrown, RelayAttempt, RequestContext
-from router.proxy.failure import FailureKind, LegFailure
+from router.proxy.attempt import AttemptOutcome, Completed, RelayAttempt, RequestContext, Requeued
+from router.proxy.leg import FailureKind, LegFailure
 from router.proxy.response_budget import ResponseBudget
 from router.proxy.resume_log import ResumeLogBudget, ResumeLogBuffer
-from router.proxy.retries import RetryPolicy
-from router.telemetry.metrics import RouterMetrics
-from router.telemetry.record import ID_HEADER
-from router.telemetry.request_log import RequestLog
-from router.workers.registry import WorkerRegistry
+from router.proxy.retries import FailedAttempt, RetryPolicy
+from router.state import RouterState
+from router.telemetry.record import RequestRecord
 from router.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
-FALLBACK_HEADER = "x-pdserve-fallback"
-ABORT_SECONDS = 2.0  # for a worker to end it. One that is still reading the request has not heard its id.
+FALLBACK_HEADER = "x-pdserve-fallback"  # tells the client the role of a worker that did the whole request
+ABORT_SECONDS = 2.0  # for a worker to end an aborted request. One that is still reading it has not heard its id.
 
 
 class RequestProxy:
-    """The requests that are open."""
+    """The handler of the routes that generate. It runs a `RequestRelay` for each request, and ends overdue ones."""
 
-    def __init__(self, fleet: WorkerRegistry) -> None:
-        self._fleet, self._pool, self._allowance = fleet, ConnectionPool(), ResumeLogBudget()
-        self._admission, self._answers = AdmissionQueue(fleet), ResponseBudget()
-        self._open: dict[
-            RequestRelay, float
-        ] = {}  # with their deadlines, which are in order, so that one timer does for all
-        self._timer = self._pool.loop.call_later(fleet.settings.request_timeout, self._expire)
-        self.metrics = RouterMetrics(fleet)
-        self.journal = RequestLog(fleet.settings, self.metrics)
-        self.metrics.queued.set_function(lambda: len(self._admission.queue))
-        self.metrics.in_flight.set_function(lambda: self._admission.in_flight)
+    def __init__(self, state: RouterState) -> None:
+        self._state = state
+        self._loop = asyncio.get_running_loop()
+        self._pool = ConnectionPool()
+        self._admission = AdmissionQueue(state.registry.model_index, state.settings)
+        self._resume_log_budget = ResumeLogBudget()
+        self._response_budget = ResponseBudget()
+        self._seeds = random.Random(state.settings.random_seed)
+        # Every request has the same timeout, so these are in order, and one timer does for all.
+        self._deadlines: dict[RequestRelay, float] = {}
+        self._deadline_timer = self._loop.call_later(state.settings.request_timeout, self._end_overdue_requests)
+        state.metrics.queued.set_function(lambda: len(self._admission.queue))
+        state.metrics.in_flight.set_function(lambda: self._admission.num_in_flight)
 
-    async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
-        fleet, status = self._fleet, 499  # unless something else happens before the client leaves
-        record, cause = self.journal.begin(request), ""
-        fleet.open_requests += 1
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Serves one request, and records how it ended."""
+        state = self._state
+        record = state.request_log.begin(request)
         try:
-            if fleet.draining:
+            if state.draining:
                 raise RouteError(503, "the load balancer is draining")
-            with Upload(fleet.body_budget) as upload:
-                body = await read_body(request, fleet.settings.max_body_bytes, upload)
-                fields, seed, notes = parse_fields(body), fleet.seeds.getrandbits(63), ResumeLogBuffer(self._allowance)
-                size = len(body)
-                del body  # so that it is freed with the fields, which refer to it
-                interrupt = Interrupt(self._pool.loop)
-                outlet = ClientStream(request, partial(upload.waiting_for_client, partial(_give_way, interrupt)))
-                case = RequestContext(
-                    fleet,
-                    self._pool,
-                    self.metrics,
-                    request,
-                    fields,
-                    RoutingInput(fields),
-                    seed,
-                    notes,
-                    outlet,
-                    record,
-                    self._answers,
-                )
-                relay = RequestRelay(case, self._admission, interrupt, upload)
-                self._open[relay] = time.monotonic() + fleet.settings.request_timeout
-                try:
-                    response, status, cause = await relay.run(size)
-                finally:
-                    del self._open[relay]
-                    notes.clear()
-                    self._answers.release(outlet)
-                    relay.release_body()
+            with Upload(state.body_budget) as upload:
+                response = await self._read_and_relay(request, record, upload)
         except RouteError as error:
-            response, status, cause = error.response(), error.status, str(error)
+            record.set_error(error)
+            response = error.response()
         except Exception as error:
-            status, cause = 499 if isinstance(error, ConnectionError) else 500, type(error).__name__
+            record.status = CLIENT_CLOSED if isinstance(error, ConnectionError) else 500
+            record.error = type(error).__name__
             raise
         finally:
-            fleet.open_requests -= 1
-            self.journal.end(record, status, cause)
+            state.request_log.end(record)
         if not response.prepared:
-            response.headers[ID_HEADER] = record.id
-        if fleet.draining:
+            response.headers[REQUEST_ID_HEADER] = record.id
+        if state.draining:
             response.force_close()
         return response
 
+    async def _read_and_relay(
+        self, request: web.BaseRequest, record: RequestRecord, upload: Upload
+    ) -> web.StreamResponse:
+        settings = self._state.settings
+        body = await read_body(request, settings.max_body_bytes, upload)
+        body_size = len(body)
+        fields = parse_fields(body)
+        del body  # so that it is freed with the fields, which refer to it
+
+        # While the client does not read, the request may be ended to free its body's memory for others.
+        interrupt = Interrupt(self._loop)
+        while_client_is_behind = partial(upload.waiting_for_client, partial(_end_unread_request, interrupt))
+        context = RequestContext(
+            http_request=request,
+            fields=fields,
+            seed=self._seeds.getrandbits(63),
+            routing=RoutingInput(fields),
+            resume_log=ResumeLogBuffer(self._resume_log_budget),
+            client=ClientStream(request, while_client_is_behind),
+            record=record,
+            state=self._state,
+            loop=self._loop,
+            pool=self._pool,
+            response_budget=self._response_budget,
+        )
+        relay = RequestRelay(context, self._admission, interrupt, upload)
+        self._deadlines[relay] = time.monotonic() + settings.request_timeout
+        try:
+            return await relay.run(body_size)
+        finally:
+            del self._deadlines[relay]
+            context.resume_log.clear()
+            self._response_budget.release(context.client)
+            relay.release_body()
+
     def abort(self, rid: str | None) -> None:
-        """Those with this id, or all."""
-        for relay in self._open:
+        """Aborts the requests that have this `rid` in their body, or all of them."""
+        for relay in self._deadlines:
             relay.abort(rid)
 
     def close(self) -> None:
-        for relay in self._open:
-            relay.interrupt.fire(RouteError(503, "the load balancer is stopping"))
-        self._timer.cancel()
+        """Ends the open requests with an error."""
+        for relay in self._deadlines:
+            relay.interrupt.fail(RouteError(503, "the load balancer is stopping"))
+        self._deadline_timer.cancel()
         self._pool.close()
 
-    def _expire(self) -> None:
-        now, seconds = time.monotonic(), self._fleet.settings.request_timeout
-        for relay, deadline in self._open.items():
+    def _end_overdue_requests(self) -> None:
+        now = time.monotonic()
+        timeout = self._state.settings.request_timeout
+        next_check = timeout
+        for relay, deadline in self._deadlines.items():
             if deadline > now:
-                seconds = deadline - now
+                next_check = deadline - now
                 break
-            relay.interrupt.fire(RouteError(504, f"the request did not finish within its deadline of {seconds:g} s"))
-        self._timer = self._pool.loop.call_later(max(seconds, 0.01), self._expire)
+            relay.interrupt.fail(RouteError(504, f"the request did not finish within its deadline of {timeout:g} s"))
+        self._deadline_timer = self._loop.call_later(max(next_check, 0.01), self._end_overdue_requests)
 
 
 class RequestRelay:
-    def __init__(self, case: RequestContext, admission: AdmissionQueue, interrupt: Interrupt, upload: Upload) -> None:
-        self.interrupt = interrupt
-        self._case, self._admission, self._upload = case, admission, upload
-        self._attempt: RelayAttempt | None = None
-        self._aborted: RouteError | None = None
-        self._unaborted: set[str] | None = None  # the ids of its prompts, once they are needed
+    """Takes one request through admission and through attempts, until one completes or no more are allowed."""
 
-    async def run(self, size: int) -> tuple[web.StreamResponse, int, str]:
-        """With the status and any cause of the outcome, even where a stream's header had to say 200."""
-        case, result = self._case, None
+    def __init__(
+        self, context: RequestContext, admission: AdmissionQueue, interrupt: Interrupt, upload: Upload
+    ) -> None:
+        self.interrupt = interrupt  # ends `run` from outside
+        self._context = context
+        self._admission = admission
+        self._upload = upload
+        self._attempt: RelayAttempt | None = None
+        self._abort_error: RouteError | None = None
+        self._unaborted_rids: set[str] | None = None  # of its prompts; read at the first abort
+
+    async def run(self, body_size: int) -> web.StreamResponse:
+        """Answers the client. The record gets the true status, even where a stream's head had to say 200."""
+        context = self._context
+        placer = context.state.placer
+        completed = None
         try:
             async with self.interrupt:
-                if not case.fleet.placer.can_serve(case.job.model):
-                    with self._admission.lobby(size):
-                        await case.fleet.placer.wait_for_group(case.job.model)
-                if not self._admission.enter():
-                    await self._admission.wait(case.fields, size)
+                if not placer.can_serve(context.routing.model):
+                    with self._admission.waiting_for_workers(body_size):
+                        await placer.wait_for_group(context.routing.model)
+                if not self._admission.try_enter():
+                    await self._admission.wait_to_enter(context.fields, body_size)
                 try:
-                    result = await self._try()
+                    completed = await self._attempt_until_completed()
                 finally:
                     self._admission.leave()
                 self.release_body()
-                return await case.outlet.finish(*result), 200, ""
+                response = await context.client.finish(completed.content, completed.streamed)
         except RouteError as error:
             # Its frames refer to it, and that cycle would keep the body until the next collection.
             error.__traceback__ = error.__context__ = error.__cause__ = None
             self.release_body()
-            if result is None:
-                return await case.outlet.fail(error), error.status, str(error)
-            case.outlet.abort()  # it has not read the end of its answer in time
-            return error.response(), error.status, str(error)
+            if completed is None:
+                response = await context.client.fail(error)
+            else:  # the client has not read the end of its answer in time
+                context.client.abort()
+                response = error.response()
+            context.record.set_error(error)
+        else:
+            context.record.status = 200
+        return response
 
     def release_body(self) -> None:
-        """Once no further attempt can need it. The client may take much longer to read its answer."""
-        self._case.fields.clear()  # a failed attempt may refer to them until the next collection
+        """Frees the body once no further attempt can need it. The client may take much longer to read its answer."""
+        self._context.fields.clear()  # a failed attempt may refer to them until the next collection
         self._upload.release()
 
     def abort(self, rid: str | None) -> None:
-        """A worker that has the prompt ends it, in the shape of its route. The rest of a batch then goes on."""
-        if rid is not None:
-            self._unaborted = left = _rids(self._case.fields) if self._unaborted is None else self._unaborted
-            if rid not in left:
-                return
-            left.remove(rid)
-            if left and self._attempt is not None:
-                return
-        self._aborted = RouteError(499, "the request was aborted while no worker had it")
-        self._case.pool.loop.call_later(ABORT_SECONDS if self._attempt else 0, self.interrupt.fire, self._aborted)
+        """Makes sure that the request ends, if it has this `rid` or that is None.
 
-    async def _try(self) -> Completed:
-        case, retries = self._case, None
-        placement = case.fleet.place(case.job) or await case.fleet.wait_to_place(case.job)
+        The workers are told too. One that has the prompt ends it in the shape of its route, and the rest of a batch
+        goes on. So this ends the request only if they do not.
+        """
+        if rid is not None:
+            if self._unaborted_rids is None:
+                self._unaborted_rids = _rids(self._context.fields)
+            if rid not in self._unaborted_rids:
+                return
+            self._unaborted_rids.remove(rid)
+            if self._unaborted_rids and self._attempt is not None:
+                return
+        self._abort_error = RouteError(CLIENT_CLOSED, "the request was aborted while no worker had it")
+        delay = 0 if self._attempt is None else ABORT_SECONDS
+        self._context.loop.call_later(delay, self.interrupt.fail, self._abort_error)
+
+    async def _attempt_until_completed(self) -> Completed:
+        """Places the request and sends it, as often as it takes. Raises when it is given up."""
+        context = self._context
+        placer = context.state.placer
+        retries: RetryPolicy | None = None  # most requests never need one
+        placement = placer.place(context.routing) or await placer.wait_to_place(context.routing)
         prefill = placement.prefill
         try:
             while True:
-                outcome, used = await self._send(placement, prefill)
-                pair = prefill if used is placement else None, used.decode
+                outcome, last_placement = await self._run_attempt(placement, prefill)
                 if isinstance(outcome, Completed):
                     return outcome
-                if isinstance(outcome, Placement):
-                    placement, prefill = outcome, outcome.prefill
-                elif isinstance(outcome, Outgrown):
-                    placement = await case.fleet.wait_to_place(case.job)
+                if isinstance(outcome, Requeued):
+                    placement = outcome.placement or await placer.wait_to_place(context.routing)
                     prefill = placement.prefill
                 else:
-                    retries = retries or RetryPolicy(case.job, case.fleet.settings.attempts)
-                    await self._judge(retries, outcome, pair, used.down_counts)
-                    placement = await self._place_again(retries)
-                    prefill = await self._choose_prefill(retries, outcome, placement)
-                if self._aborted is not None:
-                    raise self._aborted
+                    migrated = last_placement is not placement
+                    pair = (None if migrated else prefill, last_placement.decode)
+                    retries = retries or RetryPolicy(context.routing, context.state.settings.attempts)
+                    await self._raise_unless_retried(retries, FailedAttempt(outcome, pair, last_placement.down_counts))
+                    placement = await self._place_retry(retries)
+                    prefill = await self._prepare_retry(retries, outcome, placement)
+                if self._abort_error is not None:
+                    raise self._abort_error
         finally:
             placement.close()
 
-    async def _send(self, placement: Placement, prefill: Worker | None) -> tuple[AttemptOutcome, Placement]:
-        """With where it was last. Sends once more, on new connections, if a kept one turns out to have been closed."""
-        case, stale = self._case, None
-        case.outlet.headers = {ID_HEADER: case.record.id, **case.request.get(CORS_HEADERS, {})}
+    async def _run_attempt(self, placement: Placement, prefill: Worker | None) -> tuple[AttemptOutcome, Placement]:
+        """Runs one attempt. Returns its outcome, and where the request was by then, as it may have migrated.
+
+        If a kept-alive connection turns out to have been closed, the same workers get it once more on new ones.
+        """
+        context = self._context
+        context.client.headers = {REQUEST_ID_HEADER: context.record.id, **context.http_request.get(CORS_HEADERS, {})}
         if prefill is None:
-            case.outlet.headers[FALLBACK_HEADER] = placement.decode.role
-            case.metrics.fallbacks.labels(placement.decode.role).inc()
+            context.client.headers[FALLBACK_HEADER] = placement.decode.role
+            context.state.metrics.fallbacks.labels(placement.decode.role).inc()
+
+        stale: LegFailure | None = None
         while True:
-            attempt = self._attempt = RelayAttempt(case, placement)
+            attempt = self._attempt = RelayAttempt(context, placement)
             try:
-                attempt.start(prefill, fresh=stale is not None)
+                attempt.start(prefill, new_connections=stale is not None)
                 outcome = await attempt.outcome
             except BaseException:
                 attempt.abandon()
                 raise
             finally:
                 self._attempt = None
-            if isinstance(outcome, LegFailure):
-                case.record.left("reconnected" if outcome.kind is FailureKind.STALE_CONNECTION else outcome.cause)
-            if not isinstance(outcome, LegFailure) or outcome.kind is not FailureKind.STALE_CONNECTION or self._aborted:
+            if not isinstance(outcome, LegFailure):
                 break
-            stale = outcome
+            is_stale = outcome.kind is FailureKind.STALE_CONNECTION
+            context.record.end_attempt("reconnected" if is_stale else outcome.cause)
+            if is_stale and self._abort_error is None:
+                stale = outcome
+                continue
+            if stale is not None and outcome.worker is stale.worker and outcome.down_status:
+                # It cannot be reached now, so what had ended was not the connection but the worker.
+                outcome = stale._replace(kind=FailureKind.WORKER_LOST, down_status=outcome.down_status)
+            break
         attempt.placement.close()
-        if stale and isinstance(outcome, LegFailure) and outcome.worker is stale.worker and outcome.down_status:
-            outcome = stale._replace(
-                kind=FailureKind.WORKER_LOST, down_status=outcome.down_status
-            )  # it was not the connection that had ended
         return outcome, attempt.placement
 
-    async def _judge(self, retries: RetryPolicy, failure: LegFailure, pair: Pair, lapses: dict[Worker, int]) -> None:
-        """Raises unless the request is to go on."""
-        case, error = self._case, failure.error
-        case.metrics.failed_attempts.labels(failure.cause).inc()
+    # After a failure.
+
+    async def _raise_unless_retried(self, retries: RetryPolicy, failed: FailedAttempt) -> None:
+        """Takes note of a failed attempt, and raises the client's error unless the request is to go on."""
+        context = self._context
+        failure = failed.failure
+        error = failure.error
+        context.state.metrics.failed_attempts.labels(failure.cause).inc()
         if failure.kind is FailureKind.FINAL:
             raise error
-        level = logging.DEBUG if error.status == 429 else logging.WARNING
-        log.log(level, "an attempt failed: %s", error, extra={"request_id": case.record.id})
+        level = logging.DEBUG if error.status == OVERLOADED else logging.WARNING
+        log.log(level, "an attempt failed: %s", error, extra={"request_id": context.record.id})
+        self._check_workers(failure, failed.pair)
+
+        if context.resume_log.dropped:
+            raise RouteError(error.status, f"{error}, and the answer is too long to be continued on another worker")
+        if self._abort_error is not None or not context.can_continue_elsewhere:
+            raise error
+        context.update_routing()
+        retries.record(failed, advanced=context.resume_log.has_advanced())
+        if error.status != OVERLOADED:
+            await context.state.registry.wait_until_probed(retries.workers_in_doubt)
+        retries.raise_if_exhausted(failure)
+
+    def _check_workers(self, failure: LegFailure, pair: WorkerPair) -> None:
+        """Has the workers probed that a failure puts in doubt."""
+        registry = self._context.state.registry
         if failure.down_status:
             failure.worker.set_status(failure.down_status)  # until its health check says otherwise
-        for worker in pair if failure.kind is FailureKind.UNKNOWN else [failure.worker] if failure.down_status else []:
-            if worker is not None:
-                case.fleet.probe_soon(worker)
-        if case.notes.dropped:
-            raise RouteError(error.status, f"{error}, and the answer is too long to be continued on another worker")
-        if self._aborted or (case.outlet.stream is not None and not case.notes.lines):
-            raise error
-        case.update_job()
-        retries.record(failure, pair, lapses, case.notes.advanced())
-        if error.status != 429:
-            await case.fleet.wait_until_probed(retries.in_doubt)
-        retries.judge(failure)
+            registry.probe_soon(failure.worker)
+        if failure.kind is FailureKind.UNKNOWN:
+            for worker in filter(None, pair):
+                registry.probe_soon(worker)
 
-    async def _place_again(self, retries: RetryPolicy) -> Placement:
-        fleet, job = self._case.fleet, self._case.job
+    async def _place_retry(self, retries: RetryPolicy) -> Placement:
+        """Places the request again. If no worker is left for it, the error also says what went wrong first."""
         try:
-            return fleet.place(job) or await fleet.wait_to_place(job)
+            return await self._context.state.placer.wait_to_place(self._context.routing)
         except RouteError as shortage:
-            if (cause := retries.cause) is None:
+            cause = retries.root_cause
+            if cause is None:
                 raise
             raise RouteError(503, f"{cause}; then {shortage}") from shortage
 
-    async def _choose_prefill(self, retries: RetryPolicy, last: LegFailure, placement: Placement) -> Worker | None:
-        """A decode worker that cannot reach its prefill worker does without, as if there were none."""
-        case, prefill = self._case, placement.prefill
-        if retries.cut_off and not case.fleet.settings.strict_roles:
+    async def _prepare_retry(self, retries: RetryPolicy, last: LegFailure, placement: Placement) -> Worker | None:
+        """Waits out any back-off, and returns the prefill worker to use.
+
+        A decode worker that cannot reach its prefill workers does without, as if there were none.
+        """
+        context = self._context
+        prefill = placement.prefill
+        if retries.handovers_exhausted and not context.state.settings.strict_roles:
             placement.end_prefill()
             prefill = None
-        if delay := retries.delay((prefill, placement.decode), last, begun=bool(case.notes.lines)):
+        resumes = bool(context.resume_log.lines)
+        delay = retries.delay_before((prefill, placement.decode), last, resumes=resumes)
+        if delay:
             await asyncio.sleep(delay)
-        (case.metrics.failovers if case.notes.lines else case.metrics.retries).inc()
+        counter = context.state.metrics.failovers if resumes else context.state.metrics.retries
+        counter.inc()
         return prefill
 
 
-def _give_way(interrupt: Interrupt) -> None:
+def _end_unread_request(interrupt: Interrupt) -> None:
     cause = f"the answer was not read for {UNREAD_SECONDS:g} s, and other requests needed the memory of its body"
-    interrupt.fire(RouteError(429, cause))
+    interrupt.fail(RouteError(429, cause))
 
 
 def _rids(fields: dict[str, msgspec.Raw]) -> set[str]:
+    """The ids that the client gave to the prompts of a body."""
     try:
-        own = msgspec.json.decode(fields.get("rid", b"[]"), type=str | list[str])
-    except MALFORMED:
+        rids = msgspec.json.decode(fields.get("rid", b"[]"), type=str | list[str])
+    except MALFORMED_JSON:
         return set()
-    return {own} if isinstance(own, str) else set(own)
+    return {rids} if isinstance(rids, str) else set(rids)

@@ -7,32 +7,38 @@ OWN_BYTES = 1 << 20  # which each answer has beside that, so that only large one
 
 
 class ResponseBudget:
-    """A large answer that finds it spent is read no further for now, and so waits on its worker."""
+    """The bytes that large answers share. One that finds them spent is not read for now, and so waits on its worker."""
 
     def __init__(self) -> None:
-        self._left = SHARED_BYTES
-        self._held: dict[object, int] = {}  # by request, oldest first
-        self._paused: dict[object, Callable[[], None]] = {}
+        self._free_bytes = SHARED_BYTES
+        self._held_bytes: dict[object, int] = {}  # by request, oldest first
+        self._paused: dict[object, Callable[[], None]] = {}  # how to resume each
 
-    def take(self, request: object, nbytes: int, resume: Callable[[], None]) -> bool:
-        """Whether more may be read now. If not, `resume` is called later. The oldest never waits."""
-        self._held[request] = self._held.get(request, 0) + nbytes
-        self._left -= nbytes
-        if self._has_room() or request is next(iter(self._held)):
+    def take(self, request: object, num_bytes: int, resume: Callable[[], None]) -> bool:
+        """Counts bytes that were read, and says whether more may be. If not, `resume` is called later.
+
+        The oldest request never waits, so one always makes progress.
+        """
+        self._held_bytes[request] = self._held_bytes.get(request, 0) + num_bytes
+        self._free_bytes -= num_bytes
+        if self._has_room() or request is next(iter(self._held_bytes)):
             return True
         self._paused[request] = resume
         return False
 
     def release(self, request: object) -> None:
-        """Once its client has read the answer, or has left."""
-        if request not in self._held:
+        """Frees a request's bytes, once its client has read the answer or has left."""
+        if request not in self._held_bytes:
             return
-        self._left += self._held.pop(request)
+        self._free_bytes += self._held_bytes.pop(request)
         self._paused.pop(request, None)
-        oldest = next(iter(self._held), None)
-        for other in [other for other in self._paused if self._has_room() or other is oldest]:
-            self._paused.pop(other)()
+        oldest = next(iter(self._held_bytes), None)
+        resumable = [other for other in self._paused if self._has_room() or other is oldest]
+        for other in resumable:
+            resume = self._paused.pop(other)
+            resume()
 
     def _has_room(self) -> bool:
         """The oldest is not counted, or one client that does not read would stop all the others."""
-        return self._left + next(iter(self._held.values()), 0) >= 0
+        oldest_bytes = next(iter(self._held_bytes.values()), 0)
+        return self._free_bytes + oldest_bytes >= 0

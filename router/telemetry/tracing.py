@@ -1,54 +1,67 @@
-"""A request's spans in the balancer. Those of its workers hang from its attempts."""
+"""A request's OpenTelemetry spans in the balancer. Those of its workers hang from its attempts."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from opentelemetry import propagate, trace
 
-from router.telemetry.record import RequestRecord
+HARMLESS_OUTCOMES = ("", "moved", "requeued", "reconnected")
 
 
 class RouterSpans:
-    def __init__(self, tracer: trace.Tracer, record: RequestRecord, headers: Mapping[str, str]) -> None:
-        self._tracer, self._began = tracer, time.time_ns()
-        name, attributes = f"POST {record.path}", {"pdserve.request_id": record.id}
-        parent = propagate.extract(headers)
-        self._span = tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes, start_time=self._began)
-        self._context, self._origin = trace.set_span_in_context(self._span), record.began
-        self._attempts: list[trace.Span] = []
-        self._next: trace.Span | None = None  # of a worker that is about to take over
+    """The span of one request, with a child for its admission and one for each attempt."""
 
-    def begin(self, prefill: str | None, decode: str) -> str:
-        """The header lines for an attempt's workers."""
+    def __init__(
+        self, tracer: trace.Tracer, request_id: str, path: str, began: float, client_headers: Mapping[str, str]
+    ) -> None:
+        """`began` is the present, on the monotonic clock."""
+        self._tracer = tracer
+        self._began = began
+        self._began_ns = time.time_ns()
+        self._span = tracer.start_span(
+            f"POST {path}",
+            context=propagate.extract(client_headers),
+            kind=trace.SpanKind.SERVER,
+            attributes={"pdserve.request_id": request_id},
+            start_time=self._began_ns,
+        )
+        self._context = trace.set_span_in_context(self._span)
+        self._attempts: list[trace.Span] = []
+        self._prepared: trace.Span | None = None  # of workers that do not have the request yet
+
+    def prepare_attempt(self, prefill_url: str | None, decode_url: str) -> str:
+        """Starts an attempt's span, and returns the header lines that name it to the workers."""
         if not self._attempts:
-            self._tracer.start_span("admission", self._context, start_time=self._began).end()
-        self._drop_next()
-        attributes = {"pdserve.prefill": prefill or "", "pdserve.decode": decode}
-        self._next = self._tracer.start_span("attempt", self._context, trace.SpanKind.CLIENT, attributes)
+            self._tracer.start_span("admission", self._context, start_time=self._began_ns).end()
+        self._drop_prepared()
+        attributes = {"pdserve.prefill": prefill_url or "", "pdserve.decode": decode_url}
+        self._prepared = self._tracer.start_span("attempt", self._context, trace.SpanKind.CLIENT, attributes)
         headers: dict[str, str] = {}
-        propagate.inject(headers, trace.set_span_in_context(self._next))
+        propagate.inject(headers, trace.set_span_in_context(self._prepared))
         return "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value.isprintable())
 
-    def took_over(self) -> None:
-        assert self._next is not None
-        self._attempts.append(self._next)
-        self._next = None
+    def begin_attempt(self) -> None:
+        assert self._prepared is not None
+        self._attempts.append(self._prepared)
+        self._prepared = None
 
-    def _drop_next(self) -> None:
-        if self._next is not None:
-            self._next.set_attribute("pdserve.outcome", "did not move")
-            self._next.end()
-        self._next = None
-
-    def end(self, record: RequestRecord) -> None:
-        self._drop_next()
-        for span, stay in zip(self._attempts, record.attempts, strict=True):
-            if stay.outcome:
-                span.set_attribute("pdserve.outcome", stay.outcome)
-            if stay.outcome not in ("", "moved", "requeued", "reconnected"):
-                span.set_status(trace.StatusCode.ERROR, stay.outcome)
-            span.end(self._began + int((stay.ended - self._origin) * 1e9) if stay.ended else None)
-        self._span.set_attribute("http.response.status_code", record.status)
-        if record.status >= 500:
+    def end(self, status: int, attempt_ends: Sequence[tuple[str, float]]) -> None:
+        """Ends all the spans. Each attempt comes with its outcome and the time of that, or 0 if it lasted until now."""
+        self._drop_prepared()
+        for span, (outcome, ended) in zip(self._attempts, attempt_ends, strict=True):
+            if outcome:
+                span.set_attribute("pdserve.outcome", outcome)
+            if outcome not in HARMLESS_OUTCOMES:
+                span.set_status(trace.StatusCode.ERROR, outcome)
+            span.end(self._began_ns + int((ended - self._began) * 1e9) if ended else None)
+        self._span.set_attribute("http.response.status_code", status)
+        if status >= 500:
             self._span.set_status(trace.StatusCode.ERROR)
         self._span.end()
+
+    def _drop_prepared(self) -> None:
+        """Ends the span of a migration that came to nothing."""
+        if self._prepared is not None:
+            self._prepared.set_attribute("pdserve.outcome", "did not move")
+            self._prepared.end()
+            self._prepared = None

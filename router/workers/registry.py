@@ -1,168 +1,178 @@
-"""The workers that the balancer knows, and their health."""
+"""The list of workers, and the health checks that keep what is known of each up to date."""
 
 import asyncio
 import contextlib
 import logging
-import random
 import time
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import aiohttp
 
 from router.errors import RouteError, describe_client_error, error_message
-from router.guards.access import CLUSTER_KEY_HEADER, CLUSTER_ROUTES
-from router.guards.uploads import BodyBudget
-from router.policy.placement import Placer
-from router.policy.policies import Role
-from router.protocol.health import HealthReport, parse_health
+from router.guards.access import CLUSTER_ROUTES
+from router.protocol.headers import CLUSTER_KEY_HEADER, SERVER_KIND_HEADER
+from router.protocol.health import DRAINING, OK, ROLES, STUCK, HealthReport, Role, parse_health
 from router.settings import RouterSettings
-from router.workers.credentials import authorization
 from router.workers.models import ModelIndex
-from router.workers.worker import Worker as Worker
+from router.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
-ROLES: tuple[Role, ...] = ("prefill", "decode")
-IDENTITY_HEADER = "x-pdserve-server"  # set by our other servers that answer /health, whose URLs get mixed up
-PROBE_SECONDS = 0.5
-SLICE_SECONDS = 0.25
-FORGET_SECONDS = 60.0
-KEPT_SWITCHES = 50
+PROBE_SECONDS = 0.5  # between two health checks
+SLICE_SECONDS = 0.25  # of the wait for one
+FORGET_SECONDS = 60.0  # of silence, after which a worker that used to register itself is removed
+MAX_RECENT_SWITCHES = 50
 
 
 class RoleSwitchEntry(NamedTuple):
+    """A worker's switch of roles, for the live page."""
+
     at: float
     url: str
     role: Role
     reason: str
 
 
+class _HealthMonitor(NamedTuple):
+    task: asyncio.Task[None]
+    probe_wanted: asyncio.Event
+
+
 class WorkerRegistry:
+    """The workers by URL. Each has a task that probes its /health, from its addition until its last request is over."""
+
     def __init__(self, client: aiohttp.ClientSession, settings: RouterSettings) -> None:
         self.workers: dict[str, Worker] = {}
-        self.switches: deque[RoleSwitchEntry] = deque(maxlen=KEPT_SWITCHES)  # whoever ordered them
-        self.balance_reasons: dict[str | None, str] = {}  # of --auto-balance, by model
-        self.draining = False
-        self.open_requests = 0
-        self.settings, self._client, self._patience = settings, client, settings.heartbeat_timeout
-        self.body_budget = BodyBudget(settings.max_body_memory << 20, settings.request_timeout)
-        self.seeds = random.Random(settings.random_seed)
         self.model_index = ModelIndex(self.workers, settings.strict_roles)
-        self.placer = Placer(self.model_index, settings)
-        self.place, self.wait_to_place = self.placer.place, self.placer.wait_to_place
-        self.successor, self.capacity = self.placer.place_migration, self.model_index.capacity
-        self._monitors: dict[Worker, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self.switches: deque[RoleSwitchEntry] = deque(maxlen=MAX_RECENT_SWITCHES)  # whoever asked for them
+        # Called when what a worker was sent no longer says what it has cached.
+        self.on_cache_lost: Callable[[Worker], None] = lambda _: None
+        self._client = client
+        self._settings = settings
+        self._monitors: dict[Worker, _HealthMonitor] = {}
 
     def add(self, role: Role, url: str, bootstrap_port: int | None = None, *, vouched_for: bool = True) -> Worker:
-        """Adding a known address again updates it."""
-        if (worker := self.workers.get(url)) is None:
+        """Adds a worker, or updates the one at that URL. It takes requests once it has passed a health check."""
+        worker = self.workers.get(url)
+        if worker is None:
             worker = self.workers[url] = Worker(role, url, bootstrap_port, self.model_index.invalidate)
-            due = asyncio.Event()
-            self._monitors[worker] = asyncio.create_task(self._monitor(worker, due)), due
+            probe_wanted = asyncio.Event()
+            task = asyncio.create_task(self._monitor(worker, probe_wanted))
+            self._monitors[worker] = _HealthMonitor(task, probe_wanted)
             worker.on_change()
         elif worker.given_role != role:
             self.set_role(worker, role)
-        worker.given_role, worker.given_port = role, bootstrap_port
+        worker.given_role = role
+        worker.given_port = bootstrap_port
         worker.vouched_for |= vouched_for
         return worker
 
-    def set_role(self, worker: Worker, role: Role) -> None:
-        """It has this role from now."""
-        if worker.role != role:
-            worker.role = role
-            self.placer.forget(worker)
-            worker.on_change()
-
     def remove(self, worker: Worker) -> None:
-        """It gets no new request, and is watched until those that it has are over."""
+        """The worker gets no new request, and is monitored until those that it has are over."""
         del self.workers[worker.url]
-        self.model_index.remember(worker)
-        self.placer.forget(worker)
+        self.model_index.remember_size(worker)
+        self.on_cache_lost(worker)
         worker.on_change()
         log.info("%s is removed", worker)
 
+    def set_role(self, worker: Worker, role: Role) -> None:
+        """Takes note that the worker has this role from now."""
+        if worker.role != role:
+            worker.role = role
+            self.on_cache_lost(worker)
+            worker.on_change()
+
+    def healthy(self, role: Role) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.role == role and worker.healthy]
+
+    def monitored(self) -> list[Worker]:
+        """All the workers, with those that were removed and still have requests."""
+        return list(self._monitors)
+
     def probe_soon(self, worker: Worker) -> None:
-        """Probe it now."""
+        """Brings the worker's next health check forward."""
         if worker in self._monitors:
-            self._monitors[worker][1].set()
+            self._monitors[worker].probe_wanted.set()
 
     async def wait_until_probed(self, workers: Collection[Worker]) -> None:
         """Returns when each is down, or has answered a probe that began after this call."""
-        asked = time.monotonic()
+        asked_at = time.monotonic()
         for worker in workers:
             self.probe_soon(worker)
-        while any(w.status == "ok" and w.probed_at < asked and w in self._monitors for w in workers):
+        while any(worker.healthy and worker.probed_at < asked_at and worker in self._monitors for worker in workers):
             await asyncio.sleep(0.01)
 
-    def monitored(self) -> list[Worker]:
-        return list(self._monitors)
-
-    async def drain(self) -> None:
-        """Returns when no request is open, or the time for that is up."""
-        self.draining = True
-        log.info("draining: %d requests are open", self.open_requests)
-        give_up = time.monotonic() + self.settings.drain_timeout
-        while self.open_requests and time.monotonic() < give_up:
-            await asyncio.sleep(0.05)
+    def send(
+        self, worker: Worker, client_headers: Mapping[str, str], method: str, path: str, body: bytes | None
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """Calls one of a worker's admin routes, with the credentials that this client and this route call for."""
+        headers = {"content-type": "application/json"}
+        authorization = worker.authorization(client_headers, self._settings)
+        if authorization:
+            headers["authorization"] = authorization
+        if self._settings.cluster_proof and path.partition("?")[0] in CLUSTER_ROUTES:
+            headers[CLUSTER_KEY_HEADER] = self._settings.cluster_proof
+        return self._client.request(method, worker.url + path, data=body, headers=headers, allow_redirects=False)
 
     def close(self) -> None:
-        for worker, (monitor, _) in self._monitors.items():
-            monitor.cancel()
+        """Stops the health checks, and fails the calls that are open."""
+        for worker, monitor in self._monitors.items():
+            monitor.task.cancel()
             worker.status = "the load balancer is stopping"
             worker.on_change()
             worker.fail_calls(RouteError(503, worker.status))
 
-    def send(
-        self, worker: Worker, shown: Mapping[str, str], method: str, path: str, body: bytes | None
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        """On behalf of a client that has `shown` these headers."""
-        headers = {"content-type": "application/json"}
-        if credentials := authorization(worker, shown, self.settings):
-            headers["authorization"] = credentials
-        if self.settings.cluster_proof and path.partition("?")[0] in CLUSTER_ROUTES:
-            headers[CLUSTER_KEY_HEADER] = self.settings.cluster_proof
-        return self._client.request(method, worker.url + path, data=body, headers=headers, allow_redirects=False)
+    # Health checks.
 
-    def healthy(self, role: Role) -> list[Worker]:
-        return [worker for worker in self.workers.values() if worker.role == role and worker.status == "ok"]
+    def _is_listed(self, worker: Worker) -> bool:
+        return self.workers.get(worker.url) is worker
 
-    async def _monitor(self, worker: Worker, due: asyncio.Event) -> None:
-        heard = probed = time.monotonic()
-        silence = 0.0  # less the time for which our own process stalled
-        while self.workers.get(worker.url) is worker or worker.calls or worker.requests:
-            due.clear()
+    async def _monitor(self, worker: Worker, probe_wanted: asyncio.Event) -> None:
+        """Probes one worker in a loop. If it is silent for --heartbeat-timeout, or stuck, its calls fail."""
+        timeout = self._settings.heartbeat_timeout
+        last_answer_at = last_probe_at = time.monotonic()
+        silent_seconds = 0.0  # less the time for which our own process stalled
+        while self._is_listed(worker) or worker.calls or worker.requests:
+            probe_wanted.clear()
             began = time.monotonic()
             try:
-                await self._probe_patiently(worker)
-                heard, silence = time.monotonic(), 0
+                await self._probe_with_timeout(worker)
+                last_answer_at = time.monotonic()
+                silent_seconds = 0
             except TimeoutError:
-                worker.set_status(f"no answer for {self._patience:g} s")
-                silence = self._patience
-            except aiohttp.ClientError as error:  # whoever starts a worker reports why it ended
+                worker.set_status(f"no answer for {timeout:g} s")
+                silent_seconds = timeout
+            except aiohttp.ClientError as error:
+                # During a start, whoever starts a worker reports why it ended.
                 worker.set_status(describe_client_error(error), quietly=self.model_index.starting)
-                silence += min(time.monotonic() - probed, 2 * PROBE_SECONDS)
-            worker.probed_at, probed = began, time.monotonic()
-            # With its route gone, probes fail at once but calls hang.
-            if silence >= self._patience or worker.status == "stuck":
+                # With its network route gone, probes fail at once but calls hang. So this counts as silence too.
+                silent_seconds += min(time.monotonic() - last_probe_at, 2 * PROBE_SECONDS)
+            worker.probed_at = began
+            last_probe_at = time.monotonic()
+
+            if silent_seconds >= timeout or worker.status == STUCK:
                 worker.fail_calls(RouteError(503, f"lost {worker}: {worker.status}"))
-            gone = silence and time.monotonic() - max(heard, worker.registered_at) > FORGET_SECONDS
-            if gone and worker.registrations > 1 and self.workers.get(worker.url) is worker:
+            # A worker that has kept registering will do so again if it comes back.
+            is_gone = silent_seconds and last_probe_at - max(last_answer_at, worker.registered_at) > FORGET_SECONDS
+            if is_gone and worker.registrations > 1 and self._is_listed(worker):
                 self.remove(worker)
             self.model_index.tick()
+
             await asyncio.sleep(PROBE_SECONDS / 10)  # however many requests ask for a check
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(due.wait(), PROBE_SECONDS * 0.9)
+                await asyncio.wait_for(probe_wanted.wait(), PROBE_SECONDS * 0.9)
         del self._monitors[worker]
 
-    async def _probe_patiently(self, worker: Worker) -> None:
+    async def _probe_with_timeout(self, worker: Worker) -> None:
         """Waits in slices. If our own process stalls, that uses up one of them, and not the worker's whole time."""
+        timeout = self._settings.heartbeat_timeout
+        num_slices = max(4, round(timeout / SLICE_SECONDS))
         probe = asyncio.create_task(self._probe(worker))
-        slices = max(4, round(self._patience / SLICE_SECONDS))
         try:
-            for _ in range(slices):
-                await asyncio.wait([probe], timeout=self._patience / slices)
+            for _ in range(num_slices):
+                await asyncio.wait([probe], timeout=timeout / num_slices)
                 if probe.done():
                     return probe.result()
             raise TimeoutError
@@ -170,43 +180,60 @@ class WorkerRegistry:
             probe.cancel()
 
     async def _probe(self, worker: Worker) -> None:
-        ours, status, role = worker.requests, worker.status, worker.role
+        """Reads a worker's /health once, and sets its status."""
+        requests_before = worker.requests
+        status_before = worker.status
+        role_before = worker.role
         async with self._client.get(f"{worker.url}/health", allow_redirects=False) as response:
             body = await response.read()
-        health = parse_health(body)
-        if (other := response.headers.get(IDENTITY_HEADER)) is not None:
-            worker.set_status(f"it is a {other}, not a worker")
-        elif worker.role != role:
-            pass  # this answer is older than that news
-        elif health.role not in (None, worker.role, worker.given_role, *(ROLES if health.switches else ())):
-            worker.set_status(f"it is a {health.role} worker")
-        elif response.status != 200 and health.status == "ok":
-            worker.set_status(f"/health gave {response.status} {error_message(body)}".strip())
-        elif worker.status != "draining" or status == "draining":  # else this answer is older than that news
-            self._learn(worker, health)
-            worker.update_other_load(
-                health.requests, health.held_tokens, health.waiting_tokens, max(ours, worker.requests)
-            )
-            worker.set_status(health.status)
+        report = parse_health(body)
 
-    def _learn(self, worker: Worker, health: HealthReport) -> None:
-        if worker.cache_epoch != (epoch := (health.incarnation, health.flushes)):
-            worker.cache_epoch = epoch
-            self.placer.forget(worker)
-        self.set_role(worker, next((role for role in ROLES if role == health.role), worker.role))
-        if (switch := health.switch) and health.switches != worker.switches:
-            self.switches.append(RoleSwitchEntry(time.monotonic() - switch.age, worker.url, worker.role, switch.reason))
-            log.info("%s is now a %s worker: %r", worker.url, worker.role, switch.reason)
-        worker.switches = worker.switches if health.switches is None else health.switches
-        worker.reported_port, worker.health = health.bootstrap_port, health
-        worker.prefill_rate = health.prefill_rate
-        size = health.pool_tokens, health.max_request_tokens
-        says_size = health.status == "ok" or any(size)  # while it loads again, it is taken to be as large as it was
-        if says_size and size != (worker.pool_tokens, worker.max_request_tokens):
+        server_kind = response.headers.get(SERVER_KIND_HEADER)
+        if server_kind is not None:
+            worker.set_status(f"it is a {server_kind}, not a worker")
+            return
+        if worker.role != role_before:  # a control event has told of a switch since this report was written
+            return
+        has_switched = report.switches and report.role in ROLES
+        if not has_switched and report.role not in (None, worker.role, worker.given_role):
+            worker.set_status(f"it is a {report.role} worker")
+            return
+        if response.status != 200 and report.status == OK:
+            worker.set_status(f"/health gave {response.status} {error_message(body)}".strip())
+            return
+        if worker.status == DRAINING and status_before != DRAINING:  # likewise, of a drain
+            return
+
+        self._apply_report(worker, report)
+        own_requests = max(requests_before, worker.requests)
+        worker.update_other_load(report.requests, report.held_tokens, report.waiting_tokens, own_requests)
+        worker.set_status(report.status)
+
+    def _apply_report(self, worker: Worker, report: HealthReport) -> None:
+        worker.health = report
+        worker.reported_port = report.bootstrap_port
+        worker.prefill_rate = report.prefill_rate
+
+        cache_epoch = (report.incarnation, report.flushes)
+        if worker.cache_epoch != cache_epoch:
+            worker.cache_epoch = cache_epoch
+            self.on_cache_lost(worker)
+
+        if report.role in ROLES:
+            self.set_role(worker, report.role)
+        if report.switch is not None and report.switches != worker.switches:
+            switched_at = time.monotonic() - report.switch.age
+            self.switches.append(RoleSwitchEntry(switched_at, worker.url, worker.role, report.switch.reason))
+            log.info("%s is now a %s worker: %r", worker.url, worker.role, report.switch.reason)
+        if report.switches is not None:
+            worker.switches = report.switches
+
+        # While a worker loads again, it is taken to be as large as it was, and to serve the same model.
+        size = (report.pool_tokens, report.max_request_tokens)
+        if (report.status == OK or any(size)) and size != (worker.pool_tokens, worker.max_request_tokens):
             worker.pool_tokens, worker.max_request_tokens = size
             worker.on_change()
-        # While it loads again, it still belongs to the model that it had.
-        identity = health.model or worker.reported_model, health.fingerprint or {}, health.max_running
+        identity = (report.model or worker.reported_model, report.fingerprint or {}, report.max_running)
         if identity != (worker.reported_model, worker.fingerprint, worker.max_running):
             worker.reported_model, worker.fingerprint, worker.max_running = identity
             worker.on_change()

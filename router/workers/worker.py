@@ -13,8 +13,10 @@ import aiohttp
 from yarl import URL
 
 from router.errors import RouteError, describe_client_error
-from router.policy.policies import Role, WorkerLoad
-from router.protocol.health import HealthReport
+from router.guards.access import any_equal, bearer_token
+from router.protocol.health import DRAINING, OK, STARTING, STUCK, HealthReport, Role
+from router.settings import RouterSettings
+from router.workers.load import WorkerLoad
 
 log = logging.getLogger(__name__)
 
@@ -24,43 +26,51 @@ Fingerprint = Mapping[str, object]
 
 
 class PendingCall(Protocol):
-    def fire(self, cause: RouteError) -> None: ...
+    """An HTTP call that waits for a worker, and must be ended if that falls silent."""
+
+    def fail(self, cause: RouteError) -> None: ...
 
 
 @dataclass(eq=False)
 class Worker(WorkerLoad):
+    """A worker's address, role and health. It is compared and hashed by identity."""
+
     role: Role
     url: str
-    given_port: int | None
-    on_change: Callable[[], None] = field(
-        repr=False
-    )  # to be called when anything changes that says who pairs with whom
-    reported_port: int | None = None
-    status: str = UNCHECKED  # "ok", "starting", "draining", "stuck", or what is wrong
-    down_count: int = 0  # how often it has gone down without draining first
-    probed_at: float = 0  # when the last health check that has ended began
-    calls: set[PendingCall] = field(default_factory=set)  # all that waits for it
+    given_port: int | None  # its bootstrap port, if that was given when it was added
+    on_change: Callable[[], None] = field(repr=False)  # to be called after a change that affects who pairs with whom
+
+    # From whoever added it.
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    model_id: str | None = None  # given when it was added, for a worker that does not say
-    reported_model: str | None = None
-    fingerprint: Fingerprint = field(default_factory=dict)
-    cache_epoch: tuple[str | None, int] = (None, 0)  # its incarnation, and how often that has flushed
-    health: HealthReport = field(default_factory=HealthReport)  # from its last check
-    switches: int = 0  # of its role, as it last said
-    given_role: Role | None = None  # that it was added with, and has again after a restart
-    registrations: int = 0
-    registered_at: float = 0
+    given_role: Role | None = None  # which it has again after a restart
+    model_id: str | None = None  # for a worker that does not say
     labels: dict[str, str] = field(default_factory=dict)
     api_key: str | None = field(default=None, repr=False)
     vouched_for: bool = False  # an operator named it: on the command line, by a selector, or with the cluster key
     shown_key: str = field(default="", repr=False)  # the bearer token with which it was added over HTTP
+    registrations: int = 0  # its calls of /register
+    registered_at: float = 0
     pid: int | None = None  # if `pdserve up` started it
+
+    # From its health checks.
+    status: str = UNCHECKED  # one that `protocol/health.py` names, or what is wrong
+    down_count: int = 0  # how often it has gone down without draining first
+    probed_at: float = 0  # when the last check that has ended began
+    health: HealthReport = field(default_factory=HealthReport)
+    reported_port: int | None = None
+    reported_model: str | None = None
+    fingerprint: Fingerprint = field(default_factory=dict)
+    cache_epoch: tuple[str | None, int] = (None, 0)  # its incarnation, and how often that has flushed its prefix cache
+    switches: int = 0  # of its role
+
+    calls: set[PendingCall] = field(default_factory=set)
 
     def __str__(self) -> str:
         return f"the {self.role} worker {self.url}"
 
     @property
-    def about(self) -> dict[str, str]:
+    def url_and_role(self) -> dict[str, str]:
+        """The fields that name it in the answers of the admin routes."""
         return {"url": self.url, "role": self.role}
 
     @property
@@ -68,51 +78,86 @@ class Worker(WorkerLoad):
         return self.reported_model or self.model_id
 
     @property
+    def healthy(self) -> bool:
+        """Whether it takes new requests."""
+        return self.status == OK
+
+    @property
     def reachable(self) -> bool:
-        return self.status in ("ok", "starting", "draining", "stuck")
+        """Whether it answers HTTP calls, even if it takes no request."""
+        return self.status in (OK, STARTING, DRAINING, STUCK)
 
     @property
     def loading(self) -> bool:
-        return self.status in ("starting", UNCHECKED)
+        """Whether it may be about to become healthy."""
+        return self.status in (STARTING, UNCHECKED)
+
+    @property
+    def bootstrap(self) -> dict[str, str | int | None]:
+        """The fields of a body that tell a receiver where this worker's bootstrap server is."""
+        return {"bootstrap_host": self._host, "bootstrap_port": self.given_port or self.reported_port}
 
     @cached_property
     def _host(self) -> str:
         host = URL(self.url).raw_host or ""
         return f"[{host}]" if ":" in host else host
 
-    @property
-    def bootstrap(self) -> dict[str, str | int | None]:
-        return {"bootstrap_host": self._host, "bootstrap_port": self.given_port or self.reported_port}
-
     def set_status(self, status: str, *, quietly: bool = False) -> None:
         if status == self.status:
             return
-        if status != "starting" and not quietly:
-            log.info("%s is %s", self, {"ok": "up", "draining": "draining"}.get(status, f"down: {status}"))
-        self.down_count += self.status == "ok" and status != "draining"
+        if status != STARTING and not quietly:
+            log.info("%s is %s", self, {OK: "up", DRAINING: "draining"}.get(status, f"down: {status}"))
+        if self.healthy and status != DRAINING:
+            self.down_count += 1
         self.status = status
         self.on_change()
 
+    def authorization(self, client_headers: Mapping[str, str], settings: RouterSettings) -> str:
+        """The `Authorization` to send it, or "" for none: its own key, else the balancer's, else the client's.
+
+        The last two are the clients' credentials. A worker that no operator has vouched for gets them only if it has
+        shown that it knows them already.
+        """
+        if self.api_key is not None:
+            return f"Bearer {self.api_key}"
+        if settings.api_key is not None:
+            key = settings.api_key
+            value = f"Bearer {key}"
+        else:
+            value = client_headers.get("authorization", "")
+            if not (value and value.isascii() and value.isprintable()):
+                return ""
+            if any_equal(value.split()[-1:], settings.cluster_tokens):  # the cluster key never travels
+                return ""
+            key = bearer_token(client_headers)
+        if self.vouched_for or (key and any_equal([key], [self.shown_key])):
+            return value
+        return ""
+
     def fail_calls(self, cause: RouteError) -> None:
         for call in list(self.calls):
-            call.fire(cause)
+            call.fail(cause)
 
     @contextlib.contextmanager
-    def call(self, interrupt: PendingCall) -> Iterator[None]:
-        """Ends the block if the worker falls silent or its connection breaks."""
-        self.calls.add(interrupt)
+    def tracking(self, call: PendingCall) -> Iterator[None]:
+        """For a block that calls it with aiohttp. `call` fails if it falls silent, and a broken connection is a 502."""
+        self.calls.add(call)
         try:
             yield
         except aiohttp.ClientError as error:
+            reason = describe_client_error(error)
             if isinstance(error, aiohttp.ClientConnectorError):
-                self.set_status(describe_client_error(error))
-            raise RouteError(502, f"lost {self}: {describe_client_error(error)}") from error
+                self.set_status(reason)
+            raise RouteError(502, f"lost {self}: {reason}") from error
         finally:
-            self.calls.discard(interrupt)
+            self.calls.discard(call)
 
 
 def fingerprint_differences(one: Fingerprint, other: Fingerprint) -> list[str]:
-    """In the keys that both have. Workers with none may pair, but only equal ones continue each other's answers."""
+    """The keys that both have, with different values.
+
+    Workers with no such key may pair. To continue each other's answers, their fingerprints must be equal.
+    """
     return [key for key, value in one.items() if other.get(key, value) != value]
 
 
@@ -120,8 +165,8 @@ def worker_url(text: str) -> str:
     """The one spelling of a worker's address. Raises ValueError."""
     with contextlib.suppress(ValueError):
         url = URL(text.strip())
-        plain = url.user is None and url.password is None and not (url.query or url.fragment)
+        is_plain = url.user is None and url.password is None and not (url.query or url.fragment)
         host = (url.raw_host or "").encode("idna").decode()  # as a lookup would
-        if url.scheme in ("http", "https") and re.fullmatch(r"[\w.:%-]+", host) and url.port and plain:
+        if url.scheme in ("http", "https") and re.fullmatch(r"[\w.:%-]+", host) and url.port and is_plain:
             return str(url).rstrip("/")
     raise ValueError(f"{text!r} is not a worker's URL, such as http://127.0.0.1:30000")

@@ -17,8 +17,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Listener
 
 from router.app import serve
+from router.proxy.relay import RequestProxy
+from router.routes import route_table
 from router.settings import RouterSettings
-from router.workers.registry import WorkerRegistry
+from router.state import RouterState
 
 HUNG_UP = web.AppKey("hung up", asyncio.Event)
 STATE = web.AppKey("state", SimpleNamespace)
@@ -84,10 +86,21 @@ class Rig:
     port: int
     client: aiohttp.ClientSession
     stack: contextlib.AsyncExitStack
-    fleet: WorkerRegistry = None
+    state: RouterState = None
     workers: dict = field(default_factory=dict)  # servers by URL
     seen: list = field(default_factory=list)  # by the workers, bar health checks
     hung_up: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def registry(self):
+        return self.state.registry
+
+    fleet = property(lambda self: self.state)  # TEMPORARY
+
+    def routes(self):
+        """Each method and path that the balancer serves."""
+        table = route_table(self.state, RequestProxy(self.state))
+        return [(method, route.path) for route in table for method in route.methods]
 
     async def worker(self, script):
         """From a handler for /generate, or handlers by path."""
@@ -110,7 +123,7 @@ class Rig:
         return url
 
     async def ready(self):
-        await until(lambda: all(worker.status == "ok" for worker in self.fleet.workers.values()))
+        await until(lambda: all(worker.status == "ok" for worker in self.registry.workers.values()))
 
     def open(self, method, path, **keywords):
         return self.client.request(method, f"http://127.0.0.1:{self.port}{path}", **keywords)
@@ -132,8 +145,8 @@ class Rig:
         return sum(float(line.split()[-1]) for line in lines if line.startswith(starts))
 
     async def idle(self):
-        await until(lambda: not self.fleet.open_requests)
-        await until(lambda: not any(worker.requests or worker.calls for worker in self.fleet.monitored()))
+        await until(lambda: not self.state.num_open_requests)
+        await until(lambda: not any(worker.requests or worker.calls for worker in self.registry.monitored()))
 
     async def raw(self, data):
         """The status of the first answer to these bytes."""
@@ -150,7 +163,7 @@ async def until(condition):
 
 
 @contextlib.asynccontextmanager
-async def balancer(prefills, decodes, timeout=30, patience=30, **settings):
+async def balancer(prefills, decodes, timeout=30, heartbeat_timeout=30, **settings):
     """Nothing may log a traceback meanwhile."""
     tracebacks, watch = [], logging.Handler()
     watch.emit = lambda record: record.exc_info and tracebacks.append(watch.format(record))
@@ -161,9 +174,11 @@ async def balancer(prefills, decodes, timeout=30, patience=30, **settings):
         rig = Rig(listener.getsockname()[1], await stack.enter_async_context(aiohttp.ClientSession()), stack)
         members = [("prefill", await rig.worker(script), 8998) for script in prefills]
         members += [("decode", await rig.worker(script), None) for script in decodes]
-        rig.fleet = await stack.enter_async_context(serve(listener, RouterSettings(timeout, patience, **settings)))
+        rig.state = await stack.enter_async_context(
+            serve(listener, RouterSettings(timeout, heartbeat_timeout, **settings))
+        )
         for member in members:
-            rig.fleet.add(*member)
+            rig.registry.add(*member)
         await rig.ready()
         yield rig
         assert not tracebacks
@@ -173,8 +188,8 @@ def synchronous(test):
     return functools.wraps(test)(lambda *arguments, **keywords: uvloop.run(test(*arguments, **keywords)))
 
 
-def notes_of(headers, body):
-    """Their lines, and the JSON."""
+def resume_log_of(headers, body):
+    """The lines of the resume log before a body, and its JSON."""
     size = int(headers.get("x-pdserve-notes", 0))
     return body[:size].splitlines(), json.loads(body[size:])
 
@@ -189,11 +204,11 @@ def counted(count=10):
 
 
 def counting(*script, count=10):
-    """A worker that counts on from its notes. A step of the script is a number of tokens, bytes to send, or a coroutine
-    function of the request. After the last it counts to the end."""
+    """A worker that counts on from its resume log. A step of the script is a number of tokens, bytes to send, or a
+    coroutine function of the request. After the last it counts to the end."""
 
     async def handler(request):
-        done = sum(line[1:2].isdigit() for line in notes_of(request.headers, await request.read())[0])
+        done = sum(line[1:2].isdigit() for line in resume_log_of(request.headers, await request.read())[0])
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
@@ -217,8 +232,9 @@ async def cut(request):
 async def die(request):
     """Refuses connections from now on, and breaks those that it has."""
     await asyncio.sleep(0.01)
-    (site,) = (runner := request.app[STATE].server.runner).sites
-    site._server.close()
+    runner = request.app[STATE].server.runner
+    for site in runner.sites:
+        await site.stop()
     for connection in runner.server.connections:
         if connection.transport is not None:
             connection.transport.abort()

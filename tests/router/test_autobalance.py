@@ -7,15 +7,16 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.autobalance.rules import TURNING, AutoBalanceSettings, RoleBalancer
+from router.autobalance.rules import REVERSAL_INTERVALS, RoleBalancer
 from router.protocol.health import HealthReport, LastRoleSwitch
+from router.settings import AutoBalanceSettings
 from tests.router.scripted import balancer, counted, counting, hang, succeed, synchronous, until
 
 RULES = AutoBalanceSettings(interval=4)
 
 
 class Workers:
-    """Their roles share a demand that is given in workers."""
+    """Tother roles share a demand that is given in workers."""
 
     def __init__(self, prefill, decode):
         self.roles, self.switches = ["prefill"] * prefill + ["decode"] * decode, []
@@ -41,11 +42,11 @@ class Workers:
         """All the balancers decide on the same readings, which is when they could fight."""
         for now in seconds:
             readings = self.health(now, *demand)
-            for verdict in [balance.decide(readings, now) for balance in balances]:
-                for at in (at for at in verdict.chosen if self.roles[at] != verdict.role):
-                    self.roles[at] = verdict.role
-                    self.switches.append((now, at, verdict.role))
-        return verdict
+            for decision in [balance.decide(readings, now) for balance in balances]:
+                for at in (at for at in decision.chosen if self.roles[at] != decision.role):
+                    self.roles[at] = decision.role
+                    self.switches.append((now, at, decision.role))
+        return decision
 
 
 @given(st.integers(1, 8), st.integers(1, 8), st.floats(0, 12), st.floats(0, 12), st.integers(1, 3))
@@ -60,10 +61,10 @@ def test_under_a_steady_demand_roles_settle_and_no_switch_is_undone(prefill, dec
 
 def test_balancers_with_different_rules_keep_to_one_order_and_to_the_minimum():
     workers = Workers(2, 8)
-    verdict = workers.run(
+    decision = workers.run(
         [RoleBalancer(AutoBalanceSettings(min_decode=3, interval=each)) for each in (4, 4, 6)], range(60), 20, 0.1
     )
-    assert workers.roles.count("decode") == 3 and "minimum of 3" in verdict.reason
+    assert workers.roles.count("decode") == 3 and "minimum of 3" in decision.reason
 
 
 def test_a_short_burst_switches_nothing_and_turning_back_takes_longer():
@@ -74,7 +75,7 @@ def test_a_short_burst_switches_nothing_and_turning_back_takes_longer():
     workers.run(balances, range(40, 47), 2.5, 0.2)
     workers.run(balances, range(47, 100), 0.2, 2.5)
     (first, moved, _), (second, back, role), *_ = workers.switches
-    assert (second - first, back, role) == (TURNING * 10, moved, "decode")
+    assert (second - first, back, role) == (REVERSAL_INTERVALS * 10, moved, "decode")
 
 
 @pytest.mark.parametrize(
@@ -91,8 +92,8 @@ def test_each_way_in_which_a_decode_worker_fills_is_a_reason(decode, blocked, ca
         [sender, sender, HealthReport(role="decode", pool_tokens=1000, **decode)],
         RoleBalancer(AutoBalanceSettings(seconds_per_token=0.05)),
     )
-    verdict = [balance.decide(readings, now) for now in range(6)][-1]
-    assert (verdict.role, len(verdict.chosen)) == ("decode", 1) and cause in verdict.reason
+    decision = [balance.decide(readings, now) for now in range(6)][-1]
+    assert (decision.role, len(decision.chosen)) == ("decode", 1) and cause in decision.reason
 
 
 def test_a_time_per_token_that_is_near_the_limit_even_for_one_request_is_no_bottleneck():
@@ -139,7 +140,7 @@ def switchable(said, status=200):
 async def test_a_balancer_follows_a_switch_and_the_restart_that_undoes_it():
     said = {"role": "decode", "switches": 0}
     async with balancer([succeed], [succeed, switchable(said)]) as rig:
-        worker = [*rig.fleet.workers.values()][-1]
+        worker = [*rig.registry.workers.values()][-1]
         said.update(role="prefill", switches=1, switch={"age": 1, "reason": "<b>so</b>"})
         await until(lambda: worker.role == "prefill")
         (shown,) = (await rig.call("GET", "/status"))[1]["switches"]
@@ -166,11 +167,11 @@ async def test_a_queued_request_leaves_a_worker_that_has_switched_which_stays_in
     async with balancer(
         [succeed], [old, counting()], policies={"prefill": "round_robin", "decode": "round_robin"}
     ) as rig:
-        _, worker, heir = rig.fleet.workers.values()
-        rig.fleet.placer._policies["prefill"].choose = lambda workers, *_: workers[0]
+        _, worker, other = rig.registry.workers.values()
+        rig.state.placer._policies["prefill"].choose = lambda workers, *_: workers[0]
         assert await rig.post({"stream": True}) == (200, counted())
         assert (worker.role, worker.status) == ("prefill", "ok")
-        assert {seen.headers["x-pdserve-leg"] for seen in rig.seen if seen.worker in (worker.url, heir.url)} == {
+        assert {seen.headers["x-pdserve-leg"] for seen in rig.seen if seen.worker in (worker.url, other.url)} == {
             "decode"
         }
 
@@ -185,7 +186,7 @@ async def test_nothing_is_switched_among_workers_of_two_versions():
         {"balance": AutoBalanceSettings(interval=1), "strict_roles": True},
     )
     async with balancer([of("prefill", 1, busy=1)], decodes, **settings) as rig:
-        await until(lambda: "one version" in str(rig.fleet.balance_reasons))
+        await until(lambda: "one version" in str(rig.state.balance_reasons))
         assert not rig.seen
 
 
@@ -197,7 +198,7 @@ async def test_auto_balance_orders_a_switch_with_its_reason_or_says_why_that_fai
     async with balancer(
         [switchable(strained)], idle, balance=AutoBalanceSettings(interval=1), cluster_proof="proof"
     ) as rig:
-        await until(lambda: rig.fleet.switches or "409 it will not" in str(rig.fleet.balance_reasons))
+        await until(lambda: rig.registry.switches or "409 it will not" in str(rig.state.balance_reasons))
         await asyncio.sleep(0.1)
         assert {(seen.path, seen.headers["x-pdserve-key"]) for seen in rig.seen} == {("/role", "proof")}
-        assert [each.reason[:19] for each in rig.fleet.switches] == ["prefill is at 100% "] * (status == 200)
+        assert [each.reason[:19] for each in rig.registry.switches] == ["prefill is at 100% "] * (status == 200)

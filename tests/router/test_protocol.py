@@ -1,61 +1,86 @@
+"""What a worker writes with `router.protocol`, and what the balancer reads from it."""
+
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from router.protocol.stream import DONE, SINGLE_EVENT, StreamSegment, StreamSplitter
-from router.proxy.resume_log import OWN_BYTES, ResumeLogBudget, ResumeLogBuffer
+from router.protocol import errors, headers, stream
+from router.protocol.metrics import FAILURE_CAUSES, failure_cause
+from router.protocol.stream import DONE, SINGLE_EVENT, ControlEvent, StreamSegment, StreamSplitter
+from router.workers.capacity import MinCapacity, min_capacity_from_refusal
+from router.workers.load import WorkerLoad
 
-NOTES = st.lists(st.sampled_from([b":0 5\n", b":12 7\n", b':{"a": "data: :!"}\n', b":\n"]), max_size=3)
+LOG_LINES = st.lists(st.sampled_from([b":0 5\n", b":12 7\n", b':{"a": "data: :!"}\n', b":\n"]), max_size=3)
 DATA = st.sampled_from([b"", b"data: {}\n", b"data: :!fail\n", b"event: a\ndata: :0 1\n"])
-ORDERS = st.sampled_from([b"", b"", b":!copy x\n"])
+CONTROL = st.sampled_from([b"", b"", b":!copy x\n"])
 
 
-def runs(*chunks):
-    blocks, found = StreamSplitter(), []
+def split(*chunks):
+    splitter, segments = StreamSplitter(), []
     for chunk in chunks:
-        blocks.pending += chunk
-        found += iter(blocks.take, None)
-    return found
+        splitter.pending += chunk
+        segments += iter(splitter.take, None)
+    return segments
 
 
-@given(st.lists(st.tuples(NOTES, ORDERS, DATA).filter(any)), st.lists(st.integers(0, 200)))
-def test_a_stream_is_sorted_alike_wherever_it_is_cut(blocks, cuts):
-    stream = b"".join(b"".join(notes) + order + data + b"\n" for notes, order, data in blocks) + b":0 9\ndata: half\n"
+@given(st.lists(st.tuples(LOG_LINES, CONTROL, DATA).filter(any)), st.lists(st.integers(0, 200)))
+def test_a_stream_is_split_alike_wherever_it_is_cut(blocks, cuts):
+    whole = b"".join(b"".join(lines) + control + data + b"\n" for lines, control, data in blocks)
+    whole += b":0 9\ndata: half\n"
     cuts = [0, *sorted(cuts), None]
-    found = runs(*(stream[cuts[i] : cuts[i + 1]] for i in range(len(cuts) - 1)))
-    notes = [note for own, _, _ in blocks for note in own]
-    assert b"".join(run.events for run in found) == b"".join(data + b"\n" for _, _, data in blocks if data)
-    assert b"".join(run.notes for run in found) == b"".join(notes)
-    assert sum(run.tokens for run in found) == sum(note[1:2].isdigit() for note in notes)
-    assert [run.order for run in found if run.order] == [b"copy x" for _, order, _ in blocks if order]
+    segments = split(*(whole[cuts[i] : cuts[i + 1]] for i in range(len(cuts) - 1)))
+    log_lines = [line for lines, _, _ in blocks for line in lines]
+    assert b"".join(segment.events for segment in segments) == b"".join(data + b"\n" for _, _, data in blocks if data)
+    assert b"".join(segment.log_lines for segment in segments) == b"".join(log_lines)
+    assert sum(segment.num_tokens for segment in segments) == sum(line[1:2].isdigit() for line in log_lines)
+    controls = [segment.control for segment in segments if segment.control]
+    assert controls == [ControlEvent(b"copy", b"x") for _, control, _ in blocks if control]
 
 
-@given(NOTES, ORDERS, DATA, st.sampled_from([b"", DONE]))
+@given(LOG_LINES, CONTROL, DATA, st.sampled_from([b"", DONE]))
 @example([b":{}\n", b":0 5\n"], b"", b"data: {}\n", DONE)
 @example([], b"", b"data: {}\n", b"")
-def test_what_is_taken_for_plain_is_what_sorting_would_give(notes, order, data, end):
-    stream = b"".join(notes) + order + data + b"\n" + end
-    if match := SINGLE_EVENT.fullmatch(stream):
-        assert runs(stream) == [StreamSegment(match[3], match[1], bool(match[2]), b"", b"")]
+def test_a_single_event_is_taken_apart_as_the_splitter_would(lines, control, data, end):
+    whole = b"".join(lines) + control + data + b"\n" + end
+    if match := SINGLE_EVENT.fullmatch(whole):
+        assert split(whole) == [StreamSegment(match[3], match[1], bool(match[2]), None)]
 
 
-def test_the_notes_of_a_failure_are_not_kept_and_its_data_is_no_event():
-    assert runs(b":0 1\ndata: 1\n\n:0 2\n:!fail 503\ndata: {}\n\n") == [
-        StreamSegment(b"data: 1\n\n", b":0 1\n", 1, b"fail 503", b"{}")
+def test_the_log_lines_of_a_failure_are_not_kept_and_its_data_is_no_event():
+    assert split(b":0 1\ndata: 1\n\n:0 2\n:!fail 503\ndata: {}\n\n") == [
+        StreamSegment(b"data: 1\n\n", b":0 1\n", 1, ControlEvent(b"fail", b"503", b"{}"))
     ]
 
 
-def test_large_notes_share_an_allowance_and_small_ones_need_none():
-    allowance = ResumeLogBudget(4 * OWN_BYTES)
-    first, second, small = (ResumeLogBuffer(allowance) for _ in range(3))
-    first.add(bytes(4 * OWN_BYTES))
-    second.add(bytes(2 * OWN_BYTES))
-    second.add(b":0 1\n")
-    small.add(bytes(OWN_BYTES))
-    assert [(notes.dropped, len(notes.lines)) for notes in (first, second, small)] == [
-        (False, 4 * OWN_BYTES),
-        (True, 0),
-        (False, OWN_BYTES),
-    ]
-    for notes in (first, second, small):
-        notes.clear()
-    assert allowance.left == 4 * OWN_BYTES
+def test_lines_and_headers_are_spelled_as_workers_and_balancers_of_other_versions_expect():
+    assert stream.token_line(0, 77) + stream.token_line(1, 5, b"AA==") == b":0 77\n:1 5 AA==\n"
+    assert stream.entry_line(b"{}") == b":{}\n"
+    assert stream.fail_event(503, b"{}") == b":!fail 503\ndata: {}\n\n"
+    assert stream.WHOLE_EVENT_START + b"{}" + stream.WHOLE_EVENT_END == b":!whole\ndata: {}\n\n"
+    events = [(stream.ROLE, b"decode"), (stream.QUEUED, b""), (stream.PRECOPY, b"{}"), (stream.CUTOVER, b"{}")]
+    written = b"".join(stream.control_event(*event) for event in events)
+    assert written == b":!role decode\n\n:!queued\n\n:!copy {}\n\n:!move {}\n\n"
+    names = {value for name, value in vars(headers).items() if name.endswith("_HEADER")}
+    suffixes = ("whole", "token-ids", "alone", "leg", "seed", "local-below", "notes", "key", "stages", "server")
+    assert names >= {"x-request-id", *(f"x-pdserve-{suffix}" for suffix in suffixes)}
+
+
+@pytest.mark.parametrize(
+    ("message", "needed"),
+    [
+        (errors.never_fits(90, 20, "decode", "context length", 100), MinCapacity(91, 110)),
+        (errors.never_fits(90, 20, "prefill", "pool", 50), MinCapacity(91, 110)),
+        (errors.text_over_context(9000, 100), MinCapacity(101, 101)),
+        (errors.ids_over_context(100), MinCapacity(101, 101)),
+        (errors.answer_does_not_fit("prefill"), MinCapacity(51, 51)),
+        (errors.answer_does_not_fit("decode"), MinCapacity(0, 101)),
+        ("top_p is out of range", None),
+    ],
+)
+def test_the_balancer_reads_each_refusal_for_size_that_a_worker_words(message, needed):
+    prefill, decode = WorkerLoad(max_request_tokens=50), WorkerLoad(max_request_tokens=100)
+    assert min_capacity_from_refusal(message, prefill, decode) == needed
+
+
+def test_every_error_has_a_cause_whose_series_exists_from_the_start():
+    assert {failure_cause(status) for status in range(400, 600)} == set(FAILURE_CAUSES)

@@ -1,4 +1,4 @@
-"""What the balancer learns from /health, and whom it lets change the fleet."""
+"""What the balancer learns from /health, and whom it lets change the list of workers."""
 
 import asyncio
 import gc
@@ -43,7 +43,7 @@ async def test_several_models_are_listed_asked_and_served_apart():
         assert (await rig.call("GET", "/v1/models/org/b"))[1]["id"] == "org/b"
         assert [(await rig.call("GET", path))[0] for path in ("/model_info", "/v1/models/c")] == [400, 404]
         b["status"] = "stuck"
-        await until(lambda: len(rig.fleet.healthy("prefill") + rig.fleet.healthy("decode")) == 2)
+        await until(lambda: len(rig.registry.healthy("prefill") + rig.registry.healthy("decode")) == 2)
         cards = (await rig.call("GET", "/v1/models"))[1]["data"]
         assert [(card["id"], card.get("max_model_len")) for card in cards] == [("a", 7), ("org/b", None)]
         assert "'org/b'" in (await rig.call("GET", "/readiness"))[1]["unavailable"][0]
@@ -60,7 +60,7 @@ async def test_a_fallback_is_shown_until_the_other_role_is_back():
     async with balancer([reporting({}, "P", health_generate=succeed)], [reporting(health, "D")]) as rig:
         assert await served_by(rig) == "D"
         health["status"] = "draining"
-        await until(lambda: not rig.fleet.healthy("decode"))
+        await until(lambda: not rig.registry.healthy("decode"))
         (reason,), marks = await shown()
         assert (reason.startswith("prefill workers serve both roles"), marks) == (True, [True, False])
         assert (await served_by(rig), (await rig.call("GET", "/health_generate"))[0]) == ("P", 200)
@@ -76,7 +76,7 @@ async def test_a_prompt_returns_to_its_worker_until_that_restarts_or_flushes(cha
     async with balancer([succeed], [reporting(health, "A"), reporting({}, "B")]) as rig:
         assert [await served_by(rig, text="x" * 2000) for _ in range(3)] == ["A"] * 3
         health |= change | {"pool_tokens": 10**6}
-        await until(lambda: rig.fleet.healthy("decode")[0].pool_tokens)
+        await until(lambda: rig.registry.healthy("decode")[0].pool_tokens)
         assert await served_by(rig, text="x" * 2000) == "B"
 
 
@@ -90,7 +90,7 @@ async def test_a_worker_that_another_balancer_keeps_busy_is_avoided():
 @synchronous
 async def test_a_report_with_a_fingerprint_that_cannot_be_read_is_not_healthy():
     async with balancer([succeed], []) as rig:
-        worker = rig.fleet.add("decode", await rig.worker(reporting({"fingerprint": {}, "pool_tokens": "many"})))
+        worker = rig.registry.add("decode", await rig.worker(reporting({"fingerprint": {}, "pool_tokens": "many"})))
         await until(lambda: "malformed" in worker.status and "pool_tokens" in worker.status)
 
 
@@ -105,7 +105,7 @@ async def test_calls_go_on_while_a_worker_drains_and_fail_over_when_it_is_stuck(
     health, finish = {}, asyncio.Event()
     async with balancer([succeed], [reporting(health, generate=slow), reporting({}, "B")]) as rig:
         first = asyncio.create_task(served_by(rig))
-        await until(lambda: len(rig.fleet.healthy("decode")) == 1)
+        await until(lambda: len(rig.registry.healthy("decode")) == 1)
         assert [await served_by(rig) for _ in range(2)] == ["B", "B"]
         finish.set()
         assert await first == finisher
@@ -121,8 +121,8 @@ async def test_a_stall_of_the_balancer_loses_no_worker():
         return web.Response()
 
     statuses = []
-    async with balancer([], [], patience=0.6) as rig:
-        worker = rig.fleet.add("decode", await rig.worker({"/health": health}))
+    async with balancer([], [], heartbeat_timeout=0.6) as rig:
+        worker = rig.registry.add("decode", await rig.worker({"/health": health}))
         await until(lambda: len(statuses) > 4)
     assert set(statuses[1:]) == {"ok"}
 
@@ -136,15 +136,15 @@ async def test_only_a_worker_that_kept_registering_is_forgotten_and_nothing_of_i
             await rig.call("POST", "/register", json={"mode": "decode", "registry_url": url})
         await rig.ready()
         assert [await served_by(rig, text=letter * 999) for letter in "ab"] == ["ok", "ok"]
-        gone = weakref.ref(rig.fleet.workers[own])
+        gone = weakref.ref(rig.registry.workers[own])
         for url in (once, own):
             await rig.workers[url].close()
         await until(lambda: gc.collect() is not None and gone() is None)
-        assert once in rig.fleet.workers
+        assert once in rig.registry.workers
 
         monkeypatch.setattr(membership, "MAX_WORKERS", 2)
         new = {"mode": "decode", "registry_url": await rig.worker(succeed)}
-        assert ((await rig.call("POST", "/register", json=new))[0], once in rig.fleet.workers) == (200, False)
+        assert ((await rig.call("POST", "/register", json=new))[0], once in rig.registry.workers) == (200, False)
 
 
 @pytest.mark.parametrize("api_key", [None, "api"])
@@ -155,7 +155,7 @@ async def test_the_cluster_key_alone_admits_to_what_changes_the_cluster_and_neve
         [script], [script], api_key=api_key, cluster_tokens=("key", "token"), cluster_proof="token"
     ) as rig:
         url = next(iter(rig.workers))
-        location = f"/workers/{rig.fleet.workers[url].id}"
+        location = f"/workers/{rig.registry.workers[url].id}"
         body = {"mode": "prefill", "registry_url": url, "url": url, "worker_type": "prefill", "rid": "r"}
         calls = [("GET", "/flush_cache"), *(("POST", p) for p in ("/flush_cache", "/abort_request", "/register"))]
         calls += [("POST", "/workers"), ("PUT", location)]
@@ -180,7 +180,7 @@ async def test_the_cluster_key_alone_admits_to_what_changes_the_cluster_and_neve
 async def test_a_drain_fails_the_health_checks_and_gives_up_in_time():
     async with balancer([succeed], [hang], drain_timeout=0.1) as rig:
         request = asyncio.create_task(served_by(rig))
-        await until(lambda: rig.fleet.open_requests)
-        await asyncio.wait_for(rig.fleet.drain(), 10)
+        await until(lambda: rig.state.num_open_requests)
+        await asyncio.wait_for(rig.state.drain(), 10)
         assert [(await rig.call("GET", path))[0] for path in ("/health", "/readiness", "/liveness")] == [503, 503, 200]
         request.cancel()

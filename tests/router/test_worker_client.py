@@ -15,17 +15,17 @@ from tests.router.scripted import synchronous, until
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
 
-class Ear:
+class Listener:
     def __init__(self):
         self.heard = asyncio.Queue()
 
-    def accepted(self, leg, stages):
+    def on_accepted(self, leg, stages):
         pass
 
-    def answered(self, leg, content):
+    def on_answer(self, leg, content):
         self.heard.put_nowait(content)
 
-    def failed(self, leg, failure):
+    def on_failure(self, leg, failure):
         self.heard.put_nowait(str(failure.error))
 
 
@@ -55,13 +55,13 @@ class Peer:
         with contextlib.closing(server), contextlib.closing(self.pool):
             yield self
 
-    def post(self, ear):
-        (leg := Leg(ear, self.worker)).post(self.pool, "/generate", "", b"{}", fresh=False)
+    def post(self, listener):
+        (leg := Leg(listener, self.worker)).post(self.pool, "/generate", "", b"{}", new_connection=False)
         return leg
 
     async def ask(self):
-        self.post(ear := Ear())
-        return await asyncio.wait_for(ear.heard.get(), 10)
+        self.post(listener := Listener())
+        return await asyncio.wait_for(listener.heard.get(), 10)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ async def test_only_a_whole_200_is_an_answer(answer, heard):
 @pytest.mark.parametrize(("header", "opened"), [(b"", 1), (b"Connection: close\r\n", 3)])
 @synchronous
 async def test_a_connection_is_kept_if_it_may_be_and_closed_when_it_idles(monkeypatch, header, opened):
-    monkeypatch.setattr("router.http.worker_client.ROUND_SECONDS", 0.01)
+    monkeypatch.setattr("router.http.worker_client.SWEEP_SECONDS", 0.01)
     async with Peer(OK.replace(b"Content", header + b"Content")).listening("http://127.0.0.1:%d/under") as peer:
         assert [await peer.ask() for _ in range(3)] == [b"ok"] * 3
         await until(lambda: peer.closed == peer.opened == opened)
@@ -95,13 +95,13 @@ async def test_a_connection_is_kept_if_it_may_be_and_closed_when_it_idles(monkey
 
 @synchronous
 async def test_an_answer_that_is_no_longer_needed_is_not_waited_for_without_end(monkeypatch):
-    monkeypatch.setattr("router.http.worker_client.ROUND_SECONDS", 0.01)
+    monkeypatch.setattr("router.http.worker_client.SWEEP_SECONDS", 0.01)
     async with Peer(OK[:-1]).listening() as peer:
-        leg = peer.post(ear := Ear())
+        leg = peer.post(listener := Listener())
         await until(lambda: peer.heads)
         leg.linger()
         await until(lambda: peer.closed)
-        assert ear.heard.empty()
+        assert listener.heard.empty()
 
 
 @synchronous
@@ -113,5 +113,7 @@ async def test_https_needs_a_certificate_that_is_trusted(tmp_path, monkeypatch):
     (context := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)).load_cert_chain(certificate, key)
     async with Peer(OK).listening("https://127.0.0.1:%d", context) as peer:
         assert "certificate verify failed" in await peer.ask()
-        monkeypatch.setattr("router.http.worker_client._tls", lambda: ssl.create_default_context(cafile=certificate))
+        monkeypatch.setattr(
+            "router.http.worker_client._tls_context", lambda: ssl.create_default_context(cafile=certificate)
+        )
         assert ([await peer.ask() for _ in range(2)], peer.opened) == ([b"ok"] * 2, 1)

@@ -1,4 +1,4 @@
-"""The routes that ask, order and list workers."""
+"""The routes that ask, command and list workers."""
 
 import asyncio
 from urllib.parse import quote
@@ -29,7 +29,7 @@ def worker(tokens, **changes):
 
 async def lose(rig, url):
     await rig.workers[url].close()
-    await until(lambda: rig.fleet.workers[url].status != "ok")
+    await until(lambda: rig.registry.workers[url].status != "ok")
 
 
 @synchronous
@@ -106,7 +106,7 @@ async def test_a_flush_does_not_wait_for_a_worker_that_falls_silent():
         return await (hang if silent.is_set() else succeed)(request)
 
     silent = asyncio.Event()
-    async with balancer([worker(1)], [worker(2, flush_cache=hang, health=health)], patience=1) as rig:
+    async with balancer([worker(1)], [worker(2, flush_cache=hang, health=health)], heartbeat_timeout=1) as rig:
         silent.set()
         status, content = await rig.call("POST", "/flush_cache?timeout=1000")
     assert (status, "lost the decode worker" in content["message"]) == (503, True)
@@ -127,13 +127,13 @@ async def test_a_removed_worker_finishes_its_requests_hears_of_aborts_and_gets_n
         _, leaving, _ = rig.workers
         async with rig.open("POST", "/generate", json={}) as stream:
             assert (await rig.call("GET", f"/workers/{quote(leaving, safe='')}"))[1]["load"] == 1
-            assert (await rig.call("DELETE", f"/workers/{rig.fleet.workers[leaving].id}"))[0] == 202
+            assert (await rig.call("DELETE", f"/workers/{rig.registry.workers[leaving].id}"))[0] == 202
             assert [await rig.post() for _ in range(3)] == [(200, b'{"text": "ok"}')] * 3
             assert (await rig.call("POST", "/abort_request", json={"rid": "r"}))[0] == 200
-            assert {leg.worker for leg in rig.seen if leg.group_id == b'{"rid":"r"}'} == set(rig.workers)
+            assert {leg.worker for leg in rig.seen if leg.body == b'{"rid":"r"}'} == set(rig.workers)
             finish.set()
             assert await stream.read() == b"data: 1\n\n" + DONE
-        await until(lambda: len(rig.fleet.monitored()) == 2)
+        await until(lambda: len(rig.registry.monitored()) == 2)
 
 
 @synchronous

@@ -10,13 +10,12 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from pdserve.api.input import headers
-from pdserve.api.output import request_stats
-from router import app
 from router.admin import status
-from router.proxy import failure, relay
-from router.telemetry import metrics, record, request_log
-from tests.router.proxy.test_migration import COPY, MOVE, copied, described, wait_for
+from router.http import server
+from router.protocol.headers import StageTimes
+from router.proxy import relay
+from router.telemetry import request_log
+from tests.router.proxy.test_migration import CUTOVER, PRECOPY, copied, described, wait_for
 from tests.router.scripted import balancer, counted, counting, cut, fail, hang, in_turn, succeed, synchronous, until
 
 
@@ -33,9 +32,9 @@ async def shown(rig):
 
 
 @synchronous
-async def test_a_failover_and_a_move_are_attempts_of_one_request(traced):
+async def test_a_failover_and_a_migration_are_attempts_of_one_request(traced):
     copying = wait_for(5)
-    decode = described(in_turn(counting(2, cut), counting(2, COPY, copying, MOVE, hang), copied, counting()))
+    decode = described(in_turn(counting(2, cut), counting(2, PRECOPY, copying, CUTOVER, hang), copied, counting()))
     async with balancer([succeed], [decode] * 3, tracer=traced.tracer) as rig:
         copying.rig = rig
         assert await rig.post({}, headers={"x-request-id": "one"}) == (200, counted())
@@ -57,13 +56,6 @@ async def test_a_first_token_that_is_held_back_still_has_its_time():
     async with balancer([succeed], [counting(b":0 0\n\n", lambda _: asyncio.sleep(0.05))]) as rig:
         assert await rig.post() == (200, counted())
         assert await rig.metric("time_to_first_token_seconds_count") == 1
-
-
-def test_the_balancer_and_workers_agree_on_ids_buckets_and_causes():
-    """Neither package may import the other."""
-    assert (record.ID_HEADER, record.FIT_ID) == (headers.ID_HEADER, headers.FIT_ID)
-    assert metrics.SECONDS == request_stats.SECONDS
-    assert failure.CAUSES | {500: "internal"} == request_stats.CAUSES
 
 
 @pytest.mark.parametrize(("code", "cause"), [(400, "invalid"), (409, "incompatible"), (500, "internal")])
@@ -103,7 +95,7 @@ async def test_an_open_request_is_shown_and_one_whose_client_left_is_closed(trac
 @synchronous
 async def test_a_bug_is_not_taken_for_a_client_that_left(monkeypatch):
     monkeypatch.setattr(relay, "parse_fields", lambda _: 1 / 0)
-    monkeypatch.setattr(app.log, "disabled", True)
+    monkeypatch.setattr(server.log, "disabled", True)
     async with balancer([succeed], [succeed]) as rig:
         assert (await rig.post())[0] == 500
         assert [request["status"] for request in (await shown(rig))["requests"]] == [500]
@@ -112,7 +104,7 @@ async def test_a_bug_is_not_taken_for_a_client_that_left(monkeypatch):
 @synchronous
 async def test_time_per_token_is_that_of_one_choice():
     async def answer(_):
-        sizes = dict.fromkeys(status.StageTimes.__struct_fields__, 0) | {"transfer_backend": None}
+        sizes = dict.fromkeys(StageTimes.__struct_fields__, 0) | {"transfer_backend": None}
         return web.json_response({}, headers={"x-pdserve-stages": json.dumps(sizes | {"tokens": 12, "choices": 4})})
 
     async with balancer([succeed], [answer]) as rig:
@@ -125,5 +117,5 @@ async def test_time_per_token_is_that_of_one_choice():
 @synchronous
 async def test_the_page_needs_no_key_and_its_data_does():
     async with balancer([succeed], [succeed], api_key="key") as rig:
-        codes = {path: (await rig.call("GET", path))[0] for path in (*status.FILES, "/status", "/debug/handovers")}
-    assert codes == dict.fromkeys(status.FILES, 200) | {"/status": 401, "/debug/handovers": 401}
+        codes = {path: (await rig.call("GET", path))[0] for path in (*status.PAGE_FILES, "/status", "/debug/handovers")}
+    assert codes == dict.fromkeys(status.PAGE_FILES, 200) | {"/status": 401, "/debug/handovers": 401}

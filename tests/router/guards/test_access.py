@@ -7,19 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.app import routes
 from router.errors import RouteError
 from router.guards.access import OPEN_ROUTES
 from router.http.body import parse_fields
-from router.proxy.relay import RequestProxy
 from tests.router.scripted import balancer, say, succeed, synchronous
 
 KEY = {"authorization": "Bearer sesame"}
 
 
 def every_route(rig):
-    table = routes(rig.fleet, RequestProxy(rig.fleet))
-    return [(m, p.replace("*", "x")) for methods, paths, _ in table for p in paths.split() for m in methods.split()]
+    return [(method, path.replace("*", "x")) for method, path in rig.routes()]
 
 
 @synchronous
@@ -35,7 +32,7 @@ async def test_with_a_key_only_health_and_metrics_are_open():
         assert {leg.path for leg in rig.seen} == {"/health_generate"}
         assert (await rig.post(headers={"authorization": "bearer sesame"}))[0] == 200
     assert {leg.headers["authorization"] for leg in rig.seen} == {"Bearer sesame"}
-    assert "sesame" not in repr(rig.fleet.settings)
+    assert "sesame" not in repr(rig.state.settings)
 
 
 @synchronous

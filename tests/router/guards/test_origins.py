@@ -4,11 +4,10 @@ import socket
 
 import pytest
 
-from router.app import routes, serve
+from router.app import serve
 from router.guards.access import CLUSTER_ROUTES, KeyRules
 from router.guards.origins import OriginRules, parse_host, parse_origin
 from router.guards.refusal import RefusedError
-from router.proxy.relay import RequestProxy
 from router.settings import RouterSettings
 from tests.router.scripted import balancer, counted, counting, fail, say, succeed, synchronous
 
@@ -114,15 +113,14 @@ async def test_a_named_origin_reaches_only_the_routes_that_generate_and_no_other
     script["/v1/models"] = say({"data": [{"id": "m"}]})
     async with balancer([script], [script], cors_allowed_origins=(FRIEND,)) as rig:
         admitted = set()
-        for methods, paths, _ in routes(rig.fleet, RequestProxy(rig.fleet)):
-            for method, path in ((method, path) for method in methods.split() for path in paths.split()):
-                for asked in (method, "OPTIONS"):
-                    async with rig.open(asked, path, headers={"origin": "http://other.example"}) as response:
-                        assert (response.status, response.headers.get("access-control-allow-origin")) == (403, None)
-                async with rig.open(method, path, json={}, headers={"origin": FRIEND}) as response:
-                    if response.status != 403:
-                        assert (response.status, response.headers["access-control-allow-origin"]) == (200, FRIEND)
-                        admitted.add(path)
+        for method, path in rig.routes():
+            for asked in (method, "OPTIONS"):
+                async with rig.open(asked, path, headers={"origin": "http://other.example"}) as response:
+                    assert (response.status, response.headers.get("access-control-allow-origin")) == (403, None)
+            async with rig.open(method, path, json={}, headers={"origin": FRIEND}) as response:
+                if response.status != 403:
+                    assert (response.status, response.headers["access-control-allow-origin"]) == (200, FRIEND)
+                    admitted.add(path)
     assert admitted == {*script, "/v1/models/*"}
 
 
@@ -134,7 +132,7 @@ async def test_preflights_streams_and_errors_carry_the_cors_headers():
         asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,x-a"}
         async with rig.open("OPTIONS", "/generate", headers=page | asking) as response:
             assert (response.status, response.headers["access-control-allow-headers"]) == (204, "authorization,x-a")
-        rig.fleet.remove(rig.fleet.healthy("prefill")[0])
+        rig.registry.remove(rig.registry.healthy("prefill")[0])
         for path, content, shown, status in [
             ("/generate", b"{}", key, 200),
             ("/generate", b"{}", {}, 401),

@@ -45,7 +45,7 @@ async def test_a_body_counts_until_its_request_is_answered_and_only_against_thos
         assert [(await rig.post(of_size(size)))[0] for size in (100, 500 * KIB)] == [200, 200]
         released.set()
         assert [(await task)[0] for task in held] == [200, 200]
-        await until(lambda: rig.fleet.body_budget.used == 0)
+        await until(lambda: rig.state.body_budget.used == 0)
         assert (await rig.post(of_size(8 * MIB)))[0] == 200  # alone, it may be larger than its class's share
 
 
@@ -53,7 +53,7 @@ async def test_a_body_counts_until_its_request_is_answered_and_only_against_thos
 @synchronous
 async def test_stalled_uploads_stay_within_the_budget_and_give_way_to_a_request_that_comes_whole(size, path):
     async with balancer([WORKER], [WORKER], max_body_memory=1) as rig:
-        size_class = rig.fleet.body_budget.class_of(size, control=path == "/register")
+        size_class = rig.state.body_budget.class_of(size, control=path == "/register")
         stalled = [asyncio.create_task(stall(rig, size, size - 1, path)) for _ in range(20)]
         await until(lambda: sum(task.done() for task in stalled) + len(size_class.arriving) == 20)
         assert size_class.limit - size < size_class.used <= size_class.limit
@@ -66,7 +66,7 @@ async def test_stalled_uploads_stay_within_the_budget_and_give_way_to_a_request_
         assert await next(asyncio.as_completed(waiting)) == 429
         for task in stalled:
             task.cancel()
-        await until(lambda: rig.fleet.body_budget.used == 0)
+        await until(lambda: rig.state.body_budget.used == 0)
 
 
 @pytest.mark.parametrize(("chunk", "stall_seconds", "request_timeout"), [(1, 0.1, 60), (64 * KIB, 60, 0.1)])
@@ -100,7 +100,7 @@ async def test_a_body_of_unknown_length_moves_to_the_class_of_its_size():
 async def test_workers_register_and_tiny_prompts_queue_by_priority_while_the_class_of_small_bodies_is_full():
     limits = {"max_body_memory": 1, "max_concurrent_requests": 1, "queue_size": 3}
     async with balancer([WORKER], [WORKER | {"/generate": in_turn(hang, succeed)}], **limits) as rig:
-        size_class = rig.fleet.body_budget.class_of(64 * KIB)
+        size_class = rig.state.body_budget.class_of(64 * KIB)
         held = [asyncio.create_task(rig.post(of_size(size_class.limit // 4))) for _ in range(4)]
         await until(lambda: size_class.used == size_class.limit and len(rig.seen) == 2)
         assert (await rig.post(of_size(5 * KIB)))[0] == 429
@@ -153,7 +153,7 @@ async def test_a_body_is_freed_when_its_answer_is_complete_though_the_client_has
         try:
             async with unread_request(rig, 24 * MIB) as reader:
                 assert b"200" in await reader.readline()
-                assert (rig.fleet.open_requests, rig.fleet.body_budget.used) == (1, 0)
+                assert (rig.state.num_open_requests, rig.state.body_budget.used) == (1, 0)
                 assert tracemalloc.get_traced_memory()[0] < 24 * MIB
         finally:
             tracemalloc.stop()
@@ -163,7 +163,7 @@ async def test_a_body_is_freed_when_its_answer_is_complete_though_the_client_has
 async def test_a_stream_that_is_not_read_gives_way_only_when_it_is_overdue_and_its_class_is_full(monkeypatch):
     flood = counting(1, *[b"data: %b\n\n" % (b"a" * 64 * KIB)] * 400)
     async with balancer([succeed], [in_turn(flood, succeed)], max_body_memory=12) as rig:
-        size_class = rig.fleet.body_budget.class_of(3 * MIB)
+        size_class = rig.state.body_budget.class_of(3 * MIB)
         async with unread_request(rig, 3 * MIB) as reader:
             await until(lambda: size_class.unread and time.monotonic() - min(size_class.unread.values()) > 0.3)
             assert (await rig.post(of_size(3 * MIB)))[0] == 429
@@ -171,7 +171,7 @@ async def test_a_stream_that_is_not_read_gives_way_only_when_it_is_overdue_and_i
             assert (await rig.post(of_size(MIB + KIB)))[0] == 200
             assert size_class.used == 3 * MIB
             assert (await rig.post(of_size(3 * MIB)))[0] == 200
-            *_, error, done, _ = (await reader.parse()).split(b"\n\n")
+            *_, error, done, _ = (await reader.read()).split(b"\n\n")
         assert (json.loads(error.removeprefix(b"data: "))["code"], done) == (429, b"data: [DONE]")
         await rig.idle()
-        assert (rig.fleet.body_budget.used, size_class.unread) == (0, {})
+        assert (rig.state.body_budget.used, size_class.unread) == (0, {})

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from router.policy import placement
 from router.workers import models
-from tests.router.scripted import STATE, balancer, counted, counting, die, notes_of, synchronous, until
+from tests.router.scripted import STATE, balancer, counted, counting, die, resume_log_of, synchronous, until
 
 STAGES = {"first_token": 0, "prefill": 0, "transfer": 0, "transfer_bytes": 0, "transfer_backend": None}
 STAGES |= {"cached_tokens": 0, "choices": 1}
@@ -29,7 +29,7 @@ def sized(role, size, stream=None):
         return web.json_response({"status": status} | facts, status=200 if status == "ok" else 503)
 
     async def generate(request):
-        notes, body = notes_of(request.headers, await request.read())
+        log_lines, body = resume_log_of(request.headers, await request.read())
         prompt, wanted = len(body["text"]), body.get("max_tokens", 1)
         only_prefills = request.headers.get("x-pdserve-leg") == "prefill"
         if "top_p" in body:
@@ -37,7 +37,7 @@ def sized(role, size, stream=None):
         if prompt + (1 if only_prefills else wanted) > size:
             limit = f"the {role} worker's pool of {size}"
             return refusal(400, f"a prompt of {prompt} and an answer of {wanted} tokens can never fit {limit}")
-        if prompt + len(notes) >= size:
+        if prompt + len(log_lines) >= size:
             return refusal(409, f"the answer so far does not fit this {role} worker")
         if body.get("stream") and not only_prefills:
             return await (stream or counting())(request)
@@ -63,12 +63,12 @@ async def cluster(prefills, decodes, **settings):
 
 
 def find(rig, role, size):
-    return next(w for w in rig.fleet.workers.values() if (w.role, w.max_request_tokens) == (role, size))
+    return next(w for w in rig.registry.workers.values() if (w.role, w.max_request_tokens) == (role, size))
 
 
 async def set_status(rig, worker, status):
     rig.workers[worker.url].app[STATE].status = status
-    rig.fleet.probe_soon(worker)
+    rig.registry.probe_soon(worker)
     await until(lambda: worker.status == status)
 
 
@@ -127,16 +127,16 @@ async def test_a_decode_worker_stands_in_for_the_absent_prefill_worker():
 @synchronous
 async def test_a_removed_worker_is_remembered_for_a_while_and_as_long_as_a_successor_loads(monkeypatch):
     async with cluster([8000], [2000, 4000]) as rig:
-        rig.fleet.remove(find(rig, "decode", 4000))
-        rig.fleet.model_index.tick()
+        rig.registry.remove(find(rig, "decode", 4000))
+        rig.registry.model_index.tick()
         assert await ask(rig, 2100) == "prefill 8000"
-        successor = rig.fleet.add("decode", await rig.worker(sized("decode", 2000)))
+        successor = rig.registry.add("decode", await rig.worker(sized("decode", 2000)))
         await set_status(rig, successor, "starting")
         monkeypatch.setattr(models, "REMEMBER_SECONDS", 0)
-        rig.fleet.model_index.tick()
+        rig.registry.model_index.tick()
         assert await ask(rig, 2100) == "prefill 8000"
         await set_status(rig, successor, "ok")
-        rig.fleet.model_index.tick()
+        rig.registry.model_index.tick()
         assert await ask(rig, 2100) == 400
 
 

@@ -10,8 +10,9 @@ import pytest
 
 from router.http.body import parse_fields
 from router.policy import prefix_index
-from router.policy.policies import POLICIES, POOL_SLACK, CacheAwarePolicy, WorkerLoad
+from router.policy.policies import POLICIES, POOL_SLACK, CacheAwarePolicy
 from router.policy.prompt_hash import hash_prompt
+from router.workers.load import WorkerLoad
 
 
 def prompt(text=None, **fields):
@@ -22,7 +23,7 @@ def words(seed, tokens):
     return Random(seed).randbytes(2 * tokens).hex()
 
 
-def fleet(count, **keywords):
+def idle_workers(count, **keywords):
     return [WorkerLoad(**keywords) for _ in range(count)]
 
 
@@ -56,8 +57,8 @@ def test_each_blind_policy_weighs_load_in_its_own_way():
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_lone_worker_gets_everything_even_with_no_prompt(name):
-    assert send(POLICIES[name](0), fleet(1), prompt()) == 0
-    assert send(POLICIES[name](0), fleet(2), prompt()) in (0, 1)
+    assert send(POLICIES[name](0), idle_workers(1), prompt()) == 0
+    assert send(POLICIES[name](0), idle_workers(2), prompt()) in (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -71,12 +72,12 @@ def test_a_lone_worker_gets_everything_even_with_no_prompt(name):
     ids=["text", "prompt", "ids", "chat"],
 )
 def test_a_next_turn_finds_its_worker_though_all_prompts_share_80_000_tokens(spell):
-    policy, workers, shared = CacheAwarePolicy(0), fleet(3), words(0, 80_000)
+    policy, workers, shared = CacheAwarePolicy(0), idle_workers(3), words(0, 80_000)
     chats = [[shared, words(seed, 40_000)] for seed in (1, 2, 3)]
     for worker, chat in zip(workers, chats, strict=True):
         policy.assign(worker, spell(chat))
     assert [send(policy, workers, spell([*chats[at], "abcd"])) for at in (1, 2, 2, 0)] == [1, 2, 2, 0]
-    assert spell(chats[0]).tokens == pytest.approx(120_000, rel=0.02)
+    assert spell(chats[0]).num_tokens == pytest.approx(120_000, rel=0.02)
 
 
 def test_nothing_is_shared_across_salts_extra_keys_or_tools():
@@ -88,20 +89,20 @@ def test_nothing_is_shared_across_salts_extra_keys_or_tools():
 
 def test_the_largest_body_has_few_blocks_and_its_whole_length():
     huge = prompt("x" * (32 << 20))
-    assert (len(huge.hashes) < 100, huge.tokens >> 20) == (True, 8)
+    assert (len(huge.block_hashes) < 100, huge.num_tokens >> 20) == (True, 8)
 
 
 @pytest.mark.parametrize(
     ("load", "computes_below", "stays"),
     [
-        ({"queued": 5000}, math.inf, True),
-        ({"queued": 50_000}, math.inf, False),
-        ({"other_queued": 50_000}, math.inf, False),
-        ({"queued": 5000, "prefill_rate": 100}, math.inf, False),
+        ({"queued_tokens": 5000}, math.inf, True),
+        ({"queued_tokens": 50_000}, math.inf, False),
+        ({"other_queued_tokens": 50_000}, math.inf, False),
+        ({"queued_tokens": 5000, "prefill_rate": 100}, math.inf, False),
         ({}, 0, True),
-        ({"requests": 3, "held": 3000}, 0, False),  # there a hit saves only a transfer
-        ({"requests": 3, "held": 3000}, 500, True),  # unless it allows a local prefill
-        ({"requests": 3, "held": 3000}, 50, False),
+        ({"requests": 3, "held_tokens": 3000}, 0, False),  # there a hit saves only a transfer
+        ({"requests": 3, "held_tokens": 3000}, 500, True),  # unless it allows a local prefill
+        ({"requests": 3, "held_tokens": 3000}, 50, False),
         ({"requests": 9, "max_running": 10}, 500, True),
         ({"other_requests": 10, "max_running": 10}, 500, False),
     ],
@@ -113,30 +114,30 @@ def test_a_hit_is_weighed_against_the_queue_in_time(load, computes_below, stays)
 
 def test_only_the_load_of_other_balancers_is_taken_from_a_report():
     worker = WorkerLoad()
-    worker.update_other_load(requests=4, held=1000, waiting=3000, ours=4)
+    worker.update_other_load(requests=4, held_tokens=1000, waiting_tokens=3000, own_requests=4)
     assert (worker.other_requests, worker.other_held_tokens, worker.other_queued_tokens) == (0, 0, 0)
-    worker.update_other_load(requests=4, held=1000, waiting=3000, ours=1)
+    worker.update_other_load(requests=4, held_tokens=1000, waiting_tokens=3000, own_requests=1)
     assert (worker.other_requests, worker.other_held_tokens, worker.other_queued_tokens) == (3, 3000, 2250)
 
 
 def test_a_shared_system_prompt_spreads_even_when_nothing_queues_and_reaches_a_new_worker():
     def ask():
-        return send(policy, workers, system + words(chance.random(), chance.randrange(10, 40)))
+        return send(policy, workers, system + words(rng.random(), rng.randrange(10, 40)))
 
-    policy, workers, system, chance = CacheAwarePolicy(0), fleet(4), words(0, 2000), Random(0)
+    policy, workers, system, rng = CacheAwarePolicy(0), idle_workers(4), words(0, 2000), Random(0)
     assert max(Counter(ask() for _ in range(200)).values()) < 70
     workers.append(WorkerLoad())
     assert 4 in [ask() for _ in range(5)]
 
 
 def test_a_chat_of_many_short_turns_stays_and_so_does_a_repeat_while_its_worker_is_idle():
-    policy, workers, text = CacheAwarePolicy(0), fleet(4), words(0, 3000)
+    policy, workers, text = CacheAwarePolicy(0), idle_workers(4), words(0, 3000)
     assert {send(policy, workers, text[:end]) for end in range(4000, 12_000, 20)} == {0}
     assert {send(policy, workers, text) for _ in range(100)} == {0}
 
 
 def test_a_burst_of_one_prompt_spreads():
-    policy, workers = CacheAwarePolicy(0), fleet(2)
+    policy, workers = CacheAwarePolicy(0), idle_workers(2)
     for _ in range(60):
         workers[send(policy, workers, words(0, 2000))].add_load(1, 2000)
     assert [worker.requests for worker in workers] == [30, 30]
@@ -155,7 +156,7 @@ def test_the_index_evicts_as_the_pool_does_and_forgets_on_demand():
     for asked in (first, second, first, third):
         policy.assign(worker, asked)
     held = [policy.index.cached_tokens(worker, asked) for asked in (first, second, third)]
-    assert held == [first.tokens, pytest.approx(500, abs=128), third.tokens]
+    assert held == [first.num_tokens, pytest.approx(500, abs=128), third.num_tokens]
     assert policy.index.holders(first, 1) == [worker]
     policy.forget(worker)
     assert (policy.index.cached_tokens(worker, first), policy.index.holders(first, 1)) == (0, [])
@@ -163,9 +164,9 @@ def test_the_index_evicts_as_the_pool_does_and_forgets_on_demand():
 
 def test_the_index_is_bounded_as_workers_join_and_keeps_what_is_used(monkeypatch):
     monkeypatch.setattr(prefix_index, "MAX_BRANCH_POINTS", 5)
-    policy, workers = CacheAwarePolicy(0, most_blocks=200), []
+    policy, workers = CacheAwarePolicy(0, max_blocks=200), []
     for seed in range(300):
-        workers += fleet(seed % 75 == 0)
+        workers += idle_workers(seed % 75 == 0)
         for tail in (200, 100):
             send(policy, workers, words(seed, 200) + words(tail, tail))
         assert send(policy, workers, words(-0.5, 500)) == 0
@@ -174,7 +175,7 @@ def test_the_index_is_bounded_as_workers_join_and_keeps_what_is_used(monkeypatch
 
 
 def test_among_a_thousand_workers_the_holder_is_found_and_cold_prompts_spread():
-    policy, workers = CacheAwarePolicy(0), fleet(1000)
+    policy, workers = CacheAwarePolicy(0), idle_workers(1000)
     texts = [words(0.5, 100) + words(seed, 500) for seed in range(400)]
     homes = [send(policy, workers, text) for text in texts]
     assert len(set(homes)) > 380

@@ -93,7 +93,7 @@ async def test_clients_that_leave_free_their_places():
     async with balancer([succeed], [gate.answer], max_concurrent_requests=1, queue_size=1) as rig:
         running, queued = await arrive(rig, rid="a"), await arrive(rig, rid="b")
         queued.cancel()
-        await until(lambda: rig.fleet.open_requests == 1 and gate.names)
+        await until(lambda: rig.state.num_open_requests == 1 and gate.names)
         last = await arrive(rig, rid="c")
         running.cancel()
         await until(lambda: gate.names == ["a", "c"])
@@ -110,7 +110,7 @@ async def test_the_limit_follows_what_the_workers_can_run():
     async with balancer([succeed], [decode]) as rig:
         tasks = [await arrive(rig) for _ in range(9)]
         assert await rig.metric("running_requests") == 4
-        rig.fleet.add("decode", await rig.worker(decode))
+        rig.registry.add("decode", await rig.worker(decode))
         await until(lambda: len(gate.names) == 8)
         gate.open.set()
         assert await statuses(tasks) == [200] * 9
@@ -126,17 +126,17 @@ async def test_a_stream_that_is_continued_does_not_queue_again():
         assert await asyncio.gather(first, second) == [(200, counted()), (200, b'{"text": "ok"}')]
 
 
-@pytest.mark.parametrize(("order", "ends"), [({"rid": "b"}, [499, 499, 200]), ({"abort_all": True}, [499] * 3)])
+@pytest.mark.parametrize(("body", "ends"), [({"rid": "b"}, [499, 499, 200]), ({"abort_all": True}, [499] * 3)])
 @synchronous
-async def test_an_abort_reaches_requests_that_no_worker_has(order, ends):
+async def test_an_abort_reaches_requests_that_no_worker_has(body, ends):
     gate = Gate()
     prefill, decode = ({"/generate": own, "/abort_request": succeed} for own in (succeed, gate.answer))
     async with balancer([prefill], [decode], max_concurrent_requests=1) as rig:
         tasks = [await arrive(rig, rid=rid) for rid in ("b", "b", ["a", "b"], "bb")]
-        assert (await rig.call("POST", "/abort_request", json=order))[0] == 200
+        assert (await rig.call("POST", "/abort_request", json=body))[0] == 200
         gate.open.set()
         assert await statuses(tasks) == [200, *ends]  # the first is its worker's to end
-    assert [json.loads(leg.group_id) for leg in rig.seen if leg.path == "/abort_request"] == [order] * 2
+    assert [json.loads(leg.body) for leg in rig.seen if leg.path == "/abort_request"] == [body] * 2
 
 
 @synchronous
@@ -178,10 +178,12 @@ async def test_an_abort_that_the_workers_miss_still_ends_the_request(monkeypatch
 async def test_requests_for_a_model_that_is_loading_take_no_place_from_another_and_are_bounded():
     ready = {"/generate": succeed, "/health": say({"model": "a"})}
     async with balancer([ready], [ready], max_concurrent_requests=1, queue_size=1) as rig:
-        loading = rig.fleet.add("decode", await rig.worker({"/health": say({"model": "b", "status": "starting"}, 503)}))
+        loading = rig.registry.add(
+            "decode", await rig.worker({"/health": say({"model": "b", "status": "starting"}, 503)})
+        )
         await until(lambda: loading.status == "starting")
         waiting = [asyncio.create_task(rig.post({"model": "b"})) for _ in range(2)]
-        await until(lambda: rig.fleet.open_requests == 2)
+        await until(lambda: rig.state.num_open_requests == 2)
         assert [(await rig.post({"model": name}))[0] for name in "ab"] == [200, 429]
         for task in waiting:
             task.cancel()
@@ -200,7 +202,7 @@ async def test_a_request_is_open_until_its_last_byte_has_left_the_process(monkey
             client.connect(("127.0.0.1", rig.port))
             client.sendall(b"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: 2\r\n\r\n{}")
             await asyncio.to_thread(client.recv, 1)
-            assert rig.fleet.open_requests == 1
+            assert rig.state.num_open_requests == 1
         await rig.idle()
 
 
@@ -209,7 +211,7 @@ async def test_a_draining_balancer_finishes_what_it_has_and_refuses_the_rest():
     gate = Gate()
     async with balancer([succeed], [gate.answer], max_concurrent_requests=1) as rig:
         tasks = [await arrive(rig) for _ in range(2)]
-        draining = asyncio.create_task(rig.fleet.drain())
+        draining = asyncio.create_task(rig.state.drain())
         async with rig.open("POST", "/generate", json={}) as response:
             assert (response.status, response.headers["connection"], draining.done()) == (503, "close", False)
         gate.open.set()

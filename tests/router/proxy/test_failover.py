@@ -22,7 +22,7 @@ from tests.router.scripted import (
     hang,
     health,
     in_turn,
-    notes_of,
+    resume_log_of,
     say,
     succeed,
     synchronous,
@@ -32,7 +32,7 @@ from tests.router.scripted import (
 TCP_REPAIR = 19
 
 
-def last_word(status):
+def fail_event(status):
     return b':!fail %d\ndata: {"error": {"message": "the real cause"}}\n\n' % status
 
 
@@ -50,27 +50,27 @@ def alone_or(paired, alone):
 
 
 def healthy(rig):
-    return sum(worker.status == "ok" for worker in rig.fleet.workers.values())
+    return sum(worker.status == "ok" for worker in rig.registry.workers.values())
 
 
 @pytest.mark.parametrize(
     "fault",
     [(die,), (b":0 4\ndata: 4\n", die), (freeze,), (cut,)]
-    + [(b":0 4\n" + last_word(status),) for status in (409, 429, 502, 503)],
+    + [(b":0 4\n" + fail_event(status),) for status in (409, 429, 502, 503)],
     ids=["dies", "dies within an event", "freezes", "is cut off", "409", "429", "502", "503"],
 )
 @synchronous
-async def test_a_stream_goes_on_elsewhere_from_the_notes_of_what_the_client_has(fault):
+async def test_a_stream_goes_on_elsewhere_from_the_resume_log_of_what_the_client_has(fault):
     decode = in_turn(counting(b':{"id": 1}\n\n', 4, *fault), counting())
-    async with balancer([succeed], [decode, decode], patience=1 if freeze in fault else 30) as rig:
+    async with balancer([succeed], [decode, decode], heartbeat_timeout=1 if freeze in fault else 30) as rig:
         assert await rig.post({"text": "a"}) == (200, counted())
         await rig.idle()
         assert (await rig.metric("failovers"), await rig.metric("streamed_tokens")) == (1, 10)
     assert len(rig.seen) == 4 and len({leg.worker for leg in rig.seen}) == 3
     assert len({leg.headers["x-pdserve-seed"] for leg in rig.seen}) == 1
     for leg in rig.seen[2:]:
-        notes, body = notes_of(leg.headers, leg.group_id)
-        assert (notes, body["text"]) == ([b':{"id": 1}', b":0 0", b":0 1", b":0 2", b":0 3"], "a")
+        log_lines, body = resume_log_of(leg.headers, leg.body)
+        assert (log_lines, body["text"]) == ([b':{"id": 1}', b":0 0", b":0 1", b":0 2", b":0 3"], "a")
 
 
 @synchronous
@@ -95,7 +95,7 @@ async def test_a_prefill_worker_that_dies_is_replaced_only_if_the_state_has_not_
     async def outlive(_):
         await asyncio.sleep(0.05)
         crossed.set()
-        await until(lambda: not any(w.calls for w in rig.fleet.monitored() if w.role == "prefill"))
+        await until(lambda: not any(w.calls for w in rig.registry.monitored() if w.role == "prefill"))
 
     prefill = in_turn(dying, late)
     async with balancer([prefill, prefill], [in_turn(hang, counting(1, outlive))]) as rig:
@@ -104,8 +104,8 @@ async def test_a_prefill_worker_that_dies_is_replaced_only_if_the_state_has_not_
 
 
 @synchronous
-async def test_a_last_word_that_blames_the_request_reaches_the_client():
-    decode = in_turn(counting(b":a note\n\n", last_word(400)), counting(2, last_word(400)))
+async def test_a_fail_event_that_blames_the_request_reaches_the_client():
+    decode = in_turn(counting(b":a note\n\n", fail_event(400)), counting(2, fail_event(400)))
     async with balancer([succeed], [decode, decode]) as rig:
         assert await rig.call("POST", "/generate", json={}) == (400, {"error": {"message": "the real cause"}})
         status, content = await rig.post()
@@ -147,12 +147,12 @@ async def test_the_decode_leg_alone_is_told_when_to_prefill_by_itself():
         async with rig.open("POST", "/generate", json={}) as response:
             assert "x-pdserve-fallback" not in response.headers
         await until(lambda: len(rig.seen) == 2)
-        told = {rig.fleet.workers[leg.worker].role: leg.headers.get("x-pdserve-local-below") for leg in rig.seen}
+        told = {rig.registry.workers[leg.worker].role: leg.headers.get("x-pdserve-local-below") for leg in rig.seen}
     assert told == {"prefill": None, "decode": "64"}
 
 
 @pytest.mark.parametrize(
-    "poison", [(die,), (1, die), (become("stuck"), last_word(503))], ids=["at once", "after a token", "with a 503"]
+    "poison", [(die,), (1, die), (become("stuck"), fail_event(503))], ids=["at once", "after a token", "with a 503"]
 )
 @synchronous
 async def test_a_request_that_kills_workers_is_stopped(poison):
@@ -162,7 +162,7 @@ async def test_a_request_that_kills_workers_is_stopped(poison):
 
     async with balancer([succeed], [{"/generate": counting(*poison), "/health": slow_health}] * 5) as rig:
         content = (await rig.post())[1]
-        killed = [leg.worker for leg in rig.seen if rig.fleet.workers[leg.worker].role == "decode"]
+        killed = [leg.worker for leg in rig.seen if rig.registry.workers[leg.worker].role == "decode"]
         assert (len(killed), len(set(killed)), healthy(rig)) == (3, 3, 3)
     assert killed[0].encode() in content or b"the real cause" in content
 
@@ -176,12 +176,12 @@ async def test_a_request_that_kills_workers_is_kept_from_the_last(monkeypatch):
 
 
 @synchronous
-async def test_nor_does_it_move_to_the_last():
+async def test_nor_does_it_migrate_to_the_last():
     leaving = counting(1, become("draining"), b":!copy a\n\n", b":!move b\n\n")
     decode = in_turn(counting(die), counting(die), leaving)
     async with balancer([succeed], [decode] * 3) as rig:
         assert (await rig.post(), await rig.metric("moves")) == ((200, counted()), 0)
-        assert not any(b":!" in leg.group_id for leg in rig.seen)
+        assert not any(b":!" in leg.body for leg in rig.seen)
 
 
 @synchronous
@@ -221,7 +221,7 @@ async def test_workers_that_never_ran_it_use_up_no_attempt():
 @synchronous
 async def test_full_workers_refuse_a_new_request_at_once_and_are_waited_for_by_one_that_has_begun():
     full = say({}, 429)
-    decode = in_turn(full, counting(3, last_word(429)), *[full] * 3, counting())
+    decode = in_turn(full, counting(3, fail_event(429)), *[full] * 3, counting())
     async with balancer([succeed], [decode], attempts=2) as rig:
         async with rig.open("POST", "/generate", json={}) as response:
             assert (response.status, response.headers["retry-after"]) == (429, "1")
@@ -252,10 +252,10 @@ async def test_one_deadline_spans_all_attempts():
 
 
 @synchronous
-async def test_an_answer_whose_notes_are_too_large_is_whole_or_an_error(monkeypatch):
-    monkeypatch.setattr("router.proxy.resume_log.MAX_BYTES", 1 << 18)
+async def test_an_answer_whose_resume_log_is_too_large_is_whole_or_an_error(monkeypatch):
+    monkeypatch.setattr("router.proxy.resume_log.MAX_RESUME_LOG_BYTES", 1 << 18)
     large = b":" + b"x" * (1 << 18) + b"\n\n"
-    decode = in_turn(counting(2, large), counting(2, large, 2, last_word(503)), counting())
+    decode = in_turn(counting(2, large), counting(2, large, 2, fail_event(503)), counting())
     async with balancer([succeed], [decode, decode]) as rig:
         assert await rig.post() == (200, counted())
         assert "too long to be continued" in error_of((await rig.post())[1])
@@ -279,7 +279,7 @@ async def test_a_kept_connection_that_was_closed_costs_no_request(role):
     legs = ([once_a_connection], [slow]) if role == "prefill" else ([succeed], [once_a_connection])
     async with balancer(*legs, attempts=1) as rig:
         assert [(await rig.post())[0] for _ in range(3)] == [200] * 3
-    assert len({json.loads(leg.group_id)["bootstrap_room"] for leg in rig.seen}) == 5
+    assert len({json.loads(leg.body)["bootstrap_room"] for leg in rig.seen}) == 5
 
 
 @synchronous
@@ -298,11 +298,11 @@ async def test_a_death_on_a_kept_connection_counts_as_a_loss():
 
 @synchronous
 async def test_a_whole_answer_cannot_continue_a_stream():
-    async with balancer([succeed], [in_turn(counting(2, last_word(503)), succeed, counting())]) as rig:
+    async with balancer([succeed], [in_turn(counting(2, fail_event(503)), succeed, counting())]) as rig:
         assert await rig.post() == (200, counted())
 
 
 @synchronous
-async def test_a_request_that_is_not_streamed_may_be_answered_by_an_order():
+async def test_a_request_that_is_not_streamed_may_be_answered_by_a_control_event():
     async with balancer([succeed], [emit(b":0 1\n\n", b':!whole\ndata: {"text": "ok"}\n\n')]) as rig:
         assert await rig.call("POST", "/generate", json={}) == (200, {"text": "ok"})

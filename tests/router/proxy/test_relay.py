@@ -57,7 +57,7 @@ async def test_a_failed_leg_gives_its_cause_and_cancels_the_other(legs):
 async def test_a_worker_fault_is_retried_elsewhere_with_the_same_seed_and_a_new_room(status):
     async with balancer([succeed], [fail(status), succeed]) as rig:
         assert await rig.post() == (200, b'{"text": "ok"}')
-    assert len({json.loads(leg.group_id)["bootstrap_room"] for leg in rig.seen}) == 2
+    assert len({json.loads(leg.body)["bootstrap_room"] for leg in rig.seen}) == 2
     assert len({leg.headers["x-pdserve-seed"] for leg in rig.seen}) == 1
 
 
@@ -111,7 +111,7 @@ async def test_a_leg_does_not_hang_on_a_worker_that_can_no_longer_be_reached(mon
         monkeypatch.setattr(WorkerRegistry, "_probe", unreachable)
         await hang(request)
 
-    async with balancer([succeed], [lose_route], patience=1, attempts=1) as rig:
+    async with balancer([succeed], [lose_route], heartbeat_timeout=1, attempts=1) as rig:
         status, content = await rig.post()
     assert status == 503 and b"lost the decode worker" in content
 
@@ -139,7 +139,7 @@ async def test_requests_are_spread_over_the_workers():
 @pytest.mark.parametrize("wakes", [False, True])
 @synchronous
 async def test_a_client_that_does_not_read_holds_back_its_own_worker_alone_until_its_deadline(monkeypatch, wakes):
-    monkeypatch.setattr("router.http.client_stream.LAST_WORD_SECONDS", 20 if wakes else 0.1)
+    monkeypatch.setattr("router.http.client_stream.FINAL_ERROR_SECONDS", 20 if wakes else 0.1)
     written = []
 
     async def flood(request):
@@ -157,7 +157,7 @@ async def test_a_client_that_does_not_read_holds_back_its_own_worker_alone_until
         rig.open("POST", "/generate", json={"flood": 1}) as stream,
     ):
         assert (await rig.post())[0] == 200
-        await until(lambda: not any(worker.requests for worker in rig.fleet.monitored()))
+        await until(lambda: not any(worker.requests for worker in rig.registry.monitored()))
         if wakes:
             assert b"deadline" in (await stream.read()).split(b"\n\n")[-3]
         async with asyncio.timeout(20):
@@ -181,7 +181,7 @@ async def test_one_attempt_means_no_retry():
 
 
 @synchronous
-async def test_a_client_that_reads_late_gets_all_of_a_stream_that_moved_meanwhile():
+async def test_a_client_that_reads_late_gets_all_of_a_stream_that_failed_over_meanwhile():
     large = b"data: " + b"x" * (1 << 20) + b"\n\n"
     decode = in_turn(counting(1, *[large] * 40, 1, b":!fail 503\ndata: {}\n\n"), counting(*[large] * 40))
     async with balancer([succeed], [decode]) as rig, rig.open("POST", "/generate", json={}) as stream:
@@ -227,7 +227,7 @@ async def test_a_request_is_freed_at_its_end_without_the_garbage_collector(decod
             await rig.post()
             await rig.idle()
             assert not [
-                found for found in gc.get_objects() if type(found) is RequestRelay and found._case.fleet is rig.fleet
+                found for found in gc.get_objects() if type(found) is RequestRelay and found._context.state is rig.state
             ]
         finally:
             gc.enable()

@@ -1,0 +1,70 @@
+"""The table of the balancer's routes.
+
+To add a route that generates text, add a row with `proxy.handle`. It relays the body to the same path on the workers,
+and takes a stream for whole if it ends with `data: [DONE]`. Then, where they apply:
+
+- `policy/prompt_hash.py` names the fields that hold a prompt, for cache-aware routing.
+- `workers/capacity.py` names the fields that limit the answer's length.
+- `guards/origins.py` lists the routes that --cors-allowed-origins opens to web pages.
+
+Any other route is a method in `admin/` and a row here. It needs the API key, unless `guards/access.py` lists it as open
+or as acting on the cluster.
+"""
+
+from router.admin.broadcast import BroadcastRoutes
+from router.admin.info import InfoRoutes
+from router.admin.membership import MembershipRoutes
+from router.admin.status import PAGE_FILES, StatusRoute, serve_page_file
+from router.http.server import Route
+from router.proxy.relay import RequestProxy
+from router.state import RouterState
+
+
+def route_table(state: RouterState, proxy: RequestProxy) -> list[Route]:
+    """The routes on the balancer's main port."""
+    info = InfoRoutes(state)
+    broadcast = BroadcastRoutes(state, proxy)
+    membership = MembershipRoutes(state)
+    return [
+        # Generation.
+        Route(["POST", "PUT"], "/generate", proxy.handle),
+        Route(["POST"], "/v1/completions", proxy.handle),
+        Route(["POST"], "/v1/chat/completions", proxy.handle),
+        # Models.
+        Route(["GET", "HEAD"], "/v1/models", info.list_models),
+        Route(["GET", "HEAD"], "/v1/models/*", info.get_model),
+        Route(["GET"], "/model_info", info.model_info),
+        Route(["GET"], "/get_model_info", info.model_info),
+        Route(["GET"], "/openapi.json", info.openapi),
+        # Probes.
+        Route(["GET", "HEAD"], "/health", info.health),
+        Route(["GET", "HEAD"], "/liveness", info.liveness),
+        Route(["GET", "HEAD"], "/readiness", info.readiness),
+        Route(["GET"], "/health_generate", info.health_generate),
+        # Monitoring.
+        Route(["GET"], "/server_info", info.server_info),
+        Route(["GET"], "/get_server_info", info.server_info),
+        Route(["GET", "HEAD"], "/get_load", info.load),
+        Route(["GET"], "/get_loads", info.loads),
+        Route(["GET"], "/v1/loads", info.loads),
+        Route(["GET"], "/engine_metrics", info.engine_metrics),
+        Route(["GET"], "/debug/handovers", info.handovers),
+        Route(["GET", "HEAD"], "/metrics", state.metrics.handle),
+        Route(["GET"], "/status", StatusRoute(state).handle),
+        *(Route(["GET", "HEAD"], path, serve_page_file) for path in PAGE_FILES),
+        # Commands for every worker.
+        Route(["GET", "POST"], "/flush_cache", broadcast.flush_cache),
+        Route(["POST"], "/abort_request", broadcast.abort_request),
+        # The list of workers.
+        Route(["POST"], "/register", membership.register),
+        Route(["POST"], "/workers", membership.add_worker),
+        Route(["GET"], "/workers", membership.list_workers),
+        Route(["GET"], "/workers/*", membership.get_worker),
+        Route(["PUT"], "/workers/*", membership.update_worker),
+        Route(["DELETE"], "/workers/*", membership.remove_worker),
+    ]
+
+
+def metrics_route_table(state: RouterState) -> list[Route]:
+    """The routes on --prometheus-port."""
+    return [Route(["GET"], path, state.metrics.handle) for path in ("/", "/metrics")]
