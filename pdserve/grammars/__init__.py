@@ -1,1 +1,8 @@
-"""Structured output: from what a client asks for to the tokens that may come next."""
+"""Structured output: from a client's JSON schema, regex, EBNF or structural tag to the mask of each next token.
+
+1. `frontend/` checks what was asked for, and parses it into the one form of `ir.py`.
+2. A backend, `llguidance/` or `xgrammar/`, translates that into its own source. `interface.py` says what one does, and
+   `backends.py` opens one by name. It knows the tokenizer only as a `vocabulary.py`.
+3. `sandbox/` runs both steps for the HTTP process, in forks with limits on time and memory.
+4. `masks.py` loads the result in the engine process, and computes each sequence's masks beside the step loop.
+"""

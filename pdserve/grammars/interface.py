@@ -1,31 +1,32 @@
-"""What the engine needs of a grammar library."""
+"""What a grammar backend provides, and the compiled grammar that goes from the HTTP process to the engine."""
 
 from abc import ABC, abstractmethod
 
 import msgspec
 
+from pdserve.grammars.ir import Expression
+
+MAX_WHITESPACE = 32  # characters in a row between the parts of JSON; a weak model would go on for ever
+
 
 class CompiledGrammar(msgspec.Struct, frozen=True):
-    """One that has compiled within the limits, and is therefore safe to load in the engine."""
+    """A grammar that has compiled within the sandbox's limits, and is therefore safe to load in the engine."""
 
     key: bytes  # a digest of what was asked for, which is the same on every worker
-    source: bytes  # for `Backend.load`
-    slow_to_load: bool = False  # loading it takes long enough to be felt by a step on the same core
-
-
-class GrammarError(Exception):
-    """The grammar is invalid or too complex, or it does not allow a token. The message is for the client."""
+    source: bytes  # for `GrammarBackend.load`
+    slow_to_load: bool = False  # enough to be felt by a step on the same core
 
 
 class GrammarMatcher(ABC):
-    """A place in a grammar. One thread at a time may use it, and its slow calls release the GIL."""
+    """A position in a grammar. One thread at a time may use it, and its slow calls release the GIL."""
 
     @abstractmethod
     def copy(self) -> "GrammarMatcher":
-        """Any number of threads may copy a matcher that nobody moves."""
+        """A matcher of its own at this position. Any number of threads may copy one that nobody advances."""
 
     @abstractmethod
-    def accept_token(self, token: int) -> None: ...
+    def accept_token(self, token: int) -> None:
+        """Advances past a token. Raises GrammarError if the grammar does not allow it here."""
 
     @abstractmethod
     def next_token_mask(self) -> bytes:
@@ -36,6 +37,12 @@ class GrammarMatcher(ABC):
 
 
 class GrammarBackend(ABC):
+    """A grammar library, set up for one vocabulary."""
+
+    @abstractmethod
+    def translate(self, root: Expression, *, any_whitespace: bool) -> bytes:
+        """The source for `load`. This may take any time or memory, or crash, so only the sandbox calls it."""
+
     @abstractmethod
     def load(self, source: bytes) -> GrammarMatcher:
-        """At the start of the grammar. From any thread."""
+        """A matcher at the start of the grammar. Any thread may call this."""

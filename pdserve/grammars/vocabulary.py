@@ -11,59 +11,74 @@ from pdserve.errors import RequestError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_VISIBLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHER_BYTES = sorted(set(range(256)) - set(_VISIBLE_BYTES))
 # Byte-level BPE writes a visible byte as itself, and the others in order from U+0100 on.
-BYTE_LEVEL_ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+BYTE_LEVEL_ALPHABET = {
+    **{chr(byte): byte for byte in _VISIBLE_BYTES},
+    **{chr(256 + index): byte for index, byte in enumerate(_OTHER_BYTES)},
 }
-_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_BYTE_FALLBACK_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+_DecoderConfig = dict[str, Any]  # as in tokenizer.json
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
+    """A tokenizer as plain data, for the sandbox and the engine process, which do not load transformers."""
+
     token_bytes: list[bytes]  # one for each logit; empty for a token that is special, ends the text or does not exist
     special_tokens: dict[str, int]  # by spelling
     eos_token_ids: list[int]
 
     @staticmethod
-    def from_tokenizer(hf_tokenizer: "PreTrainedTokenizerFast", size: int, end_of_text: set[int]) -> "Vocabulary":
-        ends = sorted(token for token in end_of_text if 0 <= token < size)
-        if not ends:
+    def from_tokenizer(hf_tokenizer: "PreTrainedTokenizerFast", size: int, eos_token_ids: set[int]) -> "Vocabulary":
+        """For a model with `size` logits. Raises RequestError where structured output cannot work."""
+        usable_eos_ids = sorted(token for token in eos_token_ids if 0 <= token < size)
+        if not usable_eos_ids:
             raise RequestError("structured output needs an end-of-text token, and this model names none")
-        inner = hf_tokenizer.backend_tokenizer
-        added = inner.get_added_tokens_decoder()
-        special = {token.content: index for index, token in added.items() if token.special and index < size}
-        silent = {*special.values(), *ends}
-        spell = _speller(msgspec.json.decode(inner.decoder.__getstate__()) if inner.decoder else {"type": "none"})
-        words = ("" if index in silent else inner.id_to_token(index) or "" for index in range(size))
-        return Vocabulary([spell(word) for word in words], special, ends)
+        tokenizer = hf_tokenizer.backend_tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        special_tokens = {token.content: index for index, token in added.items() if token.special and index < size}
+        without_text = {*special_tokens.values(), *usable_eos_ids}
+        decoder = msgspec.json.decode(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "none"}
+        to_bytes = _token_decoder(decoder)
+        spellings = ("" if index in without_text else tokenizer.id_to_token(index) or "" for index in range(size))
+        return Vocabulary([to_bytes(spelling) for spelling in spellings], special_tokens, usable_eos_ids)
 
 
-def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
-    """Steps that only trim the start of a text are left out, since an answer continues its prompt."""
-    steps = list(_steps(decoder))
-    kinds = {step["type"] for step in steps}
-    for at, step in enumerate(steps):
-        if not _is_token_by_token(step, fused=any(before["type"] == "Fuse" for before in steps[:at])):
+def _token_decoder(decoder: _DecoderConfig) -> Callable[[str], bytes]:
+    """A function from a token's spelling in the vocabulary to its bytes, as this decoder would have it.
+
+    Steps that only trim the start of a text are left out, since an answer continues its prompt.
+    """
+    steps = list(_flattened(decoder))
+    kinds: set[str] = set()
+    for step in steps:
+        if not _is_token_by_token(step, fused="Fuse" in kinds):
             raise RequestError(
                 f"structured output does not support this model's tokenizer, whose decoder has this {step['type']} step"
             )
-    swaps = [(step["replacement"], " ") for step in steps if step["type"] == "Metaspace"]
-    swaps += [(step["pattern"]["String"], step["content"]) for step in steps if step["type"] == "Replace"]
+        kinds.add(step["type"])
+    replacements = [(step["replacement"], " ") for step in steps if step["type"] == "Metaspace"]
+    replacements += [(step["pattern"]["String"], step["content"]) for step in steps if step["type"] == "Replace"]
 
-    def spell(word: str) -> bytes:
-        for old, new in swaps:
-            word = word.replace(old, new)
-        if "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(word)):
+    def to_bytes(spelling: str) -> bytes:
+        for old, new in replacements:
+            spelling = spelling.replace(old, new)
+        if "ByteFallback" in kinds and (byte := _BYTE_FALLBACK_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(byte[1])
-        if "ByteLevel" in kinds and BYTE_LEVEL_ALPHABET.keys() >= set(word):
-            return bytes(map(BYTE_LEVEL_ALPHABET.__getitem__, word))
-        return word.encode()
+        if "ByteLevel" in kinds and BYTE_LEVEL_ALPHABET.keys() >= set(spelling):
+            return bytes(map(BYTE_LEVEL_ALPHABET.__getitem__, spelling))
+        return spelling.encode()
 
-    return spell
+    return to_bytes
 
 
-def _is_token_by_token(step: dict[str, Any], *, fused: bool) -> bool:
-    """Whether each token adds the same bytes wherever it stands, after the start of a text."""
+def _is_token_by_token(step: _DecoderConfig, *, fused: bool) -> bool:
+    """Whether under this step each token adds the same bytes wherever it stands, after the start of a text.
+
+    `fused` says that an earlier step has joined the tokens into one text.
+    """
     match step["type"]:
         case "Strip":
             return fused and not step["stop"]
@@ -72,9 +87,10 @@ def _is_token_by_token(step: dict[str, Any], *, fused: bool) -> bool:
     return step["type"] in ("ByteLevel", "ByteFallback", "Metaspace", "Fuse")
 
 
-def _steps(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _flattened(decoder: _DecoderConfig) -> Iterator[_DecoderConfig]:
+    """A decoder's steps, in order."""
     if decoder["type"] == "Sequence":
         for step in decoder["decoders"]:
-            yield from _steps(step)
+            yield from _flattened(step)
     else:
         yield decoder

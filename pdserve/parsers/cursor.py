@@ -1,7 +1,8 @@
-"""A place in text that is still arriving.
+"""A read position in text that is still arriving, for parsers that are written as generators.
 
-Readers are generators that yield when they need more text. No step decides on text that more of it could change, so
-the result cannot depend on how the text was cut. Each step consumes all that it has seen but a part of a marker.
+A parser yields when it needs more text, and is resumed after the next `feed`. No method decides on text that more of it
+could change, so the result cannot depend on how the text was cut into chunks. Each consumes all that it has seen but
+the possible start of a marker, so nothing else is held back from the stream.
 """
 
 import re
@@ -10,89 +11,108 @@ from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
-Parse = Generator[None, None, T]
+Parse = Generator[None, None, T]  # yields to wait for more text, and returns a T. Call one with `yield from`.
 TextSink = Callable[[str], None]
-SPACE = re.compile(r"\s*")
+
+_WHITESPACE = re.compile(r"\s*")
+_NEVER = "(?!)"
 
 
 @cache
-def marker_pattern(words: tuple[str, ...], ended: bool = True) -> re.Pattern[str]:
-    """Finds the first of `words` or, as group 1, the beginning of one at the end of a text that has not ended."""
-    if not words:
-        return re.compile("(?!)")
-    whole = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
-    begun = "|".join({re.escape(word[:length]) for word in words for length in range(1, len(word)) if not ended})
-    initials = "".join({re.escape(word[0]) for word in words})
-    return re.compile(rf"(?=[{initials}])(?:({begun or '(?!)'})\Z|{whole})")
+def marker_pattern(markers: tuple[str, ...], ended: bool = True) -> re.Pattern[str]:
+    """Finds the first of `markers` or, as group 1, the beginning of one at the end of a text that has not ended."""
+    if not markers:
+        return re.compile(_NEVER)
+    whole = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+    prefixes = {marker[:length] for marker in markers for length in range(1, len(marker)) if not ended}
+    begun = "|".join(map(re.escape, prefixes)) or _NEVER
+    initials = "".join({re.escape(marker[0]) for marker in markers})
+    return re.compile(rf"(?=[{initials}])(?:({begun})\Z|{whole})")
 
 
 class TextCursor:
+    """The text that a parser has not consumed yet. `peek` methods leave it in place; `take` and `read` consume it."""
+
     def __init__(self) -> None:
-        self._text, self._at = "", 0
-        self._held: list[str] | None = None
+        self._buffer = ""
+        self._offset = 0  # of the first character in it that is not consumed
         self._ended = False
+        self._recording: list[str] | None = None
         self.position = 0  # characters consumed in all
         self.copy_to: TextSink | None = None  # gets all that is consumed
 
     def feed(self, text: str, last: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+        """Appends a chunk. After the `last`, no method waits any more."""
+        self._buffer = self._buffer[self._offset :] + text
+        self._offset = 0
+        self._ended = last
 
     def start_recording(self) -> None:
-        """Remember what is consumed from here on."""
-        self._held = []
+        """Remembers what is consumed from here on, in case it turns out to be plain text."""
+        self._recording = []
 
     def stop_recording(self) -> str:
-        held, self._held = "".join(self._held or ()), None
-        return held
-
-    def peek(self) -> Parse[str]:
-        """The next character, or none at the end."""
-        while self._at == len(self._text) and not self._ended:
-            yield
-        return self._text[self._at : self._at + 1]
+        """What was consumed since `start_recording`."""
+        recorded = "".join(self._recording or ())
+        self._recording = None
+        return recorded
 
     def advance(self, length: int) -> str:
-        text = self._text[self._at : self._at + length]
-        self._at += len(text)
+        """Consumes and returns so many of the characters that have arrived."""
+        text = self._buffer[self._offset : self._offset + length]
+        self._offset += len(text)
         self.position += len(text)
         if self.copy_to is not None:
             self.copy_to(text)
-        if self._held is not None:
-            self._held.append(text)
+        if self._recording is not None:
+            self._recording.append(text)
         return text
 
+    def peek(self) -> Parse[str]:
+        """The next character, or an empty string at the end."""
+        while self._offset == len(self._buffer) and not self._ended:
+            yield
+        return self._buffer[self._offset : self._offset + 1]
+
+    def ends_within(self, *markers: str) -> Parse[bool]:
+        """Whether the text ends before one of `markers`, which it has begun or might begin, is whole."""
+        while True:
+            num_left = len(self._buffer) - self._offset
+            is_partial = any(
+                num_left < len(marker) and marker.startswith(self._buffer[self._offset :]) for marker in markers
+            )
+            if self._ended or not is_partial:
+                return is_partial
+            yield
+
+    def peek_any(self, *markers: str) -> Parse[str]:
+        """The longest of `markers` that comes next, or an empty string."""
+        yield from self.ends_within(*markers)
+        present = (marker for marker in markers if self._buffer.startswith(marker, self._offset))
+        return max(present, key=len, default="")
+
+    def take_any(self, *markers: str) -> Parse[str]:
+        """Consumes and returns what `peek_any` finds."""
+        marker = yield from self.peek_any(*markers)
+        return self.advance(len(marker))
+
     def take_whitespace(self) -> Parse[str]:
+        """Consumes and returns the whitespace that comes next, once its end is known."""
         parts = []
         while (yield from self.peek()).isspace():
-            found = SPACE.match(self._text, self._at)
+            found = _WHITESPACE.match(self._buffer, self._offset)
             assert found
             parts.append(self.advance(len(found[0])))
         return "".join(parts)
 
-    def ends_within(self, *words: str) -> Parse[bool]:
-        """Whether the text ends before one of `words`, which it has begun or might begin, is whole."""
+    def read_until(self, markers: tuple[str, ...], sink: TextSink) -> Parse[str]:
+        """Passes text to `sink` up to the first of `markers`, which is returned but not consumed, or to the end."""
         while True:
-            left = len(self._text) - self._at
-            short = any(left < len(word) and word.startswith(self._text[self._at :]) for word in words)
-            if self._ended or not short:
-                return short
-            yield
-
-    def peek_any(self, *words: str) -> Parse[str]:
-        """The longest of `words` that comes next, if any."""
-        yield from self.ends_within(*words)
-        return max((word for word in words if self._text.startswith(word, self._at)), key=len, default="")
-
-    def take_any(self, *words: str) -> Parse[str]:
-        return self.advance(len((yield from self.peek_any(*words))))
-
-    def read_until(self, words: tuple[str, ...], sink: TextSink) -> Parse[str]:
-        """Pass text on up to the first of `words`, which is returned but not consumed, or else to the end."""
-        while True:
-            found = marker_pattern(words, self._ended).search(self._text, self._at)
-            if text := self.advance((found.start() if found else len(self._text)) - self._at):
+            found = marker_pattern(markers, self._ended).search(self._buffer, self._offset)
+            end = found.start() if found else len(self._buffer)
+            if text := self.advance(end - self._offset):
                 sink(text)
-            if found and not found.lastindex:
+            if found and not found.lastindex:  # a whole marker, and not only its beginning
                 return found[0]
             if self._ended:
                 return ""
@@ -100,4 +120,4 @@ class TextCursor:
 
 
 def discard(text: str) -> None:
-    """A sink."""
+    """A sink that drops its text."""

@@ -1,4 +1,7 @@
-"""How each family of models spells reasoning and calls. The readers and the grammars both follow these tables."""
+"""How each family of models marks reasoning and tool calls. The parser and the grammar both follow these tables.
+
+Their keys are the values of --reasoning-parser and --tool-call-parser.
+"""
 
 import json
 import re
@@ -9,75 +12,83 @@ HARMONY = "gpt-oss"  # a format of channels, which these tables cannot describe
 
 
 class ReasoningState(Enum):
-    """Where the prompt leaves reasoning."""
+    """Whether the output begins inside reasoning, as the end of the prompt decides."""
 
-    OPEN = auto()
+    OPEN = auto()  # it begins with the reasoning's first word
     MIDWAY = auto()  # open, and its first words are in the prompt
-    CLOSED = auto()
-    OPTIONAL = auto()  # the model may begin with it
+    CLOSED = auto()  # it is all answer
+    OPTIONAL = auto()  # the model may open reasoning for itself
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """The markers around a model's reasoning, such as <think> and </think>."""
+
     begin: str
     end: str
-    always_reasons: bool = False  # the model reasons even where neither it nor the prompt writes `begin`
+    always_reasons: bool = False  # even where neither the model nor the prompt writes `begin`
     answer_begin: tuple[str, ...] = ()  # some models put their answer between markers too
     answer_end: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """The calls of a reply are written as: start first CALL tail (between CALL tail)* close."""
+    """How a model writes tool calls: `start after_start CALL after_call (separator CALL after_call)* end`.
+
+    With an `arguments_key`, a CALL is a JSON object that has a name, and its arguments under that key. Otherwise it is
+    the name between the two strings of `around_name`, and then the arguments.
+    """
 
     start: str
-    markers: tuple[str, ...] = ()
-    arguments_key: str | None = None  # a CALL is a JSON object, with its arguments under this key,
-    around_name: tuple[str, str] = ("", "")  # or else the name between these two, and then the arguments
+    markers: tuple[str, ...] = ()  # all that may be special tokens
+    arguments_key: str | None = None
+    around_name: tuple[str, str] = ("", "")
     after_start: str = ""
     after_call: str = ""
     separator: str = ""
     end: str = ""
-    space_after_start: bool = False  # some tokenizers put a space after `start`
-    start_is_optional: bool = False  # a reply that begins with a call may leave `start` out
-    markers_are_text: bool = False  # the markers are ordinary text to a client that reads calls for itself
+    space_after_start: bool = False  # some tokenizers put one there
+    start_is_optional: bool = False  # where the output begins with a call
+    markers_are_text: bool = False  # they are ordinary text to a client that parses calls for itself
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        """What begins a call in an answer. A textual `start` that words follow is only being mentioned."""
-        return (
-            tuple(self.start + after for after in ("\n", "{", " {", " \n")) if self.markers_are_text else (self.start,)
-        )
+        """The texts that begin a call in an answer. A textual `start` that words follow is only being mentioned."""
+        if self.markers_are_text:
+            return tuple(self.start + after for after in ("\n", "{", " {", " \n"))
+        return (self.start,)
 
     @property
     def triggers_in_reasoning(self) -> tuple[str, ...]:
-        """Narrower, since models quote their format and sketch calls while they reason."""
+        """The texts that begin a call in reasoning. They are narrower, since models quote their format there."""
         if not self.markers_are_text:
             return (self.start,) if self.markers else ()
         return self.start + self.after_start + self.before_name, self.start + self.before_name
 
     @property
     def before_name(self) -> str:
+        """A CALL up to its name."""
         return self.before_arguments("*").partition("*")[0]
 
     def before_arguments(self, name: str) -> str:
-        """A CALL up to its arguments."""
+        """A CALL of this tool, up to its arguments."""
         if self.arguments_key:
             return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
         return name.join(self.around_name)
 
     @property
     def after_arguments(self) -> str:
-        """What follows the arguments."""
+        """The rest of a CALL, and `after_call`."""
         return ("}" if self.arguments_key else "") + self.after_call
 
 
 _THINK = ReasoningFormat("<think>", "</think>")
-_MAY_THINK = "deepseek-v3 qwen3 glm45 kimi_k2 mimo nemotron_3 interns1"
-_ALWAYS_THINK = "deepseek-r1 qwen3-thinking minimax step3 step3p5"
+_MAY_THINK = ("deepseek-v3", "qwen3", "glm45", "kimi_k2", "mimo", "nemotron_3", "interns1")
+_ALWAYS_THINK = ("deepseek-r1", "qwen3-thinking", "minimax", "step3", "step3p5")
+
 REASONING_FORMATS = {
-    **dict.fromkeys(_MAY_THINK.split(), _THINK),
-    **dict.fromkeys(_ALWAYS_THINK.split(), replace(_THINK, always_reasons=True)),
+    **dict.fromkeys(_MAY_THINK, _THINK),
+    **dict.fromkeys(_ALWAYS_THINK, replace(_THINK, always_reasons=True)),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "apertus": ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),
     "apriel": ReasoningFormat(
@@ -97,20 +108,22 @@ REASONING_FORMATS = {
 
 
 def deepseek_marker(words: str) -> str:
+    """One of DeepSeek's special tokens, whose bars and spaces are not the ASCII ones."""
     return "<\N{FULLWIDTH VERTICAL LINE}" + words.replace(" ", "▁") + "\N{FULLWIDTH VERTICAL LINE}>"
 
 
-_CALLS, _END_CALLS = deepseek_marker("tool calls begin"), deepseek_marker("tool calls end")
-_CALL, _SEP, _END_CALL = (
-    deepseek_marker("tool call begin"),
-    deepseek_marker("tool sep"),
-    deepseek_marker("tool call end"),
+_CALLS_BEGIN = deepseek_marker("tool calls begin")
+_CALLS_END = deepseek_marker("tool calls end")
+_CALL_BEGIN = deepseek_marker("tool call begin")
+_CALL_END = deepseek_marker("tool call end")
+_SEP = deepseek_marker("tool sep")
+_DEEPSEEK = ToolCallFormat(
+    _CALLS_BEGIN, (_CALLS_BEGIN, _CALL_BEGIN, _SEP, _CALL_END, _CALLS_END), after_start=_CALL_BEGIN, end=_CALLS_END
 )
-_DEEPSEEK = ToolCallFormat(_CALLS, (_CALLS, _CALL, _SEP, _END_CALL, _END_CALLS), after_start=_CALL, end=_END_CALLS)
-CALL_ID = "[CALL_ID]"
+CALL_ID = "[CALL_ID]"  # Mistral's models may write an id of their own after it
 _MISTRAL = ToolCallFormat("[TOOL_CALLS]", ("[TOOL_CALLS]", CALL_ID, "[ARGS]"))
 
-# A format's variants share their start and markers. All but the last are told apart by their `first`.
+# A format's variants share their start and markers. All but the last are told apart by their `after_start`.
 TOOL_CALL_FORMATS = {
     "hermes": (
         ToolCallFormat(
@@ -136,24 +149,25 @@ TOOL_CALL_FORMATS = {
         replace(
             _DEEPSEEK,
             around_name=(f"function{_SEP}", "\n```json\n"),
-            after_call=f"\n```{_END_CALL}",
-            separator=f"\n{_CALL}",
+            after_call=f"\n```{_CALL_END}",
+            separator=f"\n{_CALL_BEGIN}",
         ),
     ),
-    "deepseekv31": (replace(_DEEPSEEK, around_name=("", _SEP), after_call=_END_CALL, separator=_CALL),),
+    "deepseekv31": (replace(_DEEPSEEK, around_name=("", _SEP), after_call=_CALL_END, separator=_CALL_BEGIN),),
 }
 TOOL_CALL_ALIASES = {"qwen": "hermes", "qwen25": "hermes"}
-PLAIN_CALLS = ToolCallFormat(
-    "[", arguments_key="arguments", separator=", ", end="]"
-)  # for a call that is forced on a model with no format
+
+PLAIN_CALLS = ToolCallFormat("[", arguments_key="arguments", separator=", ", end="]")
+"""A JSON array, for a call that is forced on a model with no format."""
 
 
 def tool_format_of(template: str) -> str | None:
+    """The name of the tool-call format that a chat template writes, if it is one that we parse."""
     if "<|channel|>" in template:
         return HARMONY
     if not re.search(r"\btools\b", template):  # the model would never hear of them
         return None
-    if _CALLS in template:
+    if _CALLS_BEGIN in template:
         return "deepseekv3" if "```json" in template else "deepseekv31"
     if _MISTRAL.start in template:
         return "mistral"
@@ -163,7 +177,7 @@ def tool_format_of(template: str) -> str | None:
 
 
 def reasoning_format_of(template: str) -> str | None:
-    """Any of its markers tells a format. Some templates only open reasoning, and others only strip it."""
+    """The name of a chat template's reasoning format. Either marker counts, as some only open it or only strip it."""
     if "<response></response>" in template and _THINK.end in template:
         return "granite"
     for name in ("qwen3", "mistral", "apertus", "apriel", "cohere", "gemma4", "kimi", "seed_oss"):
@@ -173,6 +187,7 @@ def reasoning_format_of(template: str) -> str | None:
 
 
 def joins_arguments(template: str) -> bool:
-    """Whether it adds a call's arguments to a string as they are, which fails for an object."""
+    """Whether a chat template adds a call's arguments to a string as they are, which fails for an object."""
     joined = re.search(r"""[+~]\s*[\w.\[\]'"]+arguments\b""", template)
-    return bool(joined) and not re.search(r"""arguments['"\]]*\s*(\|\s*tojson|is\s)""", template)
+    converted = re.search(r"""arguments['"\]]*\s*(\|\s*tojson|is\s)""", template)
+    return bool(joined) and not converted

@@ -1,4 +1,4 @@
-"""Tells from a prompt whether the reply begins inside reasoning. A marker in a user's words opens nothing."""
+"""Tells from a prompt whether the output begins inside reasoning. A marker in a user's words opens nothing."""
 
 import re
 from dataclasses import dataclass
@@ -19,35 +19,36 @@ class PromptEnd:
     thinking: bool | None = None  # True if the request requires reasoning, and False if it switches it off
 
 
-def find_reasoning_state(prompt: PromptEnd, thinking: ReasoningFormat) -> ReasoningState:
-    return _in_chat(prompt, thinking) if prompt.is_chat else _in_plain_prompt(prompt, thinking)
+def find_reasoning_state(prompt: PromptEnd, reasoning: ReasoningFormat) -> ReasoningState:
+    """The state in which this prompt leaves a model that reasons between these markers."""
+    return _after_chat(prompt, reasoning) if prompt.is_chat else _after_plain_prompt(prompt, reasoning)
 
 
-def _in_chat(prompt: PromptEnd, thinking: ReasoningFormat) -> ReasoningState:
-    """A template puts its marker last, or right before the words that are continued."""
-    words = prompt.continued.strip()
+def _after_chat(prompt: PromptEnd, reasoning: ReasoningFormat) -> ReasoningState:
+    """A chat template puts its marker last, or right before the words that are continued."""
+    continued = prompt.continued.strip()
     text = prompt.text.rstrip()
-    if thinking.end in words:
+    if reasoning.end in continued:
         return ReasoningState.CLOSED
-    lead = text.removesuffix(words).rstrip()
-    if lead.endswith(thinking.begin) or words.startswith(thinking.begin):
-        return ReasoningState.MIDWAY if words.removeprefix(thinking.begin) else ReasoningState.OPEN
-    if lead.endswith(thinking.end) or words:
+    from_template = text.removesuffix(continued).rstrip()
+    if from_template.endswith(reasoning.begin) or continued.startswith(reasoning.begin):
+        return ReasoningState.MIDWAY if continued.removeprefix(reasoning.begin) else ReasoningState.OPEN
+    if from_template.endswith(reasoning.end) or continued:
         return ReasoningState.CLOSED
     after_tools = text.endswith(deepseek_marker("tool outputs end"))  # where R1 answers at once
-    if prompt.thinking or (thinking.always_reasons and prompt.thinking is None and not after_tools):
+    if prompt.thinking or (reasoning.always_reasons and prompt.thinking is None and not after_tools):
         return ReasoningState.OPEN
     return ReasoningState.OPTIONAL
 
 
-def _in_plain_prompt(prompt: PromptEnd, thinking: ReasoningFormat) -> ReasoningState:
-    """The marker counts at the very end. Before other words, it must start the assistant's last turn."""
-    before, marker, after = prompt.text.rpartition(thinking.begin)
-    if marker and thinking.end not in after:
+def _after_plain_prompt(prompt: PromptEnd, reasoning: ReasoningFormat) -> ReasoningState:
+    """A client's marker counts at the very end. Before other words, it must start the assistant's last turn."""
+    before, marker, after = prompt.text.rpartition(reasoning.begin)
+    if marker and reasoning.end not in after:
         if not after.strip():
             return ReasoningState.OPEN
         if ASSISTANT_HEADER.search(before[-32:]) and not TURN_BOUNDARY.search(after):
             return ReasoningState.MIDWAY
-    if prompt.text.rstrip().endswith(thinking.end):
+    if prompt.text.rstrip().endswith(reasoning.end):
         return ReasoningState.CLOSED
     return ReasoningState.OPEN if prompt.thinking else ReasoningState.OPTIONAL

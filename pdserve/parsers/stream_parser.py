@@ -1,4 +1,4 @@
-"""What every format's reader does: collect pieces, keep the whitespace at markers out of text, and follow JSON."""
+"""The base of the reasoning and tool-call parsers: it collects deltas, trims whitespace at markers and follows JSON."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,110 +6,126 @@ from dataclasses import replace
 from itertools import groupby
 
 from pdserve.parsers.cursor import Parse, TextCursor, TextSink
-from pdserve.parsers.deltas import (
-    ArgumentsDelta,
-    ContentDelta,
-    Delta,
-    OutputOptions,
-    ReasoningDelta,
-    StopCause,
-    ToolCallStart,
-)
+from pdserve.parsers.deltas import ArgumentsDelta, ContentDelta, Delta, ReasoningDelta, StopCause, ToolCallStart
+from pdserve.parsers.options import OutputOptions
 
 
 class TextChannel:
-    """Reasoning or content. Whitespace waits for the next word, since a marker may come instead."""
+    """The reasoning or the content of an output, without the whitespace around markers.
+
+    Whitespace is held back until the next word, since a marker may come instead.
+    """
 
     def __init__(self, sink: TextSink) -> None:
         self._sink = sink
-        self._gap: list[str] = []
-        self._begun = self._at_marker = False
+        self._pending_whitespace: list[str] = []
+        self._has_text = False
+        self._after_marker = False
 
     def write(self, text: str) -> None:
-        if self._at_marker:
+        """Passes text on, up to its last word."""
+        if self._after_marker:
             text = text.lstrip()
-        if words := text.rstrip():
-            self._sink("".join(self._gap) + words)
-            self._gap, self._begun, self._at_marker = [], True, False
-        self._gap.append(text[len(words) :])
+        words = text.rstrip()
+        if words:
+            self._sink("".join(self._pending_whitespace) + words)
+            self._pending_whitespace = []
+            self._has_text = True
+            self._after_marker = False
+        self._pending_whitespace.append(text[len(words) :])
 
     def break_at_marker(self) -> None:
-        """At a marker. If more text follows, it starts a new line."""
-        self._gap, self._at_marker = ["\n"] if self._begun else [], True
+        """Drops the whitespace on both sides of a marker. If more text follows, it starts a new line."""
+        self._pending_whitespace = ["\n"] if self._has_text else []
+        self._after_marker = True
 
     def finish(self) -> None:
-        if not self._at_marker and (gap := "".join(self._gap)):
-            self._sink(gap)
+        """Passes on the whitespace that the output ends with, unless that follows a marker."""
+        whitespace = "".join(self._pending_whitespace)
+        if whitespace and not self._after_marker:
+            self._sink(whitespace)
 
 
 class StreamParser(ABC):
-    """Reads one choice. The pieces, merged, do not depend on how its text is cut into pushes."""
+    """Splits the text of one choice into reasoning, content and tool calls, as it is generated.
 
-    def __init__(self, wanted: OutputOptions, markers: tuple[str, ...], reasoning: bool) -> None:
-        self.in_reasoning = reasoning  # the text so far ends inside reasoning
-        self.answer_started = False  # the content or the calls have begun
-        self._answer_start: int | None = 0  # None while all that is consumed comes before the answer
-        self._ending: StopCause = "model"
-        self._wanted, self._markers = wanted, markers
-        self._names = frozenset(tool.name for tool in wanted.tools)
+    A subclass writes `_parse` as if it had the whole text; see `cursor.py`. The deltas, once merged, do not depend on
+    how the text is cut into pushes. "The answer" is all that follows the reasoning: content and tool calls.
+    """
+
+    def __init__(self, options: OutputOptions, markers: tuple[str, ...], in_reasoning: bool) -> None:
+        self.in_reasoning = in_reasoning  # the text so far ends inside reasoning
+        self.answer_started = False
+        self._answer_offset: int | None = 0  # None while all that is consumed comes before the answer
+        self._stop_cause: StopCause = "model"
+        self._options = options
+        self._markers = markers
+        self._tool_names = frozenset(tool.name for tool in options.tools)
         self._cursor = TextCursor()
-        self._pieces: list[Delta] = []
-        self._calls = 0
-        self._thought, self._content = TextChannel(self._sink(ReasoningDelta)), TextChannel(self._sink(ContentDelta))
-        self._steps = self._read()
+        self._deltas: list[Delta] = []  # of the push in progress
+        self._num_calls = 0
+        self._reasoning = TextChannel(self._sink_for(ReasoningDelta))
+        self._content = TextChannel(self._sink_for(ContentDelta))
+        self._parsing = self._parse()
 
     @property
     def num_chars_before_answer(self) -> int:
-        """Those that are known so far to be reasoning, or the markers and whitespace around it."""
-        return self._cursor.position if self._answer_start is None else self._answer_start
+        """The characters that are known so far to be reasoning, or the markers and whitespace around it."""
+        return self._cursor.position if self._answer_offset is None else self._answer_offset
 
     def push(self, text: str, *, last: bool, ending: StopCause = "model") -> list[Delta]:
-        self._ending = ending
+        """Takes the next text, and returns the deltas that are certain by now. `ending` goes with the `last` text."""
+        self._stop_cause = ending
         self._cursor.feed(text, last)
-        next(self._steps, None)
+        next(self._parsing, None)
         if last:
             self._content.finish()
-        pieces = merge_deltas(self._pieces)
-        self._pieces.clear()
-        return pieces
+        deltas = merge_deltas(self._deltas)
+        self._deltas.clear()
+        return deltas
 
     @abstractmethod
-    def _read(self) -> Parse[None]: ...
+    def _parse(self) -> Parse[None]:
+        """Parses the whole output."""
 
-    def _sink(self, kind: Callable[[str], Delta]) -> TextSink:
-        return lambda text: self._pieces.append(kind(text))
+    def _sink_for(self, make_delta: Callable[[str], Delta]) -> TextSink:
+        """A sink that emits each text as a delta, whitespace and all."""
+        return lambda text: self._deltas.append(make_delta(text))
 
     def _begin_answer(self) -> None:
+        """Notes that the reasoning is over, and where. Only the first call counts."""
         if not self.answer_started:
-            self.answer_started, self._answer_start = True, self.num_chars_before_answer
+            self.answer_started = True
+            self._answer_offset = self.num_chars_before_answer
 
     def _begin_call(self, name: str) -> TextSink:
-        """Returns where its arguments go."""
-        index, self._calls = self._calls, self._calls + 1
-        self._cursor.stop_recording()
+        """Emits the start of a tool call, and returns the sink for its arguments."""
+        index = self._num_calls
+        self._num_calls += 1
+        self._cursor.stop_recording()  # it can no longer turn out to be text
         self._content.break_at_marker()
-        self._pieces.append(ToolCallStart(index, name))
-        return self._sink(lambda text: ArgumentsDelta(index, text))
+        self._deltas.append(ToolCallStart(index, name))
+        return self._sink_for(lambda text: ArgumentsDelta(index, text))
 
-    def _answer(self) -> Parse[None]:
-        """The rest is held to a format, so whatever looks like a marker belongs to it."""
+    def _read_formatted_answer(self) -> Parse[None]:
+        """The rest of an output that is held to a response format, so whatever looks like a marker belongs to it."""
         self._begin_answer()
-        yield from self._cursor.read_until(
-            (), self._sink(ContentDelta) if self._wanted.keeps_whitespace else self._content.write
-        )
+        sink = self._sink_for(ContentDelta) if self._options.keeps_whitespace else self._content.write
+        yield from self._cursor.read_until((), sink)
 
-    def _string(self, sink: TextSink) -> Parse[None]:
-        """A JSON string, from its opening quote."""
-        sink(self._cursor.advance(1))
-        while found := (yield from self._cursor.read_until(('"', "\\"), sink)):
-            sink(self._cursor.advance(1))
+    def _read_json_string(self, sink: TextSink) -> Parse[None]:
+        """Passes on a JSON string, from its opening quote to its closing one."""
+        cursor = self._cursor
+        sink(cursor.advance(1))
+        while found := (yield from cursor.read_until(('"', "\\"), sink)):
+            sink(cursor.advance(1))
             if found == '"':
                 return
-            if (yield from self._cursor.peek()):
-                sink(self._cursor.advance(1))
+            if (yield from cursor.peek()):  # the escaped character
+                sink(cursor.advance(1))
 
-    def _value(self, sink: TextSink) -> Parse[None]:
-        """A JSON value, unchecked. Outside its strings, a marker or a code fence ends one that is broken."""
+    def _read_json_value(self, sink: TextSink) -> Parse[None]:
+        """Passes on a JSON value, unchecked. Outside its strings, a marker or a code fence ends one that is broken."""
         depth = 0
         while True:
             ends = ("```", *self._markers, *(() if depth else ",}]"))
@@ -117,7 +133,7 @@ class StreamParser(ABC):
             if not found or found in ends:
                 return
             if found == '"':
-                yield from self._string(sink)
+                yield from self._read_json_string(sink)
             else:
                 sink(self._cursor.advance(1))
                 depth += 1 if found in "{[" else -1
@@ -125,17 +141,16 @@ class StreamParser(ABC):
                 return
 
 
-def merge_deltas(pieces: list[Delta]) -> list[Delta]:
-    """With neighbours of one kind joined."""
-    if len(pieces) < 2:
-        return pieces.copy()
-    result: list[Delta] = []
-    for _, group in groupby(pieces, type):
-        run = list(group)
-        if isinstance(run[0], ToolCallStart):
-            result += run
+def merge_deltas(deltas: list[Delta]) -> list[Delta]:
+    """A new list, in which neighbouring texts of one kind are joined."""
+    if len(deltas) < 2:
+        return deltas.copy()
+    merged: list[Delta] = []
+    for _, group in groupby(deltas, type):
+        alike = list(group)
+        if isinstance(alike[0], ToolCallStart):
+            merged += alike
         else:
-            result.append(
-                replace(run[0], text="".join(piece.text for piece in run if not isinstance(piece, ToolCallStart)))
-            )
-    return result
+            text = "".join(delta.text for delta in alike if not isinstance(delta, ToolCallStart))
+            merged.append(replace(alike[0], text=text))
+    return merged

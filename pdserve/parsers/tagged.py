@@ -1,4 +1,4 @@
-"""The reader of replies that are reasoning between two tags, then content and calls: all formats but gpt-oss's."""
+"""The parser for outputs that are reasoning between two tags, then content and tool calls: all but gpt-oss's."""
 
 import json
 import re
@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from pdserve.parsers.cursor import Parse, TextSink, discard
-from pdserve.parsers.deltas import ContentDelta, OutputOptions
+from pdserve.parsers.deltas import ContentDelta
 from pdserve.parsers.model_formats import CALL_ID, ReasoningFormat, ReasoningState, ToolCallFormat
+from pdserve.parsers.options import OutputOptions
 from pdserve.parsers.stream_parser import StreamParser
 
 ARGUMENT_KEYS = ("arguments", "parameters")
@@ -17,13 +18,15 @@ CALL_KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
 
 
 class NotAToolCall(Exception):
-    def __init__(self, cut: bool = False) -> None:
-        self.cut = cut  # it would have been one, for all we know, had the text not ended
+    """What began like a tool call is none."""
+
+    def __init__(self, truncated: bool = False) -> None:
+        self.truncated = truncated  # it would have been one, for all we know, had the text not ended
 
 
 @dataclass
 class DraftedCalls:
-    """The last calls inside the reasoning. They count only if the reply ends without an answer."""
+    """The last tool calls inside the reasoning. They count only if the output ends without an answer."""
 
     calls: list[tuple[str, list[str]]] = field(default_factory=list)  # each name, and the parts of its arguments
     text: list[str] = field(default_factory=list)  # as they were written
@@ -31,252 +34,330 @@ class DraftedCalls:
 
 
 class TaggedParser(StreamParser):
-    """A marker counts only where it has a meaning: that of reasoning at the start, and that of a call before a call."""
+    """Parses any format of `model_formats.py`.
+
+    A marker counts only where it has a meaning: that of reasoning at the start, and that of a call before a call.
+    Anywhere else it is text.
+    """
 
     def __init__(
         self,
-        wanted: OutputOptions,
-        thinking: ReasoningFormat | None,
-        opening: ReasoningState,
-        variants: tuple[ToolCallFormat, ...],
+        options: OutputOptions,
+        reasoning_format: ReasoningFormat | None,
+        state: ReasoningState,
+        call_variants: tuple[ToolCallFormat, ...],
     ) -> None:
-        reasoning = opening in (ReasoningState.OPEN, ReasoningState.MIDWAY)
-        super().__init__(wanted, variants[0].markers if wanted.tools else (), reasoning)
-        self._thinking, self._opening = thinking, opening
-        self._variants = variants if wanted.tools else ()
+        markers = call_variants[0].markers if options.tools else ()
+        super().__init__(options, markers, in_reasoning=state in (ReasoningState.OPEN, ReasoningState.MIDWAY))
+        self._reasoning_format = reasoning_format
+        self._state = state
+        self._call_variants = call_variants if options.tools else ()
         self._drafted = DraftedCalls()
 
-    def _read(self) -> Parse[None]:
-        cursor, thinking = self._cursor, self._thinking
-        if thinking is None or self._opening is ReasoningState.CLOSED:
+    def _parse(self) -> Parse[None]:
+        reasoning_format = self._reasoning_format
+        if reasoning_format is None or self._state is ReasoningState.CLOSED:
             self._begin_answer()
-        if self._opening is not ReasoningState.MIDWAY:
-            if self.in_reasoning or not self._wanted.keeps_whitespace:
-                self._content.write((yield from cursor.take_whitespace()))
-            if thinking and not self.answer_started and (yield from cursor.take_any(thinking.begin)):
-                self.in_reasoning = True
-            self._thought.break_at_marker()
-        reasoned = self.in_reasoning
-        if thinking and reasoned:
-            yield from self._reasoning(thinking)
-        answer_ends = (yield from self._open_answer(thinking, reasoned)) if thinking else ()
+        if self._state is not ReasoningState.MIDWAY:
+            yield from self._read_opening()
+        answer_ends: tuple[str, ...] = ()
+        if reasoning_format:
+            has_reasoning = self.in_reasoning
+            if has_reasoning:
+                yield from self._read_reasoning(reasoning_format)
+            answer_ends = yield from self._read_answer_marker(reasoning_format, has_reasoning)
         self._begin_answer()
-        yield from self._content_and_calls(answer_ends)
+        yield from self._read_content_and_calls(answer_ends)
 
-    def _open_answer(self, thinking: ReasoningFormat, reasoned: bool) -> Parse[tuple[str, ...]]:
-        """Passes over a marker before the answer, and returns those that may close it."""
-        if not thinking.answer_begin:
-            return thinking.answer_end if reasoned else ()
-        # An ordinary tag such as <response> might be the answer's own XML, unless it follows reasoning.
-        markers = [marker for marker in thinking.answer_begin if reasoned or marker.startswith("<|")]
-        if self._wanted.response_format is None and markers and (yield from self._cursor.take_any(*markers)):
-            self._content.break_at_marker()
-            return thinking.answer_end
-        return ()
+    # Reasoning
 
-    def _reasoning(self, thinking: ReasoningFormat) -> Parse[None]:
-        """Up to the answer. From a call on, it is held back until we know whether an answer follows."""
+    def _read_opening(self) -> Parse[None]:
+        """The whitespace that the output begins with, and the marker of reasoning if the model writes it there."""
+        if self.in_reasoning or not self._options.keeps_whitespace:
+            whitespace = yield from self._cursor.take_whitespace()
+            self._content.write(whitespace)
+        if self._reasoning_format and not self.answer_started:
+            marker = yield from self._cursor.take_any(self._reasoning_format.begin)
+            if marker:
+                self.in_reasoning = True
+        self._reasoning.break_at_marker()
+
+    def _read_reasoning(self, reasoning_format: ReasoningFormat) -> Parse[None]:
+        """The reasoning and its closing marker."""
         cursor = self._cursor
-        self._answer_start = None
+        self._answer_offset = None
         self._content.break_at_marker()
-        might_be_answer = self._wanted.keeps_whitespace and self._opening is ReasoningState.OPTIONAL
-        written = [thinking.begin]
-        cursor.copy_to = written.append if might_be_answer else None
-        triggers = self._variants[0].triggers_in_reasoning if self._variants else ()
-        sink: TextSink = self._thought.write
-        while (found := (yield from cursor.read_until((thinking.end, *triggers), sink))) in triggers:
-            if "".join(self._drafted.text_after).strip():
+
+        # An answer under a regex or the like may itself begin with the marker. Keep a copy until that is ruled out.
+        might_be_answer = self._options.keeps_whitespace and self._state is ReasoningState.OPTIONAL
+        copied = [reasoning_format.begin]
+        cursor.copy_to = copied.append if might_be_answer else None
+        is_closed = yield from self._read_reasoning_text(reasoning_format.end)
+        cursor.copy_to = None
+
+        if is_closed:
+            cursor.advance(len(reasoning_format.end))
+            self.in_reasoning = False
+            if not self._options.keeps_whitespace:
+                yield from cursor.take_whitespace()
+        elif might_be_answer and not self._drafted.calls and self._stop_cause == "model":
+            self._deltas.append(ContentDelta("".join(copied)))  # only the answer's own grammar lets the text end here
+
+        if self._drafted.calls and not (yield from cursor.peek()) and self._stop_cause == "model":
+            self._emit_drafted_calls()
+        else:
+            self._keep_drafted_as_reasoning()
+
+    def _read_reasoning_text(self, end: str) -> Parse[bool]:
+        """Reasoning up to the marker `end`, and whether that came.
+
+        From a tool call on, the text is held back until we know whether an answer follows.
+        """
+        cursor = self._cursor
+        triggers = self._call_variants[0].triggers_in_reasoning if self._call_variants else ()
+        sink: TextSink = self._reasoning.write
+        while (found := (yield from cursor.read_until((end, *triggers), sink))) in triggers:
+            if "".join(self._drafted.text_after).strip():  # the model went on thinking, so those were sketches
                 self._keep_drafted_as_reasoning()
             self._drafted.text += self._drafted.text_after
             self._drafted.text_after.clear()
             cursor.copy_to = self._drafted.text.append
-            yield from self._run_of_calls()
+            yield from self._read_calls()
             cursor.copy_to = None
             sink = self._drafted.text_after.append
-        cursor.copy_to = None
-        if not found and might_be_answer and not self._drafted.calls and self._ending == "model":
-            self._sink(ContentDelta)("".join(written))  # only the answer's own grammar lets the text end here
-        if found:
-            cursor.advance(len(found))
-            self.in_reasoning = False
-            if not self._wanted.keeps_whitespace:
-                yield from cursor.take_whitespace()
-        if self._drafted.calls and not (yield from cursor.peek()) and self._ending == "model":
-            self._make_drafted_calls()
-        else:
-            self._keep_drafted_as_reasoning()
+        return bool(found)
 
     def _keep_drafted_as_reasoning(self) -> None:
-        self._thought.write("".join(self._drafted.text + self._drafted.text_after))
+        self._reasoning.write("".join(self._drafted.text + self._drafted.text_after))
         self._drafted = DraftedCalls()
 
-    def _make_drafted_calls(self) -> None:
-        self._thought.break_at_marker()
-        self._thought.write("".join(self._drafted.text_after))
-        calls = self._drafted.calls
-        for name, arguments in calls if self._wanted.parallel_tool_calls else calls[-1:]:
-            super()._begin_call(name)("".join(arguments))
+    def _emit_drafted_calls(self) -> None:
+        self._reasoning.break_at_marker()
+        self._reasoning.write("".join(self._drafted.text_after))
+        calls = self._drafted.calls if self._options.parallel_tool_calls else self._drafted.calls[-1:]
+        for name, arguments in calls:
+            write_arguments = super()._begin_call(name)
+            write_arguments("".join(arguments))
 
     def _begin_call(self, name: str) -> TextSink:
+        """Inside reasoning, a call is only drafted."""
         if not self.in_reasoning:
             return super()._begin_call(name)
         arguments: list[str] = []
         self._drafted.calls.append((name, arguments))
         return arguments.append
 
-    def _content_and_calls(self, answer_ends: tuple[str, ...]) -> Parse[None]:
+    # The answer
+
+    def _read_answer_marker(self, reasoning_format: ReasoningFormat, has_reasoning: bool) -> Parse[tuple[str, ...]]:
+        """Passes over a marker before the answer, and returns those that may close it."""
+        if not reasoning_format.answer_begin:
+            return reasoning_format.answer_end if has_reasoning else ()
+        # An ordinary tag such as <response> might be the answer's own XML, unless it follows reasoning.
+        markers = [marker for marker in reasoning_format.answer_begin if has_reasoning or marker.startswith("<|")]
+        if self._options.response_format is None and markers and (yield from self._cursor.take_any(*markers)):
+            self._content.break_at_marker()
+            return reasoning_format.answer_end
+        return ()
+
+    def _read_content_and_calls(self, answer_ends: tuple[str, ...]) -> Parse[None]:
+        """All the rest of the output."""
         cursor = self._cursor
-        calling = self._variants[0] if self._variants else None
-        if calling and (yield from cursor.peek_any(calling.start, *("{" if calling.start_is_optional else ""))):
-            yield from self._call_or_mention(calling)
-        elif self._wanted.tool_choice == "required" and (yield from cursor.ends_within(*self._markers)):
+        call_format = self._call_variants[0] if self._call_variants else None
+        starts = (call_format.start,) if call_format else ()
+
+        # Only at the very start may a call come without its marker, or take the place of a formatted answer.
+        unmarked_starts = ("{",) if call_format and call_format.start_is_optional else ()
+        if call_format and (yield from cursor.peek_any(*starts, *unmarked_starts)):
+            yield from self._read_calls_or_mention(call_format)
+        elif self._options.tool_choice == "required" and (yield from cursor.ends_within(*self._markers)):
             return
-        if self._wanted.response_format is not None and not self._calls:
-            yield from self._answer()
-        starts = (calling.start,) if calling else ()
+        if self._options.response_format is not None and not self._num_calls:
+            yield from self._read_formatted_answer()
+
         while found := (yield from cursor.read_until((*starts, *answer_ends), self._content.write)):
-            if calling and found == calling.start:
-                yield from self._call_or_mention(calling)
+            if call_format and found == call_format.start:
+                yield from self._read_calls_or_mention(call_format)
                 continue
-            text = cursor.advance(len(found)) + (yield from cursor.take_whitespace())
+            # A marker closes the answer only at the end of the output.
+            marker = cursor.advance(len(found))
+            whitespace = yield from cursor.take_whitespace()
             if (yield from cursor.peek()):
-                self._content.write(text)
+                self._content.write(marker + whitespace)
             else:
                 self._content.break_at_marker()
 
-    def _call_or_mention(self, calling: ToolCallFormat) -> Parse[None]:
-        """At a start marker, or a bare object."""
-        cursor = self._cursor
-        if not calling.markers_are_text or (yield from cursor.peek_any(*calling.triggers)):
-            yield from self._run_of_calls()
-        elif (yield from cursor.ends_within(*calling.triggers)) and self._ending == "limit":
-            yield from cursor.read_until((), discard)
-        elif self._wanted.response_format is None or self._calls:
-            self._content.write(cursor.advance(len(calling.start)))
+    # Tool calls
 
-    def _run_of_calls(self) -> Parse[None]:
-        """From a start marker or a bare object. What turns out to be no call is content."""
+    def _read_calls_or_mention(self, call_format: ToolCallFormat) -> Parse[None]:
+        """What a start marker or an unmarked object begins. A textual marker that words follow is content."""
+        cursor = self._cursor
+        if not call_format.markers_are_text or (yield from cursor.peek_any(*call_format.triggers)):
+            yield from self._read_calls()
+        elif (yield from cursor.ends_within(*call_format.triggers)) and self._stop_cause == "limit":
+            yield from cursor.read_until((), discard)
+        elif self._options.response_format is None or self._num_calls:
+            self._content.write(cursor.advance(len(call_format.start)))
+
+    def _read_calls(self) -> Parse[None]:
+        """A list of calls, from a start marker or an unmarked object. What turns out to be no call is content."""
         cursor = self._cursor
         cursor.start_recording()
-        marked = bool((yield from cursor.take_any(self._variants[0].start))) or self._wanted.tool_choice == "required"
-        for calling in self._variants:
-            if (yield from self._skip(calling.after_start)):
+        start = yield from cursor.take_any(self._call_variants[0].start)
+        is_marked = bool(start) or self._options.tool_choice == "required"
+        for call_format in self._call_variants:
+            if (yield from self._skip(call_format.after_start)):
                 break
         try:
             while True:
-                yield from self._object(marked) if calling.arguments_key else self._named(calling)
-                yield from self._skip(calling.after_call)
-                if self.in_reasoning and not calling.end:  # free text follows, up to the next trigger
+                if call_format.arguments_key:
+                    yield from self._read_object_call(is_marked)
+                else:
+                    yield from self._read_named_call(call_format)
+                yield from self._skip(call_format.after_call)
+                if self.in_reasoning and not call_format.end:  # free text follows, up to the next trigger
                     break
                 yield from cursor.take_whitespace()
                 cursor.start_recording()
-                marked = yield from self._skip(calling.separator)
-                if not marked and not (calling.start_is_optional and (yield from cursor.peek_any("{"))):
+                is_marked = yield from self._skip(call_format.separator)
+                if not is_marked and not (call_format.start_is_optional and (yield from cursor.peek_any("{"))):
                     break
             cursor.stop_recording()
-            yield from self._skip(calling.end)
+            yield from self._skip(call_format.end)
         except NotAToolCall as failure:
-            text = cursor.stop_recording()
-            if self.in_reasoning:
-                return
-            closed = text.rstrip().endswith(tuple(_words(calling.after_call + calling.end)[-1:]))
-            if failure.cut and marked and not closed:
-                yield from cursor.read_until((), discard)
-            else:
-                (
-                    self._sink(ContentDelta)
-                    if self._wanted.keeps_whitespace and not self._calls
-                    else self._content.write
-                )(text)
+            yield from self._give_up_call(call_format, was_cut_short=failure.truncated and is_marked)
 
-    def _skip(self, spelling: str) -> Parse[bool]:
-        """Pass over its words, however they are spaced. Returns whether all were there."""
-        whole = True
-        for word in _words(spelling):
-            yield from self._cursor.take_whitespace()
-            if not (yield from self._cursor.take_any(word)):
-                whole = False
-                if (yield from self._cursor.ends_within(word)):
-                    yield from self._cursor.read_until((), discard)
-        return whole
+    def _give_up_call(self, call_format: ToolCallFormat, *, was_cut_short: bool) -> Parse[None]:
+        """Emits the text of what was no call as content. The start of a call that the output ends in is dropped."""
+        text = self._cursor.stop_recording()
+        if self.in_reasoning:  # the draft has it
+            return
+        closing_words = _words(call_format.after_call + call_format.end)
+        is_closed = bool(closing_words) and text.rstrip().endswith(closing_words[-1])
+        if was_cut_short and not is_closed:
+            yield from self._cursor.read_until((), discard)
+        elif self._options.keeps_whitespace and not self._num_calls:
+            self._deltas.append(ContentDelta(text))
+        else:
+            self._content.write(text)
 
-    def _expect(self, *words: str) -> Parse[str]:
-        """Which of them follows any whitespace. It is not consumed."""
-        yield from self._cursor.take_whitespace()
-        if found := (yield from self._cursor.peek_any(*words)):
-            return found
-        raise NotAToolCall(cut=(yield from self._cursor.ends_within(*words)))
-
-    def _named(self, calling: ToolCallFormat) -> Parse[None]:
-        yield from self._skip(calling.around_name[0])
-        yield from self._cursor.take_whitespace()
-        if (yield from self._cursor.ends_within(*self._names)):
-            raise NotAToolCall(cut=True)
-        name = self._cursor.advance(len((yield from self._expect(*self._names))))
-        if (yield from self._skip(CALL_ID)):  # the model's own id, which we replace
-            yield from self._cursor.read_until(("{", *self._markers), discard)
-        yield from self._skip(calling.around_name[1])
-        yield from self._expect("{")
-        yield from self._value(self._begin_call(name))
-
-    def _object(self, marked: bool) -> Parse[None]:
-        """Without a marker, only an object with a known name and with arguments is a call."""
+    def _read_named_call(self, call_format: ToolCallFormat) -> Parse[None]:
+        """A call whose name stands before its JSON, as in DeepSeek's formats."""
         cursor = self._cursor
-        name = arguments = None
+        before_name, after_name = call_format.around_name
+        yield from self._skip(before_name)
+        yield from cursor.take_whitespace()
+        if (yield from cursor.ends_within(*self._tool_names)):
+            raise NotAToolCall(truncated=True)
+        name = yield from self._expect(*self._tool_names)
+        cursor.advance(len(name))
+        if (yield from self._skip(CALL_ID)):  # the model's own id, which we replace
+            yield from cursor.read_until(("{", *self._markers), discard)
+        yield from self._skip(after_name)
+        yield from self._expect("{")
+        yield from self._read_json_value(self._begin_call(name))
+
+    def _read_object_call(self, is_marked: bool) -> Parse[None]:
+        """A call that is one JSON object. Without a marker, it must have a tool's name and arguments, to be a call."""
+        cursor = self._cursor
+        name: str | None = None
+        arguments: str | None = None
         yield from self._expect("{")
         while True:
             cursor.advance(1)  # the brace, or a comma
-            key = yield from self._decoded()
-            if not marked and key not in CALL_KEYS:
+            key = yield from self._decode_json_string()
+            if not is_marked and key not in CALL_KEYS:
                 raise NotAToolCall
             yield from self._expect(":")
             cursor.advance(1)
+
             if key == "name":
-                name = yield from self._decoded()
-                if name not in self._names:
+                name = yield from self._decode_json_string()
+                if name not in self._tool_names:
                     raise NotAToolCall
             elif key not in ARGUMENT_KEYS:
-                yield from self._value(discard)
-            elif (first := (yield from self._expect("{", '"', "null"))) == "{" and name is not None:
-                yield from self._value(self._begin_call(name))
-                break
-            elif first == "{":
-                arguments = yield from self._whole(self._value)
-            elif first == '"':  # JSON within a string, as in OpenAI's own API
-                arguments = yield from self._decoded()
-                if not arguments.lstrip().startswith("{"):
-                    raise NotAToolCall
+                yield from self._read_json_value(discard)
             else:
-                cursor.advance(len(first))
-                arguments = "{}"
+                opening = yield from self._expect("{", '"', "null")
+                if opening == "{" and name is not None:  # the usual order, in which the arguments can be streamed
+                    yield from self._read_json_value(self._begin_call(name))
+                    break
+                arguments = yield from self._buffer_arguments(opening)
+
             if name is not None and arguments is not None:
                 self._begin_call(name)(arguments)
                 break
             if (yield from self._expect(",", "}")) == "}":
-                if name is None or not marked:
+                if name is None or not is_marked:
                     raise NotAToolCall
                 self._begin_call(name)("{}")
                 break
-        with suppress(NotAToolCall):  # further fields, such as Mistral's id
-            while cursor.advance(len((yield from self._expect(",", ":", "}")))) != "}":
-                yield from self._value(discard)
+        yield from self._skip_rest_of_object()
 
-    def _whole(self, step: Callable[[TextSink], Parse[None]]) -> Parse[str]:
+    def _buffer_arguments(self, opening: str) -> Parse[str]:
+        """A call's whole arguments as a JSON object's text, where they begin with `opening` and cannot be streamed."""
+        if opening == "{":
+            return (yield from self._collect(self._read_json_value))
+        if opening == "null":
+            self._cursor.advance(len(opening))
+            return "{}"
+        arguments = yield from self._decode_json_string()  # JSON within a string, as in OpenAI's own API
+        if not arguments.lstrip().startswith("{"):
+            raise NotAToolCall
+        return arguments
+
+    def _skip_rest_of_object(self) -> Parse[None]:
+        """Passes over the further fields of a call, such as Mistral's id, and its closing brace."""
+        with suppress(NotAToolCall):
+            while True:
+                punctuation = yield from self._expect(",", ":", "}")
+                self._cursor.advance(1)
+                if punctuation == "}":
+                    return
+                yield from self._read_json_value(discard)
+
+    # Words and strings
+
+    def _skip(self, spelling: str) -> Parse[bool]:
+        """Passes over the words of `spelling`, however they are spaced. Returns whether all were there."""
+        found_all = True
+        for word in _words(spelling):
+            yield from self._cursor.take_whitespace()
+            if not (yield from self._cursor.take_any(word)):
+                found_all = False
+                if (yield from self._cursor.ends_within(word)):
+                    yield from self._cursor.read_until((), discard)
+        return found_all
+
+    def _expect(self, *words: str) -> Parse[str]:
+        """Which of `words` follows any whitespace. It is not consumed. Raises NotAToolCall if none does."""
+        yield from self._cursor.take_whitespace()
+        found = yield from self._cursor.peek_any(*words)
+        if not found:
+            truncated = yield from self._cursor.ends_within(*words)
+            raise NotAToolCall(truncated)
+        return found
+
+    def _collect(self, read: Callable[[TextSink], Parse[None]]) -> Parse[str]:
+        """All that `read` passes to its sink."""
         parts: list[str] = []
-        yield from step(parts.append)
+        yield from read(parts.append)
         return "".join(parts)
 
-    def _decoded(self) -> Parse[str]:
+    def _decode_json_string(self) -> Parse[str]:
+        """The value of the JSON string that comes next. Raises NotAToolCall if there is no valid one."""
         yield from self._expect('"')
-        quoted = yield from self._whole(self._string)
+        quoted = yield from self._collect(self._read_json_string)
         try:
             text: str = json.loads(quoted)
             text.encode()  # half of a surrogate pair could not be sent
         except ValueError:
-            raise NotAToolCall(cut=not (yield from self._cursor.peek())) from None
+            following = yield from self._cursor.peek()
+            raise NotAToolCall(truncated=not following) from None
         return text
 
 
 @cache
 def _words(spelling: str) -> list[str]:
+    """The tags, code fences and other words of a format's fixed text, without the whitespace between them."""
     return re.findall(r"<[^<>]+>|```|[^\s<]+", spelling)

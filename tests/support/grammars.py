@@ -4,8 +4,8 @@ import msgspec
 import numpy as np
 
 from pdserve.grammars.backends import open_backend
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.structural_tags import SpecParser
-from pdserve.grammars.interface import GrammarError
 from pdserve.grammars.vocabulary import Vocabulary
 
 WORDS = ['",', '":', '{"', '"}', "ab", "ba", "é", '\\"', "00", "</think>", "k>\n", "<tool_call>", '>{"', "}</"]

@@ -9,6 +9,7 @@ import itertools
 from typing import Any
 from urllib.parse import unquote
 
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.schema_keywords import (
     CONSTRAINTS,
     Conjunction,
@@ -19,199 +20,242 @@ from pdserve.grammars.frontend.schema_keywords import (
     type_of,
 )
 from pdserve.grammars.frontend.schema_scalars import allows_member, number_schema, string_schema
-from pdserve.grammars.interface import GrammarError
+
+MAX_DISJOINT_DEPTH = 6  # to which the branches of a oneOf are compared
+
+_ANYTHING = Conjunction()
+_NOTHING: Schema = {"enum": []}
 
 
 def simplify(root: Schema | bool) -> Schema:
+    """A schema without allOf and oneOf, in which each part has one type, and each $ref points into its `$defs`."""
     simplifier = _Simplifier(root)
     schema = simplifier.all_of([root])
-    if schema is None or not _can_end(schema, simplifier.definitions):
+    definitions = simplifier.definitions
+    if schema is None or not _has_finite_instance(schema, definitions):
         raise GrammarError("no JSON value satisfies the schema")
-    if None in simplifier.definitions.values():
+    if None in definitions.values():
         raise GrammarError("no JSON value satisfies a recursive part of the schema")
-    return schema | ({"$defs": simplifier.definitions} if simplifier.definitions else {})
+    return schema | ({"$defs": definitions} if definitions else {})
 
 
 class _Simplifier:
-    """None stands for a schema that nothing satisfies."""
+    """Simplifies the parts of one root schema. None stands for a schema that nothing satisfies."""
 
     def __init__(self, root: Schema | bool) -> None:
-        self._root = root
-        self._names: dict[tuple[int, ...], str] = {}
         self.definitions: dict[str, Schema | None] = {}
-        self._used: set[str] = set()
+        self._root = root
+        self._names: dict[tuple[int, ...], str] = {}  # of the definition for each conjunction, by its parts' ids
+        self._referenced: set[str] = set()
         self._numbers = itertools.count()
 
-    def all_of(self, schemas: list[Any], given: Conjunction = Conjunction()) -> Schema | None:  # noqa: B008 (it is immutable)
-        """All but a leaf becomes a definition, which ends recursion and keeps the result small."""
-        whole = self._gather(schemas, given)
-        if not any(whole):
+    def all_of(self, schemas: list[Any], given: Conjunction = _ANYTHING) -> Schema | None:
+        """One schema for `schemas` and `given` together.
+
+        All but a leaf becomes a definition, which ends recursion and keeps the result small.
+        """
+        conjunction = self._gather(schemas, given)
+        if not conjunction.parts and not conjunction.choices:
             return {}
-        key = (*map(id, whole.parts), *(id(branches) for _, branches in whole.choices))
+        key = (*map(id, conjunction.parts), *(id(branches) for _, branches in conjunction.choices))
         if key not in self._names:
-            name = self._names[key] = f"d{next(self._numbers)}"
-            schema = self._choose(whole) if whole.choices else self._plain(whole)
-            if name not in self._used and (schema is None or not schema.keys() & {"properties", "items", "anyOf"}):
+            name = f"d{next(self._numbers)}"
+            self._names[key] = name  # first, so that what is inside can refer to it
+            schema = self._split_choice(conjunction) if conjunction.choices else self._merge(conjunction)
+            is_leaf = schema is None or not schema.keys() & {"properties", "items", "anyOf"}
+            if is_leaf and name not in self._referenced:
                 del self._names[key]
                 return schema
             self.definitions[name] = schema
-        self._used.add(self._names[key])
+        self._referenced.add(self._names[key])
         return {"$ref": f"#/$defs/{self._names[key]}"}
 
-    def _gather(self, schemas: list[Any], given: Conjunction, path: tuple[int, ...] = ()) -> Conjunction:
+    def _gather(self, schemas: list[Any], given: Conjunction, ancestors: tuple[int, ...] = ()) -> Conjunction:
+        """Adds `schemas` to a conjunction, and all that their $ref and allOf lead to."""
         for schema in schemas:
-            schema = _NOTHING if schema is False else {} if schema is True else schema
-            check_keywords(schema, schema is self._root)
-            if id(schema) in path:
+            if isinstance(schema, bool):
+                schema = {} if schema else _NOTHING
+            check_keywords(schema, is_root=schema is self._root)
+            if id(schema) in ancestors:
                 raise GrammarError("the schema has a $ref that leads only to itself")
             parts, choices = given
             if schema.keys() & CONSTRAINTS and not any(part is schema for part in parts):
                 parts += (schema,)
             choices += tuple((keyword, schema[keyword]) for keyword in ("anyOf", "oneOf") if keyword in schema)
-            inner = [self._follow(schema["$ref"])] if "$ref" in schema else []
-            given = self._gather(inner + schema.get("allOf", []), Conjunction(parts, choices), (*path, id(schema)))
+            inner = [self._resolve(schema["$ref"])] if "$ref" in schema else []
+            inner += schema.get("allOf", [])
+            given = self._gather(inner, Conjunction(parts, choices), (*ancestors, id(schema)))
         return given
 
-    def _follow(self, reference: str) -> Any:
+    def _resolve(self, reference: str) -> Any:
+        """What the JSON pointer of a $ref points to."""
         if reference != "#" and not reference.startswith("#/"):
             raise GrammarError(f"$ref {reference[:80]!r} is not supported: it must point into the schema, as #/$defs/a")
         target: Any = self._root
         try:
             for step in unquote(reference).split("/")[1:]:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+                key = int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
+                target = target[key]
         except (LookupError, TypeError, ValueError):
             raise GrammarError(f"$ref {reference[:80]!r} points to nothing") from None
         return target
 
-    def _choose(self, whole: Conjunction) -> Schema | None:
-        (keyword, branches), rest = whole.choices[0], Conjunction(whole.parts, whole.choices[1:])
-        if keyword == "oneOf":
+    def _split_choice(self, conjunction: Conjunction) -> Schema | None:
+        """Decides the first anyOf or oneOf: all else that must hold goes into each of its branches."""
+        keyword, branches = conjunction.choices[0]
+        rest = Conjunction(conjunction.parts, conjunction.choices[1:])
+        if keyword == "oneOf":  # a grammar cannot count matches, so it must mean the same as anyOf
             gathered = [self._gather([branch], rest) for branch in branches]
-            if not all(self._apart(*pair) for pair in itertools.permutations(gathered, 2)):
+            if not all(self._are_disjoint(*pair) for pair in itertools.permutations(gathered, 2)):
                 raise GrammarError("oneOf is supported only where no value can match two branches; use anyOf")
         return _any_of([self.all_of([branch], rest) for branch in branches])
 
-    def _apart(self, ours: Conjunction, theirs: Conjunction, depth: int = 0) -> bool:
-        """Whether it is certain that nothing written for `ours` is valid for `theirs`."""
-        if depth > 6:
+    def _are_disjoint(self, ours: Conjunction, theirs: Conjunction, depth: int = 0) -> bool:
+        """Whether it is certain that nothing which is generated for `ours` is valid for `theirs`."""
+        if depth > MAX_DISJOINT_DEPTH:
             return False
         for side in (ours, theirs):
             if side.choices:
-                options = (self._gather([one], Conjunction(side.parts, side.choices[1:])) for one in side.choices[0][1])
+                _, branches = side.choices[0]
+                rest = Conjunction(side.parts, side.choices[1:])
+                options = (self._gather([branch], rest) for branch in branches)
                 pairs = ((option, theirs) if side is ours else (ours, option) for option in options)
-                return all(self._apart(*pair, depth + 1) for pair in pairs)
-        values, others = ours.enum_members(), theirs.enum_members()
-        if values is not None and others is not None:
-            return not values.keys() & others.keys()
-        shared = set(ours.types(infer=values is None)) & set(theirs.types())
-        if (listed := others if values is None else values) is not None:
-            shared &= {type_of(value) for value in listed.values()}
-        if shared != {"object"} or values is not None:
-            return not shared
+                return all(self._are_disjoint(*pair, depth + 1) for pair in pairs)
+
+        # By their enums, and then by their types.
+        our_members = ours.enum_members()
+        their_members = theirs.enum_members()
+        if our_members is not None and their_members is not None:
+            return our_members.keys().isdisjoint(their_members)
+        shared_types = set(ours.types(infer=our_members is None)) & set(theirs.types())
+        members = their_members if our_members is None else our_members
+        if members is not None:
+            shared_types &= {type_of(value) for value in members.values()}
+        if shared_types != {"object"} or our_members is not None:
+            return not shared_types
+
+        # Objects differ if ours lacks a property that theirs requires, or a required one tells them apart.
         if ours.is_closed() and set(theirs.required()) - set(ours.property_names()):
             return True
         for name in dict.fromkeys(ours.required() + theirs.required()):
-            our_value, their_value = (
-                self._gather(side.property_schemas(name), Conjunction()) for side in (ours, theirs)
-            )
-            if self._apart(our_value, their_value, depth + 1):
+            our_value = self._gather(ours.property_schemas(name), _ANYTHING)
+            their_value = self._gather(theirs.property_schemas(name), _ANYTHING)
+            if self._are_disjoint(our_value, their_value, depth + 1):
                 return True
         return False
 
-    def _plain(self, whole: Conjunction) -> Schema | None:
-        if (values := whole.enum_members()) is not None:
-            allowed = [value for value in values.values() if allows_member(whole, value)]
+    def _merge(self, conjunction: Conjunction) -> Schema | None:
+        """One schema for parts with no choice left: an enum, or one option for each type that they allow."""
+        members = conjunction.enum_members()
+        if members is not None:
+            allowed = [value for value in members.values() if allows_member(conjunction, value)]
             return {"enum": allowed} if allowed else None
-        types = whole.types(infer=True)
-        makers = {"object": self._object, "array": self._array, "string": string_schema}
-        options = [makers[kind](whole) for kind in types if kind in makers]
-        options += [number_schema(whole, kind) for kind in types if kind in ("number", "integer")][:1]
-        return _any_of(options + [{"type": kind} for kind in types if kind in ("boolean", "null")])
+        types = conjunction.types(infer=True)
+        mergers = {"object": self._object, "array": self._array, "string": string_schema}
+        options = [mergers[kind](conjunction) for kind in types if kind in mergers]
+        numbers = [number_schema(conjunction, kind) for kind in types if kind in ("number", "integer")]
+        options += numbers[:1]  # numbers include the integers
+        options += [{"type": kind} for kind in types if kind in ("boolean", "null")]
+        return _any_of(options)
 
-    def _object(self, whole: Conjunction) -> Schema | None:
-        properties = {name: self.all_of(whole.property_schemas(name)) for name in whole.property_names()}
-        required, others = (
-            whole.required(),
-            None if whole.is_closed() else self.all_of(whole.values_of("additionalProperties")),
-        )
+    def _object(self, conjunction: Conjunction) -> Schema | None:
+        """One schema for the objects that all the parts allow."""
+        properties = {name: self.all_of(conjunction.property_schemas(name)) for name in conjunction.property_names()}
+        required = conjunction.required()
+        additional = None if conjunction.is_closed() else self.all_of(conjunction.values_of("additionalProperties"))
         if any(properties[name] is None for name in required):
             return None
         schema: Schema = {
             "type": "object",
             "properties": {name: value for name, value in properties.items() if value is not None},
             "required": required,
-            "additionalProperties": False if others is None else others,
+            "additionalProperties": False if additional is None else additional,
         }
-        if patterned := [part for part in whole.parts if part.get("patternProperties")]:
-            rivals = [part for part in whole.parts if part is not patterned[0] and "additionalProperties" in part]
-            if len(patterned) > 1 or rivals or None in properties.values():
-                raise GrammarError("patternProperties is not supported where object schemas are combined")
-            values = {pattern: self.all_of([value]) for pattern, value in patterned[0]["patternProperties"].items()}
-            schema["patternProperties"] = {
-                pattern: False if value is None else value for pattern, value in values.items()
-            }
-        elif None in properties.values():  # or a forbidden name could come back as an additional one
+
+        forbids_a_name = None in properties.values()
+        by_pattern = self._pattern_properties(conjunction, forbids_a_name)
+        if by_pattern:
+            schema["patternProperties"] = by_pattern
+        elif forbids_a_name:  # or that name could come back as an additional one
             schema["additionalProperties"] = False
-        least, most = count_range(whole, "Properties")
-        open_ended = schema["additionalProperties"] is not False or bool(patterned)
-        if least > len(required) + 1 and open_ended:
+
+        min_count, max_count = count_range(conjunction, "Properties")
+        allows_other_names = schema["additionalProperties"] is not False or bool(by_pattern)
+        if allows_other_names and min_count > len(required) + 1:
             raise GrammarError("minProperties is not supported this far above the required, since a name could repeat")
-        if (most is not None and most < max(least, len(required))) or (
-            least > len(schema["properties"]) and not open_ended
-        ):
+        if max_count is not None and max_count < max(min_count, len(required)):
             return None
-        return schema | count_keywords("Properties", least if least > len(required) else 0, most)
+        if not allows_other_names and min_count > len(schema["properties"]):
+            return None
+        return schema | count_keywords("Properties", min_count if min_count > len(required) else 0, max_count)
 
-    def _array(self, whole: Conjunction) -> Schema | None:
-        forms = [
-            (part["items"], part.get("additionalItems", True))
-            if isinstance(part.get("items"), list)
-            else (part.get("prefixItems", []), part.get("items", True))
-            for part in whole.parts
-        ]
-        length = max((len(first) for first, _ in forms), default=0)
+    def _pattern_properties(self, conjunction: Conjunction, forbids_a_name: bool) -> dict[str, Schema | bool]:
+        """The patternProperties of the one part that may have them."""
+        owners = [part for part in conjunction.parts if part.get("patternProperties")]
+        if not owners:
+            return {}
+        conflicts = any(part is not owners[0] and "additionalProperties" in part for part in conjunction.parts)
+        if len(owners) > 1 or conflicts or forbids_a_name:
+            raise GrammarError("patternProperties is not supported where object schemas are combined")
+        values = {pattern: self.all_of([value]) for pattern, value in owners[0]["patternProperties"].items()}
+        return {pattern: False if value is None else value for pattern, value in values.items()}
+
+    def _array(self, conjunction: Conjunction) -> Schema | None:
+        """One schema for the arrays that all the parts allow."""
+        forms = [_prefix_and_rest(part) for part in conjunction.parts]
+        prefix_length = max((len(prefix) for prefix, _ in forms), default=0)
+        # One schema for each place of the longest prefix, and a last one for all further items.
         items = [
-            self.all_of([first[at] if at < len(first) else rest for first, rest in forms]) for at in range(length + 1)
+            self.all_of([prefix[index] if index < len(prefix) else rest for prefix, rest in forms])
+            for index in range(prefix_length + 1)
         ]
-        least, most = count_range(whole, "Items")
-        if None in items:
-            most = min(items.index(None), length if most is None else most)
-        if most is not None and most < least:
+        min_count, max_count = count_range(conjunction, "Items")
+        if None in items:  # the array must end before a place that nothing can fill
+            max_count = min(items.index(None), prefix_length if max_count is None else max_count)
+        if max_count is not None and max_count < min_count:
             return None
-        if most == 0:
+        if max_count == 0:
             return {"type": "array", "items": {}, "maxItems": 0}
-        *first, rest = items[:most]
-        return (
-            {"type": "array", "items": rest}
-            | ({"prefixItems": first} if first else {})
-            | count_keywords("Items", least, most)
-        )
+        *prefix_items, further_items = items[:max_count]
+        schema: Schema = {"type": "array", "items": further_items}
+        if prefix_items:
+            schema["prefixItems"] = prefix_items
+        return schema | count_keywords("Items", min_count, max_count)
 
 
-_NOTHING: Schema = {"enum": []}
+def _prefix_and_rest(schema: Schema) -> tuple[list[Any], Any]:
+    """The schemas of an array's first items, and that of the others. Draft 7 gives the first as a list in `items`."""
+    if isinstance(schema.get("items"), list):
+        return schema["items"], schema.get("additionalItems", True)
+    return schema.get("prefixItems", []), schema.get("items", True)
 
 
 def _any_of(options: list[Schema | None]) -> Schema | None:
     possible = [option for option in options if option is not None]
-    return {"anyOf": possible} if len(possible) > 1 else possible[0] if possible else None
+    if len(possible) > 1:
+        return {"anyOf": possible}
+    return possible[0] if possible else None
 
 
-def _can_end(root: Schema, definitions: dict[str, Schema | None]) -> bool:
-    """Not so when every instance would have to contain another."""
-    ending: set[str] = set()
+def _has_finite_instance(root: Schema, definitions: dict[str, Schema | None]) -> bool:
+    """False if every instance would have to contain another. The finite definitions are found in rounds."""
+    finite: set[str] = set()
 
-    def ends(schema: Schema | None) -> bool:
-        if schema is None or "$ref" in schema:
-            return schema is not None and schema["$ref"].rpartition("/")[2] in ending
+    def is_finite(schema: Schema | None) -> bool:
+        if schema is None:
+            return False
+        if "$ref" in schema:
+            return schema["$ref"].rpartition("/")[2] in finite
         if "anyOf" in schema:
-            return any(map(ends, schema["anyOf"]))
-        items = [*schema.get("prefixItems", []), schema.get("items", {})][: schema.get("minItems", 0)]
-        return all(map(ends, items + [schema["properties"][name] for name in schema.get("required", [])]))
+            return any(map(is_finite, schema["anyOf"]))
+        required_items = [*schema.get("prefixItems", []), schema.get("items", {})][: schema.get("minItems", 0)]
+        required_properties = [schema["properties"][name] for name in schema.get("required", [])]
+        return all(map(is_finite, required_items + required_properties))
 
     while True:
-        before = len(ending)
-        for name in definitions:
-            if name not in ending and ends(definitions[name]):
-                ending.add(name)
-        if len(ending) == before:
-            return ends(root)
+        num_before = len(finite)
+        for name, definition in definitions.items():
+            if name not in finite and is_finite(definition):
+                finite.add(name)
+        if len(finite) == num_before:
+            return is_finite(root)

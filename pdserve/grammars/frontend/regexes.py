@@ -1,88 +1,113 @@
-"""A regex as an Expression. The syntax is Python's with re.ASCII, plus \\p{...} and (?<name>...)."""
+r"""Parses a regex into an expression. The syntax is Python's with re.ASCII, plus \p{...}, \z and (?<name>...)."""
 
 import re
 from collections.abc import Iterator
-from re import _parser  # type: ignore[attr-defined]
-from typing import Any
 
 import regex
 
-from pdserve.grammars.interface import GrammarError
-from pdserve.grammars.ir import LAST_CHARACTER, Alternation, Concatenation, Expression, Ranges, Repeat, character_class
+from pdserve.grammars.errors import GrammarError
+from pdserve.grammars.frontend import regex_syntax as syntax
+from pdserve.grammars.ir import (
+    LAST_CHARACTER,
+    Alternation,
+    Concatenation,
+    Expression,
+    Ranges,
+    Repeat,
+    character_class,
+    complement,
+)
 
-_CATEGORIES = {
-    "DIGIT": [(48, 57)],
-    "SPACE": [(9, 13), (32, 32)],
-    "WORD": [(48, 57), (65, 90), (95, 95), (97, 122)],
+_ASCII_CATEGORIES = {
+    r"\d": [(48, 57)],
+    r"\s": [(9, 13), (32, 32)],
+    r"\w": [(48, 57), (65, 90), (95, 95), (97, 122)],
 }
-_NAMES = {
-    "ASSERT": "lookaround",
-    "ASSERT_NOT": "lookaround",
-    "AT": "an inner anchor or \\b",
-    "GROUPREF": "a backreference",
+_LINE_FEED = (10, 10)
+_START_ANCHORS = (syntax.Anchor("^"), syntax.Anchor(r"\A"))
+_END_ANCHORS = (syntax.Anchor("$"), syntax.Anchor(r"\Z"))
+_UNSUPPORTED: dict[type, str] = {
+    syntax.Lookaround: "lookaround",
+    syntax.Anchor: "an inner anchor or \\b",
+    syntax.Backreference: "a backreference",
+    syntax.Quantified: "possessive_repeat",
+    syntax.AtomicGroup: "atomic_group",
+    syntax.Conditional: "groupref_exists",
 }
-_STAND_IN = 0xD800  # Python's parser lacks \p{...}, so it is shown a surrogate in the place of each
 
 
 def parse_regex(pattern: str, *, search: bool = False) -> Expression:
-    """With `search`, any text may stand at an end that has no anchor."""
-    properties: list[Ranges] = []
-    anything = Repeat(character_class([], negated=True), 0, None)
-    padding: dict[str, list[Expression]] = {"start": [anything] * search, "end": [anything] * search}
-
-    def respell(found: re.Match[str]) -> str:
-        if found["property"]:
-            everything = "".join(map(chr, range(LAST_CHARACTER + 1)))
-            properties.append([(run.start(), run.end() - 1) for run in regex.finditer(found[0] + "+", everything)])
-            return chr(_STAND_IN + len(properties) - 1)
-        return {"(?<": "(?P<", r"\z": r"\Z"}.get(found[0], found[0])
-
-    def members(items: list[tuple[Any, Any]], flags: int) -> Iterator[tuple[int, int]]:
-        for kind, value in items:
-            if kind.name == "CATEGORY":
-                ranges = _CATEGORIES[value.name.rpartition("_")[2]]
-                yield from character_class(ranges, negated="_NOT_" in value.name).ranges
-            elif kind.name == "LITERAL" and 0 <= value - _STAND_IN < len(properties):
-                yield from properties[value - _STAND_IN]
-            elif kind.name != "NEGATE":
-                low, high = value if kind.name == "RANGE" else (value, value)
-                yield low, high
-                if flags & re.IGNORECASE:
-                    letters = (chr(code) for code in range(low, min(high, 127) + 1))
-                    yield from ((ord(letter.swapcase()),) * 2 for letter in letters)
-
-    def sequence(items: Any, flags: int, first: bool, last: bool) -> Expression:
-        items = list(items)
-        while first and items and items[0][0].name == "AT" and items[0][1].name.startswith("AT_BEGINNING"):
-            del items[0], padding["start"][:]
-        while last and items and items[-1][0].name == "AT" and items[-1][1].name.startswith("AT_END"):
-            del items[-1], padding["end"][:]
-        ends = len(items) - 1
-        return Concatenation(
-            [one(item, flags, first and at == 0, last and at == ends) for at, item in enumerate(items)]
-        )
-
-    def one(item: tuple[Any, Any], flags: int, first: bool, last: bool) -> Expression:
-        kind, value = item
-        match kind.name:
-            case "LITERAL" | "NOT_LITERAL":
-                return character_class(members([(_parser.LITERAL, value)], flags), negated=kind.name == "NOT_LITERAL")
-            case "IN":
-                return character_class(members(value, flags), negated=value[0][0].name == "NEGATE")
-            case "ANY":
-                return character_class([] if flags & re.DOTALL else [(10, 10)], negated=True)
-            case "BRANCH":
-                return Alternation([sequence(branch, flags, first, last) for branch in value[1]])
-            case "SUBPATTERN":
-                return sequence(value[3], (flags | value[1]) & ~value[2], first, last)
-            case "MAX_REPEAT" | "MIN_REPEAT":
-                most = None if value[1] == _parser.MAXREPEAT else value[1]
-                return Repeat(sequence(value[2], flags, first and most == 1, last and most == 1), value[0], most)
-        raise GrammarError(f"the regex uses {_NAMES.get(kind.name, kind.name.lower())}, which is not supported")
-
+    """The texts that match as a whole. With `search`, any text may stand at an end that has no anchor."""
+    translator = _RegexTranslator()
     try:
-        parsed = _parser.parse(re.sub(r"(?P<property>\\[pP](\{[^}]*\}|\w))|\\.|\(\?<(?=\w+>)", respell, pattern))
+        tree = syntax.parse_tree(pattern, extended=True)
+        body = translator.row(tree.nodes, frozenset(tree.flags), at_start=True, at_end=True)
     except (re.error, regex.error, OverflowError) as error:
         raise GrammarError(f"the regex is invalid: {error}") from None
-    body = sequence(parsed, parsed.state.flags, True, True)
-    return Concatenation([*padding["start"], body, *padding["end"]])
+    any_text = Repeat(character_class([], negated=True), 0, None)
+    before = [any_text] if search and not translator.has_start_anchor else []
+    after = [any_text] if search and not translator.has_end_anchor else []
+    return Concatenation([*before, body, *after])
+
+
+class _RegexTranslator:
+    """Makes expressions of one regex's nodes. `at_start` and `at_end` say that no text can come before or after one."""
+
+    def __init__(self) -> None:
+        self.has_start_anchor = False
+        self.has_end_anchor = False
+        self._properties: dict[str, Ranges] = {}
+
+    def row(self, nodes: list[syntax.RegexNode], flags: frozenset[str], at_start: bool, at_end: bool) -> Expression:
+        """The nodes in turn. An anchor always holds at its own end of the text, so there it is dropped."""
+        start, stop = 0, len(nodes)
+        while at_start and start < stop and nodes[start] in _START_ANCHORS:
+            self.has_start_anchor = True
+            start += 1
+        while at_end and start < stop and nodes[stop - 1] in _END_ANCHORS:
+            self.has_end_anchor = True
+            stop -= 1
+        parts = []
+        for index in range(start, stop):
+            parts.append(self._node(nodes[index], flags, at_start and index == start, at_end and index == stop - 1))
+        return Concatenation(parts)
+
+    def _node(self, node: syntax.RegexNode, flags: frozenset[str], at_start: bool, at_end: bool) -> Expression:
+        match node:
+            case syntax.CharacterSet():
+                ranges = [span for member in node.members for span in self._ranges(member, ignore_case="i" in flags)]
+                return character_class(ranges, negated=node.negated)
+            case syntax.Dot():
+                return character_class([] if "s" in flags else [_LINE_FEED], negated=True)
+            case syntax.Branches():
+                return Alternation([self.row(option, flags, at_start, at_end) for option in node.options])
+            case syntax.Subpattern():
+                return self.row(node.body, flags.union(node.flags_on).difference(node.flags_off), at_start, at_end)
+            case syntax.Quantified(possessive=False):
+                at_most_once = node.max_count == 1
+                part = self.row(node.body, flags, at_start and at_most_once, at_end and at_most_once)
+                return Repeat(part, node.min_count, node.max_count)
+        raise GrammarError(f"the regex uses {_UNSUPPORTED[type(node)]}, which is not supported")
+
+    def _ranges(self, member: syntax.SetMember, *, ignore_case: bool) -> Iterator[tuple[int, int]]:
+        """The code points of one member of a set. Only ASCII letters have another case."""
+        if isinstance(member, syntax.Category):
+            yield from self._category(member.escape)
+            return
+        low, high = (member, member) if isinstance(member, int) else member
+        yield low, high
+        if ignore_case:
+            for code in range(low, min(high, 127) + 1):
+                other_case = ord(chr(code).swapcase())
+                yield other_case, other_case
+
+    def _category(self, escape: str) -> Ranges:
+        if escape in _ASCII_CATEGORIES:
+            return _ASCII_CATEGORIES[escape]
+        if escape.lower() in _ASCII_CATEGORIES:
+            return complement(_ASCII_CATEGORIES[escape.lower()])
+        if escape not in self._properties:  # `regex` knows Unicode's properties, and shows them only by matching
+            every_character = "".join(map(chr, range(LAST_CHARACTER + 1)))
+            runs = regex.finditer(f"{escape}+", every_character)
+            self._properties[escape] = [(run.start(), run.end() - 1) for run in runs]
+        return self._properties[escape]

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pdserve.grammars.interface import GrammarError
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.ir import MAX_REPEAT
 
 Schema = dict[str, Any]
 
-_COUNT, _NUMBER, _SCHEMA = (int,), (int, float), (dict, bool)
-KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {  # by the type that they apply to
+# The Python types that a keyword's value may have.
+_COUNT = (int,)
+_NUMBER = (int, float)
+_SCHEMA = (dict, bool)
+KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {  # by the JSON type that they apply to
     "object": {
         "properties": (dict,),
         "required": (list,),
@@ -26,101 +29,139 @@ KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {  # by the type that they ap
     "number": dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), _NUMBER),
     "": {"type": (str, list), "enum": (list,), "$ref": (str,), "allOf": (list,), "anyOf": (list,), "oneOf": (list,)},
 }
-_SHAPES = {keyword: shape for group in KEYWORDS.values() for keyword, shape in group.items()}
-CONSTRAINTS = {*_SHAPES, "const"} - {"$ref", "allOf", "anyOf", "oneOf"}
-_REFUSED = re.compile(
-    r"not|if|contains|uniqueItems|propertyNames|dependencies|dependent(Required|Schemas)|unevaluated(Items|Properties)"
-    r"|\$(dynamic|recursive)Ref"
-)
-_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
-_TYPE_OF = dict(zip((dict, list, str, float, int, bool, type(None)), _TYPES, strict=True))
+_VALUE_TYPES = {keyword: types for group in KEYWORDS.values() for keyword, types in group.items()}
+CONSTRAINTS = {*_VALUE_TYPES, "const"} - {"$ref", "allOf", "anyOf", "oneOf"}  # those that do not combine schemas
+_UNSUPPORTED = {
+    *("not", "if", "contains", "uniqueItems", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
+    *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
+}
+_HARMLESS = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  # with these values they ask for nothing
+_JSON_TYPES = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    float: "number",
+    int: "integer",
+    bool: "boolean",
+    type(None): "null",
+}
 
 
 class Conjunction(NamedTuple):
     """Schemas that must all hold, with $ref and allOf followed."""
 
     parts: tuple[Schema, ...] = ()
-    choices: tuple[tuple[str, list[Any]], ...] = ()  # each anyOf and oneOf that is still to be made
+    choices: tuple[tuple[str, list[Any]], ...] = ()  # each anyOf and oneOf that is still to be decided
 
     def values_of(self, keyword: str) -> list[Any]:
+        """A keyword's value in each part that has it."""
         return [part[keyword] for part in self.parts if keyword in part]
 
     def types(self, *, infer: bool = False) -> list[str]:
-        listed = [[given] if isinstance(given, str) else given for given in self.values_of("type")]
-        if infer and not listed:
-            spoken = [kind for kind in _TYPES[:4] if any(map(self.values_of, KEYWORDS[kind]))]
-            listed = [spoken] if spoken else []
-        return [t for t in _TYPES if all(t in given or (t == "integer" and "number" in given) for given in listed)]
+        """The JSON types that every part allows. With `infer` and no `type`, those that the keywords speak of."""
+        allowed = [[given] if isinstance(given, str) else given for given in self.values_of("type")]
+        if infer and not allowed:
+            implied = [kind for kind in KEYWORDS if kind and any(map(self.values_of, KEYWORDS[kind]))]
+            allowed = [implied] if implied else []
+        return [
+            kind
+            for kind in _JSON_TYPES.values()
+            if all(kind in kinds or (kind == "integer" and "number" in kinds) for kinds in allowed)
+        ]
 
     def enum_members(self) -> dict[bytes, Any] | None:
-        lists = self.values_of("enum") + [[value] for value in self.values_of("const")]
-        keyed = [{_identity(value): value for value in values} for values in lists]
-        return {key: keyed[0][key] for key in keyed[0] if all(key in other for other in keyed)} if keyed else None
+        """The values that every enum and const allows, by their canonical JSON. None if no part has either."""
+        enums = self.values_of("enum") + [[value] for value in self.values_of("const")]
+        if not enums:
+            return None
+        first, *others = ({_canonical(value): value for value in values} for values in enums)
+        return {key: value for key, value in first.items() if all(key in other for other in others)}
 
     def required(self) -> list[str]:
+        """The properties that any part requires."""
         return list(dict.fromkeys(itertools.chain(*self.values_of("required"))))
 
     def property_names(self) -> list[str]:
+        """The properties that any part lists or requires, in the order in which they are to be written."""
         return list(dict.fromkeys(itertools.chain(*self.values_of("properties"), self.required())))
 
     def is_closed(self) -> bool:
-        opening = ("additionalProperties", "patternProperties", "minProperties")
-        return any(self.values_of("properties")) and not any(map(self.values_of, opening))
+        """Whether an object gets only its listed properties, as it does unless a keyword suggests others."""
+        suggest_others = ("additionalProperties", "patternProperties", "minProperties")
+        return any(self.values_of("properties")) and not any(map(self.values_of, suggest_others))
 
     def property_schemas(self, name: str) -> list[Any]:
-        found = []
+        """All the schemas that the value of this property must satisfy."""
+        schemas = []
         for part in self.parts:
-            own = [schema for pattern, schema in part.get("patternProperties", {}).items() if re.search(pattern, name)]
-            own += [part["properties"][name]] if name in part.get("properties", {}) else []
-            found += own or [part.get("additionalProperties", True)]
-        return found
+            patterns = part.get("patternProperties", {})
+            matching = [schema for pattern, schema in patterns.items() if re.search(pattern, name)]
+            if name in part.get("properties", {}):
+                matching.append(part["properties"][name])
+            schemas += matching or [part.get("additionalProperties", True)]
+        return schemas
 
 
 def check_keywords(schema: Any, is_root: bool) -> None:
+    """Refuses a schema whose own keywords are unsupported or malformed. Inner schemas are checked on use."""
     if not isinstance(schema, dict):
-        raise GrammarError(
-            f"a schema must be an object or a boolean, not {msgspec.json.encode(schema)[:40].decode(errors='ignore')}"
-        )
+        shown = msgspec.json.encode(schema)[:40].decode(errors="ignore")
+        raise GrammarError(f"a schema must be an object or a boolean, not {shown}")
     for keyword, value in schema.items():
-        harmless = (keyword, value) in (("uniqueItems", False), ("propertyNames", {"type": "string"}))
-        if (_REFUSED.fullmatch(keyword) and not harmless) or (
-            keyword == "$id" and not is_root and "$ref" in str(schema)
-        ):
+        is_unsupported = keyword in _UNSUPPORTED and (keyword, value) not in _HARMLESS
+        rebases_references = keyword == "$id" and not is_root and "$ref" in str(schema)
+        if is_unsupported or rebases_references:
             raise GrammarError(f"the schema keyword {keyword} is not supported")
-        if keyword in _SHAPES and not _well_formed(keyword, value):
+        if keyword in _VALUE_TYPES and not _is_well_formed(keyword, value):
             raise GrammarError(f"the schema keyword {keyword} has an invalid value")
 
 
-def _well_formed(keyword: str, value: Any) -> bool:
-    if type(value) not in _SHAPES[keyword]:
-        return _SHAPES[keyword] is _COUNT and type(value) is float and value.is_integer() and value >= 0
+def _is_well_formed(keyword: str, value: Any) -> bool:
+    if _VALUE_TYPES[keyword] is _COUNT:
+        is_whole = type(value) is int or (type(value) is float and value.is_integer())
+        return is_whole and value >= 0
+    if type(value) not in _VALUE_TYPES[keyword]:
+        return False
     if keyword == "type":
-        return all(kind in _TYPES for kind in ([value] if isinstance(value, str) else value))
+        return all(kind in _JSON_TYPES.values() for kind in ([value] if isinstance(value, str) else value))
     if keyword == "required":
         return all(isinstance(name, str) for name in value)
-    return bool(value > 0 if keyword == "multipleOf" else _SHAPES[keyword] is not _COUNT or value >= 0)
+    return keyword != "multipleOf" or bool(value > 0)
 
 
-def count_range(whole: Conjunction, what: str) -> tuple[int, int | None]:
-    return int(max(whole.values_of(f"min{what}"), default=0)), min(
-        map(int, whole.values_of(f"max{what}")), default=None
-    )
+def count_range(conjunction: Conjunction, counted: str) -> tuple[int, int | None]:
+    """The tightest bounds on `Length`, `Items` or `Properties`. None is no upper bound."""
+    min_count = int(max(conjunction.values_of(f"min{counted}"), default=0))
+    max_count = min(map(int, conjunction.values_of(f"max{counted}")), default=None)
+    return min_count, max_count
 
 
-def count_keywords(what: str, least: int, most: int | None) -> Schema:
-    if least > MAX_REPEAT:
-        raise GrammarError(f"min{what} is above the limit of {MAX_REPEAT:,}")
-    return ({f"min{what}": least} if least else {}) | ({} if most is None else {f"max{what}": min(most, MAX_REPEAT)})
+def count_keywords(counted: str, min_count: int, max_count: int | None) -> Schema:
+    """Such bounds as keywords again. An upper one is lowered to what a repeat can count."""
+    if min_count > MAX_REPEAT:
+        raise GrammarError(f"min{counted} is above the limit of {MAX_REPEAT:,}")
+    keywords = {}
+    if min_count:
+        keywords[f"min{counted}"] = min_count
+    if max_count is not None:
+        keywords[f"max{counted}"] = min(max_count, MAX_REPEAT)
+    return keywords
 
 
 def type_of(value: Any) -> str:
-    return "integer" if isinstance(value, float) and value.is_integer() else _TYPE_OF[type(value)]
+    """A value's narrowest JSON type."""
+    return "integer" if isinstance(value, float) and value.is_integer() else _JSON_TYPES[type(value)]
 
 
-def _identity(value: Any) -> bytes:
-    """Equal for values that JSON Schema holds equal: 1 and 1.0 are, 1 and true are not."""
-    plain = msgspec.json.encode(value, order="sorted")
-    return msgspec.json.encode(_WHOLE_FLOATS.decode(plain))
+def _whole_as_int(text: str) -> int | float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
-_WHOLE_FLOATS = msgspec.json.Decoder(float_hook=lambda text: int(f) if (f := float(text)).is_integer() else f)
+_WHOLE_FLOATS = msgspec.json.Decoder(float_hook=_whole_as_int)
+
+
+def _canonical(value: Any) -> bytes:
+    """JSON that is equal for values that JSON Schema holds equal: 1 and 1.0 are, 1 and true are not."""
+    with_sorted_keys = msgspec.json.encode(value, order="sorted")
+    return msgspec.json.encode(_WHOLE_FLOATS.decode(with_sorted_keys))

@@ -1,10 +1,14 @@
-"""Strings, numbers and the members of enums, in the forms that both backends enforce."""
+"""Simplifies the schemas of strings and numbers, and filters enums, into the forms that both backends enforce.
+
+Here as in `json_schema.py`, None stands for a schema that nothing satisfies.
+"""
 
 import math
 import operator
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.schema_keywords import (
     KEYWORDS,
     Conjunction,
@@ -13,19 +17,21 @@ from pdserve.grammars.frontend.schema_keywords import (
     count_range,
     type_of,
 )
-from pdserve.grammars.interface import GrammarError
 
 MAX_NUMBER = 2**53 - 1  # the libraries compute in doubles
 _FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
-# The libraries' own let through what most parsers refuse: the year 0, 31 November, a byte spelled 000.
+
+# For some formats, the libraries let through what most parsers refuse: the year 0, 31 November, a byte spelled 000.
 _YEAR = "(000[1-9]|00[1-9][0-9]|0[1-9][0-9]{2}|[1-9][0-9]{3})"
-_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_FOURS, _MINUTE = "(0[48]|[2468][048]|[13579][26])", "([01][0-9]|2[0-3]):[0-5][0-9]"
-_DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
-_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_MINUTE})"
+_MONTH_AND_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_MULTIPLE_OF_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_DATE = f"({_YEAR}-{_MONTH_AND_DAY}|([0-9]{{2}}{_MULTIPLE_OF_FOUR}|{_MULTIPLE_OF_FOUR}00)-02-29)"
+_HOUR_AND_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_HOUR_AND_MINUTE}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOUR_AND_MINUTE})"
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-_PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}"}
-_BOUNDS = {
+_FORMAT_PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}"}
+
+_COMPARISONS = {
     "minimum": operator.ge,
     "maximum": operator.le,
     "exclusiveMinimum": operator.gt,
@@ -33,85 +39,134 @@ _BOUNDS = {
 }
 
 
-def _only(whole: Conjunction, keyword: str) -> Any:
-    found = set(whole.values_of(keyword))
-    if len(found) > 1:
-        raise GrammarError(f"the schema gives one value more than one {keyword}, which is not supported")
-    return found.pop() if found else None
+class _Bound(NamedTuple):
+    """One end of a range of numbers."""
+
+    value: float
+    is_exclusive: bool = False
 
 
-def string_schema(whole: Conjunction) -> Schema | None:
-    least, most = count_range(whole, "Length")
-    schema = {"type": "string"} | count_keywords("Length", least, most)
-    if (pattern := _only(whole, "pattern")) is not None:
+def string_schema(conjunction: Conjunction) -> Schema | None:
+    """One schema for the strings that all the parts allow."""
+    min_length, max_length = count_range(conjunction, "Length")
+    schema = {"type": "string"} | count_keywords("Length", min_length, max_length)
+    pattern = _only_value(conjunction, "pattern")
+    format_name = _only_value(conjunction, "format")
+    if pattern is not None:
         schema["pattern"] = pattern
-    if (name := _only(whole, "format")) in _PATTERNS and pattern is None:
-        schema["pattern"] = f"^{_PATTERNS[name]}$"
-    elif name in _FORMATS:
-        schema["format"] = name
-    return None if most is not None and most < least else schema
+    if format_name in _FORMAT_PATTERNS and pattern is None:
+        schema["pattern"] = f"^{_FORMAT_PATTERNS[format_name]}$"
+    elif format_name in _FORMATS:
+        schema["format"] = format_name
+    return None if max_length is not None and max_length < min_length else schema
 
 
-def number_schema(whole: Conjunction, kind: str) -> Schema | None:
-    step = _only(whole, "multipleOf")
-    lows = [
-        (bound, keyword != "minimum")
-        for keyword in ("minimum", "exclusiveMinimum")
-        for bound in whole.values_of(keyword)
-    ]
-    highs = [
-        (bound, keyword == "maximum")
-        for keyword in ("maximum", "exclusiveMaximum")
-        for bound in whole.values_of(keyword)
-    ]
-    (low, above), (high, up_to) = max(lows, default=(None, False)), min(highs, default=(None, True))
+def number_schema(conjunction: Conjunction, kind: str) -> Schema | None:
+    """One schema for the numbers that all the parts allow. `kind` is "number" or "integer"."""
+    step = _only_value(conjunction, "multipleOf")
     if step is not None and step == int(step):
-        kind, step = "integer", None if step == 1 else int(step)
-    if kind == "integer":
-        low = None if low is None else math.floor(low) + 1 if above else math.ceil(low)
-        high = None if high is None else math.floor(high) if up_to else math.ceil(high) - 1
-        above, up_to = False, True
-    if (low is not None and low > MAX_NUMBER) or (high is not None and high < -MAX_NUMBER):
+        kind = "integer"
+        step = None if step == 1 else int(step)
+    low = _lower_bound(conjunction, whole=kind == "integer")
+    high = _upper_bound(conjunction, whole=kind == "integer")
+    if (low and low.value > MAX_NUMBER) or (high and high.value < -MAX_NUMBER):
         raise GrammarError(f"a minimum or maximum that allows only numbers beyond {MAX_NUMBER:,} is not supported")
-    low, high = low and max(low, -MAX_NUMBER), high and min(high, MAX_NUMBER)
-    if low is not None and high is not None:
-        if low > high or (low == high and (above or not up_to)) or (isinstance(step, int) and low + -low % step > high):
+
+    if low and high:
+        if _is_empty(low, high, step):
             return None
-        if low == high and step is None:
-            return {"enum": [low]}
-        if 0 < high - low < 1:  # llguidance lets a whole number through as the open end of a range this narrow
-            margin = 10.0 ** (math.floor(math.log10(high - low)) - 3)
-            if above and low == int(low):
-                low, above = low + margin, False
-            if not up_to and high == int(high):
-                high, up_to = high - margin, True
-    bounds = {"exclusiveMinimum" if above else "minimum": low, "maximum" if up_to else "exclusiveMaximum": high}
-    return {
-        keyword: value for keyword, value in {"type": kind, "multipleOf": step, **bounds}.items() if value is not None
-    }
+        if low.value == high.value and step is None:
+            return {"enum": [low.value]}
+        low, high = _closed_if_narrow(low, high)
+
+    schema: Schema = {"type": kind}
+    if step is not None:
+        schema["multipleOf"] = step
+    if low:
+        schema["exclusiveMinimum" if low.is_exclusive else "minimum"] = low.value
+    if high:
+        schema["exclusiveMaximum" if high.is_exclusive else "maximum"] = high.value
+    return schema
 
 
-def _is_huge(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_is_huge, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float) and abs(value) > MAX_NUMBER
-
-
-def allows_member(whole: Conjunction, value: Any) -> bool:
-    """For a member of an enum."""
+def allows_member(conjunction: Conjunction, value: Any) -> bool:
+    """Whether a member of an enum also satisfies the other keywords."""
     kind = type_of(value)
-    if _is_huge(value):
+    if _has_huge_number(value):
         raise GrammarError(f"a number beyond {MAX_NUMBER:,} in an enum or const is not supported")
-    if kind not in whole.types():
+    if kind not in conjunction.types():
         return False
     if kind == "string":
-        least, most = count_range(whole, "Length")
-        fits = least <= len(value) <= (len(value) if most is None else most)
-        return fits and all(re.search(pattern, value) for pattern in whole.values_of("pattern"))
+        min_length, max_length = count_range(conjunction, "Length")
+        fits = min_length <= len(value) and (max_length is None or len(value) <= max_length)
+        return fits and all(re.search(pattern, value) for pattern in conjunction.values_of("pattern"))
     if kind in ("number", "integer"):
-        within = all(holds(value, bound) for keyword, holds in _BOUNDS.items() for bound in whole.values_of(keyword))
-        return within and all((value / step).is_integer() for step in whole.values_of("multipleOf"))
+        is_within = all(
+            holds(value, bound) for keyword, holds in _COMPARISONS.items() for bound in conjunction.values_of(keyword)
+        )
+        return is_within and all((value / step).is_integer() for step in conjunction.values_of("multipleOf"))
     for keyword in KEYWORDS.get(kind, ()):
-        if whole.values_of(keyword):
+        if conjunction.values_of(keyword):
             raise GrammarError(f"the schema keyword {keyword} is not supported beside an enum or const")
     return True
+
+
+def _only_value(conjunction: Conjunction, keyword: str) -> Any:
+    """The value of a keyword of which several cannot be merged, or None if no part has it."""
+    values = set(conjunction.values_of(keyword))
+    if len(values) > 1:
+        raise GrammarError(f"the schema gives one value more than one {keyword}, which is not supported")
+    return values.pop() if values else None
+
+
+def _bounds(conjunction: Conjunction, inclusive: str, exclusive: str) -> list[_Bound]:
+    bounds = [_Bound(value) for value in conjunction.values_of(inclusive)]
+    return bounds + [_Bound(value, is_exclusive=True) for value in conjunction.values_of(exclusive)]
+
+
+def _lower_bound(conjunction: Conjunction, *, whole: bool) -> _Bound | None:
+    """The tightest one, no lower than -MAX_NUMBER. For `whole` numbers it is itself allowed."""
+    bound = max(_bounds(conjunction, "minimum", "exclusiveMinimum"), default=None)
+    if bound is None:
+        return None
+    if whole:
+        bound = _Bound(math.floor(bound.value) + 1 if bound.is_exclusive else math.ceil(bound.value))
+    return bound._replace(value=max(bound.value, -MAX_NUMBER))
+
+
+def _upper_bound(conjunction: Conjunction, *, whole: bool) -> _Bound | None:
+    """The tightest one, no higher than MAX_NUMBER. For `whole` numbers it is itself allowed."""
+    bounds = _bounds(conjunction, "maximum", "exclusiveMaximum")
+    bound = min(bounds, key=lambda bound: (bound.value, not bound.is_exclusive), default=None)
+    if bound is None:
+        return None
+    if whole:
+        bound = _Bound(math.ceil(bound.value) - 1 if bound.is_exclusive else math.floor(bound.value))
+    return bound._replace(value=min(bound.value, MAX_NUMBER))
+
+
+def _is_empty(low: _Bound, high: _Bound, step: float | None) -> bool:
+    """Whether no number lies between the bounds, or no multiple of a whole `step`."""
+    if isinstance(step, int):
+        first_multiple = low.value + -low.value % step
+        return first_multiple > high.value
+    return low.value > high.value or (low.value == high.value and (low.is_exclusive or high.is_exclusive))
+
+
+def _closed_if_narrow(low: _Bound, high: _Bound) -> tuple[_Bound, _Bound]:
+    """llguidance lets a whole number through as the open end of a range under 1 wide, so such an end is moved in."""
+    width = high.value - low.value
+    if not 0 < width < 1:
+        return low, high
+    margin = 10.0 ** (math.floor(math.log10(width)) - 3)
+    if low.is_exclusive and low.value == int(low.value):
+        low = _Bound(low.value + margin)
+    if high.is_exclusive and high.value == int(high.value):
+        high = _Bound(high.value - margin)
+    return low, high
+
+
+def _has_huge_number(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_huge_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) > MAX_NUMBER

@@ -1,4 +1,4 @@
-"""The `format` language of structural tags: its fields, and what each format means as an Expression."""
+"""The `format` language of structural tags: its fields, and what each format means as an expression."""
 
 import re
 from itertools import pairwise
@@ -6,224 +6,261 @@ from typing import Annotated, Any
 
 import msgspec
 
-from pdserve.grammars import ir as e
+from pdserve.grammars import ir
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.ebnf import parse_ebnf
 from pdserve.grammars.frontend.json_schema import simplify
 from pdserve.grammars.frontend.regexes import parse_regex
-from pdserve.grammars.interface import GrammarError
 from pdserve.grammars.vocabulary import Vocabulary
 
-Word = Annotated[str, msgspec.Meta(min_length=1)]
+NonEmpty = Annotated[str, msgspec.Meta(min_length=1)]
+
+MAX_TAGS_WITHOUT_CUT = 4
 
 
-class Node(msgspec.Struct, tag=lambda name: re.sub("(?<=.)(?=[A-Z])", "_", name).lower()):
-    pass
-
-
-class ConstString(Node):
+class ConstStringSpec(msgspec.Struct, tag="const_string"):
     value: str
 
 
-class JsonSchema(Node):
+class JsonSchemaSpec(msgspec.Struct, tag="json_schema"):
     json_schema: dict[str, Any] | bool
     style: str = "json"
     excludes: list[str] = []
 
 
-class AnyText(Node):
-    excludes: list[Word] = []
+class AnyTextSpec(msgspec.Struct, tag="any_text"):
+    excludes: list[NonEmpty] = []
     max_tokens: int | None = None
     max_chars: int | None = None
 
 
-class Token(Node):
+class TokenSpec(msgspec.Struct, tag="token"):
     token: int | str
 
 
-class Cut(Node):
+class CutSpec(msgspec.Struct, tag="cut"):
     """Our own addition: a place where the text so far can be read in only one way."""
 
 
-class Grammar(Node):
+class RulesSpec(msgspec.Struct, tag="grammar"):
+    """A grammar in EBNF or Lark."""
+
     grammar: str
     syntax: str | None = None
 
 
-class Regex(Node):
+class RegexSpec(msgspec.Struct, tag="regex"):
     pattern: str
 
 
-class Sequence(Node):
-    elements: "list[Format]"
+class SequenceSpec(msgspec.Struct, tag="sequence"):
+    elements: "list[AnySpec]"
 
 
-class Or(Node):
-    elements: "list[Format]"
+class OrSpec(msgspec.Struct, tag="or"):
+    elements: "list[AnySpec]"
 
 
-class Optional(Node):
-    content: "Format"
+class OptionalSpec(msgspec.Struct, tag="optional"):
+    content: "AnySpec"
 
 
-class Plus(Node):
-    content: "Format"
+class PlusSpec(msgspec.Struct, tag="plus"):
+    content: "AnySpec"
 
 
-class Star(Node):
-    content: "Format"
+class StarSpec(msgspec.Struct, tag="star"):
+    content: "AnySpec"
 
 
-class Repeat(Node):
+class RepeatSpec(msgspec.Struct, tag="repeat"):
     min: int
-    max: int
-    content: "Format"
+    max: int  # -1 is no limit
+    content: "AnySpec"
 
 
-class Tag(Node):
-    begin: str | Token
-    content: "Format"
-    end: str | list[str] | Token
+class TagSpec(msgspec.Struct, tag="tag"):
+    begin: str | TokenSpec
+    content: "AnySpec"
+    end: str | list[str] | TokenSpec
 
 
-class TriggeredTags(Node):
-    triggers: list[Word]
-    tags: list[Tag]
+class TriggeredTagsSpec(msgspec.Struct, tag="triggered_tags"):
+    """Free text, in which each trigger commits the model to one of the tags that begin with it."""
+
+    triggers: list[NonEmpty]
+    tags: list[TagSpec]
     at_least_one: bool = False
     stop_after_first: bool = False
-    excludes: list[Word] = []
+    excludes: list[NonEmpty] = []
 
 
-class TagsWithSeparator(Node):
-    tags: list[Tag]
+class TagsWithSeparatorSpec(msgspec.Struct, tag="tags_with_separator"):
+    tags: list[TagSpec]
     separator: str
     at_least_one: bool = False
     stop_after_first: bool = False
 
 
-Leaf = ConstString | JsonSchema | AnyText | Token | Cut | Grammar | Regex
-Format = Leaf | Sequence | Or | Optional | Plus | Star | Repeat | Tag | TriggeredTags | TagsWithSeparator
-_DECODER = msgspec.json.Decoder(Format)
+_LeafSpec = ConstStringSpec | JsonSchemaSpec | AnyTextSpec | TokenSpec | CutSpec | RulesSpec | RegexSpec
+_CombiningSpec = SequenceSpec | OrSpec | OptionalSpec | PlusSpec | StarSpec | RepeatSpec
+AnySpec = _LeafSpec | _CombiningSpec | TagSpec | TriggeredTagsSpec | TagsWithSeparatorSpec
+_DECODER = msgspec.json.Decoder(AnySpec)
 
 
 class SpecParser:
-    """In a constant, tag or separator, a special token's spelling stands for it. It is allowed nowhere else."""
+    """Parses grammar specs for one vocabulary.
+
+    In a constant, tag or separator, a special token's spelling stands for that token. It is allowed nowhere else.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._schemas: dict[bytes, e.JsonValue] = {}  # so that one which stands in several places is compiled once
+        self._schemas: dict[bytes, ir.JsonValue] = {}  # so that one which stands in several places is compiled once
         spellings = sorted(filter(None, vocabulary.special_tokens), key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._special_token = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
-    def parse(self, format_json: bytes) -> e.Expression:
+    def parse(self, spec_json: bytes) -> ir.Expression:
+        """The expression for a GrammarSpec, which is given as JSON."""
         self._schemas.clear()
         try:
-            return self._read(_DECODER.decode(format_json), [])
+            return self._expression(_DECODER.decode(spec_json), [])
         except msgspec.ValidationError as error:
             raise GrammarError(f"the format is invalid or not supported: {error}") from None
 
-    def _read(self, node: Format, ends: list[str]) -> e.Expression:
-        """Free text stops at `ends`, those of the tag around it."""
-        match node:
-            case ConstString():
-                return self._literal(node.value)
-            case Token():
-                return self._literal(self._spell(node))
-            case Cut():
-                return e.Cut()
-            case JsonSchema():
-                if node.style != "json" or node.excludes:
-                    what = "excludes" if node.excludes else f"the style {node.style}"
-                    raise GrammarError(f"json_schema with {what} is not supported")
-                key = msgspec.json.encode(node.json_schema)
-                if key not in self._schemas:
-                    self._schemas[key] = e.JsonValue(simplify(node.json_schema))
-                return self._schemas[key]
-            case AnyText():
-                if node.max_tokens is not None or node.max_chars is not None:
+    def _expression(self, spec: AnySpec, ends: list[str]) -> ir.Expression:
+        """Free text in `spec` stops at `ends`, those of the tag around it."""
+        match spec:
+            case ConstStringSpec():
+                return self._literal(spec.value)
+            case TokenSpec():
+                return self._literal(self._spelling(spec))
+            case CutSpec():
+                return ir.Cut()
+            case JsonSchemaSpec():
+                return self._json_value(spec)
+            case AnyTextSpec():
+                if spec.max_tokens is not None or spec.max_chars is not None:
                     raise GrammarError("any_text with max_tokens or max_chars is not supported; use a regex")
-                return e.FreeText(node.excludes + ends)
-            case Grammar():
-                guess = re.search(r"(?m)^\s*start\s*:", node.grammar) and not re.search(r"root\s*::=", node.grammar)
-                return e.LarkGrammar(node.grammar) if node.syntax == "lark" or guess else parse_ebnf(node.grammar)
-            case Regex():
-                return parse_regex(node.pattern)
-            case Sequence():
-                return e.Concatenation([self._read(element, ends) for element in node.elements])
-            case Or():
-                return _choice([self._read(element, ends) for element in node.elements], "`or` needs an element")
-            case Optional() | Plus() | Star():
-                most = 1 if isinstance(node, Optional) else None
-                return e.Repeat(self._read(node.content, ends), int(isinstance(node, Plus)), most)
-            case Repeat():
-                return e.Repeat(self._read(node.content, ends), node.min, None if node.max == -1 else node.max)
-            case Tag():
-                return e.Concatenation([self._literal(self._spell(node.begin)), self._after_begin(node, ends)])
-            case TriggeredTags():
-                return self._triggered(node, ends)
-            case TagsWithSeparator():
-                tag = _choice([self._read(tag, ends) for tag in node.tags], "tags_with_separator needs a tag")
-                more = e.Repeat(e.Concatenation([self._literal(node.separator), tag]), 0, None)
-                return e.Repeat(
-                    tag if node.stop_after_first else e.Concatenation([tag, more]), int(node.at_least_one), 1
-                )
+                return ir.FreeText(spec.excludes + ends)
+            case RulesSpec():
+                is_lark = spec.syntax == "lark" or _looks_like_lark(spec.grammar)
+                return ir.LarkGrammar(spec.grammar) if is_lark else parse_ebnf(spec.grammar)
+            case RegexSpec():
+                return parse_regex(spec.pattern)
+            case SequenceSpec():
+                return ir.Concatenation([self._expression(element, ends) for element in spec.elements])
+            case OrSpec():
+                return _one_of([self._expression(element, ends) for element in spec.elements], "`or` needs an element")
+            case OptionalSpec():
+                return ir.optional(self._expression(spec.content, ends))
+            case PlusSpec():
+                return ir.Repeat(self._expression(spec.content, ends), 1, None)
+            case StarSpec():
+                return ir.Repeat(self._expression(spec.content, ends), 0, None)
+            case RepeatSpec():
+                return ir.Repeat(self._expression(spec.content, ends), spec.min, None if spec.max == -1 else spec.max)
+            case TagSpec():
+                return ir.Concatenation([self._literal(self._spelling(spec.begin)), self._content_and_end(spec, ends)])
+            case TriggeredTagsSpec():
+                return self._triggered_tags(spec, ends)
+            case TagsWithSeparatorSpec():
+                return self._tags_with_separator(spec, ends)
 
-    def _after_begin(self, tag: Tag, outer: list[str]) -> e.Expression:
-        ends = tag.end if isinstance(tag.end, list) else [self._spell(tag.end)]
-        end = _choice([self._literal(end) for end in ends], "a tag needs an end, which may be an empty string")
-        return e.Concatenation([self._read(tag.content, [end for end in ends if end] or outer), end])
+    def _json_value(self, spec: JsonSchemaSpec) -> ir.JsonValue:
+        if spec.style != "json" or spec.excludes:
+            what = "excludes" if spec.excludes else f"the style {spec.style}"
+            raise GrammarError(f"json_schema with {what} is not supported")
+        key = msgspec.json.encode(spec.json_schema)
+        if key not in self._schemas:
+            self._schemas[key] = ir.JsonValue(simplify(spec.json_schema))
+        return self._schemas[key]
 
-    def _triggered(self, node: TriggeredTags, ends: list[str]) -> e.Expression:
-        groups: dict[str, list[e.Expression]] = {}
-        for tag in node.tags:
-            begin = self._spell(tag.begin)
-            length = min((len(trigger) for trigger in node.triggers if begin.startswith(trigger)), default=0)
+    def _content_and_end(self, tag: TagSpec, outer_ends: list[str]) -> ir.Expression:
+        """A tag after its `begin`. With an empty end, its free text stops where that of the tag around it would."""
+        ends = tag.end if isinstance(tag.end, list) else [self._spelling(tag.end)]
+        any_end = _one_of([self._literal(end) for end in ends], "a tag needs an end, which may be an empty string")
+        content = self._expression(tag.content, [end for end in ends if end] or outer_ends)
+        return ir.Concatenation([content, any_end])
+
+    def _tags_with_separator(self, spec: TagsWithSeparatorSpec, ends: list[str]) -> ir.Expression:
+        any_tag = _one_of([self._expression(tag, ends) for tag in spec.tags], "tags_with_separator needs a tag")
+        if spec.stop_after_first:
+            return ir.optional(any_tag, required=spec.at_least_one)
+        further_tags = ir.Repeat(ir.Concatenation([self._literal(spec.separator), any_tag]), 0, None)
+        return ir.optional(ir.Concatenation([any_tag, further_tags]), required=spec.at_least_one)
+
+    def _triggered_tags(self, spec: TriggeredTagsSpec, ends: list[str]) -> ir.Expression:
+        """Text and tags by turns. With `at_least_one`, a tag comes first."""
+        tags = self._tags_by_trigger(spec, ends)
+        text = ir.FreeText(spec.triggers + spec.excludes + ends)
+        if not tags and not spec.at_least_one:
+            return text
+        any_tag = _one_of(tags, "triggered_tags with at_least_one needs a tag")
+        if spec.stop_after_first:
+            return any_tag if spec.at_least_one else ir.Concatenation([text, ir.optional(any_tag)])
+        tag_and_text = ir.Concatenation([any_tag, text])
+        if spec.at_least_one:
+            return ir.Repeat(tag_and_text, 1, None)
+        return ir.Concatenation([text, ir.Repeat(tag_and_text, 0, None)])
+
+    def _tags_by_trigger(self, spec: TriggeredTagsSpec, ends: list[str]) -> list[ir.Expression]:
+        """For each trigger, that trigger and then the rest of any of its tags."""
+        rests: dict[str, list[ir.Expression]] = {}
+        begins = []
+        for tag in spec.tags:
+            begin = self._spelling(tag.begin)
+            length = min((len(trigger) for trigger in spec.triggers if begin.startswith(trigger)), default=0)
             if not length:
                 raise GrammarError(f"the tag that begins with {begin[:60]!r} starts with none of the triggers")
-            length = max([length, *(found.end() for found in self._special.finditer(begin) if found.start() < length)])
-            rest = e.Concatenation([self._literal(begin[length:]), self._after_begin(tag, ends)])
-            groups.setdefault(begin[:length], []).append(rest)
-        cut = (
-            [e.Cut()]
-            if len(node.tags) > 4 and _are_distinct([*groups], [self._spell(t.begin) for t in node.tags])
-            else []
-        )
-        tags: list[e.Expression] = [
-            e.Concatenation([self._literal(trigger), *cut, e.Alternation(rests)]) for trigger, rests in groups.items()
-        ]
-        text = e.FreeText(node.triggers + node.excludes + ends)
-        if not tags and not node.at_least_one:
-            return text
-        one = _choice(tags, "triggered_tags with at_least_one needs a tag")
-        if node.stop_after_first:
-            return one if node.at_least_one else e.Concatenation([text, e.Repeat(one, 0, 1)])
-        calls = e.Repeat(e.Concatenation([one, text]), int(node.at_least_one), None)
-        return calls if node.at_least_one else e.Concatenation([text, calls])
+            # A trigger that ends inside a special token takes the whole of it.
+            token_ends = [found.end() for found in self._special_token.finditer(begin) if found.start() < length]
+            length = max([length, *token_ends])
+            rest = ir.Concatenation([self._literal(begin[length:]), self._content_and_end(tag, ends)])
+            rests.setdefault(begin[:length], []).append(rest)
+            begins.append(begin)
+        # After a cut, many tags share the text before them, where each would otherwise need its own copy of it.
+        cut = [ir.Cut()] if len(begins) > MAX_TAGS_WITHOUT_CUT and _are_unambiguous(list(rests), begins) else []
+        return [ir.Concatenation([self._literal(trigger), *cut, ir.Alternation(rests[trigger])]) for trigger in rests]
 
-    def _literal(self, text: str) -> e.Expression:
-        pieces = enumerate(self._special.split(text))
-        special = self._vocabulary.special_tokens
-        return e.Concatenation(
-            [e.SpecialToken(special[piece]) if at % 2 else e.Literal(piece) for at, piece in pieces if piece]
-        )
+    def _literal(self, text: str) -> ir.Expression:
+        """A fixed text, with the special tokens that it spells."""
+        parts: list[ir.Expression] = []
+        for index, piece in enumerate(self._special_token.split(text)):  # text and special tokens alternate
+            if index % 2:
+                parts.append(ir.SpecialToken(self._vocabulary.special_tokens[piece]))
+            elif piece:
+                parts.append(ir.Literal(piece))
+        return ir.Concatenation(parts)
 
-    def _spell(self, given: str | Token) -> str:
+    def _spelling(self, given: str | TokenSpec) -> str:
+        """The text of a marker that may be given as a token's id."""
         token = given if isinstance(given, str) else given.token
         if isinstance(token, str):
             return token
-        spelled = [spelling for spelling, index in self._vocabulary.special_tokens.items() if index == token]
-        data = self._vocabulary.token_bytes[token] if 0 <= token < len(self._vocabulary.token_bytes) else b""
-        if not spelled and (not data or data.decode(errors="ignore").encode() != data):
+        for spelling, token_id in self._vocabulary.special_tokens.items():
+            if token_id == token:
+                return spelling
+        token_bytes = self._vocabulary.token_bytes
+        data = token_bytes[token] if 0 <= token < len(token_bytes) else b""
+        if not data or data.decode(errors="ignore").encode() != data:
             raise GrammarError(f"token {token} is not in the vocabulary, or is only a part of a character")
-        return spelled[0] if spelled else data.decode()
+        return data.decode()
 
 
-def _are_distinct(triggers: list[str], begins: list[str]) -> bool:
-    """Then many tags can share the text before them, where each would otherwise need its own copy of it."""
-    overlap = {trigger[0] for trigger in triggers} & {letter for trigger in triggers for letter in trigger[1:]}
-    return not overlap and not any(after.startswith(before) for before, after in pairwise(sorted(begins)))
+def _looks_like_lark(grammar: str) -> bool:
+    return bool(re.search(r"(?m)^\s*start\s*:", grammar)) and not re.search(r"root\s*::=", grammar)
 
 
-def _choice(parts: list[e.Expression], complaint: str) -> e.Expression:
+def _are_unambiguous(triggers: list[str], begins: list[str]) -> bool:
+    """Whether it is certain that no trigger can start inside another, and no tag's `begin` is a prefix of another's."""
+    initials = {trigger[0] for trigger in triggers}
+    later_letters = {letter for trigger in triggers for letter in trigger[1:]}
+    has_prefix = any(after.startswith(before) for before, after in pairwise(sorted(begins)))
+    return initials.isdisjoint(later_letters) and not has_prefix
+
+
+def _one_of(parts: list[ir.Expression], error_if_empty: str) -> ir.Expression:
     if not parts:
-        raise GrammarError(complaint)
-    return e.Alternation(parts)
+        raise GrammarError(error_if_empty)
+    return ir.Alternation(parts)

@@ -1,4 +1,4 @@
-"""The HTTP process's way from a Format to a Grammar. The work is done by trials.py, in processes that may die of it."""
+"""Compiles and caches grammars for the HTTP process. `fork_server.py` does the work, in forks that may die of it."""
 
 import asyncio
 import contextlib
@@ -9,163 +9,171 @@ import socket
 import subprocess
 import sys
 from collections import Counter, OrderedDict
+from typing import NamedTuple
 
 import msgspec
 
 from pdserve.errors import RequestError
 from pdserve.grammars.frontend.formats import GrammarSpec, check_size
 from pdserve.grammars.interface import CompiledGrammar
+from pdserve.grammars.sandbox.messages import MAX_MEMORY, CompileJob, CompileResult, SandboxSetup
 from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.ipc.framing import encode_frame, read_frame
 
-# Every grammar gets a short trial. One that outlasts it starts again in a queue of its own, and so delays no cheap one.
-QUICK_SECONDS, QUICK_AT_ONCE = 0.15, 4
-MAX_SECONDS, SLOW_AT_ONCE = 10.0, 2  # of CPU
-MAX_MEMORY = 1 << 30
-MAX_SOURCE_BYTES = 8 << 20
-CACHE_ENTRIES, CACHE_BYTES = 1024, 64 << 20
+# Every grammar gets a quick try. One that outlasts it starts again in a queue of its own, and so delays no cheap one.
+QUICK_SECONDS = 0.15  # of CPU time
+MAX_SECONDS = 10.0
+MAX_QUICK_JOBS = 4  # at once
+MAX_SLOW_JOBS = 2
+CACHE_ENTRIES = 1024
+CACHE_BYTES = 64 << 20
+FORK_SERVER_MODULE = "pdserve.grammars.sandbox.fork_server"
 
 
-class SandboxSetup(msgspec.Struct):
-    backend: str
-    vocabulary: Vocabulary
-
-
-class CompileJob(msgspec.Struct):
-    spec_json: bytes  # JSON
-    any_whitespace: bool
-    cpu_seconds: float
-
-
-class CompileResult(msgspec.Struct):
-    source: bytes = b""
-    slow_to_load: bool = False
-    error: str | None = None
+class _ForkServer(NamedTuple):
+    process: subprocess.Popen[bytes]
+    control: socket.socket  # takes a socket for each job
 
 
 class GrammarCompiler:
-    def __init__(self, backend: str, vocabulary: Vocabulary, *, any_whitespace: bool) -> None:
-        self._backend, self._vocabulary, self._any_whitespace = backend, vocabulary, any_whitespace
-        self._cache: OrderedDict[bytes, CompileResult] = OrderedDict()
-        self._cached_bytes = 0
-        self._closed = False
-        self._running: dict[bytes, asyncio.Task[CompileResult]] = {}
-        self._askers: Counter[bytes] = Counter()
-        self._quick, self._slow = asyncio.Semaphore(QUICK_AT_ONCE), asyncio.Semaphore(SLOW_AT_ONCE)
-        self._starting: asyncio.Task[socket.socket] | None = None
-        self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+    """Turns grammar specs into grammars that are safe for the engine to load. Its fork server starts at first use."""
 
-    async def compile(self, format: GrammarSpec) -> CompiledGrammar:
+    def __init__(self, backend: str, vocabulary: Vocabulary, *, any_whitespace: bool) -> None:
+        self._setup = SandboxSetup(backend, vocabulary)
+        self._any_whitespace = any_whitespace
+        self._cache: OrderedDict[bytes, CompileResult] = OrderedDict()  # least recently used first; refusals too
+        self._cached_bytes = 0
+        self._in_flight: dict[bytes, asyncio.Task[CompileResult]] = {}
+        self._num_waiters: Counter[bytes] = Counter()
+        self._quick_jobs = asyncio.Semaphore(MAX_QUICK_JOBS)
+        self._slow_jobs = asyncio.Semaphore(MAX_SLOW_JOBS)
+        self._server: _ForkServer | None = None
+        self._server_start: asyncio.Task[socket.socket] | None = None
+        self._closed = False
+
+    async def compile(self, spec: GrammarSpec) -> CompiledGrammar:
+        """The grammar for a spec. Raises RequestError if it is invalid, or too large or costly."""
         try:
-            text = msgspec.json.encode(format)
+            spec_json = msgspec.json.encode(spec)
         except RecursionError:
             raise RequestError("the grammar is nested too deeply") from None
         except UnicodeError:
             raise RequestError("the grammar holds a lone surrogate, which is not text") from None
-        check_size(len(text), "the grammar")
-        key = hashlib.sha256(bytes([self._any_whitespace]) + text).digest()[:16]
+        check_size(len(spec_json), "the grammar")
+
+        key = hashlib.sha256(bytes([self._any_whitespace]) + spec_json).digest()[:16]
         if key in self._cache:
             self._cache.move_to_end(key)
-        verdict = self._cache.get(key) or await self._share(key, text)
-        if verdict.error is not None:
-            raise RequestError(f"cannot use the grammar: {verdict.error}")
-        return CompiledGrammar(key, verdict.source, verdict.slow_to_load)
+            result = self._cache[key]
+        else:
+            result = await self._join_compilation(key, spec_json)
+        if result.error is not None:
+            raise RequestError(f"cannot use the grammar: {result.error}")
+        return CompiledGrammar(key, result.source, result.slow_to_load)
 
     def close(self) -> None:
+        """Kills the fork server, and with it every job."""
         self._closed = True
-        if self._starting is not None:
-            self._starting.cancel()
-        self._stop_helper()
+        if self._server_start is not None:
+            self._server_start.cancel()
+        self._stop_server()
 
-    async def _share(self, key: bytes, text: bytes) -> CompileResult:
-        if key not in self._running:
-            self._running[key] = asyncio.create_task(self._judge(key, text))
-        self._askers[key] += 1
+    async def _join_compilation(self, key: bytes, spec_json: bytes) -> CompileResult:
+        """Requests for one grammar share one compilation, which is cancelled when the last of them leaves."""
+        if key not in self._in_flight:
+            self._in_flight[key] = asyncio.create_task(self._compile_and_cache(key, spec_json))
+        self._num_waiters[key] += 1
         try:
-            return await asyncio.shield(self._running[key])
+            return await asyncio.shield(self._in_flight[key])
         finally:
-            self._askers[key] -= 1
-            if not self._askers[key]:
-                del self._askers[key]
-                self._running.pop(key).cancel()
+            self._num_waiters[key] -= 1
+            if not self._num_waiters[key]:
+                del self._num_waiters[key]
+                self._in_flight.pop(key).cancel()
 
-    async def _judge(self, key: bytes, text: bytes) -> CompileResult:
-        async with self._quick:
-            verdict = await self._try(CompileJob(text, self._any_whitespace, QUICK_SECONDS))
-        if verdict is None:
-            async with self._slow:
-                verdict = await self._try(CompileJob(text, self._any_whitespace, MAX_SECONDS))
-        limits = f"{MAX_SECONDS:g} s of CPU time or {MAX_MEMORY >> 30} GiB of memory"
-        verdict = verdict or CompileResult(error=f"it is too deep, or needs more than {limits} to compile; simplify it")
-        self._cache[key] = verdict
-        self._cached_bytes += len(verdict.source)
+    async def _compile_and_cache(self, key: bytes, spec_json: bytes) -> CompileResult:
+        """Makes the quick try, and the slow one if that is needed."""
+        async with self._quick_jobs:
+            result = await self._run_job(CompileJob(spec_json, self._any_whitespace, QUICK_SECONDS))
+        if result is None:
+            async with self._slow_jobs:
+                result = await self._run_job(CompileJob(spec_json, self._any_whitespace, MAX_SECONDS, is_slow=True))
+        if result is None:
+            limits = f"{MAX_SECONDS:g} s of CPU time or {MAX_MEMORY >> 30} GiB of memory"
+            result = CompileResult(error=f"it is too deep, or needs more than {limits} to compile; simplify it")
+
+        self._cache[key] = result
+        self._cached_bytes += len(result.source)
         while len(self._cache) > CACHE_ENTRIES or self._cached_bytes > CACHE_BYTES:
-            self._cached_bytes -= len(self._cache.popitem(last=False)[1].source)
-        return verdict
+            _, evicted = self._cache.popitem(last=False)
+            self._cached_bytes -= len(evicted.source)
+        return result
 
-    async def _try(self, trial: CompileJob) -> CompileResult | None:
-        """None if the grammar killed its process."""
+    async def _run_job(self, job: CompileJob) -> CompileResult | None:
+        """Runs a job in a fork. None if the grammar killed that. If the fork server died, a new one is tried once."""
         for _ in range(2):
-            control = await self._control()
-            ours, theirs = socket.socketpair()
-            with theirs, contextlib.suppress(OSError):  # then `ours` is closed at once, which is handled below
-                socket.send_fds(control, [b"!"], [theirs.fileno()])
-            reader, writer = await asyncio.open_connection(sock=ours)
+            control = await self._control_socket()
+            our_end, fork_end = socket.socketpair()
+            with fork_end, contextlib.suppress(OSError):  # then our end reads as closed, which is handled below
+                socket.send_fds(control, [b"!"], [fork_end.fileno()])
+            reader, writer = await asyncio.open_connection(sock=our_end)
             try:
-                writer.write(encode_frame(trial))
+                writer.write(encode_frame(job))
                 answer = await read_frame(reader)
             finally:
-                writer.transport.abort()
+                writer.transport.abort()  # a fork that is still at work exits when it sees this
             if answer is not None:
                 return msgspec.msgpack.decode(answer, type=CompileResult)
             if _is_open(control):
                 return None
         raise RequestError("the process that compiles grammars keeps dying; see the worker's log", 503)
 
-    async def _control(self) -> socket.socket:
+    async def _control_socket(self) -> socket.socket:
+        """The socket of a fork server that is ready. One is started if there is none, or the last has ended."""
         if self._closed:
             raise RequestError("the worker is stopping", 503)
-        task = self._starting
-        if task is None or (task.done() and (task.cancelled() or task.exception() or not _is_open(task.result()))):
-            task = self._starting = asyncio.create_task(self._start_helper())
-        return await asyncio.shield(task)
+        if self._server_start is None or _has_failed(self._server_start):
+            self._server_start = asyncio.create_task(self._start_server())
+        return await asyncio.shield(self._server_start)
 
-    async def _start_helper(self) -> socket.socket:
-        self._stop_helper()
-        control, theirs = socket.socketpair()
-        with theirs:
+    async def _start_server(self) -> socket.socket:
+        """Starts the fork server, sends it the vocabulary, and waits for the byte that says that it is ready."""
+        self._stop_server()
+        control, server_end = socket.socketpair()
+        with server_end:
             process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "pdserve.grammars.sandbox.fork_server",
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                ],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", FORK_SERVER_MODULE, str(server_end.fileno()), str(os.getpid())],
+                pass_fds=[server_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
                 env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},  # it forks, so no threads
             )
-        self._helper, loop = (process, control), asyncio.get_running_loop()
+        self._server = _ForkServer(process, control)
         control.setblocking(False)
+        loop = asyncio.get_running_loop()
         with contextlib.suppress(ConnectionError):
-            await loop.sock_sendall(control, encode_frame(SandboxSetup(self._backend, self._vocabulary)))
+            await loop.sock_sendall(control, encode_frame(self._setup))
             if await loop.sock_recv(control, 1):
                 return control
-        raise RequestError(f"the grammar backend {self._backend} failed to start; see the worker's log", 503)
+        raise RequestError(f"the grammar backend {self._setup.backend} failed to start; see the worker's log", 503)
 
-    def _stop_helper(self) -> None:
-        if self._helper is not None:
-            (process, control), self._helper = self._helper, None
-            process.kill()
-            process.wait()
-            control.close()
+    def _stop_server(self) -> None:
+        if self._server is not None:
+            self._server.process.kill()
+            self._server.process.wait()
+            self._server.control.close()
+            self._server = None
+
+
+def _has_failed(start: asyncio.Task[socket.socket]) -> bool:
+    """Whether a fork server failed to start, or has ended since."""
+    if not start.done():
+        return False
+    return start.cancelled() or start.exception() is not None or not _is_open(start.result())
 
 
 def _is_open(control: socket.socket) -> bool:
-    """The helper says nothing once it is ready, so anything to read is the end."""
+    """Whether the fork server is still there. It says nothing once it is ready, so anything to read is its end."""
     if control.fileno() < 0:
         return False
     poll = select.poll()

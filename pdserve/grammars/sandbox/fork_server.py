@@ -1,7 +1,7 @@
 """The process that compiles grammars: `python -m pdserve.grammars.sandbox.fork_server SOCKET PARENT`.
 
-It holds the backend, and forks for each socket that it is sent. The fork reads one Trial from it, answers and exits.
-Whatever a grammar does to that fork, the compiler sees only a socket that closes.
+It holds the backend, and forks for each socket that it is sent. The fork reads one CompileJob from that, answers and
+exits. Whatever a grammar does to the fork, the HTTP process sees only a socket that closes.
 """
 
 import contextlib
@@ -21,59 +21,53 @@ from typing import NoReturn
 import msgspec
 
 from pdserve.errors import one_line
-from pdserve.grammars.backends import Library, open_backend
+from pdserve.grammars.backends import open_backend
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.structural_tags import SpecParser
-from pdserve.grammars.interface import GrammarError
-from pdserve.grammars.sandbox.compiler import (
-    MAX_MEMORY,
-    MAX_SECONDS,
-    MAX_SOURCE_BYTES,
-    CompileJob,
-    CompileResult,
-    SandboxSetup,
-)
+from pdserve.grammars.interface import GrammarBackend
+from pdserve.grammars.sandbox.messages import MAX_MEMORY, CompileJob, CompileResult, SandboxSetup
 from pdserve.ipc.framing import encode_frame, read_frame_blocking
 from pdserve.system.processes import LOW_PRIORITY, die_with_parent, lower_priority
 
-STACK = 1 << 20  # the engine's threads have 2 MiB at the least, and usually 8
-POLITE_AFTER = 0.03  # seconds of CPU
-COSTLY_LOAD = 0.005
-MAX_LOAD = 2.0
-MAX_WAIT = 300  # seconds on the clock, for a trial that hangs without using CPU
+MAX_SOURCE_BYTES = 8 << 20
+STACK_BYTES = 1 << 20  # less than the engine's threads have, which is 2 MiB at the least, and usually 8
+MAX_WALL_SECONDS = 300  # for a job that hangs without using the CPU
+# These are CPU time.
+FULL_PRIORITY_SECONDS = 0.03  # after which a job gives way to the worker's other processes
+SLOW_LOAD_SECONDS = 0.005
+MAX_LOAD_SECONDS = 2.0
 
 
 def main(control: socket.socket) -> None:
+    """Opens the backend, says that it is ready, and forks for each job until `control` is closed."""
     setup = msgspec.msgpack.decode(read_frame_blocking(control) or sys.exit(), type=SandboxSetup)
-    library, reader = open_backend(setup.backend, setup.vocabulary), SpecParser(setup.vocabulary)
+    backend = open_backend(setup.backend, setup.vocabulary)
+    parser = SpecParser(setup.vocabulary)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the forks
     gc.freeze()
     control.sendall(b"!")
-    parent = os.getpid()
+    server_pid = os.getpid()
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as line:
+        with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 try:
-                    die_with_parent(parent)
+                    die_with_parent(server_pid)
                     control.close()
-                    _supervise(line, library, reader)
+                    _run_job(connection, backend, parser)
                 finally:
                     os._exit(1)
 
 
-def _supervise(line: socket.socket, library: Library, reader: SpecParser) -> NoReturn:
-    trial = msgspec.msgpack.decode(read_frame_blocking(line) or sys.exit(), type=CompileJob)
-    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MAX_MEMORY
-    inherited = resource.getrlimit(resource.RLIMIT_AS)[0]
-    resource.setrlimit(resource.RLIMIT_AS, (size if inherited < 0 else min(size, inherited),) * 2)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+def _run_job(connection: socket.socket, backend: GrammarBackend, parser: SpecParser) -> NoReturn:
+    """A fork's whole life. A thread with a small stack compiles, and this one lowers its priority and watches."""
+    job = msgspec.msgpack.decode(read_frame_blocking(connection) or sys.exit(), type=CompileJob)
+    _limit_resources(job.cpu_seconds)
     log = os.fdopen(os.dup(2), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the libraries print a client's mistakes there
-    signal.setitimer(signal.ITIMER_PROF, trial.cpu_seconds)  # nothing handles its signal, which therefore kills
-    signal.alarm(MAX_WAIT)
 
     def answer() -> None:
         try:
-            line.sendall(encode_frame(_try(trial, library, reader)))
+            connection.sendall(encode_frame(_compile(job, backend, parser)))
         except (MemoryError, ConnectionError):
             pass
         except Exception:
@@ -81,22 +75,35 @@ def _supervise(line: socket.socket, library: Library, reader: SpecParser) -> NoR
         finally:
             os._exit(0)
 
-    threading.stack_size(STACK)
+    threading.stack_size(STACK_BYTES)
     thread = threading.Thread(target=answer)
     thread.start()
-    while time.process_time() < POLITE_AFTER and trial.cpu_seconds < MAX_SECONDS:
-        time.sleep(POLITE_AFTER / 6)
+    while not job.is_slow and time.process_time() < FULL_PRIORITY_SECONDS:
+        time.sleep(FULL_PRIORITY_SECONDS / 6)
     with contextlib.suppress(ProcessLookupError):  # it has just answered
         lower_priority(thread.native_id or 0)
     _lower_session_priority()
-    line.recv(1)  # returns when nobody waits for the answer any more
+    connection.recv(1)  # returns when nobody waits for the answer any more
     os._exit(0)
+
+
+def _limit_resources(cpu_seconds: float) -> None:
+    """Has the kernel end this process if it takes too much time, and refuse it too much memory."""
+    num_mapped_pages = int(Path("/proc/self/statm").read_text().split()[0])
+    memory_limit = num_mapped_pages * resource.getpagesize() + MAX_MEMORY
+    inherited_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if inherited_limit >= 0:
+        memory_limit = min(memory_limit, inherited_limit)
+    resource.setrlimit(resource.RLIMIT_AS, (memory_limit, memory_limit))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # nothing handles its signal, which therefore kills
+    signal.alarm(MAX_WALL_SECONDS)
 
 
 def _lower_session_priority() -> None:
     """Where the kernel shares cores among sessions first, a thread's priority counts only within its own."""
     os.setsid()
-    with contextlib.suppress(OSError):  # it does not do that
+    with contextlib.suppress(OSError):  # this kernel does not do that
         while True:
             with contextlib.suppress(BlockingIOError):  # all but root get ten changes a second between them
                 Path("/proc/self/autogroup").write_text(str(LOW_PRIORITY))
@@ -104,27 +111,29 @@ def _lower_session_priority() -> None:
             time.sleep(0.03)
 
 
-def _try(trial: CompileJob, library: Library, reader: SpecParser) -> CompileResult:
+def _compile(job: CompileJob, backend: GrammarBackend, parser: SpecParser) -> CompileResult:
+    """Translates a spec, and loads the result as the engine will, to see that it is safe there."""
     try:
-        source = library.translate(reader.parse(trial.spec_json), any_whitespace=trial.any_whitespace)
+        source = backend.translate(parser.parse(job.spec_json), any_whitespace=job.any_whitespace)
         if len(source) > MAX_SOURCE_BYTES:
             raise GrammarError(f"the grammar compiles to more than {MAX_SOURCE_BYTES >> 20} MiB; simplify it")
-        cost = _time_loading(library, source)
-        if COSTLY_LOAD < cost < 4 * COSTLY_LOAD:  # a fresh fork spends about this long on page faults
-            cost = _time_loading(library, source)
-        if cost > MAX_LOAD:
-            raise GrammarError(f"the grammar takes more than {MAX_LOAD:g} s to load; simplify it")
-        return CompileResult(source, cost > COSTLY_LOAD)
+        load_seconds = _time_loading(backend, source)
+        if SLOW_LOAD_SECONDS < load_seconds < 4 * SLOW_LOAD_SECONDS:  # a fresh fork spends this long on page faults
+            load_seconds = _time_loading(backend, source)
+        if load_seconds > MAX_LOAD_SECONDS:
+            raise GrammarError(f"the grammar takes more than {MAX_LOAD_SECONDS:g} s to load; simplify it")
+        return CompileResult(source, slow_to_load=load_seconds > SLOW_LOAD_SECONDS)
     except RecursionError:
         return CompileResult(error="the grammar is nested too deeply")
     except (GrammarError, re.error, ValueError, OverflowError) as error:
         return CompileResult(error=one_line(error))
 
 
-def _time_loading(library: Library, source: bytes) -> float:
-    start = time.thread_time()
-    library.load(source).copy().next_token_mask()
-    return time.thread_time() - start
+def _time_loading(backend: GrammarBackend, source: bytes) -> float:
+    """The CPU time from a grammar's source to a sequence's first mask."""
+    started_at = time.thread_time()
+    backend.load(source).copy().next_token_mask()
+    return time.thread_time() - started_at
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""A simplified JSON schema as an Expression, for xgrammar, whose own translation lets invalid JSON through.
+"""Makes an expression of a simplified JSON schema for xgrammar, whose own translation lets invalid JSON through.
 
-Only numbers and the named formats of strings are left to it, each as a Json of its own.
+Only numbers and the named formats of strings are left to the library, each as a JsonValue of its own.
 """
 
 import json
@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from pdserve.grammars.backends import MAX_WHITESPACE
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.regexes import parse_regex
 from pdserve.grammars.frontend.schema_keywords import Schema
-from pdserve.grammars.interface import GrammarError
+from pdserve.grammars.interface import MAX_WHITESPACE
 from pdserve.grammars.ir import (
     Alternation,
     CharacterClass,
@@ -22,40 +22,47 @@ from pdserve.grammars.ir import (
     Repeat,
     RuleReference,
     character_class,
+    optional,
 )
 
 _MUST_ESCAPE = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C), (0x7F, 0x7F)]
-_PLAIN = character_class(_MUST_ESCAPE, negated=True)
+_UNESCAPED = character_class(_MUST_ESCAPE, negated=True)
 _ESCAPE = parse_regex(r'\\(["\\bfnrt]|u00[01][0-9a-fA-F])')
-_QUOTE, _NOTHING = Literal('"'), Literal("")
 _NUMBER = parse_regex(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
-_MAX_MULTIPLES = 10_000
+_QUOTE = Literal('"')
+_EMPTY = Literal("")
+_MAX_MULTIPLES = 10_000  # that are listed one by one
+_WIDE_CLASS = 1000  # characters
 
-
-# One rule for all schemas of a grammar, since xgrammar works out a mask for each count of each copy.
-_SPACE = RuleReference(Repeat(character_class([(9, 10), (13, 13), (32, 32)]), 0, MAX_WHITESPACE))
-_REST_OF_STRING = RuleReference(_NOTHING)
+# These are one rule for all schemas of a grammar, since xgrammar works out a mask for each count of each copy.
+_WHITESPACE = RuleReference(Repeat(character_class([(9, 10), (13, 13), (32, 32)]), 0, MAX_WHITESPACE))
+_REST_OF_STRING = RuleReference(_EMPTY)
 _REST_OF_STRING.rule = Alternation(
-    [_QUOTE, Concatenation([_PLAIN, _REST_OF_STRING]), Concatenation([_ESCAPE, _REST_OF_STRING])]
+    [_QUOTE, Concatenation([_UNESCAPED, _REST_OF_STRING]), Concatenation([_ESCAPE, _REST_OF_STRING])]
 )
 
 
 def json_rules(schema: Schema, *, any_whitespace: bool) -> Expression:
-    return _Rules(schema, any_whitespace).root
+    """The JSON texts that are valid for a schema, as `json_schema.simplify` leaves it."""
+    return _JsonRules(schema, any_whitespace).root
 
 
-class _Rules:
+class _JsonRules:
+    """The expressions for one schema and its definitions."""
+
     def __init__(self, schema: Schema, any_whitespace: bool) -> None:
-        self._space = _SPACE if any_whitespace else _NOTHING
+        self._space = _WHITESPACE if any_whitespace else _EMPTY
         self._comma, self._colon = (
             Concatenation([self._space, Literal(mark), self._space]) if any_whitespace else Literal(f"{mark} ")
             for mark in ",:"
         )
-        self._definitions = {f"#/$defs/{name}": RuleReference(_NOTHING) for name in schema.get("$defs", {})}
-        self._any = RuleReference(_NOTHING)
+        # Rules may be recursive, so all their references exist before any has its body.
+        definitions = schema.get("$defs", {})
+        self._definitions = {f"#/$defs/{name}": RuleReference(_EMPTY) for name in definitions}
+        self._any_value = RuleReference(_EMPTY)
         kinds = ("object", "array", "string", "number", "boolean", "null")
-        self._any.rule = Alternation([self._value({"type": kind}) for kind in kinds])
-        for name, definition in schema.get("$defs", {}).items():
+        self._any_value.rule = Alternation([self._value({"type": kind}) for kind in kinds])
+        for name, definition in definitions.items():
             self._definitions[f"#/$defs/{name}"].rule = self._value(definition)
         self.root = self._value(schema)
 
@@ -79,75 +86,97 @@ class _Rules:
                 return Alternation([Literal("true"), Literal("false")])
             case "null":
                 return Literal("null")
-        return self._any
+        return self._any_value
 
     def _constant(self, value: Any) -> Expression:
-        if not isinstance(value, dict | list):
-            return Literal(json.dumps(value, ensure_ascii=False))
+        """One JSON value, with the whitespace that is allowed inside it."""
         if isinstance(value, list):
-            brackets, items = "[]", [self._constant(item) for item in value]
+            brackets = "[]"
+            items = [self._constant(item) for item in value]
+        elif isinstance(value, dict):
+            brackets = "{}"
+            items = [self._member(self._constant(key), self._constant(value[key])) for key in value]
         else:
-            brackets, items = "{}", [self._member(self._constant(key), self._constant(value[key])) for key in value]
-        return self._within(
-            brackets,
-            Concatenation([part for item in items for part in (self._comma, item)][1:]) if items else None,
-            empty=not items,
-        )
+            return Literal(json.dumps(value, ensure_ascii=False))
+        separated = [part for item in items for part in (self._comma, item)][1:]
+        return self._bracketed(brackets, Concatenation(separated) if items else None, may_be_empty=not items)
 
     def _member(self, key: Expression, value: Expression) -> Expression:
         return Concatenation([key, self._colon, value])
 
-    def _within(self, brackets: str, inside: Expression | None, *, empty: bool) -> Expression:
-        full = [] if inside is None else [Repeat(Concatenation([inside, self._space]), int(not empty), 1)]
-        return Concatenation([Literal(brackets[0]), self._space, *full, Literal(brackets[1])])
+    def _bracketed(self, brackets: str, contents: Expression | None, *, may_be_empty: bool) -> Expression:
+        """An object or array. With no `contents`, it is always empty."""
+        inside: list[Expression] = [self._space]
+        if contents is not None:
+            inside.append(optional(Concatenation([contents, self._space]), required=not may_be_empty))
+        return Concatenation([Literal(brackets[0]), *inside, Literal(brackets[1])])
 
-    def _run(self, item: Expression, least: int, most: int | None) -> Expression | None:
-        """At least one."""
-        more = Concatenation([self._comma, item])
-        return None if most == 0 else Concatenation([item, Repeat(more, max(least - 1, 0), most and most - 1)])
+    def _comma_separated(self, item: Expression, min_count: int, max_count: int | None) -> Expression | None:
+        """A list of at least one item, or None if there may be none."""
+        if max_count == 0:
+            return None
+        further = Concatenation([self._comma, item])
+        return Concatenation([item, Repeat(further, max(min_count - 1, 0), _minus(max_count, 1))])
+
+    def _followed_by(self, item: Expression, rest: Expression | None, *, required: bool) -> Expression:
+        """An item, and then a comma and the `rest` of its list, which may be left out unless it is `required`."""
+        if rest is None:
+            return Concatenation([item])
+        return Concatenation([item, optional(Concatenation([self._comma, rest]), required=required)])
 
     def _object(self, schema: Schema) -> Expression:
-        properties, required = schema.get("properties", {}), set(schema.get("required", []))
+        """The listed properties in their order, and then any others."""
+        properties = schema.get("properties", {})
+        required = set(schema.get("required", []))
         _refuse(schema, ["patternProperties"], "")
         if len(properties) > len(required):
             _refuse(schema, ["minProperties", "maxProperties"], " beside optional properties")
-        least, most = max(schema.get("minProperties", 0) - len(required), 0), schema.get("maxProperties")
-        others = schema.get("additionalProperties", {})
-        first = None  # the members from here on, of which there is at least one
-        if others is not False:
-            key = Concatenation(
-                [_QUOTE, _other_than([json.dumps(name, ensure_ascii=False)[1:] for name in properties])]
-            )
-            first = self._run(self._member(key, self._value(others)), least, most and most - len(required))
-        empty = not least
+
+        # It is built from its end. `rest` is the members from some place on, of which there is at least one.
+        rest = None
+        min_others = max(schema.get("minProperties", 0) - len(required), 0)
+        additional = schema.get("additionalProperties", {})
+        if additional is not False:
+            listed = [json.dumps(name, ensure_ascii=False)[1:] for name in properties]
+            other = self._member(Concatenation([_QUOTE, _string_other_than(listed)]), self._value(additional))
+            rest = self._comma_separated(other, min_others, _minus(schema.get("maxProperties"), len(required)))
+        rest_is_required = min_others > 0
         for name in reversed(properties):
-            rest = [] if first is None else [Repeat(Concatenation([self._comma, first]), int(not empty), 1)]
-            here = Concatenation([self._member(self._constant(name), self._value(properties[name])), *rest])
-            first = RuleReference(here if name in required or first is None else Alternation([here, first]))
-            empty = empty and name not in required
-        return self._within("{}", first, empty=empty)
+            member = self._member(self._constant(name), self._value(properties[name]))
+            with_member = self._followed_by(member, rest, required=rest_is_required)
+            rest = RuleReference(with_member if name in required or rest is None else Alternation([with_member, rest]))
+            rest_is_required = rest_is_required or name in required
+        return self._bracketed("{}", rest, may_be_empty=not rest_is_required)
 
     def _array(self, schema: Schema) -> Expression:
-        fixed, least, most = schema.get("prefixItems", []), schema.get("minItems", 0), schema.get("maxItems")
-        first = self._run(self._value(schema.get("items", {})), least - len(fixed), most and most - len(fixed))
-        for at in reversed(range(len(fixed))):
-            rest = [] if first is None else [Repeat(Concatenation([self._comma, first]), int(least > at + 1), 1)]
-            first = Concatenation([self._value(fixed[at]), *rest])
-        return self._within("[]", first, empty=not least)
+        """The prefix items in their order, and then any others. It too is built from its end."""
+        prefix = schema.get("prefixItems", [])
+        min_count = schema.get("minItems", 0)
+        item = self._value(schema.get("items", {}))
+        rest = self._comma_separated(item, min_count - len(prefix), _minus(schema.get("maxItems"), len(prefix)))
+        for index in reversed(range(len(prefix))):
+            rest = self._followed_by(self._value(prefix[index]), rest, required=min_count > index + 1)
+        return self._bracketed("[]", rest, may_be_empty=not min_count)
 
 
-def _other_than(names: list[str]) -> Expression:
-    """The rest of a string that is none of `names`, which include their closing quote."""
+def _minus(max_count: int | None, taken: int) -> int | None:
+    """What is left of a limit. None is no limit."""
+    return max_count - taken if max_count else max_count
+
+
+def _string_other_than(names: list[str]) -> Expression:
+    """The rest of a string that is none of `names`, which include their closing quote. It follows them as a trie."""
     if not names:
         return _REST_OF_STRING
-    letters = sorted({name[0] for name in names})
-    stray = character_class([*_MUST_ESCAPE, *((ord(letter),) * 2 for letter in letters)], negated=True)
-    options: list[Expression] = [Concatenation([stray, _REST_OF_STRING]), *([] if '"' in letters else [_QUOTE])]
-    for letter in letters:
+    initials = sorted({name[0] for name in names})
+    other_letter = character_class([*_MUST_ESCAPE, *((ord(letter), ord(letter)) for letter in initials)], negated=True)
+    options: list[Expression] = [Concatenation([other_letter, _REST_OF_STRING])]
+    if '"' not in initials:
+        options.append(_QUOTE)
+    for letter in initials:
         if letter not in '"\\':
-            options.append(
-                Concatenation([Literal(letter), _other_than([name[1:] for name in names if name[0] == letter])])
-            )
+            tails = [name[1:] for name in names if name[0] == letter]
+            options.append(Concatenation([Literal(letter), _string_other_than(tails)]))
     return Alternation(options)
 
 
@@ -157,34 +186,47 @@ def _string(schema: Schema) -> Expression:
         return JsonValue(schema)
     if "pattern" in schema:
         _refuse(schema, ["minLength", "maxLength"], " beside pattern")
-        return Concatenation([_QUOTE, _escaped(parse_regex(schema["pattern"], search=True)), _QUOTE])
-    least, most = schema.get("minLength", 0), schema.get("maxLength")
+        return Concatenation([_QUOTE, _json_escaped(parse_regex(schema["pattern"], search=True)), _QUOTE])
     # Counting anything but a plain class costs xgrammar tens of milliseconds a mask, so what is counted has no escapes.
-    counted = Repeat(_PLAIN, least, least if most is None else most)
-    return Concatenation([_QUOTE, counted, _REST_OF_STRING if most is None else _QUOTE])
+    min_length = schema.get("minLength", 0)
+    if "maxLength" in schema:
+        return Concatenation([_QUOTE, Repeat(_UNESCAPED, min_length, schema["maxLength"]), _QUOTE])
+    return Concatenation([_QUOTE, Repeat(_UNESCAPED, min_length, min_length), _REST_OF_STRING])
 
 
-def _escaped(node: Expression) -> Expression:
+def _json_escaped(node: Expression) -> Expression:
+    """A regex's texts as they are written inside a JSON string."""
     if isinstance(node, Concatenation | Alternation):
-        return type(node)([_escaped(part) for part in node.parts])
+        return type(node)([_json_escaped(part) for part in node.parts])
     if isinstance(node, Repeat):
-        return Repeat(_escaped(node.part), node.min_count, node.max_count)
+        return Repeat(_json_escaped(node.part), node.min_count, node.max_count)
     assert isinstance(node, CharacterClass)
-    plain = [(max(a, c), min(b, d)) for a, b in node.ranges for c, d in _PLAIN.ranges if max(a, c) <= min(b, d)]
-    if sum(high - low for low, high in plain) > 1000:  # see _string
-        return CharacterClass(plain)
-    codes = (code for low, high in node.ranges for code in range(low, min(high, 0x5C) + 1))
-    escapes = [Literal(written) for code in codes if len(written := json.dumps(chr(code))[1:-1]) > 1]
-    return Alternation([*([CharacterClass(plain)] if plain else []), *escapes])
+    overlaps = (
+        (max(low, plain_low), min(high, plain_high))
+        for low, high in node.ranges
+        for plain_low, plain_high in _UNESCAPED.ranges
+    )
+    unescaped = [(low, high) for low, high in overlaps if low <= high]
+    if sum(high - low for low, high in unescaped) > _WIDE_CLASS:  # it stays a plain class, for the reason in `_string`
+        return CharacterClass(unescaped)
+    options: list[Expression] = [CharacterClass(unescaped)] if unescaped else []
+    for low, high in node.ranges:
+        for code in range(low, min(high, ord("\\")) + 1):
+            written = json.dumps(chr(code))[1:-1]
+            if len(written) > 1:
+                options.append(Literal(written))
+    return Alternation(options)
 
 
 def _number(schema: Schema) -> Expression:
     low: Any = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
     high: Any = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
     step = schema.get("multipleOf")
-    if step is not None and (schema["type"] == "number" or step > 1024 or len(schema) > 2):  # xgrammar would ignore it
+    # xgrammar ignores multipleOf, bar a small one for integers that have no bounds.
+    if step is not None and (schema["type"] == "number" or step > 1024 or schema.keys() > {"type", "multipleOf"}):
         if schema["type"] == "integer" and high - low < step * _MAX_MULTIPLES:
-            return Alternation([Literal(str(value)) for value in range(low + -low % step, high + 1, step)])
+            first_multiple = low + -low % step
+            return Alternation([Literal(str(value)) for value in range(first_multiple, high + 1, step)])
         _refuse(schema, ["multipleOf"], " with a fraction, or in a wide or half-open range")
     if high - low < 1e-5:
         raise GrammarError("xgrammar cannot enforce a minimum and a maximum that are this close")
@@ -192,6 +234,7 @@ def _number(schema: Schema) -> Expression:
 
 
 def _refuse(schema: Schema, keywords: Iterable[str], where: str) -> None:
+    """Raises GrammarError if the schema has any of these keywords."""
     for keyword in keywords:
         if keyword in schema:
             raise GrammarError(f"xgrammar cannot enforce {keyword}{where}; try --grammar-backend llguidance")

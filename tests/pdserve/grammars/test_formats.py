@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.errors import RequestError
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.formats import MAX_GRAMMAR_BYTES, ebnf, json_object, json_schema, regex, structural_tag
-from pdserve.grammars.interface import GrammarError
 from tests.support.grammars import CALL, END, SPECIAL, accepts, allowed, sample, tokenize
 from tests.support.schemas import record, whole
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
-from pdserve.grammars.backends import MAX_WHITESPACE
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.formats import json_object, json_schema
-from pdserve.grammars.interface import GrammarError
+from pdserve.grammars.interface import MAX_WHITESPACE
 from tests.support.grammars import accepts, sample
 from tests.support.schemas import BOOLEAN, NULL, SCHEMAS, array, record, ref, text, whole
 

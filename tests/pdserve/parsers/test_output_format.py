@@ -5,8 +5,8 @@ import transformers
 
 from pdserve.errors import RequestError, StartupError
 from pdserve.grammars.frontend import formats
-from pdserve.parsers.deltas import OutputOptions, ToolSpec
 from pdserve.parsers.model_formats import HARMONY, TOOL_CALL_FORMATS
+from pdserve.parsers.options import OutputOptions, ToolSpec
 from pdserve.parsers.output_format import OutputFormat, check_parser_flags
 from pdserve.parsers.prompt_end import PromptEnd
 from tests.support import markers

@@ -10,12 +10,12 @@ import jsonschema
 import pytest
 
 from pdserve.grammars.backends import open_backend
+from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend import formats
-from pdserve.grammars.interface import GrammarError
 from pdserve.grammars.sandbox.compiler import GrammarCompiler
 from pdserve.grammars.vocabulary import Vocabulary
-from pdserve.parsers.deltas import OutputOptions, ToolSpec
 from pdserve.parsers.model_formats import deepseek_marker
+from pdserve.parsers.options import OutputOptions, ToolSpec
 from pdserve.parsers.output_format import OutputFormat
 from pdserve.parsers.prompt_end import PromptEnd
 from tests.support import markers

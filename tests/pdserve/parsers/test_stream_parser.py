@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.grammars.frontend import formats
-from pdserve.parsers.deltas import ArgumentsDelta, ContentDelta, OutputOptions, ReasoningDelta, ToolCallStart, ToolSpec
+from pdserve.parsers.deltas import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart
 from pdserve.parsers.model_formats import REASONING_FORMATS, TOOL_CALL_FORMATS, deepseek_marker
+from pdserve.parsers.options import OutputOptions, ToolSpec
 from pdserve.parsers.output_format import OutputFormat
 from pdserve.parsers.prompt_end import PromptEnd
 from tests.support.markers import MARKERS
@@ -241,7 +242,7 @@ def test_a_push_does_no_more_work_late_in_a_long_reply(lead, unit):
         sys.setprofile(lambda *event: events.append(None))
         reader.push(unit, last=False)
         sys.setprofile(None)
-        return len(events), len(reader._cursor._text)
+        return len(events), len(reader._cursor._buffer)
 
     reader = plan("hermes").make_parser()
     reader.push(lead + unit * 3, last=False)

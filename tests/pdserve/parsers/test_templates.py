@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pdserve.parsers.deltas import OutputOptions
 from pdserve.parsers.model_formats import HARMONY, REASONING_FORMATS
+from pdserve.parsers.options import OutputOptions
 from pdserve.parsers.output_format import OutputFormat
 from pdserve.parsers.prompt_end import PromptEnd
 from tests.support.parsers import Reply, read

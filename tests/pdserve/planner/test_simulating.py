@@ -51,7 +51,7 @@ def test_a_shared_prefix_goes_to_the_worker_that_has_it_and_is_not_computed_agai
 
 
 def test_a_slow_link_delays_the_first_token_by_the_bytes_that_cross():
-    nbytes = 1024 * plain(page_size=16, pages=1).token_bytes
+    nbytes = 1024 * plain(page_size=16, pages=1).bytes_per_token
     outcome = run([BenchRequest((RandomTokens(0, 1024),), 2)], split(1, 1), link=LinkProfile("tcp", nbytes / 5, 0))
     assert outcome.sent_bytes == nbytes
     assert outcome.run.requests[0].first_token == pytest.approx(5, abs=0.02)
