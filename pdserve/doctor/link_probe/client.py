@@ -1,4 +1,4 @@
-"""Measures the link from a running worker to this machine, which plays a decode worker's part."""
+"""The doctor's side of the link probe. It plays a decode worker's part, and checks the bytes that land."""
 
 import contextlib
 import dataclasses
@@ -20,28 +20,33 @@ from transfer_backends import Region, TransferError, cuda, load
 
 
 async def measure(peer: Address, config: WorkerConfig, keys: tuple[bytes, ...]) -> list[ReportLine]:
-    menu, found = await probe_link(peer, config, keys)
-    return [_line(name, finding, menu) for name, finding in found.items()]
+    """Probe the link from the worker at `peer`, and describe each backend's result in a line."""
+    offer, results = await probe_link(peer, config, keys)
+    return [_report_line(name, result, offer) for name, result in results.items()]
 
 
 async def probe_link(
     peer: Address, config: WorkerConfig, keys: tuple[bytes, ...]
 ) -> tuple[LinkProbeOffer, dict[str, LinkProbeResult]]:
-    """By backend."""
+    """What the worker at `peer` offers, and the result for each backend. Raises StartupError if it cannot be asked."""
     try:
-        bootstrap = await _bootstrap_server(peer, config.heartbeat_timeout)
+        bootstrap = await _find_bootstrap_server(peer, config.heartbeat_timeout)
         async with open_channel(bootstrap, "/measure", keys, config.heartbeat_timeout) as channel:
-            return await _survey(channel, config, keys)
+            offer: LinkProbeOffer = await channel.receive(LinkProbeOffer)
+            return offer, await _probe_backends(channel, offer, config, keys)
     except RequestError as error:
         raise StartupError(f"cannot measure the link from {peer}: {error}") from error
 
 
-async def _bootstrap_server(peer: Address, patience: float) -> Address:
-    """A worker's HTTP port names it. Anything else is taken for the server itself, and `call` says what is wrong."""
+async def _find_bootstrap_server(peer: Address, timeout: float) -> Address:
+    """The bootstrap server that a worker's HTTP port names.
+
+    Any other address is taken for that server itself, and `open_channel` then says what is wrong with it.
+    """
     with contextlib.suppress(aiohttp.ClientError, OSError, ValueError):
-        async with aiohttp.request("GET", f"http://{peer}/health", timeout=aiohttp.ClientTimeout(patience)) as response:
-            if (kind := response.headers.get("x-pdserve-server")) == "load balancer":
-                raise RequestError(f"that is a {kind}. Give the address of a prefill worker")
+        async with aiohttp.request("GET", f"http://{peer}/health", timeout=aiohttp.ClientTimeout(timeout)) as response:
+            if response.headers.get("x-pdserve-server") == "load balancer":
+                raise RequestError("that is a load balancer. Give the address of a prefill worker")
             match await response.json():
                 case {"status": "starting"}:
                     raise RequestError("that worker is still starting")
@@ -50,51 +55,56 @@ async def _bootstrap_server(peer: Address, patience: float) -> Address:
     return peer
 
 
-async def _survey(
-    channel: Channel, config: WorkerConfig, keys: tuple[bytes, ...]
-) -> tuple[LinkProbeOffer, dict[str, LinkProbeResult]]:
-    menu: LinkProbeOffer = await channel.receive(LinkProbeOffer)
-    wanted = [name for name in menu.backends if config.transfer_backend in ("auto", name)]
-    if not wanted:
-        has = " and ".join(menu.backends) or "a backend that moves no bytes"
-        raise RequestError(f"that {menu.role} worker has only {has}")
-    protocol = config.transfer_protocol or menu.protocol
+async def _probe_backends(
+    channel: Channel, offer: LinkProbeOffer, config: WorkerConfig, keys: tuple[bytes, ...]
+) -> dict[str, LinkProbeResult]:
+    """Start each backend that both sides have on scratch memory, and let the worker write to it."""
+    names = [name for name in offer.backends if config.transfer_backend in ("auto", name)]
+    if not names:
+        offered = " and ".join(offer.backends) or "a backend that moves no bytes"
+        raise RequestError(f"that {offer.role} worker has only {offered}")
     options = dataclasses.replace(
-        backend_choice.backend_options(config, keys), host=channel.local_host, protocol=protocol
+        backend_choice.backend_options(config, keys),
+        host=channel.local_host,
+        protocol=config.transfer_protocol or offer.protocol,
     )
-    found, regions, tickets = {}, {}, {}
+    results: dict[str, LinkProbeResult] = {}
+    regions: dict[str, Region] = {}
+    tickets: dict[str, bytes] = {}
     with contextlib.ExitStack() as stack:
-        for name in wanted:
+        for name in names:
             try:
-                on_host = "cpu" in (kind := load(name)).devices
+                backend_class = load(name)
+                on_host = "cpu" in backend_class.devices
                 regions[name] = Region(SCRATCH_BYTES) if on_host else cuda.allocate(SCRATCH_BYTES, "cuda:0")
-                backend = stack.enter_context(contextlib.closing(kind(regions[name], options)))
+                backend = stack.enter_context(contextlib.closing(backend_class(regions[name], options)))
                 inlet = backend.open_inlet(config.advertise_host or channel.local_host)
             except TransferError as error:
-                found[name] = LinkProbeResult(f"it cannot run here: {error}")
+                results[name] = LinkProbeResult(f"it cannot run here: {error}")
             else:
                 stack.callback(inlet.close)
                 tickets[name] = inlet.ticket
         channel.send(LinkProbeTickets(tickets))
         for name in tickets:
-            found[name] = _checked(await channel.receive(LinkProbeResult), regions[name])
-    return menu, found
+            results[name] = _verified(await channel.receive(LinkProbeResult), regions[name])
+    return results
 
 
-def _checked(finding: LinkProbeResult, region: Region) -> LinkProbeResult:
-    if finding.problem is not None:
-        return finding
-    size = finding.piece_bytes
+def _verified(result: LinkProbeResult, region: Region) -> LinkProbeResult:
+    """The worker's result if its checksum matches what is in the scratch memory, and otherwise a problem."""
+    if result.problem is not None:
+        return result
     content = np.asarray(region.memory) if region.kind == "cpu" else cuda.read(region)
-    landed = content[: 2 * size * finding.pieces].reshape(-1, 2, size)[:, 0]
-    intact = xxhash.xxh3_64_intdigest(landed.tobytes()) == finding.checksum
-    return finding if intact else LinkProbeResult("the bytes that landed are not those that were sent")
+    pieces_and_gaps = content[: 2 * result.piece_bytes * result.pieces].reshape(-1, 2, result.piece_bytes)
+    if xxhash.xxh3_64_intdigest(pieces_and_gaps[:, 0].tobytes()) != result.checksum:
+        return LinkProbeResult("the bytes that landed are not those that were sent")
+    return result
 
 
-def _line(name: str, finding: LinkProbeResult, menu: LinkProbeOffer) -> ReportLine:
-    if finding.problem is not None:
-        return ReportLine(name, False, finding.problem)
-    size, rate = finding.piece_bytes, finding.bytes_per_second
-    tokens = f", which is {rate / menu.token_bytes:,.0f} tokens a second of its model" if menu.token_bytes else ""
-    speed = f"{machine.format_bytes(rate)}/s in pieces of {machine.format_bytes(size)}{tokens}"
-    return ReportLine(name, True, f"{speed}; round trip {finding.round_trip * 1000:.2f} ms")
+def _report_line(name: str, result: LinkProbeResult, offer: LinkProbeOffer) -> ReportLine:
+    if result.problem is not None:
+        return ReportLine(name, False, result.problem)
+    rate = result.bytes_per_second
+    tokens = f", which is {rate / offer.token_bytes:,.0f} tokens a second of its model" if offer.token_bytes else ""
+    speed = f"{machine.format_bytes(rate)}/s in pieces of {machine.format_bytes(result.piece_bytes)}{tokens}"
+    return ReportLine(name, True, f"{speed}; round trip {result.round_trip * 1000:.2f} ms")

@@ -1,4 +1,11 @@
-"""The bootstrap server, where a receiver finds a sender's ranks and opens its session."""
+"""The bootstrap server: a small HTTP server, where a receiver finds a sender and opens its session.
+
+GET /route      the address of a rank, or with -1 for all three indexes the parallel sizes
+PUT /route      registers a rank at another address
+GET /challenge  a challenge, over which a caller proves the cluster key
+GET /health
+GET <service>   opens a channel: /pair for a receiver, /measure for the doctor, /join for a worker's own ranks
+"""
 
 import contextlib
 import dataclasses
@@ -24,8 +31,8 @@ log = logging.getLogger(__name__)
 # A caller that sends garbage or hangs up is no fault of ours, and must not be able to fill the log.
 log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | OSError)))
 
-Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
-Size = Annotated[int, msgspec.Meta(ge=1, le=1024)]
+RankIndex = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
+ParallelSize = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 ROUTE_QUERY_NAMES = ("engine_rank", "target_dp_group", "target_pp_rank")
 PUBLIC_PATHS = ("/health", "/challenge")  # to callers without the cluster key
 MAX_BODY_BYTES = 16 << 10
@@ -33,26 +40,30 @@ BODY_MEMORY_BYTES = 16 << 20
 BODY = web.RequestKey("body", bytes)
 
 ChannelHandler = Callable[[Channel, str], Awaitable[None]]
-"""Serves a channel from a caller at this host."""
+"""Serves one channel until it ends. It also gets the caller's host."""
 
 
 class RankAddress(msgspec.Struct, frozen=True):
+    """The response of GET /route."""
+
     rank_ip: str
     rank_port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     protocol: int = 0  # a server that names none is not ours
 
 
 class RankRegistration(RankAddress, frozen=True):
-    attn_tp_size: Size = 1
-    attn_tp_rank: Rank = 0
-    attn_dp_size: Size = 1
-    attn_dp_rank: Rank = 0
-    pp_size: Size = 1
-    pp_rank: Rank = 0
+    """The body of PUT /route."""
+
+    attn_tp_size: ParallelSize = 1
+    attn_tp_rank: RankIndex = 0
+    attn_dp_size: ParallelSize = 1
+    attn_dp_rank: RankIndex = 0
+    pp_size: ParallelSize = 1
+    pp_rank: RankIndex = 0
 
 
 class BootstrapServer:
-    """Until a PUT says otherwise, this process answers for every rank, at this server's own port."""
+    """Serves the routes above. Until a PUT says otherwise, it gives its own address for every rank."""
 
     def __init__(
         self,
@@ -60,33 +71,45 @@ class BootstrapServer:
         timeout: float,
         keys: tuple[bytes, ...],
         services: dict[str, ChannelHandler],
-        sizes: tuple[int, int, int] = (1, 1, 1),  # tensor, data and pipeline
+        sizes: tuple[int, int, int] = (1, 1, 1),
         allowed_hosts: tuple[str, ...] = (),
     ) -> None:
-        self._host, self._timeout, self._keys, self._services = host, timeout, keys, services
-        self._doorman = ChallengeVerifier(keys)
-        self._ranks: dict[tuple[int, ...], RankAddress] = {}
-        self._own = self._sizes = sizes
+        """`host` is the name to give for this server; without one, it gives the address that it was reached at.
+
+        `timeout` is that of its channels, `services` are their handlers by path, and `sizes` are the worker's tensor-,
+        data- and pipeline-parallel sizes.
+        """
+        self._host = host
+        self._timeout = timeout
+        self._keys = keys
+        self._services = services
+        self._verifier = ChallengeVerifier(keys)
+        self._registered: dict[tuple[int, ...], RankAddress] = {}  # by tensor-, data- and pipeline-parallel rank
+        self._own_sizes = sizes
+        self._reported_sizes = sizes  # those of the last registration
         self._origins = OriginRules(allowed_hosts=allowed_hosts, own_names=(host,) if host else ())
         self._budget = BodyBudget(BODY_MEMORY_BYTES)
 
     async def start(self, listener: socket.socket) -> None:
+        """Start serving on a socket that already listens."""
+        # On loopback and without a key, only the Host header tells a local caller from a web page with a rebound name.
         local_only = is_loopback(listener.getsockname()[0]) and not self._keys
         self._origins = dataclasses.replace(self._origins, local_only=True) if local_only else OriginRules()
-        app = web.Application(middlewares=[self._admit, self._guard] if self._keys else [self._admit])
+        middlewares = [self._screen_and_read, self._require_key] if self._keys else [self._screen_and_read]
+        app = web.Application(middlewares=middlewares)
         app.router.add_get("/challenge", self._challenge)
         app.router.add_get("/health", self._health)
         app.router.add_put("/route", self._register)
-        app.router.add_get("/route", self._route)
+        app.router.add_get("/route", self._look_up)
         for path in self._services:
-            app.router.add_get(path, self._open)
+            app.router.add_get(path, self._open_channel)
         runner = web.AppRunner(app, access_log=None, logger=log, auto_decompress=False)
         await runner.setup()
         await web.SockSite(runner, listener).start()
 
     @web.middleware
-    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Refuses web pages, and reads the body."""
+    async def _screen_and_read(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Refuse web pages, and read the body within its limits."""
         try:
             if "Origin" in request.headers:  # a browser sends it with every WebSocket, and this server has no page
                 raise RefusedError(403, "a web page may not call the bootstrap server")
@@ -99,16 +122,19 @@ class BootstrapServer:
         return await handler(request)
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _require_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Refuse a request that does not prove a cluster key."""
         if request.path not in PUBLIC_PATHS:
-            header, body = request.headers.get("Authorization", ""), request[BODY]
-            if not self._doorman.admits(header, request.method, request.raw_path, body, time.monotonic()):
+            header = request.headers.get("Authorization", "")
+            if not self._verifier.admits(header, request.method, request.raw_path, request[BODY], time.monotonic()):
                 text = "this needs a fresh proof of the cluster key"
                 raise web.HTTPUnauthorized(text=text, headers={"WWW-Authenticate": SCHEME})
         return await handler(request)
 
     async def _challenge(self, _: web.Request) -> web.Response:
-        return web.Response(text=self._doorman.challenge(time.monotonic())) if self._keys else web.Response(status=204)
+        if not self._keys:
+            return web.Response(status=204)
+        return web.Response(text=self._verifier.challenge(time.monotonic()))
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="OK", headers={"x-pdserve-server": "bootstrap server"})
@@ -118,34 +144,40 @@ class BootstrapServer:
             rank = msgspec.json.decode(request[BODY], type=RankRegistration)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"invalid registration: {error}") from error
-        place = (rank.attn_tp_rank, rank.attn_dp_rank, rank.pp_rank)
+        indexes = (rank.attn_tp_rank, rank.attn_dp_rank, rank.pp_rank)
         sizes = (rank.attn_tp_size, rank.attn_dp_size, rank.pp_size)
-        if any(index >= size for index, size in zip(place, sizes, strict=True)):
+        if not _is_within(indexes, sizes):
             raise web.HTTPBadRequest(text="invalid registration: a rank must be below its size")
-        self._ranks[place], self._sizes = RankAddress(rank.rank_ip, rank.rank_port, PROTOCOL_VERSION), sizes
+        self._registered[indexes] = RankAddress(rank.rank_ip, rank.rank_port, PROTOCOL_VERSION)
+        self._reported_sizes = sizes
         return web.Response(text="OK")
 
-    async def _route(self, request: web.Request) -> web.Response:
+    async def _look_up(self, request: web.Request) -> web.Response:
         try:
-            place = tuple(int(request.query[name]) for name in ROUTE_QUERY_NAMES)
+            indexes = tuple(int(request.query[name]) for name in ROUTE_QUERY_NAMES)
         except (KeyError, ValueError) as error:
             raise web.HTTPBadRequest(text=f"/route needs the integers {', '.join(ROUTE_QUERY_NAMES)}") from error
-        if place == (-1, -1, -1):
+        if indexes == (-1, -1, -1):
             names = ("prefill_attn_tp_size", "prefill_dp_size", "prefill_pp_size")
-            return web.json_response(dict(zip(names, self._sizes, strict=True)))
-        host, port = request.get_extra_info("sockname")[:2]
-        own = RankAddress(self._host or host.removeprefix("::ffff:"), port, PROTOCOL_VERSION)
-        route = self._ranks.get(
-            place, own if all(0 <= at < size for at, size in zip(place, self._own, strict=True)) else None
-        )
-        if route is None:
+            return web.json_response(dict(zip(names, self._reported_sizes, strict=True)))
+        if indexes in self._registered:
+            address = self._registered[indexes]
+        elif _is_within(indexes, self._own_sizes):
+            host, port = request.get_extra_info("sockname")[:2]
+            address = RankAddress(self._host or host.removeprefix("::ffff:"), port, PROTOCOL_VERSION)
+        else:
             raise web.HTTPNotFound(text="no such rank")
-        return web.json_response(msgspec.to_builtins(route))
+        return web.json_response(msgspec.to_builtins(address))
 
-    async def _open(self, request: web.Request) -> web.WebSocketResponse:
+    async def _open_channel(self, request: web.Request) -> web.WebSocketResponse:
+        """Upgrade to a WebSocket, and run the service of its path on it."""
         connection = web.WebSocketResponse(max_msg_size=max_message_bytes(request.path), compress=False)
         await connection.prepare(request)
         with contextlib.suppress(ChannelError, ConnectionError):  # a failed handshake costs the caller its connection
             async with Channel(connection, self._timeout, self._keys, caller=False) as channel:
                 await self._services[request.path](channel, request.remote or "an unknown address")
         return connection
+
+
+def _is_within(indexes: tuple[int, ...], sizes: tuple[int, ...]) -> bool:
+    return all(0 <= index < size for index, size in zip(indexes, sizes, strict=True))

@@ -8,9 +8,11 @@ from pdserve.errors import StartupError
 from transfer_backends import Backend, Options, TransferError, load
 
 AUTO_BACKENDS = {"cpu": ("shm", "tcp"), "cuda": ("cuda_ipc", "tcp")}
+"""What `--transfer-backend auto` means on each device, best first."""
 
 
 def backend_options(config: WorkerConfig, keys: tuple[bytes, ...] = ()) -> Options:
+    """A worker's flags and cluster keys, as the options of a transfer backend."""
     return Options(
         host=config.host,
         port=config.transfer_port,
@@ -24,17 +26,11 @@ def backend_options(config: WorkerConfig, keys: tuple[bytes, ...] = ()) -> Optio
 
 
 def choose_backends(config: WorkerConfig) -> dict[str, type[Backend]]:
-    """Best first. Each has passed its check, which is quick, so that no model loads in vain."""
-    if config.transfer_backend != "auto":
-        names: tuple[str, ...] = (config.transfer_backend,)
-    elif config.device not in AUTO_BACKENDS:
-        raise StartupError(f"--transfer-backend auto cannot move a pool on --device {config.device}. Choose ascend.")
-    elif config.transfer_protocol not in (None, "tcp") or config.ib_device or config.ib_traffic_class is not None:
-        raise StartupError(
-            "--transfer-backend auto has no RDMA and no protocol but tcp. Choose mooncake, nixl or ascend."
-        )
-    else:
-        names = ("tcp",) if config.transfer_protocol else AUTO_BACKENDS[config.device]
+    """The classes of a worker's backends, by name and best first. Raises StartupError if one cannot run here.
+
+    That check is quick, and comes before the model is loaded.
+    """
+    names = _backend_names(config)
     try:
         backends = {name: load(name) for name in names}
     except TransferError as error:
@@ -51,8 +47,21 @@ def choose_backends(config: WorkerConfig) -> dict[str, type[Backend]]:
     return backends
 
 
+def _backend_names(config: WorkerConfig) -> tuple[str, ...]:
+    if config.transfer_backend != "auto":
+        return (config.transfer_backend,)
+    if config.device not in AUTO_BACKENDS:
+        raise StartupError(f"--transfer-backend auto cannot move a pool on --device {config.device}. Choose ascend.")
+    if config.transfer_protocol not in (None, "tcp") or config.ib_device or config.ib_traffic_class is not None:
+        raise StartupError(
+            "--transfer-backend auto has no RDMA and no protocol but tcp. Choose mooncake, nixl or ascend."
+        )
+    return ("tcp",) if config.transfer_protocol else AUTO_BACKENDS[config.device]
+
+
 @contextmanager
 def reporting_startup_errors(name: str) -> Iterator[None]:
+    """Turn a TransferError into a StartupError that names the backend."""
     try:
         yield
     except TransferError as error:

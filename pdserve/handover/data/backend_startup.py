@@ -16,16 +16,21 @@ from transfer_backends import Backend, Region
 
 
 def start_backends(
-    config: WorkerConfig, keys: tuple[bytes, ...], pool: Region, transfers: TransferExecutor, rank: int, ranks: int
+    config: WorkerConfig,
+    keys: tuple[bytes, ...],
+    pool: Region,
+    transfers: TransferExecutor,
+    local_rank: int,
+    num_local_ranks: int,
 ) -> dict[str, Backend]:
-    """`rank` counts among the `ranks` of this node."""
+    """The running backends of one rank, by name and best first. `local_rank` counts among the ranks of this node."""
     transfers.warm_up()
     options = dataclasses.replace(
         backend_choice.backend_options(config, keys),
-        port=config.transfer_port and config.transfer_port + rank,
-        rank=rank,
-        ranks=ranks,
-        staging=partial(_lend, transfers),
+        port=config.transfer_port + local_rank if config.transfer_port else 0,
+        rank=local_rank,
+        ranks=num_local_ranks,
+        staging=partial(_lend_staging_memory, transfers),
         device_copy=device_copy(transfers.pool),
         start_collectives=partial(start_collectives, pool.device),
     )
@@ -37,14 +42,18 @@ def start_backends(
 
 
 def start_collectives(device: str) -> None:
-    """A process group makes its communicator at its first collective. A worker of one rank has no group."""
+    """Make the process group's communicator, for backends that must start after it.
+
+    It is made at the group's first collective. A worker of one rank has no group.
+    """
     if torch.distributed.is_initialized():
-        ranks = [torch.zeros(1, device=device) for _ in range(torch.distributed.get_world_size())]
-        torch.distributed.all_gather(ranks, torch.zeros(1, device=device))
+        gathered = [torch.zeros(1, device=device) for _ in range(torch.distributed.get_world_size())]
+        torch.distributed.all_gather(gathered, torch.zeros(1, device=device))
 
 
 @contextmanager
-def _lend(transfers: TransferExecutor, nbytes: int) -> Iterator[Region]:
+def _lend_staging_memory(transfers: TransferExecutor, nbytes: int) -> Iterator[Region]:
+    """Host memory for a backend's link or inlet, which the staging ledger counts while it is in use."""
     region = Region(nbytes)
     with transfers.staging() as staging:
         staging.lend(region, nbytes)

@@ -1,4 +1,4 @@
-"""Checksums of state: of its bytes on the wire, in plan order, hashed where they lie."""
+"""Checksums of the KV cache as it crosses: of its bytes on the wire, in plan order, hashed where they lie in a pool."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -10,56 +10,70 @@ import xxhash
 from pdserve.handover.data.plan import TransferPlan
 from pdserve.handover.data.wire import kernels_for
 from pdserve.handover.protocol.messages import TransferTerms
-from pdserve.handover.protocol.rank_paths import rank_paths
+from pdserve.handover.protocol.rank_paths import RankPath, rank_paths
 from pdserve.kernels.transfer import ChecksumSpans, Int64Array
 from pdserve.runner.commands import TransferResult, VerifyChecksums
 from pdserve.state.layout import Extent, StateLayout, pages_for
 from pdserve.state.pool import StatePool
 
-SAMPLED_LAYER_STRIDE = 8  # `sample` covers every eighth layer of a route, counting back from the last
+SAMPLED_LAYER_STRIDE = 8
+"""`--verify-transfer sample` covers every eighth layer of a rank path, counting back from the last."""
 
 
 class Checksum(ABC):
-    def __init__(self, pool: StatePool, layers: int, verify: str) -> None:
+    """The running checksum of one range of tokens on one rank path. Its bytes must be added in plan order."""
+
+    def __init__(self, pool: StatePool, num_layers: int, verify: str) -> None:
         self._pool = pool
-        self._covered = {
-            "full": range(layers),
-            "sample": range(layers - 1, -1, -SAMPLED_LAYER_STRIDE),
+        self._covered_layers = {
+            "full": range(num_layers),
+            "sample": range(num_layers - 1, -1, -SAMPLED_LAYER_STRIDE),
             "off": range(0),
         }[verify]
 
     @staticmethod
-    def create(pool: StatePool, layers: int, terms: TransferTerms) -> "Checksum":
-        return (_SumChecksum if terms.checksum == "sum" else _Xxh3Checksum)(pool, layers, terms.verify)
+    def create(pool: StatePool, num_layers: int, terms: TransferTerms) -> "Checksum":
+        """An empty checksum of the kind that a session has agreed on, for a path with this many layers."""
+        kind = _SumChecksum if terms.checksum == "sum" else _Xxh3Checksum
+        return kind(pool, num_layers, terms.verify)
 
     def add(self, layers: range, offsets: Int64Array, lengths: Int64Array) -> None:
-        """The pieces of these layers, which lie alike in each."""
-        count = len(lengths) // len(layers)
-        self.add_alike(layers, offsets[::count], offsets[:count], lengths[:count])
+        """Add the pieces of these layers, given by their places in the pool. They must lie alike in each layer."""
+        per_layer = len(lengths) // len(layers)
+        self.add_repeated(layers, offsets[::per_layer], offsets[:per_layer], lengths[:per_layer])
 
-    def add_alike(self, layers: range, starts: Int64Array, offsets: Int64Array, lengths: Int64Array) -> None:
-        """The pieces of the first of these layers, and those of the others, which are as far apart as `starts`."""
-        if covered := [layer for layer in layers if layer in self._covered]:
-            self._add(covered, starts[[layer - layers.start for layer in covered]] - starts[0], offsets, lengths)
+    def add_repeated(self, layers: range, layer_starts: Int64Array, offsets: Int64Array, lengths: Int64Array) -> None:
+        """Add the pieces of the first of these layers, and the same pieces of the others.
+
+        The layers are as far apart in the pool as `layer_starts` are.
+        """
+        covered = [layer for layer in layers if layer in self._covered_layers]
+        if covered:
+            shifts = layer_starts[[layer - layers.start for layer in covered]] - layer_starts[0]
+            self._add(covered, shifts, offsets, lengths)
 
     @abstractmethod
-    def _add(self, layers: list[int], bases: Int64Array, offsets: Int64Array, lengths: Int64Array) -> None: ...
+    def _add(self, layers: list[int], shifts: Int64Array, offsets: Int64Array, lengths: Int64Array) -> None:
+        """For each layer, add the pieces at `offsets` plus that layer's shift."""
 
     @property
     @abstractmethod
     def value(self) -> int:
-        """It waits for the device."""
+        """The checksum so far. On a device, reading it waits for the kernels."""
 
 
 class _Xxh3Checksum(Checksum):
-    def __init__(self, pool: StatePool, layers: int, verify: str) -> None:
-        super().__init__(pool, layers, verify)
+    """For two pools in host memory."""
+
+    def __init__(self, pool: StatePool, num_layers: int, verify: str) -> None:
+        super().__init__(pool, num_layers, verify)
         self._hash = xxhash.xxh3_64()
 
-    def _add(self, layers: list[int], bases: Int64Array, offsets: Int64Array, lengths: Int64Array) -> None:
+    def _add(self, layers: list[int], shifts: Int64Array, offsets: Int64Array, lengths: Int64Array) -> None:
         memory = self._pool.bytes.numpy().data
-        for base in bases.tolist():
-            for start, stop in zip((base + offsets).tolist(), (base + offsets + lengths).tolist(), strict=True):
+        for shift in shifts.tolist():
+            starts = shift + offsets
+            for start, stop in zip(starts.tolist(), (starts + lengths).tolist(), strict=True):
                 self._hash.update(memory[start:stop])
 
     @property
@@ -68,39 +82,64 @@ class _Xxh3Checksum(Checksum):
 
 
 class _SumChecksum(Checksum):
-    def __init__(self, pool: StatePool, layers: int, verify: str) -> None:
-        super().__init__(pool, layers, verify)
-        self._kernels, self._positions = kernels_for(pool), Counter[int]()
-        self._total: torch.Tensor | None = None  # made by the thread that adds, so on its stream
+    """For when either pool is on a device: a sum that depends on each word's position, and is taken in parallel."""
 
-    def _add(self, layers: list[int], bases: Int64Array, offsets: Int64Array, lengths: Int64Array) -> None:
+    def __init__(self, pool: StatePool, num_layers: int, verify: str) -> None:
+        super().__init__(pool, num_layers, verify)
+        self._kernels = kernels_for(pool)
+        self._bytes_added: Counter[int] = Counter()  # by layer
+        self._total: torch.Tensor | None = None  # made by the thread that adds, and so on its stream
+
+    def _add(self, layers: list[int], shifts: Int64Array, offsets: Int64Array, lengths: Int64Array) -> None:
         if self._total is None:
             self._total = self._pool.bytes.new_zeros(1, dtype=torch.int64)
-        spans = ChecksumSpans(np.array(layers), bases, offsets, lengths, self._positions[layers[0]])
+        spans = ChecksumSpans(np.array(layers), shifts, offsets, lengths, self._bytes_added[layers[0]])
         self._kernels.checksum(self._pool.bytes, spans, self._total)
-        self._positions.update(dict.fromkeys(layers, int(lengths.sum())))
+        self._bytes_added.update(dict.fromkeys(layers, int(lengths.sum())))
 
     @property
     def value(self) -> int:
         return 0 if self._total is None else int(self._total.item()) % 2**64
 
 
-def verify_ranges(pool: StatePool, peer: StateLayout, terms: TransferTerms, check: VerifyChecksums) -> TransferResult:
-    """Of those that were sent to this rank. A device takes each in one launch."""
-    layout, granted, nbytes = pool.layout, {extent.cache_group: extent for extent in check.granted}, 0
-    ways, expected = rank_paths(peer, layout), []
-    for part in (part for part in check.parts if part.receiver == pool.rank):
-        route, arena = ways[part.path_key], layout.components[part.component].state.cache_group
-        block, wire, layers = pool.shards[part.component], terms.wire_dtype_of(arena), range(len(route.layers))
-        rows = (part.stop - part.start) * len(route.heads) * block.sides
-        nbytes += len(layers) * rows * (block.row_bytes if wire is None else block.wire_row_bytes(wire))
-        if terms.verify == "off":
+def verify_ranges(pool: StatePool, peer: StateLayout, terms: TransferTerms, command: VerifyChecksums) -> TransferResult:
+    """Compare the checksums of the ranges that were sent to this rank with what is in its pool."""
+    granted = {extent.cache_group: extent for extent in command.granted}
+    paths = rank_paths(peer, pool.layout)
+    nbytes = 0
+    expected: list[tuple[Checksum, int]] = []
+    for landed in command.parts:
+        if landed.receiver != pool.rank:
             continue
-        # Plan order needs the sender's page size, but not its page numbers.
-        size, wanted = peer.tokens_per_page(arena), granted[arena].cut(part.start, part.stop, block.page_size)
-        sent = Extent(arena, part.start, part.stop, list(range(part.start // size, pages_for(part.stop, size))))
-        plan, checksum = TransferPlan(route, peer, layout, sent, wanted), Checksum.create(pool, len(layers), terms)
-        first = plan.pieces(layers[:1]) if wire is None else plan.packed_pieces(0, layers[:1], range(rows), wire)
-        checksum.add_alike(layers, plan.destinations(layers), first.destination, first.length)
-        expected.append((checksum, part.checksum))
+        path = paths[landed.path_key]
+        shard = pool.shards[path.component]
+        cache_group = pool.layout.components[path.component].state.cache_group
+        wire_dtype = terms.wire_dtype_of(cache_group)
+        num_rows = len(path.layers) * (landed.stop - landed.start) * len(path.heads) * shard.sides
+        nbytes += num_rows * (shard.row_bytes if wire_dtype is None else shard.wire_row_bytes(wire_dtype))
+        if terms.verify != "off":
+            wanted = granted[cache_group].cut(landed.start, landed.stop, shard.page_size)
+            expected.append((_checksum_in_pool(pool, peer, terms, path, wanted), landed.checksum))
+    # The values are read last, so that a device has all its launches before anything waits for it.
     return TransferResult(all(checksum.value == value for checksum, value in expected), nbytes)
+
+
+def _checksum_in_pool(
+    pool: StatePool, peer: StateLayout, terms: TransferTerms, path: RankPath, wanted: Extent
+) -> Checksum:
+    """The checksum of what a path has written to these pages. A device takes it in one launch."""
+    # Plan order needs the sender's page size, but not its page numbers, so any will do.
+    sender_page_size = peer.tokens_per_page(wanted.cache_group)
+    any_pages = list(range(wanted.start // sender_page_size, pages_for(wanted.stop, sender_page_size)))
+    sent = Extent(wanted.cache_group, wanted.start, wanted.stop, any_pages)
+    plan = TransferPlan(path, peer, pool.layout, sent, wanted)
+
+    layers = range(len(path.layers))
+    wire_dtype = terms.wire_dtype_of(wanted.cache_group)
+    if wire_dtype is None:
+        first_layer = plan.pieces(layers[:1])
+    else:
+        first_layer = plan.packed_pieces(0, layers[:1], range(plan.rows_per_layer), wire_dtype)
+    checksum = Checksum.create(pool, len(layers), terms)
+    checksum.add_repeated(layers, plan.destination_offsets(layers), first_layer.destination, first_layer.length)
+    return checksum

@@ -1,4 +1,8 @@
-"""A rank's ends of each session: links to a receiver's ranks, or inlets for a sender's."""
+"""A rank's connections for each session, through the transfer backends.
+
+A receiving rank opens an *inlet* for each sending rank, and issues a ticket for it. With that ticket the sending rank
+connects a *link*, through which it writes to the receiver's pool.
+"""
 
 import asyncio
 import threading
@@ -19,88 +23,112 @@ PROBE_SECONDS = 0.5
 
 @dataclass(eq=False)
 class SessionLinks:
-    layout: StateLayout
+    """What one rank knows of one session. A sender has links, and a receiver inlets."""
+
+    peer_layout: StateLayout
     terms: TransferTerms
-    routes: list[RankPath]  # from or to this rank
-    links: dict[int, Link] = field(default_factory=dict)  # by receiver
-    inlets: dict[tuple[int, str], Inlet] = field(default_factory=dict)  # by sender and backend
+    paths: list[RankPath]  # from or to this rank
+    links: dict[int, Link] = field(default_factory=dict)  # by receiving rank
+    inlets: dict[tuple[int, str], Inlet] = field(default_factory=dict)  # by sending rank and backend
 
 
 class LinkManager:
-    """All but `drop` run on the event loop."""
+    """The links and inlets of one rank. All methods but `drop` run on the event loop."""
 
     def __init__(
-        self, layout: StateLayout, rank: int, backends: dict[str, Backend], broken: Callable[[LinkBroken], None]
+        self, layout: StateLayout, rank: int, backends: dict[str, Backend], on_broken: Callable[[LinkBroken], None]
     ) -> None:
-        self._layout, self._rank, self._backends, self._broken = layout, rank, backends, broken
-        self.sessions: dict[int, SessionLinks] = {}  # by session
+        self._layout = layout
+        self._rank = rank
+        self._backends = backends
+        self._on_broken = on_broken
+        self.sessions: dict[int, SessionLinks] = {}  # by the session's number
 
-    def open(self, order: OpenInlets, host: str) -> LinkResult:
-        own = [route for route in rank_paths(order.peer, self._layout).values() if route.receiver == self._rank]
-        inlets = self.sessions.setdefault(order.session, SessionLinks(order.peer, order.terms, own)).inlets
+    # On a receiver.
+
+    def open(self, command: OpenInlets, host: str) -> LinkResult:
+        """Open an inlet in every backend for each rank that will send to this one, which it reaches at `host`."""
+        paths = [path for path in rank_paths(command.peer, self._layout).values() if path.receiver == self._rank]
+        inlets = self.sessions.setdefault(command.session, SessionLinks(command.peer, command.terms, paths)).inlets
         try:
-            for sender in {route.sender for route in own}:
+            for sender in {path.sender for path in paths}:
                 for name, backend in self._backends.items():
                     inlets[sender, name] = backend.open_inlet(host)
         except TransferError as error:
             return LinkResult([], Failure(503, str(error)))
-        return LinkResult(
-            [LinkTicket(sender, self._rank, name, inlet.ticket) for (sender, name), inlet in inlets.items()]
-        )
+        tickets = [LinkTicket(sender, self._rank, name, inlet.ticket) for (sender, name), inlet in inlets.items()]
+        return LinkResult(tickets)
 
-    def keep(self, order: KeepInlets) -> None:
-        inlets = self.sessions[order.session].inlets
-        for unused in inlets.keys() - {(t.sender, t.backend) for t in order.tickets if t.receiver == self._rank}:
+    def keep(self, command: KeepInlets) -> None:
+        """Close the inlets that the sender has not used."""
+        inlets = self.sessions[command.session].inlets
+        used = {(ticket.sender, ticket.backend) for ticket in command.tickets if ticket.receiver == self._rank}
+        for unused in inlets.keys() - used:
             inlets.pop(unused).close()
 
     async def fence(self, session: int) -> TransferResult:
+        """Close a session's inlets, and return once it is certain that nothing more can land through them."""
         inlets = self.sessions.pop(session).inlets.values()
         await asyncio.gather(*(asyncio.wrap_future(inlet.close()) for inlet in inlets))
-        return TransferResult(not any(inlet.damaged for inlet in inlets))
+        return TransferResult(intact=not any(inlet.damaged for inlet in inlets))
 
-    async def connect(self, order: ConnectLinks) -> LinkResult:
-        own = [route for route in rank_paths(self._layout, order.peer).values() if route.sender == self._rank]
-        partner = self.sessions[order.session] = SessionLinks(order.peer, order.terms, own)
+    # On a sender.
+
+    async def connect(self, command: ConnectLinks) -> LinkResult:
+        """Connect a link to each rank that this one will send to."""
+        paths = [path for path in rank_paths(self._layout, command.peer).values() if path.sender == self._rank]
+        session = SessionLinks(command.peer, command.terms, paths)
+        self.sessions[command.session] = session
         used = []
-        for receiver in sorted({route.receiver for route in own}):
-            offered = [ticket for ticket in order.tickets if (ticket.sender, ticket.receiver) == (self._rank, receiver)]
-            problems = []
-            for ticket in (ticket for ticket in offered if ticket.backend in self._backends):
-                try:
-                    link = await _on_own_thread(partial(self._backends[ticket.backend].connect, ticket.secret))
-                except TransferError as error:
-                    problems.append(f"{ticket.backend}: {error}")
-                else:
-                    partner.links[receiver] = link
-                    used.append(LinkTicket(self._rank, receiver, ticket.backend, b""))
-                    break
-            else:
-                if problems:
-                    return LinkResult([], Failure(502, f"no transfer backend connects ({'; '.join(problems)})"))
-                both = f"{' or '.join(t.backend for t in offered)} on decode, {' or '.join(self._backends)} on prefill"
-                return LinkResult([], Failure(409, f"they differ in --transfer-backend ({both})"))
+        for receiver in sorted({path.receiver for path in paths}):
+            offered = [each for each in command.tickets if each.sender == self._rank and each.receiver == receiver]
+            outcome = await self._connect_first_that_works(session, offered)
+            if isinstance(outcome, Failure):
+                return LinkResult([], outcome)
+            used.append(outcome)
         return LinkResult(used)
 
+    async def _connect_first_that_works(self, session: SessionLinks, offered: list[LinkTicket]) -> LinkTicket | Failure:
+        """Try one receiving rank's tickets in order. Returns the one that was used, without its secret."""
+        problems = []
+        for ticket in offered:
+            if ticket.backend not in self._backends:
+                continue
+            try:
+                link = await _on_own_thread(partial(self._backends[ticket.backend].connect, ticket.secret))
+            except TransferError as error:
+                problems.append(f"{ticket.backend}: {error}")
+                continue
+            session.links[ticket.receiver] = link
+            return LinkTicket(ticket.sender, ticket.receiver, ticket.backend, b"")
+        if problems:
+            return Failure(502, f"no transfer backend connects ({'; '.join(problems)})")
+        theirs = " or ".join(ticket.backend for ticket in offered)
+        ours = " or ".join(self._backends)
+        return Failure(409, f"they differ in --transfer-backend ({theirs} on decode, {ours} on prefill)")
+
     async def watch(self, session: int) -> None:
-        """Find a link that has died in silence before a request does."""
+        """Probe a session's links with empty writes until it ends, to find a dead one before a request does."""
         probes: dict[Link, Future[None]] = {}
-        while (partner := self.sessions.get(session)) is not None:
-            for link in partner.links.values():
-                if link in probes and not probes[link].done():
+        while (session_links := self.sessions.get(session)) is not None:
+            for link in session_links.links.values():
+                last_probe = probes.get(link)
+                if last_probe is not None and not last_probe.done():
                     continue
-                if link in probes and (error := probes[link].exception()) is not None:
-                    self._broken(LinkBroken(session, f"the link failed ({error})"))
+                if last_probe is not None and last_probe.exception() is not None:
+                    self._on_broken(LinkBroken(session, f"the link failed ({last_probe.exception()})"))
                     return
                 probes[link] = link.write(Pieces.of()).landed
             await asyncio.sleep(PROBE_SECONDS)
 
     def drop(self, session: int) -> None:
+        """Close a session's links. Their writes in flight fail, and still report when they have drained."""
         for link in self.sessions.pop(session).links.values():
             link.close()
 
 
 async def _on_own_thread(connect: Callable[[], Link]) -> Link:
-    """In a shared pool of threads, a few frozen peers would keep the others from pairing."""
+    """Connect on a new thread. In a shared pool of threads, a few frozen peers would keep the others from pairing."""
     result: Future[Link] = Future()
 
     def run() -> None:

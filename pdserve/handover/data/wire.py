@@ -1,7 +1,7 @@
-"""State in a type other than its pool's, for the way between two pools.
+"""Packs the KV cache in a *wire type* for the way between two pools, and unpacks it.
 
-A packed row is never longer than the receiver's own, so a page's rows land at the front of that page, and are
-converted there.
+That is needed when the pools have different types, or with `--wire-dtype int8`. A packed row is never longer than the
+receiver's own, so a page's rows land at the front of that page, and are converted in place.
 """
 
 import torch
@@ -13,6 +13,7 @@ from pdserve.state.pool import StatePool
 
 
 def kernels_for(pool: StatePool) -> TransferKernels:
+    """The kernels that pack, unpack and take checksums on a pool's device."""
     if pool.region.kind == "cuda":
         from pdserve.kernels.cuda.transfer import TritonTransfers
 
@@ -20,11 +21,15 @@ def kernels_for(pool: StatePool) -> TransferKernels:
     return HostTransfers() if pool.region.kind == "cpu" else TorchTransfers()
 
 
-def pack(pool: StatePool, component: int, numbers: Tensor, wire: str, out: Tensor) -> None:
-    """The component's rows with these numbers. `out` is bytes, as many as they take."""
-    kernels_for(pool).pack(pool.component(component).flatten(0, -2), numbers, wire, out)
+def pack(pool: StatePool, component: int, row_indexes: Tensor, wire_dtype: str, out: Tensor) -> None:
+    """Gather these rows of a component into `out`, which has exactly the bytes that they take in the wire type."""
+    all_rows = pool.component(component).flatten(0, -2)
+    kernels_for(pool).pack(all_rows, row_indexes, wire_dtype, out)
 
 
-def unpack(pool: StatePool, component: int, pages: list[int], wire: str) -> None:
-    if (block := pool.shards[component]).layers and wire != block.dtype:
-        kernels_for(pool).unpack(pool.component(component).flatten(2, -2), torch.tensor(pages), wire)
+def unpack(pool: StatePool, component: int, pages: list[int], wire_dtype: str) -> None:
+    """Convert these pages of a component from the wire type to the pool's, in every layer."""
+    shard = pool.shards[component]
+    if shard.layers and wire_dtype != shard.dtype:
+        rows_by_page = pool.component(component).flatten(2, -2)
+        kernels_for(pool).unpack(rows_by_page, torch.tensor(pages), wire_dtype)

@@ -56,7 +56,7 @@ def hand_over(sender, receiver, edges, damage=lambda: None, **asked):
         SessionLinks(receiver.layout, terms, [r for r in ways if r.sender == pool.rank]) for pool in sender.pools
     ]
     for partner, backend in zip(partners, outlets, strict=True):
-        for rank in {route.receiver for route in partner.routes}:
+        for rank in {route.receiver for route in partner.paths}:
             partner.links[rank] = backend.connect(inlets[rank].open_inlet("").ticket)
     for sides in zip(sender.placed, receiver.placed, strict=True):
         arena = sides[0].cache_group
