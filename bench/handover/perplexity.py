@@ -16,7 +16,6 @@ import transformers
 from bench.harness.serving import SMOL
 from pdserve.config import WorkerConfig
 from pdserve.engine.offline import OfflineEngine
-from pdserve.engine.step_builder import build_step_input
 from pdserve.handover.data import wire
 from pdserve.handover.data.plan import TransferPlan
 from pdserve.handover.protocol.rank_paths import rank_paths
@@ -47,7 +46,7 @@ def logprobs(window: list[int], engine: OfflineEngine, *, int8: bool) -> torch.T
     core.handle_command(EngineRequest(0, window[:CONTEXT], SamplingParams(SCORED + 1), 0), 0.0)
     while step := core.schedule(0.0):
         ((sequence, start, stop, _, _),) = step.scheduled
-        logits = engine.runner.forward(build_step_input(step, engine.pool.layout.page_size))
+        logits = engine.runner.forward(engine.step_builder.build(step))
         if start >= CONTEXT:
             rows.append(logits[0].log_softmax(-1))
         elif int8:

@@ -1,4 +1,7 @@
-"""Every decision that a replica takes, behind one pure object. Callers `settle` it after each event."""
+"""Every decision that a replica takes, in one pure object: it gets events with their time, and gives out actions.
+
+A step is `schedule`, and once the ranks have run it `update_from_output`. `EngineLoop.step` in `loop.py` calls both.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -21,7 +24,7 @@ from pdserve.ipc.messages import (
     ReplicaLoad,
     SwitchRole,
 )
-from pdserve.ipc.request import EngineRequest, MigrationEvent, PrefillStats, RequestFailed, TokenOutput
+from pdserve.ipc.request import EngineRequest, MigrationEvent, PrefillStats, RequestFailed, Room, TokenOutput
 from pdserve.sampling.params import SampledToken, has_nan
 from pdserve.scheduler import Scheduler, SchedulerOutput, Sequence
 from pdserve.scheduler.scheduler import DEFAULT_HEADROOM_TOKENS
@@ -41,13 +44,18 @@ DEADLOCK_SECONDS = 2.0
 
 @dataclass(slots=True)
 class OpenRequest:
+    """A request that has not ended yet, wherever it is: in a queue, in a hand-over or running."""
+
     request: EngineRequest
     arrival_time: float
-    unfinished_choices: set[int]  # that have not ended
+    unfinished_choices: set[int]
 
 
 class EngineCore:
-    """Unless pages are overdue, no event walks the queue, so a long one costs memory and nothing else."""
+    """One replica's scheduler, ledger and hand-overs. Call `drain_actions` after each event.
+
+    Unless pages are overdue, no event walks the queue, so a long one costs memory and nothing else.
+    """
 
     def __init__(
         self,
@@ -60,228 +68,322 @@ class EngineCore:
         overlap: bool = False,
         headroom: int = DEFAULT_HEADROOM_TOKENS,
     ) -> None:
-        self._layout, self._timeout = layout, timeout
-        self._actions: list[Action] = []
-        self._open: dict[int, OpenRequest] = {}  # oldest first
-        self._prompt_tokens = 0
-        self._gaps, self._gap_seconds = [0] * (len(INTER_TOKEN_BUCKETS) + 1), 0.0
+        """`vocab` and `chunk` are the sizes of the vocabulary and of a step's prefill chunk. `timeout` is a request's
+        deadline in seconds, and `headroom` the tokens that admission leaves each sequence room for.
+        """
         self.scheduler = Scheduler(layout, chunk, max_running, overlap=overlap, headroom=headroom)
         self.ledger = self.scheduler.ledger
         self.sender = Sender(self.scheduler, timeout, self._emit)
         self.receiver = Receiver(self.scheduler, layout, vocab, self._emit)
-        self.draining = False  # to restart
-        self._holds: dict[int, list[Sequence]] = {}
-        self._unanswered: list[int] = []  # holds whose sequences may be in a step
-        self._unstuck = 0.0  # when it last had no prompt to send that waited for granted pages
+        self.draining = False  # it takes no new work, so that the engine can restart with a new pool
+        self._layout = layout
+        self._timeout = timeout
+        self._actions: list[Action] = []
+        self._requests: dict[int, OpenRequest] = {}  # oldest first
+        self._num_prefill_tokens = 0  # of all those
+        self._pauses: dict[int, list[Sequence]] = {}  # by the id of their `Pause`
+        self._unconfirmed_pauses: list[int] = []  # whose sequences may still be in a step
+        self._last_not_deadlocked = 0.0
+        self._inter_token_counts = [0] * (len(INTER_TOKEN_BUCKETS) + 1)
+        self._inter_token_seconds = 0.0
 
-    def handle_command(self, command: CoreCommand, now: float) -> None:
-        match command:
-            case EngineRequest():
-                self._submit(command, now)
-            case Reject(is_sender=True):
-                self.sender.reject(command.room.number, command.failure, now)
-            case Reject():
-                self.receiver.reject(command.room, command.failure)
-            case Cancel(choice=int(choice)):
-                for sequence in self.scheduler.sequences_of(command.request_id):
-                    if sequence.choice == choice:
-                        self.scheduler.finish(sequence)
-                        self._close(command.request_id, choice)
-            case Cancel() if command.request_id in self._holds:
-                for sequence in self._holds.pop(command.request_id):
-                    sequence.paused = False
-            case Cancel():
-                self._fail(command.request_id, ABORTED if command.aborted else CANCELLED, now)
-            case FlushCache():
-                for stock in self.ledger.values():
-                    stock.flush()
-                self.scheduler.counts["flushes"] += 1
-            case Pause():
-                self._holds[command.id] = [
-                    s for request in command.request_ids for s in self.scheduler.sequences_of(request)
-                ]
-                for sequence in self._holds[command.id]:
-                    sequence.paused = True
-                self._unanswered.append(command.id)
-            case Drain() | SwitchRole():
-                for entry in self._open.values():
-                    self._emit(
-                        MigrationEvent(entry.request.id, "running" if self._has_begun(entry.request) else "queued")
-                    )
-
-    def drain_actions(self, now: float) -> list[Action]:
-        """Make the offers and grants that the last events allow, and hand out everything that is to be done."""
-        self.sender.make_offers()
-        self.receiver.make_grants(now)
-        for hold in [
-            hold for hold in self._unanswered if not any(s.num_steps_in_flight for s in self._holds.get(hold, ()))
-        ]:
-            self._unanswered.remove(hold)
-            self._emit(MigrationEvent(hold, "held"))
-        actions, self._actions = self._actions, []
-        return actions
+    # A step.
 
     def schedule(self, now: float) -> SchedulerOutput | None:
-        step = self.scheduler.schedule(now)
-        if step is not None:
-            self.sender.on_step_scheduled(step)
-        return step
+        """Chooses the next step's tokens, and has the sender plan its writes. None if there is nothing to compute."""
+        scheduler_output = self.scheduler.schedule(now)
+        if scheduler_output is not None:
+            self.sender.on_step_scheduled(scheduler_output)
+        return scheduler_output
 
     def update_from_output(
-        self, step: SchedulerOutput, tokens: list[SampledToken], now: float, scores: Iterable[bytes] = ()
+        self,
+        scheduler_output: SchedulerOutput,
+        tokens: list[SampledToken],
+        now: float,
+        prompt_logprobs: Iterable[bytes] = (),
     ) -> None:
-        self.scheduler.complete_step(step)
-        for sequence, packed in zip(step.prompt_logprob_rows, scores, strict=True):
+        """Ends the oldest step in flight. `tokens` has one for each choice of each of its sequences, in their order."""
+        self.scheduler.complete_step(scheduler_output)
+        for sequence, packed in zip(scheduler_output.prompt_logprob_rows, prompt_logprobs, strict=True):
             sequence.prompt_logprobs += packed
-            if has_nan(packed) and not sequence.finished:  # a window may leave it behind before a token is drawn
+            # A sliding window may leave a NaN behind before a token is sampled, so that would not show it.
+            if has_nan(packed) and not sequence.finished:
                 self._fail_on_nan(sequence, now)
         remaining = iter(tokens)
-        for sequence, _, _, choices, _ in step.scheduled:
-            drawn = list(islice(remaining, len(choices)))
-            if not drawn or sequence.finished:
-                continue
-            if sequence.last_token_at is not None:
-                self._gaps[bisect_left(INTER_TOKEN_BUCKETS, now - sequence.last_token_at)] += 1
-                self._gap_seconds += now - sequence.last_token_at
-            sequence.last_token_at, receipt = now, None
-            if sequence.awaits_first_token and (admitted := sequence.admitted_at) is not None:
-                receipt = PrefillStats(
-                    sequence.num_cached_tokens,
-                    admitted - sequence.arrived_at,
-                    now - admitted,
-                    scores=bytes(sequence.prompt_logprobs),
-                )
-                sequence.prompt_logprobs.clear()
-            if any(token.id < 0 for token in drawn):
-                self._fail_on_nan(sequence, now)
-            elif sequence.hands_over and receipt is not None:
-                self.sender.on_first_tokens(sequence, drawn, receipt, now)
-            else:
-                for output in self.scheduler.append_tokens(sequence, drawn, receipt):
-                    self._emit(output)
+        for scheduled in scheduler_output.scheduled:
+            sampled = list(islice(remaining, len(scheduled.choices)))
+            if sampled and not scheduled.sequence.finished:
+                self._on_sampled(scheduled.sequence, sampled, now)
+
+    def _on_sampled(self, sequence: Sequence, tokens: list[SampledToken], now: float) -> None:
+        """Appends a sequence's new tokens and outputs them, or on a prefill worker hands them over with its state."""
+        if sequence.last_token_at is not None:
+            latency = now - sequence.last_token_at
+            self._inter_token_counts[bisect_left(INTER_TOKEN_BUCKETS, latency)] += 1
+            self._inter_token_seconds += latency
+        sequence.last_token_at = now
+
+        prefill_stats = None
+        if sequence.awaits_first_token and sequence.admitted_at is not None:
+            prefill_stats = PrefillStats(
+                cached_tokens=sequence.num_cached_tokens,
+                queue=sequence.admitted_at - sequence.arrived_at,
+                prefill=now - sequence.admitted_at,
+                scores=bytes(sequence.prompt_logprobs),
+            )
+            sequence.prompt_logprobs.clear()
+
+        if any(token.id < 0 for token in tokens):
+            self._fail_on_nan(sequence, now)
+        elif sequence.hands_over and prefill_stats is not None:
+            self.sender.on_first_tokens(sequence, tokens, prefill_stats, now)
+        else:
+            for output in self.scheduler.append_tokens(sequence, tokens, prefill_stats):
+                self._emit(output)
+
+    def drain_actions(self, now: float) -> list[Action]:
+        """Makes the offers and grants that the last events allow, and hands out everything that is to be done."""
+        self.sender.make_offers()
+        self.receiver.make_grants(now)
+        for pause_id in list(self._unconfirmed_pauses):
+            if not any(sequence.num_steps_in_flight for sequence in self._pauses.get(pause_id, ())):
+                self._unconfirmed_pauses.remove(pause_id)
+                self._emit(MigrationEvent(pause_id, "held"))
+        actions = self._actions
+        self._actions = []
+        return actions
+
+    # Grammar masks.
+
+    def take_awaiting_mask(self) -> list[Sequence]:
+        """The sequences that have come to need a grammar mask. Answer each once, with `set_grammar_mask`."""
+        sequences = list(self.scheduler.awaiting_mask)
+        self.scheduler.awaiting_mask.clear()
+        return sequences
 
     def set_grammar_mask(self, sequence: Sequence, mask: bytes | Failure, now: float) -> None:
-        """Answers each of the scheduler's `unmasked` once."""
+        """Lets a sequence be scheduled again with the mask for its next token, or fails its request."""
         if isinstance(mask, bytes):
             sequence.grammar_mask = mask
         elif not sequence.finished:
             self._fail(sequence.request.id, mask, now)
 
-    def tick(self, now: float) -> None:
-        """Deadlines, and the limit on quarantined memory."""
-        self.sender.expire(now)
-        self.receiver.expire(now)
-        for entry in list(takewhile(lambda entry: now >= entry.arrival_time + self._timeout, self._open.values())):
-            message = f"the request did not finish within its deadline of {self._timeout:g} s"
-            if not self.scheduler.sequences_of(entry.request.id) and entry.request.room is not None:
-                message += ". Its hand-over never began: did both workers get the request?"
-            self._fail(entry.request.id, Failure(504, message), now)
-        overdue = count_pages(extent for attempt in self.receiver.overdue_attempts(now) for extent in attempt.granted)
-        for sequence in [*self.receiver.offered_sequences(), *self.scheduler.waiting] if overdue else ():
-            if not self.scheduler.cache_manager.fits(len(sequence.token_ids), overdue):
-                self._fail(sequence.request.id, DOES_NOT_FIT, now)
-        if self.scheduler.cache_manager.exceeds_half_of_pool(overdue):
-            self.draining = True
-            for attempt in list(self.receiver.rooms.values()):
-                self._fail(attempt.sequence.request.id, DRAINING, now)
-        self._break_standoff(now)
+    # Commands from the HTTP process.
 
-    def queue_depth(self) -> tuple[int, int]:
-        return len(self._open), self._prompt_tokens
+    def handle_command(self, command: CoreCommand, now: float) -> None:
+        match command:
+            case EngineRequest():
+                self._add_request(command, now)
+            case Reject(is_sender=True):
+                self.sender.reject(command.room.number, command.failure, now)
+            case Reject():
+                self.receiver.reject(command.room, command.failure)
+            case Cancel(choice=int(choice)):
+                self._cancel_choice(command.request_id, choice)
+            case Cancel() if command.request_id in self._pauses:
+                for sequence in self._pauses.pop(command.request_id):
+                    sequence.paused = False
+            case Cancel():
+                self._fail(command.request_id, ABORTED if command.aborted else CANCELLED, now)
+            case FlushCache():
+                for allocator in self.ledger.values():
+                    allocator.flush()
+                self.scheduler.counts["flushes"] += 1
+            case Pause():
+                self._pause(command)
+            case Drain() | SwitchRole():
+                for entry in self._requests.values():
+                    has_begun = self._has_begun(entry.request)
+                    self._emit(MigrationEvent(entry.request.id, "running" if has_begun else "queued"))
 
-    def load(self) -> ReplicaLoad:
-        scheduler = self.scheduler
-        running = {sequence.request.id for sequence in scheduler.running if not sequence.finished}
-        placed = running | {sequence.request.id for sequence in scheduler.reserved}
-        return ReplicaLoad(
-            num_requests=len(self._open),
-            num_waiting=len(self._open) - len(running),
-            num_waiting_tokens=self._prompt_tokens
-            - sum(self._open[request].request.num_prefill_tokens for request in placed),
-            cache_groups={
-                arena.name.lower(): CacheGroupUsage(
-                    self._layout.tokens_per_page(arena), s.capacity, s.num_held, s.num_cached, s.num_quarantined
-                )
-                for arena, s in self.ledger.items()
-            },
-            draining=self.draining,
-            counts=dict(scheduler.counts),
-            num_blocked_tokens=self.sender.num_blocked_tokens(),
-            inter_token_counts=tuple(self._gaps),
-            inter_token_seconds=self._gap_seconds,
-        )
-
-    def _submit(self, request: EngineRequest, now: float) -> None:
-        self._open[request.id] = OpenRequest(
-            request, now, set(range(request.first_choice, request.first_choice + request.params.num_choices))
-        )
-        self._prompt_tokens += request.num_prefill_tokens
+    def _add_request(self, request: EngineRequest, now: float) -> None:
+        """Gives a new request to the scheduler, or if it has a room to this worker's side of the hand-over."""
+        choices = range(request.first_choice, request.first_choice + request.params.num_choices)
+        self._requests[request.id] = OpenRequest(request, now, set(choices))
+        self._num_prefill_tokens += request.num_prefill_tokens
         if self.draining and not request.is_sender:
             self._emit(RequestFailed(request.id, DRAINING))
             if request.room is not None:
-                self.handle_command(Reject(request.room, DRAINING), now)
+                self.receiver.reject(request.room, DRAINING)
         elif request.room is None:
             self.scheduler.add(Sequence.from_request(request, now))
         elif request.is_sender:
             self.sender.submit(request, request.room.number, now)
-        elif (
-            request.local_prefill_threshold
-            and self.scheduler.num_uncached_tokens(sequence := Sequence.from_request(request, now))
-            < request.local_prefill_threshold
-        ):
-            self.receiver.reject(request.room, PREFILLED_LOCALLY)
-            self.scheduler.add(sequence)
-            self.scheduler.counts["local_prefills"] += 1
         else:
-            self.receiver.submit(request, request.room, now)
+            self._receive_or_prefill_locally(request, request.room, now)
 
-    def _break_standoff(self, now: float) -> None:
-        """Two workers that have swapped roles may each have granted the other what its own prompts need."""
-        scheduler = self.scheduler
-        idle = scheduler.reserved and not scheduler.running
-        stuck = [s for s in scheduler.waiting if s.hands_over and s.grammar_mask is not None] if idle else []
-        if not stuck:
-            self._unstuck = now
-        for sequence in stuck if now - self._unstuck >= DEADLOCK_SECONDS else ():
-            self._fail(sequence.request.id, ROLE_SWAP_DEADLOCK, now)
+    def _receive_or_prefill_locally(self, request: EngineRequest, room: Room, now: float) -> None:
+        """A decode worker computes a prompt itself if few enough of its tokens are missing from the prefix cache."""
+        if request.local_prefill_threshold:
+            sequence = Sequence.from_request(request, now)
+            if self.scheduler.num_uncached_tokens(sequence) < request.local_prefill_threshold:
+                self.receiver.reject(room, PREFILLED_LOCALLY)
+                self.scheduler.add(sequence)
+                self.scheduler.counts["local_prefills"] += 1
+                return
+        self.receiver.submit(request, room, now)
+
+    def _cancel_choice(self, request_id: int, choice: int) -> None:
+        for sequence in self.scheduler.sequences_of(request_id):
+            if sequence.choice == choice:
+                self.scheduler.finish(sequence)
+                self._close_choice(request_id, choice)
+
+    def _pause(self, pause: Pause) -> None:
+        """Keeps some requests out of further steps. `drain_actions` confirms it once no step in flight has them."""
+        sequences = [each for request_id in pause.request_ids for each in self.scheduler.sequences_of(request_id)]
+        for sequence in sequences:
+            sequence.paused = True
+        self._pauses[pause.id] = sequences
+        self._unconfirmed_pauses.append(pause.id)
 
     def _has_begun(self, request: EngineRequest) -> bool:
+        """Whether this worker has spent memory or a step on the request. If not, another can take it at no loss."""
         if request.room is not None and request.is_sender:
             return self.sender.has_begun(request.room.number)
-        return any(
-            sequence.page_tables or not sequence.awaits_first_token
-            for sequence in self.scheduler.sequences_of(request.id)
+        sequences = self.scheduler.sequences_of(request.id)
+        return any(sequence.page_tables or not sequence.awaits_first_token for sequence in sequences)
+
+    # Timers.
+
+    def tick(self, now: float) -> None:
+        """Enforces deadlines and the limit on quarantined memory. Call it a few times a second."""
+        self.sender.expire(now)
+        self.receiver.expire(now)
+        self._expire_requests(now)
+        self._limit_quarantine(now)
+        self._break_role_swap_deadlock(now)
+
+    def _expire_requests(self, now: float) -> None:
+        expired = list(takewhile(lambda entry: now >= entry.arrival_time + self._timeout, self._requests.values()))
+        for entry in expired:
+            message = f"the request did not finish within its deadline of {self._timeout:g} s"
+            if not self.scheduler.sequences_of(entry.request.id) and entry.request.room is not None:
+                message += ". Its hand-over never began: did both workers get the request?"
+            self._fail(entry.request.id, Failure(504, message), now)
+
+    def _limit_quarantine(self, now: float) -> None:
+        """Pages that a frozen sender may still write to cannot be reused. Fails requests that would wait for them."""
+        cache_manager = self.scheduler.cache_manager
+        overdue = count_pages(extent for attempt in self.receiver.overdue_attempts(now) for extent in attempt.granted)
+        if overdue:
+            for sequence in [*self.receiver.offered_sequences(), *self.scheduler.waiting]:
+                if not cache_manager.fits(len(sequence.token_ids), overdue):
+                    self._fail(sequence.request.id, DOES_NOT_FIT, now)
+        if cache_manager.exceeds_half_of_pool(overdue):
+            self.draining = True
+            for attempt in list(self.receiver.rooms.values()):
+                self._fail(attempt.sequence.request.id, DRAINING, now)
+
+    def _break_role_swap_deadlock(self, now: float) -> None:
+        """Two workers that have swapped roles may each have granted the other the pages that its own prompts need.
+
+        That shows as prompts to be sent that wait while only granted sequences hold pages. After a while they fail.
+        """
+        scheduler = self.scheduler
+        stuck = []
+        if scheduler.reserved and not scheduler.running:
+            stuck = [each for each in scheduler.waiting if each.hands_over and each.grammar_mask is not None]
+        if not stuck:
+            self._last_not_deadlocked = now
+        elif now - self._last_not_deadlocked >= DEADLOCK_SECONDS:
+            for sequence in stuck:
+                self._fail(sequence.request.id, ROLE_SWAP_DEADLOCK, now)
+
+    # Load.
+
+    def queue_depth(self) -> tuple[int, int]:
+        """The open requests and their prompt tokens. A new request goes to the replica where this is least."""
+        return len(self._requests), self._num_prefill_tokens
+
+    @property
+    def has_pauses(self) -> bool:
+        """Whether any `Pause` is in force, or has yet to be confirmed."""
+        return bool(self._pauses or self._unconfirmed_pauses)
+
+    _holds = _unanswered = has_pauses  # TEMPORARY
+
+    def load(self) -> ReplicaLoad:
+        """The replica's queue, pool usage and counters, for metrics and for the balancer."""
+        scheduler = self.scheduler
+        running_ids = {sequence.request.id for sequence in scheduler.running if not sequence.finished}
+        ids_with_pages = running_ids | {sequence.request.id for sequence in scheduler.reserved}
+        tokens_with_pages = sum(self._requests[each].request.num_prefill_tokens for each in ids_with_pages)
+        usages = {
+            cache_group.label: CacheGroupUsage(
+                page_tokens=self._layout.tokens_per_page(cache_group),
+                pages=allocator.capacity,
+                held=allocator.num_held,
+                cached=allocator.num_cached,
+                quarantined=allocator.num_quarantined,
+            )
+            for cache_group, allocator in self.ledger.items()
+        }
+        return ReplicaLoad(
+            num_requests=len(self._requests),
+            num_waiting=len(self._requests) - len(running_ids),
+            num_waiting_tokens=self._num_prefill_tokens - tokens_with_pages,
+            cache_groups=usages,
+            draining=self.draining,
+            counts=dict(scheduler.counts),
+            num_blocked_tokens=self.sender.num_blocked_tokens(),
+            inter_token_counts=tuple(self._inter_token_counts),
+            inter_token_seconds=self._inter_token_seconds,
         )
+
+    # How requests end.
 
     def _fail_on_nan(self, sequence: Sequence, now: float) -> None:
         self.scheduler.cache_manager.uncache_suspect_state(sequence)
         self._fail(sequence.request.id, LOGITS_NOT_FINITE, now)
 
-    def _fail(self, request: int, failure: Failure, now: float) -> None:
-        room = self._open[request].request.room if request in self._open else None
-        if room is not None and self._open[request].request.is_sender:
-            self.sender.cancel(room.number, failure, now)
-        elif room is not None:
-            self.receiver.cancel(room, request, failure, now)
-        if request in self._open:  # it is not in a hand-over, which would have ended it
-            for sequence in self.scheduler.sequences_of(request):
+    def _fail(self, request_id: int, failure: Failure, now: float) -> None:
+        """Ends a request with an error, unless it has ended already."""
+        if request_id not in self._requests:
+            return
+        request = self._requests[request_id].request
+        if request.room is not None and request.is_sender:
+            self.sender.cancel(request.room.number, failure, now)
+        elif request.room is not None:
+            self.receiver.cancel(request.room, request_id, failure, now)
+        if request_id in self._requests:  # it is not in a hand-over, which would have ended it
+            for sequence in self.scheduler.sequences_of(request_id):
                 self.scheduler.finish(sequence)
-            self._emit(RequestFailed(request, failure))
+            self._emit(RequestFailed(request_id, failure))
 
     def _emit(self, action: Action) -> None:
+        """Queues an action. All of them pass here, so this is where the core learns that a request has ended."""
         self._actions.append(action)
-        if isinstance(action, RequestFailed):
-            self._close(action.request_id, *self._open[action.request_id].unfinished_choices)
-        elif isinstance(action, TokenOutput) and action.finish_reason:
-            self._close(action.request_id, action.choice)
-        elif (
-            isinstance(action, MigrationEvent)
-            and action.kind == "moved"
-            and not self.scheduler.sequences_of(action.request_id)
-        ):
-            self._close(action.request_id, *self._open[action.request_id].unfinished_choices)
+        if isinstance(action, TokenOutput):
+            if action.finish_reason:
+                self._close_choice(action.request_id, action.choice)
+        elif isinstance(action, RequestFailed):
+            self._close_request(action.request_id)
+        elif isinstance(action, MigrationEvent) and action.kind == "moved":
+            goes_on_here = self.scheduler.sequences_of(action.request_id)
+            if not goes_on_here:
+                self._close_request(action.request_id)
 
-    def _close(self, request: int, *choices: int) -> None:
-        self._open[request].unfinished_choices.difference_update(choices)
-        if not self._open[request].unfinished_choices:
-            self._prompt_tokens -= self._open.pop(request).request.num_prefill_tokens
+    def _close_choice(self, request_id: int, choice: int) -> None:
+        unfinished = self._requests[request_id].unfinished_choices
+        unfinished.discard(choice)
+        if not unfinished:
+            self._close_request(request_id)
+
+    def _close_request(self, request_id: int) -> None:
+        self._num_prefill_tokens -= self._requests.pop(request_id).request.num_prefill_tokens
+
+
+def select_cores(command: CoreCommand, cores: list[EngineCore]) -> list[EngineCore]:
+    """The replicas that a command is for: one for a request or its rejection, and all of them for anything else."""
+    if not isinstance(command, EngineRequest | Reject):
+        return cores
+    # For a sender the room decides, so that a receiver knows whom to ask.
+    if command.room is not None and command.is_sender:
+        return [cores[command.room.number % len(cores)]]
+    if has_room := [core for core in cores if command.room in core.receiver.rooms]:
+        return has_room
+    if isinstance(command, EngineRequest) and command.replica is not None:
+        return [cores[command.replica]]
+    return [min(cores, key=EngineCore.queue_depth)]

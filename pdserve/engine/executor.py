@@ -1,4 +1,4 @@
-"""The leader's handle on ranks, whether in its own process or in others."""
+"""Sends the leader's commands to ranks, whether in its own process or in others, and collects their replies."""
 
 import asyncio
 import itertools
@@ -12,79 +12,101 @@ from typing import Any, Protocol
 import msgspec
 
 from pdserve.handover.control.channel import Channel
-from pdserve.runner import biases
-from pdserve.runner import commands as o
+from pdserve.runner.commands import (
+    RankCommand,
+    RankHeartbeat,
+    RankNotice,
+    ReplyCallback,
+    RpcReply,
+    RpcRequest,
+    StepOutput,
+    ToLeader,
+)
+from pdserve.runner.step_input import StepInput
 
 
 class RankHandle(Protocol):
-    def submit(self, order: o.RankCommand, answered: o.ReplyCallback | None = None) -> None: ...
+    """A `Rank` in this process, or a `RemoteRank`."""
 
-
-class RemoteRank:
-    """A rank at the other end of a channel."""
-
-    def __init__(self, channel: Channel) -> None:
-        self.channel, self.last_heard, self.staging_bytes = channel, time.monotonic(), 0
-        self._events, self._numbers = asyncio.get_running_loop(), itertools.count()
-        self._questions: dict[int, o.ReplyCallback] = {}
-
-    def submit(self, order: o.RankCommand, answered: o.ReplyCallback | None = None) -> None:
-        if answered is None:
-            self.send(order)
-        else:
-            order = biases.set_apart(order) if isinstance(order, o.StepInput) else order
-            self._questions[number := next(self._numbers)] = answered
-            self.send(o.RpcRequest(number, order))
-
-    def send(self, message: msgspec.Struct) -> None:
-        self._events.call_soon_threadsafe(self.channel.send, message)
-
-    async def listen(self, notify: Callable[[o.RankNotice], None]) -> None:
-        """Until it raises ChannelError."""
-        while True:
-            message, self.last_heard = await self.channel.receive(o.ToLeader), time.monotonic()
-            if isinstance(message, o.RpcReply):
-                self._questions.pop(message.number)(message.body)
-            elif isinstance(message, o.RankHeartbeat):
-                self.staging_bytes = message.staging_bytes
-            else:
-                notify(message)
+    def submit(self, command: RankCommand, on_reply: ReplyCallback | None = None) -> None: ...
 
 
 class Executor:
-    """Ranks that get the same orders. Nothing counts as done until all of them have answered."""
+    """A group of ranks that get the same commands. No method waits: replies come by callback, on any thread."""
 
-    def __init__(self, members: Sequence[RankHandle], sampler: int = 0) -> None:
-        self._members, self._sampler = members, members[sampler]
+    def __init__(self, ranks: Sequence[RankHandle], sampler_index: int = 0) -> None:
+        """`sampler_index` is that of the rank that samples: the first of the last pipeline stage."""
+        self._ranks = ranks
+        self._sampler = ranks[sampler_index]
 
-    def broadcast(self, order: o.RankCommand) -> None:
-        for member in self._members:
-            member.submit(order)
-
-    def execute_model(self, work: o.StepInput, answered: Callable[[o.StepOutput], None]) -> None:
-        """The sampler's tokens depend on every rank's part, so its answer stands for all."""
-        for member in reversed(self._members):  # this process's own rank would hold up the sending
-            if member is self._sampler:
-                member.submit(work, answered)
+    def execute_model(self, step: StepInput, on_output: Callable[[StepOutput], None]) -> None:
+        """Runs a step on every rank. Only the sampler replies, since its tokens depend on every rank's part."""
+        for rank in reversed(self._ranks):  # this process's own rank is the first, and would hold up the sending
+            if rank is self._sampler:
+                rank.submit(step, on_output)
             else:
-                member.submit(msgspec.structs.replace(work, draws=[], scorings=[]))
+                rank.submit(msgspec.structs.replace(step, sampling=None))
 
-    def collective_rpc(self, order: o.RankCommand, answered: Callable[[list[Any]], None]) -> None:
-        answers: dict[int, Any] = {}
+    def broadcast(self, command: RankCommand) -> None:
+        """Sends every rank a command that has no reply."""
+        for rank in self._ranks:
+            rank.submit(command)
+
+    def collective_rpc(self, command: RankCommand, on_replies: Callable[[list[Any]], None]) -> None:
+        """Sends every rank a command. Once all have replied, `on_replies` gets their replies in the ranks' order."""
+        replies: dict[int, Any] = {}
         lock = threading.Lock()
 
-        def collect(index: int, answer: Any) -> None:
+        def collect(index: int, reply: Any) -> None:
             with lock:
-                answers[index] = answer
-                complete = len(answers) == len(self._members)
+                replies[index] = reply
+                complete = len(replies) == len(self._ranks)
             if complete:
-                answered([answer for _, answer in sorted(answers.items())])
+                on_replies([replies[each] for each in range(len(self._ranks))])
 
-        for index, member in enumerate(self._members):
-            member.submit(order, partial(collect, index))
+        for index, rank in enumerate(self._ranks):
+            rank.submit(command, partial(collect, index))
 
-    async def collective_rpc_async(self, order: o.RankCommand) -> list[Any]:
-        answers: Future[list[Any]] = Future()
-        answers.set_running_or_notify_cancel()  # the ranks will answer, even if nobody waits any more
-        self.collective_rpc(order, answers.set_result)
-        return await asyncio.wrap_future(answers)
+    async def collective_rpc_async(self, command: RankCommand) -> list[Any]:
+        """`collective_rpc` for the event loop."""
+        replies: Future[list[Any]] = Future()
+        replies.set_running_or_notify_cancel()  # the ranks will reply, even if nobody waits any more
+        self.collective_rpc(command, replies.set_result)
+        return await asyncio.wrap_future(replies)
+
+
+class RemoteRank:
+    """A rank in another process, at the other end of a channel."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.last_heard = time.monotonic()
+        self.staging_bytes = 0  # as of its last heartbeat
+        self._event_loop = asyncio.get_running_loop()
+        self._request_numbers = itertools.count()
+        self._awaiting_reply: dict[int, ReplyCallback] = {}
+
+    def submit(self, command: RankCommand, on_reply: ReplyCallback | None = None) -> None:
+        if on_reply is None:
+            self.send(command)
+        else:
+            number = next(self._request_numbers)
+            self._awaiting_reply[number] = on_reply
+            self.send(RpcRequest(number, command))
+
+    def send(self, message: msgspec.Struct) -> None:
+        """From any thread. The message is encoded later, on the event loop, so it must not change any more."""
+        self._event_loop.call_soon_threadsafe(self.channel.send, message)
+
+    async def listen(self, notify: Callable[[RankNotice], None]) -> None:
+        """Passes on the rank's replies and notices, until the channel raises `ChannelError`."""
+        while True:
+            message = await self.channel.receive(ToLeader)
+            self.last_heard = time.monotonic()
+            if isinstance(message, RpcReply):
+                on_reply = self._awaiting_reply.pop(message.number)
+                on_reply(message.body)
+            elif isinstance(message, RankHeartbeat):
+                self.staging_bytes = message.staging_bytes
+            else:
+                notify(message)

@@ -1,13 +1,13 @@
-"""A model of one rank with its pool and core, stepped by the caller's own thread. For benchmarks and tests."""
+"""An engine with one rank and no server, which the caller's own thread steps. For benchmarks and tests."""
 
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdserve.config import WorkerConfig
 from pdserve.engine.pool_sizing import size_engine
-from pdserve.engine.step_builder import build_step_input
+from pdserve.engine.step_builder import StepInputBuilder
 from pdserve.handover.protocol.actions import Action
 from pdserve.kernels.interface import BatchLimits
 from pdserve.parallel.parallel_state import ParallelState
@@ -19,30 +19,44 @@ from pdserve.scheduler import SchedulerOutput
 from pdserve.state.pool import StatePool
 
 
+class _StepInFlight(NamedTuple):
+    scheduler_output: SchedulerOutput
+    read_output: Callable[[], StepOutput]
+    wait_for_device: Callable[[], None]
+
+
 class OfflineEngine:
+    """A model with its pool and core. Give `core.handle_command` requests, and call `step` until it returns None."""
+
     def __init__(self, config: WorkerConfig, folder: Path, model_config: dict[str, Any]) -> None:
         device = set_device(config, 0)
-        self.model, loaded = load_shard(config, folder, model_config, ParallelState(), device)
-        self.sizing = size_engine(config, [loaded])
-        self.pool, self.core = StatePool(self.sizing.layout, device=device), self.sizing.make_core()
-        limits = BatchLimits(*self.sizing.init_cache_command.limits)
-        self.runner = ModelRunner(self.model.decoder, self.pool, limits, graphs=self.sizing.use_cuda_graphs)
-        self._flights: deque[tuple[SchedulerOutput, Callable[[], StepOutput], Callable[[], None]]] = deque()
+        self.model, shard_info = load_shard(config, folder, model_config, ParallelState(), device)
+        self.sizing = size_engine(config, [shard_info])
+        self.pool = StatePool(self.sizing.layout, device=device)
+        self.core = self.sizing.make_core()
+        self.step_builder = StepInputBuilder()
+        limits = BatchLimits(**self.sizing.init_cache_command.limits)
+        self.runner = ModelRunner(self.model.decoder, self.pool, limits, use_cuda_graphs=self.sizing.use_cuda_graphs)
+        self._in_flight: deque[_StepInFlight] = deque()
 
     def step(self) -> list[Action] | None:
-        """Finish one step. None if there is nothing to compute."""
-        while (
-            len(self._flights) < self.core.scheduler.max_steps_in_flight
-            and (step := self.core.schedule(0.0)) is not None
-        ):
-            work = build_step_input(step, self.pool.layout.page_size)
-            self._flights.append(
-                (step, self.runner.sample(work, self.runner.forward(work)), record_event(self.pool.device))
-            )
-        if not self._flights:
+        """`EngineLoop.step`, but waiting for the output. Returns the core's actions, or None if nothing is left."""
+        while len(self._in_flight) < self.core.scheduler.max_steps_in_flight:
+            # 1. Schedule.
+            scheduler_output = self.core.schedule(0.0)
+            if scheduler_output is None:
+                break
+            # 2. Run.
+            step_input = self.step_builder.build(scheduler_output)
+            read_output = self.runner.sample(step_input, self.runner.forward(step_input))
+            self._in_flight.append(_StepInFlight(scheduler_output, read_output, record_event(self.pool.device)))
+        if not self._in_flight:
+            self.runner.forget(self.step_builder.take_released())
             return None
-        step, collect, wait = self._flights.popleft()
-        wait()
-        drawn = collect()
-        self.core.update_from_output(step, drawn.tokens, 0.0, drawn.prompt_logprobs)
+
+        # 3. Update.
+        oldest = self._in_flight.popleft()
+        oldest.wait_for_device()
+        output = oldest.read_output()
+        self.core.update_from_output(oldest.scheduler_output, output.tokens, 0.0, output.prompt_logprobs)
         return self.core.drain_actions(0.0)

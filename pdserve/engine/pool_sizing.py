@@ -1,4 +1,4 @@
-"""A replica's pools and limits, from the flags and from what its ranks have loaded."""
+"""Sizes a replica's pool and batches, from the flags and from what its ranks have loaded."""
 
 import logging
 from bisect import bisect_left
@@ -16,158 +16,225 @@ from pdserve.runner.commands import InitCache, ShardInfo
 from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
 from pdserve.scheduler.cache_manager import max_window_pages
 from pdserve.state.layout import CacheGroup, StateLayout, components_of, pages_for
-from pdserve.system import machine
+from pdserve.system.machine import format_bytes
 
 log = logging.getLogger(__name__)
 
-WORKING_MEMORY_BYTES = 300_000_000  # left free beside each rank's pool, for activations and requests
+WORKING_MEMORY_BYTES = 300_000_000  # left free beside each rank's pool on a CPU, for activations and requests
 RECURRENT_PAGES_PER_SEQUENCE = 4  # its own, and its snapshots
 
 
 @dataclass(frozen=True)
 class EngineSizing:
+    """The pool's layout and the limits of each replica, as they follow from the flags, the model and free memory."""
+
     config: WorkerConfig
     layout: StateLayout
     fingerprint: dict[str, str]
     vocab_size: int
     context_length: int
-    max_request_tokens: int  # request that the pool can hold
-    chunk_size: int
-    max_running: int
-    overlap: bool
+    max_request_tokens: int  # the longest request that the pool can hold
+    chunk_size: int  # prompt tokens in a step
+    max_running: int  # sequences in a step
+    overlap: bool  # a step is scheduled while the one before it runs
     use_cuda_graphs: bool
     hardware_info: HardwareInfo
 
     @property
     def init_cache_command(self) -> InitCache:
-        pages = self.max_running * pages_for(min(self.context_length, self.max_request_tokens), self.layout.page_size)
-        limits = (
-            self.chunk_size + self.max_running,
-            self.max_running,
-            pages,
-            min(self.context_length, self.max_request_tokens),
-            MAX_PROMPT_LOGPROB_ROWS,
-        )
+        max_seq_len = min(self.context_length, self.max_request_tokens)
+        limits = {
+            "max_tokens": self.chunk_size + self.max_running,
+            "max_seqs": self.max_running,
+            "max_pages": self.max_running * pages_for(max_seq_len, self.layout.page_size),
+            "max_seq_len": max_seq_len,
+            "max_prompt_logprob_rows": MAX_PROMPT_LOGPROB_ROWS,
+        }
         return InitCache(self.layout, limits, self.use_cuda_graphs)
 
     def make_core(self) -> EngineCore:
-        limits = {"vocab": self.vocab_size, "chunk": self.chunk_size, "max_running": self.max_running}
-        limits["headroom"] = self.config.num_reserved_decode_tokens
-        return EngineCore(self.layout, timeout=self.config.request_timeout, overlap=self.overlap, **limits)
+        return EngineCore(
+            self.layout,
+            vocab=self.vocab_size,
+            chunk=self.chunk_size,
+            max_running=self.max_running,
+            timeout=self.config.request_timeout,
+            overlap=self.overlap,
+            headroom=self.config.num_reserved_decode_tokens,
+        )
 
 
-def size_engine(config: WorkerConfig, shares: list[ShardInfo]) -> EngineSizing:
-    first, shape = shares[0], Topology.from_config(config)
-    _check_alike(shares, shape)
+def size_engine(config: WorkerConfig, shards: list[ShardInfo]) -> EngineSizing:
+    """Sizes the engine from every rank's `ShardInfo`, and logs the result."""
+    topology = Topology.from_config(config)
+    _check_alike(shards, topology)
+    first = shards[0]
     context = context_length(config, first.max_positions)
-    components = components_of(kept for share in shares for kept in share.state_specs)
-    stages = tuple(sorted({share.first_layer for share in shares}))
-    empty = StateLayout(components, first.pool_dtype, config.page_size, (0, 0, 0), shape.tp_size, stages)
-    overlap = first.supports_cuda_graphs and shape.pp_size == 1 and not config.disable_overlap_schedule
-    # A stage's or a replica's share of a step has a size that only the others know.
-    graphs = (
-        first.supports_cuda_graphs
-        and shape.pp_size == 1
-        and not config.enable_dp_attention
-        and not config.disable_cuda_graph
-    )
-    ahead = config.chunked_prefill_size * (shape.pp_size + overlap)
-    layout = fit_pool(config, empty, context, ahead, min(share.free_bytes for share in shares))
 
-    full, windowed, slots = layout.pages
-    longest = longest_request(layout, context, ahead)
-    running = min(config.max_running_requests, *(layout.pages[arena] for arena in layout.cache_groups))
-    pools = [f"pool of {full * layout.page_size} tokens"] * bool(full)
-    pools += [f"window pool of {windowed * layout.page_size} tokens"] * bool(windowed)
-    pools += [f"{slots} slots of recurrent state"] * bool(slots)
-    where = f"with {first.threads} thread{'s' * (first.threads > 1)}"
-    if config.device != "cpu":
-        where = f"on {config.device}:{config.base_gpu_id}" + " and up" * (shape.ranks_per_node > 1)
-    log.info(
-        "%s weights on %s kernels %s%s; context of %d tokens; %s (%s)",
-        *(first.dtype, first.kernels, where),
-        *(f" on each of {shape.world_size} ranks" * (shape.world_size > 1), context, ", ".join(pools)),
-        machine.format_bytes(sum(map(layout.nbytes, range(layout.num_ranks)))),
-    )
-    if longest < context:
-        log.warning("the pool is smaller than the context, so a request can have at most %d tokens", longest)
-    fingerprint = {"weights": weights_digest([share.digests for share in shares])} | first.fingerprint
-    chunk = min(config.chunked_prefill_size, longest)
-    footing = HardwareInfo(first.hardware, first.threads, sum(share.weight_bytes for share in shares), layout)
+    # With pipeline stages or shared experts, a rank's part of a step has a size that only the others know.
+    has_static_steps = first.supports_cuda_graphs and topology.pp_size == 1
+    overlap = has_static_steps and not config.disable_overlap_schedule
+    use_cuda_graphs = has_static_steps and not config.enable_dp_attention and not config.disable_cuda_graph
+    steps_in_flight = 2 if overlap else topology.pp_size
+    tokens_in_flight = config.chunked_prefill_size * steps_in_flight
+
+    components = components_of(spec for shard in shards for spec in shard.state_specs)
+    stages = tuple(sorted({shard.first_layer for shard in shards}))
+    empty = StateLayout(components, first.pool_dtype, config.page_size, (0, 0, 0), topology.tp_size, stages)
+    layout = fit_pool(config, empty, context, tokens_in_flight, min(shard.free_bytes for shard in shards))
+    max_request_tokens = longest_request(layout, context, tokens_in_flight)
+
+    _log_sizes(config, topology, first, layout, context)
+    if max_request_tokens < context:
+        log.warning("the pool is smaller than the context, so a request can have at most %d tokens", max_request_tokens)
     return EngineSizing(
-        config, layout, fingerprint, first.vocab_size, context, longest, chunk, running, overlap, graphs, footing
+        config=config,
+        layout=layout,
+        fingerprint={"weights": weights_digest([shard.digests for shard in shards])} | first.fingerprint,
+        vocab_size=first.vocab_size,
+        context_length=context,
+        max_request_tokens=max_request_tokens,
+        chunk_size=min(config.chunked_prefill_size, max_request_tokens),
+        max_running=min(config.max_running_requests, *(layout.pages[group] for group in layout.cache_groups)),
+        overlap=overlap,
+        use_cuda_graphs=use_cuda_graphs,
+        hardware_info=HardwareInfo(first.hardware, first.threads, sum(shard.weight_bytes for shard in shards), layout),
     )
 
 
-def context_length(config: WorkerConfig, positions: int) -> int:
-    context = config.context_length or positions
+def context_length(config: WorkerConfig, max_positions: int) -> int:
+    """--context-length, or by default the model's."""
+    context = config.context_length or max_positions
     if context < 2:
         raise StartupError("--context-length must leave room for a prompt token and a new one")
-    if context > positions:
-        raise StartupError(f"--context-length {context} is beyond the model's {positions} positions")
+    if context > max_positions:
+        raise StartupError(f"--context-length {context} is beyond the model's {max_positions} positions")
     return context
 
 
-def longest_request(layout: StateLayout, context: int, ahead: int) -> int:
-    full, windowed, _ = layout.pages
-    return (full or (0 if windowed >= max_window_pages(layout, ahead) else windowed)) * layout.page_size or context
+def longest_request(layout: StateLayout, context: int, tokens_in_flight: int) -> int:
+    """The most tokens of one request that the pool can hold. Without full attention, it seldom sets a limit."""
+    full_pages, window_pages, _ = layout.pages
+    if full_pages:
+        return full_pages * layout.page_size
+    if 0 < window_pages < max_window_pages(layout, tokens_in_flight):  # too few for a window to slide in
+        return window_pages * layout.page_size
+    return context
 
 
-def _check_alike(shares: list[ShardInfo], shape: Topology) -> None:
-    """Each node has its own copy of the files, and its own flags."""
-    if shape.tp_size > 1 and len(kernels := {share.kernels for share in shares}) > 1:
+def fit_pool(
+    config: WorkerConfig, empty: StateLayout, context: int, tokens_in_flight: int, free_bytes: int
+) -> StateLayout:
+    """Gives a layout without pages as many as fit in `free_bytes` on each rank, or as the flags ask for.
+
+    Sliding windows and recurrent state each get what the running requests can use, up to half of the memory. The rest
+    is for full attention. `tokens_in_flight` is the most that the steps in flight compute of one sequence.
+    """
+    page_size = empty.page_size
+    max_running = config.max_running_requests
+    budget, half = _pool_budgets(config, free_bytes)
+
+    def with_pages(*counts: int) -> StateLayout:
+        pages = [count if group in empty.cache_groups else 0 for group, count in zip(CacheGroup, counts, strict=True)]
+        return msgspec.structs.replace(empty, pages=tuple(pages))
+
+    def rank_bytes(layout: StateLayout) -> int:
+        return max(1, *map(layout.nbytes, range(empty.num_ranks)))
+
+    # Window pages for the chunks in flight, a window for each sequence, and as many again for the prefix cache.
+    min_window_pages = max_window_pages(empty, tokens_in_flight)
+    window_pages = min_window_pages + (2 * max_running - 1) * max_window_pages(empty, 1)
+    if CacheGroup.FULL in empty.cache_groups:
+        window_pages = max(min_window_pages, min(window_pages, half // rank_bytes(with_pages(0, 1, 0))))
+    affordable_recurrent_pages = half // rank_bytes(with_pages(0, 0, 1))
+    recurrent_pages = config.max_mamba_cache_size or max(
+        1, min(RECURRENT_PAGES_PER_SEQUENCE * max_running, affordable_recurrent_pages)
+    )
+
+    def pool_of(num_pages: int) -> StateLayout:
+        return with_pages(num_pages, min(num_pages, window_pages), recurrent_pages)
+
+    if config.max_total_tokens is None:
+        wanted = max_running * pages_for(context, page_size)  # all that running requests can use
+    else:
+        wanted = config.max_total_tokens // page_size
+    if not wanted:
+        raise StartupError(f"--max-total-tokens {config.max_total_tokens} is less than one page of {page_size} tokens")
+    affordable = bisect_left(range(1, wanted + 1), True, key=lambda count: rank_bytes(pool_of(count)) > budget)
+    if affordable == wanted or (affordable and config.max_total_tokens is None):
+        return pool_of(affordable)
+
+    shortage = f"but only {format_bytes(budget)} of memory is free for it"
+    recurrent_bytes = rank_bytes(pool_of(0))
+    if CacheGroup.RECURRENT in empty.cache_groups and recurrent_bytes > budget:
+        fraction_flag = "--pool-memory-fraction" if config.device == "cpu" else "--mem-fraction-static"
+        way_out = "Lower --max-mamba-cache-size" if config.max_mamba_cache_size else f"Raise {fraction_flag}"
+        raise StartupError(
+            f"recurrent state needs {format_bytes(recurrent_bytes)} in {recurrent_pages} slots, {shortage}. {way_out}."
+        )
+    needed = wanted if config.max_total_tokens else 1
+    raise StartupError(
+        f"a pool of {needed * page_size} tokens needs {format_bytes(rank_bytes(pool_of(needed)))}, {shortage}. "
+        f"Lower --max-total-tokens to {affordable * page_size} or less."
+    )
+
+
+def _pool_budgets(config: WorkerConfig, free_bytes: int) -> tuple[int, int]:
+    """The bytes that a rank's pool may take, and the half that sliding windows or recurrent state may take.
+
+    On a CPU, --max-total-tokens alone lets the pool take all that is free. That does not enlarge the half.
+    """
+    if config.device != "cpu":
+        return free_bytes, free_bytes // 2
+    usable = max(0, free_bytes - WORKING_MEMORY_BYTES)
+    fraction = config.pool_memory_fraction or DEFAULT_POOL_FRACTION
+    half = int(usable * fraction / 2)
+    if config.max_total_tokens and not config.pool_memory_fraction:
+        return usable, half
+    return int(usable * fraction), half
+
+
+def _check_alike(shards: list[ShardInfo], topology: Topology) -> None:
+    """Refuses ranks that have loaded different models. Each node has its own copy of the files, and its own flags."""
+    kernels = {shard.kernels for shard in shards}
+    if topology.tp_size > 1 and len(kernels) > 1:
         raise StartupError(
             f"the nodes run different kernels ({' and '.join(sorted(kernels))}), so the ranks of a layer could "
             "choose different experts or tokens. Use like processors, or --attention-backend reference on all."
         )
-    facts: dict[str, object] = {}
-    for share in shares:
-        own = {"--dtype": share.dtype, "--kv-cache-dtype": share.pool_dtype, **share.fingerprint}
-        for name, value in (own | {f"the weight {name}": value for name, value in share.digests.items()}).items():
-            if facts.setdefault(name, value) != value:
+    first_seen: dict[str, object] = {}
+    for shard in shards:
+        settings = {"--dtype": shard.dtype, "--kv-cache-dtype": shard.pool_dtype, **shard.fingerprint}
+        weights = {f"the weight {name}": digest for name, digest in shard.digests.items()}
+        for name, value in (settings | weights).items():
+            if first_seen.setdefault(name, value) != value:
                 raise StartupError(f"the nodes differ in {name}. Start all with the same model and flags.")
 
 
-def fit_pool(config: WorkerConfig, empty: StateLayout, context: int, ahead: int, free_bytes: int) -> StateLayout:
-    """Windows and slots get what the running requests can use, up to half of the memory. The rest is for tokens."""
-    size, running, arenas = empty.page_size, config.max_running_requests, empty.cache_groups
-    free, half, fraction = free_bytes, free_bytes // 2, "--mem-fraction-static"
+def _log_sizes(config: WorkerConfig, topology: Topology, shard: ShardInfo, layout: StateLayout, context: int) -> None:
     if config.device == "cpu":
-        free, fraction = max(0, free_bytes - WORKING_MEMORY_BYTES), "--pool-memory-fraction"
-        half = int(free * (config.pool_memory_fraction or DEFAULT_POOL_FRACTION) / 2)
-        free = int(free * (config.pool_memory_fraction or (1.0 if config.max_total_tokens else DEFAULT_POOL_FRACTION)))
+        where = f"with {shard.threads} threads" if shard.threads > 1 else f"with {shard.threads} thread"
+    else:
+        where = f"on {config.device}:{config.base_gpu_id}"
+        if topology.ranks_per_node > 1:
+            where += " and up"
+    if topology.world_size > 1:
+        where += f" on each of {topology.world_size} ranks"
 
-    def layout(pages: int, windows: int, slots: int) -> StateLayout:
-        full, windowed, recurrent = (arena in arenas for arena in CacheGroup)
-        return msgspec.structs.replace(empty, pages=(pages * full, windows * windowed, slots * recurrent))
-
-    def cost(*pages: int) -> int:
-        return max(1, *map(layout(*pages).nbytes, range(empty.num_ranks)))
-
-    def nbytes(pages: int) -> int:
-        return cost(pages, min(pages, windows), slots)
-
-    # The chunks in flight, a window for each sequence, and as many again for the cache.
-    least = max_window_pages(empty, ahead)
-    windows = least + (2 * running - 1) * max_window_pages(empty, 1)
-    if CacheGroup.FULL in arenas:
-        windows = max(least, min(windows, half // cost(0, 1, 0)))
-    slots = config.max_mamba_cache_size or max(1, min(RECURRENT_PAGES_PER_SEQUENCE * running, half // cost(0, 0, 1)))
-    useful = running * pages_for(context, size)
-    pages = useful if config.max_total_tokens is None else config.max_total_tokens // size
-    if not pages:
-        raise StartupError(f"--max-total-tokens {config.max_total_tokens} is less than one page of {size} tokens")
-    most = bisect_left(range(1, pages + 1), True, key=lambda count: nbytes(count) > free)
-    if most == pages or (most and config.max_total_tokens is None):
-        return layout(most, min(most, windows), slots)
-    lacking = f"but only {machine.format_bytes(free)} of memory is free for it"
-    if CacheGroup.RECURRENT in arenas and nbytes(0) > free:
-        way_out = "Lower --max-mamba-cache-size" if config.max_mamba_cache_size else f"Raise {fraction}"
-        raise StartupError(
-            f"recurrent state needs {machine.format_bytes(nbytes(0))} in {slots} slots, {lacking}. {way_out}."
-        )
-    pages = pages if config.max_total_tokens else 1
-    raise StartupError(
-        f"a pool of {pages * size} tokens needs {machine.format_bytes(nbytes(pages))}, {lacking}. "
-        f"Lower --max-total-tokens to {most * size} or less."
+    full_pages, window_pages, recurrent_pages = layout.pages
+    pools = []
+    if full_pages:
+        pools.append(f"pool of {full_pages * layout.page_size} tokens")
+    if window_pages:
+        pools.append(f"window pool of {window_pages * layout.page_size} tokens")
+    if recurrent_pages:
+        pools.append(f"{recurrent_pages} slots of recurrent state")
+    log.info(
+        "%s weights on %s kernels %s; context of %d tokens; %s (%s)",
+        shard.dtype,
+        shard.kernels,
+        where,
+        context,
+        ", ".join(pools),
+        format_bytes(sum(map(layout.nbytes, range(layout.num_ranks)))),
     )

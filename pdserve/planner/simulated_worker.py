@@ -102,7 +102,9 @@ class SimulatedWorker:
         while self._glide is None and now >= self._resting and self._flights < scheduler.max_steps_in_flight:
             if self._starved_since is not None:
                 self.starved_seconds, self._starved_since = self.starved_seconds + now - self._starved_since, None
-            if len(self._stages) == 1 and (steps := scheduler.num_pure_decode_steps(jammed=self._jam == self._room())):
+            if len(self._stages) == 1 and (
+                steps := scheduler.num_pure_decode_steps(queue_blocked=self._jam == self._room())
+            ):
                 self._take_off(steps)
             elif (step := self.core.schedule(now)) is not None:
                 self._launch(step)

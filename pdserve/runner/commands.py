@@ -1,15 +1,29 @@
-"""What a leader tells its ranks, and what they answer. All the ranks of a replica get the same orders, in order."""
+"""The commands that a leader sends its ranks, and their replies. All ranks of a replica get the same ones, in order.
+
+A step's command is in `step_input.py`, and those of hand-overs are in `handover/data/commands.py`.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from pdserve.errors import Failure
-from pdserve.handover.protocol.messages import LandedRange, LinkTicket, TransferTerms
+from pdserve.handover.data import commands as transfer
+from pdserve.handover.data.commands import AbandonWrite as AbandonWrite  # TEMPORARY
+from pdserve.handover.data.commands import ConnectLinks as ConnectLinks  # TEMPORARY
+from pdserve.handover.data.commands import DropLinks as DropLinks  # TEMPORARY
+from pdserve.handover.data.commands import FenceSession as FenceSession  # TEMPORARY
+from pdserve.handover.data.commands import KeepInlets as KeepInlets  # TEMPORARY
+from pdserve.handover.data.commands import LinkBroken as LinkBroken  # TEMPORARY
+from pdserve.handover.data.commands import LinkResult as LinkResult  # TEMPORARY
+from pdserve.handover.data.commands import OpenInlets as OpenInlets  # TEMPORARY
+from pdserve.handover.data.commands import StartWrite as StartWrite  # TEMPORARY
+from pdserve.handover.data.commands import TransferResult as TransferResult  # TEMPORARY
+from pdserve.handover.data.commands import VerifyChecksums as VerifyChecksums  # TEMPORARY
 from pdserve.ipc.messages import Drain, Fatal, ProfilerResult, Restart, SetProfiler
-from pdserve.sampling.params import PromptLogprobRequest, SampledToken, SampleRequest
-from pdserve.state.layout import CacheGroup, Extent, StateLayout, StateSpec
+from pdserve.runner.step_input import StepInput
+from pdserve.sampling.params import SampledToken
+from pdserve.state.layout import StateLayout, StateSpec
 
 
 class RankMessage(msgspec.Struct, frozen=True, tag=True):
@@ -17,21 +31,25 @@ class RankMessage(msgspec.Struct, frozen=True, tag=True):
 
 
 class Join(RankMessage, frozen=True):
-    """A rank's first word."""
+    """A rank's first message to its leader."""
 
     rank: int
     settings: dict[str, str]  # that all nodes must share
 
 
 class LoadModel(RankMessage, frozen=True):
+    """Join the process groups and load a shard of the model. The reply is a `ShardInfo`."""
+
     host: str  # of node 0, as the others reach it
-    store_port: int
+    store_port: int  # of torch.distributed's store
 
 
 class ShardInfo(RankMessage, frozen=True):
-    state_specs: list[tuple[StateSpec, int]]
+    """What a rank has loaded, and how much memory it has left. The leader sizes the pool from these."""
+
+    state_specs: list[tuple[StateSpec, int]]  # what each of its layers keeps, with the layer's index
     first_layer: int
-    digests: dict[str, int]
+    digests: dict[str, int]  # of its weights, by name
     fingerprint: dict[str, str]
     dtype: str
     pool_dtype: str
@@ -39,108 +57,35 @@ class ShardInfo(RankMessage, frozen=True):
     max_positions: int
     kernels: str
     threads: int
-    supports_cuda_graphs: bool  # see `Kernels`
-    free_bytes: int  # its share of its node's once every rank has loaded, or what a GPU has for the pool
+    supports_cuda_graphs: bool
+    free_bytes: int  # its part of its node's once every rank has loaded, or what a GPU has for the pool
     weight_bytes: int = 0
     hardware: str = ""
 
 
 class InitCache(RankMessage, frozen=True):
-    """Make the pool, and start the backends on it."""
+    """Allocate the pool, compile the forward pass and start the transfer backends. The reply is a `CacheReady`."""
 
     layout: StateLayout
-    limits: tuple[int, int, int, int, int]
+    limits: dict[str, int]  # the fields of `BatchLimits`, which is not imported here since it needs torch
     use_cuda_graphs: bool
 
 
-class StepInput(RankMessage, frozen=True):
-    """One step. The first rank of the last stage answers it."""
-
-    batch: list[list[int]]
-    zeros: list[tuple[CacheGroup, int]]
-    copies: list[tuple[CacheGroup, int, int]]
-    draws: list[tuple[SampleRequest, int]]  # and for how many choices, counting from its own
-    carried: list[tuple[int, int]] = []  # rows whose token is one that the last step draws, and which of them
-    scorings: list[PromptLogprobRequest] = []
-    biases: list[tuple[bytes, list[int]]] = []  # between processes: each logit bias, and the draws that have it
+class CacheReady(RankMessage, frozen=True):
+    pass
 
 
 class StepOutput(RankMessage, frozen=True):
+    """The reply to a `StepInput`, in the order of its `sampling`."""
+
     tokens: list[SampledToken]
-    prompt_logprobs: list[bytes] = []
+    prompt_logprobs: list[bytes] = []  # packed
 
 
-class OpenInlets(RankMessage, frozen=True):
-    """Open inlets for a sender's ranks. On node 0, `host` is where the sender reaches them."""
+class ForgetSequences(RankMessage, frozen=True):
+    """Sequences have been released, and no step follows that could say so."""
 
-    session: int
-    peer: StateLayout
-    terms: TransferTerms
-    host: str
-
-
-class ConnectLinks(RankMessage, frozen=True):
-    session: int
-    peer: StateLayout
-    terms: TransferTerms
-    tickets: list[LinkTicket]
-
-
-class LinkResult(RankMessage, frozen=True):
-    """The tickets that it has issued, or used."""
-
-    tickets: list[LinkTicket]
-    failure: Failure | None = None
-
-
-class KeepInlets(RankMessage, frozen=True):
-    """Close the inlets of all other tickets."""
-
-    session: int
-    tickets: list[LinkTicket]
-
-
-class FenceSession(RankMessage, frozen=True):
-    session: int
-
-
-class DropLinks(RankMessage, frozen=True):
-    """Close a session's links."""
-
-    session: int
-
-
-class StartWrite(RankMessage, frozen=True):
-    write_id: int
-    session: int
-    source: Extent
-    destination: Extent
-    ready: bool  # otherwise the next Work computes it
-
-
-class AbandonWrite(RankMessage, frozen=True):
-    write_id: int
-
-
-class VerifyChecksums(RankMessage, frozen=True):
-    session: int
-    granted: list[Extent]
-    parts: list[LandedRange]
-    last: bool = True  # packed state is then widened
-
-
-class TransferResult(RankMessage, frozen=True):
-    intact: bool = True  # all of a Send landed, a Check found no damage, nothing damaged came before a Fence
-    nbytes: int = 0
-    parts: list[LandedRange] = []
-    seconds: float = 0.0  # for which some batch of a Send was in flight
-
-
-class LinkBroken(RankMessage, frozen=True):
-    """A link has failed. It is reported before any write that failed with it."""
-
-    session: int
-    reason: str
+    seq_ids: list[int]
 
 
 class RankHeartbeat(RankMessage, frozen=True):
@@ -151,30 +96,32 @@ RankCommand = (
     LoadModel
     | InitCache
     | StepInput
-    | OpenInlets
-    | ConnectLinks
-    | KeepInlets
-    | FenceSession
-    | DropLinks
-    | StartWrite
-    | AbandonWrite
-    | VerifyChecksums
+    | ForgetSequences
     | SetProfiler
+    | transfer.OpenInlets
+    | transfer.ConnectLinks
+    | transfer.KeepInlets
+    | transfer.FenceSession
+    | transfer.DropLinks
+    | transfer.StartWrite
+    | transfer.AbandonWrite
+    | transfer.VerifyChecksums
 )
-RankNotice = LinkBroken | RankHeartbeat | Fatal | Drain
+RankReply = ShardInfo | CacheReady | StepOutput | ProfilerResult | transfer.LinkResult | transfer.TransferResult
+RankNotice = transfer.LinkBroken | RankHeartbeat | Fatal | Drain
+"""What a rank tells its leader unasked."""
 ReplyCallback = Callable[[Any], None]
 
 
 class RpcRequest(RankMessage, frozen=True):
+    """A command that wants a reply, on its way to a rank in another process."""
+
     number: int
     command: RankCommand
 
 
-RankReply = ShardInfo | StepOutput | LinkResult | TransferResult | ProfilerResult
-
-
 class RpcReply(RankMessage, frozen=True):
-    number: int
+    number: int  # of its request
     body: RankReply
 
 

@@ -1,6 +1,7 @@
-"""How much of a GPU the pool may take: what is left once the largest steps have run."""
+"""Finds how much of a GPU the pool may take, by running the largest steps and measuring their memory."""
 
 import logging
+from itertools import accumulate
 
 import torch
 
@@ -8,12 +9,13 @@ from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import BatchLimits
 from pdserve.layers.decoder import Decoder
-from pdserve.runner.commands import StepInput
 from pdserve.runner.model_runner import ModelRunner
-from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS, SampleRequest, SamplingParams
-from pdserve.state.layout import StateLayout, components_of, pages_for
+from pdserve.runner.step_input import PageTableUpdate, StepInput
+from pdserve.sampling.inputs import NewSampledSequence, SamplingInput
+from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS, SamplingParams
+from pdserve.state.layout import CacheGroup, StateLayout, components_of, pages_for
 from pdserve.state.pool import StatePool
-from pdserve.system import machine
+from pdserve.system.machine import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -22,74 +24,111 @@ COSTLIEST_PARAMS = SamplingParams(1, temperature=1, top_k=2, top_p=0.5, presence
 
 
 def pool_budget(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> int:
+    """The bytes that the pool may have: what the largest steps leave, or less if --mem-fraction-static says so."""
     device = decoder.kernels.device
     gpu = torch.get_device_module(device)
-    weights = gpu.memory_allocated(device)
-    working = _profile(config, decoder, pool_dtype)
+    weight_bytes = gpu.memory_allocated(device)
+    step_bytes = _profile_steps(config, decoder, pool_dtype) + SPARE_BYTES
     gpu.empty_cache()
-    free, total = gpu.mem_get_info(device)
-    budget = int(free - working - SPARE_BYTES)
+    free_bytes, total_bytes = gpu.mem_get_info(device)
+    budget = int(free_bytes - step_bytes)
+
     if config.mem_fraction_static is None:
-        budget -= total // 50
-    elif (wanted := int(config.mem_fraction_static * total) - weights) <= 0:
-        raise StartupError(
-            f"the weights take {machine.format_bytes(weights)}, {weights / total:.2f} of {device}, which leaves no pool within "
-            f"--mem-fraction-static {config.mem_fraction_static:g}"
-        )
-    elif wanted <= budget:
-        budget = int(wanted)
-    elif budget > 0:
-        log.warning(
-            "--mem-fraction-static asks for a pool of %s, but %s fit", *map(machine.format_bytes, (wanted, budget))
-        )
+        budget -= total_bytes // 50
+    else:
+        wanted = int(config.mem_fraction_static * total_bytes - weight_bytes)
+        if wanted <= 0:
+            raise StartupError(
+                f"the weights take {format_bytes(weight_bytes)}, {weight_bytes / total_bytes:.2f} of {device}, "
+                f"which leaves no pool within --mem-fraction-static {config.mem_fraction_static:g}"
+            )
+        if 0 < budget < wanted:
+            log.warning(
+                "--mem-fraction-static asks for a pool of %s, but %s fit", format_bytes(wanted), format_bytes(budget)
+            )
+        budget = min(budget, wanted)
+
     if budget <= 0:
         raise StartupError(
-            f"{device} has {machine.format_bytes(free)} free beside the weights, and steps need "
-            f"{machine.format_bytes(working + SPARE_BYTES)}, which leaves no pool. Lower --chunked-prefill-size or "
+            f"{device} has {format_bytes(free_bytes)} free beside the weights, and steps need "
+            f"{format_bytes(step_bytes)}, which leaves no pool. Lower --chunked-prefill-size or "
             "--max-running-requests, or raise --tp-size."
         )
     return budget
 
 
-def _profile(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> int:
-    """The memory that steps need. This also compiles their kernels. All the sequences share a pool of one page."""
-    device, ranks = decoder.kernels.device, decoder.parallel.tp_group
-    gpu, context = torch.get_device_module(device), min(config.context_length or 2**31, decoder.max_positions)
-    layout = StateLayout(components_of(decoder.state_specs()), pool_dtype, config.page_size, (1, 1, 1), ranks.size)
-    pool, running = StatePool(layout, ranks.rank, device=device), config.max_running_requests
-    chunk = min(config.chunked_prefill_size, context)
-    limits = BatchLimits(
-        chunk + running, running, pages_for(context, config.page_size), context, MAX_PROMPT_LOGPROB_ROWS
-    )
-    runner = ModelRunner(decoder, pool, limits)
+def _profile_steps(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> int:
+    """The bytes that steps need. This also compiles their kernels. All the sequences share a pool of one page."""
+    device = decoder.kernels.device
+    gpu = torch.get_device_module(device)
+    tp_group = decoder.parallel.tp_group
+    context_length = min(config.context_length or 2**31, decoder.max_positions)
+    chunk_size = min(config.chunked_prefill_size, context_length)
+    max_seqs = config.max_running_requests
 
-    def peak(counts: list[int]) -> int:
+    layout = StateLayout(components_of(decoder.state_specs()), pool_dtype, config.page_size, (1, 1, 1), tp_group.size)
+    limits = BatchLimits(
+        max_tokens=chunk_size + max_seqs,
+        max_seqs=max_seqs,
+        max_pages=pages_for(chunk_size, config.page_size) + max_seqs,
+        max_seq_len=context_length,
+        max_prompt_logprob_rows=MAX_PROMPT_LOGPROB_ROWS,
+    )
+    runner = ModelRunner(decoder, StatePool(layout, tp_group.rank, device=device), limits)
+    is_sampler = decoder.lm_head is not None and tp_group.rank == 0
+
+    def peak_bytes(query_lens: list[int]) -> int:
         gpu.reset_peak_memory_stats(device)
-        work = dummy_step(counts, config.page_size, decoder.lm_head is not None and ranks.rank == 0)
-        runner.sample(work, runner.forward(work))
+        step = dummy_step(query_lens, config.page_size, COSTLIEST_PARAMS if is_sampler else None)
+        runner.sample(step, runner.forward(step))
         gpu.synchronize(device)
         return int(gpu.max_memory_allocated(device) - gpu.memory_allocated(device))
 
-    *_, decoding, prefilling = map(peak, warmup_batches(chunk, running))
-    scoring = 2 * MAX_PROMPT_LOGPROB_ROWS * decoder.vocab_size * 4  # logits, in the ranks' parts and joined
-    return decoding + prefilling + scoring  # graphs keep a decode step's memory to themselves
+    *_, decode_bytes, prefill_bytes = map(peak_bytes, warmup_batches(chunk_size, max_seqs))
+    prompt_logprob_bytes = 2 * MAX_PROMPT_LOGPROB_ROWS * decoder.vocab_size * 4  # logits, in shards and gathered
+    return decode_bytes + prefill_bytes + prompt_logprob_bytes  # graphs keep a decode step's memory to themselves
 
 
-def warmup_batches(chunk: int, running: int) -> list[list[int]]:
-    """Steps that use every tile of every kernel, so that no request waits for the compiler. The largest come last."""
-    sizes = [2**power for power in range(max(chunk, running).bit_length())]
-    steps = [[size] for size in sizes if size < chunk] + [[1] * size for size in sizes if size < running]
-    steps += [[min(chunk, 2)] + [1] * size for size in sizes if size < running]
-    return [*steps, [1] * running, [chunk] + [1] * (running - 1)]
+def warmup_batches(chunk_size: int, max_seqs: int) -> list[list[int]]:
+    """The query lengths of steps that use every tile of every kernel, so that no request waits for the compiler.
+
+    The largest decode step and the largest prefill step come last.
+    """
+    sizes = [2**power for power in range(max(chunk_size, max_seqs).bit_length())]
+    prefills = [[size] for size in sizes if size < chunk_size]
+    decodes = [[1] * size for size in sizes if size < max_seqs]
+    mixed = [[min(chunk_size, 2), *decode] for decode in decodes]
+    return [*prefills, *decodes, *mixed, [1] * max_seqs, [chunk_size] + [1] * (max_seqs - 1)]
 
 
-def dummy_step(counts: list[int], page_size: int, draws: bool) -> StepInput:
-    """A step over new sequences of these lengths, whose state all goes to page 0."""
-    positions, rows = [at for count in counts for at in range(count)], len(counts)
-    starts = [sum(counts[:index]) for index in range(rows + 1)]
-    slots, pages = [at % page_size for at in positions], [0] * pages_for(max(counts), page_size)
-    batch = [[0] * len(positions), positions, slots, starts, counts, [0] * rows, pages, [at - 1 for at in starts[1:]]]
-    batch += [slots, [0] * rows, pages, [0] * rows, [-1] * rows, counts]
+def dummy_step(
+    query_lens: list[int], page_size: int, params: SamplingParams | None = None, *, draws: bool = False
+) -> StepInput:
+    """A step over new sequences of these lengths, whose state all goes to page 0. With `params`, each samples."""
+    seq_ids = list(range(len(query_lens)))
+    page_tables = []
+    for seq_id, query_len in enumerate(query_lens):
+        for cache_group in CacheGroup:
+            num_pages = 1 if cache_group is CacheGroup.RECURRENT else pages_for(query_len, page_size)
+            page_tables.append(PageTableUpdate(seq_id, cache_group, 0, [0] * num_pages))
+    sampling = SamplingInput()
+    if params is not None:
+        sampling = SamplingInput(
+            new_sequences=[
+                NewSampledSequence(seq_id, params, seed=0, choice=0, num_prompt_tokens=0) for seq_id in seq_ids
+            ],
+            seq_ids=seq_ids,
+            logits_rows=seq_ids,
+            positions=query_lens,
+            num_choices=[1] * len(seq_ids),
+        )
     return StepInput(
-        batch, [], [], [(SampleRequest(row, COSTLIEST_PARAMS, 0, 0, 1, 0, [0]), 1) for row in range(rows * draws)]
+        released=seq_ids,  # an earlier dummy step used the same ids
+        page_table_updates=page_tables,
+        seq_ids=seq_ids,
+        query_lens=query_lens,
+        seq_lens=query_lens,
+        input_ids=[0] * sum(query_lens),
+        logits_indices=[end - 1 for end in accumulate(query_lens)],
+        sampling=sampling,
     )

@@ -1,6 +1,6 @@
-"""Turns a step's numbers into tensors, and logits into tokens, without waiting for the device."""
+"""Runs a step on one rank: builds its tensors, runs the forward pass and samples, without waiting for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,65 +9,98 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.copies import upload
-from pdserve.kernels.interface import BatchLimits, ForwardBatch, LayerDone, ReplayableForward
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import BatchLimits, ForwardFn, LayerDone, ReplayableForward
 from pdserve.layers.decoder import Decoder
-from pdserve.runner.commands import StepInput, StepOutput
+from pdserve.runner.commands import StepOutput
 from pdserve.runner.cuda_graphs import CudaGraphRunner
+from pdserve.runner.input_batch import InputBatch
 from pdserve.runner.input_packing import PackedInputs
 from pdserve.runner.layer_dump import LayerDump
+from pdserve.runner.step_input import StepInput
 from pdserve.sampling.logprobs import compute_prompt_logprobs
-from pdserve.sampling.sampler import SampledBatch
+from pdserve.sampling.sampler import SampledBatch, Sampler
 from pdserve.state.pool import StatePool
 
 
 class ModelRunner:
-    def __init__(
-        self, decoder: Decoder, pool: StatePool, limits: BatchLimits, *, graphs: bool = False, dump: Path | None = None
-    ) -> None:
-        self._kernels, self._ranks, self._pool = decoder.kernels, decoder.parallel.tp_group, pool
-        self._most = limits.max_seqs
-        self._forward = (
-            LayerDump(dump, decoder, pool) if dump else decoder.kernels.compile(partial(decoder.forward, pool), limits)
-        )
-        self.cuda_graphs = CudaGraphRunner(decoder, self._forward, limits) if graphs and not dump else None
-        self._batch: ForwardBatch | None = None
-        self._samples: list[SampledBatch] = []
+    """A rank's shard of the model with its pool. Each step is a call of `forward`, and on one rank then of `sample`."""
 
-    def forward(self, work: StepInput, layer_done: LayerDone | None = None) -> Tensor:
-        """The logits, which are valid until the next launch."""
-        for arena, page in work.zeros:
-            self._pool.zero_page(arena, page)
-        for arena, source, target in work.copies:
-            self._pool.copy_page(arena, source, target)
-        columns = ForwardBatch(*work.batch)  # type: ignore[arg-type]
-        if self.cuda_graphs is not None and layer_done is None and 0 < len(columns.input_ids) == len(columns.seq_lens):
-            self._batch = self._carry(self.cuda_graphs.load(columns), work.carried)
-            return self.cuda_graphs.replay(self._batch)[: len(columns.logits_indices)]
+    def __init__(
+        self,
+        decoder: Decoder,
+        pool: StatePool,
+        limits: BatchLimits,
+        *,
+        use_cuda_graphs: bool = False,
+        dump_path: Path | None = None,
+    ) -> None:
+        """With `dump_path`, each layer's output is saved, and the forward pass is neither compiled nor captured."""
+        self._kernels = decoder.kernels
+        self._tp_group = decoder.parallel.tp_group
+        self._pool = pool
+        self.input_batch = InputBatch(pool.layout.page_size)
+        self.sampler = Sampler(decoder.kernels, limits.max_seqs)
+        self.cuda_graphs: CudaGraphRunner | None = None
+        if dump_path is not None:
+            self._forward: ForwardFn = LayerDump(dump_path, decoder, pool)
+        else:
+            self._forward = decoder.kernels.compile(partial(decoder.forward, pool), limits)
+            if use_cuda_graphs:
+                self.cuda_graphs = CudaGraphRunner(decoder, self._forward, limits)
+        self._last_sampled: SampledBatch | None = None
+
+    def forward(self, step: StepInput, layer_done: LayerDone | None = None) -> Tensor:
+        """Launches the step's forward pass. Returns its logits, which are valid until the next call."""
+        if step.released:
+            self.forget(step.released)
+        self.input_batch.update(step.page_table_updates)
+        for cache_group, page in step.pages_to_zero:
+            self._pool.zero_page(cache_group, page)
+        for cache_group, source, target in step.pages_to_copy:
+            self._pool.copy_page(cache_group, source, target)
+        columns = self.input_batch.build(step)
+
+        # A CUDA graph takes only one token of each sequence, and cannot stop after a layer for a hand-over.
+        is_decode = 0 < len(step.input_ids) == len(step.seq_ids)
+        if self.cuda_graphs is not None and is_decode and layer_done is None:
+            self._batch = self.cuda_graphs.load(columns)
+            self._fill_future_tokens(self._batch, step.future_tokens)
+            return self.cuda_graphs.replay(self._batch)[: len(step.logits_indices)]
+
         if isinstance(self._forward, ReplayableForward):
-            self._batch = self._carry(self._forward.load(work.batch), work.carried)
-            return self._forward(self._batch, layer_done)
-        inputs = PackedInputs(columns)
-        self._kernels.plan(inputs.host_batch, max(columns.seq_lens, default=0), graph=False)
-        self._batch = self._carry(inputs.to_device(self._kernels.device), work.carried)
+            self._batch = self._forward.load(columns)
+        else:
+            packed = PackedInputs(columns)
+            self._kernels.plan(packed.host_batch, max(step.seq_lens, default=0), graph=False)
+            self._batch = packed.to_device(self._kernels.device)
+        self._fill_future_tokens(self._batch, step.future_tokens)
         return self._forward(self._batch, layer_done)
 
-    def sample(self, work: StepInput, logits: Tensor) -> Callable[[], StepOutput]:
-        """Call the result once the device has caught up."""
-        draws = []
-        for first, choices in work.draws:
-            draws += [first, *(first._replace(choice=first.choice + more) for more in range(1, choices))]
-        # Each choice takes a copy of its row, and there is memory for as many rows as a step has sequences.
-        slabs = (draws[first : first + self._most] for first in range(0, len(draws), self._most))
-        self._samples = samples = [SampledBatch(self._kernels, logits, slab, self._batch) for slab in slabs]
-        scores = [compute_prompt_logprobs(logits, scoring) for scoring in work.scorings]
-        return lambda: StepOutput([token for sample in samples for token in sample.tokens()], [get() for get in scores])
+    def sample(self, step: StepInput, logits: Tensor) -> Callable[[], StepOutput]:
+        """Launches the sampling for the last `forward`. Call the result once the device has caught up."""
+        assert step.sampling is not None
+        sampled = self._last_sampled = self.sampler.sample(logits, step.sampling, self._batch)
+        prompt_logprobs = [compute_prompt_logprobs(logits, request) for request in step.sampling.prompt_logprobs]
 
-    def _carry(self, batch: ForwardBatch, carried: list[tuple[int, int]]) -> ForwardBatch:
-        """Fill in the tokens that the last step drew, and that no host has seen yet."""
-        if carried:
-            rows, draws = upload(torch.from_numpy(np.array(carried, np.int64).T.copy()), self._kernels.device)
-            drawn = batch.input_ids.new_empty(len(rows))
-            if ids := [sample.ids for sample in self._samples]:
-                torch.gather(ids[0] if len(ids) == 1 else torch.cat(ids), 0, draws, out=drawn)
-            batch.input_ids.scatter_(0, rows, self._ranks.broadcast(drawn))
-        return batch
+        def read_output() -> StepOutput:
+            tokens = [] if sampled is None else sampled.tokens()
+            return StepOutput(tokens, [read() for read in prompt_logprobs])
+
+        return read_output
+
+    def forget(self, seq_ids: Sequence[int]) -> None:
+        """Drops the page tables and the sampling state of sequences that have been released."""
+        self.input_batch.forget(seq_ids)
+        self.sampler.forget(seq_ids)
+
+    def _fill_future_tokens(self, batch: ForwardBatch, future_tokens: list[tuple[int, int]]) -> None:
+        """Puts tokens that the last step sampled, and that no host has seen yet, into `input_ids` on the device."""
+        if not future_tokens:
+            return
+        rows_and_samples = torch.from_numpy(np.array(future_tokens, np.int64).T.copy())
+        rows, sample_indices = upload(rows_and_samples, self._kernels.device)
+        token_ids = batch.input_ids.new_empty(len(rows))
+        if self._last_sampled is not None:  # on the rank that samples. The others get them from it.
+            torch.gather(self._last_sampled.token_ids, 0, sample_indices, out=token_ids)
+        batch.input_ids.scatter_(0, rows, self._tp_group.broadcast(token_ids))

@@ -1,142 +1,185 @@
-"""Draws a step's tokens. Every row is treated alone, so neighbours cannot change it. Nothing waits for a device."""
+"""Samples a step's tokens. Every row is treated alone, so neighbours cannot change it. Nothing waits for a device."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pdserve.kernels.copies import download, upload
-from pdserve.kernels.interface import ForwardBatch, Kernels
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import Kernels
+from pdserve.sampling.inputs import NewSampledSequence, SamplingInput
+from pdserve.sampling.logits_processors import SampleRequest, StepLogits, make_logits_processors
 from pdserve.sampling.logprobs import SLAB_ROWS, gather_logprobs
-from pdserve.sampling.params import SampledToken, SampleRequest, keyed_uniform
+from pdserve.sampling.params import SampledToken, SamplingParams, keyed_uniform
 from pdserve.sampling.scratch import scratch
 
-BIAS = np.dtype([("token", "<i4"), ("bias", "<f4")])  # as `SCORE` packs it
-LONG_BIAS = 1024  # entries, from which an operation for each row costs less than listing them again for each
+
+class _Logprobs(NamedTuple):
+    """The packed logprobs of the samples that ask for the same ones, a row for each."""
+
+    params: SamplingParams
+    sample_indices: list[int]
+    rows: Tensor
 
 
 class SampledBatch:
-    """Logprobs are the model's own: before penalties, bias, temperature and filters."""
+    """A step's sampled tokens, which the device may still be computing. `token_ids` stays on the device."""
 
-    def __init__(
-        self, kernels: Kernels, logits: Tensor, draws: list[SampleRequest], batch: ForwardBatch | None = None
-    ) -> None:
-        """`batch` has the last token of any draw that was scheduled before that token was known."""
-        self._logits, self._draws = logits, draws
-        shaped, rows = logits, [draw.row for draw in draws]
-        if rows != list(range(logits.shape[0])) or any(map(_reshapes, draws)):
-            shaped = torch.index_select(logits, 0, self._send(rows), out=scratch("shaped", len(rows), logits))
-            self._penalize(shaped, batch)
-            self._bias(shaped)
-            self._bar_stops(shaped)
-        settings = [
-            (p.temperature, p.top_k, p.top_p, p.min_p, keyed_uniform(seed, choice, length))
-            for _, p, seed, choice, length, *_ in draws
-        ]
-        self.ids = kernels.sample(shaped, torch.from_numpy(np.array(settings, np.float64)), self._masks())
-        alike: defaultdict[tuple[int, tuple[int, ...]], list[int]] = defaultdict(list)
-        for index, draw in enumerate(draws):
-            if draw.params.top_logprobs is not None:
-                alike[draw.params.top_logprobs, draw.params.logprob_ids].append(index)
-        self._ids, self._scores = download(self.ids), [self._score(indexes) for indexes in alike.values()]
+    def __init__(self, token_ids: Tensor, logprobs: list[_Logprobs]) -> None:
+        self.token_ids = token_ids
+        self._host_token_ids = download(token_ids)
+        self._logprobs = logprobs
 
     def tokens(self) -> list[SampledToken]:
-        """Once the device has caught up."""
-        tokens = [SampledToken(token) for token in self._ids.tolist()]
-        for indexes, scores in self._scores:
-            for index, row in zip(indexes, scores.numpy(), strict=True):
+        """Call this once the device has caught up."""
+        tokens = [SampledToken(token_id) for token_id in self._host_token_ids.tolist()]
+        for params, sample_indices, rows in self._logprobs:
+            for index, row in zip(sample_indices, rows.numpy(), strict=True):
                 if tokens[index].id >= 0:
-                    tokens[index] = SampledToken.unpack(row.tobytes(), self._draws[index].params)
+                    tokens[index] = SampledToken.unpack(row.tobytes(), params)
         return tokens
 
-    def _masks(self) -> Tensor | None:
-        if not (width := max(len(draw.mask) for draw in self._draws)):
+
+class Sampler:
+    """Turns logits into tokens, and keeps each sequence's sampling parameters from its first sample until `forget`."""
+
+    def __init__(self, kernels: Kernels, max_rows: int) -> None:
+        """There is memory for `max_rows` rows of logits at once, which is at least as many as a step has sequences."""
+        self._kernels = kernels
+        self._max_rows = max_rows
+        self.processors = make_logits_processors(kernels.device)
+        self.sequences: dict[int, NewSampledSequence] = {}
+
+    def sample(self, logits: Tensor, inputs: SamplingInput, batch: ForwardBatch) -> SampledBatch | None:
+        """Samples a token for each choice of each sequence, in their order. None if no sequence samples.
+
+        `batch` is the one that the logits were computed from.
+        """
+        self._add_sequences(inputs)
+        requests = self._requests(inputs)
+        if not requests:
             return None
-        packed = bytearray().join(draw.mask or b"\xff" * width for draw in self._draws)
-        return upload(torch.frombuffer(packed, dtype=torch.int32).view(len(self._draws), -1), self._logits.device)
+        processed = self._process_logits(logits, requests, batch)
 
-    def _score(self, indexes: list[int]) -> tuple[list[int], Tensor]:
-        """The logprobs of draws that ask for the same ones."""
-        own, rows = self._send([indexes, [self._draws[index].row for index in indexes]])
-        params, chosen = self._draws[indexes[0]].params, self.ids[own].clamp(min=0).long()
-        slab_rows = SLAB_ROWS if self._logits.is_cpu else len(indexes)  # on a device, launches cost more than memory
-        scores = []
-        for slab, tokens in zip(rows.split(slab_rows), chosen.split(slab_rows), strict=True):
-            logits = torch.index_select(self._logits, 0, slab, out=scratch("scored", len(slab), self._logits))
-            scores.append(gather_logprobs(logits, tokens, params))
-        return indexes, download(torch.cat(scores))
+        if all(request.num_choices == 1 for request in requests):
+            samples = requests
+            token_ids = self._run_kernel(processed, samples)
+        else:
+            samples, token_ids = self._sample_choices(processed, requests)
+        return SampledBatch(token_ids, self._logprobs(logits, samples, token_ids))
 
-    def _penalize(self, shaped: Tensor, batch: ForwardBatch | None) -> None:
-        """A token that is listed twice is given the same value twice."""
-        flat, params = shaped.view(-1), [draw.params for draw in self._draws]
-        if rows := [row for row, p in enumerate(params) if p.repetition_penalty != 1]:
-            spots = self._history(rows, [0] * len(rows), batch)
-            penalties = [max(p.repetition_penalty, 1e-30) for p in params]  # any less would overflow float32
-            seen, penalty = flat[spots], self._send(penalties, np.float32)[spots // shaped.shape[1]]
-            flat[spots] = torch.where(seen > 0, seen / penalty, seen * penalty)
-        if rows := [row for row, p in enumerate(params) if p.frequency_penalty or p.presence_penalty]:
-            spots = self._history(rows, [self._draws[row].prompt_length for row in rows], batch)
-            tally = scratch("counts", len(shaped), shaped).view(-1).index_fill_(0, spots, 0)
-            counts = tally.scatter_add_(0, spots, flat.new_ones(len(spots)))[spots]
-            costs = self._send([(p.frequency_penalty, p.presence_penalty) for p in params], np.float32)
-            each, once = costs[spots // shaped.shape[1]].unbind(1)
-            flat[spots] -= counts * each + once
+    def forget(self, seq_ids: Sequence[int]) -> None:
+        """Drops all that it keeps of these sequences. Those that never sampled are ignored."""
+        for seq_id in seq_ids:
+            self.sequences.pop(seq_id, None)
+        for processor in self.processors:
+            processor.forget(seq_ids)
 
-    def _history(self, rows: list[int], starts: list[int], batch: ForwardBatch | None) -> Tensor:
-        """Where these rows' tokens from these positions on lie in the flattened logits."""
-        draws, vocab = self._draws, self._logits.shape[1]
-        known = [np.array(draws[row].tokens[at:], np.int64) + row * vocab for row, at in zip(rows, starts, strict=True)]
-        spots = self._send(np.concatenate(known))
-        if late := [(row * vocab, draws[row].row) for row in rows if len(draws[row].tokens) < draws[row].length]:
-            assert batch is not None
-            offsets, outputs = self._send(late).unbind(1)
-            spots = torch.cat([spots, offsets + batch.input_ids[batch.logits_indices[outputs]].clamp(min=0)])
-        return spots
+    def _add_sequences(self, inputs: SamplingInput) -> None:
+        for sequence in inputs.new_sequences:
+            if sequence.logit_bias_index is not None:
+                params = replace(sequence.params, logit_bias=inputs.logit_biases[sequence.logit_bias_index])
+                sequence = replace(sequence, params=params)
+            for processor in self.processors:
+                processor.add_sequence(sequence)
+            self.sequences[sequence.seq_id] = replace(sequence, history=[])  # the processors have taken what they need
 
-    def _bias(self, shaped: Tensor) -> None:
-        rows_by_bias: defaultdict[bytes, list[int]] = defaultdict(list)
-        for row, draw in enumerate(self._draws):
-            if packed := draw.params.packed_bias:
-                rows_by_bias[packed].append(row)
-        spots, values = [], []
-        for packed, rows in rows_by_bias.items():
-            entries = np.frombuffer(packed, BIAS)
-            if len(entries) >= LONG_BIAS:
-                tokens, biases = self._send(entries["token"]), self._send(entries["bias"].copy(), np.float32)
-                for row in rows:
-                    shaped[row].index_add_(0, tokens, biases)
-            else:
-                spots.append(self._spots(rows, entries["token"]))
-                values.append(np.tile(entries["bias"], len(rows)))
-        if spots:
-            flat = shaped.view(-1)
-            flat.index_add_(0, self._send(np.concatenate(spots)), self._send(np.concatenate(values), np.float32))
+    def _requests(self, inputs: SamplingInput) -> list[SampleRequest]:
+        """Joins the step's columns with what is kept of each sequence."""
+        requests = []
+        columns = zip(inputs.seq_ids, inputs.logits_rows, inputs.positions, inputs.num_choices, strict=True)
+        for seq_id, logits_row, position, num_choices in columns:
+            kept = self.sequences[seq_id]
+            mask = inputs.grammar_masks.get(seq_id, b"")
+            requests.append(
+                SampleRequest(
+                    seq_id,
+                    kept.params,
+                    kept.seed,
+                    kept.choice,
+                    kept.num_prompt_tokens,
+                    logits_row,
+                    position,
+                    num_choices,
+                    mask,
+                )
+            )
+        return requests
 
-    def _bar_stops(self, shaped: Tensor) -> None:
-        """In the rows that have not reached their minimum length."""
-        rows_by_stops: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for row, draw in enumerate(self._draws):
-            if _too_short(draw) and draw.params.stop_token_ids:
-                rows_by_stops[draw.params.stop_token_ids].append(row)
-        if spots := [self._spots(rows, np.array(stops)) for stops, rows in rows_by_stops.items()]:
-            shaped.view(-1).index_fill_(0, self._send(np.concatenate(spots)), -torch.inf)
+    def _process_logits(self, logits: Tensor, requests: list[SampleRequest], batch: ForwardBatch) -> Tensor:
+        """A row for each request, after all logits processors. The model's own logits stay as they are."""
+        pending = []
+        for processor in self.processors:
+            requests_by_row = {row: request for row, request in enumerate(requests) if processor.applies_to(request)}
+            if requests_by_row:
+                pending.append((processor, requests_by_row))
+        if not pending and [request.logits_row for request in requests] == list(range(logits.shape[0])):
+            return logits
+        copied = StepLogits(logits, requests, batch)
+        for processor, requests_by_row in pending:
+            processor.apply(copied, requests_by_row)
+        return copied.values[: len(requests)]
 
-    def _spots(self, rows: list[int], tokens: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        """Where these tokens of each of these rows lie in the flattened logits."""
-        starts = np.array(rows, np.int64) * self._logits.shape[1]
-        return np.ravel(starts[:, None] + tokens)
+    def _sample_choices(self, processed: Tensor, requests: list[SampleRequest]) -> tuple[list[SampleRequest], Tensor]:
+        """Samples where a prompt has several choices. Returns a request for each choice, and their token ids."""
+        samples = []
+        rows = []
+        for row, request in enumerate(requests):
+            for choice in range(request.choice, request.choice + request.num_choices):
+                samples.append(request._replace(choice=choice, num_choices=1))
+                rows.append(row)
 
-    def _send(self, values: Sequence[Any] | np.ndarray[Any, Any], dtype: type = np.int64) -> Tensor:
-        return upload(torch.from_numpy(np.asarray(values, dtype)), self._logits.device)
+        # Each choice takes a copy of its prompt's row, so they are sampled in slabs that there is memory for.
+        token_ids = []
+        for start in range(0, len(samples), self._max_rows):
+            slab = slice(start, start + self._max_rows)
+            copies = scratch("temporary", len(rows[slab]), processed)
+            torch.index_select(processed, 0, self._upload(rows[slab]), out=copies)
+            token_ids.append(self._run_kernel(copies, samples[slab]))
+        return samples, torch.cat(token_ids)
 
+    def _run_kernel(self, logits: Tensor, samples: list[SampleRequest]) -> Tensor:
+        """One token id for each row, under its grammar mask, temperature, top-k, top-p and min-p."""
+        settings = []
+        for sample in samples:
+            params = sample.params
+            uniform = keyed_uniform(sample.seed, sample.choice, sample.position)
+            settings.append((params.temperature, params.top_k, params.top_p, params.min_p, uniform))
+        return self._kernels.sample(logits, torch.from_numpy(np.array(settings, np.float64)), self._bitmask(samples))
 
-def _reshapes(draw: SampleRequest) -> bool:
-    return bool(draw.params.has_penalties or draw.params.logit_bias or _too_short(draw))
+    def _bitmask(self, samples: list[SampleRequest]) -> Tensor | None:
+        """The grammar masks as rows of int32, with all tokens allowed for a sample that has none. None if none has."""
+        mask_bytes = max(len(sample.grammar_mask) for sample in samples)
+        if not mask_bytes:
+            return None
+        allow_all = b"\xff" * mask_bytes
+        packed = bytearray().join(sample.grammar_mask or allow_all for sample in samples)
+        return upload(torch.frombuffer(packed, dtype=torch.int32).view(len(samples), -1), self._kernels.device)
 
+    def _logprobs(self, logits: Tensor, samples: list[SampleRequest], token_ids: Tensor) -> list[_Logprobs]:
+        """The logprobs that samples ask for. They are the model's own: before all processors and filters."""
+        alike: defaultdict[tuple[int, tuple[int, ...]], list[int]] = defaultdict(list)
+        for index, sample in enumerate(samples):
+            if sample.params.top_logprobs is not None:
+                alike[sample.params.top_logprobs, sample.params.logprob_ids].append(index)
 
-def _too_short(draw: SampleRequest) -> bool:
-    """A mask has seen to that already, as far as its grammar lets the text go on."""
-    return not draw.mask and draw.length - draw.prompt_length < draw.params.min_new_tokens
+        slab_rows = SLAB_ROWS if logits.is_cpu else self._max_rows  # on a device, launches cost more than memory
+        results = []
+        for indices in alike.values():
+            params = samples[indices[0]].params
+            own_indices, logits_rows = self._upload([indices, [samples[index].logits_row for index in indices]])
+            chosen = token_ids[own_indices].clamp(min=0).long()
+            slabs = []
+            for rows, slab_chosen in zip(logits_rows.split(slab_rows), chosen.split(slab_rows), strict=True):
+                copies = torch.index_select(logits, 0, rows, out=scratch("selected", len(rows), logits))
+                slabs.append(gather_logprobs(copies, slab_chosen, params))
+            results.append(_Logprobs(params, indices, download(torch.cat(slabs))))
+        return results
+
+    def _upload(self, indices: list[int] | list[list[int]]) -> Tensor:
+        return upload(torch.from_numpy(np.array(indices, np.int64)), self._kernels.device)

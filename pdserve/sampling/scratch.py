@@ -17,7 +17,7 @@ _buffers = _Buffers()
 
 
 def scratch(use: str, rows: int, logits: Tensor) -> Tensor:
-    """So many rows like those of `logits`, with any contents. They are valid until the next call for this `use`."""
+    """An uninitialized buffer with so many rows like those of `logits`, valid until the next call for this `use`."""
     shape = rows, logits.shape[1]
     if not logits.is_cpu:
         return logits.new_empty(shape)  # torch keeps a device's freed blocks for reuse

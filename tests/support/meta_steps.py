@@ -24,7 +24,7 @@ from pdserve.models.loading.loader import build_decoder
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.memory_profile import COSTLIEST_PARAMS, dummy_step, warmup_batches
 from pdserve.runner.model_runner import ModelRunner
-from pdserve.sampling.params import PromptLogprobRequest
+from pdserve.sampling.inputs import PromptLogprobRequest
 from pdserve.state.layout import CacheGroup, StateLayout, components_of
 from pdserve.state.pool import StatePool
 from tests.support.compiling import META, compile_launches
@@ -56,27 +56,27 @@ def step_all(config, target, dtype, pool_dtype, compiled):
         WeightLoader(DummyCheckpoint(META), TritonKernels(target, dtype), dtype, ParallelState(), lambda _: None),
     )
     pool = StatePool(StateLayout(components_of(decoder.state_specs()), pool_dtype, 64, (99, 99, 99)), device=META)
-    runner = ModelRunner(decoder, pool, BatchLimits(8192 + 64, 64, 4096, 32768), graphs=True)
+    runner = ModelRunner(decoder, pool, BatchLimits(8192 + 64, 64, 4096, 32768), use_cuda_graphs=True)
 
-    def step(counts):
-        work = dummy_step(counts, 64, draws=True)
-        mask = bytes(-(-decoder.vocab_size // 32) * 4)
-        draws = [(draw._replace(params=EVERYTHING, length=2, mask=mask * (draw.row % 2)), 1) for draw, _ in work.draws]
-        work = msgspec.structs.replace(work, scorings=[PromptLogprobRequest(0, EVERYTHING, [0])])
-        carried = [(0, 0)] * (len(counts) > 1)
-        work = msgspec.structs.replace(
-            work, draws=draws, carried=carried, copies=[(arena, 0, 1) for arena in CacheGroup]
-        )
+    def step(query_lens):
+        """With every kind of sampling, a token that only the device knows, and pages to clear and to copy."""
+        step_input = dummy_step(query_lens, 64, EVERYTHING)
+        step_input.future_tokens = [(0, 0)] if len(query_lens) > 1 else []
+        step_input.pages_to_zero = [(cache_group, 0) for cache_group in CacheGroup]
+        step_input.pages_to_copy = [(cache_group, 0, 1) for cache_group in CacheGroup]
+        sampling = step_input.sampling
+        sampling.new_sequences = [msgspec.structs.replace(each, history=[0]) for each in sampling.new_sequences]
+        sampling.positions = [2] * len(query_lens)
+        sampling.grammar_masks = dict.fromkeys(sampling.seq_ids[1::2], bytes(-(-decoder.vocab_size // 32) * 4))
+        sampling.prompt_logprobs = [PromptLogprobRequest(0, EVERYTHING, [0])]
         with NoWaiting():
-            runner.sample(
-                work, runner.forward(msgspec.structs.replace(work, zeros=[(arena, 0) for arena in CacheGroup]))
-            )
+            runner.sample(step_input, runner.forward(step_input))
 
-    for counts in warmup_batches(8192, 64):
-        step(counts)
+    for query_lens in warmup_batches(8192, 64):
+        step(query_lens)
     before = set(compiled)
-    for counts in ([1] * 49, [1] * 3, [8001, 15, 1], [3], [17], [100, 1], [300], [1500, 7], [1] * 40 + [9]):
-        step(counts)
+    for query_lens in ([1] * 49, [1] * 3, [8001, 15, 1], [3], [17], [100, 1], [300], [1500, 7], [1] * 40 + [9]):
+        step(query_lens)
     assert not (late := [compiled[key] for key in compiled.keys() - before]), f"{late} compiled again"
     launch_the_rest(target, decoder.kernels, pool)
 

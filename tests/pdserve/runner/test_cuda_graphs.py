@@ -68,7 +68,8 @@ def test_graphs_and_overlap_change_no_token(tmp_path):
         results = [output for step in iter(engine.step, None) for output in step]
         assert not any(stock.num_held for stock in engine.core.ledger.values())
         return [
-            (o.request_id, o.choice, o.token.id, o.finish_reason) for o in sorted(results, key=lambda o: (o.request_id, o.choice))
+            (o.request_id, o.choice, o.token.id, o.finish_reason)
+            for o in sorted(results, key=lambda o: (o.request_id, o.choice))
         ]
 
     plain = outputs(disable_cuda_graph=True, disable_overlap_schedule=True)
@@ -76,12 +77,12 @@ def test_graphs_and_overlap_change_no_token(tmp_path):
     assert outputs() == plain
 
 
-def test_many_choices_are_drawn_in_the_memory_of_one_batch(tiny, monkeypatch):
+def test_many_choices_are_sampled_in_the_memory_of_one_batch(tiny, monkeypatch):
     roomy, narrow, rows = load(tiny), load(tiny, max_running_requests=2), []
     kernels, prompts = narrow.model.decoder.kernels, [prompt(5), prompt(6)]
     monkeypatch.setattr(kernels, "sample", lambda x, *rest, draw=kernels.sample: rows.append(len(x)) or draw(x, *rest))
-    assert generate(narrow, prompts, 2, choices=5, temperature=1) == generate(
-        roomy, prompts, 2, choices=5, temperature=1
+    assert generate(narrow, prompts, 2, num_choices=5, temperature=1) == generate(
+        roomy, prompts, 2, num_choices=5, temperature=1
     )
     assert max(rows) == 2
 

@@ -18,7 +18,9 @@ def assert_scored(engine, oracle, wishes, new_tokens):
     for number, (ids, start) in enumerate(wishes):
         params = SamplingParams(new_tokens, top_logprobs=2, logprob_ids=(9, 3), prompt_logprobs_from=start)
         engine.core.handle_command(EngineRequest(number, ids, params, 0), 0.0)
-    receipts = {out.request_id: out.prefill_stats for outputs in iter(engine.step, None) for out in outputs if out.prefill_stats}
+    receipts = {
+        out.request_id: out.prefill_stats for outputs in iter(engine.step, None) for out in outputs if out.prefill_stats
+    }
     for number, (ids, start) in enumerate(wishes):
         if start in (None, len(ids)):
             assert not receipts[number].scores
