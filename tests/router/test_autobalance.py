@@ -183,7 +183,7 @@ async def test_nothing_is_switched_among_workers_of_two_versions():
 
     decodes, settings = (
         [of("decode", 1), of("decode", 2)],
-        {"balance": AutoBalanceSettings(interval=1), "strict_roles": True},
+        {"balance": AutoBalanceSettings(interval=0.4), "strict_roles": True},
     )
     async with balancer([of("prefill", 1, busy=1)], decodes, **settings) as rig:
         await until(lambda: "one version" in str(rig.state.balance_reasons))
@@ -196,7 +196,7 @@ async def test_auto_balance_orders_a_switch_with_its_reason_or_says_why_that_fai
     strained = {"role": "prefill", "switches": 0, "busy": 1}
     idle = [switchable({"role": "decode", "switches": 0, "incarnation": name}, status) for name in "ab"]
     async with balancer(
-        [switchable(strained)], idle, balance=AutoBalanceSettings(interval=1), cluster_proof="proof"
+        [switchable(strained)], idle, balance=AutoBalanceSettings(interval=0.4), cluster_proof="proof"
     ) as rig:
         await until(lambda: rig.registry.switches or "409 it will not" in str(rig.state.balance_reasons))
         await asyncio.sleep(0.1)

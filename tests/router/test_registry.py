@@ -139,6 +139,7 @@ async def test_only_a_worker_that_kept_registering_is_forgotten_and_nothing_of_i
         gone = weakref.ref(rig.registry.workers[own])
         for url in (once, own):
             await rig.workers[url].close()
+        await until(lambda: len(rig.registry.monitored()) == 2)
         await until(lambda: gc.collect() is not None and gone() is None)
         assert once in rig.registry.workers
 

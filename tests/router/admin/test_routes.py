@@ -106,7 +106,7 @@ async def test_a_flush_does_not_wait_for_a_worker_that_falls_silent():
         return await (hang if silent.is_set() else succeed)(request)
 
     silent = asyncio.Event()
-    async with balancer([worker(1)], [worker(2, flush_cache=hang, health=health)], heartbeat_timeout=1) as rig:
+    async with balancer([worker(1)], [worker(2, flush_cache=hang, health=health)], heartbeat_timeout=0.5) as rig:
         silent.set()
         status, content = await rig.call("POST", "/flush_cache?timeout=1000")
     assert (status, "lost the decode worker" in content["message"]) == (503, True)

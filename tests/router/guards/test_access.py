@@ -95,7 +95,9 @@ def test_any_body_is_fields_or_a_400(pieces):
 
 
 @synchronous
-async def test_nonsense_is_never_a_500_or_a_traceback():
+async def test_nonsense_is_never_a_500_or_a_traceback(monkeypatch):
+    monkeypatch.setattr("router.policy.placement.GRACE_SECONDS", 0)
+    monkeypatch.setattr("router.workers.models.SETTLE_SECONDS", 0)
     bodies = (
         b"",
         b"null",

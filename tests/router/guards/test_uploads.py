@@ -58,6 +58,7 @@ async def test_stalled_uploads_stay_within_the_budget_and_give_way_to_a_request_
         await until(lambda: sum(task.done() for task in stalled) + len(size_class.arriving) == 20)
         assert size_class.limit - size < size_class.used <= size_class.limit
         waiting = [task for task in stalled if not task.done()]
+        size_class.patience /= 10
         await asyncio.sleep(size_class.patience)
         if path == "/register":
             assert (await rig.call("POST", "/abort_request", data=b"{}".ljust(size)))[0] == 200

@@ -97,7 +97,7 @@ async def test_a_prefill_worker_stands_in_for_just_what_the_absent_decode_worker
     ("prefills", "decodes", "away", "strict"),
     [
         ([8000], [2000, 8000], "decode", True),
-        ([2000], [2000, 8000], "decode", False),
+        pytest.param([2000], [2000, 8000], "decode", False, marks=pytest.mark.matrix),
         ([2000, 8000], [8000], "prefill", True),
     ],
 )

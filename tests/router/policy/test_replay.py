@@ -31,7 +31,7 @@ def chats():
     return sorted(lines, key=lambda line: line.timestamp)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [FORMS[0], *(pytest.param(form, marks=pytest.mark.matrix) for form in FORMS[1:])])
 def test_cache_aware_nears_one_large_cache_with_even_load_and_the_others_do_not(form):
     lines = chats()
     rows = {policy: rest for policy, *rest in compare(lines, routing_inputs_of(lines, form), 0.3, UTILISATION)}

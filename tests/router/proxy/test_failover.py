@@ -62,7 +62,7 @@ def healthy(rig):
 @synchronous
 async def test_a_stream_goes_on_elsewhere_from_the_resume_log_of_what_the_client_has(fault):
     decode = in_turn(counting(b':{"id": 1}\n\n', 4, *fault), counting())
-    async with balancer([succeed], [decode, decode], heartbeat_timeout=1 if freeze in fault else 30) as rig:
+    async with balancer([succeed], [decode, decode], heartbeat_timeout=0.5 if freeze in fault else 30) as rig:
         assert await rig.post({"text": "a"}) == (200, counted())
         await rig.idle()
         assert (await rig.metric("failovers"), await rig.metric("streamed_tokens")) == (1, 10)

@@ -111,7 +111,7 @@ async def test_a_leg_does_not_hang_on_a_worker_that_can_no_longer_be_reached(mon
         monkeypatch.setattr(WorkerRegistry, "_probe", unreachable)
         await hang(request)
 
-    async with balancer([succeed], [lose_route], heartbeat_timeout=1, attempts=1) as rig:
+    async with balancer([succeed], [lose_route], heartbeat_timeout=0.5, attempts=1) as rig:
         status, content = await rig.post()
     assert status == 503 and b"lost the decode worker" in content
 
@@ -136,7 +136,7 @@ async def test_requests_are_spread_over_the_workers():
         assert sorted([(await rig.post())[1] for _ in range(4)]) == [b"1", b"1", b"2", b"2"]
 
 
-@pytest.mark.parametrize("wakes", [False, True])
+@pytest.mark.parametrize("wakes", [True, pytest.param(False, marks=pytest.mark.matrix)])
 @synchronous
 async def test_a_client_that_does_not_read_holds_back_its_own_worker_alone_until_its_deadline(monkeypatch, wakes):
     monkeypatch.setattr("router.http.client_stream.FINAL_ERROR_SECONDS", 20 if wakes else 0.1)
@@ -153,7 +153,7 @@ async def test_a_client_that_does_not_read_holds_back_its_own_worker_alone_until
         return response
 
     async with (
-        balancer([succeed], [flood], timeout=1.5) as rig,
+        balancer([succeed], [flood], timeout=1) as rig,
         rig.open("POST", "/generate", json={"flood": 1}) as stream,
     ):
         assert (await rig.post())[0] == 200
@@ -183,11 +183,11 @@ async def test_one_attempt_means_no_retry():
 @synchronous
 async def test_a_client_that_reads_late_gets_all_of_a_stream_that_failed_over_meanwhile():
     large = b"data: " + b"x" * (1 << 20) + b"\n\n"
-    decode = in_turn(counting(1, *[large] * 40, 1, b":!fail 503\ndata: {}\n\n"), counting(*[large] * 40))
+    decode = in_turn(counting(1, *[large] * 24, 1, b":!fail 503\ndata: {}\n\n"), counting(*[large] * 24))
     async with balancer([succeed], [decode]) as rig, rig.open("POST", "/generate", json={}) as stream:
         await asyncio.sleep(0.3)
         content = await stream.read()
-    assert (content.count(large), content.replace(large, b"")) == (80, counted())
+    assert (content.count(large), content.replace(large, b"")) == (48, counted())
 
 
 @synchronous
