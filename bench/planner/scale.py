@@ -26,12 +26,16 @@ from pdserve.planner.gpus import GPUS
 from pdserve.planner.profile import HardwareProfile
 from pdserve.planner.traffic import SimulatedTraffic
 from pdserve.system import devices
-from router.autobalance.rules import AutoBalanceSettings
 from router.policy.placement import Placement, RoutingInput
+from router.settings import AutoBalanceSettings
 
 LLAMA = {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256, "max_position_embeddings": 131072}
-WORKERS, MANY, MANY_SECONDS = 16, 1000, 90
-LIMITS, PHASE_SECONDS, PHASES = Slo(5000, 10), 240, 4
+WORKERS = 16
+MANY = 1000  # workers, for the time that routing takes
+MANY_SECONDS = 90
+LIMITS = Slo(5000, 10)
+PHASE_SECONDS = 240
+PHASES = 4
 SWINGS = ((48000, 60, 3), (1000, 6000, 3))
 """The longest prompt and answer, of which the shortest are half, and requests a second."""
 
@@ -48,14 +52,14 @@ def split(profile: HardwareProfile, prefill: int, workers: int) -> ClusterSplit:
     return ClusterSplit(RolePool(prefill, size, size.chunk), RolePool(workers - prefill, size, size.chunk))
 
 
-def setting(profile: HardwareProfile, items: list[BenchRequest]) -> SimulationSetup:
+def setup(profile: HardwareProfile, items: list[BenchRequest]) -> SimulationSetup:
     return SimulationSetup(SimulatedTraffic(items), LIMITS, profile.links[0], profile.context)
 
 
 def hour(profile: HardwareProfile, trace: Dataset) -> Figure:
     began = time.perf_counter()
     items = trace.items()
-    SimulatedCluster(setting(profile, items), split(profile, WORKERS // 2, WORKERS)).run(items)
+    SimulatedCluster(setup(profile, items), split(profile, WORKERS // 2, WORKERS)).run(items)
     return Figure(
         f"Seconds for the trace on {WORKERS} workers", time.perf_counter() - began, None, 60, f"{len(items):,} requests"
     )
@@ -74,12 +78,12 @@ def routing(profile: HardwareProfile, trace: Dataset) -> Figure:
             )
             items.append(BenchRequest(parts, item.output_tokens, item.due - start))
     items.sort(key=lambda item: item.due)
-    cluster = SimulatedCluster(setting(profile, items), split(profile, MANY // 2, MANY))
+    cluster = SimulatedCluster(setup(profile, items), split(profile, MANY // 2, MANY))
     place = cluster.placer.place
 
-    def timed(job: RoutingInput) -> Placement | None:
+    def timed(request: RoutingInput) -> Placement | None:
         began = time.perf_counter()
-        placement = place(job)
+        placement = place(request)
         times.append(1e6 * (time.perf_counter() - began))
         return placement
 
@@ -104,13 +108,16 @@ def swinging() -> Iterator[BenchRequest]:
 def balancing(profile: HardwareProfile, workers: int) -> Figure:
     """Goodput is counted over the time in which requests arrive, so a fixed split pays nothing for ending late."""
     items = list(swinging())
-    own, met = setting(profile, items), dict[int, float]()
+    swing = setup(profile, items)
+    met: dict[int, float] = {}  # the fraction that meets the limits, by the number of prefill workers
     for prefill in sorted(range(1, workers), key=lambda prefill: abs(prefill - workers / 2)):
-        run = SimulatedCluster(own, split(profile, prefill, workers)).run(items, max(met.values(), default=0)).run
+        run = SimulatedCluster(swing, split(profile, prefill, workers)).run(items, max(met.values(), default=0)).run
         met[prefill] = run.summary["slo_attainment"] if run else 0
         print(f"{prefill} prefill workers:", f"{met[prefill]:.1%} meet the limits" if run else "worse", file=sys.stderr)
     cluster = AutoBalancedCluster(
-        own, split(profile, workers // 2, workers), AutoBalanceSettings(seconds_per_token=(LIMITS.tpot_ms or 0) / 1000)
+        swing,
+        split(profile, workers // 2, workers),
+        AutoBalanceSettings(seconds_per_token=(LIMITS.tpot_ms or 0) / 1000),
     )
     run, best = cluster.run(items).run, max(met, key=met.__getitem__)
     assert run is not None

@@ -21,8 +21,9 @@ import uvloop
 
 from bench.harness.figures import Figure
 from bench.harness.serving import free_port
-from bench.routing.mock_workers import DONE, EVENT, PATH, WHOLE, MockWorkers, mock_workers
+from bench.routing.mock_workers import EVENT, PATH, WHOLE, MockWorkers, mock_workers
 from pdserve.system.processes import raise_descriptor_limit
+from router.protocol.stream import DONE
 
 OURS, RUST, MINI = "pdserve", "Rust router", "mini_lb"
 TARGETS = {RUST: 1.2, MINI: 1.0}
@@ -33,8 +34,11 @@ SYSTEM = "You are a helpful assistant. Answer in plain words. " * 20
 
 class RouterUnderTest:
     def __init__(self, session: aiohttp.ClientSession, pid: int, workers: MockWorkers) -> None:
-        self._session, self._pid, self._workers = session, pid, workers
-        self._chance, self._bytes = random.Random(0), 0
+        self._session = session
+        self._pid = pid
+        self._workers = workers
+        self._random = random.Random(0)
+        self._bytes = 0  # that clients have received in this step
 
     def cpu(self) -> float:
         """Microseconds of all its threads, in user space and in the kernel. The id is clock_getcpuclockid's."""
@@ -73,7 +77,7 @@ class RouterUnderTest:
         await until(lambda: self._bytes == clients * len(EVENT) and time.monotonic() >= due)
 
     async def _ask(self, stream: bool, tokens: int) -> None:
-        question = self._chance.randbytes(400).hex(" ", 2)
+        question = self._random.randbytes(400).hex(" ", 2)
         messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
         body = {"model": "mock", "messages": messages, "max_tokens": tokens, "stream": stream}
         async with self._session.post(PATH, json=body) as response:

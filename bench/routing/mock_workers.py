@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from router.protocol.headers import RESUME_LOG_HEADER, STAGES_HEADER
+from router.protocol.stream import DONE, entry_line, token_line
+
 PATH = "/v1/chat/completions"
-DONE = b"data: [DONE]\n\n"
 HEAD = {"id": "chatcmpl-" + "5f" * 16, "created": 1_800_000_000, "model": "mock"}
 USAGE = {"prompt_tokens": 500, "completion_tokens": 100, "total_tokens": 600}
 MESSAGE = {"role": "assistant", "content": "word " * 100}
@@ -21,7 +23,8 @@ WHOLE = json.dumps(
 ).encode()
 DELTA = {"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_reason": None}
 EVENT = b"data: %b\n\n" % json.dumps(HEAD | {"object": "chat.completion.chunk", "choices": [DELTA]}).encode()
-FIRST_NOTE = b":%b\n" % json.dumps(HEAD | USAGE).encode()
+FIRST_LOG_LINE = entry_line(json.dumps(HEAD | USAGE).encode())
+TOKEN_LOG_LINE = token_line(0, 31337)
 STAGES = json.dumps(
     dict.fromkeys(("queue", "prefill", "transfer", "first_token"), 1 / 3)
     | dict.fromkeys(("cached_tokens", "prompt_tokens", "tokens", "choices", "transfer_bytes"), 500)
@@ -41,8 +44,8 @@ class MockSequence:
         if not self.streamed:
             self.done.set_result(web.Response(body=WHOLE, content_type="application/json", headers=self.headers))
             return
-        notes = b"" if self.stream else FIRST_NOTE
-        event = notes + b":0 31337\n" + EVENT if "x-pdserve-token-ids" in self.request.headers else EVENT
+        log_lines = TOKEN_LOG_LINE if self.stream else FIRST_LOG_LINE + TOKEN_LOG_LINE
+        event = log_lines + EVENT if RESUME_LOG_HEADER in self.request.headers else EVENT
         if self.stream is None:
             self.stream = web.StreamResponse(
                 headers={"content-type": "text/event-stream; charset=utf-8"} | self.headers
@@ -69,8 +72,8 @@ class MockWorkers:
     def application(self, role: str) -> web.Application:
         async def generate(request: web.Request) -> web.StreamResponse:
             streamed = bool((await request.json()).get("stream"))
-            ours = role == "decode" and "x-pdserve-token-ids" in request.headers
-            headers = {"x-pdserve-stages": STAGES} if ours else {}
+            ours = role == "decode" and RESUME_LOG_HEADER in request.headers
+            headers = {STAGES_HEADER: STAGES} if ours else {}
             sequence = MockSequence(request, streamed, asyncio.get_running_loop().create_future(), headers)
             if role == "prefill":
                 await sequence.step(last=True)

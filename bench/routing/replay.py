@@ -30,11 +30,12 @@ from router.workers.models import ModelIndex
 from router.workers.registry import PROBE_SECONDS
 from router.workers.worker import Worker
 
-BLOCK = 512
+BLOCK = 512  # tokens for each of a line's hash_ids
 WORKERS = 8
-SHARES = (0.1, 0.3)
+CACHE_FRACTIONS = (0.1, 0.3)  # of the trace's blocks, that all the caches hold together
 UTILISATION = 0.8
-LEAST_HITS, MOST_LOAD = 0.9, 1.25
+LEAST_HITS = 0.9  # for the cache-aware policy, over the hits of one large cache
+MOST_LOAD = 1.25  # on its busiest worker, over the mean
 FORMS = ("text", "chat", "ids")
 
 
@@ -46,10 +47,11 @@ class MooncakeTraceLine(msgspec.Struct):
 
 class LruBlockCache:
     def __init__(self, size: int) -> None:
-        self._size, self._blocks = size, OrderedDict[int, None]()
+        self._size = size
+        self._blocks = OrderedDict[int, None]()
 
     def serve(self, line: MooncakeTraceLine) -> int:
-        """The tokens that it already held."""
+        """Caches a prompt, and returns how many of its tokens were cached already."""
         held = next((at for at, block in enumerate(line.hash_ids) if block not in self._blocks), len(line.hash_ids))
         for block in reversed(line.hash_ids):
             self._blocks[block] = None
@@ -117,35 +119,40 @@ def routing_inputs_of(lines: list[MooncakeTraceLine], form: str) -> list[Routing
 
 
 class TraceReplay:
+    """One run of a trace, with one policy."""
+
     def __init__(self, policy: str, blocks: int, rate: float, seed: int) -> None:
-        self._rate, self._noise, self._probed = rate, random.Random(seed), -math.inf
+        self._rate = rate  # tokens a second, on each worker
+        self._noise = random.Random(seed)
+        self._probed = -math.inf
         self._ends: list[tuple[float, int, Placement]] = []
-        roster = ModelIndex(known := dict[str, Worker](), strict_roles=True)
+        known: dict[str, Worker] = {}
+        models = ModelIndex(known, strict_roles=True)
         for name in [*map(str, range(WORKERS)), "decode"]:
             known[name] = Worker(
-                "decode" if name == "decode" else "prefill", name, None, roster.invalidate, status="ok"
+                "decode" if name == "decode" else "prefill", name, None, models.invalidate, status="ok"
             )
             known[name].pool_tokens = blocks * BLOCK
         self._workers = {
             worker: ModelledWorker(LruBlockCache(blocks)) for worker in known.values() if worker.role == "prefill"
         }
         self._placer = Placer(
-            roster, RouterSettings(1, 1, random_seed=seed, policies={"prefill": policy, "decode": "random"})
+            models, RouterSettings(1, 1, random_seed=seed, policies={"prefill": policy, "decode": "random"})
         )
 
-    def run(self, lines: list[MooncakeTraceLine], jobs: list[RoutingInput]) -> ReplayResult:
-        waits = sorted(self._arrive(number, line, copy.copy(jobs[number])) for number, line in enumerate(lines))
+    def run(self, lines: list[MooncakeTraceLine], inputs: list[RoutingInput]) -> ReplayResult:
+        waits = sorted(self._arrive(number, line, copy.copy(inputs[number])) for number, line in enumerate(lines))
         loads = zip(*((w.requests, w.tokens, w.computed) for w in self._workers.values()), strict=True)
         hits = sum(worker.tokens - worker.computed for worker in self._workers.values())
         return ReplayResult(hits, tuple(max(load) / statistics.mean(load) for load in loads), waits)
 
-    def _arrive(self, number: int, line: MooncakeTraceLine, job: RoutingInput) -> float:
+    def _arrive(self, number: int, line: MooncakeTraceLine, routing: RoutingInput) -> float:
         now = line.timestamp / 1000
         if (probed := now - now % PROBE_SECONDS) > self._probed:
             self._pass_time(probed)
             self._probe(probed)
         self._pass_time(now)
-        placement = self._placer.place(job)
+        placement = self._placer.place(routing)
         assert placement is not None and placement.prefill is not None
         worker = self._workers[placement.prefill]
         computed = line.input_length - worker.cache.serve(line)  # in order of arrival, it will find the same later
@@ -173,15 +180,15 @@ class TraceReplay:
 
 
 def compare(
-    lines: list[MooncakeTraceLine], jobs: list[RoutingInput], share: float, utilisation: float, seed: int = 0
+    lines: list[MooncakeTraceLine], inputs: list[RoutingInput], cache_fraction: float, utilisation: float, seed: int = 0
 ) -> Iterator[tuple[str, float, ReplayResult]]:
     """Each policy, with its hits over those of one cache of the workers' total size."""
-    blocks = max(1, int(len({block for line in lines for block in line.hash_ids}) * share / WORKERS))
+    blocks = max(1, int(len({block for line in lines for block in line.hash_ids}) * cache_fraction / WORKERS))
     ideal = sum(map(LruBlockCache(blocks * WORKERS).serve, lines))
     seconds = (lines[-1].timestamp - lines[0].timestamp) / 1000
     rate = sum(line.input_length for line in lines) / (seconds * WORKERS * utilisation)
     for policy in POLICIES:
-        outcome = TraceReplay(policy, blocks, rate, seed).run(lines, jobs)
+        outcome = TraceReplay(policy, blocks, rate, seed).run(lines, inputs)
         yield policy, outcome.hits / ideal if ideal else 1, outcome
 
 
@@ -199,14 +206,24 @@ def main() -> None:
         lines = read_trace(arguments.trace)
     except (StartupError, ValueError) as error:
         sys.exit(f"error: {error}")
-    jobs, total, met = routing_inputs_of(lines, arguments.form), sum(line.input_length for line in lines), True
+    inputs = routing_inputs_of(lines, arguments.form)
+    total = sum(line.input_length for line in lines)
+    met = True
     print("| Utilisation | Caches | Policy | Tokens hit | Of one cache's hits | ", end="")
     print("Busiest: requests, prompt tokens, computed | First token, s: mean, median, 99% |\n" + "|---" * 7 + "|")
     for utilisation in arguments.utilisation:
-        for share in SHARES:
-            for policy, hits, (tokens, loads, waits) in compare(lines, jobs, share, utilisation, arguments.seed):
+        for cache_fraction in CACHE_FRACTIONS:
+            for policy, hits, (tokens, loads, waits) in compare(
+                lines, inputs, cache_fraction, utilisation, arguments.seed
+            ):
                 times = statistics.mean(waits), statistics.median(waits), waits[len(waits) * 99 // 100]
-                cells = [f"{utilisation:.0%}", f"{share:.0%}", f"`{policy}`", f"{tokens / total:.1%}", f"{hits:.1%}"]
+                cells = [
+                    f"{utilisation:.0%}",
+                    f"{cache_fraction:.0%}",
+                    f"`{policy}`",
+                    f"{tokens / total:.1%}",
+                    f"{hits:.1%}",
+                ]
                 cells += [", ".join(f"{figure:.2f}" for figure in figures) for figures in (loads, times)]
                 print(f"| {' | '.join(cells)} |", flush=True)
                 met &= policy != "cache_aware" or (hits >= LEAST_HITS and max(loads) <= MOST_LOAD)

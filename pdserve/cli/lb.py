@@ -5,8 +5,8 @@ import asyncio
 import dataclasses
 import logging
 import socket
-from collections.abc import Awaitable
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from pdserve.cli import flags
 from pdserve.cli.sglang.translate import UsageError
@@ -38,9 +38,15 @@ log = logging.getLogger(__name__)
 DEFAULT_PORT = 8000
 BALANCING = ("--min-prefill", "--min-decode", "--auto-balance-interval", "--slo-tpot-ms")
 ACCESS = ("trust_network", "allowed_hosts", "cors_allowed_origins")
-WATCHING = ("log_format", "log_requests", "otlp_endpoint")
+TELEMETRY_FIELDS = ("log_format", "log_requests", "otlp_endpoint")
 
-Member = tuple[Role, str, int | None]
+
+class ListedWorker(NamedTuple):
+    """A worker from --prefill or --decode."""
+
+    role: Role
+    url: str
+    bootstrap_port: int | None
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +60,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     text = "of those pods (default: the balancer's own, or that of its kubeconfig)"
     parser.add_argument("--k8s-namespace", type=_not_blank, metavar="NAME", help=text)
     shared = ["host", "port", "api_key", "random_seed", "log_level", "request_timeout", "heartbeat_timeout"]
-    flags.add(parser, [*shared, "drain_timeout", "cluster_key_file", *ACCESS, *WATCHING], port=DEFAULT_PORT)
+    flags.add(parser, [*shared, "drain_timeout", "cluster_key_file", *ACCESS, *TELEMETRY_FIELDS], port=DEFAULT_PORT)
     flags.add(parser, ["max_body_memory"], max_body_memory=MAX_BODY_MEMORY)
     define_routing(parser)
     text = "a port that serves /metrics alone (default: none)"
@@ -65,19 +71,19 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def define_routing(parser: argparse.ArgumentParser) -> None:
-    """What `up` takes as well."""
+    """Adds the flags for placement, overload and retries, which `up` takes as well."""
     group = parser.add_argument_group("routing")
-    define_policy(group)
+    _add_policy_flag(group.add_argument)
     for role in ("prefill", "decode"):
         group.add_argument(f"--{role}-policy", choices=POLICIES, metavar="NAME", help=f"for {role} (default: --policy)")
     text = "never let one role's workers serve both when the other has none"
     group.add_argument("--strict-roles", action="store_true", help=text)
     text = "a decode worker prefills a request by itself if it lacks fewer than N of its tokens (default: 0, never)"
-    group.add_argument("--local-prefill-below", type=_whole, default=0, metavar="N", help=text)
+    group.add_argument("--local-prefill-below", type=_whole_number, default=0, metavar="N", help=text)
     text = "requests in flight, beyond which they queue (default: by what the workers can run)"
     group.add_argument("--max-concurrent-requests", type=flags.PARSERS["count"], metavar="N", help=text)
     text = f"requests that may queue; further ones get a 429 (default: {DEFAULT_QUEUE_SIZE})"
-    group.add_argument("--queue-size", type=_whole, default=DEFAULT_QUEUE_SIZE, metavar="N", help=text)
+    group.add_argument("--queue-size", type=_whole_number, default=DEFAULT_QUEUE_SIZE, metavar="N", help=text)
     text = "seconds in the queue after which a request gets a 429 (default: none)"
     group.add_argument("--queue-timeout", type=flags.PARSERS["seconds"], metavar="SECONDS", help=text)
     text = f"workers that a request may lose in a row; 1 turns retries off (default: {DEFAULT_ATTEMPTS})"
@@ -87,16 +93,22 @@ def define_routing(parser: argparse.ArgumentParser) -> None:
         "--max-payload-size", type=flags.PARSERS["count"], default=MAX_BODY_BYTES, metavar="N", help=text
     )
     text = "for --auto-balance, the time per token at which a decode worker is full (default: its pool and batch count)"
-    define_balancing(parser).add_argument("--slo-tpot-ms", type=flags.PARSERS["factor"], metavar="X", help=text)
+    add_balancing_flag = define_balancing(parser)
+    add_balancing_flag("--slo-tpot-ms", type=flags.PARSERS["factor"], metavar="X", help=text)
 
 
-def define_policy(parser: argparse._ActionsContainer) -> None:
+def define_policy(parser: argparse.ArgumentParser) -> None:
+    """Adds --policy alone, for `plan`."""
+    _add_policy_flag(parser.add_argument)
+
+
+def _add_policy_flag(add_argument: Callable[..., object]) -> None:
     text = f"how a worker is chosen: {', '.join(POLICIES)} (default: {DEFAULT_POLICY})"
-    parser.add_argument("--policy", choices=POLICIES, default=DEFAULT_POLICY, metavar="NAME", help=text)
+    add_argument("--policy", choices=POLICIES, default=DEFAULT_POLICY, metavar="NAME", help=text)
 
 
-def define_balancing(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    """What `plan` takes as well."""
+def define_balancing(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """Adds the flags of --auto-balance, which `plan` takes as well. Returns their group's `add_argument`."""
     group = parser.add_argument_group("switching roles")
     group.add_argument("--auto-balance", action="store_true", help="switch workers to the role that is the bottleneck")
     for role in ("prefill", "decode"):
@@ -107,18 +119,25 @@ def define_balancing(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
     group.add_argument(
         "--auto-balance-interval", type=kind, default=AutoBalanceSettings.interval, metavar="SECONDS", help=text
     )
-    return group
+    return group.add_argument
 
 
 def rules(arguments: argparse.Namespace) -> AutoBalanceSettings | None:
-    limit = arguments.slo_tpot_ms and arguments.slo_tpot_ms / 1000
-    made = AutoBalanceSettings(arguments.min_prefill, arguments.min_decode, arguments.auto_balance_interval, limit)
-    return made if arguments.auto_balance else None
+    """The settings of --auto-balance, or None without that flag."""
+    if not arguments.auto_balance:
+        return None
+    return AutoBalanceSettings(
+        min_prefill=arguments.min_prefill,
+        min_decode=arguments.min_decode,
+        interval=arguments.auto_balance_interval,
+        seconds_per_token=arguments.slo_tpot_ms and arguments.slo_tpot_ms / 1000,
+    )
 
 
 def settings(
     arguments: argparse.Namespace, keys: tuple[bytes, ...] = (), tracer: "Tracer | None" = None
 ) -> RouterSettings:
+    """The balancer's settings from its flags. A field takes the flag of the same name, unless it is given here."""
     return RouterSettings(
         **flags.values(arguments, {field.name for field in dataclasses.fields(RouterSettings)}),
         tracer=tracer,
@@ -134,50 +153,61 @@ def settings(
     )
 
 
-def members(arguments: argparse.Namespace) -> list[Member]:
-    prefill: list[str] = []
-    inline: dict[int, int | None] = {}
+def members(arguments: argparse.Namespace) -> list[ListedWorker]:
+    """The workers that the command line lists. Raises UsageError."""
+    # In --prefill, each URL may be followed by its bootstrap port.
+    prefill_urls: list[str] = []
+    inline_ports: dict[int, int | None] = {}  # by the position of the URL
     for word in _words(arguments.prefill):
+        last_position = len(prefill_urls) - 1
         if not (word.isdigit() or word.lower() == "none"):
-            prefill.append(_worker_url("--prefill", word))
-        elif not prefill or len(prefill) - 1 in inline:
+            prefill_urls.append(_worker_url("--prefill", word))
+        elif not prefill_urls or last_position in inline_ports:
             raise UsageError(f"--prefill: the port {word} follows no URL")
         else:
-            inline[len(prefill) - 1] = _port("--prefill", word)
-    decode = [_worker_url("--decode", word) for word in _words(arguments.decode)]
+            inline_ports[last_position] = _port("--prefill", word)
+    decode_urls = [_worker_url("--decode", word) for word in _words(arguments.decode)]
     ports = [_port("--prefill-bootstrap-ports", word) for word in _words(arguments.prefill_bootstrap_ports)]
-    if not ports or len(ports) not in (1, len(prefill)):
+
+    if not ports or len(ports) not in (1, len(prefill_urls)):
         raise UsageError("--prefill-bootstrap-ports takes one port for all --prefill workers, or one each")
     if arguments.k8s_namespace and not arguments.k8s_selector:
         raise UsageError("--k8s-namespace needs --k8s-selector")
-    if both := set(prefill) & set(decode):
-        raise UsageError(f"{both.pop()} is given as both a prefill and a decode worker")
-    found: list[Member] = [("prefill", url, inline.get(i, ports[i % len(ports)])) for i, url in enumerate(prefill)]
-    found.extend(("decode", url, None) for url in decode)
-    return found
+    if in_both_roles := set(prefill_urls) & set(decode_urls):
+        raise UsageError(f"{in_both_roles.pop()} is given as both a prefill and a decode worker")
+
+    prefills = [
+        ListedWorker("prefill", url, inline_ports.get(position, ports[position % len(ports)]))
+        for position, url in enumerate(prefill_urls)
+    ]
+    return prefills + [ListedWorker("decode", url, None) for url in decode_urls]
 
 
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    listener, metrics = listen(arguments.host, arguments.port, "--port"), None
+    listener = listen(arguments.host, arguments.port, "--port")
+    metrics_listener = None
     if arguments.prometheus_port is not None:
-        metrics = listen(arguments.prometheus_host or arguments.host, arguments.prometheus_port, "--prometheus-port")
+        metrics_host = arguments.prometheus_host or arguments.host
+        metrics_listener = listen(metrics_host, arguments.prometheus_port, "--prometheus-port")
     configure_logging("lb", arguments.log_level, arguments.log_format)
     keys = read_keys(arguments.cluster_key_file)
     flags.log_unused(arguments)
     raise_descriptor_limit()
     with tracing.open_tracer(arguments.otlp_endpoint, "lb") as tracer:
-        uvloop.run(_serve(arguments, settings(arguments, keys, tracer), listener, metrics))
+        uvloop.run(_serve(arguments, settings(arguments, keys, tracer), listener, metrics_listener))
 
 
 async def until_stopped(state: "RouterState", signals: ShutdownSignals) -> None:
+    """Returns when the balancer has drained after a SIGTERM, or at once on a signal to stop."""
     await signals.drain.wait()
     if not signals.stop.is_set():
         await unless_stopped(state.drain(), signals)
 
 
 async def unless_stopped(work: Awaitable[object], signals: ShutdownSignals) -> None:
+    """Awaits `work`, but cancels it on a signal to stop."""
     tasks = [asyncio.ensure_future(work), asyncio.ensure_future(signals.stop.wait())]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -186,7 +216,7 @@ async def unless_stopped(work: Awaitable[object], signals: ShutdownSignals) -> N
             task.cancel()
 
 
-def _whole(text: str) -> int:
+def _whole_number(text: str) -> int:
     if not (text.isdecimal() and len(text) < 19):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
     return int(text)
@@ -219,15 +249,18 @@ def _port(flag: str, text: str) -> int | None:
 
 
 async def _serve(
-    arguments: argparse.Namespace, own: RouterSettings, listener: socket.socket, metrics: socket.socket | None
+    arguments: argparse.Namespace,
+    router_settings: RouterSettings,
+    listener: socket.socket,
+    metrics_listener: socket.socket | None,
 ) -> None:
     from pdserve.ipc.request import Address
     from router.app import serve
 
     signals = ShutdownSignals()
-    async with serve(listener, own, metrics) as state:
-        for member in arguments.members:
-            state.registry.add(*member)
+    async with serve(listener, router_settings, metrics_listener) as state:
+        for worker in arguments.members:
+            state.registry.add(worker.role, worker.url, worker.bootstrap_port)
         log.info("listening on http://%s", Address(arguments.host, listener.getsockname()[1]))
         if arguments.k8s_selector is None:
             await until_stopped(state, signals)

@@ -13,14 +13,14 @@ from pdserve.errors import StartupError, one_line
 from pdserve.system.terminal import print_table, printable
 
 ANSWER_SECONDS = 10
-SHOWN = 10
+MAX_ROWS = 10  # of switches, and of requests
 STAGES = ("admission", "queue", "prefill", "transfer", "decode")
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    usual = f"http://127.0.0.1:{lb.DEFAULT_PORT}"
-    text = f"of the balancer (default: {usual})"
-    parser.add_argument("url", nargs="?", type=flags.PARSERS["url"], default=usual, metavar="URL", help=text)
+    default_url = f"http://127.0.0.1:{lb.DEFAULT_PORT}"
+    text = f"of the balancer (default: {default_url})"
+    parser.add_argument("url", nargs="?", type=flags.PARSERS["url"], default=default_url, metavar="URL", help=text)
     flags.add(parser, ["api_key"])
     parser.add_argument("--json", action="store_true", help="print the balancer's /status as it is")
     parser.set_defaults(run=run)
@@ -33,19 +33,22 @@ def run(arguments: argparse.Namespace) -> None:
         return
     counts = f"{status['open_requests']} open requests, {status['queued_requests']} of them not yet at a worker"
     print(f"The balancer {'is draining, with' if status['draining'] else 'has'} {counts}.")
-    print_table("Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined", map(_worker, status["workers"]))
-    for each in status.get("balance", ()):
-        print("\nAuto-balance of", printable(f"{each['model']}: {each['verdict']}"))
-    switches = status.get("switches", ())[:SHOWN]
+    print_table("Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined", map(_worker_row, status["workers"]))
+    for balance in status.get("balance", ()):
+        print("\nAuto-balance of", printable(f"{balance['model']}: {balance['verdict']}"))
+    switches = status.get("switches", ())[:MAX_ROWS]
     print_table(
         "Switched|To|Seconds ago|Why", ([s["url"], s["role"], f"{s['age']:,.0f}", s["reason"]] for s in switches)
     )
-    print_table("From|To|Backend|Transfers|MB|Wait, ms", map(_transfer, status["transfers"]))
+    print_table("From|To|Backend|Transfers|MB|Wait, ms", map(_transfer_row, status["transfers"]))
     names = {"first_token": "First token", "per_token": "Each further token"}
-    spreads = ([names[name], *map(_ms, own.values())] for name, own in status["latency"].items() if own)
-    print_table(f"Last {len(status['points'])} answers, ms|Median|90%|99%", spreads)
+    latencies = (
+        [names[name], *map(_ms, percentiles.values())] for name, percentiles in status["latency"].items() if percentiles
+    )
+    print_table(f"Last {len(status['points'])} answers, ms|Median|90%|99%", latencies)
     print_table(
-        "|".join(["Request, ms", "Status", *map(str.title, STAGES), "All"]), map(_request, status["requests"][:SHOWN])
+        "|".join(["Request, ms", "Status", *map(str.title, STAGES), "All"]),
+        map(_request_row, status["requests"][:MAX_ROWS]),
     )
 
 
@@ -69,19 +72,19 @@ def _fetch(url: str, key: str | None) -> dict[str, Any]:
     return status
 
 
-def _worker(worker: dict[str, Any]) -> list[object]:
+def _worker_row(worker: dict[str, Any]) -> list[object]:
     pool = f"{worker['pool_use']:.0%}"
-    role = worker["role"] + ", alone" * worker["serves_both_roles"]
+    role = f"{worker['role']}, alone" if worker["serves_both_roles"] else worker["role"]
     load = worker["requests"], worker["waiting_tokens"], pool, worker["quarantined_tokens"]
     return [worker["pod"] or worker["url"], role, worker["model"] or "", worker["status"], *load]
 
 
-def _transfer(link: dict[str, Any]) -> list[object]:
+def _transfer_row(link: dict[str, Any]) -> list[object]:
     sizes = link["count"], f"{link['bytes'] / 1e6:.1f}", _ms(link["wait"])
     return [link["prefill"], link["decode"], link["backend"], *sizes]
 
 
-def _request(request: dict[str, Any]) -> list[object]:
+def _request_row(request: dict[str, Any]) -> list[object]:
     seconds = Counter[str]()
     for bar in request["bars"]:
         seconds[bar["stage"]] += bar["seconds"]

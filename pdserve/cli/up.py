@@ -4,10 +4,12 @@ import argparse
 import asyncio
 import dataclasses
 import logging
+import math
 import os
 import secrets
 import socket
 from functools import partial
+from itertools import pairwise
 
 from pdserve.cli import flags, lb
 from pdserve.cli.children import pass_keys, spawn
@@ -24,7 +26,7 @@ from router.settings import RouterSettings
 log = logging.getLogger(__name__)
 
 FORWARDED = flags.in_scopes("model", "transfer")
-ALL_POOLS_FRACTION = 0.6
+ALL_POOLS_FRACTION = 0.6  # of the free memory, for the pools of all the workers on a CPU
 SHARED_GPU_FRACTION = 0.75  # for the weights and pools of all its workers; the rest is for their steps
 
 
@@ -51,7 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
     backend_choice.choose_backends(config)
     check_flags(config)
     listener = listen(arguments.host, arguments.port, "--port")
-    keys, arguments.cluster_key_file = read_keys(arguments.cluster_key_file), None  # once, since it may be a pipe
+    keys = read_keys(arguments.cluster_key_file)
+    arguments.cluster_key_file = None  # it may be a pipe, so the workers must not read it again
     pass_keys(keys, arguments.api_key)
     token = os.environ[REGISTRATION_VARIABLE] = secrets.token_hex(32)
     for name in environment.SGLANG_VARIABLES:
@@ -59,66 +62,76 @@ def run(arguments: argparse.Namespace) -> None:
     raise_descriptor_limit()
     # One download, and one error, for all the workers.
     locate_model(config.model, config.revision, weights=config.load_format != "dummy")
-    workers = arguments.prefill + arguments.decode
-    shares = share_memory(config, workers, devices.count_devices(config.device))
+    num_workers = arguments.prefill + arguments.decode
+    memory_flags = share_memory(config, num_workers, devices.count_devices(config.device))
     with tracing.open_tracer(arguments.otlp_endpoint, "lb") as tracer:
         settings = dataclasses.replace(lb.settings(arguments, keys, tracer), registration_token=token)
-        uvloop.run(_serve(arguments, settings, listener, shares))
+        uvloop.run(_serve(arguments, settings, listener, memory_flags))
 
 
-def share_memory(config: WorkerConfig, workers: int, gpus: int) -> list[dict[str, object]]:
-    """Each worker's flags. With too few GPUs, workers take turns on them, and each takes a share."""
+def share_memory(config: WorkerConfig, num_workers: int, num_gpus: int) -> list[dict[str, object]]:
+    """The flags that give each worker its device and its part of the memory. With too few GPUs, several share one."""
     if config.device == "cpu":
-        share = 1 / workers if config.max_total_tokens else min(DEFAULT_POOL_FRACTION, ALL_POOLS_FRACTION / workers)
-        return [{"device": "cpu", "pool_memory_fraction": config.pool_memory_fraction or share}] * workers
-    ranks = Topology.from_config(config).world_size
-    seats = max(1, (gpus - config.base_gpu_id) // ranks)
-    if workers > seats:
-        log.warning("%d workers must share %d GPU%s", workers, seats * ranks, "s" * (seats * ranks > 1))
-    settings: list[dict[str, object]] = []
-    for seat in (index % seats for index in range(workers)):
-        sharing = len(range(seat, workers, seats))
-        fraction = config.mem_fraction_static or (SHARED_GPU_FRACTION / sharing if sharing > 1 else None)
-        first = config.base_gpu_id + seat * ranks
-        settings.append({"device": config.device, "base_gpu_id": first, "mem_fraction_static": fraction})
-    return settings
+        if config.max_total_tokens:
+            pool_fraction = 1 / num_workers
+        else:
+            pool_fraction = min(DEFAULT_POOL_FRACTION, ALL_POOLS_FRACTION / num_workers)
+        return [{"device": "cpu", "pool_memory_fraction": config.pool_memory_fraction or pool_fraction}] * num_workers
+
+    # A worker takes a set of GPUs, one for each rank. The sets are dealt out in turn.
+    num_ranks = Topology.from_config(config).world_size
+    num_sets = max(1, (num_gpus - config.base_gpu_id) // num_ranks)
+    if num_workers > num_sets:
+        num_used = num_sets * num_ranks
+        log.warning("%d workers must share %d GPU%s", num_workers, num_used, "s" if num_used > 1 else "")
+    worker_flags: list[dict[str, object]] = []
+    for index in range(num_workers):
+        gpu_set = index % num_sets
+        num_sharing = len(range(gpu_set, num_workers, num_sets))
+        fraction = config.mem_fraction_static or (SHARED_GPU_FRACTION / num_sharing if num_sharing > 1 else None)
+        first_gpu = config.base_gpu_id + gpu_set * num_ranks
+        worker_flags.append({"device": config.device, "base_gpu_id": first_gpu, "mem_fraction_static": fraction})
+    return worker_flags
 
 
-def share_cores(cores: list[set[int]], workers: int) -> list[list[set[int]]]:
+def share_cores(cores: list[set[int]], num_workers: int) -> list[list[set[int]]]:
     """Neighbouring cores for each worker. With too few, workers take turns on single ones."""
-    if workers > len(cores):
-        return [[cores[index % len(cores)]] for index in range(workers)]
-    edges = [-(-len(cores) * index // workers) for index in range(workers + 1)]
-    return [cores[edges[index] : edges[index + 1]] for index in range(workers)]
+    if num_workers > len(cores):
+        return [[cores[index % len(cores)]] for index in range(num_workers)]
+    edges = [math.ceil(len(cores) * index / num_workers) for index in range(num_workers + 1)]
+    return [cores[start:end] for start, end in pairwise(edges)]
 
 
 async def _serve(
-    arguments: argparse.Namespace, settings: RouterSettings, listener: socket.socket, shares: list[dict[str, object]]
+    arguments: argparse.Namespace,
+    settings: RouterSettings,
+    listener: socket.socket,
+    memory_flags: list[dict[str, object]],
 ) -> None:
     from pdserve.ipc.request import Address
     from pdserve.system import machine
     from router.app import serve
 
-    signals, roles = ShutdownSignals(), ["prefill"] * arguments.prefill + ["decode"] * arguments.decode
+    signals = ShutdownSignals()
+    roles = ["prefill"] * arguments.prefill + ["decode"] * arguments.decode
     loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(arguments.host, arguments.host)
     url = f"http://{Address(loopback, listener.getsockname()[1])}"
     cores = machine.physical_cores()[: machine.default_threads()]
     if len(roles) > len(cores):
         log.warning("%d workers must share %d cores", len(roles), len(cores))
-    common = flags.values(arguments, FORWARDED) | {"api_key": None, "mem_fraction_static": None}
-    common |= {"port": 0, "bootstrap_port": 0, "lb_url": url}
+    common_flags = flags.values(arguments, FORWARDED) | {"api_key": None, "mem_fraction_static": None}
+    common_flags |= {"port": 0, "bootstrap_port": 0, "lb_url": url}
     spawners = [
-        partial(spawn, role, common | share, set().union(*own))
-        for role, own, share in zip(roles, share_cores(cores, len(roles)), shares, strict=True)
+        partial(spawn, role, common_flags | own_flags, set().union(*own_cores))
+        for role, own_cores, own_flags in zip(roles, share_cores(cores, len(roles)), memory_flags, strict=True)
     ]
     supervisor = None
     try:
         async with serve(listener, settings) as state:
             supervisor = Supervisor(state, spawners)
             await supervisor.run(asyncio.create_task(lb.until_stopped(state, signals)), url)
-        if not (
-            signals.stop.is_set() or state.registry.model_index.starting
-        ):  # for what clients have sent to workers directly
+        # The workers may still have requests that clients sent to them directly.
+        if not (signals.stop.is_set() or state.registry.model_index.starting):
             await lb.unless_stopped(supervisor.drain_children(), signals)
     finally:
         if supervisor is not None:

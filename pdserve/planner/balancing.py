@@ -1,7 +1,8 @@
-"""A simulated cluster under --auto-balance, with the balancer's own rules and the workers' own moves."""
+"""A simulated cluster under --auto-balance, with the balancer's own rules and the workers' own migrations."""
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,128 +10,162 @@ from pdserve.ipc.messages import Cancel, Pause, SwitchRole
 from pdserve.ipc.request import MigrationEvent, MigrationSpec, RequestFailed, Room
 from pdserve.planner.cluster import ClusterSplit, SimulatedCluster, SimulatedRequest, SimulationSetup
 from pdserve.planner.simulated_worker import SimulatedWorker
-from router.autobalance.rules import READ_SECONDS, AutoBalanceSettings, RoleBalancer
+from router.autobalance.rules import READ_SECONDS, RoleBalancer
 from router.policy.placement import Placement
-from router.protocol import health
-from router.protocol.health import Role
+from router.protocol.health import HealthReport, LastRoleSwitch, Role
+from router.settings import AutoBalanceSettings
 from router.workers.worker import Worker
 
 
 @dataclass
 class _WorkerHistory:
-    """Of a worker."""
+    """What a real worker's HTTP process would keep: its switches, and the requests that it has to hand on."""
 
     worker: Worker
-    busy: float = 0.0  # at the last reading
-    switches: int = 0
-    switched: float = 0.0
+    busy_seconds: float = 0.0  # at the last reading
+    num_switches: int = 0
+    switched_at: float = 0.0
     leaving: deque[SimulatedRequest] = field(default_factory=deque)  # the first is on its way
 
 
+class _SimulatedMigration(NamedTuple):
+    source: SimulatedWorker
+    pause_id: int
+    target: Placement
+
+
 class AutoBalancedCluster(SimulatedCluster):
-    """A request moves whole while it is paused, where a real one is copied first. So its pause is too long here."""
+    """A cluster whose workers switch roles. Its migrations have no precopy, so their pauses are too long."""
 
-    def __init__(self, setting: SimulationSetup, split: ClusterSplit, rules: AutoBalanceSettings) -> None:
-        super().__init__(setting, split)
-        self._balance, self._pasts = (
-            RoleBalancer(rules),
-            {node: _WorkerHistory(worker) for worker, node in self.nodes.items()},
-        )
-        self._holds: set[int] = set()
-        self._moves: dict[
-            int, tuple[SimulatedWorker, int, Placement]
-        ] = {}  # by the receiving leg: its source, hold and heir
-        self.history: list[tuple[float, Role, int, str]] = []  # when, to which role, how many, and why
-        self.clock.after(READ_SECONDS, self._read)
+    def __init__(self, setup: SimulationSetup, split: ClusterSplit, settings: AutoBalanceSettings) -> None:
+        super().__init__(setup, split)
+        self.history: list[tuple[float, Role, int, str]] = []  # of switches: when, to which role, how many, and why
+        self._balancer = RoleBalancer(settings)
+        self._histories = {node: _WorkerHistory(worker) for worker, node in self.nodes.items()}
+        self._pause_ids: set[int] = set()  # of those that have yet to take effect
+        self._migrations: dict[int, _SimulatedMigration] = {}  # by the request's id on the target
+        self.clock.after(READ_SECONDS, self._balance)
 
-    def cued(self, node: SimulatedWorker, cue: MigrationEvent | RequestFailed) -> None:
-        self.clock.after(0, self._follow, node, cue)
+    def _balance(self) -> None:
+        nodes = list(self._histories)
+        decision = self._balancer.decide([self._health(node) for node in nodes], self.clock.now)
+        if decision.role is not None:
+            self.history.append((self.clock.now, decision.role, len(decision.chosen), decision.reason))
+            for position in decision.chosen:
+                self._switch_role(nodes[position], decision.role)
+        self.clock.after(READ_SECONDS, self._balance)
 
-    def _read(self) -> None:
-        verdict = self._balance.decide([self._health(node, past) for node, past in self._pasts.items()], self.clock.now)
-        if verdict.role is not None:
-            self.history.append((self.clock.now, verdict.role, len(verdict.chosen), verdict.reason))
-            for node, past in map([*self._pasts.items()].__getitem__, verdict.chosen):
-                past.worker.role, past.switches, past.switched = verdict.role, past.switches + 1, self.clock.now
-                self.placer.forget(past.worker)
-                past.worker.on_change()
-                node.handle_command(SwitchRole(verdict.role))
-        self.clock.after(READ_SECONDS, self._read)
+    def _switch_role(self, node: SimulatedWorker, role: Role) -> None:
+        history = self._histories[node]
+        history.num_switches += 1
+        history.switched_at = self.clock.now
+        history.worker.role = role
+        history.worker.on_change()
+        self.placer.forget(history.worker)
+        node.handle_command(SwitchRole(role))
 
-    def _health(self, node: SimulatedWorker, past: _WorkerHistory) -> health.HealthReport:
+    def _health(self, node: SimulatedWorker) -> HealthReport:
+        """What the worker's /health would say. Its busy time is counted from the last call."""
         node.tick()
-        load, worker, busy, past.busy = node.core.load(), past.worker, node.busy_seconds - past.busy, node.busy_seconds
-        return health.HealthReport(
+        history = self._histories[node]
+        worker = history.worker
+        busy_seconds = node.busy_seconds - history.busy_seconds
+        history.busy_seconds = node.busy_seconds
+        load = node.core.load()
+        num_running = load.num_requests - load.num_waiting
+        return HealthReport(
             role=worker.role,
             incarnation=worker.url,
             max_running=worker.max_running,
             pool_tokens=worker.pool_tokens,
             waiting_tokens=load.num_waiting_tokens,
             blocked_tokens=load.num_blocked_tokens,
-            running=load.num_requests - load.num_waiting,
+            running=num_running,
             pool_use=load.pool_usage,
             prefill_rate=node.prefill_rate,
-            busy=busy / READ_SECONDS,
-            seconds_per_token=node.step_seconds * (load.num_requests > load.num_waiting),
-            switches=past.switches,
-            switch=health.LastRoleSwitch(self.clock.now - past.switched, "") if past.switches else None,
+            busy=busy_seconds / READ_SECONDS,
+            seconds_per_token=node.step_seconds if num_running > 0 else 0.0,
+            switches=history.num_switches,
+            switch=LastRoleSwitch(self.clock.now - history.switched_at, "") if history.num_switches else None,
         )
 
-    def _follow(self, node: SimulatedWorker, cue: MigrationEvent | RequestFailed) -> None:
-        past, flight = self._pasts[node], self.flights.get(cue.request_id)
-        if cue.request_id in self._holds:
-            self._holds.remove(cue.request_id)
-            self._cross(node, cue.request_id)
-        elif cue.request_id in self._moves and (isinstance(cue, RequestFailed) or cue.kind == "moved"):
-            self._arrived(cue.request_id, moved=isinstance(cue, MigrationEvent))
-        elif flight is not None:
-            unwanted = (cue.request_id == flight.sender) != (past.worker.role == "prefill")
-            if flight.sample.first_token is None and (
-                isinstance(cue, RequestFailed) or (unwanted and cue.kind == "queued")
-            ):
-                self.requeue(flight)
-            elif unwanted and cue.request_id != flight.sender and flight not in past.leaving:
-                past.leaving.append(flight)
-                if len(past.leaving) == 1:
-                    self._hold(node)
+    # A worker that has switched gives up the requests of its old role, one migration at a time.
 
-    def _hold(self, node: SimulatedWorker) -> None:
-        if leaving := self._pasts[node].leaving:
-            self._holds.add(hold := next(self.ids))
-            node.handle_command(Pause(hold, [leaving[0].request.id]))
+    def _on_migration_event(self, node: SimulatedWorker, event: MigrationEvent | RequestFailed) -> None:
+        self.clock.after(0, self._act_on_event, node, event)
 
-    def _cross(self, node: SimulatedWorker, hold: int) -> None:
-        past = self._pasts[node]
-        request, job = past.leaving[0].request, past.leaving[0].job
-        tokens = sum(sequence.num_output_tokens for sequence in node.core.scheduler.sequences_of(request.id))
-        if not (tokens and past.worker.role == "prefill" and (heir := self.placer.place_migration(job, past.worker))):
-            self._next(node, hold)
+    def _act_on_event(self, node: SimulatedWorker, event: MigrationEvent | RequestFailed) -> None:
+        request_id = event.request_id
+        kind = "failed" if isinstance(event, RequestFailed) else event.kind
+        if request_id in self._pause_ids:
+            self._pause_ids.remove(request_id)
+            self._start_migration(node, pause_id=request_id)
             return
-        number = next(self.ids)
-        leg = replace(
-            request,
-            id=number,
-            room=Room(node.address, number),
-            resumed_tokens=[0] * tokens,
-            migration=MigrationSpec(True),
+        if request_id in self._migrations and kind in ("moved", "failed"):
+            self._end_migration(request_id, succeeded=kind == "moved")
+            return
+        request = self._requests.get(request_id)
+        if request is None:
+            return
+
+        history = self._histories[node]
+        role_in_request = "prefill" if request_id == request.prefill_request_id else "decode"
+        is_unwanted = role_in_request != history.worker.role
+        if request.timing.first_token is None and (kind == "failed" or (is_unwanted and kind == "queued")):
+            self._requeue(request)
+        elif is_unwanted and role_in_request == "decode" and request not in history.leaving:
+            history.leaving.append(request)
+            if len(history.leaving) == 1:
+                self._pause_first_leaving(node)
+
+    def _pause_first_leaving(self, node: SimulatedWorker) -> None:
+        leaving = self._histories[node].leaving
+        if leaving:
+            pause_id = next(self._request_ids)
+            self._pause_ids.add(pause_id)
+            node.handle_command(Pause(pause_id, [leaving[0].decode_request.id]))
+
+    def _start_migration(self, source: SimulatedWorker, pause_id: int) -> None:
+        """Hands the paused request over, unless it has ended, is wanted again, or has nowhere to go."""
+        history = self._histories[source]
+        running = history.leaving[0].decode_request
+        num_tokens = sum(sequence.num_output_tokens for sequence in source.core.scheduler.sequences_of(running.id))
+        target = None
+        if num_tokens and history.worker.role == "prefill":
+            target = self.placer.place_migration(history.leaving[0].routing, history.worker)
+        if target is None:
+            self._go_on_to_next(source, pause_id)
+            return
+
+        target_id = next(self._request_ids)
+        receiving = replace(
+            running,
+            id=target_id,
+            room=Room(source.address, target_id),
+            resumed_tokens=[0] * num_tokens,
+            migration=MigrationSpec(is_cutover=True),
         )
-        self._moves[number] = node, hold, heir
-        node.handle_command(replace(leg, id=next(self.ids), migration=MigrationSpec(True, request.id), is_sender=True))
-        self.nodes[heir.decode].handle_command(leg)
+        from_running = MigrationSpec(is_cutover=True, source_request_id=running.id)
+        sending = replace(receiving, id=next(self._request_ids), migration=from_running, is_sender=True)
+        self._migrations[target_id] = _SimulatedMigration(source, pause_id, target)
+        source.handle_command(sending)
+        self.nodes[target.decode].handle_command(receiving)
 
-    def _arrived(self, leg: int, *, moved: bool) -> None:
-        node, hold, heir = self._moves.pop(leg)
-        flight = self._pasts[node].leaving[0]
-        if moved:
-            self.flights[leg] = self.flights.pop(flight.request.id)
-            node.handle_command(Cancel(flight.request.id))
-            flight.placement.close()
-            flight.placement, flight.request = heir, replace(flight.request, id=leg)
+    def _end_migration(self, target_id: int, *, succeeded: bool) -> None:
+        source, pause_id, target = self._migrations.pop(target_id)
+        request = self._histories[source].leaving[0]
+        if succeeded:
+            source_id = request.decode_request.id
+            self._requests[target_id] = self._requests.pop(source_id)
+            source.handle_command(Cancel(source_id))
+            request.placement.close()
+            request.placement = target
+            request.decode_request = replace(request.decode_request, id=target_id)
         else:
-            heir.close()
-        self._next(node, hold)
+            target.close()
+        self._go_on_to_next(source, pause_id)
 
-    def _next(self, node: SimulatedWorker, hold: int) -> None:
-        node.handle_command(Cancel(hold))
-        self._pasts[node].leaving.popleft()
-        self._hold(node)
+    def _go_on_to_next(self, node: SimulatedWorker, pause_id: int) -> None:
+        node.handle_command(Cancel(pause_id))
+        self._histories[node].leaving.popleft()
+        self._pause_first_leaving(node)

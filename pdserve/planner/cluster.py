@@ -19,22 +19,24 @@ from pdserve.planner.traffic import SimulatedTraffic
 from pdserve.sampling.params import SamplingParams
 from pdserve.state.layout import CacheGroup
 from router.policy.placement import Placement, Placer, RoutingInput
-from router.protocol.health import Role
+from router.protocol.health import OK, ROLES, Role
 from router.settings import DEFAULT_POLICY, RouterSettings
 from router.workers.models import ModelIndex
 from router.workers.worker import Worker
 
-STARVED = 0.1  # of a prefill worker's time
+STARVED_FRACTION = 0.1  # of their time. Prefill workers that wait this long for room show that decode is short.
 
 
 class RolePool(NamedTuple):
+    """The workers of one role, which are all alike."""
+
     workers: int
     size: WorkerProfile
-    chunk: int
+    chunk: int  # prompt tokens in a step
 
 
 class ClusterSplit(NamedTuple):
-    """Without prefill workers, the others are colocated."""
+    """How a cluster is divided between the roles. Without prefill workers, the others are colocated."""
 
     prefill: RolePool | None
     decode: RolePool
@@ -45,7 +47,7 @@ class ClusterSplit(NamedTuple):
 
     @property
     def devices(self) -> int:
-        return sum(side.workers * side.size.devices for side in self.pools.values())
+        return sum(pool.workers * pool.size.devices for pool in self.pools.values())
 
 
 class SimulationSetup(NamedTuple):
@@ -71,126 +73,152 @@ class SimulationResult(NamedTuple):
 
 @dataclass(eq=False)
 class SimulatedRequest:
-    """A request that is open."""
+    """A request that is on its workers."""
 
     item: BenchRequest
-    job: RoutingInput
-    sample: RequestTiming
+    routing: RoutingInput
+    timing: RequestTiming
     placement: Placement
-    request: EngineRequest  # as the worker that answers has it
-    sender: int | None = None  # the id of its other leg
+    decode_request: EngineRequest  # as the worker that answers has it
+    prefill_request_id: int | None = None
 
 
 class SimulatedCluster:
-    def __init__(self, setting: SimulationSetup, split: ClusterSplit) -> None:
-        self.clock, self._setting, self.ids = SimulatedClock(), setting, count()
-        self._world = SimulatedWorld(self.clock, setting.link, self._hear, {})
-        self.nodes: dict[Worker, SimulatedWorker] = {}
-        roster = ModelIndex(known := dict[str, Worker](), strict_roles=False, complete=True)
-        for role, (workers, size, chunk) in split.pools.items():
-            layout = setting.traffic.layout(size)
-            for name in (f"{role} {number}" for number in range(workers)):
-                worker = known[name] = Worker(role, name, None, roster.invalidate, status="ok")
-                worker.pool_tokens, worker.max_running = (
-                    layout.pages[CacheGroup.FULL] * layout.page_size,
-                    size.max_running,
-                )
-                node = SimulatedWorker(self._world, Address(name, 0), size, layout, chunk)
+    """Plays the balancer between a workload and simulated workers, for one run."""
+
+    def __init__(self, setup: SimulationSetup, split: ClusterSplit) -> None:
+        self.clock = SimulatedClock()
+        self.nodes: dict[Worker, SimulatedWorker] = {}  # by how the balancer knows each
+        self._setup = setup
+        self._world = SimulatedWorld(self.clock, setup.link, self._on_output, {})
+        self._request_ids = count()
+        self._requests: dict[int, SimulatedRequest] = {}  # by their ids on both their workers
+        self._num_servers = 1 if split.prefill is None else 3  # that a request passes: the balancer and two workers
+
+        workers_by_name: dict[str, Worker] = {}
+        models = ModelIndex(workers_by_name, strict_roles=False, complete=True)
+        for role, pool in split.pools.items():
+            layout = setup.traffic.layout(pool.size)
+            for number in range(pool.workers):
+                name = f"{role} {number}"
+                worker = workers_by_name[name] = Worker(role, name, None, models.invalidate, status=OK)
+                worker.pool_tokens = layout.pages[CacheGroup.FULL] * layout.page_size
+                worker.max_running = pool.size.max_running
+                node = SimulatedWorker(self._world, Address(name, 0), pool.size, layout, pool.chunk)
                 self.nodes[worker] = self._world.workers[node.address] = node
-        policies: dict[Role, str] = {"prefill": setting.policy, "decode": setting.policy}
-        self.placer = Placer(roster, RouterSettings(NO_DEADLINE, NO_DEADLINE, random_seed=0, policies=policies))
-        self.flights: dict[int, SimulatedRequest] = {}  # by the ids of their legs
-        self._servers = 1 if split.prefill is None else 3  # that a request passes: the balancer and two workers
-        self.open = 0  # requests that have not ended, whether or not they have come
-        self._late = self._slow = self._refused = 0
-        self._tolerated = 0.0
+        policies = dict.fromkeys(ROLES, setup.policy)
+        self.placer = Placer(models, RouterSettings(NO_DEADLINE, NO_DEADLINE, random_seed=0, policies=policies))
+
+        self._num_unfinished = 0  # whether or not they have arrived
+        # The requests that have missed a limit.
+        self._num_late = 0  # with their first token
+        self._num_slow = 0  # with the rest
+        self._num_refused = 0
+        self._max_misses = 0.0
 
     def run(self, items: list[BenchRequest], needed: float = 0) -> SimulationResult:
-        """These are the traffic's items, at any pace. It gives up once the `needed` share cannot meet the limits."""
-        samples = [
+        """Runs the traffic's items, at any pace. It gives up once the `needed` fraction cannot meet the limits."""
+        timings = [
             RequestTiming(item.due, input_tokens=item.input_tokens, output_tokens=item.output_tokens) for item in items
         ]
-        self.open = len(items)
-        self._tolerated = len(items) * (1 - needed) + 1e-9
-        delay = self._servers * max(node.size.costs.per_request for node in self.nodes.values())
-        for item, job, sample in zip(items, self._setting.traffic.routing_inputs, samples, strict=True):
-            self.clock.at(item.due + delay, self._arrive, item, copy.copy(job), sample)
+        self._num_unfinished = len(items)
+        self._max_misses = len(items) * (1 - needed) + 1e-9
+        http_seconds = self._num_servers * max(node.size.costs.per_request for node in self.nodes.values())
+        for item, routing, timing in zip(items, self._setup.traffic.routing_inputs, timings, strict=True):
+            self.clock.at(item.due + http_seconds, self._arrive, item, copy.copy(routing), timing)
         self.clock.run()
-        senders, run = [node for worker, node in self.nodes.items() if worker.role == "prefill"], None
-        if not self._hopeless:
-            assert not self.open, "the simulated cluster hangs"
-            run = BenchRun(rate_of(items), max(sample.start + sample.end for sample in samples), samples)
-            run.summary = run.summarize(self._setting.limits)
-        starved = sum(node.starved_seconds for node in senders) > STARVED * self.clock.now * len(senders)
-        short: Role = "decode" if starved or self._slow > self._late else "prefill"
-        return SimulationResult(run, short, self._world.sent_bytes, sum(node.busy_seconds for node in senders))
 
-    def requeue(self, flight: SimulatedRequest) -> None:
-        """Before its first token."""
-        placement = flight.placement
-        for worker, leg in ((placement.prefill, flight.sender), (placement.decode, flight.request.id)):
-            if worker is not None and leg is not None:
-                self.flights.pop(leg, None)
-                self.clock.after(0, self.nodes[worker].handle_command, Cancel(leg))
-        placement.close()
-        self._send(flight.item, flight.job, flight.sample)
+        run = None
+        if not self._has_too_many_misses:
+            assert not self._num_unfinished, "the simulated cluster hangs"
+            run = BenchRun(rate_of(items), max(timing.start + timing.end for timing in timings), timings)
+            run.summary = run.summarize(self._setup.limits)
+        prefills = [node for worker, node in self.nodes.items() if worker.role == "prefill"]
+        starved = sum(node.starved_seconds for node in prefills) > STARVED_FRACTION * self.clock.now * len(prefills)
+        bottleneck: Role = "decode" if starved or self._num_slow > self._num_late else "prefill"
+        return SimulationResult(run, bottleneck, self._world.sent_bytes, sum(node.busy_seconds for node in prefills))
 
-    def cued(self, node: SimulatedWorker, cue: MigrationEvent | RequestFailed) -> None:
-        """Only workers that switch roles give such news."""
-        raise AssertionError(cue)
+    def _arrive(self, item: BenchRequest, routing: RoutingInput, timing: RequestTiming) -> None:
+        ttft_ms = self._setup.limits.ttft_ms
+        if ttft_ms is not None:
+            self.clock.at(max(self.clock.now, timing.start + ttft_ms / 1000), self._check_first_token, timing)
+        self._send(item, routing, timing)
 
-    def _arrive(self, item: BenchRequest, job: RoutingInput, sample: RequestTiming) -> None:
-        if (limit := self._setting.limits.ttft_ms) is not None:
-            self.clock.at(max(self.clock.now, sample.start + limit / 1000), self._check_first_token, sample)
-        self._send(item, job, sample)
-
-    def _send(self, item: BenchRequest, job: RoutingInput, sample: RequestTiming) -> None:
-        placement = self.placer.place(job)
+    def _send(self, item: BenchRequest, routing: RoutingInput, timing: RequestTiming) -> None:
+        """Places a request, and gives it to its workers."""
+        placement = self.placer.place(routing)
         assert placement is not None
-        sender, answerer = placement.prefill and self.nodes[placement.prefill], self.nodes[placement.decode]
-        length = sample.input_tokens + sample.output_tokens
-        needs = [(answerer, length), *([(sender, sample.input_tokens + 1)] if sender else [])]
-        if length > self._setting.context or not all(node.can_hold(tokens) for node, tokens in needs):
-            sample.error = "it is longer than a worker's context or pool"
-            self._end(placement, sample)
+        prefill = None if placement.prefill is None else self.nodes[placement.prefill]
+        decode = self.nodes[placement.decode]
+        length = timing.input_tokens + timing.output_tokens
+        fits_prefill = prefill is None or prefill.can_hold(timing.input_tokens + 1)
+        if length > self._setup.context or not fits_prefill or not decode.can_hold(length):
+            timing.error = "it is longer than a worker's context or pool"
+            self._finish(placement, timing)
             return
-        number, tokens = next(self.ids), self._setting.traffic.tokens(item)
-        room = Room(sender.address, number) if sender else None
-        request = EngineRequest(number, tokens, SamplingParams(item.output_tokens), 0, room)
-        flight = self.flights[number] = SimulatedRequest(item, job, sample, placement, request)
-        if sender:
-            flight.sender = leg = next(self.ids)
-            self.flights[leg] = flight
-            self.clock.after(0, sender.handle_command, replace(request, id=leg, is_sender=True))
-        self.clock.after(0, answerer.handle_command, request)
 
-    def _hear(self, node: SimulatedWorker, news: EngineOutput) -> None:
-        if isinstance(news, MigrationEvent | RequestFailed):
-            self.cued(node, news)
-        elif (flight := self.flights.get(news.request_id)) is not None:
-            sample = flight.sample
-            if sample.first_token is None and news.request_id == flight.request.id:
-                sample.first_token = self.clock.now - sample.start
-                flight.placement.end_prefill()
-            if news.finish_reason and self.flights.pop(news.request_id).request.id == news.request_id:
-                self._end(flight.placement, sample)
+        decode_id = next(self._request_ids)
+        room = None if prefill is None else Room(prefill.address, decode_id)
+        prompt = self._setup.traffic.tokens(item)
+        decode_request = EngineRequest(decode_id, prompt, SamplingParams(item.output_tokens), 0, room)
+        request = self._requests[decode_id] = SimulatedRequest(item, routing, timing, placement, decode_request)
+        if prefill is not None:
+            prefill_id = request.prefill_request_id = next(self._request_ids)
+            self._requests[prefill_id] = request
+            self.clock.after(0, prefill.handle_command, replace(decode_request, id=prefill_id, is_sender=True))
+        self.clock.after(0, decode.handle_command, decode_request)
 
-    def _check_first_token(self, sample: RequestTiming) -> None:
-        if sample.first_token is None and sample.error is None:
-            self._late += 1
-            self._judge()
-
-    def _end(self, placement: Placement, sample: RequestTiming) -> None:
+    def _requeue(self, request: SimulatedRequest) -> None:
+        """Takes a request that has no token yet from its workers, and places it again."""
+        placement = request.placement
+        legs = ((placement.prefill, request.prefill_request_id), (placement.decode, request.decode_request.id))
+        for worker, request_id in legs:
+            if worker is not None and request_id is not None:
+                self._requests.pop(request_id, None)
+                self.clock.after(0, self.nodes[worker].handle_command, Cancel(request_id))
         placement.close()
-        sample.end, self.open, limits = self.clock.now - sample.start, self.open - 1, self._setting.limits
-        self._refused += sample.error is not None
-        self._slow += not limits.met_by(sample) and Slo(limits.ttft_ms).met_by(sample)
-        self._judge()
+        self._send(request.item, request.routing, request.timing)
+
+    def _on_output(self, node: SimulatedWorker, output: EngineOutput) -> None:
+        if isinstance(output, MigrationEvent | RequestFailed):
+            self._on_migration_event(node, output)
+            return
+        request = self._requests.get(output.request_id)
+        if request is None:
+            return
+        from_decode = output.request_id == request.decode_request.id
+        if from_decode and request.timing.first_token is None:
+            request.timing.first_token = self.clock.now - request.timing.start
+            request.placement.end_prefill()
+        if output.finish_reason:
+            del self._requests[output.request_id]
+            if from_decode:
+                self._finish(request.placement, request.timing)
+
+    def _on_migration_event(self, node: SimulatedWorker, event: MigrationEvent | RequestFailed) -> None:
+        """Only workers that switch roles have such outputs."""
+        raise AssertionError(event)
+
+    def _check_first_token(self, timing: RequestTiming) -> None:
+        if timing.first_token is None and timing.error is None:
+            self._num_late += 1
+            self._stop_if_decided()
+
+    def _finish(self, placement: Placement, timing: RequestTiming) -> None:
+        placement.close()
+        timing.end = self.clock.now - timing.start
+        self._num_unfinished -= 1
+        limits = self._setup.limits
+        if timing.error is not None:
+            self._num_refused += 1
+        if not limits.met_by(timing) and Slo(limits.ttft_ms).met_by(timing):
+            self._num_slow += 1
+        self._stop_if_decided()
 
     @property
-    def _hopeless(self) -> bool:
-        return self._late + self._slow + self._refused > self._tolerated
+    def _has_too_many_misses(self) -> bool:
+        return self._num_late + self._num_slow + self._num_refused > self._max_misses
 
-    def _judge(self) -> None:
-        if not self.open or self._hopeless:
+    def _stop_if_decided(self) -> None:
+        if not self._num_unfinished or self._has_too_many_misses:
             self.clock.stop()

@@ -5,45 +5,53 @@ from collections import defaultdict
 from itertools import count
 
 import msgspec
+from msgspec.structs import replace
 
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
 from pdserve.planner.profile import WorkerProfile
 from pdserve.state.layout import CacheGroup, StateLayout
 from router.policy.placement import RoutingInput
+from router.policy.prompt_hash import BYTES_PER_TOKEN
 
-PAGES_IN_A_PROMPT = 16
-LARGEST_PAGE = 512
+MIN_PAGES_PER_PROMPT = 16
+MAX_PAGE_SIZE = 512
 
 
 class SimulatedTraffic:
+    """The prompts of a workload, as tokens for the workers and as routing inputs for the balancer.
+
+    A run of random tokens becomes one token, repeated. So two prompts are equal wherever the real ones would be.
+    """
+
     def __init__(self, items: list[BenchRequest]) -> None:
         self.items = items
-        self._ids: defaultdict[int, int] = defaultdict(count(1).__next__)  # a token for each key
+        self._token_by_key: defaultdict[int, int] = defaultdict(count(1).__next__)
         self.routing_inputs = [RoutingInput({"text": msgspec.Raw(self._text(item))}) for item in items]
-        self._usual = statistics.fmean(item.input_tokens for item in items)
+        self._mean_prompt_tokens = statistics.fmean(item.input_tokens for item in items)
 
     def tokens(self, item: BenchRequest) -> list[int]:
-        """Equal wherever the real ones would be."""
         tokens: list[int] = []
         for part in item.parts:
-            tokens += [self._ids[part.key]] * part.length if isinstance(part, RandomTokens) else part
+            tokens += [self._token_by_key[part.key]] * part.length if isinstance(part, RandomTokens) else part
         return tokens
 
     def layout(self, size: WorkerProfile) -> StateLayout:
-        """Long prompts get larger pages, in the same memory, since a simulation's time goes by the page."""
-        layout, times = size.layout, 1
-        most = min(self._usual / PAGES_IN_A_PROMPT, LARGEST_PAGE)
-        while 2 * times * layout.page_size <= most and CacheGroup.WINDOW not in layout.cache_groups:
-            times *= 2
-        full, *rest = layout.pages
-        pages = max(1, full // times) if full else 0, *rest
-        return msgspec.structs.replace(layout, page_size=layout.page_size * times, pages=pages)
+        """A worker's layout, with larger pages in the same memory if prompts are long: simulating costs by the page."""
+        layout = size.layout
+        max_page_size = min(self._mean_prompt_tokens / MIN_PAGES_PER_PROMPT, MAX_PAGE_SIZE)
+        factor = 1
+        while 2 * factor * layout.page_size <= max_page_size and CacheGroup.WINDOW not in layout.cache_groups:
+            factor *= 2
+        num_full_pages, *other_groups = layout.pages
+        if num_full_pages:
+            num_full_pages = max(1, num_full_pages // factor)
+        return replace(layout, page_size=layout.page_size * factor, pages=(num_full_pages, *other_groups))
 
     def _text(self, item: BenchRequest) -> bytes:
-        """Four bytes a token, which is what the balancer assumes."""
+        """The prompt with as many bytes to a token as the balancer assumes."""
         return b"".join(
-            self._ids[part.key].to_bytes(4) * part.length
+            self._token_by_key[part.key].to_bytes(BYTES_PER_TOKEN) * part.length
             if isinstance(part, RandomTokens)
-            else b"".join(token.to_bytes(4) for token in part)
+            else b"".join(token.to_bytes(BYTES_PER_TOKEN) for token in part)
             for part in item.parts
         )

@@ -411,7 +411,7 @@ class Placer:
     def _could_hold_if_healthy(self, request: RoutingInput, model: ModelWorkers, needed: MinCapacity) -> bool:
         sizes = self._models.known_sizes(model)
         if request.pinned:
-            fingerprints = (request.decode_fingerprint, {})  # a worker that is loading has none
+            fingerprints: list[Fingerprint] = [request.decode_fingerprint, {}]  # a worker that is loading has none
             sizes = [size for size in sizes if size.role == "prefill" or size.fingerprint in fingerprints]
         roles = {size.role for size in sizes if size.capacity >= needed.for_role(size.role)}
         return "decode" in roles and ("prefill" in roles or not self._settings.strict_roles)
