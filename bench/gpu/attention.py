@@ -10,7 +10,8 @@ from torch import Tensor
 from bench.gpu.model import DIM, HEADS, KV_HEADS
 from bench.harness.figures import Figure
 from pdserve.kernels import choose_kernels
-from pdserve.kernels.interface import ForwardBatch, Kernels
+from pdserve.kernels.forward_batch import COLUMNS, ForwardBatch
+from pdserve.kernels.interface import Kernels
 
 PAGE, LAYERS = 64, 8  # so many layers that their keys do not stay in the cache
 WORKLOADS = {  # sequences, their length, and their new tokens
@@ -23,18 +24,27 @@ WORKLOADS = {  # sequences, their length, and their new tokens
 
 
 def inputs(sequences: int, length: int, new: int, page: int = PAGE) -> tuple[Tensor, Tensor, ForwardBatch]:
-    each, none = length // page, torch.zeros(0)
+    """Queries, a pool for each layer, and the batch, on the host, of sequences whose pages are shuffled."""
+    each = length // page
     pools = torch.randn(LAYERS, sequences * each, KV_HEADS, 2, page, DIM, dtype=torch.bfloat16, device="cuda")
-    positions, counts = torch.arange(length - new, length).repeat(sequences), torch.arange(sequences + 1)
-    tables = counts[:-1] * each, torch.randperm(sequences * each)
-    columns = (positions, positions, positions, counts * new, torch.full((sequences,), length), *tables, *[none] * 7)
+    positions = torch.arange(length - new, length).repeat(sequences)
+    columns = dict.fromkeys(COLUMNS, torch.zeros(0)) | {
+        "input_ids": positions,
+        "positions": positions,
+        "slot_mapping": positions,
+        "query_start_loc": torch.arange(sequences + 1) * new,
+        "seq_lens": torch.full((sequences,), length),
+        "page_table_starts": torch.arange(sequences) * each,
+        "page_table": torch.randperm(sequences * each),
+    }
     q = torch.randn(sequences * new, HEADS * DIM, dtype=torch.bfloat16, device="cuda")
-    return q, pools, ForwardBatch(*(column.int() for column in columns))
+    return q, pools, ForwardBatch(**{name: column.int() for name, column in columns.items()})
 
 
 def captured(kernels: Kernels, q: Tensor, pools: Tensor, batch: ForwardBatch) -> Callable[[], float]:
     """Times a graph of the layers, so that no launch counts."""
-    on_gpu, graph = ForwardBatch(*(column.cuda() for column in batch)), torch.cuda.CUDAGraph()
+    on_gpu = ForwardBatch(*(column.cuda() for column in batch))
+    graph = torch.cuda.CUDAGraph()
 
     def layers() -> None:
         for pool in pools:

@@ -1,4 +1,4 @@
-"""Whole steps, with scheduling and sampling, as shares of the GPU's published peaks."""
+"""Whole steps, with scheduling and sampling, as fractions of the GPU's published peaks."""
 
 import random
 import statistics
@@ -30,7 +30,7 @@ def load(folder: Path, device: str, kernel_set: str) -> OfflineEngine:
 
 
 def seconds(engine: OfflineEngine, sequences: int, length: int, steps: int) -> float:
-    """Of one decode step, or with no steps, of the prefill."""
+    """The seconds of the average decode step, or if `steps` is 0, of the prefill."""
     for index in range(sequences):
         prompt, wanted = random.choices(range(engine.model.decoder.vocab_size), k=length), 4 * steps + 1
         engine.core.handle_command(EngineRequest(index, prompt, SamplingParams(wanted, temperature=1), 0), 0.0)

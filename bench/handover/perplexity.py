@@ -1,6 +1,6 @@
 """What `--wire-dtype int8` does to a model's predictions, beside the same state unchanged.
 
-A context is computed, packed and widened by the hand-over's own code. The text that follows it is then
+A context is computed, packed and unpacked by the hand-over's own code. The text that follows it is then
 scored token by token, as a decode worker would see it.
 """
 
@@ -29,9 +29,12 @@ CONTEXT, SCORED = 512, 128
 
 
 def cross_as_int8(engine: OfflineEngine, pages: list[int]) -> None:
-    pool, layout, extent = engine.pool, engine.pool.layout, Extent(CacheGroup.FULL, 0, CONTEXT, pages)
+    """Quantizes these pages in place, as a hand-over with `--wire-dtype int8` would."""
+    pool = engine.pool
+    layout = pool.layout
+    extent = Extent(CacheGroup.FULL, 0, CONTEXT, pages)
     plan = TransferPlan(rank_paths(layout, layout)[0, 0, 0], layout, layout, extent, extent)
-    everything = plan.route.layers, range(plan.rows_per_layer)
+    everything = plan.path.layers, range(plan.rows_per_layer)
     pieces = plan.packed_pieces(0, *everything, "int8")
     packed = torch.empty(pieces.nbytes, dtype=torch.uint8)
     wire.pack(pool, 0, torch.from_numpy(plan.source_rows(*everything)), "int8", packed)
@@ -41,8 +44,9 @@ def cross_as_int8(engine: OfflineEngine, pages: list[int]) -> None:
 
 
 def logprobs(window: list[int], engine: OfflineEngine, *, int8: bool) -> torch.Tensor:
-    """A row for each token after the first that follows the context, which prefill draws from exact state."""
-    core, rows = engine.sizing.make_core(), []  # with an empty cache
+    """A row for each token after the first that follows the context, which prefill samples from exact state."""
+    core = engine.sizing.make_core()  # with an empty prefix cache
+    rows = []
     core.handle_command(EngineRequest(0, window[:CONTEXT], SamplingParams(SCORED + 1), 0), 0.0)
     while step := core.schedule(0.0):
         ((sequence, start, stop, _, _),) = step.scheduled
@@ -70,13 +74,9 @@ def main() -> None:
         if len(tokens) < length * arguments.windows:
             parser.error(f"the text has {len(tokens)} tokens, and each of --windows needs {length}")
         config = WorkerConfig("colocated", model, max_total_tokens=1024, chunked_prefill_size=CONTEXT)
-        engine, changes, exact_loss, divergence, same = (
-            OfflineEngine(config, folder, read_config(folder)),
-            [],
-            0.0,
-            0.0,
-            0.0,
-        )
+        engine = OfflineEngine(config, folder, read_config(folder))
+        changes = []
+        exact_loss = divergence = same = 0.0
         for start in range(0, len(tokens), len(tokens) // arguments.windows)[: arguments.windows]:
             window = tokens[start : start + length]
             exact, lossy = (logprobs(window, engine, int8=int8) for int8 in (False, True))

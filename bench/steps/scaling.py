@@ -42,7 +42,10 @@ GROWTH = {
 
 
 def outside_kernels(model: Path, rounds: int) -> Figure:
-    """By the client's clock. Long answers less short ones leave only decode steps, without the requests' way in."""
+    """The fraction of a decode step that is not spent in kernels, by the client's clock.
+
+    The time of short answers is subtracted from that of long ones, which leaves only decode steps.
+    """
 
     def spent(tokens: int) -> tuple[float, float, float]:
         """Seconds in all, outside the kernels, and in the HTTP process."""
@@ -68,18 +71,20 @@ def outside_kernels(model: Path, rounds: int) -> Figure:
 
 
 def needed(job: Job, model: roofline.RooflineModel, peaks: roofline.Peaks) -> float:
+    """The seconds that a job would take at the machine's roofline."""
     decoding = (TOKENS - 1) * model.decode(peaks, job.requests, job.prompt + TOKENS / 2)
     return job.requests * model.prefill(peaks, job.prompt) + decoding
 
 
 def beyond_pool(server: BenchmarkedServer, model: roofline.RooflineModel) -> float:
-    """MB at its peak, but for the weights and the part of the pool that it has used."""
+    """A worker's peak memory in MB, without the weights and the part of the pool that it has used."""
     used = server.metric("pool_held_tokens") + server.metric("pool_evictable_tokens")
     resident = sum(kilobytes(member, "VmHWM") for member in server.family) * 1024
     return (resident - (model.body + model.head) * roofline.WIDTH - used * model.token_bytes) / 1e6
 
 
 def growth(folder: Path, rounds: int) -> Iterator[Figure]:
+    """How time, relative to the roofline, and memory grow from each usual job to its large one."""
     jobs = list(dict.fromkeys(job for pair in GROWTH.values() for job in pair))
     flags = ([f"--max-total-tokens={job.pool}", "--max-running-requests=160"] for job in jobs)
     model, host = roofline.RooflineModel(folder), roofline.RooflineMachine(machine.default_threads())

@@ -1,4 +1,7 @@
-"""What a worker's HTTP process and its engine process say to each other, over a socket pair."""
+"""The commands that a worker's HTTP process sends its engine process, and the reports that come back.
+
+The command that starts a request, and its outputs, are in `request.py`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,24 +16,31 @@ from pdserve.ipc.request import EngineOutput, EngineRequest, Room
 from pdserve.state.layout import StateLayout
 
 INTER_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0)
+"""The upper bounds, in seconds, of the histogram of inter-token latency."""
+
+# Commands.
 
 
 class StartEngine(msgspec.Struct, frozen=True, tag=True):
+    """The first message to an engine process."""
+
     config: WorkerConfig
-    folder: str
+    folder: str  # of the model
     model_config: dict[str, Any]
-    keys: tuple[bytes, ...]
+    keys: tuple[bytes, ...]  # the cluster's
     tokenizer_digest: str = "none"
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
+    """Ends a request or one of its choices. With the id of a `Pause`, it lifts that."""
+
     request_id: int
     choice: int | None = None  # None: all of them
-    aborted: bool = False  # its client is still there, and both legs tell it so
+    aborted: bool = False  # its client is still there, and both workers tell it so
 
 
 class Reject(msgspec.Struct, frozen=True, tag=True):
-    """The HTTP process refused a request whose other leg is waiting in this room."""
+    """The HTTP process has refused a request. The other worker, which waits in this room, must learn why."""
 
     room: Room
     failure: Failure
@@ -38,79 +48,76 @@ class Reject(msgspec.Struct, frozen=True, tag=True):
 
 
 class FlushCache(msgspec.Struct, frozen=True, tag=True):
-    """Empty the prefix cache."""
+    """Empties the prefix cache."""
 
 
 class Drain(msgspec.Struct, frozen=True, tag=True):
-    """The worker drains. Each request gets a cue, "queued" or "running". Any of its nodes tells the others."""
+    """The worker drains, and each request gets a `MigrationEvent`. Whichever node hears it first tells the others."""
 
 
 class SwitchRole(msgspec.Struct, frozen=True, tag=True):
-    """The worker takes this role. Each request gets a cue, as in a drain."""
+    """The worker takes this role. Each request gets a `MigrationEvent`, as in a drain."""
 
     role: Role
 
 
 class Pause(msgspec.Struct, frozen=True, tag=True):
-    """Pause these requests, until this id is cancelled. Each replica answers "held" after their last tokens."""
+    """Pauses these requests until this id is cancelled. Each replica answers "held" after their last tokens."""
 
     id: int
     request_ids: list[int]
 
 
 class SetVocabulary(msgspec.Struct, frozen=True, tag=True):
-    """Comes first if grammars may follow, since taking it in would hold up a step."""
+    """The vocabulary for grammar masks. It is sent at start-up, since taking it in later would hold up a step."""
 
     vocabulary: Vocabulary
 
 
 class SetGrammar(msgspec.Struct, frozen=True, tag=True):
-    """The grammar of the next requests, if they have one."""
+    """The grammar of those of the following requests that have one."""
 
     grammar: CompiledGrammar
 
 
+class CommandBatch(msgspec.Struct, frozen=True, tag=True):
+    """Commands that the engine takes as one event, so that another request does not wait long behind many."""
+
+    commands: list[EngineRequest | Cancel | SetGrammar]
+
+
 class ProfileSettings(msgspec.Struct, frozen=True):
+    """What the torch profiler is to record."""
+
     folder: str
-    skip_steps: int  # steps before the trace begins
+    skip_steps: int  # before the trace begins
     num_steps: int  # after which it ends by itself
-    host: bool
-    device: bool
+    host: bool  # trace the CPU's activity
+    device: bool  # and the GPU's
     with_stack: bool
     record_shapes: bool
 
 
 class SetProfiler(msgspec.Struct, frozen=True, tag=True):
+    """Starts or stops the profiler on every rank. The answer is a `ProfilerResult`."""
+
     settings: ProfileSettings | None  # None: stop
 
 
-class ProfilerResult(msgspec.Struct, frozen=True, tag=True):
-    failure: Failure | None = None
-
-
-class HandoverInfo(msgspec.Struct, frozen=True):
-    request: int | None  # unless this worker's leg has not come, or has ended
-    side: str
-    phase: str
-    age_seconds: float
-    peer: str
-    room: int
-    attempt: int
-    pages: dict[str, int]  # granted, by arena
-    replica: int
-
-
 class ListHandovers(msgspec.Struct, frozen=True, tag=True):
-    """List the hand-overs that are alive."""
+    """Asks for a `HandoverList`."""
 
 
-class HandoverList(msgspec.Struct, frozen=True, tag=True):
-    oldest: list[HandoverInfo]
-    total: int
+CoreCommand = EngineRequest | Cancel | Reject | FlushCache | Drain | SwitchRole | Pause
+"""The commands that `EngineCore` takes. The leader handles the others."""
+
+EngineCommand = CoreCommand | CommandBatch | SetVocabulary | SetProfiler | ListHandovers
+
+# Reports.
 
 
 class HardwareInfo(msgspec.Struct, frozen=True):
-    """What a worker stands on, for /server_info."""
+    """The device, threads and memory that a worker runs on. /server_info shows these fields."""
 
     hardware: str
     threads: int  # of each rank
@@ -119,10 +126,12 @@ class HardwareInfo(msgspec.Struct, frozen=True):
 
 
 class EngineReady(msgspec.Struct, frozen=True, tag=True):
+    """The engine takes requests, within these limits."""
+
     vocab_size: int
     context_length: int
     max_request_tokens: int  # the longest request that the pool can hold
-    moves_bytes: bool
+    moves_bytes: bool  # False with a transfer backend that only pretends
     max_running: int = 0  # sequences in a replica's step
     can_migrate: bool = False  # it can send and receive running requests
     incarnation: str = ""
@@ -131,73 +140,83 @@ class EngineReady(msgspec.Struct, frozen=True, tag=True):
 
 
 class Fatal(msgspec.Struct, frozen=True, tag=True):
+    """The engine cannot go on, and the worker ends with this message."""
+
     message: str
 
 
 class Restart(msgspec.Struct, frozen=True, tag=True):
-    """The engine has drained, and needs a new pool."""
+    """Too much of the pool is in quarantine. The engine has finished its requests, and asks to be replaced."""
 
 
 class CacheGroupUsage(NamedTuple):
-    """Of one arena, in pages."""
+    """How one cache group's pages are used."""
 
-    page_tokens: int
+    page_tokens: int  # in each page
     pages: int
-    held: int
-    cached: int
+    held: int  # by requests, transfers and quarantine
+    cached: int  # by the prefix cache alone
     quarantined: int
 
 
 class ReplicaLoad(msgspec.Struct, frozen=True):
-    """Of one replica."""
+    """One replica's queue, pool usage and counters."""
 
     num_requests: int = 0
     num_waiting: int = 0
     num_waiting_tokens: int = 0
-    cache_groups: dict[str, CacheGroupUsage] = {}
-    draining: bool = False
-    counts: dict[str, int] = {}
-    num_blocked_tokens: int = 0  # of those that wait: for room on a receiver
-    inter_token_counts: tuple[
-        int, ...
-    ] = ()  # between tokens: how many were within each of GAP_SECONDS, and beyond the last
-    inter_token_seconds: float = 0.0  # of all together
+    cache_groups: dict[str, CacheGroupUsage] = {}  # by label
+    draining: bool = False  # in order to restart
+    counts: dict[str, int] = {}  # the scheduler's, since the start
+    num_blocked_tokens: int = 0  # of the waiting tokens, those that wait for room on a receiver
+    inter_token_counts: tuple[int, ...] = ()  # for each of `INTER_TOKEN_BUCKETS`, and for beyond the last
+    inter_token_seconds: float = 0.0  # the sum of all those latencies
 
     @property
     def pool_usage(self) -> float:
-        """The share that is held, of the fullest arena."""
+        """The fraction of its pages that is held, in the fullest cache group."""
         return max((usage.held / max(1, usage.pages) for usage in self.cache_groups.values()), default=0)
 
     def count_tokens(self, pages: Callable[[CacheGroupUsage], int]) -> int:
-        """In the arena that has most of them. A slot counts as one."""
+        """The tokens in some kind of pages, in the cache group that has most. A recurrent state page counts as one."""
         return max((pages(usage) * usage.page_tokens for usage in self.cache_groups.values()), default=0)
 
 
 class EngineUpdate(msgspec.Struct, frozen=True, tag=True):
-    """Sent after every step, and a few times a second as a heartbeat."""
+    """New outputs, with the engine's load and health. Sent after every step, and a few times a second as a heartbeat."""
 
     outputs: list[EngineOutput]
     loads: list[ReplicaLoad]
     staging_bytes: int = 0
-    rank_silence_seconds: float = 0.0  # seconds since the quietest rank was heard from
-    oldest_step_seconds: float = 0.0  # seconds that the oldest step has taken so far
+    rank_silence_seconds: float = 0.0  # since the quietest rank was heard from
+    oldest_step_seconds: float = 0.0  # that the oldest step in flight has taken so far
     prefill_rate: float | None = None  # prompt tokens a second, over the last steps that had many
-    sent_by_backend: dict[
-        str, tuple[int, float]
-    ] = {}  # by backend: bytes, and seconds for which their writes were in flight
+    sent_by_backend: dict[str, tuple[int, float]] = {}  # bytes, and seconds for which their writes were in flight
     kernel_seconds: float | None = None  # of rank 0, if its kernels keep count
     busy_seconds: float = 0.0  # for which the average replica has had a step in flight
 
 
-CoreCommand = EngineRequest | Cancel | Reject | FlushCache | Drain | SwitchRole | Pause
-"""What a core takes."""
+class ProfilerResult(msgspec.Struct, frozen=True, tag=True):
+    failure: Failure | None = None
 
 
-class CommandBatch(msgspec.Struct, frozen=True, tag=True):
-    """Commands that the engine takes as one event, so that another request does not wait long behind a large batch."""
+class HandoverInfo(msgspec.Struct, frozen=True):
+    """One live hand-over attempt. The API shows these fields."""
 
-    commands: list[EngineRequest | Cancel | SetGrammar]
+    request: int | None  # unless this worker's request has not come, or has ended
+    side: str
+    phase: str
+    age_seconds: float
+    peer: str
+    room: int
+    attempt: int
+    pages: dict[str, int]  # granted, by cache group
+    replica: int
 
 
-EngineCommand = CoreCommand | CommandBatch | SetVocabulary | SetProfiler | ListHandovers
+class HandoverList(msgspec.Struct, frozen=True, tag=True):
+    oldest: list[HandoverInfo]
+    total: int
+
+
 EngineReport = EngineReady | Fatal | Restart | EngineUpdate | ProfilerResult | HandoverList | Drain

@@ -1,4 +1,4 @@
-"""One prompt on its way through an engine, and what comes out."""
+"""A request as the engine sees it, which is one tokenized prompt, and the outputs that the engine gives for it."""
 
 from typing import Literal
 
@@ -22,52 +22,54 @@ class Address(msgspec.Struct, frozen=True):
 
 
 class Room(msgspec.Struct, frozen=True):
-    """Where the two legs of a request meet: the sender's bootstrap server, and a number."""
+    """Where the two sides of a hand-over meet: SGLang's `bootstrap_host`, `bootstrap_port` and `bootstrap_room`."""
 
-    server: Address
+    server: Address  # the sender's bootstrap server
     number: int
 
 
 class MigrationSpec(msgspec.Struct, frozen=True):
-    """A hand-over of a running choice's state. Its last token has none yet, and nothing is computed."""
+    """Marks a hand-over as the migration of a running choice. Nothing is computed, so its last token has no KV yet."""
 
-    is_cutover: bool  # otherwise only its full pages cross, into the receiver's cache, while it goes on running
+    is_cutover: bool  # otherwise it goes on running, and only its full pages cross, into the receiver's prefix cache
     source_request_id: int | None = None  # on the worker that it leaves: the request that it runs in
 
 
 class EngineRequest(msgspec.Struct, frozen=True, tag=True):
+    """One prompt with its sampling parameters. An HTTP request becomes one of these for each of its prompts."""
+
     id: int
     prompt: list[int]
     params: SamplingParams
     seed: int
-    room: Room | None = None  # None: this worker does it all
-    fake_transfer: bool = False  # decode from zeroed state, as if it had been handed over
+    room: Room | None = None  # None: this worker both prefills and decodes it
+    fake_transfer: bool = False  # decode from a zeroed KV cache, as if it had been handed over
     cache_salt: bytes = b""  # requests share cached prefixes only if this is equal
-    replica: int | None = None  # the one that the client asks for
-    grammar: CompiledGrammar | None = (
-        None  # the one that `params` name. It crosses to the engine apart, once for a batch.
-    )
+    replica: int | None = None  # the data-parallel replica that the client asks for
+    # The grammar that `params` name. It crosses to the engine apart, as a `SetGrammar`, once for many requests.
+    grammar: CompiledGrammar | None = None
     priority: int = 0  # higher goes first
     local_prefill_threshold: int = 0  # with fewer uncached tokens than this, a receiver computes them itself
-    first_choice: int = 0  # the first of its choices
-    resumed_tokens: list[int] = []  # the tokens that other workers have drawn for it, if it has one choice
+    first_choice: int = 0  # the index of the first of its `params.num_choices`
+    resumed_tokens: list[int] = []  # that other workers have sampled for it before a failover, if it has one choice
     migration: MigrationSpec | None = None
     is_sender: bool = False  # this worker's side of the room
-    first_in_group: int | None = None  # where an HTTP body has several requests: the id of the first
+    first_in_group: int | None = None  # where an HTTP request has several prompts: the id of the first one's request
 
     @property
     def group_id(self) -> int:
-        """Equal for all the requests of one HTTP body, which count as one when the worker is shared out."""
+        """Equal for all the prompts of one HTTP request, which count as one when the worker is shared out."""
         return self.id if self.first_in_group is None else self.first_in_group
 
     @property
     def num_prefill_tokens(self) -> int:
-        """The tokens whose state a hand-over brings."""
-        return len(self.prompt) + len(self.resumed_tokens) - (self.migration is not None)
+        """The tokens whose KV cache is computed, or brought by a hand-over, before decoding goes on."""
+        num_tokens = len(self.prompt) + len(self.resumed_tokens)
+        return num_tokens if self.migration is None else num_tokens - 1
 
 
 class PrefillStats(msgspec.Struct, frozen=True):
-    """How a request got to its first token. Times are seconds."""
+    """How a request got to its first token. Times are seconds. The resume log has these fields, so their names stay."""
 
     cached_tokens: int = 0
     queue: float = 0.0
@@ -75,10 +77,12 @@ class PrefillStats(msgspec.Struct, frozen=True):
     transfer: float = 0.0  # the wait after prefill; the rest of the transfer hides behind it
     transfer_bytes: int = 0
     transfer_backend: str | None = None
-    scores: bytes = b""  # of the prompt, as `SCORE`s
+    scores: bytes = b""  # the prompt's logprobs, as `PACKED_LOGPROB`s
 
 
 class TokenOutput(msgspec.Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
+    """The next token of one choice."""
+
     request_id: int
     choice: int
     token: SampledToken
@@ -89,12 +93,18 @@ class TokenOutput(msgspec.Struct, frozen=True, tag=True, omit_defaults=True, gc=
 
 
 class RequestFailed(msgspec.Struct, frozen=True, tag=True):
+    """A request has ended with an error, and all its choices with it."""
+
     request_id: int
     failure: Failure
 
 
 class MigrationEvent(msgspec.Struct, frozen=True, tag=True):
-    """News of a request on a worker that is leaving, or that takes over from one."""
+    """The state of a request on a worker that drains or switches its role, or that takes over from such a worker.
+
+    "queued" or "running" answers a `Drain` or a `SwitchRole`. "held" confirms a `Pause`, and has its id. "moved" says
+    that a migration's hand-over is complete.
+    """
 
     request_id: int
     kind: Literal["queued", "running", "held", "moved"]

@@ -25,11 +25,13 @@ SPARE_TOKENS = 3  # so that the last timed step, and one that overlaps it, end n
 
 
 class BatchTiming(msgspec.Struct):
+    """The times of one batch. `pdserve bench` saves these fields."""
+
     batch_size: int
     input_len: int
     prefill: float  # seconds, until every prompt has its first token
-    steps: list[float]
-    outside_kernels: float | None  # as a share of the steps, where the kernels say
+    steps: list[float]  # the seconds of each decode step
+    outside_kernels: float | None  # as a fraction of the steps' time, if the kernels keep count
 
     @property
     def prefill_speed(self) -> float:
@@ -41,23 +43,30 @@ class BatchTiming(msgspec.Struct):
 
 
 class OneBatch:
+    """An offline engine that prefills a batch of random prompts, and then decodes all of them together."""
+
     def __init__(self, config: WorkerConfig) -> None:
         folder = locate_model(config.model, config.revision, weights=config.load_format != "dummy")
         self.engine = OfflineEngine(config, folder, read_config(folder))
         self._ids = itertools.count()
 
     def time(self, batch: int, length: int, steps: int, params: SamplingParams) -> BatchTiming:
+        """Times the prefill of `batch` prompts of this length, and then so many decode steps."""
         kernels = self.engine.model.decoder.kernels
         with self._requests(batch, length, steps, params) as requests:
             began = time.perf_counter()
             self._prefill(requests)
-            times, before = [time.perf_counter()], kernels.kernel_seconds
+            times = [time.perf_counter()]
+            kernels_before = kernels.kernel_seconds
             for _ in range(steps):
                 self._step()
                 times.append(time.perf_counter())
-        timed = steps and before is not None and kernels.kernel_seconds is not None
-        outside = 1 - ((kernels.kernel_seconds or 0) - (before or 0)) / (times[-1] - times[0]) if timed else None
-        return BatchTiming(batch, length, times[0] - began, [b - a for a, b in itertools.pairwise(times)], outside)
+            kernels_after = kernels.kernel_seconds
+        outside_kernels = None
+        if steps and kernels_before is not None and kernels_after is not None:
+            outside_kernels = 1 - (kernels_after - kernels_before) / (times[-1] - times[0])
+        step_seconds = [end - start for start, end in itertools.pairwise(times)]
+        return BatchTiming(batch, length, times[0] - began, step_seconds, outside_kernels)
 
     def profile(
         self, batch: int, length: int, steps: int, params: SamplingParams, folder: Path
@@ -85,14 +94,17 @@ class OneBatch:
 
     @contextlib.contextmanager
     def _requests(self, batch: int, length: int, steps: int, params: SamplingParams) -> Iterator[list[EngineRequest]]:
-        """Of prompts that are new each time, and so never cached."""
-        core, decoder = self.engine.core, self.engine.model.decoder
+        """Requests whose prompts are new each time, and so never cached. They are cancelled on the way out."""
+        core = self.engine.core
+        decoder = self.engine.model.decoder
         if length + steps + SPARE_TOKENS > decoder.max_positions:
             most = decoder.max_positions - SPARE_TOKENS
             raise StartupError(f"--input-len and --output-len together may be at most {most:,} for this model")
         params = msgspec.structs.replace(params, max_new_tokens=steps + SPARE_TOKENS)
-        prompts = (random.choices(range(decoder.vocab_size), k=length) for _ in range(batch))
-        requests = [EngineRequest(number := next(self._ids), prompt, params, number) for prompt in prompts]
+        requests = [
+            EngineRequest(request_id, random.choices(range(decoder.vocab_size), k=length), params, seed=request_id)
+            for request_id in itertools.islice(self._ids, batch)
+        ]
         yield requests
         for request in requests:
             core.handle_command(Cancel(request.id), 0.0)
@@ -101,17 +113,18 @@ class OneBatch:
         core.drain_actions(0.0)
 
     def _prefill(self, requests: list[EngineRequest]) -> None:
-        """Each is held after its first token, so that all decode together from the same length."""
-        core, holds = self.engine.core, dict[int, int]()
+        """Each is paused after its first token, so that all decode together from the same length."""
+        core = self.engine.core
+        pause_ids: dict[int, int] = {}  # by request
         for request in requests:
             core.handle_command(request, 0.0)
-        while len(holds) < len(requests):
+        while len(pause_ids) < len(requests):
             for output in self._step():
-                if output.request_id not in holds:
-                    holds[output.request_id] = next(self._ids)
-                    core.handle_command(Pause(holds[output.request_id], [output.request_id]), 0.0)
-        for hold in holds.values():
-            core.handle_command(Cancel(hold), 0.0)
+                if output.request_id not in pause_ids:
+                    pause_ids[output.request_id] = next(self._ids)
+                    core.handle_command(Pause(pause_ids[output.request_id], [output.request_id]), 0.0)
+        for pause_id in pause_ids.values():
+            core.handle_command(Cancel(pause_id), 0.0)
 
     def _step(self) -> list[TokenOutput]:
         if (actions := self.engine.step()) is None:

@@ -1,4 +1,4 @@
-"""A simulated worker: the real core, whose steps and transfers take the time that a profile gives them."""
+"""A simulated worker: the real engine core, whose steps and transfers take the time that a profile gives them."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pdserve.engine.core import EngineCore
-from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.actions import (
     AbandonAction,
     CloseAction,
@@ -17,6 +16,7 @@ from pdserve.handover.protocol.actions import (
     VerifyAction,
     WriteAction,
 )
+from pdserve.handover.protocol.messages import Landed, LandedRange
 from pdserve.handover.protocol.rank_paths import rank_paths
 from pdserve.ipc.messages import CoreCommand
 from pdserve.ipc.request import Address, EngineOutput, EngineRequest
@@ -28,14 +28,18 @@ from pdserve.scheduler import SchedulerOutput
 from pdserve.state.layout import StateLayout
 
 MESSAGE_SECONDS = 0.001  # for one worker to wake another, and for both to handle it
-MAX_WRITE_BATCHES, BATCH_BYTES = 8, 256 << 10  # of a write, roughly. Each costs a CPU as much as a message.
+MAX_WRITE_BATCHES = 8  # of a write, roughly. Each costs a CPU as much as a message.
+BATCH_BYTES = 256 << 10
 COPY_BYTES_PER_SECOND = 5e9
 NO_DEADLINE = 1e12
 TOKEN = SampledToken(0)
+SENDER_END, RECEIVER_END = 0, 1  # a session's number at each of its ends
 
 
 @dataclass
 class SimulatedWorld:
+    """What all the workers of one simulation share."""
+
     clock: SimulatedClock
     link: LinkProfile
     on_output: Callable[["SimulatedWorker", EngineOutput], None]
@@ -44,169 +48,217 @@ class SimulatedWorld:
 
 
 class DecodeRun(NamedTuple):
-    """Decode steps in which nothing happens. Each is a little longer than the last."""
+    """Consecutive steps that only decode, simulated as one event. Each takes a little longer than the last."""
 
     start: float
-    steps: int
-    first: float
-    rise: float
+    num_steps: int
+    first_step_seconds: float
+    growth_seconds: float  # from one step to the next
 
-    def after(self, steps: int) -> float:
-        return self.start + steps * (self.first + self.rise * (steps - 1) / 2)
+    def time_after(self, num_steps: int) -> float:
+        return self.start + num_steps * (self.first_step_seconds + self.growth_seconds * (num_steps - 1) / 2)
 
 
 class SimulatedWorker:
+    """Stands in for the engine's loop and ranks around a real `EngineCore`, on a simulated clock."""
+
     def __init__(
         self, world: SimulatedWorld, address: Address, size: WorkerProfile, layout: StateLayout, chunk: int
     ) -> None:
-        self._world, self._clock, self.address, self.size, self.layout = world, world.clock, address, size, layout
+        self.address = address
+        self.size = size
+        self.layout = layout
         self.core = EngineCore(layout, vocab=1, chunk=chunk, max_running=size.max_running, timeout=NO_DEADLINE)
-        self._reach, self._scheduler = AttentionSpan(layout.components), self.core.scheduler
-        self._ends: dict[Session, tuple[SimulatedWorker, Session]] = {}  # the other end of each
-        self._stages = [0.0] * len(layout.stages)  # when each is free
-        self._flights = 0
-        self._glide: DecodeRun | None = None
-        self._jam: object = None  # the `_room` in which the last step only decoded
-        self._resting = 0.0  # when the last step of a glide that was cut short is over
-        self._sending = self._receiving = 0.0  # when its link is free
-        self._busy = self._busy_until = 0.0
+        self._world = world
+        self._clock = world.clock
+        self._scheduler = self.core.scheduler
+        self._attention_span = AttentionSpan(layout.components)
+        self._other_ends: dict[Session, tuple[SimulatedWorker, Session]] = {}
+
+        self._steps_in_flight = 0
+        self._decode_run: DecodeRun | None = None
+        self._blocked_occupancy: object = None  # the `_occupancy` in which the last step only decoded
+
+        # Times from which each resource is free.
+        self._stages_free_at = [0.0] * len(layout.stages)
+        self._decode_run_over_at = 0.0  # the last step of a run that was cut short
+        self._uplink_free_at = 0.0
+        self._downlink_free_at = 0.0
+
+        self._booked_seconds = 0.0  # of steps, up to `_busy_until`
+        self._busy_until = 0.0
         self._starved_since: float | None = None
-        self.starved_seconds = 0.0  # seconds for which it was idle only because no receiver had room
+        self.starved_seconds = 0.0  # for which it was idle only because no receiver had room
         self.step_seconds = 0.0  # of the latest
-        self.prefill_rate = chunk / size.costs.seconds(self._reach.work([(0, chunk)], 1))
+        self.prefill_rate = chunk / size.costs.seconds(self._attention_span.work([(0, chunk)], 1))
 
     @property
     def busy_seconds(self) -> float:
-        """Seconds so far."""
-        return self._busy - max(0.0, self._busy_until - self._clock.now)
+        """The seconds so far with a step in flight."""
+        return self._booked_seconds - max(0.0, self._busy_until - self._clock.now)
 
-    def can_hold(self, tokens: int) -> bool:
-        return self._scheduler.cache_manager.fits(tokens, Counter())
+    def can_hold(self, num_tokens: int) -> bool:
+        """Whether a request of this length fits in its empty pool."""
+        return self._scheduler.cache_manager.fits(num_tokens, Counter())
 
     def handle_command(self, command: CoreCommand) -> None:
-        asks = isinstance(command, EngineRequest) and command.room is not None  # which touches no page
-        self._event(self.core.handle_command, command, touches=not asks)
+        begins_handover = isinstance(command, EngineRequest) and command.room is not None
+        self._event(self.core.handle_command, command, touches_pages=not begins_handover)
 
     def tick(self) -> None:
         self._event(self.core.tick)
 
-    def _event(self, event: Callable[..., object], *arguments: object, touches: bool = True) -> None:
-        if touches:
-            self._land()
-        event(*arguments, self._clock.now)
-        self._settle()
-        self._go()
+    def _event(self, handler: Callable[..., object], *arguments: object, touches_pages: bool = True) -> None:
+        """Calls into the core with the time as the last argument, and then starts what that allows."""
+        if touches_pages:
+            self._end_decode_run()
+        handler(*arguments, self._clock.now)
+        self._perform_actions()
+        self._start_steps()
 
-    def _go(self) -> None:
-        scheduler, now = self._scheduler, self._clock.now
-        while self._glide is None and now >= self._resting and self._flights < scheduler.max_steps_in_flight:
+    def _start_steps(self) -> None:
+        scheduler = self._scheduler
+        now = self._clock.now
+        if now < self._decode_run_over_at:
+            return
+        while self._decode_run is None and self._steps_in_flight < scheduler.max_steps_in_flight:
             if self._starved_since is not None:
-                self.starved_seconds, self._starved_since = self.starved_seconds + now - self._starved_since, None
-            if len(self._stages) == 1 and (
-                steps := scheduler.num_pure_decode_steps(queue_blocked=self._jam == self._room())
-            ):
-                self._take_off(steps)
-            elif (step := self.core.schedule(now)) is not None:
-                self._launch(step)
+                self.starved_seconds = self.starved_seconds + now - self._starved_since
+                self._starved_since = None
+            if num_steps := self._num_pure_decode_steps():
+                self._start_decode_run(num_steps)
+            elif (scheduler_output := self.core.schedule(now)) is not None:
+                self._start_step(scheduler_output)
             else:
-                self._starved_since = now if not self._flights and self.core.sender.num_blocked_tokens() else None
+                if not self._steps_in_flight and self.core.sender.num_blocked_tokens():
+                    self._starved_since = now
                 return
 
-    def _room(self) -> object:
+    def _num_pure_decode_steps(self) -> int:
+        if len(self._stages_free_at) > 1:
+            return 0
+        return self._scheduler.num_pure_decode_steps(queue_blocked=self._blocked_occupancy == self._occupancy())
+
+    def _occupancy(self) -> object:
+        """A value that changes whenever a waiting sequence might have come to fit."""
         scheduler = self._scheduler
-        pages = [stock.num_available for stock in scheduler.ledger.values()]
-        return len(scheduler.waiting), len(scheduler.running), len(scheduler.reserved), pages
+        free_pages = [allocator.num_available for allocator in scheduler.ledger.values()]
+        return len(scheduler.waiting), len(scheduler.running), len(scheduler.reserved), free_pages
 
-    def _launch(self, step: SchedulerOutput) -> None:
-        spans, draws = [entry[1:3] for entry in step.scheduled], sum(len(entry.choices) for entry in step.scheduled)
-        self.step_seconds, done = self.size.costs.seconds(self._reach.work(spans, draws)), self._clock.now
-        for stage, free in enumerate(self._stages):
-            self._stages[stage] = done = max(done, free) + self.step_seconds / len(self._stages)
-        self._flights += 1
-        self._jam = self._room() if step.num_tokens == len(spans) and not self.layout.window else None
-        self._settle()  # its writes, which may prolong it
-        self._occupy(done := self._stages[-1])
-        self._clock.at(done, self._finish, step, [TOKEN] * draws)
+    def _start_step(self, scheduler_output: SchedulerOutput) -> None:
+        spans = [(each.start, each.stop) for each in scheduler_output.scheduled]
+        num_samples = sum(len(each.choices) for each in scheduler_output.scheduled)
+        self.step_seconds = self.size.costs.seconds(self._attention_span.work(spans, num_samples))
 
-    def _finish(self, step: SchedulerOutput, tokens: list[SampledToken]) -> None:
-        self._flights -= 1
-        self._event(self.core.update_from_output, step, tokens)
+        # The step passes through the pipeline stages in turn, and waits for each to be free.
+        done = self._clock.now
+        for stage, free_at in enumerate(self._stages_free_at):
+            done = max(done, free_at) + self.step_seconds / len(self._stages_free_at)
+            self._stages_free_at[stage] = done
+        self._steps_in_flight += 1
+        only_decodes = scheduler_output.num_tokens == len(spans)
+        self._blocked_occupancy = self._occupancy() if only_decodes and not self.layout.window else None
 
-    def _take_off(self, steps: int) -> None:
+        self._perform_actions()  # its writes, which may prolong it
+        done = self._stages_free_at[-1]
+        self._book_until(done)
+        self._clock.at(done, self._finish_step, scheduler_output, [TOKEN] * num_samples)
+
+    def _finish_step(self, scheduler_output: SchedulerOutput, tokens: list[SampledToken]) -> None:
+        self._steps_in_flight -= 1
+        self._event(self.core.update_from_output, scheduler_output, tokens)
+
+    def _start_decode_run(self, num_steps: int) -> None:
         """The scheduler hears of these steps only when they are over, or when something else happens."""
         lengths = [len(sequence.token_ids) for sequence in self._scheduler.running]
-        first, last = (
-            self.size.costs.seconds(self._reach.decoding(own)) for own in (lengths, [each + steps for each in lengths])
-        )
-        self._glide, self.step_seconds = DecodeRun(self._clock.now, steps, first, (last - first) / steps), first
-        self._occupy(end := self._glide.after(steps))
-        self._clock.at(end, self._wake, self._glide)
+        first = self.size.costs.seconds(self._attention_span.decoding(lengths))
+        last = self.size.costs.seconds(self._attention_span.decoding([length + num_steps for length in lengths]))
+        run = self._decode_run = DecodeRun(self._clock.now, num_steps, first, (last - first) / num_steps)
+        self.step_seconds = first
+        self._book_until(run.time_after(num_steps))
+        self._clock.at(run.time_after(num_steps), self._on_decode_run_over, run)
 
-    def _land(self) -> None:
-        """Takes every step that has begun. The last of them may still have to run out."""
-        if (glide := self._glide) is None:
+    def _end_decode_run(self) -> None:
+        """Tells the scheduler of every step of the run that has begun. The last of them may still have to run out."""
+        run = self._decode_run
+        if run is None:
             return
-        steps = bisect_left(range(glide.steps), self._clock.now, key=glide.after)
-        self._scheduler.fast_forward(steps, TOKEN.id)
-        self._glide, self._resting = None, glide.after(steps)
-        self._busy, self._busy_until = self._busy - (self._busy_until - self._resting), self._resting
-        if self._resting > self._clock.now:
-            self._clock.at(self._resting, self._go)
+        num_steps = bisect_left(range(run.num_steps), self._clock.now, key=run.time_after)
+        self._scheduler.fast_forward(num_steps, TOKEN.id)
+        self._decode_run = None
+        over_at = self._decode_run_over_at = run.time_after(num_steps)
+        self._booked_seconds -= self._busy_until - over_at
+        self._busy_until = over_at
+        if over_at > self._clock.now:
+            self._clock.at(over_at, self._start_steps)
 
-    def _wake(self, glide: DecodeRun) -> None:
-        if glide is self._glide:
-            self._land()
-            self._settle()
-            self._go()
+    def _on_decode_run_over(self, run: DecodeRun) -> None:
+        if run is self._decode_run:  # it has not been cut short
+            self._end_decode_run()
+            self._perform_actions()
+            self._start_steps()
 
-    def _occupy(self, until: float) -> None:
-        self._busy, self._busy_until = self._busy + until - max(self._clock.now, self._busy_until), until
+    def _book_until(self, time: float) -> None:
+        self._booked_seconds = self._booked_seconds + time - max(self._clock.now, self._busy_until)
+        self._busy_until = time
 
-    def _settle(self) -> None:
-        clock, delay = self._clock, MESSAGE_SECONDS + self._world.link.round_trip / 2
+    def _perform_actions(self) -> None:
+        """Puts the effect of each of the core's actions on the clock."""
+        clock = self._clock
+        message_seconds = MESSAGE_SECONDS + self._world.link.round_trip / 2
         for action in self.core.drain_actions(clock.now):
             match action:
-                case SendAction(_, m.Landed()) | AbandonAction():
-                    pass  # the commit names the same parts, and a write drains by itself
+                case SendAction(_, Landed()) | AbandonAction():
+                    pass  # the commit names the same ranges, and a write drains by itself
                 case SendAction(session, message):
-                    peer, theirs = self._ends[session]
-                    side = peer.core.sender if session.number else peer.core.receiver
-                    clock.after(delay, peer._event, side.on_message, theirs, message)
+                    peer, their_session = self._other_ends[session]
+                    side = peer.core.sender if session.number == RECEIVER_END else peer.core.receiver
+                    clock.after(message_seconds, peer._event, side.on_message, their_session, message)
                 case WriteAction():
                     self._write(action)
                 case VerifyAction():
                     clock.after(0, self._event, self.core.receiver.on_verified, action, True, 0)
                 case PairAction(room):
-                    clock.after(4 * delay, self._pair, self._world.workers[room.server])
+                    clock.after(4 * message_seconds, self._pair, self._world.workers[room.server])
                 case CloseAction():
                     raise AssertionError(action.reason)
                 case _:
                     self._world.on_output(self, action)
 
     def _pair(self, sender: "SimulatedWorker") -> None:
-        """A session's number is 1 at the receiver's end."""
-        ours = Session(sender.address.host, sender.address.host, sender.layout, self._world.link.backend, 1)
-        theirs = Session(self.address.host, self.address.host, self.layout, self._world.link.backend, 0)
-        self._ends[ours], sender._ends[theirs] = (sender, theirs), (self, ours)
+        backend = self._world.link.backend
+        ours = Session(sender.address.host, sender.address.host, sender.layout, backend, RECEIVER_END)
+        theirs = Session(self.address.host, self.address.host, self.layout, backend, SENDER_END)
+        self._other_ends[ours] = sender, theirs
+        sender._other_ends[theirs] = self, ours
         self._event(self.core.receiver.on_paired, sender.address, ours)
 
     def _write(self, write: WriteAction) -> None:
-        """Each rank has a link. What the step computes crosses meanwhile, bar its last layer."""
-        receiver, source, parts, nbytes, layers = self._ends[write.session][0], write.source, [], 0, 1
-        for key, route in rank_paths(self.layout, receiver.layout).items():
-            if (component := self.layout.components[route.component]).state.cache_group is source.cache_group:
-                parts.append(m.LandedRange(*key, source.start, source.stop, 0))
-                block, layers = self.layout.shards[route.sender][route.component], len(component.layers)
-                nbytes += (
-                    (source.stop - source.start) * len(route.layers) * len(route.heads) * block.sides * block.row_bytes
-                )
-        seconds = nbytes / (self._world.link.bytes_per_second * min(self.layout.num_ranks, receiver.layout.num_ranks))
-        if self.size.threads is not None and not write.ready:  # the step's own cores copy and hash it
-            batches = min(MAX_WRITE_BATCHES, 1 + nbytes // BATCH_BYTES)
-            self._stages[-1] += (batches * MESSAGE_SECONDS + 2 * nbytes / COPY_BYTES_PER_SECOND) / self.size.threads
-        self._sending, receiver._receiving = (
-            max(self._clock.now, free) + seconds for free in (self._sending, receiver._receiving)
-        )
-        done = max(self._sending, receiver._receiving, 0 if write.ready else self._stages[-1] + seconds / layers)
+        """Times a hand-over write. Each rank has a link. What a step computes crosses meanwhile, bar its last layer."""
+        receiver, _ = self._other_ends[write.session]
+        source = write.source
+        landed = []
+        nbytes = 0
+        num_layers = 1
+        for key, path in rank_paths(self.layout, receiver.layout).items():
+            component = self.layout.components[path.component]
+            if component.state.cache_group is source.cache_group:
+                landed.append(LandedRange(*key, source.start, source.stop, 0))
+                shard = self.layout.shards[path.sender][path.component]
+                token_bytes = len(path.layers) * len(path.heads) * shard.sides * shard.row_bytes
+                nbytes += (source.stop - source.start) * token_bytes
+                num_layers = len(component.layers)
+        num_links = min(self.layout.num_ranks, receiver.layout.num_ranks)
+        seconds = nbytes / (self._world.link.bytes_per_second * num_links)
+
+        if self.size.threads is not None and not write.ready:  # on a CPU, the step's own cores copy and hash it
+            num_batches = min(MAX_WRITE_BATCHES, 1 + nbytes // BATCH_BYTES)
+            cpu_seconds = num_batches * MESSAGE_SECONDS + 2 * nbytes / COPY_BYTES_PER_SECOND
+            self._stages_free_at[-1] += cpu_seconds / self.size.threads
+        self._uplink_free_at = max(self._clock.now, self._uplink_free_at) + seconds
+        receiver._downlink_free_at = max(self._clock.now, receiver._downlink_free_at) + seconds
+        done = max(self._uplink_free_at, receiver._downlink_free_at)
+        if not write.ready:
+            done = max(done, self._stages_free_at[-1] + seconds / num_layers)
         self._world.sent_bytes += nbytes
-        self._clock.at(done, self._event, self.core.sender.on_write_drained, write, parts, nbytes)
+        self._clock.at(done, self._event, self.core.sender.on_write_drained, write, landed, nbytes)

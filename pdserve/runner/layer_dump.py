@@ -1,4 +1,4 @@
-"""Saves each layer's output, to find where two runs part."""
+"""Saves each layer's output for --debug-dump-layers, to find where two runs diverge."""
 
 import logging
 import tempfile
@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import ForwardBatch, LayerDone
+from pdserve.kernels.interface import LayerDone
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.layers.decoder import Decoder
 from pdserve.state.pool import StatePool
 
@@ -21,11 +22,13 @@ MAX_STEPS = 1000
 
 
 class LayerDump:
-    """Stands in for the compiled forward pass."""
+    """Stands in for the compiled forward pass, and writes a safetensors file for each step."""
 
     def __init__(self, folder: Path, decoder: Decoder, pool: StatePool) -> None:
         """It makes a new folder, whose path begins with `folder`."""
-        self._decoder, self._pool, self._steps = decoder, pool, 0
+        self._decoder = decoder
+        self._pool = pool
+        self._steps = 0  # that have been saved
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             self._folder = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
@@ -40,10 +43,10 @@ class LayerDump:
         rows = {"tokens": batch.input_ids, "positions": batch.positions, "outputs": batch.logits_indices}
         saved = {name: column.to("cpu", copy=True) for name, column in rows.items()}
 
-        def keep(layer: int, x: Tensor) -> None:
-            saved[f"layer.{layer}"] = x.to("cpu", torch.float32, copy=True).contiguous()
+        def save_layer(layer: int, hidden_states: Tensor) -> None:
+            saved[f"layer.{layer}"] = hidden_states.to("cpu", torch.float32, copy=True).contiguous()
 
-        logits = self._decoder.forward(self._pool, batch, layer_done, keep)
+        logits = self._decoder.forward(self._pool, batch, layer_done, save_layer)
         try:
             save_file(saved, self._folder / f"step-{self._steps:04d}.safetensors", {"format": FORMAT})
             self._steps += 1

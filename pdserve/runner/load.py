@@ -1,4 +1,4 @@
-"""Loads a rank's share of the model, and describes it to the leader."""
+"""Loads a rank's shard of the model, and describes it to the leader."""
 
 import importlib
 import logging
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def set_device(config: WorkerConfig, rank: int) -> torch.device:
-    """Make this rank's device the calling thread's."""
+    """Makes this rank's device the calling thread's current one, and returns it."""
     if config.device == "cpu":
         return torch.device("cpu")
     try:
@@ -36,23 +36,32 @@ def set_device(config: WorkerConfig, rank: int) -> torch.device:
 
 
 def load_shard(
-    config: WorkerConfig, folder: Path, model_config: dict[str, Any], place: ParallelState, device: torch.device
+    config: WorkerConfig, folder: Path, model_config: dict[str, Any], parallel: ParallelState, device: torch.device
 ) -> tuple[LoadedModel, ShardInfo]:
-    neighbours = Topology.from_config(config).ranks_per_node
-    threads = config.threads or max(1, machine.default_threads() // neighbours)
-    if threads * neighbours > (cpus := sum(map(len, machine.physical_cores()))):
-        wanted = f"--threads {threads}" if neighbours == 1 else f"a total of {threads * neighbours} compute threads"
-        log.warning("%s is more than the %d that this worker can run at once, which is slow", wanted, cpus)
-    settings = (config.dtype, config.kv_cache_dtype, config.attention_backend, threads)
-    model = load_model(folder, model_config, *settings, place, device, dummy=config.load_format == "dummy")
-    check_gpu_kernels(config, model)
-    distributed.barrier()
-    decoder = model.decoder
-    free = (
-        machine.available_memory() // neighbours
-        if device.type == "cpu"
-        else pool_budget(config, decoder, model.pool_dtype)
+    """Loads this rank's weights, checks its kernels, and measures the memory that is left for its pool."""
+    ranks_per_node = Topology.from_config(config).ranks_per_node
+    threads = _compute_threads(config, ranks_per_node)
+    model = load_model(
+        folder,
+        model_config,
+        config.dtype,
+        config.kv_cache_dtype,
+        config.attention_backend,
+        threads,
+        parallel,
+        device,
+        dummy=config.load_format == "dummy",
     )
+    check_gpu_kernels(config, model)
+    distributed.barrier()  # free memory is measured once every rank has loaded
+
+    decoder = model.decoder
+    if device.type == "cpu":
+        free_bytes = machine.available_memory() // ranks_per_node
+        hardware = machine.processor_name()
+    else:
+        free_bytes = pool_budget(config, decoder, model.pool_dtype)
+        hardware = torch.get_device_module(device).get_device_name(device)
     return model, ShardInfo(
         state_specs=decoder.state_specs(),
         first_layer=min(decoder.layers),
@@ -65,9 +74,18 @@ def load_shard(
         kernels=decoder.kernels.name,
         threads=threads,
         supports_cuda_graphs=decoder.kernels.supports_cuda_graphs,
-        free_bytes=free,
+        free_bytes=free_bytes,
         weight_bytes=model.nbytes,
-        hardware=machine.processor_name()
-        if device.type == "cpu"
-        else torch.get_device_module(device).get_device_name(device),
+        hardware=hardware,
     )
+
+
+def _compute_threads(config: WorkerConfig, ranks_per_node: int) -> int:
+    """--threads, or by default this rank's part of the node's cores. It warns if they outnumber the CPUs."""
+    threads = config.threads or max(1, machine.default_threads() // ranks_per_node)
+    total = threads * ranks_per_node
+    num_cpus = sum(map(len, machine.physical_cores()))
+    if total > num_cpus:
+        wanted = f"--threads {threads}" if ranks_per_node == 1 else f"a total of {total} compute threads"
+        log.warning("%s is more than the %d that this worker can run at once, which is slow", wanted, num_cpus)
+    return threads

@@ -27,13 +27,13 @@ class Cores:
         self.failures = {}
         self.most_draws = 0  # in one step
         self._cores = [self.prefill, self.decode] if pair else [self.decode]
-        self._flights = defaultdict(deque)
+        self._steps_in_flight = defaultdict(deque)
         self._writes = deque()  # that wait for their step
         self._session = Session("peer", "peer", layout, "test")
         self._ids = count()
 
     def submit(self, lengths, new_tokens, choices=1, priority=0, score_from=None):
-        """One body, with a prompt of each of these lengths. Returns the ids of its requests."""
+        """One request group, with a prompt of each of these lengths. Returns the ids of its requests."""
         ids = [next(self._ids) for _ in lengths]
         for number, length in zip(ids, lengths, strict=True):
             params = SamplingParams(new_tokens, num_choices=choices, prompt_logprobs_from=score_from)
@@ -44,30 +44,30 @@ class Cores:
                 request = replace(request, room=Room(PREFILL, number))
                 self.prefill.handle_command(replace(request, is_sender=True), 0.0)
             self.decode.handle_command(request, 0.0)
-            self._settle()
+            self._perform_actions()
         return ids
 
     def cancel(self, ids):
         for number in ids:
             for core in self._cores:
                 core.handle_command(Cancel(number), 0.0)
-            self._settle()
+            self._perform_actions()
 
     def step(self, times=1):
         for core in self._cores * times:
-            flights = self._flights[core]
-            while len(flights) < core.scheduler.max_steps_in_flight and (step := core.schedule(0.0)):
-                flights.append(step)
-                self._settle()
-            if flights:
-                step = flights.popleft()
+            steps = self._steps_in_flight[core]
+            while len(steps) < core.scheduler.max_steps_in_flight and (step := core.schedule(0.0)):
+                steps.append(step)
+                self._perform_actions()
+            if steps:
+                step = steps.popleft()
                 draws = sum(len(entry.choices) for entry in step.scheduled)
                 self.most_draws = max(self.most_draws, draws)
                 scores = [bytes(PACKED_LOGPROB.size * len(rows)) for rows in step.prompt_logprob_rows.values()]
                 core.update_from_output(step, [SampledToken(7)] * draws, 0.0, scores)
                 while core is self.prefill and self._writes:
                     self._land(self._writes.popleft())
-                self._settle()
+                self._perform_actions()
 
     def steps_until(self, condition, most=5000):
         for steps in range(most):
@@ -76,7 +76,7 @@ class Cores:
             self.step()
         raise AssertionError(f"still false after {most} steps")
 
-    def _settle(self):
+    def _perform_actions(self):
         while actions := [(core, action) for core in self._cores for action in core.drain_actions(0.0)]:
             for core, action in actions:
                 self._perform(core, action)
@@ -103,7 +103,7 @@ class Cores:
         source, components = write.source, self.layout.components
         parts = [
             m.LandedRange(*key, source.start, source.stop, 0)
-            for key, route in rank_paths(self.layout, self.layout).items()
-            if components[route.component].state.cache_group is source.cache_group
+            for key, path in rank_paths(self.layout, self.layout).items()
+            if components[path.component].state.cache_group is source.cache_group
         ]
         self.prefill.sender.on_write_drained(write, parts, 0, 0.0)

@@ -23,5 +23,5 @@ def generate(engine, prompts, new_tokens, seed=0, **params):
     for outputs in iter(engine.step, None):
         for output in outputs:
             results[output.request_id, output.choice].append(output.token)
-    assert not any(stock.num_held for stock in engine.core.ledger.values())
+    assert not any(allocator.num_held for allocator in engine.core.ledger.values())
     return list(results.values())

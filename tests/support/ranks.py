@@ -9,7 +9,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from pdserve.kernels.interface import BatchLimits, ForwardBatch
+from pdserve.kernels.interface import BatchLimits
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.loader import load_model
 from pdserve.parallel.group import ParallelGroup
@@ -53,7 +54,7 @@ class Ranks:
         self._size = len(self.places) // self.places[0].dp_group.size
         decoders = [model.decoder for model in self.models[: self._size]]
         pages, tp = SEQUENCES * pages_for(LONGEST, page_size), self.places[0].tp_group.size
-        components = components_of(kept for decoder in decoders for kept in decoder.state_specs())
+        components = components_of(spec for decoder in decoders for spec in decoder.state_specs())
         stages = tuple(min(decoder.layers) for decoder in decoders[::tp])
         self.layout = StateLayout(
             components, self.models[0].pool_dtype, page_size, (pages, pages, 2 * SEQUENCES), tp, stages
@@ -111,8 +112,8 @@ class Ranks:
             pool.copy_page(CacheGroup.RECURRENT, SEQUENCES + index, index)
         for number, component in enumerate(self.layout.components):
             for token in range(done - component.state.window + 1 if component.state.window else 0):
-                page, slot = divmod(token, self.layout.page_size)
-                pool.component(number)[:, table[page], :, :, slot] = torch.nan
+                page, offset = divmod(token, self.layout.page_size)
+                pool.component(number)[:, table[page], :, :, offset] = torch.nan
 
     def _batch(self, runs, prompts, tables):
         size, columns = self.layout.page_size, ForwardBatch(*([] for _ in ForwardBatch._fields))

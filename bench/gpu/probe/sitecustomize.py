@@ -1,4 +1,4 @@
-"""In an engine process, notes when prefill's GPU ends a layer, and when decode's is given a step."""
+"""In an engine process, logs when the prefill worker's GPU ends a layer, and when the decode worker's gets a step."""
 
 import os
 import sys
@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 
-def noting(method: Callable[..., Any], file: int) -> Callable[..., Any]:
-    def noted(*arguments: Any) -> Any:
+def logged(method: Callable[..., Any], file: int) -> Callable[..., Any]:
+    def wrapper(*arguments: Any) -> Any:
         began, result = time.monotonic(), method(*arguments)
         os.write(file, f"{method.__name__} {began} {time.monotonic()}\n".encode())
         return result
 
-    return noted
+    return wrapper
 
 
 if "pdserve.engine" in sys.orig_argv:
@@ -22,4 +22,4 @@ if "pdserve.engine" in sys.orig_argv:
 
     notes = os.open(os.environ["NOTES"], os.O_WRONLY | os.O_APPEND)
     for kind, name in ((TransferExecutor, "_layer_done"), (CudaGraphRunner, "replay")):
-        setattr(kind, name, noting(vars(kind)[name], notes))
+        setattr(kind, name, logged(vars(kind)[name], notes))
