@@ -183,7 +183,7 @@ class ReplicaLoad(msgspec.Struct, frozen=True):
 
 
 class EngineUpdate(msgspec.Struct, frozen=True, tag=True):
-    """New outputs, with the engine's load and health. Sent after every step, and a few times a second as a heartbeat."""
+    """New outputs, with the engine's load and health. Sent after each step, and a few times a second in any case."""
 
     outputs: list[EngineOutput]
     loads: list[ReplicaLoad]

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import LayerDone
 from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import LayerDone
 from pdserve.layers.decoder import Decoder
 from pdserve.state.pool import StatePool
 

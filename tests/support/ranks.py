@@ -9,8 +9,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from pdserve.kernels.interface import BatchLimits
 from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import BatchLimits
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.loader import load_model
 from pdserve.parallel.group import ParallelGroup
