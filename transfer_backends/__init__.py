@@ -1,4 +1,14 @@
-"""Moves bytes between the registered memory of two processes. It knows no model and no request."""
+"""Transfer backends: they move bytes between the registered memory of two processes, and know no model or request.
+
+interface.py, region.py          what a backend implements, and the memory that it moves. Start here.
+shm.py, cuda_ipc.py, tcp.py      the backends that need no library
+mooncake.py, nixl.py, ascend.py  those on transfer engines; the first two share engine.py
+fake.py                          one that moves nothing
+gate.py, keys.py, stream.py      admission by ticket and cluster key, and sealed messages on a socket
+links.py                         the writing thread that all links share
+cuda.py, staging.py, copying.py  copies on a GPU, through pinned memory, and on the host
+conformance/                     the checks that every backend must pass
+"""
 
 from importlib.metadata import entry_points
 

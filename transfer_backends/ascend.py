@@ -2,7 +2,7 @@
 
 A process has one engine, whose role is fixed. A receiver cannot take back memory that a sender has
 mapped, so the fence is the sender closing its connection, once its writes have returned or by exiting. That can be
-lost while the network is cut, so a living sender also calls back, until it is heard.
+lost while the network is cut, so a living sender also calls back until it is heard: its *farewell*.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ NO_DRIVER = f"there is no Ascend driver here ({DRIVER} is missing). Install the 
 
 
 class AscendDescriptor(msgspec.Struct, frozen=True):
-    """The receiver's only message."""
+    """The receiver's only message: how the sender's engine reaches its memory."""
 
     protocol: str
     session: str
@@ -45,6 +45,8 @@ class AscendDescriptor(msgspec.Struct, frozen=True):
 
 
 class AscendBackend(Backend):
+    """The `ascend` backend."""
+
     protocols = ("sdma", "device_rdma")
     both_ways = False
     devices = ("cpu", "npu")
@@ -59,7 +61,7 @@ class AscendBackend(Backend):
         if self._protocol == "device_rdma":
             options.start_collectives()  # HCCL must start before the engine does
         self._engine = _MemfabricEngine(region, options, ROLES[options.role], self._protocol)
-        self._gate = Gate(listen(options), options.keys, self._lend, socket.SHUT_WR)
+        self._gate = Gate(listen(options), options.keys, self._serve, socket.SHUT_WR)
 
     @classmethod
     def check(cls, options: Options) -> str:
@@ -80,20 +82,21 @@ class AscendBackend(Backend):
         peer = GateTicket.parse(ticket)
         stream = dial(peer, self.options.keys)
         try:
-            card = msgspec.msgpack.decode(stream.receive(), type=AscendDescriptor)
-            farewell = functools.partial(_say_farewell, GateTicket.parse(card.farewell), self.options.keys)
-            if card.protocol != self._protocol:
-                raise TransferError(f"the protocols differ: {card.protocol} to receive, {self._protocol} to send")
+            descriptor = msgspec.msgpack.decode(stream.receive(), type=AscendDescriptor)
+            farewell = functools.partial(_say_farewell, GateTicket.parse(descriptor.farewell), self.options.keys)
+            if descriptor.protocol != self._protocol:
+                raise TransferError(f"the protocols differ: {descriptor.protocol} to receive, {self._protocol} to send")
         except (OSError, ValueError, msgspec.DecodeError, RecursionError, TransferError) as error:
             stream.connection.close()
             raise TransferError(f"cannot connect to {peer.host!r} port {peer.port}: {error}") from error
-        return _AscendLink(self.region, self._engine, card, peer.nbytes, stream.connection, farewell)
+        return _AscendLink(self.region, self._engine, descriptor, peer.nbytes, stream.connection, farewell)
 
     def close(self) -> None:
         self._gate.close()
         self._engine.stop()
 
-    def _lend(self, stream: SealedStream, host: str) -> None:
+    def _serve(self, stream: SealedStream, host: str) -> None:
+        """Describe the region to a sender, and return once it has closed its connection or said its farewell."""
         stopped = threading.Event()
 
         def hear_farewell(*_: object) -> None:
@@ -101,8 +104,8 @@ class AscendBackend(Backend):
             hang_up(stream.connection)
 
         with contextlib.closing(self._gate.open(host, 1, hear_farewell)) as farewell:
-            card = AscendDescriptor(self._protocol, self._engine.session, self.region.address, farewell.ticket)
-            stream.send(msgspec.msgpack.encode(card))
+            descriptor = AscendDescriptor(self._protocol, self._engine.session, self.region.address, farewell.ticket)
+            stream.send(msgspec.msgpack.encode(descriptor))
             try:
                 while stream.connection.recv(4096):
                     pass
@@ -111,6 +114,7 @@ class AscendBackend(Backend):
 
 
 def _say_farewell(ticket: GateTicket, keys: tuple[bytes, ...]) -> None:
+    """Tell a receiver that this link writes no more, by entering its gate. It is tried until it is heard."""
     for seconds in FAREWELL_SECONDS:
         time.sleep(seconds)
         try:
@@ -122,22 +126,30 @@ def _say_farewell(ticket: GateTicket, keys: tuple[bytes, ...]) -> None:
 
 
 class _MemfabricEngine:
+    """The process's one memfabric engine, which all its links share."""
+
     def __init__(self, region: Region, options: Options, role: str, protocol: str) -> None:
-        self._region, self._role, self._protocol = region, role, protocol
+        self._region = region
+        self._role = role
+        self._protocol = protocol
         self._url, store = _store()
         self._host = _route_to(store) if options.host in ("0.0.0.0", "::") else options.host
-        self._changed, self._writing, self._stopping = threading.Condition(), 0, 0
+        self._changed = threading.Condition()
+        self._writing = 0  # threads in a write
+        self._stopping = 0  # threads that wait to stop it
         self._native: Any = None
         if role == "Prefill" and options.rank == 0 and _is_vacant(store) and _library().create_config_store(self._url):
             log.warning("memfabric cannot serve its store at %s, so another process must", self._url)
         self._initialize()
 
     def write(self, session: str, sources: list[int], targets: list[int], lengths: list[int]) -> int:
+        """Write to a peer and wait. Returns memfabric's code, which is 0 for success."""
         with self._changed:
             self._changed.wait_for(lambda: not self._stopping)
             if self._native is None:
                 self._initialize()
-            native, self._writing = self._native, self._writing + 1
+            native = self._native
+            self._writing += 1
         try:
             return int(native.batch_transfer_sync_write(session, sources, targets, lengths))
         finally:
@@ -146,7 +158,7 @@ class _MemfabricEngine:
                 self._changed.notify_all()
 
     def stop(self) -> None:
-        """Ends whatever a failed write left running. Other links' writes finish first, and the next starts it anew."""
+        """Destroy it, to end what a failed write left running. Other writes finish first; the next restarts it."""
         with self._changed:
             self._stopping += 1
             self._changed.wait_for(lambda: not self._writing)
@@ -158,7 +170,8 @@ class _MemfabricEngine:
                 self._native = None
 
     def _initialize(self) -> None:
-        library, host = _library(), f"[{self._host}]" if ":" in self._host else self._host
+        library = _library()
+        host = f"[{self._host}]" if ":" in self._host else self._host
         native = library.TransferEngine()
         operation = library.TransferEngine.TransDataOpType.__members__[self._protocol.upper()]
         # Old releases pick the port before `initialize`; new ones say 0 then, and pick it during the call.
@@ -172,7 +185,8 @@ class _MemfabricEngine:
                 f"memfabric cannot register memory on {self._region.device} (code {code}). It takes NPU memory in "
                 "whole blocks of 2 MiB, and host memory only in some releases and never over sdma"
             )
-        self._native, self.session = native, f"{host}:{port or native.get_rpc_port()}"
+        self._native = native
+        self.session = f"{host}:{port or native.get_rpc_port()}"
 
 
 class _AscendLink(MappedLink):
@@ -185,11 +199,16 @@ class _AscendLink(MappedLink):
         connection: socket.socket,
         farewell: Callable[[], None],
     ) -> None:
-        self._region, self._engine, self._peer, self._farewell, self._failed = region, engine, peer, farewell, False
+        self._region = region
+        self._engine = engine
+        self._peer = peer
+        self._farewell = farewell
+        self._failed = False
         super().__init__(region.nbytes, nbytes, connection)
 
     def _copy(self, pieces: Pieces) -> None:
-        sources, targets = self._region.address + pieces.source, self._peer.address + pieces.destination
+        sources = self._region.address + pieces.source
+        targets = self._peer.address + pieces.destination
         if code := self._engine.write(self._peer.session, sources.tolist(), targets.tolist(), pieces.length.tolist()):
             self._failed = True
             raise TransferError(f"memfabric cannot write to {self._peer.session} (code {code})")
@@ -212,6 +231,7 @@ def _protocol(options: Options) -> str | None:
 
 
 def _store() -> tuple[str, tuple[str, int]]:
+    """The URL of memfabric's configuration store, and its host and port."""
     url = (os.environ.get("ASCEND_MF_STORE_URL") or os.environ.get("MF_CONFIG_STORE_URL", "")).strip()
     with contextlib.suppress(ValueError):
         if (parts := urlsplit(url)).scheme == "tcp" and parts.hostname and parts.port:
@@ -221,13 +241,13 @@ def _store() -> tuple[str, tuple[str, int]]:
     raise TransferError(f"ASCEND_MF_STORE_URL {problem}. Set it to tcp://HOST:PORT of the first prefill machine{also}")
 
 
-def _probe(address: tuple[str, int], kind: int) -> socket.socket:
+def _socket_for(address: tuple[str, int], kind: int) -> socket.socket:
     return socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET, kind)
 
 
 def _is_vacant(address: tuple[str, int]) -> bool:
     """Whether the address is this machine's, and nothing listens there yet."""
-    with contextlib.suppress(OSError), _probe(address, socket.SOCK_STREAM) as probe:
+    with contextlib.suppress(OSError), _socket_for(address, socket.SOCK_STREAM) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind(address)
         return True
@@ -237,7 +257,7 @@ def _is_vacant(address: tuple[str, int]) -> bool:
 def _route_to(address: tuple[str, int]) -> str:
     """The address that this machine would send from. Nothing is sent."""
     try:
-        with _probe(address, socket.SOCK_DGRAM) as probe:
+        with _socket_for(address, socket.SOCK_DGRAM) as probe:
             probe.connect(address)
             return str(probe.getsockname()[0])
     except OSError as error:

@@ -23,7 +23,11 @@ log = logging.getLogger(__name__)
 LIBRARY = "libcuda.so.1"
 BLOCK = 2 << 20  # the driver packs smaller allocations into one block, all of which a peer would map
 HANDLE_BYTES = 64
-NON_BLOCKING, LAZY_PEER_ACCESS, PORTABLE_AND_MAPPED = 1, 1, 3
+
+# Flags of the driver.
+NON_BLOCKING = 1
+LAZY_PEER_ACCESS = 1
+PORTABLE_AND_MAPPED = 3
 
 
 class _Handle(ctypes.Structure):
@@ -58,7 +62,7 @@ CALLS: dict[str, list[Any]] = {
 
 
 def device_count() -> int:
-    """0 where there is no driver, or it does not start."""
+    """The number of GPUs: 0 where there is no driver, or it does not start."""
     try:
         return int(_result("cuDeviceGetCount", c_int))
     except TransferError:
@@ -76,8 +80,9 @@ def use(device: str) -> None:
 
 
 def allocate(nbytes: int, device: str) -> Region:
-    """Zeroed memory that shares its allocation with nothing."""
-    stream, pci = _stream(device), ctypes.create_string_buffer(32)
+    """A region of zeroed GPU memory that shares its allocation with nothing, so that it can be exported."""
+    stream = _stream(device)
+    pci = ctypes.create_string_buffer(32)
     _call("cuDeviceGetPCIBusId", pci, len(pci), _result("cuDeviceGet", c_int, index_of(device)))
     size = -(-nbytes // BLOCK) * BLOCK
     owner = _Allocation(device, _result("cuMemAlloc_v2", c_uint64, size))
@@ -87,15 +92,18 @@ def allocate(nbytes: int, device: str) -> Region:
 
 
 def read(region: Region) -> NDArray[np.uint8]:
-    """A copy of it on the host."""
-    content, stream = np.empty(region.nbytes, np.uint8), _stream(region.device)
+    """A copy of a whole GPU region on the host."""
+    content = np.empty(region.nbytes, np.uint8)
+    stream = _stream(region.device)
     _call("cuMemcpyDtoHAsync_v2", content.ctypes.data, region.address, region.nbytes, stream)
     _call("cuStreamSynchronize", stream)
     return content
 
 
 def write(region: Region, content: NDArray[np.uint8]) -> None:
-    content, stream = np.ascontiguousarray(content).reshape(region.nbytes), _stream(region.device)
+    """Fill a whole GPU region from the host."""
+    content = np.ascontiguousarray(content).reshape(region.nbytes)
+    stream = _stream(region.device)
     _call("cuMemcpyHtoDAsync_v2", region.address, content.ctypes.data, region.nbytes, stream)
     _call("cuStreamSynchronize", stream)
 
@@ -114,13 +122,13 @@ def copy(device: str, targets: Addresses, sources: Addresses, lengths: Addresses
 
 @contextlib.contextmanager
 def pinned(host: Region, device: str) -> Iterator[int]:
-    """The address at which the GPU reaches this host memory."""
+    """Pin a region of host memory, and yield the address at which the GPU reaches it."""
     use(device)
     _call("cuMemHostRegister_v2", host.address, host.nbytes, PORTABLE_AND_MAPPED)
     try:
         yield _result("cuMemHostGetDevicePointer_v2", c_uint64, host.address, 0)
     finally:
-        _give_back(device, "cuMemHostUnregister", host.address)
+        _try_release(device, "cuMemHostUnregister", host.address)
 
 
 def export(region: Region) -> bytes:
@@ -135,22 +143,24 @@ def export(region: Region) -> bytes:
 
 
 def map_exported(handle: bytes, device: str) -> int:
-    """Its address on this GPU. Memory of another GPU needs peer access between the two."""
+    """Map another process's region, and return its address here. Memory of another GPU needs peer access."""
     use(device)
     return int(_result("cuIpcOpenMemHandle_v2", c_uint64, _Handle.from_buffer_copy(handle), LAZY_PEER_ACCESS))
 
 
 def unmap(address: int, device: str) -> bool:
-    return _give_back(device, "cuIpcCloseMemHandle", address)
+    """Undo `map_exported`, and return whether that worked."""
+    return _try_release(device, "cuIpcCloseMemHandle", address)
 
 
 class _Allocation:
     def __init__(self, device: str, address: int) -> None:
         self.address = address
-        weakref.finalize(self, _give_back, device, "cuMemFree_v2", address).atexit = False  # a peer may still map it
+        weakref.finalize(self, _try_release, device, "cuMemFree_v2", address).atexit = False  # a peer may still map it
 
 
-def _give_back(device: str, name: str, address: int) -> bool:
+def _try_release(device: str, name: str, address: int) -> bool:
+    """Make a call that frees or unmaps an address. A failure is only logged."""
     try:
         use(device)
         _call(name, address)
@@ -184,7 +194,7 @@ def _call(name: str, *arguments: object) -> None:
 
 
 def _result(name: str, kind: Any, *arguments: object) -> Any:
-    """Of a call that writes it through its first argument."""
+    """Make a call that returns a value of this ctypes kind through its first argument, and return that value."""
     _call(name, byref(result := kind()), *arguments)
     return result.value
 
@@ -196,11 +206,11 @@ def _context(index: int) -> int:
 
 def _stream(device: str) -> int:
     use(device)
-    return _urgent_stream(index_of(device))
+    return _high_priority_stream(index_of(device))
 
 
 @functools.cache
-def _urgent_stream(index: int) -> int:
-    """Of the current context. `index` keys the cache."""
+def _high_priority_stream(index: int) -> int:
+    """The one stream for copies in the current context. `index` is only the key of the cache."""
     _call("cuCtxGetStreamPriorityRange", byref(c_int()), byref(greatest := c_int()))
     return int(_result("cuStreamCreateWithPriority", c_void_p, NON_BLOCKING, greatest.value))

@@ -28,22 +28,25 @@ Handle = Annotated[bytes, msgspec.Meta(min_length=cuda.HANDLE_BYTES, max_length=
 
 
 class ProcessIdentity(msgspec.Struct, frozen=True):
-    """The sender's first message. The receiver answers with a `Card`, or with why not."""
+    """The sender's first message. The receiver answers with an `IpcDescriptor`, or with the reason why not."""
 
     pid: int
-    started: int  # since a pid is reused, and is another process's in another namespace
+    started: int  # its start time, since a pid is reused, and is another process's in another namespace
 
     @classmethod
     def find(cls, pid: int) -> "ProcessIdentity | None":
-        """None once it has exited. A process shows as a zombie as soon as its first thread has."""
+        """The process with this pid, or None once all its threads have exited. It is a zombie once its first has."""
         try:
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         except (FileNotFoundError, ProcessLookupError):
             return None
-        state, threads, started = fields[0], int(fields[17]), int(fields[19])
+        state = fields[0]
+        threads = int(fields[17])
+        started = int(fields[19])
         return None if state in b"ZX" and threads <= 1 else cls(pid, started)
 
     def wait(self) -> None:
+        """Block until the process has exited."""
         while True:
             with contextlib.suppress(OSError):  # out of descriptors, which proves nothing
                 if self.find(self.pid) != self:
@@ -52,15 +55,19 @@ class ProcessIdentity(msgspec.Struct, frozen=True):
 
 
 class IpcDescriptor(msgspec.Struct, frozen=True):
+    """The handle by which the sender maps the receiver's region."""
+
     handle: Handle
 
 
 class CudaIpcBackend(Backend):
+    """The `cuda_ipc` backend, for GPU memory on one machine."""
+
     devices = ("cuda",)
 
     def __init__(self, region: Region, options: Options) -> None:
         super().__init__(region, options)
-        self._address, self._gate = local_gate(options.keys, self._lend)
+        self._address, self._gate = local_gate(options.keys, self._serve)
 
     @classmethod
     def check(cls, options: Options) -> str:
@@ -78,10 +85,11 @@ class CudaIpcBackend(Backend):
                 stream = dial_locally(peer, self.options.keys)
                 on_error.enter_context(stream.connection)
                 stream.send(msgspec.msgpack.encode(ProcessIdentity.find(os.getpid())))
-                on_error.callback(_say_unmapped, stream)
-                if isinstance(card := msgspec.msgpack.decode(stream.receive(), type=IpcDescriptor | str), str):
-                    raise TransferError(card)
-                address = cuda.map_exported(card.handle, self.region.device)
+                on_error.callback(_send_unmapped, stream)
+                descriptor = msgspec.msgpack.decode(stream.receive(), type=IpcDescriptor | str)
+                if isinstance(descriptor, str):
+                    raise TransferError(descriptor)
+                address = cuda.map_exported(descriptor.handle, self.region.device)
                 on_error.pop_all()
         except (OSError, ValueError, msgspec.DecodeError, RecursionError, TransferError) as error:
             raise TransferError(f"cannot map the peer's GPU memory: {error}") from error
@@ -90,16 +98,17 @@ class CudaIpcBackend(Backend):
     def close(self) -> None:
         self._gate.close()
 
-    def _lend(self, stream: SealedStream, _: str) -> None:
+    def _serve(self, stream: SealedStream, _: str) -> None:
+        """Export the region to a sender, and return once it has unmapped it or has exited."""
         try:
             sender = msgspec.msgpack.decode(stream.receive(), type=ProcessIdentity)
             if ProcessIdentity.find(sender.pid) != sender:
                 raise TransferError("the receiver could not see the sender exit. They must share a PID namespace")
-            card = IpcDescriptor(cuda.export(self.region))
+            descriptor = IpcDescriptor(cuda.export(self.region))
         except (ValueError, msgspec.DecodeError, RecursionError, TransferError) as error:
             stream.send(msgspec.msgpack.encode(str(error)))
             return
-        stream.send(msgspec.msgpack.encode(card))
+        stream.send(msgspec.msgpack.encode(descriptor))
         with contextlib.suppress(OSError, TransferError):
             if stream.receive() == UNMAPPED:
                 return
@@ -108,18 +117,21 @@ class CudaIpcBackend(Backend):
 
 class _IpcLink(MappedLink):
     def __init__(self, region: Region, options: Options, address: int, nbytes: int, stream: SealedStream) -> None:
-        self._region, self._address, self._stream = region, address, stream
+        self._region = region
+        self._address = address  # of the peer's region, as it is mapped here
+        self._stream = stream
         self._start = options.device_copy or functools.partial(cuda.copy, region.device)
         super().__init__(region.nbytes, nbytes, stream.connection)
 
     def _copy(self, pieces: Pieces) -> None:
-        self._start(self._address + pieces.destination, self._region.address + pieces.source, pieces.length)()
+        wait = self._start(self._address + pieces.destination, self._region.address + pieces.source, pieces.length)
+        wait()
 
     def _unmap(self) -> None:
         if cuda.unmap(self._address, self._region.device):
-            _say_unmapped(self._stream)
+            _send_unmapped(self._stream)
 
 
-def _say_unmapped(stream: SealedStream) -> None:
+def _send_unmapped(stream: SealedStream) -> None:
     with contextlib.suppress(OSError):  # the receiver has gone
         stream.send(UNMAPPED)

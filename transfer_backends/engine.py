@@ -1,7 +1,10 @@
 """What the backends on Mooncake and NIXL share: admission, staging and fences.
 
 A pair keeps a connection of ours beside the engine's. It admits the peer before any address is
-revealed, answers liveness probes, and tells the receiver what is in its staging slots.
+revealed, answers liveness probes, and tells the receiver what is in its staging buffers.
+
+An engine is slow with many small pieces. So between two regions in host memory those are gathered into a staging
+buffer, which crosses as one piece, and which the receiver scatters.
 
 Engines cannot cancel a write, so every link and inlet has an endpoint of its own. Destroying the
 sender's is what drains a failed batch, destroying the receiver's is the fence, and a frozen peer
@@ -41,7 +44,8 @@ from transfer_backends.stream import ACK, SealedStream, parse_table, table
 
 log = logging.getLogger(__name__)
 
-SLOTS, SLOT_BYTES = 4, 2 << 20
+SLOTS = 4  # staging buffers of each link and inlet
+SLOT_BYTES = 2 << 20
 GROUP_PIECES = 1024  # in one call; Mooncake fails a longer queue, and goes on writing it
 GROUP_BYTES = 64 << 20
 SLOWEST = 250e3  # bytes a second. Engines report no progress within a call, so a slower link counts as stalled.
@@ -64,7 +68,8 @@ class EngineEndpoint(ABC):
         """What a peer needs in order to write to the regions registered so far."""
 
     @abstractmethod
-    def meet(self, name: bytes) -> None: ...
+    def meet(self, name: bytes) -> None:
+        """Connect to the peer with this `name`."""
 
     @abstractmethod
     def start(self, devices: tuple[str, str], sources: Addresses, targets: Addresses, lengths: Addresses) -> Poll:
@@ -76,32 +81,36 @@ class EngineEndpoint(ABC):
 
 
 class EndpointDescriptor(msgspec.Struct, frozen=True):
-    """The receiver's first message."""
+    """The receiver's first message: how the sender's engine reaches its memory."""
 
     protocol: str
     name: bytes
     device: Annotated[str, msgspec.Meta(pattern=r"^[a-z]+(:[0-9]{1,4})?$")]
     address: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-    slots: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]  # their address, or 0
+    slots: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]  # the address of its staging buffers, or 0
 
 
 class EngineBackend(Backend):
+    """A backend on a transfer engine. A subclass supplies the endpoints."""
+
     def __init__(self, region: Region, options: Options, protocol: str, stage_below: int) -> None:
         """Pieces shorter than `stage_below` are gathered, where both regions are host memory."""
         super().__init__(region, options)
-        self.protocol, self._stage_below = protocol, stage_below
+        self.protocol = protocol
+        self._stage_below = stage_below
         copying.warn_if_slow()
 
     @abstractmethod
     def _endpoint(self, host: str, local: str, receives: bool) -> EngineEndpoint:
-        """For a peer that knows this process as `host`, and whose connection ends at the address `local`."""
+        """A new endpoint, for a peer that knows this process as `host` and whose connection ends at `local`."""
 
     def _start(self) -> None:
-        """Ends a subclass's `__init__`. A first endpoint shows now whatever would fail at every pairing."""
+        """Start the gate, at the end of a subclass's `__init__`. A trial endpoint shows what would fail at pairing."""
         _enter_device(self.region)
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(listen(self.options))
-            local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address := listener.getsockname()[0], address)
+            address = listener.getsockname()[0]
+            local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
             with contextlib.closing(self._endpoint(local, local, True)) as endpoint:
                 endpoint.register(self.region)
             stack.pop_all()
@@ -118,21 +127,25 @@ class EngineBackend(Backend):
         try:
             with contextlib.ExitStack() as on_error:
                 on_error.enter_context(stream.connection).settimeout(REGISTER_SECONDS)
-                card = msgspec.msgpack.decode(stream.receive(), type=EndpointDescriptor | str)
-                if isinstance(card, str):
-                    raise TransferError(f"the receiver's engine does not start: {card}")
-                if card.protocol != self.protocol:
-                    raise TransferError(f"the protocols differ: {card.protocol} to receive, {self.protocol} to send")
+                descriptor = msgspec.msgpack.decode(stream.receive(), type=EndpointDescriptor | str)
+                if isinstance(descriptor, str):
+                    raise TransferError(f"the receiver's engine does not start: {descriptor}")
+                if descriptor.protocol != self.protocol:
+                    raise TransferError(
+                        f"the protocols differ: {descriptor.protocol} to receive, {self.protocol} to send"
+                    )
                 owned = on_error.enter_context(contextlib.ExitStack())
-                endpoint, slots, _ = self._open(owned, _local(stream), _local(stream), False)
-                endpoint.meet(card.name)
-                if slots and card.slots:  # first contact, so that a closed port fails the pairing and not a request
-                    first = np.array([[slots.address], [card.slots], [1]])
+                endpoint, slots, _ = self._open(owned, _local_address(stream), _local_address(stream), False)
+                endpoint.meet(descriptor.name)
+                if (
+                    slots and descriptor.slots
+                ):  # first contact, so that a closed port fails the pairing and not a request
+                    first = np.array([[slots.address], [descriptor.slots], [1]])
                     _wait(endpoint.start(("cpu", "cpu"), *first), self.options.timeout, lambda: None)
                 on_error.pop_all()
         except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
             raise TransferError(f"cannot connect to {peer.host!r} port {peer.port}: {error}") from error
-        ends = _LinkEnds(self.region, slots, card, self._stage_below if slots and card.slots else 0)
+        ends = _LinkEnds(self.region, slots, descriptor, self._stage_below if slots and descriptor.slots else 0)
         return _EngineLink(ends, peer.nbytes, endpoint, owned, stream, self.options.timeout)
 
     def close(self) -> None:
@@ -141,7 +154,7 @@ class EngineBackend(Backend):
     def _open(
         self, stack: contextlib.ExitStack, host: str, local: str, receives: bool
     ) -> tuple[EngineEndpoint, Region | None, EndpointDescriptor]:
-        """The stack closes the endpoint before it gives the slots back."""
+        """A new endpoint with its memory registered. The stack closes it before it gives the staging buffers back."""
         _enter_device(self.region)
         slots = stack.enter_context(self.options.staging(SLOTS * SLOT_BYTES)) if self.region.kind == "cpu" else None
         endpoint = stack.enter_context(contextlib.closing(self._endpoint(host, local, receives)))
@@ -149,26 +162,32 @@ class EngineBackend(Backend):
         return endpoint, slots, EndpointDescriptor(self.protocol, endpoint.name(), self.region.device, *addresses)
 
     def _serve(self, stream: SealedStream, host: str) -> None:
+        """Keep an endpoint for one sender, and answer its tables, until the connection ends."""
         with contextlib.ExitStack() as stack:
             try:
-                _, slots, card = self._open(stack, host, _local(stream), True)
+                _, slots, descriptor = self._open(stack, host, _local_address(stream), True)
             except (OSError, TransferError) as error:
                 stream.send(msgspec.msgpack.encode(str(error)))
                 raise
-            stream.send(msgspec.msgpack.encode(card))
+            stream.send(msgspec.msgpack.encode(descriptor))
             while True:
                 self._scatter(slots, *parse_table(stream.receive()))
                 stream.send(ACK)
 
     def _scatter(self, slots: Region | None, slot: int, offsets: Addresses, lengths: Addresses) -> None:
+        """Copy the pieces that a table names from a staging buffer to the region."""
         if len(lengths):
             check_bounds(offsets, lengths, self.region.nbytes)
             if slots is None or not 0 <= slot < SLOTS or max(lengths.max(), lengths.sum()) > SLOT_BYTES:
                 raise TransferError("the pieces do not fit a staging slot")
-            copying.copy(self.region.address + offsets, _packed(slots, slot, lengths), lengths, read_soon=False)
+            copying.copy(
+                self.region.address + offsets, _packed_addresses(slots, slot, lengths), lengths, read_soon=False
+            )
 
 
 class _LinkEnds(NamedTuple):
+    """The memory at both ends of a link."""
+
     region: Region
     slots: Region | None
     peer: EndpointDescriptor
@@ -176,6 +195,8 @@ class _LinkEnds(NamedTuple):
 
 
 class _BatchInFlight(NamedTuple):
+    """A group of pieces that the engine is moving."""
+
     poll: Poll
     nbytes: int
     table: bytes  # to send once the engine is done
@@ -192,8 +213,11 @@ class _EngineLink(AckedLink):
         stream: SealedStream,
         timeout: float,
     ) -> None:
-        self._ends, self._endpoint, self._owned = ends, endpoint, owned
-        self._in_slot: deque[tuple[int, Future[None] | None]] = deque((slot, None) for slot in range(SLOTS))
+        self._ends = ends
+        self._endpoint = endpoint
+        self._owned = owned  # closing it destroys the endpoint, and gives the staging buffers back
+        # The buffers in their order of use, each with the future of the ACK which says that the peer has emptied it.
+        self._buffer_queue: deque[tuple[int, Future[None] | None]] = deque((slot, None) for slot in range(SLOTS))
         super().__init__(ends.region.nbytes, peer_bytes, stream, timeout)
 
     def _send(self, pieces: Pieces, batch: Batch) -> None:
@@ -202,37 +226,43 @@ class _EngineLink(AckedLink):
         direct = _groups(Pieces(*(column[~short] for column in pieces)), GROUP_BYTES, GROUP_PIECES)
         staged = _groups(Pieces(*(column[short] for column in pieces)), SLOT_BYTES - self._ends.stage_below, SLOT_BYTES)
         work = [*((self._write, group) for group in direct), *((self._stage, group) for group in staged)]
-        flying = None if work else _BatchInFlight(lambda: True, 0, NO_PIECES, batch.landed)
+        in_flight = None if work else _BatchInFlight(lambda: True, 0, NO_PIECES, batch.landed)
         for index, (begin, group) in enumerate(work, 1):
             # The next group is gathered while the engine moves this one. Answers come in order, so the last is enough.
             following = begin(group, batch.landed if index == len(work) else Future())
-            self._finish(flying)
-            flying = following
-        self._finish(flying)
+            self._finish(in_flight)
+            in_flight = following
+        self._finish(in_flight)
 
     def _write(self, pieces: Pieces, acknowledged: Future[None]) -> _BatchInFlight:
+        """Start a group of pieces straight from region to region."""
         region, _, peer, _ = self._ends
-        sources, targets = region.address + pieces.source, peer.address + pieces.destination
+        sources = region.address + pieces.source
+        targets = peer.address + pieces.destination
         poll = self._endpoint.start((region.device, peer.device), sources, targets, pieces.length)
         return _BatchInFlight(poll, pieces.nbytes, NO_PIECES, acknowledged)
 
     def _stage(self, pieces: Pieces, acknowledged: Future[None]) -> _BatchInFlight:
+        """Gather a group of pieces in the next staging buffer, once that is free, and start it as one piece."""
         region, slots, peer, _ = self._ends
         assert slots is not None
-        slot, emptied = self._in_slot.popleft()
+        slot, emptied = self._buffer_queue.popleft()
         if emptied is not None:
             emptied.result()
-        self._in_slot.append((slot, acknowledged))
-        copying.copy(_packed(slots, slot, pieces.length), region.address + pieces.source, pieces.length, read_soon=True)
+        self._buffer_queue.append((slot, acknowledged))
+        copying.copy(
+            _packed_addresses(slots, slot, pieces.length), region.address + pieces.source, pieces.length, read_soon=True
+        )
         block = np.array([[slots.address + slot * SLOT_BYTES], [peer.slots + slot * SLOT_BYTES], [pieces.nbytes]])
         poll = self._endpoint.start(("cpu", "cpu"), *block)
         return _BatchInFlight(poll, pieces.nbytes, table(slot, pieces.destination, pieces.length), acknowledged)
 
-    def _finish(self, flight: _BatchInFlight | None) -> None:
-        if flight is not None:
-            _wait(flight.poll, self._timeout + flight.nbytes / SLOWEST, self._raise_if_ended)
-            self._expected.put(flight.acknowledged)
-            self._stream.send(flight.table)
+    def _finish(self, group: _BatchInFlight | None) -> None:
+        """Wait for the engine, and then send the group's table, which the receiver answers."""
+        if group is not None:
+            _wait(group.poll, self._timeout + group.nbytes / SLOWEST, self._raise_if_ended)
+            self._expected.put(group.acknowledged)
+            self._stream.send(group.table)
 
     def _release(self) -> None:
         self._owned.close()
@@ -243,29 +273,35 @@ NO_PIECES = table(0, *Pieces.of()[1:])
 
 
 def _enter_device(region: Region) -> None:
-    """Engines register and copy GPU memory in the calling thread's context, and a new thread has none."""
+    """Give this thread the context of the region's GPU, in which engines register and copy. A new thread has none."""
     if region.kind == "cuda":
         cuda.use(region.device)
 
 
 def _groups(pieces: Pieces, nbytes: int, count: int) -> Iterator[Pieces]:
-    """Runs of at most `count` pieces, which all begin within `nbytes` of the first."""
-    starts, index = np.cumsum(pieces.length) - pieces.length, 0
+    """Cut pieces into groups of at most `count`, which all begin within `nbytes` of their group's first."""
+    starts = np.cumsum(pieces.length) - pieces.length
+    index = 0
     while index < len(starts):
         stop = min(index + count, int(starts.searchsorted(starts[index] + nbytes)))
         yield Pieces(*(column[index:stop] for column in pieces))
         index = stop
 
 
-def _packed(slots: Region, slot: int, lengths: Addresses) -> Addresses:
+def _packed_addresses(slots: Region, slot: int, lengths: Addresses) -> Addresses:
+    """Where pieces lie when they are laid end to end in a staging buffer."""
     return slots.address + slot * SLOT_BYTES + np.cumsum(lengths) - lengths
 
 
-def _wait(poll: Poll, seconds: float, give_up: Callable[[], None]) -> None:
-    """Engines wait by spinning, on a core that the model needs. This sleeps, for a small share of the quiet so far."""
+def _wait(poll: Poll, seconds: float, raise_if_ended: Callable[[], None]) -> None:
+    """Poll until the writes have landed, for at most `seconds`.
+
+    An engine would wait by spinning, on a core that the model needs. This sleeps, for an eighth of the time since the
+    last progress.
+    """
     began = polled = progressed = time.monotonic()
     while not poll():
-        give_up()
+        raise_if_ended()
         if (now := time.monotonic()) - began > seconds:
             raise TransferError(f"no progress on the link for {seconds:.3g} s")
         if now - polled > BUSY_POLL:
@@ -275,5 +311,5 @@ def _wait(poll: Poll, seconds: float, give_up: Callable[[], None]) -> None:
         polled = time.monotonic()
 
 
-def _local(stream: SealedStream) -> str:
+def _local_address(stream: SealedStream) -> str:
     return str(stream.connection.getsockname()[0]).removeprefix("::ffff:")

@@ -6,6 +6,8 @@ from transfer_backends.interface import Backend, Batch, Inlet, Link, Pieces
 
 
 class FakeBackend(Backend):
+    """The `fake` backend."""
+
     moves_bytes = False
     devices = ("cpu", "cuda", "npu")
 

@@ -1,4 +1,4 @@
-"""How a link gets in: a listener that admits the holder of a ticket and a cluster key, once.
+"""The gate: a backend's listener, which admits one connection for each ticket, if the caller also has a cluster key.
 
 The ticket's secret never crosses this connection, and someone who overheard the ticket still lacks the key.
 """
@@ -21,13 +21,15 @@ from transfer_backends.stream import DamageError, SealedStream, hang_up, read_ex
 NAME_BYTES = 16
 LOCAL = "\0pdserve-"
 CONNECT_SECONDS = 4.0
-MOST_STRANGERS = 256  # connections that have yet to prove themselves; the oldest makes way
+MOST_STRANGERS = 256  # connections that have yet to prove a ticket; beyond this the oldest is closed
 
 Serve = Callable[[SealedStream, str], None]
 """Serves an admitted peer, which was told to reach us at this host. When it returns or raises, the inlet is fenced."""
 
 
 class GateTicket(msgspec.Struct, frozen=True):
+    """What an inlet's ticket holds: where its gate is, the inlet's name and secret, and the size of its region."""
+
     host: str
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)]
     name: bytes
@@ -42,32 +44,32 @@ class GateTicket(msgspec.Struct, frozen=True):
             raise TransferError(f"malformed ticket: {error}") from error
 
 
-def enter(connection: socket.socket, ticket: GateTicket, held: Sequence[bytes]) -> SealedStream:
-    """The caller's half of admission. Raises OSError."""
-    ours = secrets.token_bytes(keys.NONCE_BYTES)
-    context = ticket.secret + read_exactly(connection, keys.NONCE_BYTES) + ours
-    connection.sendall(ticket.name + ours + keys.prove(held, context))
+def enter(connection: socket.socket, ticket: GateTicket, cluster_keys: Sequence[bytes]) -> SealedStream:
+    """Prove a ticket and a cluster key on a new connection to a gate. Raises OSError if that is refused."""
+    our_nonce = secrets.token_bytes(keys.NONCE_BYTES)
+    context = ticket.secret + read_exactly(connection, keys.NONCE_BYTES) + our_nonce
+    connection.sendall(ticket.name + our_nonce + keys.prove(cluster_keys, context))
     with contextlib.suppress(ConnectionError):
-        if seal := keys.confirm(held, context, read_exactly(connection, keys.TAG_BYTES)):
+        if seal := keys.confirm(cluster_keys, context, read_exactly(connection, keys.TAG_BYTES)):
             return SealedStream(connection, seal)
     raise ConnectionError("the ticket is spent, or the two ends share no cluster key")
 
 
-def dial(ticket: GateTicket, held: Sequence[bytes]) -> SealedStream:
-    """Enter over TCP. The connection still has its timeout."""
+def dial(ticket: GateTicket, cluster_keys: Sequence[bytes]) -> SealedStream:
+    """Connect to a gate over TCP, and enter it. The connection still has its timeout."""
     try:
         with contextlib.ExitStack() as on_error:
             connection = on_error.enter_context(socket.create_connection((ticket.host, ticket.port), CONNECT_SECONDS))
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            stream = enter(connection, ticket, held)
+            stream = enter(connection, ticket, cluster_keys)
             on_error.pop_all()
     except (OSError, ValueError, TypeError) as error:
         raise TransferError(f"cannot connect to {ticket.host!r} port {ticket.port}: {error}") from error
     return stream
 
 
-def dial_locally(ticket: GateTicket, held: Sequence[bytes]) -> SealedStream:
-    """Enter a `local_gate`, which proves that it is on this machine. The connection still has its timeout."""
+def dial_locally(ticket: GateTicket, cluster_keys: Sequence[bytes]) -> SealedStream:
+    """Enter a `local_gate`, which only a process on this machine can. The connection still has its timeout."""
     with contextlib.ExitStack() as on_error:
         try:
             if not ticket.host.startswith(LOCAL):
@@ -75,7 +77,7 @@ def dial_locally(ticket: GateTicket, held: Sequence[bytes]) -> SealedStream:
             connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
             connection.settimeout(CONNECT_SECONDS)
             connection.connect(ticket.host)
-            stream = enter(connection, ticket, held)
+            stream = enter(connection, ticket, cluster_keys)
         except ConnectionRefusedError as error:
             raise TransferError("it is on another machine or network namespace") from error
         except (OSError, ValueError) as error:
@@ -84,15 +86,17 @@ def dial_locally(ticket: GateTicket, held: Sequence[bytes]) -> SealedStream:
     return stream
 
 
-def local_gate(held: Sequence[bytes], serve: Serve) -> tuple[str, "Gate"]:
-    """At an abstract Unix socket, and its address. A closed inlet goes on reading what its sender says."""
-    listener, address = socket.socket(socket.AF_UNIX), LOCAL + secrets.token_hex(16)
+def local_gate(cluster_keys: Sequence[bytes], serve: Serve) -> tuple[str, "Gate"]:
+    """A new gate at an abstract Unix socket, and its address. A closed inlet goes on reading from its sender."""
+    listener = socket.socket(socket.AF_UNIX)
+    address = LOCAL + secrets.token_hex(16)
     listener.bind(address)
     listener.listen()
-    return address, Gate(listener, held, serve, socket.SHUT_WR)
+    return address, Gate(listener, cluster_keys, serve, socket.SHUT_WR)
 
 
 def listen(options: Options) -> socket.socket:
+    """A TCP listener for a gate, at the host and port of the options."""
     try:
         family = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0][0]
         address = (options.host, options.port)
@@ -104,11 +108,14 @@ def listen(options: Options) -> socket.socket:
 
 
 class _GateInlet(Inlet):
-    """Fenced when its connection has been served to the end, or if it closes before one came."""
+    """An inlet that is fenced once its connection has been served to the end, or if it closes before one came."""
 
-    def __init__(self, terms: GateTicket, serve: Serve, how: int, forget: Callable[[], object]) -> None:
-        self.terms, self.ticket = terms, msgspec.msgpack.encode(terms)
-        self._serve, self._how, self._forget = serve, how, forget
+    def __init__(self, issued: GateTicket, serve: Serve, how: int, forget: Callable[[], object]) -> None:
+        self.issued = issued
+        self.ticket = msgspec.msgpack.encode(issued)
+        self._serve = serve
+        self._how = how
+        self._forget = forget  # takes it out of its gate, so that no further caller finds it
         self._lock = threading.RLock()  # the fence's callbacks run under it
         self._connection: socket.socket | None = None
         self._fenced: Future[None] = Future()
@@ -121,7 +128,7 @@ class _GateInlet(Inlet):
         self._forget()
         try:
             stream.connection.sendall(answer)
-            self._serve(stream, self.terms.host)
+            self._serve(stream, self.issued.host)
         except (OSError, TransferError) as error:  # it costs the peer its connection, which is how it learns of it
             self.damaged = isinstance(error, DamageError)
         with self._lock:
@@ -142,8 +149,11 @@ class _GateInlet(Inlet):
 class Gate:
     """Accepts connections, each on a thread. Closing an inlet shuts its connection down in the direction `how`."""
 
-    def __init__(self, listener: socket.socket, held: Sequence[bytes], serve: Serve, how: int) -> None:
-        self._listener, self._keys, self._serve, self._how = listener, held, serve, how
+    def __init__(self, listener: socket.socket, cluster_keys: Sequence[bytes], serve: Serve, how: int) -> None:
+        self._listener = listener
+        self._keys = cluster_keys
+        self._serve = serve
+        self._how = how
         address = listener.getsockname()
         self._port = address[1] if isinstance(address, tuple) else 0
         self._inlets: dict[bytes, _GateInlet] = {}
@@ -152,11 +162,11 @@ class Gate:
         threading.Thread(target=self._accept, name="transfer-gate", daemon=True).start()
 
     def open(self, host: str, nbytes: int, serve: Serve | None = None) -> Inlet:
+        """A new inlet, whose ticket names this gate as `host` and a region of `nbytes`."""
         name = secrets.token_bytes(NAME_BYTES)
         ticket = GateTicket(host, self._port, name, secrets.token_bytes(32), nbytes)
-        inlet = self._inlets[name] = _GateInlet(
-            ticket, serve or self._serve, self._how, lambda: self._inlets.pop(name, None)
-        )
+        inlet = _GateInlet(ticket, serve or self._serve, self._how, lambda: self._inlets.pop(name, None))
+        self._inlets[name] = inlet
         return inlet
 
     def close(self) -> None:
@@ -176,16 +186,18 @@ class Gate:
                     time.sleep(0.05)  # closed, or out of descriptors or threads for now
 
     def _admit(self, connection: socket.socket) -> None:
+        """Challenge a new connection, and have its inlet serve it if it proves the ticket and a key."""
         with connection, contextlib.suppress(OSError):
             try:
                 connection.settimeout(CONNECT_SECONDS)
-                connection.sendall(ours := secrets.token_bytes(keys.NONCE_BYTES))
+                our_nonce = secrets.token_bytes(keys.NONCE_BYTES)
+                connection.sendall(our_nonce)
                 sizes = (NAME_BYTES, keys.NONCE_BYTES, keys.PROOF_BYTES)
-                name, theirs, proof = (read_exactly(connection, size) for size in sizes)
+                name, their_nonce, proof = (read_exactly(connection, size) for size in sizes)
             finally:
                 del self._strangers[connection]
             connection.settimeout(None)
             inlet = self._inlets.get(name)
-            if inlet and (admitted := keys.admit(self._keys, inlet.terms.secret + ours + theirs, proof)):
+            if inlet and (admitted := keys.admit(self._keys, inlet.issued.secret + our_nonce + their_nonce, proof)):
                 answer, seal = admitted
                 inlet.serve(SealedStream(connection, seal), answer)

@@ -1,7 +1,9 @@
 """What a backend implements.
 
-The receiver opens an `Inlet` for one peer and sends it the inlet's ticket. With the ticket, the
-sender connects a `Link` and writes batches. Futures complete on the backend's threads.
+The receiver opens an `Inlet` for one peer and sends it the inlet's ticket. With the ticket, the sender connects a
+`Link` and writes batches of `Pieces`. A batch has *landed* once the receiver can read it, and has *drained* once the
+sender may reuse its source. Closing an inlet is a *fence*: once that is done, no write can land through it. Futures
+complete on the backend's threads.
 """
 
 from abc import ABC, abstractmethod
@@ -18,6 +20,8 @@ from transfer_backends.region import Region
 
 Addresses = NDArray[np.int64]
 Wait = Callable[[], None]
+"""Blocks until work that was started on a device is done."""
+
 DeviceCopy = Callable[[Addresses, Addresses, Addresses], Wait]
 """Starts copies to targets from sources, of these lengths, on the region's GPU. Any thread may call it."""
 
@@ -27,7 +31,7 @@ class TransferError(Exception):
 
 
 class Pieces(NamedTuple):
-    """Byte offsets into the sender's region and the receiver's, and lengths. They land in any order."""
+    """Contiguous copies: byte offsets into each side's region, and lengths. They may land in any order."""
 
     source: NDArray[np.int64]
     destination: NDArray[np.int64]
@@ -35,6 +39,7 @@ class Pieces(NamedTuple):
 
     @classmethod
     def of(cls, *triples: tuple[int, int, int]) -> Self:
+        """Pieces from triples of a source, a destination and a length."""
         return cls(*np.array(triples, dtype=np.int64).reshape(-1, 3).T)
 
     @property
@@ -43,6 +48,7 @@ class Pieces(NamedTuple):
 
 
 def check_bounds(offsets: NDArray[np.int64], lengths: NDArray[np.int64], nbytes: int) -> None:
+    """Raise TransferError unless every piece has a length and lies within a region of `nbytes`."""
     if ((offsets < 0) | (lengths <= 0) | (lengths > nbytes) | (offsets > nbytes - lengths)).any():
         raise TransferError(f"a piece is empty or lies outside the region of {nbytes} bytes")
 
@@ -60,6 +66,8 @@ class Batch:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """How a backend is to run, and the services that its host process offers it."""
+
     host: str = "127.0.0.1"  # where to listen, for backends that do
     port: int = 0
     timeout: float = 30.0  # seconds without progress after which a batch fails
@@ -82,6 +90,8 @@ class Options:
 
 
 class Link(ABC):
+    """The sender's end of a connection to one inlet."""
+
     @abstractmethod
     def write(self, pieces: Pieces) -> Batch:
         """Start a batch, without waiting for the peer. One with no pieces checks that the link is alive."""
@@ -92,6 +102,8 @@ class Link(ABC):
 
 
 class Inlet(ABC):
+    """The receiver's end: a permission for one link to write to its region."""
+
     ticket: bytes
     """A secret that lets one link write."""
 
@@ -104,6 +116,8 @@ class Inlet(ABC):
 
 
 class Backend(ABC):
+    """One way of moving bytes, started on one region. It can have any number of links and inlets."""
+
     moves_bytes: ClassVar[bool] = True
     both_ways: ClassVar[bool] = True  # it can send and receive in one process, whatever `Options.role` says
     protocols: ClassVar[tuple[str, ...]] = ()  # what `Options.protocol` may be
@@ -118,12 +132,10 @@ class Backend(ABC):
 
     @classmethod
     def check(cls, options: Options) -> str:
-        """A line on how it would run here. If it cannot, raise TransferError with the cause and what to install."""
+        """Describe how it would run here. If it cannot, raise TransferError with the cause and what to install."""
         if options.protocol not in (None, *cls.protocols):
-            raise TransferError(
-                f"it has no protocol {options.protocol!r}"
-                + f", only {' and '.join(cls.protocols)}" * bool(cls.protocols)
-            )
+            alternatives = f", only {' and '.join(cls.protocols)}" if cls.protocols else ""
+            raise TransferError(f"it has no protocol {options.protocol!r}{alternatives}")
         if "rdma" not in cls.protocols and (options.ib_device or options.ib_traffic_class is not None):
             raise TransferError("it does not use RDMA devices or traffic classes")
         return "ready"

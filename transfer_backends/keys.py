@@ -1,4 +1,4 @@
-"""Proof that two ends share a cluster key, and seals on what they say afterwards. Nothing is encrypted.
+"""Proof that two ends share a cluster key, and seals on their later messages. Nothing is encrypted.
 
 The caller sends `prove`, the listener checks it with `admit` and sends the answer, and the caller
 checks that with `confirm`. The context holds a fresh nonce from each, so a recording is of no use.
@@ -19,19 +19,25 @@ PROOF_BYTES = MOST_KEYS * TAG_BYTES
 class Seal:
     """Tags the messages of one connection. One that is altered, repeated, dropped or out of order does not pass."""
 
-    def __init__(self, outward: bytes, inward: bytes) -> None:
-        self._outward, self._inward = outward, inward
-        self._sent, self._received = itertools.count(), itertools.count()
+    def __init__(self, sending_key: bytes, receiving_key: bytes) -> None:
+        self._sending_key = sending_key
+        self._receiving_key = receiving_key
+        self._sent = itertools.count()
+        self._received = itertools.count()
 
     def wrap(self, message: bytes) -> bytes:
-        return message + _tag(self._outward, next(self._sent), message)
+        """The next outgoing message, with its tag after it."""
+        return message + _tag(self._sending_key, next(self._sent), message)
 
     def unwrap(self, sealed: bytes) -> bytes | None:
-        message, tag = sealed[:-TAG_BYTES], sealed[-TAG_BYTES:]
-        return message if hmac.compare_digest(tag, _tag(self._inward, next(self._received), message)) else None
+        """The next incoming message without its tag, or None if the tag is wrong."""
+        message = sealed[:-TAG_BYTES]
+        tag = sealed[-TAG_BYTES:]
+        return message if hmac.compare_digest(tag, _tag(self._receiving_key, next(self._received), message)) else None
 
 
 def prove(keys: Sequence[bytes], context: bytes) -> bytes:
+    """The caller's proof: one tag over the context for each key that it holds."""
     return b"".join(_derive(key, b"proof", context)[:TAG_BYTES] for key in _padded(keys))
 
 
@@ -53,6 +59,7 @@ def confirm(keys: Sequence[bytes], context: bytes, answer: bytes) -> Seal | None
 
 
 def _padded(keys: Sequence[bytes]) -> list[bytes]:
+    """Exactly MOST_KEYS keys, with repeats, so that every proof has the same length."""
     if len(keys) > MOST_KEYS:
         raise ValueError(f"at most {MOST_KEYS} keys can be in use at once")
     return list(itertools.islice(itertools.cycle(keys or [b""]), MOST_KEYS))

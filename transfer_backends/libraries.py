@@ -10,7 +10,7 @@ DEBIAN = {"libibverbs": "libibverbs1", "libnuma": "libnuma1", "libcurl": "libcur
 
 
 def require(extra: str, *modules: str) -> ModuleType:
-    """The first of these modules that is installed."""
+    """Import the first of these modules that is installed. `extra` is the pip extra that a TransferError names."""
     for module in modules:
         try:
             return importlib.import_module(module)

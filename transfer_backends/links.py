@@ -16,7 +16,8 @@ class QueuedLink(Link):
     """Writes batches in order, on a thread of its own. After one failure, every later batch fails."""
 
     def __init__(self, own_bytes: int, peer_bytes: int) -> None:
-        self._own_bytes, self._peer_bytes = own_bytes, peer_bytes
+        self._own_bytes = own_bytes
+        self._peer_bytes = peer_bytes
         self._queue: queue.SimpleQueue[tuple[Pieces, Batch] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._ending: str | None = None  # why it is closed
@@ -57,6 +58,7 @@ class QueuedLink(Link):
             landed.set_exception(TransferError(self._ending))
 
     def _work(self) -> None:
+        """The writing thread. A failed batch drains only after `_release`, since until then it may be read."""
         failed = []
         while (item := self._queue.get()) is not None:
             pieces, batch = item
@@ -77,7 +79,7 @@ class QueuedLink(Link):
 
 
 class MappedLink(QueuedLink):
-    """For memory that the sender writes by itself, and that the receiver cannot take back.
+    """A link that writes to the receiver's memory by itself, through a mapping that the receiver cannot take back.
 
     The connection carries nothing. The receiver closes its half to end the link, and ours closing is its fence.
     """
@@ -109,11 +111,12 @@ class MappedLink(QueuedLink):
 
 
 class AckedLink(QueuedLink):
-    """The receiver answers each table with an ACK once its pieces have landed, and with PROGRESS until then."""
+    """A link whose receiver answers each table: with ACK once its pieces have landed, and PROGRESS until then."""
 
     def __init__(self, own_bytes: int, peer_bytes: int, stream: SealedStream, timeout: float) -> None:
-        self._stream, self._timeout = stream, timeout
-        self._expected: queue.SimpleQueue[Future[None] | None] = queue.SimpleQueue()
+        self._stream = stream
+        self._timeout = timeout
+        self._expected: queue.SimpleQueue[Future[None] | None] = queue.SimpleQueue()  # one for each unanswered table
         stream.connection.settimeout(None)
         threading.Thread(target=self._collect, name="transfer-acks", daemon=True).start()
         super().__init__(own_bytes, peer_bytes)
@@ -126,6 +129,7 @@ class AckedLink(QueuedLink):
         self._expected.put(None)
 
     def _collect(self) -> None:
+        """The thread that reads the receiver's answers, and fails the link if they stay away."""
         answers = select.poll()
         answers.register(self._stream.connection, select.POLLIN)
         with self._stream.connection:

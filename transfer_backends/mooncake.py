@@ -33,10 +33,12 @@ POLLED_PIECES = 128  # only single writes can be polled; longer lists take the c
 
 _starting = threading.Lock()
 _loaded_with: list[tuple[str | None, ...]] = []
-_retired: deque[int] = deque(maxlen=512)  # ports, of the 2,000 that Mooncake draws from by default
+_recent_ports: deque[int] = deque(maxlen=512)  # of the 2,000 that Mooncake draws from by default
 
 
 class MooncakeBackend(EngineBackend):
+    """The `mooncake` backend."""
+
     protocols = ("rdma", "tcp")
     devices = ("cpu", "cuda")
 
@@ -70,16 +72,20 @@ class MooncakeBackend(EngineBackend):
             )
             if not receives or self.region.fd is not None:
                 return endpoint
-            if not any(port in _retired for port in endpoint.ports):
-                _retired.extend(endpoint.ports)
+            if not any(port in _recent_ports for port in endpoint.ports):
+                _recent_ports.extend(endpoint.ports)
                 return endpoint
             endpoint.close()
         raise TransferError("Mooncake has run out of fresh ports. Widen MC_MIN_RPC_PORT to MC_MAX_RPC_PORT")
 
 
 class _MooncakeEndpoint(EngineEndpoint):
-    def __init__(self, host: str, protocol: str, nics: list[rdma.RdmaDevice], receives: bool, confined: bool) -> None:
-        self._host, self._peer, self._receives = f"[{host}]" if ":" in host else host, "", receives
+    def __init__(
+        self, host: str, protocol: str, nics: list[rdma.RdmaDevice], receives: bool, loopback_only: bool
+    ) -> None:
+        self._host = f"[{host}]" if ":" in host else host
+        self._peer = ""
+        self._receives = receives
         self._registered: list[int] = []
         self._aliases = contextlib.ExitStack()
         self._engine: Any = _library().TransferEngine()
@@ -88,8 +94,9 @@ class _MooncakeEndpoint(EngineEndpoint):
             if self._engine.initialize(self._host, "P2PHANDSHAKE", protocol, ",".join(nic.name for nic in nics)):
                 raise TransferError(f"Mooncake does not start with {rdma.describe(nics)}; its log says why")
             self._listeners = dict(set(_sockets(listening=True)) - before)
-        self._port, self.ports = self._engine.get_rpc_port(), list(self._listeners.values())
-        for fd in self._listeners if confined else ():  # it listens on every interface, whatever it is told
+        self._port = self._engine.get_rpc_port()
+        self.ports = list(self._listeners.values())
+        for fd in self._listeners if loopback_only else ():  # it listens on every interface, whatever it is told
             try:
                 with _borrow(fd) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
@@ -97,8 +104,8 @@ class _MooncakeEndpoint(EngineEndpoint):
                 log.warning("Mooncake's port %d stays open on every interface: %s", self._listeners[fd], error)
 
     def register(self, region: Region) -> int:
-        moves = self._receives and region.fd is not None
-        address = self._aliases.enter_context(alias(region)) if moves else region.address
+        needs_alias = self._receives and region.fd is not None
+        address = self._aliases.enter_context(alias(region)) if needs_alias else region.address
         # The batch calls are the ones that release the GIL while they pin.
         if self._engine.batch_register_memory(
             [address], [region.nbytes], "*" if region.kind == "cpu" else region.device
@@ -142,24 +149,24 @@ class _MooncakeEndpoint(EngineEndpoint):
         if self._registered:
             self._engine.batch_unregister_memory(self._registered)
         with contextlib.suppress(OSError):  # out of descriptors, say; it is then only slow
-            self._hurry()
+            self._speed_up_shutdown()
         self._engine = None  # the only reference, so this joins its threads and closes its connections
         self._aliases.close()
 
-    def _hurry(self) -> None:
-        """The destructor holds the GIL until the handshake thread looks up. Get that thread to do so every 2 ms."""
+    def _speed_up_shutdown(self) -> None:
+        """Make the handshake thread wake every 2 ms, since the engine's destructor holds the GIL until it does."""
         (fd,) = (fd for fd, port in self._listeners.items() if port == self._port)
         with _borrow(fd) as listener:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 2000))
-            home = "::1" if listener.family == socket.AF_INET6 else "127.0.0.1"
+            loopback = "::1" if listener.family == socket.AF_INET6 else "127.0.0.1"
         while True:
             for fd, _ in _sockets(listening=False):  # it serves one caller at a time, however silent
                 with contextlib.suppress(OSError), _borrow(fd) as caller:
                     if caller.getsockname()[1:2] == (self._port,):  # asked again, since descriptors are reused
                         caller.shutdown(socket.SHUT_RDWR)
-            with contextlib.suppress(TimeoutError), socket.create_connection((home, self._port), 0.2) as knock:
-                knock.shutdown(socket.SHUT_WR)
-                knock.recv(1)
+            with contextlib.suppress(TimeoutError), socket.create_connection((loopback, self._port), 0.2) as wake_up:
+                wake_up.shutdown(socket.SHUT_WR)
+                wake_up.recv(1)
                 return
 
 
@@ -175,7 +182,7 @@ def _load_time_settings() -> tuple[str | None, ...]:
 
 
 def _configure(protocol: str, options: Options) -> None:
-    """Before the library loads, which is when it reads most of these.
+    """Set Mooncake's environment variables. It reads most of them as it loads, so this comes first.
 
     It ignores its protocol argument, and would use TCP for want of RDMA.
     """
@@ -204,7 +211,7 @@ def _sockets(*, listening: bool) -> list[tuple[int, int]]:
 
 @contextlib.contextmanager
 def _borrow(fd: int) -> Iterator[socket.socket]:
-    """A socket of the engine's, which stays open afterwards."""
+    """A socket object over one of the engine's descriptors, which stays open afterwards."""
     view = socket.socket(fileno=fd)
     try:
         yield view

@@ -26,6 +26,8 @@ IDLE_MICROSECONDS = 100_000  # the progress thread sleeps this long unless an ev
 
 
 class NixlBackend(EngineBackend):
+    """The `nixl` backend."""
+
     protocols = ("rdma", "tcp")
     devices = ("cpu", "cuda")
 
@@ -35,7 +37,8 @@ class NixlBackend(EngineBackend):
         super().__init__(region, options, protocol, STAGE_BELOW[protocol])
         rdma.announce("nixl", options, nics)
         # Through the environment, which wins over NIXL's parameters and alone can hold a list.
-        os.environ["UCX_TLS"] = ("ib" if nics else "tcp") + ",cuda_copy" * (region.kind == "cuda")
+        transport = "ib" if nics else "tcp"
+        os.environ["UCX_TLS"] = f"{transport},cuda_copy" if region.kind == "cuda" else transport
         if nics and (options.ib_device or "UCX_NET_DEVICES" not in os.environ):
             os.environ["UCX_NET_DEVICES"] = ",".join(f"{nic.name}:{nic.port}" for nic in nics)
         if options.ib_traffic_class is not None:
@@ -58,11 +61,13 @@ class NixlBackend(EngineBackend):
 
 class _NixlEndpoint(EngineEndpoint):
     def __init__(self, parameters: dict[str, str], receives: bool) -> None:
-        self._nixl, self._peer = _library(), ""
+        self._nixl = _library()
+        self._peer = ""
         self._requests: set[int] = set()
         config = self._nixl.nixlAgentConfig()
         # A sender makes progress as it polls. A thread beside it would fight it for the lock, and cost a third.
-        config.useProgThread, config.pthrDelay = receives, IDLE_MICROSECONDS
+        config.useProgThread = receives
+        config.pthrDelay = IDLE_MICROSECONDS
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         with _errors("does not start, and UCX's log says why"):
             self._agent: Any = self._nixl.nixlAgent(f"pdserve-{secrets.token_hex(8)}", config)  # never a used name
@@ -115,6 +120,7 @@ class _NixlEndpoint(EngineEndpoint):
 
 @contextlib.contextmanager
 def _errors(what: str) -> Iterator[None]:
+    """Turn any exception into a TransferError, in which `what` says what NIXL failed to do."""
     try:
         yield
     except Exception as error:  # NIXL's exceptions share no narrower base
@@ -122,12 +128,13 @@ def _errors(what: str) -> Iterator[None]:
 
 
 def _library() -> ModuleType:
-    """The bindings themselves. The layer above them needs torch, spins a core, and serialises with pickle."""
+    """NIXL's raw bindings. Its Python layer above them needs torch, spins a core, and serialises with pickle."""
     os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
     return require("nixl", "nixl_cu13._bindings", "nixl_cu12._bindings")
 
 
 def _interface(local: str) -> str:
+    """The name of the network interface that has this address."""
     for name, addresses in psutil.net_if_addrs().items():
         for address in addresses:
             if address.family in (socket.AF_INET, socket.AF_INET6) and address.address.partition("%")[0] == local:

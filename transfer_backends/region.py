@@ -13,7 +13,11 @@ F_ADD_SEALS, F_SEAL_SHRINK, F_SEAL_GROW = 1033, 2, 4
 
 
 class Region:
-    """Zeroed host memory, committed as it is touched. It has no name, so not even SIGKILL leaves it behind."""
+    """A range of memory that a backend can register. `wrap` makes one from memory that already exists.
+
+    The constructor allocates zeroed host memory, which is committed as it is touched. Another process can map it
+    through `fd`. It has no name, so not even SIGKILL leaves it behind.
+    """
 
     device = "cpu"
     pci: str | None = None
@@ -28,22 +32,29 @@ class Region:
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, nbytes)
         fcntl.fcntl(self.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW)  # a peer cannot resize it
-        self._owner = mapping = mmap.mmap(self.fd, nbytes)
+        mapping = mmap.mmap(self.fd, nbytes)
+        self._owner = mapping
         self.address = address_of(mapping)
 
     @classmethod
     def wrap(cls, owner: object, address: int, nbytes: int, device: str = "cpu", pci: str | None = None) -> Self:
         """Memory that `owner` keeps alive, such as a tensor on "cuda:0". `pci` is that device's bus address."""
         region = cls.__new__(cls)
-        region._owner, region.address, region.nbytes, region.device, region.pci = owner, address, nbytes, device, pci
+        region._owner = owner
+        region.address = address
+        region.nbytes = nbytes
+        region.device = device
+        region.pci = pci
         return region
 
     @property
     def kind(self) -> str:
+        """The kind of its device, such as "cpu" or "cuda"."""
         return kind_of(self.device)
 
     @property
     def memory(self) -> memoryview:
+        """A view of its bytes, if it is in host memory."""
         if self.kind != "cpu":
             raise ValueError(f"memory on {self.device} has no view on the host")
         array = (ctypes.c_char * self.nbytes).from_address(self.address)
@@ -56,8 +67,10 @@ def address_of(mapping: mmap.mmap) -> int:
 
 
 def kind_of(device: str) -> str:
+    """The kind of a device: "cuda" for "cuda:1"."""
     return device.partition(":")[0]
 
 
 def index_of(device: str) -> int:
+    """The index of a device: 1 for "cuda:1", and 0 if it has none."""
     return int(device.partition(":")[2] or 0)

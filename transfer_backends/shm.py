@@ -20,10 +20,12 @@ from transfer_backends.stream import SealedStream
 
 
 class ShmBackend(Backend):
+    """The `shm` backend, for host memory on one machine."""
+
     def __init__(self, region: Region, options: Options) -> None:
         super().__init__(region, options)
         copying.warn_if_slow()
-        self._address, self._gate = local_gate(options.keys, self._lend)
+        self._address, self._gate = local_gate(options.keys, self._serve)
 
     @classmethod
     def check(cls, options: Options) -> str:
@@ -55,7 +57,8 @@ class ShmBackend(Backend):
     def close(self) -> None:
         self._gate.close()
 
-    def _lend(self, stream: SealedStream, _: str) -> None:
+    def _serve(self, stream: SealedStream, _: str) -> None:
+        """Pass the region's descriptor to a sender, and return once its end of the socket has closed."""
         assert self.region.fd is not None
         socket.send_fds(stream.connection, [b"\1"], [self.region.fd])
         while stream.connection.recv(4096):
@@ -64,7 +67,8 @@ class ShmBackend(Backend):
 
 class _ShmLink(MappedLink):
     def __init__(self, region: Region, mapping: mmap.mmap, connection: socket.socket) -> None:
-        self._region, self._mapping = region, mapping
+        self._region = region
+        self._mapping = mapping
         super().__init__(region.nbytes, len(mapping), connection)
 
     def _copy(self, pieces: Pieces) -> None:

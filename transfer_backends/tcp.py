@@ -1,8 +1,8 @@
 """Scatter-gather over one TCP connection a peer, with no copy outside the kernel and no Python for each piece.
 
 A batch is a table of pieces and then their bytes. Only the receiver's own thread writes to its
-region, so that thread's end is the fence. GPU memory goes through pinned slots, which the peer cannot tell, and that
-thread waits for its own copies.
+region, so that thread's end is the fence. GPU memory goes through pinned staging buffers, which the peer
+cannot tell, and that thread waits for its own copies.
 """
 
 import contextlib
@@ -32,10 +32,13 @@ PROGRESS_SECONDS = 0.1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 for _call in (_libc.sendmsg, _libc.recvmsg):
-    _call.argtypes, _call.restype = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int], ctypes.c_ssize_t
+    _call.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int]
+    _call.restype = ctypes.c_ssize_t
 
 
 class TcpBackend(Backend):
+    """The `tcp` backend, which works between any two machines."""
+
     protocols = ("tcp",)
     devices = ("cpu", "cuda")
 
@@ -66,7 +69,9 @@ class TcpBackend(Backend):
             self._receive(stream, slots)
 
     def _receive(self, stream: SealedStream, slots: Slots | None) -> None:
-        connection, reported = stream.connection, 0.0
+        """Read tables and their bytes into the region, until the connection ends."""
+        connection = stream.connection
+        reported = 0.0  # when the sender was last told of progress
 
         def report() -> None:
             nonlocal reported
@@ -75,6 +80,7 @@ class TcpBackend(Backend):
                 reported = time.monotonic()
 
         def limit_reads(seconds: float) -> None:
+            """Make a read return what it has after this long, or with 0 never, so that progress can be reported."""
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(seconds * 1e6)))
 
         def fill(address: int, nbytes: int) -> None:
@@ -105,7 +111,9 @@ class _TcpLink(AckedLink):
         stream: SealedStream,
         timeout: float,
     ) -> None:
-        self._region, self._slots, self._owned = region, slots, owned
+        self._region = region
+        self._slots = slots
+        self._owned = owned  # closing it gives the staging buffers back
         super().__init__(region.nbytes, peer_bytes, stream, timeout)
 
     def _send(self, pieces: Pieces, batch: Batch) -> None:
@@ -138,11 +146,13 @@ def _pump(
     progressed: Callable[[], None],
 ) -> None:
     """Repeat sendmsg or recvmsg, which may move only part of its buffers, until it has moved them all."""
-    vectors, ends = np.column_stack([addresses, lengths]).astype(np.intp), np.cumsum(lengths)
-    index = done = 0
+    vectors = np.column_stack([addresses, lengths]).astype(np.intp)  # an array of struct iovec
+    ends = np.cumsum(lengths)
+    index = 0  # of the first buffer that is not finished
+    done = 0  # bytes
     while True:
         count = min(BUFFERS_PER_CALL, len(vectors) - index)
-        header = struct.pack("PIPNPNi0P", 0, 0, vectors[index:].ctypes.data, count, 0, 0, 0)
+        header = struct.pack("PIPNPNi0P", 0, 0, vectors[index:].ctypes.data, count, 0, 0, 0)  # a struct msghdr
         if (moved := call(connection.fileno(), ctypes.create_string_buffer(header), flags)) == 0:
             raise ConnectionError("the peer closed the connection")
         if moved < 0:

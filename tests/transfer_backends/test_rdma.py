@@ -112,7 +112,7 @@ def test_mooncake_is_told_the_device_the_class_and_where_the_memory_is(monkeypat
     real = library.TransferEngine
     monkeypatch.setattr(library, "TransferEngine", lambda: Spy(real(), calls))
     monkeypatch.setattr(library, "SUPPORT_CUDA", True)
-    monkeypatch.setattr(mooncake, "_retired", [])  # so that its first engine is kept
+    monkeypatch.setattr(mooncake, "_recent_ports", [])  # so that its first engine is kept
     monkeypatch.setattr(cuda, "use", calls.append)
     load("mooncake")(on_gpu(), Options(ib_traffic_class=106)).close()
     assert calls == ["cuda:3", ("rdma", "mlx5_3", "1", "106"), "cuda:3"]

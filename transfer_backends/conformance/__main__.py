@@ -1,3 +1,5 @@
+"""Runs every conformance check on one backend, from the command line."""
+
 import argparse
 import re
 import sys
@@ -23,7 +25,8 @@ def main() -> int:
     text = "where each side's memory is: cpu or cuda:N (default: the first kind that the backend takes)"
     parser.add_argument("--devices", nargs=2, metavar=("SENDER", "RECEIVER"), type=_device, help=text)
     options = vars(parser.parse_args())
-    backend, failures = options.pop("backend"), 0
+    backend = options.pop("backend")
+    failures = 0
     for check in CHECKS:
         try:
             run(check, backend, **options)

@@ -29,8 +29,11 @@ def pattern() -> NDArray[np.uint8]:
 
 
 class ConformanceSide:
+    """A child process that runs a backend as a sender or a receiver, and that can be frozen and killed."""
+
     def __init__(self, backend: str, device: str, options: dict[str, Any], patience: float) -> None:
-        self._role, self._patience = options["role"], patience
+        self._role = options["role"]
+        self._patience = patience
         code = "from transfer_backends.conformance.side import serve; serve()"
         command = [sys.executable, "-P", "-c", code, backend, device, json.dumps(options)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -43,7 +46,7 @@ class ConformanceSide:
             self.kill()
 
     def call(self, method: str, *arguments: object) -> Any:
-        """A method of `_Host`."""
+        """Call a method of the child's `_BackendDriver`, and return its result."""
         requests, answers = self._process.stdin, self._process.stdout
         assert requests is not None and answers is not None
         with contextlib.suppress(BrokenPipeError):
@@ -71,8 +74,8 @@ class ConformanceSide:
         self._process.wait()
 
 
-class _Host:
-    """Inlets, links and batches are known to the caller by their index."""
+class _BackendDriver:
+    """The backend in the child process. The parent knows its inlets, links and batches by their index."""
 
     def __init__(self, backend: str, device: str, options: Options) -> None:
         self._region = Region(SIZE) if device == "cpu" else cuda.allocate(SIZE, device)
@@ -138,14 +141,15 @@ class _Host:
 
 
 def serve() -> None:
+    """The child process: answer each line of standard input."""
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # engines print
-    host = None
+    driver = None
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         try:
-            host = host or _Host(sys.argv[1], sys.argv[2], Options(**json.loads(sys.argv[3])))
-            answer = {"result": getattr(host, method)(*arguments)}
+            driver = driver or _BackendDriver(sys.argv[1], sys.argv[2], Options(**json.loads(sys.argv[3])))
+            answer = {"result": getattr(driver, method)(*arguments)}
         except TransferError as error:
             answer = {"error": str(error)}
         print(json.dumps(answer), file=answers, flush=True)
