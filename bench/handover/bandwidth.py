@@ -1,4 +1,4 @@
-"""Each backend and its peers move 60 MiB between two processes, in turns, on the plans of fragmented pools."""
+"""Each backend and its baselines move 60 MiB between two processes, in turns, on the plans of fragmented pools."""
 
 import ctypes
 import json
@@ -32,6 +32,7 @@ WHOLE = "2 MiB, unfragmented"
 
 
 def plan(kv: StateSpec, page_size: int, pages: int, sides: list[list[int]]) -> Pieces:
+    """The pieces from the sender's pages to the receiver's, which are the two `sides`, in pools of `pages`."""
     layout = StateLayout((Component(kv, tuple(range(LAYERS))),), "float16", page_size, (pages, 0, 0))
     sent, wanted = (Extent(CacheGroup.FULL, 0, len(side) * page_size, side) for side in sides)
     return TransferPlan(rank_paths(layout, layout)[0, 0, 0], layout, layout, sent, wanted).pieces(range(LAYERS))
@@ -58,12 +59,12 @@ def backends(region: Region) -> dict[str, Backend]:
 
 
 def receive() -> None:
-    """Prints how to reach it. Then, for each plan's name that it reads, prints what has landed, and wipes it."""
+    """The receiving process. It prints its addresses, and for each plan's name that it reads, a hash of what landed."""
     region, known = Region(POOL), plans()
     np.asarray(region.memory)[:] = 0
     peers = {name: peer(region, None) for name, peer in PEERS.items()}
     tickets = {name: backend.open_inlet("127.0.0.1").ticket.hex() for name, backend in backends(region).items()}
-    print(json.dumps(tickets | {name: peer.card for name, peer in peers.items()}), flush=True)
+    print(json.dumps(tickets | {name: peer.descriptor for name, peer in peers.items()}), flush=True)
     for line in sys.stdin:
         landed = digest(region, *(column.tolist() for column in known[line.strip()][1:]))
         np.asarray(region.memory)[:] = 0
@@ -75,19 +76,20 @@ def through(link: Link, pieces: Pieces) -> None:
 
 
 def measure(rounds: int) -> list[Figure]:
+    """Print a table of bandwidths, and return each backend's ratios to its baselines."""
     region, copy, known = Region(POOL), Region(PAYLOAD), plans()
     region.memory[:] = np.random.default_rng(0).bytes(POOL)
     command = [sys.executable, "-c", "from bench.handover.bandwidth import receive; receive()"]
     pipe, rates = subprocess.PIPE, defaultdict[tuple[str, str], list[float]](list)
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=Path(__file__).parents[2]) as receiver:
         assert receiver.stdin is not None and receiver.stdout is not None
-        cards = json.loads(receiver.stdout.readline())
+        descriptors = json.loads(receiver.stdout.readline())
         movers: dict[str, Callable[[Pieces], object]] = {
             "one memory copy": lambda pieces: ctypes.memmove(copy.address, region.address, pieces.nbytes)
         }
-        movers |= {name: peer(region, cards[name]).write for name, peer in PEERS.items()}
+        movers |= {name: peer(region, descriptors[name]).write for name, peer in PEERS.items()}
         for name, backend in backends(region).items():
-            movers[name] = partial(through, backend.connect(bytes.fromhex(cards[name])))
+            movers[name] = partial(through, backend.connect(bytes.fromhex(descriptors[name])))
 
         for shape, pieces in known.items():  # touches the memory, and shows that the bytes do cross
             sent = digest(region, pieces.source.tolist(), pieces.length.tolist())

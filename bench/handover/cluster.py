@@ -19,9 +19,9 @@ import psutil
 
 from bench.harness.figures import Figure
 from pdserve.handover.data.checksums import verify_ranges
+from pdserve.handover.data.commands import VerifyChecksums
 from pdserve.handover.protocol.messages import LandedRange, TransferTerms
 from pdserve.models.loading.config import read_config
-from pdserve.runner.commands import VerifyChecksums
 from pdserve.state.layout import CacheGroup, Component, Extent, StateLayout, StateSpec
 from pdserve.state.pool import StatePool
 
@@ -45,7 +45,7 @@ def fetch(role: str, path: str, body: object = None) -> bytes:
 
 @contextmanager
 def cluster(model: str, backend: str) -> Iterator[list[psutil.Process]]:
-    """Decode's pool holds one prompt, so that it must be sent again what prefill still has in its cache."""
+    """Run a pair behind a balancer. Decode's pool holds one prompt, so it is sent again what prefill has cached."""
     cpus = sorted(os.sched_getaffinity(0))
     worker = ["--model", model, "--threads", "1", "--transfer-backend", backend]
     worker += ["--transfer-protocol", "tcp"] * (backend in ("mooncake", "nixl"))
@@ -95,19 +95,21 @@ def first_token(seed: int) -> dict[str, Any]:
 
 
 def medians(seeds: range) -> dict[str, float]:
+    """The median of each timing, over one request for each seed."""
     runs = [first_token(seed) for seed in seeds]
     return {name: statistics.median(run[name] for run in runs) for name in runs[0] if name != "transfer_backend"}
 
 
 @contextmanager
 def shaped(bits_a_second: float) -> Iterator[None]:
+    """Limit the loopback link of this network namespace to this rate."""
+
     def run(*commands: str) -> None:
         for command in commands:
             subprocess.run(command.split(), check=True)
 
-    run(
-        "ip link set lo mtu 9000", f"tc qdisc add dev lo root tbf rate {bits_a_second:.0f}bit burst 18000 limit 4000000"
-    )
+    run("ip link set lo mtu 9000")
+    run(f"tc qdisc add dev lo root tbf rate {bits_a_second:.0f}bit burst 18000 limit 4000000")
     try:
         yield
     finally:
@@ -115,7 +117,7 @@ def shaped(bits_a_second: float) -> Iterator[None]:
 
 
 def overlap(backend: str) -> Figure:
-    """A prompt that prefill has cached and decode has not is sent all at once, as any would be without overlap."""
+    """What sending layer by layer saves. The baseline is a prompt that prefill has cached, which goes all at once."""
     layered = medians(range(1, 4))
     for first in (100, 200, 300):  # the machine's speed drifts, so shape again until it is a half
         rate = layered["transfer_bytes"] * 8 / (layered["prefill_ms"] / 2000)
@@ -134,6 +136,8 @@ def overlap(backend: str) -> Figure:
 
 
 def fifth_turn(token_bytes: int) -> Figure:
+    """How much of a chat's fifth prompt crosses, given what decode has cached of the earlier turns."""
+
     def crossed() -> int:
         return int(float(re.findall(rb"\npdserve_transfer_bytes_total (.*)", fetch("decode", "/metrics"))[0]))
 
@@ -152,7 +156,7 @@ def fifth_turn(token_bytes: int) -> Figure:
 
 
 def checksums(layout: StateLayout) -> Iterator[Figure]:
-    """Two runs differ by far more than 2%, so the hashing is timed by itself, on scattered pages out of the cache."""
+    """What checksums cost. Two runs differ by far more than that, so they are timed alone, on cold pages."""
     pool, seconds = StatePool(layout), []
     pool.bytes[:] = 1
     for seed in range(21):
@@ -171,8 +175,10 @@ def checksums(layout: StateLayout) -> Iterator[Figure]:
 
 
 def idle(backend: str, workers: list[psutil.Process]) -> Figure:
+    """The share of a core that a paired worker takes while it has no request."""
+
     def used(worker: psutil.Process) -> float:
-        """From the scheduler's own count, in nanoseconds; `cpu_times` is sampled, and misses short wake-ups."""
+        """CPU seconds by the kernel scheduler's count; `cpu_times` is sampled, and misses short wake-ups."""
         stats = (
             file
             for member in (worker, *worker.children())

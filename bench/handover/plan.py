@@ -22,20 +22,24 @@ CASES += [((8, 16), (4, 64)), ((4, 64), (8, 16)), ((1, 16), (1, 64))]  # tensor 
 
 
 def side(tp_size: int, page_size: int, seed: int) -> tuple[StateLayout, Extent]:
+    """A pool, and the prompt on a random quarter of its pages."""
     layout = StateLayout(STATE, "float16", page_size, (4 * TOKENS // page_size, 0, 0), tp_size)
     pages = sorted(random.Random(seed).sample(range(layout.pages[0]), TOKENS // page_size))
     return layout, Extent(CacheGroup.FULL, 0, TOKENS, pages)
 
 
 def measure(sender: tuple[int, int], receiver: tuple[int, int], start: int) -> float:
-    (source, sent), (destination, wanted), seconds = side(*sender, 1), side(*receiver, 2), []
-    ways = rank_paths(source, destination).values()
+    """The time to plan the tokens from `start` on, as a share of the whole prompt's time on the wire."""
+    source, sent = side(*sender, 1)
+    destination, wanted = side(*receiver, 2)
+    seconds = []
+    paths = rank_paths(source, destination).values()
     for _ in range(21):
         began = time.perf_counter()
-        for route in [route for route in ways if route.sender == 0] + [route for route in ways if route.receiver == 0]:
+        for path in [path for path in paths if path.sender == 0] + [path for path in paths if path.receiver == 0]:
             cuts = sent.cut(start, TOKENS, source.page_size), wanted.cut(start, TOKENS, destination.page_size)
-            plan = TransferPlan(route, source, destination, *cuts)
-            for layers in plan.batches(range(len(route.layers))):
+            plan = TransferPlan(path, source, destination, *cuts)
+            for layers in plan.batches(range(len(path.layers))):
                 plan.pieces(layers)
         seconds.append(time.perf_counter() - began)
     return statistics.median(seconds) / (TOKENS * source.bytes_per_token / BYTES_A_SECOND)

@@ -1,6 +1,6 @@
-"""The peers of the backends: a socket, and the engines called directly, at their best settings for loopback TCP.
+"""The backends' baselines: a socket, and the engines called directly, at their best settings for loopback TCP.
 
-Each is built on both sides. The sender's is given the receiver's `card`.
+Each is built on both sides. The sender's is given the receiver's `descriptor`, which says how to reach it.
 """
 
 import importlib
@@ -14,17 +14,17 @@ import numpy as np
 
 from transfer_backends import Pieces, Region
 
-Card = dict[str, Any]
+Descriptor = dict[str, Any]
 
 
 class SocketStream:
     """As many bytes as the pieces have, from one buffer into one buffer."""
 
-    def __init__(self, region: Region, peer: Card | None) -> None:
+    def __init__(self, region: Region, peer: Descriptor | None) -> None:
         self._memory = region.memory
         if peer is None:
             listener = socket.create_server(("127.0.0.1", 0))
-            self.card = {"port": listener.getsockname()[1]}
+            self.descriptor = {"port": listener.getsockname()[1]}
             threading.Thread(target=self._receive, args=(listener,), daemon=True).start()
         else:
             self._connection = socket.create_connection(("127.0.0.1", peer["port"]))
@@ -46,13 +46,13 @@ class SocketStream:
 class Mooncake:
     QUEUE = 2048  # a longer batch fails
 
-    def __init__(self, region: Region, peer: Card | None) -> None:
+    def __init__(self, region: Region, peer: Descriptor | None) -> None:
         os.environ.update(MC_FORCE_TCP="1", MC_LOG_LEVEL="ERROR")
         self._region, self._peer = region, peer or {}
         self._engine = importlib.import_module("mooncake.engine").TransferEngine()
         self._engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
         self._engine.register_memory(region.address, region.nbytes)
-        self.card = {"name": f"127.0.0.1:{self._engine.get_rpc_port()}", "address": region.address}
+        self.descriptor = {"name": f"127.0.0.1:{self._engine.get_rpc_port()}", "address": region.address}
 
     def write(self, pieces: Pieces) -> None:
         columns = (self._region.address + pieces.source, self._peer["address"] + pieces.destination, pieces.length)
@@ -65,7 +65,7 @@ class Mooncake:
 class Nixl:
     """The sender drives its own progress by spinning, which is faster than waiting for a thread."""
 
-    def __init__(self, region: Region, peer: Card | None) -> None:
+    def __init__(self, region: Region, peer: Descriptor | None) -> None:
         os.environ.update(UCX_TLS="tcp")
         self._region, self._peer = region, peer or {}
         self._nixl = nixl = importlib.import_module("nixl_cu13._bindings")
@@ -74,7 +74,7 @@ class Nixl:
         self._agent = nixl.nixlAgent(secrets.token_hex(8), config)
         plugin = self._agent.createBackend("UCX", {})
         self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(region.address, region.nbytes, 0, "")]), [plugin])
-        self.card = {"metadata": self._agent.getLocalMD().hex(), "address": region.address}
+        self.descriptor = {"metadata": self._agent.getLocalMD().hex(), "address": region.address}
         if peer is not None:
             self._name = self._agent.loadRemoteMD(bytes.fromhex(peer["metadata"]))
 

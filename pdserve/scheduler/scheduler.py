@@ -454,12 +454,11 @@ class Scheduler:
 
     # For the planner, which simulates a run of decode steps in one go.
 
-    def num_pure_decode_steps(self, *, queue_blocked: bool = False, jammed: bool = False) -> int:
+    def num_pure_decode_steps(self, *, queue_blocked: bool = False) -> int:
         """How many of the next steps only decode: in them no sequence is admitted, finishes or lacks a page.
 
         `queue_blocked`: the waiting sequences did not fit, and no page has been freed since.
         """
-        queue_blocked = queue_blocked or jammed
         if self._to_preempt or (self.waiting and not queue_blocked):
             return 0
         for sequence in self.running:

@@ -13,6 +13,9 @@ class PageTable:
     """A sequence's pages in one cache group.
 
     The other fields are page indexes, counted from the sequence's first token: `pages[i]` holds page `start + i`.
+
+    A sequence gets new tables at each admission. After that, pages are only appended, or dropped from the front. The
+    engine relies on both, to send the ranks only what has changed.
     """
 
     pages: list[int]

@@ -86,15 +86,15 @@ class End:
         if self.pool.bytes.is_cuda:
             torch.cuda.synchronize()
 
-    def open(self, order):
-        return self.links.open(order, "127.0.0.1")
+    def open(self, command):
+        return self.links.open(command, "127.0.0.1")
 
-    def connect(self, order):
-        return self.run(self.links.connect(order))
+    def connect(self, command):
+        return self.run(self.links.connect(command))
 
-    def send(self, order, pause=0.0):
+    def send(self, command, pause=0.0):
         """The answer, and the seconds to it from the last layer."""
-        self.transfers.start_write(order, self.links.sessions[0], self.answers.put)
+        self.transfers.start_write(command, self.links.sessions[0], self.answers.put)
         layer_done, began = self.transfers.take_layer_callback(), time.monotonic()
         for layer in range(1 + max(max(c.layers) for c in self.pool.layout.components)) if layer_done else ():
             time.sleep(pause)
@@ -102,9 +102,9 @@ class End:
             layer_done(layer)
         return self.answers.get(timeout=100), time.monotonic() - began
 
-    def check(self, order):
+    def check(self, command):
         began = time.monotonic()
-        self.transfers.verify(order, self.links.sessions[0], self.answers.put)
+        self.transfers.verify(command, self.links.sessions[0], self.answers.put)
         return self.answers.get(timeout=100), time.monotonic() - began
 
     def flip(self, layer, page):
@@ -125,11 +125,9 @@ class End:
             return staging.nbytes
 
     def serve_surveys(self):
-        """Returns the port."""
-        listener, services = (
-            socket.create_server(("127.0.0.1", 0)),
-            {"/measure": LinkProbeServer(self.config, self).serve},
-        )
+        """Start a bootstrap server for the doctor's link probe, and return its port."""
+        listener = socket.create_server(("127.0.0.1", 0))
+        services = {"/measure": LinkProbeServer(self.config, self).serve}
         self.server = BootstrapServer(None, 30, (), services, (1, 1, 1))
         self.run(self.server.start(listener))
         return listener.getsockname()[1]

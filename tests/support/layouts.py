@@ -40,13 +40,16 @@ def layouts(draw, parts, most_ranks, dtypes=("float16",)):
 
 
 def extents(layout, start, stop, rng):
-    """For each arena, on scattered pages or on neighbours."""
+    """An extent in each cache group, on scattered pages or on neighbours."""
     found = []
-    for arena in layout.cache_groups:
-        (first, last), size = (0, 1) if arena is CacheGroup.RECURRENT else (start, stop), layout.tokens_per_page(arena)
+    for cache_group in layout.cache_groups:
+        (first, last), size = (
+            (0, 1) if cache_group is CacheGroup.RECURRENT else (start, stop),
+            layout.tokens_per_page(cache_group),
+        )
         count = pages_for(last, size) - first // size
-        pages = rng.sample(range(layout.pages[arena]), count) if rng.random() < 0.7 else list(range(count))
-        found.append(Extent(arena, first, last, pages))
+        pages = rng.sample(range(layout.pages[cache_group]), count) if rng.random() < 0.7 else list(range(count))
+        found.append(Extent(cache_group, first, last, pages))
     return found
 
 
@@ -54,10 +57,10 @@ def views(pools, placed):
     """For each rank, component, layer and token: the model's heads that it holds, and a view of their state."""
     for pool in pools:
         layout = pool.layout
-        stage, share = divmod(pool.rank, layout.tp_size)
+        stage, tp_rank = divmod(pool.rank, layout.tp_size)
         for index, (state, layers) in enumerate((part.state, part.layers) for part in layout.components):
             each = max(1, state.heads // layout.tp_size)
-            first = share * each if state.heads >= layout.tp_size else share // (layout.tp_size // state.heads)
+            first = tp_rank * each if state.heads >= layout.tp_size else tp_rank // (layout.tp_size // state.heads)
             extent, size = (
                 placed[layout.cache_groups.index(state.cache_group)],
                 layout.tokens_per_page(state.cache_group),
@@ -71,7 +74,7 @@ def views(pools, placed):
 
 
 def scatter(pools, placed, whole=None):
-    """Give each rank its share of the whole, which is made up if there is none."""
+    """Give each rank its shard of the whole, which is made up if there is none."""
     whole, generator = {} if whole is None else whole, torch.Generator().manual_seed(0)
     for key, heads, view in views(pools, placed):
         if key not in whole:

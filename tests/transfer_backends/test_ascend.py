@@ -124,10 +124,10 @@ def test_neither_role_can_play_the_other_and_two_protocols_do_not_pair(calls):
 def test_a_reset_connection_is_no_fence_but_a_farewell_is(calls):
     inlet = ascend("receiver").open_inlet("127.0.0.1")
     stream = dial(GateTicket.parse(inlet.ticket), ())
-    card = msgspec.msgpack.decode(stream.receive())
+    descriptor = msgspec.msgpack.decode(stream.receive())
     stream.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     stream.connection.close()
     with pytest.raises(TimeoutError):
         inlet.close().result(0.5)
-    dial(GateTicket.parse(card["farewell"]), ()).connection.close()
+    dial(GateTicket.parse(descriptor["farewell"]), ()).connection.close()
     inlet.close().result(10)

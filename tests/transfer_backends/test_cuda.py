@@ -77,8 +77,8 @@ def test_a_closed_socket_is_no_fence_until_the_sender_has_unmapped_or_its_last_t
         contextlib.ExitStack() as stack,
     ):
         stack.callback(process.kill)
-        receiver, stream, card = stack.enter_context(greeted(ProcessIdentity.find(process.pid)))
-        assert isinstance(card, IpcDescriptor)
+        receiver, stream, descriptor = stack.enter_context(greeted(ProcessIdentity.find(process.pid)))
+        assert isinstance(descriptor, IpcDescriptor)
         if says_so:
             stream.send(UNMAPPED)
         stream.connection.close()
@@ -104,7 +104,7 @@ def test_a_part_of_an_allocation_is_not_exported():
 
 @pytest.mark.parametrize("breaks_at", [0, 1, 2, None])
 @pytest.mark.parametrize("direction", ["gather", "scatter"])
-def test_a_slot_is_never_on_the_wire_while_it_is_copied_and_no_copy_outlives_its_batch(direction, breaks_at):
+def test_a_staging_buffer_is_never_on_the_wire_while_it_is_copied_and_no_copy_outlives_its_batch(direction, breaks_at):
     flying, moved = [], []
 
     def copy(*sides):

@@ -39,7 +39,7 @@ def test_thousands_of_pieces_go_unstaged_as_they_would_over_rdma(pair):
     inlet.close().result(10)
 
 
-def test_sessions_that_end_leave_no_thread_descriptor_or_slot(pair):
+def test_sessions_that_end_leave_no_thread_descriptor_or_staging_buffer(pair):
     sender, receiver = pair
 
     def session():
@@ -60,13 +60,13 @@ def test_sessions_that_end_leave_no_thread_descriptor_or_slot(pair):
     wait_for(lambda: (holdings() <= before).all(), 10)
 
 
-def card_of(receiver):
+def descriptor_of(receiver):
     """What a sender learns, and keeps if it freezes. The inlet is then fenced."""
     inlet = receiver.open_inlet("127.0.0.1")
     stream = dial(GateTicket.parse(inlet.ticket), ())
     with stream.connection:
-        card = msgspec.msgpack.decode(stream.receive(), type=EndpointDescriptor)
-        yield card
+        descriptor = msgspec.msgpack.decode(stream.receive(), type=EndpointDescriptor)
+        yield descriptor
     inlet.close().result(30)
 
 
@@ -74,7 +74,7 @@ def test_mooncake_refuses_a_fenced_senders_addresses_at_a_port_that_a_new_engine
     need_backend("mooncake")
     receiver, source = load("mooncake")(Region(SIZE), Options(protocol="tcp")), Region(SIZE)
     source.memory[:] = b"x" * SIZE
-    (old,), living = card_of(receiver), card_of(receiver)
+    (old,), living = descriptor_of(receiver), descriptor_of(receiver)
     new = next(living)
     with contextlib.closing(receiver._endpoint("127.0.0.1", "127.0.0.1", False)) as woken:
         woken.register(source)
@@ -97,13 +97,13 @@ def test_mooncake_gives_memory_that_it_cannot_map_twice_fresh_ports():
     need_backend("mooncake")
     host = Region(4096)
     receiver = load("mooncake")(Region.wrap(host, host.address, 4096), Options(protocol="tcp"))
-    names = [card.name for _ in range(100) for card in card_of(receiver)]
+    names = [descriptor.name for _ in range(100) for descriptor in descriptor_of(receiver)]
     assert len(set(names)) == 100
 
 
 def test_a_silent_caller_on_mooncakes_port_does_not_hold_up_the_fence():
     need_backend("mooncake")
-    living = card_of(load("mooncake")(Region(4096), Options(protocol="tcp")))
+    living = descriptor_of(load("mooncake")(Region(4096), Options(protocol="tcp")))
     with socket.create_connection(("127.0.0.1", int(next(living).name.rpartition(b":")[2])), 10) as silent:
         list(living)
         assert silent.recv(1) == b""

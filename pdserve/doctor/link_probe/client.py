@@ -16,6 +16,7 @@ from pdserve.handover.control.client import open_channel
 from pdserve.handover.data import backend_choice
 from pdserve.ipc.request import Address
 from pdserve.system import machine
+from router.protocol.headers import LOAD_BALANCER, SERVER_KIND_HEADER
 from transfer_backends import Region, TransferError, cuda, load
 
 
@@ -45,7 +46,7 @@ async def _find_bootstrap_server(peer: Address, timeout: float) -> Address:
     """
     with contextlib.suppress(aiohttp.ClientError, OSError, ValueError):
         async with aiohttp.request("GET", f"http://{peer}/health", timeout=aiohttp.ClientTimeout(timeout)) as response:
-            if response.headers.get("x-pdserve-server") == "load balancer":
+            if response.headers.get(SERVER_KIND_HEADER) == LOAD_BALANCER:
                 raise RequestError("that is a load balancer. Give the address of a prefill worker")
             match await response.json():
                 case {"status": "starting"}:

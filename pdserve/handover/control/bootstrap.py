@@ -26,6 +26,7 @@ from pdserve.handover.protocol.messages import PROTOCOL_VERSION
 from router.guards.origins import OriginRules, is_loopback
 from router.guards.refusal import RefusedError
 from router.guards.uploads import BodyBudget, Upload
+from router.protocol.headers import BOOTSTRAP_SERVER, SERVER_KIND_HEADER
 
 log = logging.getLogger(__name__)
 # A caller that sends garbage or hangs up is no fault of ours, and must not be able to fill the log.
@@ -137,7 +138,7 @@ class BootstrapServer:
         return web.Response(text=self._verifier.challenge(time.monotonic()))
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.Response(text="OK", headers={"x-pdserve-server": "bootstrap server"})
+        return web.Response(text="OK", headers={SERVER_KIND_HEADER: BOOTSTRAP_SERVER})
 
     async def _register(self, request: web.Request) -> web.Response:
         try:

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from pdserve.config import WorkerConfig
+from pdserve.handover.data.commands import ConnectLinks, DropLinks, FenceSession, KeepInlets, OpenInlets
 from pdserve.handover.protocol.receiver import Receiver
 from pdserve.handover.protocol.sender import Sender
-from pdserve.runner.commands import ConnectLinks, DropLinks, FenceSession, KeepInlets, OpenInlets
 from pdserve.scheduler import Scheduler
 from pdserve.state.layout import StateLayout
 

@@ -17,6 +17,15 @@ from pdserve.errors import Failure, RequestError
 from pdserve.handover.control.channel import Channel, ChannelError, DamagedMessageError
 from pdserve.handover.control.client import open_channel
 from pdserve.handover.control.engine_interface import EngineLoopLike, ReplicaLike, WorkerDescription
+from pdserve.handover.data.commands import (
+    ConnectLinks,
+    DropLinks,
+    FenceSession,
+    KeepInlets,
+    LinkResult,
+    OpenInlets,
+    TransferResult,
+)
 from pdserve.handover.protocol.actions import CloseAction, PairAction, SendAction, Session
 from pdserve.handover.protocol.messages import (
     PROTOCOL_VERSION,
@@ -32,15 +41,6 @@ from pdserve.handover.protocol.messages import (
 )
 from pdserve.handover.protocol.rank_paths import linked_ranks
 from pdserve.ipc.request import Address, Room
-from pdserve.runner.commands import (
-    ConnectLinks,
-    DropLinks,
-    FenceSession,
-    KeepInlets,
-    LinkResult,
-    OpenInlets,
-    TransferResult,
-)
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 import xxhash
 
+from pdserve.handover.data.commands import TransferResult, VerifyChecksums
 from pdserve.handover.data.plan import TransferPlan
 from pdserve.handover.data.wire import kernels_for
 from pdserve.handover.protocol.messages import TransferTerms
 from pdserve.handover.protocol.rank_paths import RankPath, rank_paths
 from pdserve.kernels.transfer import ChecksumSpans, Int64Array
-from pdserve.runner.commands import TransferResult, VerifyChecksums
 from pdserve.state.layout import Extent, StateLayout, pages_for
 from pdserve.state.pool import StatePool
 

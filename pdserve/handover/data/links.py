@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pdserve.errors import Failure
+from pdserve.handover.data.commands import ConnectLinks, KeepInlets, LinkBroken, LinkResult, OpenInlets, TransferResult
 from pdserve.handover.protocol.messages import LinkTicket, TransferTerms
 from pdserve.handover.protocol.rank_paths import RankPath, rank_paths
-from pdserve.runner.commands import ConnectLinks, KeepInlets, LinkBroken, LinkResult, OpenInlets, TransferResult
 from pdserve.state.layout import StateLayout
 from transfer_backends import Backend, Inlet, Link, Pieces, TransferError
 

@@ -22,13 +22,13 @@ import torch
 
 from pdserve.handover.data import wire
 from pdserve.handover.data.checksums import Checksum, verify_ranges
+from pdserve.handover.data.commands import LinkBroken, StartWrite, TransferResult, VerifyChecksums
 from pdserve.handover.data.links import SessionLinks
 from pdserve.handover.data.plan import TransferPlan
 from pdserve.handover.data.streams import TransferStream, warm_up
 from pdserve.handover.protocol.messages import LandedRange
 from pdserve.handover.protocol.rank_paths import RankPath
 from pdserve.kernels.interface import LayerDone
-from pdserve.runner.commands import LinkBroken, StartWrite, TransferResult, VerifyChecksums
 from pdserve.state.layout import STAGING_BUFFER_BYTES
 from pdserve.state.ledger import StagingLedger
 from pdserve.state.pool import StatePool

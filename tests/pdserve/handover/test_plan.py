@@ -25,17 +25,17 @@ def check_plan(parts, data, rng):
         pool.bytes[:] = 0xFF
     scatter(expected, wanted, scatter(senders, sent))
     nbytes = 0
-    for route in rank_paths(source, destination).values():
-        at, layers = source.cache_groups.index(parts[route.component].state.cache_group), range(len(route.layers))
-        pieces = TransferPlan(route, source, destination, sent[at], wanted[at]).pieces(layers)
-        origin, target = (pool.bytes.numpy() for pool in (senders[route.sender], receivers[route.receiver]))
+    for path in rank_paths(source, destination).values():
+        at, layers = source.cache_groups.index(parts[path.component].state.cache_group), range(len(path.layers))
+        pieces = TransferPlan(path, source, destination, sent[at], wanted[at]).pieces(layers)
+        origin, target = (pool.bytes.numpy() for pool in (senders[path.sender], receivers[path.receiver]))
         for offset, place, length in zip(*pieces, strict=True):
             target[place : place + length] = origin[offset : offset + length]
         nbytes += pieces.nbytes
 
         # The receiver hashes in plan order without knowing the sender's pages.
         unknown = Extent(sent[at].cache_group, sent[at].start, sent[at].stop, list(range(len(sent[at].pages))))
-        blind = TransferPlan(route, source, destination, unknown, wanted[at]).pieces(layers)
+        blind = TransferPlan(path, source, destination, unknown, wanted[at]).pieces(layers)
         assert np.array_equal(
             *(np.repeat(p.destination - p.length.cumsum() + p.length, p.length) for p in (pieces, blind))
         )
@@ -67,7 +67,7 @@ def test_ranks_that_hold_copies_share_the_sending_over_few_links(senders, receiv
     latent = (Component(StateSpec("latent", 1, 1, 576), tuple(range(64))),)
     source, destination = (StateLayout(latent, "float16", 16, (9, 0, 0), tp) for tp in (senders, receivers))
     work = Counter()
-    for route in rank_paths(source, destination).values():
-        work[route.sender] += len(route.layers)
+    for path in rank_paths(source, destination).values():
+        work[path.sender] += len(path.layers)
     assert work == dict.fromkeys(range(senders), 64 * receivers // senders)
     assert len(linked_ranks(source, destination)) == max(senders, receivers)

@@ -110,7 +110,7 @@ def test_a_prompt_does_not_wait_for_ever_behind_pages_that_its_worker_has_grante
     assert said(core) == [RequestFailed(2, ROLE_SWAP_DEADLOCK), m.Abort(0, 2, ROLE_SWAP_DEADLOCK), m.Stopped(0)]
 
 
-def test_a_move_that_is_pending_brings_no_prompt_forward():
+def test_a_migration_that_is_pending_brings_no_prompt_forward():
     core, session = new_core(), new_session()
     core.handle_command(
         msgspec.structs.replace(request(9, sends=True), resumed_tokens=[5], migration=MigrationSpec(False, 8)), 0.0
@@ -118,7 +118,7 @@ def test_a_move_that_is_pending_brings_no_prompt_forward():
     assert [said for number in range(3) for said in asked(core, session, number, number)] == [m.Offer(0), m.Offer(1)]
 
 
-def test_a_move_never_waits_for_memory():
+def test_a_migration_never_waits_for_memory():
     core, session = new_core(), new_session()
     assert [type(action) for action in offered(core, new_session("b"), 1, 0, length=60, address=B)] == [m.Grant]
     core.handle_command(msgspec.structs.replace(request(2, 30), resumed_tokens=[1], migration=MigrationSpec(True)), 0.0)
@@ -128,7 +128,7 @@ def test_a_move_never_waits_for_memory():
     assert said(core) == [RequestFailed(2, NO_ROOM_FOR_MIGRATION), m.Abort(0, 2, NO_ROOM_FOR_MIGRATION)]
 
 
-def test_a_hold_is_answered_after_the_last_token_and_a_move_that_nobody_asks_for_is_given_up():
+def test_a_pause_is_answered_after_the_last_token_and_a_migration_that_nobody_asks_for_is_given_up():
     core = new_core()
     for number in (1, 2):
         core.handle_command(EngineRequest(number, [number] * 8, SamplingParams(9), 0), 0.0)
@@ -158,12 +158,12 @@ def test_a_hold_is_answered_after_the_last_token_and_a_move_that_nobody_asks_for
     assert [entry.sequence.request.id for entry in core.schedule(0.0).scheduled] == [1]
 
 
-def test_a_held_request_does_not_wait_for_the_moves_of_others():
+def test_a_paused_request_does_not_wait_for_the_migrations_of_others():
     core = new_core()
-    for number, whole in ((1, True), (2, False), (3, False)):
+    for number, is_cutover in ((1, True), (2, False), (3, False)):
         core.handle_command(
             msgspec.structs.replace(
-                request(number), resumed_tokens=[5], migration=MigrationSpec(whole, 9), is_sender=True
+                request(number), resumed_tokens=[5], migration=MigrationSpec(is_cutover, 9), is_sender=True
             ),
             0.0,
         )
@@ -173,12 +173,11 @@ def test_a_held_request_does_not_wait_for_the_moves_of_others():
     assert said(core) == [RequestFailed(1, UNCLAIMED)]
 
 
-def test_state_that_has_only_been_granted_does_not_move_on():
+def test_state_that_has_only_been_granted_does_not_migrate_on():
     core, session = new_core(HYBRID), Session("b", "b", HYBRID, "test")
     core.handle_command(EngineRequest(1, [1] * 8, SamplingParams(1), 0), 0.0)
-    core.update_from_output(
-        core.schedule(0.0), [SampledToken(5)], 0.0
-    )  # so that it has every page of what follows, but no slot
+    # This caches every page of what follows, but no recurrent state.
+    core.update_from_output(core.schedule(0.0), [SampledToken(5)], 0.0)
     resumed = EngineRequest(2, [1] * 8, SamplingParams(9), 0, Room(A, 2), resumed_tokens=[5])
     core.handle_command(resumed, 0.0)
     core.receiver.on_paired(A, Session("a", "a", HYBRID, "test"), 0.0)
@@ -186,13 +185,9 @@ def test_state_that_has_only_been_granted_does_not_move_on():
     core.receiver.on_message(sender, m.Offer(0), 0.0)
     assert kinds(core) == [m.Grant]
     core.handle_command(Pause(3, [2]), 0.0)
-    core.handle_command(
-        move := msgspec.structs.replace(
-            resumed, id=4, room=Room(A, 4), migration=MigrationSpec(True, 2), is_sender=True
-        ),
-        0.0,
-    )
-    core.sender.on_message(session, m.Ask(0, 4, m.request_digest(move)), 0.0)
+    cutover = msgspec.structs.replace(resumed, id=4, room=Room(A, 4), migration=MigrationSpec(True, 2), is_sender=True)
+    core.handle_command(cutover, 0.0)
+    core.sender.on_message(session, m.Ask(0, 4, m.request_digest(cutover)), 0.0)
     core.drain_actions(0.0)
     kept = HYBRID.first_needed_token(CacheGroup.WINDOW, 8)
     wanted = [
@@ -207,10 +202,9 @@ def test_state_that_has_only_been_granted_does_not_move_on():
 def test_a_sender_writes_no_page_that_its_step_has_yet_to_copy():
     core, session = new_core(), new_session()
     core.handle_command(EngineRequest(1, [1] * 6, SamplingParams(1, num_choices=2), 0), 0.0)
-    core.update_from_output(core.schedule(0.0), [SampledToken(5), SampledToken(6)], 0.0)  # which parks the prompt
-    core.handle_command(
-        resumed := EngineRequest(2, [1] * 6, SamplingParams(9), 0, Room(A, 2), resumed_tokens=[5], is_sender=True), 0.0
-    )
+    core.update_from_output(core.schedule(0.0), [SampledToken(5), SampledToken(6)], 0.0)  # caches the whole prompt
+    resumed = EngineRequest(2, [1] * 6, SamplingParams(9), 0, Room(A, 2), resumed_tokens=[5], is_sender=True)
+    core.handle_command(resumed, 0.0)
     core.sender.on_message(session, m.Ask(0, 2, m.request_digest(resumed)), 0.0)
     core.drain_actions(0.0)
     core.sender.on_message(session, grant([1, 2], stop=7), 0.0)
@@ -357,13 +351,13 @@ def test_a_commit_must_cover_every_rank_and_every_component():
 
 
 @pytest.mark.parametrize(
-    ("window", "slot", "writes"),
+    ("window", "recurrent", "writes"),
     [((5, 8, [0]), [1], 3), ((4, 8, [0]), [1], 0), ((6, 8, [0]), [1], 0), ((5, 8, [0]), [4], 0), ((5, 8, [0]), [], 0)],
 )
-def test_a_grant_must_ask_for_the_window_alone_and_for_one_slot(window, slot, writes):
+def test_a_grant_must_ask_for_the_window_alone_and_for_one_recurrent_state_page(window, recurrent, writes):
     core, session = new_core(HYBRID), Session("a", "a", HYBRID, "test")
     asked(core, session, 1, 0)
-    wanted = [*grant([0, 1]).wanted, Extent(CacheGroup.WINDOW, *window), Extent(CacheGroup.RECURRENT, 0, 1, slot)]
+    wanted = [*grant([0, 1]).wanted, Extent(CacheGroup.WINDOW, *window), Extent(CacheGroup.RECURRENT, 0, 1, recurrent)]
     core.sender.on_message(session, m.Grant(0, 0, wanted), 0.0)
     core.schedule(0.0)
     assert kinds(core) == ([WriteAction] * writes or [CloseAction])

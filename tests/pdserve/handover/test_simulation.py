@@ -94,12 +94,12 @@ def test_every_kind_of_fault_occurs(usual_run):
         "preemptions",
         "events while a sequence gives way",
         "requests resumed",
-        "moves",
-        "moves given up",
+        "migrations",
+        "cutovers given up",
         "copies given up",
         "steps that overlap",
-        "tokens carried on the device",
-        *(f"copies in {arena.name}" for arena in CacheGroup),
+        "future tokens",
+        *(f"copies in {cache_group.name}" for cache_group in CacheGroup),
     }
     assert wanted - happened.keys() == set()
 

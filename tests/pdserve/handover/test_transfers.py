@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.handover.data.backend_startup import start_collectives
+from pdserve.handover.data.commands import StartWrite, VerifyChecksums
 from pdserve.handover.data.links import SessionLinks
 from pdserve.handover.data.transfers import TransferExecutor
 from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.rank_paths import rank_paths
-from pdserve.runner.commands import StartWrite, VerifyChecksums
 from pdserve.state.layout import CacheGroup, pages_for
 from pdserve.state.ledger import MAX_BUFFERS_PER_HOLDER
 from pdserve.state.pool import StatePool
@@ -50,23 +50,23 @@ def hand_over(sender, receiver, edges, damage=lambda: None, **asked):
     """Whether the receiver finds it intact."""
     hellos = [m.Hello(m.PROTOCOL_VERSION, "", {}, end.layout, **asked) for end in (sender, receiver)]
     assert m.describe_mismatch(*hellos) is None
-    terms, ways, parts = m.negotiate_terms(*hellos), rank_paths(sender.layout, receiver.layout).values(), []
+    terms, paths, parts = m.negotiate_terms(*hellos), rank_paths(sender.layout, receiver.layout).values(), []
     outlets, inlets = ([load("shm")(pool.region, Options()) for pool in end.pools] for end in (sender, receiver))
-    partners = [
-        SessionLinks(receiver.layout, terms, [r for r in ways if r.sender == pool.rank]) for pool in sender.pools
+    sessions = [
+        SessionLinks(receiver.layout, terms, [r for r in paths if r.sender == pool.rank]) for pool in sender.pools
     ]
-    for partner, backend in zip(partners, outlets, strict=True):
-        for rank in {route.receiver for route in partner.paths}:
-            partner.links[rank] = backend.connect(inlets[rank].open_inlet("").ticket)
+    for session, backend in zip(sessions, outlets, strict=True):
+        for rank in {path.receiver for path in session.paths}:
+            session.links[rank] = backend.connect(inlets[rank].open_inlet("").ticket)
     for sides in zip(sender.placed, receiver.placed, strict=True):
-        arena = sides[0].cache_group
-        for index, span in enumerate(itertools.pairwise([0, 1] if arena is CacheGroup.RECURRENT else edges)):
+        cache_group = sides[0].cache_group
+        for index, span in enumerate(itertools.pairwise([0, 1] if cache_group is CacheGroup.RECURRENT else edges)):
             cuts = [
-                e.cut(*span, end.layout.tokens_per_page(arena))
+                e.cut(*span, end.layout.tokens_per_page(cache_group))
                 for e, end in zip(sides, (sender, receiver), strict=True)
             ]
-            for transfers, partner in zip(sender.transfers, partners, strict=True):
-                transfers.start_write(StartWrite(index, 0, *cuts, ready=index == 0), partner, sender.answers.put)
+            for transfers, session in zip(sender.transfers, sessions, strict=True):
+                transfers.start_write(StartWrite(index, 0, *cuts, ready=index == 0), session, sender.answers.put)
                 for layer in range(2 * LAYERS) if (layer_done := transfers.take_layer_callback()) else ():
                     layer_done(layer)
             parts += [part for done in sender.answered() for part in done.parts]
@@ -75,7 +75,7 @@ def hand_over(sender, receiver, edges, damage=lambda: None, **asked):
         transfers.verify(
             VerifyChecksums(0, receiver.placed, parts), SessionLinks(sender.layout, terms, []), receiver.answers.put
         )
-    for closable in (*(link for partner in partners for link in partner.links.values()), *outlets, *inlets):
+    for closable in (*(link for session in sessions for link in session.links.values()), *outlets, *inlets):
         closable.close()
     assert sender.staged() == 0
     return all(done.intact for done in receiver.answered())
@@ -171,9 +171,9 @@ def test_a_stalled_peer_holds_only_its_share_of_the_buffers_and_only_until_they_
             return batches[-1]
 
     (sender, receiver), batches = ends(500, sizes=(16, 16), layers=range(8), heads=8, dim=128), []
-    (transfers,), ways = sender.transfers, list(rank_paths(sender.layout, receiver.layout).values())
-    partner = SessionLinks(receiver.layout, m.TransferTerms("int8"), ways, {0: Stalled()})
-    transfers.start_write(StartWrite(0, 0, *sender.placed, *receiver.placed, ready=True), partner, sender.answers.put)
+    (transfers,), paths = sender.transfers, list(rank_paths(sender.layout, receiver.layout).values())
+    session = SessionLinks(receiver.layout, m.TransferTerms("int8"), paths, {0: Stalled()})
+    transfers.start_write(StartWrite(0, 0, *sender.placed, *receiver.placed, ready=True), session, sender.answers.put)
     wait_for(lambda: len(batches) == MAX_BUFFERS_PER_HOLDER)
     transfers.abandon(0)
     for batch in batches:

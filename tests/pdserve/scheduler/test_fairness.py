@@ -1,4 +1,4 @@
-"""One body of many choices or prompts beside newcomers, on one worker and through a pair."""
+"""One request group of many choices or prompts beside newcomers, on one worker and through a pair."""
 
 import sys
 
@@ -14,7 +14,7 @@ SMALL = plain(page_size=8, pages=120)
 HYBRID = StateLayout(tuple(Component(state, (0, 1)) for state in STATES), "float16", 8, (4000, 400, 64), 1)
 FEW_STEPS = 8
 
-LARGE_BODIES = {  # the pool, the lengths of the prompts, new tokens and choices
+LARGE_GROUPS = {  # the pool, the lengths of the prompts, new tokens and choices
     "choices fill the batch": (ROOMY, [5], 300, 128),
     "prompts fill the batch": (ROOMY, [5] * 200, 300, 1),
     "prompts with choices fill the batch": (ROOMY, [5] * 20, 300, 8),
@@ -40,22 +40,22 @@ def first_token_steps(workers, length=30, **settings):
 
 @everywhere
 @pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
-@pytest.mark.parametrize("case", LARGE_BODIES)
+@pytest.mark.parametrize("case", LARGE_GROUPS)
 def test_a_newcomer_gets_its_first_token_within_a_few_steps(case, pair, overlap):
-    layout, *body = LARGE_BODIES[case]
+    layout, *group = LARGE_GROUPS[case]
     workers = cores(layout, pair=pair, overlap=overlap)
-    large = workers.submit(*body)
+    large = workers.submit(*group)
     for priority in (0, 1, 0):
         workers.step(6)
         assert first_token_steps(workers, priority=priority) <= FEW_STEPS
-    assert workers.decode.load().num_requests > 1, "the large body has ended too soon to show anything"
+    assert workers.decode.load().num_requests > 1, "the large group has ended too soon to show anything"
     assert not workers.failures
     workers.cancel(large)
-    workers.steps_until(lambda: not any(stock.num_held for stock in workers.decode.ledger.values()))
+    workers.steps_until(lambda: not any(allocator.num_held for allocator in workers.decode.ledger.values()))
 
 
 @everywhere
-def test_many_newcomers_pass_several_large_bodies(pair):
+def test_many_newcomers_pass_several_large_groups(pair):
     workers = cores(pair=pair)
     for _ in range(3):
         workers.submit([5], 300, 128)
@@ -67,7 +67,7 @@ def test_many_newcomers_pass_several_large_bodies(pair):
 
 @everywhere
 @pytest.mark.parametrize(("lengths", "choices"), [([5], 128), ([5] * 100, 1)])
-def test_a_body_that_is_alone_has_the_whole_batch_and_gets_it_back(pair, lengths, choices):
+def test_a_group_that_is_alone_has_the_whole_batch_and_gets_it_back(pair, lengths, choices):
     workers = cores(pair=pair)
     workers.submit(lengths, 300, choices)
     scheduler = workers.decode.scheduler
@@ -94,7 +94,7 @@ def test_a_lower_priority_waits_and_separate_requests_are_not_preempted(pair):
 
 @everywhere
 @pytest.mark.parametrize(("lengths", "choices"), [([5], 40), ([5] * 40, 1), ([300] * 3, 1)])
-def test_a_large_body_ends_although_newcomers_never_stop(pair, lengths, choices):
+def test_a_large_group_ends_although_newcomers_never_stop(pair, lengths, choices):
     workers = cores(pair=pair)
     large = workers.submit(lengths, 4, choices)
 
@@ -107,7 +107,7 @@ def test_a_large_body_ends_although_newcomers_never_stop(pair, lengths, choices)
 
 
 @everywhere
-def test_a_step_draws_for_few_prompts_with_many_choices(pair):
+def test_a_step_samples_for_few_prompts_with_many_choices(pair):
     workers = cores(pair=pair)
     large = workers.submit([1] * 32, 1, 128)
     workers.steps_until(lambda: all(workers.tokens[number] == 128 for number in large))
@@ -115,7 +115,7 @@ def test_a_step_draws_for_few_prompts_with_many_choices(pair):
 
 
 @pytest.mark.parametrize("hangs_up", [False, True])
-def test_the_work_of_handing_over_a_batch_is_linear_in_its_prompts(hangs_up):
+def test_the_work_of_handing_over_a_group_is_linear_in_its_prompts(hangs_up):
     def calls(prompts):
         workers, counted = cores(pair=True, chunk=512), []
         sys.setprofile(lambda *_: counted.append(None))
@@ -132,7 +132,7 @@ def test_the_work_of_handing_over_a_batch_is_linear_in_its_prompts(hangs_up):
 
 
 @everywhere
-def test_the_next_long_prompt_of_a_batch_does_not_bar_newcomers_from_passing_the_one_before(pair):
+def test_the_next_long_prompt_of_a_group_does_not_bar_newcomers_from_passing_the_one_before(pair):
     workers = cores(pair=pair)
     workers.submit([5000] * 3, 1)
     workers.step(2)
@@ -151,7 +151,7 @@ def test_a_prompt_of_a_chunk_or_two_passes_a_long_one_even_with_logprobs(pair, s
 
 @everywhere
 @pytest.mark.parametrize("lengths", [[17000] * 3, [5000, 28000]], ids=["over half", "cannot fit beside its own"])
-def test_a_batch_whose_next_prompt_waits_for_pages_keeps_no_newcomer_out(pair, lengths):
+def test_a_group_whose_next_prompt_waits_for_pages_keeps_no_newcomer_out(pair, lengths):
     workers = cores(plain(page_size=16, pages=2048), pair=pair, chunk=512)
     workers.submit(lengths, 3000)
     workers.step(50)

@@ -7,7 +7,7 @@ from pdserve.sampling.params import SampledToken, SamplingParams
 from pdserve.scheduler import Scheduler, Sequence
 from pdserve.state.layout import CacheGroup, Component, StateLayout, StateSpec
 
-FULL, WINDOW, SLOT = (
+FULL, WINDOW, RECURRENT = (
     StateSpec("a", 1, 2, 1),
     StateSpec("w", 1, 2, 1, window=12),
     StateSpec("m", 1, 1, 1, recurrent=True),
@@ -48,7 +48,7 @@ def test_a_sequence_far_longer_than_the_window_pool_runs_without_preemption():
 
 
 def test_only_the_window_is_reserved_and_asked_for():
-    scheduler = scheduler_of(FULL, WINDOW, SLOT)
+    scheduler = scheduler_of(FULL, WINDOW, RECURRENT)
     wanted = scheduler.reserve(Sequence.from_request(EngineRequest(0, TEXT[:101], SamplingParams(1), 0), 0.0))
     assert [(extent.start, extent.stop, len(extent.pages)) for extent in wanted] == [
         (0, 101, 13),
@@ -65,7 +65,7 @@ def test_a_prefix_is_reused_only_where_its_window_is_still_cached():
 
 
 def test_recurrent_state_goes_on_from_the_snapshots_of_prompt_and_answer():
-    scheduler = scheduler_of(FULL, SLOT)
+    scheduler = scheduler_of(FULL, RECURRENT)
     run(scheduler, TEXT[:80], 30)
     assert scheduler.ledger[CacheGroup.RECURRENT].num_cached == 2
     assert run(scheduler, TEXT[:80]) == [(72, 80)]
@@ -73,20 +73,20 @@ def test_recurrent_state_goes_on_from_the_snapshots_of_prompt_and_answer():
 
 
 def test_where_two_prompts_part_a_snapshot_is_left_for_the_third():
-    scheduler = scheduler_of(FULL, SLOT)
+    scheduler = scheduler_of(FULL, RECURRENT)
     starts = [run(scheduler, TEXT[:50] + [ending] * 70)[0][0] for ending in range(3)]
     assert starts == [0, 0, 48]
 
 
 def test_a_preempted_sequence_goes_on_from_its_last_snapshot():
-    scheduler = scheduler_of(FULL, SLOT, pages=(28, 0, 8))
+    scheduler = scheduler_of(FULL, RECURRENT, pages=(28, 0, 8))
     add(scheduler, [1] * 8, 110), add(scheduler, [2] * 9, 150)
     run(scheduler)
     assert scheduler.counts["preemptions"] == 1
     assert 0 < scheduler.counts["recomputed_tokens"] < 113
 
 
-@pytest.mark.parametrize("states", [[FULL], [FULL, WINDOW], [FULL, SLOT]])
+@pytest.mark.parametrize("states", [[FULL], [FULL, WINDOW], [FULL, RECURRENT]])
 @pytest.mark.parametrize("length", [5, 40, 43])
 def test_choices_copy_what_they_cannot_share_and_compute_nothing_twice(states, length):
     scheduler = scheduler_of(*states)
@@ -98,8 +98,8 @@ def test_choices_copy_what_they_cannot_share_and_compute_nothing_twice(states, l
     assert run(scheduler) == [(length, length + 1)] * 3 + [(length + 1, length + 2)] * 3
 
 
-def test_with_one_slot_every_choice_still_runs():
-    scheduler = scheduler_of(FULL, SLOT, pages=(200, 0, 1))
+def test_with_one_recurrent_state_page_every_choice_still_runs():
+    scheduler = scheduler_of(FULL, RECURRENT, pages=(200, 0, 1))
     run(scheduler, TEXT[:20], 5, 3)
     assert scheduler.counts["generated_tokens"] == 15
 

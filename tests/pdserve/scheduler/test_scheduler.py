@@ -92,7 +92,7 @@ def test_pages_of_a_sequence_ended_in_mid_step_are_kept_until_the_step_is_over()
     assert (scheduler.ledger[CacheGroup.FULL].num_held, scheduler.running) == (0, [])
 
 
-def test_blank_state_neither_reads_nor_feeds_the_cache():
+def test_a_fake_transfer_neither_reads_nor_feeds_the_cache():
     scheduler = scheduler_with(([1] * 24, 1))
     run(scheduler)
     add(scheduler, [1] * 40, 2, fake_transfer=True)

@@ -33,7 +33,7 @@ class Simulation:
         self._skew = self.world.random.choice([0.5, 2, 4])  # of prompt lengths, towards short ones
         self.components = components(self.world.random.choice(KINDS))
         self.nodes, self.legs = {}, []
-        self.number, self._incarnations, self.crossings = count().__next__, count(), []
+        self.number, self._incarnations, self.migration_legs = count().__next__, count(), []
         self._parted = set()  # pairs of addresses that could not always talk
         self._rooms, self._reused, self._first_tries = [], set(), set()
         for address in (*PREFILLS, *DECODES):
@@ -168,7 +168,7 @@ class Simulation:
         for node in self.nodes.values():
             node.tick()
             assert not (left := leaks(node)), f"leak on {node.address}: {', '.join(left)}"
-        for leg in self.crossings:
+        for leg in self.migration_legs:
             leg.check_text()
         for leg in self.legs:
             if not leg.request.is_sender or leg.request.room not in self._reused:  # it may have met the other's seed

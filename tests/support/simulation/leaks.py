@@ -2,14 +2,11 @@
 
 
 def leaks(node):
+    """The names of the things that a worker at rest still holds, and should not."""
     core = node.core
-    allocators, scheduler, sender, receiver, load = (
-        core.ledger.values(),
-        core.scheduler,
-        core.sender,
-        core.receiver,
-        core.load(),
-    )
+    scheduler, sender, receiver = core.scheduler, core.sender, core.receiver
+    allocators = core.ledger.values()
+    load = core.load()
     sessions = {session for session in node.connections if session.is_open}
     unheard = node.world.faults["drop of Ask"] + node.world.faults["drop of Abort"]
     left = {
@@ -26,7 +23,7 @@ def leaks(node):
         "writers": node.pool.writers or node.pool.sources or node.transfers,
         "sequences": scheduler.waiting or scheduler.running or scheduler.reserved or scheduler._by_request,
         "sequences to preempt": scheduler._to_preempt,
-        "holds": core._holds or core._unanswered,
+        "pauses": core.has_pauses,
         "sender's requests": sender.requests or sender._migrations,
         "sender's attempts": sender.attempts or sender._room_owners or sender._offered or any(sender._queues.values()),
         "sender's sessions": {*sender._queues, *sender._seen_attempts} - sessions,

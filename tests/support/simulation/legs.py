@@ -9,7 +9,7 @@ class Leg:
         self.tokens = {
             request.first_choice + at: list(request.resumed_tokens) for at in range(request.params.num_choices)
         }
-        self.failed, self.failure, self.departure = False, None, None
+        self.failed, self.failure, self.migration = False, None, None
         self.unfinished = set(self.tokens)
         node.legs[request.id] = self
 

@@ -8,19 +8,19 @@ from pdserve.state.layout import CacheGroup, Component, StateSpec
 
 VOCAB = 50
 
-FULL, WINDOW, SLOT = (StateSpec("", 1, 1, 1, **kind) for kind in ({}, {"window": 7}, {"recurrent": True}))
-KINDS = [[FULL], [FULL], [FULL, WINDOW], [WINDOW], [FULL, SLOT], [FULL, WINDOW, SLOT]]
+FULL, WINDOW, RECURRENT = (StateSpec("", 1, 1, 1, **kind) for kind in ({}, {"window": 7}, {"recurrent": True}))
+KINDS = [[FULL], [FULL], [FULL, WINDOW], [WINDOW], [FULL, RECURRENT], [FULL, WINDOW, RECURRENT]]
 
 
 def components(kind):
     return tuple(Component(state, (0, 1)) for state in kind)
 
 
-def states(arena, tokens, start, stop, error=0):
+def states(cache_group, tokens, start, stop, error=0):
     """Of the tokens from `start` to `stop`. Recurrent state is one cell, which starts at zero."""
     tokens = tuple(tokens)
-    ends = [stop] if arena is CacheGroup.RECURRENT else range(start + 1, stop + 1)
-    return [end and hash((tokens[:end], arena.value)) + error for end in ends]
+    ends = [stop] if cache_group is CacheGroup.RECURRENT else range(start + 1, stop + 1)
+    return [end and hash((tokens[:end], cache_group.value)) + error for end in ends]
 
 
 def next_token(tokens, error, seed, choice):

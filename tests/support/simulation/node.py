@@ -17,9 +17,9 @@ from pdserve.ipc.request import MigrationEvent, RequestFailed, TokenOutput
 from pdserve.sampling.params import SampledToken
 from pdserve.state.layout import StateLayout, pages_for
 from tests.support.simulation import model
-from tests.support.simulation.migrations import Departure
+from tests.support.simulation.migrations import SimulatedMigration
 from tests.support.simulation.pool import VERIFY, Pool
-from tests.support.simulation.step import Flight
+from tests.support.simulation.step import StepInFlight
 from tests.support.simulation.transfer import Transfer
 from tests.support.simulation.world import HEARTBEAT_SECONDS
 
@@ -50,8 +50,8 @@ class Node:
         self.legs = {}  # that have not ended, by request
         self.connections = {}  # by this end's session
         self.transfers = {}  # by write, until drained
-        self._flights, self._uncomputed, self._scheduling = deque(), deque(), False
-        self._verifies, self._drawn = deque(), []
+        self._steps_in_flight, self._uncomputed, self._scheduling = deque(), deque(), False
+        self._verifies, self._last_samples = deque(), []
         self._tick_due, self._last_event = None, 0.0
 
     def post(self, delay, event, *arguments):
@@ -64,11 +64,11 @@ class Node:
 
     def handle(self, event, *arguments):
         event(*arguments)
-        self._settle()
+        self._drain_actions()
         scheduler = self.core.scheduler
         if (
             not self._scheduling
-            and len(self._flights) < scheduler.max_steps_in_flight
+            and len(self._steps_in_flight) < scheduler.max_steps_in_flight
             and (scheduler.running or scheduler.waiting)
         ):
             self._scheduling = True
@@ -139,7 +139,7 @@ class Node:
         for connection in self.connections.values():
             connection.sever()
 
-    def _settle(self):
+    def _drain_actions(self):
         for action in self.core.drain_actions(self.world.now):
             self._last_event = self.world.now
             self._PERFORM[type(action)](self, action)
@@ -148,39 +148,41 @@ class Node:
 
     def _start_step(self):
         self._scheduling = False
-        while len(self._flights) < self.core.scheduler.max_steps_in_flight and (
+        while len(self._steps_in_flight) < self.core.scheduler.max_steps_in_flight and (
             step := self.core.schedule(self.world.now)
         ):
-            self._flights.append(flight := Flight(self.pool, step))
+            self._steps_in_flight.append(flight := StepInFlight(self.pool, step))
             self._uncomputed.append(flight)
-            self.world.outcomes["steps that overlap"] += len(self._flights) > 1
-            self.world.outcomes.update(["tokens carried on the device"] * len(step.future_tokens))
-            self.world.outcomes.update(f"copies in {arena.name}" for arena, _, _ in step.pages_to_copy)
-            self._settle()
-            slow = any(leg.departure for leg in self.legs.values())  # or these short answers would end before they move
+            self.world.outcomes["steps that overlap"] += len(self._steps_in_flight) > 1
+            self.world.outcomes.update(["future tokens"] * len(step.future_tokens))
+            self.world.outcomes.update(f"copies in {cache_group.name}" for cache_group, _, _ in step.pages_to_copy)
+            self._drain_actions()
+            slow = any(
+                leg.migration for leg in self.legs.values()
+            )  # or these short answers would end before they migrate
             self.in_background(self.world.roll() * (0.04 if slow else 0.006), self._compute)
 
     def _compute(self):
         """Writes start as layers finish, so they may drain before their step is collected."""
         flight = self._uncomputed.popleft()
-        self._drawn = flight.compute(self._drawn)
-        flight.tokens = list(self._drawn)
+        self._last_samples = flight.compute(self._last_samples)
+        flight.tokens = list(self._last_samples)
         self.post(self.world.latency() if flight.writes else 0, self._finish_step)
         for transfer in flight.writes:
             transfer.start()
 
     def _finish_step(self):
-        flight = self._flights.popleft()
+        flight = self._steps_in_flight.popleft()
         step, tokens = flight.step, flight.tokens
-        if tokens and self.world.strikes("failed draw"):
+        if tokens and self.world.strikes("failed sample"):
             tokens[self.world.random.randrange(len(tokens))] = SampledToken(-1)
         self.core.update_from_output(step, tokens, self.world.now)
 
     def _output(self, output):
         assert output.request_id in self.legs, "ended twice: a token follows the end of its leg"
         (leg := self.legs[output.request_id]).output(output)
-        if not (output.finish_reason or leg.departure or leg.request.fake_transfer) and self.world.strikes("move"):
-            Departure(self.cluster, leg)
+        if not (output.finish_reason or leg.migration or leg.request.fake_transfer) and self.world.strikes("migration"):
+            SimulatedMigration(self.cluster, leg)
         if not output.finish_reason and self.world.strikes("stop string"):
             self.post(self.world.latency(), self._stop_choice, output.request_id, output.choice)
 
@@ -198,9 +200,9 @@ class Node:
         if not leg.request.is_sender:
             self.cluster.retry(leg)
 
-    def _cue(self, cue):
-        if cue.request_id in self.legs:  # a hold may have been let go
-            self.legs[cue.request_id].cue(cue)
+    def _migration_event(self, event):
+        if event.request_id in self.legs:  # a pause may have been cancelled
+            self.legs[event.request_id].on_migration_event(event)
 
     def _pair(self, pair):
         self.post(self.world.latency(), self.cluster.pair, self, pair.room.server)
@@ -222,7 +224,7 @@ class Node:
         assert write.session.is_open, "a write starts on a link that is closed"
         transfer = Transfer(self.connections[write.session], write)
         if not write.ready:
-            self._flights[-1].writes.append(transfer)
+            self._steps_in_flight[-1].writes.append(transfer)
 
     def _abandon(self, abandon):
         if transfer := self.transfers.get(abandon.write):
@@ -231,9 +233,9 @@ class Node:
 
     def _verify(self, verify):
         granted, parts = {extent.cache_group: extent for extent in verify.granted}, {}
-        for part in verify.ranges:  # the ranks' shares of a token are one cell here
-            arena = self.layout.components[part.component].state.cache_group
-            extent = granted[arena].cut(part.start, part.stop, self.layout.tokens_per_page(arena))
+        for part in verify.ranges:  # the ranks' shards of a token are one cell here
+            cache_group = self.layout.components[part.component].state.cache_group
+            extent = granted[cache_group].cut(part.start, part.stop, self.layout.tokens_per_page(cache_group))
             parts[tuple(self.pool.cells(extent))] = part.checksum
         cells = [cell for extent in verify.granted for cell in self.pool.cells(extent)] if verify.last else []
         self.pool.enter(verify, VERIFY, self.connections[verify.session].granted[verify.attempt], cells)
@@ -250,7 +252,7 @@ class Node:
     _PERFORM = {  # noqa: RUF012
         TokenOutput: _output,
         RequestFailed: _failed,
-        MigrationEvent: _cue,
+        MigrationEvent: _migration_event,
         PairAction: _pair,
         SendAction: _send,
         CloseAction: _close,

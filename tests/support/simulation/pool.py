@@ -11,25 +11,27 @@ STEP, REMOTE, VERIFY = "a step", "a remote write", "a verify"
 class Writer(NamedTuple):
     kind: str
     sequence: Sequence  # whose state it writes
-    pages: set[tuple]  # each an arena and a number
+    pages: set[tuple]  # each a cache group and a number
 
 
 class Pool:
     def __init__(self, layout, scheduler, garbage):
         self.layout, self._scheduler, self._owners, self._pages = layout, scheduler, [], {}
-        for arena in layout.cache_groups:
-            for page in range(layout.pages[arena]):
-                self._pages[arena, page] = range(len(self._owners), len(self._owners) + layout.tokens_per_page(arena))
-                self._owners += [(arena, page)] * layout.tokens_per_page(arena)
+        for cache_group in layout.cache_groups:
+            for page in range(layout.pages[cache_group]):
+                self._pages[cache_group, page] = range(
+                    len(self._owners), len(self._owners) + layout.tokens_per_page(cache_group)
+                )
+                self._owners += [(cache_group, page)] * layout.tokens_per_page(cache_group)
         self._memory = list(range(garbage, garbage + len(self._owners)))
         self.writers = {}
         self.sources = {}  # the cells of each write that has not drained
 
-    def page(self, arena, page):
-        return list(self._pages[arena, page])
+    def page(self, cache_group, page):
+        return list(self._pages[cache_group, page])
 
     def cells(self, extent):
-        """One a token."""
+        """The memory cells of an extent: one for each token."""
         within = extent.start % self.layout.tokens_per_page(extent.cache_group)
         cells = chain.from_iterable(self._pages[extent.cache_group, page] for page in extent.pages)
         return list(cells)[within : within + extent.stop - extent.start]
@@ -61,8 +63,8 @@ class Pool:
     def _check(self, writer):
         kind, sequence, pages = writer
         scheduler = self._scheduler
-        for arena, page in pages:
-            assert page not in scheduler.ledger[arena].prefix_index, f"two writers: {kind} and the prefix cache"
+        for cache_group, page in pages:
+            assert page not in scheduler.ledger[cache_group].prefix_index, f"two writers: {kind} and the prefix cache"
         for other in scheduler.running:
             if _holds_any(other, pages):
                 assert other is sequence and kind is STEP, f"two writers: {kind} and a running sequence"
@@ -71,4 +73,4 @@ class Pool:
 
 
 def _holds_any(sequence, pages):
-    return any(page in sequence.page_tables[arena].pages for arena, page in pages)
+    return any(page in sequence.page_tables[cache_group].pages for cache_group, page in pages)

@@ -6,12 +6,13 @@ from tests.support.simulation import model
 from tests.support.simulation.pool import STEP
 
 
-class Flight:
+class StepInFlight:
     def __init__(self, pool, step):
         self._pool, self.step, self.writes = pool, step, []
-        self._zeros = [cell for arena, page in step.pages_to_zero for cell in pool.page(arena, page)]
+        self._zeros = [cell for cache_group, page in step.pages_to_zero for cell in pool.page(cache_group, page)]
         self._copies = [
-            (pool.page(arena, source), pool.page(arena, target)) for arena, source, target in step.pages_to_copy
+            (pool.page(cache_group, source), pool.page(cache_group, target))
+            for cache_group, source, target in step.pages_to_copy
         ]
         self._places = [self._cells(*entry[:3]) for entry in step.scheduled]
         for entry, places in zip(step.scheduled, self._places, strict=True):
@@ -19,22 +20,22 @@ class Flight:
             written += pool.page(CacheGroup.RECURRENT, entry.snapshot.page) if entry.snapshot else []
             pool.enter((self, entry.sequence), STEP, entry.sequence, written)
 
-    def compute(self, drawn):
-        """`drawn` are the tokens of the step before."""
+    def compute(self, previous_samples):
+        """Run the step, and return its samples. `previous_samples` are those of the step before."""
         pool, tokens = self._pool, []
         pool.write(self._zeros, [0] * len(self._zeros))
         for source, target in self._copies:
             pool.write(target, pool.read(source))
         for (sequence, start, stop, choices, snapshot), places in zip(self.step.scheduled, self._places, strict=True):
-            known, carried = sequence.token_ids, self.step.future_tokens.get(sequence)
-            if carried is not None:
-                known = [*known[:start], drawn[carried].id]
+            known, future_index = sequence.token_ids, self.step.future_tokens.get(sequence)
+            if future_index is not None:
+                known = [*known[:start], previous_samples[future_index].id]
             error = sum(
-                hash(pool.read(old)) - hash(tuple(model.states(arena, known, kept, start)))
-                for arena, (kept, old, _) in places.items()
+                hash(pool.read(old)) - hash(tuple(model.states(cache_group, known, kept, start)))
+                for cache_group, (kept, old, _) in places.items()
             )
-            for arena, (_, _, new) in places.items():
-                pool.write(new, model.states(arena, known, start, stop, error))
+            for cache_group, (_, _, new) in places.items():
+                pool.write(new, model.states(cache_group, known, start, stop, error))
             if snapshot:
                 state = model.states(CacheGroup.RECURRENT, known, start, snapshot.num_tokens, error)
                 pool.write(pool.page(CacheGroup.RECURRENT, snapshot.page), state)
@@ -43,14 +44,14 @@ class Flight:
         return tokens
 
     def _cells(self, sequence, start, stop):
-        """For each arena: the first token that it reads, the cells that it reads, and those that it writes."""
+        """For each cache group: the first token that it reads, the cells that it reads, and those that it writes."""
         layout, places = self._pool.layout, {}
-        for arena, span in sequence.page_tables.items():
-            if arena is CacheGroup.RECURRENT:
-                places[arena] = (0, *[self._pool.page(arena, *span.pages)] * 2)
+        for cache_group, table in sequence.page_tables.items():
+            if cache_group is CacheGroup.RECURRENT:
+                places[cache_group] = (0, *[self._pool.page(cache_group, *table.pages)] * 2)
                 continue
-            kept, first = layout.first_needed_token(arena, start), span.start * layout.page_size
-            cells = self._pool.cells(Extent(arena, first, stop, span.pages))
+            kept, first = layout.first_needed_token(cache_group, start), table.start * layout.page_size
+            cells = self._pool.cells(Extent(cache_group, first, stop, table.pages))
             assert first <= kept and len(cells) == stop - first, "a step lacks pages"
-            places[arena] = (kept, cells[kept - first : start - first], cells[start - first :])
+            places[cache_group] = (kept, cells[kept - first : start - first], cells[start - first :])
         return places

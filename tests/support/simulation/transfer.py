@@ -100,10 +100,10 @@ class Transfer:
         self._sender.pool.sources.pop(self, None)
         self._world.outcomes["writes cut short" if self._cut_short else "writes"] += 1
         own, sent, checksum = self._sender.layout, self._write.source, hash(tuple(self._read))
-        ways = (
+        paths = (
             key
             for key in rank_paths(own, self._write.session.layout)
             if own.components[key[2]].state.cache_group is sent.cache_group
         )
-        parts = None if self._cut_short else [LandedRange(*key, sent.start, sent.stop, checksum) for key in ways]
+        parts = None if self._cut_short else [LandedRange(*key, sent.start, sent.stop, checksum) for key in paths]
         self._sender.core.sender.on_write_drained(self._write, parts, len(self._read), self._world.now)

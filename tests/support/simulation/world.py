@@ -21,11 +21,11 @@ RATES = {
     "rejection": 0.04,  # these two: of a leg
     "cancel": 0.2,
     "stop string": 0.02,  # of a token
-    "failed draw": 0.005,  # of a step
+    "failed sample": 0.005,  # of a step
     "reused room": 0.08,  # these three: of a request
     "swapped roles": 0.4,
     "local prefill": 0.2,
-    "move": 0.3,  # of a token
+    "migration": 0.3,  # of a token
 }
 """A seed turns on only some kinds, since a common fault hides the states that a rare one needs."""
 
