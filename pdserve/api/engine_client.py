@@ -1,25 +1,18 @@
-"""The HTTP process's handle on its engine process."""
+"""The HTTP process's client of the engine process: sends it commands, and routes its outputs to each request."""
 
 import asyncio
 import itertools
 import logging
-import os
-import signal
-import socket
-import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import msgspec
 
-from pdserve.api.output.memory_budget import ResponseMemoryBudget
-from pdserve.api.pace import ThroughputMeter
+from pdserve.api.engine_process import EngineProcess
 from pdserve.config import Role, WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError
 from pdserve.grammars.vocabulary import Vocabulary
@@ -38,23 +31,27 @@ from pdserve.ipc.messages import (
     Pause,
     ProfilerResult,
     ReplicaLoad,
+    Restart,
     SetGrammar,
     SetProfiler,
     SetVocabulary,
     StartEngine,
     SwitchRole,
 )
-from pdserve.ipc.request import EngineOutput, EngineRequest, MigrationEvent, RequestFailed
-from pdserve.system import machine
-from pdserve.system.processes import address_space_limit, describe_exit, die_with_parent
+from pdserve.ipc.request import EngineOutput, EngineRequest, RequestFailed
+from pdserve.system.processes import describe_exit
+from router.protocol import health
 
 log = logging.getLogger(__name__)
 
-QUEUE_SHARES = 4
-BURST_COMMANDS = 64
-BURST_TOKENS = 1 << 16  # of their prompts. The steps wait while the engine takes a burst in.
+QUEUE_SHARES = 4  # one request group counts for at most a quarter of --max-queued-requests
+MAX_BATCH_COMMANDS = 64
+MAX_BATCH_TOKENS = 1 << 16  # of their prompts. Steps wait while the engine takes a `CommandBatch` in.
+WATCHDOG_INTERVAL_SECONDS = 0.25
+METER_INTERVAL_SECONDS = 1.0
 
 OutputQueue = asyncio.Queue[EngineOutput]
+BatchedCommand = EngineRequest | Cancel | SetGrammar
 
 
 class RoleSwitches(NamedTuple):
@@ -65,247 +62,318 @@ class RoleSwitches(NamedTuple):
     reason: str = ""
 
 
-class LargeBatch(NamedTuple):
-    """A body with more requests than its share of the queue. Whoever follows them keeps these sets up to date."""
+class _LargeGroup(NamedTuple):
+    """A request group that exceeds its share of the queue. Whoever submitted it keeps these sets of ids up to date."""
 
-    unheard: AbstractSet[int]  # that have had no output yet
+    unstarted: AbstractSet[int]  # no output has come for them yet
     finished: AbstractSet[int]
 
 
 class EngineClient:
-    def __init__(self, config: WorkerConfig, bootstrap: socket.socket | None, drain: asyncio.Event) -> None:
-        self._config, self._bootstrap, self.drain = config, bootstrap, drain
-        self.ready: EngineReady | None = None
-        self.first_ready = asyncio.Event()
-        self.last_update = EngineUpdate([], [ReplicaLoad()] * config.dp_size)  # the latest
-        self.request_ids = itertools.count()
-        self._inboxes: dict[int, OutputQueue] = {}
-        self._queue_share = max(1, config.max_queued_requests // QUEUE_SHARES)
-        self._batches: dict[int, LargeBatch] = {}  # by their first request
+    """Talks to the engine process over its socket, watches its health, and restarts it when it asks for that."""
+
+    def __init__(self, config: WorkerConfig, process: EngineProcess, drain: asyncio.Event) -> None:
+        self._config = config
+        self._process = process
         self._writer: asyncio.StreamWriter | None = None
-        self._heard = 0.0
-        self._vocabulary: Vocabulary | None = None
-        self._grammar: bytes | None = None  # the key of the last that the engine was given
-        self._profiles: deque[asyncio.Future[Failure | None]] = deque()  # that await their answers
-        self._inspection: asyncio.Future[HandoverList] | None = None
-        self.holdings = ResponseMemoryBudget(
-            min(machine.available_memory(), address_space_limit())
-        )  # of the answers that its outputs go to
+        self._last_heard = 0.0
+
+        self.drain = drain  # set once the worker is to hand on its requests and exit
+        self.num_replicas = config.dp_size
+        self.role = config.role
+        self.role_switches = RoleSwitches()
+        self.ready: EngineReady | None = None  # the engine's limits, while it has a model loaded
+        self.first_ready = asyncio.Event()
+        self.last_update = self._empty_update()
         self.meter = ThroughputMeter(config.dp_size, time.monotonic())
-        self.role, self.role_switches = config.role, RoleSwitches()
-        self._spawn()  # now, so that torch is imported while the model is found
+
+        self.request_ids = itertools.count()
+        self._queues: dict[int, OutputQueue] = {}  # by request id
+        self._queue_share = max(1, config.max_queued_requests // QUEUE_SHARES)
+        self._large_groups: dict[int, _LargeGroup] = {}  # by the id of their first request
+
+        self._vocabulary: Vocabulary | None = None
+        self._last_grammar_key: bytes | None = None
+        self._profiler_replies: deque[asyncio.Future[Failure | None]] = deque()
+        self._handovers_reply: asyncio.Future[HandoverList] | None = None
+
+    # Health and load
 
     @property
     def status(self) -> str:
+        """Whether the worker is starting, ok, stuck or draining, as /health reports it."""
         if self.ready is None:
-            return "draining" if self.drain.is_set() else "starting"
-        if self._trouble() is not None:
-            return "stuck"
-        return "draining" if self.drain.is_set() or any(load.draining for load in self.last_update.loads) else "ok"
+            return health.DRAINING if self.drain.is_set() else health.STARTING
+        if self._why_stuck() is not None:
+            return health.STUCK
+        is_draining = self.drain.is_set() or any(load.draining for load in self.last_update.loads)
+        return health.DRAINING if is_draining else health.OK
+
+    @property
+    def limits(self) -> EngineReady:
+        """The vocabulary size, context length and other limits of the engine. A 503 while it starts or restarts."""
+        if self.ready is None:
+            raise RequestError(f"the {self.role} worker is {self.status}", 503)
+        return self.ready
 
     @property
     def num_queued(self) -> int:
-        """The requests that count against --max-queued-requests. Those of one body fill only their share of it."""
-        running = sum(load.num_requests - load.num_waiting for load in self.last_update.loads)
-        uncounted = sum(
-            len(batch.finished) + max(0, len(batch.unheard) - self._queue_share) for batch in self._batches.values()
+        """The requests that count against --max-queued-requests. Those of one group fill only their share of it."""
+        num_running = sum(load.num_requests - load.num_waiting for load in self.last_update.loads)
+        num_exempt = sum(
+            len(group.finished) + max(0, len(group.unstarted) - self._queue_share)
+            for group in self._large_groups.values()
         )
-        return len(self._inboxes) - running - uncounted
+        return len(self._queues) - num_running - num_exempt
 
     @property
     def is_idle(self) -> bool:
-        return not self._inboxes
-
-    async def run(self, start: StartEngine) -> None:
-        """Pass reports on until the engine dies, which raises. An engine that asks for a restart gets one."""
-        while True:
-            reader, self._writer = await asyncio.open_connection(sock=self._socket)
-            self._writer.write(encode_frame(start))
-            await self._follow(reader)
-            log.warning("restarting the engine: over half of its pool is in quarantine")
-            self.stop("the worker is restarting")
-            self._spawn()
-
-    def stop(self, reason: str) -> None:
-        self._fail_all(reason)
-        self.ready, self.last_update = None, EngineUpdate([], [ReplicaLoad()] * self._config.dp_size)
-        self._grammar = None
-        while self._profiles:
-            self._profiles.popleft().set_result(Failure(503, reason))
-        self._inspected(HandoverList([], 0))
-        if self._writer is not None:
-            self._writer.close()
-        self._process.kill()
-        self._process.wait()
-
-    def send(self, command: EngineCommand) -> None:
-        if self.ready is not None and self._writer is not None and not self._writer.is_closing():
-            self._writer.write(encode_frame(command))
-
-    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
-        """This engine, and any that replaces it."""
-        self._vocabulary = vocabulary
-        self.send(SetVocabulary(vocabulary))
-
-    def switch_role(self, role: Role, reason: str) -> None:
-        self.role, self.role_switches = role, RoleSwitches(self.role_switches.times + 1, time.monotonic(), reason)
-        self.send(SwitchRole(role))
-
-    async def profile(self, command: SetProfiler) -> Failure | None:
-        self.require_health()
-        answer = asyncio.Future[Failure | None]()
-        self._profiles.append(answer)
-        self.send(command)
-        return await asyncio.shield(answer)
-
-    async def inspect(self) -> HandoverList:
-        """It works on a worker that drains or whose step is stuck, since that is when it is needed."""
-        if self.ready is None:
-            return HandoverList([], 0)
-        if self._inspection is None:
-            self._inspection = asyncio.Future()
-            self.send(ListHandovers())
-        try:
-            return await asyncio.wait_for(asyncio.shield(self._inspection), self._config.heartbeat_timeout)
-        except TimeoutError:
-            raise RequestError(f"the engine of the {self.role} worker does not answer", 503) from None
-
-    def _inspected(self, report: HandoverList) -> None:
-        if self._inspection is not None:
-            self._inspection.set_result(report)
-        self._inspection = None
+        return not self._queues
 
     def require_health(self) -> None:
-        if self.status != "ok":
+        """Raises a 503 unless the worker takes new requests."""
+        if self.status != health.OK:
             raise RequestError(f"the {self.role} worker is {self.status}", 503)
+
+    # Requests
 
     @contextmanager
     def submit(
         self,
         requests: Sequence[EngineRequest | Pause],
-        finished: set[int],
-        inbox: OutputQueue | None = None,
-        unheard: AbstractSet[int] = frozenset(),
+        queue: OutputQueue | None = None,
+        *,
+        finished: AbstractSet[int] = frozenset(),
+        unstarted: AbstractSet[int] = frozenset(),
     ) -> Iterator[OutputQueue]:
-        """The requests of one body. On the way out, for whatever reason, those not in `finished` are cancelled."""
-        inbox = asyncio.Queue() if inbox is None else inbox
-        batch = requests[0].id if len(requests) > 1 else None
-        self._inboxes.update(dict.fromkeys((request.id for request in requests), inbox))
-        commands: list[EngineRequest | Cancel | SetGrammar] = []
+        """Sends one request group, and yields the queue that its outputs arrive in.
+
+        The caller keeps `finished` and `unstarted` up to date with the ids of the requests that have ended, and of
+        those that have had no output yet. Leaving the block, for whatever reason, cancels all that have not ended.
+        """
+        if queue is None:
+            queue = asyncio.Queue()
+        for request in requests:
+            self._queues[request.id] = queue
+        self._send_group(requests)
+        is_large = len(requests) > self._queue_share
+        if is_large:
+            self._large_groups[requests[0].id] = _LargeGroup(unstarted, finished)
+        try:
+            yield queue
+        finally:
+            for request in requests:
+                del self._queues[request.id]
+            if is_large:
+                del self._large_groups[requests[0].id]
+            self.cancel([request.id for request in requests if request.id not in finished])
+
+    def cancel(self, request_ids: list[int]) -> None:
+        """Cancels these requests, the last first, or each cancellation would make room for the next to begin."""
+        self._send_in_batches([Cancel(request_id) for request_id in reversed(request_ids)])
+
+    def send(self, command: EngineCommand) -> None:
+        """Sends a command. It is dropped if no engine is ready for it."""
+        if self.ready is not None and self._writer is not None and not self._writer.is_closing():
+            self._writer.write(encode_frame(command))
+
+    def _send_group(self, requests: Sequence[EngineRequest | Pause]) -> None:
+        first_in_group = requests[0].id if len(requests) > 1 else None
+        commands: list[BatchedCommand] = []
         for request in requests:
             if isinstance(request, Pause):
                 self.send(request)
                 continue
-            if request.grammar is not None and request.grammar.key != self._grammar:
-                self._grammar = request.grammar.key
+            # A grammar may be large, so it is sent once for all the consecutive requests that have it.
+            if request.grammar is not None and request.grammar.key != self._last_grammar_key:
+                self._last_grammar_key = request.grammar.key
                 commands.append(SetGrammar(request.grammar))
-            commands.append(msgspec.structs.replace(request, grammar=None, first_in_group=batch))
-        self._send_in_bursts(commands)
-        if is_large := len(requests) > self._queue_share:
-            self._batches[requests[0].id] = LargeBatch(unheard, finished)
-        try:
-            yield inbox
-        finally:
-            for request in requests:
-                del self._inboxes[request.id]
-            if is_large:
-                del self._batches[requests[0].id]
-            self.cancel([request.id for request in requests if request.id not in finished])
+            commands.append(msgspec.structs.replace(request, grammar=None, first_in_group=first_in_group))
+        self._send_in_batches(commands)
 
-    def cancel(self, requests: list[int]) -> None:
-        """The last first, or each that is cancelled would make room for the next to begin."""
-        self._send_in_bursts([Cancel(request) for request in reversed(requests)])
-
-    def _send_in_bursts(self, commands: list[EngineRequest | Cancel | SetGrammar]) -> None:
-        burst: list[EngineRequest | Cancel | SetGrammar] = []
-        tokens = 0
+    def _send_in_batches(self, commands: list[BatchedCommand]) -> None:
+        batch: list[BatchedCommand] = []
+        num_tokens = 0
         for command in commands:
-            burst.append(command)
-            tokens += command.num_prefill_tokens if isinstance(command, EngineRequest) else 0
-            if len(burst) == BURST_COMMANDS or tokens >= BURST_TOKENS:
-                self.send(CommandBatch(burst))
-                burst, tokens = [], 0
-        if burst:
-            self.send(CommandBatch(burst))
+            batch.append(command)
+            if isinstance(command, EngineRequest):
+                num_tokens += command.num_prefill_tokens
+            if len(batch) == MAX_BATCH_COMMANDS or num_tokens >= MAX_BATCH_TOKENS:
+                self.send(CommandBatch(batch))
+                batch = []
+                num_tokens = 0
+        if batch:
+            self.send(CommandBatch(batch))
 
-    def _spawn(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        descriptors = [end.fileno() for end in (theirs, self._bootstrap) if end is not None]
-        with theirs:
-            self._process = subprocess.Popen(
-                # -P: a folder named like a module in the working directory must not shadow it.
-                [sys.executable, "-P", "-m", "pdserve.engine", *map(str, descriptors)],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for this process, which then stops the engine
-                preexec_fn=partial(_detach, os.getpid()),
-            )
+    # Control
 
-    async def _follow(self, reader: asyncio.StreamReader) -> None:
-        reports = msgspec.msgpack.Decoder(EngineReport)
-        watchdog = asyncio.create_task(self._watch())
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Gives the tokens' bytes, which grammars need, to this engine and to any that replaces it."""
+        self._vocabulary = vocabulary
+        self.send(SetVocabulary(vocabulary))
+
+    def switch_role(self, role: Role, reason: str) -> None:
+        self.role = role
+        self.role_switches = RoleSwitches(self.role_switches.times + 1, time.monotonic(), reason)
+        self.send(SwitchRole(role))
+
+    async def set_profiler(self, command: SetProfiler) -> Failure | None:
+        """Starts or stops the profiler, and returns the engine's refusal if there is one."""
+        self.require_health()
+        reply = asyncio.Future[Failure | None]()
+        self._profiler_replies.append(reply)
+        self.send(command)
+        return await asyncio.shield(reply)
+
+    async def list_handovers(self) -> HandoverList:
+        """The live hand-overs. It works on a worker that drains or is stuck, since that is when it is needed."""
+        if self.ready is None:
+            return HandoverList([], 0)
+        if self._handovers_reply is None:
+            self._handovers_reply = asyncio.Future()
+            self.send(ListHandovers())
         try:
-            while (data := await read_frame(reader)) is not None:
-                report, self._heard = reports.decode(data), time.monotonic()
-                if isinstance(report, EngineUpdate):
-                    self.last_update, self._heard = report, self._heard - report.rank_silence_seconds
-                    for output in report.outputs:
-                        if (inbox := self._inboxes.get(output.request_id)) is not None:
-                            inbox.put_nowait(output)
-                elif isinstance(report, ProfilerResult):
-                    self._profiles.popleft().set_result(report.failure)
-                elif isinstance(report, HandoverList):
-                    self._inspected(report)
-                elif isinstance(report, EngineReady):
-                    self.ready = report
-                    self.first_ready.set()
-                    if self._vocabulary is not None:
-                        self.set_vocabulary(self._vocabulary)
-                    if self.role_switches.times:
-                        self.send(SwitchRole(self.role))
-                elif isinstance(report, Drain):
-                    self.drain.set()
-                elif isinstance(report, Fatal):
-                    raise StartupError(report.message)
-                else:
-                    return
+            return await asyncio.wait_for(asyncio.shield(self._handovers_reply), self._config.heartbeat_timeout)
+        except TimeoutError:
+            raise RequestError(f"the engine of the {self.role} worker does not answer", 503) from None
+
+    # The engine's lifetime
+
+    async def run(self, start: StartEngine) -> None:
+        """Has the engine load the model, and handles its reports. Raises StartupError when the engine dies."""
+        while True:
+            reader, self._writer = await asyncio.open_connection(sock=self._process.socket)
+            self._writer.write(encode_frame(start))
+            await self._read_until_restart(reader)
+            log.warning("restarting the engine: over half of its pool is in quarantine")
+            self.stop("the worker is restarting")
+            self._process = EngineProcess(self._process.bootstrap_listener)
+
+    def stop(self, reason: str) -> None:
+        """Kills the engine, and fails all who wait for it with this reason."""
+        self._fail_all(reason)
+        self.ready = None
+        self.last_update = self._empty_update()
+        self._last_grammar_key = None
+        while self._profiler_replies:
+            self._profiler_replies.popleft().set_result(Failure(503, reason))
+        self._on_handover_list(HandoverList([], 0))
+        if self._writer is not None:
+            self._writer.close()
+        self._process.kill()
+
+    async def _read_until_restart(self, reader: asyncio.StreamReader) -> None:
+        decoder = msgspec.msgpack.Decoder(EngineReport)
+        watchdog = asyncio.create_task(self._run_watchdog())
+        try:
+            while (frame := await read_frame(reader)) is not None:
+                self._last_heard = time.monotonic()
+                match decoder.decode(frame):
+                    case EngineUpdate() as update:
+                        self._on_update(update)
+                    case EngineReady() as ready:
+                        self._on_ready(ready)
+                    case ProfilerResult() as result:
+                        self._profiler_replies.popleft().set_result(result.failure)
+                    case HandoverList() as handovers:
+                        self._on_handover_list(handovers)
+                    case Drain():
+                        self.drain.set()
+                    case Fatal() as fatal:
+                        raise StartupError(fatal.message)
+                    case Restart():
+                        return
         finally:
             watchdog.cancel()
-        raise StartupError(f"the engine process {describe_exit(await asyncio.to_thread(self._process.wait))}")
+        exit_status = await asyncio.to_thread(self._process.wait)
+        raise StartupError(f"the engine process {describe_exit(exit_status)}")
 
-    async def _watch(self) -> None:
+    def _on_update(self, update: EngineUpdate) -> None:
+        """Puts each of a step's outputs in the queue of its request, unless that has been cancelled."""
+        self.last_update = update
+        self._last_heard -= update.rank_silence_seconds
+        for output in update.outputs:
+            queue = self._queues.get(output.request_id)
+            if queue is not None:
+                queue.put_nowait(output)
+
+    def _on_ready(self, ready: EngineReady) -> None:
+        self.ready = ready
+        self.first_ready.set()
+        # A restarted engine is told what its predecessor knew.
+        if self._vocabulary is not None:
+            self.set_vocabulary(self._vocabulary)
+        if self.role_switches.times:
+            self.send(SwitchRole(self.role))
+
+    def _on_handover_list(self, handovers: HandoverList) -> None:
+        if self._handovers_reply is not None:
+            self._handovers_reply.set_result(handovers)
+        self._handovers_reply = None
+
+    async def _run_watchdog(self) -> None:
+        """Fails all requests for as long as the engine is stuck, and keeps the meter up to date."""
         while True:
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(WATCHDOG_INTERVAL_SECONDS)
             self.meter.measure(self.last_update, time.monotonic())
-            if self.status == "stuck":
+            if self.status == health.STUCK:
                 await asyncio.sleep(0.05)  # it may be this process that stood still, with reports unread
-            if self.ready is not None and (trouble := self._trouble()) is not None:
-                self._fail_all(trouble)
+            reason = self._why_stuck()
+            if self.ready is not None and reason is not None:
+                self._fail_all(reason)
 
-    def _trouble(self) -> str | None:
-        if time.monotonic() - self._heard > self._config.heartbeat_timeout:
+    def _why_stuck(self) -> str | None:
+        if time.monotonic() - self._last_heard > self._config.heartbeat_timeout:
             return f"its engine or one of its ranks has been silent for {self._config.heartbeat_timeout:g} s"
         if self.last_update.oldest_step_seconds > self._config.watchdog_timeout:
             return f"a step has taken longer than its --watchdog-timeout of {self._config.watchdog_timeout:g} s"
         return None
 
     def _fail_all(self, reason: str) -> None:
-        for request, inbox in self._inboxes.items():
-            inbox.put_nowait(RequestFailed(request, Failure(503, f"the {self.role} worker failed: {reason}")))
+        failure = Failure(503, f"the {self.role} worker failed: {reason}")
+        for request_id, queue in self._queues.items():
+            queue.put_nowait(RequestFailed(request_id, failure))
+
+    def _empty_update(self) -> EngineUpdate:
+        return EngineUpdate([], [ReplicaLoad()] * self.num_replicas)
 
 
-def _detach(parent: int) -> None:
-    """A SIGTERM to all of a worker's processes, as systemd sends it, is to drain the worker like any other."""
-    die_with_parent(parent)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+class _MeterReading(NamedTuple):
+    """The engine's running totals at one time."""
+
+    time: float
+    generated_tokens: list[int]  # by replica
+    busy_seconds: float = 0.0
+    num_token_gaps: int = 0
+    token_gap_seconds: float = 0.0
 
 
-async def wait_for_migration_events(inbox: OutputQueue, count: int) -> int:
-    """Wait for so many cues of moves or holds. Returns the replica of the last."""
-    replica = 0
-    while count:
-        if isinstance(news := await inbox.get(), RequestFailed):
-            raise RequestError(news.failure.message, news.failure.status)
-        if isinstance(news, MigrationEvent) and news.kind in ("moved", "held"):
-            count, replica = count - 1, news.replica
-    return replica
+class ThroughputMeter:
+    """How fast the engine has gone over the last second, from the differences of the totals that it reports."""
+
+    def __init__(self, num_replicas: int, now: float) -> None:
+        self.throughputs = [0.0] * num_replicas  # tokens a second, over the last second in which there were any
+        self.busy = 0.0  # the share of the time with a step in flight
+        self.seconds_per_token = 0.0
+        self._last = _MeterReading(now, [0] * num_replicas)
+
+    def measure(self, update: EngineUpdate, now: float) -> None:
+        old = self._last
+        seconds = now - old.time
+        if seconds < METER_INTERVAL_SECONDS:
+            return
+        new = self._last = _MeterReading(
+            time=now,
+            generated_tokens=[load.counts.get("generated_tokens", 0) for load in update.loads],
+            busy_seconds=update.busy_seconds,
+            num_token_gaps=sum(sum(load.inter_token_counts) for load in update.loads),
+            token_gap_seconds=sum(load.inter_token_seconds for load in update.loads),
+        )
+        # A restarted engine counts from 0, so any difference may be negative.
+        for replica, (before, after) in enumerate(zip(old.generated_tokens, new.generated_tokens, strict=False)):
+            if after > before:
+                self.throughputs[replica] = (after - before) / seconds
+        self.busy = min(1.0, max(0.0, (new.busy_seconds - old.busy_seconds) / seconds))
+        num_gaps = new.num_token_gaps - old.num_token_gaps
+        gap_seconds = max(0.0, new.token_gap_seconds - old.token_gap_seconds)
+        self.seconds_per_token = gap_seconds / num_gaps if num_gaps > 0 else 0.0

@@ -1,17 +1,20 @@
-"""What a request passes before any route sees it: the checks of its origin and keys, and the budget for its body."""
+"""What a request passes before any route sees it: the checks of its origin and keys, and the memory budget for bodies.
+
+The rules are those of `router/guards/`, which the balancer applies too.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Mapping
 
-from fastapi import Response
+from fastapi import Request, Response
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pdserve.api.error_responses import error_response
 from pdserve.api.input.headers import resume_log_bytes
 from pdserve.api.input.limits import MAX_BODY_BYTES
-from pdserve.api.routes.base import error_response
 from pdserve.config import WorkerConfig
 from pdserve.errors import Failure, RequestError
 from pdserve.system.cluster_key import accepted_tokens
@@ -25,8 +28,14 @@ MAX_CONTROL_BODY_BYTES = 1 << 20  # on the routes that take no prompt
 LINGER_SECONDS = 10.0  # for the rest of a refused body. To close before would reset the connection, and lose the error.
 
 
+def take_body(request: Request) -> bytearray:
+    """The body that the middleware has read. It can be taken once, so that it is freed when its reader is done."""
+    body: bytearray = request.scope.pop(BODY_KEY)
+    return body
+
+
 class AccessMiddleware:
-    """ASGI middleware. It reads the whole body, and leaves it in the scope under `BODY`."""
+    """ASGI middleware that refuses a request, or else reads its whole body for `take_body` and passes it on."""
 
     def __init__(self, app: ASGIApp, config: WorkerConfig, cluster_keys: tuple[bytes, ...], loopback: bool) -> None:
         self._app = app
@@ -42,15 +51,18 @@ class AccessMiddleware:
         self._budget = BodyBudget(config.max_body_memory << 20, config.request_timeout)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        method, path, headers = scope["method"], scope["path"], Headers(scope=scope)
+        method = scope["method"]
+        path = scope["path"]
+        headers = Headers(scope=scope)
         body = _BodyReader(receive)
         takes_prompt = method in ("POST", "PUT") and path in GENERATING_ROUTES
         with Upload(self._budget, control=not takes_prompt) as upload:
             try:
-                if cors := self._origins.check(method, path, headers):
-                    send = _with_headers(send, cors)
+                cors_headers = self._origins.check(method, path, headers)
+                if cors_headers:
+                    send = _with_headers(send, cors_headers)
                     if method == "OPTIONS":
-                        return await body.discard_after(Response(None, 204, preflight_headers(headers)), send)
+                        return await body.respond_and_close(Response(None, 204, preflight_headers(headers)), send)
                 self._keys.check(method, path, headers)
                 limit = MAX_BODY_BYTES + resume_log_bytes(headers) if takes_prompt else MAX_CONTROL_BODY_BYTES
                 scope[BODY_KEY] = await upload.receive(body.read, int(headers.get("content-length", 0)), limit)
@@ -63,48 +75,54 @@ class AccessMiddleware:
             else:
                 try:
                     if upload.is_counted:
-                        return await self._serve_while_read(scope, receive, send, upload)
+                        return await self._serve_evictable(scope, receive, send, upload)
                     return await self._app(scope, receive, send)
                 finally:
                     scope.pop(BODY_KEY, None)  # an idle connection keeps its last scope
         challenge = {"www-authenticate": "Bearer"} if failure.status == 401 else None
-        return await body.discard_after(error_response(failure, challenge), send)
+        return await body.respond_and_close(error_response(failure, challenge), send)
 
-    async def _serve_while_read(self, scope: Scope, receive: Receive, send: Send, upload: Upload) -> None:
-        """The body counts to the request's end, for what was parsed from it. So one whose client has stopped reading
-        may have to give way, and uvicorn then closes its connection."""
+    async def _serve_evictable(self, scope: Scope, receive: Receive, send: Send, upload: Upload) -> None:
+        """Serves a request whose body counts against the budget until its end, for what was parsed from it.
+
+        If its client stops reading, the budget may evict it to make room, and uvicorn then closes its connection.
+        """
         timeout = asyncio.timeout(None)
 
-        def end() -> None:
+        def evict() -> None:
             timeout.reschedule(0)
 
-        async def send_or_give_way(message: Message) -> None:
-            with upload.waiting_for_client(end):
+        async def send_unless_evicted(message: Message) -> None:
+            with upload.waiting_for_client(evict):
                 await send(message)
 
         try:
             async with timeout:
-                await self._app(scope, receive, send_or_give_way)
+                await self._app(scope, receive, send_unless_evicted)
         except TimeoutError:
             if not timeout.expired():
                 raise
 
 
 class _BodyReader:
+    """Reads a request's body from ASGI messages."""
+
     def __init__(self, receive: Receive) -> None:
-        self._receive, self._more = receive, True
+        self._receive = receive
+        self._has_more = True
 
     async def read(self) -> bytes:
         """The next chunk, or nothing at the end."""
         chunk = b""
-        while self._more and not chunk:
+        while self._has_more and not chunk:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
-            chunk, self._more = message["body"], message["more_body"]
+            chunk = message["body"]
+            self._has_more = message["more_body"]
         return chunk
 
-    async def discard_after(self, response: Response, send: Send) -> None:
+    async def respond_and_close(self, response: Response, send: Send) -> None:
         """Sends the response, and closes the connection once the rest of the body has come or the time is up."""
         response.headers["connection"] = "close"
         await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
@@ -117,6 +135,8 @@ class _BodyReader:
 
 
 def _with_headers(send: Send, headers: Mapping[str, str]) -> Send:
+    """Wraps `send`, to add these headers to the response."""
+
     async def send_with_headers(message: Message) -> None:
         if message["type"] == "http.response.start":
             MutableHeaders(scope=message).update(headers)

@@ -1,4 +1,4 @@
-"""Starts and stops a worker. HTTP answers from the first second, with 503 until the model is loaded."""
+"""Runs a worker's HTTP server from start to drain. It answers from the first second, with 503 until the model loads."""
 
 import asyncio
 import contextlib
@@ -7,52 +7,61 @@ import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pdserve.api.admin.registration import keep_registered
 from pdserve.api.app import create_app
 from pdserve.api.engine_client import EngineClient
-from pdserve.api.http_protocol import BoundedHeadersProtocol
-from pdserve.api.input import served_model
-from pdserve.api.input.processor import InputProcessor, ServerState
+from pdserve.api.engine_process import EngineProcess
+from pdserve.api.input.processor import InputProcessor
+from pdserve.api.input.served_model import describe_model, read_chat_template
 from pdserve.api.input.tokenizer import Tokenizer
+from pdserve.api.output.collector import ResponseMemoryBudget
 from pdserve.api.output.request_stats import WorkerTelemetry
+from pdserve.api.state import ServerState
 from pdserve.config import WorkerConfig
 from pdserve.ipc.messages import Drain, StartEngine
 from pdserve.ipc.request import Address
 from pdserve.models.loading import files
 from pdserve.models.loading.config import read_config
-from pdserve.system.processes import ShutdownSignals, trim_and_freeze_heap
+from pdserve.system import machine
+from pdserve.system.processes import ShutdownSignals, address_space_limit, trim_and_freeze_heap
 from router.guards.origins import is_loopback
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 log = logging.getLogger(__name__)
 
+MAX_HEADER_BYTES = 64 << 10
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they are the ones to close it
 NOTICE_SECONDS = 0.75  # for balancers to see that it drains, or they would take its exit for a death
 LAST_BYTES_SECONDS = 10  # after a drain, for slow clients to read what has been written
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # `run_worker` takes them, to end requests with an error before their connections close
-
-
 async def run_worker(
     config: WorkerConfig,
-    keys: tuple[bytes, ...],
+    cluster_keys: tuple[bytes, ...],
     listener: socket.socket,
-    bootstrap: socket.socket | None,
-    observer: WorkerTelemetry,
+    engine_process: EngineProcess,
+    tracer: "Tracer | None",
 ) -> None:
-    """Serve until it has drained or is stopped. Raises StartupError if the model cannot load or the engine dies."""
+    """Serves until it has drained or is stopped. Raises StartupError if the model cannot load or the engine dies."""
     signals = ShutdownSignals()
-    sys.setswitchinterval(0.0005)  # how long streams may wait for a thread that renders a large prompt or answer
-    port = bootstrap.getsockname()[1] if bootstrap else None
-    worker = ServerState(config, EngineClient(config, bootstrap, signals.drain), port)
+    sys.setswitchinterval(0.0005)  # how long streams may wait for a thread that renders a large prompt or response
+    bootstrap_listener = engine_process.bootstrap_listener
+    state = ServerState(
+        config=config,
+        engine=EngineClient(config, engine_process, signals.drain),
+        telemetry=WorkerTelemetry(config, tracer),
+        memory_budget=ResponseMemoryBudget(min(machine.available_memory(), address_space_limit())),
+        bootstrap_port=bootstrap_listener.getsockname()[1] if bootstrap_listener else None,
+    )
     options = uvicorn.Config(
-        create_app(worker, keys, observer, loopback=is_loopback(listener.getsockname()[0])),
+        create_app(state, cluster_keys, loopback=is_loopback(listener.getsockname()[0])),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -61,10 +70,14 @@ async def run_worker(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=2,
     )
-    server = _Server(options)
+    server = _UvicornServer(options)
+
+    # The first of these to end, ends the worker.
     serving = asyncio.create_task(server.serve([listener]))
-    drained = asyncio.create_task(_until_drained(worker, keys))
-    tasks = [drained, asyncio.create_task(_load_and_follow(worker, keys)), asyncio.create_task(signals.stop.wait())]
+    drained = asyncio.create_task(_until_drained(state, cluster_keys))
+    engine_running = asyncio.create_task(_run_engine(state, cluster_keys))
+    stopped = asyncio.create_task(signals.stop.wait())
+    tasks = [drained, engine_running, stopped]
     done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
 
     errors = [error for task in done if (error := task.exception()) is not None]
@@ -72,61 +85,100 @@ async def run_worker(
         errors.clear()  # node 0 has left
     for task in tasks:
         task.cancel()
-    worker.engine.stop(str(errors[0]) if errors else "it was told to stop")
+    state.engine.stop(str(errors[0]) if errors else "it was told to stop")
     if drained in done:
         options.timeout_graceful_shutdown = LAST_BYTES_SECONDS
     server.should_exit = True
     await asyncio.wait([serving, *tasks])
-    if worker.service is not None and worker.service.compiler is not None:
-        worker.service.compiler.close()
+    if state.processor is not None:
+        state.processor.close()
     if errors:
         raise errors[0]
 
 
-async def _until_drained(worker: ServerState, keys: tuple[bytes, ...]) -> None:
-    config, engine = worker.config, worker.engine
+async def _run_engine(state: ServerState, cluster_keys: tuple[bytes, ...]) -> None:
+    """Finds the model's files, and has both processes load their part. It ends only if the engine fails."""
+    config = state.config
+    needs_weights = config.load_format != "dummy"
+    folder = await asyncio.to_thread(files.locate_model, config.model, config.revision, weights=needs_weights)
+    tokenizer_folder = folder
+    if config.tokenizer_path not in (None, config.model):
+        tokenizer_folder = await asyncio.to_thread(files.locate_tokenizer, str(config.tokenizer_path))
+    model_config = await asyncio.to_thread(read_config, folder)
+    start = StartEngine(config, str(folder), model_config, cluster_keys, files.tokenizer_digest(tokenizer_folder))
+    await asyncio.gather(state.engine.run(start), _open_for_requests(state, folder, tokenizer_folder))
+
+
+async def _open_for_requests(state: ServerState, folder: Path, tokenizer_folder: Path) -> None:
+    """Loads the tokenizer while the engine loads the weights, and lets requests in once both are done."""
+    config = state.config
+    if config.node_rank:
+        await state.engine.first_ready.wait()
+        log.info("node %d is ready", config.node_rank)
+        return
+    tokenizer = await asyncio.to_thread(Tokenizer, tokenizer_folder, read_chat_template(config))
+    model = describe_model(config, folder, tokenizer)
+    trim_and_freeze_heap()
+    await state.engine.first_ready.wait()
+    if not tokenizer.has_text:
+        log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
+    if model.output_format.tool_format and "tools" not in (tokenizer.chat_template or ""):
+        log.warning("the chat template does not show the model its tools. Give one that does with --chat-template.")
+    state.processor = InputProcessor(config, state.engine, tokenizer, model)
+    pairing = f", bootstrap port {state.bootstrap_port}" if state.bootstrap_port else ""
+    log.info("ready on http://%s%s", Address(config.host, config.port), pairing)
+
+
+async def _until_drained(state: ServerState, cluster_keys: tuple[bytes, ...]) -> None:
+    """Stays registered with the balancer until a drain begins. Then waits for the last response, or --drain-timeout."""
+    config = state.config
     async with asyncio.TaskGroup() as group:
-        lb_url = None if config.node_rank else config.lb_url
-        registering = lb_url and group.create_task(keep_registered(worker, keys, lb_url))
-        await engine.drain.wait()
-        if registering:
-            registering.cancel()
-    engine.send(Drain())
-    log.info("draining, with %d requests", worker.service.answers if worker.service else 0)
+        registration = None
+        if config.lb_url and not config.node_rank:
+            registration = group.create_task(keep_registered(state, cluster_keys, config.lb_url))
+        await state.engine.drain.wait()
+        if registration is not None:
+            registration.cancel()
+
+    state.engine.send(Drain())
+    log.info("draining, with %d requests", state.num_open_responses)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(config.drain_timeout):
             await asyncio.sleep(0 if config.role == "colocated" else NOTICE_SECONDS)
-            # Other nodes hear of the end from node 0.
-            while engine.ready if config.node_rank else worker.service and worker.service.answers:
+            while _has_work(state):
                 await asyncio.sleep(0.02)
 
 
-async def _load_and_follow(worker: ServerState, keys: tuple[bytes, ...]) -> None:
-    config = worker.config
-    folder = await asyncio.to_thread(
-        files.locate_model, config.model, config.revision, weights=config.load_format != "dummy"
-    )
-    words = folder
-    if config.tokenizer_path not in (None, config.model):
-        words = await asyncio.to_thread(files.locate_tokenizer, str(config.tokenizer_path))
-    model_config = await asyncio.to_thread(read_config, folder)
-    start = StartEngine(config, str(folder), model_config, keys, files.tokenizer_digest(words))
-    await asyncio.gather(worker.engine.run(start), _open(worker, folder, words))
+def _has_work(state: ServerState) -> bool:
+    if state.config.node_rank:
+        return state.engine.ready is not None  # node 0 has the requests, and ends this node's engine after them
+    return state.num_open_responses > 0
 
 
-async def _open(worker: ServerState, folder: Path, words: Path) -> None:
-    if worker.config.node_rank:
-        await worker.engine.first_ready.wait()
-        log.info("node %d is ready", worker.config.node_rank)
-        return
-    tokenizer = await asyncio.to_thread(Tokenizer, words, served_model.read_chat_template(worker.config))
-    model = served_model.describe_model(worker.config, folder, tokenizer)
-    trim_and_freeze_heap()
-    await worker.engine.first_ready.wait()
-    if not tokenizer.has_text:
-        log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
-    if model.style.tool_format and "tools" not in (tokenizer.chat_template or ""):
-        log.warning("the chat template does not show the model its tools. Give one that does with --chat-template.")
-    worker.service = InputProcessor(worker.config, worker.engine, tokenizer, model)
-    pairing = f", bootstrap port {worker.bootstrap_port}" if worker.bootstrap_port else ""
-    log.info("ready on http://%s%s", Address(worker.config.host, worker.config.port), pairing)
+class _UvicornServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `run_worker` takes them, to end requests with an error before their connections close
+
+
+class BoundedHeadersProtocol(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, with the limit on a request's headers that it lacks.
+
+    Without it, a header or a trailer that never ends would be kept whole, outside the budget for bodies.
+    """
+
+    _header_bytes = 0  # received since the last part of a body, or the last request
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"the request's headers are larger than {MAX_HEADER_BYTES >> 10} KiB")
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_message_complete()

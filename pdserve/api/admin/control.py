@@ -1,4 +1,4 @@
-"""The routes that check on a worker or act on it."""
+"""The routes that check on a worker or act on it: health, drain, role switch, cache flush, abort and profiling."""
 
 import asyncio
 import logging
@@ -15,17 +15,19 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from pdserve.api.admin.metrics import pool_use
 from pdserve.api.admin.openapi import request_body_schema
 from pdserve.api.input.bodies import AbortBody, ProfileBody, RoleBody
-from pdserve.api.input.limits import MAX_SEQUENCES, check_shape
-from pdserve.api.input.parsing import Body, parse
-from pdserve.api.input.processor import ServerState
-from pdserve.api.routes.endpoint import take_body
+from pdserve.api.input.limits import MAX_SEQUENCES
+from pdserve.api.input.parsing import Body, check_json_size, parse
+from pdserve.api.input.served_model import ServedModel
+from pdserve.api.middleware import take_body
+from pdserve.api.state import ServerState
 from pdserve.config import WorkerConfig
 from pdserve.errors import RequestError
-from pdserve.ipc import request as engine_request
-from pdserve.ipc.messages import FlushCache, ProfileSettings, SetProfiler
+from pdserve.ipc.messages import Cancel, FlushCache, ProfileSettings, SetProfiler
+from pdserve.ipc.request import EngineRequest, RequestFailed
 from pdserve.parallel.topology import Topology
 from pdserve.sampling.params import SamplingParams
 from pdserve.system.terminal import printable
+from router.protocol.health import OK, STARTING, STUCK, HealthReport, LastRoleSwitch
 
 log = logging.getLogger(__name__)
 
@@ -34,38 +36,39 @@ PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
 PROFILE_STEPS = 10_000  # after which a forgotten profile ends, since it grows in memory
 
 
-def routes(worker: ServerState) -> APIRouter:
-    router, engine = APIRouter(), worker.engine
+def routes(state: ServerState) -> APIRouter:
+    router = APIRouter()
+    engine = state.engine
 
     @router.get("/health")
     @router.get("/readiness")
     async def health() -> Response:
-        return _health(worker, "starting" if worker.service is None and not worker.config.node_rank else engine.status)
+        is_loading = state.processor is None and not state.config.node_rank
+        return _health_response(state, STARTING if is_loading else engine.status)
 
     @router.get("/health_generate")
     async def health_generate() -> Response:
         """An idle worker generates a token, without a peer. On a busy one that would only measure its queue."""
-        if worker.service is None or engine.status != "ok" or not engine.is_idle:
+        if state.processor is None or engine.status != OK or not engine.is_idle:
             return await health()
-        probe, finished = (
-            engine_request.EngineRequest(next(engine.request_ids), [0], SamplingParams(1), 0, fake_transfer=True),
-            set[int](),
-        )
+        probe = EngineRequest(next(engine.request_ids), [0], SamplingParams(1), seed=0, fake_transfer=True)
+        finished: set[int] = set()
         try:
-            with engine.submit([probe], finished) as inbox:
-                output = await asyncio.wait_for(inbox.get(), worker.config.health_check_timeout)
+            with engine.submit([probe], finished=finished) as queue:
+                output = await asyncio.wait_for(queue.get(), state.config.health_check_timeout)
                 finished.add(probe.id)
         except TimeoutError:
-            return _health(worker, "stuck")
-        return _health(worker, output.failure.message if isinstance(output, engine_request.RequestFailed) else "ok")
+            return _health_response(state, STUCK)
+        return _health_response(state, output.failure.message if isinstance(output, RequestFailed) else OK)
 
     @router.get("/debug/handovers")
     async def handovers() -> Any:
         """The attempts that are alive, oldest first."""
-        prompts, report = worker.serving().prompts, await engine.inspect()
+        state.require_loaded()
+        report = await engine.list_handovers()
         listed = msgspec.to_builtins(report.oldest)
         for entry in listed:
-            prompt = prompts.get(entry.pop("request"))
+            prompt = state.running_prompts.get(entry.pop("request"))
             entry["request_id"] = prompt.request_id if prompt else None
         return JSONResponse({"handovers": listed, "total": report.total})
 
@@ -78,23 +81,26 @@ def routes(worker: ServerState) -> APIRouter:
     @router.post("/role", include_in_schema=False)
     async def role(request: Request) -> Response:
         """The worker takes this role for new requests, and hands on or finishes those that it has."""
-        body, before = _read(request, RoleBody), engine.role
-        if before == "colocated":
+        body = _parse_body(request, RoleBody)
+        previous_role = engine.role
+        if previous_role == "colocated":
             raise RequestError("`pdserve serve` has both roles. Start a prefill or decode worker.", 409)
-        if not worker.serving().limits.can_migrate:
-            backend = worker.config.transfer_backend
+        state.require_loaded()
+        if not engine.limits.can_migrate:
+            backend = state.config.transfer_backend
             raise RequestError(f"the {backend} backend cannot both send and receive, so the role is fixed", 409)
         engine.require_health()
-        if body.role != before:
-            engine.switch_role(body.role, reason := printable(body.reason) or "it was asked to")
+        if body.role != previous_role:
+            reason = printable(body.reason) or "it was asked to"
+            engine.switch_role(body.role, reason)
             log.info("now a %s worker: %s", body.role, reason)
-        return JSONResponse({"role": body.role, "previous_role": before})
+        return JSONResponse({"role": body.role, "previous_role": previous_role})
 
     @router.get("/flush_cache")
     @router.post("/flush_cache")
     async def flush_cache(timeout: Annotated[float, Query(ge=0, le=MAX_FLUSH_SECONDS)] = 0) -> Response:
         """Waits up to `timeout` seconds for the worker to be idle."""
-        worker.serving()
+        state.require_loaded()
         deadline = time.monotonic() + timeout
         while not engine.is_idle:
             if time.monotonic() >= deadline:
@@ -108,71 +114,91 @@ def routes(worker: ServerState) -> APIRouter:
 
     @router.post("/abort_request", openapi_extra=request_body_schema(AbortBody))
     async def abort_request(request: Request) -> Response:
-        body = _read(request, AbortBody)
+        body = _parse_body(request, AbortBody)
         if not (body.rid or body.abort_all):
             raise RequestError("give the rid to abort, or abort_all")
-        worker.serving().abort(None if body.abort_all else body.rid)
+        state.require_loaded()
+        for request_id, prompt in state.running_prompts.items():
+            if body.abort_all or prompt.rid == body.rid:
+                engine.send(Cancel(request_id, aborted=True))
         return Response()
 
     @router.get("/start_profile")
     @router.post("/start_profile", openapi_extra=request_body_schema(ProfileBody, required=False))
     async def start_profile(request: Request) -> Response:
-        settings = _profile_settings(_read(request, ProfileBody), worker.serving().config)
-        return await profile(settings, "Start profiling.\n")
+        body = _parse_body(request, ProfileBody)
+        state.require_loaded()
+        await set_profiler(_profile_settings(body, state.config))
+        return PlainTextResponse("Start profiling.\n")
 
     @router.get("/stop_profile")
     @router.post("/stop_profile")
     async def stop_profile() -> Response:
-        worker.serving()
-        return await profile(None, "Stop profiling.\n")
+        state.require_loaded()
+        await set_profiler(None)
+        return PlainTextResponse("Stop profiling.\n")
 
-    async def profile(settings: ProfileSettings | None, said: str) -> Response:
-        if (failure := await engine.profile(SetProfiler(settings))) is not None:
+    async def set_profiler(settings: ProfileSettings | None) -> None:
+        failure = await engine.set_profiler(SetProfiler(settings))
+        if failure is not None:
             raise RequestError(failure.message, failure.status)
-        return PlainTextResponse(said)
 
     return router
 
 
-def _health(worker: ServerState, status: str) -> Response:
-    body = {"status": status, "role": worker.engine.role, "bootstrap_port": worker.bootstrap_port}
-    return JSONResponse(body | _for_balancers(worker), 200 if status == "ok" else 503)
+def _health_response(state: ServerState, status: str) -> Response:
+    """The response of /health. Until the model has loaded, it has only the fields that are known from the flags."""
+    engine = state.engine
+    if state.processor is None or engine.ready is None:
+        model_name = state.config.served_model_name or state.config.model
+        body = {"status": status, "role": engine.role, "bootstrap_port": state.bootstrap_port, "model": model_name}
+    else:
+        body = msgspec.to_builtins(_health_report(state, status, state.processor.model))
+    return JSONResponse(body, 200 if status == OK else 503)
 
 
-def _for_balancers(worker: ServerState) -> dict[str, Any]:
-    service, ready, update = worker.service, worker.engine.ready, worker.engine.last_update
-    if service is None or ready is None:
-        return {"model": worker.config.served_model_name or worker.config.model}
-    pace, switched = worker.engine.meter, worker.engine.role_switches
-    return {
-        "incarnation": ready.incarnation,
-        "model": service.model.name,
-        "fingerprint": ready.fingerprint | service.model.fingerprint,
-        "max_running": ready.max_running * len(update.loads),
-        "pool_tokens": ready.max_request_tokens * len(update.loads),
-        "max_request_tokens": min(ready.context_length, ready.max_request_tokens),
-        "flushes": max(load.counts.get("flushes", 0) for load in update.loads),
-        "requests": sum(load.num_requests for load in update.loads),
-        "waiting_tokens": sum(load.num_waiting_tokens for load in update.loads),
-        "held_tokens": sum(load.count_tokens(lambda usage: usage.held) for load in update.loads),
-        "quarantined_tokens": sum(load.count_tokens(lambda usage: usage.quarantined) for load in update.loads),
-        "pool_use": pool_use(update.loads),
-        "prefill_rate": update.prefill_rate,
-        "running": sum(load.num_requests - load.num_waiting for load in update.loads),
-        "blocked_tokens": sum(load.num_blocked_tokens for load in update.loads),
-        "busy": pace.busy,
-        "seconds_per_token": pace.seconds_per_token,
-        "switches": switched.times if ready.can_migrate else None,
-        "switch": {"age": time.monotonic() - switched.at, "reason": switched.reason} if switched.times else None,
-    }
+def _health_report(state: ServerState, status: str, model: ServedModel) -> HealthReport:
+    """All that a balancer needs to pair this worker with others, and to place requests on it."""
+    engine = state.engine
+    limits = engine.limits
+    loads = engine.last_update.loads
+    switches = engine.role_switches
+    return HealthReport(
+        status=status,
+        role=engine.role,
+        bootstrap_port=state.bootstrap_port,
+        incarnation=limits.incarnation,
+        model=model.name,
+        fingerprint={**limits.fingerprint, **model.fingerprint},
+        max_running=limits.max_running * len(loads),
+        pool_tokens=limits.max_request_tokens * len(loads),
+        max_request_tokens=min(limits.context_length, limits.max_request_tokens),
+        flushes=max(load.counts.get("flushes", 0) for load in loads),
+        requests=sum(load.num_requests for load in loads),
+        waiting_tokens=sum(load.num_waiting_tokens for load in loads),
+        held_tokens=sum(load.count_tokens(lambda usage: usage.held) for load in loads),
+        quarantined_tokens=sum(load.count_tokens(lambda usage: usage.quarantined) for load in loads),
+        pool_use=pool_use(loads),
+        prefill_rate=engine.last_update.prefill_rate,
+        running=sum(load.num_requests - load.num_waiting for load in loads),
+        blocked_tokens=sum(load.num_blocked_tokens for load in loads),
+        busy=engine.meter.busy,
+        seconds_per_token=engine.meter.seconds_per_token,
+        switches=switches.times if limits.can_migrate else None,
+        switch=LastRoleSwitch(time.monotonic() - switches.at, switches.reason) if switches.times else None,
+    )
 
 
-def _read(request: Request, kind: type[Body]) -> Body:
-    check_shape(raw := take_body(request), MAX_SEQUENCES)
-    return parse(b"{}" if bytes(raw.strip()) in (b"", b"null") else raw, kind)
+def _parse_body(request: Request, body_type: type[Body]) -> Body:
+    """The body of a control route. An empty one, or null, has every default."""
+    raw = take_body(request)
+    check_json_size(raw, MAX_SEQUENCES)
+    is_empty = bytes(raw.strip()) in (b"", b"null")
+    return parse(b"{}" if is_empty else raw, body_type)
 
 
 def _profile_settings(body: ProfileBody, config: WorkerConfig) -> ProfileSettings:
+    """Validates the body of /start_profile. A client may have traces written only within one folder."""
     base = Path(os.path.realpath(os.environ.get(PROFILE_VARIABLE) or tempfile.gettempdir()))
     folder = Path(os.path.realpath(base / (body.output_dir or "")))
     if not folder.is_relative_to(base):

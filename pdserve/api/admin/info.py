@@ -9,15 +9,17 @@ import msgspec
 from fastapi import APIRouter
 
 from pdserve import __version__
-from pdserve.api.input.processor import InputProcessor, ServerState
+from pdserve.api.state import ServerState
 from pdserve.ipc.messages import ReplicaLoad
 from pdserve.parallel.topology import attention_replicas
 
 SECRETS = ("api_key",)
 
 
-def routes(worker: ServerState) -> APIRouter:
-    router, started = APIRouter(), int(time.time())
+def routes(state: ServerState) -> APIRouter:
+    router = APIRouter()
+    engine = state.engine
+    start_time = int(time.time())
 
     @router.get("/v1/models")
     async def models() -> Any:
@@ -26,53 +28,31 @@ def routes(worker: ServerState) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Any:
         """Any name means the one model."""
-        service = worker.serving()
-        about = {"id": service.model.name, "object": "model", "created": started, "owned_by": "pdserve"}
-        return about | {"root": service.config.model, "max_model_len": service.limits.context_length}
+        return {
+            "id": state.require_loaded().model.name,
+            "object": "model",
+            "created": start_time,
+            "owned_by": "pdserve",
+            "root": state.config.model,
+            "max_model_len": engine.limits.context_length,
+        }
 
     @router.get("/model_info")
     @router.get("/get_model_info")
     async def model_info() -> Any:
-        service = worker.serving()
-        about = {name: service.model.config.get(name) for name in ("model_type", "architectures")}
-        return _names(service) | about | {"is_generation": True, "preferred_sampling_params": None}
+        model_config = state.require_loaded().model.config
+        return {
+            **_model_names(state),
+            "model_type": model_config.get("model_type"),
+            "architectures": model_config.get("architectures"),
+            "is_generation": True,
+            "preferred_sampling_params": None,
+        }
 
     @router.get("/server_info")
     @router.get("/get_server_info")
     async def server_info() -> Any:
-        service = worker.serving()
-        config, limits = dataclasses.replace(service.config, role=worker.engine.role), service.limits
-        style = service.model.style
-        flags = {field.name: vars(config)[field.name] for field in dataclasses.fields(config)}
-        shown = {
-            "lb_url": config.lb_url and re.sub(r"//[^/]*@", "//", config.lb_url),
-            "dist_init_addr": config.dist_init_addr and str(config.dist_init_addr),
-            "bootstrap_port": worker.bootstrap_port,
-            "context_length": limits.context_length,
-            "max_total_tokens": limits.max_request_tokens,
-            "max_running_requests": limits.max_running * attention_replicas(config),
-            "tool_call_parser": style.tool_format,
-            "reasoning_parser": style.reasoning_format if style.separates_reasoning else None,
-            **msgspec.to_builtins(limits.hardware_info),
-            # As SGLang spells them:
-            "disaggregation_mode": "null" if config.role == "colocated" else config.role,
-            "disaggregation_transfer_backend": config.transfer_backend,
-            "disaggregation_bootstrap_port": worker.bootstrap_port,
-            "load_balance_method": "follow_bootstrap_room" if config.role == "prefill" else "total_requests",
-            "max_prefill_tokens": config.chunked_prefill_size,
-            "max_total_num_tokens": limits.max_request_tokens,
-        }
-        states = [
-            {
-                "last_gen_throughput": throughput,
-                "avg_spec_accept_length": None,
-                "effective_max_running_requests_per_dp": limits.max_running,
-                "memory_usage": {"token_capacity": limits.max_request_tokens},
-            }
-            for throughput in worker.engine.meter.throughputs
-        ]
-        public = {name: value for name, value in flags.items() if name not in SECRETS}
-        return public | shown | _names(service) | {"version": __version__, "internal_states": states}
+        return _server_info(state)
 
     @router.get("/get_load")
     async def get_load() -> Any:
@@ -81,41 +61,91 @@ def routes(worker: ServerState) -> APIRouter:
                 "dp_rank": rank,
                 "num_reqs": load.num_requests,
                 "num_waiting_reqs": load.num_waiting,
-                "num_tokens": _total(load),
+                "num_tokens": _total_tokens(load),
             }
-            for rank, load in enumerate(worker.engine.last_update.loads)
+            for rank, load in enumerate(engine.last_update.loads)
         ]
 
     @router.get("/v1/loads")
     async def loads() -> Any:
-        most, ranks = worker.serving().limits.max_running, []
-        for rank, load in enumerate(worker.engine.last_update.loads):
-            used, capacity = load.count_tokens(lambda usage: usage.held), load.count_tokens(lambda usage: usage.pages)
-            ranks.append(
-                {
-                    "dp_rank": rank,
-                    "num_running_reqs": load.num_requests - load.num_waiting,
-                    "num_waiting_reqs": load.num_waiting,
-                    "num_used_tokens": used,
-                    "num_total_tokens": _total(load),
-                    "max_total_num_tokens": capacity,
-                    "token_usage": used / max(1, capacity),
-                    "gen_throughput": worker.engine.meter.throughputs[rank] if load.num_requests else 0.0,
-                    "max_running_requests": most,
-                }
-            )
-        sums = {"total_tokens": "num_total_tokens", "total_used_tokens": "num_used_tokens"}
-        sums |= {"total_running_reqs": "num_running_reqs", "total_waiting_reqs": "num_waiting_reqs"}
-        aggregate = {total: sum(rank[name] for rank in ranks) for total, name in sums.items()}
+        state.require_loaded()
+        ranks = [_replica_load(state, rank, load) for rank, load in enumerate(engine.last_update.loads)]
+        aggregate = {
+            "total_tokens": sum(rank["num_total_tokens"] for rank in ranks),
+            "total_used_tokens": sum(rank["num_used_tokens"] for rank in ranks),
+            "total_running_reqs": sum(rank["num_running_reqs"] for rank in ranks),
+            "total_waiting_reqs": sum(rank["num_waiting_reqs"] for rank in ranks),
+        }
         return {"version": __version__, "dp_rank_count": len(ranks), "loads": ranks, "aggregate": aggregate}
 
     return router
 
 
-def _names(service: InputProcessor) -> dict[str, Any]:
-    model, tokenizer = service.config.model, service.config.tokenizer_path
-    return {"model_path": model, "tokenizer_path": tokenizer or model, "served_model_name": service.model.name}
+def _server_info(state: ServerState) -> dict[str, Any]:
+    """The worker's flags bar its secrets, with the value that it chose for each that was left open."""
+    output_format = state.require_loaded().model.output_format
+    limits = state.engine.limits
+    config = dataclasses.replace(state.config, role=state.engine.role)
+    flags = {field.name: vars(config)[field.name] for field in dataclasses.fields(config) if field.name not in SECRETS}
+    internal_states = [
+        {
+            "last_gen_throughput": throughput,
+            "avg_spec_accept_length": None,
+            "effective_max_running_requests_per_dp": limits.max_running,
+            "memory_usage": {"token_capacity": limits.max_request_tokens},
+        }
+        for throughput in state.engine.meter.throughputs
+    ]
+    return {
+        **flags,
+        "lb_url": config.lb_url and re.sub(r"//[^/]*@", "//", config.lb_url),  # without any password
+        "dist_init_addr": config.dist_init_addr and str(config.dist_init_addr),
+        "bootstrap_port": state.bootstrap_port,
+        "context_length": limits.context_length,
+        "max_total_tokens": limits.max_request_tokens,
+        "max_running_requests": limits.max_running * attention_replicas(config),
+        "tool_call_parser": output_format.tool_format,
+        "reasoning_parser": output_format.reasoning_format if output_format.separates_reasoning else None,
+        **msgspec.to_builtins(limits.hardware_info),
+        # As SGLang spells them:
+        "disaggregation_mode": "null" if config.role == "colocated" else config.role,
+        "disaggregation_transfer_backend": config.transfer_backend,
+        "disaggregation_bootstrap_port": state.bootstrap_port,
+        "load_balance_method": "follow_bootstrap_room" if config.role == "prefill" else "total_requests",
+        "max_prefill_tokens": config.chunked_prefill_size,
+        "max_total_num_tokens": limits.max_request_tokens,
+        **_model_names(state),
+        "version": __version__,
+        "internal_states": internal_states,
+    }
 
 
-def _total(load: ReplicaLoad) -> int:
+def _model_names(state: ServerState) -> dict[str, Any]:
+    config = state.config
+    return {
+        "model_path": config.model,
+        "tokenizer_path": config.tokenizer_path or config.model,
+        "served_model_name": state.require_loaded().model.name,
+    }
+
+
+def _replica_load(state: ServerState, rank: int, load: ReplicaLoad) -> dict[str, Any]:
+    """One entry of /v1/loads."""
+    used_tokens = load.count_tokens(lambda usage: usage.held)
+    capacity = load.count_tokens(lambda usage: usage.pages)
+    return {
+        "dp_rank": rank,
+        "num_running_reqs": load.num_requests - load.num_waiting,
+        "num_waiting_reqs": load.num_waiting,
+        "num_used_tokens": used_tokens,
+        "num_total_tokens": _total_tokens(load),
+        "max_total_num_tokens": capacity,
+        "token_usage": used_tokens / max(1, capacity),
+        "gen_throughput": state.engine.meter.throughputs[rank] if load.num_requests else 0.0,
+        "max_running_requests": state.engine.limits.max_running,
+    }
+
+
+def _total_tokens(load: ReplicaLoad) -> int:
+    """The tokens in the KV cache of running requests, and those of the prompts that wait."""
     return load.count_tokens(lambda usage: usage.held) + load.num_waiting_tokens

@@ -5,15 +5,17 @@ from typing import Any
 import msgspec
 
 
-def request_body_schema(*kinds: type[msgspec.Struct], required: bool = True) -> dict[str, Any]:
-    """For a route whose body has the fields of all of these."""
-    references, definitions = msgspec.json.schema_components(kinds, ref_template="{name}")
+def request_body_schema(*body_types: type[msgspec.Struct], required: bool = True) -> dict[str, Any]:
+    """The `openapi_extra` of a route whose body has the fields of all these structs."""
+    references, definitions = msgspec.json.schema_components(body_types, ref_template="{name}")
     parts = [_inlined(reference, definitions) for reference in references]
-    schema = parts[0] | {"properties": {name: field for part in parts for name, field in part["properties"].items()}}
+    properties = {name: field for part in parts for name, field in part["properties"].items()}
+    schema = parts[0] | {"properties": properties}
     return {"requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}}
 
 
 def _inlined(node: Any, definitions: dict[str, Any]) -> Any:
+    """A schema with each `$ref` replaced by its definition."""
     if isinstance(node, list):
         return [_inlined(item, definitions) for item in node]
     if not isinstance(node, dict):

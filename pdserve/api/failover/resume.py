@@ -1,109 +1,151 @@
-"""Takes up an answer that another worker began: its tokens go through the same text rules and parsers again."""
+"""Takes up a response that another worker began, from its resume log.
+
+The logged tokens are replayed through the detokenizer, the stop rules and the parsers, which brings those to where they
+were. Then each unfinished choice becomes an engine request of its own, with its tokens so far after the prompt.
+"""
 
 import asyncio
-from functools import partial
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from msgspec.structs import replace
 
-from pdserve.api.failover.resume_log import ResumeState, malformed, noted_token
-from pdserve.api.input import validation
+from pdserve.api.failover.resume_log import (
+    LoggedToken,
+    MigrationTicket,
+    PromptStarted,
+    ResumeState,
+    malformed_log,
+    unpack_token,
+)
 from pdserve.api.input.bodies import BootstrapFields
+from pdserve.api.input.headers import RouterHeaders
+from pdserve.api.input.limits import MAX_SEQUENCES
+from pdserve.api.input.processor import InputProcessor, PromptState
 from pdserve.api.output.choice import Choice
-from pdserve.api.routes.base import RouteHandler, maybe_in_thread
 from pdserve.errors import RequestError
-from pdserve.ipc.request import FinishReason, MigrationSpec, Room, TokenOutput
+from pdserve.ipc.messages import EngineReady
+from pdserve.ipc.request import EngineRequest, FinishReason, MigrationSpec, Room, TokenOutput
 from pdserve.sampling.params import PACKED_LOGPROB
+from router.protocol.errors import answer_does_not_fit
 
-TURN_TOKENS = 128  # after which other streams get their turn
-INLINE_TOKENS = 1000
+REPLAY_BATCH_TOKENS = 128  # after which other streams get their turn
 
 
-async def resume(dialect: RouteHandler, choices: list[Choice], bootstrap: BootstrapFields) -> None:
-    """Each choice of a prompt that has begun becomes a request of its own. It may be called again, with more notes."""
-    service, past = dialect.service, dialect.headers.past
-    if not all(index < len(choices) and choices[index].prompt.index in past.prompts for index in past.tokens):
-        raise malformed("a token belongs to no prompt that has begun")
-    if past.crossing is not None and not service.limits.can_migrate:
-        raise RequestError(f"this {service.engine.role} worker cannot take over a running request", 409)
+async def resume_choices(
+    processor: InputProcessor,
+    choices: list[Choice],
+    resumed: ResumeState,
+    headers: RouterHeaders,
+    bootstrap: BootstrapFields,
+    on_replayed: Callable[[Choice], Awaitable[None]],
+) -> None:
+    """Brings the choices to where the log leaves them, and awaits `on_replayed` for each that gained tokens.
+
+    A migration calls it twice with the same choices: at its pre-copy, and with a longer log at its cutover.
+    """
+    engine = processor.engine
+    limits = engine.limits
+    if not all(index < len(choices) and choices[index].prompt.index in resumed.prompts for index in resumed.tokens):
+        raise malformed_log("a token belongs to no prompt that has begun")
+    if resumed.ticket is not None and not limits.can_migrate:
+        raise RequestError(f"this {engine.role} worker cannot take over a running request", 409)
+
     for choice in choices:
-        if (begun := past.prompts.get(choice.prompt.index)) is None:
-            continue
-        prompt, request = choice.prompt, choice.prompt.request
-        prompt.rid, prompt.prefill_stats, prompt.replica = begun.rid, begun.receipt, begun.replica
-        prompt.arrival_time, prompt.first_token_time = begun.started, begun.first_token
-        if not choice.index_in_prompt:
-            _check_scores(choice, service.limits.vocab_size)
-        noted = past.tokens.get(choice.index, [])
-        if not _fits(dialect, choice, len(noted), ended=choice.index in past.finishes):
-            raise RequestError(f"the answer so far does not fit this {service.engine.role} worker", 409)
-        if dialect.headers.reads_response:
-            await _replay(dialect, choices, choice, noted[len(choice.tokens) :])
-        choice.finish_reason = choice.logged_finish_reason = past.finishes.get(choice.index)
-        if choice.finish_reason is None:
-            tokens, params = (
-                [token for token, _ in noted],
-                replace(request.params, num_choices=1, prompt_logprobs_from=None),
-            )
-            if tokens and not 0 <= min(tokens) <= max(tokens) < service.limits.vocab_size:
-                raise malformed("a token is outside the vocabulary")
-            room, move = _way(past, choice, bootstrap, service.config.peer_bootstrap_port)
-            leg = replace(
-                request,
-                id=next(service.engine.request_ids),
-                params=params,
-                first_choice=choice.index_in_prompt,
-                resumed_tokens=tokens,
-            )
-            choice.engine_request = replace(leg, room=room, migration=move)
-    if past.crossing is not None and not all(
-        choice.finish_reason or choice.engine_request.migration for choice in choices
-    ):
-        raise malformed("a prompt that has not begun cannot move")
+        started = resumed.prompts.get(choice.prompt.index)
+        if started is None:
+            continue  # its prompt starts afresh
+        if choice.index_in_prompt == 0:
+            _restore_prompt(choice.prompt, started, limits.vocab_size)
+        logged = resumed.tokens.get(choice.index, [])
+        finish_reason = resumed.finish_reasons.get(choice.index)
+        if not _fits(choice.prompt.request, len(logged), limits, headers, is_finished=finish_reason is not None):
+            raise RequestError(answer_does_not_fit(engine.role), 409)
+
+        if headers.reads_response:
+            new_tokens = logged[len(choice.tokens) :]
+            await _replay(choice, new_tokens, finish_reason or {}, limits.vocab_size)
+            if new_tokens:
+                await on_replayed(choice)
+        choice.finish_reason = choice.logged_finish_reason = finish_reason
+
+        if finish_reason is None:
+            request = _continuation(choice, logged, next(engine.request_ids), limits.vocab_size)
+            if resumed.ticket is not None:
+                request = _with_migration(request, choice, resumed.ticket, processor.bootstrap_room(bootstrap, 0))
+            choice.engine_request = request
+
+    if resumed.ticket is not None and not all(each.finish_reason or each.engine_request.migration for each in choices):
+        raise malformed_log("a prompt that has not begun cannot move")
 
 
-def _fits(dialect: RouteHandler, choice: Choice, tokens: int, *, ended: bool) -> bool:
-    limits, request = dialect.service.limits, choice.prompt.request
-    if ended:
-        return tokens <= limits.context_length
-    spent = dialect.headers.role != "prefill" and tokens and tokens >= request.params.max_new_tokens
-    return not spent and len(request.prompt) + tokens < min(limits.context_length, limits.max_request_tokens)
+def _restore_prompt(prompt: PromptState, started: PromptStarted, vocab_size: int) -> None:
+    logprobs = started.prefill_stats.scores
+    row_bytes = prompt.request.params.logprobs_per_token * PACKED_LOGPROB.size
+    if len(logprobs) % row_bytes or not all(0 <= id < vocab_size for id, _ in PACKED_LOGPROB.iter_unpack(logprobs)):
+        raise malformed_log("a prompt's logprobs are not those that the request asks for")
+    prompt.is_resumed = True
+    prompt.rid = started.rid
+    prompt.arrival_time = started.arrival_time
+    prompt.first_token_time = started.first_token_time
+    prompt.prefill_stats = started.prefill_stats
+    prompt.replica = started.replica
 
 
-async def _replay(dialect: RouteHandler, choices: list[Choice], choice: Choice, noted: list[tuple[int, bytes]]) -> None:
-    params, vocab = choice.prompt.request.params, dialect.service.limits.vocab_size
-    finish = dialect.headers.past.finishes.get(choice.index, {})
-    last: FinishReason | None = "stop" if type(finish.get("matched")) is int else None
-    last = "length" if finish.get("type") == "length" else last
-    for count, (number, scores) in enumerate(noted, 1):
-        if not count % TURN_TOKENS:
+def _fits(
+    request: EngineRequest, num_tokens: int, limits: EngineReady, headers: RouterHeaders, *, is_finished: bool
+) -> bool:
+    """Whether this worker can hold a choice with so many tokens, and add one to it unless it has finished."""
+    if is_finished:
+        return num_tokens <= limits.context_length
+    if headers.role != "prefill" and num_tokens and num_tokens >= request.params.max_new_tokens:
+        return False
+    return len(request.prompt) + num_tokens < min(limits.context_length, limits.max_request_tokens)
+
+
+async def _replay(choice: Choice, logged: list[LoggedToken], finish_reason: dict[str, Any], vocab_size: int) -> None:
+    """Gives logged tokens to the choice, as if the engine had just generated them."""
+    # The last token ends as the engine ended it. A stop string is found again in the text.
+    engine_finish: FinishReason | None = None
+    if finish_reason.get("type") == "length":
+        engine_finish = "length"
+    elif type(finish_reason.get("matched")) is int:
+        engine_finish = "stop"
+
+    for count, logged_token in enumerate(logged, 1):
+        if count % REPLAY_BATCH_TOKENS == 0:
             await asyncio.sleep(0)
-        token = noted_token(number, scores, params, vocab)
-        choice.extend(
-            TokenOutput(0, choice.index_in_prompt, token, last if count == len(noted) else None), handed_over=False
-        )
+        token = unpack_token(logged_token, choice.prompt.request.params, vocab_size)
+        output = TokenOutput(0, choice.index_in_prompt, token, engine_finish if count == len(logged) else None)
+        choice.append(output, handed_over=False)
     choice.num_logged_tokens = len(choice.tokens)
-    if noted and dialect.common.stream:  # the client has had this event, and the dialect must know what was in it
-        await maybe_in_thread(
-            len(noted) * params.logprobs_per_token > INLINE_TOKENS, partial(dialect.stream_event, choice, choices)
-        )
-        choice.mark_sent()
 
 
-def _check_scores(choice: Choice, vocab: int) -> None:
-    scores, params = choice.prompt.prefill_stats.scores, choice.prompt.request.params
-    if len(scores) % (params.logprobs_per_token * PACKED_LOGPROB.size) or not all(
-        0 <= n < vocab for n, _ in PACKED_LOGPROB.iter_unpack(scores)
-    ):
-        raise malformed("a prompt's logprobs are not those that the request asks for")
+def _continuation(choice: Choice, logged: list[LoggedToken], request_id: int, vocab_size: int) -> EngineRequest:
+    """The engine request that goes on with one choice after its logged tokens."""
+    token_ids = [token_id for token_id, _ in logged]
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+        raise malformed_log("a token is outside the vocabulary")
+    request = choice.prompt.request
+    room = request.room
+    if room is not None:
+        # Each choice needs a room, clear of those of the body's other prompts. The first keeps its prompt's.
+        room = Room(room.server, (room.number + choice.index_in_prompt * MAX_SEQUENCES) % 2**63)
+    return replace(
+        request,
+        id=request_id,
+        params=replace(request.params, num_choices=1, prompt_logprobs_from=None),
+        first_choice=choice.index_in_prompt,
+        resumed_tokens=token_ids,
+        room=room,
+    )
 
 
-def _way(
-    past: ResumeState, choice: Choice, bootstrap: BootstrapFields, usual_port: int
-) -> tuple[Room | None, MigrationSpec | None]:
-    if past.crossing is None:
-        room = choice.prompt.request.room
-        return room and validation.resumed_room(room, choice.index_in_prompt), None
-    room = validation.room(bootstrap, 0, usual_port)
-    if room is None or choice.index not in past.crossing.rooms or not past.tokens.get(choice.index):
-        raise malformed("a choice that moves has no room, or no token")
-    return Room(room.server, past.crossing.rooms[choice.index]), MigrationSpec(past.crossing.whole)
+def _with_migration(
+    request: EngineRequest, choice: Choice, ticket: MigrationTicket, source: Room | None
+) -> EngineRequest:
+    """The same request, with its KV cache coming from the worker at `source` in place of a prefill."""
+    if source is None or choice.index not in ticket.rooms or not request.resumed_tokens:
+        raise malformed_log("a choice that moves has no room, or no token")
+    room = Room(source.server, ticket.rooms[choice.index])
+    return replace(request, room=room, migration=MigrationSpec(ticket.is_cutover))

@@ -1,6 +1,8 @@
-"""Request bodies. Routers send nulls and fields of their own, so null is the default and the unknown is ignored.
+"""The JSON bodies of all routes, as msgspec structs that validate each field's type and range.
 
-Each field of OpenAI, vLLM or SGLang that would change the answer is here: with its type, or as `Refused`.
+Routers send nulls and fields of their own, so null stands for the default, and an unknown field is ignored.
+
+Each field of OpenAI, vLLM or SGLang that would change the answer is here: with its type, or as `Unsupported`.
 """
 
 from typing import Annotated, Any, Literal
@@ -25,7 +27,7 @@ Unsupported = Annotated[Any, Meta(description="Not supported. Setting it is a 40
 
 
 class SamplingDefaults(Struct, kw_only=True):
-    """The fields that a model's generation_config.json can give defaults for."""
+    """The sampling parameters that a model's generation_config.json can give defaults for."""
 
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -35,7 +37,7 @@ class SamplingDefaults(Struct, kw_only=True):
 
 
 class SamplingFields(SamplingDefaults, kw_only=True):
-    """The fields that `sampling_params` and the OpenAI routes spell alike."""
+    """The sampling parameters that all routes spell alike. A new one goes here, and is passed on in `sampling.py`."""
 
     n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] | None = None
     frequency_penalty: Penalty | None = None
@@ -66,6 +68,8 @@ class SamplingFields(SamplingDefaults, kw_only=True):
 
 
 class GenerateSamplingFields(SamplingFields, kw_only=True):
+    """The `sampling_params` of `/generate`."""
+
     max_new_tokens: Count | msgspec.UnsetType | None = msgspec.UNSET
     min_new_tokens: Count | None = None
     sampling_seed: int | None = None
@@ -76,7 +80,7 @@ class GenerateSamplingFields(SamplingFields, kw_only=True):
 
 
 class BootstrapFields(Struct, kw_only=True):
-    """What a router adds. It is parsed apart, so that the other leg can be told when the rest is invalid."""
+    """The hand-over's room, which a router adds. It is parsed apart, to tell the other leg if the rest is invalid."""
 
     bootstrap_host: Host | list[Host | None] | None = None
     bootstrap_port: Port | list[Port | None] | None = None
@@ -84,7 +88,7 @@ class BootstrapFields(Struct, kw_only=True):
 
 
 class CommonFields(Struct, kw_only=True):
-    """The top-level fields that all routes share. They too are parsed apart."""
+    """The top-level fields that all generation routes share. They are parsed apart from each route's own body."""
 
     rid: Name | list[Name] | None = None
     extra_key: Name | list[Name | None] | None = None
@@ -126,7 +130,7 @@ class CommonFields(Struct, kw_only=True):
 
 
 class GenerateBody(Struct, kw_only=True):
-    """Where a field is a list, it has an entry for each prompt."""
+    """The body of `/generate`. Where a field is a list, it has an entry for each prompt."""
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
@@ -158,6 +162,8 @@ class ResponseFormat(Struct):
 
 
 class OpenAIBody(SamplingFields, kw_only=True):
+    """The fields that the completions and chat routes share."""
+
     model: str | None = None
     max_tokens: Count | None = None
     min_tokens: Count | None = None
@@ -181,6 +187,8 @@ class OpenAIBody(SamplingFields, kw_only=True):
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
+    """The body of `/v1/completions`."""
+
     prompt: str | list[str | int | list[int]]
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
@@ -253,6 +261,8 @@ class ReasoningOptions(Struct):
 
 
 class ChatBody(OpenAIBody, kw_only=True):
+    """The body of `/v1/chat/completions`."""
+
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None

@@ -1,66 +1,84 @@
-"""What our balancer says of a request in its headers. docs/guides/failover.md describes them."""
+"""Reads what our balancer says about a request in its headers, which `router/protocol/headers.py` defines."""
 
-import re
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Literal
 
-from pdserve.api.failover.resume_log import ResumeState
-from pdserve.api.input.limits import MAX_RESUME_LOG_BYTES
 from pdserve.config import Role
 from pdserve.errors import RequestError
+from router.protocol import headers as names
+from router.protocol.stream import MAX_RESUME_LOG_BYTES
 
-PREFIX = "x-pdserve-"
-ID_HEADER = "x-request-id"
-FIT_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
-LEGS: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
+LEG_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RouterHeaders:
-    worker_role: Role  # of this worker, as the balancer knew it
-    is_our_balancer: bool = False  # it passes on the decode worker's answer as it is
-    keeps_resume_log: bool = False
-    alone: bool = False
-    seed: int | None = None
-    local_prefill_threshold: int = 0
-    resume_log_bytes: int = 0
-    request_id: str = ""
-    past: ResumeState = field(default_factory=ResumeState)
+    """The balancer's instructions for one request. Other routers and clients send none, and get the defaults."""
+
+    worker_role: Role  # as the balancer knew it
+    request_id: str
+    is_our_balancer: bool  # it passes on the decode worker's response as it is, and merges nothing into it
+    keeps_resume_log: bool  # it wants the resume log and control events among a stream's events
+    alone: bool  # there is no other leg, so this worker both prefills and decodes
+    seed: int | None  # for prompts that have none
+    local_prefill_threshold: int  # a decode worker computes a prompt itself if it has fewer uncached tokens
+    resume_log_bytes: int  # the length of the resume log that comes before the JSON body
+
+    # These are set from that resume log, once it has been read.
+    is_resumed: bool = False  # another worker began the response
+    migration_phase: Literal["precopy", "cutover"] | None = None  # that worker sends its KV cache
 
     @classmethod
-    def of(cls, role: Role, headers: Mapping[str, str], *, switched: bool) -> "RouterHeaders":
-        """A worker that has `switched` plays either role, so that it is no harm if a balancer learns of that late."""
-        said = {name.removeprefix(PREFIX): value for name, value in headers.items() if name.startswith(PREFIX)}
-        seed, below = (_number(name, said.get(name)) for name in ("seed", "local-below"))
-        notes = resume_log_bytes(headers)
-        if (leg := said.get("leg", role)) != role:
-            if not (switched and leg in LEGS):
+    def parse(cls, headers: Mapping[str, str], role: Role, *, has_switched: bool) -> "RouterHeaders":
+        """Reads the headers of a request to a worker that has this `role`."""
+        seed = _number(headers, names.SEED_HEADER)
+        local_prefill_threshold = _number(headers, names.LOCAL_PREFILL_HEADER) or 0
+        log_bytes = resume_log_bytes(headers)
+
+        # A worker that has switched roles plays either, so that it is no harm if a balancer learns of that late.
+        leg = headers.get(names.LEG_HEADER, role)
+        if leg != role:
+            if not (has_switched and leg in LEG_ROLES):
                 raise RequestError(f"this {role} worker was sent a leg of another role", 409)
-            role = LEGS[leg]
-        name = given if FIT_ID.fullmatch(given := headers.get(ID_HEADER, "")) else secrets.token_hex(16)
-        return cls(role, "whole" in said, "token-ids" in said, "alone" in said, seed, below or 0, notes, name)
+            role = LEG_ROLES[leg]
+
+        given_id = headers.get(names.REQUEST_ID_HEADER, "")
+        return cls(
+            worker_role=role,
+            request_id=given_id if names.VALID_REQUEST_ID.fullmatch(given_id) else secrets.token_hex(16),
+            is_our_balancer=names.WHOLE_ANSWER_HEADER in headers,
+            keeps_resume_log=names.RESUME_LOG_HEADER in headers,
+            alone=names.ALONE_HEADER in headers,
+            seed=seed,
+            local_prefill_threshold=local_prefill_threshold,
+            resume_log_bytes=log_bytes,
+        )
 
     @property
     def role(self) -> Role:
-        """That this worker has in this request."""
-        return "colocated" if self.alone or self.past.crossing is not None else self.worker_role
+        """The role that this worker has in this request."""
+        return "colocated" if self.alone or self.migration_phase is not None else self.worker_role
 
     @property
     def reads_response(self) -> bool:
-        """Our balancer wants only the status of a prefill leg."""
+        """Whether anyone reads the response's body. Our balancer wants only the status of a prefill leg."""
         return not (self.keeps_resume_log and self.role == "prefill")
 
 
 def resume_log_bytes(headers: Mapping[str, str]) -> int:
-    """How much of the body is notes."""
-    size = _number("notes", headers.get(f"{PREFIX}notes")) or 0
+    """How many bytes at the start of the body are a resume log."""
+    size = _number(headers, names.RESUME_BYTES_HEADER) or 0
     if size > MAX_RESUME_LOG_BYTES:
         raise RequestError(f"the notes before the body are larger than {MAX_RESUME_LOG_BYTES >> 20} MiB", 413)
     return size
 
 
-def _number(name: str, text: str | None) -> int | None:
-    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 20):
-        raise RequestError(f"the x-pdserve-{name} header must be a 63-bit number")
-    return None if text is None else int(text) % 2**63
+def _number(headers: Mapping[str, str], name: str) -> int | None:
+    text = headers.get(name)
+    if text is None:
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 20):
+        raise RequestError(f"the {name} header must be a 63-bit number")
+    return int(text) % 2**63

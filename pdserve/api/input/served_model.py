@@ -1,53 +1,55 @@
-"""What the flags and the model's files say about answering."""
+"""`ServedModel`: what the HTTP process needs to know of the model, from the flags and the model's files."""
 
 import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 
 from pdserve.api.input.bodies import SamplingDefaults
+from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
 from pdserve.grammars import backends
 from pdserve.models.loading import files
-from pdserve.parsers import output_format
+from pdserve.parsers.output_format import OutputFormat, check_parser_flags
 from pdserve.system import tracing
-
-if TYPE_CHECKING:
-    from pdserve.api.input.tokenizer import Tokenizer
-
 
 GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers adds it to Jinja, for training
 BLANK_ENDS = re.compile(r"\A\s+(?=\{[%#])|(?<=[%#]\})\s+\Z")  # around its outer tags, which would join every prompt
 
 
 class GenerationConfig(SamplingDefaults, kw_only=True):
+    """The fields of generation_config.json that give defaults to OpenAI requests."""
+
     do_sample: bool | None = None
     max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """The model that this worker serves."""
+
     name: str
-    config: dict[str, Any]  # as its file has it
+    config: dict[str, Any]  # config.json, as it is written
     eos_token_ids: set[int]
     defaults: GenerationConfig
-    style: output_format.OutputFormat
+    output_format: OutputFormat  # how it writes reasoning and tool calls
     fingerprint: dict[str, str]  # what this process adds to the engine's
 
 
 def check_flags(config: WorkerConfig) -> None:
-    """Quick, so that no model loads in vain."""
+    """Checks the flags that only this process reads. It is quick, so that no model loads in vain."""
     read_chat_template(config)
-    output_format.check_parser_flags(config.tool_call_parser, config.reasoning_parser)
+    check_parser_flags(config.tool_call_parser, config.reasoning_parser)
     backends.check_backend(config.grammar_backend)
     tracing.check_otel_installed(config.otlp_endpoint)
 
 
 def read_chat_template(config: WorkerConfig) -> str | None:
+    """The template that --chat-template names, with its syntax checked."""
     if config.chat_template is None:
         return None
     import jinja2
@@ -66,35 +68,38 @@ def read_chat_template(config: WorkerConfig) -> str | None:
     return BLANK_ENDS.sub("", text)
 
 
-def describe_model(config: WorkerConfig, folder: Path, tokenizer: "Tokenizer") -> ServedModel:
-    end_of_text = files.eos_token_ids(folder) | tokenizer.eos_token_ids
+def describe_model(config: WorkerConfig, folder: Path, tokenizer: Tokenizer) -> ServedModel:
+    """Reads the model's defaults and end-of-text tokens from its folder, and builds its fingerprint."""
+    eos_token_ids = files.eos_token_ids(folder) | tokenizer.eos_token_ids
     defaults = GenerationConfig()
     if config.sampling_defaults == "model":
-        defaults = _defaults(folder / "generation_config.json")
-    reply_style = output_format.OutputFormat(config.tool_call_parser, config.reasoning_parser, tokenizer.chat_template)
+        defaults = _read_generation_config(folder / "generation_config.json")
+    output_format = OutputFormat(config.tool_call_parser, config.reasoning_parser, tokenizer.chat_template)
     given_defaults = {name: value for name, value in msgspec.structs.asdict(defaults).items() if value is not None}
     given_defaults.pop("do_sample", None)  # it is in the temperature by now
-    # Whatever changes an answer here, so that a stream goes on only at a worker that would have begun it alike.
+    # The fingerprint has whatever changes a response, so that only a worker that would have begun it alike resumes it.
     fingerprint = {
         "chat template": _digest(tokenizer.chat_templates),
         "tokenizer settings": _digest(tokenizer.settings()),
         "tokens around a prompt": f"{tokenizer.added_before} and {tokenizer.added_after}",
-        "end-of-text tokens": str(sorted(end_of_text)),
+        "end-of-text tokens": str(sorted(eos_token_ids)),
         "sampling defaults": msgspec.json.encode(given_defaults).decode(),
-        "--tool-call-parser": str(reply_style.tool_format),
-        "--reasoning-parser": reply_style.describe_reasoning(),
+        "--tool-call-parser": str(output_format.tool_format),
+        "--reasoning-parser": output_format.describe_reasoning(),
         "--grammar-backend": config.grammar_backend,
         "--constrained-json-disable-any-whitespace": str(config.constrained_json_disable_any_whitespace),
     }
     name = config.served_model_name or config.model
-    return ServedModel(name, files.read_json(folder / "config.json"), end_of_text, defaults, reply_style, fingerprint)
+    return ServedModel(
+        name, files.read_json(folder / "config.json"), eos_token_ids, defaults, output_format, fingerprint
+    )
 
 
 def _digest(value: object) -> str:
     return hashlib.blake2b(msgspec.json.encode(value), digest_size=8).hexdigest()
 
 
-def _defaults(path: Path) -> GenerationConfig:
+def _read_generation_config(path: Path) -> GenerationConfig:
     try:
         defaults = msgspec.convert(files.read_json(path) if path.exists() else {}, GenerationConfig, strict=False)
     except msgspec.ValidationError as error:

@@ -28,11 +28,12 @@ class Detokenizer:
             self._restart_after(prompt[-CONTEXT_TOKENS:])
 
     def push(self, token: int) -> str:
-        """The text that this token makes final."""
+        """Adds a token, and returns the text that it makes final."""
         if token in self._tokenizer.byte_tokens:
             return self._push_byte(token)
         self._window.append(token)
-        self._num_byte_tokens, self.tentative = 0, ""
+        self._num_byte_tokens = 0
+        self.tentative = ""
         text = self._tokenizer.decode(self._window).removesuffix(REPLACEMENT)
         new_text = text[self._num_returned_chars :]
         self._num_returned_chars += len(new_text)
@@ -43,14 +44,15 @@ class Detokenizer:
         return new_text
 
     def flush(self) -> str:
-        """All that is held back, as it decodes if nothing follows."""
+        """Returns all the text that is held back, as it decodes if nothing follows."""
         held = self._held_text()
         if held:
             self._restart_after(self._window[-CONTEXT_TOKENS:])
         return held
 
     def _push_byte(self, token: int) -> str:
-        """A very long run is decoded in parts that end between characters, so that the stream keeps flowing."""
+        """Adds a byte-fallback token to the open run of them."""
+        # A very long run is decoded in parts that end between characters, so that the stream keeps flowing.
         continues_character = self._tokenizer.token_bytes(token)[0] & 0xC0 == 0x80
         limit = MAX_HELD_TOKENS + (CONTEXT_TOKENS if continues_character else 0)
         new_text = self.flush() if self._num_byte_tokens >= limit else ""
@@ -65,11 +67,13 @@ class Detokenizer:
         return self._tokenizer.decode(self._window)[self._num_returned_chars :]
 
     def _restart_after(self, context: list[int]) -> None:
-        """A plain word goes first, to take any trimming. It also ends any bytes, which must not join the next ones."""
+        """Starts a new window with these tokens, whose text counts as returned."""
+        # A plain word goes first, to take any trimming. It also ends any bytes, which must not join the next ones.
         word = self._tokenizer.plain_word
         self._window = [*word, *context]
         ends_in_byte = not self._tokenizer.byte_tokens.isdisjoint(context[-1:])
         if ends_in_byte or self._tokenizer.decode(self._window).endswith(REPLACEMENT):
             self._window += word
         self._num_returned_chars = len(self._tokenizer.decode(self._window))
-        self._num_byte_tokens, self.tentative = 0, ""
+        self._num_byte_tokens = 0
+        self.tentative = ""

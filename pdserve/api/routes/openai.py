@@ -1,4 +1,4 @@
-"""What `/v1/completions` and `/v1/chat/completions` share."""
+"""What `/v1/completions` and `/v1/chat/completions` share: the model's defaults, a response's envelope, and usage."""
 
 import uuid
 from abc import abstractmethod
@@ -13,65 +13,84 @@ from pdserve.errors import RequestError
 
 
 class OpenAIHandler(RouteHandler):
-    prefix: str
-    whole_object: str
-    event_object: str
+    """The base of both OpenAI routes. A subclass parses its own body, and fills in each entry of `choices`."""
 
-    def _begin(self, body: OpenAIBody) -> None:
-        """Fills in the model's defaults."""
-        model = self.service.model
+    id_prefix: str
+    response_object: str  # the `object` field of a whole response
+    event_object: str  # and of a streamed event
+
+    def _accept(self, body: OpenAIBody) -> None:
+        """Checks the fields that both routes have, fills in the model's sampling defaults, and names the response."""
         refuse_unsupported(body)
         if body.best_of not in (None, 1, body.n):
             raise RequestError("best_of is not supported, unless it is 1 or n")
-        if (body.model or "").startswith(f"{model.name}:"):
+        if (body.model or "").startswith(f"{self.model.name}:"):
             raise RequestError(f"the model {body.model} names a LoRA adapter, and LoRA is not supported")
         for name in SamplingDefaults.__struct_fields__:
             if getattr(body, name) is None:
-                setattr(body, name, getattr(model.defaults, name))
-        self._options, rid = body.stream_options or StreamOptions(), self.common.rid
-        # The prompts get the answer's id, so that it can be aborted.
-        self.common.rid = rid = rid or (self.begun.rid if self.begun else self.prefix + uuid.uuid4().hex)
-        self._head = {"id": rid if isinstance(rid, str) else rid[0], "created": self.created, "model": model.name}
+                setattr(body, name, getattr(self.model.defaults, name))
+        self._stream_options = body.stream_options or StreamOptions()
+
+        # The prompts get the response's id as their rid, so that /abort_request finds them by it.
+        rid = self.common.rid or (self.resumed.rid if self.resumed else self.id_prefix + uuid.uuid4().hex)
+        self.common.rid = rid
+        response_id = rid if isinstance(rid, str) else rid[0]
+        self._envelope = {"id": response_id, "created": self.created, "model": self.model.name}
 
     @abstractmethod
-    def _content(self, choice: Choice) -> dict[str, Any]:
-        """What is new in it, and its logprobs."""
+    def _choice_content(self, choice: Choice) -> dict[str, Any]:
+        """The route's own fields of an entry of `choices`: the unsent output, and its logprobs."""
 
     def full_response(self, choices: list[Choice]) -> Any:
-        rendered = map(self._choice, choices)  # each is encoded and dropped before the next is made
-        totals = {"usage": _usage(choices), "timings": choices[0].prompt.timings()}
-        return {**self._head, "object": self.whole_object, "choices": rendered, **totals}
+        return {
+            **self._envelope,
+            "object": self.response_object,
+            "choices": map(self._choice_entry, choices),  # each is encoded and dropped before the next is made
+            "usage": _usage(choices),
+            "timings": choices[0].prompt.timings(),
+        }
 
     def stream_event(self, choice: Choice, choices: list[Choice]) -> Any:
-        chunk = {**self._head, "object": self.event_object, "choices": [self._choice(choice)]}
-        if self._options.include_usage or self._options.continuous_usage_stats:
-            chunk["usage"] = _usage([choice]) if self._options.continuous_usage_stats else None
-        return chunk | ({"timings": choice.prompt.timings()} if choice.finish_reason else {})
+        event = {**self._envelope, "object": self.event_object, "choices": [self._choice_entry(choice)]}
+        if self._stream_options.continuous_usage_stats:
+            event["usage"] = _usage([choice])
+        elif self._stream_options.include_usage:
+            event["usage"] = None
+        if choice.finish_reason:
+            event["timings"] = choice.prompt.timings()
+        return event
 
     def closing_events(self, choices: list[Choice]) -> Iterable[Any]:
-        if self._options.include_usage:
-            yield {**self._head, "object": self.event_object, "choices": [], "usage": _usage(choices)}
+        if self._stream_options.include_usage:
+            yield {**self._envelope, "object": self.event_object, "choices": [], "usage": _usage(choices)}
 
-    def _choice(self, choice: Choice) -> dict[str, Any]:
-        finish = choice.finish_reason or {}
-        ending = {"finish_reason": finish.get("type"), "matched_stop": finish.get("matched")}
-        return {"index": choice.index, **ending, **self._content(choice)}
+    def _choice_entry(self, choice: Choice) -> dict[str, Any]:
+        finish_reason = choice.finish_reason or {}
+        return {
+            "index": choice.index,
+            "finish_reason": finish_reason.get("type"),
+            "matched_stop": finish_reason.get("matched"),
+            **self._choice_content(choice),
+        }
 
 
-def spell(piece: bytes) -> str:
+def token_text(token_bytes: bytes) -> str:
+    """A token as logprobs list it. One that is part of a character is spelled in escapes, as OpenAI does."""
     try:
-        return piece.decode()
-    except UnicodeDecodeError:  # part of a character, spelled as OpenAI does
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+        return token_bytes.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
 
 def _usage(choices: list[Choice]) -> dict[str, Any]:
+    """The `usage` field for these choices. A prompt counts once, however many of them it has."""
     prompts = {choice.prompt for choice in choices}
-    prompt, completion = sum(len(each.request.prompt) for each in prompts), sum(len(c.tokens) for c in choices)
+    prompt_tokens = sum(len(prompt.request.prompt) for prompt in prompts)
+    completion_tokens = sum(len(choice.tokens) for choice in choices)
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(each.prefill_stats.cached_tokens for each in prompts)},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(prompt.prefill_stats.cached_tokens for prompt in prompts)},
         "completion_tokens_details": {"reasoning_tokens": sum(choice.num_reasoning_tokens for choice in choices)},
     }

@@ -1,256 +1,337 @@
-"""Sends a request's answer, with the notes and orders that our balancer asks for."""
+"""`GenerateResponse`: runs an admitted request, and sends its response as a stream of events or as one JSON body.
+
+For our balancer, a stream also carries the resume log and control events, which `router/protocol/stream.py` describes.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Response
-from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
-from pdserve.api.engine_client import wait_for_migration_events
-from pdserve.api.failover.migration import OutgoingMigration
-from pdserve.api.failover.resume_log import Begun, Closed, Crossing, Ended, token_line
+from pdserve.api.error_responses import error_body, error_events, error_response, error_stream_response
+from pdserve.api.failover.migration import OutgoingMigration, receive_precopy, should_hand_on
+from pdserve.api.failover.resume_log import ClosingEventsSent, MigrationTicket, ResumeLogWriter, ResumeState
+from pdserve.api.input.bodies import CommonFields
+from pdserve.api.input.headers import RouterHeaders
 from pdserve.api.output.choice import Choice
 from pdserve.api.output.collector import OutputCollector
-from pdserve.api.output.memory_budget import ResponseMemory
 from pdserve.api.output.request_stats import RequestStats
-from pdserve.api.routes.base import DONE, RouteHandler, error_body, error_events, json_parts, maybe_in_thread, refusal
+from pdserve.api.routes.base import RouteHandler
+from pdserve.api.state import ServerState
 from pdserve.errors import Failure, RequestError
 from pdserve.ipc.request import MigrationEvent
 from pdserve.sampling.params import PACKED_LOGPROB
+from router.protocol import stream
 
-INLINE_LOGPROBS = 1000  # more are written on a thread
-MANY_LOGPROBS = 50_000  # more are written on a thread that such answers take turns on
+INLINE_LOGPROBS = 1000  # more are encoded on a thread
+MANY_LOGPROBS = 50_000  # more are encoded on one thread that such responses take turns on
 SLICE_BYTES = 1 << 20  # the most that is handed to the connection at once
 REPEATED_BYTES = 64 << 10  # of earlier events, that a stream may send again for each new token of all its choices
-LEAST_REPEATED_BYTES = 1 << 10  # for each new token of one choice
+MIN_REPEATED_BYTES = 1 << 10  # for each new token of one choice
 READING_SECONDS = 60.0  # that a client has beyond the request's deadline, to read the rest
-BACKLOG_STEPS = 64  # a reader that is this far behind gets several tokens in an event
-EXPECTED_SECONDS = 5.0  # from a copy to its move
+BACKLOG_STEPS = 64  # a client that is this far behind gets several tokens in an event
+PRECOPY_KEPT_SECONDS = 5.0  # for the cutover to come
 
-_large_answers = ThreadPoolExecutor(1, "large answers")
+STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+JSON_HEADERS = [(b"content-type", b"application/json")]
+
+Result = TypeVar("Result")
+PrecopiedRequests = dict[str, tuple[RouteHandler, list[Choice]]]
+"""Requests that are migrating to this worker and await their cutover, tokenized and replayed, by migration id."""
+
+_large_response_thread = ThreadPoolExecutor(1, "large responses")
 
 
 class GenerateResponse(Response):
-    """Sends no status before there is a result or an order, and stops the work when the client leaves."""
+    """The ASGI response of a generation route.
 
-    def __init__(self, dialect: RouteHandler, choices: list[Choice], visit: RequestStats) -> None:
+    It sends no status before there is a result or a control event, so that an early failure has a status of its own.
+    When the client disconnects, it cancels the request in the engine.
+    """
+
+    def __init__(
+        self,
+        state: ServerState,
+        handler: RouteHandler,
+        choices: list[Choice],
+        resumed: ResumeState,
+        stats: RequestStats,
+        precopied: PrecopiedRequests,
+    ) -> None:
         super().__init__()
-        self._visit = visit
-        self._dialect, self._choices, self._service, self._caller = dialect, choices, dialect.service, dialect.headers
-        self._streams = bool(dialect.common.stream) and self._caller.reads_response
-        json_share = float(dialect.is_cumulative) if self._streams else 1 / len(choices)
-        self._run = OutputCollector(
-            self._service, choices, hands_over=self._caller.role == "prefill", json_share=json_share
+        self._state = state
+        self._handler = handler
+        self._router_headers = handler.headers
+        self._choices = choices
+        self._resumed = resumed
+        self._stats = stats
+        self._precopied = precopied
+        self._is_streamed = bool(handler.common.stream) and self._router_headers.reads_response
+        self._has_sent_status = False
+
+        # A whole response has one choice's logprobs as JSON at a time. A stream keeps them only if it repeats them.
+        json_share = 1 / len(choices)
+        if self._is_streamed:
+            json_share = 1.0 if handler.is_cumulative else 0.0
+        self._collector = OutputCollector(
+            state.engine,
+            choices,
+            state.running_prompts,
+            hands_over=self._router_headers.role == "prefill",
+            json_share=json_share,
         )
-        self._begun = set(self._caller.past.prompts)  # those that have their note
-        self._unqueued = set(self._run.live)
-        self._departure: OutgoingMigration | None = None
-        self._started = False
+        self._log = ResumeLogWriter(
+            resumed,
+            created=handler.created,
+            is_cumulative=handler.is_cumulative,
+            with_logprobs=handler.is_cumulative or not self._is_streamed,
+        )
+        self._not_seen_queued = set(self._collector.unfinished)  # request ids
+        self._migration: OutgoingMigration | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Runs until the response has been sent, the client has disconnected, or its time to read is up."""
         self._send = send
-        answering = asyncio.ensure_future(self._answer(scope, receive))
-        leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
+        responding = asyncio.ensure_future(self._respond(scope, receive))
+        disconnect = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
+        timeout = self._state.config.request_timeout + READING_SECONDS
+        self._state.num_open_responses += 1
         try:
-            with self._service.answering():
-                seconds = self._service.config.request_timeout + READING_SECONDS
-                await asyncio.wait([answering, leaving], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([responding, disconnect], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            leaving.cancel()
-            answering.cancel()
-            if self._departure is not None:
-                self._departure.task.cancel()
-            if answering.done() and not answering.cancelled() and (bug := answering.exception()):
-                self._visit.settled(Failure(500, type(bug).__name__))
-            self._visit.end()
-        if answering.done():
-            answering.result()
+            self._state.num_open_responses -= 1
+            disconnect.cancel()
+            responding.cancel()
+            if self._migration is not None:
+                self._migration.task.cancel()
+            if responding.done() and not responding.cancelled() and (bug := responding.exception()):
+                self._stats.set_outcome(Failure(500, type(bug).__name__))
+            self._stats.record()
+        if responding.done():
+            responding.result()
 
-    async def _answer(self, scope: Scope, receive: Receive) -> None:
-        crossing = self._caller.past.crossing
+    async def _respond(self, scope: Scope, receive: Receive) -> None:
+        """Each branch either sends its response itself, or gives a plain one to send."""
+        ticket = self._resumed.ticket
+        response: Response | None
         try:
-            with self._service.engine.holdings.open() as holding:
-                response = await (
-                    self._generate(holding) if crossing is None or crossing.whole else self._copy(crossing)
-                )
-        except RequestError as error:
-            failure, response = error.failure, None
-            self._visit.settled(failure)
-            if not self._started:
-                response = refusal(failure, self._dialect.common, self._caller)
-            elif self._caller.keeps_resume_log:
-                await self._stream(b":!fail %d\ndata: %b\n\n" % (failure.status, error_body(failure)), more=False)
+            if ticket is not None and not ticket.is_cutover:
+                response = await self._receive_precopy(ticket)
             else:
-                await self._stream(error_events(failure), more=False)
+                response = await self._generate()
+        except RequestError as error:
+            response = await self._fail(error.failure)
         if response is not None:
-            response.headers.update(self._visit.headers())
+            response.headers.update(self._stats.response_headers())
             await response(scope, receive, self._send)
 
-    async def _copy(self, crossing: Crossing) -> Response:
-        """One choice at a time, so that their prompt crosses once. The move finds them tokenized and replayed."""
-        engine, expected = self._service.engine, self._service.expected
-        for choice in self._run.choices:
-            engine.require_health()
-            prompt = choice.prompt
-            with engine.submit([replace(choice.engine_request, replica=prompt.request.replica)], set()) as inbox:
-                prompt.request = replace(
-                    prompt.request, replica=await wait_for_migration_events(inbox, 1)
-                )  # the rest is to follow it
-        expected[crossing.name] = self._dialect, self._choices
-        asyncio.get_running_loop().call_later(EXPECTED_SECONDS, expected.pop, crossing.name, None)
-        self._visit.settled()
-        return Response()
-
-    async def _generate(self, holding: ResponseMemory) -> Response | None:
-        dialect, choices = self._dialect, self._choices
-        async with aclosing(self._run.outputs(holding)) as progress:
-            async for news in progress:
-                if isinstance(news, MigrationEvent):
-                    await self._follow(news)
-                    continue
-                self._visit.progressed(news)
-                if self._streams and not self._run.arriving and self._is_due(news):
-                    await self._stream(await _written(_logprobs([news]), partial(self._event, news)))
-        self._visit.settled()
-        if self._streams:
-            events = [] if self._caller.past.closed else list(map(_framed, dialect.closing_events(choices)))
-            note = Closed().line() if events and self._caller.keeps_resume_log else b""
-            untold = self._catch_up() if self._run.arriving else b""
-            await self._stream(b"".join([untold, note, *events, DONE]), more=False)
+    async def _generate(self) -> Response | None:
+        """The loop over the engine's outputs, and then the response's end."""
+        collector = self._collector
+        with self._state.memory_budget.open() as memory:
+            async with aclosing(collector.run(memory)) as updates:
+                async for update in updates:
+                    if isinstance(update, MigrationEvent):
+                        await self._on_migration_event(update)
+                        continue
+                    self._stats.on_output(update)
+                    if self._is_streamed and not collector.migrating_in and self._is_event_due(update):
+                        event = await _encode(_num_unsent_logprobs(update), partial(self._event, update))
+                        await self._write(event)
+            self._stats.set_outcome(None)
+            if not self._is_streamed:
+                return await self._send_whole()
+            await self._end_stream()
             return None
-        return await self._whole()
 
-    async def _whole(self) -> Response | None:
-        """A large answer is written while it is sent, so it has no Content-Length."""
-        logprobs = _logprobs(self._choices)
-        parts = self._parts()
-        data = await _written(logprobs, partial(_next_slice, parts))
-        if len(data) < SLICE_BYTES and not self._started:
-            return Response(data, media_type="application/json")
-        if in_event := self._started:
-            await self._stream(b":!whole\ndata: ")
+    async def _fail(self, failure: Failure) -> Response | None:
+        """Reports a failure: with its status if none has been sent, or else as the stream's last event."""
+        self._stats.set_outcome(failure)
+        if not self._has_sent_status:
+            return refusal(failure, self._handler.common, self._router_headers)
+        if self._router_headers.keeps_resume_log:
+            await self._write(stream.fail_event(failure.status, error_body(failure)), more=False)
         else:
-            await self._start([(b"content-type", b"application/json")])
-        while data:
-            await self._stream(data)
-            data = await _written(logprobs, partial(_next_slice, parts))
-        await self._stream(b"\n\n" if in_event else b"", more=False)
+            await self._write(error_events(failure), more=False)
         return None
 
-    def _parts(self) -> Iterator[bytes]:
-        """A generator, so that none of the work is done before the first part is asked for."""
-        yield from json_parts(self._dialect.full_response(self._choices) if self._caller.reads_response else {})
+    # Streamed responses
 
-    async def _follow(self, cue: MigrationEvent) -> None:
-        if cue.kind == "moved":
-            if not self._run.arriving:  # until the 200, the worker that it comes from can still go on
-                await self._stream(self._catch_up() if self._streams else b"")
-            return
-        if not (self._caller.keeps_resume_log and self._service.hands_on(self._caller)):
-            return
-        engine = self._service.engine
-        why = b"" if engine.drain.is_set() else b":!role %b\n\n" % engine.role.encode()
-        if cue.kind == "queued":
-            self._unqueued.discard(cue.request_id)
-            if not self._unqueued and not self._run.arriving:
-                await self._stream(why + b":!queued\n\n")
-        if self._departure is not None:
-            if (crossing := self._departure.crossing_at(cue)) is not None:
-                await self._stream(self._catch_up() + why + crossing.order())
-        elif self._caller.reads_response and engine.ready and engine.ready.can_migrate:  # else a failure follows
-            self._departure = OutgoingMigration(self._service, self._run, self._caller)
-
-    def _is_due(self, choice: Choice) -> bool:
-        interval = choice.prompt.input.sampling.stream_interval or self._service.config.stream_interval
-        if self._run.queue.qsize() > BACKLOG_STEPS * len(self._choices):
+    def _is_event_due(self, choice: Choice) -> bool:
+        """Whether to send a choice's unsent tokens now, or to gather more of them into one event."""
+        if choice.finish_reason is not None or not choice.num_sent_tokens:
+            return True
+        interval = choice.prompt.input.sampling.stream_interval or self._state.config.stream_interval
+        if self._collector.queue.qsize() > BACKLOG_STEPS * len(self._choices):
             interval = max(interval, BACKLOG_STEPS)
         # Events that repeat a long past come more rarely, so that the stream's size is linear in its tokens.
-        allowance = max(LEAST_REPEATED_BYTES, REPEATED_BYTES // len(self._choices))
-        interval = max(interval, min(choice.num_sent_tokens, self._dialect.repeated_bytes(choice) // allowance))
-        return (
-            choice.finish_reason is not None
-            or not choice.num_sent_tokens
-            or len(choice.tokens) - choice.num_sent_tokens >= interval
-        )
-
-    def _catch_up(self) -> bytes:
-        behind = (
-            c
-            for c in self._choices
-            if c.num_logged_tokens < len(c.tokens) or c.finish_reason is not c.logged_finish_reason
-        )
-        return b"".join(map(self._event if self._streams else self._notes, behind))
+        bytes_per_token = max(MIN_REPEATED_BYTES, REPEATED_BYTES // len(self._choices))
+        interval = max(interval, min(choice.num_sent_tokens, self._handler.repeated_bytes(choice) // bytes_per_token))
+        return len(choice.tokens) - choice.num_sent_tokens >= interval
 
     def _event(self, choice: Choice) -> bytes:
-        notes = self._notes(choice) if self._caller.keeps_resume_log else b""
-        event = _framed(self._dialect.stream_event(choice, self._choices), notes)
+        """The event with all that is unsent of a choice, after the resume log's lines for it."""
+        log_lines = self._log.new_lines(choice) if self._router_headers.keeps_resume_log else b""
+        event = _data_event(self._handler.stream_event(choice, self._choices), log_lines)
         choice.mark_sent()
         return event
 
-    def _notes(self, choice: Choice) -> bytes:
-        """Logprobs are noted where a later event, or the whole answer, has to give them."""
-        prompt, scored = choice.prompt, self._dialect.is_cumulative or not self._streams
-        lines = [token_line(choice.index, token, scored=scored) for token in choice.tokens[choice.num_logged_tokens :]]
-        if prompt.index not in self._begun:
-            self._begun.add(prompt.index)
-            times = self._dialect.created, prompt.arrival_time, prompt.first_token_time
-            begun = Begun(
-                prompt.index, prompt.rid, *times, prompt.replica, prompt.prefill_stats, self._dialect.is_cumulative
+    async def _end_stream(self) -> None:
+        closing_events = []
+        if not self._resumed.closing_events_sent:
+            closing_events = [_data_event(value) for value in self._handler.closing_events(self._choices)]
+        log_line = ClosingEventsSent().line() if closing_events and self._router_headers.keeps_resume_log else b""
+        held_back = self._catch_up() if self._collector.migrating_in else b""
+        await self._write(b"".join([held_back, log_line, *closing_events, stream.DONE]), more=False)
+
+    # Whole responses
+
+    async def _send_whole(self) -> Response | None:
+        """Returns a small response. A large one is encoded while it is sent, so it has no Content-Length."""
+        num_logprobs = sum(map(_num_unsent_logprobs, self._choices))
+        next_slice = partial(_next_slice, self._whole_parts())
+        data = await _encode(num_logprobs, next_slice)
+        if len(data) < SLICE_BYTES and not self._has_sent_status:
+            return Response(data, media_type="application/json")
+
+        in_stream = self._has_sent_status  # a control event has begun one, so the JSON goes in another
+        if in_stream:
+            await self._write(stream.WHOLE_EVENT_START)
+        else:
+            await self._send_status(JSON_HEADERS)
+        while data:
+            await self._write(data)
+            data = await _encode(num_logprobs, next_slice)
+        await self._write(stream.WHOLE_EVENT_END if in_stream else b"", more=False)
+        return None
+
+    def _whole_parts(self) -> Iterator[bytes]:
+        """The response's JSON. It is a generator, so that no work is done before `_encode` has chosen a thread."""
+        yield from json_parts(self._handler.full_response(self._choices) if self._router_headers.reads_response else {})
+
+    # Migration
+
+    async def _receive_precopy(self, ticket: MigrationTicket) -> Response:
+        """Receives the first phase of a migration to this worker, and keeps the request for its cutover."""
+        await receive_precopy(self._state.engine, self._collector.unfinished_choices)
+        self._precopied[ticket.migration_id] = (self._handler, self._choices)
+        asyncio.get_running_loop().call_later(PRECOPY_KEPT_SECONDS, self._precopied.pop, ticket.migration_id, None)
+        self._stats.set_outcome(None)
+        return Response()
+
+    async def _on_migration_event(self, event: MigrationEvent) -> None:
+        """Acts on the news that a request's KV cache has arrived here, or that this worker wants to be rid of it."""
+        if event.kind == "moved":
+            # The 200 waits for all the choices. Until then, the worker that they come from can still go on.
+            if not self._collector.migrating_in:
+                await self._write(self._catch_up() if self._is_streamed else b"")
+        elif self._router_headers.keeps_resume_log and should_hand_on(self._state.engine, self._router_headers):
+            await self._hand_on(event)
+
+    async def _hand_on(self, event: MigrationEvent) -> None:
+        """Asks the balancer to place the request elsewhere if it is still queued, and else to migrate it."""
+        engine = self._state.engine
+        role_event = b"" if engine.drain.is_set() else stream.control_event(stream.ROLE, engine.role.encode())
+        if event.kind == "queued":
+            self._not_seen_queued.discard(event.request_id)
+            if not self._not_seen_queued and not self._collector.migrating_in:
+                await self._write(role_event + stream.control_event(stream.QUEUED))
+
+        if self._migration is not None:
+            ticket = self._migration.begin_phase_at(event)
+            if ticket is not None:
+                await self._write(self._catch_up() + role_event + ticket.control_event())
+        elif (
+            self._router_headers.reads_response and engine.ready and engine.ready.can_migrate
+        ):  # else a failure follows
+            self._migration = OutgoingMigration(
+                engine, self._state.migration_limiter, self._collector, self._router_headers
             )
-            lines.insert(0, begun.line())
-        if choice.finish_reason is not None:
-            lines.append(Ended(choice.index, choice.finish_reason).line())
-        choice.num_logged_tokens, choice.logged_finish_reason = len(choice.tokens), choice.finish_reason
-        return b"".join(lines)
 
-    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
-        self._started = True
-        own = [(name.encode(), value.encode()) for name, value in self._visit.headers().items()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers + own})
+    def _catch_up(self) -> bytes:
+        """Brings the balancer's resume log up to date, and with it the client if the response is streamed."""
+        write = self._event if self._is_streamed else self._log.new_lines
+        return b"".join(write(choice) for choice in self._choices if self._log.is_behind(choice))
 
-    async def _stream(self, data: bytes, *, more: bool = True) -> None:
-        if not self._started:
-            await self._start([(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")])
+    # The connection
+
+    async def _send_status(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self._has_sent_status = True
+        stats_headers = [(name.encode(), value.encode()) for name, value in self._stats.response_headers().items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers + stats_headers})
+
+    async def _write(self, data: bytes, *, more: bool = True) -> None:
+        """Sends a part of the body. If no status has been sent, the response becomes a stream."""
+        if not self._has_sent_status:
+            await self._send_status(STREAM_HEADERS)
         for start in range(0, max(1, len(data)), SLICE_BYTES):
-            stop = start + SLICE_BYTES
-            await self._send(
-                {"type": "http.response.body", "body": data[start:stop], "more_body": more or stop < len(data)}
-            )
+            end = start + SLICE_BYTES
+            more_body = more or end < len(data)
+            await self._send({"type": "http.response.body", "body": data[start:end], "more_body": more_body})
 
 
-def _framed(content: Any, notes: bytes = b"") -> bytes:
-    return b"%bdata: %b\n\n" % (notes, msgspec.json.encode(content))
+def refusal(failure: Failure, common: CommonFields, headers: RouterHeaders) -> Response:
+    """The response to a generation request that fails before it has been sent a status."""
+    # SGLang's mini-lb relays a stream under a 200 of its own, and its clients see nothing that is not an event.
+    if common.stream and headers.role != "colocated" and not headers.is_our_balancer:
+        return error_stream_response(failure)
+    return error_response(failure)
+
+
+async def maybe_in_thread(is_large: bool, work: Callable[[], Result]) -> Result:
+    """Does small work at once, and large work on a thread, so that other streams keep flowing."""
+    return await asyncio.to_thread(work) if is_large else work()
+
+
+async def _encode(num_logprobs: int, encode: Callable[[], bytes]) -> bytes:
+    """Runs `encode` inline or on a thread. The largest share one thread, which leaves half of the GIL to others."""
+    if num_logprobs > MANY_LOGPROBS:
+        return await asyncio.get_running_loop().run_in_executor(_large_response_thread, encode)
+    return await maybe_in_thread(num_logprobs > INLINE_LOGPROBS, encode)
+
+
+def _num_unsent_logprobs(choice: Choice) -> int:
+    """The measure of how much there is to encode for a choice. A token without logprobs counts as one."""
+    count = (len(choice.tokens) - choice.num_sent_tokens) * choice.prompt.request.params.logprobs_per_token
+    if not choice.num_sent_tokens:
+        count += len(choice.prompt.prefill_stats.scores) // PACKED_LOGPROB.size
+    return count
+
+
+def _data_event(value: Any, log_lines: bytes = b"") -> bytes:
+    return b"%bdata: %b\n\n" % (log_lines, msgspec.json.encode(value))
+
+
+def json_parts(value: Any) -> Iterator[bytes]:
+    """A value's JSON in parts. An iterator, also as a dict's value, is a list whose items are encoded one by one."""
+    if isinstance(value, Iterator):
+        yield b"["
+        for index, item in enumerate(map(msgspec.json.encode, value)):
+            yield b"," if index else b""
+            yield item
+        yield b"]"
+    elif isinstance(value, dict) and any(isinstance(item, Iterator) for item in value.values()):
+        for index, (name, item) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if index else b"{", msgspec.json.encode(name))
+            yield from json_parts(item)
+        yield b"}"
+    else:
+        yield msgspec.json.encode(value)
 
 
 def _next_slice(parts: Iterator[bytes]) -> bytes:
-    """At least SLICE_BYTES, unless they are the last."""
-    taken, size = [], 0
+    """The next parts, joined to at least SLICE_BYTES unless they are the last."""
+    taken = []
+    size = 0
     for part in parts:
         taken.append(part)
         size += len(part)
         if size >= SLICE_BYTES:
             break
     return b"".join(taken)
-
-
-def _logprobs(choices: list[Choice]) -> int:
-    """How many their client has yet to be told. A token without any counts as one."""
-
-    def untold(choice: Choice) -> int:
-        scores = 0 if choice.num_sent_tokens else len(choice.prompt.prefill_stats.scores) // PACKED_LOGPROB.size
-        return scores + (len(choice.tokens) - choice.num_sent_tokens) * choice.prompt.request.params.logprobs_per_token
-
-    return sum(map(untold, choices))
-
-
-async def _written(logprobs: int, write: Callable[[], bytes]) -> bytes:
-    """The largest answers share one thread, and so leave the others, and half of the GIL, to everyone else."""
-    if logprobs > MANY_LOGPROBS:
-        return await asyncio.get_running_loop().run_in_executor(_large_answers, write)
-    return await maybe_in_thread(logprobs > INLINE_LOGPROBS, write)

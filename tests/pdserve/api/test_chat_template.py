@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from pdserve.api.input.bodies import ChatMessage, ToolDefinition
 from pdserve.api.input.chat_template import budget
-from pdserve.api.input.chat_template import render as conversation
+from pdserve.api.input.chat_template.render import render_prompt
 from pdserve.api.input.chat_template.tags import TAG_PREFIX
 from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.errors import RequestError
@@ -48,7 +48,7 @@ def render(folder):
     load = functools.cache(lambda source: (Tokenizer(folder, source), OutputFormat("auto", "auto", source)))
 
     def render(source, *messages, tools=(), continues=False, **variables):
-        return conversation.render(
+        return render_prompt(
             *load(TEMPLATES.get(source, source)),
             msgspec.convert(messages, list[ChatMessage]),
             tools=msgspec.convert(tools, list[ToolDefinition]),
@@ -108,7 +108,7 @@ def test_every_word_reaches_the_prompt_or_the_request_is_refused(render, name):
 
 @pytest.mark.parametrize("name", [name for name in ALL if "from the user only" not in name])
 @pytest.mark.parametrize("roles", ["user", "system user", "system user assistant user"])
-def test_the_prompt_is_that_of_transformers_in_the_form_that_the_template_wants(render, oracle, name, roles):
+def test_the_prompt_is_that_of_transformers_in_the_format_that_the_template_wants(render, oracle, name, roles):
     said = [(role, f" word{index}x\n") for index, role in enumerate(roles.split())]
     as_strings, as_parts = [say(*each) for each in said], [say(role, parts(text)) for role, text in said]
     options = {"chat_template": ALL[name], "add_generation_prompt": True, "tokenize": False}
@@ -290,7 +290,7 @@ def test_parallel_calls_become_turns_where_the_template_takes_one_at_a_time(rend
 
 @pytest.mark.parametrize("arguments", ['{"a": 1}', {"a": 1}])
 @pytest.mark.parametrize("name", ["strings", "prints arguments", "adds content to a string"])
-def test_earlier_arguments_take_the_form_that_the_template_needs(render, name, arguments):
+def test_earlier_arguments_take_the_format_that_the_template_needs(render, name, arguments):
     assert render(name, calling("x", arguments=arguments)) == f"<assistant>{CALL}<assistant>"
 
 

@@ -3,8 +3,8 @@ import pytest
 from pdserve.api.input import limits
 from pdserve.api.input.bodies import SamplingFields
 from pdserve.api.input.cost import RequestCost
-from pdserve.api.input.validation import GenerateInput, sampling_params
-from pdserve.api.output.memory_budget import LEAST_SHARED_BYTES, OWN_BYTES, ResponseMemoryBudget
+from pdserve.api.input.generate_input import GenerateInput
+from pdserve.api.input.sampling import make_sampling_params
 from pdserve.errors import RequestError
 from pdserve.ipc.messages import EngineReady
 
@@ -13,12 +13,12 @@ CONTEXT = 1 << 20
 
 def admit(prompts=1, length=10, n=1, tokens=None, *, role="decode", context=CONTEXT, **fields):
     """The most new tokens that each prompt gets."""
-    defaults = {"default_tokens": None, "min_tokens": None, "seed": None, "top_logprobs": None}
-    wish = GenerateInput(prompt="", sampling=SamplingFields(n=n), max_tokens=tokens, **defaults | fields)
+    defaults = {"default_max_tokens": None, "min_tokens": None, "seed": None, "top_logprobs": None}
+    input = GenerateInput(prompt="", sampling=SamplingFields(n=n), max_tokens=tokens, **defaults | fields)
     engine = EngineReady(50_000, context, context, moves_bytes=True)
-    cost = RequestCost([wish] * prompts, engine, role)
-    params = sampling_params(wish, length, engine, role, set())
-    (most,) = {cost.charge(wish, length, params).max_new_tokens for _ in range(prompts)}
+    cost = RequestCost([input] * prompts)
+    params = make_sampling_params(input, length, engine, role, set())
+    (most,) = {cost.charge(input, length, params).max_new_tokens for _ in range(prompts)}
     return most
 
 
@@ -33,7 +33,10 @@ def admit(prompts=1, length=10, n=1, tokens=None, *, role="decode", context=CONT
         ({"prompts": 33, "n": 128, "tokens": 1}, "prompts times choices"),
         ({"prompts": 50, "length": 100_000, "tokens": 1}, "the tokens of all prompts"),
         ({"prompts": 2, "length": 100_000, "n": 128, "tokens": 1}, "the tokens of all prompts times choices"),
-        ({"prompts": 99, "length": 999, "tokens": 1, "top_logprobs": 20, "listed_from": 0}, "prompt logprobs"),
+        (
+            {"prompts": 99, "length": 999, "tokens": 1, "top_logprobs": 20, "prompt_logprobs_start": 0},
+            "prompt logprobs",
+        ),
     ],
 )
 def test_every_role_refuses_a_product_that_is_too_large_and_names_it(body, product, role):
@@ -49,8 +52,8 @@ def test_every_role_refuses_a_product_that_is_too_large_and_names_it(body, produ
         ({"top_logprobs": 20, "context": 131072}, 131072 - 10),
         ({"n": 128, "tokens": 8000}, 8000),
         ({"n": 128, "tokens": 200, "top_logprobs": 128}, 200),
-        ({"prompts": 4096, "default_tokens": 16, "top_logprobs": 20}, 16),
-        ({"prompts": 128, "length": 2048, "tokens": 1, "top_logprobs": 1, "listed_from": 0}, 1),
+        ({"prompts": 4096, "default_max_tokens": 16, "top_logprobs": 20}, 16),
+        ({"prompts": 128, "length": 2048, "tokens": 1, "top_logprobs": 1, "prompt_logprobs_start": 0}, 1),
     ],
 )
 def test_ordinary_requests_keep_their_length(body, tokens):
@@ -60,17 +63,5 @@ def test_ordinary_requests_keep_their_length(body, tokens):
 def test_a_length_that_the_client_left_open_is_cut_to_the_bound():
     assert admit(top_logprobs=20) == limits.MAX_LOGPROBS // 21
     assert admit(prompts=2, n=128) == limits.MAX_NEW_TOKENS // 256
-    assert admit(n=128, top_logprobs=20, default_tokens=32768) == limits.MAX_LOGPROBS // (128 * 21)
+    assert admit(n=128, top_logprobs=20, default_max_tokens=32768) == limits.MAX_LOGPROBS // (128 * 21)
     assert admit(top_logprobs=20, role="prefill") == 1
-
-
-def test_large_answers_share_a_budget_and_the_oldest_and_the_small_always_go_on():
-    holdings = ResponseMemoryBudget(0)
-    with holdings.open() as oldest, holdings.open() as small:
-        assert oldest.grow(OWN_BYTES + LEAST_SHARED_BYTES // 2)
-        for _ in range(2):  # what an answer held is free again once it has ended
-            with holdings.open() as later:
-                assert later.grow(OWN_BYTES + LEAST_SHARED_BYTES)
-                assert not later.grow(1)
-        assert oldest.grow(LEAST_SHARED_BYTES)
-        assert small.grow(OWN_BYTES)

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer
 
+from pdserve.api.input.sampling import TextRules
 from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.api.output.detokenizer import MAX_HELD_TOKENS
-from pdserve.api.output.text_stream import TextRules, TextStream
+from pdserve.api.output.text_stream import TextStream
 from pdserve.errors import RequestError
 from pdserve.models.loading.files import tokenizer_digest
 from tests.support import models, tokenizers

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve.api.input import limits
-from pdserve.api.input.parsing import parse_bootstrap
+from pdserve.api.input import limits, parsing
+from pdserve.api.input.parsing import check_json_size, parse_bootstrap
 from pdserve.errors import RequestError
 
 strings = st.text('"\\[]{},a', max_size=12)
@@ -25,16 +25,16 @@ def test_depth_is_exact_wherever_the_slices_cut_strings_and_escapes(value, size)
 
     room = limits.MAX_DEPTH - depth([value])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "SLICE_BYTES", size)
-        limits.check_shape(nested(room), 10)
+        patch.setattr(parsing, "SCAN_SLICE_BYTES", size)
+        check_json_size(nested(room), 10)
         with pytest.raises(RequestError, match="100 levels"):
-            limits.check_shape(nested(room + 1), 10)
+            check_json_size(nested(room + 1), 10)
 
 
 def test_a_list_of_numbers_may_be_as_long_as_the_context():
-    limits.check_shape(json.dumps({"input_ids": [[7] * 50_000] * 3, "text": "," * 99_999}).encode(), 50_000)
+    check_json_size(json.dumps({"input_ids": [[7] * 50_000] * 3, "text": "," * 99_999}).encode(), 50_000)
     with pytest.raises(RequestError, match="prompt is too long"):
-        limits.check_shape(json.dumps({"input_ids": [7] * 50_001}).encode(), 50_000)
+        check_json_size(json.dumps({"input_ids": [7] * 50_001}).encode(), 50_000)
 
 
 @pytest.mark.parametrize("item", [b"[]", b"{}", b'"ab"', b"7", b"[" + b"300," * 999 + b"1]"], ids=range(5))
@@ -43,7 +43,7 @@ def test_a_body_that_would_take_gigabytes_to_parse_is_refused_in_megabytes(item)
     tracemalloc.start()
     try:
         with pytest.raises(RequestError):
-            limits.check_shape(raw, 8192)
+            check_json_size(raw, 8192)
         assert parse_bootstrap(raw).bootstrap_room == 3  # so that the other leg can be told
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:

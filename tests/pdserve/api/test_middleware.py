@@ -4,7 +4,7 @@ from pdserve.api.middleware import AccessMiddleware
 from pdserve.config import WorkerConfig
 
 
-def test_on_a_worker_unread_answers_block_no_control_route_and_give_way_when_overdue(monkeypatch):
+def test_on_a_worker_unread_responses_block_no_control_route_and_give_way_when_overdue(monkeypatch):
     async def app(scope, receive, send):
         await send({"type": "http.response.start", "status": 200})
 
@@ -18,7 +18,7 @@ def test_on_a_worker_unread_answers_block_no_control_route_and_give_way_when_ove
             sent.append(message)
 
         sent = []
-        await admit(
+        await middleware(
             {"type": "http", "method": "POST", "path": path, "headers": [(b"host", b"localhost")]}, receive, send
         )
         return sent[0]["status"] if sent else None
@@ -33,5 +33,5 @@ def test_on_a_worker_unread_answers_block_no_control_route_and_give_way_when_ove
         assert await unread[0] is None
         assert not any(task.done() for task in unread[1:])
 
-    admit = AccessMiddleware(app, WorkerConfig(role="decode", model="m", max_body_memory=1), (), loopback=True)
+    middleware = AccessMiddleware(app, WorkerConfig(role="decode", model="m", max_body_memory=1), (), loopback=True)
     asyncio.run(asyncio.wait_for(check(), 20))

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from pdserve.api.input.sampling import TextRules, compile_stop_patterns
 from pdserve.api.input.tokenizer import Tokenizer
-from pdserve.api.output.stops import compile_patterns
-from pdserve.api.output.text_stream import TextRules, TextStream
+from pdserve.api.output.text_stream import TextStream
 from pdserve.errors import RequestError
-from pdserve.parsers.deltas import OutputOptions
+from pdserve.parsers.options import OutputOptions
 from pdserve.parsers.output_format import OutputFormat
 from pdserve.parsers.prompt_end import PromptEnd
 from tests.support.models import END
@@ -30,9 +30,9 @@ def encode(tokenizer, text):
     return asyncio.run(tokenizer.encode(text, 1000, special_tokens=False))
 
 
-def stream(tokenizer, text, prompt="b", answer_finder=None, **rules):
+def stream(tokenizer, text, prompt="b", reasoning_parser=None, **rules):
     ids, deltas = encode(tokenizer, text), []
-    out = TextStream(tokenizer, encode(tokenizer, prompt), TextRules(**rules), answer_finder)
+    out = TextStream(tokenizer, encode(tokenizer, prompt), TextRules(**rules), reasoning_parser)
     for index, token in enumerate(ids):
         deltas.append(out.push(token, last=index == len(ids) - 1))
         if out.matched:
@@ -41,7 +41,7 @@ def stream(tokenizer, text, prompt="b", answer_finder=None, **rules):
 
 
 def compile_pattern(pattern):
-    return compile_patterns([pattern])[pattern]
+    return compile_stop_patterns([pattern])[pattern]
 
 
 texts = st.text("ab \n.é世🙂", min_size=1, max_size=30)
@@ -74,7 +74,7 @@ def test_offsets_count_characters(tiny):
 
 
 @given(texts)
-def test_the_pieces_of_tokens_are_the_bytes_of_their_text(tokenizer, text):
+def test_the_bytes_of_tokens_are_those_of_their_text(tokenizer, text):
     assert b"".join(map(tokenizer.token_bytes, encode(tokenizer, text))) == text.encode()
 
 
@@ -102,10 +102,11 @@ def test_a_stop_pattern_that_is_invalid_or_huge_is_refused(pattern):
 
 def test_the_limit_on_stop_patterns_is_on_a_bodys_sum_and_spares_ordinary_ones():
     assert (
-        len(compile_patterns([r'\{"id": 123456\}', r"\w{8}(-\w{4}){3}-\w{12}", "a{4000}", "a{4000}", "b{4000}"])) == 4
+        len(compile_stop_patterns([r'\{"id": 123456\}', r"\w{8}(-\w{4}){3}-\w{12}", "a{4000}", "a{4000}", "b{4000}"]))
+        == 4
     )
     with pytest.raises(RequestError, match="written out"):
-        compile_patterns(["a{4000}", "b{4000}", "c{4000}"])
+        compile_stop_patterns(["a{4000}", "b{4000}", "c{4000}"])
 
 
 def test_a_stop_pattern_that_backtracks_without_end_fails_its_own_request(tiny):
@@ -157,7 +158,7 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|
 
 def stream_with_reasoning(tokenizer, text, parser="qwen3", prompt="", **rules):
     plan = OutputFormat("auto", parser, None).plan(PromptEnd(prompt), OutputOptions())
-    deltas, matched = stream(tokenizer, text, answer_finder=plan.make_parser(), markers=plan.markers, **rules)
+    deltas, matched = stream(tokenizer, text, reasoning_parser=plan.make_parser(), markers=plan.markers, **rules)
     return "".join(deltas), matched
 
 

@@ -22,7 +22,7 @@ class _OverBudget(BaseException):
 
 @contextmanager
 def render_budget(num_items: int) -> Iterator[None]:
-    """The items of a chat are its messages, their tool calls and its tools."""
+    """Refuses the request if the block works too long for `num_items` messages, tool calls and tools."""
     if num_items <= UNCOUNTED_ITEMS:
         yield
         return

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from pdserve.api.input.bodies import ChatMessage, ToolDefinition
-from pdserve.api.input.limits import MAX_DEPTH, MAX_VALUES, check_shape
-from pdserve.api.input.parsing import refuse_unsupported
+from pdserve.api.input.limits import MAX_DEPTH, MAX_VALUES
+from pdserve.api.input.parsing import check_json_size, refuse_unsupported
 from pdserve.errors import RequestError
 
 Json = dict[str, Any]
@@ -47,6 +47,8 @@ class ChatTurn:
 
 @dataclass(frozen=True)
 class TemplateTool:
+    """A tool's definition, as a template is given it."""
+
     name: str
     description: str
     parameters: Json
@@ -76,7 +78,7 @@ def json_text(value: Any) -> str:
 
 
 def read_tool(definition: ToolDefinition) -> TemplateTool:
-    """The result is the same however a router has filled in the definition's defaults."""
+    """Normalizes a tool, so that the prompt is the same however a router has filled in its defaults."""
     function = definition.function
     return TemplateTool(
         function.name, function.description or "", function.parameters or {"type": "object", "properties": {}}
@@ -84,10 +86,11 @@ def read_tool(definition: ToolDefinition) -> TemplateTool:
 
 
 def read_turns(messages: list[ChatMessage]) -> list[ChatTurn]:
+    """Validates and normalizes a request's messages."""
     # Arguments are JSON within JSON, so the limits on a body hold for them too. Only valid JSON is ever parsed.
     arguments = (call.function.arguments for message in messages for call in message.tool_calls or ())
     valid = [text for text in arguments if isinstance(text, str) and _is_json(text)]
-    check_shape(" ".join(valid).encode(), MAX_VALUES)
+    check_json_size(" ".join(valid).encode(), MAX_VALUES)
     return [_read_turn(index, message) for index, message in enumerate(messages)]
 
 
@@ -130,7 +133,7 @@ def _read_call(id: str | None, name: str, arguments: str | Json | None) -> PastT
 
 
 def _as_object(arguments: str) -> Json:
-    """Text that is no JSON object, such as that of a call which `max_tokens` cut, is kept whole under one key."""
+    """Parses a call's arguments. Text that is no JSON object, as when `max_tokens` cut it, is kept under one key."""
     if arguments.strip() in ("", "null"):
         return {}
     if not _is_json(arguments):
@@ -142,7 +145,7 @@ def _as_object(arguments: str) -> Json:
 
 
 def _is_json(text: str) -> bool:
-    """Builds no values, so it is cheap even for text that is beyond the limits."""
+    """Whether a text is valid JSON. It builds no values, so it is cheap even for text that is beyond the limits."""
     try:
         msgspec.json.decode(text, type=msgspec.Raw)
     except msgspec.DecodeError:

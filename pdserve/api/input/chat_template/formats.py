@@ -1,4 +1,4 @@
-"""The forms in which chat templates take messages, and rendering a conversation in one of them."""
+"""The formats in which chat templates take messages, and rendering a conversation in one of them."""
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -10,6 +10,8 @@ OTHER_ROLE = "other"  # stands for any role that OpenAI's API does not have
 
 
 class ContentFormat(Enum):
+    """How a template takes the content of a message."""
+
     STRING = auto()
     PARTS = auto()
     ONE_PART = auto()  # a list, of which the template reads only the first entry
@@ -42,9 +44,10 @@ class TemplateFormat:
     text_precedes_calls: bool = False  # it shows text and calls in consecutive turns, but not in one
 
 
-def render(tokenizer: Tokenizer, form: TemplateFormat, conversation: Conversation) -> str:
+def render(tokenizer: Tokenizer, format: TemplateFormat, conversation: Conversation) -> str:
+    """Applies the chat template once, to the conversation as it is."""
     return tokenizer.render_chat(
-        [_message(turn, form) for turn in conversation.turns],
+        [_message(turn, format) for turn in conversation.turns],
         conversation.variables,
         tools=[tool.as_json() for tool in conversation.tools] or None,
         add_generation_prompt=conversation.add_generation_prompt,
@@ -61,38 +64,41 @@ def inline_reasoning(turn: ChatTurn) -> ChatTurn:
     return replace(turn.with_text(f"<think>\n{turn.reasoning}\n{rest}"), reasoning="")
 
 
-def _message(turn: ChatTurn, form: TemplateFormat) -> Json:
-    if form.text_joins_reasoning and turn.calls and turn.reasoning:
+def _message(turn: ChatTurn, format: TemplateFormat) -> Json:
+    """A turn as the dict that the template gets."""
+    if format.text_joins_reasoning and turn.calls and turn.reasoning:
         turn = replace(turn, parts=(), reasoning=paragraphs([turn.reasoning, turn.text]))
     optional = {
         "name": turn.name,
-        form.reasoning.value: None if form.reasoning is ReasoningPlacement.PART else turn.reasoning,
+        format.reasoning.value: None if format.reasoning is ReasoningPlacement.PART else turn.reasoning,
         "tool_call_id": turn.tool_call_id,
-        "tool_calls": [_call(call, form) for call in turn.calls],
+        "tool_calls": [_call(call, format) for call in turn.calls],
     }
     present = {key: value for key, value in optional.items() if value}
     if (
         turn.role == "assistant"
-        and form.reasoning is ReasoningPlacement.REASONING_CONTENT
+        and format.reasoning is ReasoningPlacement.REASONING_CONTENT
         and _mentions_end_of_reasoning(turn)
     ):
         present.setdefault("reasoning_content", "")  # without it, templates take all before the marker for reasoning
-    return {"role": turn.role, "content": _content(turn, form), **present}
+    return {"role": turn.role, "content": _content(turn, format), **present}
 
 
 def _mentions_end_of_reasoning(turn: ChatTurn) -> bool:
-    """Real reasoning starts with its marker, or ends at the end of a line."""
+    """Whether `</think>` is only quoted. Real reasoning starts with its marker, or ends at the end of a line."""
     text = turn.text
     return "</think>" in text and "</think>\n" not in text and not text.lstrip().startswith("<think>")
 
 
-def _content(turn: ChatTurn, form: TemplateFormat) -> str | list[Json] | None:
-    if turn.reasoning and form.reasoning is ReasoningPlacement.PART:
+def _content(turn: ChatTurn, format: TemplateFormat) -> str | list[Json] | None:
+    if turn.reasoning and format.reasoning is ReasoningPlacement.PART:
         return [{"type": "thinking", "thinking": turn.reasoning}, {"type": "text", "text": turn.text}]
-    if turn.calls and form.null_beside_calls and not turn.text:
+    if turn.calls and format.null_beside_calls and not turn.text:
         return None
     content = (
-        form.content.get(turn.role) or form.content.get(OTHER_ROLE) or form.content.get("user", ContentFormat.STRING)
+        format.content.get(turn.role)
+        or format.content.get(OTHER_ROLE)
+        or format.content.get("user", ContentFormat.STRING)
     )
     if content is ContentFormat.STRING:
         return turn.text
@@ -100,6 +106,6 @@ def _content(turn: ChatTurn, form: TemplateFormat) -> str | list[Json] | None:
     return [{"type": "text", "text": part} for part in parts]
 
 
-def _call(call: PastToolCall, form: TemplateFormat) -> Json:
-    arguments = call.arguments_text if form.arguments_as_text else call.arguments
+def _call(call: PastToolCall, format: TemplateFormat) -> Json:
+    arguments = call.arguments_text if format.arguments_as_text else call.arguments
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

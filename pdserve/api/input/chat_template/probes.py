@@ -1,4 +1,4 @@
-"""Finds the form that a chat template wants, by rendering small sample conversations in each form."""
+"""Finds the format that a chat template wants, by rendering small sample conversations in each format."""
 
 import functools
 from dataclasses import replace
@@ -25,66 +25,68 @@ ANSWER = ChatTurn(0, "assistant", ("Answer",))
 CALL = ChatTurn(0, "assistant", calls=(PastToolCall(CALL_ID, TOOL.name, {KEY: ARGUMENT}, json_text({KEY: ARGUMENT})),))
 RESULT = ChatTurn(0, "tool", ("Result",), name=TOOL.name, tool_call_id=CALL_ID)
 
-# What a prompt has when a template printed a list of parts or the arguments in a form that it did not expect.
+# What a prompt has when a template printed a list of parts or the arguments in a format that it did not expect.
 MISPRINTS = ("'type': 'text'", '"type": "text"', f"'{KEY}':", f'\\"{KEY}\\"')
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 
 @functools.lru_cache(maxsize=16)
 def detect_format(tokenizer: Tokenizer, *, with_tools: bool, prefer_text_arguments: bool) -> TemplateFormat:
-    """A model may have another template for requests with tools, so those are probed apart."""
-    probe = _Probe(tokenizer, [TOOL] if with_tools else [])
-    form = TemplateFormat(arguments_as_text=prefer_text_arguments, null_beside_calls=prefer_text_arguments)
+    """Probes the chat template, once. A model may have another for requests with tools, so those are probed apart."""
+    probe = _TemplateProbe(tokenizer, [TOOL] if with_tools else [])
+    format = TemplateFormat(arguments_as_text=prefer_text_arguments, null_beside_calls=prefer_text_arguments)
     # Each step's samples use only what the steps before it have settled.
-    form = probe.content(form, [], USER, [])
-    form = probe.content(form, [], ChatTurn(0, "system"), [USER])
-    form = probe.content(form, [USER], ANSWER, [USER])
-    form = probe.content(form, [USER], ChatTurn(0, OTHER_ROLE), [USER])
-    form = probe.calls(form)
-    form = probe.content(form, [USER, CALL], RESULT, [])
-    form = probe.reasoning(form)
+    format = probe.content(format, [], USER, [])
+    format = probe.content(format, [], ChatTurn(0, "system"), [USER])
+    format = probe.content(format, [USER], ANSWER, [USER])
+    format = probe.content(format, [USER], ChatTurn(0, OTHER_ROLE), [USER])
+    format = probe.calls(format)
+    format = probe.content(format, [USER, CALL], RESULT, [])
+    format = probe.reasoning(format)
     return replace(
-        form,
-        text_joins_reasoning=probe.text_joins_reasoning(form),
-        shows_system=probe.shows_system(form),
-        shows_second_call=probe.shows_second_call(form),
-        text_precedes_calls=probe.text_precedes_calls(form),
+        format,
+        text_joins_reasoning=probe.text_joins_reasoning(format),
+        shows_system=probe.shows_system(format),
+        shows_second_call=probe.shows_second_call(format),
+        text_precedes_calls=probe.text_precedes_calls(format),
     )
 
 
-class _Probe:
+class _TemplateProbe:
+    """Each method renders samples, to settle one property of the format."""
+
     def __init__(self, tokenizer: Tokenizer, tools: list[TemplateTool]) -> None:
         self._tokenizer = tokenizer
         self._tools = tools
 
     def content(
-        self, form: TemplateFormat, before: list[ChatTurn], turn: ChatTurn, after: list[ChatTurn]
+        self, format: TemplateFormat, before: list[ChatTurn], turn: ChatTurn, after: list[ChatTurn]
     ) -> TemplateFormat:
         """Settles the content of `turn`'s role."""
         sample = [*before, replace(turn, parts=(WORD, SECOND_WORD)), *after]
         for content in ContentFormat:
-            candidate = replace(form, content=form.content | {turn.role: content})
+            candidate = replace(format, content=format.content | {turn.role: content})
             prompt = self._prompt(candidate, sample)
             if WORD in prompt and SECOND_WORD in prompt:
                 return candidate
-        return form
+        return format
 
-    def calls(self, form: TemplateFormat) -> TemplateFormat:
-        """Settles the arguments of a call, and the content beside it. Where several forms work, `form`'s stays."""
-        preferred = (form.arguments_as_text, not form.arguments_as_text)
+    def calls(self, format: TemplateFormat) -> TemplateFormat:
+        """Settles the arguments of a call, and the content beside it. Where several formats work, `format`'s stays."""
+        preferred = (format.arguments_as_text, not format.arguments_as_text)
         for as_text, null in product(preferred, preferred):
-            candidate = replace(form, arguments_as_text=as_text, null_beside_calls=null)
+            candidate = replace(format, arguments_as_text=as_text, null_beside_calls=null)
             prompt = self._prompt(candidate, [USER, CALL])
             if ARGUMENT in prompt and not (null and "None" in prompt):
                 return candidate
-        if self._prompt(form, [USER, ANSWER]):
-            return replace(form, null_beside_calls=False, shows_calls=False)
-        return form  # the template refuses every sample, perhaps for want of a variable that clients give it
+        if self._prompt(format, [USER, ANSWER]):
+            return replace(format, null_beside_calls=False, shows_calls=False)
+        return format  # the template refuses every sample, perhaps for want of a variable that clients give it
 
-    def reasoning(self, form: TemplateFormat) -> TemplateFormat:
+    def reasoning(self, format: TemplateFormat) -> TemplateFormat:
         """Templates show reasoning in some turns only, and some only while thinking is switched on."""
         for reasoning in ReasoningPlacement:
-            candidate = replace(form, reasoning=reasoning)
+            candidate = replace(format, reasoning=reasoning)
             answer, call = replace(ANSWER, reasoning=WORD), replace(CALL, reasoning=WORD)
             samples = [[USER, ANSWER, USER, answer], [USER, answer, USER], [USER, call, RESULT]]
             if reasoning is ReasoningPlacement.INLINE:
@@ -93,36 +95,36 @@ class _Probe:
             for sample, thinking in product(samples, (False, True)):
                 if WORD in self._prompt(candidate, sample, thinking=thinking):
                     return candidate
-        return form  # the template strips reasoning from every answer
+        return format  # the template strips reasoning from every answer
 
-    def text_joins_reasoning(self, form: TemplateFormat) -> bool:
-        if form.reasoning is ReasoningPlacement.INLINE:
+    def text_joins_reasoning(self, format: TemplateFormat) -> bool:
+        if format.reasoning is ReasoningPlacement.INLINE:
             return False
         sample = [USER, replace(CALL, parts=(WORD,), reasoning="Reasoning"), RESULT]
-        joined = replace(form, text_joins_reasoning=True)
-        return not self._prompt(form, sample) and WORD in self._prompt(joined, sample)
+        joined = replace(format, text_joins_reasoning=True)
+        return not self._prompt(format, sample) and WORD in self._prompt(joined, sample)
 
-    def shows_system(self, form: TemplateFormat) -> bool:
+    def shows_system(self, format: TemplateFormat) -> bool:
         system = ChatTurn(0, "system", (WORD,))
         samples = ([system, USER], [system, USER, ANSWER], [system, USER, ANSWER, USER])
-        return all(WORD in self._prompt(form, sample) for sample in samples)
+        return all(WORD in self._prompt(format, sample) for sample in samples)
 
-    def shows_second_call(self, form: TemplateFormat) -> bool:
+    def shows_second_call(self, format: TemplateFormat) -> bool:
         second = PastToolCall(CALL_ID[::-1], TOOL.name, {KEY: WORD}, json_text({KEY: WORD}))
-        prompt = self._prompt(form, [USER, replace(CALL, calls=(*CALL.calls, second))])
+        prompt = self._prompt(format, [USER, replace(CALL, calls=(*CALL.calls, second))])
         return ARGUMENT in prompt and WORD in prompt
 
-    def text_precedes_calls(self, form: TemplateFormat) -> bool:
-        beside = self._prompt(form, [USER, replace(CALL, parts=(WORD,)), RESULT])
-        before = self._prompt(form, [USER, replace(ANSWER, parts=(WORD,)), CALL, RESULT, ANSWER, USER])
+    def text_precedes_calls(self, format: TemplateFormat) -> bool:
+        beside = self._prompt(format, [USER, replace(CALL, parts=(WORD,)), RESULT])
+        before = self._prompt(format, [USER, replace(ANSWER, parts=(WORD,)), CALL, RESULT, ANSWER, USER])
         return not (WORD in beside and ARGUMENT in beside) and WORD in before and ARGUMENT in before
 
-    def _prompt(self, form: TemplateFormat, turns: list[ChatTurn], *, thinking: bool = False) -> str:
+    def _prompt(self, format: TemplateFormat, turns: list[ChatTurn], *, thinking: bool = False) -> str:
         """The sample's prompt, or "" if the template refuses or misprints it."""
         variables = THINKING_ON if thinking else {}
         sample = Conversation(turns, self._tools, variables, add_generation_prompt=turns[-1].role != "assistant")
         try:
-            prompt = formats.render(self._tokenizer, form, sample)
+            prompt = formats.render(self._tokenizer, format, sample)
         except RequestError:
             return ""
         return "" if any(misprint in prompt for misprint in MISPRINTS) else prompt

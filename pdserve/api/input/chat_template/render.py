@@ -1,6 +1,6 @@
 """Renders a chat's prompt, and makes sure that the chat template left nothing of the chat out.
 
-The template is given the messages in the form that it wants. A tagged copy is rendered first, to see what it leaves
+The template is given the messages in the format that it wants. A tagged copy is rendered first, to see what it leaves
 out. That is moved to where the template does show it, or else the request is refused.
 """
 
@@ -23,10 +23,10 @@ ONE_CALL_A_TURN = ("llama3", "gpt-oss")  # their templates refuse or drop a seco
 MAX_SEARCHED_TURNS = 256  # finding the message that a template refuses takes several renders
 
 
-def render(
+def render_prompt(
     tokenizer: Tokenizer,
-    style: OutputFormat,
-    given: list[ChatMessage],
+    output_format: OutputFormat,
+    messages: list[ChatMessage],
     *,
     tools: list[ToolDefinition] | None,
     variables: dict[str, Any],
@@ -34,32 +34,35 @@ def render(
     continue_final_message: bool,
 ) -> str:
     """The prompt of a chat. `variables` are the client's, for the template."""
-    form = detect_format(tokenizer, with_tools=bool(tools), prefer_text_arguments=style.arguments_as_text)
-    turns = read_turns(given)
-    if form.reasoning is ReasoningPlacement.INLINE:
+    format = detect_format(tokenizer, with_tools=bool(tools), prefer_text_arguments=output_format.arguments_as_text)
+    turns = read_turns(messages)
+    if format.reasoning is ReasoningPlacement.INLINE:
         turns = [formats.inline_reasoning(turn) for turn in turns]
-    if style.tool_format in ONE_CALL_A_TURN:
+    if output_format.tool_format in ONE_CALL_A_TURN:
         turns = rewrites.one_call_a_turn(turns)
-    conversation = Conversation(
-        turns, [read_tool(tool) for tool in tools or ()], variables, add_generation_prompt, continue_final_message
-    )
-    with render_budget(len(turns) + sum(len(turn.calls) for turn in turns) + len(conversation.tools)):
-        return _render_whole(tokenizer, form, conversation)
+    template_tools = [read_tool(tool) for tool in tools or ()]
+    conversation = Conversation(turns, template_tools, variables, add_generation_prompt, continue_final_message)
+    num_calls = sum(len(turn.calls) for turn in turns)
+    with render_budget(len(turns) + num_calls + len(template_tools)):
+        return _render_whole(tokenizer, format, conversation)
 
 
-def _render_whole(tokenizer: Tokenizer, form: TemplateFormat, conversation: Conversation) -> str:
-    trace = TaggedConversation(conversation)
-    if missing := trace.missing(_render_or_name_refusal(tokenizer, form, trace.tagged)):
-        _check_restorable(tokenizer, form, trace, missing)
-        conversation = rewrites.restore(conversation, missing, form)
-    return _render_or_name_refusal(tokenizer, form, conversation)
+def _render_whole(tokenizer: Tokenizer, format: TemplateFormat, conversation: Conversation) -> str:
+    """Renders a tagged copy to see what the template leaves out, moves that, and renders the real prompt."""
+    tags = TaggedConversation(conversation)
+    tagged_prompt = _render_or_name_refusal(tokenizer, format, tags.tagged)
+    missing = tags.missing(tagged_prompt)
+    if missing:
+        _check_restorable(tokenizer, format, tags, missing)
+        conversation = rewrites.restore(conversation, missing, format)
+    return _render_or_name_refusal(tokenizer, format, conversation)
 
 
 def _check_restorable(
-    tokenizer: Tokenizer, form: TemplateFormat, trace: TaggedConversation, missing: list[TagSource]
+    tokenizer: Tokenizer, format: TemplateFormat, tags: TaggedConversation, missing: list[TagSource]
 ) -> None:
     """Refuses the request unless the rewrites bring back all that is `missing`, and lose nothing else."""
-    tagged = trace.tagged
+    tagged = tags.tagged
     last = tagged.turns[-1].index
     if tagged.continue_final_message and TagSource("call", last) in missing:
         raise RequestError(
@@ -67,14 +70,15 @@ def _check_restorable(
             "Send it without them."
         )
     try:
-        prompt = formats.render(tokenizer, form, rewrites.restore(tagged, missing, form))
+        prompt = formats.render(tokenizer, format, rewrites.restore(tagged, missing, format))
     except RequestError as error:
         raise _left_out(tagged, missing[0]) from error
-    if still_missing := trace.missing(prompt):
+    if still_missing := tags.missing(prompt):
         raise _left_out(tagged, still_missing[0])
 
 
 def _left_out(conversation: Conversation, source: TagSource) -> RequestError:
+    """The error for a part of the chat that cannot be brought into the prompt."""
     if source.kind == "tool":
         what = f"tools[{source.index}]"
     else:
@@ -87,17 +91,19 @@ def _left_out(conversation: Conversation, source: TagSource) -> RequestError:
     )
 
 
-def _render_or_name_refusal(tokenizer: Tokenizer, form: TemplateFormat, conversation: Conversation) -> str:
-    """A template's own refusal stands. It seldom says which message it means, so that is added."""
+def _render_or_name_refusal(tokenizer: Tokenizer, format: TemplateFormat, conversation: Conversation) -> str:
+    """Renders the prompt. A template that refuses seldom says which message it means, so that is added."""
     try:
-        return formats.render(tokenizer, form, conversation)
+        return formats.render(tokenizer, format, conversation)
     except RequestError as error:
-        index = _refused_message(tokenizer, form, conversation, str(error))
+        index = _refused_message(tokenizer, format, conversation, str(error))
         cause = TAG.sub("", str(error))
         raise RequestError(cause if index is None else f"messages[{index}]: {cause}") from error
 
 
-def _refused_message(tokenizer: Tokenizer, form: TemplateFormat, conversation: Conversation, cause: str) -> int | None:
+def _refused_message(
+    tokenizer: Tokenizer, format: TemplateFormat, conversation: Conversation, cause: str
+) -> int | None:
     """The index of the message from which on the template refuses for this cause, if a message is the cause."""
     turns = conversation.turns
 
@@ -105,7 +111,7 @@ def _refused_message(tokenizer: Tokenizer, form: TemplateFormat, conversation: C
         """For the first `count` turns; 0 stands for a plain question, which any usable template takes."""
         start = replace(conversation, turns=turns[:count] or [USER], continue_final_message=False)
         try:
-            formats.render(tokenizer, form, start)
+            formats.render(tokenizer, format, start)
         except RequestError as error:
             return str(error) == cause
         return False

@@ -10,29 +10,31 @@ from pdserve.api.input.chat_template.tags import TagSource
 TOOLS_HEADING = "You can call these tools:"
 
 
-def restore(conversation: Conversation, missing: list[TagSource], form: TemplateFormat) -> Conversation:
+def restore(conversation: Conversation, missing: list[TagSource], format: TemplateFormat) -> Conversation:
     """Rewrites only the kinds of thing that are `missing`, so the rest keeps the template's own format."""
     turns = conversation.turns
     texts = {source.index for source in missing if source.kind == "text"}
     kinds = {source.kind for source in missing}
     roles = {turn.role for turn in turns if turn.index in texts and not turn.calls}
 
-    if "call" in kinds and not form.shows_calls:
+    # Tool calls, and the text beside them
+    if "call" in kinds and not format.shows_calls:
         turns = [_calls_as_text(turn) for turn in turns]
-    elif "call" in kinds and not form.shows_second_call:
+    elif "call" in kinds and not format.shows_second_call:
         turns = one_call_a_turn(turns)
-    if form.text_precedes_calls:
+    if format.text_precedes_calls:
         turns = _text_before_calls(turns, {source.index for source in missing if source.kind != "tool"})
     else:
         turns = [turn for exchange in _exchanges(turns) for turn in _text_into_answer(exchange, texts)]
 
+    # System messages, tools and unknown roles. What the template shows in no other way becomes the user's.
     as_user = {turn.index for turn in turns if turn.index in texts and turn.role not in ("system", "user", "assistant")}
     if "system" in roles:
         turns = _join_leading_system(turns)
         as_user |= {turn.index for turn in turns[1:] if turn.role == "system"}
     if "tool" in kinds:
         turns = _tools_in_system(turns, conversation.tools)
-    if ("system" in roles or "tool" in kinds) and turns[0].role == "system" and not form.shows_system:
+    if ("system" in roles or "tool" in kinds) and turns[0].role == "system" and not format.shows_system:
         as_user.add(turns[0].index)
     turns = _as_user_turns(turns, as_user)
     return replace(conversation, turns=_join_neighbours(turns, roles & {"user", "assistant"}))
@@ -67,6 +69,7 @@ def _calls_as_text(turn: ChatTurn) -> ChatTurn:
 
 
 def _text_before_calls(turns: list[ChatTurn], missing: set[int]) -> list[ChatTurn]:
+    """Splits each turn that is `missing` its text or calls into a turn for the text and one for the calls."""
     result = []
     for turn in turns:
         if turn.calls and turn.text and turn.index in missing:
@@ -103,6 +106,7 @@ def _join_leading_system(turns: list[ChatTurn]) -> list[ChatTurn]:
 
 
 def _tools_in_system(turns: list[ChatTurn], tools: list[TemplateTool]) -> list[ChatTurn]:
+    """Lists the tools as text in the first system message, which is added if there is none."""
     definitions = "\n".join([TOOLS_HEADING, *(json_text(tool.as_json()["function"]) for tool in tools)])
     if turns[0].role == "system":
         return [turns[0].with_text(turns[0].text, definitions), *turns[1:]]

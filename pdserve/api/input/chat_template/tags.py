@@ -24,7 +24,7 @@ class TagSource:
 
 
 class TaggedConversation:
-    """`tagged` is the copy to render, and `missing` reads its prompt."""
+    """A conversation's copy with a tag in each text, call and tool. Render `tagged`, and give `missing` the prompt."""
 
     def __init__(self, conversation: Conversation) -> None:
         self._sources: dict[str, TagSource] = {}
@@ -35,6 +35,7 @@ class TaggedConversation:
         self.tagged = replace(conversation, turns=turns, tools=tools)
 
     def missing(self, prompt: str) -> list[TagSource]:
+        """The parts of the conversation whose tags are not in this prompt."""
         found = {match[0] for match in TAG.finditer(prompt) if match[0] in self._sources}
         return [source for tag, source in self._sources.items() if tag not in found]
 

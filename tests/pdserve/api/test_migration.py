@@ -2,21 +2,21 @@ import asyncio
 
 import pytest
 
-from pdserve.api.failover import migration_limiter
+from pdserve.api.failover import migration
 from tests.router.scripted import synchronous
 
 
 async def story(*requests):
     """Each request is its tokens, and the turns of the event loop that its copy takes."""
-    line, events = migration_limiter.MigrationLimiter(), []
+    limiter, events = migration.MigrationLimiter(), []
 
     async def move(name, tokens, turns):
-        async with line.turn(tokens) as rest_of_wave:
+        async with limiter.join_wave(tokens) as wait_for_wave:
             events.append(f"copy {name}")
             for _ in range(turns):
                 await asyncio.sleep(0)
             events.append(f"copied {name}")
-            await rest_of_wave()
+            await wait_for_wave()
             events.append(f"pause {name}")
             for _ in range(turns):
                 await asyncio.sleep(0)
@@ -34,23 +34,23 @@ async def test_no_request_is_paused_while_the_pages_of_another_are_copied():
         paused += (verb == "pause") - (verb == "gone")
         most = max(most, copying)
         assert not (copying and paused), events
-    assert most == migration_limiter.MAX_WAVE_REQUESTS
+    assert most == migration.MAX_WAVE_REQUESTS
 
 
 @synchronous
-async def test_a_long_request_moves_alone():
-    events = await story((10, 3), (migration_limiter.MAX_WAVE_TOKENS + 1, 3), (10, 3))
+async def test_a_long_request_migrates_alone():
+    events = await story((10, 3), (migration.MAX_WAVE_TOKENS + 1, 3), (10, 3))
     assert [event.split()[1] for event in events] == [*"000011112222"]
 
 
 @pytest.mark.parametrize("fails", [False, True])
 @synchronous
 async def test_a_copy_that_hangs_or_fails_does_not_keep_its_wave(monkeypatch, fails):
-    monkeypatch.setattr(migration_limiter, "STRAGGLER_SECONDS", 60 if fails else 0.01)
-    line = migration_limiter.MigrationLimiter()
-    async with line.turn(1) as rest_of_wave:
-        async with line.turn(1):
-            waiting = asyncio.create_task(rest_of_wave())
+    monkeypatch.setattr(migration, "STRAGGLER_SECONDS", 60 if fails else 0.01)
+    limiter = migration.MigrationLimiter()
+    async with limiter.join_wave(1) as wait_for_wave:
+        async with limiter.join_wave(1):
+            waiting = asyncio.create_task(wait_for_wave())
             await asyncio.sleep(0)
             assert not waiting.done()
             if not fails:
