@@ -48,7 +48,8 @@ class PromptStarted(ResumeLogEntry, frozen=True, tag="Begun"):
     first_token_time: UnixTime | None = msgspec.field(name="first_token")
     replica: Count
     prefill_stats: PrefillStats = msgspec.field(name="receipt")
-    is_cumulative: bool = msgspec.field(name="repeats")  # whatever the flags of the worker that resumes
+    # The stream's format. It overrides the flags of the worker that resumes, unless the log does not give it.
+    is_cumulative: bool | None = msgspec.field(default=None, name="repeats")
 
 
 class ChoiceFinished(ResumeLogEntry, frozen=True, tag="Ended"):

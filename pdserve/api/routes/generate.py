@@ -53,7 +53,7 @@ class GenerateHandler(RouteHandler):
         prompts, self._is_batch = split_prompts(given)
         self._logprobs_have_text = bool(body.return_text_in_logprobs)
         self._outputs: defaultdict[int, CumulativeOutput] = defaultdict(CumulativeOutput)  # by choice
-        if self.resumed is None:
+        if self.resumed is None or self.resumed.is_cumulative is None:
             self.is_cumulative = not self.config.incremental_streaming_output
         else:
             self.is_cumulative = self.resumed.is_cumulative  # a stream keeps the format in which it began
