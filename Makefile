@@ -5,7 +5,8 @@ SIGNATURES := .venv/signatures/.fetched
 CLIENTS := .venv/clients/.installed
 KUBERNETES := .venv/kubernetes/.installed
 
-# pip compiles nothing here, which saves minutes. Without a cache, though, each worker would take three times as long to start.
+# Without bytecode, a worker takes three times as long to start. pip would spend minutes on all of it, so it writes none,
+# and `make install` imports what a worker does. That also serves those who set this variable, or cannot write to .venv.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test-tools test test-all gpu-check offline-kit lint bench clean
@@ -19,6 +20,8 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt transfer_backends/copy.cpp
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
 	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,bench,k8s,otel,plot,mooncake,nixl,ascend,xgrammar]'
+	$(BIN)/python -c 'import pdserve.cli, pdserve.engine.leader, router.app'
+	TRANSFORMERS_VERBOSITY=error $(BIN)/python -c 'import sys; sys.modules["torch"] = None; import pdserve.api.server; from transformers import AutoTokenizer, LlamaConfig'
 	@touch $@
 
 # Tests read the signatures of the `cuda` extra from its wheels, with the oldest FlashInfer that it allows. None is installed.
@@ -47,13 +50,19 @@ demo: install
 
 test-tools: install $(SIGNATURES) $(if $(shell command -v micromamba),$(KUBERNETES))
 
-# Tests that only compute run two at a time, so torch's threads must not spin while they wait for a core.
-# Those with sockets and deadlines have the machine to themselves.
+# The unit tests only compute, so they run one to a core, and torch's threads must not spin while they wait for one.
+# The process tests have sockets and deadlines, and spend much of their time waiting. `make test` runs three files of them
+# at once, and forks their servers (tests/support/fork_server.py). `make test-all` runs one, and starts each server anew.
+UNIT_TESTS := tests/pdserve --ignore tests/pdserve/cli
+PROCESS_TESTS := $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py)) tests/pdserve/cli
 test: CHOICE = -m 'not matrix'
+test: FILES_AT_ONCE ?= 3
+test-all: FILES_AT_ONCE ?= 0
+test-all: export PDSERVE_TEST_COLD_START = 1
 test-all: $(CLIENTS)
 test test-all: test-tools
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal tests/pdserve --ignore tests/pdserve/cli
-	$(BIN)/pytest $(CHOICE) tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal $(UNIT_TESTS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest $(CHOICE) --numprocesses $(FILES_AT_ONCE) --dist loadgroup --no-loadscope-reorder $(PROCESS_TESTS)
 
 # It installs nothing, so that it runs with no network: in .venv if that is set up, and otherwise with PYTHON.
 gpu-check: RUN = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))

@@ -12,6 +12,8 @@ RUN sh deploy/k8s/install.sh /opt/pdserve k8s,otel
 
 FROM python:3.11-slim-bookworm AS cpu
 COPY --from=build-cpu /opt/pdserve /opt/pdserve
+# This base has no bytecode for the standard library, and our user cannot write it. Every start would compile it again.
+RUN python -m compileall -q -x 'site-packages|/tests?/' /usr/local/lib/python3.11
 RUN useradd --uid 10001 --create-home pdserve
 ENV PATH=/opt/pdserve/bin:$PATH
 USER 10001

@@ -300,7 +300,7 @@ def test_the_bootstrap_server_registers_and_finds_ranks(cluster):
         return http.get(f"{url}/route?engine_rank={rank}&target_dp_group={others}&target_pp_rank={others}")
 
     assert http.get(f"{url}/health").text == "OK"
-    assert route(0).json() == {"rank_ip": "127.0.0.1", "rank_port": port, "protocol": 7}
+    assert route(0).json() == {"rank_ip": "127.0.0.1", "rank_port": port, "protocol": 8}
     assert (route(1).status_code, http.get(f"{url}/route").status_code) == (404, 400)
     rank = {"role": "Prefill", "rank_ip": "127.0.0.9", "rank_port": 9, "attn_tp_size": 2, "attn_tp_rank": 1}
     assert [http.put(f"{url}/route", json=r).status_code for r in (rank, {}, rank | {"pp_rank": 1})] == [200, 400, 400]
