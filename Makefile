@@ -54,7 +54,7 @@ test-tools: install $(SIGNATURES) $(if $(shell command -v micromamba),$(KUBERNET
 # The process tests have sockets and deadlines, and spend much of their time waiting. `make test` runs three files of them
 # at once, and forks their servers (tests/support/fork_server.py). `make test-all` runs one, and starts each server anew.
 UNIT_TESTS := tests/pdserve --ignore tests/pdserve/cli
-PROCESS_TESTS := $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py)) tests/pdserve/cli
+PROCESS_TESTS := tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
 test: CHOICE = -m 'not matrix'
 test: FILES_AT_ONCE ?= 3
 test-all: FILES_AT_ONCE ?= 0

@@ -1,5 +1,6 @@
 """The runner of `make gpu-check` on parts that fail, crash and hang, and the offline kit's packing."""
 
+import importlib.util
 import json
 import math
 import subprocess
@@ -11,7 +12,7 @@ import zipfile
 import psutil
 import pytest
 
-from bench.gpu.check import parts
+from bench.gpu.check import environment, parts
 from bench.gpu.check.results import VERSION, CheckResults, CheckResultsError
 from bench.gpu.check.running import ROOT, PartRunner
 from bench.gpu.kit.__main__ import pack_source, wanted_packages
@@ -44,13 +45,26 @@ import subprocess, sys, time
 print(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"], start_new_session=True).pid)
 time.sleep(120)
 """
+MARKED = """
+import pytest
+
+@pytest.mark.parametrize("case", [pytest.param("marked", marks=pytest.mark.matrix), "plain"])
+def test_partly(case): pass
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("case", ["other", "first", "second"])
+def test_wholly(case): pass
+"""
+PYTEST_RUNS = {
+    work for part in parts.PARTS for work in (part.on_gpu, part.rehearsed) if isinstance(work, parts.PytestRun)
+}
 
 
-def run(folder, work, seconds=100, time_limit=math.inf):
+def run(folder, work, seconds=100, time_limit=math.inf, rehearsal=False):
     """As a new run would, which reads what the folder holds."""
     results = CheckResults(folder / "results", "digest", rehearsal=False)
-    runner = PartRunner(results, rehearsal=False, deadline=time.monotonic() + time_limit, root=folder)
-    runner.run(parts.CheckPart("models", "", work, None, seconds))
+    runner = PartRunner(results, rehearsal=rehearsal, deadline=time.monotonic() + time_limit, root=folder)
+    runner.run(parts.CheckPart("models", "", work, work, seconds))
     return CheckResults(folder / "results", "digest", rehearsal=False)
 
 
@@ -107,10 +121,33 @@ def test_results_of_other_code_or_of_a_rehearsal_are_not_continued(tmp_path, dig
 
 
 def test_the_parts_name_only_files_that_exist_and_leave_out_no_test_of_a_gpu_kernel():
-    runs = [work for part in parts.PARTS for work in (part.on_gpu, part.rehearsed) if isinstance(work, parts.PytestRun)]
-    named = {ROOT / path for work in runs for path in work.paths}
+    named = {ROOT / path for work in PYTEST_RUNS for path in work.paths}
     assert all(path.exists() for path in named)
     assert set((ROOT / parts.KERNEL_TESTS).glob("test_*.py")) <= named
+
+
+def test_each_file_of_a_part_has_the_word_by_which_the_part_selects():
+    for work in PYTEST_RUNS:
+        for path in work.paths:
+            assert work.selection.removeprefix("not ") in (ROOT / path).read_text(), (path, work.selection)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("work", sorted((work for work in PYTEST_RUNS if work.selection), key=repr), ids=repr)
+def test_a_part_selects_tests_from_each_of_its_files(work):
+    command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet", *work.paths, "-k", work.selection]
+    listed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert {line.partition("::")[0] for line in listed.splitlines() if "::" in line} == set(work.paths)
+
+
+def test_a_rehearsal_runs_a_case_of_each_selected_test_even_if_all_its_cases_are_marked(tmp_path):
+    (tmp_path / "test_marked.py").write_text(MARKED)
+    results = run(tmp_path, parts.PytestRun(("test_marked.py",), "not other"), rehearsal=True)
+    assert {test.partition("::")[2] for test in results.tests("models")} == {"test_partly[plain]", "test_wholly[first]"}
+
+
+def test_the_modules_that_the_check_imports_exist():
+    assert all(map(importlib.util.find_spec, environment.SERVER_MODULES))
 
 
 def test_the_kits_source_has_its_backends_and_libraries_without_being_installed(tmp_path):

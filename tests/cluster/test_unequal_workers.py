@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from router.policy.policies import WorkerLoad
 from router.workers.capacity import MinCapacity, min_capacity_from_refusal
+from router.workers.load import WorkerLoad
 from tests.support.cluster import answer, at_once, body, events, http, wait_for
 from tests.support.models import prompt
 

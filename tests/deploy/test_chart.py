@@ -7,7 +7,7 @@ import yaml
 
 from pdserve.cli import lb, parse
 from pdserve.planner import helm
-from router.autobalance.rules import AutoBalanceSettings
+from router.settings import AutoBalanceSettings
 from tests.support import profiles
 from tests.support.cluster import wait_for
 from tests.support.kubernetes import CHART, DEPLOY, run

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--check-part", help="the part's name")
     parser.addoption("--check-results", type=Path, help="the file to which results are appended")
     parser.addoption("--check-finished", type=Path, help="a JSON list of the tests to leave out")
+    parser.addoption("--check-few-cases", action="store_true", help="run only a few cases of each test")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -24,9 +26,24 @@ def pytest_configure(config: pytest.Config) -> None:
         )
 
 
+@pytest.hookimpl(trylast=True)  # after -k has selected
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.getoption("--check-few-cases"):
+        items[:] = _few_cases(items)
     finished = set(json.loads(config.getoption("--check-finished").read_text()))
     items[:] = [item for item in items if item.nodeid not in finished]
+
+
+def _few_cases(items: list[pytest.Item]) -> list[pytest.Item]:
+    """Of each test function, the cases that `make test` runs. If it runs none, the first."""
+    cases_by_function: dict[str, list[pytest.Item]] = defaultdict(list)
+    for item in items:
+        cases_by_function[item.nodeid.partition("[")[0]].append(item)
+    chosen: set[pytest.Item] = set()
+    for cases in cases_by_function.values():
+        unmarked = [case for case in cases if not case.get_closest_marker("matrix")]
+        chosen.update(unmarked or cases[:1])
+    return [item for item in items if item in chosen]
 
 
 @pytest.hookimpl(trylast=True)

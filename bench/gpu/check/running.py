@@ -56,7 +56,7 @@ class PartRunner:
         finished.write_text(json.dumps(list(self._results.tests(name))))
         processes = 1 if self._rehearsal else min(tests.processes, len(os.sched_getaffinity(0)))
         command = [
-            *("pytest", *tests.paths, "-k", tests.selection, "-m", "not matrix" if self._rehearsal else ""),
+            *("pytest", *tests.paths, "-k", tests.selection),
             *("-p", "xdist.plugin", f"--numprocesses={processes}", "--dist=worksteal", "--max-worker-restart=1000"),
             *(
                 "-p",
@@ -68,6 +68,8 @@ class PartRunner:
             *(f"--check-results={self._results.tests_path}", f"--basetemp={scratch / 'tests'}"),
             *("-p", "no:cacheprovider", "--continue-on-collection-errors", "--verbose", "--tb=short", "--no-summary"),
         ]
+        if self._rehearsal:
+            command.append("--check-few-cases")
         with self._results.log_path.open("a") as log:
             code = self._call(command, log, log, until)
         counts = self._results.counts(name)

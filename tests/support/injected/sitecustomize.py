@@ -37,23 +37,23 @@ def with_faults(send, folder):
 
 
 def withholding(begin, file):
-    def faulty(transfers, leg, layers, pieces, *rest):
+    def faulty(transfers, path_write, layers, pieces, *rest):
         pool = transfers.pool
-        if file.exists() and file.read_text() == pool.layout.components[leg.route.component].state.name:
+        if file.exists() and file.read_text() == pool.layout.components[path_write.path.component].state.name:
             pieces = pieces._replace(source=pieces.source * 0 + pool.layout.staging_buffer_offset(pool.rank, 0))
-        begin(transfers, leg, layers, pieces, *rest)
+        begin(transfers, path_write, layers, pieces, *rest)
 
     return faulty
 
 
 def disturbed(step, folder):
-    def faulty(rank, work, *rest):
+    def faulty(rank, step_input, *rest):
         with contextlib.suppress(FileNotFoundError, ValueError):
             time.sleep(float((folder / "slow").read_text()))
         with contextlib.suppress(FileNotFoundError):
-            if int((folder / "poison").read_text()) in work.batch[0]:
+            if int((folder / "poison").read_text()) in step_input.input_ids:
                 os._exit(1)
-        step(rank, work, *rest)
+        step(rank, step_input, *rest)
 
     return faulty
 
