@@ -1,78 +1,9 @@
-"""Kernel sets behind one interface, and the choice between them."""
+"""The kernels that layers compute with. A *kernel set* implements all of them for one kind of device.
 
-import importlib.util
-import logging
+- `interface.py` declares a kernel set, with `moe.py`, `mla.py` and `ssm.py` for the layers that only some models have.
+  Kernels take a `forward_batch.py` and `weights.py`. `transfer.py` declares the kernels of a hand-over.
+- `reference/` is the set in plain torch, which defines the right results. `cpu/` is in C++, and `cuda/` in Triton.
+- `choice.py` picks a set from --device and --attention-backend.
+"""
 
-import torch
-
-from pdserve.errors import StartupError, one_line
-from pdserve.kernels.cpu import library
-from pdserve.kernels.cpu.check import first_disagreement
-from pdserve.kernels.cpu.kernels import CpuKernels
-from pdserve.kernels.interface import Kernels
-from pdserve.kernels.reference import ReferenceKernels
-
-log = logging.getLogger(__name__)
-
-SETS = {"cpu": ("cpu", "triton", "reference"), "cuda": ("flashinfer", "triton", "reference"), "npu": ("reference",)}
-
-
-def choose_kernels(
-    name: str, threads: int, dtype: torch.dtype, pool_dtype: torch.dtype, device: torch.device = Kernels.device
-) -> Kernels:
-    """The set of this name, or with `auto` the best that is installed for the device."""
-    if name not in ("auto", *SETS[device.type]):
-        choices = " or ".join(SETS[device.type])
-        raise StartupError(f"--attention-backend {name} does not run on --device {device.type}. Choose {choices}.")
-    if name == "auto" and device.type == "cuda":
-        name = "flashinfer" if importlib.util.find_spec("flashinfer") else "triton"
-    if name in ("auto", "cpu") and device.type == "cpu" and (kernels := _cpp(name, threads, dtype, pool_dtype)):
-        return kernels
-    torch.set_num_threads(threads)
-    return gpu_kernels(name, dtype, device) if name in ("triton", "flashinfer") else ReferenceKernels(device=device)
-
-
-def _cpp(name: str, threads: int, dtype: torch.dtype, pool_dtype: torch.dtype) -> Kernels | None:
-    if pool_dtype is torch.float8_e4m3fn:
-        raise StartupError("the C++ kernels have no --kv-cache-dtype fp8. Use a GPU, or --attention-backend reference.")
-    try:
-        kernels = CpuKernels(library.library_path(library.runnable_variants()[-1]), threads, dtype)
-    except OSError as error:
-        problem = f"the C++ kernels were not built or do not load ({error})"
-    else:
-        torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores, and slow the check
-        wrong = first_disagreement(kernels, dtype, pool_dtype)
-        if wrong is None:
-            return kernels
-        problem = f"the {kernels.name} kernel `{wrong}` disagrees with its torch twin"
-    if name == "cpu":
-        raise StartupError(f"{problem}. Reinstall pdserve with a C++17 compiler.")
-    log.warning(
-        "%s. Using the plain torch kernels, which are slower and whose rounding depends on the batch. "
-        "Reinstall pdserve with a C++17 compiler.",
-        problem,
-    )
-    return None
-
-
-def gpu_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
-    try:
-        from pdserve.kernels.cuda.common import INTERPRETED
-        from pdserve.kernels.cuda.kernels import TritonKernels
-        from pdserve.kernels.cuda.target import GpuTarget
-    except ImportError as error:
-        raise StartupError(f"the {name} kernels need Triton 3.6 or newer: {one_line(error)}") from error
-    if bool(INTERPRETED) != (device.type == "cpu"):
-        raise StartupError("the triton kernels need TRITON_INTERPRET=1 on --device cpu, and must not have it on a GPU")
-    target = GpuTarget.from_device(device)
-    if 0 < target.capability < 80:
-        raise StartupError(f"the {name} kernels need an Ampere GPU or newer. Try --attention-backend reference.")
-    if name == "triton":
-        return TritonKernels(target, dtype)
-    try:
-        from pdserve.kernels.cuda.flashinfer import FlashInferKernels
-    except (ImportError, OSError) as error:
-        raise StartupError(
-            f"FlashInfer does not load: {one_line(error)}. Install 'pdserve[cuda]', or use --attention-backend triton."
-        ) from error
-    return FlashInferKernels(target, dtype)
+from pdserve.kernels.choice import choose_kernels as choose_kernels  # TEMPORARY

@@ -5,14 +5,15 @@ from torch import Tensor
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """In memory that the device can read by itself, which torch reuses only once it has."""
+    """The tensor in pinned memory, which the device can read by itself and torch reuses only once it has."""
     return tensor if device.type in ("cpu", "meta") else tensor.pin_memory()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a host tensor to the device, in stream order."""
     return pinned(tensor, device).to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:
-    """The result is valid once the device has done all that it was given so far."""
+    """Copies a tensor to the host. The result is valid once the device has done all that it was given so far."""
     return tensor if tensor.is_cpu or tensor.is_meta else tensor.to("cpu", non_blocking=True)

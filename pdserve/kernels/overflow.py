@@ -2,13 +2,14 @@
 
 A NaN reaches the logits of each token that depends on it, on every rank and stage, and the request then fails.
 
-In the pool, only keys hold NaN. A token whose key or value does not fit gets a *poisoned key*: zeros, and then one NaN.
-A value that does not fit is stored as zeros. Attention overwrites the scores of masked keys, but it multiplies masked
-values by zero. So a NaN in a value would spread to earlier tokens, whose pages other requests may share.
+In the KV cache, only keys hold NaN. A token whose key or value does not fit gets a *poisoned key*: zeros, and then
+one NaN. A value that does not fit is stored as zeros. Attention overwrites the scores of masked keys, but it multiplies
+masked values by zero. So a NaN in a value would spread to earlier tokens, whose pages other requests may share.
 
 float16 also has a smallest step, of 2**-24, so small numbers lose their digits. That changes an answer only if
 something large multiplies them. For keys that is the query, so a query must fit float16 as well: each of its numbers
-then adds an error of at most 2**-9 to a score. For values it is a weight, which `models/ranges.py` checks at start-up.
+then adds an error of at most 2**-9 to a score. For values it is a weight, which start-up checks:
+see `models/loading/range_checks.py`.
 """
 
 import torch
@@ -32,14 +33,14 @@ def downcast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def guarded_queries(queries: Tensor, pool_dtype: torch.dtype) -> Tensor:
-    """With NaN for each query that is too large for the keys of a narrow pool."""
+    """The queries, with NaN for each that is too large to multiply the keys of a float16 or FP8 cache."""
     if pool_dtype not in NARROW_KV_DTYPES:
         return queries
     return queries.where(rows_fit(queries, torch.float16), torch.nan)
 
 
 def keys_or_poison(keys: Tensor, fit: Tensor) -> Tensor:
-    """With a poisoned key wherever `fit` is false."""
+    """The keys, with a poisoned one wherever `fit` is false."""
     poisoned = keys.new_zeros(keys.shape[-1])
     poisoned[-1] = torch.nan
     return keys.where(fit, poisoned)

@@ -1,4 +1,4 @@
-"""What a hand-over computes on state: a checksum that a device can take in parallel, and packing.
+"""What a hand-over computes on the KV cache: a checksum that a device can take in parallel, and packing.
 
 The checksum is a sum, modulo 2**64, over the little-endian 32-bit words of each layer's bytes in plan order. Each
 word is multiplied by `key` of its column and `key` of its row, in rows of `ROW_WORDS`. Keys are odd, so any one
@@ -25,7 +25,7 @@ MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 
 
 def key(number: Int64Array) -> Int64Array:
-    """Column c has the number c + 1, and row r of layer n has `first_row(n)` + r."""
+    """The odd multiplier of a column or a row. Column c has the number c + 1, and row r `first_row` + r."""
     number = number * MIXERS[0]
     number = (number ^ number >> 32) * MIXERS[1]
     number = (number ^ number >> 29) * MIXERS[0]
@@ -33,6 +33,7 @@ def key(number: Int64Array) -> Int64Array:
 
 
 def first_row(layers: Int64Array) -> Int64Array:
+    """The number of each layer's first row in the checksum."""
     return (layers + 1) << 32
 
 
@@ -47,15 +48,18 @@ class ChecksumSpans(NamedTuple):
 
 
 class TransferKernels(ABC):
-    """They run on the current stream, and do not wait for it. Numbers and indices are on the host."""
+    """The kernels of a hand-over. They run on the current stream, and do not wait for it.
+
+    Numbers and indices are on the host.
+    """
 
     @abstractmethod
     def checksum(self, memory: Tensor, spans: ChecksumSpans, total: Tensor) -> None:
-        """Adds to `total`, which is one int64. `memory` is bytes."""
+        """Adds the checksum of these spans of `memory`, which is bytes, to `total`, which is one int64."""
 
     @abstractmethod
     def pack(self, rows: Tensor, numbers: Tensor, wire: str, out: Tensor) -> None:
-        """The (row, dimension) with these numbers. `out` is bytes, as many as they take."""
+        """Converts the rows with these numbers to the `wire` type. `out` is bytes, as many as they take."""
 
     @abstractmethod
     def unpack(self, state: Tensor, pages: Tensor, wire: str) -> None:

@@ -1,12 +1,18 @@
-"""The stack of residual blocks. A model family only says which parts and weights go where."""
+"""The forward pass that all model families share. A family only says which sublayers and weights go where.
+
+A `Decoder` is a list of layers, a layer is a list of `ResidualBlock`s, and a block holds one or more `Sublayer`s.
+A Llama layer has two blocks: one with attention, and one with an MLP.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from pdserve.kernels.interface import ForwardBatch, Kernels, LayerDone, Norm
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import Kernels, LayerDone
+from pdserve.kernels.weights import Norm
 from pdserve.layers.embedding import Embedding, LMHead
 from pdserve.layers.rope import RotaryEmbedding
 from pdserve.parallel.parallel_state import ParallelState
@@ -16,110 +22,148 @@ from pdserve.state.pool import StatePool
 
 @dataclass
 class ForwardContext:
-    """One batch on its way through a rank's layers."""
+    """What the sublayers of one forward pass share: the batch, the KV cache, the kernels and the rank's groups."""
 
     kernels: Kernels
     parallel: ParallelState
     pool: StatePool
     batch: ForwardBatch
-    layer: int = 0
-    topk_indices: Tensor | None = None  # the tokens that each row attends to, from the last layer that chose any
-    _rotations: dict[RotaryEmbedding, Tensor] = field(default_factory=dict)
+    layer: int = 0  # the one that is running
+    topk_indices: Tensor | None = None  # in sparse attention, the tokens that the last indexer chose for each row
+    _cos_sin: dict[RotaryEmbedding, Tensor] = field(default_factory=dict)
 
-    def cache(self, state: StateSpec) -> Tensor:
-        """This layer's pages of it: (page, head, side, token, dimension)."""
-        return self.pool.layer(state, self.layer)
+    def cache(self, spec: StateSpec) -> Tensor:
+        """The running layer's KV cache or recurrent state, of shape (page, head, key or value, token, dimension)."""
+        return self.pool.layer(spec, self.layer)
 
     def cos_sin(self, rope: RotaryEmbedding) -> Tensor:
-        if rope not in self._rotations:
-            self._rotations[rope] = rope(self.batch)
-        return self._rotations[rope]
+        """RoPE's cosines and sines at the batch's positions, computed once for all the layers that use `rope`."""
+        if rope not in self._cos_sin:
+            self._cos_sin[rope] = rope(self.batch)
+        return self._cos_sin[rope]
 
 
 class Sublayer(ABC):
-    """Attention, an MLP, experts or a recurrence: this rank's share of it."""
+    """One rank's shard of attention, an MLP, a mixture of experts or a recurrent mixer."""
 
     @property
     def state_specs(self) -> tuple[StateSpec, ...]:
+        """What it keeps between steps. The pool, the prefix cache and the hand-over follow from these."""
         return ()
 
     @abstractmethod
-    def __call__(self, step: ForwardContext, x: Tensor, onto: Tensor | None) -> Tensor:
-        """This rank's term of the result, plus `onto`. The block sums the terms of the tensor-parallel ranks."""
+    def __call__(self, ctx: ForwardContext, x: Tensor, residual: Tensor | None) -> Tensor:
+        """This rank's partial result, plus `residual`. The block all-reduces it over the tensor-parallel ranks."""
 
 
 @dataclass(frozen=True)
 class ResidualBlock:
-    """x + after(the sum of each part(norm(x)))"""
+    """A pre-norm residual block: x + post_norm(the sum of each sublayer(norm(x)))."""
 
     norm: Norm
-    sublayers: tuple[Sublayer, ...]
+    sublayers: tuple[Sublayer, ...]  # several run side by side, as shared experts do beside routed ones
     post_norm: Norm | None = None
 
     @property
     def state_specs(self) -> list[StateSpec]:
-        return [state for part in self.sublayers for state in part.state_specs]
+        return [spec for sublayer in self.sublayers for spec in sublayer.state_specs]
 
-    def __call__(self, step: ForwardContext, x: Tensor) -> Tensor:
-        kernels, ranks = step.kernels, step.parallel.tp_group
-        normed, total = kernels.norm(x, self.norm), x if self.post_norm is None and ranks.rank == 0 else None
-        for part in self.sublayers:
-            total = part(step, normed, total)
+    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+        kernels = ctx.kernels
+        tp_group = ctx.parallel.tp_group
+        normed = kernels.norm(x, self.norm)
+
+        # Each sublayer's last kernel adds to a running sum, so the residual costs no kernel of its own. Only rank 0
+        # starts from it, or the all-reduce would count it once for each rank.
+        starts_from_residual = self.post_norm is None and tp_group.rank == 0
+        total = x if starts_from_residual else None
+        for sublayer in self.sublayers:
+            total = sublayer(ctx, normed, total)
         assert total is not None
-        total = ranks.all_reduce(kernels, total)
-        return total if self.post_norm is None else kernels.norm(total, self.post_norm, residual=x)
+        total = tp_group.all_reduce(kernels, total)
+        if self.post_norm is None:
+            return total
+        return kernels.norm(total, self.post_norm, residual=x)
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """One rank's share of a model."""
+    """One rank's shard of a decoder-only model: its part of each layer in its pipeline stage."""
 
     kernels: Kernels
     parallel: ParallelState
-    embedding: Embedding | None  # on the first stage
-    layers: dict[int, list[ResidualBlock]]
-    lm_head: LMHead | None  # on the last
+    embedding: Embedding | None  # only on the first stage
+    layers: dict[int, list[ResidualBlock]]  # by their index in the whole model
+    lm_head: LMHead | None  # only on the last stage
     hidden_size: int
     vocab_size: int
     max_positions: int
-    shared_topk: dict[int, int] = field(default_factory=dict)  # by layer, of any stage: an earlier selection's width
+    shared_topk: dict[int, int] = field(default_factory=dict)
+    """The layers, of any stage, that reuse an earlier layer's `topk_indices`, each with the width of those."""
 
     def state_specs(self) -> list[tuple[StateSpec, int]]:
-        return [
-            (state, layer) for layer, blocks in self.layers.items() for block in blocks for state in block.state_specs
-        ]
+        """Everything that this stage keeps between steps, each with the index of the layer that keeps it."""
+        return [(spec, layer) for layer, sublayer in self.sublayers() for spec in sublayer.state_specs]
+
+    def sublayers(self) -> Iterator[tuple[int, Sublayer]]:
+        """Each sublayer of this stage in the order that they run, after the index of its layer."""
+        for layer, blocks in self.layers.items():
+            for block in blocks:
+                for sublayer in block.sublayers:
+                    yield layer, sublayer
 
     def forward(
         self,
         pool: StatePool,
         batch: ForwardBatch,
         layer_done: LayerDone | None,
-        keep: Callable[[int, Tensor], None] | None = None,
+        on_layer_output: Callable[[int, Tensor], None] | None = None,
     ) -> Tensor:
-        """The logits, on the first rank of the last stage. `keep` is shown each layer's output."""
-        kernels, stages = self.kernels, self.parallel.pp_group
-        step = ForwardContext(kernels, self.parallel, pool, batch)
-        if self.embedding is None:
-            x = stages.recv_prev(kernels, batch.input_ids, self.hidden_size)
-            if width := self.shared_topk.get(min(self.layers)):
-                step.topk_indices = stages.recv_prev(kernels, batch.input_ids, width)
-        else:
-            x = self.embedding(kernels, self.parallel, batch)
-        for step.layer, blocks in self.layers.items():
-            stateful = max((index + 1 for index, block in enumerate(blocks) if block.state_specs), default=0)
-            for block in blocks[:stateful]:
-                x = block(step, x)
-            if layer_done is not None:
-                layer_done(step.layer)
-            if self.lm_head is not None and step.layer == max(self.layers):  # no state depends on what follows
-                x = kernels.select_rows(x, batch.logits_indices)
-            for block in blocks[stateful:]:
-                x = block(step, x)
-            if keep is not None:
-                keep(step.layer, x)
+        """Runs a batch through this stage, and writes its keys, values and recurrent state to `pool`.
+
+        On the first rank of the last stage, the result is a row of logits for each of `batch.logits_indices`.
+        `layer_done` is called as soon as a layer's state is in the pool, so that a hand-over can send it while the
+        later layers run. `on_layer_output` is shown each layer's hidden states, for debugging.
+        """
+        ctx = ForwardContext(self.kernels, self.parallel, pool, batch)
+        x = self._receive(ctx) if self.embedding is None else self.embedding(self.kernels, self.parallel, batch)
+        for layer in self.layers:
+            ctx.layer = layer
+            x = self._run_layer(ctx, x, layer_done)
+            if on_layer_output is not None:
+                on_layer_output(layer, x)
         if self.lm_head is None:
-            stages.send_next(kernels, x)
-            if step.topk_indices is not None and step.layer + 1 in self.shared_topk:
-                stages.send_next(kernels, step.topk_indices)
+            self._send(ctx, x)
             return x
-        return self.lm_head(kernels, self.parallel, x)
+        return self.lm_head(self.kernels, self.parallel, x)
+
+    def _run_layer(self, ctx: ForwardContext, x: Tensor, layer_done: LayerDone | None) -> Tensor:
+        """Runs the blocks of `ctx.layer` that write state, reports that, and then runs the rest."""
+        blocks = self.layers[ctx.layer]
+        stateful_end = max((index + 1 for index, block in enumerate(blocks) if block.state_specs), default=0)
+        for block in blocks[:stateful_end]:
+            x = block(ctx, x)
+        if layer_done is not None:
+            layer_done(ctx.layer)
+
+        # Nothing is cached after the model's last stateful block, so only the rows whose logits are wanted go on.
+        if self.lm_head is not None and ctx.layer == max(self.layers):
+            x = self.kernels.select_rows(x, ctx.batch.logits_indices)
+        for block in blocks[stateful_end:]:
+            x = block(ctx, x)
+        return x
+
+    def _receive(self, ctx: ForwardContext) -> Tensor:
+        """Takes the hidden states from the previous pipeline stage, and its `topk_indices` if they are reused here."""
+        pp_group = self.parallel.pp_group
+        x = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, self.hidden_size)
+        if top_k := self.shared_topk.get(min(self.layers)):
+            ctx.topk_indices = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, top_k)
+        return x
+
+    def _send(self, ctx: ForwardContext, x: Tensor) -> None:
+        """Gives the next pipeline stage what its `_receive` takes."""
+        pp_group = self.parallel.pp_group
+        pp_group.send_next(self.kernels, x)
+        if ctx.topk_indices is not None and ctx.layer + 1 in self.shared_topk:
+            pp_group.send_next(self.kernels, ctx.topk_indices)

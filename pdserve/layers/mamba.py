@@ -1,11 +1,11 @@
-"""Mamba-2."""
+"""The Mamba-2 mixer."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from pdserve.kernels.interface import PackedWeight
 from pdserve.kernels.ssm import Decay, GatedNorm
+from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.conv import ProjectedConv
 from pdserve.layers.decoder import ForwardContext, Sublayer
 from pdserve.state.layout import StateSpec, heads_of_rank
@@ -13,12 +13,14 @@ from pdserve.state.layout import StateSpec, heads_of_rank
 
 @dataclass(frozen=True)
 class Mamba2(Sublayer):
-    state_spec: StateSpec
-    x_conv: ProjectedConv  # x
-    bc_conv: ProjectedConv  # B and C
+    """This rank's heads of a Mamba-2 mixer. `kernels/ssm.py` defines the recurrence."""
+
+    state_spec: StateSpec  # the SSM state: a matrix for each head
+    x_conv: ProjectedConv
+    bc_conv: ProjectedConv
     dt_proj: PackedWeight
     decay: Decay
-    skip: Tensor
+    skip: Tensor  # D
     gate_proj: PackedWeight
     norm: GatedNorm | None
     out_proj: PackedWeight
@@ -27,17 +29,23 @@ class Mamba2(Sublayer):
     def state_specs(self) -> tuple[StateSpec, ...]:
         return self.state_spec, self.x_conv.state_spec, self.bc_conv.state_spec
 
-    def __call__(self, step: ForwardContext, x: Tensor, onto: Tensor | None) -> Tensor:
-        kernels, ranks, groups = step.kernels, step.parallel.tp_group, self.bc_conv.state_spec.heads
-        inputs = (self.x_conv(step, x), self.bc_conv(step, x), kernels.linear(x, self.dt_proj))
-        read = kernels.ssm.mamba(*inputs, self.decay, self.skip, step.cache(self.state_spec), step.batch)
-        gate, squares, group = (
-            kernels.linear(x, self.gate_proj),
-            None,
-            heads_of_rank(groups, ranks.rank, ranks.size).start,
-        )
-        if self.norm is not None and ranks.size > groups:
-            squares = ranks.all_reduce(kernels, kernels.ssm.sum_squares(read, gate, self.norm, group, groups))
-        return kernels.linear(
-            kernels.ssm.gated_norm(read, gate, self.norm, squares, group), self.out_proj, residual=onto
-        )
+    def __call__(self, ctx: ForwardContext, x: Tensor, residual: Tensor | None) -> Tensor:
+        kernels = ctx.kernels
+        values = self.x_conv(ctx, x)
+        keys = self.bc_conv(ctx, x)
+        dt = kernels.linear(x, self.dt_proj)
+        y = kernels.ssm.mamba(values, keys, dt, self.decay, self.skip, ctx.cache(self.state_spec), ctx.batch)
+        y = self._gated_norm(ctx, y, kernels.linear(x, self.gate_proj))
+        return kernels.linear(y, self.out_proj, residual=residual)
+
+    def _gated_norm(self, ctx: ForwardContext, y: Tensor, gate: Tensor) -> Tensor:
+        """Gates `y` and norms each group of heads. Ranks that split a group first add up their sums of squares."""
+        kernels = ctx.kernels
+        tp_group = ctx.parallel.tp_group
+        num_groups = self.bc_conv.state_spec.heads
+        group = heads_of_rank(num_groups, tp_group.rank, tp_group.size).start
+        squares = None
+        if self.norm is not None and tp_group.size > num_groups:
+            local_squares = kernels.ssm.sum_squares(y, gate, self.norm, group, num_groups)
+            squares = tp_group.all_reduce(kernels, local_squares)
+        return kernels.ssm.gated_norm(y, gate, self.norm, squares, group)

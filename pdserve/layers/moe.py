@@ -1,49 +1,55 @@
-"""A mixture of experts. An expert that every token uses is an MLP beside it, in the same block."""
+"""A mixture of experts (MoE). A shared expert, which every token uses, is an `MLP` beside it in the same block."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from pdserve.kernels.interface import PackedWeight
 from pdserve.kernels.moe import TopKConfig
+from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.decoder import ForwardContext, Sublayer
 
 
 @dataclass(frozen=True)
 class MoE(Sublayer):
+    """The router, and this rank's shard of the routed experts."""
+
     router: PackedWeight
     topk_config: TopKConfig
-    first_expert: int  # of the experts in this rank's stacks
+    first_expert: int  # `up` and `down` are stacks, which hold the experts from this one on
     up: PackedWeight
     down: PackedWeight
-    latent_projs: tuple[PackedWeight, PackedWeight] | None = (
-        None  # into and out of a narrower space, in which the experts work
-    )
+    latent_projs: tuple[PackedWeight, PackedWeight] | None = None
+    """Nemotron-H's projections into and out of a narrower space, in which the experts then work."""
 
-    def __call__(self, step: ForwardContext, x: Tensor, onto: Tensor | None) -> Tensor:
-        kernels, replicas = step.kernels, step.parallel.dp_group
-        rows = replicas.all_gather(kernels, x)
-        routes = kernels.moe.select_experts(kernels.linear(rows, self.router), self.topk_config)
-        if self.latent_projs is None and replicas.size == 1:
-            return kernels.moe.fused_moe(rows, routes, self.up, self.down, self.first_expert, onto)
+    def __call__(self, ctx: ForwardContext, x: Tensor, residual: Tensor | None) -> Tensor:
+        kernels = ctx.kernels
+        dp_group = ctx.parallel.dp_group
+
+        # Under DP attention the replicas share the experts. So each takes the tokens of all, applies the experts that
+        # it holds, and gets back the sum for its own tokens. Without DP attention, neither collective does anything.
+        tokens = dp_group.all_gather(kernels, x)
+        router_logits = kernels.linear(tokens, self.router)
+        routes = kernels.moe.select_experts(router_logits, self.topk_config)
+        if self.latent_projs is None and dp_group.size == 1:
+            return kernels.moe.fused_moe(tokens, routes, self.up, self.down, self.first_expert, residual)
+
         if self.latent_projs is not None:
-            rows = kernels.linear(rows, self.latent_projs[0])
-        own = replicas.reduce_scatter(
-            kernels, kernels.moe.fused_moe(rows, routes, self.up, self.down, self.first_expert), x
-        )
-        return (
-            kernels.moe.gated_add(own, onto)
-            if self.latent_projs is None
-            else kernels.linear(own, self.latent_projs[1], onto)
-        )
+            tokens = kernels.linear(tokens, self.latent_projs[0])
+        partial_sums = kernels.moe.fused_moe(tokens, routes, self.up, self.down, self.first_expert)
+        out = dp_group.reduce_scatter(kernels, partial_sums, x)
+        if self.latent_projs is not None:
+            return kernels.linear(out, self.latent_projs[1], residual)
+        return kernels.moe.gated_add(out, residual)
 
 
 @dataclass(frozen=True)
 class SigmoidGated(Sublayer):
-    """A part times the sigmoid of one logit a token."""
+    """A sublayer times the sigmoid of one logit for each token, as Qwen3-Next gates its shared expert."""
 
     sublayer: Sublayer
     gate: PackedWeight
 
-    def __call__(self, step: ForwardContext, x: Tensor, onto: Tensor | None) -> Tensor:
-        return step.kernels.moe.gated_add(self.sublayer(step, x, None), onto, step.kernels.linear(x, self.gate))
+    def __call__(self, ctx: ForwardContext, x: Tensor, residual: Tensor | None) -> Tensor:
+        out = self.sublayer(ctx, x, None)
+        gate = ctx.kernels.linear(x, self.gate)
+        return ctx.kernels.moe.gated_add(out, residual, gate)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways in which configs stretch them."""
+"""Rotary position embeddings (RoPE), and the scalings by which configs extend their context."""
 
 import math
 from collections.abc import Callable
@@ -8,83 +8,110 @@ import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import ForwardBatch, Kernels
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import Kernels
 
 RopeParameters = dict[str, Any]
-ORIGINAL = "original_max_position_embeddings"
+"""A config's `rope_parameters`."""
+
+TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 class RotaryEmbedding:
-    def __init__(
-        self, kernels: Kernels, parameters: RopeParameters, dim: int, max_positions: int, *, partial: bool = False
-    ) -> None:
-        """`partial` is for families that turn only the first `partial_rotary_factor` of a head."""
-        kind = parameters["rope_type"]
-        if kind not in ROPE_TYPES:
-            raise StartupError(f"RoPE type {kind!r} is not supported; {', '.join(ROPE_TYPES)} are")
-        given = {name: value for name, value in parameters.items() if value is not None}
-        share = given.get("partial_rotary_factor", 1.0)
-        if share != 1.0 and not (partial and 0 < share < 1):
-            raise StartupError(f"partial_rotary_factor {share} is not supported for this model")
-        dim = int(dim * share)
-        if dim % 2 or not dim:
-            raise StartupError(f"RoPE turns pairs, so it cannot turn {dim} dimensions of a head")
-        trained = given.setdefault(ORIGINAL, max_positions)
-        factor = given.setdefault("factor", max_positions / trained)
-        self._kernels = kernels
-        try:
-            plain = 1.0 / given["rope_theta"] ** (torch.arange(0, dim, 2) / dim)
-            frequencies, scale = ROPE_TYPES[kind](plain, given)
-        except (KeyError, TypeError, ValueError, RuntimeError, ZeroDivisionError) as error:
-            raise StartupError(f"the parameters of RoPE type {kind!r} are not valid: {error!r}") from error
-        self.inv_freq = frequencies.to(kernels.device, torch.float32)
-        self.scale: float = given.get("attention_factor", scale) if kind in ("yarn", "longrope") else scale
+    """A model's RoPE frequencies. Calling it gives a batch's cosines and sines, which the attention kernels apply."""
 
-        # Past these, dynamic RoPE and LongRoPE change the angles of earlier tokens, whose keys are already stored.
-        self.max_positions: int = trained if kind == "longrope" else max_positions
-        if kind == "yarn":
-            self.max_positions = max(max_positions, int(trained * factor))
+    def __init__(
+        self, kernels: Kernels, parameters: RopeParameters, head_dim: int, max_positions: int, *, partial: bool = False
+    ) -> None:
+        """`partial` is for families that rotate only the first `partial_rotary_factor` of a head."""
+        rope_type = parameters["rope_type"]
+        if rope_type not in ROPE_TYPES:
+            raise StartupError(f"RoPE type {rope_type!r} is not supported; {', '.join(ROPE_TYPES)} are")
+        params = {name: value for name, value in parameters.items() if value is not None}
+        rotary_dim = _rotary_dim(head_dim, params.get("partial_rotary_factor", 1.0), partial)
+        trained_length = params.setdefault(TRAINED_LENGTH, max_positions)
+        factor = params.setdefault("factor", max_positions / trained_length)
+        try:
+            unscaled = 1.0 / params["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
+            inv_freq, scale = ROPE_TYPES[rope_type](unscaled, params)
+        except (KeyError, TypeError, ValueError, RuntimeError, ZeroDivisionError) as error:
+            raise StartupError(f"the parameters of RoPE type {rope_type!r} are not valid: {error!r}") from error
+        if rope_type in ("yarn", "longrope"):
+            scale = params.get("attention_factor", scale)
+
+        self._kernels = kernels
+        self.inv_freq = inv_freq.to(kernels.device, torch.float32)
+        self.scale: float = scale  # of the cosines and sines
+
+        # Past these, dynamic RoPE and LongRoPE change the angles of earlier tokens, whose keys are already cached.
+        self.max_positions: int = trained_length if rope_type == "longrope" else max_positions
+        if rope_type == "yarn":
+            self.max_positions = max(max_positions, int(trained_length * factor))
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         return self._kernels.rope_cos_sin(batch.positions, self.inv_freq, self.scale)
 
 
-def _stretch(plain: Tensor, factor: float, share: Tensor) -> Tensor:
-    """Slow each frequency by `factor` where its share is 1, not at all where it is 0, and blend between."""
-    return torch.lerp(plain, plain / factor, share.clamp(0, 1))
+def _rotary_dim(head_dim: int, fraction: float, may_be_partial: bool) -> int:
+    """How many of a head's dimensions are rotated."""
+    if fraction != 1.0 and not (may_be_partial and 0 < fraction < 1):
+        raise StartupError(f"partial_rotary_factor {fraction} is not supported for this model")
+    rotary_dim = int(head_dim * fraction)
+    if rotary_dim % 2 or not rotary_dim:
+        raise StartupError(f"RoPE turns pairs, so it cannot turn {rotary_dim} dimensions of a head")
+    return rotary_dim
 
 
-def _llama3(plain: Tensor, p: RopeParameters) -> tuple[Tensor, float]:
-    turns = plain * p[ORIGINAL] / math.tau  # within the context that the model was trained on
-    share = (p["high_freq_factor"] - turns) / (p["high_freq_factor"] - p["low_freq_factor"])
-    return _stretch(plain, p["factor"], share), 1.0
+def _interpolate(inv_freq: Tensor, factor: float, ramp: Tensor) -> Tensor:
+    """Slows each frequency by `factor` where its ramp is 1, not at all where it is 0, and blends between."""
+    return torch.lerp(inv_freq, inv_freq / factor, ramp.clamp(0, 1))
 
 
-def _yarn(plain: Tensor, p: RopeParameters) -> tuple[Tensor, float]:
-    def pair_that_turns(turns: float) -> float:
-        return len(plain) * math.log(p[ORIGINAL] / (turns * math.tau), p["rope_theta"])
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(1, p["factor"]))
-
-    first, last = pair_that_turns(p.get("beta_fast") or 32), pair_that_turns(p.get("beta_slow") or 1)
-    if p.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-    share = (torch.arange(len(plain)) - first) / (last - first or 1e-3)
-    scale = gain(p["mscale"]) / gain(p["mscale_all_dim"]) if p.get("mscale") and p.get("mscale_all_dim") else gain(1)
-    return _stretch(plain, p["factor"], share), scale
+def _llama3(inv_freq: Tensor, params: RopeParameters) -> tuple[Tensor, float]:
+    """Slows the frequencies that complete few rotations within the context that the model was trained on."""
+    rotations = inv_freq * params[TRAINED_LENGTH] / math.tau
+    ramp = (params["high_freq_factor"] - rotations) / (params["high_freq_factor"] - params["low_freq_factor"])
+    return _interpolate(inv_freq, params["factor"], ramp), 1.0
 
 
-def _longrope(plain: Tensor, p: RopeParameters) -> tuple[Tensor, float]:
-    return plain / torch.tensor(p["short_factor"]), math.sqrt(1 + math.log(max(1, p["factor"]), p[ORIGINAL]))
+def _yarn(inv_freq: Tensor, params: RopeParameters) -> tuple[Tensor, float]:
+    """Like `_llama3`, but with a ramp that is linear in the pair's index, and with a larger scale."""
+    num_pairs = len(inv_freq)
+
+    def pair_with(rotations: float) -> float:
+        """The index of the pair that completes this many rotations within the trained length."""
+        return num_pairs * math.log(params[TRAINED_LENGTH] / (rotations * math.tau), params["rope_theta"])
+
+    def mscale(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(1, params["factor"]))
+
+    low = pair_with(params.get("beta_fast") or 32)
+    high = pair_with(params.get("beta_slow") or 1)
+    if params.get("truncate", True):
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * num_pairs - 1)
+    ramp = (torch.arange(num_pairs) - low) / (high - low or 1e-3)
+
+    scale = mscale(1)
+    if params.get("mscale") and params.get("mscale_all_dim"):
+        scale = mscale(params["mscale"]) / mscale(params["mscale_all_dim"])
+    return _interpolate(inv_freq, params["factor"], ramp), scale
+
+
+def _longrope(inv_freq: Tensor, params: RopeParameters) -> tuple[Tensor, float]:
+    """Only the short factors apply, since the context ends at the trained length."""
+    scale = math.sqrt(1 + math.log(max(1, params["factor"]), params[TRAINED_LENGTH]))
+    return inv_freq / torch.tensor(params["short_factor"]), scale
 
 
 ROPE_TYPES: dict[str, Callable[[Tensor, RopeParameters], tuple[Tensor, float]]] = {
-    "default": lambda plain, _: (plain, 1.0),
-    "dynamic": lambda plain, _: (plain, 1.0),
-    "linear": lambda plain, p: (plain / p["factor"], 1.0),
+    "default": lambda inv_freq, _: (inv_freq, 1.0),
+    "dynamic": lambda inv_freq, _: (inv_freq, 1.0),
+    "linear": lambda inv_freq, params: (inv_freq / params["factor"], 1.0),
     "llama3": _llama3,
     "longrope": _longrope,
     "yarn": _yarn,
 }
+"""For each `rope_type`, a function from the unscaled frequencies to the scaled ones and the cosines' scale."""

@@ -1,15 +1,15 @@
-"""GPT-2: learned positions, layer norms, and weights stored as (inputs, outputs)."""
+"""GPT-2: learned positions, layer norms, and weights that are stored transposed, as (in_features, out_features)."""
 
 from types import SimpleNamespace
 
 import torch
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import Activation, Norm, PackedWeight
+from pdserve.kernels.weights import Activation, Norm, PackedWeight
 from pdserve.layers.attention import Attention
 from pdserve.layers.decoder import Decoder, ResidualBlock
 from pdserve.layers.mlp import MLP
-from pdserve.models.builders import dense
+from pdserve.models.builders.dense import assemble_decoder
 from pdserve.models.builders.weights import WeightLoader, head_range
 from pdserve.state.layout import StateSpec
 
@@ -21,36 +21,50 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
         raise StartupError("add_cross_attention is not supported")
     if config.n_embd % config.n_head:
         raise StartupError(f"n_embd ({config.n_embd}) must be a multiple of n_head ({config.n_head})")
-    hidden, inner, dim = config.n_embd, config.n_inner or 4 * config.n_embd, config.n_embd // config.n_head
-    heads, columns = weights.parallel.local_heads(config.n_head, "attention heads"), weights.parallel.local_range(inner)
+    hidden_size = config.n_embd
+    intermediate_size = config.n_inner or 4 * hidden_size
+    dim = hidden_size // config.n_head
+    heads = weights.parallel.local_heads(config.n_head, "attention heads")
+    mlp_shard = weights.parallel.local_range(intermediate_size)
     scale = dim**-0.5 if config.scale_attn_weights else 1.0
 
     def norm(name: str) -> Norm:
-        return weights.norm(name, hidden, config.layer_norm_epsilon, center=True)
+        return weights.norm(name, hidden_size, config.layer_norm_epsilon, center=True)
 
-    def up(name: str, width: int, cuts: list[range], activation: Activation = Activation.NONE) -> PackedWeight:
-        weight = torch.cat([weights.read(f"{name}.weight", (hidden, width), range(hidden), own) for own in cuts], 1)
-        bias = torch.cat([weights.read(f"{name}.bias", (width,), own) for own in cuts])
+    def column_parallel(
+        module: str, out_features: int, shards: list[range], activation: Activation = Activation.NONE
+    ) -> PackedWeight:
+        shape = (hidden_size, out_features)
+        weight = torch.cat([weights.read(f"{module}.weight", shape, range(hidden_size), shard) for shard in shards], 1)
+        bias = torch.cat([weights.read(f"{module}.bias", (out_features,), shard) for shard in shards])
         return weights.pack(weight.T, bias, activation)
 
-    def down(name: str, depth: int, own: range) -> PackedWeight:
-        bias = weights.read(f"{name}.bias", (hidden,)) if weights.parallel.tp_group.rank == 0 else None
-        return weights.pack(weights.read(f"{name}.weight", (depth, hidden), own).T, bias)
+    def row_parallel(module: str, in_features: int, shard: range) -> PackedWeight:
+        bias = weights.read(f"{module}.bias", (hidden_size,)) if weights.parallel.tp_group.rank == 0 else None
+        return weights.pack(weights.read(f"{module}.weight", (in_features, hidden_size), shard).T, bias)
 
-    def layer(index: int) -> list[ResidualBlock]:
-        at = f"h.{index}"
+    def build_layer(index: int) -> list[ResidualBlock]:
+        prefix = f"h.{index}"
+        qkv_shards = [head_range(heads, dim, offset) for offset in (0, hidden_size, 2 * hidden_size)]
         attention = Attention(
-            StateSpec("attention", config.n_head, 2, dim),
-            up(f"{at}.attn.c_attn", 3 * hidden, [head_range(heads, dim, side * hidden) for side in range(3)]),
-            down(f"{at}.attn.c_proj", hidden, head_range(heads, dim)),
-            scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+            state_spec=StateSpec("attention", config.n_head, 2, dim),
+            qkv_proj=column_parallel(f"{prefix}.attn.c_attn", 3 * hidden_size, qkv_shards),
+            o_proj=row_parallel(f"{prefix}.attn.c_proj", hidden_size, head_range(heads, dim)),
+            scale=scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale,
         )
         mlp = MLP(
-            up(f"{at}.mlp.c_fc", inner, [columns], Activation.GELU_TANH), down(f"{at}.mlp.c_proj", inner, columns)
+            up_proj=column_parallel(f"{prefix}.mlp.c_fc", intermediate_size, [mlp_shard], Activation.GELU_TANH),
+            down_proj=row_parallel(f"{prefix}.mlp.c_proj", intermediate_size, mlp_shard),
         )
-        return [ResidualBlock(norm(f"{at}.ln_1"), (attention,)), ResidualBlock(norm(f"{at}.ln_2"), (mlp,))]
+        return [ResidualBlock(norm(f"{prefix}.ln_1"), (attention,)), ResidualBlock(norm(f"{prefix}.ln_2"), (mlp,))]
 
-    usual = SimpleNamespace(**vars(config) | {"hidden_size": hidden, "num_hidden_layers": config.n_layer})
-    return dense.build_decoder(
-        usual, weights, layer, lambda: norm("ln_f"), config.n_positions, table="wte", positions="wpe"
+    usual_names = {"hidden_size": hidden_size, "num_hidden_layers": config.n_layer}
+    return assemble_decoder(
+        SimpleNamespace(**vars(config) | usual_names),
+        weights,
+        build_layer,
+        lambda: norm("ln_f"),
+        config.n_positions,
+        embedding_name="wte",
+        position_embedding_name="wpe",
     )

@@ -3,61 +3,85 @@
 from types import SimpleNamespace
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import Activation, Norm
 from pdserve.kernels.moe import TopKConfig
+from pdserve.kernels.weights import Activation, Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock, Sublayer
 from pdserve.layers.mlp import MLP
-from pdserve.layers.rope import RotaryEmbedding
-from pdserve.models.builders import dense, ssm
+from pdserve.models.builders.dense import assemble_decoder, build_attention, build_rope
+from pdserve.models.builders.hf_config import require
 from pdserve.models.builders.moe import build_moe
-from pdserve.models.builders.weights import OutputShard, WeightLoader, head_range
+from pdserve.models.builders.ssm import build_mamba
+from pdserve.models.builders.weights import OutputShard, WeightLoader, shifted
 
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
-    dense.require(config, "hidden_act", "silu", "swish")
-    dense.require(config, "normalization_function", "rmsnorm")
-    dense.require(config, "position_embedding_type", "nope", "rope", None)
-    hidden, eps, scale, rope = config.hidden_size, config.rms_norm_eps, config.residual_multiplier, None
-    if config.position_embedding_type == "rope":
-        rope = RotaryEmbedding(
-            weights.kernels, config.rope_parameters, dense.head_dim(config), config.max_position_embeddings
-        )
+    require(config, "hidden_act", "silu", "swish")
+    require(config, "normalization_function", "rmsnorm")
+    require(config, "position_embedding_type", "nope", "rope", None)
+    hidden_size = config.hidden_size
+    out_scale = config.residual_multiplier
+    rope = build_rope(config, weights) if config.position_embedding_type == "rope" else None
 
     def norm(name: str) -> Norm:
-        return weights.norm(name, hidden, eps)
+        return weights.norm(name, hidden_size, config.rms_norm_eps)
 
-    def mixer(at: str, kind: str) -> Sublayer:
-        if kind == "linear_attention":
-            bias, conv_bias = config.mamba_proj_bias, config.mamba_conv_bias
-            return ssm.build_mamba(
-                config, weights, f"{at}.mamba", eps=eps, bias=bias, conv_bias=conv_bias, out_bias=bias, out_scale=scale
+    def mixer(prefix: str, layer_type: str) -> Sublayer:
+        if layer_type == "linear_attention":
+            return build_mamba(
+                config,
+                weights,
+                f"{prefix}.mamba",
+                eps=config.rms_norm_eps,
+                bias=config.mamba_proj_bias,
+                conv_bias=config.mamba_conv_bias,
+                out_bias=config.mamba_proj_bias,
+                out_scale=out_scale,
             )
-        if kind != "full_attention":
-            raise StartupError(f"{kind!r} in layer_types is not supported for {config.model_type}")
-        bias, scoring = config.attention_bias, config.attention_multiplier
-        return dense.build_attention(
-            config, weights, f"{at}.self_attn", rope, scale=scoring, bias=bias, out_bias=bias, out_scale=scale
+        if layer_type != "full_attention":
+            raise StartupError(f"{layer_type!r} in layer_types is not supported for {config.model_type}")
+        return build_attention(
+            config,
+            weights,
+            f"{prefix}.self_attn",
+            rope,
+            scale=config.attention_multiplier,
+            bias=config.attention_bias,
+            out_bias=config.attention_bias,
+            out_scale=out_scale,
         )
 
-    def mlp(at: str, inner: int) -> MLP:
-        own = weights.parallel.local_range(inner)
-        rows = [OutputShard(f"{at}.input_linear", 2 * inner, head_range(own, 1, first)) for first in (0, inner)]
-        up = weights.column_parallel(rows, hidden, activation=Activation.SWIGLU)
-        return MLP(up, weights.row_parallel(f"{at}.output_linear", hidden, inner, own, scale=scale))
+    def shared_mlp(prefix: str) -> MLP:
+        """Its `input_linear` holds the gate and then the up projection."""
+        size = config.shared_intermediate_size
+        shard = weights.parallel.local_range(size)
+        gate_and_up = [OutputShard(f"{prefix}.input_linear", 2 * size, shifted(shard, offset)) for offset in (0, size)]
+        return MLP(
+            up_proj=weights.column_parallel(gate_and_up, hidden_size, activation=Activation.SWIGLU),
+            down_proj=weights.row_parallel(f"{prefix}.output_linear", hidden_size, size, shard, scale=out_scale),
+        )
 
-    def layer(index: int) -> list[ResidualBlock]:
-        at, count = f"layers.{index}", config.num_local_experts
-        mlps: list[Sublayer] = []
-        if count:
-            routing = TopKConfig(config.num_experts_per_tok, scale=scale)
-            mlps.append(build_moe(weights, f"{at}.block_sparse_moe", hidden, config.intermediate_size, count, routing))
-        if config.shared_intermediate_size or not count:
-            mlps.append(mlp(f"{at}.shared_mlp", config.shared_intermediate_size))
+    def build_layer(index: int) -> list[ResidualBlock]:
+        prefix = f"layers.{index}"
+        num_experts = config.num_local_experts
+        feed_forward: list[Sublayer] = []
+        if num_experts:
+            topk_config = TopKConfig(config.num_experts_per_tok, scale=out_scale)
+            module = f"{prefix}.block_sparse_moe"
+            moe = build_moe(weights, module, hidden_size, config.intermediate_size, num_experts, topk_config)
+            feed_forward.append(moe)
+        if config.shared_intermediate_size or not num_experts:
+            feed_forward.append(shared_mlp(f"{prefix}.shared_mlp"))
         return [
-            ResidualBlock(norm(f"{at}.input_layernorm"), (mixer(at, config.layer_types[index]),)),
-            ResidualBlock(norm(f"{at}.post_attention_layernorm"), tuple(mlps)),
+            ResidualBlock(norm(f"{prefix}.input_layernorm"), (mixer(prefix, config.layer_types[index]),)),
+            ResidualBlock(norm(f"{prefix}.post_attention_layernorm"), tuple(feed_forward)),
         ]
 
-    longest = rope.max_positions if rope else config.max_position_embeddings
-    scales = {"embedding_scale": config.embedding_multiplier, "logit_scale": 1 / config.logits_scaling}
-    return dense.build_decoder(config, weights, layer, lambda: norm("norm"), longest, **scales)
+    return assemble_decoder(
+        config,
+        weights,
+        build_layer,
+        lambda: norm("norm"),
+        rope.max_positions if rope else config.max_position_embeddings,
+        embedding_scale=config.embedding_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )

@@ -3,53 +3,61 @@
 from types import SimpleNamespace
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import Norm
+from pdserve.kernels.weights import Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock
-from pdserve.layers.rope import RotaryEmbedding
-from pdserve.models.builders import dense
+from pdserve.models.builders.dense import assemble_decoder, build_attention, build_mlp, build_rope
+from pdserve.models.builders.hf_config import head_dim, sliding_window
 from pdserve.models.builders.weights import WeightLoader
 
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
-    if config.hidden_act not in ("silu", "swish"):
-        raise StartupError(f"hidden_act {config.hidden_act!r} is not supported for {config.model_type}; silu is")
-    family, options = config.model_type, vars(config)
-    if family == "llama" and (kinds := set(options.get("layer_types") or ()) - {"full_attention"}):
-        raise StartupError(f"the layer type {min(kinds)!r} is not supported for llama")
-    if options.get("rope_interleaved"):
-        raise StartupError("rope_interleaved is not supported")
-    hidden, eps, dim = config.hidden_size, config.rms_norm_eps, dense.head_dim(config)
-    bias = family in ("llama", "qwen3") and config.attention_bias
+    """This rank's shard of the model. `config` is config.json, with the defaults that transformers fills in."""
+    _check_supported(config)
+    family = config.model_type
+    attention_bias = family in ("llama", "qwen3") and config.attention_bias
     mlp_bias = family == "llama" and config.mlp_bias
-    rope = RotaryEmbedding(weights.kernels, config.rope_parameters, dim, config.max_position_embeddings)
+    rope = build_rope(config, weights)
 
-    def norm(name: str, width: int = hidden) -> Norm:
-        return weights.norm(name, width, eps)
+    def norm(name: str, size: int = config.hidden_size) -> Norm:
+        return weights.norm(name, size, config.rms_norm_eps)
 
-    def window(index: int) -> int | None:
-        if options.get("layer_types"):
-            return dense.sliding_window(config, index)
-        return config.sliding_window if family == "mistral" else None
-
-    def layer(index: int) -> list[ResidualBlock]:
-        at = f"layers.{index}"
-        mlp = dense.build_mlp(weights, f"{at}.mlp", hidden, config.intermediate_size, bias=mlp_bias)
-        head_norms = None
+    def build_layer(index: int) -> list[ResidualBlock]:
+        prefix = f"layers.{index}"
+        mlp = build_mlp(weights, f"{prefix}.mlp", config.hidden_size, config.intermediate_size, bias=mlp_bias)
+        qk_norms = None
         if family == "qwen3":
-            head_norms = (norm(f"{at}.self_attn.q_norm", dim), norm(f"{at}.self_attn.k_norm", dim))
-        attention = dense.build_attention(
+            dim = head_dim(config)
+            qk_norms = (norm(f"{prefix}.self_attn.q_norm", dim), norm(f"{prefix}.self_attn.k_norm", dim))
+        attention = build_attention(
             config,
             weights,
-            f"{at}.self_attn",
+            f"{prefix}.self_attn",
             rope,
-            window=window(index),
-            bias=bias or family == "qwen2",
-            out_bias=bias,
-            head_norms=head_norms,
+            window=_window(config, index),
+            bias=attention_bias or family == "qwen2",
+            out_bias=attention_bias,
+            qk_norms=qk_norms,
         )
         return [
-            ResidualBlock(norm(f"{at}.input_layernorm"), (attention,)),
-            ResidualBlock(norm(f"{at}.post_attention_layernorm"), (mlp,)),
+            ResidualBlock(norm(f"{prefix}.input_layernorm"), (attention,)),
+            ResidualBlock(norm(f"{prefix}.post_attention_layernorm"), (mlp,)),
         ]
 
-    return dense.build_decoder(config, weights, layer, lambda: norm("norm"), rope.max_positions)
+    return assemble_decoder(config, weights, build_layer, lambda: norm("norm"), rope.max_positions)
+
+
+def _window(config: SimpleNamespace, layer: int) -> int | None:
+    """The layer's sliding window. Without `layer_types`, only Mistral has one, and then in every layer."""
+    if vars(config).get("layer_types"):
+        return sliding_window(config, layer)
+    return config.sliding_window if config.model_type == "mistral" else None
+
+
+def _check_supported(config: SimpleNamespace) -> None:
+    if config.hidden_act not in ("silu", "swish"):
+        raise StartupError(f"hidden_act {config.hidden_act!r} is not supported for {config.model_type}; silu is")
+    other_layer_types = set(vars(config).get("layer_types") or ()) - {"full_attention"}
+    if config.model_type == "llama" and other_layer_types:
+        raise StartupError(f"the layer type {min(other_layer_types)!r} is not supported for llama")
+    if vars(config).get("rope_interleaved"):
+        raise StartupError("rope_interleaved is not supported")

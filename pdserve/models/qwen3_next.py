@@ -1,53 +1,53 @@
-"""Qwen3-Next: gated delta nets beside gated attention, and experts beside a gated MLP."""
+"""Qwen3-Next: gated delta nets beside gated attention, and routed experts beside a gated shared one."""
 
 from types import SimpleNamespace
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import Norm
 from pdserve.kernels.moe import TopKConfig
+from pdserve.kernels.weights import Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock, Sublayer
 from pdserve.layers.moe import SigmoidGated
-from pdserve.layers.rope import RotaryEmbedding
-from pdserve.models.builders import dense, ssm
+from pdserve.models.builders.dense import assemble_decoder, build_attention, build_mlp, build_rope
+from pdserve.models.builders.hf_config import require
 from pdserve.models.builders.moe import build_moe
+from pdserve.models.builders.ssm import build_gated_delta_net
 from pdserve.models.builders.weights import WeightLoader
 
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
-    dense.require(config, "hidden_act", "silu", "swish")
-    dense.require(config, "use_sliding_window", False)
-    hidden, dim, bias = config.hidden_size, config.head_dim, config.attention_bias
+    require(config, "hidden_act", "silu", "swish")
+    require(config, "use_sliding_window", False)
     if config.decoder_sparse_step < 1:
         raise StartupError(f"decoder_sparse_step must be at least 1, not {config.decoder_sparse_step}")
-    rope = RotaryEmbedding(weights.kernels, config.rope_parameters, dim, config.max_position_embeddings, partial=True)
+    hidden_size = config.hidden_size
+    rope = build_rope(config, weights, partial=True)
 
-    def norm(name: str, width: int = hidden) -> Norm:
-        return weights.norm(name, width, config.rms_norm_eps, plus=1.0)
+    def norm(name: str, size: int = hidden_size) -> Norm:
+        return weights.norm(name, size, config.rms_norm_eps, weight_offset=1.0)
 
-    def mixer(at: str, kind: str) -> Sublayer:
-        if kind == "linear_attention":
-            return ssm.build_gated_delta_net(config, weights, f"{at}.linear_attn")
-        if kind != "full_attention":
-            raise StartupError(f"{kind!r} in layer_types is not supported for {config.model_type}")
-        at = f"{at}.self_attn"
-        norms = (norm(f"{at}.q_norm", dim), norm(f"{at}.k_norm", dim))
-        return dense.build_attention(config, weights, at, rope, bias=bias, out_bias=bias, head_norms=norms, gated=True)
+    def mixer(prefix: str, layer_type: str) -> Sublayer:
+        if layer_type == "linear_attention":
+            return build_gated_delta_net(config, weights, f"{prefix}.linear_attn")
+        if layer_type != "full_attention":
+            raise StartupError(f"{layer_type!r} in layer_types is not supported for {config.model_type}")
+        module = f"{prefix}.self_attn"
+        qk_norms = (norm(f"{module}.q_norm", config.head_dim), norm(f"{module}.k_norm", config.head_dim))
+        bias = config.attention_bias
+        return build_attention(config, weights, module, rope, bias=bias, out_bias=bias, qk_norms=qk_norms, gated=True)
 
-    def mlps(at: str, index: int) -> tuple[Sublayer, ...]:
+    def feed_forward(prefix: str, index: int) -> tuple[Sublayer, ...]:
         if not config.num_experts or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
-            return (dense.build_mlp(weights, at, hidden, config.intermediate_size),)
-        routing = TopKConfig(config.num_experts_per_tok, config.norm_topk_prob)
-        shared = dense.build_mlp(weights, f"{at}.shared_expert", hidden, config.shared_expert_intermediate_size)
-        return (
-            build_moe(weights, at, hidden, config.moe_intermediate_size, config.num_experts, routing),
-            SigmoidGated(shared, weights.replicated(f"{at}.shared_expert_gate", 1, hidden)),
-        )
+            return (build_mlp(weights, prefix, hidden_size, config.intermediate_size),)
+        topk_config = TopKConfig(config.num_experts_per_tok, config.norm_topk_prob)
+        shared = build_mlp(weights, f"{prefix}.shared_expert", hidden_size, config.shared_expert_intermediate_size)
+        routed = build_moe(weights, prefix, hidden_size, config.moe_intermediate_size, config.num_experts, topk_config)
+        return routed, SigmoidGated(shared, weights.replicated(f"{prefix}.shared_expert_gate", 1, hidden_size))
 
-    def layer(index: int) -> list[ResidualBlock]:
-        at = f"layers.{index}"
+    def build_layer(index: int) -> list[ResidualBlock]:
+        prefix = f"layers.{index}"
         return [
-            ResidualBlock(norm(f"{at}.input_layernorm"), (mixer(at, config.layer_types[index]),)),
-            ResidualBlock(norm(f"{at}.post_attention_layernorm"), mlps(f"{at}.mlp", index)),
+            ResidualBlock(norm(f"{prefix}.input_layernorm"), (mixer(prefix, config.layer_types[index]),)),
+            ResidualBlock(norm(f"{prefix}.post_attention_layernorm"), feed_forward(f"{prefix}.mlp", index)),
         ]
 
-    return dense.build_decoder(config, weights, layer, lambda: norm("norm"), rope.max_positions)
+    return assemble_decoder(config, weights, build_layer, lambda: norm("norm"), rope.max_positions)

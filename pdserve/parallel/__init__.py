@@ -1,1 +1,7 @@
-"""How a worker's model is spread over ranks, and the collectives between them."""
+"""Tensor, pipeline, data and expert parallelism within one worker.
+
+- `topology.py` numbers the ranks, from the flags.
+- `distributed.py` starts torch.distributed on them.
+- `parallel_state.py` says which layers, heads and experts a rank holds.
+- `group.py` has the collectives.
+"""

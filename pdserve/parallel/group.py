@@ -1,4 +1,7 @@
-"""Ranks that compute together. Every member must make the same calls in the same order."""
+"""The collectives of a group of ranks, over torch.distributed.
+
+Each goes through `Kernels.host_call`, so that a recorded forward pass pauses for it and makes it again on replay.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,16 +14,17 @@ from torch import Tensor
 from pdserve.errors import one_line
 from pdserve.kernels.interface import Kernels
 
-POINT_TO_POINT_DEVICES = ("cpu",)  # devices whose sums are sends and receives
-ONE_TRIP_BYTES = 1 << 19  # a sum that would send more takes two trips, and each member adds up only its part
+POINT_TO_POINT_DEVICES = ("cpu",)  # on these, an all-reduce is made of sends and receives
+ONE_TRIP_BYTES = 1 << 19  # an all-reduce that would send more takes two trips: a reduce-scatter and an all-gather
 
 
 class LostRankError(Exception):
-    pass
+    """A collective failed, because another rank has gone."""
 
 
 @contextmanager
 def reporting_lost_ranks() -> Iterator[None]:
+    """Turns a failure of torch.distributed into a `LostRankError`."""
     try:
         yield
     except RuntimeError as error:  # gloo has no narrower kind for a connection that has closed
@@ -28,113 +32,136 @@ def reporting_lost_ranks() -> Iterator[None]:
 
 
 class ParallelGroup:
-    """With no process group it is one rank alone, and every collective returns its input."""
+    """Ranks that compute together. Every member must make the same calls in the same order.
 
-    def __init__(self, processes: Any = None) -> None:
-        self._processes = processes
-        self.rank: int = 0 if processes is None else processes.rank()
-        self.size: int = 1 if processes is None else processes.size()
-        self._rows = [0] * self.size  # that each member gave to the last `stack`
+    With no process group it is one rank alone, and every collective returns its input.
+    """
+
+    def __init__(self, process_group: Any = None) -> None:
+        self._process_group = process_group
+        self.rank: int = 0 if process_group is None else process_group.rank()
+        self.size: int = 1 if process_group is None else process_group.size()
+        self._gathered_rows = [0] * self.size  # how many each member gave to the last `all_gather`
 
     def all_reduce(self, kernels: Kernels, x: Tensor) -> Tensor:
-        """The same on every member, bit for bit. It may overwrite `x`."""
-        return x if self.size == 1 else kernels.host_call(self._sum, x, *x.shape)
+        """The sum over the members, which is the same on each, bit for bit. It may overwrite `x`."""
+        if self.size == 1:
+            return x
+        return kernels.host_call(self._all_reduce, x, *x.shape)
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """The first member's, into every member's `x`."""
+        """Copies the first member's `x` into that of every other."""
         if self.size > 1:
             with reporting_lost_ranks():
-                self._processes.broadcast([x]).wait()
+                self._process_group.broadcast([x]).wait()
         return x
 
     def gather(self, kernels: Kernels, x: Tensor, width: int) -> Tensor:
-        """Each member's `span` of `width` columns, side by side. Only the first member's result is whole."""
+        """Joins each member's `shard_range` of `width` columns on the first member. The others' result is garbage."""
+        if self.size == 1:
+            return x
         widths = [len(shard_range(width, rank, self.size)) for rank in range(self.size)]
 
-        def join(own: Tensor) -> Tensor:
-            if self.rank:
-                self._send(own, 0)
-                return own.new_empty(len(own), width)
-            return torch.cat([own, *(self._receive(rank, own, widths[rank]) for rank in range(1, self.size))], 1)
+        def gather(local: Tensor) -> Tensor:
+            if self.rank != 0:
+                self._send(local, 0)
+                return local.new_empty(len(local), width)
+            others = [self._recv(rank, local, widths[rank]) for rank in range(1, self.size)]
+            return torch.cat([local, *others], dim=1)
 
-        return x if self.size == 1 else kernels.host_call(join, x, len(x), width)
+        return kernels.host_call(gather, x, len(x), width)
 
     def all_gather(self, kernels: Kernels, x: Tensor) -> Tensor:
-        """The rows of all members, who may have different numbers of them, end to end."""
-        return x if self.size == 1 else kernels.host_call(self._stack, x, self.size * len(x), x.shape[1])
+        """The rows of all members, end to end. Members may have different numbers of rows."""
+        if self.size == 1:
+            return x
+        return kernels.host_call(self._all_gather, x, self.size * len(x), x.shape[1])
 
-    def reduce_scatter(self, kernels: Kernels, stacked: Tensor, like: Tensor) -> Tensor:
-        """The sum over the members of the rows that this one gave to the last `stack`, which were `like`."""
+    def reduce_scatter(self, kernels: Kernels, gathered: Tensor, like: Tensor) -> Tensor:
+        """Sums over the members, and returns the rows that this one gave to the last `all_gather`, as `like`."""
+        if self.size == 1:
+            return gathered
 
-        def own_rows(rows: Tensor) -> Tensor:
-            return self._sum(rows).narrow(0, sum(self._rows[: self.rank]), self._rows[self.rank])
+        def reduce_scatter(rows: Tensor) -> Tensor:
+            first_row = sum(self._gathered_rows[: self.rank])
+            return self._all_reduce(rows).narrow(0, first_row, self._gathered_rows[self.rank])
 
-        return stacked if self.size == 1 else kernels.host_call(own_rows, stacked, len(like), stacked.shape[1])
+        return kernels.host_call(reduce_scatter, gathered, len(like), gathered.shape[1])
 
     def send_next(self, kernels: Kernels, x: Tensor) -> None:
-        """To the next member."""
-        kernels.host_call(lambda rows: self._send(rows, self.rank + 1)[:, :0], x, len(x), 0)
+        """Sends `x` to the next member, which is the next pipeline stage."""
+
+        def send(rows: Tensor) -> Tensor:
+            self._send(rows, self.rank + 1)
+            return rows[:, :0]  # a host call must have a result
+
+        kernels.host_call(send, x, len(x), 0)
 
     def recv_prev(self, kernels: Kernels, like: Tensor, width: int) -> Tensor:
-        """From the member before: a row for each of `like`."""
-        return kernels.host_call(lambda rows: self._receive(self.rank - 1, rows, width), like, len(like), width)
+        """Receives from the previous member a row of `width` floats for each element of `like`."""
+        return kernels.host_call(lambda rows: self._recv(self.rank - 1, rows, width), like, len(like), width)
 
-    def _sum(self, x: Tensor) -> Tensor:
+    def _all_reduce(self, x: Tensor) -> Tensor:
         """On a CPU it adds in the order of the members: gloo's all-reduce is slower, and its order varies."""
         x = x.float()
         if x.device.type not in POINT_TO_POINT_DEVICES:
-            return self._all_reduce(x)
-        whole, divided = x.view(-1), x.nbytes * (self.size - 1) > ONE_TRIP_BYTES
-        parts = whole.tensor_split(self.size) if divided else [whole] * self.size
-        own = parts[self.rank]
-        terms = [own if rank == self.rank else torch.empty_like(own) for rank in range(self.size)]
-        self._exchange(parts, terms)
-        own.copy_(reduce(Tensor.add_, terms))
-        if divided:
-            self._exchange([own] * self.size, parts)
+            return self._library_all_reduce(x)
+
+        # Each member adds up one piece: all of a small tensor, or its own shard of a large one, which it then sends on.
+        flat = x.view(-1)
+        two_trips = x.nbytes * (self.size - 1) > ONE_TRIP_BYTES
+        pieces = flat.tensor_split(self.size) if two_trips else [flat] * self.size
+        local = pieces[self.rank]
+        terms = [local if rank == self.rank else torch.empty_like(local) for rank in range(self.size)]
+        self._all_to_all(pieces, terms)
+        local.copy_(reduce(Tensor.add_, terms))
+        if two_trips:
+            self._all_to_all([local] * self.size, pieces)
         return x
 
-    def _all_reduce(self, x: Tensor) -> Tensor:
+    def _library_all_reduce(self, x: Tensor) -> Tensor:
         if x.numel():
             with reporting_lost_ranks():
-                self._processes.allreduce([x]).wait()  # it is the stream that waits
+                self._process_group.allreduce([x]).wait()  # it is the stream that waits, and not the host
         return x
 
-    def _stack(self, x: Tensor) -> Tensor:
+    def _all_gather(self, x: Tensor) -> Tensor:
+        """The members first tell each other how many rows they have."""
         counts = torch.full((self.size, 1), len(x))
-        self._exchange([counts[self.rank]] * self.size, counts.unbind())
-        self._rows = counts.view(-1).tolist()
-        stacked = x.new_zeros(sum(self._rows), x.shape[1])
-        parts = stacked.split(self._rows)
-        parts[self.rank].copy_(x)
-        if x.device.type not in POINT_TO_POINT_DEVICES:  # an all-gather needs parts of one size
-            return self._all_reduce(stacked)
-        self._exchange([parts[self.rank]] * self.size, parts)
-        return stacked
+        self._all_to_all([counts[self.rank]] * self.size, counts.unbind())
+        self._gathered_rows = counts.view(-1).tolist()
 
-    def _exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+        gathered = x.new_zeros(sum(self._gathered_rows), x.shape[1])
+        pieces = gathered.split(self._gathered_rows)
+        pieces[self.rank].copy_(x)
+        if x.device.type not in POINT_TO_POINT_DEVICES:  # the library's all-gather needs pieces of one size
+            return self._library_all_reduce(gathered)
+        self._all_to_all([pieces[self.rank]] * self.size, pieces)
+        return gathered
+
+    def _all_to_all(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         """Sends each other member its entry of `outgoing`, and fills its entry of `incoming`."""
+        group = self._process_group
         others = [rank for rank in range(self.size) if rank != self.rank]
         with reporting_lost_ranks():
-            pending = [self._processes.recv([incoming[rank]], rank, 0) for rank in others if incoming[rank].numel()]
-            pending += [self._processes.send([outgoing[rank]], rank, 0) for rank in others if outgoing[rank].numel()]
+            pending = [group.recv([incoming[rank]], rank, 0) for rank in others if incoming[rank].numel()]
+            pending += [group.send([outgoing[rank]], rank, 0) for rank in others if outgoing[rank].numel()]
             for work in pending:
                 work.wait()
 
-    def _send(self, x: Tensor, rank: int) -> Tensor:
+    def _send(self, x: Tensor, rank: int) -> None:
         if x.numel():
             with reporting_lost_ranks():
-                self._processes.send([x], rank, 0).wait()
-        return x
+                self._process_group.send([x], rank, 0).wait()
 
-    def _receive(self, rank: int, like: Tensor, width: int) -> Tensor:
+    def _recv(self, rank: int, like: Tensor, width: int) -> Tensor:
         x = like.new_empty(len(like), width, dtype=torch.float32)
         if x.numel():
             with reporting_lost_ranks():
-                self._processes.recv([x], rank, 0).wait()
+                self._process_group.recv([x], rank, 0).wait()
         return x
 
 
-def shard_range(count: int, rank: int, ranks: int) -> range:
-    """A rank's part of things that need not divide evenly."""
-    return range(rank * count // ranks, (rank + 1) * count // ranks)
+def shard_range(count: int, rank: int, num_ranks: int) -> range:
+    """A rank's contiguous shard of `count` things, which need not divide evenly."""
+    return range(rank * count // num_ranks, (rank + 1) * count // num_ranks)

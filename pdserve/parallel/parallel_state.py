@@ -1,4 +1,4 @@
-"""A rank's place in its worker, and so its share of the model."""
+"""A rank's process groups, and the shard of the model that follows from them."""
 
 from dataclasses import dataclass, field
 
@@ -9,38 +9,49 @@ from pdserve.state.layout import can_shard_heads, heads_of_rank
 
 @dataclass(frozen=True)
 class ParallelState:
+    """The groups that one rank belongs to. The defaults are those of a worker with a single rank."""
+
     tp_group: ParallelGroup = field(default_factory=ParallelGroup)  # splits the heads and the MLPs of one stage
-    pp_group: ParallelGroup = field(default_factory=ParallelGroup)  # this rank's like in each stage
-    dp_group: ParallelGroup = field(
-        default_factory=ParallelGroup
-    )  # its like in each replica, if they share their experts
+    pp_group: ParallelGroup = field(default_factory=ParallelGroup)  # this rank's counterpart in each pipeline stage
+    dp_group: ParallelGroup = field(default_factory=ParallelGroup)  # its counterpart in each replica, in DP attention
     ep_size: int = 1
 
-    def local_layers(self, count: int) -> range:
-        if count < self.pp_group.size:
-            raise StartupError(f"--pp-size {self.pp_group.size} is more than the model's {count} layers")
-        return shard_range(count, self.pp_group.rank, self.pp_group.size)
+    def local_layers(self, num_layers: int) -> range:
+        """The layers of this rank's pipeline stage."""
+        if num_layers < self.pp_group.size:
+            raise StartupError(f"--pp-size {self.pp_group.size} is more than the model's {num_layers} layers")
+        return shard_range(num_layers, self.pp_group.rank, self.pp_group.size)
 
-    def local_heads(self, count: int, what: str, *, copies: bool = False) -> range:
-        """`what` is a plural. With `copies`, ranks that outnumber the heads hold one each."""
-        ranks = self.tp_group.size
-        if not (can_shard_heads(count, ranks) if copies else count % ranks == 0):
-            raise StartupError(f"the model's {count} {what} do not divide among {ranks} ranks. Change --tp-size.")
-        return heads_of_rank(count, self.tp_group.rank, ranks)
+    def local_heads(self, num_heads: int, what: str, *, replicate: bool = False) -> range:
+        """This rank's heads. With `replicate`, ranks that outnumber the heads hold one each, as for KV heads.
 
-    def local_range(self, count: int) -> range:
-        """Of a vocabulary or an MLP's inner width."""
-        return shard_range(count, self.tp_group.rank, self.tp_group.size)
+        `what` names the heads in an error, in the plural.
+        """
+        tp_size = self.tp_group.size
+        divides = can_shard_heads(num_heads, tp_size) if replicate else num_heads % tp_size == 0
+        if not divides:
+            raise StartupError(f"the model's {num_heads} {what} do not divide among {tp_size} ranks. Change --tp-size.")
+        return heads_of_rank(num_heads, self.tp_group.rank, tp_size)
 
-    def local_experts(self, count: int, inner: int) -> tuple[range, range]:
-        """This rank's experts, and its part of the inner width of each."""
-        if count % self.ep_size:
-            raise StartupError(f"the model's {count} experts do not divide by --ep-size {self.ep_size}")
-        ranks = self.dp_group.size * self.tp_group.size
-        sharing, spare = divmod(ranks, self.ep_size)
-        if spare:
-            raise StartupError(f"--ep-size {self.ep_size} does not divide the {ranks} ranks that share the experts")
-        if inner < sharing:
-            raise StartupError(f"experts of width {inner} do not divide among {sharing} ranks. Raise --ep-size.")
-        group, rank = divmod(self.dp_group.rank * self.tp_group.size + self.tp_group.rank, sharing)
-        return shard_range(count, group, self.ep_size), shard_range(inner, rank, sharing)
+    def local_range(self, size: int) -> range:
+        """This rank's shard of a vocabulary, or of an MLP's intermediate size."""
+        return shard_range(size, self.tp_group.rank, self.tp_group.size)
+
+    def local_experts(self, num_experts: int, intermediate_size: int) -> tuple[range, range]:
+        """This rank's experts, and its shard of the intermediate size of each.
+
+        The ranks of a stage make `ep_size` groups. Each group has its own experts, and splits each among its ranks.
+        """
+        if num_experts % self.ep_size:
+            raise StartupError(f"the model's {num_experts} experts do not divide by --ep-size {self.ep_size}")
+        num_ranks = self.dp_group.size * self.tp_group.size
+        if num_ranks % self.ep_size:
+            raise StartupError(f"--ep-size {self.ep_size} does not divide the {num_ranks} ranks that share the experts")
+        moe_tp_size = num_ranks // self.ep_size
+        if intermediate_size < moe_tp_size:
+            raise StartupError(
+                f"experts of width {intermediate_size} do not divide among {moe_tp_size} ranks. Raise --ep-size."
+            )
+        rank = self.dp_group.rank * self.tp_group.size + self.tp_group.rank
+        ep_rank, moe_tp_rank = divmod(rank, moe_tp_size)
+        return shard_range(num_experts, ep_rank, self.ep_size), shard_range(intermediate_size, moe_tp_rank, moe_tp_size)

@@ -21,7 +21,7 @@ def edit_tensors(folder, edit):
 
 
 def fp8(weight, block, exponents=False):
-    """The values, their scales, and what transformers widens them to. It takes whole blocks, so edges are padded."""
+    """The values, their scales, and what transformers dequantizes them to. It takes whole blocks, so edges are padded."""
     *_, rows, columns = weight.shape
     padded = functional.pad(weight.float(), (0, -columns % block[1], 0, -rows % block[0]))
     tiles = padded.unflatten(-1, (-1, block[1])).unflatten(-3, (-1, block[0]))
@@ -32,12 +32,12 @@ def fp8(weight, block, exponents=False):
     values = (tiles / scales[..., None, :, None]).view(padded.shape).to(torch.float8_e4m3fn)
     if exponents:
         scales = (scales.log2() + 127).to(torch.uint8)
-    widened = Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
-    return values[..., :rows, :columns], scales, widened[..., :rows, :columns]
+    dequantized = Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
+    return values[..., :rows, :columns], scales, dequantized[..., :rows, :columns]
 
 
 def mxfp4(experts, inputs, outputs):
-    """Random blocks and scales, and what transformers widens them to."""
+    """Random blocks and scales, and what transformers dequantizes them to."""
     blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
     scales = torch.randint(120, 125, blocks.shape[:3], dtype=torch.uint8)
     return blocks, scales, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)

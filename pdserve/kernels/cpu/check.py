@@ -1,4 +1,4 @@
-"""The start-up check: every kernel against its torch twin, on shapes with ragged edges."""
+"""The start-up check: every C++ kernel against its reference, on shapes with ragged edges."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,108 +6,179 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pdserve.kernels.interface import Activation, ForwardBatch, Kernels, Norm
+from pdserve.kernels.forward_batch import COLUMNS, ForwardBatch
+from pdserve.kernels.interface import Kernels
 from pdserve.kernels.mla import RopeSlice
 from pdserve.kernels.moe import TopKConfig
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm
+from pdserve.kernels.weights import Activation, Norm, PackedWeight
+
+Results = Iterator[tuple[str, Tensor]]
+"""Each kernel's name, with a result of it or with the state that it wrote."""
 
 
 def first_disagreement(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> str | None:
-    """The name of a kernel whose result is not its twin's."""
-    twins = ReferenceKernels(kernels.rounds_inputs, rounds_attention=kernels.rounds_attention)
-    # These multiply what they computed themselves, which a twin may round to a neighbouring bfloat16.
-    loose = ["mix", "latent_attention"] if kernels.rounds_inputs and dtype is torch.bfloat16 else []
-    loose += ["attention"] * kernels.rounds_attention
-    pairs = zip(_results(kernels, dtype, pool_dtype), _results(twins, dtype, pool_dtype), strict=True)
-    for (name, ours), (_, twin) in pairs:
-        tolerance = 1e-2 if name in loose or ours.dtype is torch.bfloat16 else 2e-3
-        if not torch.allclose(ours.float(), twin.float(), rtol=tolerance, atol=tolerance):
+    """The name of the first kernel whose result is not that of its reference, or None if all agree."""
+    reference = ReferenceKernels(kernels.rounds_inputs, rounds_attention=kernels.rounds_attention)
+    # These multiply what they computed themselves, which the reference may round to a neighbouring bfloat16.
+    loose = set()
+    if kernels.rounds_inputs and dtype is torch.bfloat16:
+        loose |= {"mix", "latent_attention"}
+    if kernels.rounds_attention:
+        loose.add("attention")
+
+    actual_results = _Cases(kernels, dtype, pool_dtype).run()
+    expected_results = _Cases(reference, dtype, pool_dtype).run()
+    for (name, actual), (_, expected) in zip(actual_results, expected_results, strict=True):
+        tolerance = 1e-2 if name in loose or actual.dtype is torch.bfloat16 else 2e-3
+        if not torch.allclose(actual.float(), expected.float(), rtol=tolerance, atol=tolerance):
             return name
     return None
 
 
-def _results(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    generator = torch.Generator().manual_seed(0)
+class _Cases:
+    """Runs every kernel of a set on seeded random inputs, which are the same for any set."""
 
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator)
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> None:
+        self._kernels = kernels
+        self._dtype = dtype
+        self._pool_dtype = pool_dtype
+        self._generator = torch.Generator().manual_seed(0)
 
-    def ints(*values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32)
+    def run(self) -> Results:
+        yield from self._dense()
+        yield from self._moe()
+        yield from self._attention(_paged_batch())
+        yield from self._mla(_paged_batch())
+        yield from self._ssm(_recurrent_batch())
+        yield from self._sampling()
 
-    for rows in (1, 2, 23):
-        for activation in Activation:
-            packed = kernels.pack(random(330, 41), dtype, random(330), activation)
-            packed = replace(packed, scale=random(330) if rows > 1 else None, limit=7.0, alpha=1.7)
-            yield "linear", kernels.linear(random(rows, 41), packed, random(rows, packed.out_features))
-    yield "embed", kernels.embed(ints(4, 5, 22, 74, 75), kernels.pack(random(70, 41), dtype), random(5, 41), 5, 1.5)
-    for center in (False, True):
-        yield (
-            "norm",
-            kernels.norm(random(3, 41), Norm(random(41), 1e-5, random(41), center), random(3, 41) if center else None),
-        )
-    yield "select", kernels.select_rows(random(5, 41), ints(4, 0))
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
 
-    routes = kernels.moe.select_experts(random(9, 12), TopKConfig(3, True, 2.5, True, random(12) / 4, 4, 2))
-    yield "route", torch.cat([routes, kernels.moe.select_experts(random(9, 12), TopKConfig(3, renormalize=False))])
-    up, down = (
-        kernels.moe.stack_weights(
-            (kernels.pack(random(*shape) / 4, dtype, random(shape[0]), kind) for _ in range(7)), 7
-        )
-        for shape, kind in (((38, 41), Activation.SWIGLU), ((41, 19), Activation.NONE))
+    def _dense(self) -> Results:
+        kernels = self._kernels
+        random = self._random
+        for rows in (1, 2, 23):
+            for activation in Activation:
+                packed = kernels.pack(random(330, 41), self._dtype, random(330), activation)
+                packed = replace(packed, scale=random(330) if rows > 1 else None, limit=7.0, alpha=1.7)
+                yield "linear", kernels.linear(random(rows, 41), packed, random(rows, packed.out_features))
+        table = kernels.pack(random(70, 41), self._dtype)
+        yield "embed", kernels.embed(_ints(4, 5, 22, 74, 75), table, random(5, 41), 5, 1.5)
+        for center in (False, True):
+            x = random(3, 41)
+            norm = Norm(random(41), 1e-5, random(41), center)
+            yield "norm", kernels.norm(x, norm, random(3, 41) if center else None)
+        yield "select", kernels.select_rows(random(5, 41), _ints(4, 0))
+
+    def _moe(self) -> Results:
+        moe = self._kernels.moe
+        random = self._random
+
+        def stack(rows: int, columns: int, activation: Activation) -> PackedWeight:
+            pack = self._kernels.pack
+            experts = (pack(random(rows, columns) / 4, self._dtype, random(rows), activation) for _ in range(7))
+            return moe.stack_weights(experts, 7)
+
+        logits = random(9, 12)
+        grouped = TopKConfig(3, scale=2.5, sigmoid=True, bias=random(12) / 4, num_groups=4, topk_groups=2)
+        routes = moe.select_experts(logits, grouped)
+        yield "route", routes
+        yield "route", moe.select_experts(random(9, 12), TopKConfig(3, renormalize=False))
+        up = stack(38, 41, Activation.SWIGLU)
+        down = stack(41, 19, Activation.NONE)
+        yield "mix", moe.fused_moe(random(9, 41), routes, up, down, 2, random(9, 41))
+        yield "add_rows", moe.gated_add(random(3, 41), random(3, 41), random(3, 1))
+
+    def _attention(self, batch: ForwardBatch) -> Results:
+        kernels = self._kernels
+        random = self._random
+        yield "rotation", kernels.rope_cos_sin(batch.positions, random(20).abs(), 1.5)
+        for dim in (40, 64):
+            kv_cache = random(14, 2, 2, 16, dim).to(self._pool_dtype)
+            yield "attention", kernels.attention(random(21, 6 * dim), kv_cache, batch, 0.2, None)
+            q = random(21, 6 * dim)
+            yield "attention", kernels.attention(q, kv_cache, batch, 0.2, 9, random(6), 2.0, random(21, 6 * dim))
+            qk_norms = (Norm(random(dim), 1e-5), Norm(random(dim), 1e-5))
+            yield "write_kv", kernels.write_kv(random(21, 10 * dim), kv_cache, batch, random(21, dim), qk_norms)
+            yield "write_kv", kv_cache
+
+    def _mla(self, batch: ForwardBatch) -> Results:
+        mla = self._kernels.mla
+        random = self._random
+
+        def stack(rows: int, columns: int) -> PackedWeight:
+            heads = (self._kernels.pack(random(rows, columns) / 3, self._dtype) for _ in range(3))
+            return self._kernels.moe.stack_weights(heads, 3)
+
+        kv_cache = random(14, 1, 1, 16, 27).to(self._pool_dtype)
+        cos_sin = random(21, 6)
+        index_rope = RopeSlice(cos_sin, 0, interleaved=False)
+        topk_indices = mla.select_tokens(random(21, 20 * 27), random(21, 20), kv_cache, batch, index_rope, 50)
+        yield "select_tokens", topk_indices
+        w_uk = stack(21, 10)
+        w_uv = stack(13, 21)
+        rope = RopeSlice(cos_sin, 10, interleaved=True)
+        for chosen in (None, topk_indices):
+            yield "latent_attention", mla.attention(random(21, 3 * 16), kv_cache, batch, rope, w_uk, w_uv, 0.2, chosen)
+        mla.write(random(21, 27), kv_cache, batch, Norm(random(21), 1e-5), RopeSlice(cos_sin, 21, interleaved=True))
+        yield "write_latent", kv_cache
+
+    def _ssm(self, batch: ForwardBatch) -> Results:
+        ssm = self._kernels.ssm
+        random = self._random
+        conv_state = random(3, 2, 2, 1, 3 * 21)
+        values = random(41, 4 * 21)
+        yield "convolve", ssm.causal_conv1d(values, ConvWeight(random(4, 84), random(84)), conv_state, batch)
+        yield "convolve", conv_state
+        state = random(3, 4, 1, 1, 11 * 21)
+        keys = random(41, 44)
+        decay = Decay(random(4).abs() / 9, random(4), (0.1, 2.0))
+        yield "mamba", ssm.mamba(values, keys, random(41, 4), decay, random(4), state, batch)
+        yield "mamba", state
+        yield "delta", ssm.gated_delta(values, keys, random(41, 8), decay, state, batch)
+        yield "delta", state
+        yield "squares", ssm.sum_squares(values, random(41, 84), GatedNorm(random(84), 1e-5, 168, False), 1, 2)
+        yield "gate", ssm.gated_norm(values, random(41, 84), GatedNorm(random(84), 1e-5, 21, True))
+
+    def _sampling(self) -> Results:
+        params = torch.tensor([(0, 0, 1, 0, 0), (1, 0, 1, 0, 0.6), (0.7, 9, 0.8, 0.05, 0.4)], dtype=torch.float64)
+        for bitmasks in (None, self._random(3, 10).view(torch.int32)):
+            yield "sample", self._kernels.sample(self._random(3, 301), params, bitmasks)
+
+
+def _ints(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def _batch(**columns: Tensor) -> ForwardBatch:
+    """A batch whose other columns are empty."""
+    return ForwardBatch(**dict.fromkeys(COLUMNS, _ints()) | columns)
+
+
+def _paged_batch() -> ForwardBatch:
+    """A chunk of 20 tokens that follows 130 others, and one decoding token that follows 40, in pages of 16."""
+    positions = _ints(*range(130, 150), 40)
+    page_table = _ints(*range(13, 0, -1))
+    table_start_of_row = _ints(*[0] * 20, 10)
+    return _batch(
+        input_ids=positions,
+        positions=positions,
+        slot_mapping=page_table[table_start_of_row + positions // 16] * 16 + positions % 16,
+        query_start_loc=_ints(0, 20, 21),
+        seq_lens=_ints(150, 41),
+        page_table_starts=_ints(0, 10),
+        page_table=page_table,
     )
-    yield "mix", kernels.moe.fused_moe(random(9, 41), routes, up, down, 2, random(9, 41))
-    yield "add_rows", kernels.moe.gated_add(random(3, 41), random(3, 41), random(3, 1))
 
-    # A chunk of 20 tokens that follows 130 others, and one decoding token that follows 40.
-    positions, pages = ints(*range(130, 150), 40), ints(*range(13, 0, -1))
-    slots = pages[positions // 16 + ints(*[0] * 20, 10)] * 16 + positions % 16
-    batch = ForwardBatch(
-        positions, positions, slots, ints(0, 20, 21), ints(150, 41), ints(0, 10), pages, ints(20), *[ints()] * 6
-    )
-    yield "rotation", kernels.rope_cos_sin(positions, random(20).abs(), 1.5)
-    for dim in (40, 64):
-        pool = random(14, 2, 2, 16, dim).to(pool_dtype)
-        yield "attention", kernels.attention(random(21, 6 * dim), pool, batch, 0.2, None)
-        yield (
-            "attention",
-            kernels.attention(random(21, 6 * dim), pool, batch, 0.2, 9, random(6), 2.0, random(21, 6 * dim)),
-        )
-        norms = (Norm(random(dim), 1e-5), Norm(random(dim), 1e-5))
-        yield "write_kv", kernels.write_kv(random(21, 10 * dim), pool, batch, random(21, dim), norms)
-        yield "write_kv", pool
 
-    pool, rotation = random(14, 1, 1, 16, 27).to(pool_dtype), random(21, 6)
-    selection = kernels.mla.select_tokens(
-        random(21, 20 * 27), random(21, 20), pool, batch, RopeSlice(rotation, 0, False), 50
+def _recurrent_batch() -> ForwardBatch:
+    """A little more than one chunk of a scan, with a snapshot, and one decoding token."""
+    return _batch(
+        query_start_loc=_ints(0, 40, 41),
+        state_pages=_ints(2, 0),
+        snapshot_pages=_ints(1, -1),
+        snapshot_rows=_ints(35, 1),
     )
-    yield "select_tokens", selection
-    absorb, expand = (
-        kernels.moe.stack_weights((kernels.pack(random(*shape) / 3, dtype) for _ in range(3)), 3)
-        for shape in ((21, 10), (13, 21))
-    )
-    for chosen in (None, selection):
-        q, turn = random(21, 3 * 16), RopeSlice(rotation, 10, True)
-        yield "latent_attention", kernels.mla.attention(q, pool, batch, turn, absorb, expand, 0.2, chosen)
-    kernels.mla.write(random(21, 27), pool, batch, Norm(random(21), 1e-5), RopeSlice(rotation, 21, True))
-    yield "write_latent", pool
-
-    # A chunk and a bit with a snapshot, and one decoding token.
-    batch = batch._replace(
-        query_start_loc=ints(0, 40, 41), state_pages=ints(2, 0), snapshot_pages=ints(1, -1), snapshot_rows=ints(35, 1)
-    )
-    recurrent, tails, values = kernels.ssm, random(3, 2, 2, 1, 3 * 21), random(41, 4 * 21)
-    yield "convolve", recurrent.causal_conv1d(values, ConvWeight(random(4, 84), random(84)), tails, batch)
-    yield "convolve", tails
-    pool, keys, decay = random(3, 4, 1, 1, 11 * 21), random(41, 44), Decay(random(4).abs() / 9, random(4), (0.1, 2.0))
-    yield "mamba", recurrent.mamba(values, keys, random(41, 4), decay, random(4), pool, batch)
-    yield "mamba", pool
-    yield "delta", recurrent.gated_delta(values, keys, random(41, 8), decay, pool, batch)
-    yield "delta", pool
-    yield "squares", recurrent.sum_squares(values, random(41, 84), GatedNorm(random(84), 1e-5, 168, False), 1, 2)
-    yield "gate", recurrent.gated_norm(values, random(41, 84), GatedNorm(random(84), 1e-5, 21, True))
-
-    draws = [(0, 0, 1, 0, 0), (1, 0, 1, 0, 0.6), (0.7, 9, 0.8, 0.05, 0.4)]
-    for masks in (None, random(3, 10).view(torch.int32)):
-        yield "sample", kernels.sample(random(3, 301), torch.tensor(draws, dtype=torch.float64), masks)

@@ -1,4 +1,4 @@
-"""Finds the compiled library that suits this processor, and calls into it."""
+"""Finds the compiled library that suits this processor, and calls into it with ctypes."""
 
 import ctypes
 import struct
@@ -10,40 +10,48 @@ import torch
 from torch import Tensor
 
 ISA_VARIANTS = ["portable", "avx2", "avx512", "avx512bf16", "amx"]
+"""The instruction sets that setup.py builds a library for, slowest first."""
+
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+"""The library's code for each type of weight or KV cache."""
 
 Argument = Tensor | ctypes.c_int64 | int | float | None
+"""One 8-byte field of a kernel's struct. A tensor or a `c_int64` is passed by its address, and None as 0."""
 
 
-def library_path(form: str) -> Path:
-    return Path(__file__).with_name(f"_{form}.abi3.so")
+def library_path(variant: str) -> Path:
+    return Path(__file__).with_name(f"_{variant}.abi3.so")
 
 
 def runnable_variants() -> list[str]:
-    """The forms that suit this processor and that its compiler built, slowest first. Raises OSError if none was."""
-    suited = ctypes.CDLL(str(library_path("portable"))).pd_host_forms()
-    return [form for bit, form in enumerate(ISA_VARIANTS) if suited >> bit & 1 and library_path(form).exists()]
+    """The variants that this processor can run and that were built, slowest first. Raises OSError if none was built."""
+    supported = ctypes.CDLL(str(library_path("portable"))).pd_host_forms()  # a bit for each variant
+    return [
+        variant for bit, variant in enumerate(ISA_VARIANTS) if supported & (1 << bit) and library_path(variant).exists()
+    ]
 
 
 class KernelLibrary:
-    """A loaded library and its threads. One caller at a time."""
+    """A loaded library and its thread pool. It takes one caller at a time."""
 
     def __init__(self, path: Path, threads: int) -> None:
         self.native = ctypes.CDLL(str(path))
         self.native.pd_start.restype = ctypes.c_void_p
         self.native.pd_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
-        self.lanes: int = self.native.pd_lanes()
+        self.lanes: int = self.native.pd_lanes()  # floats in a vector
         self.has_bf16_dot = bool(self.native.pd_pairs())
         self.has_amx = bool(self.native.pd_matrix())
-        self.seconds = 0.0  # in its kernels
-        self.threads = ctypes.c_void_p(self.native.pd_start(threads))
-        weakref.finalize(self, self.native.pd_stop, self.threads).atexit = False  # a step may be running then
-        self._entries: dict[str, int | None] = {}
+        self.seconds = 0.0  # spent in its kernels
+        self.thread_pool = ctypes.c_void_p(self.native.pd_start(threads))
+        stop_threads = weakref.finalize(self, self.native.pd_stop, self.thread_pool)
+        stop_threads.atexit = False  # a step may be running then
+        self._addresses: dict[str, int | None] = {}
 
-    def entry(self, kernel: str) -> int | None:
-        if kernel not in self._entries:
-            self._entries[kernel] = ctypes.cast(self.native[f"pd_{kernel}"], ctypes.c_void_p).value
-        return self._entries[kernel]
+    def address_of(self, kernel: str) -> int | None:
+        """The address of the function `pd_<kernel>`."""
+        if kernel not in self._addresses:
+            self._addresses[kernel] = ctypes.cast(self.native[f"pd_{kernel}"], ctypes.c_void_p).value
+        return self._addresses[kernel]
 
 
 class Program:
@@ -54,31 +62,34 @@ class Program:
 
     def __init__(self, library: KernelLibrary) -> None:
         self._library = library
-        self._arguments: list[ctypes.Array[ctypes.c_char]] = []
-        self._calls = b""
+        self._structs: list[ctypes.Array[ctypes.c_char]] = []  # each call's arguments
+        self._calls = b""  # for each call, the addresses of its function and of its struct
         self._names: list[str] = []
 
     def __len__(self) -> int:
-        return len(self._arguments)
+        return len(self._structs)
 
     def add(self, kernel: str, *arguments: Argument) -> None:
-        fields = ctypes.create_string_buffer(b"".join(map(_field, arguments)))
-        self._arguments.append(fields)
+        """Appends a call of `pd_<kernel>`."""
+        fields = ctypes.create_string_buffer(b"".join(map(_encode, arguments)))
+        self._structs.append(fields)
         self._names.append(kernel)
-        self._calls += struct.pack("PP", self._library.entry(kernel), ctypes.addressof(fields))
+        self._calls += struct.pack("PP", self._library.address_of(kernel), ctypes.addressof(fields))
 
     def run(self, start: int, stop: int) -> None:
-        library, began = self._library, time.perf_counter()
+        """Runs the calls from `start` up to `stop`."""
+        library = self._library
+        began = time.perf_counter()
         if torch._C._autograd._profiler_enabled():  # one at a time, or a trace would show nothing of them
             for index in range(start, stop):
                 with torch.profiler.record_function(self._names[index]):
-                    library.native.pd_run(library.threads, self._calls, index, index + 1)
+                    library.native.pd_run(library.thread_pool, self._calls, index, index + 1)
         else:
-            library.native.pd_run(library.threads, self._calls, start, stop)
+            library.native.pd_run(library.thread_pool, self._calls, start, stop)
         library.seconds += time.perf_counter() - began
 
 
-def _field(argument: Argument) -> bytes:
+def _encode(argument: Argument) -> bytes:
     if isinstance(argument, Tensor):
         if not argument.is_contiguous():
             raise ValueError("the CPU kernels take contiguous tensors")

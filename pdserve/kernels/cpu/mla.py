@@ -1,65 +1,63 @@
-"""The latent kernels over the C++ library."""
-
-from typing import TYPE_CHECKING
+"""The MLA kernels over the C++ library: csrc/latent.h and csrc/indexer.h."""
 
 from torch import Tensor
 
+from pdserve.kernels.cpu.launcher import KernelLauncher
 from pdserve.kernels.cpu.library import DTYPES, Argument
-from pdserve.kernels.interface import ForwardBatch, Norm, PackedWeight
+from pdserve.kernels.cpu.packing import stack_arguments
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.mla import MLAKernels, RopeSlice
-
-if TYPE_CHECKING:
-    from pdserve.kernels.cpu.kernels import CpuKernels
+from pdserve.kernels.weights import Norm, PackedWeight
 
 
 class CpuMLA(MLAKernels):
-    def __init__(self, kernels: "CpuKernels") -> None:
-        self._stacked, self._call, self._empty = kernels.stacked, kernels._call, kernels._empty
+    def __init__(self, launcher: KernelLauncher) -> None:
+        self._launcher = launcher
 
-    def write(self, x: Tensor, pool: Tensor, batch: ForwardBatch, norm: Norm, turn: RopeSlice) -> None:
-        normed = (norm.weight, norm.bias, len(norm.weight), norm.center, float(norm.eps))
-        self._call(
-            "write_latent", len(x), x, batch.slot_mapping, pool, x.shape[1], DTYPES[pool.dtype], *normed, *_turn(turn)
-        )
+    def write(self, x: Tensor, kv_cache: Tensor, batch: ForwardBatch, norm: Norm, rope: RopeSlice) -> None:
+        target = (batch.slot_mapping, kv_cache, x.shape[1], DTYPES[kv_cache.dtype])
+        norm_arguments = (norm.weight, norm.bias, len(norm.weight), norm.center, float(norm.eps))
+        self._launcher.call("write_latent", len(x), x, *target, *norm_arguments, *_rope_arguments(rope))
 
     def select_tokens(
-        self, q: Tensor, weights: Tensor, pool: Tensor, batch: ForwardBatch, turn: RopeSlice, top_k: int
+        self, q: Tensor, weights: Tensor, kv_cache: Tensor, batch: ForwardBatch, rope: RopeSlice, top_k: int
     ) -> Tensor:
-        out, shape = self._empty(len(q), top_k), (weights.shape[1], top_k)
-        self._call("select_tokens", len(batch.seq_lens), q, weights, out, *shape, *_keys(pool, batch), *_turn(turn))
+        num_heads = weights.shape[1]
+        out = self._launcher.empty(len(q), top_k)
+        keys = (*_cache_arguments(kv_cache, batch), *_rope_arguments(rope))
+        self._launcher.call("select_tokens", len(batch.seq_lens), q, weights, out, num_heads, top_k, *keys)
         return out
 
     def attention(
         self,
         q: Tensor,
-        pool: Tensor,
+        kv_cache: Tensor,
         batch: ForwardBatch,
-        turn: RopeSlice,
-        absorb: PackedWeight,
-        expand: PackedWeight,
+        rope: RopeSlice,
+        w_uk: PackedWeight,
+        w_uv: PackedWeight,
         scale: float,
-        selection: Tensor | None = None,
+        topk_indices: Tensor | None = None,
     ) -> Tensor:
-        heads, top_k = len(absorb.weight), 0 if selection is None else selection.shape[1]
-        widths = (max(absorb.in_features, expand.out_features), absorb.out_features, expand.out_features)
-        narrow, wide, out = (self._empty(len(q), heads * width) for width in widths)
-        fields = (heads, top_k, float(scale), *_keys(pool, batch), *_turn(turn))
-        stacks = (*self._stacked(absorb), *self._stacked(expand))
-        self._call("latent_attention", len(batch.seq_lens), q, selection, narrow, wide, out, *fields, *stacks)
+        num_heads = len(w_uk.weight)
+        top_k = 0 if topk_indices is None else topk_indices.shape[1]
+        # Scratch memory for each head's vectors, outside the latent space and in it.
+        narrow = self._launcher.empty(len(q), num_heads * max(w_uk.in_features, w_uv.out_features))
+        wide = self._launcher.empty(len(q), num_heads * w_uk.out_features)
+        out = self._launcher.empty(len(q), num_heads * w_uv.out_features)
+
+        tensors = (q, topk_indices, narrow, wide, out)
+        options = (num_heads, top_k, float(scale), *_cache_arguments(kv_cache, batch), *_rope_arguments(rope))
+        stacks = (*stack_arguments(w_uk), *stack_arguments(w_uv))
+        self._launcher.call("latent_attention", len(batch.seq_lens), *tensors, *options, *stacks)
         return out
 
 
-def _turn(turn: RopeSlice) -> tuple[Argument, ...]:
-    return turn.cos_sin, turn.start, turn.cos_sin.shape[1] // 2, turn.interleaved
+def _rope_arguments(rope: RopeSlice) -> tuple[Argument, ...]:
+    return rope.cos_sin, rope.start, rope.cos_sin.shape[1] // 2, rope.interleaved
 
 
-def _keys(pool: Tensor, batch: ForwardBatch) -> tuple[Argument, ...]:
-    return (
-        pool,
-        batch.query_start_loc,
-        batch.seq_lens,
-        batch.page_table_starts,
-        batch.page_table,
-        *pool.shape[3:],
-        DTYPES[pool.dtype],
-    )
+def _cache_arguments(kv_cache: Tensor, batch: ForwardBatch) -> tuple[Argument, ...]:
+    tables = (batch.query_start_loc, batch.seq_lens, batch.page_table_starts, batch.page_table)
+    page_size, dim = kv_cache.shape[3:]
+    return kv_cache, *tables, page_size, dim, DTYPES[kv_cache.dtype]

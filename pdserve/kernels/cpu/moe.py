@@ -1,26 +1,24 @@
-"""The experts' kernels over the C++ library."""
-
-from typing import TYPE_CHECKING
+"""The MoE kernels over the C++ library: csrc/experts.h."""
 
 from torch import Tensor
 
-from pdserve.kernels.interface import PackedWeight
+from pdserve.kernels.cpu.launcher import KernelLauncher
+from pdserve.kernels.cpu.packing import allocate_weight, stack_arguments
 from pdserve.kernels.moe import MoEKernels, TopKConfig
-
-if TYPE_CHECKING:
-    from pdserve.kernels.cpu.kernels import CpuKernels
+from pdserve.kernels.weights import PackedWeight
 
 
 class CpuMoE(MoEKernels):
-    def __init__(self, kernels: "CpuKernels") -> None:
-        self._kernels, self._call, self._empty = kernels, kernels._call, kernels._empty
+    def __init__(self, launcher: KernelLauncher) -> None:
+        self._launcher = launcher
 
-    def select_experts(self, logits: Tensor, routing: TopKConfig) -> Tensor:
-        out = self._empty(len(logits), 2 * routing.top_k)
-        shape = (logits.shape[1], routing.top_k, routing.num_groups, routing.topk_groups)
-        scoring = (routing.sigmoid, routing.renormalize, float(routing.scale))
-        self._call("route", len(logits), logits, routing.bias, out, *shape, *scoring)
-        return out
+    def select_experts(self, logits: Tensor, config: TopKConfig) -> Tensor:
+        rows, num_experts = logits.shape
+        routes = self._launcher.empty(rows, 2 * config.top_k)
+        shape = (num_experts, config.top_k, config.num_groups, config.topk_groups)
+        scoring = (config.sigmoid, config.renormalize, float(config.scale))
+        self._launcher.call("route", rows, logits, config.bias, routes, *shape, *scoring)
+        return routes
 
     def fused_moe(
         self,
@@ -28,19 +26,23 @@ class CpuMoE(MoEKernels):
         routes: Tensor,
         up: PackedWeight,
         down: PackedWeight,
-        first: int,
+        first_expert: int,
         residual: Tensor | None = None,
     ) -> Tensor:
-        rows, top_k = len(x), routes.shape[1] // 2
-        work = [self._empty(rows, top_k * width) for width in (max(up.in_features, down.out_features), up.out_features)]
-        out, stacks = self._empty(rows, down.out_features), (*self._kernels.stacked(up), *self._kernels.stacked(down))
-        self._call("mix", rows, x, routes, residual, *work, out, top_k, first, len(up.weight), *stacks)
+        rows = len(x)
+        top_k = routes.shape[1] // 2
+        # Scratch memory, with a row for each choice of an expert: for its input and then its output, and for between.
+        outer = self._launcher.empty(rows, top_k * max(up.in_features, down.out_features))
+        inner = self._launcher.empty(rows, top_k * up.out_features)
+        out = self._launcher.empty(rows, down.out_features)
+        experts = (top_k, first_expert, len(up.weight), *stack_arguments(up), *stack_arguments(down))
+        self._launcher.call("mix", rows, x, routes, residual, outer, inner, out, *experts)
         return out
 
     def gated_add(self, x: Tensor, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:
-        out = self._empty(*x.shape)
-        self._call("add_rows", len(x), x, residual, gate, out, x.shape[1])
+        out = self._launcher.empty(*x.shape)
+        self._launcher.call("add_rows", len(x), x, residual, gate, out, x.shape[1])
         return out
 
     def _allocate(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return self._kernels.allocate(shape, like.dtype)
+        return allocate_weight(shape, like.dtype)

@@ -1,76 +1,74 @@
-"""The recurrent kernels over the C++ library. Arguments follow the structs in csrc/, field by field."""
-
-from typing import TYPE_CHECKING
+"""The SSM kernels over the C++ library: csrc/convolve.h, csrc/scan.h and csrc/gated_norm.h."""
 
 from torch import Tensor
 
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.cpu.launcher import KernelLauncher
+from pdserve.kernels.cpu.library import Argument
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm, SSMKernels
-
-if TYPE_CHECKING:
-    from pdserve.kernels.cpu.kernels import CpuKernels
 
 
 class CpuSSM(SSMKernels):
-    def __init__(self, kernels: "CpuKernels") -> None:
-        self._call, self._empty = kernels._call, kernels._empty
+    def __init__(self, launcher: KernelLauncher) -> None:
+        self._launcher = launcher
 
-    def causal_conv1d(self, x: Tensor, taps: ConvWeight, tails: Tensor, batch: ForwardBatch) -> Tensor:
-        _, heads, sides, _, _ = tails.shape
-        out, shape = self._empty(*x.shape), (heads, sides, x.shape[1] // (heads * sides), len(taps.weight))
-        self._call("convolve", len(batch.state_pages), *_tables(batch), x, taps.weight, taps.bias, tails, out, *shape)
+    def causal_conv1d(self, x: Tensor, conv: ConvWeight, conv_state: Tensor, batch: ForwardBatch) -> Tensor:
+        _, num_heads, sides, _, _ = conv_state.shape
+        out = self._launcher.empty(*x.shape)
+        tensors = (x, conv.weight, conv.bias, conv_state, out)
+        shape = (num_heads, sides, x.shape[1] // (num_heads * sides), len(conv.weight))
+        self._launcher.call("convolve", len(batch.state_pages), *_tables(batch), *tensors, *shape)
         return out
 
     def mamba(
-        self,
-        values: Tensor,
-        keys: Tensor,
-        steps: Tensor,
-        decay: Decay,
-        skip: Tensor,
-        pages: Tensor,
-        batch: ForwardBatch,
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, skip: Tensor, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
-        return self._scan(values, keys, steps, decay, skip, pages, batch)
+        return self._scan(values, keys, dt, decay, skip, state, batch)
 
     def gated_delta(
-        self, values: Tensor, keys: Tensor, steps: Tensor, decay: Decay, pages: Tensor, batch: ForwardBatch
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
-        return self._scan(values, keys, steps, decay, None, pages, batch)
+        return self._scan(values, keys, dt, decay, None, state, batch)
 
-    def sum_squares(self, x: Tensor, gate: Tensor, norm: GatedNorm, group: int, groups: int) -> Tensor:
-        out = self._empty(len(x), groups)
-        self._call("group_squares", len(x), x, None if norm.before_gate else gate, out, x.shape[1], group, groups)
+    def sum_squares(self, x: Tensor, gate: Tensor, norm: GatedNorm, group: int, num_groups: int) -> Tensor:
+        out = self._launcher.empty(len(x), num_groups)
+        gate_within_norm = None if norm.before_gate else gate
+        self._launcher.call("group_squares", len(x), x, gate_within_norm, out, x.shape[1], group, num_groups)
         return out
 
     def gated_norm(
         self, x: Tensor, gate: Tensor, norm: GatedNorm | None, squares: Tensor | None = None, group: int = 0
     ) -> Tensor:
-        out, part = self._empty(*x.shape), (squares, group, 0 if squares is None else squares.shape[1])
-        fields = (
-            (norm.weight, norm.group_size, norm.before_gate, float(norm.eps)) if norm else (None, x.shape[1], True, 0.0)
-        )
-        self._call("gated_norm", len(x), x, gate, out, x.shape[1], *part, *fields)
+        rows, width = x.shape
+        num_groups = 0 if squares is None else squares.shape[1]
+        norm_arguments: tuple[Argument, ...] = (None, width, True, 0.0)
+        if norm is not None:
+            norm_arguments = (norm.weight, norm.group_size, norm.before_gate, float(norm.eps))
+        out = self._launcher.empty(rows, width)
+        self._launcher.call("gated_norm", rows, x, gate, out, width, squares, group, num_groups, *norm_arguments)
         return out
 
     def _scan(
         self,
         values: Tensor,
         keys: Tensor,
-        steps: Tensor,
+        dt: Tensor,
         decay: Decay,
         skip: Tensor | None,
-        pages: Tensor,
+        state: Tensor,
         batch: ForwardBatch,
     ) -> Tensor:
-        out, heads = self._empty(*values.shape), pages.shape[1]
-        value_dim = values.shape[1] // heads
-        key_dim = pages.shape[4] // value_dim
-        inputs = (values, keys, steps, decay.rate, decay.bias, skip)
-        shape = (heads, keys.shape[1] // (2 * key_dim), key_dim, value_dim)
-        self._call(
-            "scan", len(batch.state_pages), *_tables(batch), *inputs, pages, out, *shape, *map(float, decay.limits)
-        )
+        """One kernel has both recurrences. Without `skip`, it applies the delta rule."""
+        num_heads = state.shape[1]
+        value_dim = values.shape[1] // num_heads
+        key_dim = state.shape[4] // value_dim
+        num_groups = keys.shape[1] // (2 * key_dim)
+
+        out = self._launcher.empty(*values.shape)
+        tensors = (values, keys, dt, decay.rate, decay.bias, skip, state, out)
+        shape = (num_heads, num_groups, key_dim, value_dim)
+        limits = map(float, decay.limits)
+        self._launcher.call("scan", len(batch.state_pages), *_tables(batch), *tensors, *shape, *limits)
         return out
 
 

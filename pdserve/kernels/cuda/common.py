@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from pdserve.kernels.interface import Activation
+from pdserve.kernels.weights import Activation
 
 Pointer: TypeAlias = tl.tensor  # or None, where a kernel tests for that
 Value: TypeAlias = tl.tensor
@@ -27,21 +27,22 @@ GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU = (constexpr(int(k
 
 
 @triton.jit
-def release_next(EARLY: constexpr) -> None:
-    if EARLY:
+def release_next(PDL: constexpr) -> None:
+    """With programmatic dependent launch (PDL), lets the next kernel start."""
+    if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_inputs(EARLY: constexpr) -> None:
-    """Until here, a kernel that starts early may read only weights and the batch's tables, and write nothing."""
-    if EARLY:
+def await_inputs(PDL: constexpr) -> None:
+    """With PDL, waits for the kernel before. Until here, one may read only weights and the batch, and not write."""
+    if PDL:
         gdc_wait()
 
 
 @triton.jit
 def dot(a: Value, b: Value, total: Value = None) -> Value:
-    """float32 operands keep all their bits. The interpreter cannot multiply bfloat16."""
+    """a @ b + total. float32 operands keep all their bits, and the interpreter cannot multiply bfloat16."""
     if INTERPRETED or a.dtype == tl.float32:
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     else:
@@ -51,13 +52,13 @@ def dot(a: Value, b: Value, total: Value = None) -> Value:
 
 @triton.jit
 def clamp(x: Value, limit: Value) -> Value:
-    """NaN stays NaN."""
+    """Limits x to ±limit. NaN stays NaN."""
     return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
 
 
 @triton.jit
 def from_cache(x: Value) -> Value:
-    """What was loaded from a pool, in its `operand_type`. Bytes are FP8."""
+    """What was loaded from a KV cache, in its `operand_type`. Bytes are FP8."""
     if x.dtype == tl.uint8:
         bits = x.to(tl.uint16)
         out = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
@@ -92,7 +93,7 @@ def rows_fit(x: Value, present: Value, to: Pointer) -> Value:
 
 @triton.jit
 def poisoned_key(column: Value, DIM: constexpr) -> Value:
-    """What a pool holds for a token that does not fit it. See `kernels/ranges.py`."""
+    """What the KV cache holds for a token that does not fit it. See `kernels/overflow.py`."""
     return tl.where(column == DIM - 1, float("nan"), 0.0)
 
 
@@ -138,7 +139,7 @@ def tanh(x: Value) -> Value:
 
 @triton.jit
 def activate(x: Value, up: Value, ACTIVATION: constexpr, limit: Value, alpha: Value) -> Value:
-    """With a gated activation, `x` is the gate for `up`."""
+    """A linear layer's activation. With a gated one, `x` is the gate for `up`."""
     if ACTIVATION == GELU_TANH or ACTIVATION == GEGLU_TANH:
         x *= sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == RELU2:
@@ -158,7 +159,7 @@ def activate(x: Value, up: Value, ACTIVATION: constexpr, limit: Value, alpha: Va
 
 @triton.jit
 def scale_and_bias(x: Value, scale: Pointer, bias: Pointer, columns: Value, inside: Value) -> Value:
-    """A product's scale and bias."""
+    """Applies a linear layer's scale and bias to these columns of its sums."""
     if scale is not None:
         x *= tl.load(scale + columns, inside, 0.0)
     if bias is not None:
@@ -167,14 +168,16 @@ def scale_and_bias(x: Value, scale: Pointer, bias: Pointer, columns: Value, insi
 
 
 @triton.jit
-def find_block(starts: Pointer, sequences: Value, block: Value, ROWS: constexpr) -> tuple[Value, Value]:
+def find_block(query_start_loc: Pointer, num_seqs: Value, block: Value, ROWS: constexpr) -> tuple[Value, Value]:
     """The sequence of one of `tokens // ROWS + sequences` blocks, and the block's first row within that sequence.
 
     A block whose first row is past its sequence's last has nothing to do.
     """
-    low, high = 0, sequences
+    low = 0
+    high = num_seqs
     while high - low > 1:
         middle = (low + high) // 2
-        reached = tl.load(starts + middle) // ROWS + middle <= block
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    return low, (block - tl.load(starts + low) // ROWS - low) * ROWS
+        reached = tl.load(query_start_loc + middle) // ROWS + middle <= block
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return low, (block - tl.load(query_start_loc + low) // ROWS - low) * ROWS

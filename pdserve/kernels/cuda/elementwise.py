@@ -1,4 +1,4 @@
-"""The kernels that treat each token alone: lookups, norms, RoPE and the write to the pool."""
+"""The kernels that treat each token alone: embedding look-ups, norms, RoPE and the write to the KV cache."""
 
 import torch
 import triton
@@ -8,19 +8,23 @@ from triton.language import constexpr
 
 from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, downcast, poisoned_key, release_next, rows_fit
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2, operand_type
-from pdserve.kernels.interface import Norm
+from pdserve.kernels.weights import Norm
 
 
 def look_up(target: GpuTarget, ids: Tensor, table: Tensor, residual: Tensor | None, first: int, scale: float) -> Tensor:
+    """table[ids - first] * scale + residual, where a row that the table lacks is zero."""
     width = table.shape[1]
-    out, columns = table.new_empty(len(ids), width, dtype=torch.float32), min(1024, next_power_of_2(width))
+    out = table.new_empty(len(ids), width, dtype=torch.float32)
+    columns = min(1024, next_power_of_2(width))
     grid = len(ids), cdiv(width, columns)
     _look_up[grid](ids, table, residual, out, first, len(table), float(scale), width, columns, **target.pdl_options)
     return out
 
 
 def normalize(target: GpuTarget, x: Tensor, norm: Norm, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out, columns = torch.empty_like(x, dtype=dtype), next_power_of_2(x.shape[1])
+    """norm(x) + residual, with one program for each row."""
+    out = torch.empty_like(x, dtype=dtype)
+    columns = next_power_of_2(x.shape[1])
     _norm[len(x),](
         *(x, norm.weight, norm.bias, residual, out, float(norm.eps), x.shape[1], columns, norm.center),
         num_warps=min(16, max(1, columns // 512)),
@@ -29,10 +33,11 @@ def normalize(target: GpuTarget, x: Tensor, norm: Norm, residual: Tensor | None,
     return out
 
 
-def rope_cos_sin(target: GpuTarget, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    out, pairs = frequencies.new_empty(len(positions), 2 * len(frequencies)), len(frequencies)
+def rope_cos_sin(target: GpuTarget, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
+    out = inv_freq.new_empty(len(positions), 2 * len(inv_freq))
+    pairs = len(inv_freq)
     _rope_cos_sin[len(out),](
-        positions, frequencies, out, float(scale), pairs, next_power_of_2(pairs), num_warps=2, **target.pdl_options
+        positions, inv_freq, out, float(scale), pairs, next_power_of_2(pairs), num_warps=2, **target.pdl_options
     )
     return out
 
@@ -40,18 +45,32 @@ def rope_cos_sin(target: GpuTarget, positions: Tensor, frequencies: Tensor, scal
 def write_kv(
     target: GpuTarget,
     qkv: Tensor,
-    pool: Tensor,
-    slots: Tensor,
-    rotation: Tensor | None,
-    norms: tuple[Norm, Norm] | None,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    cos_sin: Tensor | None,
+    qk_norms: tuple[Norm, Norm] | None,
 ) -> Tensor:
-    _, kv_heads, _, page_size, dim = pool.shape
-    heads, together = qkv.shape[1] // dim - 2 * kv_heads, max(1, 1024 // next_power_of_2(dim))
-    q = qkv.new_empty(len(qkv), heads * dim, dtype=operand_type(pool))
-    q_norm, k_norm = ((norm.weight, float(norm.eps)) for norm in norms) if norms else [(None, 0.0)] * 2
+    """`Kernels.write_kv`, in one kernel."""
+    _, kv_heads, _, page_size, dim = kv_cache.shape
+    heads = qkv.shape[1] // dim - 2 * kv_heads
+    together = max(1, 1024 // next_power_of_2(dim))
+    q = qkv.new_empty(len(qkv), heads * dim, dtype=operand_type(kv_cache))
+    q_norm, k_norm = ((norm.weight, float(norm.eps)) for norm in qk_norms) if qk_norms else [(None, 0.0)] * 2
     _write_kv[len(qkv), cdiv(heads + 2 * kv_heads, together)](
-        *(qkv, q, target.cache_view(pool), slots, rotation, *q_norm, *k_norm, heads, kv_heads, page_size, dim),
-        *(0 if rotation is None else rotation.shape[1] // 2, together, next_power_of_2(dim)),
+        *(
+            qkv,
+            q,
+            target.cache_view(kv_cache),
+            slot_mapping,
+            cos_sin,
+            *q_norm,
+            *k_norm,
+            heads,
+            kv_heads,
+            page_size,
+            dim,
+        ),
+        *(0 if cos_sin is None else cos_sin.shape[1] // 2, together, next_power_of_2(dim)),
         **target.pdl_options,
     )
     return q
@@ -68,12 +87,13 @@ def _look_up(
     scale: Value,
     WIDTH: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    release_next(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
-    await_inputs(EARLY)
+    await_inputs(PDL)
     source = tl.load(ids + row).to(tl.int64) - first
     x = tl.load(table + source * WIDTH + columns, inside & (source >= 0) & (source < count), 0.0).to(tl.float32) * scale
     if residual is not None:
@@ -92,13 +112,14 @@ def _norm(
     WIDTH: constexpr,
     COLUMNS: constexpr,
     CENTER: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
+    release_next(PDL)
     columns = tl.arange(0, COLUMNS)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     gains = tl.load(weight + columns, inside)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row = tl.load(x + at, inside, 0.0).to(tl.float32)
     if CENTER:
         row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
@@ -113,17 +134,18 @@ def _norm(
 @triton.jit
 def _rope_cos_sin(
     positions: Pointer,
-    frequencies: Pointer,
+    inv_freq: Pointer,
     out: Pointer,
     scale: Value,
     PAIRS: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
-    row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    await_inputs(EARLY)
-    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pairs, pairs < PAIRS, 0.0)
+    release_next(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, COLUMNS)
+    await_inputs(PDL)
+    angles = tl.load(positions + row).to(tl.float32) * tl.load(inv_freq + pairs, pairs < PAIRS, 0.0)
     tl.store(out + row * 2 * PAIRS + pairs, tl.cos(angles) * scale, pairs < PAIRS)
     tl.store(out + row * 2 * PAIRS + PAIRS + pairs, tl.sin(angles) * scale, pairs < PAIRS)
 
@@ -132,9 +154,9 @@ def _rope_cos_sin(
 def _write_kv(
     qkv: Pointer,
     q: Pointer,
-    pool: Pointer,
-    slots: Pointer,
-    rotation: Pointer,
+    kv_cache: Pointer,
+    slot_mapping: Pointer,
+    cos_sin: Pointer,
     q_weight: Pointer,
     q_eps: Value,
     k_weight: Pointer,
@@ -146,33 +168,38 @@ def _write_kv(
     PAIRS: constexpr,
     TOGETHER: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
-    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
+    """A program has TOGETHER heads of one token, counted through its queries, its keys and its values."""
+    release_next(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, COLUMNS)[None, :]
     heads = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
-    inside, is_query = (heads < HEADS + 2 * KV_HEADS) & (dims < DIM), heads < HEADS
-    is_value, source = heads >= HEADS + KV_HEADS, qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM
-    slot = tl.load(slots + row).to(tl.int64)
-    await_inputs(EARLY)
+    inside = (heads < HEADS + 2 * KV_HEADS) & (dims < DIM)
+    is_query = heads < HEADS
+    is_value = heads >= HEADS + KV_HEADS
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM
+    slot = tl.load(slot_mapping + row).to(tl.int64)
+    await_inputs(PDL)
     given = tl.load(source + dims, inside, 0.0).to(tl.float32)
     x = given
     if q_weight is not None:
         gain = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + tl.where(is_query, q_eps, k_eps))
         x *= gain * tl.where(is_query, tl.load(q_weight + dims, dims < DIM), tl.load(k_weight + dims, dims < DIM))
-    if rotation is not None:
-        partners, turned = (dims + PAIRS) % (2 * PAIRS), dims < 2 * PAIRS
+    if cos_sin is not None:
+        partners = (dims + PAIRS) % (2 * PAIRS)
+        rotated = dims < 2 * PAIRS
         other = tl.load(source + partners, inside, 0.0).to(tl.float32)
         if q_weight is not None:
             other *= gain * tl.where(is_query, tl.load(q_weight + partners), tl.load(k_weight + partners))
-        angles = rotation + row * 2 * PAIRS + dims % PAIRS
-        x = tl.where(turned, x * tl.load(angles) + tl.where(dims < PAIRS, -other, other) * tl.load(angles + PAIRS), x)
+        angles = cos_sin + row * 2 * PAIRS + dims % PAIRS
+        x = tl.where(rotated, x * tl.load(angles) + tl.where(dims < PAIRS, -other, other) * tl.load(angles + PAIRS), x)
     x = tl.where(is_value, given, x)
     tl.store(q + (row * HEADS + heads) * DIM + dims, downcast(x, q), inside & is_query)
     # A key is poisoned if its value does not fit, so each key's row looks at that value too.
     value = tl.load(source + KV_HEADS * DIM + dims, inside & (heads >= HEADS) & (heads < HEADS + KV_HEADS), 0.0)
-    sound = rows_fit(x, inside, pool) & rows_fit(value.to(tl.float32), inside, pool)
+    sound = rows_fit(x, inside, kv_cache) & rows_fit(value.to(tl.float32), inside, kv_cache)
     x = tl.where(sound, x, tl.where(is_value, 0.0, poisoned_key(dims, DIM)))
     plane = (slot // PAGE * KV_HEADS + (heads - HEADS) % KV_HEADS) * 2 + is_value.to(tl.int64)
     kept = inside & (heads >= HEADS) & (slot >= 0)
-    tl.store(pool + (plane * PAGE + slot % PAGE) * DIM + dims, downcast(x, pool), kept)
+    tl.store(kv_cache + (plane * PAGE + slot % PAGE) * DIM + dims, downcast(x, kv_cache), kept)

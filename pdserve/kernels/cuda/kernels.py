@@ -14,24 +14,30 @@ from pdserve.kernels.cuda.moe.ops import TritonMoE
 from pdserve.kernels.cuda.sampling import sample_tokens
 from pdserve.kernels.cuda.ssm.ops import TritonSSM
 from pdserve.kernels.cuda.target import GpuTarget, operand_type
-from pdserve.kernels.interface import Activation, ForwardBatch, Kernels, Norm, PackedWeight, apply_token_bitmask
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import Kernels, apply_token_bitmask
+from pdserve.kernels.reference.kernels import ReferenceKernels
+from pdserve.kernels.weights import Activation, Norm, PackedWeight
 
 
 class TritonKernels(Kernels):
+    """The kernel set for NVIDIA GPUs: cuBLAS for matmuls of several rows, and Triton for all else."""
+
     name = "triton"
     supports_cuda_graphs = True
     mla: TritonMLA
 
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
-        self.target, self.dtype, self.device = target, dtype, target.device
+        self.target = target
+        self.dtype = dtype
+        self.device = target.device
         self.rounds_inputs = dtype is torch.bfloat16
         self.moe = TritonMoE(target, dtype)
         self.mla = TritonMLA(target, dtype)
         self.ssm = TritonSSM(target, dtype)
 
-    def plan(self, batch: ForwardBatch, longest: int, graph: bool) -> None:
-        self.mla.max_seq_len = longest
+    def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:
+        self.mla.max_seq_len = max_seq_len
 
     def pack(
         self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
@@ -43,16 +49,17 @@ class TritonKernels(Kernels):
         dtype = torch.float32 if packed.float32_output or residual is not None else weight.dtype
         if len(x) == 1:
             return linear.gemv(self.target, x, packed, residual, dtype)
-        x, plain = x.to(weight.dtype), packed.scale is None and packed.bias is None and not packed.activation
-        if plain:
+        x = x.to(weight.dtype)
+        needs_no_epilogue = packed.scale is None and packed.bias is None and not packed.activation
+        if needs_no_epilogue:
             return linear.gemm(x, weight, dtype, None if residual is None else residual.float())
         sums = linear.gemm(x, weight, dtype if packed.scale is None else torch.float32)  # unscaled, they may be huge
-        return self._finish(sums, packed, residual, dtype)
+        return self._epilogue(sums, packed, residual, dtype)
 
     def embed(
-        self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+        self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first_id: int = 0, scale: float = 1.0
     ) -> Tensor:
-        return elementwise.look_up(self.target, ids, packed.weight, residual, first, scale)
+        return elementwise.look_up(self.target, ids, packed.weight, residual, first_id, scale)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return elementwise.normalize(self.target, x, norm, residual, self.dtype if residual is None else torch.float32)
@@ -60,18 +67,23 @@ class TritonKernels(Kernels):
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return elementwise.look_up(self.target, rows, x, None, 0, 1.0)
 
-    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        return elementwise.rope_cos_sin(self.target, positions, frequencies, scale)
+    def rope_cos_sin(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
+        return elementwise.rope_cos_sin(self.target, positions, inv_freq, scale)
 
     def write_kv(
-        self, qkv: Tensor, pool: Tensor, batch: ForwardBatch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
+        self,
+        qkv: Tensor,
+        kv_cache: Tensor,
+        batch: ForwardBatch,
+        cos_sin: Tensor | None,
+        qk_norms: tuple[Norm, Norm] | None,
     ) -> Tensor:
-        return elementwise.write_kv(self.target, qkv, pool, batch.slot_mapping, rotation, norms)
+        return elementwise.write_kv(self.target, qkv, kv_cache, batch.slot_mapping, cos_sin, qk_norms)
 
     def attention(
         self,
         q: Tensor,
-        pool: Tensor,
+        kv_cache: Tensor,
         batch: ForwardBatch,
         scale: float,
         window: int | None,
@@ -79,11 +91,14 @@ class TritonKernels(Kernels):
         softcap: float | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        q = q.to(operand_type(pool))
-        return paged_attention(self.target, q, pool, batch, scale, window, sinks, softcap, gate, self.dtype)
+        q = q.to(operand_type(kv_cache))
+        return paged_attention(self.target, q, kv_cache, batch, scale, window, sinks, softcap, gate, self.dtype)
 
-    def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
-        return sample_tokens(apply_token_bitmask(logits, masks), upload(draws, self.device))
+    def sample(self, logits: Tensor, params: Tensor, bitmasks: Tensor | None = None) -> Tensor:
+        return sample_tokens(apply_token_bitmask(logits, bitmasks), upload(params, self.device))
 
-    def _finish(self, product: Tensor, packed: PackedWeight, residual: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    def _epilogue(
+        self, product: Tensor, packed: PackedWeight, residual: Tensor | None, out_dtype: torch.dtype
+    ) -> Tensor:
+        """Applies a linear layer's scale, bias, activation and residual to the result of its matmul."""
         return linear.epilogue(self.target, product, packed, residual, out_dtype)

@@ -1,4 +1,4 @@
-"""Products with a weight. One row is bound by memory and takes our kernel; more go to cuBLAS, and then an epilogue."""
+"""Linear layers. One row is bound by memory and takes our GEMV kernel; more go to cuBLAS, and then an epilogue."""
 
 from typing import NamedTuple
 
@@ -19,10 +19,12 @@ from pdserve.kernels.cuda.common import (
     scale_and_bias,
 )
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
-from pdserve.kernels.interface import PackedWeight
+from pdserve.kernels.weights import PackedWeight
 
 
 class GemvTile(NamedTuple):
+    """The output features of one program, and the input features that it takes at a time."""
+
     columns: int
     step: int
     warps: int
@@ -36,7 +38,9 @@ def gemv_tile(target: GpuTarget, packed: PackedWeight) -> GemvTile:
 
 
 def gemv(target: GpuTarget, x: Tensor, packed: PackedWeight, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out, (columns, step, warps) = x.new_empty(1, packed.out_features, dtype=dtype), gemv_tile(target, packed)
+    """A whole linear layer for a single row, in one kernel."""
+    out = x.new_empty(1, packed.out_features, dtype=dtype)
+    columns, step, warps = gemv_tile(target, packed)
     _gemv[cdiv(packed.out_features, columns),](
         *(x, packed.weight, packed.scale, packed.bias, residual, out, float(packed.limit), float(packed.alpha)),
         *(packed.in_features, packed.out_features, int(packed.activation), columns, step),
@@ -46,23 +50,22 @@ def gemv(target: GpuTarget, x: Tensor, packed: PackedWeight, residual: Tensor | 
     return out
 
 
-def gemm(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
-    """x @ weight.T in `dtype`, or added to `onto` in place."""
+def gemm(x: Tensor, weight: Tensor, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
+    """x @ weight.T in `dtype`, or added to `residual` in place."""
     if not x.is_cuda:  # only cuBLAS has 16-bit products with a float32 result
         out = x.float() @ weight.float().T
-        return out.to(dtype) if onto is None else onto.add_(out)
+        return out.to(dtype) if residual is None else residual.add_(out)
     if dtype is weight.dtype:
-        return x @ weight.T if onto is None else onto.addmm_(x, weight.T)
-    return torch.mm(x, weight.T, dtype) if onto is None else torch.addmm(onto, x, weight.T, dtype, out=onto)
+        return x @ weight.T if residual is None else residual.addmm_(x, weight.T)
+    return torch.mm(x, weight.T, dtype) if residual is None else torch.addmm(residual, x, weight.T, dtype, out=residual)
 
 
 def epilogue(
     target: GpuTarget, sums: Tensor, packed: PackedWeight, residual: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    out, columns = (
-        sums.new_empty(len(sums), packed.out_features, dtype=dtype),
-        min(2048, next_power_of_2(packed.out_features)),
-    )
+    """activation(sums * scale + bias) + residual"""
+    out = sums.new_empty(len(sums), packed.out_features, dtype=dtype)
+    columns = min(2048, next_power_of_2(packed.out_features))
     _epilogue[len(sums) * cdiv(packed.out_features, columns),](
         *(sums, packed.scale, packed.bias, residual, out, float(packed.limit), float(packed.alpha)),
         *(packed.out_features, int(packed.activation), columns),
@@ -86,11 +89,12 @@ def _gemv(
     ACTIVATION: constexpr,
     COLUMNS: constexpr,
     STEP: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
     """Each turn of the loop asks for the next weights, so the first are on their way before the input exists."""
-    release_next(EARLY)
-    columns, depths = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)[None, :]
+    release_next(PDL)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    depths = tl.arange(0, STEP)[None, :]
     inside = columns < WIDTH
     rows = weight + columns[:, None].to(tl.int64) * DEPTH + depths
     up_rows = weight + (columns[:, None].to(tl.int64) + WIDTH) * DEPTH + depths
@@ -98,9 +102,11 @@ def _gemv(
     up_part = part
     if ACTIVATION >= SWIGLU:
         up_part = tl.load(up_rows, inside[:, None] & (depths < DEPTH), 0.0, eviction_policy="evict_first")
-    await_inputs(EARLY)
-    total, up = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
-    sums, up_sums = tl.zeros((COLUMNS, STEP), tl.float32), tl.zeros((COLUMNS, STEP), tl.float32)
+    await_inputs(PDL)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    up = tl.zeros((COLUMNS,), tl.float32)
+    sums = tl.zeros((COLUMNS, STEP), tl.float32)
+    up_sums = tl.zeros((COLUMNS, STEP), tl.float32)
     for start in tl.static_range(0, DEPTH, STEP):
         inputs = tl.load(x + start + depths, start + depths < DEPTH, 0.0).to(tl.float32)
         more = inside[:, None] & (start + STEP + depths < DEPTH)
@@ -132,12 +138,14 @@ def _epilogue(
     WIDTH: constexpr,
     ACTIVATION: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    row, block = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS)
-    columns, first = block * COLUMNS + tl.arange(0, COLUMNS), row.to(tl.int64) * WIDTH
+    row = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS)
+    block = tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS)
+    columns = block * COLUMNS + tl.arange(0, COLUMNS)
+    first = row.to(tl.int64) * WIDTH
     inside = columns < WIDTH
-    await_inputs(EARLY)
+    await_inputs(PDL)
     if ACTIVATION >= SWIGLU:
         sums += first
     total = scale_and_bias(tl.load(sums + first + columns, inside).to(tl.float32), scale, bias, columns, inside)

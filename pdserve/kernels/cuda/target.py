@@ -1,4 +1,4 @@
-"""The GPU that kernels are launched on."""
+"""The GPU that kernels are launched on, and the arithmetic of their grids."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class GpuTarget:
-    """The defaults are for Triton's interpreter."""
+    """The properties of a GPU that tile sizes follow from. The defaults are for Triton's interpreter."""
 
     device: torch.device
     capability: int = 0  # 80 for an A100, 90 for an H100
@@ -25,23 +25,29 @@ class GpuTarget:
 
     @property
     def pdl_options(self) -> dict[str, Any]:
-        """Launch options that let a kernel start while the one before it runs. It must call `await_inputs`."""
-        return {"EARLY": True, "launch_pdl": True} if self.capability >= 90 else {"EARLY": False}
+        """Launch options for programmatic dependent launch (PDL): a kernel starts while the one before it runs.
 
-    def cache_view(self, pool: Tensor) -> Tensor:
-        """A pool as kernels take it. Triton has no FP8 before sm_89, so there it is bytes."""
-        return pool.view(torch.uint8) if pool.dtype is torch.float8_e4m3fn and self.capability < 89 else pool
+        A kernel that is given them must call `await_inputs`.
+        """
+        return {"PDL": True, "launch_pdl": True} if self.capability >= 90 else {"PDL": False}
+
+    def cache_view(self, kv_cache: Tensor) -> Tensor:
+        """A KV cache as kernels take it. Triton has no FP8 before sm_89, so there it is bytes."""
+        return (
+            kv_cache.view(torch.uint8) if kv_cache.dtype is torch.float8_e4m3fn and self.capability < 89 else kv_cache
+        )
 
 
-def operand_type(pool: Tensor) -> torch.dtype:
-    """In which queries meet this pool's keys."""
-    return torch.float16 if pool.dtype is torch.float8_e4m3fn else pool.dtype
+def operand_type(kv_cache: Tensor) -> torch.dtype:
+    """The type in which queries are multiplied with this cache's keys."""
+    return torch.float16 if kv_cache.dtype is torch.float8_e4m3fn else kv_cache.dtype
 
 
 def cdiv(count: int, size: int) -> int:
+    """Division that rounds up."""
     return -(-count // size)
 
 
 def next_power_of_2(count: int, least: int = 1) -> int:
-    """To a power of two, as every side of a tile must be."""
+    """Rounds up to a power of two, as every side of a tile must be."""
     return max(least, 1 << (count - 1).bit_length())

@@ -1,4 +1,4 @@
-"""Copying, checksums and packing of state. Offsets come in int64 tables, so no count or alignment compiles anew."""
+"""The hand-over's kernels. Offsets come in int64 tables, so that no count or alignment compiles a kernel anew."""
 
 import numpy as np
 import torch
@@ -16,8 +16,10 @@ TILE_BYTES = 64 << 10  # of a piece, for one program
 TILE_VALUES = 2048  # of the rows that a program converts at a time
 WIRES = {"int8": 0, "float16": 1, "float8_e4m3fn": 2, "bfloat16": 3}
 INT8, FLOAT16, BFLOAT16 = (constexpr(WIRES[name]) for name in ("int8", "float16", "bfloat16"))
-INT8_MARGIN, LEAST_SCALE = constexpr(transfer.INT8_MARGIN), constexpr(transfer.MIN_INT8_SCALE)
-ROW_WORDS, ROW_BYTES = constexpr(transfer.ROW_WORDS), constexpr(transfer.ROW_BYTES)
+INT8_MARGIN = constexpr(transfer.INT8_MARGIN)
+LEAST_SCALE = constexpr(transfer.MIN_INT8_SCALE)
+ROW_WORDS = constexpr(transfer.ROW_WORDS)
+ROW_BYTES = constexpr(transfer.ROW_BYTES)
 FIRST_MIXER, SECOND_MIXER = map(constexpr, transfer.MIXERS)
 
 
@@ -29,16 +31,18 @@ class TritonTransfers(TransferKernels):
         _checksum[len(tiles[0]), len(spans.layers)](memory, table, total)
 
     def pack(self, rows: Tensor, numbers: Tensor, wire: str, out: Tensor) -> None:
-        shape, index = _shape(rows), numbers.to(rows.device, non_blocking=True)
+        shape = _shape(rows)
+        index = numbers.to(rows.device, non_blocking=True)
         _pack[(cdiv(len(numbers), shape["ROWS"]),)](_plain(rows), index, out, len(numbers), WIRES[wire], **shape)
 
     def unpack(self, state: Tensor, pages: Tensor, wire: str) -> None:
-        index, (layers, layer_pages, page_rows, _) = pages.to(state.device, non_blocking=True), state.shape
+        index = pages.to(state.device, non_blocking=True)
+        layers, layer_pages, page_rows, _ = state.shape
         _unpack[len(pages), layers](state, index, layer_pages, page_rows, WIRES[wire], **_shape(state))
 
 
 def copy(device: torch.device, targets: Int64Array, sources: Int64Array, lengths: Int64Array) -> None:
-    """Between any addresses that this GPU reaches: its own, a peer's, or the host's pinned memory."""
+    """Copies pieces between any addresses that this GPU reaches: its own, a peer's, or the host's pinned memory."""
     tiles = _tiles(targets, sources, lengths)
     _copy[(len(tiles[0]),)](_upload(np.concatenate(tiles), device))
 
@@ -67,8 +71,11 @@ def _plain(rows: Tensor) -> Tensor:
 
 @triton.jit
 def _copy(table: Pointer) -> None:
-    tiles, entry = tl.num_programs(0), table + tl.program_id(0)
-    target, source, length = tl.load(entry), tl.load(entry + tiles), tl.load(entry + 2 * tiles).to(tl.int32)
+    tiles = tl.num_programs(0)
+    entry = table + tl.program_id(0)
+    target = tl.load(entry)
+    source = tl.load(entry + tiles)
+    length = tl.load(entry + 2 * tiles).to(tl.int32)
     if (target | source | length) & 15 == 0:
         _move(target, source, length // 16 * 4, tl.int32, 16)
     else:
@@ -95,7 +102,8 @@ def _key(number: Value) -> Value:
 @triton.jit
 def _checksum(memory: Pointer, table: Pointer, total: Pointer) -> None:
     """A program walks the checksum's rows that its tile touches, so each lane keeps to one column."""
-    tiles, entry = tl.num_programs(0), table + tl.program_id(0)
+    tiles = tl.num_programs(0)
+    entry = table + tl.program_id(0)
     layer = table + 3 * tiles + tl.program_id(1)
     position = tl.load(entry + tiles)
     low = (position % ROW_BYTES).to(tl.int32)
@@ -104,15 +112,15 @@ def _checksum(memory: Pointer, table: Pointer, total: Pointer) -> None:
     row = tl.load(layer + tl.num_programs(1)) + position // ROW_BYTES
     if (origin | low | high) & 15 == 0:
         words = tl.multiple_of((memory + origin).to(tl.pointer_type(tl.uint32)), 16)
-        share = _weigh(words, low // 16 * 4, high // 16 * 4, row, 1)
+        term = _weigh(words, low // 16 * 4, high // 16 * 4, row, 1)
     else:
-        share = _weigh(memory + origin, low, high, row, 4)
-    tl.atomic_add(total, share, sem="relaxed")
+        term = _weigh(memory + origin, low, high, row, 4)
+    tl.atomic_add(total, term, sem="relaxed")
 
 
 @triton.jit
 def _weigh(items: Pointer, low: Value, high: Value, row: Value, PARTS: constexpr) -> Value:
-    """Of the items from `low` to `high`, of which PARTS make a word."""
+    """The checksum's term for the items from `low` to `high`, of which PARTS make a word."""
     columns = tl.arange(0, ROW_WORDS)
     sums = tl.zeros((ROW_WORDS,), tl.int64)
     for step in range((high + PARTS * ROW_WORDS - 1) // (PARTS * ROW_WORDS) * PARTS):
@@ -133,7 +141,8 @@ def _pack(
     WIDTH: constexpr,
     ROWS: constexpr,
 ) -> None:
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
     inside = (row < count) & (column < DIM)
     held = tl.load(rows + tl.load(numbers + row, row < count, 0) * DIM + column, inside, 0)
     if held.dtype == tl.uint8:  # FP8 crosses as it is
@@ -170,16 +179,18 @@ def _unpack(
     WIDTH: constexpr,
     ROWS: constexpr,
 ) -> None:
-    """One program a page, from its last rows to its first: widened rows cover no packed ones before their own."""
+    """One program a page, from its last rows to its first: unpacked rows cover no packed ones before their own."""
     page = state + (tl.program_id(1).to(tl.int64) * layer_pages + tl.load(pages + tl.program_id(0))) * page_rows * DIM
-    front, column = page.to(tl.pointer_type(tl.uint8)), tl.arange(0, WIDTH)[None, :]
+    front = page.to(tl.pointer_type(tl.uint8))
+    column = tl.arange(0, WIDTH)[None, :]
     steps = (page_rows + ROWS - 1) // ROWS
     for step in range(steps):
         row = (steps - 1 - step) * ROWS + tl.arange(0, ROWS)[:, None]
         inside = (row < page_rows) & (column < DIM)
         if wire == INT8:
             packed = front + row * (DIM + 2)
-            low, high = tl.load(packed + DIM, row < page_rows, 0), tl.load(packed + DIM + 1, row < page_rows, 0)
+            low = tl.load(packed + DIM, row < page_rows, 0)
+            high = tl.load(packed + DIM + 1, row < page_rows, 0)
             scale = (high.to(tl.int32) << 24 | low.to(tl.int32) << 16).to(tl.float32, bitcast=True)
             x = tl.load(packed + column, inside, 0).to(tl.int8, bitcast=True).to(tl.float32) * scale
             if state.dtype.element_ty == tl.float16:  # rounding may carry a number that did fit past the largest

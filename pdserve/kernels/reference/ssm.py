@@ -1,4 +1,4 @@
-"""The torch twins of the recurrent kernels."""
+"""The reference kernels of Mamba-2 and the gated delta net."""
 
 from collections.abc import Iterator
 
@@ -6,50 +6,52 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.ssm import SCAN_CHUNK, ConvWeight, Decay, GatedNorm, SSMKernels
 
 
 class ReferenceSSM(SSMKernels):
-    def causal_conv1d(self, x: Tensor, taps: ConvWeight, tails: Tensor, batch: ForwardBatch) -> Tensor:
-        _, heads, sides, _, _ = tails.shape
-        out, earlier = torch.empty_like(x), len(taps.weight) - 1
-        kept = tails.squeeze(3).unflatten(3, (earlier, -1)).permute(0, 3, 2, 1, 4)  # (page, token, side, head, channel)
-        for rows, page, snapshot, taken in _sequences(batch):
+    def causal_conv1d(self, x: Tensor, conv: ConvWeight, conv_state: Tensor, batch: ForwardBatch) -> Tensor:
+        _, heads, sides, _, _ = conv_state.shape
+        out = torch.empty_like(x)
+        earlier = len(conv.weight) - 1
+        # A view of the state as (page, token, side, head, channel).
+        kept = conv_state.squeeze(3).unflatten(3, (earlier, -1)).permute(0, 3, 2, 1, 4)
+        for rows, page, snapshot, snapshot_row in _sequences(batch):
             inputs = torch.cat([kept[page], x[rows].unflatten(1, (sides, heads, -1))])
-            out[rows] = (inputs.flatten(1).unfold(0, earlier + 1, 1) * taps.weight.T).sum(2)
+            out[rows] = (inputs.flatten(1).unfold(0, earlier + 1, 1) * conv.weight.T).sum(2)
             kept[page] = inputs[-earlier:]
             if snapshot >= 0:
-                kept[snapshot] = inputs[taken : taken + earlier]
-        return functional.silu(out if taps.bias is None else out + taps.bias)
+                kept[snapshot] = inputs[snapshot_row : snapshot_row + earlier]
+        return functional.silu(out if conv.bias is None else out + conv.bias)
 
     def mamba(
         self,
         values: Tensor,
         keys: Tensor,
-        steps: Tensor,
+        dt: Tensor,
         decay: Decay,
         skip: Tensor,
-        pages: Tensor,
+        state: Tensor,
         batch: ForwardBatch,
     ) -> Tensor:
-        v, k, q, matrices = _by_head(values, keys, pages)
-        step = _step(steps, decay)
+        v, k, q, matrices = _by_head(values, keys, state)
+        step = _step(dt, decay)
         read = _scan(q, k, v * step, -decay.rate[:, None, None] * step, None, matrices, batch)
         return (read + skip[:, None, None] * v).transpose(0, 1).flatten(1)
 
     def gated_delta(
-        self, values: Tensor, keys: Tensor, steps: Tensor, decay: Decay, pages: Tensor, batch: ForwardBatch
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
-        v, k, q, matrices = _by_head(values, keys, pages)
+        v, k, q, matrices = _by_head(values, keys, state)
         k, q = (side * torch.rsqrt(side.square().sum(2, keepdim=True) + 1e-6) for side in (k, q))
-        steps, strengths = steps.chunk(2, dim=1)
-        logs = -decay.rate[:, None, None] * _step(steps, decay)
-        read = _scan(q * q.shape[2] ** -0.5, k, v, logs, strengths.T[:, :, None].sigmoid(), matrices, batch)
+        dt, betas = dt.chunk(2, dim=1)
+        log_decays = -decay.rate[:, None, None] * _step(dt, decay)
+        read = _scan(q * q.shape[2] ** -0.5, k, v, log_decays, betas.T[:, :, None].sigmoid(), matrices, batch)
         return read.transpose(0, 1).flatten(1)
 
-    def sum_squares(self, x: Tensor, gate: Tensor, norm: GatedNorm, group: int, groups: int) -> Tensor:
-        out = x.new_zeros(len(x), groups)
+    def sum_squares(self, x: Tensor, gate: Tensor, norm: GatedNorm, group: int, num_groups: int) -> Tensor:
+        out = x.new_zeros(len(x), num_groups)
         out[:, group] = (x if norm.before_gate else x * functional.silu(gate)).square().sum(1)
         return out
 
@@ -68,42 +70,49 @@ class ReferenceSSM(SSMKernels):
 
 
 def _sequences(batch: ForwardBatch) -> Iterator[tuple[slice, int, int, int]]:
+    """For each sequence: its rows, its state's page, its snapshot's page, and the rows before the snapshot."""
     starts = batch.query_start_loc.tolist()
     columns = (batch.state_pages.tolist(), batch.snapshot_pages.tolist(), batch.snapshot_rows.tolist())
     return zip(map(slice, starts, starts[1:]), *columns, strict=True)
 
 
-def _by_head(values: Tensor, keys: Tensor, pages: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _by_head(values: Tensor, keys: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Values, keys and queries as (head, token, dimension), and the pages as (page, head, key, value)."""
-    heads = pages.shape[1]
-    matrices = pages[:, :, 0, 0].unflatten(2, (-1, values.shape[1] // heads))
+    heads = state.shape[1]
+    matrices = state[:, :, 0, 0].unflatten(2, (-1, values.shape[1] // heads))
     sides = keys.unflatten(1, (2, -1, matrices.shape[2]))
     k, q = sides.repeat_interleave(heads // sides.shape[2], dim=2).permute(1, 2, 0, 3)
     return values.unflatten(1, (heads, -1)).transpose(0, 1), k, q, matrices
 
 
-def _step(steps: Tensor, decay: Decay) -> Tensor:
-    return functional.softplus(steps + decay.bias).clamp(*decay.limits).T[:, :, None]
+def _step(dt: Tensor, decay: Decay) -> Tensor:
+    """The step sizes, as (head, token, 1)."""
+    return functional.softplus(dt + decay.bias).clamp(*decay.limits).T[:, :, None]
 
 
 def _scan(
-    q: Tensor, k: Tensor, v: Tensor, logs: Tensor, strengths: Tensor | None, matrices: Tensor, batch: ForwardBatch
+    q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, betas: Tensor | None, matrices: Tensor, batch: ForwardBatch
 ) -> Tensor:
-    """`logs` are those of the decays. Without strengths, `v` is the update itself."""
+    """The recurrence as matrix products, a chunk at a time. Without `betas`, `v` is the update itself."""
     out = torch.empty_like(v)
-    for rows, page, snapshot, taken in _sequences(batch):
+    for rows, page, snapshot, snapshot_row in _sequences(batch):
         for start in range(rows.start, rows.stop, SCAN_CHUNK):
-            chunk, matrix = slice(start, min(rows.stop, start + SCAN_CHUNK)), matrices[page]
-            queries, keys, updates, log = q[:, chunk], k[:, chunk], v[:, chunk], logs[:, chunk]
+            chunk = slice(start, min(rows.stop, start + SCAN_CHUNK))
+            matrix = matrices[page]
+            queries = q[:, chunk]
+            keys = k[:, chunk]
+            updates = v[:, chunk]
+            log = log_decays[:, chunk]
             # What is left at each token of the matrix, and of each earlier update. The difference of two running
             # sums would lose a weak decay that follows a strong one.
-            carried, left = log.cumsum(1).exp(), log.expand(-1, -1, log.shape[1]).tril(-1).cumsum(1).exp().tril()
-            if strengths is not None:
-                wanted = strengths[:, chunk] * (updates - carried * (keys @ matrix))
-                overlaps = strengths[:, chunk] * left * (keys @ keys.mT)
+            carried = log.cumsum(1).exp()
+            left = log.expand(-1, -1, log.shape[1]).tril(-1).cumsum(1).exp().tril()
+            if betas is not None:
+                wanted = betas[:, chunk] * (updates - carried * (keys @ matrix))
+                overlaps = betas[:, chunk] * left * (keys @ keys.mT)
                 updates = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)
             out[:, chunk] = carried * (queries @ matrix) + (left * (queries @ keys.mT)) @ updates
-            for target, last in ((snapshot, rows.start + taken - 1), (page, chunk.stop - 1)):
+            for target, last in ((snapshot, rows.start + snapshot_row - 1), (page, chunk.stop - 1)):
                 if target >= 0 and start <= last < chunk.stop:
                     added = keys.mT @ (left[:, last - start, :, None] * updates)
                     matrices[target] = carried[:, last - start, None] * matrix + added

@@ -1,4 +1,4 @@
-"""The twins of the transfer kernels, which also serve pools on the host and on NPUs."""
+"""The reference kernels of a hand-over, which also serve pools on the host and on NPUs."""
 
 import numpy as np
 import torch
@@ -19,10 +19,14 @@ from pdserve.kernels.transfer import (
 from transfer_backends import copying
 
 COLUMN_KEYS = key(np.arange(ROW_WORDS) + 1)
-HOST_BYTES, DEVICE_BYTES = 1 << 20, 32 << 20  # at a time, so that what is in between stays in the cache, or small
+# The bytes that are handled at a time, so that the temporaries stay in the processor's cache, or stay small.
+HOST_BYTES = 1 << 20
+DEVICE_BYTES = 32 << 20
 
 
 class TorchTransfers(TransferKernels):
+    """The transfer kernels in plain torch, for any device."""
+
     portion_bytes = DEVICE_BYTES
 
     def checksum(self, memory: Tensor, spans: ChecksumSpans, total: Tensor) -> None:
@@ -52,7 +56,8 @@ class TorchTransfers(TransferKernels):
         out[..., -2:] = scales.view(torch.uint8)
 
     def unpack(self, state: Tensor, pages: Tensor, wire: str) -> None:
-        index, (_, _, count, dim) = pages.to(state.device), state.shape
+        index = pages.to(state.device)
+        _, _, count, dim = state.shape
         width = dim + 2 if wire == "int8" else dim * getattr(torch, wire).itemsize
         for group in state.split(max(1, self.portion_bytes // (len(pages) * count * dim * state.itemsize))):
             front = group.flatten(2).view(torch.uint8)[..., : count * width]
@@ -70,17 +75,19 @@ class TorchTransfers(TransferKernels):
     def _gather(
         self, memory: Tensor, offsets: Int64Array, lengths: Int64Array, out: Tensor, places: Int64Array
     ) -> None:
+        """Copies these pieces of `memory` into `out`, end to end."""
         edges = zip(offsets.tolist(), (offsets + lengths).tolist(), strict=True)
         torch.cat([memory[start:stop] for start, stop in edges], out=out)
 
     def _add(self, rows: Tensor, keys: Int64Array, total: Tensor) -> None:
+        """Adds whole rows of the checksum, which have these keys, to `total`."""
         words = rows.view(torch.int32).view(-1, ROW_WORDS).long() & 0xFFFFFFFF
         columns, row_keys = (torch.from_numpy(numbers).to(rows.device) for numbers in (COLUMN_KEYS, keys))
         total += ((words * columns).sum(1) * row_keys).sum()
 
 
 class HostTransfers(TorchTransfers):
-    """The checksum with no call for each piece, and in one pass."""
+    """The same for host memory, with a checksum that makes no call for each piece and takes one pass."""
 
     portion_bytes = HOST_BYTES
 

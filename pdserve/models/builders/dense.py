@@ -1,4 +1,4 @@
-"""The parts that many families share, built from the usual names."""
+"""Builds attention, MLPs and the decoder around them, from the tensor names that Llama and most others use."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,47 +8,35 @@ import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import Activation, Norm, PackedWeight
+from pdserve.kernels.weights import Activation, Norm, PackedWeight
 from pdserve.layers.attention import Attention
 from pdserve.layers.decoder import Decoder, ResidualBlock
 from pdserve.layers.embedding import Embedding, LMHead
 from pdserve.layers.mlp import MLP
 from pdserve.layers.rope import RotaryEmbedding
+from pdserve.models.builders.hf_config import head_dim
 from pdserve.models.builders.weights import OutputShard, WeightLoader, head_range
 from pdserve.state.layout import StateSpec
 
 
-def require(config: SimpleNamespace, field: str, *allowed: object) -> None:
-    """Refuses a field that is there with any other value."""
-    if (value := vars(config).get(field, allowed[0])) not in allowed:
-        raise StartupError(f"{field} {value!r} is not supported for {config.model_type}; {allowed[0]!r} is")
-
-
-def head_dim(config: SimpleNamespace) -> int:
-    return int(vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads)
-
-
-def sliding_window(config: SimpleNamespace, layer: int) -> int | None:
-    """For families whose `layer_types` are all attention."""
-    kind = config.layer_types[layer]
-    if kind not in ("full_attention", "sliding_attention"):
-        raise StartupError(f"the layer type {kind!r} is not supported for {config.model_type}")
-    if kind == "sliding_attention" and config.sliding_window is None:
-        raise StartupError("layer_types has sliding_attention, but there is no sliding_window")
-    return config.sliding_window if kind == "sliding_attention" else None
+def build_rope(config: SimpleNamespace, weights: WeightLoader, *, partial: bool = False) -> RotaryEmbedding:
+    """The RoPE that all of a model's layers share. With `partial`, its `partial_rotary_factor` applies."""
+    return RotaryEmbedding(
+        weights.kernels, config.rope_parameters, head_dim(config), config.max_position_embeddings, partial=partial
+    )
 
 
 def build_attention(
     config: SimpleNamespace,
     weights: WeightLoader,
-    at: str,
+    prefix: str,
     rope: RotaryEmbedding | None,
     *,
     scale: float | None = None,
     window: int | None = None,
     bias: bool = False,
     out_bias: bool = False,
-    head_norms: tuple[Norm, Norm] | None = None,
+    qk_norms: tuple[Norm, Norm] | None = None,
     sinks: bool = False,
     softcap: float | None = None,
     gated: bool = False,
@@ -56,103 +44,140 @@ def build_attention(
     key_scale: float = 1.0,
     out_scale: float = 1.0,
 ) -> Attention:
-    """`scale` is that of the scores. With `gated`, each head of q_proj is a query and then a gate for its output."""
-    hidden, dim, q, kv = config.hidden_size, head_dim(config), config.num_attention_heads, config.num_key_value_heads
-    if kv < 1 or q % kv:
-        raise StartupError(f"num_attention_heads ({q}) must be a multiple of num_key_value_heads ({kv})")
+    """This rank's heads of an attention module, with q_proj, k_proj and v_proj fused into one matmul.
+
+    `scale` is that of the scores, and defaults to 1 / sqrt(head_dim). `bias` is for those three projections, and
+    `out_bias` for o_proj. With `gated`, each head of q_proj is a query and then a gate for that head's output.
+    """
+    hidden_size = config.hidden_size
+    dim = head_dim(config)
+    num_heads = config.num_attention_heads
+    num_kv_heads = config.num_key_value_heads
+    if num_kv_heads < 1 or num_heads % num_kv_heads:
+        raise StartupError(
+            f"num_attention_heads ({num_heads}) must be a multiple of num_key_value_heads ({num_kv_heads})"
+        )
     if window is not None and window < 1:
         raise StartupError(f"sliding_window must be at least 1, not {window}")
-    heads = weights.parallel.local_heads(q, "attention heads")
-    own_kv = head_range(weights.parallel.local_heads(kv, "KV heads", copies=True), dim)
+    heads = weights.parallel.local_heads(num_heads, "attention heads")
+    kv_heads = weights.parallel.local_heads(num_kv_heads, "KV heads", replicate=True)
+    q_rows = head_range(heads, dim)
+    kv_rows = head_range(kv_heads, dim)
 
-    def read(kind: str, *depth: int) -> list[Tensor]:
-        """The rows of the queries, keys and values, and then of any gate."""
-        width = (1 + gated) * dim
-        queries = weights.read(f"{at}.q_proj.{kind}", (q * width, *depth), head_range(heads, width))
-        queries, *gate = (half.flatten(0, 1) for half in queries.unflatten(0, (-1, width)).split(dim, 1))
-        state = [weights.read(f"{at}.{side}_proj.{kind}", (kv * dim, *depth), own_kv) for side in "kv"]
-        return [torch.cat([queries, *state]), *gate]
+    def read_qkv_and_gate(kind: str, *in_features: int) -> tuple[Tensor, Tensor]:
+        """This rank's rows of the weights, or of the biases. Unless `gated`, the gate has none."""
+        rows_per_head = 2 * dim if gated else dim
+        q_shape = (num_heads * rows_per_head, *in_features)
+        kv_shape = (num_kv_heads * dim, *in_features)
+        q_and_gate = weights.read(f"{prefix}.q_proj.{kind}", q_shape, head_range(heads, rows_per_head))
+        by_head = q_and_gate.unflatten(0, (len(heads), rows_per_head))
+        k = weights.read(f"{prefix}.k_proj.{kind}", kv_shape, kv_rows)
+        v = weights.read(f"{prefix}.v_proj.{kind}", kv_shape, kv_rows)
+        return torch.cat([by_head[:, :dim].flatten(0, 1), k, v]), by_head[:, dim:].flatten(0, 1)
 
-    rows, biases = read("weight", hidden), read("bias") if bias else [None, None]
-    scales = _each((1.0, len(heads) * dim), (key_scale, len(own_kv)), (1.0, len(own_kv)))
+    qkv_weight, gate_weight = read_qkv_and_gate("weight", hidden_size)
+    qkv_bias, gate_bias = read_qkv_and_gate("bias") if bias else (None, None)
+    qkv_scales = _row_scales((1.0, len(q_rows)), (key_scale, len(kv_rows)), (1.0, len(kv_rows)))
     return Attention(
-        StateSpec("window" if window else "attention", kv, 2, dim, window),
-        weights.pack(rows[0], biases[0], scale=scales, input_scale=input_scale),
-        weights.row_parallel(f"{at}.o_proj", hidden, q * dim, head_range(heads, dim), bias=out_bias, scale=out_scale),
-        dim**-0.5 if scale is None else scale,
-        rope,
-        head_norms,
-        weights.read_float32(f"{at}.sinks", (q,), heads) if sinks else None,
-        softcap,
-        weights.pack(rows[1], biases[1], input_scale=input_scale) if gated else None,
+        state_spec=StateSpec("window" if window else "attention", num_kv_heads, 2, dim, window),
+        qkv_proj=weights.pack(qkv_weight, qkv_bias, scale=qkv_scales, input_scale=input_scale),
+        o_proj=weights.row_parallel(
+            f"{prefix}.o_proj", hidden_size, num_heads * dim, q_rows, bias=out_bias, scale=out_scale
+        ),
+        scale=dim**-0.5 if scale is None else scale,
+        rope=rope,
+        qk_norms=qk_norms,
+        sinks=weights.read_float32(f"{prefix}.sinks", (num_heads,), heads) if sinks else None,
+        softcap=softcap,
+        gate_proj=weights.pack(gate_weight, gate_bias, input_scale=input_scale) if gated else None,
     )
 
 
 def build_mlp(
     weights: WeightLoader,
-    at: str,
-    hidden: int,
-    inner: int,
+    prefix: str,
+    hidden_size: int,
+    intermediate_size: int,
     activation: Activation = Activation.SWIGLU,
     *,
     bias: bool = False,
     gate_scale: float = 1.0,
-    scale: float = 1.0,
+    out_scale: float = 1.0,
 ) -> MLP:
-    """`gate_scale` applies before the activation, and `scale` to the result."""
-    own = weights.parallel.local_range(inner)
-    sides = {"gate": gate_scale, "up": 1.0} if activation.gated else {"up": 1.0}
-    rows = [OutputShard(f"{at}.{side}_proj", inner, own) for side in sides]
-    scales = _each(*((factor, len(own)) for factor in sides.values()))
-    up = weights.column_parallel(rows, hidden, bias=bias, activation=activation, scale=scales)
-    return MLP(up, weights.row_parallel(f"{at}.down_proj", hidden, inner, own, bias=bias, scale=scale))
+    """This rank's shard of an MLP, with any gate_proj fused into up_proj. `gate_scale` precedes the activation."""
+    shard = weights.parallel.local_range(intermediate_size)
+    modules = {"gate_proj": gate_scale, "up_proj": 1.0} if activation.gated else {"up_proj": 1.0}
+    shards = [OutputShard(f"{prefix}.{module}", intermediate_size, shard) for module in modules]
+    scales = _row_scales(*((scale, len(shard)) for scale in modules.values()))
+    return MLP(
+        up_proj=weights.column_parallel(shards, hidden_size, bias=bias, activation=activation, scale=scales),
+        down_proj=weights.row_parallel(
+            f"{prefix}.down_proj", hidden_size, intermediate_size, shard, bias=bias, scale=out_scale
+        ),
+    )
 
 
-def build_decoder(
+def assemble_decoder(
     config: SimpleNamespace,
     weights: WeightLoader,
-    layer: Callable[[int], list[ResidualBlock]],
-    norm: Callable[[], Norm],
+    build_layer: Callable[[int], list[ResidualBlock]],
+    build_final_norm: Callable[[], Norm],
     max_positions: int,
     *,
-    table: str = "embed_tokens",
-    positions: str | None = None,
+    embedding_name: str = "embed_tokens",
+    position_embedding_name: str | None = None,
     embedding_scale: float = 1.0,
     logit_scale: float = 1.0,
-    softcap: float | None = None,
+    logit_softcap: float | None = None,
 ) -> Decoder:
-    """Calls `layer` for this stage's layers, and `norm` for the final norm if this stage has it."""
-    place, vocab, hidden, count = weights.parallel, config.vocab_size, config.hidden_size, config.num_hidden_layers
-    own, embedding, head = place.local_layers(count), None, None
-    # Largest first: packing a weight briefly holds it three times, which then fits in what is yet to load.
-    if own.start == 0:
-        learned = weights.vocab_parallel(positions, max_positions, hidden) if positions else None
-        embedding = Embedding(weights.vocab_parallel(table, vocab, hidden), embedding_scale, learned)
-    if own.stop == count:
-        weight = replace(_head(config, weights, table, embedding), float32_output=True)
+    """Puts this rank's pipeline stage together. The two callbacks are called only for what the stage holds."""
+    hidden_size = config.hidden_size
+    vocab_size = config.vocab_size
+    local_layers = weights.parallel.local_layers(config.num_hidden_layers)
+
+    # The largest weights go first: packing one briefly holds it three times, which then fits in what is yet to load.
+    embedding = None
+    if local_layers.start == 0:
+        positions = None
+        if position_embedding_name is not None:
+            positions = weights.vocab_parallel(position_embedding_name, max_positions, hidden_size)
+        tokens = weights.vocab_parallel(embedding_name, vocab_size, hidden_size)
+        embedding = Embedding(tokens, embedding_scale, positions)
+
+    lm_head = None
+    if local_layers.stop == config.num_hidden_layers:
+        weight = replace(_lm_head_weight(config, weights, embedding_name, embedding), float32_output=True)
         if logit_scale != 1:
-            weight = replace(weight, scale=_each((logit_scale, weight.out_features)).to(weights.kernels.device))
-        if softcap:
-            weight = replace(weight, activation=Activation.SOFTCAP, limit=softcap)
-        head = LMHead(norm(), weight, vocab)
-    layers = {index: layer(index) for index in own}
-    model = Decoder(weights.kernels, place, embedding, layers, head, hidden, vocab, max_positions)
-    if len(windows := {state.window for state, _ in model.state_specs() if state.window}) > 1:
+            weight = replace(weight, scale=_row_scales((logit_scale, weight.out_features)).to(weights.kernels.device))
+        if logit_softcap:
+            weight = replace(weight, activation=Activation.SOFTCAP, limit=logit_softcap)
+        lm_head = LMHead(build_final_norm(), weight, vocab_size)
+
+    layers = {index: build_layer(index) for index in local_layers}
+    decoder = Decoder(
+        weights.kernels, weights.parallel, embedding, layers, lm_head, hidden_size, vocab_size, max_positions
+    )
+    windows = {spec.window for spec, _ in decoder.state_specs() if spec.window}
+    if len(windows) > 1:
         raise StartupError(f"windows of different sizes in one model are not supported: {sorted(windows)}")
-    return model
+    return decoder
 
 
-def _head(config: SimpleNamespace, weights: WeightLoader, table: str, embedding: Embedding | None) -> PackedWeight:
+def _lm_head_weight(
+    config: SimpleNamespace, weights: WeightLoader, embedding_name: str, embedding: Embedding | None
+) -> PackedWeight:
+    """The LM head's weight, which is the embedding's own tensor where the two are tied and on the same stage."""
     # As in transformers, a head that is on disk and differs from the embedding wins over the config.
-    name = table if config.tie_word_embeddings and "lm_head.weight" not in weights.checkpoint else "lm_head"
-    if embedding and name == table:
+    only_embedding = config.tie_word_embeddings and "lm_head.weight" not in weights.checkpoint
+    if embedding and only_embedding:
         return embedding.tokens.weight
+    name = embedding_name if only_embedding else "lm_head"
     head = weights.vocab_parallel(name, config.vocab_size, config.hidden_size).weight
     if embedding and config.tie_word_embeddings and torch.equal(head.weight, embedding.tokens.weight.weight):
         return embedding.tokens.weight
     return head
 
 
-def _each(*runs: tuple[float, int]) -> Tensor:
-    """Each value, that many times."""
-    return torch.cat([torch.full((count,), float(value)) for value, count in runs])
+def _row_scales(*runs: tuple[float, int]) -> Tensor:
+    """A scale for each row of a fused weight, from runs of (scale, number of rows)."""
+    return torch.cat([torch.full((count,), float(scale)) for scale, count in runs])

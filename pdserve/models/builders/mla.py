@@ -1,4 +1,4 @@
-"""Builds latent attention and its indexer, from DeepSeek's names."""
+"""Builds multi-head latent attention (MLA) and its sparse indexer, from DeepSeek's tensor names."""
 
 import math
 from types import SimpleNamespace
@@ -17,72 +17,87 @@ EPS = 1e-6  # of the norms in here, whatever the config's is
 def build_mla(
     config: SimpleNamespace,
     weights: WeightLoader,
-    at: str,
+    prefix: str,
     rope: RotaryEmbedding,
     interleaved: bool,
     indexer: Indexer | None,
 ) -> MLAttention:
-    hidden, count, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
-    rank, plain, turned, value = (
-        config.kv_lora_rank,
-        config.qk_nope_head_dim,
-        config.qk_rope_head_dim,
-        config.v_head_dim,
+    """This rank's heads of an MLA module. Every rank holds the projections into the latent spaces whole."""
+    _check_sizes(config)
+    hidden_size = config.hidden_size
+    num_heads = config.num_attention_heads
+    bias = config.attention_bias
+    nope_dim = config.qk_nope_head_dim
+    v_dim = config.v_head_dim
+    qk_dim = nope_dim + config.qk_rope_head_dim
+    cached_dim = config.kv_lora_rank + config.qk_rope_head_dim
+    heads = weights.parallel.local_heads(num_heads, "attention heads")
+
+    q_lora = None
+    q_module = f"{prefix}.q_proj"
+    if config.q_lora_rank:
+        q_a_proj = weights.replicated(f"{prefix}.q_a_proj", config.q_lora_rank, hidden_size, bias=bias)
+        q_lora = (q_a_proj, weights.norm(f"{prefix}.q_a_layernorm", config.q_lora_rank, EPS))
+        q_module = f"{prefix}.q_b_proj"
+    q_shard = OutputShard(q_module, num_heads * qk_dim, head_range(heads, qk_dim))
+
+    # kv_b_proj has each head's key rows and then its value rows. The first are absorbed into the query, transposed.
+    kv_b_shape = (num_heads * (nope_dim + v_dim), config.kv_lora_rank)
+    kv_b_proj = weights.read(f"{prefix}.kv_b_proj.weight", kv_b_shape, head_range(heads, nope_dim + v_dim))
+    w_uk, w_uv = kv_b_proj.unflatten(0, (len(heads), -1)).split([nope_dim, v_dim], dim=1)
+    return MLAttention(
+        state_spec=StateSpec("latent", 1, 1, cached_dim),
+        q_lora=q_lora,
+        q_proj=weights.column_parallel([q_shard], config.q_lora_rank or hidden_size),
+        kv_a_proj=weights.replicated(f"{prefix}.kv_a_proj_with_mqa", cached_dim, hidden_size, bias=bias),
+        kv_a_norm=weights.norm(f"{prefix}.kv_a_layernorm", config.kv_lora_rank, EPS),
+        w_uk=weights.kernels.moe.stack_weights(map(weights.pack, w_uk.mT), len(heads)),
+        w_uv=weights.kernels.moe.stack_weights(map(weights.pack, w_uv), len(heads)),
+        o_proj=weights.row_parallel(
+            f"{prefix}.o_proj", hidden_size, num_heads * v_dim, head_range(heads, v_dim), bias=bias
+        ),
+        scale=_yarn_mscale(config) ** 2 / math.sqrt(qk_dim),
+        rope=rope,
+        interleaved=interleaved,
+        indexer=indexer,
     )
-    if config.num_key_value_heads != count:
-        raise StartupError(f"num_key_value_heads must equal num_attention_heads ({count}) in latent attention")
+
+
+def build_indexer(config: SimpleNamespace, weights: WeightLoader, prefix: str, interleaved: bool) -> Indexer:
+    """The indexer of sparse attention. It leaves out the scores' positive factors, which change no choice."""
+    hidden_size = config.hidden_size
+    num_heads = config.index_n_heads
+    dim = config.index_head_dim
+    if dim < config.qk_rope_head_dim:
+        raise StartupError(f"index_head_dim ({dim}) must be at least qk_rope_head_dim ({config.qk_rope_head_dim})")
+    if min(num_heads, config.index_topk, config.q_lora_rank or 0) < 1:
+        raise StartupError("sparse attention needs index_n_heads, index_topk and q_lora_rank of at least 1")
+    return Indexer(
+        state_spec=StateSpec("index", 1, 1, dim),
+        q_proj=weights.replicated(f"{prefix}.wq_b", num_heads * dim, config.q_lora_rank),
+        k_proj=weights.replicated(f"{prefix}.wk", dim, hidden_size),
+        k_norm=weights.norm(f"{prefix}.k_norm", dim, EPS, center=True),
+        weights_proj=weights.kernels.pack(
+            weights.read(f"{prefix}.weights_proj.weight", (num_heads, hidden_size)), torch.float32
+        ),
+        interleaved=interleaved,
+        top_k=config.index_topk,
+    )
+
+
+def _check_sizes(config: SimpleNamespace) -> None:
+    num_heads = config.num_attention_heads
+    if config.num_key_value_heads != num_heads:
+        raise StartupError(f"num_key_value_heads must equal num_attention_heads ({num_heads}) in latent attention")
     for field in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"):
         if not vars(config)[field]:
             raise StartupError(f"{field} {vars(config)[field]} is not supported; it must be at least 1")
-    if turned % 2:
-        raise StartupError(f"qk_rope_head_dim must be even, not {turned}")
-    heads, compress, q = weights.parallel.local_heads(count, "attention heads"), None, "q_proj"
-    if low := config.q_lora_rank:
-        compress = (
-            weights.replicated(f"{at}.q_a_proj", low, hidden, bias=bias),
-            weights.norm(f"{at}.q_a_layernorm", low, EPS),
-        )
-        q = "q_b_proj"
-    both = weights.read(f"{at}.kv_b_proj.weight", (count * (plain + value), rank), head_range(heads, plain + value))
-    keys, values = both.unflatten(0, (len(heads), -1)).split([plain, value], dim=1)
-    return MLAttention(
-        StateSpec("latent", 1, 1, rank + turned),
-        compress,
-        weights.column_parallel(
-            [OutputShard(f"{at}.{q}", count * (plain + turned), head_range(heads, plain + turned))], low or hidden
-        ),
-        weights.replicated(f"{at}.kv_a_proj_with_mqa", rank + turned, hidden, bias=bias),
-        weights.norm(f"{at}.kv_a_layernorm", rank, EPS),
-        weights.kernels.moe.stack_weights(map(weights.pack, keys.mT), len(heads)),
-        weights.kernels.moe.stack_weights(map(weights.pack, values), len(heads)),
-        weights.row_parallel(f"{at}.o_proj", hidden, count * value, head_range(heads, value), bias=bias),
-        _gain(config) ** 2 / math.sqrt(plain + turned),
-        rope,
-        interleaved,
-        indexer,
-    )
+    if config.qk_rope_head_dim % 2:
+        raise StartupError(f"qk_rope_head_dim must be even, not {config.qk_rope_head_dim}")
 
 
-def build_indexer(config: SimpleNamespace, weights: WeightLoader, at: str, interleaved: bool) -> Indexer:
-    """It leaves out the scores' positive factors, which change no selection."""
-    hidden, heads, dim = config.hidden_size, config.index_n_heads, config.index_head_dim
-    if dim < config.qk_rope_head_dim:
-        raise StartupError(f"index_head_dim ({dim}) must be at least qk_rope_head_dim ({config.qk_rope_head_dim})")
-    if min(heads, config.index_topk, config.q_lora_rank or 0) < 1:
-        raise StartupError("sparse attention needs index_n_heads, index_topk and q_lora_rank of at least 1")
-    return Indexer(
-        StateSpec("index", 1, 1, dim),
-        weights.replicated(f"{at}.wq_b", heads * dim, config.q_lora_rank),
-        weights.replicated(f"{at}.wk", dim, hidden),
-        weights.norm(f"{at}.k_norm", dim, EPS, center=True),
-        weights.kernels.pack(weights.read(f"{at}.weights_proj.weight", (heads, hidden)), torch.float32),
-        interleaved,
-        config.index_topk,
-    )
-
-
-def _gain(config: SimpleNamespace) -> float:
-    """What a stretched RoPE asks of whole queries and keys, beyond the part that it turns."""
+def _yarn_mscale(config: SimpleNamespace) -> float:
+    """The factor that a scaled RoPE puts on whole queries and keys, and not only on the part that it rotates."""
     rope = config.rope_parameters
     if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
         return 1.0

@@ -1,4 +1,4 @@
-"""Builds a rank's heads of a Mamba-2 mixer or a gated delta net."""
+"""Builds one rank's heads of a Mamba-2 mixer or of a gated delta net."""
 
 import math
 from collections.abc import Sequence
@@ -8,32 +8,37 @@ from typing import NamedTuple
 import torch
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import PackedWeight
 from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm
+from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.conv import ProjectedConv
 from pdserve.layers.gated_delta import GatedDeltaNet
 from pdserve.layers.mamba import Mamba2
-from pdserve.models.builders.weights import OutputShard, WeightLoader, head_range
+from pdserve.models.builders.weights import OutputShard, WeightLoader, head_range, shifted
 from pdserve.state.layout import StateSpec
 
 
 class SSMShape(NamedTuple):
-    heads: int
-    groups: int
+    """The sizes of a recurrent mixer in the whole model. The heads of a group share their keys and queries."""
+
+    num_heads: int
+    num_groups: int
     key_dim: int
     value_dim: int
     conv_kernel: int
 
-    def state_specs(self, matrix: str, tail: str, key_tail: str) -> tuple[StateSpec, StateSpec, StateSpec]:
+    def state_specs(self, name: str, value_conv: str, key_conv: str) -> tuple[StateSpec, StateSpec, StateSpec]:
+        """Under these names: the heads' matrices, the conv state of the values, and that of the keys and queries."""
+        kept_tokens = self.conv_kernel - 1
         return (
-            StateSpec(matrix, self.heads, 1, self.key_dim * self.value_dim, recurrent=True),
-            StateSpec(tail, self.heads, 1, (self.conv_kernel - 1) * self.value_dim, recurrent=True),
-            StateSpec(key_tail, self.groups, 2, (self.conv_kernel - 1) * self.key_dim, recurrent=True),
+            StateSpec(name, self.num_heads, 1, self.key_dim * self.value_dim, recurrent=True),
+            StateSpec(value_conv, self.num_heads, 1, kept_tokens * self.value_dim, recurrent=True),
+            StateSpec(key_conv, self.num_groups, 2, kept_tokens * self.key_dim, recurrent=True),
         )
 
 
-MAMBA_FIELDS = ("mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_head", "mamba_d_conv")
-DELTA_FIELDS = (
+# The config fields that give an `SSMShape`, in its order.
+MAMBA_SHAPE_FIELDS = ("mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_head", "mamba_d_conv")
+DELTA_SHAPE_FIELDS = (
     "linear_num_value_heads",
     "linear_num_key_heads",
     "linear_key_head_dim",
@@ -45,107 +50,143 @@ DELTA_FIELDS = (
 def build_mamba(
     config: SimpleNamespace,
     weights: WeightLoader,
-    at: str,
+    prefix: str,
     *,
     eps: float | None,
     bias: bool,
     conv_bias: bool,
     out_bias: bool,
-    fields: Sequence[str] = MAMBA_FIELDS,
+    shape_fields: Sequence[str] = MAMBA_SHAPE_FIELDS,
     norm_before_gate: bool = False,
     input_scale: float = 1.0,
-    scales: Sequence[float] = (1.0,) * 5,
+    in_proj_scales: Sequence[float] = (1.0,) * 5,
     out_scale: float = 1.0,
 ) -> Mamba2:
-    """`fields` name a `Shape`. Without `eps` there is no norm. `scales` are of in_proj's gate, x, B, C and dt."""
-    heads, groups, key_dim, dim, taps = shape = _shape(config, fields)
-    own, own_groups = (
-        weights.parallel.local_heads(heads, "Mamba heads"),
-        weights.parallel.local_heads(groups, "Mamba groups", copies=True),
-    )
-    inner, side = heads * dim, groups * key_dim
-    channels, limits = inner + 2 * side, tuple(config.time_step_limit or (0.0, math.inf))
-    if len(limits) != 2 or not limits[0] <= limits[1] >= 0:
+    """This rank's heads of a Mamba-2 mixer. Without `eps` it has no norm.
+
+    The rows of the checkpoint's in_proj are the gate, x, B, C and dt, and `in_proj_scales` has a factor for each.
+    The channels of its conv1d are x, B and C.
+    """
+    shape = _read_shape(config, shape_fields)
+    heads = weights.parallel.local_heads(shape.num_heads, "Mamba heads")
+    groups = weights.parallel.local_heads(shape.num_groups, "Mamba groups", replicate=True)
+    limits = tuple(config.time_step_limit or (0.0, math.inf))
+    if len(limits) != 2 or not max(limits[0], 0) <= limits[1]:
         raise StartupError(f"time_step_limit must be a least and a most step, not {list(limits)}")
 
-    def project(cuts: list[range], *factors: float) -> PackedWeight:
-        rows = [OutputShard(f"{at}.in_proj", inner + channels + heads, cut) for cut in cuts]
-        scale = torch.tensor(factors, dtype=torch.float32).repeat_interleave(len(cuts[0]))
-        return weights.column_parallel(rows, config.hidden_size, bias=bias, scale=scale, input_scale=input_scale)
+    x_size = shape.num_heads * shape.value_dim  # and the gate's
+    b_size = shape.num_groups * shape.key_dim  # and C's
+    num_channels = x_size + 2 * b_size
+    x_channels = head_range(heads, shape.value_dim)
+    bc_channels = [head_range(groups, shape.key_dim, offset) for offset in (x_size, x_size + b_size)]
+    gate_scale, x_scale, b_scale, c_scale, dt_scale = in_proj_scales
 
-    def convolution(tail: StateSpec, cuts: list[range], *factors: float) -> ProjectedConv:
-        projection = project([head_range(cut, 1, inner) for cut in cuts], *factors)
-        return ProjectedConv(tail, projection, _filter(weights, at, channels, taps, cuts, conv_bias))
+    def in_proj(runs: list[range], *factors: float) -> PackedWeight:
+        """A projection to these runs of in_proj's rows, which are of one length, each with its factor."""
+        shards = [OutputShard(f"{prefix}.in_proj", x_size + num_channels + shape.num_heads, run) for run in runs]
+        scale = torch.tensor(factors, dtype=torch.float32).repeat_interleave(len(runs[0]))
+        return weights.column_parallel(shards, config.hidden_size, bias=bias, scale=scale, input_scale=input_scale)
 
-    state, tail, group_tail = shape.state_specs("mamba", "mamba tail", "mamba group tail")
-    columns, norm = head_range(own, dim), None
+    def projected_conv(spec: StateSpec, channels: list[range], *factors: float) -> ProjectedConv:
+        projection = in_proj([shifted(run, x_size) for run in channels], *factors)
+        conv = _read_conv(weights, prefix, num_channels, shape.conv_kernel, channels, conv_bias)
+        return ProjectedConv(spec, projection, conv)
+
+    norm = None
     if eps is not None:
-        norm = GatedNorm(
-            weights.read_float32(f"{at}.norm.weight", (inner,), columns), eps, inner // groups, norm_before_gate
-        )
+        norm_weight = weights.read_float32(f"{prefix}.norm.weight", (x_size,), x_channels)
+        norm = GatedNorm(norm_weight, eps, x_size // shape.num_groups, norm_before_gate)
+    state_spec, x_conv_spec, bc_conv_spec = shape.state_specs("mamba", "mamba tail", "mamba group tail")
     return Mamba2(
-        state,
-        convolution(tail, [columns], scales[1]),
-        convolution(
-            group_tail, [head_range(own_groups, key_dim, first) for first in (inner, inner + side)], *scales[2:4]
+        state_spec=state_spec,
+        x_conv=projected_conv(x_conv_spec, [x_channels], x_scale),
+        bc_conv=projected_conv(bc_conv_spec, bc_channels, b_scale, c_scale),
+        dt_proj=in_proj([shifted(heads, x_size + num_channels)], dt_scale),
+        decay=_read_decay(weights, prefix, shape.num_heads, heads, (limits[0], limits[1])),
+        skip=weights.read_float32(f"{prefix}.D", (shape.num_heads,), heads),
+        gate_proj=in_proj([x_channels], gate_scale),
+        norm=norm,
+        out_proj=weights.row_parallel(
+            f"{prefix}.out_proj", config.hidden_size, x_size, x_channels, bias=out_bias, scale=out_scale
         ),
-        project([head_range(own, 1, inner + channels)], scales[4]),
-        _decay(weights, at, heads, own, (limits[0], limits[1])),
-        weights.read_float32(f"{at}.D", (heads,), own),
-        project([columns], scales[0]),
-        norm,
-        weights.row_parallel(f"{at}.out_proj", config.hidden_size, inner, columns, bias=out_bias, scale=out_scale),
     )
 
 
-def build_gated_delta_net(config: SimpleNamespace, weights: WeightLoader, at: str) -> GatedDeltaNet:
-    heads, groups, key_dim, dim, taps = shape = _shape(config, DELTA_FIELDS)
-    own = weights.parallel.local_heads(heads, "linear-attention value heads")
-    own_groups = weights.parallel.local_heads(groups, "linear-attention key heads", copies=True)
-    share, side, hidden = heads // groups, groups * key_dim, config.hidden_size
-    members = range(own.start % share, (own.stop - 1) % share + 1)  # this rank's value heads, in each of its groups
+def build_gated_delta_net(config: SimpleNamespace, weights: WeightLoader, prefix: str) -> GatedDeltaNet:
+    """This rank's heads of a gated delta net.
 
-    def project(module: str, stride: int, *cuts: range) -> PackedWeight:
-        """These projections have `stride` rows for each key head."""
-        rows = [head_range(cut, 1, group * stride) for cut in cuts for group in own_groups]
-        return weights.column_parallel([OutputShard(f"{at}.{module}", groups * stride, cut) for cut in rows], hidden)
+    The checkpoint's projections are laid out by group, which it calls a key head. For each, in_proj_qkvz has a query,
+    a key, the values of the group's heads and their gates (z), and in_proj_ba has their betas and then their dts (a).
+    The channels of its conv1d are all the queries, all the keys and all the values.
+    """
+    shape = _read_shape(config, DELTA_SHAPE_FIELDS)
+    num_heads, num_groups, key_dim, value_dim, conv_kernel = shape
+    heads = weights.parallel.local_heads(num_heads, "linear-attention value heads")
+    groups = weights.parallel.local_heads(num_groups, "linear-attention key heads", replicate=True)
+    group_size = num_heads // num_groups
+    heads_in_group = range(heads.start % group_size, (heads.stop - 1) % group_size + 1)  # this rank's, in each
+    keys_size = num_groups * key_dim
+    values_size = num_heads * value_dim
 
-    def qkvz(*cuts: range) -> PackedWeight:
-        return project("in_proj_qkvz", 2 * (key_dim + share * dim), *cuts)
+    def in_proj(module: str, rows_per_group: int, *runs: range) -> PackedWeight:
+        """A projection to each of these runs of rows, in each of this rank's groups."""
+        rows = [shifted(run, group * rows_per_group) for run in runs for group in groups]
+        shards = [OutputShard(f"{prefix}.{module}", num_groups * rows_per_group, run) for run in rows]
+        return weights.column_parallel(shards, config.hidden_size)
 
-    def filters(*cuts: range) -> ConvWeight:
-        return _filter(weights, at, 2 * side + heads * dim, taps, cuts, bias=False)
+    def qkvz(*runs: range) -> PackedWeight:
+        return in_proj("in_proj_qkvz", 2 * (key_dim + group_size * value_dim), *runs)
 
-    state, tail, key_tail = shape.state_specs("delta", "delta tail", "delta key tail")
-    key_filters = filters(head_range(own_groups, key_dim, side), head_range(own_groups, key_dim))
+    def conv(*channels: range) -> ConvWeight:
+        return _read_conv(weights, prefix, 2 * keys_size + values_size, conv_kernel, channels, bias=False)
+
+    q_rows = range(key_dim)
+    k_rows = shifted(q_rows, key_dim)
+    v_rows = head_range(heads_in_group, value_dim, 2 * key_dim)
+    z_rows = shifted(v_rows, group_size * value_dim)
+    q_channels = head_range(groups, key_dim)
+    k_channels = shifted(q_channels, keys_size)
+    v_channels = head_range(heads, value_dim, 2 * keys_size)
+
+    norm_weight = weights.read_float32(f"{prefix}.norm.weight", (value_dim,)).repeat(len(heads))
+    state_spec, v_conv_spec, kq_conv_spec = shape.state_specs("delta", "delta tail", "delta key tail")
     return GatedDeltaNet(
-        state,
-        ProjectedConv(tail, qkvz(head_range(members, dim, 2 * key_dim)), filters(head_range(own, dim, 2 * side))),
-        ProjectedConv(key_tail, qkvz(range(key_dim, 2 * key_dim), range(key_dim)), key_filters),
-        project("in_proj_ba", 2 * share, head_range(members, 1, share), members),
-        _decay(weights, at, heads, own, (0.0, math.inf)),
-        qkvz(head_range(members, dim, 2 * key_dim + share * dim)),
-        GatedNorm(weights.read_float32(f"{at}.norm.weight", (dim,)).repeat(len(own)), config.rms_norm_eps, dim, True),
-        weights.row_parallel(f"{at}.out_proj", hidden, heads * dim, head_range(own, dim)),
+        state_spec=state_spec,
+        v_conv=ProjectedConv(v_conv_spec, qkvz(v_rows), conv(v_channels)),
+        kq_conv=ProjectedConv(kq_conv_spec, qkvz(k_rows, q_rows), conv(k_channels, q_channels)),
+        dt_beta_proj=in_proj("in_proj_ba", 2 * group_size, shifted(heads_in_group, group_size), heads_in_group),
+        decay=_read_decay(weights, prefix, num_heads, heads, (0.0, math.inf)),
+        gate_proj=qkvz(z_rows),
+        norm=GatedNorm(norm_weight, config.rms_norm_eps, value_dim, before_gate=True),
+        out_proj=weights.row_parallel(
+            f"{prefix}.out_proj", config.hidden_size, values_size, head_range(heads, value_dim)
+        ),
     )
 
 
-def _shape(config: SimpleNamespace, fields: Sequence[str]) -> SSMShape:
+def _read_shape(config: SimpleNamespace, fields: Sequence[str]) -> SSMShape:
     shape = SSMShape(*(vars(config)[field] for field in fields))
-    for field, size, least in zip(fields, shape, SSMShape(1, 1, 1, 1, conv_kernel=2), strict=True):
-        if not isinstance(size, int) or size < least:
-            raise StartupError(f"{field} must be at least {least}, not {size}")
-    if shape.heads % shape.groups:
-        raise StartupError(f"{fields[0]} ({shape.heads}) must be a multiple of {fields[1]} ({shape.groups})")
+    for field, size, minimum in zip(fields, shape, SSMShape(1, 1, 1, 1, conv_kernel=2), strict=True):
+        if not isinstance(size, int) or size < minimum:
+            raise StartupError(f"{field} must be at least {minimum}, not {size}")
+    if shape.num_heads % shape.num_groups:
+        raise StartupError(f"{fields[0]} ({shape.num_heads}) must be a multiple of {fields[1]} ({shape.num_groups})")
     return shape
 
 
-def _filter(weights: WeightLoader, at: str, channels: int, taps: int, cuts: Sequence[range], bias: bool) -> ConvWeight:
-    weight = torch.cat([weights.read_float32(f"{at}.conv1d.weight", (channels, 1, taps), cut) for cut in cuts])
-    offsets = torch.cat([weights.read_float32(f"{at}.conv1d.bias", (channels,), cut) for cut in cuts]) if bias else None
-    return ConvWeight(weight[:, 0].T.contiguous(), offsets)
+def _read_conv(
+    weights: WeightLoader, prefix: str, num_channels: int, kernel_size: int, channels: Sequence[range], bias: bool
+) -> ConvWeight:
+    """These runs of conv1d's channels, side by side."""
+    shape = (num_channels, 1, kernel_size)
+    weight = torch.cat([weights.read_float32(f"{prefix}.conv1d.weight", shape, run) for run in channels])
+    biases = None
+    if bias:
+        biases = torch.cat([weights.read_float32(f"{prefix}.conv1d.bias", (num_channels,), run) for run in channels])
+    return ConvWeight(weight[:, 0].T.contiguous(), biases)
 
 
-def _decay(weights: WeightLoader, at: str, heads: int, own: range, limits: tuple[float, float]) -> Decay:
-    log_rate, bias = (weights.read_float32(f"{at}.{name}", (heads,), own) for name in ("A_log", "dt_bias"))
-    return Decay(log_rate.exp(), bias, limits)
+def _read_decay(weights: WeightLoader, prefix: str, num_heads: int, heads: range, limits: tuple[float, float]) -> Decay:
+    a_log = weights.read_float32(f"{prefix}.A_log", (num_heads,), heads)
+    dt_bias = weights.read_float32(f"{prefix}.dt_bias", (num_heads,), heads)
+    return Decay(a_log.exp(), dt_bias, limits)

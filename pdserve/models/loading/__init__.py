@@ -1,0 +1,11 @@
+"""From --model to a `Decoder` in memory.
+
+The HTTP process runs the first three, which load no torch:
+
+- `hub.py` finds the model's folder, on disk or on the Hugging Face hub.
+- `folder.py` reads the small files in it.
+- `config.py` has transformers complete config.json, and refuses the settings that would not be applied.
+
+Each rank then calls `loader.py`, which reads a `checkpoint.py` or makes up a `dummy.py`. On the way, `size_estimate.py`
+says whether the weights will fit, `range_checks.py` whether their type has the range, and `digest.py` hashes them.
+"""

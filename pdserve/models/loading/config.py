@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.errors import StartupError, one_line
-from pdserve.models.loading.files import ORIGINAL_LLAVA, WRAPPERS, declared_config
+from pdserve.models.loading.folder import declared_config
+from pdserve.models.registry import ORIGINAL_LLAVA, WRAPPERS
 
-ORDINARY = {"is_causal": True, "use_bidirectional_attention": False, "per_layer_config": {}}
+FIXED_FIELDS = {"is_causal": True, "use_bidirectional_attention": False, "per_layer_config": {}}
 """Fields that any family's config may carry, each with the only value that is supported."""
 
-OF_OTHER_FAMILIES = {
+FAMILY_SPECIFIC_FIELDS = {
     **dict.fromkeys(("attention_bias", "qkv_bias", "mlp_bias", "bias", "use_qk_norm"), False),
     **dict.fromkeys(("logit_scale", "logits_scaling", "embedding_multiplier", "residual_multiplier"), 1),
     **dict.fromkeys(("attention_multiplier", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv")),
@@ -48,21 +49,26 @@ NEUTRAL_ROPE_VALUES = {"attn_factor": 1, "extrapolation_factor": 1, "llama_4_sca
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The text model's, as plain data: the engine process does without transformers, which costs 85 MB and 2 s."""
+    """The text model's config, completed by transformers and checked.
+
+    It is plain data, since the engine process does without transformers, which costs 85 MB and 2 s.
+    """
     from transformers import CONFIG_MAPPING
 
     written = declared_config(folder)
     try:
-        parsed = CONFIG_MAPPING[written["model_type"]].from_dict(_plain(json.dumps(written)))
-        config = _plain(parsed.to_json_string(use_diff=False))
+        parsed = CONFIG_MAPPING[written["model_type"]].from_dict(_parse_json(json.dumps(written)))
+        config = _parse_json(parsed.to_json_string(use_diff=False))
     except Exception as error:  # each config class validates with errors of its own
         raise StartupError(f"{folder / 'config.json'} is not valid: {one_line(error)}") from error
-    text_model, architectures = parsed.get_text_config(), written.get("architectures") or []
+    text_model = parsed.get_text_config()
+    architectures = written.get("architectures") or []
     if written["model_type"] in WRAPPERS:
         tied = config.get("tie_word_embeddings") or config["text_config"].get("tie_word_embeddings")
         config = config["text_config"] | {"tie_word_embeddings": bool(tied)}
         _check_wrapper(written, config)
-        written, architectures = written["text_config"], []
+        written = written["text_config"]
+        architectures = []
     config.setdefault("num_hidden_layers", text_model.num_hidden_layers)  # some derive or rename it
 
     _check_fields(config, {field.name for field in dataclasses.fields(text_model)})
@@ -75,8 +81,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _plain(text: str) -> dict[str, Any]:
-    """transformers writes an infinity as {"__float__": "Infinity"}."""
+def _parse_json(text: str) -> dict[str, Any]:
+    """Parses a config, in which transformers writes an infinity as {"__float__": "Infinity"}."""
     return dict(json.loads(text, object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item))
 
 
@@ -90,11 +96,12 @@ def _check_wrapper(wrapper: dict[str, Any], config: dict[str, Any]) -> None:
 
 
 def _check_fields(config: dict[str, Any], own_fields: set[str]) -> None:
-    for field, only in ORDINARY.items():
+    """Refuses a field that would change the output, unless it is one of the family's `own_fields`."""
+    for field, only in FIXED_FIELDS.items():
         if config.get(field) not in (None, only):
             raise StartupError(f"{field} {json.dumps(config[field])} is not supported")
     family = config["model_type"]
-    for field, neutral in OF_OTHER_FAMILIES.items():
+    for field, neutral in FAMILY_SPECIFIC_FIELDS.items():
         built_in = BUILT_IN.get(family, {}).get(field)
         if field not in own_fields and config.get(field) not in (None, neutral, built_in):
             raise StartupError(f"{field} {json.dumps(config[field])} is not supported for {family}")
@@ -113,29 +120,31 @@ def _check_architectures(architectures: list[str], family: str, config_class: st
 
 
 def _rope_sections(parameters: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """Gemma 3 has one for each type of layer, and other families one in all."""
+    """The sets of RoPE parameters: Gemma 3 has one for each type of layer, and other families one in all."""
     if not parameters:
         return []
     return [section for section in parameters.values() if isinstance(section, dict)] or [parameters]
 
 
 def _rope_theta(config: dict[str, Any]) -> Any:
-    """That of the layers with full attention."""
+    """The RoPE base of the layers with full attention."""
     parameters = config.get("rope_parameters") or {}
     return (parameters.get("full_attention") or parameters).get("rope_theta")
 
 
 def _apply_attn_factor(parameters: dict[str, Any]) -> None:
-    """SGLang and vLLM multiply YaRN's usual `attention_factor` by `attn_factor`."""
+    """Folds `attn_factor` into YaRN's usual `attention_factor`, as SGLang and vLLM do."""
     if parameters.get("rope_type") != "yarn" or parameters.get("attention_factor") or parameters.get("mscale_all_dim"):
         return
-    factor, attn_factor = parameters.get("factor"), parameters.get("attn_factor")
+    factor = parameters.get("factor")
+    attn_factor = parameters.get("attn_factor")
     if isinstance(factor, int | float) and isinstance(attn_factor, int | float):
         parameters["attention_factor"] = attn_factor * (1 + 0.1 * math.log(max(1, factor)))
         del parameters["attn_factor"]
 
 
 def _check_rope(parameters: dict[str, Any]) -> None:
+    """Refuses a RoPE parameter that nothing would apply."""
     for key, value in parameters.items():
         if key not in ROPE_KEYS and value not in (None, NEUTRAL_ROPE_VALUES.get(key)):
             raise StartupError(f"the RoPE parameter {key} {json.dumps(value)} is not supported")
@@ -144,7 +153,10 @@ def _check_rope(parameters: dict[str, Any]) -> None:
 
 
 def _check_rope_scaling(written: dict[str, Any], config: dict[str, Any]) -> None:
-    """Model cards say to add `rope_scaling` for a longer context. It replaces any `rope_parameters` as a whole."""
+    """Refuses a `rope_scaling` that would be ignored, or would drop other RoPE parameters.
+
+    Model cards say to add it for a longer context. It replaces any `rope_parameters` as a whole.
+    """
     scaling = written.get("rope_scaling")
     if not isinstance(scaling, dict) or not config.get("rope_parameters"):
         return

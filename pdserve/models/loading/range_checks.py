@@ -1,8 +1,8 @@
-"""Start-up checks that a model keeps its answers where its weights or its KV cache are narrowed to float16 or FP8.
+"""Start-up checks that a model keeps its answers where its weights or its KV cache are downcast to float16 or FP8.
 
 float16 reaches 65,504, and its smallest step is 2**-24. Trained models have many numbers below that step, and losing
 them is harmless unless something large multiplies them later. So these checks look for large weights, and for tensors
-that are tiny as a whole. What depends on the prompt is checked as it is computed: see `kernels/ranges.py`.
+that are tiny as a whole. What depends on the prompt is checked as it is computed: see `kernels/overflow.py`.
 """
 
 import math
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import PackedWeight
 from pdserve.kernels.overflow import NARROW_KV_DTYPES
+from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.attention import Attention
 from pdserve.layers.decoder import Decoder, Sublayer
 from pdserve.layers.mla import Indexer, MLAttention
@@ -25,9 +25,9 @@ SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
 
 
 def float16_problem(name: str, tensor: Tensor) -> str | None:
-    """Why a checkpoint's tensor keeps the model from being narrowed to float16, if it does.
+    """Why a checkpoint's tensor keeps the model from being downcast to float16, if it does.
 
-    Vectors stay in float32, but a norm's weights multiply what a narrowed matrix gives or takes.
+    Vectors stay in float32, but a norm's weights multiply what a downcast matrix gives or takes.
     """
     is_matrix = tensor.ndim > 1
     is_norm = tensor.ndim == 1 and name.endswith("weight")
@@ -42,24 +42,24 @@ def float16_problem(name: str, tensor: Tensor) -> str | None:
 
 
 def check_pool_range(decoder: Decoder, pool_dtype: torch.dtype) -> None:
-    """Refuses a narrow pool for a model that would magnify what the pool loses of small numbers."""
+    """Refuses a float16 or FP8 KV cache for a model that would magnify what that loses of small numbers."""
     if pool_dtype not in NARROW_KV_DTYPES:
         return
-    for layer, blocks in decoder.layers.items():
-        for part in (part for block in blocks for part in block.sublayers):
-            if problem := _pool_problem(part, pool_dtype):
-                raise StartupError(
-                    f"a KV cache in {str(pool_dtype).removeprefix('torch.')} lacks the range for this model: "
-                    f"in layer {layer}, {problem}. Use --kv-cache-dtype bfloat16."
-                )
+    for layer, sublayer in decoder.sublayers():
+        if problem := _pool_problem(sublayer, pool_dtype):
+            raise StartupError(
+                f"a KV cache in {str(pool_dtype).removeprefix('torch.')} lacks the range for this model: "
+                f"in layer {layer}, {problem}. Use --kv-cache-dtype bfloat16."
+            )
 
 
-def _pool_problem(part: Sublayer, pool_dtype: torch.dtype) -> str | None:
-    if isinstance(part, Attention):
-        gain = _gain(part.o_proj)
-    elif isinstance(part, MLAttention):
-        gain = _gain(part.w_uv) * _gain(part.o_proj)
-        if part.indexer is not None and (problem := _index_problem(part.indexer, pool_dtype)):
+def _pool_problem(sublayer: Sublayer, pool_dtype: torch.dtype) -> str | None:
+    """Why this sublayer cannot keep its KV cache in `pool_dtype`, if it cannot."""
+    if isinstance(sublayer, Attention):
+        gain = _gain(sublayer.o_proj)
+    elif isinstance(sublayer, MLAttention):
+        gain = _gain(sublayer.w_uv) * _gain(sublayer.o_proj)
+        if sublayer.indexer is not None and (problem := _index_problem(sublayer.indexer, pool_dtype)):
             return problem
     else:
         return None
@@ -67,7 +67,7 @@ def _pool_problem(part: Sublayer, pool_dtype: torch.dtype) -> str | None:
 
 
 def _index_problem(indexer: Indexer, pool_dtype: torch.dtype) -> str | None:
-    """A selection does not change with the scale of its keys or queries, so nothing large need go with tiny ones."""
+    """An indexer's choice ignores the scale of its keys and queries, so tiny ones need have no large weight."""
     norm = indexer.k_norm
     key_size = _largest(norm.weight) + (0 if norm.bias is None else _largest(norm.bias))
     largest_key = key_size * math.sqrt(2 * len(norm.weight))  # after the norm and RoPE
@@ -80,6 +80,7 @@ def _index_problem(indexer: Indexer, pool_dtype: torch.dtype) -> str | None:
 
 
 def _gain(packed: PackedWeight) -> float:
+    """The most that a linear layer multiplies any one input by."""
     return _largest(packed.weight) * (1 if packed.scale is None else _largest(packed.scale))
 
 

@@ -1,4 +1,4 @@
-"""Which quantized format a model's configs declare, if it is one that can be widened at load."""
+"""Reads which quantized format a model's configs declare, and refuses those that are not supported."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ from pdserve.errors import StartupError
 
 SUPPORTED = "FP8, ModelOpt FP8 and MXFP4 are"
 MODELOPT_ALGORITHMS = (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")  # None quantizes only the KV cache
-BLOCK = (128, 128)
+DEFAULT_BLOCK = (128, 128)
 FP8_OPTIONS = {
     "activation_scheme": ("dynamic", "static"),
     "expert_dtype": ("fp8",),
@@ -16,23 +16,27 @@ FP8_OPTIONS = {
 
 
 class QuantConfig(NamedTuple):
-    """Which modules are quantized is read from the tensors, so the configs' lists of exceptions are not needed."""
+    """A checkpoint's quantized format.
+
+    Which modules are quantized is read from the tensors, so the configs' lists of exceptions are not needed.
+    """
 
     name: str  # FP8 or MXFP4
     block: tuple[int, ...] | None = None  # the rows and columns that share an FP8 scale
 
 
 def parse_quant_config(config: dict[str, Any], modelopt: dict[str, Any] | None) -> QuantConfig | None:
-    """From config.json and hf_quant_config.json."""
+    """The format that config.json or ModelOpt's hf_quant_config.json declares, or None for unquantized weights."""
     holders = (config, config.get("text_config") or {})
     given = [holder.get(field) for holder in holders for field in ("quantization_config", "compression_config")]
     if modelopt is not None:
         given.append({"quant_method": "modelopt", **modelopt})
-    formats = [_format(settings) for settings in given if settings]
+    formats = [_parse(settings) for settings in given if settings]
     return next(filter(None, formats), None)
 
 
-def _format(settings: Any) -> QuantConfig | None:
+def _parse(settings: Any) -> QuantConfig | None:
+    """Parses one `quantization_config`."""
     if not isinstance(settings, dict):
         raise StartupError(f"quantization_config must be a JSON object, not {settings!r}")
     method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
@@ -43,13 +47,13 @@ def _format(settings: Any) -> QuantConfig | None:
         algorithm = (nested if isinstance(nested, dict) else settings).get("quant_algo")
         if algorithm not in MODELOPT_ALGORITHMS:
             raise StartupError(f"weights quantized with ModelOpt's {algorithm!r} are not supported; {SUPPORTED}")
-        return QuantConfig("FP8", BLOCK) if algorithm else None
+        return QuantConfig("FP8", DEFAULT_BLOCK) if algorithm else None
     if method != "fp8":
         raise StartupError(f"weights quantized with quant_method {method!r} are not supported; {SUPPORTED}")
     for option, known in FP8_OPTIONS.items():
         if settings.get(option) not in (None, *known):
             raise StartupError(f"FP8 weights with {option} {settings[option]!r} are not supported")
-    match settings.get("weight_block_size", BLOCK):
+    match settings.get("weight_block_size", DEFAULT_BLOCK):
         case None:
             return QuantConfig("FP8")
         case [int(rows), int(columns)] if rows > 0 and columns > 0:

@@ -14,7 +14,7 @@ from dataclasses import replace
 import torch
 
 from pdserve.config import WorkerConfig
-from pdserve.kernels import gpu_kernels
+from pdserve.kernels.choice import gpu_kernels
 from pdserve.layers.attention import Attention
 from pdserve.layers.decoder import Decoder
 from pdserve.layers.mla import MLAttention
@@ -38,18 +38,20 @@ def check_gpu_kernels(config: WorkerConfig, model: LoadedModel, sizes: CheckSize
 
     Returns each checked kernel's largest error, as a fraction of its tolerance.
     """
-    decoder, kernels = model.decoder, model.decoder.kernels
+    decoder = model.decoder
+    kernels = model.decoder.kernels
     has_gpu_kernels = kernels.name in GPU_KERNEL_SETS
     if not has_gpu_kernels and kernels.device.type != "cuda":
         return {}
     began = time.monotonic()
-    ranks = decoder.parallel.tp_group
+    tp_group = decoder.parallel.tp_group
     layout = StateLayout(
-        components_of(decoder.state_specs()), model.pool_dtype, config.page_size, (1, 1, 1), ranks.size
+        components_of(decoder.state_specs()), model.pool_dtype, config.page_size, (1, 1, 1), tp_group.size
     )
-    pool = StatePool(layout, ranks.rank, device=torch.device("meta"))  # the checks need only its shapes and types
+    pool = StatePool(layout, tp_group.rank, device=torch.device("meta"))  # the checks need only its shapes and types
     sizes = sizes or sizes_for(kernels.device, layout.window, config.chunked_prefill_size)
-    dtype, pool_dtype = getattr(torch, model.dtype), getattr(torch, model.pool_dtype)
+    dtype = getattr(torch, model.dtype)
+    pool_dtype = getattr(torch, model.pool_dtype)
     if has_gpu_kernels:  # FlashInfer keeps plans and buffers for the batches that it has seen, so take a second copy
         kernels = gpu_kernels(kernels.name, dtype, kernels.device)
     checker = KernelChecker(kernels, dtype, pool_dtype, config.page_size, sizes)
@@ -65,9 +67,10 @@ def check_gpu_kernels(config: WorkerConfig, model: LoadedModel, sizes: CheckSize
 
 
 def _check_model(checker: KernelChecker, decoder: Decoder, pool: StatePool) -> None:
+    """Checks every kernel that a forward pass calls, and sampling."""
     checks = KernelChecks(checker)
     one_token = make_step([(1, 1)], checker.page_size, 1, checker.device).batch
-    for rope in _ropes(decoder):  # a Rope calls the kernel set that it was built with, and so not the stand-in
+    for rope in _ropes(decoder):  # RoPE calls the kernel set that it was built with, and so not the stand-in
         checks.rope_cos_sin(one_token.positions, rope.inv_freq, rope.scale)
     replace(decoder, kernels=checks).forward(pool, one_token, None)
     if decoder.lm_head is not None and decoder.parallel.tp_group.rank == 0:
@@ -75,11 +78,9 @@ def _check_model(checker: KernelChecker, decoder: Decoder, pool: StatePool) -> N
 
 
 def _ropes(decoder: Decoder) -> Iterator[RotaryEmbedding]:
-    for blocks in decoder.layers.values():
-        for block in blocks:
-            for part in block.sublayers:
-                if isinstance(part, Attention | MLAttention) and part.rope is not None:
-                    yield part.rope
+    for _, sublayer in decoder.sublayers():
+        if isinstance(sublayer, Attention | MLAttention) and sublayer.rope is not None:
+            yield sublayer.rope
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.state.layout import pages_for
 
 Sequences = list[tuple[int, int]]
@@ -18,6 +18,8 @@ PADDING = (1, 0)  # a row of a CUDA graph's batch that holds no sequence
 
 @dataclass(frozen=True)
 class CheckSizes:
+    """The numbers of rows and the batches that the checks use."""
+
     rows: tuple[int, ...]  # for the kernels that treat each row alone, in rising order
     rows_per_expert: tuple[int, ...]  # on average; the tiles of the experts' product depend on it
     max_rows: int
@@ -47,6 +49,8 @@ def interpreter_sizes(window: int) -> CheckSizes:
 
 @dataclass(frozen=True)
 class CheckStep:
+    """One batch to check on, as the kernels under test and the reference kernels each take it."""
+
     sequences: Sequences
     host_batch: ForwardBatch
     batch: ForwardBatch  # on the device

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError, one_line
-from pdserve.kernels.interface import ForwardBatch, Kernels, Norm
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import Kernels
+from pdserve.kernels.reference.kernels import ReferenceKernels
+from pdserve.kernels.weights import Norm
 from pdserve.runner.kernel_check.batches import PADDING, CheckSizes, CheckStep, Sequences, make_step
 from pdserve.state.layout import pages_for
 
@@ -25,11 +27,16 @@ ELEMENT_SLACK = 4
 
 
 class KernelChecker:
+    """Holds the kernel set under test and its reference, makes inputs for them, and compares their results."""
+
     def __init__(
         self, kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype, page_size: int, sizes: CheckSizes
     ) -> None:
-        self.kernels, self.reference = kernels, ReferenceKernels(device=kernels.device)
-        self.device, self.page_size, self.sizes = kernels.device, page_size, sizes
+        self.kernels = kernels
+        self.reference = ReferenceKernels(device=kernels.device)
+        self.device = kernels.device
+        self.page_size = page_size
+        self.sizes = sizes
         self.errors: dict[str, float] = {}  # for each kernel, its largest as a fraction of the tolerance
         # Queries meet an FP8 pool in 16 bits, and the reference reads the same FP8 numbers.
         self._tolerance = max(TOLERANCES[dtype], TOLERANCES[torch.float16 if pool_dtype.itemsize == 1 else pool_dtype])
@@ -53,8 +60,10 @@ class KernelChecker:
         return self._results[key]
 
     def failure(self, problem: str) -> StartupError:
+        """The error for the kernel that is being checked, with a way around it."""
         if self._kernel_name.startswith("transfer."):
-            owner, way_out = "triton", "`pdserve serve` does not use it"
+            owner = "triton"
+            way_out = "`pdserve serve` does not use it"
         else:
             owner = self.kernels.name
             way_out = f"start with --attention-backend {'triton' if owner == 'flashinfer' else 'reference'}"
@@ -106,17 +115,17 @@ class KernelChecker:
     def norm_like(self, norm: Norm) -> Norm:
         return Norm(self.like(norm.weight), norm.eps, self.like_or_none(norm.bias), norm.center)
 
-    def rotation_like(self, rotation: Tensor, rows: int) -> Tensor:
-        angles = self.random(rows, rotation.shape[1] // 2, scale=3.0)
+    def rotation_like(self, cos_sin: Tensor, rows: int) -> Tensor:
+        angles = self.random(rows, cos_sin.shape[1] // 2, scale=3.0)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
     @property
     def pool_pages(self) -> int:
         """Enough for the longest sequence of any step of attention, and for the new tokens of any."""
         steps = self.sizes.attention
-        longest = max(length for sequences in steps for _, length in sequences)
+        max_seq_len = max(length for sequences in steps for _, length in sequences)
         most_new = max(sum(new for new, _ in sequences) for sequences in steps)
-        return pages_for(max(longest, most_new), self.page_size) + 1
+        return pages_for(max(max_seq_len, most_new), self.page_size) + 1
 
     def steps(self, batches: tuple[Sequences, ...]) -> Iterator[CheckStep]:
         """The kernel set has planned each step by the time that it is yielded."""
@@ -125,11 +134,11 @@ class KernelChecker:
             self.kernels.plan(step.host_batch, step.max_seq_len, graph=step.is_graph)
             yield step
 
-    def writing_step(self, pool: Tensor) -> tuple[CheckStep, Tensor]:
-        """A step with padding, and a random pool like this one that has room for its tokens and no more."""
+    def writing_step(self, kv_cache: Tensor) -> tuple[CheckStep, Tensor]:
+        """A step with padding, and a random KV cache like this one that has room for its tokens and no more."""
         rows = self.sizes.rows[-1]
         pages = pages_for(rows, self.page_size) + 1
-        return make_step([(rows, rows), PADDING], self.page_size, pages, self.device), self.like(pool, pages)
+        return make_step([(rows, rows), PADDING], self.page_size, pages, self.device), self.like(kv_cache, pages)
 
     def _compare_shapes(self, actual: Tensor, expected: Tensor, case: object) -> None:
         if actual.shape != expected.shape:
@@ -150,7 +159,7 @@ Check = TypeVar("Check", bound=Callable[..., Any])
 
 
 def checks(kernel_name: str) -> Callable[[Check], Check]:
-    """Marks a method of `Checks` as this kernel's check, to be run once for each set of shapes."""
+    """Marks a method of `CheckGroup` as this kernel's check, to be run once for each set of shapes."""
 
     def decorate(method: Check) -> Check:
         @wraps(method)
@@ -189,9 +198,9 @@ def typical_size(values: Tensor) -> Tensor:
     return values.nan_to_num(0.0, 0.0, 0.0).abs().mean()
 
 
-def for_reference(pool: Tensor) -> Tensor:
+def for_reference(kv_cache: Tensor) -> Tensor:
     """The same numbers, in a type that torch can index on any device."""
-    return pool.half() if pool.itemsize == 1 else pool
+    return kv_cache.half() if kv_cache.itemsize == 1 else kv_cache
 
 
 def upcast(tensor: Tensor | None) -> Tensor | None:

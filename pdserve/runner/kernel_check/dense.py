@@ -1,4 +1,4 @@
-"""The stand-in kernel set, with the checks of products, norms, RoPE and paged attention."""
+"""The stand-in kernel set, with the checks of linear layers, norms, RoPE and paged attention."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -6,7 +6,9 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from pdserve.kernels.interface import Activation, ForwardBatch, Kernels, Norm, PackedWeight
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import Kernels
+from pdserve.kernels.weights import Activation, Norm, PackedWeight
 from pdserve.runner.kernel_check.checker import (
     CheckGroup,
     KernelChecker,
@@ -27,13 +29,14 @@ LAST_POSITION = 131071
 class KernelChecks(CheckGroup, Kernels):
     def __init__(self, checker: KernelChecker) -> None:
         super().__init__(checker)
-        self.name, self.device = checker.kernels.name, checker.device
+        self.name = checker.kernels.name
+        self.device = checker.device
         self.moe = MoEChecks(checker)
         self.mla = MLAChecks(checker)
         self.ssm = SSMChecks(checker)
 
     def host_call(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
-        """No collective runs. Stacking the replicas' rows keeps their type, and the others give float32."""
+        """No collective runs. Gathering the replicas' rows keeps their type, and the others give float32."""
         return torch.empty(1, width, dtype=x.dtype if rows > len(x) else torch.float32, device="meta")
 
     def pack(
@@ -41,7 +44,7 @@ class KernelChecks(CheckGroup, Kernels):
     ) -> NoReturn:
         raise TypeError("a forward pass packs no weights")
 
-    def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> NoReturn:
+    def sample(self, logits: Tensor, params: Tensor, bitmasks: Tensor | None = None) -> NoReturn:
         raise TypeError("a forward pass does not sample; SamplingCheck checks that")
 
     @checks("linear")
@@ -59,24 +62,27 @@ class KernelChecks(CheckGroup, Kernels):
 
     @checks("embed")
     def embed(
-        self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first: int = 0, scale: float = 1.0
+        self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first_id: int = 0, scale: float = 1.0
     ) -> Tensor:
-        checker, end = self.checker, first + packed.out_features
-        edges = ids.new_tensor([first, end - 1, end, max(0, first - 1)])  # with ids that another rank holds
-        ids = torch.cat([edges, checker.integers(first, end, checker.sizes.rows[-1])])
-        expected = checker.reference.embed(ids, packed, None, first, scale)
+        checker = self.checker
+        end = first_id + packed.out_features
+        edges = ids.new_tensor([first_id, end - 1, end, max(0, first_id - 1)])  # with ids that another rank holds
+        ids = torch.cat([edges, checker.integers(first_id, end, checker.sizes.rows[-1])])
+        expected = checker.reference.embed(ids, packed, None, first_id, scale)
         if residual is not None:
             residual = checker.like(residual, len(ids)) * typical_size(expected)
             expected = expected + residual
-        actual = checker.kernels.embed(ids, packed, residual, first, scale)
+        actual = checker.kernels.embed(ids, packed, residual, first_id, scale)
         checker.compare(actual, expected, f"a table of {packed.out_features} rows")
         return actual
 
     @checks("norm")
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        checker, rows = self.checker, self.checker.sizes.rows[-1]
+        checker = self.checker
+        rows = self.checker.sizes.rows[-1]
         x = checker.like(x, rows, scale=3.0) + 1  # with a mean, which tells a layer norm from an RMS norm
-        norm, residual = checker.norm_like(norm), checker.like_or_none(residual, rows)
+        norm = checker.norm_like(norm)
+        residual = checker.like_or_none(residual, rows)
         expected = checker.reference.norm(x.float(), norm, upcast(residual))
         actual = checker.kernels.norm(x, norm, residual)
         checker.compare(actual, expected, f"rows of width {x.shape[1]}")
@@ -85,43 +91,50 @@ class KernelChecks(CheckGroup, Kernels):
     @checks("select")
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         checker = self.checker
-        x, rows = checker.like(x, 5), rows.new_tensor([4, 1])
+        x = checker.like(x, 5)
+        rows = rows.new_tensor([4, 1])
         actual = checker.kernels.select_rows(x, rows)
         checker.compare_exactly(actual, checker.reference.select_rows(x.float(), rows), f"rows of width {x.shape[1]}")
         return actual
 
     @checks("rotation")
-    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    def rope_cos_sin(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
         checker = self.checker
         positions = positions.new_tensor([0, 7, LAST_POSITION])
-        actual = checker.kernels.rope_cos_sin(positions, frequencies, scale)
-        expected = checker.reference.rope_cos_sin(positions, frequencies, scale)
-        checker.compare(actual, expected, f"{len(frequencies)} frequencies")
+        actual = checker.kernels.rope_cos_sin(positions, inv_freq, scale)
+        expected = checker.reference.rope_cos_sin(positions, inv_freq, scale)
+        checker.compare(actual, expected, f"{len(inv_freq)} frequencies")
         return actual
 
     @checks("write_kv")
     def write_kv(
-        self, qkv: Tensor, pool: Tensor, batch: ForwardBatch, rotation: Tensor | None, norms: tuple[Norm, Norm] | None
+        self,
+        qkv: Tensor,
+        kv_cache: Tensor,
+        batch: ForwardBatch,
+        cos_sin: Tensor | None,
+        qk_norms: tuple[Norm, Norm] | None,
     ) -> Tensor:
-        checker, dim = self.checker, pool.shape[4]
-        step, pool = checker.writing_step(pool)
+        checker = self.checker
+        dim = kv_cache.shape[4]
+        step, kv_cache = checker.writing_step(kv_cache)
         qkv = checker.like(qkv, step.rows, scale=2.0)
-        rotation = None if rotation is None else checker.rotation_like(rotation, step.rows)
-        norms = None if norms is None else (checker.norm_like(norms[0]), checker.norm_like(norms[1]))
+        cos_sin = None if cos_sin is None else checker.rotation_like(cos_sin, step.rows)
+        qk_norms = None if qk_norms is None else (checker.norm_like(qk_norms[0]), checker.norm_like(qk_norms[1]))
 
-        expected_pool = pool.to(torch.float32, copy=True)
-        real_rotation = None if rotation is None else step.real(rotation)
-        expected = checker.reference.write_kv(step.real(qkv), expected_pool, step.unpadded, real_rotation, norms)
-        actual = checker.kernels.write_kv(qkv, pool, step.batch, rotation, norms)
+        expected_pool = kv_cache.to(torch.float32, copy=True)
+        real_rotation = None if cos_sin is None else step.real(cos_sin)
+        expected = checker.reference.write_kv(step.real(qkv), expected_pool, step.unpadded, real_rotation, qk_norms)
+        actual = checker.kernels.write_kv(qkv, kv_cache, step.batch, cos_sin, qk_norms)
         checker.compare(step.real(actual).reshape(-1, dim), expected.reshape(-1, dim), f"the queries of {step}")
-        checker.compare(pool, expected_pool, f"the keys and values of {step}", stored_as=pool.dtype)
+        checker.compare(kv_cache, expected_pool, f"the keys and values of {step}", stored_as=kv_cache.dtype)
         return actual
 
     @checks("attention")
     def attention(
         self,
         q: Tensor,
-        pool: Tensor,
+        kv_cache: Tensor,
         batch: ForwardBatch,
         scale: float,
         window: int | None,
@@ -129,9 +142,11 @@ class KernelChecks(CheckGroup, Kernels):
         softcap: float | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        checker, dim = self.checker, pool.shape[4]
-        heads, pool = q.shape[1] // dim, checker.like(pool, checker.pool_pages)
-        reference_pool = for_reference(pool)
+        checker = self.checker
+        dim = kv_cache.shape[4]
+        heads = q.shape[1] // dim
+        kv_cache = checker.like(kv_cache, checker.pool_pages)
+        reference_pool = for_reference(kv_cache)
         if sinks is not None:
             sinks = checker.like(sinks) + 4  # enough to matter beside a hundred keys
         for step in checker.steps(checker.sizes.attention):
@@ -147,6 +162,6 @@ class KernelChecks(CheckGroup, Kernels):
             expected = checker.reference.attention(
                 step.real(queries), reference_pool, step.unpadded, *options, real_gates
             )
-            actual = checker.kernels.attention(queries, pool, step.batch, *options, gates)
+            actual = checker.kernels.attention(queries, kv_cache, step.batch, *options, gates)
             checker.compare(step.real(actual).reshape(-1, dim), expected.reshape(-1, dim), step)
         return actual

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pdserve.kernels.interface import ForwardBatch, Norm, PackedWeight
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.mla import MLAKernels, RopeSlice
+from pdserve.kernels.weights import Norm, PackedWeight
 from pdserve.runner.kernel_check.batches import CheckStep
 from pdserve.runner.kernel_check.checker import CheckGroup, checks, for_reference
 
@@ -15,34 +16,35 @@ SCORE_SPREAD = 1.5  # the standard deviation of attention's scores. Rounded quer
 
 class MLAChecks(CheckGroup, MLAKernels):
     @checks("latent.write")
-    def write(self, x: Tensor, pool: Tensor, batch: ForwardBatch, norm: Norm, turn: RopeSlice) -> None:
+    def write(self, x: Tensor, kv_cache: Tensor, batch: ForwardBatch, norm: Norm, rope: RopeSlice) -> None:
         checker = self.checker
-        step, pool = checker.writing_step(pool)
-        x, norm = checker.like(x, step.rows, scale=2.0) + 1, checker.norm_like(norm)
-        turn = turn._replace(cos_sin=checker.rotation_like(turn.cos_sin, step.rows))
-        expected_pool = pool.to(torch.float32, copy=True)
-        checker.reference.mla.write(step.real(x), expected_pool, step.unpadded, norm, _real(step, turn))
-        checker.kernels.mla.write(x, pool, step.batch, norm, turn)
-        checker.compare(pool, expected_pool, step, stored_as=pool.dtype)
+        step, kv_cache = checker.writing_step(kv_cache)
+        x = checker.like(x, step.rows, scale=2.0) + 1
+        norm = checker.norm_like(norm)
+        rope = rope._replace(cos_sin=checker.rotation_like(rope.cos_sin, step.rows))
+        expected_pool = kv_cache.to(torch.float32, copy=True)
+        checker.reference.mla.write(step.real(x), expected_pool, step.unpadded, norm, _real(step, rope))
+        checker.kernels.mla.write(x, kv_cache, step.batch, norm, rope)
+        checker.compare(kv_cache, expected_pool, step, stored_as=kv_cache.dtype)
 
     @checks("latent.select")
     def select_tokens(
-        self, q: Tensor, weights: Tensor, pool: Tensor, batch: ForwardBatch, turn: RopeSlice, top_k: int
+        self, q: Tensor, weights: Tensor, kv_cache: Tensor, batch: ForwardBatch, rope: RopeSlice, top_k: int
     ) -> Tensor:
         """Inputs are small integers and angles are quarter turns. So scores are exact, and the choice must be equal."""
         checker = self.checker
-        pool = checker.integers(-2, 3, checker.pool_pages, *pool.shape[1:], dtype=pool.dtype)
+        kv_cache = checker.integers(-2, 3, checker.pool_pages, *kv_cache.shape[1:], dtype=kv_cache.dtype)
         for step in checker.steps(checker.sizes.attention):
             queries = checker.integers(-2, 3, step.rows, q.shape[1], dtype=q.dtype)
             head_weights = checker.integers(-1, 3, step.rows, weights.shape[1], dtype=weights.dtype)
-            angles = checker.integers(0, 4, step.rows, turn.cos_sin.shape[1] // 2) * (torch.pi / 2)
-            turn = turn._replace(cos_sin=torch.cat([angles.cos(), angles.sin()], dim=1).round())
+            angles = checker.integers(0, 4, step.rows, rope.cos_sin.shape[1] // 2) * (torch.pi / 2)
+            rope = rope._replace(cos_sin=torch.cat([angles.cos(), angles.sin()], dim=1).round())
 
             real_inputs = step.real(queries), step.real(head_weights)
             expected = checker.reference.mla.select_tokens(
-                *real_inputs, for_reference(pool), step.unpadded, _real(step, turn), top_k
+                *real_inputs, for_reference(kv_cache), step.unpadded, _real(step, rope), top_k
             )
-            actual = checker.kernels.mla.select_tokens(queries, head_weights, pool, step.batch, turn, top_k)
+            actual = checker.kernels.mla.select_tokens(queries, head_weights, kv_cache, step.batch, rope, top_k)
             checker.compare_exactly(step.real(actual), expected, step)
         return actual
 
@@ -50,29 +52,35 @@ class MLAChecks(CheckGroup, MLAKernels):
     def attention(
         self,
         q: Tensor,
-        pool: Tensor,
+        kv_cache: Tensor,
         batch: ForwardBatch,
-        turn: RopeSlice,
-        absorb: PackedWeight,
-        expand: PackedWeight,
+        rope: RopeSlice,
+        w_uk: PackedWeight,
+        w_uv: PackedWeight,
         scale: float,
-        selection: Tensor | None = None,
+        topk_indices: Tensor | None = None,
     ) -> Tensor:
         checker = self.checker
-        pool = checker.like(pool, checker.pool_pages)
-        stacks = self._stack_like(absorb), self._stack_like(expand)
+        kv_cache = checker.like(kv_cache, checker.pool_pages)
+        stacks = self._stack_like(w_uk), self._stack_like(w_uv)
         for step in checker.steps(checker.sizes.attention):
-            queries = checker.like(q, step.rows, scale=SCORE_SPREAD / (scale * pool.shape[4] ** 0.5))
-            turn = turn._replace(cos_sin=checker.rotation_like(turn.cos_sin, step.rows))
-            chosen = None if selection is None else self._selection(step, selection.shape[1])
+            queries = checker.like(q, step.rows, scale=SCORE_SPREAD / (scale * kv_cache.shape[4] ** 0.5))
+            rope = rope._replace(cos_sin=checker.rotation_like(rope.cos_sin, step.rows))
+            chosen = None if topk_indices is None else self._selection(step, topk_indices.shape[1])
             real_chosen = None if chosen is None else step.real(chosen)
 
             expected = checker.reference.mla.attention(
-                step.real(queries), for_reference(pool), step.unpadded, _real(step, turn), *stacks, scale, real_chosen
+                step.real(queries),
+                for_reference(kv_cache),
+                step.unpadded,
+                _real(step, rope),
+                *stacks,
+                scale,
+                real_chosen,
             )
-            actual = checker.kernels.mla.attention(queries, pool, step.batch, turn, *stacks, scale, chosen)
+            actual = checker.kernels.mla.attention(queries, kv_cache, step.batch, rope, *stacks, scale, chosen)
             checker.compare(
-                step.real(actual).reshape(-1, expand.out_features), expected.reshape(-1, expand.out_features), step
+                step.real(actual).reshape(-1, w_uv.out_features), expected.reshape(-1, w_uv.out_features), step
             )
         return actual
 
@@ -86,15 +94,16 @@ class MLAChecks(CheckGroup, MLAKernels):
 
     def _selection(self, step: CheckStep, top_k: int) -> Tensor:
         """For each row, random positions up to its own in rising order, and then -1s. Padding selects nothing."""
-        checker, positions = self.checker, step.unpadded.positions[:, None]
+        checker = self.checker
+        positions = step.unpadded.positions[:, None]
         width = max(top_k, step.max_seq_len)
         is_later = torch.arange(width, device=checker.device) > positions
         scores = checker.random(len(positions), width).masked_fill(is_later, -torch.inf)
         chosen = scores.topk(top_k).indices.sort().values
-        selection = torch.full((step.rows, top_k), -1.0, device=checker.device)
-        selection[: len(positions)] = chosen.masked_fill(chosen > positions, -1)
-        return selection
+        topk_indices = torch.full((step.rows, top_k), -1.0, device=checker.device)
+        topk_indices[: len(positions)] = chosen.masked_fill(chosen > positions, -1)
+        return topk_indices
 
 
-def _real(step: CheckStep, turn: RopeSlice) -> RopeSlice:
-    return turn._replace(cos_sin=step.real(turn.cos_sin))
+def _real(step: CheckStep, rope: RopeSlice) -> RopeSlice:
+    return rope._replace(cos_sin=step.real(rope.cos_sin))

@@ -1,33 +1,35 @@
-"""The checks of routing and of the experts' products."""
+"""The checks of routing and of the experts' matmuls."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from pdserve.kernels.interface import PackedWeight
 from pdserve.kernels.moe import MoEKernels, TopKConfig
+from pdserve.kernels.weights import PackedWeight
 from pdserve.runner.kernel_check.checker import CheckGroup, checks, first_rows, typical_size, upcast
 
-TIE_TRIALS, TIE_NOISE = 24, 1e-3
+TIE_TRIALS = 24
+TIE_NOISE = 1e-3
 MIN_SORTED_ROWS = 17  # from here on, the kernels sort the rows by expert
 
 
 class MoEChecks(CheckGroup, MoEKernels):
     @checks("experts.route")
-    def select_experts(self, logits: Tensor, routing: TopKConfig) -> Tensor:
-        checker, top_k = self.checker, routing.top_k
+    def select_experts(self, logits: Tensor, config: TopKConfig) -> Tensor:
+        checker = self.checker
+        top_k = config.top_k
         logits = checker.like(logits, max(16, checker.sizes.rows[-1]))
-        if routing.bias is not None:
-            routing = replace(routing, bias=checker.like(routing.bias, scale=0.1))
-        expected = checker.reference.moe.select_experts(logits.float(), routing)
-        actual = checker.kernels.moe.select_experts(logits, routing)
+        if config.bias is not None:
+            config = replace(config, bias=checker.like(config.bias, scale=0.1))
+        expected = checker.reference.moe.select_experts(logits.float(), config)
+        actual = checker.kernels.moe.select_experts(logits, config)
 
         # Two right kernels may break a near tie differently, so only rows that withstand some noise are compared.
         is_clear = torch.ones(len(logits), dtype=torch.bool, device=checker.device)
         for _ in range(TIE_TRIALS):
             nearby = checker.reference.moe.select_experts(
-                logits + checker.random(*logits.shape, scale=TIE_NOISE), routing
+                logits + checker.random(*logits.shape, scale=TIE_NOISE), config
             )
             is_clear &= (nearby[:, :top_k] == expected[:, :top_k]).all(1)
         case = f"{top_k} of {logits.shape[1]} experts"
@@ -42,39 +44,45 @@ class MoEChecks(CheckGroup, MoEKernels):
         routes: Tensor,
         up: PackedWeight,
         down: PackedWeight,
-        first: int,
+        first_expert: int,
         residual: Tensor | None = None,
     ) -> Tensor:
-        checker, sizes = self.checker, self.checker.sizes
-        top_k, held = routes.shape[1] // 2, len(up.weight)
-        sorted_counts = (max(MIN_SORTED_ROWS, share * held // min(top_k, held)) for share in sizes.rows_per_expert)
+        checker = self.checker
+        sizes = self.checker.sizes
+        top_k = routes.shape[1] // 2
+        num_local_experts = len(up.weight)
+        sorted_counts = (
+            max(MIN_SORTED_ROWS, rows_per_expert * num_local_experts // min(top_k, num_local_experts))
+            for rows_per_expert in sizes.rows_per_expert
+        )
         counts = sorted({1, sizes.rows[1], *(min(count, sizes.max_rows) for count in sorted_counts)})
         rows = counts[-1]
 
-        candidates = range(max(0, first - 1), first + max(held + 1, top_k))  # with some that another rank holds
+        candidates = range(
+            max(0, first_expert - 1), first_expert + max(num_local_experts + 1, top_k)
+        )  # with some that another rank holds
         experts = checker.random(rows, len(candidates)).topk(top_k).indices.sort().values + candidates.start
         routes = torch.cat([experts.float(), checker.random(rows, top_k).sigmoid()], dim=1)
         x = checker.like(x, rows).to(up.weight.dtype).to(x.dtype)
-        expected = checker.reference.moe.fused_moe(x.float(), routes, up, down, first)
+        expected = checker.reference.moe.fused_moe(x.float(), routes, up, down, first_expert)
         if residual is not None:
             residual = checker.like(residual, rows) * typical_size(expected)
             expected = expected + residual
 
         def kernel(count: int) -> Tensor:
             return checker.kernels.moe.fused_moe(
-                x[:count], routes[:count], up, down, first, first_rows(residual, count)
+                x[:count], routes[:count], up, down, first_expert, first_rows(residual, count)
             )
 
         return checker.compare_by_rows(kernel, expected, counts)
 
     @checks("experts.add")
     def gated_add(self, x: Tensor, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:
-        checker, rows = self.checker, self.checker.sizes.rows[-1]
-        x, residual, gate = (
-            checker.like(x, rows),
-            checker.like_or_none(residual, rows),
-            checker.like_or_none(gate, rows),
-        )
+        checker = self.checker
+        rows = self.checker.sizes.rows[-1]
+        x = checker.like(x, rows)
+        residual = checker.like_or_none(residual, rows)
+        gate = checker.like_or_none(gate, rows)
         expected = checker.reference.moe.gated_add(x.float(), upcast(residual), upcast(gate))
         actual = checker.kernels.moe.gated_add(x, residual, gate)
         checker.compare(actual, expected, f"rows of width {x.shape[1]}")

@@ -21,19 +21,20 @@ SAMPLING_PARAMS = [  # temperature, top-k, top-p, min-p, and the uniform number
 class SamplingCheck(CheckGroup):
     @checks("sample")
     def sample(self, vocab: int) -> None:
-        """A few tokens, spread over the vocabulary, have all the probability, so rounding cannot change a draw.
+        """A few tokens, spread over the vocabulary, have all the probability, so rounding cannot change a sample.
 
         Their logits rise with their ids. A small uniform number therefore picks the very token at a filter's edge.
         """
-        checker, draws = self.checker, torch.tensor(SAMPLING_PARAMS, dtype=torch.float64)
+        checker = self.checker
+        params = torch.tensor(SAMPLING_PARAMS, dtype=torch.float64)
         likely = torch.linspace(0, vocab - 1, LIKELY_TOKENS, dtype=torch.float64).round().long().unique()
-        logits = torch.full((len(draws), vocab), -100.0)
+        logits = torch.full((len(params), vocab), -100.0)
         logits[:, likely] = torch.linspace(-2, 0, len(likely))
 
-        allowed = np.ones((len(draws), -(-vocab // 32) * 32), dtype=bool)
+        allowed = np.ones((len(params), -(-vocab // 32) * 32), dtype=bool)
         allowed[::2, likely[1::2].numpy()] = False
-        masks = torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little")).view(torch.int32)
+        bitmasks = torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little")).view(torch.int32)
 
-        expected = checker.reference.sample(logits, draws, masks)
-        actual = checker.kernels.sample(logits.to(checker.device), draws, masks.to(checker.device))
+        expected = checker.reference.sample(logits, params, bitmasks)
+        actual = checker.kernels.sample(logits.to(checker.device), params, bitmasks.to(checker.device))
         checker.compare_exactly(actual.cpu(), expected, f"a vocabulary of {vocab}")

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm, SSMKernels
 from pdserve.runner.kernel_check.checker import CheckGroup, checks
 
 
 class SSMChecks(CheckGroup, SSMKernels):
     @checks("recurrent.convolve")
-    def causal_conv1d(self, x: Tensor, taps: ConvWeight, tails: Tensor, batch: ForwardBatch) -> Tensor:
-        taps = ConvWeight(self.checker.like(taps.weight), self.checker.like_or_none(taps.bias))
+    def causal_conv1d(self, x: Tensor, conv: ConvWeight, conv_state: Tensor, batch: ForwardBatch) -> Tensor:
+        conv = ConvWeight(self.checker.like(conv.weight), self.checker.like_or_none(conv.bias))
         return self._check_steps(
-            lambda kernels, inputs, state, batch: kernels.causal_conv1d(inputs[0], taps, state, batch), [x], tails
+            lambda kernels, inputs, state, batch: kernels.causal_conv1d(inputs[0], conv, state, batch), [x], conv_state
         )
 
     @checks("recurrent.mamba")
@@ -23,36 +23,39 @@ class SSMChecks(CheckGroup, SSMKernels):
         self,
         values: Tensor,
         keys: Tensor,
-        steps: Tensor,
+        dt: Tensor,
         decay: Decay,
         skip: Tensor,
-        pages: Tensor,
+        state: Tensor,
         batch: ForwardBatch,
     ) -> Tensor:
-        decay, skip = self._decay_like(decay), self.checker.like(skip, scale=4.0)
+        decay = self._decay_like(decay)
+        skip = self.checker.like(skip, scale=4.0)
 
-        def call(kernels: SSMKernels, inputs: list[Tensor], state: Tensor, batch: ForwardBatch) -> Tensor:
-            return kernels.mamba(inputs[0], inputs[1], inputs[2], decay, skip, state, batch)
+        def call(kernels: SSMKernels, inputs: list[Tensor], pages: Tensor, batch: ForwardBatch) -> Tensor:
+            return kernels.mamba(inputs[0], inputs[1], inputs[2], decay, skip, pages, batch)
 
-        return self._check_steps(call, [values, keys, steps], pages)
+        return self._check_steps(call, [values, keys, dt], state)
 
     @checks("recurrent.delta")
     def gated_delta(
-        self, values: Tensor, keys: Tensor, steps: Tensor, decay: Decay, pages: Tensor, batch: ForwardBatch
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
         decay = self._decay_like(decay)
 
-        def call(kernels: SSMKernels, inputs: list[Tensor], state: Tensor, batch: ForwardBatch) -> Tensor:
-            return kernels.gated_delta(inputs[0], inputs[1], inputs[2], decay, state, batch)
+        def call(kernels: SSMKernels, inputs: list[Tensor], pages: Tensor, batch: ForwardBatch) -> Tensor:
+            return kernels.gated_delta(inputs[0], inputs[1], inputs[2], decay, pages, batch)
 
-        return self._check_steps(call, [values, keys, steps], pages)
+        return self._check_steps(call, [values, keys, dt], state)
 
     @checks("recurrent.squares")
-    def sum_squares(self, x: Tensor, gate: Tensor, norm: GatedNorm, group: int, groups: int) -> Tensor:
-        checker, rows = self.checker, self.checker.sizes.rows[-1]
-        x, gate = checker.like(x, rows), checker.like(gate, rows)
-        expected = checker.reference.ssm.sum_squares(x.float(), gate.float(), norm, group, groups)
-        actual = checker.kernels.ssm.sum_squares(x, gate, norm, group, groups)
+    def sum_squares(self, x: Tensor, gate: Tensor, norm: GatedNorm, group: int, num_groups: int) -> Tensor:
+        checker = self.checker
+        rows = self.checker.sizes.rows[-1]
+        x = checker.like(x, rows)
+        gate = checker.like(gate, rows)
+        expected = checker.reference.ssm.sum_squares(x.float(), gate.float(), norm, group, num_groups)
+        actual = checker.kernels.ssm.sum_squares(x, gate, norm, group, num_groups)
         checker.compare(actual, expected, f"rows of width {x.shape[1]}")
         return actual
 
@@ -60,8 +63,10 @@ class SSMChecks(CheckGroup, SSMKernels):
     def gated_norm(
         self, x: Tensor, gate: Tensor, norm: GatedNorm | None, squares: Tensor | None = None, group: int = 0
     ) -> Tensor:
-        checker, rows = self.checker, self.checker.sizes.rows[-1]
-        x, gate = checker.like(x, rows, scale=2.0), checker.like(gate, rows)
+        checker = self.checker
+        rows = self.checker.sizes.rows[-1]
+        x = checker.like(x, rows, scale=2.0)
+        gate = checker.like(gate, rows)
         if norm is not None:
             norm = replace(norm, weight=checker.like(norm.weight))
         if squares is not None:
@@ -75,16 +80,17 @@ class SSMChecks(CheckGroup, SSMKernels):
         self,
         call: Callable[[SSMKernels, list[Tensor], Tensor, ForwardBatch], Tensor],
         examples: list[Tensor],
-        pages: Tensor,
+        state: Tensor,
     ) -> Tensor:
         checker = self.checker
         for step in checker.steps(checker.sizes.recurrent):
-            inputs, state = [checker.like(x, step.rows) for x in examples], checker.like(pages, step.num_state_pages)
-            expected_state = state.clone()
+            inputs = [checker.like(x, step.rows) for x in examples]
+            pages = checker.like(state, step.num_state_pages)
+            expected_state = pages.clone()
             expected = call(checker.reference.ssm, list(map(step.real, inputs)), expected_state, step.unpadded)
-            actual = call(checker.kernels.ssm, inputs, state, step.batch)
+            actual = call(checker.kernels.ssm, inputs, pages, step.batch)
             checker.compare(step.real(actual), expected, step)
-            checker.compare(state, expected_state, f"the state after {step}")
+            checker.compare(pages, expected_state, f"the state after {step}")
         return actual
 
     def _decay_like(self, decay: Decay) -> Decay:

@@ -20,7 +20,8 @@ class TransferChecks(CheckGroup):
 
         super().__init__(checker)
         self._copy = transfer.copy
-        self._kernels, self._reference = transfer.TritonTransfers(), TorchTransfers()
+        self._kernels = transfer.TritonTransfers()
+        self._reference = TorchTransfers()
 
     def check_all(self, pool: StatePool) -> None:
         for block, component in zip(pool.shards, pool.layout.components, strict=True):
@@ -89,7 +90,8 @@ def _wires(block: ComponentShard) -> list[str]:
 
 def _pieces(page_bytes: int, row_bytes: int) -> tuple[Int64Array, Int64Array, int]:
     """The offsets and lengths of a page, a row and an unaligned piece, and the size of memory that holds them."""
-    page, row = min(page_bytes, MAX_PIECE_BYTES), min(row_bytes, MAX_PIECE_BYTES)
+    page = min(page_bytes, MAX_PIECE_BYTES)
+    row = min(row_bytes, MAX_PIECE_BYTES)
     return np.array([row + 64, 0, row + 3]), np.array([page, row, 37]), page + row + 128
 
 

@@ -6,14 +6,15 @@ import pytest
 from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.kernels import CpuKernels
 from setup import FLAGS, SOURCES
+from tests.support.isa_variants import variants
 from tests.support.needs import cases
 
 SHAPES = {"avx512": [], "avx512bf16": ["-DPAIRS"], "amx": ["-DPAIRS", "-DMATRIX"]}
 
 
-@pytest.fixture(scope="session", params=cases("portable", "avx2", "avx512bf16", "amx", rest=["avx512"]))
-def form(request, tmp_path_factory):
-    """A library's path. Where the host lacks a 16-wide form, the same code is built on the host's vectors."""
+@pytest.fixture(scope="session", params=[*variants("portable", "avx2", "avx512bf16", "amx"), *cases(rest=["avx512"])])
+def variant(request, tmp_path_factory):
+    """A library's path. Where the host lacks a 16-wide variant, the same code is built on the host's vectors."""
     name, runnable = request.param, library.runnable_variants()
     if name in runnable:
         return library.library_path(name)
@@ -27,5 +28,5 @@ def form(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def kernels(form):
-    return CpuKernels(form, threads=3)
+def kernels(variant):
+    return CpuKernels(variant, threads=3)

@@ -15,11 +15,12 @@ from tests.support.needs import need
 
 
 class Emulated(CpuKernels):
-    """Packs as the host's four-lane form does, and sends each call to an Arm program."""
+    """Packs as the host's four-lane variant does, and sends each call to an Arm program."""
 
     def __init__(self, program):
         super().__init__(library.library_path("portable"), threads=1)
         self._program = program
+        self._launcher.call = self._call
 
     def _call(self, kernel, rows, *arguments):
         def field(value):
@@ -37,7 +38,7 @@ class Emulated(CpuKernels):
 
 
 @pytest.mark.matrix
-def test_the_kernels_build_for_arm_and_match_their_twins_under_emulation(tmp_path):
+def test_the_kernels_build_for_arm_and_match_their_references_under_emulation(tmp_path):
     need(shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64"), "g++-aarch64-linux-gnu and qemu-user")
     source, program = Path(__file__).with_name("replay.cpp"), tmp_path / "replay"
     flags = [*FLAGS, *ISA_VARIANTS["portable"], f"-I{SOURCES}", "-static", "-pthread"]

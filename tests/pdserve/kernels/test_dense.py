@@ -1,4 +1,4 @@
-"""Each C++ kernel against its torch twin, and against itself in other batches."""
+"""Each C++ kernel against its reference kernel, and against itself in other batches."""
 
 import itertools
 from dataclasses import replace
@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 
 from pdserve.kernels.cpu.check import first_disagreement
 from pdserve.kernels.cpu.kernels import CpuKernels
-from pdserve.kernels.interface import Activation, ForwardBatch, Norm
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.reference.kernels import ReferenceKernels
+from pdserve.kernels.weights import Activation, Norm
+from tests.support.isa_variants import variants
 
-twin = ReferenceKernels()
+reference = ReferenceKernels()
 weight_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 pool_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 
@@ -33,12 +35,12 @@ def close(ours, theirs, tolerance=1e-4):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
 
 
-def twin_of(kernels):
+def reference_of(kernels):
     return ReferenceKernels(kernels.rounds_inputs, rounds_attention=kernels.rounds_attention)
 
 
 def chained(kernels, dtype):
-    """The tolerance for a product of computed values, which the twins may round to neighbouring bfloat16 ones."""
+    """The tolerance for a product of computed values, which the references may round to neighbouring bfloat16 ones."""
     return 1e-2 if kernels.rounds_inputs and dtype is torch.bfloat16 else 1e-4
 
 
@@ -102,7 +104,10 @@ def test_products_match_and_no_row_depends_on_the_others(kernels, rows, depth, w
     finish = {"scale": torch.randn(len(weight)) if rows % 2 else None, "limit": 0.8, "alpha": 1.7}
     x, packed = torch.randn(rows, depth), replace(kernels.pack(weight, dtype, bias, activation), **finish)
     out = kernels.linear(x, packed, residual)
-    close(out, twin_of(kernels).linear(x, replace(twin.pack(weight, dtype, bias, activation), **finish), residual))
+    close(
+        out,
+        reference_of(kernels).linear(x, replace(reference.pack(weight, dtype, bias, activation), **finish), residual),
+    )
     for count in (1, 2, 3, 7):
         assert torch.equal(kernels.linear(x[-count:], packed, residual[-count:] if extras else None), out[-count:])
 
@@ -117,7 +122,7 @@ def test_a_part_of_an_embedding_is_scaled_and_adds_nothing_for_other_tokens(kern
     weight, residual = torch.randn(37, 9), torch.randn(80, 9)
     expected = residual.clone()
     expected[20:57] += weight * 1.5
-    for each in (kernels, twin):
+    for each in (kernels, reference):
         assert torch.equal(each.embed(ints(range(80)), each.pack(weight, torch.float32), residual, 20, 1.5), expected)
 
 
@@ -128,13 +133,13 @@ def test_norms_match(kernels, rows, width, center):
         3 + torch.randn(rows, width),
         Norm(torch.randn(width), 1e-3, torch.randn(width) if center else None, center),
     )
-    close(kernels.norm(x, norm), twin.norm(x, norm))
-    close(kernels.norm(x, norm, x.flip(0)), twin.norm(x, norm) + x.flip(0))
+    close(kernels.norm(x, norm), reference.norm(x, norm))
+    close(kernels.norm(x, norm, x.flip(0)), reference.norm(x, norm) + x.flip(0))
 
 
 def test_rotation_matches_at_far_positions(kernels):
     positions, frequencies = ints([0, 1, 4095, 131071]), 1e4 ** -(torch.arange(24) / 24)
-    close(kernels.rope_cos_sin(positions, frequencies, 1.2), twin.rope_cos_sin(positions, frequencies, 1.2), 1e-6)
+    close(kernels.rope_cos_sin(positions, frequencies, 1.2), reference.rope_cos_sin(positions, frequencies, 1.2), 1e-6)
 
 
 @given(
@@ -147,7 +152,7 @@ def test_rotation_matches_at_far_positions(kernels):
     st.booleans(),
 )
 def test_writing_state_matches_and_touches_only_its_slots(
-    kernels, group, kv_heads, pairs, page_size, dtype, turn, norm
+    kernels, group, kv_heads, pairs, page_size, dtype, rope, norm
 ):
     torch.manual_seed(pairs)
     dim = 2 * pairs
@@ -155,10 +160,12 @@ def test_writing_state_matches_and_touches_only_its_slots(
     batch, expected = batch_of([(13, 50), (8, 9)], tables, page_size), pool.clone()
     qkv, rotation = (
         torch.randn(38, (group + 2) * kv_heads * dim),
-        torch.randn(38, 2 * max(1, pairs // group)) if turn else None,
+        torch.randn(38, 2 * max(1, pairs // group)) if rope else None,
     )
     norms = (Norm(torch.randn(dim), 1e-5), Norm(torch.randn(dim), 1e-5)) if norm else None
-    close(kernels.write_kv(qkv, pool, batch, rotation, norms), twin.write_kv(qkv, expected, batch, rotation, norms))
+    close(
+        kernels.write_kv(qkv, pool, batch, rotation, norms), reference.write_kv(qkv, expected, batch, rotation, norms)
+    )
     assert_same_state(pool, expected)
 
 
@@ -189,10 +196,10 @@ def test_attention_matches_and_ignores_the_chunk_and_batch(kernels, case):
     check_attention(kernels, *case)
 
 
-@pytest.mark.parametrize("form", ["amx"], indirect=True)
+@pytest.mark.parametrize("variant", variants("amx"), indirect=True)
 @given(case=st.tuples(*attention_cases))
-def test_so_does_attention_that_rounds_to_bfloat16(form, case):
-    kernels = CpuKernels(form, 3, torch.bfloat16)
+def test_so_does_attention_that_rounds_to_bfloat16(variant, case):
+    kernels = CpuKernels(variant, 3, torch.bfloat16)
     assert kernels.rounds_attention
     check_attention(kernels, *case)
 
@@ -214,9 +221,9 @@ def check_attention(kernels, runs, group, kv_heads, dim, page_size, dtype, windo
     if window:
         batch = only_windows(pool, spans, tables, window)
         assert torch.equal(attend(kernels, batch), out)
-    # The twin does not round the weights of values, each of which may then be off by one part in 256.
+    # The reference does not round the weights of values, each of which may then be off by one part in 256.
     rounded = kernels.rounds_attention and dtype is not torch.float32
-    close(out, attend(twin_of(kernels), batch), 1e-2 if rounded else 1e-4)
+    close(out, attend(reference_of(kernels), batch), 1e-2 if rounded else 1e-4)
     start, stop = spans[0]
     for first, last in {(start, start + 1), (stop - 1, stop), ((start + stop) // 2, stop)}:
         rows, alone = slice(first - start, last - start), batch_of([(first, last)], tables[:1], page_size)
@@ -234,12 +241,12 @@ def test_sampling_matches(kernels, vocab, temperature, top_k, top_p, min_p):
     torch.manual_seed(vocab)
     logits = 3 * torch.randn(12, vocab)
     logits[:, 1::3] = -torch.inf
-    draws = torch.tensor([[temperature, top_k, top_p, min_p, 0]] * 12, dtype=torch.float64)
-    draws[:, 4] = torch.rand(12)
+    params = torch.tensor([[temperature, top_k, top_p, min_p, 0]] * 12, dtype=torch.float64)
+    params[:, 4] = torch.rand(12)
     if temperature > 100:  # the weights tie in float32, so only the masked tokens can be told apart
-        assert (kernels.sample(logits, draws) % 3 != 1).all()
+        assert (kernels.sample(logits, params) % 3 != 1).all()
     else:
-        assert kernels.sample(logits, draws).tolist() == twin.sample(logits, draws).tolist()
+        assert kernels.sample(logits, params).tolist() == reference.sample(logits, params).tolist()
 
 
 @pytest.mark.parametrize("vocab", [5, 32, 259, 1000])
@@ -248,27 +255,27 @@ def test_a_mask_bars_exactly_the_tokens_whose_bits_are_zero(kernels, vocab):
     logits, allowed = 3 * torch.randn(8, vocab), torch.rand(8, vocab) < 0.3
     allowed[0], allowed[0, -1] = False, True
     bits = np.packbits(np.pad(allowed.numpy(), ((0, 0), (0, -vocab % 32)), constant_values=True), 1, "little")
-    draws = torch.tensor([[row % 2, 3 * (row > 4), 1, 0, row / 8] for row in range(8)], dtype=torch.float64)
-    expected = twin.sample(logits.masked_fill(~allowed, -torch.inf), draws).tolist()
-    for each in (kernels, twin):
-        assert each.sample(logits, draws, torch.from_numpy(bits).view(torch.int32)).tolist() == expected
+    params = torch.tensor([[row % 2, 3 * (row > 4), 1, 0, row / 8] for row in range(8)], dtype=torch.float64)
+    expected = reference.sample(logits.masked_fill(~allowed, -torch.inf), params).tolist()
+    for each in (kernels, reference):
+        assert each.sample(logits, params, torch.from_numpy(bits).view(torch.int32)).tolist() == expected
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_logits_that_are_not_finite_give_no_token(kernels, bad):
-    logits, draws = torch.zeros(3, 100), torch.tensor([[0, 0, 1, 0, 0.5], [1, 0, 1, 0, 0.5]] * 2, dtype=torch.float64)
+    logits, params = torch.zeros(3, 100), torch.tensor([[0, 0, 1, 0, 0.5], [1, 0, 1, 0, 0.5]] * 2, dtype=torch.float64)
     logits[:2, 57], logits[2] = bad, -torch.inf
-    assert kernels.sample(logits, draws[:3]).tolist() == twin.sample(logits, draws[:3]).tolist() == [-1] * 3
+    assert kernels.sample(logits, params[:3]).tolist() == reference.sample(logits, params[:3]).tolist() == [-1] * 3
 
 
-def test_the_number_of_threads_changes_no_bit(form, kernels):
+def test_the_number_of_threads_changes_no_bit(variant, kernels):
     torch.manual_seed(0)
-    x, weight, single = torch.randn(300, 700), torch.randn(900, 700), CpuKernels(form, threads=1)
+    x, weight, single = torch.randn(300, 700), torch.randn(900, 700), CpuKernels(variant, threads=1)
     packed = kernels.pack(weight, torch.bfloat16)
     for rows in (1, 16, 300):
         assert torch.equal(single.linear(x[:rows], packed), kernels.linear(x[:rows], packed))
 
 
 @pytest.mark.parametrize("pool_type", [torch.bfloat16, torch.float16], ids=str)
-def test_the_start_up_check_passes(form, pool_type):
-    assert first_disagreement(CpuKernels(form, 3, torch.bfloat16), torch.bfloat16, pool_type) is None
+def test_the_start_up_check_passes(variant, pool_type):
+    assert first_disagreement(CpuKernels(variant, 3, torch.bfloat16), torch.bfloat16, pool_type) is None

@@ -1,11 +1,11 @@
-"""The latent kernels against their twins, and against themselves in other batches."""
+"""The latent kernels against their references, and against themselves in other batches."""
 
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pdserve.kernels.interface import Norm
 from pdserve.kernels.mla import RopeSlice
+from pdserve.kernels.weights import Norm
 from tests.pdserve.kernels.test_dense import (
     assert_same_state,
     batch_of,
@@ -13,8 +13,8 @@ from tests.pdserve.kernels.test_dense import (
     close,
     dirty_pool,
     pool_types,
-    twin,
-    twin_of,
+    reference,
+    reference_of,
     weight_types,
 )
 
@@ -43,9 +43,9 @@ def test_writing_matches_and_touches_only_its_slots(kernels, rest, pairs, page_s
     pool, _, batch = prepare([(13, 37), (8, 1)], dim, page_size, dtype)
     norm = Norm(torch.randn(dim), 1e-5, torch.randn(dim), center=True) if index else Norm(torch.randn(rest), 1e-5)
     x, expected = 1 + torch.randn(38, dim), pool.clone()
-    turn = RopeSlice(torch.randn(38, 2 * pairs), 0 if index else rest, interleaved)
-    kernels.mla.write(x, pool, batch, norm, turn)
-    twin.mla.write(x, expected, batch, norm, turn)
+    rope = RopeSlice(torch.randn(38, 2 * pairs), 0 if index else rest, interleaved)
+    kernels.mla.write(x, pool, batch, norm, rope)
+    reference.mla.write(x, expected, batch, norm, rope)
     assert_same_state(pool, expected)
 
 
@@ -61,11 +61,11 @@ def test_selections_match_and_ignore_the_chunk_and_batch(
     """Whole numbers keep the scores exact in any order, and make many of them tie."""
     pool, tables, batch = prepare(runs, dim, page_size, dtype)
     q, weights, rotation = (torch.randn(len(batch.input_ids), width).round() for width in (heads * dim, heads, 4))
-    pool, turn = pool.round(), RopeSlice(rotation, 0, interleaved)
-    out = kernels.mla.select_tokens(q, weights, pool, batch, turn, top_k)
-    assert torch.equal(out, twin.mla.select_tokens(q, weights, pool, batch, turn, top_k))
+    pool, rope = pool.round(), RopeSlice(rotation, 0, interleaved)
+    out = kernels.mla.select_tokens(q, weights, pool, batch, rope, top_k)
+    assert torch.equal(out, reference.mla.select_tokens(q, weights, pool, batch, rope, top_k))
     for rows, alone in pieces(runs, tables, page_size):
-        part = turn._replace(cos_sin=rotation[rows])
+        part = rope._replace(cos_sin=rotation[rows])
         assert torch.equal(kernels.mla.select_tokens(q[rows], weights[rows], pool, alone, part, top_k), out[rows])
 
 
@@ -90,19 +90,19 @@ def test_attention_matches_and_ignores_the_chunk_and_batch(
     weights = [torch.randn(heads, width, depth) / depth**0.5 for width, depth in ((rank, plain), (value, rank))]
     ours, theirs = (
         [each.moe.stack_weights((each.pack(head, dtype) for head in weight), heads) for weight in weights]
-        for each in (kernels, twin)
+        for each in (kernels, reference)
     )
     q, rotation = (torch.randn(len(batch.input_ids), width) for width in (heads * (plain + turned), turned))
-    turn, scale, selection = RopeSlice(rotation, plain, interleaved), 2 * (rank + turned) ** -0.5, None
+    rope, scale, selection = RopeSlice(rotation, plain, interleaved), 2 * (rank + turned) ** -0.5, None
     if top_k:
         selection = torch.full((len(q), top_k), -1.0)
         for row, position in zip(selection, batch.positions.tolist(), strict=True):
             row[: position + 1] = torch.randperm(position + 1)[:top_k].sort().values
-    out = kernels.mla.attention(q, pool, batch, turn, *ours, scale, selection)
-    expected = twin_of(kernels).mla.attention(q, pool, batch, turn, *theirs, scale, selection)
+    out = kernels.mla.attention(q, pool, batch, rope, *ours, scale, selection)
+    expected = reference_of(kernels).mla.attention(q, pool, batch, rope, *theirs, scale, selection)
     close(out, expected, chained(kernels, dtype))
     for rows, alone in pieces(runs, tables, page_size):
-        part, chosen = turn._replace(cos_sin=rotation[rows]), selection[rows] if top_k else None
+        part, chosen = rope._replace(cos_sin=rotation[rows]), selection[rows] if top_k else None
         assert torch.equal(kernels.mla.attention(q[rows], pool, alone, part, *ours, scale, chosen), out[rows])
 
 

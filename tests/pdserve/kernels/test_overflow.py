@@ -5,9 +5,9 @@ import torch
 
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.interface import Norm
 from pdserve.kernels.mla import RopeSlice
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.reference.kernels import ReferenceKernels
+from pdserve.kernels.weights import Norm
 from tests.pdserve.kernels.test_dense import batch_of
 from tests.support.gpu import DEVICE
 from tests.support.to_device import copy_to_device
@@ -34,10 +34,10 @@ def attend_to_latents(kernels, pool_type, place, part=None, number=None):
     if part:
         (q if part == "query" else latents)[BAD_TOKEN, -2] = number
     pool, batch = place(torch.zeros(1, 1, 1, 16, DIM + 4, dtype=pool_type)), place(BATCH)
-    turn = RopeSlice(place(torch.tensor([1.0, 1, 0, 0]).repeat(TOKENS, 1)), DIM, False)
+    rope = RopeSlice(place(torch.tensor([1.0, 1, 0, 0]).repeat(TOKENS, 1)), DIM, False)
     stack = kernels.moe.stack_weights([kernels.pack(torch.eye(DIM), torch.float32)], 1)
-    kernels.mla.write(place(latents), pool, batch, Norm(place(torch.ones(DIM)), 1e-5), turn)
-    return kernels.mla.attention(place(q), pool, batch, turn, stack, stack, 0.25).cpu()
+    kernels.mla.write(place(latents), pool, batch, Norm(place(torch.ones(DIM)), 1e-5), rope)
+    return kernels.mla.attention(place(q), pool, batch, rope, stack, stack, 0.25).cpu()
 
 
 def assert_overflow_is_noticed(kernels, pool_type, place=lambda value: value):
@@ -80,6 +80,6 @@ def test_a_poisoned_index_key_is_selected(kernels):
     generator = torch.Generator().manual_seed(0)
     pool = torch.randn(1, 1, 1, 16, DIM, generator=generator).half()
     pool[0, 0, 0, BAD_TOKEN, -1] = torch.nan
-    q, turn = torch.randn(TOKENS, DIM, generator=generator), RopeSlice(torch.ones(TOKENS, 2), 0, False)
-    selection = kernels.mla.select_tokens(q, torch.ones(TOKENS, 1), pool, BATCH, turn, 2)
+    q, rope = torch.randn(TOKENS, DIM, generator=generator), RopeSlice(torch.ones(TOKENS, 2), 0, False)
+    selection = kernels.mla.select_tokens(q, torch.ones(TOKENS, 1), pool, BATCH, rope, 2)
     assert (selection[BAD_TOKEN:] == BAD_TOKEN).any(1).all()

@@ -1,4 +1,4 @@
-"""The recurrent kernels against their twins, and the twins against a recurrence of one token at a time."""
+"""The recurrent kernels against their references, and the references against a recurrence of one token at a time."""
 
 import itertools
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from pdserve.errors import StartupError
-from pdserve.kernels import choose_kernels
+from pdserve.kernels.choice import choose_kernels
 from pdserve.kernels.cpu.kernels import CpuKernels
 from pdserve.kernels.cpu.ssm import CpuSSM
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.reference.ssm import ReferenceSSM
 from pdserve.kernels.ssm import SCAN_CHUNK, ConvWeight, Decay, GatedNorm
 
-twin = ReferenceSSM()
+reference = ReferenceSSM()
 few = settings(max_examples=25)
 EDGES = [
     (1, 1),
@@ -114,9 +114,9 @@ class Scan:
 
 @pytest.mark.parametrize("limits", [(0.0, torch.inf), (0.3, 1.5)])
 @pytest.mark.parametrize("delta", [False, True])
-def test_the_twins_chunked_scan_is_the_recurrence(delta, limits):
+def test_the_references_chunked_scan_is_the_recurrence(delta, limits):
     scan = Scan(delta, EDGES, limits=limits)
-    close(scan.on(twin), scan.naive())
+    close(scan.on(reference), scan.naive())
 
 
 @few
@@ -134,7 +134,7 @@ def test_the_twins_chunked_scan_is_the_recurrence(delta, limits):
 @example(True, [], 1, 1, 8, 8, (0.0, torch.inf))
 def test_scans_match_and_touch_only_their_pages(kernels, delta, runs, groups, share, key_dim, value_dim, limits):
     scan = Scan(delta, runs, groups, share, key_dim, value_dim, limits)
-    close(scan.on(kernels.ssm), scan.on(twin))
+    close(scan.on(kernels.ssm), scan.on(reference))
 
 
 @pytest.mark.parametrize("delta", [False, True])
@@ -144,13 +144,13 @@ def test_a_decay_to_nothing_loses_none_of_the_weak_ones_after_it(kernels, delta)
     scan.steps[:, :6], scan.steps[1::9, :6] = -16, 3
     scan.values *= 1 if delta else torch.where(scan.steps[:, :1] < 0, 1e7, 1)
     expected = scan.naive()
-    close(scan.on(twin), expected)
+    close(scan.on(reference), expected)
     close(scan.on(kernels.ssm), expected)
 
 
 @pytest.mark.parametrize("delta", [False, True])
-def test_no_bit_of_a_scan_depends_on_other_sequences_threads_or_snapshots(form, kernels, delta):
-    scan, single = Scan(delta, EDGES, share=9), CpuKernels(form, threads=1).ssm
+def test_no_bit_of_a_scan_depends_on_other_sequences_threads_or_snapshots(variant, kernels, delta):
+    scan, single = Scan(delta, EDGES, share=9), CpuKernels(variant, threads=1).ssm
     (out, pages), batch = scan.on(kernels.ssm), scan.batch
     for index, (rows, _) in enumerate(EDGES):
         own, page = slice(*batch.query_start_loc[index : index + 2]), batch.state_pages[index : index + 1]
@@ -160,7 +160,7 @@ def test_no_bit_of_a_scan_depends_on_other_sequences_threads_or_snapshots(form, 
         assert torch.equal(kept[page], pages[page])
 
 
-def test_the_twins_convolution_keeps_each_heads_inputs_oldest_first():
+def test_the_references_convolution_keeps_each_heads_inputs_oldest_first():
     torch.manual_seed(0)
     batch, tails = batch_of(EDGES), dirty_pages(EDGES, 3, 2, 3 * 5)
     x, taps = torch.randn(int(batch.query_start_loc[-1]), 30), ConvWeight(torch.randn(4, 30), torch.randn(30))
@@ -171,7 +171,7 @@ def test_the_twins_convolution_keeps_each_heads_inputs_oldest_first():
         kept[page] = window[:, :, 1:].transpose(0, 1).reshape(3, 2, 1, 15)
         if snapshot is not None:
             kept[snapshot] = kept[page]
-    close((twin.causal_conv1d(x, taps, tails, batch), tails), (expected, kept))
+    close((reference.causal_conv1d(x, taps, tails, batch), tails), (expected, kept))
 
 
 @few
@@ -184,7 +184,7 @@ def test_convolutions_match_and_touch_only_their_pages(kernels, runs, heads, sid
     batch, tails, width = batch_of(runs), dirty_pages(runs, heads, sides, (count - 1) * dim), heads * sides * dim
     x, expected = torch.randn(int(batch.query_start_loc[-1]), width), tails.clone()
     taps = ConvWeight(torch.randn(count, width), torch.randn(width) if bias else None)
-    close(kernels.ssm.causal_conv1d(x, taps, tails, batch), twin.causal_conv1d(x, taps, expected, batch))
+    close(kernels.ssm.causal_conv1d(x, taps, tails, batch), reference.causal_conv1d(x, taps, expected, batch))
     torch.testing.assert_close(tails, expected, atol=0, rtol=0, equal_nan=True)
 
 
@@ -194,13 +194,13 @@ def test_gated_norms_match_whole_and_in_the_halves_of_groups(kernels, rows, grou
     torch.manual_seed(half)
     x, gate = 3 * torch.randn(2, rows, groups * 2 * half)
     norm = GatedNorm(torch.randn(x.shape[1]), 0.1, 2 * half, before_gate)
-    close(kernels.ssm.gated_norm(x, gate, None), twin.gated_norm(x, gate, None))
-    close(kernels.ssm.gated_norm(x, gate, norm), expected := twin.gated_norm(x, gate, norm))
+    close(kernels.ssm.gated_norm(x, gate, None), reference.gated_norm(x, gate, None))
+    close(kernels.ssm.gated_norm(x, gate, norm), expected := reference.gated_norm(x, gate, norm))
     ranks = [
         (own.contiguous(), gates.contiguous(), GatedNorm(weight, 0.1, 2 * half, before_gate))
         for own, gates, weight in zip(*(whole.split(half, -1) for whole in (x, gate, norm.weight)), strict=True)
     ]
-    for each in (kernels.ssm, twin):
+    for each in (kernels.ssm, reference):
         squares = sum(each.sum_squares(*rank, index // 2, groups) for index, rank in enumerate(ranks))
         close(torch.cat([each.gated_norm(*rank, squares, index // 2) for index, rank in enumerate(ranks)], 1), expected)
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from pdserve.errors import StartupError
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.models.builders.weights import WeightLoader
-from pdserve.models.loading import files
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.dummy import DummyCheckpoint
+from pdserve.models.loading.hub import locate_model
 from pdserve.models.loading.loader import build_decoder
+from pdserve.models.registry import WRAPPERS
 from pdserve.parallel.parallel_state import ParallelState
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.quantize import edit_config
@@ -27,7 +28,7 @@ TEXT = {"text_config": {"model_type": "llama", "num_hidden_layers": 2}}
 def read(tmp_path):
     def read(model_type, **fields):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | fields))
-        return read_config(files.locate_model(str(tmp_path)))
+        return read_config(locate_model(str(tmp_path)))
 
     return read
 
@@ -42,12 +43,12 @@ def read(tmp_path):
 def test_llavas_original_config_is_read_with_its_own_settings(tmp_path, architecture, family, stray):
     oracle = Oracle(save_tiny(tmp_path, family, rms_norm_eps=0.05, max_position_embeddings=96))
     edit_config(tmp_path, model_type="llava", architectures=[architecture], mm_vision_tower="a/b", **stray)
-    ranks = Ranks(files.locate_model(str(tmp_path)))
+    ranks = Ranks(locate_model(str(tmp_path)))
     assert ranks.models[0].decoder.max_positions == 96
     assert_matches(ranks, oracle, [prompt(9)])
 
 
-@pytest.mark.parametrize("wrapper", sorted(files.WRAPPERS))
+@pytest.mark.parametrize("wrapper", sorted(WRAPPERS))
 @pytest.mark.parametrize("absent", [{}, {"text_config": None}, {"text_config": {}}])
 def test_a_wrapper_without_a_text_config_is_refused(read, wrapper, absent):
     with pytest.raises(StartupError, match="no text_config"):

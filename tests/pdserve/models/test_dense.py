@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from pdserve.errors import StartupError
-from pdserve.kernels.interface import ForwardBatch
-from pdserve.models.builders import dense
-from pdserve.models.loading.files import locate_model
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.models import llama
+from pdserve.models.loading.hub import locate_model
 from tests.support.families.dense import CASES
 from tests.support.models import GPT2, SMOL, Oracle, prompt, save_tiny
 from tests.support.needs import cases
@@ -55,6 +55,6 @@ def test_an_empty_batch_gives_no_logits(tmp_path):
 
 
 def test_windows_of_two_sizes_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(dense, "sliding_window", lambda config, layer: 4 + layer // 2)
+    monkeypatch.setattr(llama, "sliding_window", lambda config, layer: 4 + layer // 2)
     with pytest.raises(StartupError, match=r"windows of different sizes.*\[4, 5\]"):
         Ranks(save_tiny(tmp_path, "qwen2"), "reference")

@@ -52,7 +52,7 @@ def test_the_window_pool_does_not_grow_with_the_context(tmp_path, case):
 def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(
         library, "ISA_VARIANTS", library.ISA_VARIANTS[:-1]
-    )  # the form that rounds inputs is in test_rounding.py
+    )  # the variant that rounds inputs is in test_rounding.py
     oracle, engine = Oracle(save_tiny(tmp_path, "llama", dtype=dtype)), load(tmp_path)
     assert engine.model.decoder.lm_head.weight.weight.dtype == dtype
     (tokens,) = generate(engine, [prompt(100)], 20)

@@ -47,7 +47,7 @@ def mirror():
 
 def fetch(mirror, cache, function="locate_model", **variables):
     variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HOME": str(cache), "no_proxy": "*"}
-    code = f"from pdserve.models.loading import files; print(files.{function}('someone/model'))"
+    code = f"from pdserve.models.loading import hub; print(hub.{function}('someone/model'))"
     return subprocess.run([sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True)
 
 

@@ -10,9 +10,11 @@ import transformers
 
 from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.errors import StartupError
-from pdserve.models.loading import files
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.config import read_config
+from pdserve.models.loading.folder import eos_token_ids
+from pdserve.models.loading.hub import locate_model
+from pdserve.models.registry import WRAPPERS
 from tests.support.families import CASES
 from tests.support.models import END, Oracle, prompt, save_tiny
 from tests.support.needs import cases
@@ -27,7 +29,7 @@ def folder(tiny, tmp_path):
 
 def refusal(folder, **shape):
     with pytest.raises(StartupError) as caught:
-        Ranks(files.locate_model(str(folder)), "reference", **shape)
+        Ranks(locate_model(str(folder)), "reference", **shape)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -96,9 +98,9 @@ def test_a_shape_that_cannot_work_is_refused(tiny, shape, cause):
 def test_files_saved_on_windows_load_the_same(tiny, folder):
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    (ours,), (theirs,) = Ranks(tiny).models, Ranks(files.locate_model(str(folder))).models
+    (ours,), (theirs,) = Ranks(tiny).models, Ranks(locate_model(str(folder))).models
     assert (theirs.fingerprint, theirs.digests) == (ours.fingerprint, ours.digests)
-    assert files.eos_token_ids(folder) == {END}
+    assert eos_token_ids(folder) == {END}
     texts = [Tokenizer(path).render_chat([{"role": "user", "content": "é"}], {}) for path in (tiny, folder)]
     assert texts[0] == texts[1]
     assert len(asyncio.run(Tokenizer(folder).encode("é", 10, special_tokens=True))) == 2
@@ -124,13 +126,13 @@ def test_old_spellings_remote_code_and_infinities_load(tmp_path):
     old |= {"rope_theta": 5000.0, "rope_local_base_freq": 100.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     old |= {"sliding_window_pattern": 2, "torch_dtype": old.pop("dtype"), "auto_map": {"AutoConfig": "absent.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(old | {"limits": [math.inf, {"__float__": "Infinity"}]}))
-    assert_matches(Ranks(files.locate_model(str(tmp_path))), oracle, [prompt(30)])
+    assert_matches(Ranks(locate_model(str(tmp_path))), oracle, [prompt(30)])
     assert read_config(tmp_path)["limits"] == [math.inf, math.inf]
 
 
 def wrapped(folder, wrapper):
     """Saves a whole multimodal model, and returns it."""
-    family = files.WRAPPERS[wrapper]
+    family = WRAPPERS[wrapper]
     text = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 3, "pad_token_id": 0}
     text |= {"model_type": family, "num_key_value_heads": 2, "initializer_range": 0.2, **CASES[family][1]}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -141,12 +143,10 @@ def wrapped(folder, wrapper):
     return model
 
 
-@pytest.mark.parametrize(
-    "wrapper", cases("gemma3", "mistral3", rest=sorted(files.WRAPPERS.keys() - {"gemma3", "mistral3"}))
-)
+@pytest.mark.parametrize("wrapper", cases("gemma3", "mistral3", rest=sorted(WRAPPERS.keys() - {"gemma3", "mistral3"})))
 def test_the_text_model_in_a_wrapper_loads_under_old_and_new_names(tmp_path, wrapper):
     oracle = SimpleNamespace(model=wrapped(tmp_path, wrapper))
-    assert_matches(Ranks(files.locate_model(str(tmp_path)), tp=2), oracle, [prompt(20)])
+    assert_matches(Ranks(locate_model(str(tmp_path)), tp=2), oracle, [prompt(20)])
     text = sum(parameter.numel() for parameter in oracle.model.get_decoder().parameters())
     assert sum(size for name, size in Checkpoint(tmp_path).sizes.items() if name != "lm_head.weight") == text
 
@@ -164,6 +164,6 @@ def test_the_text_model_in_a_wrapper_loads_under_old_and_new_names(tmp_path, wra
 
 def test_a_wrapped_models_end_of_text_counts_only_where_there_is_no_other(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 2}}))
-    assert files.eos_token_ids(tmp_path) == {2}
+    assert eos_token_ids(tmp_path) == {2}
     edit_config(tmp_path, eos_token_id=[1, 106])
-    assert files.eos_token_ids(tmp_path) == {1, 106}
+    assert eos_token_ids(tmp_path) == {1, 106}

@@ -1,4 +1,4 @@
-"""Quantized checkpoints, against what transformers widens them to."""
+"""Quantized checkpoints, against what transformers dequantizes them to."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from pdserve.errors import StartupError
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.digest import weights_digest
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from tests.support.families import CASES
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
@@ -30,7 +30,7 @@ def checkpoint(folder, quantization, **tensors):
     return Checkpoint(folder)
 
 
-def assert_any_cut_matches(stored, expected):
+def assert_any_shard_matches(stored, expected):
     edges = [st.lists(st.integers(0, size), min_size=2, max_size=2, unique=True) for size in expected.shape]
 
     @settings(max_examples=20)
@@ -58,16 +58,18 @@ def assert_any_cut_matches(stored, expected):
     ],
     ids=["ragged", "stacked", "exponent bytes", "e8m0", "by expert", "by tensor", "by row", "modelopt blocks"],
 )
-def test_any_cut_of_an_fp8_weight_widens_exactly(tmp_path, quantization, shape, block, name, form):
+def test_any_shard_of_an_fp8_weight_dequantizes_exactly(tmp_path, quantization, shape, block, name, form):
     torch.manual_seed(0)
     values, scales, expected = fp8(torch.randn(shape), block, "scale_fmt" in quantization)
-    assert_any_cut_matches(checkpoint(tmp_path, quantization, w=values, **{name: form(scales)}), expected)
+    assert_any_shard_matches(checkpoint(tmp_path, quantization, w=values, **{name: form(scales)}), expected)
 
 
-def test_any_cut_of_an_mxfp4_weight_widens_exactly(tmp_path):
+def test_any_shard_of_an_mxfp4_weight_dequantizes_exactly(tmp_path):
     torch.manual_seed(0)
     blocks, scales, expected = mxfp4(3, 96, 10)
-    assert_any_cut_matches(checkpoint(tmp_path, {"quant_method": "mxfp4"}, w_blocks=blocks, w_scales=scales), expected)
+    assert_any_shard_matches(
+        checkpoint(tmp_path, {"quant_method": "mxfp4"}, w_blocks=blocks, w_scales=scales), expected
+    )
 
 
 @pytest.mark.parametrize(("power", "dtype"), [(0, "float16"), (17, "bfloat16"), (-26, "bfloat16")])
@@ -78,16 +80,16 @@ def test_fp8_weights_beside_float16_tensors_get_float16_only_if_it_has_the_range
 
 
 def quantized_copy(folder, quantize):
-    """Leaves `folder` with the widened weights. `quantize` gives a weight's stored tensors and its widening."""
+    """Leaves `folder` with the dequantized weights. `quantize` gives a weight's stored tensors and its value."""
     copy, stored = shutil.copytree(folder, folder.with_name("quantized")), {}
 
-    def widen(tensors):
+    def dequantize(tensors):
         for name, tensor in tensors.items():
             parts, tensors[name] = quantize(name, tensor) or ({name: tensor}, tensor)
             stored.update(parts)
         return tensors
 
-    edit_tensors(folder, widen)
+    edit_tensors(folder, dequantize)
     edit_tensors(copy, lambda _: stored)
     return copy
 
@@ -99,11 +101,11 @@ def assert_serves_as(quantized, plain):
 
 
 @pytest.mark.parametrize("family", cases("qwen3", rest=["deepseek_v3", "qwen3_moe", "qwen3_next"]))
-def test_a_block_scaled_model_equals_its_widened_form(tmp_path, family):
+def test_a_block_scaled_model_equals_its_dequantized_form(tmp_path, family):
     def quantize(name, weight):
         if "_proj" in name and weight.ndim == 2:
-            values, scales, widened = fp8(weight, (16, 24))
-            return {name: values, f"{name}_scale_inv": scales}, widened
+            values, scales, dequantized = fp8(weight, (16, 24))
+            return {name: values, f"{name}_scale_inv": scales}, dequantized
         return None
 
     copy = quantized_copy(save_tiny(tmp_path / "plain", family, **CASES[family][1]), quantize)
@@ -112,13 +114,13 @@ def test_a_block_scaled_model_equals_its_widened_form(tmp_path, family):
 
 
 @pytest.mark.parametrize("declared_in", cases("hf_quant_config.json", rest=["config.json"]))
-def test_a_modelopt_model_equals_its_widened_form(tmp_path, declared_in):
+def test_a_modelopt_model_equals_its_dequantized_form(tmp_path, declared_in):
     def quantize(name, weight):
         if "_proj" not in name or "layers.0" in name:
             return None
-        (values, scale, widened), module = fp8(weight, weight.shape), name.removesuffix(".weight")
+        (values, scale, dequantized), module = fp8(weight, weight.shape), name.removesuffix(".weight")
         unused = {f"{module}.{kind}_scale": torch.tensor(3.0) for kind in ("input", "k")}
-        return {name: values, f"{name}_scale": scale.squeeze(), **unused}, widened
+        return {name: values, f"{name}_scale": scale.squeeze(), **unused}, dequantized
 
     copy = quantized_copy(save_tiny(tmp_path / "plain", "llama"), quantize)
     if declared_in == "config.json":
@@ -128,11 +130,11 @@ def test_a_modelopt_model_equals_its_widened_form(tmp_path, declared_in):
     assert_serves_as(copy, tmp_path / "plain")
 
 
-def test_gpt_oss_in_mxfp4_equals_its_widened_form(tmp_path):
+def test_gpt_oss_in_mxfp4_equals_its_dequantized_form(tmp_path):
     def quantize(name, weight):
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-            blocks, scales, widened = mxfp4(*weight.shape)
-            return {f"{name}_blocks": blocks, f"{name}_scales": scales}, widened
+            blocks, scales, dequantized = mxfp4(*weight.shape)
+            return {f"{name}_blocks": blocks, f"{name}_scales": scales}, dequantized
         return None
 
     sizes = {"hidden_size": 64, "intermediate_size": 96}  # two ranks cut a group of 32
@@ -162,6 +164,6 @@ VALUES, ONE = torch.ones(32, 48).to(torch.float8_e4m3fn), torch.ones(1)
         ({"quant_method": "mxfp4"}, {"w_blocks": VALUES.view(torch.uint8), "w_scales": ONE}, "not MXFP4"),
     ],
 )
-def test_what_cannot_be_widened_is_refused_by_name(tmp_path, quantization, tensors, cause):
+def test_what_cannot_be_dequantized_is_refused_by_name(tmp_path, quantization, tensors, cause):
     with pytest.raises(StartupError, match=cause):
         checkpoint(tmp_path, quantization, **tensors).read("w", (32, 48))

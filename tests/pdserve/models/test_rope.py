@@ -4,7 +4,7 @@ from transformers import LlamaConfig, Qwen3NextConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRotaryEmbedding
 
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.layers.rope import RotaryEmbedding
 
 ORIGINAL = {"original_max_position_embeddings": 8192}

@@ -14,7 +14,7 @@ from pdserve.models.loading import size_estimate
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.digest import shard_digest, weights_digest
-from pdserve.models.quantization.tensors import StoredTensor
+from pdserve.models.loading.stored_tensor import StoredTensor
 from pdserve.system import machine
 from tests.support.families import CASES
 from tests.support.models import save_tiny
@@ -35,7 +35,7 @@ def elements(digests):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_ranks_read_the_share_that_they_expect_and_agree_with_one_alone(tmp_path, family):
+def test_ranks_read_the_shard_that_they_expect_and_agree_with_one_alone(tmp_path, family):
     save_tiny(tmp_path, family, **CASES[family][1])
     whole, split = Ranks(tmp_path, "reference"), Ranks(tmp_path, "reference", tp=4, pp=2)
     assert digest(split) == digest(whole)
@@ -67,7 +67,7 @@ def test_the_digest_follows_one_weight_but_not_the_files(tmp_path):
 
 
 @given(st.lists(st.integers(2, 9), min_size=1, max_size=3), st.data())
-def test_cuts_add_up_and_moved_elements_show(shape, data):
+def test_shards_add_up_and_moved_elements_show(shape, data):
     bits, cuts = np.arange(math.prod(shape), dtype=np.uint32).reshape(shape) << 20, list(map(range, shape))
     axis = data.draw(st.integers(0, len(shape) - 1))
     edge = data.draw(st.integers(1, shape[axis] - 1))
@@ -80,7 +80,7 @@ def test_cuts_add_up_and_moved_elements_show(shape, data):
     assert weights_digest([shard_digest("w", cuts, np.roll(bits, edge, axis))]) != whole
 
 
-def test_a_rank_needs_room_for_its_share_alone(tiny, monkeypatch, caplog):
+def test_a_rank_needs_room_for_its_shard_alone(tiny, monkeypatch, caplog):
     monkeypatch.setattr(machine, "available_memory", lambda: 3 * sum(Checkpoint(tiny).sizes.values()))
     with pytest.raises(StartupError, match=r"the weights need [\d.]+ kB in float32"):
         Ranks(tiny, "reference")

@@ -85,7 +85,7 @@ def test_a_long_chunk_is_right_and_later_tokens_need_each_state(saved, monkeypat
 
 
 @pytest.mark.parametrize("name", cases("granitemoehybrid", "qwen3_next", rest=["nemotron_h", "falcon_h1"]))
-def test_a_heads_state_has_one_form_on_any_kernels_and_ranks(saved, name):
+def test_a_heads_state_has_one_layout_on_any_kernels_and_ranks(saved, name):
     whole, split = Ranks(saved(name), "reference"), Ranks(saved(name), "cpu", tp=4)
     for ranks in (whole, split):
         ranks.logprobs(PROMPTS[1:2])

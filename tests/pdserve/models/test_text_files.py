@@ -12,8 +12,10 @@ from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.loadgen import prompts, results
-from pdserve.models.loading import files
+from pdserve.models.loading.folder import copy_tokenizer, eos_token_ids, read_quant_config
+from pdserve.models.loading.hub import locate_model
 from pdserve.planner import profile
+from pdserve.system.text_files import read_text
 
 TEMPLATE = "{# a comment #}\nRéponds en français. {{ messages[0].content }}"
 OTHER_ENCODINGS = ["cp1252", "mac-roman", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -43,15 +45,15 @@ def test_a_template_in_another_encoding_is_refused(tmp_path, encoding):
 def test_the_error_says_where_the_file_stops_being_utf8(tmp_path, content, place):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(StartupError, match=place):
-        files.read_text(tmp_path / "text")
+        read_text(tmp_path / "text")
 
 
 @pytest.mark.parametrize(
     ("name", "read"),
     [
-        ("config.json", lambda folder: files.locate_model(str(folder))),
-        ("generation_config.json", files.eos_token_ids),
-        ("hf_quant_config.json", files.weight_format),
+        ("config.json", lambda folder: locate_model(str(folder))),
+        ("generation_config.json", eos_token_ids),
+        ("hf_quant_config.json", read_quant_config),
         ("chat_template.jinja", Tokenizer),
         ("tokenizer_config.json", Tokenizer),
         ("tokenizer.json", Tokenizer),
@@ -72,10 +74,10 @@ def test_a_tokenizers_copy_has_plain_templates_and_leaves_other_files_unread(fol
     template = folder / "additional_chat_templates/tool_use.jinja"
     template.write_text(TEMPLATE, "utf-8-sig", newline="\r\n")
     (copy := tmp_path / "copy").mkdir()
-    files.copy_tokenizer(folder, copy)
+    copy_tokenizer(folder, copy)
     assert transformers.AutoTokenizer.from_pretrained(copy).chat_template["tool_use"] == TEMPLATE
 
     template.write_text(TEMPLATE, "cp1252")
     (copy := tmp_path / "other").mkdir()
     with pytest.raises(StartupError, match=r"tool_use\.jinja is not UTF-8"):
-        files.copy_tokenizer(folder, copy)
+        copy_tokenizer(folder, copy)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.parallel.group import ONE_TRIP_BYTES
 from tests.support.ranks import each, places
 

@@ -12,7 +12,7 @@ import torch
 
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError
-from pdserve.kernels import SETS
+from pdserve.kernels.choice import KERNEL_SETS
 from pdserve.kernels.cuda import transfer
 from pdserve.kernels.cuda.attention import paged
 from pdserve.kernels.cuda.kernels import TritonKernels
@@ -138,7 +138,7 @@ def last_column_lost(out):
 
 
 def without(column, value):
-    return lambda draws: draws.index_fill(1, torch.tensor([column]), value)
+    return lambda params: params.index_fill(1, torch.tensor([column]), value)
 
 
 class LastSplitLost:
@@ -163,8 +163,8 @@ def padding_writes(batch):
     return batch._replace(slot_mapping=batch.slot_mapping.clamp(min=0))
 
 
-def flipped(turn):
-    return turn._replace(interleaved=not turn.interleaved)
+def flipped(rope):
+    return rope._replace(interleaved=not rope.interleaved)
 
 
 FAULTS = {  # the model, the kernel's name, what is replaced, and by what
@@ -175,37 +175,43 @@ FAULTS = {  # the model, the kernel's name, what is replaced, and by what
     "no residual": ("llama", "linear", TritonKernels, "linear", given(residual=dropped)),
     "NaN": ("llama", "norm", TritonKernels, "norm", result(lambda out: out * torch.nan)),
     "no centring": ("gpt2", "norm", TritonKernels, "norm", given(norm=lambda norm: replace(norm, center=False))),
-    "the wrong embedding": ("llama", "embed", TritonKernels, "embed", given(first=lambda first: first + 1)),
+    "the wrong embedding": ("llama", "embed", TritonKernels, "embed", given(first_id=lambda first: first + 1)),
     "the wrong rows": ("llama", "select", TritonKernels, "select_rows", given(rows=lambda rows: rows.flip(0))),
     "16-bit angles": (
         "llama",
         "rotation",
         TritonKernels,
         "rope_cos_sin",
-        given(frequencies=lambda f: f.half().float()),
+        given(inv_freq=lambda f: f.half().float()),
     ),
     "padding is stored": ("llama", "write_kv", TritonKernels, "write_kv", given(batch=padding_writes)),
-    "no head norms": ("qwen3", "write_kv", TritonKernels, "write_kv", given(norms=dropped)),
+    "no head norms": ("qwen3", "write_kv", TritonKernels, "write_kv", given(qk_norms=dropped)),
     "no sinks": ("gpt_oss", "attention", TritonKernels, "attention", given(sinks=dropped)),
     "no soft cap": (CAPS, "attention", TritonKernels, "attention", given(softcap=dropped)),
     "no output gate": (DELTA, "attention", TritonKernels, "attention", given(gate=dropped)),
     "scores 10% off": ("llama", "attention", TritonKernels, "attention", given(scale=lambda scale: scale * 1.1)),
     "a split of a decode": ("llama", "attention", paged, "_merge", LastSplitLost),
-    "no top-k": ("llama", "sample", TritonKernels, "sample", given(draws=without(1, 0))),
-    "no top-p": ("llama", "sample", TritonKernels, "sample", given(draws=without(2, 1))),
-    "no min-p": ("llama", "sample", TritonKernels, "sample", given(draws=without(3, 0))),
-    "no mask": ("llama", "sample", TritonKernels, "sample", given(masks=dropped)),
-    "no bias": (SPARSE, "experts.route", TritonMoE, "select_experts", given(routing=lambda r: replace(r, bias=None))),
-    "no scale": (SPARSE, "experts.route", TritonMoE, "select_experts", given(routing=lambda r: replace(r, scale=1.0))),
-    "the wrong experts": ("mixtral", "experts.mix", TritonMoE, "fused_moe", given(first=lambda first: first + 1)),
+    "no top-k": ("llama", "sample", TritonKernels, "sample", given(params=without(1, 0))),
+    "no top-p": ("llama", "sample", TritonKernels, "sample", given(params=without(2, 1))),
+    "no min-p": ("llama", "sample", TritonKernels, "sample", given(params=without(3, 0))),
+    "no mask": ("llama", "sample", TritonKernels, "sample", given(bitmasks=dropped)),
+    "no bias": (SPARSE, "experts.route", TritonMoE, "select_experts", given(config=lambda r: replace(r, bias=None))),
+    "no scale": (SPARSE, "experts.route", TritonMoE, "select_experts", given(config=lambda r: replace(r, scale=1.0))),
+    "the wrong experts": (
+        "mixtral",
+        "experts.mix",
+        TritonMoE,
+        "fused_moe",
+        given(first_expert=lambda first: first + 1),
+    ),
     "no shared gate": (DELTA, "experts.add", TritonMoE, "gated_add", given(gate=dropped)),
-    "keys' pairs": (SPARSE, "latent.write", TritonMLA, "write", given(turn=flipped)),
-    "the indexer's pairs": (SPARSE, "latent.select", TritonMLA, "select_tokens", given(turn=flipped)),
-    "no selection": (SPARSE, "latent.attention", TritonMLA, "attention", given(selection=dropped)),
-    "queries' pairs": ("deepseek_v3", "latent.attention", TritonMLA, "attention", given(turn=flipped)),
-    "no new tail": (MAMBA, "recurrent.convolve", TritonSSM, "causal_conv1d", given(tails=torch.clone)),
+    "keys' pairs": (SPARSE, "latent.write", TritonMLA, "write", given(rope=flipped)),
+    "the indexer's pairs": (SPARSE, "latent.select", TritonMLA, "select_tokens", given(rope=flipped)),
+    "no selection": (SPARSE, "latent.attention", TritonMLA, "attention", given(topk_indices=dropped)),
+    "queries' pairs": ("deepseek_v3", "latent.attention", TritonMLA, "attention", given(rope=flipped)),
+    "no new tail": (MAMBA, "recurrent.convolve", TritonSSM, "causal_conv1d", given(conv_state=torch.clone)),
     "no skip": (MAMBA, "recurrent.mamba", TritonSSM, "mamba", given(skip=torch.zeros_like)),
-    "no old state": (DELTA, "recurrent.delta", TritonSSM, "gated_delta", given(pages=torch.Tensor.zero_)),
+    "no old state": (DELTA, "recurrent.delta", TritonSSM, "gated_delta", given(state=torch.Tensor.zero_)),
     "no gated norm": (DELTA, "recurrent.gate", TritonSSM, "gated_norm", given(norm=dropped)),
     "a byte not copied": ("llama", "transfer.copy", transfer, "copy", given(lengths=lambda lengths: lengths - 1)),
     "no position": (
@@ -259,7 +265,7 @@ def test_a_kernel_that_does_not_run_stops_the_engine_with_its_name_and_the_cause
 
 @pytest.fixture
 def flashinfer(monkeypatch):
-    monkeypatch.setitem(SETS, "cpu", ("flashinfer",))
+    monkeypatch.setitem(KERNEL_SETS, "cpu", ("flashinfer",))
     if ON_GPU:
         pytest.importorskip("flashinfer")
     else:

@@ -23,7 +23,7 @@ inline bool matrix_allowed() {
 }
 #endif
 
-// The forms that suit this host, as a bit for each of FORMS in ../library.py.
+// The variants that suit this host, as a bit for each of ISA_VARIANTS in ../library.py.
 EXPORT int pd_host_forms() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0b1;

@@ -1,4 +1,4 @@
-// Attention over a latent, in the absorbed form for prefill and decode alike.
+// Multi-head latent attention (MLA), in the absorbed form for prefill and decode alike.
 //
 // Expanding the keys would cost a long prefill less, but would round differently, and a token's
 // result would then depend on how its prompt was cut into chunks.
@@ -164,7 +164,7 @@ class LatentTask {
 };
 
 inline std::vector<LatentRun> latent_runs(const LatentAttention& op, i64 threads) {
-  // A run shares the widening of its keys, but there must be a run for each thread.
+  // A run shares the upcast of its keys, but there must be a run for each thread.
   const i64 share = ceil_div(op.rows() * op.heads, threads);
   const i64 most = share <= W ? W : std::min<i64>(64, round_up(share, 2 * W));
   std::vector<LatentRun> runs;

@@ -1,4 +1,4 @@
-// Products on Intel's matrix unit (AMX), in strips of 16 rows by 32 columns. Only the form with MATRIX uses them.
+// Products on Intel's matrix unit (AMX), in strips of 16 rows by 32 columns. Only the variant with MATRIX uses them.
 //
 // Each output adds up runs of 32 products in rising k, so it too depends on no other row. Its rounding is not
 // that of tile.h, which is why a single row goes through here as well.
@@ -72,7 +72,7 @@ INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const 
 // Registers 0 to 5 hold sums and rows, and 6 and 7 a panel.
 inline void shape_matrices(i64 rows) {
   static const bool allowed = matrix_allowed();
-  if (!allowed) abort();  // `pd_host_forms` would not have offered this form
+  if (!allowed) abort();  // `pd_host_forms` would not have offered this variant
   struct { uint8_t palette = 1, unused[15] = {}; uint16_t bytes[16] = {}; uint8_t rows[16] = {}; } shape;
   std::fill_n(shape.bytes, 8, 64), std::fill_n(shape.rows, 8, STRIP), std::fill_n(shape.rows, 6, rows);
   asm volatile("ldtilecfg %0" : : "m"(shape));

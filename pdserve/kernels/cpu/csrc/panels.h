@@ -1,7 +1,7 @@
-// How weights are packed, and the form of the rows that they multiply.
+// How weights are packed, and the layout of the rows that they multiply.
 //
 // A panel is 2W output columns stored k by k. In bfloat16, columns j and j + W share a 32-bit
-// word, so a shift and a mask widen them. A gated panel holds W gate and W up columns.
+// word, so a shift and a mask upcast them. A gated panel holds W gate and W up columns.
 // With PAIRS, a word holds one column at k and k + 1 instead, and inputs are rounded to match.
 // With MATRIX too, zeros pad the depth to whole runs.
 #pragma once
@@ -54,7 +54,7 @@ i64 block_rows(i64 depth) {
   return ON_MATRIX<T> ? std::clamp<i64>(393216 / depth, 64, 256) : std::clamp<i64>(65536 / depth, 40, 120);
 }
 
-// Rows in the form that weights of type T multiply. Valid until this thread makes the next.
+// Rows in the layout that weights of type T multiply. Valid until this thread makes the next.
 template <class T>
 struct Inputs {
   const std::conditional_t<PAIRED<T>, T, float>* first;

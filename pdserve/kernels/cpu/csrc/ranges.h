@@ -1,4 +1,4 @@
-// Numbers that do not fit the pool's type. ../../ranges.py says what becomes of them, and why.
+// Numbers that do not fit the KV cache's type. ../../overflow.py says what becomes of them, and why.
 #pragma once
 
 #include <cfloat>

@@ -1,4 +1,4 @@
-// What the kernels of Mamba-2 and the gated delta net share. ../../recurrent.py defines them.
+// What the kernels of Mamba-2 and the gated delta net share. ../../ssm.py defines them.
 #pragma once
 
 #include <cmath>

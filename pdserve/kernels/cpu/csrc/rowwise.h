@@ -1,4 +1,4 @@
-// Operations on one token at a time: norms, RoPE and the write to the pool.
+// Operations on one token at a time: norms, RoPE and the write to the KV cache.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Draws one token a row. Nothing is sorted: top-k and top-p each become a floor on the weight.
+// Samples one token for each row. Nothing is sorted: top-k and top-p each become a floor on the weight.
 #pragma once
 
 #include <cmath>

@@ -36,7 +36,7 @@ struct SharedKeys {
 
   i64 position(i64 sequence, i64 row) const { return lengths[sequence] - (starts[sequence + 1] - row); }
 
-  // Of widened keys: an odd number of cache lines, so that a column of them spreads over the cache.
+  // Of upcast keys: an odd number of cache lines, so that a column of them spreads over the cache.
   i64 stride() const { return ((ceil_div(dim, 16) + 1) | 1) * 16; }
 
   const char* key(i64 sequence, uint32_t token) const {

@@ -1,0 +1,1 @@
+"""Paged attention in Triton: `paged.py` over `online_softmax.py`. `sinks.py` completes FlashInfer's attention."""

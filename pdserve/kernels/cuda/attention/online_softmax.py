@@ -1,4 +1,4 @@
-"""Attention's running softmax over a range of one head's paged keys. Scores are in powers of two."""
+"""Attention's online softmax over a range of one head's paged keys. Scores are scaled so that exp2 applies."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ def accumulate(
     q: Value,
     positions: Value,
     keys: Values,
-    tiles: Pointer,
+    descriptor: Pointer,
     first: Value,
     stop: Value,
     scale: Value,
@@ -27,26 +27,30 @@ def accumulate(
     KEYS: constexpr,
     MASKED: constexpr,
 ) -> tuple[Value, Value, Value]:
-    """Takes the keys from `first`, a multiple of a tile's, to `stop` into each row's sum of values, peak and weight.
+    """Takes the keys from `first`, a multiple of KEYS, to `stop` into each row's sum of values, maximum and sum.
 
-    `keys` are the pool, the sequence's pages, the head, and the range that may be read. Unless `MASKED`, every row sees
-    every key, and `tiles` may describe the pool to the GPU's copy engine.
+    `keys` are the KV cache, the sequence's page table, the head, and the range that may be read. Unless `MASKED`, every
+    row sees every key, and `descriptor` may describe the cache to the GPU's copy engine (TMA).
     """
-    total, peak, weight = running
-    pool, pages, head, low, high = keys
-    dims, offsets = tl.arange(0, q.shape[1])[None, :], tl.arange(0, KEYS)
+    total, row_max, row_sum = running
+    kv_cache, page_table, head, low, high = keys
+    dims = tl.arange(0, q.shape[1])[None, :]
+    offsets = tl.arange(0, KEYS)
     factor = LOG2E * SOFTCAP if SOFTCAP != 0 else LOG2E * scale
     spread = 0 if PAGE % KEYS == 0 else offsets  # a tile lies in one page, or each key has its own
     # Pages are read a turn ahead. Read where they are used, they would take half of the loop's pipeline stages.
-    page = _page(pages, first + spread, low // KEYS * KEYS if PAGE % KEYS == 0 else low, tl.minimum(high, stop), PAGE)
+    page = _page(
+        page_table, first + spread, low // KEYS * KEYS if PAGE % KEYS == 0 else low, tl.minimum(high, stop), PAGE
+    )
     for start in range(first, stop, KEYS):
         at = start + offsets
         wanted = (at >= low) & (at < high) if MASKED else offsets < KEYS
         row = (page.to(tl.int64) * KV_HEADS + head) * 2 * PAGE + (start + spread) % PAGE
         rows = row + offsets if PAGE % KEYS == 0 else row
-        page = _page(pages, start + KEYS + spread, 0, tl.minimum(high, stop), PAGE)
-        source, inside = pool + rows[:, None] * DIM + dims, wanted[:, None] & (dims < DIM)
-        k = tl.load(source, inside, 0.0) if tiles is None else tiles.load([row.to(tl.int32), 0])
+        page = _page(page_table, start + KEYS + spread, 0, tl.minimum(high, stop), PAGE)
+        source = kv_cache + rows[:, None] * DIM + dims
+        inside = wanted[:, None] & (dims < DIM)
+        k = tl.load(source, inside, 0.0) if descriptor is None else descriptor.load([row.to(tl.int32), 0])
         scores = dot(q, from_cache(k).T)
         if SOFTCAP != 0:
             scores = tanh(scores * (scale / SOFTCAP))
@@ -55,17 +59,23 @@ def accumulate(
             if WINDOW:
                 seen &= at[None, :] > positions[:, None] - WINDOW
             scores = tl.where(seen, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * factor)
-        shares, faded = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
-        v = tl.load(source + PAGE * DIM, inside, 0.0) if tiles is None else tiles.load([row.to(tl.int32) + PAGE, 0])
-        total = dot(rounded(shares, q.dtype), from_cache(v), total * faded[:, None])
-        peak, weight = higher, weight * faded + tl.sum(shares, 1)
-    return total, peak, weight
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+        probs = tl.exp2(scores * factor - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        v = (
+            tl.load(source + PAGE * DIM, inside, 0.0)
+            if descriptor is None
+            else descriptor.load([row.to(tl.int32) + PAGE, 0])
+        )
+        total = dot(rounded(probs, q.dtype), from_cache(v), total * rescale[:, None])
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(probs, 1)
+    return total, row_max, row_sum
 
 
 @triton.jit
-def _page(pages: Pointer, at: Value, low: Value, high: Value, PAGE: constexpr) -> Value:
-    return tl.load(pages + at // PAGE, (at >= low) & (at < high), 0)
+def _page(page_table: Pointer, at: Value, low: Value, high: Value, PAGE: constexpr) -> Value:
+    return tl.load(page_table + at // PAGE, (at >= low) & (at < high), 0)
 
 
 @triton.jit
@@ -78,10 +88,11 @@ def store_output(
     at: Value,
     inside: Value,
 ) -> None:
-    total, peak, weight = running
+    """Ends an online softmax: adds any sink to its sum, divides by that, applies any gate, and stores the rows."""
+    total, row_max, row_sum = running
     if sinks is not None:
-        weight += tl.exp2(tl.minimum(tl.load(sinks + heads) * LOG2E - peak, 120.0))
-    total *= 1 / tl.where(weight == 0, 1.0, weight)[:, None]
+        row_sum += tl.exp2(tl.minimum(tl.load(sinks + heads) * LOG2E - row_max, 120.0))
+    total *= 1 / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
     if gate is not None:
         total *= sigmoid(tl.load(gate + at, inside, 0.0).to(tl.float32))
     tl.store(out + at, downcast(total, out), inside)

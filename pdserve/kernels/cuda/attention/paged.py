@@ -15,41 +15,46 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from pdserve.kernels.cuda.attention.online_softmax import INITIAL_MAX, accumulate, store_output
 from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, find_block, release_next
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 
 MAX_SPLITS = 32
 
 
 class AttentionTile(NamedTuple):
+    """The query rows and the keys that a program takes at once, and its launch options."""
+
     rows: int
     keys: int
     warps: int
     stages: int
 
 
-def prefill_tile(target: GpuTarget, pool: Tensor) -> AttentionTile:
-    dim = next_power_of_2(pool.shape[4])
-    if pool.dtype is torch.float32:
+def prefill_tile(target: GpuTarget, kv_cache: Tensor) -> AttentionTile:
+    dim = next_power_of_2(kv_cache.shape[4])
+    if kv_cache.dtype is torch.float32:
         return AttentionTile(64, 32, 4, 1) if dim <= 32 else AttentionTile(16, 16, 4, 1)
     if dim > 128:
         return AttentionTile(64, 32, 4, 2)
     return AttentionTile(128, 64, 8 if dim == 128 else 4, 3 if target.shared_bytes > 128 << 10 else 2)
 
 
-def decode_tile(target: GpuTarget, pool: Tensor) -> AttentionTile:
-    wide = pool.dtype is torch.float32 or pool.shape[4] > 128
+def decode_tile(target: GpuTarget, kv_cache: Tensor) -> AttentionTile:
+    wide = kv_cache.dtype is torch.float32 or kv_cache.shape[4] > 128
     return AttentionTile(16, 32, 4, 2) if wide else AttentionTile(16, 64, 4, 3)
 
 
 def splits_for(target: GpuTarget, programs: int) -> int:
-    """Enough to fill the GPU, and two at least, since one sequence may be far longer than the rest."""
+    """How many ways a decode's keys are split: enough to fill the GPU.
+
+    It is two at least, since one sequence may be far longer than the rest.
+    """
     return min(MAX_SPLITS, max(2, cdiv(2 * target.num_sms, programs)))
 
 
 def paged_attention(
     target: GpuTarget,
     q: Tensor,
-    pool: Tensor,
+    kv_cache: Tensor,
     batch: ForwardBatch,
     scale: float,
     window: int | None,
@@ -58,64 +63,70 @@ def paged_attention(
     gate: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    _, kv_heads, _, page_size, dim = pool.shape
-    out, sequences, group = torch.empty_like(q, dtype=dtype), len(batch.seq_lens), q.shape[1] // dim // kv_heads
-    shape, columns = (kv_heads, page_size, dim, window or 0, float(softcap or 0)), next_power_of_2(dim, 16)
+    """`Kernels.attention`. Each kernel skips the sequences that are the other's."""
+    _, kv_heads, _, page_size, dim = kv_cache.shape
+    out = torch.empty_like(q, dtype=dtype)
+    num_seqs = len(batch.seq_lens)
+    group = q.shape[1] // dim // kv_heads
+    shape = (kv_heads, page_size, dim, window or 0, float(softcap or 0))
+    columns = next_power_of_2(dim, 16)
     inputs = (
         q,
-        target.cache_view(pool),
+        target.cache_view(kv_cache),
         batch.query_start_loc,
         batch.seq_lens,
         batch.page_table_starts,
         batch.page_table,
         float(scale),
     )
-    if len(q) > sequences:
-        rows, keys, warps, stages = prefill_tile(target, pool)
-        rows, tiles = max(rows, next_power_of_2(group)), None
-        if target.capability >= 90 and pool.itemsize == 2 and page_size % keys == 0 and dim == columns:
-            tiles = TensorDescriptor.from_tensor(pool.view(-1, dim), [keys, dim])
-        _prefill[(len(q) // (rows // group) + sequences) * kv_heads,](
-            *(*inputs, tiles, sinks, gate, out, sequences, *shape, keys, group, rows, columns),
+    if len(q) > num_seqs:
+        rows, keys, warps, stages = prefill_tile(target, kv_cache)
+        rows = max(rows, next_power_of_2(group))
+        descriptor = None
+        if target.capability >= 90 and kv_cache.itemsize == 2 and page_size % keys == 0 and dim == columns:
+            descriptor = TensorDescriptor.from_tensor(kv_cache.view(-1, dim), [keys, dim])
+        _prefill[(len(q) // (rows // group) + num_seqs) * kv_heads,](
+            *(*inputs, descriptor, sinks, gate, out, num_seqs, *shape, keys, group, rows, columns),
             num_warps=warps,
             num_stages=stages,
         )
-    if sequences > 1 or len(q) == 1:
-        (rows, keys, warps, stages), splits = decode_tile(target, pool), splits_for(target, sequences * kv_heads)
-        totals = q.new_empty(sequences, kv_heads * group, splits, dim, dtype=torch.float32)
-        peaks, weights = (totals.new_empty(totals.shape[:3]) for _ in range(2))
-        _decode[sequences, kv_heads, splits](
-            *(*inputs, totals, peaks, weights, *shape, keys, group, next_power_of_2(group, rows), columns),
+    if num_seqs > 1 or len(q) == 1:
+        rows, keys, warps, stages = decode_tile(target, kv_cache)
+        splits = splits_for(target, num_seqs * kv_heads)
+        totals = q.new_empty(num_seqs, kv_heads * group, splits, dim, dtype=torch.float32)
+        maxima, sums = (totals.new_empty(totals.shape[:3]) for _ in range(2))
+        _decode[num_seqs, kv_heads, splits](
+            *(*inputs, totals, maxima, sums, *shape, keys, group, next_power_of_2(group, rows), columns),
             num_warps=warps,
             num_stages=stages,
             **target.pdl_options,
         )
-        together = (
+        heads_per_program = (
             1 if target.capability else next_power_of_2(kv_heads * group)
         )  # the interpreter is slow for each program
-        _merge[sequences, cdiv(kv_heads * group, together)](
-            *(totals, peaks, weights, batch.query_start_loc, sinks, gate, out, splits),
-            *(kv_heads * group, dim, together, 4 if splits <= 4 else MAX_SPLITS, columns),
+        _merge[num_seqs, cdiv(kv_heads * group, heads_per_program)](
+            *(totals, maxima, sums, batch.query_start_loc, sinks, gate, out, splits),
+            *(kv_heads * group, dim, heads_per_program, 4 if splits <= 4 else MAX_SPLITS, columns),
             num_warps=1 if splits <= 4 else 4,
             **target.pdl_options,
         )
     return out
 
 
-@triton.jit(do_not_specialize=["sequences"])
+@triton.jit(do_not_specialize=["num_seqs"])
 def _prefill(
     q: Pointer,
-    pool: Pointer,
-    starts: Pointer,
-    lengths: Pointer,
-    page_starts: Pointer,
-    pages: Pointer,
+    kv_cache: Pointer,
+    query_start_loc: Pointer,
+    seq_lens: Pointer,
+    page_table_starts: Pointer,
+    page_table: Pointer,
     scale: Value,
-    tiles: Pointer,
+    descriptor: Pointer,
     sinks: Pointer,
     gate: Pointer,
     out: Pointer,
-    sequences: Value,
+    num_seqs: Value,
     KV_HEADS: constexpr,
     PAGE: constexpr,
     DIM: constexpr,
@@ -126,30 +137,37 @@ def _prefill(
     ROWS: constexpr,
     COLUMNS: constexpr,
 ) -> None:
+    """FlashAttention for the sequences with several new tokens. A program has some of those, for one KV head."""
     TOKENS: constexpr = ROWS // GROUP
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # late tokens have most to do, and so go first
     head = program % KV_HEADS
-    sequence, first = find_block(starts, sequences, program // KV_HEADS, TOKENS)
-    start = tl.load(starts + sequence)
-    count = tl.load(starts + sequence + 1) - start
+    sequence, first = find_block(query_start_loc, num_seqs, program // KV_HEADS, TOKENS)
+    start = tl.load(query_start_loc + sequence)
+    count = tl.load(query_start_loc + sequence + 1) - start
     if (first >= count) | (count == 1):
         return
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-    tokens, heads = rows // GROUP, head * GROUP + rows % GROUP
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, COLUMNS)[None, :]
+    tokens = rows // GROUP
+    heads = head * GROUP + rows % GROUP
     at = ((start + first + tokens).to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * DIM + dims
     own = tl.minimum(TOKENS, count - first)
     inside = (tokens < own)[:, None] & (dims < DIM)
     queries = tl.load(q + at, inside, 0.0)
 
-    earliest = tl.load(lengths + sequence) - count + first
-    low, high = tl.maximum(0, earliest - WINDOW + 1) if WINDOW else 0, earliest + own
-    keys, positions = (pool, pages + tl.load(page_starts + sequence), head, low, high), earliest + tokens
+    earliest = tl.load(seq_lens + sequence) - count + first
+    low = tl.maximum(0, earliest - WINDOW + 1) if WINDOW else 0
+    high = earliest + own
+    keys = (kv_cache, page_table + tl.load(page_table_starts + sequence), head, low, high)
+    positions = earliest + tokens
     running = (
         tl.zeros((ROWS, COLUMNS), tl.float32),
         tl.full((ROWS,), INITIAL_MAX, tl.float32),
         tl.zeros((ROWS,), tl.float32),
     )
-    shared, diagonal = 0, (earliest + 1) // KEYS * KEYS  # every row sees the keys between these
+    # Every row sees the keys between these.
+    shared = 0
+    diagonal = (earliest + 1) // KEYS * KEYS
     if WINDOW:
         shared = tl.minimum(diagonal, tl.cdiv(tl.maximum(0, high - WINDOW), KEYS) * KEYS)
         running = accumulate(
@@ -174,7 +192,7 @@ def _prefill(
         queries,
         positions,
         keys,
-        tiles,
+        descriptor,
         shared,
         diagonal,
         scale,
@@ -195,15 +213,15 @@ def _prefill(
 @triton.jit
 def _decode(
     q: Pointer,
-    pool: Pointer,
-    starts: Pointer,
-    lengths: Pointer,
-    page_starts: Pointer,
-    pages: Pointer,
+    kv_cache: Pointer,
+    query_start_loc: Pointer,
+    seq_lens: Pointer,
+    page_table_starts: Pointer,
+    page_table: Pointer,
     scale: Value,
     totals: Pointer,
-    peaks: Pointer,
-    weights: Pointer,
+    maxima: Pointer,
+    sums: Pointer,
     KV_HEADS: constexpr,
     PAGE: constexpr,
     DIM: constexpr,
@@ -213,70 +231,86 @@ def _decode(
     GROUP: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
-    sequence, head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    token, high = tl.load(starts + sequence), tl.load(lengths + sequence)
+    """Flash-decoding for the sequences with one new token. A program has one split of one KV head's keys."""
+    release_next(PDL)
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    token = tl.load(query_start_loc + sequence)
+    high = tl.load(seq_lens + sequence)
     low = tl.maximum(0, high - WINDOW) if WINDOW else 0
-    keys = pool, pages + tl.load(page_starts + sequence), head, low, high
+    keys = kv_cache, page_table + tl.load(page_table_starts + sequence), head, low, high
     each = tl.cdiv(tl.cdiv(high, KEYS) - low // KEYS, splits) * KEYS
     first = low // KEYS * KEYS + split * each
-    alone = tl.load(starts + sequence + 1) - token == 1
-    await_inputs(EARLY)
-    if not alone:
+    is_decode = tl.load(query_start_loc + sequence + 1) - token == 1
+    await_inputs(PDL)
+    if not is_decode:
         return
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-    heads, inside = head * GROUP + rows, (rows < GROUP)[:, None] & (dims < DIM)
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, COLUMNS)[None, :]
+    heads = head * GROUP + rows
+    inside = (rows < GROUP)[:, None] & (dims < DIM)
     queries = tl.load(q + (token.to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * DIM + dims, inside, 0.0)
     running = (
         tl.zeros((ROWS, COLUMNS), tl.float32),
         tl.full((ROWS,), INITIAL_MAX, tl.float32),
         tl.zeros((ROWS,), tl.float32),
     )
-    positions, stop = tl.full((ROWS,), high - 1, tl.int32), tl.minimum(high, first + each)
-    total, peak, weight = accumulate(
+    positions = tl.full((ROWS,), high - 1, tl.int32)
+    stop = tl.minimum(high, first + each)
+    total, row_max, row_sum = accumulate(
         running, queries, positions, keys, None, first, stop, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True
     )
     parts = (sequence * KV_HEADS * GROUP + heads) * splits + split
     tl.store(totals + parts[:, None] * DIM + dims, total, inside)
-    tl.store(peaks + parts, peak, rows < GROUP)
-    tl.store(weights + parts, weight, rows < GROUP)
+    tl.store(maxima + parts, row_max, rows < GROUP)
+    tl.store(sums + parts, row_sum, rows < GROUP)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     totals: Pointer,
-    peaks: Pointer,
-    weights: Pointer,
-    starts: Pointer,
+    maxima: Pointer,
+    sums: Pointer,
+    query_start_loc: Pointer,
     sinks: Pointer,
     gate: Pointer,
     out: Pointer,
     splits: Value,
     HEADS: constexpr,
     DIM: constexpr,
-    TOGETHER: constexpr,
+    HEADS_PER_PROGRAM: constexpr,
     SPLITS: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
-    sequence, dims, each = tl.program_id(0), tl.arange(0, COLUMNS)[None, :], tl.arange(0, SPLITS)[None, :]
-    heads = tl.minimum(tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER), HEADS - 1)
-    parts, used = (sequence * HEADS + heads)[:, None] * splits + each, each < splits
-    token = tl.load(starts + sequence)
-    alone = tl.load(starts + sequence + 1) - token == 1
-    await_inputs(EARLY)
-    if not alone:
+    """Combines the partial softmaxes of each decode's splits."""
+    release_next(PDL)
+    sequence = tl.program_id(0)
+    dims = tl.arange(0, COLUMNS)[None, :]
+    each = tl.arange(0, SPLITS)[None, :]
+    heads = tl.minimum(tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM), HEADS - 1)
+    parts = (sequence * HEADS + heads)[:, None] * splits + each
+    used = each < splits
+    token = tl.load(query_start_loc + sequence)
+    is_decode = tl.load(query_start_loc + sequence + 1) - token == 1
+    await_inputs(PDL)
+    if not is_decode:
         return
-    part_peaks = tl.load(peaks + parts, used, INITIAL_MAX)
-    part_totals = tl.load(
+    split_maxima = tl.load(maxima + parts, used, INITIAL_MAX)
+    split_totals = tl.load(
         totals + parts[:, :, None] * DIM + dims[:, None], used[:, :, None] & (dims[:, None] < DIM), 0.0
     )
-    peak = tl.max(part_peaks, 1)
-    faded = tl.exp2(part_peaks - peak[:, None])
-    running = tl.sum(part_totals * faded[:, :, None], 1), peak, tl.sum(tl.load(weights + parts, used, 0.0) * faded, 1)
+    row_max = tl.max(split_maxima, 1)
+    rescale = tl.exp2(split_maxima - row_max[:, None])
+    running = (
+        tl.sum(split_totals * rescale[:, :, None], 1),
+        row_max,
+        tl.sum(tl.load(sums + parts, used, 0.0) * rescale, 1),
+    )
     store_output(
         running, heads, sinks, gate, out, (token.to(tl.int64) * HEADS + heads)[:, None] * DIM + dims, dims < DIM
     )

@@ -12,7 +12,7 @@ from pdserve.kernels.cuda.target import GpuTarget, cdiv
 def apply_sinks_and_gate(
     target: GpuTarget, out: Tensor, totals: Tensor | None, sinks: Tensor | None, gate: Tensor | None
 ) -> None:
-    """In place. `totals` are the base-2 logarithms of each head's summed weights."""
+    """Rescales `out` in place. `totals` are each head's log-sum-exp, to the base 2."""
     rows, heads, dim = out.shape
     _apply_sinks_and_gate[rows, cdiv(heads * dim, 1024)](
         out, totals, sinks, gate, heads, dim, 1024, **target.pdl_options
@@ -28,12 +28,14 @@ def _apply_sinks_and_gate(
     HEADS: constexpr,
     DIM: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    places, inside = row * HEADS * DIM + columns, columns < HEADS * DIM
-    await_inputs(EARLY)
+    release_next(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    places = row * HEADS * DIM + columns
+    inside = columns < HEADS * DIM
+    await_inputs(PDL)
     x = tl.load(out + places, inside, 0.0).to(tl.float32)
     if sinks is not None:
         total = tl.load(totals + row * HEADS + columns // DIM, inside, 0.0)

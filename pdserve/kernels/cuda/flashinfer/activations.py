@@ -12,14 +12,17 @@ from torch import Tensor
 from pdserve.errors import StartupError, one_line
 from pdserve.kernels.cuda.linear import epilogue
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.interface import Activation, PackedWeight
+from pdserve.kernels.weights import Activation, PackedWeight
 
 log = logging.getLogger(__name__)
 
 
 class FusedActivations:
+    """sgl-kernel's activations, each of which is first compared with the Triton kernel."""
+
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
-        self._dtype, self._kernels = dtype, {} if dtype is torch.float32 else _load()
+        self._dtype = dtype
+        self._kernels = {} if dtype is torch.float32 else _load()
         sums = (3 * torch.randn(3, 2 * 72, generator=torch.Generator().manual_seed(0))).to(target.device, dtype)
         for activation, kernel in self._kernels.items():
             ours = epilogue(target, sums, PackedWeight(sums, None, 0, 72, activation), None, dtype)

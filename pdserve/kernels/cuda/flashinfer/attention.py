@@ -17,13 +17,15 @@ from torch import Tensor
 from pdserve.kernels.cuda.attention.sinks import apply_sinks_and_gate
 from pdserve.kernels.cuda.flashinfer.planning import Wrappers
 from pdserve.kernels.cuda.flashinfer.tables import paged_kv_indices
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 
 DECODE_PLAN_BYTES = 1 << 20  # a plan takes under 50 for each sequence
 
 
 @dataclass(frozen=True)
 class PagedShape:
+    """All that FlashInfer's plan for an attention layer depends on, but for the batch."""
+
     heads: int
     kv_heads: int
     page_size: int
@@ -46,6 +48,8 @@ class PagedShape:
 
 
 class PagedWrappers(Wrappers):
+    """FlashInfer's prefill and decode wrappers for the layers of one `PagedShape`."""
+
     shape: PagedShape
     _parts: list[tuple[Any, slice]]  # of this step: a wrapper and its rows
 
@@ -61,9 +65,10 @@ class PagedWrappers(Wrappers):
             indices,
         )
 
-    def attend(self, q: Tensor, pool: Tensor, sinks: Tensor | None, gate: Tensor | None) -> Tensor:
+    def attend(self, q: Tensor, kv_cache: Tensor, sinks: Tensor | None, gate: Tensor | None) -> Tensor:
         q = q.to(self.shape.query_dtype).view(len(q), self.shape.heads, self.shape.dim)
-        out, state = torch.empty_like(q), (pool[:, :, 0], pool[:, :, 1])
+        out = torch.empty_like(q)
+        state = (kv_cache[:, :, 0], kv_cache[:, :, 1])
         totals = None if sinks is None else q.new_empty(q.shape[:2], dtype=torch.float32)
         for wrapper, rows in self._parts:
             lse = None if totals is None else totals[rows]
@@ -94,7 +99,8 @@ class PagedWrappers(Wrappers):
         return wrapper
 
     def _plan_prefill(self, batch: ForwardBatch, sequences: range) -> Any:
-        shape, wrapper = self.shape, self._prefill
+        shape = self.shape
+        wrapper = self._prefill
         starts, page_starts, pages, _, tails = paged_kv_indices(
             batch, sequences, shape.page_size, shape.window, self.target.device
         )
@@ -134,7 +140,8 @@ class PagedWrappers(Wrappers):
 
         It splits until there are two tiles of up to 128 queries for each processor. A graph reserves them all.
         """
-        shape, group = self.shape, self.shape.heads // self.shape.kv_heads
+        shape = self.shape
+        group = self.shape.heads // self.shape.kv_heads
         tile = 16 if group <= 16 else 64 if group <= 64 else 128
         split = 2 * self.target.num_sms // shape.kv_heads * 128
         queries = max(split, graph_sequences * (tile + group) + tile)

@@ -15,28 +15,33 @@ from pdserve.kernels.cuda.flashinfer.planning import WrapperPlanner
 from pdserve.kernels.cuda.flashinfer.sampling import apply_top_k_top_p
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.interface import ForwardBatch, PackedWeight, apply_token_bitmask
+from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import apply_token_bitmask
+from pdserve.kernels.weights import PackedWeight
 
 FUSED_ROWS = 256  # below it, our kernel's early start is worth more
 
 
 class FlashInferKernels(TritonKernels):
+    """Where FlashInfer has no kernel for a shape or a type, the Triton kernel runs, and the log says so once."""
+
     name = "flashinfer"
 
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
         super().__init__(target, dtype)
-        self._planner, self._fused = WrapperPlanner(target), FusedActivations(target, dtype)
+        self._planner = WrapperPlanner(target)
+        self._fused = FusedActivations(target, dtype)
         self.mla = FlashInferMLA(target, dtype, self._planner)
         self._build_filters()
 
-    def plan(self, batch: ForwardBatch, longest: int, graph: bool) -> None:
-        super().plan(batch, longest, graph)
+    def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:
+        super().plan(batch, max_seq_len, graph)
         self._planner.begin(batch, graph)
 
     def attention(
         self,
         q: Tensor,
-        pool: Tensor,
+        kv_cache: Tensor,
         batch: ForwardBatch,
         scale: float,
         window: int | None,
@@ -44,20 +49,22 @@ class FlashInferKernels(TritonKernels):
         softcap: float | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        _, kv_heads, _, page_size, dim = pool.shape
-        shape = PagedShape(q.shape[1] // dim, kv_heads, page_size, dim, pool.dtype, scale, window, softcap)
-        if lacking := shape.unsupported:
-            self._planner.log_fallback(lacking)
-        if lacking or not len(q):
-            return super().attention(q, pool, batch, scale, window, sinks, softcap, gate)
-        return self._planner.wrappers_for(PagedWrappers, shape, batch).attend(q, pool, sinks, gate)
+        _, kv_heads, _, page_size, dim = kv_cache.shape
+        shape = PagedShape(q.shape[1] // dim, kv_heads, page_size, dim, kv_cache.dtype, scale, window, softcap)
+        if unsupported := shape.unsupported:
+            self._planner.log_fallback(unsupported)
+        if unsupported or not len(q):
+            return super().attention(q, kv_cache, batch, scale, window, sinks, softcap, gate)
+        return self._planner.wrappers_for(PagedWrappers, shape, batch).attend(q, kv_cache, sinks, gate)
 
-    def sample(self, logits: Tensor, draws: Tensor, masks: Tensor | None = None) -> Tensor:
-        return super().sample(*apply_top_k_top_p(apply_token_bitmask(logits, masks), draws))
+    def sample(self, logits: Tensor, params: Tensor, bitmasks: Tensor | None = None) -> Tensor:
+        return super().sample(*apply_top_k_top_p(apply_token_bitmask(logits, bitmasks), params))
 
-    def _finish(self, product: Tensor, packed: PackedWeight, residual: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    def _epilogue(
+        self, product: Tensor, packed: PackedWeight, residual: Tensor | None, out_dtype: torch.dtype
+    ) -> Tensor:
         fused = self._fused.find(product, packed, residual, out_dtype) if len(product) >= FUSED_ROWS else None
-        return super()._finish(product, packed, residual, out_dtype) if fused is None else fused(product)
+        return super()._epilogue(product, packed, residual, out_dtype) if fused is None else fused(product)
 
     def _build_filters(self) -> None:
         """FlashInfer compiles a kernel at its first use, which must not be a request's."""

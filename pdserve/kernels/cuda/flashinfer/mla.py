@@ -1,4 +1,4 @@
-"""Attention over latents by FlashInfer's MLA kernels."""
+"""Multi-head latent attention by FlashInfer."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +12,17 @@ from pdserve.kernels.cuda.flashinfer.planning import WrapperPlanner, Wrappers
 from pdserve.kernels.cuda.flashinfer.tables import paged_kv_indices
 from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 
-KV_LORA_RANK, ROPE_DIM = 512, 64
+KV_LORA_RANK = 512
+ROPE_DIM = 64
 MAX_TILES = 16384  # that a plan can hold
 
 
 @dataclass(frozen=True)
 class MLAShape:
+    """All that FlashInfer's plan for an MLA layer depends on, but for the batch."""
+
     heads: int
     page_size: int
     scale: float
@@ -27,6 +30,8 @@ class MLAShape:
 
 
 class MLAWrappers(Wrappers):
+    """FlashInfer's MLA wrappers for the layers of one `MLAShape`."""
+
     shape: MLAShape
     _current: Any
 
@@ -39,16 +44,14 @@ class MLAWrappers(Wrappers):
             kv_len_arr=self.workspace.ints(sequences),
         )
 
-    def attend(self, queries: Tensor, pool: Tensor) -> Tensor:
-        out, (latents, turned) = (
-            queries.new_empty(*queries.shape[:2], KV_LORA_RANK),
-            pool[:, 0, 0].split([KV_LORA_RANK, ROPE_DIM], 2),
-        )
+    def attend(self, queries: Tensor, kv_cache: Tensor) -> Tensor:
+        out = queries.new_empty(*queries.shape[:2], KV_LORA_RANK)
+        latents, rope_parts = kv_cache[:, 0, 0].split([KV_LORA_RANK, ROPE_DIM], 2)
         self._current.run(
             q_nope=queries[:, :, :KV_LORA_RANK],
             q_pe=queries[:, :, KV_LORA_RANK:],
             ckv_cache=latents,
-            kpe_cache=turned,
+            kpe_cache=rope_parts,
             out=out,
         )
         return out
@@ -86,23 +89,30 @@ class FlashInferMLA(TritonMLA):
         super().__init__(target, dtype)
         self._planner = planner
 
-    def _means(
-        self, queries: Tensor, pool: Tensor, batch: ForwardBatch, rank: int, scale: float, selection: Tensor | None
+    def _attend_latents(
+        self,
+        queries: Tensor,
+        kv_cache: Tensor,
+        batch: ForwardBatch,
+        rank: int,
+        scale: float,
+        topk_indices: Tensor | None,
     ) -> Tensor:
-        if lacking := self._lacking(queries, pool, len(batch.seq_lens), rank, selection):
-            self._planner.log_fallback(lacking)
-            return super()._means(queries, pool, batch, rank, scale, selection)
-        shape = MLAShape(queries.shape[1], pool.shape[3], scale, pool.dtype)
-        return self._planner.wrappers_for(MLAWrappers, shape, batch).attend(queries, pool)
+        if unsupported := self._unsupported(queries, kv_cache, len(batch.seq_lens), rank, topk_indices):
+            self._planner.log_fallback(unsupported)
+            return super()._attend_latents(queries, kv_cache, batch, rank, scale, topk_indices)
+        shape = MLAShape(queries.shape[1], kv_cache.shape[3], scale, kv_cache.dtype)
+        return self._planner.wrappers_for(MLAWrappers, shape, batch).attend(queries, kv_cache)
 
-    def _lacking(
-        self, queries: Tensor, pool: Tensor, sequences: int, rank: int, selection: Tensor | None
+    def _unsupported(
+        self, queries: Tensor, kv_cache: Tensor, sequences: int, rank: int, topk_indices: Tensor | None
     ) -> str | None:
+        """What FlashInfer has no kernel for in this call, if anything."""
         rows, heads, width = queries.shape
-        if selection is not None:
+        if topk_indices is not None:
             return "sparse attention"
-        if pool.itemsize != 2:
-            return f"latents in {pool.dtype}"
+        if kv_cache.itemsize != 2:
+            return f"latents in {kv_cache.dtype}"
         if (rank, width - rank) != (KV_LORA_RANK, ROPE_DIM):
             return f"latents of {rank} + {width - rank} numbers"
         if 128 % heads and rows > sequences:  # a token whose heads fall in two tiles can miss its last key

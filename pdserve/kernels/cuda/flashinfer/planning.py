@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.cuda.target import GpuTarget, next_power_of_2
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,12 @@ class Workspace:
 
 
 class Wrappers(ABC):
-    """Those of one shape of layer."""
+    """FlashInfer's wrappers for one shape of layer: those of eager steps, and one for each CUDA graph."""
 
     def __init__(self, shape: Any, target: GpuTarget, workspace: Workspace) -> None:
-        self.shape, self.target, self.workspace = shape, target, workspace
+        self.shape = shape
+        self.target = target
+        self.workspace = workspace
         self.graphs: dict[int, Any] = {}  # by batch size
         self._copied = torch.cuda.Event() if target.device.type == "cuda" else None
 
@@ -64,17 +66,21 @@ Kind = TypeVar("Kind", bound=Wrappers)
 
 
 class WrapperPlanner:
-    """Layers make their shapes known as they first run, which is never during a capture."""
+    """Plans each shape's wrappers once for each step.
+
+    Layers make their shapes known as they first run, which is never during a capture.
+    """
 
     def __init__(self, target: GpuTarget) -> None:
-        self._target, self._workspace = target, Workspace(target.device)
+        self._target = target
+        self._workspace = Workspace(target.device)
         self._wrappers: dict[Hashable, Any] = {}
         self._planned: set[Hashable] = set()
         self._declined: set[str] = set()
         self._step: tuple[ForwardBatch, bool] | None = None
 
     def begin(self, batch: ForwardBatch, graph: bool) -> None:
-        """No layer runs in a replay, so graphs are planned here. Other steps are as their layers come."""
+        """Starts a step. No layer runs in a graph's replay, so that is planned here. Others plan as layers come."""
         self._step = batch, graph
         self._planned.clear()
         for shape, wrappers in self._wrappers.items():
@@ -98,6 +104,7 @@ class WrapperPlanner:
         return wrappers
 
     def log_fallback(self, what: str) -> None:
+        """Says once that the Triton kernel runs for this."""
         if what not in self._declined:
             self._declined.add(what)
             log.info("FlashInfer has no kernel for %s. Using the Triton kernel there.", what)

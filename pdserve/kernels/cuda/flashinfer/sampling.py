@@ -8,12 +8,14 @@ from torch import Tensor
 from pdserve.kernels.copies import upload
 
 
-def apply_top_k_top_p(logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits with -inf for what the two filters drop, and the draws with those filters off."""
-    (temperature, top_k, top_p, _, _), vocab = draws.numpy().T, logits.shape[1]
-    by_k, by_p = (temperature > 0) & (top_k > 0) & (top_k < vocab), (temperature > 0) & (top_p < 1)
+def apply_top_k_top_p(logits: Tensor, params: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits with -inf for what the two filters drop, and the parameters with those filters off."""
+    temperature, top_k, top_p, _, _ = params.numpy().T
+    vocab = logits.shape[1]
+    by_k = (temperature > 0) & (top_k > 0) & (top_k < vocab)
+    by_p = (temperature > 0) & (top_p < 1)
     if not by_k.any() and not by_p.any():
-        return logits, draws
+        return logits, params
     columns = np.where(by_k, top_k, vocab), np.where(by_p, top_p, 1), 1 / temperature.clip(1e-30, 1e30)
     counts, masses, sharpness = upload(torch.from_numpy(np.array(columns, np.float32)), logits.device)
 
@@ -22,9 +24,9 @@ def apply_top_k_top_p(logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         x = top_k_mask_logits(x, counts.int())
     dropped = x == -torch.inf
     if by_p.any():
-        shares = (x - x.amax(1, keepdim=True)).mul_(sharpness[:, None]).softmax(1)
-        dropped |= (top_p_renorm_probs(shares, masses, is_deterministic=True) == 0) & (masses < 1)[:, None]
+        probs = (x - x.amax(1, keepdim=True)).mul_(sharpness[:, None]).softmax(1)
+        dropped |= (top_p_renorm_probs(probs, masses, is_deterministic=True) == 0) & (masses < 1)[:, None]
 
-    rest = draws.clone()
+    rest = params.clone()
     rest[:, 1], rest[:, 2] = 0, 1
     return logits + torch.where(dropped, -torch.inf, 0.0), rest  # a sum, so that a broken row stays broken

@@ -1,4 +1,4 @@
-"""A batch's page tables, in the form that FlashInfer takes."""
+"""A batch's page tables, as FlashInfer takes them."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.copies import pinned
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 
 
 class PagedKVIndices(NamedTuple):
-    """int32 vectors on the host. A sequence's queries are its last tokens."""
+    """A batch under FlashInfer's names, as int32 vectors on the host. A sequence's queries are its last tokens."""
 
     qo_indptr: Tensor  # each sequence's first row, and then the number of rows
-    kv_indptr: Tensor  # likewise for `pages`
+    kv_indptr: Tensor  # likewise for `kv_indices`
     kv_indices: Tensor
     kv_lens: Tensor  # counted from the sequence's first page here
     last_page_lens: Tensor  # the tokens in its last page
@@ -29,7 +29,8 @@ def paged_kv_indices(
     sources = batch.page_table_starts.numpy()[sequences.start : sequences.stop]
     if window:
         skipped = np.maximum(0, lengths - np.diff(starts) - window + 1) // page_size
-        lengths, sources = lengths - skipped * page_size, sources + skipped
+        lengths = lengths - skipped * page_size
+        sources = sources + skipped
     counts = -(-lengths // page_size)
     page_starts = np.concatenate([[0], counts.cumsum()])
     pages = batch.page_table.numpy()[np.repeat(sources - page_starts[:-1], counts) + np.arange(page_starts[-1])]

@@ -1,0 +1,1 @@
+"""Multi-head latent attention in Triton. `ops.py` implements the interface with the other files."""

@@ -1,4 +1,4 @@
-"""The index of sparse attention: score each row's keys, and keep the best."""
+"""The indexer of sparse attention: scores each row's keys, and keeps the top k."""
 
 import torch
 import triton
@@ -9,62 +9,89 @@ from triton.language import constexpr
 from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, dot, from_cache, release_next
 from pdserve.kernels.cuda.float_keys import MASKED_KEY, to_sort_key
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 
-SCORES = 1 << 26  # held at once
+MAX_SCORES = 1 << 26  # held at once
 
 
 def select_keys(
-    target: GpuTarget, queries: Tensor, weights: Tensor, pool: Tensor, batch: ForwardBatch, top_k: int, longest: int
+    target: GpuTarget,
+    queries: Tensor,
+    weights: Tensor,
+    kv_cache: Tensor,
+    batch: ForwardBatch,
+    top_k: int,
+    max_seq_len: int,
 ) -> Tensor:
-    """`queries` are turned, and have the shape (row, head, dimension)."""
-    (rows, heads, dim), sequences = queries.shape, len(batch.seq_lens)
-    keys, stages = (16, 1) if pool.dtype is torch.float32 else (64, 5)
-    room, scanned = cdiv(longest, keys) * keys, min(next_power_of_2(4 * top_k, 256), 8192)
-    slab = min(rows, max(1, SCORES // room))
+    """`MLAKernels.select_tokens`, for `queries` of shape (row, head, dimension) that have had their RoPE.
+
+    Rows go in slabs, to bound the memory for their scores.
+    """
+    rows, heads, dim = queries.shape
+    num_seqs = len(batch.seq_lens)
+    keys, stages = (16, 1) if kv_cache.dtype is torch.float32 else (64, 5)
+    max_keys = cdiv(max_seq_len, keys) * keys
+    scanned = min(next_power_of_2(4 * top_k, 256), 8192)
+    slab = min(rows, max(1, MAX_SCORES // max_keys))
     out = queries.new_empty(rows, top_k, dtype=torch.float32)
-    ranks, counts = (queries.new_empty(slab, width, dtype=torch.int32) for width in (room, 1))
+    sort_keys, counts = (queries.new_empty(slab, width, dtype=torch.int32) for width in (max_keys, 1))
     for first in range(0, rows, slab):
         size = min(slab, rows - first)
-        _score[(size, min(cdiv(4 * target.num_sms, size), room // keys))](
-            *(queries, weights, target.cache_view(pool), ranks, counts),
+        _score[(size, min(cdiv(4 * target.num_sms, size), max_keys // keys))](
+            *(queries, weights, target.cache_view(kv_cache), sort_keys, counts),
             *(batch.query_start_loc, batch.seq_lens, batch.positions, batch.page_table_starts, batch.page_table),
-            *(first, rows, sequences, room, heads, next_power_of_2(heads, 16), dim, next_power_of_2(dim, 16)),
-            *(top_k, pool.shape[3], pool.stride(0), keys),
+            *(first, rows, num_seqs, max_keys, heads, next_power_of_2(heads, 16), dim, next_power_of_2(dim, 16)),
+            *(top_k, kv_cache.shape[3], kv_cache.stride(0), keys),
             num_stages=stages,
             **target.pdl_options,
         )
         warps = max(4, scanned // 512)
-        _keep[(size,)](ranks, counts, out, first, room, top_k, keys, scanned, num_warps=warps, **target.pdl_options)
+        _keep[(size,)](
+            sort_keys, counts, out, first, max_keys, top_k, keys, scanned, num_warps=warps, **target.pdl_options
+        )
     return out
 
 
 @triton.jit
-def _sequence_of(starts: Pointer, rows: Value, sequences: Value, row: Value) -> Value:
-    low, high = tl.where(rows == sequences, row, 0), tl.where(rows == sequences, row, sequences)
+def _sequence_of(query_start_loc: Pointer, rows: Value, num_seqs: Value, row: Value) -> Value:
+    """The sequence that a row belongs to, by bisection."""
+    low = tl.where(rows == num_seqs, row, 0)
+    high = tl.where(rows == num_seqs, row, num_seqs)
     while high - low > 1:
         middle = (low + high) // 2
-        reached = tl.load(starts + middle) <= row
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+        reached = tl.load(query_start_loc + middle) <= row
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
     return low
 
 
-@triton.jit(do_not_specialize=["starts", "lengths", "positions", "page_starts", "pages", "first", "rows", "sequences"])
+@triton.jit(
+    do_not_specialize=[
+        "query_start_loc",
+        "seq_lens",
+        "positions",
+        "page_table_starts",
+        "page_table",
+        "first",
+        "rows",
+        "num_seqs",
+    ]
+)
 def _score(
     queries: Pointer,
     weights: Pointer,
-    pool: Pointer,
-    ranks: Pointer,
+    kv_cache: Pointer,
+    sort_keys: Pointer,
     counts: Pointer,
-    starts: Pointer,
-    lengths: Pointer,
+    query_start_loc: Pointer,
+    seq_lens: Pointer,
     positions: Pointer,
-    page_starts: Pointer,
-    pages: Pointer,
+    page_table_starts: Pointer,
+    page_table: Pointer,
     first: Value,
     rows: Value,
-    sequences: Value,
-    room: Value,
+    num_seqs: Value,
+    max_keys: Value,
     HEADS: constexpr,
     HEAD_SIDE: constexpr,
     DIM: constexpr,
@@ -73,52 +100,58 @@ def _score(
     PAGE: constexpr,
     PAGE_STRIDE: constexpr,
     KEYS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    """Counts a row's keys and, unless it keeps them all, ranks them. The rest of the last tile is barred."""
-    release_next(EARLY)
-    await_inputs(EARLY)
+    """Counts a row's keys and, unless it keeps them all, scores them. The rest of the last tile is masked."""
+    release_next(PDL)
+    await_inputs(PDL)
     row = first + tl.program_id(0)
-    sequence = _sequence_of(starts, rows, sequences, row)
-    count = tl.minimum(tl.minimum(tl.load(positions + row) + 1, tl.load(lengths + sequence)), room)
+    sequence = _sequence_of(query_start_loc, rows, num_seqs, row)
+    count = tl.minimum(tl.minimum(tl.load(positions + row) + 1, tl.load(seq_lens + sequence)), max_keys)
     tl.store(counts + tl.program_id(0), count, tl.program_id(1) == 0)
-    share = tl.cdiv(count, tl.num_programs(1) * KEYS) * KEYS
-    begin = tl.program_id(1) * share
+    keys_per_program = tl.cdiv(count, tl.num_programs(1) * KEYS) * KEYS
+    begin = tl.program_id(1) * keys_per_program
     if (count <= TOP_K) | (begin >= count):
         return
 
-    head, column = tl.arange(0, HEAD_SIDE)[None, :], tl.arange(0, DIM_SIDE)
+    head = tl.arange(0, HEAD_SIDE)[None, :]
+    column = tl.arange(0, DIM_SIDE)
     vector = row.to(tl.int64) * HEADS + head
     q = tl.load(queries + vector * DIM + column[:, None], (head < HEADS) & (column[:, None] < DIM), 0.0)
     weight = tl.load(weights + vector, head < HEADS, 0.0).to(tl.float32)
-    table = pages + tl.load(page_starts + sequence)
-    for start in range(begin, tl.minimum(begin + share, count), KEYS):
+    table = page_table + tl.load(page_table_starts + sequence)
+    for start in range(begin, tl.minimum(begin + keys_per_program, count), KEYS):
         key = start + tl.arange(0, KEYS)
         page = tl.load(table + key // PAGE, key < count, 0)
-        state = pool + (page.to(tl.int64) * PAGE_STRIDE + key % PAGE * DIM)[:, None] + column[None, :]
+        state = kv_cache + (page.to(tl.int64) * PAGE_STRIDE + key % PAGE * DIM)[:, None] + column[None, :]
         products = dot(from_cache(tl.load(state, (key < count)[:, None] & (column < DIM)[None, :], 0.0)), q)
         scores = tl.sum(tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight, 1)
-        tl.store(ranks + tl.program_id(0) * room + key, tl.where(key < count, to_sort_key(scores), MASKED_KEY))
+        tl.store(sort_keys + tl.program_id(0) * max_keys + key, tl.where(key < count, to_sort_key(scores), MASKED_KEY))
 
 
 @triton.jit
-def _find_cut(ranks: Pointer, length: Value, TOP_K: constexpr, SCANNED: constexpr) -> tuple[Value, Value]:
-    """Keep all that are above the first result, and at most the second of those that equal it.
+def _find_cut(sort_keys: Pointer, length: Value, TOP_K: constexpr, SCANNED: constexpr) -> tuple[Value, Value]:
+    """The top-k threshold: keep all that are above the first result, and at most the second of those that equal it.
 
-    Each pass settles two bits of the cut, until just TOP_K ranks reach it or no bit is left.
+    Each pass settles two bits of it, until just TOP_K keys reach it or no bit is left.
     """
-    cut, step = tl.full((), MASKED_KEY - 1, tl.int64), tl.full((), 1 << 30, tl.int64)
-    reaching, above = length, tl.full((), 0, tl.int32)
+    cut = tl.full((), MASKED_KEY - 1, tl.int64)
+    step = tl.full((), 1 << 30, tl.int64)
+    reaching = length
+    above = tl.full((), 0, tl.int32)
     while (step > 0) & (reaching != TOP_K):
-        low, middle, high = (cut + step).to(tl.int32), (cut + 2 * step).to(tl.int32), (cut + 3 * step).to(tl.int32)
+        low = (cut + step).to(tl.int32)
+        middle = (cut + 2 * step).to(tl.int32)
+        high = (cut + 3 * step).to(tl.int32)
         lows = tl.zeros((SCANNED,), tl.int32)
-        middles, highs = lows, lows
+        middles = lows
+        highs = lows
         for start in range(0, length, SCANNED):
             key = start + tl.arange(0, SCANNED)
-            rank = tl.load(ranks + key, key < length, MASKED_KEY)
-            lows += (rank >= low).to(tl.int32)
-            middles += (rank >= middle).to(tl.int32)
-            highs += (rank >= high).to(tl.int32)
+            sort_key = tl.load(sort_keys + key, key < length, MASKED_KEY)
+            lows += (sort_key >= low).to(tl.int32)
+            middles += (sort_key >= middle).to(tl.int32)
+            highs += (sort_key >= high).to(tl.int32)
         counts = (tl.sum(lows, 0), tl.sum(middles, 0), tl.sum(highs, 0))
         for quarter in tl.static_range(3):
             enough = counts[quarter] >= TOP_K
@@ -131,19 +164,21 @@ def _find_cut(ranks: Pointer, length: Value, TOP_K: constexpr, SCANNED: constexp
 
 @triton.jit(do_not_specialize=["first"])
 def _keep(
-    ranks: Pointer,
+    sort_keys: Pointer,
     counts: Pointer,
     out: Pointer,
     first: Value,
-    room: Value,
+    max_keys: Value,
     TOP_K: constexpr,
     KEYS: constexpr,
     SCANNED: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
-    await_inputs(EARLY)
-    count, own = tl.load(counts + tl.program_id(0)), ranks + tl.program_id(0) * room
+    """Writes the positions of a row's top k keys, in rising order."""
+    release_next(PDL)
+    await_inputs(PDL)
+    count = tl.load(counts + tl.program_id(0))
+    own = sort_keys + tl.program_id(0) * max_keys
     chosen = out + (first + tl.program_id(0)).to(tl.int64) * TOP_K
     if count <= TOP_K:
         for start in range(0, TOP_K, SCANNED):
@@ -152,13 +187,16 @@ def _keep(
     else:
         length = tl.cdiv(count, KEYS) * KEYS  # whole tiles can be loaded as vectors
         cut, quota = _find_cut(own, length, TOP_K, SCANNED)
-        higher, equal = 0, 0
+        higher = 0
+        equal = 0
         for start in range(0, length, SCANNED):
             key = start + tl.arange(0, SCANNED)
-            rank = tl.load(own + key, key < length, MASKED_KEY)
-            marks = (rank > cut).to(tl.int32) + ((rank == cut).to(tl.int32) << 16)  # two counts for one scan
-            running, both = tl.cumsum(marks, 0), tl.sum(marks, 0)
+            sort_key = tl.load(own + key, key < length, MASKED_KEY)
+            marks = (sort_key > cut).to(tl.int32) + ((sort_key == cut).to(tl.int32) << 16)  # two counts for one scan
+            running = tl.cumsum(marks, 0)
+            both = tl.sum(marks, 0)
             ties = equal + (running >> 16)
             place = higher + (running & 0xFFFF) + tl.minimum(ties, quota) - 1
-            tl.store(chosen + place, key.to(tl.float32), (rank > cut) | (rank == cut) & (ties <= quota))
-            higher, equal = higher + (both & 0xFFFF), equal + (both >> 16)
+            tl.store(chosen + place, key.to(tl.float32), (sort_key > cut) | (sort_key == cut) & (ties <= quota))
+            higher = higher + (both & 0xFFFF)
+            equal = equal + (both >> 16)

@@ -1,4 +1,4 @@
-"""The latent kernels in Triton."""
+"""The MLA kernels in Triton."""
 
 import torch
 import triton
@@ -11,8 +11,9 @@ from pdserve.kernels.cuda.mla.attention import attend_latents
 from pdserve.kernels.cuda.mla.indexer import select_keys
 from pdserve.kernels.cuda.mla.rope import rope_and_write, rope_heads
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2, operand_type
-from pdserve.kernels.interface import ForwardBatch, Norm, PackedWeight
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.mla import MLAKernels, RopeSlice
+from pdserve.kernels.weights import Norm, PackedWeight
 
 
 class TritonMLA(MLAKernels):
@@ -20,58 +21,73 @@ class TritonMLA(MLAKernels):
     """No sequence of the coming step is longer. It sizes the indexer's scratch memory and the split of the keys."""
 
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
-        self._target, self._dtype = target, dtype
+        self._target = target
+        self._dtype = dtype
 
-    def write(self, x: Tensor, pool: Tensor, batch: ForwardBatch, norm: Norm, turn: RopeSlice) -> None:
+    def write(self, x: Tensor, kv_cache: Tensor, batch: ForwardBatch, norm: Norm, rope: RopeSlice) -> None:
         if len(x):
-            rope_and_write(self._target, x, pool, batch.slot_mapping, norm, turn)
+            rope_and_write(self._target, x, kv_cache, batch.slot_mapping, norm, rope)
 
     def select_tokens(
-        self, q: Tensor, weights: Tensor, pool: Tensor, batch: ForwardBatch, turn: RopeSlice, top_k: int
+        self, q: Tensor, weights: Tensor, kv_cache: Tensor, batch: ForwardBatch, rope: RopeSlice, top_k: int
     ) -> Tensor:
         if not len(q):
             return q.new_empty(0, top_k, dtype=torch.float32)
-        queries = q.new_empty(*weights.shape, pool.shape[4], dtype=operand_type(pool))
-        rope_heads(self._target, q, turn, queries)
-        return select_keys(self._target, queries, weights, pool, batch, top_k, self._bound(pool, batch))
+        queries = q.new_empty(*weights.shape, kv_cache.shape[4], dtype=operand_type(kv_cache))
+        rope_heads(self._target, q, rope, queries)
+        return select_keys(self._target, queries, weights, kv_cache, batch, top_k, self._max_seq_len(kv_cache, batch))
 
     def attention(
         self,
         q: Tensor,
-        pool: Tensor,
+        kv_cache: Tensor,
         batch: ForwardBatch,
-        turn: RopeSlice,
-        absorb: PackedWeight,
-        expand: PackedWeight,
+        rope: RopeSlice,
+        w_uk: PackedWeight,
+        w_uv: PackedWeight,
         scale: float,
-        selection: Tensor | None = None,
+        topk_indices: Tensor | None = None,
     ) -> Tensor:
-        rows, heads = len(q), len(absorb.weight)
-        out = q.new_empty(rows, heads, expand.out_features, dtype=self._dtype)
+        rows = len(q)
+        heads = len(w_uk.weight)
+        out = q.new_empty(rows, heads, w_uv.out_features, dtype=self._dtype)
         if rows:
-            queries = q.new_empty(rows, heads, pool.shape[4], dtype=operand_type(pool))
-            self._each_head(q.unflatten(1, (heads, -1)), absorb, queries)
-            rope_heads(self._target, q, turn, queries, skip=turn.start)
-            self._each_head(self._means(queries, pool, batch, absorb.out_features, scale, selection), expand, out)
+            queries = q.new_empty(rows, heads, kv_cache.shape[4], dtype=operand_type(kv_cache))
+            self._each_head(q.unflatten(1, (heads, -1)), w_uk, queries)
+            rope_heads(self._target, q, rope, queries, skip=rope.start)
+            self._each_head(
+                self._attend_latents(queries, kv_cache, batch, w_uk.out_features, scale, topk_indices), w_uv, out
+            )
         return out.flatten(1)
 
-    def _means(
-        self, queries: Tensor, pool: Tensor, batch: ForwardBatch, rank: int, scale: float, selection: Tensor | None
+    def _attend_latents(
+        self,
+        queries: Tensor,
+        kv_cache: Tensor,
+        batch: ForwardBatch,
+        rank: int,
+        scale: float,
+        topk_indices: Tensor | None,
     ) -> Tensor:
-        """From (row, head, latent + turned) in `operand_type(pool)` to (row, head, latent), contiguous and of any type.
+        """From absorbed queries to the weighted means of the latents, of shape (row, head, latent) and any type.
 
-        There is at least one row.
+        The queries are (row, head, latent + RoPE part) in `operand_type(kv_cache)`, with at least one row. The result
+        is contiguous.
         """
         out = queries.new_empty(*queries.shape[:2], rank, dtype=self._dtype)
-        attend_latents(self._target, queries, pool, batch, scale, selection, self._bound(pool, batch), out)
+        attend_latents(
+            self._target, queries, kv_cache, batch, scale, topk_indices, self._max_seq_len(kv_cache, batch), out
+        )
         return out
 
-    def _bound(self, pool: Tensor, batch: ForwardBatch) -> int:
-        return max(1, len(batch.page_table) * pool.shape[3] if self.max_seq_len is None else self.max_seq_len)
+    def _max_seq_len(self, kv_cache: Tensor, batch: ForwardBatch) -> int:
+        """A bound on the batch's longest sequence that needs no read from the device."""
+        return max(1, len(batch.page_table) * kv_cache.shape[3] if self.max_seq_len is None else self.max_seq_len)
 
     def _each_head(self, x: Tensor, stack: PackedWeight, out: Tensor) -> None:
         """The start of each head of `x`, times that head's weight, into the start of that head of `out`."""
-        (rows, heads, _), exact = x.shape, stack.weight.dtype is torch.float32
+        rows, heads, _ = x.shape
+        exact = stack.weight.dtype is torch.float32
         tile = (16, 64, 32) if exact else (16, 64, 128) if rows <= 64 else (64, 128, 64)
         _each_head[(cdiv(rows, tile[0]) * cdiv(stack.out_features, tile[1]), heads)](
             *(x, stack.weight, stack.scale, stack.bias, out, rows, heads, x.shape[2], out.shape[2]),
@@ -102,15 +118,17 @@ def _each_head(
     ROWS: constexpr,
     COLUMNS: constexpr,
     STEP: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
+    """A batched matmul over heads. A program has one tile of one head's result."""
     STRIPS: constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    release_next(EARLY)
+    release_next(PDL)
     row = tl.program_id(0) // STRIPS * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % STRIPS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    vector, line = row.to(tl.int64) * HEADS + tl.program_id(1), tl.program_id(1) * WIDTH + column
+    vector = row.to(tl.int64) * HEADS + tl.program_id(1)
+    line = tl.program_id(1) * WIDTH + column
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     for start in range(0, DEPTH, STEP):
         along = start + tl.arange(0, STEP)
         a = tl.load(x + vector * X_STRIDE + along[None, :], (row < rows) & (along[None, :] < DEPTH), 0.0)

@@ -1,6 +1,6 @@
-"""Products in which each row has the weight of its own expert.
+"""Grouped matmuls, in which each row has the weight of its own expert.
 
-A pair is one of a row's choices of expert, and is numbered row * top_k + choice.
+A *pair* is one of a token's choices of expert, and is numbered row * top_k + choice.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from pdserve.kernels.cuda.common import (
     scale_and_bias,
 )
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
-from pdserve.kernels.interface import PackedWeight
+from pdserve.kernels.weights import PackedWeight
 
 MAX_UNSORTED_ROWS = 16  # rows, which fit any tile and so need no sorting
 PAIRS_PER_SORT = 512  # pairs, by one program
@@ -38,10 +38,13 @@ class GemmTile(NamedTuple):
 
 
 class GroupedGemm:
-    """A step's pairs, by their expert among the `held` from `first` on."""
+    """A batch's pairs, sorted by their expert among the `held` from `first` on, for the matmuls to share."""
 
     def __init__(self, target: GpuTarget, routes: Tensor, first: int, held: int) -> None:
-        self._target, self._routes, self._first, self._held = target, routes, first, held
+        self._target = target
+        self._routes = routes
+        self._first = first
+        self._held = held
         self._rows, self._top_k = rows, top_k = len(routes), routes.shape[1] // 2
         self._sorted: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)
         if rows > MAX_UNSORTED_ROWS:
@@ -50,11 +53,14 @@ class GroupedGemm:
             _sort[grid](routes, *self._sorted, rows, first, held, top_k, PAIRS_PER_SORT, **target.pdl_options)
 
     def matmul(self, x: Tensor, stack: PackedWeight) -> Tensor:
-        """A row for each pair, which is left unwritten where the expert is not held.
+        """Each pair's row times its expert's weight. It is left unwritten where the expert is not held.
 
-        `x` has the weights' type, and a row for each row of the step or for each pair.
+        `x` has the weights' type, and a row for each token or for each pair.
         """
-        rows, held, pairs, tile = self._rows, self._held, self._rows * self._top_k, self._tile(stack)
+        rows = self._rows
+        held = self._held
+        pairs = self._rows * self._top_k
+        tile = self._tile(stack)
         out = x.new_empty(pairs, stack.out_features)
         most = min(pairs, pairs // tile.rows + held, held * cdiv(rows, tile.rows))
         _product[(most * cdiv(stack.weight.shape[1], tile.columns),)](
@@ -78,12 +84,12 @@ class GroupedGemm:
         return out
 
     def _tile(self, stack: PackedWeight) -> GemmTile:
-        share = self._rows * min(1, self._top_k / self._held)  # an expert's rows, if no others took any
+        rows_per_expert = self._rows * min(1, self._top_k / self._held)  # an expert's rows, if no others took any
         if stack.weight.dtype is torch.float32:
             return GemmTile(MAX_UNSORTED_ROWS, 64, 32, 4, 2)
-        if self._rows <= MAX_UNSORTED_ROWS or share <= 8:
+        if self._rows <= MAX_UNSORTED_ROWS or rows_per_expert <= 8:
             return GemmTile(MAX_UNSORTED_ROWS, 64, 128, 4, 4)
-        if share <= 96:
+        if rows_per_expert <= 96:
             return GemmTile(64, 128, 64, 4, 4)
         if self._target.shared_bytes >= 200 << 10 and stack.in_features >= 2048:
             return GemmTile(128, 256, 64, 8, 4)
@@ -100,12 +106,12 @@ def _sort(
     held: Value,
     TOP_K: constexpr,
     PAIRS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    """An expert's pairs come in any order. No result depends on its place in a tile."""
-    release_next(EARLY)
+    """Lists each expert's pairs. They come in any order, since no result depends on its place in a tile."""
+    release_next(PDL)
     pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     named = tl.load(routes + pair // TOP_K * TOP_K + pair, pair < rows * TOP_K, -1.0) - first
     here = (named >= 0) & (named < held)
     expert = tl.where(here, named, 0.0).to(tl.int32)
@@ -130,7 +136,8 @@ def _sorted_work(
     experts = tl.arange(0, HELD_SIDE)
     sizes = (tl.minimum(tl.load(counts + experts, experts < HELD, 0), rows) + ROWS - 1) // ROWS * STRIPS
     before = tl.cumsum(sizes, 0) <= tl.program_id(0)
-    expert, within = tl.sum(before.to(tl.int32), 0), tl.program_id(0) - tl.sum(tl.where(before, sizes, 0), 0)
+    expert = tl.sum(before.to(tl.int32), 0)
+    within = tl.program_id(0) - tl.sum(tl.where(before, sizes, 0), 0)
     count = tl.minimum(tl.load(counts + expert, expert < HELD, 0), rows)
     tiles = tl.maximum((count + ROWS - 1) // ROWS, 1)
     place = within % tiles * ROWS + tl.arange(0, ROWS)
@@ -151,7 +158,8 @@ def _unsorted_work(
 ) -> tuple[Value, Value, Value]:
     """The same where one tile has every row. There are programs for each expert or each pair, whichever are fewer."""
     index = tl.program_id(0) // STRIPS
-    row, choice = tl.arange(0, ROWS)[:, None], tl.arange(0, TOP_K_SIDE)[None, :]
+    row = tl.arange(0, ROWS)[:, None]
+    choice = tl.arange(0, TOP_K_SIDE)[None, :]
     named = tl.load(routes + row * (2 * TOP_K) + choice, (row < rows) & (choice < TOP_K), -1.0) - first
     by_pair = rows * TOP_K < HELD
     expert = tl.where(by_pair, tl.load(routes + index // TOP_K * TOP_K + index) - first, index.to(tl.float32))
@@ -186,13 +194,14 @@ def _product(
     ROWS: constexpr,
     COLUMNS: constexpr,
     STEP: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
+    """A program multiplies one tile of an expert's pairs by one strip of its weight, and applies the epilogue."""
     HALVES: constexpr = 2 if ACTIVATION >= SWIGLU else 1
     OUTPUTS: constexpr = COLUMNS // HALVES
     STRIPS: constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
-    release_next(EARLY)
-    await_inputs(EARLY)
+    release_next(PDL)
+    await_inputs(PDL)
     if counts is None:
         expert, strip, pairs = _unsorted_work(routes, rows, first, HELD, TOP_K, TOP_K_SIDE, ROWS, STRIPS)
     else:
@@ -201,7 +210,8 @@ def _product(
         return
 
     # Each gate lies beside what it gates, where one thread holds both. Past the weight's end, its last row repeats.
-    column, along = tl.arange(0, COLUMNS), tl.arange(0, STEP)
+    column = tl.arange(0, COLUMNS)
+    along = tl.arange(0, STEP)
     lines = (expert * HALVES + column % HALVES) * WIDTH + tl.minimum(strip * OUTPUTS + column // HALVES, WIDTH - 1)
     left = x + (tl.maximum(pairs, 0) // SHARING).to(tl.int64)[:, None] * DEPTH + along[None, :]
     right = weights + lines.to(tl.int64)[None, :] * DEPTH + along[:, None]
@@ -209,17 +219,20 @@ def _product(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, DEPTH, STEP):
         if DEPTH % STEP == 0:
-            a, b = tl.load(left + start, present, 0.0), tl.load(right + start)
+            a = tl.load(left + start, present, 0.0)
+            b = tl.load(right + start)
         else:
             within = start + along < DEPTH
-            a, b = tl.load(left + start, present & within[None, :], 0.0), tl.load(right + start, within[:, None], 0.0)
+            a = tl.load(left + start, present & within[None, :], 0.0)
+            b = tl.load(right + start, within[:, None], 0.0)
         total = dot(a, b, total)
 
     total = scale_and_bias(total, scale, bias, lines[None, :], lines[None, :] >= 0)
     if HALVES == 2:
         gate, up = tl.split(total.reshape(ROWS, OUTPUTS, 2))
     else:
-        gate, up = total, total
+        gate = total
+        up = total
     outputs = strip * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
     result = downcast(activate(gate, up, ACTIVATION, limit, alpha), out)
     tl.store(out + pairs.to(tl.int64)[:, None] * WIDTH + outputs, result, present & (outputs < WIDTH))

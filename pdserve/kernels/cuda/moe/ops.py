@@ -1,4 +1,4 @@
-"""The experts' kernels in Triton."""
+"""The MoE kernels in Triton."""
 
 import torch
 import triton
@@ -10,32 +10,34 @@ from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, release_ne
 from pdserve.kernels.cuda.float_keys import MASKED_KEY, from_sort_key, to_sort_key
 from pdserve.kernels.cuda.moe.grouped_gemm import GroupedGemm
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
-from pdserve.kernels.interface import PackedWeight
 from pdserve.kernels.moe import MoEKernels, TopKConfig
+from pdserve.kernels.weights import PackedWeight
 
 
 class TritonMoE(MoEKernels):
-    """`mix` and `add` return float32, since the ranks that have no residual are summed with the one that has."""
+    """`fused_moe` and `gated_add` return float32: the ranks that have no residual are summed with the one that has."""
 
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
-        self._target, self._dtype = target, dtype
+        self._target = target
+        self._dtype = dtype
 
-    def select_experts(self, logits: Tensor, routing: TopKConfig) -> Tensor:
-        (rows, count), top_k = logits.shape, routing.top_k
+    def select_experts(self, logits: Tensor, config: TopKConfig) -> Tensor:
+        rows, count = logits.shape
+        top_k = config.top_k
         groups, top_groups = (
-            (routing.num_groups, routing.topk_groups) if routing.topk_groups < routing.num_groups else (1, 1)
+            (config.num_groups, config.topk_groups) if config.topk_groups < config.num_groups else (1, 1)
         )
         sides = (next_power_of_2(groups), next_power_of_2(count // groups))
         tile = (max(1, 128 // (sides[0] * sides[1])), *sides)
         out = logits.new_empty(rows, 2 * top_k, dtype=torch.float32)
         if rows:
-            rule = (groups, count // groups, top_groups, top_k, routing.sigmoid, bool(routing.renormalize))
+            rule = (groups, count // groups, top_groups, top_k, config.sigmoid, bool(config.renormalize))
             _route[(cdiv(rows, tile[0]),)](
                 logits,
-                routing.bias,
+                config.bias,
                 out,
                 rows,
-                float(routing.scale),
+                float(config.scale),
                 *rule,
                 *tile,
                 num_warps=1,
@@ -49,13 +51,15 @@ class TritonMoE(MoEKernels):
         routes: Tensor,
         up: PackedWeight,
         down: PackedWeight,
-        first: int,
+        first_expert: int,
         residual: Tensor | None = None,
     ) -> Tensor:
-        rows, top_k, held = len(x), routes.shape[1] // 2, len(up.weight)
+        rows = len(x)
+        top_k = routes.shape[1] // 2
+        num_local_experts = len(up.weight)
         out = x.new_empty(rows, down.out_features, dtype=torch.float32)
         if rows:
-            groups = GroupedGemm(self._target, routes, first, held)
+            groups = GroupedGemm(self._target, routes, first_expert, num_local_experts)
             parts = groups.matmul(groups.matmul(x.to(self._dtype), up), down)
             grid, tile = _cover(out)
             _sum[grid](
@@ -64,8 +68,8 @@ class TritonMoE(MoEKernels):
                 residual,
                 out,
                 rows,
-                first,
-                held,
+                first_expert,
+                num_local_experts,
                 top_k,
                 down.out_features,
                 *tile,
@@ -82,31 +86,31 @@ class TritonMoE(MoEKernels):
 
 
 def _cover(matrix: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
-    """A grid and its tile."""
+    """A grid and a tile that cover a matrix."""
     rows, width = matrix.shape
     columns = min(next_power_of_2(width), 1024)
     return (cdiv(rows, 1024 // columns), cdiv(width, columns)), (1024 // columns, columns)
 
 
 @triton.jit
-def _best(ranks: Value, COUNT: constexpr) -> Value:
-    """Marks each row's highest. Of equal ones, the first wins."""
-    columns = tl.arange(0, ranks.shape[1])[None, :]
+def _best(sort_keys: Value, COUNT: constexpr) -> Value:
+    """Marks each row's COUNT highest keys. Of equal ones, the first wins."""
+    columns = tl.arange(0, sort_keys.shape[1])[None, :]
     for _ in range(COUNT):
-        first = tl.min(tl.where(ranks == tl.max(ranks, 1)[:, None], columns, ranks.shape[1]), 1)
-        ranks = tl.where(columns == first[:, None], MASKED_KEY - 1, ranks)
-    return ranks < MASKED_KEY
+        first = tl.min(tl.where(sort_keys == tl.max(sort_keys, 1)[:, None], columns, sort_keys.shape[1]), 1)
+        sort_keys = tl.where(columns == first[:, None], MASKED_KEY - 1, sort_keys)
+    return sort_keys < MASKED_KEY
 
 
 @triton.jit
-def _bar_groups(ranks: Value, GROUPS: constexpr, TOP_GROUPS: constexpr) -> Value:
-    """`ranks` has the shape (row, group, member)."""
-    top = tl.max(ranks, 2)
-    at_top = ranks == top[:, :, None]
-    second = tl.where(tl.sum(at_top.to(tl.int32), 2) > 1, top, tl.max(tl.where(at_top, MASKED_KEY, ranks), 2))
-    real = tl.arange(0, ranks.shape[1])[None, :] < GROUPS
+def _bar_groups(sort_keys: Value, GROUPS: constexpr, TOP_GROUPS: constexpr) -> Value:
+    """Masks the experts outside each row's best groups. `sort_keys` has the shape (row, group, member)."""
+    top = tl.max(sort_keys, 2)
+    at_top = sort_keys == top[:, :, None]
+    second = tl.where(tl.sum(at_top.to(tl.int32), 2) > 1, top, tl.max(tl.where(at_top, MASKED_KEY, sort_keys), 2))
+    real = tl.arange(0, sort_keys.shape[1])[None, :] < GROUPS
     kept = _best(tl.where(real, to_sort_key(from_sort_key(top) + from_sort_key(second)), MASKED_KEY), TOP_GROUPS)
-    return tl.where(kept[:, :, None], ranks, MASKED_KEY)
+    return tl.where(kept[:, :, None], sort_keys, MASKED_KEY)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -125,14 +129,15 @@ def _route(
     ROWS: constexpr,
     GROUP_SIDE: constexpr,
     MEMBER_SIDE: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
+    """`MoEKernels.select_experts`. Groups and their members are each padded to a power of two."""
+    release_next(PDL)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, GROUP_SIDE * MEMBER_SIDE)[None, :]
     expert = column // MEMBER_SIDE * MEMBERS + column % MEMBER_SIDE
     real = (column // MEMBER_SIDE < GROUPS) & (column % MEMBER_SIDE < MEMBERS)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     scores = tl.load(logits + row * (GROUPS * MEMBERS) + expert, real & (row < rows), 0.0).to(tl.float32)
     if SIGMOID:
         scores = sigmoid(scores)
@@ -143,11 +148,11 @@ def _route(
     merits = scores
     if bias is not None:
         merits = scores + tl.load(bias + expert, real, 0.0)
-    ranks = tl.where(real, to_sort_key(merits), MASKED_KEY)
+    sort_keys = tl.where(real, to_sort_key(merits), MASKED_KEY)
     if GROUPS > 1:
-        ranks = _bar_groups(ranks.reshape(ROWS, GROUP_SIDE, MEMBER_SIDE), GROUPS, TOP_GROUPS)
-        ranks = ranks.reshape(ROWS, GROUP_SIDE * MEMBER_SIDE)
-    chosen = _best(ranks, TOP_K)
+        sort_keys = _bar_groups(sort_keys.reshape(ROWS, GROUP_SIDE, MEMBER_SIDE), GROUPS, TOP_GROUPS)
+        sort_keys = sort_keys.reshape(ROWS, GROUP_SIDE * MEMBER_SIDE)
+    chosen = _best(sort_keys, TOP_K)
     if NORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0), 1)[:, None] + 1e-20
     places = out + row * (2 * TOP_K) + tl.cumsum(chosen.to(tl.int32), 1) - 1
@@ -155,30 +160,31 @@ def _route(
     tl.store(places + TOP_K, scores * scale, chosen & (row < rows))
 
 
-@triton.jit(do_not_specialize=["rows", "first", "held"])
+@triton.jit(do_not_specialize=["rows", "first_expert", "num_local_experts"])
 def _sum(
     parts: Pointer,
     routes: Pointer,
     residual: Pointer,
     out: Pointer,
     rows: Value,
-    first: Value,
-    held: Value,
+    first_expert: Value,
+    num_local_experts: Value,
     TOP_K: constexpr,
     WIDTH: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
+    """Adds up the results of each row's experts, each times its weight, and the residual."""
+    release_next(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     for choice in tl.static_range(TOP_K):
         expert = tl.load(routes + row * (2 * TOP_K) + choice, row < rows, -1.0)
-        here = (expert >= first) & (expert < first + held)
+        here = (expert >= first_expert) & (expert < first_expert + num_local_experts)
         weight = tl.load(routes + row * (2 * TOP_K) + TOP_K + choice, row < rows, 0.0)
         part = tl.load(parts + (row * TOP_K + choice) * WIDTH + column, inside & here, 0.0)
         total += tl.where(here, weight, 0.0) * part.to(tl.float32)
@@ -197,13 +203,13 @@ def _add(
     WIDTH: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    release_next(EARLY)
+    release_next(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     total = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
     if gate is not None:
         total *= sigmoid(tl.load(gate + row, row < rows, 0.0).to(tl.float32))

@@ -1,4 +1,4 @@
-"""The short causal convolution before a recurrence."""
+"""The short causal convolution before a recurrence. A *tail* is a sequence's conv state: its last few inputs."""
 
 import triton
 import triton.language as tl
@@ -8,23 +8,29 @@ from triton.language import constexpr
 from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, downcast, find_block, release_next, sigmoid
 from pdserve.kernels.cuda.ssm.decode import PER_SEQUENCE
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.ssm import ConvWeight
 
 
 def causal_conv1d(
-    target: GpuTarget, x: Tensor, taps: ConvWeight, tails: Tensor, batch: ForwardBatch, out: Tensor
+    target: GpuTarget, x: Tensor, conv: ConvWeight, conv_state: Tensor, batch: ForwardBatch, out: Tensor
 ) -> None:
-    (tokens, width), sequences, earlier = x.shape, len(batch.state_pages), len(taps.weight) - 1
-    _, heads, sides, _, _ = tails.shape
-    if tokens == sequences:
-        rows, columns, count = 1, min(next_power_of_2(width), 512), sequences
+    """`SSMKernels.causal_conv1d`, into `out`."""
+    tokens, width = x.shape
+    num_seqs = len(batch.state_pages)
+    earlier = len(conv.weight) - 1
+    _, heads, sides, _, _ = conv_state.shape
+    if tokens == num_seqs:
+        rows = 1
+        columns = min(next_power_of_2(width), 512)
+        count = num_seqs
     else:
-        rows, columns = 32, min(next_power_of_2(width), 128)
-        count = tokens // rows + sequences
+        rows = 32
+        columns = min(next_power_of_2(width), 128)
+        count = tokens // rows + num_seqs
     _convolve[count, cdiv(width, columns)](
-        *(x, taps.weight, taps.bias, tails, out),
-        *(batch.query_start_loc, batch.state_pages, batch.snapshot_pages, batch.snapshot_rows, sequences),
+        *(x, conv.weight, conv.bias, conv_state, out),
+        *(batch.query_start_loc, batch.state_pages, batch.snapshot_pages, batch.snapshot_rows, num_seqs),
         HEADS=heads,
         SIDES=sides,
         DIM=width // (heads * sides),
@@ -58,7 +64,9 @@ def _filter(
     DIM: constexpr,
     EARLIER: constexpr,
 ) -> Value:
-    total, inside = 0.0, columns < WIDTH
+    """SiLU of the convolution at these rows and columns."""
+    total = 0.0
+    inside = columns < WIDTH
     for tap in tl.static_range(EARLIER + 1):
         inputs = _inputs(x, tail, rows + (tap - EARLIER), live & inside, WIDTH, DIM)
         total += inputs * tl.load(weight + tap * WIDTH + columns, inside, 0.0)
@@ -67,18 +75,18 @@ def _filter(
     return total * sigmoid(total)
 
 
-@triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=PER_SEQUENCE)
+@triton.jit(do_not_specialize=["num_seqs"], do_not_specialize_on_alignment=PER_SEQUENCE)
 def _convolve(
     x: Pointer,
     weight: Pointer,
     bias: Pointer,
-    tails: Pointer,
+    conv_state: Pointer,
     out: Pointer,
-    starts: Pointer,
-    states: Pointer,
-    snapshots: Pointer,
+    query_start_loc: Pointer,
+    state_pages: Pointer,
+    snapshot_pages: Pointer,
     snapshot_rows: Pointer,
-    sequences: Value,
+    num_seqs: Value,
     HEADS: constexpr,
     SIDES: constexpr,
     DIM: constexpr,
@@ -86,22 +94,26 @@ def _convolve(
     TAIL: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
     """A sequence's first block has all the rows that reach back into the tail. It also replaces it, so none races."""
     WIDTH: constexpr = SIDES * HEADS * DIM
     if ROWS == 1:
-        sequence, first = tl.program_id(0), 0
-        start, count = sequence, 1
+        sequence = tl.program_id(0)
+        first = 0
+        start = sequence
+        count = 1
     else:
-        sequence, first = find_block(starts, sequences, tl.program_id(0), ROWS)
-        start = tl.load(starts + sequence)
-        count = tl.load(starts + sequence + 1) - start
-    page, snapshot = tl.load(states + sequence).to(tl.int64), tl.load(snapshots + sequence).to(tl.int64)
-    await_inputs(EARLY)
-    release_next(EARLY)
+        sequence, first = find_block(query_start_loc, num_seqs, tl.program_id(0), ROWS)
+        start = tl.load(query_start_loc + sequence)
+        count = tl.load(query_start_loc + sequence + 1) - start
+    page = tl.load(state_pages + sequence).to(tl.int64)
+    snapshot = tl.load(snapshot_pages + sequence).to(tl.int64)
+    await_inputs(PDL)
+    release_next(PDL)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    origin, inside = start.to(tl.int64) * WIDTH + columns, columns < WIDTH
+    origin = start.to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     if ROWS > 1:
         if tl.maximum(first, EARLIER) < count:
             rows = first + tl.arange(0, ROWS)[:, None]
@@ -109,9 +121,11 @@ def _convolve(
             body = _filter(x + origin, None, weight, bias, rows, columns, live, WIDTH, DIM, EARLIER)
             tl.store(out + origin + rows.to(tl.int64) * WIDTH, downcast(body, out), live & inside)
     if first == 0:
-        side, head = columns // (HEADS * DIM), columns // DIM % HEADS
-        ends = tails + (head * SIDES + side + 1) * (EARLIER * DIM) + columns % DIM
-        tail, leading = ends + page * (EARLIER * WIDTH), tl.arange(0, 1 if ROWS == 1 else TAIL)[:, None]
+        side = columns // (HEADS * DIM)
+        head = columns // DIM % HEADS
+        ends = conv_state + (head * SIDES + side + 1) * (EARLIER * DIM) + columns % DIM
+        tail = ends + page * (EARLIER * WIDTH)
+        leading = tl.arange(0, 1 if ROWS == 1 else TAIL)[:, None]
         due = leading < tl.minimum(count, EARLIER)
         opening = _filter(x + origin, tail, weight, bias, leading, columns, due & (page >= 0), WIDTH, DIM, EARLIER)
         back = tl.arange(0, TAIL)[:, None] - EARLIER

@@ -9,42 +9,45 @@ from triton.language import constexpr
 
 from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, downcast, release_next, sigmoid
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.ssm import Decay
 
-PER_SEQUENCE = ("starts", "states", "snapshots", "snapshot_rows")
-"""A batch's vectors may be cuts of one buffer, whose alignment changes from step to step."""
+PER_SEQUENCE = ("query_start_loc", "state_pages", "snapshot_pages", "snapshot_rows")
+"""A batch's vectors may be slices of one buffer, whose alignment changes from step to step."""
 
 
 class SSMInputs(NamedTuple):
+    """The arguments of `SSMKernels.mamba` or `gated_delta`."""
+
     values: Tensor
     keys: Tensor
-    steps: Tensor
+    dt: Tensor
     decay: Decay
     skip: Tensor | None  # the delta net has none, and kernels know it by that
-    pages: Tensor
+    state: Tensor
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
-        """Heads, groups, and the dimensions of a key and of a value."""
-        heads = self.pages.shape[1]
+        """The numbers of heads and of groups, and the dimensions of a key and of a value."""
+        heads = self.state.shape[1]
         value = self.values.shape[1] // heads
-        key = self.pages.shape[4] // value
+        key = self.state.shape[4] // value
         return heads, self.keys.shape[1] // (2 * key), key, value
 
     @property
-    def stepping(self) -> tuple[Tensor, Tensor, Tensor, float, float]:
+    def dt_arguments(self) -> tuple[Tensor, Tensor, Tensor, float, float]:
         low, high = self.decay.limits
-        return self.steps, self.decay.rate, self.decay.bias, float(low), float(high)
+        return self.dt, self.decay.rate, self.decay.bias, float(low), float(high)
 
 
-def decode_step(target: GpuTarget, recurrence: SSMInputs, batch: ForwardBatch, out: Tensor) -> None:
-    """It leaves longer sequences alone."""
-    heads, groups, key, value = recurrence.sizes
-    depth, columns = next_power_of_2(key), min(next_power_of_2(value), 32)
+def decode_step(target: GpuTarget, ssm: SSMInputs, batch: ForwardBatch, out: Tensor) -> None:
+    """Advances the sequences that have one new token, and leaves the others alone."""
+    heads, groups, key, value = ssm.sizes
+    depth = next_power_of_2(key)
+    columns = min(next_power_of_2(value), 32)
     span = min(next_power_of_2(heads), cdiv(4096, depth * columns))
     _decode_step[cdiv(heads, span) * cdiv(value, columns), len(batch.state_pages)](
-        *(recurrence.values, recurrence.keys, *recurrence.stepping, recurrence.skip, recurrence.pages, out),
+        *(ssm.values, ssm.keys, *ssm.dt_arguments, ssm.skip, ssm.state, out),
         *(batch.query_start_loc, batch.state_pages, batch.snapshot_pages),
         *(heads, groups, key, value),
         SPAN=span,
@@ -66,7 +69,7 @@ def step_size(x: Value, low: Value, high: Value) -> Value:
 
 @triton.jit
 def inverse_length(x: Value) -> Value:
-    """Along the second axis."""
+    """1 / the L2 norm, along the second axis."""
     wide = x.to(tl.float32)
     return tl.rsqrt(tl.sum(wide * wide, 1) + 1e-6)
 
@@ -75,17 +78,17 @@ def inverse_length(x: Value) -> Value:
 def _decode_step(
     values: Pointer,
     keys: Pointer,
-    steps: Pointer,
+    dt: Pointer,
     rates: Pointer,
     biases: Pointer,
     low: Value,
     high: Value,
     skip: Pointer,
-    pages: Pointer,
+    state: Pointer,
     out: Pointer,
-    starts: Pointer,
-    states: Pointer,
-    snapshots: Pointer,
+    query_start_loc: Pointer,
+    state_pages: Pointer,
+    snapshot_pages: Pointer,
     HEADS: constexpr,
     GROUPS: constexpr,
     KEY: constexpr,
@@ -93,39 +96,46 @@ def _decode_step(
     SPAN: constexpr,
     DEPTH: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
     """A program has some columns of the matrices of SPAN heads. Tiles are (head, key, value)."""
     TILES: constexpr = (VALUE + COLUMNS - 1) // COLUMNS
     sequence = tl.program_id(1)
-    row, stop = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
-    page, snapshot = tl.load(states + sequence).to(tl.int64), tl.load(snapshots + sequence).to(tl.int64)
-    await_inputs(EARLY)
-    release_next(EARLY)
+    row = tl.load(query_start_loc + sequence).to(tl.int64)
+    stop = tl.load(query_start_loc + sequence + 1)
+    page = tl.load(state_pages + sequence).to(tl.int64)
+    snapshot = tl.load(snapshot_pages + sequence).to(tl.int64)
+    await_inputs(PDL)
+    release_next(PDL)
     if stop - row != 1:
         return
     head = tl.program_id(0) // TILES * SPAN + tl.arange(0, SPAN)[:, None]
-    depth, columns = tl.arange(0, DEPTH)[None, :], tl.program_id(0) % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    depth = tl.arange(0, DEPTH)[None, :]
+    columns = tl.program_id(0) % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     real = head < HEADS
-    in_key, in_value = real & (depth < KEY), real & (columns < VALUE)
-    cells = pages + (head * KEY + depth)[:, :, None] * VALUE + columns[:, None, :]
+    in_key = real & (depth < KEY)
+    in_value = real & (columns < VALUE)
+    cells = state + (head * KEY + depth)[:, :, None] * VALUE + columns[:, None, :]
     kept = in_key[:, :, None] & in_value[:, None, :] & (page >= 0)
     matrix = tl.load(cells + page * (HEADS * KEY * VALUE), kept, 0.0)
 
     own = keys + row * (2 * GROUPS * KEY) + head // (HEADS // GROUPS) * KEY + depth
-    k, q = tl.load(own, in_key, 0.0).to(tl.float32), tl.load(own + GROUPS * KEY, in_key, 0.0).to(tl.float32)
+    k = tl.load(own, in_key, 0.0).to(tl.float32)
+    q = tl.load(own + GROUPS * KEY, in_key, 0.0).to(tl.float32)
     place = (row * HEADS + head) * VALUE + columns
     v = tl.load(values + place, in_value, 0.0).to(tl.float32)
-    steps += row * (2 * HEADS if skip is None else HEADS) + head
-    step = step_size(tl.load(steps, real, 0.0).to(tl.float32) + tl.load(biases + head, real, 0.0), low, high)
+    dt += row * (2 * HEADS if skip is None else HEADS) + head
+    step = step_size(tl.load(dt, real, 0.0).to(tl.float32) + tl.load(biases + head, real, 0.0), low, high)
     matrix *= tl.exp(-tl.load(rates + head, real, 0.0) * step)[:, :, None]
     if skip is None:
-        strength = sigmoid(tl.load(steps + HEADS, real, 0.0).to(tl.float32))
+        beta = sigmoid(tl.load(dt + HEADS, real, 0.0).to(tl.float32))
         k *= inverse_length(k)[:, None]
         q *= inverse_length(q)[:, None] * KEY**-0.5
-        update, passed = strength * (v - tl.sum(matrix * k[:, :, None], 1)), 0.0
+        update = beta * (v - tl.sum(matrix * k[:, :, None], 1))
+        passed = 0.0
     else:
-        update, passed = step * v, tl.load(skip + head, real, 0.0) * v
+        update = step * v
+        passed = tl.load(skip + head, real, 0.0) * v
     matrix += k[:, :, None] * update[:, None, :]
     tl.debug_barrier()  # several threads hold each cell of a small tile
     tl.store(cells + page * (HEADS * KEY * VALUE), matrix, kept)

@@ -13,7 +13,8 @@ from pdserve.kernels.ssm import GatedNorm
 
 
 def squares(target: GpuTarget, x: Tensor, gates: Tensor, norm: GatedNorm, group: int, out: Tensor) -> None:
-    (rows, width), groups = x.shape, out.shape[1]
+    rows, width = x.shape
+    groups = out.shape[1]
     tile = _tile(width)
     _squares[(cdiv(rows, tile["PIECES"]),)](
         x, gates, out, rows, group, groups, next_power_of_2(groups), norm.before_gate, **tile, **target.pdl_options
@@ -24,7 +25,8 @@ def gate(
     target: GpuTarget, x: Tensor, gates: Tensor, norm: GatedNorm | None, sums: Tensor | None, group: int, out: Tensor
 ) -> None:
     width = norm.group_size if norm is not None and sums is None else x.shape[1]
-    pieces, tile = x.numel() // width, _tile(width)
+    pieces = x.numel() // width
+    tile = _tile(width)
     weight, eps, whole, before = (
         (norm.weight, norm.eps, norm.group_size, norm.before_gate) if norm else (None, 0, 1, False)
     )
@@ -44,7 +46,8 @@ def _tile(width: int) -> dict[str, Any]:
 @triton.jit
 def _gated(x: Pointer, gates: Pointer, cells: Value, inside: Value, BEFORE_GATE: constexpr) -> tuple[Value, Value]:
     """The product, and each piece's sum of squares."""
-    plain, opening = tl.load(x + cells, inside, 0.0).to(tl.float32), tl.load(gates + cells, inside, 0.0).to(tl.float32)
+    plain = tl.load(x + cells, inside, 0.0).to(tl.float32)
+    opening = tl.load(gates + cells, inside, 0.0).to(tl.float32)
     gated = plain * (opening * sigmoid(opening))
     normed = plain if BEFORE_GATE else gated
     return gated, tl.sum(normed * normed, 1)[:, None]
@@ -63,12 +66,13 @@ def _squares(
     WIDTH: constexpr,
     PIECES: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
-    await_inputs(EARLY)
-    release_next(EARLY)
+    await_inputs(PDL)
+    release_next(PDL)
     row = tl.program_id(0) * PIECES + tl.arange(0, PIECES)[:, None]
-    columns, slots = tl.arange(0, COLUMNS)[None, :], tl.arange(0, SLOTS)[None, :]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    slots = tl.arange(0, SLOTS)[None, :]
     _, total = _gated(x, gates, row.to(tl.int64) * WIDTH + columns, (row < rows) & (columns < WIDTH), BEFORE_GATE)
     tl.store(out + row * GROUPS + slots, tl.where(slots == group, total, 0.0), (row < rows) & (slots < GROUPS))
 
@@ -89,13 +93,15 @@ def _gate(
     WIDTH: constexpr,
     PIECES: constexpr,
     COLUMNS: constexpr,
-    EARLY: constexpr,
+    PDL: constexpr,
 ) -> None:
     """With `sums`, a piece is this rank's WIDTH columns of a group of WHOLE."""
-    await_inputs(EARLY)
-    release_next(EARLY)
-    piece, columns = tl.program_id(0) * PIECES + tl.arange(0, PIECES)[:, None], tl.arange(0, COLUMNS)[None, :]
-    cells, inside = piece.to(tl.int64) * WIDTH + columns, (piece < pieces) & (columns < WIDTH)
+    await_inputs(PDL)
+    release_next(PDL)
+    piece = tl.program_id(0) * PIECES + tl.arange(0, PIECES)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    cells = piece.to(tl.int64) * WIDTH + columns
+    inside = (piece < pieces) & (columns < WIDTH)
     gated, total = _gated(x, gates, cells, inside, BEFORE_GATE)
     if weight is not None:
         if sums is None:

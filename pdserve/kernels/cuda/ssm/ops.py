@@ -1,4 +1,4 @@
-"""The recurrent kernels in Triton."""
+"""The SSM kernels in Triton."""
 
 import torch
 from torch import Tensor
@@ -7,39 +7,40 @@ from pdserve.kernels.cuda.ssm import conv1d, gated_norm
 from pdserve.kernels.cuda.ssm.decode import SSMInputs, decode_step
 from pdserve.kernels.cuda.ssm.scan import chunked_scan
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm, SSMKernels
 
 
 class TritonSSM(SSMKernels):
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
-        self.target, self.dtype = target, dtype
+        self.target = target
+        self.dtype = dtype
 
-    def causal_conv1d(self, x: Tensor, taps: ConvWeight, tails: Tensor, batch: ForwardBatch) -> Tensor:
+    def causal_conv1d(self, x: Tensor, conv: ConvWeight, conv_state: Tensor, batch: ForwardBatch) -> Tensor:
         out = torch.empty_like(x, dtype=self.dtype)
         if len(x):
-            conv1d.causal_conv1d(self.target, x, taps, tails, batch, out)
+            conv1d.causal_conv1d(self.target, x, conv, conv_state, batch, out)
         return out
 
     def mamba(
         self,
         values: Tensor,
         keys: Tensor,
-        steps: Tensor,
+        dt: Tensor,
         decay: Decay,
         skip: Tensor,
-        pages: Tensor,
+        state: Tensor,
         batch: ForwardBatch,
     ) -> Tensor:
-        return self._read(SSMInputs(values, keys, steps, decay, skip, pages), batch)
+        return self._recur(SSMInputs(values, keys, dt, decay, skip, state), batch)
 
     def gated_delta(
-        self, values: Tensor, keys: Tensor, steps: Tensor, decay: Decay, pages: Tensor, batch: ForwardBatch
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
-        return self._read(SSMInputs(values, keys, steps, decay, None, pages), batch)
+        return self._recur(SSMInputs(values, keys, dt, decay, None, state), batch)
 
-    def sum_squares(self, x: Tensor, gate: Tensor, norm: GatedNorm, group: int, groups: int) -> Tensor:
-        out = x.new_empty(len(x), groups, dtype=torch.float32)
+    def sum_squares(self, x: Tensor, gate: Tensor, norm: GatedNorm, group: int, num_groups: int) -> Tensor:
+        out = x.new_empty(len(x), num_groups, dtype=torch.float32)
         if len(x):
             gated_norm.squares(self.target, x, gate, norm, group, out)
         return out
@@ -52,12 +53,13 @@ class TritonSSM(SSMKernels):
             gated_norm.gate(self.target, x, gate, norm, squares, group, out)
         return out
 
-    def _read(self, recurrence: SSMInputs, batch: ForwardBatch) -> Tensor:
-        """A sequence of one token goes the same way, and gives the same bits, whatever else is in the batch."""
-        out = torch.empty_like(recurrence.values, dtype=self.dtype)
-        rows, sequences = len(out), len(batch.state_pages)
-        if rows > sequences:
-            chunked_scan(self.target, recurrence, batch, out)
-        if rows == 1 or sequences > 1:
-            decode_step(self.target, recurrence, batch, out)
+    def _recur(self, inputs: SSMInputs, batch: ForwardBatch) -> Tensor:
+        """Runs a recurrence. A sequence of one token takes the same kernel, and gives the same bits, in any batch."""
+        out = torch.empty_like(inputs.values, dtype=self.dtype)
+        rows = len(out)
+        num_seqs = len(batch.state_pages)
+        if rows > num_seqs:
+            chunked_scan(self.target, inputs, batch, out)
+        if rows == 1 or num_seqs > 1:
+            decode_step(self.target, inputs, batch, out)
         return out

@@ -20,22 +20,30 @@ from triton.language import constexpr
 from pdserve.kernels.cuda.common import Pointer, Value, dot, downcast, find_block, sigmoid
 from pdserve.kernels.cuda.ssm.decode import PER_SEQUENCE, SSMInputs, inverse_length, step_size
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
-from pdserve.kernels.interface import ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 
 CARRIED, ADDED, ASKED, PROBED = (constexpr(index) for index in range(4))
 
 
-def chunked_scan(target: GpuTarget, recurrence: SSMInputs, batch: ForwardBatch, out: Tensor) -> None:
-    """It leaves sequences of one token alone."""
-    heads, groups, key, value = sizes = recurrence.sizes
-    tokens, sequences, delta = len(out), len(batch.state_pages), recurrence.skip is None
-    values, keys = recurrence.values.to(out.dtype), recurrence.keys.to(out.dtype)
+def chunked_scan(target: GpuTarget, ssm: SSMInputs, batch: ForwardBatch, out: Tensor) -> None:
+    """Advances the sequences that have several new tokens, and leaves the others alone."""
+    heads, groups, key, value = sizes = ssm.sizes
+    tokens = len(out)
+    num_seqs = len(batch.state_pages)
+    delta = ssm.skip is None
+    values = ssm.values.to(out.dtype)
+    keys = ssm.keys.to(out.dtype)
     if out.dtype is torch.float32 and target.capability:  # no tensor cores, and products are unrolled
-        chunk, depth, columns, stages = 16, next_power_of_2(key, 16), 16, 1
+        chunk = 16
+        depth = next_power_of_2(key, 16)
+        columns = 16
+        stages = 1
     else:
-        chunk, depth = 64, next_power_of_2(key, 64)
+        chunk = 64
+        depth = next_power_of_2(key, 64)
         columns = 64 if depth <= 128 and value % 64 == 0 and 2 * heads * value // 64 > target.num_sms else 32
-        loaded, held = 2 * chunk * (2 * depth + 2 * chunk + columns), 4 * depth * columns
+        loaded = 2 * chunk * (2 * depth + 2 * chunk + columns)
+        held = 4 * depth * columns
         stages = max(1, min(3, (target.shared_bytes - held) // loaded))
     mixers = out.new_empty(tokens, heads, chunk)
     # A solver's entries are within 1, and cancel where keys are alike: it needs float16's digits, and no more range.
@@ -53,19 +61,27 @@ def chunked_scan(target: GpuTarget, recurrence: SSMInputs, batch: ForwardBatch, 
         batch.snapshot_pages,
         batch.snapshot_rows,
         tokens,
-        sequences,
+        num_seqs,
         *sizes,
     )
 
     most = 1 if delta and target.capability else 8  # an inversion leaves no registers for what heads share
     span = max(count for count in range(1, most + 1) if heads // groups % count == 0)
-    _prepare[tokens // chunk + sequences, heads // span](
-        keys, *recurrence.stepping, recurrence.skip, *shared, chunk, depth, span, chunk.bit_length() - 1, num_stages=1
+    _prepare[tokens // chunk + num_seqs, heads // span](
+        keys,
+        *ssm.dt_arguments,
+        ssm.skip,
+        *shared,
+        chunk,
+        depth,
+        span,
+        chunk.bit_length() - 1,
+        num_stages=1,
     )
     # Programs take sequences in turns: most of a mixed batch's have one token, and are not worth a program.
     programs = heads * cdiv(value, columns)
-    _walk[programs, min(sequences, cdiv(8 * target.num_sms, programs))](
-        values, keys, recurrence.pages, batch.state_pages, out, *shared, chunk, depth, columns, num_stages=stages
+    _walk[programs, min(num_seqs, cdiv(8 * target.num_sms, programs))](
+        values, keys, ssm.state, batch.state_pages, out, *shared, chunk, depth, columns, num_stages=stages
     )
 
 
@@ -77,11 +93,13 @@ def _column_sizes(x: Value) -> Value:
 
 
 @triton.jit
-def _parts(starts: Pointer, snapshots: Pointer, snapshot_rows: Pointer, sequence: Value) -> tuple[Value, Value, Value]:
+def _parts(
+    query_start_loc: Pointer, snapshot_pages: Pointer, snapshot_rows: Pointer, sequence: Value
+) -> tuple[Value, Value, Value]:
     """A sequence's first row, the first after its snapshot, and its end. With no snapshot the first part is empty."""
-    start = tl.load(starts + sequence)
-    taken = tl.where(tl.load(snapshots + sequence) >= 0, tl.load(snapshot_rows + sequence), 0)
-    return start, start + taken, tl.load(starts + sequence + 1)
+    start = tl.load(query_start_loc + sequence)
+    taken = tl.where(tl.load(snapshot_pages + sequence) >= 0, tl.load(snapshot_rows + sequence), 0)
+    return start, start + taken, tl.load(query_start_loc + sequence + 1)
 
 
 @triton.jit
@@ -94,7 +112,8 @@ def _decays(logs: Value, causal: Value) -> tuple[Value, Value, Value]:
     logs = tl.where(logs < -128, -128.0, logs)  # float32 has nothing left there
     coarse = tl.ceil(logs * 256) * (1 / 256)
     fine = logs - coarse
-    big, small = tl.cumsum(coarse, 0), tl.cumsum(fine, 0)
+    big = tl.cumsum(coarse, 0)
+    small = tl.cumsum(fine, 0)
     between = (big[:, None] - big[None, :]) + (small[:, None] - small[None, :])
     after = (tl.sum(coarse, 0) - big) + (tl.sum(fine, 0) - small)
     return tl.exp(big + small), tl.exp(tl.where(causal, between, -float("inf"))), tl.exp(after)
@@ -109,15 +128,16 @@ def _invert(lower: Value, index: Value, LEVELS: constexpr, OPERAND: constexpr) -
     apart = index[:, None] ^ index[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     for level in range(1, LEVELS):
-        known, corners = inverse.to(OPERAND), tl.where(apart >> level == 1, -lower, 0.0).to(OPERAND)
+        known = inverse.to(OPERAND)
+        corners = tl.where(apart >> level == 1, -lower, 0.0).to(OPERAND)
         inverse = dot(dot(known, corners).to(OPERAND), known, inverse)
     return inverse
 
 
-@triton.jit(do_not_specialize=["tokens", "sequences"], do_not_specialize_on_alignment=PER_SEQUENCE)
+@triton.jit(do_not_specialize=["tokens", "num_seqs"], do_not_specialize_on_alignment=PER_SEQUENCE)
 def _prepare(
     keys: Pointer,
-    steps: Pointer,
+    dt: Pointer,
     rates: Pointer,
     biases: Pointer,
     low: Value,
@@ -126,11 +146,11 @@ def _prepare(
     mixers: Pointer,
     solvers: Pointer,
     factors: Pointer,
-    starts: Pointer,
-    snapshots: Pointer,
+    query_start_loc: Pointer,
+    snapshot_pages: Pointer,
     snapshot_rows: Pointer,
     tokens: Value,
-    sequences: Value,
+    num_seqs: Value,
     HEADS: constexpr,
     GROUPS: constexpr,
     KEY: constexpr,
@@ -141,36 +161,43 @@ def _prepare(
     LEVELS: constexpr,
 ) -> None:
     """A program has the same chunk of both parts of a sequence, for SPAN heads of one group."""
-    sequence, offset = find_block(starts, sequences, tl.program_id(0), CHUNK)
-    start, cut, stop = _parts(starts, snapshots, snapshot_rows, sequence)
+    sequence, offset = find_block(query_start_loc, num_seqs, tl.program_id(0), CHUNK)
+    start, cut, stop = _parts(query_start_loc, snapshot_pages, snapshot_rows, sequence)
     if stop - start == 1:
         return
-    index, depth, lead = tl.arange(0, CHUNK), tl.arange(0, DEPTH)[None, :], tl.program_id(1) * SPAN
-    causal, diagonal = index[:, None] >= index[None, :], index[:, None] == index[None, :]
+    index = tl.arange(0, CHUNK)
+    depth = tl.arange(0, DEPTH)[None, :]
+    lead = tl.program_id(1) * SPAN
+    causal = index[:, None] >= index[None, :]
+    diagonal = index[:, None] == index[None, :]
     for part in range(2):
-        first, end = tl.where(part == 0, start, cut) + offset, tl.where(part == 0, cut, stop)
+        first = tl.where(part == 0, start, cut) + offset
+        end = tl.where(part == 0, cut, stop)
         if first < end:
-            rows, live = (first + index).to(tl.int64), first + index < end
+            rows = (first + index).to(tl.int64)
+            live = first + index < end
             own = keys + (rows[:, None] * (2 * GROUPS) + lead // (HEADS // GROUPS)) * KEY + depth
             in_key = live[:, None] & (depth < KEY)
-            k, q = tl.load(own, in_key, 0.0), tl.load(own + GROUPS * KEY, in_key, 0.0)
+            k = tl.load(own, in_key, 0.0)
+            q = tl.load(own + GROUPS * KEY, in_key, 0.0)
             scores = dot(q, tl.trans(k))
             if skip is None:
-                k_scale, q_scale = inverse_length(k), inverse_length(q) * KEY**-0.5
+                k_scale = inverse_length(k)
+                q_scale = inverse_length(q) * KEY**-0.5
                 scores *= q_scale[:, None] * k_scale[None, :]
                 overlaps = tl.where(diagonal, 0.0, dot(k, tl.trans(k)) * (k_scale[:, None] * k_scale[None, :]))
             for member in range(SPAN):
                 head = lead + member
-                inputs = steps + rows * (2 * HEADS if skip is None else HEADS) + head
+                inputs = dt + rows * (2 * HEADS if skip is None else HEADS) + head
                 step = step_size(tl.load(inputs, live, 0.0).to(tl.float32) + tl.load(biases + head), low, high)
                 carried, left, added = _decays(tl.where(live, -tl.load(rates + head) * step, 0.0), causal)
                 cells = (rows[:, None] * HEADS + head) * CHUNK + index[None, :]
                 lines = factors + head.to(tl.int64) * 4 * tokens + rows
                 if skip is None:
                     tl.store(mixers + cells, downcast(left * scores, mixers), live[:, None])
-                    strength = sigmoid(tl.load(inputs + HEADS, live, 0.0).to(tl.float32))
-                    inverse = _invert(strength[:, None] * left * overlaps, index, LEVELS, solvers.dtype.element_ty)
-                    tl.store(solvers + cells, downcast(inverse * strength[None, :], solvers), live[:, None])
+                    beta = sigmoid(tl.load(inputs + HEADS, live, 0.0).to(tl.float32))
+                    inverse = _invert(beta[:, None] * left * overlaps, index, LEVELS, solvers.dtype.element_ty)
+                    tl.store(solvers + cells, downcast(inverse * beta[None, :], solvers), live[:, None])
                     tl.store(lines + ADDED * tokens, added * k_scale, live)
                     tl.store(lines + ASKED * tokens, carried * q_scale, live)
                     tl.store(lines + PROBED * tokens, carried * k_scale, live)
@@ -182,21 +209,21 @@ def _prepare(
                 tl.store(lines + CARRIED * tokens, carried, live)
 
 
-@triton.jit(do_not_specialize=["tokens", "sequences"], do_not_specialize_on_alignment=PER_SEQUENCE)
+@triton.jit(do_not_specialize=["tokens", "num_seqs"], do_not_specialize_on_alignment=PER_SEQUENCE)
 def _walk(
     values: Pointer,
     keys: Pointer,
-    pages: Pointer,
-    states: Pointer,
+    state: Pointer,
+    state_pages: Pointer,
     out: Pointer,
     mixers: Pointer,
     solvers: Pointer,
     factors: Pointer,
-    starts: Pointer,
-    snapshots: Pointer,
+    query_start_loc: Pointer,
+    snapshot_pages: Pointer,
     snapshot_rows: Pointer,
     tokens: Value,
-    sequences: Value,
+    num_seqs: Value,
     HEADS: constexpr,
     GROUPS: constexpr,
     KEY: constexpr,
@@ -207,26 +234,35 @@ def _walk(
 ) -> None:
     """A program has some columns of one head's matrix."""
     TILES: constexpr = (VALUE + COLUMNS - 1) // COLUMNS
-    head, index, depth = tl.program_id(0) // TILES, tl.arange(0, CHUNK), tl.arange(0, DEPTH)
+    head = tl.program_id(0) // TILES
+    index = tl.arange(0, CHUNK)
+    depth = tl.arange(0, DEPTH)
     columns = tl.program_id(0) % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    cells, kept = (head * KEY + depth[:, None]) * VALUE + columns, (depth[:, None] < KEY) & (columns < VALUE)
+    cells = (head * KEY + depth[:, None]) * VALUE + columns
+    kept = (depth[:, None] < KEY) & (columns < VALUE)
     factors += head.to(tl.int64) * 4 * tokens
-    for sequence in range(tl.program_id(1), sequences, tl.num_programs(1)):
-        start, cut, stop = _parts(starts, snapshots, snapshot_rows, sequence)
+    for sequence in range(tl.program_id(1), num_seqs, tl.num_programs(1)):
+        start, cut, stop = _parts(query_start_loc, snapshot_pages, snapshot_rows, sequence)
         if stop - start > 1:
-            page, snapshot = tl.load(states + sequence).to(tl.int64), tl.load(snapshots + sequence).to(tl.int64)
-            matrix = tl.load(pages + page * (HEADS * KEY * VALUE) + cells, kept, 0.0)
+            page = tl.load(state_pages + sequence).to(tl.int64)
+            snapshot = tl.load(snapshot_pages + sequence).to(tl.int64)
+            matrix = tl.load(state + page * (HEADS * KEY * VALUE) + cells, kept, 0.0)
             tl.debug_barrier()  # other threads read what this one will overwrite
             for part in range(2):
                 end = tl.where(part == 0, cut, stop)
                 for first in range(tl.where(part == 0, start, cut), end, CHUNK):
-                    rows, live = (first + index).to(tl.int64)[:, None], (first + index < end)[:, None]
+                    rows = (first + index).to(tl.int64)[:, None]
+                    live = (first + index < end)[:, None]
                     own = keys + (rows * (2 * GROUPS) + head // (HEADS // GROUPS)) * KEY + depth[None, :]
-                    in_key, in_value = live & (depth[None, :] < KEY), live & (columns < VALUE)
-                    k, q = tl.load(own, in_key, 0.0), tl.load(own + GROUPS * KEY, in_key, 0.0)
-                    place, square = (rows * HEADS + head) * VALUE + columns, (rows * HEADS + head) * CHUNK + index
+                    in_key = live & (depth[None, :] < KEY)
+                    in_value = live & (columns < VALUE)
+                    k = tl.load(own, in_key, 0.0)
+                    q = tl.load(own + GROUPS * KEY, in_key, 0.0)
+                    place = (rows * HEADS + head) * VALUE + columns
+                    square = (rows * HEADS + head) * CHUNK + index
                     carried = tl.load(factors + CARRIED * tokens + tl.minimum(first + CHUNK, end) - 1)
-                    updates, operand = tl.load(values + place, in_value, 0.0), downcast(matrix, out)
+                    updates = tl.load(values + place, in_value, 0.0)
+                    operand = downcast(matrix, out)
                     if solvers is not None:
                         found = tl.load(factors + PROBED * tokens + rows, live, 0.0) * dot(k, operand)
                         wanted = updates.to(tl.float32) - found
@@ -242,4 +278,4 @@ def _walk(
                     matrix = dot(tl.trans(k), added, carried * matrix)
                 to = tl.where(part == 0, snapshot, page)
                 if to >= 0:
-                    tl.store(pages + to * (HEADS * KEY * VALUE) + cells, matrix, kept)
+                    tl.store(state + to * (HEADS * KEY * VALUE) + cells, matrix, kept)

@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from tests.support.meta_steps import NoWaiting
-from tests.support.needs import cases
 from tests.support.real_shapes import REAL
 
 USUAL, FP8, HALF = ("bfloat16", "bfloat16"), ("bfloat16", "float8_e4m3fn"), ("float16", "float16")
@@ -30,7 +29,8 @@ def compiling(folder, builds, capability):
     return subprocess.Popen(command, env=variables, cwd=ROOT, stdout=subprocess.PIPE, text=True)
 
 
-@pytest.mark.parametrize("capability", cases(90, rest=[80]))
+@pytest.mark.matrix
+@pytest.mark.parametrize("capability", [90, 80])
 def test_every_kernel_compiles_and_no_step_touches_a_host_tensor(tmp_path, capability):
     files = (ROOT / "pdserve/kernels/cuda").rglob("*.py")
     launched = {f"{file.stem}.{name}" for file in files for name in re.findall(r"^ +(_\w+)\[", file.read_text(), re.M)}

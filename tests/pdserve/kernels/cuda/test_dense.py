@@ -1,4 +1,4 @@
-"""The dense Triton kernels against their torch twins."""
+"""The dense Triton kernels against their reference kernels."""
 
 import itertools
 from dataclasses import replace
@@ -8,8 +8,8 @@ import torch
 
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.interface import Activation, Norm
-from tests.pdserve.kernels.test_dense import batch_of, dirty_pool, ints, only_windows, twin
+from pdserve.kernels.weights import Activation, Norm
+from tests.pdserve.kernels.test_dense import batch_of, dirty_pool, ints, only_windows, reference
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.needs import cases
 from tests.support.to_device import copy_to_device
@@ -35,7 +35,7 @@ def test_products_match_with_every_epilogue(dtype):
     kernels = kernels_for(dtype)
     for activation, rows in itertools.product(Activation, (1, 3)):
         extras = bool(activation % 2) == (rows == 1)
-        packed = twin.pack(torch.randn(270, 75) / 8, dtype, torch.randn(270) if extras else None, activation)
+        packed = reference.pack(torch.randn(270, 75) / 8, dtype, torch.randn(270) if extras else None, activation)
         packed = replace(packed, scale=torch.randn(270) if extras else None, limit=1.5, alpha=1.7)
         x, residual = (
             torch.randn(rows, 75).to(dtype),
@@ -43,39 +43,44 @@ def test_products_match_with_every_epilogue(dtype):
         )
         out = kernels.linear(*copy_to_device((x, packed, residual)))
         assert out.dtype is (dtype if residual is None else F32)
-        assert_near(out, twin.linear(x.float(), packed, residual), dtype)
+        assert_near(out, reference.linear(x.float(), packed, residual), dtype)
 
 
 @pytest.mark.parametrize("shape", [(70, 300), *[(4096, 14336), (50257, 768), (5760, 2880)] * ON_GPU], ids=str)
 def test_logits_and_the_residual_stream_are_not_rounded(shape):
     """Tensor cores cut their long sums, by far less than bfloat16 would."""
-    kernels, packed = kernels_for(BF16), twin.pack(torch.randn(shape), BF16)
+    kernels, packed = kernels_for(BF16), reference.pack(torch.randn(shape), BF16)
     for rows in (1, 5):
         x, residual = torch.randn(rows, shape[1]).bfloat16(), torch.randn(rows, shape[0])
         assert_near(
             kernels.linear(*copy_to_device((x, replace(packed, float32_output=True)))),
-            twin.linear(x.float(), packed),
+            reference.linear(x.float(), packed),
             F32,
             5,
         )
         assert_near(
-            kernels.linear(*copy_to_device((x, packed, residual))), twin.linear(x.float(), packed, residual), F32, 5
+            kernels.linear(*copy_to_device((x, packed, residual))),
+            reference.linear(x.float(), packed, residual),
+            F32,
+            5,
         )
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_lookups_norms_and_angles_match(dtype):
     kernels, width = kernels_for(dtype), 1100
-    x, residual, table = torch.randn(5, width) + 1, torch.randn(5, width), twin.pack(torch.randn(9, width), dtype)
+    x, residual, table = torch.randn(5, width) + 1, torch.randn(5, width), reference.pack(torch.randn(9, width), dtype)
     for arguments in ((ints([4, 5, 13, 14, -1]), table, residual, 5, 1.5), (ints([8, 0]), table)):
-        assert_near(kernels.embed(*copy_to_device(arguments)), twin.embed(*arguments), F32)
+        assert_near(kernels.embed(*copy_to_device(arguments)), reference.embed(*arguments), F32)
     assert torch.equal(kernels.select_rows(*copy_to_device((x, ints([4, 0])))).cpu(), x[[4, 0]])
     for norm, onto in ((Norm(x[0], 1e-5), None), (Norm(x[0], 0.1, x[1], center=True), residual)):
         assert_near(
-            kernels.norm(*copy_to_device((x, norm, onto))), twin.norm(x, norm, onto), dtype if onto is None else F32
+            kernels.norm(*copy_to_device((x, norm, onto))),
+            reference.norm(x, norm, onto),
+            dtype if onto is None else F32,
         )
     arguments = ints([0, 7, 131071]), torch.rand(20), 1.5
-    assert_near(kernels.rope_cos_sin(*copy_to_device(arguments)), twin.rope_cos_sin(*arguments), F32)
+    assert_near(kernels.rope_cos_sin(*copy_to_device(arguments)), reference.rope_cos_sin(*arguments), F32)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +97,7 @@ def test_queries_and_stored_state_match_and_padding_writes_nothing(pool_type, di
     norms = (Norm(torch.randn(dim), 1e-5), Norm(torch.randn(dim), 0.5)) if normed else None
     ours, with_padding = copy_to_device(pool), batch._replace(slot_mapping=ints([*batch.slot_mapping, -1]))
     q = kernels.write_kv(copy_to_device(qkv), ours, *copy_to_device((with_padding, rotation, norms)))
-    expected = twin.write_kv(qkv[:5], pool, batch, None if rotation is None else rotation[:5], norms)
+    expected = reference.write_kv(qkv[:5], pool, batch, None if rotation is None else rotation[:5], norms)
     assert_near(q[:5], expected, F16 if pool_type is FP8 else pool_type)
     rtol = {F32: 1e-5, BF16: 8e-3}.get(pool_type, 1e-3)
     torch.testing.assert_close(ours.cpu().float(), pool.float(), atol=1e-5, rtol=rtol, equal_nan=True)
@@ -131,7 +136,7 @@ def test_attention_matches_and_reads_nothing_that_it_should_not(shapes):
     q = torch.randn(len(batch.input_ids), kv_heads * group * dim).to(kind).float()
     arguments = (q, pool.to(pool_type), batch, dim**-0.5, window)
     arguments += (torch.randn(kv_heads * group), 2.0, torch.randn_like(q)) * extras
-    assert_near(kernels.attention(*copy_to_device(arguments)), twin.attention(*arguments), kind)
+    assert_near(kernels.attention(*copy_to_device(arguments)), reference.attention(*arguments), kind)
 
 
 def test_a_padding_sequence_attends_to_nothing():
@@ -145,18 +150,18 @@ def test_a_padding_sequence_attends_to_nothing():
 def test_sampling_matches(vocab):
     kernels, settings = kernels_for(F32), itertools.product([0.01, 0.8], [0, 5, 10**9], [1, 0.8, 1e-9], [0, 0.1, 1])
     rows = [(0, 0, 1, 0), (1e-300, 0, 1, 0), *list(settings)[:: 1 if ON_GPU else 4]]
-    draws = torch.cat([torch.tensor(rows, dtype=torch.float64), torch.rand(len(rows), 1)], dim=1)
+    params = torch.cat([torch.tensor(rows, dtype=torch.float64), torch.rand(len(rows), 1)], dim=1)
     logits = (12 * torch.randn(len(rows), vocab)).round() / 4  # with ties
     logits[:, 1::3] = -torch.inf
-    assert kernels.sample(copy_to_device(logits), draws).tolist() == twin.sample(logits, draws).tolist()
+    assert kernels.sample(copy_to_device(logits), params).tolist() == reference.sample(logits, params).tolist()
     masks = torch.randint(-(2**31), 2**31, (len(rows), -(-vocab // 32)), dtype=torch.int32)
     assert (
-        kernels.sample(copy_to_device(logits), draws, copy_to_device(masks)).tolist()
-        == twin.sample(logits, draws, masks).tolist()
+        kernels.sample(copy_to_device(logits), params, copy_to_device(masks)).tolist()
+        == reference.sample(logits, params, masks).tolist()
     )
 
 
 def test_logits_that_are_not_finite_give_no_token():
-    logits, draws = torch.zeros(3, 259), torch.tensor([[0, 0, 1, 0, 0.5], [1, 0, 1, 0, 0.5]] * 2, dtype=torch.float64)
+    logits, params = torch.zeros(3, 259), torch.tensor([[0, 0, 1, 0, 0.5], [1, 0, 1, 0, 0.5]] * 2, dtype=torch.float64)
     logits[0, 57], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
-    assert kernels_for(F32).sample(copy_to_device(logits), draws[:3]).tolist() == [-1] * 3
+    assert kernels_for(F32).sample(copy_to_device(logits), params[:3]).tolist() == [-1] * 3

@@ -1,4 +1,4 @@
-"""The FlashInfer kernel set against the twins: on the real packages with a GPU, and otherwise on stand-ins."""
+"""The FlashInfer kernel set against the references: on the real packages with a GPU, and otherwise on stand-ins."""
 
 import itertools
 import logging
@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from pdserve.errors import StartupError
-from pdserve.kernels import SETS
+from pdserve.kernels.choice import KERNEL_SETS
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.interface import Activation, ForwardBatch
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.mla import RopeSlice
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.reference.kernels import ReferenceKernels
+from pdserve.kernels.weights import Activation
 from tests.support import signatures, stand_ins
 from tests.support.engine import generate, load
 from tests.support.gpu import DEVICE, ON_GPU
@@ -22,7 +23,7 @@ from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases, need
 from tests.support.to_device import copy_to_device
 
-twin, target = ReferenceKernels(), GpuTarget.from_device(torch.device(DEVICE))
+reference, target = ReferenceKernels(), GpuTarget.from_device(torch.device(DEVICE))
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 off_gpu = pytest.mark.skipif(ON_GPU, reason="needs the stand-ins")
 BF16, F16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
@@ -126,7 +127,7 @@ class Paged(Step):
     def expected(self, batch):
         *options, gate = self.options
         gate = None if gate is None else gate[: self.real]
-        return twin.attention(self.q[: self.real].float(), self.pool.float(), batch, *options, gate)
+        return reference.attention(self.q[: self.real].float(), self.pool.float(), batch, *options, gate)
 
 
 class Latent(Step):
@@ -136,12 +137,12 @@ class Latent(Step):
         super().__init__(sequences, page_size, None, (1, 1, rank + 64), heads * (16 + 64), dtype, 80)
         weights = torch.Generator().manual_seed(1)
         self.absorb, self.expand = (
-            twin.moe.stack_weights(
-                (twin.pack(torch.randn(shape, generator=weights) / 16, F16) for _ in range(heads)), heads
+            reference.moe.stack_weights(
+                (reference.pack(torch.randn(shape, generator=weights) / 16, F16) for _ in range(heads)), heads
             )
             for shape in ((rank, 16), (16, rank))
         )
-        self.rotation = twin.rope_cos_sin(torch.arange(len(self.q)), torch.linspace(0, 1, 32), 1.0)
+        self.rotation = reference.rope_cos_sin(torch.arange(len(self.q)), torch.linspace(0, 1, 32), 1.0)
         self.selection = selection
         stacks = (replace(stack, weight=copy_to_device(stack.weight)) for stack in (self.absorb, self.expand))
         self.there = RopeSlice(copy_to_device(self.rotation), 16, False), *stacks, 0.08, copy_to_device(selection)
@@ -150,8 +151,10 @@ class Latent(Step):
         return kernels.mla.attention(*self.inputs, *self.there)
 
     def expected(self, batch):
-        q, turn = self.q[: self.real].float(), RopeSlice(self.rotation[: self.real], 16, False)
-        return twin.mla.attention(q, self.pool.float(), batch, turn, self.absorb, self.expand, 0.08, self.selection)
+        q, rope = self.q[: self.real].float(), RopeSlice(self.rotation[: self.real], 16, False)
+        return reference.mla.attention(
+            q, self.pool.float(), batch, rope, self.absorb, self.expand, 0.08, self.selection
+        )
 
 
 def check(kernels, step):
@@ -187,7 +190,7 @@ def capture(kernels, step):
 
 @pytest.mark.parametrize("page_size", cases(7, rest=[1, 64]))
 @pytest.mark.parametrize("special", [False, True], ids=["plain", "window-sinks-cap-gate"])
-def test_attention_is_its_twins_through_prefill_mixed_and_decode_steps(kernels, page_size, special):
+def test_attention_matches_its_reference_through_prefill_mixed_and_decode_steps(kernels, page_size, special):
     for sequences in (PREFILL, MIXED, DECODE):
         check(kernels, Paged(sequences, page_size, special, room=600 // page_size + 10))
 
@@ -231,7 +234,7 @@ def test_layers_of_two_shapes_share_a_step(kernels):
 
 
 @pytest.mark.parametrize("page_size", cases(7, rest=[64]))
-def test_latent_attention_is_its_twins(kernels, page_size):
+def test_latent_attention_matches_its_reference(kernels, page_size):
     for sequences in ([(1, 70), (9, 9), (20, 90)], DECODE):
         check(kernels, Latent(sequences, page_size))
 
@@ -272,7 +275,7 @@ def test_a_step_is_planned_while_the_one_before_it_runs(kernels, make, graph):
 
 @pytest.mark.matrix
 def test_a_model_stays_near_transformers_through_chunks_graphs_and_overlap(kind, tmp_path, monkeypatch):
-    monkeypatch.setitem(SETS, "cpu", ("flashinfer",))
+    monkeypatch.setitem(KERNEL_SETS, "cpu", ("flashinfer",))
     save_tiny(tmp_path, "llama", num_hidden_layers=2 if ON_GPU else 1, num_attention_heads=4, head_dim=DIM)
     flags = {"page_size": 4, "max_running_requests": 4, "chunked_prefill_size": 8, "dtype": "float16"}
     engine = load(tmp_path, device=target.device.type, attention_backend="flashinfer", **flags)
@@ -324,7 +327,7 @@ def test_a_step_with_no_rows_needs_no_plan_but_any_other_does(kernels):
 
 
 @pytest.mark.parametrize("vocab", [300, *([128256] if ON_GPU else [])])
-def test_filters_leave_the_token_that_the_twin_draws(kernels, vocab):
+def test_filters_leave_the_token_that_the_reference_samples(kernels, vocab):
     settings = [
         (0, 5, 0.5, 0),
         (0.7, 5, 1, 0),
@@ -334,24 +337,29 @@ def test_filters_leave_the_token_that_the_twin_draws(kernels, vocab):
         (1e-40, 3, 0.9, 0),
     ]
     settings += [(1, vocab + 1, 1e-6, 0), (1, 1, 1, 0)]
-    draws = torch.tensor([(*setting, u) for setting in settings for u in (0.03, 0.52, 0.97)], dtype=torch.float64)
-    logits = (4 * torch.randn(len(draws), vocab)).mul(2).round() / 2  # with many ties
+    params = torch.tensor([(*setting, u) for setting in settings for u in (0.03, 0.52, 0.97)], dtype=torch.float64)
+    logits = (4 * torch.randn(len(params), vocab)).mul(2).round() / 2  # with many ties
     logits[:, ::7] = -torch.inf
     for rows in (slice(None), slice(3, 6), slice(6, 9), slice(12, 15)):  # both filters, each alone, and neither
-        got = kernels.sample(copy_to_device(logits[rows]), draws[rows])
-        assert got.tolist() == twin.sample(logits[rows], draws[rows]).tolist()
-    masks = torch.randint(-(2**31), 2**31, (len(draws), -(-vocab // 32)), dtype=torch.int32)
+        got = kernels.sample(copy_to_device(logits[rows]), params[rows])
+        assert got.tolist() == reference.sample(logits[rows], params[rows]).tolist()
+    masks = torch.randint(-(2**31), 2**31, (len(params), -(-vocab // 32)), dtype=torch.int32)
     assert (
-        kernels.sample(copy_to_device(logits), draws, copy_to_device(masks)).tolist()
-        == twin.sample(logits, draws, masks).tolist()
+        kernels.sample(copy_to_device(logits), params, copy_to_device(masks)).tolist()
+        == reference.sample(logits, params, masks).tolist()
     )
 
 
 def test_a_filter_does_not_hide_a_broken_row(kernels):
     logits = torch.randn(4, 300) + 10
     logits[0, 9], logits[1, 9], logits[2] = torch.nan, torch.inf, -torch.inf
-    draws = torch.tensor([[1, 3, 0.5, 0, 0.5]] * 4, dtype=torch.float64)
-    assert kernels.sample(copy_to_device(logits), draws).tolist() == [-1, -1, -1, int(twin.sample(logits, draws)[3])]
+    params = torch.tensor([[1, 3, 0.5, 0, 0.5]] * 4, dtype=torch.float64)
+    assert kernels.sample(copy_to_device(logits), params).tolist() == [
+        -1,
+        -1,
+        -1,
+        int(reference.sample(logits, params)[3]),
+    ]
 
 
 @off_gpu
@@ -370,9 +378,11 @@ def test_sgl_kernel_takes_the_plain_activations_of_long_steps(kind, monkeypatch,
     with stand_ins.standing_in(stand_ins.SGL_KERNEL):
         kernels = kind(target, F16)
     x, both = torch.randn(rows, 32).half(), (stand_ins.silu_and_mul, stand_ins.gelu_tanh_and_mul)
-    packed = twin.pack(torch.randn(2 * width, 32) / 4, F16, torch.randn(2 * width) if bias else None, activation)
+    packed = reference.pack(torch.randn(2 * width, 32) / 4, F16, torch.randn(2 * width) if bias else None, activation)
     before = [kernel.calls for kernel in both]
-    torch.testing.assert_close(kernels.linear(x, packed).float(), twin.linear(x.float(), packed), rtol=1e-2, atol=1e-2)
+    torch.testing.assert_close(
+        kernels.linear(x, packed).float(), reference.linear(x.float(), packed), rtol=1e-2, atol=1e-2
+    )
     assert [kernel.calls - calls for kernel, calls in zip(both, before, strict=True)] == [k is fused for k in both]
 
 

@@ -1,4 +1,4 @@
-"""The latent Triton kernels against their twins."""
+"""The latent Triton kernels against their references."""
 
 from dataclasses import replace
 
@@ -8,10 +8,10 @@ import torch
 from pdserve.kernels.cuda.mla import indexer
 from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.interface import Activation, Norm, PackedWeight
 from pdserve.kernels.mla import RopeSlice
 from pdserve.kernels.overflow import keys_or_poison
-from tests.pdserve.kernels.test_dense import batch_of, close, dirty_pool, ints, twin
+from pdserve.kernels.weights import Activation, Norm, PackedWeight
+from tests.pdserve.kernels.test_dense import batch_of, close, dirty_pool, ints, reference
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.to_device import to_device
 
@@ -63,8 +63,8 @@ def attention_inputs(runs, heads, dims, top_k, page_size, pool_type, dtype):
         selection = torch.full((len(q), top_k), -1.0)
         for row, position in zip(selection, batch.positions.tolist(), strict=True):
             row[: position + 1] = torch.randperm(position + 1)[:top_k].sort().values
-    turn = RopeSlice(rotation(len(q), turned), plain, interleaved=page_size > 1)
-    return q, pool, batch, turn, *stacks, 2 * (plain + turned) ** -0.5, selection
+    rope = RopeSlice(rotation(len(q), turned), plain, interleaved=page_size > 1)
+    return q, pool, batch, rope, *stacks, 2 * (plain + turned) ** -0.5, selection
 
 
 def check_attention(target, runs, heads, dims, top_k, page_size, pool_type, dtype):
@@ -72,7 +72,7 @@ def check_attention(target, runs, heads, dims, top_k, page_size, pool_type, dtyp
     out = run(TritonMLA(target, dtype).attention, q, pool, *rest)
     tolerance = 3e-2 if dtype is torch.bfloat16 else 2e-5 if pool_type is torch.float32 else 8e-3
     assert out.dtype is dtype
-    close(out.float(), twin.mla.attention(q.float(), pool.float(), *rest), tolerance)
+    close(out.float(), reference.mla.attention(q.float(), pool.float(), *rest), tolerance)
 
 
 def index_inputs(runs, heads, dim, top_k, page_size, pool_type, dtype=torch.float32):
@@ -95,7 +95,7 @@ def check_selection(q, weights, pool, *rest, longest=None):
     latent = TritonMLA(TARGET, q.dtype)
     latent.max_seq_len = longest
     assert torch.equal(
-        run(latent.select_tokens, q, weights, pool, *rest), twin.mla.select_tokens(q.float(), weights, pool, *rest)
+        run(latent.select_tokens, q, weights, pool, *rest), reference.mla.select_tokens(q.float(), weights, pool, *rest)
     )
 
 
@@ -113,11 +113,11 @@ def test_writing_matches_and_touches_only_its_slots(rest, turned, page_size, poo
     dim = rest + turned
     pool, batch = prepare([(61, 6), (8, 1)], dim, page_size, pool_type)
     norm = Norm(torch.randn(dim), 1e-5, torch.randn(dim), center=True) if index else Norm(torch.randn(rest), 1e-5)
-    x, turn = (1 + torch.randn(8, dim)).to(dtype), RopeSlice(rotation(8, turned), 0 if index else rest, not index)
+    x, rope = (1 + torch.randn(8, dim)).to(dtype), RopeSlice(rotation(8, turned), 0 if index else rest, not index)
     x[0, -1] = 1e6  # more than a narrow pool holds
     ours, expected = to_device(pool), pool.float()
-    TritonMLA(TARGET, dtype).write(to_device(x), ours, *map(to_device, (with_padding(batch), norm, turn)))
-    twin.mla.write(x[:7].float(), expected, batch, norm, turn._replace(cos_sin=turn.cos_sin[:7]))
+    TritonMLA(TARGET, dtype).write(to_device(x), ours, *map(to_device, (with_padding(batch), norm, rope)))
+    reference.mla.write(x[:7].float(), expected, batch, norm, rope._replace(cos_sin=rope.cos_sin[:7]))
     kind = torch.finfo(pool_type)
     limits = {"atol": max(1e-5, kind.tiny * kind.eps), "rtol": max(1e-5, kind.eps / 1.9), "equal_nan": True}
     expected = keys_or_poison(expected, ~(expected.abs() > kind.max).any(-1, keepdim=True))
@@ -146,17 +146,17 @@ def test_attention_with_narrow_types_and_split_keys_matches(runs, heads, top_k, 
 
 @pytest.mark.parametrize("top_k", [None, 8])
 def test_a_padded_sequence_attends_to_nothing(top_k):
-    q, pool, batch, turn, *rest, selection = attention_inputs([(20, 1)], 3, ODD, top_k, 5, *[torch.float32] * 2)
-    expected = twin.mla.attention(q, pool, batch, turn, *rest, selection)
-    turn, selection = turn._replace(cos_sin=turn.cos_sin.repeat(2, 1)), selection.repeat(2, 1) if top_k else None
+    q, pool, batch, rope, *rest, selection = attention_inputs([(20, 1)], 3, ODD, top_k, 5, *[torch.float32] * 2)
+    expected = reference.mla.attention(q, pool, batch, rope, *rest, selection)
+    rope, selection = rope._replace(cos_sin=rope.cos_sin.repeat(2, 1)), selection.repeat(2, 1) if top_k else None
     attention = TritonMLA(TARGET, torch.float32).attention
-    out = run(attention, q.repeat(2, 1), pool, with_padding(batch), turn, *rest, selection)
+    out = run(attention, q.repeat(2, 1), pool, with_padding(batch), rope, *rest, selection)
     close(out, torch.cat([expected, torch.zeros_like(expected)]), 2e-5)
 
 
 def test_tokens_that_were_not_selected_are_not_read():
     q, pool, batch, *rest, selection = attention_inputs([(40, 1)], 3, ODD, 8, 5, torch.float32, torch.float32)
-    expected = twin.mla.attention(q, pool, batch, *rest, selection)
+    expected = reference.mla.attention(q, pool, batch, *rest, selection)
     others = torch.tensor(sorted(set(range(41)) - set(selection[0].int().tolist())))
     pool[batch.page_table[others // 5], 0, 0, others % 5] = torch.nan
     close(run(TritonMLA(TARGET, torch.float32).attention, q, pool, batch, *rest, selection), expected, 2e-5)
@@ -175,26 +175,26 @@ def test_selections_match_and_of_equal_scores_the_first_wins(runs, heads, dim, t
 
 
 def test_scores_that_differ_in_their_last_bits_are_told_apart():
-    q, weights, pool, batch, turn, top_k = index_inputs([(59, 1), (59, 1)], 1, 4, 8, 5, torch.float32)
+    q, weights, pool, batch, rope, top_k = index_inputs([(59, 1), (59, 1)], 1, 4, 8, 5, torch.float32)
     q[:], weights[:], pool[..., 3] = torch.tensor([0, 0, 0, 1]), torch.tensor([[1], [-1]]), 1
     pool[..., 3] += torch.randint(40, pool.shape[:4]) * 2.0**-23
-    check_selection(q, weights, pool, batch, turn, top_k)
+    check_selection(q, weights, pool, batch, rope, top_k)
 
 
 def test_a_step_with_more_scores_than_are_held_is_selected_in_slabs(monkeypatch):
-    monkeypatch.setattr(indexer, "SCORES", 128)
+    monkeypatch.setattr(indexer, "MAX_SCORES", 128)
     check_selection(*index_inputs([(30, 3), (50, 2)], 36, 12, 8, 5, torch.float32), longest=52)
 
 
 def test_a_padded_sequence_selects_nothing():
-    q, weights, pool, batch, turn, top_k = index_inputs([(20, 1)], 36, 12, 8, 5, torch.float32)
-    expected, turn = (
-        twin.mla.select_tokens(q, weights, pool, batch, turn, top_k),
-        turn._replace(cos_sin=turn.cos_sin.repeat(2, 1)),
+    q, weights, pool, batch, rope, top_k = index_inputs([(20, 1)], 36, 12, 8, 5, torch.float32)
+    expected, rope = (
+        reference.mla.select_tokens(q, weights, pool, batch, rope, top_k),
+        rope._replace(cos_sin=rope.cos_sin.repeat(2, 1)),
     )
     latent = TritonMLA(TARGET, torch.float32)
     latent.max_seq_len = 100_000
-    out = run(latent.select_tokens, q.repeat(2, 1), weights.repeat(2, 1), pool, with_padding(batch), turn, top_k)
+    out = run(latent.select_tokens, q.repeat(2, 1), weights.repeat(2, 1), pool, with_padding(batch), rope, top_k)
     assert out.tolist() == [*expected.tolist(), [-1] * top_k]
 
 

@@ -1,4 +1,4 @@
-"""The experts' Triton kernels against their twins."""
+"""The experts' Triton kernels against their references."""
 
 import pytest
 import torch
@@ -6,9 +6,9 @@ import torch
 from pdserve.kernels.cuda.moe.grouped_gemm import GroupedGemm
 from pdserve.kernels.cuda.moe.ops import TritonMoE
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.interface import Activation, PackedWeight
 from pdserve.kernels.moe import TopKConfig
-from tests.pdserve.kernels.test_dense import close, twin
+from pdserve.kernels.weights import Activation, PackedWeight
+from tests.pdserve.kernels.test_dense import close, reference
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.needs import cases
 from tests.support.to_device import to_device
@@ -49,11 +49,11 @@ def stacks(held, hidden, inner, dtype, activation=Activation.SWIGLU, extras=Fals
 def check_mixture(rows, count, top_k, first, up, down, extras, checked=slice(None)):
     dtype = up.weight.dtype
     x, residual = torch.randn(rows, up.in_features).to(dtype), torch.randn(rows, down.out_features) if extras else None
-    routes = twin.moe.select_experts(torch.randn(rows, count) + torch.randn(count) / 2, TopKConfig(top_k))
+    routes = reference.moe.select_experts(torch.randn(rows, count) + torch.randn(count) / 2, TopKConfig(top_k))
     arguments = (x.float() if rows % 2 else x, routes, up, down, first, residual)
     out = run(TritonMoE(TARGET, dtype).fused_moe, *arguments)
     inputs = (x[checked].float(), routes[checked], to_device(up, "cpu"), to_device(down, "cpu"), first)
-    close(out[checked], twin.moe.fused_moe(*inputs, residual[checked] if extras else None), TOLERANCES[dtype])
+    close(out[checked], reference.moe.fused_moe(*inputs, residual[checked] if extras else None), TOLERANCES[dtype])
     assert out.isfinite().all()
     if ON_GPU:
         assert torch.equal(run(TritonMoE(TARGET, dtype).fused_moe, *arguments), out)
@@ -62,19 +62,19 @@ def check_mixture(rows, count, top_k, first, up, down, extras, checked=slice(Non
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_routes_match_and_of_equal_scores_the_first_wins(name):
     torch.manual_seed(0)
-    count, routing = ROUTINGS[name]
+    count, config = ROUTINGS[name]
     logits = 2 * torch.randn(19 if count < 128 else 5, count)
     logits[:3], logits[0] = logits[:3].round().clamp(-1, 1) + 0.125, 0
-    close(run(exact.select_experts, logits, routing), twin.moe.select_experts(logits, routing), 1e-5)
+    close(run(exact.select_experts, logits, config), reference.moe.select_experts(logits, config), 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ["odd", "odd groups"])
 def test_a_row_that_is_not_finite_still_names_real_experts(name):
-    count, routing = ROUTINGS[name]
+    count, config = ROUTINGS[name]
     logits = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf])[:, None].repeat(1, count)
-    for chosen in run(exact.select_experts, logits, routing)[:, : routing.top_k].tolist():
-        assert len(set(chosen) & set(range(count))) == routing.top_k
+    for chosen in run(exact.select_experts, logits, config)[:, : config.top_k].tolist():
+        assert len(set(chosen) & set(range(count))) == config.top_k
 
 
 @pytest.mark.parametrize("rows", [1, 2, 16, 45])
@@ -100,7 +100,7 @@ def test_rows_of_nan_leave_the_others_alone(rows):
     x, residual, routes = (
         torch.randn(rows, 37),
         torch.randn(rows, 37),
-        twin.moe.select_experts(torch.randn(rows, 7), TopKConfig(3)),
+        reference.moe.select_experts(torch.randn(rows, 7), TopKConfig(3)),
     )
     before = run(exact.fused_moe, x, routes, *weights, 0, residual)
     x[:2], routes[0], routes[1, 3:] = torch.nan, torch.nan, torch.nan
@@ -112,9 +112,9 @@ def test_rows_of_nan_leave_the_others_alone(rows):
 def test_gated_sums_match():
     x, residual, gate = torch.randn(30, 37), torch.randn(30, 37), 5 * torch.randn(30, 1)
     for extras in ((residual, gate), (None, gate), (residual, None)):
-        close(run(exact.gated_add, x, *extras), twin.moe.gated_add(x, *extras), 1e-5)
+        close(run(exact.gated_add, x, *extras), reference.moe.gated_add(x, *extras), 1e-5)
     wide, gate = torch.randn(2, 1100).bfloat16(), gate[:2].bfloat16()
-    close(run(exact.gated_add, wide, None, gate), twin.moe.gated_add(wide.float(), None, gate.float()), 1e-5)
+    close(run(exact.gated_add, wide, None, gate), reference.moe.gated_add(wide.float(), None, gate.float()), 1e-5)
 
 
 def test_a_step_may_have_no_rows():

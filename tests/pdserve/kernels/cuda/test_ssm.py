@@ -1,4 +1,4 @@
-"""Triton's recurrent kernels against their twins."""
+"""Triton's recurrent kernels against their references."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from tests.pdserve.kernels.test_ssm import batch_of, dirty_pages
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.to_device import copy_to_device
 
-twin, target = ReferenceSSM(), GpuTarget.from_device(torch.device(DEVICE))
+reference, target = ReferenceSSM(), GpuTarget.from_device(torch.device(DEVICE))
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter")
 both = pytest.mark.parametrize("kind", ["mamba", "gated_delta"])
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -34,7 +34,7 @@ def ours(kind, dtype, *arguments, target=target):
 
 def theirs(kind, *arguments):
     arguments = [value.to(F32, copy=True) if isinstance(value, torch.Tensor) else value for value in arguments]
-    return getattr(twin, kind)(*arguments), arguments
+    return getattr(reference, kind)(*arguments), arguments
 
 
 def close(got, expected, dtype):
@@ -45,7 +45,7 @@ def close(got, expected, dtype):
 
 
 def agree(kind, dtype, arguments, target=target):
-    """Of a kernel whose last two arguments are pages and a batch. Pages that the twin leaves alone hold NaN."""
+    """Of a kernel whose last two arguments are pages and a batch. Pages that the reference leaves alone hold NaN."""
     (out, (*_, pages, _)), (expected, (*_, kept, _)) = (
         ours(kind, dtype, *arguments, target=target),
         theirs(kind, *arguments),
@@ -221,4 +221,4 @@ def test_ranks_that_hold_halves_of_groups_give_the_whole_norm(before_gate):
     ]
     squares = sum(ours("sum_squares", F32, *rank, index // 2, 3)[0] for index, rank in enumerate(ranks))
     out = torch.cat([ours("gated_norm", F32, *rank, squares, index // 2)[0] for index, rank in enumerate(ranks)], 1)
-    close(out, twin.gated_norm(x, gate, norm), F32)
+    close(out, reference.gated_norm(x, gate, norm), F32)

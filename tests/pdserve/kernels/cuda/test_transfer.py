@@ -1,4 +1,4 @@
-"""The transfer kernels against their twins, and the checksum against its definition."""
+"""The transfer kernels against their references, and the checksum against its definition."""
 
 import numpy as np
 import pytest
@@ -104,7 +104,7 @@ DIMS = [24, 128, 576] if ON_GPU else [24]
 
 @pytest.mark.parametrize("dim", DIMS)
 @pytest.mark.parametrize(("dtype", "wire"), [*WIRES, ("float16", "float16"), (FP8, FP8)])
-def test_packing_gives_the_twins_bytes(dtype, wire, dim):
+def test_packing_gives_the_references_bytes(dtype, wire, dim):
     rows, numbers = state(dtype, 300, dim), torch.randperm(300, generator=torch.Generator().manual_seed(0))[:131]
     rows.view(torch.uint8)[numbers[0]] = 0
     ours, theirs = (torch.ones(131 * width(dim, wire) + 64, dtype=torch.uint8, device=on) for on in (DEVICE, "cpu"))
@@ -115,7 +115,7 @@ def test_packing_gives_the_twins_bytes(dtype, wire, dim):
 
 @pytest.mark.parametrize(("page_rows", "dim"), [(150, 24), *[(1024, 128), (64, 576)] * ON_GPU])
 @pytest.mark.parametrize(("dtype", "wire"), WIRES)
-def test_unpacking_in_place_gives_the_twins_pages_and_leaves_the_others(dtype, wire, page_rows, dim):
+def test_unpacking_in_place_gives_the_references_pages_and_leaves_the_others(dtype, wire, page_rows, dim):
     layers = 16 if ON_GPU else 2
     theirs, pages, size = state(dtype, layers, 4, page_rows, dim), torch.tensor([3, 1]), page_rows * width(dim, wire)
     for page in (layer[number] for layer in theirs for number in pages):

@@ -1,0 +1,133 @@
+"""Reads the small files in a model's folder, without torch or transformers."""
+
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from pdserve.errors import StartupError
+from pdserve.models.quantization.config import SUPPORTED, QuantConfig, parse_quant_config
+from pdserve.models.registry import FAMILIES, ORIGINAL_LLAVA, WRAPPERS
+from pdserve.system.text_files import read_json, read_text
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+TOKENIZER_TEXT_FILES = (
+    *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+"""The text files that transformers reads for a tokenizer and its chat templates."""
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+
+
+def check_supported(model: str, folder: Path) -> None:
+    """Refuses a model whose family, architecture or quantization is not supported. `model` is its name, for errors."""
+    config = declared_config(folder)
+    family = config.get("model_type")
+    text_config = config.get("text_config") or {}
+    endings = ["ForCausalLM", "LMHeadModel"]
+    if isinstance(family, str) and family in WRAPPERS:
+        family = text_config.get("model_type", WRAPPERS[family])
+        endings.append("ForConditionalGeneration")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise StartupError(f"{model} has the unsupported architecture {family!r}; supported: {', '.join(FAMILIES)}")
+    architectures = config.get("architectures") or []
+    if architectures and not any(name.endswith(tuple(endings)) for name in architectures):
+        raise StartupError(
+            f"{model} has the unsupported architecture {architectures[0]}; only text generation is supported"
+        )
+    read_quant_config(folder)
+
+
+def declared_config(folder: Path) -> dict[str, Any]:
+    """config.json as it is written. One of LLaVA's own code is given the `model_type` of its text model."""
+    path = folder / "config.json"
+    config = read_json(path)
+    architectures = config.get("architectures") or []
+    model_type = config.get("model_type")
+    if not isinstance(architectures, list) or not all(isinstance(each, str) for each in architectures):
+        raise StartupError(f"architectures in {path} must be a list of names")
+    if not isinstance(config.get("text_config") or {}, dict):
+        raise StartupError(f"text_config in {path} must be a JSON object")
+    if not isinstance(model_type, str) or model_type not in WRAPPERS:
+        return config
+    if architectures and architectures[0] in ORIGINAL_LLAVA and "num_hidden_layers" in config:
+        config.pop("text_config", None)  # any holds only the defaults that transformers added when saving
+        return config | {"model_type": ORIGINAL_LLAVA[architectures[0]]}
+    if not config.get("text_config"):
+        raise StartupError(
+            f"{path} has the model_type {model_type}, but no text_config with its text model's settings. "
+            f"If they are at its top level, change model_type to that model's, such as {WRAPPERS[model_type]}."
+        )
+    return config
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that hold the model's weights."""
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).exists():
+        raise StartupError(f"{folder} has neither {WEIGHTS} nor {INDEX}; only safetensors weights are supported")
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict):
+        raise StartupError(f"{folder / INDEX} has no weight_map")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def read_quant_config(folder: Path) -> QuantConfig | None:
+    """How the weights are quantized, if they are. It refuses a format that is not supported."""
+    modelopt = read_json(folder / MODELOPT_CONFIG) if (folder / MODELOPT_CONFIG).exists() else None
+    found = parse_quant_config(read_json(folder / "config.json"), modelopt)
+    for name, method in (("quantize_config.json", "GPTQ"), ("quant_config.json", "AWQ")):
+        if found is None and (folder / name).exists():
+            raise StartupError(f"{folder} has a {name}, and {method} weights are not supported; {SUPPORTED}")
+    return found
+
+
+def eos_token_ids(folder: Path) -> set[int]:
+    """The ids that end an answer, from config.json and generation_config.json.
+
+    A wrapped text model's own count only where there are no others, since they are often just its defaults.
+    """
+    path = folder / "config.json"
+    generation = folder / "generation_config.json"
+    config = read_json(path)
+    ids = _eos_ids_in(config, path)
+    if generation.exists():
+        ids |= _eos_ids_in(read_json(generation), generation)
+    return ids or _eos_ids_in(config.get("text_config") or {}, path)
+
+
+def _eos_ids_in(fields: dict[str, Any], path: Path) -> set[int]:
+    found = fields.get("eos_token_id")
+    if found is None:
+        return set()
+    ids = found if isinstance(found, list) else [found]
+    if not all(isinstance(token, int) for token in ids):
+        raise StartupError(f"eos_token_id in {path} must be a token id or a list of them, not {found!r}")
+    return set(ids)
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """A hash of the first tokenizer file, which holds the vocabulary."""
+    for path in (folder / name for name in TOKENIZER_FILES):
+        if path.exists():
+            is_binary = path.suffix == ".model"
+            return xxhash.xxh3_64_hexdigest(path.read_bytes() if is_binary else read_text(path).strip().encode())
+    return "none"
+
+
+def copy_tokenizer(folder: Path, target: Path) -> None:
+    """Fills `target` with `folder`'s tokenizer, for transformers, which takes no byte-order mark.
+
+    Other files are linked and not read, so a licence in another encoding does no harm.
+    """
+    for pattern in TOKENIZER_TEXT_FILES:
+        for path in folder.glob(pattern):
+            copy = target / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(read_text(path), encoding="utf-8")
+    for path in folder.iterdir():
+        if not (target / path.name).exists():
+            (target / path.name).symlink_to(path.absolute())

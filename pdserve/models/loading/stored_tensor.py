@@ -1,0 +1,29 @@
+"""One tensor in a safetensors file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor
+
+# safetensors' names for types.
+FLOAT_TYPES = ("F32", "F16", "BF16")
+EXPONENT_TYPES = ("U8", "F8_E8M0")  # of scales that are powers of two
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor's header, from which any shard of it can be read."""
+
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self, *shard: range) -> Tensor:
+        """The tensor, with its first dimensions narrowed to these ranges."""
+        # The file is opened for each read: one that stays mapped would count as a second copy of the weights.
+        with safe_open(self.path, "pt") as file:
+            slices = tuple(slice(each.start, each.stop) for each in shard)
+            tensor: Tensor = file.get_slice(self.key)[slices] if slices else file.get_tensor(self.key)
+        return tensor
