@@ -1,7 +1,7 @@
 """Model families, one file each, and what loads them.
 
 To add a family, write a file like `llama.py` whose `build` assembles a `Decoder`, and list it in `registry.py`.
-docs/reference/models.md walks through one.
+docs/internals/adding-a-model.md walks through one.
 
 - `builders/` makes the sublayers of `pdserve/layers/` from a config and a checkpoint. Families are written with these.
 - `loading/` finds a model's files, reads its config and its weights, and calls the family: see `loading/loader.py`.

@@ -4,6 +4,9 @@ import ctypes
 import struct
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -17,6 +20,18 @@ DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 Argument = Tensor | ctypes.c_int64 | int | float | None
 """One 8-byte field of a kernel's struct. A tensor or a `c_int64` is passed by its address, and None as 0."""
+
+_is_profiled = ContextVar("is_profiled", default=False)
+
+
+@contextmanager
+def profiling_kernel_calls() -> Iterator[None]:
+    """Within it, this thread's kernels run one at a time, each under its name, so that torch's profiler sees them."""
+    token = _is_profiled.set(True)
+    try:
+        yield
+    finally:
+        _is_profiled.reset(token)
 
 
 def library_path(variant: str) -> Path:
@@ -80,7 +95,7 @@ class Program:
         """Runs the calls from `start` up to `stop`."""
         library = self._library
         began = time.perf_counter()
-        if torch._C._autograd._profiler_enabled():  # one at a time, or a trace would show nothing of them
+        if _is_profiled.get() or torch._C._autograd._profiler_enabled():
             for index in range(start, stop):
                 with torch.profiler.record_function(self._names[index]):
                     library.native.pd_run(library.thread_pool, self._calls, index, index + 1)
