@@ -81,10 +81,6 @@ class WorkerConnection(asyncio.Protocol):
         self._head_reported = False
         self._complete = False
 
-    @property
-    def is_open(self) -> bool:
-        return self.transport is not None and not self.transport.is_closing()
-
     def post(self, listener: ResponseListener, path: str, header_lines: str, body: bytes) -> None:
         """Sends a request. Each of `header_lines` ends with CRLF. Raises OSError."""
         transport = self.transport
@@ -215,7 +211,7 @@ class ConnectionPool:
         while idle:
             connection, _ = idle.popitem()
             del self._closing_sweep[connection]
-            if connection.is_open:
+            if connection.transport is not None and not connection.transport.is_closing():
                 return connection
         return None
 

@@ -7,7 +7,7 @@ from operator import attrgetter
 from random import Random
 from typing import cast
 
-from router.policy.prefix_index import MAX_BLOCKS, PrefixIndex
+from router.policy.prefix_index import MAX_BLOCKS, RoutingPrefixIndex
 from router.policy.prompt_hash import HashedPrompt
 from router.workers.load import AnyWorker
 from router.workers.load import WorkerLoad as WorkerLoad  # TEMPORARY
@@ -42,13 +42,13 @@ class RoutingPolicy(ABC):
         """
 
     def assign(self, worker: WorkerLoad, prompt: HashedPrompt) -> int:
-        """Notes that the worker gets this prompt. Returns the tokens that its cache is thought to lack."""
+        """Records that the worker gets this prompt. Returns the tokens that its cache is thought to lack."""
         self._turn += 1
         worker.last_turn = self._turn
         return prompt.num_tokens
 
     def forget(self, worker: WorkerLoad) -> None:  # noqa: B027
-        """Notes that the worker's cache is empty, or that it is gone."""
+        """Records that the worker's cache is empty, or that it is gone."""
 
 
 class RandomPolicy(RoutingPolicy):
@@ -79,7 +79,7 @@ class CacheAwarePolicy(RoutingPolicy):
 
     def __init__(self, seed: int | None = None, max_blocks: int = MAX_BLOCKS) -> None:
         super().__init__(seed)
-        self.index = PrefixIndex(max_blocks)
+        self.index = RoutingPrefixIndex(max_blocks)
         # A pairing group's list is the same object until the workers change, so its set is made only then.
         self._last_workers: Sequence[WorkerLoad] = ()
         self._last_worker_set: set[WorkerLoad] = set()

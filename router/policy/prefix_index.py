@@ -36,7 +36,7 @@ class BranchPoint:
     branch_tokens: int = 0
 
 
-class PrefixIndex:
+class RoutingPrefixIndex:
     """The estimated caches of the workers of one role, and the prefixes that are common to many prompts."""
 
     def __init__(self, max_blocks: int = MAX_BLOCKS) -> None:
@@ -73,7 +73,7 @@ class PrefixIndex:
         return prompt.prefix_tokens[last_common_block + 1]
 
     def add(self, worker: WorkerLoad, prompt: HashedPrompt, max_tokens: float, *, busy: bool = False) -> int:
-        """Notes that a worker with a cache of `max_tokens` was sent this prompt. Returns how much of it that had."""
+        """Records a prompt that was sent to a worker with a cache of `max_tokens`. Returns the tokens that it had."""
         cache = self._caches.get(worker)
         if cache is None:
             cache = self._caches[worker] = CacheEstimate()
