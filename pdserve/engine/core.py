@@ -302,8 +302,6 @@ class EngineCore:
         """Whether any `Pause` is in force, or has yet to be confirmed."""
         return bool(self._pauses or self._unconfirmed_pauses)
 
-    _holds = _unanswered = has_pauses  # TEMPORARY
-
     def load(self) -> ReplicaLoad:
         """The replica's queue, pool usage and counters, for metrics and for the balancer."""
         scheduler = self.scheduler

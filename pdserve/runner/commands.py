@@ -9,17 +9,6 @@ from typing import Any
 import msgspec
 
 from pdserve.handover.data import commands as transfer
-from pdserve.handover.data.commands import AbandonWrite as AbandonWrite  # TEMPORARY
-from pdserve.handover.data.commands import ConnectLinks as ConnectLinks  # TEMPORARY
-from pdserve.handover.data.commands import DropLinks as DropLinks  # TEMPORARY
-from pdserve.handover.data.commands import FenceSession as FenceSession  # TEMPORARY
-from pdserve.handover.data.commands import KeepInlets as KeepInlets  # TEMPORARY
-from pdserve.handover.data.commands import LinkBroken as LinkBroken  # TEMPORARY
-from pdserve.handover.data.commands import LinkResult as LinkResult  # TEMPORARY
-from pdserve.handover.data.commands import OpenInlets as OpenInlets  # TEMPORARY
-from pdserve.handover.data.commands import StartWrite as StartWrite  # TEMPORARY
-from pdserve.handover.data.commands import TransferResult as TransferResult  # TEMPORARY
-from pdserve.handover.data.commands import VerifyChecksums as VerifyChecksums  # TEMPORARY
 from pdserve.ipc.messages import Drain, Fatal, ProfilerResult, Restart, SetProfiler
 from pdserve.runner.step_input import StepInput
 from pdserve.sampling.params import SampledToken

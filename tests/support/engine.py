@@ -5,6 +5,7 @@ from pdserve.engine.offline import OfflineEngine
 from pdserve.ipc.request import EngineRequest
 from pdserve.models.loading.config import read_config
 from pdserve.sampling.params import SamplingParams
+from tests.support.gpu import ON_GPU
 
 
 def load(folder, **settings):
@@ -25,3 +26,9 @@ def generate(engine, prompts, new_tokens, seed=0, **params):
             results[output.request_id, output.choice].append(output.token)
     assert not any(allocator.num_held for allocator in engine.core.ledger.values())
     return list(results.values())
+
+
+def skip_interpreted_kernel_check(monkeypatch):
+    """For a test of something else. Under Triton's interpreter, the start-up check takes seconds."""
+    if not ON_GPU:
+        monkeypatch.setattr("pdserve.runner.load.check_gpu_kernels", lambda *_: {})

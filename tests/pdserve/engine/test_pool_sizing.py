@@ -22,24 +22,24 @@ def test_a_size_that_cannot_work_is_refused(tiny, settings, cause):
         load(tiny, **settings)
 
 
-def sized(kept, free_bytes, **flags):
-    loaded = ShardInfo(kept, 0, {}, {}, "bfloat16", "float16", 100, 131072, "cpu", 1, False, free_bytes)
-    return size_engine(WorkerConfig("colocated", "", **flags), [loaded])
+def sized(specs, free_bytes, **flags):
+    shard = ShardInfo(specs, 0, {}, {}, "bfloat16", "float16", 100, 131072, "cpu", 1, False, free_bytes)
+    return size_engine(WorkerConfig("colocated", "", **flags), [shard])
 
 
 def test_windows_leave_memory_for_a_long_context():
-    kept = [(StateSpec("", 4, 2, 256, window=None if layer % 6 == 5 else 1024), layer) for layer in range(34)]
-    usual, longer = sized(kept, 16 << 30), sized(kept, 16 << 30, max_total_tokens=400_000)
+    specs = [(StateSpec("", 4, 2, 256, window=None if layer % 6 == 5 else 1024), layer) for layer in range(34)]
+    usual, longer = sized(specs, 16 << 30), sized(specs, 16 << 30, max_total_tokens=400_000)
     assert usual.max_request_tokens > 100_000
     assert usual.layout.pages[CacheGroup.WINDOW] == longer.layout.pages[CacheGroup.WINDOW]
 
 
-def test_a_small_pool_of_tokens_does_not_leave_more_to_slots():
-    kept = [(StateSpec("", 8, 2, 128), 0), (StateSpec("", 100, 1, 250_000, recurrent=True), 1)]
-    usual, small = sized(kept, 32 << 30), sized(kept, 32 << 30, max_total_tokens=1024)
+def test_a_small_pool_of_tokens_does_not_leave_more_to_recurrent_state():
+    specs = [(StateSpec("", 8, 2, 128), 0), (StateSpec("", 100, 1, 250_000, recurrent=True), 1)]
+    usual, small = sized(specs, 32 << 30), sized(specs, 32 << 30, max_total_tokens=1024)
     assert usual.layout.pages[CacheGroup.RECURRENT] == small.layout.pages[CacheGroup.RECURRENT] == small.max_running
     with pytest.raises(StartupError, match="Lower --max-mamba-cache-size"):
-        sized(kept, 32 << 30, max_mamba_cache_size=1000)
+        sized(specs, 32 << 30, max_mamba_cache_size=1000)
 
 
 @pytest.mark.parametrize(("change", "cause"), [({"kernels": "avx512"}, "kernels"), ({"digests": {"w": 2}}, "weight w")])

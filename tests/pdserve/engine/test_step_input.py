@@ -165,7 +165,7 @@ class CheckingRank:
         return torch.zeros(len(logits), dtype=torch.int32)
 
 
-@pytest.mark.parametrize("seeds", cases(range(25), rest=[range(25, 500)]), ids=str)
+@pytest.mark.parametrize("seeds", cases(range(20), rest=[range(20, 500)]), ids=str)
 def test_ranks_follow_every_step_through_hand_overs_migrations_preemptions_and_faults(monkeypatch, seeds):
     """The simulation has cores with overlapped steps, pipeline stages and every cache group."""
     seen = Counter()
@@ -245,7 +245,8 @@ def describing(schedule, ranks, page_size, now):
 
 
 @pytest.mark.anyio
-async def test_replicas_in_lockstep_get_exact_steps_and_an_idle_one_forgets_every_sequence(monkeypatch):
+@pytest.mark.parametrize("seeds", cases(range(4), rest=[range(4, 100)]), ids=str)
+async def test_replicas_in_lockstep_get_exact_steps_and_an_idle_one_forgets_every_sequence(monkeypatch, seeds):
     def reraise(error):
         raise error
 
@@ -253,9 +254,9 @@ async def test_replicas_in_lockstep_get_exact_steps_and_an_idle_one_forgets_ever
     seen = Counter()
     kinds = [{}, {"window": 5}, {"recurrent": True}]
     components = tuple(Component(StateSpec(str(layer), 1, 2, 1, **kind), (layer,)) for layer, kind in enumerate(kinds))
-    for seed in range(12):
+    for seed in seeds:
         rng = random.Random(seed)
-        stages, overlap = rng.choice([((0,), False), ((0,), True), ((0, 1), False)])
+        stages, overlap = [((0,), True), ((0, 1), False), ((0,), False)][seed % 3]
         layout = StateLayout(components, "float16", 4, (20, 20, 6), 1, stages)
         replicas, ranks = [], []
         for _ in range(2):

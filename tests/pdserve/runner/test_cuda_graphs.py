@@ -6,7 +6,7 @@ import torch
 from pdserve.ipc.request import EngineRequest
 from pdserve.sampling.params import SamplingParams
 from tests.support import capturing
-from tests.support.engine import generate, load
+from tests.support.engine import generate, load, skip_interpreted_kernel_check
 from tests.support.families import CASES
 from tests.support.gpu import DEVICE, ON_GPU, TRITON
 from tests.support.models import Oracle, prompt, save_tiny
@@ -15,6 +15,7 @@ from tests.support.needs import cases
 KINDS = ["llama", "gemma3_text with caps", "gpt_oss", "granitemoehybrid", "qwen3_next", "deepseek_v32"]
 OTHERS = ["gpt2", "qwen3", "mixtral", "falcon_h1", "nemotron_h", "deepseek_v3", "glm_moe_dsa"]
 SMALL = {"page_size": 4, "max_running_requests": 4, "chunked_prefill_size": 16}
+SMALL_LLAMA = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -24,11 +25,11 @@ def captures(monkeypatch):
 
 
 def saved(folder, case):
-    family, changes = CASES[case]
+    family, changes = ("llama", SMALL_LLAMA) if case == "a small llama" else CASES[case]
     return save_tiny(folder, family, **changes)
 
 
-@pytest.mark.parametrize("case", cases("llama", rest=KINDS[1:] + OTHERS))
+@pytest.mark.parametrize("case", cases("a small llama", rest=KINDS + OTHERS))
 def test_each_family_equals_transformers(tmp_path, case):
     engine, oracle = load(saved(tmp_path, case), dtype="float32", **TRITON, **SMALL), Oracle(tmp_path)
     prompts = [prompt(length) for length in (1, 6, 21)]
@@ -48,9 +49,10 @@ def test_narrow_types_stay_near_transformers(tmp_path, case, types):
     assert errors[len(errors) // 2] < (0.4 if "fp8" in types else 0.15)  # some rows choose other experts or keys
 
 
-def test_graphs_and_overlap_change_no_token(tmp_path):
+def test_graphs_and_overlap_change_no_token(tmp_path, monkeypatch):
     """Batches of three are padded, requests stop with a step in flight, and penalties count a token still unread."""
-    save_tiny(tmp_path, "llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    skip_interpreted_kernel_check(monkeypatch)
+    saved(tmp_path, "a small llama")
     settings = [
         SamplingParams(7, temperature=1, top_k=3, presence_penalty=2, repetition_penalty=1.5),
         SamplingParams(7, temperature=1, logit_bias=((5, 6.0),), frequency_penalty=-1),
@@ -66,7 +68,7 @@ def test_graphs_and_overlap_change_no_token(tmp_path):
         for index, params in enumerate(settings):
             engine.core.handle_command(EngineRequest(index, prompt(3 + index), params, 1), 0.0)
         results = [output for step in iter(engine.step, None) for output in step]
-        assert not any(stock.num_held for stock in engine.core.ledger.values())
+        assert not any(allocator.num_held for allocator in engine.core.ledger.values())
         return [
             (o.request_id, o.choice, o.token.id, o.finish_reason)
             for o in sorted(results, key=lambda o: (o.request_id, o.choice))
@@ -80,7 +82,9 @@ def test_graphs_and_overlap_change_no_token(tmp_path):
 def test_many_choices_are_sampled_in_the_memory_of_one_batch(tiny, monkeypatch):
     roomy, narrow, rows = load(tiny), load(tiny, max_running_requests=2), []
     kernels, prompts = narrow.model.decoder.kernels, [prompt(5), prompt(6)]
-    monkeypatch.setattr(kernels, "sample", lambda x, *rest, draw=kernels.sample: rows.append(len(x)) or draw(x, *rest))
+    monkeypatch.setattr(
+        kernels, "sample", lambda x, *rest, sample=kernels.sample: rows.append(len(x)) or sample(x, *rest)
+    )
     assert generate(narrow, prompts, 2, num_choices=5, temperature=1) == generate(
         roomy, prompts, 2, num_choices=5, temperature=1
     )

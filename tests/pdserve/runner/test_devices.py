@@ -12,8 +12,8 @@ import torch
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.handover.data import backend_choice
+from pdserve.handover.data.commands import ConnectLinks, OpenInlets, StartWrite, VerifyChecksums
 from pdserve.handover.protocol import messages as m
-from pdserve.runner import commands as o
 from pdserve.state.layout import CacheGroup, Component, Extent, StateLayout, StateSpec
 from pdserve.state.pool import NPU_BLOCK, StatePool
 from tests.support.cluster import wait_for
@@ -23,7 +23,7 @@ from tests.support.gpu import ON_GPU
 from tests.support.layouts import extents, plain
 from tests.support.needs import cases
 
-FP8, TOKENS = "float8_e4m3fn", 12  # whole pages, since unwritten rows may widen to different NaNs
+FP8, TOKENS = "float8_e4m3fn", 12  # whole pages, since unwritten rows may unpack to different NaNs
 COMPONENTS = (
     Component(StateSpec("attention", 2, 2, 24), (0, 2)),
     Component(StateSpec("ssm", 2, 1, 5, recurrent=True), (1,)),
@@ -45,8 +45,8 @@ def link(pair, layouts, devices, wire="auto"):
     assert m.describe_mismatch(*hellos) is None
     for end, layout, device in zip(pair, layouts, devices, strict=True):
         assert (end.call("start", layout, device) is None) == (device == "cpu")
-    offered = pair[1].call("open", o.OpenInlets(0, layouts[0], m.negotiate_terms(*hellos), "")).tickets
-    linked = pair[0].call("connect", o.ConnectLinks(0, layouts[1], m.negotiate_terms(*hellos), offered))
+    offered = pair[1].call("open", OpenInlets(0, layouts[0], m.negotiate_terms(*hellos), "")).tickets
+    linked = pair[0].call("connect", ConnectLinks(0, layouts[1], m.negotiate_terms(*hellos), offered))
     assert linked.failure is None
     return linked.tickets[0].backend
 
@@ -61,13 +61,15 @@ def hand_over(pair, devices, dtypes=("float16",) * 2, sizes=(4, 4), wire="auto")
     """The backend, and the receiver's whole pool afterwards."""
     layouts = [StateLayout(COMPONENTS, dtype, size, (7, 0, 3)) for dtype, size in zip(dtypes, sizes, strict=True)]
     backend, parts = link(pair, layouts, devices, wire), []
-    (tokens, slot), granted = (extents(layout, 0, TOKENS, random.Random(seed)) for seed, layout in enumerate(layouts))
+    (tokens, recurrent), granted = (
+        extents(layout, 0, TOKENS, random.Random(seed)) for seed, layout in enumerate(layouts)
+    )
     writes = [(tokens.cut(*span, sizes[0]), granted[0].cut(*span, sizes[1])) for span in ((0, 5), (5, TOKENS))]
-    for number, sides in enumerate([*writes, (slot, granted[1])]):
-        parts += pair[0].call("send", o.StartWrite(number, 0, *sides, ready=number == 0))[0].parts
+    for number, sides in enumerate([*writes, (recurrent, granted[1])]):
+        parts += pair[0].call("send", StartWrite(number, 0, *sides, ready=number == 0))[0].parts
     for intact in (False, True):
         pair[1].call("flip", 1, granted[0].pages[1])
-        assert pair[1].call("check", o.VerifyChecksums(0, granted, parts))[0].intact == intact
+        assert pair[1].call("check", VerifyChecksums(0, granted, parts))[0].intact == intact
     part(pair)
     return backend, [pair[1].call("pages", component) for component in range(2)]
 
@@ -77,8 +79,8 @@ def hand_over(pair, devices, dtypes=("float16",) * 2, sizes=(4, 4), wire="auto")
     cases(
         ((GPU, GPU), "cuda_ipc", {}),
         ((GPU, "cpu"), "tcp", {"dtypes": ("float16", FP8), "sizes": (3, 4)}),
-        (("cpu", GPU), "tcp", {"dtypes": (FP8, "float16")}),
         rest=[
+            (("cpu", GPU), "tcp", {"dtypes": (FP8, "float16")}),
             ((GPU, GPU), "cuda_ipc", {"wire": "int8", "sizes": (4, 3)}),
             ((GPU, GPU), "cuda_ipc", {"dtypes": (FP8, FP8), "wire": "int8"}),
             ((GPU, GPU), "cuda_ipc", {"dtypes": (FP8, "float32")}),
@@ -149,8 +151,8 @@ def test_8192_tokens_of_an_8b_model_cross_between_pools_of_over_4_gib(pair, devi
         for seed, layout in enumerate(layouts)
     ]
     for number in range(3):
-        sent, landing = pair[0].call("send", o.StartWrite(number, 0, *sides, ready=False), pause=0.005)
-        checked, checking = pair[1].call("check", o.VerifyChecksums(0, sides[1:], sent.parts))
+        sent, landing = pair[0].call("send", StartWrite(number, 0, *sides, ready=False), pause=0.005)
+        checked, checking = pair[1].call("check", VerifyChecksums(0, sides[1:], sent.parts))
         assert checked.intact
         seconds.append((landing, checking))
     print(backend, devices, [f"{1000 * statistics.median(column):.2f} ms" for column in zip(*seconds, strict=True)])

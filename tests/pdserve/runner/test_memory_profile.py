@@ -15,17 +15,26 @@ from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
 from tests.support.engine import load
 from tests.support.families import CASES
 from tests.support.models import VOCAB, save_tiny
+from tests.support.needs import cases
 
 GB = 10**9
 TOTAL, WEIGHTS, STEP = 80 * GB, 16 * GB, GB
-SCORING = 2 * MAX_PROMPT_LOGPROB_ROWS * VOCAB * 4
+PROMPT_LOGITS = 2 * MAX_PROMPT_LOGPROB_ROWS * VOCAB * 4
+
+
+def load_case(folder, case):
+    family, changes = CASES[case]
+    return load(save_tiny(folder, family, **changes), attention_backend="reference", max_running_requests=3)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return load_case(tmp_path_factory.mktemp("llama"), "llama")
 
 
 @pytest.fixture
-def budget(tmp_path, monkeypatch):
-    def measure(free, case="llama", **flags):
-        family, changes = CASES[case]
-        engine = load(save_tiny(tmp_path, family, **changes), attention_backend="reference", max_running_requests=3)
+def budget(llama, monkeypatch):
+    def measure(free, engine=llama, context_length=4, **flags):
         gpu = SimpleNamespace(
             memory_allocated=lambda _: WEIGHTS,
             max_memory_allocated=lambda _: WEIGHTS + STEP,
@@ -33,20 +42,22 @@ def budget(tmp_path, monkeypatch):
             **dict.fromkeys(("empty_cache", "reset_peak_memory_stats", "synchronize"), lambda *_: None),
         )
         monkeypatch.setattr(torch, "get_device_module", lambda _: gpu)
-        return pool_budget(dataclasses.replace(engine.sizing.config, **flags), engine.model.decoder, "float16")
+        config = dataclasses.replace(engine.sizing.config, context_length=context_length, **flags)
+        return pool_budget(config, engine.model.decoder, "float16")
 
     return measure
 
 
-@pytest.mark.parametrize("case", ["gpt2", "gpt_oss", "qwen3_next", "deepseek_v32"])
-def test_the_pool_gets_what_the_largest_steps_leave(budget, case):
-    assert budget(63 * GB, case, context_length=70) == 63 * GB - 2 * STEP - SPARE_BYTES - SCORING - TOTAL // 50
+@pytest.mark.parametrize("case", cases("gpt_oss", "qwen3_next", rest=["gpt2", "deepseek_v32"]))
+def test_the_pool_gets_what_the_largest_steps_leave(budget, tmp_path, case):
+    engine = load_case(tmp_path, case)
+    assert budget(63 * GB, engine, context_length=70) == 63 * GB - 2 * STEP - SPARE_BYTES - PROMPT_LOGITS - TOTAL // 50
 
 
 def test_a_fraction_covers_the_weights_and_gives_way_to_what_is_free(budget, caplog):
     assert budget(63 * GB, mem_fraction_static=0.5) == 24 * GB
     assert "asks for" not in caplog.text
-    assert budget(20 * GB, mem_fraction_static=0.5) == 18 * GB - SPARE_BYTES - SCORING
+    assert budget(20 * GB, mem_fraction_static=0.5) == 18 * GB - SPARE_BYTES - PROMPT_LOGITS
     assert "asks for a pool of 24.0 GB, but 16.9 GB fit" in caplog.text
 
 
@@ -64,9 +75,9 @@ def test_callbacks_wait_for_the_device_and_their_caller_does_not(monkeypatch):
     stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=done.acquire))
     gpu = SimpleNamespace(set_device=lambda _: None, current_stream=lambda _: stream)
     monkeypatch.setattr(torch, "get_device_module", lambda _: gpu)
-    timeline = DeviceCallbacks(torch.device("cuda", 0))
+    callbacks = DeviceCallbacks(torch.device("cuda", 0))
     for layer in range(3):
-        timeline.when_done(lambda layer=layer: called.put(layer))
+        callbacks.when_done(lambda layer=layer: called.put(layer))
     for layer in range(3):
         with pytest.raises(queue.Empty):
             called.get(timeout=0.05)
