@@ -24,10 +24,12 @@ SAVERS = {
     "wordpiece": tokenizers.save_wordpiece,
     "word ends": tokenizers.save_word_ends,
 }
+FURTHER_CASES = ("metaspace", "word ends")  # of the kinds that "sentencepiece" and "wordpiece" stand for
+KINDS = [pytest.param(name, marks=pytest.mark.matrix) if name in FURTHER_CASES else name for name in SAVERS]
 BOS = 1
 
 
-@pytest.fixture(scope="module", params=[*SAVERS, "smol"])
+@pytest.fixture(scope="module", params=[*KINDS, "smol"])
 def pair(request, tmp_path_factory):
     """Our tokenizer, and that of transformers."""
     if request.param == "smol":

@@ -37,7 +37,16 @@ def test_a_list_of_numbers_may_be_as_long_as_the_context():
         check_json_size(json.dumps({"input_ids": [7] * 50_001}).encode(), 50_000)
 
 
-@pytest.mark.parametrize("item", [b"[]", b"{}", b'"ab"', b"7", b"[" + b"300," * 999 + b"1]"], ids=range(5))
+@pytest.mark.parametrize(
+    "item",
+    [
+        pytest.param(b"[]", id="lists"),
+        pytest.param(b"{}", id="objects", marks=pytest.mark.matrix),
+        pytest.param(b'"ab"', id="strings", marks=pytest.mark.matrix),
+        pytest.param(b"7", id="numbers"),
+        pytest.param(b"[" + b"300," * 999 + b"1]", id="lists of numbers"),
+    ],
+)
 def test_a_body_that_would_take_gigabytes_to_parse_is_refused_in_megabytes(item):
     raw = bytearray(b'{"bootstrap_room": 3, "x": [' + (item + b",") * (30_000_000 // (len(item) + 1)) + b"0]}")
     tracemalloc.start()

@@ -10,7 +10,7 @@ async def story(*requests):
     """Each request is its tokens, and the turns of the event loop that its copy takes."""
     limiter, events = migration.MigrationLimiter(), []
 
-    async def move(name, tokens, turns):
+    async def migrate(name, tokens, turns):
         async with limiter.join_wave(tokens) as wait_for_wave:
             events.append(f"copy {name}")
             for _ in range(turns):
@@ -22,7 +22,7 @@ async def story(*requests):
                 await asyncio.sleep(0)
             events.append(f"gone {name}")
 
-    await asyncio.wait_for(asyncio.gather(*(move(name, *sizes) for name, sizes in enumerate(requests))), 20)
+    await asyncio.wait_for(asyncio.gather(*(migrate(name, *sizes) for name, sizes in enumerate(requests))), 20)
     return events
 
 

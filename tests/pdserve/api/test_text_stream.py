@@ -21,7 +21,7 @@ def spaced(tmp_path_factory):
     return save_sentencepiece(tmp_path_factory.mktemp("spaced"))
 
 
-@pytest.fixture(scope="module", params=["tiny", "smol", "spaced"])
+@pytest.fixture(scope="module", params=["tiny", "spaced", pytest.param("smol", marks=pytest.mark.matrix)])
 def tokenizer(request):
     return Tokenizer(request.getfixturevalue(request.param))
 
