@@ -1,4 +1,8 @@
-"""A worker's settings. Each flag's name, default and help text is defined here and nowhere else."""
+"""A worker's settings, as SGLang has them in `ServerArgs`. Each flag's name, default and help is defined only here.
+
+To add a flag, add a field: `cli/flags.py` makes the command line of these, and `system/devices.py` resolves the
+defaults that depend on the device. "The pool" is the memory of the KV cache and any recurrent state.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,26 +16,36 @@ DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_POOL_FRACTION = 0.25
 
 
-def flag(default: Any, kind: str | tuple[str, ...], text: str, *, scope: str = "model", on_gpu: Any = None) -> Any:
-    """`kind` names a parser in cli/flags.py, or lists the choices, or is "switch" for a flag with no value.
+def flag(default: Any, kind: str | tuple[str, ...], help_text: str, *, scope: str = "model", on_gpu: Any = None) -> Any:
+    """Declares a dataclass field that is also a command-line flag.
 
-    `scope` says who takes the flag: every worker and `up` (model), every worker (address), prefill and
-    decode workers and `up` (transfer), or prefill and decode workers alone (peer). `on_gpu` is its default there.
+    `kind` names one of `PARSERS` in cli/flags.py, or lists the choices, or is "switch" for a flag with no value.
+    `on_gpu` is the default on a GPU, where that differs. `scope` says which commands take a worker's flag:
+
+    - "model": every worker, and `up`
+    - "address": every worker
+    - "transfer": prefill and decode workers, and `up`
+    - "peer": prefill and decode workers
     """
-    metadata = {"kind": kind, "help": text, "scope": scope, "on_gpu": on_gpu}
+    metadata = {"kind": kind, "help": help_text, "scope": scope, "on_gpu": on_gpu}
     return field(default=default, repr=kind != "key", metadata=metadata)
 
 
-def flag_name(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def flag_name(field_name: str) -> str:
+    """A field's flag: `--page-size` for `page_size`."""
+    return "--" + field_name.replace("_", "-")
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """All the flags of one worker. Its limits on requests and tokens are those of one replica."""
+
     role: Role
+
+    # The model and its device
     model: str = flag(None, "text", "a Hugging Face hub name, or a folder")
     revision: str | None = flag(None, "text", "the hub branch, tag or commit")
-    # On a command line its default is auto, which is settled before a config is made.
+    # On a command line its default is auto, which is resolved before a config is made.
     device: str = flag("cpu", ("auto", "cuda", "npu", "cpu"), "where to compute; auto is cuda if there is a GPU")
     base_gpu_id: int = flag(0, "index", "the device of this node's first rank; further ranks take the next ones")
     load_format: str = flag("auto", ("auto", "dummy"), "dummy takes random weights, and needs only config.json")
@@ -40,6 +54,8 @@ class WorkerConfig:
         ("auto", "bfloat16", "float16", "float32"),
         "of the weights; auto is the checkpoint's 16-bit type, or for a float32 one float16 if that has the range",
     )
+
+    # The KV cache
     kv_cache_dtype: str = flag(
         "auto", ("auto", "bfloat16", "float16", "float32", "fp8"), "of the pool; auto is the type of the weights"
     )
@@ -58,6 +74,8 @@ class WorkerConfig:
     mem_fraction_static: float | None = flag(
         None, "fraction", "the share of a GPU for weights and pool (default: all that steps do not need)"
     )
+
+    # Batches
     chunked_prefill_size: int = flag(
         512, "count", "prompt tokens in one step; DP attention divides a given number among the replicas", on_gpu=8192
     )
@@ -65,6 +83,8 @@ class WorkerConfig:
         64, "many", "sequences in one step; DP attention divides a given number among the replicas", on_gpu=256
     )
     context_length: int | None = flag(None, "count", "prompt and answer together (default: the model's limit)")
+
+    # Parallelism
     threads: int | None = flag(None, "few", "compute threads of each rank (default: its share of the physical cores)")
     tp_size: int = flag(1, "few", "ranks that split each layer")
     pp_size: int = flag(1, "few", "pipeline stages")
@@ -73,6 +93,8 @@ class WorkerConfig:
     enable_dp_attention: bool = flag(
         False, "switch", "the replicas divide the --tp-size ranks for attention, and share them for experts"
     )
+
+    # Kernels and scheduling
     attention_backend: str = flag(
         "auto",
         ("auto", "flashinfer", "triton", "cpu", "reference"),
@@ -82,6 +104,8 @@ class WorkerConfig:
     disable_overlap_schedule: bool = flag(False, "switch", "schedule a GPU's next step only when the last has ended")
     disable_radix_cache: bool = flag(False, "switch", "share no cached prefix between requests")
     num_reserved_decode_tokens: int = flag(64, "count", "tokens that admission leaves each sequence room to grow by")
+
+    # The API
     served_model_name: str | None = flag(None, "text", "the model's name in answers (default: --model)")
     tokenizer_path: str | None = flag(None, "text", "a hub name or folder with the tokenizer (default: --model)")
     chat_template: str | None = flag(None, "file", "a Jinja template to use instead of the model's")
@@ -100,6 +124,8 @@ class WorkerConfig:
         "auto", "text", "the format of reasoning, which is returned apart; auto goes by the chat template, none is off"
     )
     tool_call_parser: str = flag("auto", "text", "the format of tool calls; auto goes by the chat template")
+
+    # Timeouts and limits
     health_check_timeout: float = flag(20.0, "seconds", "seconds that /health_generate waits for its token")
     request_timeout: float = flag(1800.0, "seconds", "a request's deadline, in seconds from its arrival")
     heartbeat_timeout: float = flag(4.0, "seconds", "seconds of silence after which a peer counts as lost")
@@ -109,12 +135,16 @@ class WorkerConfig:
         8192, "count", "prompts that may wait, for each replica; further requests get a 429"
     )
     max_body_memory: int = flag(256, "many", "MiB for the bodies of the requests in flight; further ones get a 429")
+
+    # Logs and traces
     log_level: str = flag("info", "level", "debug, info, warning, error or critical")
     log_format: str = flag("text", ("text", "json"), "json writes each line of the log as one object")
     log_requests: bool = flag(False, "switch", "log a line for each request, with its id and where its time went")
     log_prompts: bool = flag(False, "switch", "log that line with the request's prompts")
     otlp_endpoint: str | None = flag(None, "url", "an OpenTelemetry collector that takes traces over HTTP")
     debug_dump_layers: str | None = flag(None, "folder", "save each layer's output there, for the first 1,000 steps")
+
+    # KV transfer
     transfer_backend: str = flag(
         "auto",
         "text",
@@ -147,6 +177,8 @@ class WorkerConfig:
     cluster_key_file: str | None = flag(
         None, "file", "holds the key that peers must have, or two (default: PDSERVE_CLUSTER_KEY)", scope="transfer"
     )
+
+    # Addresses
     host: str = flag("127.0.0.1", "host", "the address to listen on", scope="address")
     port: int = flag(30000, "port", "the HTTP port", scope="address")
     allowed_hosts: tuple[str, ...] = flag(
@@ -161,6 +193,8 @@ class WorkerConfig:
     nnodes: int = flag(1, "few", "machines that this worker spans", scope="address")
     node_rank: int = flag(0, "index", "which of them this is; node 0 takes the requests", scope="address")
     dist_init_addr: Address | None = flag(None, "address", "where nodes meet, on node 0", scope="address")  # noqa: RUF009
+
+    # Pairing with other workers
     bootstrap_port: int | None = flag(
         None, "port", f"where peers pair (default: {DEFAULT_BOOTSTRAP_PORT} on prefill, any on decode)", scope="peer"
     )
@@ -175,4 +209,6 @@ class WorkerConfig:
 
     @property
     def name(self) -> str:
-        return f"{'serve' if self.role == 'colocated' else self.role} {self.port}"
+        """The worker's command and port, which begin each line of its log."""
+        command = "serve" if self.role == "colocated" else self.role
+        return f"{command} {self.port}"

@@ -1,4 +1,9 @@
-"""The `pdserve` command. Each subcommand imports what it needs when it runs, so that help is instant."""
+"""The `pdserve` command. Each subcommand is a module here, whose `define` adds its flags and whose `run` does its work.
+
+`flags.py` makes flags of dataclass fields, `sglang/` takes SGLang's spellings, and `vllm.py` explains vLLM's.
+`children.py` and `supervisor.py` run workers for `up`. A subcommand imports what it needs when it runs, so that help is
+instant.
+"""
 
 import argparse
 import os
@@ -9,9 +14,8 @@ from typing import NoReturn
 
 from pdserve import __version__
 from pdserve.cli import bench, doctor, flags, lb, plan, status, up, vllm, worker
-from pdserve.cli.sglang import environment as variables
-from pdserve.cli.sglang import tables, values
-from pdserve.cli.sglang.translate import UsageError, split_flags
+from pdserve.cli.sglang import environment, tables, values
+from pdserve.cli.usage import UsageError, split_flags
 from pdserve.config import flag_name
 from pdserve.errors import StartupError
 
@@ -20,6 +24,8 @@ EPILOG = "SGLang's flags and variables work too: see docs/guides/sglang.md."
 
 
 class CommandParser(argparse.ArgumentParser):
+    """Reports a mistake in one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see `{self.prog} --help`)\n")
 
@@ -46,8 +52,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Namespace:
-    """Its `unused` lists the flags and variables that have no effect. Exits with 2 on a mistake."""
+def parse(words: Sequence[str], variables: Mapping[str, str]) -> argparse.Namespace:
+    """Parses a command line and its environment, or exits with 2 on a mistake.
+
+    The result's `run` carries the command out, and its `unused` lists the flags and variables that have no effect.
+    """
     command, *rest = words or [""]
     try:
         if command.startswith("-") and command not in ("-h", "--help", "--version"):
@@ -57,14 +66,15 @@ def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Name
             command, rest = _with_mode(command, rest)
         if command in (*WORKERS, "up", "lb"):
             rest, unused = _translate(command, rest)
+
         arguments, unknown = build_parser().parse_known_args([command, *rest] if words else [])
         given = [each.flag for each in split_flags(rest)]
-        if unknown:  # what follows an unknown flag or a key may be a secret
-            names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-            shown = names or (["a word that follows no flag"] if "--api-key" in given else unknown)
-            raise UsageError(f"unrecognized arguments: {' '.join(shown)}")
+        if unknown:
+            raise UsageError(f"unrecognized arguments: {_without_secrets(unknown, given)}")
         if "api_key" in arguments:
-            variables.apply_api_key(arguments, environment)
+            environment.apply_api_key(arguments, variables)
+
+        # What argparse cannot do: the checks and defaults that take several flags.
         if command in ("lb", "up") and not arguments.auto_balance:
             unused += [flag for flag in lb.BALANCING if flag in given]
         if command == "lb":
@@ -77,11 +87,19 @@ def parse(words: Sequence[str], environment: Mapping[str, str]) -> argparse.Name
             unused += plan.check(arguments, given)
         elif command in (*WORKERS, "up"):
             values.resolve_dependent_values(command, arguments, words)
-            unused += variables.apply_worker_variables(arguments, given, environment)
+            unused += environment.apply_worker_variables(arguments, given, variables)
     except UsageError as error:
         CommandParser(prog="pdserve" if command.startswith("-") else f"pdserve {command}").error(str(error))
-    arguments.command, arguments.unused = command, unused
+    arguments.command = command
+    arguments.unused = unused
     return arguments
+
+
+def _without_secrets(unknown: list[str], given: list[str]) -> str:
+    """The unknown words that an error may quote. What follows an unknown flag or a key may be a secret."""
+    if unknown_flags := [word.partition("=")[0] for word in unknown if word.startswith("--")]:
+        return " ".join(unknown_flags)
+    return "a word that follows no flag" if "--api-key" in given else " ".join(unknown)
 
 
 def _with_mode(command: str, words: list[str]) -> tuple[str, list[str]]:
@@ -97,25 +115,27 @@ def _with_mode(command: str, words: list[str]) -> tuple[str, list[str]]:
 
 
 def _translate(command: str, words: list[str]) -> tuple[list[str], list[str]]:
+    """The words in our spellings, and those of SGLang's flags that have no effect."""
     if command == "lb":
         return tables.BALANCER.translate(words)
     vllm.refuse_flags(words)
     # SGLang's decode worker does not listen on that port, and scripts give it the one that prefill listens on.
     renamed = {"--disaggregation-bootstrap-port": "--peer-bootstrap-port"} if command == "decode" else {}
-    moot = [flag_name(name) for name in flags.in_scopes("transfer", "peer")] if command == "serve" else []
-    return tables.WORKER.translate(words, moot, renamed)
+    inapplicable = [flag_name(name) for name in flags.in_scopes("transfer", "peer")] if command == "serve" else []
+    return tables.WORKER.translate(words, inapplicable, renamed)
 
 
 def main() -> NoReturn:
     if os.getpid() == 1:  # in a container, a signal that has no handler yet would be dropped
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    arguments, status = parse(sys.argv[1:], os.environ), 0
+    arguments = parse(sys.argv[1:], os.environ)
+    exit_status = 0
     try:
         arguments.run(arguments)
     except StartupError as error:
         print(f"error: {error}", file=sys.stderr)
-        status = 1
+        exit_status = 1
     except KeyboardInterrupt:
-        status = 130
+        exit_status = 130
     sys.stdout.flush()
-    os._exit(status)  # a normal exit would wait for a download's threads, which cannot be interrupted
+    os._exit(exit_status)  # a normal exit would wait for a download's threads, which cannot be interrupted

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from pdserve.cli import flags, one_batch
-from pdserve.cli.sglang.translate import UsageError
+from pdserve.cli.usage import UsageError
 from pdserve.config import flag_name
 from pdserve.errors import StartupError
 from pdserve.loadgen.datasets import Dataset
@@ -18,7 +18,8 @@ from pdserve.system.processes import raise_descriptor_limit
 
 log = logging.getLogger(__name__)
 
-SETTINGS, DATASET = flags.fields_of(BenchSettings), flags.fields_of(Dataset)
+SETTINGS = flags.fields_of(BenchSettings)
+DATASET = flags.fields_of(Dataset)
 LIMITS = ("slo_ttft_ms", "slo_tpot_ms")
 
 
@@ -41,7 +42,8 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
     """Fills in `arguments`, and returns the flags that have no effect."""
     if arguments.run is not run:
         return []
-    moot, settings = check_dataset(arguments), BenchSettings(**flags.values(arguments, SETTINGS))
+    unused = check_dataset(arguments)
+    settings = BenchSettings(**flags.values(arguments, SETTINGS))
     limited = settings.slo_ttft_ms is not None or settings.slo_tpot_ms is not None
     urls = filter(None, [settings.base_url, *settings.profiled])
     for wrong, reason in (
@@ -60,17 +62,22 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
     ):
         if wrong:
             raise UsageError(reason)
-    return [flag for flag in moot + ["--host", "--port"] * (settings.base_url is not None) if flag in given]
+    if settings.base_url is not None:
+        unused += ["--host", "--port"]
+    return [flag for flag in unused if flag in given]
 
 
 def check_dataset(arguments: argparse.Namespace) -> list[str]:
-    """Fills in its name, and returns the flags that it does not read."""
+    """Fills in --dataset-name, and returns the flags that this dataset does not read."""
     arguments.dataset_name = arguments.dataset_name or ("sharegpt" if arguments.dataset_path else "random-ids")
     unread = [name for name, field in DATASET.items() if arguments.dataset_name not in field.metadata["scope"].split()]
-    return list(map(flag_name, dict.fromkeys(unread + ["time_scale"] * bool(arguments.request_rate))))
+    if arguments.request_rate:
+        unread.append("time_scale")
+    return list(map(flag_name, dict.fromkeys(unread)))
 
 
 def check_plot(path: Path) -> None:
+    """Raises StartupError unless a plot can be drawn into a file of this name."""
     try:
         from pdserve.loadgen.plot import FORMATS
     except ImportError as error:
@@ -98,13 +105,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def compare(arguments: argparse.Namespace) -> None:
+    """`pdserve bench compare`. Limits on its command line replace those that the runs were saved with."""
     from pdserve.loadgen import results, tables
 
     configure_logging("bench")
     reports = list(map(results.load, arguments.files))
     asked = results.Slo(arguments.slo_ttft_ms, arguments.slo_tpot_ms)
     for report in reports:
-        report.limits = report.limits if asked == results.Slo() else asked
+        if asked != results.Slo():
+            report.limits = asked
         for each in report.runs:
             each.summary = each.summarize(report.limits)
     if len({report.limits for report in reports}) > 1:

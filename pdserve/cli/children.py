@@ -15,18 +15,19 @@ STOP_SECONDS = 5.0
 
 
 class ChildWorker:
-    """A worker. Its log passes through, bar its last error, which is ours to report once."""
+    """A worker's process. Its log passes through, bar its last error, which is ours to report once."""
 
     def __init__(self, role: str, process: asyncio.subprocess.Process) -> None:
-        self.role, self.process = role, process
-        self.ended = asyncio.create_task(self._follow())
+        self.role = role
+        self.process = process
+        self.ended = asyncio.create_task(self._relay_log())  # its result says why the worker ended
 
     @property
     def crashed(self) -> bool:
-        """It has ended, and not because it was told to drain or stop."""
+        """Whether it has ended, and not because it was told to drain or stop."""
         return self.process.returncode not in (None, 0, 130, -signal.SIGTERM, -signal.SIGINT)
 
-    async def _follow(self) -> str:
+    async def _relay_log(self) -> str:
         assert self.process.stderr is not None
         error = None
         async for line in self.process.stderr:
@@ -46,15 +47,16 @@ class ChildWorker:
         await self._signal([signal.SIGTERM, signal.SIGINT], STOP_SECONDS)
         await self._signal([signal.SIGKILL], STOP_SECONDS)
 
-    async def _signal(self, numbers: list[signal.Signals], patience: float | None) -> None:
+    async def _signal(self, numbers: list[signal.Signals], timeout: float | None) -> None:
+        """Sends the signals, and waits for the worker to end."""
         with contextlib.suppress(ProcessLookupError):
             for number in numbers:
                 self.process.send_signal(number)
-        await asyncio.wait([self.ended], timeout=patience)
+        await asyncio.wait([self.ended], timeout=timeout)
 
 
 def pass_keys(cluster_keys: tuple[bytes, ...], api_key: str | None) -> None:
-    """To children, by their environment, since any user can read a command line."""
+    """Hands the keys to later children in their environment, since any user can read a command line."""
     if cluster_keys:
         os.environ[CLUSTER_KEY_VARIABLE] = b",".join(cluster_keys).decode()
     if api_key is not None:
@@ -62,6 +64,7 @@ def pass_keys(cluster_keys: tuple[bytes, ...], api_key: str | None) -> None:
 
 
 async def spawn(role: str, settings: dict[str, object], cpus: set[int]) -> ChildWorker:
+    """Starts `pdserve ROLE` with these flags, pinned to `cpus`. It dies with this process."""
     words = [
         flag_name(name) if value is True else f"{flag_name(name)}={value}"
         for name, value in settings.items()

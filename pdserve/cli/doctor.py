@@ -37,7 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
         from pdserve.doctor.link_probe.client import measure
         from pdserve.ipc.request import Address
 
-        peer, keys = Address(*arguments.peer), read_keys(config.cluster_key_file)
+        peer = Address(*arguments.peer)
+        keys = read_keys(config.cluster_key_file)
         backends = print_section(f"The link from {peer}", asyncio.run(measure(peer, config, keys)))
     if not any(line.works for line in backends):
         raise StartupError(f"no state can cross over {' or '.join(line.subject for line in backends)}")

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from pdserve.config import WorkerConfig, flag_name
@@ -20,6 +20,8 @@ LEVELS = {level: level for level in ("debug", "info", "warning", "error", "criti
 
 
 def _checked(convert: Callable[[str], Any], accept: Callable[[Any], object], wanted: str) -> Callable[[str], Any]:
+    """An argparse `type` that converts a text and checks the value. Its error says what is `wanted`."""
+
     def parse(text: str) -> Any:
         try:
             if accept(value := convert(text)):
@@ -47,6 +49,7 @@ def _key(text: str) -> str:
     return text
 
 
+# For each `kind` that `config.flag` may name, the function that parses and checks its value.
 PARSERS = {
     "key": _key,
     "level": _checked(lambda text: LEVELS.get(text.lower()), bool, "debug, info, warning, error or critical"),
@@ -80,6 +83,12 @@ METAVARS |= dict.fromkeys(("count", "many", "few", "byte", "index"), "N")
 Fields = Mapping[str, dataclasses.Field[Any]]
 
 
+class ArgumentContainer(Protocol):
+    """A parser, or one of its groups."""
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action: ...
+
+
 class _ExtendList(argparse.Action):
     """Collects values between spaces or commas into a tuple. Its `const` parses one, and raises ValueError."""
 
@@ -92,6 +101,7 @@ class _ExtendList(argparse.Action):
 
 
 def fields_of(settings: type) -> Fields:
+    """Those of a dataclass's fields that are flags, by name."""
     return {field.name: field for field in dataclasses.fields(settings) if field.metadata}
 
 
@@ -99,37 +109,49 @@ FIELDS = fields_of(WorkerConfig)
 
 
 def in_scopes(*scopes: str) -> list[str]:
+    """The names of a worker's flags that have any of these scopes. `config.flag` lists them."""
     return [name for name, field in FIELDS.items() if field.metadata["scope"] in scopes]
 
 
-def add(
-    parser: argparse._ActionsContainer, names: Collection[str], fields: Fields = FIELDS, /, **defaults: object
-) -> None:
+def add(parser: ArgumentContainer, names: Collection[str], fields: Fields = FIELDS, /, **defaults: object) -> None:
+    """Adds a flag for each of the named fields. `defaults` replace theirs."""
+    defaults = {"device": "auto"} | defaults
     for name in names:
-        kind, text = fields[name].metadata["kind"], fields[name].metadata["help"]
-        default = ({"device": "auto"} | defaults).get(name, fields[name].default)
-        if kind == "switch":
-            parser.add_argument(flag_name(name), action="store_true", help=text)
-            continue
-        if kind in LISTS:
-            options = {"const": LISTS[kind], "metavar": kind.removesuffix("s").upper(), "help": text}
-            parser.add_argument(flag_name(name), action=_ExtendList, nargs="*", default=default, **options)
-            continue
-        accepted: dict[str, Any] = {"choices": kind} if isinstance(kind, tuple) else {"type": PARSERS[kind]}
-        if isinstance(kind, str):
-            accepted["metavar"] = METAVARS.get(kind, kind.upper())
-        shown = "" if default is None else f" (default: {default})"
-        if (on_gpu := fields[name].metadata["on_gpu"]) is not None:
-            default, shown = None, f" (default: {default}, and {on_gpu} on a GPU)"
-        required = fields[name] is FIELDS["model"]
-        parser.add_argument(flag_name(name), default=default, required=required, help=text + shown, **accepted)
+        field = fields[name]
+        parser.add_argument(flag_name(name), **_argparse_options(field, defaults.get(name, field.default)))
+
+
+def _argparse_options(field: dataclasses.Field[Any], default: object) -> dict[str, Any]:
+    kind = field.metadata["kind"]
+    options: dict[str, Any] = {"help": field.metadata["help"]}
+    if kind == "switch":
+        return options | {"action": "store_true"}
+    options["default"] = default
+    if kind in LISTS:
+        metavar = kind.removesuffix("s").upper()
+        return options | {"action": _ExtendList, "nargs": "*", "const": LISTS[kind], "metavar": metavar}
+
+    if isinstance(kind, tuple):
+        options["choices"] = kind
+    else:
+        options |= {"type": PARSERS[kind], "metavar": METAVARS.get(kind, kind.upper())}
+    if field.metadata["on_gpu"] is not None:
+        options["default"] = None  # until the device is known
+        options["help"] += f" (default: {default}, and {field.metadata['on_gpu']} on a GPU)"
+    elif default is not None:
+        options["help"] += f" (default: {default})"
+    return options | {"required": field is FIELDS["model"]}
 
 
 def values(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    """The parsed values of the named flags."""
     return {name: value for name, value in vars(arguments).items() if name in names}
 
 
 def log_unused(arguments: argparse.Namespace, config: WorkerConfig | None = None) -> None:
-    dropped = config is not None and config.mem_fraction_static != arguments.mem_fraction_static
-    if unused := arguments.unused + ["--mem-fraction-static"] * dropped:
+    """Warns of the given flags and variables that have no effect, with any that the device of `config` has dropped."""
+    unused = list(arguments.unused)
+    if config is not None and config.mem_fraction_static != arguments.mem_fraction_static:
+        unused.append("--mem-fraction-static")
+    if unused:
         log.warning("these have no effect here: %s", ", ".join(unused))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pdserve.cli import bench, flags, lb, profile
-from pdserve.cli.sglang.translate import UsageError
+from pdserve.cli.usage import UsageError
 from pdserve.loadgen.datasets import TEXT_DATASETS, Dataset
 from pdserve.planner.options import PlanOptions
 from pdserve.system.logs import configure_logging
@@ -29,22 +29,31 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
     """Fills in `arguments`, and returns the flags that have no effect."""
     if arguments.run is not run:
         return profile.check(arguments, given)
-    moot, question = bench.check_dataset(arguments), PlanOptions(**flags.values(arguments, OPTIONS))
-    paced = question.request_rate is not None or arguments.dataset_name == "mooncake"
-    limited, fixed = question.slo_ttft_ms, question.decode is not None
+    unused = bench.check_dataset(arguments)
+    options = PlanOptions(**flags.values(arguments, OPTIONS))
+    has_rate = options.request_rate is not None or arguments.dataset_name == "mooncake"
+    has_split = options.decode is not None
     for wrong, reason in (
-        (fixed != (question.prefill is not None), "--prefill and --decode go together"),
-        (fixed and question.devices, "give --devices, or --prefill and --decode, but not both"),
-        (not (fixed or paced or question.devices), "give --devices, --request-rate, or --prefill and --decode"),
-        (not (limited or (fixed and paced)), "a search needs --slo-ttft-ms, or no queue would be too long"),
-        (arguments.auto_balance and not question.prefill, "--auto-balance starts from --prefill and --decode workers"),
+        (has_split != (options.prefill is not None), "--prefill and --decode go together"),
+        (has_split and options.devices, "give --devices, or --prefill and --decode, but not both"),
+        (not (has_split or has_rate or options.devices), "give --devices, --request-rate, or --prefill and --decode"),
+        (
+            not (options.slo_ttft_ms or (has_split and has_rate)),
+            "a search needs --slo-ttft-ms, or no queue would be too long",
+        ),
+        (arguments.auto_balance and not options.prefill, "--auto-balance starts from --prefill and --decode workers"),
     ):
         if wrong:
             raise UsageError(reason)
-    moot += [] if arguments.auto_balance else [flag for flag in lb.BALANCING if flag != "--slo-tpot-ms"]
-    moot += ["--tokenizer"] * (arguments.dataset_name not in TEXT_DATASETS) + ["--time-scale"] * bool(question.devices)
-    moot += ["--prefill-size", "--link-gbps"] * (question.prefill == 0)
-    return [flag for flag in dict.fromkeys(moot) if flag in given]
+    if not arguments.auto_balance:
+        unused += [flag for flag in lb.BALANCING if flag != "--slo-tpot-ms"]
+    if arguments.dataset_name not in TEXT_DATASETS:
+        unused.append("--tokenizer")
+    if options.devices:
+        unused.append("--time-scale")
+    if options.prefill == 0:
+        unused += ["--prefill-size", "--link-gbps"]
+    return [flag for flag in dict.fromkeys(unused) if flag in given]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -55,10 +64,10 @@ def run(arguments: argparse.Namespace) -> None:
     configure_logging("plan")
     logging.getLogger("router").setLevel(logging.ERROR)  # it would announce each simulated cluster
     flags.log_unused(arguments)
-    question = PlanOptions(**flags.values(arguments, OPTIONS))
-    for path in filter(None, (question.plot, question.helm_values)):
+    options = PlanOptions(**flags.values(arguments, OPTIONS))
+    for path in filter(None, (options.plot, options.helm_values)):
         check_writable(Path(path))
-    if question.plot is not None:
-        bench.check_plot(Path(question.plot))
+    if options.plot is not None:
+        bench.check_plot(Path(options.plot))
     dataset = Dataset(**flags.values(arguments, bench.DATASET))
-    CapacityPlanner(load(Path(question.profile)), dataset, question, arguments.policy, lb.rules(arguments)).run()
+    CapacityPlanner(load(Path(options.profile)), dataset, options, arguments.policy, lb.rules(arguments)).run()

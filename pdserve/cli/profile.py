@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pdserve.cli import flags
-from pdserve.cli.sglang.translate import UsageError
+from pdserve.cli.usage import UsageError
 from pdserve.config import WorkerConfig, flag, flag_name
 from pdserve.planner.gpus import GPUS, GpuSpec
 from pdserve.system.cluster_key import read_keys
@@ -49,17 +49,18 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
+    """Sorts --sizes, and returns the flags that have no effect."""
     if (arguments.model is None) == (arguments.workers is None):
         raise UsageError("a profile needs either --model or --workers")
     if arguments.gpu and arguments.workers:
         raise UsageError("--gpu estimates for a --model, and times no --workers")
     arguments.sizes = arguments.sizes and sorted(set(arguments.sizes))
-    moot = (
-        [*STARTUP_FLAGS, *LINK_FLAGS, "seconds"]
-        if arguments.gpu
-        else [*MODEL_FLAGS, *STARTUP_FLAGS, "sizes"] * bool(arguments.workers)
-    )
-    return [name for name in map(flag_name, moot) if name in given]
+    unused = []
+    if arguments.gpu:
+        unused = [*STARTUP_FLAGS, *LINK_FLAGS, "seconds"]
+    elif arguments.workers:
+        unused = [*MODEL_FLAGS, *STARTUP_FLAGS, "sizes"]
+    return [name for name in map(flag_name, unused) if name in given]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -69,7 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
     from pdserve.planner.report import show_profile
 
     configure_logging("profile")
-    results.check_writable(path := Path(arguments.output_file))
+    path = Path(arguments.output_file)
+    results.check_writable(path)
     profile = _estimate(arguments) if arguments.gpu else uvloop.run(_measure(arguments))
     results.save(profile, path)
     show_profile(profile)
@@ -77,6 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _gpu(text: str) -> tuple[str, GpuSpec]:
+    """What to call the GPU that --gpu names or describes, and its figures."""
     if text.lower() in GPUS:
         return f"an NVIDIA {text.upper()}", GPUS[text.lower()]
     if len(figures := text.split(",")) != len(GpuSpec._fields):
@@ -91,10 +94,8 @@ def _estimate(arguments: argparse.Namespace) -> "HardwareProfile":
     from pdserve.planner.estimate import GpuEstimator
     from pdserve.system import devices
 
-    config, (name, gpu) = (
-        devices.config_for_device("decode", "cuda", flags.values(arguments, ["model", *MODEL_FLAGS])),
-        arguments.gpu,
-    )
+    name, gpu = arguments.gpu
+    config = devices.config_for_device("decode", "cuda", flags.values(arguments, ["model", *MODEL_FLAGS]))
     flags.log_unused(arguments)
     model = read_config(locate_model(config.model, config.revision, weights=False))
     return GpuEstimator(config, model, gpu).profile(name, arguments.sizes)
@@ -108,15 +109,18 @@ async def _measure(arguments: argparse.Namespace) -> "HardwareProfile":
         for url in arguments.workers:
             yield url
 
-    keys, ours = read_keys(arguments.cluster_key_file), WorkerConfig("decode", **flags.values(arguments, LINK_FLAGS))
+    keys = read_keys(arguments.cluster_key_file)
+    link_config = WorkerConfig("decode", **flags.values(arguments, LINK_FLAGS))
     if arguments.workers:
-        count, workers = len(arguments.workers), given()
+        num_workers = len(arguments.workers)
+        workers = given()
         flags.log_unused(arguments)
     else:
         started = ProfiledWorkers(
             flags.values(arguments, ["model", *MODEL_FLAGS, *STARTUP_FLAGS, *LINK_FLAGS]), keys, arguments.sizes
         )
-        count, workers = len(started.sizes), started.start_each()
+        num_workers = len(started.sizes)
+        workers = started.start_each()
         flags.log_unused(arguments, started.config)
     async with contextlib.aclosing(workers):
-        return await measure(workers, arguments.seconds / count, ours, keys)
+        return await measure(workers, arguments.seconds / num_workers, link_config, keys)

@@ -12,7 +12,7 @@ from pdserve.cli.children import ChildWorker
 from pdserve.errors import StartupError
 
 if TYPE_CHECKING:
-    from router.workers.registry import WorkerRegistry
+    from router.state import RouterState
 
 log = logging.getLogger(__name__)
 
@@ -38,34 +38,37 @@ class SupervisedWorker:
 
 
 class Supervisor:
-    def __init__(self, fleet: "WorkerRegistry", spawners: Sequence[Callable[[], Awaitable[ChildWorker]]]) -> None:
-        self._fleet = fleet
-        self._slots = [SupervisedWorker(spawn) for spawn in spawners]
-        self._last_end = ""  # why the child that ended last did
-        self._last_answer = time.monotonic()  # of any worker
+    """Starts the workers beside a balancer, and restarts each one that crashes, ever more slowly."""
+
+    def __init__(self, router: "RouterState", spawners: Sequence[Callable[[], Awaitable[ChildWorker]]]) -> None:
+        self._router = router
+        self._registry = router.registry
+        self._supervised = [SupervisedWorker(spawn) for spawn in spawners]
+        self._last_exit_reason = ""  # why the child that ended last did
+        self._last_seen_at = time.monotonic()  # of any worker
 
     @property
     def children(self) -> list[ChildWorker]:
-        return [slot.child for slot in self._slots if slot.child is not None]
+        return [supervised.child for supervised in self._supervised if supervised.child is not None]
 
     async def run(self, stopped: asyncio.Future[None], url: str) -> None:
-        """Until `stopped` is done. Raises StartupError if a worker fails its first start, or none is left to serve."""
-        roster = self._fleet.model_index
-        roster.starting = True
-        for slot in self._slots:
-            slot.child = await slot.spawn()
+        """Supervises until `stopped`. Raises StartupError if a worker fails its first start, or none is left."""
+        models = self._registry.model_index
+        models.starting = True
+        for supervised in self._supervised:
+            supervised.child = await supervised.spawn()
         while not stopped.done():
-            for slot in self._slots:
-                await self._tend(slot)
-            if roster.starting and all(slot.has_served for slot in self._slots):
-                roster.starting = False
+            for supervised in self._supervised:
+                await self._poll(supervised)
+            if models.starting and all(supervised.has_served for supervised in self._supervised):
+                models.starting = False
                 log.info("the cluster is ready on %s", url)
-            roster.restarting = not self._fleet.draining and any(map(self._is_coming_back, self._slots))
-            if not self._fleet.draining and not self._can_serve():
+            models.restarting = not self._router.draining and any(map(self._is_coming_back, self._supervised))
+            if not self._router.draining and not self._can_serve():
                 await self.stop_children()
-                draining = asyncio.create_task(self._fleet.drain())  # so that open requests get their errors
+                draining = asyncio.create_task(self._router.drain())  # so that open requests get their errors
                 await asyncio.wait([draining, stopped], return_when=asyncio.FIRST_COMPLETED)
-                raise StartupError(f"no worker is left: {self._last_end}")
+                raise StartupError(f"no worker is left: {self._last_exit_reason}")
             await asyncio.wait([stopped], timeout=POLL_SECONDS)
 
     async def drain_children(self) -> None:
@@ -74,61 +77,67 @@ class Supervisor:
     async def stop_children(self) -> None:
         await asyncio.gather(*(child.stop() for child in self.children))
 
-    async def _tend(self, slot: SupervisedWorker) -> None:
-        now, child = time.monotonic(), slot.child
-        if child is None:
-            if now >= slot.restart_at and not self._fleet.draining:
-                await self._restart(slot)
-        elif child.ended.done():
-            await self._handle_end(slot, child)
-        elif slot.ready_at == math.inf and self._serves(child):
-            slot.ready_at, slot.failed_starts, slot.has_served = now, 0, True
-
-    async def _handle_end(self, slot: SupervisedWorker, child: ChildWorker) -> None:
-        slot.child, self._last_end = None, child.ended.result()
-        if not slot.has_served:
-            await self.stop_children()  # before the balancer, or they would miss it and say so
-            raise StartupError(self._last_end)
-        for worker in list(self._fleet.workers.values()):
-            if worker.pid == child.process.pid:
-                self._fleet.remove(worker)  # a successor has another port
-        if child.crashed and not self._fleet.draining:
-            self._schedule_restart(slot)
-        else:
-            log.log(logging.ERROR if child.crashed else logging.INFO, "%s", self._last_end)
-        slot.ready_at = math.inf
-
-    def _schedule_restart(self, slot: SupervisedWorker) -> None:
+    async def _poll(self, supervised: SupervisedWorker) -> None:
+        """Restarts a worker that is due, or notes that it has ended or begun to serve."""
         now = time.monotonic()
-        if slot.ready_at == math.inf:
-            slot.failed_starts += 1
-        elif now - slot.ready_at >= STABLE_SECONDS:
-            slot.delay = 0
-        slot.delay = min(max(2 * slot.delay, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
-        log.error("%s. It is started again in %g s.", self._last_end.removesuffix("."), slot.delay)
-        slot.restart_at = now + slot.delay
+        child = supervised.child
+        if child is None:
+            if now >= supervised.restart_at and not self._router.draining:
+                await self._restart(supervised)
+        elif child.ended.done():
+            await self._handle_end(supervised, child)
+        elif supervised.ready_at == math.inf and self._serves(child):
+            supervised.ready_at = now
+            supervised.failed_starts = 0
+            supervised.has_served = True
 
-    async def _restart(self, slot: SupervisedWorker) -> None:
-        slot.restart_at = math.inf
+    async def _handle_end(self, supervised: SupervisedWorker, child: ChildWorker) -> None:
+        supervised.child = None
+        self._last_exit_reason = child.ended.result()
+        if not supervised.has_served:
+            await self.stop_children()  # before the balancer, or they would miss it and say so
+            raise StartupError(self._last_exit_reason)
+        for worker in list(self._registry.workers.values()):
+            if worker.pid == child.process.pid:
+                self._registry.remove(worker)  # a successor has another port
+        if child.crashed and not self._router.draining:
+            self._schedule_restart(supervised)
+        else:
+            log.log(logging.ERROR if child.crashed else logging.INFO, "%s", self._last_exit_reason)
+        supervised.ready_at = math.inf
+
+    def _schedule_restart(self, supervised: SupervisedWorker) -> None:
+        now = time.monotonic()
+        if supervised.ready_at == math.inf:
+            supervised.failed_starts += 1
+        elif now - supervised.ready_at >= STABLE_SECONDS:
+            supervised.delay = 0
+        supervised.delay = min(max(2 * supervised.delay, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
+        log.error("%s. It is started again in %g s.", self._last_exit_reason.removesuffix("."), supervised.delay)
+        supervised.restart_at = now + supervised.delay
+
+    async def _restart(self, supervised: SupervisedWorker) -> None:
+        supervised.restart_at = math.inf
         try:
-            slot.child = await slot.spawn()
+            supervised.child = await supervised.spawn()
         except OSError as error:  # such as too little memory to fork
-            self._last_end = f"cannot start a worker: {error}"
-            self._schedule_restart(slot)
+            self._last_exit_reason = f"cannot start a worker: {error}"
+            self._schedule_restart(supervised)
 
     def _serves(self, child: ChildWorker) -> bool:
-        return any(w.pid == child.process.pid and w.status == "ok" for w in self._fleet.workers.values())
+        return any(worker.pid == child.process.pid and worker.healthy for worker in self._registry.workers.values())
 
-    def _is_coming_back(self, slot: SupervisedWorker) -> bool:
-        loading = slot.child is not None and slot.ready_at == math.inf
-        return (loading or slot.restart_at < math.inf) and slot.failed_starts < MAX_FAILED_STARTS
+    def _is_coming_back(self, supervised: SupervisedWorker) -> bool:
+        """Whether a worker is loading or due to restart, and is still worth waiting for."""
+        loading = supervised.child is not None and supervised.ready_at == math.inf
+        return (loading or supervised.restart_at < math.inf) and supervised.failed_starts < MAX_FAILED_STARTS
 
     def _can_serve(self) -> bool:
         """Whether any worker serves or is expected to, be it a child or one that registered."""
-        if any(slot.ready_at < math.inf or self._is_coming_back(slot) for slot in self._slots):
-            self._last_answer = time.monotonic()
+        if any(supervised.ready_at < math.inf or self._is_coming_back(supervised) for supervised in self._supervised):
+            self._last_seen_at = time.monotonic()
             return True
-        others = [worker for worker in self._fleet.workers.values() if worker.pid is None]
+        others = [worker for worker in self._registry.workers.values() if worker.pid is None]
         if any(worker.reachable for worker in others):
-            self._last_answer = time.monotonic()
-        return bool(others) and time.monotonic() - self._last_answer < ABSENCE_SECONDS
+            self._last_seen_at = time.monotonic()
+        return bool(others) and time.monotonic() - self._last_seen_at < ABSENCE_SECONDS

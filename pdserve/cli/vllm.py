@@ -5,7 +5,7 @@ docs/guides/vllm.md lists all of it.
 
 from collections.abc import Sequence
 
-from pdserve.cli.sglang.translate import UsageError, split_flags
+from pdserve.cli.usage import UsageError, split_flags
 
 ADVICE = {
     "use --context-length": "--max-model-len",

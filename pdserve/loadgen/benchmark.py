@@ -28,6 +28,7 @@ from pdserve.loadgen.settings import BenchSettings
 from pdserve.loadgen.workload import BenchRequest, paced, rate_of
 from pdserve.system import cluster_key
 from pdserve.system.terminal import format_number
+from router.protocol.headers import CLUSTER_KEY_HEADER
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,8 @@ WARM_UP_TOKENS = 32
 LATE_SECONDS = 0.1
 FLUSH_SECONDS = 30  # for a worker to finish with the last request, which may outlast its answer
 TOLERANCE = 0.1  # of the lengths that a server counts, beside those that were meant
-TEMPLATE_TOKENS, MARK_TOKENS = 64, 2  # that a server may add to a chat, and to any other prompt
+TEMPLATE_TOKENS = 64  # that a server may add to a chat
+SPECIAL_TOKENS = 2  # and to any other prompt
 
 
 class _Model(msgspec.Struct):
@@ -47,7 +49,7 @@ class _Models(msgspec.Struct):
 
 
 async def benchmark(settings: BenchSettings, dataset: Dataset) -> BenchReport:
-    """Saves after each run, so that an interrupted sweep keeps what it has."""
+    """Runs the benchmark. It saves after each run, so that an interrupted sweep keeps what it has."""
     if settings.output_file is not None:
         results.check_writable(Path(settings.output_file))
     target = BenchTarget(
@@ -65,26 +67,33 @@ async def benchmark(settings: BenchSettings, dataset: Dataset) -> BenchReport:
 
 
 class _Benchmark:
+    """One workload, and the server that it is sent to."""
+
     def __init__(self, client: BenchClient, settings: BenchSettings, dataset: Dataset) -> None:
-        self._client, self._settings, self._dataset = client, settings, dataset
+        self._client = client
+        self._settings = settings
+        self._dataset = dataset
         keys = cluster_key.read_keys(settings.cluster_key_file) if settings.cluster_key_file else ()
-        self._proof = {cluster_key.HEADER: cluster_key.header_value(keys)} if keys else {}
+        self._key_header = {CLUSTER_KEY_HEADER: cluster_key.header_value(keys)} if keys else {}
         if name := settings.tokenizer or (client.target.model if dataset.dataset_name in TEXT_DATASETS else None):
             tokenizer = load_tokenizer(name)
-            self._words = PromptMaker.from_tokenizer(tokenizer)
+            self._prompt_maker = PromptMaker.from_tokenizer(tokenizer)
             self._items = dataset.items(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
         else:
-            self._words, self._items = PromptMaker.from_common_words(), dataset.items()
+            self._prompt_maker = PromptMaker.from_common_words()
+            self._items = dataset.items()
 
     async def measure(self) -> BenchReport:
-        settings, report = self._settings, self._report()
-        own = self._dataset.dataset_name == "mooncake" or settings.sweep
-        rate = settings.request_rate or (rate_of(self._items) if own else None) or math.inf
+        settings = self._settings
+        report = self._empty_report()
+        has_own_rate = self._dataset.dataset_name == "mooncake" or settings.sweep
+        rate = settings.request_rate or (rate_of(self._items) if has_own_rate else None) or math.inf
         if settings.sweep and rate_of(self._items) is None:
             raise StartupError("--sweep needs several requests, with different times")
         await self._warm_up()
         while True:
-            report.runs.append(run := await self._run(paced(self._items, rate), report.limits))
+            run = await self._run(paced(self._items, rate), report.limits)
+            report.runs.append(run)
             report.highest_rate = sweep.bounds(report.runs)[0] if settings.sweep else None
             if settings.output_file is not None:
                 results.save(report, Path(settings.output_file))
@@ -98,8 +107,9 @@ class _Benchmark:
                 return report
             rate = following
 
-    def _report(self) -> BenchReport:
-        settings, target = self._settings, self._client.target
+    def _empty_report(self) -> BenchReport:
+        settings = self._settings
+        target = self._client.target
         given = dataclasses.asdict(settings) | dataclasses.asdict(self._dataset)
         kept = {name: value for name, value in given.items() if name not in ("api_key", "host", "port")}
         return BenchReport(
@@ -116,55 +126,61 @@ class _Benchmark:
         short = first._replace(output_tokens=min(first.output_tokens, WARM_UP_TOKENS), due=0.0)
         if count := self._settings.warmup_requests:
             run = await self._client.run([short] * count, self._prompts(salted=True), self._settings.max_concurrency)
-            if all(sample.error for sample in run.requests):
+            if all(timing.error for timing in run.requests):
                 raise StartupError(f"the warm-up at {self._client.target.url} failed with {run.requests[0].error}")
 
     async def _run(self, items: list[BenchRequest], limits: Slo) -> BenchRun:
-        settings, client, tally = self._settings, self._client, RunProgress()
+        settings = self._settings
+        client = self._client
+        progress = RunProgress()
         if settings.flush_cache:
-            await client.call("POST", f"{client.target.url}/flush_cache?timeout={FLUSH_SECONDS}", self._proof)
-        async with self._profiling(), show_progress(tally, len(items)):
+            await client.call("POST", f"{client.target.url}/flush_cache?timeout={FLUSH_SECONDS}", self._key_header)
+        async with self._profiling(), show_progress(progress, len(items)):
             prompts = self._prompts(salted=not settings.flush_cache)
-            run = await client.run(items, prompts, settings.max_concurrency, tally)
+            run = await client.run(items, prompts, settings.max_concurrency, progress)
         run.summary = run.summarize(limits)
-        self._warn(items, run, tally)
+        self._warn(items, run, progress)
         return run
 
     def _prompts(self, *, salted: bool) -> Callable[[BenchRequest], str | list[int]]:
-        ids = partial(self._words.prompt, seed=self._dataset.seed, salt=secrets.randbits(63) if salted else None)
-        return ids if self._settings.tokenize_prompt else lambda item: self._words.text(ids(item))
+        """What makes each request's prompt. Salted ones miss whatever an earlier run left in the prefix cache."""
+        ids = partial(self._prompt_maker.prompt, seed=self._dataset.seed, salt=secrets.randbits(63) if salted else None)
+        return ids if self._settings.tokenize_prompt else lambda item: self._prompt_maker.text(ids(item))
 
     @contextlib.asynccontextmanager
     async def _profiling(self) -> AsyncIterator[None]:
+        """Has the workers record a trace meanwhile, if --profile is given."""
         urls = (self._settings.profiled or [self._client.target.url]) if self._settings.profile else []
         async with contextlib.AsyncExitStack() as stack:
             for url in urls:
-                await self._client.call("POST", f"{url}/start_profile", self._proof)
+                await self._client.call("POST", f"{url}/start_profile", self._key_header)
                 stack.push_async_callback(self._stop_profile, url)
             yield
 
     async def _stop_profile(self, url: str) -> None:
         """A failure must not cost the run. A long profile may have ended by itself."""
         try:
-            await asyncio.shield(self._client.call("POST", f"{url}/stop_profile", self._proof))
+            await asyncio.shield(self._client.call("POST", f"{url}/stop_profile", self._key_header))
         except StartupError as error:
             log.warning("%s", error)
 
-    def _warn(self, items: list[BenchRequest], run: BenchRun, tally: RunProgress) -> None:
-        """Of whatever makes the figures mean less than they seem to."""
-        for error, count in Counter(sample.error for sample in run.requests if sample.error).most_common(5):
+    def _warn(self, items: list[BenchRequest], run: BenchRun, progress: RunProgress) -> None:
+        """Logs whatever makes the figures mean less than they seem to."""
+        for error, count in Counter(timing.error for timing in run.requests if timing.error).most_common(5):
             log.warning("%d failed with %s", count, error)
-        if tally.max_send_delay > LATE_SECONDS:
+        if progress.max_send_delay > LATE_SECONDS:
             log.warning(
                 "this process sent a request %.2f s late, which counts as latency. Give it a core.",
-                tally.max_send_delay,
+                progress.max_send_delay,
             )
-        done = [item for item, sample in zip(items, run.requests, strict=True) if sample.error is None]
-        meant, counted = sum(item.input_tokens for item in done), run.summary["total_input_tokens"]
-        added = TEMPLATE_TOKENS if self._client.target.route is CHAT else MARK_TOKENS
+        done = [item for item, timing in zip(items, run.requests, strict=True) if timing.error is None]
+        meant = sum(item.input_tokens for item in done)
+        counted = run.summary["total_input_tokens"]
+        added = TEMPLATE_TOKENS if self._client.target.route is CHAT else SPECIAL_TOKENS
         if not -TOLERANCE * meant <= counted - meant <= TOLERANCE * meant + added * len(done):
             log.warning("the server counted %d prompt tokens, not %d. Give its --tokenizer.", counted, meant)
-        meant, counted = sum(item.output_tokens for item in done), run.summary["total_output_tokens"]
+        meant = sum(item.output_tokens for item in done)
+        counted = run.summary["total_output_tokens"]
         if self._client.target.ignore_eos and counted < (1 - TOLERANCE) * meant:
             log.warning("the answers had %d tokens, not %d. Does the server know ignore_eos?", counted, meant)
 

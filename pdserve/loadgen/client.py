@@ -18,16 +18,19 @@ from pdserve.loadgen.workload import BenchRequest, rate_of
 from pdserve.system.terminal import printable
 
 CALL_SECONDS = 60
-MOST_EVENT_BYTES, MOST_ERROR_BYTES = 64 << 20, 4096
-BROKEN = (aiohttp.ClientError, OSError, ValueError)
+MAX_EVENT_BYTES = 64 << 20
+MAX_ERROR_BYTES = 4096
+CONNECTION_ERRORS = (aiohttp.ClientError, OSError, ValueError)
 
 
-class _FailedError(Exception):
-    pass
+class _AnswerError(Exception):
+    """The server refused a request, or broke its answer off."""
 
 
 @dataclass(frozen=True)
 class BenchTarget:
+    """The server and route that are measured, and what every request to them has in common."""
+
     url: str
     route: BenchRoute
     model: str = ""
@@ -38,7 +41,7 @@ class BenchTarget:
     timeout: float = 1800
 
     def body(self, prompt: str | list[int], tokens: int) -> bytes:
-        """An extra field that is an object, such as `sampling_params`, is merged into ours."""
+        """One request's JSON. An extra field that is an object, such as `sampling_params`, is merged into ours."""
         body = self.route.make_body(BodyParams(self.model, prompt, tokens, self.stream, self.ignore_eos))
         for name, value in self.extra.items():
             body[name] = body[name] | value if isinstance(body.get(name), dict) and isinstance(value, dict) else value
@@ -47,7 +50,7 @@ class BenchTarget:
 
 @dataclass
 class RunProgress:
-    """Of a run so far."""
+    """The counts of a run so far."""
 
     sent: int = 0
     ended: int = 0
@@ -56,13 +59,18 @@ class RunProgress:
 
 
 class BenchClient:
+    """An open-loop HTTP client: a slow server does not lower the rate of its requests."""
+
     def __init__(self, session: aiohttp.ClientSession, target: BenchTarget) -> None:
-        self._session, self.target = session, target
+        self._session = session
+        self.target = target
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls, target: BenchTarget, more: Mapping[str, str] | None = None) -> AsyncIterator["BenchClient"]:
-        headers = {"content-type": "application/json", "accept-encoding": "identity", **(more or {})}
+    async def open(
+        cls, target: BenchTarget, extra_headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator["BenchClient"]:
+        headers = {"content-type": "application/json", "accept-encoding": "identity", **(extra_headers or {})}
         headers |= {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
         # A kept connection that the server closes at the wrong moment would count as its failure.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
@@ -71,89 +79,98 @@ class BenchClient:
             yield cls(session, target)
 
     async def call(self, method: str, url: str, headers: dict[str, str] | None = None) -> bytes:
-        """Outside any run."""
+        """The body of an untimed call, such as one for /v1/models. Raises StartupError if it fails."""
         timeout = aiohttp.ClientTimeout(CALL_SECONDS)
         try:
             async with self._session.request(
                 method, url, headers=headers, timeout=timeout, allow_redirects=False
             ) as response:
                 if response.status != 200:
-                    raise StartupError(f"{url} answers {printable(await _refusal(response))}")
+                    raise StartupError(f"{url} answers {printable(await _describe_error(response))}")
                 return await response.read()
-        except BROKEN as error:
+        except CONNECTION_ERRORS as error:
             raise StartupError(f"cannot reach {url}: {one_line(error)}") from error
 
     async def run(
         self,
         items: list[BenchRequest],
         prompt: Callable[[BenchRequest], str | list[int]],
-        most: int | None = None,
-        tally: RunProgress | None = None,
+        max_concurrency: int | None = None,
+        progress: RunProgress | None = None,
     ) -> BenchRun:
-        """A request's times count from when it was due, so a wait for one of `most` places is not hidden.
+        """Sends each request when it is due, and returns their timings.
 
-        Where all are due at once, they count from when each is sent.
+        A request's times count from when it was due, so a wait under `max_concurrency` is not hidden. Where all are
+        due at once, they count from when each is sent.
         """
-        rate, tally, places = rate_of(items), tally or RunProgress(), asyncio.Semaphore(most or len(items))
-        samples: list[RequestTiming] = []
-        began = 0.0
+        rate = rate_of(items)
+        progress = progress or RunProgress()
+        semaphore = asyncio.Semaphore(max_concurrency or len(items))
+        timings: list[RequestTiming] = []
+        started_at = 0.0
         async with asyncio.TaskGroup() as group:
             for item in items:
                 body = self.target.body(prompt(item), item.output_tokens)
-                began = began or time.perf_counter()
-                while (early := began + item.due - time.perf_counter()) > 0:  # the loop's clock is coarser
+                started_at = started_at or time.perf_counter()
+                while (early := started_at + item.due - time.perf_counter()) > 0:  # the loop's clock is coarser
                     await asyncio.sleep(early)
-                await places.acquire()
-                now = time.perf_counter() - began
-                samples.append(sample := RequestTiming(now if rate is None else item.due))
-                tally.sent += 1
-                tally.max_send_delay = max(tally.max_send_delay, 0 if most else now - sample.start)
-                task = group.create_task(self._measure(item, body, sample, began + sample.start, tally))
-                task.add_done_callback(lambda _: places.release())
+                await semaphore.acquire()
+                now = time.perf_counter() - started_at
+                timing = RequestTiming(now if rate is None else item.due)
+                timings.append(timing)
+                progress.sent += 1
+                progress.max_send_delay = max(progress.max_send_delay, 0 if max_concurrency else now - timing.start)
+                task = group.create_task(self._measure(item, body, timing, started_at + timing.start, progress))
+                task.add_done_callback(lambda _: semaphore.release())
                 await asyncio.sleep(0)  # it goes out before the next is made
-        return BenchRun(rate, max(sample.start + sample.end for sample in samples), samples)
+        return BenchRun(rate, max(timing.start + timing.end for timing in timings), timings)
 
     async def _measure(
-        self, item: BenchRequest, body: bytes, sample: RequestTiming, start: float, tally: RunProgress
+        self, item: BenchRequest, body: bytes, timing: RequestTiming, start: float, progress: RunProgress
     ) -> None:
+        """Sends one request, and fills in its `timing`."""
         target = self.target
         try:
             url = target.url + target.route.path
             async with self._session.post(url, data=body, allow_redirects=False) as response:
                 if response.status != 200:
-                    raise _FailedError(await _refusal(response))
-                times, counts = await self._listen(response)
+                    raise _AnswerError(await _describe_error(response))
+                times, counts = await self._read_answer(response)
         except TimeoutError:
-            sample.error = f"no whole answer within {target.timeout:g} s"
+            timing.error = f"no whole answer within {target.timeout:g} s"
         except msgspec.DecodeError as error:
-            sample.error = f"its answer is not of this --backend: {one_line(error)}"
-        except (_FailedError, *BROKEN) as error:
-            sample.error = printable(one_line(error))
+            timing.error = f"its answer is not of this --backend: {one_line(error)}"
+        except (_AnswerError, *CONNECTION_ERRORS) as error:
+            timing.error = printable(one_line(error))
         else:
             if target.stream:
                 times = times or [time.perf_counter()]
-                sample.first_token = round(times[0] - start, 6)
-                sample.gaps = [round(later - earlier, 6) for earlier, later in pairwise(times)]
-            sample.input_tokens = item.input_tokens if counts.prompt_tokens is None else counts.prompt_tokens
-            sample.output_tokens = len(times) if counts.completion_tokens is None else counts.completion_tokens
-            sample.cached_tokens = counts.cached_tokens
-        sample.end = round(time.perf_counter() - start, 6)
-        tally.ended += 1
-        tally.failed += sample.error is not None
+                timing.first_token = round(times[0] - start, 6)
+                timing.gaps = [round(later - earlier, 6) for earlier, later in pairwise(times)]
+            timing.input_tokens = item.input_tokens if counts.prompt_tokens is None else counts.prompt_tokens
+            timing.output_tokens = len(times) if counts.completion_tokens is None else counts.completion_tokens
+            timing.cached_tokens = counts.cached_tokens
+        timing.end = round(time.perf_counter() - start, 6)
+        progress.ended += 1
+        if timing.error is not None:
+            progress.failed += 1
 
-    async def _listen(self, response: aiohttp.ClientResponse) -> tuple[list[float], TokenCounts]:
-        """When each token came, and the server's last counts."""
-        times, counts, finished = list[float](), TokenCounts(), False
-        async for now, data in _events(response) if self.target.stream else _whole(response):
-            heard = self.target.route.parse_event(data)
-            if heard.error:
-                raise _FailedError(_message(heard.error))
+    async def _read_answer(self, response: aiohttp.ClientResponse) -> tuple[list[float], TokenCounts]:
+        """Reads an answer. Returns when each token came, and the server's last counts."""
+        times: list[float] = []
+        counts = TokenCounts()
+        finished = False
+        async for now, data in _events(response) if self.target.stream else _whole_body(response):
+            event = self.target.route.parse_event(data)
+            if event.error:
+                raise _AnswerError(_message(event.error))
             # A last event of /generate may only repeat the count.
-            if heard.has_token and not (heard.finished and heard.counts and _repeats(heard.counts, counts)):
+            if event.has_token and not (event.finished and event.counts and _repeats(event.counts, counts)):
                 times.append(now)
-            counts, finished = heard.counts or counts, finished or heard.finished
+            counts = event.counts or counts
+            finished = finished or event.finished
         if not finished:
-            raise _FailedError("its answer broke off with no reason to finish")
+            raise _AnswerError("its answer broke off with no reason to finish")
         return times, counts
 
 
@@ -161,13 +178,13 @@ def _repeats(new: TokenCounts, old: TokenCounts) -> bool:
     return new.completion_tokens is not None and new.completion_tokens == old.completion_tokens
 
 
-async def _whole(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, bytes]]:
+async def _whole_body(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, bytes]]:
     data = await response.read()
     yield time.perf_counter(), data
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, bytes]]:
-    """The data of each, with when it was read."""
+    """The data of each server-sent event, with the time at which its chunk was read."""
     rest = b""
     async for chunk in response.content.iter_any():
         now = time.perf_counter()
@@ -175,21 +192,23 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float
         for line in lines:
             if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
                 yield now, data
-        if len(rest) > MOST_EVENT_BYTES:
-            raise _FailedError("its answer is not a stream of events")
+        if len(rest) > MAX_EVENT_BYTES:
+            raise _AnswerError("its answer is not a stream of events")
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> str:
+async def _describe_error(response: aiohttp.ClientResponse) -> str:
+    """The status of an error response, and the start of its message."""
     try:
-        said = await response.content.readexactly(MOST_ERROR_BYTES)
+        body = await response.content.readexactly(MAX_ERROR_BYTES)
     except asyncio.IncompleteReadError as shorter:
-        said = shorter.partial
+        body = shorter.partial
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        return f"{response.status}: {_message(msgspec.json.decode(said))}"
-    return f"{response.status}: {said.decode(errors='replace')[:200] or response.reason}"
+        return f"{response.status}: {_message(msgspec.json.decode(body))}"
+    return f"{response.status}: {body.decode(errors='replace')[:200] or response.reason}"
 
 
 def _message(error: object) -> str:
+    """The text of an error, however a server nests it."""
     while isinstance(error, dict) and (inner := error.get("error") or error.get("message") or error.get("detail")):
         error = inner
     return str(error)

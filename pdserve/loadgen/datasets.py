@@ -21,14 +21,17 @@ NAMES = ("random-ids", "random", "sharegpt", "generated-shared-prefix", "mooncak
 TEXT_DATASETS = ("random", "sharegpt")
 BLOCK_TOKENS = 512  # that one hash of a trace stands for
 MAX_TOKENS = 1 << 24
-ALL, RANDOM, PREFIX = " ".join(NAMES), "random random-ids", "generated-shared-prefix"
+# Scopes of the flags
+ALL = " ".join(NAMES)
+RANDOM = "random random-ids"
+PREFIX = "generated-shared-prefix"
 
 Encode = Callable[[str], list[int]]
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """The scope of a flag lists the datasets that read it."""
+    """A workload's flags. The scope of each lists the datasets that read it."""
 
     dataset_name: str = flag(
         None, NAMES, "the workload (default: random-ids, or sharegpt with --dataset-path)", scope=ALL
@@ -55,54 +58,58 @@ class Dataset:
     output_scale: float | None = flag(None, "factor", "the same for answers alone", scope="mooncake")
 
     def items(self, encode: Encode | None = None) -> list[BenchRequest]:
-        """A trace has its own times, and the others come at about one a second. `OF_TEXT` need `encode`."""
+        """The requests. A trace has its own times, and others come at about one a second.
+
+        Those of `TEXT_DATASETS` need `encode`, which tokenizes a text.
+        """
         if self.dataset_name == "mooncake":
             items = self._trace()
         else:
-            chance = Random(self.seed)
+            rng = Random(self.seed)
             if self.dataset_name == PREFIX:
-                return poisson(self._shared_prefixes(chance), self.seed)
-            made = self._sharegpt if self.dataset_name == "sharegpt" else self._random
-            items = poisson(islice(made(chance, encode), self.num_prompts), self.seed)
+                return poisson(self._shared_prefixes(rng), self.seed)
+            generate = self._sharegpt if self.dataset_name == "sharegpt" else self._random
+            items = poisson(islice(generate(rng, encode), self.num_prompts), self.seed)
         if not items:
             raise StartupError(f"{self.dataset_path} has no request that can be used")
         if len(items) < self.num_prompts:
             log.warning("%s has only %d requests that can be used", self.dataset_path, len(items))
         return items
 
-    def _random(self, chance: Random, encode: Encode | None) -> Iterator[BenchRequest]:
+    def _random(self, rng: Random, encode: Encode | None) -> Iterator[BenchRequest]:
         def length(longest: int) -> int:
-            return chance.randint(max(1, int(longest * self.random_range_ratio)), longest)
+            return rng.randint(max(1, int(longest * self.random_range_ratio)), longest)
 
         lengths = [(length(self.random_input_len), length(self.random_output_len)) for _ in range(self.num_prompts)]
         if self.dataset_name == "random-ids":
             return (BenchRequest((RandomTokens(key, prompt),), answer) for key, (prompt, answer) in enumerate(lengths))
-        texts = (question for question, _ in self._conversations(chance, encode))
+        texts = (question for question, _ in self._conversations(rng, encode))
         return (
             BenchRequest((list(islice(cycle(text), prompt)),), answer)
             for text, (prompt, answer) in zip(texts, lengths, strict=False)
         )
 
-    def _sharegpt(self, chance: Random, encode: Encode | None) -> Iterator[BenchRequest]:
-        for question, recorded in self._conversations(chance, encode):
+    def _sharegpt(self, rng: Random, encode: Encode | None) -> Iterator[BenchRequest]:
+        for question, recorded in self._conversations(rng, encode):
             answer = self.sharegpt_output_len or len(recorded)
             if len(question) + answer <= (self.sharegpt_context_len or MAX_TOKENS):
                 yield BenchRequest((question,), answer)
 
-    def _conversations(self, chance: Random, encode: Encode | None) -> Iterator[tuple[list[int], list[int]]]:
+    def _conversations(self, rng: Random, encode: Encode | None) -> Iterator[tuple[list[int], list[int]]]:
         """The first two turns of each after any system prompt, in a random order."""
         assert encode is not None
         chats = (chat.turns for _, chat in records(self._path, _ShareGptRecord))
         spoken = ([turn.value for turn in turns if turn.speaker != "system"][:2] for turns in chats)
         pairs = [pair for pair in spoken if len(pair) == 2]
-        chance.shuffle(pairs)
+        rng.shuffle(pairs)
         for pair in pairs:
             question, answer = (encode(text.encode(errors="replace").decode()) for text in pair)
             if min(len(question), len(answer)) >= 2:
                 yield question, answer
 
-    def _shared_prefixes(self, chance: Random) -> list[BenchRequest]:
-        groups, count = self.gsp_num_groups, self.gsp_num_groups * self.gsp_prompts_per_group
+    def _shared_prefixes(self, rng: Random) -> list[BenchRequest]:
+        groups = self.gsp_num_groups
+        count = self.gsp_num_groups * self.gsp_prompts_per_group
         if count > MAX_TOKENS:
             raise StartupError(f"--gsp-num-groups times --gsp-prompts-per-group is over {MAX_TOKENS:,}")
         return [
@@ -113,7 +120,7 @@ class Dataset:
                 ),
                 self.gsp_output_len,
             )
-            for index in chance.sample(range(count), count)
+            for index in rng.sample(range(count), count)
         ]
 
     def _trace(self) -> list[BenchRequest]:
@@ -131,8 +138,10 @@ class Dataset:
         return [self._replayed(row, index, rows[0].timestamp) for index, row in enumerate(rows)]
 
     def _replayed(self, row: "_TraceRecord", index: int, start: float) -> BenchRequest:
-        """Blocks end at the same places in every prompt, so what was shared still is, at any scale."""
-        total, parts, done = max(1, round(row.input_length * self.length_scale)), [], 0
+        """A trace's request. Blocks end at the same places in every prompt, so what was shared is so at any scale."""
+        total = max(1, round(row.input_length * self.length_scale))
+        parts = []
+        done = 0
         for number, key in enumerate([*row.hash_ids, -1 - index], 1):  # a last, partial block may have no hash
             if (end := min(total, round(number * BLOCK_TOKENS * self.length_scale))) > done:
                 parts.append(RandomTokens(key, end - done))

@@ -27,6 +27,7 @@ def draw(reports: list[BenchReport], path: Path) -> None:
 
 @contextmanager
 def saved(figure: Figure, path: Path) -> Iterator[Figure]:
+    """Saves a figure once it is drawn. Its labels are taken as plain text."""
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
         yield figure
         try:
@@ -36,6 +37,7 @@ def saved(figure: Figure, path: Path) -> Iterator[Figure]:
 
 
 def against_load(figure: Figure | SubFigure, reports: list[BenchReport]) -> None:
+    """Draws three panels against the offered rate: the two latencies, and goodput."""
     *latencies, goodput = figure.subplots(1, 3, sharex=True)
     for axes, name in zip(latencies, TITLES, strict=True):
         _latency(axes, name, reports)

@@ -12,29 +12,28 @@ from pdserve.loadgen.client import RunProgress
 
 log = logging.getLogger(__name__)
 
-BAR_SECONDS, LINE_SECONDS = 0.5, 10.0
+BAR_SECONDS = 0.5
+LINE_SECONDS = 10.0
 
 
 @contextlib.asynccontextmanager
-async def show_progress(tally: RunProgress, total: int) -> AsyncIterator[None]:
+async def show_progress(progress: RunProgress, total: int) -> AsyncIterator[None]:
     async def show() -> None:
         task = bar.add_task("", total=total)
         while True:
             await asyncio.sleep(BAR_SECONDS if console.is_terminal else LINE_SECONDS)
-            state = f"{tally.sent - tally.ended} open, {tally.failed} failed"
+            state = f"{progress.sent - progress.ended} open, {progress.failed} failed"
             if console.is_terminal:
-                bar.update(task, completed=tally.ended, description=state, refresh=True)
+                bar.update(task, completed=progress.ended, description=state, refresh=True)
             else:
-                log.info("%d of %d requests have ended; %s", tally.ended, total, state)
+                log.info("%d of %d requests have ended; %s", progress.ended, total, state)
 
-    console, columns = (
-        Console(stderr=True),
-        (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"),
-    )
+    console = Console(stderr=True)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
     with bar if console.is_terminal else contextlib.nullcontext():
-        shower = asyncio.create_task(show())
+        updating = asyncio.create_task(show())
         try:
             yield
         finally:
-            shower.cancel()
+            updating.cancel()

@@ -13,28 +13,32 @@ from pdserve.models.loading.files import read_text
 
 T = TypeVar("T")
 
-BETWEEN = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark each
+SEPARATOR = re.compile(r"[\s,\N{BYTE ORDER MARK}]*")  # files that were joined may begin with such a mark each
 
 
 def records(path: Path, kind: type[T]) -> Iterator[tuple[int, T]]:
-    """Each with the line on which it begins."""
-    text = read_text(path).strip("\ufeff").rstrip()
-    listed = re.match(r"\s*\[", text)
-    decoder, at, counted, line = json.JSONDecoder(), listed.end() if listed else 0, 0, 1
-    while (at := _skip(text, at)) < len(text):
-        if listed and at == len(text) - 1 and text[at] == "]":
+    """Each record as a `kind`, with the number of the line on which it begins."""
+    text = read_text(path).rstrip()
+    array_start = re.match(r"\s*\[", text)
+    decoder = json.JSONDecoder()
+    position = array_start.end() if array_start else 0
+    line = 1
+    counted_up_to = 0
+    while (position := _skip_separator(text, position)) < len(text):
+        if array_start and position == len(text) - 1 and text[position] == "]":
             return
-        line, counted = line + text.count("\n", counted, at), at
+        line += text.count("\n", counted_up_to, position)
+        counted_up_to = position
         try:
-            value, at = decoder.raw_decode(text, at)
+            value, position = decoder.raw_decode(text, position)
             record = msgspec.convert(value, kind, strict=False)
         except json.JSONDecodeError as error:
             # A line that was cut short is only noticed on the next one.
-            raise bad_line(path, error.lineno if listed else line, f"not valid JSON ({error.msg})") from None
+            raise bad_line(path, error.lineno if array_start else line, f"not valid JSON ({error.msg})") from None
         except (ValueError, RecursionError) as error:
             raise bad_line(path, line, str(error)) from None
         yield line, record
-    if listed:
+    if array_start:
         raise bad_line(path, text.count("\n") + 1, "the array has no end, so the file is cut short")
 
 
@@ -42,6 +46,6 @@ def bad_line(path: Path, line: int, problem: str) -> StartupError:
     return StartupError(f"{path}, line {line}: {problem}")
 
 
-def _skip(text: str, at: int) -> int:
-    match = BETWEEN.match(text, at)
-    return match.end() if match else at
+def _skip_separator(text: str, position: int) -> int:
+    match = SEPARATOR.match(text, position)
+    return match.end() if match else position

@@ -1,4 +1,7 @@
-"""What a benchmark measured, the figures that follow from it, and the file that keeps it."""
+"""What a benchmark measured, the figures that follow from it, and the file that keeps it.
+
+The fields of these structs are that file's format.
+"""
 
 import os
 from pathlib import Path
@@ -17,7 +20,7 @@ Stored = TypeVar("Stored")
 
 
 class RequestTiming(msgspec.Struct, omit_defaults=True):
-    """One request. Its times are in seconds from `start`, which is from the start of its run."""
+    """One request's timing. Its times are in seconds from `start`, which is from the start of its run."""
 
     start: float
     end: float = 0.0
@@ -30,31 +33,38 @@ class RequestTiming(msgspec.Struct, omit_defaults=True):
 
     @property
     def per_token(self) -> float | None:
+        """The time per output token (TPOT): the mean over those after the first."""
         if self.first_token is None or self.output_tokens < 2:
             return None
         return (self.end - self.first_token) / (self.output_tokens - 1)
 
 
 class Slo(msgspec.Struct, frozen=True):
+    """The limits on the time to the first token, and per output token, that goodput is counted by."""
+
     ttft_ms: float | None = None
     tpot_ms: float | None = None
 
-    def met_by(self, sample: RequestTiming) -> bool:
-        pairs = (sample.first_token, self.ttft_ms), (sample.per_token, self.tpot_ms)
-        return sample.error is None and all(ms is None or (seconds or 0) * 1000 <= ms for seconds, ms in pairs)
+    def met_by(self, timing: RequestTiming) -> bool:
+        pairs = (timing.first_token, self.ttft_ms), (timing.per_token, self.tpot_ms)
+        return timing.error is None and all(ms is None or (seconds or 0) * 1000 <= ms for seconds, ms in pairs)
 
 
 class BenchRun(msgspec.Struct):
+    """One pass through a workload, at one rate."""
+
     request_rate: float | None  # None where all were due at once
     duration: float
     requests: list[RequestTiming]
     summary: dict[str, float] = {}
 
     def summarize(self, limits: Slo) -> dict[str, float]:
-        """Under the names that SGLang's benchmark has for them. A latency that no request has is left out."""
-        done, seconds = [sample for sample in self.requests if sample.error is None], self.duration
+        """Its figures, under the names of SGLang's benchmark. A latency that no request has is left out."""
+        done = [timing for timing in self.requests if timing.error is None]
+        seconds = self.duration
         good = sum(map(limits.met_by, done))
-        inputs, outputs = sum(s.input_tokens for s in done), sum(s.output_tokens for s in done)
+        inputs = sum(timing.input_tokens for timing in done)
+        outputs = sum(timing.output_tokens for timing in done)
         figures = {
             "duration": seconds,
             "completed": len(done),
@@ -66,18 +76,19 @@ class BenchRun(msgspec.Struct):
             "output_throughput": outputs / seconds,
             "goodput": good / seconds,
             "slo_attainment": good / len(self.requests),
-            "concurrency": sum(sample.end for sample in self.requests) / seconds,
+            "concurrency": sum(timing.end for timing in self.requests) / seconds,
         }
-        if cached := [sample.cached_tokens for sample in done if sample.cached_tokens is not None]:
+        if cached := [timing.cached_tokens for timing in done if timing.cached_tokens is not None]:
             figures["total_cached_tokens"] = sum(cached)
         latencies: dict[str, list[float | None]] = {
-            "ttft": [sample.first_token for sample in done],
-            "tpot": [sample.per_token for sample in done],
-            "itl": [gap for sample in done for gap in sample.gaps],
-            "e2e_latency": [sample.end for sample in done],
+            "ttft": [timing.first_token for timing in done],
+            "tpot": [timing.per_token for timing in done],
+            "itl": [gap for timing in done for gap in timing.gaps],
+            "e2e_latency": [timing.end for timing in done],
         }
         for name, times in latencies.items():
-            if len(ms := np.array([time for time in times if time is not None]) * 1000):
+            ms = np.array([time for time in times if time is not None]) * 1000
+            if len(ms):
                 spread = dict(zip(PERCENTILES, np.percentile(ms, list(PERCENTILES.values())), strict=True))
                 spread |= {"mean": ms.mean(), "std": ms.std(), "max": ms.max()}
                 figures |= {f"{kind}_{name}_ms": float(value) for kind, value in spread.items()}
@@ -85,6 +96,8 @@ class BenchRun(msgspec.Struct):
 
 
 class BenchReport(msgspec.Struct, kw_only=True):
+    """An --output-file: one run, or those of a sweep, and the settings that made them."""
+
     format: int = FORMAT
     label: str
     created: str
@@ -100,7 +113,7 @@ class _Versioned(msgspec.Struct):
 
 
 def check_writable(path: Path) -> None:
-    """Before anything is measured."""
+    """Raises StartupError for a file that could not be saved. Call it before anything is measured."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise StartupError(f"cannot write {path}: it must be a file in a folder that exists and can be written to")
 
@@ -117,6 +130,7 @@ def write(data: bytes, path: Path) -> None:
 
 
 def read_versioned(path: Path, kind: type[Stored], newest: int, what: str) -> Stored:
+    """A JSON file whose `format` is `newest` or older. An error says that it is not `what`."""
     text = read_text(path)
     try:
         if (version := msgspec.json.decode(text, type=_Versioned).format) > newest:

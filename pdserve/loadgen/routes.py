@@ -1,4 +1,4 @@
-"""What each `--backend` is sent, and what its events say. Pure."""
+"""For each `--backend`, the body of a request and how to read the events of its answer."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import msgspec
 
 
 class BodyParams(NamedTuple):
+    """What any route's body is made from."""
+
     model: str
     prompt: str | list[int]
     tokens: int
@@ -15,13 +17,15 @@ class BodyParams(NamedTuple):
 
 
 class TokenCounts(msgspec.Struct):
+    """The usage that a server reports."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
 
 
 class ParsedEvent(NamedTuple):
-    """In one event, or in a whole answer."""
+    """What one event says, or a whole answer that is not streamed."""
 
     has_token: bool = False
     finished: bool = False
@@ -30,29 +34,31 @@ class ParsedEvent(NamedTuple):
 
 
 class BenchRoute(NamedTuple):
+    """An HTTP route that generates text."""
+
     path: str
     make_body: Callable[[BodyParams], dict[str, Any]]
     parse_event: Callable[[bytes], ParsedEvent]  # raises msgspec.DecodeError
 
 
-def _native(ask: BodyParams) -> dict[str, Any]:
-    sampling = {"temperature": 0, "max_new_tokens": ask.tokens, "ignore_eos": ask.ignore_eos}
-    name = "text" if isinstance(ask.prompt, str) else "input_ids"
-    return {name: ask.prompt, "sampling_params": sampling, "stream": ask.stream}
+def _generate_body(params: BodyParams) -> dict[str, Any]:
+    sampling = {"temperature": 0, "max_new_tokens": params.tokens, "ignore_eos": params.ignore_eos}
+    name = "text" if isinstance(params.prompt, str) else "input_ids"
+    return {name: params.prompt, "sampling_params": sampling, "stream": params.stream}
 
 
-def _openai(ask: BodyParams) -> dict[str, Any]:
-    body = {"model": ask.model, "temperature": 0, "max_tokens": ask.tokens, "stream": ask.stream}
-    body |= {"stream_options": {"include_usage": True}} if ask.stream else {}
-    return body | ({"ignore_eos": True} if ask.ignore_eos else {})
+def _openai_body(params: BodyParams) -> dict[str, Any]:
+    body = {"model": params.model, "temperature": 0, "max_tokens": params.tokens, "stream": params.stream}
+    body |= {"stream_options": {"include_usage": True}} if params.stream else {}
+    return body | ({"ignore_eos": True} if params.ignore_eos else {})
 
 
-def _completion(ask: BodyParams) -> dict[str, Any]:
-    return _openai(ask) | {"prompt": ask.prompt}
+def _completion_body(params: BodyParams) -> dict[str, Any]:
+    return _openai_body(params) | {"prompt": params.prompt}
 
 
-def _chat(ask: BodyParams) -> dict[str, Any]:
-    return _openai(ask) | {"messages": [{"role": "user", "content": ask.prompt}]}
+def _chat_body(params: BodyParams) -> dict[str, Any]:
+    return _openai_body(params) | {"messages": [{"role": "user", "content": params.prompt}]}
 
 
 class _Finish(msgspec.Struct):
@@ -85,11 +91,12 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
-_generated, _chunk = msgspec.json.Decoder(_Generated).decode, msgspec.json.Decoder(_Chunk).decode
+_decode_generated = msgspec.json.Decoder(_Generated).decode
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
-def _read_native(data: bytes) -> ParsedEvent:
-    event = _generated(data)
+def _parse_generate_event(data: bytes) -> ParsedEvent:
+    event = _decode_generated(data)
     if (meta := event.meta_info) is None:
         return ParsedEvent(error=event.error)
     finish = meta.finish_reason
@@ -97,9 +104,10 @@ def _read_native(data: bytes) -> ParsedEvent:
     return ParsedEvent(bool(meta.completion_tokens), finish is not None, meta, error)
 
 
-def _read_openai(data: bytes) -> ParsedEvent:
-    chunk = _chunk(data)
-    choices, usage = chunk.choices or [], chunk.usage
+def _parse_openai_event(data: bytes) -> ParsedEvent:
+    chunk = _decode_chunk(data)
+    choices = chunk.choices or []
+    usage = chunk.usage
     if usage is not None and usage.prompt_tokens_details is not None:
         usage.cached_tokens = usage.prompt_tokens_details.cached_tokens
     reasons = {choice.finish_reason for choice in choices} - {None}
@@ -108,18 +116,18 @@ def _read_openai(data: bytes) -> ParsedEvent:
 
 
 def _has_token(choice: _ChunkChoice) -> bool:
-    """One may have no text. An event that only opens or closes an answer has none."""
+    """Whether a chunk stands for a token, which may have no text. One that only opens or closes an answer does not."""
     delta = choice.delta or {}
-    said = choice.text or any(value for name, value in delta.items() if name != "role")
-    return bool(said or not (choice.finish_reason or delta.get("role")))
+    has_text = choice.text or any(value for name, value in delta.items() if name != "role")
+    return bool(has_text or not (choice.finish_reason or delta.get("role")))
 
 
-COMPLETIONS = BenchRoute("/v1/completions", _completion, _read_openai)
-CHAT = BenchRoute("/v1/chat/completions", _chat, _read_openai)
+COMPLETIONS = BenchRoute("/v1/completions", _completion_body, _parse_openai_event)
+CHAT = BenchRoute("/v1/chat/completions", _chat_body, _parse_openai_event)
 ROUTES = {
     "openai": COMPLETIONS,
     "openai-chat": CHAT,
-    "sglang": BenchRoute("/generate", _native, _read_native),
+    "sglang": BenchRoute("/generate", _generate_body, _parse_generate_event),
     "sglang-oai": COMPLETIONS,
     "sglang-oai-chat": CHAT,
 }

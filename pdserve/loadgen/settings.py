@@ -1,4 +1,4 @@
-"""Whom a benchmark loads, and how hard. Each field is a flag."""
+"""The flags of `pdserve bench` that say which server it loads, and how hard."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,4 +42,5 @@ class BenchSettings:
 
     @property
     def profiled(self) -> list[str]:
+        """The URLs of the workers to trace, where those are not the server itself."""
         return [url for url in (self.profile_prefill_url, self.profile_decode_url) if url]

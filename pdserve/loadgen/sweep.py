@@ -1,12 +1,12 @@
-"""Searches for the highest rate at which enough requests meet the limits. Pure."""
+"""Searches for the highest rate at which enough requests meet the limits."""
 
 import math
 
 from pdserve.loadgen.results import BenchRun
 from pdserve.system.terminal import format_number
 
-MIN_ATTAINMENT = 0.9
-PRECISION = 1.1
+MIN_ATTAINMENT = 0.9  # the fraction of requests that must meet the limits for a run to pass
+PRECISION = 1.1  # the ratio between a rate that passes and one that fails, at which the search ends
 IDLE_CONCURRENCY = 0.1  # requests open on average, below which a lower rate cannot help
 BURST_FRACTION = 0.05  # of a run's time. If all arrive within that, a higher rate changes nothing.
 
@@ -16,7 +16,7 @@ def passes(run: BenchRun) -> bool:
 
 
 def bounds(runs: list[BenchRun]) -> tuple[float | None, float | None]:
-    """The lowest rate that failed, after the highest below it that passed."""
+    """The highest rate that passed below any that failed, and the lowest rate that failed."""
     rates = [(run.request_rate or math.inf, passes(run)) for run in runs]
     failed = min((rate for rate, passed in rates if not passed), default=None)
     return max((rate for rate, passed in rates if passed and rate < (failed or math.inf)), default=None), failed
@@ -36,7 +36,9 @@ def next_rate(runs: list[BenchRun]) -> float | None:
 
 
 def verdict(runs: list[BenchRun]) -> str:
-    (passed, failed), enough = bounds(runs), f"{MIN_ATTAINMENT:.0%} meet the limits"
+    """A sweep's result, as a sentence."""
+    passed, failed = bounds(runs)
+    enough = f"{MIN_ATTAINMENT:.0%} meet the limits"
     if passed is None:
         return f"Under {enough} even at {format_number(failed)} requests a second, with the server mostly idle."
     if failed is None:

@@ -10,6 +10,7 @@ KINDS = {"mean": "Mean", "median": "Median", "p90": "90%", "p99": "99%", "max": 
 
 
 def show_run(run: BenchRun, limits: Slo) -> None:
+    """Prints one run's throughput and latencies."""
     figures = run.summary
     cached = f" ({figures['total_cached_tokens']:,} cached)" if "total_cached_tokens" in figures else ""
     print(
@@ -36,7 +37,7 @@ def show_run(run: BenchRun, limits: Slo) -> None:
 
 
 def show_reports(reports: list[BenchReport]) -> None:
-    """A row for each run."""
+    """Prints a row for each run of each report."""
     heads = "Run|Offered /s|Failed|Within limits|Goodput /s|Tokens /s|First token, ms|Per token, ms|99% gap, ms"
     print_table(heads, (_row(report.label, run) for report in reports for run in by_rate(report)))
     print("\nThe first and each further token are given as median / 90%.")
@@ -46,16 +47,21 @@ def by_rate(report: BenchReport) -> list[BenchRun]:
     return sorted(report.runs, key=lambda run: run.request_rate or math.inf)
 
 
+def median_and_p90(summary: dict[str, float], latency: str) -> str:
+    """One of `LATENCIES` in a run's summary, as a table's cell."""
+    return " / ".join(format_number(summary.get(f"{kind}_{latency}_ms")) for kind in ("median", "p90"))
+
+
 def _row(label: str, run: BenchRun) -> list[object]:
-    figures = run.summary
-    spreads = (
-        " / ".join(format_number(figures.get(f"{kind}_{name}_ms")) for kind in ("median", "p90"))
-        for name in ("ttft", "tpot")
-    )
-    speeds = (
-        f"{figures['slo_attainment']:.0%}",
-        format_number(figures["goodput"]),
-        format_number(figures["output_throughput"]),
-    )
-    offered = "all at once" if run.request_rate is None else format_number(run.request_rate)
-    return [label, offered, figures["failed"], *speeds, *spreads, format_number(figures.get("p99_itl_ms"))]
+    summary = run.summary
+    return [
+        label,
+        "all at once" if run.request_rate is None else format_number(run.request_rate),
+        summary["failed"],
+        f"{summary['slo_attainment']:.0%}",
+        format_number(summary["goodput"]),
+        format_number(summary["output_throughput"]),
+        median_and_p90(summary, "ttft"),
+        median_and_p90(summary, "tpot"),
+        format_number(summary.get("p99_itl_ms")),
+    ]

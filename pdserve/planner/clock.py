@@ -1,4 +1,4 @@
-"""Simulated time. Pure."""
+"""The simulated clock and its queue of events."""
 
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -7,10 +7,13 @@ from typing import Any
 
 
 class SimulatedClock:
+    """Calls each event at its time, without waiting. Events of one time keep the order in which they were added."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
-        self._order, self._stopped = count(), False
+        self._order = count()
+        self._stopped = False
 
     def at(self, time: float, event: Callable[..., object], *arguments: object) -> None:
         heappush(self._events, (time, next(self._order), event, arguments))

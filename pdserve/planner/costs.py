@@ -1,4 +1,4 @@
-"""How long a step takes, and the fit of that to measured times. Pure."""
+"""The cost model, which says how long a step takes, and its fit to measured times."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -18,13 +18,13 @@ class StepWork(NamedTuple):
     """What a step's time depends on."""
 
     tokens: int
-    samples: int
-    keys: float  # that it reads
-    pairs: float  # of a query and a key
+    samples: int  # tokens that it samples
+    keys: float  # that attention reads
+    pairs: float  # of a query and a key, that attention scores
 
 
 class AttentionSpan:
-    """How many keys a token sees, in the mean of the layers."""
+    """Counts a step's attention work. The keys that a token sees are averaged over full and sliding-window layers."""
 
     def __init__(self, components: Iterable[Component]) -> None:
         paged = [(each.state.window, len(each.layers)) for each in components if not each.state.recurrent]
@@ -33,31 +33,35 @@ class AttentionSpan:
         self._windows = [(window, count / layers) for window, count in paged if window is not None]
 
     def keys(self, lengths: Sequence[float]) -> float:
-        windowed = sum(share * min(length, window) for window, share in self._windows for length in lengths)
+        """The keys that the last tokens of sequences of these lengths see, all together."""
+        windowed = sum(fraction * min(length, window) for window, fraction in self._windows for length in lengths)
         return self._full * sum(lengths) + windowed
 
     def decoding(self, lengths: Sequence[float]) -> StepWork:
-        return StepWork(len(lengths), len(lengths), keys := self.keys(lengths), keys)
+        """A decode step for sequences of these lengths."""
+        keys = self.keys(lengths)
+        return StepWork(len(lengths), len(lengths), keys, keys)
 
-    def work(self, spans: Sequence[tuple[int, int]], draws: int) -> StepWork:
-        """Each sequence is computed from a start to a stop."""
+    def work(self, spans: Sequence[tuple[int, int]], samples: int) -> StepWork:
+        """A step that computes each of its sequences from a start to a stop position."""
         single = self.keys([stop for start, stop in spans if stop - start == 1])
         chunks = [(start, stop) for start, stop in spans if stop - start > 1]
         pairs = sum((stop - start) * self.keys([(start + stop + 1) / 2]) for start, stop in chunks)
         tokens = sum(stop - start for start, stop in spans)
-        return StepWork(tokens, draws, single + self.keys([stop for _, stop in chunks]), single + pairs)
+        return StepWork(tokens, samples, single + self.keys([stop for _, stop in chunks]), single + pairs)
 
     def prefill(self, length: int, chunk: int) -> list[StepWork]:
         """The steps of a prompt that has a worker to itself."""
-        return [self.work([(at, min(length, at + chunk))], at + chunk >= length) for at in range(0, length, chunk)]
+        spans = [(start, min(length, start + chunk)) for start in range(0, length, chunk)]
+        return [self.work([(start, stop)], 1 if stop == length else 0) for start, stop in spans]
 
 
 class CostModel(msgspec.Struct, frozen=True):
-    """In seconds, for all the stages of a pipeline together."""
+    """A step's time in seconds, for all the stages of a pipeline together. Profiles store these fields."""
 
     tokens: list[Count]
-    weights: list[Seconds]  # for so many tokens, without attention. It is straight between them, and beyond.
-    per_draw: Seconds
+    weights: list[Seconds]  # for so many tokens, without attention. It is linear between them, and beyond.
+    per_draw: Seconds  # for each sampled token
     per_key: Seconds
     per_pair: Seconds
     per_request: Seconds  # before its first token, and outside any step
@@ -70,42 +74,52 @@ class CostModel(msgspec.Struct, frozen=True):
             raise ValueError("`tokens` and `weights` must rise")
 
     def seconds(self, work: StepWork) -> float:
+        """How long a step of this work takes."""
         tokens, weights = self.tokens, self.weights
-        at = min(max(1, bisect_left(tokens, work.tokens)), len(tokens) - 1)
-        share = (work.tokens - tokens[at - 1]) / (tokens[at] - tokens[at - 1])
+        knot = min(max(1, bisect_left(tokens, work.tokens)), len(tokens) - 1)
+        fraction = (work.tokens - tokens[knot - 1]) / (tokens[knot] - tokens[knot - 1])
         attention = self.per_key * work.keys + self.per_pair * work.pairs
-        return weights[at - 1] + share * (weights[at] - weights[at - 1]) + self.per_draw * work.samples + attention
+        return (
+            weights[knot - 1]
+            + fraction * (weights[knot] - weights[knot - 1])
+            + self.per_draw * work.samples
+            + attention
+        )
 
 
 class TimedSteps(NamedTuple):
+    """One measurement: some steps, and the time that they took together."""
+
     steps: list[StepWork]
-    requests: int  # whose way in and out is part of it
+    requests: int  # whose `per_request` is a part of that time
     seconds: float
 
 
 def fit(timings: Sequence[TimedSteps]) -> tuple[CostModel, float]:
-    """The costs with the least relative error, none of them below 0. With them, the largest error that is left."""
-    most = max(2, *(work.tokens for timing in timings for work in timing.steps))
-    knots = [*(2**power for power in range((most - 1).bit_length())), most]
+    """The costs, none below 0, with the least relative error over these timings, and the largest error left."""
+    max_tokens = max(2, *(work.tokens for timing in timings for work in timing.steps))
+    knots = [*(2**power for power in range((max_tokens - 1).bit_length())), max_tokens]
 
+    # `weights` is fitted as its rises between knots, so that it cannot fall.
     def terms(work: StepWork) -> list[float]:
         rises = (min(max(0, work.tokens - low) / (high - low), 1) for low, high in pairwise(knots))
         return [1, *rises, work.samples, work.keys, work.pairs]
 
     rows = np.array([[*np.sum([terms(work) for work in each.steps], axis=0), each.requests] for each in timings])
     rows /= np.array([[each.seconds] for each in timings])
-    found = _not_negative(rows)
-    *rises, per_draw, per_key, per_pair, per_request = map(float, found)
+    coefficients = _nonnegative_least_squares(rows)
+    *rises, per_draw, per_key, per_pair, per_request = map(float, coefficients)
     rises[0] = max(rises[0], 1e-6)
     costs = CostModel(knots, list(accumulate(rises)), per_draw, per_key, per_pair, per_request)
-    return costs, float(np.abs(rows @ found - 1).max())
+    return costs, float(np.abs(rows @ coefficients - 1).max())
 
 
-def _not_negative(rows: np.ndarray) -> np.ndarray:
-    """The x for which rows @ x is nearest to all ones. The term that is most negative drops out, until none is."""
+def _nonnegative_least_squares(rows: np.ndarray) -> np.ndarray:
+    """The x for which rows @ x is nearest to all ones. The term that is max_tokens negative drops out, until none is."""
     scales = np.linalg.norm(rows, axis=0)
-    kept, found = list(np.flatnonzero(scales)), np.zeros(len(scales))
+    kept = list(np.flatnonzero(scales))
+    coefficients = np.zeros(len(scales))
     while (solved := np.linalg.lstsq(rows[:, kept] / scales[kept], np.ones(len(rows)), rcond=None)[0]).min() < 0:
         del kept[solved.argmin()]
-    found[kept] = solved / scales[kept]
-    return found
+    coefficients[kept] = solved / scales[kept]
+    return coefficients

@@ -25,25 +25,29 @@ from pdserve.system import machine
 
 log = logging.getLogger(__name__)
 
-# These are assumptions, and none has been measured.
-OF_ARITHMETIC, OF_ATTENTION, OF_BANDWIDTH = 0.65, 0.5, 0.8  # the share of a published figure that kernels reach
+# These are assumptions, and none has been measured. The first three are the fraction of a published figure that
+# kernels reach.
+MATMUL_EFFICIENCY = 0.65
+ATTENTION_EFFICIENCY = 0.5
+BANDWIDTH_EFFICIENCY = 0.8
 LAYER_SECONDS = 30e-6  # between a layer's kernels
-REDUCE_SECONDS = 10e-6  # for a sum over ranks, however small
-DRAW_SECONDS, REQUEST_SECONDS = 5e-6, 3e-3
+ALL_REDUCE_SECONDS = 10e-6  # however small it is
+SAMPLE_SECONDS = 5e-6
+REQUEST_SECONDS = 3e-3
 LINK = LinkProfile("assumed", 50e9, 20e-6)  # 400 Gbit/s for each GPU
-FOR_STEPS = 0.12  # of a GPU's memory
-LEAST_POOL = 0.05  # of it
-NOWHERE = torch.device("meta")
+ACTIVATION_FRACTION = 0.12  # of a GPU's memory
+MIN_POOL_FRACTION = 0.05
+META = torch.device("meta")
 
 
 @dataclass
-class _Counted(DummyCheckpoint):
-    """Counts the parameters that a model reads."""
+class _CountingCheckpoint(DummyCheckpoint):
+    """Counts the parameters that a model reads, and allocates none."""
 
     sizes: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        super().__init__(NOWHERE)
+        super().__init__(META)
 
     def read(self, name: str, shape: tuple[int, ...], *own: range) -> Tensor:
         self.sizes[name] = torch.Size(shape).numel()
@@ -51,100 +55,122 @@ class _Counted(DummyCheckpoint):
 
 
 class GpuEstimator:
-    def __init__(self, config: WorkerConfig, model: dict[str, Any], gpu: GpuSpec) -> None:
-        self._config, self._gpu, counted = config, gpu, _Counted()
-        kernels = ReferenceKernels(device=NOWHERE)
-        decoder = build_decoder(model, WeightLoader(counted, kernels, torch.bfloat16, ParallelState(), lambda _: None))
-        self.context = context_length(config, decoder.max_positions)
-        self._layers, self._hidden, self._head = (
-            len(decoder.layers),
-            decoder.hidden_size,
-            decoder.hidden_size * decoder.vocab_size,
-        )
-        self._components, self._heads = (
-            components_of(decoder.state_specs()),
-            model.get("n_head") or model["num_attention_heads"],
-        )
-        self._width = 4 if config.dtype == "float32" else 2
-        self._all = sum(counted.sizes.values())
-        self._experts = sum(size for name, size in counted.sizes.items() if size_estimate.EXPERT.search(name))
-        self._dense = (
-            sum(size for name, size in counted.sizes.items() if size_estimate.LAYER.search(name)) - self._experts
-        )
-        experts = next(filter(None, map(model.get, ("n_routed_experts", "num_local_experts", "num_experts"))), 1)
-        self._chosen = min(1.0, (model.get("num_experts_per_tok") or 1) / experts)  # by a token
+    """Makes a profile by a roofline model: a step takes as long as reading its weights, or computing with them."""
 
-    def profile(self, hardware: str, counts: list[int] | None) -> HardwareProfile:
-        pool = self._config.max_total_tokens
+    def __init__(self, config: WorkerConfig, model: dict[str, Any], gpu: GpuSpec) -> None:
+        self._config = config
+        self._gpu = gpu
+        checkpoint = _CountingCheckpoint()
+        kernels = ReferenceKernels(device=META)
+        loader = WeightLoader(checkpoint, kernels, torch.bfloat16, ParallelState(), lambda _: None)
+        decoder = build_decoder(model, loader)
+        self.context = context_length(config, decoder.max_positions)
+        self._num_layers = len(decoder.layers)
+        self._num_heads = model.get("n_head") or model["num_attention_heads"]
+        self._hidden_size = decoder.hidden_size
+        self._components = components_of(decoder.state_specs())
+
+        sizes = checkpoint.sizes
+        self._bytes_per_param = 4 if config.dtype == "float32" else 2
+        self._weight_bytes = sum(sizes.values()) * self._bytes_per_param
+        self._lm_head_params = decoder.hidden_size * decoder.vocab_size
+        self._expert_params = sum(size for name, size in sizes.items() if size_estimate.EXPERT.search(name))
+        layer_params = sum(size for name, size in sizes.items() if size_estimate.LAYER.search(name))
+        self._dense_params = layer_params - self._expert_params
+        num_experts = next(filter(None, map(model.get, ("n_routed_experts", "num_local_experts", "num_experts"))), 1)
+        self._active_fraction = min(1.0, (model.get("num_experts_per_tok") or 1) / num_experts)  # for one token
+
+    def profile(self, hardware: str, gpu_counts: list[int] | None) -> HardwareProfile:
+        """A profile with a worker for each of these numbers of GPUs that can hold the model."""
+        flags = non_default_flags("cuda", vars(self._config))
+        if self._config.max_total_tokens:
+            flags["max_total_tokens"] = self._config.max_total_tokens
         return HardwareProfile(
             model=self._config.model,
             estimate=True,
             hardware=hardware,
             device="cuda",
             context=self.context,
-            flags=non_default_flags("cuda", vars(self._config)) | ({"max_total_tokens": pool} if pool else {}),
-            sizes=self._sizes(counts),
+            flags=flags,
+            sizes=self._workers(gpu_counts),
             links=[LINK],
         )
 
-    def _sizes(self, counts: list[int] | None) -> list[WorkerProfile]:
-        """By default those within a node, or else the two smallest beyond it."""
-        if counts is None:
-            within = self._fitting([2**power for power in range(NODE_GPUS.bit_length())])
-            found = within or self._fitting([NODE_GPUS * nodes for nodes in range(2, 17)])[:2]
-        elif len(found := self._fitting(counts)) < len(counts) and found:
-            left = set(counts) - {size.devices for size in found}
-            log.warning(
-                "the model does not fit or divide on these numbers of GPUs: %s", ", ".join(map(str, sorted(left)))
-            )
-        if not found:
-            weights = machine.format_bytes(self._all * self._width)
+    def _workers(self, gpu_counts: list[int] | None) -> list[WorkerProfile]:
+        """By default the sizes within a node, or else the two smallest beyond it."""
+        if gpu_counts is None:
+            within_node = self._fitting([2**power for power in range(NODE_GPUS.bit_length())])
+            workers = within_node or self._fitting([NODE_GPUS * nodes for nodes in range(2, 17)])[:2]
+        else:
+            workers = self._fitting(gpu_counts)
+            left_out = sorted(set(gpu_counts) - {worker.devices for worker in workers})
+            if workers and left_out:
+                listed = ", ".join(map(str, left_out))
+                log.warning("the model does not fit or divide on these numbers of GPUs: %s", listed)
+        if not workers:
+            weights = machine.format_bytes(self._weight_bytes)
             raise StartupError(f"the model, with {weights} of weights, does not fit or divide on any of these --sizes")
-        return found
+        return workers
 
-    def _fitting(self, counts: list[int]) -> list[WorkerProfile]:
-        return [size for count in counts if (size := self._size(count)) is not None]
+    def _fitting(self, gpu_counts: list[int]) -> list[WorkerProfile]:
+        return [worker for worker in map(self._worker, gpu_counts) if worker is not None]
 
-    def _size(self, count: int) -> WorkerProfile | None:
-        """Tensor parallel within a node, and a pipeline across nodes."""
-        config, memory, tp = self._config, self._gpu.memory_gb * 1e9, min(count, NODE_GPUS)
-        free = memory * (config.mem_fraction_static or 1 - FOR_STEPS) - self._all * self._width / count
-        divides = self._heads % tp == 0 and all(can_shard_heads(each.state.heads, tp) for each in self._components)
-        if free < LEAST_POOL * memory or count % tp or not divides or (stages := count // tp) > self._layers:
+    def _worker(self, num_gpus: int) -> WorkerProfile | None:
+        """Tensor parallel within a node, and a pipeline across nodes. None if the model does not fit or divide."""
+        config = self._config
+        tp_size = min(num_gpus, NODE_GPUS)
+        pp_size = num_gpus // tp_size
+        memory = self._gpu.memory_gb * 1e9
+        pool_bytes = memory * (config.mem_fraction_static or 1 - ACTIVATION_FRACTION) - self._weight_bytes / num_gpus
+        if pool_bytes < MIN_POOL_FRACTION * memory or num_gpus % tp_size or pp_size > self._num_layers:
             return None
-        firsts = tuple(shard_range(self._layers, stage, stages).start for stage in range(stages))
+        kv_heads_divide = all(can_shard_heads(component.state.heads, tp_size) for component in self._components)
+        if self._num_heads % tp_size or not kv_heads_divide:
+            return None
+
+        first_layers = tuple(shard_range(self._num_layers, stage, pp_size).start for stage in range(pp_size))
         weight_type = "bfloat16" if config.dtype == "auto" else config.dtype  # only its size matters here
         pool_dtype = pool_type(weight_type, config.kv_cache_dtype)
-        empty = StateLayout(self._components, pool_dtype, config.page_size, (0, 0, 0), tp, firsts)
-        ahead = config.chunked_prefill_size * max(2, stages)
-        layout = fit_pool(config, empty, self.context, ahead, int(free))
-        chunk = min(config.chunked_prefill_size, longest_request(layout, self.context, ahead))
-        running = min(config.max_running_requests, *(layout.pages[arena] for arena in layout.cache_groups))
-        return WorkerProfile(
-            layout, None, chunk, running, self._all * self._width, self._costs(layout, chunk + running)
-        )
+        empty = StateLayout(self._components, pool_dtype, config.page_size, (0, 0, 0), tp_size, first_layers)
+        tokens_in_flight = config.chunked_prefill_size * max(2, pp_size)
+        layout = fit_pool(config, empty, self.context, tokens_in_flight, int(pool_bytes))
+        chunk = min(config.chunked_prefill_size, longest_request(layout, self.context, tokens_in_flight))
+        max_running = min(config.max_running_requests, *(layout.pages[group] for group in layout.cache_groups))
+        costs = self._costs(layout, chunk + max_running)
+        return WorkerProfile(layout, None, chunk, max_running, self._weight_bytes, costs)
 
-    def _costs(self, layout: StateLayout, most: int) -> CostModel:
-        gpu, tp = self._gpu, layout.tp_size
-        arithmetic, bandwidth = gpu.tflops * 1e12 * tp, gpu.memory_gbs * 1e9 * OF_BANDWIDTH
-
-        def weights(tokens: int) -> float:
-            touched = self._dense + self._head + self._experts * (1 - (1 - self._chosen) ** tokens)
-            reading = touched * self._width / tp / bandwidth
-            computing = 2 * tokens * (self._dense + self._experts * self._chosen) / (arithmetic * OF_ARITHMETIC)
-            ring = 2 * (tp - 1) / tp * tokens * self._hidden * 4 / (gpu.peer_gbs * 1e9 * OF_BANDWIDTH)
-            return max(reading, computing) + self._layers * (LAYER_SECONDS + 2 * (ring + REDUCE_SECONDS) * (tp > 1))
-
-        per_key = per_pair = per_draw = 0.0
+    def _costs(self, layout: StateLayout, max_tokens: int) -> CostModel:
+        """The costs of steps of up to `max_tokens`. Reading state is bound by bandwidth, and scoring by arithmetic."""
+        tp_size = layout.tp_size
+        attention_flops = self._gpu.tflops * 1e12 * tp_size * ATTENTION_EFFICIENCY
+        per_key = per_pair = per_sample = 0.0
         for component in self._components:
-            state, layers = component.state, len(component.layers)
-            numbers = layers * max(1, state.heads // tp) * state.sides * state.dim  # on a rank
-            if state.recurrent:
-                per_draw += 2 * numbers * ITEM_BYTES["float32"] / bandwidth
+            state = component.state
+            num_layers = len(component.layers)
+            numbers = num_layers * max(1, state.heads // tp_size) * state.sides * state.dim  # on a rank
+            if state.recurrent:  # it is read and written once for each sequence
+                per_sample += 2 * numbers * ITEM_BYTES["float32"] / self._bandwidth
             else:
-                per_key += numbers * ITEM_BYTES[layout.dtype] / bandwidth
-                per_pair += layers * self._heads * 4 * state.dim / (arithmetic * OF_ATTENTION)
-        tokens = [2**power for power in range(most.bit_length() + 1)]
-        return CostModel(
-            tokens, list(map(weights, tokens)), per_draw + DRAW_SECONDS, per_key, per_pair, REQUEST_SECONDS
-        )
+                per_key += numbers * ITEM_BYTES[layout.dtype] / self._bandwidth
+                per_pair += num_layers * self._num_heads * 4 * state.dim / attention_flops
+        tokens = [2**power for power in range(max_tokens.bit_length() + 1)]
+        weights = [self._weight_seconds(num_tokens, tp_size) for num_tokens in tokens]
+        return CostModel(tokens, weights, per_sample + SAMPLE_SECONDS, per_key, per_pair, REQUEST_SECONDS)
+
+    def _weight_seconds(self, num_tokens: int, tp_size: int) -> float:
+        """A step's time without attention: its matrix products, and each layer's launches and two all-reduces."""
+        touched_fraction = 1 - (1 - self._active_fraction) ** num_tokens  # of the experts, by any of the tokens
+        params_read = self._dense_params + self._lm_head_params + self._expert_params * touched_fraction
+        reading = params_read * self._bytes_per_param / tp_size / self._bandwidth
+        active_params = self._dense_params + self._expert_params * self._active_fraction
+        computing = 2 * num_tokens * active_params / (self._gpu.tflops * 1e12 * tp_size * MATMUL_EFFICIENCY)
+        per_layer = LAYER_SECONDS
+        if tp_size > 1:
+            ring_bytes = 2 * (tp_size - 1) / tp_size * num_tokens * self._hidden_size * 4
+            per_layer += 2 * (ring_bytes / (self._gpu.peer_gbs * 1e9 * BANDWIDTH_EFFICIENCY) + ALL_REDUCE_SECONDS)
+        return max(reading, computing) + self._num_layers * per_layer
+
+    @property
+    def _bandwidth(self) -> float:
+        """Of one GPU's memory, in bytes a second."""
+        return self._gpu.memory_gbs * 1e9 * BANDWIDTH_EFFICIENCY

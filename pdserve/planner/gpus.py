@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class GpuSpec(NamedTuple):
+    """The published figures that an estimate is made from."""
+
     tflops: float  # dense, in bfloat16
     memory_gb: float
     memory_gbs: float  # GB a second

@@ -1,4 +1,4 @@
-"""What `pdserve plan` is asked. Each field is a flag."""
+"""The flags of `pdserve plan`, bar those of the workload and the balancer."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,3 @@ class PlanOptions:
     tokenizer: str | None = flag(None, "text", "for a workload of text (default: the profile's model)")
     plot: str | None = flag(None, "file", "draw the trade-off, as .png, .svg or .pdf")
     helm_values: str | None = flag(None, "file", "write the winner as values for the chart")
-
-    @property
-    def sizes(self) -> dict[str, int | None]:
-        return {"prefill": self.prefill_size, "decode": self.decode_size}

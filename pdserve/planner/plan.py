@@ -1,4 +1,4 @@
-"""From a question to its answer: which splits to try, and what to say and write of them."""
+"""Answers `pdserve plan`: chooses the search that its flags ask for, and prints, draws and saves the result."""
 
 import logging
 import time
@@ -21,174 +21,210 @@ from pdserve.planner.profile import HardwareProfile, LinkProfile, WorkerProfile
 from pdserve.planner.search import SplitResult, SplitSearch
 from pdserve.planner.traffic import SimulatedTraffic
 from pdserve.system.terminal import print_table, printable
-from router.autobalance.rules import AutoBalanceSettings
+from router.settings import AutoBalanceSettings
 
 log = logging.getLogger(__name__)
 
-LEAST_REQUESTS = 10
-LOADS = (0.25, 0.5, 0.75, 1, 1.25)  # that are drawn, as shares of the winner's rate
-LINE_SECONDS = 10.0
+MIN_REQUESTS = 10
+PLOTTED_LOADS = (0.25, 0.5, 0.75, 1, 1.25)  # as fractions of the winner's rate
+PROGRESS_SECONDS = 10.0  # between two lines of the log
 SHOWN_SWITCHES = 20
 
 
 @dataclass
 class PlanResult:
-    chosen: SplitResult | None
-    shown: list[SplitResult]
+    """What a search found."""
+
+    chosen: SplitResult | None  # None if nothing meets the limits
+    shown: list[SplitResult]  # the best disaggregated split and the best colocated one, or the split that was given
     splits: list[SplitResult]  # of one family, each at its highest rate
     colocated: SplitResult | None = None  # at its highest rate
 
 
 class CapacityPlanner:
+    """One `pdserve plan`: it simulates a given split, makes the most of some devices, or sizes a cluster for a rate."""
+
     def __init__(
         self,
         profile: HardwareProfile,
         dataset: Dataset,
-        question: PlanOptions,
+        options: PlanOptions,
         policy: str,
-        rules: AutoBalanceSettings | None,
+        auto_balance: AutoBalanceSettings | None,
     ) -> None:
-        self._profile, self._question, self._rules = profile, question, rules
-        self._prefills, self._decodes = (self._sizes(role, own) for role, own in question.sizes.items())
-        limits, items = Slo(question.slo_ttft_ms, question.slo_tpot_ms), self._items(dataset)
-        self._setting = SimulationSetup(SimulatedTraffic(items), limits, self._link(), profile.context, policy)
-        self._own_rate = rate_of(items) if dataset.dataset_name == "mooncake" else None
-        self._search, self._runs, self._said = SplitSearch(self._setting, self._simulate), 0, time.monotonic()
-        self._last: SimulatedCluster | None = None
+        self._profile = profile
+        self._options = options
+        self._auto_balance = auto_balance
+        self._prefill_sizes = self._sizes("prefill", options.prefill_size)
+        self._decode_sizes = self._sizes("decode", options.decode_size)
+        requests = self._requests(dataset)
+        limits = Slo(options.slo_ttft_ms, options.slo_tpot_ms)
+        self._setup = SimulationSetup(SimulatedTraffic(requests), limits, self._link(), profile.context, policy)
+        trace_rate = rate_of(requests) if dataset.dataset_name == "mooncake" else None
+        self._rate = options.request_rate or trace_rate
+        self._search = SplitSearch(self._setup, self._make_cluster)
+        self._num_runs = 0
+        self._logged_at = time.monotonic()
+        self._last_cluster: SimulatedCluster | None = None
 
     def run(self) -> None:
-        question, began = self._question, time.monotonic()
+        """Raises StartupError if nothing meets the limits."""
+        options = self._options
+        started_at = time.monotonic()
         print(printable(str(self._profile)))
-        answer = (
-            self._given() if question.decode else self._budget(question.devices) if question.devices else self._target()
-        )
-        for finding in answer.shown:
-            if finding.split.prefill is not None:
-                print(report.bandwidth(finding, self._setting.link))
-        for doubt in dict.fromkeys(doubt for finding in answer.shown for doubt in report.caveats(finding)):
-            log.warning("%s", doubt)
-        if answer.chosen is None:
+        if options.decode:
+            plan = self._plan_given_split()
+        elif options.devices:
+            plan = self._plan_for_devices(options.devices)
+        else:
+            plan = self._plan_for_rate()
+
+        for result in plan.shown:
+            if result.split.prefill is not None:
+                print(report.bandwidth(result, self._setup.link))
+        for caveat in dict.fromkeys(caveat for result in plan.shown for caveat in report.caveats(result)):
+            log.warning("%s", caveat)
+        if plan.chosen is None:
             raise StartupError("there is no plan. Loosen the limits, or profile larger workers.")
-        if question.helm_values is not None:
-            text = helm.values(
-                self._profile, answer.chosen.split, self._setting.link, self._setting.policy, self._rules
-            )
-            results.write(text.encode(), Path(question.helm_values))
-        if question.plot is not None:
+        if options.helm_values is not None:
+            setup = self._setup
+            text = helm.values(self._profile, plan.chosen.split, setup.link, setup.policy, self._auto_balance)
+            results.write(text.encode(), Path(options.helm_values))
+        if options.plot is not None:
             from pdserve.planner.plot import draw
 
-            loads = [self._loads(finding.split, answer.chosen.rate) for finding in answer.shown]
-            draw(self._profile, answer.splits, answer.colocated, loads, Path(question.plot))
-        log.info("%d simulated runs took %.1f s", self._runs, time.monotonic() - began)
+            loads = [self._load_curve(result.split, plan.chosen.rate) for result in plan.shown]
+            draw(self._profile, plan.splits, plan.colocated, loads, Path(options.plot))
+        log.info("%d simulated runs took %.1f s", self._num_runs, time.monotonic() - started_at)
 
-    def _given(self) -> PlanResult:
-        question = self._question
-        prefill, decode = (min(own, key=lambda size: size.devices) for own in (self._prefills, self._decodes))
-        if self._rules is not None and prefill is not decode:
+    def _plan_given_split(self) -> PlanResult:
+        """--prefill and --decode: how that split fares at the rate, or else its highest rate."""
+        options = self._options
+        prefill = min(self._prefill_sizes, key=lambda size: size.devices)
+        decode = min(self._decode_sizes, key=lambda size: size.devices)
+        if self._auto_balance is not None and prefill is not decode:
             raise StartupError("with --auto-balance, the workers of both roles must be of one size")
-        senders = RolePool(question.prefill, prefill, prefill.chunk) if question.prefill else None
-        split = ClusterSplit(senders, RolePool(question.decode or 1, decode, decode.chunk))
-        if (rate := question.request_rate or self._own_rate) is None:
-            report.show(self._profile, [found := self._search.highest_rate(split)], "Highest rate /s")
+        prefill_pool = RolePool(options.prefill, prefill, prefill.chunk) if options.prefill else None
+        split = ClusterSplit(prefill_pool, RolePool(options.decode or 1, decode, decode.chunk))
+        if self._rate is None:
+            result = self._search.highest_rate(split)
+            report.show(self._profile, [result], "Highest rate /s")
         else:
-            report.show(
-                self._profile, [found := SplitResult(split, rate, self._search.simulate_at(split, rate))], "Rate /s"
-            )
-            if isinstance(self._last, AutoBalancedCluster):
-                print(f"Workers were switched {len(self._last.history)} times.")
-                rows = (
-                    [f"{at:,.0f}", f"{count} to {role}", why]
-                    for at, role, count, why in self._last.history[:SHOWN_SWITCHES]
-                )
-                print_table("Second|Workers|Why", rows)
-        return PlanResult(found if found.rate else None, [found], [])
+            result = self._result_at(split, self._rate)
+            report.show(self._profile, [result], "Rate /s")
+            if isinstance(self._last_cluster, AutoBalancedCluster):
+                _show_switches(self._last_cluster)
+        return PlanResult(result if result.rate else None, [result], [])
 
-    def _budget(self, devices: int) -> PlanResult:
-        families, alone = self._apart(devices), search.colocated(self._decodes, devices)
-        if not (families or alone):
-            least = self._profile.format_devices(min(size.devices for size in self._decodes))
-            raise StartupError(f"--devices {devices} is too few: the smallest worker takes {least}")
-        apart, together, splits = self._search.best_split(families), self._search.best_split(alone), []
-        if apart is not None:
-            splits = self._search.scan_family(apart, next(own for own in families if apart.split in own))
-            apart = max([apart, *splits], key=lambda finding: finding.rate)
-        shown = [finding for finding in (apart, together) if finding is not None]
-        report.show(self._profile, [*splits, *([together] if together else [])], "Highest rate /s")
-        if (rate := self._question.request_rate) is not None:
-            report.show(
-                self._profile,
-                [SplitResult(f.split, rate, self._search.simulate_at(f.split, rate)) for f in shown],
-                "Rate /s",
-            )
-        return PlanResult(self._conclude(apart, together, by_devices=False), shown, splits, together)
+    def _plan_for_devices(self, devices: int) -> PlanResult:
+        """--devices: the split of them that takes the highest rate."""
+        families = self._disaggregated_families(devices)
+        colocated_families = search.colocated(self._decode_sizes, devices)
+        if not (families or colocated_families):
+            smallest = self._profile.format_devices(min(size.devices for size in self._decode_sizes))
+            raise StartupError(f"--devices {devices} is too few: the smallest worker takes {smallest}")
+        disaggregated = self._search.best_split(families)
+        colocated = self._search.best_split(colocated_families)
+        splits = []
+        if disaggregated is not None:
+            family = next(family for family in families if disaggregated.split in family)
+            splits = self._search.scan_family(disaggregated, family)
+            disaggregated = max([disaggregated, *splits], key=lambda result: result.rate)
 
-    def _target(self) -> PlanResult:
-        if (rate := self._question.request_rate or self._own_rate) is None:
+        shown = [result for result in (disaggregated, colocated) if result is not None]
+        report.show(self._profile, [*splits, colocated] if colocated else splits, "Highest rate /s")
+        rate = self._options.request_rate
+        if rate is not None:
+            report.show(self._profile, [self._result_at(result.split, rate) for result in shown], "Rate /s")
+        return PlanResult(self._announce_winner(disaggregated, colocated, by_devices=False), shown, splits, colocated)
+
+    def _plan_for_rate(self) -> PlanResult:
+        """--request-rate, or a trace's own rate: the fewest devices that take it."""
+        if self._rate is None:
             raise StartupError("give --devices, --request-rate, or --prefill and --decode")
-        most = max(size.devices for size in self._profile.sizes)
-        apart = self._search.fewest_devices(self._apart, rate, most)
-        together = self._search.fewest_devices(partial(search.colocated, self._decodes), rate, most)
-        if shown := [finding for finding in (apart, together) if finding is not None]:
+        largest = max(size.devices for size in self._profile.sizes)
+        disaggregated = self._search.fewest_devices(self._disaggregated_families, self._rate, largest)
+        colocated = self._search.fewest_devices(partial(search.colocated, self._decode_sizes), self._rate, largest)
+        shown = [result for result in (disaggregated, colocated) if result is not None]
+        if shown:
             report.show(self._profile, shown, "Rate /s")
-        return PlanResult(self._conclude(apart, together, by_devices=True), shown, [])
+        return PlanResult(self._announce_winner(disaggregated, colocated, by_devices=True), shown, [])
 
-    def _conclude(
-        self, apart: SplitResult | None, together: SplitResult | None, *, by_devices: bool
+    def _announce_winner(
+        self, disaggregated: SplitResult | None, colocated: SplitResult | None, *, by_devices: bool
     ) -> SplitResult | None:
-        chosen, verdict = report.winner(self._profile, apart, together, by_devices=by_devices)
+        chosen, verdict = report.winner(self._profile, disaggregated, colocated, by_devices=by_devices)
         print(verdict + (f" Run {report.describe(self._profile, chosen.split)}." if chosen else ""))
         return chosen
 
-    def _apart(self, devices: int) -> list[list[ClusterSplit]]:
-        return search.disaggregated(self._prefills, self._decodes, devices)
+    def _result_at(self, split: ClusterSplit, rate: float) -> SplitResult:
+        return SplitResult(split, rate, self._search.simulate_at(split, rate))
 
-    def _simulate(self, split: ClusterSplit) -> SimulatedCluster:
-        if time.monotonic() - self._said > LINE_SECONDS:
-            self._said = time.monotonic()
-            log.info("after %d runs, trying %s", self._runs, report.describe(self._profile, split))
-        self._runs += 1
-        self._last = (
-            SimulatedCluster(self._setting, split)
-            if self._rules is None
-            else AutoBalancedCluster(self._setting, split, self._rules)
-        )
-        return self._last
+    def _disaggregated_families(self, devices: int) -> list[search.Family]:
+        return search.disaggregated(self._prefill_sizes, self._decode_sizes, devices)
 
-    def _loads(self, split: ClusterSplit, rate: float) -> BenchReport:
-        runs = [run for share in LOADS if (run := self._search.simulate_at(split, rate * share).run)]
-        label, limits = report.describe(self._profile, split), self._setting.limits
-        return BenchReport(
-            label=label, created=self._profile.created, pdserve=__version__, settings={}, limits=limits, runs=runs
-        )
-
-    def _items(self, dataset: Dataset) -> list[BenchRequest]:
-        if dataset.dataset_name in TEXT_DATASETS:
-            tokenizer = load_tokenizer(self._question.tokenizer or self._profile.model)
-            items = dataset.items(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
+    def _make_cluster(self, split: ClusterSplit) -> SimulatedCluster:
+        """A fresh cluster for one run. A long search logs its progress from here."""
+        if time.monotonic() - self._logged_at > PROGRESS_SECONDS:
+            self._logged_at = time.monotonic()
+            log.info("after %d runs, trying %s", self._num_runs, report.describe(self._profile, split))
+        self._num_runs += 1
+        if self._auto_balance is None:
+            self._last_cluster = SimulatedCluster(self._setup, split)
         else:
-            items = dataset.items()
-        if len(items) < LEAST_REQUESTS:
-            raise StartupError(f"a plan needs {LEAST_REQUESTS} requests at least, and this workload has {len(items)}")
-        beyond = sum(item.input_tokens + item.output_tokens > self._profile.context for item in items)
-        if beyond > len(items) * (1 - sweep.MIN_ATTAINMENT):
+            self._last_cluster = AutoBalancedCluster(self._setup, split, self._auto_balance)
+        return self._last_cluster
+
+    def _load_curve(self, split: ClusterSplit, rate: float) -> BenchReport:
+        """Runs of a split around a rate, in the form that `pdserve bench` saves and draws."""
+        outcomes = [self._search.simulate_at(split, rate * fraction) for fraction in PLOTTED_LOADS]
+        return BenchReport(
+            label=report.describe(self._profile, split),
+            created=self._profile.created,
+            pdserve=__version__,
+            settings={},
+            limits=self._setup.limits,
+            runs=[outcome.run for outcome in outcomes if outcome.run],
+        )
+
+    def _requests(self, dataset: Dataset) -> list[BenchRequest]:
+        """The workload, if it is large enough and enough of it fits the context."""
+        if dataset.dataset_name in TEXT_DATASETS:
+            tokenizer = load_tokenizer(self._options.tokenizer or self._profile.model)
+            requests = dataset.items(lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
+        else:
+            requests = dataset.items()
+        if len(requests) < MIN_REQUESTS:
+            raise StartupError(f"a plan needs {MIN_REQUESTS} requests at least, and this workload has {len(requests)}")
+        context = self._profile.context
+        num_too_long = sum(request.input_tokens + request.output_tokens > context for request in requests)
+        if num_too_long > len(requests) * (1 - sweep.MIN_ATTAINMENT):
             raise StartupError(
-                f"{beyond:,} of the {len(items):,} requests exceed the context of {self._profile.context:,} tokens"
+                f"{num_too_long:,} of the {len(requests):,} requests exceed the context of {context:,} tokens"
             )
-        return items
+        return requests
 
     def _sizes(self, role: str, devices: int | None) -> list[WorkerProfile]:
+        """The sizes to try for a role's workers: the one that its flag names, or all."""
         if sizes := [size for size in self._profile.sizes if devices in (None, size.devices)]:
             return sizes
         known = ", ".join(str(size.devices) for size in self._profile.sizes)
         raise StartupError(f"--{role}-size {devices} is not in the profile, which has {known}")
 
     def _link(self) -> LinkProfile:
-        """By default the slowest, since that is the one which works between machines."""
-        name, gbps = self._question.transfer_backend, self._question.link_gbps
-        if not (
-            links := [link for link in self._profile.links if name in (None, link.backend) or self._profile.estimate]
-        ):
+        """The link to plan with. By default it is the slowest, since that is the one which works between machines."""
+        backend = self._options.transfer_backend
+        links = [link for link in self._profile.links if backend in (None, link.backend) or self._profile.estimate]
+        if not links:
             known = printable(", ".join(link.backend for link in self._profile.links))
-            raise StartupError(f"--transfer-backend {name} is not in the profile, which has {known}")
-        link = min(links, key=lambda link: link.bytes_per_second)
-        return LinkProfile(name or link.backend, gbps * 1e9 / 8 if gbps else link.bytes_per_second, link.round_trip)
+            raise StartupError(f"--transfer-backend {backend} is not in the profile, which has {known}")
+        slowest = min(links, key=lambda link: link.bytes_per_second)
+        gbps = self._options.link_gbps
+        bytes_per_second = gbps * 1e9 / 8 if gbps else slowest.bytes_per_second
+        return LinkProfile(backend or slowest.backend, bytes_per_second, slowest.round_trip)
+
+
+def _show_switches(cluster: AutoBalancedCluster) -> None:
+    print(f"Workers were switched {len(cluster.history)} times.")
+    rows = ([f"{at:,.0f}", f"{count} to {role}", why] for at, role, count, why in cluster.history[:SHOWN_SWITCHES])
+    print_table("Second|Workers|Why", rows)

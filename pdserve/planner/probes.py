@@ -25,20 +25,23 @@ from pdserve.planner.costs import AttentionSpan, TimedSteps, fit
 from pdserve.planner.profile import HardwareProfile, LinkProfile, WorkerProfile, non_default_flags
 from pdserve.state.layout import StateLayout
 from pdserve.system.terminal import printable
+from router.protocol.headers import ALONE_HEADER
 
 log = logging.getLogger(__name__)
 
 SHORT = 16  # tokens of a context that costs next to nothing
-LONG_CHUNKS = 4
-STEPS, LEAST_STEPS, MOST_STEPS = 10, 5, 640
-LONGEST = 0.1  # of the time, for one probe. No larger one of its kind follows.
-UNSTEADY = 0.2
-BLANK = {"bootstrap_host": FAKE_BOOTSTRAP_HOST}  # a decode worker then starts from zeroed pages
-ALONE = {"x-pdserve-alone": "1"}  # it then prefills too
+LONG_CHUNKS = 4  # in the longest prompt
+FIRST_STEPS = 10  # that a decode probe asks for. They double until its requests have run together for MIN_STEPS.
+MIN_STEPS = 5
+MAX_STEPS = 640
+MAX_PROBE_FRACTION = 0.1  # of the time. After a probe that takes more, no larger one of its series follows.
+POOR_FIT = 0.2
+FAKE_TRANSFER = {"bootstrap_host": FAKE_BOOTSTRAP_HOST}  # a decode worker then starts from zeroed pages
+ALONE = {ALONE_HEADER: "1"}  # it then prefills too
 
 
 class ProbedWorker(msgspec.Struct):
-    """From /server_info."""
+    """What a worker's /server_info says of it."""
 
     disaggregation_mode: str
     model: str
@@ -63,30 +66,34 @@ class ProbedWorker(msgspec.Struct):
 
 
 class TimingProbe(NamedTuple):
+    """One thing to time: a decode step of `batch` sequences of this length, or a prefill."""
+
     batch: int  # 0 for the prefill of one prompt
     length: int
 
 
 async def measure(
-    workers: AsyncIterable[str], seconds: float, ours: WorkerConfig, keys: tuple[bytes, ...]
+    workers: AsyncIterable[str], seconds: float, link_config: WorkerConfig, keys: tuple[bytes, ...]
 ) -> HardwareProfile:
-    """Each worker for so long. The link is that from the first to this process."""
-    sizes, links, versions = [], list[LinkProfile](), set()
+    """Times each worker for `seconds`, and the links from the first to this process."""
+    sizes: list[WorkerProfile] = []
+    links: list[LinkProfile] = []
+    versions = set()
     async for url in workers:
-        facts = await _facts(url, ours.api_key)
-        versions.add((facts.model, facts.revision, facts.device))
-        links = links or await _links(url, ours, keys)
-        sizes.append(await _size(url, ours.api_key, facts, seconds))
+        info = await _server_info(url, link_config.api_key)
+        versions.add((info.model, info.revision, info.device))
+        links = links or await _profile_links(url, link_config, keys)
+        sizes.append(await _profile_worker(url, link_config.api_key, info, seconds))
     if len(versions) > 1:
         raise StartupError("these --workers differ in their model or their kind of device")
     try:
         return HardwareProfile(
-            model=facts.model,
+            model=info.model,
             estimate=False,
-            hardware=facts.hardware,
-            device=facts.device,
-            context=facts.context_length,
-            flags=non_default_flags(facts.device, msgspec.structs.asdict(facts)),
+            hardware=info.hardware,
+            device=info.device,
+            context=info.context_length,
+            flags=non_default_flags(info.device, msgspec.structs.asdict(info)),
             sizes=sizes,
             links=links,
         )
@@ -96,16 +103,18 @@ async def measure(
 
 async def keep_busy(url: str, api_key: str | None) -> None:
     """Has a worker prefill and decode by turns until this is cancelled. Decoding alone takes far more bandwidth."""
-    item, words, error = BenchRequest((RandomTokens(0, 3 * SHORT),), SHORT // 2), PromptMaker.from_common_words(), None
+    item = BenchRequest((RandomTokens(0, 3 * SHORT),), SHORT // 2)
+    prompts = PromptMaker.from_common_words()
+    error = None
     async with BenchClient.open(BenchTarget(url, COMPLETIONS, api_key=api_key, stream=False), ALONE) as client:
         while not error:
-            run = await client.run([item], partial(words.prompt, seed=time.time_ns(), salt=None))
+            run = await client.run([item], partial(prompts.prompt, seed=time.time_ns(), salt=None))
             error = run.requests[0].error
     log.warning("the other cores have fallen idle, so this size will look too fast: %s", error)
 
 
-async def _links(url: str, ours: WorkerConfig, keys: tuple[bytes, ...]) -> list[LinkProfile]:
-    _, found = await probe_link(Address(urlsplit(url).hostname or "", urlsplit(url).port or 80), ours, keys)
+async def _profile_links(url: str, link_config: WorkerConfig, keys: tuple[bytes, ...]) -> list[LinkProfile]:
+    _, found = await probe_link(Address(urlsplit(url).hostname or "", urlsplit(url).port or 80), link_config, keys)
     if links := [
         LinkProfile(name, each.bytes_per_second, each.round_trip) for name, each in found.items() if not each.problem
     ]:
@@ -115,62 +124,70 @@ async def _links(url: str, ours: WorkerConfig, keys: tuple[bytes, ...]) -> list[
     )
 
 
-async def _facts(url: str, api_key: str | None) -> ProbedWorker:
+async def _server_info(url: str, api_key: str | None) -> ProbedWorker:
     async with BenchClient.open(BenchTarget(url, COMPLETIONS, api_key=api_key)) as client:
         try:
-            facts = msgspec.json.decode(await client.call("GET", f"{url}/server_info"), type=ProbedWorker)
+            info = msgspec.json.decode(await client.call("GET", f"{url}/server_info"), type=ProbedWorker)
         except msgspec.DecodeError as error:
             raise StartupError(f"{url} is not a pdserve worker: {error}") from error
-    if facts.disaggregation_mode != "decode" or facts.dp_size > 1:
+    if info.disaggregation_mode != "decode" or info.dp_size > 1:
         raise StartupError(f"{url} must be a decode worker of one replica, since only that decodes without a prefill")
-    if min(facts.context_length, facts.max_total_tokens) < 8 * SHORT:
+    if min(info.context_length, info.max_total_tokens) < 8 * SHORT:
         raise StartupError(f"{url} has a context or pool of under {8 * SHORT} tokens, which is too small to time")
-    return facts
+    return info
 
 
-async def _size(url: str, api_key: str | None, facts: ProbedWorker, seconds: float) -> WorkerProfile:
-    """In rounds of probes, of which the first is as large as `seconds` allow."""
-    stop, times = time.monotonic() + seconds, defaultdict[TimingProbe, list[float]](list)
-    target = BenchTarget(url, COMPLETIONS, api_key=api_key, extra=BLANK)
-    async with BenchClient.open(target) as blank, BenchClient.open(target, ALONE) as alone:
-        prober = _Prober(blank, alone, facts)
-        await prober.time(TimingProbe(0, SHORT))
-        for series in _series(facts):
+async def _profile_worker(url: str, api_key: str | None, info: ProbedWorker, seconds: float) -> WorkerProfile:
+    """Fits a worker's costs to rounds of probes. The first round has as large ones as `seconds` allow."""
+    deadline = time.monotonic() + seconds
+    times: dict[TimingProbe, list[float]] = defaultdict(list)
+    target = BenchTarget(url, COMPLETIONS, api_key=api_key, extra=FAKE_TRANSFER)
+    async with BenchClient.open(target) as decode_client, BenchClient.open(target, ALONE) as prefill_client:
+        prober = _Prober(decode_client, prefill_client, info)
+        await prober.time(TimingProbe(0, SHORT))  # to warm up
+        for series in _series(info):
             for probe in series:
                 began = time.monotonic()
                 times[probe].append(await prober.time(probe))
-                if time.monotonic() - began > LONGEST * seconds:
+                if time.monotonic() - began > MAX_PROBE_FRACTION * seconds:
                     break
-        for probe in itertools.takewhile(lambda _: time.monotonic() < stop, itertools.cycle(list(times))):
+        for probe in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.cycle(list(times))):
             times[probe].append(await prober.time(probe))
-    reach, chunk = AttentionSpan(facts.state_layout.components), min(facts.chunked_prefill_size, facts.max_total_tokens)
+
+    span = AttentionSpan(info.state_layout.components)
+    chunk = min(info.chunked_prefill_size, info.max_total_tokens)
 
     def timing(probe: TimingProbe, taken: float) -> TimedSteps:
         if probe.batch:
-            return TimedSteps([reach.decoding([probe.length + STEPS / 2] * probe.batch)], 0, taken)
-        return TimedSteps(reach.prefill(probe.length, chunk), 1, taken)
+            return TimedSteps([span.decoding([probe.length + FIRST_STEPS / 2] * probe.batch)], 0, taken)
+        return TimedSteps(span.prefill(probe.length, chunk), 1, taken)
 
     # Of three or more, the slowest is left out.
     costs, error = fit(
-        [timing(probe, statistics.fmean(sorted(own)[: max(2, len(own) - 1)])) for probe, own in times.items()]
+        [
+            timing(probe, statistics.fmean(sorted(measured)[: max(2, len(measured) - 1)]))
+            for probe, measured in times.items()
+        ]
     )
     log.info("%d timings of %d kinds fit within %.0f%%", sum(map(len, times.values())), len(times), 100 * error)
-    if error > UNSTEADY:
+    if error > POOR_FIT:
         log.warning("that is a poor fit. Was the worker or its machine busy? More --seconds would also help.")
-    threads = facts.threads if facts.device == "cpu" else None
-    return WorkerProfile(facts.state_layout, threads, chunk, facts.max_running_requests, facts.weight_bytes, costs)
+    threads = info.threads if info.device == "cpu" else None
+    return WorkerProfile(info.state_layout, threads, chunk, info.max_running_requests, info.weight_bytes, costs)
 
 
-def _series(facts: ProbedWorker) -> Iterator[list[TimingProbe]]:
-    """Each from small to large."""
-    pool, chunk, most = facts.max_total_tokens // 2, facts.chunked_prefill_size, facts.max_running_requests
-    long = min(facts.context_length // 2, pool, LONG_CHUNKS * chunk)
+def _series(info: ProbedWorker) -> Iterator[list[TimingProbe]]:
+    """The probes, each series from small to large: prefills, short decode batches, and long decode batches."""
+    pool = info.max_total_tokens // 2
+    chunk = info.chunked_prefill_size
+    max_batch = info.max_running_requests
+    long = min(info.context_length // 2, pool, LONG_CHUNKS * chunk)
     yield [TimingProbe(0, length) for length in _doubling(long) if length <= chunk or length == long]
-    yield [TimingProbe(batch, SHORT) for batch in _doubling(min(most, max(1, pool // (4 * SHORT))))]
+    yield [TimingProbe(batch, SHORT) for batch in _doubling(min(max_batch, max(1, pool // (4 * SHORT))))]
     yield [
-        TimingProbe(batch, max(1, long // fewer))
-        for batch, fewer in ((1, 1), (4, 2), (8, 1), (16, 4), (16, 2))
-        if batch <= min(most, pool * fewer // long)
+        TimingProbe(batch, max(1, long // divisor))
+        for batch, divisor in ((1, 1), (4, 2), (8, 1), (16, 4), (16, 2))
+        if batch <= min(max_batch, pool * divisor // long)
     ]
 
 
@@ -179,38 +196,48 @@ def _doubling(last: int) -> list[int]:
 
 
 class _Prober:
-    def __init__(self, blank: BenchClient, alone: BenchClient, facts: ProbedWorker) -> None:
-        self._blank, self._alone, self._context = blank, alone, facts.context_length
-        self._seeds, self._words = itertools.count(time.time_ns()), PromptMaker.from_common_words()
+    """Times probes on one worker. Every prompt is new, so that none is cached."""
+
+    def __init__(self, decode_client: BenchClient, prefill_client: BenchClient, info: ProbedWorker) -> None:
+        self._decode_client = decode_client
+        self._prefill_client = prefill_client
+        self._context = info.context_length
+        self._seeds = itertools.count(time.time_ns())
+        self._prompts = PromptMaker.from_common_words()
         self._steps: dict[TimingProbe, int] = {}
 
     async def time(self, probe: TimingProbe) -> float:
+        """The time to the first token of a prefill, or that of one step of a batch."""
         if not probe.batch:
-            (sample,) = await self._send(self._alone, 1, probe.length, 1)
-            return sample.first_token or sample.end
-        while (steps := self._steps.setdefault(probe, STEPS)) <= min(MOST_STEPS, self._context - probe.length):
-            if (seconds := _step(await self._send(self._blank, probe.batch, probe.length, steps))) is not None:
+            (timing,) = await self._send(self._prefill_client, 1, probe.length, 1)
+            return timing.first_token or timing.end
+        while (steps := self._steps.setdefault(probe, FIRST_STEPS)) <= min(MAX_STEPS, self._context - probe.length):
+            seconds = _step_seconds(await self._send(self._decode_client, probe.batch, probe.length, steps))
+            if seconds is not None:
                 return seconds
             self._steps[probe] *= 2
-        raise StartupError(f"{self._blank.target.url} never ran {probe.batch} requests at a steady pace. Is it idle?")
+        raise StartupError(
+            f"{self._decode_client.target.url} never ran {probe.batch} requests at a steady pace. Is it idle?"
+        )
 
     async def _send(self, client: BenchClient, count: int, length: int, tokens: int) -> list[RequestTiming]:
         items = [BenchRequest((RandomTokens(key, length),), tokens) for key in range(count)]
-        run = await client.run(items, partial(self._words.prompt, seed=next(self._seeds), salt=None))
-        for error in filter(None, (sample.error for sample in run.requests)):
+        run = await client.run(items, partial(self._prompts.prompt, seed=next(self._seeds), salt=None))
+        for error in filter(None, (timing.error for timing in run.requests)):
             raise StartupError(f"{client.target.url} fails a request: {error}")
         return run.requests
 
 
-def _step(samples: list[RequestTiming]) -> float | None:
+def _step_seconds(timings: list[RequestTiming]) -> float | None:
     """The mean gap while all of them ran, if that was for long enough. Tokens that were read at once have gaps of 0."""
-    times = [list(itertools.accumulate(s.gaps, initial=s.start + (s.first_token or 0))) for s in samples]
-    start, stop = max(own[0] for own in times), min(own[-1] for own in times)
+    times = [list(itertools.accumulate(s.gaps, initial=s.start + (s.first_token or 0))) for s in timings]
+    start = max(measured[0] for measured in times)
+    stop = min(measured[-1] for measured in times)
     gaps = [
         later - earlier
-        for own in times
-        for earlier, later in itertools.pairwise(own)
+        for measured in times
+        for earlier, later in itertools.pairwise(measured)
         if start <= earlier and later <= stop
     ]
-    enough = len(gaps) >= LEAST_STEPS * len(samples) and sum(map(bool, gaps)) >= LEAST_STEPS
+    enough = len(gaps) >= MIN_STEPS * len(timings) and sum(map(bool, gaps)) >= MIN_STEPS
     return statistics.fmean(gaps) if enough else None

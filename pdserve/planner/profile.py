@@ -1,4 +1,4 @@
-"""What the planner knows of a model on some hardware, and the file that keeps it."""
+"""The file that `pdserve plan profile` writes: a model's costs on some hardware. Its fields are a stored format."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -22,11 +22,11 @@ KEPT_FLAGS = (
 
 
 class WorkerProfile(msgspec.Struct, frozen=True):
-    """A worker on so many devices."""
+    """The KV cache, limits and step costs of a worker of one size."""
 
     layout: StateLayout  # with its pool, and its tensor and pipeline sizes
     threads: Count | None  # of each rank, on a CPU
-    chunk: Count
+    chunk: Count  # --chunked-prefill-size
     max_running: Count
     weight_bytes: Annotated[int, msgspec.Meta(ge=0)]
     costs: CostModel
@@ -40,18 +40,19 @@ class WorkerProfile(msgspec.Struct, frozen=True):
 
     @property
     def devices(self) -> int:
-        """GPUs, or cores."""
+        """Its size: a number of GPUs, or of cores."""
         return self.layout.num_ranks * (self.threads or 1)
 
     @property
     def flags(self) -> dict[str, int]:
+        """The flags that start a worker of this size."""
         sizes = {"tp_size": self.layout.tp_size, "pp_size": len(self.layout.stages)}
-        own = {name: size for name, size in sizes.items() if size > 1}
-        return own if self.threads is None else own | {"threads": self.threads}
+        parallel = {name: size for name, size in sizes.items() if size > 1}
+        return parallel if self.threads is None else parallel | {"threads": self.threads}
 
 
 class LinkProfile(msgspec.Struct, frozen=True):
-    """From one rank to another."""
+    """The speed of one transfer backend, from one rank to another."""
 
     backend: str
     bytes_per_second: Annotated[float, msgspec.Meta(ge=1, le=1e15)]
@@ -59,6 +60,8 @@ class LinkProfile(msgspec.Struct, frozen=True):
 
 
 class HardwareProfile(msgspec.Struct, kw_only=True):
+    """A model on one kind of hardware: each size of worker that was profiled, and each link."""
+
     format: int = FORMAT
     created: str = msgspec.field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     pdserve: str = __version__  # the version that made it
@@ -78,7 +81,9 @@ class HardwareProfile(msgspec.Struct, kw_only=True):
             raise ValueError("two of its sizes have the same number of devices")
 
     def format_devices(self, number: int) -> str:
-        return f"{number} {({'cpu': 'core', 'cuda': 'GPU', 'npu': 'NPU'})[self.device]}{'s' * (number != 1)}"
+        """Such as `1 GPU` or `8 cores`."""
+        unit = {"cpu": "core", "cuda": "GPU", "npu": "NPU"}[self.device]
+        return f"{number} {unit}" if number == 1 else f"{number} {unit}s"
 
     def __str__(self) -> str:
         source = "AN ESTIMATE from the published figures of" if self.estimate else "measured on"
@@ -86,8 +91,9 @@ class HardwareProfile(msgspec.Struct, kw_only=True):
 
 
 def non_default_flags(device: str, given: Mapping[str, Any]) -> dict[str, str | int | float]:
-    usual = vars(devices.config_for_device("decode", device, {}))
-    return {name: given[name] for name in KEPT_FLAGS if given[name] not in (None, usual[name])}
+    """Those of a profiled worker's flags that a deployment must repeat to behave alike."""
+    defaults = vars(devices.config_for_device("decode", device, {}))
+    return {name: given[name] for name in KEPT_FLAGS if given[name] not in (None, defaults[name])}
 
 
 def load(path: Path) -> HardwareProfile:

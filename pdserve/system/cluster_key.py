@@ -1,4 +1,4 @@
-"""Reads the cluster key, or the two of a rotation, and says how HTTP callers show it."""
+"""Reads the cluster key, or the two of a rotation, and derives what HTTP callers send to prove that they have it."""
 
 import hmac
 import logging
@@ -13,22 +13,25 @@ log = logging.getLogger(__name__)
 CLUSTER_KEY_VARIABLE = "PDSERVE_CLUSTER_KEY"
 REGISTRATION_VARIABLE = "PDSERVE_REGISTRATION_TOKEN"  # internal: lets the workers of `up` register without a key
 HEADER = "x-pdserve-key"
-MAX_KEYS = 2
+MAX_KEYS = 2  # the new and the old one of a rotation
 MAX_FILE_BYTES = 4096
 MIN_SAFE_LENGTH = 16
 
 
 def read_keys(file: str | None) -> tuple[bytes, ...]:
-    """From the file if one is named, else from the environment. Errors never quote a key."""
+    """The keys in the file if one is named, else those in the environment, if any. Errors never quote a key."""
     if file is not None:
-        origin, text = f"--cluster-key-file {file}", _read(Path(file))
+        origin = f"--cluster-key-file {file}"
+        text = _read_key_file(Path(file))
     elif CLUSTER_KEY_VARIABLE in os.environ:
-        origin, text = CLUSTER_KEY_VARIABLE, os.environ[CLUSTER_KEY_VARIABLE]
+        origin = CLUSTER_KEY_VARIABLE  # often a file's contents too, by way of a Kubernetes secret
+        text = os.fsencode(os.environ[CLUSTER_KEY_VARIABLE]).decode("utf-8-sig", "surrogateescape")
     else:
         return ()
     # As in an environment file, there may be comments, quotes and the variable's name.
-    text = re.sub(rf"(?<!\S)#[^\r\n]*|(export\s+)?{CLUSTER_KEY_VARIABLE}\s*=", "", text.replace("\ufeff", ""))
-    keys = list(dict.fromkeys(filter(None, (key.strip().strip("'\"") for key in re.split(r"[,\r\n]", text)))))
+    text = re.sub(rf"(?<!\S)#[^\r\n]*|(export\s+)?{CLUSTER_KEY_VARIABLE}\s*=", "", text)
+    entries = (entry.strip().strip("'\"") for entry in re.split(r"[,\r\n]", text))
+    keys = list(dict.fromkeys(filter(None, entries)))
     if not keys:
         raise StartupError(f"{origin} holds no key. Make one with `openssl rand -hex 32`.")
     if len(keys) > MAX_KEYS:
@@ -41,16 +44,16 @@ def read_keys(file: str | None) -> tuple[bytes, ...]:
 
 
 def header_value(keys: tuple[bytes, ...]) -> str:
-    """The value of `HEADER`. Whoever overhears it still cannot pair with a worker."""
+    """The key header's value: an HMAC for each key. Whoever overhears it still cannot pair with a worker."""
     return ",".join(hmac.digest(key, b"admin", "sha256").hex() for key in keys)
 
 
 def accepted_tokens(keys: tuple[bytes, ...]) -> tuple[str, ...]:
-    """What admits to the routes that act on a cluster."""
+    """The tokens that the admin routes accept: each key itself, and its part of `header_value`."""
     return (*(key.decode() for key in keys), *filter(None, header_value(keys).split(",")))
 
 
-def _read(path: Path) -> str:
+def _read_key_file(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

@@ -1,4 +1,4 @@
-"""A process's log, as text or as JSON lines. A record's `request_id` and `facts` come from `extra`."""
+"""A process's log, as text or as JSON lines. A call's `extra` may give a `request_id`, and `facts` to list."""
 
 import json
 import logging
@@ -10,12 +10,13 @@ LOG_SETTINGS_VARIABLE = "_PDSERVE_LOG"
 
 class _TextFormatter(logging.Formatter):
     def __init__(self, name: str) -> None:
-        super().__init__(f"%(asctime)s {name}: %(about)s%(message)s%(listed)s", "%H:%M:%S")
+        super().__init__(f"%(asctime)s {name}: %(request_prefix)s%(message)s%(facts_suffix)s", "%H:%M:%S")
 
     def format(self, record: logging.LogRecord) -> str:
-        request, facts = vars(record).get("request_id"), vars(record).get("facts", {})
-        record.about = f"[{request}] " if request else ""
-        record.listed = "".join(f" {name}={json.dumps(value)}" for name, value in facts.items())
+        request_id = vars(record).get("request_id")
+        facts = vars(record).get("facts", {})
+        record.request_prefix = f"[{request_id}] " if request_id else ""
+        record.facts_suffix = "".join(f" {name}={json.dumps(value)}" for name, value in facts.items())
         return super().format(record)
 
 
@@ -35,17 +36,16 @@ class _JsonFormatter(logging.Formatter):
 
 
 def configure_logging(name: str, level: str | None = None, form: str = "text") -> None:
-    """Without a level, as in the process that started this one."""
-    settings = os.environ[LOG_SETTINGS_VARIABLE] = (
-        f"{level} {form}" if level else os.environ.get(LOG_SETTINGS_VARIABLE, "info text")
-    )
-    level, form = settings.split()
+    """Logs to stderr under this name. Without a level, the level and form are those of the parent process."""
+    if not level:
+        level, form = os.environ.get(LOG_SETTINGS_VARIABLE, "info text").split()
+    os.environ[LOG_SETTINGS_VARIABLE] = f"{level} {form}"
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter(name) if form == "json" else _TextFormatter(name))
-    for package in ("pdserve", "router", "transfer_backends"):
-        logging.getLogger(package).addHandler(handler)
-        logging.getLogger(package).setLevel(level.upper())
-        logging.getLogger(package).propagate = False
+    for logger in map(logging.getLogger, ("pdserve", "router", "transfer_backends")):
+        logger.addHandler(handler)
+        logger.setLevel(level.upper())
+        logger.propagate = False
     if form == "json":
         logging.getLogger().addHandler(handler)  # for the warnings of libraries
         logging.captureWarnings(True)

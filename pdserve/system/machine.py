@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
-SHARED_CPUS_VARIABLE = "PDSERVE_SHARED_CPUS"  # for a worker that a command has pinned to some of them
+SHARED_CPUS_VARIABLE = "PDSERVE_SHARED_CPUS"  # all the CPUs of the command that pinned this worker to some of them
 
 
 def physical_cores() -> list[set[int]]:
@@ -22,10 +22,13 @@ def physical_cores() -> list[set[int]]:
 
 
 def default_threads() -> int:
-    """One a physical core, and no more than a CPU quota pays for."""
-    quota = _read(CGROUP / "cpu.max").split() or [_read(CGROUP / f"cpu/cpu.cfs_{n}_us") for n in ("quota", "period")]
-    if all(part.isdigit() for part in quota):
-        return min(len(physical_cores()), math.ceil(int(quota[0]) / int(quota[1])))
+    """One thread for each physical core, and no more than a CPU quota pays for."""
+    quota, period = _read(CGROUP / "cpu.max").split() or (  # cgroup v2, or else v1
+        _read(CGROUP / "cpu/cpu.cfs_quota_us"),
+        _read(CGROUP / "cpu/cpu.cfs_period_us"),
+    )
+    if quota.isdigit() and period.isdigit():
+        return min(len(physical_cores()), math.ceil(int(quota) / int(period)))
     return len(physical_cores())
 
 
@@ -36,11 +39,13 @@ def unpin_thread() -> None:
 
 
 def processor_name() -> str:
+    """The CPU's model, or else its architecture."""
     named = re.search(r"(?m)^model name\s*: (.+)", _read(Path("/proc/cpuinfo")))
     return named[1] if named else platform.machine()
 
 
 def available_memory() -> int:
+    """The bytes that can still be taken, within the limit of cgroup v2 or v1. Cached files count as free."""
     free = psutil.virtual_memory().available
     for group, limit_file, fields in (
         (CGROUP, "memory.max", ("anon", "shmem")),
@@ -54,6 +59,7 @@ def available_memory() -> int:
 
 
 def format_bytes(nbytes: float) -> str:
+    """A size in decimal units, such as `1.5 GB`."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
@@ -61,6 +67,7 @@ def format_bytes(nbytes: float) -> str:
 
 
 def _read(path: Path) -> str:
+    """A file of the kernel's, or an empty string where there is none."""
     try:
         return path.read_text().strip()
     except OSError:

@@ -9,7 +9,7 @@ WILDCARDS = ("0.0.0.0", "::")
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    """Bind now, so that a port in use is reported before anything slow begins."""
+    """A listening socket. Call this early, so that a port in use is reported, by its `flag`, before anything slow."""
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         listener = socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
@@ -22,7 +22,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def advertised_host(host: str, advertised: str | None) -> str | None:
-    """None for a worker on every interface: its address is then that of the connection to each peer."""
+    """The host at which peers reach a worker. None if it is on every interface, where each connection tells its own."""
     return advertised or (None if host in WILDCARDS else host)
 
 

@@ -25,7 +25,7 @@ def die_with_parent(parent: int) -> None:
 
 
 def lower_priority(thread: int = 0) -> None:
-    """Of one thread, by default the caller. Beside a busy one of its session it then gets a thirtieth of a core."""
+    """Makes a thread nice, by default the caller. Beside a busy one of its session it gets a thirtieth of a core."""
     os.setpriority(os.PRIO_PROCESS, thread, max(LOW_PRIORITY, os.getpriority(os.PRIO_PROCESS, thread)))
 
 
@@ -33,32 +33,34 @@ class ShutdownSignals:
     """SIGTERM asks a process to drain. Ctrl-C, or a second SIGTERM, stops it, and sets both events."""
 
     def __init__(self) -> None:
-        self.drain, self.stop, self._terminated = asyncio.Event(), asyncio.Event(), False
+        self.drain = asyncio.Event()
+        self.stop = asyncio.Event()
+        self._signalled = False
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
 
     def _receive(self, number: int) -> None:
-        if self._terminated or number == signal.SIGINT:
+        if self._signalled or number == signal.SIGINT:
             self.stop.set()
-        self._terminated = True
+        self._signalled = True
         self.drain.set()
 
 
 def raise_descriptor_limit() -> None:
-    """The usual soft limit of 1,024 would be reached at about 300 requests, at three connections each."""
+    """Lifts the soft limit on open files. The usual 1,024 is about 300 requests, at three connections each."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def address_space_limit() -> int:
-    """In bytes, as `ulimit -v` or `ulimit -d` set it."""
+    """The bytes that this process may map, as `ulimit -v` or `ulimit -d` limit them."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=sys.maxsize)
 
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """The collector would take a fifth of the time, walking what has been imported again and again."""
+    """For heavy imports. The garbage collector would take a fifth of their time, walking them again and again."""
     gc.disable()
     try:
         yield
@@ -78,10 +80,11 @@ def trim_and_freeze_heap() -> None:
 
 
 def crash(error: BaseException | None) -> NoReturn:
-    """After a bug the ledger cannot be trusted. Dying is a failure that peers and clients know how to handle."""
+    """Exits at once for a bug. The ledger cannot be trusted then, and peers and clients know how to handle a death."""
     traceback.print_exception(error)
     os._exit(1)
 
 
 def describe_exit(code: int) -> str:
+    """How a process with this return code ended, to follow its name in a sentence."""
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -17,6 +17,7 @@ EXPORT_SECONDS = 2  # for which a collector that is down delays an exit
 
 
 def check_otel_installed(endpoint: str | None) -> None:
+    """Raises StartupError if there is an endpoint, but not the extra that exports to it."""
     try:
         if endpoint is None or importlib.util.find_spec("opentelemetry.exporter.otlp.proto.http"):
             return
@@ -27,6 +28,7 @@ def check_otel_installed(endpoint: str | None) -> None:
 
 @contextmanager
 def open_tracer(endpoint: str | None, service: str) -> Iterator["Tracer | None"]:
+    """A tracer that exports to `endpoint`, or None without one. The last spans are flushed on leaving."""
     if endpoint is None:
         yield None
         return

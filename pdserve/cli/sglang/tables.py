@@ -1,4 +1,4 @@
-"""SGLang's flags, values and variables, as data. docs/guides/sglang.md lists all of it, and cli/spellings.py applies it."""
+"""SGLang's flags, values and variables, as data. docs/guides/sglang.md lists it, and `translate.py` applies it."""
 
 from pdserve.cli.sglang.translate import FlagTranslator
 
@@ -171,7 +171,7 @@ HEARTBEAT_VARIABLES = {  # with their defaults. Their product is --heartbeat-tim
     "SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE": "2",
 }
 UNUSED_VARIABLES = (
-    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT",  # this and the next two would fail a request for having queued (I8)
+    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT",  # this and the next two would fail a request for having queued
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT",
     "SGLANG_REQ_WAITING_TIMEOUT",
     "SGLANG_DISAGGREGATION_THREAD_POOL_SIZE",

@@ -1,4 +1,4 @@
-"""Values of SGLang's flags whose meaning depends on other flags. They are settled after parsing."""
+"""Values of SGLang's flags whose meaning depends on other flags. They are resolved after parsing."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pdserve.cli.sglang import tables
-from pdserve.cli.sglang.translate import UsageError, split_flags
+from pdserve.cli.usage import GivenFlag, UsageError, split_flags
 from pdserve.errors import StartupError
 
 IB_DEVICE = "--disaggregation-ib-device"
@@ -14,18 +14,18 @@ IB_DEVICE = "--disaggregation-ib-device"
 
 def resolve_dependent_values(command: str, arguments: argparse.Namespace, words: Sequence[str]) -> None:
     """Changes `arguments`, which were parsed from the command line `words`."""
-    chunk = _last(words, "--chunked-prefill-size", *tables.WORKER.aliases["--chunked-prefill-size"].split())
-    if chunk is not None and chunk[1] in tables.UNCHUNKED and arguments.enable_dp_attention:
+    chunk = _last_given(words, "--chunked-prefill-size", *tables.WORKER.aliases["--chunked-prefill-size"].split())
+    if chunk is not None and " ".join(chunk.values) in tables.UNCHUNKED and arguments.enable_dp_attention:
         arguments.chunked_prefill_size *= arguments.dp_size  # the replicas divide a size, but not "no chunks"
 
-    devices = _last(words, "--ib-device", IB_DEVICE)
-    if devices is not None and devices[0] == IB_DEVICE and command != "serve":
-        arguments.ib_device = _devices_by_rank(command, devices[1], arguments.base_gpu_id)
+    devices = _last_given(words, "--ib-device", IB_DEVICE)
+    if devices is not None and devices.flag == IB_DEVICE and command != "serve":
+        arguments.ib_device = _devices_by_rank(command, " ".join(devices.values), arguments.base_gpu_id)
 
 
-def _last(words: Sequence[str], *spellings: str) -> tuple[str, str] | None:
-    """The spelling and the value with which a flag was last given."""
-    found = [(given.flag, " ".join(given.values)) for given in split_flags(words) if given.flag in spellings]
+def _last_given(words: Sequence[str], *spellings: str) -> GivenFlag | None:
+    """The last use of a flag, in any of its spellings."""
+    found = [given for given in split_flags(words) if given.flag in spellings]
     return found[-1] if found else None
 
 

@@ -10,8 +10,7 @@ import pytest
 from sglang_router.router_args import RouterArgs
 
 from pdserve.cli import flags, lb, parse, vllm
-from pdserve.cli.sglang import environment as variables
-from pdserve.cli.sglang import tables
+from pdserve.cli.sglang import environment, tables
 from pdserve.config import WorkerConfig, flag_name
 from pdserve.errors import StartupError
 from pdserve.system import devices
@@ -21,12 +20,12 @@ PAGE = (Path(__file__).parents[3] / "docs/guides/sglang.md").read_text()
 DP_ATTENTION = "serve --model m --tp 2 --dp 2 --enable-dp-attention"
 
 
-def parsed(line, **environment):
-    return parse(shlex.split(line), environment)
+def parsed(line, **variables):
+    return parse(shlex.split(line), variables)
 
 
-def settings(line, **environment):
-    arguments = parsed(line, **environment)
+def settings(line, **variables):
+    arguments = parsed(line, **variables)
     return flags.values(arguments, [*flags.FIELDS, "command"])
 
 
@@ -36,9 +35,9 @@ def configured(line):
 
 @pytest.fixture
 def refusal(capsys):
-    def refuse(line, **environment):
+    def refuse(line, **variables):
         with pytest.raises(SystemExit, match="2"):
-            parsed(line, **environment)
+            parsed(line, **variables)
         (error,) = capsys.readouterr().err.splitlines()
         return error
 
@@ -176,7 +175,7 @@ def test_what_has_no_effect_is_listed_in_one_line(caplog, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("environment", "name", "value", "beaten_by"),
+    ("variables", "name", "value", "beaten_by"),
     [
         ({"SGLANG_NUM_RESERVED_DECODE_TOKENS": "99"}, "num_reserved_decode_tokens", 99, 64),
         ({"SGLANG_HEALTH_CHECK_TIMEOUT": "7"}, "health_check_timeout", 7, 20),
@@ -187,10 +186,10 @@ def test_what_has_no_effect_is_listed_in_one_line(caplog, monkeypatch):
         ({"PDSERVE_API_KEY": "k", "DISAGGREGATION_TEST_FAILURE_PROB": "0.0"}, "api_key", "k", "other"),
     ],
 )
-def test_a_variable_works_and_a_flag_beats_it(environment, name, value, beaten_by):
+def test_a_variable_works_and_a_flag_beats_it(variables, name, value, beaten_by):
     line = "decode --model m --host 0.0.0.0"
-    assert settings(line, **environment)[name] == value
-    assert settings(f"{line} {flag_name(name)}={beaten_by}", **environment)[name] == beaten_by
+    assert settings(line, **variables)[name] == value
+    assert settings(f"{line} {flag_name(name)}={beaten_by}", **variables)[name] == beaten_by
 
 
 @pytest.mark.parametrize(
@@ -210,10 +209,10 @@ def test_a_bad_variable_is_named(refusal, assignment):
 
 
 def test_variables_that_ask_for_nothing_are_accepted(tmp_path):
-    environment = {"SGLANG_DEFAULT_THINKING": "False", "SGLANG_MAX_THINK_TOKENS": "-1"}
-    environment |= {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", "SGLANG_USE_MODELSCOPE": "true"}
+    variables = {"SGLANG_DEFAULT_THINKING": "False", "SGLANG_MAX_THINK_TOKENS": "-1"}
+    variables |= {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", "SGLANG_USE_MODELSCOPE": "true"}
     line = f"serve --model {tmp_path}"
-    assert settings(line, **environment) == settings(line)
+    assert settings(line, **variables) == settings(line)
 
 
 def test_vllms_key_is_reported_as_having_no_effect():
@@ -309,7 +308,7 @@ def rows(table):
 def test_the_page_lists_exactly_what_the_code_knows():
     known = [row for table in (tables.WORKER, tables.BALANCER) for part in rows(table) for row in part]
     assert [line for line in PAGE.splitlines() if line.startswith("| `--")] == known
-    assert set(variables.SGLANG_VARIABLES) <= set(re.findall(r"`(\w+)`", PAGE))
+    assert set(environment.SGLANG_VARIABLES) <= set(re.findall(r"`(\w+)`", PAGE))
 
 
 def test_the_pages_script_parses():

@@ -35,13 +35,13 @@ async def supervised(rig, good_starts):
         program = "import time; time.sleep(60)" if good else "raise SystemExit('error: no model')"
         process = await asyncio.create_subprocess_exec(sys.executable, "-Sc", program, stderr=asyncio.subprocess.PIPE)
         if good:
-            rig.fleet.add("decode", await rig.worker(succeed)).pid = process.pid
+            rig.registry.add("decode", await rig.worker(succeed)).pid = process.pid
         return ChildWorker("decode", process)
 
-    starts, watcher = [], Supervisor(rig.fleet, [spawn])
+    starts, watcher = [], Supervisor(rig.state, [spawn])
     running = asyncio.create_task(watcher.run(asyncio.get_running_loop().create_future(), "here"))
     try:
-        await until(lambda: running.done() or (starts and not rig.fleet.model_index.starting))
+        await until(lambda: running.done() or (starts and not rig.registry.model_index.starting))
         yield watcher, running, starts
     finally:
         running.cancel()
@@ -62,14 +62,14 @@ async def test_a_worker_that_crashes_while_another_is_still_loading_is_restarted
         words = sys.executable, "-Sc", "import time; time.sleep(60)"
         process = await asyncio.create_subprocess_exec(*words, stderr=asyncio.subprocess.PIPE)
         if serves:
-            rig.fleet.add("decode", await rig.worker(succeed)).pid = process.pid
+            rig.registry.add("decode", await rig.worker(succeed)).pid = process.pid
         return ChildWorker("decode", process)
 
     async with balancer([], []) as rig:
-        watcher = Supervisor(rig.fleet, [lambda: spawn(True), lambda: spawn(False)])
+        watcher = Supervisor(rig.state, [lambda: spawn(True), lambda: spawn(False)])
         running = asyncio.create_task(watcher.run(asyncio.get_running_loop().create_future(), "here"))
         try:
-            await until(lambda: watcher._slots[0].has_served)
+            await until(lambda: watcher._supervised[0].has_served)
             watcher.children[0].process.kill()
             await until(lambda: running.done() or "started again" in said.text)
             assert not running.done()
@@ -96,10 +96,10 @@ async def test_restarts_back_off_and_are_given_up_only_when_no_worker_is_left(sa
 async def test_the_balancer_outlives_its_own_workers_for_as_long_as_another_answers(said):
     async with balancer([succeed], []) as rig, supervised(rig, good_starts=9) as (watcher, running, starts):
         watcher.children[0].process.terminate()
-        await until(lambda: len(rig.fleet.workers) == 1)
+        await until(lambda: len(rig.registry.workers) == 1)
         await asyncio.sleep(2 * supervisor.ABSENCE_SECONDS)
         assert ((await rig.post())[0], len(starts), running.done()) == (200, 1, False)
-        await rig.workers[next(iter(rig.fleet.workers))].close()
+        await rig.workers[next(iter(rig.registry.workers))].close()
         with pytest.raises(StartupError, match="no worker is left"):
             await asyncio.wait_for(running, 20)
 

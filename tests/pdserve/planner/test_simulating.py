@@ -13,7 +13,7 @@ from pdserve.planner.costs import AttentionSpan, CostModel, TimedSteps, fit
 from pdserve.planner.profile import LinkProfile
 from pdserve.scheduler import Scheduler
 from pdserve.state.layout import Component, StateLayout, StateSpec
-from router.autobalance.rules import AutoBalanceSettings
+from router.settings import AutoBalanceSettings
 from tests.support.layouts import plain
 from tests.support.profiles import requests, setting, size, split
 
