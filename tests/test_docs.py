@@ -25,10 +25,11 @@ DOCS = ROOT / "docs"
 PAGES = [*ROOT.glob("*.md"), *DOCS.rglob("*.md")]
 PAGES_ON_THE_CODE = [ROOT / "CONTRIBUTING.md", DOCS / "reference/glossary.md", *sorted(DOCS.glob("internals/*.md"))]
 SOURCE_FOLDERS = ("pdserve", "router", "transfer_backends")
+TEST_HELPERS = [*ROOT.glob("tests/**/conftest.py"), ROOT / "tests/support/families/dense.py"]
 
 PATH = re.compile(r"(bench|deploy|docs|examples|pdserve|router|tests|transfer_backends|\.ci)/[\w./-]*")
 CODE_NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)?")
-NOT_OUR_CODE = {"chromium", "guidellm", "iproute2", "micromamba", "promtool"}
+NOT_OUR_CODE = {"__init__.py", "chromium", "guidellm", "iproute2", "micromamba", "promtool", "transformers"}
 
 
 def test_every_flag_is_documented():
@@ -156,15 +157,13 @@ def source_files():
 
 @functools.cache
 def known_names():
-    """What a page may put in backticks: a definition, an imported package, or a word that the code has as a string."""
+    """What a page may put in backticks: a definition, or a word that the code has as a string."""
     names = {*SOURCE_FOLDERS, *NOT_OUR_CODE}
-    for file in [*source_files(), ROOT / "tests/support/families/dense.py"]:
+    for file in [*source_files(), *TEST_HELPERS]:
         names |= names_defined_in(file)
         for node in ast.walk(syntax_tree(file)):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 names.add(node.value)
-            elif isinstance(node, ast.Import):
-                names.update(alias.name for alias in node.names)
     return names
 
 
