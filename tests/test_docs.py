@@ -161,15 +161,13 @@ def known_names():
     names = {*SOURCE_FOLDERS, *NOT_OUR_CODE}
     for file in [*source_files(), *TEST_HELPERS]:
         names |= names_defined_in(file)
-        for node in ast.walk(syntax_tree(file)):
-            if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                names.add(node.value)
+        names.update(re.findall(r'"([\w.]+)"', file.read_text()))
     return names
 
 
 def names_defined_in(file):
     """A module's classes, functions and constants. A class's members are there both bare and as `Class.member`."""
-    tree = syntax_tree(file)
+    tree = ast.parse(file.read_text())
     names = set(names_in(tree.body))
     for node in tree.body:
         if isinstance(node, ast.ClassDef):
@@ -185,8 +183,3 @@ def names_in(statements):
                 yield name
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
                 yield name
-
-
-@functools.cache
-def syntax_tree(file):
-    return ast.parse(file.read_text())
