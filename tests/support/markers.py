@@ -35,10 +35,10 @@ def template(tool_format="hermes"):
         call = "<|channel|>commentary to=functions.{{ call.function.name }}<|message|>"
         call, opening = call + "{{ call.function.arguments | tojson }}", harmony.TURN
     else:
-        calling, opening = TOOL_CALL_FORMATS[tool_format][-1], _THINKING
+        calls, opening = TOOL_CALL_FORMATS[tool_format][-1], _THINKING
         arguments = '"" + call.function.arguments' if "deepseek" in tool_format else "call.function.arguments | tojson"
-        head = calling.before_arguments("{{ call.function.name }}")
-        call = f"{calling.start}{calling.after_start}{head}{{{{ {arguments} }}}}{calling.after_arguments}{calling.end}"
+        head = calls.before_arguments("{{ call.function.name }}")
+        call = f"{calls.start}{calls.after_start}{head}{{{{ {arguments} }}}}{calls.after_arguments}{calls.end}"
         call += "{# <|start_header_id|>ipython #}" * (tool_format == "llama3")
     return _TEMPLATE.replace("OPENING", opening).replace("CALL", call)
 

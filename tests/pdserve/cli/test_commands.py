@@ -5,14 +5,14 @@ import sys
 import pytest
 
 from pdserve.cli.up import share_cores
-from tests.support.cluster import PDSERVE, free_port
+from tests.support.cluster import free_port, run_pdserve
 from tests.support.models import save_tiny
-from tests.support.needs import need_backend
+from tests.support.needs import cases, need_backend
 from transfer_backends import rdma
 
 
 def refusal(*words):
-    done = subprocess.run([*PDSERVE, *map(str, words)], capture_output=True, text=True, timeout=120)
+    done = run_pdserve(*words, timeout=120)
     errors = [line for line in done.stderr.splitlines() if "loading weights" not in line]
     assert done.returncode != 0
     assert len(errors) == 1 and errors[0].startswith("error: "), done.stderr
@@ -48,7 +48,9 @@ def test_a_wrong_flag_is_one_line(words, cause):
     assert cause in refusal(*words, *([] if words[0] == "doctor" else ["--port", 0] * ("--port" not in words)))
 
 
-@pytest.mark.parametrize(("command", "backend"), [("prefill", "mooncake"), ("up", "nixl")])
+@pytest.mark.parametrize(
+    ("command", "backend"), [("prefill", "mooncake"), pytest.param("up", "nixl", marks=pytest.mark.matrix)]
+)
 def test_rdma_without_a_device_is_an_error_before_any_model_is_looked_for(command, backend):
     need_backend(backend)
     if rdma.devices():
@@ -57,7 +59,7 @@ def test_rdma_without_a_device_is_an_error_before_any_model_is_looked_for(comman
     assert "no RDMA device" in refusal(command, "--model", "./absent", "--port", 0, *words)
 
 
-@pytest.mark.parametrize("command", ["serve", "up"])
+@pytest.mark.parametrize("command", cases("serve", rest=["up"]))
 def test_an_unknown_model_is_one_line(command, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert "unknown model 'no-such/model'" in refusal(command, "--model", "no-such/model", "--port", free_port())
@@ -84,7 +86,7 @@ def test_a_port_in_use_is_one_line(tiny, command, flag):
     assert f"port {port} on 127.0.0.1 is already in use. Choose another {flag}" in line
 
 
-@pytest.mark.parametrize("command", ["up", pytest.param("serve", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("command", cases("serve", rest=["up"]))
 def test_a_pool_too_large_for_the_machine_is_one_line(tiny, command):
     assert "--max-total-tokens" in refusal(
         command, "--model", tiny, "--port", free_port(), "--max-total-tokens", 10**13

@@ -1,15 +1,14 @@
 import re
-import subprocess
 
 import pytest
 
-from tests.support.cluster import free_port, with_variables
+from tests.support.cluster import free_port, run_pdserve
 from tests.support.cuda_driver import cuda_driver
 from tests.support.needs import need_backend
 
 
 def doctor(*words, **variables):
-    done = subprocess.run([*with_variables(**variables), "doctor", *words], capture_output=True, text=True, check=False)
+    done = run_pdserve("doctor", *words, env=variables)
     return done, dict(re.findall(r"^  (\S+) +(.*)", done.stdout, re.MULTILINE))
 
 

@@ -104,6 +104,7 @@ async def test_the_balancer_outlives_its_own_workers_for_as_long_as_another_answ
             await asyncio.wait_for(running, 20)
 
 
+@pytest.mark.matrix
 def test_a_request_waits_for_the_workers_of_up_when_all_have_crashed(servers, tiny, colocated):
     up = servers.start("up", model=tiny, strict_roles=True).wait()
     first, second = up.family()[0].children()

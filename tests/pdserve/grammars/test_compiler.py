@@ -67,7 +67,7 @@ def test_the_key_follows_the_format_and_the_whitespace_switch():
     assert first not in (other, run(scenario, any_whitespace=False)[0])
 
 
-def test_askers_share_a_compile_that_outlives_the_first_of_them():
+def test_requests_share_a_compile_that_outlives_the_first_of_them():
     async def scenario(compiler):
         first, second, third = (asyncio.create_task(compiler.compile(json_object())) for _ in range(3))
         await asyncio.sleep(0)
@@ -124,7 +124,7 @@ def test_a_grammar_past_a_limit_is_refused_and_harms_no_other(monkeypatch):
     run(scenario)
 
 
-def test_a_helper_that_dies_is_replaced():
+def test_a_fork_server_that_dies_is_replaced():
     async def scenario(compiler):
         await compiler.compile(regex("a"))
         processes()[0].kill()

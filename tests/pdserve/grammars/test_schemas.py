@@ -13,6 +13,7 @@ from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.formats import json_object, json_schema
 from pdserve.grammars.interface import MAX_WHITESPACE
 from tests.support.grammars import accepts, sample
+from tests.support.needs import cases
 from tests.support.schemas import BOOLEAN, NULL, SCHEMAS, array, record, ref, text, whole
 
 LONGER = [
@@ -41,7 +42,7 @@ def check_samples(matcher, schema, count):
     return texts
 
 
-@pytest.mark.parametrize("any_whitespace", [True, False])
+@pytest.mark.parametrize("any_whitespace", cases(True, rest=[False]))
 def test_every_finished_text_is_valid(library, any_whitespace):
     for schema in SCHEMAS + LONGER:
         texts = check_samples(library.load(json_schema(schema), any_whitespace), schema, 8)
@@ -187,7 +188,7 @@ def test_a_date_is_one_that_exists(library):
         assert accepts(moment, f'"2024-02-29T{time}"') == exists(f"2024-02-29T{time}"), time
 
 
-@pytest.mark.parametrize("name", ["date", "ipv4", "ipv6", "uuid", "email"])
+@pytest.mark.parametrize("name", cases("ipv4", "uuid", rest=["date", "ipv6", "email"]))
 def test_a_format_passes_the_validators_check(library, name):
     written = list(sample(library.load(json_schema({"type": "string", "format": name})), 100))
     assert written

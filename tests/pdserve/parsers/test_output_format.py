@@ -32,12 +32,12 @@ def test_a_parser_that_we_lack_is_refused_with_the_known_names(names, message):
 def test_the_format_is_found_in_the_template_and_reads_the_calls_that_it_renders(name, tmp_path):
     markers.save_tokenizer(tmp_path, name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    style = OutputFormat("auto", "auto", tokenizer.chat_template)
-    assert style.tool_format == name
-    assert style.arguments_as_text == name.startswith("deepseek")
-    plan = style.plan(PromptEnd(""), OutputOptions(TOOLS, "auto"))
+    output_format = OutputFormat("auto", "auto", tokenizer.chat_template)
+    assert output_format.tool_format == name
+    assert output_format.arguments_as_text == name.startswith("deepseek")
+    plan = output_format.plan(PromptEnd(""), OutputOptions(TOOLS, "auto"))
     assert set(plan.markers) <= {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-    call = {"function": {"name": "get", "arguments": '{"a": 1}' if style.arguments_as_text else {"a": 1}}}
+    call = {"function": {"name": "get", "arguments": '{"a": 1}' if output_format.arguments_as_text else {"a": 1}}}
     turn = tokenizer.apply_chat_template([{"role": "assistant", "tool_calls": [call]}], tokenize=False)
     text = turn.removeprefix("<role>assistant\n").removesuffix("<end>")
     assert read(plan, text).calls == [("get", '{"a": 1}')]
@@ -54,10 +54,10 @@ def test_the_format_is_found_in_the_template_and_reads_the_calls_that_it_renders
     ],
 )
 def test_without_a_format_calls_can_be_forced_but_not_offered(template):
-    style = OutputFormat("auto", "auto", template)
+    output_format = OutputFormat("auto", "auto", template)
     with pytest.raises(RequestError, match="--tool-call-parser"):
-        style.plan(PromptEnd(""), OutputOptions(TOOLS, "auto"))
-    forced = style.plan(PromptEnd(""), OutputOptions(TOOLS, "required"))
+        output_format.plan(PromptEnd(""), OutputOptions(TOOLS, "auto"))
+    forced = output_format.plan(PromptEnd(""), OutputOptions(TOOLS, "required"))
     assert read(forced, '[{"name": "get", "arguments": {}}]').calls == [("get", "{}")]
 
 
@@ -92,8 +92,8 @@ def test_a_plain_request_gets_no_grammar_and_an_answer_gets_only_its_own():
 
 
 def test_either_flag_turns_on_both_sides_of_gpt_oss():
-    for style in OutputFormat("gpt-oss", "auto", None), OutputFormat("auto", "gpt-oss", None):
-        assert (style.tool_format, style.reasoning_format) == ("gpt-oss", "gpt-oss")
+    for output_format in OutputFormat("gpt-oss", "auto", None), OutputFormat("auto", "gpt-oss", None):
+        assert (output_format.tool_format, output_format.reasoning_format) == ("gpt-oss", "gpt-oss")
 
 
 def test_call_ids_repeat_on_another_worker_and_suit_mistrals_templates():

@@ -1,4 +1,4 @@
-"""Whatever a plan's grammar allows, its reader makes into what the request asked for."""
+"""Whatever a plan's grammar allows, its parser makes into what the request asked for."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ from pdserve.parsers.prompt_end import PromptEnd
 from tests.support import markers
 from tests.support.models import END
 from tests.support.needs import cases
-from tests.support.parsers import Reply, read
+from tests.support.parsers import ParsedOutput, read
 
 
 def holding(item):
@@ -38,7 +38,7 @@ TOOLS = (
 ANSWER = {"type": "object"} | holding({"enum": ["<think>", "<tool_call>", "<|end|>", 7]})
 WALKS = 4  # of each grammar
 PATTERN = "[ \n]?[a-z]{2} "
-WANTED = [
+OPTIONS = [
     OutputOptions(TOOLS, "required"),
     OutputOptions(TOOLS[1:2], "required", parallel_tool_calls=False),
     OutputOptions(TOOLS, "auto"),
@@ -48,7 +48,7 @@ WANTED = [
     OutputOptions(response_format=formats.json_schema(ANSWER)),
     OutputOptions(response_format=formats.regex(PATTERN)),
 ]
-STYLES = {
+OUTPUT_FORMATS = {
     "hermes": OutputFormat("hermes", "qwen3", None),
     "llama3": OutputFormat("llama3", "qwen3", None),
     "mistral-array": OutputFormat("mistral", "mistral", None),
@@ -118,42 +118,45 @@ def model(request, tmp_path_factory):
         model.compiler.close()
 
 
-def check(reply, wanted):
-    tools = {tool.name: tool for tool in wanted.tools}
-    assert wanted.parallel_tool_calls or len(reply.calls) <= 1
-    for name, text in reply.calls:
+def check(output, options):
+    tools = {tool.name: tool for tool in options.tools}
+    assert options.parallel_tool_calls or len(output.calls) <= 1
+    for name, text in output.calls:
         arguments, tool = json.loads(text), tools[name]
         assert isinstance(arguments, dict)
-        if tool.strict or wanted.tool_choice == "required":
+        if tool.strict or options.tool_choice == "required":
             jsonschema.validate(arguments, tool.parameters or {"const": {}})
-    if wanted.tool_choice == "required" or (wanted.response_format and reply.calls):
-        assert reply.calls and not reply.content
-    elif wanted.keeps_whitespace:
-        assert re.fullmatch(PATTERN, reply.content)
-    elif wanted.response_format:
-        jsonschema.validate(json.loads(reply.content), ANSWER)
+    if options.tool_choice == "required" or (options.response_format and output.calls):
+        assert output.calls and not output.content
+    elif options.keeps_whitespace:
+        assert re.fullmatch(PATTERN, output.content)
+    elif options.response_format:
+        jsonschema.validate(json.loads(output.content), ANSWER)
 
 
-@pytest.mark.parametrize("name", STYLES)
-def test_every_finished_reply_is_what_was_asked_for(model, name):
-    style, rng, called = STYLES[name], random.Random(name), set()
-    for wanted in WANTED:
-        if wanted.tool_choice == "auto" and style.tool_format is None:
+USUAL = ("hermes", "gpt-oss")
+
+
+@pytest.mark.parametrize("name", cases(*USUAL, rest=[name for name in OUTPUT_FORMATS if name not in USUAL]))
+def test_every_finished_output_is_what_was_asked_for(model, name):
+    output_format, rng, called = OUTPUT_FORMATS[name], random.Random(name), set()
+    for options in OPTIONS:
+        if options.tool_choice == "auto" and output_format.tool_format is None:
             continue
-        for prompt in PROMPTS.get(style.reasoning_format, ["", "<think>\n", "</think>"]):
-            plan = style.plan(PromptEnd(prompt), wanted)
+        for prompt in PROMPTS.get(output_format.reasoning_format, ["", "<think>\n", "</think>"]):
+            plan = output_format.plan(PromptEnd(prompt), options)
             if plan.grammar_spec is None:
                 continue
             start = model.load(plan)
             for text in filter(None, (model.walk(start, rng, plan.markers) for _ in range(WALKS))):
-                reply = read(plan, text)
+                output = read(plan, text)
                 try:
-                    check(reply, wanted)
+                    check(output, options)
                 except Exception as error:
-                    error.add_note(f"{prompt!r} then {text!r} was read as {reply}")
+                    error.add_note(f"{prompt!r} then {text!r} was read as {output}")
                     raise
-                called |= {wanted.tool_choice} if reply.calls else set()
-    assert called == ({"required", "auto"} if style.tool_format else {"required"})
+                called |= {options.tool_choice} if output.calls else set()
+    assert called == ({"required", "auto"} if output_format.tool_format else {"required"})
 
 
 CALLS, CALL, SEP = deepseek_marker("tool calls begin"), deepseek_marker("tool call begin"), deepseek_marker("tool sep")
@@ -176,19 +179,19 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     ],
 )
 def test_a_call_in_the_models_own_spelling_is_allowed_if_it_fits_the_schema(model, name, text):
-    for wanted in OutputOptions(TOOLS, "auto"), OutputOptions(TOOLS, "required"):
-        plan, good = STYLES[name].plan(PromptEnd(""), wanted), text.replace("@", '{"a": "b"}')
-        assert model.allows(plan, good) and read(plan, good) == Reply("Hm.", "", [("get", '{"a": "b"}')])
+    for options in OutputOptions(TOOLS, "auto"), OutputOptions(TOOLS, "required"):
+        plan, good = OUTPUT_FORMATS[name].plan(PromptEnd(""), options), text.replace("@", '{"a": "b"}')
+        assert model.allows(plan, good) and read(plan, good) == ParsedOutput("Hm.", "", [("get", '{"a": "b"}')])
         assert not model.allows(plan, text.replace("@", '{"a": 1}'))
         loose = model.allows(plan, text.replace("@", '{"a": 1}').replace("get", "get_time"))
-        assert loose == (wanted.tool_choice == "auto")
+        assert loose == (options.tool_choice == "auto")
 
 
 def test_text_is_free_under_auto_and_impossible_under_required(model):
     auto = OutputOptions(TOOLS, "auto")
     for name, text in ("llama3", '{"name": "Ada"}'), ("gpt-oss", "<|channel|>final<|message|>Hi"), ("hermes", "1 < 2"):
-        assert model.allows(STYLES[name].plan(PromptEnd(""), auto), text)
-        assert not model.allows(STYLES[name].plan(PromptEnd(""), replace(auto, tool_choice="required")), text)
+        assert model.allows(OUTPUT_FORMATS[name].plan(PromptEnd(""), auto), text)
+        assert not model.allows(OUTPUT_FORMATS[name].plan(PromptEnd(""), replace(auto, tool_choice="required")), text)
 
 
 CALL_IN_REASONING = {
@@ -199,18 +202,18 @@ CALL_IN_REASONING = {
 }
 
 
-@pytest.mark.parametrize("name", CALL_IN_REASONING)
-@pytest.mark.parametrize("wanted", [WANTED[0], WANTED[2], WANTED[4]], ids=["required", "auto", "auto or answer"])
-def test_a_reply_may_end_after_a_valid_call_inside_its_reasoning(model, name, wanted):
+@pytest.mark.parametrize("name", cases("hermes", "mistral", rest=["llama3", "deepseekv31"]))
+@pytest.mark.parametrize("options", [OPTIONS[0], OPTIONS[2], OPTIONS[4]], ids=["required", "auto", "auto or answer"])
+def test_an_output_may_end_after_a_valid_call_inside_its_reasoning(model, name, options):
     begin, end = ("[THINK]", "[/THINK]") if name == "mistral" else ("<think>", "</think>")
     call = CALL_IN_REASONING[name]
     for prompt, lead in ("", begin), (begin, ""):
-        plan = STYLES[name].plan(PromptEnd(prompt), wanted)
+        plan = OUTPUT_FORMATS[name].plan(PromptEnd(prompt), options)
         for ending in "", "\n", f"\n{end}", f"{end}\n\n":
             good = f"{lead}Hm.\n{call}{ending}".replace("@", '{"a": "b"}')
             assert model.allows(plan, good)
-            reply = read(plan, good)
-            assert (reply.reasoning, reply.content, [name for name, _ in reply.calls]) == ("Hm.", "", ["get"])
+            output = read(plan, good)
+            assert (output.reasoning, output.content, [name for name, _ in output.calls]) == ("Hm.", "", ["get"])
         assert not model.allows(plan, f"{lead}Hm.\n{call}".replace("@", '{"a": 1}'))
 
 
@@ -224,8 +227,8 @@ def test_a_reply_may_end_after_a_valid_call_inside_its_reasoning(model, name, wa
     ],
 )
 def test_markers_may_be_mentioned_beside_tools(model, text):
-    plan = STYLES["hermes"].plan(PromptEnd(""), OutputOptions(TOOLS, "auto"))
+    plan = OUTPUT_FORMATS["hermes"].plan(PromptEnd(""), OutputOptions(TOOLS, "auto"))
     spelled_out = re.findall(r"(?s)^<think>|</think>(?=No)|.", text)
     assert model.allows(plan, *spelled_out)
-    reply = read(plan, text)
-    assert (f"<think>{reply.reasoning}</think>" if reply.reasoning else "") + reply.content == text
+    output = read(plan, text)
+    assert (f"<think>{output.reasoning}</think>" if output.reasoning else "") + output.content == text

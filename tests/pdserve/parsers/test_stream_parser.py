@@ -12,7 +12,7 @@ from pdserve.parsers.options import OutputOptions, ToolSpec
 from pdserve.parsers.output_format import OutputFormat
 from pdserve.parsers.prompt_end import PromptEnd
 from tests.support.markers import MARKERS
-from tests.support.parsers import Reply, read
+from tests.support.parsers import ParsedOutput, read
 
 AUTO = OutputOptions((ToolSpec("get", None, False), ToolSpec("get_time", None, False)), "auto")
 CALLS, CALL, SEP = deepseek_marker("tool calls begin"), deepseek_marker("tool call begin"), deepseek_marker("tool sep")
@@ -54,15 +54,28 @@ each_way = pytest.mark.parametrize(
     [(parser, text.replace("@", HARD).replace("#", EASY)) for parser, text in WRITTEN],
     ids=[parser for parser, _ in WRITTEN],
 )
+# For the slow tests: a call that is one object, one that follows its name, and one in a message of its own.
+main_ways = pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        pytest.param(
+            parser,
+            text.replace("@", HARD).replace("#", EASY),
+            id=parser,
+            marks=() if parser in ("hermes", "deepseekv31", "gpt-oss") else pytest.mark.matrix,
+        )
+        for parser, text in WRITTEN
+    ],
+)
 
 
-def plan(parser, wanted=AUTO, prompt="", reasoning="qwen3"):
-    return OutputFormat(parser, "auto" if parser == "gpt-oss" else reasoning, None).plan(PromptEnd(prompt), wanted)
+def plan(parser, options=AUTO, prompt="", reasoning="qwen3"):
+    return OutputFormat(parser, "auto" if parser == "gpt-oss" else reasoning, None).plan(PromptEnd(prompt), options)
 
 
 @each_way
 def test_parallel_calls_keep_the_models_own_json(parser, text):
-    assert read(plan(parser), text) == Reply(calls=BOTH)
+    assert read(plan(parser), text) == ParsedOutput(calls=BOTH)
 
 
 @each_way
@@ -71,23 +84,23 @@ def test_reasoning_and_content_come_apart_from_calls_without_the_whitespace_betw
         lead = f"<|channel|>analysis<|message|>A < b.{TURN}<|channel|>commentary<|message|>On it.{TURN}"
     else:
         lead = "\n<think>\nA < b.\n</think>\n\n" + ("" if text.startswith("{") else "On it.\n\n")
-    assert read(plan(parser), lead + text + "\n") == Reply("A < b.", "On it." * ("On it" in lead), BOTH)
+    assert read(plan(parser), lead + text + "\n") == ParsedOutput("A < b.", "On it." * ("On it" in lead), BOTH)
 
 
-@each_way
+@main_ways
 def test_an_output_cut_anywhere_gives_a_beginning_of_its_calls_and_no_marker(parser, text):
     first = next((len(marker) for marker in MARKERS if text.startswith(marker)), 0)
     for length in range(first, len(text)):
-        reply = read(plan(parser), text[:length], cuts=[length // 2], ending="limit")
+        output = read(plan(parser), text[:length], cuts=[length // 2], ending="limit")
         unsure = text[0] == "{" or text[:length].endswith("</tool_call>")  # an answer in JSON, or a broken call
-        assert reply.content == "" or unsure, length
-        assert unsure or not any(marker in reply.content for marker in MARKERS)
-        for (name, arguments), (whole_name, whole) in zip(reply.calls, BOTH, strict=False):
+        assert output.content == "" or unsure, length
+        assert unsure or not any(marker in output.content for marker in MARKERS)
+        for (name, arguments), (whole_name, whole) in zip(output.calls, BOTH, strict=False):
             assert name == whole_name and whole.startswith(arguments)
 
 
 def test_arguments_and_text_stream_as_they_come():
-    reader = plan("hermes", prompt="<think>\n").make_parser()
+    stream_parser = plan("hermes", prompt="<think>\n").make_parser()
     script = [
         ("Hm", [ReasoningDelta("Hm")], True),
         (" </th", [], True),
@@ -96,9 +109,9 @@ def test_arguments_and_text_stream_as_they_come():
         ('<tool_call>{"name": "get", "arguments": {"a', [ToolCallStart(0, "get"), ArgumentsDelta(0, '{"a')], False),
         ('": 1}}</tool_call>', [ArgumentsDelta(0, '": 1}')], False),
     ]
-    assert reader.in_reasoning
+    assert stream_parser.in_reasoning
     for text, pieces, reasoning in script:
-        assert (reader.push(text, last=False), reader.in_reasoning) == (pieces, reasoning)
+        assert (stream_parser.push(text, last=False), stream_parser.in_reasoning) == (pieces, reasoning)
 
 
 def test_a_llama_answer_in_json_streams_from_its_first_key():
@@ -127,7 +140,7 @@ def test_a_llama_answer_in_json_streams_from_its_first_key():
     ],
 )
 def test_what_only_looks_like_a_call_is_content(parser, text, content):
-    assert read(plan(parser), text) == Reply(content=content or text)
+    assert read(plan(parser), text) == ParsedOutput(content=content or text)
 
 
 @pytest.mark.parametrize(
@@ -140,46 +153,46 @@ def test_arguments_may_be_absent_or_within_a_string(fields, arguments):
 
 def test_a_broken_call_does_not_swallow_what_follows():
     text = 'A<tool_call>{"name": "get", "arguments": {"a": [1</tool_call> B <tool_call>{"name": "get"}</tool_call>'
-    assert read(plan("hermes"), text) == Reply(content="A\nB", calls=[("get", '{"a": [1'), ("get", "{}")])
+    assert read(plan("hermes"), text) == ParsedOutput(content="A\nB", calls=[("get", '{"a": [1'), ("get", "{}")])
 
 
-def test_no_call_is_read_where_none_is_wanted():
+def test_no_call_is_read_where_none_is_allowed():
     text = '<tool_call>{"name": "get", "arguments": {}}</tool_call>'
     none = OutputOptions(AUTO.tools, "none")
-    assert read(plan("hermes", none), text) == Reply(content=text)
+    assert read(plan("hermes", none), text) == ParsedOutput(content=text)
     assert plan("hermes", none, reasoning="none").make_parser() is None
-    assert read(plan("mistral", none, reasoning="none"), "[TOOL_CALLS]get[ARGS]{}") == Reply(
+    assert read(plan("mistral", none, reasoning="none"), "[TOOL_CALLS]get[ARGS]{}") == ParsedOutput(
         content="[TOOL_CALLS]get[ARGS]{}"
     )
 
 
 @pytest.mark.parametrize(
-    ("parser", "prompt", "text", "reply"),
+    ("parser", "prompt", "text", "output"),
     [
-        ("qwen3", "<|im_start|>assistant\n", "<think>\na\n</think>\n\nb\n", Reply("a", "b\n")),
-        ("qwen3", "<|im_start|>assistant\n", " b", Reply("", " b")),
-        ("qwen3", "<|im_start|>assistant\n<think>\n", "a\n</think>\n\nb", Reply("a", "b")),
-        ("qwen3", "User: Explain <think>\n\nAssistant:", "b", Reply("", "b")),
-        ("qwen3", "What is <think>?<|im_end|>\n<|im_start|>assistant\n", "b", Reply("", "b")),
-        ("qwen3", "", "<think>cut short\n", Reply("cut short")),
-        ("deepseek-r1", "", "a</think>b", Reply("a", "b")),
-        ("deepseek-r1", "", "<think>\na</think>b", Reply("a", "b")),
-        ("deepseek-r1", "<think>\n\n</think>\n\n", "b", Reply("", "b")),
-        ("deepseek-r1", deepseek_marker("tool outputs end"), "b", Reply("", "b")),
-        ("deepseek-v3", deepseek_marker("Assistant") + "</think>", "b", Reply("", "b")),
-        ("mistral", "[THINK]x[/THINK]y[/SYSTEM_PROMPT][INST]z[/INST]", "[THINK]a[/THINK]b", Reply("a", "b")),
-        ("gpt-oss", TURN, f"<|channel|>analysis<|message|>a{TURN}<|channel|>final<|message|>b", Reply("a", "b")),
-        ("gpt-oss", "<|channel|>analysis<|message|>", f"a{TURN}<|channel|>final<|message|>b", Reply("a", "b")),
-        ("gpt-oss", "<|channel|>final<|message|>", "b", Reply("", "b")),
+        ("qwen3", "<|im_start|>assistant\n", "<think>\na\n</think>\n\nb\n", ParsedOutput("a", "b\n")),
+        ("qwen3", "<|im_start|>assistant\n", " b", ParsedOutput("", " b")),
+        ("qwen3", "<|im_start|>assistant\n<think>\n", "a\n</think>\n\nb", ParsedOutput("a", "b")),
+        ("qwen3", "User: Explain <think>\n\nAssistant:", "b", ParsedOutput("", "b")),
+        ("qwen3", "What is <think>?<|im_end|>\n<|im_start|>assistant\n", "b", ParsedOutput("", "b")),
+        ("qwen3", "", "<think>cut short\n", ParsedOutput("cut short")),
+        ("deepseek-r1", "", "a</think>b", ParsedOutput("a", "b")),
+        ("deepseek-r1", "", "<think>\na</think>b", ParsedOutput("a", "b")),
+        ("deepseek-r1", "<think>\n\n</think>\n\n", "b", ParsedOutput("", "b")),
+        ("deepseek-r1", deepseek_marker("tool outputs end"), "b", ParsedOutput("", "b")),
+        ("deepseek-v3", deepseek_marker("Assistant") + "</think>", "b", ParsedOutput("", "b")),
+        ("mistral", "[THINK]x[/THINK]y[/SYSTEM_PROMPT][INST]z[/INST]", "[THINK]a[/THINK]b", ParsedOutput("a", "b")),
+        ("gpt-oss", TURN, f"<|channel|>analysis<|message|>a{TURN}<|channel|>final<|message|>b", ParsedOutput("a", "b")),
+        ("gpt-oss", "<|channel|>analysis<|message|>", f"a{TURN}<|channel|>final<|message|>b", ParsedOutput("a", "b")),
+        ("gpt-oss", "<|channel|>final<|message|>", "b", ParsedOutput("", "b")),
     ],
 )
-def test_the_prompt_tells_whether_reasoning_has_begun(parser, prompt, text, reply):
-    assert read(OutputFormat("auto", parser, None).plan(PromptEnd(prompt), OutputOptions()), text) == reply
+def test_the_prompt_tells_whether_reasoning_has_begun(parser, prompt, text, output):
+    assert read(OutputFormat("auto", parser, None).plan(PromptEnd(prompt), OutputOptions()), text) == output
 
 
 def test_thinking_can_be_switched_off_for_a_model_that_otherwise_always_thinks():
     plan = OutputFormat("auto", "deepseek-r1", None).plan(PromptEnd("", thinking=False), OutputOptions())
-    assert read(plan, "b") == Reply(content="b")
+    assert read(plan, "b") == ParsedOutput(content="b")
 
 
 def test_an_answer_that_is_held_to_a_format_is_not_altered():
@@ -187,9 +200,9 @@ def test_an_answer_that_is_held_to_a_format_is_not_altered():
         read(plan("hermes", OutputOptions(response_format=formats.json_object())), f"<think></think>\n\n{HARD}").content
         == HARD
     )
-    assert read(plan("hermes", OutputOptions(response_format=formats.regex(" a "))), "<think>b</think> a ") == Reply(
-        "b", " a "
-    )
+    assert read(
+        plan("hermes", OutputOptions(response_format=formats.regex(" a "))), "<think>b</think> a "
+    ) == ParsedOutput("b", " a ")
     answer = '{"name": "<|python_tag|>"}'
     assert (
         read(plan("llama3", OutputOptions(AUTO.tools, "auto", response_format=formats.json_object())), answer).content
@@ -212,17 +225,19 @@ SCRAPS = [
 SCRAPS += ['{"name": "get", "arguments": ', "analysis", " to=functions.get", "<tool_", "[TOOL", "</th"]
 
 
-@each_way
+@main_ways
 @given(data=st.data())
-def test_the_pieces_do_not_depend_on_how_the_text_is_cut(parser, text, data):
+def test_the_deltas_do_not_depend_on_how_the_text_is_cut(parser, text, data):
     for at, length, scraps in data.draw(
         st.lists(st.tuples(st.integers(0, 100), st.integers(0, 40), st.lists(st.sampled_from(SCRAPS))), max_size=4)
     ):
         at = len(text) * at // 100
         text = text[:at] + "".join(scraps) + text[at + length :]
     answer = data.draw(st.sampled_from([None, formats.json_object(), formats.regex(".*")]))
-    wanted = OutputOptions(AUTO.tools, data.draw(st.sampled_from(["auto", "required", "none"])), response_format=answer)
-    planned = plan(parser, wanted, data.draw(st.sampled_from(["", "</think>", "<think>"])))
+    options = OutputOptions(
+        AUTO.tools, data.draw(st.sampled_from(["auto", "required", "none"])), response_format=answer
+    )
+    planned = plan(parser, options, data.draw(st.sampled_from(["", "</think>", "<think>"])))
     read(planned, text, cuts=data.draw(st.lists(st.integers(0, len(text)))))
 
 
@@ -236,35 +251,35 @@ def test_the_pieces_do_not_depend_on_how_the_text_is_cut(parser, text, data):
         ('<tool_call>{"arguments": {"a": "', '\\"'),
     ],
 )
-def test_a_push_does_no_more_work_late_in_a_long_reply(lead, unit):
-    def steps(reader):
+def test_a_push_does_no_more_work_late_in_a_long_output(lead, unit):
+    def steps(stream_parser):
         events = []
         sys.setprofile(lambda *event: events.append(None))
-        reader.push(unit, last=False)
+        stream_parser.push(unit, last=False)
         sys.setprofile(None)
-        return len(events), len(reader._cursor._buffer)
+        return len(events), len(stream_parser._cursor._buffer)
 
-    reader = plan("hermes").make_parser()
-    reader.push(lead + unit * 3, last=False)
-    early = steps(reader)
-    reader.push(unit * 2000, last=False)
-    assert steps(reader) == early
+    stream_parser = plan("hermes").make_parser()
+    stream_parser.push(lead + unit * 3, last=False)
+    early = steps(stream_parser)
+    stream_parser.push(unit * 2000, last=False)
+    assert steps(stream_parser) == early
 
 
 @pytest.mark.parametrize(
-    ("lead", "words", "reply"),
+    ("lead", "words", "output"),
     [
-        ("<think>\n", "Well, 1 < 2", Reply("a", "b")),
-        ("", "<think>" + "long " * 500, Reply("a", "b")),
-        ("<think>\n", "Hm.</think>So", Reply("", "a</think>b")),
-        ("<think></think>", "The tag <think>", Reply("", "a</think>b")),
-        ("", "The tag <think>", Reply("", "a</think>b")),
+        ("<think>\n", "Well, 1 < 2", ParsedOutput("a", "b")),
+        ("", "<think>" + "long " * 500, ParsedOutput("a", "b")),
+        ("<think>\n", "Hm.</think>So", ParsedOutput("", "a</think>b")),
+        ("<think></think>", "The tag <think>", ParsedOutput("", "a</think>b")),
+        ("", "The tag <think>", ParsedOutput("", "a</think>b")),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_continued_message_is_in_reasoning_only_if_it_began_so(lead, words, reply):
+def test_a_continued_message_is_in_reasoning_only_if_it_began_so(lead, words, output):
     prompt = PromptEnd(f"<|im_start|>assistant\n{lead}{words}", continued=words)
-    assert read(OutputFormat("auto", "qwen3", None).plan(prompt, OutputOptions()), "a</think>b") == reply
+    assert read(OutputFormat("auto", "qwen3", None).plan(prompt, OutputOptions()), "a</think>b") == output
 
 
 @pytest.mark.parametrize("parser", ["qwen3", "deepseek-r1", "gpt-oss"])
@@ -313,13 +328,13 @@ def test_without_tools_only_the_markers_around_the_reasoning_count(thought, answ
     thought = thought.replace(thinking.end, "") if thinks else ""
     text = f"{thinking.begin}\n{thought}\n{thinking.end}\n\n{answer}" if thinks else answer
     planned = OutputFormat(tools, reasoning, None).plan(PromptEnd("", thinking=False), OutputOptions())
-    assert read(planned, text) == Reply(thought, answer)
+    assert read(planned, text) == ParsedOutput(thought, answer)
 
 
 def test_gpt_oss_may_mention_its_markers():
     words = "Write <|end|> after <|message|>, then <|start|> and <|channel|> again."
     text = f"<|channel|>analysis<|message|>{words}{TURN}<|channel|>final<|message|>{words}"
-    assert read(plan("gpt-oss"), text) == Reply(words, words)
+    assert read(plan("gpt-oss"), text) == ParsedOutput(words, words)
 
 
 @pytest.mark.parametrize(
@@ -331,7 +346,7 @@ def test_gpt_oss_may_mention_its_markers():
     ],
 )
 def test_markers_around_the_answer_are_not_content(reasoning, text):
-    assert read(plan("auto", OutputOptions(), reasoning=reasoning), text) == Reply("a", "b")
+    assert read(plan("auto", OutputOptions(), reasoning=reasoning), text) == ParsedOutput("a", "b")
 
 
 def call(number):
@@ -352,19 +367,21 @@ def call(number):
 )
 def test_calls_inside_reasoning_count_only_if_no_answer_follows(text, reasoning, content, made):
     calls = [("get", f'{{"a": "{number}"}}') for number in made]
-    assert read(plan("hermes", prompt="<think>"), text) == Reply(reasoning, content, calls)
+    assert read(plan("hermes", prompt="<think>"), text) == ParsedOutput(reasoning, content, calls)
 
 
 def test_a_call_inside_reasoning_that_was_cut_short_is_only_reasoning():
     text = f"Hm.\n{call(1)} But"
-    assert read(plan("hermes", prompt="<think>"), text, ending="limit") == Reply(text)
+    assert read(plan("hermes", prompt="<think>"), text, ending="limit") == ParsedOutput(text)
 
 
 def test_a_continued_message_keeps_its_next_space_and_is_not_taken_for_reasoning():
-    style = OutputFormat("auto", "deepseek-r1", None)
-    midway = style.plan(PromptEnd("<think>\nLet me", continued="<think>\nLet me"), OutputOptions())
-    assert read(midway, " see.</think>b") == Reply(" see.", "b")
-    assert read(style.plan(PromptEnd("A: It is", continued="It is"), OutputOptions()), " b") == Reply(content=" b")
+    output_format = OutputFormat("auto", "deepseek-r1", None)
+    midway = output_format.plan(PromptEnd("<think>\nLet me", continued="<think>\nLet me"), OutputOptions())
+    assert read(midway, " see.</think>b") == ParsedOutput(" see.", "b")
+    assert read(output_format.plan(PromptEnd("A: It is", continued="It is"), OutputOptions()), " b") == ParsedOutput(
+        content=" b"
+    )
 
 
 @pytest.mark.parametrize(
@@ -376,7 +393,7 @@ def test_an_answer_whose_grammar_admits_the_opening_marker_stays_whole(pattern, 
 
 @pytest.mark.parametrize("text", ["<response>b</response>", "Here:\n<response>b</response>"])
 def test_tags_around_an_answer_without_reasoning_are_its_own(text):
-    assert read(plan("auto", OutputOptions(), reasoning="granite"), text) == Reply(content=text)
+    assert read(plan("auto", OutputOptions(), reasoning="granite"), text) == ParsedOutput(content=text)
 
 
 def test_a_mention_before_a_stop_string_is_kept():

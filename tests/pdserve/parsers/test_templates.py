@@ -11,7 +11,7 @@ from pdserve.parsers.model_formats import HARMONY, REASONING_FORMATS
 from pdserve.parsers.options import OutputOptions
 from pdserve.parsers.output_format import OutputFormat
 from pdserve.parsers.prompt_end import PromptEnd
-from tests.support.parsers import Reply, read
+from tests.support.parsers import ParsedOutput, read
 
 TURNS = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}<|assistant|>"
 TEMPLATES = {"no reasoning": TURNS} | {
@@ -35,25 +35,25 @@ def render(template, words, switch):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_reasoning_is_found_and_markers_in_a_users_words_or_an_answer_are_text(name):
     template = TEMPLATES[name]
-    style = OutputFormat("auto", "auto", template)
-    assert (style.reasoning_format is not None) == bool(SIGNS_OF_REASONING.search(template))
+    output_format = OutputFormat("auto", "auto", template)
+    assert (output_format.reasoning_format is not None) == bool(SIGNS_OF_REASONING.search(template))
     for switch in None, True, False:
         prompt = render(template, MENTIONS, switch)
-        plan = style.plan(PromptEnd(prompt), OutputOptions())
-        if style.reasoning_format is None:
+        plan = output_format.plan(PromptEnd(prompt), OutputOptions())
+        if output_format.reasoning_format is None:
             lead = ""
-        elif style.reasoning_format == HARMONY:
+        elif output_format.reasoning_format == HARMONY:
             lead = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>"
         else:
             thinking, generation_prompt = (
-                REASONING_FORMATS[style.reasoning_format],
+                REASONING_FORMATS[output_format.reasoning_format],
                 render(template, "@", switch).split("@")[-1],
             )
             lead = "" if thinking.begin in generation_prompt else thinking.begin
             lead = "" if thinking.end in generation_prompt else f"{lead}\nHm.\n{thinking.end}\n"
-        assert read(plan, lead + MENTIONS) == Reply("Hm." if lead else "", MENTIONS), switch
+        assert read(plan, lead + MENTIONS) == ParsedOutput("Hm." if lead else "", MENTIONS), switch
 
 
 def test_none_leaves_reasoning_in_the_content():
     plan = OutputFormat("auto", "none", TEMPLATES["qwen3"]).plan(PromptEnd("<think>"), OutputOptions())
-    assert read(plan, "Hm.</think>Paris") == Reply(content="Hm.</think>Paris")
+    assert read(plan, "Hm.</think>Paris") == ParsedOutput(content="Hm.</think>Paris")

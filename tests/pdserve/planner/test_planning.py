@@ -16,15 +16,21 @@ from pdserve.planner import search
 from pdserve.planner.cluster import SimulatedCluster
 from pdserve.planner.costs import AttentionSpan
 from pdserve.planner.profile import load
+from tests.support.needs import cases
 from tests.support.profiles import profile, requests, setting, size
 
-LONG_PROMPTS = ["--random-input-len=600", "--random-output-len=30", "--random-range-ratio=0.5", "--num-prompts=120"]
+LONG_PROMPTS = ["--random-input-len=600", "--random-output-len=30", "--random-range-ratio=0.5"]
 LLAMA_8B = {
     "num_key_value_heads": 8,
     "intermediate_size": 14336,
     "vocab_size": 128256,
     "max_position_embeddings": 131072,
 }
+
+
+@pytest.fixture(params=cases(30, rest=[120]))
+def workload(request):
+    return [*LONG_PROMPTS, f"--num-prompts={request.param}"]
 
 
 @pytest.fixture
@@ -41,23 +47,21 @@ def plan(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_a_tight_limit_per_token_favours_disaggregation_which_is_drawn_and_written_as_values(plan):
-    said = plan(
-        "--devices=4", "--slo-ttft-ms=3000", "--slo-tpot-ms=14", *LONG_PROMPTS, "--plot=p.svg", "--helm-values=v"
-    )
+def test_a_tight_limit_per_token_favours_disaggregation_which_is_drawn_and_written_as_values(plan, workload):
+    said = plan("--devices=4", "--slo-ttft-ms=3000", "--slo-tpot-ms=14", *workload, "--plot=p.svg", "--helm-values=v")
     assert "Disaggregated serving wins" in said and "Run 3 prefill of 1 core + 1 decode of 1 core." in said
     assert "Gbit/s" in said and "colocated" in Path("p.svg").read_text()
     values = yaml.safe_load(Path("v").read_text())
     assert (values["prefill"]["replicas"], values["decode"]["replicas"], values["model"]["name"]) == (3, 1, "a/model")
 
 
-def test_colocated_serving_wins_where_only_the_first_token_counts(plan):
-    assert "Colocated serving wins" in plan("--devices=2", "--slo-ttft-ms=2000", *LONG_PROMPTS, "--helm-values=v")
+def test_colocated_serving_wins_where_only_the_first_token_counts(plan, workload):
+    assert "Colocated serving wins" in plan("--devices=2", "--slo-ttft-ms=2000", *workload, "--helm-values=v")
     assert yaml.safe_load(Path("v").read_text())["prefill"] == {"replicas": 0}
 
 
-def test_a_target_rate_gets_the_fewest_devices_that_take_it(plan):
-    limits = ["--slo-ttft-ms=2000", "--slo-tpot-ms=14", *LONG_PROMPTS]
+def test_a_target_rate_gets_the_fewest_devices_that_take_it(plan, workload):
+    limits = ["--slo-ttft-ms=2000", "--slo-tpot-ms=14", *workload]
     prefill, decode = map(
         int, re.search(r"Run (\d+) prefill .* (\d+) decode", plan("--request-rate=8", *limits)).groups()
     )
@@ -71,30 +75,32 @@ def test_a_target_rate_gets_the_fewest_devices_that_take_it(plan):
     assert within(prefill, decode) >= 90 > max(within(senders, fewer - senders) for senders in range(1, fewer))
 
 
-def test_the_search_finds_what_trying_every_split_does():
-    own, sizes = setting(requests([(200, 60), (500, 20), (40, 100)] * 30, 1), 1500, 16), [size(1), size(2)]
+@pytest.mark.parametrize(("devices", "rounds"), [(3, 5), pytest.param(6, 30, marks=pytest.mark.matrix)])
+def test_the_search_finds_what_trying_every_split_does(devices, rounds):
+    own, sizes = setting(requests([(200, 60), (500, 20), (40, 100)] * rounds, 1), 1500, 16), [size(1), size(2)]
     families, finder = (
-        search.disaggregated(sizes, sizes, 6),
+        search.disaggregated(sizes, sizes, devices),
         search.SplitSearch(own, lambda split: SimulatedCluster(own, split)),
     )
-    assert all(5 <= split.devices <= 6 for splits in families for split in splits)
+    assert all(devices - 1 <= split.devices <= devices for splits in families for split in splits)
     assert finder.best_split(families).rate * 1.04 >= max(
         finder.highest_rate(split).rate for splits in families for split in splits
     )
 
 
-def test_limits_that_nothing_meets_give_no_plan_and_no_values(plan):
+def test_limits_that_nothing_meets_give_no_plan_and_no_values(plan, workload):
     for words in ("--devices=2", "--request-rate=1"):
         with pytest.raises(StartupError, match="no plan"):
-            plan(words, "--slo-ttft-ms=9000", "--slo-tpot-ms=1", *LONG_PROMPTS, "--helm-values=v")
+            plan(words, "--slo-ttft-ms=9000", "--slo-tpot-ms=1", *workload, "--helm-values=v")
     with pytest.raises(StartupError, match="exceed the context of 8,192"):
         plan("--request-rate=1", "--slo-ttft-ms=9000", "--random-input-len=20000")
     assert not Path("v").exists()
 
 
-def test_a_low_rate_gets_a_large_worker_if_only_that_meets_the_limits(plan):
+@pytest.mark.matrix
+def test_a_low_rate_gets_a_large_worker_if_only_that_meets_the_limits(plan, workload):
     save(profile(size(1), size(8)), Path("profile.json"))
-    said = plan("--request-rate=0.01", "--slo-ttft-ms=9000", "--slo-tpot-ms=5", *LONG_PROMPTS)
+    said = plan("--request-rate=0.01", "--slo-ttft-ms=9000", "--slo-tpot-ms=5", *workload)
     assert "Run 1 colocated of 8 cores." in said
 
 
@@ -105,9 +111,9 @@ def test_an_estimate_says_so_and_lies_under_the_roofline(plan):
     assert [each.flags for each in larger] == [{"tp_size": 2}, {"tp_size": 4}, {"tp_size": 8}]
     assert one.weight_bytes == pytest.approx(2 * 8.03e9, rel=0.01) and one.layout.bytes_per_token == 128 << 10
     assert 45e9 < one.layout.nbytes(0) < 80e9 - one.weight_bytes
-    reach = AttentionSpan(one.layout.components)
-    assert 1 < one.costs.seconds(reach.decoding([1])) / (15e9 / 3350e9) < 2
-    assert 1 < one.costs.seconds(*reach.prefill(2048, 8192)) / (2 * 7e9 * 2048 / 989e12) < 2
+    span = AttentionSpan(one.layout.components)
+    assert 1 < one.costs.seconds(span.decoding([1])) / (15e9 / 3350e9) < 2
+    assert 1 < one.costs.seconds(*span.prefill(2048, 8192)) / (2 * 7e9 * 2048 / 989e12) < 2
     assert "ESTIMATE" in plan("--prefill=1", "--decode=1", "--request-rate=1", "--num-prompts=10", "--helm-values=v")
     assert "ESTIMATE" in Path("v").read_text()
 
@@ -122,12 +128,12 @@ def test_an_estimate_reads_only_the_experts_that_a_step_chooses_and_spans_nodes_
         plan("profile", "--model=moe", "--gpu=1000,0.5,10,100", "--sizes", 1, 2)
 
 
-def test_a_profile_of_the_first_format_opens_however_it_was_saved(plan):
+def test_a_profile_of_the_first_format_opens_however_it_was_saved(plan, workload):
     stored = Path(__file__).with_name("format-1.json")
     text = json.dumps(json.loads(stored.read_text()), indent=1)
     Path("saved.json").write_bytes(("\n" + text + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"))
     assert json.loads(msgspec.json.encode(load(Path("saved.json")))) == json.loads(text)
-    assert "100%" in plan("--profile=saved.json", "--prefill=1", "--decode=1", "--request-rate=1", *LONG_PROMPTS)
+    assert "100%" in plan("--profile=saved.json", "--prefill=1", "--decode=1", "--request-rate=1", *workload)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +164,7 @@ def test_a_damaged_profile_is_refused_by_name(plan, old, new, cause):
         ("profile --model=a --gpu=h1000", "h100"),
     ],
 )
-def test_a_question_that_lacks_something_says_what(words, cause, capsys):
+def test_a_command_that_lacks_something_says_what(words, cause, capsys):
     with pytest.raises(SystemExit):
         parse(["plan", *words.split()], {})
     assert cause in capsys.readouterr().err

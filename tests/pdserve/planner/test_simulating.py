@@ -87,6 +87,17 @@ def test_a_run_that_is_given_up_names_the_role_that_was_short(lengths, short):
     assert (outcome.run, outcome.bottleneck) == (None, short)
 
 
+def test_auto_balance_gives_a_backlog_of_prompts_more_workers_and_loses_nothing():
+    items = requests([(2000, 4)] * 80, 1.5)
+    setup = setting(items, 4000, 12.5)
+    cluster = AutoBalancedCluster(setup, split(1, 4), AutoBalanceSettings(seconds_per_token=0.0125))
+    balanced = cluster.run(items).run.summary
+    fixed = SimulatedCluster(setup, split(1, 4)).run(items).run.summary
+    assert balanced["failed"] == 0
+    assert balanced["mean_ttft_ms"] < fixed["mean_ttft_ms"] / 2
+
+
+@pytest.mark.matrix
 def test_auto_balance_beats_every_fixed_split_when_traffic_swings_and_loses_nothing():
     items = requests(([(8, 400)] * 296 + [(8, 6000)] * 4 + [(2000, 4)] * 300), 2.5)
     own, workers = setting(items, 4000, 12.5), 7
@@ -99,27 +110,27 @@ def test_auto_balance_beats_every_fixed_split_when_traffic_swings_and_loses_noth
     assert figures["failed"] == 0 and figures["goodput"] > 1.3 * fixed
     assert sum(node.core.scheduler.counts["moved_in"] for node in cluster.nodes.values())
     assert not any(
-        stock.num_held
+        allocator.num_held
         for node in cluster.nodes.values()
-        for stock in node.core.ledger.values()
+        for allocator in node.core.ledger.values()
         if not node.core.sender.requests
     )
 
 
 def test_a_fit_finds_the_costs_behind_noisy_timings():
-    true, reach = (
+    true, span = (
         CostModel([1, 8, 512], [0.01, 0.012, 0.5], 2e-4, 1e-6, 4e-7, 0.004),
         AttentionSpan([Component(STATES[0], (0,))]),
     )
-    probes = [([reach.decoding([length] * batch)], 0) for batch in (1, 2, 4, 8, 16, 32, 64) for length in (16, 512)]
-    probes += [(reach.prefill(2**power, 512), 1) for power in range(12)]
+    probes = [([span.decoding([length] * batch)], 0) for batch in (1, 2, 4, 8, 16, 32, 64) for length in (16, 512)]
+    probes += [(span.prefill(2**power, 512), 1) for power in range(12)]
     noise = random.Random(0)
     timings = [
         TimedSteps(steps, count, (sum(map(true.seconds, steps)) + count * true.per_request) * noise.uniform(0.98, 1.02))
         for steps, count in probes
     ]
     found, error = fit(timings)
-    mixed = reach.work([(700, 1000), *[(899, 900)] * 11], 12)
+    mixed = span.work([(700, 1000), *[(899, 900)] * 11], 12)
     assert error < 0.03
-    for work in (mixed, reach.decoding([3000] * 5)):
+    for work in (mixed, span.decoding([3000] * 5)):
         assert found.seconds(work) == pytest.approx(true.seconds(work), rel=0.08)

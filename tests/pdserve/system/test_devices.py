@@ -84,7 +84,7 @@ def test_the_plain_kernels_make_no_tensor_on_the_default_device(tmp_path, case):
     engine = load(save_tiny(tmp_path, family, **changes), attention_backend="reference", kv_cache_dtype="fp8")
     engine.pool.bytes.zero_()
     with torch.device("meta"):
-        logits = engine.runner.forward(dummy_step([13, 1], engine.pool.layout.page_size, draws=False))
+        logits = engine.runner.forward(dummy_step([13, 1], engine.pool.layout.page_size))
     assert logits.isfinite().all()
 
 
