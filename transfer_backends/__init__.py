@@ -39,9 +39,10 @@ def names() -> list[str]:
 
 def load(name: str) -> type[Backend]:
     """The backend's class. Its `check` says whether it can run here."""
-    if name not in names():
+    installed = entry_points(group=GROUP)  # slow, since it reads the metadata of every package
+    if name not in installed.names:
         raise TransferError(f"unknown transfer backend {name!r}; installed: {', '.join(names())}")
-    entry = entry_points(group=GROUP)[name]
+    entry = installed[name]
     try:
         backend = entry.load()
     except Exception as error:  # another package's module may raise anything

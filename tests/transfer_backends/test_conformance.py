@@ -1,5 +1,6 @@
 """Ours pass the suite that we ship, a third party's is found and checked, and broken ones fail it."""
 
+import functools
 import os
 import re
 import subprocess
@@ -11,11 +12,13 @@ import pytest
 from tests.support.backends import MOVING, injection, private_network, protocol_for
 from tests.support.cluster import Servers, body
 from tests.support.models import prompt
-from tests.support.needs import cases, need_backend
+from tests.support.needs import need_backend
 from transfer_backends import TransferError, load
 from transfer_backends.conformance import CHECKS, ConformanceError, run
 
 GUIDE = Path(__file__).parents[2] / "docs/guides/writing-a-backend.md"
+
+further = functools.partial(pytest.param, marks=pytest.mark.matrix)
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +27,25 @@ def stand_in(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(value))
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("backend", cases(*MOVING, rest=["fake"]))
+QUICK_CHECKS = {  # every check on some backend, and every backend that moves bytes in some check
+    "shm": ("a_ticket_admits", "a_piece_out_of_bounds"),
+    "tcp": ("a_killed_sender", "a_drained_source", "a_frozen_receiver", "a_dead_receiver"),
+    "mooncake": ("a_frozen_sender",),
+    "nixl": ("nothing_lands",),
+    "ascend": ("pieces_of_every_size",),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "check"),
+    [
+        pytest.param(
+            backend, check, marks=() if check.startswith(QUICK_CHECKS.get(backend, ())) else pytest.mark.matrix
+        )
+        for backend in (*MOVING, "fake")
+        for check in CHECKS
+    ],
+)
 def test_our_backends_conform(backend, check):
     need_backend(backend)
     with private_network():
@@ -61,6 +81,12 @@ def test_the_backend_of_the_guide_passes_from_the_command_line_without_torch_or_
     assert (done.returncode, done.stdout.count("ok  ")) == (0, len(CHECKS)), done.stdout + done.stderr
 
 
+def test_the_backend_of_the_guide_is_found_and_moves_bytes(install):
+    install(guides_backend(), "PlainBackend")
+    run(CHECKS[0], "mine")
+
+
+@pytest.mark.matrix
 def test_the_backend_of_the_guide_serves_a_cluster(install, tiny):
     install(guides_backend(), "PlainBackend")
     with Servers() as servers:
@@ -82,8 +108,8 @@ done = Future(); done.set_result(None)
 @pytest.mark.parametrize(
     ("base", "defect", "check", "promise"),
     [
-        ("ShmBackend", "_GateInlet.close = lambda _: done", "a_frozen_sender", "after the fence"),
-        (
+        further("ShmBackend", "_GateInlet.close = lambda _: done", "a_frozen_sender", "after the fence"),
+        further(
             "TcpBackend",
             "write = _TcpLink.write; _TcpLink.close = lambda _: None\n"
             "_TcpLink.write = lambda link, pieces: Batch(write(link, pieces).landed, done)",
@@ -96,7 +122,7 @@ done = Future(); done.set_result(None)
             "pieces_of_every_size",
             "must be readable",
         ),
-        ("ShmBackend", "_ShmLink._copy = lambda *_: os._exit(3)", "pieces_of_every_size", "the sender died"),
+        further("ShmBackend", "_ShmLink._copy = lambda *_: os._exit(3)", "pieces_of_every_size", "the sender died"),
     ],
 )
 def test_the_suite_catches_a_broken_backend(install, base, defect, check, promise):
@@ -115,9 +141,9 @@ def test_an_entry_point_that_is_no_backend_says_so(install, source, cause):
 @pytest.mark.parametrize(
     ("source", "remedy"),
     [
-        ("raise ModuleNotFoundError(name='mooncake')", "pip install 'pdserve[mooncake]'"),
+        further("raise ModuleNotFoundError(name='mooncake')", "pip install 'pdserve[mooncake]'"),
         ("raise ImportError('libibverbs.so.1: cannot open shared object file')", "system package libibverbs1"),
-        ("raise ImportError('libcuda.so.1: cannot open shared object file')", "This build needs CUDA"),
+        further("raise ImportError('libcuda.so.1: cannot open shared object file')", "This build needs CUDA"),
     ],
 )
 def test_a_library_that_does_not_load_names_what_to_install(tmp_path, source, remedy):

@@ -24,7 +24,7 @@ from transfer_backends.gate import GateTicket, dial_locally
 from transfer_backends.staging import SLOT_BYTES, Slots
 
 MIXES = [(GPU, GPU), (GPU, "cpu"), ("cpu", GPU)]
-FENCES = [check for check in CHECKS if check.startswith(("nothing_lands", "a_killed"))]
+FENCE = "nothing_lands_after_a_fence_and_a_new_link_works"
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +33,14 @@ def gpu():
         yield
 
 
-@pytest.mark.parametrize("check", cases(CHECKS[0], *FENCES, rest=[c for c in CHECKS[1:] if c not in FENCES]))
+@pytest.mark.parametrize("check", cases(FENCE, rest=[check for check in CHECKS if check != FENCE]))
 def test_cuda_ipc_conforms(check):
     run(check, "cuda_ipc")
 
 
-@pytest.mark.parametrize("devices", MIXES, ids=str)
+@pytest.mark.parametrize(
+    "devices", [MIXES[0], *(pytest.param(mix, marks=pytest.mark.matrix) for mix in MIXES[1:])], ids=str
+)
 def test_tcp_moves_bytes_between_any_memories(devices):
     run(CHECKS[0], "tcp", devices)
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import wait_for
-from tests.support.needs import need_backend
+from tests.support.needs import cases, need_backend
 from transfer_backends import Options, Pieces, Region, TransferError, load
 from transfer_backends.engine import EndpointDescriptor
 from transfer_backends.gate import GateTicket, dial
@@ -39,6 +39,7 @@ def test_thousands_of_pieces_go_unstaged_as_they_would_over_rdma(pair):
     inlet.close().result(10)
 
 
+@pytest.mark.parametrize("pair", cases("mooncake", rest=["nixl"]), indirect=True)
 def test_sessions_that_end_leave_no_thread_descriptor_or_staging_buffer(pair):
     sender, receiver = pair
 
@@ -93,6 +94,7 @@ def test_mooncake_refuses_a_fenced_senders_addresses_at_a_port_that_a_new_engine
     list(living)
 
 
+@pytest.mark.matrix
 def test_mooncake_gives_memory_that_it_cannot_map_twice_fresh_ports():
     need_backend("mooncake")
     host = Region(4096)

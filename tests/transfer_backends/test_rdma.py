@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.needs import need_backend
+from tests.support.needs import cases, need_backend
 from transfer_backends import Options, Region, TransferError, cuda, load, mooncake, nixl, rdma
 
 GPU = "0000:83:00.0"
@@ -138,7 +138,7 @@ def test_nixl_is_told_the_device_the_class_and_where_the_memory_is(monkeypatch):
     assert calls == ["cuda:3", ["ib,cuda_copy", "mlx5_0:1,mlx5_1:2", "106"], (library.VRAM_SEG, (4096, 3))]
 
 
-@pytest.mark.parametrize("name", ["mooncake", "nixl"])
+@pytest.mark.parametrize("name", cases("mooncake", rest=["nixl"]))
 def test_a_real_engine_that_cannot_open_its_device_fails_and_does_not_turn_to_tcp(name, tmp_path):
     need_backend(name)
     code = f"""

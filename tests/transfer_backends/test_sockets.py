@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import transfer_backends
 from tests.support.backends import protocol_for
 from tests.support.cluster import free_port, in_background
-from tests.support.needs import need_backend
+from tests.support.needs import cases, need_backend
 from tests.support.tcp_proxy import TcpProxy
 from transfer_backends import Options, Pieces, Region, TransferError, copying
 from transfer_backends.gate import GateTicket, dial
@@ -103,7 +103,7 @@ def test_a_repeated_frame_ends_the_connection_and_is_not_written():
     assert (receiver.region.memory[:2], inlet.damaged) == (b"ab", True)
 
 
-@pytest.fixture(scope="module", params=["tcp", "mooncake"])
+@pytest.fixture(scope="module", params=cases("tcp", rest=["mooncake"]))
 def served(request):
     """A receiver, with an honest link that garbage from others must not disturb."""
     receiver = backend(request.param, size=1 << 16)

@@ -30,7 +30,6 @@ class TransferPlan:
     ) -> None:
         """`sent` and `wanted` are the same tokens, in the sender's pages and in the receiver's."""
         self.path = path
-        self.route = path  # TEMPORARY
         self._source = source.shards[path.sender][path.component]
         self._destination = destination.shards[path.receiver][path.component]
         num_planes = len(path.heads) * self._source.sides

@@ -83,10 +83,6 @@ class _PathWrite:
     slices_to_pack: deque[_Slice] = field(default_factory=deque)  # they wait for a staging buffer
 
     @property
-    def route(self) -> RankPath:  # TEMPORARY
-        return self.path
-
-    @property
     def is_all_started(self) -> bool:
         return self.num_started_layers == len(self.model_layers) and not self.slices_to_pack
 

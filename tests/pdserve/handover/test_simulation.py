@@ -14,11 +14,12 @@ from pdserve.handover.protocol.actions import VerifyAction, WriteAction
 from pdserve.ipc.request import RequestFailed
 from pdserve.state.layout import CacheGroup
 from pdserve.state.ledger import Ledger
+from tests.support.needs import cases
 from tests.support.simulation import Simulation
 from tests.support.simulation.connection import Connection
 from tests.support.simulation.world import RATES
 
-SEEDS = range(500)
+SEEDS = range(150)  # enough for every fault and transition to occur
 UNTIL_IT_FAILS = range(3000)
 
 
@@ -55,9 +56,10 @@ def usual_run():
         return simulate(SEEDS), tables
 
 
-def test_a_crowd_in_small_pools_is_served_exactly_in_any_order():
-    happened = simulate(range(15), faulty=False, requests=32)
-    assert happened["legs served"] >= 15 * 32 * 2
+@pytest.mark.parametrize("num_seeds", cases(4, rest=[15]))
+def test_a_crowd_in_small_pools_is_served_exactly_in_any_order(num_seeds):
+    happened = simulate(range(num_seeds), faulty=False, requests=32)
+    assert happened["legs served"] >= num_seeds * 32 * 2
     assert happened["preemptions"]
 
 
@@ -119,9 +121,10 @@ def test_every_phase_can_end_and_an_end_is_final(side, phases):
     assert phases.ENDED not in {before for before, _ in side.TRANSITIONS}
 
 
-def test_a_seed_replays_alike_in_any_process():
+@pytest.mark.parametrize("num_seeds", cases("4", rest=["20"]))
+def test_a_seed_replays_alike_in_any_process(num_seeds):
     def totals(salt):
-        command = [sys.executable, "-m", "tests.support.simulation", "--first", "7", "--seeds", "20"]
+        command = [sys.executable, "-m", "tests.support.simulation", "--first", "7", "--seeds", num_seeds]
         environment = {**os.environ, "PYTHONHASHSEED": salt}
         output = subprocess.check_output(command, cwd=Path(__file__).parents[3], env=environment, text=True)
         return output.splitlines()[:-1]  # the last line has the time

@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdserve.handover.data.backend_startup import start_collectives
@@ -21,6 +21,7 @@ from pdserve.state.ledger import MAX_BUFFERS_PER_HOLDER
 from pdserve.state.pool import StatePool
 from tests.support.cluster import wait_for
 from tests.support.layouts import LAYERS, LONGEST, components, extents, layouts, plain, scatter, views
+from tests.support.needs import cases
 from transfer_backends import Batch, Options, load
 
 
@@ -96,10 +97,24 @@ def assert_arrived(whole, sender, receiver, wire):
             assert torch.equal(landed, sent.to(crossing).to(held).float())
 
 
-@given(
+any_hand_over = given(
     components(), st.data(), st.sets(st.integers(0, LONGEST), min_size=2, max_size=4), st.sampled_from(["auto", "int8"])
 )
+
+
+@settings(max_examples=15)
+@any_hand_over
 def test_state_arrives_between_any_pools_and_no_other_page_changes(parts, data, edges, wire):
+    check_hand_over(parts, data, edges, wire)
+
+
+@pytest.mark.matrix
+@any_hand_over
+def test_the_same_holds_for_more_pools(parts, data, edges, wire):
+    check_hand_over(parts, data, edges, wire)
+
+
+def check_hand_over(parts, data, edges, wire):
     shapes = layouts(parts, 4, ("bfloat16", "float16", "float32"))
     sender, receiver = (End(data.draw(shapes), min(edges), max(edges)) for _ in range(2))
     whole = scatter(sender.pools, sender.placed)
@@ -112,7 +127,7 @@ def test_state_arrives_between_any_pools_and_no_other_page_changes(parts, data, 
         assert not pool.bytes[: pool.layout.nbytes(pool.rank)].any()
 
 
-@pytest.mark.parametrize("wire", ["auto", "int8"])
+@pytest.mark.parametrize("wire", cases("int8", rest=["auto"]))
 def test_layers_larger_than_a_buffer_wait_their_turn(wire):
     sender, receiver = ends(1500, ("float32", "float16"), (16, 7), layers=range(3), heads=8, dim=128)
     whole = scatter(sender.pools, sender.placed)
@@ -154,9 +169,12 @@ def test_tiny_numbers_cross_between_pools_that_hold_them(wire):
     torch.testing.assert_close(view.reshape(4, 4).float(), rows, rtol=1 / 127, atol=0)
 
 
-@pytest.mark.parametrize("wire", ["auto", "int8"])
-@pytest.mark.parametrize(("verify", "covered"), [("full", range(10)), ("sample", [1, 9]), ("off", [])])
-def test_a_flipped_bit_is_found_in_the_layers_that_are_covered(wire, verify, covered):
+@pytest.mark.parametrize(
+    "mode", cases("full int8", "sample auto", "off auto", rest=["full auto", "sample int8", "off int8"])
+)
+def test_a_flipped_bit_is_found_in_the_layers_that_are_covered(mode):
+    verify, wire = mode.split()
+    covered = {"full": range(10), "sample": [1, 9], "off": []}[verify]
     for layer in range(10):
         sender, receiver = ends(9, layers=range(10), dim=4)
         row = receiver.pools[0].component(0)[layer, receiver.placed[0].pages[1], 0, 0, 0].view(torch.uint8)

@@ -1,12 +1,14 @@
 """One request group of many choices or prompts beside newcomers, on one worker and through a pair."""
 
 import sys
+from itertools import product
 
 import pytest
 
 from pdserve.state.layout import Component, StateLayout, StateSpec
 from tests.support.cores import Cores
 from tests.support.layouts import plain
+from tests.support.needs import cases
 
 STATES = StateSpec("a", 2, 2, 1), StateSpec("w", 2, 2, 1, window=12), StateSpec("m", 1, 1, 1, recurrent=True)
 ROOMY = plain(page_size=8, pages=4000)
@@ -38,9 +40,17 @@ def first_token_steps(workers, length=30, **settings):
     return workers.steps_until(lambda: workers.tokens[newcomer], 100)
 
 
-@everywhere
+SLOW = ("short prompts fill the queue", True)
+
+
 @pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
-@pytest.mark.parametrize("case", LARGE_GROUPS)
+@pytest.mark.parametrize(
+    ("case", "pair"),
+    [
+        pytest.param(*each, marks=pytest.mark.matrix) if each == SLOW else each
+        for each in product(LARGE_GROUPS, [False, True])
+    ],
+)
 def test_a_newcomer_gets_its_first_token_within_a_few_steps(case, pair, overlap):
     layout, *group = LARGE_GROUPS[case]
     workers = cores(layout, pair=pair, overlap=overlap)
@@ -114,7 +124,7 @@ def test_a_step_samples_for_few_prompts_with_many_choices(pair):
     assert workers.most_draws == 128
 
 
-@pytest.mark.parametrize("hangs_up", [False, True])
+@pytest.mark.parametrize("hangs_up", cases(False, rest=[True]))
 def test_the_work_of_handing_over_a_group_is_linear_in_its_prompts(hangs_up):
     def calls(prompts):
         workers, counted = cores(pair=True, chunk=512), []
