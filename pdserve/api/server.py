@@ -25,8 +25,9 @@ from pdserve.api.state import ServerState
 from pdserve.config import WorkerConfig
 from pdserve.ipc.messages import Drain, StartEngine
 from pdserve.ipc.request import Address
-from pdserve.models.loading import files
 from pdserve.models.loading.config import read_config
+from pdserve.models.loading.folder import tokenizer_digest
+from pdserve.models.loading.hub import locate_model, locate_tokenizer
 from pdserve.system import machine
 from pdserve.system.processes import ShutdownSignals, address_space_limit, trim_and_freeze_heap
 from router.guards.origins import is_loopback
@@ -100,12 +101,12 @@ async def _run_engine(state: ServerState, cluster_keys: tuple[bytes, ...]) -> No
     """Finds the model's files, and has both processes load their part. It ends only if the engine fails."""
     config = state.config
     needs_weights = config.load_format != "dummy"
-    folder = await asyncio.to_thread(files.locate_model, config.model, config.revision, weights=needs_weights)
+    folder = await asyncio.to_thread(locate_model, config.model, config.revision, weights=needs_weights)
     tokenizer_folder = folder
     if config.tokenizer_path not in (None, config.model):
-        tokenizer_folder = await asyncio.to_thread(files.locate_tokenizer, str(config.tokenizer_path))
+        tokenizer_folder = await asyncio.to_thread(locate_tokenizer, str(config.tokenizer_path))
     model_config = await asyncio.to_thread(read_config, folder)
-    start = StartEngine(config, str(folder), model_config, cluster_keys, files.tokenizer_digest(tokenizer_folder))
+    start = StartEngine(config, str(folder), model_config, cluster_keys, tokenizer_digest(tokenizer_folder))
     await asyncio.gather(state.engine.run(start), _open_for_requests(state, folder, tokenizer_folder))
 
 

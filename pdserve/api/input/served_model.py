@@ -13,9 +13,10 @@ from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
 from pdserve.grammars import backends
-from pdserve.models.loading import files
+from pdserve.models.loading.folder import eos_token_ids
 from pdserve.parsers.output_format import OutputFormat, check_parser_flags
 from pdserve.system import tracing
+from pdserve.system.text_files import read_json, read_text
 
 GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers adds it to Jinja, for training
 BLANK_ENDS = re.compile(r"\A\s+(?=\{[%#])|(?<=[%#]\})\s+\Z")  # around its outer tags, which would join every prompt
@@ -59,7 +60,7 @@ def read_chat_template(config: WorkerConfig) -> str | None:
     if not path.is_file():
         raise StartupError(f"--chat-template {path} is not a file. It takes a Jinja template, and no template's name.")
     try:
-        text = files.read_json(path).get("chat_template") if path.suffix.lower() == ".json" else files.read_text(path)
+        text = read_json(path).get("chat_template") if path.suffix.lower() == ".json" else read_text(path)
         if not isinstance(text, str) or not ("{{" in text or "{%" in text):
             raise StartupError(f"--chat-template {path} holds no Jinja template")
         jinja2.Environment(extensions=[loopcontrols]).parse(GENERATION_TAG.sub("", text))
@@ -70,7 +71,7 @@ def read_chat_template(config: WorkerConfig) -> str | None:
 
 def describe_model(config: WorkerConfig, folder: Path, tokenizer: Tokenizer) -> ServedModel:
     """Reads the model's defaults and end-of-text tokens from its folder, and builds its fingerprint."""
-    eos_token_ids = files.eos_token_ids(folder) | tokenizer.eos_token_ids
+    eos_ids = eos_token_ids(folder) | tokenizer.eos_token_ids
     defaults = GenerationConfig()
     if config.sampling_defaults == "model":
         defaults = _read_generation_config(folder / "generation_config.json")
@@ -82,7 +83,7 @@ def describe_model(config: WorkerConfig, folder: Path, tokenizer: Tokenizer) -> 
         "chat template": _digest(tokenizer.chat_templates),
         "tokenizer settings": _digest(tokenizer.settings()),
         "tokens around a prompt": f"{tokenizer.added_before} and {tokenizer.added_after}",
-        "end-of-text tokens": str(sorted(eos_token_ids)),
+        "end-of-text tokens": str(sorted(eos_ids)),
         "sampling defaults": msgspec.json.encode(given_defaults).decode(),
         "--tool-call-parser": str(output_format.tool_format),
         "--reasoning-parser": output_format.describe_reasoning(),
@@ -90,9 +91,7 @@ def describe_model(config: WorkerConfig, folder: Path, tokenizer: Tokenizer) -> 
         "--constrained-json-disable-any-whitespace": str(config.constrained_json_disable_any_whitespace),
     }
     name = config.served_model_name or config.model
-    return ServedModel(
-        name, files.read_json(folder / "config.json"), eos_token_ids, defaults, output_format, fingerprint
-    )
+    return ServedModel(name, read_json(folder / "config.json"), eos_ids, defaults, output_format, fingerprint)
 
 
 def _digest(value: object) -> str:
@@ -101,7 +100,7 @@ def _digest(value: object) -> str:
 
 def _read_generation_config(path: Path) -> GenerationConfig:
     try:
-        defaults = msgspec.convert(files.read_json(path) if path.exists() else {}, GenerationConfig, strict=False)
+        defaults = msgspec.convert(read_json(path) if path.exists() else {}, GenerationConfig, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path}: {one_line(error)}. Mend it, or pass --sampling-defaults openai.") from error
     return msgspec.structs.replace(defaults, temperature=0.0) if defaults.do_sample is False else defaults

@@ -13,7 +13,8 @@ from typing import Any
 
 from pdserve.errors import RequestError, StartupError, one_line
 from pdserve.grammars.vocabulary import BYTE_LEVEL_ALPHABET, Vocabulary
-from pdserve.models.loading.files import TOKENIZER_FILES, TOKENIZER_TEXT_FILES, copy_tokenizer, read_json, read_text
+from pdserve.models.loading.folder import TOKENIZER_FILES, TOKENIZER_TEXT_FILES, copy_tokenizer
+from pdserve.system.text_files import read_json, read_text
 from router.protocol.errors import text_over_context
 
 INLINE_CHARACTERS = 4000  # longer texts are tokenized on a thread, so that streams keep flowing

@@ -14,7 +14,7 @@ from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.api.output.detokenizer import MAX_HELD_TOKENS
 from pdserve.api.output.text_stream import TextStream
 from pdserve.errors import RequestError
-from pdserve.models.loading.files import tokenizer_digest
+from pdserve.models.loading.folder import tokenizer_digest
 from tests.support import models, tokenizers
 
 SAVERS = {
