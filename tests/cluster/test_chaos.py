@@ -11,6 +11,7 @@ from bench.chaos import cluster
 from bench.chaos.__main__ import main
 from bench.chaos.answers import BadAnswerError, differences, merge_stream
 from tests.support import fork_server
+from tests.support.needs import cases
 
 ROOT = Path(__file__).parents[2]
 
@@ -22,10 +23,11 @@ def logs(tmp_path):
         print(log.name, log.read_text(), sep="\n")
 
 
-def test_no_answer_changes_while_workers_are_cut_off_frozen_drained_and_killed(logs, monkeypatch):
+@pytest.mark.parametrize("requests", cases(60, rest=[150]))
+def test_no_answer_changes_while_workers_are_cut_off_frozen_drained_and_killed(logs, monkeypatch, requests):
     monkeypatch.setattr(cluster, "launch", lambda command, log: fork_server.popen(command, stdout=log, stderr=log))
     with pytest.raises(SystemExit) as ended:
-        main(["--short", f"--logs={logs}"])
+        main(["--short", f"--requests={requests}", f"--logs={logs}"])
     assert ended.value.code == 0, ended.value.code
 
 

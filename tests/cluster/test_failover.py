@@ -119,6 +119,7 @@ def test_a_worker_that_switches_roles_migrates_its_answers_and_serves_in_the_new
     cluster.wait_idle()
 
 
+@pytest.mark.matrix
 def test_the_live_page_shows_a_switch_and_its_reason_as_text(cluster):
     cluster.use(cluster.prefill, cluster.first, cluster.second)
     reason = "<img src=x> & long prompts"

@@ -7,6 +7,7 @@ import pytest
 from pdserve.api.routes.response import SLICE_BYTES
 from tests.support.cluster import answer, body, events, wait_for
 from tests.support.models import VOCAB
+from tests.support.needs import cases
 
 SCORED = {"top_logprobs_num": 128, "token_ids_logprob": [token % VOCAB for token in range(1024)]}
 PLACES = 8
@@ -53,7 +54,9 @@ def test_a_stream_that_repeats_its_past_is_linear_in_its_tokens(colocated):
     assert sum(len(json.dumps(update)) for update in updates) < 5 * len(whole.content)
 
 
-@pytest.mark.parametrize("large", [body("a", 8000, n=128), body([[1]] * 200, 8000)], ids=["choices", "prompts"])
+@pytest.mark.parametrize(
+    "large", cases(body("a", 8000, n=128), rest=[body([[1]] * 200, 8000)]), ids=["choices", "prompts"]
+)
 def test_a_newcomer_is_answered_while_one_request_would_fill_the_batch(entry, large):
     server, worker = entry
     small = body("hello", 4)

@@ -10,6 +10,7 @@ def plan(*words):
     return run_pdserve("plan", *words)
 
 
+@pytest.mark.matrix
 def test_a_profile_of_a_worker_that_it_starts_can_be_planned_with(tiny, tmp_path):
     flags = (
         "--max-running-requests=4",
@@ -32,7 +33,6 @@ def test_a_worker_that_cannot_be_timed_is_named(colocated, tmp_path):
     assert done.returncode == 1 and "must be a decode worker" in done.stderr and not (tmp_path / "p").exists()
 
 
-@pytest.mark.matrix
 def test_a_running_worker_of_two_ranks_is_timed_with_its_key(servers, tiny, tmp_path):
     worker = servers.start("decode", model=tiny, threads=1, tp_size=2, api_key="key", max_running_requests=2).wait()
     done = plan("profile", "--workers", worker.url, "--api-key=key", "--seconds=3", "--output-file", tmp_path / "p")
