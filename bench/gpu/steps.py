@@ -56,10 +56,11 @@ def figures(folder: Path, workload: StepWorkload, kernel_set: str) -> Iterator[F
     for sequences in workload.decode_batches:
         target, turns = (0.8, workload.turns) if sequences == 1 else (None, 1)
         spent = statistics.median(seconds(engine, sequences, context, steps) for _ in range(turns))
-        share = model.decode_bytes(sequences, context + steps // 2) / spent / bandwidth
+        fraction = model.decode_bytes(sequences, context + steps // 2) / spent / bandwidth
         detail = f"{spent * 1e3:.2f} ms a step, {sequences / spent:,.0f} tokens a second"
-        yield Figure(f"{kernel_set}: decode at batch {sequences}, of memory bandwidth", share, target, None, detail)
+        yield Figure(f"{kernel_set}: decode at batch {sequences}, of memory bandwidth", fraction, target, None, detail)
     for length in workload.prefill_lengths:
         spent = statistics.median(seconds(engine, 1, length, 0) for _ in range(workload.turns))
-        share, detail = model.prefill_operations(length) / spent / operations, f"{length / spent:,.0f} tokens a second"
-        yield Figure(f"{kernel_set}: prefill of {length:,} tokens, of dense peak", share, 0.6, None, detail)
+        fraction = model.prefill_operations(length) / spent / operations
+        detail = f"{length / spent:,.0f} tokens a second"
+        yield Figure(f"{kernel_set}: prefill of {length:,} tokens, of dense peak", fraction, 0.6, None, detail)

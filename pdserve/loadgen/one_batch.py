@@ -17,6 +17,7 @@ from pdserve.engine.offline import OfflineEngine
 from pdserve.errors import StartupError
 from pdserve.ipc.messages import Cancel, Pause
 from pdserve.ipc.request import EngineRequest, RequestFailed, TokenOutput
+from pdserve.kernels.cpu.library import profiling_kernel_calls
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.files import locate_model
 from pdserve.sampling.params import SamplingParams
@@ -83,7 +84,7 @@ class OneBatch:
 
     @contextlib.contextmanager
     def _traced(self, path: Path, found: dict[Path, Counter[str]]) -> Iterator[None]:
-        with torch.profiler.profile() as trace:
+        with torch.profiler.profile() as trace, profiling_kernel_calls():
             yield
         trace.export_chrome_trace(str(path))
         on_gpu = self.engine.pool.device.type == "cuda"

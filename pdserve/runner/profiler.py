@@ -10,6 +10,7 @@ import torch
 
 from pdserve.errors import Failure, one_line
 from pdserve.ipc.messages import ProfilerResult, ProfileSettings
+from pdserve.kernels.cpu.library import profiling_kernel_calls
 from pdserve.runner.step_input import StepInput
 
 log = logging.getLogger(__name__)
@@ -46,8 +47,12 @@ class StepProfiler:
         if settings is None:
             yield
             return
-        with torch.profiler.record_function(f"step of {len(step.input_ids)} tokens in {len(step.seq_ids)} sequences"):
+        if self._trace is None:  # it is one of the steps to skip
             yield
+        else:
+            label = f"step of {len(step.input_ids)} tokens in {len(step.seq_ids)} sequences"
+            with torch.profiler.record_function(label), profiling_kernel_calls():
+                yield
         self._num_steps += 1
         self._start_or_stop_if_due(settings)
 

@@ -10,6 +10,7 @@ To add a sampling parameter:
 
 1. Give `SamplingParams` a field whose default turns it off. It then reaches the sampler, is part of the hand-over's
    digest and survives failover, with no further code.
-2. Accept it in the API: give the request body a field, and pass that on in `api/input/validation.py`.
+2. Accept it in the API: give `SamplingFields` in `api/input/bodies.py` a field, and pass that on in
+   `make_sampling_params` in `api/input/sampling.py`.
 3. Write a `LogitsProcessor` for it in `logits_processors.py`, and list that in `make_logits_processors`.
 """

@@ -61,10 +61,10 @@ class Cores:
                 self._perform_actions()
             if steps:
                 step = steps.popleft()
-                draws = sum(len(entry.choices) for entry in step.scheduled)
-                self.most_draws = max(self.most_draws, draws)
+                samples = sum(len(entry.choices) for entry in step.scheduled)
+                self.most_draws = max(self.most_draws, samples)
                 scores = [bytes(PACKED_LOGPROB.size * len(rows)) for rows in step.prompt_logprob_rows.values()]
-                core.update_from_output(step, [SampledToken(7)] * draws, 0.0, scores)
+                core.update_from_output(step, [SampledToken(7)] * samples, 0.0, scores)
                 while core is self.prefill and self._writes:
                     self._land(self._writes.popleft())
                 self._perform_actions()

@@ -87,12 +87,12 @@ class Ranks:
             ]
             if not runs:
                 break
-            shares = [[run for run in runs if run[0] % replicas == replica] for replica in range(replicas)]
-            batches = [self._batch(share, prompts, tables) for share in shares]
+            by_replica = [[run for run in runs if run[0] % replicas == replica] for replica in range(replicas)]
+            batches = [self._batch(own, prompts, tables) for own in by_replica]
             logits = each(partial(self._step, batches), range(len(self.places)))
-            for replica, share in enumerate(shares):
+            for replica, own in enumerate(by_replica):
                 rows = logits[(replica + 1) * self._size - self.layout.tp_size]
-                for (index, start, stop), row in zip(share, rows, strict=True):
+                for (index, start, stop), row in zip(own, rows, strict=True):
                     results[index][stop], done[index] = row.log_softmax(0), stop
                     if (
                         stop - start > 2

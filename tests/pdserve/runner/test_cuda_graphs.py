@@ -49,7 +49,8 @@ def test_narrow_types_stay_near_transformers(tmp_path, case, types):
     assert errors[len(errors) // 2] < (0.4 if "fp8" in types else 0.15)  # some rows choose other experts or keys
 
 
-def test_graphs_and_overlap_change_no_token(tmp_path, monkeypatch):
+@pytest.mark.parametrize("plain_kernels", ["triton"] if ON_GPU else cases("reference", rest=["triton"]))
+def test_graphs_and_overlap_change_no_token(tmp_path, monkeypatch, plain_kernels):
     """Batches of three are padded, requests stop with a step in flight, and penalties count a token still unread."""
     skip_interpreted_kernel_check(monkeypatch)
     saved(tmp_path, "a small llama")
@@ -61,7 +62,7 @@ def test_graphs_and_overlap_change_no_token(tmp_path, monkeypatch):
     ]
 
     def outputs(**switches):
-        engine = load(tmp_path, dtype="float32", **TRITON, **SMALL, **switches)
+        engine = load(tmp_path, dtype="float32", **TRITON | SMALL | switches)
         assert (engine.core.scheduler.max_steps_in_flight, engine.runner.cuda_graphs is None) == (
             (1, True) if switches else (2, False)
         )
@@ -74,7 +75,7 @@ def test_graphs_and_overlap_change_no_token(tmp_path, monkeypatch):
             for o in sorted(results, key=lambda o: (o.request_id, o.choice))
         ]
 
-    plain = outputs(disable_cuda_graph=True, disable_overlap_schedule=True)
+    plain = outputs(attention_backend=plain_kernels, disable_cuda_graph=True, disable_overlap_schedule=True)
     assert (2, 0, 5, "stop") in plain
     assert outputs() == plain
 
