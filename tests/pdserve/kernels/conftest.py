@@ -6,13 +6,13 @@ import pytest
 from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.kernels import CpuKernels
 from setup import FLAGS, SOURCES
-from tests.support.isa_variants import variants
 from tests.support.needs import cases
 
 SHAPES = {"avx512": [], "avx512bf16": ["-DPAIRS"], "amx": ["-DPAIRS", "-DMATRIX"]}
+FASTEST = library.runnable_variants()[-1]  # which is the one that workers use
 
 
-@pytest.fixture(scope="session", params=[*variants("portable", "avx2", "avx512bf16", "amx"), *cases(rest=["avx512"])])
+@pytest.fixture(scope="session", params=cases(FASTEST, rest=[name for name in library.ISA_VARIANTS if name != FASTEST]))
 def variant(request, tmp_path_factory):
     """A library's path. Where the host lacks a 16-wide variant, the same code is built on the host's vectors."""
     name, runnable = request.param, library.runnable_variants()

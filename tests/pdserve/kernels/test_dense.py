@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from pdserve.kernels.cpu.check import first_disagreement
 from pdserve.kernels.cpu.kernels import CpuKernels
+from pdserve.kernels.cpu.library import ISA_VARIANTS
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.weights import Activation, Norm
@@ -276,6 +277,7 @@ def test_the_number_of_threads_changes_no_bit(variant, kernels):
         assert torch.equal(single.linear(x[:rows], packed), kernels.linear(x[:rows], packed))
 
 
+@pytest.mark.parametrize("variant", variants(*ISA_VARIANTS), indirect=True)
 @pytest.mark.parametrize("pool_type", [torch.bfloat16, torch.float16], ids=str)
 def test_the_start_up_check_passes(variant, pool_type):
     assert first_disagreement(CpuKernels(variant, 3, torch.bfloat16), torch.bfloat16, pool_type) is None

@@ -85,15 +85,15 @@ def test_selections_match_and_ignore_the_chunk_and_batch(
 def test_attention_matches_and_ignores_the_chunk_and_batch(
     kernels, runs, heads, dims, top_k, page_size, pool_type, dtype, interleaved
 ):
-    rank, plain, turned, value = dims
-    pool, tables, batch = prepare(runs, rank + turned, page_size, pool_type)
-    weights = [torch.randn(heads, width, depth) / depth**0.5 for width, depth in ((rank, plain), (value, rank))]
+    rank, nope_dim, rope_dim, value = dims
+    pool, tables, batch = prepare(runs, rank + rope_dim, page_size, pool_type)
+    weights = [torch.randn(heads, width, depth) / depth**0.5 for width, depth in ((rank, nope_dim), (value, rank))]
     ours, theirs = (
         [each.moe.stack_weights((each.pack(head, dtype) for head in weight), heads) for weight in weights]
         for each in (kernels, reference)
     )
-    q, rotation = (torch.randn(len(batch.input_ids), width) for width in (heads * (plain + turned), turned))
-    rope, scale, selection = RopeSlice(rotation, plain, interleaved), 2 * (rank + turned) ** -0.5, None
+    q, rotation = (torch.randn(len(batch.input_ids), width) for width in (heads * (nope_dim + rope_dim), rope_dim))
+    rope, scale, selection = RopeSlice(rotation, nope_dim, interleaved), 2 * (rank + rope_dim) ** -0.5, None
     if top_k:
         selection = torch.full((len(q), top_k), -1.0)
         for row, position in zip(selection, batch.positions.tolist(), strict=True):

@@ -10,6 +10,7 @@ from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.weights import Norm
 from tests.pdserve.kernels.test_dense import batch_of
 from tests.support.gpu import DEVICE
+from tests.support.needs import cases
 from tests.support.to_device import copy_to_device
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter computes with numpy
@@ -60,7 +61,7 @@ def test_the_reference_kernels_spread_an_overflow_to_later_tokens_only(pool_type
     assert_overflow_is_noticed(ReferenceKernels(), pool_type)
 
 
-@pytest.mark.parametrize("pool_type", [torch.float16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("pool_type", cases(torch.float16, rest=[torch.float8_e4m3fn]), ids=str)
 def test_the_triton_kernels_spread_an_overflow_to_later_tokens_only(pool_type):
     assert_overflow_is_noticed(
         TritonKernels(GpuTarget.from_device(torch.device(DEVICE)), torch.float32), pool_type, copy_to_device

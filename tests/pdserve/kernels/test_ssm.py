@@ -73,14 +73,14 @@ class Scan:
     delta: bool
     runs: list
     groups: int = 2
-    share: int = 3
+    group_size: int = 3
     key_dim: int = 20
     value_dim: int = 12
     limits: tuple = (0.0, torch.inf)
 
     def __post_init__(self):
         torch.manual_seed(self.key_dim + self.value_dim)
-        self.batch, rows, heads = batch_of(self.runs), sum(rows for rows, _ in self.runs), self.groups * self.share
+        self.batch, rows, heads = batch_of(self.runs), sum(rows for rows, _ in self.runs), self.groups * self.group_size
         self.values = torch.randn(rows, heads * self.value_dim)
         self.keys = torch.randn(rows, 2 * self.groups * self.key_dim) * self.key_dim**-0.5
         self.steps, self.skip = 2 * torch.randn(rows, heads * (1 + self.delta)), torch.randn(heads)
@@ -97,7 +97,7 @@ class Scan:
         out, pages, heads = self.values.double(), self.pages.double(), len(self.skip)
         for row, page, snapshot in tokens(self.batch):
             matrix, v = pages[page].view(heads, self.key_dim, -1), out[row].view(heads, 1, -1)
-            k, q = self.keys[row].double().view(2, self.groups, 1, -1).repeat_interleave(self.share, 1)
+            k, q = self.keys[row].double().view(2, self.groups, 1, -1).repeat_interleave(self.group_size, 1)
             step = functional.softplus(self.steps[row, :heads].double() + self.decay.bias).clamp(*self.limits)
             matrix *= (-self.decay.rate * step).exp()[:, None, None]
             if self.delta:
@@ -132,8 +132,8 @@ def test_the_references_chunked_scan_is_the_recurrence(delta, limits):
 @example(False, EDGES, 1, 20, 128, 64, (0.3, 1.5))
 @example(True, EDGES, 2, 2, 128, 128, (0.0, torch.inf))
 @example(True, [], 1, 1, 8, 8, (0.0, torch.inf))
-def test_scans_match_and_touch_only_their_pages(kernels, delta, runs, groups, share, key_dim, value_dim, limits):
-    scan = Scan(delta, runs, groups, share, key_dim, value_dim, limits)
+def test_scans_match_and_touch_only_their_pages(kernels, delta, runs, groups, group_size, key_dim, value_dim, limits):
+    scan = Scan(delta, runs, groups, group_size, key_dim, value_dim, limits)
     close(scan.on(kernels.ssm), scan.on(reference))
 
 
@@ -150,7 +150,7 @@ def test_a_decay_to_nothing_loses_none_of_the_weak_ones_after_it(kernels, delta)
 
 @pytest.mark.parametrize("delta", [False, True])
 def test_no_bit_of_a_scan_depends_on_other_sequences_threads_or_snapshots(variant, kernels, delta):
-    scan, single = Scan(delta, EDGES, share=9), CpuKernels(variant, threads=1).ssm
+    scan, single = Scan(delta, EDGES, group_size=9), CpuKernels(variant, threads=1).ssm
     (out, pages), batch = scan.on(kernels.ssm), scan.batch
     for index, (rows, _) in enumerate(EDGES):
         own, page = slice(*batch.query_start_loc[index : index + 2]), batch.state_pages[index : index + 1]

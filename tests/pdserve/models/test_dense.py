@@ -16,21 +16,22 @@ PROMPTS = [prompt(length, vocab=259) for length in (1, 9, 45)]
 FIRST = [name for name, (family, _) in CASES.items() if name == family]
 QUICK = [
     ("llama with biases", "cpu", 2, 1),
-    ("llama, sharded and tied", "cpu", 2, 3),
     ("mistral", "reference", 1, 1),
     ("qwen3", "cpu", 4, 1),
     ("gpt2", "cpu", 2, 2),
-    ("gemma3_text", "cpu", 4, 2),
     ("gemma3_text with caps", "cpu", 2, 1),
-    ("gemma3_text with caps", "reference", 2, 1),
 ]
 ALL = [
+    ("llama, sharded and tied", "cpu", 2, 3),
+    ("gemma3_text", "cpu", 4, 2),
+    ("gemma3_text with caps", "reference", 2, 1),
     *((name, kernels, 2, 1) for name in CASES for kernels in ("cpu", "reference")),
     *((name, "cpu", tp, pp) for name in FIRST for tp, pp in ((1, 1), (4, 2))),
 ]
+REST = [case for index, case in enumerate(ALL) if case not in QUICK + ALL[:index]]
 
 
-@pytest.mark.parametrize("case", cases(*QUICK, rest=[case for case in ALL if case not in QUICK]), ids=str)
+@pytest.mark.parametrize("case", cases(*QUICK, rest=REST), ids=str)
 def test_logprobs_equal_those_of_transformers(tmp_path, case):
     name, kernels, tp, pp = case
     family, changes = CASES[name]

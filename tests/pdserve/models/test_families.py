@@ -67,12 +67,11 @@ def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, monkeypatch, d
 
 @pytest.mark.parametrize(
     "settings",
-    [
+    cases(
         {"page_size": 1, "chunked_prefill_size": 7},
-        {"page_size": 50, "threads": 3},
-        {"max_running_requests": 1, "chunked_prefill_size": 1},
         {"max_total_tokens": 400},
-    ],
+        rest=[{"page_size": 50, "threads": 3}, {"max_running_requests": 1, "chunked_prefill_size": 1}],
+    ),
 )
 def test_no_bit_of_an_answer_depends_on_batch_chunk_page_cache_or_preemption(tiny, settings):
     sampling = {"temperature": 0.9, "top_p": 0.9, "choices": 2, "seed": 5, "frequency_penalty": 0.3}

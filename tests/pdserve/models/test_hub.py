@@ -52,7 +52,11 @@ def fetch(mirror, cache, function="locate_model", **variables):
 
 
 @pytest.mark.parametrize(
-    ("function", "wanted"), [("locate_model", "model.safetensors"), ("locate_tokenizer", "tokenizer.json")]
+    ("function", "wanted"),
+    [
+        ("locate_model", "model.safetensors"),
+        pytest.param("locate_tokenizer", "tokenizer.json", marks=pytest.mark.matrix),
+    ],
 )
 def test_files_come_from_the_commit_that_is_served_and_then_from_the_cache(mirror, tmp_path, function, wanted):
     online = fetch(mirror, tmp_path, function)

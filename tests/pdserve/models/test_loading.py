@@ -143,7 +143,7 @@ def wrapped(folder, wrapper):
     return model
 
 
-@pytest.mark.parametrize("wrapper", cases("gemma3", "mistral3", rest=sorted(WRAPPERS.keys() - {"gemma3", "mistral3"})))
+@pytest.mark.parametrize("wrapper", cases("gemma3", rest=sorted(WRAPPERS.keys() - {"gemma3"})))
 def test_the_text_model_in_a_wrapper_loads_under_old_and_new_names(tmp_path, wrapper):
     oracle = SimpleNamespace(model=wrapped(tmp_path, wrapper))
     assert_matches(Ranks(locate_model(str(tmp_path)), tp=2), oracle, [prompt(20)])

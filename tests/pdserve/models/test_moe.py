@@ -17,18 +17,19 @@ FIRST = [name for name, (family, _) in CASES.items() if name == family]
 SHAPES = [{}, {"tp": 4}, {"tp": 4, "ep": 2}, {"tp": 2, "pp": 3}, {"dp": 2}, {"tp": 2, "dp": 2, "pp": 2, "ep": 2}]
 QUICK = [
     ("qwen3_moe", "cpu", {"tp": 2, "dp": 2, "ep": 2}),
-    ("qwen3_moe with dense layers and biases", "cpu", {}),
     ("gpt_oss", "cpu", {"tp": 2}),
     ("deepseek_v3 with yarn and biases", "cpu", {"tp": 2}),
-    ("deepseek_v3 with whole queries", "cpu", {}),
     ("deepseek_v32", "reference", {"dp": 2, "ep": 2}),
     ("glm_moe_dsa", "cpu", {"pp": 4}),
 ]
 ALL = [
+    ("qwen3_moe with dense layers and biases", "cpu", {}),
+    ("deepseek_v3 with whole queries", "cpu", {}),
     *((name, kernels, {"tp": 2, "ep": 2}) for name in CASES for kernels in ("cpu", "reference")),
     *((name, "cpu", shape) for name in FIRST for shape in SHAPES),
     *((name, "reference", SHAPES[-1]) for name in FIRST),
 ]
+REST = [case for index, case in enumerate(ALL) if case not in QUICK + ALL[:index]]
 
 
 def save(folder, name, **more):
@@ -36,7 +37,7 @@ def save(folder, name, **more):
     return save_tiny(folder, family, **changes | more)
 
 
-@pytest.mark.parametrize("case", cases(*QUICK, rest=[case for case in ALL if case not in QUICK]), ids=str)
+@pytest.mark.parametrize("case", cases(*QUICK, rest=REST), ids=str)
 def test_logprobs_equal_those_of_transformers(tmp_path, case):
     name, kernels, shape = case
     assert_matches(Ranks(save(tmp_path, name), kernels, **shape), Oracle(tmp_path), PROMPTS)

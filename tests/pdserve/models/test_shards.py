@@ -22,7 +22,7 @@ from tests.support.needs import cases
 from tests.support.quantize import edit_tensors
 from tests.support.ranks import Ranks
 
-QUICK = ("gpt2", "gemma3_text")
+QUICK = ("gemma3_text",)
 FAMILIES = cases(*QUICK, rest=[name for name, (family, _) in CASES.items() if name == family and name not in QUICK])
 
 

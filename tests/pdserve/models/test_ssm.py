@@ -22,20 +22,21 @@ PROMPTS = [prompt(length) for length in (1, SCAN_CHUNK + 1, 2 * SCAN_CHUNK + 20)
 FIRST = [name for name, (family, _) in CASES.items() if name == family]
 QUICK = [
     ("granitemoehybrid", "cpu", (("tp", 2), ("pp", 2))),
-    ("granite without experts, with rope, groups, biases and limits", "cpu", (("tp", 2),)),
     ("nemotron_h", "cpu", (("tp", 4),)),
     ("nemotron with biases, latent experts and a stateless half", "cpu", (("pp", 2),)),
     ("falcon_h1", "reference", (("tp", 2),)),
-    ("falcon with biases and the norm before the gate", "cpu", (("tp", 4),)),
-    ("falcon without a norm", "cpu", ()),
-    ("qwen3_next", "cpu", (("tp", 4),)),
     ("qwen3_next", "reference", ()),
 ]
 ALL = [
+    ("granite without experts, with rope, groups, biases and limits", "cpu", (("tp", 2),)),
+    ("falcon with biases and the norm before the gate", "cpu", (("tp", 4),)),
+    ("falcon without a norm", "cpu", ()),
+    ("qwen3_next", "cpu", (("tp", 4),)),
     *((name, kernels, shape) for name in CASES for kernels in ("cpu", "reference") for shape in ((), (("tp", 2),))),
     *((name, "cpu", (("tp", 4), ("pp", 2))) for name in FIRST),
     *((name, kernels, (("dp", 2), ("ep", 2))) for name in FIRST for kernels in ("cpu", "reference")),
 ]
+REST = [case for index, case in enumerate(ALL) if case not in QUICK + ALL[:index]]
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +56,13 @@ def edited(source, folder, drop=(), **changes):
     return folder
 
 
-@pytest.mark.parametrize("case", cases(*QUICK, rest=[case for case in ALL if case not in QUICK]), ids=str)
+@pytest.mark.parametrize("case", cases(*QUICK, rest=REST), ids=str)
 def test_logprobs_equal_those_of_transformers(saved, case):
     name, kernels, shape = case
     assert_matches(Ranks(saved(name), kernels, **dict(shape)), Oracle(saved(name)), PROMPTS)
 
 
-@pytest.mark.parametrize("name", FIRST)
+@pytest.mark.parametrize("name", cases(FIRST[0], FIRST[-1], rest=FIRST[1:-1]))
 def test_a_long_chunk_is_right_and_later_tokens_need_each_state(saved, monkeypatch, name):
     ranks, ids = Ranks(saved(name)), prompt(2 * SCAN_CHUNK + 4)
     expected = Oracle(saved(name)).logprobs(ids, [0])[0]
@@ -84,7 +85,7 @@ def test_a_long_chunk_is_right_and_later_tokens_need_each_state(saved, monkeypat
         assert error(index).median() > 0.03
 
 
-@pytest.mark.parametrize("name", cases("granitemoehybrid", "qwen3_next", rest=["nemotron_h", "falcon_h1"]))
+@pytest.mark.parametrize("name", cases("qwen3_next", rest=["granitemoehybrid", "nemotron_h", "falcon_h1"]))
 def test_a_heads_state_has_one_layout_on_any_kernels_and_ranks(saved, name):
     whole, split = Ranks(saved(name), "reference"), Ranks(saved(name), "cpu", tp=4)
     for ranks in (whole, split):

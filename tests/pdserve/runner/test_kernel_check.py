@@ -60,7 +60,7 @@ def assert_room_to_spare(errors):
     assert errors and max(errors.values()) < 0.6, errors
 
 
-@pytest.mark.parametrize("case", cases(SPARSE, rest=sorted(set(CASES) - {SPARSE})))
+@pytest.mark.parametrize("case", cases("llama", rest=sorted(set(CASES) - {"llama"})))
 def test_right_bfloat16_kernels_pass(saved, case):
     assert_room_to_spare(check(saved(case)))
 
@@ -221,9 +221,10 @@ FAULTS = {  # the model, the kernel's name, what is replaced, and by what
     "the wrong rows packed": ("llama", "transfer.pack", TritonTransfers, "pack", given(numbers=lambda n: n - 1)),
     "nothing unpacked": ("llama", "transfer.unpack", TritonTransfers, "unpack", given(state=torch.clone)),
 }
+QUICK_FAULTS = ("a product's last column", "no snapshot", "no bias")
 
 
-@pytest.mark.parametrize("fault", cases(*list(FAULTS)[:3], rest=list(FAULTS)[3:]))
+@pytest.mark.parametrize("fault", cases(*QUICK_FAULTS, rest=[fault for fault in FAULTS if fault not in QUICK_FAULTS]))
 def test_a_wrong_kernel_is_named(saved, monkeypatch, fault):
     case, name, owner, attribute, break_it = FAULTS[fault]
     monkeypatch.setattr(owner, attribute, break_it(getattr(owner, attribute)))

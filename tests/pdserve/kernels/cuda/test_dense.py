@@ -30,7 +30,7 @@ def assert_near(ours, theirs, dtype, slack=1):
     assert errors.max() < slack * TOLERANCE[dtype], f"row {errors.nan_to_num(torch.inf).argmax()}"
 
 
-@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("dtype", cases(F32, BF16, rest=[F16]), ids=str)
 def test_products_match_with_every_epilogue(dtype):
     kernels = kernels_for(dtype)
     for activation, rows in itertools.product(Activation, (1, 3)):
@@ -109,12 +109,15 @@ def case(pool, kv_heads, group, dim, page, window=None, extras=False, spans=((13
 
 LONG = ((1000, 2100), (3000, 3001), (0, 700), (63, 64), (64, 65))
 ATTENTION = cases(
-    case(F32, 2, 3, 20, 7),
     case(F32, 1, 2, 16, 4, window=70, extras=True),
-    case(F16, 1, 4, 128, 64),
     case(BF16, 1, 4, 128, 64),
     case(FP8, 1, 7, 64, 16, window=9, spans=((200, 201), (8, 9))),
-    rest=[case(F16, 1, 1, 80, 1, window=1), case(F16, 1, 130, 16, 128, spans=((70, 73),))],
+    rest=[
+        case(F32, 2, 3, 20, 7),
+        case(F16, 1, 4, 128, 64),
+        case(F16, 1, 1, 80, 1, window=1),
+        case(F16, 1, 130, 16, 128, spans=((70, 73),)),
+    ],
 ) + ON_GPU * [
     case(BF16, 8, 4, 128, 64, spans=LONG),
     case(BF16, 8, 8, 64, 64, window=128, extras=True, spans=LONG),

@@ -189,13 +189,13 @@ def capture(kernels, step):
 
 
 @pytest.mark.parametrize("page_size", cases(7, rest=[1, 64]))
-@pytest.mark.parametrize("special", [False, True], ids=["plain", "window-sinks-cap-gate"])
+@pytest.mark.parametrize("special", cases(True, rest=[False]), ids=["window-sinks-cap-gate", "plain"])
 def test_attention_matches_its_reference_through_prefill_mixed_and_decode_steps(kernels, page_size, special):
     for sequences in (PREFILL, MIXED, DECODE):
         check(kernels, Paged(sequences, page_size, special, room=600 // page_size + 10))
 
 
-@pytest.mark.parametrize("layer", [Paged, Latent])
+@pytest.mark.parametrize("layer", cases(Paged, rest=[Latent]))
 def test_flashinfer_itself_reads_bfloat16_state(kind, caplog, layer):
     caplog.set_level("INFO")
     for sequences in (MIXED, DECODE):
@@ -240,7 +240,9 @@ def test_latent_attention_matches_its_reference(kernels, page_size):
 
 
 @pytest.mark.parametrize(
-    "make", [Paged, lambda sequences: Paged(sequences, special=True), Latent], ids=["plain", "window", "latent"]
+    "make",
+    cases(Paged, Latent, rest=[lambda sequences: Paged(sequences, special=True)]),
+    ids=["plain", "latent", "window"],
 )
 def test_graphs_of_two_sizes_replay_new_batches_between_eager_steps(kernels, make):
     idle = make(IDLE)

@@ -18,7 +18,7 @@ from tests.support.to_device import to_device
 TARGET = GpuTarget.from_device(torch.device(DEVICE))
 ROOMY = TARGET if ON_GPU else replace(TARGET, num_sms=16, shared_bytes=227 << 10)  # splits, and has large tiles
 FP8 = torch.float8_e4m3fn
-ODD, REAL = (20, 10, 8, 14), (512, 128, 64, 128)  # latent, plain, turned, value
+ODD, REAL = (20, 10, 8, 14), (512, 128, 64, 128)  # latent, nope_dim, rope_dim, value
 MIXED, DECODE = [(0, 7), (150, 1), (125, 6)], [(0, 1), (290, 1), (40, 1)]  # each sequence's past and new tokens
 
 
@@ -33,8 +33,8 @@ def prepare(runs, dim, page_size, dtype):
     return pool[:, :, :1].contiguous().to(dtype), batch_of(spans, tables, page_size)
 
 
-def rotation(rows, turned):
-    angles = 7 * torch.rand(rows, turned // 2)
+def rotation(rows, rope_dim):
+    angles = 7 * torch.rand(rows, rope_dim // 2)
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
@@ -52,19 +52,19 @@ def with_padding(batch):
 
 
 def attention_inputs(runs, heads, dims, top_k, page_size, pool_type, dtype):
-    rank, plain, turned, value = dims
-    pool, batch = prepare(runs, rank + turned, page_size, pool_type)
+    rank, nope_dim, rope_dim, value = dims
+    pool, batch = prepare(runs, rank + rope_dim, page_size, pool_type)
     stacks = [
         PackedWeight((torch.randn(heads, width, depth) / depth**0.5).to(dtype), None, depth, width, Activation.NONE)
-        for width, depth in ((rank, plain), (value, rank))
+        for width, depth in ((rank, nope_dim), (value, rank))
     ]
-    q, selection = torch.randn(len(batch.input_ids), heads * (plain + turned)).to(dtype), None
+    q, selection = torch.randn(len(batch.input_ids), heads * (nope_dim + rope_dim)).to(dtype), None
     if top_k:
         selection = torch.full((len(q), top_k), -1.0)
         for row, position in zip(selection, batch.positions.tolist(), strict=True):
             row[: position + 1] = torch.randperm(position + 1)[:top_k].sort().values
-    rope = RopeSlice(rotation(len(q), turned), plain, interleaved=page_size > 1)
-    return q, pool, batch, rope, *stacks, 2 * (plain + turned) ** -0.5, selection
+    rope = RopeSlice(rotation(len(q), rope_dim), nope_dim, interleaved=page_size > 1)
+    return q, pool, batch, rope, *stacks, 2 * (nope_dim + rope_dim) ** -0.5, selection
 
 
 def check_attention(target, runs, heads, dims, top_k, page_size, pool_type, dtype):
@@ -100,7 +100,7 @@ def check_selection(q, weights, pool, *rest, longest=None):
 
 
 @pytest.mark.parametrize(
-    ("rest", "turned", "page_size", "pool_type", "dtype", "index"),
+    ("rest", "rope_dim", "page_size", "pool_type", "dtype", "index"),
     [
         (20, 8, 5, torch.float32, torch.float32, False),
         (5, 6, 1, torch.float32, torch.float32, True),
@@ -109,11 +109,11 @@ def check_selection(q, weights, pool, *rest, longest=None):
         (64, 64, 64, FP8, torch.bfloat16, True),
     ],
 )
-def test_writing_matches_and_touches_only_its_slots(rest, turned, page_size, pool_type, dtype, index):
-    dim = rest + turned
+def test_writing_matches_and_touches_only_its_slots(rest, rope_dim, page_size, pool_type, dtype, index):
+    dim = rest + rope_dim
     pool, batch = prepare([(61, 6), (8, 1)], dim, page_size, pool_type)
     norm = Norm(torch.randn(dim), 1e-5, torch.randn(dim), center=True) if index else Norm(torch.randn(rest), 1e-5)
-    x, rope = (1 + torch.randn(8, dim)).to(dtype), RopeSlice(rotation(8, turned), 0 if index else rest, not index)
+    x, rope = (1 + torch.randn(8, dim)).to(dtype), RopeSlice(rotation(8, rope_dim), 0 if index else rest, not index)
     x[0, -1] = 1e6  # more than a narrow pool holds
     ours, expected = to_device(pool), pool.float()
     TritonMLA(TARGET, dtype).write(to_device(x), ours, *map(to_device, (with_padding(batch), norm, rope)))
@@ -133,11 +133,11 @@ def test_attention_of_odd_sizes_matches(runs, top_k):
 @pytest.mark.parametrize(
     ("runs", "heads", "top_k", "page_size", "pool_type", "dtype"),
     [
-        ([(123, 9)], 3, None, 1, torch.float16, torch.bfloat16),
+        pytest.param([(123, 9)], 3, None, 1, torch.float16, torch.bfloat16, marks=pytest.mark.matrix),
         ([(123, 9), (290, 1)], 3, None, 16, torch.bfloat16, torch.bfloat16),
         ([(290, 1), (3, 1)], 18, 150, 200, FP8, torch.float16),
         pytest.param(MIXED, 70, None, 16, torch.float16, torch.float32, marks=pytest.mark.matrix),
-        ([(1100, 1)], 2, None, 64, FP8, torch.bfloat16),
+        pytest.param([(1100, 1)], 2, None, 64, FP8, torch.bfloat16, marks=pytest.mark.matrix),
     ],
 )
 def test_attention_with_narrow_types_and_split_keys_matches(runs, heads, top_k, page_size, pool_type, dtype):
@@ -166,7 +166,7 @@ def test_tokens_that_were_not_selected_are_not_read():
     ("runs", "heads", "dim", "top_k", "page_size", "pool_type"),
     [
         ([(6, 4), (40, 1), (0, 2)], 36, 12, 8, 5, torch.float32),
-        ([(600, 1), (3, 1), (280, 1)], 1, 4, 50, 1, torch.float16),
+        pytest.param([(600, 1), (3, 1), (280, 1)], 1, 4, 50, 1, torch.float16, marks=pytest.mark.matrix),
         ([(130, 2)], 3, 20, 1, 200, FP8),
     ],
 )

@@ -77,7 +77,7 @@ def test_a_row_that_is_not_finite_still_names_real_experts(name):
         assert len(set(chosen) & set(range(count))) == config.top_k
 
 
-@pytest.mark.parametrize("rows", [1, 2, 16, 45])
+@pytest.mark.parametrize("rows", cases(1, 45, rest=[2, 16]))
 def test_mixtures_of_odd_sizes_match(rows):
     check_mixture(rows, 7, 3, 0, *stacks(7, 37, 44, torch.float32, Activation.CLAMPED_SWIGLU, True), extras=True)
 
@@ -88,13 +88,13 @@ def test_experts_that_are_not_held_add_nothing(rows):
 
 
 @pytest.mark.parametrize("dtype", cases(torch.bfloat16, rest=[torch.float16]), ids=str)
-@pytest.mark.parametrize("rows", cases(3, 20, rest=[300]))
+@pytest.mark.parametrize("rows", cases(3, rest=[20, 300]))
 def test_mixtures_in_16_bits_match_in_each_tile(rows, dtype):
     check_mixture(rows, 3, 2, 0, *stacks(3, 136, 72, dtype), extras=True)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("rows", [4, 20])
+@pytest.mark.parametrize("rows", cases(4, rest=[20]))
 def test_rows_of_nan_leave_the_others_alone(rows):
     weights = stacks(7, 37, 44, torch.float32, Activation.CLAMPED_SWIGLU, True)
     x, residual, routes = (

@@ -12,6 +12,7 @@ from pdserve.kernels.reference.ssm import ReferenceSSM
 from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm
 from tests.pdserve.kernels.test_ssm import batch_of, dirty_pages
 from tests.support.gpu import DEVICE, ON_GPU
+from tests.support.needs import cases
 from tests.support.to_device import copy_to_device
 
 reference, target = ReferenceSSM(), GpuTarget.from_device(torch.device(DEVICE))
@@ -22,6 +23,7 @@ TOLERANCE = {F32: 2e-5, F16: 3e-3, BF16: 2e-2}
 
 # A sequence's new tokens, and after how many of them it wants a snapshot, if not 0.
 MIXED = [(1, 1), (2, 1), (135, 67), (1, 0), (64, 64), (65, 0)]
+SHORT = [(1, 1), (67, 2), (2, 0)]
 DECODING = [(1, 0), (1, 1), (1, 0)]
 LONG = [(1, 0), (8192, 8128), (1, 1), (300, 7)]
 
@@ -89,14 +91,14 @@ def inputs(kind, runs):
     return convolution(runs) if kind == "causal_conv1d" else recurrence(kind, runs)
 
 
-@pytest.mark.parametrize("runs", [MIXED, DECODING, [(1, 1)], [(3, 2)], []], ids=str)
+@pytest.mark.parametrize("runs", cases(SHORT, DECODING, [], rest=[MIXED, [(1, 1)], [(3, 2)]]), ids=str)
 @pytest.mark.parametrize("kind", ["causal_conv1d", "mamba", "gated_delta"])
 def test_kernels_match_and_touch_only_their_pages(kind, runs):
     agree(kind, F32, inputs(kind, runs))
 
 
 @pytest.mark.parametrize(("dtype", "given"), [(BF16, BF16), pytest.param(F16, F32, marks=pytest.mark.matrix)])
-@both
+@pytest.mark.parametrize("kind", cases("mamba", rest=["gated_delta"]))
 def test_scans_match_in_16_bits_with_limits_and_values_of_several_tiles(kind, dtype, given):
     agree(kind, dtype, recurrence(kind, [(70, 3), (1, 0)], given, Heads(3, 1, 11, 37), (0.3, 1.5)))
 
@@ -118,7 +120,7 @@ def test_a_decay_to_nothing_loses_none_of_the_weak_ones_after_it(kind):
     agree(kind, F32, arguments)
 
 
-@pytest.mark.parametrize("power", [-30, 20])
+@pytest.mark.parametrize("power", cases(20, rest=[-30]))
 def test_the_delta_net_takes_bfloat16_values_beyond_the_range_of_float16(power):
     values, *_, pages, _ = arguments = recurrence("gated_delta", [(70, 3)], BF16, Heads(3, 1, 11, 37))
     values *= 2.0**power
