@@ -1,4 +1,4 @@
-"""The MLA kernels over the C++ library: csrc/latent.h and csrc/indexer.h."""
+"""The MLA kernels over the C++ library: csrc/mla.h and csrc/indexer.h."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The MoE kernels over the C++ library: csrc/experts.h."""
+"""The MoE kernels over the C++ library: csrc/moe.h."""
 
 from torch import Tensor
 

@@ -51,7 +51,7 @@ def pack_weight(
 
 
 def stack_arguments(stack: PackedWeight) -> tuple[Argument, ...]:
-    """A stack of weights, as the fields of `Stack` in csrc/grouped.h."""
+    """A stack of weights, as the fields of `Stack` in csrc/grouped_gemm.h."""
     shape = (stack.in_features, stack.out_features, DTYPES[stack.weight.dtype], stack.activation)
     return stack.weight, stack.bias, stack.scale, *shape, float(stack.limit), float(stack.alpha)
 

@@ -1,4 +1,4 @@
-"""The SSM kernels over the C++ library: csrc/convolve.h, csrc/scan.h and csrc/gated_norm.h."""
+"""The SSM kernels over the C++ library: csrc/conv1d.h, csrc/ssm_scan.h and csrc/gated_norm.h."""
 
 from torch import Tensor
 

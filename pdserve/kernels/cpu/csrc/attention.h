@@ -4,7 +4,7 @@
 #pragma once
 
 #include "head_task.h"
-#include "matrix_attention.h"
+#include "amx_attention.h"
 
 constexpr i64 TASK_ROWS = HAS_MATRIX ? 384 : 192;  // queries that share one transposition of the keys
 

@@ -1,7 +1,7 @@
 // The SiLU gate and the grouped RMS norm after a recurrence.
 #pragma once
 
-#include "recurrence.h"
+#include "ssm.h"
 
 INLINE Vec silu_gated(Vec x, Vec gate) { return x * gate * sigmoid(gate); }
 

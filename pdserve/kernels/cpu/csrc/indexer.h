@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "best.h"
-#include "shared_keys.h"
+#include "top_k.h"
+#include "mla_cache.h"
 
 struct SelectTokens {
   const i64* sequences;
@@ -12,7 +12,7 @@ struct SelectTokens {
   float* out;
   i64 heads, top_k;
   SharedKeys keys;
-  Turn turn;
+  RopeSlice rope;
 
   static constexpr int R = LANE_TILE<2>;
   static constexpr i64 SPAN = 32 * KEY_BLOCK;  // keys that one task scores
@@ -38,7 +38,7 @@ struct SelectTokens {
       const float* query = q + (row * heads + head) * dim;
       lane[0] = weights[row * heads + head];
       for (i64 d = 0; d < dim; d++) lane[(1 + d) * 2 * W] = query[d];
-      turn.apply(row, query + turn.start, lane + (1 + turn.start) * 2 * W, 2 * W);
+      rope.apply(row, query + rope.start, lane + (1 + rope.start) * 2 * W, 2 * W);
     }
     const char* coming[KEY_BLOCK];
     const auto locate = [&](i64 start) {
@@ -47,7 +47,7 @@ struct SelectTokens {
     locate(from);
     for (i64 start = from; start < to; start += KEY_BLOCK) {
       const i64 count = std::min(KEY_BLOCK, to - start);
-      keys.widen(coming, count, block);
+      keys.upcast(coming, count, block);
       locate(start + KEY_BLOCK);
       std::fill_n(totals, KEY_BLOCK * W, 0.f);
       for (i64 p = 0; p < panels; p++)

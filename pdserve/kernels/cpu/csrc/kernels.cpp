@@ -3,15 +3,15 @@
 // A kernel takes a struct of 8-byte fields, which ../kernels.py fills in the same order. Row
 // counts are pointers, so that a recorded list of calls can be replayed for any batch.
 #include "attention.h"
-#include "convolve.h"
-#include "experts.h"
+#include "conv1d.h"
+#include "moe.h"
 #include "gated_norm.h"
 #include "indexer.h"
-#include "latent.h"
+#include "mla.h"
 #include "linear.h"
-#include "rowwise.h"
-#include "sample.h"
-#include "scan.h"
+#include "elementwise.h"
+#include "sampling.h"
+#include "ssm_scan.h"
 
 struct Call {
   void (*kernel)(Threads&, const void*);

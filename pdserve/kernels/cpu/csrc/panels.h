@@ -6,7 +6,7 @@
 // With MATRIX too, zeros pad the depth to whole runs.
 #pragma once
 
-#include "matrix.h"
+#include "amx.h"
 #include "threads.h"
 
 template <class T>
@@ -44,7 +44,7 @@ void with_weight_type(Dtype dtype, Body body) {
   dtype == BFLOAT16 ? body(Bfloat{}) : dtype == FLOAT16 ? body(f16{}) : body(float{});
 }
 
-// Widening bfloat16 takes a register for its mask.
+// Upcasting bfloat16 takes a register for its mask.
 template <class T>
 constexpr int WEIGHT_TILE_ROWS = ON_MATRIX<T> ? 2 * STRIP : TILE_ROWS == 6 && std::is_same_v<T, bf16> ? 5 : TILE_ROWS;
 

@@ -1,4 +1,4 @@
-// Vectors of LANES floats. Only this file, host.h, matrix.h and rounding.h know an instruction set.
+// Vectors of LANES floats. Only this file, host.h, amx.h and rounding.h know an instruction set.
 //
 // Build with -ffp-contract=off: every fused multiply-add is then one that we wrote, so two
 // instantiations of a loop cannot round differently.
@@ -116,7 +116,7 @@ INLINE void store(bf16* to, Vec v) {
   memcpy(to, &half, sizeof half);
 }
 
-// Each number moves to the upper half of its lane. On x86 one shuffle does that, which beats widening and shifting.
+// Each number moves to the upper half of its lane. On x86 one shuffle does that, which beats extending and shifting.
 INLINE Vec load(const bf16* from) {
 #if defined(NATIVE_AVX512)
   const Bits lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "matrix.h"
+#include "amx.h"
 #include "tile.h"
 
 class Threads {

@@ -101,9 +101,8 @@ def paged_attention(
             num_stages=stages,
             **target.pdl_options,
         )
-        heads_per_program = (
-            1 if target.capability else next_power_of_2(kv_heads * group)
-        )  # the interpreter is slow for each program
+        # The interpreter is slow for each program, so there one takes all the heads.
+        heads_per_program = 1 if target.capability else next_power_of_2(kv_heads * group)
         _merge[num_seqs, cdiv(kv_heads * group, heads_per_program)](
             *(totals, maxima, sums, batch.query_start_loc, sinks, gate, out, splits),
             *(kv_heads * group, dim, heads_per_program, 4 if splits <= 4 else MAX_SPLITS, columns),

@@ -3,8 +3,8 @@
 
 #include <numeric>
 
-#include "best.h"
-#include "grouped.h"
+#include "top_k.h"
+#include "grouped_gemm.h"
 
 struct Route {
   const i64* rows;

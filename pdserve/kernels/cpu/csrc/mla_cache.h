@@ -4,7 +4,7 @@
 // broadcast. No key is transposed, and no lane's result depends on any other lane.
 #pragma once
 
-#include "rowwise.h"
+#include "elementwise.h"
 #include "tile.h"
 
 constexpr i64 KEY_BLOCK = 96;  // a multiple of each tile's height
@@ -13,11 +13,11 @@ constexpr i64 KEY_BLOCK = 96;  // a multiple of each tile's height
 template <int N>
 constexpr int LANE_TILE = 2 * TILE_ROWS / N;
 
-struct Turn {
+struct RopeSlice {
   const float* rotation;
   i64 start, pairs, interleaved;
 
-  // Turns the part that starts at `from` into every `stride`th float of `to`.
+  // Rotates the slice that starts at `from` into every `stride`th float of `to`.
   INLINE void apply(i64 row, const float* from, float* to, i64 stride = 1, float scale = 1) const {
     const float *cos = rotation + row * 2 * pairs, *sin = cos + pairs;
     for (i64 i = 0; i < pairs; i++) {
@@ -47,7 +47,7 @@ struct SharedKeys {
   i64 key_bytes() const { return dim * (dtype == FLOAT32 ? 4 : 2); }
 
   // Copies `count` keys into `block`, and zeroes the rest of the last tile.
-  void widen(const char* const* keys, i64 count, float* block) const {
+  void upcast(const char* const* keys, i64 count, float* block) const {
     const i64 stride = this->stride(), dim = this->dim;
     with_type(dtype, [=](auto type) LAMBDA {
       for (i64 k = 0; k < count; k++) {
@@ -78,19 +78,19 @@ struct WriteLatent {
   const float *weight, *bias;
   i64 normed, center;
   double eps;
-  Turn turn;
+  RopeSlice rope;
 };
 
 EXPORT void pd_write_latent(Threads& threads, const WriteLatent& op) {
   threads.rows(*op.rows, op.dim, [&](i64 row) {
-    float *plain = reinterpret_cast<float*>(scratch(2 * op.dim * sizeof(float))), *turned = plain + op.dim;
+    float *plain = reinterpret_cast<float*>(scratch(2 * op.dim * sizeof(float))), *rotated = plain + op.dim;
     std::copy_n(op.x + row * op.dim, op.dim, plain);
     normalize(plain, plain, op.normed, op.weight, op.bias, op.eps, op.center);
-    std::copy_n(plain, op.dim, turned);
-    op.turn.apply(row, plain + op.turn.start, turned + op.turn.start);
+    std::copy_n(plain, op.dim, rotated);
+    op.rope.apply(row, plain + op.rope.start, rotated + op.rope.start);
     with_type(op.dtype, [&](auto type) {
       auto* to = static_cast<decltype(type)*>(op.pool) + op.slots[row] * op.dim;
-      if (fits(turned, op.dim, op.dtype)) store_row(to, turned, op.dim);
+      if (fits(rotated, op.dim, op.dtype)) store_row(to, rotated, op.dim);
       else store_poisoned_key(to, op.dim);
     });
   });

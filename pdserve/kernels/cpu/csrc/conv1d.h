@@ -1,7 +1,7 @@
 // The short causal convolution before a recurrence, and the tail of inputs that it keeps.
 #pragma once
 
-#include "recurrence.h"
+#include "ssm.h"
 
 struct Convolve {
   Sequences sequences;

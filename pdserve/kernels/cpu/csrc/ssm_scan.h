@@ -5,7 +5,7 @@
 // can only round to zero.
 #pragma once
 
-#include "step.h"
+#include "ssm_decode.h"
 #include "tile.h"
 
 class Scan {

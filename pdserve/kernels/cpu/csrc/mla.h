@@ -4,8 +4,8 @@
 // result would then depend on how its prompt was cut into chunks.
 #pragma once
 
-#include "grouped.h"
-#include "shared_keys.h"
+#include "grouped_gemm.h"
+#include "mla_cache.h"
 
 struct LatentAttention {
   const i64* sequences;
@@ -14,11 +14,11 @@ struct LatentAttention {
   i64 heads, top_k;
   double scale;
   SharedKeys keys;
-  Turn turn;
+  RopeSlice rope;
   Stack absorb, expand;
 
   i64 rows() const { return keys.starts[*sequences]; }
-  i64 query_dim() const { return turn.start + 2 * turn.pairs; }
+  i64 query_dim() const { return rope.start + 2 * rope.pairs; }
 
   // A row with no more tokens than the selection holds has selected them all.
   i64 visible(i64 sequence, i64 row) const {
@@ -49,17 +49,17 @@ class LatentTask {
     std::fill_n(memory, panels * panel_floats, 0.f);
     each_query([&](const Panel& panel, i64 lane, i64 row, i64 head, float* wide) {
       const float scale = op.scale * LOG2_E;
-      const float* rest = op.q + (row * op.heads + head) * op.query_dim() + op.turn.start;
+      const float* rest = op.q + (row * op.heads + head) * op.query_dim() + op.rope.start;
       guard_query(wide, rank, op.keys.dtype);
       if (op.keys.dtype == FLOAT16 && !fits(rest, dim - rank, FLOAT16)) wide[0] = NAN;
       for (i64 d = 0; d < rank; d++) panel.queries[d * LANE_COUNT + lane] = wide[d] * scale;
-      op.turn.apply(row, rest, panel.queries + rank * LANE_COUNT + lane, LANE_COUNT, scale);
+      op.rope.apply(row, rest, panel.queries + rank * LANE_COUNT + lane, LANE_COUNT, scale);
       panel.ends[lane] = op.visible(run.sequence, row);
       panel.peaks[lane] = -1e30f;
     });
     locate(0);
     for (i64 start = 0; start < run.keys; start += KEY_BLOCK) {
-      op.keys.widen(coming, std::min(KEY_BLOCK, run.keys - start), block);
+      op.keys.upcast(coming, std::min(KEY_BLOCK, run.keys - start), block);
       locate(start + KEY_BLOCK);
       for (i64 p = 0; p < panels; p++) {
         const Panel panel = at(p);

@@ -1,7 +1,7 @@
 // One token of a recurrence. Each matrix comes from memory once and goes back once, which is all the cost.
 #pragma once
 
-#include "recurrence.h"
+#include "ssm.h"
 
 class Step {
  public:

@@ -5,12 +5,12 @@
 
 #include "threads.h"
 
-struct Draw { double temperature, top_k, top_p, min_p, uniform; };
+struct SamplingParams { double temperature, top_k, top_p, min_p, uniform; };
 
 struct Sample {
   const i64* rows;
   const float* logits;
-  const Draw* draws;
+  const SamplingParams* params;
   const uint32_t* masks;
   int32_t* out;
   i64 vocab;
@@ -55,7 +55,7 @@ struct Weights {
   }
 };
 
-inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw, const uint32_t* mask) {
+inline int32_t sample_token(const float* logits, i64 vocab, const SamplingParams& params, const uint32_t* mask) {
   const i64 padded = round_up(vocab, SAMPLE_RUN), runs = padded / SAMPLE_RUN;
   float* weights = reinterpret_cast<float*>(scratch((padded + runs) * sizeof(float)));
   std::fill(std::copy_n(logits, vocab, weights), weights + padded, -INFINITY);
@@ -70,9 +70,9 @@ inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw, cons
   }
   const float peak = largest(highest);
   if (!std::isfinite(peak) || std::isnan(sum((Vec)broken))) return -1;
-  if (draw.temperature == 0) return std::find(weights, weights + vocab, peak) - weights;
+  if (params.temperature == 0) return std::find(weights, weights + vocab, peak) - weights;
 
-  const float scale = std::max(LOG2_E / draw.temperature, 1e-30);
+  const float scale = std::max(LOG2_E / params.temperature, 1e-30);
   const Weights row{weights, weights + padded, runs};
   for (i64 run = 0; run < runs; run++) {
     float* first = weights + run * SAMPLE_RUN;
@@ -87,14 +87,14 @@ inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw, cons
   const auto one = [](Vec) { return splat(1.f); };
   const auto mass = [](Vec weight) { return weight; };
   float floor = 1e-30f;
-  if (draw.top_k > 0) floor = row.raise_floor(floor, draw.top_k, one);
-  if (draw.top_p < 1) floor = row.raise_floor(floor, draw.top_p * row.total_above(floor, mass), mass);
-  floor = std::max<float>(floor, draw.min_p);
+  if (params.top_k > 0) floor = row.raise_floor(floor, params.top_k, one);
+  if (params.top_p < 1) floor = row.raise_floor(floor, params.top_p * row.total_above(floor, mass), mass);
+  floor = std::max<float>(floor, params.min_p);
 
   const auto mass_of = [&](i64 run) { return row.highest[run] >= floor ? sum(row.run_above(run, floor, mass)) : 0.f; };
   double left = 0;
   for (i64 run = 0; run < runs; run++) left += mass_of(run);
-  left *= draw.uniform;
+  left *= params.uniform;
   i64 first = 0;  // of the last run with any weight, so that rounding cannot walk off the end
   for (i64 run = 0; run < runs; run++) {
     const float weight = mass_of(run);
@@ -111,6 +111,6 @@ inline int32_t draw_token(const float* logits, i64 vocab, const Draw& draw, cons
 EXPORT void pd_sample(Threads& threads, const Sample& op) {
   threads.run(*op.rows, [&](i64 row) {
     const uint32_t* mask = op.masks ? op.masks + row * (round_up(op.vocab, 32) / 32) : nullptr;
-    op.out[row] = draw_token(op.logits + row * op.vocab, op.vocab, op.draws[row], mask);
+    op.out[row] = sample_token(op.logits + row * op.vocab, op.vocab, op.params[row], mask);
   });
 }

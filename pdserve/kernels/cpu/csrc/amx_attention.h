@@ -5,7 +5,7 @@
 #pragma once
 
 #include "head_task.h"
-#include "matrix.h"
+#include "amx.h"
 
 template <class T>  // f16 or bf16
 class MatrixHeadTask : HeadTask<T> {

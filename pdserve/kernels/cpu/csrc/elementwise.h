@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "ranges.h"
+#include "overflow.h"
 #include "threads.h"
 
 // RMS norm, or layer norm where `center` is set. `out` may be `x`.
@@ -94,8 +94,8 @@ struct WriteKV {
     else std::copy_n(from, dim, to);
     for (i64 i = 0; i < pairs; i += W) {
       const i64 left = pairs - i;
-      const float* turn = rotation + row * 2 * pairs + i;
-      const Vec cos = load(turn, left), sin = load(turn + pairs, left);
+      const float* angle = rotation + row * 2 * pairs + i;
+      const Vec cos = load(angle, left), sin = load(angle + pairs, left);
       const Vec a = load(to + i, left), b = load(to + pairs + i, left);
       store(to + i, a * cos - b * sin, left);
       store(to + pairs + i, b * cos + a * sin, left);
