@@ -95,7 +95,7 @@ class Program:
         """Runs the calls from `start` up to `stop`."""
         library = self._library
         began = time.perf_counter()
-        if _is_profiled.get() or torch._C._autograd._profiler_enabled():
+        if _is_profiled.get():
             for index in range(start, stop):
                 with torch.profiler.record_function(self._names[index]):
                     library.native.pd_run(library.thread_pool, self._calls, index, index + 1)

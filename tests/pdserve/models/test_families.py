@@ -32,7 +32,7 @@ def test_with_cache_hits_and_preemption_answers_equal_those_of_transformers(tmp_
         prompts = [ids + [token.id for token in tokens] for ids, tokens in zip(prompts, answers, strict=True)][::-1]
     assert engine.core.scheduler.counts["cached_tokens"] >= 200
 
-    for tokens in generate(engine, [prompt(9, 1)], 150, choices=2, temperature=1.0):
+    for tokens in generate(engine, [prompt(9, 1)], 150, num_choices=2, temperature=1.0):
         oracle.assert_scored(prompt(9, 1), [token.id for token in tokens], [token.logprob for token in tokens])
     assert engine.core.scheduler.counts["preemptions"] or CacheGroup.FULL not in engine.pool.layout.cache_groups
 
@@ -74,7 +74,7 @@ def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, monkeypatch, d
     ),
 )
 def test_no_bit_of_an_answer_depends_on_batch_chunk_page_cache_or_preemption(tiny, settings):
-    sampling = {"temperature": 0.9, "top_p": 0.9, "choices": 2, "seed": 5, "frequency_penalty": 0.3}
+    sampling = {"temperature": 0.9, "top_p": 0.9, "num_choices": 2, "seed": 5, "frequency_penalty": 0.3}
     expected, engine = (
         generate(load(tiny), PROMPTS, 150, **sampling),
         load(tiny, **{"max_total_tokens": 8000} | settings),

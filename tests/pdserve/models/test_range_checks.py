@@ -71,7 +71,7 @@ def test_by_default_no_bit_of_a_bfloat16_models_answer_depends_on_the_scale_of_i
     [
         ("mistral", ranges.LARGE_VALUES | ranges.TINY_KEYS),
         ("deepseek_v32", {"kv_a_layernorm": 20, "kv_b_proj": -20, "k_norm": -30}),
-        ("deepseek_v32", {"kv_a_layernorm": -30, "kv_b_proj": 30, "k_norm": 20}),
+        pytest.param("deepseek_v32", {"kv_a_layernorm": -30, "kv_b_proj": 30, "k_norm": 20}, marks=pytest.mark.matrix),
     ],
     ids=["windows", "large latents", "tiny latents"],
 )
@@ -97,9 +97,11 @@ def test_a_narrow_pool_fails_the_requests_whose_state_does_not_fit(llama, tmp_pa
     ("case", "powers", "cause"),
     [
         ("mistral", ranges.TINY_VALUES, "cached values"),
-        ("deepseek_v32", {"kv_a_layernorm": -26, "kv_b_proj": 26}, "cached values"),
+        pytest.param(
+            "deepseek_v32", {"kv_a_layernorm": -26, "kv_b_proj": 26}, "cached values", marks=pytest.mark.matrix
+        ),
         ("deepseek_v32", {"k_norm": -26}, "index keys"),
-        ("deepseek_v32", {"k_norm": 17}, "index keys"),
+        pytest.param("deepseek_v32", {"k_norm": 17}, "index keys", marks=pytest.mark.matrix),
         ("deepseek_v32", {"wq_b": -26}, "index queries"),
     ],
 )
@@ -141,7 +143,7 @@ def test_prompt_logprobs_that_an_overflow_reached_fail_though_the_window_has_lef
     family, changes = CASES["mistral"]
     folder = ranges.overflow_on_token(save_tiny(tmp_path, family, dtype=torch.bfloat16, **changes), BAD_TOKEN)
     engine, ids = load(folder, kv_cache_dtype="float16"), [1, BAD_TOKEN, *prompt(60)]
-    assert_names_the_way_out(*outcomes(engine, [ids], score_from=1))
+    assert_names_the_way_out(*outcomes(engine, [ids], prompt_logprobs_from=1))
     assert len(generate(engine, [ids], 4)[0]) == 4
 
 
