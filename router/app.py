@@ -73,8 +73,3 @@ def _metrics_port_guards(listener: socket.socket, settings: RouterSettings) -> t
     on_loopback = is_loopback(listener.getsockname()[0])
     origins = OriginRules(local_only=on_loopback, allowed_hosts=settings.allowed_hosts, own_names=settings.own_names)
     return origins, KeyRules()
-
-
-def routes(*_):  # type: ignore  # TEMPORARY
-    state = RouterState(None, RouterSettings(1, 1))  # type: ignore
-    return [("", route.path, None) for route in route_table(state, RequestProxy)]  # type: ignore

@@ -34,11 +34,6 @@ class RouterState:
     def num_open_requests(self) -> int:
         return len(self.request_log.open)
 
-    workers = property(lambda self: self.registry.workers)  # TEMPORARY
-    model_index = property(lambda self: self.registry.model_index)  # TEMPORARY
-    add = property(lambda self: self.registry.add)  # TEMPORARY
-    remove = property(lambda self: self.registry.remove)  # TEMPORARY
-
     async def drain(self) -> None:
         """Refuses new requests. Returns when none is open, or after --drain-timeout."""
         self.draining = True

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from pdserve.cli import flags
-from pdserve.cli.sglang.translate import UsageError
+from pdserve.cli.usage import UsageError
 from pdserve.errors import StartupError
 from pdserve.system import tracing
 from pdserve.system.cluster_key import accepted_tokens, header_value, read_keys

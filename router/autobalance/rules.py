@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from router.protocol.health import ROLES, HealthReport, Role
-from router.settings import AutoBalanceSettings as AutoBalanceSettings  # TEMPORARY
+from router.settings import AutoBalanceSettings
 
 READ_SECONDS = 1.0
 MAX_GAP_SECONDS = 3.0  # between readings, after which the earlier ones do not count

@@ -9,8 +9,7 @@ from typing import cast
 
 from router.policy.prefix_index import MAX_BLOCKS, RoutingPrefixIndex
 from router.policy.prompt_hash import HashedPrompt
-from router.workers.load import AnyWorker
-from router.workers.load import WorkerLoad as WorkerLoad  # TEMPORARY
+from router.workers.load import AnyWorker, WorkerLoad
 
 # The cache-aware policy's costs are in units of the time that the fastest worker takes to compute one prompt token.
 MISS_COST = 16.0  # to compute a token again also delays all that follow, and evicts another. Set by replaying traces.

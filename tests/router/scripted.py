@@ -95,8 +95,6 @@ class Rig:
     def registry(self):
         return self.state.registry
 
-    fleet = property(lambda self: self.state)  # TEMPORARY
-
     def routes(self):
         """Each method and path that the balancer serves."""
         table = route_table(self.state, RequestProxy(self.state))
