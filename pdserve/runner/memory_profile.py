@@ -101,9 +101,7 @@ def warmup_batches(chunk_size: int, max_seqs: int) -> list[list[int]]:
     return [*prefills, *decodes, *mixed, [1] * max_seqs, [chunk_size] + [1] * (max_seqs - 1)]
 
 
-def dummy_step(
-    query_lens: list[int], page_size: int, params: SamplingParams | None = None, *, draws: bool = False
-) -> StepInput:
+def dummy_step(query_lens: list[int], page_size: int, params: SamplingParams | None = None) -> StepInput:
     """A step over new sequences of these lengths, whose state all goes to page 0. With `params`, each samples."""
     seq_ids = list(range(len(query_lens)))
     page_tables = []
