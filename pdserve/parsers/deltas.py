@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pdserve.parsers.options import OutputOptions as OutputOptions  # TEMPORARY
-from pdserve.parsers.options import ToolSpec as ToolSpec  # TEMPORARY
-
 StopCause = Literal["model", "stop rule", "limit"]
 """What ended a text: the model's end-of-text token, a stop string, regex or token, or a limit on its length."""
 

@@ -12,7 +12,6 @@ log = logging.getLogger(__name__)
 
 CLUSTER_KEY_VARIABLE = "PDSERVE_CLUSTER_KEY"
 REGISTRATION_VARIABLE = "PDSERVE_REGISTRATION_TOKEN"  # internal: lets the workers of `up` register without a key
-HEADER = "x-pdserve-key"
 MAX_KEYS = 2  # the new and the old one of a rotation
 MAX_FILE_BYTES = 4096
 MIN_SAFE_LENGTH = 16

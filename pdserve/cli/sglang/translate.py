@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from fnmatch import fnmatchcase
 
-from pdserve.cli.usage import GivenFlag, split_flags
-from pdserve.cli.usage import UsageError as UsageError  # TEMPORARY
+from pdserve.cli.usage import GivenFlag, UsageError, split_flags
 
 SIZE_SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 SUFFIXED_SIZE = re.compile(rf"(?P<number>[0-9]{{1,12}}(\.[0-9]+)?)(?P<suffix>{'|'.join(SIZE_SUFFIXES)})")
