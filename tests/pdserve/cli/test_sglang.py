@@ -349,7 +349,7 @@ def test_a_cluster_starts_from_sglangs_spellings(tiny):
 def test_up_hands_its_key_to_its_workers_out_of_sight(tiny):
     with Servers() as servers:
         up = servers.start("up", "--model-path", tiny, "--api-key", "sesame", "--enable-metrics").wait()
-        assert not any("sesame" in " ".join(child.cmdline()) for child in up.family()[1:])
+        assert not any("sesame" in " ".join(child.cmdline()) for child in up.processes()[1:])
         workers = up.get("/workers", headers={"authorization": "Bearer sesame"}).json()["workers"]
         assert [http.get(f"{worker['url']}/v1/models").status_code for worker in workers] == [401, 401]
         assert [worker["model_id"] for worker in workers] == [str(tiny)] * 2

@@ -79,5 +79,5 @@ def test_up_with_a_cluster_key_finishes_a_stream_after_sigterm_and_leaves_no_wor
 def test_up_ends_quietly_while_its_workers_are_starting(tiny, number):
     with Servers() as servers:
         up = servers.start("up", model=tiny)
-        wait_for(lambda: len(up.family()) > 2)
+        wait_for(lambda: len(up.processes()) > 2)
         assert up.kill(number) == 0

@@ -107,7 +107,7 @@ async def test_the_balancer_outlives_its_own_workers_for_as_long_as_another_answ
 @pytest.mark.matrix
 def test_a_request_waits_for_the_workers_of_up_when_all_have_crashed(servers, tiny, colocated):
     up = servers.start("up", model=tiny, strict_roles=True).wait()
-    first, second = up.family()[0].children()
+    first, second = up.processes()[0].children()
     first.kill()
     second.children()[0].kill()  # its engine
     wait_for(lambda: up.log.count("It is started again in 1 s") == 2)
@@ -121,8 +121,8 @@ def test_the_workers_of_up_can_be_replaced_by_others_without_a_failure(servers, 
     for role in ("prefill", "decode"):
         servers.start(role, model=tiny, threads=1, lb_url=up.url)
     wait_for(lambda: up.log.count("is up") == 4, 180)
-    for child in up.family()[0].children():
+    for child in up.processes()[0].children():
         child.terminate()
-    wait_for(lambda: up.generate(body("a")) and len(up.family()) == 1)
+    wait_for(lambda: up.generate(body("a")) and len(up.processes()) == 1)
     assert all(up.generate(body("a")) for _ in range(20))
     assert "started again" not in up.log
