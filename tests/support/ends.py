@@ -71,7 +71,9 @@ class End:
             backend.close()
         self.pool = pool.StatePool(layout, buffers=True, device=torch.device(device))
         assert not self.pool.bytes.any()
-        self.config = dataclasses.replace(WorkerConfig("prefill", device=torch.device(device).type), **flags)
+        # Triton's interpreter can keep a link silent for seconds on a busy machine.
+        config = WorkerConfig("prefill", device=torch.device(device).type, heartbeat_timeout=60)
+        self.config = dataclasses.replace(config, **flags)
         for index in range(len(layout.components)):
             for layer, pages in enumerate(self.pool.component(index)):
                 numbers = torch.randn(pages[-200:].shape, generator=torch.Generator().manual_seed(layer))

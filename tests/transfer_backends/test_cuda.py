@@ -24,7 +24,9 @@ from transfer_backends.gate import GateTicket, dial_locally
 from transfer_backends.staging import SLOT_BYTES, Slots
 
 MIXES = [(GPU, GPU), (GPU, "cpu"), ("cpu", GPU)]
-FENCE = "nothing_lands_after_a_fence_and_a_new_link_works"
+FENCES = [check for check in CHECKS if check.startswith(("nothing_lands", "a_killed"))]
+QUICK_CHECKS = [CHECKS[0], *FENCES] if ON_GPU else FENCES[:1]  # the stand-in's further cases show little
+FURTHER_MIX = () if ON_GPU else pytest.mark.matrix
 
 
 @pytest.fixture(autouse=True)
@@ -33,14 +35,12 @@ def gpu():
         yield
 
 
-@pytest.mark.parametrize("check", cases(FENCE, rest=[check for check in CHECKS if check != FENCE]))
+@pytest.mark.parametrize("check", cases(*QUICK_CHECKS, rest=[c for c in CHECKS if c not in QUICK_CHECKS]))
 def test_cuda_ipc_conforms(check):
     run(check, "cuda_ipc")
 
 
-@pytest.mark.parametrize(
-    "devices", [MIXES[0], *(pytest.param(mix, marks=pytest.mark.matrix) for mix in MIXES[1:])], ids=str
-)
+@pytest.mark.parametrize("devices", [MIXES[0], *(pytest.param(mix, marks=FURTHER_MIX) for mix in MIXES[1:])], ids=str)
 def test_tcp_moves_bytes_between_any_memories(devices):
     run(CHECKS[0], "tcp", devices)
 
