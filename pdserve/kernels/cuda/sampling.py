@@ -22,18 +22,18 @@ def sample_tokens(logits: Tensor, params: Tensor) -> Tensor:
 
 
 @triton.jit
-def _sample(logits: Pointer, params: Pointer, tokens: Pointer, VOCAB: constexpr, COLUMNS: constexpr) -> None:
+def _sample(logits: Pointer, sampling_params: Pointer, tokens: Pointer, VOCAB: constexpr, COLUMNS: constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCAB
-    params += row * 5
+    sampling_params += row * 5
     max_logit, token = _best(logits, VOCAB, COLUMNS)
-    temperature = tl.load(params)
+    temperature = tl.load(sampling_params)
     if not (tl.abs(max_logit) < INFINITY):
         token = -1
     elif temperature != 0:
-        top_k = tl.load(params + 1)
-        top_p = tl.load(params + 2)
-        min_p = tl.load(params + 3)
+        top_k = tl.load(sampling_params + 1)
+        top_p = tl.load(sampling_params + 2)
+        min_p = tl.load(sampling_params + 3)
         scaling = max_logit, tl.minimum(1 / temperature, 1e30).to(tl.float32)
         threshold = max_logit - tl.minimum(104 * temperature, 1e38).to(tl.float32)  # below it, float32 weights are 0
         if (top_k > 0) & (top_k < VOCAB):
@@ -43,7 +43,7 @@ def _sample(logits: Pointer, params: Pointer, tokens: Pointer, VOCAB: constexpr,
             threshold = _threshold(logits, scaling, threshold, top_p * mass, True, VOCAB, COLUMNS)
         if min_p > 0:
             threshold = tl.maximum(threshold, (max_logit + temperature * tl.log(min_p)).to(tl.float32))
-        token = _pick(logits, scaling, threshold, tl.load(params + 4), VOCAB, COLUMNS)
+        token = _pick(logits, scaling, threshold, tl.load(sampling_params + 4), VOCAB, COLUMNS)
     tl.store(tokens + row, token)
 
 

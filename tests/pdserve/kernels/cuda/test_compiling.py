@@ -1,5 +1,6 @@
 """Real models' kernels compile for real GPUs, and their steps never wait for one."""
 
+import ast
 import os
 import re
 import subprocess
@@ -27,6 +28,15 @@ def compiling(folder, builds, capability):
         command += [path, *types]
     variables = os.environ | {"TRITON_INTERPRET": "0"}
     return subprocess.Popen(command, env=variables, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+
+
+def test_no_kernels_argument_has_a_name_that_tritons_launcher_uses():
+    """On a GPU, the launcher is generated code with these variables of its own. The interpreter has none."""
+    reserved = {"params", "options", "specialization", "specialize_impl", "backend", "grid", "warmup"}
+    for file in (ROOT / "pdserve/kernels/cuda").rglob("*.py"):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.FunctionDef) and any("triton.jit" in ast.unparse(d) for d in node.decorator_list):
+                assert not reserved & {argument.arg for argument in node.args.args}, f"{file.name}: {node.name}"
 
 
 @pytest.mark.matrix
