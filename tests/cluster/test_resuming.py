@@ -6,7 +6,9 @@ import pytest
 
 from tests.support.answers import REQUESTS, start, steady
 from tests.support.cluster import at_once, body, http, in_room, wait_for
+from tests.support.needs import cases
 
+QUICK_KINDS = ("choices", "stops", "grammar", "native")  # test_failover.py resumes every kind once
 OURS = {"x-pdserve-whole": "1", "x-pdserve-token-ids": "1", "x-pdserve-seed": "7"}
 
 
@@ -33,7 +35,7 @@ def blocks(response):
     ]
 
 
-@pytest.mark.parametrize("kind", REQUESTS)
+@pytest.mark.parametrize("kind", cases(*QUICK_KINDS, rest=sorted(REQUESTS.keys() - QUICK_KINDS)))
 def test_the_rest_of_a_stream_is_the_same_wherever_it_is_cut(workers, kind):
     path, content = REQUESTS[kind]
     first = blocks(post(workers, path, content))

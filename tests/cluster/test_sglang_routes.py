@@ -78,6 +78,7 @@ def test_each_prompt_of_a_batch_has_its_own_logprob_settings(cluster):
     )
 
 
+@pytest.mark.matrix
 def test_events_of_megabytes_pass_whole(cluster):
     request = body(prompt(2000), 3) | {"logprob_start_len": 0, "top_logprobs_num": 128}
     with cluster.lb.stream("/generate", request | {"stream": True}) as response:

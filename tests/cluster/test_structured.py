@@ -25,8 +25,8 @@ def sampled(text, seed, new_tokens=300, **grammar):
     return body(text, new_tokens, temperature=1, sampling_seed=seed, **grammar) | {"return_logprob": False}
 
 
-def assert_all_validate(cluster, text):
-    schemas = [SCHEMAS[seed % len(SCHEMAS)] for seed in range(200)]
+def assert_all_validate(cluster, text, count=200):
+    schemas = [SCHEMAS[seed % len(SCHEMAS)] for seed in range(count)]
     bodies = [sampled(text, seed, json_schema=json.dumps(schema)) for seed, schema in enumerate(schemas)]
     results = at_once(cluster.generate, bodies)
     finished = [
@@ -34,14 +34,15 @@ def assert_all_validate(cluster, text):
     ]
     for result, schema in finished:
         jsonschema.validate(json.loads(result["text"]), schema, format_checker=jsonschema.FormatChecker())
-    print(f"{len(finished)} of 200 finished")
-    assert len(finished) > 180
+    print(f"{len(finished)} of {count} finished")
+    assert len(finished) > 0.9 * count
     cluster.wait_idle()
     return bodies, results
 
 
-def test_200_sampled_answers_validate_and_equal_the_colocated_servers_despite_preemption(cluster, colocated):
-    bodies, results = assert_all_validate(cluster, "JSON:")
+@pytest.mark.parametrize("count", cases(50, rest=[200]))
+def test_sampled_answers_validate_and_equal_the_colocated_servers_despite_preemption(cluster, colocated, count):
+    bodies, results = assert_all_validate(cluster, "JSON:", count)
     assert [result["output_ids"] for result in at_once(colocated.generate, bodies)] == [
         r["output_ids"] for r in results
     ]
