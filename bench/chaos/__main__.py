@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 import aiohttp
@@ -209,7 +208,7 @@ def _num_waves(options: argparse.Namespace) -> int:
     return sum(len(scenario) + 1 for scenario in _scenarios(options))
 
 
-def main(words: Sequence[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, help="default: 2000, or 150 with --short")
     parser.add_argument("--short", action="store_true", help="only a cut, a freeze, a drain and a kill")
@@ -224,7 +223,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--lb-flags", default="", metavar="WORDS", help="such as --lb-flags='--attempts 1'")
     parser.add_argument("--worker-flags", default="", metavar="WORDS", help="for the undisturbed server too")
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="a new folder in which to keep the logs")
-    options = parser.parse_args(words)
+    options = parser.parse_args()
     if options.requests is None:
         options.requests = 150 if options.short else 2000
     if options.spare is None:

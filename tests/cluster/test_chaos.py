@@ -7,34 +7,28 @@ from pathlib import Path
 
 import pytest
 
-from bench.chaos import cluster
-from bench.chaos.__main__ import main
 from bench.chaos.answers import BadAnswerError, differences, merge_stream
-from tests.support import fork_server
-from tests.support.needs import cases
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture
-def logs(tmp_path):
-    yield tmp_path / "logs"
-    for log in sorted(tmp_path.glob("logs/*.log")):
+def chaos(logs, *words):
+    command = [sys.executable, "-m", "bench.chaos", "--short", "--logs", logs, *words]
+    run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=550)
+    for log in sorted(logs.glob("*.log")):
         print(log.name, log.read_text(), sep="\n")
+    return run
 
 
-@pytest.mark.parametrize("requests", cases(60, rest=[150]))
-def test_no_answer_changes_while_workers_are_cut_off_frozen_drained_and_killed(logs, monkeypatch, requests):
-    monkeypatch.setattr(cluster, "launch", lambda command, log: fork_server.popen(command, stdout=log, stderr=log))
-    with pytest.raises(SystemExit) as ended:
-        main(["--short", f"--requests={requests}", f"--logs={logs}"])
-    assert ended.value.code == 0, ended.value.code
+@pytest.mark.matrix  # `make test` has each of its faults alone, in test_failover.py and test_link_faults.py
+def test_no_answer_changes_while_workers_are_cut_off_frozen_drained_and_killed(tmp_path):
+    run = chaos(tmp_path / "logs")
+    assert run.returncode == 0, run.stdout
 
 
 @pytest.mark.matrix
-def test_the_run_fails_if_the_balancer_does_not_try_again(logs):
-    command = [sys.executable, "-m", "bench.chaos", "--short", "--logs", logs, "--lb-flags=--attempts 1"]
-    run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=550)
+def test_the_run_fails_if_the_balancer_does_not_try_again(tmp_path):
+    run = chaos(tmp_path / "logs", "--lb-flags=--attempts 1")
     assert (run.returncode, "it failed: " in run.stdout) == (1, True), run.stdout
 
 

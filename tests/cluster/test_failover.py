@@ -142,7 +142,6 @@ def test_a_role_that_cannot_be_taken_is_refused(cluster, colocated):
     assert wrong_leg.status_code == 409
 
 
-@pytest.mark.matrix
 @pytest.mark.parametrize("engine_only", cases(False, rest=[True]))
 def test_answers_outlive_a_frozen_decode_worker_which_is_used_again_when_it_wakes(cluster, undisturbed, engine_only):
     freeze = cluster.first.frozen(engine_only=engine_only)
