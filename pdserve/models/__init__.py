@@ -4,6 +4,6 @@ To add a family, write a file like `llama.py` whose `build` assembles a `Decoder
 docs/internals/adding-a-model.md walks through one.
 
 - `builders/` makes the sublayers of `pdserve/layers/` from a config and a checkpoint. Families are written with these.
-- `loading/` finds a model's files, reads its config and its weights, and calls the family: see `loading/loader.py`.
+- `loader.py` loads a rank's shard, by calling the family. `loading/` finds and reads the model's files for it.
 - `quantization/` reads quantized checkpoints.
 """

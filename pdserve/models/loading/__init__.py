@@ -1,4 +1,4 @@
-"""From --model to a `Decoder` in memory.
+"""Finds and reads a model's files.
 
 The HTTP process runs the first three, which load no torch:
 
@@ -6,6 +6,6 @@ The HTTP process runs the first three, which load no torch:
 - `folder.py` reads the small files in it.
 - `config.py` has transformers complete config.json, and refuses the settings that would not be applied.
 
-Each rank then calls `loader.py`, which reads a `checkpoint.py` or makes up a `dummy.py`. On the way, `size_estimate.py`
-says whether the weights will fit, `range_checks.py` whether their type has the range, and `digest.py` hashes them.
+Each rank then reads a `checkpoint.py`, or makes up a `dummy.py`. On the way, `size_estimate.py` and `progress.py` say
+whether the weights will fit, `range_checks.py` whether their type has the range, and `digest.py` hashes them.
 """

@@ -13,9 +13,9 @@ from pdserve.errors import StartupError, one_line
 from pdserve.models.loading.digest import shard_digest
 from pdserve.models.loading.folder import read_quant_config, weight_files
 from pdserve.models.loading.range_checks import float16_problem
-from pdserve.models.loading.stored_tensor import FLOAT_TYPES, StoredTensor
 from pdserve.models.quantization.fp8 import FP8_TYPES, Fp8Tensor
 from pdserve.models.quantization.mxfp4 import Mxfp4Tensor
+from pdserve.models.quantization.stored_tensor import FLOAT_TYPES, StoredTensor
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.models.loading.stored_tensor import EXPONENT_TYPES, FLOAT_TYPES, StoredTensor
+from pdserve.models.quantization.stored_tensor import EXPONENT_TYPES, FLOAT_TYPES, StoredTensor
 
 FP8_TYPES = ("F8_E4M3", "F8_E5M2")
 ROWS_AT_ONCE = 1024  # whose scales are spread out to one for each value

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.models.loading.stored_tensor import EXPONENT_TYPES, StoredTensor
+from pdserve.models.quantization.stored_tensor import EXPONENT_TYPES, StoredTensor
 
 GROUP_SIZE = 32  # values that share an exponent
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the magnitudes of FP4, by their three bits

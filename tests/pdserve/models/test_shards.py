@@ -14,7 +14,7 @@ from pdserve.models.loading import size_estimate
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.digest import shard_digest, weights_digest
-from pdserve.models.loading.stored_tensor import StoredTensor
+from pdserve.models.quantization.stored_tensor import StoredTensor
 from pdserve.system import machine
 from tests.support.families import CASES
 from tests.support.models import save_tiny
