@@ -7,13 +7,23 @@ defaults that depend on the device. "The pool" is the memory of the KV cache and
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pdserve.ipc.request import Address
+import msgspec
 
 Role = Literal["prefill", "decode", "colocated"]
 
 API_KEY_VARIABLE = "PDSERVE_API_KEY"
 DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_POOL_FRACTION = 0.25
+
+
+class Address(msgspec.Struct, frozen=True):
+    """Where a server listens."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def flag(default: Any, kind: str | tuple[str, ...], help_text: str, *, scope: str = "model", on_gpu: Any = None) -> Any:

@@ -1,14 +1,7 @@
 """The table of the balancer's routes.
 
-To add a route that generates text, add a row with `proxy.handle`. It relays the body to the same path on the workers,
-and takes a stream for whole if it ends with `data: [DONE]`. Then, where they apply:
-
-- `policy/prompt_hash.py` names the fields that hold a prompt, for cache-aware routing.
-- `workers/capacity.py` names the fields that limit the answer's length.
-- `guards/origins.py` lists the routes that --cors-allowed-origins opens to web pages.
-
-Any other route is a method in `admin/` and a row here. It needs the API key, unless `guards/access.py` lists it as open
-or as acting on the cluster.
+`proxy.handle` relays a body to the same path on the workers, and treats a stream as complete if it ends with
+`data: [DONE]`. Every other route is a method in `admin/`. To add a route, see CONTRIBUTING.md.
 """
 
 from router.admin.broadcast import BroadcastRoutes

@@ -56,7 +56,7 @@ def logprobs(window: list[int], engine: OfflineEngine, *, int8: bool) -> torch.T
         elif int8:
             cross_as_int8(engine, sequence.page_tables[CacheGroup.FULL].pages)
         core.update_from_output(step, [SampledToken(window[stop])], 0.0)
-        core.drain_actions(0.0)
+        core.take_actions(0.0)
     return torch.stack(rows)
 
 

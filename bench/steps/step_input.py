@@ -32,7 +32,9 @@ def running_core(num_seqs: int, length: int, page_size: int, num_steps: int) -> 
     """A core with requests that start to decode at once, as if their state had been handed over."""
     num_pages = num_seqs * pages_for(length + page_size + num_steps + 1024, page_size)
     layout = StateLayout((Component(StateSpec("attention", 1, 2, 1), (0,)),), "float16", page_size, (num_pages, 0, 0))
-    core = EngineCore(layout, vocab=VOCAB_SIZE, chunk=num_seqs * 2 * length, max_running=num_seqs, timeout=1e9)
+    core = EngineCore(
+        layout, vocab_size=VOCAB_SIZE, chunk_size=num_seqs * 2 * length, max_running=num_seqs, timeout=1e9
+    )
     params = SamplingParams(num_steps + 2, temperature=1, repetition_penalty=1.1, presence_penalty=0.5)
     for index in range(num_seqs):
         prompt = random.choices(range(VOCAB_SIZE), k=length + index % page_size)  # so that each step begins some pages
@@ -68,7 +70,7 @@ def measure(num_seqs: int, length: int, page_size: int, num_steps: int) -> dict[
         results["kilobytes"].append(len(encoded) / 1000)
         tokens = [SampledToken(token) for token in random.choices(range(VOCAB_SIZE), k=num_seqs)]
         core.update_from_output(scheduler_output, tokens, 0.0)
-        core.drain_actions(0.0)
+        core.take_actions(0.0)
     return results
 
 

@@ -22,7 +22,7 @@ from pdserve.ipc.messages import (
     CommandBatch,
     Drain,
     EngineCommand,
-    EngineReady,
+    EngineInfo,
     EngineReport,
     EngineUpdate,
     Fatal,
@@ -78,11 +78,11 @@ class EngineClient:
         self._writer: asyncio.StreamWriter | None = None
         self._last_heard = 0.0
 
-        self.drain = drain  # set once the worker is to hand on its requests and exit
+        self.drain = drain  # set once the worker is to migrate its requests and exit
         self.num_replicas = config.dp_size
         self.role = config.role
         self.role_switches = RoleSwitches()
-        self.ready: EngineReady | None = None  # the engine's limits, while it has a model loaded
+        self._info: EngineInfo | None = None  # while the engine has a model loaded
         self.first_ready = asyncio.Event()
         self.last_update = self._empty_update()
         self.meter = ThroughputMeter(config.dp_size, time.monotonic())
@@ -102,19 +102,24 @@ class EngineClient:
     @property
     def status(self) -> str:
         """Whether the worker is starting, ok, stuck or draining, as /health reports it."""
-        if self.ready is None:
+        if self._info is None:
             return health.DRAINING if self.drain.is_set() else health.STARTING
         if self._why_stuck() is not None:
             return health.STUCK
-        is_draining = self.drain.is_set() or any(load.draining for load in self.last_update.loads)
+        is_draining = self.drain.is_set() or any(load.restart_pending for load in self.last_update.loads)
         return health.DRAINING if is_draining else health.OK
 
     @property
-    def limits(self) -> EngineReady:
+    def is_ready(self) -> bool:
+        """Whether the engine has a model loaded, so that `info` is known."""
+        return self._info is not None
+
+    @property
+    def info(self) -> EngineInfo:
         """The vocabulary size, context length and other limits of the engine. A 503 while it starts or restarts."""
-        if self.ready is None:
+        if self._info is None:
             raise RequestError(f"the {self.role} worker is {self.status}", 503)
-        return self.ready
+        return self._info
 
     @property
     def num_queued(self) -> int:
@@ -174,7 +179,7 @@ class EngineClient:
 
     def send(self, command: EngineCommand) -> None:
         """Sends a command. It is dropped if no engine is ready for it."""
-        if self.ready is not None and self._writer is not None and not self._writer.is_closing():
+        if self._info is not None and self._writer is not None and not self._writer.is_closing():
             self._writer.write(encode_frame(command))
 
     def _send_group(self, requests: Sequence[EngineRequest | Pause]) -> None:
@@ -227,7 +232,7 @@ class EngineClient:
 
     async def list_handovers(self) -> HandoverList:
         """The live hand-overs. It works on a worker that drains or is stuck, since that is when it is needed."""
-        if self.ready is None:
+        if self._info is None:
             return HandoverList([], 0)
         if self._handovers_reply is None:
             self._handovers_reply = asyncio.Future()
@@ -252,7 +257,7 @@ class EngineClient:
     def stop(self, reason: str) -> None:
         """Kills the engine, and fails all who wait for it with this reason."""
         self._fail_all(reason)
-        self.ready = None
+        self._info = None
         self.last_update = self._empty_update()
         self._last_grammar_key = None
         while self._profiler_replies:
@@ -271,8 +276,8 @@ class EngineClient:
                 match decoder.decode(frame):
                     case EngineUpdate() as update:
                         self._on_update(update)
-                    case EngineReady() as ready:
-                        self._on_ready(ready)
+                    case EngineInfo() as info:
+                        self._on_ready(info)
                     case ProfilerResult() as result:
                         self._profiler_replies.popleft().set_result(result.failure)
                     case HandoverList() as handovers:
@@ -297,8 +302,8 @@ class EngineClient:
             if queue is not None:
                 queue.put_nowait(output)
 
-    def _on_ready(self, ready: EngineReady) -> None:
-        self.ready = ready
+    def _on_ready(self, info: EngineInfo) -> None:
+        self._info = info
         self.first_ready.set()
         # A restarted engine is told what its predecessor knew.
         if self._vocabulary is not None:
@@ -319,7 +324,7 @@ class EngineClient:
             if self.status == health.STUCK:
                 await asyncio.sleep(0.05)  # it may be this process that stood still, with reports unread
             reason = self._why_stuck()
-            if self.ready is not None and reason is not None:
+            if self._info is not None and reason is not None:
                 self._fail_all(reason)
 
     def _why_stuck(self) -> str | None:

@@ -19,7 +19,7 @@ from pdserve.config import WorkerConfig
 from pdserve.errors import Failure, RequestError
 from pdserve.system.cluster_key import accepted_tokens
 from router.guards.access import KeyRules
-from router.guards.origins import GENERATING_ROUTES, OriginRules, preflight_headers
+from router.guards.origins import INFERENCE_ROUTES, OriginRules, preflight_headers
 from router.guards.refusal import RefusedError
 from router.guards.uploads import BodyBudget, Upload
 
@@ -55,7 +55,7 @@ class AccessMiddleware:
         path = scope["path"]
         headers = Headers(scope=scope)
         body = _BodyReader(receive)
-        takes_prompt = method in ("POST", "PUT") and path in GENERATING_ROUTES
+        takes_prompt = method in ("POST", "PUT") and path in INFERENCE_ROUTES
         with Upload(self._budget, control=not takes_prompt) as upload:
             try:
                 cors_headers = self._origins.check(method, path, headers)

@@ -152,7 +152,7 @@ async def _until_drained(state: ServerState, cluster_keys: tuple[bytes, ...]) ->
 
 def _has_work(state: ServerState) -> bool:
     if state.config.node_rank:
-        return state.engine.ready is not None  # node 0 has the requests, and ends this node's engine after them
+        return state.engine.is_ready  # node 0 has the requests, and ends this node's engine after them
     return state.num_open_responses > 0
 
 

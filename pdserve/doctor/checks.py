@@ -162,7 +162,7 @@ def _try_cpu_variant(variant: str, runnable: list[str]) -> ReportLine:
     except OSError as error:
         return ReportLine(variant, False, f"it does not load ({error}). {REBUILD}")
     if wrong_kernel is not None:
-        return ReportLine(variant, False, f"`{wrong_kernel}` disagrees with its torch twin. {REBUILD}")
+        return ReportLine(variant, False, f"`{wrong_kernel}` disagrees with its reference kernel. {REBUILD}")
     if variant == runnable[-1]:
-        return ReportLine(variant, True, "agrees with the torch twins, and is the one that workers use")
-    return ReportLine(variant, True, "agrees with the torch twins")
+        return ReportLine(variant, True, "agrees with the reference kernels, and is the one that workers use")
+    return ReportLine(variant, True, "agrees with the reference kernels")

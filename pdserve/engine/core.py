@@ -31,7 +31,7 @@ from pdserve.scheduler.scheduler import DEFAULT_HEADROOM_TOKENS
 from pdserve.state.layout import StateLayout
 
 CANCELLED = Failure(503, "the request was cancelled on the other worker")
-DRAINING = Failure(503, "the worker is restarting, to get back memory that a frozen peer may still write to")
+RESTARTING = Failure(503, "the worker is restarting, to get back memory that a frozen peer may still write to")
 DOES_NOT_FIT = Failure(503, "the request does not fit beside the pages that a frozen prefill worker may still write to")
 ROLE_SWAP_DEADLOCK = Failure(503, "the worker has changed its role, and has granted the pages that this prompt needs")
 LOGITS_NOT_FINITE = Failure(
@@ -52,7 +52,7 @@ class OpenRequest:
 
 
 class EngineCore:
-    """One replica's scheduler, ledger and hand-overs. Call `drain_actions` after each event.
+    """One replica's scheduler, ledger and hand-overs. Call `take_actions` after each event.
 
     Unless pages are overdue, no event walks the queue, so a long one costs memory and nothing else.
     """
@@ -61,21 +61,21 @@ class EngineCore:
         self,
         layout: StateLayout,
         *,
-        vocab: int,
-        chunk: int,
+        vocab_size: int,
+        chunk_size: int,
         max_running: int,
         timeout: float,
         overlap: bool = False,
         headroom: int = DEFAULT_HEADROOM_TOKENS,
     ) -> None:
-        """`vocab` and `chunk` are the sizes of the vocabulary and of a step's prefill chunk. `timeout` is a request's
-        deadline in seconds, and `headroom` the tokens that admission leaves each sequence room for.
+        """`chunk_size` is the most prompt tokens in a step. `timeout` is a request's deadline in seconds, and
+        `headroom` the tokens that admission leaves each sequence to grow by.
         """
-        self.scheduler = Scheduler(layout, chunk, max_running, overlap=overlap, headroom=headroom)
+        self.scheduler = Scheduler(layout, chunk_size, max_running, overlap=overlap, headroom=headroom)
         self.ledger = self.scheduler.ledger
         self.sender = Sender(self.scheduler, timeout, self._emit)
-        self.receiver = Receiver(self.scheduler, layout, vocab, self._emit)
-        self.draining = False  # it takes no new work, so that the engine can restart with a new pool
+        self.receiver = Receiver(self.scheduler, layout, vocab_size, self._emit)
+        self.restart_pending = False  # it takes no new work, so that the engine can restart with a new pool
         self._layout = layout
         self._timeout = timeout
         self._actions: list[Action] = []
@@ -130,7 +130,7 @@ class EngineCore:
                 cached_tokens=sequence.num_cached_tokens,
                 queue=sequence.admitted_at - sequence.arrived_at,
                 prefill=now - sequence.admitted_at,
-                scores=bytes(sequence.prompt_logprobs),
+                prompt_logprobs=bytes(sequence.prompt_logprobs),
             )
             sequence.prompt_logprobs.clear()
 
@@ -142,14 +142,14 @@ class EngineCore:
             for output in self.scheduler.append_tokens(sequence, tokens, prefill_stats):
                 self._emit(output)
 
-    def drain_actions(self, now: float) -> list[Action]:
+    def take_actions(self, now: float) -> list[Action]:
         """Makes the offers and grants that the last events allow, and hands out everything that is to be done."""
         self.sender.make_offers()
         self.receiver.make_grants(now)
         for pause_id in list(self._unconfirmed_pauses):
             if not any(sequence.num_steps_in_flight for sequence in self._pauses.get(pause_id, ())):
                 self._unconfirmed_pauses.remove(pause_id)
-                self._emit(MigrationEvent(pause_id, "held"))
+                self._emit(MigrationEvent(pause_id, "paused"))
         actions = self._actions
         self._actions = []
         return actions
@@ -166,6 +166,7 @@ class EngineCore:
         """Lets a sequence be scheduled again with the mask for its next token, or fails its request."""
         if isinstance(mask, bytes):
             sequence.grammar_mask = mask
+            sequence.awaits_grammar_mask = False
         elif not sequence.finished:
             self._fail(sequence.request.id, mask, now)
 
@@ -202,10 +203,10 @@ class EngineCore:
         choices = range(request.first_choice, request.first_choice + request.params.num_choices)
         self._requests[request.id] = OpenRequest(request, now, set(choices))
         self._num_prefill_tokens += request.num_prefill_tokens
-        if self.draining and not request.is_sender:
-            self._emit(RequestFailed(request.id, DRAINING))
+        if self.restart_pending and not request.is_sender:
+            self._emit(RequestFailed(request.id, RESTARTING))
             if request.room is not None:
-                self.receiver.reject(request.room, DRAINING)
+                self.receiver.reject(request.room, RESTARTING)
         elif request.room is None:
             self.scheduler.add(Sequence.from_request(request, now))
         elif request.is_sender:
@@ -231,7 +232,7 @@ class EngineCore:
                 self._close_choice(request_id, choice)
 
     def _pause(self, pause: Pause) -> None:
-        """Keeps some requests out of further steps. `drain_actions` confirms it once no step in flight has them."""
+        """Keeps some requests out of further steps. `take_actions` confirms it once no step in flight has them."""
         sequences = [each for request_id in pause.request_ids for each in self.scheduler.sequences_of(request_id)]
         for sequence in sequences:
             sequence.paused = True
@@ -272,9 +273,9 @@ class EngineCore:
                 if not cache_manager.fits(len(sequence.token_ids), overdue):
                     self._fail(sequence.request.id, DOES_NOT_FIT, now)
         if cache_manager.exceeds_half_of_pool(overdue):
-            self.draining = True
+            self.restart_pending = True
             for attempt in list(self.receiver.rooms.values()):
-                self._fail(attempt.sequence.request.id, DRAINING, now)
+                self._fail(attempt.sequence.request.id, RESTARTING, now)
 
     def _break_role_swap_deadlock(self, now: float) -> None:
         """Two workers that have swapped roles may each have granted the other the pages that its own prompts need.
@@ -284,7 +285,7 @@ class EngineCore:
         scheduler = self.scheduler
         stuck = []
         if scheduler.reserved and not scheduler.running:
-            stuck = [each for each in scheduler.waiting if each.hands_over and each.grammar_mask is not None]
+            stuck = [each for each in scheduler.waiting if each.hands_over and not each.awaits_grammar_mask]
         if not stuck:
             self._last_not_deadlocked = now
         elif now - self._last_not_deadlocked >= DEADLOCK_SECONDS:
@@ -323,7 +324,7 @@ class EngineCore:
             num_waiting=len(self._requests) - len(running_ids),
             num_waiting_tokens=self._num_prefill_tokens - tokens_with_pages,
             cache_groups=usages,
-            draining=self.draining,
+            restart_pending=self.restart_pending,
             counts=dict(scheduler.counts),
             num_blocked_tokens=self.sender.num_blocked_tokens(),
             inter_token_counts=tuple(self._inter_token_counts),
@@ -380,8 +381,9 @@ def select_cores(command: CoreCommand, cores: list[EngineCore]) -> list[EngineCo
     # For a sender the room decides, so that a receiver knows whom to ask.
     if command.room is not None and command.is_sender:
         return [cores[command.room.number % len(cores)]]
-    if has_room := [core for core in cores if command.room in core.receiver.rooms]:
-        return has_room
+    room_owners = [core for core in cores if command.room in core.receiver.rooms]
+    if room_owners:
+        return room_owners
     if isinstance(command, EngineRequest) and command.replica is not None:
         return [cores[command.replica]]
     return [min(cores, key=EngineCore.queue_depth)]

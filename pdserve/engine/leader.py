@@ -28,7 +28,7 @@ from pdserve.ipc.messages import (
     CoreCommand,
     Drain,
     EngineCommand,
-    EngineReady,
+    EngineInfo,
     EngineUpdate,
     Fatal,
     HandoverInfo,
@@ -158,7 +158,7 @@ class Leader:
         if outputs or loads != self._reported_loads:
             self._report(self._make_update(outputs, loads))
             self._reported_loads = loads
-        if any(load.draining for load in loads) and not any(load.num_requests for load in loads):
+        if any(load.restart_pending for load in loads) and not any(load.num_requests for load in loads):
             self._end(Restart())
 
     def _make_update(self, outputs: list[EngineOutput], loads: list[ReplicaLoad]) -> EngineUpdate:
@@ -187,7 +187,7 @@ class Leader:
     # Start and end.
 
     async def start(self, process: RankProcess, bootstrap: socket.socket | None) -> None:
-        """Has all ranks load the model and allocate their pools, starts the loop, and reports `EngineReady`."""
+        """Has all ranks load the model and allocate their pools, starts the loop, and reports `EngineInfo`."""
         host = await self._rendezvous.wait_for_ranks(process)
         remote_ranks = self._rendezvous.remote_ranks
         ranks: list[RankHandle] = [self._own_rank, *(remote_ranks[number] for number in sorted(remote_ranks))]
@@ -226,17 +226,17 @@ class Leader:
 
     def _report_ready(self, sizing: EngineSizing) -> None:
         backends = self._own_rank.backends.values()
-        moves_bytes = all(backend.moves_bytes for backend in backends)
-        if not moves_bytes:
+        transfers_kv = all(backend.moves_bytes for backend in backends)
+        if not transfers_kv:
             log.warning("the %s backend moves no state, so answers are meaningless", self._config.transfer_backend)
         self._report(
-            EngineReady(
+            EngineInfo(
                 vocab_size=sizing.vocab_size,
                 context_length=sizing.context_length,
                 max_request_tokens=sizing.max_request_tokens,
-                moves_bytes=moves_bytes,
+                transfers_kv=transfers_kv,
                 max_running=sizing.max_running,
-                can_migrate=moves_bytes and self._sessions is not None and all(each.both_ways for each in backends),
+                can_migrate=transfers_kv and self._sessions is not None and all(each.both_ways for each in backends),
                 incarnation=self._incarnation,
                 fingerprint=sizing.fingerprint | {"protocol version": str(PROTOCOL_VERSION)},
                 hardware_info=sizing.hardware_info,

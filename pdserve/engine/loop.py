@@ -160,11 +160,11 @@ class EngineLoop:
     def _dispatch_actions(self, replica: Replica, now: float) -> None:
         """Gives a core's transfer actions to its ranks, and leaves the others, which need I/O, for `_flush`."""
         executor = replica.executor
-        for action in replica.core.drain_actions(now):
+        for action in replica.core.take_actions(now):
             match action:
-                case WriteAction(session, _, source, destination, ready):
+                case WriteAction(session, _, source, destination, already_computed):
                     write_id = self._write_ids[action] = next(self._next_write_ids)
-                    start_write = StartWrite(write_id, session.number, source, destination, ready)
+                    start_write = StartWrite(write_id, session.number, source, destination, already_computed)
                     executor.collective_rpc(start_write, partial(self._on_write_drained, replica, action))
                 case AbandonAction(write):
                     executor.broadcast(AbandonWrite(self._write_ids[write]))

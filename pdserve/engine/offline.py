@@ -59,4 +59,4 @@ class OfflineEngine:
         oldest.wait_for_device()
         output = oldest.read_output()
         self.core.update_from_output(oldest.scheduler_output, output.tokens, 0.0, output.prompt_logprobs)
-        return self.core.drain_actions(0.0)
+        return self.core.take_actions(0.0)

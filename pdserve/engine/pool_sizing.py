@@ -55,8 +55,8 @@ class EngineSizing:
     def make_core(self) -> EngineCore:
         return EngineCore(
             self.layout,
-            vocab=self.vocab_size,
-            chunk=self.chunk_size,
+            vocab_size=self.vocab_size,
+            chunk_size=self.chunk_size,
             max_running=self.max_running,
             timeout=self.config.request_timeout,
             overlap=self.overlap,

@@ -151,6 +151,6 @@ def _describe_for_sampler(
         seed=sequence.seed,
         choice=sequence.choice,
         num_prompt_tokens=len(sequence.request.prompt),
-        history=sequence.token_ids[: scheduled.stop - 1] if params.has_penalties else [],
+        history=sequence.token_ids[: scheduled.stop - 1] if params.needs_token_history else [],
         logit_bias_index=bias_index,
     )

@@ -62,7 +62,7 @@ class SwitchRole(msgspec.Struct, frozen=True, tag=True):
 
 
 class Pause(msgspec.Struct, frozen=True, tag=True):
-    """Pauses these requests until this id is cancelled. Each replica answers "held" after their last tokens."""
+    """Pauses these requests until this id is cancelled. Each replica answers "paused" after their last tokens."""
 
     id: int
     request_ids: list[int]
@@ -125,13 +125,13 @@ class HardwareInfo(msgspec.Struct, frozen=True):
     state_layout: StateLayout
 
 
-class EngineReady(msgspec.Struct, frozen=True, tag=True):
-    """The engine takes requests, within these limits."""
+class EngineInfo(msgspec.Struct, frozen=True, tag=True):
+    """The engine's limits and abilities. It reports them when it is ready to take requests."""
 
     vocab_size: int
     context_length: int
     max_request_tokens: int  # the longest request that the pool can hold
-    moves_bytes: bool  # False with a transfer backend that only pretends
+    transfers_kv: bool  # False with a transfer backend that only pretends
     max_running: int = 0  # sequences in a replica's step
     can_migrate: bool = False  # it can send and receive running requests
     incarnation: str = ""
@@ -166,7 +166,7 @@ class ReplicaLoad(msgspec.Struct, frozen=True):
     num_waiting: int = 0
     num_waiting_tokens: int = 0
     cache_groups: dict[str, CacheGroupUsage] = {}  # by label
-    draining: bool = False  # in order to restart
+    restart_pending: bool = False  # it takes no new work, and the engine restarts once it has none
     counts: dict[str, int] = {}  # the scheduler's, since the start
     num_blocked_tokens: int = 0  # of the waiting tokens, those that wait for room on a receiver
     inter_token_counts: tuple[int, ...] = ()  # for each of `INTER_TOKEN_BUCKETS`, and for beyond the last
@@ -219,4 +219,4 @@ class HandoverList(msgspec.Struct, frozen=True, tag=True):
     total: int
 
 
-EngineReport = EngineReady | Fatal | Restart | EngineUpdate | ProfilerResult | HandoverList | Drain
+EngineReport = EngineInfo | Fatal | Restart | EngineUpdate | ProfilerResult | HandoverList | Drain

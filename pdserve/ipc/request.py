@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from pdserve.config import Address as Address  # TEMPORARY
 from pdserve.errors import Failure
 from pdserve.grammars.interface import CompiledGrammar
 from pdserve.sampling.params import SampledToken, SamplingParams
@@ -11,14 +12,8 @@ from pdserve.sampling.params import SampledToken, SamplingParams
 FinishReason = Literal["stop", "length"]
 
 FAKE_BOOTSTRAP_HOST = "2.2.2.2"  # never contacted: as a bootstrap host, it means "skip the transfer"
-
-
-class Address(msgspec.Struct, frozen=True):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+MIGRATION_CLAIM_SECONDS = 2.0
+"""How long a migration waits for a receiver's Ask."""
 
 
 class Room(msgspec.Struct, frozen=True):
@@ -69,7 +64,7 @@ class EngineRequest(msgspec.Struct, frozen=True, tag=True):
 
 
 class PrefillStats(msgspec.Struct, frozen=True):
-    """How a request got to its first token. Times are seconds. The resume log has these fields, so their names stay."""
+    """How a request got to its first token. Times are seconds. The resume log has these fields, so their keys stay."""
 
     cached_tokens: int = 0
     queue: float = 0.0
@@ -77,7 +72,7 @@ class PrefillStats(msgspec.Struct, frozen=True):
     transfer: float = 0.0  # the wait after prefill; the rest of the transfer hides behind it
     transfer_bytes: int = 0
     transfer_backend: str | None = None
-    scores: bytes = b""  # the prompt's logprobs, as `PACKED_LOGPROB`s
+    prompt_logprobs: bytes = msgspec.field(default=b"", name="scores")  # as `PACKED_LOGPROB`s
 
 
 class TokenOutput(msgspec.Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
@@ -102,12 +97,12 @@ class RequestFailed(msgspec.Struct, frozen=True, tag=True):
 class MigrationEvent(msgspec.Struct, frozen=True, tag=True):
     """The state of a request on a worker that drains or switches its role, or that takes over from such a worker.
 
-    "queued" or "running" answers a `Drain` or a `SwitchRole`. "held" confirms a `Pause`, and has its id. "moved" says
+    "queued" or "running" answers a `Drain` or a `SwitchRole`. "paused" confirms a `Pause`, and has its id. "moved" says
     that a migration's hand-over is complete.
     """
 
     request_id: int
-    kind: Literal["queued", "running", "held", "moved"]
+    kind: Literal["queued", "running", "paused", "moved"]
     replica: int = 0
 
 

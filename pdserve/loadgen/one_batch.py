@@ -111,7 +111,7 @@ class OneBatch:
             core.handle_command(Cancel(request.id), 0.0)
         while self.engine.step() is not None:
             pass
-        core.drain_actions(0.0)
+        core.take_actions(0.0)
 
     def _prefill(self, requests: list[EngineRequest]) -> None:
         """Each is paused after its first token, so that all decode together from the same length."""

@@ -19,7 +19,7 @@ from router.workers.worker import Worker
 
 @dataclass
 class _WorkerHistory:
-    """What a real worker's HTTP process would keep: its switches, and the requests that it has to hand on."""
+    """What a real worker's HTTP process would keep: its switches, and the requests that it has to migrate."""
 
     worker: Worker
     busy_seconds: float = 0.0  # at the last reading

@@ -68,7 +68,9 @@ class SimulatedWorker:
         self.address = address
         self.size = size
         self.layout = layout
-        self.core = EngineCore(layout, vocab=1, chunk=chunk, max_running=size.max_running, timeout=NO_DEADLINE)
+        self.core = EngineCore(
+            layout, vocab_size=1, chunk_size=chunk, max_running=size.max_running, timeout=NO_DEADLINE
+        )
         self._world = world
         self._clock = world.clock
         self._scheduler = self.core.scheduler
@@ -206,7 +208,7 @@ class SimulatedWorker:
         """Puts the effect of each of the core's actions on the clock."""
         clock = self._clock
         message_seconds = MESSAGE_SECONDS + self._world.link.round_trip / 2
-        for action in self.core.drain_actions(clock.now):
+        for action in self.core.take_actions(clock.now):
             match action:
                 case SendAction(_, Landed()) | AbandonAction():
                     pass  # the commit names the same ranges, and a write drains by itself
@@ -251,14 +253,15 @@ class SimulatedWorker:
         num_links = min(self.layout.num_ranks, receiver.layout.num_ranks)
         seconds = nbytes / (self._world.link.bytes_per_second * num_links)
 
-        if self.size.threads is not None and not write.ready:  # on a CPU, the step's own cores copy and hash it
+        # On a CPU, the step's own cores copy and hash it.
+        if self.size.threads is not None and not write.already_computed:
             num_batches = min(MAX_WRITE_BATCHES, 1 + nbytes // BATCH_BYTES)
             cpu_seconds = num_batches * MESSAGE_SECONDS + 2 * nbytes / COPY_BYTES_PER_SECOND
             self._stages_free_at[-1] += cpu_seconds / self.size.threads
         self._uplink_free_at = max(self._clock.now, self._uplink_free_at) + seconds
         receiver._downlink_free_at = max(self._clock.now, receiver._downlink_free_at) + seconds
         done = max(self._uplink_free_at, receiver._downlink_free_at)
-        if not write.ready:
+        if not write.already_computed:
             done = max(done, self._stages_free_at[-1] + seconds / num_layers)
         self._world.sent_bytes += nbytes
         self._clock.at(done, self._event, self.core.sender.on_write_drained, write, landed, nbytes)

@@ -14,7 +14,7 @@ from pdserve.config import WorkerConfig, flag_name
 from pdserve.errors import RequestError
 from pdserve.handover.control.channel import Channel
 from pdserve.handover.control.client import open_channel
-from pdserve.ipc.messages import Drain, EngineReady, EngineUpdate, Fatal, Restart, StartEngine
+from pdserve.ipc.messages import Drain, EngineInfo, EngineUpdate, Fatal, Restart, StartEngine
 from pdserve.ipc.request import Address
 from pdserve.runner.commands import Join, RankHeartbeat, RankReply, RpcReply, RpcRequest, ToRank
 from pdserve.runner.rank import Rank
@@ -47,7 +47,7 @@ class LocalHttpProcess:
 
     def heartbeat(self, ready: bool) -> None:
         if ready and not self.ready:
-            self.report(EngineReady(vocab_size=0, context_length=0, max_request_tokens=0, moves_bytes=False))
+            self.report(EngineInfo(vocab_size=0, context_length=0, max_request_tokens=0, transfers_kv=False))
         else:
             self.report(EngineUpdate(outputs=[], loads=[]))
         self.ready = ready

@@ -22,7 +22,7 @@ from pdserve.sampling.scratch import scratch
 from pdserve.sampling.token_history import TokenHistory
 
 BIAS_ENTRY = np.dtype([("token", "<i4"), ("bias", "<f4")])  # as `PACKED_LOGPROB` packs it
-LONG_BIAS = 1024  # entries, from which an operation for each row costs less than listing them again for each
+LONG_BIAS = 1024  # a bias with this many entries is uploaded once, and added row by row
 MIN_REPETITION_PENALTY = 1e-30  # any less would overflow float32
 
 
@@ -174,7 +174,7 @@ class LogitBias(LogitsProcessor):
         for row, request in requests.items():
             rows_by_bias[request.params.packed_bias].append(row)
 
-        # A long bias is uploaded once and added row by row. All short ones are added in one operation.
+        # A long bias costs less row by row than listed again for each. All short ones are added in one operation.
         short_indices = []
         short_biases = []
         for packed, rows in rows_by_bias.items():

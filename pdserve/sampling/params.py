@@ -19,7 +19,7 @@ An entry of a logit bias is packed likewise."""
 class SamplingParams(msgspec.Struct, frozen=True):
     """How a request's tokens are chosen, when it stops, and which logprobs it wants. The API has validated all of it.
 
-    The package's docstring says how to add a parameter.
+    CONTRIBUTING.md says how to add a parameter.
     """
 
     max_new_tokens: int
@@ -49,7 +49,7 @@ class SamplingParams(msgspec.Struct, frozen=True):
         return self.logit_bias if isinstance(self.logit_bias, bytes) else _pack(self.logit_bias)
 
     @property
-    def has_penalties(self) -> bool:
+    def needs_token_history(self) -> bool:
         """Whether the sampler needs the sequence's earlier tokens. They are sent to it only if so."""
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 

@@ -69,7 +69,7 @@ class CacheManager:
         )
 
     def could_fit(self, sequence: Sequence) -> bool:
-        """False while so many pages are quarantined that waiting for room is pointless."""
+        """False while so many pages are quarantined that waiting for free ones is pointless."""
         quarantined = {cache_group: allocator.num_quarantined for cache_group, allocator in self.ledger.items()}
         return self.fits(len(sequence.token_ids), quarantined)
 
@@ -100,7 +100,7 @@ class CacheManager:
             if self._allocate(sequence, match, others, self._first_window_stop(sequence, match)):
                 self._prepare_pages(sequence, match, output)
                 return True
-            # Others will make room. A sequence that is alone may only lack the room to copy, and tries a lesser match.
+            # Others will free pages. A sequence that is alone may only lack those to copy to, and tries a lesser match.
             if others:
                 break
         return False
@@ -132,7 +132,7 @@ class CacheManager:
             headroom = self._total_headroom(others, cache_group)
             if others:  # a sequence that is alone needs none, since nothing could be preempted for it
                 headroom += self._headroom(sequence, cache_group, table)
-            if not self.ledger[cache_group].has_room(cached_pages, table.num_private_pages + headroom):
+            if not self.ledger[cache_group].fits(cached_pages, table.num_private_pages + headroom):
                 return False
 
         for cache_group, table, cached_pages in planned:

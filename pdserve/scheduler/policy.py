@@ -113,7 +113,7 @@ class SchedulingPolicy:
 
     def _is_admissible(self, sequence: Sequence) -> bool:
         """False for a waiting sequence that others may pass, since free pages would not help it."""
-        return sequence.grammar_mask is not None and not sequence.paused and self._cache_manager.could_fit(sequence)
+        return not sequence.awaits_grammar_mask and not sequence.paused and self._cache_manager.could_fit(sequence)
 
     def _may_pass(self, sequence: Sequence, long_prompt: Sequence, output: SchedulerOutput) -> bool:
         """Whether a waiting sequence may be prefilled beside a long prompt: it is short, and of no lower priority."""

@@ -11,6 +11,7 @@ For each step the engine calls `schedule`, runs the model, and then calls `compl
 Steps complete in the order in which they were scheduled.
 """
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
@@ -191,13 +192,13 @@ class Scheduler:
         if self._pp_size == 1:
             return self.max_running
         num_decoding = sum(1 for sequence in self.running if sequence.is_decoding)
-        return pages_for(num_decoding, self._pp_size)
+        return math.ceil(num_decoding / self._pp_size)
 
     def _can_run(self, sequence: Sequence) -> bool:
         """Whether a step may take a sequence that was running when its scheduling began."""
         if not sequence.page_tables or sequence in self._to_preempt:  # it gives way to another
             return False
-        return not sequence.finished and not sequence.paused and sequence.grammar_mask is not None
+        return not sequence.finished and not sequence.paused and not sequence.awaits_grammar_mask
 
     # Decode.
 
@@ -314,7 +315,7 @@ class Scheduler:
         """Preempt sequences of request groups that hold more than their fair share, for newcomers that hold less.
 
         The newcomers come in the order in which they would be admitted, or reserved if they are to be `received`.
-        Returns whether there is more room now. Victims that are in a step give theirs up only at a later call.
+        Returns whether more pages are free now. Victims that are in a step give theirs up only at a later call.
         """
         if not self._to_preempt:
             self._to_preempt = self.policy.victims_for_newcomers(newcomers, received=received)
@@ -415,19 +416,19 @@ class Scheduler:
         choice, and the sequence forks. `prefill_stats` go out with the first of them.
         """
         request = sequence.request
-        choices = [sequence] if len(tokens) == 1 else self._fork(sequence, len(tokens))
+        sequences = [sequence] if len(tokens) == 1 else self._fork(sequence, len(tokens))
         outputs = []
-        for choice, token in zip(choices, tokens, strict=True):
-            choice.token_ids.append(token.id)
-            finish_reason = _finish_reason(choice)
+        for each, token in zip(sequences, tokens, strict=True):
+            each.token_ids.append(token.id)
+            finish_reason = _finish_reason(each)
             outputs.append(
-                TokenOutput(request.id, choice.choice, token, finish_reason, prefill_stats, choice.num_preemptions)
+                TokenOutput(request.id, each.choice, token, finish_reason, prefill_stats, each.num_preemptions)
             )
             prefill_stats = None
             if finish_reason:
-                self.finish(choice)
+                self.finish(each)
             else:
-                self._request_mask(choice)
+                self._request_mask(each)
         self.counts["generated_tokens"] += len(tokens)
         return outputs
 
@@ -449,7 +450,8 @@ class Scheduler:
     def _request_mask(self, sequence: Sequence) -> None:
         """Keep a sequence with a grammar out of steps until the mask for its next token has been computed."""
         if sequence.request.grammar is not None:
-            sequence.grammar_mask = None
+            sequence.awaits_grammar_mask = True
+            sequence.grammar_mask = b""
             self.awaiting_mask.append(sequence)
 
     # For the planner, which simulates a run of decode steps in one go.

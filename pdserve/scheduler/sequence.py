@@ -68,7 +68,8 @@ class Sequence:
     paused: bool = False  # its state is migrating to another worker
     num_steps_in_flight: int = 0  # its pages cannot be freed while there are any
     finished: bool = False
-    grammar_mask: bytes | None = b""  # the tokens that its grammar allows next; None while that is being computed
+    awaits_grammar_mask: bool = False  # the mask for its next token is being computed
+    grammar_mask: bytes = b""  # the tokens that its grammar allows next; empty without a grammar
 
     # Logprobs of the prompt.
     prompt_logprob_rows: range = range(0)  # the positions whose logits no step has been asked for yet

@@ -31,7 +31,7 @@ class CacheGroup(IntEnum):
 
     FULL = 0  # full attention: every token
     WINDOW = 1  # sliding-window attention: the latest tokens
-    RECURRENT = 2  # one page with room for one token, which stands for all the tokens so far
+    RECURRENT = 2  # one page with a single slot, which stands for all the tokens so far
 
     @property
     def label(self) -> str:

@@ -40,7 +40,7 @@ class PageAllocator:
     def num_cached(self) -> int:
         return len(self._evictable)
 
-    def has_room(self, shared: Sequence[int], num_new: int) -> bool:
+    def fits(self, shared: Sequence[int], num_new: int) -> bool:
         """Whether the `shared` pages can be retained, and then `num_new` more allocated."""
         return self.cost(shared, num_new) <= self.num_available
 

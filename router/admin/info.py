@@ -95,7 +95,7 @@ class InfoRoutes:
     async def list_models(self, request: web.BaseRequest) -> web.Response:
         models = list(self.state.registry.model_index.models().values())
         if len(models) == 1:
-            group = await self.state.placer.wait_for_group(models[0].name)
+            group = await self.state.placer.wait_for_workers(models[0].name)
             return await self._pass_on(request, group.decodes[0], "/v1/models")
         one_of_each = (model.healthy[0] for model in models if model.healthy)
         answers = await model_card_fan_out(self.state, request).ask_all(one_of_each)
@@ -104,16 +104,16 @@ class InfoRoutes:
         return web.json_response({"object": "list", "data": data})
 
     async def get_model(self, request: web.BaseRequest) -> web.Response:
-        group = await self.state.placer.wait_for_group(request.path.removeprefix("/v1/models/"))
+        group = await self.state.placer.wait_for_workers(request.path.removeprefix("/v1/models/"))
         return web.json_response(await model_card_fan_out(self.state, request).ask(group.decodes[0]))
 
     async def model_info(self, request: web.BaseRequest) -> web.Response:
-        group = await self.state.placer.wait_for_group(request.query.get("model") or None)
+        group = await self.state.placer.wait_for_workers(request.query.get("model") or None)
         return await self._pass_on(request, (group.prefills or group.decodes)[0], "/model_info")
 
     async def openapi(self, request: web.BaseRequest) -> web.Response:
         model = max(self._asked_models(request), key=lambda model: bool(model.groups))  # the first that is served
-        group = await self.state.placer.wait_for_group(model.name)
+        group = await self.state.placer.wait_for_workers(model.name)
         return await self._pass_on(request, group.decodes[0], "/openapi.json")
 
     async def _pass_on(self, request: web.BaseRequest, worker: Worker, path: str) -> web.Response:

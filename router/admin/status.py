@@ -61,8 +61,8 @@ class _RequestView:
         if record.status != 200 or not first_token_at:
             return None
         per_token = None
-        _, last_stages = self.attempts[-1]
-        if record.first_event or last_stages:  # after a migration, nobody says how long a whole answer has grown
+        _, last_timings = self.attempts[-1]
+        if record.first_event or last_timings:  # after a migration, nobody says how long a whole answer has grown
             num_choices = self._first_stages.choices if self._first_stages else 1
             num_further_tokens = self._num_tokens() / num_choices - 1
             if num_further_tokens > 0:

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from router.guards.refusal import RefusedError
 
 ANY = "*"
-GENERATING_ROUTES = frozenset({"/generate", "/v1/completions", "/v1/chat/completions", "/v1/models"})
-"""The only routes that --cors-allowed-origins opens to other origins."""
+INFERENCE_ROUTES = frozenset({"/generate", "/v1/completions", "/v1/chat/completions", "/v1/models"})
+"""The routes that an inference client calls. Only they are opened by --cors-allowed-origins, and on a worker only a
+POST or PUT to one of them gets the body limit of a prompt."""
 LIVE_PAGE = "/"
 EXPOSED_HEADERS = "x-request-id, x-pdserve-fallback, retry-after"
 PREFLIGHT_SECONDS = 600
@@ -84,7 +85,7 @@ class OriginRules:
 
     def _cors_headers(self, origin: str, path: str) -> dict[str, str]:
         refusal = f"a web page of another origin ({origin[:100]!r}) may not call this route"
-        if not (path in GENERATING_ROUTES or path.startswith("/v1/models/")):
+        if not (path in INFERENCE_ROUTES or path.startswith("/v1/models/")):
             raise RefusedError(403, refusal)
         if not (origin in self.allowed_origins or ANY in self.allowed_origins):
             raise RefusedError(403, f"{refusal}. To let it, add its origin to --cors-allowed-origins.")

@@ -207,7 +207,7 @@ class Placer:
         model = self._find_model(model_name)
         return model is not None and bool(model.groups)
 
-    async def wait_for_group(self, model_name: str | None) -> PairingGroup:
+    async def wait_for_workers(self, model_name: str | None) -> PairingGroup:
         """Waits until the model has a pairing group. Raises if none is to be expected."""
         grace_ends = time.monotonic() + GRACE_SECONDS
         while True:

@@ -9,8 +9,9 @@ from router.protocol.health import Count, Seconds
 
 # From the balancer, on a leg. The first three are flags: they have the value "1", or are absent.
 
-WHOLE_ANSWER_HEADER = "x-pdserve-whole"
-"""The balancer passes the decode worker's answer on as it is, so that must include the prompt's logprobs."""
+OUR_BALANCER_HEADER = "x-pdserve-whole"
+"""The caller is our balancer. It relays the decode worker's answer as it is, so that must include the prompt's
+logprobs."""
 
 RESUME_LOG_HEADER = "x-pdserve-token-ids"
 """The balancer keeps the resume log and acts on control events, so the worker may send both."""

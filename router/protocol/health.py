@@ -10,7 +10,7 @@ ROLES: tuple[Role, ...] = ("prefill", "decode")
 # The values of `HealthReport.status`. Any other value says what is wrong. Only `OK` comes with the HTTP status 200.
 OK = "ok"
 STARTING = "starting"  # it is loading its model, or restarting its engine
-DRAINING = "draining"  # it takes no new request, and hands on or finishes those that it has
+DRAINING = "draining"  # it takes no new request, and migrates or finishes those that it has
 STUCK = "stuck"  # its engine makes no progress, so its requests are taken from it
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]

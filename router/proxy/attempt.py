@@ -20,10 +20,10 @@ from router.protocol.headers import (
     ALONE_HEADER,
     LEG_HEADER,
     LOCAL_PREFILL_HEADER,
+    OUR_BALANCER_HEADER,
     RESUME_BYTES_HEADER,
     RESUME_LOG_HEADER,
     SEED_HEADER,
-    WHOLE_ANSWER_HEADER,
 )
 from router.protocol.health import DRAINING, ROLES
 from router.protocol.stream import DONE, ControlEvent
@@ -41,7 +41,7 @@ CUTOVER_SECONDS = 10.0  # for a migration's target to take over, during which th
 MAX_REQUEUES = 16
 FINISHED_BY_LENGTH = b'"length"'  # that finish reason, in the resume log or in a whole answer
 
-COMMON_HEADERS = f"content-type: application/json\r\n{WHOLE_ANSWER_HEADER}: 1\r\n{RESUME_LOG_HEADER}: 1\r\n"
+COMMON_HEADERS = f"content-type: application/json\r\n{OUR_BALANCER_HEADER}: 1\r\n{RESUME_LOG_HEADER}: 1\r\n"
 PREFILL_LEG_HEADERS = f"{LEG_HEADER}: prefill\r\n"
 DECODE_LEG_HEADERS = f"{LEG_HEADER}: decode\r\n"
 ONLY_LEG_HEADERS = f"{ALONE_HEADER}: 1\r\n"
@@ -87,9 +87,9 @@ class RequestContext:
         """Tells placement how far the answer has come. Call it before the request is placed again."""
         self.routing.pinned = bool(self.resume_log.lines)
         self.routing.generated_tokens = self.record.num_streamed_tokens
-        stages = self.record.last_stages()
-        if stages is not None:
-            self.routing.prompt_tokens = stages.prompt_tokens
+        timings = self.record.last_timings()
+        if timings is not None:
+            self.routing.prompt_tokens = timings.prompt_tokens
 
 
 class Completed(NamedTuple):
@@ -215,8 +215,9 @@ class RelayAttempt:
         context = self._context
         record = context.record
 
-        # Log lines without a token may come before the KV cache has. Anything else shows that it has arrived.
-        if not self._decoding and (num_tokens or not log_lines):
+        # A token means that the hand-over is complete. Log lines alone do not, since they may come before that.
+        only_log_lines = log_lines and not num_tokens
+        if not self._decoding and not only_log_lines:
             self._decoding = True
             self.placement.end_prefill()
         if not record.first_event and events:
@@ -323,16 +324,16 @@ class RelayAttempt:
         self._end(failure)
 
     def _continue_on_larger_worker(self, num_unsent_tokens: int) -> bool:
-        """For an answer that ends for its length. If only this worker's size set that, it goes on, and this is True."""
+        """Requeues on a larger worker if this one's capacity cut the answer short. Returns whether it did."""
         context = self._context
         if context.routing.max_new_tokens is not None:
             return False
-        stages = context.record.last_stages()
-        if stages is None:
+        timings = context.record.last_timings()
+        if timings is None:
             return False
-        num_generated = max(stages.tokens, context.record.num_streamed_tokens + num_unsent_tokens)
+        num_generated = max(timings.tokens, context.record.num_streamed_tokens + num_unsent_tokens)
         worker_capacity = capacity(self._decode_leg.worker)
-        if stages.prompt_tokens + num_generated < worker_capacity:
+        if timings.prompt_tokens + num_generated < worker_capacity:
             return False
         if self._requeue_on_larger(decode_above=worker_capacity):
             return True
@@ -380,7 +381,7 @@ class RelayAttempt:
         migration = self._migration
         if migration is None:
             return
-        self._decode_leg.set_held(True)
+        self._decode_leg.set_held_for_cutover(True)
         reason = f"no answer for {CUTOVER_SECONDS:g} s"
         migration.cutover_timer = self._context.loop.call_later(CUTOVER_SECONDS, self._fail_migration, reason)
         migration.cutover_leg = self._post_to_target(migration.target.decode, control)
@@ -421,7 +422,7 @@ class RelayAttempt:
         context.routing.failed_workers.append(target)
         context.state.registry.probe_soon(target)
         self._cancel_migration()
-        self._decode_leg.set_held(False)
+        self._decode_leg.set_held_for_cutover(False)
 
     def _cancel_migration(self) -> None:
         migration = self._migration

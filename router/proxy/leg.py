@@ -111,7 +111,7 @@ class Leg:
         self._paused = paused
         self._update_reading()
 
-    def set_held(self, held: bool) -> None:
+    def set_held_for_cutover(self, held: bool) -> None:
         """For a migration's cutover. A held leg reports nothing, not even its end, until it is released."""
         self._held = held
         self._update_reading()

@@ -158,7 +158,7 @@ class RequestRelay:
             async with self.interrupt:
                 if not placer.can_serve(context.routing.model):
                     with self._admission.waiting_for_workers(body_size):
-                        await placer.wait_for_group(context.routing.model)
+                        await placer.wait_for_workers(context.routing.model)
                 if not self._admission.try_enter():
                     await self._admission.wait_to_enter(context.fields, body_size)
                 try:

@@ -65,7 +65,7 @@ class RequestRecord:
         self.status = error.status
         self.error = str(error)
 
-    def last_stages(self) -> StageTimes | None:
+    def last_timings(self) -> StageTimes | None:
         """The stage times from the last attempt that gave any."""
         for attempt in reversed(self.attempts):
             stages = attempt.stages()

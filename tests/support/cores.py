@@ -21,8 +21,8 @@ class Cores:
 
     def __init__(self, layout, *, pair, **limits):
         self.layout = layout
-        self.decode = EngineCore(layout, vocab=1 << 20, timeout=1e9, **limits)
-        self.prefill = EngineCore(layout, vocab=1 << 20, timeout=1e9, **limits) if pair else None
+        self.decode = EngineCore(layout, vocab_size=1 << 20, timeout=1e9, **limits)
+        self.prefill = EngineCore(layout, vocab_size=1 << 20, timeout=1e9, **limits) if pair else None
         self.tokens = Counter()  # that the client has got, by request
         self.failures = {}
         self.most_draws = 0  # in one step
@@ -77,7 +77,7 @@ class Cores:
         raise AssertionError(f"still false after {most} steps")
 
     def _perform_actions(self):
-        while actions := [(core, action) for core in self._cores for action in core.drain_actions(0.0)]:
+        while actions := [(core, action) for core in self._cores for action in core.take_actions(0.0)]:
             for core, action in actions:
                 self._perform(core, action)
 

@@ -69,24 +69,24 @@ def routes(state: ServerState) -> APIRouter:
         listed = msgspec.to_builtins(report.oldest)
         for entry in listed:
             prompt = state.running_prompts.get(entry.pop("request"))
-            entry["request_id"] = prompt.request_id if prompt else None
+            entry["request_id"] = prompt.http_request_id if prompt else None
         return JSONResponse({"handovers": listed, "total": report.total})
 
     @router.post("/drain", include_in_schema=False)  # or a tool that tries every route would stop the worker
     async def drain() -> Response:
-        """The worker hands on or finishes its requests, and exits."""
+        """The worker migrates or finishes its requests, and exits."""
         engine.drain.set()
         return JSONResponse({"status": "draining"}, 202)
 
     @router.post("/role", include_in_schema=False)
     async def role(request: Request) -> Response:
-        """The worker takes this role for new requests, and hands on or finishes those that it has."""
+        """The worker takes this role for new requests, and migrates or finishes those that it has."""
         body = _parse_body(request, RoleBody)
         previous_role = engine.role
         if previous_role == "colocated":
             raise RequestError("`pdserve serve` has both roles. Start a prefill or decode worker.", 409)
         state.require_loaded()
-        if not engine.limits.can_migrate:
+        if not engine.info.can_migrate:
             backend = state.config.transfer_backend
             raise RequestError(f"the {backend} backend cannot both send and receive, so the role is fixed", 409)
         engine.require_health()
@@ -149,7 +149,7 @@ def routes(state: ServerState) -> APIRouter:
 def _health_response(state: ServerState, status: str) -> Response:
     """The response of /health. Until the model has loaded, it has only the fields that are known from the flags."""
     engine = state.engine
-    if state.processor is None or engine.ready is None:
+    if state.processor is None or not engine.is_ready:
         model_name = state.config.served_model_name or state.config.model
         body = {"status": status, "role": engine.role, "bootstrap_port": state.bootstrap_port, "model": model_name}
     else:
@@ -160,19 +160,19 @@ def _health_response(state: ServerState, status: str) -> Response:
 def _health_report(state: ServerState, status: str, model: ServedModel) -> HealthReport:
     """All that a balancer needs to pair this worker with others, and to place requests on it."""
     engine = state.engine
-    limits = engine.limits
+    engine_info = engine.info
     loads = engine.last_update.loads
     switches = engine.role_switches
     return HealthReport(
         status=status,
         role=engine.role,
         bootstrap_port=state.bootstrap_port,
-        incarnation=limits.incarnation,
+        incarnation=engine_info.incarnation,
         model=model.name,
-        fingerprint={**limits.fingerprint, **model.fingerprint},
-        max_running=limits.max_running * len(loads),
-        pool_tokens=limits.max_request_tokens * len(loads),
-        max_request_tokens=min(limits.context_length, limits.max_request_tokens),
+        fingerprint={**engine_info.fingerprint, **model.fingerprint},
+        max_running=engine_info.max_running * len(loads),
+        pool_tokens=engine_info.max_request_tokens * len(loads),
+        max_request_tokens=min(engine_info.context_length, engine_info.max_request_tokens),
         flushes=max(load.counts.get("flushes", 0) for load in loads),
         requests=sum(load.num_requests for load in loads),
         waiting_tokens=sum(load.num_waiting_tokens for load in loads),
@@ -184,7 +184,7 @@ def _health_report(state: ServerState, status: str, model: ServedModel) -> Healt
         blocked_tokens=sum(load.num_blocked_tokens for load in loads),
         busy=engine.meter.busy,
         seconds_per_token=engine.meter.seconds_per_token,
-        switches=switches.times if limits.can_migrate else None,
+        switches=switches.times if engine_info.can_migrate else None,
         switch=LastRoleSwitch(time.monotonic() - switches.at, switches.reason) if switches.times else None,
     )
 

@@ -34,7 +34,7 @@ def routes(state: ServerState) -> APIRouter:
             "created": start_time,
             "owned_by": "pdserve",
             "root": state.config.model,
-            "max_model_len": engine.limits.context_length,
+            "max_model_len": engine.info.context_length,
         }
 
     @router.get("/model_info")
@@ -84,15 +84,15 @@ def routes(state: ServerState) -> APIRouter:
 def _server_info(state: ServerState) -> dict[str, Any]:
     """The worker's flags bar its secrets, with the value that it chose for each that was left open."""
     output_format = state.require_loaded().model.output_format
-    limits = state.engine.limits
+    engine_info = state.engine.info
     config = dataclasses.replace(state.config, role=state.engine.role)
     flags = {field.name: vars(config)[field.name] for field in dataclasses.fields(config) if field.name not in SECRETS}
     internal_states = [
         {
             "last_gen_throughput": throughput,
             "avg_spec_accept_length": None,
-            "effective_max_running_requests_per_dp": limits.max_running,
-            "memory_usage": {"token_capacity": limits.max_request_tokens},
+            "effective_max_running_requests_per_dp": engine_info.max_running,
+            "memory_usage": {"token_capacity": engine_info.max_request_tokens},
         }
         for throughput in state.engine.meter.throughputs
     ]
@@ -101,19 +101,19 @@ def _server_info(state: ServerState) -> dict[str, Any]:
         "lb_url": config.lb_url and re.sub(r"//[^/]*@", "//", config.lb_url),  # without any password
         "dist_init_addr": config.dist_init_addr and str(config.dist_init_addr),
         "bootstrap_port": state.bootstrap_port,
-        "context_length": limits.context_length,
-        "max_total_tokens": limits.max_request_tokens,
-        "max_running_requests": limits.max_running * attention_replicas(config),
+        "context_length": engine_info.context_length,
+        "max_total_tokens": engine_info.max_request_tokens,
+        "max_running_requests": engine_info.max_running * attention_replicas(config),
         "tool_call_parser": output_format.tool_format,
         "reasoning_parser": output_format.reasoning_format if output_format.separates_reasoning else None,
-        **msgspec.to_builtins(limits.hardware_info),
+        **msgspec.to_builtins(engine_info.hardware_info),
         # As SGLang spells them:
         "disaggregation_mode": "null" if config.role == "colocated" else config.role,
         "disaggregation_transfer_backend": config.transfer_backend,
         "disaggregation_bootstrap_port": state.bootstrap_port,
         "load_balance_method": "follow_bootstrap_room" if config.role == "prefill" else "total_requests",
         "max_prefill_tokens": config.chunked_prefill_size,
-        "max_total_num_tokens": limits.max_request_tokens,
+        "max_total_num_tokens": engine_info.max_request_tokens,
         **_model_names(state),
         "version": __version__,
         "internal_states": internal_states,
@@ -142,7 +142,7 @@ def _replica_load(state: ServerState, rank: int, load: ReplicaLoad) -> dict[str,
         "max_total_num_tokens": capacity,
         "token_usage": used_tokens / max(1, capacity),
         "gen_throughput": state.engine.meter.throughputs[rank] if load.num_requests else 0.0,
-        "max_running_requests": state.engine.limits.max_running,
+        "max_running_requests": state.engine.info.max_running,
     }
 
 

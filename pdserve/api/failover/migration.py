@@ -23,9 +23,16 @@ from pdserve.api.input.headers import RouterHeaders
 from pdserve.api.output.choice import Choice
 from pdserve.api.output.collector import OutputCollector
 from pdserve.errors import RequestError
-from pdserve.handover.protocol.sender import MIGRATION_CLAIM_SECONDS
 from pdserve.ipc.messages import Pause
-from pdserve.ipc.request import Address, EngineRequest, MigrationEvent, MigrationSpec, RequestFailed, Room
+from pdserve.ipc.request import (
+    MIGRATION_CLAIM_SECONDS,
+    Address,
+    EngineRequest,
+    MigrationEvent,
+    MigrationSpec,
+    RequestFailed,
+    Room,
+)
 
 FIRST_RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 4.0
@@ -37,13 +44,13 @@ MAX_WAVE_TOKENS = 4096  # a lone request may have more
 STRAGGLER_SECONDS = 1.0  # that a request which has been pre-copied waits for the rest of its wave
 
 
-def should_hand_on(engine: EngineClient, headers: RouterHeaders) -> bool:
+def should_migrate(engine: EngineClient, headers: RouterHeaders) -> bool:
     """Whether this worker wants to be rid of a request: it drains, or it has switched away from the request's role."""
     if engine.drain.is_set():
         return True
     if engine.role == "prefill":
         return headers.worker_role != "prefill"
-    return headers.role == "prefill"
+    return headers.role_in_request == "prefill"
 
 
 async def receive_precopy(engine: EngineClient, choices: list[Choice]) -> None:
@@ -92,7 +99,7 @@ class OutgoingMigration:
         delay = FIRST_RETRY_SECONDS
         while True:
             has_real_cache = not any(each.engine_request.fake_transfer for each in self._collector.unfinished_choices)
-            if self._collector.is_decoding and has_real_cache and should_hand_on(self._engine, self._headers):
+            if self._collector.is_decoding and has_real_cache and should_migrate(self._engine, self._headers):
                 with suppress(RequestError, TimeoutError):
                     await self._migrate()
                 delay = min(2 * delay, MAX_RETRY_SECONDS)
@@ -106,11 +113,11 @@ class OutgoingMigration:
         num_tokens = sum(choice.engine_request.num_prefill_tokens + len(choice.tokens) for choice in choices)
         with ExitStack() as paused:
             async with self._limiter.join_wave(num_tokens) as wait_for_wave:
-                if not should_hand_on(engine, self._headers):  # the worker has switched back meanwhile
+                if not should_migrate(engine, self._headers):  # the worker has switched back meanwhile
                     return
                 await self._send_phase(migration_id, is_cutover=False)
                 await wait_for_wave()
-                if not should_hand_on(engine, self._headers):
+                if not should_migrate(engine, self._headers):
                     return
                 pause = Pause(next(engine.request_ids), list(self._collector.unfinished))
                 pause_queue = paused.enter_context(engine.submit([pause]))
@@ -166,7 +173,7 @@ async def _wait_for_events(queue: OutputQueue, count: int) -> int:
         output = await queue.get()
         if isinstance(output, RequestFailed):
             raise RequestError(output.failure.message, output.failure.status)
-        if isinstance(output, MigrationEvent) and output.kind in ("moved", "held"):
+        if isinstance(output, MigrationEvent) and output.kind in ("moved", "paused"):
             count -= 1
             replica = output.replica
     return replica

@@ -24,7 +24,7 @@ from pdserve.api.input.limits import MAX_SEQUENCES
 from pdserve.api.input.processor import InputProcessor, PromptState
 from pdserve.api.output.choice import Choice
 from pdserve.errors import RequestError
-from pdserve.ipc.messages import EngineReady
+from pdserve.ipc.messages import EngineInfo
 from pdserve.ipc.request import EngineRequest, FinishReason, MigrationSpec, Room, TokenOutput
 from pdserve.sampling.params import PACKED_LOGPROB
 from router.protocol.errors import answer_does_not_fit
@@ -45,10 +45,11 @@ async def resume_choices(
     A migration calls it twice with the same choices: at its pre-copy, and with a longer log at its cutover.
     """
     engine = processor.engine
-    limits = engine.limits
+    engine_info = engine.info
+    ticket = resumed.migration_ticket
     if not all(index < len(choices) and choices[index].prompt.index in resumed.prompts for index in resumed.tokens):
         raise malformed_log("a token belongs to no prompt that has begun")
-    if resumed.ticket is not None and not limits.can_migrate:
+    if ticket is not None and not engine_info.can_migrate:
         raise RequestError(f"this {engine.role} worker cannot take over a running request", 409)
 
     for choice in choices:
@@ -56,31 +57,31 @@ async def resume_choices(
         if started is None:
             continue  # its prompt starts afresh
         if choice.index_in_prompt == 0:
-            _restore_prompt(choice.prompt, started, limits.vocab_size)
+            _restore_prompt(choice.prompt, started, engine_info.vocab_size)
         logged = resumed.tokens.get(choice.index, [])
         finish_reason = resumed.finish_reasons.get(choice.index)
-        if not _fits(choice.prompt.request, len(logged), limits, headers, is_finished=finish_reason is not None):
+        if not _fits(choice.prompt.request, len(logged), engine_info, headers, is_finished=finish_reason is not None):
             raise RequestError(answer_does_not_fit(engine.role), 409)
 
         if headers.reads_response:
             new_tokens = logged[len(choice.tokens) :]
-            await _replay(choice, new_tokens, finish_reason or {}, limits.vocab_size)
+            await _replay(choice, new_tokens, finish_reason or {}, engine_info.vocab_size)
             if new_tokens:
                 await on_replayed(choice)
         choice.finish_reason = choice.logged_finish_reason = finish_reason
 
         if finish_reason is None:
-            request = _continuation(choice, logged, next(engine.request_ids), limits.vocab_size)
-            if resumed.ticket is not None:
-                request = _with_migration(request, choice, resumed.ticket, processor.bootstrap_room(bootstrap, 0))
+            request = _continuation(choice, logged, next(engine.request_ids), engine_info.vocab_size)
+            if ticket is not None:
+                request = _with_migration(request, choice, ticket, processor.bootstrap_room(bootstrap, 0))
             choice.engine_request = request
 
-    if resumed.ticket is not None and not all(each.finish_reason or each.engine_request.migration for each in choices):
+    if ticket is not None and not all(each.finish_reason or each.engine_request.migration for each in choices):
         raise malformed_log("a prompt that has not begun cannot move")
 
 
 def _restore_prompt(prompt: PromptState, started: PromptStarted, vocab_size: int) -> None:
-    logprobs = started.prefill_stats.scores
+    logprobs = started.prefill_stats.prompt_logprobs
     row_bytes = prompt.request.params.logprobs_per_token * PACKED_LOGPROB.size
     if len(logprobs) % row_bytes or not all(0 <= id < vocab_size for id, _ in PACKED_LOGPROB.iter_unpack(logprobs)):
         raise malformed_log("a prompt's logprobs are not those that the request asks for")
@@ -93,14 +94,14 @@ def _restore_prompt(prompt: PromptState, started: PromptStarted, vocab_size: int
 
 
 def _fits(
-    request: EngineRequest, num_tokens: int, limits: EngineReady, headers: RouterHeaders, *, is_finished: bool
+    request: EngineRequest, num_tokens: int, engine_info: EngineInfo, headers: RouterHeaders, *, is_finished: bool
 ) -> bool:
     """Whether this worker can hold a choice with so many tokens, and add one to it unless it has finished."""
     if is_finished:
-        return num_tokens <= limits.context_length
-    if headers.role != "prefill" and num_tokens and num_tokens >= request.params.max_new_tokens:
+        return num_tokens <= engine_info.context_length
+    if headers.role_in_request != "prefill" and num_tokens and num_tokens >= request.params.max_new_tokens:
         return False
-    return len(request.prompt) + num_tokens < min(limits.context_length, limits.max_request_tokens)
+    return len(request.prompt) + num_tokens < min(engine_info.context_length, engine_info.max_request_tokens)
 
 
 async def _replay(choice: Choice, logged: list[LoggedToken], finish_reason: dict[str, Any], vocab_size: int) -> None:

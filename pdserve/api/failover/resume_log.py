@@ -86,7 +86,7 @@ class ResumeState:
     tokens: defaultdict[int, list[LoggedToken]] = field(default_factory=lambda: defaultdict(list))  # by choice
     finish_reasons: dict[int, dict[str, Any]] = field(default_factory=dict)  # by choice
     closing_events_sent: bool = False
-    ticket: MigrationTicket | None = None
+    migration_ticket: MigrationTicket | None = None
 
     @classmethod
     def parse(cls, log: bytes) -> "ResumeState":
@@ -128,7 +128,7 @@ class ResumeState:
             case ClosingEventsSent():
                 self.closing_events_sent = True
             case MigrationTicket():
-                self.ticket = entry
+                self.migration_ticket = entry
 
 
 class ResumeLogWriter:

@@ -48,7 +48,7 @@ class RouterHeaders:
         return cls(
             worker_role=role,
             request_id=given_id if names.VALID_REQUEST_ID.fullmatch(given_id) else secrets.token_hex(16),
-            is_our_balancer=names.WHOLE_ANSWER_HEADER in headers,
+            is_our_balancer=names.OUR_BALANCER_HEADER in headers,
             keeps_resume_log=names.RESUME_LOG_HEADER in headers,
             alone=names.ALONE_HEADER in headers,
             seed=seed,
@@ -57,14 +57,14 @@ class RouterHeaders:
         )
 
     @property
-    def role(self) -> Role:
-        """The role that this worker has in this request."""
+    def role_in_request(self) -> Role:
+        """The worker's role, unless it has no other leg: that makes it colocated, as in a fallback or a migration."""
         return "colocated" if self.alone or self.migration_phase is not None else self.worker_role
 
     @property
     def reads_response(self) -> bool:
         """Whether anyone reads the response's body. Our balancer wants only the status of a prefill leg."""
-        return not (self.keeps_resume_log and self.role == "prefill")
+        return not (self.keeps_resume_log and self.role_in_request == "prefill")
 
 
 def resume_log_bytes(headers: Mapping[str, str]) -> int:

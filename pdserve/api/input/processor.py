@@ -43,11 +43,11 @@ class PromptState:
 
     index: int  # among the body's prompts
     rid: str  # its id in responses, and for /abort_request
-    request_id: str  # of the HTTP request, as logs and traces have it
+    http_request_id: str  # as logs and traces have it. The engine's id for it is `request.id`.
     input: GenerateInput
     request: EngineRequest
     text_rules: sampling.TextRules
-    plan: OutputPlan  # how its output is parsed into reasoning and tool calls
+    output_plan: OutputPlan  # how its output is parsed into reasoning and tool calls
     arrival_time: float = field(default_factory=time.time)  # by the wall clock, which another worker can go on with
 
     # These come with the first token, or from the resume log.
@@ -63,7 +63,7 @@ class PromptState:
         if start is None or start == len(request.prompt):
             return
         yield SampledToken(request.prompt[start])
-        packed = self.prefill_stats.scores
+        packed = self.prefill_stats.prompt_logprobs
         row_bytes = request.params.logprobs_per_token * PACKED_LOGPROB.size
         for offset in range(0, len(packed), row_bytes):
             yield SampledToken.unpack(packed[offset : offset + row_bytes], request.params)
@@ -107,8 +107,8 @@ class InputProcessor:
         """Builds the engine's request for each of a body's prompts. None is submitted, so all are checked first."""
         if not inputs:
             raise RequestError("the prompt is empty")
-        role = headers.role
-        limits = self.engine.limits
+        role = headers.role_in_request
+        engine_info = self.engine.info
         cost = RequestCost(inputs)
         rids: list[str | None] = per_prompt("rid", common.rid, len(inputs))
         extra_keys: list[str | None] = per_prompt("extra_key", common.extra_key, len(inputs))
@@ -122,16 +122,17 @@ class InputProcessor:
                 await asyncio.sleep(0)  # a large batch must not hold up streams and health checks
             room = self.handover_room(bootstrap, index, role)
             tokens = await self._tokenize(input)
-            sampling.check_token_ids(input, tokens, limits.vocab_size)
-            plan = self._plan_output(input, tokens, common)
+            sampling.check_token_ids(input, tokens, engine_info.vocab_size)
+            output_plan = self._plan_output(input, tokens, common)
 
-            ignores_eos = input.sampling.ignore_eos and plan.grammar_spec is None  # nothing can follow a grammar's end
+            # Nothing can follow a grammar's end.
+            ignores_eos = input.sampling.ignore_eos and output_plan.grammar_spec is None
             eos_token_ids = set() if ignores_eos else self.model.eos_token_ids
-            params = sampling.make_sampling_params(input, len(tokens), limits, role, eos_token_ids)
+            params = sampling.make_sampling_params(input, len(tokens), engine_info, role, eos_token_ids)
             params = cost.charge(input, len(tokens), params)
             grammar = None
-            if plan.grammar_spec is not None:
-                grammar = await self._compile_grammar(plan.grammar_spec)
+            if output_plan.grammar_spec is not None:
+                grammar = await self._compile_grammar(output_plan.grammar_spec)
                 params = msgspec.structs.replace(params, grammar_key=grammar.key)
 
             request = EngineRequest(
@@ -151,18 +152,18 @@ class InputProcessor:
             prompt = PromptState(
                 index=index,
                 rid=rids[index] or uuid.uuid4().hex,
-                request_id=headers.request_id,
+                http_request_id=headers.request_id,
                 input=input,
                 request=request,
-                text_rules=sampling.make_text_rules(input, plan, stop_patterns),
-                plan=plan,
+                text_rules=sampling.make_text_rules(input, output_plan, stop_patterns),
+                output_plan=output_plan,
             )
             prompts.append(prompt)
         return prompts
 
     def handover_room(self, bootstrap: BootstrapFields, index: int, role: Role) -> Room | None:
         """The room in which the prompt at `index` meets its other leg. None if no KV cache is handed over."""
-        if role == "colocated" or not self.engine.limits.moves_bytes:
+        if role == "colocated" or not self.engine.info.transfers_kv:
             return None
         return self.bootstrap_room(bootstrap, index)
 
@@ -186,7 +187,7 @@ class InputProcessor:
     async def _tokenize(self, input: GenerateInput) -> list[int]:
         if not isinstance(input.prompt, str):
             return input.prompt
-        context_length = self.engine.limits.context_length
+        context_length = self.engine.info.context_length
         return await self.tokenizer.encode(input.prompt, context_length, special_tokens=input.add_special_tokens)
 
     def _plan_output(self, input: GenerateInput, tokens: list[int], common: CommonFields) -> OutputPlan:
@@ -202,7 +203,7 @@ class InputProcessor:
         config = self.config
         if config.grammar_backend == "none":
             raise RequestError("structured output is off: this worker was started with --grammar-backend none")
-        vocabulary = self.tokenizer.vocabulary(self.engine.limits.vocab_size, self.model.eos_token_ids)
+        vocabulary = self.tokenizer.vocabulary(self.engine.info.vocab_size, self.model.eos_token_ids)
         self.engine.set_vocabulary(vocabulary)
         any_whitespace = not config.constrained_json_disable_any_whitespace
         return GrammarCompiler(config.grammar_backend, vocabulary, any_whitespace=any_whitespace)

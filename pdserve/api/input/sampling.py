@@ -17,7 +17,7 @@ from pdserve.api.input.limits import MAX_LOGPROB_IDS, MAX_STOP_REGEX_SECONDS, MA
 from pdserve.config import Role
 from pdserve.errors import RequestError, one_line
 from pdserve.grammars.frontend.regex_syntax import expanded_size
-from pdserve.ipc.messages import EngineReady
+from pdserve.ipc.messages import EngineInfo
 from pdserve.parsers.output_format import OutputPlan
 from pdserve.sampling.params import SamplingParams
 from router.protocol.errors import never_fits
@@ -31,7 +31,7 @@ StopPatterns = dict[str, regex.Pattern[str]]
 
 
 def make_sampling_params(
-    input: GenerateInput, prompt_length: int, limits: EngineReady, role: Role, eos_token_ids: set[int]
+    input: GenerateInput, prompt_length: int, engine_info: EngineInfo, role: Role, eos_token_ids: set[int]
 ) -> SamplingParams:
     """The engine's sampling parameters for one prompt, with a default in place of each null."""
     fields = input.sampling
@@ -39,7 +39,7 @@ def make_sampling_params(
     is_greedy = temperature < GREEDY_BELOW or fields.top_k == 1
     stop_token_ids = {*(fields.stop_token_ids or ()), *eos_token_ids}
 
-    max_new_tokens = _max_new_tokens(input, prompt_length, limits, role)
+    max_new_tokens = _max_new_tokens(input, prompt_length, engine_info, role)
     prompt_logprobs_from = None if input.prompt_logprobs_start is None else input.prompt_logprobs_start + 1
     if prompt_logprobs_from is not None and prompt_logprobs_from < prompt_length:
         max_new_tokens = max(1, max_new_tokens)  # the prompt's logprobs come with a first token
@@ -58,8 +58,8 @@ def make_sampling_params(
         presence_penalty=fields.presence_penalty or 0.0,
         repetition_penalty=fields.repetition_penalty or 1.0,
         logit_bias=tuple(sorted((fields.logit_bias or {}).items())),
-        stop_token_ids=tuple(sorted(token for token in stop_token_ids if 0 <= token < limits.vocab_size)),
-        top_logprobs=None if input.top_logprobs is None else min(input.top_logprobs, limits.vocab_size),
+        stop_token_ids=tuple(sorted(token for token in stop_token_ids if 0 <= token < engine_info.vocab_size)),
+        top_logprobs=None if input.top_logprobs is None else min(input.top_logprobs, engine_info.vocab_size),
         logprob_ids=tuple(input.logprob_ids),
         prompt_logprobs_from=prompt_logprobs_from,
     )
@@ -86,7 +86,7 @@ def check_token_ids(input: GenerateInput, prompt: list[int], vocab_size: int) ->
         raise RequestError(f"logprob_start_len is {start}, and the prompt has only {len(prompt)} tokens")
 
 
-def _max_new_tokens(input: GenerateInput, prompt_length: int, limits: EngineReady, role: Role) -> int:
+def _max_new_tokens(input: GenerateInput, prompt_length: int, engine_info: EngineInfo, role: Role) -> int:
     """The output length. One that can never fit is refused, but one that the client left open is cut to fit."""
     min_tokens = input.min_tokens or 0
     required = max(1, min_tokens) if input.max_tokens is None else input.max_tokens
@@ -94,13 +94,13 @@ def _max_new_tokens(input: GenerateInput, prompt_length: int, limits: EngineRead
         raise RequestError(f"the minimum of {min_tokens} new tokens is above the maximum of {required}")
 
     generated_here = min(1, required) if role == "prefill" else required
-    for limit, name in ((limits.context_length, "context length"), (limits.max_request_tokens, "pool")):
+    for limit, name in ((engine_info.context_length, "context length"), (engine_info.max_request_tokens, "pool")):
         if prompt_length + generated_here > limit:
             cause = "the prompt is too long" if prompt_length >= limit else "max_tokens or max_new_tokens is too large"
             raise RequestError(f"{cause}: {never_fits(prompt_length, required, role, name, limit)}")
     if input.max_tokens is not None:
         return required
-    available = min(limits.context_length, limits.max_request_tokens) - prompt_length
+    available = min(engine_info.context_length, engine_info.max_request_tokens) - prompt_length
     return max(required, min(input.default_max_tokens or available, available))
 
 

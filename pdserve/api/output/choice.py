@@ -32,8 +32,8 @@ class Choice:
         self.num_preemptions = 0
 
         self._tokenizer = tokenizer
-        self._parser = prompt.plan.make_parser()
-        reasoning_parser = prompt.plan.make_parser() if prompt.input.stops_skip_reasoning else None
+        self._parser = prompt.output_plan.make_parser()
+        reasoning_parser = prompt.output_plan.make_parser() if prompt.input.stops_skip_reasoning else None
         self.text_stream = TextStream(tokenizer, prompt.request.prompt, prompt.text_rules, reasoning_parser)
 
         # What the client has not been sent yet

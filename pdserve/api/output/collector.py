@@ -168,7 +168,7 @@ class OutputCollector:
 
     def _count_memory(self, output: EngineOutput) -> None:
         if isinstance(output, TokenOutput):
-            prompt_logprobs = output.prefill_stats.scores if output.prefill_stats else b""
+            prompt_logprobs = output.prefill_stats.prompt_logprobs if output.prefill_stats else b""
             self._grow_memory(self._token_bytes(output.token, prompt_logprobs))
 
     def _token_bytes(self, token: SampledToken, prompt_logprobs: bytes = b"") -> int:

@@ -83,7 +83,7 @@ class RequestStats:
         prompt = choice.prompt
         if self._first_prompt is None and prompt.first_token_time and not prompt.is_resumed:
             self._first_prompt = prompt
-            if self._headers.role != "prefill":
+            if self._headers.role_in_request != "prefill":
                 self._telemetry.time_to_first_token.observe(max(0.0, prompt.first_token_time - self._arrival_time))
 
     def set_outcome(self, failure: Failure | None) -> None:
@@ -97,9 +97,9 @@ class RequestStats:
         prompt = self._first_prompt
         if prompt is None or not self._headers.reads_response:
             return {}
+        without_logprobs = msgspec.structs.replace(prompt.prefill_stats, prompt_logprobs=b"")
         stages = {
-            **msgspec.structs.asdict(prompt.prefill_stats),
-            "scores": b"",
+            **msgspec.to_builtins(without_logprobs),
             "first_token": (prompt.first_token_time or self._arrival_time) - self._arrival_time,
             "choices": len(self._choices),
             **self._token_counts(),
@@ -137,7 +137,7 @@ class RequestStats:
         first_token = prompt.first_token_time or now
         queue = RequestStage("queue", admitted, min(first_token, admitted + stats.queue))
         prefill = RequestStage("prefill", queue.end, min(first_token, queue.end + stats.prefill))
-        if self._headers.role == "prefill":
+        if self._headers.role_in_request == "prefill":
             return [parse, queue, prefill, RequestStage("transfer", prefill.end, first_token)]
         if stats.transfer_backend:
             return [parse, RequestStage("receive", admitted, first_token), RequestStage("decode", first_token, now)]

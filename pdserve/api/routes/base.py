@@ -49,7 +49,7 @@ class RouteHandler(ABC):
 
     @abstractmethod
     def stream_event(self, choice: Choice, choices: list[Choice]) -> Any:
-        """The JSON value of the event that sends what is unsent of one choice."""
+        """The next stream event, as a JSON value: this choice's new text and tokens."""
 
     def closing_events(self, choices: list[Choice]) -> Iterable[Any]:
         """The JSON values of any events that follow the end of the last choice."""

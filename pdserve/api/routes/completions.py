@@ -32,7 +32,7 @@ class CompletionsHandler(OpenAIHandler):
         prompts, _ = split_prompts(body.prompt)
         if body.echo:
             self._check_echo_size(prompts, body.n or 1)
-        self._echoes = bool(body.echo) and self.headers.role != "prefill"  # whose response nobody reads
+        self._echoes = bool(body.echo) and self.headers.role_in_request != "prefill"  # whose response nobody reads
         self._echo_texts: dict[PromptState, str] = {}
         return [
             GenerateInput(

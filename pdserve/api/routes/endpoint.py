@@ -43,21 +43,21 @@ class GenerateEndpoint:
         stats = RequestStats(state.telemetry, headers, request.scope["path"], request.headers)
         resumed, body = await _split_resume_log(take_body(request), headers)
 
-        admission = _RequestAdmission(state, headers, resumed, body)
+        parser = _RequestParser(state, headers, resumed, body)
         try:
-            handler, choices = await admission.run(handler_type, self._precopied)
+            handler, choices = await parser.run(handler_type, self._precopied)
         except RequestError as error:
-            admission.reject_other_leg(error.failure)
+            parser.reject_other_leg(error.failure)
             stats.set_outcome(error.failure)
             stats.record()
-            response = refusal(error.failure, admission.common, headers)
+            response = refusal(error.failure, parser.common, headers)
             response.headers.update(stats.response_headers())
             return response
         stats.on_admitted(choices)
         return GenerateResponse(state, handler, choices, resumed, stats, self._precopied)
 
 
-class _RequestAdmission:
+class _RequestParser:
     """The steps from one request's body to its choices. What it has parsed so far says how to report a refusal."""
 
     def __init__(self, state: ServerState, headers: RouterHeaders, resumed: ResumeState, body: bytearray) -> None:
@@ -76,7 +76,7 @@ class _RequestAdmission:
         """Parses, tokenizes and validates the request. Raises RequestError to refuse it."""
         processor = self._processor
         body = self._body
-        ticket = self._resumed.ticket
+        ticket = self._resumed.migration_ticket
         if ticket is not None and ticket.migration_id in precopied:
             # A migration's cutover. Its pre-copy did these steps, so that the request's pause is short.
             handler, choices = precopied.pop(ticket.migration_id)
@@ -97,14 +97,14 @@ class _RequestAdmission:
 
     def reject_other_leg(self, failure: Failure) -> None:
         """Makes the other leg of a refused request fail at once with the same cause, if the body names its room."""
-        if self._engine.ready is None:
+        if not self._engine.is_ready:
             return
         with suppress(RequestError):
             bootstrap = parse_bootstrap(self._body)
-            if self._resumed.ticket is not None:
-                self._reject_migration(bootstrap, list(self._resumed.ticket.rooms.values()), failure)
+            if self._resumed.migration_ticket is not None:
+                self._reject_migration(bootstrap, list(self._resumed.migration_ticket.rooms.values()), failure)
                 return
-            role = self._headers.role
+            role = self._headers.role_in_request
             for index in range(min(max(1, self._num_prompts), MAX_SEQUENCES)):
                 room = self._processor.handover_room(bootstrap, index, role)
                 if room is not None:
@@ -112,11 +112,11 @@ class _RequestAdmission:
 
     def _reject_migration(self, bootstrap: BootstrapFields, room_numbers: list[int], failure: Failure) -> None:
         source = self._processor.bootstrap_room(bootstrap, 0)
-        if self._engine.limits.can_migrate and source is not None and room_numbers:
+        if self._engine.info.can_migrate and source is not None and room_numbers:
             self._engine.send(Reject(Room(source.server, room_numbers[0]), failure))  # one failure ends them all
 
     def _parse(self, handler_type: type[RouteHandler]) -> tuple[RouteHandler, list[GenerateInput]]:
-        check_json_size(self._body, self._engine.limits.context_length)
+        check_json_size(self._body, self._engine.info.context_length)
         self.common = parse(self._body, CommonFields)
         refuse_unsupported(self.common)
         handler = handler_type(self._processor, self.common, self._headers, self._resumed.first_prompt)
@@ -139,8 +139,8 @@ async def _split_resume_log(raw: bytearray, headers: RouterHeaders) -> tuple[Res
     raw = raw[size:]
     resumed = await maybe_in_thread(size > INLINE_BYTES, partial(ResumeState.parse, log))
     headers.is_resumed = bool(resumed.prompts)
-    if resumed.ticket is not None:
-        headers.migration_phase = "cutover" if resumed.ticket.is_cutover else "precopy"
+    if resumed.migration_ticket is not None:
+        headers.migration_phase = "cutover" if resumed.migration_ticket.is_cutover else "precopy"
     return resumed, raw
 
 

@@ -109,7 +109,7 @@ class GenerateHandler(RouteHandler):
         """
         request = choice.prompt.request
         params = request.params
-        role = self.headers.role
+        role = self.headers.role_in_request
         if not choice.num_sent_tokens and (router_merges or role != "prefill"):
             self._append_logprobs(output, "input", choice.prompt.prompt_logprobs(), params)
         self._append_logprobs(output, "output", choice.unsent_tokens, params)

@@ -15,7 +15,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from pdserve.api.error_responses import error_body, error_events, error_response, error_stream_response
-from pdserve.api.failover.migration import OutgoingMigration, receive_precopy, should_hand_on
+from pdserve.api.failover.migration import OutgoingMigration, receive_precopy, should_migrate
 from pdserve.api.failover.resume_log import ClosingEventsSent, MigrationTicket, ResumeLogWriter, ResumeState
 from pdserve.api.input.bodies import CommonFields
 from pdserve.api.input.headers import RouterHeaders
@@ -83,7 +83,7 @@ class GenerateResponse(Response):
             state.engine,
             choices,
             state.running_prompts,
-            hands_over=self._router_headers.role == "prefill",
+            hands_over=self._router_headers.role_in_request == "prefill",
             json_share=json_share,
         )
         self._log = ResumeLogWriter(
@@ -118,7 +118,7 @@ class GenerateResponse(Response):
 
     async def _respond(self, scope: Scope, receive: Receive) -> None:
         """Each branch either sends its response itself, or gives a plain one to send."""
-        ticket = self._resumed.ticket
+        ticket = self._resumed.migration_ticket
         response: Response | None
         try:
             if ticket is not None and not ticket.is_cutover:
@@ -170,9 +170,10 @@ class GenerateResponse(Response):
         interval = choice.prompt.input.sampling.stream_interval or self._state.config.stream_interval
         if self._collector.queue.qsize() > BACKLOG_STEPS * len(self._choices):
             interval = max(interval, BACKLOG_STEPS)
-        # Events that repeat a long past come more rarely, so that the stream's size is linear in its tokens.
+        # A cumulative stream resends its text, so it sends less often as the text grows. Its size then stays linear.
         bytes_per_token = max(MIN_REPEATED_BYTES, REPEATED_BYTES // len(self._choices))
-        interval = max(interval, min(choice.num_sent_tokens, self._handler.repeated_bytes(choice) // bytes_per_token))
+        cumulative_interval = min(choice.num_sent_tokens, self._handler.repeated_bytes(choice) // bytes_per_token)
+        interval = max(interval, cumulative_interval)
         return len(choice.tokens) - choice.num_sent_tokens >= interval
 
     def _event(self, choice: Choice) -> bytes:
@@ -231,10 +232,10 @@ class GenerateResponse(Response):
             # The 200 waits for all the choices. Until then, the worker that they come from can still go on.
             if not self._collector.migrating_in:
                 await self._write(self._catch_up() if self._is_streamed else b"")
-        elif self._router_headers.keeps_resume_log and should_hand_on(self._state.engine, self._router_headers):
-            await self._hand_on(event)
+        elif self._router_headers.keeps_resume_log and should_migrate(self._state.engine, self._router_headers):
+            await self._request_migration(event)
 
-    async def _hand_on(self, event: MigrationEvent) -> None:
+    async def _request_migration(self, event: MigrationEvent) -> None:
         """Asks the balancer to place the request elsewhere if it is still queued, and else to migrate it."""
         engine = self._state.engine
         role_event = b"" if engine.drain.is_set() else stream.control_event(stream.ROLE, engine.role.encode())
@@ -247,9 +248,11 @@ class GenerateResponse(Response):
             ticket = self._migration.begin_phase_at(event)
             if ticket is not None:
                 await self._write(self._catch_up() + role_event + ticket.control_event())
-        elif (
-            self._router_headers.reads_response and engine.ready and engine.ready.can_migrate
-        ):  # else a failure follows
+            return
+
+        # An engine that is not ready has failed, and the request is about to hear of that.
+        can_migrate = self._router_headers.reads_response and engine.is_ready and engine.info.can_migrate
+        if can_migrate:
             self._migration = OutgoingMigration(
                 engine, self._state.migration_limiter, self._collector, self._router_headers
             )
@@ -279,7 +282,7 @@ class GenerateResponse(Response):
 def refusal(failure: Failure, common: CommonFields, headers: RouterHeaders) -> Response:
     """The response to a generation request that fails before it has been sent a status."""
     # SGLang's mini-lb relays a stream under a 200 of its own, and its clients see nothing that is not an event.
-    if common.stream and headers.role != "colocated" and not headers.is_our_balancer:
+    if common.stream and headers.role_in_request != "colocated" and not headers.is_our_balancer:
         return error_stream_response(failure)
     return error_response(failure)
 
@@ -300,7 +303,7 @@ def _num_unsent_logprobs(choice: Choice) -> int:
     """The measure of how much there is to encode for a choice. A token without logprobs counts as one."""
     count = (len(choice.tokens) - choice.num_sent_tokens) * choice.prompt.request.params.logprobs_per_token
     if not choice.num_sent_tokens:
-        count += len(choice.prompt.prefill_stats.scores) // PACKED_LOGPROB.size
+        count += len(choice.prompt.prefill_stats.prompt_logprobs) // PACKED_LOGPROB.size
     return count
 
 

@@ -64,7 +64,7 @@ class StartWrite(msgspec.Struct, frozen=True, tag=True):
     session: int
     source: Extent
     destination: Extent
-    ready: bool  # the source is computed; otherwise the next step computes it, and it is sent layer by layer
+    already_computed: bool  # otherwise the next step computes the source, and it is sent layer by layer
 
 
 class AbandonWrite(msgspec.Struct, frozen=True, tag=True):

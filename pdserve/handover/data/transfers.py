@@ -120,7 +120,7 @@ class TransferExecutor:
         for path in session.paths:
             if self._layout.components[path.component].state.cache_group is command.source.cache_group:
                 write.path_writes.append(self._path_write(write, path))
-        if command.ready or not write.path_writes:
+        if command.already_computed or not write.path_writes:
             self._tasks.put(partial(self._send_all_layers, write))
         else:
             self._awaiting_step += write.path_writes

@@ -68,7 +68,7 @@ class WriteAction:
     attempt: int
     source: Extent
     destination: Extent
-    ready: bool  # the source is computed; otherwise the coming step computes it, and it is sent layer by layer
+    already_computed: bool  # otherwise the coming step computes the source, and it is sent layer by layer
 
 
 @dataclass(frozen=True)

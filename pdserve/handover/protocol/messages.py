@@ -19,7 +19,8 @@ within the session:
 
 Either side may send Abort. The sender then says Stopped once no write of that attempt can land any more.
 
-Class and field names are on the wire, so any change to them raises `PROTOCOL_VERSION`.
+Class and field names are on the wire, so increment `PROTOCOL_VERSION` with any change to them. The same holds for the
+fields of `SamplingParams`, which are part of an Ask's digest.
 """
 
 from typing import Annotated, NamedTuple

@@ -46,7 +46,7 @@ FENCE_SECONDS = 30.0
 MAX_RESENDS = 1
 """How often a request asks again for state that has arrived damaged."""
 
-NO_ROOM_FOR_MIGRATION = Failure(503, "the worker has no room for a running request, and that does not wait")
+NO_PAGES_FOR_MIGRATION = Failure(503, "the worker has no room for a running request, and that does not wait")
 
 
 class ReceiverPhase(Enum):
@@ -284,23 +284,23 @@ class Receiver:
         """Reserve pages for the offers that fit, and grant them. A migration that does not fit at once is refused."""
         offers = self._unanswered_offers()
         while offers:
-            without_room = self._grant_in_order(offers, now)
-            if not without_room:
+            without_pages = self._grant_in_order(offers, now)
+            if not without_pages:
                 break
-            newcomers = (attempt.sequence for attempt in without_room if attempt.sequence.request.migration is None)
+            newcomers = (attempt.sequence for attempt in without_pages if attempt.sequence.request.migration is None)
             if not self._scheduler.preempt_for(newcomers, received=True):
                 break
             offers = self._unanswered_offers()
         for attempt in offers:
             if attempt.phase is ReceiverPhase.OFFERED and attempt.sequence.request.migration is not None:
-                self._fail_attempt(attempt, ReceiverEvent.CANCEL, NO_ROOM_FOR_MIGRATION, now)
+                self._fail_attempt(attempt, ReceiverEvent.CANCEL, NO_PAGES_FOR_MIGRATION, now)
 
     def _unanswered_offers(self) -> list[ReceiverAttempt]:
         """Oldest first."""
         return [attempt for attempt in self._offered if attempt.phase is ReceiverPhase.OFFERED]
 
     def _grant_in_order(self, offers: list[ReceiverAttempt], now: float) -> list[ReceiverAttempt]:
-        """Grant offers until one finds no room, and return that one with those behind it.
+        """Grant offers until one does not fit, and return that one with those behind it.
 
         Senders that are overdue or at their cap are passed over.
         """
@@ -343,7 +343,8 @@ class Receiver:
     def _exceeds_cap(self, granted: _GrantedToSender, sequence: Sequence) -> bool:
         """Whether one more grant would give a sender over half of the batch or of the pool.
 
-        A sender's only request may take more, and a little may go beside its largest.
+        Its first grant is always allowed. So is over half of the pool, if all but its largest request are a small share
+        of the pool.
         """
         if not granted.num_pages:
             return False
@@ -423,7 +424,7 @@ class Receiver:
             transfer=transfer_seconds,
             transfer_bytes=attempt.num_verified_bytes,
             transfer_backend=attempt.session.backend,
-            scores=commit.prompt_logprobs,
+            prompt_logprobs=commit.prompt_logprobs,
         )
         self._scheduler.start_received(sequence)
         for output in self._scheduler.append_tokens(sequence, commit.tokens, prefill_stats):

@@ -33,14 +33,19 @@ from pdserve.handover.protocol.messages import (
 )
 from pdserve.handover.protocol.offers import OfferBacklog
 from pdserve.handover.protocol.rooms import HandoverSide, RejectedRooms, SeenAttempts, room_in_use
-from pdserve.ipc.request import EngineRequest, MigrationEvent, MigrationSpec, PrefillStats, RequestFailed, TokenOutput
+from pdserve.ipc.request import (
+    MIGRATION_CLAIM_SECONDS,
+    EngineRequest,
+    MigrationEvent,
+    MigrationSpec,
+    PrefillStats,
+    RequestFailed,
+    TokenOutput,
+)
 from pdserve.sampling.params import SampledToken
 from pdserve.scheduler import Scheduler, SchedulerOutput, Sequence
 from pdserve.scheduler.fair_queue import FairQueue
 from pdserve.state.layout import CacheGroup, Extent, StateLayout, pages_for
-
-MIGRATION_CLAIM_SECONDS = 2.0
-"""How long a migration waits for a receiver's Ask."""
 
 UNCLAIMED = Failure(503, "no worker has come for the request")
 NOT_RUNNING = Failure(503, "the request is not running, so it has no state to move")
@@ -306,7 +311,7 @@ class Sender:
         self._ungranted_tokens[attempt.session] += attempt.num_tokens
 
     def make_offers(self) -> None:
-        """Offer each receiver the requests that are due. What a full or slow one sits on counts against it alone."""
+        """Offer each receiver the requests that are due. A receiver's unanswered offers delay only its own requests."""
         if not any(self._queues.values()):
             return
         backlog = self._tally_backlog()
@@ -360,8 +365,8 @@ class Sender:
         for sequence, start, stop, _, _ in output.scheduled:
             if sequence.hands_over:
                 attempt = self._attempt_of(sequence)
-                self._write_up_to(attempt, sequence, start, ready=True)
-                self._write_up_to(attempt, sequence, stop, ready=False)
+                self._write_up_to(attempt, sequence, start, already_computed=True)
+                self._write_up_to(attempt, sequence, stop, already_computed=False)
 
     def on_first_tokens(
         self, sequence: Sequence, tokens: list[SampledToken], prefill_stats: PrefillStats, now: float
@@ -403,11 +408,11 @@ class Sender:
         if source is None or source in self._scheduler.reserved or not _has_state(source, attempt, migration):
             self._fail_attempt(attempt, SenderEvent.CANCEL, NOT_RUNNING, now)
             return
-        self._write_up_to(attempt, source, attempt.num_tokens, ready=True)
+        self._write_up_to(attempt, source, attempt.num_tokens, already_computed=True)
         attempt.computed_at = now
         self._conclude_if_drained(attempt, now)
 
-    def _write_up_to(self, attempt: SenderAttempt, sequence: Sequence, stop: int, *, ready: bool) -> None:
+    def _write_up_to(self, attempt: SenderAttempt, sequence: Sequence, stop: int, *, already_computed: bool) -> None:
         """Start a write in each cache group, for the tokens before `stop` that are wanted and not yet sent."""
         for wanted in attempt.wanted:
             start = max(attempt.num_sent_tokens, wanted.start)
@@ -419,7 +424,7 @@ class Sender:
             source = self._scheduler.cache_manager.extent(sequence, wanted.cache_group, start, min(stop, wanted.stop))
             destination = wanted if is_recurrent else wanted.cut(start, source.stop, attempt.session.layout.page_size)
             self._scheduler.ledger.retain([source])  # until the write has drained
-            write = WriteAction(attempt.session, attempt.number, source, destination, ready)
+            write = WriteAction(attempt.session, attempt.number, source, destination, already_computed)
             attempt.writes.append(write)
             self._emit(write)
         attempt.num_sent_tokens = stop
@@ -448,7 +453,7 @@ class Sender:
             cached_tokens=attempt.prefill_stats.cached_tokens,
             prefill_seconds=attempt.prefill_stats.prefill,
             transfer_seconds=transfer_seconds,
-            prompt_logprobs=attempt.prefill_stats.scores,
+            prompt_logprobs=attempt.prefill_stats.prompt_logprobs,
         )
         self._emit(SendAction(attempt.session, commit))
 
@@ -525,7 +530,7 @@ class Sender:
     # Questions from the engine's core.
 
     def num_blocked_tokens(self) -> int:
-        """The prompt tokens that wait for a receiver which has left an offer unanswered, and so has no room."""
+        """The prompt tokens that wait for a receiver which has left an offer unanswered, and so has no free pages."""
         full_sessions = {attempt.session for attempt in self._offered if attempt.phase is SenderPhase.OFFERED}
         return sum(self._ungranted_tokens[session] for session in full_sessions)
 

@@ -6,7 +6,7 @@ from pdserve.api.input.cost import RequestCost
 from pdserve.api.input.generate_input import GenerateInput
 from pdserve.api.input.sampling import make_sampling_params
 from pdserve.errors import RequestError
-from pdserve.ipc.messages import EngineReady
+from pdserve.ipc.messages import EngineInfo
 
 CONTEXT = 1 << 20
 
@@ -15,7 +15,7 @@ def admit(prompts=1, length=10, n=1, tokens=None, *, role="decode", context=CONT
     """The most new tokens that each prompt gets."""
     defaults = {"default_max_tokens": None, "min_tokens": None, "seed": None, "top_logprobs": None}
     input = GenerateInput(prompt="", sampling=SamplingFields(n=n), max_tokens=tokens, **defaults | fields)
-    engine = EngineReady(50_000, context, context, moves_bytes=True)
+    engine = EngineInfo(50_000, context, context, transfers_kv=True)
     cost = RequestCost([input] * prompts)
     params = make_sampling_params(input, length, engine, role, set())
     (most,) = {cost.charge(input, length, params).max_new_tokens for _ in range(prompts)}

@@ -20,7 +20,7 @@ def test_the_log_of_the_largest_batch_is_read():
     rooms = dict.fromkeys(range(MAX_SEQUENCES), 2**63 - 1)
     entries = [MigrationTicket("name", True, rooms), *(ChoiceFinished(choice, FINISH) for choice in rooms)]
     resumed = ResumeState.parse(b"".join(entry.line() for entry in entries))
-    assert (resumed.ticket.rooms, resumed.finish_reasons) == (rooms, dict.fromkeys(rooms, FINISH))
+    assert (resumed.migration_ticket.rooms, resumed.finish_reasons) == (rooms, dict.fromkeys(rooms, FINISH))
 
 
 @pytest.mark.parametrize(

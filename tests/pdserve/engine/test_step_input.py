@@ -260,7 +260,9 @@ async def test_replicas_in_lockstep_get_exact_steps_and_an_idle_one_forgets_ever
         layout = StateLayout(components, "float16", 4, (20, 20, 6), 1, stages)
         replicas, ranks = [], []
         for _ in range(2):
-            core = EngineCore(layout, vocab=VOCAB, chunk=9, max_running=5, timeout=1e9, overlap=overlap, headroom=0)
+            core = EngineCore(
+                layout, vocab_size=VOCAB, chunk_size=9, max_running=5, timeout=1e9, overlap=overlap, headroom=0
+            )
             own = [QueuedRank(4, seen), QueuedRank(4, seen)]
             core.schedule = partial(describing, core.schedule, own, 4)
             replicas.append(Replica(core, Executor(own, sampler_index=1)))
@@ -293,7 +295,9 @@ async def test_replicas_in_lockstep_get_exact_steps_and_an_idle_one_forgets_ever
 
 def first_steps(requests, count):
     """The encoded inputs of the first steps. The requests have no state to compute, as if it had been handed over."""
-    core = EngineCore(plain(page_size=16, pages=20_000), vocab=VOCAB, chunk=1 << 20, max_running=64, timeout=1e9)
+    core = EngineCore(
+        plain(page_size=16, pages=20_000), vocab_size=VOCAB, chunk_size=1 << 20, max_running=64, timeout=1e9
+    )
     builder = StepInputBuilder()
     for request in requests:
         core.handle_command(replace(request, fake_transfer=True), 0.0)

@@ -53,7 +53,9 @@ def rig(monkeypatch):
 
 
 def core_with(*grammars, overlap=False, **params):
-    core = EngineCore(plain(page_size=8, pages=50), vocab=32, chunk=32, max_running=8, timeout=9, overlap=overlap)
+    core = EngineCore(
+        plain(page_size=8, pages=50), vocab_size=32, chunk_size=32, max_running=8, timeout=9, overlap=overlap
+    )
     for number, constrained in enumerate(grammars):
         grammar = CompiledGrammar(b"key", b"") if constrained else None
         core.handle_command(EngineRequest(number, [number], SamplingParams(9, **params), 0, grammar=grammar), 0.0)
@@ -122,7 +124,7 @@ def test_a_grammar_that_fails_ends_its_own_request_and_frees_its_pages(rig):
     core.update_from_output(core.schedule(0.0), [SampledToken(BROKEN)], 0.0)
     manager.compute_mask_async(core.scheduler.awaiting_mask.pop(), lambda *pair: delivered.put(pair))
     core.set_grammar_mask(*delivered.get(timeout=20), 0.0)
-    assert core.drain_actions(0.0)[-1] == RequestFailed(0, Failure(400, "the grammar failed at token 1: too complex"))
+    assert core.take_actions(0.0)[-1] == RequestFailed(0, Failure(400, "the grammar failed at token 1: too complex"))
     assert not any(allocator.num_held for allocator in core.ledger.values())
 
 

@@ -13,11 +13,19 @@ from pdserve.errors import Failure
 from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.actions import CloseAction, PairAction, SendAction, Session, VerifyAction, WriteAction
 from pdserve.handover.protocol.rank_paths import rank_paths
-from pdserve.handover.protocol.receiver import FENCE_SECONDS, NO_ROOM_FOR_MIGRATION, OVERDUE_SECONDS
+from pdserve.handover.protocol.receiver import FENCE_SECONDS, NO_PAGES_FOR_MIGRATION, OVERDUE_SECONDS
 from pdserve.handover.protocol.rooms import SeenAttempts
-from pdserve.handover.protocol.sender import MIGRATION_CLAIM_SECONDS, NOT_RUNNING, UNCLAIMED
+from pdserve.handover.protocol.sender import NOT_RUNNING, UNCLAIMED
 from pdserve.ipc.messages import Cancel, Drain, Pause, Reject
-from pdserve.ipc.request import Address, EngineRequest, MigrationEvent, MigrationSpec, RequestFailed, Room
+from pdserve.ipc.request import (
+    MIGRATION_CLAIM_SECONDS,
+    Address,
+    EngineRequest,
+    MigrationEvent,
+    MigrationSpec,
+    RequestFailed,
+    Room,
+)
 from pdserve.sampling.params import SampledToken, SamplingParams
 from pdserve.state.layout import CacheGroup, Component, Extent, StateLayout, StateSpec
 from tests.support.layouts import plain
@@ -30,7 +38,7 @@ GONE = Failure(503, "gone")
 
 
 def new_core(layout=LAYOUT):
-    return EngineCore(layout, vocab=50, chunk=8, max_running=8, timeout=100)
+    return EngineCore(layout, vocab_size=50, chunk_size=8, max_running=8, timeout=100)
 
 
 def new_session(name="a"):
@@ -46,7 +54,7 @@ def grant(pages, start=0, stop=8):
 
 
 def said(core, now=0.0):
-    return [action.message if isinstance(action, SendAction) else action for action in core.drain_actions(now)]
+    return [action.message if isinstance(action, SendAction) else action for action in core.take_actions(now)]
 
 
 def kinds(core, now=0.0):
@@ -58,7 +66,7 @@ def offered(core, session, number, attempt, length=8, address=A, now=0.0):
     core.handle_command(request(number, length, address), now)
     if attempt == 0:
         core.receiver.on_paired(address, session, now)
-    core.drain_actions(now)
+    core.take_actions(now)
     core.receiver.on_message(session, m.Offer(attempt), now)
     return said(core, now)
 
@@ -123,9 +131,9 @@ def test_a_migration_never_waits_for_memory():
     assert [type(action) for action in offered(core, new_session("b"), 1, 0, length=60, address=B)] == [m.Grant]
     core.handle_command(msgspec.structs.replace(request(2, 30), resumed_tokens=[1], migration=MigrationSpec(True)), 0.0)
     core.receiver.on_paired(A, session, 0.0)
-    core.drain_actions(0.0)
+    core.take_actions(0.0)
     core.receiver.on_message(session, m.Offer(0), 0.0)
-    assert said(core) == [RequestFailed(2, NO_ROOM_FOR_MIGRATION), m.Abort(0, 2, NO_ROOM_FOR_MIGRATION)]
+    assert said(core) == [RequestFailed(2, NO_PAGES_FOR_MIGRATION), m.Abort(0, 2, NO_PAGES_FOR_MIGRATION)]
 
 
 def test_a_pause_is_answered_after_the_last_token_and_a_migration_that_nobody_asks_for_is_given_up():
@@ -137,7 +145,7 @@ def test_a_pause_is_answered_after_the_last_token_and_a_migration_that_nobody_as
     core.handle_command(Pause(3, [1]), 0.0)
     assert said(core) == [MigrationEvent(1, "running"), MigrationEvent(2, "queued")]
     core.update_from_output(step, [SampledToken(5)], 0.0)
-    assert said(core)[1:] == [MigrationEvent(3, "held")]
+    assert said(core)[1:] == [MigrationEvent(3, "paused")]
     core.handle_command(
         EngineRequest(
             4,
@@ -168,7 +176,7 @@ def test_a_paused_request_does_not_wait_for_the_migrations_of_others():
             0.0,
         )
     core.sender.on_message(new_session(), m.Ask(0, 2, b""), 0.0)
-    core.drain_actions(0.0)
+    core.take_actions(0.0)
     core.tick(MIGRATION_CLAIM_SECONDS)
     assert said(core) == [RequestFailed(1, UNCLAIMED)]
 
@@ -181,14 +189,14 @@ def test_state_that_has_only_been_granted_does_not_migrate_on():
     resumed = EngineRequest(2, [1] * 8, SamplingParams(9), 0, Room(A, 2), resumed_tokens=[5])
     core.handle_command(resumed, 0.0)
     core.receiver.on_paired(A, Session("a", "a", HYBRID, "test"), 0.0)
-    (sender,) = {action.session for action in core.drain_actions(0.0) if isinstance(action, SendAction)}
+    (sender,) = {action.session for action in core.take_actions(0.0) if isinstance(action, SendAction)}
     core.receiver.on_message(sender, m.Offer(0), 0.0)
     assert kinds(core) == [m.Grant]
     core.handle_command(Pause(3, [2]), 0.0)
     cutover = msgspec.structs.replace(resumed, id=4, room=Room(A, 4), migration=MigrationSpec(True, 2), is_sender=True)
     core.handle_command(cutover, 0.0)
     core.sender.on_message(session, m.Ask(0, 4, m.request_digest(cutover)), 0.0)
-    core.drain_actions(0.0)
+    core.take_actions(0.0)
     kept = HYBRID.first_needed_token(CacheGroup.WINDOW, 8)
     wanted = [
         Extent(CacheGroup.FULL, 0, 8, [1, 2]),
@@ -206,10 +214,10 @@ def test_a_sender_writes_no_page_that_its_step_has_yet_to_copy():
     resumed = EngineRequest(2, [1] * 6, SamplingParams(9), 0, Room(A, 2), resumed_tokens=[5], is_sender=True)
     core.handle_command(resumed, 0.0)
     core.sender.on_message(session, m.Ask(0, 2, m.request_digest(resumed)), 0.0)
-    core.drain_actions(0.0)
+    core.take_actions(0.0)
     core.sender.on_message(session, grant([1, 2], stop=7), 0.0)
     assert core.schedule(0.0).pages_to_copy == []
-    assert [(write.source.stop, write.ready) for write in said(core)] == [(4, True), (7, False)]
+    assert [(write.source.stop, write.already_computed) for write in said(core)] == [(4, True), (7, False)]
 
 
 def test_an_answer_that_is_resumed_past_its_length_ends_at_its_next_token():
@@ -223,7 +231,7 @@ def test_time_never_frees_granted_pages_but_a_fence_does():
     core, session = new_core(), new_session()
     offered(core, session, 1, 0)
     core.handle_command(Cancel(1), 0.0)
-    core.drain_actions(0.0)
+    core.take_actions(0.0)
     core.tick(FENCE_SECONDS)
     assert kinds(core) == [CloseAction]
     core.receiver.on_session_lost(session, GONE, FENCE_SECONDS)
@@ -276,20 +284,20 @@ def test_a_stalled_receiver_cannot_hold_more_than_half_of_a_senders_pool():
     core.sender.on_message(stalled, grant(list(range(9)), stop=36), 0.0)
     while step := core.schedule(0.0):
         core.update_from_output(step, [SampledToken(1)], 0.0)
-    core.drain_actions(0.0)
+    core.take_actions(0.0)
     assert asked(core, stalled, 2, 1, length=36) == []
     assert asked(core, new_session("a"), 4, 0, length=36) == []  # another of its replicas
     assert asked(core, new_session("b"), 3, 0, length=36) == [m.Offer(0)]
 
 
-def test_past_half_the_pool_in_quarantine_the_worker_drains():
+def test_past_half_the_pool_in_quarantine_the_engine_is_to_restart():
     core = new_core()
     offered(core, gone := new_session(), 1, 0, length=44)
     core.receiver.on_session_lost(gone, GONE, 0.0)
     core.tick(OVERDUE_SECONDS - 1)
-    assert not core.load().draining
+    assert not core.load().restart_pending
     core.tick(OVERDUE_SECONDS)
-    assert core.load().draining
+    assert core.load().restart_pending
 
 
 @pytest.mark.parametrize(
@@ -373,7 +381,7 @@ def test_each_room_is_asked_for_at_the_replica_that_serves_it():
     for session in reversed(sessions):
         core.receiver.on_paired(A, session, 0.0)
         heard += [
-            (a.session.replica, a.message.room) if isinstance(a, SendAction) else a for a in core.drain_actions(0.0)
+            (a.session.replica, a.message.room) if isinstance(a, SendAction) else a for a in core.take_actions(0.0)
         ]
     assert heard == [PairAction(Room(A, 6)), (1, 3), (1, 5), (0, 6), (0, 4)]
 
@@ -472,7 +480,7 @@ def test_an_event_costs_the_same_however_long_the_queue(role):
 
         sys.settrace(trace)
         try:
-            core.handle_command(Cancel(queued - 1), 0.0), core.tick(1.0), core.drain_actions(1.0), core.load()
+            core.handle_command(Cancel(queued - 1), 0.0), core.tick(1.0), core.take_actions(1.0), core.load()
         finally:
             sys.settrace(None)
         return len(lines)

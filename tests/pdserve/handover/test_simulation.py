@@ -85,8 +85,8 @@ def test_every_kind_of_fault_occurs(usual_run):
         "fences by destroying the endpoint",
         "fences by waiting for the sender",
         "refusals beside overdue pages",
-        "refusals while draining",
-        "restarts after draining",
+        "refusals before a restart",
+        "restarts to end a quarantine",
         "parts landed after the session",
         "parts landed from a dead sender",
         "parts stopped by a fence",
@@ -193,12 +193,12 @@ def test_a_leg_that_is_never_told_of_a_rejection_hangs(monkeypatch):
 
 
 def test_a_leg_that_fails_twice_is_noticed(monkeypatch):
-    drain_actions = EngineCore.drain_actions
+    take_actions = EngineCore.take_actions
 
     def fail_twice(core, now):
-        actions = drain_actions(core, now)
+        actions = take_actions(core, now)
         return actions + [action for action in actions if isinstance(action, RequestFailed)]
 
-    monkeypatch.setattr(EngineCore, "drain_actions", fail_twice)
+    monkeypatch.setattr(EngineCore, "take_actions", fail_twice)
     with pytest.raises(AssertionError, match="ended twice"):
         simulate(UNTIL_IT_FAILS)

@@ -67,7 +67,9 @@ def hand_over(sender, receiver, edges, damage=lambda: None, **asked):
                 for e, end in zip(sides, (sender, receiver), strict=True)
             ]
             for transfers, session in zip(sender.transfers, sessions, strict=True):
-                transfers.start_write(StartWrite(index, 0, *cuts, ready=index == 0), session, sender.answers.put)
+                transfers.start_write(
+                    StartWrite(index, 0, *cuts, already_computed=index == 0), session, sender.answers.put
+                )
                 for layer in range(2 * LAYERS) if (layer_done := transfers.take_layer_callback()) else ():
                     layer_done(layer)
             parts += [part for done in sender.answered() for part in done.parts]
@@ -191,7 +193,9 @@ def test_a_stalled_peer_holds_only_its_share_of_the_buffers_and_only_until_they_
     (sender, receiver), batches = ends(500, sizes=(16, 16), layers=range(8), heads=8, dim=128), []
     (transfers,), paths = sender.transfers, list(rank_paths(sender.layout, receiver.layout).values())
     session = SessionLinks(receiver.layout, m.TransferTerms("int8"), paths, {0: Stalled()})
-    transfers.start_write(StartWrite(0, 0, *sender.placed, *receiver.placed, ready=True), session, sender.answers.put)
+    transfers.start_write(
+        StartWrite(0, 0, *sender.placed, *receiver.placed, already_computed=True), session, sender.answers.put
+    )
     wait_for(lambda: len(batches) == MAX_BUFFERS_PER_HOLDER)
     transfers.abandon(0)
     for batch in batches:

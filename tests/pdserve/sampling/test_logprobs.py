@@ -23,9 +23,11 @@ def assert_prompt_logprobs(engine, oracle, prompts, new_tokens):
     }
     for number, (ids, start) in enumerate(prompts):
         if start in (None, len(ids)):
-            assert not stats[number].scores
+            assert not stats[number].prompt_logprobs
             continue
-        tokens, values = torch.tensor(list(PACKED_LOGPROB.iter_unpack(stats[number].scores))).view(-1, 5, 2).unbind(2)
+        tokens, values = (
+            torch.tensor(list(PACKED_LOGPROB.iter_unpack(stats[number].prompt_logprobs))).view(-1, 5, 2).unbind(2)
+        )
         expected = oracle.logprobs(ids[:start], ids[start:])
         assert (tokens[:, 0].tolist(), tokens[:, 3:].unique(dim=0).tolist()) == (ids[start:], [[9, 3]])
         torch.testing.assert_close(values, expected.gather(1, tokens.long()), atol=1e-3, rtol=0)

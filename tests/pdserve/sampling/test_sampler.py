@@ -36,7 +36,7 @@ def sample(kernels, logits, rows):
     """The first step of a new sampler."""
     inputs, last_tokens = SamplingInput(), torch.zeros(len(logits), dtype=torch.int32)
     for seq_id, (row, params, tokens, prompt_length, seed, choice) in enumerate(rows):
-        history = list(tokens[:-1]) if params.has_penalties else []
+        history = list(tokens[:-1]) if params.needs_token_history else []
         inputs.new_sequences.append(NewSampledSequence(seq_id, params, seed, choice, prompt_length, history))
         inputs.seq_ids.append(seq_id)
         inputs.logits_rows.append(row)

@@ -32,7 +32,7 @@ everywhere = pytest.mark.parametrize("pair", [False, True], ids=["one worker", "
 
 
 def cores(layout=ROOMY, *, pair, **limits):
-    return Cores(layout, pair=pair, **{"chunk": 64, "max_running": 32, "headroom": 8} | limits)
+    return Cores(layout, pair=pair, **{"chunk_size": 64, "max_running": 32, "headroom": 8} | limits)
 
 
 def first_token_steps(workers, length=30, **settings):
@@ -127,7 +127,7 @@ def test_a_step_samples_for_few_prompts_with_many_choices(pair):
 @pytest.mark.parametrize("hangs_up", cases(False, rest=[True]))
 def test_the_work_of_handing_over_a_group_is_linear_in_its_prompts(hangs_up):
     def calls(prompts):
-        workers, counted = cores(pair=True, chunk=512), []
+        workers, counted = cores(pair=True, chunk_size=512), []
         sys.setprofile(lambda *_: counted.append(None))
         try:
             large = workers.submit([1] * prompts, 1)
@@ -162,7 +162,7 @@ def test_a_prompt_of_a_chunk_or_two_passes_a_long_one_even_with_logprobs(pair, s
 @everywhere
 @pytest.mark.parametrize("lengths", [[17000] * 3, [5000, 28000]], ids=["over half", "cannot fit beside its own"])
 def test_a_group_whose_next_prompt_waits_for_pages_keeps_no_newcomer_out(pair, lengths):
-    workers = cores(plain(page_size=16, pages=2048), pair=pair, chunk=512)
+    workers = cores(plain(page_size=16, pages=2048), pair=pair, chunk_size=512)
     workers.submit(lengths, 3000)
     workers.step(50)
     assert max(first_token_steps(workers) for _ in range(20)) <= FEW_STEPS

@@ -39,7 +39,7 @@ def test_eviction_takes_the_end_of_the_oldest_prompt_first():
 def test_room_is_counted_without_the_cached_pages_that_are_to_be_pinned():
     allocator = PageAllocator(4)
     shared = cache(allocator, [1, 2, 3, 4])
-    assert (allocator.has_room([], 4), allocator.has_room(shared, 3), allocator.has_room(shared, 2)) == (
+    assert (allocator.fits([], 4), allocator.fits(shared, 3), allocator.fits(shared, 2)) == (
         True,
         False,
         True,

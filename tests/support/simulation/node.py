@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from pdserve.engine.core import DOES_NOT_FIT, DRAINING, ROLE_SWAP_DEADLOCK, EngineCore
+from pdserve.engine.core import DOES_NOT_FIT, RESTARTING, ROLE_SWAP_DEADLOCK, EngineCore
 from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.actions import (
     AbandonAction,
@@ -26,7 +26,7 @@ from tests.support.simulation.world import HEARTBEAT_SECONDS
 TICK_SECONDS = 0.25
 SMALLEST_POOL = 60  # tokens
 NOTABLE = {
-    DRAINING: "refusals while draining",
+    RESTARTING: "refusals before a restart",
     DOES_NOT_FIT: "refusals beside overdue pages",
     ROLE_SWAP_DEADLOCK: "standoffs",
 }
@@ -42,7 +42,12 @@ class Node:
         self.layout = StateLayout(
             cluster.components, "float16", size, pages, pick([1, 1, 2]), pick([(0,), (0,), (0, 1)])
         )
-        limits = {"vocab": model.VOCAB, "chunk": pick([9, 24]), "max_running": pick([2, 6]), "timeout": cluster.timeout}
+        limits = {
+            "vocab_size": model.VOCAB,
+            "chunk_size": pick([9, 24]),
+            "max_running": pick([2, 6]),
+            "timeout": cluster.timeout,
+        }
         limits["headroom"] = pick([0, 2, 64])  # so that short answers are preempted
         self.core = EngineCore(self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
         self.pool = Pool(self.layout, self.core.scheduler, garbage=self.world.random.getrandbits(40))
@@ -64,7 +69,7 @@ class Node:
 
     def handle(self, event, *arguments):
         event(*arguments)
-        self._drain_actions()
+        self._take_actions()
         scheduler = self.core.scheduler
         if (
             not self._scheduling
@@ -119,14 +124,14 @@ class Node:
             return
         self.tick()
         self._tick_due = None
-        if self.core.draining and not self.legs:
+        if self.core.restart_pending and not self.legs:
             self.in_background(self.world.roll(), self._restart)
         elif self.legs or self.core.sender.attempts or self.core.receiver.quarantine:
             quiet = self.world.now - self._last_event
             self._tick_after(TICK_SECONDS + quiet * (0.5 + self.world.roll()))
 
     def _restart(self):
-        self.world.outcomes["restarts after draining"] += 1
+        self.world.outcomes["restarts to end a quarantine"] += 1
         self.crash()
 
     def _freeze(self, seconds):
@@ -139,8 +144,8 @@ class Node:
         for connection in self.connections.values():
             connection.sever()
 
-    def _drain_actions(self):
-        for action in self.core.drain_actions(self.world.now):
+    def _take_actions(self):
+        for action in self.core.take_actions(self.world.now):
             self._last_event = self.world.now
             self._PERFORM[type(action)](self, action)
         self.world.outcomes["events while a sequence gives way"] += bool(self.core.scheduler._to_preempt)
@@ -156,7 +161,7 @@ class Node:
             self.world.outcomes["steps that overlap"] += len(self._steps_in_flight) > 1
             self.world.outcomes.update(["future tokens"] * len(step.future_tokens))
             self.world.outcomes.update(f"copies in {cache_group.name}" for cache_group, _, _ in step.pages_to_copy)
-            self._drain_actions()
+            self._take_actions()
             slow = any(
                 leg.migration for leg in self.legs.values()
             )  # or these short answers would end before they migrate
@@ -223,7 +228,7 @@ class Node:
     def _write(self, write):
         assert write.session.is_open, "a write starts on a link that is closed"
         transfer = Transfer(self.connections[write.session], write)
-        if not write.ready:
+        if not write.already_computed:
             self._steps_in_flight[-1].writes.append(transfer)
 
     def _abandon(self, abandon):

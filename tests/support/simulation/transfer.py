@@ -24,7 +24,7 @@ class Transfer:
         self._sender.transfers[write] = connection.transfers[self] = self
         if not connection.shut:
             self._target.enter(self, REMOTE, connection.granted[write.attempt], self._to)
-        if write.ready:
+        if write.already_computed:
             self.start()
 
     def start(self):
