@@ -25,7 +25,7 @@ from bench.harness.serving import SMOL
 from bench.peers.llama_cpp import LlamaCpp
 from pdserve.config import WorkerConfig
 from pdserve.loadgen.one_batch import OneBatch
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from pdserve.sampling.params import SamplingParams
 from pdserve.system import machine
 

@@ -16,7 +16,7 @@ if not __package__:  # run as a file
 from bench.handover import bandwidth, cluster
 from bench.harness.figures import Figure
 from bench.harness.serving import SMOL
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 
 FORMAT = 1
 INSIDE = "PDSERVE_BENCH_MODEL_FOLDER"

@@ -35,7 +35,7 @@ def tiny(tmp_path_factory) -> Path:
 @pytest.fixture(scope="session")
 def smol() -> Path:
     """The folder of a small published chat model."""
-    from pdserve.models.loading.files import locate_model
+    from pdserve.models.loading.hub import locate_model
     from tests.support.models import SMOL
 
     return locate_model(SMOL)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bench.gpu.model import DIM, HEADS, KV_HEADS
 from bench.harness.figures import Figure
-from pdserve.kernels import choose_kernels
+from pdserve.kernels.choice import choose_kernels
 from pdserve.kernels.forward_batch import COLUMNS, ForwardBatch
 from pdserve.kernels.interface import Kernels
 

@@ -21,9 +21,10 @@ from pdserve.handover.data.plan import TransferPlan
 from pdserve.handover.protocol.rank_paths import rank_paths
 from pdserve.ipc.request import EngineRequest
 from pdserve.models.loading.config import read_config
-from pdserve.models.loading.files import locate_model, read_text
+from pdserve.models.loading.hub import locate_model
 from pdserve.sampling.params import SampledToken, SamplingParams
 from pdserve.state.layout import CacheGroup, Extent
+from pdserve.system.text_files import read_text
 
 CONTEXT, SCORED = 512, 128
 

@@ -24,7 +24,7 @@ from bench.peers.servers import BenchmarkedServer
 from pdserve.loadgen.datasets import Dataset
 from pdserve.loadgen.results import Slo
 from pdserve.loadgen.workload import BenchRequest, RandomTokens, paced
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from pdserve.planner.cluster import ClusterSplit, RolePool, SimulatedCluster, SimulationSetup
 from pdserve.planner.costs import AttentionSpan
 from pdserve.planner.profile import HardwareProfile, load

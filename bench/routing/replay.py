@@ -21,7 +21,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from pdserve.errors import StartupError
-from pdserve.models.loading.files import read_text
+from pdserve.system.text_files import read_text
 from router.http.body import parse_fields
 from router.policy.placement import Placement, Placer, RoutingInput
 from router.policy.policies import POLICIES

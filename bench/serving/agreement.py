@@ -15,7 +15,7 @@ from bench.harness.serving import SMOL
 from bench.peers import servers
 from bench.peers.servers import BenchmarkedServer
 from pdserve.loadgen import results
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 
 REQUESTS, PROMPT, ANSWER = 10, 64, 32
 TOLERANCE = 0.05

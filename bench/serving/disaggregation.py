@@ -14,7 +14,7 @@ from bench.peers.servers import BenchmarkedServer
 from pdserve.cli.up import share_cores
 from pdserve.loadgen.results import BenchRun, Slo
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from pdserve.system import machine
 
 PAIRS = {32: 20, 512: 7}  # in a round, by the prompt's length

@@ -19,7 +19,7 @@ from pdserve.loadgen import plot, results, sweep
 from pdserve.loadgen.datasets import Dataset
 from pdserve.loadgen.results import BenchReport, BenchRun, Slo
 from pdserve.loadgen.workload import BenchRequest, paced
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 
 CHAT = Dataset("random-ids", num_prompts=40, random_input_len=256, random_output_len=64, random_range_ratio=0.25)
 TRACE_REQUESTS, TRACE_SCALE = 46, 1 / 32  # the conversation trace's first five bursts

@@ -17,7 +17,7 @@ import psutil
 from bench.harness.serving import SMOL, free_port
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.config import read_config
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 
 BUDGET = 600e6  # beyond weights and pool
 POOL_TOKENS = 8192

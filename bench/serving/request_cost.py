@@ -26,7 +26,7 @@ from typing import Any
 import psutil
 
 from bench.harness.serving import SMOL, free_port
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from pdserve.system.processes import die_with_parent
 
 SMALL_LLAMA = {

@@ -22,7 +22,7 @@ from bench.harness.figures import Figure, conclude, spread
 from bench.peers import servers as contenders
 from bench.peers.servers import BenchmarkedServer
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from pdserve.system import machine
 
 OF_ROOFLINE = 0.85

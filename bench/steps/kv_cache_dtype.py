@@ -10,7 +10,7 @@ import statistics
 from bench.engine import Pdserve, Workload
 from bench.harness.figures import Figure, conclude, spread
 from bench.harness.serving import SMOL
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from pdserve.system import machine
 
 POOLS = ("bfloat16", "float16")

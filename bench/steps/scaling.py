@@ -16,7 +16,7 @@ from bench.peers import servers as contenders
 from bench.peers.servers import BenchmarkedServer
 from bench.serving.memory import kilobytes
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from pdserve.system import machine
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.9}

@@ -22,9 +22,8 @@ from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.api.output.collector import ResponseMemoryBudget
 from pdserve.api.output.request_stats import WorkerTelemetry
 from pdserve.api.state import ServerState
-from pdserve.config import WorkerConfig
+from pdserve.config import Address, WorkerConfig
 from pdserve.ipc.messages import Drain, StartEngine
-from pdserve.ipc.request import Address
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.folder import tokenizer_digest
 from pdserve.models.loading.hub import locate_model, locate_tokenizer

@@ -34,8 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         import asyncio
 
+        from pdserve.config import Address
         from pdserve.doctor.link_probe.client import measure
-        from pdserve.ipc.request import Address
 
         peer = Address(*arguments.peer)
         keys = read_keys(config.cluster_key_file)

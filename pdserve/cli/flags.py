@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-from pdserve.config import WorkerConfig, flag_name
-from pdserve.ipc.request import Address
+from pdserve.config import Address, WorkerConfig, flag_name
 from router.guards.origins import parse_host, parse_origin
 
 log = logging.getLogger(__name__)

@@ -254,7 +254,7 @@ async def _serve(
     listener: socket.socket,
     metrics_listener: socket.socket | None,
 ) -> None:
-    from pdserve.ipc.request import Address
+    from pdserve.config import Address
     from router.app import serve
 
     signals = ShutdownSignals()

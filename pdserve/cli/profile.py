@@ -90,7 +90,7 @@ def _gpu(text: str) -> tuple[str, GpuSpec]:
 
 def _estimate(arguments: argparse.Namespace) -> "HardwareProfile":
     from pdserve.models.loading.config import read_config
-    from pdserve.models.loading.files import locate_model
+    from pdserve.models.loading.hub import locate_model
     from pdserve.planner.estimate import GpuEstimator
     from pdserve.system import devices
 

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from pdserve.api.input.served_model import check_flags
     from pdserve.handover.data import backend_choice
-    from pdserve.models.loading.files import locate_model
+    from pdserve.models.loading.hub import locate_model
     from pdserve.system import devices, tracing
 
     configure_logging("up", arguments.log_level, arguments.log_format)
@@ -108,7 +108,7 @@ async def _serve(
     listener: socket.socket,
     memory_flags: list[dict[str, object]],
 ) -> None:
-    from pdserve.ipc.request import Address
+    from pdserve.config import Address
     from pdserve.system import machine
     from router.app import serve
 

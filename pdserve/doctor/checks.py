@@ -15,7 +15,7 @@ from pdserve.config import WorkerConfig
 from pdserve.doctor.report import ReportLine
 from pdserve.errors import StartupError
 from pdserve.handover.data import backend_choice
-from pdserve.kernels import choose_kernels
+from pdserve.kernels.choice import choose_kernels
 from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.check import first_disagreement
 from pdserve.kernels.cpu.kernels import CpuKernels

@@ -9,13 +9,12 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pdserve.config import WorkerConfig
+from pdserve.config import Address, WorkerConfig
 from pdserve.engine.executor import RemoteRank
 from pdserve.errors import StartupError
 from pdserve.handover.control.bootstrap import BootstrapServer
 from pdserve.handover.control.channel import Channel, ChannelError
 from pdserve.ipc.messages import Fatal
-from pdserve.ipc.request import Address
 from pdserve.parallel.topology import Topology
 from pdserve.runner.commands import Join, RankNotice
 from pdserve.runner.follower import JOIN_SECONDS, rank_timeout, shared_settings

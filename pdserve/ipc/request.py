@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from pdserve.config import Address as Address  # TEMPORARY
+from pdserve.config import Address
 from pdserve.errors import Failure
 from pdserve.grammars.interface import CompiledGrammar
 from pdserve.sampling.params import SampledToken, SamplingParams

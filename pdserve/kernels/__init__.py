@@ -6,4 +6,4 @@
 - `choice.py` picks a set from --device and --attention-backend.
 """
 
-from pdserve.kernels.choice import choose_kernels as choose_kernels  # TEMPORARY
+from pdserve.kernels.choice import choose_kernels

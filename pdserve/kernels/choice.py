@@ -55,7 +55,7 @@ def _cpp_kernels(threads: int, dtype: torch.dtype, pool_dtype: torch.dtype, *, r
         wrong_kernel = first_disagreement(kernels, dtype, pool_dtype)
         if wrong_kernel is None:
             return kernels
-        problem = f"the {kernels.name} kernel `{wrong_kernel}` disagrees with its torch twin"
+        problem = f"the {kernels.name} kernel `{wrong_kernel}` disagrees with the reference kernel"
     if required:
         raise StartupError(f"{problem}. Reinstall pdserve with a C++17 compiler.")
     log.warning(

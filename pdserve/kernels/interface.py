@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pdserve.kernels.forward_batch import ForwardBatch as ForwardBatch  # TEMPORARY
+from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.mla import MLAKernels
 from pdserve.kernels.moe import MoEKernels
 from pdserve.kernels.ssm import SSMKernels

@@ -15,8 +15,8 @@ from pathlib import Path
 import msgspec
 
 from pdserve import __version__
+from pdserve.config import Address
 from pdserve.errors import StartupError
-from pdserve.ipc.request import Address
 from pdserve.loadgen import results, sweep
 from pdserve.loadgen.client import BenchClient, BenchTarget, RunProgress
 from pdserve.loadgen.datasets import TEXT_DATASETS, Dataset

@@ -19,7 +19,7 @@ from pdserve.ipc.messages import Cancel, Pause
 from pdserve.ipc.request import EngineRequest, RequestFailed, TokenOutput
 from pdserve.kernels.cpu.library import profiling_kernel_calls
 from pdserve.models.loading.config import read_config
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from pdserve.sampling.params import SamplingParams
 
 SPARE_TOKENS = 3  # so that the last timed step, and one that overlaps it, end no sequence

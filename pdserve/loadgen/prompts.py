@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 
 from pdserve.errors import StartupError, one_line
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
-from pdserve.models.loading.files import locate_tokenizer, read_text
+from pdserve.models.loading.hub import locate_tokenizer
+from pdserve.system.text_files import read_text
 
 # After a space, each is one token in the usual vocabularies.
 COMMON_WORDS = re.findall(

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from pdserve.errors import StartupError
-from pdserve.models.loading.files import read_text
+from pdserve.system.text_files import read_text
 
 T = TypeVar("T")
 

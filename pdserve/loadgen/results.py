@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from pdserve.errors import StartupError
-from pdserve.models.loading.files import read_text
+from pdserve.system.text_files import read_text
 
 FORMAT = 1
 PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99}

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pdserve.config import Address
 from pdserve.ipc.messages import Cancel
-from pdserve.ipc.request import Address, EngineOutput, EngineRequest, MigrationEvent, RequestFailed, Room
+from pdserve.ipc.request import EngineOutput, EngineRequest, MigrationEvent, RequestFailed, Room
 from pdserve.loadgen import sweep
 from pdserve.loadgen.results import BenchRun, RequestTiming, Slo
 from pdserve.loadgen.workload import BenchRequest, rate_of

@@ -10,7 +10,7 @@ from torch import Tensor
 from pdserve.config import WorkerConfig
 from pdserve.engine.pool_sizing import context_length, fit_pool, longest_request
 from pdserve.errors import StartupError
-from pdserve.kernels.reference import ReferenceKernels
+from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.models.builders.weights import WeightLoader
 from pdserve.models.loading import size_estimate
 from pdserve.models.loading.dummy import DummyCheckpoint

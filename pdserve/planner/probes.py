@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from pdserve.config import WorkerConfig
+from pdserve.config import Address, WorkerConfig
 from pdserve.doctor.link_probe.client import probe_link
 from pdserve.errors import StartupError
-from pdserve.ipc.request import FAKE_BOOTSTRAP_HOST, Address
+from pdserve.ipc.request import FAKE_BOOTSTRAP_HOST
 from pdserve.loadgen.client import BenchClient, BenchTarget
 from pdserve.loadgen.prompts import PromptMaker
 from pdserve.loadgen.results import RequestTiming

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pdserve.config import Address
 from pdserve.engine.core import EngineCore
 from pdserve.handover.protocol.actions import (
     AbandonAction,
@@ -19,7 +20,7 @@ from pdserve.handover.protocol.actions import (
 from pdserve.handover.protocol.messages import Landed, LandedRange
 from pdserve.handover.protocol.rank_paths import rank_paths
 from pdserve.ipc.messages import CoreCommand
-from pdserve.ipc.request import Address, EngineOutput, EngineRequest
+from pdserve.ipc.request import EngineOutput, EngineRequest
 from pdserve.planner.clock import SimulatedClock
 from pdserve.planner.costs import AttentionSpan
 from pdserve.planner.profile import LinkProfile, WorkerProfile

@@ -10,12 +10,11 @@ from functools import partial
 import msgspec
 
 from pdserve import __version__
-from pdserve.config import WorkerConfig, flag_name
+from pdserve.config import Address, WorkerConfig, flag_name
 from pdserve.errors import RequestError
 from pdserve.handover.control.channel import Channel
 from pdserve.handover.control.client import open_channel
 from pdserve.ipc.messages import Drain, EngineInfo, EngineUpdate, Fatal, Restart, StartEngine
-from pdserve.ipc.request import Address
 from pdserve.runner.commands import Join, RankHeartbeat, RankReply, RpcReply, RpcRequest, ToRank
 from pdserve.runner.rank import Rank
 

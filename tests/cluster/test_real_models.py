@@ -4,7 +4,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from pdserve.models.loading.files import locate_model
+from pdserve.models.loading.hub import locate_model
 from tests.support.cluster import answer, at_once, body
 from tests.support.hybrids import logprobs
 from tests.support.models import GPT2, SMOL, Oracle, prompt

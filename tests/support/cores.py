@@ -5,12 +5,13 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from pdserve.config import Address
 from pdserve.engine.core import EngineCore
 from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.actions import AbandonAction, PairAction, SendAction, Session, VerifyAction, WriteAction
 from pdserve.handover.protocol.rank_paths import rank_paths
 from pdserve.ipc.messages import Cancel
-from pdserve.ipc.request import Address, EngineRequest, Room, TokenOutput
+from pdserve.ipc.request import EngineRequest, Room, TokenOutput
 from pdserve.sampling.params import PACKED_LOGPROB, SampledToken, SamplingParams
 
 PREFILL = Address("prefill", 1)

@@ -4,11 +4,10 @@ import contextlib
 
 import msgspec
 
-from pdserve.config import WorkerConfig
+from pdserve.config import Address, WorkerConfig
 from pdserve.engine.offline import OfflineEngine
 from pdserve.handover.control.client import open_channel
 from pdserve.handover.protocol import messages as m
-from pdserve.ipc.request import Address
 from pdserve.models.loading.config import read_config
 from transfer_backends import Options, Region, load
 

@@ -6,8 +6,8 @@ import os
 from urllib.parse import urlsplit
 
 from pdserve.api.state import ServerState
+from pdserve.config import Address
 from pdserve.errors import one_line
-from pdserve.ipc.request import Address
 from pdserve.system.cluster_key import REGISTRATION_VARIABLE, header_value
 from pdserve.system.network import advertised_host, local_host_towards
 from router.protocol.headers import CLUSTER_KEY_HEADER

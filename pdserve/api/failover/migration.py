@@ -22,11 +22,11 @@ from pdserve.api.failover.resume_log import MigrationTicket
 from pdserve.api.input.headers import RouterHeaders
 from pdserve.api.output.choice import Choice
 from pdserve.api.output.collector import OutputCollector
+from pdserve.config import Address
 from pdserve.errors import RequestError
 from pdserve.ipc.messages import Pause
 from pdserve.ipc.request import (
     MIGRATION_CLAIM_SECONDS,
-    Address,
     EngineRequest,
     MigrationEvent,
     MigrationSpec,

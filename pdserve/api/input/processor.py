@@ -21,12 +21,12 @@ from pdserve.api.input.headers import RouterHeaders
 from pdserve.api.input.parsing import per_prompt
 from pdserve.api.input.served_model import ServedModel
 from pdserve.api.input.tokenizer import Tokenizer
-from pdserve.config import Role, WorkerConfig
+from pdserve.config import Address, Role, WorkerConfig
 from pdserve.errors import RequestError
 from pdserve.grammars.frontend.formats import GrammarSpec
 from pdserve.grammars.interface import CompiledGrammar
 from pdserve.grammars.sandbox.compiler import GrammarCompiler
-from pdserve.ipc.request import FAKE_BOOTSTRAP_HOST, Address, EngineRequest, PrefillStats, Room
+from pdserve.ipc.request import FAKE_BOOTSTRAP_HOST, EngineRequest, PrefillStats, Room
 from pdserve.parsers.output_format import OutputPlan
 from pdserve.parsers.prompt_end import PromptEnd
 from pdserve.sampling.params import PACKED_LOGPROB, SampledToken

@@ -31,7 +31,7 @@ def _last_given(words: Sequence[str], *spellings: str) -> GivenFlag | None:
 
 def _devices_by_rank(command: str, value: str, base_gpu_id: int) -> str:
     """SGLang maps GPU numbers to RDMA devices, in JSON or a JSON file. Our --ib-device maps a node's ranks."""
-    from pdserve.models.loading.files import read_json
+    from pdserve.system.text_files import read_json
 
     is_file = value.endswith(".json")
     if not is_file and not value.lstrip().startswith("{"):

@@ -7,14 +7,13 @@ import aiohttp
 import numpy as np
 import xxhash
 
-from pdserve.config import WorkerConfig
+from pdserve.config import Address, WorkerConfig
 from pdserve.doctor.link_probe.messages import SCRATCH_BYTES, LinkProbeOffer, LinkProbeResult, LinkProbeTickets
 from pdserve.doctor.report import ReportLine
 from pdserve.errors import RequestError, StartupError
 from pdserve.handover.control.channel import Channel
 from pdserve.handover.control.client import open_channel
 from pdserve.handover.data import backend_choice
-from pdserve.ipc.request import Address
 from pdserve.system import machine
 from router.protocol.headers import LOAD_BALANCER, SERVER_KIND_HEADER
 from transfer_backends import Region, TransferError, cuda, load

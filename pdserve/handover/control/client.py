@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 import aiohttp
 import msgspec
 
+from pdserve.config import Address
 from pdserve.errors import RequestError, one_line
 from pdserve.handover.control.auth import authorization_header
 from pdserve.handover.control.bootstrap import ROUTE_QUERY_NAMES, RankAddress
 from pdserve.handover.control.channel import Channel, ChannelError, max_message_bytes
 from pdserve.handover.protocol.messages import PROTOCOL_VERSION, describe_protocol_mismatch
-from pdserve.ipc.request import Address
 
 SAME_KEY = "Give both the same PDSERVE_CLUSTER_KEY or --cluster-key-file"
 MAX_RESPONSE_BYTES = 4096

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pdserve.config import Role
+from pdserve.config import Address, Role
 from pdserve.errors import Failure, RequestError
 from pdserve.handover.control.channel import Channel, ChannelError, DamagedMessageError
 from pdserve.handover.control.client import open_channel
@@ -40,7 +40,7 @@ from pdserve.handover.protocol.messages import (
     negotiate_terms,
 )
 from pdserve.handover.protocol.rank_paths import linked_ranks
-from pdserve.ipc.request import Address, Room
+from pdserve.ipc.request import Room
 
 log = logging.getLogger(__name__)
 

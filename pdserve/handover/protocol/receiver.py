@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from pdserve.config import Address
 from pdserve.errors import Failure
 from pdserve.handover.protocol.actions import Action, CloseAction, PairAction, SendAction, Session, VerifyAction
 from pdserve.handover.protocol.messages import (
@@ -32,7 +33,7 @@ from pdserve.handover.protocol.messages import (
 )
 from pdserve.handover.protocol.rank_paths import PathKey, rank_paths
 from pdserve.handover.protocol.rooms import room_in_use
-from pdserve.ipc.request import Address, EngineRequest, MigrationEvent, PrefillStats, RequestFailed, Room
+from pdserve.ipc.request import EngineRequest, MigrationEvent, PrefillStats, RequestFailed, Room
 from pdserve.sampling.params import PACKED_LOGPROB
 from pdserve.scheduler import Scheduler, Sequence
 from pdserve.state.layout import CacheGroup, Extent, StateLayout

@@ -3,4 +3,4 @@
 They also serve where no other set runs: on NPUs, and on CPUs without a C++ compiler.
 """
 
-from pdserve.kernels.reference.kernels import ReferenceKernels as ReferenceKernels  # TEMPORARY
+from pdserve.kernels.reference.kernels import ReferenceKernels

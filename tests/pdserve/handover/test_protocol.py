@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pdserve.config import Address
 from pdserve.engine.core import DEADLOCK_SECONDS, ROLE_SWAP_DEADLOCK, EngineCore
 from pdserve.errors import Failure
 from pdserve.handover.protocol import messages as m
@@ -19,7 +20,6 @@ from pdserve.handover.protocol.sender import NOT_RUNNING, UNCLAIMED
 from pdserve.ipc.messages import Cancel, Drain, Pause, Reject
 from pdserve.ipc.request import (
     MIGRATION_CLAIM_SECONDS,
-    Address,
     EngineRequest,
     MigrationEvent,
     MigrationSpec,

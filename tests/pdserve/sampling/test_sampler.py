@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import generation
 
-from pdserve.kernels import choose_kernels
+from pdserve.kernels.choice import choose_kernels
 from pdserve.sampling.inputs import NewSampledSequence, SamplingInput
 from pdserve.sampling.logits_processors import LONG_BIAS
 from pdserve.sampling.params import SamplingParams

@@ -7,7 +7,7 @@ import torch
 
 from pdserve.cli.up import share_memory
 from pdserve.errors import StartupError
-from pdserve.kernels import choose_kernels
+from pdserve.kernels.choice import choose_kernels
 from pdserve.runner.memory_profile import dummy_step
 from pdserve.system import devices
 from tests.support.engine import generate, load

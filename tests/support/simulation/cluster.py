@@ -4,9 +4,10 @@ from itertools import count, product
 
 from msgspec.structs import replace
 
+from pdserve.config import Address
 from pdserve.errors import Failure
 from pdserve.ipc.messages import Cancel, Reject
-from pdserve.ipc.request import Address, EngineRequest, Room
+from pdserve.ipc.request import EngineRequest, Room
 from pdserve.sampling.params import SamplingParams
 from tests.support.simulation.connection import Connection
 from tests.support.simulation.leaks import leaks
