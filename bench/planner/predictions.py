@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 from bench.harness.figures import Figure, conclude, spread
 from bench.harness.serving import SMOL, direct
-from bench.peers import servers as contenders
-from bench.peers.servers import BenchmarkedServer
+from bench.peers import contenders
+from bench.peers.contenders import BenchmarkedServer
 from pdserve.loadgen.datasets import Dataset
 from pdserve.loadgen.results import Slo
 from pdserve.loadgen.workload import BenchRequest, RandomTokens, paced

@@ -122,14 +122,13 @@ def balancing(profile: HardwareProfile, workers: int) -> Figure:
     run, best = cluster.run(items).run, max(met, key=met.__getitem__)
     assert run is not None
     print(
-        *(f"{at:.0f} s: {count} to {role}: {why}" for at, role, count, why in cluster.history),
+        *(f"{at:.0f} s: {count} to {role}: {why}" for at, role, count, why in cluster.switches),
         sep="\n",
         file=sys.stderr,
     )
     ours = run.summary["slo_attainment"]
-    detail = (
-        f"{ours:.0%} against {met[best]:.0%} with {best} prefill workers of {workers}; {len(cluster.history)} decisions"
-    )
+    detail = f"{ours:.0%} against {met[best]:.0%} with {best} prefill workers of {workers}"
+    detail += f"; {len(cluster.switches)} decisions"
     return Figure("Goodput with --auto-balance / the best fixed split", ours / met[best], 1.3, None, detail)
 
 

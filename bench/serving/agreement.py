@@ -12,8 +12,8 @@ from pathlib import Path
 
 from bench.harness.figures import Figure, conclude, spread
 from bench.harness.serving import SMOL
-from bench.peers import servers
-from bench.peers.servers import BenchmarkedServer
+from bench.peers import contenders
+from bench.peers.contenders import BenchmarkedServer
 from pdserve.loadgen import results
 from pdserve.models.loading.hub import locate_model
 
@@ -59,8 +59,8 @@ def main() -> None:
     parser.add_argument("--guidellm", type=Path, default=Path(".venv/clients/bin/guidellm"), help="the command")
     arguments = parser.parse_args()
     model, found = locate_model(arguments.model), defaultdict[str, list[float]](list)
-    alone = servers.pdserve(model, "serve", "--disable-radix-cache", cpus=str(min(os.sched_getaffinity(0))))
-    with servers.started([alone]) as (server,), server.turn():
+    alone = contenders.pdserve(model, "serve", "--disable-radix-cache", cpus=str(min(os.sched_getaffinity(0))))
+    with contenders.started([alone]) as (server,), server.turn():
         for seed in range(arguments.rounds):
             for name, ratio in ratios(server, model, arguments.guidellm.resolve(), seed).items():
                 found[name].append(ratio)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import uvloop
 
 from bench.harness.figures import Figure, conclude, spread
-from bench.peers import servers as contenders
-from bench.peers.servers import BenchmarkedServer
+from bench.peers import contenders
+from bench.peers.contenders import BenchmarkedServer
 from pdserve.cli.up import share_cores
 from pdserve.loadgen.results import BenchRun, Slo
 from pdserve.loadgen.workload import BenchRequest, RandomTokens

@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from bench.harness.figures import Figure, conclude, spread
-from bench.peers import servers as contenders
-from bench.peers.servers import BenchmarkedServer
+from bench.peers import contenders
+from bench.peers.contenders import BenchmarkedServer
 from pdserve import __version__
 from pdserve.loadgen import plot, results, sweep
 from pdserve.loadgen.datasets import Dataset

@@ -19,8 +19,8 @@ import transformers
 from bench.engine import CONTEXT, STEPS, Transformers, Workload
 from bench.harness import roofline
 from bench.harness.figures import Figure, conclude, spread
-from bench.peers import servers as contenders
-from bench.peers.servers import BenchmarkedServer
+from bench.peers import contenders
+from bench.peers.contenders import BenchmarkedServer
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
 from pdserve.models.loading.hub import locate_model
 from pdserve.system import machine

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from bench.harness import roofline
 from bench.harness.figures import Figure, conclude, spread
 from bench.harness.serving import SMOL
-from bench.peers import servers as contenders
-from bench.peers.servers import BenchmarkedServer
+from bench.peers import contenders
+from bench.peers.contenders import BenchmarkedServer
 from bench.serving.memory import kilobytes
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
 from pdserve.models.loading.hub import locate_model

@@ -16,7 +16,6 @@ from pdserve.api.engine_process import EngineProcess
 from pdserve.config import Role, WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError
 from pdserve.grammars.vocabulary import Vocabulary
-from pdserve.ipc.framing import encode_frame, read_frame
 from pdserve.ipc.messages import (
     Cancel,
     CommandBatch,
@@ -39,6 +38,7 @@ from pdserve.ipc.messages import (
     SwitchRole,
 )
 from pdserve.ipc.request import EngineOutput, EngineRequest, RequestFailed
+from pdserve.system.framing import encode_frame, read_frame
 from pdserve.system.processes import describe_exit
 from router.protocol import health
 

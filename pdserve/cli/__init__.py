@@ -76,9 +76,9 @@ def parse(words: Sequence[str], variables: Mapping[str, str]) -> argparse.Namesp
 
         # What argparse cannot do: the checks and defaults that take several flags.
         if command in ("lb", "up") and not arguments.auto_balance:
-            unused += [flag for flag in lb.BALANCING if flag in given]
+            unused += [flag for flag in lb.AUTO_BALANCE_FLAGS if flag in given]
         if command == "lb":
-            arguments.members = lb.members(arguments)
+            arguments.members = lb.listed_workers(arguments)
         elif command == "bench":
             unused += bench.check(arguments, given)
         elif command == "plan":

@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8000
-BALANCING = ("--min-prefill", "--min-decode", "--auto-balance-interval", "--slo-tpot-ms")
-ACCESS = ("trust_network", "allowed_hosts", "cors_allowed_origins")
+AUTO_BALANCE_FLAGS = ("--min-prefill", "--min-decode", "--auto-balance-interval", "--slo-tpot-ms")
+ACCESS_FIELDS = ("trust_network", "allowed_hosts", "cors_allowed_origins")
 TELEMETRY_FIELDS = ("log_format", "log_requests", "otlp_endpoint")
 
 
@@ -60,7 +60,9 @@ def define(parser: argparse.ArgumentParser) -> None:
     text = "of those pods (default: the balancer's own, or that of its kubeconfig)"
     parser.add_argument("--k8s-namespace", type=_not_blank, metavar="NAME", help=text)
     shared = ["host", "port", "api_key", "random_seed", "log_level", "request_timeout", "heartbeat_timeout"]
-    flags.add(parser, [*shared, "drain_timeout", "cluster_key_file", *ACCESS, *TELEMETRY_FIELDS], port=DEFAULT_PORT)
+    flags.add(
+        parser, [*shared, "drain_timeout", "cluster_key_file", *ACCESS_FIELDS, *TELEMETRY_FIELDS], port=DEFAULT_PORT
+    )
     flags.add(parser, ["max_body_memory"], max_body_memory=MAX_BODY_MEMORY)
     define_routing(parser)
     text = "a port that serves /metrics alone (default: none)"
@@ -122,7 +124,7 @@ def define_balancing(parser: argparse.ArgumentParser) -> Callable[..., object]:
     return group.add_argument
 
 
-def rules(arguments: argparse.Namespace) -> AutoBalanceSettings | None:
+def auto_balance_settings(arguments: argparse.Namespace) -> AutoBalanceSettings | None:
     """The settings of --auto-balance, or None without that flag."""
     if not arguments.auto_balance:
         return None
@@ -134,7 +136,7 @@ def rules(arguments: argparse.Namespace) -> AutoBalanceSettings | None:
     )
 
 
-def settings(
+def build_settings(
     arguments: argparse.Namespace, keys: tuple[bytes, ...] = (), tracer: "Tracer | None" = None
 ) -> RouterSettings:
     """The balancer's settings from its flags. A field takes the flag of the same name, unless it is given here."""
@@ -142,7 +144,7 @@ def settings(
         **flags.values(arguments, {field.name for field in dataclasses.fields(RouterSettings)}),
         tracer=tracer,
         own_names=tuple(filter(None, [arguments.host, vars(arguments).get("prometheus_host")])),
-        balance=rules(arguments),
+        balance=auto_balance_settings(arguments),
         cluster_tokens=accepted_tokens(keys),
         cluster_proof=header_value(keys),
         max_body_bytes=min(arguments.max_payload_size, MAX_BODY_BYTES),
@@ -153,7 +155,7 @@ def settings(
     )
 
 
-def members(arguments: argparse.Namespace) -> list[ListedWorker]:
+def listed_workers(arguments: argparse.Namespace) -> list[ListedWorker]:
     """The workers that the command line lists. Raises UsageError."""
     # In --prefill, each URL may be followed by its bootstrap port.
     prefill_urls: list[str] = []
@@ -196,7 +198,7 @@ def run(arguments: argparse.Namespace) -> None:
     flags.log_unused(arguments)
     raise_descriptor_limit()
     with tracing.open_tracer(arguments.otlp_endpoint, "lb") as tracer:
-        uvloop.run(_serve(arguments, settings(arguments, keys, tracer), listener, metrics_listener))
+        uvloop.run(_serve(arguments, build_settings(arguments, keys, tracer), listener, metrics_listener))
 
 
 async def until_stopped(state: "RouterState", signals: ShutdownSignals) -> None:

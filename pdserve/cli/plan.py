@@ -46,7 +46,7 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
         if wrong:
             raise UsageError(reason)
     if not arguments.auto_balance:
-        unused += [flag for flag in lb.BALANCING if flag != "--slo-tpot-ms"]
+        unused += [flag for flag in lb.AUTO_BALANCE_FLAGS if flag != "--slo-tpot-ms"]
     if arguments.dataset_name not in TEXT_DATASETS:
         unused.append("--tokenizer")
     if options.devices:
@@ -70,4 +70,6 @@ def run(arguments: argparse.Namespace) -> None:
     if options.plot is not None:
         bench.check_plot(Path(options.plot))
     dataset = Dataset(**flags.values(arguments, bench.DATASET))
-    CapacityPlanner(load(Path(options.profile)), dataset, options, arguments.policy, lb.rules(arguments)).run()
+    CapacityPlanner(
+        load(Path(options.profile)), dataset, options, arguments.policy, lb.auto_balance_settings(arguments)
+    ).run()

@@ -16,11 +16,11 @@ from pdserve.cli.children import pass_keys, spawn
 from pdserve.cli.sglang import environment
 from pdserve.cli.supervisor import Supervisor
 from pdserve.config import DEFAULT_POOL_FRACTION, WorkerConfig
-from pdserve.parallel.topology import Topology
 from pdserve.system.cluster_key import REGISTRATION_VARIABLE, read_keys
 from pdserve.system.logs import configure_logging
 from pdserve.system.network import listen
 from pdserve.system.processes import ShutdownSignals, raise_descriptor_limit
+from pdserve.system.topology import Topology
 from router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     for role in ("prefill", "decode"):
         text = f"{role} workers (default: 1)"
         parser.add_argument(f"--{role}", type=flags.PARSERS["few"], default=1, metavar="N", help=text)
-    flags.add(parser, ["host", "port", *lb.ACCESS, *FORWARDED], port=lb.DEFAULT_PORT)
+    flags.add(parser, ["host", "port", *lb.ACCESS_FIELDS, *FORWARDED], port=lb.DEFAULT_PORT)
     lb.define_routing(parser)
     parser.set_defaults(run=run)
 
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     num_workers = arguments.prefill + arguments.decode
     memory_flags = share_memory(config, num_workers, devices.count_devices(config.device))
     with tracing.open_tracer(arguments.otlp_endpoint, "lb") as tracer:
-        settings = dataclasses.replace(lb.settings(arguments, keys, tracer), registration_token=token)
+        settings = dataclasses.replace(lb.build_settings(arguments, keys, tracer), registration_token=token)
         uvloop.run(_serve(arguments, settings, listener, memory_flags))
 
 

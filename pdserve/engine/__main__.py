@@ -21,9 +21,9 @@ from pdserve.system.processes import crash, gc_paused
 with gc_paused():
     from pdserve.engine.leader import Leader
     from pdserve.engine.rendezvous import RankProcess, fork_ranks, watch_children
-    from pdserve.ipc.framing import encode_frame, read_frame, read_frame_blocking
     from pdserve.ipc.messages import EngineCommand, Fatal, StartEngine
     from pdserve.runner.follower import LocalHttpProcess, follow
+    from pdserve.system.framing import encode_frame, read_frame, read_frame_blocking
 
 GIL_SWITCH_SECONDS = 0.0005  # how long the step thread may wait for the GIL
 

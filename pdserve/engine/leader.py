@@ -12,11 +12,11 @@ import msgspec
 from pdserve.doctor.link_probe.server import LinkProbeServer
 from pdserve.engine.core import select_cores
 from pdserve.engine.executor import Executor, RankHandle
+from pdserve.engine.grammar_manager import GrammarManager
 from pdserve.engine.loop import EngineLoop, Replica
 from pdserve.engine.pool_sizing import EngineSizing, size_engine
 from pdserve.engine.rendezvous import RankProcess, Rendezvous
 from pdserve.grammars.interface import CompiledGrammar
-from pdserve.grammars.masks import GrammarManager
 from pdserve.handover.control.bootstrap import BootstrapServer, ChannelHandler
 from pdserve.handover.control.sessions import SessionManager
 from pdserve.handover.data.commands import LinkBroken
@@ -45,10 +45,10 @@ from pdserve.ipc.messages import (
 )
 from pdserve.ipc.request import EngineOutput, EngineRequest, MigrationEvent, TokenOutput
 from pdserve.parallel import distributed
-from pdserve.parallel.topology import Topology
 from pdserve.runner.commands import LoadModel, RankNotice
 from pdserve.runner.rank import Rank
 from pdserve.system.network import advertised_host
+from pdserve.system.topology import Topology
 
 log = logging.getLogger(__name__)
 

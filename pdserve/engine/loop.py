@@ -19,9 +19,9 @@ from functools import partial
 
 from pdserve.engine.core import EngineCore
 from pdserve.engine.executor import Executor
+from pdserve.engine.grammar_manager import GrammarManager
 from pdserve.engine.step_builder import StepInputBuilder
 from pdserve.errors import Failure
-from pdserve.grammars.masks import GrammarManager
 from pdserve.handover.data.commands import AbandonWrite, StartWrite, TransferResult, VerifyChecksums
 from pdserve.handover.protocol.actions import AbandonAction, Action, VerifyAction, WriteAction
 from pdserve.ipc.messages import ReplicaLoad
@@ -192,7 +192,7 @@ class EngineLoop:
     def _on_write_drained(self, replica: Replica, write: WriteAction, results: list[TransferResult]) -> None:
         """Every rank has finished its part of a hand-over write, or given up on it."""
         intact = all(result.intact for result in results)
-        landed = [part for result in results for part in result.parts] if intact else None
+        landed = [part for result in results for part in result.ranges] if intact else None
         nbytes = sum(result.nbytes for result in results)
         seconds = max(result.seconds for result in results)
         with self.event() as now:

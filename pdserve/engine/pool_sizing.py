@@ -11,12 +11,12 @@ from pdserve.engine.core import EngineCore
 from pdserve.errors import StartupError
 from pdserve.ipc.messages import HardwareInfo
 from pdserve.models.loading.digest import weights_digest
-from pdserve.parallel.topology import Topology
 from pdserve.runner.commands import InitCache, ShardInfo
 from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
 from pdserve.scheduler.cache_manager import max_window_pages
 from pdserve.state.layout import CacheGroup, StateLayout, components_of, pages_for
 from pdserve.system.machine import format_bytes
+from pdserve.system.topology import Topology
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from pdserve.errors import StartupError
 from pdserve.handover.control.bootstrap import BootstrapServer
 from pdserve.handover.control.channel import Channel, ChannelError
 from pdserve.ipc.messages import Fatal
-from pdserve.parallel.topology import Topology
 from pdserve.runner.commands import Join, RankNotice
 from pdserve.runner.follower import JOIN_SECONDS, rank_timeout, shared_settings
 from pdserve.system.network import WILDCARDS, listen
 from pdserve.system.processes import describe_exit, die_with_parent
+from pdserve.system.topology import Topology
 
 log = logging.getLogger(__name__)
 

@@ -4,5 +4,5 @@
 2. A backend, `llguidance/` or `xgrammar/`, translates that into its own source. `interface.py` says what one does, and
    `backends.py` opens one by name. It knows the tokenizer only as a `vocabulary.py`.
 3. `sandbox/` runs both steps for the HTTP process, in forks with limits on time and memory.
-4. `masks.py` loads the result in the engine process, and computes each sequence's masks beside the step loop.
+4. `engine/grammar_manager.py` loads the result, and computes each sequence's masks beside the step loop.
 """

@@ -2,5 +2,6 @@
 
 - `request.py`: a request as the engine sees it, and its outputs.
 - `messages.py`: all other commands and reports.
-- `framing.py`: how they cross the socket.
+
+They cross a socket as `system/framing.py` frames them.
 """

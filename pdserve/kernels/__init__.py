@@ -5,5 +5,3 @@
 - `reference/` is the set in plain torch, which defines the right results. `cpu/` is in C++, and `cuda/` in Triton.
 - `choice.py` picks a set from --device and --attention-backend.
 """
-
-from pdserve.kernels.choice import choose_kernels

@@ -1,7 +1,6 @@
 """Tensor, pipeline, data and expert parallelism within one worker.
 
-- `topology.py` numbers the ranks, from the flags.
-- `distributed.py` starts torch.distributed on them.
+- `distributed.py` starts torch.distributed on the ranks, as `system/topology.py` numbers them.
 - `parallel_state.py` says which layers, heads and experts a rank holds.
 - `group.py` has the collectives.
 """

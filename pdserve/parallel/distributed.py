@@ -15,8 +15,8 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from pdserve.config import WorkerConfig
 from pdserve.parallel.group import ParallelGroup, reporting_lost_ranks
 from pdserve.parallel.parallel_state import ParallelState
-from pdserve.parallel.topology import Topology
 from pdserve.system.network import listen
+from pdserve.system.topology import Topology
 
 DIST_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
 DIST_TIMEOUT = datetime.timedelta(days=1)  # a rank may load for hours. Its leader knows whether it is alive.

@@ -39,9 +39,9 @@ class AutoBalancedCluster(SimulatedCluster):
 
     def __init__(self, setup: SimulationSetup, split: ClusterSplit, settings: AutoBalanceSettings) -> None:
         super().__init__(setup, split)
-        self.history: list[tuple[float, Role, int, str]] = []  # of switches: when, to which role, how many, and why
+        self.switches: list[tuple[float, Role, int, str]] = []  # of switches: when, to which role, how many, and why
         self._balancer = RoleBalancer(settings)
-        self._histories = {node: _WorkerHistory(worker) for worker, node in self.nodes.items()}
+        self._histories = {node: _WorkerHistory(worker) for worker, node in self.workers.items()}
         self._pause_ids: set[int] = set()  # of those that have yet to take effect
         self._migrations: dict[int, _SimulatedMigration] = {}  # by the request's id on the target
         self.clock.after(READ_SECONDS, self._balance)
@@ -50,7 +50,7 @@ class AutoBalancedCluster(SimulatedCluster):
         nodes = list(self._histories)
         decision = self._balancer.decide([self._health(node) for node in nodes], self.clock.now)
         if decision.role is not None:
-            self.history.append((self.clock.now, decision.role, len(decision.chosen), decision.reason))
+            self.switches.append((self.clock.now, decision.role, len(decision.chosen), decision.reason))
             for position in decision.chosen:
                 self._switch_role(nodes[position], decision.role)
         self.clock.after(READ_SECONDS, self._balance)
@@ -149,7 +149,7 @@ class AutoBalancedCluster(SimulatedCluster):
         sending = replace(receiving, id=next(self._request_ids), migration=from_running, is_sender=True)
         self._migrations[target_id] = _SimulatedMigration(source, pause_id, target)
         source.handle_command(sending)
-        self.nodes[target.decode].handle_command(receiving)
+        self.workers[target.decode].handle_command(receiving)
 
     def _end_migration(self, target_id: int, *, succeeded: bool) -> None:
         source, pause_id, target = self._migrations.pop(target_id)

@@ -89,7 +89,7 @@ class SimulatedCluster:
 
     def __init__(self, setup: SimulationSetup, split: ClusterSplit) -> None:
         self.clock = SimulatedClock()
-        self.nodes: dict[Worker, SimulatedWorker] = {}  # by how the balancer knows each
+        self.workers: dict[Worker, SimulatedWorker] = {}  # by how the balancer knows each
         self._setup = setup
         self._world = SimulatedWorld(self.clock, setup.link, self._on_output, {})
         self._request_ids = count()
@@ -106,7 +106,7 @@ class SimulatedCluster:
                 worker.pool_tokens = layout.pages[CacheGroup.FULL] * layout.page_size
                 worker.max_running = pool.size.max_running
                 node = SimulatedWorker(self._world, Address(name, 0), pool.size, layout, pool.chunk)
-                self.nodes[worker] = self._world.workers[node.address] = node
+                self.workers[worker] = self._world.workers[node.address] = node
         policies = dict.fromkeys(ROLES, setup.policy)
         self.placer = Placer(models, RouterSettings(NO_DEADLINE, NO_DEADLINE, random_seed=0, policies=policies))
 
@@ -124,7 +124,7 @@ class SimulatedCluster:
         ]
         self._num_unfinished = len(items)
         self._max_misses = len(items) * (1 - needed) + 1e-9
-        http_seconds = self._num_servers * max(node.size.costs.per_request for node in self.nodes.values())
+        http_seconds = self._num_servers * max(node.size.costs.per_request for node in self.workers.values())
         for item, routing, timing in zip(items, self._setup.traffic.routing_inputs, timings, strict=True):
             self.clock.at(item.due + http_seconds, self._arrive, item, copy.copy(routing), timing)
         self.clock.run()
@@ -134,7 +134,7 @@ class SimulatedCluster:
             assert not self._num_unfinished, "the simulated cluster hangs"
             run = BenchRun(rate_of(items), max(timing.start + timing.end for timing in timings), timings)
             run.summary = run.summarize(self._setup.limits)
-        prefills = [node for worker, node in self.nodes.items() if worker.role == "prefill"]
+        prefills = [node for worker, node in self.workers.items() if worker.role == "prefill"]
         starved = sum(node.starved_seconds for node in prefills) > STARVED_FRACTION * self.clock.now * len(prefills)
         bottleneck: Role = "decode" if starved or self._num_slow > self._num_late else "prefill"
         return SimulationResult(run, bottleneck, self._world.sent_bytes, sum(node.busy_seconds for node in prefills))
@@ -149,8 +149,8 @@ class SimulatedCluster:
         """Places a request, and gives it to its workers."""
         placement = self.placer.place(routing)
         assert placement is not None
-        prefill = None if placement.prefill is None else self.nodes[placement.prefill]
-        decode = self.nodes[placement.decode]
+        prefill = None if placement.prefill is None else self.workers[placement.prefill]
+        decode = self.workers[placement.decode]
         length = timing.input_tokens + timing.output_tokens
         fits_prefill = prefill is None or prefill.can_hold(timing.input_tokens + 1)
         if length > self._setup.context or not fits_prefill or not decode.can_hold(length):
@@ -176,7 +176,7 @@ class SimulatedCluster:
         for worker, request_id in legs:
             if worker is not None and request_id is not None:
                 self._requests.pop(request_id, None)
-                self.clock.after(0, self.nodes[worker].handle_command, Cancel(request_id))
+                self.clock.after(0, self.workers[worker].handle_command, Cancel(request_id))
         placement.close()
         self._send(request.item, request.routing, request.timing)
 

@@ -115,7 +115,7 @@ def fit(timings: Sequence[TimedSteps]) -> tuple[CostModel, float]:
 
 
 def _nonnegative_least_squares(rows: np.ndarray) -> np.ndarray:
-    """The x for which rows @ x is nearest to all ones. The term that is max_tokens negative drops out, until none is."""
+    """The x for which rows @ x is nearest to all ones. The term that is most negative drops out, until none is."""
     scales = np.linalg.norm(rows, axis=0)
     kept = list(np.flatnonzero(scales))
     coefficients = np.zeros(len(scales))

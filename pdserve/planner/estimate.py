@@ -12,9 +12,9 @@ from pdserve.engine.pool_sizing import context_length, fit_pool, longest_request
 from pdserve.errors import StartupError
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.models.builders.weights import WeightLoader
+from pdserve.models.loader import build_decoder, pool_type
 from pdserve.models.loading import size_estimate
 from pdserve.models.loading.dummy import DummyCheckpoint
-from pdserve.models.loading.loader import build_decoder, pool_type
 from pdserve.parallel.group import shard_range
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.planner.costs import CostModel

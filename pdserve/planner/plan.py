@@ -225,6 +225,6 @@ class CapacityPlanner:
 
 
 def _show_switches(cluster: AutoBalancedCluster) -> None:
-    print(f"Workers were switched {len(cluster.history)} times.")
-    rows = ([f"{at:,.0f}", f"{count} to {role}", why] for at, role, count, why in cluster.history[:SHOWN_SWITCHES])
+    print(f"Workers were switched {len(cluster.switches)} times.")
+    rows = ([f"{at:,.0f}", f"{count} to {role}", why] for at, role, count, why in cluster.switches[:SHOWN_SWITCHES])
     print_table("Second|Workers|Why", rows)

@@ -9,14 +9,14 @@ import torch
 
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
-from pdserve.models.loading.loader import LoadedModel, load_model
+from pdserve.models.loader import LoadedModel, load_model
 from pdserve.parallel import distributed
 from pdserve.parallel.parallel_state import ParallelState
-from pdserve.parallel.topology import Topology
 from pdserve.runner.commands import ShardInfo
 from pdserve.runner.kernel_check import check_gpu_kernels
 from pdserve.runner.memory_profile import pool_budget
 from pdserve.system import machine
+from pdserve.system.topology import Topology
 
 log = logging.getLogger(__name__)
 

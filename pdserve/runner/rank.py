@@ -30,7 +30,6 @@ from pdserve.ipc.messages import Fatal, SetProfiler, StartEngine
 from pdserve.kernels.interface import BatchLimits, LayerDone
 from pdserve.parallel import distributed
 from pdserve.parallel.group import LostRankError
-from pdserve.parallel.topology import Topology
 from pdserve.runner.commands import (
     CacheReady,
     ForgetSequences,
@@ -50,6 +49,7 @@ from pdserve.state.pool import StatePool
 from pdserve.system import machine
 from pdserve.system.network import advertised_host
 from pdserve.system.processes import trim_and_freeze_heap
+from pdserve.system.topology import Topology
 
 CAUSE_SECONDS = 1.0
 """When a collective fails, the leader gets this long to learn which rank is gone, and why."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from pdserve.parallel.topology import MAX_RANKS
+from pdserve.system.topology import MAX_RANKS
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 SCALE_BYTES = 2  # after each row that is sent as int8

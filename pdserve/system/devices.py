@@ -10,7 +10,7 @@ from typing import Any
 
 from pdserve.config import Role, WorkerConfig, flag_name
 from pdserve.errors import StartupError
-from pdserve.parallel.topology import Topology, attention_replicas
+from pdserve.system.topology import Topology, attention_replicas
 from transfer_backends.cuda import device_count
 
 log = logging.getLogger(__name__)

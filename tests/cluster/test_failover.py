@@ -12,7 +12,7 @@ from tests.support.backends import flags_for, private_network
 from tests.support.cluster import at_once, body, events, http, in_background, wait_for
 from tests.support.failover import FailoverCluster
 from tests.support.families import CASES
-from tests.support.hybrids import Rig, logprobs
+from tests.support.hybrids import HybridCluster, logprobs
 from tests.support.models import prompt
 from tests.support.needs import cases, need_backend
 
@@ -262,7 +262,7 @@ def each_way(rig, cluster, prefill, decodes):
 
 @pytest.mark.parametrize("family", cases("falcon_h1", rest=sorted(CASES.keys() - {"falcon_h1"})))
 def test_every_family_migrates_and_resumes(servers, tmp_path, family):
-    rig, cluster = Rig(servers, tmp_path, family), FailoverCluster(servers, tmp_path)
+    rig, cluster = HybridCluster(servers, tmp_path, family), FailoverCluster(servers, tmp_path)
     each_way(rig, cluster, rig.start("prefill"), [rig.start("decode"), rig.start("decode", page_size=4)])
 
 
@@ -272,7 +272,7 @@ def test_requests_migrate_on_every_backend_and_between_any_shapes(servers, tmp_p
     need_backend(backend)
     with private_network(), servers:
         rig, cluster, flags = (
-            Rig(servers, tmp_path, "gemma3_text"),
+            HybridCluster(servers, tmp_path, "gemma3_text"),
             FailoverCluster(servers, tmp_path),
             flags_for(backend),
         )

@@ -7,7 +7,7 @@ import pytest
 from tests.support.backends import flags_for
 from tests.support.cluster import body, free_port
 from tests.support.gpu import ON_GPU, TRITON
-from tests.support.hybrids import Rig, logprobs
+from tests.support.hybrids import HybridCluster, logprobs
 from tests.support.models import prompt
 from tests.support.needs import cases
 
@@ -26,20 +26,20 @@ def check(rig, *workers):
 
 @pytest.mark.parametrize("family", cases("qwen3_next", rest=["gpt_oss", "granitemoehybrid", "deepseek_v32"]))
 def test_each_kind_of_state_passes_through_a_cluster(servers, tmp_path, family):
-    rig = Rig(servers, tmp_path, family)
+    rig = HybridCluster(servers, tmp_path, family)
     assert check(rig, rig.start("prefill", **GPU), rig.start("decode", **GPU)) == ("cuda_ipc" if ON_GPU else "shm")
 
 
 @pytest.mark.parametrize("sides", cases(rest=[(GPU, CPU), (CPU, GPU)]), ids=["to a CPU", "from a CPU"])
 def test_the_other_side_may_be_a_cpu(servers, tmp_path, sides):
-    rig = Rig(servers, tmp_path, "granitemoehybrid")
+    rig = HybridCluster(servers, tmp_path, "granitemoehybrid")
     assert check(rig, rig.start("prefill", **sides[0]), rig.start("decode", **sides[1])) == ("tcp" if ON_GPU else "shm")
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("narrowing", [{"kv_cache_dtype": "fp8"}, {"wire_dtype": "int8"}], ids=str)
 def test_state_is_narrowed_on_its_way(servers, tmp_path, narrowing):
-    rig, ids = Rig(servers, tmp_path, "llama"), prompt(30)
+    rig, ids = HybridCluster(servers, tmp_path, "llama"), prompt(30)
     workers = rig.start("prefill", **GPU), rig.start("decode", **GPU, **narrowing)
     result = rig.ask([worker.wait() for worker in workers], body(ids, 4))
     errors = rig.oracle.logprobs(ids, result["output_ids"])[range(4), result["output_ids"]].numpy() - logprobs(result)
@@ -52,14 +52,14 @@ def test_state_is_narrowed_on_its_way(servers, tmp_path, narrowing):
 def test_gpu_memory_crosses_on_each_backend(servers, tmp_path, backend, package):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"needs {backend}")
-    rig, flags = Rig(servers, tmp_path, "granitemoehybrid"), GPU | flags_for(backend)
+    rig, flags = HybridCluster(servers, tmp_path, "granitemoehybrid"), GPU | flags_for(backend)
     assert check(rig, rig.start("prefill", **flags), rig.start("decode", **flags)) == backend
 
 
 @needs_gpu
 def test_the_plain_torch_kernels_run_on_a_device(servers, tmp_path):
     """As they must on an NPU."""
-    rig, flags = Rig(servers, tmp_path, "qwen3_next"), GPU | {"attention_backend": "reference"}
+    rig, flags = HybridCluster(servers, tmp_path, "qwen3_next"), GPU | {"attention_backend": "reference"}
     check(rig, rig.start("prefill", **flags), rig.start("decode", **flags))
 
 
@@ -69,7 +69,7 @@ SHAPES = [{"tp_size": 2}, {"pp_size": 2}, {"tp_size": 2, "dp_size": 2, "ep_size"
 @pytest.mark.parametrize("shape", cases(rest=SHAPES), ids=str)
 def test_ranks_compute_together(servers, tmp_path, shape):
     """NCCL takes a GPU only once for each host, so each rank is a node that says it is another host."""
-    rig, address = Rig(servers, tmp_path, "qwen3_moe"), f"127.0.0.1:{free_port()}"
+    rig, address = HybridCluster(servers, tmp_path, "qwen3_moe"), f"127.0.0.1:{free_port()}"
     nodes = [
         rig.start(
             "serve",

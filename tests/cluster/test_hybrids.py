@@ -5,7 +5,7 @@ import pytest
 from tests.support.backends import flags_for, private_network
 from tests.support.cluster import body
 from tests.support.families import CASES
-from tests.support.hybrids import Rig, logprobs
+from tests.support.hybrids import HybridCluster, logprobs
 from tests.support.models import prompt
 from tests.support.needs import cases, need_backend
 
@@ -40,7 +40,7 @@ def assert_each_component_matters(rig, workers, components):
 @pytest.mark.matrix
 @pytest.mark.parametrize("family", COMPONENTS)
 def test_each_family_passes_between_tensor_and_pipeline_sizes(servers, tmp_path, family):
-    rig = Rig(servers, tmp_path, family)
+    rig = HybridCluster(servers, tmp_path, family)
     one, split, staged = (rig.start("prefill", **shape) for shape in ({}, {"tp_size": 2}, {"pp_size": 2}))
     to_one, to_split = (rig.start("decode", **shape) for shape in ({}, {"tp_size": 2}))
     for pair in ((split, to_one), (one, to_split), (staged, to_one)):
@@ -78,7 +78,7 @@ def test_shapes_differ_in_every_way_at_once_on_every_backend(servers, tmp_path, 
     family, prefill, decode, backend = shapes
     need_backend(backend)
     with private_network():
-        rig = Rig(servers, tmp_path, family)
+        rig = HybridCluster(servers, tmp_path, family)
         workers = (
             rig.start("prefill", **prefill, **flags_for(backend)),
             rig.start("decode", **decode, **flags_for(backend)),
@@ -93,7 +93,7 @@ def test_shapes_differ_in_every_way_at_once_on_every_backend(servers, tmp_path, 
 @pytest.mark.matrix
 @pytest.mark.parametrize("family", cases("gemma3_text", rest=["granitemoehybrid", "deepseek_v3"]))
 def test_only_the_real_form_crosses_and_preempted_requests_resume(servers, tmp_path, family):
-    rig, config = Rig(servers, tmp_path, family), CASES[family][1]
+    rig, config = HybridCluster(servers, tmp_path, family), CASES[family][1]
     workers = rig.start("prefill", tp_size=2).wait(), rig.start("decode", max_total_tokens=280).wait()
     sizes = [r["meta_info"]["timings"]["transfer_bytes"] for n in (100, 200) for r in rig.check(workers, [prompt(n)])]
     settings = rig.oracle.model.config

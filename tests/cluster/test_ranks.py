@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.cluster import body, free_port, in_background, run_pdserve, wait_for
 from tests.support.hosts import NEAR, two_hosts
-from tests.support.hybrids import Rig
+from tests.support.hybrids import HybridCluster
 from tests.support.models import prompt, save_tiny
 from tests.support.needs import cases
 
@@ -31,7 +31,7 @@ def test_an_impossible_shape_is_one_clear_line(tiny, impossible):
 
 @pytest.mark.parametrize("rank", cases(1, rest=[0]))
 def test_a_frozen_rank_makes_its_worker_stuck_and_a_dead_one_ends_it(servers, tmp_path, rank):
-    rig = Rig(servers, tmp_path, "llama")
+    rig = HybridCluster(servers, tmp_path, "llama")
     worker = rig.start("serve", tp_size=2, heartbeat_timeout=2).wait()
     members = worker.processes()
     members[1 + rank].suspend()
@@ -66,7 +66,7 @@ def test_the_longest_bias_reaches_the_stage_that_samples_for_a_whole_batch(serve
 def test_a_worker_spans_two_hosts_and_hands_over_across_them(servers, tmp_path, family):
     (key := tmp_path / "key").write_text("k" * 32)
     with two_hosts() as elsewhere:
-        rig, exposed = Rig(servers, tmp_path, family), {"host": "0.0.0.0", "cluster_key_file": key}
+        rig, exposed = HybridCluster(servers, tmp_path, family), {"host": "0.0.0.0", "cluster_key_file": key}
         nodes = exposed | {"tp_size": 2, "nnodes": 2, "dist_init_addr": f"{NEAR}:{free_port()}"}
         second = rig.start("prefill", within=elsewhere, node_rank=1, **nodes)
         first, decode = rig.start("prefill", **nodes | {"host": NEAR}), rig.start("decode", **exposed | {"host": NEAR})
@@ -80,7 +80,7 @@ def test_a_worker_spans_two_hosts_and_hands_over_across_them(servers, tmp_path, 
 @pytest.mark.matrix
 def test_a_decode_worker_spans_two_hosts(servers, tmp_path):
     with two_hosts() as elsewhere:
-        rig = Rig(servers, tmp_path, "gpt_oss")
+        rig = HybridCluster(servers, tmp_path, "gpt_oss")
         nodes = {
             "tp_size": 2,
             "pp_size": 2,
@@ -98,7 +98,7 @@ def test_a_decode_worker_spans_two_hosts(servers, tmp_path):
 
 @pytest.mark.matrix
 def test_nodes_that_differ_say_how(servers, tmp_path):
-    rig = Rig(servers, tmp_path, "llama")
+    rig = HybridCluster(servers, tmp_path, "llama")
     nodes = {"tp_size": 2, "nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
     first, odd = rig.start("serve", **nodes), rig.start("serve", **nodes | {"node_rank": 1, "tp_size": 4})
     assert (odd.process.wait(60), "differ in --tp-size (2 on node 0, 4 on the other)" in odd.log) == (1, True)
@@ -109,7 +109,7 @@ def test_nodes_that_differ_say_how(servers, tmp_path):
 
 @pytest.mark.matrix
 def test_only_node_0_takes_requests_and_all_are_healthy(servers, tmp_path):
-    rig = Rig(servers, tmp_path, "mixtral")
+    rig = HybridCluster(servers, tmp_path, "mixtral")
     nodes = {"dp_size": 2, "nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
     first, second = (rig.start("serve", node_rank=rank, **nodes) for rank in range(2))
     rig.check_all(first)

@@ -124,7 +124,12 @@ def test_a_plans_values_give_the_workers_that_it_simulated(senders, rules):
     containers = (spec["template"]["spec"]["containers"][0] for spec in specs)
     _, decode, balancer = (parse([each["command"][1], *each["args"]], {}) for each in containers)
     assert [spec["replicas"] for spec in specs[:2]] == [senders, 2]
-    assert (decode.threads, decode.max_total_tokens, balancer.policy, lb.rules(balancer)) == (1, 65536, "random", rules)
+    assert (decode.threads, decode.max_total_tokens, balancer.policy, lb.auto_balance_settings(balancer)) == (
+        1,
+        65536,
+        "random",
+        rules,
+    )
 
 
 def test_a_value_that_is_left_blank_is_as_if_it_were_empty():

@@ -26,7 +26,7 @@ class Cores:
         self.prefill = EngineCore(layout, vocab_size=1 << 20, timeout=1e9, **limits) if pair else None
         self.tokens = Counter()  # that the client has got, by request
         self.failures = {}
-        self.most_draws = 0  # in one step
+        self.max_samples_in_step = 0  # in one step
         self._cores = [self.prefill, self.decode] if pair else [self.decode]
         self._steps_in_flight = defaultdict(deque)
         self._writes = deque()  # that wait for their step
@@ -63,7 +63,7 @@ class Cores:
             if steps:
                 step = steps.popleft()
                 samples = sum(len(entry.choices) for entry in step.scheduled)
-                self.most_draws = max(self.most_draws, samples)
+                self.max_samples_in_step = max(self.max_samples_in_step, samples)
                 scores = [bytes(PACKED_LOGPROB.size * len(rows)) for rows in step.prompt_logprob_rows.values()]
                 core.update_from_output(step, [SampledToken(7)] * samples, 0.0, scores)
                 while core is self.prefill and self._writes:

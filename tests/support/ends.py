@@ -23,7 +23,7 @@ from tests.support.gpu import ON_GPU
 _end = None
 
 
-class Remote(ProcessPoolExecutor):
+class RemoteEnd(ProcessPoolExecutor):
     def __init__(self):
         super().__init__(1, multiprocessing.get_context("spawn"))
         self.started = self.submit(_prepare)

@@ -15,7 +15,7 @@ EDGES = (1, 2, 3, 4, 5, 7, 8, 9, 10, *(edge + off for edge in (SCAN, CHUNK, 28, 
 """Both sides of a convolution's tail, a window, a top-k, pages of 4 and 7, a scan's chunk and a step's."""
 
 
-class Rig:
+class HybridCluster:
     def __init__(self, servers, folder, case):
         family, changes = CASES[case]
         self.servers, self.faults, self.model = servers, folder, save_tiny(folder / "model", family, **changes)

@@ -18,9 +18,9 @@ from pdserve.kernels.interface import BatchLimits
 from pdserve.kernels.ssm import GatedNorm
 from pdserve.kernels.transfer import ChecksumSpans
 from pdserve.models.builders.weights import WeightLoader
+from pdserve.models.loader import build_decoder
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.dummy import DummyCheckpoint
-from pdserve.models.loading.loader import build_decoder
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.memory_profile import COSTLIEST_PARAMS, dummy_step, warmup_batches
 from pdserve.runner.model_runner import ModelRunner

@@ -21,7 +21,7 @@ def edit_tensors(folder, edit):
 
 
 def fp8(weight, block, exponents=False):
-    """The values, their scales, and what transformers dequantizes them to. It takes whole blocks, so edges are padded."""
+    """The values, their scales, and what transformers dequantizes them to. It takes whole blocks: edges are padded."""
     *_, rows, columns = weight.shape
     padded = functional.pad(weight.float(), (0, -columns % block[1], 0, -rows % block[0]))
     tiles = padded.unflatten(-1, (-1, block[1])).unflatten(-3, (-1, block[0]))

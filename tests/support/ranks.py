@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import BatchLimits
+from pdserve.models.loader import load_model
 from pdserve.models.loading.config import read_config
-from pdserve.models.loading.loader import load_model
 from pdserve.parallel.group import ParallelGroup
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.state.layout import CacheGroup, StateLayout, components_of, pages_for

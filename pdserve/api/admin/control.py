@@ -24,9 +24,9 @@ from pdserve.config import WorkerConfig
 from pdserve.errors import RequestError
 from pdserve.ipc.messages import Cancel, FlushCache, ProfileSettings, SetProfiler
 from pdserve.ipc.request import EngineRequest, RequestFailed
-from pdserve.parallel.topology import Topology
 from pdserve.sampling.params import SamplingParams
 from pdserve.system.terminal import printable
+from pdserve.system.topology import Topology
 from router.protocol.health import OK, STARTING, STUCK, HealthReport, LastRoleSwitch
 
 log = logging.getLogger(__name__)

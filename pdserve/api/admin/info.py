@@ -11,7 +11,7 @@ from fastapi import APIRouter
 from pdserve import __version__
 from pdserve.api.state import ServerState
 from pdserve.ipc.messages import ReplicaLoad
-from pdserve.parallel.topology import attention_replicas
+from pdserve.system.topology import attention_replicas
 
 SECRETS = ("api_key",)
 

@@ -18,7 +18,7 @@ from pdserve.grammars.frontend.formats import GrammarSpec, check_size
 from pdserve.grammars.interface import CompiledGrammar
 from pdserve.grammars.sandbox.messages import MAX_MEMORY, CompileJob, CompileResult, SandboxSetup
 from pdserve.grammars.vocabulary import Vocabulary
-from pdserve.ipc.framing import encode_frame, read_frame
+from pdserve.system.framing import encode_frame, read_frame
 
 # Every grammar gets a quick try. One that outlasts it starts again in a queue of its own, and so delays no cheap one.
 QUICK_SECONDS = 0.15  # of CPU time

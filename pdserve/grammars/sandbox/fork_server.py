@@ -26,7 +26,7 @@ from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.structural_tags import SpecParser
 from pdserve.grammars.interface import GrammarBackend
 from pdserve.grammars.sandbox.messages import MAX_MEMORY, CompileJob, CompileResult, SandboxSetup
-from pdserve.ipc.framing import encode_frame, read_frame_blocking
+from pdserve.system.framing import encode_frame, read_frame_blocking
 from pdserve.system.processes import LOW_PRIORITY, die_with_parent, lower_priority
 
 MAX_SOURCE_BYTES = 8 << 20

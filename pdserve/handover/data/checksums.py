@@ -108,7 +108,7 @@ def verify_ranges(pool: StatePool, peer: StateLayout, terms: TransferTerms, comm
     paths = rank_paths(peer, pool.layout)
     nbytes = 0
     expected: list[tuple[Checksum, int]] = []
-    for landed in command.parts:
+    for landed in command.ranges:
         if landed.receiver != pool.rank:
             continue
         path = paths[landed.path_key]

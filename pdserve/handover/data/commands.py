@@ -35,7 +35,7 @@ class VerifyChecksums(msgspec.Struct, frozen=True, tag=True):
 
     session: int
     granted: list[Extent]
-    parts: list[LandedRange]
+    ranges: list[LandedRange]
     last: bool = True  # it follows the commit, so state that crossed in another type is then unpacked in place
 
 
@@ -94,7 +94,7 @@ class TransferResult(msgspec.Struct, frozen=True, tag=True):
 
     intact: bool = True  # all of the write has landed; the checksums match; nothing damaged came before the fence
     nbytes: int = 0  # on the wire
-    parts: list[LandedRange] = []  # that a write has sent
+    ranges: list[LandedRange] = []  # that a write has sent
     seconds: float = 0.0  # for which some batch of a write was in flight
 
 

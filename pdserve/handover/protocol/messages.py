@@ -30,9 +30,9 @@ import xxhash
 
 from pdserve.errors import Failure
 from pdserve.ipc.request import EngineRequest
-from pdserve.parallel.topology import MAX_RANKS
 from pdserve.sampling.params import SampledToken
 from pdserve.state.layout import ITEM_BYTES, CacheGroup, Extent, StateLayout
+from pdserve.system.topology import MAX_RANKS
 
 PROTOCOL_VERSION = 8
 

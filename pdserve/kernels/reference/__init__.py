@@ -2,5 +2,3 @@
 
 They also serve where no other set runs: on NPUs, and on CPUs without a C++ compiler.
 """
-
-from pdserve.kernels.reference.kernels import ReferenceKernels

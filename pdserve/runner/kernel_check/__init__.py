@@ -19,7 +19,7 @@ from pdserve.layers.attention import Attention
 from pdserve.layers.decoder import Decoder
 from pdserve.layers.mla import MLAttention
 from pdserve.layers.rope import RotaryEmbedding
-from pdserve.models.loading.loader import LoadedModel
+from pdserve.models.loader import LoadedModel
 from pdserve.runner.kernel_check.batches import CheckSizes, make_step, sizes_for
 from pdserve.runner.kernel_check.checker import KernelChecker
 from pdserve.runner.kernel_check.dense import KernelChecks

@@ -241,17 +241,17 @@ def test_workers_are_listed_as_for_either_balancer(words):
 
 
 def test_the_balancers_flags_reach_its_settings(refusal):
-    own = lb.settings(
+    own = lb.build_settings(
         parsed("lb --timeout 9 --disable-retries --policy po2 --prefill-policy cache_aware --cache-threshold 1")
     )
     assert (own.request_timeout, own.attempts) == (9, 1)
     assert own.policies == {"prefill": "cache_aware", "decode": "power_of_two"}
     words = "--max-concurrent-requests 5 --queue-size 0 --queue-timeout-secs 6 --shutdown-grace-period-secs 7"
-    own = lb.settings(parsed(f"lb {words} --strict-roles --local-prefill-below 8"))
+    own = lb.build_settings(parsed(f"lb {words} --strict-roles --local-prefill-below 8"))
     assert (own.max_concurrent_requests, own.queue_size, own.queue_timeout, own.drain_timeout) == (5, 0, 6, 7)
     assert (own.strict_roles, own.local_prefill_below) == (True, 8)
     bodies = "--max-body-memory 64"  # `up` has the workers' default for it
-    assert lb.settings(parsed(f"lb --max-concurrent-requests -1 {bodies}")) == lb.settings(
+    assert lb.build_settings(parsed(f"lb --max-concurrent-requests -1 {bodies}")) == lb.build_settings(
         parsed(f"up --model m {bodies}")
     )
     own = parsed("lb --cors-allowed-origins http://a:3000 https://b --allowed-hosts c --trust-network")

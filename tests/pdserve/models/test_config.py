@@ -9,10 +9,10 @@ import torch
 from pdserve.errors import StartupError
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.models.builders.weights import WeightLoader
+from pdserve.models.loader import build_decoder
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.dummy import DummyCheckpoint
 from pdserve.models.loading.hub import locate_model
-from pdserve.models.loading.loader import build_decoder
 from pdserve.models.registry import WRAPPERS
 from pdserve.parallel.parallel_state import ParallelState
 from tests.support.models import Oracle, prompt, save_tiny

@@ -108,10 +108,10 @@ def test_auto_balance_beats_every_fixed_split_when_traffic_swings_and_loses_noth
     cluster = AutoBalancedCluster(own, split(3, 4), AutoBalanceSettings(seconds_per_token=0.0125))
     figures = cluster.run(items).run.summary
     assert figures["failed"] == 0 and figures["goodput"] > 1.3 * fixed
-    assert sum(node.core.scheduler.counts["moved_in"] for node in cluster.nodes.values())
+    assert sum(node.core.scheduler.counts["moved_in"] for node in cluster.workers.values())
     assert not any(
         allocator.num_held
-        for node in cluster.nodes.values()
+        for node in cluster.workers.values()
         for allocator in node.core.ledger.values()
         if not node.core.sender.requests
     )

@@ -18,7 +18,7 @@ from pdserve.state.layout import CacheGroup, Component, Extent, StateLayout, Sta
 from pdserve.state.pool import NPU_BLOCK, StatePool
 from tests.support.cluster import wait_for
 from tests.support.cuda_driver import GPU, cuda_driver
-from tests.support.ends import Remote
+from tests.support.ends import RemoteEnd
 from tests.support.gpu import ON_GPU
 from tests.support.layouts import extents, plain
 from tests.support.needs import cases
@@ -32,7 +32,7 @@ COMPONENTS = (
 
 @pytest.fixture(scope="module")
 def pair():
-    with cuda_driver("STAND_IN_VISIBLE"), Remote() as sender, Remote() as receiver:
+    with cuda_driver("STAND_IN_VISIBLE"), RemoteEnd() as sender, RemoteEnd() as receiver:
         yield sender, receiver
 
 
@@ -101,7 +101,7 @@ def test_a_pool_on_a_gpu_sends_and_receives_what_one_on_the_host_would_and_damag
 @pytest.mark.matrix
 @pytest.mark.skipif(ON_GPU, reason="it takes two GPUs with no way between them")
 def test_gpus_without_peer_access_go_on_to_tcp(pair):
-    with cuda_driver("STAND_IN_APART"), Remote() as sender:
+    with cuda_driver("STAND_IN_APART"), RemoteEnd() as sender:
         assert hand_over((sender, pair[1]), (GPU, GPU))[0] == "tcp"  # and the inlet that it tried is fenced
 
 

@@ -20,8 +20,8 @@ from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.moe.ops import TritonMoE
 from pdserve.kernels.cuda.ssm.ops import TritonSSM
 from pdserve.kernels.cuda.transfer import TritonTransfers
+from pdserve.models.loader import load_model
 from pdserve.models.loading.config import read_config
-from pdserve.models.loading.loader import load_model
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.kernel_check import check_gpu_kernels
 from pdserve.runner.kernel_check.batches import gpu_sizes

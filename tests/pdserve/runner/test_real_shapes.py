@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
+from pdserve.models.loader import load_model
 from pdserve.models.loading.config import read_config
-from pdserve.models.loading.loader import load_model
 from pdserve.parallel.group import ParallelGroup
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.kernel_check import check_gpu_kernels

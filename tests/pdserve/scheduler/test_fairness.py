@@ -121,7 +121,7 @@ def test_a_step_samples_for_few_prompts_with_many_choices(pair):
     workers = cores(pair=pair)
     large = workers.submit([1] * 32, 1, 128)
     workers.steps_until(lambda: all(workers.tokens[number] == 128 for number in large))
-    assert workers.most_draws == 128
+    assert workers.max_samples_in_step == 128
 
 
 @pytest.mark.parametrize("hangs_up", cases(False, rest=[True]))

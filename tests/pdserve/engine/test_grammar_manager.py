@@ -8,9 +8,9 @@ import weakref
 
 import pytest
 
+from pdserve.engine import grammar_manager
 from pdserve.engine.core import EngineCore
 from pdserve.errors import Failure
-from pdserve.grammars import masks
 from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.interface import CompiledGrammar, GrammarMatcher
 from pdserve.ipc.request import EngineRequest, RequestFailed
@@ -46,8 +46,8 @@ class CountingMatcher(GrammarMatcher):
 @pytest.fixture
 def rig(monkeypatch):
     go_on = threading.Event()
-    monkeypatch.setattr(masks, "open_backend", lambda *_: CountingMatcher(go_on))
-    (manager := masks.GrammarManager("counting")).set_vocabulary(None)
+    monkeypatch.setattr(grammar_manager, "open_backend", lambda *_: CountingMatcher(go_on))
+    (manager := grammar_manager.GrammarManager("counting")).set_vocabulary(None)
     yield manager, go_on, queue.SimpleQueue()
     go_on.set()
 
@@ -85,7 +85,7 @@ def test_a_stuck_mask_holds_up_no_other(rig):
 
 
 def test_quick_masks_keep_their_priority_after_a_grammar_that_is_slow_to_load(rig, monkeypatch):
-    (manager, go_on, delivered), together = rig, threading.Barrier(masks.THREADS)
+    (manager, go_on, delivered), together = rig, threading.Barrier(grammar_manager.THREADS)
     monkeypatch.setattr(CountingMatcher, "load", lambda self, source: go_on.wait() and self)
     manager.load(CompiledGrammar(b"key", b"", slow_to_load=True))
 
@@ -93,10 +93,10 @@ def test_quick_masks_keep_their_priority_after_a_grammar_that_is_slow_to_load(ri
         together.wait(20)
         delivered.put(os.nice(0))
 
-    for sequence in core_with(*[True] * masks.THREADS).scheduler.awaiting_mask:
+    for sequence in core_with(*[True] * grammar_manager.THREADS).scheduler.awaiting_mask:
         manager.compute_mask_async(sequence, deliver)
     go_on.set()
-    assert {delivered.get(timeout=20) for _ in range(masks.THREADS)} == {os.nice(0)}
+    assert {delivered.get(timeout=20) for _ in range(grammar_manager.THREADS)} == {os.nice(0)}
 
 
 def test_a_kept_grammar_does_not_keep_those_who_waited_for_it(rig, monkeypatch):
