@@ -72,7 +72,7 @@ def hand_over(sender, receiver, edges, damage=lambda: None, **asked):
                 )
                 for layer in range(2 * LAYERS) if (layer_done := transfers.take_layer_callback()) else ():
                     layer_done(layer)
-            parts += [part for done in sender.answered() for part in done.parts]
+            parts += [part for done in sender.answered() for part in done.ranges]
     damage()
     for transfers in receiver.transfers:
         transfers.verify(

@@ -66,7 +66,7 @@ def hand_over(pair, devices, dtypes=("float16",) * 2, sizes=(4, 4), wire="auto")
     )
     writes = [(tokens.cut(*span, sizes[0]), granted[0].cut(*span, sizes[1])) for span in ((0, 5), (5, TOKENS))]
     for number, sides in enumerate([*writes, (recurrent, granted[1])]):
-        parts += pair[0].call("send", StartWrite(number, 0, *sides, already_computed=number == 0))[0].parts
+        parts += pair[0].call("send", StartWrite(number, 0, *sides, already_computed=number == 0))[0].ranges
     for intact in (False, True):
         pair[1].call("flip", 1, granted[0].pages[1])
         assert pair[1].call("check", VerifyChecksums(0, granted, parts))[0].intact == intact
@@ -152,7 +152,7 @@ def test_8192_tokens_of_an_8b_model_cross_between_pools_of_over_4_gib(pair, devi
     ]
     for number in range(3):
         sent, landing = pair[0].call("send", StartWrite(number, 0, *sides, already_computed=False), pause=0.005)
-        checked, checking = pair[1].call("check", VerifyChecksums(0, sides[1:], sent.parts))
+        checked, checking = pair[1].call("check", VerifyChecksums(0, sides[1:], sent.ranges))
         assert checked.intact
         seconds.append((landing, checking))
     print(backend, devices, [f"{1000 * statistics.median(column):.2f} ms" for column in zip(*seconds, strict=True)])

@@ -33,7 +33,7 @@ class SimulatedMigration:
 
     def __init__(self, cluster, leg):
         self._cluster, self._world, self._leg, self._node = cluster, cluster.world, leg, leg.node
-        self._target = self._world.random.choice([node for node in cluster.workers.values() if node is not leg.node])
+        self._target = self._world.random.choice([node for node in cluster.nodes.values() if node is not leg.node])
         self.pending, self._pause_id, self._is_cutover = [], None, False
         leg.migration = self
         self._node.post(self._world.latency(), self._start_handovers)
