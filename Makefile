@@ -51,14 +51,12 @@ demo: install
 test-tools: install $(SIGNATURES) $(if $(shell command -v micromamba),$(KUBERNETES))
 
 # The unit tests only compute, so they run one to a core, and torch's threads must not spin while they wait for one.
-# The process tests have sockets and deadlines, and spend much of their time waiting. `make test` runs three files of them
-# at once, and forks their servers (tests/support/fork_server.py). `make test-all` runs one, and starts each server anew.
+# The process tests have sockets and deadlines, and spend much of their time waiting. Three files of them run at
+# once, with forked servers (tests/support/fork_server.py).
 UNIT_TESTS := tests/pdserve --ignore tests/pdserve/cli
 PROCESS_TESTS := tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
+FILES_AT_ONCE ?= 3
 test: CHOICE = -m 'not matrix'
-test: FILES_AT_ONCE ?= 3
-test-all: FILES_AT_ONCE ?= 0
-test-all: export PDSERVE_TEST_COLD_START = 1
 test-all: $(CLIENTS)
 test test-all: test-tools
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal $(UNIT_TESTS)

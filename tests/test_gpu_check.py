@@ -60,6 +60,12 @@ PYTEST_RUNS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def outside_xdist(monkeypatch):
+    """The check runs a pytest of its own, which must not take itself for one of our xdist workers."""
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+
+
 def run(folder, work, seconds=100, time_limit=math.inf, rehearsal=False):
     """As a new run would, which reads what the folder holds."""
     results = CheckResults(folder / "results", "digest", rehearsal=False)

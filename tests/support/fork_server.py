@@ -9,7 +9,7 @@ with the command's arguments, environment, folder and network namespace, and it 
 The monitor tells pytest the exit status. The engine is the HTTP process's own child, as it is outside the tests.
 
 `popen` starts a command in the ordinary way where a fork would behave differently. It does so for every command if
-PDSERVE_TEST_COLD_START is set, as `make test-all` does, and on a GPU.
+PDSERVE_TEST_COLD_START is set, and on a GPU.
 """
 
 import contextlib
