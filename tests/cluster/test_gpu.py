@@ -24,7 +24,7 @@ def check(rig, *workers):
     return rig.ask(workers, body([1], 1))["meta_info"]["timings"]["transfer_backend"]
 
 
-@pytest.mark.parametrize("family", cases("qwen3_next", rest=["gpt_oss", "granitemoehybrid", "deepseek_v32"]))
+@pytest.mark.parametrize("family", cases("llama", rest=["qwen3_next", "gpt_oss", "granitemoehybrid", "deepseek_v32"]))
 def test_each_kind_of_state_passes_through_a_cluster(servers, tmp_path, family):
     rig = HybridCluster(servers, tmp_path, family)
     assert check(rig, rig.start("prefill", **GPU), rig.start("decode", **GPU)) == ("cuda_ipc" if ON_GPU else "shm")

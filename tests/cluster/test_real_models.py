@@ -23,7 +23,8 @@ def prose(tokenizer, length, seed=0):
 @pytest.mark.parametrize(
     ("model", "backend", "longest", "crowd_tokens"),
     [
-        (SMOL, "shm", 400, 30),
+        (SMOL, "shm", 120, 16),
+        pytest.param(SMOL, "shm", 400, 30, marks=pytest.mark.matrix),
         pytest.param(SMOL, "shm", 2000, 150, marks=pytest.mark.matrix),
         pytest.param(GPT2, "tcp", 1016, 100, marks=pytest.mark.matrix),
         pytest.param(SMOL, "tcp", 2000, 150, marks=pytest.mark.matrix),
