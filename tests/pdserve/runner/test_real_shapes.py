@@ -20,9 +20,11 @@ SPLIT_OVER_8 = ("DeepSeek-V3", "DeepSeek-V3.2", "gpt-oss 120B")
 SMALL = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 200, "num_attention_heads": 2}
 MODELS = REAL if ON_GPU else {"a small Llama": ("llama", SMALL | {"vocab_size": 1000})}
 
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("kernel_set", ["triton", "flashinfer"] if ON_GPU else ["triton"])
+@pytest.mark.parametrize("kernel_set", ["triton", pytest.param("flashinfer", marks=needs_gpu)])
 def test_the_kernels_agree_with_their_references(tmp_path, record_property, kernel_set, name):
     if kernel_set == "flashinfer":
         pytest.importorskip("flashinfer")
