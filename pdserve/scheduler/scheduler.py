@@ -114,6 +114,8 @@ class Scheduler:
         if sequence.num_steps_in_flight:
             return  # they use its pages, so `complete_step` calls this again
         self.waiting.discard(sequence)
+        if sequence in self._to_preempt:
+            self._to_preempt.remove(sequence)
         if sequence.page_tables:
             if sequence in self.running:
                 self.running.remove(sequence)
@@ -331,7 +333,7 @@ class Scheduler:
         victims = self._to_preempt
         self._to_preempt = []
         for victim in victims:
-            if victim.page_tables and not victim.paused:  # it may have finished meanwhile, or begun to migrate
+            if not victim.paused:  # it may have begun to migrate meanwhile
                 self._preempt(victim)
         return True
 

@@ -122,3 +122,18 @@ def test_fast_forwarding_stops_before_the_last_token():
     scheduler = scheduler_with(([1] * 5, 100))
     step(scheduler)
     assert scheduler.num_pure_decode_steps() == 98
+
+
+def test_a_sequence_that_ends_before_it_can_give_way_is_forgotten():
+    scheduler = scheduler_with(max_running=2)
+    group = [add(scheduler, [number] * 4, 100, first_in_group=0) for number in range(2)]
+    step(scheduler)
+    in_flight = scheduler.schedule(0.0)
+    newcomer = add(scheduler, [9] * 4, 1)
+    assert not scheduler.preempt_for([newcomer])
+    assert scheduler._to_preempt
+
+    for sequence in (*group, newcomer):
+        scheduler.finish(sequence)
+    scheduler.complete_step(in_flight)
+    assert not scheduler._to_preempt
