@@ -62,19 +62,10 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return made
 
 
-def pdserve(model: Path, command: str, *words: str, cpus: str | None = None, pool: Sequence[str] = ()) -> ServerSpec:
-    """`pdserve COMMAND` with default flags, unless `words` or `pool` give others."""
+def pdserve(model: Path, command: str, *words: str, cpus: str | None = None) -> ServerSpec:
+    """`pdserve COMMAND` with default flags, unless `words` give others."""
     pinned = ["taskset", "--cpu-list", cpus] if cpus else []
-    start = [
-        *pinned,
-        sys.executable,
-        "-m",
-        "pdserve",
-        command,
-        f"--model={model}",
-        f"--served-model-name={NAME}",
-        *pool,
-    ]
+    start = [*pinned, sys.executable, "-m", "pdserve", command, f"--model={model}", f"--served-model-name={NAME}"]
     if command == "up":
         # Servers are suspended between their turns. After that, the balancer might let one worker do both roles.
         start.append("--strict-roles")

@@ -105,7 +105,7 @@ def predicted(profile: HardwareProfile, items: list[BenchRequest], limits: Slo, 
 
 def predictions(model: Path, rounds: int) -> Iterator[Figure]:
     layouts = {
-        "disaggregated": contenders.pdserve(model, "up", pool=POOL),
+        "disaggregated": contenders.pdserve(model, "up", *POOL),
         "colocated": contenders.pdserve(model, "serve"),
     }
     found: dict[tuple[str, str, str], list[tuple[float, float]]] = defaultdict(list)
@@ -184,7 +184,7 @@ def main() -> None:
     if arguments.only != "switches":
         figures += predictions(model, arguments.rounds)
     if arguments.only != "predictions":
-        with contenders.started([contenders.pdserve(model, "up", "--decode=2", pool=POOL)]) as (server,):
+        with contenders.started([contenders.pdserve(model, "up", "--decode=2", *POOL)]) as (server,):
             figures.append(switches(server))
     conclude(figures)
 

@@ -89,7 +89,7 @@ def growth(folder: Path, rounds: int) -> Iterator[Figure]:
     flags = ([f"--max-total-tokens={job.pool}", "--max-running-requests=160"] for job in jobs)
     model, host = roofline.RooflineModel(folder), roofline.RooflineMachine(machine.default_threads())
     seconds, memory = defaultdict[Job, list[float]](list), dict[Job, float]()
-    with contenders.started([contenders.pdserve(folder, "serve", *words, pool=()) for words in flags]) as servers:
+    with contenders.started([contenders.pdserve(folder, "serve", *words) for words in flags]) as servers:
         for job, server in [*zip(jobs, servers, strict=True)] * rounds:
             with server.turn():
                 items = [BenchRequest((RandomTokens(key, job.prompt),), TOKENS) for key in range(job.requests)]
