@@ -106,7 +106,7 @@ def predicted(profile: HardwareProfile, items: list[BenchRequest], limits: Slo, 
 def predictions(model: Path, rounds: int) -> Iterator[Figure]:
     layouts = {
         "disaggregated": contenders.pdserve(model, "up", *POOL),
-        "colocated": contenders.pdserve(model, "serve"),
+        "colocated": contenders.pdserve(model, "serve", *POOL),
     }
     found: dict[tuple[str, str, str], list[tuple[float, float]]] = defaultdict(list)
     loads: dict[str, tuple[list[BenchRequest], Slo]] = {}
