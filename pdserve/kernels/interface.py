@@ -15,6 +15,7 @@ from torch import Tensor
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.mla import MLAKernels
 from pdserve.kernels.moe import MoEKernels
+from pdserve.kernels.quantized import Weight
 from pdserve.kernels.ssm import SSMKernels
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 
@@ -82,9 +83,12 @@ class Kernels(ABC):
 
     @abstractmethod
     def pack(
-        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> PackedWeight:
-        """Copies a weight of shape (out_features, in_features) into `dtype` and into this set's memory layout."""
+        """Copies a weight of shape (out_features, in_features) into `dtype` and into this set's memory layout.
+
+        A quantized weight stays quantized, and the set chooses its `input_rounding`. That is float32 if `dtype` is.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
@@ -96,7 +100,8 @@ class Kernels(ABC):
     ) -> Tensor:
         """weight[ids - first_id] * scale + residual, where a row that the weight lacks is zero.
 
-        It reads the packed layout, so a weight that is tied to the LM head is stored once.
+        It reads the packed layout, so a weight that is tied to the LM head is stored once. A quantized weight's
+        row scales apply, and its `input_rounding` does not.
         """
 
     @abstractmethod

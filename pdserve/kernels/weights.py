@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from pdserve.kernels.quantized import QuantScheme
 
 
 class Activation(IntEnum):
@@ -21,6 +25,17 @@ class Activation(IntEnum):
     def gated(self) -> bool:
         """Whether the weight's first half of rows is a gate for the second."""
         return self >= Activation.SWIGLU
+
+
+class InputRounding(NamedTuple):
+    """The type in which a matmul with a quantized weight multiplies. Sums are exact, or float32.
+
+    With int8 or FP8, each group of a row's inputs is scaled to fill that type's range, and multiplies the weight's
+    values as they are. With a 16-bit type, both the inputs and the weight, with its group scales, are rounded to it.
+    """
+
+    dtype: torch.dtype = torch.float32
+    group_size: int | None = None  # of the inputs that share a scale. None is the whole row.
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,16 @@ class PackedWeight:
     limit: float = 0.0  # see `Activation`
     alpha: float = 1.0
     float32_output: bool = False  # even in a kernel set whose activations have 16 bits
+
+    # For a `QuantizedWeight`, whose values are in `weight` and whose row scales are in `scale`:
+    scheme: QuantScheme | None = None
+    group_scales: Tensor | None = None  # these two are in the kernel set's layout
+    zeros: Tensor | None = None
+    input_rounding: InputRounding = InputRounding()  # noqa: RUF009 (immutable)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
 
 
 @dataclass(frozen=True)

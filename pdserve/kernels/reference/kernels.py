@@ -9,8 +9,10 @@ from torch.nn import functional
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import Kernels, apply_token_bitmask
 from pdserve.kernels.overflow import guarded_queries, keys_or_poison, rows_fit
+from pdserve.kernels.quantized import QuantizedWeight, Weight
 from pdserve.kernels.reference.mla import ReferenceMLA
 from pdserve.kernels.reference.moe import ReferenceMoE
+from pdserve.kernels.reference.quantized import dequantized_pieces, pack_quantized, round_inputs, unpack_quantized
 from pdserve.kernels.reference.ssm import ReferenceSSM
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 
@@ -34,19 +36,26 @@ class ReferenceKernels(Kernels):
         self.ssm = ReferenceSSM()
 
     def pack(
-        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> PackedWeight:
         rows, in_features = weight.shape
         out_features = rows // 2 if activation.gated else rows
-        stored = weight.to(self.device, dtype, memory_format=torch.contiguous_format, copy=True)
         stored_bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        if isinstance(weight, QuantizedWeight):
+            return pack_quantized(weight, stored_bias, activation, self.device)
+        stored = weight.to(self.device, dtype, memory_format=torch.contiguous_format, copy=True)
         return PackedWeight(stored, stored_bias, in_features, out_features, activation)
 
     def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
         if self.rounds_inputs and packed.weight.dtype is torch.bfloat16:
             x = x.bfloat16().float()
-        pieces = packed.weight.split(max(1, UPCAST_ELEMENTS // packed.in_features))
-        out = torch.cat([x @ piece.float().T for piece in pieces], dim=1)
+        rows_at_once = max(1, UPCAST_ELEMENTS // packed.in_features)
+        if packed.scheme is None:
+            pieces = (piece.float() for piece in packed.weight.split(rows_at_once))
+        else:
+            x = round_inputs(x, packed.input_rounding)
+            pieces = dequantized_pieces(packed, rows_at_once)
+        out = torch.cat([x @ piece.T for piece in pieces], dim=1)
         if packed.scale is not None:
             out *= packed.scale
         if packed.bias is not None:
@@ -58,7 +67,8 @@ class ReferenceKernels(Kernels):
         self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first_id: int = 0, scale: float = 1.0
     ) -> Tensor:
         rows = (ids - first_id).clamp(0, packed.out_features - 1)
-        out = torch.where((rows == ids - first_id)[:, None], packed.weight[rows].float() * scale, 0)
+        found = packed.weight[rows].float() if packed.scheme is None else unpack_quantized(packed)[rows].dequantize()
+        out = torch.where((rows == ids - first_id)[:, None], found * scale, 0)
         return out if residual is None else out + residual
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
