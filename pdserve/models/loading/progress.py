@@ -17,29 +17,36 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def watching_load(num_parameters: int, dtype: str, device: torch.device) -> Iterator[Callable[[int], None]]:
-    """Yields a function that is to be told the number of parameters of each read.
+    """`load_progress` for weights of one type, counted in parameters."""
+    itemsize = getattr(torch, dtype).itemsize
+    with load_progress(num_parameters * itemsize, dtype, device) as on_read:
+        yield lambda count: on_read(count * itemsize)
+
+
+@contextmanager
+def load_progress(total_bytes: int, stored_as: str, device: torch.device) -> Iterator[Callable[[int], None]]:
+    """Yields a function that is to be told how many bytes each read keeps. `stored_as` names their type or format.
 
     Free memory is checked all along, since other ranks load into the same memory.
     """
-    itemsize = getattr(torch, dtype).itemsize
-    num_read = 0
+    loaded_bytes = 0
     shown_percent = 0
 
     def check_free_memory() -> None:
-        needed = (num_parameters - num_read) * itemsize
+        needed = total_bytes - loaded_bytes
         free = _free_bytes(device)
         if needed > free:
-            more = " more" if num_read else ""
+            more = " more" if loaded_bytes else ""
             where = "" if device.type == "cpu" else f" on {device}"
             raise StartupError(
-                f"the weights need {machine.format_bytes(needed)}{more} in {dtype}, "
+                f"the weights need {machine.format_bytes(needed)}{more} in {stored_as}, "
                 f"but only {machine.format_bytes(free)} of memory is free{where}"
             )
 
-    def on_read(count: int) -> None:
-        nonlocal num_read, shown_percent
-        num_read += count
-        percent = min(99, num_read * 100 // max(1, num_parameters))  # the total is an estimate
+    def on_read(nbytes: int) -> None:
+        nonlocal loaded_bytes, shown_percent
+        loaded_bytes += nbytes
+        percent = min(99, loaded_bytes * 100 // max(1, total_bytes))  # the total is an estimate
         if percent > shown_percent:
             check_free_memory()
             shown_percent = percent

@@ -1,8 +1,16 @@
-"""Estimates how many parameters a rank will read, from the tensors' names and before any is read."""
+"""The bytes of a rank's weights: estimated from a checkpoint's headers before it loads, and counted afterwards."""
 
+import dataclasses
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
+
+from pdserve.layers.decoder import Decoder
+from pdserve.models.loading.checkpoint import Checkpoint
+from pdserve.models.quantization.online import bytes_per_weight
 from pdserve.parallel.parallel_state import ParallelState
 
 LAYER = re.compile(r"(?:layers|h)\.(\d+)\.")
@@ -10,6 +18,47 @@ EXPERT = re.compile(r"\.experts\.|moe\.(input|output)_linear")
 REPLICATED = re.compile(r"norm|\bln_|_a_proj|\.indexer\.|\.gate\.|\.router\.|latent_proj")
 KV_PROJ = re.compile(r"\.[kv]_proj\.")
 EMBEDDING = re.compile(r"(embed_tokens|embeddings?|wte)\.")
+
+Part = TypeVar("Part")
+
+
+def estimate_bytes(
+    checkpoint: Checkpoint,
+    config: dict[str, Any],
+    parallel: ParallelState,
+    dtype: torch.dtype,
+    quantization: str | None,
+) -> int:
+    """The bytes that this rank will keep, if it quantizes with `quantization` as it loads. It may be a little low.
+
+    It goes by the tensors' names. Building the model on the meta device would be exact, but makes torch import its
+    compiler, which costs every rank time and memory.
+    """
+
+    def loaded_bytes(name: str) -> int:
+        if quantization is None:
+            return checkpoint.nbytes(name, dtype)
+        is_embedding = bool(EMBEDDING.match(name)) or name.startswith("lm_head.")
+        return int(checkpoint.sizes[name] * bytes_per_weight(quantization, is_embedding))
+
+    return estimate_parameters({name: loaded_bytes(name) for name in checkpoint.sizes}, config, parallel)
+
+
+def weight_bytes(decoder: Decoder) -> int:
+    """The bytes of a built model's weights, with their scales and any padding. A tied embedding counts once."""
+    tensors = find_parts((decoder.embedding, *decoder.layers.values(), decoder.lm_head), Tensor)
+    return sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
+
+
+def find_parts(part: object, kind: type[Part]) -> Iterator[Part]:
+    """Everything of this class in a part of a model, which is a tree of dataclasses, tuples and lists."""
+    if isinstance(part, kind):
+        yield part
+    elif isinstance(part, tuple | list):
+        for item in part:
+            yield from find_parts(item, kind)
+    elif dataclasses.is_dataclass(part):
+        yield from find_parts(list(vars(part).values()), kind)
 
 
 def estimate_parameters(sizes: dict[str, int], config: dict[str, Any], parallel: ParallelState) -> int:
