@@ -43,8 +43,6 @@ def choose_kernels(
 
 def _cpp_kernels(threads: int, dtype: torch.dtype, pool_dtype: torch.dtype, *, required: bool) -> Kernels | None:
     """The C++ kernels for the processor's widest instruction set, if they load and pass the start-up check."""
-    if pool_dtype is torch.float8_e4m3fn:
-        raise StartupError("the C++ kernels have no --kv-cache-dtype fp8. Use a GPU, or --attention-backend reference.")
     try:
         fastest = library.runnable_variants()[-1]
         kernels = CpuKernels(library.library_path(fastest), threads, dtype)

@@ -74,7 +74,7 @@ class Kernels(ABC):
     """Whether it rounds the inputs of a matmul with bfloat16 weights to bfloat16. Sums are always float32."""
 
     rounds_attention = False
-    """Whether attention over a 16-bit KV cache rounds queries, keys, values and probabilities to bfloat16."""
+    """Whether attention over a 16-bit or FP8 KV cache rounds queries, keys, values and probabilities to bfloat16."""
 
     @property
     def kernel_seconds(self) -> float | None:

@@ -107,7 +107,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         _, num_kv_heads, _, page_size, head_dim = kv_cache.shape
         num_heads = q.shape[1] // head_dim
-        use_amx = self.rounds_attention and kv_cache.itemsize == 2
+        use_amx = self.rounds_attention and kv_cache.itemsize <= 2
 
         out = self._launcher.empty(*q.shape)
         tables = (batch.query_start_loc, batch.seq_lens, batch.page_table_starts, batch.page_table)

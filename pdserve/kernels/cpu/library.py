@@ -15,7 +15,7 @@ from torch import Tensor
 ISA_VARIANTS = ["portable", "avx2", "avx512", "avx512bf16", "amx"]
 """The instruction sets that setup.py builds a library for, slowest first."""
 
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3}
 """The library's code for each type of weight or KV cache."""
 
 Argument = Tensor | ctypes.c_int64 | int | float | None

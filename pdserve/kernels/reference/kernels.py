@@ -122,7 +122,7 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = kv_cache.shape
         out = torch.empty_like(q)
-        operand_dtype = torch.bfloat16 if self.rounds_attention and kv_cache.itemsize == 2 else torch.float32
+        operand_dtype = torch.bfloat16 if self.rounds_attention and kv_cache.itemsize <= 2 else torch.float32
         q = q.to(operand_dtype).float()
         bounds = pairwise(batch.query_start_loc.tolist())
         sequences = zip(bounds, batch.seq_lens.tolist(), batch.page_table_starts.tolist(), strict=False)

@@ -45,3 +45,4 @@ def test_the_kernels_build_for_arm_and_match_their_references_under_emulation(tm
     subprocess.run(["aarch64-linux-gnu-g++", *flags, source, "-o", program], check=True)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         assert first_disagreement(Emulated(program), dtype, dtype) is None
+    assert first_disagreement(Emulated(program), torch.bfloat16, torch.float8_e4m3fn) is None

@@ -19,13 +19,15 @@ from tests.support.isa_variants import variants
 
 reference = ReferenceKernels()
 weight_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
-pool_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
+pool_types = st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn])
 
 
 def assert_same_state(pool, expected):
     """Two sums that differ in their last bit may round to neighbouring numbers of the pool's type."""
     one_step = max(1e-3, torch.finfo(pool.dtype).eps)
-    torch.testing.assert_close(pool, expected, atol=1e-5, rtol=one_step, equal_nan=True)
+    smallest_step = 2**-9 if pool.dtype is torch.float8_e4m3fn else 1e-5
+    assert pool.dtype is expected.dtype
+    torch.testing.assert_close(pool.float(), expected.float(), atol=smallest_step, rtol=one_step, equal_nan=True)
 
 
 def ints(values):
@@ -180,6 +182,23 @@ def test_sixteen_bit_state_rounds_as_torch_does(kernels, dtype, bits):
     assert torch.equal(pool[0, 0, 1, 0], values.to(dtype))
 
 
+def test_fp8_state_rounds_as_torch_does(kernels):
+    exact = torch.arange(0x7F, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    halfway = exact[1:] / 2 + exact[:-1] / 2
+    sizes = torch.cat([exact, halfway, halfway.nextafter(exact[1:]), halfway.nextafter(exact[:-1])])
+    values = torch.cat([sizes, -sizes])
+    pool = torch.zeros(1, 1, 2, 1, len(values), dtype=torch.float8_e4m3fn)
+    kernels.write_kv(values.repeat(1, 3), pool, batch_of([(0, 1)], [[0]], 1), None, None)
+    assert torch.equal(pool.view(torch.uint8).view(2, -1), values.to(pool.dtype).view(torch.uint8).expand(2, -1))
+
+
+def test_attention_reads_every_fp8_number_exactly(kernels):
+    pool = torch.zeros(1, 1, 2, 1, 256 + 11, dtype=torch.float8_e4m3fn)
+    pool.view(torch.uint8)[0, 0, 1, 0] = torch.arange(256 + 11) % 256
+    out = kernels.attention(torch.zeros(1, 256 + 11), pool, batch_of([(0, 1)], [[0]], 1), 1.0, None)
+    torch.testing.assert_close(out, pool[0, 0, 1].float(), rtol=0, atol=0, equal_nan=True)
+
+
 attention_cases = (
     st.lists(st.tuples(st.integers(0, 400), st.sampled_from([1, 1, 2, 37, 210])), min_size=1, max_size=3),
     st.integers(1, 9),
@@ -278,6 +297,6 @@ def test_the_number_of_threads_changes_no_bit(variant, kernels):
 
 
 @pytest.mark.parametrize("variant", variants(*ISA_VARIANTS), indirect=True)
-@pytest.mark.parametrize("pool_type", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("pool_type", [torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str)
 def test_the_start_up_check_passes(variant, pool_type):
     assert first_disagreement(CpuKernels(variant, 3, torch.bfloat16), torch.bfloat16, pool_type) is None

@@ -61,7 +61,7 @@ def test_selections_match_and_ignore_the_chunk_and_batch(
     """Whole numbers keep the scores exact in any order, and make many of them tie."""
     pool, tables, batch = prepare(runs, dim, page_size, dtype)
     q, weights, rotation = (torch.randn(len(batch.input_ids), width).round() for width in (heads * dim, heads, 4))
-    pool, rope = pool.round(), RopeSlice(rotation, 0, interleaved)
+    pool, rope = pool.float().round().to(dtype), RopeSlice(rotation, 0, interleaved)
     out = kernels.mla.select_tokens(q, weights, pool, batch, rope, top_k)
     assert torch.equal(out, reference.mla.select_tokens(q, weights, pool, batch, rope, top_k))
     for rows, alone in pieces(runs, tables, page_size):

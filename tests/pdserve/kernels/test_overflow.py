@@ -52,8 +52,9 @@ def assert_overflow_is_noticed(kernels, pool_type, place=lambda value: value):
             assert torch.equal(out[~affected], sound[~affected]), (layer.__name__, part)
 
 
-def test_the_cpp_kernels_spread_an_overflow_to_later_tokens_only(kernels):
-    assert_overflow_is_noticed(kernels, torch.float16)
+@pytest.mark.parametrize("pool_type", [torch.float16, torch.float8_e4m3fn], ids=str)
+def test_the_cpp_kernels_spread_an_overflow_to_later_tokens_only(kernels, pool_type):
+    assert_overflow_is_noticed(kernels, pool_type)
 
 
 @pytest.mark.parametrize("pool_type", [torch.float16, torch.float8_e4m3fn], ids=str)
@@ -77,9 +78,10 @@ def test_float16_activations_become_nan_where_they_overflow():
     assert out[0, 1].isnan()
 
 
-def test_a_poisoned_index_key_is_selected(kernels):
+@pytest.mark.parametrize("pool_type", [torch.float16, torch.float8_e4m3fn], ids=str)
+def test_a_poisoned_index_key_is_selected(kernels, pool_type):
     generator = torch.Generator().manual_seed(0)
-    pool = torch.randn(1, 1, 1, 16, DIM, generator=generator).half()
+    pool = torch.randn(1, 1, 1, 16, DIM, generator=generator).to(pool_type)
     pool[0, 0, 0, BAD_TOKEN, -1] = torch.nan
     q, rope = torch.randn(TOKENS, DIM, generator=generator), RopeSlice(torch.ones(TOKENS, 2), 0, False)
     selection = kernels.mla.select_tokens(q, torch.ones(TOKENS, 1), pool, BATCH, rope, 2)

@@ -69,7 +69,6 @@ def test_up_gives_each_worker_its_own_gpus_or_a_share(machine):
     [
         ("flashinfer", "cpu", torch.float16, "does not run on --device cpu"),
         ("cpu", "cuda", torch.float16, "Choose flashinfer or triton or reference"),
-        ("auto", "cpu", torch.float8_e4m3fn, "no --kv-cache-dtype fp8"),
     ],
 )
 def test_a_kernel_set_that_cannot_run_is_an_error(name, device, pool_type, cause):

@@ -86,7 +86,7 @@ class MatrixHeadTask : HeadTask<T> {
   }
 
   __attribute__((noinline)) void pack_keys(i64 start, bf16x2* panel) const {
-    const i64 to_value = op.page_size * dim;
+    const i64 to_value = this->to_value;
     each_piece(start, [=](i64 key, i64 d, i64 left) LAMBDA {
       Bits words[W];
       UNROLL for (int i = 0; i < W; i++) {
@@ -100,7 +100,7 @@ class MatrixHeadTask : HeadTask<T> {
 
   // Into a panel for each run of dimensions. Each has room for `depth` keys.
   __attribute__((noinline)) void pack_values(i64 start, bf16x2* panels, i64 depth) const {
-    const i64 to_value = op.page_size * dim;
+    const i64 to_value = this->to_value;
     each_piece(start, [=](i64 key, i64 d, i64 left) LAMBDA {
       bf16x2* const target = panels + (d * depth + (key - start) * RUN) / 2;
       UNROLL for (int i = 0; i < W; i += 2) {
@@ -129,14 +129,14 @@ class MatrixHeadTask : HeadTask<T> {
     const bool whole = first_key(row + count - 1) <= block && key_end(row) >= block + BLOCK && !op.softcap;
     for (i64 r = 0; r < count; r++) {
       float* score = scores + r * BLOCK;
-      if (!whole) confine(row + r, score, span.from, span.to, op.softcap / op.scale);
+      if (!whole) confine(row + r, score, span.from, span.to, op.softcap / (op.scale * this->unit));
       if (span.to - span.from == BLOCK) soften_row(row + r, score, 0, BLOCK);  // unrolled
       else soften_row(row + r, score, span.from, span.to);
     }
   }
 
   INLINE void soften_row(i64 row, float* score, i64 from, i64 to) {
-    const float scale = op.scale * LOG2_E;
+    const float scale = op.scale * this->unit * LOG2_E;
     Vec highest = load(score + from);
     UNROLL for (i64 key = from + W; key < to; key += W) highest = vmax(load(score + key), highest);
     if (any_above(highest * scale, peaks[row] + SLACK)) raise_peak(row, largest(highest) * scale);

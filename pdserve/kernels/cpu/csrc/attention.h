@@ -20,7 +20,7 @@ class VectorHeadTask : HeadTask<T> {
       : Task(op, sequence, head, token, tokens, W, TILE_ROWS) {}
 
   void run() {
-    const float scale = op.scale * LOG2_E;
+    const float scale = op.scale * this->unit * LOG2_E;
     for (i64 row = 0; row < rows; row++)
       for (i64 i = 0; i < dim; i += W)
         store(queries + row * padded + i, load(op.q + this->offset(row) + i, dim - i) * scale);
@@ -40,7 +40,7 @@ class VectorHeadTask : HeadTask<T> {
   // Transposes the block's keys and finds its values.
   void stage() {
     constexpr int E = 16 / sizeof(T), KEYS = E * STRIP_GROUPS;
-    const i64 from = in_block(begin), to = in_block(end), dim = this->dim, to_value = op.page_size * dim;
+    const i64 from = in_block(begin), to = in_block(end), dim = this->dim, to_value = this->to_value;
     T* const target = transposed;
     for (i64 key = from / KEYS * KEYS; key < to; key += KEYS) {
       const T* const* source = keys + key;
@@ -150,7 +150,7 @@ EXPORT void pd_attention(Threads& threads, const Attention& op) {
     const Run& run = runs[task / op.kv_heads];
     const i64 head = task % op.kv_heads;
     with_type(op.dtype, [&](auto type) {
-      using T = decltype(type);
+      using T = std::conditional_t<std::is_same_v<decltype(type), e4m3>, f16, decltype(type)>;
       if constexpr (HAS_MATRIX && sizeof(T) == 2)
         if (op.rounded) return MatrixHeadTask<T>(op, run.sequence, head, run.token, run.tokens).run();
       VectorHeadTask<T>(op, run.sequence, head, run.token, run.tokens).run();

@@ -51,7 +51,7 @@ class LatentTask {
       const float scale = op.scale * LOG2_E;
       const float* rest = op.q + (row * op.heads + head) * op.query_dim() + op.rope.start;
       guard_query(wide, rank, op.keys.dtype);
-      if (op.keys.dtype == FLOAT16 && !fits(rest, dim - rank, FLOAT16)) wide[0] = NAN;
+      if (is_narrow(op.keys.dtype) && !fits(rest, dim - rank, FLOAT16)) wide[0] = NAN;
       for (i64 d = 0; d < rank; d++) panel.queries[d * LANE_COUNT + lane] = wide[d] * scale;
       op.rope.apply(row, rest, panel.queries + rank * LANE_COUNT + lane, LANE_COUNT, scale);
       panel.ends[lane] = op.visible(run.sequence, row);

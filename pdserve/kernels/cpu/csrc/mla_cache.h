@@ -44,7 +44,7 @@ struct SharedKeys {
     return static_cast<const char*>(pool) + (page * page_size + token % uint32_t(page_size)) * key_bytes();
   }
 
-  i64 key_bytes() const { return dim * (dtype == FLOAT32 ? 4 : 2); }
+  i64 key_bytes() const { return dim * item_bytes(dtype); }
 
   // Copies `count` keys into `block`, and zeroes the rest of the last tile.
   void upcast(const char* const* keys, i64 count, float* block) const {

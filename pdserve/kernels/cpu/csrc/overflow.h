@@ -6,11 +6,14 @@
 
 #include "simd.h"
 
-constexpr float FLOAT16_MAX = 65504.f, BFLOAT16_MAX = 0x1.fep127f;
+constexpr float LARGEST_FINITE[] = {FLT_MAX, 65504.f, 0x1.fep127f, 448.f};  // of each Dtype
+
+// Whether it has less range than float32.
+constexpr bool is_narrow(Dtype dtype) { return dtype == FLOAT16 || dtype == FLOAT8; }
 
 // Whether every number is finite and within the range of `dtype`.
 inline bool fits(const float* x, i64 count, Dtype dtype) {
-  const float limit = dtype == FLOAT16 ? FLOAT16_MAX : dtype == BFLOAT16 ? BFLOAT16_MAX : FLT_MAX;
+  const float limit = LARGEST_FINITE[dtype];
   int outside = 0;
   for (i64 i = 0; i < count; i++) outside |= !(std::fabs(x[i]) <= limit);
   return !outside;
@@ -18,7 +21,7 @@ inline bool fits(const float* x, i64 count, Dtype dtype) {
 
 // Makes a query NaN if it is so large that float16's rounding of small keys would show in its scores.
 INLINE void guard_query(float* query, i64 count, Dtype pool) {
-  if (pool == FLOAT16 && !fits(query, count, pool)) std::fill_n(query, count, NAN);
+  if (is_narrow(pool) && !fits(query, count, FLOAT16)) std::fill_n(query, count, NAN);
 }
 
 template <class T>

@@ -44,17 +44,23 @@ constexpr int TILE_ROWS = 8;
 typedef float Vec __attribute__((vector_size(4 * W)));
 typedef uint32_t Bits __attribute__((vector_size(4 * W)));
 typedef uint16_t Halves __attribute__((vector_size(2 * W)));
+typedef uint16_t TwiceHalves __attribute__((vector_size(4 * W)));
+typedef int8_t SignedBytes __attribute__((vector_size(W)));
 
 struct f16 { uint16_t bits; };
 struct bf16 { uint16_t bits; };
 struct bf16x2 { uint32_t bits; };  // two neighbours along a product's inner dimension
-enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16 };
+struct e4m3 { uint8_t bits; };     // torch's float8_e4m3fn
+enum Dtype : i64 { FLOAT32, FLOAT16, BFLOAT16, FLOAT8 };
+
+constexpr i64 item_bytes(Dtype dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT8 ? 1 : 2; }
 
 // Calls body with a value of the type that `dtype` names.
 template <class Body>
 INLINE void with_type(Dtype dtype, Body body) {
   if (dtype == BFLOAT16) body(bf16{});
   else if (dtype == FLOAT16) body(f16{});
+  else if (dtype == FLOAT8) body(e4m3{});
   else body(float{});
 }
 
@@ -170,6 +176,55 @@ INLINE void store(f16* to, Vec v) {
   const auto half = __builtin_convertvector(narrow | ((Bits)v >> 16 & 0x8000), Halves);
 #endif
   memcpy(to, &half, sizeof half);
+}
+
+// An e4m3's fields, moved to their places in a float16, make the same number divided by this. Subnormals do too.
+constexpr float E4M3_TO_F16_DIVISOR = 256;
+
+// `bits` are sign-extended e4m3s, in 16 bits each. The shift puts a copy of the sign in the exponent's top bit, which
+// must be 1 for NaN alone. Only NaN carries into that bit.
+template <class Words>
+INLINE Words e4m3_to_f16_bits(Words bits) {
+  const Words shifted = bits << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
+INLINE Halves sign_extend(const e4m3* from) {
+#if defined(NATIVE_AVX512)
+  return (Halves)_mm256_cvtepi8_epi16(read<__m128i>(from));
+#elif defined(NATIVE_AVX2)
+  return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<i64>(from)));
+#else
+  return __builtin_convertvector(read<SignedBytes>(from), Halves);
+#endif
+}
+
+INLINE void e4m3_to_f16(const e4m3* from, f16* to, i64 count) {
+  i64 i = 0;
+  const auto put = [&](auto halves) LAMBDA { memcpy(to + i, &halves, sizeof halves); };
+#if defined(NATIVE_AVX512)
+  for (; i + 32 <= count; i += 32) put(e4m3_to_f16_bits((TwiceHalves)_mm512_cvtepi8_epi16(read<__m256i>(from + i))));
+#elif defined(NATIVE_AVX2)
+  for (; i + 16 <= count; i += 16) put(e4m3_to_f16_bits((TwiceHalves)_mm256_cvtepi8_epi16(read<__m128i>(from + i))));
+#endif
+  for (; i + W <= count; i += W) put(e4m3_to_f16_bits(sign_extend(from + i)));
+  for (; i < count; i++) put(e4m3_to_f16_bits<uint16_t>(int8_t(from[i].bits)));
+}
+
+INLINE Vec load(const e4m3* from) {
+  f16 halves[W];
+  e4m3_to_f16(from, halves, W);
+  return load(halves) * E4M3_TO_F16_DIVISOR;
+}
+
+// Rounds to nearest even. Each lane must be NaN or within the range of e4m3.
+INLINE void store(e4m3* to, Vec v) {
+  const Bits size = (Bits)v & 0x7fffffff;
+  const Bits normal = (size - (120u << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  const Bits subnormal = (Bits)((Vec)size + 0x1p14f) - (141u << 23);  // 2^14 has steps of 2^-9
+  const Bits code = size < (121u << 23) ? subnormal : size > 0x7f800000 ? Bits{} + 0x7f : normal;
+  const auto narrow = __builtin_convertvector(code | ((Bits)v >> 24 & 0x80), SignedBytes);
+  memcpy(to, &narrow, sizeof narrow);
 }
 
 // The first `count` lanes, for the ends of rows. Missing lanes load as zero.
