@@ -1,56 +1,61 @@
 """Reads the text model's weights from safetensors files, by one name whatever wraps or quantizes them."""
 
+import itertools
 import logging
 import math
 import re
 from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pdserve.errors import StartupError, one_line
+from pdserve.kernels.quantized import QuantizedWeight, Weight
 from pdserve.models.loading.digest import shard_digest
 from pdserve.models.loading.folder import read_quant_config, weight_files
+from pdserve.models.loading.quantized_digest import quantized_digest
 from pdserve.models.loading.range_checks import float16_problem
-from pdserve.models.quantization.fp8 import FP8_TYPES, Fp8Tensor
-from pdserve.models.quantization.mxfp4 import Mxfp4Tensor
+from pdserve.models.quantization.kv_scales import read_kv_scales
+from pdserve.models.quantization.quantized_tensor import QuantizedTensor
+from pdserve.models.quantization.readers import find_weights, unsupported_storage
 from pdserve.models.quantization.stored_tensor import FLOAT_TYPES, StoredTensor
 
 log = logging.getLogger(__name__)
 
 MODEL_PREFIX = re.compile(r"^(model|transformer|backbone)\.")
 WRAPPER_PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.")  # in a multimodal model
-SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")  # FP8 multiplies by both of the first two
+ROWS_AT_ONCE = 1024  # that are dequantized, so that no second matrix is held
+
+Dimension = TypeVar("Dimension", int, range)
 
 
 class Checkpoint:
-    """The weights in a model's folder. Only the files' headers are read until a weight is asked for."""
+    """The weights in a model's folder. Only the files' headers are read until a weight is asked for.
+
+    A quantized weight goes by the name and the shape that it has in an unquantized checkpoint.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tensors = _text_model_tensors(folder)
         self.quant_config = read_quant_config(folder)
+        self._weights = find_weights(self._tensors, self.quant_config)
         self.digests: dict[str, int] = {}  # of the shards that have been read
-        self.sizes: dict[str, int] = {}  # each weight's number of elements, once dequantized
-        for name, tensor in self._tensors.items():
-            if name.endswith("_blocks"):  # MXFP4 has two values in a byte
-                self.sizes[name.removesuffix("_blocks")] = 2 * math.prod(tensor.shape)
-            elif name.endswith("pre_quant_scale"):
-                raise StartupError(f"the tensor {name} rescales a layer's inputs, which is not supported")
-            elif not name.endswith(SCALE_SUFFIXES):
-                self.sizes[name] = math.prod(tensor.shape)
+        self.sizes = {name: math.prod(weight.shape) for name, weight in self._weights.items()}  # in parameters
 
     def __contains__(self, name: str) -> bool:
-        return name in self.sizes
+        return name in self._weights
 
     @property
     def dtype(self) -> str:
         """The type that `--dtype auto` means: the checkpoint's own 16-bit type, or else float16 if that has the range.
 
-        Quantized weights get bfloat16, unless the other tensors are float16.
+        A quantized checkpoint gets bfloat16, unless its unquantized tensors are float16.
         """
-        stored_types = {tensor.dtype for name, tensor in self._tensors.items() if name in self}
+        stored_types = {weight.dtype for weight in self._weights.values() if isinstance(weight, StoredTensor)}
         if "BF16" in stored_types or (self.quant_config and "F16" not in stored_types):
             return "bfloat16"
         if problem := self._float16_problem():
@@ -61,42 +66,125 @@ class Checkpoint:
 
     def read(self, name: str, shape: tuple[int, ...], *shard: range) -> Tensor:
         """A dequantized weight whose whole shape must be `shape`, with its first dimensions narrowed to `shard`."""
+        ranges = _all_ranges(shape, shard)
         stored = self._find(name)
-        if stored.shape != shape:
-            raise StartupError(f"the tensor {name} has shape {stored.shape}, but config.json implies {shape}")
-        ranges = (*shard, *map(range, shape[len(shard) :]))
+        if isinstance(stored, QuantizedTensor):
+            if f"{name}_blocks" not in self._tensors:
+                _check_shape(name, stored.unpadded_shape(), shape)
+                return self._dequantize(name, stored, ranges)
+            _check_shape(name, _swap_last(stored.shape), shape)  # gpt-oss's experts are (in, out) when unquantized
+            return self._dequantize(name, stored, _swap_last(ranges)).mT
+        _check_shape(name, stored.shape, shape)
         tensor = stored.read(*ranges)
         bits = tensor.view(torch.uint16 if tensor.itemsize == 2 else torch.uint32)
         self.digests |= shard_digest(name, ranges, bits.numpy())
         return tensor
 
+    def read_weight(self, name: str, shape: tuple[int, ...], *shard: range, transposed: bool = False) -> Weight:
+        """A matrix of shape (out_features, in_features), which is quantized if it is stored so.
+
+        The arguments are those of `read`, but every dimension before the last two must be narrowed to one index.
+        `transposed` says that the last two are (in_features, out_features).
+        """
+        ranges = _all_ranges(shape, shard)
+        if any(len(each) != 1 for each in ranges[:-2]):
+            raise ValueError(f"{shard} is more than one matrix of {name}")
+        stored = self._find(name)
+        if isinstance(stored, StoredTensor):
+            matrix = self.read(name, shape, *shard).flatten(0, -2)
+            return matrix.T if transposed else matrix
+        if transposed:
+            stored = stored.transposed()
+            _check_shape(name, _swap_last(stored.unpadded_shape()), shape)
+            ranges = _swap_last(ranges)
+        else:
+            _check_shape(name, stored.unpadded_shape(), shape)
+
+        *stack, rows, columns = ranges
+        if columns.start % stored.scheme.value_type.per_byte:
+            raise StartupError(
+                f"the 4-bit {name} cannot be cut at column {columns.start}; use another --tp-size"
+            )
+        weight, wanted = self._read_around(name, stored, tuple(each.start for each in stack), rows, columns)
+        return weight if len(wanted) == weight.in_features else weight.columns(wanted)
+
+    def group_size(self, name: str) -> int | None:
+        """How many of a weight's columns share a scale. None means that it can be cut anywhere."""
+        weight = self._weights.get(name)
+        return weight.scheme.group_size if isinstance(weight, QuantizedTensor) else None
+
+    def nbytes(self, name: str, dtype: torch.dtype) -> int:
+        """The size of a whole tensor once it is loaded. Unquantized matrices get `dtype`, and vectors float32."""
+        weight = self._weights[name]
+        if isinstance(weight, QuantizedTensor):
+            return weight.nbytes
+        return self.sizes[name] * (dtype if len(weight.shape) > 1 else torch.float32).itemsize
+
+    def kv_scales(self, attention: str) -> tuple[float, float] | None:
+        """The scales of the keys and of the values in an FP8 KV cache, for a module such as "layers.0.self_attn"."""
+        attention = attention.removesuffix(".")
+        scales = read_kv_scales(self._tensors, attention)
+        if scales is not None:
+            self.digests |= shard_digest(f"{attention}.kv_scales", [range(2)], np.array(scales, "f4").view("u4"))
+        return scales
+
+    def _find(self, name: str) -> StoredTensor | QuantizedTensor:
+        if name not in self:
+            raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
+        weight = self._weights[name]
+        if isinstance(weight, StoredTensor) and weight.dtype not in FLOAT_TYPES:
+            raise unsupported_storage(name, weight.dtype, False, self.quant_config)
+        return weight
+
+    def _read_around(
+        self, name: str, stored: QuantizedTensor, index: tuple[int, ...], rows: range, columns: range
+    ) -> tuple[QuantizedWeight, range]:
+        """The whole groups and words that hold these columns of one matrix, and where the columns lie in them."""
+        window = stored.window(index, rows, columns)
+        weight = stored.read(window)
+        self.digests |= quantized_digest(name, weight, window, columns)
+        return weight, range(columns.start - window.columns.start, columns.stop - window.columns.start)
+
+    def _dequantize(self, name: str, stored: QuantizedTensor, ranges: tuple[range, ...]) -> Tensor:
+        *stack, rows, columns = ranges
+        tensor = torch.empty(tuple(map(len, ranges)))
+        if not tensor.numel():
+            return tensor
+        for index, matrix in zip(itertools.product(*stack), tensor.view(-1, len(rows), len(columns)), strict=True):
+            weight, wanted = self._read_around(name, stored, index, rows, columns)
+            for start in range(0, len(rows), ROWS_AT_ONCE):
+                piece = slice(start, start + ROWS_AT_ONCE)
+                matrix[piece] = weight[piece].dequantize()[:, wanted.start : wanted.stop]
+        return tensor
+
     def _float16_problem(self) -> str | None:
-        """Why float16 will not do. Every rank reads all that would be downcast, so that all choose the same type."""
-        for name in self.sizes:
-            if name in self._tensors and self._tensors[name].dtype not in ("F32", *FP8_TYPES):
+        """Why float16 will not do. Every rank reads all that would be downcast, so that all choose the same type.
+
+        A quantized weight is judged by its scales, and float16 scales show that it was made for float16.
+        """
+        for name, weight in self._weights.items():
+            if isinstance(weight, StoredTensor) and weight.dtype == "F32":
+                numbers = weight.read()
+            elif isinstance(weight, QuantizedTensor) and weight.scales.dtype != "F16":
+                numbers = torch.tensor([[weight.largest()]])
+            else:
                 continue
-            stored = self._find(name)
-            if problem := float16_problem(name, stored.read(*map(range, stored.shape))):
+            if problem := float16_problem(name, numbers):
                 return problem
         return None
 
-    def _find(self, name: str) -> StoredTensor | Fp8Tensor | Mxfp4Tensor:
-        """The reader of a weight. A new quantized format is recognised here."""
-        if name not in self:
-            raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        values = self._tensors.get(name) or self._tensors[f"{name}_blocks"]
-        scales = next((self._tensors[name + end] for end in SCALE_SUFFIXES if name + end in self._tensors), None)
-        quant = self.quant_config
-        if scales is None and values.dtype in FLOAT_TYPES:
-            return values
-        if scales and quant and quant.name == "FP8" and values.dtype in FP8_TYPES:
-            return Fp8Tensor(values, scales, quant.block)
-        if scales and quant and quant.name == "MXFP4" and name not in self._tensors:
-            return Mxfp4Tensor(values, scales)
-        raise StartupError(
-            f"the tensor {name} is stored as {values.dtype} {'with' if scales else 'without'} scales, which is not "
-            f"supported where the configs declare {quant.name if quant else 'no quantization'}"
-        )
+
+def _all_ranges(shape: tuple[int, ...], shard: tuple[range, ...]) -> tuple[range, ...]:
+    return (*shard, *map(range, shape[len(shard) :]))
+
+
+def _swap_last(dimensions: tuple[Dimension, ...]) -> tuple[Dimension, ...]:
+    return (*dimensions[:-2], dimensions[-1], dimensions[-2])
+
+
+def _check_shape(name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if stored != expected:
+        raise StartupError(f"the tensor {name} has shape {stored}, but config.json implies {expected}")
 
 
 def _text_model_tensors(folder: Path) -> dict[str, StoredTensor]:

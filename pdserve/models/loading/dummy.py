@@ -9,8 +9,7 @@ from torch import Tensor
 
 from pdserve.kernels.quantized import QuantizedWeight, ValueType, Weight
 from pdserve.models.loading.declared_formats import WeightFormat, declared_formats
-from pdserve.models.loading.folder import MODELOPT_CONFIG, read_quant_config
-from pdserve.system.text_files import read_json
+from pdserve.models.loading.folder import quant_settings, read_quant_config
 
 FP8_MASK = 0b1011_1111  # clears the exponent's top bit, which leaves finite values below 2
 ROOT_MEAN_SQUARES = {
@@ -21,15 +20,6 @@ ROOT_MEAN_SQUARES = {
     ValueType.FP4_E2M1: 2.9,
 }
 """The size of the values that random bytes encode."""
-
-
-def _settings(folder: Path) -> dict:
-    if (folder / MODELOPT_CONFIG).exists():
-        return {"quant_method": "modelopt", **read_json(folder / MODELOPT_CONFIG)}
-    config = read_json(folder / "config.json")
-    holders = (config, config.get("text_config") or {})
-    given = [holder.get(field) for holder in holders for field in ("quantization_config", "compression_config")]
-    return {"quant_method": "modelopt", **next(filter(None, given))}
 
 
 class DummyCheckpoint:
@@ -44,7 +34,7 @@ class DummyCheckpoint:
     def __init__(self, device: torch.device, folder: Path | None = None) -> None:
         self._device = device
         self.quant_config = read_quant_config(folder) if folder else None
-        self._format_rule = declared_formats(_settings(folder)) if folder and self.quant_config else None
+        self._format_rule = declared_formats(quant_settings(folder)[-1]) if folder and self.quant_config else None
         self.digests = {"dummy ": 0}
 
     def __contains__(self, name: str) -> bool:

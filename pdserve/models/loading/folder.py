@@ -6,7 +6,8 @@ from typing import Any
 import xxhash
 
 from pdserve.errors import StartupError
-from pdserve.models.quantization.config import SUPPORTED, QuantConfig, parse_quant_config
+from pdserve.models.quantization.config import SIDE_FILES, find_declarations, parse_quant_config
+from pdserve.models.quantization.schemes import QuantConfig
 from pdserve.models.registry import FAMILIES, ORIGINAL_LLAVA, WRAPPERS
 from pdserve.system.text_files import read_json, read_text
 
@@ -18,7 +19,6 @@ TOKENIZER_TEXT_FILES = (
 """The text files that transformers reads for a tokenizer and its chat templates."""
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def check_supported(model: str, folder: Path) -> None:
@@ -77,12 +77,13 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_quant_config(folder: Path) -> QuantConfig | None:
     """How the weights are quantized, if they are. It refuses a format that is not supported."""
-    modelopt = read_json(folder / MODELOPT_CONFIG) if (folder / MODELOPT_CONFIG).exists() else None
-    found = parse_quant_config(read_json(folder / "config.json"), modelopt)
-    for name, method in (("quantize_config.json", "GPTQ"), ("quant_config.json", "AWQ")):
-        if found is None and (folder / name).exists():
-            raise StartupError(f"{folder} has a {name}, and {method} weights are not supported; {SUPPORTED}")
-    return found
+    return parse_quant_config(quant_settings(folder))
+
+
+def quant_settings(folder: Path) -> list[dict[str, Any]]:
+    """Each `quantization_config` of a model, unchecked. Of several, the last is that of the last quantizer to run."""
+    side_files = {name: read_json(folder / name) for name in SIDE_FILES if (folder / name).exists()}
+    return find_declarations(read_json(folder / "config.json"), side_files)
 
 
 def eos_token_ids(folder: Path) -> set[int]:

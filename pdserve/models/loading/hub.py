@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from pdserve.errors import StartupError, one_line
-from pdserve.models.loading.folder import MODELOPT_CONFIG, TOKENIZER_FILES, check_supported
+from pdserve.models.loading.folder import TOKENIZER_FILES, check_supported
+from pdserve.models.quantization.config import SIDE_FILES
 
 SMALL_FILES = ["*.json", "*.jinja", *TOKENIZER_FILES]
 WEIGHT_FILES = "model*.safetensors"
@@ -20,7 +21,7 @@ def locate_model(model: str, revision: str | None = None, *, weights: bool = Tru
         raise StartupError(f"--model {model} is not a folder")
 
     revision = _resolve_commit(model, revision)
-    folder = _download(model, revision, ["config.json", MODELOPT_CONFIG], quiet=True)
+    folder = _download(model, revision, ["config.json", *SIDE_FILES], quiet=True)
     check_supported(model, folder)
     if not weights:
         return _download(model, revision, SMALL_FILES, quiet=True)

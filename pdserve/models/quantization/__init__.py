@@ -1,5 +1,6 @@
-"""Quantized checkpoints, which are dequantized as they load.
+"""Quantized weights: those of a checkpoint, and those that `--quantization` makes as a model loads (`online.py`).
 
-`config.py` reads which format a model declares. Each format has a file with a reader that dequantizes any shard of a
-weight from its `stored_tensor.py`s, and `loading/checkpoint.py` picks the reader for each.
+`config.py` reads which schemes a model's configs declare. `readers.py` finds each weight's tensors and picks their
+reader, `row_major.py` or `awq_gptq.py`. Both are a `QuantizedTensor`, which reads any shard into the kernels'
+`QuantizedWeight`.
 """

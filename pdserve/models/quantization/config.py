@@ -1,62 +1,189 @@
-"""Reads which quantized format a model's configs declare, and refuses those that are not supported."""
+"""Reads which quantized format a model's configs declare, and refuses the variants that are not supported."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from pdserve.errors import StartupError
+from pdserve.models.quantization.compressed_tensors_config import check_kv_cache_scheme, parse_compressed_tensors
+from pdserve.models.quantization.schemes import (
+    BY_ROW,
+    BY_TENSOR,
+    MX_BLOCK,
+    NVFP4_BLOCK,
+    DeclaredScheme,
+    Encoding,
+    QuantConfig,
+    as_object,
+    choice,
+    parse_block,
+    parse_group,
+    refuse,
+    section,
+)
 
-SUPPORTED = "FP8, ModelOpt FP8 and MXFP4 are"
-MODELOPT_ALGORITHMS = (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")  # None quantizes only the KV cache
-DEFAULT_BLOCK = (128, 128)
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""The files that quantizers write beside config.json, each with the `quant_method` that it implies."""
+
+FP8_BY_TENSOR = DeclaredScheme(Encoding.FP8, 8, BY_TENSOR)
+FP8_BY_ROW = DeclaredScheme(Encoding.FP8, 8, BY_ROW)
+FP8_BY_BLOCK = DeclaredScheme(Encoding.FP8, 8, (128, 128))
+MXFP8 = DeclaredScheme(Encoding.FP8, 8, MX_BLOCK)
+MXFP4 = DeclaredScheme(Encoding.FP4, 4, MX_BLOCK)
+NVFP4 = DeclaredScheme(Encoding.FP4, 4, NVFP4_BLOCK)
+
 FP8_OPTIONS = {
     "activation_scheme": ("dynamic", "static"),
     "expert_dtype": ("fp8",),
-    "fmt": ("e4m3", "e5m2"),
+    "fmt": ("e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"),
     "scale_fmt": ("float", "ue8m0"),
 }
+MODELOPT_ALGORITHMS = {
+    "FP8": (FP8_BY_TENSOR, "modelopt_fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": (FP8_BY_ROW, "modelopt_fp8"),
+    "FP8_PB_WO": (FP8_BY_BLOCK, "modelopt_fp8"),
+    "MXFP8": (MXFP8, "mxfp8"),
+    "NVFP4": (NVFP4, "modelopt_fp4"),
+    "W4A16_NVFP4": (NVFP4, "modelopt_fp4"),
+}
+"""Each `quant_algo`, with its scheme and SGLang's name for it."""
 
 
-class QuantConfig(NamedTuple):
-    """A checkpoint's quantized format.
-
-    Which modules are quantized is read from the tensors, so the configs' lists of exceptions are not needed.
-    """
-
-    name: str  # FP8 or MXFP4
-    block: tuple[int, ...] | None = None  # the rows and columns that share an FP8 scale
-
-
-def parse_quant_config(config: dict[str, Any], modelopt: dict[str, Any] | None) -> QuantConfig | None:
-    """The format that config.json or ModelOpt's hf_quant_config.json declares, or None for unquantized weights."""
+def find_declarations(config: dict[str, Any], side_files: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each `quantization_config` in config.json and in the `SIDE_FILES`, by name, with its `quant_method` filled in."""
     holders = (config, config.get("text_config") or {})
-    given = [holder.get(field) for holder in holders for field in ("quantization_config", "compression_config")]
-    if modelopt is not None:
-        given.append({"quant_method": "modelopt", **modelopt})
-    formats = [_parse(settings) for settings in given if settings]
-    return next(filter(None, formats), None)
+    fields = ("quantization_config", "compression_config")
+    declarations = [section(holder, field) for holder in holders for field in fields if holder.get(field)]
+    for name, settings in side_files.items():
+        declarations = _with_side_file(declarations, {"quant_method": SIDE_FILES[name]} | settings)
+    return [each | {"quant_method": _method(each)} for each in declarations]
 
 
-def _parse(settings: Any) -> QuantConfig | None:
+def parse_quant_config(declarations: list[dict[str, Any]]) -> QuantConfig | None:
+    """The format that these declare together. None means unquantized weights."""
+    formats = [found for found in map(_parse, declarations) if found]
+    if not formats:
+        return None
+    # A model that was quantized twice has two, such as ModelOpt's NVFP4 for the experts of an FP8 model.
+    formats.reverse()
+    flag_names = dict.fromkeys(name for each in formats for name in each.flag_names)
+    schemes = dict.fromkeys(scheme for each in formats for scheme in each.schemes)
+    return QuantConfig(formats[0].name, tuple(flag_names), tuple(schemes))
+
+
+def _with_side_file(declarations: list[dict[str, Any]], settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """ModelOpt's file is a declaration of its own. The others only complete config.json's, if that has one."""
+    method = _method(settings)
+    if method == "modelopt" or not declarations:
+        return [*declarations, settings]
+    return [settings | each if _method(each) == method else each for each in declarations]
+
+
+def _method(settings: dict[str, Any]) -> str | None:
+    if method := settings.get("quant_method"):
+        return str(method).lower()
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes"
+    return "modelopt" if "quant_algo" in settings else None
+
+
+def _parse(settings: dict[str, Any]) -> QuantConfig | None:
     """Parses one `quantization_config`."""
-    if not isinstance(settings, dict):
-        raise StartupError(f"quantization_config must be a JSON object, not {settings!r}")
-    method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
-    if method == "mxfp4":
-        return QuantConfig("MXFP4")
-    if method == "modelopt":
-        nested = settings.get("quantization")
-        algorithm = (nested if isinstance(nested, dict) else settings).get("quant_algo")
-        if algorithm not in MODELOPT_ALGORITHMS:
-            raise StartupError(f"weights quantized with ModelOpt's {algorithm!r} are not supported; {SUPPORTED}")
-        return QuantConfig("FP8", DEFAULT_BLOCK) if algorithm else None
-    if method != "fp8":
-        raise StartupError(f"weights quantized with quant_method {method!r} are not supported; {SUPPORTED}")
+    method = settings["quant_method"]
+    if method not in PARSERS:
+        raise StartupError(
+            f"weights quantized with quant_method {method!r} are not supported; it may be {', '.join(PARSERS)}"
+        )
+    return PARSERS[method](settings)
+
+
+def _parse_fp8(settings: dict[str, Any]) -> QuantConfig:
     for option, known in FP8_OPTIONS.items():
-        if settings.get(option) not in (None, *known):
-            raise StartupError(f"FP8 weights with {option} {settings[option]!r} are not supported")
-    match settings.get("weight_block_size", DEFAULT_BLOCK):
-        case None:
-            return QuantConfig("FP8")
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            return QuantConfig("FP8", (rows, columns))
-        case other:
-            raise StartupError(f"weight_block_size must be two positive integers, not {other!r}")
+        choice("FP8", settings, option, (None, *known))
+    schemes = [FP8_BY_TENSOR, FP8_BY_ROW]
+    if "weight_block_size" not in settings:
+        schemes.append(FP8_BY_BLOCK)  # transformers' default
+    elif settings["weight_block_size"] is not None:
+        block = parse_block("weight_block_size", settings["weight_block_size"])
+        schemes.insert(0, DeclaredScheme(Encoding.FP8, 8, block))
+    return QuantConfig("FP8", ("fp8",), tuple(schemes))
+
+
+def _parse_modelopt(declaration: dict[str, Any]) -> QuantConfig | None:
+    settings = section(declaration, "quantization") or declaration
+    choice("ModelOpt", settings, "kv_cache_quant_algo", (None, "FP8", "none"))
+    check_kv_cache_scheme("ModelOpt", settings.get("kv_cache_scheme"))
+    for option in ("pre_quant_scale", "has_zero_point"):
+        choice("ModelOpt", settings, option, (None, False))
+    if "quant_algo" not in settings and "kv_cache_quant_algo" not in settings and "kv_cache_scheme" not in settings:
+        raise StartupError("ModelOpt's config has no quant_algo")
+    algorithm = choice("ModelOpt", settings, "quant_algo", (None, *MODELOPT_ALGORITHMS, "MIXED_PRECISION"))
+    if algorithm is None:  # only the KV cache is quantized
+        return None
+    if algorithm != "MIXED_PRECISION":
+        _, flag_name = MODELOPT_ALGORITHMS[algorithm]
+        return QuantConfig(f"ModelOpt {algorithm}", (flag_name, "modelopt"), (_modelopt_scheme(settings),))
+
+    layers = section(settings, "quantized_layers")
+    if not layers:
+        raise StartupError("ModelOpt's MIXED_PRECISION needs quantized_layers, which its config lacks")
+    schemes = dict.fromkeys(_modelopt_scheme(as_object(name, layer)) for name, layer in layers.items())
+    return QuantConfig(f"ModelOpt {algorithm}", ("modelopt_mixed", "modelopt"), tuple(schemes))
+
+
+def _modelopt_scheme(settings: dict[str, Any]) -> DeclaredScheme:
+    """The scheme of a whole model, or of one of its `quantized_layers`."""
+    scheme, _ = MODELOPT_ALGORITHMS[choice("ModelOpt", settings, "quant_algo", tuple(MODELOPT_ALGORITHMS))]
+    if scheme in (NVFP4, MXFP8):
+        choice("ModelOpt", settings, "group_size", (None, scheme.block[1]))
+    return scheme
+
+
+def _parse_awq(settings: dict[str, Any]) -> QuantConfig:
+    old_names = {"bits": settings.get("w_bit"), "group_size": settings.get("q_group_size", 128)}
+    settings = old_names | settings
+    bits = choice("AWQ", settings, "bits", (4,))
+    for field in ("version", "format", "checkpoint_format"):
+        choice("AWQ", settings, field, (None, "gemm"))
+    if "llm" in str(settings.get("backend")).lower():  # llm-awq packs in another order
+        refuse("AWQ", "backend", settings["backend"])
+    choice("AWQ", settings, "zero_point", (None, True, False))
+    scheme = DeclaredScheme(Encoding.AWQ, bits, parse_group(settings["group_size"]), symmetric=False)
+    return QuantConfig("AWQ", ("awq", "awq_marlin", "moe_wna16"), (scheme,))
+
+
+def _parse_gptq(settings: dict[str, Any]) -> QuantConfig:
+    choice("GPTQ", settings, "is_marlin_format", (None, False))
+    choice("GPTQ", settings, "pack_dtype", (None, "int32"))
+    for field in ("adapter", "rotation"):
+        if value := settings.get(field) or section(settings, "meta").get(field):
+            refuse("GPTQ", field, value)
+
+    # GPTQModel's `dynamic` changes the settings of the modules that match a pattern, or with "-:" skips them.
+    changes = [as_object(key, each) for key, each in section(settings, "dynamic").items() if not key.startswith("-:")]
+    schemes = dict.fromkeys(_gptq_scheme(settings | each) for each in ({}, *changes))
+    return QuantConfig("GPTQ", ("gptq", "gptq_marlin", "moe_wna16"), tuple(schemes))
+
+
+def _gptq_scheme(settings: dict[str, Any]) -> DeclaredScheme:
+    versions = {choice("GPTQ", settings, field, (None, "gptq", "gptq_v2")) for field in ("checkpoint_format", "format")}
+    if {"gptq", "gptq_v2"} <= versions:
+        raise StartupError("GPTQ's checkpoint_format and format disagree, so the meaning of its zeros is unknown")
+    bits = choice("GPTQ", settings, "bits", (4, 8))
+    block = parse_group(settings.get("group_size", 128))
+    desc_act = choice("GPTQ", settings, "desc_act", (False, True), default=False)
+    if desc_act and block != BY_ROW and settings.get("static_groups") is not True:
+        refuse("GPTQ", "desc_act", desc_act, "their groups are scattered over each row")
+    symmetric = choice("GPTQ", settings, "sym", (False, True), default=False)  # reading the zeros is always right
+    return DeclaredScheme(Encoding.GPTQ_V2 if "gptq_v2" in versions else Encoding.GPTQ, bits, block, symmetric)
+
+
+PARSERS: dict[str, Callable[[dict[str, Any]], QuantConfig | None]] = {
+    "fp8": _parse_fp8,
+    "fbgemm_fp8": lambda _: QuantConfig("FBGEMM FP8", ("fbgemm_fp8", "fp8", "w8a8_fp8"), (FP8_BY_ROW,)),
+    "mxfp4": lambda _: QuantConfig("MXFP4", ("mxfp4",), (MXFP4,)),
+    "modelopt": _parse_modelopt,
+    "compressed-tensors": parse_compressed_tensors,
+    "awq": _parse_awq,
+    "gptq": _parse_gptq,
+}
+"""The parser of each `quant_method`."""

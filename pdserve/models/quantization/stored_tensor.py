@@ -9,6 +9,7 @@ from torch import Tensor
 # safetensors' names for types.
 FLOAT_TYPES = ("F32", "F16", "BF16")
 EXPONENT_TYPES = ("U8", "F8_E8M0")  # of scales that are powers of two
+ITEM_SIZES = {"F32": 4, "I32": 4, "F16": 2, "BF16": 2}  # the other types that weights are made of have one byte
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class StoredTensor:
     key: str
     shape: tuple[int, ...]
     dtype: str
+
+    @property
+    def itemsize(self) -> int:
+        return ITEM_SIZES.get(self.dtype, 1)
 
     def read(self, *shard: range) -> Tensor:
         """The tensor, with its first dimensions narrowed to these ranges."""

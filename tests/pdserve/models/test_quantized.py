@@ -149,9 +149,6 @@ VALUES, ONE = torch.ones(32, 48).to(torch.float8_e4m3fn), torch.ones(1)
 @pytest.mark.parametrize(
     ("quantization", "tensors", "cause"),
     [
-        ({"quant_method": "gptq"}, {}, "'gptq'"),
-        ({"quant_method": "compressed-tensors"}, {}, "'compressed-tensors'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, {}, "'NVFP4'"),
         ({"bits": 4, "group_size": 64}, {}, "quant_method None"),
         (BLOCKS | {"expert_dtype": "fp4"}, {}, "expert_dtype 'fp4'"),
         (BLOCKS | {"weight_block_size": [0, 1]}, {}, "weight_block_size must be"),

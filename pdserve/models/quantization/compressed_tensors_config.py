@@ -1,0 +1,94 @@
+"""Reads the `quantization_config` of compressed-tensors, which llm-compressor writes."""
+
+from typing import Any
+
+from pdserve.models.quantization.schemes import (
+    BY_ROW,
+    BY_TENSOR,
+    MX_BLOCK,
+    NVFP4_BLOCK,
+    Block,
+    DeclaredScheme,
+    Encoding,
+    QuantConfig,
+    as_object,
+    choice,
+    parse_block,
+    parse_group,
+    refuse,
+    section,
+)
+
+NAME = "compressed-tensors"
+FORMATS = {
+    "float-quantized": {("float", 8): Encoding.FP8},
+    "int-quantized": {("int", 8): Encoding.INT8},
+    "naive-quantized": {("float", 8): Encoding.FP8, ("int", 8): Encoding.INT8},
+    "pack-quantized": {("int", 4): Encoding.PACKED_INT, ("int", 8): Encoding.PACKED_INT},
+    "nvfp4-pack-quantized": {("float", 4): Encoding.FP4},
+    "mxfp4-pack-quantized": {("float", 4): Encoding.FP4},
+    "mxfp8-quantized": {("float", 8): Encoding.FP8},
+}
+"""Each `format`, with the encoding of each `type` and `num_bits` that is supported in it."""
+FIXED_BLOCKS = {"nvfp4-pack-quantized": NVFP4_BLOCK, "mxfp4-pack-quantized": MX_BLOCK, "mxfp8-quantized": MX_BLOCK}
+FLAG_NAMES = {Encoding.FP8: "w8a8_fp8", Encoding.INT8: "w8a8_int8"}  # SGLang's other readers of these checkpoints
+
+
+def parse_compressed_tensors(settings: dict[str, Any]) -> QuantConfig | None:
+    """The schemes of its `config_groups`. None means that no weight is quantized."""
+    sparsity = section(settings, "sparsity_config")
+    if sparsity.get("format", "dense") != "dense":  # dense weights just hold their zeros
+        refuse(NAME, "the sparsity format", sparsity["format"])
+    for field in ("transform_config", "moe_sparsity_config"):
+        if settings.get(field):
+            refuse(NAME, field, settings[field])
+    check_kv_cache_scheme(NAME, settings.get("kv_cache_scheme"))
+
+    groups = [as_object(name, group) for name, group in section(settings, "config_groups").items()]
+    schemes = dict.fromkeys(_scheme(group, settings.get("format")) for group in groups if group.get("weights"))
+    if not schemes:
+        return None
+    other_names = {FLAG_NAMES.get(scheme.encoding) for scheme in schemes}
+    flag_names = [NAME, *filter(None, other_names)] if len(other_names) == 1 else [NAME]
+    return QuantConfig(NAME, tuple(flag_names), tuple(schemes))
+
+
+def check_kv_cache_scheme(format_name: str, scheme: Any) -> None:
+    """Refuses KV scales that were calibrated for anything but symmetric FP8. ModelOpt writes this field too."""
+    match scheme:
+        case None | "FP8":
+            pass
+        case {"type": "float", **others} if others.get("num_bits", 8) == 8 and others.get("symmetric", True):
+            pass
+        case _:
+            refuse(format_name, "kv_cache_scheme", scheme, "only symmetric FP8 is")
+
+
+def _scheme(group: dict[str, Any], model_format: Any) -> DeclaredScheme:
+    stored_format = choice(NAME, group, "format", tuple(FORMATS), default=model_format)
+    weights = section(group, "weights")
+    number_type = choice(NAME, weights, "type", ("int", "float"), default="int")
+    bits = choice(NAME, weights, "num_bits", (4, 8), default=8)
+    encoding = FORMATS[stored_format].get((number_type, bits))
+    if encoding is None:
+        refuse(NAME, f"{number_type}{bits} values in the format", stored_format)
+    choice(NAME, weights, "actorder", (None, False, "weight", "static"))  # the others scatter groups over a row
+    choice(NAME, weights, "dynamic", (None, False))
+    symmetric = choice(NAME, weights, "symmetric", (True, False) if number_type == "int" else (True,), default=True)
+    block = _block(weights)
+    if block != FIXED_BLOCKS.get(stored_format, block):
+        refuse(f"{NAME} {stored_format}", "group_size", weights.get("group_size"))
+    return DeclaredScheme(encoding, bits, block, symmetric)
+
+
+def _block(weights: dict[str, Any]) -> Block:
+    implied = "tensor" if weights.get("group_size") is None else "group"
+    match choice(NAME, weights, "strategy", ("tensor", "channel", "group", "tensor_group", "block"), default=implied):
+        case "tensor":
+            return BY_TENSOR
+        case "channel":
+            return BY_ROW
+        case "block":
+            return parse_block("block_structure", weights.get("block_structure"))
+        case _:
+            return parse_group(weights.get("group_size"))
