@@ -3,7 +3,12 @@
 Triton reads TRITON_INTERPRET as it is imported, so this needs a process of its own.
 """
 
+import re
+import subprocess
+import tempfile
+
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -15,6 +20,7 @@ GPUS = {
     80: GpuTarget(META, 80, 108, 163 << 10),
     89: GpuTarget(META, 89, 128, 99 << 10),
     90: GpuTarget(META, 90, 132, 227 << 10),
+    100: GpuTarget(META, 100, 148, 227 << 10),
 }
 _run = JITFunction.run
 
@@ -33,7 +39,7 @@ class _Driver:
         return 0
 
 
-def compile_launches(capability):
+def compile_launches(capability, on_launch=lambda kernel: None):
     """From now on a launch compiles its kernel and runs nothing. Returns the target, and the names as they come."""
     target, compiled = GPUS[capability], {}
     driver.set_active(_Driver(capability))
@@ -46,6 +52,21 @@ def compile_launches(capability):
         assert kernel.metadata.shared <= target.shared_bytes, f"{kernel.name} needs {kernel.metadata.shared} bytes"
         assert kernel.asm["cubin"]
         compiled[kernel.hash] = f"{function.fn.__module__.rpartition('.')[2]}.{function.__name__}"
+        on_launch(kernel)
 
     JITFunction.run = launch
     return target, compiled
+
+
+def spilled_bytes(kernel):
+    """The stack of one thread, which is where registers spill to."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def tensor_core_instructions(kernel):
+    """With their shapes and types, as PTX spells them."""
+    return sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]+", kernel.asm["ptx"])))

@@ -3,6 +3,8 @@
 Activations have the weights' type, so that tensor cores can take them. The residual stream and the logits are float32.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -11,17 +13,22 @@ from pdserve.kernels.cuda import elementwise, linear
 from pdserve.kernels.cuda.attention.paged import paged_attention
 from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.moe.ops import TritonMoE
+from pdserve.kernels.cuda.quantized.embedding import quantized_look_up
+from pdserve.kernels.cuda.quantized.matmul import quantized_linear
+from pdserve.kernels.cuda.quantized.rounding import choose_rounding
+from pdserve.kernels.cuda.quantized.scaled_mm import scaled_mm, suits_scaled_mm
 from pdserve.kernels.cuda.sampling import sample_tokens
 from pdserve.kernels.cuda.ssm.ops import TritonSSM
 from pdserve.kernels.cuda.target import GpuTarget, operand_type
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import Kernels, apply_token_bitmask
+from pdserve.kernels.quantized import Weight
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 
 
 class TritonKernels(Kernels):
-    """The kernel set for NVIDIA GPUs: cuBLAS for matmuls of several rows, and Triton for all else."""
+    """The kernel set for NVIDIA GPUs: cuBLAS for unquantized matmuls of several rows, and Triton for all else."""
 
     name = "triton"
     supports_cuda_graphs = True
@@ -40,11 +47,16 @@ class TritonKernels(Kernels):
         self.mla.max_seq_len = max_seq_len
 
     def pack(
-        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> PackedWeight:
-        return ReferenceKernels(device=self.device).pack(weight, dtype, bias, activation)
+        packed = ReferenceKernels(device=self.device).pack(weight, dtype, bias, activation)
+        if packed.scheme is None:
+            return packed
+        return replace(packed, input_rounding=choose_rounding(self.target, packed.scheme, dtype))
 
     def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
+        if packed.scheme is not None:
+            return self._quantized_linear(x, packed, residual)
         weight = packed.weight
         dtype = torch.float32 if packed.float32_output or residual is not None else weight.dtype
         if len(x) == 1:
@@ -59,6 +71,8 @@ class TritonKernels(Kernels):
     def embed(
         self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first_id: int = 0, scale: float = 1.0
     ) -> Tensor:
+        if packed.scheme is not None:
+            return quantized_look_up(self.target, ids, packed, residual, first_id, scale)
         return elementwise.look_up(self.target, ids, packed.weight, residual, first_id, scale)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -96,6 +110,16 @@ class TritonKernels(Kernels):
 
     def sample(self, logits: Tensor, params: Tensor, bitmasks: Tensor | None = None) -> Tensor:
         return sample_tokens(apply_token_bitmask(logits, bitmasks), upload(params, self.device))
+
+    def _quantized_linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None) -> Tensor:
+        is_exact = packed.input_rounding.dtype is torch.float32
+        dtype = torch.float32 if is_exact or packed.float32_output or residual is not None else self.dtype
+        if not suits_scaled_mm(self.target, len(x), packed, dtype):
+            return quantized_linear(self.target, x, packed, residual, dtype)
+        product = scaled_mm(self.target, x, packed)
+        if packed.bias is None and not packed.activation:
+            return product
+        return self._epilogue(product, replace(packed, scale=None), None, dtype)
 
     def _epilogue(
         self, product: Tensor, packed: PackedWeight, residual: Tensor | None, out_dtype: torch.dtype

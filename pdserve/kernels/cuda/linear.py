@@ -61,14 +61,14 @@ def gemm(x: Tensor, weight: Tensor, dtype: torch.dtype, residual: Tensor | None 
 
 
 def epilogue(
-    target: GpuTarget, sums: Tensor, packed: PackedWeight, residual: Tensor | None, dtype: torch.dtype
+    target: GpuTarget, sums: Tensor, packed: PackedWeight, residual: Tensor | None, dtype: torch.dtype, splits: int = 1
 ) -> Tensor:
-    """activation(sums * scale + bias) + residual"""
+    """activation(sums * scale + bias) + residual. With `splits`, a row of `sums` is so many parts to be added up."""
     out = sums.new_empty(len(sums), packed.out_features, dtype=dtype)
-    columns = min(2048, next_power_of_2(packed.out_features))
+    columns = min(2048 if splits == 1 else 256, next_power_of_2(packed.out_features))
     _epilogue[len(sums) * cdiv(packed.out_features, columns),](
         *(sums, packed.scale, packed.bias, residual, out, float(packed.limit), float(packed.alpha)),
-        *(packed.out_features, int(packed.activation), columns),
+        *(packed.out_features, int(packed.activation), splits, columns),
         **target.pdl_options,
     )
     return out
@@ -127,6 +127,14 @@ def _gemv(
 
 
 @triton.jit
+def _add_splits(sums: Pointer, inside: Value, SPLITS: constexpr, STRIDE: constexpr) -> Value:
+    total = tl.load(sums, inside).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(sums + split * STRIDE, inside)
+    return total
+
+
+@triton.jit
 def _epilogue(
     sums: Pointer,
     scale: Pointer,
@@ -137,23 +145,23 @@ def _epilogue(
     alpha: Value,
     WIDTH: constexpr,
     ACTIVATION: constexpr,
+    SPLITS: constexpr,
     COLUMNS: constexpr,
     PDL: constexpr,
 ) -> None:
+    STRIDE: constexpr = 2 * WIDTH if ACTIVATION >= SWIGLU else WIDTH
     row = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS)
     block = tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS)
     columns = block * COLUMNS + tl.arange(0, COLUMNS)
     first = row.to(tl.int64) * WIDTH
     inside = columns < WIDTH
     await_inputs(PDL)
-    if ACTIVATION >= SWIGLU:
-        sums += first
-    total = scale_and_bias(tl.load(sums + first + columns, inside).to(tl.float32), scale, bias, columns, inside)
+    sums += row.to(tl.int64) * (SPLITS * STRIDE)
+    total = scale_and_bias(_add_splits(sums + columns, inside, SPLITS, STRIDE), scale, bias, columns, inside)
     up = total
     if ACTIVATION >= SWIGLU:
-        up = scale_and_bias(
-            tl.load(sums + first + WIDTH + columns, inside).to(tl.float32), scale, bias, WIDTH + columns, inside
-        )
+        up = _add_splits(sums + WIDTH + columns, inside, SPLITS, STRIDE)
+        up = scale_and_bias(up, scale, bias, WIDTH + columns, inside)
     total = activate(total, up, ACTIVATION, limit, alpha)
     if residual is not None:
         total += tl.load(residual + first + columns, inside).to(tl.float32)

@@ -10,6 +10,7 @@ from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, dot, downc
 from pdserve.kernels.cuda.mla.attention import attend_latents
 from pdserve.kernels.cuda.mla.indexer import select_keys
 from pdserve.kernels.cuda.mla.rope import rope_and_write, rope_heads
+from pdserve.kernels.cuda.quantized.matmul import quantized_each_head
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2, operand_type
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.mla import MLAKernels, RopeSlice
@@ -86,6 +87,9 @@ class TritonMLA(MLAKernels):
 
     def _each_head(self, x: Tensor, stack: PackedWeight, out: Tensor) -> None:
         """The start of each head of `x`, times that head's weight, into the start of that head of `out`."""
+        if stack.scheme is not None:
+            quantized_each_head(self._target, x, stack, out)
+            return
         rows, heads, _ = x.shape
         exact = stack.weight.dtype is torch.float32
         tile = (16, 64, 32) if exact else (16, 64, 128) if rows <= 64 else (64, 128, 64)

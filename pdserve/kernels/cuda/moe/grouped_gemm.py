@@ -3,7 +3,7 @@
 A *pair* is one of a token's choices of expert, and is numbered row * top_k + choice.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -15,26 +15,20 @@ from pdserve.kernels.cuda.common import (
     SWIGLU,
     Pointer,
     Value,
-    activate,
     await_inputs,
     dot,
     downcast,
     release_next,
     scale_and_bias,
 )
+from pdserve.kernels.cuda.quantized.rounding import round_for_matmul
+from pdserve.kernels.cuda.quantized.sums import operand_arguments, quantized_sums, quantized_tile
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
+from pdserve.kernels.cuda.tiles import GemmTile, activate_tile, strip_lines
 from pdserve.kernels.weights import PackedWeight
 
 MAX_UNSORTED_ROWS = 16  # rows, which fit any tile and so need no sorting
 PAIRS_PER_SORT = 512  # pairs, by one program
-
-
-class GemmTile(NamedTuple):
-    rows: int
-    columns: int  # rows of the weight, a gate's included
-    depth: int
-    warps: int
-    stages: int
 
 
 class GroupedGemm:
@@ -55,7 +49,7 @@ class GroupedGemm:
     def matmul(self, x: Tensor, stack: PackedWeight) -> Tensor:
         """Each pair's row times its expert's weight. It is left unwritten where the expert is not held.
 
-        `x` has the weights' type, and a row for each token or for each pair.
+        `x` has the activations' type, and a row for each token or for each pair.
         """
         rows = self._rows
         held = self._held
@@ -64,8 +58,9 @@ class GroupedGemm:
         out = x.new_empty(pairs, stack.out_features)
         most = min(pairs, pairs // tile.rows + held, held * cdiv(rows, tile.rows))
         _product[(most * cdiv(stack.weight.shape[1], tile.columns),)](
-            *(x, stack.weight, stack.scale, stack.bias, out, self._routes, *self._sorted),
+            *(stack.scale, stack.bias, out, self._routes, *self._sorted),
             *(rows, self._first, float(stack.limit), float(stack.alpha)),
+            **self._operands(x, stack, tile),
             HELD=held,
             HELD_SIDE=next_power_of_2(held),
             TOP_K=self._top_k,
@@ -83,7 +78,16 @@ class GroupedGemm:
         )
         return out
 
+    def _operands(self, x: Tensor, stack: PackedWeight, tile: GemmTile) -> dict[str, Any]:
+        if stack.scheme is None:
+            return {"x": x, "weights": stack.weight}
+        return operand_arguments(self._target, round_for_matmul(self._target, x, stack), stack, tile)
+
     def _tile(self, stack: PackedWeight) -> GemmTile:
+        tile = self._unquantized_tile(stack)
+        return tile if stack.scheme is None else quantized_tile(stack, tile.rows)
+
+    def _unquantized_tile(self, stack: PackedWeight) -> GemmTile:
         rows_per_expert = self._rows * min(1, self._top_k / self._held)  # an expert's rows, if no others took any
         if stack.weight.dtype is torch.float32:
             return GemmTile(MAX_UNSORTED_ROWS, 64, 32, 4, 2)
@@ -169,10 +173,29 @@ def _unsorted_work(
     return tl.where(wanted, expert, -1.0).to(tl.int32), tl.program_id(0) % STRIPS, pairs
 
 
+@triton.jit
+def _sums(
+    x: Pointer, weights: Pointer, x_rows: Value, present: Value, lines: Value, DEPTH: constexpr, STEP: constexpr
+) -> Value:
+    """x[x_rows] @ weights[lines].T, in float32."""
+    along = tl.arange(0, STEP)
+    left = x + x_rows.to(tl.int64)[:, None] * DEPTH + along[None, :]
+    right = weights + lines.to(tl.int64)[None, :] * DEPTH + along[:, None]
+    total = tl.zeros((x_rows.shape[0], lines.shape[0]), tl.float32)
+    for start in range(0, DEPTH, STEP):
+        if DEPTH % STEP == 0:
+            a = tl.load(left + start, present, 0.0)
+            b = tl.load(right + start)
+        else:
+            within = start + along < DEPTH
+            a = tl.load(left + start, present & within[None, :], 0.0)
+            b = tl.load(right + start, within[:, None], 0.0)
+        total = dot(a, b, total)
+    return total
+
+
 @triton.jit(do_not_specialize=["rows", "first"])
 def _product(
-    x: Pointer,
-    weights: Pointer,
     scale: Pointer,
     bias: Pointer,
     out: Pointer,
@@ -183,6 +206,8 @@ def _product(
     first: Value,
     limit: Value,
     alpha: Value,
+    x: Pointer,
+    weights: Pointer,
     HELD: constexpr,
     HELD_SIDE: constexpr,
     TOP_K: constexpr,
@@ -195,6 +220,14 @@ def _product(
     COLUMNS: constexpr,
     STEP: constexpr,
     PDL: constexpr,
+    x_scales: Pointer = None,  # from here on, for a quantized weight: see `quantized_sums`
+    group_scales: Pointer = None,
+    zeros: Pointer = None,
+    X_GROUPS: constexpr = None,
+    VALUE_TYPE: constexpr = None,
+    GROUP: constexpr = None,
+    RUN: constexpr = None,
+    STAGES: constexpr = None,
 ) -> None:
     """A program multiplies one tile of an expert's pairs by one strip of its weight, and applies the epilogue."""
     HALVES: constexpr = 2 if ACTIVATION >= SWIGLU else 1
@@ -209,30 +242,33 @@ def _product(
     if expert < 0:
         return
 
-    # Each gate lies beside what it gates, where one thread holds both. Past the weight's end, its last row repeats.
-    column = tl.arange(0, COLUMNS)
-    along = tl.arange(0, STEP)
-    lines = (expert * HALVES + column % HALVES) * WIDTH + tl.minimum(strip * OUTPUTS + column // HALVES, WIDTH - 1)
-    left = x + (tl.maximum(pairs, 0) // SHARING).to(tl.int64)[:, None] * DEPTH + along[None, :]
-    right = weights + lines.to(tl.int64)[None, :] * DEPTH + along[:, None]
+    lines = strip_lines(expert, strip, WIDTH, HALVES, COLUMNS)
+    x_rows = tl.maximum(pairs, 0) // SHARING
     present = pairs[:, None] >= 0
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, DEPTH, STEP):
-        if DEPTH % STEP == 0:
-            a = tl.load(left + start, present, 0.0)
-            b = tl.load(right + start)
-        else:
-            within = start + along < DEPTH
-            a = tl.load(left + start, present & within[None, :], 0.0)
-            b = tl.load(right + start, within[:, None], 0.0)
-        total = dot(a, b, total)
+    if VALUE_TYPE is None:
+        total = _sums(x, weights, x_rows, present, lines, DEPTH, STEP)
+    else:
+        total = quantized_sums(
+            x,
+            x_scales,
+            weights,
+            group_scales,
+            zeros,
+            x_rows,
+            lines,
+            0,
+            (DEPTH + STEP - 1) // STEP,
+            DEPTH,
+            X_GROUPS,
+            DEPTH,
+            STEP,
+            VALUE_TYPE,
+            GROUP,
+            RUN,
+            STAGES,
+        )
 
     total = scale_and_bias(total, scale, bias, lines[None, :], lines[None, :] >= 0)
-    if HALVES == 2:
-        gate, up = tl.split(total.reshape(ROWS, OUTPUTS, 2))
-    else:
-        gate = total
-        up = total
     outputs = strip * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
-    result = downcast(activate(gate, up, ACTIVATION, limit, alpha), out)
+    result = downcast(activate_tile(total, ACTIVATION, limit, alpha), out)
     tl.store(out + pairs.to(tl.int64)[:, None] * WIDTH + outputs, result, present & (outputs < WIDTH))
