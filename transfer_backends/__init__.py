@@ -2,10 +2,9 @@
 
 interface.py, region.py          what a backend implements, and the memory that it moves. Start here.
 shm.py, cuda_ipc.py, tcp.py      the backends that need no library
-mooncake.py, nixl.py, ascend.py  those on transfer engines; the first two share engine.py
+mooncake.py, nixl.py, ascend.py  those on transfer engines, which share engines/
 fake.py                          one that moves nothing
-gate.py, keys.py, stream.py      admission by ticket and cluster key, and sealed messages on a socket
-links.py                         the writing thread that all links share
+sockets/                         the connection that every backend keeps: admission, and authenticated messages
 cuda.py, staging.py, copying.py  copies on a GPU, through pinned memory, and on the host
 conformance/                     the checks that every backend must pass
 """

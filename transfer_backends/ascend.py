@@ -20,12 +20,12 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from transfer_backends.gate import Gate, GateTicket, dial, listen
+from transfer_backends.engines.libraries import require
 from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
-from transfer_backends.libraries import require
-from transfer_backends.links import MappedLink
 from transfer_backends.region import Region, index_of
-from transfer_backends.stream import SealedStream, hang_up
+from transfer_backends.sockets.gate import Gate, GateTicket, dial, listen
+from transfer_backends.sockets.links import MappedLink
+from transfer_backends.sockets.stream import SealedStream, hang_up
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from typing import Annotated
 import msgspec
 
 from transfer_backends import cuda
-from transfer_backends.gate import GateTicket, dial_locally, local_gate
 from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
-from transfer_backends.links import MappedLink
 from transfer_backends.region import Region
-from transfer_backends.stream import SealedStream
+from transfer_backends.sockets.gate import GateTicket, dial_locally, local_gate
+from transfer_backends.sockets.links import MappedLink
+from transfer_backends.sockets.stream import SealedStream
 
 UNMAPPED = b"unmapped"
 POLL_SECONDS = 0.02

@@ -19,11 +19,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from transfer_backends import rdma
-from transfer_backends.aliases import alias
-from transfer_backends.engine import EngineBackend, EngineEndpoint, Poll
+from transfer_backends.engines import rdma
+from transfer_backends.engines.aliases import alias
+from transfer_backends.engines.base import EngineBackend, EngineEndpoint, Poll
+from transfer_backends.engines.libraries import require
 from transfer_backends.interface import Addresses, Options, TransferError
-from transfer_backends.libraries import require
 from transfer_backends.region import Region
 
 log = logging.getLogger(__name__)

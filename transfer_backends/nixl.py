@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import psutil
 
-from transfer_backends import rdma
-from transfer_backends.engine import EngineBackend, EngineEndpoint, Poll
+from transfer_backends.engines import rdma
+from transfer_backends.engines.base import EngineBackend, EngineEndpoint, Poll
+from transfer_backends.engines.libraries import require
 from transfer_backends.interface import Addresses, Options, TransferError
-from transfer_backends.libraries import require
 from transfer_backends.region import Region, index_of, kind_of
 
 STAGE_BELOW = {"tcp": 20 << 10, "rdma": 2 << 10}

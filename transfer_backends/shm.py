@@ -1,9 +1,11 @@
 """Copies straight into the peer's memory, for processes on one machine.
 
-The receiver hands its region's descriptor to the ticket's holder over an abstract Unix socket, so
-reaching that socket is the proof that two processes can share memory. A mapping cannot be taken
-back. The fence is therefore the sender's end of the socket closing, which happens only once the
-sender has unmapped the region or died.
+The receiver listens on an abstract Unix socket (its *gate*), and gives the sender a one-time secret (a *ticket*). For
+that ticket it hands over the file descriptor of its memory, which the sender maps. So reaching the socket is the proof
+that two processes can share memory.
+
+A mapping cannot be taken back. The fence is therefore the closing of the sender's end of the socket, which happens only
+once the sender has unmapped the memory or died.
 """
 
 import contextlib
@@ -12,11 +14,11 @@ import os
 import socket
 
 from transfer_backends import copying
-from transfer_backends.gate import GateTicket, dial_locally, local_gate
 from transfer_backends.interface import Backend, Inlet, Link, Options, Pieces, TransferError
-from transfer_backends.links import MappedLink
 from transfer_backends.region import Region, address_of
-from transfer_backends.stream import SealedStream
+from transfer_backends.sockets.gate import GateTicket, dial_locally, local_gate
+from transfer_backends.sockets.links import MappedLink
+from transfer_backends.sockets.stream import SealedStream
 
 
 class ShmBackend(Backend):

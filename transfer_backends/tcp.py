@@ -18,12 +18,12 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from transfer_backends.gate import Gate, GateTicket, dial, listen
 from transfer_backends.interface import Backend, Batch, Inlet, Link, Options, Pieces, TransferError, check_bounds
-from transfer_backends.links import AckedLink
 from transfer_backends.region import Region
+from transfer_backends.sockets.gate import Gate, GateTicket, dial, listen
+from transfer_backends.sockets.links import AckedLink
+from transfer_backends.sockets.stream import ACK, PROGRESS, SealedStream, parse_table, table
 from transfer_backends.staging import Slots, slots_for
-from transfer_backends.stream import ACK, PROGRESS, SealedStream, parse_table, table
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,8 @@ from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.check import first_disagreement
 from pdserve.kernels.cpu.kernels import CpuKernels
 from pdserve.system import machine
-from transfer_backends import Options, TransferError, ascend, conformance, cuda, load, names, rdma
+from transfer_backends import Options, TransferError, ascend, conformance, cuda, load, names
+from transfer_backends.engines import rdma
 
 REBUILD = "Reinstall pdserve with a C++17 compiler"
 

@@ -15,7 +15,7 @@ from tests.support.backends import injection
 from tests.support.injected import memfabric_hybrid as stand_in
 from tests.support.needs import need
 from transfer_backends import Options, Pieces, Region, TransferError, load
-from transfer_backends.gate import GateTicket, dial
+from transfer_backends.sockets.gate import GateTicket, dial
 
 
 @pytest.fixture

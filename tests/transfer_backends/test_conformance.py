@@ -100,7 +100,7 @@ from concurrent.futures import Future
 from transfer_backends import Batch, Pieces
 from transfer_backends.shm import ShmBackend, _ShmLink
 from transfer_backends.tcp import TcpBackend, _TcpLink
-from transfer_backends.gate import _GateInlet
+from transfer_backends.sockets.gate import _GateInlet
 done = Future(); done.set_result(None)
 """
 

@@ -20,7 +20,7 @@ from transfer_backends.conformance import CHECKS, run
 from transfer_backends.conformance.side import ConformanceSide
 from transfer_backends.copying import portions
 from transfer_backends.cuda_ipc import UNMAPPED, IpcDescriptor, ProcessIdentity
-from transfer_backends.gate import GateTicket, dial_locally
+from transfer_backends.sockets.gate import GateTicket, dial_locally
 from transfer_backends.staging import SLOT_BYTES, Slots
 
 MIXES = [(GPU, GPU), (GPU, "cpu"), ("cpu", GPU)]

@@ -12,8 +12,8 @@ import pytest
 from tests.support.cluster import wait_for
 from tests.support.needs import cases, need_backend
 from transfer_backends import Options, Pieces, Region, TransferError, load
-from transfer_backends.engine import EndpointDescriptor
-from transfer_backends.gate import GateTicket, dial
+from transfer_backends.engines.base import EndpointDescriptor
+from transfer_backends.sockets.gate import GateTicket, dial
 
 SIZE = 16 << 20
 

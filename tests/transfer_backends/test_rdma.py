@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from tests.support.needs import cases, need_backend
-from transfer_backends import Options, Region, TransferError, cuda, load, mooncake, nixl, rdma
+from transfer_backends import Options, Region, TransferError, cuda, load, mooncake, nixl
+from transfer_backends.engines import rdma
 
 GPU = "0000:83:00.0"
 NICS = {  # NUMA node, bridge, state
@@ -144,7 +145,7 @@ def test_a_real_engine_that_cannot_open_its_device_fails_and_does_not_turn_to_tc
     code = f"""
 from pathlib import Path
 from transfer_backends import *
-from transfer_backends import rdma
+from transfer_backends.engines import rdma
 rdma.SYS, rdma.NODES = Path("{tmp_path}"), Path("{tmp_path}/dev")
 load("{name}")(Region(4096), Options(protocol="rdma", ib_device="mlx5_3"))
 """
@@ -158,7 +159,8 @@ def test_mooncake_is_configured_before_it_loads(tmp_path):
     (tmp_path / "mooncake/__init__.py").touch()
     code = f"""
 from pathlib import Path
-from transfer_backends import Options, load, rdma
+from transfer_backends import Options, load
+from transfer_backends.engines import rdma
 rdma.SYS, rdma.NODES = Path("{tmp_path}"), Path("{tmp_path}/dev")
 load("mooncake").check(Options(host="::1", ib_traffic_class=106))
 """

@@ -16,8 +16,8 @@ from tests.support.cluster import free_port, in_background
 from tests.support.needs import cases, need_backend
 from tests.support.tcp_proxy import TcpProxy
 from transfer_backends import Options, Pieces, Region, TransferError, copying
-from transfer_backends.gate import GateTicket, dial
-from transfer_backends.stream import ACK, PROGRESS, table
+from transfer_backends.sockets.gate import GateTicket, dial
+from transfer_backends.sockets.stream import ACK, PROGRESS, table
 
 SIZE = 8 << 20
 OLD, NEW, OTHER = b"old key", b"new key", b"other key"
@@ -132,8 +132,8 @@ def test_garbage_costs_its_sender_the_connection_and_nothing_else(served, garbag
 
 
 def test_silent_strangers_make_way_for_a_ticket_holder(monkeypatch):
-    monkeypatch.setattr("transfer_backends.gate.MOST_STRANGERS", 3)
-    monkeypatch.setattr("transfer_backends.gate.CONNECT_SECONDS", 600)
+    monkeypatch.setattr("transfer_backends.sockets.gate.MOST_STRANGERS", 3)
+    monkeypatch.setattr("transfer_backends.sockets.gate.CONNECT_SECONDS", 600)
     ticket = GateTicket.parse(backend("tcp").open_inlet("127.0.0.1").ticket)
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(socket.create_connection((ticket.host, ticket.port), 10)) for _ in range(5)]

@@ -3,7 +3,7 @@
 import hmac
 import secrets
 
-from transfer_backends.keys import admit, prove
+from transfer_backends.sockets.keys import admit, prove
 
 SCHEME = "pdserve-key"
 CHALLENGE_LIFETIME_SECONDS = 30

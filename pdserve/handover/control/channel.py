@@ -15,7 +15,7 @@ import msgspec
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
 
 from pdserve.handover.protocol.messages import Heartbeat
-from transfer_backends.keys import NONCE_BYTES, Seal, admit, confirm, prove
+from transfer_backends.sockets.keys import NONCE_BYTES, Seal, admit, confirm, prove
 
 HEARTBEATS_PER_TIMEOUT = 8
 MAX_HEARTBEAT_INTERVAL_SECONDS = 0.5

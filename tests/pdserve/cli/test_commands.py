@@ -8,7 +8,7 @@ from pdserve.cli.up import share_cores
 from tests.support.cluster import free_port, run_pdserve
 from tests.support.models import save_tiny
 from tests.support.needs import cases, need_backend
-from transfer_backends import rdma
+from transfer_backends.engines import rdma
 
 
 def refusal(*words):

@@ -71,12 +71,14 @@ if "FAULTS" in os.environ and "pdserve.engine" in sys.orig_argv:
     from pdserve.runner.rank import Rank
     from pdserve.state.ledger import Ledger
     from pdserve.state.pool import StatePool
-    from transfer_backends import cuda, engine, links, tcp
+    from transfer_backends import cuda, tcp
+    from transfer_backends.engines.base import _EngineLink
+    from transfer_backends.sockets.links import MappedLink
 
     StatePool.__init__ = dirty(StatePool.__init__)
     Rank._step = disturbed(Rank._step, Path(os.environ["FAULTS"]))
     TransferExecutor._begin = withholding(TransferExecutor._begin, Path(os.environ["FAULTS"], "withhold"))
-    for kind in (links.MappedLink, tcp._TcpLink, engine._EngineLink):
+    for kind in (MappedLink, tcp._TcpLink, _EngineLink):
         kind._send = with_faults(kind._send, Path(os.environ["FAULTS"]))
     if Path(os.environ["FAULTS"], "no-quarantine").exists():
         Ledger.quarantine = Ledger.lift_quarantine = lambda *_: None

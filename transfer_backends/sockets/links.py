@@ -9,7 +9,7 @@ from abc import abstractmethod
 from concurrent.futures import Future, InvalidStateError
 
 from transfer_backends.interface import Batch, Link, Pieces, TransferError, check_bounds
-from transfer_backends.stream import ACK, SealedStream, hang_up
+from transfer_backends.sockets.stream import ACK, SealedStream, hang_up
 
 
 class QueuedLink(Link):

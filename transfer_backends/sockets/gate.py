@@ -14,9 +14,9 @@ from typing import Annotated
 
 import msgspec
 
-from transfer_backends import keys
 from transfer_backends.interface import Inlet, Options, TransferError
-from transfer_backends.stream import DamageError, SealedStream, hang_up, read_exactly
+from transfer_backends.sockets import keys
+from transfer_backends.sockets.stream import DamageError, SealedStream, hang_up, read_exactly
 
 NAME_BYTES = 16
 LOCAL = "\0pdserve-"

@@ -26,7 +26,6 @@ import msgspec
 import numpy as np
 
 from transfer_backends import copying, cuda
-from transfer_backends.gate import Gate, GateTicket, dial, listen
 from transfer_backends.interface import (
     Addresses,
     Backend,
@@ -38,9 +37,10 @@ from transfer_backends.interface import (
     TransferError,
     check_bounds,
 )
-from transfer_backends.links import AckedLink
 from transfer_backends.region import Region
-from transfer_backends.stream import ACK, SealedStream, parse_table, table
+from transfer_backends.sockets.gate import Gate, GateTicket, dial, listen
+from transfer_backends.sockets.links import AckedLink
+from transfer_backends.sockets.stream import ACK, SealedStream, parse_table, table
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from transfer_backends.interface import TransferError
-from transfer_backends.keys import TAG_BYTES, Seal
+from transfer_backends.sockets.keys import TAG_BYTES, Seal
 
 MAX_PIECES = 1 << 22
 HEAD = struct.Struct("<II")
