@@ -64,7 +64,7 @@ class LarkGrammar(Expression):
 
 
 @dataclass(eq=False)
-class Cut(Expression):
+class LexemeBoundary(Expression):
     """The empty text, at a place where what came before is certainly over. A lexeme may end there."""
 
 

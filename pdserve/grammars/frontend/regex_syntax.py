@@ -12,14 +12,15 @@ from typing import NamedTuple
 MAX_COUNT = 2**32 - 2  # of a repeat, as in `re`
 
 _TOKEN = re.compile(r"\\.|.", re.DOTALL)
-_COUNTS = re.compile(r"(?=[0-9,])(?P<min>[0-9]*)(?P<comma>,?)(?P<max>[0-9]*)\}")
+_COUNTS = re.compile(r"(?=[0-9,])(?P<min>[0-9]*+)(?P<comma>,?)(?P<max>[0-9]*+)\}")
 _IGNORED_IF_VERBOSE = re.compile(r"(?:[ \t\n\r\v\f]+|#(?:\\.|[^\\\n])*+)*+", re.DOTALL)
 _COMMENT = re.compile(r"#(?:\\.|[^\\)])*+\)", re.DOTALL)
 _FLAGS = re.compile(r"(?P<on>[aimsux]*)(?:-(?P<off>[imsx]+))?(?P<end>[:)])")
 _UNTIL_PARENTHESIS = re.compile(r"(?P<name>[^)]+)\)")
 _GROUP_NAME = re.compile(r"P<(?P<name>[^>]+)>")
 _EXTENDED_GROUP_NAME = re.compile(r"(?:P<|<(?=\w+>))(?P<name>[^>]+)>")
-_PROPERTY_NAME = re.compile(r"\{[^}]*\}|\w")
+# `regex` would read a name with any other character as a pattern, and not as a property.
+_PROPERTY_NAME = re.compile(r"\{\^?[A-Za-z0-9 &_.-]*(?:[=:][A-Za-z0-9 &_./-]+)?\}|\w")
 _CHARACTER_NAME = re.compile(r"\{(?P<name>[^}]+)\}")
 _HEX_DIGITS = {letter: re.compile(f"[0-9a-fA-F]{{{count}}}") for letter, count in (("x", 2), ("u", 4), ("U", 8))}
 _UP_TO_TWO_OCTAL_DIGITS = re.compile("[0-7]{0,2}")
@@ -38,13 +39,13 @@ class Span(NamedTuple):
     high: int
 
 
-class Category(NamedTuple):
-    r"""A class with a name, as it is written: \d, \s, \w, \p{...}, or the opposite of one."""
+class ClassEscape(NamedTuple):
+    r"""A class of characters, as it is written: \d, \s, \w, \p{...}, or the opposite of one."""
 
     escape: str
 
 
-SetMember = int | Span | Category  # a number is one code point
+SetMember = int | Span | ClassEscape  # a number is one code point
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ class CharacterSet:
 
 
 @dataclass(frozen=True, slots=True)
-class Dot:
+class AnyCharacter:
     """Any character, bar a line break unless the flag `s` is on."""
 
 
@@ -73,7 +74,7 @@ class Backreference:
 
 
 @dataclass(eq=False, slots=True)
-class Branches:
+class Alternatives:
     """The sides of `|`."""
 
     options: "list[list[RegexNode]]"
@@ -116,8 +117,8 @@ class Conditional:
     options: "list[list[RegexNode]]"
 
 
-_Leaf = CharacterSet | Dot | Anchor | Backreference
-RegexNode = _Leaf | Branches | Subpattern | Quantified | Lookaround | AtomicGroup | Conditional
+_Leaf = CharacterSet | AnyCharacter | Anchor | Backreference
+RegexNode = _Leaf | Alternatives | Subpattern | Quantified | Lookaround | AtomicGroup | Conditional
 
 
 class RegexTree(NamedTuple):
@@ -148,7 +149,7 @@ def _size_of_all(nodes: list[RegexNode]) -> int:
 
 def _size(node: RegexNode) -> int:
     match node:
-        case CharacterSet(members=[int()]) | Dot() | Anchor() | Backreference():
+        case CharacterSet(members=[int()]) | AnyCharacter() | Anchor() | Backreference():
             return 1
         case CharacterSet():
             members = sum(2 if isinstance(member, Span) else 1 for member in node.members)
@@ -159,7 +160,7 @@ def _size(node: RegexNode) -> int:
             return 1 + _size_of_all(node.body)
         case Subpattern() | Lookaround():
             return 2 + _size_of_all(node.body)
-        case Branches() | Conditional():
+        case Alternatives() | Conditional():
             return 2 + sum(map(_size_of_all, node.options))
 
 
@@ -195,7 +196,7 @@ class _RegexParser:
         self._groups_before_lookbehind: int | None = None  # while inside one
 
     def parse(self) -> RegexTree:
-        nodes = self._branches(outermost=True)
+        nodes = self._alternatives(outermost=True)
         _require(self.position == len(self._pattern))
         _require(self._highest_condition <= self._num_groups)
         _require(not {"a", "u"} <= set(self._global_flags))
@@ -229,7 +230,7 @@ class _RegexParser:
 
     # Structure
 
-    def _branches(self, *, outermost: bool = False) -> list[RegexNode]:
+    def _alternatives(self, *, outermost: bool = False) -> list[RegexNode]:
         options = [self._row(allows_global_flags=outermost)]
         while self._take("|"):
             options.append(self._row())
@@ -293,7 +294,7 @@ class _RegexParser:
         return self._flag_group(allows_global_flags)
 
     def _group_body(self) -> list[RegexNode]:
-        nodes = self._branches()
+        nodes = self._alternatives()
         _require(self._take(")"))
         return nodes
 
@@ -361,7 +362,7 @@ class _RegexParser:
 
     def _atom(self, token: str) -> RegexNode:
         if token == ".":
-            return Dot()
+            return AnyCharacter()
         if token == "[":
             return self._character_set()
         if token in ("^", "$", r"\A", r"\Z", r"\b", r"\B"):
@@ -386,20 +387,20 @@ class _RegexParser:
                 members.append(low)
                 continue
             high = self._character(self._token())
-            if isinstance(low, Category) or isinstance(high, Category) or low > high:
+            if isinstance(low, ClassEscape) or isinstance(high, ClassEscape) or low > high:
                 raise _InvalidRegex
             members.append(Span(low, high))
         return CharacterSet(tuple(dict.fromkeys(members)), negated)
 
-    def _character(self, token: str) -> int | Category:
+    def _character(self, token: str) -> int | ClassEscape:
         """What a token stands for, with any further characters that its escape takes."""
         if len(token) == 1:
             return ord(token)
         letter = token[1]
         if letter in "dDsSwW":
-            return Category(token)
+            return ClassEscape(token)
         if letter in "pP" and self._extended:
-            return Category(token + self._expect(_PROPERTY_NAME)[0])
+            return ClassEscape(token + self._expect(_PROPERTY_NAME)[0])
         if letter in _CONTROL_CHARACTERS:
             return _CONTROL_CHARACTERS[letter]
         if letter in _HEX_DIGITS:
@@ -427,7 +428,7 @@ def _unwrapped(node: RegexNode) -> list[RegexNode]:
 
 
 def _factored(options: list[list[RegexNode]]) -> list[RegexNode]:
-    """Branches in the form that is cheapest to match: `ab|ac` is `a(?:b|c)`, and that is `a[bc]`."""
+    """Alternatives in the form that is cheapest to match: `ab|ac` is `a(?:b|c)`, and that is `a[bc]`."""
     shared: list[RegexNode] = []
     for column in zip(*options, strict=False):
         if any(node != column[0] for node in column):
@@ -440,5 +441,5 @@ def _factored(options: list[list[RegexNode]]) -> list[RegexNode]:
             case [CharacterSet(negated=False) as only]:
                 members += only.members
             case _:
-                return [*shared, Branches(rests)]
+                return [*shared, Alternatives(rests)]
     return [*shared, CharacterSet(tuple(dict.fromkeys(members)))]

@@ -77,9 +77,9 @@ class _RegexTranslator:
             case syntax.CharacterSet():
                 ranges = [span for member in node.members for span in self._ranges(member, ignore_case="i" in flags)]
                 return character_class(ranges, negated=node.negated)
-            case syntax.Dot():
+            case syntax.AnyCharacter():
                 return character_class([] if "s" in flags else [_LINE_FEED], negated=True)
-            case syntax.Branches():
+            case syntax.Alternatives():
                 return Alternation([self.row(option, flags, at_start, at_end) for option in node.options])
             case syntax.Subpattern():
                 return self.row(node.body, flags.union(node.flags_on).difference(node.flags_off), at_start, at_end)
@@ -91,7 +91,7 @@ class _RegexTranslator:
 
     def _ranges(self, member: syntax.SetMember, *, ignore_case: bool) -> Iterator[tuple[int, int]]:
         """The code points of one member of a set. Only ASCII letters have another case."""
-        if isinstance(member, syntax.Category):
+        if isinstance(member, syntax.ClassEscape):
             yield from self._category(member.escape)
             return
         low, high = (member, member) if isinstance(member, int) else member

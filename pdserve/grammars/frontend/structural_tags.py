@@ -15,7 +15,7 @@ from pdserve.grammars.vocabulary import Vocabulary
 
 NonEmpty = Annotated[str, msgspec.Meta(min_length=1)]
 
-MAX_TAGS_WITHOUT_CUT = 4
+MAX_TAGS_WITHOUT_BOUNDARY = 4
 
 
 class ConstStringSpec(msgspec.Struct, tag="const_string"):
@@ -38,7 +38,7 @@ class TokenSpec(msgspec.Struct, tag="token"):
     token: int | str
 
 
-class CutSpec(msgspec.Struct, tag="cut"):
+class LexemeBoundarySpec(msgspec.Struct, tag="cut"):
     """Our own addition: a place where the text so far can be read in only one way."""
 
 
@@ -102,7 +102,7 @@ class TagsWithSeparatorSpec(msgspec.Struct, tag="tags_with_separator"):
     stop_after_first: bool = False
 
 
-_LeafSpec = ConstStringSpec | JsonSchemaSpec | AnyTextSpec | TokenSpec | CutSpec | RulesSpec | RegexSpec
+_LeafSpec = ConstStringSpec | JsonSchemaSpec | AnyTextSpec | TokenSpec | LexemeBoundarySpec | RulesSpec | RegexSpec
 _CombiningSpec = SequenceSpec | OrSpec | OptionalSpec | PlusSpec | StarSpec | RepeatSpec
 AnySpec = _LeafSpec | _CombiningSpec | TagSpec | TriggeredTagsSpec | TagsWithSeparatorSpec
 _DECODER = msgspec.json.Decoder(AnySpec)
@@ -135,8 +135,8 @@ class SpecParser:
                 return self._literal(spec.value)
             case TokenSpec():
                 return self._literal(self._spelling(spec))
-            case CutSpec():
-                return ir.Cut()
+            case LexemeBoundarySpec():
+                return ir.LexemeBoundary()
             case JsonSchemaSpec():
                 return self._json_value(spec)
             case AnyTextSpec():
@@ -219,9 +219,12 @@ class SpecParser:
             rest = ir.Concatenation([self._literal(begin[length:]), self._content_and_end(tag, ends)])
             rests.setdefault(begin[:length], []).append(rest)
             begins.append(begin)
-        # After a cut, many tags share the text before them, where each would otherwise need its own copy of it.
-        cut = [ir.Cut()] if len(begins) > MAX_TAGS_WITHOUT_CUT and _are_unambiguous(list(rests), begins) else []
-        return [ir.Concatenation([self._literal(trigger), *cut, ir.Alternation(rests[trigger])]) for trigger in rests]
+        # After a boundary, many tags share the text before them, where each would otherwise need its own copy of it.
+        has_boundary = len(begins) > MAX_TAGS_WITHOUT_BOUNDARY and _are_unambiguous(list(rests), begins)
+        boundary = [ir.LexemeBoundary()] if has_boundary else []
+        return [
+            ir.Concatenation([self._literal(trigger), *boundary, ir.Alternation(rests[trigger])]) for trigger in rests
+        ]
 
     def _literal(self, text: str) -> ir.Expression:
         """A fixed text, with the special tokens that it spells."""

@@ -1,9 +1,9 @@
 """Writes an expression in Lark for llguidance, whose lexer takes the longest match and never goes back.
 
 Text followed by `</think>` would swallow `</think`, if each were a lexeme. So the grammar is made into a graph. Its
-*junctions* are the places where a lexeme must end: JSON, a special token, a cut, a recursive grammar. All that lies
-between two junctions becomes one terminal, and so one lexeme. That is exact, and masks inside one lexeme are the cheap
-ones.
+*junctions* are the places where a lexeme must end: JSON, a special token, a `LexemeBoundary`, a recursive grammar. All
+that lies between two junctions becomes one terminal, and so one lexeme. That is exact, and masks inside one lexeme are
+the cheap ones.
 
 In the output, `s0` is a junction, `r0` a rule that is written character by character, and `T0` a terminal.
 """
@@ -24,7 +24,7 @@ EMPTY = '""'
 MAX_UNROLLED = 32  # copies of a repeat's part. Beyond that, the whole repeat is one junction.
 
 _END = -1  # in the place of a junction's index: the end of the grammar
-_NEED_JUNCTIONS = {ir.SpecialToken, ir.JsonValue, ir.LarkGrammar, ir.Cut, ir.RuleReference}
+_NEED_JUNCTIONS = {ir.SpecialToken, ir.JsonValue, ir.LarkGrammar, ir.LexemeBoundary, ir.RuleReference}
 
 
 class _Fragment(NamedTuple):
@@ -98,7 +98,7 @@ class LarkWriter:
                 return self._junction(ir.format_repeat(self._graph(node.part), node))
             case ir.Repeat():
                 return self._unrolled(node)
-        return self._junction("" if isinstance(node, ir.Cut) else self._rule(node))
+        return self._junction("" if isinstance(node, ir.LexemeBoundary) else self._rule(node))
 
     def _cut_like_json(self, node: ir.Expression) -> ir.Expression:
         """Cuts each literal that begins a JSON object into the lexemes that JSON would have there.
@@ -110,7 +110,7 @@ class LarkWriter:
             lexeme = r'(?s)"[^"]*"|.' if self._any_whitespace else r'(?s)"[^"]*"|[:,] |.'
             parts: list[ir.Expression] = []
             for word in re.findall(lexeme, node.text):
-                parts += [ir.optional(ir.Literal(word), required=word != " "), ir.Cut()]
+                parts += [ir.optional(ir.Literal(word), required=word != " "), ir.LexemeBoundary()]
             return ir.Concatenation(parts)
         if isinstance(node, ir.Concatenation | ir.Alternation):
             return type(node)([self._cut_like_json(part) for part in node.parts])
@@ -223,7 +223,7 @@ class LarkWriter:
                 return " | ".join(map(self._rule, node.parts))
             case ir.Repeat():
                 return ir.format_repeat(self._rule(node.part), node)
-            case ir.Cut():
+            case ir.LexemeBoundary():
                 return ""
         return self._terminal(node)
 

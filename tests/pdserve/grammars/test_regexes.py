@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import time
 
 import pytest
 
@@ -132,6 +133,8 @@ def test_properties_and_named_groups_are_read_only_where_they_mean_something():
         parse_regex(r"[_-\p{L}]")
     with pytest.raises(GrammarError, match="unknown property"):
         parse_regex(r"\p{Nothing}")
+    with pytest.raises(GrammarError, match="the regex is invalid"):
+        parse_regex(r"\p{L|.}")
 
 
 @pytest.mark.parametrize(
@@ -141,6 +144,12 @@ def test_properties_and_named_groups_are_read_only_where_they_mean_something():
 def test_what_no_grammar_can_enforce_is_refused_by_name(pattern, cause):
     with pytest.raises(GrammarError, match=cause):
         parse_regex(pattern)
+
+
+def test_a_brace_that_is_never_closed_is_read_in_linear_time():
+    started = time.process_time()
+    assert expanded_size("{" + "1" * 50_000) == 50_001
+    assert time.process_time() - started < 3
 
 
 @pytest.mark.parametrize(("pattern", "size"), [("abc", 3), ("a{9}", 10), ("(?:a{9}){9,}", 100), ("[a-z_]*", 4)])
