@@ -10,7 +10,8 @@ from itertools import islice, takewhile
 
 from pdserve.errors import ABORTED, PREFILLED_LOCALLY, Failure
 from pdserve.handover.protocol.actions import Action
-from pdserve.handover.protocol.receiver import Receiver, count_pages
+from pdserve.handover.protocol.grants import count_pages
+from pdserve.handover.protocol.receiver import Receiver
 from pdserve.handover.protocol.sender import Sender
 from pdserve.ipc.messages import (
     INTER_TOKEN_BUCKETS,

@@ -110,7 +110,7 @@ class Rank:
     def _step(self, step: StepInput, layer_done: LayerDone | None, on_reply: ReplyCallback | None) -> None:
         """Launches the forward pass, and sampling if this rank is to reply. Callbacks wait for the device."""
         when_done = self._device_callbacks.when_done
-        after_layer = layer_done and (lambda layer: when_done(partial(layer_done, layer)))
+        after_layer = None if layer_done is None else lambda layer: when_done(partial(layer_done, layer))
         with self._profiler.step(step):
             logits = self._runner.forward(step, after_layer)
             read_output = None if on_reply is None else self._runner.sample(step, logits)

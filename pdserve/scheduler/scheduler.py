@@ -15,6 +15,7 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from pdserve.config import WorkerConfig
 from pdserve.ipc.request import FinishReason, PrefillStats, TokenOutput
@@ -27,6 +28,13 @@ from pdserve.scheduler.sequence import Sequence
 from pdserve.state.layout import CacheGroup, Extent, StateLayout, pages_for
 
 DEFAULT_HEADROOM_TOKENS = WorkerConfig.num_reserved_decode_tokens
+
+
+class _LongPrompt(NamedTuple):
+    """A running prompt of many chunks, which is scheduled after the short prompts that may go before it."""
+
+    sequence: Sequence
+    kept_tokens: int  # the part of the step's token budget that they may not take
 
 
 class Scheduler:
@@ -67,7 +75,9 @@ class Scheduler:
         self.counts: Counter[str] = Counter()  # totals for the metrics
         self._by_request: dict[int, list[Sequence]] = {}  # the unfinished sequences of each request
         self._to_preempt: list[Sequence] = []  # running, but preempted once no step in flight has any of them
-        self._pending_samples: dict[Sequence, int] = {}  # with overlap: who samples in the last step, at which index
+        # With overlap, the sequences that sample in the last step, each with the index of its token among the samples.
+        # The next step takes such a *future token* on the device, before this process has seen it.
+        self._pending_samples: dict[Sequence, int] = {}
 
     # Sequences come and go.
 
@@ -75,7 +85,7 @@ class Scheduler:
         """Queue a sequence whose prompt this worker computes."""
         self.waiting.add(sequence, sequence.request)
         self._by_request[sequence.request.id] = [sequence]
-        self._request_mask(sequence)
+        self._await_grammar_mask(sequence)
 
     def reserve(self, sequence: Sequence) -> list[Extent] | None:
         """Allocate pages for a sequence whose state another worker will send.
@@ -102,7 +112,7 @@ class Scheduler:
         if sequence.request.migration is not None:
             # A migration samples nothing. Its newest token has no state yet, and came with the request.
             sequence.token_ids.append(sequence.request.resumed_tokens[-1])
-            self._request_mask(sequence)
+            self._await_grammar_mask(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """End a sequence, wherever it is, and free its pages."""
@@ -146,8 +156,8 @@ class Scheduler:
         # A long prompt would fill the chunks of many steps, so short prompts of other request groups may go before it.
         # They get at most half of the budget.
         if long_prompt is not None:
-            sequence, kept_tokens = long_prompt
-            token_budget -= self._admit_waiting(output, token_budget - kept_tokens, now, passing=sequence)
+            sequence = long_prompt.sequence
+            token_budget -= self._admit_waiting(output, token_budget - long_prompt.kept_tokens, now, ahead_of=sequence)
             if sequence.page_tables:  # or it has been preempted meanwhile
                 token_budget -= self._schedule_prefill(output, sequence, token_budget)
 
@@ -167,10 +177,10 @@ class Scheduler:
         """Whether a sequence with a grammar would miss an overlapped step, which would halve its pace."""
         return any(sequence.request.grammar and sequence.num_remaining_tokens > 1 for sequence in self._pending_samples)
 
-    def _schedule_running(self, output: SchedulerOutput) -> tuple[int, tuple[Sequence, int] | None]:
+    def _schedule_running(self, output: SchedulerOutput) -> tuple[int, _LongPrompt | None]:
         """Schedule the running sequences, oldest first, except for the first long prompt.
 
-        Returns the token budget that is left, and any such prompt with the part of that budget that is kept for it.
+        Returns the token budget that is left, and any such prompt.
         """
         token_budget = self.chunk_size
         decode_budget = self._max_decode_sequences()
@@ -187,7 +197,7 @@ class Scheduler:
                 kept_tokens = token_budget - token_budget // 2
             else:
                 token_budget -= self._schedule_prefill(output, sequence, token_budget - kept_tokens)
-        return token_budget, None if long_prompt is None else (long_prompt, kept_tokens)
+        return token_budget, None if long_prompt is None else _LongPrompt(long_prompt, kept_tokens)
 
     def _max_decode_sequences(self) -> int:
         """The most that decode in one step. A pipeline spreads them evenly, so that every stage has a step."""
@@ -252,16 +262,16 @@ class Scheduler:
     # Admission.
 
     def _admit_waiting(
-        self, output: SchedulerOutput, token_budget: int, now: float, passing: Sequence | None = None
+        self, output: SchedulerOutput, token_budget: int, now: float, ahead_of: Sequence | None = None
     ) -> int:
         """Admit waiting sequences for as long as they fit, and return the tokens that they take of the budget.
 
-        With `passing`, only those are admitted that may go before that long prompt.
+        With `ahead_of`, only those are admitted that may go before that long prompt.
         """
         num_tokens = 0
         num_forks = 0  # each further choice takes a sample, and the time of a step grows with its samples
         while num_tokens < token_budget and num_forks < self.max_running:
-            sequence = self.policy.next_to_admit(output, passing)
+            sequence = self.policy.next_to_admit(output, ahead_of)
             if sequence is None:
                 break
             holders = self.policy.page_holders()
@@ -373,7 +383,7 @@ class Scheduler:
             num_samples = sequence.request.params.num_choices  # the end of a prompt samples for every choice
         choices = range(sequence.choice, sequence.choice + num_samples)
 
-        output.scheduled.append(ScheduledSequence(sequence, sequence.num_launched_tokens, stop, choices, None))
+        output.scheduled.append(ScheduledSequence(sequence, sequence.num_launched_tokens, stop, choices, snapshot=None))
         sequence.num_launched_tokens = stop
         sequence.num_steps_in_flight += 1
 
@@ -415,7 +425,7 @@ class Scheduler:
         """Append a sampled token to a sequence, and finish it at a stop token or at its length limit.
 
         Every token takes this path, whichever worker sampled it. At the end of a prompt there is one token for each
-        choice, and the sequence forks. `prefill_stats` go out with the first of them.
+        choice, and the sequence forks. Returns an output for each token, of which the first has the `prefill_stats`.
         """
         request = sequence.request
         sequences = [sequence] if len(tokens) == 1 else self._fork(sequence, len(tokens))
@@ -430,7 +440,7 @@ class Scheduler:
             if finish_reason:
                 self.finish(each)
             else:
-                self._request_mask(each)
+                self._await_grammar_mask(each)
         self.counts["generated_tokens"] += len(tokens)
         return outputs
 
@@ -449,7 +459,7 @@ class Scheduler:
         self._by_request[sequence.request.id] += forks
         return [sequence, *forks]
 
-    def _request_mask(self, sequence: Sequence) -> None:
+    def _await_grammar_mask(self, sequence: Sequence) -> None:
         """Keep a sequence with a grammar out of steps until the mask for its next token has been computed."""
         if sequence.request.grammar is not None:
             sequence.awaits_grammar_mask = True

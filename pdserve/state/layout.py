@@ -241,4 +241,5 @@ def pages_for(num_tokens: int, page_size: int) -> int:
 
 
 def round_up(value: int, multiple: int) -> int:
-    return pages_for(value, multiple) * multiple
+    """The smallest multiple of `multiple` that is at least `value`."""
+    return value + -value % multiple

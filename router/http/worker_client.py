@@ -28,7 +28,7 @@ _STAGES_HEADER = STAGES_HEADER.encode()
 class ResponseListener(Protocol):
     """Hears of one response: its head, the parts of its body, and then its end or a broken connection."""
 
-    def on_head(self, status: int, content_type: bytes, stages_header: bytes) -> None: ...
+    def on_head(self, status: int, content_type: bytes, timings_header: bytes) -> None: ...
 
     def on_data(self, data: bytes) -> None: ...
 
@@ -41,7 +41,7 @@ class ResponseListener(Protocol):
 class _Discard:
     """The listener to a response that nobody needs."""
 
-    def on_head(self, status: int, content_type: bytes, stages_header: bytes) -> None: ...
+    def on_head(self, status: int, content_type: bytes, timings_header: bytes) -> None: ...
 
     def on_data(self, data: bytes) -> None: ...
 
@@ -74,7 +74,7 @@ class WorkerConnection(asyncio.Protocol):
     def _reset_response(self) -> None:
         self._status = 0
         self._content_type = b""
-        self._stages_header = b""
+        self._timings_header = b""
         self._framed = False  # by a length or by chunks. Otherwise the body ends when the connection does.
         self._keep_alive = False
         self._received_any = False
@@ -139,7 +139,7 @@ class WorkerConnection(asyncio.Protocol):
         # The listener may hang up or linger in any of these calls, so it is looked up again for each.
         if not self._head_reported and self._status:
             self._head_reported = True
-            listener.on_head(self._status, self._content_type, self._stages_header)
+            listener.on_head(self._status, self._content_type, self._timings_header)
         if self._body_parts:
             body = b"".join(self._body_parts)
             self._body_parts.clear()
@@ -172,7 +172,7 @@ class WorkerConnection(asyncio.Protocol):
         elif name in (b"content-length", b"transfer-encoding"):
             self._framed = True
         elif name == _STAGES_HEADER:
-            self._stages_header = value[:1024]
+            self._timings_header = value[:1024]
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None

@@ -172,8 +172,8 @@ class Placer:
             (group,) = self._random.choices(groups, weights=[group.weight for group in groups])
         decode_policy = self._policies[group.decodes[0].role]
         if not group.prefills:
-            return None, decode_policy.choose(group.decodes, request.prompt, math.inf)
-        prefill = self._policies["prefill"].choose(group.prefills, request.prompt, math.inf)
+            return None, decode_policy.choose(group.decodes, request.prompt, local_prefill_below=math.inf)
+        prefill = self._policies["prefill"].choose(group.prefills, request.prompt, local_prefill_below=math.inf)
         decode = decode_policy.choose(group.decodes, request.prompt, self._settings.local_prefill_below)
         return prefill, decode
 
@@ -279,7 +279,7 @@ class Placer:
         if not targets:
             return None
         policy = self._policies[targets[0].role]
-        target = policy.choose(_least_failed(targets, request), request.prompt, computes_below=0)
+        target = policy.choose(_least_failed(targets, request), request.prompt, local_prefill_below=0)
         policy.assign(target, request.prompt)
         return Placement(None, target, request.prompt.num_tokens, uncached_tokens=0, local_prefill=True)
 

@@ -33,11 +33,11 @@ class RoutingPolicy(ABC):
         self._turn = 0  # the number of the last request
 
     @abstractmethod
-    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, computes_below: float) -> AnyWorker:
+    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, local_prefill_below: float) -> AnyWorker:
         """Picks a worker, which `assign` then confirms.
 
-        The worker will compute the tokens that its cache lacks if they are fewer than `computes_below`, and else
-        receive them. So that is infinite for a prefill worker, and --local-prefill-below for a decode worker.
+        The worker will compute the tokens that its cache lacks if they are fewer than `local_prefill_below`, and else
+        receive them. For a decode worker that is --local-prefill-below, and for one that always computes, infinity.
         """
 
     def assign(self, worker: WorkerLoad, prompt: HashedPrompt) -> int:
@@ -51,21 +51,21 @@ class RoutingPolicy(ABC):
 
 
 class RandomPolicy(RoutingPolicy):
-    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, computes_below: float) -> AnyWorker:
+    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, local_prefill_below: float) -> AnyWorker:
         return self._random.choice(workers)
 
 
 class RoundRobinPolicy(RoutingPolicy):
     """The worker that has waited longest for a request."""
 
-    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, computes_below: float) -> AnyWorker:
+    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, local_prefill_below: float) -> AnyWorker:
         return min(workers, key=attrgetter("last_turn"))
 
 
 class PowerOfTwoPolicy(RoutingPolicy):
     """Of two random workers, the one whose open requests have fewer prompt tokens."""
 
-    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, computes_below: float) -> AnyWorker:
+    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, local_prefill_below: float) -> AnyWorker:
         two = self._random.sample(workers, 2) if len(workers) > 2 else workers
         return min(two, key=lambda worker: (worker.held_tokens + worker.other_held_tokens, worker.last_turn))
 
@@ -83,7 +83,7 @@ class CacheAwarePolicy(RoutingPolicy):
         self._last_workers: Sequence[WorkerLoad] = ()
         self._last_worker_set: set[WorkerLoad] = set()
 
-    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, computes_below: float) -> AnyWorker:
+    def choose(self, workers: Sequence[AnyWorker], prompt: HashedPrompt, local_prefill_below: float) -> AnyWorker:
         if len(workers) == 1:
             return workers[0]
         stale_before_turn = self._turn - STALE_ROUNDS * len(workers)
@@ -104,7 +104,7 @@ class CacheAwarePolicy(RoutingPolicy):
                 fastest_rate = worker.prefill_rate
             if worker.pool_tokens and worker.pool_tokens > largest_pool:
                 largest_pool = worker.pool_tokens
-        computes = min(missing_tokens) < computes_below
+        computes = min(missing_tokens) < local_prefill_below
 
         best = workers[0]
         best_cost = math.inf

@@ -39,12 +39,12 @@ log = logging.getLogger(__name__)
 
 CUTOVER_SECONDS = 10.0  # for a migration's target to take over, during which the client gets nothing
 MAX_REQUEUES = 16
-FINISHED_BY_LENGTH = b'"length"'  # that finish reason, in the resume log or in a whole answer
+LENGTH_MARKER = b'"length"'  # how that finish reason shows, in the resume log or in a whole answer
 
 COMMON_HEADERS = f"content-type: application/json\r\n{OUR_BALANCER_HEADER}: 1\r\n{RESUME_LOG_HEADER}: 1\r\n"
 PREFILL_LEG_HEADERS = f"{LEG_HEADER}: prefill\r\n"
 DECODE_LEG_HEADERS = f"{LEG_HEADER}: decode\r\n"
-ONLY_LEG_HEADERS = f"{ALONE_HEADER}: 1\r\n"
+ALONE_HEADERS = f"{ALONE_HEADER}: 1\r\n"  # for a fallback, in which one worker does the whole request
 
 
 def _room_numbers() -> Iterator[int]:
@@ -142,7 +142,7 @@ class RelayAttempt:
         context.record.prepare_attempt(prefill, self.placement.decode)
         context.record.begin_attempt(prefill, self.placement.decode)
         if prefill is None:
-            self._post(self._decode_leg, msgspec.json.encode(context.fields), ONLY_LEG_HEADERS, new_connections)
+            self._post(self._decode_leg, msgspec.json.encode(context.fields), ALONE_HEADERS, new_connections)
             return
 
         self._prefill_worker = prefill
@@ -200,9 +200,9 @@ class RelayAttempt:
 
     # The callbacks of the legs.
 
-    def on_accepted(self, leg: Leg, stages_header: bytes) -> None:
+    def on_accepted(self, leg: Leg, timings_header: bytes) -> None:
         if leg is self._decode_leg:
-            self._context.record.attempts[-1].stages_header = stages_header
+            self._context.record.attempts[-1].timings_header = timings_header
         elif self._migration is not None and leg is self._migration.cutover_leg:
             self._finish_migration(self._migration, leg)
 
@@ -210,7 +210,7 @@ class RelayAttempt:
         """Passes the decode worker's events on, and keeps their resume log. This runs for every token."""
         if leg is not self._decode_leg:
             return
-        if FINISHED_BY_LENGTH in log_lines and self._continue_on_larger_worker(num_tokens):
+        if LENGTH_MARKER in log_lines and self._continue_on_larger_worker(num_tokens):
             return
         context = self._context
         record = context.record
@@ -247,7 +247,7 @@ class RelayAttempt:
             # A stream that is whole has ended the attempt at its [DONE], and a whole answer cannot continue a stream.
             error = RouteError(502, f"{leg.worker} ended its stream early")
             self._end(LegFailure(error, leg.worker, FailureKind.UNKNOWN))
-        elif not (FINISHED_BY_LENGTH in content and self._continue_on_larger_worker(0)):
+        elif not (LENGTH_MARKER in content and self._continue_on_larger_worker(0)):
             self._end(Completed(content, streamed=False))
 
     def on_failure(self, leg: Leg, failure: LegFailure) -> None:

@@ -45,7 +45,7 @@ class LegFailure(NamedTuple):
 class LegListener(Protocol):
     """Hears what a leg brings. The last call is `on_answer` or `on_failure`, unless the leg is closed before."""
 
-    def on_accepted(self, leg: "Leg", stages_header: bytes) -> None:
+    def on_accepted(self, leg: "Leg", timings_header: bytes) -> None:
         """The worker has answered 200."""
 
     def on_events(self, leg: "Leg", events: bytes, log_lines: bytes, num_tokens: int) -> None:
@@ -125,12 +125,12 @@ class Leg:
 
     # The connection's callbacks.
 
-    def on_head(self, status: int, content_type: bytes, stages_header: bytes) -> None:
+    def on_head(self, status: int, content_type: bytes, timings_header: bytes) -> None:
         self._status = status
         self._content_type = content_type
         self._streamed = status == 200 and content_type == stream.CONTENT_TYPE
         if status == 200 and self._listener is not None:
-            self._listener.on_accepted(self, stages_header)
+            self._listener.on_accepted(self, timings_header)
 
     def on_data(self, data: bytes) -> None:
         listener = self._listener

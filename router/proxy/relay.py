@@ -210,7 +210,7 @@ class RequestRelay:
         placer = context.state.placer
         retries: RetryPolicy | None = None  # most requests never need one
         placement = placer.place(context.routing) or await placer.wait_to_place(context.routing)
-        prefill = placement.prefill
+        prefill = placement.prefill  # a retry may leave it out, if hand-overs keep failing
         try:
             while True:
                 outcome, last_placement = await self._run_attempt(placement, prefill)

@@ -21,10 +21,10 @@ class AttemptRecord:
     decode: str
     ended: float = 0.0
     outcome: str = ""  # empty if it gave the end of the answer
-    stages_header: bytes = b""  # from the decode worker; parsed only when somebody looks
+    timings_header: bytes = b""  # from the decode worker; parsed only when somebody looks
 
     def stages(self) -> StageTimes | None:
-        return parse_stage_times(self.stages_header)
+        return parse_stage_times(self.timings_header)
 
 
 @dataclass(slots=True)

@@ -64,7 +64,7 @@ class OutputCollector:
 
         # Sets of request ids
         self._unstarted = set(self.unfinished)  # they have had no output yet
-        self._finished: set[int] = set()
+        self._finished: set[int] = set()  # they stay in `unfinished`, with no choice left
         requests = (choice.engine_request for choice in self.unfinished_choices)
         self.migrating_in = {request.id for request in requests if request.migration}  # their KV cache is on its way
 

@@ -77,17 +77,17 @@ class _RequestParser:
         processor = self._processor
         body = self._body
         ticket = self._resumed.migration_ticket
-        if ticket is not None and ticket.migration_id in precopied:
-            # A migration's cutover. Its pre-copy did these steps, so that the request's pause is short.
-            handler, choices = precopied.pop(ticket.migration_id)
-            handler.headers = self._headers
-        else:
+        if ticket is None or ticket.migration_id not in precopied:
             is_large = len(body) > INLINE_BYTES or body.count(b"{") > INLINE_OBJECTS
             handler, inputs = await maybe_in_thread(is_large, partial(self._parse, handler_type))
             self._num_prompts = len(inputs)
             self._require_queue_space()
             prompts = await processor.process(inputs, self.common, parse_bootstrap(body), self._headers)
             choices = await make_choices(prompts, processor.tokenizer)
+        else:
+            # A migration's cutover. Its pre-copy did those steps, so that the request's pause is short.
+            handler, choices = precopied.pop(ticket.migration_id)
+            handler.headers = self._headers
 
         if self._headers.resume_log_bytes:
             on_replayed = partial(_skip_sent_event, handler, choices)

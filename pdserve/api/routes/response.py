@@ -188,7 +188,7 @@ class GenerateResponse(Response):
         if not self._resumed.closing_events_sent:
             closing_events = [_data_event(value) for value in self._handler.closing_events(self._choices)]
         log_line = ClosingEventsSent().line() if closing_events and self._router_headers.keeps_resume_log else b""
-        held_back = self._catch_up() if self._collector.migrating_in else b""
+        held_back = self._unsent_output() if self._collector.migrating_in else b""
         await self._write(b"".join([held_back, log_line, *closing_events, stream.DONE]), more=False)
 
     # Whole responses
@@ -231,7 +231,7 @@ class GenerateResponse(Response):
         if event.kind == "moved":
             # The 200 waits for all the choices. Until then, the worker that they come from can still go on.
             if not self._collector.migrating_in:
-                await self._write(self._catch_up() if self._is_streamed else b"")
+                await self._write(self._unsent_output() if self._is_streamed else b"")
         elif self._router_headers.keeps_resume_log and should_migrate(self._state.engine, self._router_headers):
             await self._request_migration(event)
 
@@ -247,7 +247,7 @@ class GenerateResponse(Response):
         if self._migration is not None:
             ticket = self._migration.begin_phase_at(event)
             if ticket is not None:
-                await self._write(self._catch_up() + role_event + ticket.control_event())
+                await self._write(self._unsent_output() + role_event + ticket.control_event())
             return
 
         # An engine that is not ready has failed, and the request is about to hear of that.
@@ -257,8 +257,8 @@ class GenerateResponse(Response):
                 engine, self._state.migration_limiter, self._collector, self._router_headers
             )
 
-    def _catch_up(self) -> bytes:
-        """Brings the balancer's resume log up to date, and with it the client if the response is streamed."""
+    def _unsent_output(self) -> bytes:
+        """What brings the balancer's resume log up to date, and with it the client if the response is streamed."""
         write = self._event if self._is_streamed else self._log.new_lines
         return b"".join(write(choice) for choice in self._choices if self._log.is_behind(choice))
 

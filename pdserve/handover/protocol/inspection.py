@@ -20,7 +20,7 @@ def list_handovers(sender: Sender, receiver: Receiver, replica: int, now: float)
             outgoing.session.peer,
             outgoing.room,
             outgoing.number,
-            _page_counts(outgoing.wanted),
+            _page_counts(outgoing.granted),
             replica,
         )
     for incoming in (*receiver.rooms.values(), *receiver.quarantine):

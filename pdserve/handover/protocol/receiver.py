@@ -7,17 +7,18 @@ Granted pages are dangerous: the sender writes to them directly, and may do so l
 So they stay in *quarantine* until the sender says Stopped or Commit, or until a *fence* makes further writes
 impossible. No timer ever frees them.
 
-Pure: events and a time come in, and actions go out.
+Start at `Receiver.submit`. It is pure: events and a time come in, and actions go out.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from pdserve.config import Address
 from pdserve.errors import Failure
 from pdserve.handover.protocol.actions import Action, CloseAction, PairAction, SendAction, Session, VerifyAction
+from pdserve.handover.protocol.grants import GrantTally
 from pdserve.handover.protocol.messages import (
     Abort,
     Ack,
@@ -31,12 +32,11 @@ from pdserve.handover.protocol.messages import (
     ToReceiver,
     request_digest,
 )
-from pdserve.handover.protocol.rank_paths import PathKey, rank_paths
 from pdserve.handover.protocol.rooms import room_in_use
+from pdserve.handover.protocol.validation import granted_by_path, is_complete_commit, is_within_grant
 from pdserve.ipc.request import EngineRequest, MigrationEvent, PrefillStats, RequestFailed, Room
-from pdserve.sampling.params import PACKED_LOGPROB
 from pdserve.scheduler import Scheduler, Sequence
-from pdserve.state.layout import CacheGroup, Extent, StateLayout
+from pdserve.state.layout import Extent, StateLayout
 
 OVERDUE_SECONDS = 5.0
 """A sender that has owed a Stopped for this long gets no new grant."""
@@ -105,12 +105,12 @@ class SenderPeer:
     session: Session | None = None
     attempts: dict[int, "ReceiverAttempt"] = field(default_factory=dict)  # by number, until they end
     unsent_aborts: list[Abort] = field(default_factory=list)  # to send once it is paired
-    num_numbers_used: int = 0
+    num_attempts_numbered: int = 0
 
     def next_number(self) -> int:
         """A number for an attempt, which this session has not used."""
-        number = self.num_numbers_used
-        self.num_numbers_used += 1
+        number = self.num_attempts_numbered
+        self.num_attempts_numbered += 1
         return number
 
 
@@ -141,22 +141,6 @@ class ReceiverAttempt:
         return self.peer.session
 
 
-@dataclass
-class _GrantedToSender:
-    """A tally of what one sender has been granted. Its replicas count as one, since they all freeze together."""
-
-    num_pages: Counter[CacheGroup] = field(default_factory=Counter)  # quarantined ones too
-    largest_prompt_pages: Counter[CacheGroup] = field(default_factory=Counter)
-    num_sequences: int = 0
-
-    def add(self, attempt: ReceiverAttempt) -> None:
-        num_pages = count_pages(attempt.granted)
-        self.num_pages.update(num_pages)
-        self.largest_prompt_pages |= num_pages
-        if attempt.phase is not ReceiverPhase.QUARANTINED:
-            self.num_sequences += 1
-
-
 class Receiver:
     """The receiving side of all the hand-overs of one replica."""
 
@@ -170,7 +154,7 @@ class Receiver:
         self._emit = emit
 
         self.rooms: dict[Room, ReceiverAttempt] = {}  # the attempts that still serve a request
-        self._offered: dict[ReceiverAttempt, None] = {}  # those of them that are OFFERED or beyond, and so never many
+        self._under_way: dict[ReceiverAttempt, None] = {}  # those of them from their offer on, and so never many
         self.quarantine: list[ReceiverAttempt] = []
         self._pairing: dict[Address, SenderPeer] = {}
         self._peers: dict[Session, SenderPeer] = {}  # until the session is fenced
@@ -268,7 +252,7 @@ class Receiver:
         match message:
             case Offer():
                 if self._transition(attempt, ReceiverEvent.OFFER, now):
-                    self._offered[attempt] = None  # `make_grants` finds it there
+                    self._under_way[attempt] = None  # `make_grants` finds it there
             case Landed():
                 self._on_landed(attempt, message)
             case Commit():
@@ -298,7 +282,7 @@ class Receiver:
 
     def _unanswered_offers(self) -> list[ReceiverAttempt]:
         """Oldest first."""
-        return [attempt for attempt in self._offered if attempt.phase is ReceiverPhase.OFFERED]
+        return [attempt for attempt in self._under_way if attempt.phase is ReceiverPhase.OFFERED]
 
     def _grant_in_order(self, offers: list[ReceiverAttempt], now: float) -> list[ReceiverAttempt]:
         """Grant offers until one does not fit, and return that one with those behind it.
@@ -306,10 +290,11 @@ class Receiver:
         Senders that are overdue or at their cap are passed over.
         """
         offers = self._in_grant_order(offers)
-        granted: defaultdict[str, _GrantedToSender] = defaultdict(_GrantedToSender)  # by incarnation
-        for attempt in [*self.quarantine, *self._offered]:
+        tallies: defaultdict[str, GrantTally] = defaultdict(GrantTally)  # by the sender's incarnation
+        for attempt in [*self.quarantine, *self._under_way]:
             if attempt.granted:
-                granted[attempt.session.incarnation].add(attempt)
+                is_quarantined = attempt.phase is ReceiverPhase.QUARANTINED
+                tallies[attempt.session.incarnation].add(attempt.granted, quarantined=is_quarantined)
 
         passed_over = {attempt.session.incarnation for attempt in self.overdue_attempts(now)}
         for index, attempt in enumerate(offers):
@@ -317,16 +302,17 @@ class Receiver:
             sender = attempt.session.incarnation
             if sender in passed_over:
                 continue
-            if self._exceeds_cap(granted[sender], sequence) or not self._scheduler.cache_manager.could_fit(sequence):
+            exceeds_cap = tallies[sender].exceeds_cap_with(sequence, self._scheduler)
+            if exceeds_cap or not self._scheduler.cache_manager.could_fit(sequence):
                 passed_over.add(sender)  # its later offers too, or its small prompts could overtake this one for ever
                 continue
-            wanted = self._scheduler.reserve(sequence)
-            if wanted is None:
+            granted = self._scheduler.reserve(sequence)
+            if granted is None:
                 return [later for later in offers[index:] if later.session.incarnation not in passed_over]
-            attempt.granted = wanted
+            attempt.granted = granted
             self._transition(attempt, ReceiverEvent.RESERVED, now)
-            granted[sender].add(attempt)
-            self._emit(SendAction(attempt.session, Grant(attempt.number, sequence.seed, wanted)))
+            tallies[sender].add(granted)
+            self._emit(SendAction(attempt.session, Grant(attempt.number, sequence.seed, granted)))
         return []
 
     def _in_grant_order(self, offers: list[ReceiverAttempt]) -> list[ReceiverAttempt]:
@@ -341,41 +327,25 @@ class Receiver:
 
         return sorted(offers, key=order)
 
-    def _exceeds_cap(self, granted: _GrantedToSender, sequence: Sequence) -> bool:
-        """Whether one more grant would give a sender over half of the batch or of the pool.
-
-        Its first grant is always allowed. So is over half of the pool, if all but its largest request are a small share
-        of the pool.
-        """
-        if not granted.num_pages:
-            return False
-        if 2 * (granted.num_sequences + 1) > self._scheduler.max_running:
-            return True
-        cache_manager = self._scheduler.cache_manager
-        num_pages = granted.num_pages + cache_manager.pages_needed(len(sequence.token_ids))
-        if not cache_manager.exceeds_half_of_pool(num_pages):
-            return False
-        return not cache_manager.is_small_share(num_pages - granted.largest_prompt_pages)
-
     # Verification.
 
     def _on_landed(self, attempt: ReceiverAttempt, landed: Landed) -> None:
         """Verify early chunks while the sender computes the rest."""
         if attempt.phase is not ReceiverPhase.GRANTED:
             return
-        extents = self._granted_by_path(attempt)
-        for each in landed.ranges:
-            extent = extents.get(each.path_key)
-            if extent is None or not extent.start <= each.start < each.stop <= extent.stop:
-                self._emit(CloseAction(attempt.session, "it names state that was not granted"))
-                return
+        granted = granted_by_path(attempt.granted, attempt.session.layout, self._layout)
+        if not is_within_grant(landed.ranges, granted):
+            self._emit(CloseAction(attempt.session, "it names state that was not granted"))
+            return
         self._verify(attempt, landed.ranges, last=False)
 
     def _on_commit(self, attempt: ReceiverAttempt, commit: Commit, now: float) -> None:
         """Verify the rest. For a quarantined attempt, a commit only shows that no write is in flight."""
-        if attempt.phase is ReceiverPhase.GRANTED and not self._is_complete(attempt, commit):
-            self._emit(CloseAction(attempt.session, "its commit does not cover the request"))
-            return
+        if attempt.phase is ReceiverPhase.GRANTED:
+            granted = granted_by_path(attempt.granted, attempt.session.layout, self._layout)
+            if not is_complete_commit(commit, granted, attempt.sequence.request, self._vocab_size):
+                self._emit(CloseAction(attempt.session, "its commit does not cover the request"))
+                return
         if self._transition(attempt, ReceiverEvent.COMMIT, now) and attempt.phase is ReceiverPhase.VERIFYING:
             attempt.commit = commit
             self._scheduler.ledger.retain(attempt.granted)  # the last verification may write, and outlasts a cancel
@@ -393,7 +363,7 @@ class Receiver:
         if verify.last:
             self._scheduler.ledger.release(verify.granted)
         # It is not looked up by its peer, since a committed attempt outlasts the loss and the fence of its session.
-        matches = (each for each in self._offered if each.session is verify.session and each.number == verify.attempt)
+        matches = (each for each in self._under_way if each.session is verify.session and each.number == verify.attempt)
         attempt = next(matches, None)
         if attempt is None:
             return
@@ -463,22 +433,6 @@ class Receiver:
         )
         self._begin(replacement, now)
 
-    def _granted_by_path(self, attempt: ReceiverAttempt) -> dict[PathKey, Extent]:
-        """The tokens that each rank path must bring."""
-        granted = {extent.cache_group: extent for extent in attempt.granted}
-        by_path = {}
-        for key, path in rank_paths(attempt.session.layout, self._layout).items():
-            cache_group = self._layout.components[path.component].state.cache_group
-            if cache_group in granted:
-                by_path[key] = granted[cache_group]
-        return by_path
-
-    def _is_complete(self, attempt: ReceiverAttempt, commit: Commit) -> bool:
-        """Whether a commit covers all that was granted, and has all that the request asks of its prefill."""
-        if not _tile_exactly(commit.ranges, self._granted_by_path(attempt)):
-            return False
-        return _has_valid_samples(commit, attempt.sequence.request, self._vocab_size)
-
     # Deadlines and failures.
 
     def expire(self, now: float) -> None:
@@ -530,7 +484,7 @@ class Receiver:
             self._scheduler.ledger.lift_quarantine(attempt.granted)
         elif after in (ReceiverPhase.QUARANTINED, ReceiverPhase.ENDED):  # it stops serving its request
             del self.rooms[attempt.room]
-            self._offered.pop(attempt, None)
+            self._under_way.pop(attempt, None)
 
         if after is ReceiverPhase.QUARANTINED:
             self.quarantine.append(attempt)
@@ -538,36 +492,3 @@ class Receiver:
         elif after is ReceiverPhase.ENDED:
             del attempt.peer.attempts[attempt.number]
         return True
-
-
-def count_pages(extents: Iterable[Extent]) -> Counter[CacheGroup]:
-    """The pages of these extents in each cache group."""
-    num_pages: Counter[CacheGroup] = Counter()
-    for extent in extents:
-        num_pages[extent.cache_group] += len(extent.pages)
-    return num_pages
-
-
-def _tile_exactly(ranges: list[LandedRange], extents: dict[PathKey, Extent]) -> bool:
-    """Whether the ranges of each rank path cover its extent, with no gap, overlap or excess."""
-    covered_up_to = {key: extent.start for key, extent in extents.items()}
-    for each in sorted(ranges, key=lambda each: each.start):
-        if covered_up_to.get(each.path_key) != each.start or each.stop <= each.start:
-            return False
-        covered_up_to[each.path_key] = each.stop
-    return all(covered_up_to[key] == extent.stop for key, extent in extents.items())
-
-
-def _has_valid_samples(commit: Commit, request: EngineRequest, vocab_size: int) -> bool:
-    """Whether a commit has a token of the vocabulary for each choice, and exactly the logprobs that are asked for."""
-    params = request.params
-    num_tokens = params.num_choices if request.migration is None else 0
-    num_prompt_logprobs = len(params.prompt_logprob_rows(len(request.prompt))) * params.logprobs_per_token
-    if len(commit.tokens) != num_tokens or len(commit.prompt_logprobs) != num_prompt_logprobs * PACKED_LOGPROB.size:
-        return False
-    return all(
-        len(token.packed_top_logprobs) == (params.top_logprobs or 0) * PACKED_LOGPROB.size
-        and len(token.packed_requested_logprobs) == len(params.logprob_ids) * PACKED_LOGPROB.size
-        and token.is_within(vocab_size)
-        for token in commit.tokens
-    )

@@ -5,7 +5,7 @@ offers the request shortly before its prefill. With the grant it goes to the sch
 written to the receiver's pages as they are computed. The commit follows once the first token is sampled and every write
 has landed.
 
-Pure: events and a time come in, and actions go out.
+Start at `Sender.submit`. It is pure: events and a time come in, and actions go out.
 """
 
 from collections import Counter, defaultdict
@@ -33,6 +33,7 @@ from pdserve.handover.protocol.messages import (
 )
 from pdserve.handover.protocol.offers import OfferBacklog
 from pdserve.handover.protocol.rooms import HandoverSide, RejectedRooms, SeenAttempts, room_in_use
+from pdserve.handover.protocol.validation import is_valid_grant
 from pdserve.ipc.request import (
     MIGRATION_CLAIM_SECONDS,
     EngineRequest,
@@ -45,7 +46,7 @@ from pdserve.ipc.request import (
 from pdserve.sampling.params import SampledToken
 from pdserve.scheduler import Scheduler, SchedulerOutput, Sequence
 from pdserve.scheduler.fair_queue import FairQueue
-from pdserve.state.layout import CacheGroup, Extent, StateLayout, pages_for
+from pdserve.state.layout import CacheGroup, Extent
 
 UNCLAIMED = Failure(503, "no worker has come for the request")
 NOT_RUNNING = Failure(503, "the request is not running, so it has no state to move")
@@ -118,7 +119,7 @@ class SenderAttempt:
 
     # From the grant on.
     sequence: Sequence | None = None  # a migration has none of its own
-    wanted: list[Extent] = field(default_factory=list)
+    granted: list[Extent] = field(default_factory=list)  # the tokens that the receiver lacks, and its pages for them
     num_sent_tokens: int = 0  # the tokens up to here have been given to writes
     writes: list[WriteAction] = field(default_factory=list)  # those that have not drained
     landed: list[LandedRange] = field(default_factory=list)
@@ -151,7 +152,7 @@ class Sender:
         self.attempts: dict[tuple[Session, int], SenderAttempt] = {}  # by session and number, until they end
         self._room_owners: dict[int, SenderAttempt] = {}  # the attempt that each room belongs to, oldest first
         self._queues: defaultdict[Session, FairQueue[SenderAttempt]] = defaultdict(FairQueue)  # to be offered
-        self._offered: dict[SenderAttempt, None] = {}  # OFFERED or beyond, and so never many
+        self._under_way: dict[SenderAttempt, None] = {}  # from their offer on, and so never many
         self._ungranted_tokens: Counter[Session] = Counter()  # of the attempts that are queued or OFFERED
 
         self._rejected_rooms = RejectedRooms()
@@ -266,11 +267,11 @@ class Sender:
             failure = Failure(409, f"the two legs of room {attempt.room} carry different prompts or sampling settings")
             self._fail_attempt(attempt, SenderEvent.CANCEL, failure, now)
             return
-        if not _is_valid_grant(grant, attempt.session.layout, request):
+        if not is_valid_grant(grant, attempt.session.layout, request):
             self._emit(CloseAction(attempt.session, "it granted pages that do not fit the request or its pool"))
             return
 
-        attempt.wanted = grant.wanted
+        attempt.granted = grant.wanted
         if request.migration is not None:
             self._send_running_sequence(attempt, request, request.migration, now)
             return
@@ -280,7 +281,7 @@ class Sender:
         self._scheduler.add(attempt.sequence)
 
     def _on_ack(self, attempt: SenderAttempt, now: float) -> None:
-        """End this worker's request. Its own response has just the first token of each choice."""
+        """End this worker's request. It asked for one token of each choice, so each ends at its length limit."""
         if not self._transition(attempt, SenderEvent.ACK):
             return
         request = self.requests.pop(attempt.room).request
@@ -321,14 +322,14 @@ class Sender:
                 assert attempt.request is not None
                 self._queues[session].serve(attempt)
                 self._transition(attempt, SenderEvent.TURN)
-                self._offered[attempt] = None
+                self._under_way[attempt] = None
                 backlog.add_offer(session, attempt.request, attempt.num_pages)
                 self._emit(SendAction(session, Offer(attempt.number)))
 
     def _tally_backlog(self) -> OfferBacklog:
         """Count what has been offered and is not yet sent."""
         backlog = OfferBacklog(self._scheduler)
-        for attempt in self._offered:
+        for attempt in self._under_way:
             assert attempt.request is not None
             if attempt.phase is SenderPhase.OFFERED:
                 backlog.add_offer(attempt.session, attempt.request, attempt.num_pages)
@@ -362,11 +363,12 @@ class Sender:
 
     def on_step_scheduled(self, output: SchedulerOutput) -> None:
         """Write a sequence's cache hits at once, and this step's tokens as their layers finish."""
-        for sequence, start, stop, _, _ in output.scheduled:
+        for entry in output.scheduled:
+            sequence = entry.sequence
             if sequence.hands_over:
                 attempt = self._attempt_of(sequence)
-                self._write_up_to(attempt, sequence, start, already_computed=True)
-                self._write_up_to(attempt, sequence, stop, already_computed=False)
+                self._write_up_to(attempt, sequence, entry.start, already_computed=True)  # any cache hits
+                self._write_up_to(attempt, sequence, entry.stop, already_computed=False)  # the step's own tokens
 
     def on_first_tokens(
         self, sequence: Sequence, tokens: list[SampledToken], prefill_stats: PrefillStats, now: float
@@ -413,16 +415,16 @@ class Sender:
         self._conclude_if_drained(attempt, now)
 
     def _write_up_to(self, attempt: SenderAttempt, sequence: Sequence, stop: int, *, already_computed: bool) -> None:
-        """Start a write in each cache group, for the tokens before `stop` that are wanted and not yet sent."""
-        for wanted in attempt.wanted:
-            start = max(attempt.num_sent_tokens, wanted.start)
-            is_recurrent = wanted.cache_group is CacheGroup.RECURRENT
+        """Start a write in each cache group, for the tokens before `stop` that are granted and not yet sent."""
+        for granted in attempt.granted:
+            start = max(attempt.num_sent_tokens, granted.start)
+            is_recurrent = granted.cache_group is CacheGroup.RECURRENT
             # Recurrent state changes with every token, so it crosses once, after the last.
             has_work = stop >= attempt.num_tokens if is_recurrent else start < stop
             if not has_work:
                 continue
-            source = self._scheduler.cache_manager.extent(sequence, wanted.cache_group, start, min(stop, wanted.stop))
-            destination = wanted if is_recurrent else wanted.cut(start, source.stop, attempt.session.layout.page_size)
+            source = self._scheduler.cache_manager.extent(sequence, granted.cache_group, start, min(stop, granted.stop))
+            destination = granted if is_recurrent else granted.cut(start, source.stop, attempt.session.layout.page_size)
             self._scheduler.ledger.retain([source])  # until the write has drained
             write = WriteAction(attempt.session, attempt.number, source, destination, already_computed)
             attempt.writes.append(write)
@@ -435,7 +437,8 @@ class Sender:
             return
         if attempt.computed_at is not None and self._transition(attempt, SenderEvent.LANDED):
             self._commit(attempt, now - attempt.computed_at)
-        # A failed write loses the session first. Its bytes may still be on their way, so it is never called stopped.
+        # Stopped promises that no byte can land any more. A write that failed cannot promise that, and has closed the
+        # session by now. The receiver then waits for a fence instead.
         elif self._transition(attempt, SenderEvent.DRAINED) and attempt.session.is_open:
             self._emit(SendAction(attempt.session, Stopped(attempt.number)))
 
@@ -524,14 +527,14 @@ class Sender:
             del self._room_owners[attempt.room]
         if after is SenderPhase.ENDED:
             del self.attempts[attempt.session, attempt.number]
-            self._offered.pop(attempt, None)
+            self._under_way.pop(attempt, None)
         return True
 
     # Questions from the engine's core.
 
     def num_blocked_tokens(self) -> int:
         """The prompt tokens that wait for a receiver which has left an offer unanswered, and so has no free pages."""
-        full_sessions = {attempt.session for attempt in self._offered if attempt.phase is SenderPhase.OFFERED}
+        full_sessions = {attempt.session for attempt in self._under_way if attempt.phase is SenderPhase.OFFERED}
         return sum(self._ungranted_tokens[session] for session in full_sessions)
 
     def has_begun(self, room: int) -> bool:
@@ -548,31 +551,3 @@ def _has_state(source: Sequence, attempt: SenderAttempt, migration: MigrationSpe
         return False
     # A forked choice gets the last page of its prompt as a copy, which its first step makes.
     return source.num_computed_tokens > len(source.request.prompt) or not source.num_steps_in_flight
-
-
-def _is_valid_grant(grant: Grant, layout: StateLayout, request: EngineRequest) -> bool:
-    """Whether a grant has one valid extent for each cache group that must cross. `layout` is the receiver's."""
-    num_tokens = request.num_prefill_tokens
-    cache_groups = layout.cache_groups
-    if request.migration is not None and not request.migration.is_cutover:
-        # The copy ahead of a cutover brings only full pages of full attention, if the receiver lacks any.
-        num_tokens = (num_tokens - 1) // layout.page_size * layout.page_size
-        cache_groups = [CacheGroup.FULL] if grant.wanted else []
-    if [extent.cache_group for extent in grant.wanted] != cache_groups:
-        return False
-    return all(_is_valid_extent(extent, layout, num_tokens) for extent in grant.wanted)
-
-
-def _is_valid_extent(extent: Extent, layout: StateLayout, num_tokens: int) -> bool:
-    """Whether an extent runs from a page edge to the end of the state, in distinct pages of the receiver's pool."""
-    page_size = layout.tokens_per_page(extent.cache_group)
-    first_needed = layout.first_needed_token(extent.cache_group, num_tokens)
-    stop = 1 if extent.cache_group is CacheGroup.RECURRENT else num_tokens
-    if not first_needed <= extent.start < extent.stop == stop:
-        return False
-    if extent.start != first_needed and extent.start % page_size:  # only a window may begin within a page
-        return False
-    num_pages = pages_for(stop, page_size) - extent.start // page_size
-    if not len(set(extent.pages)) == len(extent.pages) == num_pages:
-        return False
-    return all(0 <= page < layout.pages[extent.cache_group] for page in extent.pages)

@@ -27,10 +27,10 @@ def idle_workers(count, **keywords):
     return [WorkerLoad(**keywords) for _ in range(count)]
 
 
-def send(policy, workers, text, computes_below=math.inf):
+def send(policy, workers, text, local_prefill_below=math.inf):
     """The place of the chosen one among the workers."""
     asked = prompt(text) if isinstance(text, str) else text
-    policy.assign(worker := policy.choose(workers, asked, computes_below), asked)
+    policy.assign(worker := policy.choose(workers, asked, local_prefill_below), asked)
     return workers.index(worker)
 
 
@@ -93,7 +93,7 @@ def test_the_largest_body_has_few_blocks_and_its_whole_length():
 
 
 @pytest.mark.parametrize(
-    ("load", "computes_below", "stays"),
+    ("load", "local_prefill_below", "stays"),
     [
         ({"queued_tokens": 5000}, math.inf, True),
         ({"queued_tokens": 50_000}, math.inf, False),
@@ -107,9 +107,9 @@ def test_the_largest_body_has_few_blocks_and_its_whole_length():
         ({"other_requests": 10, "max_running": 10}, 500, False),
     ],
 )
-def test_a_hit_is_weighed_against_the_queue_in_time(load, computes_below, stays):
+def test_a_hit_is_weighed_against_the_queue_in_time(load, local_prefill_below, stays):
     workers, text = [WorkerLoad(**{"prefill_rate": 1000} | load), WorkerLoad(prefill_rate=1000)], words(0, 1000)
-    assert send(holding(workers[0], text), workers, text + words(1, 100), computes_below) == (0 if stays else 1)
+    assert send(holding(workers[0], text), workers, text + words(1, 100), local_prefill_below) == (0 if stays else 1)
 
 
 def test_only_the_load_of_other_balancers_is_taken_from_a_report():

@@ -25,11 +25,14 @@ def leaks(node):
         "sequences to preempt": scheduler._to_preempt,
         "pauses": core.has_pauses,
         "sender's requests": sender.requests or sender._migrations,
-        "sender's attempts": sender.attempts or sender._room_owners or sender._offered or any(sender._queues.values()),
+        "sender's attempts": sender.attempts
+        or sender._room_owners
+        or sender._under_way
+        or any(sender._queues.values()),
         "sender's sessions": {*sender._queues, *sender._seen_attempts} - sessions,
         "attempt numbers": any(len(seen._edges) > 2 * (1 + unheard) for seen in sender._seen_attempts.values()),
         "remembered rooms": sender._rejected_rooms._rooms,
-        "receiver's attempts": receiver.rooms or receiver._offered or receiver.quarantine,
+        "receiver's attempts": receiver.rooms or receiver._under_way or receiver.quarantine,
         "receiver's sessions": receiver._peers.keys() - sessions,
         "peers": receiver._pairing or any(peer.attempts for peer in receiver._peers.values()),
     }
