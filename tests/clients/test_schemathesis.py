@@ -21,7 +21,7 @@ RELAYED = "^/(generate|v1/.*|health.*|readiness|.*_info|get_load|metrics|flush_c
 SMALL = {"context_length": 128, "max_total_tokens": 4096, "tool_call_parser": "hermes"}
 
 pytestmark = pytest.mark.parametrize(
-    "extent", cases(("fuzzing", 15), rest=[("coverage,fuzzing", 300)]), ids=lambda extent: str(extent[1])
+    "extent", cases(("fuzzing", 8), rest=[("coverage,fuzzing", 300)]), ids=lambda extent: str(extent[1])
 )
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.cluster import at_once, body, events, free_port, wait_for
 from tests.support.models import prompt
+from tests.support.needs import cases
 
 KINDS = ("rust", "mini")
 SEEDED = {"temperature": 0.75, "top_p": 0.875}  # the Rust router rounds these to float32
@@ -114,8 +115,11 @@ REQUESTS = {
 }
 
 
+QUICK = ("text", "prompt logprobs", "no tokens", "batch of choices", "schema", "completion echo", "chat", "chat tool")
+
+
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("name", REQUESTS)
+@pytest.mark.parametrize("name", cases(*QUICK, rest=[name for name in REQUESTS if name not in QUICK]))
 def test_answers_equal_those_of_one_worker(router, colocated, name, stream):
     path, content = REQUESTS[name]
     content = content | {"stream": stream}

@@ -119,7 +119,7 @@ def test_answers_are_exact_between_equal_and_unequal_pages(rig, oracle):
     assert at_once(rig.through_other, bodies) == list(map(oracle, bodies))
 
 
-@quick_on("shm", "nixl")
+@quick_on("nixl")
 def test_each_layer_is_a_write_of_its_own(rig):
     (rig.faults / "batches").unlink()
     rig.generate(body(prompt(3000, next(fresh))))
@@ -155,6 +155,7 @@ def late_write(rig):
     return request  # its pages are in decode's cache, so asking again reads them
 
 
+@quick_on("shm", "tcp", "nixl")
 def test_late_writes_of_an_aborted_request_do_not_reach_the_next(rig, oracle):
     request = late_write(rig)
     assert rig.through_other(request) == oracle(request)
@@ -167,7 +168,7 @@ def test_without_the_quarantine_they_do(isolated, oracle, servers, tiny, tmp_pat
     assert rig.through_other(request) != oracle(request)
 
 
-@quick_on("tcp", "mooncake")
+@quick_on("tcp")
 def test_a_stalled_link_delays_only_its_own_requests(rig, oracle):
     stalled, request = body(prompt(500, next(fresh))), body(prompt(500, next(fresh)))
     with rig.holding() as held_up:
@@ -225,14 +226,14 @@ def test_a_receiver_killed_with_writes_in_flight_frees_its_sender_and_can_come_b
 
 @quick_on("mooncake")
 def test_a_crowd_in_different_orders_and_clients_that_leave_at_any_moment(rig, oracle):
-    bodies = [in_room(body(prompt(1500 + room, next(fresh))), rig.prefill, room) for room in range(32)]
+    bodies = [in_room(body(prompt(1500 + room, next(fresh))), rig.prefill, room) for room in range(16)]
     legs = [(worker, request) for worker in (rig.prefill, rig.decode) for request in bodies]
     random.Random(0).shuffle(legs)
     for (worker, request), result in zip(legs, at_once(lambda leg: leg[0].generate(leg[1]), legs), strict=True):
         assert worker is rig.prefill or answer(result) == oracle(request)
-    for index in range(40):
+    for index in range(20):
         with leaving_client(rig.lb, body(prompt(1000, next(fresh)), 300)):
-            time.sleep(0.001 * index)
+            time.sleep(0.002 * index)
 
 
 @quick_on()

@@ -154,7 +154,7 @@ def test_answers_outlive_a_frozen_decode_worker_which_is_used_again_when_it_wake
     cluster.wait_idle()
 
 
-@pytest.mark.parametrize("number", cases(signal.SIGTERM, rest=[signal.SIGKILL]))
+@pytest.mark.parametrize("number", cases(rest=[signal.SIGTERM, signal.SIGKILL]))
 def test_the_prefill_worker_takes_over_from_the_last_decode_worker_and_says_so(cluster, undisturbed, number):
     cluster.use(cluster.prefill, cluster.first)
     moved = cluster.prefill.metric("moved_in_total")

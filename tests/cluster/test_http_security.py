@@ -144,6 +144,7 @@ def test_a_name_that_was_rebound_to_loopback_is_refused_on_every_port(lb, worker
         assert (response.status, "--allowed-hosts" in response.text()) == (403, True)
 
 
+@pytest.mark.matrix
 def test_the_live_page_prompts_by_an_allowed_name_and_through_a_proxy_that_replaces_the_host(lb, tab):
     with web_site(upstream=lb.url) as proxy:
         for url in (f"http://proxy.example:{lb.flags['port']}", proxy):

@@ -173,7 +173,7 @@ def test_only_holders_of_the_cluster_key_act_on_the_cluster(servers, tiny, tmp_p
         ("POST", f"{lb.url}/register", {"mode": "decode", "registry_url": worker.url}),
         *(("POST", f"{server.url}/flush_cache", None) for server in (lb, worker)),
         *(("POST", f"{server.url}/abort_request", {"abort_all": True}) for server in (lb, worker)),
-        ("POST", f"{worker.url}/start_profile", {"output_dir": str(tmp_path)}),
+        ("POST", f"{worker.url}/start_profile", {"output_dir": str(tmp_path), "start_step": 100}),  # it never begins
         ("POST", f"{worker.url}/stop_profile", None),
         ("DELETE", f"{lb.url}/workers/{entry['id']}", None),
         ("POST", f"{worker.url}/drain", None),

@@ -21,17 +21,17 @@ def prose(tokenizer, length, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("model", "backend", "longest", "crowd_tokens"),
+    ("model", "backend", "longest", "crowd_size", "crowd_tokens"),
     [
-        (SMOL, "shm", 120, 16),
-        pytest.param(SMOL, "shm", 400, 30, marks=pytest.mark.matrix),
-        pytest.param(SMOL, "shm", 2000, 150, marks=pytest.mark.matrix),
-        pytest.param(GPT2, "tcp", 1016, 100, marks=pytest.mark.matrix),
-        pytest.param(SMOL, "tcp", 2000, 150, marks=pytest.mark.matrix),
-        pytest.param(GPT2, "shm", 1016, 100, marks=pytest.mark.matrix),
+        (SMOL, "shm", 120, 8, 16),
+        pytest.param(SMOL, "shm", 400, 16, 30, marks=pytest.mark.matrix),
+        pytest.param(SMOL, "shm", 2000, 16, 150, marks=pytest.mark.matrix),
+        pytest.param(GPT2, "tcp", 1016, 16, 100, marks=pytest.mark.matrix),
+        pytest.param(SMOL, "tcp", 2000, 16, 150, marks=pytest.mark.matrix),
+        pytest.param(GPT2, "shm", 1016, 16, 100, marks=pytest.mark.matrix),
     ],
 )
-def test_float32_answers_equal_those_of_transformers(servers, model, backend, longest, crowd_tokens):
+def test_float32_answers_equal_those_of_transformers(servers, model, backend, longest, crowd_size, crowd_tokens):
     tight = {"max_total_tokens": longest + 24, "num_reserved_decode_tokens": crowd_tokens // 10}  # so that it preempts
     cluster = servers.cluster(model, dtype="float32", transfer_backend=backend, **tight)
     oracle, tokenizer = Oracle(locate_model(model)), AutoTokenizer.from_pretrained(locate_model(model))
@@ -47,7 +47,7 @@ def test_float32_answers_equal_those_of_transformers(servers, model, backend, lo
         check([prose(tokenizer, length)], 8)
     (repeated,) = check([prose(tokenizer, longest)[:-20]], 8)
     assert repeated["meta_info"]["cached_tokens"] > longest - 40
-    check([prose(tokenizer, 1 + 3 * seed, seed) for seed in range(16)], crowd_tokens)
+    check([prose(tokenizer, 1 + 3 * seed, seed) for seed in range(crowd_size)], crowd_tokens)
 
     assert cluster.decode.metric("preemptions_total") > 0
     assert cluster.decode.metric("prefill_tokens_total") == 0

@@ -11,6 +11,7 @@ from pdserve.api.input import limits
 from tests.support.cluster import answer, at_once, body, events, in_background, in_room, wait_for, with_variables
 from tests.support.hybrids import logprobs
 from tests.support.models import Oracle, prompt
+from tests.support.needs import cases
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,7 @@ def test_a_prompts_logprobs_equal_transformers_and_bypass_the_cache(cluster, tin
     ]
 
 
+@pytest.mark.matrix
 def test_a_prompt_as_long_as_the_context_can_be_scored(cluster):
     info = meta(cluster, body(prompt(16100), 0) | {"logprob_start_len": 16090})
     assert (len(info["input_token_logprobs"]), info["completion_tokens"]) == (10, 0)
@@ -175,6 +177,16 @@ def test_a_health_check_generates_a_token_without_a_peer(cluster):
         assert worker.metric("generated_tokens_total") == before + 1
 
 
+def test_a_profile_stays_within_its_folder_and_ends_after_its_steps(cluster, traces):
+    prefill = cluster.prefill
+    refused = [prefill.post("/stop_profile", b""), prefill.post("/start_profile", {"output_dir": "../outside"})]
+    assert [response.status_code for response in refused] == [400, 400]
+    assert prefill.post("/start_profile", {"output_dir": "own", "num_steps": 1}).status_code == 200
+    cluster.generate(body("a", 1))
+    assert len(list(traces.glob("own/*.trace.json.gz"))) == 1
+
+
+@pytest.mark.matrix
 def test_a_profile_writes_each_ranks_steps_within_its_folder(cluster, traces):
     decode = cluster.decode
     refused = [decode.post("/stop_profile", b""), decode.post("/start_profile", {"output_dir": "../outside"})]
@@ -185,9 +197,6 @@ def test_a_profile_writes_each_ranks_steps_within_its_folder(cluster, traces):
     written = [json.loads(gzip.decompress(path.read_bytes())) for path in traces.glob("run/*.trace.json.gz")]
     steps = [sum(event["name"].startswith("step of") for event in trace["traceEvents"]) for trace in written]
     assert sorted(steps) == [0, 5]
-    assert cluster.prefill.post("/start_profile", {"output_dir": "own", "num_steps": 1}).status_code == 200
-    cluster.generate(body("a", 1))
-    assert len(list(traces.glob("own/*.trace.json.gz"))) == 1
 
 
 def nested(levels):
@@ -218,7 +227,12 @@ AT_AND_PAST = {
 }
 
 
-@pytest.mark.parametrize("name", AT_AND_PAST)
+COSTLY_LIMITS = ["prompt logprobs", "grammars"]
+
+
+@pytest.mark.parametrize(
+    "name", cases(*(name for name in AT_AND_PAST if name not in COSTLY_LIMITS), rest=COSTLY_LIMITS)
+)
 def test_a_request_at_a_limit_is_served_and_one_past_it_is_refused(cluster, name):
     make, limit = AT_AND_PAST[name]
     assert [cluster.lb.post("/generate", make(size)).status_code for size in (limit, limit + 1)] == [200, 400]

@@ -94,7 +94,7 @@ def test_a_frozen_senders_pages_stay_in_quarantine_until_it_wakes(cluster):
         assert cluster.decode.metric("pool_quarantined_tokens") == LONG
 
 
-@pytest.mark.parametrize("engine_only", cases(False, rest=[True]))
+@pytest.mark.parametrize("engine_only", cases(rest=[False, True]))
 def test_a_frozen_decode_worker_with_no_stand_in_is_an_error_and_not_a_hang(cluster, engine_only):
     freeze = cluster.decode.frozen(engine_only=engine_only)
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -13,12 +14,12 @@ from pathlib import Path
 
 import httpx
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import fork_server
 
 PDSERVE = fork_server.PDSERVE
 PORT_BLOCKS = range(20000, 32500, 250)  # below the ports that the kernel hands out by itself
+LONGEST_PAUSE = 0.15  # seconds between two polls
 
 http = httpx.Client(
     timeout=300, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0, max_connections=None)
@@ -48,13 +49,15 @@ def free_port():
 
 
 def wait_for(condition, seconds=60, pause=0.02):
-    deadline = time.monotonic() + seconds
+    """Polls until `condition` is true, and returns its result. A long wait polls less often, to spare the cores."""
+    started = time.monotonic()
     while True:
         with contextlib.suppress(httpx.TransportError):
             if result := condition():
                 return result
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(pause)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"still false after {seconds} s"
+        time.sleep(max(pause, min(waited / 10, LONGEST_PAUSE)))
 
 
 def body(prompt, new_tokens=8, *, stream=False, **sampling):
@@ -181,8 +184,10 @@ class Server:
         return response.json()
 
     def metric(self, name):
-        samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
-        return {sample.name: sample.value for sample in samples}[f"pdserve_{name}"]
+        """The last sample of a metric. Tests poll this, and parsing all the others would cost more than the request."""
+        values = re.findall(rf"^pdserve_{name}(?:{{.*}})? (\S+)$", self.get("/metrics").text, re.MULTILINE)
+        assert values, f"there is no metric {name}"
+        return float(values[-1])
 
     def wait_idle(self):
         def loads():

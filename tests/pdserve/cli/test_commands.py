@@ -59,10 +59,14 @@ def test_rdma_without_a_device_is_an_error_before_any_model_is_looked_for(comman
     assert "no RDMA device" in refusal(command, "--model", "./absent", "--port", 0, *words)
 
 
-@pytest.mark.parametrize("command", cases("serve", rest=["up"]))
+@pytest.mark.parametrize("command", cases(rest=["serve", "up"]))
 def test_an_unknown_model_is_one_line(command, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert "unknown model 'no-such/model'" in refusal(command, "--model", "no-such/model", "--port", free_port())
+
+
+@pytest.mark.parametrize("command", cases("serve", rest=["up"]))
+def test_a_folder_that_is_not_there_is_one_line(command):
     assert "is not a folder" in refusal(command, "--model", "./absent", "--port", free_port())
 
 

@@ -12,6 +12,13 @@ def doctor(*words, **variables):
     return done, dict(re.findall(r"^  (\S+) +(.*)", done.stdout, re.MULTILINE))
 
 
+def test_it_tries_a_backend_and_the_kernels():
+    done, lines = doctor("--transfer-backend", "shm")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert all(lines[name].startswith("yes") for name in ("shm", "cpu", "portable", "reference"))
+
+
+@pytest.mark.matrix
 def test_it_says_what_works_and_what_to_install_for_the_rest(tmp_path):
     need_backend("nixl")
     (tmp_path / "mooncake").mkdir()

@@ -62,6 +62,7 @@ def test_the_balancer_reads_the_cluster_key_from_a_file(tmp_path):
         assert [balancer.get("/flush_cache", headers=headers).status_code for headers in shown] == [401, 200]
 
 
+@pytest.mark.matrix
 def test_up_with_a_cluster_key_finishes_a_stream_after_sigterm_and_leaves_no_worker(tiny):
     with Servers() as servers:
         up = servers.start("up", model=tiny, launcher=with_variables(PDSERVE_CLUSTER_KEY=KEY)).wait()
