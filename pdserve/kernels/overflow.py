@@ -10,6 +10,9 @@ float16 also has a smallest step, of 2**-24, so small numbers lose their digits.
 something large multiplies them. For keys that is the query, so a query must fit float16 as well: each of its numbers
 then adds an error of at most 2**-9 to a score. For values it is a weight, which start-up checks:
 see `models/loading/range_checks.py`.
+
+FP8 ends at 448, and its smallest step is 2**-9. `models/loading/fp8_cache.py` scales a model's numbers into that
+range, and checks that they are not tiny.
 """
 
 import torch

@@ -23,6 +23,7 @@ class Attention(Sublayer):
     sinks: Tensor | None = None  # gpt-oss's attention sinks, one for each head
     softcap: float | None = None
     gate_proj: PackedWeight | None = None  # Qwen3-Next's sigmoid gate on the output
+    kv_scales: tuple[float, float] | None = None  # the checkpoint's, until `fp8_cache.py` folds them into the weights
 
     @property
     def state_specs(self) -> tuple[StateSpec, ...]:

@@ -52,6 +52,7 @@ class MLAttention(Sublayer):
     rope: RotaryEmbedding
     interleaved: bool  # see `RopeSlice`
     indexer: Indexer | None = None  # without one, it reuses any `topk_indices` of an earlier layer
+    kv_scales: tuple[float, float] | None = None  # as in `Attention`
 
     @property
     def state_specs(self) -> tuple[StateSpec, ...]:
