@@ -15,6 +15,14 @@ API_KEY_VARIABLE = "PDSERVE_API_KEY"
 DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_POOL_FRACTION = 0.25
 
+ONLINE_METHODS = ("int8", "int4", "fp8")
+"""The values of --quantization that quantize a 16-bit checkpoint as it loads."""
+FORMAT_NAMES = (
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "w8a8_int8", "w8a8_fp8"),
+    *("mxfp4", "mxfp8", "fbgemm_fp8", "modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed"),
+)
+"""Its other values, which are SGLang's names for the format that a checkpoint already has."""
+
 
 class Address(msgspec.Struct, frozen=True):
     """Where a server listens."""
@@ -63,6 +71,12 @@ class WorkerConfig:
         "auto",
         ("auto", "bfloat16", "float16", "float32"),
         "of the weights; auto is the checkpoint's 16-bit type, or for a float32 one float16 if that has the range",
+    )
+    quantization: str | None = flag(
+        None,
+        ONLINE_METHODS + FORMAT_NAMES,
+        "int8, int4 or fp8 quantizes a 16-bit checkpoint as it loads; the others name a checkpoint's own format "
+        "(default: as the checkpoint is)",
     )
 
     # The KV cache

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from pdserve.loadgen.one_batch import BatchTiming
 
 WORKER_FLAGS = (
-    *("model", "revision", "device", "base_gpu_id", "load_format", "dtype", "kv_cache_dtype", "page_size", "threads"),
-    *("chunked_prefill_size", "attention_backend", "disable_cuda_graph", "disable_overlap_schedule"),
+    *("model", "revision", "device", "base_gpu_id", "load_format", "dtype", "quantization", "kv_cache_dtype"),
+    *("page_size", "threads", "chunked_prefill_size", "attention_backend", "disable_cuda_graph"),
+    "disable_overlap_schedule",
 )
 SHOWN = 8  # operations of a profile
 
@@ -68,7 +69,8 @@ def run(arguments: argparse.Namespace) -> None:
     params = SamplingParams(steps, temperature=options.temperature, top_p=options.top_p)
     shapes = list(itertools.product(arguments.batch_size, arguments.input_len))
     kernels = bench.engine.model.decoder.kernels.name
-    print(f"{bench.engine.model.dtype} weights on {kernels} kernels. Each figure is the median of {options.rounds}.")
+    weight_type = bench.engine.model.quantization or bench.engine.model.dtype
+    print(f"{weight_type} weights on {kernels} kernels. Each figure is the median of {options.rounds}.")
     bench.time(1, max(arguments.input_len), steps, params)  # to warm up
     rounds = [[bench.time(*shape, steps, params) for _ in range(options.rounds)] for shape in shapes]
     rows = [[*shape, *_medians(timings)] for shape, timings in zip(shapes, rounds, strict=True)]

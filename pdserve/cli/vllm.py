@@ -14,6 +14,7 @@ ADVICE = {
     "use --mem-fraction-static, which leaves out activations": "--gpu-memory-utilization",
     "use --max-total-tokens": "--kv-cache-memory-bytes --num-gpu-blocks-override",
     "use --page-size": "--block-size",
+    "use --quantization": "-q",
     "use --tp-size": "-tp",
     "use --pp-size": "-pp",
     "use --dp-size": "-dp",

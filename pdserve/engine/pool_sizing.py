@@ -90,7 +90,7 @@ def size_engine(config: WorkerConfig, shards: list[ShardInfo]) -> EngineSizing:
     return EngineSizing(
         config=config,
         layout=layout,
-        fingerprint={"weights": weights_digest([shard.digests for shard in shards])} | first.fingerprint,
+        fingerprint={"weights": _weights_fingerprint(shards)} | first.fingerprint,
         vocab_size=first.vocab_size,
         context_length=context,
         max_request_tokens=max_request_tokens,
@@ -204,11 +204,21 @@ def _check_alike(shards: list[ShardInfo], topology: Topology) -> None:
         )
     first_seen: dict[str, object] = {}
     for shard in shards:
-        settings = {"--dtype": shard.dtype, "--kv-cache-dtype": shard.pool_dtype, **shard.fingerprint}
+        flags = {"--dtype": shard.dtype, "--quantization": shard.quantization, "--kv-cache-dtype": shard.pool_dtype}
         weights = {f"the weight {name}": digest for name, digest in shard.digests.items()}
-        for name, value in (settings | weights).items():
+        for name, value in (flags | shard.fingerprint | weights).items():
             if first_seen.setdefault(name, value) != value:
                 raise StartupError(f"the nodes differ in {name}. Start all with the same model and flags.")
+
+
+def _weights_fingerprint(shards: list[ShardInfo]) -> str:
+    """The digest of the checkpoint's tensors, and their quantization.
+
+    The two are one field, because workers compare only the fields that both have.
+    """
+    digest = weights_digest([shard.digests for shard in shards])
+    quantization = shards[0].quantization
+    return f"{digest} quantized as {quantization}" if quantization else digest
 
 
 def _log_sizes(config: WorkerConfig, topology: Topology, shard: ShardInfo, layout: StateLayout, context: int) -> None:
@@ -231,7 +241,7 @@ def _log_sizes(config: WorkerConfig, topology: Topology, shard: ShardInfo, layou
         pools.append(f"{recurrent_pages} slots of recurrent state")
     log.info(
         "%s weights on %s kernels %s; context of %d tokens; %s (%s)",
-        shard.dtype,
+        shard.quantization or shard.dtype,
         shard.kernels,
         where,
         context,

@@ -2,15 +2,13 @@
 
 from types import SimpleNamespace
 
-import torch
-
 from pdserve.errors import StartupError
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 from pdserve.layers.attention import Attention
 from pdserve.layers.decoder import Decoder, ResidualBlock
 from pdserve.layers.mlp import MLP
 from pdserve.models.builders.dense import assemble_decoder
-from pdserve.models.builders.weights import WeightLoader, head_range
+from pdserve.models.builders.weights import OutputShard, WeightLoader, head_range
 from pdserve.state.layout import StateSpec
 
 
@@ -25,7 +23,6 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     intermediate_size = config.n_inner or 4 * hidden_size
     dim = hidden_size // config.n_head
     heads = weights.parallel.local_heads(config.n_head, "attention heads")
-    mlp_shard = weights.parallel.local_range(intermediate_size)
     scale = dim**-0.5 if config.scale_attn_weights else 1.0
 
     def norm(name: str) -> Norm:
@@ -34,14 +31,11 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     def column_parallel(
         module: str, out_features: int, shards: list[range], activation: Activation = Activation.NONE
     ) -> PackedWeight:
-        shape = (hidden_size, out_features)
-        weight = torch.cat([weights.read(f"{module}.weight", shape, range(hidden_size), shard) for shard in shards], 1)
-        bias = torch.cat([weights.read(f"{module}.bias", (out_features,), shard) for shard in shards])
-        return weights.pack(weight.T, bias, activation)
+        outputs = [OutputShard(module, out_features, shard) for shard in shards]
+        return weights.column_parallel(outputs, hidden_size, bias=True, activation=activation, transposed=True)
 
     def row_parallel(module: str, in_features: int, shard: range) -> PackedWeight:
-        bias = weights.read(f"{module}.bias", (hidden_size,)) if weights.parallel.tp_group.rank == 0 else None
-        return weights.pack(weights.read(f"{module}.weight", (in_features, hidden_size), shard).T, bias)
+        return weights.row_parallel(module, hidden_size, in_features, shard, bias=True, transposed=True)
 
     def build_layer(index: int) -> list[ResidualBlock]:
         prefix = f"h.{index}"
@@ -52,6 +46,7 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
             o_proj=row_parallel(f"{prefix}.attn.c_proj", hidden_size, head_range(heads, dim)),
             scale=scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale,
         )
+        mlp_shard = weights.mlp_shard(f"{prefix}.mlp.c_proj", intermediate_size)
         mlp = MLP(
             up_proj=column_parallel(f"{prefix}.mlp.c_fc", intermediate_size, [mlp_shard], Activation.GELU_TANH),
             down_proj=row_parallel(f"{prefix}.mlp.c_proj", intermediate_size, mlp_shard),

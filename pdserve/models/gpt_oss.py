@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.moe import TopKConfig
-from pdserve.kernels.weights import Activation, Norm, PackedWeight
+from pdserve.kernels.quantized import Weight
+from pdserve.kernels.weights import Activation, Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock
 from pdserve.layers.moe import MoE
 from pdserve.models.builders.dense import assemble_decoder, build_attention, build_rope
 from pdserve.models.builders.hf_config import require, sliding_window
-from pdserve.models.builders.moe import assemble_moe
-from pdserve.models.builders.weights import WeightLoader, head_range
+from pdserve.models.builders.moe import ExpertReader, assemble_moe
+from pdserve.models.builders.weights import WeightAndBias, WeightLoader, head_range
 
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
@@ -50,26 +51,28 @@ def _build_moe(config: SimpleNamespace, weights: WeightLoader, prefix: str) -> M
     expert_size = config.intermediate_size
     num_experts = config.num_local_experts
 
-    def read(name: str, shape: tuple[int, ...], expert: int, *shard: range) -> Tensor:
-        return weights.read(f"{prefix}.experts.{name}", (num_experts, *shape), range(expert, expert + 1), *shard)[0]
+    def read_weight(name: str, shape: tuple[int, int], expert: int, *shard: range) -> Weight:
+        return weights.read_weight(
+            f"{prefix}.experts.{name}", (num_experts, *shape), range(expert, expert + 1), *shard, transposed=True
+        )
 
-    def load_up(expert: int, shard: range) -> PackedWeight:
+    def read_bias(name: str, size: int, expert: int, *shard: range) -> Tensor:
+        return weights.read(f"{prefix}.experts.{name}_bias", (num_experts, size), range(expert, expert + 1), *shard)[0]
+
+    def read_up(shard: range, expert: int) -> WeightAndBias:
         pairs = head_range(shard, 2)
-        weight = read("gate_up_proj", (hidden_size, 2 * expert_size), expert, range(hidden_size), pairs).T
-        bias = read("gate_up_proj_bias", (2 * expert_size,), expert, pairs)
-        packed = weights.pack(_gates_first(weight), _gates_first(bias), Activation.CLAMPED_SWIGLU)
-        fields = vars(config)  # transformers 5.17 has these two defaults in its code, and not in its config
-        return replace(packed, limit=fields.get("swiglu_limit", 7.0), alpha=fields.get("swiglu_alpha", 1.702))
+        weight = read_weight("gate_up_proj", (hidden_size, 2 * expert_size), expert, range(hidden_size), pairs)
+        bias = read_bias("gate_up_proj", 2 * expert_size, expert, pairs)
+        gates_first = torch.arange(len(pairs)).view(-1, 2).T.flatten()
+        return weight[gates_first], bias[gates_first]
 
-    def load_down(expert: int, shard: range) -> PackedWeight:
-        bias = read("down_proj_bias", (hidden_size,), expert) if shard.start == 0 else None  # one rank adds it
-        return weights.pack(read("down_proj", (expert_size, hidden_size), expert, shard).T, bias)
+    def read_down(shard: range, expert: int) -> WeightAndBias:
+        bias = read_bias("down_proj", hidden_size, expert) if shard.start == 0 else None  # one rank adds it
+        return read_weight("down_proj", (expert_size, hidden_size), expert, shard), bias
 
+    reader = ExpertReader(read_up, read_down, f"{prefix}.experts.down_proj", Activation.CLAMPED_SWIGLU)
     topk_config = TopKConfig(config.num_experts_per_tok)
-    return assemble_moe(
-        weights, prefix, hidden_size, expert_size, num_experts, topk_config, load_up, load_down, router_bias=True
-    )
-
-
-def _gates_first(rows: Tensor) -> Tensor:
-    return torch.cat([rows[0::2], rows[1::2]])
+    moe = assemble_moe(weights, prefix, hidden_size, expert_size, num_experts, topk_config, reader, router_bias=True)
+    fields = vars(config)  # transformers 5.17 has these two defaults in its code, and not in its config
+    up = replace(moe.up, limit=fields.get("swiglu_limit", 7.0), alpha=fields.get("swiglu_alpha", 1.702))
+    return replace(moe, up=up)

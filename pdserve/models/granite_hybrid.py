@@ -53,7 +53,7 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     def shared_mlp(prefix: str) -> MLP:
         """Its `input_linear` holds the gate and then the up projection."""
         size = config.shared_intermediate_size
-        shard = weights.parallel.local_range(size)
+        shard = weights.mlp_shard(f"{prefix}.output_linear", size)
         gate_and_up = [OutputShard(f"{prefix}.input_linear", 2 * size, shifted(shard, offset)) for offset in (0, size)]
         return MLP(
             up_proj=weights.column_parallel(gate_and_up, hidden_size, activation=Activation.SWIGLU),

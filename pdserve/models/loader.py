@@ -12,14 +12,15 @@ import torch
 
 from pdserve.kernels.choice import choose_kernels
 from pdserve.kernels.interface import Kernels
-from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.layers.decoder import Decoder
 from pdserve.models.builders.weights import WeightLoader
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.dummy import DummyCheckpoint
-from pdserve.models.loading.progress import watching_load
+from pdserve.models.loading.meta_kernels import MetaKernels
+from pdserve.models.loading.progress import load_progress
+from pdserve.models.loading.quantization_flag import online_method
 from pdserve.models.loading.range_checks import check_pool_range
-from pdserve.models.loading.size_estimate import estimate_parameters
+from pdserve.models.loading.size_estimate import estimate_bytes, weight_bytes
 from pdserve.models.registry import FAMILIES
 from pdserve.parallel.parallel_state import ParallelState
 
@@ -34,7 +35,8 @@ class LoadedModel:
     """One rank's shard of a model, and what two workers compare to be sure that they serve the same one."""
 
     decoder: Decoder
-    dtype: str  # of the weights
+    dtype: str  # of the weights that are not quantized
+    quantization: str | None  # the method of --quantization, or the name of the checkpoint's format
     pool_dtype: str  # of the KV cache
     fingerprint: dict[str, str]  # of the config
     digests: dict[str, int]  # of this rank's weights, for `weights_digest`
@@ -52,12 +54,15 @@ def load_model(
     device: torch.device = Kernels.device,
     *,
     dummy: bool = False,
+    quantization: str | None = None,
 ) -> LoadedModel:
     """Reads this rank's weights from `folder`, or with `dummy` makes up random ones.
 
     `config` comes from `read_config`. The next three are --dtype, --kv-cache-dtype and --attention-backend.
     """
-    checkpoint = DummyCheckpoint(device) if dummy else Checkpoint(folder)
+    checkpoint = DummyCheckpoint(device, folder) if dummy else Checkpoint(folder)
+    method = online_method(checkpoint.quant_config, quantization)
+    quantized_as = checkpoint.quant_config.name if checkpoint.quant_config else method
     if dtype == "auto":
         dtype = checkpoint.dtype
     pool_dtype = pool_type(dtype, pool_dtype)
@@ -67,13 +72,11 @@ def load_model(
 
     if isinstance(checkpoint, DummyCheckpoint):
         log.warning("the weights are random, so answers are meaningless")
-        num_parameters = _count_parameters(config, parallel)
+        total_bytes = weight_bytes(build_on_meta(folder, config, torch_dtype, quantization, parallel))
     else:
-        if checkpoint.quant_config:
-            log.info("widening %s weights to %s; activations are not quantized", checkpoint.quant_config.name, dtype)
-        num_parameters = estimate_parameters(checkpoint.sizes, config, parallel)
-    with watching_load(num_parameters, dtype, device) as on_read:
-        decoder = build_decoder(config, WeightLoader(checkpoint, kernels, torch_dtype, parallel, on_read))
+        total_bytes = estimate_bytes(checkpoint, config, parallel, torch_dtype, method)
+    with load_progress(total_bytes, quantized_as or dtype, device) as on_read:
+        decoder = build_decoder(config, WeightLoader(checkpoint, kernels, torch_dtype, parallel, on_read, method))
     if not dummy:
         check_pool_range(decoder, torch_pool_dtype)
 
@@ -82,8 +85,7 @@ def load_model(
         for name, value in config.items()
         if name not in INERT_FIELDS
     }
-    nbytes = num_parameters * torch_dtype.itemsize
-    return LoadedModel(decoder, dtype, pool_dtype, fingerprint, checkpoint.digests, nbytes)
+    return LoadedModel(decoder, dtype, quantized_as, pool_dtype, fingerprint, checkpoint.digests, weight_bytes(decoder))
 
 
 def pool_type(dtype: str, kv_cache_dtype: str) -> str:
@@ -98,10 +100,11 @@ def build_decoder(config: dict[str, Any], weights: WeightLoader) -> Decoder:
     return decoder
 
 
-def _count_parameters(config: dict[str, Any], parallel: ParallelState) -> int:
-    """This rank's, where there is no checkpoint to look at: it builds the model on the meta device."""
-    counts: list[int] = []
-    meta = torch.device("meta")
-    kernels = ReferenceKernels(device=meta)
-    build_decoder(config, WeightLoader(DummyCheckpoint(meta), kernels, torch.bfloat16, parallel, counts.append))
-    return sum(counts)
+def build_on_meta(
+    folder: Path, config: dict[str, Any], dtype: torch.dtype, quantization: str | None, parallel: ParallelState
+) -> Decoder:
+    """This rank's shard with shapes but no numbers, from the configs alone. `quantization` is --quantization."""
+    kernels = MetaKernels()
+    checkpoint = DummyCheckpoint(kernels.device, folder)
+    method = online_method(checkpoint.quant_config, quantization)
+    return build_decoder(config, WeightLoader(checkpoint, kernels, dtype, parallel, lambda _: None, method))

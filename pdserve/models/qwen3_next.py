@@ -41,7 +41,8 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
         topk_config = TopKConfig(config.num_experts_per_tok, config.norm_topk_prob)
         shared = build_mlp(weights, f"{prefix}.shared_expert", hidden_size, config.shared_expert_intermediate_size)
         routed = build_moe(weights, prefix, hidden_size, config.moe_intermediate_size, config.num_experts, topk_config)
-        return routed, SigmoidGated(shared, weights.replicated(f"{prefix}.shared_expert_gate", 1, hidden_size))
+        gate = weights.read(f"{prefix}.shared_expert_gate.weight", (1, hidden_size))  # unquantized, as a router is
+        return routed, SigmoidGated(shared, weights.pack(gate))
 
     def build_layer(index: int) -> list[ResidualBlock]:
         prefix = f"layers.{index}"

@@ -1,5 +1,6 @@
 """A rank's process groups, and the shard of the model that follows from them."""
 
+import math
 from dataclasses import dataclass, field
 
 from pdserve.errors import StartupError
@@ -33,11 +34,11 @@ class ParallelState:
             raise StartupError(f"the model's {num_heads} {what} do not divide among {tp_size} ranks. Change --tp-size.")
         return heads_of_rank(num_heads, self.tp_group.rank, tp_size)
 
-    def local_range(self, size: int) -> range:
-        """This rank's shard of a vocabulary, or of an MLP's intermediate size."""
-        return shard_range(size, self.tp_group.rank, self.tp_group.size)
+    def local_range(self, size: int, alignment: int = 1) -> range:
+        """This rank's shard of a vocabulary, or of an MLP's intermediate size. See `aligned_shard_range`."""
+        return aligned_shard_range(size, self.tp_group.rank, self.tp_group.size, alignment)
 
-    def local_experts(self, num_experts: int, intermediate_size: int) -> tuple[range, range]:
+    def local_experts(self, num_experts: int, intermediate_size: int, alignment: int = 1) -> tuple[range, range]:
         """This rank's experts, and its shard of the intermediate size of each.
 
         The ranks of a stage make `ep_size` groups. Each group has its own experts, and splits each among its ranks.
@@ -54,4 +55,16 @@ class ParallelState:
             )
         rank = self.dp_group.rank * self.tp_group.size + self.tp_group.rank
         ep_rank, moe_tp_rank = divmod(rank, moe_tp_size)
-        return shard_range(num_experts, ep_rank, self.ep_size), shard_range(intermediate_size, moe_tp_rank, moe_tp_size)
+        experts = shard_range(num_experts, ep_rank, self.ep_size)
+        return experts, aligned_shard_range(intermediate_size, moe_tp_rank, moe_tp_size, alignment)
+
+
+def aligned_shard_range(size: int, rank: int, num_ranks: int, alignment: int) -> range:
+    """A rank's shard of `size` columns, cut at multiples of `alignment`, such as a quantized weight's group size.
+
+    Shards may then differ by that much. Where some rank would get nothing, it takes the largest divisor that will do.
+    """
+    divisors = (unit for unit in range(alignment, 0, -1) if alignment % unit == 0)
+    unit = next((unit for unit in divisors if math.ceil(size / unit) >= num_ranks), 1)
+    units = shard_range(math.ceil(size / unit), rank, num_ranks)
+    return range(units.start * unit, min(units.stop * unit, size))

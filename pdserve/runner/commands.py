@@ -50,6 +50,7 @@ class ShardInfo(RankMessage, frozen=True):
     free_bytes: int  # its part of its node's once every rank has loaded, or what a GPU has for the pool
     weight_bytes: int = 0
     hardware: str = ""
+    quantization: str | None = None  # of its weights: the method of --quantization, or the checkpoint's format
 
 
 class InitCache(RankMessage, frozen=True):

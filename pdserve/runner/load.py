@@ -51,6 +51,7 @@ def load_shard(
         parallel,
         device,
         dummy=config.load_format == "dummy",
+        quantization=config.quantization,
     )
     check_gpu_kernels(config, model)
     distributed.barrier()  # free memory is measured once every rank has loaded
@@ -77,6 +78,7 @@ def load_shard(
         free_bytes=free_bytes,
         weight_bytes=model.nbytes,
         hardware=hardware,
+        quantization=model.quantization,
     )
 
 

@@ -70,8 +70,8 @@ WORKER = FlagTranslator(
     refused={
         "speculative decoding": "--speculative-* --enable-multi-layer-eagle",
         "LoRA": "--enable-lora* --lora-* --max-lora* --max-loaded-loras --max-host-loras --max-device-loras",
-        "quantizing by flag; a checkpoint's own quantization is read from its config": """--quantization*
-            --quantize-and-serve --torchao-config --modelopt-*""",
+        "other ways to quantize than --quantization": "--quantize-and-serve --torchao-config --modelopt-*",
+        "KV scales in a file of their own; the checkpoint's are used": "--quantization-param-path",
         "that type of pool": """--kv-cache-dtype=fp8_e5m2 --kv-cache-dtype=mxfp8 --kv-cache-dtype=*fp4*
             --mamba-ssm-dtype""",
         "a hierarchical or external cache": """--enable-hierarchical-cache --enable-hicache --hicache-* --enable-lmcache

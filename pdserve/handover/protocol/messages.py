@@ -234,7 +234,7 @@ def describe_mismatch(ours: Hello, theirs: Hello) -> str | None:
         if theirs.fingerprint.get(field, value) != value:
             return (
                 f"they differ in {field} ({theirs.fingerprint[field]} on decode, {value} on prefill). "
-                "Start both with the same --model and --revision"
+                "Start both with the same --model, --revision and --quantization"
             )
     if theirs.layout.components != ours.layout.components or theirs.layout.dtype not in ITEM_BYTES:
         return "their state layouts differ"

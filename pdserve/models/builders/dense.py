@@ -15,7 +15,7 @@ from pdserve.layers.embedding import Embedding, LMHead
 from pdserve.layers.mlp import MLP
 from pdserve.layers.rope import RotaryEmbedding
 from pdserve.models.builders.hf_config import head_dim
-from pdserve.models.builders.weights import OutputShard, WeightLoader, head_range
+from pdserve.models.builders.weights import OutputShard, WeightLoader, head_range, scaled, shifted
 from pdserve.state.layout import StateSpec
 
 
@@ -63,24 +63,21 @@ def build_attention(
     kv_heads = weights.parallel.local_heads(num_kv_heads, "KV heads", replicate=True)
     q_rows = head_range(heads, dim)
     kv_rows = head_range(kv_heads, dim)
+    rows_per_head = 2 * dim if gated else dim
 
-    def read_qkv_and_gate(kind: str, *in_features: int) -> tuple[Tensor, Tensor]:
-        """This rank's rows of the weights, or of the biases. Unless `gated`, the gate has none."""
-        rows_per_head = 2 * dim if gated else dim
-        q_shape = (num_heads * rows_per_head, *in_features)
-        kv_shape = (num_kv_heads * dim, *in_features)
-        q_and_gate = weights.read(f"{prefix}.q_proj.{kind}", q_shape, head_range(heads, rows_per_head))
-        by_head = q_and_gate.unflatten(0, (len(heads), rows_per_head))
-        k = weights.read(f"{prefix}.k_proj.{kind}", kv_shape, kv_rows)
-        v = weights.read(f"{prefix}.v_proj.{kind}", kv_shape, kv_rows)
-        return torch.cat([by_head[:, :dim].flatten(0, 1), k, v]), by_head[:, dim:].flatten(0, 1)
+    def q_shards(offset: int) -> list[OutputShard]:
+        """The queries of this rank's heads, or with an `offset` of `dim` their gates."""
+        runs = [shifted(range(dim), head * rows_per_head + offset) for head in heads] if gated else [q_rows]
+        return [OutputShard(f"{prefix}.q_proj", num_heads * rows_per_head, run) for run in runs]
 
-    qkv_weight, gate_weight = read_qkv_and_gate("weight", hidden_size)
-    qkv_bias, gate_bias = read_qkv_and_gate("bias") if bias else (None, None)
+    def project(shards: list[OutputShard], scales: float | Tensor = 1.0) -> PackedWeight:
+        return weights.column_parallel(shards, hidden_size, bias=bias, scale=scales, input_scale=input_scale)
+
+    kv_shards = [OutputShard(f"{prefix}.{module}", num_kv_heads * dim, kv_rows) for module in ("k_proj", "v_proj")]
     qkv_scales = _row_scales((1.0, len(q_rows)), (key_scale, len(kv_rows)), (1.0, len(kv_rows)))
     return Attention(
         state_spec=StateSpec("window" if window else "attention", num_kv_heads, 2, dim, window),
-        qkv_proj=weights.pack(qkv_weight, qkv_bias, scale=qkv_scales, input_scale=input_scale),
+        qkv_proj=project(q_shards(0) + kv_shards, qkv_scales),
         o_proj=weights.row_parallel(
             f"{prefix}.o_proj", hidden_size, num_heads * dim, q_rows, bias=out_bias, scale=out_scale
         ),
@@ -89,7 +86,7 @@ def build_attention(
         qk_norms=qk_norms,
         sinks=weights.read_float32(f"{prefix}.sinks", (num_heads,), heads) if sinks else None,
         softcap=softcap,
-        gate_proj=weights.pack(gate_weight, gate_bias, input_scale=input_scale) if gated else None,
+        gate_proj=project(q_shards(dim)) if gated else None,
     )
 
 
@@ -105,7 +102,7 @@ def build_mlp(
     out_scale: float = 1.0,
 ) -> MLP:
     """This rank's shard of an MLP, with any gate_proj fused into up_proj. `gate_scale` precedes the activation."""
-    shard = weights.parallel.local_range(intermediate_size)
+    shard = weights.mlp_shard(f"{prefix}.down_proj", intermediate_size)
     modules = {"gate_proj": gate_scale, "up_proj": 1.0} if activation.gated else {"up_proj": 1.0}
     shards = [OutputShard(f"{prefix}.{module}", intermediate_size, shard) for module in modules]
     scales = _row_scales(*((scale, len(shard)) for scale in modules.values()))
@@ -148,7 +145,7 @@ def assemble_decoder(
     if local_layers.stop == config.num_hidden_layers:
         weight = replace(_lm_head_weight(config, weights, embedding_name, embedding), float32_output=True)
         if logit_scale != 1:
-            weight = replace(weight, scale=_row_scales((logit_scale, weight.out_features)).to(weights.kernels.device))
+            weight = scaled(weight, _row_scales((logit_scale, weight.out_features)))
         if logit_softcap:
             weight = replace(weight, activation=Activation.SOFTCAP, limit=logit_softcap)
         lm_head = LMHead(build_final_norm(), weight, vocab_size)
@@ -173,9 +170,20 @@ def _lm_head_weight(
         return embedding.tokens.weight
     name = embedding_name if only_embedding else "lm_head"
     head = weights.vocab_parallel(name, config.vocab_size, config.hidden_size).weight
-    if embedding and config.tie_word_embeddings and torch.equal(head.weight, embedding.tokens.weight.weight):
+    if embedding and config.tie_word_embeddings and _are_equal(head, embedding.tokens.weight):
         return embedding.tokens.weight
     return head
+
+
+def _are_equal(one: PackedWeight, other: PackedWeight) -> bool:
+    """Whether the two have the same bits, in their scales too."""
+
+    def is_same(first: object, second: object) -> bool:
+        if isinstance(first, Tensor) and isinstance(second, Tensor):
+            return first.dtype == second.dtype and torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+        return type(first) is type(second) and first == second
+
+    return all(map(is_same, vars(one).values(), vars(other).values()))
 
 
 def _row_scales(*runs: tuple[float, int]) -> Tensor:

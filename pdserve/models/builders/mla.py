@@ -42,6 +42,7 @@ def build_mla(
     q_shard = OutputShard(q_module, num_heads * qk_dim, head_range(heads, qk_dim))
 
     # kv_b_proj has each head's key rows and then its value rows. The first are absorbed into the query, transposed.
+    # Its groups would then run down the columns, so it is never kept quantized.
     kv_b_shape = (num_heads * (nope_dim + v_dim), config.kv_lora_rank)
     kv_b_proj = weights.read(f"{prefix}.kv_b_proj.weight", kv_b_shape, head_range(heads, nope_dim + v_dim))
     w_uk, w_uv = kv_b_proj.unflatten(0, (len(heads), -1)).split([nope_dim, v_dim], dim=1)

@@ -1,17 +1,19 @@
 """Builds a mixture of experts from any of the layouts in which checkpoints hold one."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from pdserve.errors import StartupError
 from pdserve.kernels.moe import TopKConfig
+from pdserve.kernels.quantized import Weight
 from pdserve.kernels.weights import Activation, PackedWeight
 from pdserve.layers.moe import MoE
 from pdserve.models.builders.hf_config import require
-from pdserve.models.builders.weights import WeightLoader, shifted
+from pdserve.models.builders.weights import WeightAndBias, WeightLoader, shifted
 
 ROUTER_NAMES = ("gate", "router", "router.layer")
 SEPARATE_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # with a module for each expert
@@ -21,8 +23,14 @@ FUSED_NAMES = (  # with one tensor for all of them, of shape (expert, out_featur
     ("input_linear.weight", "output_linear.weight"),
 )
 
-ExpertLoader = Callable[[int, range], PackedWeight]
-"""Loads the up or the down projection of one expert, given its id and this rank's shard of its intermediate size."""
+
+class ExpertReader(NamedTuple):
+    """Reads an expert's two projections, given this rank's shard of its intermediate size, and its id."""
+
+    read_up: Callable[[range, int], WeightAndBias]  # with the rows of any gate first
+    read_down: Callable[[range, int], WeightAndBias]
+    down_name: str  # of the tensor that holds the first expert's down projection
+    activation: Activation
 
 
 def build_moe(
@@ -46,9 +54,9 @@ def build_moe(
             weights.replicated(f"{prefix}.fc2_latent_proj", hidden_size, latent_size, bias=out_bias),
         )
     width = latent_size or hidden_size
-    loaders = _expert_loaders(weights, prefix, width, intermediate_size, num_experts, activation)
+    reader = _expert_reader(weights, prefix, width, intermediate_size, num_experts, activation)
     return assemble_moe(
-        weights, prefix, hidden_size, intermediate_size, num_experts, topk_config, *loaders, latent_projs=latent_projs
+        weights, prefix, hidden_size, intermediate_size, num_experts, topk_config, reader, latent_projs=latent_projs
     )
 
 
@@ -59,24 +67,24 @@ def assemble_moe(
     intermediate_size: int,
     num_experts: int,
     topk_config: TopKConfig,
-    load_up: ExpertLoader,
-    load_down: ExpertLoader,
+    reader: ExpertReader,
     *,
     router_bias: bool = False,
     latent_projs: tuple[PackedWeight, PackedWeight] | None = None,
 ) -> MoE:
-    """Like `build_moe`, for a family that loads its experts in a way of its own."""
+    """Like `build_moe`, for a family that stores its experts in a way of its own."""
     _check_topk(topk_config, num_experts)
-    kernels = weights.kernels
-    experts, shard = weights.parallel.local_experts(num_experts, intermediate_size)
+    alignment = weights.alignment(reader.down_name)
+    experts, shard = weights.parallel.local_experts(num_experts, intermediate_size, alignment)
 
     name = next((name for name in ROUTER_NAMES if f"{prefix}.{name}.weight" in weights.checkpoint), ROUTER_NAMES[0])
     bias = weights.read(f"{prefix}.{name}.bias", (num_experts,)) if router_bias else None
     # Some 16-bit checkpoints keep the router in float32, and rounding it would choose other experts.
-    router = kernels.pack(weights.read(f"{prefix}.{name}.weight", (num_experts, hidden_size)), torch.float32, bias)
+    router_weight = weights.read(f"{prefix}.{name}.weight", (num_experts, hidden_size))
+    router = weights.kernels.pack(router_weight, torch.float32, bias)
 
-    up = kernels.moe.stack_weights((load_up(expert, shard) for expert in experts), len(experts))
-    down = kernels.moe.stack_weights((load_down(expert, shard) for expert in experts), len(experts))
+    up = weights.pack_stack(f"{prefix}'s up projections", partial(reader.read_up, shard), experts, reader.activation)
+    down = weights.pack_stack(f"{prefix}'s down projections", partial(reader.read_down, shard), experts)
     return MoE(router, topk_config, experts.start, up, down, latent_projs)
 
 
@@ -110,32 +118,37 @@ def _check_topk(config: TopKConfig, num_experts: int) -> None:
         )
 
 
-def _expert_loaders(
+def _expert_reader(
     weights: WeightLoader, prefix: str, width: int, size: int, num_experts: int, activation: Activation
-) -> tuple[ExpertLoader, ExpertLoader]:
-    """The up and down loaders for whichever layout the checkpoint has. `size` is an expert's intermediate size."""
+) -> ExpertReader:
+    """The reader of whichever layout the checkpoint has. `size` is an expert's intermediate size."""
     checkpoint = weights.checkpoint
     fused = next((names for names in FUSED_NAMES if f"{prefix}.{names[0]}" in checkpoint), None)
     separate = (names for names in SEPARATE_NAMES if f"{prefix}.experts.0.{names[-1]}.weight" in checkpoint)
     gate_name, up_name, down_name = next(separate, SEPARATE_NAMES[0])
+    if fused:
+        up_name, down_name = fused
 
-    def read(name: str, shape: tuple[int, int], expert: int, *shard: range) -> Tensor:
+    def tensor_name(name: str, expert: int) -> str:
+        return f"{prefix}.{name}" if fused else f"{prefix}.experts.{expert}.{name}.weight"
+
+    def read(name: str, shape: tuple[int, int], expert: int, *shard: range) -> Weight:
         if fused:
-            return weights.read(f"{prefix}.{name}", (num_experts, *shape), range(expert, expert + 1), *shard)[0]
-        return weights.read(f"{prefix}.experts.{expert}.{name}.weight", shape, *shard)
+            one_expert = range(expert, expert + 1)
+            return weights.read_weight(tensor_name(name, expert), (num_experts, *shape), one_expert, *shard)
+        return weights.read_weight(tensor_name(name, expert), shape, *shard)
 
-    def load_up(expert: int, shard: range) -> PackedWeight:
+    def read_up(shard: range, expert: int) -> WeightAndBias:
         if fused:
             offsets = (0, size) if activation.gated else (0,)
             shape = (len(offsets) * size, width)
-            pieces = [read(fused[0], shape, expert, shifted(shard, offset)) for offset in offsets]
+            parts = [read(up_name, shape, expert, shifted(shard, offset)) for offset in offsets]
         else:
             names = (gate_name, up_name) if activation.gated else (up_name,)
-            pieces = [read(name, (size, width), expert, shard) for name in names]
-        return weights.pack(torch.cat(pieces), None, activation)
+            parts = [read(name, (size, width), expert, shard) for name in names]
+        return weights.join(f"{tensor_name(up_name, expert)} and its gate", parts), None
 
-    def load_down(expert: int, shard: range) -> PackedWeight:
-        name = fused[1] if fused else down_name
-        return weights.pack(read(name, (width, size), expert, range(width), shard))
+    def read_down(shard: range, expert: int) -> WeightAndBias:
+        return read(down_name, (width, size), expert, range(width), shard), None
 
-    return load_up, load_down
+    return ExpertReader(read_up, read_down, tensor_name(down_name, 0), activation)

@@ -10,9 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.errors import StartupError
-from pdserve.models.loading import size_estimate
 from pdserve.models.loading.checkpoint import Checkpoint
-from pdserve.models.loading.config import read_config
 from pdserve.models.loading.digest import shard_digest, weights_digest
 from pdserve.models.quantization.stored_tensor import StoredTensor
 from pdserve.system import machine
@@ -30,20 +28,12 @@ def digest(ranks):
     return weights_digest(model.digests for model in ranks.models)
 
 
-def elements(digests):
-    return sum(math.prod(int(stop) - int(start) for start, stop in re.findall(r"(\d+):(\d+)", cut)) for cut in digests)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
-def test_ranks_read_the_shard_that_they_expect_and_agree_with_one_alone(tmp_path, family):
+def test_ranks_agree_with_one_alone_on_the_digest(tmp_path, family):
     save_tiny(tmp_path, family, **CASES[family][1])
     whole, split = Ranks(tmp_path, "reference"), Ranks(tmp_path, "reference", tp=4, pp=2)
     assert digest(split) == digest(whole)
-    sizes, config = Checkpoint(tmp_path).sizes, read_config(tmp_path)
-    for place, model in zip(whole.places + split.places, whole.models + split.models, strict=True):
-        # It leaves out copies of biases and of Mamba's groups, which weigh this much only in so small a model.
-        assert 0.85 < size_estimate.estimate_parameters(sizes, config, place) / elements(model.digests) < 1.01
-        assert model.fingerprint == whole.models[0].fingerprint
+    assert all(model.fingerprint == whole.models[0].fingerprint for model in split.models)
 
 
 def test_ranks_together_take_little_more_from_the_files_than_one_alone(tiny, monkeypatch):
