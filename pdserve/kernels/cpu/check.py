@@ -1,21 +1,33 @@
 """The start-up check: every C++ kernel against its reference, on shapes with ragged edges."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from pdserve.kernels.cpu.packing import FP8_TYPES
 from pdserve.kernels.forward_batch import COLUMNS, ForwardBatch
 from pdserve.kernels.interface import Kernels
 from pdserve.kernels.mla import RopeSlice
 from pdserve.kernels.moe import TopKConfig
+from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 
 Results = Iterator[tuple[str, Tensor]]
 """Each kernel's name, with a result of it or with the state that it wrote."""
+
+QUANTIZED_CASES = (
+    (QuantScheme(ValueType.INT8, 32), torch.float16, False),
+    (QuantScheme(ValueType.INT4, 64), torch.bfloat16, True),
+    (QuantScheme(ValueType.FP4_E2M1, 16), torch.float8_e4m3fn, False),
+    (QuantScheme(ValueType.FP8_E4M3, 32), torch.float32, False),
+    (QuantScheme(ValueType.FP8_E5M2, 32), torch.float8_e8m0fnu, False),
+)
+"""Each type of value and each type of scale once, and whether the weight has zeros."""
 
 
 def first_disagreement(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> str | None:
@@ -28,8 +40,8 @@ def first_disagreement(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.d
     if kernels.rounds_attention:
         loose.add("attention")
 
-    actual_results = _Cases(kernels, dtype, pool_dtype).run()
-    expected_results = _Cases(reference, dtype, pool_dtype).run()
+    actual_results = _Cases(kernels, dtype, pool_dtype, kernels).run()
+    expected_results = _Cases(reference, dtype, pool_dtype, kernels).run()
     for (name, actual), (_, expected) in zip(actual_results, expected_results, strict=True):
         tolerance = 1e-2 if name in loose or actual.dtype is torch.bfloat16 else 2e-3
         if not torch.allclose(actual.float(), expected.float(), rtol=tolerance, atol=tolerance):
@@ -40,14 +52,17 @@ def first_disagreement(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.d
 class _Cases:
     """Runs every kernel of a set on seeded random inputs, which are the same for any set."""
 
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype) -> None:
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.dtype, checked: Kernels) -> None:
+        """`kernels` round the inputs of quantized weights as the `checked` set does."""
         self._kernels = kernels
+        self._checked = checked
         self._dtype = dtype
         self._pool_dtype = pool_dtype
         self._generator = torch.Generator().manual_seed(0)
 
     def run(self) -> Results:
         yield from self._dense()
+        yield from self._quantized()
         yield from self._moe()
         yield from self._attention(_paged_batch())
         yield from self._mla(_paged_batch())
@@ -72,6 +87,27 @@ class _Cases:
             norm = Norm(random(41), 1e-5, random(41), center)
             yield "norm", kernels.norm(x, norm, random(3, 41) if center else None)
         yield "select", kernels.select_rows(random(5, 41), _ints(4, 0))
+
+    def _quantized(self) -> Results:
+        kernels = self._kernels
+        for scheme, scale_dtype, has_zeros in QUANTIZED_CASES:
+            weight = self._random_quantized(scheme, scale_dtype, has_zeros)
+            rounding = self._checked.pack(weight, self._dtype).input_rounding
+            packed = replace(kernels.pack(weight, self._dtype), input_rounding=rounding)
+            for rows in (1, 2, 11):
+                yield "quantized linear", kernels.linear(self._random(rows, weight.in_features), packed)
+            yield "quantized embed", kernels.embed(_ints(0, 37, 169), packed)
+
+    def _random_quantized(self, scheme: QuantScheme, scale_dtype: torch.dtype, has_zeros: bool) -> QuantizedWeight:
+        """A weight of 170 rows and 72 columns."""
+        assert scheme.group_size is not None
+        shape = (170, 72 // scheme.value_type.per_byte)
+        values = torch.randint(256, shape, dtype=torch.uint8, generator=self._generator)
+        if scheme.value_type in FP8_TYPES:
+            values &= 0xBF  # a low exponent, and so no NaN
+        scales = self._random(170, math.ceil(72 / scheme.group_size)).abs() + 0.1
+        zeros = (scales * 4).to(torch.int8) if has_zeros else None
+        return QuantizedWeight(scheme, 72, values, scales.to(scale_dtype), zeros, self._random(170) / 16)
 
     def _moe(self) -> Results:
         moe = self._kernels.moe

@@ -16,6 +16,7 @@ from pdserve.kernels.cpu.recording import RecordedForward
 from pdserve.kernels.cpu.ssm import CpuSSM
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import BatchLimits, ForwardFn, Kernels
+from pdserve.kernels.quantized import Weight
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 
 
@@ -39,23 +40,21 @@ class CpuKernels(Kernels):
         return self._library.seconds
 
     def pack(
-        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> PackedWeight:
         return pack_weight(self._library, weight, dtype, bias, activation)
 
     def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
         out = self._launcher.empty(len(x), packed.out_features)
-        shape = (packed.in_features, packed.out_features, DTYPES[packed.weight.dtype])
-        epilogue = (packed.activation, packed.scale, float(packed.limit), float(packed.alpha))
-        self._launcher.call("linear", len(x), x, packed.weight, packed.bias, residual, out, *shape, *epilogue)
+        self._launcher.call("linear", len(x), x, *self._launcher.weight_arguments(packed), residual, out)
         return out
 
     def embed(
         self, ids: Tensor, packed: PackedWeight, residual: Tensor | None = None, first_id: int = 0, scale: float = 1.0
     ) -> Tensor:
         out = self._launcher.empty(len(ids), packed.in_features)
-        shape = (packed.in_features, packed.out_features, first_id, DTYPES[packed.weight.dtype])
-        self._launcher.call("embed", len(ids), ids, packed.weight, residual, out, *shape, float(scale))
+        weight = self._launcher.weight_arguments(packed)
+        self._launcher.call("embed", len(ids), ids, residual, out, *weight, first_id, float(scale))
         return out
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:

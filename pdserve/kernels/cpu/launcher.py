@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.cpu.library import Argument, KernelLibrary, Program
+from pdserve.kernels.cpu.packing import weight_arguments
 from pdserve.kernels.cpu.recording import RecordedForward
+from pdserve.kernels.weights import PackedWeight
 
 
 class KernelLauncher:
@@ -21,6 +23,10 @@ class KernelLauncher:
         if self.recording is not None:
             return self.recording.empty(rows, width)
         return torch.empty(rows, width)
+
+    def weight_arguments(self, packed: PackedWeight) -> tuple[Argument, ...]:
+        """A weight or a stack of them, as the arguments of a call."""
+        return weight_arguments(self._library, packed)
 
     def call(self, kernel: str, count: int, *arguments: Argument) -> None:
         """Calls `pd_<kernel>` for `count` rows or sequences. The arguments are the fields of its struct in csrc/."""

@@ -56,6 +56,7 @@ class KernelLibrary:
         self.lanes: int = self.native.pd_lanes()  # floats in a vector
         self.has_bf16_dot = bool(self.native.pd_pairs())
         self.has_amx = bool(self.native.pd_matrix())
+        self.has_int8_dot = bool(self.native.pd_int8_dot())  # VNNI, or Arm's SDOT
         self.seconds = 0.0  # spent in its kernels
         self.thread_pool = ctypes.c_void_p(self.native.pd_start(threads))
         stop_threads = weakref.finalize(self, self.native.pd_stop, self.thread_pool)

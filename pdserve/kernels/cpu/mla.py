@@ -4,7 +4,6 @@ from torch import Tensor
 
 from pdserve.kernels.cpu.launcher import KernelLauncher
 from pdserve.kernels.cpu.library import DTYPES, Argument
-from pdserve.kernels.cpu.packing import stack_arguments
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.mla import MLAKernels, RopeSlice
 from pdserve.kernels.weights import Norm, PackedWeight
@@ -48,7 +47,7 @@ class CpuMLA(MLAKernels):
 
         tensors = (q, topk_indices, narrow, wide, out)
         options = (num_heads, top_k, float(scale), *_cache_arguments(kv_cache, batch), *_rope_arguments(rope))
-        stacks = (*stack_arguments(w_uk), *stack_arguments(w_uv))
+        stacks = (*self._launcher.weight_arguments(w_uk), *self._launcher.weight_arguments(w_uv))
         self._launcher.call("latent_attention", len(batch.seq_lens), *tensors, *options, *stacks)
         return out
 

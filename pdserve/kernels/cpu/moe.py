@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pdserve.kernels.cpu.launcher import KernelLauncher
-from pdserve.kernels.cpu.packing import allocate_weight, stack_arguments
+from pdserve.kernels.cpu.packing import allocate_weight
 from pdserve.kernels.moe import MoEKernels, TopKConfig
 from pdserve.kernels.weights import PackedWeight
 
@@ -35,7 +35,8 @@ class CpuMoE(MoEKernels):
         outer = self._launcher.empty(rows, top_k * max(up.in_features, down.out_features))
         inner = self._launcher.empty(rows, top_k * up.out_features)
         out = self._launcher.empty(rows, down.out_features)
-        experts = (top_k, first_expert, len(up.weight), *stack_arguments(up), *stack_arguments(down))
+        stacks = (*self._launcher.weight_arguments(up), *self._launcher.weight_arguments(down))
+        experts = (top_k, first_expert, len(up.weight), *stacks)
         self._launcher.call("mix", rows, x, routes, residual, outer, inner, out, *experts)
         return out
 

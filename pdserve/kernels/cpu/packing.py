@@ -1,4 +1,4 @@
-"""Lays out weights in the *panels* that the C++ matmuls read. csrc/panels.h describes those.
+"""Lays out weights in the *panels* that the C++ matmuls read: see csrc/panels.h and csrc/quantized_panels.h.
 
 A panel holds two vectors' worth of output features, its two *halves*, for every input feature in turn. So the inner
 loop of a matmul reads its weights from consecutive addresses.
@@ -7,53 +7,64 @@ loop of a matmul reads its weights from consecutive addresses.
 import contextlib
 import math
 import mmap
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from pdserve.errors import StartupError
 from pdserve.kernels.cpu.library import DTYPES, Argument, KernelLibrary
-from pdserve.kernels.weights import Activation, PackedWeight
+from pdserve.kernels.quantized import GROUP_MULTIPLE, QuantizedWeight, QuantScheme, ValueType, Weight
+from pdserve.kernels.weights import Activation, InputRounding, PackedWeight
+
+SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu)
+"""The types of group scales, in the order of `ScaleType` in csrc/packed_weight.h."""
+
+FP8_TYPES = (ValueType.FP8_E4M3, ValueType.FP8_E5M2)
+INPUT_GROUP_SIZE = 32  # inputs that share a scale when they are rounded to int8. Quantized panels hold whole groups.
+UNQUANTIZED = -1  # in place of a `ValueType`
 
 
 def pack_weight(
-    library: KernelLibrary, weight: Tensor, dtype: torch.dtype, bias: Tensor | None, activation: Activation
+    library: KernelLibrary, weight: Weight, dtype: torch.dtype, bias: Tensor | None, activation: Activation
 ) -> PackedWeight:
     """Copies a weight of shape (out_features, in_features) into panels for this library's instruction set."""
-    lanes = library.lanes
-    gated = activation.gated
-    in_features = weight.shape[1]
-    out_features = len(weight) // 2 if gated else len(weight)
-    outputs_per_panel = lanes if gated else 2 * lanes  # gates fill one half of a gated panel
-    num_panels = math.ceil(out_features / outputs_per_panel)
+    layout = _PanelLayout(library.lanes, activation.gated, len(weight))
+    packed_bias = None if bias is None else layout.by_column(bias[:, None].float())
+    packed = PackedWeight(torch.empty(0), packed_bias, weight.shape[1], layout.out_features, activation)
+    if isinstance(weight, Tensor):
+        return replace(packed, weight=_dense_panels(library, layout, weight, dtype))
 
-    # Each case allocates its own order of dimensions, and fills it through a view as (panel, half, lane, input).
-    if dtype is torch.bfloat16 and library.has_bf16_dot:
-        # These instructions multiply two neighbouring inputs at once, and AMX takes 32 at a time.
-        multiple = 32 if library.has_amx else 2
-        padded_inputs = math.ceil(in_features / multiple) * multiple
-        panels = allocate_weight((num_panels, padded_inputs // 2, 2, lanes, 2), dtype)
-        for parity in (0, 1):
-            columns = weight[:, parity::2]
-            _fill_panels(panels[:, : columns.shape[1], ..., parity].permute(0, 2, 3, 1), columns, gated)
-    elif dtype is torch.bfloat16:
-        # The two halves share each 32-bit lane, so that a shift and a mask upcast them.
-        panels = allocate_weight((num_panels, in_features, lanes, 2), dtype)
-        _fill_panels(panels.permute(0, 3, 2, 1), weight, gated)
-    else:
-        panels = allocate_weight((num_panels, in_features, 2, lanes), dtype)
-        _fill_panels(panels.permute(0, 2, 3, 1), weight, gated)
-
-    packed_bias = None
-    if bias is not None:
-        packed_bias = torch.zeros(num_panels, 2, lanes, 1)
-        _fill_panels(packed_bias, bias[:, None], gated)
-    return PackedWeight(panels, packed_bias, in_features, out_features, activation)
+    group_size = weight.scheme.group_size
+    if group_size is not None and group_size % GROUP_MULTIPLE:
+        raise ValueError(f"the size of a group must be a multiple of {GROUP_MULTIPLE}, not {group_size}")
+    return replace(
+        packed,
+        weight=_quantized_panels(layout, weight),
+        scale=None if weight.row_scales is None else weight.row_scales.clone(memory_format=torch.contiguous_format),
+        scheme=weight.scheme,
+        group_scales=None if weight.group_scales is None else layout.by_column(weight.group_scales),
+        zeros=None if weight.zeros is None else layout.by_column(weight.zeros),
+        input_rounding=_input_rounding(library, weight.scheme, dtype),
+    )
 
 
-def stack_arguments(stack: PackedWeight) -> tuple[Argument, ...]:
-    """A stack of weights, as the fields of `Stack` in csrc/grouped_gemm.h."""
-    shape = (stack.in_features, stack.out_features, DTYPES[stack.weight.dtype], stack.activation)
-    return stack.weight, stack.bias, stack.scale, *shape, float(stack.limit), float(stack.alpha)
+def weight_arguments(library: KernelLibrary, packed: PackedWeight) -> tuple[Argument, ...]:
+    """A weight or a stack of them, as the fields of `PackedWeight` in csrc/packed_weight.h."""
+    tensors = (packed.weight, packed.bias, packed.scale, packed.group_scales, packed.zeros)
+    panel_bytes = packed.weight.shape[-1] * packed.weight.itemsize
+    shape = (packed.in_features, packed.out_features, panel_bytes)
+    epilogue = (packed.activation, float(packed.limit), float(packed.alpha))
+    if packed.scheme is None:
+        return *tensors, *shape, DTYPES[packed.weight.dtype], *epilogue, UNQUANTIZED, 0, 0, 0, 0
+
+    value_type, group_size = packed.scheme
+    scale_type = 0 if packed.group_scales is None else SCALE_TYPES.index(packed.group_scales.dtype)
+    groups = (value_type, scale_type, group_size or _padded_inputs(packed.in_features))
+    rounding = packed.input_rounding
+    dtype = torch.bfloat16 if rounding.dtype is torch.bfloat16 else torch.float32
+    return *tensors, *shape, DTYPES[dtype], *epilogue, *groups, rounding.group_size, library.has_int8_dot
 
 
 def allocate_weight(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -64,16 +75,96 @@ def allocate_weight(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
-def _fill_panels(panels: Tensor, rows: Tensor, gated: bool) -> None:
-    """Copies a weight's rows into a view of shape (panel, half, lane, input). A gate and its up row share a lane."""
-    if gated:
-        for half, half_rows in enumerate(rows.chunk(2)):
-            _fill_panels(panels[:, half : half + 1], half_rows, gated=False)
-        return
-    _, halves, lanes, in_features = panels.shape
-    full_panels = len(rows) // (halves * lanes)
-    full_rows = full_panels * halves * lanes
-    panels[:full_panels] = rows[:full_rows].reshape(full_panels, halves, lanes, in_features)
-    for half, rest in enumerate(rows[full_rows:].split(lanes)):
-        if len(rest):
-            panels[full_panels, half, : len(rest)] = rest
+class _PanelLayout:
+    """Which panel, half and lane each row of a weight goes to. A gate and its up row share a lane."""
+
+    def __init__(self, lanes: int, gated: bool, num_rows: int) -> None:
+        self.lanes = lanes
+        self._gated = gated
+        self.out_features = num_rows // 2 if gated else num_rows
+        self.num_panels = math.ceil(self.out_features / (lanes if gated else 2 * lanes))
+
+    def fill(self, panels: Tensor, rows: Tensor) -> None:
+        """Copies the rows into a view of shape (panel, half, lane, *the shape of a row)."""
+        if self._gated:
+            for half, half_rows in enumerate(rows.chunk(2)):
+                self._fill_in_order(panels[:, half : half + 1], half_rows)
+        else:
+            self._fill_in_order(panels, rows)
+
+    def by_column(self, rows: Tensor) -> Tensor:
+        """A copy of a matrix, in the shape (panel, column, half, lane)."""
+        packed = allocate_weight((self.num_panels, rows.shape[1], 2, self.lanes), rows.dtype)
+        self.fill(packed.permute(0, 2, 3, 1), rows)
+        return packed
+
+    def _fill_in_order(self, panels: Tensor, rows: Tensor) -> None:
+        halves = panels.shape[1]
+        full_panels = len(rows) // (halves * self.lanes)
+        full_rows = full_panels * halves * self.lanes
+        panels[:full_panels] = rows[:full_rows].unflatten(0, (full_panels, halves, self.lanes))
+        for half, rest in enumerate(rows[full_rows:].split(self.lanes)):
+            if len(rest):
+                panels[full_panels, half, : len(rest)] = rest
+
+
+def _dense_panels(library: KernelLibrary, layout: _PanelLayout, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """An unquantized weight, with one panel in each row."""
+    in_features = weight.shape[1]
+    if dtype is torch.bfloat16 and library.has_bf16_dot:
+        # These instructions multiply two neighbouring inputs at once, and AMX takes 32 at a time.
+        multiple = 32 if library.has_amx else 2
+        padded_inputs = math.ceil(in_features / multiple) * multiple
+        panels = allocate_weight((layout.num_panels, padded_inputs // 2, 2, layout.lanes, 2), dtype)
+        for parity in (0, 1):
+            columns = weight[:, parity::2]
+            layout.fill(panels[:, : columns.shape[1], ..., parity].permute(0, 2, 3, 1), columns)
+    elif dtype is torch.bfloat16:
+        # The two halves share each 32-bit lane, so that a shift and a mask upcast them.
+        panels = allocate_weight((layout.num_panels, in_features, layout.lanes, 2), dtype)
+        layout.fill(panels.permute(0, 3, 2, 1), weight)
+    else:
+        panels = allocate_weight((layout.num_panels, in_features, 2, layout.lanes), dtype)
+        layout.fill(panels.permute(0, 2, 3, 1), weight)
+    return panels.flatten(1)
+
+
+def _quantized_panels(layout: _PanelLayout, weight: QuantizedWeight) -> Tensor:
+    """A quantized weight's values as bytes, with one panel in each row."""
+    value_type = weight.scheme.value_type
+    row_bytes = _padded_inputs(weight.in_features) // value_type.per_byte
+    values = functional.pad(weight.values, (0, row_bytes - weight.values.shape[1])).contiguous()
+
+    # The values of one row that a step holds move together, as one word.
+    words = values.view(torch.int32 if value_type is ValueType.INT8 else torch.int16)
+    steps = layout.by_column(words).view(torch.uint8)
+    if value_type is ValueType.INT8:
+        steps ^= 0x80  # adds 128
+    elif value_type is ValueType.FP8_E4M3 and _has_e4m3_nan(values):
+        raise StartupError("an FP8 weight holds NaN, so the checkpoint is damaged")  # the kernels would read it as 480
+    elif value_type.per_byte == 2:
+        # Neighbouring inputs share a byte so far. In a panel, the two halves do.
+        first = steps[:, :, 0]
+        second = steps[:, :, 1]
+        even_inputs = first & 0x0F | second << 4
+        odd_inputs = first >> 4 | second & 0xF0
+        torch.stack([even_inputs, odd_inputs], dim=-1, out=steps.view(*first.shape, 2))
+    return steps.flatten(1)
+
+
+def _has_e4m3_nan(values: Tensor) -> bool:
+    """NaN is the largest byte of each sign."""
+    return int(values.max()) == 0xFF or int(values.view(torch.int8).max()) == 0x7F
+
+
+def _padded_inputs(in_features: int) -> int:
+    return math.ceil(in_features / INPUT_GROUP_SIZE) * INPUT_GROUP_SIZE
+
+
+def _input_rounding(library: KernelLibrary, scheme: QuantScheme, dtype: torch.dtype) -> InputRounding:
+    """Integer dot products for every weight whose values are small integers. FP8 is multiplied as `dtype` would be."""
+    if dtype is torch.float32:
+        return InputRounding()
+    if scheme.value_type in FP8_TYPES:
+        return InputRounding(dtype) if dtype is torch.bfloat16 and library.has_bf16_dot else InputRounding()
+    return InputRounding(torch.int8, math.gcd(INPUT_GROUP_SIZE, scheme.group_size or INPUT_GROUP_SIZE))

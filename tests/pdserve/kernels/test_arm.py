@@ -17,9 +17,10 @@ from tests.support.needs import need
 class Emulated(CpuKernels):
     """Packs as the host's four-lane variant does, and sends each call to an Arm program."""
 
-    def __init__(self, program):
+    def __init__(self, program, has_sdot):
         super().__init__(library.library_path("portable"), threads=1)
         self._program = program
+        self._library.has_int8_dot = has_sdot
         self._launcher.call = self._call
 
     def _call(self, kernel, rows, *arguments):
@@ -43,6 +44,6 @@ def test_the_kernels_build_for_arm_and_match_their_references_under_emulation(tm
     source, program = Path(__file__).with_name("replay.cpp"), tmp_path / "replay"
     flags = [*FLAGS, *ISA_VARIANTS["portable"], f"-I{SOURCES}", "-static", "-pthread"]
     subprocess.run(["aarch64-linux-gnu-g++", *flags, source, "-o", program], check=True)
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        assert first_disagreement(Emulated(program), dtype, dtype) is None
-    assert first_disagreement(Emulated(program), torch.bfloat16, torch.float8_e4m3fn) is None
+    for dtype, has_sdot in ((torch.bfloat16, True), (torch.float16, False), (torch.float32, False)):
+        assert first_disagreement(Emulated(program, has_sdot), dtype, dtype) is None
+    assert first_disagreement(Emulated(program, True), torch.float32, torch.float8_e4m3fn) is None
