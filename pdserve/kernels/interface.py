@@ -7,6 +7,7 @@ keep the others in a 16-bit type, and may overwrite a `residual`. A layer's `kv_
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -89,6 +90,10 @@ class Kernels(ABC):
 
         A quantized weight stays quantized, and the set chooses its `input_rounding`. That is float32 if `dtype` is.
         """
+
+    def as_lm_head(self, packed: PackedWeight) -> PackedWeight:
+        """The same weight, set to compute logits."""
+        return replace(packed, float32_output=True)
 
     @abstractmethod
     def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:

@@ -44,6 +44,8 @@ def first_disagreement(kernels: Kernels, dtype: torch.dtype, pool_dtype: torch.d
     expected_results = _Cases(reference, dtype, pool_dtype, kernels).run()
     for (name, actual), (_, expected) in zip(actual_results, expected_results, strict=True):
         tolerance = 1e-2 if name in loose or actual.dtype is torch.bfloat16 else 2e-3
+        if actual.dtype is torch.float8_e4m3fn:
+            tolerance = torch.finfo(actual.dtype).eps  # a last bit may round it to a neighbouring number
         if not torch.allclose(actual.float(), expected.float(), rtol=tolerance, atol=tolerance):
             return name
     return None

@@ -1,6 +1,7 @@
 """The kernel interface over the C++ library. Each method makes its output, and passes one struct of csrc/."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ from pdserve.kernels.cpu.recording import RecordedForward
 from pdserve.kernels.cpu.ssm import CpuSSM
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import BatchLimits, ForwardFn, Kernels
-from pdserve.kernels.quantized import Weight
-from pdserve.kernels.weights import Activation, Norm, PackedWeight
+from pdserve.kernels.quantized import GROUP_MULTIPLE, Weight
+from pdserve.kernels.weights import Activation, InputRounding, Norm, PackedWeight
 
 
 class CpuKernels(Kernels):
@@ -43,6 +44,12 @@ class CpuKernels(Kernels):
         self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> PackedWeight:
         return pack_weight(self._library, weight, dtype, bias, activation)
+
+    def as_lm_head(self, packed: PackedWeight) -> PackedWeight:
+        # The last hidden state has a few huge numbers, and each coarsens the rounding of its whole group.
+        if packed.input_rounding.dtype is torch.int8:
+            packed = replace(packed, input_rounding=InputRounding(torch.int8, GROUP_MULTIPLE))
+        return super().as_lm_head(packed)
 
     def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
         out = self._launcher.empty(len(x), packed.out_features)

@@ -113,3 +113,14 @@ def test_an_fp8_weight_with_a_nan_is_refused(kernels, byte):
     weight.values[2, 9] = byte
     with pytest.raises(StartupError, match="holds NaN"):
         kernels.pack(weight, torch.bfloat16)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4 with zeros", "mxfp4"])
+def test_the_lm_head_rounds_its_inputs_in_smaller_groups(kernels, kind):
+    weight = random_quantized(kind, 64, 160)
+    layer = kernels.pack(weight, torch.bfloat16)
+    head = kernels.as_lm_head(layer)
+    x = random(9, 160)
+    expected = replace(REFERENCE.pack(weight, torch.bfloat16), input_rounding=head.input_rounding)
+    assert head.input_rounding.group_size < layer.input_rounding.group_size
+    torch.testing.assert_close(kernels.linear(x, head), REFERENCE.linear(x, expected), rtol=1e-4, atol=1e-4)

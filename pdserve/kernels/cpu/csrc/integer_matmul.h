@@ -8,61 +8,80 @@
 
 #include "quantized_panels.h"
 
-// What follows a group's bytes in a rounded row.
-struct InputGroupEnd {
+template <int SIZE>
+struct InputGroup {
+  int8_t bytes[SIZE];
   float scale;
-  int32_t sum;  // of the bytes, times `Int8Inputs::sum_factor`
+  int32_t sum;  // of the bytes, times the `sum_factor` of `Int8Inputs`
 };
 
-// Rows that are rounded to int8. Valid until this thread makes the next.
-struct Int8Inputs {
-  i64 group_size, groups, stride;
-  const int8_t* first;
+// Calls body with the size of an input group as a constant.
+template <class Body>
+INLINE void with_group_size(i64 size, Body body) {
+  size == 32 ? body(std::integral_constant<int, 32>{}) : body(std::integral_constant<int, 16>{});
+}
 
+// Rows that are rounded to int8. Valid until this thread makes the next.
+class Int8Inputs {
+ public:
   Int8Inputs(Threads& threads, const float* x, i64 rows, i64 depth, i64 group_size, int sum_factor)
-      : group_size(group_size), groups(ceil_div(depth, group_size)), stride(round_up(groups * group_bytes(), 64) | 64) {
-    thread_local std::vector<Bits> memory;
-    const i64 size = rows * stride / sizeof(Bits);
-    if ((i64)memory.size() < size) memory.resize(size);
-    int8_t* const rounded = reinterpret_cast<int8_t*>(memory.data());
-    first = rounded;
-    threads.rows(rows, ceil_div(depth, 2), [&](i64 row) {
-      if (group_size == 32) round_row<32>(x + row * depth, depth, rounded + row * stride, sum_factor);
-      else round_row<16>(x + row * depth, depth, rounded + row * stride, sum_factor);
+      : group_size(group_size), groups(ceil_div(depth, group_size)) {
+    with_group_size(group_size, [&](auto SIZE) {
+      thread_local std::vector<InputGroup<SIZE()>> memory;
+      if ((i64)memory.size() < rows * groups) memory.resize(rows * groups);
+      InputGroup<SIZE()>* const rounded = memory.data();
+      first = rounded;
+      threads.rows(rows, ceil_div(depth, 2), [&](i64 row) {
+        round_row(x + row * depth, depth, rounded + row * groups, sum_factor);
+      });
     });
   }
 
-  i64 group_bytes() const { return group_size + sizeof(InputGroupEnd); }
+  template <int SIZE>
+  const InputGroup<SIZE>* row(i64 index) const { return static_cast<const InputGroup<SIZE>*>(first) + index * groups; }
+
+  const i64 group_size, groups;
 
  private:
   template <int SIZE>
-  static void round_row(const float* x, i64 depth, int8_t* to, int sum_factor) {
+  static void round_row(const float* x, i64 depth, InputGroup<SIZE>* to, int sum_factor) {
     i64 k = 0;
-    for (; k + SIZE <= depth; k += SIZE, to += SIZE + sizeof(InputGroupEnd)) round_group<SIZE>(x + k, to, sum_factor);
+    for (; k + SIZE <= depth; k += SIZE) round_group(x + k, *to++, sum_factor);
     if (k == depth) return;
     float padded[SIZE] = {};
     std::copy(x + k, x + depth, padded);
-    round_group<SIZE>(padded, to, sum_factor);
+    round_group(padded, *to, sum_factor);
   }
 
   // Magnitudes are compared as integers, by which a NaN is the largest. So it reaches the scale, and every output.
   template <int SIZE>
-  static INLINE void round_group(const float* x, int8_t* to, int sum_factor) {
+  static INLINE void round_group(const float* x, InputGroup<SIZE>& to, int sum_factor) {
     const auto larger = [](auto a, auto b) LAMBDA { return a > b ? a : b; };
-    Ints magnitudes = Ints{} + __builtin_bit_cast(int32_t, 127 * FLT_MIN);
+    Ints magnitudes = (Ints)splat(127 * FLT_MIN);
     UNROLL for (int i = 0; i < SIZE; i += W) magnitudes = larger(magnitudes, read<Ints>(x + i) & 0x7fffffff);
-    const float scale = __builtin_bit_cast(float, reduce_ints(magnitudes, larger)) / 127, inverse = 1 / scale;
+    const int32_t highest = reduce_ints(magnitudes, larger);
+    const float scale = read<float>(&highest) / 127, inverse = 1 / scale;
 
     const Vec rounder = splat(12582912.f);  // adding it leaves the nearest integer in the low bits
     Ints sums = {};
     UNROLL for (int i = 0; i < SIZE; i += W) {
       const Ints rounded = (Ints)((Bits)(load(x + i) * inverse + rounder) << 24) >> 24;
-      store_bytes(to + i, rounded);
+      store_bytes(to.bytes + i, rounded);
       sums += rounded;
     }
-    const InputGroupEnd end{scale, reduce_ints(sums, [](auto a, auto b) LAMBDA { return a + b; }) * sum_factor};
-    memcpy(to + SIZE, &end, sizeof end);
+    to.scale = scale;
+    to.sum = reduce_ints(sums, [](auto a, auto b) LAMBDA { return a + b; }) * sum_factor;
   }
+
+  const void* first;
+};
+
+// What the inner loop is compiled for.
+template <ValueType V, bool IS_NATIVE, int SIZE>
+struct IntegerFormat {
+  static constexpr ValueType VALUE = V;
+  static constexpr bool NATIVE = IS_NATIVE;
+  static constexpr int GROUP_SIZE = SIZE;
 };
 
 class IntegerMatmul {
@@ -81,8 +100,11 @@ class IntegerMatmul {
   void multiply(const Epilogue& op, i64 row, i64 count, i64 from, i64 to) const {
     with_integer_type(op.value_type, [&](auto V) {
       with_int8_dot(op.has_int8_dot, [&](auto NATIVE) {
-        if (count > FEW_ROWS) many_rows<V(), NATIVE()>(op, row, count, from, to);
-        else with_constant<FEW_ROWS>(count, [&](auto R) { stream<V(), NATIVE(), R()>(op, row, from, to); });
+        with_group_size(in.group_size, [&](auto SIZE) {
+          using F = IntegerFormat<decltype(V)::value, decltype(NATIVE)::value, SIZE()>;
+          if (count > FEW_ROWS) many_rows<F>(op, row, count, from, to);
+          else with_constant<FEW_ROWS>(count, [&](auto R) { stream<F, R()>(op, row, from, to); });
+        });
       });
     });
   }
@@ -115,32 +137,35 @@ class IntegerMatmul {
     const PackedWeight copy = weight;  // which the stores below cannot change
     const i64 groups = copy.groups(), repeats = uint32_t(copy.group_size) / uint32_t(in.group_size);
     const i64 end = first + in.groups;
+    const int added = bias(copy);
     const PanelScales stored(copy, groups, panel);
     for (i64 group = 0, at = first; group < groups; group++) {
       const Vec low = stored.scale(group, 0), high = stored.scale(group, 1);
       for (const i64 stop = std::min(end, at + repeats); at < stop; at++) {
         to.scale[at][0] = low, to.scale[at][1] = high;
         if (copy.zeros)
-          UNROLL for (int half = 0; half < 2; half++) to.offset[at][half] = stored.zero(group, half) + bias(copy);
+          UNROLL for (int half = 0; half < 2; half++)
+            to.offset[at][half] = (stored.zero(group, half) + added) & 0xffff;
       }
     }
   }
 
   // Many rows: arithmetic is the limit. The tiles of one panel share out the fetching of the next.
-  template <ValueType V, bool NATIVE>
+  template <class F>
   void many_rows(const Epilogue& op, i64 row, i64 count, i64 from, i64 to) const {
     const Scales scales = allocate_scales(1);
-    const i64 length = op.panel_bytes / step_bytes(V), pace = ceil_div(step_bytes(V), ceil_div(count, TALLEST_TILE));
+    constexpr i64 STEP = step_bytes(F::VALUE);
+    const i64 length = op.panel_bytes / STEP, pace = ceil_div(STEP, ceil_div(count, TALLEST_TILE));
     for (i64 panel = from; panel < to; panel++) {
       read_scales(op, panel, scales, 0);
       each_tile<TALLEST_TILE>(row, count, [&](auto R, i64 first_row, i64 index) LAMBDA {
-        tile<V, NATIVE, R(), 1>(op, scales, first_row, panel, 0, op.panel_bytes + index * length * pace, pace);
+        tile<F, R(), 1>(op, scales, first_row, panel, 0, op.panel_bytes + index * length * pace, pace);
       });
     }
   }
 
   // Few rows: memory is the limit. `DenseMatmul::stream` says why some processors read several streams.
-  template <ValueType V, bool NATIVE, int R>
+  template <class F, int R>
   void stream(const Epilogue& op, i64 row, i64 from, i64 to) const {
     constexpr int STREAMS = PAIRED<Bfloat> && !HAS_MATRIX ? 1 : 4 / R;
     constexpr i64 LEAD = STREAMS == 1 ? 6144 : 1024;
@@ -148,63 +173,66 @@ class IntegerMatmul {
     const i64 apart = (to - from) / STREAMS;
     for (i64 panel = from; panel < from + apart; panel++) {
       for (int p = 0; p < STREAMS; p++) read_scales(op, panel + p * apart, scales, p * in.groups);
-      tile<V, NATIVE, R, STREAMS>(op, scales, row, panel, apart, LEAD, step_bytes(V));
+      tile<F, R, STREAMS>(op, scales, row, panel, apart, LEAD, step_bytes(F::VALUE));
     }
     for (i64 panel = from + apart * STREAMS; panel < to; panel++) {
       read_scales(op, panel, scales, 0);
-      tile<V, NATIVE, R, 1>(op, scales, row, panel, 0, LEAD, step_bytes(V));
+      tile<F, R, 1>(op, scales, row, panel, 0, LEAD, step_bytes(F::VALUE));
     }
   }
 
   // R rows by P panels that lie `apart` panels from each other. While it runs, each stream
   // fetches `pace` bytes per step, starting `lead` bytes past the start of its panel.
-  template <ValueType V, bool NATIVE, int R, int P>
+  template <class F, int R, int P>
   __attribute__((noinline)) void tile(const Epilogue& op, Scales scales, i64 row, i64 panel, i64 apart, i64 lead,
                                       i64 pace) const {
-    constexpr bool UNSIGNED = is_unsigned(V, NATIVE);
-    using Sum = Int8Sum<NATIVE, V != INT8, UNSIGNED>;
-    const i64 gap = apart * op.panel_bytes, stride = in.stride, groups = in.groups, group_size = in.group_size;
-    const bool has_zeros = V != FP4_E2M1 && op.zeros;
+    constexpr bool UNSIGNED = is_unsigned(F::VALUE, F::NATIVE);
+    constexpr int STEP = step_bytes(F::VALUE), STEPS = F::GROUP_SIZE / 4;
+    using Sum = Int8Sum<F::NATIVE, F::VALUE != INT8, UNSIGNED>;
+    const i64 gap = apart * op.panel_bytes, groups = in.groups;
+    const bool has_zeros = F::VALUE != FP4_E2M1 && op.zeros;
     const char* step = op.panel(panel);
     const char* ahead = step + lead;
-    const int8_t* x = in.first + row * stride;
+    const InputGroup<F::GROUP_SIZE>* x = in.row<F::GROUP_SIZE>(row);
 
     Vec sums[R][2 * P] = {};
-    for (i64 group = 0; group < groups; group++, x += sizeof(InputGroupEnd)) {
-      const int8_t* const group_end = x + group_size;
-      const auto end_of = [&](int r) LAMBDA { return read<InputGroupEnd>(group_end + r * stride); };
+    for (i64 group = 0; group < groups; group++, x++) {
       const auto correction = [&](int r, int n) LAMBDA {
-        const Ints sum = Ints{} + end_of(r).sum;
-        return __builtin_expect(has_zeros, false) ? sum * scales.offset[n / 2 * groups + group][n % 2] : sum;
+        const Ints sum = Ints{} + x[r * groups].sum;
+        return has_zeros ? times_short(sum, scales.offset[n / 2 * groups + group][n % 2]) : sum;
       };
-
       Sum exact[R][2 * P];
       UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int n = 0; n < 2 * P; n++) exact[r][n] = Sum::start(correction(r, n));
-      do {
-        UNROLL for (int i = 0; i < 4; i++, x += 4, step += step_bytes(V), ahead += pace) {
-          UNROLL for (int p = 0; p < P; p++) {
-            if (i * step_bytes(V) % 64 == 0) __builtin_prefetch(ahead + p * gap);
-            if (step_bytes(V) > 64) __builtin_prefetch(ahead + p * gap + 64);
-            const Bytes low = integer_half<V, UNSIGNED>(step + p * gap, 0);
-            const Bytes high = integer_half<V, UNSIGNED>(step + p * gap, 1);
-            UNROLL for (int r = 0; r < R; r++) {
-              const Bytes inputs = (Bytes)(Ints{} + read<int32_t>(x + r * stride));
-              exact[r][2 * p].add(low, inputs);
-              exact[r][2 * p + 1].add(high, inputs);
-            }
+
+      UNROLL for (int i = 0; i < STEPS; i++) {
+        UNROLL for (int p = 0; p < P; p++) {
+          if (i * STEP % 64 == 0) __builtin_prefetch(ahead + p * gap);
+          if (STEP > 64) __builtin_prefetch(ahead + p * gap + 64);
+          const Bytes low = integer_half<F::VALUE, UNSIGNED>(step + p * gap, 0);
+          const Bytes high = integer_half<F::VALUE, UNSIGNED>(step + p * gap, 1);
+          UNROLL for (int r = 0; r < R; r++) {
+            const Bytes inputs = (Bytes)(Ints{} + read<int32_t>(x[r * groups].bytes + 4 * i));
+            exact[r][2 * p].add(low, inputs);
+            exact[r][2 * p + 1].add(high, inputs);
           }
         }
-      } while (x < group_end);
+        step += STEP, ahead += pace;
+        asm("" : "+r"(ahead));  // or GCC keeps a pointer for each step, and runs out of registers
+      }
 
       UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int n = 0; n < 2 * P; n++) {
           const Vec products = __builtin_convertvector(exact[r][n].total(correction(r, n)), Vec);
-          sums[r][n] = madd(products, scales.scale[n / 2 * groups + group][n % 2] * end_of(r).scale, sums[r][n]);
+          const Vec scale = scales.scale[n / 2 * groups + group][n % 2] * x[r * groups].scale;
+          sums[r][n] = madd(products, scale, sums[r][n]);
         }
     }
     op.finish_tile(row, panel, apart, sums);
   }
+
+  // The product of two numbers that fit in 16 bits, where the upper half of `offset`'s lane is zero.
+  static INLINE Ints times_short(Ints sum, Ints offset) { return dot2((Shorts)sum, (Shorts)offset); }
 
   const Int8Inputs in;
 };

@@ -15,7 +15,9 @@ constexpr i64 step_inputs(ValueType type) { return is_fp8(type) ? 2 : 4; }
 constexpr i64 step_bytes(ValueType type) { return type == INT8 ? 8 * W : 4 * W; }
 
 // Decoding gives FP4 twice its value, which is an integer, and E4M3 a 256th. This makes up for that.
-constexpr float decoded_unit(ValueType type) { return type == FP4_E2M1 ? 0.5f : type == FP8_E4M3 ? 256.f : 1.f; }
+constexpr float decoded_unit(ValueType type) {
+  return type == FP4_E2M1 ? 0.5f : type == FP8_E4M3 ? E4M3_TO_F16_DIVISOR : 1.f;
+}
 
 template <ValueType V>
 using ValueConstant = std::integral_constant<ValueType, V>;
@@ -114,9 +116,8 @@ class PanelScales {
     if (weight.scale_type == SCALE_FLOAT16) return load(reinterpret_cast<const f16*>(from));
     if (weight.scale_type == SCALE_BFLOAT16) return load(reinterpret_cast<const bf16*>(from));
     if (weight.scale_type == SCALE_FLOAT32) return load(reinterpret_cast<const float*>(from));
-    const Ints bytes = load_bytes(reinterpret_cast<const uint8_t*>(from));
-    if (weight.scale_type == SCALE_E8M0) return (Vec)(bytes << 23);
-    return fp8_of_high_bytes<FP8_E4M3>(__builtin_convertvector(bytes << 8, Halves)) * decoded_unit(FP8_E4M3);
+    if (weight.scale_type == SCALE_E4M3) return load(reinterpret_cast<const e4m3*>(from));
+    return (Vec)(load_bytes(reinterpret_cast<const uint8_t*>(from)) << 23);
   }
 
   const PackedWeight& weight;
