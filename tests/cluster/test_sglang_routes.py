@@ -239,7 +239,7 @@ def test_a_request_at_a_limit_is_served_and_one_past_it_is_refused(cluster, name
 
 
 def test_a_reader_that_has_stalled_holds_up_nobody_and_loses_nothing(cluster):
-    request = body("slow", 1500) | {"top_logprobs_num": 20}
+    request = body("slow", 600) | {"top_logprobs_num": 40}  # megabytes of events, more than the sockets hold
     raw = json.dumps(request | {"stream": True}).encode()
     with socket.create_connection(("127.0.0.1", cluster.lb.flags["port"])) as reader:
         reader.sendall(b"POST /generate HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(raw), raw))
@@ -247,7 +247,7 @@ def test_a_reader_that_has_stalled_holds_up_nobody_and_loses_nothing(cluster):
         cluster.decode.wait_idle()  # its answer is complete, and holds no page
         *updates, done, _ = b"".join(iter(lambda: reader.recv(1 << 20), b"")).split(b"\n\n")
     assert (answer(json.loads(updates[-1][6:])), done) == (answer(whole), b"data: [DONE]")
-    assert len(updates) < 1000  # it caught up in fewer events
+    assert len(updates) < 300  # it caught up in fewer events
 
 
 def test_the_flags_that_shape_answers(servers, tiny, tmp_path):
