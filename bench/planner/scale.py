@@ -18,7 +18,6 @@ from bench.harness.figures import Figure, conclude
 from pdserve.loadgen.datasets import Dataset
 from pdserve.loadgen.results import Slo
 from pdserve.loadgen.workload import BenchRequest, RandomTokens, paced
-from pdserve.models.loading.config import read_config
 from pdserve.planner.balancing import AutoBalancedCluster
 from pdserve.planner.cluster import ClusterSplit, RolePool, SimulatedCluster, SimulationSetup
 from pdserve.planner.estimate import GpuEstimator
@@ -44,7 +43,7 @@ def h100() -> HardwareProfile:
     with tempfile.TemporaryDirectory() as folder:
         transformers.AutoConfig.for_model("llama", **LLAMA).save_pretrained(folder)
         config = devices.config_for_device("decode", "cuda", {"model": folder})
-        return GpuEstimator(config, read_config(Path(folder)), GPUS["h100"]).profile("an H100", [1])
+        return GpuEstimator(config, Path(folder), GPUS["h100"]).profile("an H100", [1])
 
 
 def split(profile: HardwareProfile, prefill: int, workers: int) -> ClusterSplit:

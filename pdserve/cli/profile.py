@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 
 MODEL_FLAGS = (
-    *("revision", "dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "max_running_requests"),
-    *("context_length", "max_mamba_cache_size", "max_total_tokens", "mem_fraction_static"),
+    *("revision", "dtype", "quantization", "kv_cache_dtype", "page_size", "chunked_prefill_size"),
+    *("max_running_requests", "context_length", "max_mamba_cache_size", "max_total_tokens", "mem_fraction_static"),
 )
 STARTUP_FLAGS = ("device", "base_gpu_id", "load_format", "attention_backend", "commit_pool")
 LINK_FLAGS = ("transfer_backend", "transfer_protocol", "ib_device", "cluster_key_file", "api_key")
@@ -42,7 +42,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sizes", nargs="+", type=flags.PARSERS["few"], metavar="N", help=text)
     text = "time these idle decode workers, one of each size, and their link to here, in place of a --model"
     parser.add_argument("--workers", nargs="+", type=flags.PARSERS["url"], metavar="URL", help=text)
-    text = f"measure nothing, and estimate for {', '.join(GPUS)}, or TFLOPS,GB,MEMORY_GB/S,PEER_GB/S"
+    text = f"measure nothing, and estimate for {', '.join(GPUS)}, or TFLOPS,GB,MEMORY_GB/S,PEER_GB/S[,FP8_TFLOPS]"
     parser.add_argument("--gpu", type=_gpu, metavar="NAME", help=text)
     flags.add(parser.add_argument_group("the workers"), [*MODEL_FLAGS, *STARTUP_FLAGS, *LINK_FLAGS])
     parser.set_defaults(run=run)
@@ -82,14 +82,13 @@ def _gpu(text: str) -> tuple[str, GpuSpec]:
     """What to call the GPU that --gpu names or describes, and its figures."""
     if text.lower() in GPUS:
         return f"an NVIDIA {text.upper()}", GPUS[text.lower()]
-    if len(figures := text.split(",")) != len(GpuSpec._fields):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither one of {', '.join(GPUS)}, nor four numbers")
+    if len(figures := text.split(",")) not in (4, 5):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither one of {', '.join(GPUS)}, nor four or five numbers")
     gpu = GpuSpec(*map(flags.PARSERS["factor"], figures))
     return f"a GPU of {gpu.tflops:g} TFLOPS and {gpu.memory_gb:g} GB", gpu
 
 
 def _estimate(arguments: argparse.Namespace) -> "HardwareProfile":
-    from pdserve.models.loading.config import read_config
     from pdserve.models.loading.hub import locate_model
     from pdserve.planner.estimate import GpuEstimator
     from pdserve.system import devices
@@ -97,8 +96,8 @@ def _estimate(arguments: argparse.Namespace) -> "HardwareProfile":
     name, gpu = arguments.gpu
     config = devices.config_for_device("decode", "cuda", flags.values(arguments, ["model", *MODEL_FLAGS]))
     flags.log_unused(arguments)
-    model = read_config(locate_model(config.model, config.revision, weights=False))
-    return GpuEstimator(config, model, gpu).profile(name, arguments.sizes)
+    folder = locate_model(config.model, config.revision, weights=False)
+    return GpuEstimator(config, folder, gpu).profile(name, arguments.sizes)
 
 
 async def _measure(arguments: argparse.Namespace) -> "HardwareProfile":

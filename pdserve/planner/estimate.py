@@ -1,26 +1,24 @@
 """Step times and pools for GPUs that are not at hand, from a model's config and their published figures."""
 
 import logging
-from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from pdserve.config import WorkerConfig
 from pdserve.engine.pool_sizing import context_length, fit_pool, longest_request
 from pdserve.errors import StartupError
-from pdserve.kernels.reference.kernels import ReferenceKernels
-from pdserve.models.builders.weights import WeightLoader
-from pdserve.models.loader import build_decoder, pool_type
-from pdserve.models.loading import size_estimate
-from pdserve.models.loading.dummy import DummyCheckpoint
-from pdserve.parallel.group import shard_range
+from pdserve.models.loader import build_on_meta, pool_type
+from pdserve.models.loading.config import read_config
+from pdserve.parallel.group import ParallelGroup, shard_range
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.planner.costs import CostModel
 from pdserve.planner.gpus import NODE_GPUS, GpuSpec
 from pdserve.planner.profile import HardwareProfile, LinkProfile, WorkerProfile, non_default_flags
-from pdserve.state.layout import ITEM_BYTES, StateLayout, can_shard_heads, components_of
+from pdserve.planner.weight_costs import WeightCosts
+from pdserve.state.layout import ITEM_BYTES, StateLayout, components_of
 from pdserve.system import machine
 
 log = logging.getLogger(__name__)
@@ -37,48 +35,40 @@ REQUEST_SECONDS = 3e-3
 LINK = LinkProfile("assumed", 50e9, 20e-6)  # 400 Gbit/s for each GPU
 ACTIVATION_FRACTION = 0.12  # of a GPU's memory
 MIN_POOL_FRACTION = 0.05
-META = torch.device("meta")
 
 
-@dataclass
-class _CountingCheckpoint(DummyCheckpoint):
-    """Counts the parameters that a model reads, and allocates none."""
+class _LastRank(NamedTuple):
+    """Stands in for a process group. Where shards are uneven, its last rank has a largest one."""
 
-    sizes: dict[str, int] = field(default_factory=dict)
+    num_ranks: int
 
-    def __post_init__(self) -> None:
-        super().__init__(META)
+    def rank(self) -> int:
+        return self.num_ranks - 1
 
-    def read(self, name: str, shape: tuple[int, ...], *own: range) -> Tensor:
-        self.sizes[name] = torch.Size(shape).numel()
-        return super().read(name, shape, *own)
+    def size(self) -> int:
+        return self.num_ranks
 
 
 class GpuEstimator:
     """Makes a profile by a roofline model: a step takes as long as reading its weights, or computing with them."""
 
-    def __init__(self, config: WorkerConfig, model: dict[str, Any], gpu: GpuSpec) -> None:
+    def __init__(self, config: WorkerConfig, folder: Path, gpu: GpuSpec) -> None:
+        """`folder` has the model's configs, and needs no weights."""
         self._config = config
         self._gpu = gpu
-        checkpoint = _CountingCheckpoint()
-        kernels = ReferenceKernels(device=META)
-        loader = WeightLoader(checkpoint, kernels, torch.bfloat16, ParallelState(), lambda _: None)
-        decoder = build_decoder(model, loader)
+        self._dtype = "bfloat16" if config.dtype == "auto" else config.dtype  # only its size matters here
+        model = read_config(folder)
+        self._build = partial(build_on_meta, folder, model, getattr(torch, self._dtype), config.quantization)
+        decoder = self._build(ParallelState())
         self.context = context_length(config, decoder.max_positions)
         self._num_layers = len(decoder.layers)
         self._num_heads = model.get("n_head") or model["num_attention_heads"]
         self._hidden_size = decoder.hidden_size
         self._components = components_of(decoder.state_specs())
 
-        sizes = checkpoint.sizes
-        self._bytes_per_param = 4 if config.dtype == "float32" else 2
-        self._weight_bytes = sum(sizes.values()) * self._bytes_per_param
-        self._lm_head_params = decoder.hidden_size * decoder.vocab_size
-        self._expert_params = sum(size for name, size in sizes.items() if size_estimate.EXPERT.search(name))
-        layer_params = sum(size for name, size in sizes.items() if size_estimate.LAYER.search(name))
-        self._dense_params = layer_params - self._expert_params
-        num_experts = next(filter(None, map(model.get, ("n_routed_experts", "num_local_experts", "num_experts"))), 1)
-        self._active_fraction = min(1.0, (model.get("num_experts_per_tok") or 1) / num_experts)  # for one token
+        whole = WeightCosts.of(decoder)
+        self._weight_bytes = whole.nbytes
+        self._weights_by_tp_size: dict[int, WeightCosts | None] = {1: whole}
 
     def profile(self, hardware: str, gpu_counts: list[int] | None) -> HardwareProfile:
         """A profile with a worker for each of these numbers of GPUs that can hold the model."""
@@ -120,26 +110,36 @@ class GpuEstimator:
         config = self._config
         tp_size = min(num_gpus, NODE_GPUS)
         pp_size = num_gpus // tp_size
-        memory = self._gpu.memory_gb * 1e9
-        pool_bytes = memory * (config.mem_fraction_static or 1 - ACTIVATION_FRACTION) - self._weight_bytes / num_gpus
-        if pool_bytes < MIN_POOL_FRACTION * memory or num_gpus % tp_size or pp_size > self._num_layers:
+        weights = self._rank_weights(tp_size)
+        if weights is None or num_gpus % tp_size or pp_size > self._num_layers:
             return None
-        kv_heads_divide = all(can_shard_heads(component.state.heads, tp_size) for component in self._components)
-        if self._num_heads % tp_size or not kv_heads_divide:
+        memory = self._gpu.memory_gb * 1e9
+        pool_bytes = memory * (config.mem_fraction_static or 1 - ACTIVATION_FRACTION) - weights.nbytes / pp_size
+        if pool_bytes < MIN_POOL_FRACTION * memory:
             return None
 
         first_layers = tuple(shard_range(self._num_layers, stage, pp_size).start for stage in range(pp_size))
-        weight_type = "bfloat16" if config.dtype == "auto" else config.dtype  # only its size matters here
-        pool_dtype = pool_type(weight_type, config.kv_cache_dtype)
+        pool_dtype = pool_type(self._dtype, config.kv_cache_dtype)
         empty = StateLayout(self._components, pool_dtype, config.page_size, (0, 0, 0), tp_size, first_layers)
         tokens_in_flight = config.chunked_prefill_size * max(2, pp_size)
         layout = fit_pool(config, empty, self.context, tokens_in_flight, int(pool_bytes))
         chunk = min(config.chunked_prefill_size, longest_request(layout, self.context, tokens_in_flight))
         max_running = min(config.max_running_requests, *(layout.pages[group] for group in layout.cache_groups))
-        costs = self._costs(layout, chunk + max_running)
+        costs = self._costs(weights, layout, chunk + max_running)
         return WorkerProfile(layout, None, chunk, max_running, self._weight_bytes, costs)
 
-    def _costs(self, layout: StateLayout, max_tokens: int) -> CostModel:
+    def _rank_weights(self, tp_size: int) -> WeightCosts | None:
+        """The weights of one rank, with those that every rank repeats. None if the model does not divide."""
+        if tp_size not in self._weights_by_tp_size:
+            parallel = ParallelState(tp_group=ParallelGroup(_LastRank(tp_size)))
+            try:
+                self._weights_by_tp_size[tp_size] = WeightCosts.of(self._build(parallel))
+            except StartupError as error:  # it was built whole, so the cause is the number of ranks
+                log.info("no estimate for --tp-size %d: %s", tp_size, error)
+                self._weights_by_tp_size[tp_size] = None
+        return self._weights_by_tp_size[tp_size]
+
+    def _costs(self, weights: WeightCosts, layout: StateLayout, max_tokens: int) -> CostModel:
         """The costs of steps of up to `max_tokens`. Reading state is bound by bandwidth, and scoring by arithmetic."""
         tp_size = layout.tp_size
         attention_flops = self._gpu.tflops * 1e12 * tp_size * ATTENTION_EFFICIENCY
@@ -154,21 +154,25 @@ class GpuEstimator:
                 per_key += numbers * ITEM_BYTES[layout.dtype] / self._bandwidth
                 per_pair += num_layers * self._num_heads * 4 * state.dim / attention_flops
         tokens = [2**power for power in range(max_tokens.bit_length() + 1)]
-        weights = [self._weight_seconds(num_tokens, tp_size) for num_tokens in tokens]
-        return CostModel(tokens, weights, per_sample + SAMPLE_SECONDS, per_key, per_pair, REQUEST_SECONDS)
+        seconds = [self._weight_seconds(weights, num_tokens, tp_size) for num_tokens in tokens]
+        return CostModel(tokens, seconds, per_sample + SAMPLE_SECONDS, per_key, per_pair, REQUEST_SECONDS)
 
-    def _weight_seconds(self, num_tokens: int, tp_size: int) -> float:
+    def _weight_seconds(self, weights: WeightCosts, num_tokens: int, tp_size: int) -> float:
         """A step's time without attention: its matrix products, and each layer's launches and two all-reduces."""
-        touched_fraction = 1 - (1 - self._active_fraction) ** num_tokens  # of the experts, by any of the tokens
-        params_read = self._dense_params + self._lm_head_params + self._expert_params * touched_fraction
-        reading = params_read * self._bytes_per_param / tp_size / self._bandwidth
-        active_params = self._dense_params + self._expert_params * self._active_fraction
-        computing = 2 * num_tokens * active_params / (self._gpu.tflops * 1e12 * tp_size * MATMUL_EFFICIENCY)
+        reading = weights.bytes_read(num_tokens) / self._bandwidth
+        computing = num_tokens * self._matmul_seconds(weights)
         per_layer = LAYER_SECONDS
         if tp_size > 1:
             ring_bytes = 2 * (tp_size - 1) / tp_size * num_tokens * self._hidden_size * 4
             per_layer += 2 * (ring_bytes / (self._gpu.peer_gbs * 1e9 * BANDWIDTH_EFFICIENCY) + ALL_REDUCE_SECONDS)
         return max(reading, computing) + self._num_layers * per_layer
+
+    def _matmul_seconds(self, weights: WeightCosts) -> float:
+        """The arithmetic of one token. Only FP8 weights have a rate of their own: others are multiplied in 16 bits."""
+        gpu = self._gpu
+        fp8_tflops = gpu.fp8_tflops if gpu.fp8_tflops and self._dtype != "float32" else gpu.tflops
+        picoseconds = weights.flops_per_token(fp8=True) / fp8_tflops + weights.flops_per_token(fp8=False) / gpu.tflops
+        return picoseconds * 1e-12 / MATMUL_EFFICIENCY
 
     @property
     def _bandwidth(self) -> float:

@@ -10,15 +10,16 @@ class GpuSpec(NamedTuple):
     memory_gb: float
     memory_gbs: float  # GB a second
     peer_gbs: float  # to another GPU of its node, one way
+    fp8_tflops: float | None = None  # dense. GPUs have FP8 tensor cores from sm_89 on.
 
 
 GPUS = {
     "a100": GpuSpec(312, 80, 2039, 300),
-    "h100": GpuSpec(989, 80, 3350, 450),
-    "h200": GpuSpec(989, 141, 4800, 450),
-    "b200": GpuSpec(2250, 180, 8000, 900),
-    "l40s": GpuSpec(362, 48, 864, 32),
-    "l4": GpuSpec(121, 24, 300, 32),
+    "h100": GpuSpec(989, 80, 3350, 450, 1979),
+    "h200": GpuSpec(989, 141, 4800, 450, 1979),
+    "b200": GpuSpec(2250, 180, 8000, 900, 4500),
+    "l40s": GpuSpec(362, 48, 864, 32, 733),
+    "l4": GpuSpec(121, 24, 300, 32, 242),
 }
 """The first four in their SXM form."""
 

@@ -71,7 +71,7 @@ class CapacityPlanner:
         """Raises StartupError if nothing meets the limits."""
         options = self._options
         started_at = time.monotonic()
-        print(printable(str(self._profile)))
+        report.show_heading(self._profile)
         if options.decode:
             plan = self._plan_given_split()
         elif options.devices:

@@ -63,6 +63,7 @@ class ProbedWorker(msgspec.Struct):
     transfer_protocol: str | None
     ib_device: str | None
     max_mamba_cache_size: int | None
+    quantization: str | None = None  # a worker of an older release does not say
 
 
 class TimingProbe(NamedTuple):
@@ -81,11 +82,11 @@ async def measure(
     versions = set()
     async for url in workers:
         info = await _server_info(url, link_config.api_key)
-        versions.add((info.model, info.revision, info.device))
+        versions.add((info.model, info.revision, info.quantization, info.device))
         links = links or await _profile_links(url, link_config, keys)
         sizes.append(await _profile_worker(url, link_config.api_key, info, seconds))
     if len(versions) > 1:
-        raise StartupError("these --workers differ in their model or their kind of device")
+        raise StartupError("these --workers differ in their model, their --quantization or their kind of device")
     try:
         return HardwareProfile(
             model=info.model,

@@ -16,8 +16,9 @@ from pdserve.system import devices
 FORMAT = 1
 MAX_PAGES = 1 << 26
 KEPT_FLAGS = (
-    *("revision", "dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "max_running_requests"),
-    *("context_length", "max_mamba_cache_size", "mem_fraction_static", "transfer_protocol", "ib_device"),
+    *("revision", "dtype", "quantization", "kv_cache_dtype", "page_size", "chunked_prefill_size"),
+    *("max_running_requests", "context_length", "max_mamba_cache_size", "mem_fraction_static"),
+    *("transfer_protocol", "ib_device"),
 )
 
 

@@ -1,5 +1,7 @@
 """Prints profiles, and the results of a search, to a terminal."""
 
+from collections.abc import Mapping
+
 from pdserve.config import flag_name
 from pdserve.loadgen import sweep
 from pdserve.loadgen.tables import median_and_p90
@@ -8,6 +10,7 @@ from pdserve.planner.costs import AttentionSpan
 from pdserve.planner.profile import HardwareProfile, LinkProfile
 from pdserve.planner.search import SplitResult
 from pdserve.state.layout import CacheGroup
+from pdserve.system.machine import format_bytes
 from pdserve.system.terminal import format_number, print_table, printable
 
 SHORT_RUN = 5  # times a request's own duration. Arrivals that are over sooner show no lasting load.
@@ -29,6 +32,17 @@ def flags_of(pool: RolePool) -> dict[str, int]:
     return pool.size.flags | ({} if pool.chunk == pool.size.chunk else {"chunked_prefill_size": pool.chunk})
 
 
+def show_heading(profile: HardwareProfile) -> None:
+    """Prints the model and the hardware, and the flags without which a worker would not match the profile."""
+    print(printable(str(profile)))
+    if profile.flags:
+        print(printable(f"Every worker takes {_as_text(profile.flags)}"))
+
+
+def _as_text(flags: Mapping[str, object]) -> str:
+    return " ".join(f"{flag_name(name)} {value}" for name, value in flags.items())
+
+
 def show(profile: HardwareProfile, results: list[SplitResult], rate_head: str) -> None:
     """Prints a row for each result. `rate_head` is the heading of their rates."""
     heads = f"Workers|Devices|{rate_head}|Within limits|Goodput /s|First token, ms|Per token, ms|Their flags"
@@ -40,10 +54,7 @@ def _row(profile: HardwareProfile, result: SplitResult) -> list[object]:
     assert result.outcome.run is not None
     summary = result.outcome.run.summary
     rate = format_number(result.rate) if result.rate else "none"
-    flags = (
-        " ".join(f"{flag_name(name)} {value}" for name, value in flags_of(pool).items()) or "none"
-        for pool in result.split.pools.values()
-    )
+    flags = (_as_text(flags_of(pool)) or "none" for pool in result.split.pools.values())
     return [
         describe(profile, result.split),
         result.split.devices,
@@ -120,7 +131,7 @@ def caveats(result: SplitResult) -> list[str]:
 
 def show_profile(profile: HardwareProfile) -> None:
     """Prints a few telling speeds for each size of worker, and each link's."""
-    print(printable(str(profile)))
+    show_heading(profile)
     length = min(512, profile.context)
     rows = []
     for size in profile.sizes:
@@ -129,8 +140,9 @@ def show_profile(profile: HardwareProfile) -> None:
         step_ms = (1000 * size.costs.seconds(span.decoding([length] * batch)) for batch in (1, 16))
         pool_tokens = size.layout.pages[CacheGroup.FULL] * size.layout.page_size
         figures = (prefill_speed, *step_ms, pool_tokens or None)
-        rows.append([profile.format_devices(size.devices), *map(format_number, figures)])
-    print_table(f"Worker|Prefill of {length}, tokens /s|Step of 1, ms|Step of 16, ms|Pool, tokens", rows)
+        weights = format_bytes(size.weight_bytes)
+        rows.append([profile.format_devices(size.devices), *map(format_number, figures), weights])
+    print_table(f"Worker|Prefill of {length}, tokens /s|Step of 1, ms|Step of 16, ms|Pool, tokens|Weights", rows)
     links = (
         [link.backend, format_number(link.bytes_per_second * GBITS_PER_BYTE), format_number(link.round_trip * 1000)]
         for link in profile.links

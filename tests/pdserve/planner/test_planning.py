@@ -27,6 +27,9 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
 }
 
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+MXFP4 = {"quant_method": "mxfp4"}
+
 
 @pytest.fixture(params=cases(30, rest=[120]))
 def workload(request):
@@ -126,6 +129,68 @@ def test_an_estimate_reads_only_the_experts_that_a_step_chooses_and_spans_nodes_
     assert first.costs.weights[6] > 2 * first.costs.weights[0]
     with pytest.raises(StartupError, match="does not fit"):
         plan("profile", "--model=moe", "--gpu=1000,0.5,10,100", "--sizes", 1, 2)
+
+
+def estimated(plan, model, *words):
+    plan("profile", f"--model={model}", *words)
+    return load(Path("profile.json")).sizes
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "gpu", "num_gpus", "published_bytes"),
+    [
+        ("gpt_oss", MXFP4, "h100", 1, 65.3e9),
+        pytest.param("deepseek_v3", BLOCK_FP8, "h200", 8, 673e9, marks=pytest.mark.matrix),  # less its MTP layer
+    ],
+)
+def test_a_quantized_model_fits_where_its_16_bit_weights_would_not(
+    plan, family, quantization, gpu, num_gpus, published_bytes
+):
+    """The defaults of these two families are the shapes of gpt-oss-120b and DeepSeek-V3."""
+    transformers.AutoConfig.for_model(family, quantization_config=quantization).save_pretrained("narrow")
+    (worker,) = estimated(plan, "narrow", f"--gpu={gpu}", f"--sizes={num_gpus}")
+    assert worker.weight_bytes == pytest.approx(published_bytes, rel=0.04)
+    transformers.AutoConfig.for_model(family).save_pretrained("wide")
+    with pytest.raises(StartupError, match="does not fit"):
+        estimated(plan, "wide", f"--gpu={gpu}", f"--sizes={num_gpus}")
+
+
+@pytest.mark.parametrize(
+    ("method", "gpu", "bytes_per_weight", "speedup"),
+    [
+        ("fp8", "h100", 1, 2),
+        pytest.param("fp8", "a100", 1, 1, marks=pytest.mark.matrix),
+        pytest.param("int8", "h100", 34 / 32, 1, marks=pytest.mark.matrix),
+        pytest.param("fp8", "100,80,3000,400,300", 1, 3, marks=pytest.mark.matrix),
+    ],
+)
+def test_quantizing_saves_reading_but_arithmetic_only_with_fp8_cores(plan, method, gpu, bytes_per_weight, speedup):
+    transformers.AutoConfig.for_model("llama", **LLAMA_8B, num_hidden_layers=2).save_pretrained("llama")
+    (wide,) = estimated(plan, "llama", f"--gpu={gpu}", "--sizes=1")
+    (narrow,) = estimated(plan, "llama", f"--gpu={gpu}", "--sizes=1", f"--quantization={method}")
+    assert narrow.weight_bytes / wide.weight_bytes == pytest.approx(bytes_per_weight / 2, rel=0.01)
+    assert narrow.costs.weights[0] / wide.costs.weights[0] == pytest.approx(bytes_per_weight / 2, rel=0.12)
+    assert wide.costs.weights[-1] / narrow.costs.weights[-1] == pytest.approx(speedup, rel=0.02)
+
+    said = plan("--prefill=1", "--decode=1", "--request-rate=1", "--num-prompts=4", "--helm-values=v")
+    assert f"Every worker takes --quantization {method}" in said
+    assert f"--quantization={method}" in yaml.safe_load(Path("v").read_text())["workers"]["args"]
+
+
+def test_a_quantization_that_contradicts_the_checkpoint_gets_no_estimate(plan):
+    transformers.AutoConfig.for_model("llama", quantization_config=BLOCK_FP8).save_pretrained("llama")
+    with pytest.raises(StartupError, match="--quantization int4"):
+        plan("profile", "--model=llama", "--gpu=h100", "--quantization=int4")
+
+
+@pytest.mark.matrix
+def test_a_weight_that_every_rank_repeats_takes_from_the_pool_of_each(plan):
+    shape = {"num_hidden_layers": 2, "q_lora_rank": 100_000}
+    transformers.AutoConfig.for_model("deepseek_v3", **shape).save_pretrained("mla")
+    (worker,) = estimated(plan, "mla", "--gpu=1000,10,3000,400", "--sizes=8")
+    repeated = 2 * 100_000 * 7168 * 2  # q_a_proj
+    on_rank = repeated + (worker.weight_bytes - repeated) / 8
+    assert worker.layout.nbytes(0) == pytest.approx(0.88 * 10e9 - on_rank, rel=0.01)
 
 
 def test_a_profile_of_the_first_format_opens_however_it_was_saved(plan, workload):

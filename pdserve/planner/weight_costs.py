@@ -1,0 +1,56 @@
+"""What one rank's weights ask of its GPU, read off the model as it is built on the meta device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pdserve.kernels.quantized import ValueType
+from pdserve.kernels.weights import PackedWeight
+from pdserve.layers.decoder import Decoder
+from pdserve.layers.moe import MoE
+from pdserve.models.loading.size_estimate import find_parts, weight_bytes
+
+
+class MatmulCost(NamedTuple):
+    """A linear layer, or one projection of all the experts of a layer."""
+
+    nbytes: int
+    num_params: int
+    is_fp8: bool  # so that it multiplies on FP8 tensor cores, where there are any
+    active_fraction: float  # how much of it one token uses
+
+
+@dataclass(frozen=True)
+class WeightCosts:
+    """The memory, traffic and arithmetic of a rank's weights, with all pipeline stages taken together."""
+
+    nbytes: int
+    matmuls: list[MatmulCost]  # of the layers
+    lm_head_bytes: int  # its arithmetic is left out, since only sampled tokens reach it
+
+    @classmethod
+    def of(cls, decoder: Decoder) -> "WeightCosts":
+        """`decoder` comes from `build_on_meta`, and has every layer and every expert."""
+        layers = list(decoder.layers.values())
+        active_fractions = {
+            id(stack): moe.topk_config.top_k / moe.router.out_features
+            for moe in find_parts(layers, MoE)
+            for stack in (moe.up, moe.down)
+        }
+        matmuls = [_matmul(each, active_fractions.get(id(each), 1.0)) for each in find_parts(layers, PackedWeight)]
+        lm_head_bytes = sum(each.nbytes for each in find_parts(decoder.lm_head, PackedWeight))
+        return cls(weight_bytes(decoder), matmuls, lm_head_bytes)
+
+    def bytes_read(self, num_tokens: int) -> float:
+        """By a step of this many tokens. It reads the experts that any of them chooses, and they choose evenly."""
+        layers = sum(each.nbytes * (1 - (1 - each.active_fraction) ** num_tokens) for each in self.matmuls)
+        return layers + self.lm_head_bytes
+
+    def flops_per_token(self, *, fp8: bool) -> float:
+        """Of the FP8 weights, or of all the others."""
+        return sum(2 * each.num_params * each.active_fraction for each in self.matmuls if each.is_fp8 == fp8)
+
+
+def _matmul(packed: PackedWeight, active_fraction: float) -> MatmulCost:
+    num_params = packed.weight.shape[:-1].numel() * packed.in_features
+    is_fp8 = packed.scheme is not None and packed.scheme.value_type is ValueType.FP8_E4M3
+    return MatmulCost(packed.nbytes, num_params, is_fp8, active_fraction)
