@@ -9,6 +9,6 @@ The HTTP process runs the first three, which load no torch:
 Each rank then reads a `checkpoint.py`, or makes up a `dummy.py`. On the way, `size_estimate.py` and `progress.py` say
 whether the weights will fit, `range_checks.py` whether their type has the range, and `digest.py` hashes them.
 
-With no checkpoint at hand, `declared_formats.py` says which modules would be quantized, and a model that is built with
+With no checkpoint at hand, `declared_schemes.py` says which modules would be quantized, and a model that is built with
 `meta_kernels.py` has the sizes of the real one.
 """

@@ -7,18 +7,15 @@ import torch
 import xxhash
 from torch import Tensor
 
-from pdserve.kernels.quantized import QuantizedWeight, ValueType, Weight
-from pdserve.models.loading.declared_formats import WeightFormat, declared_formats
+from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType, Weight
+from pdserve.models.loading.declared_schemes import declared_scheme
 from pdserve.models.loading.folder import quant_settings, read_quant_config
+from pdserve.models.quantization.quantized_tensor import REPEATED_GROUP
+from pdserve.models.quantization.schemes import MX_BLOCK, NVFP4_BLOCK, DeclaredScheme, Encoding
 
+FLOAT_VALUE_TYPES = {Encoding.FP8: ValueType.FP8_E4M3, Encoding.FP4: ValueType.FP4_E2M1}
 FP8_MASK = 0b1011_1111  # clears the exponent's top bit, which leaves finite values below 2
-ROOT_MEAN_SQUARES = {
-    ValueType.INT8: 74.0,
-    ValueType.INT4: 4.6,
-    ValueType.FP8_E4M3: 0.6,
-    ValueType.FP8_E5M2: 0.4,
-    ValueType.FP4_E2M1: 2.9,
-}
+ROOT_MEAN_SQUARES = {ValueType.INT8: 74.0, ValueType.INT4: 4.6, ValueType.FP8_E4M3: 0.6, ValueType.FP4_E2M1: 2.9}
 """The size of the values that random bytes encode."""
 
 
@@ -34,7 +31,7 @@ class DummyCheckpoint:
     def __init__(self, device: torch.device, folder: Path | None = None) -> None:
         self._device = device
         self.quant_config = read_quant_config(folder) if folder else None
-        self._format_rule = declared_formats(quant_settings(folder)[-1]) if folder and self.quant_config else None
+        self._declarations = quant_settings(folder) if folder else []
         self.digests = {"dummy ": 0}
 
     def __contains__(self, name: str) -> bool:
@@ -53,8 +50,8 @@ class DummyCheckpoint:
 
     def read_weight(self, name: str, shape: tuple[int, ...], *shard: range, transposed: bool = False) -> Weight:
         """A random matrix (out_features, in_features), in the format that its module is declared to have."""
-        weight_format = self._format(name)
-        if weight_format is None:
+        declared = self._declared(name)
+        if declared is None:
             tensor = self.read(name, shape, *shard)
             matrix = tensor.view(tensor.shape[-2:])
             return matrix.T if transposed else matrix
@@ -64,42 +61,63 @@ class DummyCheckpoint:
         in_features = shape[-2] if transposed else shape[-1]
 
         # A shard that starts inside a group is cut out of whole groups, as a real one is.
-        value_type, group_size = weight_format.scheme
+        value_type, group_size = _quant_scheme(declared)
         skipped = columns.start % (group_size or value_type.per_byte)
-        weight = _empty_weight(weight_format, len(rows), skipped + len(columns), self._device)
+        weight = _empty_weight(declared, len(rows), skipped + len(columns), self._device)
         if not weight.values.is_meta:
             _fill(weight, in_features**-0.5, self._generator(name, shard))
         return weight.columns(range(skipped, weight.in_features)) if skipped else weight
 
     def group_size(self, name: str) -> int | None:
         """How many of a weight's columns share a scale, if it is quantized in groups."""
-        weight_format = self._format(name)
-        return weight_format.scheme.group_size if weight_format else None
+        declared = self._declared(name)
+        return _quant_scheme(declared).group_size if declared else None
 
-    def kv_scales(self, prefix: str) -> tuple[float, float] | None:
+    def kv_scales(self, attention: str) -> tuple[float, float] | None:
         """None, since random keys and values are small."""
         return None
 
-    def _format(self, name: str) -> WeightFormat | None:
-        return self._format_rule(name.removesuffix(".weight")) if self._format_rule else None
+    def _declared(self, name: str) -> DeclaredScheme | None:
+        return declared_scheme(self._declarations, name.removesuffix(".weight"))
 
     def _generator(self, name: str, shard: tuple[range, ...]) -> torch.Generator:
         return torch.Generator(self._device).manual_seed(xxhash.xxh32_intdigest(f"{name} {shard}".encode()))
 
 
-def _empty_weight(weight_format: WeightFormat, rows: int, columns: int, device: torch.device) -> QuantizedWeight:
-    def empty(dtype: torch.dtype | None, *row_shape: int) -> Tensor:
+def _quant_scheme(declared: DeclaredScheme) -> QuantScheme:
+    """The scheme that a checkpoint's weight is read into."""
+    integers = ValueType.INT4 if declared.bits == 4 else ValueType.INT8
+    value_type = FLOAT_VALUE_TYPES.get(declared.encoding, integers)
+    _, group_size = declared.block
+    if group_size is None and (value_type is ValueType.INT4 or not declared.symmetric):
+        group_size = REPEATED_GROUP
+    return QuantScheme(value_type, group_size)
+
+
+def _group_scale_dtype(declared: DeclaredScheme) -> torch.dtype:
+    """The type in which publishers store a scheme's scales."""
+    if declared.encoding not in FLOAT_VALUE_TYPES:
+        return torch.float16
+    return {MX_BLOCK: torch.float8_e8m0fnu, NVFP4_BLOCK: torch.float8_e4m3fn}.get(declared.block, torch.float32)
+
+
+def _empty_weight(declared: DeclaredScheme, rows: int, columns: int, device: torch.device) -> QuantizedWeight:
+    def empty(dtype: torch.dtype, *row_shape: int) -> Tensor:
         return torch.empty(rows, *row_shape, dtype=dtype, device=device)
 
-    value_type, group_size = weight_format.scheme
-    num_groups = math.ceil(columns / group_size) if group_size else 0
+    scheme = _quant_scheme(declared)
+    values = empty(torch.uint8, math.ceil(columns / scheme.value_type.per_byte))
+    if scheme.group_size is None:
+        return QuantizedWeight(scheme, columns, values, row_scales=empty(torch.float32))
+    num_groups = math.ceil(columns / scheme.group_size)
+    is_nvfp4 = declared.encoding is Encoding.FP4 and declared.block == NVFP4_BLOCK
     return QuantizedWeight(
-        weight_format.scheme,
+        scheme,
         columns,
-        values=empty(torch.uint8, math.ceil(columns / value_type.per_byte)),
-        group_scales=empty(weight_format.group_scale_dtype, num_groups) if group_size else None,
-        zeros=empty(torch.int8, num_groups) if weight_format.has_zeros else None,
-        row_scales=empty(torch.float32) if weight_format.has_row_scales else None,
+        values,
+        group_scales=empty(_group_scale_dtype(declared), num_groups),
+        zeros=None if declared.symmetric else empty(torch.int8, num_groups),
+        row_scales=empty(torch.float32) if is_nvfp4 else None,
     )
 
 
@@ -107,7 +125,7 @@ def _fill(weight: QuantizedWeight, deviation: float, generator: torch.Generator)
     """Gives a weight random values, and the scales with which they have about this standard deviation."""
     value_type = weight.scheme.value_type
     weight.values.random_(generator=generator)
-    if value_type in (ValueType.FP8_E4M3, ValueType.FP8_E5M2):
+    if value_type is ValueType.FP8_E4M3:
         weight.values.bitwise_and_(FP8_MASK)
     scale = deviation / ROOT_MEAN_SQUARES[value_type]
     if weight.row_scales is not None:
