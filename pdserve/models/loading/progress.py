@@ -16,14 +16,6 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def watching_load(num_parameters: int, dtype: str, device: torch.device) -> Iterator[Callable[[int], None]]:
-    """`load_progress` for weights of one type, counted in parameters."""
-    itemsize = getattr(torch, dtype).itemsize
-    with load_progress(num_parameters * itemsize, dtype, device) as on_read:
-        yield lambda count: on_read(count * itemsize)
-
-
-@contextmanager
 def load_progress(total_bytes: int, stored_as: str, device: torch.device) -> Iterator[Callable[[int], None]]:
     """Yields a function that is to be told how many bytes each read keeps. `stored_as` names their type or format.
 

@@ -41,7 +41,7 @@ def estimate_bytes(
         is_embedding = bool(EMBEDDING.match(name)) or name.startswith("lm_head.")
         return int(checkpoint.sizes[name] * bytes_per_weight(quantization, is_embedding))
 
-    return estimate_parameters({name: loaded_bytes(name) for name in checkpoint.sizes}, config, parallel)
+    return _rank_share({name: loaded_bytes(name) for name in checkpoint.sizes}, config, parallel)
 
 
 def weight_bytes(decoder: Decoder) -> int:
@@ -61,8 +61,8 @@ def find_parts(part: object, kind: type[Part]) -> Iterator[Part]:
         yield from find_parts(list(vars(part).values()), kind)
 
 
-def estimate_parameters(sizes: dict[str, int], config: dict[str, Any], parallel: ParallelState) -> int:
-    """This rank's part of a checkpoint whose tensors have these numbers of elements. It may be a little low."""
+def _rank_share(sizes: dict[str, int], config: dict[str, Any], parallel: ParallelState) -> int:
+    """This rank's part of a checkpoint whose tensors have these sizes."""
     num_layers = config.get("n_layer") or config["num_hidden_layers"]
     tp_size = parallel.tp_group.size
     local_layers = parallel.local_layers(num_layers)

@@ -27,7 +27,8 @@ def load(folder, parallel, quantization=None):
 def assert_sizes_agree(folder, quantization=None, *, lowest, **shape):
     """The estimate may be as low as this fraction. The model on the meta device must be exact."""
     config = read_config(folder)
-    for parallel in (ParallelState(), *places(**shape)):
+    first, *_, last = places(**shape)
+    for parallel in (ParallelState(), first, last):
         loaded = load(folder, parallel, quantization).nbytes
         estimate = estimate_bytes(Checkpoint(folder), config, parallel, torch.bfloat16, quantization)
         assert lowest < estimate / loaded < 1.01

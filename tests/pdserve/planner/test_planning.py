@@ -172,7 +172,7 @@ def test_quantizing_saves_reading_but_arithmetic_only_with_fp8_cores(plan, metho
     assert narrow.costs.weights[0] / wide.costs.weights[0] == pytest.approx(bytes_per_weight / 2, rel=0.12)
     assert wide.costs.weights[-1] / narrow.costs.weights[-1] == pytest.approx(speedup, rel=0.02)
 
-    said = plan("--prefill=1", "--decode=1", "--request-rate=1", "--num-prompts=4", "--helm-values=v")
+    said = plan("--prefill=1", "--decode=1", "--request-rate=1", "--num-prompts=10", "--helm-values=v")
     assert f"Every worker takes --quantization {method}" in said
     assert f"--quantization={method}" in yaml.safe_load(Path("v").read_text())["workers"]["args"]
 
@@ -185,7 +185,7 @@ def test_a_quantization_that_contradicts_the_checkpoint_gets_no_estimate(plan):
 
 @pytest.mark.matrix
 def test_a_weight_that_every_rank_repeats_takes_from_the_pool_of_each(plan):
-    shape = {"num_hidden_layers": 2, "q_lora_rank": 100_000}
+    shape = {"num_hidden_layers": 2, "q_lora_rank": 100_000, "max_position_embeddings": 65536}
     transformers.AutoConfig.for_model("deepseek_v3", **shape).save_pretrained("mla")
     (worker,) = estimated(plan, "mla", "--gpu=1000,10,3000,400", "--sizes=8")
     repeated = 2 * 100_000 * 7168 * 2  # q_a_proj
