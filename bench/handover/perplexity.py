@@ -6,13 +6,11 @@ scored token by token, as a decode worker would see it.
 
 import argparse
 import math
-from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import torch
-import transformers
 
+from bench.harness.natural_text import add_text_flags, text_windows
 from bench.harness.serving import SMOL
 from pdserve.config import WorkerConfig
 from pdserve.engine.offline import OfflineEngine
@@ -24,7 +22,6 @@ from pdserve.models.loading.config import read_config
 from pdserve.models.loading.hub import locate_model
 from pdserve.sampling.params import SampledToken, SamplingParams
 from pdserve.state.layout import CacheGroup, Extent
-from pdserve.system.text_files import read_text
 
 CONTEXT, SCORED = 512, 128
 
@@ -64,22 +61,17 @@ def logprobs(window: list[int], engine: OfflineEngine, *, int8: bool) -> torch.T
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", nargs="+", default=[SMOL, "openai-community/gpt2"])
-    parser.add_argument("--text", type=Path, help="default: the language reference that comes with Python")
-    parser.add_argument("--windows", type=int, default=24)
+    add_text_flags(parser, windows=24)
     arguments = parser.parse_args()
-    text = read_text(arguments.text) if arguments.text else " ".join(" ".join(topics.values()).split())
     print("| Model | Perplexity | With int8 | Change | Mean KL divergence | Same best token |\n" + "|---" * 6 + "|")
     for model in arguments.model:
-        folder, length = locate_model(model), CONTEXT + SCORED + 1
-        tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(text, verbose=False)
-        if len(tokens) < length * arguments.windows:
-            parser.error(f"the text has {len(tokens)} tokens, and each of --windows needs {length}")
+        folder = locate_model(model)
+        windows = text_windows(arguments, folder, CONTEXT + SCORED + 1)
         config = WorkerConfig("colocated", model, max_total_tokens=1024, chunked_prefill_size=CONTEXT)
         engine = OfflineEngine(config, folder, read_config(folder))
         changes = []
         exact_loss = divergence = same = 0.0
-        for start in range(0, len(tokens), len(tokens) // arguments.windows)[: arguments.windows]:
-            window = tokens[start : start + length]
+        for window in windows:
             exact, lossy = (logprobs(window, engine, int8=int8) for int8 in (False, True))
             losses = [-float(rows[range(SCORED), window[CONTEXT + 1 :]].mean()) for rows in (exact, lossy)]
             changes.append(losses[1] - losses[0])

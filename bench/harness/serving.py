@@ -9,6 +9,7 @@ import urllib.request
 from collections.abc import Iterator
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # It ignores any proxy that the environment names.
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

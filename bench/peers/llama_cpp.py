@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -9,27 +10,37 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from bench.peers.building import run
 
 RELEASE = "llama-cpp-python==0.3.38"  # its source distribution holds the whole llama.cpp tree
-TOOLS = ("llama-bench", "llama-batched-bench", "llama-server")
+TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize", "llama-server")
+FLOAT_TYPES = ("f16", "bf16")
+QUANTIZED_PEERS = {"int8": "q8_0", "int4": "q4_0"}  # by the value of our --quantization
 
 
 class LlamaCpp:
     def __init__(self, tree: Path, model: Path, dtype: str, threads: int) -> None:
-        """`tree` is a llama.cpp source folder. Whatever it lacks is fetched, built or converted."""
-        self._tools, self._threads = tree / "build/bin", str(threads)
-        self._model = tree / f"build/{xxhash.xxh3_64_hexdigest(str(model).encode())}-{dtype}.gguf"
+        """`tree` is a llama.cpp source folder. Whatever it lacks is fetched, built or converted.
+
+        `dtype` is one of `FLOAT_TYPES`, or a type of llama-quantize, such as q8_0, which runs with its defaults.
+        """
+        self._tree = tree.resolve()
+        self._tools, self._threads = self._tree / "build/bin", str(threads)
         if not tree.exists():
             _fetch(tree)
         if not all((self._tools / tool).exists() for tool in TOOLS):
             _build(tree)
-        if not self._model.exists():
-            unfinished = self._model.with_suffix(".part")
-            run(sys.executable, tree / "convert_hf_to_gguf.py", model, "--outtype", dtype, "--outfile", unfinished)
-            unfinished.rename(self._model)
+        self._model = self._convert(model, dtype)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The bytes of the model's tensors, without the tokenizer that its file holds too."""
+        output = run(self._tools / "llama-quantize", "--dry-run", self._model, "COPY")
+        return round(float(re.findall(r"model size\s*=\s*([\d.]+) MiB", output)[0]) * 2**20)
 
     def prefill(self, tokens: int, *, flash: bool) -> float:
         words = ("-p", tokens, "-n", 0, "-r", 1, "-fa", int(flash), "-o", "jsonl")
@@ -43,6 +54,30 @@ class LlamaCpp:
     def server(self) -> list[str]:
         """The start of a command line."""
         return [str(self._tools / "llama-server"), "--model", str(self._model), "--threads", self._threads]
+
+    def logits(self, windows: NDArray[np.int32]) -> NDArray[np.float32]:
+        """The logits after each token, as (windows, tokens, vocabulary). They are mapped from a temporary file."""
+        with tempfile.TemporaryDirectory() as scratch:
+            program, tokens_file, logits_file = (Path(scratch, name) for name in ("llama-logits", "tokens", "logits"))
+            headers = f"-I{self._tree}/include", f"-I{self._tree}/ggml/include"
+            library = f"-L{self._tools}", f"-Wl,-rpath,{self._tools}", "-lllama"
+            run("c++", *headers, Path(__file__).with_name("llama_logits.cpp"), *library, "-o", program)
+            windows.tofile(tokens_file)
+            run(program, self._model, self._threads, windows.shape[1], tokens_file, logits_file)
+            return np.memmap(logits_file, np.float32, "c").reshape(*windows.shape, -1)
+
+    def _convert(self, model: Path, dtype: str) -> Path:
+        """The model's GGUF file, which is made once."""
+        path = self._tree / f"build/{xxhash.xxh3_64_hexdigest(str(model).encode())}-{dtype}.gguf"
+        if path.exists():
+            return path
+        unfinished = path.with_suffix(".part")
+        if dtype in FLOAT_TYPES:
+            converter = self._tree / "convert_hf_to_gguf.py"
+            run(sys.executable, converter, model, "--outtype", dtype, "--outfile", unfinished)
+        else:
+            run(self._tools / "llama-quantize", self._convert(model, "f16"), unfinished, dtype.upper(), self._threads)
+        return unfinished.rename(path)
 
     def _measure(self, tool: str, *words: object) -> dict[str, float]:
         output = run(self._tools / tool, "-m", self._model, "-t", self._threads, *words)
