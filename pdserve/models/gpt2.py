@@ -45,6 +45,7 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
             qkv_proj=column_parallel(f"{prefix}.attn.c_attn", 3 * hidden_size, qkv_shards),
             o_proj=row_parallel(f"{prefix}.attn.c_proj", hidden_size, head_range(heads, dim)),
             scale=scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+            kv_scales=weights.checkpoint.kv_scales(f"{prefix}.attn"),
         )
         mlp_shard = weights.mlp_shard(f"{prefix}.mlp.c_proj", intermediate_size)
         mlp = MLP(

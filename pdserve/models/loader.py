@@ -16,6 +16,7 @@ from pdserve.layers.decoder import Decoder
 from pdserve.models.builders.weights import WeightLoader
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.dummy import DummyCheckpoint
+from pdserve.models.loading.fp8_cache import with_fp8_cache
 from pdserve.models.loading.meta_kernels import MetaKernels
 from pdserve.models.loading.progress import load_progress
 from pdserve.models.loading.quantization_flag import online_method
@@ -78,6 +79,8 @@ def load_model(
     with load_progress(total_bytes, quantized_as or dtype, device) as on_read:
         decoder = build_decoder(config, WeightLoader(checkpoint, kernels, torch_dtype, parallel, on_read, method))
     if not dummy:
+        if torch_pool_dtype is torch.float8_e4m3fn:
+            decoder = with_fp8_cache(decoder)
         check_pool_range(decoder, torch_pool_dtype)
 
     fingerprint = {

@@ -87,6 +87,7 @@ def build_attention(
         sinks=weights.read_float32(f"{prefix}.sinks", (num_heads,), heads) if sinks else None,
         softcap=softcap,
         gate_proj=project(q_shards(dim)) if gated else None,
+        kv_scales=weights.checkpoint.kv_scales(prefix),
     )
 
 
@@ -143,7 +144,7 @@ def assemble_decoder(
 
     lm_head = None
     if local_layers.stop == config.num_hidden_layers:
-        weight = replace(_lm_head_weight(config, weights, embedding_name, embedding), float32_output=True)
+        weight = weights.kernels.as_lm_head(_lm_head_weight(config, weights, embedding_name, embedding))
         if logit_scale != 1:
             weight = scaled(weight, _row_scales((logit_scale, weight.out_features)))
         if logit_softcap:

@@ -61,6 +61,7 @@ def build_mla(
         rope=rope,
         interleaved=interleaved,
         indexer=indexer,
+        kv_scales=weights.checkpoint.kv_scales(prefix),
     )
 
 

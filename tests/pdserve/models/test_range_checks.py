@@ -88,7 +88,12 @@ def test_windows_latents_and_index_keys_have_that_range_too(tmp_path, case, powe
 )
 @pytest.mark.parametrize("scaling", ["large values", "tiny keys", "large keys"])
 def test_a_narrow_pool_fails_the_requests_whose_state_does_not_fit(llama, tmp_path, scaling, kernels, pool):
-    engine = load(rescaled(llama, tmp_path, SCALINGS[scaling]), kv_cache_dtype=pool, **KERNELS[kernels])
+    folder = rescaled(llama, tmp_path, SCALINGS[scaling])
+    if (pool, scaling) == ("fp8", "tiny keys"):  # which start-up can tell
+        with pytest.raises(StartupError, match="the keys have a size"):
+            load(folder, kv_cache_dtype=pool, **KERNELS[kernels])
+        return
+    engine = load(folder, kv_cache_dtype=pool, **KERNELS[kernels])
     for _ in range(2):  # the second time from the cache
         assert_names_the_way_out(*outcomes(engine, [PROMPT]))
 
