@@ -212,10 +212,7 @@ def _check_alike(shards: list[ShardInfo], topology: Topology) -> None:
 
 
 def _weights_fingerprint(shards: list[ShardInfo]) -> str:
-    """The digest of the checkpoint's tensors, and their quantization.
-
-    The two are one field, because workers compare only the fields that both have.
-    """
+    """The digest of the weights, and the name of their quantization, so that a mismatch shows it."""
     digest = weights_digest([shard.digests for shard in shards])
     quantization = shards[0].quantization
     return f"{digest} quantized as {quantization}" if quantization else digest

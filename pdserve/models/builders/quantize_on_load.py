@@ -6,10 +6,13 @@ import math
 import torch
 from torch import Tensor
 
-from pdserve.kernels.quantized import Weight
+from pdserve.errors import StartupError
+from pdserve.kernels.quantized import QuantizedWeight
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.dummy import DummyCheckpoint
+from pdserve.models.loading.quantized_digest import quantized_digest
 from pdserve.models.quantization.online import online_scheme, quantize
+from pdserve.models.quantization.quantized_tensor import Window
 
 
 def read_and_quantize(
@@ -21,13 +24,14 @@ def read_and_quantize(
     *shard: range,
     transposed: bool,
     is_embedding: bool,
-) -> Weight:
+) -> QuantizedWeight:
     """`Checkpoint.read_weight` for an unquantized tensor, which is quantized on `device`.
 
     A scale depends on its whole group, or its whole row. So those are quantized whole, and then cut.
     """
     ranges = [*shard, *map(range, shape[len(shard) :])]
-    input_axis = -2 if transposed else -1
+    output_axis, input_axis = (-1, -2) if transposed else (-2, -1)
+    rows = ranges[output_axis]
     columns = ranges[input_axis]
     in_features = shape[input_axis]
     scheme = online_scheme(method, is_embedding)
@@ -39,12 +43,17 @@ def read_and_quantize(
         return matrix.T if transposed else matrix
 
     matrix = read(runs[0]) if len(runs) == 1 else torch.cat([read(run) for run in runs], dim=1)
-    weight = quantize(matrix, method, is_embedding=is_embedding)
+    weight = quantize(matrix, method, is_embedding=is_embedding, name=f"the tensor {name}")
+    if isinstance(checkpoint, Checkpoint):  # so that workers pair only if they have rounded alike
+        index = tuple(each.start for each in ranges[:-2])
+        window = Window(index, rows, range(runs[0].start, runs[-1].stop))
+        checkpoint.digests |= quantized_digest(name, weight.to(torch.device("cpu")), window, columns)
+
     if weight.in_features == len(columns):
         return weight
     start = columns.start - runs[0].start
-    if start % scheme.value_type.per_byte:  # inside a byte
-        return weight.dequantize()[:, start : start + len(columns)]
+    if start % scheme.value_type.per_byte:
+        raise StartupError(f"the 4-bit {name} cannot be cut at column {columns.start}; use another --tp-size")
     return weight.columns(range(start, start + len(columns)))
 
 

@@ -98,6 +98,7 @@ class WeightLoader:
         `shard` end in (in_features, out_features).
         """
         device = self.kernels.device
+        weight: Weight
         if method := self._online_method:
             weight = read_and_quantize(
                 self.checkpoint, method, device, name, shape, *shard, transposed=transposed, is_embedding=is_embedding
