@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bench.gpu import attention, handover, steps
+from bench.gpu import attention, handover, quantized, steps
 from bench.gpu.model import REHEARSAL, StepWorkload
 from bench.harness.figures import Figure
 
@@ -17,6 +17,7 @@ PARTS: dict[str, Callable[[Path, StepWorkload], Iterator[Figure]]] = {
     "triton": lambda folder, workload: steps.figures(folder, workload, "triton"),
     "flashinfer": lambda folder, workload: steps.figures(folder, workload, "flashinfer"),
     "attention": lambda folder, workload: attention.figures(),
+    "quantized": lambda folder, workload: quantized.figures(workload),
     "handover": handover.figures,
 }
 

@@ -2,12 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from bench.gpu.model import DIM, HEADS, KV_HEADS
+from bench.gpu.timing import graph_timer
 from bench.harness.figures import Figure
 from pdserve.kernels.choice import choose_kernels
 from pdserve.kernels.forward_batch import COLUMNS, ForwardBatch
@@ -44,27 +44,14 @@ def inputs(sequences: int, length: int, new: int, page: int = PAGE) -> tuple[Ten
 def captured(kernels: Kernels, q: Tensor, pools: Tensor, batch: ForwardBatch) -> Callable[[], float]:
     """Times a graph of the layers, so that no launch counts."""
     on_gpu = ForwardBatch(*(column.cuda() for column in batch))
-    graph = torch.cuda.CUDAGraph()
 
     def layers() -> None:
         for pool in pools:
             kernels.attention(q, pool, on_gpu, DIM**-0.5, None)
 
     kernels.plan(batch, int(batch.seq_lens.max()), graph=len(q) == len(batch.seq_lens))
-    layers()
-    with torch.cuda.graph(graph):
-        layers()
-    return partial(_seconds, graph, layers)
-
-
-def _seconds(graph: torch.cuda.CUDAGraph, _kept_alive: object) -> float:
-    began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()
-    began.record()
-    graph.replay()
-    ended.record()
-    ended.synchronize()
-    return float(began.elapsed_time(ended)) / 1e3 / LAYERS
+    timer = graph_timer(layers, q.device)
+    return lambda: timer() / LAYERS
 
 
 def figures() -> Iterator[Figure]:

@@ -6,10 +6,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from bench.gpu import model
 from bench.gpu.model import StepWorkload
+from bench.gpu.timing import peaks
 from bench.harness.figures import Figure
 from pdserve.engine.offline import OfflineEngine
 from pdserve.ipc.messages import Cancel
@@ -17,9 +16,6 @@ from pdserve.ipc.request import EngineRequest
 from pdserve.models.loading.config import read_config
 from pdserve.sampling.params import SamplingParams
 from pdserve.system.devices import resolve_config
-
-PEAKS = {"H100 80GB HBM3": (3.35e12, 989.4e12), "H200": (4.8e12, 989.4e12), "A100-SXM4-80GB": (2.039e12, 312e12)}
-"""Bytes and dense bfloat16 operations a second, from NVIDIA's data sheets."""
 
 
 def load(folder: Path, device: str, kernel_set: str) -> OfflineEngine:
@@ -51,8 +47,7 @@ def seconds(engine: OfflineEngine, sequences: int, length: int, steps: int) -> f
 
 def figures(folder: Path, workload: StepWorkload, kernel_set: str) -> Iterator[Figure]:
     engine, context, steps = load(folder, workload.device, kernel_set), workload.decode_context, workload.decode_steps
-    gpu = torch.cuda.get_device_name().removeprefix("NVIDIA ") if workload.device == "cuda" else "none"
-    bandwidth, operations = PEAKS.get(gpu, (float("nan"), float("nan")))
+    bandwidth, operations = peaks(workload.device)
     for sequences in workload.decode_batches:
         target, turns = (0.8, workload.turns) if sequences == 1 else (None, 1)
         spent = statistics.median(seconds(engine, sequences, context, steps) for _ in range(turns))

@@ -1,6 +1,7 @@
 """Finds how much of a GPU the pool may take, by running the largest steps and measuring their memory."""
 
 import logging
+from collections.abc import Iterator
 from itertools import accumulate
 
 import torch
@@ -84,21 +85,32 @@ def _profile_steps(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> i
         gpu.synchronize(device)
         return int(gpu.max_memory_allocated(device) - gpu.memory_allocated(device))
 
-    *_, decode_bytes, prefill_bytes = map(peak_bytes, warmup_batches(chunk_size, max_seqs))
+    # The largest step need not take the most: a matmul of few rows splits its depth, and keeps each split's sums.
+    peaks = [(max(query_lens) == 1, peak_bytes(query_lens)) for query_lens in warmup_batches(chunk_size, max_seqs)]
+    decode_bytes = max(peak for is_decode, peak in peaks if is_decode)
+    step_bytes = max(peak for _, peak in peaks)
+    for step in prompt_logprob_steps(chunk_size, max_seqs, config.page_size):
+        runner.forward(step)
     prompt_logprob_bytes = 2 * MAX_PROMPT_LOGPROB_ROWS * decoder.vocab_size * 4  # logits, in shards and gathered
-    return decode_bytes + prefill_bytes + prompt_logprob_bytes  # graphs keep a decode step's memory to themselves
+    return decode_bytes + step_bytes + prompt_logprob_bytes  # graphs keep a decode step's memory to themselves
 
 
 def warmup_batches(chunk_size: int, max_seqs: int) -> list[list[int]]:
-    """The query lengths of steps that use every tile of every kernel, so that no request waits for the compiler.
-
-    The largest decode step and the largest prefill step come last.
-    """
+    """The query lengths of steps that use every tile of every kernel, so that no request waits for the compiler."""
     sizes = [2**power for power in range(max(chunk_size, max_seqs).bit_length())]
     prefills = [[size] for size in sizes if size < chunk_size]
     decodes = [[1] * size for size in sizes if size < max_seqs]
     mixed = [[min(chunk_size, 2), *decode] for decode in decodes]
     return [*prefills, *decodes, *mixed, [1] * max_seqs, [chunk_size] + [1] * (max_seqs - 1)]
+
+
+def prompt_logprob_steps(chunk_size: int, max_seqs: int, page_size: int) -> Iterator[StepInput]:
+    """Warm-up steps with more rows of logits than sequences, for which a quantized LM head has further tiles."""
+    extra_rows = (2**power for power in range(MAX_PROMPT_LOGPROB_ROWS.bit_length()))
+    for prompt_len in sorted({min(chunk_size, 1 + rows) for rows in extra_rows}):
+        step = dummy_step([prompt_len] + [1] * (max_seqs - 1), page_size)
+        step.logits_indices = list(range(len(step.input_ids)))
+        yield step
 
 
 def dummy_step(query_lens: list[int], page_size: int, params: SamplingParams | None = None) -> StepInput:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 KERNEL_TESTS = "tests/pdserve/kernels/cuda"
+QUANTIZED_TESTS = f"{KERNEL_TESTS}/test_quantized.py"
 FLASHINFER_TESTS = f"{KERNEL_TESTS}/test_flashinfer.py"
 START_UP_TESTS = "tests/pdserve/runner/test_kernel_check.py"
 REAL_SHAPE_TESTS = "tests/pdserve/runner/test_real_shapes.py"
@@ -85,6 +86,19 @@ PARTS = [
         PytestRun(_KERNEL_FILES),
     ),
     CheckPart(
+        "quantized",
+        "The kernels for each quantized format against their references, and the start-up check of such models",
+        PytestRun((QUANTIZED_TESTS, REAL_SHAPE_TESTS), "quantized", processes=6),
+        PytestRun((QUANTIZED_TESTS, REAL_SHAPE_TESTS), "quantized"),
+    ),
+    CheckPart(
+        "quantized-speed",
+        "The matmuls of each quantized format, against the 16-bit ones and the GPU's memory bandwidth",
+        _figures("quantized"),
+        _figures("quantized", rehearse=True),
+        seconds=600,
+    ),
+    CheckPart(
         "transfer",
         "The transfer kernels, and the conformance of the backends on GPU memory",
         PytestRun(_TRANSFER_FILES, processes=6),
@@ -120,7 +134,7 @@ PARTS = [
     ),
     CheckPart(
         "compile",
-        "Every kernel compiles for an H100 with this Triton. Only a rehearsal needs it.",
+        "Every kernel compiles with this Triton. Only a rehearsal needs it.",
         None,
         PytestRun((f"{KERNEL_TESTS}/test_compiling.py",)),
     ),

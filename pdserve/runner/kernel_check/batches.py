@@ -21,6 +21,7 @@ class CheckSizes:
     """The numbers of rows and the batches that the checks use."""
 
     rows: tuple[int, ...]  # for the kernels that treat each row alone, in rising order
+    quantized_rows: tuple[int, ...]  # for matmuls with a quantized weight, which have more kinds of tile
     rows_per_expert: tuple[int, ...]  # on average; the tiles of the experts' product depend on it
     max_rows: int
     attention: tuple[Sequences, ...]
@@ -38,13 +39,15 @@ def gpu_sizes(window: int, chunk: int) -> CheckSizes:
     graph = [(1, long), (1, 65), PADDING]
     crowd = [(1, 1 + 3 * index) for index in range(70)]  # so many that each sequence has the fewest splits
     attention = (mixed, graph, [(1, long)], [(5, long)], crowd)
-    return CheckSizes((1, 3, 300), (4, 48, 100), max(300, chunk), attention, (mixed, graph, [(1, 2)]))
+    return CheckSizes(
+        (1, 3, 300), (1, 3, 40, 100, 300), (4, 48, 100), max(300, chunk), attention, (mixed, graph, [(1, 2)])
+    )
 
 
 def interpreter_sizes(window: int) -> CheckSizes:
     long = max(128, min(window, 512)) + 11
     graph = [(1, long), (1, 2), PADDING]
-    return CheckSizes((1, 2), (1,), 17, ([(3, long)], graph), ([(67, 70)], graph))
+    return CheckSizes((1, 2), (1, 2), (1,), 17, ([(3, long)], graph), ([(67, 70)], graph))
 
 
 @dataclass(frozen=True)

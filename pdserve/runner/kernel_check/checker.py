@@ -12,11 +12,18 @@ from pdserve.errors import StartupError, one_line
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import Kernels
 from pdserve.kernels.reference.kernels import ReferenceKernels
-from pdserve.kernels.weights import Norm
+from pdserve.kernels.reference.quantized import round_inputs
+from pdserve.kernels.weights import Norm, PackedWeight
 from pdserve.runner.kernel_check.batches import PADDING, CheckSizes, CheckStep, Sequences, make_step
 from pdserve.state.layout import pages_for
 
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 1e-1}
+TOLERANCES = {
+    torch.float32: 1e-3,
+    torch.float16: 1e-2,
+    torch.bfloat16: 3e-2,
+    torch.int8: 3e-2,
+    torch.float8_e4m3fn: 1e-1,
+}
 """The error that a row may have, relative to its length, by the coarsest type that it was computed or stored in.
 
 The reference computes in float32. One rounding to bfloat16 costs about 0.002, and a kernel may round several times.
@@ -48,7 +55,7 @@ class KernelChecker:
         """Runs the check, unless it has run for such arguments. The result is a row of the kernel's shape and type."""
         key = kernel_name, _signature(arguments)
         if key not in self._results:
-            self._kernel_name = kernel_name
+            self._kernel_name = kernel_name_for(kernel_name, arguments)
             self._generator.manual_seed(0)
             try:
                 result = check()
@@ -73,7 +80,7 @@ class KernelChecker:
         )
 
     def compare(self, actual: Tensor, expected: Tensor, case: object, stored_as: torch.dtype = torch.float32) -> None:
-        """Both have rows along their last dimension. `stored_as` is a pool's type, if `actual` was written to one."""
+        """Both have rows along their last dimension. `stored_as` is a narrower type that `actual` went through."""
         self._compare_shapes(actual, expected, case)
         tolerance = max(self._tolerance, TOLERANCES[stored_as])
         error = relative_error(actual.flatten(0, -2), expected.flatten(0, -2))
@@ -87,7 +94,13 @@ class KernelChecker:
             raise self.failure(f"differs from its reference in {wrong} of {expected.numel()} results on {case}")
         self._record(0.0)
 
-    def compare_by_rows(self, kernel: Callable[[int], Tensor], expected: Tensor, counts: list[int]) -> Tensor:
+    def compare_by_rows(
+        self,
+        kernel: Callable[[int], Tensor],
+        expected: Tensor,
+        counts: list[int],
+        stored_as: torch.dtype = torch.float32,
+    ) -> Tensor:
         """For a kernel that treats each row alone. `kernel` computes that many of the first rows of `expected`."""
         for count in counts:
             actual = kernel(count)
@@ -95,7 +108,7 @@ class KernelChecker:
             self._compare_shapes(actual, expected[:count], case)
             too_large = expected.abs() > torch.finfo(actual.dtype).max  # for which the weights are to blame
             completed = torch.cat([actual.float(), expected[count:]])  # the other rows say what size is typical
-            self.compare(completed, expected.masked_fill(too_large, torch.nan), case)
+            self.compare(completed, expected.masked_fill(too_large, torch.nan), case, stored_as)
         return actual
 
     def random(self, *shape: int, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
@@ -108,6 +121,14 @@ class KernelChecker:
         """Random numbers of its type and shape, or with this many rows."""
         first = len(tensor) if rows is None else rows
         return self.random(first, *tensor.shape[1:], dtype=tensor.dtype, scale=scale)
+
+    def inputs_like(self, x: Tensor, rows: int, packed: PackedWeight) -> Tensor:
+        """Random rows for a matmul with this weight. They are rounded already, so that no tie is left to break."""
+        numbers = self.like(x, rows)
+        rounded = (
+            numbers.to(packed.weight.dtype) if packed.scheme is None else round_inputs(numbers, packed.input_rounding)
+        )
+        return rounded.to(x.dtype)
 
     def like_or_none(self, tensor: Tensor | None, rows: int | None = None) -> Tensor | None:
         return None if tensor is None else self.like(tensor, rows)
@@ -186,6 +207,14 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     of_rows = errors.square().mean(1, keepdim=True).sqrt() / row_sizes
     of_numbers = errors / torch.maximum(row_sizes, expected.abs().amax(0, keepdim=True))
     return float(torch.maximum(of_rows.max(), of_numbers.max() / ELEMENT_SLACK))
+
+
+def kernel_name_for(kernel_name: str, arguments: tuple[Any, ...]) -> str:
+    """A kernel's name, with the format of the first quantized weight that it is given, since that is other code."""
+    for argument in arguments:
+        if isinstance(argument, PackedWeight) and argument.scheme is not None:
+            return f"{kernel_name}.{argument.scheme.value_type.name.lower()}"
+    return kernel_name
 
 
 def first_rows(tensor: Tensor | None, count: int) -> Tensor | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import Kernels
+from pdserve.kernels.quantized import Weight
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 from pdserve.runner.kernel_check.checker import (
     CheckGroup,
@@ -40,7 +41,7 @@ class KernelChecks(CheckGroup, Kernels):
         return torch.empty(1, width, dtype=x.dtype if rows > len(x) else torch.float32, device="meta")
 
     def pack(
-        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> NoReturn:
         raise TypeError("a forward pass packs no weights")
 
@@ -50,8 +51,9 @@ class KernelChecks(CheckGroup, Kernels):
     @checks("linear")
     def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
         checker = self.checker
-        counts = [min(count, max(2, MAX_RESULTS // packed.out_features)) for count in checker.sizes.rows]
-        x = checker.like(x, counts[-1]).to(packed.weight.dtype).to(x.dtype)  # so that neither side has to round it
+        wanted_counts = checker.sizes.rows if packed.scheme is None else checker.sizes.quantized_rows
+        counts = sorted({min(count, max(2, MAX_RESULTS // packed.out_features)) for count in wanted_counts})
+        x = checker.inputs_like(x, counts[-1], packed)
         expected = checker.reference.linear(x.float(), packed)
         if residual is not None:
             residual = checker.like(residual, counts[-1]) * typical_size(expected)

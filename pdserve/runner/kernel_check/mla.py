@@ -7,11 +7,14 @@ from torch import Tensor
 
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.mla import MLAKernels, RopeSlice
+from pdserve.kernels.reference.moe import unstack_weight
+from pdserve.kernels.reference.quantized import round_inputs
 from pdserve.kernels.weights import Norm, PackedWeight
 from pdserve.runner.kernel_check.batches import CheckStep
 from pdserve.runner.kernel_check.checker import CheckGroup, checks, for_reference
 
 SCORE_SPREAD = 1.5  # the standard deviation of attention's scores. Rounded queries cost in proportion to it.
+MIN_GAIN = 1e-3  # a weight of zeros must not make the queries overflow
 
 
 class MLAChecks(CheckGroup, MLAKernels):
@@ -65,6 +68,8 @@ class MLAChecks(CheckGroup, MLAKernels):
         stacks = self._stack_like(w_uk), self._stack_like(w_uv)
         for step in checker.steps(checker.sizes.attention):
             queries = checker.like(q, step.rows, scale=SCORE_SPREAD / (scale * kv_cache.shape[4] ** 0.5))
+            if w_uk.scheme is not None:
+                self._suit_queries(queries, w_uk)
             rope = rope._replace(cos_sin=checker.rotation_like(rope.cos_sin, step.rows))
             chosen = None if topk_indices is None else self._selection(step, topk_indices.shape[1])
             real_chosen = None if chosen is None else step.real(chosen)
@@ -79,18 +84,27 @@ class MLAChecks(CheckGroup, MLAKernels):
                 real_chosen,
             )
             actual = checker.kernels.mla.attention(queries, kv_cache, step.batch, rope, *stacks, scale, chosen)
-            checker.compare(
-                step.real(actual).reshape(-1, w_uv.out_features), expected.reshape(-1, w_uv.out_features), step
-            )
+            heads = step.real(actual).reshape(-1, w_uv.out_features)
+            checker.compare(heads, expected.reshape(-1, w_uv.out_features), step, stored_as=w_uv.input_rounding.dtype)
         return actual
 
     def _stack_like(self, stack: PackedWeight) -> PackedWeight:
         """Random weights that keep their input's size. The model's own would decide how sharp the scores are."""
+        if stack.scheme is not None:  # see `_suit_queries`
+            return stack
         checker = self.checker
         weight = checker.like(stack.weight, scale=stack.in_features**-0.5)
         scale = None if stack.scale is None else checker.like(stack.scale, scale=0.1) + 1
         bias = None if stack.bias is None else checker.like(stack.bias, scale=0.1)
         return replace(stack, weight=weight, scale=scale, bias=bias)
+
+    def _suit_queries(self, queries: Tensor, w_uk: PackedWeight) -> None:
+        """A quantized stack is the model's own. So this sizes the part of each head that it takes, and rounds it."""
+        checker = self.checker
+        product = checker.reference.linear(checker.random(16, w_uk.in_features), unstack_weight(w_uk, 0))
+        gain = product.square().mean().sqrt().clamp(min=MIN_GAIN)
+        parts = queries.view(len(queries) * len(w_uk.weight), -1)[:, : w_uk.in_features]
+        parts.copy_(round_inputs(parts / gain, w_uk.input_rounding))
 
     def _selection(self, step: CheckStep, top_k: int) -> Tensor:
         """For each row, random positions up to its own in rising order, and then -1s. Padding selects nothing."""

@@ -63,7 +63,7 @@ class MoEChecks(CheckGroup, MoEKernels):
         )  # with some that another rank holds
         experts = checker.random(rows, len(candidates)).topk(top_k).indices.sort().values + candidates.start
         routes = torch.cat([experts.float(), checker.random(rows, top_k).sigmoid()], dim=1)
-        x = checker.like(x, rows).to(up.weight.dtype).to(x.dtype)
+        x = checker.inputs_like(x, rows, up)
         expected = checker.reference.moe.fused_moe(x.float(), routes, up, down, first_expert)
         if residual is not None:
             residual = checker.like(residual, rows) * typical_size(expected)
@@ -74,7 +74,8 @@ class MoEChecks(CheckGroup, MoEKernels):
                 x[:count], routes[:count], up, down, first_expert, first_rows(residual, count)
             )
 
-        return checker.compare_by_rows(kernel, expected, counts)
+        # The two sides' activations differ slightly, and so `down` rounds some of them to different neighbours.
+        return checker.compare_by_rows(kernel, expected, counts, stored_as=down.input_rounding.dtype)
 
     @checks("experts.add")
     def gated_add(self, x: Tensor, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:

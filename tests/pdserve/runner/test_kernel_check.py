@@ -18,6 +18,7 @@ from pdserve.kernels.cuda.attention import paged
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.moe.ops import TritonMoE
+from pdserve.kernels.cuda.quantized import matmul
 from pdserve.kernels.cuda.ssm.ops import TritonSSM
 from pdserve.kernels.cuda.transfer import TritonTransfers
 from pdserve.models.loader import load_model
@@ -33,6 +34,7 @@ from tests.support.families import CASES
 from tests.support.gpu import DEVICE, ON_GPU, TRITON
 from tests.support.models import save_tiny
 from tests.support.needs import cases, need
+from tests.support.quantized_packing import pack_randomly
 from tests.support.ranks import places
 
 CAPS, SPARSE, MAMBA, DELTA = "gemma3_text with caps", "deepseek_v32", "nemotron_h", "qwen3_next"
@@ -227,6 +229,56 @@ QUICK_FAULTS = ("a product's last column", "no snapshot", "no bias")
 @pytest.mark.parametrize("fault", cases(*QUICK_FAULTS, rest=[fault for fault in FAULTS if fault not in QUICK_FAULTS]))
 def test_a_wrong_kernel_is_named(saved, monkeypatch, fault):
     case, name, owner, attribute, break_it = FAULTS[fault]
+    monkeypatch.setattr(owner, attribute, break_it(getattr(owner, attribute)))
+    with pytest.raises(StartupError, match=f"the triton kernel `{name}` differs from its reference"):
+        check(saved(case))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("kind", ["fp8 by block", *["int8 by row", "int4 with zeros", "nvfp4"] * ON_GPU])
+def test_right_kernels_pass_with_quantized_weights(saved, monkeypatch, kind):
+    pack_randomly(monkeypatch, kind)
+    errors = check(saved("deepseek_v3"), role="colocated")
+    assert_room_to_spare(errors)
+    kernels = {kernel.rpartition(".")[0] for kernel in errors}
+    assert kernels >= {"embed", "linear", "experts.mix", "latent.attention"}
+
+
+def no_zeros(packed):
+    return replace(packed, zeros=None)
+
+
+def first_rows_scales_for_all(inputs):
+    return inputs._replace(scales=inputs.scales[:1].expand_as(inputs.scales).contiguous())
+
+
+def other_nibble_first(packed):
+    return replace(packed, weight=packed.weight << 4 | packed.weight >> 4)
+
+
+QUANTIZED_FAULTS = {  # the model, the kind of its weights, the kernel's name, what is replaced, and by what
+    "a table's zeros": ("llama", "int4 with zeros", "embed.int4", TritonKernels, "embed", given(packed=no_zeros)),
+    "the inputs' scales": (
+        *("llama", "int8 by row", "linear.int8", matmul, "round_for_matmul"),
+        result(first_rows_scales_for_all),
+    ),
+    "experts' nibbles": (
+        *("mixtral", "mxfp4", "experts.mix.fp4_e2m1", TritonMoE, "fused_moe"),
+        given(down=other_nibble_first),
+    ),
+    "heads' zeros": (
+        *("deepseek_v3", "int4 with zeros", "latent.attention.int4", TritonMLA, "attention"),
+        given(w_uk=no_zeros),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "fault", cases("the inputs' scales", rest=sorted(set(QUANTIZED_FAULTS) - {"the inputs' scales"}))
+)
+def test_a_wrong_kernel_for_quantized_weights_is_named_with_their_type(saved, monkeypatch, fault):
+    case, kind, name, owner, attribute, break_it = QUANTIZED_FAULTS[fault]
+    pack_randomly(monkeypatch, kind)
     monkeypatch.setattr(owner, attribute, break_it(getattr(owner, attribute)))
     with pytest.raises(StartupError, match=f"the triton kernel `{name}` differs from its reference"):
         check(saved(case))

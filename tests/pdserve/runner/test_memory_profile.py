@@ -34,10 +34,11 @@ def llama(tmp_path_factory):
 
 @pytest.fixture
 def budget(llama, monkeypatch):
-    def measure(free, engine=llama, context_length=4, **flags):
+    def measure(free, engine=llama, context_length=4, peaks=(), **flags):
+        peaks = iter(peaks)
         gpu = SimpleNamespace(
             memory_allocated=lambda _: WEIGHTS,
-            max_memory_allocated=lambda _: WEIGHTS + STEP,
+            max_memory_allocated=lambda _: WEIGHTS + next(peaks, STEP),
             mem_get_info=lambda _: (free, TOTAL),
             **dict.fromkeys(("empty_cache", "reset_peak_memory_stats", "synchronize"), lambda *_: None),
         )
@@ -52,6 +53,12 @@ def budget(llama, monkeypatch):
 def test_the_pool_gets_what_the_largest_steps_leave(budget, tmp_path, case):
     engine = load_case(tmp_path, case)
     assert budget(63 * GB, engine, context_length=70) == 63 * GB - 2 * STEP - SPARE_BYTES - PROMPT_LOGITS - TOTAL // 50
+
+
+def test_a_small_step_that_takes_more_than_the_largest_counts(budget):
+    """The first two steps are prefills of one token, which is like a decode, and of two."""
+    assert budget(63 * GB) - budget(63 * GB, peaks=[2 * STEP, STEP]) == 2 * STEP
+    assert budget(63 * GB) - budget(63 * GB, peaks=[STEP, 2 * STEP]) == STEP
 
 
 def test_a_fraction_covers_the_weights_and_gives_way_to_what_is_free(budget, caplog):

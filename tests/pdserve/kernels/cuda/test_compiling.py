@@ -1,10 +1,12 @@
 """Real models' kernels compile for real GPUs, and their steps never wait for one."""
 
 import ast
+import json
 import os
 import re
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -42,7 +44,7 @@ def test_no_kernels_argument_has_a_name_that_tritons_launcher_uses():
 @pytest.mark.matrix
 @pytest.mark.parametrize("capability", [90, 80])
 def test_every_kernel_compiles_and_no_step_touches_a_host_tensor(tmp_path, capability):
-    files = (ROOT / "pdserve/kernels/cuda").rglob("*.py")
+    files = [file for file in (ROOT / "pdserve/kernels/cuda").rglob("*.py") if file.parent.name != "quantized"]
     launched = {f"{file.stem}.{name}" for file in files for name in re.findall(r"^ +(_\w+)\[", file.read_text(), re.M)}
     assert set(compiling(tmp_path, QUICK, capability).communicate()[0].split()) == launched
 
@@ -53,6 +55,48 @@ def test_each_model_compiles_in_each_type(tmp_path, model):
     pairs = zip((USUAL, FP8, HALF), (89, 90, 80), strict=True)
     for process in [compiling(tmp_path, {model: types}, capability) for types, capability in pairs]:
         assert "sampling._sample" in process.communicate()[0].split()
+
+
+QUANTIZED_BUILDS = {  # between them, each kind of weight and each use
+    80: {"int8 by row": "prefill", "fp8 by block": "decode", "nvfp4": "experts' short prefill", "int8": "embedding"},
+    89: {"fp8 by row": "short prefill", "fp8 by block": "heads", "int4 in groups of 48": "float32", "e5m2": "decode"},
+    90: {
+        "fp8 by block": "experts' prefill",
+        "fp8 by row": "gated prefill",
+        "mxfp4": "experts' decode",
+        "int4 with zeros": "prefill",
+        "int8 with zeros": "batched decode",
+    },
+    100: {"fp8 by block": "prefill", "mxfp8": "heads", "int4": "decode"},
+}
+
+
+def promised_instruction(capability, kind):
+    """A pattern for the tensor cores' instructions, in which Blackwell's name a family of types."""
+    if kind == "int8 by row":
+        return r"\.s8\.s8|kind::i8"
+    if kind in ("fp8 by row", "fp8 by block") and capability >= 89:
+        return r"\.e4m3\.e4m3|kind::f8f6f4"
+    return r"\.bf16\.bf16|kind::f16"
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("capability", QUANTIZED_BUILDS)
+def test_quantized_kernels_compile_to_the_promised_tensor_cores_and_spill_nothing(capability):
+    wanted = QUANTIZED_BUILDS[capability]
+    command = [sys.executable, "-m", "tests.support.quantized_builds", str(capability), *chain(*wanted.items())]
+    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, text=True)
+    builds = [json.loads(line) for line in printed.splitlines()]
+    assert len(builds) == len(wanted)
+    for build in builds:
+        assert not build["spilled_bytes"] and not build["flushes_subnormals"], build
+        if (build["kind"], build["use"]) == ("fp8 by row", "gated prefill"):  # torch's scaled_mm runs between these
+            assert build["kernels"] == ["_quantize_inputs", "_epilogue"]
+        elif build["use"] in ("embedding", "float32"):
+            assert build["kernels"] and not build["instructions"], build
+        else:
+            promised = promised_instruction(capability, build["kind"])
+            assert build["instructions"] and all(re.search(promised, name) for name in build["instructions"]), build
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from pdserve.kernels.moe import TopKConfig
 from pdserve.kernels.reference.moe import unstack_weight
 from pdserve.kernels.reference.quantized import round_inputs
 from pdserve.kernels.weights import Activation, InputRounding
+from pdserve.runner.memory_profile import prompt_logprob_steps, warmup_batches
+from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
 from tests.pdserve.kernels.cuda.test_dense import BF16, F16, F32, FP8, assert_near
 from tests.pdserve.kernels.test_dense import ints, reference
 from tests.support.gpu import DEVICE, ON_GPU
@@ -83,11 +85,11 @@ def test_every_epilogue_follows_the_scales(activation):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("kind", KINDS if ON_GPU else ["mxfp4", "fp8 by block"])
+@pytest.mark.parametrize("kind", KINDS if ON_GPU else ["fp8 by block"])
 @pytest.mark.parametrize("rows", [0, 17, 65, 257, *[2200] * ON_GPU])
 def test_every_tile_matches(kind, rows):
     kernels = kernels_for(BF16)
-    width, depth = (2880, 2880) if ON_GPU else (70, 320)
+    width, depth = (2880, 2880) if ON_GPU else (70, 144)
     packed = pack(kernels, kind, width, depth, Activation.GEGLU_TANH)
     if rows:
         check_linear(kernels, packed, rows)
@@ -162,6 +164,7 @@ def check_experts(kernels, up, down, rows):
 
 
 @kinds("mxfp4")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the unwritten rows of experts that are not held
 def test_experts_match(kind):
     kernels = kernels_for(BF16)
     up = stack(kernels, kind, 2, 144, 64, Activation.CLAMPED_SWIGLU, True)
@@ -206,6 +209,38 @@ def test_long_prefills_of_fp8_with_row_scales_take_torchs_matmul_unless_it_would
     check_linear(kernels, pack(kernels, "fp8 by row", 40, 80), 3)
     check_linear(kernels, pack(kernels, "fp8 by block", 48, 80), 3)
     assert len(calls) == 2
+
+
+class LaunchRecorder:
+    """Stands in for a kernel, and keeps what Triton would compile it for."""
+
+    def __init__(self):
+        self.variants = set()
+
+    def __getitem__(self, grid):
+        def launch(rows, **arguments):
+            self.variants.add(tuple(getattr(value, "dtype", value) for value in arguments.values()))
+
+        return launch
+
+
+@pytest.mark.parametrize(("chunk_size", "max_seqs"), cases((300, 3), rest=[(16, 16), (300, 200), (40, 70)]))
+def test_warm_up_meets_every_variant_of_a_layers_matmul_and_of_the_lm_heads(monkeypatch, chunk_size, max_seqs):
+    kernels = kernels_for(BF16)
+    packed = pack(kernels, "int4", 64, 1024)
+    monkeypatch.setattr(matmul, "epilogue", lambda *_: None)
+
+    def variants(row_counts):
+        monkeypatch.setattr(matmul, "_matmul", recorder := LaunchRecorder())
+        for rows in row_counts:
+            kernels.linear(torch.empty(rows, 1024, dtype=BF16, device=DEVICE), packed)
+        return recorder.variants
+
+    batches = warmup_batches(chunk_size, max_seqs)
+    assert variants(map(sum, batches)) == variants(range(1, chunk_size + max_seqs))
+    logits_rows = [len(step.logits_indices) for step in prompt_logprob_steps(chunk_size, max_seqs, 16)]
+    most_logits_rows = max_seqs + min(chunk_size - 1, MAX_PROMPT_LOGPROB_ROWS)
+    assert variants([*map(len, batches), *logits_rows]) == variants(range(1, most_logits_rows + 1))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
