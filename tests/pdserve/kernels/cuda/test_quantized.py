@@ -224,8 +224,9 @@ class LaunchRecorder:
         return launch
 
 
-@pytest.mark.parametrize(("chunk_size", "max_seqs"), cases((300, 3), rest=[(16, 16), (300, 200), (40, 70)]))
-def test_warm_up_meets_every_variant_of_a_layers_matmul_and_of_the_lm_heads(monkeypatch, chunk_size, max_seqs):
+@pytest.mark.parametrize("limits", cases((300, 3), rest=[(16, 16), (300, 200), (40, 70)]), ids=str)
+def test_warm_up_meets_every_variant_of_a_layers_matmul_and_of_the_lm_heads(monkeypatch, limits):
+    chunk_size, max_seqs = limits
     kernels = kernels_for(BF16)
     packed = pack(kernels, "int4", 64, 1024)
     monkeypatch.setattr(matmul, "epilogue", lambda *_: None)
