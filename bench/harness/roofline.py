@@ -13,15 +13,18 @@ import numpy as np
 from bench.peers.building import run
 from pdserve.kernels.cpu.library import runnable_variants
 from pdserve.models.loading.config import read_config
+from pdserve.models.quantization.online import bytes_per_weight
 
+ROOT = Path(__file__).parents[2]
 READ_BYTES = 1 << 30
-WIDTH = 2  # bytes of a weight, a key or a value
+WIDTH = 2  # bytes of a key, a value, or a weight that is not quantized
 
 
 class Peaks(NamedTuple):
     """A second."""
 
-    products: float  # operations with weights
+    products: float  # operations with 16-bit weights
+    integer_products: float  # operations with int8 or int4 weights
     attention: float  # operations with keys and values
     memory: float  # bytes
 
@@ -29,25 +32,30 @@ class Peaks(NamedTuple):
 class RooflineMachine:
     def __init__(self, threads: int) -> None:
         source, self._threads = Path(__file__).with_suffix(".cpp"), threads
-        build = runpy.run_path(str(source.parents[1] / "setup.py"))
-        options = *build["FLAGS"], *build["FORMS"][runnable_variants()[-1]], f"-I{source.parents[1] / build['SOURCES']}"
+        build = runpy.run_path(str(ROOT / "setup.py"))
+        variant = build["ISA_VARIANTS"][runnable_variants()[-1]]
+        options = *build["FLAGS"], *variant, "-march=native", f"-I{ROOT / build['SOURCES']}"
         with tempfile.TemporaryDirectory() as scratch:
             run("c++", *options, "-pthread", "-shared", "-fPIC", source, "-o", built := f"{scratch}/roofline.so")
             self._native = ctypes.CDLL(built)
-        self._native.operations.restype = self._native.bytes.restype = ctypes.c_int64
+        for function in (self._native.operations, self._native.integer_operations, self._native.bytes):
+            function.restype = ctypes.c_int64
         self._memory = np.ones(READ_BYTES, np.uint8)
 
     def peaks(self) -> Peaks:
         native, memory = self._native, (ctypes.c_void_p(self._memory.ctypes.data), ctypes.c_int64(READ_BYTES))
         paired, plain = (_rate(native.operations, self._threads, pairs) for pairs in (True, False))
         attention = paired if native.attends_in_pairs() else plain
-        return Peaks(max(paired, plain), attention, _rate(native.bytes, self._threads, *memory))
+        integers = _rate(native.integer_operations, self._threads)
+        return Peaks(
+            max(paired, plain), max(paired, plain, integers), attention, _rate(native.bytes, self._threads, *memory)
+        )
 
 
 class RooflineModel:
-    """A Llama."""
+    """A Llama, with 16-bit weights or with `--quantization int8` or `int4`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quantization: str | None = None) -> None:
         config = read_config(folder)
         layers, hidden, dim = config["num_hidden_layers"], config["hidden_size"], config["head_dim"]
         queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
@@ -55,6 +63,9 @@ class RooflineModel:
         self.head: int = hidden * config["vocab_size"]
         self.token_bytes: int = layers * 2 * keys * WIDTH
         self._per_key: int = layers * 4 * queries
+        self._has_integers = quantization is not None
+        widths = [bytes_per_weight(quantization, is_head) if quantization else WIDTH for is_head in (False, True)]
+        self._weight_bytes = self.body * widths[0] + self.head * widths[1]
 
     def prefill(self, peaks: Peaks, tokens: int) -> float:
         return self._seconds(peaks, tokens * self.body + self.head, tokens * (tokens + 1) / 2, tokens)
@@ -63,8 +74,9 @@ class RooflineModel:
         return self._seconds(peaks, batch * (self.body + self.head), batch * context, batch * context)
 
     def _seconds(self, peaks: Peaks, weights_used: float, keys_seen: float, keys_read: float) -> float:
-        computing = 2 * weights_used / peaks.products + keys_seen * self._per_key / peaks.attention
-        return max(computing, ((self.body + self.head) * WIDTH + keys_read * self.token_bytes) / peaks.memory)
+        products = peaks.integer_products if self._has_integers else peaks.products
+        computing = 2 * weights_used / products + keys_seen * self._per_key / peaks.attention
+        return max(computing, (self._weight_bytes + keys_read * self.token_bytes) / peaks.memory)
 
 
 def _rate(work: Callable[..., int], *arguments: object) -> float:

@@ -19,7 +19,7 @@ import uvloop
 
 from bench.harness.serving import SMOL, direct, free_port
 from bench.peers import vllm_cpu
-from bench.peers.llama_cpp import LlamaCpp
+from bench.peers.llama_cpp import QUANTIZED_PEERS, LlamaCpp
 from pdserve.loadgen.client import BenchClient, BenchTarget
 from pdserve.loadgen.prompts import PromptMaker
 from pdserve.loadgen.results import BenchRun
@@ -73,7 +73,14 @@ def pdserve(model: Path, command: str, *words: str, cpus: str | None = None) -> 
     return ServerSpec("pdserve", " ".join([command, *words]), [*start, *words], ready=ready)
 
 
-def _llama_cpp(folder: Path, model: Path, threads: int, setting: str) -> ServerSpec:
+def llama_settings(settings: Sequence[str], quantization: str | None) -> list[str]:
+    """These of `LLAMAS`, with the type of their weights replaced by the peer of our `--quantization`, if any."""
+    if quantization is None:
+        return list(settings)
+    return list(dict.fromkeys(re.sub(r"^[^-]+", QUANTIZED_PEERS[quantization], setting) for setting in settings))
+
+
+def llama_cpp(folder: Path, model: Path, threads: int, setting: str) -> ServerSpec:
     dtype, flash, unified = setting.partition("-")[0], "flash" in setting, "unified" in setting
     words = ["--alias", NAME, "--host", "127.0.0.1", "--no-webui", "--flash-attn", "on" if flash else "off"]
     words += ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT), "--top-k", "1", *["--kv-unified"] * unified]
@@ -81,7 +88,7 @@ def _llama_cpp(folder: Path, model: Path, threads: int, setting: str) -> ServerS
     return ServerSpec("llama.cpp", dtype + ", flash attention" * flash + ", unified cache" * unified, command)
 
 
-def _vllm(folder: Path, model: Path, threads: int, dtype: str) -> ServerSpec:
+def vllm(folder: Path, model: Path, threads: int, dtype: str) -> ServerSpec:
     words = ["--model", str(model), "--served-model-name", NAME, "--host", "127.0.0.1", "--dtype", dtype]
     words += ["--max-model-len", str(CONTEXT), "--max-num-seqs", "64", "--disable-uvicorn-access-log"]
     command = vllm_cpu.server(folder := folder.resolve() / "vllm")
@@ -96,10 +103,10 @@ def _vllm(folder: Path, model: Path, threads: int, dtype: str) -> ServerSpec:
     return ServerSpec("vLLM", dtype, [*command, *words], [*variables.items()])
 
 
-def peers(arguments: argparse.Namespace, model: Path, *, with_vllm: bool = True) -> list[ServerSpec]:
+def peers(arguments: argparse.Namespace, model: Path) -> list[ServerSpec]:
     threads = machine.default_threads()
-    llamas = [_llama_cpp(arguments.peers, model, threads, each) for each in arguments.llama]
-    return [*llamas, _vllm(arguments.peers, model, threads, arguments.vllm_dtype)] if with_vllm else llamas
+    llamas = [llama_cpp(arguments.peers, model, threads, each) for each in arguments.llama]
+    return [*llamas, vllm(arguments.peers, model, threads, arguments.vllm_dtype)]
 
 
 class BenchmarkedServer:

@@ -1,10 +1,11 @@
 """Tokens a second of pdserve, llama-server and vLLM through HTTP, beside transformers and this machine's roofline.
 
-Servers take turns, each figure is the median of its turns, and a peer counts with the best of its settings.
-transformers runs in this process, with no server and no sampling.
+For each workload, one round screens llama.cpp's settings. The best then takes turns with pdserve, and each figure is
+the median of those turns. int8 is set against Q8_0, and int4 against Q4_0. vLLM and transformers run only with 16-bit
+weights, and transformers runs in this process, with no server and no sampling.
 """
 
-import itertools
+import argparse
 import shutil
 import statistics
 import sys
@@ -18,25 +19,29 @@ import transformers
 
 from bench.engine import CONTEXT, STEPS, Transformers, Workload
 from bench.harness import roofline
-from bench.harness.figures import Figure, conclude, spread
+from bench.harness.figures import conclude
 from bench.peers import contenders
 from bench.peers.contenders import BenchmarkedServer
+from bench.serving.speed_results import (
+    LLAMA,
+    OURS,
+    ROOFLINE,
+    TIMES_LLAMA,
+    TIMES_OTHERS,
+    Measurement,
+    SpeedResults,
+    targets,
+)
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
 from pdserve.models.loading.hub import locate_model
 from pdserve.system import machine
 
-OF_ROOFLINE = 0.85
-TARGETS = {
-    Workload(prefill=512, turns=3): {"llama.cpp": 1.6, "vLLM": 1, "transformers": 1},
-    Workload(prefill=2048): {"llama.cpp": 1.6, "vLLM": 1, "transformers": 1},
-    Workload(batch=1, turns=3): {"llama.cpp": 1.6},
-    Workload(batch=16, turns=2): {"llama.cpp": 2.5, "vLLM": 2.5},
-}
-LARGE_TARGETS = {w: {"llama.cpp": 1.0} for w in (Workload(prefill=512), Workload(batch=1), Workload(batch=4))}
+WARM_UP = Workload(prefill=64)
 LARGE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 128}
 LARGE |= {"num_attention_heads": 16, "num_key_value_heads": 4}
 
-Speeds = dict[tuple[str, str], dict[Workload, list[float]]]  # by engine and settings
+Engines = dict[str, Callable[[Workload], float]]
+"""By name, what takes a turn at a workload, and returns its tokens a second."""
 
 
 def save_large(folder: Path, smol: Path) -> Path:
@@ -67,49 +72,85 @@ def at_roofline(host: roofline.RooflineMachine, model: roofline.RooflineModel, w
     return workload.batch / model.decode(peaks, workload.batch, CONTEXT + STEPS)
 
 
-def figures(speeds: Speeds, targets: dict[Workload, dict[str, float]]) -> Iterator[Figure]:
-    def best(engine: str, workload: Workload) -> float:
-        return max(statistics.median(own[workload]) for (name, _), own in speeds.items() if name == engine)
+def take_turns(engines: Engines, workload: Workload, rounds: int) -> dict[str, list[float]]:
+    speeds = defaultdict(list)
+    for name, engine in [*engines.items()] * workload.turns * rounds:
+        if workload.prefill or not name.startswith("transformers"):
+            speeds[name].append(speed := engine(workload))
+            print(f"{workload}: {name}: {speed:.1f}", file=sys.stderr)
+    return dict(speeds)
 
-    for workload, peers in targets.items():
-        ours, limit = best("pdserve", workload), best("roofline", workload)
-        for peer, times in peers.items():
-            capped = min(times, OF_ROOFLINE * limit / best(peer, workload))
-            detail = f"{ours / limit:.0%} of the roofline" + f", which lowers the target of {times}" * (capped < times)
-            yield Figure(f"{workload} / {peer}", ours / best(peer, workload), capped, detail=detail)
+
+def measure(arguments: argparse.Namespace, model: Path, weights: str, known: dict[str, str]) -> Iterator[Measurement]:
+    """Each workload's turns with these weights. `known` has, by workload, the settings of llama.cpp to reuse."""
+    quantization = None if weights == "16-bit" else weights
+    threads = machine.default_threads()
+    workloads = targets(weights, large=arguments.large)
+    workloads = {each: peers for each, peers in workloads.items() if arguments.only in str(each).lower()}
+    settings = sorted(set(known.values())) or contenders.llama_settings(arguments.llama, quantization)
+    others = [] if quantization or arguments.large else arguments.others
+
+    specs = {OURS: contenders.pdserve(model, "serve", *([f"--quantization={quantization}"] if quantization else []))}
+    specs |= {setting: contenders.llama_cpp(arguments.peers, model, threads, setting) for setting in settings}
+    if "vLLM" in others:
+        specs[f"vLLM {arguments.vllm_dtype}"] = contenders.vllm(arguments.peers, model, threads, arguments.vllm_dtype)
+    limit = partial(at_roofline, roofline.RooflineMachine(threads), roofline.RooflineModel(model, quantization))
+
+    with contenders.started(list(specs.values())) as servers:
+        engines: Engines = {name: partial(through_http, server) for name, server in zip(specs, servers, strict=True)}
+        for engine in engines.values():
+            engine(WARM_UP)
+        llamas = {setting: engines.pop(setting) for setting in settings}
+        for dtype in arguments.torch_dtype if "transformers" in others else ():
+            engines[f"transformers {dtype}"] = Transformers(model, threads, getattr(torch, dtype))
+
+        name = model.name if arguments.large else arguments.model
+        for workload, peers in workloads.items():
+            must_screen = str(workload) not in known and len(settings) > 1
+            screened = take_turns(llamas, workload, rounds=1) if must_screen else {}
+            screening = {setting: statistics.median(speeds) for setting, speeds in screened.items()}
+            best = max(screening, key=screening.__getitem__, default=known.get(str(workload), settings[0]))
+            speeds = take_turns(engines | {LLAMA: llamas[best], ROOFLINE: limit}, workload, arguments.rounds)
+            yield Measurement(name, weights, str(workload), peers, screening, best, speeds)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = contenders.parser(__doc__)
+    add = parser.add_argument
+    add("--weights", nargs="+", choices=TIMES_LLAMA, default=list(TIMES_LLAMA))
+    add("--large", action="store_true", help="a random Llama of a billion parameters, against llama.cpp")
+    add("--only", type=str.lower, default="", help="the workloads whose name has this, such as 'prefill' or 'batch 16'")
+    add("--others", nargs="*", choices=TIMES_OTHERS, default=list(TIMES_OTHERS), help="peers beside llama.cpp, if any")
+    add("--torch-dtype", nargs="+", choices=("float32", "bfloat16"), default=[contenders.torch_dtype()])
+    add(
+        "--output", type=Path, help="a JSON file that collects the measurements of several runs, all of which are shown"
+    )
+    add("--reuse-screening", action="store_true", help="run only the settings of llama.cpp that are best in --output")
+    add("--report", action="store_true", help="show --output, and measure nothing")
+    arguments = parser.parse_args()
+    if (arguments.report or arguments.reuse_screening) and not (arguments.output and arguments.output.exists()):
+        parser.error("--report and --reuse-screening need the --output of an earlier run")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    names = list(map(str, targets("16-bit", large=arguments.large)))
+    if not any(arguments.only in name.lower() for name in names):
+        parser.error(f"--only must be part of one of these: {'; '.join(names)}")
+    return arguments
 
 
 def main() -> None:
-    parser = contenders.parser(__doc__)
-    parser.add_argument(
-        "--large", action="store_true", help="a random Llama of a billion parameters, against llama.cpp"
-    )
-    parser.add_argument("--torch-dtype", nargs="+", choices=("float32", "bfloat16"), default=[contenders.torch_dtype()])
-    arguments = parser.parse_args()
-    model, threads = locate_model(arguments.model), machine.default_threads()
-    if arguments.large:
-        model = save_large(arguments.peers / "llama-1b", model)
-    field = [contenders.pdserve(model, "serve"), *contenders.peers(arguments, model, with_vllm=not arguments.large)]
-    engines: dict[tuple[str, str], Callable[[Workload], float]] = {}
-    if not arguments.large:
-        engines |= {("transformers", t): Transformers(model, threads, getattr(torch, t)) for t in arguments.torch_dtype}
-    engines["roofline", ""] = partial(at_roofline, roofline.RooflineMachine(threads), roofline.RooflineModel(model))
-    targets = LARGE_TARGETS if arguments.large else TARGETS
-    with contenders.started(field) as servers:
-        engines = {server.spec[:2]: partial(through_http, server) for server in servers} | engines
-        speeds: Speeds = {name: defaultdict(list) for name in engines}
-        for server in servers:
-            through_http(server, Workload(prefill=128))
-        for _, workload in itertools.product(range(arguments.rounds), targets):
-            for name, engine in [*engines.items()] * workload.turns:
-                if workload.prefill or name[0] != "transformers":
-                    speeds[name][workload].append(speed := engine(workload))
-                    print(f"{workload}:", *name, f"{speed:.1f}", file=sys.stderr)
-
-    print("\n| Tokens a second |", " | ".join(map(str, targets)), "|\n|---|" + "---|" * len(targets))
-    for name, own in speeds.items():
-        print("|", *name, "|", " | ".join(spread(own[w]) if own[w] else "" for w in targets), "|")
-    conclude(list(figures(speeds, targets)))
+    arguments = parse_arguments()
+    results = SpeedResults(arguments.output)
+    if not arguments.report:
+        model = locate_model(arguments.model)
+        if arguments.large:
+            model = save_large(arguments.peers / "llama-1b", model)
+        for weights in arguments.weights:
+            known = results.llama_settings(weights) if arguments.reuse_screening else {}
+            for measurement in measure(arguments, model, weights, known):
+                results.add(measurement)
+    results.print_speeds()
+    conclude(list(results.figures()))
 
 
 if __name__ == "__main__":
