@@ -65,6 +65,7 @@ def auto_round_gptq(weight, settings):
     _, scales, zeros, rounded = round_to_integers(weight, bits, group_size, settings["sym"])
     module = qlinear_torch_zp if settings["checkpoint_format"] == "gptq" else qlinear_torch
     layer = module.QuantLinear(bits, group_size, weight.shape[1], len(weight), bias=False, g_idx=True)
+    layer.device = "cpu"  # which its exporter sets
     layer.pack(as_linear(rounded), scales.float(), zeros, device="cpu")
     parts = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
     return parts, layer.float()(torch.eye(weight.shape[1])).T
@@ -85,7 +86,8 @@ LIBRARY_FORMATS = {
 }
 
 if __name__ == "__main__":
-    for package in ("awq", "awq.modules.linear", "auto_round"):
+    for package in ("awq", "awq.modules.linear", "auto_round", "auto_round.utils"):
         skip_init(package)
+    sys.modules["auto_round.utils"].get_packing_device = torch.device  # all that the layers take from its __init__.py
     for name in LIBRARY_FORMATS:
         write_quantized(Path(sys.argv[1]), name, formats=LIBRARY_FORMATS)

@@ -68,7 +68,7 @@ def _scheme(group: dict[str, Any], model_format: Any) -> DeclaredScheme:
     stored_format = choice(NAME, group, "format", tuple(FORMATS), default=model_format)
     weights = section(group, "weights")
     number_type = choice(NAME, weights, "type", ("int", "float"), default="int")
-    bits = choice(NAME, weights, "num_bits", (4, 8), default=8)
+    bits = choice(NAME, weights, "num_bits", (4, 8))
     encoding = FORMATS[stored_format].get((number_type, bits))
     if encoding is None:
         refuse(NAME, f"{number_type}{bits} values in the format", stored_format)

@@ -75,7 +75,17 @@ def _with_side_file(declarations: list[dict[str, Any]], settings: dict[str, Any]
     method = _method(settings)
     if method == "modelopt" or not declarations:
         return [*declarations, settings]
-    return [settings | each if _method(each) == method else each for each in declarations]
+    return [_completed(each, settings) if _method(each) == method else each for each in declarations]
+
+
+def _completed(declaration: dict[str, Any], side_file: dict[str, Any]) -> dict[str, Any]:
+    """The tensors show whether any other field is wrong, but not which version of GPTQ's zeros they hold."""
+    for field in ("checkpoint_format", "format"):
+        if declaration.get(field) and side_file.get(field) not in (None, declaration[field]):
+            raise StartupError(
+                f"{field} is {declaration[field]!r} in config.json, but {side_file[field]!r} in the quantizer's file"
+            )
+    return side_file | {field: value for field, value in declaration.items() if value is not None}
 
 
 def _method(settings: dict[str, Any]) -> str | None:

@@ -45,7 +45,7 @@ class RowMajorTensor(QuantizedTensor):
         self._declared, self._grid = match_scheme(schemes, [self._shape_under(each) for each in schemes], self.scales)
         self.shape = self._grid.shape
         self.has_zeros = "zeros" in parts and not all(each.symmetric for each in schemes)
-        if "zeros" not in parts and not any(each.symmetric for each in schemes if each[:3] == self._declared[:3]):
+        if "zeros" not in parts and self._declared._replace(symmetric=True) not in schemes:
             raise StartupError(f"the asymmetric weight {self._values.key} lacks its weight_zero_point")
 
         integers = ValueType.INT4 if self._declared.bits == 4 else ValueType.INT8
@@ -71,10 +71,9 @@ class RowMajorTensor(QuantizedTensor):
     def transposed(self) -> QuantizedTensor:
         if self._per_element(self._declared) > 1:
             return self
-        height, width = self._declared.block
-        if height == 1 or self.has_zeros:
-            raise StartupError(f"{self.scales.key} has scales for a layer's inputs, which is not supported")
-        return _TransposedTensor(self, height if width else None)
+        if self.has_zeros:
+            raise StartupError(f"{self._values.key} is asymmetric and stored as (in, out), which is not supported")
+        return _TransposedTensor(self, group_size=self._declared.block[0])
 
     def largest(self) -> float:
         return super().largest() * float(self._global_scales().abs().max())
@@ -194,7 +193,7 @@ class RowMajorTensor(QuantizedTensor):
 
 
 class _TransposedTensor(QuantizedTensor):
-    """8-bit values that are stored as (..., in_features, out_features), with a scale for each block or matrix."""
+    """8-bit values that are stored as (..., in_features, out_features). Their blocks' heights are the groups."""
 
     def __init__(self, stored: RowMajorTensor, group_size: int | None) -> None:
         self._stored = stored

@@ -141,7 +141,7 @@ def test_fp8_scales_are_understood_in_any_exporters_shape(tmp_path, quantization
     assert_any_shard_matches(checkpoint(tmp_path, quantization, {NAME: values, NAME + suffix: form(scales)}), expected)
 
 
-@pytest.mark.parametrize("block", [(16, 24), (40, 50)])
+@pytest.mark.parametrize("block", [(16, 24), (40, 50), (1, 50)])
 def test_fp8_that_is_stored_as_inputs_by_outputs_is_transposed(tmp_path, block):
     torch.manual_seed(0)
     values, scales, expected = fp8(torch.randn(2, 40, 50), block)
