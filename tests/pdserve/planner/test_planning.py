@@ -139,7 +139,7 @@ def estimated(plan, model, *words):
 @pytest.mark.parametrize(
     ("family", "quantization", "gpu", "num_gpus", "published_bytes"),
     [
-        ("gpt_oss", MXFP4, "h100", 1, 65.3e9),
+        ("gpt_oss", MXFP4, "h100", 1, 65.25e9),
         pytest.param("deepseek_v3", BLOCK_FP8, "h200", 8, 673e9, marks=pytest.mark.matrix),  # less its MTP layer
     ],
 )
