@@ -29,7 +29,7 @@ MODEL_PREFIX = re.compile(r"^(model|transformer|backbone)\.")
 WRAPPER_PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.")  # in a multimodal model
 ROWS_AT_ONCE = 1024  # that are dequantized, so that no second matrix is held
 
-Dimension = TypeVar("Dimension", int, range)
+Dimension = TypeVar("Dimension", bound=int | range)
 
 
 class Checkpoint:

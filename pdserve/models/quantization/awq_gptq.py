@@ -83,7 +83,7 @@ class AwqGptqTensor(QuantizedTensor):
             return zeros
         # Version 1 stores each zero less 1, so a zero of 0 wraps around. Old quantizers let it borrow from the
         # next field, and the file does not tell whether they did.
-        zeros = (zeros + 1) & (2**self._declared.bits - 1)
+        zeros = (zeros + 1).bitwise_and(2**self._declared.bits - 1)
         if self.has_zeros and not zeros.all():
             log.warning("%s has zeros of 0, beside which old GPTQ quantizers stored wrong ones", self._zeros.key)
         return zeros

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pdserve.errors import StartupError
 from pdserve.models.quantization.schemes import (
     BY_ROW,
     BY_TENSOR,
@@ -36,6 +37,8 @@ FLAG_NAMES = {Encoding.FP8: "w8a8_fp8", Encoding.INT8: "w8a8_int8"}  # SGLang's 
 
 def parse_compressed_tensors(settings: dict[str, Any]) -> QuantConfig | None:
     """The schemes of its `config_groups`. None means that no weight is quantized."""
+    if not any(settings.get(field) for field in ("config_groups", "kv_cache_scheme", "sparsity_config")):
+        raise StartupError(f"config.json has the quant_method {NAME!r}, but no config_groups")
     sparsity = section(settings, "sparsity_config")
     if sparsity.get("format", "dense") != "dense":  # dense weights just hold their zeros
         refuse(NAME, "the sparsity format", sparsity["format"])

@@ -126,7 +126,7 @@ class RowMajorTensor(QuantizedTensor):
         words = replace(window, rows=covering(window.rows, per_word))
         packed = self._packed_zero_grid().read(stored, words, self.scheme.group_size)
         unsigned = unpack_words(packed.T, bits).T.narrow(0, window.rows.start % per_word, len(window.rows))
-        return (unsigned.short() - 2 ** (bits - 1)).to(torch.int8).contiguous()
+        return unsigned.short().sub(2 ** (bits - 1)).to(torch.int8).contiguous()
 
     def _packed_zero_grid(self) -> BlockGrid:
         *stack, rows, columns = self.shape
@@ -160,6 +160,7 @@ class RowMajorTensor(QuantizedTensor):
         return (*shape[:-1], shape[-1] * self._per_element(scheme))
 
     def _check_scales(self) -> None:
+        scale_types: tuple[str, ...]
         if self._is_nvfp4:
             kind, scale_types = "NVFP4", ("F8_E4M3", *FLOAT_TYPES)
         elif self._declared.encoding is Encoding.FP4:
