@@ -24,7 +24,7 @@ from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import Kernels, apply_token_bitmask
 from pdserve.kernels.quantized import Weight
 from pdserve.kernels.reference.kernels import ReferenceKernels
-from pdserve.kernels.weights import Activation, Norm, PackedWeight
+from pdserve.kernels.weights import Activation, InputRounding, Norm, PackedWeight
 
 
 class TritonKernels(Kernels):
@@ -53,6 +53,12 @@ class TritonKernels(Kernels):
         if packed.scheme is None:
             return packed
         return replace(packed, input_rounding=choose_rounding(self.target, packed.scheme, dtype))
+
+    def as_lm_head(self, packed: PackedWeight) -> PackedWeight:
+        """Its inputs keep 16 bits. Their error would go straight into the logits, and few rows leave little to gain."""
+        if packed.input_rounding.dtype.itemsize == 1:
+            packed = replace(packed, input_rounding=InputRounding(self.dtype))
+        return super().as_lm_head(packed)
 
     def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
         if packed.scheme is not None:

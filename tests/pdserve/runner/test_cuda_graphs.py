@@ -11,6 +11,7 @@ from tests.support.families import CASES
 from tests.support.gpu import DEVICE, ON_GPU, TRITON
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
+from tests.support.quantize import QUANTIZABLE, write_quantized
 
 KINDS = ["llama", "gemma3_text with caps", "gpt_oss", "granitemoehybrid", "qwen3_next", "deepseek_v32"]
 OTHERS = ["gpt2", "qwen3", "mixtral", "falcon_h1", "nemotron_h", "deepseek_v3", "glm_moe_dsa"]
@@ -47,6 +48,23 @@ def test_narrow_types_stay_near_transformers(tmp_path, case, types):
     expected = oracle.logprobs(ids, [token.id for token in tokens])
     errors = sorted(abs(token.logprob - row[token.id]) for token, row in zip(tokens, expected, strict=True))
     assert errors[len(errors) // 2] < (0.4 if "fp8" in types else 0.15)  # some rows choose other experts or keys
+
+
+CHECKPOINTS = [
+    ("deepseek_v3", "fp8-block"),
+    *[("gpt_oss", "mxfp4"), ("mixtral", "modelopt-nvfp4"), ("qwen3", "gptq"), ("llama", "ct-w8a8")] * ON_GPU,
+]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("case", "stored_as"), CHECKPOINTS)
+def test_a_quantized_checkpoint_equals_transformers_on_its_dequantized_weights(tmp_path, monkeypatch, case, stored_as):
+    skip_interpreted_kernel_check(monkeypatch)
+    family, changes = CASES[case]
+    quantized, dequantized = write_quantized(save_tiny(tmp_path / "model", family, **changes | QUANTIZABLE), stored_as)
+    ids = prompt(21 if ON_GPU else 3)
+    (tokens,) = generate(load(quantized, dtype="float32", **TRITON, **SMALL), [ids], 40 if ON_GPU else 2)
+    Oracle(dequantized).assert_greedy(ids, [token.id for token in tokens], [token.logprob for token in tokens])
 
 
 @pytest.mark.parametrize("plain_kernels", ["triton"] if ON_GPU else cases("reference", rest=["triton"]))

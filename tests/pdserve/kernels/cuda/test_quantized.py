@@ -115,6 +115,15 @@ def test_8_bit_tensor_cores_are_chosen_where_the_gpu_has_them_and_never_for_floa
     assert eight_bit(90, F32) == {}
 
 
+def test_an_lm_heads_inputs_keep_16_bits():
+    kernels = kernels_for(BF16)
+    head = kernels.as_lm_head(pack(kernels, "int8 by row", 20, 64))
+    x = torch.randn(2, 64).bfloat16()
+    assert_near(
+        kernels.linear(x.to(DEVICE), head), x.float() @ random_quantized("int8 by row", 20, 64).dequantize().T, F32, 5
+    )
+
+
 @pytest.mark.matrix
 def test_a_shard_that_halves_the_blocks_keeps_fp8_tensor_cores():
     kernels = kernels_for(BF16)
