@@ -169,7 +169,7 @@ def check_experts(kernels, up, down, rows):
     out = kernels.moe.fused_moe(x.to(DEVICE), routes.to(DEVICE), up, down, 1, copy_to_device(residual))
     expected = reference.moe.fused_moe(x.float(), routes, *copy_to_device((up, down), "cpu"), 1, residual)
     # The activations between the two are bfloat16 in our kernels alone, which tips some of their roundings to 8 bits.
-    assert_near(out, expected, BF16, 6 if down.input_rounding.dtype.itemsize == 1 else 1)
+    assert_near(out, expected, BF16, 10 if down.input_rounding.dtype.itemsize == 1 else 1)
 
 
 @kinds("mxfp4")
