@@ -75,6 +75,11 @@ def trim_and_freeze_heap() -> None:
     gc.unfreeze()
     gc.collect()
     gc.freeze()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Returns the C heap's free pages to the operating system."""
     with contextlib.suppress(AttributeError):  # only glibc has it
         _libc.malloc_trim(0)
 

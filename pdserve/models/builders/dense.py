@@ -17,6 +17,7 @@ from pdserve.layers.rope import RotaryEmbedding
 from pdserve.models.builders.hf_config import head_dim
 from pdserve.models.builders.weights import OutputShard, WeightLoader, head_range, scaled, shifted
 from pdserve.state.layout import StateSpec
+from pdserve.system.processes import trim_heap
 
 
 def build_rope(config: SimpleNamespace, weights: WeightLoader, *, partial: bool = False) -> RotaryEmbedding:
@@ -151,7 +152,10 @@ def assemble_decoder(
             weight = replace(weight, activation=Activation.SOFTCAP, limit=logit_softcap)
         lm_head = LMHead(build_final_norm(), weight, vocab_size)
 
-    layers = {index: build_layer(index) for index in local_layers}
+    layers = {}
+    for index in local_layers:
+        layers[index] = build_layer(index)
+        trim_heap()  # or the holes that unpacked weights leave can add up to a second copy of the model
     decoder = Decoder(
         weights.kernels, weights.parallel, embedding, layers, lm_head, hidden_size, vocab_size, max_positions
     )

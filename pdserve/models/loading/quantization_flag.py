@@ -2,7 +2,7 @@
 
 from pdserve.config import ONLINE_METHODS
 from pdserve.errors import StartupError
-from pdserve.models.quantization.config import QuantConfig
+from pdserve.models.quantization.schemes import QuantConfig
 
 
 def online_method(quant_config: QuantConfig | None, flag: str | None) -> str | None:
