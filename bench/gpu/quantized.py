@@ -66,7 +66,7 @@ class Layers:
 def _random(bench_format: BenchFormat | None, rows: int, columns: int, device: torch.device) -> Weight:
     """Random values, since a GPU multiplies zeros with less power, and so at a higher clock."""
     if bench_format is None:
-        return torch.randn(rows, columns, dtype=DTYPE, device=device) / columns**0.5
+        return torch.randn(rows, columns, dtype=DTYPE, device=device) / math.sqrt(columns)
     value_type, group_size = bench_format.scheme
     values = torch.randint(256, (rows, columns // value_type.per_byte), dtype=torch.uint8, device=device)
     if value_type is ValueType.FP8_E4M3:
