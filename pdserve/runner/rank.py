@@ -28,6 +28,7 @@ from pdserve.handover.data.links import LinkManager
 from pdserve.handover.data.transfers import TransferExecutor
 from pdserve.ipc.messages import Fatal, SetProfiler, StartEngine
 from pdserve.kernels.interface import BatchLimits, LayerDone
+from pdserve.models.loading.fp8_cache import fp8_scales
 from pdserve.parallel import distributed
 from pdserve.parallel.group import LostRankError
 from pdserve.runner.commands import (
@@ -178,7 +179,10 @@ class Rank:
         topology = Topology.from_config(config)
         hands_over = config.role != "colocated"
         rank_in_replica = topology.rank_in_replica(self._rank)
-        self.pool = StatePool(command.layout, rank_in_replica, buffers=hands_over, device=self._device)
+        scales = fp8_scales(self._model.decoder)
+        self.pool = StatePool(
+            command.layout, rank_in_replica, buffers=hands_over, device=self._device, fp8_scales=scales
+        )
         if config.commit_pool and self._device.type == "cpu":
             self.pool.bytes[:: mmap.PAGESIZE] = 0  # touches every page of memory
 

@@ -16,9 +16,18 @@ class StatePool:
     """All the pages of one rank. `region` is the memory for transfer backends, and `bytes` the same as a tensor."""
 
     def __init__(
-        self, layout: StateLayout, rank: int = 0, *, buffers: bool = False, device: torch.device = HOST
+        self,
+        layout: StateLayout,
+        rank: int = 0,
+        *,
+        buffers: bool = False,
+        device: torch.device = HOST,
+        fp8_scales: dict[tuple[StateSpec, int], tuple[float, ...]] | None = None,
     ) -> None:
-        """`rank` counts within the replica. With `buffers`, staging buffers follow the pages."""
+        """`rank` counts within the replica. With `buffers`, staging buffers follow the pages.
+
+        `fp8_scales` has what an FP8 pool divides each side of a layer by, where this pool does not.
+        """
         self.layout = layout
         self.rank = rank
         self.shards = layout.shards[rank]
@@ -27,6 +36,7 @@ class StatePool:
         self.device = self.bytes.device
         self._tensors = [self._view(shard) for shard in self.shards]
         self._specs = [component.state for component in layout.components]
+        self._fp8_scales = fp8_scales or {}
 
     def component(self, component: int) -> Tensor:
         """This rank's shard of a component, of shape (layer, page, head, side, token, dimension)."""
@@ -37,6 +47,13 @@ class StatePool:
         component = self._specs.index(spec)
         index_in_component = self.layout.components[component].layers.index(layer)
         return self._tensors[component][index_in_component - self.shards[component].layers.start]
+
+    def fp8_scales(self, component: int) -> Tensor | None:
+        """The `fp8_scales` of a component's shard, of shape (layer, side) and on the host, or None if all are 1."""
+        spec = self._specs[component]
+        layers = [self.layout.components[component].layers[index] for index in self.shards[component].layers]
+        scales = torch.tensor([self._fp8_scales.get((spec, layer), (1.0,) * spec.sides) for layer in layers])
+        return None if (scales == 1).all() else scales
 
     def zero_page(self, cache_group: CacheGroup, page: int) -> None:
         """Clear a page in every layer of its cache group."""
