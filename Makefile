@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SIGNATURES := .venv/signatures/.fetched
 CLIENTS := .venv/clients/.installed
+QUANTIZERS := .venv/quantizers/.installed
 KUBERNETES := .venv/kubernetes/.installed
 
 # Without bytecode, a worker takes three times as long to start. pip would spend minutes on all of it, so it writes none,
@@ -39,6 +40,12 @@ $(CLIENTS): tests/clients/requirements.txt | $(INSTALLED)
 	$(@D)/bin/pip install --quiet --requirement $<
 	@touch $@
 
+# ModelOpt, AutoAWQ and AutoRound write checkpoints for the tests. They use .venv's torch, and stay off its path.
+$(QUANTIZERS): tests/support/quantizer_requirements.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
+	@touch $@
+
 # The tests of the chart take these from here or from PATH, and are skipped without them.
 $(KUBERNETES):
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
@@ -57,7 +64,7 @@ UNIT_TESTS := tests/pdserve --ignore tests/pdserve/cli
 PROCESS_TESTS := tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
 FILES_AT_ONCE ?= 3
 test: CHOICE = -m 'not matrix'
-test-all: $(CLIENTS)
+test-all: $(CLIENTS) $(QUANTIZERS)
 test test-all: test-tools
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal $(UNIT_TESTS)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest $(CHOICE) --numprocesses $(FILES_AT_ONCE) --dist loadgroup --no-loadscope-reorder $(PROCESS_TESTS)

@@ -43,6 +43,7 @@ class PackedWeight:
     """A linear layer, whose `weight` and `bias` are in the memory layout of the kernel set that packed them.
 
     A *stack* holds one for each expert, or for each head of MLA: each of its tensors has one more first dimension.
+    Unless the activation is gated, a flattened `bias` is in row order in every kernel set, followed by any padding.
     """
 
     weight: Tensor

@@ -1,5 +1,6 @@
 """The dense reference kernels."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -50,6 +51,7 @@ class ReferenceKernels(Kernels):
         if self.rounds_inputs and packed.weight.dtype is torch.bfloat16:
             x = x.bfloat16().float()
         rows_at_once = max(1, UPCAST_ELEMENTS // packed.in_features)
+        pieces: Iterator[Tensor]
         if packed.scheme is None:
             pieces = (piece.float() for piece in packed.weight.split(rows_at_once))
         else:

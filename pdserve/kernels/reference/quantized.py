@@ -55,9 +55,9 @@ def round_inputs(x: Tensor, rounding: InputRounding) -> Tensor:
         return x.to(rounding.dtype).float()
     width = x.shape[1]
     group_size = rounding.group_size or width
-    groups = functional.pad(x.float(), (0, -width % group_size)).unflatten(1, (-1, group_size))
+    groups: Tensor = functional.pad(x.float(), (0, -width % group_size)).unflatten(1, (-1, group_size))
     limit = 127.0 if rounding.dtype is torch.int8 else torch.finfo(rounding.dtype).max
     scales = groups.abs().amax(2, keepdim=True).clamp(min=limit * torch.finfo(torch.float32).tiny) / limit
-    scaled = groups * (1 / scales)
+    scaled = groups * scales.reciprocal()
     rounded = scaled.round() if rounding.dtype is torch.int8 else scaled.clamp(-limit, limit).to(rounding.dtype).float()
     return (rounded * scales).flatten(1)[:, :width]
