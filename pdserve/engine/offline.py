@@ -32,7 +32,7 @@ class OfflineEngine:
         device = set_device(config, 0)
         self.model, shard_info = load_shard(config, folder, model_config, ParallelState(), device)
         self.sizing = size_engine(config, [shard_info])
-        self.pool = StatePool(self.sizing.layout, device=device)
+        self.pool = StatePool(self.sizing.layout, private=True, device=device)
         self.core = self.sizing.make_core()
         self.step_builder = StepInputBuilder()
         limits = BatchLimits(**self.sizing.init_cache_command.limits)

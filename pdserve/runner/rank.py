@@ -181,7 +181,12 @@ class Rank:
         rank_in_replica = topology.rank_in_replica(self._rank)
         scales = fp8_scales(self._model.decoder)
         self.pool = StatePool(
-            command.layout, rank_in_replica, buffers=hands_over, device=self._device, fp8_scales=scales
+            command.layout,
+            rank_in_replica,
+            buffers=hands_over,
+            private=not hands_over,
+            device=self._device,
+            fp8_scales=scales,
         )
         if config.commit_pool and self._device.type == "cpu":
             self.pool.bytes[:: mmap.PAGESIZE] = 0  # touches every page of memory

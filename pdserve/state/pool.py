@@ -1,5 +1,8 @@
 """The KV cache's memory on one rank: one region that transfer backends write to, and that the model sees as tensors."""
 
+import contextlib
+import mmap
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,7 @@ from pdserve.errors import StartupError, one_line
 from pdserve.state.layout import NUM_STAGING_BUFFERS, CacheGroup, ComponentShard, StateLayout, StateSpec, round_up
 from pdserve.system import machine
 from transfer_backends import Region, TransferError, cuda
+from transfer_backends.region import address_of
 
 HOST = torch.device("cpu")
 NPU_BLOCK = 2 << 20  # bytes; memfabric registers whole blocks
@@ -21,18 +25,20 @@ class StatePool:
         rank: int = 0,
         *,
         buffers: bool = False,
+        private: bool = False,
         device: torch.device = HOST,
         fp8_scales: dict[tuple[StateSpec, int], tuple[float, ...]] | None = None,
     ) -> None:
         """`rank` counts within the replica. With `buffers`, staging buffers follow the pages.
 
+        A `private` pool is never handed to a transfer backend, and so can take huge pages on a CPU.
         `fp8_scales` has what an FP8 pool divides each side of a layer by, where this pool does not.
         """
         self.layout = layout
         self.rank = rank
         self.shards = layout.shards[rank]
         nbytes = layout.staging_buffer_offset(rank, NUM_STAGING_BUFFERS) if buffers else max(1, layout.nbytes(rank))
-        self.region, self.bytes = _allocate(nbytes, device)
+        self.region, self.bytes = _allocate(nbytes, device, private)
         self.device = self.bytes.device
         self._tensors = [self._view(shard) for shard in self.shards]
         self._specs = [component.state for component in layout.components]
@@ -74,20 +80,28 @@ class StatePool:
         return [tensor for tensor, spec in pairs if spec.cache_group is cache_group]
 
 
-def _allocate(nbytes: int, device: torch.device) -> tuple[Region, Tensor]:
+def _allocate(nbytes: int, device: torch.device, private: bool) -> tuple[Region, Tensor]:
     """Zeroed memory that transfer backends can register, and a tensor of bytes over it."""
-    if device.type == "cpu":
-        region = Region(nbytes)
-        return region, torch.frombuffer(region.memory, dtype=torch.uint8)
     try:
+        if device.type == "cpu":
+            region = _private_region(nbytes) if private else Region(nbytes)
+            return region, torch.frombuffer(region.memory, dtype=torch.uint8)
         if device.type == "cuda":
             return _allocate_on_gpu(nbytes, device)
         return _allocate_through_torch(nbytes, device)
-    except (TransferError, torch.OutOfMemoryError) as error:
+    except (OSError, TransferError, torch.OutOfMemoryError) as error:
         raise StartupError(
             f"cannot allocate a pool of {machine.format_bytes(nbytes)} on {device} ({one_line(error)}). "
             "Lower --mem-fraction-static or --max-total-tokens, or stop what else uses that device."
         ) from error
+
+
+def _private_region(nbytes: int) -> Region:
+    """Linux gives huge pages to memory that is not shared. They save page faults in prefill, and TLB misses later."""
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # only a hint, which some operating systems do not know
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return Region.wrap(memory, address_of(memory), nbytes)
 
 
 def _allocate_on_gpu(nbytes: int, device: torch.device) -> tuple[Region, Tensor]:

@@ -32,7 +32,7 @@ class CpuKernels(Kernels):
         self.rounds_inputs = self._library.has_bf16_dot
         self.rounds_attention = self._library.has_amx and dtype is torch.bfloat16
         self._launcher = KernelLauncher(self._library)
-        self.moe = CpuMoE(self._launcher)
+        self.moe = CpuMoE(self._launcher, self._library.weight_memory)
         self.mla = CpuMLA(self._launcher)
         self.ssm = CpuSSM(self._launcher)
 

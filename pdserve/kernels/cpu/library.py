@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pdserve.kernels.cpu.weight_memory import WeightMemory
+
 ISA_VARIANTS = ["portable", "avx2", "avx512", "avx512bf16", "amx"]
 """The instruction sets that setup.py builds a library for, slowest first."""
 
@@ -57,6 +59,7 @@ class KernelLibrary:
         self.has_bf16_dot = bool(self.native.pd_pairs())
         self.has_amx = bool(self.native.pd_matrix())
         self.has_int8_dot = bool(self.native.pd_int8_dot())  # VNNI, or Arm's SDOT
+        self.weight_memory = WeightMemory()
         self.seconds = 0.0  # spent in its kernels
         self.thread_pool = ctypes.c_void_p(self.native.pd_start(threads))
         stop_threads = weakref.finalize(self, self.native.pd_stop, self.thread_pool)

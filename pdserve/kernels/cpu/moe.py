@@ -3,14 +3,15 @@
 from torch import Tensor
 
 from pdserve.kernels.cpu.launcher import KernelLauncher
-from pdserve.kernels.cpu.packing import allocate_weight
+from pdserve.kernels.cpu.weight_memory import WeightMemory
 from pdserve.kernels.moe import MoEKernels, TopKConfig
 from pdserve.kernels.weights import PackedWeight
 
 
 class CpuMoE(MoEKernels):
-    def __init__(self, launcher: KernelLauncher) -> None:
+    def __init__(self, launcher: KernelLauncher, memory: WeightMemory) -> None:
         self._launcher = launcher
+        self._memory = memory
 
     def select_experts(self, logits: Tensor, config: TopKConfig) -> Tensor:
         rows, num_experts = logits.shape
@@ -46,4 +47,4 @@ class CpuMoE(MoEKernels):
         return out
 
     def _allocate(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return allocate_weight(shape, like.dtype)
+        return self._memory.zeros(shape, like.dtype)

@@ -4,9 +4,7 @@ A panel holds two vectors' worth of output features, its two *halves*, for every
 loop of a matmul reads its weights from consecutive addresses.
 """
 
-import contextlib
 import math
-import mmap
 from dataclasses import replace
 
 import torch
@@ -30,7 +28,7 @@ def pack_weight(
     library: KernelLibrary, weight: Weight, dtype: torch.dtype, bias: Tensor | None, activation: Activation
 ) -> PackedWeight:
     """Copies a weight of shape (out_features, in_features) into panels for this library's instruction set."""
-    layout = _PanelLayout(library.lanes, activation.gated, len(weight))
+    layout = _PanelLayout(library, activation.gated, len(weight))
     packed_bias = None if bias is None else layout.by_column(bias[:, None].float())
     packed = PackedWeight(torch.empty(0), packed_bias, weight.shape[1], layout.out_features, activation)
     if isinstance(weight, Tensor):
@@ -67,22 +65,15 @@ def weight_arguments(library: KernelLibrary, packed: PackedWeight) -> tuple[Argu
     return *tensors, *shape, DTYPES[dtype], *epilogue, *groups, rounding.group_size, library.has_int8_dot
 
 
-def allocate_weight(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros in a mapping of their own, outside the heap that loading fragments, and in huge pages if possible."""
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # only a hint, which some operating systems do not know
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
-
-
 class _PanelLayout:
     """Which panel, half and lane each row of a weight goes to. A gate and its up row share a lane."""
 
-    def __init__(self, lanes: int, gated: bool, num_rows: int) -> None:
-        self.lanes = lanes
+    def __init__(self, library: KernelLibrary, gated: bool, num_rows: int) -> None:
+        self._memory = library.weight_memory
+        self.lanes = library.lanes
         self._gated = gated
         self.out_features = num_rows // 2 if gated else num_rows
-        self.num_panels = math.ceil(self.out_features / (lanes if gated else 2 * lanes))
+        self.num_panels = math.ceil(self.out_features / (self.lanes if gated else 2 * self.lanes))
 
     def fill(self, panels: Tensor, rows: Tensor) -> None:
         """Copies the rows into a view of shape (panel, half, lane, *the shape of a row)."""
@@ -94,7 +85,7 @@ class _PanelLayout:
 
     def by_column(self, rows: Tensor) -> Tensor:
         """A copy of a matrix, in the shape (panel, column, half, lane)."""
-        packed = allocate_weight((self.num_panels, rows.shape[1], 2, self.lanes), rows.dtype)
+        packed = self._memory.zeros((self.num_panels, rows.shape[1], 2, self.lanes), rows.dtype)
         self.fill(packed.permute(0, 2, 3, 1), rows)
         return packed
 
@@ -115,16 +106,16 @@ def _dense_panels(library: KernelLibrary, layout: _PanelLayout, weight: Tensor, 
         # These instructions multiply two neighbouring inputs at once, and AMX takes 32 at a time.
         multiple = 32 if library.has_amx else 2
         padded_inputs = math.ceil(in_features / multiple) * multiple
-        panels = allocate_weight((layout.num_panels, padded_inputs // 2, 2, layout.lanes, 2), dtype)
+        panels = library.weight_memory.zeros((layout.num_panels, padded_inputs // 2, 2, layout.lanes, 2), dtype)
         for parity in (0, 1):
             columns = weight[:, parity::2]
             layout.fill(panels[:, : columns.shape[1], ..., parity].permute(0, 2, 3, 1), columns)
     elif dtype is torch.bfloat16:
         # The two halves share each 32-bit lane, so that a shift and a mask upcast them.
-        panels = allocate_weight((layout.num_panels, in_features, layout.lanes, 2), dtype)
+        panels = library.weight_memory.zeros((layout.num_panels, in_features, layout.lanes, 2), dtype)
         layout.fill(panels.permute(0, 3, 2, 1), weight)
     else:
-        panels = allocate_weight((layout.num_panels, in_features, 2, layout.lanes), dtype)
+        panels = library.weight_memory.zeros((layout.num_panels, in_features, 2, layout.lanes), dtype)
         layout.fill(panels.permute(0, 2, 3, 1), weight)
     return panels.flatten(1)
 

@@ -102,9 +102,7 @@ class Checkpoint:
 
         *stack, rows, columns = ranges
         if columns.start % stored.scheme.value_type.per_byte:
-            raise StartupError(
-                f"the 4-bit {name} cannot be cut at column {columns.start}; use another --tp-size"
-            )
+            raise StartupError(f"the 4-bit {name} cannot be cut at column {columns.start}; use another --tp-size")
         weight, wanted = self._read_around(name, stored, tuple(each.start for each in stack), rows, columns)
         return weight if len(wanted) == weight.in_features else weight.columns(wanted)
 

@@ -48,6 +48,7 @@ class DenseMatmul {
   __attribute__((noinline)) void tile(const Epilogue& op, const T* values, i64 row, i64 panel, i64 apart, i64 lead,
                                       i64 pace) const {
     const i64 length = steps<T>(op.depth), gap = apart * length * 2 * W;
+    if (R > FEW_ROWS) op.fetch_outputs(row, R, panel);
     Vec sums[R][2 * P] = {};
     accumulate(sums, in.first + row * in.stride, in.stride, 0, length, [=](i64 k, int n) LAMBDA {
       const T* stream = values + n / 2 * gap;

@@ -195,6 +195,7 @@ class IntegerMatmul {
     const char* ahead = step + lead;
     const InputGroup<F::GROUP_SIZE>* x = in.row<F::GROUP_SIZE>(row);
 
+    if (R > FEW_ROWS) op.fetch_outputs(row, R, panel);
     Vec sums[R][2 * P] = {};
     for (i64 group = 0; group < groups; group++, x++) {
       const auto correction = [&](int r, int n) LAMBDA {

@@ -53,6 +53,16 @@ struct Epilogue : PackedWeight {
   const float* residual;
   float* out;
 
+  // Asks for the cache lines that `finish` will touch. A long prompt's do not fit in the core's cache.
+  INLINE void fetch_outputs(i64 row, int count, i64 panel) const {
+    const i64 columns = gated() ? W : 2 * W;
+    for (i64 r = row; r < row + count; r++)
+      for (i64 at = r * width + panel * columns, end = at + columns; at < end; at += 16) {
+        __builtin_prefetch(out + at, 1);
+        if (residual) __builtin_prefetch(residual + at);
+      }
+  }
+
   // Writes `count` rows of a panel's outputs. A row's two vectors of sums lie `stride` vectors before the next row's.
   __attribute__((noinline)) void finish(i64 row, int count, i64 panel, const Vec* sums, int stride) const {
     const i64 column = panel * (gated() ? W : 2 * W), left = width - column;
