@@ -88,7 +88,8 @@ lint: install
 # A script fails if it misses a target, and the others still run. TRACE is the Mooncake project's conversation_trace.jsonl.
 bench: TRACED = $(if $(TRACE),--trace $(TRACE))
 bench: install $(CLIENTS)
-	@failed=; for script in serving.speed "serving.speed --large" "serving.goodput $(TRACED)" serving.disaggregation \
+	@failed=; for script in serving.speed "serving.speed --model HuggingFaceTB/SmolLM2-360M-Instruct" "serving.speed --large" \
+		quantization "serving.goodput $(TRACED)" serving.disaggregation \
 		serving.agreement serving.grammars serving.memory serving.failover serving.request_cost serving.body_memory \
 		engine hybrids steps.scaling steps.parallelism steps.kv_cache_dtype transfer handover.plan handover.perplexity \
 		planner.predictions "planner.scale $(TRACED)" routing.cpu_time chaos; \

@@ -28,7 +28,7 @@ class ConvWeight:
 
 
 @dataclass(frozen=True)
-class Decay:
+class DecayParams:
     """A head's step size is softplus(dt + bias) within the limits. Its matrix decays by exp(-rate * step size)."""
 
     rate: Tensor  # exp(A_log)
@@ -58,7 +58,14 @@ class SSMKernels(ABC):
 
     @abstractmethod
     def mamba(
-        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, skip: Tensor, state: Tensor, batch: ForwardBatch
+        self,
+        values: Tensor,
+        keys: Tensor,
+        dt: Tensor,
+        decay: DecayParams,
+        skip: Tensor,
+        state: Tensor,
+        batch: ForwardBatch,
     ) -> Tensor:
         """Mamba-2's recurrence, whose update is step size * value. Each head adds skip * value to what it reads.
 
@@ -67,7 +74,7 @@ class SSMKernels(ABC):
 
     @abstractmethod
     def gated_delta(
-        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, state: Tensor, batch: ForwardBatch
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: DecayParams, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
         """The delta rule, whose update is sigmoid(beta) * (value - what the key reads from the decayed matrix).
 

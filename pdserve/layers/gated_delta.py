@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pdserve.kernels.ssm import Decay, GatedNorm
+from pdserve.kernels.ssm import DecayParams, GatedNorm
 from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.conv import ProjectedConv
 from pdserve.layers.decoder import ForwardContext, Sublayer
@@ -19,7 +19,7 @@ class GatedDeltaNet(Sublayer):
     v_conv: ProjectedConv
     kq_conv: ProjectedConv
     dt_beta_proj: PackedWeight
-    decay: Decay
+    decay: DecayParams
     gate_proj: PackedWeight
     norm: GatedNorm  # of each head
     out_proj: PackedWeight

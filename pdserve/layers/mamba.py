@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pdserve.kernels.ssm import Decay, GatedNorm
+from pdserve.kernels.ssm import DecayParams, GatedNorm
 from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.conv import ProjectedConv
 from pdserve.layers.decoder import ForwardContext, Sublayer
@@ -19,7 +19,7 @@ class Mamba2(Sublayer):
     x_conv: ProjectedConv
     bc_conv: ProjectedConv
     dt_proj: PackedWeight
-    decay: Decay
+    decay: DecayParams
     skip: Tensor  # D
     gate_proj: PackedWeight
     norm: GatedNorm | None

@@ -14,7 +14,7 @@ from pdserve.kernels.mla import RopeSlice
 from pdserve.kernels.moe import TopKConfig
 from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType
 from pdserve.kernels.reference.kernels import ReferenceKernels
-from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm
+from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 
 Results = Iterator[tuple[str, Tensor]]
@@ -173,7 +173,7 @@ class _Cases:
         yield "convolve", conv_state
         state = random(3, 4, 1, 1, 11 * 21)
         keys = random(41, 44)
-        decay = Decay(random(4).abs() / 9, random(4), (0.1, 2.0))
+        decay = DecayParams(random(4).abs() / 9, random(4), (0.1, 2.0))
         yield "mamba", ssm.mamba(values, keys, random(41, 4), decay, random(4), state, batch)
         yield "mamba", state
         yield "delta", ssm.gated_delta(values, keys, random(41, 8), decay, state, batch)

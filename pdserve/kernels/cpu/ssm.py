@@ -5,7 +5,7 @@ from torch import Tensor
 from pdserve.kernels.cpu.launcher import KernelLauncher
 from pdserve.kernels.cpu.library import Argument
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm, SSMKernels
+from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm, SSMKernels
 
 
 class CpuSSM(SSMKernels):
@@ -21,12 +21,19 @@ class CpuSSM(SSMKernels):
         return out
 
     def mamba(
-        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, skip: Tensor, state: Tensor, batch: ForwardBatch
+        self,
+        values: Tensor,
+        keys: Tensor,
+        dt: Tensor,
+        decay: DecayParams,
+        skip: Tensor,
+        state: Tensor,
+        batch: ForwardBatch,
     ) -> Tensor:
         return self._scan(values, keys, dt, decay, skip, state, batch)
 
     def gated_delta(
-        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, state: Tensor, batch: ForwardBatch
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: DecayParams, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
         return self._scan(values, keys, dt, decay, None, state, batch)
 
@@ -53,7 +60,7 @@ class CpuSSM(SSMKernels):
         values: Tensor,
         keys: Tensor,
         dt: Tensor,
-        decay: Decay,
+        decay: DecayParams,
         skip: Tensor | None,
         state: Tensor,
         batch: ForwardBatch,

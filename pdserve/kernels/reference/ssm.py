@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.ssm import SCAN_CHUNK, ConvWeight, Decay, GatedNorm, SSMKernels
+from pdserve.kernels.ssm import SCAN_CHUNK, ConvWeight, DecayParams, GatedNorm, SSMKernels
 
 
 class ReferenceSSM(SSMKernels):
@@ -30,7 +30,7 @@ class ReferenceSSM(SSMKernels):
         values: Tensor,
         keys: Tensor,
         dt: Tensor,
-        decay: Decay,
+        decay: DecayParams,
         skip: Tensor,
         state: Tensor,
         batch: ForwardBatch,
@@ -41,7 +41,7 @@ class ReferenceSSM(SSMKernels):
         return (read + skip[:, None, None] * v).transpose(0, 1).flatten(1)
 
     def gated_delta(
-        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, state: Tensor, batch: ForwardBatch
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: DecayParams, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
         v, k, q, matrices = _by_head(values, keys, state)
         k, q = (side * torch.rsqrt(side.square().sum(2, keepdim=True) + 1e-6) for side in (k, q))
@@ -85,7 +85,7 @@ def _by_head(values: Tensor, keys: Tensor, state: Tensor) -> tuple[Tensor, Tenso
     return values.unflatten(1, (heads, -1)).transpose(0, 1), k, q, matrices
 
 
-def _step(dt: Tensor, decay: Decay) -> Tensor:
+def _step(dt: Tensor, decay: DecayParams) -> Tensor:
     """The step sizes, as (head, token, 1)."""
     return functional.softplus(dt + decay.bias).clamp(*decay.limits).T[:, :, None]
 

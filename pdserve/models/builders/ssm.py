@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from pdserve.errors import StartupError
-from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm
+from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm
 from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.conv import ProjectedConv
 from pdserve.layers.gated_delta import GatedDeltaNet
@@ -186,7 +186,9 @@ def _read_conv(
     return ConvWeight(weight[:, 0].T.contiguous(), biases)
 
 
-def _read_decay(weights: WeightLoader, prefix: str, num_heads: int, heads: range, limits: tuple[float, float]) -> Decay:
+def _read_decay(
+    weights: WeightLoader, prefix: str, num_heads: int, heads: range, limits: tuple[float, float]
+) -> DecayParams:
     a_log = weights.read_float32(f"{prefix}.A_log", (num_heads,), heads)
     dt_bias = weights.read_float32(f"{prefix}.dt_bias", (num_heads,), heads)
-    return Decay(a_log.exp(), dt_bias, limits)
+    return DecayParams(a_log.exp(), dt_bias, limits)

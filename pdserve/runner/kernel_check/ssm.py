@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm, SSMKernels
+from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm, SSMKernels
 from pdserve.runner.kernel_check.checker import CheckGroup, checks
 
 
@@ -24,7 +24,7 @@ class SSMChecks(CheckGroup, SSMKernels):
         values: Tensor,
         keys: Tensor,
         dt: Tensor,
-        decay: Decay,
+        decay: DecayParams,
         skip: Tensor,
         state: Tensor,
         batch: ForwardBatch,
@@ -39,7 +39,7 @@ class SSMChecks(CheckGroup, SSMKernels):
 
     @checks("recurrent.delta")
     def gated_delta(
-        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, state: Tensor, batch: ForwardBatch
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: DecayParams, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
         decay = self._decay_like(decay)
 
@@ -93,7 +93,7 @@ class SSMChecks(CheckGroup, SSMKernels):
             checker.compare(pages, expected_state, f"the state after {step}")
         return actual
 
-    def _decay_like(self, decay: Decay) -> Decay:
+    def _decay_like(self, decay: DecayParams) -> DecayParams:
         """Some heads remember for hundreds of tokens, so that a chunk depends on the state that it was handed."""
         rate = (self.checker.like(decay.rate, scale=1.5) - 4).exp()
         return replace(decay, rate=rate, bias=self.checker.like(decay.bias, scale=0.5))

@@ -224,6 +224,14 @@ def test_so_does_attention_that_rounds_to_bfloat16(variant, case):
     check_attention(kernels, *case)
 
 
+@pytest.mark.parametrize("window", [None, 1100])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_long_context_that_threads_share_gives_the_bits_of_a_long_chunk(variant, window, dtype):
+    """The chunk's first and last tokens are also decoded alone, and then each head's keys are split among threads."""
+    kernels = CpuKernels(variant, 3, torch.bfloat16)
+    check_attention(kernels, [(1520, 37), (1030, 1)], 3, 2, 40, 16, dtype, window, {"sinks", "gate"})
+
+
 def check_attention(kernels, runs, group, kv_heads, dim, page_size, dtype, window, extras):
     torch.manual_seed(dim)
     spans = [(past, past + new) for past, new in runs]

@@ -15,7 +15,7 @@ from pdserve.kernels.cpu.kernels import CpuKernels
 from pdserve.kernels.cpu.ssm import CpuSSM
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.reference.ssm import ReferenceSSM
-from pdserve.kernels.ssm import SCAN_CHUNK, ConvWeight, Decay, GatedNorm
+from pdserve.kernels.ssm import SCAN_CHUNK, ConvWeight, DecayParams, GatedNorm
 
 reference = ReferenceSSM()
 few = settings(max_examples=25)
@@ -84,7 +84,7 @@ class Scan:
         self.values = torch.randn(rows, heads * self.value_dim)
         self.keys = torch.randn(rows, 2 * self.groups * self.key_dim) * self.key_dim**-0.5
         self.steps, self.skip = 2 * torch.randn(rows, heads * (1 + self.delta)), torch.randn(heads)
-        self.decay = Decay(torch.logspace(-3, 1, heads), torch.randn(heads), self.limits)
+        self.decay = DecayParams(torch.logspace(-3, 1, heads), torch.randn(heads), self.limits)
         self.pages = dirty_pages(self.runs, heads, 1, self.key_dim * self.value_dim)
 
     def on(self, kernels, rows=slice(None)):
@@ -140,7 +140,7 @@ def test_scans_match_and_touch_only_their_pages(kernels, delta, runs, groups, gr
 @pytest.mark.parametrize("delta", [False, True])
 def test_a_decay_to_nothing_loses_none_of_the_weak_ones_after_it(kernels, delta):
     scan = Scan(delta, [(2 * SCAN_CHUNK, 5), (1, 0)])
-    scan.decay = Decay(torch.full((6,), 1e6), torch.zeros(6))
+    scan.decay = DecayParams(torch.full((6,), 1e6), torch.zeros(6))
     scan.steps[:, :6], scan.steps[1::9, :6] = -16, 3
     scan.values *= 1 if delta else torch.where(scan.steps[:, :1] < 0, 1e7, 1)
     expected = scan.naive()

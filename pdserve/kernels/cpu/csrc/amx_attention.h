@@ -15,8 +15,8 @@ class MatrixHeadTask : HeadTask<T> {
   using Task::padded_values, Task::peaks, Task::queries, Task::results, Task::scores, Task::totals, Task::transposed;
 
  public:
-  MatrixHeadTask(const Attention& op, i64 sequence, i64 head, i64 token, i64 tokens)
-      : Task(op, sequence, head, token, tokens, RUN, STRIP), rounded(reinterpret_cast<bf16*>(queries)),
+  MatrixHeadTask(const Attention& op, const HeadWork& work)
+      : Task(op, work, RUN, STRIP), rounded(reinterpret_cast<bf16*>(queries)),
         key_panels(reinterpret_cast<bf16x2*>(transposed)), value_panels(reinterpret_cast<bf16x2*>(padded_values)) {}
 
   void run() {

@@ -3,10 +3,9 @@
 // Pages stay token-major; each block of keys is transposed here.
 #pragma once
 
-#include "head_task.h"
 #include "amx_attention.h"
-
-constexpr i64 TASK_ROWS = HAS_MATRIX ? 384 : 192;  // queries that share one transposition of the keys
+#include "attention_plan.h"
+#include "head_task.h"
 
 template <class T>
 class VectorHeadTask : HeadTask<T> {
@@ -16,8 +15,8 @@ class VectorHeadTask : HeadTask<T> {
   using Task::peaks, Task::queries, Task::results, Task::scores, Task::totals;
 
  public:
-  VectorHeadTask(const Attention& op, i64 sequence, i64 head, i64 token, i64 tokens)
-      : Task(op, sequence, head, token, tokens, W, TILE_ROWS) {}
+  VectorHeadTask(const Attention& op, const HeadWork& work)
+      : Task(op, work, W, TILE_ROWS) {}
 
   void run() {
     const float scale = op.scale * this->unit * LOG2_E;
@@ -136,24 +135,14 @@ class VectorHeadTask : HeadTask<T> {
 };
 
 EXPORT void pd_attention(Threads& threads, const Attention& op) {
-  struct Run { i64 sequence, token, tokens, cost; };
-  std::vector<Run> runs;
-  const i64 most = std::max<i64>(1, TASK_ROWS / (op.heads / op.kv_heads));
-  for (i64 s = 0; s < *op.sequences; s++)
-    for (i64 token = op.starts[s], stop = op.starts[s + 1]; token < stop; token += most) {
-      const i64 tokens = std::min(most, stop - token), keys = op.lengths[s] - (stop - token) + tokens;
-      runs.push_back({s, token, tokens, tokens * (op.window ? std::min(keys, op.window) : keys)});
-    }
-  // Longest first, so that the threads finish together.
-  std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.cost > b.cost; });
-  threads.run(runs.size() * op.kv_heads, [&](i64 task) {
-    const Run& run = runs[task / op.kv_heads];
-    const i64 head = task % op.kv_heads;
+  const AttentionPlan plan(op, threads.count());
+  threads.run(plan.tasks.size(), [&](i64 task) {
+    const HeadWork& work = plan.tasks[task].work;
     with_type(op.dtype, [&](auto type) {
       using T = std::conditional_t<std::is_same_v<decltype(type), e4m3>, f16, decltype(type)>;
       if constexpr (HAS_MATRIX && sizeof(T) == 2)
-        if (op.rounded) return MatrixHeadTask<T>(op, run.sequence, head, run.token, run.tokens).run();
-      VectorHeadTask<T>(op, run.sequence, head, run.token, run.tokens).run();
+        if (op.rounded) return MatrixHeadTask<T>(op, work).run();
+      VectorHeadTask<T>(op, work).run();
     });
   });
 }

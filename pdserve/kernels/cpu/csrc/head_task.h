@@ -3,15 +3,20 @@
 // Keys are taken in blocks that start at multiples of BLOCK, whatever the page size or chunk.
 // A masked key adds exactly nothing, so a query's result is the same alone or inside any tile.
 //
+// The softmax starts afresh at each multiple of SEGMENT, and the segments are merged in order. So threads can share
+// out the keys of one query, and the result is that of a single thread.
+//
 // An FP8 pool takes the float16 routines: each block is first upcast into the task's own memory.
 #pragma once
 
 #include <cmath>
 
+#include "softmax_state.h"
 #include "threads.h"
 #include "tile.h"
 
 constexpr i64 BLOCK = 128;
+constexpr i64 SEGMENT = 512;
 
 struct Attention {
   const i64* sequences;
@@ -26,53 +31,90 @@ struct Attention {
   i64 rounded;  // only with MATRIX, and a pool that is not float32
 };
 
+// A head whose segments several tasks share. The last of them to finish merges them all.
+struct SplitHead {
+  std::atomic<i64> unfinished;
+  float* states;  // a `SoftmaxState` for each segment
+};
+
 // A run of one sequence's tokens, with every query head that reads one KV head.
+struct HeadWork {
+  i64 sequence, head, token, tokens;
+  i64 first_segment, end_segment;  // counted from the first that any of the tokens sees
+  SplitHead* split;                // or null, if those are all
+};
+
 template <class T>
 class HeadTask {
  protected:
   // Its memory has room for whole tiles of `tall` rows and `wide` dimensions.
-  HeadTask(const Attention& op, i64 sequence, i64 head, i64 token, i64 tokens, i64 wide, i64 tall)
-      : op(op), head(head), token(token), group(op.heads / op.kv_heads), rows(tokens * group),
-        dim(op.dim), padded(round_up(op.dim, wide)), page_start(op.page_starts[sequence]),
-        position(op.lengths[sequence] - (op.starts[sequence + 1] - token)),
-        begin(first_key(0)), end(position + tokens), is_fp8(std::is_same_v<T, f16> && op.dtype == FLOAT8),
+  HeadTask(const Attention& op, const HeadWork& work, i64 wide, i64 tall)
+      : op(op), work(work), head(work.head), token(work.token), group(op.heads / op.kv_heads),
+        rows(work.tokens * group), dim(op.dim), padded(round_up(op.dim, wide)),
+        page_start(op.page_starts[work.sequence]),
+        position(op.lengths[work.sequence] - (op.starts[work.sequence + 1] - token)),
+        begin(first_key(0)), end(position + work.tokens), is_fp8(std::is_same_v<T, f16> && op.dtype == FLOAT8),
         to_value((is_fp8 ? BLOCK : op.page_size) * dim), unit(is_fp8 ? E4M3_TO_F16_DIVISOR : 1) {
-    const i64 height = round_up(rows, tall), floats = height * (2 * padded + W) + round_up(rows, W) + tall * BLOCK;
-    const i64 items = (is_fp8 ? 4 : 2) * padded * BLOCK;
+    const i64 height = round_up(rows, tall), state = SoftmaxState::floats(height, padded);
+    const i64 floats = height * padded + 2 * state + tall * BLOCK, items = (is_fp8 ? 4 : 2) * padded * BLOCK;
     queries = reinterpret_cast<float*>(scratch(floats * sizeof(float) + items * sizeof(T)));
-    results = queries + height * padded;
-    totals = results + height * padded;
-    peaks = totals + height * W;
-    scores = peaks + round_up(rows, W);
+    segment = SoftmaxState(queries + height * padded, rows, height, padded);
+    merged = SoftmaxState(segment.results + state, rows, height, padded);
+    results = segment.results, totals = segment.totals, peaks = segment.peaks;
+    scores = merged.results + state;
     transposed = reinterpret_cast<T*>(queries + floats);
     padded_values = transposed + padded * BLOCK;
     upcast = padded_values + padded * BLOCK;
   }
 
-  // Runs `body` with `keys` set for each block, then writes the output.
+  // Runs `body` with `keys` set for each block of this task's segments, then writes the output.
   template <class Body>
   INLINE void each_block(Body body) {
-    std::fill_n(results, rows * padded, 0.f), std::fill_n(totals, rows * W, 0.f);
-    std::fill_n(peaks, rows, -1e30f);
-    if (op.sinks)
-      for (i64 row = 0; row < rows; row++)
-        peaks[row] = op.sinks[head * group + row % group] * LOG2_E, totals[row * W] = 1;
-
-    locate(begin / BLOCK * BLOCK, next_keys);
+    const i64 origin = begin / SEGMENT * SEGMENT, last = std::min(end, origin + work.end_segment * SEGMENT);
+    block = std::max(begin / BLOCK * BLOCK, origin + work.first_segment * SEGMENT);
+    locate(block, next_keys);
     for (const T* key : next_keys)
       for (i64 d = 0; d < dim; d += LINE) __builtin_prefetch(key + d);
-    for (block = begin / BLOCK * BLOCK; block < end; block += BLOCK) {
-      std::copy_n(next_keys, BLOCK, keys);
-      if (block + BLOCK < end) locate(block + BLOCK, next_keys);
-      if constexpr (std::is_same_v<T, f16>)
-        if (is_fp8) upcast_block();
-      body();
+
+    start_merging();
+    for (i64 index = work.first_segment; index < work.end_segment; index++) {
+      segment.clear();
+      for (; block < std::min(last, origin + (index + 1) * SEGMENT); block += BLOCK) {
+        std::copy_n(next_keys, BLOCK, keys);
+        if (block + BLOCK < last) locate(block + BLOCK, next_keys);
+        if constexpr (std::is_same_v<T, f16>)
+          if (is_fp8) upcast_block();
+        body();
+      }
+      work.split ? shared_state(index).copy(segment) : merged.merge(segment);
     }
+    if (work.split) {
+      if (--work.split->unfinished) return;
+      for (i64 index = 0; origin + index * SEGMENT < end; index++) merged.merge(shared_state(index));
+    }
+    write_output();
+  }
+
+  // A sink is the first key, whose value is zero.
+  void start_merging() const {
+    merged.clear();
+    if (!op.sinks) return;
     for (i64 row = 0; row < rows; row++) {
-      const float inverse = unit / sum(load(totals + row * W));
+      merged.peaks[row] = op.sinks[head * group + row % group] * LOG2_E;
+      merged.totals[row * W] = 1;
+    }
+  }
+
+  SoftmaxState shared_state(i64 index) const {
+    return {work.split->states + index * SoftmaxState::floats(rows, padded), rows, rows, padded};
+  }
+
+  void write_output() const {
+    for (i64 row = 0; row < rows; row++) {
+      const float inverse = unit / sum(load(merged.totals + row * W));
       const i64 at = offset(row);
       for (i64 i = 0; i < dim; i += W) {
-        Vec result = load(results + row * padded + i) * inverse;
+        Vec result = load(merged.results + row * padded + i) * inverse;
         if (op.gate) result *= sigmoid(load(op.gate + at + i, dim - i));
         store(op.out + at + i, result, dim - i);
       }
@@ -129,6 +171,7 @@ class HeadTask {
 
   static constexpr i64 LINE = 64 / sizeof(T);
   const Attention& op;
+  const HeadWork& work;
   const i64 head, token, group, rows, dim, padded;
   const i64 page_start;
   const i64 position, begin, end;  // of the first query; the keys that any query sees
@@ -136,7 +179,9 @@ class HeadTask {
   const i64 to_value;  // from an entry of `keys` to its value
   const float unit;    // what a 1 among those keys and values stands for
   i64 block = 0;
-  float *queries, *results, *totals, *peaks, *scores;
+  SoftmaxState segment, merged;
+  float *results, *totals, *peaks;  // those of `segment`
+  float *queries, *scores;
   T *transposed, *padded_values, *upcast;
   const T *keys[BLOCK], *next_keys[BLOCK];
 };

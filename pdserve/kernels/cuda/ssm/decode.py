@@ -10,7 +10,7 @@ from triton.language import constexpr
 from pdserve.kernels.cuda.common import Pointer, Value, await_inputs, downcast, release_next, sigmoid
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.ssm import Decay
+from pdserve.kernels.ssm import DecayParams
 
 PER_SEQUENCE = ("query_start_loc", "state_pages", "snapshot_pages", "snapshot_rows")
 """A batch's vectors may be slices of one buffer, whose alignment changes from step to step."""
@@ -22,7 +22,7 @@ class SSMInputs(NamedTuple):
     values: Tensor
     keys: Tensor
     dt: Tensor
-    decay: Decay
+    decay: DecayParams
     skip: Tensor | None  # the delta net has none, and kernels know it by that
     state: Tensor
 

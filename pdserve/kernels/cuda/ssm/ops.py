@@ -8,7 +8,7 @@ from pdserve.kernels.cuda.ssm.decode import SSMInputs, decode_step
 from pdserve.kernels.cuda.ssm.scan import chunked_scan
 from pdserve.kernels.cuda.target import GpuTarget
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm, SSMKernels
+from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm, SSMKernels
 
 
 class TritonSSM(SSMKernels):
@@ -27,7 +27,7 @@ class TritonSSM(SSMKernels):
         values: Tensor,
         keys: Tensor,
         dt: Tensor,
-        decay: Decay,
+        decay: DecayParams,
         skip: Tensor,
         state: Tensor,
         batch: ForwardBatch,
@@ -35,7 +35,7 @@ class TritonSSM(SSMKernels):
         return self._recur(SSMInputs(values, keys, dt, decay, skip, state), batch)
 
     def gated_delta(
-        self, values: Tensor, keys: Tensor, dt: Tensor, decay: Decay, state: Tensor, batch: ForwardBatch
+        self, values: Tensor, keys: Tensor, dt: Tensor, decay: DecayParams, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
         return self._recur(SSMInputs(values, keys, dt, decay, None, state), batch)
 

@@ -9,7 +9,7 @@ import torch
 from pdserve.kernels.cuda.ssm.ops import TritonSSM
 from pdserve.kernels.cuda.target import GpuTarget
 from pdserve.kernels.reference.ssm import ReferenceSSM
-from pdserve.kernels.ssm import ConvWeight, Decay, GatedNorm
+from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm
 from tests.pdserve.kernels.test_ssm import batch_of, dirty_pages
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.needs import cases
@@ -73,7 +73,7 @@ def recurrence(kind, runs, dtype=F32, heads=Heads(), limits=(0.0, torch.inf)):
     rows = sum(rows for rows, _ in runs)
     values, keys = torch.randn(rows, heads.count * heads.value), torch.randn(rows, 2 * heads.groups * heads.key)
     steps = 2 * torch.randn(rows, heads.count * (2 if kind == "gated_delta" else 1))
-    decay = Decay(torch.logspace(-3, 1, heads.count), torch.randn(heads.count), limits)
+    decay = DecayParams(torch.logspace(-3, 1, heads.count), torch.randn(heads.count), limits)
     skip = [torch.randn(heads.count)] if kind == "mamba" else []
     pages = dirty_pages(runs, heads.count, 1, heads.key * heads.value)
     return [values.to(dtype), (keys * heads.key**-0.5).to(dtype), steps.to(dtype), decay, *skip, pages, batch_of(runs)]
@@ -112,7 +112,7 @@ def test_scans_match_in_the_small_tiles_that_a_gpu_uses_for_float32(kind):
 @both
 def test_a_decay_to_nothing_loses_none_of_the_weak_ones_after_it(kind):
     values, _, steps, *_ = arguments = recurrence(kind, [(69, 5), (1, 0)])
-    arguments[3] = Decay(torch.full((4,), 1e6), torch.zeros(4))
+    arguments[3] = DecayParams(torch.full((4,), 1e6), torch.zeros(4))
     steps[:, :4], steps[1::9, :4] = -16, 3
     if kind == "mamba":
         values *= torch.where(steps[:, :1] < 0, 1e7, 1)
