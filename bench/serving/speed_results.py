@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -36,18 +37,26 @@ class Measurement(msgspec.Struct):
         return statistics.median(self.speeds[engine])
 
 
+class SavedSpeeds(msgspec.Struct):
+    """The file of `--output`."""
+
+    format: Literal[1]
+    measurements: list[Measurement]
+
+
 class SpeedResults:
     """The latest measurement of each model, type of weights and workload. With a path, they outlast the run."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        saved = msgspec.json.decode(path.read_bytes(), type=list[Measurement]) if path and path.exists() else []
+        saved = msgspec.json.decode(path.read_bytes(), type=SavedSpeeds).measurements if path and path.exists() else []
         self._by_key = {each.key: each for each in saved}
 
     def add(self, measurement: Measurement) -> None:
         self._by_key[measurement.key] = measurement
         if self._path:
-            self._path.write_bytes(msgspec.json.format(msgspec.json.encode(list(self._by_key.values()))))
+            saved = SavedSpeeds(format=1, measurements=list(self._by_key.values()))
+            self._path.write_bytes(msgspec.json.format(msgspec.json.encode(saved)))
 
     def llama_settings(self, weights: str) -> dict[str, str]:
         """By workload, the setting of llama.cpp that was best with these weights."""
