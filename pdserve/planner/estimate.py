@@ -10,6 +10,7 @@ import torch
 from pdserve.config import WorkerConfig
 from pdserve.engine.pool_sizing import context_length, fit_pool, longest_request
 from pdserve.errors import StartupError
+from pdserve.kernels.quantized import QuantScheme, ValueType
 from pdserve.models.loader import build_on_meta, pool_type
 from pdserve.models.loading.config import read_config
 from pdserve.parallel.group import ParallelGroup, shard_range
@@ -35,6 +36,18 @@ REQUEST_SECONDS = 3e-3
 LINK = LinkProfile("assumed", 50e9, 20e-6)  # 400 Gbit/s for each GPU
 ACTIVATION_FRACTION = 0.12  # of a GPU's memory
 MIN_POOL_FRACTION = 0.05
+FP8_GROUP_MULTIPLE = 64  # FP8 weights in other groups, such as MXFP8's, are multiplied in 16 bits
+
+
+def matmul_tflops(gpu: GpuSpec, scheme: QuantScheme | None) -> float:
+    """The peak rate of the tensor cores that multiply such a weight. It follows the kernels' `choose_rounding`."""
+    match scheme:
+        case (ValueType.INT8, None):
+            return gpu.int8_tops or gpu.fp8_tflops or gpu.tflops
+        case (ValueType.FP8_E4M3, group_size) if group_size is None or group_size % FP8_GROUP_MULTIPLE == 0:
+            return gpu.fp8_tflops or gpu.tflops
+        case _:
+            return gpu.tflops
 
 
 class _LastRank(NamedTuple):
@@ -168,10 +181,12 @@ class GpuEstimator:
         return max(reading, computing) + self._num_layers * per_layer
 
     def _matmul_seconds(self, weights: WeightCosts) -> float:
-        """The arithmetic of one token. Only FP8 weights have a rate of their own: others are multiplied in 16 bits."""
-        gpu = self._gpu
-        fp8_tflops = gpu.fp8_tflops if gpu.fp8_tflops and self._dtype != "float32" else gpu.tflops
-        picoseconds = weights.flops_per_token(fp8=True) / fp8_tflops + weights.flops_per_token(fp8=False) / gpu.tflops
+        """The arithmetic of one token."""
+        rounds_inputs = self._dtype != "float32"
+        picoseconds = sum(
+            each.flops_per_token / matmul_tflops(self._gpu, each.scheme if rounds_inputs else None)
+            for each in weights.matmuls
+        )
         return picoseconds * 1e-12 / MATMUL_EFFICIENCY
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pdserve.kernels.quantized import ValueType
+from pdserve.kernels.quantized import QuantScheme
 from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.decoder import Decoder
 from pdserve.layers.moe import MoE
@@ -15,8 +15,12 @@ class MatmulCost(NamedTuple):
 
     nbytes: int
     num_params: int
-    is_fp8: bool  # so that it multiplies on FP8 tensor cores, where there are any
+    scheme: QuantScheme | None  # which decides the tensor cores that it multiplies on
     active_fraction: float  # how much of it one token uses
+
+    @property
+    def flops_per_token(self) -> float:
+        return 2 * self.num_params * self.active_fraction
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,7 @@ class WeightCosts:
         layers = sum(each.nbytes * (1 - (1 - each.active_fraction) ** num_tokens) for each in self.matmuls)
         return layers + self.lm_head_bytes
 
-    def flops_per_token(self, *, fp8: bool) -> float:
-        """Of the FP8 weights, or of all the others."""
-        return sum(2 * each.num_params * each.active_fraction for each in self.matmuls if each.is_fp8 == fp8)
-
 
 def _matmul(packed: PackedWeight, active_fraction: float) -> MatmulCost:
     num_params = packed.weight.shape[:-1].numel() * packed.in_features
-    is_fp8 = packed.scheme is not None and packed.scheme.value_type is ValueType.FP8_E4M3
-    return MatmulCost(packed.nbytes, num_params, is_fp8, active_fraction)
+    return MatmulCost(packed.nbytes, num_params, packed.scheme, active_fraction)

@@ -18,6 +18,7 @@ from pdserve.planner.costs import AttentionSpan
 from pdserve.planner.profile import load
 from tests.support.needs import cases
 from tests.support.profiles import profile, requests, setting, size
+from tests.support.quantize import FORMATS
 
 LONG_PROMPTS = ["--random-input-len=600", "--random-output-len=30", "--random-range-ratio=0.5"]
 LLAMA_8B = {
@@ -175,6 +176,15 @@ def test_quantizing_saves_reading_but_arithmetic_only_with_fp8_cores(plan, metho
     said = plan("--prefill=1", "--decode=1", "--request-rate=1", "--num-prompts=10", "--helm-values=v")
     assert f"Every worker takes --quantization {method}" in said
     assert f"--quantization={method}" in yaml.safe_load(Path("v").read_text())["workers"]["args"]
+
+
+def test_w8a8_multiplies_at_the_int8_rate(plan):
+    shape = LLAMA_8B | {"num_hidden_layers": 2}
+    transformers.AutoConfig.for_model("llama", **shape).save_pretrained("wide")
+    w8a8 = FORMATS["ct-w8a8"].settings
+    transformers.AutoConfig.for_model("llama", **shape, quantization_config=w8a8).save_pretrained("w8a8")
+    (wide,), (narrow,) = (estimated(plan, model, "--gpu=a100", "--sizes=1") for model in ("wide", "w8a8"))
+    assert wide.costs.weights[-1] / narrow.costs.weights[-1] == pytest.approx(2, rel=0.02)
 
 
 def test_a_quantization_that_contradicts_the_checkpoint_gets_no_estimate(plan):

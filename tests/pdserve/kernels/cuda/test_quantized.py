@@ -8,12 +8,14 @@ from torch.nn import functional
 
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.quantized import matmul, scaled_mm
-from pdserve.kernels.cuda.quantized.rounding import round_for_matmul
+from pdserve.kernels.cuda.quantized.rounding import choose_rounding, round_for_matmul
 from pdserve.kernels.cuda.target import GpuTarget
 from pdserve.kernels.moe import TopKConfig
 from pdserve.kernels.reference.moe import unstack_weight
 from pdserve.kernels.reference.quantized import round_inputs
 from pdserve.kernels.weights import Activation, InputRounding
+from pdserve.planner.estimate import matmul_tflops
+from pdserve.planner.gpus import GPUS
 from pdserve.runner.memory_profile import prompt_logprob_steps, warmup_batches
 from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
 from tests.pdserve.kernels.cuda.test_dense import BF16, F16, F32, FP8, assert_near
@@ -266,3 +268,11 @@ def test_a_cuda_graph_replays_a_split_product_with_the_same_bits(kind):
     first.copy_(second)
     graph.replay()
     assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize(("gpu", "capability"), [("a100", 80), ("h100", 90)])
+def test_the_planner_counts_an_8_bit_rate_where_the_kernels_multiply_in_8_bits(gpu, capability):
+    for kind in KINDS:
+        scheme = random_quantized(kind, 1, 128).scheme
+        is_8_bit = choose_rounding(GpuTarget(DEVICE, capability), scheme, BF16).dtype.itemsize == 1
+        assert (matmul_tflops(GPUS[gpu], scheme) > GPUS[gpu].tflops) == is_8_bit, kind
