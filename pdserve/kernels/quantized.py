@@ -87,14 +87,16 @@ class QuantizedWeight:
         return self._with({name: tensor.to(device) for name, tensor in self.tensors.items()})
 
     def columns(self, shard: range) -> "QuantizedWeight":
-        """These columns, which must start on a byte.
+        """These columns.
 
         Where they start inside a group, the groups are split into equal parts that repeat the scale and the zero.
         """
         value_type, group_size = self.scheme
-        if shard.start % value_type.per_byte:
-            raise ValueError(f"4-bit values cannot be cut at the odd column {shard.start}")
         values = self.values[:, shard.start // value_type.per_byte : math.ceil(shard.stop / value_type.per_byte)]
+        if shard.start % value_type.per_byte:  # each value moves to the other half of a byte
+            shifted = values >> 4
+            shifted[:, :-1] |= values[:, 1:] << 4
+            values = shifted[:, : math.ceil(len(shard) / 2)]
         cut = replace(self, in_features=len(shard), values=values)
         if group_size is None:
             return cut

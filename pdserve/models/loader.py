@@ -61,7 +61,7 @@ def load_model(
 
     `config` comes from `read_config`. The next three are --dtype, --kv-cache-dtype and --attention-backend.
     """
-    checkpoint = DummyCheckpoint(device, folder) if dummy else Checkpoint(folder)
+    checkpoint = DummyCheckpoint(device, folder) if dummy else Checkpoint(folder, fp8_cache=pool_dtype == "fp8")
     method = online_method(checkpoint.quant_config, quantization)
     quantized_as = checkpoint.quant_config.name if checkpoint.quant_config else method
     if dtype == "auto":

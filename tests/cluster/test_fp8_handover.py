@@ -46,6 +46,7 @@ def test_two_fp8_pools_give_the_answers_of_one_worker(servers, tmp_path):
         ("llama", {"page_size": 5}, {"kv_cache_dtype": "fp8"}),
         rest=[
             ("mistral with some windows", {"kv_cache_dtype": "fp8"}, {"kv_cache_dtype": "bfloat16", "pp_size": 2}),
+            ("llama", {"tp_size": 2}, {"kv_cache_dtype": "fp8", "tp_size": 2}),
             ("deepseek_v3", {"kv_cache_dtype": "float16", "pp_size": 2}, {"kv_cache_dtype": "fp8"}),
         ],
     ),

@@ -48,12 +48,11 @@ def places(tp=1, pp=1, dp=1, ep=1):
 
 
 class Ranks:
-    def __init__(self, folder, kernels="cpu", dtype="float32", page_size=4, quantization=None, **shape):
+    def __init__(self, folder, kernels="cpu", dtype="float32", page_size=4, quantization=None, pool="auto", **shape):
         config, self.places = read_config(folder), places(**shape)
-        self.models = [
-            load_model(folder, config, dtype, "auto", kernels, 1, place, quantization=quantization)
-            for place in self.places
-        ]
+        load = partial(load_model, folder, config, dtype, pool, kernels, 1, quantization=quantization)
+        # The ranks check an FP8 pool's range together, so they must load at the same time.
+        self.models = each(load, self.places) if pool == "fp8" else list(map(load, self.places))
         self._size = len(self.places) // self.places[0].dp_group.size
         decoders = [model.decoder for model in self.models[: self._size]]
         pages, tp = SEQUENCES * pages_for(LONGEST, page_size), self.places[0].tp_group.size

@@ -6,7 +6,6 @@ import math
 import torch
 from torch import Tensor
 
-from pdserve.errors import StartupError
 from pdserve.kernels.quantized import QuantizedWeight
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.dummy import DummyCheckpoint
@@ -52,8 +51,6 @@ def read_and_quantize(
     if weight.in_features == len(columns):
         return weight
     start = columns.start - runs[0].start
-    if start % scheme.value_type.per_byte:
-        raise StartupError(f"the 4-bit {name} cannot be cut at column {columns.start}; use another --tp-size")
     return weight.columns(range(start, start + len(columns)))
 
 

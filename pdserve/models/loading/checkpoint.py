@@ -15,9 +15,10 @@ from torch import Tensor
 from pdserve.errors import StartupError, one_line
 from pdserve.kernels.quantized import QuantizedWeight, Weight
 from pdserve.models.loading.digest import shard_digest
-from pdserve.models.loading.folder import read_quant_config, weight_files
+from pdserve.models.loading.folder import quant_settings, weight_files
 from pdserve.models.loading.quantized_digest import quantized_digest
 from pdserve.models.loading.range_checks import float16_problem
+from pdserve.models.quantization.config import parse_quant_config
 from pdserve.models.quantization.kv_scales import read_kv_scales
 from pdserve.models.quantization.quantized_tensor import QuantizedTensor
 from pdserve.models.quantization.readers import find_weights, unsupported_storage
@@ -38,10 +39,13 @@ class Checkpoint:
     A quantized weight goes by the name and the shape that it has in an unquantized checkpoint.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, fp8_cache: bool = False) -> None:
+        """`fp8_cache` says that the KV cache is FP8, which makes unusable KV scales an error."""
         self._folder = folder
+        self._fp8_cache = fp8_cache
         self._tensors = _text_model_tensors(folder)
-        self.quant_config = read_quant_config(folder)
+        self._declarations = quant_settings(folder)
+        self.quant_config = parse_quant_config(self._declarations)
         self._weights = find_weights(self._tensors, self.quant_config)
         self.digests: dict[str, int] = {}  # of the shards that have been read
         self.sizes = {name: math.prod(weight.shape) for name, weight in self._weights.items()}  # in parameters
@@ -101,8 +105,6 @@ class Checkpoint:
             _check_shape(name, stored.unpadded_shape(), shape)
 
         *stack, rows, columns = ranges
-        if columns.start % stored.scheme.value_type.per_byte:
-            raise StartupError(f"the 4-bit {name} cannot be cut at column {columns.start}; use another --tp-size")
         weight, wanted = self._read_around(name, stored, tuple(each.start for each in stack), rows, columns)
         return weight if len(wanted) == weight.in_features else weight.columns(wanted)
 
@@ -121,7 +123,12 @@ class Checkpoint:
     def kv_scales(self, attention: str) -> tuple[float, float] | None:
         """The scales of the keys and of the values in an FP8 KV cache, for a module such as "layers.0.self_attn"."""
         attention = attention.removesuffix(".")
-        scales = read_kv_scales(self._tensors, attention)
+        try:
+            scales = read_kv_scales(self._tensors, self._declarations, attention)
+        except StartupError as error:
+            if not self._fp8_cache:
+                return None  # a wider cache needs them only for a peer in FP8, which would not start
+            raise StartupError(f"the KV cache cannot be FP8: {error}. Use --kv-cache-dtype bfloat16.") from error
         if scales is not None:
             self.digests |= shard_digest(f"{attention}.kv_scales", [range(2)], np.array(scales, "f4").view("u4"))
         return scales

@@ -162,8 +162,8 @@ def _check_underflow(decoder: Decoder) -> None:
         for layer, blocks in decoder.layers.items()
         for block in blocks
         for sublayer in block.sublayers
-        for name, size in _cached_sizes(decoder.kernels, block.norm, sublayer).items()
-        if 0 < size < COARSE_SIZE
+        for name, shard_size in _cached_sizes(decoder.kernels, block.norm, sublayer).items()
+        if 0 < (size := _size_over_ranks(decoder, shard_size)) < COARSE_SIZE
     ]
     if not sizes:
         return
@@ -172,6 +172,14 @@ def _check_underflow(decoder: Decoder) -> None:
     if smallest < VANISHING_SIZE:
         raise StartupError(f"a KV cache in FP8 lacks the range for this model: {problem}. {way_out}")
     log.warning("an FP8 KV cache loses digits of this model's numbers: %s. %s", problem, way_out)
+
+
+def _size_over_ranks(decoder: Decoder, shard_size: float) -> float:
+    """The root mean square over all of a layer's heads, since this rank may hold only a dead one."""
+    ranks = decoder.parallel.tp_group
+    sizes = torch.zeros(1, ranks.size, device=decoder.kernels.device)
+    sizes[0, ranks.rank] = shard_size
+    return _root_mean_square(ranks.all_reduce(decoder.kernels, sizes))
 
 
 def _cached_sizes(kernels: Kernels, input_norm: Norm, sublayer: Sublayer) -> dict[str, float]:
@@ -192,4 +200,8 @@ def _cached_sizes(kernels: Kernels, input_norm: Norm, sublayer: Sublayer) -> dic
         cached = {"latents": sublayer.kv_a_norm.weight, "RoPE keys": rope_keys}
         if sublayer.indexer is not None:
             cached["index keys"] = sublayer.indexer.k_norm.weight
-    return {name: float(numbers.cpu().double().square().mean().sqrt()) for name, numbers in cached.items()}
+    return {name: _root_mean_square(numbers) for name, numbers in cached.items()}
+
+
+def _root_mean_square(numbers: Tensor) -> float:
+    return float(numbers.cpu().double().square().mean().sqrt())

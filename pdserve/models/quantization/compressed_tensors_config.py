@@ -45,7 +45,6 @@ def parse_compressed_tensors(settings: dict[str, Any]) -> QuantConfig | None:
     for field in ("transform_config", "moe_sparsity_config"):
         if settings.get(field):
             refuse(NAME, field, settings[field])
-    check_kv_cache_scheme(NAME, settings.get("kv_cache_scheme"))
 
     groups = [as_object(name, group) for name, group in section(settings, "config_groups").items()]
     schemes = dict.fromkeys(_scheme(group, settings.get("format")) for group in groups if group.get("weights"))
@@ -54,17 +53,6 @@ def parse_compressed_tensors(settings: dict[str, Any]) -> QuantConfig | None:
     other_names = {FLAG_NAMES.get(scheme.encoding) for scheme in schemes}
     flag_names = [NAME, *filter(None, other_names)] if len(other_names) == 1 else [NAME]
     return QuantConfig(NAME, tuple(flag_names), tuple(schemes))
-
-
-def check_kv_cache_scheme(format_name: str, scheme: Any) -> None:
-    """Refuses KV scales that were calibrated for anything but symmetric FP8. ModelOpt writes this field too."""
-    match scheme:
-        case None | "FP8":
-            pass
-        case {"type": "float", **others} if others.get("num_bits", 8) == 8 and others.get("symmetric", True):
-            pass
-        case _:
-            refuse(format_name, "kv_cache_scheme", scheme, "only symmetric FP8 is")
 
 
 def _scheme(group: dict[str, Any], model_format: Any) -> DeclaredScheme:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pdserve.errors import StartupError
-from pdserve.models.quantization.compressed_tensors_config import check_kv_cache_scheme, parse_compressed_tensors
+from pdserve.models.quantization.compressed_tensors_config import parse_compressed_tensors
 from pdserve.models.quantization.schemes import (
     BY_ROW,
     BY_TENSOR,
@@ -120,18 +120,15 @@ def _parse_fp8(settings: dict[str, Any]) -> QuantConfig:
 
 def _parse_modelopt(declaration: dict[str, Any]) -> QuantConfig | None:
     settings = section(declaration, "quantization") or declaration
-    choice("ModelOpt", settings, "kv_cache_quant_algo", (None, "FP8", "none"))
-    check_kv_cache_scheme("ModelOpt", settings.get("kv_cache_scheme"))
     for option in ("pre_quant_scale", "has_zero_point"):
         choice("ModelOpt", settings, option, (None, False))
-    if "quant_algo" not in settings and "kv_cache_quant_algo" not in settings and "kv_cache_scheme" not in settings:
-        raise StartupError("ModelOpt's config has no quant_algo")
     algorithm = choice("ModelOpt", settings, "quant_algo", (None, *MODELOPT_ALGORITHMS, "MIXED_PRECISION"))
-    if algorithm is None:  # only the KV cache is quantized
+    if algorithm is None:  # only the KV cache is quantized, or another config names the algorithm
         return None
     if algorithm != "MIXED_PRECISION":
         _, flag_name = MODELOPT_ALGORITHMS[algorithm]
-        return QuantConfig(f"ModelOpt {algorithm}", (flag_name, "modelopt"), (_modelopt_scheme(settings),))
+        others = (FP8_BY_ROW, FP8_BY_BLOCK) if algorithm == "FP8" else ()  # this name does not say what shares a scale
+        return QuantConfig(f"ModelOpt {algorithm}", (flag_name, "modelopt"), (_modelopt_scheme(settings), *others))
 
     layers = section(settings, "quantized_layers")
     if not layers:

@@ -25,9 +25,9 @@ SUFFIX_ROLES = {
 ACTIVATION_TENSORS = {
     *("input_scale", "input_scale_ub", "input_global_scale", "input_zero_point", "activation_scale"),
     *("output_scale", "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"),
-    *("q_zero_point", "k_zero_point", "v_zero_point"),
+    *("q_zero_point", "k_zero_point", "v_zero_point", "k_bias", "v_bias", "act_scale", "_amax"),
 }
-"""Tensors that only say how activations were rounded in calibration. They are no part of any weight."""
+"""Tensors that only say what calibration saw, or how it rounded activations. They are no part of any weight."""
 
 
 def find_weights(

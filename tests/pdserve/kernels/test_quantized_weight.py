@@ -17,7 +17,8 @@ def test_cutting_and_joining_change_no_number(kind):
     weight = random_quantized(kind, 9, 330)
     whole = weight.dequantize()
     assert torch.equal(cat_rows([weight[4:], weight[torch.tensor([3, 0])]]).dequantize(), whole[[4, 5, 6, 7, 8, 3, 0]])
-    for shard in (range(330), range(128, 330), range(64, 200), range(16, 30), range(34, 99)):
+    inside_a_byte = (range(7, 14), range(7, 99))
+    for shard in (range(330), range(128, 330), range(64, 200), range(16, 30), range(34, 99), *inside_a_byte):
         assert torch.equal(weight.columns(shard).dequantize(), whole[:, shard.start : shard.stop])
 
 

@@ -16,6 +16,8 @@ from tests.support.families import CASES
 from tests.support.kv_scales import KEY_SCALE, VALUE_SCALE, add_kv_scales
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
+from tests.support.quantize import edit_config, edit_tensors
+from tests.support.ranks import Ranks
 
 PROMPT = prompt(20)
 FAMILIES = [
@@ -106,6 +108,19 @@ def test_with_scales_no_bit_depends_on_the_size_of_keys_and_values(llama, kernel
     assert answer(llama, **settings) == expected
 
 
+@pytest.mark.parametrize("shape", cases({"tp": 2, "pp": 2}, rest=[{"tp": 6}]), ids=str)
+def test_every_rank_applies_the_scales_of_its_own_layers(llama, shape):
+    def logprobs(**shape):
+        return torch.stack(list(Ranks(llama, pool="fp8", **shape).logprobs([PROMPT], chunks=(3, 1))[0].values()))
+
+    add_kv_scales(llama)
+    expected = logprobs(**shape)
+    assert (expected - logprobs()).abs().mean() < 0.01  # a sum in another order may round a few numbers otherwise
+    powers = ranges.LARGE_KEYS | ranges.TINY_VALUES
+    add_kv_scales(ranges.rescale(llama, powers), KEY_SCALE * 2 ** powers["k_proj"], VALUE_SCALE * 2 ** powers["v_proj"])
+    assert torch.equal(logprobs(**shape), expected)
+
+
 def test_numbers_may_pass_the_calibrated_maximum_eightfold_and_beyond_the_headroom_they_fail_the_request(llama):
     wide = load(llama)
     generate(wide, [PROMPT], 4)
@@ -130,6 +145,14 @@ def test_a_latent_fits_though_the_scales_were_measured_on_smaller_numbers(tmp_pa
 def test_a_wider_cache_ignores_the_scales(llama, pool):
     expected = answer(llama, kv_cache_dtype=pool)
     assert answer(add_kv_scales(llama, 1e-9, 1e9), kv_cache_dtype=pool) == expected
+
+
+def test_scales_for_another_type_stop_only_an_fp8_cache(llama):
+    expected = answer(llama)
+    edit_config(add_kv_scales(llama), quantization_config={"quant_algo": None, "kv_cache_quant_algo": "NVFP4"})
+    assert answer(llama) == expected
+    with pytest.raises(StartupError, match='calibrated for the kv_cache_quant_algo "NVFP4"'):
+        load(llama, kv_cache_dtype="fp8")
 
 
 def test_the_fingerprint_covers_the_scales_whatever_the_type_of_the_cache(llama):
@@ -158,6 +181,18 @@ def test_without_scales_a_model_whose_numbers_would_round_to_zero_is_refused(tmp
     folder = ranges.rescale(saved(tmp_path, model), powers)
     with pytest.raises(StartupError, match=rf"in layer \d, the {cause} have a size .* --kv-cache-dtype bfloat16"):
         load(folder, dtype="float32", kv_cache_dtype="fp8")
+
+
+def test_a_rank_that_holds_only_a_dead_head_is_not_refused(llama, caplog):
+    def silence_half_of_the_heads(tensors):
+        tensors["model.layers.0.self_attn.v_proj.weight"].chunk(2)[0].mul_(2.0**-20)
+        return tensors
+
+    edit_tensors(llama, silence_half_of_the_heads)
+    Ranks(llama, pool="fp8", tp=2)
+    assert "loses digits" not in caplog.text
+    with pytest.raises(StartupError, match="the values have a size"):
+        Ranks(ranges.rescale(llama, {"v_proj": -13}), pool="fp8", tp=2)
 
 
 def test_one_whose_numbers_would_lose_digits_gets_a_warning(llama, caplog):

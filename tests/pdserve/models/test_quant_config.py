@@ -78,6 +78,11 @@ def test_gptqs_own_file_completes_the_config_but_must_not_contradict_it(tmp_path
         read(tmp_path, GPTQ | {"checkpoint_format": "gptq"})
 
 
+def test_modelopts_own_file_may_name_the_algorithm_that_the_config_leaves_out(tmp_path):
+    found = read(tmp_path, {"quant_method": "modelopt"}, hf_quant_config={"quantization": {"quant_algo": "FP8"}})
+    assert found.name == "ModelOpt FP8"
+
+
 def test_a_model_that_was_quantized_twice_has_both_formats(tmp_path):
     found = read(tmp_path, FP8, hf_quant_config={"quantization": {"quant_algo": "NVFP4"}})
     assert found.name == "ModelOpt NVFP4"
@@ -93,11 +98,9 @@ def test_a_model_that_was_quantized_twice_has_both_formats(tmp_path):
         ({"quant_method": "quark"}, "'quark'"),
         (FP8 | {"expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
         (FP8 | {"weight_block_size": [0, 1]}, "weight_block_size must be"),
-        ({"quant_method": "modelopt"}, "no quant_algo"),
         (NVFP4 | {"quant_algo": "NVFP4_AWQ"}, "'NVFP4_AWQ'"),
         (NVFP4 | {"group_size": 32}, "group_size 32"),
         (NVFP4 | {"pre_quant_scale": True}, "pre_quant_scale"),
-        (NVFP4 | {"kv_cache_quant_algo": "NVFP4"}, "kv_cache_quant_algo 'NVFP4'"),
         (mixed("FP8", "W4A16_AWQ"), "'W4A16_AWQ'"),
         (mixed(), "needs quantized_layers"),
         (compressed("marlin-24"), "'marlin-24'"),
@@ -110,7 +113,6 @@ def test_a_model_that_was_quantized_twice_has_both_formats(tmp_path):
         (compressed(strategy="block"), "block_structure must be"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "'sparse-24-bitmask'"),
         (compressed() | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
-        (compressed() | {"kv_cache_scheme": FP8_KV | {"type": "int"}}, "kv_cache_scheme"),
         (AWQ | {"version": "gemv"}, "version 'gemv'"),
         (AWQ | {"version": "marlin"}, "version 'marlin'"),
         (AWQ | {"backend": "llm-awq"}, "'llm-awq'"),

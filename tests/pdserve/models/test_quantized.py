@@ -69,7 +69,7 @@ def assert_any_shard_matches(stored, expected, name="", transposed=False):
         slices = tuple(slice(cut.start, cut.stop) for cut in cuts)
         assert_equal(stored.read(NAME, shape, *cuts[:axes]), expected[slices[:axes]], name)
 
-        cuts = [*(cut[:1] for cut in cuts[:-2]), *(range(cut.start // 2 * 2, cut.stop) for cut in cuts[-2:])]
+        cuts = [*(cut[:1] for cut in cuts[:-2]), *cuts[-2:]]
         matrix = expected[tuple(slice(cut.start, cut.stop) for cut in cuts)].flatten(0, -2)
         weight = stored.read_weight(NAME, shape, *cuts, transposed=transposed)
         assert_equal(weight.dequantize(), matrix.T if transposed else matrix, name)
@@ -121,6 +121,7 @@ def test_what_modelopt_autoawq_and_auto_round_write_is_read_as_they_read_it(writ
         (FP8, (40, 50), (40, 50), "_scale", torch.squeeze),
         ({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (40, 50), (1, 50), "_scale", torch.flatten),
         ({"quant_algo": "FP8_PB_WO"}, (300, 256), (128, 128), "_scale", lambda s: s[:, None, :, None]),
+        ({"quant_algo": "FP8"}, (40, 50), (1, 50), "_scale", torch.flatten),
         (BLOCKS, (4, 96), (1, 96), "_scale", torch.clone),
     ],
     ids=[
@@ -132,6 +133,7 @@ def test_what_modelopt_autoawq_and_auto_round_write_is_read_as_they_read_it(writ
         "by tensor",
         "by row",
         "modelopt",
+        "modelopt's plain name",
         "rows like blocks",
     ],
 )
@@ -266,18 +268,32 @@ def test_kv_scales_are_found_under_any_exporters_name_and_are_in_the_digest(tmp_
     assert scales is None or read(1)[1] != read(2)[1]
 
 
+KV_SCALES = {"k_scale": 0.5, "v_scale": 2.0}
+
+
 @pytest.mark.parametrize(
-    ("tensors", "cause"),
+    ("quantization", "tensors", "cause"),
     [
-        ({"k_scale": 1.0}, "no v_scale"),
-        ({"k_scale": 1.0, "v_scale": 0.0}, "v_scale must be a positive"),
-        ({"kv_scale": torch.nan}, "kv_scale must be a positive"),
+        (None, {"k_scale": 1.0}, "no v_scale"),
+        (None, {"k_scale": 1.0, "v_scale": 0.0}, "v_scale must be a positive"),
+        (None, {"kv_scale": torch.nan}, "kv_scale must be a positive"),
+        ({"quant_method": "modelopt", "quantization": {"kv_cache_quant_algo": "INT8"}}, KV_SCALES, '"INT8"'),
+        ({"quant_algo": "FP8", "kv_cache_scheme": {"type": "float", "num_bits": 4}}, KV_SCALES, '"num_bits": 4'),
+        ({"quant_method": "compressed-tensors", "kv_cache_scheme": {"type": "int"}}, KV_SCALES, '"type": "int"'),
     ],
 )
-def test_damaged_kv_scales_are_named(tmp_path, tensors, cause):
-    stored = checkpoint(tmp_path, None, {f"attn.{name}": torch.tensor(value) for name, value in tensors.items()})
-    with pytest.raises(StartupError, match=cause):
-        stored.kv_scales("attn")
+def test_only_an_fp8_cache_refuses_kv_scales_that_it_cannot_use(tmp_path, quantization, tensors, cause):
+    wide = checkpoint(tmp_path, quantization, {f"attn.{name}": torch.tensor(value) for name, value in tensors.items()})
+    assert (wide.kv_scales("attn"), wide.digests) == (None, {})
+    with pytest.raises(StartupError, match=f"{cause}.* --kv-cache-dtype bfloat16"):
+        Checkpoint(tmp_path, fp8_cache=True).kv_scales("attn")
+
+
+@pytest.mark.parametrize("leaf", ["k_bias", "act_scale", "input_quantizer._amax"])
+def test_what_calibration_left_in_a_layer_is_ignored(tmp_path, leaf):
+    parts, expected = layer("modelopt-fp8")
+    stored = layer_checkpoint(tmp_path, "modelopt-fp8", parts | {leaf: torch.ones(1)})
+    assert_equal(stored.read(NAME, SHAPE), expected)
 
 
 def filled(value):

@@ -146,18 +146,45 @@ def test_blocks_that_kernels_cannot_take_are_dequantized_and_named_once(tmp_path
     assert dequantized_names(caplog) == ["layers.0.mlp.experts.*.down_proj.weight"]
 
 
-def test_a_cut_at_heads_that_kernels_cannot_take_keeps_the_numbers(tmp_path, caplog):
-    folder = save_quantizable(tmp_path / "model", "deepseek_v3", v_head_dim=14, num_hidden_layers=1)
+@pytest.mark.parametrize("head_width", cases(39, rest=[14]))  # 39 cuts inside a byte
+def test_a_cut_at_heads_that_kernels_cannot_take_keeps_the_numbers(tmp_path, caplog, head_width):
+    folder = save_quantizable(tmp_path / "model", "deepseek_v3", v_head_dim=head_width, num_hidden_layers=1)
     ranks = Ranks(folder, tp=4, quantization="int4")
     assert_matches(ranks, Oracle(quantized_on_load(folder, "int4")), PROMPTS)
     assert set(dequantized_names(caplog)) == {"layers.0.self_attn.o_proj.weight"}
+    assert {model.decoder.layers[0][0].sublayers[0].o_proj.scheme is None for model in ranks.models} == {True, False}
     assert digest(ranks) == digest(Ranks(folder, "reference", quantization="int4"))
 
 
-def test_a_cut_inside_a_byte_is_refused(tmp_path):
-    folder = save_quantizable(tmp_path, "deepseek_v3", v_head_dim=7, num_hidden_layers=1)
-    with pytest.raises(StartupError, match=r"o_proj.weight cannot be cut at column 7; use another --tp-size"):
-        Ranks(folder, "reference", tp=4, quantization="int4")
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["fp8-ue8m0", "ct-w4a16-channel"])
+def test_a_narrow_checkpoint_with_odd_widths_is_served_by_four_ranks(tmp_path, name):
+    widths = {"v_head_dim": 7, "intermediate_size": 32, "moe_intermediate_size": 5}
+    folder = save_quantizable(tmp_path / "model", "deepseek_v3", num_hidden_layers=2, **widths)
+    quantized, dequantized = write_quantized(folder, name, formats={name: FORMATS[name]._replace(multiple=1)})
+    ranks = Ranks(quantized, tp=4)
+    assert_matches(ranks, Oracle(dequantized), PROMPTS)
+    assert digest(ranks) == digest(Ranks(quantized, "reference"))
+
+
+@pytest.mark.parametrize("name", cases("fp8-block", rest=["int4"]))
+def test_a_width_that_leaves_a_rank_nothing_is_refused(tmp_path, name):
+    folder = save_quantizable(tmp_path / "model", "llama", intermediate_size=3, num_hidden_layers=1)
+    method = name if name == "int4" else None
+    if method is None:
+        folder, _ = write_quantized(folder, name)
+    with pytest.raises(StartupError, match="too narrow for 4 ranks"):
+        Ranks(folder, "reference", tp=4, quantization=method)
+
+
+@pytest.mark.matrix
+def test_workers_that_dequantize_different_experts_have_one_digest(tmp_path):
+    quantized, dequantized = write_quantized(save_quantizable(tmp_path / "m", "qwen3_moe", num_hidden_layers=1), "awq")
+    restore(quantized, dequantized, "model.layers.0.mlp.experts.0.down_proj")
+    ranks = Ranks(quantized, tp=2, ep=2)
+    assert [sublayers(model, MoE)[0].down.scheme is None for model in ranks.models] == [True, False]
+    assert_matches(ranks, Oracle(dequantized), PROMPTS)
+    assert digest(ranks) == digest(Ranks(quantized, "reference"))
 
 
 @pytest.mark.parametrize("head_on_disk", [False, True])
