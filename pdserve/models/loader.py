@@ -61,7 +61,12 @@ def load_model(
 
     `config` comes from `read_config`. The next three are --dtype, --kv-cache-dtype and --attention-backend.
     """
-    checkpoint = DummyCheckpoint(device, folder) if dummy else Checkpoint(folder, fp8_cache=pool_dtype == "fp8")
+    checkpoint: Checkpoint | DummyCheckpoint
+    if dummy:
+        checkpoint = DummyCheckpoint(device, folder)
+    else:
+        num_layers = config.get("n_layer") or config["num_hidden_layers"]
+        checkpoint = Checkpoint(folder, num_layers=num_layers, fp8_cache=pool_dtype == "fp8")
     method = online_method(checkpoint.quant_config, quantization)
     quantized_as = checkpoint.quant_config.name if checkpoint.quant_config else method
     if dtype == "auto":

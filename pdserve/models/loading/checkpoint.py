@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 MODEL_PREFIX = re.compile(r"^(model|transformer|backbone)\.")
 WRAPPER_PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.")  # in a multimodal model
+LAYER = re.compile(r"(?:layers|h)\.(\d+)\.")
 ROWS_AT_ONCE = 1024  # that are dequantized, so that no second matrix is held
 
 Dimension = TypeVar("Dimension", bound=int | range)
@@ -39,11 +40,15 @@ class Checkpoint:
     A quantized weight goes by the name and the shape that it has in an unquantized checkpoint.
     """
 
-    def __init__(self, folder: Path, *, fp8_cache: bool = False) -> None:
-        """`fp8_cache` says that the KV cache is FP8, which makes unusable KV scales an error."""
+    def __init__(self, folder: Path, *, num_layers: float = math.inf, fp8_cache: bool = False) -> None:
+        """Layers for multi-token prediction, which may follow the model's `num_layers`, are left out in any format.
+
+        `fp8_cache` says that the KV cache is FP8, which makes unusable KV scales an error.
+        """
         self._folder = folder
         self._fp8_cache = fp8_cache
-        self._tensors = _text_model_tensors(folder)
+        tensors = _text_model_tensors(folder)
+        self._tensors = {name: each for name, each in tensors.items() if not _is_for_mtp(name, num_layers)}
         self._declarations = quant_settings(folder)
         self.quant_config = parse_quant_config(self._declarations)
         self._weights = find_weights(self._tensors, self.quant_config)
@@ -190,6 +195,11 @@ def _swap_last(dimensions: tuple[Dimension, ...]) -> tuple[Dimension, ...]:
 def _check_shape(name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> None:
     if stored != expected:
         raise StartupError(f"the tensor {name} has shape {stored}, but config.json implies {expected}")
+
+
+def _is_for_mtp(name: str, num_layers: float) -> bool:
+    layer = LAYER.match(name)
+    return int(layer[1]) >= num_layers if layer else name.startswith("mtp.")
 
 
 def _text_model_tensors(folder: Path) -> dict[str, StoredTensor]:

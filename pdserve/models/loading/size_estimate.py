@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from pdserve.layers.decoder import Decoder
-from pdserve.models.loading.checkpoint import Checkpoint
+from pdserve.models.loading.checkpoint import LAYER, Checkpoint
 from pdserve.models.quantization.online import bytes_per_weight
 from pdserve.parallel.parallel_state import ParallelState
 
-LAYER = re.compile(r"(?:layers|h)\.(\d+)\.")
 EXPERT = re.compile(r"\.experts\.|moe\.(input|output)_linear")
 REPLICATED = re.compile(r"norm|\bln_|_a_proj|\.indexer\.|\.gate\.|\.router\.|latent_proj")
 KV_PROJ = re.compile(r"\.[kv]_proj\.")
@@ -71,12 +70,12 @@ def _rank_share(sizes: dict[str, int], config: dict[str, Any], parallel: Paralle
 
     def is_on_this_stage(name: str) -> bool:
         if layer := LAYER.match(name):
-            return int(layer[1]) in local_layers  # layers for multi-token prediction follow the model's own
+            return int(layer[1]) in local_layers
         if EMBEDDING.match(name):
             return is_first_stage or (is_last_stage and "lm_head.weight" not in sizes)
         if name.startswith("wpe."):
             return is_first_stage
-        return is_last_stage and not name.startswith("mtp.")
+        return is_last_stage
 
     def num_shards(name: str) -> int:
         if EXPERT.search(name):

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,7 +22,7 @@ from tests.support import ranges
 from tests.support.engine import generate, load
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
-from tests.support.quantize import FORMATS, write_quantized
+from tests.support.quantize import FORMATS, edit_tensors, write_quantized
 from tests.support.quantized_models import quantized_on_load, save_quantizable
 from tests.support.ranks import Ranks
 
@@ -67,6 +68,14 @@ def test_a_checkpoints_own_format_may_be_named(awq):
 def test_a_flag_that_contradicts_the_checkpoint_is_an_error(awq, flag):
     with pytest.raises(StartupError, match=f"--quantization {flag} contradicts .* as AWQ. Leave the flag out"):
         load(awq, quantization=flag)
+
+
+@pytest.mark.parametrize("layer", ["model.layers.99", "mtp.layers.0"])
+def test_a_layer_for_multi_token_prediction_may_have_an_undeclared_format(awq, tmp_path, layer):
+    parts, _ = FORMATS["fp8-block"].quantize(torch.randn(64, 64))
+    folder = shutil.copytree(awq, tmp_path / "model")
+    edit_tensors(folder, lambda tensors: tensors | {f"{layer}.mlp.up_proj.{leaf}": parts[leaf] for leaf in parts})
+    assert load(folder).sizing.fingerprint == load(awq).sizing.fingerprint
 
 
 def test_naming_a_format_for_an_unquantized_checkpoint_is_an_error(llama):
