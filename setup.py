@@ -3,6 +3,8 @@
 import copy
 import os
 import platform
+import subprocess
+import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -34,6 +36,17 @@ def variants_to_build() -> dict[str, list[str]]:
     return {name: flags for name, flags in ISA_VARIANTS.items() if runs_here(flags)}
 
 
+def assembles_avx_vnni(compiler: list[str]) -> bool:
+    """Whether this compiler's assembler knows the 256-bit dot product of csrc/int8_dot.h. binutils does from 2.36."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*compiler, "-c", "-x", "assembler", "-", "-o", str(Path(folder, "probe.o"))]
+        try:
+            done = subprocess.run(command, input=b"{vex} vpdpbusd %ymm0, %ymm1, %ymm2\n", capture_output=True)
+        except OSError:  # there is no compiler, which the build itself reports
+            return False
+    return done.returncode == 0
+
+
 class SideBySide(build_ext):
     """The variants share a source file, so each needs its own folder for objects."""
 
@@ -42,6 +55,8 @@ class SideBySide(build_ext):
         self.parallel = self.parallel or True  # on every core. An editable install ignores `options`.
 
     def build_extension(self, ext: Extension) -> None:
+        if "-mavx2" in ext.extra_compile_args and not assembles_avx_vnni(self.compiler.compiler_so):
+            ext.define_macros.append(("NO_AVX_VNNI", None))
         own = copy.copy(self)
         own.build_temp = str(Path(self.build_temp, ext.name))
         build_ext.build_extension(own, ext)

@@ -52,6 +52,7 @@ def _cpp_kernels(threads: int, dtype: torch.dtype, pool_dtype: torch.dtype, *, r
         torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores, and slow the check
         wrong_kernel = first_disagreement(kernels, dtype, pool_dtype)
         if wrong_kernel is None:
+            _warn_of_unbuilt_variant(fastest)
             return kernels
         problem = f"the {kernels.name} kernel `{wrong_kernel}` disagrees with the reference kernel"
     if required:
@@ -62,6 +63,18 @@ def _cpp_kernels(threads: int, dtype: torch.dtype, pool_dtype: torch.dtype, *, r
         problem,
     )
     return None
+
+
+def _warn_of_unbuilt_variant(in_use: str) -> None:
+    """An old compiler fails on the newer instruction sets, and pip does not show that."""
+    best = library.supported_variants()[-1]
+    if not library.library_path(best).exists():
+        log.warning(
+            "the %s kernels suit this processor but were not built, so the slower %s kernels are used. "
+            "Reinstall pdserve with a newer C++ compiler and binutils.",
+            best,
+            in_use,
+        )
 
 
 def gpu_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:

@@ -40,12 +40,15 @@ def library_path(variant: str) -> Path:
     return Path(__file__).with_name(f"_{variant}.abi3.so")
 
 
-def runnable_variants() -> list[str]:
-    """The variants that this processor can run and that were built, slowest first. Raises OSError if none was built."""
+def supported_variants() -> list[str]:
+    """The variants that suit this processor, slowest first. Raises OSError if none was built."""
     supported = ctypes.CDLL(str(library_path("portable"))).pd_host_forms()  # a bit for each variant
-    return [
-        variant for bit, variant in enumerate(ISA_VARIANTS) if supported & (1 << bit) and library_path(variant).exists()
-    ]
+    return [variant for bit, variant in enumerate(ISA_VARIANTS) if supported & (1 << bit)]
+
+
+def runnable_variants() -> list[str]:
+    """Those of the `supported_variants` that were built."""
+    return [variant for variant in supported_variants() if library_path(variant).exists()]
 
 
 class KernelLibrary:

@@ -34,9 +34,11 @@ def test_a_kernel_that_computes_wrongly_is_caught_at_start_up(monkeypatch, caplo
     assert f"`{kernel}` disagrees" in caplog.text
 
 
-def test_a_variant_that_the_compiler_could_not_build_gives_way_to_the_next(monkeypatch, tmp_path):
+def test_a_variant_that_the_compiler_could_not_build_gives_way_to_the_next(monkeypatch, tmp_path, caplog):
+    best = library.supported_variants()[-1]
     built = library.library_path
     monkeypatch.setattr(
         library, "library_path", lambda variant: built(variant) if variant == "portable" else tmp_path / "absent.so"
     )
     assert choose_kernels("cpu", 1, *TYPES).name == "cpu (portable)"
+    assert (f"the {best} kernels suit this processor but were not built" in caplog.text) == (best != "portable")

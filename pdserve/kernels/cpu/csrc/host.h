@@ -29,9 +29,9 @@ inline bool matrix_allowed() {
 EXPORT int pd_int8_dot() {
 #if defined(NATIVE_AVX512)
   return __builtin_cpu_supports("avx512vnni") != 0;
-#elif defined(NATIVE_AVX2)
+#elif defined(NATIVE_AVX2) && !defined(NO_AVX_VNNI)
   unsigned features = 0, unused;
-  return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
+  return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;  // AVX-VNNI
 #elif defined(NATIVE_NEON)
   return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #else

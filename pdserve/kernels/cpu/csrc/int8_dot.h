@@ -2,6 +2,7 @@
 //
 // Some processors of each instruction set have one instruction for this: VNNI on x86, and SDOT on Arm. The sums are
 // exact either way, so a library holds both ways and `NATIVE` picks one. That is why these two are written in assembly.
+// Where the assembler does not know AVX2's form of VNNI, setup.py defines NO_AVX_VNNI.
 #pragma once
 
 #include "simd.h"
@@ -21,7 +22,7 @@ template <class Body>
 INLINE void with_int8_dot(bool native, Body body) {
 #if defined(NATIVE_BF16)
   body(std::true_type{});
-#elif defined(NATIVE_AVX512) || defined(NATIVE_AVX2) || defined(NATIVE_NEON)
+#elif defined(NATIVE_AVX512) || (defined(NATIVE_AVX2) && !defined(NO_AVX_VNNI)) || defined(NATIVE_NEON)
   native ? body(std::true_type{}) : body(std::false_type{});
 #else
   body(std::false_type{});
@@ -67,9 +68,11 @@ template <bool NATIVE, bool SMALL, bool UNSIGNED_WEIGHTS>
 struct Int8Sum {
   Ints partial;
 
-  // The last term is given both here and to `total`, and one of them adds it.
-  static INLINE Int8Sum start(Ints term) { return {SMALL && !NATIVE ? Ints{} : term}; }
-  INLINE Ints total(Ints term) const { return SMALL && !NATIVE ? widen((Shorts)partial) + term : partial; }
+  static constexpr bool IN_16_BITS = SMALL && !NATIVE;
+
+  // Give both the same `correction`, which is added once: at the start, or at the end if the sums have 16 bits.
+  static INLINE Int8Sum start(Ints correction) { return {IN_16_BITS ? Ints{} : correction}; }
+  INLINE Ints total(Ints correction) const { return IN_16_BITS ? widen((Shorts)partial) + correction : partial; }
 
   INLINE void add(Bytes weights, Bytes inputs) {
     if constexpr (NATIVE) {
@@ -77,6 +80,9 @@ struct Int8Sum {
       asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(weights), "v"(inputs));
 #elif defined(NATIVE_AVX2)
       asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(weights), "x"(inputs));
+#elif defined(NATIVE_NEON) && defined(__ARM_FEATURE_DOTPROD)
+      // `.arch` would take from the assembler whatever else the compiler's flags allow.
+      asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(weights), "w"(inputs));
 #elif defined(NATIVE_NEON)
       asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(weights), "w"(inputs));
 #endif
