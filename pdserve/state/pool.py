@@ -1,8 +1,5 @@
 """The KV cache's memory on one rank: one region that transfer backends write to, and that the model sees as tensors."""
 
-import contextlib
-import mmap
-
 import torch
 from torch import Tensor
 
@@ -98,9 +95,7 @@ def _allocate(nbytes: int, device: torch.device, private: bool) -> tuple[Region,
 
 def _private_region(nbytes: int) -> Region:
     """Linux gives huge pages to memory that is not shared. They save page faults in prefill, and TLB misses later."""
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # only a hint, which some operating systems do not know
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    memory = machine.map_huge_pages(nbytes)
     return Region.wrap(memory, address_of(memory), nbytes)
 
 

@@ -1,6 +1,8 @@
 """What this process may use: cores and memory, within its container's limits."""
 
+import contextlib
 import math
+import mmap
 import os
 import platform
 import re
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+MADV_HUGEPAGE = 14  # Linux's own number. Python's builds for an old libc may lack the name.
 CGROUP = Path("/sys/fs/cgroup")
 SHARED_CPUS_VARIABLE = "PDSERVE_SHARED_CPUS"  # all the CPUs of the command that pinned this worker to some of them
 
@@ -56,6 +59,14 @@ def available_memory() -> int:
             used = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             free = min(free, int(limit) - sum(int(used.get(field, 0)) for field in fields))
     return max(0, free)
+
+
+def map_huge_pages(nbytes: int) -> mmap.mmap:
+    """Zeroed memory of this process alone, committed as it is touched: in huge pages, where Linux gives them."""
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # only a hint, which a Linux without transparent huge pages refuses
+        memory.madvise(MADV_HUGEPAGE)
+    return memory
 
 
 def format_bytes(nbytes: float) -> str:

@@ -4,15 +4,15 @@ A decode step reads every weight once, so with small pages it would miss the TLB
 than a huge page, and so they share mappings.
 """
 
-import contextlib
 import math
-import mmap
 import weakref
 from collections import defaultdict
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from pdserve.system.machine import map_huge_pages
 
 ALIGNMENT = 64  # a cache line
 CHUNK_BYTES = 64 << 20  # of a mapping that small weights share. Only the part that they fill takes memory.
@@ -29,7 +29,7 @@ class WeightMemory:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes >= LARGE_BYTES:
-            return torch.frombuffer(_map(nbytes), dtype=dtype).view(shape)
+            return torch.frombuffer(map_huge_pages(nbytes), dtype=dtype).view(shape)
 
         dropped = self._dropped[nbytes]
         is_reused = bool(dropped)
@@ -42,14 +42,7 @@ class WeightMemory:
 
     def _take(self, nbytes: int) -> memoryview:
         if nbytes > len(self._unused):
-            self._unused = memoryview(_map(CHUNK_BYTES))
+            self._unused = memoryview(map_huge_pages(CHUNK_BYTES))
         taken = self._unused[:nbytes]
         self._unused = self._unused[math.ceil(nbytes / ALIGNMENT) * ALIGNMENT :]
         return taken
-
-
-def _map(nbytes: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # only a hint, which some operating systems do not know
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
