@@ -10,6 +10,7 @@ from pdserve.kernels.cpu.kernels import CpuKernels
 from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.weights import Activation
+from tests.support.isa_variants import variants
 from tests.support.quantized_weights import KINDS, random_quantized
 
 REFERENCE = ReferenceKernels()
@@ -40,6 +41,13 @@ def test_products_match_the_reference_and_no_row_depends_on_another(kernels, kin
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_weight_smaller_than_a_panel_takes_an_empty_batch_and_a_single_row(kernels, kind):
+    packed, expected = pack_both(kernels, random_quantized(kind, 1, 1), torch.bfloat16)
+    assert kernels.linear(random(0, 1), packed).shape == (0, 1)
+    torch.testing.assert_close(kernels.linear(random(1, 1), packed), REFERENCE.linear(random(1, 1), expected))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_rounded_inputs_change_a_product_by_less_than_one_percent(kernels, kind):
     weight = random_quantized(kind, 64, 512)
     x = random(8, 512)
@@ -49,6 +57,7 @@ def test_rounded_inputs_change_a_product_by_less_than_one_percent(kernels, kind)
         assert (error.norm(dim=1) / exact.norm(dim=1)).max() < bound
 
 
+@pytest.mark.parametrize("variant", variants("avx2", "avx512"), indirect=True)  # the others have only one way
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_processor_without_a_dot_product_instruction_gets_the_same_bits(variant, kind):
     with_it, without_it = CpuKernels(variant, threads=1), CpuKernels(variant, threads=1)

@@ -21,7 +21,7 @@ constexpr i64 RUN = 32;    // bfloat16 values in one of its rows, and the column
 enum class Kept { ROWS, PANEL, BOTH };  // in the first-level cache. The other side passes without displacing it.
 
 // c = a @ panel, or with ADD c += a @ panel, for STRIPS strips of rows and a depth of `runs`. The panel is stored
-// as linear.h's are with PAIRS. `between(run)` is for work that can go on while the unit multiplies.
+// as panels.h says for PAIRS. `between(run)` is for work that can go on while the unit multiplies.
 template <int STRIPS, bool ADD, Kept KEPT, class Between>
 INLINE void multiply(float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel, i64 runs,
                      Between between);

@@ -15,12 +15,12 @@ class AttentionPlan {
   std::vector<Task> tasks;
 
   AttentionPlan(const Attention& op, i64 threads) : op(op) {
-    const i64 most = std::max<i64>(1, TASK_ROWS / (op.heads / op.kv_heads));
+    const i64 most_tokens = std::max<i64>(1, TASK_ROWS / (op.heads / op.kv_heads));
     std::vector<Run> runs;
     i64 total_cost = 0;
     for (i64 s = 0; s < *op.sequences; s++)
-      for (i64 token = op.starts[s], stop = op.starts[s + 1]; token < stop; token += most) {
-        const i64 tokens = std::min(most, stop - token), position = op.lengths[s] - (stop - token);
+      for (i64 token = op.starts[s], stop = op.starts[s + 1]; token < stop; token += most_tokens) {
+        const i64 tokens = std::min(most_tokens, stop - token), position = op.lengths[s] - (stop - token);
         const i64 first_key = op.window ? std::max<i64>(0, position + 1 - op.window) : 0;
         runs.push_back({s, token, tokens, first_key, position + tokens});
         total_cost += op.kv_heads * tokens * (position + tokens - first_key);
@@ -34,13 +34,15 @@ class AttentionPlan {
   static constexpr i64 TASKS_PER_THREAD = 3;
   static constexpr i64 MOST_SPLIT_ROWS = 32;  // more would need much memory for their segments' states
 
+  // Some consecutive tokens of a sequence, and the keys that any of them sees.
   struct Run { i64 sequence, token, tokens, first_key, end_key; };
 
   // A run of few rows that would take much more than its share, as in a small decode batch, is split by its keys.
   void add(const Run& run, i64 fair_cost) {
     const i64 rows = run.tokens * (op.heads / op.kv_heads), origin = run.first_key / SEGMENT * SEGMENT;
     const i64 segments = ceil_div(run.end_key - origin, SEGMENT), length = run.end_key - run.first_key;
-    const i64 most_parts = rows <= MOST_SPLIT_ROWS ? std::max<i64>(1, length / SEGMENT) : 1;  // each starts cold
+    // A part starts with none of its keys in the cache, so there is at most one for each whole segment's worth.
+    const i64 most_parts = rows <= MOST_SPLIT_ROWS ? std::max<i64>(1, length / SEGMENT) : 1;
     const i64 parts = std::min(most_parts, ceil_div(run.tokens * length, fair_cost));
     for (i64 head = 0; head < op.kv_heads; head++) {
       SplitHead* split = nullptr;

@@ -37,7 +37,8 @@ struct SplitHead {
   float* states;  // a `SoftmaxState` for each segment
 };
 
-// A run of one sequence's tokens, with every query head that reads one KV head.
+// A run of one sequence's tokens, with every query head that reads one KV head. A *row* is one of those heads of one
+// token. `token` is the first token's index in the batch.
 struct HeadWork {
   i64 sequence, head, token, tokens;
   i64 first_segment, end_segment;  // counted from the first that any of the tokens sees

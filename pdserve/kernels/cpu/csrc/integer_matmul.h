@@ -91,11 +91,15 @@ class IntegerMatmul {
   static constexpr i64 FEW_ROWS = 2;
   static i64 rows_in_cache(i64 depth) { return std::clamp<i64>(196608 / depth, 48, 120); }
 
-  // The weights are multiplied with an offset: their zero, and what makes them unsigned. The offset times the sum of
-  // a group's inputs is taken off again. If all weights have the same offset, the inputs come with that product.
+  // A stored value is the weight plus an *offset*: its zero, and what makes it unsigned. So for each group,
+  //
+  //   sum(weight * input) = sum(stored * input) - offset * sum(input)
+  //
+  // The last term is the *correction*. Without zeros all offsets are equal, and `InputGroup::sum` is the whole
+  // correction. With zeros it is -sum(input), and `tile` multiplies it by each column's offset.
   IntegerMatmul(Threads& threads, const PackedWeight& weight, const float* x, i64 rows)
       : in(threads, x, rows, weight.depth, weight.input_group_size,
-           weight.zeros ? -1 : -(default_zero(weight.value_type) + bias(weight))) {}
+           weight.zeros ? -1 : -(default_zero(weight.value_type) + added_to_values(weight))) {}
 
   void multiply(const Epilogue& op, i64 row, i64 count, i64 from, i64 to) const {
     with_integer_type(op.value_type, [&](auto V) {
@@ -115,7 +119,8 @@ class IntegerMatmul {
     return X86_BYTE_PRODUCTS && (native || type == INT4);
   }
 
-  static int bias(const PackedWeight& weight) {
+  // What this processor's products add to each value. It has nothing to do with the layer's bias.
+  static int added_to_values(const PackedWeight& weight) {
     bool native = false;
     with_int8_dot(weight.has_int8_dot, [&](auto NATIVE) { native = NATIVE(); });
     return is_unsigned(weight.value_type, native) ? unsigned_bias(weight.value_type) : 0;
@@ -133,11 +138,12 @@ class IntegerMatmul {
     return {memory, reinterpret_cast<Ints(*)[2]>(memory + count * in.groups)};
   }
 
+  // Upcasts a panel's scales into `to` from index `first` on, and repeats each for the input groups that it covers.
   __attribute__((noinline)) void read_scales(const PackedWeight& weight, i64 panel, Scales to, i64 first) const {
     const PackedWeight copy = weight;  // which the stores below cannot change
     const i64 groups = copy.groups(), repeats = uint32_t(copy.group_size) / uint32_t(in.group_size);
     const i64 end = first + in.groups;
-    const int added = bias(copy);
+    const int added = added_to_values(copy);
     const PanelScales stored(copy, groups, panel);
     for (i64 group = 0, at = first; group < groups; group++) {
       const Vec low = stored.scale(group, 0), high = stored.scale(group, 1);

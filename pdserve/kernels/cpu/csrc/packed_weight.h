@@ -23,7 +23,7 @@ struct PackedWeight {
   double limit, alpha;
   ValueType value_type;
   ScaleType scale_type;
-  i64 group_size;
+  i64 group_size;        // inputs that share a scale. With row scales alone, it covers the whole depth.
   i64 input_group_size;  // of inputs that are rounded to int8, or 0 if they are not
   i64 has_int8_dot;      // whether to use the processor's instruction for that: see int8_dot.h
 
