@@ -18,8 +18,10 @@ PARTS: dict[str, Callable[[Path, StepWorkload], Iterator[Figure]]] = {
     "flashinfer": lambda folder, workload: steps.figures(folder, workload, "flashinfer"),
     "attention": lambda folder, workload: attention.figures(),
     "quantized": lambda folder, workload: quantized.figures(workload),
+    "flashinfer-fp8": lambda folder, workload: quantized.flashinfer_figures(workload),
     "handover": handover.figures,
 }
+NEED_FLASHINFER = ("flashinfer", "attention", "flashinfer-fp8")
 
 
 def main(folder: Path) -> None:
@@ -35,7 +37,7 @@ def main(folder: Path) -> None:
     print(f"{hardware}, torch {torch.__version__}\n")
     print("| Figure | Measured | Target | |\n|---|---|---|---|")
     for name in options.only:
-        if name in ("flashinfer", "attention") and (options.rehearse or not importlib.util.find_spec("flashinfer")):
+        if name in NEED_FLASHINFER and (options.rehearse or not importlib.util.find_spec("flashinfer")):
             print(f"| {name} | | | not measured: it needs a GPU and 'pdserve[cuda]' |")
             continue
         for figure in PARTS[name](folder, workload):

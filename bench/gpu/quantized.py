@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from bench.gpu.model import StepWorkload
 from bench.gpu.timing import graph_timer, peaks
@@ -17,6 +18,7 @@ from pdserve.kernels.weights import Activation, InputRounding, PackedWeight
 
 DTYPE = torch.bfloat16
 TURNS = 5
+SHORT_PREFILL = 320  # rows, which is near the fewest that a library is given
 
 
 class BenchFormat(NamedTuple):
@@ -51,16 +53,25 @@ class Layers:
         self.nbytes = sum(weight.nbytes for mlp in self._mlps for weight in mlp)
         self.input_rounding: InputRounding = up.input_rounding
 
-    def timer(self, rows: int) -> Callable[[], float]:
+    def timer(self, rows: int, *, triton_only: bool = False) -> Callable[[], float]:
         kernels = self._kernels
+        linear = self._triton_linear if triton_only else kernels.linear
         x = torch.randn(rows, self._mlps[0][0].in_features, dtype=DTYPE, device=kernels.device)
         residual = torch.zeros_like(x, dtype=torch.float32)
 
         def run() -> None:
             for up, down in self._mlps:
-                kernels.linear(kernels.linear(x, up), down, residual)
+                linear(linear(x, up), down, residual)
 
         return graph_timer(run, kernels.device)
+
+    def _triton_linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
+        """Our own quantized matmul, even where the kernel set prefers a library's."""
+        from pdserve.kernels.cuda.quantized.matmul import quantized_linear  # which needs Triton
+        from pdserve.kernels.cuda.target import GpuTarget
+
+        dtype = DTYPE if residual is None else torch.float32
+        return quantized_linear(GpuTarget.from_device(x.device), x, packed, residual, dtype)
 
 
 def _random(bench_format: BenchFormat | None, rows: int, columns: int, device: torch.device) -> Weight:
@@ -93,9 +104,7 @@ def figures(workload: StepWorkload) -> Iterator[Figure]:
     for name, bench_format in FORMATS.items():
         layers = Layers(kernels, bench_format, workload)
         for rows in counts:
-            timer = layers.timer(rows)
-            turns = [(timer(), baselines[rows]()) for _ in range(TURNS)]
-            ours, theirs = map(statistics.median, zip(*turns, strict=True))
+            ours, theirs = _median_seconds(layers.timer(rows), baselines[rows])
             # Dequantizing saves no arithmetic, so in prefill it can only come near the 16-bit matmul.
             is_faster = rows in workload.decode_batches or layers.input_rounding.dtype.itemsize == 1
             detail = f"{ours * 1e6:,.0f} against {theirs * 1e6:,.0f} µs"
@@ -104,3 +113,26 @@ def figures(workload: StepWorkload) -> Iterator[Figure]:
             )
             if rows == 1:
                 yield Figure(f"{name}, 1 row, of memory bandwidth", layers.nbytes / ours / bandwidth, 0.5)
+        if layers.input_rounding.dtype is torch.float8_e4m3fn:
+            yield from _against_triton(name, layers, workload)
+
+
+def flashinfer_figures(workload: StepWorkload) -> Iterator[Figure]:
+    kernels = gpu_kernels("flashinfer", DTYPE, torch.device(workload.device))
+    layers = Layers(kernels, FORMATS["FP8 by block"], workload)
+    yield from _against_triton("FP8 by block with FlashInfer", layers, workload)
+
+
+def _against_triton(name: str, layers: Layers, workload: StepWorkload) -> Iterator[Figure]:
+    """Whether the libraries' matmuls earn their place. Where the GPU has none, both sides are the same."""
+    longest = workload.prefill_lengths[0]
+    for rows in sorted({min(SHORT_PREFILL, longest), longest}):
+        chosen, ours = _median_seconds(layers.timer(rows), layers.timer(rows, triton_only=True))
+        detail = f"{chosen * 1e6:,.0f} against {ours * 1e6:,.0f} µs"
+        yield Figure(f"{name}, {rows:,} rows, against Triton alone", ours / chosen, 0.97, None, detail)
+
+
+def _median_seconds(one: Callable[[], float], other: Callable[[], float]) -> tuple[float, float]:
+    """They take turns, so that a change of clock speed affects both."""
+    turns = [(one(), other()) for _ in range(TURNS)]
+    return statistics.median(first for first, _ in turns), statistics.median(second for _, second in turns)

@@ -62,6 +62,9 @@ class PackedWeight:
     scheme: QuantScheme | None = None
     group_scales: Tensor | None = None  # these two are in the kernel set's layout
     zeros: Tensor | None = None
+    block_scales: Tensor | None = (
+        None  # for a GPU library: `group_scales` again, once for each 128 rows that share them
+    )
     input_rounding: InputRounding = InputRounding()  # noqa: RUF009 (immutable)
 
     @property

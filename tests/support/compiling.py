@@ -19,8 +19,8 @@ META = torch.device("meta")
 GPUS = {
     80: GpuTarget(META, 80, 108, 163 << 10),
     89: GpuTarget(META, 89, 128, 99 << 10),
-    90: GpuTarget(META, 90, 132, 227 << 10),
-    100: GpuTarget(META, 100, 148, 227 << 10),
+    90: GpuTarget(META, 90, 132, 227 << 10, (13, 0)),
+    100: GpuTarget(META, 100, 148, 227 << 10, (13, 0)),
 }
 _run = JITFunction.run
 

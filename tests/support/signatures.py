@@ -1,5 +1,7 @@
 """The signatures of packages that need a GPU, read from the wheels that `make test` fetches."""
 
+import __future__
+
 import ast
 import inspect
 import sys
@@ -7,6 +9,8 @@ import zipfile
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
+
+import torch
 
 FOLDER = Path(sys.prefix) / "signatures"
 DISTRIBUTIONS = {"flashinfer": "flashinfer_python", "sgl_kernel": "sglang_kernel"}
@@ -25,6 +29,19 @@ def bind(module, name, /, *arguments, **keywords):
             raise TypeError(f"{name} of {wheel.name}: {error}") from None
     bound.apply_defaults()
     return bound.arguments
+
+
+@cache
+def definitions(module, *names):
+    """For each release, these functions by name, without their decorators. They may use only torch and one another."""
+    releases = []
+    for wheel in wheels(module.partition(".")[0]):
+        nodes = [_find(wheel, module, name) for name in names]
+        for node in nodes:
+            node.decorator_list = []
+        releases.append({"torch": torch})
+        exec(compile(ast.Module(nodes, []), wheel.name, "exec", __future__.annotations.compiler_flag), releases[-1])
+    return releases
 
 
 @cache

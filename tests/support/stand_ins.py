@@ -8,6 +8,7 @@ from types import ModuleType, SimpleNamespace
 import torch
 from torch.nn import functional
 
+from tests.support.block_fp8_stand_ins import gemm_fp8_nt_groupwise
 from tests.support.signatures import bind
 
 OURS = "pdserve.kernels.cuda.flashinfer"
@@ -171,6 +172,7 @@ gelu_tanh_and_mul = _gated("gelu_tanh_and_mul", lambda x: functional.gelu(x, app
 FLASHINFER = {
     "flashinfer": {},
     "flashinfer.decode": {"BatchDecodeWithPagedKVCacheWrapper": BatchDecodeWithPagedKVCacheWrapper},
+    "flashinfer.gemm": {"gemm_fp8_nt_groupwise": gemm_fp8_nt_groupwise},
     "flashinfer.mla": {"BatchMLAPagedAttentionWrapper": BatchMLAPagedAttentionWrapper},
     "flashinfer.prefill": {"BatchPrefillWithPagedKVCacheWrapper": BatchPrefillWithPagedKVCacheWrapper},
     "flashinfer.sampling": {"top_k_mask_logits": top_k_mask_logits, "top_p_renorm_probs": top_p_renorm_probs},

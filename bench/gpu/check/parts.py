@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 KERNEL_TESTS = "tests/pdserve/kernels/cuda"
 QUANTIZED_TESTS = f"{KERNEL_TESTS}/test_quantized.py"
+BLOCK_FP8_TESTS = f"{KERNEL_TESTS}/test_quantized_blocks.py"
 FLASHINFER_TESTS = f"{KERNEL_TESTS}/test_flashinfer.py"
 START_UP_TESTS = "tests/pdserve/runner/test_kernel_check.py"
 REAL_SHAPE_TESTS = "tests/pdserve/runner/test_real_shapes.py"
@@ -88,12 +89,12 @@ PARTS = [
     CheckPart(
         "quantized",
         "The kernels for each quantized format against their references, and the start-up check of such models",
-        PytestRun((QUANTIZED_TESTS, REAL_SHAPE_TESTS), "quantized", processes=6),
-        PytestRun((QUANTIZED_TESTS, REAL_SHAPE_TESTS), "quantized"),
+        PytestRun((QUANTIZED_TESTS, BLOCK_FP8_TESTS, REAL_SHAPE_TESTS), "quantized and not flashinfer", processes=6),
+        PytestRun((QUANTIZED_TESTS, BLOCK_FP8_TESTS, REAL_SHAPE_TESTS), "quantized and not flashinfer"),
     ),
     CheckPart(
         "quantized-speed",
-        "The matmuls of each quantized format, against the 16-bit ones and the GPU's memory bandwidth",
+        "The matmuls of each quantized format, against the 16-bit ones, the libraries' and memory bandwidth",
         _figures("quantized"),
         _figures("quantized", rehearse=True),
         seconds=600,
@@ -115,15 +116,18 @@ PARTS = [
         "flashinfer",
         "The FlashInfer kernel set, which first builds its kernels with nvcc",
         PytestRun(
-            (FLASHINFER_TESTS, REAL_SHAPE_TESTS, START_UP_TESTS), "flashinfer", processes=4, seconds_per_test=900
+            (FLASHINFER_TESTS, BLOCK_FP8_TESTS, REAL_SHAPE_TESTS, START_UP_TESTS),
+            "flashinfer",
+            processes=4,
+            seconds_per_test=900,
         ),
         None,
         seconds=2400,
     ),
     CheckPart(
         "flashinfer-speed",
-        "The same speeds on FlashInfer's kernels, and our attention against theirs",
-        _figures("flashinfer", "attention"),
+        "The same speeds on FlashInfer's kernels, and our attention and block FP8 against theirs",
+        _figures("flashinfer", "attention", "flashinfer-fp8"),
         None,
     ),
     CheckPart(

@@ -13,6 +13,7 @@ from pdserve.kernels.cuda import elementwise, linear
 from pdserve.kernels.cuda.attention.paged import paged_attention
 from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.moe.ops import TritonMoE
+from pdserve.kernels.cuda.quantized.block_fp8 import BlockFp8Matmul, CublasBlockFp8
 from pdserve.kernels.cuda.quantized.embedding import quantized_look_up
 from pdserve.kernels.cuda.quantized.matmul import quantized_linear
 from pdserve.kernels.cuda.quantized.rounding import choose_rounding
@@ -28,7 +29,7 @@ from pdserve.kernels.weights import Activation, InputRounding, Norm, PackedWeigh
 
 
 class TritonKernels(Kernels):
-    """The kernel set for NVIDIA GPUs: cuBLAS for unquantized matmuls of several rows, and Triton for all else."""
+    """The kernel set for NVIDIA GPUs: Triton, but for the large unquantized and FP8 matmuls, which torch has."""
 
     name = "triton"
     supports_cuda_graphs = True
@@ -42,6 +43,7 @@ class TritonKernels(Kernels):
         self.moe = TritonMoE(target, dtype)
         self.mla = TritonMLA(target, dtype)
         self.ssm = TritonSSM(target, dtype)
+        self._block_fp8: BlockFp8Matmul | None = CublasBlockFp8(target) if CublasBlockFp8.runs_on(target) else None
 
     def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:
         self.mla.max_seq_len = max_seq_len
@@ -52,7 +54,8 @@ class TritonKernels(Kernels):
         packed = ReferenceKernels(device=self.device).pack(weight, dtype, bias, activation)
         if packed.scheme is None:
             return packed
-        return replace(packed, input_rounding=choose_rounding(self.target, packed.scheme, dtype))
+        packed = replace(packed, input_rounding=choose_rounding(self.target, packed.scheme, dtype))
+        return packed if self._block_fp8 is None else self._block_fp8.prepare(packed)
 
     def as_lm_head(self, packed: PackedWeight) -> PackedWeight:
         """Its inputs keep 16 bits. Their error would go straight into the logits, and few rows leave little to gain."""
@@ -68,8 +71,7 @@ class TritonKernels(Kernels):
         if len(x) == 1:
             return linear.gemv(self.target, x, packed, residual, dtype)
         x = x.to(weight.dtype)
-        needs_no_epilogue = packed.scale is None and packed.bias is None and not packed.activation
-        if needs_no_epilogue:
+        if not _has_epilogue(packed):
             return linear.gemm(x, weight, dtype, None if residual is None else residual.float())
         sums = linear.gemm(x, weight, dtype if packed.scale is None else torch.float32)  # unscaled, they may be huge
         return self._epilogue(sums, packed, residual, dtype)
@@ -120,15 +122,23 @@ class TritonKernels(Kernels):
     def _quantized_linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None) -> Tensor:
         is_exact = packed.input_rounding.dtype is torch.float32
         dtype = torch.float32 if is_exact or packed.float32_output or residual is not None else self.dtype
-        if not suits_scaled_mm(self.target, len(x), packed, dtype):
+        if suits_scaled_mm(self.target, len(x), packed, dtype):
+            product = scaled_mm(self.target, x, packed)
+            packed = replace(packed, scale=None)  # which the product includes
+        elif self._block_fp8 is not None and self._block_fp8.suits(len(x), packed, dtype):
+            product = self._block_fp8.multiply(x, packed, dtype)
+        else:
             return quantized_linear(self.target, x, packed, residual, dtype)
-        product = scaled_mm(self.target, x, packed)
-        if packed.bias is None and not packed.activation:
+        if residual is None and not _has_epilogue(packed):
             return product
-        return self._epilogue(product, replace(packed, scale=None), None, dtype)
+        return self._epilogue(product, packed, residual, dtype)
 
     def _epilogue(
         self, product: Tensor, packed: PackedWeight, residual: Tensor | None, out_dtype: torch.dtype
     ) -> Tensor:
         """Applies a linear layer's scale, bias, activation and residual to the result of its matmul."""
         return linear.epilogue(self.target, product, packed, residual, out_dtype)
+
+
+def _has_epilogue(packed: PackedWeight) -> bool:
+    return packed.scale is not None or packed.bias is not None or packed.activation != Activation.NONE

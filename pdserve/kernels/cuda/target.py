@@ -15,13 +15,16 @@ class GpuTarget:
     capability: int = 0  # 80 for an A100, 90 for an H100
     num_sms: int = 4
     shared_bytes: int = 99 << 10  # that one program can have
+    cuda_version: tuple[int, ...] = ()  # that torch was built with, such as (12, 9)
 
     @classmethod
     def from_device(cls, device: torch.device) -> "GpuTarget":
         if device.type != "cuda":
             return cls(device)
         gpu: Any = torch.cuda.get_device_properties(device)
-        return cls(device, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+        capability = 10 * gpu.major + gpu.minor
+        cuda_version = tuple(map(int, (torch.version.cuda or "0").split(".")))
+        return cls(device, capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, cuda_version)
 
     @property
     def pdl_options(self) -> dict[str, Any]:

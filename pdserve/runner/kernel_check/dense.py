@@ -23,7 +23,7 @@ from pdserve.runner.kernel_check.mla import MLAChecks
 from pdserve.runner.kernel_check.moe import MoEChecks
 from pdserve.runner.kernel_check.ssm import SSMChecks
 
-MAX_RESULTS = 1 << 23  # of one product, which limits the rows that meet a large vocabulary
+MAX_RESULTS = 1 << 23  # of a product for logits, which limits the rows that meet a large vocabulary
 LAST_POSITION = 131071
 
 
@@ -51,8 +51,9 @@ class KernelChecks(CheckGroup, Kernels):
     @checks("linear")
     def linear(self, x: Tensor, packed: PackedWeight, residual: Tensor | None = None) -> Tensor:
         checker = self.checker
-        wanted_counts = checker.sizes.rows if packed.scheme is None else checker.sizes.quantized_rows
-        counts = sorted({min(count, max(2, MAX_RESULTS // packed.out_features)) for count in wanted_counts})
+        counts = list(checker.sizes.rows if packed.scheme is None else checker.sizes.quantized_rows)
+        if packed.float32_output:
+            counts = sorted({min(count, max(2, MAX_RESULTS // packed.out_features)) for count in counts})
         x = checker.inputs_like(x, counts[-1], packed)
         expected = checker.reference.linear(x.float(), packed)
         if residual is not None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from pdserve.errors import StartupError, one_line
 from pdserve.kernels.cuda.flashinfer.activations import FusedActivations
 from pdserve.kernels.cuda.flashinfer.attention import PagedShape, PagedWrappers
+from pdserve.kernels.cuda.flashinfer.block_fp8 import FlashInferBlockFp8
 from pdserve.kernels.cuda.flashinfer.mla import FlashInferMLA
 from pdserve.kernels.cuda.flashinfer.planning import WrapperPlanner
 from pdserve.kernels.cuda.flashinfer.sampling import apply_top_k_top_p
@@ -32,6 +33,8 @@ class FlashInferKernels(TritonKernels):
         self._planner = WrapperPlanner(target)
         self._fused = FusedActivations(target, dtype)
         self.mla = FlashInferMLA(target, dtype, self._planner)
+        if FlashInferBlockFp8.runs_on(target):
+            self._block_fp8 = FlashInferBlockFp8(target)
         self._build_filters()
 
     def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:

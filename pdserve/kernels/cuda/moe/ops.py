@@ -1,5 +1,8 @@
 """The MoE kernels in Triton."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -20,6 +23,10 @@ class TritonMoE(MoEKernels):
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
         self._target = target
         self._dtype = dtype
+
+    def stack_weights(self, weights: Iterable[PackedWeight], count: int) -> PackedWeight:
+        """No library multiplies a stack, so it has no `block_scales`."""
+        return super().stack_weights((replace(packed, block_scales=None) for packed in weights), count)
 
     def select_experts(self, logits: Tensor, config: TopKConfig) -> Tensor:
         rows, count = logits.shape

@@ -9,7 +9,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from pdserve.kernels.cuda.common import FLOAT32_MAX, FP8_MAX, Pointer, await_inputs, clamp, downcast, release_next
+from pdserve.kernels.cuda.common import (
+    FLOAT32_MAX,
+    FP8_MAX,
+    Pointer,
+    Value,
+    await_inputs,
+    clamp,
+    downcast,
+    release_next,
+)
 from pdserve.kernels.cuda.quantized.dequantize import kernel_view
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
 from pdserve.kernels.quantized import QuantScheme, ValueType
@@ -17,6 +26,7 @@ from pdserve.kernels.weights import InputRounding, PackedWeight
 
 INPUT_GROUP = 128  # the most columns that are summed in an 8-bit tensor core before the sum is added to a float32
 MIN_INPUT_GROUP = 64  # with smaller groups, scaling each one's sums costs more than dequantizing the weight
+ROW_MULTIPLE = 16  # with column-major scales. Libraries need each column of them to be aligned.
 
 FLOAT32_TINY = constexpr(torch.finfo(torch.float32).tiny)
 ROUNDER = constexpr(1.5 * 2**23)  # a sum with it has no fraction, and ends in the bits of the nearest integer
@@ -44,8 +54,13 @@ def choose_rounding(target: GpuTarget, scheme: QuantScheme, dtype: torch.dtype) 
     return InputRounding(dtype)
 
 
-def round_for_matmul(target: GpuTarget, x: Tensor, packed: PackedWeight) -> MatmulInputs:
-    """The inputs of this weight's matmul, which are the first `in_features` columns of `x`."""
+def round_for_matmul(
+    target: GpuTarget, x: Tensor, packed: PackedWeight, *, column_major_scales: bool = False
+) -> MatmulInputs:
+    """The inputs of this weight's matmul, which are the first `in_features` columns of `x`.
+
+    With `column_major_scales`, rows of zeros follow them, up to a multiple of `ROW_MULTIPLE`.
+    """
     dtype, group_size = packed.input_rounding
     x = x.contiguous()
     if dtype.itemsize > 1:
@@ -54,25 +69,32 @@ def round_for_matmul(target: GpuTarget, x: Tensor, packed: PackedWeight) -> Matm
     group_size = group_size or next_power_of_2(depth)
     num_groups = cdiv(depth, group_size)
     groups_at_once = min(next_power_of_2(num_groups), max(1, 2048 // group_size))
-    values = x.new_empty(len(x), depth, dtype=dtype)
-    scales = x.new_empty(len(x), num_groups, dtype=torch.float32)
-    _quantize_inputs[len(x), cdiv(num_groups, groups_at_once)](
-        *(x, kernel_view(target, values), scales, x.shape[1], depth, group_size, groups_at_once),
+    if column_major_scales:
+        padded_rows = cdiv(len(x), ROW_MULTIPLE) * ROW_MULTIPLE
+        scales = x.new_empty(num_groups, padded_rows, dtype=torch.float32).T
+    else:
+        scales = x.new_empty(len(x), num_groups, dtype=torch.float32)
+    values = x.new_empty(len(scales), depth, dtype=dtype)
+    _quantize_inputs[len(values), cdiv(num_groups, groups_at_once)](
+        *(x, kernel_view(target, values), scales, len(x)),
+        *(x.shape[1], depth, group_size, groups_at_once, column_major_scales),
         num_warps=min(32, max(1, groups_at_once * group_size // 512)),
         **target.pdl_options,
     )
     return MatmulInputs(values, scales)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _quantize_inputs(
     x: Pointer,
     values: Pointer,
     scales: Pointer,
+    rows: Value,  # of `x`. There is a program for each row of padding too.
     X_STRIDE: constexpr,
     DEPTH: constexpr,
     GROUP: constexpr,
     GROUPS_AT_ONCE: constexpr,
+    COLUMN_MAJOR_SCALES: constexpr,
     PDL: constexpr,
 ) -> None:
     """Scales each group to fill the range of `values`. One with a NaN or an infinity gets the scale NaN."""
@@ -84,7 +106,7 @@ def _quantize_inputs(
     groups = tl.program_id(1) * GROUPS_AT_ONCE + tl.arange(0, GROUPS_AT_ONCE)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     await_inputs(PDL)
-    numbers = tl.load(x + row * X_STRIDE + columns, columns < DEPTH, 0.0).to(tl.float32)
+    numbers = tl.load(x + row * X_STRIDE + columns, (columns < DEPTH) & (row < rows), 0.0).to(tl.float32)
     sizes = tl.abs(numbers)
     largest = tl.max(tl.where(sizes <= FLOAT32_MAX, sizes, float("inf")), 1)  # a maximum would skip a NaN
     scale = tl.maximum(tl.div_rn(largest, LIMIT), FLOAT32_TINY)
@@ -94,4 +116,8 @@ def _quantize_inputs(
     else:
         quantized = downcast(scaled, values)
     tl.store(values + row * DEPTH + columns, quantized, columns < DEPTH)
-    tl.store(scales + row * GROUPS + groups, tl.where(largest <= FLOAT32_MAX, scale, float("nan")), groups < GROUPS)
+    if COLUMN_MAJOR_SCALES:
+        places = groups * tl.num_programs(0) + row
+    else:
+        places = row * GROUPS + groups
+    tl.store(scales + places, tl.where(largest <= FLOAT32_MAX, scale, float("nan")), groups < GROUPS)

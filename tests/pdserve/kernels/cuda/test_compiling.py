@@ -62,13 +62,13 @@ QUANTIZED_BUILDS = {  # between them, each kind of weight and each use
     89: {"fp8 by row": "short prefill", "fp8 by block": "heads", "int4 in groups of 48": "float32", "e5m2": "decode"},
     90: {
         "fp8 by block": "experts' prefill",
-        "fp8 by row": "gated prefill",
         "mxfp4": "experts' decode",
         "int4 with zeros": "prefill",
         "int8 with zeros": "batched decode",
     },
     100: {"fp8 by block": "prefill", "mxfp8": "heads", "int4": "decode"},
 }
+LIBRARY_BUILDS = {90: [("fp8 by row", "gated prefill"), ("fp8 by block", "gated prefill"), ("fp8 by block", "prefill")]}
 
 
 def promised_instruction(capability, kind):
@@ -83,14 +83,15 @@ def promised_instruction(capability, kind):
 @pytest.mark.matrix
 @pytest.mark.parametrize("capability", QUANTIZED_BUILDS)
 def test_quantized_kernels_compile_to_the_promised_tensor_cores_and_spill_nothing(capability):
-    wanted = QUANTIZED_BUILDS[capability]
-    command = [sys.executable, "-m", "tests.support.quantized_builds", str(capability), *chain(*wanted.items())]
+    by_library = LIBRARY_BUILDS.get(capability, [])
+    wanted = [*QUANTIZED_BUILDS[capability].items(), *by_library]
+    command = [sys.executable, "-m", "tests.support.quantized_builds", str(capability), *chain(*wanted)]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, text=True)
     builds = [json.loads(line) for line in printed.splitlines()]
     assert len(builds) == len(wanted)
     for build in builds:
         assert not build["spilled_bytes"] and not build["flushes_subnormals"], build
-        if (build["kind"], build["use"]) == ("fp8 by row", "gated prefill"):  # torch's scaled_mm runs between these
+        if (build["kind"], build["use"]) in by_library:  # torch's scaled_mm runs between these
             assert build["kernels"] == ["_quantize_inputs", "_epilogue"]
         elif build["use"] in ("embedding", "float32"):
             assert build["kernels"] and not build["instructions"], build
