@@ -85,7 +85,7 @@ class GroupedGemm:
 
     def _tile(self, stack: PackedWeight) -> GemmTile:
         tile = self._unquantized_tile(stack)
-        return tile if stack.scheme is None else quantized_tile(stack, tile.rows)
+        return tile if stack.scheme is None else quantized_tile(self._target, stack, tile.rows)
 
     def _unquantized_tile(self, stack: PackedWeight) -> GemmTile:
         rows_per_expert = self._rows * min(1, self._top_k / self._held)  # an expert's rows, if no others took any

@@ -30,7 +30,7 @@ def quantized_linear(
 ) -> Tensor:
     """A whole linear layer. With few rows the depth is split among programs, whose sums are added in a fixed order."""
     inputs = round_for_matmul(target, x, packed)
-    tile = _tile(packed, len(x))
+    tile = _tile(target, packed, len(x))
     splits = _count_splits(target, packed, tile) if len(x) <= MAX_SPLIT_ROWS else 1
     if splits == 1:
         out = x.new_empty(len(x), 1, packed.out_features, dtype=dtype)
@@ -46,11 +46,11 @@ def quantized_linear(
 def quantized_each_head(target: GpuTarget, x: Tensor, stack: PackedWeight, out: Tensor) -> None:
     """The start of each head of `x`, times that head's weight, into the start of that head of `out`."""
     inputs = round_for_matmul(target, x.flatten(0, 1), stack)
-    _launch(target, inputs, stack, _tile(stack, len(x)), None, out)
+    _launch(target, inputs, stack, _tile(target, stack, len(x)), None, out)
 
 
-def _tile(packed: PackedWeight, rows: int) -> GemmTile:
-    return quantized_tile(packed, 16 if rows <= MAX_DECODE_ROWS else 64 if rows <= MAX_MEDIUM_ROWS else 128)
+def _tile(target: GpuTarget, packed: PackedWeight, rows: int) -> GemmTile:
+    return quantized_tile(target, packed, 16 if rows <= MAX_DECODE_ROWS else 64 if rows <= MAX_MEDIUM_ROWS else 128)
 
 
 def _count_splits(target: GpuTarget, packed: PackedWeight, tile: GemmTile) -> int:

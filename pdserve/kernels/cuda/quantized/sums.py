@@ -25,14 +25,15 @@ from pdserve.kernels.cuda.tiles import GemmTile
 from pdserve.kernels.weights import PackedWeight
 
 
-def quantized_tile(packed: PackedWeight, rows: int) -> GemmTile:
+def quantized_tile(target: GpuTarget, packed: PackedWeight, rows: int) -> GemmTile:
     """The tile for this weight, in a batch that suits tiles of 16, 64 or 128 rows."""
     dtype, input_group = packed.input_rounding
     if dtype is torch.float32:  # which no tensor core takes
         return GemmTile(16, 64, 32, 4, 2)
     if dtype.itemsize == 1:  # a step's sums and scales lie beside the total, and fill the registers sooner
         depth = input_group or INPUT_GROUP
-        return GemmTile(64, 128, depth, 4, 3) if rows == 128 else GemmTile(rows, 64, depth, 4, 4)
+        warps = 8 if target.capability >= 100 else 4  # with four, Triton 3.6 spills registers on Blackwell
+        return GemmTile(64, 128, depth, warps, 3) if rows == 128 else GemmTile(rows, 64, depth, 4, 4)
     return GemmTile(128, 128, 64, 8, 3) if rows == 128 else GemmTile(rows, 64, 128 if rows == 16 else 64, 4, 4)
 
 

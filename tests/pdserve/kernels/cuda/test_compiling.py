@@ -66,7 +66,7 @@ QUANTIZED_BUILDS = {  # between them, each kind of weight and each use
         "int4 with zeros": "prefill",
         "int8 with zeros": "batched decode",
     },
-    100: {"fp8 by block": "prefill", "mxfp8": "heads", "int4": "decode"},
+    100: {"fp8 by block": "prefill", "fp8 by row": "experts' prefill", "mxfp8": "heads", "int4": "decode"},
 }
 LIBRARY_BUILDS = {90: [("fp8 by row", "gated prefill"), ("fp8 by block", "gated prefill"), ("fp8 by block", "prefill")]}
 

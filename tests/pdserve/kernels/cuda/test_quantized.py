@@ -67,7 +67,7 @@ def test_products_match_with_whole_and_split_depths(kind):
     kernels = kernels_for(BF16)
     check_linear(kernels, pack(kernels, kind, 70, 171), 3, has_residual=True)
     packed = pack(kernels, kind, 20, 650, Activation.SWIGLU, has_bias=True)
-    assert matmul._count_splits(NATIVE, packed, matmul._tile(packed, 1)) > 1
+    assert matmul._count_splits(NATIVE, packed, matmul._tile(NATIVE, packed, 1)) > 1
     check_linear(kernels, packed, 1)
 
 
