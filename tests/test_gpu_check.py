@@ -134,8 +134,9 @@ def test_the_parts_name_only_files_that_exist_and_leave_out_no_test_of_a_gpu_ker
 
 def test_each_file_of_a_part_has_the_word_by_which_the_part_selects():
     for work in PYTEST_RUNS:
+        word = work.selection.partition(" and not ")[0].removeprefix("not ")
         for path in work.paths:
-            assert work.selection.removeprefix("not ") in (ROOT / path).read_text(), (path, work.selection)
+            assert word in (ROOT / path).read_text(), (path, work.selection)
 
 
 @pytest.mark.matrix

@@ -113,7 +113,7 @@ def figures(workload: StepWorkload) -> Iterator[Figure]:
             )
             if rows == 1:
                 yield Figure(f"{name}, 1 row, of memory bandwidth", layers.nbytes / ours / bandwidth, 0.5)
-        if layers.input_rounding.dtype is torch.float8_e4m3fn:
+        if bench_format.scheme.value_type is ValueType.FP8_E4M3:
             yield from _against_triton(name, layers, workload)
 
 
