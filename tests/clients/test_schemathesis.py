@@ -20,6 +20,8 @@ GENERATING = ("/generate", "/v1/completions", "/v1/chat/completions")
 RELAYED = "^/(generate|v1/.*|health.*|readiness|.*_info|get_load|metrics|flush_cache|abort_request)$"
 SMALL = {"context_length": 128, "max_total_tokens": 4096, "tool_call_parser": "hermes"}
 
+LONG_RUN_SECONDS = 1800  # 300 examples take ten minutes when other tests share two cores
+
 pytestmark = pytest.mark.parametrize(
     "extent", cases(("fuzzing", 8), rest=[("coverage,fuzzing", 300)]), ids=lambda extent: str(extent[1])
 )
@@ -45,6 +47,7 @@ def fuzz(server, folder, phases, examples, *words):
 
 
 @pytest.mark.matrix
+@pytest.mark.timeout(LONG_RUN_SECONDS)
 def test_a_worker_survives_generated_requests(servers, tiny, tmp_path, extent):
     launcher = with_variables(SGLANG_TORCH_PROFILER_DIR=tmp_path)
     worker = servers.start("serve", model=tiny, threads=1, launcher=launcher, **SMALL).wait()
@@ -53,6 +56,7 @@ def test_a_worker_survives_generated_requests(servers, tiny, tmp_path, extent):
     assert worker.metric("generated_tokens_total") > extent[1]
 
 
+@pytest.mark.timeout(LONG_RUN_SECONDS)
 def test_a_cluster_survives_generated_requests(servers, tiny, tmp_path, extent):
     cluster = servers.cluster(tiny, **SMALL)
     fuzz(cluster.lb, tmp_path, *extent, f"--include-path-regex={RELAYED}")

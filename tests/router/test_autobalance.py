@@ -168,7 +168,7 @@ async def test_a_queued_request_leaves_a_worker_that_has_switched_which_stays_in
         [succeed], [old, counting()], policies={"prefill": "round_robin", "decode": "round_robin"}
     ) as rig:
         _, worker, other = rig.registry.workers.values()
-        rig.state.placer._policies["prefill"].choose = lambda workers, *_: workers[0]
+        rig.state.placer._policies["prefill"].choose = lambda workers, *_, **__: workers[0]
         assert await rig.post({"stream": True}) == (200, counted())
         assert (worker.role, worker.status) == ("prefill", "ok")
         assert {seen.headers["x-pdserve-leg"] for seen in rig.seen if seen.worker in (worker.url, other.url)} == {
