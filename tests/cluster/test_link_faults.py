@@ -59,7 +59,7 @@ def test_a_link_that_keeps_corrupting_is_an_error(cluster, proxy):
     proxy.flips, proxy.flip_at = 1000, -1
     response = cluster.lb.post("/generate", body(prompt(99, seed=4)))
     proxy.flips = 0
-    assert (response.status_code, "checksum" in response.text) == (502, True)
+    assert (response.status_code, "checksum" in response.text) == (502, True), response.text
 
 
 def test_a_request_whose_link_is_cut_is_sent_again_over_a_new_one(cluster, proxy, colocated):

@@ -110,6 +110,7 @@ def test_only_requests_with_one_key_share_the_cache_and_a_flush_empties_it(clust
 
     keys = [{}, {"extra_key": "a"}, {"cache_salt": "a"}]
     assert [reused(**key) for key in keys * 2] == [(False, False)] * 3 + [(True, True)] * 3
+    cluster.wait_idle()  # a worker may release a request just after its response
     assert cluster.lb.post("/flush_cache", b"").status_code == 200
     assert reused() == (False, False)
 
