@@ -66,7 +66,7 @@ def _rank_share(sizes: dict[str, int], config: dict[str, Any], parallel: Paralle
     tp_size = parallel.tp_group.size
     local_layers = parallel.local_layers(num_layers)
     is_first_stage = local_layers.start == 0
-    is_last_stage = local_layers.stop == num_layers
+    is_last_stage: bool = local_layers.stop == num_layers
 
     def is_on_this_stage(name: str) -> bool:
         if layer := LAYER.match(name):
