@@ -4,26 +4,10 @@ import pytest
 
 from tests.support.backends import flags_for, private_network
 from tests.support.cluster import body
-from tests.support.families import CASES
+from tests.support.families import CASES, COMPONENTS
 from tests.support.hybrids import HybridCluster, logprobs
 from tests.support.models import prompt
 from tests.support.needs import cases, need_backend
-
-MAMBA = ["attention", "mamba", "mamba tail", "mamba group tail"]
-COMPONENTS = {
-    "mistral": ["window"],
-    "gemma3_text": ["attention", "window"],
-    "gpt_oss": ["attention", "window"],
-    "granitemoehybrid": MAMBA,
-    "nemotron_h": MAMBA,
-    "falcon_h1": MAMBA,
-    "qwen3_next": ["attention", "delta", "delta tail", "delta key tail"],
-    "deepseek_v3": ["latent"],
-    "deepseek_v32": ["latent", "index"],
-    "glm_moe_dsa": ["latent", "index"],
-    "qwen3_moe": ["attention"],
-    "mixtral": ["attention"],
-}
 
 
 def assert_each_component_matters(rig, workers, components):

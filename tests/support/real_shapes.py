@@ -1,5 +1,7 @@
 """Configs with the sizes of published models, and a layer of each kind."""
 
+from tests.support.families import REAL_SHAPES
+
 TWO = {"num_hidden_layers": 2}
 LATENT = TWO | {"first_k_dense_replace": 1}
 REAL = {
@@ -22,4 +24,5 @@ REAL = {
     "Nemotron-H": ("nemotron_h", {"hybrid_override_pattern": "M*-"}),
     "Falcon-H1": ("falcon_h1", {"num_hidden_layers": 1}),
     "Qwen3-Next": ("qwen3_next", TWO | {"layer_types": ["linear_attention", "full_attention"]}),
+    **REAL_SHAPES,
 }

@@ -11,7 +11,7 @@ from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.dummy import DummyCheckpoint
 from pdserve.models.loading.quantized_digest import quantized_digest
 from pdserve.models.quantization.online import online_scheme, quantize
-from pdserve.models.quantization.quantized_tensor import Window
+from pdserve.models.quantization.quantized_tensor import MatrixSlice
 
 
 def read_and_quantize(
@@ -45,8 +45,8 @@ def read_and_quantize(
     weight = quantize(matrix, method, is_embedding=is_embedding, name=f"the tensor {name}")
     if isinstance(checkpoint, Checkpoint):  # so that workers pair only if they have rounded alike
         index = tuple(each.start for each in ranges[:-2])
-        window = Window(index, rows, range(runs[0].start, runs[-1].stop))
-        checkpoint.digests |= quantized_digest(name, weight.to(torch.device("cpu")), window, columns)
+        matrix_slice = MatrixSlice(index, rows, range(runs[0].start, runs[-1].stop))
+        checkpoint.digests |= quantized_digest(name, weight.to(torch.device("cpu")), matrix_slice, columns)
 
     if weight.in_features == len(columns):
         return weight

@@ -150,10 +150,10 @@ class Checkpoint:
         self, name: str, stored: QuantizedTensor, index: tuple[int, ...], rows: range, columns: range
     ) -> tuple[QuantizedWeight, range]:
         """The whole groups and words that hold these columns of one matrix, and where the columns lie in them."""
-        window = stored.window(index, rows, columns)
-        weight = stored.read(window)
-        self.digests |= quantized_digest(name, weight, window, columns)
-        return weight, range(columns.start - window.columns.start, columns.stop - window.columns.start)
+        matrix_slice = stored.aligned_slice(index, rows, columns)
+        weight = stored.read(matrix_slice)
+        self.digests |= quantized_digest(name, weight, matrix_slice, columns)
+        return weight, range(columns.start - matrix_slice.columns.start, columns.stop - matrix_slice.columns.start)
 
     def _dequantize(self, name: str, stored: QuantizedTensor, ranges: tuple[range, ...]) -> Tensor:
         *stack, rows, columns = ranges

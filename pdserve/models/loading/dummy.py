@@ -11,9 +11,9 @@ from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType, W
 from pdserve.models.loading.declared_schemes import declared_scheme
 from pdserve.models.loading.folder import quant_settings, read_quant_config
 from pdserve.models.quantization.quantized_tensor import REPEATED_GROUP
-from pdserve.models.quantization.schemes import MX_BLOCK, NVFP4_BLOCK, DeclaredScheme, Encoding
+from pdserve.models.quantization.schemes import MX_BLOCK, NVFP4_BLOCK, DeclaredScheme, StorageFormat
 
-FLOAT_VALUE_TYPES = {Encoding.FP8: ValueType.FP8_E4M3, Encoding.FP4: ValueType.FP4_E2M1}
+FLOAT_VALUE_TYPES = {StorageFormat.FP8: ValueType.FP8_E4M3, StorageFormat.FP4: ValueType.FP4_E2M1}
 FP8_MASK = 0b1011_1111  # clears the exponent's top bit, which leaves finite values below 2
 ROOT_MEAN_SQUARES = {ValueType.INT8: 74.0, ValueType.INT4: 4.6, ValueType.FP8_E4M3: 0.6, ValueType.FP4_E2M1: 2.9}
 """The size of the values that random bytes encode."""
@@ -87,7 +87,7 @@ class DummyCheckpoint:
 def _quant_scheme(declared: DeclaredScheme) -> QuantScheme:
     """The scheme that a checkpoint's weight is read into."""
     integers = ValueType.INT4 if declared.bits == 4 else ValueType.INT8
-    value_type = FLOAT_VALUE_TYPES.get(declared.encoding, integers)
+    value_type = FLOAT_VALUE_TYPES.get(declared.storage, integers)
     _, group_size = declared.block
     if group_size is None and (value_type is ValueType.INT4 or not declared.symmetric):
         group_size = REPEATED_GROUP
@@ -96,7 +96,7 @@ def _quant_scheme(declared: DeclaredScheme) -> QuantScheme:
 
 def _group_scale_dtype(declared: DeclaredScheme) -> torch.dtype:
     """The type in which publishers store a scheme's scales."""
-    if declared.encoding not in FLOAT_VALUE_TYPES:
+    if declared.storage not in FLOAT_VALUE_TYPES:
         return torch.float16
     return {MX_BLOCK: torch.float8_e8m0fnu, NVFP4_BLOCK: torch.float8_e4m3fn}.get(declared.block, torch.float32)
 
@@ -110,7 +110,7 @@ def _empty_weight(declared: DeclaredScheme, rows: int, columns: int, device: tor
     if scheme.group_size is None:
         return QuantizedWeight(scheme, columns, values, row_scales=empty(torch.float32))
     num_groups = math.ceil(columns / scheme.group_size)
-    is_nvfp4 = declared.encoding is Encoding.FP4 and declared.block == NVFP4_BLOCK
+    is_nvfp4 = declared.storage is StorageFormat.FP4 and declared.block == NVFP4_BLOCK
     return QuantizedWeight(
         scheme,
         columns,

@@ -19,14 +19,14 @@ from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType
 from pdserve.models.quantization.quantized_tensor import (
     REPEATED_GROUP,
     WORD_COLUMNS,
+    MatrixSlice,
     QuantizedTensor,
-    Window,
     copy_of,
     covering,
     from_unsigned,
     unpack_words,
 )
-from pdserve.models.quantization.schemes import DeclaredScheme, Encoding
+from pdserve.models.quantization.schemes import DeclaredScheme, StorageFormat
 from pdserve.models.quantization.stored_tensor import FLOAT_TYPES, StoredTensor
 
 log = logging.getLogger(__name__)
@@ -52,34 +52,34 @@ class AwqGptqTensor(QuantizedTensor):
         self.has_zeros = not self._declared.symmetric
         self.has_row_scales = False
 
-    def _read(self, window: Window) -> QuantizedWeight:
+    def _read(self, matrix_slice: MatrixSlice) -> QuantizedWeight:
         self.check_column_order(self._declared.block[1])
         bits = self._declared.bits
-        if self._declared.encoding is Encoding.AWQ:
-            nibbles = self._read_outputs(self._values, window.columns, window.rows)
+        if self._declared.storage is StorageFormat.AWQ:
+            nibbles = self._read_outputs(self._values, matrix_slice.columns, matrix_slice.rows)
             values = copy_of((nibbles[0::2] | nibbles[1::2] << 4).T)
         else:
-            words = self._values.read(window.column_units(32 // bits), window.rows)
+            words = self._values.read(matrix_slice.column_units(32 // bits), matrix_slice.rows)
             values = from_unsigned(copy_of(words.T).view(torch.uint8), bits)
 
-        groups = window.column_units(self._group_size)
+        groups = matrix_slice.column_units(self._group_size)
         stored_groups = groups if self._declared.block[1] else range(1)
-        scales = self.scales.read(stored_groups, window.rows).T.expand(-1, len(groups))
-        zeros = self._read_zeros(stored_groups, window.rows).T.expand(-1, len(groups))
+        scales = self.scales.read(stored_groups, matrix_slice.rows).T.expand(-1, len(groups))
+        zeros = self._read_zeros(stored_groups, matrix_slice.rows).T.expand(-1, len(groups))
         if self.has_zeros:
             signed_zeros = copy_of(from_unsigned(zeros, bits)).view(torch.int8)
-            return QuantizedWeight(self.scheme, len(window.columns), values, copy_of(scales), signed_zeros)
+            return QuantizedWeight(self.scheme, len(matrix_slice.columns), values, copy_of(scales), signed_zeros)
         if (zeros != 2 ** (bits - 1)).any():
             raise StartupError(
                 f"config.json says that the weights are symmetric, but {self._zeros.key} has other zeros than "
-                f"{2 ** (bits - 1)} when read as {self._declared.encoding}. Check its sym and checkpoint_format."
+                f"{2 ** (bits - 1)} when read as {self._declared.storage}. Check its sym and checkpoint_format."
             )
-        return QuantizedWeight(self.scheme, len(window.columns), values, copy_of(scales))
+        return QuantizedWeight(self.scheme, len(matrix_slice.columns), values, copy_of(scales))
 
     def _read_zeros(self, groups: range, outputs: range) -> Tensor:
         """Unsigned zeros, of shape (groups, outputs)."""
         zeros = self._read_outputs(self._zeros, groups, outputs)
-        if self._declared.encoding is not Encoding.GPTQ:
+        if self._declared.storage is not StorageFormat.GPTQ:
             return zeros
         # Version 1 stores each zero less 1, so a zero of 0 wraps around. Old quantizers let it borrow from the
         # next field, and the file does not tell whether they did.
@@ -90,18 +90,18 @@ class AwqGptqTensor(QuantizedTensor):
 
     def _read_outputs(self, tensor: StoredTensor, stored_rows: range, outputs: range) -> Tensor:
         """Unsigned integers, from a tensor whose words each hold those of several outputs."""
-        encoding, bits, *_ = self._declared
+        storage, bits, *_ = self._declared
         per_word = 32 // bits
         words = tensor.read(stored_rows, covering(outputs, per_word))
         fields = unpack_words(words, bits)
-        if encoding is Encoding.AWQ:
+        if storage is StorageFormat.AWQ:
             fields = fields.unflatten(1, (-1, per_word))[:, :, AWQ_NIBBLES].flatten(1)
         return fields.narrow(1, outputs.start % per_word, len(outputs))
 
     def _shape_under(self, scheme: DeclaredScheme) -> tuple[int, int]:
         rows, columns = self._values.shape
         per_word = 32 // scheme.bits
-        return (columns * per_word, rows) if scheme.encoding is Encoding.AWQ else (columns, rows * per_word)
+        return (columns * per_word, rows) if scheme.storage is StorageFormat.AWQ else (columns, rows * per_word)
 
     def _match(self, schemes: Sequence[DeclaredScheme]) -> DeclaredScheme:
         """The scheme that the tensors' shapes agree with."""
@@ -110,16 +110,16 @@ class AwqGptqTensor(QuantizedTensor):
         are_usable = are_words and self.scales.dtype in FLOAT_TYPES and len(self._values.shape) == 2
         matches = [scheme for scheme in schemes if are_usable and self._suits(scheme)]
         in_features = self._shape_under(matches[0])[1] if matches else 0
-        if len({(each.encoding, each.bits, min(each.block[1] or in_features, in_features)) for each in matches}) == 1:
+        if len({(each.storage, each.bits, min(each.block[1] or in_features, in_features)) for each in matches}) == 1:
             return min(matches, key=lambda scheme: scheme.symmetric)  # reading the zeros is always right
         found = ", ".join(f"{each.key} ({each.dtype}, {each.shape})" for each in tensors)
         declared = " or ".join(f"{each.bits} bits and group_size {each.block[1] or -1}" for each in schemes)
         problem = "are ambiguous for" if matches else "do not suit"
-        raise StartupError(f"the tensors {found} {problem} {schemes[0].encoding} with {declared}")
+        raise StartupError(f"the tensors {found} {problem} {schemes[0].storage} with {declared}")
 
     def _suits(self, scheme: DeclaredScheme) -> bool:
         out_features, in_features = self._shape_under(scheme)
-        if not in_features or (scheme.encoding is Encoding.AWQ and in_features % WORD_COLUMNS):
+        if not in_features or (scheme.storage is StorageFormat.AWQ and in_features % WORD_COLUMNS):
             return False
         num_groups = math.ceil(in_features / (scheme.block[1] or in_features))
         num_words = math.ceil(out_features * scheme.bits / 32)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.models.quantization.quantized_tensor import Window, covering
+from pdserve.models.quantization.quantized_tensor import MatrixSlice, covering
 from pdserve.models.quantization.schemes import BY_TENSOR, DeclaredScheme
 from pdserve.models.quantization.stored_tensor import StoredTensor
 
@@ -29,9 +29,9 @@ class BlockGrid:
         """Whether the tensor has an entry for each block. Exporters add and drop dimensions of size 1."""
         return [size for size in self.counts if size != 1] == [size for size in tensor.shape if size != 1]
 
-    def read(self, tensor: StoredTensor, window: Window, group_size: int | None) -> Tensor:
-        """The entry for each row and each group of the window. Only the blocks that it touches are read."""
-        cuts = (*(range(each, each + 1) for each in window.index), window.rows, window.columns)
+    def read(self, tensor: StoredTensor, matrix_slice: MatrixSlice, group_size: int | None) -> Tensor:
+        """The entry for each row and each group of the slice. Only the blocks that it touches are read."""
+        cuts = (*(range(each, each + 1) for each in matrix_slice.index), matrix_slice.rows, matrix_slice.columns)
         blocks = [covering(cut, side) for cut, side in zip(cuts, self.sides, strict=True)]
         wanted = (cut for cut, count in zip(blocks, self.counts, strict=True) if count != 1)
         entries = tensor.read(*(range(1) if size == 1 else next(wanted) for size in tensor.shape))
@@ -39,8 +39,8 @@ class BlockGrid:
         *_, height, width = self.sides
         entries = entries.reshape(len(row_blocks), len(column_blocks))
 
-        rows = torch.arange(window.rows.start, window.rows.stop, window.rows.step)
-        group_starts = torch.arange(window.columns.start, window.columns.stop, group_size or self.shape[-1])
+        rows = torch.arange(matrix_slice.rows.start, matrix_slice.rows.stop, matrix_slice.rows.step)
+        group_starts = torch.arange(matrix_slice.columns.start, matrix_slice.columns.stop, group_size or self.shape[-1])
         bits = entries.view(torch.uint8) if entries.itemsize == 1 else entries  # torch cannot index 8-bit floats
         bits = bits.index_select(0, rows // height - row_blocks.start)
         if width != group_size:

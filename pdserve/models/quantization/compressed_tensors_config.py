@@ -10,8 +10,8 @@ from pdserve.models.quantization.schemes import (
     NVFP4_BLOCK,
     Block,
     DeclaredScheme,
-    Encoding,
     QuantConfig,
+    StorageFormat,
     as_object,
     choice,
     parse_block,
@@ -22,17 +22,20 @@ from pdserve.models.quantization.schemes import (
 
 NAME = "compressed-tensors"
 FORMATS = {
-    "float-quantized": {("float", 8): Encoding.FP8},
-    "int-quantized": {("int", 8): Encoding.INT8},
-    "naive-quantized": {("float", 8): Encoding.FP8, ("int", 8): Encoding.INT8},
-    "pack-quantized": {("int", 4): Encoding.PACKED_INT, ("int", 8): Encoding.PACKED_INT},
-    "nvfp4-pack-quantized": {("float", 4): Encoding.FP4},
-    "mxfp4-pack-quantized": {("float", 4): Encoding.FP4},
-    "mxfp8-quantized": {("float", 8): Encoding.FP8},
+    "float-quantized": {("float", 8): StorageFormat.FP8},
+    "int-quantized": {("int", 8): StorageFormat.INT8},
+    "naive-quantized": {("float", 8): StorageFormat.FP8, ("int", 8): StorageFormat.INT8},
+    "pack-quantized": {("int", 4): StorageFormat.PACKED_INT, ("int", 8): StorageFormat.PACKED_INT},
+    "nvfp4-pack-quantized": {("float", 4): StorageFormat.FP4},
+    "mxfp4-pack-quantized": {("float", 4): StorageFormat.FP4},
+    "mxfp8-quantized": {("float", 8): StorageFormat.FP8},
 }
-"""Each `format`, with the encoding of each `type` and `num_bits` that is supported in it."""
+"""Each `format`, with the storage format of each `type` and `num_bits` that is supported in it."""
 FIXED_BLOCKS = {"nvfp4-pack-quantized": NVFP4_BLOCK, "mxfp4-pack-quantized": MX_BLOCK, "mxfp8-quantized": MX_BLOCK}
-FLAG_NAMES = {Encoding.FP8: "w8a8_fp8", Encoding.INT8: "w8a8_int8"}  # SGLang's other readers of these checkpoints
+FLAG_NAMES = {
+    StorageFormat.FP8: "w8a8_fp8",
+    StorageFormat.INT8: "w8a8_int8",
+}  # SGLang's other readers of these checkpoints
 
 
 def parse_compressed_tensors(settings: dict[str, Any]) -> QuantConfig | None:
@@ -50,7 +53,7 @@ def parse_compressed_tensors(settings: dict[str, Any]) -> QuantConfig | None:
     schemes = dict.fromkeys(_scheme(group, settings.get("format")) for group in groups if group.get("weights"))
     if not schemes:
         return None
-    other_names = {FLAG_NAMES.get(scheme.encoding) for scheme in schemes}
+    other_names = {FLAG_NAMES.get(scheme.storage) for scheme in schemes}
     flag_names = [NAME, *filter(None, other_names)] if len(other_names) == 1 else [NAME]
     return QuantConfig(NAME, tuple(flag_names), tuple(schemes))
 
@@ -60,8 +63,8 @@ def _scheme(group: dict[str, Any], model_format: Any) -> DeclaredScheme:
     weights = section(group, "weights")
     number_type = choice(NAME, weights, "type", ("int", "float"), default="int")
     bits = choice(NAME, weights, "num_bits", (4, 8))
-    encoding = FORMATS[stored_format].get((number_type, bits))
-    if encoding is None:
+    storage = FORMATS[stored_format].get((number_type, bits))
+    if storage is None:
         refuse(NAME, f"{number_type}{bits} values in the format", stored_format)
     choice(NAME, weights, "actorder", (None, False, "weight", "static"))  # the others scatter groups over a row
     choice(NAME, weights, "dynamic", (None, False))
@@ -69,7 +72,7 @@ def _scheme(group: dict[str, Any], model_format: Any) -> DeclaredScheme:
     block = _block(weights)
     if block != FIXED_BLOCKS.get(stored_format, block):
         refuse(f"{NAME} {stored_format}", "group_size", weights.get("group_size"))
-    return DeclaredScheme(encoding, bits, block, symmetric)
+    return DeclaredScheme(storage, bits, block, symmetric)
 
 
 def _block(weights: dict[str, Any]) -> Block:

@@ -11,8 +11,8 @@ from pdserve.models.quantization.schemes import (
     MX_BLOCK,
     NVFP4_BLOCK,
     DeclaredScheme,
-    Encoding,
     QuantConfig,
+    StorageFormat,
     as_object,
     choice,
     parse_block,
@@ -24,12 +24,12 @@ from pdserve.models.quantization.schemes import (
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """The files that quantizers write beside config.json, each with the `quant_method` that it implies."""
 
-FP8_BY_TENSOR = DeclaredScheme(Encoding.FP8, 8, BY_TENSOR)
-FP8_BY_ROW = DeclaredScheme(Encoding.FP8, 8, BY_ROW)
-FP8_BY_BLOCK = DeclaredScheme(Encoding.FP8, 8, (128, 128))
-MXFP8 = DeclaredScheme(Encoding.FP8, 8, MX_BLOCK)
-MXFP4 = DeclaredScheme(Encoding.FP4, 4, MX_BLOCK)
-NVFP4 = DeclaredScheme(Encoding.FP4, 4, NVFP4_BLOCK)
+FP8_BY_TENSOR = DeclaredScheme(StorageFormat.FP8, 8, BY_TENSOR)
+FP8_BY_ROW = DeclaredScheme(StorageFormat.FP8, 8, BY_ROW)
+FP8_BY_BLOCK = DeclaredScheme(StorageFormat.FP8, 8, (128, 128))
+MXFP8 = DeclaredScheme(StorageFormat.FP8, 8, MX_BLOCK)
+MXFP4 = DeclaredScheme(StorageFormat.FP4, 4, MX_BLOCK)
+NVFP4 = DeclaredScheme(StorageFormat.FP4, 4, NVFP4_BLOCK)
 
 FP8_OPTIONS = {
     "activation_scheme": ("dynamic", "static"),
@@ -114,7 +114,7 @@ def _parse_fp8(settings: dict[str, Any]) -> QuantConfig:
         schemes.append(FP8_BY_BLOCK)  # transformers' default
     elif settings["weight_block_size"] is not None:
         block = parse_block("weight_block_size", settings["weight_block_size"])
-        schemes.insert(0, DeclaredScheme(Encoding.FP8, 8, block))
+        schemes.insert(0, DeclaredScheme(StorageFormat.FP8, 8, block))
     return QuantConfig("FP8", ("fp8",), tuple(schemes))
 
 
@@ -154,7 +154,7 @@ def _parse_awq(settings: dict[str, Any]) -> QuantConfig:
     if "llm" in str(settings.get("backend")).lower():  # llm-awq packs in another order
         refuse("AWQ", "backend", settings["backend"])
     choice("AWQ", settings, "zero_point", (None, True, False))
-    scheme = DeclaredScheme(Encoding.AWQ, bits, parse_group(settings["group_size"]), symmetric=False)
+    scheme = DeclaredScheme(StorageFormat.AWQ, bits, parse_group(settings["group_size"]), symmetric=False)
     return QuantConfig("AWQ", ("awq", "awq_marlin", "moe_wna16"), (scheme,))
 
 
@@ -181,7 +181,9 @@ def _gptq_scheme(settings: dict[str, Any]) -> DeclaredScheme:
     if desc_act and block != BY_ROW and settings.get("static_groups") is not True:
         refuse("GPTQ", "desc_act", desc_act, "their groups are scattered over each row")
     symmetric = choice("GPTQ", settings, "sym", (False, True), default=False)  # reading the zeros is always right
-    return DeclaredScheme(Encoding.GPTQ_V2 if "gptq_v2" in versions else Encoding.GPTQ, bits, block, symmetric)
+    return DeclaredScheme(
+        StorageFormat.GPTQ_V2 if "gptq_v2" in versions else StorageFormat.GPTQ, bits, block, symmetric
+    )
 
 
 PARSERS: dict[str, Callable[[dict[str, Any]], QuantConfig | None]] = {

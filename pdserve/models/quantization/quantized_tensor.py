@@ -17,7 +17,7 @@ REPEATED_GROUP = 128
 
 
 @dataclass(frozen=True)
-class Window:
+class MatrixSlice:
     """The rows and columns of one matrix in a stack. Its columns start on a group and on a packed word."""
 
     index: tuple[int, ...]
@@ -40,7 +40,7 @@ class QuantizedTensor(ABC):
     order: StoredTensor | None = None  # each column's group, where the format stores that
 
     @abstractmethod
-    def _read(self, window: Window) -> QuantizedWeight:
+    def _read(self, matrix_slice: MatrixSlice) -> QuantizedWeight:
         """A copy of this part, unchecked."""
 
     def unpadded_shape(self) -> tuple[int, ...]:
@@ -65,15 +65,15 @@ class QuantizedTensor(ABC):
             row_bytes += math.ceil(columns / group_size) * (self.scales.itemsize + self.has_zeros)
         return math.prod(rows) * row_bytes
 
-    def window(self, index: tuple[int, ...], rows: range, columns: range) -> Window:
-        """The smallest window that holds these columns."""
+    def aligned_slice(self, index: tuple[int, ...], rows: range, columns: range) -> MatrixSlice:
+        """The smallest slice that holds these columns."""
         start = columns.start - columns.start % math.lcm(self.scheme.group_size or 1, WORD_COLUMNS)
         stop = min(columns.stop + -columns.stop % WORD_COLUMNS, self.shape[-1])
-        return Window(index, rows, range(start, stop))
+        return MatrixSlice(index, rows, range(start, stop))
 
-    def read(self, window: Window) -> QuantizedWeight:
+    def read(self, matrix_slice: MatrixSlice) -> QuantizedWeight:
         """This part of the weight. It refuses numbers that are not finite."""
-        weight = self._read(window)
+        weight = self._read(matrix_slice)
         for scales in (weight.group_scales, weight.row_scales):
             if scales is not None and not scales.float().isfinite().all():
                 raise StartupError(f"the checkpoint is damaged: {self.scales.key} gives scales that are not finite")

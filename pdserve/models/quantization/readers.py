@@ -5,8 +5,8 @@ from collections import defaultdict
 from pdserve.errors import StartupError
 from pdserve.models.quantization.awq_gptq import AwqGptqTensor
 from pdserve.models.quantization.quantized_tensor import QuantizedTensor
-from pdserve.models.quantization.row_major import ENCODINGS, RowMajorTensor
-from pdserve.models.quantization.schemes import Encoding, QuantConfig
+from pdserve.models.quantization.row_major import STORAGE_FORMATS, RowMajorTensor
+from pdserve.models.quantization.schemes import QuantConfig, StorageFormat
 from pdserve.models.quantization.stored_tensor import StoredTensor
 
 MODULE_ROLES = {"qweight": "qweight", "qzeros": "qzeros", "scales": "scales", "g_idx": "order"}
@@ -81,8 +81,12 @@ def _reader(name: str, parts: dict[str, StoredTensor], quant_config: QuantConfig
     if others:
         raise StartupError(f"the checkpoint has both {values.key} and {others[0].key}")
 
-    encodings = (Encoding.AWQ, Encoding.GPTQ, Encoding.GPTQ_V2) if is_awq_or_gptq else (ENCODINGS.get(values.dtype),)
-    schemes = [each for each in quant_config.schemes if each.encoding in encodings] if quant_config else []
+    storage_formats = (
+        (StorageFormat.AWQ, StorageFormat.GPTQ, StorageFormat.GPTQ_V2)
+        if is_awq_or_gptq
+        else (STORAGE_FORMATS.get(values.dtype),)
+    )
+    schemes = [each for each in quant_config.schemes if each.storage in storage_formats] if quant_config else []
     if not schemes or "scales" not in parts:
         raise unsupported_storage(name, values.dtype, "scales" in parts, quant_config)
     return AwqGptqTensor(parts, schemes) if is_awq_or_gptq else RowMajorTensor(parts, schemes)

@@ -11,31 +11,31 @@ from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType
 from pdserve.models.quantization.block_scales import BlockGrid, match_scheme
 from pdserve.models.quantization.quantized_tensor import (
     REPEATED_GROUP,
+    MatrixSlice,
     QuantizedTensor,
-    Window,
     as_scales,
     copy_of,
     covering,
     from_unsigned,
     unpack_words,
 )
-from pdserve.models.quantization.schemes import NVFP4_BLOCK, DeclaredScheme, Encoding
+from pdserve.models.quantization.schemes import NVFP4_BLOCK, DeclaredScheme, StorageFormat
 from pdserve.models.quantization.stored_tensor import EXPONENT_TYPES, FLOAT_TYPES, StoredTensor
 
-ENCODINGS = {
-    "F8_E4M3": Encoding.FP8,
-    "F8_E5M2": Encoding.FP8,
-    "I8": Encoding.INT8,
-    "U8": Encoding.FP4,
-    "I32": Encoding.PACKED_INT,
+STORAGE_FORMATS = {
+    "F8_E4M3": StorageFormat.FP8,
+    "F8_E5M2": StorageFormat.FP8,
+    "I8": StorageFormat.INT8,
+    "U8": StorageFormat.FP4,
+    "I32": StorageFormat.PACKED_INT,
 }
-"""The encoding that each stored type of values means."""
+"""The storage format that each stored type of values means."""
 VALUE_TYPES = {"F8_E4M3": ValueType.FP8_E4M3, "F8_E5M2": ValueType.FP8_E5M2, "U8": ValueType.FP4_E2M1}
 MXFP4_GROUP_BYTES = 16
 
 
 class RowMajorTensor(QuantizedTensor):
-    """`parts` are the weight's tensors by role (see `readers.py`), and `schemes` those declared for its encoding."""
+    """`parts` are the weight's tensors by role (see `readers.py`), and `schemes` those declared for its format."""
 
     def __init__(self, parts: dict[str, StoredTensor], schemes: Sequence[DeclaredScheme]) -> None:
         self._parts = parts
@@ -78,54 +78,54 @@ class RowMajorTensor(QuantizedTensor):
     def largest(self) -> float:
         return super().largest() * float(self._global_scales().abs().max())
 
-    def read_scales(self, window: Window, group_size: int | None) -> Tensor:
+    def read_scales(self, matrix_slice: MatrixSlice, group_size: int | None) -> Tensor:
         """The scale of each row and each group of this size."""
-        return as_scales(self._grid.read(self.scales, window, group_size))
+        return as_scales(self._grid.read(self.scales, matrix_slice, group_size))
 
-    def read_values(self, window: Window) -> Tensor:
-        """The window's bytes as they are stored."""
-        matrix = (range(each, each + 1) for each in window.index)
+    def read_values(self, matrix_slice: MatrixSlice) -> Tensor:
+        """The slice's bytes as they are stored."""
+        matrix = (range(each, each + 1) for each in matrix_slice.index)
         per_element = MXFP4_GROUP_BYTES * 2 if "blocks" in self._parts else self._per_element(self._declared)
-        stored = self._values.read(*matrix, window.rows, window.column_units(per_element))
-        values = copy_of(stored).view(torch.uint8).flatten(0, len(window.index)).flatten(1)
-        return values[:, : len(window.column_units(self.scheme.value_type.per_byte))]
+        stored = self._values.read(*matrix, matrix_slice.rows, matrix_slice.column_units(per_element))
+        values = copy_of(stored).view(torch.uint8).flatten(0, len(matrix_slice.index)).flatten(1)
+        return values[:, : len(matrix_slice.column_units(self.scheme.value_type.per_byte))]
 
-    def _read(self, window: Window) -> QuantizedWeight:
+    def _read(self, matrix_slice: MatrixSlice) -> QuantizedWeight:
         self.check_column_order(self._declared.block[1])
-        values = self.read_values(window)
-        if self._declared.encoding is Encoding.PACKED_INT:
+        values = self.read_values(matrix_slice)
+        if self._declared.storage is StorageFormat.PACKED_INT:
             values = from_unsigned(values, self._declared.bits)
-        weight = QuantizedWeight(self.scheme, len(window.columns), values, zeros=self._read_zeros(window))
-        scales = self.read_scales(window, self.scheme.group_size)
+        weight = QuantizedWeight(self.scheme, len(matrix_slice.columns), values, zeros=self._read_zeros(matrix_slice))
+        scales = self.read_scales(matrix_slice, self.scheme.group_size)
         if self.scheme.group_size is None:
             return replace(weight, row_scales=scales.float().flatten())
         if not self._is_nvfp4:
             return replace(weight, group_scales=scales)
-        global_scale = self._global_scales()[window.index]
-        return replace(weight, group_scales=scales, row_scales=global_scale.repeat(len(window.rows)))
+        global_scale = self._global_scales()[matrix_slice.index]
+        return replace(weight, group_scales=scales, row_scales=global_scale.repeat(len(matrix_slice.rows)))
 
-    def _read_zeros(self, window: Window) -> Tensor | None:
+    def _read_zeros(self, matrix_slice: MatrixSlice) -> Tensor | None:
         """The zeros of an asymmetric weight. A symmetric one may store them too, and then they must be 0."""
         stored = self._parts.get("zeros")
         if stored is None:
             return None
         if stored.dtype == "I32":
-            zeros = self._read_packed_zeros(stored, window)
+            zeros = self._read_packed_zeros(stored, matrix_slice)
         else:
-            zeros = self._grid.read(stored, window, self.scheme.group_size)
+            zeros = self._grid.read(stored, matrix_slice, self.scheme.group_size)
         if self.has_zeros:
             return zeros + 8 if self.scheme.value_type is ValueType.INT4 else zeros
         if zeros.float().any():
             raise StartupError(f"config.json says that the weights are symmetric, but {stored.key} is not all 0")
         return None
 
-    def _read_packed_zeros(self, stored: StoredTensor, window: Window) -> Tensor:
+    def _read_packed_zeros(self, stored: StoredTensor, matrix_slice: MatrixSlice) -> Tensor:
         """Signed zeros, from words that each hold those of several rows."""
         bits = self._declared.bits
         per_word = 32 // bits
-        words = replace(window, rows=covering(window.rows, per_word))
+        words = replace(matrix_slice, rows=covering(matrix_slice.rows, per_word))
         packed = self._packed_zero_grid().read(stored, words, self.scheme.group_size)
-        unsigned = unpack_words(packed.T, bits).T.narrow(0, window.rows.start % per_word, len(window.rows))
+        unsigned = unpack_words(packed.T, bits).T.narrow(0, matrix_slice.rows.start % per_word, len(matrix_slice.rows))
         return unsigned.short().sub(2 ** (bits - 1)).to(torch.int8).contiguous()
 
     def _packed_zero_grid(self) -> BlockGrid:
@@ -163,9 +163,9 @@ class RowMajorTensor(QuantizedTensor):
         scale_types: tuple[str, ...]
         if self._is_nvfp4:
             kind, scale_types = "NVFP4", ("F8_E4M3", *FLOAT_TYPES)
-        elif self._declared.encoding is Encoding.FP4:
+        elif self._declared.storage is StorageFormat.FP4:
             kind, scale_types = "MXFP4", EXPONENT_TYPES
-        elif self._declared.encoding is Encoding.FP8:
+        elif self._declared.storage is StorageFormat.FP8:
             kind, scale_types = "FP8", FLOAT_TYPES + EXPONENT_TYPES
         else:
             kind, scale_types = "integer", FLOAT_TYPES
@@ -205,10 +205,10 @@ class _TransposedTensor(QuantizedTensor):
         self.has_zeros = False
         self.has_row_scales = group_size is None
 
-    def _read(self, window: Window) -> QuantizedWeight:
-        swapped = Window(window.index, window.columns, window.rows)
-        weight = QuantizedWeight(self.scheme, len(window.columns), copy_of(self._stored.read_values(swapped).T))
-        group_starts = window.columns[:: self.scheme.group_size or len(window.columns)]
+    def _read(self, matrix_slice: MatrixSlice) -> QuantizedWeight:
+        swapped = MatrixSlice(matrix_slice.index, matrix_slice.columns, matrix_slice.rows)
+        weight = QuantizedWeight(self.scheme, len(matrix_slice.columns), copy_of(self._stored.read_values(swapped).T))
+        group_starts = matrix_slice.columns[:: self.scheme.group_size or len(matrix_slice.columns)]
         scales = self._stored.read_scales(replace(swapped, rows=group_starts), group_size=1).T
         if self.scheme.group_size is None:
             return replace(weight, row_scales=scales.float().flatten())

@@ -15,7 +15,7 @@ NVFP4_BLOCK: Block = (1, 16)
 MX_BLOCK: Block = (1, 32)
 
 
-class Encoding(StrEnum):
+class StorageFormat(StrEnum):
     """How a weight's values lie in the files."""
 
     FP8 = "FP8"
@@ -30,7 +30,7 @@ class Encoding(StrEnum):
 class DeclaredScheme(NamedTuple):
     """One way in which a checkpoint's weights may be quantized."""
 
-    encoding: Encoding
+    storage: StorageFormat
     bits: int
     block: Block
     symmetric: bool = True

@@ -6,7 +6,7 @@ import pytest
 
 from pdserve.errors import StartupError
 from pdserve.models.loading.folder import read_quant_config
-from pdserve.models.quantization.schemes import DeclaredScheme, Encoding
+from pdserve.models.quantization.schemes import DeclaredScheme, StorageFormat
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
@@ -68,12 +68,12 @@ def test_kv_scales_alone_leave_the_weights_unquantized(tmp_path, declaration):
 
 def test_an_old_awq_checkpoint_has_only_its_own_file(tmp_path):
     found = read(tmp_path, None, quant_config={"w_bit": 4, "q_group_size": 64, "version": "GEMM"})
-    assert found.schemes == (DeclaredScheme(Encoding.AWQ, 4, (1, 64), symmetric=False),)
+    assert found.schemes == (DeclaredScheme(StorageFormat.AWQ, 4, (1, 64), symmetric=False),)
 
 
 def test_gptqs_own_file_completes_the_config_but_must_not_contradict_it(tmp_path):
     side_file = {"bits": 4, "checkpoint_format": "gptq_v2"}
-    assert read(tmp_path, GPTQ, quantize_config=side_file).schemes[0].encoding is Encoding.GPTQ_V2
+    assert read(tmp_path, GPTQ, quantize_config=side_file).schemes[0].storage is StorageFormat.GPTQ_V2
     with pytest.raises(StartupError, match=r"checkpoint_format is 'gptq' in config\.json, but 'gptq_v2'"):
         read(tmp_path, GPTQ | {"checkpoint_format": "gptq"})
 

@@ -44,3 +44,4 @@ CASES: dict[str, tuple[str, dict]] = {
         GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "attention_bias": True},
     ),
 }
+COMPONENTS = {"mistral": ["window"], "gemma3_text": ["attention", "window"]}

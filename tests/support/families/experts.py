@@ -48,3 +48,11 @@ CASES = {
         SPARSE | {"num_hidden_layers": 4, "index_topk_pattern": "FSSF", "n_group": 1, "topk_group": 1},
     ),
 }
+COMPONENTS = {
+    "gpt_oss": ["attention", "window"],
+    "deepseek_v3": ["latent"],
+    "deepseek_v32": ["latent", "index"],
+    "glm_moe_dsa": ["latent", "index"],
+    "qwen3_moe": ["attention"],
+    "mixtral": ["attention"],
+}

@@ -97,3 +97,10 @@ CASES: dict[str, tuple[str, dict]] = {
         | {"mlp_only_layers": [], "decoder_sparse_step": 2},
     ),
 }
+MAMBA_COMPONENTS = ["attention", "mamba", "mamba tail", "mamba group tail"]
+COMPONENTS = {
+    "granitemoehybrid": MAMBA_COMPONENTS,
+    "nemotron_h": MAMBA_COMPONENTS,
+    "falcon_h1": MAMBA_COMPONENTS,
+    "qwen3_next": ["attention", "delta", "delta tail", "delta key tail"],
+}
