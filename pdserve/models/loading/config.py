@@ -12,7 +12,7 @@ from typing import Any
 
 from pdserve.errors import StartupError, one_line
 from pdserve.models.loading.folder import declared_config
-from pdserve.models.registry import ORIGINAL_LLAVA, WRAPPERS
+from pdserve.models.registry import ALIASES, ORIGINAL_LLAVA, WRAPPERS
 
 FIXED_FIELDS = {"is_causal": True, "use_bidirectional_attention": False, "per_layer_config": {}}
 """Fields that any family's config may carry, each with the only value that is supported."""
@@ -28,7 +28,7 @@ FAMILY_SPECIFIC_FIELDS = {
 """Fields that change the output, each with the value that asks for nothing. Only a family that has one applies it."""
 
 BUILT_IN = {
-    "qwen2": {"attention_bias": True, "qkv_bias": True},
+    **{family: {"attention_bias": True, "qkv_bias": True} for family in ("qwen2", "qwen2_vl_text", "qwen2_5_vl_text")},
     **{family: {"use_qk_norm": True} for family in ("qwen3", "qwen3_moe", "qwen3_next", "gemma3_text")},
 }
 """Values of those fields that describe what a family always does."""
@@ -56,6 +56,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     from transformers import CONFIG_MAPPING
 
     written = declared_config(folder)
+    written["model_type"] = ALIASES.get(written["model_type"], written["model_type"])
     try:
         parsed = CONFIG_MAPPING[written["model_type"]].from_dict(_parse_json(json.dumps(written)))
         config = _parse_json(parsed.to_json_string(use_diff=False))
@@ -67,7 +68,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         tied = config.get("tie_word_embeddings") or config["text_config"].get("tie_word_embeddings")
         config = config["text_config"] | {"tie_word_embeddings": bool(tied)}
         _check_wrapper(written, config)
-        written = written["text_config"]
+        written = written.get("text_config") or written
         architectures = []
     config.setdefault("num_hidden_layers", text_model.num_hidden_layers)  # some derive or rename it
 
@@ -91,7 +92,7 @@ def _check_wrapper(wrapper: dict[str, Any], config: dict[str, Any]) -> None:
     in_use = config | {"rope_theta": _rope_theta(config)}
     for field in TEXT_MODEL_FIELDS:
         outside = wrapper.get(field)
-        if outside not in (None, in_use.get(field)) and field not in wrapper["text_config"]:
+        if outside not in (None, in_use.get(field)) and field not in (wrapper.get("text_config") or wrapper):
             raise StartupError(f"config.json has {field} outside its text_config, where it is not read. Move it there.")
 
 
