@@ -76,6 +76,12 @@ class WeightLoader:
         self._online_method = online_method
         self._logged_names: set[str] = set()
 
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """A weight's whole shape in the files, by which to tell layouts apart. None if no file has it."""
+        if isinstance(self.checkpoint, Checkpoint) and name in self.checkpoint:
+            return self.checkpoint.shape(name)
+        return None
+
     def read(self, name: str, shape: tuple[int, ...], *shard: range) -> Tensor:
         """An unquantized tensor whose whole shape must be `shape`, with its first dimensions narrowed to `shard`.
 

@@ -73,6 +73,11 @@ class Checkpoint:
             return wider
         return "float16"
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """A weight's whole shape, as it would be unquantized."""
+        weight = self._find(name)
+        return weight.unpadded_shape() if isinstance(weight, QuantizedTensor) else weight.shape
+
     def read(self, name: str, shape: tuple[int, ...], *shard: range) -> Tensor:
         """A dequantized weight whose whole shape must be `shape`, with its first dimensions narrowed to `shard`."""
         ranges = _all_ranges(shape, shard)
