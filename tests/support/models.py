@@ -1,5 +1,7 @@
 """Checkpoints to test with, and transformers as the oracle."""
 
+import copy
+import json
 import random
 from functools import partial
 
@@ -7,15 +9,34 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from pdserve.models.registry import ALIASES, WRAPPERS
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 VOCAB = 259
 END = 258
 
+ONLY_WRAPPED = {WRAPPERS[wrapper]: wrapper for wrapper in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")}
+"""The text models for which transformers has no causal LM, each with the wrapper that it is saved in."""
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "patch_size": 2}
+TOWERS = {
+    "llama4": VISION | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16),
+    "qwen2_vl": QWEN_VISION | {"embed_dim": 16},
+    "qwen2_5_vl": QWEN_VISION | {"out_hidden_size": 16},
+    **dict.fromkeys(
+        ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+        QWEN_VISION | {"out_hidden_size": 16, "num_position_embeddings": 4, "deepstack_visual_indexes": []},
+    ),
+    "gemma4": None,
+}
+"""A small `vision_config` for each wrapper that `VISION` does not suit."""
+
 transformers.utils.logging.disable_progress_bar()
 
 
 def save_tiny(folder, family, *, tokenizer=False, seed=0, shard=None, dtype=torch.float32, **changes):
+    """Saves a small random model. If `family` is a wrapper, the `changes` are to its text model."""
     fields = {
         "vocab_size": VOCAB,
         "hidden_size": 72,
@@ -30,7 +51,7 @@ def save_tiny(folder, family, *, tokenizer=False, seed=0, shard=None, dtype=torc
     if family != "gpt2":
         fields |= {"intermediate_size": 100, "num_key_value_heads": 2}
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields | changes))
+    model = _random_model(ONLY_WRAPPED.get(family, family), fields | changes)
     for parameter in model.parameters():
         if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide them
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -40,9 +61,28 @@ def save_tiny(folder, family, *, tokenizer=False, seed=0, shard=None, dtype=torc
         if name.endswith("A_log"):  # as drawn, nearly every head would forget its state within a token or two
             tensor[:] = torch.linspace(-5, 2, len(tensor))[torch.randperm(len(tensor))]
     model.to(dtype).save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
+    if family in ALIASES:
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": family}))
     if tokenizer:
         save_tokenizer(folder)
     return folder
+
+
+def _random_model(family, fields):
+    if family not in WRAPPERS:
+        config = transformers.AutoConfig.for_model(ALIASES.get(family, family), **fields)
+        return transformers.AutoModelForCausalLM.from_config(config)
+    if family == "gemma4" and fields["pad_token_id"] is None:
+        fields["pad_token_id"] = 256  # which it puts in place of images, even if there are none
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config={"model_type": WRAPPERS[family]} | fields,
+        vision_config=copy.deepcopy(TOWERS.get(family, VISION)),
+        tie_word_embeddings=fields.get("tie_word_embeddings", False),
+        **{name: fields[name] for name in ("pad_token_id", "initializer_range")},
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)
 
 
 def save_tokenizer(folder):
@@ -62,9 +102,14 @@ def prompt(length, seed=0, vocab=256):
 
 class Oracle:
     def __init__(self, folder, dtype=torch.float32):
-        plain = transformers.AutoConfig.from_pretrained(folder).model_type in ("llama", "gpt2")
-        eager = {} if plain else {"attn_implementation": "eager", "experts_implementation": "eager"}
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **eager).eval()
+        family = transformers.PreTrainedConfig.get_config_dict(folder)[0]["model_type"]
+        plain = family in ("llama", "gpt2")
+        options = {} if plain else {"attn_implementation": "eager", "experts_implementation": "eager"}
+        if family in ALIASES:
+            options["config"] = transformers.CONFIG_MAPPING[ALIASES[family]].from_pretrained(folder)
+            options["config"].model_type = ALIASES[family]
+        auto = transformers.AutoModelForImageTextToText if family in WRAPPERS else transformers.AutoModelForCausalLM
+        self.model = auto.from_pretrained(folder, dtype=dtype, **options).eval()
         for module in self.model.modules():
             if type(module).__name__ == "Gemma3Attention":  # which reads its cap, but does not pass it on
                 module.forward = partial(module.forward, softcap=module.attn_logit_softcapping)
