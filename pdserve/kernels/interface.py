@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pdserve.kernels.compressed import CompressedKernels
 from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.hyper import HyperKernels
 from pdserve.kernels.mla import MLAKernels
 from pdserve.kernels.moe import MoEKernels
 from pdserve.kernels.quantized import Weight
@@ -66,6 +68,8 @@ class Kernels(ABC):
     moe: MoEKernels
     mla: MLAKernels
     ssm: SSMKernels
+    compressed: CompressedKernels
+    hyper: HyperKernels
 
     supports_cuda_graphs = False
     """Whether its forward passes depend on nothing but tensors, and skip padding. A padding sequence has one row and a

@@ -11,6 +11,8 @@ from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import Kernels, apply_token_bitmask
 from pdserve.kernels.overflow import guarded_queries, keys_or_poison, rows_fit
 from pdserve.kernels.quantized import QuantizedWeight, Weight
+from pdserve.kernels.reference.compressed import ReferenceCompressed
+from pdserve.kernels.reference.hyper import ReferenceHyper
 from pdserve.kernels.reference.mla import ReferenceMLA
 from pdserve.kernels.reference.moe import ReferenceMoE
 from pdserve.kernels.reference.quantized import dequantized_pieces, pack_quantized, round_inputs, unpack_quantized
@@ -35,6 +37,8 @@ class ReferenceKernels(Kernels):
         self.moe = ReferenceMoE(self)
         self.mla = ReferenceMLA(self)
         self.ssm = ReferenceSSM()
+        self.compressed = ReferenceCompressed(self)
+        self.hyper = ReferenceHyper()
 
     def pack(
         self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
