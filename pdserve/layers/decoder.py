@@ -6,7 +6,7 @@ A Llama layer has two blocks: one with attention, and one with an MLP.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import Kernels, LayerDone
 from pdserve.kernels.weights import Norm
 from pdserve.layers.embedding import Embedding, LMHead
+from pdserve.layers.model import LayerOutput, ModelWeights, find_parts
 from pdserve.layers.rope import RotaryEmbedding
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.state.layout import StateSpec
@@ -32,9 +33,12 @@ class ForwardContext:
     topk_indices: Tensor | None = None  # in sparse attention, the tokens that the last indexer chose for each row
     _cos_sin: dict[RotaryEmbedding, Tensor] = field(default_factory=dict)
 
-    def cache(self, spec: StateSpec) -> Tensor:
-        """The running layer's KV cache or recurrent state, of shape (page, head, key or value, token, dimension)."""
-        return self.pool.layer(spec, self.layer)
+    def cache(self, spec: StateSpec, layer: int | None = None) -> Tensor:
+        """A layer's KV cache or recurrent state, of shape (page, head, key or value, token, dimension).
+
+        It is the running layer's by default. Another `layer` must be in the same pipeline stage.
+        """
+        return self.pool.layer(spec, self.layer if layer is None else layer)
 
     def cos_sin(self, rope: RotaryEmbedding) -> Tensor:
         """RoPE's cosines and sines at the batch's positions, computed once for all the layers that use `rope`."""
@@ -51,6 +55,14 @@ class Sublayer(ABC):
         """What it keeps between steps. The pool, the prefix cache and the hand-over follow from these."""
         return ()
 
+    @property
+    def needs_all_rows(self) -> bool:
+        """Whether `x` must have a row for each token of the batch. It must for one that keeps state or reads the batch.
+
+        In the model's last layer, the others are given only the rows whose logits are wanted.
+        """
+        return bool(self.state_specs)
+
     @abstractmethod
     def __call__(self, ctx: ForwardContext, x: Tensor, residual: Tensor | None) -> Tensor:
         """This rank's partial result, plus `residual`. The block all-reduces it over the tensor-parallel ranks."""
@@ -58,7 +70,10 @@ class Sublayer(ABC):
 
 @dataclass(frozen=True)
 class ResidualBlock:
-    """A pre-norm residual block: x + post_norm(the sum of each sublayer(norm(x)))."""
+    """A pre-norm residual block: x + post_norm(the sum of each sublayer(norm(x))).
+
+    A family that joins a block to the residual stream in another way overrides `__call__`, and calls `branch`.
+    """
 
     norm: Norm
     sublayers: tuple[Sublayer, ...]  # several run side by side, as shared experts do beside routed ones
@@ -69,26 +84,27 @@ class ResidualBlock:
         return [spec for sublayer in self.sublayers for spec in sublayer.state_specs]
 
     def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
-        kernels = ctx.kernels
+        if self.post_norm is None:
+            return self.branch(ctx, x, residual=x)
+        return ctx.kernels.norm(self.branch(ctx, x), self.post_norm, residual=x)
+
+    def branch(self, ctx: ForwardContext, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The sum of each sublayer(norm(x)) over the tensor-parallel ranks, plus `residual`."""
         tp_group = ctx.parallel.tp_group
-        normed = kernels.norm(x, self.norm)
+        normed = ctx.kernels.norm(x, self.norm)
 
         # Each sublayer's last kernel adds to a running sum, so the residual costs no kernel of its own. Only rank 0
         # starts from it, or the all-reduce would count it once for each rank.
-        starts_from_residual = self.post_norm is None and tp_group.rank == 0
-        total = x if starts_from_residual else None
+        total = residual if tp_group.rank == 0 else None
         for sublayer in self.sublayers:
             total = sublayer(ctx, normed, total)
         assert total is not None
-        total = tp_group.all_reduce(kernels, total)
-        if self.post_norm is None:
-            return total
-        return kernels.norm(total, self.post_norm, residual=x)
+        return tp_group.all_reduce(ctx.kernels, total)
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """One rank's shard of a decoder-only model: its part of each layer in its pipeline stage."""
+    """The `Model` of every family of our own, which computes through a kernel set alone."""
 
     kernels: Kernels
     parallel: ParallelState
@@ -100,10 +116,34 @@ class Decoder:
     max_positions: int
     shared_topk: dict[int, int] = field(default_factory=dict)
     """The layers, of any stage, that reuse an earlier layer's `topk_indices`, each with the width of those."""
+    residual_streams: int = 1
+    """With hyper-connections, a row between blocks is this many hidden states side by side. The family's `embedding`
+    makes such rows, and its `lm_head` takes them."""
+
+    @property
+    def local_layers(self) -> range:
+        return range(min(self.layers), max(self.layers) + 1)
+
+    @property
+    def computes_logits(self) -> bool:
+        return self.lm_head is not None
+
+    @property
+    def uses_only_kernels(self) -> bool:
+        return True
+
+    @property
+    def weights(self) -> ModelWeights:
+        return ModelWeights(self.embedding, list(self.layers.values()), self.lm_head)
 
     def state_specs(self) -> list[tuple[StateSpec, int]]:
-        """Everything that this stage keeps between steps, each with the index of the layer that keeps it."""
         return [(spec, layer) for layer, sublayer in self.sublayers() for spec in sublayer.state_specs]
+
+    def ropes(self) -> Iterator[RotaryEmbedding]:
+        return find_parts(self.weights.layers, RotaryEmbedding)
+
+    def with_kernels(self, kernels: Kernels) -> "Decoder":
+        return replace(self, kernels=kernels)
 
     def sublayers(self) -> Iterator[tuple[int, Sublayer]]:
         """Each sublayer of this stage in the order that they run, after the index of its layer."""
@@ -117,14 +157,8 @@ class Decoder:
         pool: StatePool,
         batch: ForwardBatch,
         layer_done: LayerDone | None,
-        on_layer_output: Callable[[int, Tensor], None] | None = None,
+        on_layer_output: LayerOutput | None = None,
     ) -> Tensor:
-        """Runs a batch through this stage, and writes its keys, values and recurrent state to `pool`.
-
-        On the first rank of the last stage, the result is a row of logits for each of `batch.logits_indices`.
-        `layer_done` is called as soon as a layer's state is in the pool, so that a hand-over can send it while the
-        later layers run. `on_layer_output` is shown each layer's hidden states, for debugging.
-        """
         ctx = ForwardContext(self.kernels, self.parallel, pool, batch)
         x = self._receive(ctx) if self.embedding is None else self.embedding(self.kernels, self.parallel, batch)
         for layer in self.layers:
@@ -140,23 +174,26 @@ class Decoder:
     def _run_layer(self, ctx: ForwardContext, x: Tensor, layer_done: LayerDone | None) -> Tensor:
         """Runs the blocks of `ctx.layer` that write state, reports that, and then runs the rest."""
         blocks = self.layers[ctx.layer]
-        stateful_end = max((index + 1 for index, block in enumerate(blocks) if block.state_specs), default=0)
+        stateful_end = _end_of_last(blocks, lambda sublayer: bool(sublayer.state_specs))
+        all_rows_end = _end_of_last(blocks, lambda sublayer: sublayer.needs_all_rows)
         for block in blocks[:stateful_end]:
             x = block(ctx, x)
         if layer_done is not None:
             layer_done(ctx.layer)
+        for block in blocks[stateful_end:all_rows_end]:
+            x = block(ctx, x)
 
-        # Nothing is cached after the model's last stateful block, so only the rows whose logits are wanted go on.
+        # The model's last blocks treat each row alone, so only the rows whose logits are wanted go through them.
         if self.lm_head is not None and ctx.layer == max(self.layers):
             x = self.kernels.select_rows(x, ctx.batch.logits_indices)
-        for block in blocks[stateful_end:]:
+        for block in blocks[all_rows_end:]:
             x = block(ctx, x)
         return x
 
     def _receive(self, ctx: ForwardContext) -> Tensor:
         """Takes the hidden states from the previous pipeline stage, and its `topk_indices` if they are reused here."""
         pp_group = self.parallel.pp_group
-        x = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, self.hidden_size)
+        x = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, self.residual_streams * self.hidden_size)
         if top_k := self.shared_topk.get(min(self.layers)):
             ctx.topk_indices = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, top_k)
         return x
@@ -167,3 +204,8 @@ class Decoder:
         pp_group.send_next(self.kernels, x)
         if ctx.topk_indices is not None and ctx.layer + 1 in self.shared_topk:
             pp_group.send_next(self.kernels, ctx.topk_indices)
+
+
+def _end_of_last(blocks: list[ResidualBlock], matches: Callable[[Sublayer], bool]) -> int:
+    """The index after the last block that has such a sublayer, or 0 if none has."""
+    return max((index + 1 for index, block in enumerate(blocks) if any(map(matches, block.sublayers))), default=0)

@@ -74,7 +74,7 @@ class GpuEstimator:
         self._build = partial(build_on_meta, folder, model, getattr(torch, self._dtype), config.quantization)
         decoder = self._build(ParallelState())
         self.context = context_length(config, decoder.max_positions)
-        self._num_layers = len(decoder.layers)
+        self._num_layers = len(decoder.local_layers)
         self._num_heads = model.get("n_head") or model["num_attention_heads"]
         self._hidden_size = decoder.hidden_size
         self._components = components_of(decoder.state_specs())

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from pdserve.kernels.quantized import QuantScheme
 from pdserve.kernels.weights import PackedWeight
-from pdserve.layers.decoder import Decoder
+from pdserve.layers.model import Model, find_parts
 from pdserve.layers.moe import MoE
-from pdserve.models.loading.size_estimate import find_parts, weight_bytes
+from pdserve.models.loading.size_estimate import weight_bytes
 
 
 class MatmulCost(NamedTuple):
@@ -32,17 +32,17 @@ class WeightCosts:
     lm_head_bytes: int  # its arithmetic is left out, since only sampled tokens reach it
 
     @classmethod
-    def of(cls, decoder: Decoder) -> "WeightCosts":
-        """`decoder` comes from `build_on_meta`, and has every layer and every expert."""
-        layers = list(decoder.layers.values())
+    def of(cls, model: Model) -> "WeightCosts":
+        """`model` comes from `build_on_meta`, and has every layer and every expert."""
+        layers = model.weights.layers
         active_fractions = {
             id(stack): moe.topk_config.top_k / moe.router.out_features
             for moe in find_parts(layers, MoE)
             for stack in (moe.up, moe.down)
         }
         matmuls = [_matmul(each, active_fractions.get(id(each), 1.0)) for each in find_parts(layers, PackedWeight)]
-        lm_head_bytes = sum(each.nbytes for each in find_parts(decoder.lm_head, PackedWeight))
-        return cls(weight_bytes(decoder), matmuls, lm_head_bytes)
+        lm_head_bytes = sum(each.nbytes for each in find_parts(model.weights.lm_head, PackedWeight))
+        return cls(weight_bytes(model), matmuls, lm_head_bytes)
 
     def bytes_read(self, num_tokens: int) -> float:
         """By a step of this many tokens. It reads the experts that any of them chooses, and they choose evenly."""

@@ -6,7 +6,7 @@ import shutil
 import torch
 
 from pdserve.kernels.weights import PackedWeight
-from pdserve.models.loading.size_estimate import find_parts
+from pdserve.layers.model import find_parts
 from pdserve.models.quantization.online import quantize
 from tests.support.families import CASES
 from tests.support.models import save_tiny

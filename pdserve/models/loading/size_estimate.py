@@ -1,14 +1,12 @@
 """The bytes of a rank's weights: estimated from a checkpoint's headers before it loads, and counted afterwards."""
 
-import dataclasses
 import re
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pdserve.layers.decoder import Decoder
+from pdserve.layers.model import Model, find_parts
 from pdserve.models.loading.checkpoint import LAYER, Checkpoint
 from pdserve.models.quantization.online import bytes_per_weight
 from pdserve.parallel.parallel_state import ParallelState
@@ -17,8 +15,6 @@ EXPERT = re.compile(r"\.experts\.|moe\.(input|output)_linear")
 REPLICATED = re.compile(r"norm|\bln_|_a_proj|\.indexer\.|\.gate\.|\.router\.|latent_proj")
 KV_PROJ = re.compile(r"\.[kv]_proj\.")
 EMBEDDING = re.compile(r"(embed_tokens|embeddings?|wte)\.")
-
-Part = TypeVar("Part")
 
 
 def estimate_bytes(
@@ -43,21 +39,10 @@ def estimate_bytes(
     return _rank_share({name: loaded_bytes(name) for name in checkpoint.sizes}, config, parallel)
 
 
-def weight_bytes(decoder: Decoder) -> int:
+def weight_bytes(model: Model) -> int:
     """The bytes of a built model's weights, with their scales and any padding. A tied embedding counts once."""
-    tensors = find_parts((decoder.embedding, *decoder.layers.values(), decoder.lm_head), Tensor)
+    tensors = find_parts(model.weights, Tensor)
     return sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
-
-
-def find_parts(part: object, kind: type[Part]) -> Iterator[Part]:
-    """Everything of this class in a part of a model, which is a tree of dataclasses, tuples and lists."""
-    if isinstance(part, kind):
-        yield part
-    elif isinstance(part, tuple | list):
-        for item in part:
-            yield from find_parts(item, kind)
-    elif dataclasses.is_dataclass(part):
-        yield from find_parts(list(vars(part).values()), kind)
 
 
 def _rank_share(sizes: dict[str, int], config: dict[str, Any], parallel: ParallelState) -> int:
