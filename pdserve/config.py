@@ -63,6 +63,14 @@ class WorkerConfig:
     # The model and its device
     model: str = flag(None, "text", "a Hugging Face hub name, or a folder")
     revision: str | None = flag(None, "text", "the hub branch, tag or commit")
+    json_model_override_args: str | None = flag(
+        None, "json_text", "a JSON object with fields that replace those of config.json, such as rope_scaling"
+    )
+    model_impl: str = flag(
+        "auto",
+        ("auto", "pdserve", "transformers"),
+        "whose layers run the model; auto is pdserve's own, or those of transformers for a family that it lacks",
+    )
     # On a command line its default is auto, which is resolved before a config is made.
     device: str = flag("cpu", ("auto", "cuda", "npu", "cpu"), "where to compute; auto is cuda if there is a GPU")
     base_gpu_id: int = flag(0, "index", "the device of this node's first rank; further ranks take the next ones")

@@ -26,7 +26,7 @@ from pdserve.config import Address, WorkerConfig
 from pdserve.ipc.messages import Drain, StartEngine
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.folder import tokenizer_digest
-from pdserve.models.loading.hub import locate_model, locate_tokenizer
+from pdserve.models.loading.hub import locate_served_model, locate_tokenizer
 from pdserve.system import machine
 from pdserve.system.processes import ShutdownSignals, address_space_limit, trim_and_freeze_heap
 from router.guards.origins import is_loopback
@@ -99,8 +99,7 @@ async def run_worker(
 async def _run_engine(state: ServerState, cluster_keys: tuple[bytes, ...]) -> None:
     """Finds the model's files, and has both processes load their part. It ends only if the engine fails."""
     config = state.config
-    needs_weights = config.load_format != "dummy"
-    folder = await asyncio.to_thread(locate_model, config.model, config.revision, weights=needs_weights)
+    folder = await asyncio.to_thread(locate_served_model, config)
     tokenizer_folder = folder
     if config.tokenizer_path not in (None, config.model):
         tokenizer_folder = await asyncio.to_thread(locate_tokenizer, str(config.tokenizer_path))

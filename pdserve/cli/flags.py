@@ -48,6 +48,19 @@ def _key(text: str) -> str:
     return text
 
 
+def _json_text(text: str) -> str | None:
+    """A JSON object as one line of text, which is how workers and profiles get it. An empty one is None."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not JSON ({error}). In a shell, put it in single quotes."
+        ) from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return json.dumps(value, separators=(",", ":")) if value else None
+
+
 # For each `kind` that `config.flag` may name, the function that parses and checks its value.
 PARSERS = {
     "key": _key,
@@ -70,13 +83,14 @@ PARSERS = {
     "factor": _checked(float, lambda x: 1e-9 <= x <= 1e9, "a number above 0"),
     "rate": _checked(float, lambda x: 1e-9 <= x <= 1e9 or x == math.inf, "a number above 0, or inf"),
     "json": _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object"),
+    "json_text": _json_text,
     "seconds": _checked(float, lambda x: 1 <= x <= MAX_SECONDS, "a number of seconds of 1 or more"),
     "url": _checked(lambda text: text.strip().rstrip("/"), _is_url, "a URL such as http://127.0.0.1:8000"),
 }
 
 LISTS = {"hosts": parse_host, "origins": parse_origin}  # kinds of flag that take several values
 
-METAVARS = {"text": "NAME", "address": "HOST:PORT", "factor": "X"}
+METAVARS = {"text": "NAME", "address": "HOST:PORT", "factor": "X", "json_text": "JSON"}
 METAVARS |= dict.fromkeys(("count", "many", "few", "byte", "index"), "N")
 
 Fields = Mapping[str, dataclasses.Field[Any]]

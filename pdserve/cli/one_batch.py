@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 WORKER_FLAGS = (
     *("model", "revision", "device", "base_gpu_id", "load_format", "dtype", "quantization", "kv_cache_dtype"),
     *("page_size", "threads", "chunked_prefill_size", "attention_backend", "disable_cuda_graph"),
-    "disable_overlap_schedule",
+    *("disable_overlap_schedule", "json_model_override_args", "model_impl"),
 )
 SHOWN = 8  # operations of a profile
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 MODEL_FLAGS = (
     *("revision", "dtype", "quantization", "kv_cache_dtype", "page_size", "chunked_prefill_size"),
     *("max_running_requests", "context_length", "max_mamba_cache_size", "max_total_tokens", "mem_fraction_static"),
+    *("json_model_override_args", "model_impl"),
 )
 STARTUP_FLAGS = ("device", "base_gpu_id", "load_format", "attention_backend", "commit_pool")
 LINK_FLAGS = ("transfer_backend", "transfer_protocol", "ib_device", "cluster_key_file", "api_key")
@@ -89,14 +90,14 @@ def _gpu(text: str) -> tuple[str, GpuSpec]:
 
 
 def _estimate(arguments: argparse.Namespace) -> "HardwareProfile":
-    from pdserve.models.loading.hub import locate_model
+    from pdserve.models.loading.hub import locate_served_model
     from pdserve.planner.estimate import GpuEstimator
     from pdserve.system import devices
 
     name, gpu = arguments.gpu
     config = devices.config_for_device("decode", "cuda", flags.values(arguments, ["model", *MODEL_FLAGS]))
     flags.log_unused(arguments)
-    folder = locate_model(config.model, config.revision, weights=False)
+    folder = locate_served_model(config, weights=False)
     return GpuEstimator(config, folder, gpu).profile(name, arguments.sizes)
 
 

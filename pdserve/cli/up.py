@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     from pdserve.api.input.served_model import check_flags
     from pdserve.handover.data import backend_choice
     from pdserve.models.loading.folder import read_quant_config
-    from pdserve.models.loading.hub import locate_model
+    from pdserve.models.loading.hub import locate_served_model
     from pdserve.models.loading.quantization_flag import online_method
     from pdserve.system import devices, tracing
 
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         os.environ.pop(name, None)  # they are flags by now
     raise_descriptor_limit()
     # One download, and one error, for all the workers.
-    folder = locate_model(config.model, config.revision, weights=config.load_format != "dummy")
+    folder = locate_served_model(config)
     online_method(read_quant_config(folder), config.quantization)
     num_workers = arguments.prefill + arguments.decode
     memory_flags = share_memory(config, num_workers, devices.count_devices(config.device))

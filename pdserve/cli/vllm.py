@@ -33,7 +33,7 @@ ADVICE = {
     "use --log-requests": "--enable-log-requests",
     "use --log-level": "--uvicorn-log-level",
     "set HF_TOKEN": "--hf-token",
-    "edit the model's config.json": "--hf-overrides --rope-scaling --rope-theta --disable-sliding-window",
+    "use --json-model-override-args": "--hf-overrides --rope-scaling --rope-theta --disable-sliding-window",
     "edit the model's generation_config.json": "--override-generation-config",
     "leave it out, since this is the default": """--enable-prefix-caching --enable-chunked-prefill --async-scheduling
         --enable-auto-tool-choice --enable-prompt-tokens-details --disable-log-requests --language-model-only""",

@@ -19,7 +19,7 @@ from pdserve.ipc.messages import Cancel, Pause
 from pdserve.ipc.request import EngineRequest, RequestFailed, TokenOutput
 from pdserve.kernels.cpu.library import profiling_kernel_calls
 from pdserve.models.loading.config import read_config
-from pdserve.models.loading.hub import locate_model
+from pdserve.models.loading.hub import locate_served_model
 from pdserve.sampling.params import SamplingParams
 
 SPARE_TOKENS = 3  # so that the last timed step, and one that overlaps it, end no sequence
@@ -47,7 +47,7 @@ class OneBatch:
     """An offline engine that prefills a batch of random prompts, and then decodes all of them together."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        folder = locate_model(config.model, config.revision, weights=config.load_format != "dummy")
+        folder = locate_served_model(config)
         self.engine = OfflineEngine(config, folder, read_config(folder))
         self._ids = itertools.count()
 

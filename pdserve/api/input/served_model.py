@@ -13,7 +13,7 @@ from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
 from pdserve.grammars import backends
-from pdserve.models.loading.folder import eos_token_ids
+from pdserve.models.loading.folder import eos_token_ids, written_config
 from pdserve.parsers.output_format import OutputFormat, check_parser_flags
 from pdserve.system import tracing
 from pdserve.system.text_files import read_json, read_text
@@ -34,7 +34,7 @@ class ServedModel:
     """The model that this worker serves."""
 
     name: str
-    config: dict[str, Any]  # config.json, as it is written
+    config: dict[str, Any]  # config.json, as it is written, with any overrides
     eos_token_ids: set[int]
     defaults: GenerationConfig
     output_format: OutputFormat  # how it writes reasoning and tool calls
@@ -71,7 +71,7 @@ def read_chat_template(config: WorkerConfig) -> str | None:
 
 def describe_model(config: WorkerConfig, folder: Path, tokenizer: Tokenizer) -> ServedModel:
     """Reads the model's defaults and end-of-text tokens from its folder, and builds its fingerprint."""
-    eos_ids = eos_token_ids(folder) | tokenizer.eos_token_ids
+    eos_ids = eos_token_ids(folder, config.json_model_override_args) | tokenizer.eos_token_ids
     defaults = GenerationConfig()
     if config.sampling_defaults == "model":
         defaults = _read_generation_config(folder / "generation_config.json")
@@ -91,7 +91,8 @@ def describe_model(config: WorkerConfig, folder: Path, tokenizer: Tokenizer) -> 
         "--constrained-json-disable-any-whitespace": str(config.constrained_json_disable_any_whitespace),
     }
     name = config.served_model_name or config.model
-    return ServedModel(name, read_json(folder / "config.json"), eos_ids, defaults, output_format, fingerprint)
+    written = written_config(folder, config.json_model_override_args)
+    return ServedModel(name, written, eos_ids, defaults, output_format, fingerprint)
 
 
 def _digest(value: object) -> str:

@@ -29,6 +29,8 @@ WORKER = FlagTranslator(
         "--dtype float": "--dtype float32",
         "--kv-cache-dtype fp8_e4m3": "--kv-cache-dtype fp8",
         "--kv-cache-dtype bf16": "--kv-cache-dtype bfloat16",
+        "--model-impl sglang": "--model-impl pdserve",
+        "--model-impl vllm": "--model-impl pdserve",
         "--load-format safetensors": "--load-format auto",
         **{f"--chunked-prefill-size {value}": "--chunked-prefill-size 16384" for value in UNCHUNKED},
         "--num-reserved-decode-tokens 0": "--num-reserved-decode-tokens 1",
@@ -65,8 +67,7 @@ WORKER = FlagTranslator(
             --enable-request-time-stats-logging --collect-tokens-histogram --bucket-* --crash-dump-folder""",
     },
     neutral="""--gpu-id-step=1 --cpu-offload-gb=0 --attn-dp-size=1 --attn-cp-size=1 --dcp-size=1 --moe-dp-size=1
-        --json-model-override-args={} --weight-version=default --tokenizer-mode=auto --tokenizer-mode=hf
-        --model-impl=auto --model-impl=sglang --model-impl=vllm --model-impl=transformers --mamba-ssm-dtype=float32""",
+        --weight-version=default --tokenizer-mode=auto --tokenizer-mode=hf --mamba-ssm-dtype=float32""",
     refused={
         "speculative decoding": "--speculative-* --enable-multi-layer-eagle",
         "LoRA": "--enable-lora* --lora-* --max-lora* --max-loaded-loras --max-host-loras --max-device-loras",
@@ -96,10 +97,10 @@ WORKER = FlagTranslator(
         "replicas beyond --dp-size and --enable-dp-attention": "--attn-dp-size --moe-dp-size --elastic-ep-*",
         "steps between GPUs; CUDA_VISIBLE_DEVICES chooses them": "--gpu-id-step",
         "a download folder of its own; HF_HUB_CACHE sets one": "--download-dir",
-        "changes to a model's config, templates or defaults by flag": """--json-model-override-args
-            --preferred-sampling-params --completion-template --default-chat-template-kwargs --hf-chat-template-name""",
+        "changes to a model's templates or defaults by flag": """--preferred-sampling-params --completion-template
+            --default-chat-template-kwargs --hf-chat-template-name""",
         "other tokenizers than the fast one of transformers": "--tokenizer-mode",
-        "other implementations of a model": "--model-impl",
+        "other implementations of a model": "--model-impl=mindspore --model-impl=terratorch",
         "other numerics": """--enable-deterministic-inference --enable-fp32-lm-head --enable-tf32-matmul
             --enable-quant-communications --deepep-dispatcher-output-dtype=*fp[48]
             --deepep-dispatcher-output-dtype=int8""",

@@ -6,9 +6,10 @@ from typing import Any
 import xxhash
 
 from pdserve.errors import StartupError
+from pdserve.models.loading.overrides import apply_overrides
 from pdserve.models.quantization.config import SIDE_FILES, find_declarations, parse_quant_config
 from pdserve.models.quantization.schemes import QuantConfig
-from pdserve.models.registry import FAMILIES, ORIGINAL_LLAVA, WRAPPERS
+from pdserve.models.registry import FAMILIES, FLAT_WRAPPERS, ORIGINAL_LLAVA, WRAPPERS
 from pdserve.system.text_files import read_json, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
@@ -21,14 +22,15 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
-def check_supported(model: str, folder: Path) -> None:
+def check_supported(model: str, folder: Path, overrides: str | None = None) -> None:
     """Refuses a model whose family, architecture or quantization is not supported. `model` is its name, for errors."""
-    config = declared_config(folder)
+    config = declared_config(folder, overrides)
     family = config.get("model_type")
     text_config = config.get("text_config") or {}
     endings = ["ForCausalLM", "LMHeadModel"]
     if isinstance(family, str) and family in WRAPPERS:
-        family = text_config.get("model_type", WRAPPERS[family])
+        family = text_config.get("model_type", family)
+        family = WRAPPERS.get(str(family), family)  # a text_config may repeat its wrapper's type
         endings.append("ForConditionalGeneration")
     if not isinstance(family, str) or family not in FAMILIES:
         raise StartupError(f"{model} has the unsupported architecture {family!r}; supported: {', '.join(FAMILIES)}")
@@ -40,10 +42,15 @@ def check_supported(model: str, folder: Path) -> None:
     read_quant_config(folder)
 
 
-def declared_config(folder: Path) -> dict[str, Any]:
-    """config.json as it is written. One of LLaVA's own code is given the `model_type` of its text model."""
+def written_config(folder: Path, overrides: str | None = None) -> dict[str, Any]:
+    """config.json, with the changes of --json-model-override-args."""
+    return apply_overrides(read_json(folder / "config.json"), overrides)
+
+
+def declared_config(folder: Path, overrides: str | None = None) -> dict[str, Any]:
+    """The written config, with its form checked. One of LLaVA's own code gets the `model_type` of its text model."""
     path = folder / "config.json"
-    config = read_json(path)
+    config = written_config(folder, overrides)
     architectures = config.get("architectures") or []
     model_type = config.get("model_type")
     if not isinstance(architectures, list) or not all(isinstance(each, str) for each in architectures):
@@ -55,7 +62,7 @@ def declared_config(folder: Path) -> dict[str, Any]:
     if architectures and architectures[0] in ORIGINAL_LLAVA and "num_hidden_layers" in config:
         config.pop("text_config", None)  # any holds only the defaults that transformers added when saving
         return config | {"model_type": ORIGINAL_LLAVA[architectures[0]]}
-    if not config.get("text_config"):
+    if not config.get("text_config") and model_type not in FLAT_WRAPPERS:
         raise StartupError(
             f"{path} has the model_type {model_type}, but no text_config with its text model's settings. "
             f"If they are at its top level, change model_type to that model's, such as {WRAPPERS[model_type]}."
@@ -86,14 +93,14 @@ def quant_settings(folder: Path) -> list[dict[str, Any]]:
     return find_declarations(read_json(folder / "config.json"), side_files)
 
 
-def eos_token_ids(folder: Path) -> set[int]:
+def eos_token_ids(folder: Path, overrides: str | None = None) -> set[int]:
     """The ids that end an answer, from config.json and generation_config.json.
 
     A wrapped text model's own count only where there are no others, since they are often just its defaults.
     """
     path = folder / "config.json"
     generation = folder / "generation_config.json"
-    config = read_json(path)
+    config = written_config(folder, overrides)
     ids = _eos_ids_in(config, path)
     if generation.exists():
         ids |= _eos_ids_in(read_json(generation), generation)

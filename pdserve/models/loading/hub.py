@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
 from pdserve.models.loading.folder import TOKENIZER_FILES, check_supported
 from pdserve.models.quantization.config import SIDE_FILES
@@ -11,18 +12,26 @@ SMALL_FILES = ["*.json", "*.jinja", *TOKENIZER_FILES]
 WEIGHT_FILES = "model*.safetensors"
 
 
-def locate_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+def locate_served_model(config: WorkerConfig, *, weights: bool = True) -> Path:
+    """The folder of a worker's model. --load-format dummy needs no weights."""
+    weights = weights and config.load_format != "dummy"
+    return locate_model(config.model, config.revision, config.json_model_override_args, weights=weights)
+
+
+def locate_model(
+    model: str, revision: str | None = None, overrides: str | None = None, *, weights: bool = True
+) -> Path:
     """The folder that --model names. A hub model's weights are downloaded only once it is known to be supported."""
     folder = Path(model).expanduser()
     if folder.is_dir():
-        check_supported(model, folder)
+        check_supported(model, folder, overrides)
         return folder.resolve()
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise StartupError(f"--model {model} is not a folder")
 
     revision = _resolve_commit(model, revision)
     folder = _download(model, revision, ["config.json", *SIDE_FILES], quiet=True)
-    check_supported(model, folder)
+    check_supported(model, folder, overrides)
     if not weights:
         return _download(model, revision, SMALL_FILES, quiet=True)
     return _download(model, revision, [*SMALL_FILES, WEIGHT_FILES], quiet=any(folder.glob(WEIGHT_FILES)))
