@@ -39,7 +39,7 @@ class CacheGroup(IntEnum):
         return ("full", "window", "slot")[self]
 
 
-class StateSpec(msgspec.Struct, frozen=True):
+class StateSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """What one layer keeps in the KV cache. A page of it has the shape (head, side, token, dimension).
 
     Tensor-parallel ranks split it by head, and hold copies where they outnumber the heads.
@@ -51,12 +51,19 @@ class StateSpec(msgspec.Struct, frozen=True):
     dim: int
     window: int | None = None  # in tokens, for sliding-window attention
     recurrent: bool = False
+    precise: bool = False  # never rounded to 8 bits, in a pool or on the wire
 
     @property
     def cache_group(self) -> CacheGroup:
         if self.recurrent:
             return CacheGroup.RECURRENT
         return CacheGroup.WINDOW if self.window else CacheGroup.FULL
+
+    def dtype_in(self, pool_dtype: str) -> str:
+        """Its type in a pool of this type. Recurrent state is always float32, since its rounding would add up."""
+        if self.recurrent:
+            return "float32"
+        return precise_dtype(pool_dtype) if self.precise else pool_dtype
 
 
 class Component(msgspec.Struct, frozen=True):
@@ -126,7 +133,7 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True):
     """The layout of the pools of one replica. Its ranks are numbered through each pipeline stage in turn."""
 
     components: tuple[Component, ...]
-    dtype: str  # recurrent state is float32 whatever this is, since its rounding would add up
+    dtype: str  # see `StateSpec.dtype_in` for the exceptions
     page_size: int
     pages: tuple[int, int, int]  # how many each cache group has
     tp_size: int = 1
@@ -170,12 +177,13 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True):
     @property
     def bytes_per_token(self) -> int:
         """The KV cache of one token in the whole model, without recurrent state or copies of heads."""
-        num_items = 0
+        nbytes = 0
         for component in self.components:
             spec = component.state
             if not spec.recurrent:
-                num_items += len(component.layers) * spec.heads * spec.sides * spec.dim
-        return num_items * ITEM_BYTES[self.dtype]
+                num_items = len(component.layers) * spec.heads * spec.sides * spec.dim
+                nbytes += num_items * ITEM_BYTES[spec.dtype_in(self.dtype)]
+        return nbytes
 
     def tokens_per_page(self, cache_group: CacheGroup) -> int:
         return 1 if cache_group is CacheGroup.RECURRENT else self.page_size
@@ -209,7 +217,7 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True):
                 sides=spec.sides,
                 page_size=self.tokens_per_page(spec.cache_group),
                 dim=spec.dim,
-                dtype="float32" if spec.recurrent else self.dtype,
+                dtype=spec.dtype_in(self.dtype),
             )
             shards.append(shard)
             offset += round_up(shard.nbytes, SHARD_ALIGNMENT_BYTES)
@@ -222,6 +230,11 @@ def components_of(specs: Iterable[tuple[StateSpec, int]]) -> tuple[Component, ..
     for spec, layer in specs:
         layers_of.setdefault(spec, {})[layer] = None
     return tuple(Component(spec, tuple(layers)) for spec, layers in layers_of.items())
+
+
+def precise_dtype(pool_dtype: str) -> str:
+    """The type of `precise` state in a pool of this type."""
+    return "bfloat16" if ITEM_BYTES[pool_dtype] == 1 else pool_dtype
 
 
 def can_shard_heads(num_heads: int, tp_size: int) -> bool:

@@ -113,12 +113,12 @@ def verify_ranges(pool: StatePool, peer: StateLayout, terms: TransferTerms, comm
             continue
         path = paths[landed.path_key]
         shard = pool.shards[path.component]
-        cache_group = pool.layout.components[path.component].state.cache_group
-        wire_dtype = terms.wire_dtype_of(cache_group)
+        spec = pool.layout.components[path.component].state
+        wire_dtype = terms.wire_dtype_of(spec)
         num_rows = len(path.layers) * (landed.stop - landed.start) * len(path.heads) * shard.sides
         nbytes += num_rows * (shard.row_bytes if wire_dtype is None else shard.wire_row_bytes(wire_dtype))
         if terms.verify != "off":
-            wanted = granted[cache_group].cut(landed.start, landed.stop, shard.page_size)
+            wanted = granted[spec.cache_group].cut(landed.start, landed.stop, shard.page_size)
             expected.append((_checksum_in_pool(pool, peer, terms, path, wanted), landed.checksum))
     # The values are read last, so that a device has all its launches before anything waits for it.
     return TransferResult(all(checksum.value == value for checksum, value in expected), nbytes)
@@ -135,7 +135,7 @@ def _checksum_in_pool(
     plan = TransferPlan(path, peer, pool.layout, sent, wanted)
 
     layers = range(len(path.layers))
-    wire_dtype = terms.wire_dtype_of(wanted.cache_group)
+    wire_dtype = terms.wire_dtype_of(pool.layout.components[path.component].state)
     if wire_dtype is None:
         first_layer = plan.pieces(layers[:1])
     else:

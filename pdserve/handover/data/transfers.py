@@ -208,7 +208,7 @@ class TransferExecutor:
             )
         plan = path_write.plan
 
-        wire_dtype = write.session.terms.wire_dtype_of(command.source.cache_group)
+        wire_dtype = self._wire_dtype(path_write)
         if wire_dtype is None:
             for batch_layers in plan.batches(layers):
                 self._begin(path_write, batch_layers, plan.pieces(batch_layers))
@@ -217,6 +217,10 @@ class TransferExecutor:
             path_write.slices_to_pack += _buffer_slices(layers, range(plan.rows_per_layer), packed_row_bytes)
             self._awaiting_buffers[path_write] = None
             self._pack_waiting_slices()
+
+    def _wire_dtype(self, path_write: _PathWrite) -> str | None:
+        spec = self._layout.components[path_write.path.component].state
+        return path_write.write.session.terms.wire_dtype_of(spec)
 
     def _pack_waiting_slices(self) -> None:
         """Pack and send as many slices as there are staging buffers for, oldest write first."""
@@ -233,7 +237,7 @@ class TransferExecutor:
 
     def _pack_and_send(self, path_write: _PathWrite, part: _Slice, buffer: int) -> None:
         plan = path_write.plan
-        wire_dtype = path_write.write.session.terms.wire_dtype
+        wire_dtype = self._wire_dtype(path_write)
         assert plan is not None and wire_dtype is not None
         offset = self._layout.staging_buffer_offset(self.pool.rank, buffer)
         pieces = plan.packed_pieces(offset, part.layers, part.rows, wire_dtype)
@@ -303,7 +307,7 @@ class TransferExecutor:
             granted_pages = {extent.cache_group: extent.pages for extent in command.granted}
             for index, component in enumerate(self._layout.components):
                 pages = granted_pages.get(component.state.cache_group)
-                wire_dtype = session.terms.wire_dtype_of(component.state.cache_group)
+                wire_dtype = session.terms.wire_dtype_of(component.state)
                 if pages and wire_dtype is not None:
                     wire.unpack(self.pool, index, pages, wire_dtype)
         self._stream.synchronize()

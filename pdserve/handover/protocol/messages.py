@@ -31,7 +31,7 @@ import xxhash
 from pdserve.errors import Failure
 from pdserve.ipc.request import EngineRequest
 from pdserve.sampling.params import SampledToken
-from pdserve.state.layout import ITEM_BYTES, CacheGroup, Extent, StateLayout
+from pdserve.state.layout import ITEM_BYTES, Extent, StateLayout, StateSpec, precise_dtype
 from pdserve.system.topology import MAX_RANKS
 
 PROTOCOL_VERSION = 8
@@ -196,10 +196,13 @@ class TransferTerms(NamedTuple):
     wire_dtype: str | None = None  # the type that it is packed in; None if it crosses as both pools hold it
     verify: str = "full"  # one of VERIFY_MODES
     checksum: str = "xxh3"  # or "sum", which a device can take in parallel
+    precise_wire_dtype: str | None = None  # as `wire_dtype`, for state that needs more than 8 bits
 
-    def wire_dtype_of(self, cache_group: CacheGroup) -> str | None:
-        """The type that one cache group is packed in. Recurrent state always crosses exactly."""
-        return None if cache_group is CacheGroup.RECURRENT else self.wire_dtype
+    def wire_dtype_of(self, spec: StateSpec) -> str | None:
+        """The type that one component is packed in. Recurrent state always crosses exactly."""
+        if spec.recurrent:
+            return None
+        return self.precise_wire_dtype if spec.precise else self.wire_dtype
 
     def __str__(self) -> str:
         """Whatever is not the default, as the end of a line in the log."""
@@ -214,15 +217,15 @@ def negotiate_terms(*hellos: Hello) -> TransferTerms:
     bfloat16, which has the range of both. A float16 receiver then checks the range as it unpacks.
     """
     dtypes = {hello.layout.dtype for hello in hellos}
-    if any(hello.wire == "int8" for hello in hellos) and "float8_e4m3fn" not in dtypes:
-        wire_dtype = "int8"
-    elif len(dtypes) > 1:
-        wire_dtype = min(dtypes, key=WIRE_PREFERENCE.index)
-    else:
-        wire_dtype = None
+    uses_int8 = any(hello.wire == "int8" for hello in hellos) and "float8_e4m3fn" not in dtypes
+    wire_dtype = "int8" if uses_int8 else _meeting_dtype(dtypes)
     verify = min((hello.verify for hello in hellos), key=VERIFY_MODES.index)
     checksum = "xxh3" if all(hello.device == "cpu" for hello in hellos) else "sum"
-    return TransferTerms(wire_dtype, verify, checksum)
+    return TransferTerms(wire_dtype, verify, checksum, _meeting_dtype(set(map(precise_dtype, dtypes))))
+
+
+def _meeting_dtype(dtypes: set[str]) -> str | None:
+    return min(dtypes, key=WIRE_PREFERENCE.index) if len(dtypes) > 1 else None
 
 
 def describe_mismatch(ours: Hello, theirs: Hello) -> str | None:
@@ -244,7 +247,7 @@ def describe_mismatch(ours: Hello, theirs: Hello) -> str | None:
     terms = negotiate_terms(ours, theirs)
     for layout in (ours.layout, theirs.layout):
         for shard, component in zip(layout.shards[0], layout.components, strict=True):
-            wire_dtype = terms.wire_dtype_of(component.state.cache_group)
+            wire_dtype = terms.wire_dtype_of(component.state)
             if wire_dtype and shard.wire_row_bytes(wire_dtype) > shard.row_bytes:
                 return f"this model's state cannot cross as {wire_dtype}"
     return None
