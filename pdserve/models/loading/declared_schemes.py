@@ -46,6 +46,13 @@ def _experts_only(settings: Settings, module: str) -> Settings | None:
     return settings if ".experts." in module else None
 
 
+def _fp8(settings: Settings, module: str) -> Settings | None:
+    """DeepSeek-V4's routed experts are MXFP4."""
+    if ".experts." in module and str(settings.get("expert_dtype")).lower() == "fp4":
+        return {"quant_method": "mxfp4"}
+    return _layers_only(settings, module)
+
+
 def _modelopt(settings: Settings, module: str) -> Settings | None:
     """Mixed precision lists each quantized module with its algorithm. A layer's experts may be listed as one."""
     if str(settings.get("quant_algo")).upper() != "MIXED_PRECISION":
@@ -78,6 +85,7 @@ def _gptq(settings: Settings, module: str) -> Settings | None:
 
 SETTINGS_OF_MODULE: dict[str, Callable[[Settings, str], Settings | None]] = {
     "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
     "mxfp4": _experts_only,
@@ -119,4 +127,5 @@ def _spellings(module: str) -> Iterable[str]:
     parent, _, last = module.rpartition(".")
     if ".block_sparse_moe." in module and last in MIXTRAL_NAMES:
         module = f"{parent}.{MIXTRAL_NAMES[last]}"
-    return [prefix + module for prefix in PREFIXES]
+    deepseek_v4_name = module.replace(".self_attn.", ".attn.").replace(".mlp.", ".ffn.")
+    return [*(prefix + module for prefix in PREFIXES), deepseek_v4_name]

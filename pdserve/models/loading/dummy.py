@@ -42,7 +42,7 @@ class DummyCheckpoint:
         tensor = torch.empty([*map(len, shard), *shape[len(shard) :]], dtype=torch.bfloat16, device=self._device)
         if tensor.is_meta:
             return tensor
-        generator = self._generator(name, shard)
+        generator = torch.Generator(self._device).manual_seed(_seed(name, shard))
         if len(shape) == 1:
             mean = 1.0 if name.endswith("weight") else 0.0
             return tensor.normal_(mean, 0.1, generator=generator)
@@ -63,10 +63,16 @@ class DummyCheckpoint:
         # A shard that starts inside a group is cut out of whole groups, as a real one is.
         value_type, group_size = _quant_scheme(declared)
         skipped = columns.start % (group_size or value_type.per_byte)
-        weight = _empty_weight(declared, len(rows), skipped + len(columns), self._device)
-        if not weight.values.is_meta:
-            _fill(weight, in_features**-0.5, self._generator(name, shard))
+        shard_shape = (len(rows), skipped + len(columns))
+        weight = random_quantized_weight(declared, shard_shape, in_features**-0.5, self._device, _seed(name, shard))
         return weight.columns(range(skipped, weight.in_features)) if skipped else weight
+
+    def read_indices(self, name: str, shape: tuple[int, ...], limit: int) -> Tensor:
+        """A table of random integers from 0 to below `limit`, as int32. A row has no repeats, if it can do without."""
+        if self._device.type == "meta":
+            return torch.empty(shape, dtype=torch.int32, device=self._device)
+        firsts = torch.randint(limit, (*shape[:-1], 1), generator=torch.Generator().manual_seed(_seed(name, ())))
+        return ((firsts + torch.arange(shape[-1]) * max(1, limit // shape[-1])) % limit).to(torch.int32)
 
     def group_size(self, name: str) -> int | None:
         """How many of a weight's columns share a scale, if it is quantized in groups."""
@@ -80,8 +86,19 @@ class DummyCheckpoint:
     def _declared(self, name: str) -> DeclaredScheme | None:
         return declared_scheme(self._declarations, name.removesuffix(".weight"))
 
-    def _generator(self, name: str, shard: tuple[range, ...]) -> torch.Generator:
-        return torch.Generator(self._device).manual_seed(xxhash.xxh32_intdigest(f"{name} {shard}".encode()))
+
+def random_quantized_weight(
+    declared: DeclaredScheme, shape: tuple[int, int], deviation: float, device: torch.device, seed: int = 0
+) -> QuantizedWeight:
+    """A matrix (out_features, in_features) as a checkpoint in this scheme gives it, of this standard deviation."""
+    weight = _empty_weight(declared, *shape, device)
+    if not weight.values.is_meta:
+        _fill(weight, deviation, torch.Generator(device).manual_seed(seed))
+    return weight
+
+
+def _seed(name: str, shard: tuple[range, ...]) -> int:
+    return xxhash.xxh32_intdigest(f"{name} {shard}".encode())
 
 
 def _quant_scheme(declared: DeclaredScheme) -> QuantScheme:

@@ -33,7 +33,7 @@ NVFP4 = DeclaredScheme(StorageFormat.FP4, 4, NVFP4_BLOCK)
 
 FP8_OPTIONS = {
     "activation_scheme": ("dynamic", "static"),
-    "expert_dtype": ("fp8",),
+    "expert_dtype": ("fp8", "fp4"),
     "fmt": ("e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"),
     "scale_fmt": ("float", "ue8m0"),
 }
@@ -53,6 +53,7 @@ def find_declarations(config: dict[str, Any], side_files: dict[str, dict[str, An
     holders = (config, config.get("text_config") or {})
     fields = ("quantization_config", "compression_config")
     declarations = [section(holder, field) for holder in holders for field in fields if holder.get(field)]
+    declarations = [part for each in declarations for part in _by_quantizer(each, config.get("expert_dtype"))]
     for name, settings in side_files.items():
         declarations = _with_side_file(declarations, {"quant_method": SIDE_FILES[name]} | settings)
     return [each | {"quant_method": _method(each)} for each in declarations]
@@ -68,6 +69,18 @@ def parse_quant_config(declarations: list[dict[str, Any]]) -> QuantConfig | None
     flag_names = dict.fromkeys(name for each in formats for name in each.flag_names)
     schemes = dict.fromkeys(scheme for each in formats for scheme in each.schemes)
     return QuantConfig(formats[0].name, tuple(flag_names), tuple(schemes))
+
+
+def _by_quantizer(declaration: dict[str, Any], expert_dtype: Any) -> list[dict[str, Any]]:
+    """Untangles DeepSeek-V4's FP8 declaration. Its `expert_dtype` stands outside it, and ModelOpt's fields inside."""
+    if _method(declaration) != "fp8":
+        return [declaration]
+    if expert_dtype is not None:
+        declaration = {"expert_dtype": expert_dtype} | declaration
+    if choice("FP8", declaration, "moe_quant_algo", (None, "NVFP4")) is None:
+        return [declaration]
+    fp8 = {field: value for field, value in declaration.items() if field != "ignore"}
+    return [fp8, declaration | {"quant_method": "modelopt"}]
 
 
 def _with_side_file(declarations: list[dict[str, Any]], settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -115,6 +128,10 @@ def _parse_fp8(settings: dict[str, Any]) -> QuantConfig:
     elif settings["weight_block_size"] is not None:
         block = parse_block("weight_block_size", settings["weight_block_size"])
         schemes.insert(0, DeclaredScheme(StorageFormat.FP8, 8, block))
+    # DeepSeek-V4's first configs have no `expert_dtype`, so with its kind of scales the tensors decide.
+    expert_dtype = choice("FP8", settings, "expert_dtype", (None, *FP8_OPTIONS["expert_dtype"]))
+    if expert_dtype == "fp4" or (expert_dtype is None and settings.get("scale_fmt") == "ue8m0"):
+        schemes.append(MXFP4)
     return QuantConfig("FP8", ("fp8",), tuple(schemes))
 
 

@@ -4,11 +4,13 @@ from collections import defaultdict
 
 from pdserve.errors import StartupError
 from pdserve.models.quantization.awq_gptq import AwqGptqTensor
+from pdserve.models.quantization.config import MXFP4
 from pdserve.models.quantization.quantized_tensor import QuantizedTensor
 from pdserve.models.quantization.row_major import STORAGE_FORMATS, RowMajorTensor
 from pdserve.models.quantization.schemes import QuantConfig, StorageFormat
-from pdserve.models.quantization.stored_tensor import StoredTensor
+from pdserve.models.quantization.stored_tensor import EXPONENT_TYPES, StoredTensor
 
+AWQ_GPTQ_FORMATS = (StorageFormat.AWQ, StorageFormat.GPTQ, StorageFormat.GPTQ_V2)
 MODULE_ROLES = {"qweight": "qweight", "qzeros": "qzeros", "scales": "scales", "g_idx": "order"}
 """The role of each tensor that AWQ and GPTQ put in a module in place of its `weight`."""
 SUFFIX_ROLES = {
@@ -81,12 +83,13 @@ def _reader(name: str, parts: dict[str, StoredTensor], quant_config: QuantConfig
     if others:
         raise StartupError(f"the checkpoint has both {values.key} and {others[0].key}")
 
-    storage_formats = (
-        (StorageFormat.AWQ, StorageFormat.GPTQ, StorageFormat.GPTQ_V2)
-        if is_awq_or_gptq
-        else (STORAGE_FORMATS.get(values.dtype),)
-    )
-    schemes = [each for each in quant_config.schemes if each.storage in storage_formats] if quant_config else []
+    declared = quant_config.schemes if quant_config else ()
+    if is_awq_or_gptq:
+        schemes = [each for each in declared if each.storage in AWQ_GPTQ_FORMATS]
+    elif values.dtype == "I8" and "scales" in parts and parts["scales"].dtype in EXPONENT_TYPES and MXFP4 in declared:
+        schemes = [MXFP4]  # DeepSeek-V4 stores pairs of FP4 values as signed bytes
+    else:
+        schemes = [each for each in declared if each.storage is STORAGE_FORMATS.get(values.dtype)]
     if not schemes or "scales" not in parts:
         raise unsupported_storage(name, values.dtype, "scales" in parts, quant_config)
     return AwqGptqTensor(parts, schemes) if is_awq_or_gptq else RowMajorTensor(parts, schemes)

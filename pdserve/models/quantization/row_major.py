@@ -30,7 +30,7 @@ STORAGE_FORMATS = {
     "I32": StorageFormat.PACKED_INT,
 }
 """The storage format that each stored type of values means."""
-VALUE_TYPES = {"F8_E4M3": ValueType.FP8_E4M3, "F8_E5M2": ValueType.FP8_E5M2, "U8": ValueType.FP4_E2M1}
+FP8_VALUE_TYPES = {"F8_E4M3": ValueType.FP8_E4M3, "F8_E5M2": ValueType.FP8_E5M2}
 MXFP4_GROUP_BYTES = 16
 
 
@@ -49,12 +49,13 @@ class RowMajorTensor(QuantizedTensor):
             raise StartupError(f"the asymmetric weight {self._values.key} lacks its weight_zero_point")
 
         integers = ValueType.INT4 if self._declared.bits == 4 else ValueType.INT8
-        value_type = VALUE_TYPES.get(self._values.dtype, integers)
+        is_fp4 = self._declared.storage is StorageFormat.FP4
+        value_type = ValueType.FP4_E2M1 if is_fp4 else FP8_VALUE_TYPES.get(self._values.dtype, integers)
         group_size = self._declared.block[1]
         if group_size is None and (self.has_zeros or value_type is ValueType.INT4):
             group_size = REPEATED_GROUP
         self.scheme = QuantScheme(value_type, group_size)
-        self._is_nvfp4 = value_type is ValueType.FP4_E2M1 and self._declared.block == NVFP4_BLOCK
+        self._is_nvfp4 = is_fp4 and self._declared.block == NVFP4_BLOCK
         self.has_row_scales = group_size is None or self._is_nvfp4
         self._check_scales()
         self._check_zeros()
