@@ -8,6 +8,8 @@ import numpy as np
 import openai
 import pytest
 
+from pdserve.api.routes.response import BACKLOG_STEPS
+from tests.support import answers
 from tests.support.cluster import at_once, body, events, free_port, wait_for
 from tests.support.models import prompt
 from tests.support.needs import cases
@@ -125,7 +127,11 @@ def test_answers_equal_those_of_one_worker(router, colocated, name, stream):
     content = content | {"stream": stream}
     if stream and path != "/generate":
         content["stream_options"] = {"include_usage": True}
-    assert ask(router, path, content) == ask(colocated, path, content)
+    if stream and content.get("max_tokens", 0) > BACKLOG_STEPS:
+        # A worker that falls this far behind its engine puts several tokens in an event, so only the sums must agree.
+        assert steady(answers.result(router, path, content)) == steady(answers.result(colocated, path, content))
+    else:
+        assert ask(router, path, content) == ask(colocated, path, content)
 
 
 def test_a_required_tool_is_called_with_valid_arguments(router):
@@ -156,8 +162,8 @@ def test_events_over_64_kb_pass_whole(router, colocated):
 
 def test_requests_at_once_get_their_own_answers(router, colocated):
     contents = [body(prompt(10 + 7 * at), 12, stream=at % 2 == 0) for at in range(16)]
-    answers = at_once(lambda content: ask(router, "/generate", content), contents)
-    assert answers == [ask(colocated, "/generate", content) for content in contents]
+    results = at_once(lambda content: ask(router, "/generate", content), contents)
+    assert results == [ask(colocated, "/generate", content) for content in contents]
 
 
 @pytest.mark.parametrize(

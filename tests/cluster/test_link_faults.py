@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.cluster import answer, at_once, body, free_port, in_background, in_room, leaving_client, wait_for
 from tests.support.models import prompt
-from tests.support.tcp_proxy import TcpProxy
+from tests.support.tcp_proxy import IN_STATE, TcpProxy
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_pages_of_an_aborted_request_are_not_reused_while_its_writes_are_held_up
     assert answer(result.result()) == answer(colocated.generate(request))
 
 
-@pytest.mark.parametrize("at", [1, 17, -1], ids=["length", "offset", "state"])
+@pytest.mark.parametrize("at", [1, 17, IN_STATE], ids=["length", "offset", "state"])
 def test_a_flipped_byte_is_resent_and_counted(cluster, proxy, colocated, at):
     before, request = cluster.decode.metric("transfer_corruptions_total"), body(prompt(99, seed=30 + at))
     proxy.flips, proxy.flip_at = 1, at
@@ -56,7 +56,7 @@ def test_a_flipped_byte_is_resent_and_counted(cluster, proxy, colocated, at):
 
 
 def test_a_link_that_keeps_corrupting_is_an_error(cluster, proxy):
-    proxy.flips, proxy.flip_at = 1000, -1
+    proxy.flips, proxy.flip_at = 1000, IN_STATE
     response = cluster.lb.post("/generate", body(prompt(99, seed=4)))
     proxy.flips = 0
     assert (response.status_code, "checksum" in response.text) == (502, True), response.text

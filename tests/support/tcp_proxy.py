@@ -4,6 +4,9 @@ import contextlib
 import socket
 import threading
 
+IN_STATE = 2000
+"""A place in a large read that is past a batch's table. The read's last byte may belong to a probe that follows."""
+
 
 class TcpProxy:
     HOST = "127.0.0.2"
@@ -16,7 +19,7 @@ class TcpProxy:
         self.flowing.set()
         self.holding = threading.Event()
         self.flips = 0  # how many more large reads get a byte flipped
-        self.flip_at = -1  # which byte
+        self.flip_at = IN_STATE  # which byte
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -52,7 +55,7 @@ class TcpProxy:
                 if forward and len(data) > 64 and not self.flowing.is_set():  # probes and greetings pass
                     self.holding.set()
                     self.flowing.wait()
-                if forward and self.flips and len(data) > 2000:
+                if forward and self.flips and len(data) > IN_STATE:
                     self.flips -= 1
                     data[self.flip_at] ^= 0x40
                 target.sendall(data)
