@@ -1,4 +1,4 @@
-"""Llama, and the families that differ from it by a switch: Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that differ from it by a switch: Mistral, Qwen2, Qwen3 and the text models of Qwen-VL."""
 
 from types import SimpleNamespace
 
@@ -6,14 +6,17 @@ from pdserve.errors import StartupError
 from pdserve.kernels.weights import Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock
 from pdserve.models.builders.dense import assemble_decoder, build_attention, build_mlp, build_rope
-from pdserve.models.builders.hf_config import head_dim, sliding_window
+from pdserve.models.builders.hf_config import head_dim, require, require_full_attention, sliding_window
 from pdserve.models.builders.weights import WeightLoader
+
+VARIANT_OF = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+"""Qwen-VL's RoPE has three axes. Text has the same position on all of them, which makes it the usual RoPE."""
 
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     """This rank's shard of the model. `config` is config.json, with the defaults that transformers fills in."""
     _check_supported(config)
-    family = config.model_type
+    family = VARIANT_OF.get(config.model_type, config.model_type)
     attention_bias = family in ("llama", "qwen3") and config.attention_bias
     mlp_bias = family == "llama" and config.mlp_bias
     rope = build_rope(config, weights)
@@ -56,8 +59,9 @@ def _window(config: SimpleNamespace, layer: int) -> int | None:
 def _check_supported(config: SimpleNamespace) -> None:
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"hidden_act {config.hidden_act!r} is not supported for {config.model_type}; silu is")
-    other_layer_types = set(vars(config).get("layer_types") or ()) - {"full_attention"}
-    if config.model_type == "llama" and other_layer_types:
-        raise StartupError(f"the layer type {min(other_layer_types)!r} is not supported for llama")
+    if config.model_type in ("llama", "qwen3_vl_text"):
+        require_full_attention(config)
+    if config.model_type == "qwen3_vl_text":
+        require(config, "use_sliding_window", False)
     if vars(config).get("rope_interleaved"):
         raise StartupError("rope_interleaved is not supported")

@@ -1,23 +1,31 @@
-"""Qwen3's attention with a mixture of experts, and Mixtral, which differs from it by a few switches."""
+"""Qwen3's attention with a mixture of experts, and what differs from it by a few switches: Qwen3-VL and Mixtral."""
 
 from types import SimpleNamespace
 
+from pdserve.errors import StartupError
 from pdserve.kernels.moe import TopKConfig
 from pdserve.kernels.weights import Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock, Sublayer
 from pdserve.models.builders.dense import assemble_decoder, build_attention, build_mlp, build_rope
-from pdserve.models.builders.hf_config import head_dim, require
+from pdserve.models.builders.hf_config import head_dim, require, require_full_attention
 from pdserve.models.builders.moe import build_moe
 from pdserve.models.builders.weights import WeightLoader
 
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     require(config, "hidden_act", "silu", "swish")
-    is_qwen = config.model_type == "qwen3_moe"
+    is_qwen = config.model_type != "mixtral"
+    is_vl = config.model_type == "qwen3_vl_moe_text"
+    if is_vl:
+        require(config, "norm_topk_prob", True)
+        require(config, "use_sliding_window", False)
+        require_full_attention(config)
+    if is_qwen and config.decoder_sparse_step < 1:
+        raise StartupError(f"decoder_sparse_step must be at least 1, not {config.decoder_sparse_step}")
     hidden_size = config.hidden_size
     num_experts = config.num_local_experts
     bias = is_qwen and config.attention_bias
-    topk_config = TopKConfig(config.num_experts_per_tok, renormalize=not is_qwen or config.norm_topk_prob)
+    topk_config = TopKConfig(config.num_experts_per_tok, renormalize=not is_qwen or is_vl or config.norm_topk_prob)
     rope = build_rope(config, weights)
 
     def norm(name: str, size: int = hidden_size) -> Norm:
@@ -44,7 +52,7 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
             weights,
             f"{prefix}.self_attn",
             rope,
-            window=config.sliding_window,
+            window=None if is_vl else config.sliding_window,
             bias=bias,
             out_bias=bias,
             qk_norms=qk_norms,

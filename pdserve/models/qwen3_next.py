@@ -1,4 +1,7 @@
-"""Qwen3-Next: gated delta nets beside gated attention, and routed experts beside a gated shared one."""
+"""Qwen3-Next: gated delta nets beside gated attention, and routed experts beside a gated shared one.
+
+Qwen3.5 is the same but for how its delta nets' projections are stored, and has experts in every layer or in none.
+"""
 
 from types import SimpleNamespace
 
@@ -15,10 +18,8 @@ from pdserve.models.builders.weights import WeightLoader
 
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
-    require(config, "hidden_act", "silu", "swish")
-    require(config, "use_sliding_window", False)
-    if config.decoder_sparse_step < 1:
-        raise StartupError(f"decoder_sparse_step must be at least 1, not {config.decoder_sparse_step}")
+    _check_supported(config)
+    is_next = config.model_type == "qwen3_next"
     hidden_size = config.hidden_size
     rope = build_rope(config, weights, partial=True)
 
@@ -27,7 +28,7 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
 
     def mixer(prefix: str, layer_type: str) -> Sublayer:
         if layer_type == "linear_attention":
-            return build_gated_delta_net(config, weights, f"{prefix}.linear_attn")
+            return build_gated_delta_net(config, weights, f"{prefix}.linear_attn", by_group=is_next)
         if layer_type != "full_attention":
             raise StartupError(f"{layer_type!r} in layer_types is not supported for {config.model_type}")
         module = f"{prefix}.self_attn"
@@ -36,9 +37,9 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
         return build_attention(config, weights, module, rope, bias=bias, out_bias=bias, qk_norms=qk_norms, gated=True)
 
     def feed_forward(prefix: str, index: int) -> tuple[Sublayer, ...]:
-        if not config.num_experts or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        if not _has_experts(config, index):
             return (build_mlp(weights, prefix, hidden_size, config.intermediate_size),)
-        topk_config = TopKConfig(config.num_experts_per_tok, config.norm_topk_prob)
+        topk_config = TopKConfig(config.num_experts_per_tok, renormalize=not is_next or config.norm_topk_prob)
         shared = build_mlp(weights, f"{prefix}.shared_expert", hidden_size, config.shared_expert_intermediate_size)
         routed = build_moe(weights, prefix, hidden_size, config.moe_intermediate_size, config.num_experts, topk_config)
         gate = weights.read(f"{prefix}.shared_expert_gate.weight", (1, hidden_size))  # unquantized, as a router is
@@ -52,3 +53,24 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
         ]
 
     return assemble_decoder(config, weights, build_layer, lambda: norm("norm"), rope.max_positions)
+
+
+def _has_experts(config: SimpleNamespace, layer: int) -> bool:
+    if config.model_type != "qwen3_next":
+        return bool(config.model_type == "qwen3_5_moe_text")
+    is_dense = layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step
+    return bool(config.num_experts) and not is_dense
+
+
+def _check_supported(config: SimpleNamespace) -> None:
+    require(config, "hidden_act", "silu", "swish")
+    require(config, "output_gate_type", "silu", "swish")
+    require(config, "attn_output_gate", True)
+    require(config, "layer_scale", False)
+    require(config, "use_sliding_window", False)
+    if config.model_type == "qwen3_5_moe_text":
+        require(config, "norm_topk_prob", True)
+        require(config, "mlp_only_layers", [], None)
+        require(config, "decoder_sparse_step", 1)
+    if config.model_type == "qwen3_next" and config.decoder_sparse_step < 1:
+        raise StartupError(f"decoder_sparse_step must be at least 1, not {config.decoder_sparse_step}")

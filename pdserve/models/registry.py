@@ -4,12 +4,13 @@ The HTTP process reads this too, and loads no torch, so families are named here 
 """
 
 FAMILIES = {
+    "deepseek_ref": "deepseek_v4",
     "deepseek_v2": "deepseek",
     "deepseek_v3": "deepseek",
     "deepseek_v32": "deepseek",
     "deepseek_v4": "deepseek_v4",
     "falcon_h1": "falcon_h1",
-    "gemma2": "gemma2",
+    "gemma2": "gemma3",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "glm4_moe": "glm4_moe",
@@ -32,8 +33,8 @@ FAMILIES = {
     "qwen2_5_vl_text": "llama",
     "qwen2_vl_text": "llama",
     "qwen3": "llama",
-    "qwen3_5_moe_text": "qwen3_5",
-    "qwen3_5_text": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_next",
+    "qwen3_5_text": "qwen3_next",
     "qwen3_moe": "qwen3_moe",
     "qwen3_next": "qwen3_next",
     "qwen3_vl_moe_text": "qwen3_moe",
@@ -67,7 +68,7 @@ WRAPPERS = {
 FLAT_WRAPPERS = ("qwen2_5_vl", "qwen2_vl")
 """The wrappers whose text model's settings may stand at the top of the config, where transformers finds them."""
 
-ALIASES = {"kimi_k2": "deepseek_v3"}
+ALIASES = {"deepseek_ref": "deepseek_v4", "kimi_k2": "deepseek_v3"}
 """Values of `model_type` that transformers lacks, each with the family that it is another name for."""
 
 ORIGINAL_LLAVA = {

@@ -58,6 +58,8 @@ def save_tiny(folder, family, *, tokenizer=False, seed=0, shard=None, dtype=torc
     for name, tensor in model.state_dict().items():
         if name.endswith("bias") and not tensor.any():  # those of experts are matrices, and those of routers buffers
             tensor += 0.2 * torch.randn_like(tensor)
+        if name.endswith("layer_scalar"):
+            tensor.uniform_(0.5, 1.5)
         if name.endswith("A_log"):  # as drawn, nearly every head would forget its state within a token or two
             tensor[:] = torch.linspace(-5, 2, len(tensor))[torch.randperm(len(tensor))]
     model.to(dtype).save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))

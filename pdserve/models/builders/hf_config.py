@@ -12,6 +12,12 @@ def require(config: SimpleNamespace, field: str, *allowed: object) -> None:
         raise StartupError(f"{field} {value!r} is not supported for {config.model_type}; {allowed[0]!r} is")
 
 
+def require_full_attention(config: SimpleNamespace) -> None:
+    """Refuses any other entry of `layer_types`, in a family that does not read them."""
+    if others := set(vars(config).get("layer_types") or ()) - {"full_attention"}:
+        raise StartupError(f"the layer type {min(others)!r} is not supported for {config.model_type}")
+
+
 def head_dim(config: SimpleNamespace) -> int:
     """The size of an attention head, which older configs leave to be derived."""
     return int(vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -34,6 +35,17 @@ class SSMShape(NamedTuple):
             StateSpec(value_conv, self.num_heads, 1, kept_tokens * self.value_dim, recurrent=True),
             StateSpec(key_conv, self.num_groups, 2, kept_tokens * self.key_dim, recurrent=True),
         )
+
+
+class DeltaRows(NamedTuple):
+    """Where a checkpoint has the rows that project to one rank's inputs of a gated delta net."""
+
+    queries: list[OutputShard]
+    keys: list[OutputShard]
+    values: list[OutputShard]
+    gates: list[OutputShard]  # z, in checkpoints
+    betas: list[OutputShard]  # b
+    dts: list[OutputShard]  # a
 
 
 # The config fields that give an `SSMShape`, in its order.
@@ -112,38 +124,27 @@ def build_mamba(
     )
 
 
-def build_gated_delta_net(config: SimpleNamespace, weights: WeightLoader, prefix: str) -> GatedDeltaNet:
-    """This rank's heads of a gated delta net.
+def build_gated_delta_net(
+    config: SimpleNamespace, weights: WeightLoader, prefix: str, *, by_group: bool
+) -> GatedDeltaNet:
+    """This rank's heads of a gated delta net. `by_group` says that its projections are stored as Qwen3-Next's are.
 
-    The checkpoint's projections are laid out by group, which it calls a key head. For each, in_proj_qkvz has a query,
-    a key, the values of the group's heads and their gates (z), and in_proj_ba has their betas and then their dts (a).
-    The channels of its conv1d are all the queries, all the keys and all the values.
+    The channels of the checkpoint's conv1d are all the queries, all the keys and all the values.
     """
     shape = _read_shape(config, DELTA_SHAPE_FIELDS)
     num_heads, num_groups, key_dim, value_dim, conv_kernel = shape
     heads = weights.parallel.local_heads(num_heads, "linear-attention value heads")
     groups = weights.parallel.local_heads(num_groups, "linear-attention key heads", replicate=True)
-    group_size = num_heads // num_groups
-    heads_in_group = range(heads.start % group_size, (heads.stop - 1) % group_size + 1)  # this rank's, in each
     keys_size = num_groups * key_dim
     values_size = num_heads * value_dim
+    rows = (_rows_by_group if by_group else _rows_by_kind)(prefix, shape, heads, groups)
 
-    def in_proj(module: str, rows_per_group: int, *runs: range) -> PackedWeight:
-        """A projection to each of these runs of rows, in each of this rank's groups."""
-        rows = [shifted(run, group * rows_per_group) for run in runs for group in groups]
-        shards = [OutputShard(f"{prefix}.{module}", num_groups * rows_per_group, run) for run in rows]
+    def project(shards: list[OutputShard]) -> PackedWeight:
         return weights.column_parallel(shards, config.hidden_size)
-
-    def qkvz(*runs: range) -> PackedWeight:
-        return in_proj("in_proj_qkvz", 2 * (key_dim + group_size * value_dim), *runs)
 
     def conv(*channels: range) -> ConvWeight:
         return _read_conv(weights, prefix, 2 * keys_size + values_size, conv_kernel, channels, bias=False)
 
-    q_rows = range(key_dim)
-    k_rows = shifted(q_rows, key_dim)
-    v_rows = head_range(heads_in_group, value_dim, 2 * key_dim)
-    z_rows = shifted(v_rows, group_size * value_dim)
     q_channels = head_range(groups, key_dim)
     k_channels = shifted(q_channels, keys_size)
     v_channels = head_range(heads, value_dim, 2 * keys_size)
@@ -152,15 +153,56 @@ def build_gated_delta_net(config: SimpleNamespace, weights: WeightLoader, prefix
     state_spec, v_conv_spec, kq_conv_spec = shape.state_specs("delta", "delta tail", "delta key tail")
     return GatedDeltaNet(
         state_spec=state_spec,
-        v_conv=ProjectedConv(v_conv_spec, qkvz(v_rows), conv(v_channels)),
-        kq_conv=ProjectedConv(kq_conv_spec, qkvz(k_rows, q_rows), conv(k_channels, q_channels)),
-        dt_beta_proj=in_proj("in_proj_ba", 2 * group_size, shifted(heads_in_group, group_size), heads_in_group),
+        v_conv=ProjectedConv(v_conv_spec, project(rows.values), conv(v_channels)),
+        kq_conv=ProjectedConv(kq_conv_spec, project(rows.keys + rows.queries), conv(k_channels, q_channels)),
+        dt_beta_proj=project(rows.dts + rows.betas),
         decay=_read_decay(weights, prefix, num_heads, heads, (0.0, math.inf)),
-        gate_proj=qkvz(z_rows),
+        gate_proj=project(rows.gates),
         norm=GatedNorm(norm_weight, config.rms_norm_eps, value_dim, before_gate=True),
         out_proj=weights.row_parallel(
             f"{prefix}.out_proj", config.hidden_size, values_size, head_range(heads, value_dim)
         ),
+    )
+
+
+def _rows_by_group(prefix: str, shape: SSMShape, heads: range, groups: range) -> DeltaRows:
+    """Qwen3-Next's layout, by group, which it calls a key head.
+
+    For each, in_proj_qkvz has a query, a key, the values of the group's heads and their gates, and in_proj_ba has
+    their betas and then their dts.
+    """
+    group_size = shape.num_heads // shape.num_groups
+    heads_in_group = range(heads.start % group_size, (heads.stop - 1) % group_size + 1)  # this rank's, in each
+
+    def in_each_group(module: str, rows_per_group: int, rows: range) -> list[OutputShard]:
+        size = shape.num_groups * rows_per_group
+        return [OutputShard(f"{prefix}.{module}", size, shifted(rows, group * rows_per_group)) for group in groups]
+
+    qkvz = partial(in_each_group, "in_proj_qkvz", 2 * (shape.key_dim + group_size * shape.value_dim))
+    ba = partial(in_each_group, "in_proj_ba", 2 * group_size)
+    value_rows = head_range(heads_in_group, shape.value_dim, 2 * shape.key_dim)
+    return DeltaRows(
+        queries=qkvz(range(shape.key_dim)),
+        keys=qkvz(range(shape.key_dim, 2 * shape.key_dim)),
+        values=qkvz(value_rows),
+        gates=qkvz(shifted(value_rows, group_size * shape.value_dim)),
+        betas=ba(heads_in_group),
+        dts=ba(shifted(heads_in_group, group_size)),
+    )
+
+
+def _rows_by_kind(prefix: str, shape: SSMShape, heads: range, groups: range) -> DeltaRows:
+    """Qwen3.5's layout: in_proj_qkv has its rows in the order of conv1d's channels, and the rest a module each."""
+    keys_size = shape.num_groups * shape.key_dim
+    values_size = shape.num_heads * shape.value_dim
+    qkv = partial(OutputShard, f"{prefix}.in_proj_qkv", 2 * keys_size + values_size)
+    return DeltaRows(
+        queries=[qkv(head_range(groups, shape.key_dim))],
+        keys=[qkv(head_range(groups, shape.key_dim, keys_size))],
+        values=[qkv(head_range(heads, shape.value_dim, 2 * keys_size))],
+        gates=[OutputShard(f"{prefix}.in_proj_z", values_size, head_range(heads, shape.value_dim))],
+        betas=[OutputShard(f"{prefix}.in_proj_b", shape.num_heads, heads)],
+        dts=[OutputShard(f"{prefix}.in_proj_a", shape.num_heads, heads)],
     )
 
 

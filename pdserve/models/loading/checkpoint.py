@@ -14,8 +14,9 @@ from torch import Tensor
 
 from pdserve.errors import StartupError, one_line
 from pdserve.kernels.quantized import QuantizedWeight, Weight
+from pdserve.models.loading.deepseek_v4_files import with_transformers_names
 from pdserve.models.loading.digest import shard_digest
-from pdserve.models.loading.folder import quant_settings, weight_files
+from pdserve.models.loading.folder import quant_settings, weight_files, written_config
 from pdserve.models.loading.quantized_digest import quantized_digest
 from pdserve.models.loading.range_checks import float16_problem
 from pdserve.models.quantization.config import parse_quant_config
@@ -23,11 +24,14 @@ from pdserve.models.quantization.kv_scales import read_kv_scales
 from pdserve.models.quantization.quantized_tensor import QuantizedTensor
 from pdserve.models.quantization.readers import find_weights, unsupported_storage
 from pdserve.models.quantization.stored_tensor import FLOAT_TYPES, StoredTensor
+from pdserve.models.registry import FAMILIES
 
 log = logging.getLogger(__name__)
 
 MODEL_PREFIX = re.compile(r"^(model|transformer|backbone)\.")
 WRAPPER_PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.")  # in a multimodal model
+TOWER = re.compile(r"^(model\.)?(visual|vision_tower|mm_projector)\.")  # beside a text model without that prefix
+KIMI_LAYERS = "language_model.model.blocks."  # as transformers saves Kimi K2.5's
 LAYER = re.compile(r"(?:layers|h)\.(\d+)\.")
 ROWS_AT_ONCE = 1024  # that are dequantized, so that no second matrix is held
 
@@ -93,6 +97,19 @@ class Checkpoint:
         bits = tensor.view(torch.uint16 if tensor.itemsize == 2 else torch.uint32)
         self.digests |= shard_digest(name, ranges, bits.numpy())
         return tensor
+
+    def read_indices(self, name: str, shape: tuple[int, ...], limit: int) -> Tensor:
+        """A table of integers from 0 to below `limit`, as int32."""
+        stored = self._weights.get(name)
+        if not isinstance(stored, StoredTensor) or stored.dtype not in ("I32", "I64"):
+            raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}, or it is not of integers")
+        _check_shape(name, stored.shape, shape)
+        table = stored.read()
+        if table.min() < 0 or table.max() >= limit:
+            raise StartupError(f"the checkpoint is damaged: {name} must have numbers from 0 to {limit - 1}")
+        table = table.to(torch.int32, copy=True)
+        self.digests |= shard_digest(name, _all_ranges(shape, ()), table.view(torch.uint32).numpy())
+        return table
 
     def read_weight(self, name: str, shape: tuple[int, ...], *shard: range, transposed: bool = False) -> Weight:
         """A matrix of shape (out_features, in_features), which is quantized if it is stored so.
@@ -220,4 +237,10 @@ def _text_model_tensors(folder: Path) -> dict[str, StoredTensor]:
             raise StartupError(f"cannot read {path}: {one_line(error)}") from error
     if any(WRAPPER_PREFIX.match(tensor.key) for tensor in tensors):
         tensors = [each for each in tensors if WRAPPER_PREFIX.match(each.key) or each.key.startswith("lm_head.")]
-    return {MODEL_PREFIX.sub("", WRAPPER_PREFIX.sub("", tensor.key)): tensor for tensor in tensors}
+    by_name = {_plain_name(tensor.key): tensor for tensor in tensors if not TOWER.match(tensor.key)}
+    is_deepseek_v4 = FAMILIES.get(str(written_config(folder).get("model_type"))) == "deepseek_v4"
+    return with_transformers_names(by_name) if is_deepseek_v4 else by_name
+
+
+def _plain_name(key: str) -> str:
+    return MODEL_PREFIX.sub("", WRAPPER_PREFIX.sub("", key.replace(KIMI_LAYERS, "layers.")))

@@ -11,11 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.errors import StartupError, one_line
+from pdserve.models.loading.deepseek_v4_files import with_omitted_fields
 from pdserve.models.loading.folder import declared_config
-from pdserve.models.registry import ALIASES, ORIGINAL_LLAVA, WRAPPERS
+from pdserve.models.registry import ALIASES, FLAT_WRAPPERS, ORIGINAL_LLAVA, WRAPPERS
 
 FIXED_FIELDS = {"is_causal": True, "use_bidirectional_attention": False, "per_layer_config": {}}
 """Fields that any family's config may carry, each with the only value that is supported."""
+
+LEFT_TO_FAMILY = {"gemma4_text": ("use_bidirectional_attention", "per_layer_config")}
+"""Those of the fields above that a family applies or refuses by itself."""
 
 FAMILY_SPECIFIC_FIELDS = {
     **dict.fromkeys(("attention_bias", "qkv_bias", "mlp_bias", "bias", "use_qk_norm"), False),
@@ -27,9 +31,13 @@ FAMILY_SPECIFIC_FIELDS = {
 }
 """Fields that change the output, each with the value that asks for nothing. Only a family that has one applies it."""
 
+WITH_QK_NORM = (
+    *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("gemma3_text", "gemma4_text", "minimax_m2"),
+)
 BUILT_IN = {
     **{family: {"attention_bias": True, "qkv_bias": True} for family in ("qwen2", "qwen2_vl_text", "qwen2_5_vl_text")},
-    **{family: {"use_qk_norm": True} for family in ("qwen3", "qwen3_moe", "qwen3_next", "gemma3_text")},
+    **{family: {"use_qk_norm": True} for family in WITH_QK_NORM},
 }
 """Values of those fields that describe what a family always does."""
 
@@ -45,18 +53,21 @@ ROPE_KEYS = {
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("finetuned", "mrope_section", "mrope_interleaved"),  # these change nothing for text
 }
+FAMILY_ROPE_KEYS = {"ministral3": ("llama_4_scaling_beta", "max_position_embeddings")}
 NEUTRAL_ROPE_VALUES = {"attn_factor": 1, "extrapolation_factor": 1, "llama_4_scaling_beta": 0}
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """The text model's config, completed by transformers and checked.
+def read_config(folder: Path, overrides: str | None = None) -> dict[str, Any]:
+    """The text model's config, completed by transformers and checked. `overrides` is --json-model-override-args.
 
     It is plain data, since the engine process does without transformers, which costs 85 MB and 2 s.
     """
     from transformers import CONFIG_MAPPING
 
-    written = declared_config(folder)
+    written = with_omitted_fields(declared_config(folder, overrides))
     written["model_type"] = ALIASES.get(written["model_type"], written["model_type"])
+    if written["model_type"] in FLAT_WRAPPERS and not written.get("text_config"):
+        written = _nested(written)
     try:
         parsed = CONFIG_MAPPING[written["model_type"]].from_dict(_parse_json(json.dumps(written)))
         config = _parse_json(parsed.to_json_string(use_diff=False))
@@ -65,10 +76,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     text_model = parsed.get_text_config()
     architectures = written.get("architectures") or []
     if written["model_type"] in WRAPPERS:
-        tied = config.get("tie_word_embeddings") or config["text_config"].get("tie_word_embeddings")
-        config = config["text_config"] | {"tie_word_embeddings": bool(tied)}
+        config = config["text_config"] | {"tie_word_embeddings": _is_tied(written, config)}
         _check_wrapper(written, config)
-        written = written.get("text_config") or written
+        written = written["text_config"]
         architectures = []
     config.setdefault("num_hidden_layers", text_model.num_hidden_layers)  # some derive or rename it
 
@@ -76,8 +86,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     _check_architectures(architectures, config["model_type"], type(text_model).__name__)
     for parameters in _rope_sections(config.get("rope_parameters")):
         _apply_attn_factor(parameters)
-        _check_rope(parameters)
+        _check_rope(parameters, config["model_type"])
     _check_rope_scaling(written, config)
+    _check_trained_length(written, config)
     _limit_to_one_chunk(config)
     return config
 
@@ -87,21 +98,42 @@ def _parse_json(text: str) -> dict[str, Any]:
     return dict(json.loads(text, object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item))
 
 
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    """A flat multimodal config with a text_config, so that every setting of the text model is checked."""
+    outer = {name: flat[name] for name in ("model_type", "architectures", "vision_config") if name in flat}
+    if "num_hidden_layers" not in flat:
+        raise StartupError("config.json has no text_config, and no num_hidden_layers at its top level")
+    text_config = {name: value for name, value in flat.items() if name not in (*outer, "text_config")}
+    return outer | {"text_config": text_config}
+
+
+def _is_tied(written: dict[str, Any], wrapper: dict[str, Any]) -> bool:
+    """Whether a wrapper or its text model ties the LM head. The text model's default yields to the wrapper's word."""
+    field = "tie_word_embeddings"
+    is_overruled = field in written and field not in written["text_config"]
+    return bool(wrapper.get(field) or (wrapper["text_config"].get(field) and not is_overruled))
+
+
 def _check_wrapper(wrapper: dict[str, Any], config: dict[str, Any]) -> None:
     """Refuses a setting of the text model that stands only outside text_config, where a default would replace it."""
-    in_use = config | {"rope_theta": _rope_theta(config)}
+    in_use = config | {"rope_theta": _full_attention_rope(config).get("rope_theta")}
     for field in TEXT_MODEL_FIELDS:
         outside = wrapper.get(field)
-        if outside not in (None, in_use.get(field)) and field not in (wrapper.get("text_config") or wrapper):
+        if outside not in (None, in_use.get(field)) and field not in wrapper["text_config"]:
+            raise StartupError(f"config.json has {field} outside its text_config, where it is not read. Move it there.")
+    factor = _full_attention_rope(config).get("factor")
+    for field in ("rope_scaling", "rope_parameters"):
+        outside = wrapper.get(field)
+        if isinstance(outside, dict) and outside.get("factor") not in (None, factor):
             raise StartupError(f"config.json has {field} outside its text_config, where it is not read. Move it there.")
 
 
 def _check_fields(config: dict[str, Any], own_fields: set[str]) -> None:
     """Refuses a field that would change the output, unless it is one of the family's `own_fields`."""
-    for field, only in FIXED_FIELDS.items():
-        if config.get(field) not in (None, only):
-            raise StartupError(f"{field} {json.dumps(config[field])} is not supported")
     family = config["model_type"]
+    for field, only in FIXED_FIELDS.items():
+        if field not in LEFT_TO_FAMILY.get(family, ()) and config.get(field) not in (None, only):
+            raise StartupError(f"{field} {json.dumps(config[field])} is not supported")
     for field, neutral in FAMILY_SPECIFIC_FIELDS.items():
         built_in = BUILT_IN.get(family, {}).get(field)
         if field not in own_fields and config.get(field) not in (None, neutral, built_in):
@@ -127,10 +159,10 @@ def _rope_sections(parameters: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [section for section in parameters.values() if isinstance(section, dict)] or [parameters]
 
 
-def _rope_theta(config: dict[str, Any]) -> Any:
-    """The RoPE base of the layers with full attention."""
+def _full_attention_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """The RoPE parameters of the layers with full attention."""
     parameters = config.get("rope_parameters") or {}
-    return (parameters.get("full_attention") or parameters).get("rope_theta")
+    return dict(parameters.get("full_attention") or parameters)
 
 
 def _apply_attn_factor(parameters: dict[str, Any]) -> None:
@@ -144,10 +176,11 @@ def _apply_attn_factor(parameters: dict[str, Any]) -> None:
         del parameters["attn_factor"]
 
 
-def _check_rope(parameters: dict[str, Any]) -> None:
+def _check_rope(parameters: dict[str, Any], family: str) -> None:
     """Refuses a RoPE parameter that nothing would apply."""
+    known = {*ROPE_KEYS, *FAMILY_ROPE_KEYS.get(family, ())}
     for key, value in parameters.items():
-        if key not in ROPE_KEYS and value not in (None, NEUTRAL_ROPE_VALUES.get(key)):
+        if key not in known and value not in (None, NEUTRAL_ROPE_VALUES.get(key)):
             raise StartupError(f"the RoPE parameter {key} {json.dumps(value)} is not supported")
     if parameters.get("rope_type") == "default" and parameters.get("type") not in (None, "default", "mrope"):
         raise StartupError(f"RoPE has the type {parameters['type']!r}, but the rope_type 'default'. Remove one.")
@@ -170,6 +203,14 @@ def _check_rope_scaling(written: dict[str, Any], config: dict[str, Any]) -> None
                 f"config.json has both rope_scaling and rope_parameters, whose {key} would be lost. "
                 "Move the keys of rope_scaling into rope_parameters."
             )
+
+
+def _check_trained_length(written: dict[str, Any], config: dict[str, Any]) -> None:
+    """Phi-3's config class has the trained length as a field, whose default replaces the one among RoPE's."""
+    field = "original_max_position_embeddings"
+    inside = (written.get("rope_scaling") or written.get("rope_parameters") or {}).get(field)
+    if field not in written and field in config and inside not in (None, config[field]):
+        raise StartupError(f"config.json has {field} only among its RoPE parameters. Add it at the top level too.")
 
 
 def _limit_to_one_chunk(config: dict[str, Any]) -> None:
