@@ -3,11 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 from torch import Tensor
 
 from pdserve.kernels.weights import PackedWeight
+
+NO_EXPERT = -1  # in a token's routes. No rank holds it.
+
+
+class Scoring(IntEnum):
+    """How router logits become scores. The C++ and Triton kernels rely on these numbers."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
 
 
 @dataclass(frozen=True)
@@ -17,10 +28,21 @@ class TopKConfig:
     top_k: int
     renormalize: bool = True  # the chosen scores, so that they add up to 1
     scale: float = 1.0  # of the weights
-    sigmoid: bool = False  # scores are each logit's sigmoid, and otherwise their softmax
+    scoring: Scoring = Scoring.SOFTMAX
     bias: Tensor | None = None  # counts in the choice, but not in the weights
     num_groups: int = 1
-    topk_groups: int = 1  # experts come from the best groups alone. A group's score is the sum of its best two.
+    topk_groups: int = 1  # experts come from the best groups alone
+    group_score_terms: int = 2  # a group's score is the sum of its best so many, which is 1 or 2
+    sigmoid: bool = False
+
+    def __post_init__(self) -> None:
+        if self.sigmoid:
+            object.__setattr__(self, "scoring", Scoring.SIGMOID)
+
+    @property
+    def chooses_by_logits(self) -> bool:
+        """Whether the logits rank the experts as the scores do. They then choose, since large scores round to ties."""
+        return self.bias is None and self.topk_groups == self.num_groups
 
 
 class MoEKernels(ABC):
@@ -38,8 +60,12 @@ class MoEKernels(ABC):
         return replace(packed, **stacks)
 
     @abstractmethod
-    def select_experts(self, logits: Tensor, config: TopKConfig) -> Tensor:
-        """Each token's *routes*, as a row of floats: its `top_k` expert ids in rising order, and then their weights."""
+    def select_experts(self, logits: Tensor, config: TopKConfig, fixed_experts: Tensor | None = None) -> Tensor:
+        """Each token's *routes*, as a row of floats: its `top_k` expert ids in rising order, and then their weights.
+
+        `fixed_experts` has each token's ids, as floats, in place of a choice. An expert that is named several times
+        counts as often but is listed once, and the row ends in `NO_EXPERT`s with a weight of 0.
+        """
 
     @abstractmethod
     def fused_moe(
@@ -50,9 +76,11 @@ class MoEKernels(ABC):
         down: PackedWeight,
         first_expert: int,
         residual: Tensor | None = None,
+        weight_on_input: bool = False,
     ) -> Tensor:
         """The sum of weight * down(up(x)) over a token's experts, plus `residual`.
 
+        With `weight_on_input` the terms are down(up(weight * x)), as in Llama 4.
         The stacks hold the experts from `first_expert` on. Those that they do not hold add nothing.
         """
 

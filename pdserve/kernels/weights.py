@@ -1,6 +1,6 @@
 """Weights as kernels take them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ class Activation(IntEnum):
     SWIGLU = 4
     GEGLU_TANH = 5
     CLAMPED_SWIGLU = 6  # g * sigmoid(alpha * g) * (u + 1), with the gate g at most `limit` and u within ±`limit`
+    LIMITED_SWIGLU = 7  # g * sigmoid(g) * u, with the same limits
 
     @property
     def gated(self) -> bool:
@@ -70,6 +71,11 @@ class PackedWeight:
     @property
     def nbytes(self) -> int:
         return sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
+
+
+def limit_swiglu(packed: PackedWeight, limit: float) -> PackedWeight:
+    """A SwiGLU layer, or a stack of them, with DeepSeek-V4's clamp before the activation."""
+    return replace(packed, activation=Activation.LIMITED_SWIGLU, limit=limit)
 
 
 @dataclass(frozen=True)

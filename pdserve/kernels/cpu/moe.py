@@ -13,12 +13,12 @@ class CpuMoE(MoEKernels):
         self._launcher = launcher
         self._memory = memory
 
-    def select_experts(self, logits: Tensor, config: TopKConfig) -> Tensor:
+    def select_experts(self, logits: Tensor, config: TopKConfig, fixed_experts: Tensor | None = None) -> Tensor:
         rows, num_experts = logits.shape
         routes = self._launcher.empty(rows, 2 * config.top_k)
-        shape = (num_experts, config.top_k, config.num_groups, config.topk_groups)
-        scoring = (config.sigmoid, config.renormalize, float(config.scale))
-        self._launcher.call("route", rows, logits, config.bias, routes, *shape, *scoring)
+        shape = (num_experts, config.top_k, config.num_groups, config.topk_groups, config.group_score_terms)
+        scoring = (config.scoring, config.chooses_by_logits, config.renormalize, float(config.scale))
+        self._launcher.call("route", rows, logits, config.bias, fixed_experts, routes, *shape, *scoring)
         return routes
 
     def fused_moe(
@@ -29,6 +29,7 @@ class CpuMoE(MoEKernels):
         down: PackedWeight,
         first_expert: int,
         residual: Tensor | None = None,
+        weight_on_input: bool = False,
     ) -> Tensor:
         rows = len(x)
         top_k = routes.shape[1] // 2
@@ -37,7 +38,7 @@ class CpuMoE(MoEKernels):
         inner = self._launcher.empty(rows, top_k * up.out_features)
         out = self._launcher.empty(rows, down.out_features)
         stacks = (*self._launcher.weight_arguments(up), *self._launcher.weight_arguments(down))
-        experts = (top_k, first_expert, len(up.weight), *stacks)
+        experts = (top_k, first_expert, len(up.weight), weight_on_input, *stacks)
         self._launcher.call("mix", rows, x, routes, residual, outer, inner, out, *experts)
         return out
 

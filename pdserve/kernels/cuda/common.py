@@ -23,7 +23,9 @@ LOG2E = constexpr(1.4426950408889634)
 FLOAT32_MAX, BFLOAT16_MAX, FLOAT16_MAX, FP8_MAX = (
     constexpr(torch.finfo(dtype).max) for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 )
-GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU = (constexpr(int(kind)) for kind in Activation if kind)
+GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU, LIMITED_SWIGLU = (
+    constexpr(int(kind)) for kind in Activation if kind
+)
 
 
 @triton.jit
@@ -152,6 +154,10 @@ def activate(x: Value, up: Value, ACTIVATION: constexpr, limit: Value, alpha: Va
         x = tl.where(x > limit, limit, x)
         x *= sigmoid(alpha * x)
         up = clamp(up, limit) + 1
+    elif ACTIVATION == LIMITED_SWIGLU:
+        x = tl.where(x > limit, limit, x)
+        x *= sigmoid(x)
+        up = clamp(up, limit)
     if ACTIVATION >= SWIGLU:
         x *= up
     return x

@@ -179,6 +179,8 @@ def activate(x: Tensor, packed: PackedWeight) -> Tensor:
         case Activation.CLAMPED_SWIGLU:
             gate = gate.clamp(max=packed.limit)
             return gate * torch.sigmoid(packed.alpha * gate) * (up.clamp(-packed.limit, packed.limit) + 1)
+        case Activation.LIMITED_SWIGLU:
+            return functional.silu(gate.clamp(max=packed.limit)) * up.clamp(-packed.limit, packed.limit)
 
 
 def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:

@@ -1,23 +1,25 @@
 """Builds a mixture of experts from any of the layouts in which checkpoints hold one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from pdserve.errors import StartupError
-from pdserve.kernels.moe import TopKConfig
+from pdserve.kernels.moe import Scoring, TopKConfig
 from pdserve.kernels.quantized import Weight
 from pdserve.kernels.weights import Activation, PackedWeight
 from pdserve.layers.moe import MoE
 from pdserve.models.builders.hf_config import require
-from pdserve.models.builders.weights import WeightAndBias, WeightLoader, shifted
+from pdserve.models.builders.weights import WeightAndBias, WeightLoader, scaled, shifted
 
-ROUTER_NAMES = ("gate", "router", "router.layer")
+ROUTER_NAMES = ("gate", "router", "router.layer", "router.proj")
 SEPARATE_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # with a module for each expert
-FUSED_NAMES = (  # with one tensor for all of them, of shape (expert, out_features, in_features)
+FUSED_NAMES = (  # with one tensor for all of them, of shape (expert, out_features, in_features) or transposed
     ("experts.gate_up_proj", "experts.down_proj"),
     ("experts.up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
@@ -44,8 +46,13 @@ def build_moe(
     *,
     latent_size: int | None = None,
     latent_bias: bool = False,
+    expert_scales: Tensor | None = None,
+    hash_table: Tensor | None = None,
 ) -> MoE:
-    """The router and the routed experts under `prefix`. With a `latent_size`, the experts work at that width."""
+    """The router and the routed experts under `prefix`. With a `latent_size`, the experts work at that width.
+
+    `expert_scales` has a factor for each expert's output. `hash_table` has the ids of each token id's experts.
+    """
     latent_projs = None
     if latent_size is not None:
         out_bias = latent_bias and weights.parallel.tp_group.rank == 0  # the ranks' results are added up
@@ -55,9 +62,16 @@ def build_moe(
         )
     width = latent_size or hidden_size
     reader = _expert_reader(weights, prefix, width, intermediate_size, num_experts, activation)
-    return assemble_moe(
+    moe = assemble_moe(
         weights, prefix, hidden_size, intermediate_size, num_experts, topk_config, reader, latent_projs=latent_projs
     )
+    if expert_scales is not None:
+        local_scales = expert_scales.narrow(0, moe.first_expert, len(moe.down.weight))
+        moe = replace(moe, down=scaled(moe.down, local_scales[:, None].repeat(1, width)))
+    if hash_table is not None:
+        _check_hash_table(hash_table, prefix, num_experts)
+        moe = replace(moe, hash_table=hash_table.to(weights.kernels.device, torch.float32).contiguous())
+    return moe
 
 
 def assemble_moe(
@@ -96,7 +110,7 @@ def sigmoid_topk_config(config: SimpleNamespace, weights: WeightLoader, prefix: 
         config.num_experts_per_tok,
         renormalize=bool(config.norm_topk_prob),
         scale=config.routed_scaling_factor,
-        sigmoid=True,
+        scoring=Scoring.SIGMOID,
         bias=weights.read_float32(f"{prefix}.gate.e_score_correction_bias", (config.n_routed_experts,)),
         num_groups=config.n_group or 1,
         topk_groups=config.topk_group or config.n_group or 1,
@@ -106,7 +120,7 @@ def sigmoid_topk_config(config: SimpleNamespace, weights: WeightLoader, prefix: 
 def _check_topk(config: TopKConfig, num_experts: int) -> None:
     groups = config.num_groups
     chosen_groups = config.topk_groups
-    too_small_to_score = chosen_groups < groups and num_experts < 2 * groups  # a group's score takes two experts
+    too_small_to_score = chosen_groups < groups and num_experts < config.group_score_terms * groups
     if not 0 < chosen_groups <= groups or num_experts % groups or too_small_to_score:
         raise StartupError(
             f"n_group {groups} and topk_group {chosen_groups} do not suit the model's {num_experts} experts"
@@ -116,6 +130,11 @@ def _check_topk(config: TopKConfig, num_experts: int) -> None:
         raise StartupError(
             f"num_experts_per_tok is {config.top_k}, but a token has {candidates} experts to choose from"
         )
+
+
+def _check_hash_table(table: Tensor, prefix: str, num_experts: int) -> None:
+    if not table.is_meta and not 0 <= table.min() <= table.max() < num_experts:
+        raise StartupError(f"the hash table of {prefix} names an expert that is not among the model's {num_experts}")
 
 
 def _expert_reader(
@@ -128,24 +147,32 @@ def _expert_reader(
     gate_name, up_name, down_name = next(separate, SEPARATE_NAMES[0])
     if fused:
         up_name, down_name = fused
+    up_rows = 2 * size if activation.gated else size
+
+    # A gated expert's two matrices cannot both be square, so their shapes tell which way round they are stored.
+    stored_shapes = [weights.stored_shape(f"{prefix}.{name}") for name in fused or ()]
+    all_square = up_rows == size == width
+    transposed = stored_shapes == [(num_experts, width, up_rows), (num_experts, size, width)] and not all_square
 
     def tensor_name(name: str, expert: int) -> str:
         return f"{prefix}.{name}" if fused else f"{prefix}.experts.{expert}.{name}.weight"
 
-    def read(name: str, shape: tuple[int, int], expert: int, *shard: range) -> Weight:
-        if fused:
-            one_expert = range(expert, expert + 1)
-            return weights.read_weight(tensor_name(name, expert), (num_experts, *shape), one_expert, *shard)
-        return weights.read_weight(tensor_name(name, expert), shape, *shard)
+    def read(name: str, shape: tuple[int, int], expert: int, rows: range, columns: range) -> Weight:
+        tensor = tensor_name(name, expert)
+        if not fused:
+            return weights.read_weight(tensor, shape, rows, columns)
+        one_expert = range(expert, expert + 1)
+        if transposed:
+            return weights.read_weight(tensor, (num_experts, *shape[::-1]), one_expert, columns, rows, transposed=True)
+        return weights.read_weight(tensor, (num_experts, *shape), one_expert, rows, columns)
 
     def read_up(shard: range, expert: int) -> WeightAndBias:
         if fused:
-            offsets = (0, size) if activation.gated else (0,)
-            shape = (len(offsets) * size, width)
-            parts = [read(up_name, shape, expert, shifted(shard, offset)) for offset in offsets]
+            halves = [shifted(shard, offset) for offset in range(0, up_rows, size)]
+            parts = [read(up_name, (up_rows, width), expert, rows, range(width)) for rows in halves]
         else:
             names = (gate_name, up_name) if activation.gated else (up_name,)
-            parts = [read(name, (size, width), expert, shard) for name in names]
+            parts = [read(name, (size, width), expert, shard, range(width)) for name in names]
         return weights.join(f"{tensor_name(up_name, expert)} and its gate", parts), None
 
     def read_down(shard: range, expert: int) -> WeightAndBias:

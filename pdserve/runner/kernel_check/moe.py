@@ -16,20 +16,22 @@ MIN_SORTED_ROWS = 17  # from here on, the kernels sort the rows by expert
 
 class MoEChecks(CheckGroup, MoEKernels):
     @checks("experts.route")
-    def select_experts(self, logits: Tensor, config: TopKConfig) -> Tensor:
+    def select_experts(self, logits: Tensor, config: TopKConfig, fixed_experts: Tensor | None = None) -> Tensor:
         checker = self.checker
         top_k = config.top_k
         logits = checker.like(logits, max(16, checker.sizes.rows[-1]))
         if config.bias is not None:
             config = replace(config, bias=checker.like(config.bias, scale=0.1))
-        expected = checker.reference.moe.select_experts(logits.float(), config)
-        actual = checker.kernels.moe.select_experts(logits, config)
+        if fixed_experts is not None:
+            fixed_experts = checker.integers(0, logits.shape[1], len(logits), top_k, dtype=torch.float32)
+        expected = checker.reference.moe.select_experts(logits.float(), config, fixed_experts)
+        actual = checker.kernels.moe.select_experts(logits, config, fixed_experts)
 
         # Two right kernels may break a near tie differently, so only rows that withstand some noise are compared.
         is_clear = torch.ones(len(logits), dtype=torch.bool, device=checker.device)
         for _ in range(TIE_TRIALS):
             nearby = checker.reference.moe.select_experts(
-                logits + checker.random(*logits.shape, scale=TIE_NOISE), config
+                logits + checker.random(*logits.shape, scale=TIE_NOISE), config, fixed_experts
             )
             is_clear &= (nearby[:, :top_k] == expected[:, :top_k]).all(1)
         case = f"{top_k} of {logits.shape[1]} experts"
@@ -46,6 +48,7 @@ class MoEChecks(CheckGroup, MoEKernels):
         down: PackedWeight,
         first_expert: int,
         residual: Tensor | None = None,
+        weight_on_input: bool = False,
     ) -> Tensor:
         checker = self.checker
         sizes = self.checker.sizes
@@ -64,14 +67,14 @@ class MoEChecks(CheckGroup, MoEKernels):
         experts = checker.random(rows, len(candidates)).topk(top_k).indices.sort().values + candidates.start
         routes = torch.cat([experts.float(), checker.random(rows, top_k).sigmoid()], dim=1)
         x = checker.inputs_like(x, rows, up)
-        expected = checker.reference.moe.fused_moe(x.float(), routes, up, down, first_expert)
+        expected = checker.reference.moe.fused_moe(x.float(), routes, up, down, first_expert, None, weight_on_input)
         if residual is not None:
             residual = checker.like(residual, rows) * typical_size(expected)
             expected = expected + residual
 
         def kernel(count: int) -> Tensor:
             return checker.kernels.moe.fused_moe(
-                x[:count], routes[:count], up, down, first_expert, first_rows(residual, count)
+                x[:count], routes[:count], up, down, first_expert, first_rows(residual, count), weight_on_input
             )
 
         # The two sides' activations differ slightly, and so `down` rounds some of them to different neighbours.

@@ -5,7 +5,7 @@
 
 #include "panels.h"
 
-enum Activation : i64 { NONE, GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU };
+enum Activation : i64 { NONE, GELU_TANH, RELU2, SOFTCAP, SWIGLU, GEGLU_TANH, CLAMPED_SWIGLU, LIMITED_SWIGLU };
 enum ValueType : i64 { UNQUANTIZED = -1, INT8, INT4, FP8_E4M3, FP8_E5M2, FP4_E2M1 };
 enum ScaleType : i64 { SCALE_FLOAT32, SCALE_FLOAT16, SCALE_BFLOAT16, SCALE_E4M3, SCALE_E8M0 };
 
@@ -103,7 +103,9 @@ struct Epilogue : PackedWeight {
     if (activation == SWIGLU) return gate * sigmoid(gate) * up;
     if (activation == GEGLU_TANH) return gelu_tanh(gate) * up;
     gate = vmin(splat(limit), gate);
-    return gate * sigmoid(gate * float(alpha)) * (vmin(splat(limit), vmax(splat(-limit), up)) + 1.f);
+    up = vmin(splat(limit), vmax(splat(-limit), up));
+    if (activation == LIMITED_SWIGLU) return gate * sigmoid(gate) * up;
+    return gate * sigmoid(gate * float(alpha)) * (up + 1.f);
   }
 
   INLINE void emit(i64 row, i64 column, Vec value) const {

@@ -46,10 +46,11 @@ class GroupedGemm:
             grid = (cdiv(rows * top_k, PAIRS_PER_SORT),)
             _sort[grid](routes, *self._sorted, rows, first, held, top_k, PAIRS_PER_SORT, **target.pdl_options)
 
-    def matmul(self, x: Tensor, stack: PackedWeight) -> Tensor:
+    def matmul(self, x: Tensor, stack: PackedWeight, weighted: bool = False) -> Tensor:
         """Each pair's row times its expert's weight. It is left unwritten where the expert is not held.
 
         `x` has the activations' type, and a row for each token or for each pair.
+        With `weighted`, a row is first multiplied by its pair's weight in the routes.
         """
         rows = self._rows
         held = self._held
@@ -66,6 +67,7 @@ class GroupedGemm:
             TOP_K=self._top_k,
             TOP_K_SIDE=next_power_of_2(self._top_k),
             SHARING=pairs // len(x),
+            WEIGHTED=weighted,
             DEPTH=stack.in_features,
             WIDTH=stack.out_features,
             ACTIVATION=int(stack.activation),
@@ -213,6 +215,7 @@ def _product(
     TOP_K: constexpr,
     TOP_K_SIDE: constexpr,
     SHARING: constexpr,  # pairs to a row of x
+    WEIGHTED: constexpr,
     DEPTH: constexpr,
     WIDTH: constexpr,
     ACTIVATION: constexpr,
@@ -268,6 +271,8 @@ def _product(
             STAGES,
         )
 
+    if WEIGHTED:
+        total *= tl.load(routes + (pairs // TOP_K + 1) * TOP_K + pairs, pairs >= 0, 0.0)[:, None]
     total = scale_and_bias(total, scale, bias, lines[None, :], lines[None, :] >= 0)
     outputs = strip * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
     result = downcast(activate_tile(total, ACTIVATION, limit, alpha), out)

@@ -6,7 +6,7 @@ import torch
 from pdserve.kernels.cuda.moe.grouped_gemm import GroupedGemm
 from pdserve.kernels.cuda.moe.ops import TritonMoE
 from pdserve.kernels.cuda.target import GpuTarget
-from pdserve.kernels.moe import TopKConfig
+from pdserve.kernels.moe import Scoring, TopKConfig
 from pdserve.kernels.weights import Activation, PackedWeight
 from tests.pdserve.kernels.test_dense import close, reference
 from tests.support.gpu import DEVICE, ON_GPU
@@ -17,14 +17,18 @@ TARGET = GpuTarget.from_device(torch.device(DEVICE))
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 exact = TritonMoE(TARGET, torch.float32)
 
-DEEPSEEK = {"top_k": 8, "scale": 2.5, "sigmoid": True, "num_groups": 8, "topk_groups": 4}
+DEEPSEEK = {"top_k": 8, "scale": 2.5, "scoring": Scoring.SIGMOID, "num_groups": 8, "topk_groups": 4}
 ROUTINGS = {
     "odd": (6, TopKConfig(3, renormalize=False)),
     "odd groups": (
         15,
-        TopKConfig(5, scale=1.5, sigmoid=True, bias=torch.arange(15) % 3 / 4 - 1, num_groups=3, topk_groups=2),
+        TopKConfig(
+            5, scale=1.5, scoring=Scoring.SIGMOID, bias=torch.arange(15) % 3 / 4 - 1, num_groups=3, topk_groups=2
+        ),
     ),
     "deepseek": (256, TopKConfig(**DEEPSEEK, bias=torch.arange(256) * 7 % 5 / 16)),
+    "deepseek_v2": (15, TopKConfig(3, renormalize=False, num_groups=5, topk_groups=2, group_score_terms=1)),
+    "deepseek_v4": (12, TopKConfig(3, scoring=Scoring.SQRT_SOFTPLUS, bias=torch.arange(12) % 3 / 4)),
     "qwen3_next": (512, TopKConfig(10)),
 }
 
@@ -46,14 +50,15 @@ def stacks(held, hidden, inner, dtype, activation=Activation.SWIGLU, extras=Fals
     return stack(inner, hidden, activation), stack(hidden, inner, Activation.NONE)
 
 
-def check_mixture(rows, count, top_k, first, up, down, extras, checked=slice(None)):
+def check_mixture(rows, count, top_k, first, up, down, extras, checked=slice(None), weight_on_input=False):
     dtype = up.weight.dtype
     x, residual = torch.randn(rows, up.in_features).to(dtype), torch.randn(rows, down.out_features) if extras else None
     routes = reference.moe.select_experts(torch.randn(rows, count) + torch.randn(count) / 2, TopKConfig(top_k))
-    arguments = (x.float() if rows % 2 else x, routes, up, down, first, residual)
+    arguments = (x.float() if rows % 2 else x, routes, up, down, first, residual, weight_on_input)
     out = run(TritonMoE(TARGET, dtype).fused_moe, *arguments)
     inputs = (x[checked].float(), routes[checked], to_device(up, "cpu"), to_device(down, "cpu"), first)
-    close(out[checked], reference.moe.fused_moe(*inputs, residual[checked] if extras else None), TOLERANCES[dtype])
+    expected = reference.moe.fused_moe(*inputs, residual[checked] if extras else None, weight_on_input)
+    close(out[checked], expected, TOLERANCES[dtype])
     assert out.isfinite().all()
     if ON_GPU:
         assert torch.equal(run(TritonMoE(TARGET, dtype).fused_moe, *arguments), out)
@@ -80,6 +85,25 @@ def test_a_row_that_is_not_finite_still_names_real_experts(name):
 @pytest.mark.parametrize("rows", cases(1, 45, rest=[2, 16]))
 def test_mixtures_of_odd_sizes_match(rows):
     check_mixture(rows, 7, 3, 0, *stacks(7, 37, 44, torch.float32, Activation.CLAMPED_SWIGLU, True), extras=True)
+
+
+@pytest.mark.parametrize("rows", cases(3, rest=[20]))
+def test_a_routing_weight_may_scale_the_input(rows):
+    weights = stacks(5, 37, 20, torch.float32, Activation.LIMITED_SWIGLU, True)
+    check_mixture(rows, 7, 2, 1, *weights, extras=True, weight_on_input=True)
+
+
+def test_fixed_experts_match_with_repeats_and_scores_of_any_size():
+    torch.manual_seed(0)
+    fixed_experts = torch.randint(6, (19, 3)).float()
+    logits = torch.randn(19, 6) + torch.linspace(-30, 30, 19)[:, None]
+    config = TopKConfig(3, scale=1.5, scoring=Scoring.SQRT_SOFTPLUS)
+    routes = run(exact.select_experts, logits, config, fixed_experts)
+    close(routes, reference.moe.select_experts(logits, config, fixed_experts), 1e-5)
+    x, weights = torch.randn(2, 8), stacks(6, 8, 5, torch.float32)
+    repeated = routes[routes[:, 2] < 0][:2]
+    expected = reference.moe.fused_moe(x, repeated, *(to_device(each, "cpu") for each in weights), 0)
+    close(run(exact.fused_moe, x, repeated, *weights, 0), expected, 1e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 40])

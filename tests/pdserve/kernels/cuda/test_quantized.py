@@ -79,7 +79,10 @@ def test_products_match_in_the_other_types(kind, dtype, target):
     check_linear(kernels, pack(kernels, kind, 40, 160), 2, has_residual=True)
 
 
-@pytest.mark.parametrize("activation", cases(Activation.CLAMPED_SWIGLU, rest=list(Activation)[:-1]))
+@pytest.mark.parametrize(
+    "activation",
+    cases(Activation.CLAMPED_SWIGLU, rest=[each for each in Activation if each is not Activation.CLAMPED_SWIGLU]),
+)
 def test_every_epilogue_follows_the_scales(activation):
     kernels = kernels_for(F32)
     for depth in (48, 160):
