@@ -11,7 +11,7 @@ from pdserve.kernels.cpu.packing import FP8_TYPES
 from pdserve.kernels.forward_batch import COLUMNS, ForwardBatch
 from pdserve.kernels.interface import Kernels
 from pdserve.kernels.mla import RopeSlice
-from pdserve.kernels.moe import TopKConfig
+from pdserve.kernels.moe import Scoring, TopKConfig
 from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm
@@ -121,7 +121,7 @@ class _Cases:
             return moe.stack_weights(experts, 7)
 
         logits = random(9, 12)
-        grouped = TopKConfig(3, scale=2.5, sigmoid=True, bias=random(12) / 4, num_groups=4, topk_groups=2)
+        grouped = TopKConfig(3, scale=2.5, scoring=Scoring.SIGMOID, bias=random(12) / 4, num_groups=4, topk_groups=2)
         routes = moe.select_experts(logits, grouped)
         yield "route", routes
         yield "route", moe.select_experts(random(9, 12), TopKConfig(3, renormalize=False))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdserve.errors import StartupError
 from pdserve.kernels.cpu.library import DTYPES, Argument, KernelLibrary
 from pdserve.kernels.quantized import GROUP_MULTIPLE, QuantizedWeight, QuantScheme, ValueType, Weight
 from pdserve.kernels.weights import Activation, InputRounding, PackedWeight
@@ -121,7 +120,10 @@ def _dense_panels(library: KernelLibrary, layout: _PanelLayout, weight: Tensor, 
 
 
 def _quantized_panels(layout: _PanelLayout, weight: QuantizedWeight) -> Tensor:
-    """A quantized weight's values as bytes, with one panel in each row."""
+    """A quantized weight's values as bytes, with one panel in each row.
+
+    The kernels would read E4M3's NaN as 480, so they rely on the checkpoint readers to refuse it.
+    """
     value_type = weight.scheme.value_type
     row_bytes = _padded_inputs(weight.in_features) // value_type.per_byte
     values = functional.pad(weight.values, (0, row_bytes - weight.values.shape[1])).contiguous()
@@ -131,8 +133,6 @@ def _quantized_panels(layout: _PanelLayout, weight: QuantizedWeight) -> Tensor:
     steps = layout.by_column(words).view(torch.uint8)
     if value_type is ValueType.INT8:
         steps ^= 0x80  # adds 128
-    elif value_type is ValueType.FP8_E4M3 and _has_e4m3_nan(values):
-        raise StartupError("an FP8 weight holds NaN, so the checkpoint is damaged")  # the kernels would read it as 480
     elif value_type.per_byte == 2:
         # Neighbouring inputs share a byte so far. In a panel, the two halves do.
         first = steps[:, :, 0]
@@ -141,11 +141,6 @@ def _quantized_panels(layout: _PanelLayout, weight: QuantizedWeight) -> Tensor:
         odd_inputs = first >> 4 | second & 0xF0
         torch.stack([even_inputs, odd_inputs], dim=-1, out=steps.view(*first.shape, 2))
     return steps.flatten(1)
-
-
-def _has_e4m3_nan(values: Tensor) -> bool:
-    """NaN is the largest byte of each sign."""
-    return int(values.max()) == 0xFF or int(values.view(torch.int8).max()) == 0x7F
 
 
 def _padded_inputs(in_features: int) -> int:

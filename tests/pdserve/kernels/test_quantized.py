@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pdserve.errors import StartupError
 from pdserve.kernels.cpu.kernels import CpuKernels
 from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType
 from pdserve.kernels.reference.kernels import ReferenceKernels
@@ -114,14 +113,6 @@ def test_experts_give_the_bits_of_their_plain_products(kernels, kind, dtype):
 def test_packing_adds_no_byte(kernels, kind):
     weight = random_quantized(kind, 64, 384)
     assert kernels.pack(weight, torch.bfloat16).nbytes == weight.nbytes
-
-
-@pytest.mark.parametrize("byte", [0x7F, 0xFF])
-def test_an_fp8_weight_with_a_nan_is_refused(kernels, byte):
-    weight = random_quantized("fp8 by row", 4, 32)
-    weight.values[2, 9] = byte
-    with pytest.raises(StartupError, match="holds NaN"):
-        kernels.pack(weight, torch.bfloat16)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4 with zeros", "mxfp4"])
