@@ -33,6 +33,14 @@ class BatchLimits(NamedTuple):
     max_prompt_logprob_rows: int = 0  # rows of logits beyond one for each sequence
 
 
+class QueryScale(NamedTuple):
+    """Llama 4's attention temperature: a query is multiplied by 1 + beta * log(1 + (position + offset) // period)."""
+
+    beta: float
+    period: int
+    offset: int = 0
+
+
 LayerDone = Callable[[int], None]
 """A callback that is given a layer's index once that layer's KV cache or recurrent state has been written."""
 
@@ -114,8 +122,12 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        """norm(x) + residual"""
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """(norm(x) + residual) * scale"""
+
+    @abstractmethod
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """x * y, of one shape"""
 
     @abstractmethod
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -126,6 +138,10 @@ class Kernels(ABC):
         """For each position, RoPE's cosines and then its sines, times `scale`."""
 
     @abstractmethod
+    def qk_mean_squares(self, qkv: Tensor, q_width: int, k_width: int, scale: float) -> Tensor:
+        """Two float32 columns: the mean square of each row's queries and that of its keys, times `scale`."""
+
+    @abstractmethod
     def write_kv(
         self,
         qkv: Tensor,
@@ -133,10 +149,15 @@ class Kernels(ABC):
         batch: ForwardBatch,
         cos_sin: Tensor | None,
         qk_norms: tuple[Norm, Norm] | None,
+        value_norm: Norm | None = None,
+        query_scale: QueryScale | None = None,
+        mean_squares: Tensor | None = None,
     ) -> Tensor:
         """Norms and rotates each query and key head, and stores the keys and values at `batch.slot_mapping`.
 
-        Returns the queries. `overflow.py` says what becomes of numbers that do not fit the cache's type.
+        Returns the queries, times any `query_scale`. `value_norm` is for each value head. With `mean_squares`, as from
+        `qk_mean_squares`, the QK norms divide by those, and have weights for each head. With a cache of no heads,
+        `qkv` is queries alone. `overflow.py` says what becomes of numbers that do not fit the cache's type.
         """
 
     @abstractmethod
@@ -150,10 +171,12 @@ class Kernels(ABC):
         sinks: Tensor | None = None,
         softcap: float | None = None,
         gate: Tensor | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         """Causal paged attention for prefill and decode rows alike, times sigmoid(gate).
 
-        With a window, a query sees that many keys, its own included, and nothing before them is read.
+        With a window, a query sees that many keys, its own included, and nothing before them is read. If it is
+        `chunked`, they start at the last multiple of `window` instead.
         Scores become softcap * tanh(score / softcap). A head's sink is one more score, whose value is zero.
         """
 

@@ -28,7 +28,11 @@ class RotaryEmbedding:
         if rope_type not in ROPE_TYPES:
             raise StartupError(f"RoPE type {rope_type!r} is not supported; {', '.join(ROPE_TYPES)} are")
         params = {name: value for name, value in parameters.items() if value is not None}
-        rotary_dim = _rotary_dim(head_dim, params.get("partial_rotary_factor", 1.0), partial)
+        fraction = params.get("partial_rotary_factor", 1.0)
+        if rope_type == "proportional":  # its pairs span the whole head, and some stand still
+            fraction = 1.0
+            params.setdefault("factor", 1.0)
+        rotary_dim = _rotary_dim(head_dim, fraction, partial)
         trained_length = params.setdefault(TRAINED_LENGTH, max_positions)
         factor = params.setdefault("factor", max_positions / trained_length)
         try:
@@ -106,12 +110,22 @@ def _longrope(inv_freq: Tensor, params: RopeParameters) -> tuple[Tensor, float]:
     return inv_freq / torch.tensor(params["short_factor"]), scale
 
 
+def _proportional(inv_freq: Tensor, params: RopeParameters) -> tuple[Tensor, float]:
+    """Only the fastest `partial_rotary_factor` of the pairs turn."""
+    fraction = params.get("partial_rotary_factor", 1.0)
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"partial_rotary_factor {fraction} is not between 0 and 1")
+    turns = torch.arange(len(inv_freq)) < int(fraction * len(inv_freq))
+    return inv_freq * turns / params["factor"], 1.0
+
+
 ROPE_TYPES: dict[str, Callable[[Tensor, RopeParameters], tuple[Tensor, float]]] = {
     "default": lambda inv_freq, _: (inv_freq, 1.0),
     "dynamic": lambda inv_freq, _: (inv_freq, 1.0),
     "linear": lambda inv_freq, params: (inv_freq / params["factor"], 1.0),
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }
 """For each `rope_type`, a function from the unscaled frequencies to the scaled ones and the cosines' scale."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pdserve.kernels.cpu.packing import FP8_TYPES
 from pdserve.kernels.forward_batch import COLUMNS, ForwardBatch
-from pdserve.kernels.interface import Kernels
+from pdserve.kernels.interface import Kernels, QueryScale
 from pdserve.kernels.mla import RopeSlice
 from pdserve.kernels.moe import Scoring, TopKConfig
 from pdserve.kernels.quantized import QuantizedWeight, QuantScheme, ValueType
@@ -139,9 +139,18 @@ class _Cases:
             yield "attention", kernels.attention(random(21, 6 * dim), kv_cache, batch, 0.2, None)
             q = random(21, 6 * dim)
             yield "attention", kernels.attention(q, kv_cache, batch, 0.2, 9, random(6), 2.0, random(21, 6 * dim))
+            yield "attention", kernels.attention(q, kv_cache, batch, 0.2, 9, chunked=True)
             qk_norms = (Norm(random(dim), 1e-5), Norm(random(dim), 1e-5))
             yield "write_kv", kernels.write_kv(random(21, 10 * dim), kv_cache, batch, random(21, dim), qk_norms)
             yield "write_kv", kv_cache
+        qkv = random(21, 10 * dim)
+        mean_squares = kernels.qk_mean_squares(qkv, 6 * dim, 2 * dim, 0.5)
+        yield "qk_mean_squares", mean_squares
+        qk_norms = (Norm(random(6 * dim), 1e-5), Norm(random(2 * dim), 1e-5))
+        options = (Norm(random(dim), 1e-5), QueryScale(0.5, 3, 1), mean_squares)
+        yield "write_kv", kernels.write_kv(qkv, kv_cache, batch, None, qk_norms, *options)
+        yield "write_kv", kv_cache
+        yield "multiply", kernels.multiply(random(3, 41), random(3, 41))
 
     def _mla(self, batch: ForwardBatch) -> Results:
         mla = self._kernels.mla

@@ -16,7 +16,7 @@ from pdserve.kernels.cpu.packing import pack_weight
 from pdserve.kernels.cpu.recording import RecordedForward
 from pdserve.kernels.cpu.ssm import CpuSSM
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.interface import BatchLimits, ForwardFn, Kernels
+from pdserve.kernels.interface import BatchLimits, ForwardFn, Kernels, QueryScale
 from pdserve.kernels.quantized import GROUP_MULTIPLE, Weight
 from pdserve.kernels.weights import Activation, InputRounding, Norm, PackedWeight
 
@@ -64,10 +64,16 @@ class CpuKernels(Kernels):
         self._launcher.call("embed", len(ids), ids, residual, out, *weight, first_id, float(scale))
         return out
 
-    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         rows, width = x.shape
         out = self._launcher.empty(rows, width)
-        self._launcher.call("norm", rows, x, norm.weight, norm.bias, residual, out, width, norm.center, float(norm.eps))
+        options = (norm.center, float(norm.eps), float(scale))
+        self._launcher.call("norm", rows, x, norm.weight, norm.bias, residual, out, width, *options)
+        return out
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        out = self._launcher.empty(*x.shape)
+        self._launcher.call("multiply", len(x), x, y, out, x.shape[1])
         return out
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -80,6 +86,11 @@ class CpuKernels(Kernels):
         self._launcher.call("rotation", len(positions), positions, inv_freq, out, len(inv_freq), float(scale))
         return out
 
+    def qk_mean_squares(self, qkv: Tensor, q_width: int, k_width: int, scale: float) -> Tensor:
+        out = self._launcher.empty(len(qkv), 2)
+        self._launcher.call("qk_mean_squares", len(qkv), qkv, out, qkv.shape[1], q_width, k_width, float(scale))
+        return out
+
     def write_kv(
         self,
         qkv: Tensor,
@@ -87,6 +98,9 @@ class CpuKernels(Kernels):
         batch: ForwardBatch,
         cos_sin: Tensor | None,
         qk_norms: tuple[Norm, Norm] | None,
+        value_norm: Norm | None = None,
+        query_scale: QueryScale | None = None,
+        mean_squares: Tensor | None = None,
     ) -> Tensor:
         _, num_kv_heads, _, page_size, head_dim = kv_cache.shape
         num_heads = qkv.shape[1] // head_dim - 2 * num_kv_heads
@@ -97,7 +111,10 @@ class CpuKernels(Kernels):
         q = self._launcher.empty(len(qkv), num_heads * head_dim)
         tensors = (qkv, cos_sin, *norm_weights, batch.slot_mapping, kv_cache, q)
         shape = (num_heads, num_kv_heads, head_dim, page_size, rotary_pairs, DTYPES[kv_cache.dtype])
-        self._launcher.call("write_kv", len(qkv), *tensors, *shape, eps)
+        value = (value_norm.weight, float(value_norm.eps)) if value_norm else (None, 0.0)
+        beta, period, offset = query_scale or (0, 0, 0)
+        options = (eps, mean_squares, *value, batch.positions, float(beta), period, offset)
+        self._launcher.call("write_kv", len(qkv), *tensors, *shape, *options)
         return q
 
     def attention(
@@ -110,6 +127,7 @@ class CpuKernels(Kernels):
         sinks: Tensor | None = None,
         softcap: float | None = None,
         gate: Tensor | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         _, num_kv_heads, _, page_size, head_dim = kv_cache.shape
         num_heads = q.shape[1] // head_dim
@@ -118,7 +136,7 @@ class CpuKernels(Kernels):
         out = self._launcher.empty(*q.shape)
         tables = (batch.query_start_loc, batch.seq_lens, batch.page_table_starts, batch.page_table)
         shape = (num_heads, num_kv_heads, head_dim, page_size, window, DTYPES[kv_cache.dtype])
-        options = (float(scale), float(softcap or 0), sinks, gate, use_amx)
+        options = (float(scale), float(softcap or 0), sinks, gate, use_amx, chunked)
         self._launcher.call("attention", len(batch.seq_lens), q, kv_cache, *tables, out, *shape, *options)
         return out
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pdserve.kernels.copies import upload
 from pdserve.kernels.cuda import elementwise, linear
+from pdserve.kernels.cuda.attention import kv_write
 from pdserve.kernels.cuda.attention.paged import paged_attention
 from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.moe.ops import TritonMoE
@@ -22,7 +23,7 @@ from pdserve.kernels.cuda.sampling import sample_tokens
 from pdserve.kernels.cuda.ssm.ops import TritonSSM
 from pdserve.kernels.cuda.target import GpuTarget, operand_type
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.interface import Kernels, apply_token_bitmask
+from pdserve.kernels.interface import Kernels, QueryScale, apply_token_bitmask
 from pdserve.kernels.quantized import Weight
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.weights import Activation, InputRounding, Norm, PackedWeight
@@ -83,14 +84,21 @@ class TritonKernels(Kernels):
             return quantized_look_up(self.target, ids, packed, residual, first_id, scale)
         return elementwise.look_up(self.target, ids, packed.weight, residual, first_id, scale)
 
-    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        return elementwise.normalize(self.target, x, norm, residual, self.dtype if residual is None else torch.float32)
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        dtype = self.dtype if residual is None else torch.float32
+        return elementwise.normalize(self.target, x, norm, residual, dtype, scale)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return elementwise.multiply(self.target, x, y, self.dtype)
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return elementwise.look_up(self.target, rows, x, None, 0, 1.0)
 
     def rope_cos_sin(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
         return elementwise.rope_cos_sin(self.target, positions, inv_freq, scale)
+
+    def qk_mean_squares(self, qkv: Tensor, q_width: int, k_width: int, scale: float) -> Tensor:
+        return kv_write.qk_mean_squares(self.target, qkv, q_width, k_width, scale)
 
     def write_kv(
         self,
@@ -99,8 +107,13 @@ class TritonKernels(Kernels):
         batch: ForwardBatch,
         cos_sin: Tensor | None,
         qk_norms: tuple[Norm, Norm] | None,
+        value_norm: Norm | None = None,
+        query_scale: QueryScale | None = None,
+        mean_squares: Tensor | None = None,
     ) -> Tensor:
-        return elementwise.write_kv(self.target, qkv, kv_cache, batch.slot_mapping, cos_sin, qk_norms)
+        return kv_write.write_kv(
+            self.target, qkv, kv_cache, batch, cos_sin, qk_norms, value_norm, query_scale, mean_squares
+        )
 
     def attention(
         self,
@@ -112,9 +125,12 @@ class TritonKernels(Kernels):
         sinks: Tensor | None = None,
         softcap: float | None = None,
         gate: Tensor | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         q = q.to(operand_type(kv_cache))
-        return paged_attention(self.target, q, kv_cache, batch, scale, window, sinks, softcap, gate, self.dtype)
+        return paged_attention(
+            self.target, q, kv_cache, batch, scale, window, sinks, softcap, gate, chunked, self.dtype
+        )
 
     def sample(self, logits: Tensor, params: Tensor, bitmasks: Tensor | None = None) -> Tensor:
         return sample_tokens(apply_token_bitmask(logits, bitmasks), upload(params, self.device))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.interface import Kernels, apply_token_bitmask
+from pdserve.kernels.interface import Kernels, QueryScale, apply_token_bitmask
 from pdserve.kernels.overflow import guarded_queries, keys_or_poison, rows_fit
 from pdserve.kernels.quantized import QuantizedWeight, Weight
 from pdserve.kernels.reference.compressed import ReferenceCompressed
@@ -77,13 +77,16 @@ class ReferenceKernels(Kernels):
         out = torch.where((rows == ids - first_id)[:, None], found * scale, 0)
         return out if residual is None else out + residual
 
-    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         if norm.center:
             x = x - x.mean(-1, keepdim=True)
         out = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
         if norm.bias is not None:
             out += norm.bias
-        return out if residual is None else out + residual
+        return (out if residual is None else out + residual) * scale
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
@@ -92,6 +95,10 @@ class ReferenceKernels(Kernels):
         angles = positions.float()[:, None] * inv_freq
         return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
+    def qk_mean_squares(self, qkv: Tensor, q_width: int, k_width: int, scale: float) -> Tensor:
+        parts = qkv[:, : q_width + k_width].split([q_width, k_width], dim=1)
+        return torch.stack([part.square().mean(1) for part in parts], dim=1) * scale
+
     def write_kv(
         self,
         qkv: Tensor,
@@ -99,16 +106,27 @@ class ReferenceKernels(Kernels):
         batch: ForwardBatch,
         cos_sin: Tensor | None,
         qk_norms: tuple[Norm, Norm] | None,
+        value_norm: Norm | None = None,
+        query_scale: QueryScale | None = None,
+        mean_squares: Tensor | None = None,
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = kv_cache.shape
         heads = qkv.unflatten(1, (-1, dim))
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        if qk_norms is not None:
+        if qk_norms is not None and mean_squares is not None:
+            q = _norm_over_heads(q, qk_norms[0], mean_squares[:, 0])
+            k = _norm_over_heads(k, qk_norms[1], mean_squares[:, 1])
+        elif qk_norms is not None:
             q = self.norm(q, qk_norms[0])
             k = self.norm(k, qk_norms[1])
         if cos_sin is not None:
             q = _rotate(q, cos_sin)
             k = _rotate(k, cos_sin)
+        if value_norm is not None:
+            v = self.norm(v, value_norm)
+        if query_scale is not None:
+            periods = (batch.positions + query_scale.offset) // query_scale.period
+            q = q * (1 + query_scale.beta * periods.float().log1p())[:, None, None]
         value_fits = rows_fit(v, kv_cache.dtype)
         k = keys_or_poison(k, rows_fit(k, kv_cache.dtype) & value_fits)
         state = torch.stack([k, v.where(value_fits, 0)], dim=2).to(kv_cache.dtype)
@@ -125,6 +143,7 @@ class ReferenceKernels(Kernels):
         sinks: Tensor | None = None,
         softcap: float | None = None,
         gate: Tensor | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = kv_cache.shape
         out = torch.empty_like(q)
@@ -136,6 +155,8 @@ class ReferenceKernels(Kernels):
             # Gather the keys and values that any of the sequence's new tokens can see.
             first_query = length - (stop - start)
             first_key = max(0, first_query - window + 1) if window else 0
+            if window and chunked:
+                first_key = first_query // window * window
             seen = torch.arange(first_key, length, device=q.device)
             pages = batch.page_table[table_start + seen // page_size]
             cached = kv_cache[pages, :, :, seen % page_size].to(operand_dtype).float()
@@ -145,8 +166,10 @@ class ReferenceKernels(Kernels):
                 scores = torch.einsum("qhgd,hkd->hgqk", q[rows].unflatten(1, (kv_heads, -1, dim)) * scale, keys)
                 if softcap:
                     scores = softcap * torch.tanh(scores / softcap)
-                distance = batch.positions[rows, None] - seen
-                scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
+                positions = batch.positions[rows, None]
+                distance = positions - seen
+                reach = positions % window + 1 if window and chunked else window or length
+                scores.masked_fill_((distance < 0) | (distance >= reach), -torch.inf)
                 probs = scores.softmax(-1)
                 if sinks is not None:
                     probs *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(kv_heads, -1, 1, 1))
@@ -181,6 +204,10 @@ def activate(x: Tensor, packed: PackedWeight) -> Tensor:
             return gate * torch.sigmoid(packed.alpha * gate) * (up.clamp(-packed.limit, packed.limit) + 1)
         case Activation.LIMITED_SWIGLU:
             return functional.silu(gate.clamp(max=packed.limit)) * up.clamp(-packed.limit, packed.limit)
+
+
+def _norm_over_heads(heads: Tensor, norm: Norm, mean_squares: Tensor) -> Tensor:
+    return heads * torch.rsqrt(mean_squares + norm.eps)[:, None, None] * norm.weight.view(heads.shape[1:])
 
 
 def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:

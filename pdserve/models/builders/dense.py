@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from pdserve.errors import StartupError
+from pdserve.kernels.interface import QueryScale
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 from pdserve.layers.attention import Attention
 from pdserve.layers.decoder import Decoder, ResidualBlock
@@ -15,7 +17,7 @@ from pdserve.layers.embedding import Embedding, LMHead
 from pdserve.layers.mlp import MLP
 from pdserve.layers.rope import RotaryEmbedding
 from pdserve.models.builders.hf_config import head_dim
-from pdserve.models.builders.weights import OutputShard, WeightLoader, head_range, scaled, shifted
+from pdserve.models.builders.weights import OutputShard, WeightAndBias, WeightLoader, head_range, scaled, shifted
 from pdserve.state.layout import StateSpec
 from pdserve.system.processes import trim_heap
 
@@ -27,6 +29,11 @@ def build_rope(config: SimpleNamespace, weights: WeightLoader, *, partial: bool 
     )
 
 
+def weightless_norm(weights: WeightLoader, size: int, eps: float, gain: float = 1.0) -> Norm:
+    """An RMS norm that has no tensor in the checkpoint."""
+    return Norm(torch.full((size,), gain, device=weights.kernels.device), eps)
+
+
 def build_attention(
     config: SimpleNamespace,
     weights: WeightLoader,
@@ -34,13 +41,20 @@ def build_attention(
     rope: RotaryEmbedding | None,
     *,
     scale: float | None = None,
+    query_scale: QueryScale | None = None,
     window: int | None = None,
+    chunked: bool = False,
     bias: bool = False,
     out_bias: bool = False,
     qk_norms: tuple[Norm, Norm] | None = None,
+    qk_norm_over_heads: bool = False,
+    value_norm: Norm | None = None,
     sinks: bool = False,
     softcap: float | None = None,
     gated: bool = False,
+    fused: bool = False,
+    keys_as_values: bool = False,
+    interleaved_rope: bool = False,
     input_scale: float = 1.0,
     key_scale: float = 1.0,
     out_scale: float = 1.0,
@@ -48,7 +62,13 @@ def build_attention(
     """This rank's heads of an attention module, with q_proj, k_proj and v_proj fused into one matmul.
 
     `scale` is that of the scores, and defaults to 1 / sqrt(head_dim). `bias` is for those three projections, and
-    `out_bias` for o_proj. With `gated`, each head of q_proj is a query and then a gate for that head's output.
+    `out_bias` for o_proj. `Attention` describes the options that it shares. The others say how the weights are stored:
+
+    - `qk_norm_over_heads`: q_norm and k_norm have a weight for each output of their projection, and are read here.
+    - `gated`: each head of q_proj is a query and then a gate for that head's output.
+    - `fused`: the three projections are one module, qkv_proj.
+    - `keys_as_values`: k_proj stands in for v_proj.
+    - `interleaved_rope`: RoPE turns neighbouring dimensions of the whole head. Any `qk_norms` must be weightless.
     """
     hidden_size = config.hidden_size
     dim = head_dim(config)
@@ -74,11 +94,24 @@ def build_attention(
     def project(shards: list[OutputShard], scales: float | Tensor = 1.0) -> PackedWeight:
         return weights.column_parallel(shards, hidden_size, bias=bias, scale=scales, input_scale=input_scale)
 
-    kv_shards = [OutputShard(f"{prefix}.{module}", num_kv_heads * dim, kv_rows) for module in ("k_proj", "v_proj")]
+    def norm_over_heads(module: str, count: int, rows: range) -> Norm:
+        return Norm(weights.read_float32(f"{prefix}.{module}.weight", (count * dim,), rows), config.rms_norm_eps)
+
+    kv_modules = ("k_proj", "k_proj" if keys_as_values else "v_proj")
+    qkv_shards = q_shards(0) + [OutputShard(f"{prefix}.{module}", num_kv_heads * dim, kv_rows) for module in kv_modules]
+    if fused:
+        qkv_shards = _within(f"{prefix}.qkv_proj", qkv_shards)
     qkv_scales = _row_scales((1.0, len(q_rows)), (key_scale, len(kv_rows)), (1.0, len(kv_rows)))
+    if interleaved_rope:
+        qkv_weight, qkv_bias = _read_deinterleaved(weights, qkv_shards, hidden_size, dim, bias)
+        qkv_proj = weights.pack(qkv_weight, qkv_bias, scale=qkv_scales, input_scale=input_scale)
+    else:
+        qkv_proj = project(qkv_shards, qkv_scales)
+    if qk_norm_over_heads:
+        qk_norms = (norm_over_heads("q_norm", num_heads, q_rows), norm_over_heads("k_norm", num_kv_heads, kv_rows))
     return Attention(
         state_spec=StateSpec("window" if window else "attention", num_kv_heads, 2, dim, window),
-        qkv_proj=project(q_shards(0) + kv_shards, qkv_scales),
+        qkv_proj=qkv_proj,
         o_proj=weights.row_parallel(
             f"{prefix}.o_proj", hidden_size, num_heads * dim, q_rows, bias=out_bias, scale=out_scale
         ),
@@ -89,6 +122,38 @@ def build_attention(
         softcap=softcap,
         gate_proj=project(q_shards(dim)) if gated else None,
         kv_scales=weights.checkpoint.kv_scales(prefix),
+        qk_norm_over_heads=qk_norm_over_heads,
+        value_norm=value_norm,
+        query_scale=query_scale,
+        chunked=chunked,
+    )
+
+
+def build_shared_kv_attention(
+    config: SimpleNamespace,
+    weights: WeightLoader,
+    prefix: str,
+    source: Attention,
+    source_layer: int,
+    q_norm: Norm,
+    *,
+    bias: bool = False,
+) -> Attention:
+    """Attention with its own q_proj, q_norm and o_proj, over the KV cache of `source`, which it is otherwise like.
+
+    `source` is the attention of the layer `source_layer`, on the same pipeline stage.
+    """
+    hidden_size = config.hidden_size
+    dim = source.state_spec.dim
+    q_width = config.num_attention_heads * dim
+    q_rows = head_range(weights.parallel.local_heads(config.num_attention_heads, "attention heads"), dim)
+    return replace(
+        source,
+        qkv_proj=weights.column_parallel([OutputShard(f"{prefix}.q_proj", q_width, q_rows)], hidden_size, bias=bias),
+        o_proj=weights.row_parallel(f"{prefix}.o_proj", hidden_size, q_width, q_rows, bias=bias),
+        qk_norms=(q_norm, q_norm),  # it has no keys to norm
+        value_norm=None,
+        kv_layer=source_layer,
     )
 
 
@@ -100,13 +165,19 @@ def build_mlp(
     activation: Activation = Activation.SWIGLU,
     *,
     bias: bool = False,
+    fused: bool = False,
     gate_scale: float = 1.0,
     out_scale: float = 1.0,
 ) -> MLP:
-    """This rank's shard of an MLP, with any gate_proj fused into up_proj. `gate_scale` precedes the activation."""
+    """This rank's shard of an MLP, with any gate_proj fused into up_proj.
+
+    With `fused`, the checkpoint has the two as one module, gate_up_proj. `gate_scale` precedes the activation.
+    """
     shard = weights.mlp_shard(f"{prefix}.down_proj", intermediate_size)
     modules = {"gate_proj": gate_scale, "up_proj": 1.0} if activation.gated else {"up_proj": 1.0}
     shards = [OutputShard(f"{prefix}.{module}", intermediate_size, shard) for module in modules]
+    if fused:
+        shards = _within(f"{prefix}.gate_up_proj", shards)
     scales = _row_scales(*((scale, len(shard)) for scale in modules.values()))
     return MLP(
         up_proj=weights.column_parallel(shards, hidden_size, bias=bias, activation=activation, scale=scales),
@@ -128,11 +199,16 @@ def assemble_decoder(
     embedding_scale: float = 1.0,
     logit_scale: float = 1.0,
     logit_softcap: float | None = None,
+    local_layers: range | None = None,
 ) -> Decoder:
-    """Puts this rank's pipeline stage together. The two callbacks are called only for what the stage holds."""
+    """Puts this rank's pipeline stage together. The two callbacks are called only for what the stage holds.
+
+    `local_layers` are the stage's layers, for a model that cannot be cut into equal parts.
+    """
     hidden_size = config.hidden_size
     vocab_size = config.vocab_size
-    local_layers = weights.parallel.local_layers(config.num_hidden_layers)
+    if local_layers is None:
+        local_layers = weights.parallel.local_layers(config.num_hidden_layers)
 
     # The largest weights go first: packing one briefly holds it three times, which then fits in what is yet to load.
     embedding = None
@@ -159,7 +235,8 @@ def assemble_decoder(
     decoder = Decoder(
         weights.kernels, weights.parallel, embedding, layers, lm_head, hidden_size, vocab_size, max_positions
     )
-    windows = {spec.window for spec, _ in decoder.state_specs() if spec.window}
+    attentions = [sublayer for _, sublayer in decoder.sublayers() if isinstance(sublayer, Attention)]
+    windows = {each.state_spec.window for each in attentions if each.state_spec.window}
     if len(windows) > 1:
         raise StartupError(f"windows of different sizes in one model are not supported: {sorted(windows)}")
     return decoder
@@ -189,6 +266,33 @@ def _are_equal(one: PackedWeight, other: PackedWeight) -> bool:
         return type(first) is type(second) and first == second
 
     return all(map(is_same, vars(one).values(), vars(other).values()))
+
+
+def _within(fused_module: str, shards: list[OutputShard]) -> list[OutputShard]:
+    """The same rows, where the shards' modules are stored one after another as `fused_module`."""
+    *starts, total = accumulate((shard.out_features for shard in shards), initial=0)
+    return [
+        OutputShard(fused_module, total, shifted(shard.rows, start))
+        for shard, start in zip(shards, starts, strict=True)
+    ]
+
+
+def _read_deinterleaved(
+    weights: WeightLoader, qkv_shards: list[OutputShard], hidden_size: int, dim: int, bias: bool
+) -> WeightAndBias:
+    """The QKV projection, with each query and key head's even rows before its odd ones, as the kernels pair them.
+
+    Scores do not depend on an order that queries and keys share.
+    """
+    parts = [weights.read_weight(f"{module}.weight", (size, hidden_size), rows) for module, size, rows in qkv_shards]
+    weight = weights.join(" and ".join(shard.module for shard in qkv_shards), parts)
+    order = torch.arange(len(weight), device=weights.kernels.device)
+    qk_width = len(weight) - len(qkv_shards[-1].rows)
+    order = torch.cat([order[:qk_width].view(-1, dim // 2, 2).mT.flatten(), order[qk_width:]])
+    if not bias:
+        return weight[order], None
+    biases = torch.cat([weights.read(f"{module}.bias", (size,), rows) for module, size, rows in qkv_shards])
+    return weight[order], biases[order]
 
 
 def _row_scales(*runs: tuple[float, int]) -> Tensor:

@@ -42,7 +42,7 @@ def fp8_scales(decoder: Decoder) -> dict[tuple[StateSpec, int], tuple[float, ...
     """What FP8 divides each side of a layer's KV cache by, for the layers that do not yet apply that themselves."""
     scales: dict[tuple[StateSpec, int], tuple[float, ...]] = {}
     for layer, sublayer in decoder.sublayers():
-        if isinstance(sublayer, Attention) and sublayer.kv_scales:
+        if isinstance(sublayer, Attention) and sublayer.kv_scales and sublayer.kv_layer is None:
             scales[sublayer.state_spec, layer] = tuple(map(_with_headroom, sublayer.kv_scales))
         elif isinstance(sublayer, MLAttention) and sublayer.kv_scales:
             scales[sublayer.state_spec, layer] = (_latent_scale(sublayer.kv_scales, sublayer.kv_a_norm),)
@@ -57,7 +57,8 @@ def with_fp8_cache(decoder: Decoder) -> Decoder:
 
     def folded(layer: int, sublayer: Sublayer) -> Sublayer:
         if isinstance(sublayer, Attention) and sublayer.kv_scales:
-            return _fold_attention(sublayer, *scales[sublayer.state_spec, layer])
+            kv_layer = layer if sublayer.kv_layer is None else sublayer.kv_layer
+            return _fold_attention(sublayer, *scales[sublayer.state_spec, kv_layer])
         if isinstance(sublayer, MLAttention) and sublayer.kv_scales:
             return _fold_mla(sublayer, *scales[sublayer.state_spec, layer])
         return sublayer
@@ -96,14 +97,22 @@ def _power_of_two_above(number: float) -> float:
 def _fold_attention(attention: Attention, key_scale: float, value_scale: float) -> Attention:
     """Queries take the key's scale, rather than the softmax, so that they too are of a size that float16 holds."""
     qk_norms = attention.qk_norms
-    factors = [key_scale, 1 / key_scale, 1 / value_scale]
-    if qk_norms is not None:  # which would undo a scale of their inputs
+    value_norm = attention.value_norm
+    qk_factors = [key_scale, 1 / key_scale]
+    value_factor = 1 / value_scale
+
+    # A norm would undo a scale of its inputs, and so takes the scale itself.
+    if qk_norms is not None:
         qk_norms = (_scaled_norm(qk_norms[0], key_scale), _scaled_norm(qk_norms[1], 1 / key_scale))
-        factors = [1.0, 1.0, 1 / value_scale]
+        qk_factors = [1.0, 1.0]
+    if value_norm is not None:
+        value_norm = _scaled_norm(value_norm, value_factor)
+        value_factor = 1.0
     return replace(
         attention,
-        qkv_proj=_scaled_outputs(attention.qkv_proj, factors, _qkv_widths(attention)),
+        qkv_proj=_scaled_outputs(attention.qkv_proj, [*qk_factors, value_factor], attention.qkv_widths),
         qk_norms=qk_norms,
+        value_norm=value_norm,
         o_proj=_scaled_weight(attention.o_proj, value_scale),
         kv_scales=None,
     )
@@ -119,12 +128,6 @@ def _fold_mla(mla: MLAttention, scale: float) -> MLAttention:
         o_proj=_scaled_weight(mla.o_proj, scale),
         kv_scales=None,
     )
-
-
-def _qkv_widths(attention: Attention) -> list[int]:
-    q_width = attention.o_proj.in_features
-    kv_width = (attention.qkv_proj.out_features - q_width) // 2
-    return [q_width, kv_width, kv_width]
 
 
 def _kv_a_widths(mla: MLAttention) -> list[int]:
@@ -192,9 +195,12 @@ def _cached_sizes(kernels: Kernels, input_norm: Norm, sublayer: Sublayer) -> dic
 
     # What leaves a norm has the size of that norm's weights.
     cached = {}
-    if isinstance(sublayer, Attention):
-        _, keys, values = project(sublayer.qkv_proj, _qkv_widths(sublayer))
-        cached = {"keys": sublayer.qk_norms[1].weight if sublayer.qk_norms else keys, "values": values}
+    if isinstance(sublayer, Attention) and sublayer.kv_layer is None:
+        _, keys, values = project(sublayer.qkv_proj, sublayer.qkv_widths)
+        cached = {
+            "keys": sublayer.qk_norms[1].weight if sublayer.qk_norms else keys,
+            "values": sublayer.value_norm.weight if sublayer.value_norm else values,
+        }
     elif isinstance(sublayer, MLAttention):
         _, rope_keys = project(sublayer.kv_a_proj, _kv_a_widths(sublayer))
         cached = {"latents": sublayer.kv_a_norm.weight, "RoPE keys": rope_keys}

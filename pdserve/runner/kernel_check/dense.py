@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.interface import Kernels
+from pdserve.kernels.interface import Kernels, QueryScale
 from pdserve.kernels.quantized import Weight
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
 from pdserve.runner.kernel_check.checker import (
@@ -80,15 +80,24 @@ class KernelChecks(CheckGroup, Kernels):
         return actual
 
     @checks("norm")
-    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         checker = self.checker
         rows = self.checker.sizes.rows[-1]
         x = checker.like(x, rows, scale=3.0) + 1  # with a mean, which tells a layer norm from an RMS norm
         norm = checker.norm_like(norm)
         residual = checker.like_or_none(residual, rows)
-        expected = checker.reference.norm(x.float(), norm, upcast(residual))
-        actual = checker.kernels.norm(x, norm, residual)
+        expected = checker.reference.norm(x.float(), norm, upcast(residual), scale)
+        actual = checker.kernels.norm(x, norm, residual, scale)
         checker.compare(actual, expected, f"rows of width {x.shape[1]}")
+        return actual
+
+    @checks("multiply")
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        checker = self.checker
+        x = checker.like(x, checker.sizes.rows[-1])
+        y = checker.like(y, len(x))
+        actual = checker.kernels.multiply(x, y)
+        checker.compare(actual, checker.reference.multiply(x.float(), y.float()), f"rows of width {x.shape[1]}")
         return actual
 
     @checks("select")
@@ -109,6 +118,16 @@ class KernelChecks(CheckGroup, Kernels):
         checker.compare(actual, expected, f"{len(inv_freq)} frequencies")
         return actual
 
+    @checks("qk_mean_squares")
+    def qk_mean_squares(self, qkv: Tensor, q_width: int, k_width: int, scale: float) -> Tensor:
+        checker = self.checker
+        qkv = checker.like(qkv, checker.sizes.rows[-1])
+        qkv[:, :q_width] *= 3  # or the two means would be alike
+        actual = checker.kernels.qk_mean_squares(qkv, q_width, k_width, scale)
+        expected = checker.reference.qk_mean_squares(qkv.float(), q_width, k_width, scale)
+        checker.compare(actual, expected, f"{q_width} columns of queries and {k_width} of keys")
+        return actual
+
     @checks("write_kv")
     def write_kv(
         self,
@@ -117,6 +136,9 @@ class KernelChecks(CheckGroup, Kernels):
         batch: ForwardBatch,
         cos_sin: Tensor | None,
         qk_norms: tuple[Norm, Norm] | None,
+        value_norm: Norm | None = None,
+        query_scale: QueryScale | None = None,
+        mean_squares: Tensor | None = None,
     ) -> Tensor:
         checker = self.checker
         dim = kv_cache.shape[4]
@@ -124,13 +146,23 @@ class KernelChecks(CheckGroup, Kernels):
         qkv = checker.like(qkv, step.rows, scale=2.0)
         cos_sin = None if cos_sin is None else checker.rotation_like(cos_sin, step.rows)
         qk_norms = None if qk_norms is None else (checker.norm_like(qk_norms[0]), checker.norm_like(qk_norms[1]))
+        value_norm = None if value_norm is None else checker.norm_like(value_norm)
+        if query_scale is not None:  # a period that the step's few positions pass
+            query_scale = query_scale._replace(beta=1.0, period=2)
+        if mean_squares is not None:
+            mean_squares = checker.like(mean_squares, step.rows).abs() + 2
+        options = (qk_norms, value_norm, query_scale)
 
         expected_pool = kv_cache.to(torch.float32, copy=True)
         real_rotation = None if cos_sin is None else step.real(cos_sin)
-        expected = checker.reference.write_kv(step.real(qkv), expected_pool, step.unpadded, real_rotation, qk_norms)
-        actual = checker.kernels.write_kv(qkv, kv_cache, step.batch, cos_sin, qk_norms)
+        real_means = None if mean_squares is None else step.real(mean_squares)
+        expected = checker.reference.write_kv(
+            step.real(qkv), expected_pool, step.unpadded, real_rotation, *options, real_means
+        )
+        actual = checker.kernels.write_kv(qkv, kv_cache, step.batch, cos_sin, *options, mean_squares)
         checker.compare(step.real(actual).reshape(-1, dim), expected.reshape(-1, dim), f"the queries of {step}")
-        checker.compare(kv_cache, expected_pool, f"the keys and values of {step}", stored_as=kv_cache.dtype)
+        if kv_cache.numel():
+            checker.compare(kv_cache, expected_pool, f"the keys and values of {step}", stored_as=kv_cache.dtype)
         return actual
 
     @checks("attention")
@@ -144,6 +176,7 @@ class KernelChecks(CheckGroup, Kernels):
         sinks: Tensor | None = None,
         softcap: float | None = None,
         gate: Tensor | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         checker = self.checker
         dim = kv_cache.shape[4]
@@ -163,8 +196,8 @@ class KernelChecks(CheckGroup, Kernels):
 
             options = (scale, window, sinks, softcap)
             expected = checker.reference.attention(
-                step.real(queries), reference_pool, step.unpadded, *options, real_gates
+                step.real(queries), reference_pool, step.unpadded, *options, real_gates, chunked
             )
-            actual = checker.kernels.attention(queries, kv_cache, step.batch, *options, gates)
+            actual = checker.kernels.attention(queries, kv_cache, step.batch, *options, gates, chunked)
             checker.compare(step.real(actual).reshape(-1, dim), expected.reshape(-1, dim), step)
         return actual

@@ -13,6 +13,7 @@ from pdserve.kernels.cpu.check import first_disagreement
 from pdserve.kernels.cpu.kernels import CpuKernels
 from pdserve.kernels.cpu.library import ISA_VARIANTS
 from pdserve.kernels.forward_batch import ForwardBatch
+from pdserve.kernels.interface import QueryScale
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.weights import Activation, Norm
 from tests.support.isa_variants import variants
@@ -68,9 +69,10 @@ def batch_of(spans, tables, page_size):
     return ForwardBatch(*map(ints, columns), *[ints(())] * (len(ForwardBatch._fields) - len(columns)))
 
 
-def only_windows(pool, spans, tables, window):
+def only_windows(pool, spans, tables, window, chunked=False):
     """Makes NaN of every token before the windows, and gives a batch without their pages."""
-    page_size, firsts = pool.shape[3], [max(0, start - window + 1) for start, _ in spans]
+    page_size = pool.shape[3]
+    firsts = [start - start % window if chunked else max(0, start - window + 1) for start, _ in spans]
     slots = batch_of([(0, first) for first in firsts], tables, page_size).slot_mapping
     pool[slots // page_size, :, :, slots % page_size] = torch.nan
     kept = [table[first // page_size :] for table, first in zip(tables, firsts, strict=True)]
@@ -138,6 +140,8 @@ def test_norms_match(kernels, rows, width, center):
     )
     close(kernels.norm(x, norm), reference.norm(x, norm))
     close(kernels.norm(x, norm, x.flip(0)), reference.norm(x, norm) + x.flip(0))
+    close(kernels.norm(x, norm, x.flip(0), 0.3), 0.3 * (reference.norm(x, norm) + x.flip(0)))
+    assert torch.equal(kernels.multiply(x, x.flip(0)), x * x.flip(0))
 
 
 def test_rotation_matches_at_far_positions(kernels):
@@ -170,6 +174,41 @@ def test_writing_state_matches_and_touches_only_its_slots(
         kernels.write_kv(qkv, pool, batch, rotation, norms), reference.write_kv(qkv, expected, batch, rotation, norms)
     )
     assert_same_state(pool, expected)
+
+
+WRITE_OPTIONS = ["value norm", "query scale", "norm over heads", "queries alone"]
+
+
+def write_with(option, dtype):
+    """The arguments of `write_kv` with one of `WRITE_OPTIONS`, for 5 query heads and 2 KV heads of size 20."""
+    torch.manual_seed(0)
+    pool, tables = dirty_pool([9, 1], 2, 20, 4, torch.float32)
+    pool = pool.nan_to_num().to(dtype)[:, : 0 if option == "queries alone" else 2]
+    qkv = torch.randn(5, (5 + 2 * pool.shape[1]) * 20)
+    value_norm = None
+    if option == "value norm":
+        value_norm = Norm(torch.randn(20), 0.3)
+        qkv[0, -1] = 1e6  # which fits any cache once it is normed
+    over_heads = option == "norm over heads"
+    qk_norms = tuple(Norm(torch.randn(20 * heads if over_heads else 20), 0.1) for heads in (5, 2))
+    query_scale = QueryScale(0.5, 3, 1) if option == "query scale" else None
+    mean_squares = torch.rand(5, 2) + 1 if over_heads else None
+    batch = batch_of([(5, 9), (0, 1)], tables, 4)
+    return qkv, pool, batch, torch.randn(5, 12), qk_norms, value_norm, query_scale, mean_squares
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("option", WRITE_OPTIONS)
+def test_each_option_of_writing_state_matches(kernels, option, dtype):
+    ours, theirs = write_with(option, dtype), write_with(option, dtype)
+    close(kernels.write_kv(*ours), reference.write_kv(*theirs))
+    assert_same_state(ours[1], theirs[1])
+    assert ours[1].float().isfinite().all()
+
+
+def test_mean_squares_match(kernels):
+    qkv = torch.randn(3, 130) * torch.arange(130)
+    close(kernels.qk_mean_squares(qkv, 70, 30, 0.25), reference.qk_mean_squares(qkv, 70, 30, 0.25))
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float16, (0, 0x7C00)), (torch.bfloat16, (0x80, 0x7F80))], ids=str)
@@ -207,7 +246,7 @@ attention_cases = (
     st.sampled_from([1, 5, 16, 200]),
     pool_types,
     st.sampled_from([None, None, 1, 8, 150]),
-    st.sets(st.sampled_from(["sinks", "softcap", "gate"])),
+    st.sets(st.sampled_from(["sinks", "softcap", "gate", "chunked"])),
 )
 
 
@@ -232,6 +271,13 @@ def test_a_long_context_that_threads_share_gives_the_bits_of_a_long_chunk(varian
     check_attention(kernels, [(1520, 37), (1030, 1)], 3, 2, 40, 16, dtype, window, {"sinks", "gate"})
 
 
+@pytest.mark.parametrize(("dim", "window"), [(40, 150), (40, 1540), (512, None)])
+def test_chunks_and_wide_heads_match_in_prefill_and_decode(variant, dim, window):
+    """The prefill crosses the end of a chunk of 1,540, and the decodes are the last and first of a chunk of 150."""
+    kernels = CpuKernels(variant, 3, torch.bfloat16)
+    check_attention(kernels, [(1520, 37), (299, 1), (300, 1)], 3, 1, dim, 16, torch.bfloat16, window, {"chunked"})
+
+
 def check_attention(kernels, runs, group, kv_heads, dim, page_size, dtype, window, extras):
     torch.manual_seed(dim)
     spans = [(past, past + new) for past, new in runs]
@@ -243,11 +289,11 @@ def check_attention(kernels, runs, group, kv_heads, dim, page_size, dtype, windo
 
     def attend(each, batch, rows=slice(None)):
         softcap, own_gate = 3.0 if "softcap" in extras else None, None if gate is None else gate[rows]
-        return each.attention(q[rows], pool, batch, dim**-0.5, window, sinks, softcap, own_gate)
+        return each.attention(q[rows], pool, batch, dim**-0.5, window, sinks, softcap, own_gate, "chunked" in extras)
 
     out = attend(kernels, batch)
     if window:
-        batch = only_windows(pool, spans, tables, window)
+        batch = only_windows(pool, spans, tables, window, "chunked" in extras)
         assert torch.equal(attend(kernels, batch), out)
     # The reference does not round the weights of values, each of which may then be off by one part in 256.
     rounded = kernels.rounds_attention and dtype is not torch.float32

@@ -20,6 +20,8 @@ ORIGINAL = {"original_max_position_embeddings": 8192}
         {"rope_type": "yarn", "factor": None, "truncate": False, "beta_fast": 16.0, "beta_slow": 2.0, **ORIGINAL},
         {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 0.7, **ORIGINAL},
         {"rope_type": "yarn", "factor": 16.0, "attention_factor": 1.1, **ORIGINAL},
+        {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+        {"rope_type": "proportional", "partial_rotary_factor": 0.3, "factor": 8.0},
         {"rope_type": "longrope", "short_factor": [1.2] * 64, "long_factor": [9.0] * 64, **ORIGINAL},
     ],
     ids=lambda parameters: parameters["rope_type"],

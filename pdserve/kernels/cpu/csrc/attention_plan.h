@@ -21,7 +21,7 @@ class AttentionPlan {
     for (i64 s = 0; s < *op.sequences; s++)
       for (i64 token = op.starts[s], stop = op.starts[s + 1]; token < stop; token += most_tokens) {
         const i64 tokens = std::min(most_tokens, stop - token), position = op.lengths[s] - (stop - token);
-        const i64 first_key = op.window ? std::max<i64>(0, position + 1 - op.window) : 0;
+        const i64 first_key = op.first_key(position);
         runs.push_back({s, token, tokens, first_key, position + tokens});
         total_cost += op.kv_heads * tokens * (position + tokens - first_key);
       }

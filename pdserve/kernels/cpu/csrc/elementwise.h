@@ -33,7 +33,7 @@ struct Norm {
   const float *x, *weight, *bias, *residual;
   float* out;
   i64 width, center;
-  double eps;
+  double eps, scale;
 };
 
 EXPORT void pd_norm(Threads& threads, const Norm& op) {
@@ -42,6 +42,21 @@ EXPORT void pd_norm(Threads& threads, const Norm& op) {
     normalize(op.x + start, op.out + start, op.width, op.weight, op.bias, op.eps, op.center);
     if (op.residual)
       for (i64 i = start; i < start + op.width; i++) op.out[i] += op.residual[i];
+    if (op.scale != 1)
+      for (i64 i = start; i < start + op.width; i++) op.out[i] *= float(op.scale);
+  });
+}
+
+struct Product {
+  const i64* rows;
+  const float *x, *y;
+  float* out;
+  i64 width;
+};
+
+EXPORT void pd_multiply(Threads& threads, const Product& op) {
+  threads.rows(*op.rows, op.width, [&](i64 row) {
+    for (i64 i = row * op.width; i < (row + 1) * op.width; i++) op.out[i] = op.x[i] * op.y[i];
   });
 }
 
@@ -79,6 +94,31 @@ EXPORT void pd_rotation(Threads& threads, const Rotation& op) {
   });
 }
 
+struct QKMeanSquares {
+  const i64* rows;
+  const float* qkv;
+  float* out;
+  i64 width, q_width, k_width;
+  double scale;
+};
+
+inline float mean_square(const float* x, i64 width) {
+  Vec squares{};
+  for (i64 i = 0; i < width; i += W) {
+    const Vec some = load(x + i, width - i);
+    squares = madd(some, some, squares);
+  }
+  return sum(squares) / width;
+}
+
+EXPORT void pd_qk_mean_squares(Threads& threads, const QKMeanSquares& op) {
+  threads.rows(*op.rows, op.q_width + op.k_width, [&](i64 row) {
+    const float* q = op.qkv + row * op.width;
+    op.out[2 * row] = mean_square(q, op.q_width) * float(op.scale);
+    op.out[2 * row + 1] = mean_square(q + op.q_width, op.k_width) * float(op.scale);
+  });
+}
+
 struct WriteKV {
   const i64* rows;
   const float *qkv, *rotation, *q_weight, *k_weight;
@@ -88,10 +128,23 @@ struct WriteKV {
   i64 heads, kv_heads, dim, page_size, pairs;
   Dtype dtype;
   double eps;
+  const float *mean_squares, *v_weight;
+  double v_eps;
+  const int32_t* positions;
+  double beta;  // these three are a `QueryScale`, or zeros
+  i64 period, position_offset;
 
-  void prepare(const float* from, float* to, const float* weight, i64 row) const {
-    if (weight) normalize(from, to, dim, weight, nullptr, eps, false);
-    else std::copy_n(from, dim, to);
+  // Norms and rotates one head of a token's queries, or of its keys.
+  void prepare(const float* from, float* to, bool is_key, i64 head, i64 row) const {
+    const float* weight = is_key ? k_weight : q_weight;
+    if (mean_squares) {
+      const float gain = 1.f / std::sqrt(mean_squares[2 * row + is_key] + float(eps));
+      for (i64 i = 0; i < dim; i++) to[i] = from[i] * gain * weight[head * dim + i];
+    } else if (weight) {
+      normalize(from, to, dim, weight, nullptr, eps, false);
+    } else {
+      std::copy_n(from, dim, to);
+    }
     for (i64 i = 0; i < pairs; i += W) {
       const i64 left = pairs - i;
       const float* angle = rotation + row * 2 * pairs + i;
@@ -105,16 +158,24 @@ struct WriteKV {
   template <class T>
   void token(i64 row) const {
     const float* from = qkv + row * (heads + 2 * kv_heads) * dim;
+    const float query_scale = period ? 1 + beta * std::log1p((positions[row] + position_offset) / period) : 1;
     for (i64 h = 0; h < heads; h++) {
       float* query = q + (row * heads + h) * dim;
-      prepare(from + h * dim, query, q_weight, row);
+      prepare(from + h * dim, query, false, h, row);
+      if (period)
+        for (i64 i = 0; i < dim; i++) query[i] *= query_scale;
       guard_query(query, dim, dtype);
     }
-    float* key = reinterpret_cast<float*>(scratch(dim * sizeof(float)));
+    float* key = reinterpret_cast<float*>(scratch(2 * dim * sizeof(float)));
+    float* normed_value = key + dim;
     const i64 page = slots[row] / page_size, offset = slots[row] % page_size;
     for (i64 h = 0; h < kv_heads; h++) {
-      prepare(from + (heads + h) * dim, key, k_weight, row);
+      prepare(from + (heads + h) * dim, key, true, h, row);
       const float* value = from + (heads + kv_heads + h) * dim;
+      if (v_weight) {
+        normalize(value, normed_value, dim, v_weight, nullptr, v_eps, false);
+        value = normed_value;
+      }
       T* to = static_cast<T*>(pool) + ((page * kv_heads + h) * 2 * page_size + offset) * dim;
       const bool value_fits = fits(value, dim, dtype);
       if (value_fits && fits(key, dim, dtype)) store_row(to, key, dim);

@@ -29,6 +29,13 @@ struct Attention {
   double scale, softcap;
   const float *sinks, *gate;
   i64 rounded;  // only with MATRIX, and a pool that is not float32
+  i64 chunked;  // the window starts at a multiple of its size
+
+  // The first key that the query at `position` sees.
+  i64 first_key(i64 position) const {
+    if (!window) return 0;
+    return chunked ? position / window * window : std::max<i64>(0, position + 1 - window);
+  }
 };
 
 // A head whose segments several tasks share. The last of them to finish merges them all.
@@ -124,7 +131,7 @@ class HeadTask {
 
   i64 offset(i64 row) const { return ((token + row / group) * op.heads + head * group + row % group) * dim; }
   i64 key_end(i64 row) const { return position + uint32_t(row) / uint32_t(group) + 1; }
-  i64 first_key(i64 row) const { return op.window ? std::max<i64>(0, key_end(row) - op.window) : 0; }
+  i64 first_key(i64 row) const { return op.window ? op.first_key(key_end(row) - 1) : 0; }
   i64 in_block(i64 key) const { return std::clamp<i64>(key - block, 0, BLOCK); }
 
   // Where each key of a block lies. Keys that no query sees repeat a neighbour, to be masked.

@@ -13,7 +13,7 @@ INITIAL_MAX = constexpr(-1e30)  # finite, so that a row which has seen no key ye
 def accumulate(
     running: Values,
     q: Value,
-    positions: Value,
+    visible: Values,
     keys: Values,
     descriptor: Pointer,
     first: Value,
@@ -29,10 +29,12 @@ def accumulate(
 ) -> tuple[Value, Value, Value]:
     """Takes the keys from `first`, a multiple of KEYS, to `stop` into each row's sum of values, maximum and sum.
 
-    `keys` are the KV cache, the sequence's page table, the head, and the range that may be read. Unless `MASKED`, every
-    row sees every key, and `descriptor` may describe the cache to the GPU's copy engine (TMA).
+    `visible` are the first and the last key that each row sees. `keys` are the KV cache, the sequence's page table, the
+    head, and the range that may be read. Unless `MASKED`, every row sees every key, and `descriptor` may describe the
+    cache to the GPU's copy engine (TMA).
     """
     total, row_max, row_sum = running
+    first_keys, positions = visible
     kv_cache, page_table, head, low, high = keys
     dims = tl.arange(0, q.shape[1])[None, :]
     offsets = tl.arange(0, KEYS)
@@ -57,7 +59,7 @@ def accumulate(
         if MASKED:
             seen = at[None, :] <= positions[:, None]
             if WINDOW:
-                seen &= at[None, :] > positions[:, None] - WINDOW
+                seen &= at[None, :] >= first_keys[:, None]
             scores = tl.where(seen, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
         probs = tl.exp2(scores * factor - new_max[:, None])

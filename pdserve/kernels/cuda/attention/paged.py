@@ -33,12 +33,16 @@ def prefill_tile(target: GpuTarget, kv_cache: Tensor) -> AttentionTile:
     dim = next_power_of_2(kv_cache.shape[4])
     if kv_cache.dtype is torch.float32:
         return AttentionTile(64, 32, 4, 1) if dim <= 32 else AttentionTile(16, 16, 4, 1)
+    if dim > 256:
+        return AttentionTile(64, 32, 8, 2) if target.shared_bytes > 200 << 10 else AttentionTile(32, 16, 8, 2)
     if dim > 128:
         return AttentionTile(64, 32, 4, 2)
     return AttentionTile(128, 64, 8 if dim == 128 else 4, 3 if target.shared_bytes > 128 << 10 else 2)
 
 
 def decode_tile(target: GpuTarget, kv_cache: Tensor) -> AttentionTile:
+    if kv_cache.shape[4] > 256:
+        return AttentionTile(16, 16, 8, 1 if kv_cache.dtype is torch.float32 else 2)
     wide = kv_cache.dtype is torch.float32 or kv_cache.shape[4] > 128
     return AttentionTile(16, 32, 4, 2) if wide else AttentionTile(16, 64, 4, 3)
 
@@ -61,6 +65,7 @@ def paged_attention(
     sinks: Tensor | None,
     softcap: float | None,
     gate: Tensor | None,
+    chunked: bool,
     dtype: torch.dtype,
 ) -> Tensor:
     """`Kernels.attention`. Each kernel skips the sequences that are the other's."""
@@ -68,7 +73,7 @@ def paged_attention(
     out = torch.empty_like(q, dtype=dtype)
     num_seqs = len(batch.seq_lens)
     group = q.shape[1] // dim // kv_heads
-    shape = (kv_heads, page_size, dim, window or 0, float(softcap or 0))
+    shape = (kv_heads, page_size, dim, window or 0, chunked, float(softcap or 0))
     columns = next_power_of_2(dim, 16)
     inputs = (
         q,
@@ -112,6 +117,12 @@ def paged_attention(
     return out
 
 
+@triton.jit
+def _first_key(position: Value, WINDOW: constexpr, CHUNKED: constexpr) -> Value:
+    """The first key in the window of the query at `position`, which is -1 for padding."""
+    return tl.maximum(0, position) // WINDOW * WINDOW if CHUNKED else tl.maximum(0, position - WINDOW + 1)
+
+
 @triton.jit(do_not_specialize=["num_seqs"])
 def _prefill(
     q: Pointer,
@@ -130,6 +141,7 @@ def _prefill(
     PAGE: constexpr,
     DIM: constexpr,
     WINDOW: constexpr,
+    CHUNKED: constexpr,
     SOFTCAP: constexpr,
     KEYS: constexpr,
     GROUP: constexpr,
@@ -155,10 +167,11 @@ def _prefill(
     queries = tl.load(q + at, inside, 0.0)
 
     earliest = tl.load(seq_lens + sequence) - count + first
-    low = tl.maximum(0, earliest - WINDOW + 1) if WINDOW else 0
+    low = _first_key(earliest, WINDOW, CHUNKED) if WINDOW else 0
     high = earliest + own
     keys = (kv_cache, page_table + tl.load(page_table_starts + sequence), head, low, high)
     positions = earliest + tokens
+    visible = (_first_key(positions, WINDOW, CHUNKED), positions)
     running = (
         tl.zeros((ROWS, COLUMNS), tl.float32),
         tl.full((ROWS,), INITIAL_MAX, tl.float32),
@@ -168,11 +181,11 @@ def _prefill(
     shared = 0
     diagonal = (earliest + 1) // KEYS * KEYS
     if WINDOW:
-        shared = tl.minimum(diagonal, tl.cdiv(tl.maximum(0, high - WINDOW), KEYS) * KEYS)
+        shared = tl.minimum(diagonal, tl.cdiv(_first_key(high - 1, WINDOW, CHUNKED), KEYS) * KEYS)
         running = accumulate(
             running,
             queries,
-            positions,
+            visible,
             keys,
             None,
             low // KEYS * KEYS,
@@ -189,7 +202,7 @@ def _prefill(
     running = accumulate(
         running,
         queries,
-        positions,
+        visible,
         keys,
         descriptor,
         shared,
@@ -204,7 +217,7 @@ def _prefill(
         False,
     )
     running = accumulate(
-        running, queries, positions, keys, None, diagonal, high, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True
+        running, queries, visible, keys, None, diagonal, high, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True
     )
     store_output(running, heads, sinks, gate, out, at, inside)
 
@@ -225,6 +238,7 @@ def _decode(
     PAGE: constexpr,
     DIM: constexpr,
     WINDOW: constexpr,
+    CHUNKED: constexpr,
     SOFTCAP: constexpr,
     KEYS: constexpr,
     GROUP: constexpr,
@@ -240,7 +254,7 @@ def _decode(
     splits = tl.num_programs(2)
     token = tl.load(query_start_loc + sequence)
     high = tl.load(seq_lens + sequence)
-    low = tl.maximum(0, high - WINDOW) if WINDOW else 0
+    low = _first_key(high - 1, WINDOW, CHUNKED) if WINDOW else 0
     keys = kv_cache, page_table + tl.load(page_table_starts + sequence), head, low, high
     each = tl.cdiv(tl.cdiv(high, KEYS) - low // KEYS, splits) * KEYS
     first = low // KEYS * KEYS + split * each
@@ -259,9 +273,10 @@ def _decode(
         tl.zeros((ROWS,), tl.float32),
     )
     positions = tl.full((ROWS,), high - 1, tl.int32)
+    visible = (_first_key(positions, WINDOW, CHUNKED), positions)
     stop = tl.minimum(high, first + each)
     total, row_max, row_sum = accumulate(
-        running, queries, positions, keys, None, first, stop, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True
+        running, queries, visible, keys, None, first, stop, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True
     )
     parts = (sequence * KV_HEADS * GROUP + heads) * splits + split
     tl.store(totals + parts[:, None] * DIM + dims, total, inside)

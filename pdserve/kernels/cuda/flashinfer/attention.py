@@ -1,7 +1,8 @@
 """Paged attention by FlashInfer.
 
 Its kernels follow the strides of keys and values, take any page size, and load zeros past a sequence's end. They do
-read what precedes a window in the window's first page, which is always the sequence's own state.
+read what precedes a window in the window's first page, which is always the sequence's own state. Chunked
+attention is full attention, to which each chunk is a sequence.
 """
 
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from pdserve.kernels.cuda.attention.sinks import apply_sinks_and_gate
 from pdserve.kernels.cuda.flashinfer.planning import Wrappers
-from pdserve.kernels.cuda.flashinfer.tables import paged_kv_indices
+from pdserve.kernels.cuda.flashinfer.tables import paged_kv_indices, split_into_chunks
 from pdserve.kernels.forward_batch import ForwardBatch
 
 DECODE_PLAN_BYTES = 1 << 20  # a plan takes under 50 for each sequence
@@ -34,16 +35,23 @@ class PagedShape:
     scale: float
     window: int | None
     softcap: float | None
+    chunked: bool = False
 
     @property
     def query_dtype(self) -> torch.dtype:
         return torch.float16 if self.dtype is torch.float8_e4m3fn else self.dtype
 
     @property
+    def sliding_window(self) -> int | None:
+        return None if self.chunked else self.window
+
+    @property
     def unsupported(self) -> str | None:
         """What FlashInfer has no kernel for, if anything."""
         if self.dtype not in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
             return f"attention over {self.dtype} state"
+        if self.window and self.chunked and self.window % self.page_size:
+            return f"attention chunks of {self.window} tokens in pages of {self.page_size}"
         return None if self.dim in (64, 128, 256) else f"attention heads of size {self.dim}"
 
 
@@ -79,7 +87,12 @@ class PagedWrappers(Wrappers):
 
     def _plan(self, batch: ForwardBatch, graph: bool) -> None:
         """Decoding sequences come first in a step. Their own kernel reads each key once for all its heads."""
-        batch, sequences = batch.windowed if self.shape.window else batch, len(batch.seq_lens)
+        shape = self.shape
+        if shape.window:
+            batch = batch.windowed
+        if shape.window and shape.chunked:
+            batch = split_into_chunks(batch, shape.window, shape.page_size)
+        sequences = len(batch.seq_lens)
         longer = np.flatnonzero(np.diff(batch.query_start_loc.numpy()) != 1)
         decoding = int(longer[0]) if len(longer) else sequences
         self._parts = []
@@ -90,7 +103,7 @@ class PagedWrappers(Wrappers):
 
     def _plan_decode(self, batch: ForwardBatch, sequences: range, graph: bool) -> Any:
         shape = self.shape
-        table = paged_kv_indices(batch, sequences, shape.page_size, shape.window, self.target.device)
+        table = paged_kv_indices(batch, sequences, shape.page_size, shape.sliding_window, self.target.device)
         wrapper, indices = self.graphs[len(sequences)] if graph else (self._decode, None)
         pages = table.kv_indices
         if indices is not None:  # a graph's wrapper would wait for the GPU while it copied these from the host
@@ -102,7 +115,7 @@ class PagedWrappers(Wrappers):
         shape = self.shape
         wrapper = self._prefill
         starts, page_starts, pages, _, tails = paged_kv_indices(
-            batch, sequences, shape.page_size, shape.window, self.target.device
+            batch, sequences, shape.page_size, shape.sliding_window, self.target.device
         )
         wrapper.plan(starts, page_starts, pages, tails, head_dim_qk=shape.dim, causal=True, **self._options)
         return wrapper
@@ -114,7 +127,7 @@ class PagedWrappers(Wrappers):
             "num_kv_heads": self.shape.kv_heads,
             "page_size": self.shape.page_size,
             "sm_scale": self.shape.scale,
-            "window_left": self.shape.window - 1 if self.shape.window else -1,
+            "window_left": self.shape.sliding_window - 1 if self.shape.sliding_window else -1,
             "logits_soft_cap": self.shape.softcap,
             "q_data_type": self.shape.query_dtype,
             "kv_data_type": self.shape.dtype,

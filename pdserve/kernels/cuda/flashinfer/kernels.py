@@ -51,13 +51,14 @@ class FlashInferKernels(TritonKernels):
         sinks: Tensor | None = None,
         softcap: float | None = None,
         gate: Tensor | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = kv_cache.shape
-        shape = PagedShape(q.shape[1] // dim, kv_heads, page_size, dim, kv_cache.dtype, scale, window, softcap)
+        shape = PagedShape(q.shape[1] // dim, kv_heads, page_size, dim, kv_cache.dtype, scale, window, softcap, chunked)
         if unsupported := shape.unsupported:
             self._planner.log_fallback(unsupported)
         if unsupported or not len(q):
-            return super().attention(q, kv_cache, batch, scale, window, sinks, softcap, gate)
+            return super().attention(q, kv_cache, batch, scale, window, sinks, softcap, gate, chunked)
         return self._planner.wrappers_for(PagedWrappers, shape, batch).attend(q, kv_cache, sinks, gate)
 
     def sample(self, logits: Tensor, params: Tensor, bitmasks: Tensor | None = None) -> Tensor:

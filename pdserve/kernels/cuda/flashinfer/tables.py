@@ -37,3 +37,25 @@ def paged_kv_indices(
     parts = starts - starts[0], page_starts, pages, lengths, lengths - np.maximum(0, counts - 1) * page_size
     joined = pinned(torch.from_numpy(np.concatenate(parts, dtype=np.int32)), device)
     return PagedKVIndices(*joined.split([len(part) for part in parts]))
+
+
+def split_into_chunks(batch: ForwardBatch, chunk_size: int, page_size: int) -> ForwardBatch:
+    """The batch with a sequence for each attention chunk that has new tokens. A chunk is whole pages.
+
+    Only the columns that `paged_kv_indices` reads are changed.
+    """
+    starts = batch.query_start_loc.numpy()
+    lengths = batch.seq_lens.numpy()
+    first_positions = np.maximum(0, lengths - np.diff(starts))
+    first_chunks = first_positions // chunk_size
+    counts = np.maximum(0, lengths - 1) // chunk_size - first_chunks + 1
+
+    owners = np.repeat(np.arange(len(lengths)), counts)
+    chunks = np.arange(len(owners)) + (first_chunks + counts - counts.cumsum())[owners]
+    chunk_starts = chunks * chunk_size
+    first_rows = starts[owners] + np.maximum(0, chunk_starts - first_positions[owners])
+    return batch._replace(
+        query_start_loc=torch.from_numpy(np.append(first_rows, starts[-1])),
+        seq_lens=torch.from_numpy(np.minimum(chunk_size, lengths[owners] - chunk_starts)),
+        page_table_starts=torch.from_numpy(batch.page_table_starts.numpy()[owners] + chunk_starts // page_size),
+    )

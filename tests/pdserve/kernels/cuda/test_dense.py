@@ -9,7 +9,15 @@ import torch
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.target import GpuTarget
 from pdserve.kernels.weights import Activation, Norm
-from tests.pdserve.kernels.test_dense import batch_of, dirty_pool, ints, only_windows, reference
+from tests.pdserve.kernels.test_dense import (
+    WRITE_OPTIONS,
+    batch_of,
+    dirty_pool,
+    ints,
+    only_windows,
+    reference,
+    write_with,
+)
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.needs import cases
 from tests.support.to_device import copy_to_device
@@ -79,6 +87,11 @@ def test_lookups_norms_and_angles_match(dtype):
             reference.norm(x, norm, onto),
             dtype if onto is None else F32,
         )
+    scaled = (x, Norm(x[0], 1e-5), residual, 0.3)
+    assert_near(kernels.norm(*copy_to_device(scaled)), reference.norm(*scaled), F32)
+    assert_near(kernels.multiply(*copy_to_device((x, residual))), x * residual, dtype)
+    widths = (x * torch.arange(width), 700, 200, 0.25)
+    assert_near(kernels.qk_mean_squares(*copy_to_device(widths)), reference.qk_mean_squares(*widths), F32)
     arguments = ints([0, 7, 131071]), torch.rand(20), 1.5
     assert_near(kernels.rope_cos_sin(*copy_to_device(arguments)), reference.rope_cos_sin(*arguments), F32)
 
@@ -103,6 +116,14 @@ def test_queries_and_stored_state_match_and_padding_writes_nothing(pool_type, di
     torch.testing.assert_close(ours.cpu().float(), pool.float(), atol=1e-5, rtol=rtol, equal_nan=True)
 
 
+@pytest.mark.parametrize("pool_type", cases(F16, rest=[F32, FP8]), ids=str)
+@pytest.mark.parametrize("option", WRITE_OPTIONS)
+def test_each_option_of_writing_state_matches(option, pool_type):
+    ours, theirs = copy_to_device(write_with(option, pool_type)), write_with(option, pool_type)
+    assert_near(kernels_for(F32).write_kv(*ours), reference.write_kv(*theirs), F32 if pool_type is F32 else F16)
+    torch.testing.assert_close(ours[1].cpu().float(), theirs[1].float(), atol=1e-5, rtol=1e-3)
+
+
 def case(pool, kv_heads, group, dim, page, window=None, extras=False, spans=((130, 200), (40, 41), (0, 2), (0, 1))):
     return pool, kv_heads, group, dim, page, window, extras, spans
 
@@ -116,6 +137,7 @@ ATTENTION = cases(
         case(F32, 2, 3, 20, 7),
         case(F16, 1, 4, 128, 64),
         case(F16, 1, 1, 80, 1, window=1),
+        case(BF16, 1, 8, 512, 16, spans=((30, 37), (40, 41))),
         case(F16, 1, 130, 16, 128, spans=((70, 73),)),
     ],
 ) + ON_GPU * [
@@ -126,6 +148,7 @@ ATTENTION = cases(
     case(F16, 8, 8, 64, 64, window=128, extras=True, spans=LONG),
     case(F16, 2, 2, 256, 64, window=1024, spans=LONG),
     case(FP8, 8, 4, 128, 64, spans=LONG),
+    case(BF16, 2, 8, 512, 64, spans=LONG),
     case(F16, 2, 4, 128, 256, spans=[(at, at + 1) for at in range(0, 1500, 7)]),
 ]
 
@@ -142,10 +165,22 @@ def test_attention_matches_and_reads_nothing_that_it_should_not(shapes):
     assert_near(kernels.attention(*copy_to_device(arguments)), reference.attention(*arguments), kind)
 
 
-def test_a_padding_sequence_attends_to_nothing():
+@pytest.mark.parametrize("sizes", cases((150, 7), rest=[(128, 64), (5, 4)]))
+def test_chunked_attention_matches_and_reads_nothing_before_the_chunk(sizes):
+    chunk, page = sizes
+    kernels, spans = kernels_for(F32), [(2 * chunk - 9, 2 * chunk + 70), (chunk - 1, chunk), (chunk, chunk + 1)]
+    pool, tables = dirty_pool([stop for _, stop in spans], 1, 16, page, F16)
+    batch = only_windows(pool, spans, tables, chunk, chunked=True)
+    q = torch.randn(len(batch.input_ids), 4 * 16).half().float()
+    arguments = (q, pool, batch, 0.25, chunk, None, None, None, True)
+    assert_near(kernels.attention(*copy_to_device(arguments)), reference.attention(*arguments), F16)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_padding_sequence_attends_to_nothing(chunked):
     pool = torch.full((1, 1, 2, 4, 16), torch.nan)
     batch = batch_of([(0, 1), (0, 1)], [[0], [0]], 4)._replace(seq_lens=ints([0, 0]))
-    arguments = torch.ones(2, 32), pool, batch, 1.0, 3, torch.ones(2)
+    arguments = torch.ones(2, 32), pool, batch, 1.0, 3, torch.ones(2), None, None, chunked
     assert not kernels_for(F32).attention(*copy_to_device(arguments)).any()
 
 

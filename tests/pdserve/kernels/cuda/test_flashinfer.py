@@ -157,6 +157,20 @@ class Latent(Step):
         )
 
 
+class Chunked(Step):
+    tolerance = 4e-3
+
+    def __init__(self, sequences, page_size=16):
+        super().__init__(sequences, page_size, 32, (2, 2, DIM), 6 * DIM, F16)
+        self.there = [0.11, 32, None, None, None, True]
+
+    def run(self, kernels):
+        return kernels.attention(*self.inputs, *self.there)
+
+    def expected(self, batch):
+        return reference.attention(self.q[: self.real].float(), self.pool.float(), batch, *self.there)
+
+
 def check(kernels, step):
     step.plan(kernels)
     step.check(step.run(kernels))
@@ -205,6 +219,14 @@ def test_flashinfer_itself_reads_bfloat16_state(kind, caplog, layer):
     assert "no kernel" not in caplog.text
 
 
+@pytest.mark.parametrize("page_size", cases(16, rest=[7]))
+def test_chunked_attention_is_flashinfers_where_a_chunk_is_whole_pages(kernels, caplog, page_size):
+    caplog.set_level("INFO")
+    for sequences in (PREFILL, MIXED, DECODE, [(1, 5), (2, 33), (1, 33)]):
+        check(kernels, Chunked(sequences, page_size))
+    assert ("no kernel for attention chunks" in caplog.text) == (page_size == 7)
+
+
 def test_attention_reads_fp8_state(kernels):
     check(kernels, Paged(MIXED, dtype=FP8))
 
@@ -241,8 +263,8 @@ def test_latent_attention_matches_its_reference(kernels, page_size):
 
 @pytest.mark.parametrize(
     "make",
-    cases(Paged, Latent, rest=[lambda sequences: Paged(sequences, special=True)]),
-    ids=["plain", "latent", "window"],
+    cases(Paged, Latent, rest=[lambda sequences: Paged(sequences, special=True), Chunked]),
+    ids=["plain", "latent", "window", "chunked"],
 )
 def test_graphs_of_two_sizes_replay_new_batches_between_eager_steps(kernels, make):
     idle = make(IDLE)
