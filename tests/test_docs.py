@@ -74,13 +74,12 @@ def test_every_family_and_wrapper_is_documented():
 
 
 def test_the_family_in_the_docs_equals_transformers(tmp_path, monkeypatch):
-    module = types.ModuleType("pdserve.models.granite")
+    module = types.ModuleType("pdserve.models.smollm3")
     page = (DOCS / "internals/adding-a-model.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], vars(module))
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setitem(FAMILIES, "granite", "granite")
-    multipliers = {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "embedding_multiplier": 3.0}
-    oracle = Oracle(save_tiny(tmp_path, "granite", logits_scaling=2.0, **multipliers))
+    monkeypatch.setitem(FAMILIES, "smollm3", "smollm3")
+    oracle = Oracle(save_tiny(tmp_path, "smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=8))
     assert_matches(Ranks(tmp_path, tp=2), oracle, [prompt(40)])
 
 

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from pdserve.errors import StartupError
 from pdserve.kernels.weights import Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock
 from pdserve.models.builders.dense import assemble_decoder, build_attention, build_mlp, build_rope
@@ -12,6 +13,8 @@ from pdserve.models.builders.weights import WeightLoader
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     require(config, "hidden_act", "silu", "swish")
     require_full_attention(config)
+    if not config.logits_scaling:
+        raise StartupError("logits_scaling divides the logits, so it cannot be 0")
     hidden_size = config.hidden_size
     out_scale = config.residual_multiplier
     rope = build_rope(config, weights)

@@ -13,7 +13,7 @@ from pdserve.models.loader import build_decoder
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.dummy import DummyCheckpoint
 from pdserve.models.loading.hub import locate_model
-from pdserve.models.registry import WRAPPERS
+from pdserve.models.registry import FLAT_WRAPPERS, WRAPPERS
 from pdserve.parallel.parallel_state import ParallelState
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.quantize import edit_config
@@ -21,6 +21,8 @@ from tests.support.ranks import Ranks, assert_matches
 
 NOWHERE = torch.device("meta")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+TIED = {"tie_word_embeddings": True}
 TEXT = {"text_config": {"model_type": "llama", "num_hidden_layers": 2}}
 
 
@@ -52,7 +54,7 @@ def test_llavas_original_config_is_read_with_its_own_settings(tmp_path, architec
 @pytest.mark.parametrize("absent", [{}, {"text_config": None}, {"text_config": {}}])
 def test_a_wrapper_without_a_text_config_is_refused(read, wrapper, absent):
     with pytest.raises(StartupError, match="no text_config"):
-        read(wrapper, rms_norm_eps=1e-5, num_hidden_layers=2, **absent)
+        read(wrapper, rms_norm_eps=1e-5, **absent, **({} if wrapper in FLAT_WRAPPERS else {"num_hidden_layers": 2}))
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,14 @@ def test_a_wrapper_without_a_text_config_is_refused(read, wrapper, absent):
         ("llama", {"rope_scaling": {"factor": 4.0}}, "no rope_type"),
         ("llama", {"rope_parameters": YARN | {"rope_type": "default", "type": "yarn"}}, "Remove one"),
         ("qwen3", {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "rope_theta would be lost"),
+        ("qwen2_5_vl", {"num_hidden_layers": 2, "is_causal": False}, "is_causal false"),
+        (
+            "qwen3_vl",
+            {"text_config": {"rope_scaling": None}, "rope_scaling": YARN},
+            "rope_scaling outside its text_config",
+        ),
+        ("phi3", {"rope_scaling": LONGROPE}, "original_max_position_embeddings only among"),
+        ("phi3", {"rope_scaling": LONGROPE | {"short_mscale": 1.2}}, "short_mscale"),
         ("qwen2", {"dual_chunk_attention_config": {}}, "dual_chunk_attention_config"),
     ],
 )
@@ -96,6 +106,14 @@ def test_a_setting_that_would_be_passed_over_is_refused_by_name(read, model_type
 )
 def test_settings_that_ask_for_nothing_are_accepted(read, model_type, fields):
     assert read(model_type, **fields)["model_type"] == fields.get("text_config", {}).get("model_type", model_type)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "tied"),
+    [({"tie_word_embeddings": False}, {}, False), ({}, {}, True), ({"tie_word_embeddings": False}, TIED, True)],
+)
+def test_a_text_models_default_does_not_tie_a_head_that_the_wrapper_unties(read, outer, inner, tied):
+    assert read("qwen3_vl_moe", text_config={"num_hidden_layers": 2} | inner, **outer)["tie_word_embeddings"] is tied
 
 
 def test_attn_factor_multiplies_the_attention_factor_of_yarn(tmp_path):

@@ -2,11 +2,9 @@ import asyncio
 import json
 import math
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 
 from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.errors import StartupError
@@ -130,33 +128,19 @@ def test_old_spellings_remote_code_and_infinities_load(tmp_path):
     assert read_config(tmp_path)["limits"] == [math.inf, math.inf]
 
 
-def wrapped(folder, wrapper):
-    """Saves a whole multimodal model, and returns it."""
-    family = WRAPPERS[wrapper]
-    text = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 3, "pad_token_id": 0}
-    text |= {"model_type": family, "num_key_value_heads": 2, "initializer_range": 0.2, **CASES[family][1]}
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision, pad_token_id=0)
-    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    model.save_pretrained(folder)
-    return model
-
-
 @pytest.mark.parametrize("wrapper", cases("gemma3", rest=sorted(WRAPPERS.keys() - {"gemma3"})))
 def test_the_text_model_in_a_wrapper_loads_under_old_and_new_names(tmp_path, wrapper):
-    oracle = SimpleNamespace(model=wrapped(tmp_path, wrapper))
+    oracle = Oracle(save_tiny(tmp_path, wrapper, **CASES[WRAPPERS[wrapper]][1]))
     assert_matches(Ranks(locate_model(str(tmp_path)), tp=2), oracle, [prompt(20)])
-    text = sum(parameter.numel() for parameter in oracle.model.get_decoder().parameters())
+    text = sum(
+        tensor.numel() for name, tensor in oracle.model.get_decoder().state_dict().items() if "lm_head" not in name
+    )
     assert sum(size for name, size in Checkpoint(tmp_path).sizes.items() if name != "lm_head.weight") == text
 
-    new = {name: parameter.data for name, parameter in oracle.model.named_parameters()}
-    old = {
-        name.replace("model.language_model", "language_model.model").replace(
-            "lm_head", "language_model.lm_head"
-        ): tensor
-        for name, tensor in new.items()
-    }
+    new = {name: tensor.clone() for name, tensor in oracle.model.state_dict().items()}
+    old_names = {name: name.replace("model.language_model", "language_model.model") for name in new}
+    old_names["lm_head.weight"] = "language_model.lm_head.weight"
+    old = {old_names[name]: tensor for name, tensor in new.items()}
     for tensors in (new, old):
         edit_tensors(tmp_path, lambda _, tensors=tensors: tensors)
         assert_matches(Ranks(tmp_path), oracle, [prompt(3)])
