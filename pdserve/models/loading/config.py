@@ -68,6 +68,8 @@ def read_config(folder: Path, overrides: str | None = None) -> dict[str, Any]:
     written["model_type"] = ALIASES.get(written["model_type"], written["model_type"])
     if written["model_type"] in FLAT_WRAPPERS and not written.get("text_config"):
         written = _nested(written)
+    if written["model_type"] in WRAPPERS:
+        _check_outer_scaling(written)
     try:
         parsed = CONFIG_MAPPING[written["model_type"]].from_dict(_parse_json(json.dumps(written)))
         config = _parse_json(parsed.to_json_string(use_diff=False))
@@ -116,15 +118,21 @@ def _is_tied(written: dict[str, Any], wrapper: dict[str, Any]) -> bool:
 
 def _check_wrapper(wrapper: dict[str, Any], config: dict[str, Any]) -> None:
     """Refuses a setting of the text model that stands only outside text_config, where a default would replace it."""
-    in_use = config | {"rope_theta": _full_attention_rope(config).get("rope_theta")}
+    in_use = config | {"rope_theta": _rope_theta(config)}
     for field in TEXT_MODEL_FIELDS:
         outside = wrapper.get(field)
         if outside not in (None, in_use.get(field)) and field not in wrapper["text_config"]:
             raise StartupError(f"config.json has {field} outside its text_config, where it is not read. Move it there.")
-    factor = _full_attention_rope(config).get("factor")
-    for field in ("rope_scaling", "rope_parameters"):
+
+
+def _check_outer_scaling(wrapper: dict[str, Any]) -> None:
+    """Refuses RoPE scaling that stands outside text_config and is not repeated in it, as a model card may advise."""
+    fields = ("rope_scaling", "rope_parameters")
+    inside = [wrapper["text_config"][field] for field in fields if isinstance(wrapper["text_config"].get(field), dict)]
+    factors = [section.get("factor") for parameters in inside for section in _rope_sections(parameters)]
+    for field in fields:
         outside = wrapper.get(field)
-        if isinstance(outside, dict) and outside.get("factor") not in (None, factor):
+        if isinstance(outside, dict) and outside.get("factor") not in (None, 1, *factors):
             raise StartupError(f"config.json has {field} outside its text_config, where it is not read. Move it there.")
 
 
@@ -159,10 +167,10 @@ def _rope_sections(parameters: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [section for section in parameters.values() if isinstance(section, dict)] or [parameters]
 
 
-def _full_attention_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """The RoPE parameters of the layers with full attention."""
+def _rope_theta(config: dict[str, Any]) -> Any:
+    """The RoPE base of the layers with full attention."""
     parameters = config.get("rope_parameters") or {}
-    return dict(parameters.get("full_attention") or parameters)
+    return (parameters.get("full_attention") or parameters).get("rope_theta")
 
 
 def _apply_attn_factor(parameters: dict[str, Any]) -> None:
