@@ -1,37 +1,44 @@
-"""DeepSeek-V3, V3.2 with its sparse attention, and GLM's variant of that, in which layers may share an indexer."""
+"""The families with latent attention and DeepSeek's experts.
+
+They are DeepSeek-V2, DeepSeek-V3 (which Kimi K2 is too) and GLM-4.7-Flash. DeepSeek-V3.2 adds sparse attention, and in
+GLM-5's variant of that, layers may share an indexer.
+"""
 
 from dataclasses import replace
 from types import SimpleNamespace
 
 from pdserve.errors import StartupError
+from pdserve.kernels.moe import TopKConfig
 from pdserve.kernels.weights import Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock, Sublayer
 from pdserve.layers.rope import RotaryEmbedding
 from pdserve.models.builders.dense import assemble_decoder, build_mlp
 from pdserve.models.builders.hf_config import require
 from pdserve.models.builders.mla import build_indexer, build_mla
-from pdserve.models.builders.moe import build_moe, sigmoid_topk_config
+from pdserve.models.builders.moe import build_routed_and_shared, sigmoid_topk_config
 from pdserve.models.builders.weights import WeightLoader
 
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     hidden_size = config.hidden_size
-    has_sparse_attention = config.model_type != "deepseek_v3"
-    is_glm = config.model_type == "glm_moe_dsa"
+    has_sparse_attention = config.model_type in ("deepseek_v32", "glm_moe_dsa")
+    is_v2 = config.model_type == "deepseek_v2"
+    is_glm5 = config.model_type == "glm_moe_dsa"
     require(config, "hidden_act", "silu", "swish")
     require(config, "moe_layer_freq", 1)
     require(config, "mlp_bias", False)
     if has_sparse_attention:
         require(config, "rope_interleave", True)
-        require(config, "indexer_rope_interleave", is_glm)
+        require(config, "indexer_rope_interleave", is_glm5)
         # transformers 5.17 has the second name for the same layer.
         _layer_kinds(config, "layer_types", "indexed_attention", "deepseek_sparse_attention")
-        is_dense = [kind == "dense" for kind in _layer_kinds(config, "mlp_layer_types", "dense", "sparse")]
-        indexer_types = _indexer_types(config) if is_glm else ["full"] * config.num_hidden_layers
+        indexer_types = _indexer_types(config) if is_glm5 else ["full"] * config.num_hidden_layers
     else:
-        is_dense = [index < (config.first_k_dense_replace or 0) for index in range(config.num_hidden_layers)]
         indexer_types = []
-    interleaved = has_sparse_attention or bool(config.rope_interleave)
+    if is_v2:
+        _check_v2(config)
+    is_dense = _dense_layers(config)
+    interleaved = has_sparse_attention or is_v2 or bool(config.rope_interleave)
     rope = RotaryEmbedding(
         weights.kernels, config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings
     )
@@ -42,19 +49,14 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     def feed_forward(prefix: str, index: int) -> tuple[Sublayer, ...]:
         if is_dense[index]:
             return (build_mlp(weights, prefix, hidden_size, config.intermediate_size),)
-        expert_size = config.moe_intermediate_size
-        topk_config = sigmoid_topk_config(config, weights, prefix)
-        routed = build_moe(weights, prefix, hidden_size, expert_size, config.n_routed_experts, topk_config)
-        if not config.n_shared_experts:
-            return (routed,)
-        shared = build_mlp(weights, f"{prefix}.shared_experts", hidden_size, config.n_shared_experts * expert_size)
-        return routed, shared
+        topk_config = _v2_topk_config(config) if is_v2 else sigmoid_topk_config(config, weights, prefix)
+        return build_routed_and_shared(config, weights, prefix, topk_config)
 
     def build_layer(index: int) -> list[ResidualBlock]:
         prefix = f"layers.{index}"
         indexer = None
         if has_sparse_attention and indexer_types[index] == "full":
-            indexer = build_indexer(config, weights, f"{prefix}.self_attn.indexer", interleaved=is_glm)
+            indexer = build_indexer(config, weights, f"{prefix}.self_attn.indexer", interleaved=is_glm5)
         attention = build_mla(config, weights, f"{prefix}.self_attn", rope, interleaved, indexer)
         return [
             ResidualBlock(norm(f"{prefix}.input_layernorm"), (attention,)),
@@ -64,6 +66,39 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     decoder = assemble_decoder(config, weights, build_layer, lambda: norm("norm"), rope.max_positions)
     shared_topk = {layer: config.index_topk for layer, kind in enumerate(indexer_types) if kind == "shared"}
     return replace(decoder, shared_topk=shared_topk)
+
+
+def _check_v2(config: SimpleNamespace) -> None:
+    """Besides what is not implemented, this refuses what transformers and DeepSeek's own code compute differently."""
+    require(config, "rope_interleave", True)
+    require(config, "scoring_func", "softmax")
+    require(config, "use_mla", True)
+    require(config, "rswa_window", None)  # a window that only vLLM applies
+    require(config, "topk_method", "greedy", "group_limited_greedy")
+    require(config, "norm_topk_prob", False, None)  # transformers ignores it
+
+    # Given only one of the two, DeepSeek takes mscale as 1 or mscale_all_dim as 0, and transformers does that to both.
+    rope = config.rope_parameters
+    mscales = (rope.get("mscale"), rope.get("mscale_all_dim"))
+    if rope["rope_type"] == "yarn" and not all(mscales) and (mscales[0] not in (None, 1) or mscales[1]):
+        raise StartupError("YaRN's mscale and mscale_all_dim must be given together for deepseek_v2")
+
+
+def _v2_topk_config(config: SimpleNamespace) -> TopKConfig:
+    """Softmax scores. In group-limited routing, a group's score is that of its best expert."""
+    greedy = TopKConfig(config.num_experts_per_tok, renormalize=False, scale=config.routed_scaling_factor)
+    if config.topk_method == "greedy":
+        return greedy
+    if not config.n_group or not config.topk_group:
+        raise StartupError("the topk_method group_limited_greedy needs n_group and topk_group")
+    return replace(greedy, num_groups=config.n_group, topk_groups=config.topk_group, group_score_terms=1)
+
+
+def _dense_layers(config: SimpleNamespace) -> list[bool]:
+    """For each layer, whether it has an MLP in place of experts."""
+    if config.model_type in ("deepseek_v2", "deepseek_v3"):
+        return [index < (config.first_k_dense_replace or 0) for index in range(config.num_hidden_layers)]
+    return [kind == "dense" for kind in _layer_kinds(config, "mlp_layer_types", "dense", "sparse")]
 
 
 def _indexer_types(config: SimpleNamespace) -> list[str]:

@@ -13,7 +13,9 @@ from pdserve.errors import StartupError
 from pdserve.kernels.moe import Scoring, TopKConfig
 from pdserve.kernels.quantized import Weight
 from pdserve.kernels.weights import Activation, PackedWeight
+from pdserve.layers.decoder import Sublayer
 from pdserve.layers.moe import MoE
+from pdserve.models.builders.dense import build_mlp
 from pdserve.models.builders.hf_config import require
 from pdserve.models.builders.weights import WeightAndBias, WeightLoader, scaled, shifted
 
@@ -100,6 +102,18 @@ def assemble_moe(
     up = weights.pack_stack(f"{prefix}'s up projections", partial(reader.read_up, shard), experts, reader.activation)
     down = weights.pack_stack(f"{prefix}'s down projections", partial(reader.read_down, shard), experts)
     return MoE(router, topk_config, experts.start, up, down, latent_projs)
+
+
+def build_routed_and_shared(
+    config: SimpleNamespace, weights: WeightLoader, prefix: str, topk_config: TopKConfig
+) -> tuple[Sublayer, ...]:
+    """DeepSeek's routed experts and any shared ones beside them, by the names that other families have taken over."""
+    hidden_size = config.hidden_size
+    expert_size = config.moe_intermediate_size
+    routed = build_moe(weights, prefix, hidden_size, expert_size, config.n_routed_experts, topk_config)
+    if not config.n_shared_experts:
+        return (routed,)
+    return routed, build_mlp(weights, f"{prefix}.shared_experts", hidden_size, config.n_shared_experts * expert_size)
 
 
 def sigmoid_topk_config(config: SimpleNamespace, weights: WeightLoader, prefix: str) -> TopKConfig:
