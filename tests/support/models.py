@@ -60,6 +60,8 @@ def save_tiny(folder, family, *, tokenizer=False, seed=0, shard=None, dtype=torc
             tensor += 0.2 * torch.randn_like(tensor)
         if name.endswith("layer_scalar"):
             tensor.uniform_(0.5, 1.5)
+        if name.endswith("tid2eid"):  # the hash router's table starts at zeros
+            tensor[:] = torch.rand(len(tensor), model.config.n_routed_experts).topk(tensor.shape[1]).indices
         if name.endswith("A_log"):  # as drawn, nearly every head would forget its state within a token or two
             tensor[:] = torch.linspace(-5, 2, len(tensor))[torch.randperm(len(tensor))]
     model.to(dtype).save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
@@ -75,14 +77,14 @@ def _random_model(family, fields):
     if family not in WRAPPERS:
         config = transformers.AutoConfig.for_model(ALIASES.get(family, family), **fields)
         return transformers.AutoModelForCausalLM.from_config(config)
+    fields = {"model_type": WRAPPERS[family], "tie_word_embeddings": False} | fields
     if family == "gemma4" and fields["pad_token_id"] is None:
         fields["pad_token_id"] = 256  # which it puts in place of images, even if there are none
     config = transformers.AutoConfig.for_model(
         family,
-        text_config={"model_type": WRAPPERS[family]} | fields,
+        text_config=fields,
         vision_config=copy.deepcopy(TOWERS.get(family, VISION)),
-        tie_word_embeddings=fields.get("tie_word_embeddings", False),
-        **{name: fields[name] for name in ("pad_token_id", "initializer_range")},
+        **{name: fields[name] for name in ("pad_token_id", "initializer_range", "tie_word_embeddings")},
     )
     return transformers.AutoModelForImageTextToText.from_config(config)
 
