@@ -71,6 +71,7 @@ def _build_compressor(
         raise StartupError(f"compress_rates must have a whole number of at least 2 for {layer_type}, not {ratio!r}")
     blocks_per_entry = 2 if layer_type == SPARSE else 1
     width = blocks_per_entry * dim
+    window = max(blocks_per_entry * ratio, ratio + 1)  # the tokens that are pooled, or back to the last block's end
 
     # DeepSeek leaves these two unquantized, and so does --quantization.
     projections = [
@@ -80,7 +81,7 @@ def _build_compressor(
     norm = weights.norm(f"{prefix}.kv_norm", dim, config.rms_norm_eps)
     return KVCompressor(
         # The gates go into a softmax, which would turn FP8's rounding of one near 8 into an error of 60%.
-        inputs_spec=StateSpec(f"{name}_inputs", 1, 1, 2 * width, window=blocks_per_entry * ratio, precise=True),
+        inputs_spec=StateSpec(f"{name}_inputs", 1, 1, 2 * width, window, precise=True),
         slices_spec=StateSpec(f"{name}_entries", 1, 1, round_up(math.ceil(dim / ratio), SLICE_MULTIPLE)),
         kv_gate_proj=weights.pack(torch.cat(projections)),
         pooling=Compressor(position_bias, norm, rope.inv_freq, rope.scale),
