@@ -143,7 +143,7 @@ class CacheManager:
             sequence.page_tables[cache_group] = table
         sequence.num_computed_tokens = match.num_tokens
         sequence.num_launched_tokens = match.num_tokens
-        is_hybrid = CacheGroup.FULL in self.ledger and CacheGroup.RECURRENT in self.ledger
+        is_hybrid = CacheGroup.FULL in self.ledger and len(self.ledger) > 1
         sequence.branch_point = match.branch_point if is_hybrid else 0
         return True
 
@@ -308,7 +308,7 @@ class CacheManager:
             if table.published_stop < num_full_pages and cache_group is not CacheGroup.RECURRENT:
                 self.publish(sequence, cache_group, num_full_pages)
             if cache_group is CacheGroup.WINDOW:
-                self._slide_window(table, num_computed_tokens)
+                self._slide_window(sequence, table)
 
     def publish(self, sequence: Sequence, cache_group: CacheGroup, num_pages: int) -> None:
         """Enter a sequence's first `num_pages` pages in the prefix cache, as far as they are not there yet."""
@@ -320,12 +320,25 @@ class CacheManager:
             prefix_index.insert(sequence.page_hashes[index], table.pages[index - table.start])
             table.published_stop += 1
 
-    def _slide_window(self, table: PageTable, num_computed_tokens: int) -> None:
-        """Release the pages that lie wholly before the window."""
-        first_token = self._layout.first_needed_token(CacheGroup.WINDOW, num_computed_tokens)
-        while table.start < first_token // self._page_size:
-            self.ledger[CacheGroup.WINDOW].release([table.pages.pop(0)])
+    def _slide_window(self, sequence: Sequence, table: PageTable) -> None:
+        """Release the pages that lie wholly before the window.
+
+        Those from which another prompt is likely to go on stay cached longer than those that it has merely passed.
+        """
+        while table.start < self._first_window_page(sequence.num_computed_tokens):
+            is_lasting = table.start < table.shared_stop or any(
+                self._first_window_page(edge) <= table.start < edge // self._page_size
+                for edge in self._lasting_edges(sequence)
+            )
+            self.ledger[CacheGroup.WINDOW].release([table.pages.pop(0)], passed=not is_lasting)
             table.start += 1
+
+    def _first_window_page(self, num_tokens: int) -> int:
+        return self._layout.first_needed_token(CacheGroup.WINDOW, num_tokens) // self._page_size
+
+    def _lasting_edges(self, sequence: Sequence) -> tuple[int, int]:
+        """Where other prompts are likely to go on from a sequence: at its branch point, and at its prompt's end."""
+        return sequence.branch_point, self._last_shareable_edge(len(sequence.request.prompt))
 
     def _publish_snapshot(self, sequence: Sequence, snapshot: RecurrentSnapshot) -> None:
         """Hand a snapshot to the prefix cache, under the hash of the page at whose end it was taken."""
@@ -340,8 +353,7 @@ class CacheManager:
         # latest, which in the end is that of its answer.
         if sequence.transient_snapshot_hash is not None:
             allocator.evict(sequence.transient_snapshot_hash)
-        prompt_edge = self._last_shareable_edge(len(sequence.request.prompt))
-        is_lasting = snapshot.num_tokens in (sequence.branch_point, prompt_edge)
+        is_lasting = snapshot.num_tokens in self._lasting_edges(sequence)
         sequence.transient_snapshot_hash = None if is_lasting else page_hash
 
     def _last_shareable_edge(self, num_tokens: int) -> int:

@@ -255,7 +255,7 @@ class Scheduler:
         if logprob_rows and len(logprob_rows) > output.num_spare_logprob_rows:
             stop = min(stop, logprob_rows.start + output.num_spare_logprob_rows)
         # A chunk ends where the prompt parts from a cached one, so that its snapshot is taken there.
-        if start < sequence.branch_point:
+        if start < sequence.branch_point and CacheGroup.RECURRENT in self.ledger:
             stop = min(stop, sequence.branch_point)
         return stop
 

@@ -55,7 +55,7 @@ class Sequence:
     num_computed_tokens: int = 0  # tokens whose state is in its pages
     num_launched_tokens: int = 0  # the same, once the steps in flight are complete
     max_computed_tokens: int = 0  # the most that it has ever had computed; work below this is recomputation
-    branch_point: int = 0  # where it parts from a cached prefix whose recurrent state had no snapshot
+    branch_point: int = 0  # where it parts from the prefix that full attention has cached
     transient_snapshot_hash: bytes | None = None  # of the snapshot that its next snapshot replaces
 
     # Statistics.

@@ -5,6 +5,9 @@ A page is in one of three states:
     free    it holds nothing
     held    its reference count is above zero: a sequence, a write, a verification or the quarantine uses it
     cached  nobody holds it, but the prefix cache knows its content. It is evicted once no page is free.
+
+The least recently used page is evicted first, with one exception. A long prompt leaves a trail of *passed* pages behind
+its sliding window. They push other pages out only until they are half of the cache, and from then on each other.
 """
 
 from collections import OrderedDict
@@ -26,6 +29,7 @@ class PageAllocator:
         self._ref_counts = [0] * num_pages
         self._free = list(reversed(range(num_pages)))  # a stack: low pages and recently used pages go first
         self._evictable: OrderedDict[int, None] = OrderedDict()  # the cached pages, least recently used first
+        self._passed: OrderedDict[int, None] = OrderedDict()  # those of them that are passed, in the same order
 
     @property
     def num_available(self) -> int:
@@ -60,10 +64,10 @@ class PageAllocator:
         """Add a reference to pages that are held or cached."""
         for page in pages:
             if not self._ref_counts[page]:
-                del self._evictable[page]
+                self._remove_evictable(page)
             self._ref_counts[page] += 1
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], *, passed: bool = False) -> None:
         """Drop a reference to each page. With its last one, a page becomes cached or free."""
         # The last page goes first, so that a prefix is evicted after what follows it.
         for page in reversed(pages):
@@ -72,16 +76,18 @@ class PageAllocator:
             self._ref_counts[page] -= 1
             if self._ref_counts[page]:
                 continue
-            if page in self.prefix_index:
-                self._evictable[page] = None
-            else:
+            if page not in self.prefix_index:
                 self._free.append(page)
+                continue
+            self._evictable[page] = None
+            if passed:
+                self._passed[page] = None
 
     def evict(self, page_hash: bytes) -> None:
         """Free the cached page with this hash, unless someone holds it."""
         page = self.prefix_index.get(page_hash)
         if page is not None and page in self._evictable:
-            del self._evictable[page]
+            self._remove_evictable(page)
             self.prefix_index.remove(page)
             self._free.append(page)
 
@@ -96,17 +102,24 @@ class PageAllocator:
         """Empty the prefix cache. Pages that are held become private."""
         self._free += self._evictable
         self._evictable.clear()
+        self._passed.clear()
         self.prefix_index = PrefixIndex()
 
     def _allocate_one(self) -> int:
-        """Hold a free page, or else evict the least recently used cached one."""
+        """Hold a free page, or else evict a cached one."""
         if self._free:
             page = self._free.pop()
         else:
-            page, _ = self._evictable.popitem(last=False)
+            mostly_passed = 2 * len(self._passed) > len(self._evictable)
+            page = next(iter(self._passed if mostly_passed else self._evictable))
+            self._remove_evictable(page)
             self.prefix_index.remove(page)
         self._ref_counts[page] = 1
         return page
+
+    def _remove_evictable(self, page: int) -> None:
+        del self._evictable[page]
+        self._passed.pop(page, None)
 
 
 class Ledger(dict[CacheGroup, PageAllocator]):

@@ -64,6 +64,20 @@ def test_a_prefix_is_reused_only_where_its_window_is_still_cached():
     assert run(scheduler, [*TEXT[:100], 0])[0][0] == 0
 
 
+def test_a_long_prompt_does_not_push_the_ends_of_other_prompts_and_answers_out_of_the_window_pool():
+    scheduler = scheduler_of(FULL, WINDOW, pages=(200, 24, 0))
+    run(scheduler, TEXT[:80], 100)
+    run(scheduler, TEXT[::-1])
+    assert run(scheduler, TEXT[:80] + [7] * 100 + [1])[0][0] == 176
+    assert run(scheduler, TEXT[:80])[0][0] == 72
+
+
+def test_where_two_long_prompts_part_a_window_is_kept_for_the_third():
+    scheduler = scheduler_of(FULL, WINDOW, pages=(400, 24, 0))
+    starts = [run(scheduler, TEXT[:50] + [ending] * 400)[0][0] for ending in range(4)]
+    assert starts == [0, 0, 48, 48]
+
+
 def test_recurrent_state_goes_on_from_the_snapshots_of_prompt_and_answer():
     scheduler = scheduler_of(FULL, RECURRENT)
     run(scheduler, TEXT[:80], 30)
