@@ -16,7 +16,7 @@ from pdserve.handover.data.links import SessionLinks
 from pdserve.handover.data.transfers import TransferExecutor
 from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.rank_paths import rank_paths
-from pdserve.state.layout import CacheGroup, pages_for
+from pdserve.state.layout import CacheGroup, Component, StateLayout, StateSpec, pages_for
 from pdserve.state.ledger import MAX_BUFFERS_PER_HOLDER
 from pdserve.state.pool import StatePool
 from tests.support.cluster import wait_for
@@ -135,6 +135,29 @@ def test_layers_larger_than_a_buffer_wait_their_turn(wire):
     whole = scatter(sender.pools, sender.placed)
     assert hand_over(sender, receiver, [0, 801, 1500], wire=wire)
     assert_arrived(whole, sender, receiver, wire)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "wire", "crossing"),
+    [
+        (("float32", "float32"), "int8", torch.float32),
+        (("float32", "float8_e4m3fn"), "auto", torch.bfloat16),
+        (("float8_e4m3fn", "float16"), "auto", torch.bfloat16),
+        (("float8_e4m3fn", "bfloat16"), "int8", torch.bfloat16),
+    ],
+)
+def test_precise_state_keeps_16_bits_where_the_rest_of_its_cache_group_crosses_in_8(dtypes, wire, crossing):
+    parts = tuple(Component(StateSpec(str(precise), 1, 1, 8, precise=precise), (0, 1)) for precise in (False, True))
+    pools = (StateLayout(parts, dtype, size, (9, 0, 0)) for dtype, size in zip(dtypes, (4, 7), strict=True))
+    sender, receiver = (End(layout, 0, 20) for layout in pools)
+    whole = scatter(sender.pools, sender.placed)
+    assert hand_over(sender, receiver, [0, 9, 20], wire=wire)
+    for key, _, view in views(receiver.pools, receiver.placed):
+        if parts[key[0]].state.precise:
+            assert view.itemsize > 1
+            assert torch.equal(view, whole[key].to(crossing).to(view.dtype))
+        else:
+            torch.testing.assert_close(view.float(), whole[key].float(), atol=0.02, rtol=2**-4)
 
 
 def test_int8_keeps_zeros_and_extremes_and_does_not_hide_an_overflow():

@@ -229,6 +229,15 @@ def test_no_bit_depends_on_batch_chunk_page_or_preemption_in_any_cache_type(tmp_
 
 
 @pytest.mark.matrix
+def test_an_fp8_cache_is_refused_where_it_would_round_the_entries_to_zero(v4, tmp_path):
+    name = "model.layers.0.attn.compressor.norm.weight"
+    folder = shutil.copytree(v4, tmp_path / "model")
+    edit_tensors(folder, lambda tensors: tensors | {name: tensors[name] * 1e-5})
+    with pytest.raises(StartupError, match="in layer 0, the hca entries have a size of about"):
+        Ranks(folder, pool="fp8")
+
+
+@pytest.mark.matrix
 def test_entries_of_128_tokens_are_read_back_from_their_slices(tmp_path):
     family, fields = CASES["deepseek_v4 with the published rates and other settings"]
     oracle = Oracle(save_tiny(tmp_path, family, **fields))
