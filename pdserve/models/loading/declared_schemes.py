@@ -16,7 +16,7 @@ Settings = dict[str, Any]
 """One `quantization_config`."""
 
 EXCLUSION_FIELDS = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
-EMBEDDINGS = ("embed_tokens", "embeddings", "wte", "wpe")
+EMBEDDINGS = ("embed_tokens", "embed_tokens_per_layer", "embeddings", "wte", "wpe")
 LM_HEAD = "lm_head"
 PREFIXES = ("model.", "backbone.", "transformer.", "model.language_model.", "language_model.model.")
 MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}

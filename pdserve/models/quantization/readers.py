@@ -24,6 +24,8 @@ SUFFIX_ROLES = {
     "_g_idx": "order",
 }
 """The role of a tensor whose name is a weight's with this suffix."""
+PLAIN_TENSORS = {"per_expert_scale"}
+"""Weights of their own, although their names end as those of a weight's scales do."""
 ACTIVATION_TENSORS = {
     *("input_scale", "input_scale_ub", "input_global_scale", "input_zero_point", "activation_scale"),
     *("output_scale", "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"),
@@ -67,6 +69,8 @@ def unsupported_storage(name: str, dtype: str, has_scales: bool, quant_config: Q
 def _role(name: str) -> tuple[str, str]:
     """The weight that a tensor belongs to, and its role there."""
     module, dot, leaf = name.rpartition(".")
+    if leaf in PLAIN_TENSORS:
+        return name, "values"
     if leaf in MODULE_ROLES:
         return f"{module}{dot}weight", MODULE_ROLES[leaf]
     for suffix, role in SUFFIX_ROLES.items():
