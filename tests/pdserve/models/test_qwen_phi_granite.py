@@ -112,7 +112,7 @@ def test_phi3s_published_longrope_ends_the_context_at_the_trained_length(tmp_pat
 @pytest.mark.parametrize(("window", "kept"), [(4095, 4095), (4096, None), (262144, None)])
 def test_a_window_as_long_as_phi3s_context_is_full_attention(tmp_path, window, kept):
     decoder = built(tmp_path, "phi3", sliding_window=window, max_position_embeddings=4096)
-    assert [spec.window for spec, _ in decoder.state_specs()] == [kept]
+    assert {spec.window for spec, _ in decoder.state_specs()} == {kept}
 
 
 @pytest.mark.parametrize(
