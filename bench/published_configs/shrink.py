@@ -80,10 +80,9 @@ def _layer_fields(config: dict[str, Any]) -> dict[str, Any]:
         return {}
     fields: dict[str, Any] = dict.fromkeys(counts, NUM_LAYERS)
     for name, value in config.items():
+        is_sequence = isinstance(value, list) or (isinstance(value, str) and name.endswith("pattern"))
         if name in LAYER_INDEX_FIELDS and value:
             fields[name] = [index for index in value if index < NUM_LAYERS]
-        elif isinstance(value, list) or (isinstance(value, str) and name.endswith("pattern")):
-            # Entries for multi-token prediction may follow those of the layers.
-            if len(value) - num_layers in (0, config.get("num_nextn_predict_layers")):
-                fields[name] = value[:NUM_LAYERS] + value[num_layers:]
+        elif is_sequence and len(value) - num_layers in (0, config.get("num_nextn_predict_layers")):
+            fields[name] = value[:NUM_LAYERS] + value[num_layers:]  # entries for multi-token prediction may follow
     return fields
