@@ -1,8 +1,10 @@
-"""Loads one rank's shard of a model: chooses the types and the kernel set, and calls the model's family."""
+"""Loads one rank's shard of a model: chooses the types and the kernel set, and whose layers to build."""
 
 import importlib
 import json
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,11 +15,13 @@ import torch
 from pdserve.kernels.choice import choose_kernels
 from pdserve.kernels.interface import Kernels
 from pdserve.layers.decoder import Decoder
+from pdserve.layers.model import Model
 from pdserve.models.builders.weights import WeightLoader
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.dummy import DummyCheckpoint
 from pdserve.models.loading.fp8_cache import with_fp8_cache
 from pdserve.models.loading.meta_kernels import MetaKernels
+from pdserve.models.loading.model_impl import FINGERPRINT_KEY, resolve_model_impl
 from pdserve.models.loading.progress import load_progress
 from pdserve.models.loading.quantization_flag import online_method
 from pdserve.models.loading.range_checks import check_pool_range
@@ -35,7 +39,7 @@ INERT_FIELDS = {"_name_or_path", "architectures", "auto_map", "dtype", "transfor
 class LoadedModel:
     """One rank's shard of a model, and what two workers compare to be sure that they serve the same one."""
 
-    decoder: Decoder
+    decoder: Model
     dtype: str  # of the weights that are not quantized
     quantization: str | None  # the method of --quantization, or the name of the checkpoint's format
     pool_dtype: str  # of the KV cache
@@ -56,11 +60,13 @@ def load_model(
     *,
     dummy: bool = False,
     quantization: str | None = None,
+    model_impl: str = "auto",
 ) -> LoadedModel:
     """Reads this rank's weights from `folder`, or with `dummy` makes up random ones.
 
     `config` comes from `read_config`. The next three are --dtype, --kv-cache-dtype and --attention-backend.
     """
+    implementation = resolve_model_impl(config["model_type"], model_impl)
     checkpoint: Checkpoint | DummyCheckpoint
     if dummy:
         checkpoint = DummyCheckpoint(device, folder)
@@ -76,24 +82,47 @@ def load_model(
     torch_pool_dtype = getattr(torch, pool_dtype)
     kernels = choose_kernels(kernel_set, threads, torch_dtype, torch_pool_dtype, device)
 
-    if isinstance(checkpoint, DummyCheckpoint):
+    if dummy:
         log.warning("the weights are random, so answers are meaningless")
-        total_bytes = weight_bytes(build_on_meta(folder, config, torch_dtype, quantization, parallel))
-    else:
-        total_bytes = estimate_bytes(checkpoint, config, parallel, torch_dtype, method)
-    with load_progress(total_bytes, quantized_as or dtype, device) as on_read:
-        decoder = build_decoder(config, WeightLoader(checkpoint, kernels, torch_dtype, parallel, on_read, method))
-    if not dummy:
-        if torch_pool_dtype is torch.float8_e4m3fn:
-            decoder = with_fp8_cache(decoder)
-        check_pool_range(decoder, torch_pool_dtype)
 
-    fingerprint = {
-        f"config field {name}": json.dumps(value, sort_keys=True)
-        for name, value in config.items()
-        if name not in INERT_FIELDS
-    }
+    @contextmanager
+    def loading(estimate_dummy_bytes: Callable[[], int]) -> Iterator[WeightLoader]:
+        if isinstance(checkpoint, DummyCheckpoint):
+            total_bytes = estimate_dummy_bytes()
+        else:
+            total_bytes = estimate_bytes(checkpoint, config, parallel, torch_dtype, method)
+        with load_progress(total_bytes, quantized_as or dtype, device) as on_read:
+            yield WeightLoader(checkpoint, kernels, torch_dtype, parallel, on_read, method)
+
+    fingerprint = {FINGERPRINT_KEY: str(implementation)} | _config_fingerprint(config)
+    decoder: Model
+    if implementation == "transformers":
+        from pdserve.models.generic import build as generic  # which imports transformers
+
+        skeleton = generic.prepare(config, parallel)
+        with loading(lambda: generic.least_bytes(skeleton, torch_dtype, bool(quantized_as), parallel)) as weights:
+            decoder = generic.build(skeleton, weights, torch_pool_dtype)
+        fingerprint["transformers version"] = generic.VERSION
+    else:
+        with loading(
+            lambda: weight_bytes(build_on_meta(folder, config, torch_dtype, quantization, parallel))
+        ) as weights:
+            family_decoder = build_decoder(config, weights)
+        decoder = family_decoder if dummy else _fit_to_pool(family_decoder, torch_pool_dtype)
     return LoadedModel(decoder, dtype, quantized_as, pool_dtype, fingerprint, checkpoint.digests, weight_bytes(decoder))
+
+
+def _config_fingerprint(config: dict[str, Any]) -> dict[str, str]:
+    fields = {name: value for name, value in config.items() if name not in INERT_FIELDS}
+    return {f"config field {name}": json.dumps(value, sort_keys=True) for name, value in fields.items()}
+
+
+def _fit_to_pool(decoder: Decoder, pool_dtype: torch.dtype) -> Decoder:
+    """The decoder with any FP8 scales folded in. It is refused if a KV cache of this type lacks the range."""
+    if pool_dtype is torch.float8_e4m3fn:
+        decoder = with_fp8_cache(decoder)
+    check_pool_range(decoder, pool_dtype)
+    return decoder
 
 
 def pool_type(dtype: str, kv_cache_dtype: str) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor
 from pdserve.kernels.copies import pinned
 from pdserve.kernels.forward_batch import COLUMNS, Axis, ForwardBatch, HostBatch, column_lengths, empty_host_batch
 from pdserve.kernels.interface import BatchLimits, ForwardFn
-from pdserve.layers.decoder import Decoder
+from pdserve.layers.model import Model
 from pdserve.runner.input_packing import aligned_offsets
 
 CAPTURING_DEVICES = ("cuda",)
@@ -35,7 +35,7 @@ def capture_sizes(max_seqs: int) -> list[int]:
 class CudaGraphRunner:
     """The graphs of a model's decode steps, and the static buffers that they read their inputs from."""
 
-    def __init__(self, decoder: Decoder, forward: ForwardFn, limits: BatchLimits) -> None:
+    def __init__(self, decoder: Model, forward: ForwardFn, limits: BatchLimits) -> None:
         self._kernels = decoder.kernels
         self._forward = forward
         self._max_seq_len = limits.max_seq_len

@@ -12,7 +12,7 @@ from torch import Tensor
 from pdserve.errors import StartupError
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import LayerDone
-from pdserve.layers.decoder import Decoder
+from pdserve.layers.model import Model
 from pdserve.state.pool import StatePool
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ MAX_STEPS = 1000
 class LayerDump:
     """Stands in for the compiled forward pass, and writes a safetensors file for each step."""
 
-    def __init__(self, folder: Path, decoder: Decoder, pool: StatePool) -> None:
+    def __init__(self, folder: Path, decoder: Model, pool: StatePool) -> None:
         """It makes a new folder, whose path begins with `folder`."""
         self._decoder = decoder
         self._pool = pool

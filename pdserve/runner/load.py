@@ -52,6 +52,7 @@ def load_shard(
         device,
         dummy=config.load_format == "dummy",
         quantization=config.quantization,
+        model_impl=config.model_impl,
     )
     check_gpu_kernels(config, model)
     distributed.barrier()  # free memory is measured once every rank has loaded
@@ -65,7 +66,7 @@ def load_shard(
         hardware = torch.get_device_module(device).get_device_name(device)
     return model, ShardInfo(
         state_specs=decoder.state_specs(),
-        first_layer=min(decoder.layers),
+        first_layer=decoder.local_layers.start,
         digests=model.digests,
         fingerprint=model.fingerprint,
         dtype=model.dtype,
@@ -74,7 +75,7 @@ def load_shard(
         max_positions=decoder.max_positions,
         kernels=decoder.kernels.name,
         threads=threads,
-        supports_cuda_graphs=decoder.kernels.supports_cuda_graphs,
+        supports_cuda_graphs=decoder.kernels.supports_cuda_graphs and decoder.uses_only_kernels,
         free_bytes=free_bytes,
         weight_bytes=model.nbytes,
         hardware=hardware,

@@ -9,7 +9,7 @@ import torch
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import BatchLimits
-from pdserve.layers.decoder import Decoder
+from pdserve.layers.model import Model
 from pdserve.runner.model_runner import ModelRunner
 from pdserve.runner.step_input import PageTableUpdate, StepInput
 from pdserve.sampling.inputs import NewSampledSequence, SamplingInput
@@ -24,7 +24,7 @@ SPARE_BYTES = 1 << 30  # for graphs, staging buffers, kernels yet to load, and t
 COSTLIEST_PARAMS = SamplingParams(1, temperature=1, top_k=2, top_p=0.5, presence_penalty=1, top_logprobs=1)
 
 
-def pool_budget(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> int:
+def pool_budget(config: WorkerConfig, decoder: Model, pool_dtype: str) -> int:
     """The bytes that the pool may have: what the largest steps leave, or less if --mem-fraction-static says so."""
     device = decoder.kernels.device
     gpu = torch.get_device_module(device)
@@ -58,7 +58,7 @@ def pool_budget(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> int:
     return budget
 
 
-def _profile_steps(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> int:
+def _profile_steps(config: WorkerConfig, decoder: Model, pool_dtype: str) -> int:
     """The bytes that steps need. This also compiles their kernels. All the sequences share a pool of one page."""
     device = decoder.kernels.device
     gpu = torch.get_device_module(device)
@@ -76,7 +76,7 @@ def _profile_steps(config: WorkerConfig, decoder: Decoder, pool_dtype: str) -> i
         max_prompt_logprob_rows=MAX_PROMPT_LOGPROB_ROWS,
     )
     runner = ModelRunner(decoder, StatePool(layout, tp_group.rank, device=device), limits)
-    is_sampler = decoder.lm_head is not None and tp_group.rank == 0
+    is_sampler = decoder.computes_logits and tp_group.rank == 0
 
     def peak_bytes(query_lens: list[int]) -> int:
         gpu.reset_peak_memory_stats(device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pdserve.kernels.copies import upload
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import BatchLimits, ForwardFn, LayerDone, ReplayableForward
-from pdserve.layers.decoder import Decoder
+from pdserve.layers.model import Model
 from pdserve.runner.commands import StepOutput
 from pdserve.runner.cuda_graphs import CudaGraphRunner
 from pdserve.runner.input_batch import InputBatch
@@ -23,12 +23,18 @@ from pdserve.sampling.sampler import SampledBatch, Sampler
 from pdserve.state.pool import StatePool
 
 
+def compiled_forward(decoder: Model, pool: StatePool, limits: BatchLimits) -> ForwardFn:
+    """The model's forward pass, compiled if it can be. A recording would leave out a model's own torch operations."""
+    forward = partial(decoder.forward, pool)
+    return decoder.kernels.compile(forward, limits) if decoder.uses_only_kernels else forward
+
+
 class ModelRunner:
     """A rank's shard of the model with its pool. Each step is a call of `forward`, and on one rank then of `sample`."""
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: Model,
         pool: StatePool,
         limits: BatchLimits,
         *,
@@ -45,7 +51,7 @@ class ModelRunner:
         if dump_path is not None:
             self._forward: ForwardFn = LayerDump(dump_path, decoder, pool)
         else:
-            self._forward = decoder.kernels.compile(partial(decoder.forward, pool), limits)
+            self._forward = compiled_forward(decoder, pool, limits)
             if use_cuda_graphs:
                 self.cuda_graphs = CudaGraphRunner(decoder, self._forward, limits)
         self._last_sampled: SampledBatch | None = None

@@ -28,6 +28,7 @@ from pdserve.handover.data.links import LinkManager
 from pdserve.handover.data.transfers import TransferExecutor
 from pdserve.ipc.messages import Fatal, SetProfiler, StartEngine
 from pdserve.kernels.interface import BatchLimits, LayerDone
+from pdserve.layers.decoder import Decoder
 from pdserve.models.loading.fp8_cache import fp8_scales
 from pdserve.parallel import distributed
 from pdserve.parallel.group import LostRankError
@@ -179,7 +180,8 @@ class Rank:
         topology = Topology.from_config(config)
         hands_over = config.role != "colocated"
         rank_in_replica = topology.rank_in_replica(self._rank)
-        scales = fp8_scales(self._model.decoder)
+        decoder = self._model.decoder
+        scales = fp8_scales(decoder) if isinstance(decoder, Decoder) else None
         self.pool = StatePool(
             command.layout,
             rank_in_replica,
@@ -192,7 +194,7 @@ class Rank:
             self.pool.bytes[:: mmap.PAGESIZE] = 0  # touches every page of memory
 
         self._runner = ModelRunner(
-            self._model.decoder,
+            decoder,
             self.pool,
             BatchLimits(**command.limits),
             use_cuda_graphs=command.use_cuda_graphs,

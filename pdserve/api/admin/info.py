@@ -11,6 +11,7 @@ from fastapi import APIRouter
 from pdserve import __version__
 from pdserve.api.state import ServerState
 from pdserve.ipc.messages import ReplicaLoad
+from pdserve.models.loading.model_impl import FINGERPRINT_KEY
 from pdserve.system.topology import attention_replicas
 
 SECRETS = ("api_key",)
@@ -101,6 +102,7 @@ def _server_info(state: ServerState) -> dict[str, Any]:
         "lb_url": config.lb_url and re.sub(r"//[^/]*@", "//", config.lb_url),  # without any password
         "dist_init_addr": config.dist_init_addr and str(config.dist_init_addr),
         "bootstrap_port": state.bootstrap_port,
+        "model_impl": engine_info.fingerprint.get(FINGERPRINT_KEY),
         "context_length": engine_info.context_length,
         "max_total_tokens": engine_info.max_request_tokens,
         "max_running_requests": engine_info.max_running * attention_replicas(config),

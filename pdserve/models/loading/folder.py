@@ -6,10 +6,11 @@ from typing import Any
 import xxhash
 
 from pdserve.errors import StartupError
+from pdserve.models.loading.model_impl import check_family
 from pdserve.models.loading.overrides import apply_overrides
 from pdserve.models.quantization.config import SIDE_FILES, find_declarations, parse_quant_config
 from pdserve.models.quantization.schemes import QuantConfig
-from pdserve.models.registry import FAMILIES, FLAT_WRAPPERS, ORIGINAL_LLAVA, WRAPPERS
+from pdserve.models.registry import FLAT_WRAPPERS, ORIGINAL_LLAVA, WRAPPERS
 from pdserve.system.text_files import read_json, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
@@ -32,8 +33,7 @@ def check_supported(model: str, folder: Path, overrides: str | None = None) -> N
         family = text_config.get("model_type", family)
         family = WRAPPERS.get(str(family), family)  # a text_config may repeat its wrapper's type
         endings.append("ForConditionalGeneration")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise StartupError(f"{model} has the unsupported architecture {family!r}; supported: {', '.join(FAMILIES)}")
+    check_family(model, family)
     architectures = config.get("architectures") or []
     if architectures and not any(name.endswith(tuple(endings)) for name in architectures):
         raise StartupError(

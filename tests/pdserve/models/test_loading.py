@@ -35,12 +35,12 @@ def refusal(folder, **shape):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "bert"}, "unsupported architecture 'bert'"),
+        ({"model_type": "vit"}, "unsupported architecture 'vit'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"compression_config": {"quant_method": "compressed-tensors"}}, "'compressed-tensors'"),
         ({"model_type": "paligemma", "text_config": {"model_type": "llama"}}, "architecture 'paligemma'"),
-        ({"model_type": "llava", "text_config": {"model_type": "phi"}}, "architecture 'phi'"),
+        ({"model_type": "llava", "text_config": {"model_type": "t5"}}, "architecture 't5'"),
         ({"model_type": "llava", "text_config": {"quantization_config": {"quant_method": "aqlm"}}}, "'aqlm'"),
         ({"architectures": ["LlamaForConditionalGeneration"]}, "only text generation"),
         ({"is_causal": False}, "is_causal false"),
