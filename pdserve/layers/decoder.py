@@ -31,6 +31,7 @@ class ForwardContext:
     batch: ForwardBatch
     layer: int = 0  # the one that is running
     topk_indices: Tensor | None = None  # in sparse attention, the tokens that the last indexer chose for each row
+    embeddings: Tensor | None = None  # what entered the first layer, in a model that `keeps_embeddings`
     _cos_sin: dict[RotaryEmbedding, Tensor] = field(default_factory=dict)
 
     def cache(self, spec: StateSpec, layer: int | None = None) -> Tensor:
@@ -75,7 +76,7 @@ class ResidualBlock:
     A family that joins a block to the residual stream in another way overrides `__call__`, and calls `branch`.
     """
 
-    norm: Norm
+    norm: Norm | None  # None where the sublayers take x as it is
     sublayers: tuple[Sublayer, ...]  # several run side by side, as shared experts do beside routed ones
     post_norm: Norm | None = None
 
@@ -91,7 +92,7 @@ class ResidualBlock:
     def branch(self, ctx: ForwardContext, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """The sum of each sublayer(norm(x)) over the tensor-parallel ranks, plus `residual`."""
         tp_group = ctx.parallel.tp_group
-        normed = ctx.kernels.norm(x, self.norm)
+        normed = x if self.norm is None else ctx.kernels.norm(x, self.norm)
 
         # Each sublayer's last kernel adds to a running sum, so the residual costs no kernel of its own. Only rank 0
         # starts from it, or the all-reduce would count it once for each rank.
@@ -119,6 +120,8 @@ class Decoder:
     residual_streams: int = 1
     """With hyper-connections, a row between blocks is this many hidden states side by side. The family's `embedding`
     makes such rows, and its `lm_head` takes them."""
+    keeps_embeddings: bool = False
+    """Whether the layers of every stage read the token embeddings, as `ForwardContext.embeddings`."""
 
     @property
     def local_layers(self) -> range:
@@ -160,7 +163,7 @@ class Decoder:
         on_layer_output: LayerOutput | None = None,
     ) -> Tensor:
         ctx = ForwardContext(self.kernels, self.parallel, pool, batch)
-        x = self._receive(ctx) if self.embedding is None else self.embedding(self.kernels, self.parallel, batch)
+        x = self._receive(ctx) if self.embedding is None else self._embed(ctx, self.embedding)
         for layer in self.layers:
             ctx.layer = layer
             x = self._run_layer(ctx, x, layer_done)
@@ -190,10 +193,17 @@ class Decoder:
             x = block(ctx, x)
         return x
 
+    def _embed(self, ctx: ForwardContext, embedding: Embedding) -> Tensor:
+        if self.keeps_embeddings:  # a copy of their own, since kernels may overwrite the residual stream
+            ctx.embeddings = embedding(self.kernels, self.parallel, ctx.batch)
+        return embedding(self.kernels, self.parallel, ctx.batch)
+
     def _receive(self, ctx: ForwardContext) -> Tensor:
-        """Takes the hidden states from the previous pipeline stage, and its `topk_indices` if they are reused here."""
+        """Takes the hidden states from the previous pipeline stage, and whatever else of its context is used here."""
         pp_group = self.parallel.pp_group
         x = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, self.residual_streams * self.hidden_size)
+        if self.keeps_embeddings:
+            ctx.embeddings = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, self.hidden_size)
         if top_k := self.shared_topk.get(min(self.layers)):
             ctx.topk_indices = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, top_k)
         return x
@@ -202,6 +212,8 @@ class Decoder:
         """Gives the next pipeline stage what its `_receive` takes."""
         pp_group = self.parallel.pp_group
         pp_group.send_next(self.kernels, x)
+        if ctx.embeddings is not None:
+            pp_group.send_next(self.kernels, ctx.embeddings)
         if ctx.topk_indices is not None and ctx.layer + 1 in self.shared_topk:
             pp_group.send_next(self.kernels, ctx.topk_indices)
 

@@ -1,4 +1,7 @@
-"""Gemma 3: sliding-window layers beside full ones, each kind with its own RoPE, and a norm after each sublayer."""
+"""Gemma 2 and 3: sliding-window layers beside full ones, and a norm after each sublayer.
+
+Gemma 3 also norms its queries and keys, and has a RoPE for each kind of layer.
+"""
 
 from types import SimpleNamespace
 
@@ -6,7 +9,7 @@ from pdserve.errors import StartupError
 from pdserve.kernels.weights import Activation, Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock
 from pdserve.layers.rope import RotaryEmbedding
-from pdserve.models.builders.dense import assemble_decoder, build_attention, build_mlp
+from pdserve.models.builders.dense import assemble_decoder, build_attention, build_mlp, build_rope
 from pdserve.models.builders.hf_config import sliding_window
 from pdserve.models.builders.weights import WeightLoader
 
@@ -17,10 +20,14 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     hidden_size = config.hidden_size
     dim = config.head_dim
     windows = [sliding_window(config, index) for index in range(config.num_hidden_layers)]
-    ropes = {
-        kind: RotaryEmbedding(weights.kernels, config.rope_parameters[kind], dim, config.max_position_embeddings)
-        for kind in set(config.layer_types)
-    }
+    is_gemma2 = config.model_type == "gemma2"
+    if is_gemma2:
+        ropes = dict.fromkeys(config.layer_types, build_rope(config, weights))
+    else:
+        ropes = {
+            kind: RotaryEmbedding(weights.kernels, config.rope_parameters[kind], dim, config.max_position_embeddings)
+            for kind in set(config.layer_types)
+        }
 
     def norm(name: str, size: int = hidden_size) -> Norm:
         return weights.norm(name, size, config.rms_norm_eps, weight_offset=1.0)
@@ -28,6 +35,9 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     def build_layer(index: int) -> list[ResidualBlock]:
         prefix = f"layers.{index}"
         mlp = build_mlp(weights, f"{prefix}.mlp", hidden_size, config.intermediate_size, Activation.GEGLU_TANH)
+        qk_norms = None
+        if not is_gemma2:
+            qk_norms = (norm(f"{prefix}.self_attn.q_norm", dim), norm(f"{prefix}.self_attn.k_norm", dim))
         attention = build_attention(
             config,
             weights,
@@ -37,7 +47,7 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
             window=windows[index],
             bias=config.attention_bias,
             out_bias=config.attention_bias,
-            qk_norms=(norm(f"{prefix}.self_attn.q_norm", dim), norm(f"{prefix}.self_attn.k_norm", dim)),
+            qk_norms=qk_norms,
             softcap=config.attn_logit_softcapping,
         )
         return [

@@ -19,9 +19,7 @@ class ParallelState:
 
     def local_layers(self, num_layers: int) -> range:
         """The layers of this rank's pipeline stage."""
-        if num_layers < self.pp_group.size:
-            raise StartupError(f"--pp-size {self.pp_group.size} is more than the model's {num_layers} layers")
-        return shard_range(num_layers, self.pp_group.rank, self.pp_group.size)
+        return even_stages(num_layers, self.pp_group.size)[self.pp_group.rank]
 
     def local_heads(self, num_heads: int, what: str, *, replicate: bool = False) -> range:
         """This rank's heads. With `replicate`, ranks that outnumber the heads hold one each, as for KV heads.
@@ -57,6 +55,13 @@ class ParallelState:
         ep_rank, moe_tp_rank = divmod(rank, moe_tp_size)
         experts = shard_range(num_experts, ep_rank, self.ep_size)
         return experts, aligned_shard_range(intermediate_size, moe_tp_rank, moe_tp_size, alignment)
+
+
+def even_stages(num_layers: int, pp_size: int) -> list[range]:
+    """The layers of each of `pp_size` pipeline stages of about equal length."""
+    if num_layers < pp_size:
+        raise StartupError(f"--pp-size {pp_size} is more than the model's {num_layers} layers")
+    return [shard_range(num_layers, stage, pp_size) for stage in range(pp_size)]
 
 
 def aligned_shard_range(size: int, rank: int, num_ranks: int, alignment: int) -> range:

@@ -8,13 +8,17 @@ from torch import Tensor
 
 from pdserve.layers.model import Model, find_parts
 from pdserve.models.loading.checkpoint import LAYER, Checkpoint
+from pdserve.models.loading.stages import kv_source_layers, pipeline_stages
 from pdserve.models.quantization.online import bytes_per_weight
 from pdserve.parallel.parallel_state import ParallelState
 
 EXPERT = re.compile(r"\.experts\.|moe\.(input|output)_linear")
-REPLICATED = re.compile(r"norm|\bln_|_a_proj|\.indexer\.|\.gate\.|\.router\.|latent_proj")
+REPLICATED = re.compile(
+    r"norm|\bln_|(q|kv)_a_proj|\.(indexer|compressor|gate|router|kv_proj)\.|latent_proj|_hc\.|^hc_head\.|\.per_layer_"
+)
 KV_PROJ = re.compile(r"\.[kv]_proj\.")
 EMBEDDING = re.compile(r"(embed_tokens|embeddings?|wte)\.")
+ALL_LAYERS = re.compile(r"embed_tokens_per_layer\.|per_layer_model_projection\.")  # with a slice for each layer
 
 
 def estimate_bytes(
@@ -33,7 +37,7 @@ def estimate_bytes(
     def loaded_bytes(name: str) -> int:
         if quantization is None:
             return checkpoint.nbytes(name, dtype)
-        is_embedding = bool(EMBEDDING.match(name)) or name.startswith("lm_head.")
+        is_embedding = bool(EMBEDDING.match(name)) or name.startswith(("lm_head.", "embed_tokens_per_layer."))
         return int(checkpoint.sizes[name] * bytes_per_weight(quantization, is_embedding))
 
     return _rank_share({name: loaded_bytes(name) for name in checkpoint.sizes}, config, parallel)
@@ -47,26 +51,39 @@ def weight_bytes(model: Model) -> int:
 
 def _rank_share(sizes: dict[str, int], config: dict[str, Any], parallel: ParallelState) -> int:
     """This rank's part of a checkpoint whose tensors have these sizes."""
-    num_layers = config.get("n_layer") or config["num_hidden_layers"]
+    stages = pipeline_stages(config, parallel.pp_group.size)
+    local_layers = stages[parallel.pp_group.rank]
+    is_first_stage = local_layers == stages[0]
+    is_last_stage = local_layers == stages[-1]
     tp_size = parallel.tp_group.size
-    local_layers = parallel.local_layers(num_layers)
-    is_first_stage = local_layers.start == 0
-    is_last_stage: bool = local_layers.stop == num_layers
+    kv_sources = kv_source_layers(config)
+    overrides = {int(layer): fields for layer, fields in (config.get("per_layer_config") or {}).items()}
 
-    def is_on_this_stage(name: str) -> bool:
+    def stage_share(name: str) -> float:
         if layer := LAYER.match(name):
             return int(layer[1]) in local_layers
+        if ALL_LAYERS.match(name):
+            return len(local_layers) / stages[-1].stop
         if EMBEDDING.match(name):
             return is_first_stage or (is_last_stage and "lm_head.weight" not in sizes)
         if name.startswith("wpe."):
             return is_first_stage
         return is_last_stage
 
-    def num_shards(name: str) -> int:
-        if EXPERT.search(name):
-            return tp_size * parallel.dp_group.size
-        if KV_PROJ.search(name):
-            return min(tp_size, config.get("num_key_value_heads") or tp_size)
-        return 1 if REPLICATED.search(name) else tp_size
+    def kv_share(name: str, layer: int) -> float:
+        if layer in kv_sources:  # whose k_proj and v_proj may be in the files, but are not read
+            return 0
+        num_heads = (config | overrides.get(layer, {})).get("num_key_value_heads") or tp_size
+        is_read_twice = config.get("attention_k_eq_v") and name.replace(".k_proj.", ".v_proj.") not in sizes
+        return (2 if is_read_twice else 1) / min(tp_size, num_heads)
 
-    return sum(size // num_shards(name) for name, size in sizes.items() if is_on_this_stage(name))
+    def rank_share(name: str) -> float:
+        if EXPERT.search(name):
+            return 1 / (tp_size * parallel.dp_group.size)
+        if KV_PROJ.search(name) and (layer := LAYER.match(name)):
+            return kv_share(name, int(layer[1]))
+        if name.startswith("per_layer_model_projection."):
+            return parallel.tp_group.rank == 0
+        return 1 if REPLICATED.search(name) else 1 / tp_size
+
+    return int(sum(size * stage_share(name) * rank_share(name) for name, size in sizes.items()))
