@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
-from pdserve.state.layout import Component
+from pdserve.state.layout import Component, StateSpec
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
@@ -23,32 +23,53 @@ class StepWork(NamedTuple):
     pairs: float  # of a query and a key, that attention scores
 
 
-class AttentionSpan:
-    """Counts a step's attention work. The keys that a token sees are averaged over full and sliding-window layers."""
+def is_attended(state: StateSpec) -> bool:
+    """Whether attention reads it. It does not read recurrent state, or a compressor's inputs."""
+    return not state.recurrent and not state.precise
 
-    def __init__(self, components: Iterable[Component]) -> None:
-        paged = [(each.state.window, len(each.layers)) for each in components if not each.state.recurrent]
-        layers = sum(count for _, count in paged)
-        self._full = sum(count / layers for window, count in paged if window is None)
-        self._windows = [(window, count / layers) for window, count in paged if window is not None]
+
+def numbers_on_rank(state: StateSpec, tp_size: int) -> int:
+    """What a rank holds of one layer's state, for one token or one recurrent slot."""
+    return max(1, state.heads // tp_size) * state.sides * state.dim
+
+
+class _LayerMix:
+    """The share of some cost that layers with each window have. None stands for full attention."""
+
+    def __init__(self, costs: list[tuple[int | None, int]]) -> None:
+        total = sum(cost for _, cost in costs)
+        self._full = sum(cost / total for window, cost in costs if window is None)
+        self._windows = [(window, cost / total) for window, cost in costs if window is not None]
 
     def keys(self, lengths: Sequence[float]) -> float:
-        """The keys that the last tokens of sequences of these lengths see, all together."""
-        windowed = sum(fraction * min(length, window) for window, fraction in self._windows for length in lengths)
+        """The keys that the last tokens of sequences of these lengths see, all together, in the mean layer."""
+        windowed = sum(share * min(length, window) for window, share in self._windows for length in lengths)
         return self._full * sum(lengths) + windowed
+
+
+class AttentionSpan:
+    """Counts a step's attention work. The keys that a token sees are averaged over full and sliding-window layers.
+
+    For reading, a layer counts by the numbers that a rank caches for a token. For scoring, it counts by its head size.
+    """
+
+    def __init__(self, components: Iterable[Component], tp_size: int = 1) -> None:
+        attended = [(each.state, len(each.layers)) for each in components if is_attended(each.state)]
+        self._read = _LayerMix([(state.window, count * numbers_on_rank(state, tp_size)) for state, count in attended])
+        self._scored = _LayerMix([(state.window, count * state.dim) for state, count in attended])
 
     def decoding(self, lengths: Sequence[float]) -> StepWork:
         """A decode step for sequences of these lengths."""
-        keys = self.keys(lengths)
-        return StepWork(len(lengths), len(lengths), keys, keys)
+        return StepWork(len(lengths), len(lengths), self._read.keys(lengths), self._scored.keys(lengths))
 
     def work(self, spans: Sequence[tuple[int, int]], samples: int) -> StepWork:
         """A step that computes each of its sequences from a start to a stop position."""
-        single = self.keys([stop for start, stop in spans if stop - start == 1])
+        singles = [stop for start, stop in spans if stop - start == 1]
         chunks = [(start, stop) for start, stop in spans if stop - start > 1]
-        pairs = sum((stop - start) * self.keys([(start + stop + 1) / 2]) for start, stop in chunks)
+        pairs = sum((stop - start) * self._scored.keys([(start + stop + 1) / 2]) for start, stop in chunks)
         tokens = sum(stop - start for start, stop in spans)
-        return StepWork(tokens, samples, single + self.keys([stop for _, stop in chunks]), single + pairs)
+        keys = self._read.keys([stop for _, stop in spans])
+        return StepWork(tokens, samples, keys, self._scored.keys(singles) + pairs)
 
     def prefill(self, length: int, chunk: int) -> list[StepWork]:
         """The steps of a prompt that has a worker to itself."""

@@ -1,6 +1,7 @@
 """Step times and pools for GPUs that are not at hand, from a model's config and their published figures."""
 
 import logging
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +12,14 @@ from pdserve.config import WorkerConfig
 from pdserve.engine.pool_sizing import context_length, fit_pool, longest_request
 from pdserve.errors import StartupError
 from pdserve.kernels.quantized import QuantScheme, ValueType
+from pdserve.layers.attention import Attention
+from pdserve.layers.model import find_parts
 from pdserve.models.loader import build_on_meta, pool_type
 from pdserve.models.loading.config import read_config
-from pdserve.parallel.group import ParallelGroup, shard_range
+from pdserve.models.loading.stages import pipeline_stages
+from pdserve.parallel.group import ParallelGroup
 from pdserve.parallel.parallel_state import ParallelState
-from pdserve.planner.costs import CostModel
+from pdserve.planner.costs import CostModel, is_attended, numbers_on_rank
 from pdserve.planner.gpus import NODE_GPUS, GpuSpec
 from pdserve.planner.profile import HardwareProfile, LinkProfile, WorkerProfile, non_default_flags
 from pdserve.planner.weight_costs import WeightCosts
@@ -70,7 +74,8 @@ class GpuEstimator:
         self._config = config
         self._gpu = gpu
         self._dtype = "bfloat16" if config.dtype == "auto" else config.dtype  # only its size matters here
-        model = read_config(folder)
+        model = read_config(folder, config.json_model_override_args)
+        self._model_config = model
         self._build = partial(build_on_meta, folder, model, getattr(torch, self._dtype), config.quantization)
         decoder = self._build(ParallelState())
         self.context = context_length(config, decoder.max_positions)
@@ -78,6 +83,8 @@ class GpuEstimator:
         self._num_heads = model.get("n_head") or model["num_attention_heads"]
         self._hidden_size = decoder.hidden_size
         self._components = components_of(decoder.state_specs())
+        attentions = find_parts(decoder.weights.layers, Attention)
+        self._num_sharing_layers = Counter(each.state_spec for each in attentions if each.kv_layer is not None)
 
         whole = WeightCosts.of(decoder)
         self._weight_bytes = whole.nbytes
@@ -124,14 +131,20 @@ class GpuEstimator:
         tp_size = min(num_gpus, NODE_GPUS)
         pp_size = num_gpus // tp_size
         weights = self._rank_weights(tp_size)
-        if weights is None or num_gpus % tp_size or pp_size > self._num_layers:
+        if weights is None or num_gpus % tp_size:
             return None
+        try:
+            stages = pipeline_stages(self._model_config, pp_size)
+        except StartupError as error:
+            log.info("no estimate for --pp-size %d: %s", pp_size, error)
+            return None
+        stage_bytes = weights.nbytes * max(map(len, stages)) / self._num_layers
         memory = self._gpu.memory_gb * 1e9
-        pool_bytes = memory * (config.mem_fraction_static or 1 - ACTIVATION_FRACTION) - weights.nbytes / pp_size
+        pool_bytes = memory * (config.mem_fraction_static or 1 - ACTIVATION_FRACTION) - stage_bytes
         if pool_bytes < MIN_POOL_FRACTION * memory:
             return None
 
-        first_layers = tuple(shard_range(self._num_layers, stage, pp_size).start for stage in range(pp_size))
+        first_layers = tuple(stage.start for stage in stages)
         pool_dtype = pool_type(self._dtype, config.kv_cache_dtype)
         empty = StateLayout(self._components, pool_dtype, config.page_size, (0, 0, 0), tp_size, first_layers)
         tokens_in_flight = config.chunked_prefill_size * max(2, pp_size)
@@ -159,11 +172,11 @@ class GpuEstimator:
         per_key = per_pair = per_sample = 0.0
         for component in self._components:
             state = component.state
-            num_layers = len(component.layers)
-            numbers = num_layers * max(1, state.heads // tp_size) * state.sides * state.dim  # on a rank
+            num_layers = len(component.layers) + self._num_sharing_layers[state]  # that read it
+            numbers = num_layers * numbers_on_rank(state, tp_size)
             if state.recurrent:  # it is read and written once for each sequence
                 per_sample += 2 * numbers * ITEM_BYTES["float32"] / self._bandwidth
-            else:
+            elif is_attended(state):
                 per_key += numbers * ITEM_BYTES[layout.dtype] / self._bandwidth
                 per_pair += num_layers * self._num_heads * 4 * state.dim / attention_flops
         tokens = [2**power for power in range(max_tokens.bit_length() + 1)]

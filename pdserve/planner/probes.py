@@ -155,7 +155,7 @@ async def _profile_worker(url: str, api_key: str | None, info: ProbedWorker, sec
         for probe in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.cycle(list(times))):
             times[probe].append(await prober.time(probe))
 
-    span = AttentionSpan(info.state_layout.components)
+    span = AttentionSpan(info.state_layout.components, info.state_layout.tp_size)
     chunk = min(info.chunked_prefill_size, info.max_total_tokens)
 
     def timing(probe: TimingProbe, taken: float) -> TimedSteps:

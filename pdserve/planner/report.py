@@ -135,7 +135,7 @@ def show_profile(profile: HardwareProfile) -> None:
     length = min(512, profile.context)
     rows = []
     for size in profile.sizes:
-        span = AttentionSpan(size.layout.components)
+        span = AttentionSpan(size.layout.components, size.layout.tp_size)
         prefill_speed = length / sum(map(size.costs.seconds, span.prefill(length, size.chunk)))
         step_ms = (1000 * size.costs.seconds(span.decoding([length] * batch)) for batch in (1, 16))
         pool_tokens = size.layout.pages[CacheGroup.FULL] * size.layout.page_size

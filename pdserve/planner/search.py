@@ -168,7 +168,7 @@ class SplitSearch:
     def _idle_latency(self, size: WorkerProfile) -> float:
         """The seconds that the mean request takes on an idle worker."""
         requests = self._setup.traffic.items
-        span = AttentionSpan(size.layout.components)
+        span = AttentionSpan(size.layout.components, size.layout.tp_size)
         input_tokens = round(statistics.fmean(request.input_tokens for request in requests))
         output_tokens = statistics.fmean(request.output_tokens for request in requests)
         decode_seconds = output_tokens * size.costs.seconds(span.decoding([input_tokens]))

@@ -75,7 +75,7 @@ class SimulatedWorker:
         self._world = world
         self._clock = world.clock
         self._scheduler = self.core.scheduler
-        self._attention_span = AttentionSpan(layout.components)
+        self._attention_span = AttentionSpan(layout.components, layout.tp_size)
         self._other_ends: dict[Session, tuple[SimulatedWorker, Session]] = {}
 
         self._steps_in_flight = 0

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pdserve.kernels.quantized import QuantScheme
 from pdserve.kernels.weights import PackedWeight
+from pdserve.layers.embedding import VocabShard
 from pdserve.layers.model import Model, find_parts
 from pdserve.layers.moe import MoE
 from pdserve.models.loading.size_estimate import weight_bytes
@@ -40,7 +41,9 @@ class WeightCosts:
             for moe in find_parts(layers, MoE)
             for stack in (moe.up, moe.down)
         }
-        matmuls = [_matmul(each, active_fractions.get(id(each), 1.0)) for each in find_parts(layers, PackedWeight)]
+        tables = {id(table.weight) for table in find_parts(layers, VocabShard)}  # a token reads one row of each
+        multiplied = [each for each in find_parts(layers, PackedWeight) if id(each) not in tables]
+        matmuls = [_matmul(each, active_fractions.get(id(each), 1.0)) for each in multiplied]
         lm_head_bytes = sum(each.nbytes for each in find_parts(model.weights.lm_head, PackedWeight))
         return cls(weight_bytes(model), matmuls, lm_head_bytes)
 
