@@ -18,6 +18,7 @@ from pdserve.errors import StartupError
 from pdserve.kernels.interface import Kernels
 from pdserve.kernels.weights import Norm, PackedWeight
 from pdserve.layers.attention import Attention
+from pdserve.layers.compressed_attention import CompressedAttention
 from pdserve.layers.decoder import Decoder, Sublayer
 from pdserve.layers.mla import MLAttention
 from pdserve.state.layout import StateSpec
@@ -164,6 +165,7 @@ def _check_underflow(decoder: Decoder) -> None:
         (size, f"in layer {layer}, the {name} have a size of about {size:.2g}")
         for layer, blocks in decoder.layers.items()
         for block in blocks
+        if block.norm is not None
         for sublayer in block.sublayers
         for name, shard_size in _cached_sizes(decoder.kernels, block.norm, sublayer).items()
         if 0 < (size := _size_over_ranks(decoder, shard_size)) < COARSE_SIZE
@@ -206,6 +208,10 @@ def _cached_sizes(kernels: Kernels, input_norm: Norm, sublayer: Sublayer) -> dic
         cached = {"latents": sublayer.kv_a_norm.weight, "RoPE keys": rope_keys}
         if sublayer.indexer is not None:
             cached["index keys"] = sublayer.indexer.k_norm.weight
+    elif isinstance(sublayer, CompressedAttention):
+        cached = {"window's keys": sublayer.kv_norm.weight}
+        for compressor in sublayer.compressors:
+            cached[compressor.slices_spec.name.replace("_", " ")] = compressor.pooling.norm.weight
     return {name: _root_mean_square(numbers) for name, numbers in cached.items()}
 
 

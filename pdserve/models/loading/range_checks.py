@@ -16,6 +16,7 @@ from pdserve.kernels.overflow import NARROW_KV_DTYPES
 from pdserve.kernels.quantized import QuantizedWeight, Weight
 from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.attention import Attention
+from pdserve.layers.compressed_attention import CompressedAttention
 from pdserve.layers.decoder import Decoder, Sublayer
 from pdserve.layers.mla import Indexer, MLAttention
 
@@ -70,6 +71,10 @@ def _pool_problem(kernels: Kernels, sublayer: Sublayer, pool_dtype: torch.dtype)
         gain = _gain(kernels, sublayer.w_uv) * _gain(kernels, sublayer.o_proj)
         if sublayer.indexer is not None and (problem := _index_problem(kernels, sublayer.indexer, pool_dtype)):
             return problem
+    elif isinstance(sublayer, CompressedAttention):
+        gain = _gain(kernels, sublayer.o_b_proj)
+        if sublayer.o_a_proj.scheme is None:  # `_gain` cannot read a quantized stack
+            gain *= _gain(kernels, sublayer.o_a_proj)
     else:
         return None
     return f"the cached values are multiplied by up to {gain:.3g}" if gain > MAX_GAIN else None

@@ -185,7 +185,10 @@ class KernelChecks(CheckGroup, Kernels):
         reference_pool = for_reference(kv_cache)
         if sinks is not None:
             sinks = checker.like(sinks) + 4  # enough to matter beside a hundred keys
-        for step in checker.steps(checker.sizes.attention):
+        batches = checker.sizes.attention
+        if window and chunked and window + 3 <= checker.pool_pages * checker.page_size:
+            batches += ([(4, window + 3)],)  # a prefill whose tokens lie in two chunks
+        for step in checker.steps(batches):
             # Flat scores show a key that is missing, and sharp ones a wrong scale or soft cap.
             sharp = max(3.0, (softcap or 0) / 8)
             is_sharp = (torch.arange(step.rows)[:, None] + torch.arange(heads)) % 2 == 1

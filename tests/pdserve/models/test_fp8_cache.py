@@ -25,6 +25,8 @@ FAMILIES = [
     "gpt_oss",
     "deepseek_v32",
     "falcon with biases and the norm before the gate",
+    "llama4 with yarn, biases and two experts a token",
+    "minimax_m2",
     "nemotron_h",
     "qwen3_next with biases and a key head for each value head",
 ]
