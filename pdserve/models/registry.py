@@ -61,6 +61,7 @@ WRAPPERS = {
     "qwen3_vl": "qwen3_vl_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
     "smolvlm": "llama",
+    "step3p7": "step3p5",
     "vipllava": "llama",
 }
 """Multimodal models that pass text through their text model unchanged, each with that model's default type."""

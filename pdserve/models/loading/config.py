@@ -83,6 +83,7 @@ def read_config(folder: Path, overrides: str | None = None) -> dict[str, Any]:
         written = written["text_config"]
         architectures = []
     config.setdefault("num_hidden_layers", text_model.num_hidden_layers)  # some derive or rename it
+    config.setdefault("tie_word_embeddings", False)  # some text models leave it to their wrapper
 
     _check_fields(config, {field.name for field in dataclasses.fields(text_model)})
     _check_architectures(architectures, config["model_type"], type(text_model).__name__)

@@ -12,12 +12,14 @@ from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.folder import eos_token_ids
 from pdserve.models.loading.hub import locate_model
-from pdserve.models.registry import WRAPPERS
+from pdserve.models.registry import FAMILIES, WRAPPERS
 from tests.support.families import CASES
 from tests.support.models import END, Oracle, prompt, save_tiny
 from tests.support.needs import cases
 from tests.support.quantize import edit_config, edit_tensors
 from tests.support.ranks import Ranks, assert_matches
+
+OWN_WRAPPERS = [wrapper for wrapper, family in WRAPPERS.items() if family in FAMILIES]
 
 
 @pytest.fixture
@@ -128,7 +130,7 @@ def test_old_spellings_remote_code_and_infinities_load(tmp_path):
     assert read_config(tmp_path)["limits"] == [math.inf, math.inf]
 
 
-@pytest.mark.parametrize("wrapper", cases("gemma3", rest=sorted(WRAPPERS.keys() - {"gemma3"})))
+@pytest.mark.parametrize("wrapper", cases("gemma3", rest=[name for name in OWN_WRAPPERS if name != "gemma3"]))
 def test_the_text_model_in_a_wrapper_loads_under_old_and_new_names(tmp_path, wrapper):
     oracle = Oracle(save_tiny(tmp_path, wrapper, **CASES[WRAPPERS[wrapper]][1]))
     assert_matches(Ranks(locate_model(str(tmp_path)), tp=2), oracle, [prompt(20)])

@@ -115,6 +115,11 @@ def test_a_window_as_long_as_phi3s_context_is_full_attention(tmp_path, window, k
     assert {spec.window for spec, _ in decoder.state_specs()} == {kept}
 
 
+def test_a_text_model_saved_without_its_wrapper_has_a_head_of_its_own(tmp_path):
+    decoder = built(tmp_path, "qwen3_vl_text")
+    assert decoder.lm_head.weight.weight is not decoder.embedding.tokens.weight.weight
+
+
 @pytest.mark.parametrize(
     ("model_type", "field", "value"),
     [
