@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pdserve.kernels.cpu.compressed import CpuCompressed
+from pdserve.kernels.cpu.hyper import CpuHyper
 from pdserve.kernels.cpu.launcher import KernelLauncher
 from pdserve.kernels.cpu.library import DTYPES, KernelLibrary
 from pdserve.kernels.cpu.mla import CpuMLA
@@ -35,6 +37,8 @@ class CpuKernels(Kernels):
         self.moe = CpuMoE(self._launcher, self._library.weight_memory)
         self.mla = CpuMLA(self._launcher)
         self.ssm = CpuSSM(self._launcher)
+        self.compressed = CpuCompressed(self._launcher)
+        self.hyper = CpuHyper(self._launcher)
 
     @property
     def kernel_seconds(self) -> float:

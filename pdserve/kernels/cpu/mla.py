@@ -16,14 +16,14 @@ class CpuMLA(MLAKernels):
     def write(self, x: Tensor, kv_cache: Tensor, batch: ForwardBatch, norm: Norm, rope: RopeSlice) -> None:
         target = (batch.slot_mapping, kv_cache, x.shape[1], DTYPES[kv_cache.dtype])
         norm_arguments = (norm.weight, norm.bias, len(norm.weight), norm.center, float(norm.eps))
-        self._launcher.call("write_latent", len(x), x, *target, *norm_arguments, *_rope_arguments(rope))
+        self._launcher.call("write_latent", len(x), x, *target, *norm_arguments, *rope_arguments(rope))
 
     def select_tokens(
         self, q: Tensor, weights: Tensor, kv_cache: Tensor, batch: ForwardBatch, rope: RopeSlice, top_k: int
     ) -> Tensor:
         num_heads = weights.shape[1]
         out = self._launcher.empty(len(q), top_k)
-        keys = (*_cache_arguments(kv_cache, batch), *_rope_arguments(rope))
+        keys = (*cache_arguments(kv_cache, batch), *rope_arguments(rope))
         self._launcher.call("select_tokens", len(batch.seq_lens), q, weights, out, num_heads, top_k, *keys)
         return out
 
@@ -46,17 +46,17 @@ class CpuMLA(MLAKernels):
         out = self._launcher.empty(len(q), num_heads * w_uv.out_features)
 
         tensors = (q, topk_indices, narrow, wide, out)
-        options = (num_heads, top_k, float(scale), *_cache_arguments(kv_cache, batch), *_rope_arguments(rope))
+        options = (num_heads, top_k, float(scale), *cache_arguments(kv_cache, batch), *rope_arguments(rope))
         stacks = (*self._launcher.weight_arguments(w_uk), *self._launcher.weight_arguments(w_uv))
         self._launcher.call("latent_attention", len(batch.seq_lens), *tensors, *options, *stacks)
         return out
 
 
-def _rope_arguments(rope: RopeSlice) -> tuple[Argument, ...]:
+def rope_arguments(rope: RopeSlice) -> tuple[Argument, ...]:
     return rope.cos_sin, rope.start, rope.cos_sin.shape[1] // 2, rope.interleaved
 
 
-def _cache_arguments(kv_cache: Tensor, batch: ForwardBatch) -> tuple[Argument, ...]:
+def cache_arguments(kv_cache: Tensor, batch: ForwardBatch) -> tuple[Argument, ...]:
     tables = (batch.query_start_loc, batch.seq_lens, batch.page_table_starts, batch.page_table)
     page_size, dim = kv_cache.shape[3:]
     return kv_cache, *tables, page_size, dim, DTYPES[kv_cache.dtype]

@@ -6,12 +6,24 @@
 #include "top_k.h"
 #include "mla_cache.h"
 
-struct SelectTokens {
+// The keys that an indexer chooses from: here, a row's own token and those before it.
+struct TokenKeys : SharedKeys {
+  i64 visible(const Token& token) const { return token.position + 1; }
+  const char* address(const Token& token, i64 index) const { return key(token.sequence, index); }
+
+  // Upcasts `count` keys from `start` on, whose addresses are given.
+  void gather(const Token&, i64, const char* const* addresses, i64 count, float* block) const {
+    upcast(addresses, count, block);
+  }
+};
+
+template <class Keys>
+struct SelectKeys {
   const i64* sequences;
   const float *q, *weights;
   float* out;
   i64 heads, top_k;
-  SharedKeys keys;
+  Keys keys;
   RopeSlice rope;
 
   static constexpr int R = LANE_TILE<2>;
@@ -20,7 +32,7 @@ struct SelectTokens {
   // Adds weight * relu(score) of a panel of heads to a vector for each of R keys.
   __attribute__((noinline)) void tile(const float* block, const float* panel, float* totals) const {
     Vec sums[R][2] = {};
-    score_tile<2>(sums, block, keys.stride(), panel + 2 * W, keys.dim);
+    score_tile<2>(sums, block, key_stride(keys.dim), panel + 2 * W, keys.dim);
     UNROLL for (int r = 0; r < R; r++) {
       Vec total = load(totals + r * W);
       UNROLL for (int n = 0; n < 2; n++) total = madd(vmax(Vec{}, sums[r][n]), load(panel + n * W), total);
@@ -28,8 +40,9 @@ struct SelectTokens {
     }
   }
 
-  void score(i64 sequence, i64 row, i64 from, i64 to, float* scores) const {
-    const i64 dim = keys.dim, stride = keys.stride(), panels = ceil_div(heads, 2 * W), size = (1 + dim) * 2 * W;
+  void score(const Token& token, i64 from, i64 to, float* scores) const {
+    const i64 row = token.row, dim = keys.dim, stride = key_stride(dim);
+    const i64 panels = ceil_div(heads, 2 * W), size = (1 + dim) * 2 * W;
     float* block = reinterpret_cast<float*>(scratch((KEY_BLOCK * (stride + W) + panels * size) * sizeof(float)));
     float *totals = block + KEY_BLOCK * stride, *memory = totals + KEY_BLOCK * W;
     std::fill_n(memory, panels * size, 0.f);
@@ -42,12 +55,12 @@ struct SelectTokens {
     }
     const char* coming[KEY_BLOCK];
     const auto locate = [&](i64 start) {
-      for (i64 k = 0; k < KEY_BLOCK; k++) coming[k] = keys.key(sequence, std::min(start + k, to - 1));
+      for (i64 k = 0; k < KEY_BLOCK; k++) coming[k] = keys.address(token, std::min(start + k, to - 1));
     };
     locate(from);
     for (i64 start = from; start < to; start += KEY_BLOCK) {
       const i64 count = std::min(KEY_BLOCK, to - start);
-      keys.upcast(coming, count, block);
+      keys.gather(token, start, coming, count, block);
       locate(start + KEY_BLOCK);
       std::fill_n(totals, KEY_BLOCK * W, 0.f);
       for (i64 p = 0; p < panels; p++)
@@ -64,14 +77,14 @@ struct SelectTokens {
   }
 };
 
-EXPORT void pd_select_tokens(Threads& threads, const SelectTokens& op) {
-  struct Row { i64 sequence, row, keys; };
+template <class Keys>
+void select_keys(Threads& threads, const SelectKeys<Keys>& op) {
+  struct Row : Token { i64 keys; };
   std::vector<Row> all, choosing;
-  for (i64 s = 0; s < *op.sequences; s++)
-    for (i64 row = op.keys.starts[s]; row < op.keys.starts[s + 1]; row++) {
-      const i64 keys = op.keys.position(s, row) + 1;
-      (keys > op.top_k ? choosing : all).push_back({s, row, keys});
-    }
+  for (const Token& token : op.keys.tokens(*op.sequences)) {
+    const i64 keys = op.keys.visible(token);
+    (keys > op.top_k ? choosing : all).push_back({token, keys});
+  }
   threads.rows(all.size(), op.top_k, [&](i64 i) {
     for (i64 k = 0; k < op.top_k; k++) op.out[all[i].row * op.top_k + k] = k < all[i].keys ? k : -1;
   });
@@ -85,8 +98,8 @@ EXPORT void pd_select_tokens(Threads& threads, const SelectTokens& op) {
     const i64 count = std::min(wave, total - first);
     threads.run(count * spans, [&](i64 task) {
       const i64 i = task % count, from = task / count * op.SPAN;
-      const auto [sequence, row, keys] = choosing[first + i];
-      if (from < keys) op.score(sequence, row, from, std::min(keys, from + op.SPAN), &scores[i * longest]);
+      const Row& row = choosing[first + i];
+      if (from < row.keys) op.score(row, from, std::min(row.keys, from + op.SPAN), &scores[i * longest]);
     });
     threads.run(count, [&](i64 i) {
       float* out = op.out + choosing[first + i].row * op.top_k;
@@ -95,3 +108,5 @@ EXPORT void pd_select_tokens(Threads& threads, const SelectTokens& op) {
     });
   }
 }
+
+EXPORT void pd_select_tokens(Threads& threads, const SelectKeys<TokenKeys>& op) { select_keys(threads, op); }

@@ -3,9 +3,12 @@
 // A kernel takes a struct of 8-byte fields, which ../kernels.py fills in the same order. Row
 // counts are pointers, so that a recorded list of calls can be replayed for any batch.
 #include "attention.h"
+#include "compressed_attention.h"
+#include "compressor.h"
 #include "conv1d.h"
 #include "moe.h"
 #include "gated_norm.h"
+#include "hyper.h"
 #include "indexer.h"
 #include "mla.h"
 #include "linear.h"

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "grouped_gemm.h"
-#include "mla_cache.h"
+#include "lane_softmax.h"
 
 struct LatentAttention {
   const i64* sequences;
@@ -32,141 +32,45 @@ struct LatentRun { i64 sequence, first, count, keys; };
 
 // Takes the run's absorbed queries from `wide`, and leaves their means of the latents there.
 template <int N>
-class LatentTask {
- public:
-  LatentTask(const LatentAttention& op, const LatentRun& run)
-      : op(op), run(run), dim(op.keys.dim), rank(op.absorb.width), stride(op.keys.stride()),
-        panels(ceil_div(run.count, LANE_COUNT)), panel_floats((dim + round_up(rank, R) + 3) * LANE_COUNT) {
-    const i64 row = run.first / op.heads;
-    if (op.top_k && op.keys.position(run.sequence, row) >= op.top_k) selected = op.selection + row * op.top_k;
-    const i64 floats = KEY_BLOCK * (stride + LANE_COUNT) + panels * panel_floats;
-    block = reinterpret_cast<float*>(scratch(floats * sizeof(float)));
-    scores = block + KEY_BLOCK * stride;
-    memory = scores + KEY_BLOCK * LANE_COUNT;
-  }
+void attend_latents(const LatentAttention& op, const LatentRun& run) {
+  const i64 dim = op.keys.dim, rank = op.absorb.width, first_row = run.first / op.heads;
+  const bool is_sparse = op.top_k && op.keys.position(run.sequence, first_row) >= op.top_k;
+  const float* selected = is_sparse ? op.selection + first_row * op.top_k : nullptr;
+  LaneSoftmax<N> softmax(run.count, dim, rank, op.keys.key_bytes());
+  const auto wide_of = [&](i64 query) { return op.wide + (query % op.heads * op.rows() + query / op.heads) * rank; };
 
-  void compute() {
-    std::fill_n(memory, panels * panel_floats, 0.f);
-    each_query([&](const Panel& panel, i64 lane, i64 row, i64 head, float* wide) {
-      const float scale = op.scale * LOG2_E;
-      const float* rest = op.q + (row * op.heads + head) * op.query_dim() + op.rope.start;
-      guard_query(wide, rank, op.keys.dtype);
-      if (is_narrow(op.keys.dtype) && !fits(rest, dim - rank, FLOAT16)) wide[0] = NAN;
-      for (i64 d = 0; d < rank; d++) panel.queries[d * LANE_COUNT + lane] = wide[d] * scale;
-      op.rope.apply(row, rest, panel.queries + rank * LANE_COUNT + lane, LANE_COUNT, scale);
-      panel.ends[lane] = op.visible(run.sequence, row);
-      panel.peaks[lane] = -1e30f;
-    });
-    locate(0);
-    for (i64 start = 0; start < run.keys; start += KEY_BLOCK) {
-      op.keys.upcast(coming, std::min(KEY_BLOCK, run.keys - start), block);
-      locate(start + KEY_BLOCK);
-      for (i64 p = 0; p < panels; p++) {
-        const Panel panel = at(p);
-        const i64 count = std::min(KEY_BLOCK, i64(*std::max_element(panel.ends, panel.ends + LANE_COUNT)) - start);
-        if (count <= 0) continue;
-        for (i64 key = 0; key < count; key += R) score(panel.queries, key);
-        soften(panel, start, count);
-        for (i64 d = 0; d < rank; d += R) mix(panel.means, d, count);
-      }
-    }
-    each_query([&](const Panel& panel, i64 lane, i64, i64, float* wide) {
-      const float inverse = 1.f / panel.totals[lane];
-      for (i64 d = 0; d < rank; d++) wide[d] = panel.means[d * LANE_COUNT + lane] * inverse;
-    });
-  }
-
- private:
-  static constexpr int R = LANE_TILE<N>, LANE_COUNT = N * W;
-
-  struct Panel { float *ends, *peaks, *totals, *queries, *means; };
-
-  Panel at(i64 index) const {
-    float* from = memory + index * panel_floats;
-    return {from, from + LANE_COUNT, from + 2 * LANE_COUNT, from + 3 * LANE_COUNT, from + (3 + dim) * LANE_COUNT};
-  }
-
-  template <class Body>
-  void each_query(Body body) const {
-    for (i64 i = 0; i < run.count; i++) {
-      const i64 row = (run.first + i) / op.heads, head = (run.first + i) % op.heads;
-      body(at(i / LANE_COUNT), i % LANE_COUNT, row, head, op.wide + (head * op.rows() + row) * rank);
-    }
+  for (i64 i = 0; i < run.count; i++) {
+    const i64 query = run.first + i, row = query / op.heads;
+    const auto lane = softmax.lane(i);
+    const float scale = op.scale * LOG2_E;
+    const float* rest = op.q + query * op.query_dim() + op.rope.start;
+    float* wide = wide_of(query);
+    guard_query(wide, rank, op.keys.dtype);
+    if (is_narrow(op.keys.dtype) && !fits(rest, dim - rank, FLOAT16)) wide[0] = NAN;
+    for (i64 d = 0; d < rank; d++) lane.queries[d * N * W] = wide[d] * scale;
+    op.rope.apply(row, rest, lane.queries + rank * N * W, N * W, scale);
+    *lane.ends = op.visible(run.sequence, row);
+    *lane.peaks = -1e30f;
   }
 
   // Finds the keys of a block. Past the last key, it repeats that one.
-  void locate(i64 start) {
+  const auto locate = [&](i64 start) {
     for (i64 k = 0; k < KEY_BLOCK; k++) {
       const i64 index = std::min(start + k, run.keys - 1);
-      coming[k] = op.keys.key(run.sequence, selected ? i64(selected[index]) : index);
+      softmax.coming[k] = op.keys.key(run.sequence, selected ? i64(selected[index]) : index);
     }
+  };
+  locate(0);
+  for (i64 start = 0; start < run.keys; start += KEY_BLOCK) {
+    op.keys.upcast(softmax.coming, std::min(KEY_BLOCK, run.keys - start), softmax.block);
+    locate(start + KEY_BLOCK);
+    softmax.add(start);
   }
-
-  __attribute__((noinline)) void score(const float* queries, i64 key) {
-    Vec sums[R][N] = {};
-    score_tile<N>(sums, block + key * stride, stride, queries, dim);
-    float* target = scores + key * LANE_COUNT;
-    UNROLL for (int r = 0; r < R; r++)
-      UNROLL for (int n = 0; n < N; n++) store(target + (r * N + n) * W, sums[r][n]);
-  }
-
-  // Turns scores into weights. A masked key gets exactly 0, and changes no bit of a lane.
-  void soften(const Panel& panel, i64 start, i64 count) {
-    for (int n = 0; n < N; n++) {
-      float* score = scores + n * W;
-      const Vec ends = load(panel.ends + n * W) - float(start), before = load(panel.peaks + n * W);
-      Vec peak = before;
-      for (i64 key = 0; key < count; key++) {
-        const Vec masked = splat(key) < ends ? load(score + key * LANE_COUNT) : splat(-INFINITY);
-        store(score + key * LANE_COUNT, masked);
-        peak = vmax(masked, peak);
-      }
-      shrink[n] = exp2(before - peak);
-      Vec total = load(panel.totals + n * W) * shrink[n];
-      for (i64 key = 0; key < count; key++) {
-        const Vec weight = exp2(load(score + key * LANE_COUNT) - peak);
-        store(score + key * LANE_COUNT, weight);
-        total += weight;
-      }
-      store(panel.peaks + n * W, peak);
-      store(panel.totals + n * W, total);
-    }
-  }
-
-  // Adds the weighted latents to R dimensions from `d` on, and meanwhile fetches those of the next block.
-  __attribute__((noinline)) void mix(float* means, i64 d, i64 count) {
-    float* target = means + d * LANE_COUNT;
-    const float *value = block + d, *weight = scores;
-    const i64 stride = this->stride, ahead = d * op.keys.key_bytes() / rank;
-    Vec sums[R][N];
-    UNROLL for (int r = 0; r < R; r++)
-      UNROLL for (int n = 0; n < N; n++) sums[r][n] = load(target + (r * N + n) * W) * shrink[n];
-    for (i64 key = 0; key < count; key++, value += stride, weight += LANE_COUNT) {
-      Vec weights[N];
-      UNROLL for (int n = 0; n < N; n++) weights[n] = load(weight + n * W);
-      __builtin_prefetch(coming[key] + ahead, 0, 2);
-      UNROLL for (int r = 0; r < R; r++) {
-        const Vec left = splat(value[r]);
-        UNROLL for (int n = 0; n < N; n++) sums[r][n] = madd(left, weights[n], sums[r][n]);
-      }
-    }
-    UNROLL for (int r = 0; r < R; r++)
-      UNROLL for (int n = 0; n < N; n++) store(target + (r * N + n) * W, sums[r][n]);
-  }
-
-  const LatentAttention& op;
-  const LatentRun run;
-  const i64 dim, rank, stride, panels, panel_floats;
-  const float* selected = nullptr;
-  float *block, *scores, *memory;
-  Vec shrink[N];
-  const char* coming[KEY_BLOCK];
-};
+  for (i64 i = 0; i < run.count; i++) softmax.finish(i, wide_of(run.first + i));
+}
 
 inline std::vector<LatentRun> latent_runs(const LatentAttention& op, i64 threads) {
-  // A run shares the upcast of its keys, but there must be a run for each thread.
-  const i64 share = ceil_div(op.rows() * op.heads, threads);
-  const i64 most = share <= W ? W : std::min<i64>(64, round_up(share, 2 * W));
+  const i64 most = queries_per_task(op.rows() * op.heads, threads);
   std::vector<LatentRun> runs;
   for (i64 s = 0; s < *op.sequences; s++)
     for (i64 row = op.keys.starts[s], stop = op.keys.starts[s + 1], end; row < stop; row = end) {
@@ -192,7 +96,7 @@ EXPORT void pd_latent_attention(Threads& threads, const LatentAttention& op) {
   grouped(threads, op.absorb, op.narrow, op.wide, starts);
   const std::vector<LatentRun> runs = latent_runs(op, threads.count());
   threads.run(runs.size(), [&](i64 task) {
-    with_constant<2>(runs[task].count > W ? 2 : 1, [&](auto N) { LatentTask<N()>(op, runs[task]).compute(); });
+    with_constant<2>(runs[task].count > W ? 2 : 1, [&](auto N) { attend_latents<N()>(op, runs[task]); });
   });
   grouped(threads, op.expand, op.wide, op.narrow, starts);
   threads.rows(rows * heads, value,

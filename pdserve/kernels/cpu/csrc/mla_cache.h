@@ -13,6 +13,24 @@ constexpr i64 KEY_BLOCK = 96;  // a multiple of each tile's height
 template <int N>
 constexpr int LANE_TILE = 2 * TILE_ROWS / N;
 
+// Of upcast keys: an odd number of cache lines, so that a column of them spreads over the cache.
+constexpr i64 key_stride(i64 dim) { return ((ceil_div(dim, 16) + 1) | 1) * 16; }
+
+// Zeroes what follows a block's `count` keys in its last tile.
+inline void pad_block(float* block, i64 count, i64 dim) {
+  std::fill(block + count * key_stride(dim), block + round_up(count, LANE_TILE<1>) * key_stride(dim), 0.f);
+}
+
+template <class T>
+INLINE void load_row(float* to, const T* from, i64 count) {
+  i64 d = 0;
+  for (; d + W <= count; d += W) store(to + d, load(from + d));
+  if (d < count) store(to + d, load(from + d, count - d), count - d);
+}
+
+// A row of the batch, with its sequence and its position in that.
+struct Token { i64 sequence, row, position; };
+
 struct RopeSlice {
   const float* rotation;
   i64 start, pairs, interleaved;
@@ -36,9 +54,6 @@ struct SharedKeys {
 
   i64 position(i64 sequence, i64 row) const { return lengths[sequence] - (starts[sequence + 1] - row); }
 
-  // Of upcast keys: an odd number of cache lines, so that a column of them spreads over the cache.
-  i64 stride() const { return ((ceil_div(dim, 16) + 1) | 1) * 16; }
-
   const char* key(i64 sequence, uint32_t token) const {
     const i64 page = pages[page_starts[sequence] + token / uint32_t(page_size)];
     return static_cast<const char*>(pool) + (page * page_size + token % uint32_t(page_size)) * key_bytes();
@@ -46,19 +61,21 @@ struct SharedKeys {
 
   i64 key_bytes() const { return dim * item_bytes(dtype); }
 
+  std::vector<Token> tokens(i64 sequences) const {
+    std::vector<Token> all;
+    for (i64 s = 0; s < sequences; s++)
+      for (i64 row = starts[s]; row < starts[s + 1]; row++) all.push_back({s, row, position(s, row)});
+    return all;
+  }
+
   // Copies `count` keys into `block`, and zeroes the rest of the last tile.
   void upcast(const char* const* keys, i64 count, float* block) const {
-    const i64 stride = this->stride(), dim = this->dim;
+    const i64 stride = key_stride(dim), dim = this->dim;
     with_type(dtype, [=](auto type) LAMBDA {
-      for (i64 k = 0; k < count; k++) {
-        const auto* from = reinterpret_cast<const decltype(type)*>(keys[k]);
-        float* to = block + k * stride;
-        i64 d = 0;
-        for (; d + W <= dim; d += W) store(to + d, load(from + d));
-        if (d < dim) store(to + d, load(from + d, dim - d));
-      }
+      for (i64 k = 0; k < count; k++)
+        load_row(block + k * stride, reinterpret_cast<const decltype(type)*>(keys[k]), dim);
     });
-    std::fill(block + count * stride, block + round_up(count, LANE_TILE<1>) * stride, 0.f);
+    pad_block(block, count, dim);
   }
 };
 
