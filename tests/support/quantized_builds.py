@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from pdserve.kernels.cuda.kernels import TritonKernels
+from pdserve.kernels.cuda.mla.ops import multiply_each_head
 from pdserve.kernels.cuda.moe.grouped_gemm import GroupedGemm
 from pdserve.kernels.weights import Activation
 from tests.support.compiling import META, compile_launches, spilled_bytes, tensor_core_instructions
@@ -51,7 +52,7 @@ def experts(rows):
 
 def heads(kernels, kind):
     stack = kernels.moe.stack_weights([packed(kernels, kind, 128, 512)], HEADS)
-    return lambda: kernels.mla._each_head(empty(8, HEADS, 512), stack, empty(8, HEADS, 128))
+    return lambda: multiply_each_head(kernels.target, empty(8, HEADS, 512), stack, empty(8, HEADS, 128))
 
 
 def embedding(kernels, kind):

@@ -40,7 +40,7 @@ def _figures(*names: str, rehearse: bool = False) -> ModuleRun:
     return ModuleRun(("bench.gpu", "--only", *names, *["--rehearse"] * rehearse))
 
 
-_KERNEL_FILES = tuple(f"{KERNEL_TESTS}/test_{kind}.py" for kind in ("dense", "moe", "mla", "ssm"))
+_KERNEL_FILES = tuple(f"{KERNEL_TESTS}/test_{kind}.py" for kind in ("dense", "moe", "mla", "compressed", "ssm"))
 _TRANSFER_FILES = (
     f"{KERNEL_TESTS}/test_transfer.py",
     "tests/transfer_backends/test_cuda.py",

@@ -12,6 +12,8 @@ from pdserve.kernels.copies import upload
 from pdserve.kernels.cuda import elementwise, linear
 from pdserve.kernels.cuda.attention import kv_write
 from pdserve.kernels.cuda.attention.paged import paged_attention
+from pdserve.kernels.cuda.compressed.ops import TritonCompressed
+from pdserve.kernels.cuda.hyper import TritonHyper
 from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.moe.ops import TritonMoE
 from pdserve.kernels.cuda.quantized.block_fp8 import BlockFp8Matmul, CublasBlockFp8
@@ -35,6 +37,7 @@ class TritonKernels(Kernels):
     name = "triton"
     supports_cuda_graphs = True
     mla: TritonMLA
+    compressed: TritonCompressed
 
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
         self.target = target
@@ -44,10 +47,13 @@ class TritonKernels(Kernels):
         self.moe = TritonMoE(target, dtype)
         self.mla = TritonMLA(target, dtype)
         self.ssm = TritonSSM(target, dtype)
+        self.compressed = TritonCompressed(target, dtype)
+        self.hyper = TritonHyper(target)
         self._block_fp8: BlockFp8Matmul | None = CublasBlockFp8(target) if CublasBlockFp8.runs_on(target) else None
 
     def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:
         self.mla.max_seq_len = max_seq_len
+        self.compressed.max_seq_len = max_seq_len
 
     def pack(
         self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE

@@ -16,6 +16,7 @@ import torch
 from pdserve.config import WorkerConfig
 from pdserve.kernels.choice import gpu_kernels
 from pdserve.layers.attention import Attention
+from pdserve.layers.compressed_attention import CompressedAttention
 from pdserve.layers.decoder import Decoder
 from pdserve.layers.mla import MLAttention
 from pdserve.layers.rope import RotaryEmbedding
@@ -79,7 +80,7 @@ def _check_model(checker: KernelChecker, decoder: Decoder, pool: StatePool) -> N
 
 def _ropes(decoder: Decoder) -> Iterator[RotaryEmbedding]:
     for _, sublayer in decoder.sublayers():
-        if isinstance(sublayer, Attention | MLAttention) and sublayer.rope is not None:
+        if isinstance(sublayer, Attention | MLAttention | CompressedAttention) and sublayer.rope is not None:
             yield sublayer.rope
 
 

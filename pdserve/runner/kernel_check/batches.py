@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import torch
 from torch import Tensor
@@ -85,16 +85,26 @@ class CheckStep:
         return f"{len(real.input_ids)} new tokens in {len(real.seq_lens)} sequences of up to {self.max_seq_len} tokens"
 
 
-def make_step(sequences: Sequences, page_size: int, pool_pages: int, device: torch.device) -> CheckStep:
+def make_step(
+    sequences: Sequences, page_size: int, pool_pages: int, device: torch.device, own_pages: bool = False
+) -> CheckStep:
     """Padding must come last. To keep the pool small, sequences read the same pages, each in an order of its own.
 
-    Rows write to slots of their own, which have nothing to do with those page tables.
+    Rows write to slots of their own, which have nothing to do with those page tables. With `own_pages`, no page is
+    shared, and a row writes where its sequence's table says, for kernels that read what they have written.
     """
     shuffle = random.Random(0)
     real = [sequence for sequence in sequences if sequence != PADDING]
-    tables = [shuffle.sample(range(pool_pages), pages_for(length, page_size)) for _, length in real]
-    positions = [position for new, length in real for position in range(length - new, length)]
-    slots = shuffle.sample(range(pool_pages * page_size), len(positions))
+    page_counts = [pages_for(length, page_size) for _, length in real]
+    tokens = [(index, position) for index, (new, length) in enumerate(real) for position in range(length - new, length)]
+    positions = [position for _, position in tokens]
+    if own_pages:
+        unused = iter(shuffle.sample(range(pool_pages), sum(page_counts)))
+        tables = [list(islice(unused, count)) for count in page_counts]
+        slots = [tables[index][position // page_size] * page_size + position % page_size for index, position in tokens]
+    else:
+        tables = [shuffle.sample(range(pool_pages), count) for count in page_counts]
+        slots = shuffle.sample(range(pool_pages * page_size), len(positions))
     states = list(range(len(real), 0, -1))
     free_pages = iter(range(len(sequences) + 1, 2 * len(sequences) + 1))
     snapshots = [next(free_pages) if new > 1 else -1 for new, _ in real]

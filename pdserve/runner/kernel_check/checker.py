@@ -140,6 +140,22 @@ class KernelChecker:
         angles = self.random(rows, cos_sin.shape[1] // 2, scale=3.0)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
+    def quarter_turns_like(self, cos_sin: Tensor, rows: int) -> Tensor:
+        """A rotation that keeps whole numbers whole."""
+        angles = self.integers(0, 4, rows, cos_sin.shape[1] // 2) * (torch.pi / 2)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).round()
+
+    def selection(self, step: CheckStep, top_k: int, tokens_per_key: int = 1) -> Tensor:
+        """For each row, random keys of those that it sees in rising order, and then -1s. Padding selects nothing."""
+        counts = (step.unpadded.positions[:, None] + 1) // tokens_per_key
+        width = max(top_k, step.max_seq_len)
+        is_later = torch.arange(width, device=self.device) >= counts
+        scores = self.random(len(counts), width).masked_fill(is_later, -torch.inf)
+        chosen = scores.topk(top_k).indices.sort().values
+        topk_indices = torch.full((step.rows, top_k), -1.0, device=self.device)
+        topk_indices[: len(counts)] = chosen.masked_fill(chosen >= counts, -1)
+        return topk_indices
+
     @property
     def pool_pages(self) -> int:
         """Enough for the longest sequence of any step of attention, and for the new tokens of any."""

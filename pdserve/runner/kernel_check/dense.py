@@ -19,6 +19,8 @@ from pdserve.runner.kernel_check.checker import (
     typical_size,
     upcast,
 )
+from pdserve.runner.kernel_check.compressed import CompressedChecks
+from pdserve.runner.kernel_check.hyper import HyperChecks
 from pdserve.runner.kernel_check.mla import MLAChecks
 from pdserve.runner.kernel_check.moe import MoEChecks
 from pdserve.runner.kernel_check.ssm import SSMChecks
@@ -35,6 +37,8 @@ class KernelChecks(CheckGroup, Kernels):
         self.moe = MoEChecks(checker)
         self.mla = MLAChecks(checker)
         self.ssm = SSMChecks(checker)
+        self.compressed = CompressedChecks(checker)
+        self.hyper = HyperChecks(checker)
 
     def host_call(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
         """No collective runs. Gathering the replicas' rows keeps their type, and the others give float32."""

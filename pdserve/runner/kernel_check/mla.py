@@ -40,8 +40,7 @@ class MLAChecks(CheckGroup, MLAKernels):
         for step in checker.steps(checker.sizes.attention):
             queries = checker.integers(-2, 3, step.rows, q.shape[1], dtype=q.dtype)
             head_weights = checker.integers(-1, 3, step.rows, weights.shape[1], dtype=weights.dtype)
-            angles = checker.integers(0, 4, step.rows, rope.cos_sin.shape[1] // 2) * (torch.pi / 2)
-            rope = rope._replace(cos_sin=torch.cat([angles.cos(), angles.sin()], dim=1).round())
+            rope = rope._replace(cos_sin=checker.quarter_turns_like(rope.cos_sin, step.rows))
 
             real_inputs = step.real(queries), step.real(head_weights)
             expected = checker.reference.mla.select_tokens(
@@ -71,7 +70,7 @@ class MLAChecks(CheckGroup, MLAKernels):
             if w_uk.scheme is not None:
                 self._suit_queries(queries, w_uk)
             rope = rope._replace(cos_sin=checker.rotation_like(rope.cos_sin, step.rows))
-            chosen = None if topk_indices is None else self._selection(step, topk_indices.shape[1])
+            chosen = None if topk_indices is None else checker.selection(step, topk_indices.shape[1])
             real_chosen = None if chosen is None else step.real(chosen)
 
             expected = checker.reference.mla.attention(
@@ -105,18 +104,6 @@ class MLAChecks(CheckGroup, MLAKernels):
         gain = product.square().mean().sqrt().clamp(min=MIN_GAIN)
         parts = queries.view(len(queries) * len(w_uk.weight), -1)[:, : w_uk.in_features]
         parts.copy_(round_inputs(parts / gain, w_uk.input_rounding))
-
-    def _selection(self, step: CheckStep, top_k: int) -> Tensor:
-        """For each row, random positions up to its own in rising order, and then -1s. Padding selects nothing."""
-        checker = self.checker
-        positions = step.unpadded.positions[:, None]
-        width = max(top_k, step.max_seq_len)
-        is_later = torch.arange(width, device=checker.device) > positions
-        scores = checker.random(len(positions), width).masked_fill(is_later, -torch.inf)
-        chosen = scores.topk(top_k).indices.sort().values
-        topk_indices = torch.full((step.rows, top_k), -1.0, device=checker.device)
-        topk_indices[: len(positions)] = chosen.masked_fill(chosen > positions, -1)
-        return topk_indices
 
 
 def _real(step: CheckStep, rope: RopeSlice) -> RopeSlice:

@@ -83,7 +83,9 @@ struct Compress {
     }
     for (i64 d = 0; d < dim; d += W) {
       const i64 left = dim - d;
-      const auto gate = [&](const Source& s) LAMBDA { return load(s.values + half + d, left) + load(s.bias + d, left); };
+      const auto gate = [&](const Source& source) LAMBDA {
+        return load(source.values + half + d, left) + load(source.bias + d, left);
+      };
       Vec peak = splat(-INFINITY), total{}, weighted{};
       for (const Source& source : sources) peak = vmax(gate(source), peak);
       for (const Source& source : sources) {

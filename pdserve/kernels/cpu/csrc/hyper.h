@@ -106,7 +106,8 @@ struct HyperMix {
   // `total` plus the streams' vectors at this column, each times the next of the gates, which are `step` apart.
   INLINE Vec mix(Vec total, i64 row, i64 column, const float* gate, i64 step) const {
     const float* from = streams + row * count * hidden + column;
-    for (i64 s = 0; s < count; s++) total = madd(splat(gate[s * step]), load(from + s * hidden, hidden - column), total);
+    for (i64 s = 0; s < count; s++)
+      total = madd(splat(gate[s * step]), load(from + s * hidden, hidden - column), total);
     return total;
   }
 };

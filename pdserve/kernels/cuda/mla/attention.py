@@ -88,11 +88,15 @@ def attend_latents(
         **target.pdl_options,
     )
     if log_sums is not None:
-        side = 8 if splits <= 8 else MAX_SPLITS
-        columns = min(next_power_of_2(rank), 4096 // side)
-        _merge[(rows * heads, cdiv(rank, columns))](
-            parts, log_sums, out, splits, rank, side, columns, **target.pdl_options
-        )
+        merge_splits(target, parts, log_sums, out)
+
+
+def merge_splits(target: GpuTarget, parts: Tensor, log_sums: Tensor, out: Tensor) -> None:
+    """Fills `out` from `parts` of shape (row, head, split, dimension), and log2 of each one's sum of exponentials."""
+    rows, heads, splits, rank = parts.shape
+    side = 8 if splits <= 8 else MAX_SPLITS
+    columns = min(next_power_of_2(rank), 4096 // side)
+    _merge[(rows * heads, cdiv(rank, columns))](parts, log_sums, out, splits, rank, side, columns, **target.pdl_options)
 
 
 def _tile(target: GpuTarget, kv_cache: Tensor, heads: int, sparse: bool, decode: bool) -> MLATile:

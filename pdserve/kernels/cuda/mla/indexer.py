@@ -1,5 +1,8 @@
 """The indexer of sparse attention: scores each row's keys, and keeps the top k."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +17,17 @@ from pdserve.kernels.forward_batch import ForwardBatch
 MAX_SCORES = 1 << 26  # held at once
 
 
+class Slab(NamedTuple):
+    """Some rows whose keys a kernel is to count and score, with a program for each row and each split of its keys."""
+
+    grid: tuple[int, int]
+    first: int  # row
+    sort_keys: Tensor  # to fill: the scores of each row that has more keys than are kept, in whole tiles
+    counts: Tensor  # to fill: how many keys each row has
+    keys: int  # of a tile
+    stages: int
+
+
 def select_keys(
     target: GpuTarget,
     queries: Tensor,
@@ -23,28 +37,36 @@ def select_keys(
     top_k: int,
     max_seq_len: int,
 ) -> Tensor:
-    """`MLAKernels.select_tokens`, for `queries` of shape (row, head, dimension) that have had their RoPE.
-
-    Rows go in slabs, to bound the memory for their scores.
-    """
+    """`MLAKernels.select_tokens`, for `queries` of shape (row, head, dimension) that have had their RoPE."""
     rows, heads, dim = queries.shape
-    num_seqs = len(batch.seq_lens)
-    keys, stages = (16, 1) if kv_cache.dtype is torch.float32 else (64, 5)
-    max_keys = cdiv(max_seq_len, keys) * keys
+
+    def score(slab: Slab) -> None:
+        _score[slab.grid](
+            *(queries, weights, target.cache_view(kv_cache), slab.sort_keys, slab.counts),
+            *(batch.query_start_loc, batch.seq_lens, batch.positions, batch.page_table_starts, batch.page_table),
+            *(slab.first, rows, len(batch.seq_lens), slab.sort_keys.shape[1]),
+            *(heads, next_power_of_2(heads, 16), dim, next_power_of_2(dim, 16)),
+            *(top_k, kv_cache.shape[3], kv_cache.stride(0), slab.keys),
+            num_stages=slab.stages,
+            **target.pdl_options,
+        )
+
+    return keep_best(target, queries, top_k, max_seq_len, score)
+
+
+def keep_best(target: GpuTarget, queries: Tensor, top_k: int, most_keys: int, score: Callable[[Slab], None]) -> Tensor:
+    """Each row's top k keys. Rows go in slabs, to bound the memory for their scores."""
+    rows = len(queries)
+    keys, stages = (16, 1) if queries.dtype is torch.float32 else (64, 5)
+    max_keys = cdiv(most_keys, keys) * keys
     scanned = min(next_power_of_2(4 * top_k, 256), 8192)
     slab = min(rows, max(1, MAX_SCORES // max_keys))
     out = queries.new_empty(rows, top_k, dtype=torch.float32)
     sort_keys, counts = (queries.new_empty(slab, width, dtype=torch.int32) for width in (max_keys, 1))
     for first in range(0, rows, slab):
         size = min(slab, rows - first)
-        _score[(size, min(cdiv(4 * target.num_sms, size), max_keys // keys))](
-            *(queries, weights, target.cache_view(kv_cache), sort_keys, counts),
-            *(batch.query_start_loc, batch.seq_lens, batch.positions, batch.page_table_starts, batch.page_table),
-            *(first, rows, num_seqs, max_keys, heads, next_power_of_2(heads, 16), dim, next_power_of_2(dim, 16)),
-            *(top_k, kv_cache.shape[3], kv_cache.stride(0), keys),
-            num_stages=stages,
-            **target.pdl_options,
-        )
+        splits = min(cdiv(4 * target.num_sms, size), max_keys // keys)
+        score(Slab((size, splits), first, sort_keys, counts, keys, stages))
         warps = max(4, scanned // 512)
         _keep[(size,)](
             sort_keys, counts, out, first, max_keys, top_k, keys, scanned, num_warps=warps, **target.pdl_options
@@ -53,7 +75,7 @@ def select_keys(
 
 
 @triton.jit
-def _sequence_of(query_start_loc: Pointer, rows: Value, num_seqs: Value, row: Value) -> Value:
+def sequence_of(query_start_loc: Pointer, rows: Value, num_seqs: Value, row: Value) -> Value:
     """The sequence that a row belongs to, by bisection."""
     low = tl.where(rows == num_seqs, row, 0)
     high = tl.where(rows == num_seqs, row, num_seqs)
@@ -63,6 +85,12 @@ def _sequence_of(query_start_loc: Pointer, rows: Value, num_seqs: Value, row: Va
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
     return low
+
+
+@triton.jit
+def index_scores(keys: Value, q: Value, weight: Value) -> Value:
+    """Each key's score. `q` and `weight` have a column for each head."""
+    return tl.sum(tl.maximum(dot(keys, q), 0.0, propagate_nan=tl.PropagateNan.ALL) * weight, 1)
 
 
 @triton.jit(
@@ -106,7 +134,7 @@ def _score(
     release_next(PDL)
     await_inputs(PDL)
     row = first + tl.program_id(0)
-    sequence = _sequence_of(query_start_loc, rows, num_seqs, row)
+    sequence = sequence_of(query_start_loc, rows, num_seqs, row)
     count = tl.minimum(tl.minimum(tl.load(positions + row) + 1, tl.load(seq_lens + sequence)), max_keys)
     tl.store(counts + tl.program_id(0), count, tl.program_id(1) == 0)
     keys_per_program = tl.cdiv(count, tl.num_programs(1) * KEYS) * KEYS
@@ -124,8 +152,8 @@ def _score(
         key = start + tl.arange(0, KEYS)
         page = tl.load(table + key // PAGE, key < count, 0)
         state = kv_cache + (page.to(tl.int64) * PAGE_STRIDE + key % PAGE * DIM)[:, None] + column[None, :]
-        products = dot(from_cache(tl.load(state, (key < count)[:, None] & (column < DIM)[None, :], 0.0)), q)
-        scores = tl.sum(tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight, 1)
+        keys = from_cache(tl.load(state, (key < count)[:, None] & (column < DIM)[None, :], 0.0))
+        scores = index_scores(keys, q, weight)
         tl.store(sort_keys + tl.program_id(0) * max_keys + key, tl.where(key < count, to_sort_key(scores), MASKED_KEY))
 
 

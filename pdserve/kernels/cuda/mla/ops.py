@@ -54,11 +54,10 @@ class TritonMLA(MLAKernels):
         out = q.new_empty(rows, heads, w_uv.out_features, dtype=self._dtype)
         if rows:
             queries = q.new_empty(rows, heads, kv_cache.shape[4], dtype=operand_type(kv_cache))
-            self._each_head(q.unflatten(1, (heads, -1)), w_uk, queries)
+            multiply_each_head(self._target, q.unflatten(1, (heads, -1)), w_uk, queries)
             rope_heads(self._target, q, rope, queries, skip=rope.start)
-            self._each_head(
-                self._attend_latents(queries, kv_cache, batch, w_uk.out_features, scale, topk_indices), w_uv, out
-            )
+            means = self._attend_latents(queries, kv_cache, batch, w_uk.out_features, scale, topk_indices)
+            multiply_each_head(self._target, means, w_uv, out)
         return out.flatten(1)
 
     def _attend_latents(
@@ -85,25 +84,26 @@ class TritonMLA(MLAKernels):
         """A bound on the batch's longest sequence that needs no read from the device."""
         return max(1, len(batch.page_table) * kv_cache.shape[3] if self.max_seq_len is None else self.max_seq_len)
 
-    def _each_head(self, x: Tensor, stack: PackedWeight, out: Tensor) -> None:
-        """The start of each head of `x`, times that head's weight, into the start of that head of `out`."""
-        if stack.scheme is not None:
-            quantized_each_head(self._target, x, stack, out)
-            return
-        rows, heads, _ = x.shape
-        exact = stack.weight.dtype is torch.float32
-        tile = (16, 64, 32) if exact else (16, 64, 128) if rows <= 64 else (64, 128, 64)
-        _each_head[(cdiv(rows, tile[0]) * cdiv(stack.out_features, tile[1]), heads)](
-            *(x, stack.weight, stack.scale, stack.bias, out, rows, heads, x.shape[2], out.shape[2]),
-            *(
-                stack.in_features,
-                stack.out_features,
-                tile[0],
-                tile[1],
-                min(tile[2], next_power_of_2(stack.in_features, 16)),
-            ),
-            **self._target.pdl_options,
-        )
+
+def multiply_each_head(target: GpuTarget, x: Tensor, stack: PackedWeight, out: Tensor) -> None:
+    """The start of each head of `x`, times that head's weight, into the start of that head of `out`."""
+    if stack.scheme is not None:
+        quantized_each_head(target, x, stack, out)
+        return
+    rows, heads, _ = x.shape
+    exact = stack.weight.dtype is torch.float32
+    tile = (16, 64, 32) if exact else (16, 64, 128) if rows <= 64 else (64, 128, 64)
+    _each_head[(cdiv(rows, tile[0]) * cdiv(stack.out_features, tile[1]), heads)](
+        *(x, stack.weight, stack.scale, stack.bias, out, rows, heads, x.shape[2], out.shape[2]),
+        *(
+            stack.in_features,
+            stack.out_features,
+            tile[0],
+            tile[1],
+            min(tile[2], next_power_of_2(stack.in_features, 16)),
+        ),
+        **target.pdl_options,
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from pdserve.kernels.cuda.kernels import TritonKernels
+from pdserve.kernels.cuda.mla.ops import multiply_each_head
 from pdserve.kernels.cuda.quantized import matmul, scaled_mm
 from pdserve.kernels.cuda.quantized.rounding import choose_rounding, round_for_matmul
 from pdserve.kernels.cuda.target import GpuTarget
@@ -201,7 +202,7 @@ def test_each_head_takes_the_start_of_its_row_and_fills_the_start_of_its_result(
     heads = stack(kernels, kind, 2, 40, 144)
     for rows in (3, *[65, 300] * ON_GPU):
         x, out = torch.randn(rows, 2, 160).bfloat16(), torch.zeros(rows, 2, 48, dtype=F16, device=DEVICE)
-        kernels.mla._each_head(x.to(DEVICE), heads, out)
+        multiply_each_head(kernels.target, x.to(DEVICE), heads, out)
         for head in range(2):
             weight = copy_to_device(unstack_weight(heads, head), "cpu")
             assert_near(out[:, head, :40], reference.linear(x[:, head, :144].float(), weight), F16)
