@@ -7,8 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pdserve.kernels.compressed import Compressor, Entries, WindowAttention
 from pdserve.kernels.cpu.packing import FP8_TYPES
 from pdserve.kernels.forward_batch import COLUMNS, ForwardBatch
+from pdserve.kernels.hyper import HyperConnection
 from pdserve.kernels.interface import Kernels, QueryScale
 from pdserve.kernels.mla import RopeSlice
 from pdserve.kernels.moe import Scoring, TopKConfig
@@ -68,6 +70,8 @@ class _Cases:
         yield from self._moe()
         yield from self._attention(_paged_batch())
         yield from self._mla(_paged_batch())
+        yield from self._compressed(_paged_batch())
+        yield from self._hyper()
         yield from self._ssm(_recurrent_batch())
         yield from self._sampling()
 
@@ -173,6 +177,40 @@ class _Cases:
         mla.write(random(21, 27), kv_cache, batch, Norm(random(21), 1e-5), RopeSlice(cos_sin, 21, interleaved=True))
         yield "write_latent", kv_cache
 
+    def _compressed(self, batch: ForwardBatch) -> Results:
+        compressed = self._kernels.compressed
+        random = self._random
+
+        def cache(width: int, dtype: torch.dtype = self._pool_dtype) -> Tensor:
+            return random(14, 1, 1, 16, width).to(dtype)
+
+        cos_sin = random(21, 6)
+        settings = WindowAttention(9, 0.2, random(3), 1e-5)
+        for ratio, num_gates in ((3, 2 * 22), (20, 22)):
+            compressor = Compressor(random(ratio, num_gates), Norm(random(22), 1e-5), random(3).abs(), 1.5)
+            # Float32 inputs leave the slices one rounding, so the two sets are at most one step apart.
+            entries = Entries(compressor, cache(2 * num_gates, torch.float32), cache(math.ceil(22 / ratio)))
+            topk_indices = compressed.select_entries(random(21, 20 * 22), random(21, 20), entries, batch, cos_sin, 5)
+            yield "select_entries", topk_indices
+            for seen in ((None, None), (entries, None), (entries, topk_indices)):
+                q = random(21, 3 * 22)
+                yield "compressed_attention", compressed.attention(q, cache(22), batch, cos_sin, settings, *seen)
+            compressed.compress(random(21, 2 * num_gates), entries, batch)
+            yield "compress", entries.inputs
+            yield "compress", entries.slices
+        stack = self._kernels.moe.stack_weights((self._kernels.pack(random(37, 22), self._dtype) for _ in range(3)), 3)
+        yield "grouped_linear", compressed.grouped_linear(random(5, 3 * 22), stack)
+
+    def _hyper(self) -> Results:
+        hyper = self._kernels.hyper
+        random = self._random
+        streams = random(5, 4 * 21)
+        gates = hyper.gates(streams, HyperConnection(4, random(24, 84) / 9, random(24), random(24), 1e-5, 1e-6, 20))
+        yield "hyper_gates", gates
+        yield "hyper_expand", hyper.expand(random(5, 21), 4)
+        yield "hyper_collapse", hyper.collapse(streams, gates, 4)
+        yield "hyper_combine", hyper.combine(random(5, 21), streams, gates)
+
     def _ssm(self, batch: ForwardBatch) -> Results:
         ssm = self._kernels.ssm
         random = self._random
@@ -210,14 +248,18 @@ def _paged_batch() -> ForwardBatch:
     positions = _ints(*range(130, 150), 40)
     page_table = _ints(*range(13, 0, -1))
     table_start_of_row = _ints(*[0] * 20, 10)
+    slot_mapping = page_table[table_start_of_row + positions // 16] * 16 + positions % 16
     return _batch(
         input_ids=positions,
         positions=positions,
-        slot_mapping=page_table[table_start_of_row + positions // 16] * 16 + positions % 16,
+        slot_mapping=slot_mapping,
         query_start_loc=_ints(0, 20, 21),
         seq_lens=_ints(150, 41),
         page_table_starts=_ints(0, 10),
         page_table=page_table,
+        window_slot_mapping=slot_mapping,
+        window_page_table_starts=_ints(0, 10),
+        window_page_table=page_table,
     )
 
 

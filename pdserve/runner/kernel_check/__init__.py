@@ -9,17 +9,12 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 
 from pdserve.config import WorkerConfig
 from pdserve.kernels.choice import gpu_kernels
-from pdserve.layers.attention import Attention
-from pdserve.layers.compressed_attention import CompressedAttention
-from pdserve.layers.decoder import Decoder
-from pdserve.layers.mla import MLAttention
-from pdserve.layers.rope import RotaryEmbedding
+from pdserve.layers.model import Model
 from pdserve.models.loader import LoadedModel
 from pdserve.runner.kernel_check.batches import CheckSizes, make_step, sizes_for
 from pdserve.runner.kernel_check.checker import KernelChecker
@@ -67,21 +62,15 @@ def check_gpu_kernels(config: WorkerConfig, model: LoadedModel, sizes: CheckSize
     return checker.errors
 
 
-def _check_model(checker: KernelChecker, decoder: Decoder, pool: StatePool) -> None:
+def _check_model(checker: KernelChecker, decoder: Model, pool: StatePool) -> None:
     """Checks every kernel that a forward pass calls, and sampling."""
     checks = KernelChecks(checker)
     one_token = make_step([(1, 1)], checker.page_size, 1, checker.device).batch
-    for rope in _ropes(decoder):  # RoPE calls the kernel set that it was built with, and so not the stand-in
+    for rope in decoder.ropes():  # RoPE calls the kernel set that it was built with, and so not the stand-in
         checks.rope_cos_sin(one_token.positions, rope.inv_freq, rope.scale)
-    replace(decoder, kernels=checks).forward(pool, one_token, None)
-    if decoder.lm_head is not None and decoder.parallel.tp_group.rank == 0:
+    decoder.with_kernels(checks).forward(pool, one_token, None)
+    if decoder.computes_logits and decoder.parallel.tp_group.rank == 0:
         SamplingCheck(checker).sample(decoder.vocab_size)
-
-
-def _ropes(decoder: Decoder) -> Iterator[RotaryEmbedding]:
-    for _, sublayer in decoder.sublayers():
-        if isinstance(sublayer, Attention | MLAttention | CompressedAttention) and sublayer.rope is not None:
-            yield sublayer.rope
 
 
 @contextmanager
