@@ -8,7 +8,7 @@ from pdserve.models.quantization.config import MXFP4
 from pdserve.models.quantization.quantized_tensor import QuantizedTensor
 from pdserve.models.quantization.row_major import STORAGE_FORMATS, RowMajorTensor
 from pdserve.models.quantization.schemes import QuantConfig, StorageFormat
-from pdserve.models.quantization.stored_tensor import EXPONENT_TYPES, StoredTensor
+from pdserve.models.quantization.stored_tensor import EXPONENT_TYPES, StoredTensor, SwappedTensor
 
 AWQ_GPTQ_FORMATS = (StorageFormat.AWQ, StorageFormat.GPTQ, StorageFormat.GPTQ_V2)
 MODULE_ROLES = {"qweight": "qweight", "qzeros": "qzeros", "scales": "scales", "g_idx": "order"}
@@ -16,6 +16,8 @@ MODULE_ROLES = {"qweight": "qweight", "qzeros": "qzeros", "scales": "scales", "g
 SUFFIX_ROLES = {
     "_packed": "values",
     "_blocks": "blocks",
+    "_weight_scale": "scales",  # ModelOpt writes these two for Llama 4's stacked experts
+    "_weight_scale_2": "multiplier",
     "_scale_2": "multiplier",
     "_global_scale": "divisor",
     **dict.fromkeys(("_scale", "_scale_inv", "_scales"), "scales"),  # all of them multiply
@@ -96,6 +98,9 @@ def _reader(name: str, parts: dict[str, StoredTensor], quant_config: QuantConfig
         schemes = [each for each in declared if each.storage is STORAGE_FORMATS.get(values.dtype)]
     if not schemes or "scales" not in parts:
         raise unsupported_storage(name, values.dtype, "scales" in parts, quant_config)
+    if values.dtype == "U8" and parts["scales"].key.endswith("_weight_scale"):
+        # ModelOpt transposes stacked experts back to (expert, in, out) after it has packed them.
+        parts = parts | {role: SwappedTensor.of(parts[role]) for role in ("values", "scales") if role in parts}
     return AwqGptqTensor(parts, schemes) if is_awq_or_gptq else RowMajorTensor(parts, schemes)
 
 

@@ -32,3 +32,15 @@ class StoredTensor:
             slices = tuple(slice(each.start, each.stop) for each in shard)
             tensor: Tensor = file.get_slice(self.key)[slices] if slices else file.get_tensor(self.key)
         return tensor
+
+
+class SwappedTensor(StoredTensor):
+    """A stored tensor with its last two dimensions swapped."""
+
+    @classmethod
+    def of(cls, stored: StoredTensor) -> "SwappedTensor":
+        return cls(stored.path, stored.key, (*stored.shape[:-2], *stored.shape[:-3:-1]), stored.dtype)
+
+    def read(self, *shard: range) -> Tensor:
+        *stack, rows, columns = (*shard, *map(range, self.shape[len(shard) :]))
+        return super().read(*stack, columns, rows).mT
