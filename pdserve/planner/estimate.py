@@ -16,6 +16,7 @@ from pdserve.layers.attention import Attention
 from pdserve.layers.model import find_parts
 from pdserve.models.loader import build_on_meta, pool_type
 from pdserve.models.loading.config import read_config
+from pdserve.models.loading.model_impl import resolve_model_impl
 from pdserve.models.loading.stages import pipeline_stages
 from pdserve.parallel.group import ParallelGroup
 from pdserve.parallel.parallel_state import ParallelState
@@ -75,6 +76,11 @@ class GpuEstimator:
         self._gpu = gpu
         self._dtype = "bfloat16" if config.dtype == "auto" else config.dtype  # only its size matters here
         model = read_config(folder, config.json_model_override_args)
+        if resolve_model_impl(model["model_type"], config.model_impl) == "transformers":
+            raise StartupError(
+                f"{model['model_type']} would run through transformers' layers, whose steps cannot be estimated. "
+                "Measure a profile on the GPU instead."
+            )
         self._model_config = model
         self._build = partial(build_on_meta, folder, model, getattr(torch, self._dtype), config.quantization)
         decoder = self._build(ParallelState())

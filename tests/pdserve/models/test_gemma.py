@@ -7,16 +7,21 @@ import torch
 from safetensors.torch import load_file
 
 from pdserve.errors import StartupError
+from pdserve.layers.model import find_parts
+from pdserve.layers.moe import MoE
+from pdserve.models import loader
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.digest import weights_digest
+from pdserve.models.loading.fp8_cache import fp8_scales, with_fp8_cache
 from pdserve.models.loading.size_estimate import estimate_bytes
 from pdserve.models.loading.stages import pipeline_stages
 from tests.support.engine import generate, load
 from tests.support.families.gemma import CASES, FULL, WINDOW, layers
+from tests.support.kv_scales import add_kv_scales
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
-from tests.support.quantize import edit_config, edit_tensors
+from tests.support.quantize import edit_config, edit_tensors, write_quantized
 from tests.support.quantized_models import quantized_on_load, save_quantizable
 from tests.support.ranks import Ranks, assert_matches
 
@@ -139,17 +144,36 @@ def test_per_layer_tables_are_quantized_as_the_one_tensor_that_holds_them(tmp_pa
 
 
 @pytest.mark.matrix
-def test_experts_may_be_stored_one_by_one_as_in_the_nvfp4_checkpoint(tmp_path):
-    def unstack(tensors):
-        for name in [name for name in tensors if re.search(r"experts\.(gate_up|down)_proj$", name)]:
-            prefix, _, kind = name.rpartition(".")
-            modules = ("down_proj",) if kind == "down_proj" else ("gate_proj", "up_proj")
-            for expert, matrix in enumerate(tensors.pop(name)):
-                for module, part in zip(modules, matrix.chunk(len(modules)), strict=True):
-                    tensors[f"{prefix}.{expert}.{module}.weight"] = part.clone()
-        return tensors
+@pytest.mark.parametrize("case", [SHARED, DENSE])
+def test_a_checkpoint_s_kv_scales_change_no_bit_of_a_float32_answer(tmp_path, monkeypatch, case):
+    """Each layer has other scales, so one that shares a cache must take those of the layer that wrote it."""
+    folder = add_kv_scales(saved(tmp_path, case))
+    plain = load(folder, dtype="float32")
+    assert fp8_scales(plain.model.decoder)
+    build_decoder = loader.build_decoder
+    monkeypatch.setattr(loader, "build_decoder", lambda *arguments: with_fp8_cache(build_decoder(*arguments)))
+    assert generate(load(folder, dtype="float32"), [prompt(20)], 3) == generate(plain, [prompt(20)], 3)
 
-    oracle = Oracle(save_tiny(tmp_path, "gemma4", **CASES["gemma4_text"][1]))
-    edit_tensors(tmp_path, unstack)
-    assert "model.language_model.layers.0.experts.7.up_proj.weight" in load_file(tmp_path / "model.safetensors")
-    assert_matches(Ranks(tmp_path, tp=2), oracle, PROMPTS)
+
+def unstack_experts(tensors):
+    for name in [name for name in tensors if re.search(r"experts\.(gate_up|down)_proj$", name)]:
+        prefix, _, kind = name.rpartition(".")
+        modules = ("down_proj",) if kind == "down_proj" else ("gate_proj", "up_proj")
+        for expert, matrix in enumerate(tensors.pop(name)):
+            for module, part in zip(modules, matrix.chunk(len(modules)), strict=True):
+                tensors[f"{prefix}.{expert}.{module}.weight"] = part.clone()
+    return tensors
+
+
+@pytest.mark.matrix
+def test_experts_may_be_stored_one_by_one_and_in_nvfp4(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64}
+    folder = save_tiny(tmp_path / "model", "gemma4", **CASES["gemma4_text"][1] | sizes)
+    oracle = Oracle(folder)
+    edit_tensors(folder, unstack_experts)
+    assert "model.language_model.layers.0.experts.7.up_proj.weight" in load_file(folder / "model.safetensors")
+    assert_matches(Ranks(folder, tp=2), oracle, PROMPTS)
+
+    quantized, dequantized = (Ranks(each) for each in write_quantized(folder, "modelopt-nvfp4"))
+    assert all(moe.down.scheme for moe in find_parts(quantized.models[0].decoder.weights, MoE))
+    torch.testing.assert_close(quantized.logprobs(PROMPTS), dequantized.logprobs(PROMPTS), atol=1e-3, rtol=0)

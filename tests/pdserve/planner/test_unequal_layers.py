@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 from pdserve.config import WorkerConfig
+from pdserve.errors import StartupError
 from pdserve.planner.costs import AttentionSpan
 from pdserve.planner.estimate import ATTENTION_EFFICIENCY, BANDWIDTH_EFFICIENCY, GpuEstimator
 from pdserve.planner.gpus import GPUS
@@ -37,3 +38,9 @@ def test_per_layer_tables_take_memory_but_no_time(tmp_path):
     small, large = (estimate(tmp_path, 1, vocab_size_per_layer_input=size) for size in (1 << 18, 1 << 20))
     assert large.weight_bytes - small.weight_bytes == ((1 << 20) - (1 << 18)) * 4 * 256 * 2
     assert large.costs.weights == small.costs.weights
+
+
+def test_a_model_in_transformers_layers_gets_no_estimate(tmp_path):
+    transformers.AutoConfig.for_model("olmo2").save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="olmo2 would run through transformers' layers"):
+        GpuEstimator(WorkerConfig("decode", str(tmp_path)), tmp_path, GPU)
