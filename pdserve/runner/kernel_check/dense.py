@@ -1,6 +1,7 @@
 """The stand-in kernel set, with the checks of linear layers, norms, RoPE and paged attention."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -10,6 +11,7 @@ from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import Kernels, QueryScale
 from pdserve.kernels.quantized import Weight
 from pdserve.kernels.weights import Activation, Norm, PackedWeight
+from pdserve.runner.kernel_check.batches import CheckStep
 from pdserve.runner.kernel_check.checker import (
     CheckGroup,
     KernelChecker,
@@ -151,8 +153,9 @@ class KernelChecks(CheckGroup, Kernels):
         cos_sin = None if cos_sin is None else checker.rotation_like(cos_sin, step.rows)
         qk_norms = None if qk_norms is None else (checker.norm_like(qk_norms[0]), checker.norm_like(qk_norms[1]))
         value_norm = None if value_norm is None else checker.norm_like(value_norm)
-        if query_scale is not None:  # a period that the step's few positions pass
-            query_scale = query_scale._replace(beta=1.0, period=2)
+        if query_scale is not None:
+            query_scale = query_scale._replace(beta=1.0)  # which shows in any type
+            step = _at_ends_of_periods(step, query_scale.period)
         if mean_squares is not None:
             mean_squares = checker.like(mean_squares, step.rows).abs() + 2
         options = (qk_norms, value_norm, query_scale)
@@ -208,3 +211,12 @@ class KernelChecks(CheckGroup, Kernels):
             actual = checker.kernels.attention(queries, kv_cache, step.batch, *options, gates, chunked)
             checker.compare(step.real(actual).reshape(-1, dim), expected.reshape(-1, dim), step)
         return actual
+
+
+def _at_ends_of_periods(step: CheckStep, period: int) -> CheckStep:
+    """The step with each token at the end of one of a `QueryScale`'s first four periods, where its offset matters."""
+
+    def moved(batch: ForwardBatch) -> ForwardBatch:
+        return batch._replace(positions=(batch.positions % 4 + 1) * period - 1)
+
+    return replace(step, batch=moved(step.batch), unpadded=moved(step.unpadded))
