@@ -33,11 +33,6 @@ class TopKConfig:
     num_groups: int = 1
     topk_groups: int = 1  # experts come from the best groups alone
     group_score_terms: int = 2  # a group's score is the sum of its best so many, which is 1 or 2
-    sigmoid: bool = False
-
-    def __post_init__(self) -> None:
-        if self.sigmoid:
-            object.__setattr__(self, "scoring", Scoring.SIGMOID)
 
     @property
     def chooses_by_logits(self) -> bool:
