@@ -13,8 +13,10 @@ from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import BatchLimits
 from pdserve.models.loader import load_model
 from pdserve.models.loading.config import read_config
+from pdserve.models.loading.model_impl import resolve_model_impl
 from pdserve.parallel.group import ParallelGroup
 from pdserve.parallel.parallel_state import ParallelState
+from pdserve.runner.model_runner import compiled_forward
 from pdserve.state.layout import CacheGroup, StateLayout, components_of, pages_for
 from pdserve.state.pool import StatePool
 
@@ -48,24 +50,36 @@ def places(tp=1, pp=1, dp=1, ep=1):
 
 
 class Ranks:
-    def __init__(self, folder, kernels="cpu", dtype="float32", page_size=4, quantization=None, pool="auto", **shape):
+    def __init__(
+        self,
+        folder,
+        kernels="cpu",
+        dtype="float32",
+        page_size=4,
+        quantization=None,
+        pool="auto",
+        model_impl="auto",
+        **shape,
+    ):
         config, self.places = read_config(folder), places(**shape)
-        load = partial(load_model, folder, config, dtype, pool, kernels, 1, quantization=quantization)
-        # The ranks check an FP8 pool's range together, so they must load at the same time.
-        self.models = each(load, self.places) if pool == "fp8" else list(map(load, self.places))
+        load = partial(
+            load_model, folder, config, dtype, pool, kernels, 1, quantization=quantization, model_impl=model_impl
+        )
+        # The ranks check an FP8 pool's range, and transformers' layers, together. So they must load at the same time.
+        together = pool == "fp8" or resolve_model_impl(config["model_type"], model_impl) == "transformers"
+        self.models = each(load, self.places) if together else list(map(load, self.places))
         self._size = len(self.places) // self.places[0].dp_group.size
         decoders = [model.decoder for model in self.models[: self._size]]
         pages, tp = SEQUENCES * pages_for(LONGEST, page_size), self.places[0].tp_group.size
         components = components_of(spec for decoder in decoders for spec in decoder.state_specs())
-        stages = tuple(min(decoder.layers) for decoder in decoders[::tp])
+        stages = tuple(decoder.local_layers.start for decoder in decoders[::tp])
         self.layout = StateLayout(
             components, self.models[0].pool_dtype, page_size, (pages, pages, 2 * SEQUENCES), tp, stages
         )
         self.pools = [StatePool(self.layout, rank % self._size) for rank in range(len(self.places))]
         limits = BatchLimits(SEQUENCES * LONGEST, SEQUENCES, pages, LONGEST)
         self._forwards = [
-            model.decoder.kernels.compile(partial(model.decoder.forward, pool), limits)
-            for model, pool in zip(self.models, self.pools, strict=True)
+            compiled_forward(model.decoder, pool, limits) for model, pool in zip(self.models, self.pools, strict=True)
         ]
 
     def logprobs(self, prompts, chunks=(19, 1, 1, 7)):

@@ -1,11 +1,11 @@
 """Runs a kernel call at once or, while a forward pass is being recorded, adds it to the recording."""
 
-import ctypes
+import weakref
 
 import torch
 from torch import Tensor
 
-from pdserve.kernels.cpu.library import Argument, KernelLibrary, Program
+from pdserve.kernels.cpu.library import Argument, KernelLibrary, encode
 from pdserve.kernels.cpu.packing import weight_arguments
 from pdserve.kernels.cpu.recording import RecordedForward
 from pdserve.kernels.weights import PackedWeight
@@ -17,6 +17,7 @@ class KernelLauncher:
     def __init__(self, library: KernelLibrary) -> None:
         self._library = library
         self.recording: RecordedForward | None = None
+        self._encoded_weights: dict[int, bytes] = {}  # by the `id` of each weight that is alive
 
     def empty(self, rows: int, width: int) -> Tensor:
         """An uninitialised float32 matrix for a kernel to write to."""
@@ -25,15 +26,16 @@ class KernelLauncher:
         return torch.empty(rows, width)
 
     def weight_arguments(self, packed: PackedWeight) -> tuple[Argument, ...]:
-        """A weight or a stack of them, as the arguments of a call."""
-        return weight_arguments(self._library, packed)
+        """A weight or a stack of them, as the arguments of a call. They are encoded once, for every later call."""
+        key = id(packed)
+        if key not in self._encoded_weights:
+            self._encoded_weights[key] = encode(weight_arguments(self._library, packed))
+            weakref.finalize(packed, self._encoded_weights.pop, key)
+        return (self._encoded_weights[key],)
 
     def call(self, kernel: str, count: int, *arguments: Argument) -> None:
         """Calls `pd_<kernel>` for `count` rows or sequences. The arguments are the fields of its struct in csrc/."""
         if self.recording is not None:
             self.recording.add_call(kernel, count, *arguments)
             return
-        program = Program(self._library)
-        count_cell = ctypes.c_int64(count)  # the program has only its address, so it must outlive the run
-        program.add(kernel, count_cell, *arguments)
-        program.run(0, 1)
+        self._library.call(kernel, count, arguments)

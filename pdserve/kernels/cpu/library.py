@@ -4,7 +4,7 @@ import ctypes
 import struct
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -20,8 +20,17 @@ ISA_VARIANTS = ["portable", "avx2", "avx512", "avx512bf16", "amx"]
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3}
 """The library's code for each type of weight or KV cache."""
 
-Argument = Tensor | ctypes.c_int64 | int | float | None
-"""One 8-byte field of a kernel's struct. A tensor or a `c_int64` is passed by its address, and None as 0."""
+Argument = Tensor | ctypes.c_int64 | int | float | bytes | None
+"""One 8-byte field of a kernel's struct. A tensor or a `c_int64` is passed by its address, and None as 0.
+
+Bytes are any number of fields that are already encoded.
+"""
+
+INTEGER = struct.Struct("q")
+FLOAT = struct.Struct("d")
+POINTER = struct.Struct("P")
+NULL = POINTER.pack(0)
+MAX_STRUCT_BYTES = 4096
 
 _is_profiled = ContextVar("is_profiled", default=False)
 
@@ -57,7 +66,7 @@ class KernelLibrary:
     def __init__(self, path: Path, threads: int) -> None:
         self.native = ctypes.CDLL(str(path))
         self.native.pd_start.restype = ctypes.c_void_p
-        self.native.pd_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
+        self.native.pd_run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
         self.lanes: int = self.native.pd_lanes()  # floats in a vector
         self.has_bf16_dot = bool(self.native.pd_pairs())
         self.has_amx = bool(self.native.pd_matrix())
@@ -69,11 +78,31 @@ class KernelLibrary:
         stop_threads.atexit = False  # a step may be running then
         self._addresses: dict[str, int | None] = {}
 
+        # What `call` fills in: a function and its struct, whose first field points to the count.
+        self._count = ctypes.c_int64()
+        fields = ctypes.create_string_buffer(encode([self._count]), MAX_STRUCT_BYTES)
+        self._fields = memoryview(fields).cast("B")
+        self._call = (ctypes.c_void_p * 2)(None, ctypes.addressof(fields))
+
     def address_of(self, kernel: str) -> int | None:
         """The address of the function `pd_<kernel>`."""
         if kernel not in self._addresses:
             self._addresses[kernel] = ctypes.cast(self.native[f"pd_{kernel}"], ctypes.c_void_p).value
         return self._addresses[kernel]
+
+    def call(self, kernel: str, count: int, arguments: tuple[Argument, ...]) -> None:
+        """Runs `pd_<kernel>` at once, for `count` rows or sequences."""
+        fields = encode(arguments)
+        self._call[0] = self.address_of(kernel)
+        self._count.value = count
+        self._fields[POINTER.size : POINTER.size + len(fields)] = fields
+        began = time.perf_counter()
+        if _is_profiled.get():
+            with torch.profiler.record_function(kernel):
+                self.native.pd_run(self.thread_pool, self._call, 0, 1)
+        else:
+            self.native.pd_run(self.thread_pool, self._call, 0, 1)
+        self.seconds += time.perf_counter() - began
 
 
 class Program:
@@ -93,7 +122,7 @@ class Program:
 
     def add(self, kernel: str, *arguments: Argument) -> None:
         """Appends a call of `pd_<kernel>`."""
-        fields = ctypes.create_string_buffer(b"".join(map(_encode, arguments)))
+        fields = ctypes.create_string_buffer(encode(arguments))
         self._structs.append(fields)
         self._names.append(kernel)
         self._calls += struct.pack("PP", self._library.address_of(kernel), ctypes.addressof(fields))
@@ -111,11 +140,22 @@ class Program:
         library.seconds += time.perf_counter() - began
 
 
-def _encode(argument: Argument) -> bytes:
-    if isinstance(argument, Tensor):
-        if not argument.is_contiguous():
-            raise ValueError("the CPU kernels take contiguous tensors")
-        return struct.pack("P", argument.data_ptr())
-    if isinstance(argument, ctypes.c_int64):
-        return struct.pack("P", ctypes.addressof(argument))
-    return struct.pack("d" if isinstance(argument, float) else "q", argument or 0)
+def encode(arguments: Iterable[Argument]) -> bytes:
+    """The fields of a kernel's struct. A model that cannot be recorded does this for each call, so it is kept quick."""
+    fields = []
+    for argument in arguments:
+        if argument is None:
+            fields.append(NULL)
+        elif isinstance(argument, int):
+            fields.append(INTEGER.pack(argument))
+        elif isinstance(argument, float):
+            fields.append(FLOAT.pack(argument))
+        elif isinstance(argument, bytes):
+            fields.append(argument)
+        elif isinstance(argument, Tensor):
+            if not argument.is_contiguous():
+                raise ValueError("the CPU kernels take contiguous tensors")
+            fields.append(POINTER.pack(argument.data_ptr()))
+        else:
+            fields.append(POINTER.pack(ctypes.addressof(argument)))
+    return b"".join(fields)

@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.interface import Kernels
-from pdserve.models.generic.forward_pass import AttentionCall, PassHolder
+from pdserve.models.generic.forward_pass import AttentionCall, JoinedHeads, PassHolder
 from pdserve.parallel.group import ParallelGroup
 from pdserve.state.layout import StateSpec
 
@@ -48,10 +48,13 @@ class PagedAttention:
     kv_heads: range
     tp_group: ParallelGroup
 
-    def __call__(self, kernels: Kernels, kv_cache: Tensor, batch: ForwardBatch, call: AttentionCall) -> Tensor:
-        """The result for all heads, of shape (token, 1, head, dimension)."""
+    def __call__(
+        self, kernels: Kernels, kv_cache: Tensor, batch: ForwardBatch, call: AttentionCall | JoinedHeads
+    ) -> Tensor:
+        """The result for all heads: as (token, 1, head, dimension), or for joined heads as a row for each token."""
+        if isinstance(call, JoinedHeads):
+            return self._attend(kernels, kv_cache, batch, call)
         dim = self.state_spec.dim
-        window = self.state_spec.window
         num_tokens, num_heads, _, key_dim = call.query.shape
         value_dim = call.value.shape[-1]
         parts = [call.query, call.key, call.value]
@@ -60,14 +63,18 @@ class PagedAttention:
             parts = [part[:, heads.start : heads.stop] for part, heads in zip(parts, shards, strict=True)]
         if key_dim != value_dim:
             parts = [functional.pad(part, (0, dim - part.shape[-1])) for part in parts]
-        if window:
-            batch = batch.windowed
 
         qkv = torch.cat(parts, dim=1).flatten(1).float().contiguous()
-        q = kernels.write_kv(qkv, kv_cache, batch, None, None)
-        attended = kernels.attention(q, kv_cache, batch, self.scale, window, self.sinks, self.softcap).float()
+        attended = self._attend(kernels, kv_cache, batch, JoinedHeads(qkv, None)).float()
         if self.tp_group.size > 1:  # each rank gives zeros for the heads of the others
             padding = (self.heads.start * dim, (num_heads - self.heads.stop) * dim)
             attended = self.tp_group.all_reduce(kernels, functional.pad(attended, padding))
         attended = attended.view(num_tokens, 1, num_heads, dim)
         return attended if value_dim == dim else attended[..., :value_dim].contiguous()
+
+    def _attend(self, kernels: Kernels, kv_cache: Tensor, batch: ForwardBatch, heads: JoinedHeads) -> Tensor:
+        window = self.state_spec.window
+        if window:
+            batch = batch.windowed
+        q = kernels.write_kv(heads.qkv, kv_cache, batch, heads.cos_sin, None)
+        return kernels.attention(q, kv_cache, batch, self.scale, window, self.sinks, self.softcap)

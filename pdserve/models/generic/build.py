@@ -10,8 +10,9 @@ import transformers
 from pdserve.errors import StartupError
 from pdserve.models.builders.weights import WeightLoader
 from pdserve.models.generic.attention import connect_attention
-from pdserve.models.generic.comparison import check_cache_range, compare_attention, compare_layers
+from pdserve.models.generic.comparison import check_cache_range, compare_attention, compare_layers, plain_pass
 from pdserve.models.generic.forward_pass import PassHolder
+from pdserve.models.generic.fused_attention import fuse_attention
 from pdserve.models.generic.loading import ModuleLoader
 from pdserve.models.generic.model import TransformersModel
 from pdserve.models.generic.probe import describe_attention, probe
@@ -50,16 +51,24 @@ def build(skeleton: Skeleton, weights: WeightLoader, pool_dtype: torch.dtype) ->
         connect_attention(skeleton.layers, holder)
         keep_stage(skeleton.layers, local_layers, holder)
         model = TransformersModel(skeleton, holder, weights.kernels, weights.parallel, local_layers, loaded, {})
-
-        calls = probe(model)
-        attention = {layer: describe_attention(model, layer, call) for layer, call in calls.items()}
-        model = replace(model, attention=attention)
-        windows = {spec.window for spec, _ in model.state_specs() if spec.window}
-        if len(windows) > 1:
-            raise UnsupportedModelError(f"it has windows of different sizes: {sorted(windows)}")
-        for layer, call in calls.items():
-            compare_attention(layer, attention[layer], call)
-        compare_layers(model)
-    check_cache_range(calls, pool_dtype)
+        model = _checked(model, pool_dtype)
     log.info("%s runs through the layers of transformers %s, and agrees with their plain forward pass", family, VERSION)
+    return model
+
+
+def _checked(model: TransformersModel, pool_dtype: torch.dtype) -> TransformersModel:
+    """The model with the paged attention that its layers ask for, once it has passed both checks."""
+    trace = probe(model)
+    attention = {layer: describe_attention(model, layer, call) for layer, call in trace.calls.items()}
+    model = replace(model, attention=attention)
+    windows = {spec.window for spec, _ in model.state_specs() if spec.window}
+    if len(windows) > 1:
+        raise UnsupportedModelError(f"it has windows of different sizes: {sorted(windows)}")
+
+    for layer, call in trace.calls.items():
+        compare_attention(layer, attention[layer], call)
+    expected = plain_pass(model)
+    fuse_attention(model, trace.calls, trace.keywords)
+    compare_layers(model, expected)
+    check_cache_range(trace.calls, pool_dtype)
     return model

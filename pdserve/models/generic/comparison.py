@@ -15,7 +15,7 @@ from torch import Tensor
 from pdserve.errors import StartupError
 from pdserve.kernels.overflow import NARROW_KV_DTYPES
 from pdserve.models.generic.attention import IMPLEMENTATION, PagedAttention
-from pdserve.models.generic.forward_pass import AttentionCall
+from pdserve.models.generic.forward_pass import AttentionCall, Pass
 from pdserve.models.generic.model import TransformersModel
 from pdserve.models.generic.refusal import UnsupportedModelError, refusing_failures
 from pdserve.models.generic.samples import (
@@ -56,18 +56,29 @@ def compare_attention(layer: int, attention: PagedAttention, call: AttentionCall
             raise UnsupportedModelError(f"the attention of layer {layer} is not softmax attention as we have it")
 
 
-def compare_layers(model: TransformersModel) -> None:
-    """Runs one sequence in both ways, and leaves the model set to paged attention.
+def plain_pass(model: TransformersModel) -> dict[str, Tensor]:
+    """Runs one sequence as transformers does, and gives the hidden states at each place between its layers."""
+    ids = _sequence(model)
+    recorded: dict[str, Tensor] = {}
+
+    def record(place: str, states: Tensor) -> Tensor:
+        recorded[place] = states.reshape(len(ids), -1).clone()
+        return states
+
+    model.skeleton.module.set_attn_implementation("eager")
+    with refusing_failures("in its plain forward pass"):
+        _watch(model, record, partial(model.run, _reference_pass(model), input_ids=ids[None]))
+    model.skeleton.module.set_attn_implementation(IMPLEMENTATION)
+    return recorded
+
+
+def compare_layers(model: TransformersModel, expected: dict[str, Tensor]) -> None:
+    """Runs the sequence of `plain_pass` on paged attention.
 
     Each layer starts from the plain pass's input, so that rounding does not add up, and an error names its layer.
     """
-    ids = sample_ids(model, min(NUM_TOKENS, model.max_positions), seed=2)
-    expected: dict[str, Tensor] = {}
+    ids = _sequence(model)
     tolerance = tolerance_for(model)
-
-    def record(place: str, states: Tensor) -> Tensor:
-        expected[place] = states.reshape(len(ids), -1).clone()
-        return states
 
     def compare(place: str, states: Tensor) -> Tensor:
         errors = row_errors(states.reshape(len(ids), -1), expected[place])
@@ -76,13 +87,9 @@ def compare_layers(model: TransformersModel) -> None:
             raise UnsupportedModelError(f"{place} differs from that of plain transformers, by {error:.2g} of its size")
         return expected[place].view(states.shape).clone()
 
-    forward_pass = solitary_pass(model, lambda layer, call: attend_in_order(model.attention[layer], call))
-    model.skeleton.module.set_attn_implementation("eager")
-    with refusing_failures("in its plain forward pass"):
-        _watch(model, record, partial(model.run, forward_pass, input_ids=ids[None]))
-    model.skeleton.module.set_attn_implementation(IMPLEMENTATION)
+    positions = torch.arange(len(ids), device=ids.device)
     with refusing_failures("on paged attention"):
-        _watch(model, compare, partial(model.run_tokens, forward_pass, ids, torch.arange(len(ids), device=ids.device)))
+        _watch(model, compare, partial(model.run_tokens, _reference_pass(model), ids, positions))
 
 
 def check_cache_range(calls: dict[int, AttentionCall], pool_dtype: torch.dtype) -> None:
@@ -97,6 +104,14 @@ def check_cache_range(calls: dict[int, AttentionCall], pool_dtype: torch.dtype) 
                     f"a KV cache in {str(pool_dtype).removeprefix('torch.')} lacks the range for this model: in layer "
                     f"{layer}, the {side} are up to {states.abs().max():.3g}. Use --kv-cache-dtype bfloat16."
                 )
+
+
+def _sequence(model: TransformersModel) -> Tensor:
+    return sample_ids(model, min(NUM_TOKENS, model.max_positions), seed=2)
+
+
+def _reference_pass(model: TransformersModel) -> Pass:
+    return solitary_pass(model, lambda layer, call: attend_in_order(model.attention[layer], call))
 
 
 def _watch(model: TransformersModel, visit: Callable[[str, Tensor], Tensor], run: Callable[[], Tensor]) -> None:

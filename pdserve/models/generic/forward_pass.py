@@ -20,12 +20,23 @@ class AttentionCall(NamedTuple):
     options: dict[str, Any]
 
 
+class JoinedHeads(NamedTuple):
+    """What a fused attention module passes in its place: a row of query, key and value heads for each token."""
+
+    qkv: Tensor
+    cos_sin: Tensor | None  # by which they are yet to be rotated
+
+
+Attend = Callable[[int, Any], Tensor]
+"""A function of a layer's index and of its `AttentionCall` or `JoinedHeads`, as `PagedAttention` is."""
+
+
 @dataclass(frozen=True)
 class Pass:
     """One forward pass: a step, or one of the start-up checks."""
 
     kernels: Kernels
-    attend: Callable[[int, AttentionCall], Tensor]  # given the layer's index. It gives (token, 1, head, dimension).
+    attend: Attend
     logits_indices: Tensor | None  # None is every row
     receive: Callable[[Tensor], Tensor]  # gives the previous stage's hidden states, in the shape of its argument
     send: Callable[[Tensor], None]  # gives them to the next stage

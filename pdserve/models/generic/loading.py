@@ -1,8 +1,9 @@
 """Loads one rank's shard of the weights into a skeleton, one module at a time, so that none is held twice."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +19,11 @@ from pdserve.models.generic.forward_pass import PassHolder
 from pdserve.models.generic.modules import (
     EmbeddingStandIn,
     ExpertsStandIn,
+    JoinedLinears,
     LinearStandIn,
     LMHeadStandIn,
     MLPStandIn,
     NormStandIn,
-    StandIn,
 )
 from pdserve.models.generic.skeleton import Skeleton
 from pdserve.models.generic.tensors import ParameterReader
@@ -31,6 +32,7 @@ from pdserve.system.processes import trim_heap
 
 log = logging.getLogger(__name__)
 
+JOINED_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 UNPACKED_WARNING_SHARE = 0.1  # of a model's parameters
 
 
@@ -45,7 +47,7 @@ class ModuleLoader:
         self._names = {module: name for name, module in skeleton.module.named_modules()}
         self._shared = (holder, weights.parallel.tp_group)  # the first arguments of every stand-in
         self._loaded: set[nn.Module] = set()
-        self._stand_ins: list[StandIn] = []
+        self._stand_ins: list[Callable[..., Tensor]] = []
         self._unpacked: dict[str, Tensor] = {}
 
     def load(self, local_layers: range) -> ModelWeights:
@@ -81,6 +83,7 @@ class ModuleLoader:
             self._install(module, self._experts(module, experts))
         else:
             self._load_plain(module)
+            self._join_projections(module)
             stacks = [each for child in module.children() for each in child.parameters(False) if each.ndim == 3]
             num_experts = max([num_experts, *map(len, stacks)])
             for child in module.children():
@@ -96,7 +99,22 @@ class ModuleLoader:
         if not list(module.children()) and (norm := recognize.recognize_norm(module)):
             module.forward = NormStandIn(*self._shared, norm)
 
-    def _install(self, module: nn.Module, stand_in: Any) -> None:
+    def _join_projections(self, module: nn.Module) -> None:
+        """Packs an attention module's projections as one weight, if it has them all and they are alike."""
+        children = dict(module.named_children())
+        linears = [children[name] for name in JOINED_PROJECTIONS if name in children]
+        if len(linears) < len(JOINED_PROJECTIONS) or not all(map(recognize.is_linear, linears)):
+            return
+        if len({(recognize.features(linear)[1], linear.bias is None) for linear in linears}) > 1:
+            return
+        columns = self._local_columns(linears[0])
+        stand_in = LinearStandIn(*self._shared, self._row_parallel(linears, columns), columns)
+        joined = JoinedLinears(stand_in, [recognize.features(linear)[0] for linear in linears])
+        for index, linear in enumerate(linears):
+            self._install(linear, partial(joined, index))
+        self._stand_ins.append(stand_in)
+
+    def _install(self, module: nn.Module, stand_in: Callable[..., Tensor]) -> None:
         """The module's weights become empty: code may ask for their type, and fails if it computes with them."""
         for name in module.state_dict():
             _set_tensor(module, name, torch.empty(0, device=self._weights.kernels.device))
@@ -127,14 +145,14 @@ class ModuleLoader:
                 packed = tokens.weight
             else:
                 weight = self._reader.read_matrix(name, rows, range(module.in_features), is_embedding=True)
-                packed = self._weights.pack(weight, self._bias(module, rows))
+                packed = self._weights.pack(weight, self._joined_bias([(module, rows)]))
             packed = self._weights.kernels.as_lm_head(packed)
         self._install(module, LMHeadStandIn(*self._shared, packed, module.out_features))
         return packed
 
     def _linear(self, module: nn.Module) -> LinearStandIn:
         columns = self._local_columns(module)
-        return LinearStandIn(*self._shared, self._row_parallel(module, columns), columns)
+        return LinearStandIn(*self._shared, self._row_parallel([module], columns), columns)
 
     def _mlp(self, module: nn.Module, shape: recognize.MLPShape) -> MLPStandIn:
         down = module.get_submodule(shape.down)
@@ -145,12 +163,9 @@ class ModuleLoader:
             for linear in map(module.get_submodule, shape.up)
             for offset in range(0, recognize.features(linear)[0], intermediate_size)
         ]
-        matrices = [self._matrix(linear, rows, range(recognize.features(linear)[1])) for linear, rows in parts]
-        weight = self._weights.join(f"the first projections of {self._names[module]}", matrices)
-        del matrices  # or packing would hold the weight three times
-        biases = [bias for linear, rows in parts if (bias := self._bias(linear, rows)) is not None]
-        up = self._weights.pack(weight, torch.cat(biases) if biases else None, shape.activation)
-        return MLPStandIn(*self._shared, up, self._row_parallel(down, shard))
+        columns = range(recognize.features(parts[0][0])[1])
+        up = self._weights.pack(self._joined_matrix(parts, columns), self._joined_bias(parts), shape.activation)
+        return MLPStandIn(*self._shared, up, self._row_parallel([down], shard))
 
     def _experts(self, module: nn.Module, shape: recognize.ExpertsShape) -> ExpertsStandIn:
         prefix = self._names[module]
@@ -175,11 +190,22 @@ class ModuleLoader:
         down = self._weights.pack_stack(f"{prefix}'s down projections", read_down, experts)
         return ExpertsStandIn(*self._shared, up, down, experts.start)
 
-    def _row_parallel(self, linear: nn.Module, columns: range) -> PackedWeight:
-        """These columns of a linear layer, whose result is to be all-reduced. Rank 0 adds the bias."""
-        rows = range(recognize.features(linear)[0])
-        bias = self._bias(linear, rows) if self._parallel.tp_group.rank == 0 else None
-        return replace(self._weights.pack(self._matrix(linear, rows, columns), bias), float32_output=True)
+    def _row_parallel(self, linears: list[nn.Module], columns: range) -> PackedWeight:
+        """These columns of linear layers side by side, whose result is to be all-reduced. Rank 0 adds the biases."""
+        parts = [(linear, range(recognize.features(linear)[0])) for linear in linears]
+        bias = self._joined_bias(parts) if self._parallel.tp_group.rank == 0 else None
+        return replace(self._weights.pack(self._joined_matrix(parts, columns), bias), float32_output=True)
+
+    def _joined_matrix(self, parts: list[tuple[nn.Module, range]], columns: range) -> Weight:
+        """These rows of these linear layers, one after another."""
+        names = " and ".join(dict.fromkeys(self._names[linear] for linear, _ in parts))
+        return self._weights.join(names, [self._matrix(linear, rows, columns) for linear, rows in parts])
+
+    def _joined_bias(self, parts: list[tuple[nn.Module, range]]) -> Tensor | None:
+        if parts[0][0].bias is None:
+            return None
+        biases = [self._reader.read(f"{self._names[linear]}.bias")[rows.start : rows.stop] for linear, rows in parts]
+        return torch.cat(biases)
 
     def _local_columns(self, linear: nn.Module) -> range:
         return self._parallel.local_range(recognize.features(linear)[1], self._reader.alignment(self._name(linear)))
@@ -188,11 +214,6 @@ class ModuleLoader:
         if isinstance(linear, Conv1D):
             return self._reader.read_matrix(self._name(linear), columns, rows, transposed=True)
         return self._reader.read_matrix(self._name(linear), rows, columns)
-
-    def _bias(self, linear: nn.Module, rows: range) -> Tensor | None:
-        if linear.bias is None:
-            return None
-        return self._reader.read(f"{self._names[linear]}.bias")[rows.start : rows.stop]
 
     def _name(self, module: nn.Module) -> str:
         """The name of a module's weight."""

@@ -14,7 +14,7 @@ from pdserve.kernels.interface import Kernels, LayerDone
 from pdserve.layers.model import LayerOutput, ModelWeights
 from pdserve.layers.rope import RotaryEmbedding
 from pdserve.models.generic.attention import PagedAttention
-from pdserve.models.generic.forward_pass import AttentionCall, Pass, PassHolder
+from pdserve.models.generic.forward_pass import AttentionCall, JoinedHeads, Pass, PassHolder
 from pdserve.models.generic.skeleton import Skeleton
 from pdserve.models.generic.stages import layer_output
 from pdserve.parallel.parallel_state import ParallelState
@@ -73,7 +73,7 @@ class TransformersModel:
         kernels = self.kernels
         pp_group = self.parallel.pp_group
 
-        def attend(layer: int, call: AttentionCall) -> Tensor:
+        def attend(layer: int, call: AttentionCall | JoinedHeads) -> Tensor:
             attention = self.attention[layer]
             attended = attention(kernels, pool.layer(attention.state_spec, layer), batch, call)
             if layer_done is not None:

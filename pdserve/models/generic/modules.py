@@ -4,7 +4,7 @@ Between modules, activations are float32 and whole on every tensor-parallel rank
 know nothing of shards: each stand-in computes its rank's part, and all-reduces.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -32,11 +32,31 @@ class LinearStandIn(StandIn):
 
     def __call__(self, x: Tensor) -> Tensor:
         kernels = self.holder.current.kernels
-        rows = _as_rows(x)
+        rows = as_rows(x)
         if self.tp_group.size > 1:
             rows = rows[:, self.columns.start : self.columns.stop].contiguous()
         out = self.tp_group.all_reduce(kernels, kernels.linear(rows, self.weight))
         return out.view(*x.shape[:-1], self.weight.out_features)
+
+
+@dataclass
+class JoinedLinears:
+    """Linear layers that usually take the same input, such as attention's three. One matmul computes them all."""
+
+    linear: LinearStandIn
+    widths: list[int]
+    _input: Tensor | None = None
+    _unclaimed: dict[int, Tensor] = field(default_factory=dict)  # the results for that input
+
+    def __call__(self, index: int, x: Tensor) -> Tensor:
+        """The result of one of them."""
+        if x is not self._input or index not in self._unclaimed:
+            self._input = x
+            self._unclaimed = dict(enumerate(self.linear(x).split_with_sizes(self.widths, -1)))
+        result = self._unclaimed.pop(index)
+        if not self._unclaimed:
+            self._input = None
+        return result
 
 
 @dataclass(frozen=True)
@@ -48,7 +68,7 @@ class MLPStandIn(StandIn):
 
     def __call__(self, x: Tensor) -> Tensor:
         kernels = self.holder.current.kernels
-        out = kernels.linear(kernels.linear(_as_rows(x), self.up), self.down)
+        out = kernels.linear(kernels.linear(as_rows(x), self.up), self.down)
         return self.tp_group.all_reduce(kernels, out).view(*x.shape[:-1], self.down.out_features)
 
 
@@ -64,7 +84,7 @@ class ExpertsStandIn(StandIn):
         kernels = self.holder.current.kernels
         rising_ids, order = expert_ids.sort(dim=-1)
         routes = torch.cat([rising_ids.float(), expert_weights.gather(-1, order).float()], dim=-1)
-        out = kernels.moe.fused_moe(_as_rows(x), _as_rows(routes), self.up, self.down, self.first_expert)
+        out = kernels.moe.fused_moe(as_rows(x), as_rows(routes), self.up, self.down, self.first_expert)
         return self.tp_group.all_reduce(kernels, out).float().view(x.shape)
 
 
@@ -75,7 +95,7 @@ class NormStandIn(StandIn):
     norm: Norm
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.holder.current.kernels.norm(_as_rows(x), self.norm).float().view_as(x)
+        return self.holder.current.kernels.norm(as_rows(x), self.norm).float().view_as(x)
 
 
 @dataclass(frozen=True)
@@ -105,7 +125,7 @@ class LMHeadStandIn(StandIn):
         if self.weight is None:
             return x.new_empty(0, 1, self.vocab_size)
         current = self.holder.current
-        rows = _as_rows(x)
+        rows = as_rows(x)
         if current.logits_indices is not None:
             rows = current.kernels.select_rows(rows, current.logits_indices)
         with torch.inference_mode(False):  # so that the sampler may change the logits in place
@@ -113,6 +133,6 @@ class LMHeadStandIn(StandIn):
         return self.tp_group.gather(current.kernels, logits, self.vocab_size)[:, None]
 
 
-def _as_rows(x: Tensor) -> Tensor:
+def as_rows(x: Tensor) -> Tensor:
     """A tensor as the matrix that kernels take."""
     return x.flatten(0, -2).float().contiguous()

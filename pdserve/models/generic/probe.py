@@ -9,24 +9,26 @@ batch with stand-ins for those two, and with an attention that mixes no tokens. 
 """
 
 import inspect
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from pdserve.models.generic.attention import PagedAttention, attention_function
 from pdserve.models.generic.forward_pass import AttentionCall
 from pdserve.models.generic.masks import MaskRule, mask_function_for
 from pdserve.models.generic.model import TransformersModel
+from pdserve.models.generic.recognize import ROW_SIZES
 from pdserve.models.generic.refusal import UnsupportedModelError, refusing_failures
 from pdserve.models.generic.samples import row_errors, sample_ids, solitary_pass, tolerance_for
 from pdserve.state.layout import StateSpec
 
 IMPLEMENTATION = "pdserve_probe"
 NUM_WATCHED = 4  # tokens whose results are compared
-NUM_OTHERS = 3
+NUM_OTHERS = len(ROW_SIZES) - NUM_WATCHED  # so that `fused_attention.py` can give each token one of those sizes
 SINK_OPTIONS = ("s_aux", "sinks")
 HARMLESS_TENSORS = ("position_ids", "cache_position")  # among attention's options
 
@@ -58,11 +60,12 @@ class Trace:
     """What one decoding of the probe's batch did."""
 
     calls: dict[int, AttentionCall]  # by layer
+    keywords: dict[nn.Module, dict[str, Any]]  # of the modules that were called with nothing else
     logits: Tensor
 
 
-def probe(model: TransformersModel) -> dict[int, AttentionCall]:
-    """Each layer's call of attention, once the model has passed."""
+def probe(model: TransformersModel) -> Trace:
+    """Refuses the model, or gives the trace of a batch whose positions reach the end of the context."""
     AttentionInterface.register(IMPLEMENTATION, attention_function)
     AttentionMaskInterface.register(IMPLEMENTATION, mask_function_for(model.max_positions))
     model.skeleton.module.set_attn_implementation(IMPLEMENTATION)
@@ -76,9 +79,10 @@ def probe(model: TransformersModel) -> dict[int, AttentionCall]:
 
     ids[NUM_WATCHED:] = sample_ids(model, NUM_OTHERS, seed=1)
     positions[NUM_WATCHED:] = last
-    if not _are_alike(model, first, _decode(model, ids, positions, 0)):
+    mixed = _decode(model, ids, positions, 0)
+    if not _are_alike(model, first, mixed):
         raise UnsupportedModelError("a token's result depends on the other tokens in its batch, or on their positions")
-    return first.calls
+    return mixed
 
 
 def describe_attention(model: TransformersModel, layer: int, call: AttentionCall) -> PagedAttention:
@@ -118,7 +122,10 @@ def describe_attention(model: TransformersModel, layer: int, call: AttentionCall
 def _decode(model: TransformersModel, ids: Tensor, positions: Tensor, cache_length: int) -> Trace:
     cache = CacheStandIn(cache_length)
     calls: dict[int, AttentionCall] = {}
-    keyword = "cache" if "cache" in inspect.signature(model.skeleton.module.forward).parameters else "past_key_values"
+    keywords: dict[nn.Module, dict[str, Any]] = {}
+    cache_name = (
+        "cache" if "cache" in inspect.signature(model.skeleton.module.forward).parameters else "past_key_values"
+    )
 
     def attend(layer: int, call: AttentionCall) -> Tensor:
         if layer in calls:
@@ -132,9 +139,18 @@ def _decode(model: TransformersModel, ids: Tensor, positions: Tensor, cache_leng
         heads = torch.arange(call.query.shape[1], device=ids.device) % call.value.shape[1]
         return call.value[:, heads].transpose(1, 2).contiguous()
 
-    with refusing_failures("to decode a batch with paged attention"):
+    def note_keywords(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not args:
+            keywords[module] = kwargs
+
+    with refusing_failures("to decode a batch with paged attention"), ExitStack() as hooks:
+        for layer in model.local_layers:
+            for child in model.skeleton.layers[layer].children():
+                hooks.enter_context(child.register_forward_pre_hook(note_keywords, with_kwargs=True))
         try:
-            logits = model.run_tokens(solitary_pass(model, attend), ids, positions, use_cache=True, **{keyword: cache})
+            logits = model.run_tokens(
+                solitary_pass(model, attend), ids, positions, use_cache=True, **{cache_name: cache}
+            )
         except AttributeError as error:
             if error.obj is cache:
                 raise UnsupportedModelError(f"it keeps more than keys and values (cache.{error.name})") from error
@@ -152,7 +168,7 @@ def _decode(model: TransformersModel, ids: Tensor, positions: Tensor, cache_leng
         raise UnsupportedModelError("its logits are not one row of its LM head for each token")
     if has_logits and logits.isnan().any():
         raise UnsupportedModelError(_not_finite(model, "its logits"))
-    return Trace(calls, logits if has_logits else ids.new_zeros(len(ids), 1).float())
+    return Trace(calls, keywords, logits if has_logits else ids.new_zeros(len(ids), 1).float())
 
 
 def _not_finite(model: TransformersModel, what: str) -> str:

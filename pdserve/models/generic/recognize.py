@@ -64,13 +64,13 @@ def recognize_norm(module: nn.Module) -> Norm | None:
     weight = tensors.get("weight")
     if weight is None or weight.ndim != 1 or tensors.keys() - {"weight", "bias"} or not _takes(module, 1):
         return None
-    x = (_random_rows(len(weight)) + ROW_SIZES[:, None]).to(weight.device)
+    x = (random_rows(len(weight)) + ROW_SIZES[:, None]).to(weight.device)
     result = _result_of(module, x[:, None])
     epsilons = [value for name, value in vars(module).items() if "eps" in name and isinstance(value, float)]
     bias = tensors.get("bias")
     for eps, center, offset in product(epsilons, (False, True), (0, 1)):
         norm = Norm(weight + offset, eps, bias, center)
-        if _agrees(result, ReferenceKernels(device=weight.device).norm(x, norm)[:, None]):
+        if agrees(result, ReferenceKernels(device=weight.device).norm(x, norm)[:, None]):
             return norm
     return None
 
@@ -79,14 +79,14 @@ def recognize_embedding(module: nn.Module) -> float | None:
     """The scale of an embedding that only looks up rows and scales them."""
     if not isinstance(module, nn.Embedding) or list(module.state_dict()) != ["weight"] or not _takes(module, 1):
         return None
-    rows = _random_rows(module.embedding_dim)
+    rows = random_rows(module.embedding_dim)
     ids = torch.arange(len(rows))[:, None]
-    with _patched(module, weight=nn.Parameter(rows, requires_grad=False), padding_idx=None):
+    with patched(module, weight=nn.Parameter(rows, requires_grad=False), padding_idx=None):
         result = _result_of(module, ids)
     if result is None or result.shape != rows[ids].shape:
         return None
     scale = float((result[:, 0].double() / rows).mean())
-    return scale if _agrees(result, rows[ids] * scale) else None
+    return scale if agrees(result, rows[ids] * scale) else None
 
 
 def recognize_mlp(module: nn.Module) -> MLPShape | None:
@@ -99,14 +99,14 @@ def recognize_mlp(module: nn.Module) -> MLPShape | None:
     # Each linear layer notes its input, and gives random numbers.
     inputs: list[tuple[str, Tensor]] = []
     outputs = {
-        name: _random_rows(features(child)[0], seed)[:, None] for seed, (name, child) in enumerate(linears.items(), 1)
+        name: random_rows(features(child)[0], seed)[:, None] for seed, (name, child) in enumerate(linears.items(), 1)
     }
 
     def stand_in(name: str, x: Tensor) -> Tensor:
         inputs.append((name, x))
         return outputs[name].clone()
 
-    x = _random_rows(features(next(iter(linears.values())))[1])[:, None]
+    x = random_rows(features(next(iter(linears.values())))[1])[:, None]
     for name, child in linears.items():
         child.forward = partial(stand_in, name)
     result = _result_of(module, x)
@@ -116,7 +116,7 @@ def recognize_mlp(module: nn.Module) -> MLPShape | None:
         return None
 
     *ups, (down, activated) = inputs
-    if not _agrees(result, outputs[down]) or not all(_agrees(seen, x) for _, seen in ups):
+    if not agrees(result, outputs[down]) or not all(agrees(seen, x) for _, seen in ups):
         return None
     if len({linears[name].bias is None for name, _ in ups}) > 1:
         return None
@@ -125,7 +125,7 @@ def recognize_mlp(module: nn.Module) -> MLPShape | None:
         sums = torch.cat([outputs[name] for name in names], dim=-1)
         width = features(linears[down])[1] * (2 if activation.gated else 1)
         sizes_fit = sums.shape[-1] == width and len({outputs[name].shape for name in names}) == 1
-        if sizes_fit and len(names) <= 1 + activation.gated and _agrees(activated, _activate(sums, activation)):
+        if sizes_fit and len(names) <= 1 + activation.gated and agrees(activated, _activate(sums, activation)):
             return MLPShape(names, down, activation)
     return None
 
@@ -146,19 +146,19 @@ def recognize_experts(module: nn.Module) -> ExpertsShape | None:
     picked = torch.arange(STAND_IN_WIDTH * (2 if gated else 1)) % hidden_size
     up = functional.one_hot(picked, hidden_size) * (0.5 + torch.rand(len(picked), 1, generator=generator))
     down = torch.randn(hidden_size, STAND_IN_WIDTH, generator=generator)
-    x = _random_rows(hidden_size)
+    x = random_rows(hidden_size)
     expert_ids = (torch.arange(len(x))[:, None] + torch.tensor([0, num_experts - 1])) % num_experts
     expert_weights = torch.rand(len(x), 2, generator=generator)
 
     def stack(matrix: Tensor) -> nn.Parameter:
         return nn.Parameter((matrix.T if transposed else matrix).expand(num_experts, -1, -1), requires_grad=False)
 
-    with _patched(module, **{up_name: stack(up), "down_proj": stack(down)}):
+    with patched(module, **{up_name: stack(up), "down_proj": stack(down)}):
         result = _result_of(module, x, expert_ids, expert_weights)
     for activation in ACTIVATIONS:
         if activation.gated == gated:
             expected = _activate(x @ up.T, activation) @ down.T * expert_weights.sum(1, keepdim=True)
-            if _agrees(result, expected):
+            if agrees(result, expected):
                 return ExpertsShape(up_name, transposed, activation)
     return None
 
@@ -176,7 +176,7 @@ def _takes(module: nn.Module, num_arguments: int) -> bool:
     return [each.kind for each in parameters] == [inspect.Parameter.POSITIONAL_OR_KEYWORD] * num_arguments
 
 
-def _random_rows(width: int, seed: int = 0) -> Tensor:
+def random_rows(width: int, seed: int = 0) -> Tensor:
     """A row for each of `ROW_SIZES`."""
     return torch.randn(len(ROW_SIZES), width, generator=torch.Generator().manual_seed(seed)) * ROW_SIZES[:, None]
 
@@ -190,7 +190,8 @@ def _result_of(module: nn.Module, *inputs: Tensor) -> Tensor | None:
     return result if isinstance(result, Tensor) else None
 
 
-def _agrees(result: Tensor | None, expected: Tensor) -> bool:
+def agrees(result: Tensor | None, expected: Tensor) -> bool:
+    """Whether each row is the expected one, up to float32's rounding."""
     if result is None or result.shape != expected.shape or result.device != expected.device:
         return False
     errors = (result - expected).double().norm(dim=-1)
@@ -198,7 +199,8 @@ def _agrees(result: Tensor | None, expected: Tensor) -> bool:
 
 
 @contextmanager
-def _patched(module: nn.Module, **attributes: object) -> Iterator[None]:
+def patched(module: nn.Module, **attributes: object) -> Iterator[None]:
+    """Within it, the module has these attributes in place of its own."""
     originals = {name: getattr(module, name) for name in attributes}
     for name, value in attributes.items():
         setattr(module, name, value)

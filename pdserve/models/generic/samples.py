@@ -1,7 +1,5 @@
 """What the start-up checks share: their inputs, a KV cache for one short sequence, and the measure of an error."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.weights import PackedWeight
 from pdserve.layers.model import find_parts
 from pdserve.models.generic.attention import PagedAttention
-from pdserve.models.generic.forward_pass import AttentionCall, Pass
+from pdserve.models.generic.forward_pass import Attend, AttentionCall, JoinedHeads, Pass
 from pdserve.models.generic.model import TransformersModel
 
 EXACT_TOLERANCE = 1e-3
@@ -25,7 +23,7 @@ def sample_ids(model: TransformersModel, count: int, seed: int) -> Tensor:
     return ids.to(model.kernels.device)
 
 
-def solitary_pass(model: TransformersModel, attend: Callable[[int, AttentionCall], Tensor]) -> Pass:
+def solitary_pass(model: TransformersModel, attend: Attend) -> Pass:
     """A pass that needs no other pipeline stage: it receives random hidden states, and sends nothing."""
 
     def receive(like: Tensor) -> Tensor:
@@ -34,17 +32,21 @@ def solitary_pass(model: TransformersModel, attend: Callable[[int, AttentionCall
     return Pass(model.kernels, attend, None, receive, lambda _: None)
 
 
-def attend_in_order(attention: PagedAttention, call: AttentionCall) -> Tensor:
-    """Paged attention over the call's tokens as one sequence, with the reference kernels and a float32 cache."""
-    length = len(call.query)
-    device = call.query.device
+def one_sequence(length: int, device: torch.device) -> ForwardBatch:
+    """The batch of a new sequence, for a KV cache that is one page of its length."""
     tokens = list(range(length))
     columns = {"positions": tokens, "query_start_loc": [0, length], "seq_lens": [length]}
     for prefix in ("", "window_"):
         columns |= {f"{prefix}slot_mapping": tokens, f"{prefix}page_table_starts": [0], f"{prefix}page_table": [0]}
-    batch = ForwardBatch(*(torch.tensor(columns.get(name, []), dtype=torch.int32, device=device) for name in COLUMNS))
-    kv_cache = torch.zeros(1, len(attention.kv_heads), 2, length, attention.state_spec.dim, device=device)
-    return attention(ReferenceKernels(device=device), kv_cache, batch, call)
+    return ForwardBatch(*(torch.tensor(columns.get(name, []), dtype=torch.int32, device=device) for name in COLUMNS))
+
+
+def attend_in_order(attention: PagedAttention, call: AttentionCall | JoinedHeads) -> Tensor:
+    """Paged attention over the call's tokens as one sequence, with the reference kernels and a float32 cache."""
+    rows = call.qkv if isinstance(call, JoinedHeads) else call.query
+    device = rows.device
+    kv_cache = torch.zeros(1, len(attention.kv_heads), 2, len(rows), attention.state_spec.dim, device=device)
+    return attention(ReferenceKernels(device=device), kv_cache, one_sequence(len(rows), device), call)
 
 
 def tolerance_for(model: TransformersModel) -> float:

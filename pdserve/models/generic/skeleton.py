@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 from pdserve.models.generic.refusal import UnsupportedModelError, refusing_failures
+from pdserve.models.generic.unread_fields import check_unread_fields
 from pdserve.models.loading.model_impl import WRAPPED_ONLY
 
 NOT_SETTINGS = re.compile(r"auto_map|.*_implementation.*|output_(attentions|hidden_states|router_logits)|return_dict")
@@ -36,6 +37,7 @@ def make_skeleton(fields: dict[str, Any]) -> Skeleton:
     with refusing_failures("to read its config"):
         config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(settings)
     _check_config(config)
+    check_unread_fields(config, fields)
     with refusing_failures("to be built"):
         module = _instantiate(config)
     _check_modules(module)
@@ -54,6 +56,8 @@ def _check_config(config: Any) -> None:
         raise UnsupportedModelError("it has an encoder")
     if config.get_text_config() is not config:
         raise UnsupportedModelError("it is multimodal, and its text model is not known to stand alone")
+    if "num_hidden_layers" not in (*dir(config), *config.attribute_map):
+        raise UnsupportedModelError("it is not one stack of layers")
     for layer_type in config.to_dict().get("layer_types") or ():
         if OTHER_LAYER_TYPES.search(str(layer_type)):
             raise UnsupportedModelError(f"its {layer_type} layers keep more than keys and values")
