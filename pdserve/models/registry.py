@@ -13,6 +13,7 @@ FAMILIES = {
     "gemma2": "gemma3",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
     "glm4_moe": "glm4_moe",
     "glm4_moe_lite": "deepseek",
     "glm_moe_dsa": "deepseek",
@@ -45,6 +46,7 @@ FAMILIES = {
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
     "internvl": "qwen2",
     "kimi_k25": "deepseek_v3",

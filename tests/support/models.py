@@ -29,6 +29,7 @@ TOWERS = {
         QWEN_VISION | {"out_hidden_size": 16, "num_position_embeddings": 4, "deepstack_visual_indexes": []},
     ),
     "gemma4": None,
+    "gemma4_unified": None,
 }
 """A small `vision_config` for each wrapper that `VISION` does not suit."""
 
@@ -78,7 +79,7 @@ def _random_model(family, fields):
         config = transformers.AutoConfig.for_model(ALIASES.get(family, family), **fields)
         return transformers.AutoModelForCausalLM.from_config(config)
     fields = {"model_type": WRAPPERS[family], "tie_word_embeddings": False} | fields
-    if family == "gemma4" and fields["pad_token_id"] is None:
+    if family in ("gemma4", "gemma4_unified") and fields["pad_token_id"] is None:
         fields["pad_token_id"] = 256  # which it puts in place of images, even if there are none
     config = transformers.AutoConfig.for_model(
         family,

@@ -18,7 +18,9 @@ from pdserve.models.registry import ALIASES, FLAT_WRAPPERS, ORIGINAL_LLAVA, WRAP
 FIXED_FIELDS = {"is_causal": True, "use_bidirectional_attention": False, "per_layer_config": {}}
 """Fields that any family's config may carry, each with the only value that is supported."""
 
-LEFT_TO_FAMILY = {"gemma4_text": ("use_bidirectional_attention", "per_layer_config")}
+LEFT_TO_FAMILY = dict.fromkeys(
+    ("gemma4_text", "gemma4_unified_text"), ("use_bidirectional_attention", "per_layer_config")
+)
 """Those of the fields above that a family applies or refuses by itself."""
 
 FAMILY_SPECIFIC_FIELDS = {
@@ -33,11 +35,12 @@ FAMILY_SPECIFIC_FIELDS = {
 
 WITH_QK_NORM = (
     *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text"),
-    *("gemma3_text", "gemma4_text", "minimax_m2"),
+    *("gemma3_text", "gemma4_text", "gemma4_unified_text", "minimax_m2"),
 )
 BUILT_IN = {
     **{family: {"attention_bias": True, "qkv_bias": True} for family in ("qwen2", "qwen2_vl_text", "qwen2_5_vl_text")},
     **{family: {"use_qk_norm": True} for family in WITH_QK_NORM},
+    "mimo_v2_flash": {"attention_chunk_size": 128},  # which repeats its window, and chunks nothing
 }
 """Values of those fields that describe what a family always does."""
 
@@ -152,7 +155,7 @@ def _check_fields(config: dict[str, Any], own_fields: set[str]) -> None:
 def _check_architectures(architectures: list[str], family: str, config_class: str) -> None:
     """SGLang and vLLM choose a model's code by `architectures`, and we by `model_type`, so the two must agree."""
     name = config_class.removesuffix("Config").removesuffix("Text")
-    alike = ("Llama", "Mistral", "Ministral") if family in ("llama", "mistral") else (name,)
+    alike = ("Llama", "Mistral", "Ministral") if family in ("llama", "mistral") else (name, f"{name}Text")
     endings = tuple(f"{each}{head}".lower() for each in alike for head in ("ForCausalLM", "LMHeadModel"))
     if architectures and not any(each.lower().endswith(endings) or each in ORIGINAL_LLAVA for each in architectures):
         raise StartupError(
