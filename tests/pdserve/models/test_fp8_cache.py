@@ -22,6 +22,8 @@ from tests.support.ranks import Ranks
 PROMPT = prompt(20)
 FAMILIES = [
     "gemma3_text with caps",
+    "gemma4 without experts, with biases",
+    "gemma4 with shared KV and per-layer inputs",
     "gpt_oss",
     "deepseek_v32",
     "falcon with biases and the norm before the gate",
