@@ -64,7 +64,7 @@ def _scores(logits: Tensor, scoring: Scoring) -> Tensor:
         case Scoring.SIGMOID:
             return logits.sigmoid()
         case Scoring.SQRT_SOFTPLUS:
-            return functional.softplus(logits).sqrt()
+            return torch.sqrt(functional.softplus(logits))
 
 
 def _merits(scores: Tensor, config: TopKConfig) -> Tensor:
