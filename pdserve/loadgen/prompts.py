@@ -10,7 +10,9 @@ from tokenizers import Tokenizer
 
 from pdserve.errors import StartupError, one_line
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
+from pdserve.models.loading.folder import TEKKEN, TIKTOKEN, vocabulary_file
 from pdserve.models.loading.hub import locate_tokenizer
+from pdserve.models.loading.tiktoken_formats import convert_tokenizer
 from pdserve.system.text_files import read_text
 
 # After a space, each is one token in the usual vocabularies.
@@ -71,7 +73,11 @@ class PromptMaker:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    path = locate_tokenizer(name, "--tokenizer") / "tokenizer.json"
+    folder = locate_tokenizer(name, "--tokenizer")
+    path = vocabulary_file(folder)
+    if path is not None and path.name in (TIKTOKEN, TEKKEN):
+        return convert_tokenizer(path).backend
+    path = folder / "tokenizer.json"
     text = read_text(path)
     try:
         tokenizer = Tokenizer.from_str(text)

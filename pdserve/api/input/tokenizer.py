@@ -1,20 +1,18 @@
 """The model's tokenizer and chat template, as a thin layer over those of transformers."""
 
 import asyncio
-import codecs
 import functools
 import inspect
+import json
 import re
-import tempfile
-from contextlib import ExitStack
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from pdserve.errors import RequestError, StartupError, one_line
+from pdserve.api.input.tokenizer_loading import load_hf_tokenizer, processor_template
+from pdserve.errors import RequestError, one_line
 from pdserve.grammars.vocabulary import BYTE_LEVEL_ALPHABET, Vocabulary
-from pdserve.models.loading.folder import TOKENIZER_FILES, TOKENIZER_TEXT_FILES, copy_tokenizer
-from pdserve.system.text_files import read_json, read_text
+from pdserve.models.loading.folder import TIKTOKEN, tokenizer_config, vocabulary_file
 from router.protocol.errors import text_over_context
 
 INLINE_CHARACTERS = 4000  # longer texts are tokenized on a thread, so that streams keep flowing
@@ -23,6 +21,10 @@ SLICE_CHARACTERS = 16384
 SEAM_TOKENS = 16  # more than cutting a text can add to its count
 BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 BOS_SWITCH_CLASSES = ("Llama", "CodeLlama", "Gemma", "Cohere")  # of tokenizers whose BOS `add_bos_token` can take away
+NO_CHAT_TEMPLATE = (
+    "this model has no chat template. Use /v1/completions, or start the workers with --chat-template and a Jinja file "
+    "for its format"
+)
 
 
 class Tokenizer:
@@ -32,7 +34,8 @@ class Tokenizer:
     """
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        self.has_text = any((folder / name).exists() for name in TOKENIZER_FILES)
+        path = vocabulary_file(folder)
+        self.has_text = path is not None
         self.eos_token_ids: set[int] = set()
         self.special_tokens: dict[int, str] = {}  # their text, by id
         self.byte_tokens: frozenset[int] = frozenset()  # those of byte fallback, such as <0x0A>
@@ -41,12 +44,13 @@ class Tokenizer:
         self.added_after: list[int] = []
         self.token_bytes = functools.cache(self._token_bytes)
         self._size = 0
-        if self.has_text:
-            self._hf = _load(folder)
-            self._hf.chat_template = chat_template or self._hf.chat_template
+        if path is not None:
+            self._hf = load_hf_tokenizer(path)
+            self._hf.chat_template = chat_template or self._hf.chat_template or processor_template(folder)
+            self._sorts_tools = path.name == TIKTOKEN  # as Kimi's code does with their keys, before its template
             self.eos_token_ids = {self._hf.eos_token_id} - {None}
             self._scan_vocabulary()
-            self._find_added_tokens(folder / "tokenizer_config.json")
+            self._find_added_tokens(tokenizer_config(folder))
 
     def _scan_vocabulary(self) -> None:
         """Finds the special tokens, the byte-fallback tokens, the unused ids and a plain word."""
@@ -62,7 +66,7 @@ class Tokenizer:
         words = (id for id in range(self._size) if spellings.get(id, "").isascii() and spellings.get(id, "").isalpha())
         self.plain_word = list(islice(words, 1))
 
-    def _find_added_tokens(self, config_path: Path) -> None:
+    def _find_added_tokens(self, config: dict[str, Any]) -> None:
         """Finds the special tokens that go before and after a prompt, by encoding a sample."""
         encoded = self._hf("a", return_special_tokens_mask=True)
         is_added = encoded["special_tokens_mask"]
@@ -72,7 +76,6 @@ class Tokenizer:
         self.added_after = encoded["input_ids"][len(is_added) - num_after :]
 
         # transformers 5 passes over `add_bos_token` beside a tokenizer.json, but DeepSeek's models rely on it.
-        config = read_json(config_path) if config_path.exists() else {}
         add_bos = config.get("add_bos_token")
         bos = self._hf.bos_token_id
         if add_bos is True and bos is not None and not self.added_before:
@@ -184,9 +187,11 @@ class Tokenizer:
         """Applies the chat template. `options` are those of transformers, and `variables` the client's."""
         self._require_text()
         if not self._hf.chat_template:
-            raise RequestError("this model has no chat template. Use /v1/completions, or start with --chat-template.")
+            raise RequestError(NO_CHAT_TEMPLATE)
         if reserved := variables.keys() & inspect.signature(self._hf.apply_chat_template).parameters:
             raise RequestError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
+        if self._sorts_tools and options.get("tools"):
+            options["tools"] = json.loads(json.dumps(options["tools"], sort_keys=True))
         try:
             return str(self._hf.apply_chat_template(messages, tokenize=False, **options, **variables))
         except Exception as error:  # a template is a program, and refuses a conversation in any way it likes
@@ -195,26 +200,3 @@ class Tokenizer:
     def _require_text(self) -> None:
         if not self.has_text:
             raise RequestError("this model's folder has no tokenizer, so prompts must be token ids")
-
-
-def _load(folder: Path) -> Any:
-    """Loads the tokenizer of transformers from a folder."""
-    from transformers import AutoTokenizer
-
-    text_files = [path for pattern in TOKENIZER_TEXT_FILES for path in folder.glob(pattern)]
-    for path in text_files:
-        read_text(path)  # refuses a file that is not UTF-8 by its name, which transformers would not give
-    with ExitStack() as cleanup:
-        source = folder
-        if any(map(_has_byte_order_mark, text_files)):  # transformers rejects one, so it reads a copy without
-            source = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-            copy_tokenizer(folder, source)
-        try:
-            return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise StartupError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
-
-
-def _has_byte_order_mark(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

@@ -1,9 +1,10 @@
 """Finds and reads a model's files.
 
-The HTTP process runs the first four, which load no torch:
+The HTTP process runs the first five, which load no torch:
 
 - `hub.py` finds the model's folder, on disk or on the Hugging Face hub.
 - `folder.py` reads the small files in it.
+- `tiktoken_formats.py` makes a tokenizer of a tiktoken.model or a tekken.json.
 - `overrides.py` applies --json-model-override-args to config.json.
 - `config.py` has transformers complete config.json, and refuses the settings that would not be applied.
 

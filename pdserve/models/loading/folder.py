@@ -13,7 +13,10 @@ from pdserve.models.quantization.schemes import QuantConfig
 from pdserve.models.registry import FLAT_WRAPPERS, ORIGINAL_LLAVA, WRAPPERS
 from pdserve.system.text_files import read_json, read_text
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+TIKTOKEN = "tiktoken.model"
+TEKKEN = "tekken.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", TEKKEN, TIKTOKEN)
+KIMI_TOKENIZER_CODE = ("tokenization_kimi.TikTokenTokenizer", "tokenization_moonshot.TikTokenTokenizer")
 TOKENIZER_TEXT_FILES = (
     *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
@@ -77,7 +80,7 @@ def weight_files(folder: Path) -> list[Path]:
     if not (folder / INDEX).exists():
         raise StartupError(f"{folder} has neither {WEIGHTS} nor {INDEX}; only safetensors weights are supported")
     shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict):
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise StartupError(f"{folder / INDEX} has no weight_map")
     return [folder / name for name in sorted(set(shards.values()))]
 
@@ -117,13 +120,33 @@ def _eos_ids_in(fields: dict[str, Any], path: Path) -> set[int]:
     return set(ids)
 
 
+def vocabulary_file(folder: Path) -> Path | None:
+    """The file that the tokenizer is read from. Kimi's own comes before any that was converted from it."""
+    if (folder / TIKTOKEN).exists() and is_kimi_tokenizer(tokenizer_config(folder)):
+        return folder / TIKTOKEN
+    return next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
+
+
+def tokenizer_config(folder: Path) -> dict[str, Any]:
+    """The fields of tokenizer_config.json, which a tokenizer need not have."""
+    path = folder / "tokenizer_config.json"
+    return read_json(path) if path.exists() else {}
+
+
+def is_kimi_tokenizer(config: dict[str, Any]) -> bool:
+    """Whether a tokenizer_config.json names Kimi's code, which is never run."""
+    if code := config.get("auto_map"):
+        return any(name in str(code) for name in KIMI_TOKENIZER_CODE)
+    return config.get("tokenizer_class") == "TikTokenTokenizer"
+
+
 def tokenizer_digest(folder: Path) -> str:
-    """A hash of the first tokenizer file, which holds the vocabulary."""
-    for path in (folder / name for name in TOKENIZER_FILES):
-        if path.exists():
-            is_binary = path.suffix == ".model"
-            return xxhash.xxh3_64_hexdigest(path.read_bytes() if is_binary else read_text(path).strip().encode())
-    return "none"
+    """A hash of the file that holds the vocabulary."""
+    path = vocabulary_file(folder)
+    if path is None:
+        return "none"
+    is_binary = path.name == "tokenizer.model"
+    return xxhash.xxh3_64_hexdigest(path.read_bytes() if is_binary else read_text(path).strip().encode())
 
 
 def copy_tokenizer(folder: Path, target: Path) -> None:
