@@ -140,7 +140,11 @@ class WorkerConfig:
     # The API
     served_model_name: str | None = flag(None, "text", "the model's name in answers (default: --model)")
     tokenizer_path: str | None = flag(None, "text", "a hub name or folder with the tokenizer (default: --model)")
-    chat_template: str | None = flag(None, "file", "a Jinja template to use instead of the model's")
+    chat_template: str | None = flag(
+        None,
+        "file",
+        "a Jinja template to replace the model's, or chatml, gemma-it, llama-2, mistral or vicuna_v1.1",
+    )
     api_key: str | None = flag(None, "key", f"the bearer token that clients must send (default: {API_KEY_VARIABLE})")
     sampling_defaults: str = flag(
         "model", ("model", "openai"), "on the OpenAI routes; model reads them from generation_config.json"

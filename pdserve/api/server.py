@@ -18,7 +18,7 @@ from pdserve.api.engine_client import EngineClient
 from pdserve.api.engine_process import EngineProcess
 from pdserve.api.input.processor import InputProcessor
 from pdserve.api.input.served_model import describe_model, read_chat_template
-from pdserve.api.input.tokenizer import Tokenizer
+from pdserve.api.input.tokenizer import NO_CHAT_TEMPLATE, Tokenizer
 from pdserve.api.output.collector import ResponseMemoryBudget
 from pdserve.api.output.request_stats import WorkerTelemetry
 from pdserve.api.state import ServerState
@@ -103,7 +103,7 @@ async def _run_engine(state: ServerState, cluster_keys: tuple[bytes, ...]) -> No
     tokenizer_folder = folder
     if config.tokenizer_path not in (None, config.model):
         tokenizer_folder = await asyncio.to_thread(locate_tokenizer, str(config.tokenizer_path))
-    model_config = await asyncio.to_thread(read_config, folder)
+    model_config = await asyncio.to_thread(read_config, folder, config.json_model_override_args)
     start = StartEngine(config, str(folder), model_config, cluster_keys, tokenizer_digest(tokenizer_folder))
     await asyncio.gather(state.engine.run(start), _open_for_requests(state, folder, tokenizer_folder))
 
@@ -121,7 +121,9 @@ async def _open_for_requests(state: ServerState, folder: Path, tokenizer_folder:
     await state.engine.first_ready.wait()
     if not tokenizer.has_text:
         log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
-    if model.output_format.tool_format and "tools" not in (tokenizer.chat_template or ""):
+    elif not tokenizer.chat_templates:
+        log.info(NO_CHAT_TEMPLATE)
+    elif model.output_format.tool_format and "tools" not in (tokenizer.chat_template or ""):
         log.warning("the chat template does not show the model its tools. Give one that does with --chat-template.")
     state.processor = InputProcessor(config, state.engine, tokenizer, model)
     pairing = f", bootstrap port {state.bootstrap_port}" if state.bootstrap_port else ""

@@ -48,7 +48,7 @@ class OneBatch:
 
     def __init__(self, config: WorkerConfig) -> None:
         folder = locate_served_model(config)
-        self.engine = OfflineEngine(config, folder, read_config(folder))
+        self.engine = OfflineEngine(config, folder, read_config(folder, config.json_model_override_args))
         self._ids = itertools.count()
 
     def time(self, batch: int, length: int, steps: int, params: SamplingParams) -> BatchTiming:

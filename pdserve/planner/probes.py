@@ -63,7 +63,9 @@ class ProbedWorker(msgspec.Struct):
     transfer_protocol: str | None
     ib_device: str | None
     max_mamba_cache_size: int | None
-    quantization: str | None = None  # a worker of an older release does not say
+    quantization: str | None = None  # a worker of an older release does not say this, or the next two
+    json_model_override_args: str | None = None
+    model_impl: str = "auto"
 
 
 class TimingProbe(NamedTuple):
@@ -82,7 +84,7 @@ async def measure(
     versions = set()
     async for url in workers:
         info = await _server_info(url, link_config.api_key)
-        versions.add((info.model, info.revision, info.quantization, info.device))
+        versions.add((info.model, info.revision, info.json_model_override_args, info.quantization, info.device))
         links = links or await _profile_links(url, link_config, keys)
         sizes.append(await _profile_worker(url, link_config.api_key, info, seconds))
     if len(versions) > 1:

@@ -18,7 +18,7 @@ MAX_PAGES = 1 << 26
 KEPT_FLAGS = (
     *("revision", "dtype", "quantization", "kv_cache_dtype", "page_size", "chunked_prefill_size"),
     *("max_running_requests", "context_length", "max_mamba_cache_size", "mem_fraction_static"),
-    *("transfer_protocol", "ib_device"),
+    *("transfer_protocol", "ib_device", "json_model_override_args", "model_impl"),
 )
 
 
@@ -93,8 +93,9 @@ class HardwareProfile(msgspec.Struct, kw_only=True):
 
 def non_default_flags(device: str, given: Mapping[str, Any]) -> dict[str, str | int | float]:
     """Those of a profiled worker's flags that a deployment must repeat to behave alike."""
-    defaults = vars(devices.config_for_device("decode", device, {}))
-    return {name: given[name] for name in KEPT_FLAGS if given[name] not in (None, defaults[name])}
+    defaults = dict(vars(devices.config_for_device("decode", device, {})))
+    defaults["model_impl"] = "pdserve"  # a worker reports what auto chose, and auto chooses this wherever it can
+    return {name: given[name] for name in KEPT_FLAGS if given[name] not in (None, "auto", defaults[name])}
 
 
 def load(path: Path) -> HardwareProfile:

@@ -1,5 +1,6 @@
 """Prints profiles, and the results of a search, to a terminal."""
 
+import shlex
 from collections.abc import Mapping
 
 from pdserve.config import flag_name
@@ -40,7 +41,7 @@ def show_heading(profile: HardwareProfile) -> None:
 
 
 def _as_text(flags: Mapping[str, object]) -> str:
-    return " ".join(f"{flag_name(name)} {value}" for name, value in flags.items())
+    return " ".join(f"{flag_name(name)} {shlex.quote(str(value))}" for name, value in flags.items())
 
 
 def show(profile: HardwareProfile, results: list[SplitResult], rate_head: str) -> None:

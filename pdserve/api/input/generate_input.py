@@ -33,6 +33,7 @@ class GenerateInput:
     output_options: OutputOptions = field(default_factory=OutputOptions)  # tools and structured output
     chat_prompt_end: PromptEnd | None = None  # None: it is no chat
     parse_output: bool = False  # the output is split into reasoning, content and tool calls
+    template_stops: tuple[str, ...] = ()  # stop strings that come with the chat template
     stops_skip_reasoning: bool = False  # stop strings do not apply within reasoning
 
 

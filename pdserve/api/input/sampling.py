@@ -123,7 +123,7 @@ def make_text_rules(input: GenerateInput, plan: OutputPlan, patterns: StopPatter
     chat = input.chat_prompt_end
     # Under a grammar, the text is all that the grammar saw, with any first space and special tokens.
     return TextRules(
-        stop=_as_tuple(fields.stop),
+        stop=_as_tuple(fields.stop) + input.template_stops,
         patterns=tuple(patterns[source] for source in _as_tuple(fields.stop_regex)),
         keep_stop=bool(fields.no_stop_trim or fields.include_stop_str_in_output),
         skip_special=fields.skip_special_tokens is not False,

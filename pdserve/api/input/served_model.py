@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from pdserve.api.input.bodies import SamplingDefaults
+from pdserve.api.input.chat_template.named import NAMED_TEMPLATES, NamedTemplate
 from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
@@ -38,6 +39,7 @@ class ServedModel:
     eos_token_ids: set[int]
     defaults: GenerationConfig
     output_format: OutputFormat  # how it writes reasoning and tool calls
+    named_template: NamedTemplate | None  # if --chat-template is a name
     fingerprint: dict[str, str]  # what this process adds to the engine's
 
 
@@ -53,12 +55,14 @@ def read_chat_template(config: WorkerConfig) -> str | None:
     """The template that --chat-template names, with its syntax checked."""
     if config.chat_template is None:
         return None
+    if config.chat_template in NAMED_TEMPLATES:
+        return NAMED_TEMPLATES[config.chat_template].jinja
     import jinja2
     from jinja2.ext import loopcontrols
 
     path = Path(config.chat_template).expanduser()
     if not path.is_file():
-        raise StartupError(f"--chat-template {path} is not a file. It takes a Jinja template, and no template's name.")
+        raise StartupError(f"--chat-template {path} is not a file, nor one of {', '.join(NAMED_TEMPLATES)}")
     try:
         text = read_json(path).get("chat_template") if path.suffix.lower() == ".json" else read_text(path)
         if not isinstance(text, str) or not ("{{" in text or "{%" in text):
@@ -90,9 +94,12 @@ def describe_model(config: WorkerConfig, folder: Path, tokenizer: Tokenizer) -> 
         "--grammar-backend": config.grammar_backend,
         "--constrained-json-disable-any-whitespace": str(config.constrained_json_disable_any_whitespace),
     }
+    named_template = NAMED_TEMPLATES.get(config.chat_template or "")
+    if named_template is not None:
+        fingerprint["chat template"] += f" ({config.chat_template})"  # which brings stop strings, and the BOS
     name = config.served_model_name or config.model
     written = written_config(folder, config.json_model_override_args)
-    return ServedModel(name, written, eos_ids, defaults, output_format, fingerprint)
+    return ServedModel(name, written, eos_ids, defaults, output_format, named_template, fingerprint)
 
 
 def _digest(value: object) -> str:

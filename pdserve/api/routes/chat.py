@@ -43,6 +43,9 @@ class ChatHandler(OpenAIHandler):
         self._choices_in_think_tags: set[int] = set()
         has_channels = output_format.tool_format == HARMONY  # whose headers are never text
         wants_raw_text = body.separate_reasoning is False and not uses_tools and self._includes_reasoning
+        named_template = self.model.named_template
+        self._template_stops = named_template.stop if named_template and not body.ignore_eos else ()
+        add_special_tokens = named_template is not None if body.add_special_tokens is None else body.add_special_tokens
 
         input = GenerateInput(
             prompt=prompt_end.text,
@@ -51,11 +54,12 @@ class ChatHandler(OpenAIHandler):
             default_max_tokens=self.model.defaults.max_new_tokens,
             min_tokens=body.min_tokens,
             seed=body.given_seed,
-            add_special_tokens=bool(body.add_special_tokens),
+            add_special_tokens=add_special_tokens,
             top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
             output_options=options,
             chat_prompt_end=prompt_end,
             parse_output=has_channels or not wants_raw_text,
+            template_stops=self._template_stops,
             stops_skip_reasoning=has_channels or self._separates_reasoning,
         )
         return [input]
@@ -95,7 +99,8 @@ class ChatHandler(OpenAIHandler):
             content["logprobs"] = {"content": [pre_encoded(self._logprobs(token)) for token in choice.unsent_tokens]}
         # Calls count as complete only if the model ended its turn after them.
         has_calls = choice.index in self._choices_with_calls
-        if has_calls and choice.finish_reason and choice.finish_reason.get("matched") in self.model.eos_token_ids:
+        matched = choice.finish_reason.get("matched") if choice.finish_reason else None
+        if has_calls and (matched in self.model.eos_token_ids or matched in self._template_stops):
             content["finish_reason"] = "tool_calls"
         return content
 

@@ -15,7 +15,7 @@ ROPE_SHAPE_FIELDS = ("rope_theta", "partial_rotary_factor")  # in `rope_paramete
 ROPE_TYPE_KEYS = ("rope_type", "type")
 WRAPPER_FIELDS = ("model_type", "architectures", "vision_config", "audio_config")
 FORMAT_FIELDS = ("quantization_config", "compression_config", "expert_dtype")
-PER_LAYER_ENDINGS = ("_types", "layers_block_type")
+PER_LAYER_ENDINGS = ("_types", "layers_block_type", "hybrid_override_pattern")
 
 
 def apply_overrides(config: dict[str, Any], overrides: str | None) -> dict[str, Any]:
@@ -56,8 +56,8 @@ def _with_fewer_layers(config: dict[str, Any], num_layers: object) -> dict[str, 
     """Cuts the lists that have an entry for each layer, whose length transformers checks."""
     if not isinstance(num_layers, int):
         return dict(config)
-    per_layer = [field for field in config if field.endswith(PER_LAYER_ENDINGS) and isinstance(config[field], list)]
-    return config | {field: config[field][:num_layers] for field in per_layer}
+    per_layer = [field for field in config if field.endswith(PER_LAYER_ENDINGS)]
+    return config | {field: config[field][:num_layers] for field in per_layer if isinstance(config[field], list | str)}
 
 
 def _rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
@@ -91,5 +91,7 @@ def _merged_rope(current: dict[str, Any], field: str, change: object) -> dict[st
             )
         return current | {name: _merged_rope(sections[name], name, change[name]) for name in change}
     if change.keys() & ROPE_TYPE_KEYS:
-        current = {key: value for key, value in current.items() if key not in ROPE_TYPE_KEYS}
+        return {key: value for key, value in current.items() if key not in ROPE_TYPE_KEYS} | change
+    if "factor" in change and all(current.get(key) in (None, "default", "mrope") for key in ROPE_TYPE_KEYS):
+        raise StartupError(f"{field} in {FLAG} has a factor, but no rope_type that says how to apply it")
     return current | change

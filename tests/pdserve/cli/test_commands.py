@@ -38,7 +38,7 @@ def refusal(*words):
         (["doctor", "--peer", "a:b"], "not an address"),
         (["decode", "--model", "x", "--lb-url", "localhost:8000"], "not a URL"),
         (["up", "--model", "x", "--decode", "0"], "--decode"),
-        (["up", "--model", "x", "--chat-template", "chatml"], "--chat-template"),
+        (["up", "--model", "x", "--chat-template", "llama-4"], "nor one of chatml"),
         (["serve", "--model", "x", "--tool-call-parser", "pigeon"], "--tool-call-parser"),
         (["lb", "--prefill", "127.0.0.1:1"], "not a worker's URL"),
         (["lb", "--prefill", "http://127.0.0.1:1", "--prefill-bootstrap-ports", "1", "2"], "one each"),
