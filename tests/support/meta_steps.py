@@ -82,7 +82,7 @@ def step_all(config, target, dtype, pool_dtype, compiled):
 
 
 def launch_the_rest(target, kernels, pool):
-    """What only transfers, split norms and FlashInfer's attention call."""
+    """What only transfers, split norms, per-layer inputs and FlashInfer's attention call."""
     moves, index, x = transfer.TritonTransfers(), torch.tensor([0]), torch.empty(2, 4096, device=META)
     zero = index.numpy()
     transfer.copy(META, zero, zero, zero + 1)
@@ -94,6 +94,8 @@ def launch_the_rest(target, kernels, pool):
             if state.itemsize > 1:
                 moves.unpack(state, index, "int8")
     kernels.ssm.sum_squares(x, x, GatedNorm(x[0], 1e-5, 8192, False), 0, 1)
+    kernels.qk_mean_squares(x, 3072, 512, 0.5)
+    kernels.multiply(x, x)
     apply_sinks_and_gate(target, x.half().view(2, 32, 128), x, x, x)
 
 

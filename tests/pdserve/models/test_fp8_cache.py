@@ -29,6 +29,7 @@ FAMILIES = [
     "falcon with biases and the norm before the gate",
     "llama4 with yarn, biases and two experts a token",
     "minimax_m2",
+    "glm4_moe",
     "nemotron_h",
     "qwen3_next with biases and a key head for each value head",
 ]

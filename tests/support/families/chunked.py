@@ -5,7 +5,7 @@ from tests.support.families.dense import HEADS, rope
 LLAMA4 = HEADS | {
     "intermediate_size_mlp": 120,
     "num_local_experts": 4,
-    "attention_chunk_size": 12,
+    "attention_chunk_size": 13,
     "no_rope_layer_interval": 2,
     "floor_scale": 7,
     "attn_scale": 0.3,
