@@ -19,7 +19,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 QUANTIZABLE = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "initializer_range": 0.1}
 """Changes for `save_tiny` with which every format quantizes every linear layer, and two ranks can share each."""
-LINEAR = re.compile(r"\.\d+\..*(proj\w*|\.w[123]|c_attn|c_fc|\.w[qk]\w*)\.weight$")
+LINEAR = re.compile(r"\.\d+\..*(proj\w*|\.w[123]|c_attn|c_fc|\.w[qko]\w*)\.weight$")
 STACKED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

@@ -22,8 +22,10 @@ SIZES = {
     **dict.fromkeys(("head_dim", "v_head_dim", "mamba_d_head", "mamba_head_dim", "linear_value_head_dim"), 16),
     "mamba_d_ssm": 128,
 }
-NEVER_QUANTIZED = re.compile(r"\.(gate|router|router\.layer|conv1d|kv_b_proj|weights_proj|shared_expert_gate)\.|bias$")
-EMBEDDING = re.compile(r"embed|wte|wpe|lm_head")
+NEVER_QUANTIZED = re.compile(
+    r"\.(gate|router|router\.layer|conv1d|kv_b_proj|weights_proj|shared_expert_gate|compressor)\.|(bias|_fn)$"
+)
+EMBEDDING = re.compile(r"embed|wte|wpe|head\.weight")
 
 
 def save_quantizable(folder, case, **changes):
@@ -38,9 +40,11 @@ def quantized_on_load(folder, method):
     """A copy of a saved model, in which each matrix that `method` covers has been quantized whole and dequantized."""
 
     def round_trip(name, tensor):
+        if not tensor.is_floating_point():
+            return tensor
         if tensor.ndim < 2 or NEVER_QUANTIZED.search(name):
             return tensor.float()
-        is_transposed = ".c_" in name or (is_gpt_oss and ".experts." in name)
+        is_transposed = ".c_" in name or (is_gpt_oss and ".experts." in name) or ".feed_forward.experts." in name
         matrices = tensor.mT if is_transposed else tensor
         weight = quantize(matrices.flatten(0, -2), method, is_embedding=bool(EMBEDDING.search(name)))
         matrices = weight.dequantize().view(matrices.shape)

@@ -210,7 +210,9 @@ def test_a_prompt_goes_on_from_any_page_within_a_block_with_the_same_bits(v4):
     generate(engine, [ids], 1)
     answers = generate(engine, branches, 3)
     assert engine.core.scheduler.counts["cached_tokens"] == sum(range(5, 65, 5))
-    assert answers == [generate(load(v4, dtype="float32", page_size=128), [branch], 3)[0] for branch in branches]
+    assert answers == generate(
+        load(v4, dtype="float32", page_size=128), branches, 3
+    )  # no page fills, so none is shared
 
 
 @pytest.mark.matrix

@@ -24,10 +24,15 @@ from tests.support.ranks import Ranks, assert_matches
 PROMPTS = [prompt(9), prompt(21)]
 
 # Every format occurs, and every family. Only gpt-oss comes in "mxfp4", and GPT-2's transposed layers suit few formats.
-LINEAR_FAMILIES = itertools.cycle(sorted(FAMILIES.keys() - {"gpt_oss", "gpt2"}))
-STORED = [("gpt_oss", name) if name == "mxfp4" else (next(LINEAR_FAMILIES), name) for name in FORMATS]
-STORED += [("gpt2", "gptq"), ("gpt2", "fp8-tensor")]
-ON_LOAD = list(zip(sorted(FAMILIES), itertools.cycle(("int4", "fp8", "int8"))))
+TESTED_FAMILIES = sorted(FAMILIES.keys() - {"deepseek_ref"})  # which is only another name
+LINEAR_FAMILIES = [family for family in TESTED_FAMILIES if family not in ("gpt_oss", "gpt2")]
+LINEAR_FORMATS = [name for name in FORMATS if name != "mxfp4"]
+STORED = [
+    (LINEAR_FAMILIES[index % len(LINEAR_FAMILIES)], LINEAR_FORMATS[index % len(LINEAR_FORMATS)])
+    for index in range(max(len(LINEAR_FAMILIES), len(LINEAR_FORMATS)))
+]
+STORED += [("gpt_oss", "mxfp4"), ("gpt2", "gptq"), ("gpt2", "fp8-tensor")]
+ON_LOAD = list(zip(TESTED_FAMILIES, itertools.cycle(("int4", "fp8", "int8"))))
 
 
 def digest(ranks):
