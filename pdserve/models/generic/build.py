@@ -13,6 +13,7 @@ from pdserve.models.generic.attention import connect_attention
 from pdserve.models.generic.comparison import check_cache_range, compare_attention, compare_layers, plain_pass
 from pdserve.models.generic.forward_pass import PassHolder
 from pdserve.models.generic.fused_attention import fuse_attention
+from pdserve.models.generic.fused_layer import fuse_layer
 from pdserve.models.generic.loading import ModuleLoader
 from pdserve.models.generic.model import TransformersModel
 from pdserve.models.generic.probe import describe_attention, probe
@@ -68,7 +69,10 @@ def _checked(model: TransformersModel, pool_dtype: torch.dtype) -> TransformersM
     for layer, call in trace.calls.items():
         compare_attention(layer, attention[layer], call)
     expected = plain_pass(model)
-    fuse_attention(model, trace.calls, trace.keywords)
+    fuse_attention(model, trace)
+    for layer in model.local_layers:
+        module = model.skeleton.layers[layer]
+        fuse_layer(module, *trace.arguments[module])
     compare_layers(model, expected)
     check_cache_range(trace.calls, pool_dtype)
     return model

@@ -9,14 +9,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pdserve.kernels.reference.kernels import ReferenceKernels
 from pdserve.kernels.weights import PackedWeight
 from pdserve.models.generic.forward_pass import AttentionCall, JoinedHeads, PassHolder
 from pdserve.models.generic.model import TransformersModel
 from pdserve.models.generic.modules import JoinedLinears, LinearStandIn, as_rows
-from pdserve.models.generic.recognize import agrees, patched, random_rows
+from pdserve.models.generic.probe import Trace
+from pdserve.models.generic.recognize import MISMATCH_ERRORS, agrees, patched, random_rows
 from pdserve.models.generic.samples import one_sequence, solitary_pass
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -48,23 +49,26 @@ class AttentionStandIn:
     cos_sin: CosSinCache | None  # None in a layer without RoPE
 
     def __call__(self, hidden_states: Tensor, position_embeddings: Any, **_: Any) -> tuple[Tensor, None]:
+        return self.on_rows(as_rows(hidden_states), position_embeddings)[:, None], None
+
+    def on_rows(self, x: Tensor, position_embeddings: Any, residual: Tensor | None = None) -> Tensor:
         current = self.holder.current
-        qkv = current.kernels.linear(as_rows(hidden_states), self.qkv)
+        qkv = current.kernels.linear(x, self.qkv)
         cos_sin = None if self.cos_sin is None else self.cos_sin(position_embeddings)
         attended = current.attend(self.layer, JoinedHeads(qkv, cos_sin))
-        return current.kernels.linear(attended, self.out)[:, None], None
+        return current.kernels.linear(attended, self.out, residual)
 
 
-def fuse_attention(model: TransformersModel, calls: dict[int, AttentionCall], arguments: dict[nn.Module, Any]) -> None:
-    """Replaces each module that proves to be plain. `arguments` are the keywords that the probe saw it called with."""
+def fuse_attention(model: TransformersModel, trace: Trace) -> None:
+    """Replaces each attention module that proves to be plain."""
     if model.parallel.tp_group.size > 1:  # its weights are then cut by columns, and not by heads
         return
     shared_cos_sin = CosSinCache()
-    for layer, call in calls.items():
+    for layer, call in trace.calls.items():
         module: Any = call.module
         weights = _packed_projections(module)
-        keywords = arguments.get(module, {})
-        if weights is None or not {"hidden_states", "position_embeddings"} <= keywords.keys():
+        args, keywords = trace.arguments.get(module, ((), {}))
+        if weights is None or args or not {"hidden_states", "position_embeddings"} <= keywords.keys():
             continue
         if call.key.shape[-1] != call.value.shape[-1]:
             continue
@@ -121,8 +125,8 @@ def _is_plain(
         qkv = torch.cat([given[name][:, 0] for name in PROJECTIONS[:3]], dim=1)
         rotation = None if cos_sin is None else cos_sin(keywords["position_embeddings"])
         expected_heads = _rotated(qkv, rotation, call.key.shape[1], dim)
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
-        return False  # its shapes or its results are not those of a plain module
+    except MISMATCH_ERRORS:
+        return False
     expected = dict.fromkeys(PROJECTIONS[:3], given["input"]) | {"o_proj": given["attention"], "heads": expected_heads}
     return agrees(result, given["o_proj"]) and all(agrees(seen.get(name), each) for name, each in expected.items())
 

@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from pdserve.models.generic.attention import PagedAttention, attention_function
-from pdserve.models.generic.forward_pass import AttentionCall
+from pdserve.models.generic.forward_pass import AttentionCall, Pass
 from pdserve.models.generic.masks import MaskRule, mask_function_for
 from pdserve.models.generic.model import TransformersModel
 from pdserve.models.generic.recognize import ROW_SIZES
 from pdserve.models.generic.refusal import UnsupportedModelError, refusing_failures
 from pdserve.models.generic.samples import row_errors, sample_ids, solitary_pass, tolerance_for
+from pdserve.models.generic.stages import LayerArguments
 from pdserve.state.layout import StateSpec
 
 IMPLEMENTATION = "pdserve_probe"
@@ -60,7 +61,7 @@ class Trace:
     """What one decoding of the probe's batch did."""
 
     calls: dict[int, AttentionCall]  # by layer
-    keywords: dict[nn.Module, dict[str, Any]]  # of the modules that were called with nothing else
+    arguments: dict[nn.Module, LayerArguments]  # of each layer, and of its own modules
     logits: Tensor
 
 
@@ -122,10 +123,7 @@ def describe_attention(model: TransformersModel, layer: int, call: AttentionCall
 def _decode(model: TransformersModel, ids: Tensor, positions: Tensor, cache_length: int) -> Trace:
     cache = CacheStandIn(cache_length)
     calls: dict[int, AttentionCall] = {}
-    keywords: dict[nn.Module, dict[str, Any]] = {}
-    cache_name = (
-        "cache" if "cache" in inspect.signature(model.skeleton.module.forward).parameters else "past_key_values"
-    )
+    arguments: dict[nn.Module, LayerArguments] = {}
 
     def attend(layer: int, call: AttentionCall) -> Tensor:
         if layer in calls:
@@ -139,24 +137,15 @@ def _decode(model: TransformersModel, ids: Tensor, positions: Tensor, cache_leng
         heads = torch.arange(call.query.shape[1], device=ids.device) % call.value.shape[1]
         return call.value[:, heads].transpose(1, 2).contiguous()
 
-    def note_keywords(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not args:
-            keywords[module] = kwargs
+    def note_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments[module] = (args, kwargs)
 
-    with refusing_failures("to decode a batch with paged attention"), ExitStack() as hooks:
-        for layer in model.local_layers:
-            for child in model.skeleton.layers[layer].children():
-                hooks.enter_context(child.register_forward_pre_hook(note_keywords, with_kwargs=True))
-        try:
-            logits = model.run_tokens(
-                solitary_pass(model, attend), ids, positions, use_cache=True, **{cache_name: cache}
-            )
-        except AttributeError as error:
-            if error.obj is cache:
-                raise UnsupportedModelError(f"it keeps more than keys and values (cache.{error.name})") from error
-            if isinstance(error.obj, MaskRule):
-                raise UnsupportedModelError("it has a mask or a bias of its own in attention") from error
-            raise
+    with ExitStack() as hooks:
+        for index in model.local_layers:
+            layer = model.skeleton.layers[index]
+            for module in (layer, *layer.children()):
+                hooks.enter_context(module.register_forward_pre_hook(note_arguments, with_kwargs=True))
+        logits = _run_with_cache(model, solitary_pass(model, attend), ids, positions, cache)
     if list(calls) != list(model.local_layers):
         raise UnsupportedModelError("some of its layers have no attention that can be replaced, or run out of order")
     if not cache.num_updates and model.local_layers.start == 0:
@@ -168,7 +157,24 @@ def _decode(model: TransformersModel, ids: Tensor, positions: Tensor, cache_leng
         raise UnsupportedModelError("its logits are not one row of its LM head for each token")
     if has_logits and logits.isnan().any():
         raise UnsupportedModelError(_not_finite(model, "its logits"))
-    return Trace(calls, keywords, logits if has_logits else ids.new_zeros(len(ids), 1).float())
+    return Trace(calls, arguments, logits if has_logits else ids.new_zeros(len(ids), 1).float())
+
+
+def _run_with_cache(
+    model: TransformersModel, forward_pass: Pass, ids: Tensor, positions: Tensor, cache: CacheStandIn
+) -> Tensor:
+    """Gives the logits. If the model wants more of its cache or its mask than the stand-ins have, that is named."""
+    parameters = inspect.signature(model.skeleton.module.forward).parameters
+    cache_argument = {"cache" if "cache" in parameters else "past_key_values": cache}
+    with refusing_failures("to decode a batch with paged attention"):
+        try:
+            return model.run_tokens(forward_pass, ids, positions, use_cache=True, **cache_argument)
+        except AttributeError as error:
+            if error.obj is cache:
+                raise UnsupportedModelError(f"it keeps more than keys and values (cache.{error.name})") from error
+            if isinstance(error.obj, MaskRule):
+                raise UnsupportedModelError("it has a mask or a bias of its own in attention") from error
+            raise
 
 
 def _not_finite(model: TransformersModel, what: str) -> str:

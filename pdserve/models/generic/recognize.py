@@ -31,6 +31,9 @@ ROW_SIZES = torch.logspace(-4, 4, 9)  # the small ones show an epsilon, and the 
 TOLERANCE = 1e-5  # of a row's error, relative to its length
 STAND_IN_WIDTH = 16
 
+MISMATCH_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError)
+"""What a module raises if it is not what it is tried as. It then keeps its own code."""
+
 
 class MLPShape(NamedTuple):
     """An MLP's linear layers, by their names in it, and the activation between them."""
@@ -185,7 +188,7 @@ def _result_of(module: nn.Module, *inputs: Tensor) -> Tensor | None:
     """None if the module does not take such inputs, or gives no tensor. It is then not what it was tried as."""
     try:
         result = module(*(each.clone() for each in inputs))
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
+    except MISMATCH_ERRORS:
         return None
     return result if isinstance(result, Tensor) else None
 
