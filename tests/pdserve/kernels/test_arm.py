@@ -24,17 +24,22 @@ class Emulated(CpuKernels):
         self._launcher.call = self._call
 
     def _call(self, kernel, rows, *arguments):
-        def field(value):
+        buffers = {}  # by identity, since a kernel may write through one field what it reads through another
+
+        def field(index, value):
             if isinstance(value, torch.Tensor):
+                first_index, _ = buffers.setdefault(id(value), (index, value))
+                if first_index != index:
+                    return struct.pack("qq", -2, first_index)
                 value = value.view(torch.uint8).numpy().tobytes()
             if isinstance(value, bytes):
                 return struct.pack("q", len(value)) + value
             return struct.pack("qd" if isinstance(value, float) else "qq", -1, value or 0)
 
-        call = b"".join(map(field, (kernel.encode(), struct.pack("q", rows), *arguments)))
+        call = b"".join(field(*each) for each in enumerate((kernel.encode(), struct.pack("q", rows), *arguments)))
         done = subprocess.run(["qemu-aarch64", self._program], input=call, capture_output=True, check=True)
         results = io.BytesIO(done.stdout)
-        for tensor in (argument for argument in arguments if isinstance(argument, torch.Tensor)):
+        for _, tensor in buffers.values():
             assert results.readinto(tensor.view(torch.uint8).numpy()) == tensor.nbytes
 
 

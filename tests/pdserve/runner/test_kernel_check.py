@@ -15,6 +15,8 @@ from pdserve.errors import StartupError
 from pdserve.kernels.choice import KERNEL_SETS
 from pdserve.kernels.cuda import transfer
 from pdserve.kernels.cuda.attention import paged
+from pdserve.kernels.cuda.compressed.ops import TritonCompressed
+from pdserve.kernels.cuda.hyper import TritonHyper
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.moe.ops import TritonMoE
@@ -38,6 +40,7 @@ from tests.support.quantized_packing import pack_randomly
 from tests.support.ranks import places
 
 CAPS, SPARSE, MAMBA, DELTA = "gemma3_text with caps", "deepseek_v32", "nemotron_h", "qwen3_next"
+COMPRESSED = "deepseek_v4"
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +71,7 @@ def test_right_bfloat16_kernels_pass(saved, case):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("case", ["gpt_oss", SPARSE, MAMBA, DELTA])
+@pytest.mark.parametrize("case", ["gpt_oss", SPARSE, COMPRESSED, MAMBA, DELTA])
 @pytest.mark.parametrize(
     ("dtype", "pool"), [("float32", "auto"), ("float16", "auto"), ("bfloat16", "fp8"), ("float32", "float16")]
 )
@@ -169,6 +172,14 @@ def flipped(rope):
     return rope._replace(interleaved=not rope.interleaved)
 
 
+def slices_lost(entries):
+    return entries and entries._replace(slices=torch.zeros_like(entries.slices))
+
+
+def no_sinks(settings):
+    return settings._replace(sinks=settings.sinks - 99)
+
+
 FAULTS = {  # the model, the kernel's name, what is replaced, and by what
     "a window one too long": (CAPS, "attention", TritonKernels, "attention", given(window=lambda w: w and w + 1)),
     "no snapshot": (MAMBA, "recurrent.mamba", TritonSSM, "mamba", given(batch=no_snapshots)),
@@ -214,6 +225,22 @@ FAULTS = {  # the model, the kernel's name, what is replaced, and by what
     "the indexer's pairs": (SPARSE, "latent.select", TritonMLA, "select_tokens", given(rope=flipped)),
     "no selection": (SPARSE, "latent.attention", TritonMLA, "attention", given(topk_indices=dropped)),
     "queries' pairs": ("deepseek_v3", "latent.attention", TritonMLA, "attention", given(rope=flipped)),
+    "a slice for padding": (
+        COMPRESSED,
+        "compressed.compress",
+        TritonCompressed,
+        "compress",
+        given(batch=padding_writes),
+    ),
+    "no older keys": (COMPRESSED, "compressed.select", TritonCompressed, "select_entries", given(entries=slices_lost)),
+    "no older entries": (COMPRESSED, "compressed.attention", TritonCompressed, "attention", given(entries=slices_lost)),
+    "every entry": (COMPRESSED, "compressed.attention", TritonCompressed, "attention", given(topk_indices=dropped)),
+    "no window sinks": (COMPRESSED, "compressed.attention", TritonCompressed, "attention", given(settings=no_sinks)),
+    "one Sinkhorn step": (
+        *(COMPRESSED, "hyper.gates", TritonHyper, "gates"),
+        given(connection=lambda connection: replace(connection, sinkhorn_iters=1)),
+    ),
+    "no block's result": (COMPRESSED, "hyper.combine", TritonHyper, "combine", given(x=torch.zeros_like)),
     "no new tail": (MAMBA, "recurrent.convolve", TritonSSM, "causal_conv1d", given(conv_state=torch.clone)),
     "no skip": (MAMBA, "recurrent.mamba", TritonSSM, "mamba", given(skip=torch.zeros_like)),
     "no old state": (DELTA, "recurrent.delta", TritonSSM, "gated_delta", given(state=torch.Tensor.zero_)),

@@ -51,7 +51,8 @@ def attend(
     narrow = exact or target.shared_bytes < 200 << 10 or heads <= 32
     head_side, warps = (16, 4) if narrow else (64, 8)
     # Two tiles are on their way if each load that depends on the last has two stages: top-k index, page and keys.
-    keys, stages = (16, 1) if exact else (32, 7 if top_k else 5)
+    has_room = target.shared_bytes >= 128 << 10
+    keys, stages = (16, 1) if exact else (32, 7 if top_k and has_room else 5)
     programs = rows * cdiv(heads, head_side)
     useful = 1 + cdiv(min(max_entries, top_k or max_entries), MIN_SPLIT_KEYS.value)
     splits = max(1, min(2 * target.num_sms // programs, useful, MAX_SPLITS))
