@@ -35,10 +35,9 @@ def _load_converted(path: Path) -> Any:
 
     converted = convert_tokenizer(path)
     template_path = path.with_name("chat_template.jinja")
+    template = tokenizer_config(path.parent).get("chat_template")
     if template_path.exists():
         template = read_text(template_path)
-    else:
-        template = tokenizer_config(path.parent).get("chat_template")
     return PreTrainedTokenizerFast(tokenizer_object=converted.backend, chat_template=template, **converted.roles)
 
 
