@@ -37,7 +37,7 @@ WITH_QK_NORM = (
     *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text"),
     *("gemma3_text", "gemma4_text", "gemma4_unified_text", "minimax_m2"),
 )
-BUILT_IN = {
+BUILT_IN: dict[str, dict[str, object]] = {
     **{family: {"attention_bias": True, "qkv_bias": True} for family in ("qwen2", "qwen2_vl_text", "qwen2_5_vl_text")},
     **{family: {"use_qk_norm": True} for family in WITH_QK_NORM},
     "mimo_v2_flash": {"attention_chunk_size": 128},  # which repeats its window, and chunks nothing
@@ -73,6 +73,7 @@ def read_config(folder: Path, overrides: str | None = None) -> dict[str, Any]:
         written = _nested(written)
     if written["model_type"] in WRAPPERS:
         _check_outer_scaling(written)
+    _respell_temperature_tuning(written.get("text_config") or written)
     try:
         parsed = CONFIG_MAPPING[written["model_type"]].from_dict(_parse_json(json.dumps(written)))
         config = _parse_json(parsed.to_json_string(use_diff=False))
@@ -111,6 +112,12 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
         raise StartupError("config.json has no text_config, and no num_hidden_layers at its top level")
     text_config = {name: value for name, value in flat.items() if name not in (*outer, "text_config")}
     return outer | {"text_config": text_config}
+
+
+def _respell_temperature_tuning(config: dict[str, Any]) -> None:
+    """Llama 4's first configs have 4 for true, which SGLang and vLLM take and transformers refuses."""
+    if isinstance(config.get("attn_temperature_tuning"), int):
+        config["attn_temperature_tuning"] = bool(config["attn_temperature_tuning"])
 
 
 def _is_tied(written: dict[str, Any], wrapper: dict[str, Any]) -> bool:

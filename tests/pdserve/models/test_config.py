@@ -116,6 +116,11 @@ def test_a_text_models_default_does_not_tie_a_head_that_the_wrapper_unties(read,
     assert read("qwen3_vl_moe", text_config={"num_hidden_layers": 2} | inner, **outer)["tie_word_embeddings"] is tied
 
 
+def test_llama_4s_old_spelling_of_temperature_tuning_is_read(read):
+    assert read("llama4", text_config={"attn_temperature_tuning": 4})["attn_temperature_tuning"] is True
+    assert read("llama4_text", attn_temperature_tuning=0)["attn_temperature_tuning"] is False
+
+
 def test_attn_factor_multiplies_the_attention_factor_of_yarn(tmp_path):
     rope = YARN | {"rope_theta": 1e4}
     oracle = Oracle(save_tiny(tmp_path, "llama", rope_parameters=rope | {"attention_factor": 1.0}))

@@ -69,7 +69,7 @@ def test_qwen3_vls_transposed_experts_stay_in_fp8(tmp_path):
     assert quantized_share(ranks.models[0]) > 0.15
 
 
-@pytest.mark.parametrize("shape", cases({"tp": 4}, rest=[{"tp": 2, "pp": 3, "ep": 2}, {"dp": 2, "ep": 2}]), ids=str)
+@pytest.mark.parametrize("shape", cases({}, rest=[{"tp": 4}, {"tp": 2, "pp": 3, "ep": 2}, {"dp": 2, "ep": 2}]), ids=str)
 def test_qwen3_5_loads_with_stacked_experts_and_a_layer_for_mtp(tmp_path, shape):
     oracle = Oracle(save_tiny(tmp_path, "qwen3_5_moe", **CASES["qwen3_5_moe_text"][1]))
     edit_tensors(tmp_path, lambda _: oracle.model.state_dict() | {"mtp.fc.weight": torch.ones(48, 96)})
