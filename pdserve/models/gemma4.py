@@ -1,6 +1,7 @@
 """Gemma 4: window and full layers whose heads differ in size and number, and a scale on each layer's output.
 
 26B-A4B has experts beside each MLP. E2B and E4B have per-layer embeddings, and their last layers share KV caches.
+12B (`gemma4_unified`) has the layers of 31B.
 """
 
 from dataclasses import replace
@@ -30,9 +31,14 @@ from pdserve.models.builders.weights import WeightLoader
 from pdserve.models.loading.stages import kv_source_layers, pipeline_stages
 
 PER_LAYER_FIELDS = {"head_dim", "num_key_value_heads"}
+NOT_IN_UNIFIED = {"enable_moe_block": False, "num_experts": None, "hidden_size_per_layer_input": 0}
 
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
+    if config.model_type == "gemma4_unified_text":
+        for field, neutral in NOT_IN_UNIFIED.items():
+            require(config, field, neutral, None)
+        config = SimpleNamespace(**vars(config) | NOT_IN_UNIFIED)
     _check_config(config)
     hidden_size = config.hidden_size
     eps = config.rms_norm_eps

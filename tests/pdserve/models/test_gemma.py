@@ -177,3 +177,9 @@ def test_experts_may_be_stored_one_by_one_and_in_nvfp4(tmp_path):
     quantized, dequantized = (Ranks(each) for each in write_quantized(folder, "modelopt-nvfp4"))
     assert all(moe.down.scheme for moe in find_parts(quantized.models[0].decoder.weights, MoE))
     torch.testing.assert_close(quantized.logprobs(PROMPTS), dequantized.logprobs(PROMPTS), atol=1e-3, rtol=0)
+
+
+@pytest.mark.matrix
+def test_the_unified_wrapper_passes_text_through(tmp_path):
+    oracle = Oracle(save_tiny(tmp_path, "gemma4_unified", **CASES["gemma4_unified_text"][1]))
+    assert_matches(Ranks(tmp_path, tp=2), oracle, PROMPTS)

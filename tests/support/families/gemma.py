@@ -23,6 +23,7 @@ CASES: dict[str, tuple[str, dict]] = {
         LIKE_31B | {"attention_bias": True, "use_bidirectional_attention": "vision", "tie_word_embeddings": True},
     ),
     "gemma4 with shared KV and per-layer inputs": ("gemma4_text", LIKE_E2B),
+    "gemma4_unified_text": ("gemma4_unified_text", LIKE_31B),
 }
 COMPONENTS = {
     "gemma2": ["attention", "window"],
