@@ -16,6 +16,8 @@ EXPERT = re.compile(r"\.experts\.|moe\.(input|output)_linear")
 REPLICATED = re.compile(
     r"norm|\bln_|(q|kv)_a_proj|\.(indexer|compressor|gate|router|kv_proj)\.|latent_proj|_hc\.|^hc_head\.|\.per_layer_"
 )
+FLOAT32 = re.compile(r"\.(gate|router|router\.\w+|weights_proj)\.weight$|(_hc|^hc_head)\.|\.(tid2eid|position_bias)$")
+"""Routers and the other matrices that are held in float32, whatever the model's type and quantization."""
 KV_PROJ = re.compile(r"\.[kv]_proj\.")
 EMBEDDING = re.compile(r"(embed_tokens|embeddings?|wte)\.")
 ALL_LAYERS = re.compile(r"embed_tokens_per_layer\.|per_layer_model_projection\.")  # with a slice for each layer
@@ -35,6 +37,8 @@ def estimate_bytes(
     """
 
     def loaded_bytes(name: str) -> int:
+        if FLOAT32.search(name):
+            return checkpoint.sizes[name] * torch.float32.itemsize
         if quantization is None:
             return checkpoint.nbytes(name, dtype)
         is_embedding = bool(EMBEDDING.match(name)) or name.startswith(("lm_head.", "embed_tokens_per_layer."))
@@ -82,6 +86,8 @@ def _rank_share(sizes: dict[str, int], config: dict[str, Any], parallel: Paralle
             return 1 / (tp_size * parallel.dp_group.size)
         if KV_PROJ.search(name) and (layer := LAYER.match(name)):
             return kv_share(name, int(layer[1]))
+        if ".o_a_proj." in name:  # DeepSeek-V4 splits it by groups of heads
+            return 1 / min(tp_size, config["o_groups"])
         if name.startswith("per_layer_model_projection."):
             return parallel.tp_group.rank == 0
         return 1 if REPLICATED.search(name) else 1 / tp_size
