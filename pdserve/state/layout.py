@@ -49,8 +49,9 @@ class StateSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     heads: int  # of the whole model
     sides: int  # 2 for keys and values
     dim: int
-    window: int | None = None  # in tokens, for sliding-window attention
-    recurrent: bool = False
+    # A profile of format 1 always has these two. msgspec omits plain defaults, but not those from a factory.
+    window: int | None = msgspec.field(default_factory=lambda: None)  # in tokens, for sliding-window attention
+    recurrent: bool = msgspec.field(default_factory=bool)
     precise: bool = False  # never rounded to 8 bits, in a pool or on the wire
 
     @property
