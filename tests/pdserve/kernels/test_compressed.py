@@ -16,6 +16,7 @@ LAYOUTS = {  # ratio, overlap, entry width, RoPE pairs, page size, the cache's t
     "long blocks": (128, False, 256, 32, 16, torch.bfloat16),
     "blocks longer than an entry": (50, False, 24, 12, 1, torch.float16),
     "pairs": (2, True, 17, 1, 200, torch.bfloat16),
+    "published": (4, True, 512, 32, 64, torch.bfloat16),
 }
 layouts = pytest.mark.parametrize("layout", cases("overlapping", rest=list(LAYOUTS)[1:]))
 

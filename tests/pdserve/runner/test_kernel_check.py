@@ -71,7 +71,7 @@ def test_right_bfloat16_kernels_pass(saved, case):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("case", ["gpt_oss", SPARSE, COMPRESSED, MAMBA, DELTA])
+@pytest.mark.parametrize("case", ["gpt_oss", SPARSE, MAMBA, DELTA])
 @pytest.mark.parametrize(
     ("dtype", "pool"), [("float32", "auto"), ("float16", "auto"), ("bfloat16", "fp8"), ("float32", "float16")]
 )

@@ -17,11 +17,12 @@ from tests.support.gpu import DEVICE, ON_GPU, TRITON
 from tests.support.quantized_packing import pack_randomly
 from tests.support.real_shapes import REAL
 
-SPLIT_OVER_8 = ("DeepSeek-V3", "DeepSeek-V3.2", "gpt-oss 120B")
+SPLIT_OVER_8 = ("DeepSeek-V3", "DeepSeek-V3.2", "DeepSeek-V4-Flash", "DeepSeek-V4-Pro", "Kimi K2", "gpt-oss 120B")
 SMALL = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 200, "num_attention_heads": 2}
 MODELS = REAL if ON_GPU else {"a small Llama": ("llama", SMALL | {"vocab_size": 1000})}
 PUBLISHED_FORMATS = [
     ("DeepSeek-V3", "fp8 by block"),
+    ("DeepSeek-V4-Flash", "fp8 by block"),
     ("gpt-oss 120B", "mxfp4"),
     ("Qwen3 30B-A3B", "nvfp4"),
     ("Qwen2.5 7B", "int4 with zeros"),

@@ -17,7 +17,14 @@ from tests.support.meta_steps import NoWaiting
 from tests.support.real_shapes import REAL
 
 USUAL, FP8, HALF = ("bfloat16", "bfloat16"), ("bfloat16", "float8_e4m3fn"), ("float16", "float16")
-QUICK = {"Llama 3 8B": USUAL, "gpt-oss 120B": FP8, "DeepSeek-V3.2": USUAL, "Qwen3-Next": USUAL, "Nemotron-H": HALF}
+QUICK = {
+    "Llama 3 8B": USUAL,
+    "gpt-oss 120B": FP8,
+    "DeepSeek-V3.2": USUAL,
+    "Qwen3-Next": USUAL,
+    "Nemotron-H": HALF,
+    "DeepSeek-V4-Flash": USUAL,
+}
 ROOT = Path(__file__).parents[4]
 
 
