@@ -88,7 +88,8 @@ def profiled(model: Path, half: int) -> HardwareProfile:
 
 def scaled(workload: PredictedWorkload, profile: HardwareProfile) -> tuple[list[BenchRequest], Slo]:
     size, items = profile.sizes[0], workload.dataset.items()
-    reach, lengths = AttentionSpan(size.layout.components), [item.input_tokens for item in items]
+    reach = AttentionSpan(size.layout.components, size.layout.tp_size)
+    lengths = [item.input_tokens for item in items]
     prefills = [sum(map(size.costs.seconds, reach.prefill(length, size.chunk))) for length in lengths]
     step = size.costs.seconds(reach.decoding([statistics.mean(lengths)]))
     limits = Slo(round(1000 * workload.first_token * max(prefills)), round(1000 * workload.per_token * step, 1))

@@ -46,6 +46,8 @@ def _build(config: dict[str, Any]) -> Any:
             section["model_type"] = ALIASES[section["model_type"]]
     parsed = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
     text_config = parsed.get_text_config()
+    if (vars(text_config).get("pad_token_id") or 0) >= text_config.vocab_size:  # a default, which was not shrunk
+        text_config.pad_token_id = 0
     for tower in (vars(parsed).get(name) for name in parsed.sub_configs):
         if tower is not None and tower is not text_config:
             tower.update({name: size for name, size in TOWER_SIZES.items() if name in vars(tower)})
@@ -67,3 +69,7 @@ def _randomize(model: Any) -> None:
             tensor += 0.2 * torch.randn_like(tensor)
         elif tensor.is_floating_point() and tensor.ndim > 1:
             tensor.normal_(0, tensor.shape[-1] ** -0.5)
+    # Gemma 4 leaves the scale of its scores to its trained norms. With norms near 1, rounding errors would explode.
+    for module in model.modules():
+        if type(module).__name__.startswith("Gemma4") and type(module).__name__.endswith("TextAttention"):
+            module.q_norm.weight *= module.head_dim**-0.5
