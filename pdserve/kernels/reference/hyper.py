@@ -27,10 +27,10 @@ class ReferenceHyper(HyperKernels):
         return torch.cat([pre, post, comb.flatten(1)], dim=1)
 
     def collapse(self, streams: Tensor, gates: Tensor, num_streams: int) -> Tensor:
-        return (gates[:, :num_streams, None] * streams.unflatten(1, (num_streams, -1))).sum(1)
+        return (gates[:, :num_streams, None] * torch.unflatten(streams, 1, (num_streams, -1))).sum(1)
 
     def combine(self, x: Tensor, streams: Tensor, gates: Tensor) -> Tensor:
         count = streams.shape[1] // x.shape[1]
         post = gates[:, count : 2 * count, None]
-        comb = gates[:, 2 * count :].unflatten(1, (count, count))
-        return (post * x[:, None] + comb.mT @ streams.unflatten(1, (count, -1))).flatten(1)
+        comb = torch.unflatten(gates[:, 2 * count :], 1, (count, count))
+        return (post * x[:, None] + comb.mT @ torch.unflatten(streams, 1, (count, -1))).flatten(1)

@@ -2,6 +2,7 @@ import io
 import shutil
 import struct
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from pdserve.kernels.cpu import library
 from pdserve.kernels.cpu.check import first_disagreement
 from pdserve.kernels.cpu.kernels import CpuKernels
+from pdserve.kernels.cpu.packing import weight_arguments
 from setup import FLAGS, ISA_VARIANTS, SOURCES
 from tests.support.needs import need
 
@@ -22,6 +24,7 @@ class Emulated(CpuKernels):
         self._program = program
         self._library.has_int8_dot = has_sdot
         self._launcher.call = self._call
+        self._launcher.weight_arguments = partial(weight_arguments, self._library)  # tensors, not this host's addresses
 
     def _call(self, kernel, rows, *arguments):
         buffers = {}  # by identity, since a kernel may write through one field what it reads through another
