@@ -1,13 +1,14 @@
 """Serves each config in a folder at a small size, and compares its logprobs with those of transformers in float32.
 
 Each subfolder holds a model's config.json, and any hf_quant_config.json. These are first checked as they are published.
-The weights are random and not quantized. It exits with an error if a config is accepted and wrong.
+The weights are random and not quantized. It exits with an error if an accepted config is wrong or not compared.
 """
 
 import argparse
 import random
 import sys
 import tempfile
+import traceback
 from collections import Counter, defaultdict
 from enum import StrEnum
 from pathlib import Path
@@ -82,6 +83,9 @@ def judge(published: Path) -> tuple[Verdict, str]:
                 errors.append(largest_error(oracle, Path(folder), seed))
             except StartupError as error:
                 return Verdict.REFUSED, str(error)
+            except Exception as error:  # so that the other configs still get their verdicts
+                traceback.print_exc()
+                return Verdict.UNCHECKED, f"the comparison failed: {one_line(error)}"
         if errors[-1] <= TOLERANCE:
             break
     verdict = Verdict.RIGHT if errors[-1] <= TOLERANCE else Verdict.WRONG

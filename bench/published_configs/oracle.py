@@ -24,7 +24,7 @@ class Oracle:
 
     def __init__(self, config: dict[str, Any], folder: Path, seed: int) -> None:
         torch.manual_seed(seed)
-        self._model = _build(config).eval()
+        self._model = _build(config, folder).eval()
         _randomize(self._model)
         self._model.save_pretrained(folder)
         (folder / "config.json").write_text(json.dumps(config))
@@ -36,7 +36,7 @@ class Oracle:
         return logits.log_softmax(-1)[range(len(output)), output]
 
 
-def _build(config: dict[str, Any]) -> Any:
+def _build(config: dict[str, Any], folder: Path) -> Any:
     fields = copy.deepcopy(config)
     for section in (fields, fields.get("text_config") or {}):
         section.pop("auto_map", None)
@@ -44,7 +44,8 @@ def _build(config: dict[str, Any]) -> Any:
             section["time_step_limit"] = [0.0, torch.inf]
         if section.get("model_type") in ALIASES:
             section["model_type"] = ALIASES[section["model_type"]]
-    parsed = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    (folder / "config.json").write_text(json.dumps(fields))
+    parsed = transformers.AutoConfig.from_pretrained(folder)  # which takes a Mistral with layer_types for a Ministral
     text_config = parsed.get_text_config()
     if (vars(text_config).get("pad_token_id") or 0) >= text_config.vocab_size:  # a default, which was not shrunk
         text_config.pad_token_id = 0

@@ -28,6 +28,8 @@ UPPER_LIMITS = {
     "mamba_d_ssm": 256,
     # The prompts must reach past these.
     **dict.fromkeys(("sliding_window", "sliding_window_size", "attention_chunk_size", "index_topk"), 24),
+    "floor_scale": 64,  # the period of Llama 4's query scale
+    "max_window_layers": NUM_LAYERS // 2,  # Qwen's layers after these have the window
 }
 KV_HEAD_FIELDS = ("num_key_value_heads", "num_global_key_value_heads", "swa_num_key_value_heads")
 LAYER_COUNT_FIELDS = ("num_hidden_layers", "n_layer", "num_layers")

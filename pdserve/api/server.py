@@ -103,7 +103,7 @@ async def _run_engine(state: ServerState, cluster_keys: tuple[bytes, ...]) -> No
     tokenizer_folder = folder
     if config.tokenizer_path not in (None, config.model):
         tokenizer_folder = await asyncio.to_thread(locate_tokenizer, str(config.tokenizer_path))
-    model_config = await asyncio.to_thread(read_config, folder, config.json_model_override_args)
+    model_config = await asyncio.to_thread(read_config, folder, config.json_model_override_args, config.context_length)
     start = StartEngine(config, str(folder), model_config, cluster_keys, tokenizer_digest(tokenizer_folder))
     await asyncio.gather(state.engine.run(start), _open_for_requests(state, folder, tokenizer_folder))
 

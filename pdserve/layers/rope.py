@@ -48,7 +48,8 @@ class RotaryEmbedding:
         self.scale: float = scale  # of the cosines and sines
 
         # Past these, dynamic RoPE and LongRoPE change the angles of earlier tokens, whose keys are already cached.
-        self.max_positions: int = trained_length if rope_type == "longrope" else max_positions
+        changes_factors = rope_type == "longrope" and params["short_factor"] != params.get("long_factor")
+        self.max_positions: int = trained_length if changes_factors else max_positions
         if rope_type == "yarn":
             self.max_positions = max(max_positions, int(trained_length * factor))
 
@@ -105,7 +106,7 @@ def _yarn(inv_freq: Tensor, params: RopeParameters) -> tuple[Tensor, float]:
 
 
 def _longrope(inv_freq: Tensor, params: RopeParameters) -> tuple[Tensor, float]:
-    """Only the short factors apply, since the context ends at the trained length."""
+    """Only the short factors apply. For a longer context, `read_config` puts the long ones in their place."""
     scale = math.sqrt(1 + math.log(max(1, params["factor"]), params[TRAINED_LENGTH]))
     return inv_freq / torch.tensor(params["short_factor"]), scale
 

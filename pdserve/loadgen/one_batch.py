@@ -48,7 +48,8 @@ class OneBatch:
 
     def __init__(self, config: WorkerConfig) -> None:
         folder = locate_served_model(config)
-        self.engine = OfflineEngine(config, folder, read_config(folder, config.json_model_override_args))
+        model_config = read_config(folder, config.json_model_override_args, config.context_length)
+        self.engine = OfflineEngine(config, folder, model_config)
         self._ids = itertools.count()
 
     def time(self, batch: int, length: int, steps: int, params: SamplingParams) -> BatchTiming:

@@ -75,7 +75,7 @@ class GpuEstimator:
         self._config = config
         self._gpu = gpu
         self._dtype = "bfloat16" if config.dtype == "auto" else config.dtype  # only its size matters here
-        model = read_config(folder, config.json_model_override_args)
+        model = read_config(folder, config.json_model_override_args, config.context_length)
         if resolve_model_impl(model["model_type"], config.model_impl) == "transformers":
             raise StartupError(
                 f"{model['model_type']} would run through transformers' layers, whose steps cannot be estimated. "

@@ -59,9 +59,10 @@ class Ranks:
         quantization=None,
         pool="auto",
         model_impl="auto",
+        context_length=None,
         **shape,
     ):
-        config, self.places = read_config(folder), places(**shape)
+        config, self.places = read_config(folder, None, context_length), places(**shape)
         load = partial(
             load_model, folder, config, dtype, pool, kernels, 1, quantization=quantization, model_impl=model_impl
         )

@@ -6,6 +6,7 @@ Those that change a model's output are applied here, or refused by name.
 
 import dataclasses
 import json
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from pdserve.errors import StartupError, one_line
 from pdserve.models.loading.deepseek_v4_files import with_omitted_fields
 from pdserve.models.loading.folder import declared_config
 from pdserve.models.registry import ALIASES, FLAT_WRAPPERS, ORIGINAL_LLAVA, WRAPPERS
+
+log = logging.getLogger(__name__)
 
 FIXED_FIELDS = {"is_causal": True, "use_bidirectional_attention": False, "per_layer_config": {}}
 """Fields that any family's config may carry, each with the only value that is supported."""
@@ -60,9 +63,10 @@ FAMILY_ROPE_KEYS = {"ministral3": ("llama_4_scaling_beta", "max_position_embeddi
 NEUTRAL_ROPE_VALUES = {"attn_factor": 1, "extrapolation_factor": 1, "llama_4_scaling_beta": 0}
 
 
-def read_config(folder: Path, overrides: str | None = None) -> dict[str, Any]:
-    """The text model's config, completed by transformers and checked. `overrides` is --json-model-override-args.
+def read_config(folder: Path, overrides: str | None = None, context_length: int | None = None) -> dict[str, Any]:
+    """The text model's config, completed by transformers and checked.
 
+    `overrides` is --json-model-override-args. `context_length` is --context-length, which chooses LongRoPE's factors.
     It is plain data, since the engine process does without transformers, which costs 85 MB and 2 s.
     """
     from transformers import CONFIG_MAPPING
@@ -97,7 +101,7 @@ def read_config(folder: Path, overrides: str | None = None) -> dict[str, Any]:
     _check_rope_scaling(written, config)
     _check_trained_length(written, config)
     _limit_to_one_chunk(config)
-    return config
+    return _with_longrope_factors(config, context_length)
 
 
 def _parse_json(text: str) -> dict[str, Any]:
@@ -241,3 +245,22 @@ def _limit_to_one_chunk(config: dict[str, Any]) -> None:
             config["max_position_embeddings"] = min(config["max_position_embeddings"], chunk_size - local_size)
         case _:
             raise StartupError("dual_chunk_attention_config must have a chunk_size and a local_size")
+
+
+def _with_longrope_factors(config: dict[str, Any], context_length: int | None) -> dict[str, Any]:
+    """The config, with LongRoPE's long factors in place of its short ones if the context passes the trained length.
+
+    One set serves every position, as in vLLM, since the keys in the KV cache cannot be turned again.
+    """
+    rope = config.get("rope_parameters") or {}
+    if rope.get("rope_type") != "longrope" or rope.get("short_factor") == rope.get("long_factor"):
+        return config
+    trained_length = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
+    if (context_length or 0) > trained_length:
+        factors = f"long, for a --context-length above {trained_length}"
+        config = config | {"rope_parameters": rope | {"short_factor": rope.get("long_factor")}}
+        log.info("LongRoPE uses its long factors at every position, since --context-length is above %d", trained_length)
+    else:
+        factors = f"short, for a --context-length up to {trained_length}"
+        log.info("LongRoPE uses its short factors. A --context-length above %d takes the long ones.", trained_length)
+    return {"longrope_factors": factors} | config  # first, so that it is the difference that unequal workers report

@@ -109,6 +109,22 @@ def test_phi3s_published_longrope_ends_the_context_at_the_trained_length(tmp_pat
     assert ranks.models[0].decoder.max_positions == 256
 
 
+def test_a_context_past_longropes_trained_length_takes_the_long_factors(tmp_path, caplog):
+    fields = CASES["phi3 with longrope on part of a head"][1] | {"original_max_position_embeddings": 32}
+    fields["rope_parameters"] = fields["rope_parameters"] | {"original_max_position_embeddings": 32}
+    oracle = Oracle(save_tiny(tmp_path, "phi3", **fields))
+    with caplog.at_level("INFO"):
+        long = Ranks(tmp_path, context_length=33)
+    assert "long factors at every position" in caplog.text
+    assert_matches(long, oracle, [prompt(40)])
+    assert long.models[0].decoder.max_positions == 512
+
+    short = Ranks(tmp_path, context_length=32)
+    assert_matches(short, oracle, [prompt(30)])
+    ours, theirs = short.models[0].fingerprint, long.models[0].fingerprint
+    assert "--context-length" in next(value for name, value in ours.items() if theirs[name] != value)
+
+
 @pytest.mark.parametrize(("window", "kept"), [(4095, 4095), (4096, None), (262144, None)])
 def test_a_window_as_long_as_phi3s_context_is_full_attention(tmp_path, window, kept):
     decoder = built(tmp_path, "phi3", sliding_window=window, max_position_embeddings=4096)
