@@ -24,7 +24,7 @@ from pdserve.models.quantization.kv_scales import read_kv_scales
 from pdserve.models.quantization.quantized_tensor import QuantizedTensor
 from pdserve.models.quantization.readers import find_weights, unsupported_storage
 from pdserve.models.quantization.stored_tensor import FLOAT_TYPES, StoredTensor
-from pdserve.models.registry import FAMILIES
+from pdserve.models.registry import FAMILIES, WRAPPERS
 
 log = logging.getLogger(__name__)
 
@@ -238,8 +238,13 @@ def _text_model_tensors(folder: Path) -> dict[str, StoredTensor]:
     if any(WRAPPER_PREFIX.match(tensor.key) for tensor in tensors):
         tensors = [each for each in tensors if WRAPPER_PREFIX.match(each.key) or each.key.startswith("lm_head.")]
     by_name = {_plain_name(tensor.key): tensor for tensor in tensors if not TOWER.match(tensor.key)}
-    is_deepseek_v4 = FAMILIES.get(str(written_config(folder).get("model_type"))) == "deepseek_v4"
-    return with_transformers_names(by_name) if is_deepseek_v4 else by_name
+    model_type = str(written_config(folder).get("model_type"))
+    family = FAMILIES.get(WRAPPERS.get(model_type) or model_type)
+    if family == "deepseek_v4":
+        return with_transformers_names(by_name)
+    if family == "gemma4":  # some of ModelOpt's exports have the experts under vLLM's name for them
+        return {name.replace(".moe.experts.", ".experts."): tensor for name, tensor in by_name.items()}
+    return by_name
 
 
 def _plain_name(key: str) -> str:

@@ -1,6 +1,7 @@
 """Gemma 2 and Gemma 4 against transformers, and what is Gemma 4's own: shared KV caches and per-layer embeddings."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from tests.support.families.gemma import CASES, FULL, WINDOW, layers
 from tests.support.kv_scales import add_kv_scales
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases
-from tests.support.quantize import edit_config, edit_tensors, write_quantized
+from tests.support.quantize import edit_config, edit_tensors, pack_words, round_to_integers, write_quantized
 from tests.support.quantized_models import quantized_on_load, save_quantizable
 from tests.support.ranks import Ranks, assert_matches
 
@@ -177,6 +178,36 @@ def test_experts_may_be_stored_one_by_one_and_in_nvfp4(tmp_path):
     quantized, dequantized = (Ranks(each) for each in write_quantized(folder, "modelopt-nvfp4"))
     assert all(moe.down.scheme for moe in find_parts(quantized.models[0].decoder.weights, MoE))
     torch.testing.assert_close(quantized.logprobs(PROMPTS), dequantized.logprobs(PROMPTS), atol=1e-3, rtol=0)
+
+
+@pytest.mark.matrix
+def test_experts_may_be_stored_under_vllm_s_name_for_them(tmp_path):
+    oracle = Oracle(save_tiny(tmp_path, "gemma4", **CASES["gemma4_text"][1]))
+
+    def rename(tensors):
+        return {name.replace(".experts.", ".moe.experts."): each for name, each in unstack_experts(tensors).items()}
+
+    edit_tensors(tmp_path, rename)
+    assert_matches(Ranks(tmp_path), oracle, PROMPTS)
+
+
+@pytest.mark.matrix
+def test_stacked_experts_may_be_packed_integers(tmp_path):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 64}
+    plain = save_tiny(tmp_path / "plain", "gemma4", **CASES["gemma4_text"][1] | sizes)
+    packed = shutil.copytree(plain, tmp_path / "packed")
+    tensors = load_file(plain / "model.safetensors")
+    stored = dict(tensors)
+    for name in [name for name in tensors if ".experts." in name]:
+        experts = [round_to_integers(matrix, 4, 32, symmetric=True) for matrix in stored.pop(name)]
+        values, scales, _, tensors[name] = map(torch.stack, zip(*experts, strict=True))
+        stored |= {f"{name}_packed": pack_words(values, 4), f"{name}_scale": scales}
+    edit_tensors(plain, lambda _: tensors)
+    edit_tensors(packed, lambda _: stored)
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 32}}
+    declaration = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": group}}
+    edit_config(packed, quantization_config=declaration)
+    assert_matches(Ranks(packed, tp=2), Oracle(plain), PROMPTS)
 
 
 @pytest.mark.matrix
