@@ -5,6 +5,7 @@ import torch
 
 from tests.support.backends import flags_for, injection
 from tests.support.cluster import answer, at_once, body, free_port, with_variables
+from tests.support.families.deepseek_v4 import PUBLISHED_RATES, V4
 from tests.support.models import Oracle, prompt, save_tiny
 from tests.support.needs import cases, need_backend
 from tests.support.ranges import overflow_on_token
@@ -64,6 +65,33 @@ def test_unequal_pools_meet_in_float16(servers, tiny, dtypes):
         assert result["meta_info"]["timings"]["transfer_bytes"] == len(request["input_ids"]) * ROWS * 12 * 2
         assert error(oracle, request, result) < 0.05
     cluster.wait_idle()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("prefill", "decode", "tolerance"),
+    [
+        ({}, {}, 0.1),
+        ({"wire_dtype": "int8"}, {"kv_cache_dtype": "float16"}, 0.15),
+        ({"kv_cache_dtype": "float16"}, {"kv_cache_dtype": "fp8"}, 0.8),
+        ({"kv_cache_dtype": "fp8"}, {"kv_cache_dtype": "float32"}, 0.8),
+    ],
+    ids=["defaults", "int8", "to fp8", "from fp8"],
+)
+def test_compressed_state_changes_its_type_with_hits_inside_a_block(servers, tmp_path, prefill, decode, tolerance):
+    # Every entry and every expert is chosen, so that rounding cannot change a choice.
+    fields = V4 | PUBLISHED_RATES | {"index_topk": 256, "num_experts_per_tok": V4["n_routed_experts"]}
+    folder = save_tiny(tmp_path, "deepseek_v4", tokenizer=True, dtype=torch.bfloat16, **fields)
+    cluster = servers.cluster(folder, prefill=prefill, decode=decode | {"page_size": 7})
+    oracle = Oracle(folder)
+    ids = prompt(400)
+    for shared, cached in [(400, 0), (280, 272), (135, 128), (50, 48)]:
+        request = body(ids[:shared] + prompt(9, shared))
+        result = cluster.generate(request)
+        assert result["meta_info"]["cached_tokens"] == cached
+        assert error(oracle, request, result) < tolerance
+    cluster.wait_idle()
+    assert cluster.decode.metric("transfer_corruptions_total") == 0
 
 
 @pytest.mark.matrix
