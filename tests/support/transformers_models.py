@@ -12,6 +12,8 @@ from tests.support.models import END, VOCAB, Oracle, prompt
 MAX_PARAMETERS = 20_000_000
 WINDOW = 30  # longer than the sequence that the start-up check compares
 
+LAYER_KINDS = ["sliding_attention", "full_attention"]
+
 SIZES = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), VOCAB),
     **dict.fromkeys(("hidden_size", "word_embed_proj_dim", "embedding_size"), 64),
@@ -30,10 +32,23 @@ SIZES = {
     "is_decoder": True,
     "bos_token_id": 257,
     "eos_token_id": END,
-    "pad_token_id": 256,
+    "pad_token_id": 1,
 }
 
 FAMILY_SIZES = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": LAYER_KINDS * 2},
+    "git": {"vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": WINDOW},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["full_attention"] * 4},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
     "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 1},
 }
 
@@ -42,7 +57,7 @@ def tiny_config(family, **changes):
     """The family's default config, with each size that it has made small."""
     config_class = transformers.CONFIG_MAPPING[family]
     own_fields = {field.name for field in dataclasses.fields(config_class)}
-    sizes = {config_class.attribute_map.get(name, name): value for name, value in SIZES.items()}
+    sizes = SIZES | {config_class.attribute_map.get(name, name): value for name, value in SIZES.items()}
     sizes = {name: value for name, value in sizes.items() if name in own_fields}
     if "kv_lora_rank" in sizes:  # MLA expands its latent for every head, and `head_dim` is that of its RoPE
         sizes |= {"num_key_value_heads": 4, "head_dim": 8}

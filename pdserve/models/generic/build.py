@@ -1,6 +1,8 @@
 """Builds one rank's shard of a model from transformers' layers, and checks it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +59,18 @@ def build(skeleton: Skeleton, weights: WeightLoader, pool_dtype: torch.dtype) ->
     return model
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Some container images turn TF32 on, whose rounding the checks would take for a difference."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@_without_tf32()
 def _checked(model: TransformersModel, pool_dtype: torch.dtype) -> TransformersModel:
     """The model with the paged attention that its layers ask for, once it has passed both checks."""
     trace = probe(model)

@@ -60,6 +60,7 @@ class ModuleLoader:
         # The largest weights go first: packing one briefly holds it three times.
         embedding = self._load_embedding(model.get_input_embeddings(), local_layers.start == 0)
         lm_head = self._load_lm_head(model.get_output_embeddings(), local_layers.stop == len(layers), embedding)
+        self._stand_ins.clear()  # those two are listed apart
         for index in local_layers:
             self._load_tree(layers[index])
             trim_heap()

@@ -97,7 +97,7 @@ class TransformersModel:
 
     def run_tokens(self, forward_pass: Pass, input_ids: Tensor, positions: Tensor, **arguments: Any) -> Tensor:
         """Runs each token as a sequence of its own, and gives the rows of logits."""
-        columns = {"input_ids": input_ids.long()[:, None], "position_ids": positions.long()[:, None]}
+        columns: dict[str, Any] = {"input_ids": input_ids.long()[:, None], "position_ids": positions.long()[:, None]}
         return self.run(forward_pass, **columns, **arguments)
 
     def run(self, forward_pass: Pass, use_cache: bool = False, **arguments: Any) -> Tensor:

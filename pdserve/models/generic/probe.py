@@ -169,10 +169,10 @@ def _run_with_cache(
     with refusing_failures("to decode a batch with paged attention"):
         try:
             return model.run_tokens(forward_pass, ids, positions, use_cache=True, **cache_argument)
-        except AttributeError as error:
-            if error.obj is cache:
+        except (AttributeError, TypeError) as error:
+            if isinstance(error, AttributeError) and error.obj is cache:
                 raise UnsupportedModelError(f"it keeps more than keys and values (cache.{error.name})") from error
-            if isinstance(error.obj, MaskRule):
+            if MaskRule.__name__ in str(error):
                 raise UnsupportedModelError("it has a mask or a bias of its own in attention") from error
             raise
 

@@ -60,5 +60,6 @@ def tolerance_for(model: TransformersModel) -> float:
 
 def row_errors(result: Tensor, expected: Tensor) -> Tensor:
     """Each row's error, relative to its length."""
-    lengths = expected.flatten(1).norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)
-    return (result - expected).flatten(1).norm(dim=1) / lengths
+    lengths: Tensor = expected.flatten(1).norm(dim=1)
+    errors: Tensor = (result - expected).flatten(1).norm(dim=1)
+    return errors / lengths.clamp(min=torch.finfo(torch.float32).tiny)

@@ -1,6 +1,8 @@
 """Makes transformers' model without its weights, and refuses what its config or its modules already rule out."""
 
+import dataclasses
 import inspect
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +18,7 @@ from pdserve.models.loading.model_impl import WRAPPED_ONLY
 NOT_SETTINGS = re.compile(r"auto_map|.*_implementation.*|output_(attentions|hidden_states|router_logits)|return_dict")
 """Fields of a config that choose other code, or other outputs. Some could name code on the hub."""
 STORAGE_FIELDS = ("quantization_config", "fusion_config")
+BOOKKEEPING_FIELDS = ("transformers_version", "dtype")
 
 OTHER_LAYER_TYPES = re.compile(r"linear|mamba|conv|hybrid|recurrent|sparse|compressed|index")
 """Those of `layer_types` that keep more than keys and values. The probe finds any other, but only after loading."""
@@ -37,6 +40,7 @@ def make_skeleton(fields: dict[str, Any]) -> Skeleton:
     with refusing_failures("to read its config"):
         config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(settings)
     _check_config(config)
+    _check_unchanged(config, settings)
     check_unread_fields(config, fields)
     with refusing_failures("to be built"):
         module = _instantiate(config)
@@ -63,6 +67,17 @@ def _check_config(config: Any) -> None:
             raise UnsupportedModelError(f"its {layer_type} layers keep more than keys and values")
 
 
+def _check_unchanged(config: Any, settings: dict[str, Any]) -> None:
+    """The settings have been through the config's class once already. A second time must not convert any again."""
+    read_again = config.to_dict()
+    for field in dataclasses.fields(config):
+        name = field.name
+        if name in settings and name in read_again and name not in BOOKKEEPING_FIELDS:
+            before, after = (json.loads(json.dumps(each[name])) for each in (settings, read_again))
+            if before != after:
+                raise UnsupportedModelError(f"its {name} changes each time that transformers reads it")
+
+
 def _instantiate(config: Any) -> Any:
     """The model on the meta device. A text model that has an LM head only inside its wrapper is given that wrapper."""
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
@@ -70,9 +85,8 @@ def _instantiate(config: Any) -> Any:
     auto_class: Any = transformers.AutoModelForCausalLM
     if wrapper is not None:
         auto_class = transformers.AutoModelForImageTextToText
-        config = transformers.CONFIG_MAPPING[wrapper](
-            text_config=config, tie_word_embeddings=config.tie_word_embeddings
-        )
+        wrapper_class: Any = transformers.CONFIG_MAPPING[wrapper]
+        config = wrapper_class(text_config=config, tie_word_embeddings=config.tie_word_embeddings)
     with torch.device("meta"):
         module = auto_class.from_config(config, trust_remote_code=False, **options)
     if wrapper is not None:

@@ -1,5 +1,6 @@
 """Reads the parameters of transformers' model from a checkpoint, whose names and layouts may be older ones."""
 
+import logging
 import re
 from collections import defaultdict
 from copy import deepcopy
@@ -25,9 +26,12 @@ from pdserve.models.builders.weights import WeightLoader, shifted
 from pdserve.models.generic.refusal import refusing_failures
 from pdserve.models.loading.checkpoint import Checkpoint
 
+log = logging.getLogger(__name__)
+
 PREFIXES = ("model.", "", "transformer.", "backbone.", "model.language_model.")
 """What `Checkpoint` may have taken off the start of a tensor's name."""
 MODEL_PREFIX = re.compile(r"^(model|transformer)\.(language_model\.)?")
+EXPECTED_UNUSED = re.compile(r"^(vision|vit)_|inv_freq$|position_ids$|\.(attn|attention)\.(masked_)?bias$")
 
 
 @dataclass
@@ -76,10 +80,12 @@ class ParameterReader:
         """A whole parameter, unquantized and in the type that the model declares, which for numbers is float32."""
         source = self._source(name)
         declared = self._parameters[name]
-        if isinstance(source, str):
-            tensor = self._weights.read(source, tuple(declared.shape))
-        else:
+        if isinstance(source, Conversion):
             tensor = self._convert(name, source)
+        elif declared.ndim or isinstance(self._weights.checkpoint, Checkpoint):
+            tensor = self._weights.read(source, tuple(declared.shape))
+        else:  # dummy weights have no scalars
+            tensor = self._weights.read(source, (1,))[0]
         return tensor.to(declared.dtype, memory_format=torch.contiguous_format, copy=True)
 
     def read_matrix(self, name: str, *shard: range, transposed: bool = False, is_embedding: bool = False) -> Weight:
@@ -105,6 +111,7 @@ class ParameterReader:
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         base = self._module.base_model_prefix
+        unused = []
         for stored in sorted(checkpoint.sizes, key=dot_natural_key):
             candidates = (
                 rename_source_key(prefix + stored, *rules, base, self._parameters)
@@ -116,6 +123,10 @@ class ParameterReader:
                 self._add_to_conversion(target, by_pattern[pattern]).sources[pattern].append(stored)
             elif target is not None:
                 self._sources[target] = stored
+            elif not EXPECTED_UNUSED.search(stored):
+                unused.append(stored)
+        if unused:
+            log.warning("transformers' model has no use for %d tensors, such as %s", len(unused), unused[0])
 
     def _add_to_conversion(self, target: str, converter: Any) -> Conversion:
         """The conversion whose first result is `target`. It becomes the source of all its results."""

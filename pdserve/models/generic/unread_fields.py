@@ -21,6 +21,7 @@ def _mimo_v2_flash(config: Any) -> dict[str, Any]:
         "rope_theta": full["rope_theta"],
         "swa_rope_theta": config.rope_parameters["sliding_attention"]["rope_theta"],
         "partial_rotary_factor": full.get("partial_rotary_factor"),
+        "attention_chunk_size": config.to_dict().get("sliding_window_size"),  # which it only repeats
         "layernorm_epsilon": config.rms_norm_eps,
         "hybrid_layer_pattern": [int(each == "sliding_attention") for each in config.layer_types],
         "moe_layer_freq": [int(each == "sparse") for each in config.mlp_layer_types],

@@ -21,10 +21,12 @@ log = logging.getLogger(__name__)
 FIXED_FIELDS = {"is_causal": True, "use_bidirectional_attention": False, "per_layer_config": {}}
 """Fields that any family's config may carry, each with the only value that is supported."""
 
-LEFT_TO_FAMILY = dict.fromkeys(
-    ("gemma4_text", "gemma4_unified_text"), ("use_bidirectional_attention", "per_layer_config")
-)
-"""Those of the fields above that a family applies or refuses by itself."""
+LEFT_TO_FAMILY = {
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), ("use_bidirectional_attention", "per_layer_config")),
+    "mimo_v2_flash": ("attention_chunk_size",),
+    "step3p5": ("per_layer_config",),
+}
+"""Those of the fields above and below that a family applies or refuses by itself."""
 
 FAMILY_SPECIFIC_FIELDS = {
     **dict.fromkeys(("attention_bias", "qkv_bias", "mlp_bias", "bias", "use_qk_norm"), False),
@@ -43,7 +45,6 @@ WITH_QK_NORM = (
 BUILT_IN: dict[str, dict[str, object]] = {
     **{family: {"attention_bias": True, "qkv_bias": True} for family in ("qwen2", "qwen2_vl_text", "qwen2_5_vl_text")},
     **{family: {"use_qk_norm": True} for family in WITH_QK_NORM},
-    "mimo_v2_flash": {"attention_chunk_size": 128},  # which repeats its window, and chunks nothing
 }
 """Values of those fields that describe what a family always does."""
 
@@ -154,12 +155,13 @@ def _check_outer_scaling(wrapper: dict[str, Any]) -> None:
 def _check_fields(config: dict[str, Any], own_fields: set[str]) -> None:
     """Refuses a field that would change the output, unless it is one of the family's `own_fields`."""
     family = config["model_type"]
+    left_to_family = LEFT_TO_FAMILY.get(family, ())
     for field, only in FIXED_FIELDS.items():
-        if field not in LEFT_TO_FAMILY.get(family, ()) and config.get(field) not in (None, only):
+        if field not in left_to_family and config.get(field) not in (None, only):
             raise StartupError(f"{field} {json.dumps(config[field])} is not supported")
     for field, neutral in FAMILY_SPECIFIC_FIELDS.items():
         built_in = BUILT_IN.get(family, {}).get(field)
-        if field not in own_fields and config.get(field) not in (None, neutral, built_in):
+        if field not in {*own_fields, *left_to_family} and config.get(field) not in (None, neutral, built_in):
             raise StartupError(f"{field} {json.dumps(config[field])} is not supported for {family}")
 
 

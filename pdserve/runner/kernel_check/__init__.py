@@ -64,6 +64,8 @@ def check_gpu_kernels(config: WorkerConfig, model: LoadedModel, sizes: CheckSize
 
 def _check_model(checker: KernelChecker, decoder: Model, pool: StatePool) -> None:
     """Checks every kernel that a forward pass calls, and sampling."""
+    if not decoder.uses_only_kernels:  # its own torch operations need real tensors
+        checker.result_device = checker.device
     checks = KernelChecks(checker)
     one_token = make_step([(1, 1)], checker.page_size, 1, checker.device).batch
     for rope in decoder.ropes():  # RoPE calls the kernel set that it was built with, and so not the stand-in

@@ -47,6 +47,7 @@ class KernelChecker:
         self.errors: dict[str, float] = {}  # for each kernel, its largest as a fraction of the tolerance
         # Queries meet an FP8 pool in 16 bits, and the reference reads the same FP8 numbers.
         self._tolerance = max(TOLERANCES[dtype], TOLERANCES[torch.float16 if pool_dtype.itemsize == 1 else pool_dtype])
+        self.result_device = torch.device("meta")  # of the rows that the model gets back from the checks
         self._results: dict[Hashable, Any] = {}
         self._generator = torch.Generator(self.device)
         self._kernel_name = ""
@@ -63,7 +64,7 @@ class KernelChecker:
                 raise
             except Exception as error:  # Triton, FlashInfer and the driver have no common kind of error
                 raise self.failure(f"failed ({type(error).__name__}: {one_line(error)})") from error
-            self._results[key] = None if result is None else torch.empty_like(result[:1], device="meta")
+            self._results[key] = None if result is None else torch.zeros_like(result[:1], device=self.result_device)
         return self._results[key]
 
     def failure(self, problem: str) -> StartupError:

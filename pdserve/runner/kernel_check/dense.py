@@ -44,7 +44,8 @@ class KernelChecks(CheckGroup, Kernels):
 
     def host_call(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int, width: int) -> Tensor:
         """No collective runs. Gathering the replicas' rows keeps their type, and the others give float32."""
-        return torch.empty(1, width, dtype=x.dtype if rows > len(x) else torch.float32, device="meta")
+        dtype = x.dtype if rows > len(x) else torch.float32
+        return torch.zeros(1, width, dtype=dtype, device=self.checker.result_device)
 
     def pack(
         self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
