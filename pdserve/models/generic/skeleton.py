@@ -37,8 +37,10 @@ class Skeleton:
 def make_skeleton(fields: dict[str, Any]) -> Skeleton:
     """`fields` come from `read_config`. The code is always that of the installed transformers."""
     settings = {name: value for name, value in fields.items() if _is_setting(name)}
+    if fields["model_type"] == "mistral" and fields.get("layer_types"):
+        settings["model_type"] = "ministral"  # as AutoConfig has it, since Mistral's layers all have the same window
     with refusing_failures("to read its config"):
-        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(settings)
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     _check_config(config)
     _check_unchanged(config, settings)
     check_unread_fields(config, fields)
@@ -134,7 +136,7 @@ def _max_positions(config: Any) -> int:
     for section in [each for each in rope.values() if isinstance(each, dict)] or [rope]:
         trained = section.get("original_max_position_embeddings") or declared
         match section.get("rope_type"):
-            case "longrope":
+            case "longrope" if section.get("short_factor") != section.get("long_factor"):
                 limits.append(min(trained, declared))
             case "yarn":
                 limits.append(max(declared, int(trained * (section.get("factor") or 1))))

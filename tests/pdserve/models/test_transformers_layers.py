@@ -181,13 +181,26 @@ def test_the_choice_is_logged_and_in_the_fingerprint_and_no_weight_is_held_twice
             | {"original_max_position_embeddings": 128},
             128,
         ),
+        (
+            {"rope_type": "longrope", "short_factor": [4.0] * 8, "long_factor": [4.0] * 8}
+            | {"original_max_position_embeddings": 128},
+            256,
+        ),
     ],
-    ids=["dynamic", "yarn", "longrope"],
+    ids=["dynamic", "yarn", "longrope", "longrope with one set of factors"],
 )
 def test_the_context_ends_before_rope_would_change_cached_keys(tmp_path, rope, context):
     engine = assert_right(save_shrunk(tmp_path, "olmo2", rope_parameters=rope | {"rope_theta": 1e4}))
     assert engine.sizing.context_length == context
     Oracle(tmp_path).assert_greedy(prompt(context - 6), *logprobs_of(engine, prompt(context - 6)))
+
+
+@pytest.mark.matrix
+def test_a_mistral_config_with_layer_types_has_windows_only_where_it_says(tmp_path):
+    save_shrunk(tmp_path, "ministral", layer_types=["full_attention", "sliding_attention"] * 2)
+    edit_config(tmp_path, model_type="mistral", architectures=["MistralForCausalLM"])
+    specs = assert_right(tmp_path).model.decoder.state_specs()
+    assert [spec.window for spec, _ in specs] == [None, WINDOW] * 2
 
 
 @pytest.mark.matrix
