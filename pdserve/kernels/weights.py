@@ -59,6 +59,8 @@ class PackedWeight:
     alpha: float = 1.0
     float32_output: bool = False  # even in a kernel set whose activations have 16 bits
 
+    escapes: Tensor | None = None  # the rest of a weight that the C++ kernels have compressed: see cpu/compression.py
+
     # For a `QuantizedWeight`, whose values are in `weight` and whose row scales are in `scale`:
     scheme: QuantScheme | None = None
     group_scales: Tensor | None = None  # these two are in the kernel set's layout

@@ -67,9 +67,11 @@ class KernelLibrary:
         self.native = ctypes.CDLL(str(path))
         self.native.pd_start.restype = ctypes.c_void_p
         self.native.pd_run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
+        self.native.pd_compress_panels.restype = ctypes.c_int64
         self.lanes: int = self.native.pd_lanes()  # floats in a vector
         self.has_bf16_dot = bool(self.native.pd_pairs())
         self.has_amx = bool(self.native.pd_matrix())
+        self.compresses_panels = bool(self.native.pd_compresses_panels())
         self.has_int8_dot = bool(self.native.pd_int8_dot())  # VNNI, or Arm's SDOT
         self.weight_memory = WeightMemory()
         self.seconds = 0.0  # spent in its kernels

@@ -1,6 +1,10 @@
 """The MoE kernels over the C++ library: csrc/moe.h."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pdserve.kernels.cpu.launcher import KernelLauncher
 from pdserve.kernels.cpu.weight_memory import WeightMemory
@@ -12,6 +16,18 @@ class CpuMoE(MoEKernels):
     def __init__(self, launcher: KernelLauncher, memory: WeightMemory) -> None:
         self._launcher = launcher
         self._memory = memory
+
+    def stack_weights(self, weights: Iterable[PackedWeight], count: int) -> PackedWeight:
+        # Compressed weights have unequal numbers of escapes, so those are padded once all are known.
+        escapes: list[Tensor] = []
+
+        def without_escapes(packed: PackedWeight) -> PackedWeight:
+            if packed.escapes is not None:
+                escapes.append(packed.escapes)
+            return replace(packed, escapes=None)
+
+        stack = super().stack_weights(map(without_escapes, weights), count)
+        return replace(stack, escapes=pad_sequence(escapes, batch_first=True)) if escapes else stack
 
     def select_experts(self, logits: Tensor, config: TopKConfig, fixed_experts: Tensor | None = None) -> Tensor:
         rows, num_experts = logits.shape

@@ -5,12 +5,14 @@ loop of a matmul reads its weights from consecutive addresses.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pdserve.kernels.cpu.compression import compress
 from pdserve.kernels.cpu.library import DTYPES, Argument, KernelLibrary
 from pdserve.kernels.quantized import GROUP_MULTIPLE, QuantizedWeight, QuantScheme, ValueType, Weight
 from pdserve.kernels.weights import Activation, InputRounding, PackedWeight
@@ -22,6 +24,8 @@ FP8_TYPES = (ValueType.FP8_E4M3, ValueType.FP8_E5M2)
 INPUT_GROUP_SIZE = 32  # inputs that share a scale when they are rounded to int8. Quantized panels hold whole groups.
 UNQUANTIZED = -1  # in place of a `ValueType`
 
+Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
 
 def pack_weight(
     library: KernelLibrary, weight: Weight, dtype: torch.dtype, bias: Tensor | None, activation: Activation
@@ -31,7 +35,9 @@ def pack_weight(
     packed_bias = None if bias is None else layout.by_column(bias[:, None].float())
     packed = PackedWeight(torch.empty(0), packed_bias, weight.shape[1], layout.out_features, activation)
     if isinstance(weight, Tensor):
-        return replace(packed, weight=_dense_panels(library, layout, weight, dtype))
+        if dtype is torch.bfloat16 and library.compresses_panels:
+            return compress(library, replace(packed, weight=_dense_panels(library, layout, weight, dtype, _zeros)))
+        return replace(packed, weight=_dense_panels(library, layout, weight, dtype, library.weight_memory.zeros))
 
     group_size = weight.scheme.group_size
     if group_size is not None and group_size % GROUP_MULTIPLE:
@@ -49,12 +55,14 @@ def pack_weight(
 
 def weight_arguments(library: KernelLibrary, packed: PackedWeight) -> tuple[Argument, ...]:
     """A weight or a stack of them, as the fields of `PackedWeight` in csrc/packed_weight.h."""
-    tensors = (packed.weight, packed.bias, packed.scale, packed.group_scales, packed.zeros)
+    tensors = (packed.weight, packed.bias, packed.scale, packed.group_scales, packed.zeros, packed.escapes)
     panel_bytes = packed.weight.shape[-1] * packed.weight.itemsize
-    shape = (packed.in_features, packed.out_features, panel_bytes)
+    escape_bytes = 0 if packed.escapes is None else packed.escapes.shape[-2:].numel()
+    shape = (packed.in_features, packed.out_features, panel_bytes, escape_bytes)
     epilogue = (packed.activation, float(packed.limit), float(packed.alpha))
     if packed.scheme is None:
-        return *tensors, *shape, DTYPES[packed.weight.dtype], *epilogue, UNQUANTIZED, 0, 0, 0, 0
+        dtype = packed.weight.dtype if packed.escapes is None else torch.bfloat16
+        return *tensors, *shape, DTYPES[dtype], *epilogue, UNQUANTIZED, 0, 0, 0, 0
 
     value_type, group_size = packed.scheme
     scale_type = 0 if packed.group_scales is None else SCALE_TYPES.index(packed.group_scales.dtype)
@@ -98,23 +106,30 @@ class _PanelLayout:
                 panels[full_panels, half, : len(rest)] = rest
 
 
-def _dense_panels(library: KernelLibrary, layout: _PanelLayout, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Memory for panels that are dropped again."""
+    return torch.zeros(shape, dtype=dtype)
+
+
+def _dense_panels(
+    library: KernelLibrary, layout: _PanelLayout, weight: Tensor, dtype: torch.dtype, zeros: Allocator
+) -> Tensor:
     """An unquantized weight, with one panel in each row."""
     in_features = weight.shape[1]
     if dtype is torch.bfloat16 and library.has_bf16_dot:
         # These instructions multiply two neighbouring inputs at once, and AMX takes 32 at a time.
         multiple = 32 if library.has_amx else 2
         padded_inputs = math.ceil(in_features / multiple) * multiple
-        panels = library.weight_memory.zeros((layout.num_panels, padded_inputs // 2, 2, layout.lanes, 2), dtype)
+        panels = zeros((layout.num_panels, padded_inputs // 2, 2, layout.lanes, 2), dtype)
         for parity in (0, 1):
             columns = weight[:, parity::2]
             layout.fill(panels[:, : columns.shape[1], ..., parity].permute(0, 2, 3, 1), columns)
     elif dtype is torch.bfloat16:
         # The two halves share each 32-bit lane, so that a shift and a mask upcast them.
-        panels = library.weight_memory.zeros((layout.num_panels, in_features, layout.lanes, 2), dtype)
+        panels = zeros((layout.num_panels, in_features, layout.lanes, 2), dtype)
         layout.fill(panels.permute(0, 3, 2, 1), weight)
     else:
-        panels = library.weight_memory.zeros((layout.num_panels, in_features, 2, layout.lanes), dtype)
+        panels = zeros((layout.num_panels, in_features, 2, layout.lanes), dtype)
         layout.fill(panels.permute(0, 2, 3, 1), weight)
     return panels.flatten(1)
 

@@ -25,14 +25,15 @@ class DenseMatmul {
 
  protected:
   // Many rows by one panel, whose values are at `values`: arithmetic is the limit.
-  // The tiles share out the fetching of the next panel.
+  // The tiles share out the fetching of the next panel, as it is stored.
   void many_rows(const Epilogue& op, const T* values, i64 row, i64 count, i64 panel) const {
     if constexpr (ON_MATRIX<T>) {
       many_strips(op, values, row, count, panel);
     } else {
-      const i64 step = 2 * W * sizeof(T), pace = ceil_div(step, ceil_div(count, TALLEST_TILE));
+      const i64 length = steps<T>(op.depth), pace = ceil_div(op.panel_bytes, length * ceil_div(count, TALLEST_TILE));
+      const i64 to_next = op.panel(panel + 1) - reinterpret_cast<const char*>(values);
       each_tile<TALLEST_TILE>(row, count, [&](auto R, i64 first_row, i64 index) LAMBDA {
-        tile<R(), 1>(op, values, first_row, panel, 0, steps<T>(op.depth) * (step + index * pace), pace);
+        tile<R(), 1>(op, values, first_row, panel, 0, to_next + length * index * pace, pace);
       });
     }
   }

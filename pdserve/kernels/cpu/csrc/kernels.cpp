@@ -23,6 +23,7 @@ struct Call {
 
 EXPORT int pd_lanes() { return W; }
 EXPORT int pd_pairs() { return PAIRED<Bfloat>; }
+EXPORT int pd_compresses_panels() { return COMPRESSES_PANELS; }
 EXPORT int pd_matrix() { return HAS_MATRIX; }
 EXPORT Threads* pd_start(int count) { return new Threads(count); }
 EXPORT void pd_stop(Threads* threads) { delete threads; }

@@ -1,6 +1,6 @@
 // Products with packed weights, and row look-ups in the same weights.
 //
-// There are three matmul classes. Each is made from the input rows, which it rounds and lays out as it needs, and has:
+// There are four matmul classes. Each is made from the input rows, which it rounds and lays out as it needs, and has:
 //
 //   multiply(op, row, count, from, to)   those rows by the panels from `from` to `to`, on the calling thread
 //   TALLEST_TILE                         the most rows that it multiplies at once
@@ -8,6 +8,7 @@
 //   rows_in_cache(depth)                 so many rows stay in the second-level cache while the panels pass
 #pragma once
 
+#include "compressed_matmul.h"
 #include "dense_matmul.h"
 #include "dequantizing_matmul.h"
 #include "integer_matmul.h"
@@ -15,6 +16,8 @@
 // Calls body with the matmul for this weight and these rows.
 template <class Body>
 void with_matmul(Threads& threads, const PackedWeight& weight, const float* x, i64 rows, Body body) {
+  if constexpr (COMPRESSES_PANELS)
+    if (weight.escapes) return body(CompressedMatmul<Bfloat>(threads, weight, x, rows));
   if (weight.value_type == UNQUANTIZED)
     return with_weight_type(weight.dtype, [&](auto type) {
       body(DenseMatmul<decltype(type)>(threads, weight, x, rows));
@@ -72,6 +75,11 @@ struct Embed {
 template <class Body>
 void each_in_row(const PackedWeight& weight, i64 row, Body body) {
   const i64 panel = row / (2 * W), half = row / W % 2, lane = row % W;
+  if (COMPRESSES_PANELS && weight.escapes)
+    return each_expanded_step(weight, panel, 0, [&](i64 pair, const Bits (&halves)[2]) {
+      for (i64 k = 2 * pair; k < std::min(weight.depth, 2 * pair + 2); k++)
+        body(k, ((Vec)(halves[half] >> k % 2 * 16 << 16))[lane]);
+    });
   if (weight.value_type == UNQUANTIZED)
     return with_weight_type(weight.dtype, [&](auto type) {
       using T = decltype(type);

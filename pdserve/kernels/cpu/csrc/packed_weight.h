@@ -16,8 +16,9 @@ struct PackedWeight {
   const float* scale;        // in the order of the weight's rows, or null
   const char* group_scales;  // (panel, group, half, lane), or null
   const int8_t* zeros;       // the same
+  const char* escapes;       // of compressed panels, or null: see compressed_panels.h
   i64 depth, width;          // in_features and out_features
-  i64 panel_bytes;
+  i64 panel_bytes, escape_bytes;
   Dtype dtype;  // of the values or, if those are quantized, the type that they are dequantized to
   Activation activation;
   double limit, alpha;
@@ -42,6 +43,7 @@ struct PackedWeight {
     if (scale) one.scale += index * width * (gated() ? 2 : 1);
     if (group_scales) one.group_scales += columns_before * groups() * scale_bytes();
     if (zeros) one.zeros += columns_before * groups();
+    if (escapes) one.escapes += index * escape_bytes;
     return one;
   }
 };

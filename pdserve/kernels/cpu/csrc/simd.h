@@ -1,5 +1,5 @@
-// Vectors of LANES floats, which the code calls W. Only this file, host.h, amx.h, rounding.h, int8_dot.h and
-// quantized_panels.h know an instruction set.
+// Vectors of LANES floats, which the code calls W. Only this file, host.h, amx.h, rounding.h, int8_dot.h,
+// quantized_panels.h and compressed_panels.h know an instruction set.
 //
 // Build with -ffp-contract=off: every fused multiply-add is then one that we wrote, so two
 // instantiations of a loop cannot round differently.
