@@ -16,8 +16,8 @@ ISA_VARIANTS = {"portable": ["-DLANES=4"]}
 if platform.machine() == "x86_64":
     ISA_VARIANTS["avx2"] = ["-DLANES=8", "-mavx2", "-mfma", "-mf16c"]
     ISA_VARIANTS["avx512"] = ["-DLANES=16", "-mavx512f", "-mavx512bw", "-mfma", "-mf16c"]
-    ISA_VARIANTS["avx512bf16"] = [*ISA_VARIANTS["avx512"], "-mavx512bf16", "-DPAIRS"]
-    ISA_VARIANTS["amx"] = [*ISA_VARIANTS["avx512bf16"], "-mavx512dq", "-mprfchw", "-DMATRIX"]
+    ISA_VARIANTS["avx512bf16"] = [*ISA_VARIANTS["avx512"], "-mavx512bf16", "-mavx512dq", "-DPAIRS"]
+    ISA_VARIANTS["amx"] = [*ISA_VARIANTS["avx512bf16"], "-mprfchw", "-DMATRIX"]
 
 CPU_FEATURES = {"-mavx2": "avx2", "-mavx512bw": "avx512bw", "-mavx512bf16": "avx512_bf16", "-DMATRIX": "amx_bf16"}
 """For the flag that sets each variant apart, the name of its instruction set in /proc/cpuinfo."""

@@ -39,7 +39,13 @@ i64 multiply_matrices(Threads& threads, i64 tasks, i64 turns) {
 }
 #endif
 
-EXPORT int attends_in_pairs() { return HAS_MATRIX; }
+EXPORT int attends_in_pairs() {
+#if defined(PAIRS)
+  return true;
+#else
+  return false;
+#endif
+}
 
 // Returns how many operations it did: on pairs of bfloat16 if that is asked for, and if this form has them.
 EXPORT i64 operations(int count, int pairs) {

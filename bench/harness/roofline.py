@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.peers.building import run
-from pdserve.kernels.cpu.library import runnable_variants
+from pdserve.kernels.cpu.library import KernelLibrary, library_path, runnable_variants
 from pdserve.models.loading.config import read_config
 from pdserve.models.quantization.online import bytes_per_weight
 
 ROOT = Path(__file__).parents[2]
+COMPRESSED_WIDTH = 1.5  # bytes of a bfloat16 weight, where the kernels compress it
 READ_BYTES = 1 << 30
 WIDTH = 2  # bytes of a key, a value, or a weight that is not quantized
 
@@ -64,7 +65,9 @@ class RooflineModel:
         self.token_bytes: int = layers * 2 * keys * WIDTH
         self._per_key: int = layers * 4 * queries
         self._has_integers = quantization is not None
-        widths = [bytes_per_weight(quantization, is_head) if quantization else WIDTH for is_head in (False, True)]
+        is_compressed = KernelLibrary(library_path(runnable_variants()[-1]), 1).compresses_panels
+        plain = COMPRESSED_WIDTH if is_compressed else WIDTH
+        widths = [bytes_per_weight(quantization, is_head) if quantization else plain for is_head in (False, True)]
         self._weight_bytes = self.body * widths[0] + self.head * widths[1]
 
     def prefill(self, peaks: Peaks, tokens: int) -> float:

@@ -32,7 +32,7 @@ class CpuKernels(Kernels):
         self.name = f"cpu ({variant})"
         self._library = KernelLibrary(path, threads)
         self.rounds_inputs = self._library.has_bf16_dot
-        self.rounds_attention = self._library.has_amx and dtype is torch.bfloat16
+        self.rounds_attention = self._library.has_bf16_dot and dtype is torch.bfloat16
         self._launcher = KernelLauncher(self._library)
         self.moe = CpuMoE(self._launcher, self._library.weight_memory)
         self.mla = CpuMLA(self._launcher)
@@ -135,12 +135,12 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         _, num_kv_heads, _, page_size, head_dim = kv_cache.shape
         num_heads = q.shape[1] // head_dim
-        use_amx = self.rounds_attention and kv_cache.itemsize <= 2
+        is_rounded = self.rounds_attention and kv_cache.itemsize <= 2
 
         out = self._launcher.empty(*q.shape)
         tables = (batch.query_start_loc, batch.seq_lens, batch.page_table_starts, batch.page_table)
         shape = (num_heads, num_kv_heads, head_dim, page_size, window, DTYPES[kv_cache.dtype])
-        options = (float(scale), float(softcap or 0), sinks, gate, use_amx, chunked)
+        options = (float(scale), float(softcap or 0), sinks, gate, is_rounded, chunked)
         self._launcher.call("attention", len(batch.seq_lens), q, kv_cache, *tables, out, *shape, *options)
         return out
 

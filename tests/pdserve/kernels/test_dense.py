@@ -255,7 +255,7 @@ def test_attention_matches_and_ignores_the_chunk_and_batch(kernels, case):
     check_attention(kernels, *case)
 
 
-@pytest.mark.parametrize("variant", variants("amx"), indirect=True)
+@pytest.mark.parametrize("variant", variants("avx512bf16", "amx"), indirect=True)
 @given(case=st.tuples(*attention_cases))
 def test_so_does_attention_that_rounds_to_bfloat16(variant, case):
     kernels = CpuKernels(variant, 3, torch.bfloat16)

@@ -54,7 +54,7 @@ def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, monkeypatch, d
         library, "ISA_VARIANTS", library.ISA_VARIANTS[:-1]
     )  # the variant that rounds inputs is in test_rounding.py
     oracle, engine = Oracle(save_tiny(tmp_path, "llama", dtype=dtype)), load(tmp_path)
-    assert engine.model.decoder.lm_head.weight.weight.dtype == dtype
+    assert f"torch.{engine.model.dtype}" == str(dtype)
     (tokens,) = generate(engine, [prompt(100)], 20)
     assert engine.pool.component(0).dtype == dtype
     output, tolerance = [token.id for token in tokens], 0.03

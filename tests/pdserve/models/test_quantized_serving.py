@@ -101,7 +101,8 @@ def test_the_fingerprint_follows_the_rounded_numbers(llama, monkeypatch):
 
 
 def test_random_weights_are_quantized_too(llama):
-    plain, int8 = (load(llama, load_format="dummy", quantization=method) for method in (None, "int8"))
+    plain = load(llama, load_format="dummy", dtype="float16")  # which no kernel set compresses
+    int8 = load(llama, load_format="dummy", quantization="int8")
     assert 0.5 < int8.model.nbytes / plain.model.nbytes < 0.6
     assert all(token.logprob < 0 for token in generate(int8, [prompt(5)], 3)[0])
 

@@ -3,9 +3,10 @@
 // Pages stay token-major; each block of keys is transposed here.
 #pragma once
 
-#include "amx_attention.h"
+#include "rounded_attention.h"
 #include "attention_plan.h"
 #include "head_task.h"
+#include "panels.h"
 
 template <class T>
 class VectorHeadTask : HeadTask<T> {
@@ -140,8 +141,8 @@ EXPORT void pd_attention(Threads& threads, const Attention& op) {
     const HeadWork& work = plan.tasks[task].work;
     with_type(op.dtype, [&](auto type) {
       using T = std::conditional_t<std::is_same_v<decltype(type), e4m3>, f16, decltype(type)>;
-      if constexpr (HAS_MATRIX && sizeof(T) == 2)
-        if (op.rounded) return MatrixHeadTask<T>(op, work).run();
+      if constexpr (PAIRED<Bfloat> && sizeof(T) == 2)
+        if (op.rounded) return RoundedHeadTask<T>(op, work).run();
       VectorHeadTask<T>(op, work).run();
     });
   });

@@ -5,8 +5,9 @@
 #include <memory>
 
 #include "head_task.h"
+#include "panels.h"
 
-constexpr i64 TASK_ROWS = HAS_MATRIX ? 384 : 192;  // queries that share one transposition of the keys
+constexpr i64 TASK_ROWS = PAIRED<Bfloat> ? 384 : 192;  // queries that share one transposition of the keys
 
 // Cuts a step's attention into tasks, longest first so that the threads finish together.
 class AttentionPlan {

@@ -28,7 +28,7 @@ struct Attention {
   Dtype dtype;
   double scale, softcap;
   const float *sinks, *gate;
-  i64 rounded;  // only with MATRIX, and a pool that is not float32
+  i64 rounded;  // only with PAIRS, and a pool that is not float32
   i64 chunked;  // the window starts at a multiple of its size
 
   // The first key that the query at `position` sees.

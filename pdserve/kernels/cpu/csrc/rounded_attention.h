@@ -1,4 +1,5 @@
-// Attention on the matrix unit. Queries, keys, values and their weights are rounded to bfloat16 where they multiply.
+// Attention in bfloat16, on the matrix unit or with the dot product of AVX-512 BF16. Queries, keys, values and their
+// weights are rounded to bfloat16 where they multiply.
 //
 // A block's keys and values are packed as panels, once for all of a task's rows. Runs of keys start at multiples
 // of RUN and a masked key's weight is zero, so here too a query's result is the same alone or among others.
@@ -8,14 +9,14 @@
 #include "amx.h"
 
 template <class T>  // f16 or bf16
-class MatrixHeadTask : HeadTask<T> {
+class RoundedHeadTask : HeadTask<T> {
   using Task = HeadTask<T>;
   using Task::block, Task::first_key, Task::in_block, Task::key_end, Task::keys, Task::next_keys;
   using Task::confine, Task::dim, Task::each_block, Task::offset, Task::op, Task::padded, Task::raise_peak, Task::rows;
   using Task::padded_values, Task::peaks, Task::queries, Task::results, Task::scores, Task::totals, Task::transposed;
 
  public:
-  MatrixHeadTask(const Attention& op, const HeadWork& work)
+  RoundedHeadTask(const Attention& op, const HeadWork& work)
       : Task(op, work, RUN, STRIP), rounded(reinterpret_cast<bf16*>(queries)),
         key_panels(reinterpret_cast<bf16x2*>(transposed)), value_panels(reinterpret_cast<bf16x2*>(padded_values)) {}
 
@@ -112,17 +113,44 @@ class MatrixHeadTask : HeadTask<T> {
     });
   }
 
+  // c = a @ panel, or with ADD c += a @ panel, for the strip that starts at `row`.
+  template <bool ADD, Kept KEPT>
+  INLINE void multiply_strip(i64 row, float* c, i64 c_stride, const bf16* a, i64 a_stride, const bf16x2* panel,
+                             i64 runs) {
+    if constexpr (HAS_MATRIX) {
+      multiply<1, ADD, KEPT>(c, c_stride, a, a_stride, panel, runs, [](i64) {});
+    } else {
+      const i64 count = std::min(STRIP, rows - row);
+      for (i64 r = 0; r < count; r += TILE_ROWS)
+        with_constant<TILE_ROWS>(std::min<i64>(TILE_ROWS, count - r), [&](auto R) LAMBDA {
+          multiply_tile<R(), ADD>(c + r * c_stride, c_stride, a + r * a_stride, a_stride, panel, runs);
+        });
+    }
+  }
+
+  template <int R, bool ADD>
+  __attribute__((noinline)) static void multiply_tile(float* c, i64 c_stride, const bf16* a, i64 a_stride,
+                                                      const bf16x2* panel, i64 runs) {
+    Vec sums[R][2];
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int n = 0; n < 2; n++) sums[r][n] = ADD ? load(c + r * c_stride + n * W) : Vec{};
+    accumulate(sums, reinterpret_cast<const bf16x2*>(a), a_stride / 2, 0, runs * RUN / 2,
+               [=](i64 k, int n) LAMBDA { return read<Bits>(panel + k * RUN + n * W); });
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int n = 0; n < 2; n++) store(c + r * c_stride + n * W, sums[r][n]);
+  }
+
   template <Kept KEPT>
   INLINE void score(i64 row, i64 key, const bf16x2* panel) {
-    multiply<1, false, KEPT>(scores + key, BLOCK, rounded + row * padded, padded, panel, padded / RUN, [](i64) {});
+    multiply_strip<false, KEPT>(row, scores + key, BLOCK, rounded + row * padded, padded, panel, padded / RUN);
   }
 
   template <Kept KEPT>
   INLINE void mix(i64 row, Span span, const bf16x2* panels, i64 depth) {
     const bf16* weights = reinterpret_cast<bf16*>(scores) + span.from;
     for (i64 d = 0; d < padded; d += RUN)
-      multiply<1, true, KEPT>(results + row * padded + d, padded, weights, WEIGHTS_STRIDE, panels + d * depth / 2,
-                              (span.to - span.from) / RUN, [](i64) {});
+      multiply_strip<true, KEPT>(row, results + row * padded + d, padded, weights, WEIGHTS_STRIDE,
+                                 panels + d * depth / 2, (span.to - span.from) / RUN);
   }
 
   __attribute__((noinline)) void soften(i64 row, i64 count, Span span) {
