@@ -31,7 +31,7 @@ WINDOW = 512
 MOST_BYTES = 1.05  # times the peer's
 
 
-class Fidelity(NamedTuple):
+class Accuracy(NamedTuple):
     """A quantized model's size, and how near its predictions are. The tensors are (windows, positions)."""
 
     weight_bytes: int
@@ -64,16 +64,16 @@ def pdserve_logits(engine: OfflineEngine, window: list[int]) -> Tensor:
     return torch.cat(rows)
 
 
-def fidelity(weight_bytes: int, logits: Iterable[Tensor], exact: list[Tensor]) -> Fidelity:
+def accuracy(weight_bytes: int, logits: Iterable[Tensor], exact: list[Tensor]) -> Accuracy:
     """`logits` and the `exact` logprobs have a matrix for each window."""
     divergences, same_best_token = [], []
     for own, wanted in zip(logits, exact, strict=True):
         divergences.append((wanted.exp() * (wanted - own.log_softmax(-1))).sum(-1))
         same_best_token.append(own.argmax(-1) == wanted.argmax(-1))
-    return Fidelity(weight_bytes, torch.stack(divergences), torch.stack(same_best_token))
+    return Accuracy(weight_bytes, torch.stack(divergences), torch.stack(same_best_token))
 
 
-def figures(name: str, ours: Fidelity, theirs: Fidelity) -> Iterator[Figure]:
+def figures(name: str, ours: Accuracy, theirs: Accuracy) -> Iterator[Figure]:
     yield Figure(f"Bytes, {name}", ours.weight_bytes / theirs.weight_bytes, at_most=MOST_BYTES)
     differences = (ours.divergences - theirs.divergences).mean(1) / theirs.divergences.mean()
     error = float(differences.std()) / math.sqrt(len(differences))
@@ -90,11 +90,11 @@ def compare(model: str, arguments: argparse.Namespace) -> Iterator[Figure]:
     for method in arguments.quantization:
         config = WorkerConfig("colocated", model, quantization=method, threads=arguments.threads)
         engine = OfflineEngine(config, folder, read_config(folder))
-        ours = fidelity(engine.model.nbytes, (pdserve_logits(engine, window) for window in windows), exact)
+        ours = accuracy(engine.model.nbytes, (pdserve_logits(engine, window) for window in windows), exact)
         print(f"| {name} | pdserve, {method}, {engine.model.decoder.kernels.name} | {ours.cells()} |", flush=True)
         if peer := QUANTIZED_PEERS.get(method):
             llama = LlamaCpp(arguments.peers / "llama.cpp", folder, peer, arguments.threads)
-            theirs = fidelity(llama.weight_bytes, torch.from_numpy(llama.logits(np.array(windows, np.int32))), exact)
+            theirs = accuracy(llama.weight_bytes, torch.from_numpy(llama.logits(np.array(windows, np.int32))), exact)
             print(f"| {name} | llama.cpp, {peer.upper()} | {theirs.cells()} |", flush=True)
             yield from figures(f"{name}, {method} / {peer.upper()}", ours, theirs)
 

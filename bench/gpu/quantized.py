@@ -39,7 +39,7 @@ FORMATS = {
 }
 
 
-class Layers:
+class MlpStack:
     """Several MLPs, so many that their weights do not stay in the cache."""
 
     def __init__(self, kernels: Kernels, bench_format: BenchFormat | None, workload: StepWorkload) -> None:
@@ -99,10 +99,10 @@ def figures(workload: StepWorkload) -> Iterator[Figure]:
     kernels = gpu_kernels("triton", DTYPE, torch.device(workload.device))
     bandwidth, _ = peaks(workload.device)
     counts = (*workload.decode_batches, workload.prefill_lengths[0])
-    unquantized = Layers(kernels, None, workload)
+    unquantized = MlpStack(kernels, None, workload)
     baselines = {rows: unquantized.timer(rows) for rows in counts}
     for name, bench_format in FORMATS.items():
-        layers = Layers(kernels, bench_format, workload)
+        layers = MlpStack(kernels, bench_format, workload)
         for rows in counts:
             ours, theirs = _median_seconds(layers.timer(rows), baselines[rows])
             # Dequantizing saves no arithmetic, so in prefill it can only come near the 16-bit matmul.
@@ -119,11 +119,11 @@ def figures(workload: StepWorkload) -> Iterator[Figure]:
 
 def flashinfer_figures(workload: StepWorkload) -> Iterator[Figure]:
     kernels = gpu_kernels("flashinfer", DTYPE, torch.device(workload.device))
-    layers = Layers(kernels, FORMATS["FP8 by block"], workload)
+    layers = MlpStack(kernels, FORMATS["FP8 by block"], workload)
     yield from _against_triton("FP8 by block with FlashInfer", layers, workload)
 
 
-def _against_triton(name: str, layers: Layers, workload: StepWorkload) -> Iterator[Figure]:
+def _against_triton(name: str, layers: MlpStack, workload: StepWorkload) -> Iterator[Figure]:
     """Whether the libraries' matmuls earn their place. Where the GPU has none, both sides are the same."""
     longest = workload.prefill_lengths[0]
     for rows in sorted({min(SHORT_PREFILL, longest), longest}):

@@ -54,7 +54,7 @@ def _build(config: dict[str, Any], folder: Path) -> Any:
             tower.update({name: size for name, size in TOWER_SIZES.items() if name in vars(tower)})
 
     is_multimodal = text_config is not parsed
-    auto = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    auto: Any = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
     return auto.from_config(parsed, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
 
 

@@ -75,7 +75,8 @@ def _merits(scores: Tensor, config: TopKConfig) -> Tensor:
     groups = merits.unflatten(1, (config.num_groups, -1))
     kept = stable_topk(groups.topk(config.group_score_terms).values.sum(2), config.topk_groups)
     barred = torch.ones_like(groups[:, :, 0], dtype=torch.bool).scatter(1, kept, False)
-    return groups.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
+    allowed: Tensor = groups.masked_fill(barred[:, :, None], -torch.inf)
+    return allowed.flatten(1)
 
 
 def stable_topk(scores: Tensor, count: int) -> Tensor:
