@@ -10,7 +10,7 @@ from tests.support.gpu import ON_GPU
 
 def load(folder, **settings):
     config = WorkerConfig("colocated", str(folder), **{"max_total_tokens": 2048} | settings)
-    engine = OfflineEngine(config, folder, read_config(folder))
+    engine = OfflineEngine(config, folder, read_config(folder, context_length=config.context_length))
     engine.pool.bytes[:] = 0xFF  # NaN, so that no stray read can pass
     return engine
 

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.errors import StartupError, one_line
-from pdserve.models.loading.folder import TEKKEN, TIKTOKEN, TOKENIZER_TEXT_FILES, copy_tokenizer, tokenizer_config
+from pdserve.models.loading.folder import (
+    TEKKEN,
+    TIKTOKEN,
+    TOKENIZER_TEXT_FILES,
+    copy_tokenizer,
+    named_backbone,
+    tokenizer_config,
+)
 from pdserve.models.loading.tiktoken_formats import convert_tokenizer
 from pdserve.system.text_files import read_json, read_text
 
@@ -68,11 +75,12 @@ def _load_with_transformers(folder: Path) -> Any:
 
 
 def _has_known_config(folder: Path) -> bool:
-    """Whether transformers can read config.json. It fails on one such as Kimi K2's, whose `model_type` it lacks."""
+    """Whether transformers can read config.json without the hub. It fails on Kimi K2's, whose `model_type` it lacks."""
     from transformers import CONFIG_MAPPING
 
     path = folder / "config.json"
-    return path.exists() and str(read_json(path).get("model_type")) in CONFIG_MAPPING
+    config = read_json(path) if path.exists() else {}
+    return str(config.get("model_type")) in CONFIG_MAPPING and not named_backbone(config)
 
 
 def _has_byte_order_mark(path: Path) -> bool:

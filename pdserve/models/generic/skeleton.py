@@ -89,6 +89,7 @@ def _instantiate(config: Any) -> Any:
         auto_class = transformers.AutoModelForImageTextToText
         wrapper_class: Any = transformers.CONFIG_MAPPING[wrapper]
         config = wrapper_class(text_config=config, tie_word_embeddings=config.tie_word_embeddings)
+    _check_attention_is_replaceable(config)
     with torch.device("meta"):
         module = auto_class.from_config(config, trust_remote_code=False, **options)
     if wrapper is not None:
@@ -98,12 +99,19 @@ def _instantiate(config: Any) -> Any:
     return module.eval().requires_grad_(False)
 
 
+def _check_attention_is_replaceable(config: Any) -> None:
+    """This comes before the model is built, since building some others, such as RWKV, runs a kernel from the hub."""
+    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        if type(config) not in classes:
+            continue
+        if "ALL_ATTENTION_FUNCTIONS" not in vars(inspect.getmodule(classes[type(config)])):
+            raise UnsupportedModelError("transformers does not let its attention be replaced")
+
+
 def _check_modules(module: Any) -> None:
     for name, child in module.named_modules():
         if isinstance(child, nn.Conv1d | nn.RNNBase):
             raise UnsupportedModelError(f"{name} keeps a convolution's or a recurrence's state")
-    if "ALL_ATTENTION_FUNCTIONS" not in vars(inspect.getmodule(type(module))):
-        raise UnsupportedModelError("transformers does not let its attention be replaced")
     if type(module.get_output_embeddings()) is not nn.Linear:
         raise UnsupportedModelError("its LM head is not a linear layer")
 

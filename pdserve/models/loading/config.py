@@ -40,7 +40,7 @@ FAMILY_SPECIFIC_FIELDS = {
 
 WITH_QK_NORM = (
     *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text"),
-    *("gemma3_text", "gemma4_text", "gemma4_unified_text", "minimax_m2"),
+    *("gemma3_text", "gemma4_text", "gemma4_unified_text", "minimax_m2", "hunyuan_v1_dense", "hunyuan_v1_moe"),
 )
 BUILT_IN: dict[str, dict[str, object]] = {
     **{family: {"attention_bias": True, "qkv_bias": True} for family in ("qwen2", "qwen2_vl_text", "qwen2_5_vl_text")},
@@ -60,7 +60,11 @@ ROPE_KEYS = {
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("finetuned", "mrope_section", "mrope_interleaved"),  # these change nothing for text
 }
-FAMILY_ROPE_KEYS = {"ministral3": ("llama_4_scaling_beta", "max_position_embeddings")}
+FAMILY_ROPE_KEYS = {
+    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe"), ("alpha",)),
+    "ministral3": ("llama_4_scaling_beta", "max_position_embeddings"),
+    "phimoe": ("short_mscale", "long_mscale"),
+}
 NEUTRAL_ROPE_VALUES = {"attn_factor": 1, "extrapolation_factor": 1, "llama_4_scaling_beta": 0}
 
 

@@ -60,6 +60,8 @@ def declared_config(folder: Path, overrides: str | None = None) -> dict[str, Any
         raise StartupError(f"architectures in {path} must be a list of names")
     if not isinstance(config.get("text_config") or {}, dict):
         raise StartupError(f"text_config in {path} must be a JSON object")
+    if backbone := named_backbone(config):
+        raise StartupError(f"{path} names the backbone {backbone!r}, which transformers would fetch. Remove it.")
     if not isinstance(model_type, str) or model_type not in WRAPPERS:
         return config
     if architectures and architectures[0] in ORIGINAL_LLAVA and "num_hidden_layers" in config:
@@ -71,6 +73,14 @@ def declared_config(folder: Path, overrides: str | None = None) -> dict[str, Any
             f"If they are at its top level, change model_type to that model's, such as {WRAPPERS[model_type]}."
         )
     return config
+
+
+def named_backbone(config: dict[str, Any]) -> str | None:
+    """A repository that a config or one inside it names as its `backbone`. Parsing it would ask the hub for that."""
+    if isinstance(config.get("backbone"), str):
+        return str(config["backbone"])
+    inner = (named_backbone(each) for each in config.values() if isinstance(each, dict))
+    return next(filter(None, inner), None)
 
 
 def weight_files(folder: Path) -> list[Path]:

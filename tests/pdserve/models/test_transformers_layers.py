@@ -1,11 +1,13 @@
 """transformers' layers on our paged attention: what is refused, what is fused, and how other features compose."""
 
+import json
 import logging
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers.models.llama import modeling_llama
+from transformers.models.rwkv import modeling_rwkv
 
 from pdserve.errors import StartupError
 from pdserve.kernels.interface import BatchLimits
@@ -135,6 +137,20 @@ def test_no_code_of_the_repository_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_model_that_would_fetch_a_kernel_is_never_built(tmp_path, monkeypatch):
+    save_shrunk(tmp_path, "rwkv")
+    monkeypatch.setattr(modeling_rwkv.RwkvSelfAttention, "__init__", lambda *_, **__: pytest.fail("it was built"))
+    assert "does not let its attention be replaced" in refusal(tmp_path)
+
+
+def test_a_config_that_names_another_repository_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.backbone_utils.hf_api", lambda: pytest.fail("the hub was asked"))
+    tower = {"model_type": "rf_detr", "backbone": "someone/else"}
+    config = {"model_type": "llava", "text_config": {"model_type": "llama"}, "vision_config": tower}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "names the backbone 'someone/else'" in refusal(tmp_path)
+
+
 # What is fused, and what that keeps.
 
 
@@ -193,6 +209,31 @@ def test_the_context_ends_before_rope_would_change_cached_keys(tmp_path, rope, c
     engine = assert_right(save_shrunk(tmp_path, "olmo2", rope_parameters=rope | {"rope_theta": 1e4}))
     assert engine.sizing.context_length == context
     Oracle(tmp_path).assert_greedy(prompt(context - 6), *logprobs_of(engine, prompt(context - 6)))
+
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+LONGROPE |= {"original_max_position_embeddings": 128}
+
+
+@pytest.mark.matrix
+def test_a_context_length_above_the_trained_one_takes_longropes_long_factors(tmp_path):
+    save_shrunk(tmp_path, "phi3", rope_parameters=LONGROPE, original_max_position_embeddings=128, sliding_window=None)
+    engine = load(tmp_path, dtype="float32", context_length=256, **FORCED)
+    Oracle(tmp_path).assert_greedy(prompt(200), *logprobs_of(engine, prompt(200)))
+
+
+NTK_ALPHA = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 1.0, "alpha": 1000.0}}
+PUBLISHED_SETTINGS = {
+    "hunyuan_v1_dense": NTK_ALPHA | {"use_qk_norm": True},
+    "hunyuan_v1_moe": NTK_ALPHA | {"use_qk_norm": True},
+    "phimoe": {"rope_parameters": LONGROPE | {"short_mscale": 1.24, "long_mscale": 1.24}, "lm_head_bias": True},
+}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("family", PUBLISHED_SETTINGS)
+def test_settings_that_only_one_family_publishes_are_applied(tmp_path, family):
+    assert_right(save_shrunk(tmp_path, family, **PUBLISHED_SETTINGS[family]))
 
 
 @pytest.mark.matrix
