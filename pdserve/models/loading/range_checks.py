@@ -6,6 +6,7 @@ that are tiny as a whole. What depends on the prompt is checked as it is compute
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -96,8 +97,22 @@ def _index_problem(kernels: Kernels, indexer: Indexer, pool_dtype: torch.dtype) 
 def _gain(kernels: Kernels, packed: PackedWeight) -> float:
     """The most that a linear layer multiplies any one input by."""
     if packed.scheme is None:
-        return _largest(packed.weight) * (1 if packed.scale is None else _largest(packed.scale))
-    # Only its kernel set knows a quantized weight's layout, and `embed` gives its rows with all their scales.
+        return _largest_unquantized(kernels, packed) * (1 if packed.scale is None else _largest(packed.scale))
+    return _largest_in_rows(kernels, packed)  # which come with all their scales
+
+
+def _largest_unquantized(kernels: Kernels, packed: PackedWeight) -> float:
+    """The largest magnitude in a weight or a stack of them, without its row scales."""
+    if packed.escapes is None:
+        return _largest(packed.weight)
+    if packed.escapes.ndim == 2:
+        return _largest_in_rows(kernels, packed)
+    members = zip(packed.weight, packed.escapes, strict=True)
+    return max(_largest_in_rows(kernels, replace(packed, weight=each, escapes=escapes)) for each, escapes in members)
+
+
+def _largest_in_rows(kernels: Kernels, packed: PackedWeight) -> float:
+    """Only its kernel set knows the layout of a quantized or compressed weight, so this reads it through `embed`."""
     rows = torch.arange(packed.out_features, dtype=torch.int32, device=kernels.device)
     return max(_largest(kernels.embed(some, packed)) for some in rows.split(ROWS_AT_ONCE))
 

@@ -50,9 +50,8 @@ def test_the_window_pool_does_not_grow_with_the_context(tmp_path, case):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bit_weights_stay_close_to_transformers(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(
-        library, "ISA_VARIANTS", library.ISA_VARIANTS[:-1]
-    )  # the variant that rounds inputs is in test_rounding.py
+    # The two variants that round activations are in test_rounding.py.
+    monkeypatch.setattr(library, "ISA_VARIANTS", library.ISA_VARIANTS[:-2])
     oracle, engine = Oracle(save_tiny(tmp_path, "llama", dtype=dtype)), load(tmp_path)
     assert f"torch.{engine.model.dtype}" == str(dtype)
     (tokens,) = generate(engine, [prompt(100)], 20)
