@@ -26,8 +26,11 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
-def check_supported(model: str, folder: Path, overrides: str | None = None) -> None:
-    """Refuses a model whose family, architecture or quantization is not supported. `model` is its name, for errors."""
+def check_supported(model: str, folder: Path, overrides: str | None = None) -> str:
+    """Refuses a model whose family, architecture or quantization is not supported, and else returns its family.
+
+    `model` is its name, for errors.
+    """
     config = declared_config(folder, overrides)
     family = config.get("model_type")
     text_config = config.get("text_config") or {}
@@ -43,6 +46,7 @@ def check_supported(model: str, folder: Path, overrides: str | None = None) -> N
             f"{model} has the unsupported architecture {architectures[0]}; only text generation is supported"
         )
     read_quant_config(folder)
+    return str(family)
 
 
 def written_config(folder: Path, overrides: str | None = None) -> dict[str, Any]:

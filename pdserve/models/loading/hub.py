@@ -8,6 +8,8 @@ import contextlib
 import glob
 import logging
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
@@ -28,6 +30,7 @@ from pdserve.models.loading.folder import (
     weight_files,
 )
 from pdserve.models.quantization.config import SIDE_FILES
+from pdserve.models.registry import FAMILIES
 
 if TYPE_CHECKING:
     from huggingface_hub.errors import HfHubHTTPError
@@ -127,11 +130,13 @@ class _Snapshot:
 
 def _fetch_model(snapshot: _Snapshot, overrides: str | None, weights: bool) -> Path:
     folder = snapshot.fetch(SIDE_FILES, essential=["config.json"])
-    check_supported(snapshot.name, folder, overrides)
+    family = check_supported(snapshot.name, folder, overrides)
     snapshot.fetch(["generation_config.json"])
     _fetch_tokenizer(snapshot)
     if not weights:
         return folder
+    if family not in FAMILIES and not any((folder / name).exists() for name in (WEIGHTS, INDEX)):
+        _check_transformers_layers(snapshot.name, folder, overrides)
     if not (folder / WEIGHTS).exists():
         snapshot.fetch([INDEX])
     if not (folder / INDEX).exists() or (folder / WEIGHTS).exists():
@@ -141,6 +146,14 @@ def _fetch_model(snapshot: _Snapshot, overrides: str | None, weights: bool) -> P
     # A repository may have one file of weights beside an index that is out of date.
     patterns = [WEIGHTS, *map(glob.escape, names)]
     return snapshot.fetch(patterns, essential=names, quiet=all(shard.exists() for shard in shards))
+
+
+def _check_transformers_layers(model: str, folder: Path, overrides: str | None) -> None:
+    """Refuses a model that transformers' layers cannot serve, as far as that shows without its weights."""
+    command = [sys.executable, "-P", "-m", "pdserve.models.generic", str(folder), overrides or ""]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise StartupError(done.stdout.strip() or f"checking {model} failed with the status {done.returncode}")
 
 
 def _fetch_tokenizer(snapshot: _Snapshot) -> Path:

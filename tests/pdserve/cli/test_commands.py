@@ -71,7 +71,14 @@ def test_a_folder_that_is_not_there_is_one_line(command):
 
 
 def test_an_unsupported_architecture_is_one_line(tmp_path):
-    assert "architecture 'opt'" in refusal("decode", "--model", save_tiny(tmp_path, "opt"), "--port", free_port())
+    (tmp_path / "config.json").write_text('{"model_type": "whisper_next"}')
+    assert "architecture 'whisper_next'" in refusal("decode", "--model", tmp_path, "--port", free_port())
+
+
+@pytest.mark.matrix
+def test_so_is_one_that_the_layers_of_transformers_cannot_serve(tmp_path, monkeypatch):
+    monkeypatch.setenv("PDSERVE_TEST_COLD_START", "1")  # the fork server's transformers believes that there is no torch
+    assert "attention be replaced" in refusal("decode", "--model", save_tiny(tmp_path, "bloom"), "--port", free_port())
 
 
 @pytest.mark.parametrize(

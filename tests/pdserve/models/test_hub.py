@@ -170,3 +170,12 @@ def test_offline_the_cache_may_lack_only_files_that_change_nothing(mirror, tmp_p
         error = error_of(fetch(mirror, tmp_path, HF_HUB_OFFLINE="1"))
         assert name in error
         assert "HF_HUB_OFFLINE is set" in error
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("family", "is_served"), [("bloom", False), ("olmo2", True)])
+def test_weights_are_fetched_only_if_the_layers_of_transformers_can_serve_them(mirror, tmp_path, family, is_served):
+    mirror.files["config.json"] = json.dumps({"model_type": family, "num_hidden_layers": 2}).encode()
+    done = fetch(mirror, tmp_path)
+    assert ("attention be replaced" in done.stderr, done.returncode == 0) == (not is_served, is_served), done.stderr
+    assert bool(list(tmp_path.rglob("model.safetensors"))) == is_served
