@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 
+from tests.support.families import REAL_SHAPES
 from tests.support.meta_steps import NoWaiting
 from tests.support.real_shapes import REAL
 
@@ -25,6 +26,11 @@ QUICK = {
     "Nemotron-H": HALF,
     "DeepSeek-V4-Flash": USUAL,
 }
+IN_EACH_TYPE = [
+    *(model for model in REAL if model not in REAL_SHAPES),
+    *("DeepSeek-V4-Flash", "Gemma 4 31B", "Llama 4 Scout"),
+]
+"""Between them they have every kind of layer, and the largest heads. A build takes most of a minute."""
 ROOT = Path(__file__).parents[4]
 
 
@@ -57,7 +63,13 @@ def test_every_kernel_compiles_and_no_step_touches_a_host_tensor(tmp_path, capab
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("model", REAL)
+@pytest.mark.parametrize("model", [model for model in REAL if model not in IN_EACH_TYPE])
+def test_each_model_compiles_for_hopper(tmp_path, model):
+    assert "sampling._sample" in compiling(tmp_path, {model: USUAL}, 90).communicate()[0].split()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("model", IN_EACH_TYPE)
 def test_each_model_compiles_in_each_type(tmp_path, model):
     pairs = zip((USUAL, FP8, HALF), (89, 90, 80), strict=True)
     for process in [compiling(tmp_path, {model: types}, capability) for types, capability in pairs]:
