@@ -4,8 +4,9 @@ import contextlib
 import socket
 import threading
 
-IN_STATE = 2000
-"""A place in a large read that is past a batch's table. The read's last byte may belong to a probe that follows."""
+LARGE_READ = 2000
+IN_STATE = -1000
+"""A place in a large read that is in its last layer's state. The very last byte may be of a probe that follows."""
 
 
 class TcpProxy:
@@ -55,7 +56,7 @@ class TcpProxy:
                 if forward and len(data) > 64 and not self.flowing.is_set():  # probes and greetings pass
                     self.holding.set()
                     self.flowing.wait()
-                if forward and self.flips and len(data) > IN_STATE:
+                if forward and self.flips and len(data) > LARGE_READ:
                     self.flips -= 1
                     data[self.flip_at] ^= 0x40
                 target.sendall(data)
