@@ -23,6 +23,8 @@ FORMAT_NAMES = (
 )
 """Its other values, which are SGLang's names for the format that a checkpoint already has."""
 
+SPECULATIVE_ALGORITHMS = ("none", "NGRAM", "STANDALONE", "EAGLE3", "NEXTN")
+
 
 class Address(msgspec.Struct, frozen=True):
     """Where a server listens."""
@@ -136,6 +138,24 @@ class WorkerConfig:
     disable_overlap_schedule: bool = flag(False, "switch", "schedule a GPU's next step only when the last has ended")
     disable_radix_cache: bool = flag(False, "switch", "share no cached prefix between requests")
     num_reserved_decode_tokens: int = flag(64, "count", "tokens that admission leaves each sequence room to grow by")
+
+    # Speculative decoding
+    speculative_algorithm: str = flag(
+        "none",
+        SPECULATIVE_ALGORITHMS,
+        "where draft tokens come from: earlier text, a smaller model, an EAGLE-3 head, or the checkpoint's own "
+        "multi-token prediction layers",
+    )
+    speculative_draft_model_path: str | None = flag(None, "text", "a hub name or folder with the draft model or head")
+    speculative_draft_model_revision: str | None = flag(None, "text", "its hub branch, tag or commit")
+    speculative_draft_model_quantization: str | None = flag(
+        None, ONLINE_METHODS + FORMAT_NAMES, "as --quantization, for the draft model (default: as its checkpoint is)"
+    )
+    speculative_num_steps: int | None = flag(
+        None, "few", "the most drafts that a sequence has at once, up to 15 (default: 15 for NGRAM, and otherwise 7)"
+    )
+    speculative_num_draft_tokens: int | None = flag(None, "few", "the same limit, counting the token before the drafts")
+    disable_adaptive_speculation: bool = flag(False, "switch", "always draft that many, whether or not it pays")
 
     # The API
     served_model_name: str | None = flag(None, "text", "the model's name in answers (default: --model)")

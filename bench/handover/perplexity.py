@@ -47,7 +47,7 @@ def logprobs(window: list[int], engine: OfflineEngine, *, int8: bool) -> torch.T
     rows = []
     core.handle_command(EngineRequest(0, window[:CONTEXT], SamplingParams(SCORED + 1), 0), 0.0)
     while step := core.schedule(0.0):
-        ((sequence, start, stop, _, _),) = step.scheduled
+        ((sequence, start, stop, *_),) = step.scheduled
         logits = engine.runner.forward(engine.step_builder.build(step))
         if start >= CONTEXT:
             rows.append(logits[0].log_softmax(-1))

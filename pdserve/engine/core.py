@@ -27,8 +27,10 @@ from pdserve.ipc.messages import (
 )
 from pdserve.ipc.request import EngineRequest, MigrationEvent, PrefillStats, RequestFailed, Room, TokenOutput
 from pdserve.sampling.params import SampledToken, has_nan
-from pdserve.scheduler import Scheduler, SchedulerOutput, Sequence
+from pdserve.scheduler import ScheduledSequence, Scheduler, SchedulerOutput, Sequence
 from pdserve.scheduler.scheduler import DEFAULT_HEADROOM_TOKENS
+from pdserve.scheduler.speculation.settings import SpeculationSettings
+from pdserve.scheduler.verification import accepted_samples
 from pdserve.state.layout import StateLayout
 
 CANCELLED = Failure(503, "the request was cancelled on the other worker")
@@ -68,11 +70,14 @@ class EngineCore:
         timeout: float,
         overlap: bool = False,
         headroom: int = DEFAULT_HEADROOM_TOKENS,
+        speculation: SpeculationSettings | None = None,
     ) -> None:
         """`chunk_size` is the most prompt tokens in a step. `timeout` is a request's deadline in seconds, and
         `headroom` the tokens that admission leaves each sequence to grow by.
         """
-        self.scheduler = Scheduler(layout, chunk_size, max_running, overlap=overlap, headroom=headroom)
+        self.scheduler = Scheduler(
+            layout, chunk_size, max_running, overlap=overlap, headroom=headroom, speculation=speculation
+        )
         self.ledger = self.scheduler.ledger
         self.sender = Sender(self.scheduler, timeout, self._emit)
         self.receiver = Receiver(self.scheduler, layout, vocab_size, self._emit)
@@ -103,8 +108,31 @@ class EngineCore:
         tokens: list[SampledToken],
         now: float,
         prompt_logprobs: Iterable[bytes] = (),
+        drafts: Iterable[list[int]] = (),
     ) -> None:
-        """Ends the oldest step in flight. `tokens` has one for each choice of each of its sequences, in their order."""
+        """Ends the oldest step in flight. `tokens` has the samples of each of its sequences, in their order.
+
+        A step in which only the drafter has run has `drafts` for each of its sequences instead.
+        """
+        scheduler = self.scheduler
+        num_tokens_before = scheduler.counts["generated_tokens"]
+        drafts = list(drafts)
+        if scheduler_output.drafting and not scheduler_output.scheduled:
+            scheduler.complete_drafting(scheduler_output, drafts)
+        else:
+            self._complete_forward_pass(scheduler_output, tokens, now, prompt_logprobs)
+        if scheduler.proposer is not None:
+            num_new_tokens = scheduler.counts["generated_tokens"] - num_tokens_before
+            num_passes = max(map(len, drafts), default=0)
+            scheduler.proposer.costs.record_step(scheduler_output, num_new_tokens, num_passes, now)
+
+    def _complete_forward_pass(
+        self,
+        scheduler_output: SchedulerOutput,
+        tokens: list[SampledToken],
+        now: float,
+        prompt_logprobs: Iterable[bytes],
+    ) -> None:
         self.scheduler.complete_step(scheduler_output)
         for sequence, packed in zip(scheduler_output.prompt_logprob_rows, prompt_logprobs, strict=True):
             sequence.prompt_logprobs += packed
@@ -113,18 +141,15 @@ class EngineCore:
                 self._fail_on_nan(sequence, now)
         remaining = iter(tokens)
         for scheduled in scheduler_output.scheduled:
-            sampled = list(islice(remaining, len(scheduled.choices)))
-            if sampled and not scheduled.sequence.finished:
+            sampled = list(islice(remaining, scheduled.num_samples))
+            if scheduled.draft_token_ids:
+                self._on_verified(scheduled, accepted_samples(scheduled, sampled), now)
+            elif sampled and not scheduled.sequence.finished:
                 self._on_sampled(scheduled.sequence, sampled, now)
 
     def _on_sampled(self, sequence: Sequence, tokens: list[SampledToken], now: float) -> None:
         """Appends a sequence's new tokens and outputs them, or on a prefill worker hands them over with its state."""
-        if sequence.last_token_at is not None:
-            latency = now - sequence.last_token_at
-            self._inter_token_counts[bisect_left(INTER_TOKEN_BUCKETS, latency)] += 1
-            self._inter_token_seconds += latency
-        sequence.last_token_at = now
-
+        self._record_latency(sequence, 1, now)
         prefill_stats = None
         if sequence.awaits_first_token and sequence.admitted_at is not None:
             prefill_stats = PrefillStats(
@@ -142,6 +167,25 @@ class EngineCore:
         else:
             for output in self.scheduler.append_tokens(sequence, tokens, prefill_stats):
                 self._emit(output)
+
+    def _on_verified(self, scheduled: ScheduledSequence, tokens: list[SampledToken], now: float) -> None:
+        """Appends and outputs the tokens that a step with drafts has given a sequence."""
+        sequence = scheduled.sequence
+        outputs = self.scheduler.append_verified(scheduled, [token for token in tokens if token.id >= 0])
+        for output in outputs:
+            self._emit(output)
+        if outputs:
+            self._record_latency(sequence, len(outputs), now)
+        if tokens[-1].id < 0 and not sequence.finished:  # no draft equals it, so it can only be the last
+            self._fail_on_nan(sequence, now)
+
+    def _record_latency(self, sequence: Sequence, num_tokens: int, now: float) -> None:
+        """Tokens that come together share the time since the last."""
+        if sequence.last_token_at is not None:
+            seconds = now - sequence.last_token_at
+            self._inter_token_counts[bisect_left(INTER_TOKEN_BUCKETS, seconds / num_tokens)] += num_tokens
+            self._inter_token_seconds += seconds
+        sequence.last_token_at = now
 
     def take_actions(self, now: float) -> list[Action]:
         """Makes the offers and grants that the last events allow, and hands out everything that is to be done."""
@@ -189,8 +233,10 @@ class EngineCore:
             case Cancel():
                 self._fail(command.request_id, ABORTED if command.aborted else CANCELLED, now)
             case FlushCache():
-                for allocator in self.ledger.values():
+                for allocator in self.ledger.all_allocators.values():
                     allocator.flush()
+                if self.scheduler.proposer is not None:
+                    self.scheduler.proposer.flush_cache()
                 self.scheduler.counts["flushes"] += 1
             case Pause():
                 self._pause(command)

@@ -20,7 +20,7 @@ from functools import partial
 from pdserve.engine.core import EngineCore
 from pdserve.engine.executor import Executor
 from pdserve.engine.grammar_manager import GrammarManager
-from pdserve.engine.step_builder import StepInputBuilder
+from pdserve.engine.step_builder import StepInputBuilder, match_drafter_passes
 from pdserve.errors import Failure
 from pdserve.handover.data.commands import AbandonWrite, StartWrite, TransferResult, VerifyChecksums
 from pdserve.handover.protocol.actions import AbandonAction, Action, VerifyAction, WriteAction
@@ -96,16 +96,19 @@ class EngineLoop:
 
     def step(self, replicas: list[Replica], now: float) -> bool:
         """Starts one step on replicas that step together. Returns False if none of them has anything to compute."""
-        # 1. Schedule.
-        scheduler_outputs = [replica.core.schedule(now) for replica in replicas]
-        if not any(scheduler_outputs):
+        # 1. Schedule. If any replica has drafts to draw, the step is only for that.
+        scheduled = [replica.core.scheduler.schedule_drafting(now) for replica in replicas]
+        if not any(scheduled):
+            scheduled = [replica.core.schedule(now) for replica in replicas]
+        if not any(scheduled):
             return False
+        outputs = [each or SchedulerOutput() for each in scheduled]
+        step_inputs = [replica.step_builder.build(each) for replica, each in zip(replicas, outputs, strict=True)]
+        match_drafter_passes(step_inputs)
 
         # 2. Run. The ranks' output comes to `_update`, on another thread.
-        for replica, scheduled in zip(replicas, scheduler_outputs, strict=True):
-            scheduler_output = scheduled or SchedulerOutput()
+        for replica, scheduler_output, step_input in zip(replicas, outputs, step_inputs, strict=True):
             self._dispatch_actions(replica, now)  # a rank must know of a step's hand-over writes before it begins
-            step_input = replica.step_builder.build(scheduler_output)
             replica.note_step_started(now)
             replica.executor.execute_model(step_input, partial(self._update, replica, scheduler_output, now))
         return True
@@ -115,7 +118,7 @@ class EngineLoop:
         # 3. Update.
         with self.event() as now:
             self._time_prefill(scheduler_output, replica.note_step_finished(now))
-            replica.core.update_from_output(scheduler_output, output.tokens, now, output.prompt_logprobs)
+            replica.core.update_from_output(scheduler_output, output.tokens, now, output.prompt_logprobs, output.drafts)
             awaiting_mask = replica.core.take_awaiting_mask()
             replica.awaiting_masks = bool(awaiting_mask)
 
@@ -212,7 +215,7 @@ class EngineLoop:
 
     def _time_prefill(self, scheduler_output: SchedulerOutput, seconds: float) -> None:
         num_tokens = scheduler_output.num_tokens
-        if num_tokens - len(scheduler_output.scheduled) >= MIN_TIMED_PREFILL_TOKENS:
+        if num_tokens - scheduler_output.num_drafts - len(scheduler_output.scheduled) >= MIN_TIMED_PREFILL_TOKENS:
             total_tokens, total_seconds = self._prefill_totals
             self._prefill_totals = (
                 PREFILL_RATE_DECAY * total_tokens + num_tokens,

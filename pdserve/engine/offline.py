@@ -58,5 +58,5 @@ class OfflineEngine:
         oldest = self._in_flight.popleft()
         oldest.wait_for_device()
         output = oldest.read_output()
-        self.core.update_from_output(oldest.scheduler_output, output.tokens, 0.0, output.prompt_logprobs)
+        self.core.update_from_output(oldest.scheduler_output, output.tokens, 0.0, output.prompt_logprobs, output.drafts)
         return self.core.take_actions(0.0)

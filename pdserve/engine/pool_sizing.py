@@ -14,7 +14,8 @@ from pdserve.models.loading.digest import weights_digest
 from pdserve.runner.commands import InitCache, ShardInfo
 from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
 from pdserve.scheduler.cache_manager import max_window_pages
-from pdserve.state.layout import CacheGroup, StateLayout, components_of, pages_for
+from pdserve.scheduler.speculation.settings import SpeculationSettings, max_drafter_tokens
+from pdserve.state.layout import TARGET_CACHE_GROUPS, CacheGroup, DraftLayout, StateLayout, components_of, pages_for
 from pdserve.system.machine import format_bytes
 from pdserve.system.topology import Topology
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 WORKING_MEMORY_BYTES = 300_000_000  # left free beside each rank's pool on a CPU, for activations and requests
 RECURRENT_PAGES_PER_SEQUENCE = 4  # its own, and its snapshots
+HIDDEN_PAGES_PER_SEQUENCE = 2  # its own, and one that a transfer or a waiting choice holds
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class EngineSizing:
     hardware_info: HardwareInfo
 
     @property
+    def speculation(self) -> SpeculationSettings | None:
+        return SpeculationSettings.from_config(self.config)
+
+    @property
     def init_cache_command(self) -> InitCache:
         max_seq_len = min(self.context_length, self.max_request_tokens)
         limits = {
@@ -50,6 +56,11 @@ class EngineSizing:
             "max_seq_len": max_seq_len,
             "max_prompt_logprob_rows": MAX_PROMPT_LOGPROB_ROWS,
         }
+        if (speculation := self.speculation) is not None:
+            limits["max_draft_tokens"] = speculation.max_drafts_per_step(self.max_running)
+            limits["max_drafts"] = speculation.max_drafts
+            limits["max_drafter_tokens"] = max_drafter_tokens(self.chunk_size, self.max_running)
+            limits["max_tokens"] += limits["max_draft_tokens"]
         return InitCache(self.layout, limits, self.use_cuda_graphs)
 
     def make_core(self) -> EngineCore:
@@ -61,6 +72,7 @@ class EngineSizing:
             timeout=self.config.request_timeout,
             overlap=self.overlap,
             headroom=self.config.num_reserved_decode_tokens,
+            speculation=self.speculation,
         )
 
 
@@ -78,9 +90,15 @@ def size_engine(config: WorkerConfig, shards: list[ShardInfo]) -> EngineSizing:
     steps_in_flight = 2 if overlap else topology.pp_size
     tokens_in_flight = config.chunked_prefill_size * steps_in_flight
 
-    components = components_of(spec for shard in shards for spec in shard.state_specs)
+    drafters = [shard.drafter for shard in shards if shard.drafter is not None]
+    specs = [spec for shard in shards for spec in shard.state_specs]
+    specs += [spec for drafter in drafters for spec in drafter.state_specs]
+    components = components_of(specs)
     stages = tuple(sorted({shard.first_layer for shard in shards}))
     empty = StateLayout(components, first.pool_dtype, config.page_size, (0, 0, 0), topology.tp_size, stages)
+    if drafters:
+        digest = weights_digest([drafter.digests for drafter in drafters])
+        empty = msgspec.structs.replace(empty, drafter=DraftLayout(digest, (0, 0)))
     layout = fit_pool(config, empty, context, tokens_in_flight, min(shard.free_bytes for shard in shards))
     max_request_tokens = longest_request(layout, context, tokens_in_flight)
 
@@ -128,14 +146,16 @@ def fit_pool(
     """Gives a layout without pages as many as fit in `free_bytes` on each rank, or as the flags ask for.
 
     Sliding windows and recurrent state each get what the running requests can use, up to half of the memory. The rest
-    is for full attention. `tokens_in_flight` is the most that the steps in flight compute of one sequence.
+    is for full attention, and a drafter gets as many pages as that.
+    `tokens_in_flight` is the most that the steps in flight compute of one sequence.
     """
     page_size = empty.page_size
     max_running = config.max_running_requests
     budget, half = _pool_budgets(config, free_bytes)
 
     def with_pages(*counts: int) -> StateLayout:
-        pages = [count if group in empty.cache_groups else 0 for group, count in zip(CacheGroup, counts, strict=True)]
+        pairs = zip(TARGET_CACHE_GROUPS, counts, strict=True)
+        pages = [count if group in empty.cache_groups else 0 for group, count in pairs]
         return msgspec.structs.replace(empty, pages=tuple(pages))
 
     def rank_bytes(layout: StateLayout) -> int:
@@ -147,12 +167,17 @@ def fit_pool(
     if CacheGroup.FULL in empty.cache_groups:
         window_pages = max(min_window_pages, min(window_pages, half // rank_bytes(with_pages(0, 1, 0))))
     affordable_recurrent_pages = half // rank_bytes(with_pages(0, 0, 1))
-    recurrent_pages = config.max_mamba_cache_size or max(
-        1, min(RECURRENT_PAGES_PER_SEQUENCE * max_running, affordable_recurrent_pages)
-    )
+    useful_recurrent_pages = RECURRENT_PAGES_PER_SEQUENCE * max_running
+    if (speculation := SpeculationSettings.from_config(config)) is not None:
+        useful_recurrent_pages += speculation.max_drafts_per_step(max_running)
+    recurrent_pages = config.max_mamba_cache_size or max(1, min(useful_recurrent_pages, affordable_recurrent_pages))
 
     def pool_of(num_pages: int) -> StateLayout:
-        return with_pages(num_pages, min(num_pages, window_pages), recurrent_pages)
+        layout = with_pages(num_pages, min(num_pages, window_pages), recurrent_pages)
+        if empty.drafter is None:
+            return layout
+        hidden_pages = HIDDEN_PAGES_PER_SEQUENCE * max_running if CacheGroup.HIDDEN in empty.draft_cache_groups else 0
+        return msgspec.structs.replace(layout, drafter=DraftLayout(empty.drafter.digest, (num_pages, hidden_pages)))
 
     if config.max_total_tokens is None:
         wanted = max_running * pages_for(context, page_size)  # all that running requests can use

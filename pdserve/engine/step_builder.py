@@ -1,13 +1,14 @@
 """Turns the scheduler's output into the step input that ranks get, which holds only what they do not know yet."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from pdserve.runner.step_input import PageTableUpdate, StepInput
+from pdserve.runner.step_input import DrafterInput, PageTableUpdate, StepInput
 from pdserve.sampling.inputs import NewSampledSequence, PromptLogprobRequest, SamplingInput
 from pdserve.scheduler import ScheduledSequence, SchedulerOutput, Sequence
+from pdserve.scheduler.output import DraftingSequence
 from pdserve.scheduler.sequence import PageTable
 from pdserve.state.layout import CacheGroup
 
@@ -16,7 +17,6 @@ from pdserve.state.layout import CacheGroup
 class _SentTable:
     """One of a sequence's page tables, and which part of it the ranks have."""
 
-    cache_group: CacheGroup
     table: PageTable
     start: int = 0
     stop: int = 0
@@ -27,8 +27,9 @@ class _SentSequence:
     """What the ranks have been told of a sequence."""
 
     seq_id: int
-    tables: list[_SentTable]
-    has_sampled: bool = False
+    page_tables: dict[CacheGroup, PageTable]  # the sequence's own, which it replaces when it gives up its pages
+    tables: dict[CacheGroup, _SentTable] = field(default_factory=dict)
+    num_sampler_tokens: int | None = None  # the length of the sampler's history of it, once the sampler knows it
 
 
 class StepInputBuilder:
@@ -53,16 +54,27 @@ class StepInputBuilder:
         bias_indices: dict[bytes, int] = {}
         for scheduled in scheduler_output.scheduled:
             sequence = scheduled.sequence
-            sent = self._sent.get(sequence) or self._add(sequence)
-            _add_page_table_updates(step, sent)
+            sent = self._send_page_tables(step, sequence)
             _add_tokens(step, sent.seq_id, scheduled, scheduler_output.future_tokens.get(sequence))
             if sequence in scheduler_output.prompt_logprob_rows:
                 _add_prompt_logprobs(step, sampling, scheduled, scheduler_output.prompt_logprob_rows[sequence])
             if scheduled.choices:
-                if not sent.has_sampled:
-                    sampling.new_sequences.append(_describe_for_sampler(sent.seq_id, scheduled, bias_indices))
-                    sent.has_sampled = True
+                num_tokens = scheduled.stop - len(scheduled.draft_token_ids)
+                _update_sampler(sampling, sent, sequence, num_tokens - 1, bias_indices)
                 _add_sample(step, sampling, sent.seq_id, scheduled)
+                sent.num_sampler_tokens = num_tokens  # a sample adds its input token
+
+        if scheduler_output.drafting:
+            step.drafter = DrafterInput()
+            step.drafter_only = not scheduler_output.scheduled
+            for drafting in scheduler_output.drafting:
+                sequence = drafting.sequence
+                sent = self._send_page_tables(step, sequence)
+                _add_drafting(step.drafter, sent.seq_id, drafting)
+                if drafting.num_drafts:
+                    _update_sampler(sampling, sent, sequence, len(sequence.token_ids) - 1, bias_indices)
+                    if sequence.grammar_mask:
+                        sampling.grammar_masks[sent.seq_id] = sequence.grammar_mask
         sampling.logit_biases.extend(bias_indices)
         return step
 
@@ -71,29 +83,46 @@ class StepInputBuilder:
 
         They have finished, left for another worker or been preempted. One that has been admitted again has new tables.
         """
-        released = []
-        for sequence, sent in self._sent.items():
-            first = sent.tables[0]
-            if sequence.page_tables.get(first.cache_group) is not first.table:
-                released.append(sequence)
+        released = [sequence for sequence, sent in self._sent.items() if sequence.page_tables is not sent.page_tables]
         return [self._sent.pop(sequence).seq_id for sequence in released]
 
-    def _add(self, sequence: Sequence) -> _SentSequence:
-        tables = [_SentTable(cache_group, table) for cache_group, table in sequence.page_tables.items()]
-        self._sent[sequence] = _SentSequence(next(self._seq_ids), tables)
-        return self._sent[sequence]
+    def _send_page_tables(self, step: StepInput, sequence: Sequence) -> _SentSequence:
+        """Brings the ranks' page tables of a sequence up to date. One that they do not know gets its id."""
+        sent = self._sent.get(sequence)
+        if sent is None:
+            sent = self._sent[sequence] = _SentSequence(next(self._seq_ids), sequence.page_tables)
+        _add_page_table_updates(step, sent, sequence.page_tables)
+        if sequence.draft_state is not None:
+            _add_page_table_updates(step, sent, sequence.draft_state.page_tables)
+        return sent
 
 
-def _add_page_table_updates(step: StepInput, sent: _SentSequence) -> None:
+def match_drafter_passes(steps: list[StepInput]) -> None:
+    """Gives the steps of replicas that share their experts the same forward passes, some of which may be empty."""
+    num_passes = max((step.drafter.num_passes for step in steps if step.drafter is not None), default=0)
+    if not num_passes:
+        return
+    drafter_only = not any(step.seq_ids for step in steps)
+    for step in steps:
+        step.drafter_only = drafter_only
+        step.drafter = step.drafter or DrafterInput()
+        step.drafter.num_passes = num_passes
+
+
+def _add_page_table_updates(step: StepInput, sent: _SentSequence, tables: dict[CacheGroup, PageTable]) -> None:
     """Adds the pages that a sequence has taken since its last step, and where its sliding window starts."""
-    for known in sent.tables:
-        table = known.table
+    for cache_group, table in tables.items():
+        known = sent.tables.get(cache_group)
         stop = table.start + len(table.pages)
-        if stop != known.stop or table.start != known.start:
+        if known is None or known.table is not table:
+            update = PageTableUpdate(sent.seq_id, cache_group, table.start, list(table.pages), known is not None)
+        elif stop != known.stop or table.start != known.start:
             new_pages = table.pages[max(0, known.stop - table.start) :]
-            step.page_table_updates.append(PageTableUpdate(sent.seq_id, known.cache_group, table.start, new_pages))
-            known.start = table.start
-            known.stop = stop
+            update = PageTableUpdate(sent.seq_id, cache_group, table.start, new_pages)
+        else:
+            continue
+        step.page_table_updates.append(update)
+        sent.tables[cache_group] = _SentTable(table, table.start, stop)
 
 
 def _add_tokens(step: StepInput, seq_id: int, scheduled: ScheduledSequence, future_sample: int | None) -> None:
@@ -108,8 +137,27 @@ def _add_tokens(step: StepInput, seq_id: int, scheduled: ScheduledSequence, futu
     else:
         step.future_tokens.append((len(step.input_ids), future_sample))
         step.input_ids.append(0)
+    if scheduled.draft_token_ids:
+        step.input_ids += scheduled.draft_token_ids
+        step.num_drafts[seq_id] = len(scheduled.draft_token_ids)
+        if scheduled.draft_state_pages:
+            step.draft_state_pages[seq_id] = list(scheduled.draft_state_pages)
     if scheduled.snapshot is not None:
         step.snapshots[seq_id] = scheduled.snapshot.page, scheduled.snapshot.num_tokens - start
+
+
+def _add_drafting(drafter: DrafterInput, seq_id: int, drafting: DraftingSequence) -> None:
+    """Adds the tokens that the drafter computes of a sequence. A head takes each position's next token."""
+    sequence = drafting.sequence
+    assert sequence.draft_state is not None
+    lookahead = int(CacheGroup.HIDDEN in sequence.draft_state.page_tables)
+    drafter.seq_ids.append(seq_id)
+    drafter.query_lens.append(drafting.stop - drafting.start)
+    drafter.seq_lens.append(drafting.stop)
+    drafter.num_drafts.append(drafting.num_drafts)
+    drafter.min_confidences.append(drafting.min_confidence)
+    drafter.input_ids += sequence.token_ids[drafting.start + lookahead : drafting.stop + lookahead]
+    drafter.num_passes = max(drafter.num_passes, drafting.num_drafts)
 
 
 def _add_prompt_logprobs(
@@ -125,21 +173,40 @@ def _add_prompt_logprobs(
 
 
 def _add_sample(step: StepInput, sampling: SamplingInput, seq_id: int, scheduled: ScheduledSequence) -> None:
-    """Asks for the last logits of the sequence that was added last, and for a token of each of its choices."""
+    """Asks for the last logits of the sequence that was added last, and for a token of each of its choices.
+
+    With drafts, it asks for the logits of the token before them and of each draft, and for a token from each.
+    """
+    sequence = scheduled.sequence
+    num_drafts = len(scheduled.draft_token_ids)
     sampling.seq_ids.append(seq_id)
     sampling.logits_rows.append(len(step.logits_indices))
-    sampling.positions.append(scheduled.stop)
+    sampling.positions.append(scheduled.stop - num_drafts)
     sampling.num_choices.append(len(scheduled.choices))
-    if scheduled.sequence.grammar_mask:
-        sampling.grammar_masks[seq_id] = scheduled.sequence.grammar_mask
-    step.logits_indices.append(len(step.input_ids) - 1)
+    if sequence.grammar_mask:
+        sampling.grammar_masks[seq_id] = sequence.grammar_mask
+    if num_drafts:
+        sampling.num_drafts[seq_id] = num_drafts
+        if sequence.grammar_mask:
+            sampling.draft_masks[seq_id] = sequence.draft_masks[:num_drafts]
+    step.logits_indices += range(len(step.input_ids) - 1 - num_drafts, len(step.input_ids))
+
+
+def _update_sampler(
+    sampling: SamplingInput, sent: _SentSequence, sequence: Sequence, num_tokens: int, bias_indices: dict[bytes, int]
+) -> None:
+    """Tells the sampler what it lacks of a sequence and of its first `num_tokens` tokens."""
+    if sent.num_sampler_tokens is None:
+        sampling.new_sequences.append(_describe_for_sampler(sent.seq_id, sequence, num_tokens, bias_indices))
+    elif sent.num_sampler_tokens < num_tokens and sequence.request.params.needs_token_history:
+        sampling.accepted_drafts[sent.seq_id] = sequence.token_ids[sent.num_sampler_tokens : num_tokens]
+    sent.num_sampler_tokens = num_tokens
 
 
 def _describe_for_sampler(
-    seq_id: int, scheduled: ScheduledSequence, bias_indices: dict[bytes, int]
+    seq_id: int, sequence: Sequence, num_tokens: int, bias_indices: dict[bytes, int]
 ) -> NewSampledSequence:
     """All that the sampler keeps of a sequence. Its logit bias joins `bias_indices`, unless that has it already."""
-    sequence = scheduled.sequence
     params = sequence.request.params
     bias_index = None
     if params.logit_bias:
@@ -151,6 +218,6 @@ def _describe_for_sampler(
         seed=sequence.seed,
         choice=sequence.choice,
         num_prompt_tokens=len(sequence.request.prompt),
-        history=sequence.token_ids[: scheduled.stop - 1] if params.needs_token_history else [],
+        history=sequence.token_ids[:num_tokens] if params.needs_token_history else [],
         logit_bias_index=bias_index,
     )

@@ -75,6 +75,13 @@ class PrefillStats(msgspec.Struct, frozen=True):
     prompt_logprobs: bytes = msgspec.field(default=b"", name="scores")  # as `PACKED_LOGPROB`s
 
 
+class Verification(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What came of one choice's draft tokens in one step."""
+
+    num_drafts: int
+    num_accepted: int  # the step gave the choice these and one more token
+
+
 class TokenOutput(msgspec.Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     """The next token of one choice."""
 
@@ -85,6 +92,7 @@ class TokenOutput(msgspec.Struct, frozen=True, tag=True, omit_defaults=True, gc=
     prefill_stats: PrefillStats | None = None  # with the first token of the first choice, which comes before any other
     preemptions: int = 0  # of this choice so far
     replica: int = 0
+    verification: Verification | None = None  # with the first token of a step that verified drafts
 
 
 class RequestFailed(msgspec.Struct, frozen=True, tag=True):

@@ -31,6 +31,9 @@ class BatchLimits(NamedTuple):
     max_pages: int  # in the page tables of all its sequences
     max_seq_len: int
     max_prompt_logprob_rows: int = 0  # rows of logits beyond one for each sequence
+    max_draft_tokens: int = 0  # of `max_tokens`. Each has a further row of logits.
+    max_drafts: int = 0  # of one sequence
+    max_drafter_tokens: int = 0  # in one forward pass of a drafter
 
 
 class QueryScale(NamedTuple):

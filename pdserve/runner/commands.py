@@ -33,6 +33,13 @@ class LoadModel(RankMessage, frozen=True):
     store_port: int  # of torch.distributed's store
 
 
+class DrafterInfo(msgspec.Struct, frozen=True):
+    """What a rank has loaded of the drafter."""
+
+    state_specs: list[tuple[StateSpec, int]]  # all are `draft`, and their layers are numbered on from the target's
+    digests: dict[str, int]  # of its weights, and of whatever else changes its state, by name
+
+
 class ShardInfo(RankMessage, frozen=True):
     """What a rank has loaded, and how much memory it has left. The leader sizes the pool from these."""
 
@@ -51,6 +58,7 @@ class ShardInfo(RankMessage, frozen=True):
     weight_bytes: int = 0
     hardware: str = ""
     quantization: str | None = None  # of its weights: the method of --quantization, or the checkpoint's format
+    drafter: DrafterInfo | None = None  # on the last pipeline stage
 
 
 class InitCache(RankMessage, frozen=True):
@@ -70,6 +78,7 @@ class StepOutput(RankMessage, frozen=True):
 
     tokens: list[SampledToken]
     prompt_logprobs: list[bytes] = []  # packed
+    drafts: list[list[int]] = []  # of a `drafter_only` step, for each of its sequences
 
 
 class ForgetSequences(RankMessage, frozen=True):

@@ -35,7 +35,7 @@ class InputBatch:
         for update in updates:
             tables = self.page_tables[update.cache_group]
             table = tables.get(update.seq_id)
-            if table is None:
+            if table is None or update.replaces:
                 table = tables[update.seq_id] = _RankPageTable(update.start)
             del table.pages[: update.start - table.start]
             table.start = update.start

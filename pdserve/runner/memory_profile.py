@@ -14,7 +14,7 @@ from pdserve.runner.model_runner import ModelRunner
 from pdserve.runner.step_input import PageTableUpdate, StepInput
 from pdserve.sampling.inputs import NewSampledSequence, SamplingInput
 from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS, SamplingParams
-from pdserve.state.layout import CacheGroup, StateLayout, components_of, pages_for
+from pdserve.state.layout import TARGET_CACHE_GROUPS, CacheGroup, StateLayout, components_of, pages_for
 from pdserve.state.pool import StatePool
 from pdserve.system.machine import format_bytes
 
@@ -118,7 +118,7 @@ def dummy_step(query_lens: list[int], page_size: int, params: SamplingParams | N
     seq_ids = list(range(len(query_lens)))
     page_tables = []
     for seq_id, query_len in enumerate(query_lens):
-        for cache_group in CacheGroup:
+        for cache_group in TARGET_CACHE_GROUPS:
             num_pages = 1 if cache_group is CacheGroup.RECURRENT else pages_for(query_len, page_size)
             page_tables.append(PageTableUpdate(seq_id, cache_group, 0, [0] * num_pages))
     sampling = SamplingInput()

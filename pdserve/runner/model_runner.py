@@ -46,7 +46,7 @@ class ModelRunner:
         self._tp_group = decoder.parallel.tp_group
         self._pool = pool
         self.input_batch = InputBatch(pool.layout.page_size)
-        self.sampler = Sampler(decoder.kernels, limits.max_seqs)
+        self.sampler = Sampler(decoder.kernels, limits.max_seqs + limits.max_draft_tokens)
         self.cuda_graphs: CudaGraphRunner | None = None
         if dump_path is not None:
             self._forward: ForwardFn = LayerDump(dump_path, decoder, pool)

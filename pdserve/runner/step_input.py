@@ -20,6 +20,25 @@ class PageTableUpdate(msgspec.Struct, frozen=True, array_like=True):
     cache_group: CacheGroup
     start: int  # the pages before this one, counted from the sequence's first token, have left its sliding window
     new_pages: list[int]
+    replaces: bool = False  # it is a new table, and no earlier page stays
+
+
+class DrafterInput(msgspec.Struct, omit_defaults=True):
+    """The drafter's part of a step, for the ranks of the last pipeline stage. It follows the target's forward pass.
+
+    The first pass computes these tokens. Each pass draws a draft, which is the input of the next.
+    """
+
+    num_passes: int = 1  # replicas that share experts have the same number, even if they have no sequence
+
+    # One entry for each sequence that the drafter computes:
+    seq_ids: list[int] = []
+    query_lens: list[int] = []
+    seq_lens: list[int] = []  # in the drafter's positions. A head's position `p` takes the token at `p + 1`.
+    num_drafts: list[int] = []  # 0 where it only catches up
+    min_confidences: list[float] = []  # it may stop once the product of its drafts' probabilities is less
+
+    input_ids: list[int] = []
 
 
 class StepInput(msgspec.Struct, tag=True, omit_defaults=True):
@@ -44,5 +63,14 @@ class StepInput(msgspec.Struct, tag=True, omit_defaults=True):
     future_tokens: list[tuple[int, int]] = []
     # Copies of recurrent state for the prefix cache, by sequence id: into which page, and after how many new tokens.
     snapshots: dict[int, tuple[int, int]] = {}
+
+    # By sequence id, how many of its last `input_ids` are drafts. Each has a row of logits.
+    num_drafts: dict[int, int] = {}
+    # In a recurrent model, the page that gets the state after each of those. The sequence's own page gets the state
+    # after the token before them.
+    draft_state_pages: dict[int, list[int]] = {}
+
+    drafter: DrafterInput | None = None
+    drafter_only: bool = False  # the target has no forward pass, not even an empty one
 
     sampling: SamplingInput | None = None  # for the rank that samples

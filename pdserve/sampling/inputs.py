@@ -41,4 +41,10 @@ class SamplingInput(msgspec.Struct, omit_defaults=True):
     num_choices: list[int] = []  # tokens to sample from its row: `n` after a prompt, and then 1
 
     grammar_masks: dict[int, bytes] = {}  # by sequence id: a bit for each token that its grammar allows next
+
+    # By sequence id, for speculative decoding:
+    num_drafts: dict[int, int] = {}  # it samples again after each draft, from the rows that follow its own
+    draft_masks: dict[int, list[bytes]] = {}  # the grammar masks of those samples
+    accepted_drafts: dict[int, list[int]] = {}  # if it has penalties: those of its last step, which its history lacks
+
     prompt_logprobs: list[PromptLogprobRequest] = []

@@ -27,7 +27,7 @@ MIN_REPETITION_PENALTY = 1e-30  # any less would overflow float32
 
 
 class SampleRequest(NamedTuple):
-    """One sequence that samples in this step."""
+    """One row of logits that a sequence samples from in this step."""
 
     seq_id: int
     params: SamplingParams
@@ -38,6 +38,16 @@ class SampleRequest(NamedTuple):
     position: int  # of the token to be sampled
     num_choices: int
     grammar_mask: bytes
+    num_drafts: int = 0  # the sequence's rows before this one, whose input tokens may yet be rejected
+
+    def after_drafts(self, num_drafts: int, grammar_mask: bytes) -> "SampleRequest":
+        """The same sequence's request for the token that would follow so many of its drafts."""
+        return self._replace(
+            logits_row=self.logits_row + num_drafts,
+            position=self.position + num_drafts,
+            grammar_mask=grammar_mask,
+            num_drafts=num_drafts,
+        )
 
     @property
     def num_output_tokens(self) -> int:
@@ -89,6 +99,9 @@ class LogitsProcessor(ABC):
     def add_sequence(self, sequence: NewSampledSequence) -> None:  # noqa: B027
         """For a processor that keeps state: a sequence is about to sample for the first time."""
 
+    def extend_history(self, sequence: NewSampledSequence, token_ids: list[int]) -> None:  # noqa: B027
+        """For a processor that keeps state: these drafts of a sequence have been accepted."""
+
     def forget(self, seq_ids: Sequence[int]) -> None:  # noqa: B027
         """For a processor that keeps state: these sequences sample no more."""
 
@@ -107,26 +120,51 @@ class Penalty(LogitsProcessor):
     def forget(self, seq_ids: Sequence[int]) -> None:
         self.history.forget(seq_ids)
 
-    def _advance_history(self, logits: StepLogits, requests: dict[int, SampleRequest]) -> tuple[Tensor, Tensor]:
-        """Appends each request's last token. Returns every earlier token's row, and its index in the flat logits."""
-        row_by_seq_id = {request.seq_id: row for row, request in requests.items()}
-        self.history.append(row_by_seq_id, logits.last_token_ids[logits.upload(list(requests))])
-        rows, token_ids = self.history.locate(row_by_seq_id, logits.spare_row)
-        return rows, rows * logits.vocab_size + token_ids
+    def extend_history(self, sequence: NewSampledSequence, token_ids: list[int]) -> None:
+        if self.is_on(sequence.params):
+            self.history.extend(sequence.seq_id, np.array(token_ids, np.int32))
+
+    def apply(self, logits: StepLogits, requests: dict[int, SampleRequest]) -> None:
+        # The history gives each sequence one row at a time. So the rows after one draft go together, and so on.
+        by_num_drafts: defaultdict[int, dict[int, SampleRequest]] = defaultdict(dict)
+        for row, request in requests.items():
+            by_num_drafts[request.num_drafts][row] = request
+
+        for num_drafts, alike in by_num_drafts.items():
+            row_by_seq_id = {request.seq_id: row for row, request in alike.items()}
+            own_rows = logits.upload(list(alike))
+            if not num_drafts:
+                self.history.append(row_by_seq_id, logits.last_token_ids[own_rows])
+            rows, token_ids = self.history.locate(row_by_seq_id, logits.spare_row)
+            if num_drafts:  # they stay out of the history, and are the input tokens of this row and of those before it
+                draft_rows = torch.cat([own_rows - distance for distance in range(num_drafts)])
+                rows = torch.cat([rows, own_rows.repeat(num_drafts)])
+                token_ids = torch.cat([token_ids, logits.last_token_ids[draft_rows]])
+            self._penalize(logits, alike, rows, rows * logits.vocab_size + token_ids)
+
+    @abstractmethod
+    def is_on(self, params: SamplingParams) -> bool:
+        """Whether a sequence with these parameters has this penalty."""
+
+    @abstractmethod
+    def _penalize(self, logits: StepLogits, requests: dict[int, SampleRequest], rows: Tensor, indices: Tensor) -> None:
+        """`rows` has the row of every earlier token of these requests, and `indices` its index in the flat logits."""
 
 
 class RepetitionPenalty(Penalty):
     """Scales down the logit of each token that is in the prompt or the output."""
 
+    def is_on(self, params: SamplingParams) -> bool:
+        return params.repetition_penalty != 1
+
     def add_sequence(self, sequence: NewSampledSequence) -> None:
-        if sequence.params.repetition_penalty != 1:
+        if self.is_on(sequence.params):
             self.history.extend(sequence.seq_id, np.unique(np.array(sequence.history, np.int32)))
 
     def applies_to(self, request: SampleRequest) -> bool:
-        return request.params.repetition_penalty != 1
+        return self.is_on(request.params)
 
-    def apply(self, logits: StepLogits, requests: dict[int, SampleRequest]) -> None:
-        rows, indices = self._advance_history(logits, requests)
+    def _penalize(self, logits: StepLogits, requests: dict[int, SampleRequest], rows: Tensor, indices: Tensor) -> None:
         penalty_by_row = [1.0] * len(logits.values)
         for row, request in requests.items():
             penalty_by_row[row] = max(request.params.repetition_penalty, MIN_REPETITION_PENALTY)
@@ -140,17 +178,18 @@ class RepetitionPenalty(Penalty):
 class FrequencyAndPresencePenalty(Penalty):
     """Lowers the logit of each token in the output: by one penalty for each occurrence, and by the other once."""
 
+    def is_on(self, params: SamplingParams) -> bool:
+        return bool(params.frequency_penalty or params.presence_penalty)
+
     def add_sequence(self, sequence: NewSampledSequence) -> None:
-        if sequence.params.frequency_penalty or sequence.params.presence_penalty:
+        if self.is_on(sequence.params):
             output_ids = sequence.history[sequence.num_prompt_tokens :]
             self.history.extend(sequence.seq_id, np.array(output_ids, np.int32))
 
     def applies_to(self, request: SampleRequest) -> bool:
-        params = request.params
-        return bool(params.frequency_penalty or params.presence_penalty) and request.num_output_tokens > 0
+        return self.is_on(request.params) and request.num_output_tokens > 0
 
-    def apply(self, logits: StepLogits, requests: dict[int, SampleRequest]) -> None:
-        rows, indices = self._advance_history(logits, requests)
+    def _penalize(self, logits: StepLogits, requests: dict[int, SampleRequest], rows: Tensor, indices: Tensor) -> None:
         penalties_by_row = [(0.0, 0.0)] * len(logits.values)
         for row, request in requests.items():
             penalties_by_row[row] = request.params.frequency_penalty, request.params.presence_penalty

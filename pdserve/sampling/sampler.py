@@ -49,18 +49,18 @@ class Sampler:
     """Turns logits into tokens, and keeps each sequence's sampling parameters from its first sample until `forget`."""
 
     def __init__(self, kernels: Kernels, max_rows: int) -> None:
-        """There is memory for `max_rows` rows of logits at once, which is at least as many as a step has sequences."""
+        """There is memory for `max_rows` rows of logits at once, enough for all the sequences and drafts of a step."""
         self._kernels = kernels
         self._max_rows = max_rows
         self.processors = make_logits_processors(kernels.device)
         self.sequences: dict[int, NewSampledSequence] = {}
 
     def sample(self, logits: Tensor, inputs: SamplingInput, batch: ForwardBatch) -> SampledBatch | None:
-        """Samples a token for each choice of each sequence, in their order. None if no sequence samples.
+        """Samples a token for each choice of each sequence, and after each draft, in their order. None if none does.
 
         `batch` is the one that the logits were computed from.
         """
-        self._add_sequences(inputs)
+        self.update(inputs)
         requests = self._requests(inputs)
         if not requests:
             return None
@@ -80,7 +80,8 @@ class Sampler:
         for processor in self.processors:
             processor.forget(seq_ids)
 
-    def _add_sequences(self, inputs: SamplingInput) -> None:
+    def update(self, inputs: SamplingInput) -> None:
+        """Takes what a step says of new sequences and accepted drafts. Only a step that never calls `sample` must."""
         for sequence in inputs.new_sequences:
             if sequence.logit_bias_index is not None:
                 params = replace(sequence.params, logit_bias=inputs.logit_biases[sequence.logit_bias_index])
@@ -88,6 +89,9 @@ class Sampler:
             for processor in self.processors:
                 processor.add_sequence(sequence)
             self.sequences[sequence.seq_id] = replace(sequence, history=[])  # the processors have taken what they need
+        for seq_id, token_ids in inputs.accepted_drafts.items():
+            for processor in self.processors:
+                processor.extend_history(self.sequences[seq_id], token_ids)
 
     def _requests(self, inputs: SamplingInput) -> list[SampleRequest]:
         """Joins the step's columns with what is kept of each sequence."""
@@ -96,19 +100,21 @@ class Sampler:
         for seq_id, logits_row, position, num_choices in columns:
             kept = self.sequences[seq_id]
             mask = inputs.grammar_masks.get(seq_id, b"")
-            requests.append(
-                SampleRequest(
-                    seq_id,
-                    kept.params,
-                    kept.seed,
-                    kept.choice,
-                    kept.num_prompt_tokens,
-                    logits_row,
-                    position,
-                    num_choices,
-                    mask,
-                )
+            request = SampleRequest(
+                seq_id,
+                kept.params,
+                kept.seed,
+                kept.choice,
+                kept.num_prompt_tokens,
+                logits_row,
+                position,
+                num_choices,
+                mask,
             )
+            requests.append(request)
+            if seq_id in inputs.num_drafts:
+                masks = inputs.draft_masks.get(seq_id) or [b""] * inputs.num_drafts[seq_id]
+                requests += [request.after_drafts(count, mask) for count, mask in enumerate(masks, 1)]
         return requests
 
     def _process_logits(self, logits: Tensor, requests: list[SampleRequest], batch: ForwardBatch) -> Tensor:

@@ -8,6 +8,8 @@
     policy.py         who is admitted next, and who gives way
     fair_queue.py     the waiting queue
     fair_shares.py    how much of the batch and of the pool each request group holds
+    verification.py   adds draft tokens to a step, and keeps the state of those that are accepted
+    speculation/      speculative decoding, and where its draft tokens come from
 
 A *request group* is all the prompts and choices of one HTTP request. They count as one when the worker is shared out.
 """

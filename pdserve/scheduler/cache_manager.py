@@ -14,7 +14,8 @@ from typing import NamedTuple
 from pdserve.scheduler.fair_queue import NUM_FAIR_SHARES
 from pdserve.scheduler.output import RecurrentSnapshot, ScheduledSequence, SchedulerOutput
 from pdserve.scheduler.prefix_match import PrefixMatch, PrefixMatcher
-from pdserve.scheduler.sequence import PageTable, Sequence
+from pdserve.scheduler.sequence import DraftState, PageTable, Sequence
+from pdserve.scheduler.speculation.draft_cache import DraftCacheManager
 from pdserve.state.layout import CacheGroup, Extent, StateLayout, pages_for
 from pdserve.state.ledger import Ledger
 
@@ -40,7 +41,8 @@ class CacheManager:
     def __init__(self, layout: StateLayout, max_tokens_in_flight: int, headroom_tokens: int) -> None:
         """`max_tokens_in_flight` is the most tokens of one sequence that the steps in flight compute together."""
         self.ledger = Ledger(layout)
-        self.prefix_matcher = PrefixMatcher(layout, self.ledger)
+        self.draft_cache = DraftCacheManager(layout, self.ledger) if layout.draft_cache_groups else None
+        self.prefix_matcher = PrefixMatcher(layout, self.ledger, self.draft_cache)
         self._layout = layout
         self._page_size = layout.page_size
         self._max_tokens_in_flight = max_tokens_in_flight
@@ -99,6 +101,8 @@ class CacheManager:
         for match in self.prefix_matcher.matches_for_compute(sequence):
             if self._allocate(sequence, match, others, self._first_window_stop(sequence, match)):
                 self._prepare_pages(sequence, match, output)
+                if self.draft_cache is not None and not sequence.request.fake_transfer:
+                    self.draft_cache.on_admitted(sequence, output)
                 return True
             # Others will free pages. A sequence that is alone may only lack those to copy to, and tries a lesser match.
             if others:
@@ -124,6 +128,12 @@ class CacheManager:
             stop = self._last_shareable_edge(num_tokens)
             return [self.extent(sequence, CacheGroup.FULL, start, stop)] if start < stop else []
         return [self.extent(sequence, cache_group, start, num_tokens) for cache_group, start in first_missing.items()]
+
+    def share_draft_state(self, sequence: Sequence, num_choices: int) -> list[DraftState | None]:
+        """A draft state for each choice of a prompt that forks. They hold its pages while the choices wait."""
+        if self.draft_cache is None or sequence.draft_state is None:
+            return [None] * num_choices
+        return [self.draft_cache.share(sequence.draft_state) for _ in range(num_choices)]
 
     def _allocate(self, sequence: Sequence, match: PrefixMatch, others: list[Sequence], window_stop: int) -> bool:
         """Take a sequence's whole need in every cache group, or nothing. A window gets pages up to `window_stop`."""
@@ -262,13 +272,13 @@ class CacheManager:
         if not allocator.num_available or sequence.request.fake_transfer:
             return None
         num_known_tokens = len(sequence.token_ids)
-        has_future_token = stop > num_known_tokens
-        if not has_future_token and not sequence.num_output_tokens:
+        has_unknown_tokens = stop > num_known_tokens  # a future token, or drafts
+        if not has_unknown_tokens and not sequence.num_output_tokens:
             stop = min(stop, num_known_tokens - 1)  # a repeat of the prompt must compute its last token
         num_pages = stop // self._page_size
         if num_pages * self._page_size <= start:
             return None
-        if not has_future_token:  # or its hash cannot be known yet
+        if not has_unknown_tokens:  # or its hash cannot be known yet
             sequence.extend_page_hashes(self._page_size, num_pages)
             if allocator.prefix_index.get(sequence.page_hashes[num_pages - 1]) is not None:
                 return None
@@ -286,16 +296,26 @@ class CacheManager:
     # After a step.
 
     def complete(self, entry: ScheduledSequence) -> None:
-        """Record that a step has computed a sequence's tokens, and taken any snapshot."""
+        """Record that a step has computed a sequence's tokens, and taken any snapshot. Drafts are settled later."""
         sequence = entry.sequence
-        if entry.stop > len(sequence.token_ids):
+        if entry.draft_token_ids:
+            sequence.num_launched_tokens = entry.start + 1
+            self.advance(sequence, entry.start + 1)
+        elif entry.stop > len(sequence.token_ids):
             # It finished before its future token was known, so the state that this step computed has no hash.
-            if entry.snapshot is not None:
-                self.ledger[CacheGroup.RECURRENT].release([entry.snapshot.page])
+            self.complete_snapshot(entry, entry.start)
+        else:
+            self.complete_snapshot(entry, entry.stop)
+            self.advance(sequence, entry.stop)
+
+    def complete_snapshot(self, entry: ScheduledSequence, num_kept_tokens: int) -> None:
+        """Publish a step's snapshot, if it took one within the tokens whose state the sequence keeps."""
+        if entry.snapshot is None:
             return
-        if entry.snapshot is not None:
-            self._publish_snapshot(sequence, entry.snapshot)
-        self.advance(sequence, entry.stop)
+        if entry.snapshot.num_tokens <= num_kept_tokens:
+            self._publish_snapshot(entry.sequence, entry.snapshot)
+        else:
+            self.ledger[CacheGroup.RECURRENT].release([entry.snapshot.page])
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
         """Set how far a sequence is computed. Publish the pages that are full, and free those behind its window."""
@@ -378,6 +398,8 @@ class CacheManager:
         """Release all of a sequence's pages. Those that it has published stay cached until they are evicted."""
         for cache_group, table in sequence.page_tables.items():
             self.ledger[cache_group].release(table.pages)
+        if self.draft_cache is not None:
+            self.draft_cache.free(sequence)
         sequence.page_tables = {}
         sequence.num_computed_tokens = 0
         sequence.num_launched_tokens = 0

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pdserve.scheduler.sequence import Sequence
+from pdserve.scheduler.speculation.draft_cache import DraftCacheManager
 from pdserve.state.layout import CacheGroup, StateLayout, pages_for
 from pdserve.state.ledger import Ledger
 from pdserve.state.prefix_cache import hash_next_page
@@ -32,8 +33,9 @@ class PrefixMatch(NamedTuple):
 class PrefixMatcher:
     """Looks sequences up in the prefix index of every cache group. A look-up holds no page."""
 
-    def __init__(self, layout: StateLayout, ledger: Ledger) -> None:
+    def __init__(self, layout: StateLayout, ledger: Ledger, draft_cache: DraftCacheManager | None = None) -> None:
         self._layout = layout
+        self._draft_cache = draft_cache
         self._ledger = ledger
         self._page_size = layout.page_size
 
@@ -58,6 +60,8 @@ class PrefixMatcher:
         if CacheGroup.FULL in self._ledger:
             num_pages = len(self._ledger[CacheGroup.FULL].prefix_index.match(hashes))
         branch_point = num_pages * self._page_size
+        if self._draft_cache is not None and self._draft_cache.is_head:  # the cache has no hidden states
+            num_pages = min(num_pages, len(self._draft_cache.cached_pages(sequence)))
         while num_pages:
             num_usable = self._max_usable_pages(hashes, num_pages)
             if num_usable >= num_pages:

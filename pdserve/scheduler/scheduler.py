@@ -8,7 +8,7 @@ A sequence is in one of three places:
     reserve ──▶ reserved ─────────────────────┘
 
 For each step the engine calls `schedule`, runs the model, and then calls `complete_step` and `append_tokens`.
-Steps complete in the order in which they were scheduled.
+Steps complete in the order in which they were scheduled. `speculation/` describes steps with draft tokens.
 """
 
 import math
@@ -17,14 +17,21 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pdserve.config import WorkerConfig
-from pdserve.ipc.request import FinishReason, PrefillStats, TokenOutput
+from pdserve.ipc.request import FinishReason, PrefillStats, TokenOutput, Verification
 from pdserve.sampling.params import SampledToken
+from pdserve.scheduler import verification
 from pdserve.scheduler.cache_manager import CacheManager
 from pdserve.scheduler.fair_queue import FairQueue
 from pdserve.scheduler.output import ScheduledSequence, SchedulerOutput
 from pdserve.scheduler.policy import SchedulingPolicy
 from pdserve.scheduler.sequence import Sequence
+from pdserve.scheduler.speculation.model_proposer import ModelProposer
+from pdserve.scheduler.speculation.ngram import NgramProposer
+from pdserve.scheduler.speculation.proposer import Proposer
+from pdserve.scheduler.speculation.settings import SpeculationSettings, max_drafter_tokens
 from pdserve.state.layout import CacheGroup, Extent, StateLayout, pages_for
 
 DEFAULT_HEADROOM_TOKENS = WorkerConfig.num_reserved_decode_tokens
@@ -48,6 +55,7 @@ class Scheduler:
         *,
         overlap: bool = False,
         headroom: int = DEFAULT_HEADROOM_TOKENS,
+        speculation: SpeculationSettings | None = None,
     ) -> None:
         """`chunk_size` is the most prompt tokens in a step, and `max_running` the most sequences that hold pages.
 
@@ -71,6 +79,9 @@ class Scheduler:
             self.waiting, self.running, self.reserved, self.cache_manager, chunk_size, max_running
         )
 
+        self.proposer = None if speculation is None else self._make_proposer(speculation)
+        self._num_drafting_steps = 0  # in flight
+
         self.awaiting_mask: list[Sequence] = []  # need a grammar mask; whoever computes it takes them from here
         self.counts: Counter[str] = Counter()  # totals for the metrics
         self._by_request: dict[int, list[Sequence]] = {}  # the unfinished sequences of each request
@@ -78,6 +89,12 @@ class Scheduler:
         # With overlap, the sequences that sample in the last step, each with the index of its token among the samples.
         # The next step takes such a *future token* on the device, before this process has seen it.
         self._pending_samples: dict[Sequence, int] = {}
+
+    def _make_proposer(self, settings: SpeculationSettings) -> Proposer:
+        draft_cache = self.cache_manager.draft_cache
+        if draft_cache is None:
+            return NgramProposer(settings)
+        return ModelProposer(settings, draft_cache, max_drafter_tokens(self.chunk_size, self.max_running))
 
     # Sequences come and go.
 
@@ -112,11 +129,13 @@ class Scheduler:
         if sequence.request.migration is not None:
             # A migration samples nothing. Its newest token has no state yet, and came with the request.
             sequence.token_ids.append(sequence.request.resumed_tokens[-1])
-            self._await_grammar_mask(sequence)
+            self._prepare_next_token(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """End a sequence, wherever it is, and free its pages."""
         sequence.finished = True
+        if self.proposer is not None:
+            self.proposer.on_finished(sequence)
         request_id = sequence.request.id
         siblings = [other for other in self._by_request.pop(request_id, ()) if other is not sequence]
         if siblings:
@@ -145,10 +164,13 @@ class Scheduler:
 
     def schedule(self, now: float) -> SchedulerOutput | None:
         """The next step, or None if there is nothing to compute. At most `max_steps_in_flight` may be incomplete."""
-        if self._next_mask_depends_on_pending_sample():
+        if self._must_wait_for_last_step():
             return None
+        drafting = self.schedule_drafting(now)
+        if drafting is not None:
+            return drafting
         self._preempt_marked()
-        output = SchedulerOutput()
+        output = SchedulerOutput(scheduled_at=now)
 
         # Running sequences go first. Prompt tokens count against the budget, and decode tokens do not.
         token_budget, long_prompt = self._schedule_running(output)
@@ -166,16 +188,50 @@ class Scheduler:
         if not output.scheduled:
             return None
 
-        # Snapshots come last, so that none takes a recurrent state page that a sequence needs.
+        # Drafts and snapshots come last, so that none takes a page that a sequence needs.
+        if self.proposer is not None:
+            max_drafts = self.proposer.settings.max_drafts_per_step(self.max_running)
+            verification.add_drafts(output, self.cache_manager, max_drafts)
+            self.proposer.add_catch_up(output)
         if CacheGroup.RECURRENT in self.ledger:
             self._add_snapshots(output)
         if self._overlap:
             self._pending_samples = _sample_indexes(output)
         return output
 
-    def _next_mask_depends_on_pending_sample(self) -> bool:
-        """Whether a sequence with a grammar would miss an overlapped step, which would halve its pace."""
-        return any(sequence.request.grammar and sequence.num_remaining_tokens > 1 for sequence in self._pending_samples)
+    def schedule_drafting(self, now: float) -> SchedulerOutput | None:
+        """A step in which only the drafter runs, if any sequence that is about to decode would gain by drafts."""
+        if self.proposer is None or not self.proposer.settings.has_drafter or self._must_wait_for_last_step():
+            return None
+        ready = [
+            sequence
+            for sequence in self.running
+            if sequence.is_decoding and not sequence.num_steps_in_flight and self._can_run(sequence)
+        ]
+        output = self.proposer.schedule_drafting(ready, self._decode_batch_size)
+        if output is not None:
+            output.scheduled_at = now
+            self._num_drafting_steps += 1
+            for entry in output.drafting:
+                entry.sequence.num_steps_in_flight += 1
+                entry.sequence.is_drafting = True
+        return output
+
+    @property
+    def _decode_batch_size(self) -> int:
+        return max(1, math.ceil(len(self.running) / self._pp_size))
+
+    def _must_wait_for_last_step(self) -> bool:
+        """Whether a sequence would miss an overlapped step, which would halve its pace.
+
+        That is so if its next step needs a grammar mask or drafts, since those follow from the last step's output.
+        """
+        if not self._overlap:
+            return False
+        going_on = [sequence for sequence in self._pending_samples if sequence.num_remaining_tokens > 1]
+        if self._num_drafting_steps or any(each.request.grammar or each.draft_token_ids for each in going_on):
+            return True
+        return self.proposer is not None and bool(going_on) and self.proposer.would_draft(going_on)
 
     def _schedule_running(self, output: SchedulerOutput) -> tuple[int, _LongPrompt | None]:
         """Schedule the running sequences, oldest first, except for the first long prompt.
@@ -210,7 +266,7 @@ class Scheduler:
         """Whether a step may take a sequence that was running when its scheduling began."""
         if not sequence.page_tables or sequence in self._to_preempt:  # it gives way to another
             return False
-        return not sequence.finished and not sequence.paused and not sequence.awaits_grammar_mask
+        return not (sequence.finished or sequence.paused or sequence.awaits_grammar_mask or sequence.is_drafting)
 
     # Decode.
 
@@ -399,6 +455,9 @@ class Scheduler:
     def complete_step(self, output: SchedulerOutput) -> None:
         """Record that a step's state is in the KV cache. The tokens that it sampled follow through `append_tokens`."""
         self.ledger.release(output.copy_sources)
+        if self.cache_manager.draft_cache is not None:
+            for drafted in output.drafting:
+                self.cache_manager.draft_cache.publish(drafted.sequence, drafted.stop)
         for entry in output.scheduled:
             sequence = entry.sequence
             sequence.num_steps_in_flight -= 1
@@ -409,9 +468,28 @@ class Scheduler:
             if sequence.finished:
                 self.finish(sequence)
 
+    def complete_drafting(self, output: SchedulerOutput, drafts: list[list[int]]) -> None:
+        """Give the sequences of a step from `schedule_drafting` their drafts."""
+        draft_cache = self.cache_manager.draft_cache
+        assert draft_cache is not None
+        self._num_drafting_steps -= 1
+        for entry, token_ids in zip(output.drafting, drafts, strict=True):
+            sequence = entry.sequence
+            sequence.num_steps_in_flight -= 1
+            sequence.is_drafting = False
+            draft_cache.publish(sequence, entry.stop)
+            if sequence.finished:
+                self.finish(sequence)
+            elif token_ids:
+                sequence.draft_token_ids = token_ids
+                # A head has computed its drafts from hidden states of its own, and will again from the target's.
+                if sequence.draft_state is not None and not draft_cache.is_head:
+                    sequence.draft_state.unverified = token_ids[:-1]
+                self._await_grammar_mask(sequence)
+
     def _count_computed_tokens(self, entry: ScheduledSequence) -> None:
         """Count the tokens that were computed again, and the prompt tokens that were computed for the first time."""
-        sequence, start, stop, _, _ = entry
+        sequence, start, stop = entry.sequence, entry.start, entry.stop - len(entry.draft_token_ids)
         if sequence.request.fake_transfer:
             return
         first_new = max(start, min(stop, sequence.max_computed_tokens))
@@ -427,22 +505,61 @@ class Scheduler:
         Every token takes this path, whichever worker sampled it. At the end of a prompt there is one token for each
         choice, and the sequence forks. Returns an output for each token, of which the first has the `prefill_stats`.
         """
-        request = sequence.request
         sequences = [sequence] if len(tokens) == 1 else self._fork(sequence, len(tokens))
         outputs = []
         for each, token in zip(sequences, tokens, strict=True):
-            each.token_ids.append(token.id)
-            finish_reason = _finish_reason(each)
-            outputs.append(
-                TokenOutput(request.id, each.choice, token, finish_reason, prefill_stats, each.num_preemptions)
-            )
+            outputs.append(self._append_token(each, token, prefill_stats))
             prefill_stats = None
-            if finish_reason:
-                self.finish(each)
-            else:
-                self._await_grammar_mask(each)
-        self.counts["generated_tokens"] += len(tokens)
+            self._prepare_next_token(each)
         return outputs
+
+    def append_verified(self, entry: ScheduledSequence, tokens: list[SampledToken]) -> list[TokenOutput]:
+        """Append the tokens of a step with drafts: those drafts that were right, and the token sampled after them.
+
+        It must follow `complete_step` for every such entry, even with no tokens. Any after a stop token are dropped.
+        """
+        assert self.proposer is not None
+        sequence = entry.sequence
+        num_drafts = len(entry.draft_token_ids)
+        outputs: list[TokenOutput] = []
+        if tokens and not sequence.finished:
+            self.proposer.on_verified(sequence, num_drafts, len(tokens) - 1)
+        for index, token in enumerate(tokens):
+            if sequence.finished:
+                break
+            if index:
+                verification.keep_draft_state(entry, index - 1, self.cache_manager)
+            outputs.append(self._append_token(sequence, token))
+        verification.release_draft_state(entry, entry.start + max(1, len(outputs)), self.cache_manager)
+        if not outputs:
+            return []
+
+        self._prepare_next_token(sequence)
+        self.counts["spec_verify_steps"] += 1
+        self.counts["spec_draft_tokens"] += num_drafts
+        self.counts["spec_accepted_tokens"] += len(outputs) - 1
+        outputs[0] = replace(outputs[0], verification=Verification(num_drafts, len(outputs) - 1))
+        return outputs
+
+    def _append_token(
+        self, sequence: Sequence, token: SampledToken, prefill_stats: PrefillStats | None = None
+    ) -> TokenOutput:
+        sequence.token_ids.append(token.id)
+        self.counts["generated_tokens"] += 1
+        finish_reason = _finish_reason(sequence)
+        if finish_reason:
+            self.finish(sequence)
+        request_id = sequence.request.id
+        return TokenOutput(request_id, sequence.choice, token, finish_reason, prefill_stats, sequence.num_preemptions)
+
+    def _prepare_next_token(self, sequence: Sequence) -> None:
+        """Ask for the drafts and the grammar mask that follow from a sequence's new tokens, unless it has ended."""
+        if sequence.finished:
+            return
+        if self.proposer is not None:
+            sequence.draft_token_ids = []
+            self.proposer.on_new_tokens(sequence, self._decode_batch_size)
+        self._await_grammar_mask(sequence)
 
     def _fork(self, sequence: Sequence, num_choices: int) -> list[Sequence]:
         """Turn a computed prompt into one sequence for each choice, and return them all.
@@ -453,7 +570,10 @@ class Scheduler:
         forks = [sequence.fork(choice) for choice in range(1, num_choices)]
         if not sequence.request.fake_transfer:
             self.cache_manager.prefix_matcher.cache_whole_prompt(sequence)
+            draft_states = self.cache_manager.share_draft_state(sequence, num_choices)
             self._requeue(sequence)
+            for each, draft_state in zip([sequence, *forks], draft_states, strict=True):
+                each.draft_state = draft_state
         for fork in reversed(forks):
             self.waiting.add(fork, fork.request, at_front=True)
         self._by_request[sequence.request.id] += forks
@@ -464,6 +584,7 @@ class Scheduler:
         if sequence.request.grammar is not None:
             sequence.awaits_grammar_mask = True
             sequence.grammar_mask = b""
+            sequence.draft_masks = []
             self.awaiting_mask.append(sequence)
 
     # For the planner, which simulates a run of decode steps in one go.
@@ -519,11 +640,11 @@ def _finish_reason(sequence: Sequence) -> FinishReason | None:
 
 
 def _sample_indexes(output: SchedulerOutput) -> dict[Sequence, int]:
-    """For each sequence that samples exactly one token in a step, the index of that token among the step's samples."""
+    """For each sequence that samples for one choice in a step, the index of its first token among the samples."""
     indexes = {}
     num_samples = 0
     for entry in output.scheduled:
         if len(entry.choices) == 1:
             indexes[entry.sequence] = num_samples
-        num_samples += len(entry.choices)
+        num_samples += entry.num_samples
     return indexes

@@ -14,8 +14,8 @@ class PageTable:
 
     The other fields are page indexes, counted from the sequence's first token: `pages[i]` holds page `start + i`.
 
-    A sequence gets new tables at each admission. After that, pages are only appended, or dropped from the front. The
-    engine relies on both, to send the ranks only what has changed.
+    A sequence gets new tables at each admission. After that, pages are only appended, or dropped from the front. Any
+    other change takes a new table. The engine relies on that, to send the ranks only what has changed.
     """
 
     pages: list[int]
@@ -32,6 +32,24 @@ class PageTable:
     def num_private_pages(self) -> int:
         """The pages that were allocated for this sequence, as opposed to found in the prefix cache."""
         return self.stop - max(self.start, self.shared_stop)
+
+
+@dataclass(slots=True)
+class DraftState:
+    """What a drafter has computed of a sequence, and the pages that hold it."""
+
+    page_tables: dict[CacheGroup, PageTable]  # in the drafter's cache groups
+    num_tokens: int  # the positions that are computed from the sequence's own tokens, once the steps in flight end
+    unverified: list[int] = field(default_factory=list)  # the drafts that a smaller model has computed after those
+    is_lost: bool = False  # a head has found no page, and missed hidden states. It computes nothing more.
+
+    def keep_accepted(self, token_ids: list[int]) -> None:
+        """Count the drafts that have become the sequence's tokens as computed, short of its newest token."""
+        for draft, token_id in zip(self.unverified, token_ids[self.num_tokens : -1], strict=False):
+            if draft != token_id:
+                break
+            self.num_tokens += 1
+        self.unverified = []
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -67,9 +85,15 @@ class Sequence:
     # Whether a step may take it.
     paused: bool = False  # its state is migrating to another worker
     num_steps_in_flight: int = 0  # its pages cannot be freed while there are any
+    is_drafting: bool = False  # such a step is drawing its drafts
     finished: bool = False
     awaits_grammar_mask: bool = False  # the mask for its next token is being computed
     grammar_mask: bytes = b""  # the tokens that its grammar allows next; empty without a grammar
+
+    # Speculative decoding.
+    draft_token_ids: list[int] = field(default_factory=list)  # guesses at the tokens after `token_ids`
+    draft_masks: list[bytes] = field(default_factory=list)  # what its grammar allows after each of those
+    draft_state: DraftState | None = None
 
     # Logprobs of the prompt.
     prompt_logprob_rows: range = range(0)  # the positions whose logits no step has been asked for yet

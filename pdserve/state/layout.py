@@ -21,6 +21,9 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 SCALE_BYTES = 2  # after each row that is sent as int8
 SHARD_ALIGNMENT_BYTES = 64
 
+NUM_HIDDEN_STATES = 16
+"""The target's latest hidden states that a sequence keeps for a draft head. Position `p` has the row `p % 16`."""
+
 # State is packed in staging buffers before it is sent in another type. They follow the pages in a rank's pool.
 NUM_STAGING_BUFFERS = 32
 STAGING_BUFFER_BYTES = 1 << 20
@@ -33,10 +36,26 @@ class CacheGroup(IntEnum):
     WINDOW = 1  # sliding-window attention: the latest tokens
     RECURRENT = 2  # one page with a single slot, which stands for all the tokens so far
 
+    # The state of speculative decoding's drafter. A sequence can do without it.
+    DRAFT = 3  # its KV cache: every token
+    HIDDEN = 4  # one page with a single slot: the hidden states that a draft head reads
+
+    @property
+    def is_draft(self) -> bool:
+        return self >= CacheGroup.DRAFT
+
+    @property
+    def is_single_page(self) -> bool:
+        """Whether a sequence has one page, however long it is."""
+        return self in (CacheGroup.RECURRENT, CacheGroup.HIDDEN)
+
     @property
     def label(self) -> str:
         """Its name in metrics and HTTP responses."""
-        return ("full", "window", "slot")[self]
+        return ("full", "window", "slot", "draft", "hidden")[self]
+
+
+TARGET_CACHE_GROUPS = (CacheGroup.FULL, CacheGroup.WINDOW, CacheGroup.RECURRENT)
 
 
 class StateSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -53,9 +72,12 @@ class StateSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     window: int | None = msgspec.field(default_factory=lambda: None)  # in tokens, for sliding-window attention
     recurrent: bool = msgspec.field(default_factory=bool)
     precise: bool = False  # never rounded to 8 bits, in a pool or on the wire
+    draft: bool = False  # it is the drafter's, whose layers are numbered on from the target's
 
     @property
     def cache_group(self) -> CacheGroup:
+        if self.draft:
+            return CacheGroup.HIDDEN if self.recurrent else CacheGroup.DRAFT
         if self.recurrent:
             return CacheGroup.RECURRENT
         return CacheGroup.WINDOW if self.window else CacheGroup.FULL
@@ -130,15 +152,24 @@ class ComponentShard(NamedTuple):
         return self.dim + SCALE_BYTES if wire_dtype == "int8" else self.dim * ITEM_BYTES[wire_dtype]
 
 
-class StateLayout(msgspec.Struct, frozen=True, dict=True):
+class DraftLayout(msgspec.Struct, frozen=True):
+    """The drafter's part of a layout, beside its components."""
+
+    digest: str  # of its kind and weights. Its state is of use only to a worker with the same.
+    pages: tuple[int, int]  # how many each of its cache groups has
+
+
+class StateLayout(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
     """The layout of the pools of one replica. Its ranks are numbered through each pipeline stage in turn."""
 
     components: tuple[Component, ...]
     dtype: str  # see `StateSpec.dtype_in` for the exceptions
     page_size: int
-    pages: tuple[int, int, int]  # how many each cache group has
-    tp_size: int = 1
-    stages: tuple[int, ...] = (0,)  # the first layer of each pipeline stage
+    pages: tuple[int, int, int]  # how many each of the target's cache groups has
+    # As in `StateSpec`, a profile always has the fields whose defaults come from a factory.
+    tp_size: int = msgspec.field(default_factory=lambda: 1)
+    stages: tuple[int, ...] = msgspec.field(default_factory=lambda: (0,))  # the first layer of each pipeline stage
+    drafter: DraftLayout | None = None
 
     @property
     def num_ranks(self) -> int:
@@ -146,13 +177,23 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def cache_groups(self) -> list[CacheGroup]:
-        """Those that the model uses, in order."""
-        return sorted({component.state.cache_group for component in self.components})
+        """Those that the target model uses, in order."""
+        return sorted({component.state.cache_group for component in self.components if not component.state.draft})
+
+    @cached_property
+    def draft_cache_groups(self) -> list[CacheGroup]:
+        """Those that the drafter uses, in order."""
+        return sorted({component.state.cache_group for component in self.components if component.state.draft})
+
+    def num_pages(self, cache_group: CacheGroup) -> int:
+        draft_pages = (0, 0) if self.drafter is None else self.drafter.pages
+        return (*self.pages, *draft_pages)[cache_group]
 
     @cached_property
     def window(self) -> int:
-        """The widest sliding window in tokens, or 0 if there is none."""
-        return max((component.state.window or 0 for component in self.components), default=0)
+        """The target's widest sliding window in tokens, or 0 if there is none."""
+        specs = (component.state for component in self.components if not component.state.draft)
+        return max((spec.window or 0 for spec in specs), default=0)
 
     @cached_property
     def shards(self) -> list[list[ComponentShard]]:
@@ -166,6 +207,7 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True):
         return (
             self.page_size > 0
             and min(self.pages[cache_group] for cache_group in self.cache_groups) > 0
+            and all(self.num_pages(cache_group) > 0 for cache_group in self.draft_cache_groups)
             and self.stages[:1] == (0,)
             and list(self.stages) == sorted(set(self.stages))
             and 0 < self.num_ranks <= MAX_RANKS
@@ -187,7 +229,7 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True):
         return nbytes
 
     def tokens_per_page(self, cache_group: CacheGroup) -> int:
-        return 1 if cache_group is CacheGroup.RECURRENT else self.page_size
+        return 1 if cache_group.is_single_page else self.page_size
 
     def first_needed_token(self, cache_group: CacheGroup, num_tokens: int) -> int:
         """The position of the oldest token whose state a sequence of this length still needs."""
@@ -213,7 +255,7 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True):
             shard = ComponentShard(
                 offset=offset,
                 layers=range(stage_edges[stage], stage_edges[stage + 1]),
-                num_pages=self.pages[spec.cache_group],
+                num_pages=self.num_pages(spec.cache_group),
                 heads=heads_of_rank(spec.heads, tp_rank, self.tp_size),
                 sides=spec.sides,
                 page_size=self.tokens_per_page(spec.cache_group),

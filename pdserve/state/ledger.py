@@ -123,31 +123,37 @@ class PageAllocator:
 
 
 class Ledger(dict[CacheGroup, PageAllocator]):
-    """The page allocator of each cache group of one replica."""
+    """The page allocator of each of the target's cache groups in one replica. Those of a drafter are in `draft`."""
 
     def __init__(self, layout: StateLayout) -> None:
         super().__init__({cache_group: PageAllocator(layout.pages[cache_group]) for cache_group in layout.cache_groups})
+        self.draft = {group: PageAllocator(layout.num_pages(group)) for group in layout.draft_cache_groups}
+        self.all_allocators = self | self.draft
+
+    def allocator(self, cache_group: CacheGroup) -> PageAllocator:
+        """That of any cache group, the target's or the drafter's."""
+        return self.all_allocators[cache_group]
 
     def retain(self, extents: Iterable[Extent]) -> None:
         """Add a reference to the pages of these extents."""
         for extent in extents:
-            self[extent.cache_group].retain(extent.pages)
+            self.allocator(extent.cache_group).retain(extent.pages)
 
     def release(self, extents: Iterable[Extent]) -> None:
         """Drop a reference to the pages of these extents."""
         for extent in extents:
-            self[extent.cache_group].release(extent.pages)
+            self.allocator(extent.cache_group).release(extent.pages)
 
     def quarantine(self, extents: Sequence[Extent]) -> None:
         """Hold granted pages beyond the end of their request, since the sender may still write to them."""
         self.retain(extents)
         for extent in extents:
-            self[extent.cache_group].num_quarantined += len(extent.pages)
+            self.allocator(extent.cache_group).num_quarantined += len(extent.pages)
 
     def lift_quarantine(self, extents: Sequence[Extent]) -> None:
         """Release quarantined pages, once it is certain that no write can land in them."""
         for extent in extents:
-            self[extent.cache_group].num_quarantined -= len(extent.pages)
+            self.allocator(extent.cache_group).num_quarantined -= len(extent.pages)
         self.release(extents)
 
 

@@ -25,7 +25,7 @@ from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.memory_profile import COSTLIEST_PARAMS, dummy_step, warmup_batches
 from pdserve.runner.model_runner import ModelRunner
 from pdserve.sampling.inputs import PromptLogprobRequest
-from pdserve.state.layout import CacheGroup, StateLayout, components_of
+from pdserve.state.layout import TARGET_CACHE_GROUPS, StateLayout, components_of
 from pdserve.state.pool import StatePool
 from tests.support.compiling import META, compile_launches
 
@@ -62,8 +62,8 @@ def step_all(config, target, dtype, pool_dtype, compiled):
         """With every kind of sampling, a token that only the device knows, and pages to clear and to copy."""
         step_input = dummy_step(query_lens, 64, EVERYTHING)
         step_input.future_tokens = [(0, 0)] if len(query_lens) > 1 else []
-        step_input.pages_to_zero = [(cache_group, 0) for cache_group in CacheGroup]
-        step_input.pages_to_copy = [(cache_group, 0, 1) for cache_group in CacheGroup]
+        step_input.pages_to_zero = [(cache_group, 0) for cache_group in TARGET_CACHE_GROUPS]
+        step_input.pages_to_copy = [(cache_group, 0, 1) for cache_group in TARGET_CACHE_GROUPS]
         sampling = step_input.sampling
         sampling.new_sequences = [msgspec.structs.replace(each, history=[0]) for each in sampling.new_sequences]
         sampling.positions = [2] * len(query_lens)

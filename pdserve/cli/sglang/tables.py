@@ -69,7 +69,6 @@ WORKER = FlagTranslator(
     neutral="""--gpu-id-step=1 --cpu-offload-gb=0 --attn-dp-size=1 --attn-cp-size=1 --dcp-size=1 --moe-dp-size=1
         --weight-version=default --tokenizer-mode=auto --tokenizer-mode=hf --mamba-ssm-dtype=float32""",
     refused={
-        "speculative decoding": "--speculative-* --enable-multi-layer-eagle",
         "LoRA": "--enable-lora* --lora-* --max-lora* --max-loaded-loras --max-host-loras --max-device-loras",
         "other ways to quantize than --quantization": "--quantize-and-serve --torchao-config --modelopt-*",
         "KV scales in a file of their own; the checkpoint's are used": "--quantization-param-path",

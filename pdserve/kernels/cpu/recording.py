@@ -31,7 +31,7 @@ class RecordedForward(ReplayableForward):
         # The three capacities and their multiples are made to differ, so that a tensor's length tells whether it has
         # a row for each token, for each sequence or for each row of logits.
         max_seqs = limits.max_seqs
-        max_logits = max_seqs + max(1, limits.max_prompt_logprob_rows)
+        max_logits = max_seqs + max(1, limits.max_prompt_logprob_rows + limits.max_draft_tokens)
         max_tokens = max(limits.max_tokens, max_logits + 1)
         while math.gcd(max_tokens, max_logits) > 1:
             max_tokens += 1

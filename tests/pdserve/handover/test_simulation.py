@@ -12,7 +12,7 @@ from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol import receiver, sender
 from pdserve.handover.protocol.actions import VerifyAction, WriteAction
 from pdserve.ipc.request import RequestFailed
-from pdserve.state.layout import CacheGroup
+from pdserve.state.layout import TARGET_CACHE_GROUPS
 from pdserve.state.ledger import Ledger
 from tests.support.needs import cases
 from tests.support.simulation import Simulation
@@ -101,7 +101,7 @@ def test_every_kind_of_fault_occurs(usual_run):
         "copies given up",
         "steps that overlap",
         "future tokens",
-        *(f"copies in {cache_group.name}" for cache_group in CacheGroup),
+        *(f"copies in {cache_group.name}" for cache_group in TARGET_CACHE_GROUPS),
     }
     assert wanted - happened.keys() == set()
 

@@ -26,7 +26,9 @@ class StepInFlight:
         pool.write(self._zeros, [0] * len(self._zeros))
         for source, target in self._copies:
             pool.write(target, pool.read(source))
-        for (sequence, start, stop, choices, snapshot), places in zip(self.step.scheduled, self._places, strict=True):
+        for (sequence, start, stop, choices, snapshot, *_), places in zip(
+            self.step.scheduled, self._places, strict=True
+        ):
             known, future_index = sequence.token_ids, self.step.future_tokens.get(sequence)
             if future_index is not None:
                 known = [*known[:start], previous_samples[future_index].id]
