@@ -65,6 +65,9 @@ class ForwardBatch(NamedTuple, Generic[Vector]):
     snapshot_pages: Annotated[Vector, Column(Axis.SEQUENCE, padding=-1)]
     # The copy is taken after this many of the sequence's new tokens, which is at least 1.
     snapshot_rows: Annotated[Vector, Column(Axis.SEQUENCE, padding=1)]
+    # The page that gets the state after a draft token, or -1 for any other row. A sequence with drafts has one row
+    # before them, and its own page gets the state after that row.
+    draft_state_pages: Annotated[Vector, Column(Axis.TOKEN, padding=-1)]
 
     @property
     def windowed(self) -> Self:

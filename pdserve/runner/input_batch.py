@@ -9,6 +9,8 @@ from pdserve.kernels.forward_batch import HostBatch, empty_host_batch
 from pdserve.runner.step_input import PageTableUpdate, StepInput
 from pdserve.state.layout import CacheGroup
 
+_NO_PAGE = array("i", [-1])
+
 
 @dataclass(slots=True)
 class _RankPageTable:
@@ -79,10 +81,14 @@ class InputBatch:
                 position += num_tokens
 
     def _fill_recurrent(self, batch: HostBatch, step: StepInput) -> None:
-        """Fills `state_pages`, `snapshot_pages` and `snapshot_rows`."""
+        """Fills `state_pages`, `snapshot_pages`, `snapshot_rows` and `draft_state_pages`."""
         tables = self.page_tables[CacheGroup.RECURRENT]
         for seq_id, query_len in zip(step.seq_ids, step.query_lens, strict=True):
             snapshot_page, snapshot_rows = step.snapshots.get(seq_id, (-1, query_len))
             batch.state_pages.extend(tables[seq_id].pages)
             batch.snapshot_pages.append(snapshot_page)
             batch.snapshot_rows.append(snapshot_rows)
+
+            draft_pages = step.draft_state_pages.get(seq_id, [])
+            batch.draft_state_pages.extend(_NO_PAGE * (query_len - len(draft_pages)))
+            batch.draft_state_pages.fromlist(draft_pages)

@@ -151,6 +151,7 @@ class Ranks:
             columns.state_pages.append(index)
             columns.snapshot_pages.append(SEQUENCES + index if stop - start > 2 else -1)
             columns.snapshot_rows.append(max(1, stop - start - 1))
+            columns.draft_state_pages.extend([-1] * (stop - start))
         return ForwardBatch(*(torch.tensor(column, dtype=torch.int32) for column in columns))
 
 

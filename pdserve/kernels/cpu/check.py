@@ -270,4 +270,5 @@ def _recurrent_batch() -> ForwardBatch:
         state_pages=_ints(2, 0),
         snapshot_pages=_ints(1, -1),
         snapshot_rows=_ints(35, 1),
+        draft_state_pages=_ints(*[-1] * 41),
     )

@@ -126,6 +126,7 @@ def make_step(
             "state_pages": states + [-1] * padding,
             "snapshot_pages": snapshots + [-1] * padding,
             "snapshot_rows": [max(1, count - 2) for count in counts],
+            "draft_state_pages": [-1] * starts[-1],
             **paging,
             **{f"window_{name}": column for name, column in paging.items()},
         }

@@ -58,6 +58,8 @@ def describe(scheduler_output, page_size):
         for cache_group, table in sequence.page_tables.items():
             if cache_group is CacheGroup.RECURRENT:
                 columns["state_pages"] += table.pages
+                columns["draft_state_pages"] += [-1] * (len(positions) - len(entry.draft_state_pages))
+                columns["draft_state_pages"] += entry.draft_state_pages
                 columns["snapshot_pages"].append(entry.snapshot.page if entry.snapshot else -1)
                 columns["snapshot_rows"].append(
                     (entry.snapshot.num_tokens if entry.snapshot else entry.stop) - entry.start

@@ -48,6 +48,7 @@ def batch_of(runs):
         "state_pages": states,
         "snapshot_pages": (page - 1 if taken else -1 for page, (_, taken) in zip(states, runs, strict=True)),
         "snapshot_rows": (taken or 1 for _, taken in runs),
+        "draft_state_pages": [-1] * sum(rows for rows, _ in runs),
     }
     return ForwardBatch(
         *(torch.tensor(list(columns.get(name, ())), dtype=torch.int32) for name in ForwardBatch._fields)
