@@ -46,6 +46,8 @@ REQUESTS = {
     ),
 }
 VARYING = {"timings", "e2e_latency", "num_retractions", "dp_rank"}
+VARYING |= {"spec_verify_ct", "spec_accept_length", "spec_accept_rate", "spec_correct_drafts_histogram"}
+VARYING |= {"spec_num_proposed_drafts", "spec_num_correct_drafts"}
 PER_ANSWER = {"id", "created", "cached_tokens"}  # the same within an answer, and not between two
 
 

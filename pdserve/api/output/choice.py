@@ -6,6 +6,7 @@ from typing import Any
 
 from pdserve.api.input.processor import PromptState
 from pdserve.api.input.tokenizer import Tokenizer
+from pdserve.api.output.acceptance import Acceptance
 from pdserve.api.output.text_stream import TextStream
 from pdserve.errors import ABORTED
 from pdserve.ipc.request import TokenOutput
@@ -30,6 +31,7 @@ class Choice:
         self.finish_reason: dict[str, Any] | None = None  # in SGLang's form
         self.num_reasoning_tokens = 0
         self.num_preemptions = 0
+        self.acceptance = Acceptance()
 
         self._tokenizer = tokenizer
         self._parser = prompt.output_plan.make_parser()
@@ -73,6 +75,7 @@ class Choice:
             self.finish_reason = NO_TOKENS
             return
         self.tokens.append(token)
+        self.acceptance.add_token(output.verification)
         self.num_preemptions = output.preemptions
         self.replica = output.replica
 

@@ -12,6 +12,7 @@ from pdserve.api.input.bodies import CommonFields
 from pdserve.api.input.generate_input import GenerateInput
 from pdserve.api.input.headers import RouterHeaders
 from pdserve.api.input.processor import InputProcessor
+from pdserve.api.output.acceptance import acceptance_fields
 from pdserve.api.output.choice import Choice
 
 
@@ -58,6 +59,12 @@ class RouteHandler(ABC):
     def repeated_bytes(self, choice: Choice) -> int:
         """How much the choice's next event would repeat of its earlier ones."""
         return 0
+
+    def _speculation_fields(self, choices: list[Choice]) -> dict[str, Any]:
+        """What came of these choices' draft tokens. A worker that does not speculate says nothing."""
+        if self.config.speculative_algorithm == "none":
+            return {}
+        return acceptance_fields(choice.acceptance for choice in choices)
 
 
 def pre_encoded(value: Any) -> msgspec.Raw:

@@ -96,6 +96,7 @@ class GenerateHandler(RouteHandler):
         if choice.finish_reason is not None:
             meta_info["e2e_latency"] = max(0.0, time.time() - prompt.arrival_time)
             meta_info["timings"] = prompt.timings()
+            meta_info |= self._speculation_fields([choice])
         if choice.finish_reason is not None or not self.is_cumulative:
             del self._outputs[choice.index]
         return {"text": output.text, "output_ids": output.as_json("output_ids"), "meta_info": meta_info}

@@ -47,7 +47,7 @@ class OpenAIHandler(RouteHandler):
             "object": self.response_object,
             "choices": map(self._choice_entry, choices),  # each is encoded and dropped before the next is made
             "usage": _usage(choices),
-            "timings": choices[0].prompt.timings(),
+            "timings": choices[0].prompt.timings() | self._speculation_fields(choices),
         }
 
     def stream_event(self, choice: Choice, choices: list[Choice]) -> Any:
@@ -57,7 +57,7 @@ class OpenAIHandler(RouteHandler):
         elif self._stream_options.include_usage:
             event["usage"] = None
         if choice.finish_reason:
-            event["timings"] = choice.prompt.timings()
+            event["timings"] = choice.prompt.timings() | self._speculation_fields([choice])
         return event
 
     def closing_events(self, choices: list[Choice]) -> Iterable[Any]:
