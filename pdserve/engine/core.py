@@ -31,7 +31,8 @@ from pdserve.scheduler import ScheduledSequence, Scheduler, SchedulerOutput, Seq
 from pdserve.scheduler.scheduler import DEFAULT_HEADROOM_TOKENS
 from pdserve.scheduler.speculation.settings import SpeculationSettings
 from pdserve.scheduler.verification import accepted_samples
-from pdserve.state.layout import StateLayout
+from pdserve.state.layout import CacheGroup, StateLayout
+from pdserve.state.ledger import PageAllocator
 
 CANCELLED = Failure(503, "the request was cancelled on the other worker")
 RESTARTING = Failure(503, "the worker is restarting, to get back memory that a frozen peer may still write to")
@@ -79,7 +80,7 @@ class EngineCore:
             layout, chunk_size, max_running, overlap=overlap, headroom=headroom, speculation=speculation
         )
         self.ledger = self.scheduler.ledger
-        self.sender = Sender(self.scheduler, timeout, self._emit)
+        self.sender = Sender(self.scheduler, layout, timeout, self._emit)
         self.receiver = Receiver(self.scheduler, layout, vocab_size, self._emit)
         self.restart_pending = False  # it takes no new work, so that the engine can restart with a new pool
         self._layout = layout
@@ -356,7 +357,21 @@ class EngineCore:
         running_ids = {sequence.request.id for sequence in scheduler.running if not sequence.finished}
         ids_with_pages = running_ids | {sequence.request.id for sequence in scheduler.reserved}
         tokens_with_pages = sum(self._requests[each].request.num_prefill_tokens for each in ids_with_pages)
-        usages = {
+        return ReplicaLoad(
+            num_requests=len(self._requests),
+            num_waiting=len(self._requests) - len(running_ids),
+            num_waiting_tokens=self._num_prefill_tokens - tokens_with_pages,
+            cache_groups=self._usage_of(self.ledger),
+            draft_cache_groups=self._usage_of(self.ledger.draft),
+            restart_pending=self.restart_pending,
+            counts=dict(scheduler.counts),
+            num_blocked_tokens=self.sender.num_blocked_tokens(),
+            inter_token_counts=tuple(self._inter_token_counts),
+            inter_token_seconds=self._inter_token_seconds,
+        )
+
+    def _usage_of(self, allocators: dict[CacheGroup, PageAllocator]) -> dict[str, CacheGroupUsage]:
+        return {
             cache_group.label: CacheGroupUsage(
                 page_tokens=self._layout.tokens_per_page(cache_group),
                 pages=allocator.capacity,
@@ -364,19 +379,8 @@ class EngineCore:
                 cached=allocator.num_cached,
                 quarantined=allocator.num_quarantined,
             )
-            for cache_group, allocator in self.ledger.items()
+            for cache_group, allocator in allocators.items()
         }
-        return ReplicaLoad(
-            num_requests=len(self._requests),
-            num_waiting=len(self._requests) - len(running_ids),
-            num_waiting_tokens=self._num_prefill_tokens - tokens_with_pages,
-            cache_groups=usages,
-            restart_pending=self.restart_pending,
-            counts=dict(scheduler.counts),
-            num_blocked_tokens=self.sender.num_blocked_tokens(),
-            inter_token_counts=tuple(self._inter_token_counts),
-            inter_token_seconds=self._inter_token_seconds,
-        )
 
     # How requests end.
 

@@ -171,6 +171,7 @@ class ReplicaLoad(msgspec.Struct, frozen=True):
     num_blocked_tokens: int = 0  # of the waiting tokens, those that wait for room on a receiver
     inter_token_counts: tuple[int, ...] = ()  # for each of `INTER_TOKEN_BUCKETS`, and for beyond the last
     inter_token_seconds: float = 0.0  # the sum of all those latencies
+    draft_cache_groups: dict[str, CacheGroupUsage] = {}  # no request waits for these, so they are no part of the load
 
     @property
     def pool_usage(self) -> float:

@@ -101,7 +101,7 @@ class CacheManager:
         for match in self.prefix_matcher.matches_for_compute(sequence):
             if self._allocate(sequence, match, others, self._first_window_stop(sequence, match)):
                 self._prepare_pages(sequence, match, output)
-                if self.draft_cache is not None and not sequence.request.fake_transfer:
+                if self.draft_cache is not None and sequence.uses_drafter:
                     self.draft_cache.on_admitted(sequence, output)
                 return True
             # Others will free pages. A sequence that is alone may only lack those to copy to, and tries a lesser match.

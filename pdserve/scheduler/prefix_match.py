@@ -60,7 +60,8 @@ class PrefixMatcher:
         if CacheGroup.FULL in self._ledger:
             num_pages = len(self._ledger[CacheGroup.FULL].prefix_index.match(hashes))
         branch_point = num_pages * self._page_size
-        if self._draft_cache is not None and self._draft_cache.is_head:  # the cache has no hidden states
+        if self._draft_cache is not None and self._draft_cache.is_head and sequence.uses_drafter:
+            # The cache has no hidden states, so a head cannot compute what the target skips.
             num_pages = min(num_pages, len(self._draft_cache.cached_pages(sequence)))
         while num_pages:
             num_usable = self._max_usable_pages(hashes, num_pages)

@@ -94,6 +94,7 @@ class Sequence:
     draft_token_ids: list[int] = field(default_factory=list)  # guesses at the tokens after `token_ids`
     draft_masks: list[bytes] = field(default_factory=list)  # what its grammar allows after each of those
     draft_state: DraftState | None = None
+    uses_drafter: bool = True  # not if its state is fake, or goes to a worker that takes no draft state
 
     # Logprobs of the prompt.
     prompt_logprob_rows: range = range(0)  # the positions whose logits no step has been asked for yet
@@ -106,6 +107,7 @@ class Sequence:
         sequence = cls(request, request.seed, now, token_ids, request.first_choice)
         if request.resumed_tokens:
             sequence.max_computed_tokens = len(token_ids) - 1
+        sequence.uses_drafter = not request.fake_transfer
         if not request.fake_transfer:
             sequence.prompt_logprob_rows = request.params.prompt_logprob_rows(len(request.prompt))
         return sequence
@@ -120,6 +122,7 @@ class Sequence:
             choice,
             page_hashes=list(self.page_hashes),
             max_computed_tokens=len(self.token_ids),
+            uses_drafter=self.uses_drafter,
         )
 
     def extend_page_hashes(self, page_size: int, num_pages: int) -> None:

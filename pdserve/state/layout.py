@@ -185,6 +185,25 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         """Those that the drafter uses, in order."""
         return sorted({component.state.cache_group for component in self.components if component.state.draft})
 
+    @cached_property
+    def target_components(self) -> tuple[Component, ...]:
+        """Those of the target model. They come first."""
+        return tuple(component for component in self.components if not component.state.draft)
+
+    @property
+    def has_draft_head(self) -> bool:
+        return CacheGroup.HIDDEN in self.draft_cache_groups
+
+    def has_drafter_of(self, other: "StateLayout") -> bool:
+        """Whether both have the same drafter, so that its state can cross between them."""
+        if self.drafter is None or other.drafter is None:
+            return False
+        return self.drafter.digest == other.drafter.digest and self.components == other.components
+
+    def components_shared_with(self, other: "StateLayout") -> tuple[Component, ...]:
+        """Those that cross between two replicas of one model. They have the same indexes in both."""
+        return self.components if self.has_drafter_of(other) else self.target_components
+
     def num_pages(self, cache_group: CacheGroup) -> int:
         draft_pages = (0, 0) if self.drafter is None else self.drafter.pages
         return (*self.pages, *draft_pages)[cache_group]
@@ -208,6 +227,7 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
             self.page_size > 0
             and min(self.pages[cache_group] for cache_group in self.cache_groups) > 0
             and all(self.num_pages(cache_group) > 0 for cache_group in self.draft_cache_groups)
+            and self.components[: len(self.target_components)] == self.target_components
             and self.stages[:1] == (0,)
             and list(self.stages) == sorted(set(self.stages))
             and 0 < self.num_ranks <= MAX_RANKS

@@ -76,13 +76,14 @@ def _load_gauges(update: EngineUpdate) -> Iterator[Metric]:
 
 def _pool_gauges(loads: list[ReplicaLoad]) -> Iterator[Metric]:
     """Each use of the KV cache: in tokens, and in pages by cache group, which the label calls an arena."""
-    groups = loads[0].cache_groups if loads else {}
+    usages = [load.cache_groups | load.draft_cache_groups for load in loads]
+    groups = usages[0] if usages else {}
     for name, (text, count_pages) in POOL_GAUGES.items():
         num_tokens = sum(load.count_tokens(count_pages) for load in loads)
         yield GaugeMetricFamily(f"pdserve_pool_{name}tokens", text, num_tokens)
         pages = GaugeMetricFamily(f"pdserve_pool_{name}pages", f"{text}, by arena", labels=["arena"])
         for group in groups:
-            pages.add_metric([group], sum(count_pages(load.cache_groups[group]) for load in loads))
+            pages.add_metric([group], sum(count_pages(usage[group]) for usage in usages))
         yield pages
 
 

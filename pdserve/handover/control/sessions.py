@@ -284,6 +284,13 @@ class SessionManager:
     def _new_session(self, number: int, peer: str, hello: Hello, used: list[LinkTicket]) -> Session:
         backend = "+".join(sorted({ticket.backend for ticket in used}))
         log.info("paired with %s over %s%s", peer, backend, negotiate_terms(self._hello, hello))
+        layout = self._hello.layout
+        if layout.has_draft_head and not layout.has_drafter_of(hello.layout):
+            log.warning(
+                "%s does not have this worker's draft head, so the head drafts nothing for the requests that they "
+                "hand over. Start both with the same --speculative-algorithm and --speculative-draft-model-path.",
+                peer,
+            )
         return Session(peer, hello.incarnation, hello.layout, backend, number)
 
     def _count_corruption(self, replica: ReplicaLike) -> None:

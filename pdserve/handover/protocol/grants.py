@@ -42,8 +42,9 @@ class GrantTally:
 
 
 def count_pages(extents: Iterable[Extent]) -> Counter[CacheGroup]:
-    """The pages of these extents in each cache group."""
+    """The pages of these extents in each of the target's cache groups. No request waits for those of a drafter."""
     num_pages: Counter[CacheGroup] = Counter()
     for extent in extents:
-        num_pages[extent.cache_group] += len(extent.pages)
+        if not extent.cache_group.is_draft:
+            num_pages[extent.cache_group] += len(extent.pages)
     return num_pages

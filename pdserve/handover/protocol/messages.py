@@ -17,6 +17,8 @@ within the session:
              ◀─ Commit ────────             all is written, and here is the first token
              ── Ack ──────────▶             the checksums match
 
+Two workers with the same drafter hand its state over too, as far as both have pages for it. See `Grant` and `Commit`.
+
 Either side may send Abort. The sender then says Stopped once no write of that attempt can land any more.
 
 Class and field names are on the wire, so increment `PROTOCOL_VERSION` with any change to them. The same holds for the
@@ -110,7 +112,10 @@ class Offer(msgspec.Struct, frozen=True, tag=True):
 
 
 class Grant(msgspec.Struct, frozen=True, tag=True):
-    """The receiver has reserved pages, and the sender may write to them."""
+    """The receiver has reserved pages, and the sender may write to them.
+
+    The extents of the drafter's cache groups come last. The receiver may leave them out, and the sender fill only some.
+    """
 
     attempt: Count
     seed: Count  # for the first token
@@ -150,6 +155,8 @@ class Commit(msgspec.Struct, frozen=True, tag=True):
     prefill_seconds: Seconds
     transfer_seconds: Seconds
     prompt_logprobs: bytes = b""  # packed, if the request asks for them
+    num_draft_tokens: Count = 0  # the granted part of the drafter's KV cache is written up to this position
+    has_hidden_states: bool = False  # a draft head's page of them is written, and covers all later positions
 
 
 class Ack(msgspec.Struct, frozen=True, tag=True):
@@ -239,14 +246,15 @@ def describe_mismatch(ours: Hello, theirs: Hello) -> str | None:
                 f"they differ in {field} ({theirs.fingerprint[field]} on decode, {value} on prefill). "
                 "Start both with the same --model, --revision and --quantization"
             )
-    if theirs.layout.components != ours.layout.components or theirs.layout.dtype not in ITEM_BYTES:
+    if theirs.layout.target_components != ours.layout.target_components or theirs.layout.dtype not in ITEM_BYTES:
         return "their state layouts differ"
     if not theirs.layout.is_valid:
         return "the other worker's pool has an impossible shape"
     # Packed rows land in the receiver's pages, so they must be no longer than the rows of either pool.
     terms = negotiate_terms(ours, theirs)
+    components = ours.layout.components_shared_with(theirs.layout)
     for layout in (ours.layout, theirs.layout):
-        for shard, component in zip(layout.shards[0], layout.components, strict=True):
+        for shard, component in zip(layout.shards[0], components, strict=False):
             wire_dtype = terms.wire_dtype_of(component.state)
             if wire_dtype and shard.wire_row_bytes(wire_dtype) > shard.row_bytes:
                 return f"this model's state cannot cross as {wire_dtype}"

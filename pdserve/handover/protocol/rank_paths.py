@@ -36,7 +36,7 @@ class _Holding(NamedTuple):
 def rank_paths(source: StateLayout, destination: StateLayout) -> dict[PathKey, RankPath]:
     """All the paths between two replicas. Each receiving rank gets each part of its shard exactly once."""
     paths = []
-    for component in range(len(source.components)):
+    for component in range(len(source.components_shared_with(destination))):
         for held, wanted in product(_holdings(source, component), _holdings(destination, component)):
             paths += _paths_between(held, wanted, component)
     return {path.key: path for path in paths if path.layers}

@@ -33,7 +33,13 @@ from pdserve.handover.protocol.messages import (
     request_digest,
 )
 from pdserve.handover.protocol.rooms import room_in_use
-from pdserve.handover.protocol.validation import granted_by_path, is_complete_commit, is_within_grant
+from pdserve.handover.protocol.validation import (
+    committed_extents,
+    granted_by_path,
+    has_valid_draft_state,
+    is_complete_commit,
+    is_within_grant,
+)
 from pdserve.ipc.request import EngineRequest, MigrationEvent, PrefillStats, RequestFailed, Room
 from pdserve.scheduler import Scheduler, Sequence
 from pdserve.state.layout import Extent, StateLayout
@@ -149,6 +155,7 @@ class Receiver:
     ) -> None:
         """Actions go to `emit`."""
         self._scheduler = scheduler
+        self._draft_cache = scheduler.cache_manager.draft_cache
         self._layout = layout
         self._vocab_size = vocab_size
         self._emit = emit
@@ -309,6 +316,8 @@ class Receiver:
             granted = self._scheduler.reserve(sequence)
             if granted is None:
                 return [later for later in offers[index:] if later.session.incarnation not in passed_over]
+            if self._draft_cache is not None and self._layout.has_drafter_of(attempt.session.layout):
+                granted += self._draft_cache.allocate_for_receive(sequence)
             attempt.granted = granted
             self._transition(attempt, ReceiverEvent.RESERVED, now)
             tallies[sender].add(granted)
@@ -337,26 +346,31 @@ class Receiver:
         if not is_within_grant(landed.ranges, granted):
             self._emit(CloseAction(attempt.session, "it names state that was not granted"))
             return
-        self._verify(attempt, landed.ranges, last=False)
+        self._verify(attempt, attempt.granted, landed.ranges, last=False)
 
     def _on_commit(self, attempt: ReceiverAttempt, commit: Commit, now: float) -> None:
         """Verify the rest. For a quarantined attempt, a commit only shows that no write is in flight."""
+        committed = committed_extents(attempt.granted, commit, self._layout.page_size)
         if attempt.phase is ReceiverPhase.GRANTED:
-            granted = granted_by_path(attempt.granted, attempt.session.layout, self._layout)
-            if not is_complete_commit(commit, granted, attempt.sequence.request, self._vocab_size):
+            request = attempt.sequence.request
+            by_path = granted_by_path(committed, attempt.session.layout, self._layout)
+            is_complete = is_complete_commit(commit, by_path, request, self._vocab_size)
+            if not is_complete or not has_valid_draft_state(commit, attempt.granted, request):
                 self._emit(CloseAction(attempt.session, "its commit does not cover the request"))
                 return
         if self._transition(attempt, ReceiverEvent.COMMIT, now) and attempt.phase is ReceiverPhase.VERIFYING:
             attempt.commit = commit
-            self._scheduler.ledger.retain(attempt.granted)  # the last verification may write, and outlasts a cancel
-            self._verify(attempt, commit.ranges, last=True)
+            self._scheduler.ledger.retain(committed)  # the last verification may write, and outlasts a cancel
+            self._verify(attempt, committed, commit.ranges, last=True)
 
-    def _verify(self, attempt: ReceiverAttempt, ranges: list[LandedRange], *, last: bool) -> None:
+    def _verify(
+        self, attempt: ReceiverAttempt, extents: list[Extent], ranges: list[LandedRange], *, last: bool
+    ) -> None:
         """Have the ranks verify those of these ranges that they have not been given before."""
         new_ranges = [each for each in ranges if each not in attempt.ranges]
         attempt.ranges.update(new_ranges)
         attempt.num_verifications_in_flight += 1
-        self._emit(VerifyAction(attempt.session, attempt.number, attempt.granted, new_ranges, last))
+        self._emit(VerifyAction(attempt.session, attempt.number, extents, new_ranges, last))
 
     def on_verified(self, verify: VerifyAction, intact: bool, nbytes: int, now: float) -> None:
         """The answer to a VerifyAction. Each gets one, even if its request has ended since."""
@@ -384,6 +398,8 @@ class Receiver:
         self._transition(attempt, ReceiverEvent.VERIFIED, now)
         self._emit(SendAction(attempt.session, Ack(attempt.number)))
         self._scheduler.counts["transfer_bytes"] += attempt.num_verified_bytes
+        if self._draft_cache is not None:
+            self._draft_cache.on_received(sequence, commit.num_draft_tokens, commit.has_hidden_states)
         if sequence.request.migration is not None:
             self._accept_migration(attempt, sequence.request.migration.is_cutover)
             return
@@ -409,8 +425,9 @@ class Receiver:
             self._scheduler.counts["moved_in"] += 1
         else:
             for extent in attempt.granted:
-                num_pages = extent.stop // self._layout.page_size
-                self._scheduler.cache_manager.publish(sequence, extent.cache_group, num_pages)
+                if not extent.cache_group.is_draft:
+                    num_pages = extent.stop // self._layout.page_size
+                    self._scheduler.cache_manager.publish(sequence, extent.cache_group, num_pages)
             self._scheduler.finish(sequence)
         self._emit(MigrationEvent(sequence.request.id, "moved"))
 

@@ -3,7 +3,7 @@
 Two things must meet in a room, in either order: this worker's own HTTP request, and a receiver's Ask. The sender then
 offers the request shortly before its prefill. With the grant it goes to the scheduler, and each step's tokens are
 written to the receiver's pages as they are computed. The commit follows once the first token is sampled and every write
-has landed.
+has landed. A drafter's state goes along, as far as it was granted and the drafter has computed it.
 
 Start at `Sender.submit`. It is pure: events and a time come in, and actions go out.
 """
@@ -46,7 +46,8 @@ from pdserve.ipc.request import (
 from pdserve.sampling.params import SampledToken
 from pdserve.scheduler import Scheduler, SchedulerOutput, Sequence
 from pdserve.scheduler.fair_queue import FairQueue
-from pdserve.state.layout import CacheGroup, Extent
+from pdserve.scheduler.sequence import DraftState
+from pdserve.state.layout import CacheGroup, Extent, StateLayout
 
 UNCLAIMED = Failure(503, "no worker has come for the request")
 NOT_RUNNING = Failure(503, "the request is not running, so it has no state to move")
@@ -121,6 +122,8 @@ class SenderAttempt:
     sequence: Sequence | None = None  # a migration has none of its own
     granted: list[Extent] = field(default_factory=list)  # the tokens that the receiver lacks, and its pages for them
     num_sent_tokens: int = 0  # the tokens up to here have been given to writes
+    num_sent_draft_tokens: int = 0  # the same for the drafter's positions
+    has_sent_hidden_states: bool = False
     writes: list[WriteAction] = field(default_factory=list)  # those that have not drained
     landed: list[LandedRange] = field(default_factory=list)
     num_landed_bytes: int = 0
@@ -138,13 +141,19 @@ class SenderAttempt:
     def room(self) -> int:
         return self.ask.room
 
+    def granted_in(self, cache_group: CacheGroup) -> Extent | None:
+        return next((extent for extent in self.granted if extent.cache_group is cache_group), None)
+
 
 class Sender:
     """The sending side of all the hand-overs of one replica."""
 
-    def __init__(self, scheduler: Scheduler, timeout: float, emit: Callable[[Action], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, layout: StateLayout, timeout: float, emit: Callable[[Action], None]
+    ) -> None:
         """One side of a room waits `timeout` seconds for the other. Actions go to `emit`."""
         self._scheduler = scheduler
+        self._layout = layout
         self._timeout = timeout
         self._emit = emit
 
@@ -267,7 +276,7 @@ class Sender:
             failure = Failure(409, f"the two legs of room {attempt.room} carry different prompts or sampling settings")
             self._fail_attempt(attempt, SenderEvent.CANCEL, failure, now)
             return
-        if not is_valid_grant(grant, attempt.session.layout, request):
+        if not is_valid_grant(grant, self._layout, attempt.session.layout, request):
             self._emit(CloseAction(attempt.session, "it granted pages that do not fit the request or its pool"))
             return
 
@@ -278,6 +287,7 @@ class Sender:
         attempt.sequence = Sequence.from_request(request, local.arrived_at)
         attempt.sequence.seed = grant.seed
         attempt.sequence.hands_over = True
+        attempt.sequence.uses_drafter = any(extent.cache_group.is_draft for extent in grant.wanted)
         self._scheduler.add(attempt.sequence)
 
     def _on_ack(self, attempt: SenderAttempt, now: float) -> None:
@@ -363,12 +373,19 @@ class Sender:
 
     def on_step_scheduled(self, output: SchedulerOutput) -> None:
         """Write a sequence's cache hits at once, and this step's tokens as their layers finish."""
+        drafting_starts = {drafting.sequence: drafting.start for drafting in output.drafting}
         for entry in output.scheduled:
             sequence = entry.sequence
             if sequence.hands_over:
                 attempt = self._attempt_of(sequence)
                 self._write_up_to(attempt, sequence, entry.start, already_computed=True)  # any cache hits
                 self._write_up_to(attempt, sequence, entry.stop, already_computed=False)  # the step's own tokens
+                if (state := sequence.draft_state) is not None:
+                    num_earlier_tokens = drafting_starts.get(sequence, state.num_tokens)
+                    self._write_draft_cache(attempt, state, num_earlier_tokens, already_computed=True)
+                    self._write_draft_cache(attempt, state, state.num_tokens, already_computed=False)
+                    if entry.stop >= attempt.num_tokens:
+                        self._write_hidden_states(attempt, state, already_computed=False)
 
     def on_first_tokens(
         self, sequence: Sequence, tokens: list[SampledToken], prefill_stats: PrefillStats, now: float
@@ -391,7 +408,8 @@ class Sender:
             attempt.num_landed_bytes += nbytes
             self._scheduler.counts["transfer_bytes"] += nbytes
             # The commit follows the last chunk at once, so only earlier ones are worth a message.
-            is_last_chunk = write.source.cache_group is CacheGroup.RECURRENT or write.source.stop >= attempt.num_tokens
+            granted = attempt.granted_in(write.source.cache_group)
+            is_last_chunk = granted is None or write.source.stop >= granted.stop
             if attempt.phase is SenderPhase.WRITING and not is_last_chunk:
                 self._emit(SendAction(attempt.session, Landed(attempt.number, ranges)))
         self._conclude_if_drained(attempt, now)
@@ -411,25 +429,63 @@ class Sender:
             self._fail_attempt(attempt, SenderEvent.CANCEL, NOT_RUNNING, now)
             return
         self._write_up_to(attempt, source, attempt.num_tokens, already_computed=True)
+        state = source.draft_state
+        if state is not None and source.num_steps_in_flight:
+            # Those steps may still be computing the drafter's latest positions. What it has published is complete.
+            num_published = state.page_tables[CacheGroup.DRAFT].published_stop * self._layout.page_size
+            self._write_draft_cache(attempt, state, num_published, already_computed=True)
+        elif state is not None:
+            self._write_draft_cache(attempt, state, state.num_tokens, already_computed=True)
+            self._write_hidden_states(attempt, state, already_computed=True)
         attempt.computed_at = now
         self._conclude_if_drained(attempt, now)
 
     def _write_up_to(self, attempt: SenderAttempt, sequence: Sequence, stop: int, *, already_computed: bool) -> None:
-        """Start a write in each cache group, for the tokens before `stop` that are granted and not yet sent."""
+        """Start a write in each of the target's cache groups, for the granted and unsent tokens before `stop`."""
         for granted in attempt.granted:
             start = max(attempt.num_sent_tokens, granted.start)
             is_recurrent = granted.cache_group is CacheGroup.RECURRENT
             # Recurrent state changes with every token, so it crosses once, after the last.
             has_work = stop >= attempt.num_tokens if is_recurrent else start < stop
-            if not has_work:
+            if not has_work or granted.cache_group.is_draft:
                 continue
             source = self._scheduler.cache_manager.extent(sequence, granted.cache_group, start, min(stop, granted.stop))
-            destination = granted if is_recurrent else granted.cut(start, source.stop, attempt.session.layout.page_size)
-            self._scheduler.ledger.retain([source])  # until the write has drained
-            write = WriteAction(attempt.session, attempt.number, source, destination, already_computed)
-            attempt.writes.append(write)
-            self._emit(write)
+            self._start_write(attempt, source, granted, already_computed)
         attempt.num_sent_tokens = stop
+
+    def _write_draft_cache(
+        self, attempt: SenderAttempt, state: DraftState, stop: int, *, already_computed: bool
+    ) -> None:
+        """Start a write for the drafter's positions before `stop` that are granted and not yet sent.
+
+        A grant stops one position short of what the receiver can compute, since that one gives its first draft.
+        """
+        granted = attempt.granted_in(CacheGroup.DRAFT)
+        if granted is None:
+            return
+        start = max(attempt.num_sent_draft_tokens, granted.start)
+        stop = min(stop, granted.stop)
+        if start < stop:
+            whole_table = Extent(CacheGroup.DRAFT, 0, stop, state.page_tables[CacheGroup.DRAFT].pages)
+            self._start_write(attempt, whole_table.cut(start, stop, self._layout.page_size), granted, already_computed)
+        attempt.num_sent_draft_tokens = max(attempt.num_sent_draft_tokens, stop)
+
+    def _write_hidden_states(self, attempt: SenderAttempt, state: DraftState, *, already_computed: bool) -> None:
+        """Start the write of a head's page of hidden states, unless it lacks some that the head has yet to read."""
+        granted = attempt.granted_in(CacheGroup.HIDDEN)
+        if granted is not None and not state.is_lost:
+            source = Extent(CacheGroup.HIDDEN, 0, 1, list(state.page_tables[CacheGroup.HIDDEN].pages))
+            self._start_write(attempt, source, granted, already_computed)
+            attempt.has_sent_hidden_states = True
+
+    def _start_write(self, attempt: SenderAttempt, source: Extent, granted: Extent, already_computed: bool) -> None:
+        """Write some tokens to their part of a granted extent."""
+        page_size = attempt.session.layout.tokens_per_page(granted.cache_group)
+        destination = granted.cut(source.start, source.stop, page_size)
+        self._scheduler.ledger.retain([source])  # until the write has drained
+        write = WriteAction(attempt.session, attempt.number, source, destination, already_computed)
+        attempt.writes.append(write)
+        self._emit(write)
 
     def _conclude_if_drained(self, attempt: SenderAttempt, now: float) -> None:
         """Once no write is in flight, send the Commit of an attempt that is computed, or Stopped for a failed one."""
@@ -457,6 +513,8 @@ class Sender:
             prefill_seconds=attempt.prefill_stats.prefill,
             transfer_seconds=transfer_seconds,
             prompt_logprobs=attempt.prefill_stats.prompt_logprobs,
+            num_draft_tokens=attempt.num_sent_draft_tokens,
+            has_hidden_states=attempt.has_sent_hidden_states,
         )
         self._emit(SendAction(attempt.session, commit))
 

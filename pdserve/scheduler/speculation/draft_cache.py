@@ -9,7 +9,7 @@ So it looks one token ahead, and it cannot compute a position whose hidden state
 
 from pdserve.scheduler.output import SchedulerOutput
 from pdserve.scheduler.sequence import DraftState, PageTable, Sequence
-from pdserve.state.layout import CacheGroup, StateLayout, pages_for
+from pdserve.state.layout import CacheGroup, Extent, StateLayout, pages_for
 from pdserve.state.ledger import Ledger
 from pdserve.state.prefix_cache import hash_next_page
 
@@ -21,7 +21,7 @@ class DraftCacheManager:
         self._page_size = layout.page_size
         self._ledger = ledger
         self._allocator = ledger.allocator(CacheGroup.DRAFT)
-        self.is_head = CacheGroup.HIDDEN in layout.draft_cache_groups
+        self.is_head = layout.has_draft_head
 
     def num_computable_tokens(self, sequence: Sequence) -> int:
         """The positions for which the drafter has its input token. The last one's logits give the first draft."""
@@ -86,6 +86,38 @@ class DraftCacheManager:
             output.pages_to_copy.append((cache_group, pages[-1], target))  # the step releases the source
             pages[-1] = target
         return True
+
+    # It gets its state from another worker.
+
+    def allocate_for_receive(self, sequence: Sequence) -> list[Extent]:
+        """Give a reserved sequence a draft state, and return the extents to write: none if pages are lacking."""
+        migration = sequence.request.migration
+        is_copy_ahead = migration is not None and not migration.is_cutover  # which only fills the prefix cache
+        stop = self.num_computable_tokens(sequence)
+        if is_copy_ahead:
+            stop = (len(sequence.token_ids) - 1) // self._page_size * self._page_size
+        state = self.attach(sequence, self.cached_pages(sequence))
+        if state is None or not self.grow(state, stop):
+            self.free(sequence)
+            return []
+
+        extents = []
+        if state.num_tokens < stop:
+            whole_table = Extent(CacheGroup.DRAFT, 0, stop, state.page_tables[CacheGroup.DRAFT].pages)
+            extents.append(whole_table.cut(state.num_tokens, stop, self._page_size))
+        if self.is_head and not is_copy_ahead:
+            extents.append(Extent(CacheGroup.HIDDEN, 0, 1, list(state.page_tables[CacheGroup.HIDDEN].pages)))
+        return extents
+
+    def on_received(self, sequence: Sequence, num_tokens: int, has_hidden_states: bool) -> None:
+        """The sender has filled the pages up to this position. A smaller model computes the rest, and a head cannot."""
+        state = sequence.draft_state
+        if state is None:
+            return
+        state.num_tokens = max(state.num_tokens, num_tokens)
+        self.publish(sequence, state.num_tokens)
+        if self.is_head and not has_hidden_states:
+            self.free(sequence)
 
     # It computes.
 

@@ -118,7 +118,7 @@ class ModelProposer(Proposer):
 
     def _state_of(self, sequence: Sequence) -> DraftState | None:
         """A sequence's draft state. A smaller model can begin one at any time, and a head only at admission."""
-        if sequence.draft_state is None and not self._cache.is_head:
+        if sequence.draft_state is None and sequence.uses_drafter and not self._cache.is_head:
             return self._cache.attach(sequence, self._cache.cached_pages(sequence))
         return sequence.draft_state
 
