@@ -27,7 +27,7 @@ class Axis(Enum):
 class Column(NamedTuple):
     """How long a column is, and what it holds for the sequences that pad a batch to a CUDA graph's size.
 
-    A padding sequence has one token and a length of 0, and kernels skip it. "index" pads each entry with its own index.
+    A padding sequence has a length of 0, and kernels skip it. "index" gives each a row, as far as there are rows.
     """
 
     axis: Axis

@@ -83,8 +83,8 @@ class Kernels(ABC):
     hyper: HyperKernels
 
     supports_cuda_graphs = False
-    """Whether its forward passes depend on nothing but tensors, and skip padding. A padding sequence has one row and a
-    length of 0, and -1 for its slot, its state page and its snapshot page."""
+    """Whether its forward passes depend on nothing but tensors, and skip padding. A padding sequence has a length of
+    0, and -1 for its slots and its pages of state. It has one row, or in a step with drafts any number."""
 
     rounds_inputs: bool
     """Whether it rounds the inputs of a matmul with bfloat16 weights to bfloat16. Sums are always float32."""
@@ -203,7 +203,7 @@ class Kernels(ABC):
     def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:  # noqa: B027 (optional)
         """Prepares attention's metadata. It is called before each forward pass, with the batch on the host.
 
-        With `graph`, the pass is captured or replayed as a CUDA graph, and has one token for each sequence.
+        With `graph`, the pass is captured or replayed as a CUDA graph, and each sequence has one token and any drafts.
         """
 
     def compile(self, forward: ForwardFn, limits: BatchLimits) -> ForwardFn:

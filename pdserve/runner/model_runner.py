@@ -67,9 +67,9 @@ class ModelRunner:
             self._pool.copy_page(cache_group, source, target)
         columns = self.input_batch.build(step)
 
-        # A CUDA graph takes only one token of each sequence, and cannot stop after a layer for a hand-over.
-        is_decode = 0 < len(step.input_ids) == len(step.seq_ids)
-        if self.cuda_graphs is not None and is_decode and layer_done is None:
+        # A CUDA graph takes only one token and any drafts of each sequence, and cannot stop for a hand-over.
+        is_decode = len(step.input_ids) == len(step.seq_ids) + sum(step.num_drafts.values())
+        if self.cuda_graphs is not None and is_decode and self.cuda_graphs.fits(columns) and layer_done is None:
             self._batch = self.cuda_graphs.load(columns)
             self._fill_future_tokens(self._batch, step.future_tokens)
             return self.cuda_graphs.replay(self._batch)[: len(step.logits_indices)]

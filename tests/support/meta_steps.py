@@ -4,6 +4,7 @@ Usage: python -m tests.support.meta_steps CAPABILITY [FOLDER DTYPE POOL_DTYPE]..
 """
 
 import sys
+from itertools import accumulate
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,7 @@ from pdserve.models.loader import build_decoder
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.dummy import DummyCheckpoint
 from pdserve.parallel.parallel_state import ParallelState
+from pdserve.runner.cuda_graphs import verification_sizes
 from pdserve.runner.memory_profile import COSTLIEST_PARAMS, dummy_step, warmup_batches
 from pdserve.runner.model_runner import ModelRunner
 from pdserve.sampling.inputs import PromptLogprobRequest
@@ -56,9 +58,10 @@ def step_all(config, target, dtype, pool_dtype, compiled):
         WeightLoader(DummyCheckpoint(META), TritonKernels(target, dtype), dtype, ParallelState(), lambda _: None),
     )
     pool = StatePool(StateLayout(components_of(decoder.state_specs()), pool_dtype, 64, (99, 99, 99)), device=META)
-    runner = ModelRunner(decoder, pool, BatchLimits(8192 + 64, 64, 4096, 32768), use_cuda_graphs=True)
+    limits = BatchLimits(8192 + 64, 64, 4096, 32768, max_draft_tokens=192, max_drafts=15)
+    runner = ModelRunner(decoder, pool, limits, use_cuda_graphs=True)
 
-    def step(query_lens):
+    def step(query_lens, has_drafts=False):
         """With every kind of sampling, a token that only the device knows, and pages to clear and to copy."""
         step_input = dummy_step(query_lens, 64, EVERYTHING)
         step_input.future_tokens = [(0, 0)] if len(query_lens) > 1 else []
@@ -69,16 +72,35 @@ def step_all(config, target, dtype, pool_dtype, compiled):
         sampling.positions = [2] * len(query_lens)
         sampling.grammar_masks = dict.fromkeys(sampling.seq_ids[1::2], bytes(-(-decoder.vocab_size // 32) * 4))
         sampling.prompt_logprobs = [PromptLogprobRequest(0, EVERYTHING, [0])]
+        if has_drafts:
+            add_drafts(step_input)
         with NoWaiting():
             runner.sample(step_input, runner.forward(step_input))
 
     for query_lens in warmup_batches(8192, 64):
         step(query_lens)
+    for size in verification_sizes(limits.max_seqs, limits.max_draft_tokens):  # which their capture compiles
+        step([4] * (size.rows // 4) or [2], has_drafts=True)
     before = set(compiled)
     for query_lens in ([1] * 49, [1] * 3, [8001, 15, 1], [3], [17], [100, 1], [300], [1500, 7], [1] * 40 + [9]):
         step(query_lens)
+    for query_lens in ([3], [16, 1, 2], [1] * 40 + [9], [3] * 64):
+        step(query_lens, has_drafts=True)
     assert not (late := [compiled[key] for key in compiled.keys() - before]), f"{late} compiled again"
     launch_the_rest(target, decoder.kernels, pool)
+
+
+def add_drafts(step):
+    """Makes a draft of each token of a dummy step but the first of its sequence."""
+    sampling = step.sampling
+    drafts = {seq_id: count - 1 for seq_id, count in enumerate(step.query_lens) if count > 1}
+    step.num_drafts = sampling.num_drafts = drafts
+    step.draft_state_pages = {seq_id: [0] * count for seq_id, count in drafts.items()}
+    step.logits_indices = list(range(len(step.input_ids)))
+    sampling.logits_rows = list(accumulate(step.query_lens[:-1], initial=0))
+    sampling.draft_masks = {
+        seq_id: [mask] * drafts[seq_id] for seq_id, mask in sampling.grammar_masks.items() if seq_id in drafts
+    }
 
 
 def launch_the_rest(target, kernels, pool):

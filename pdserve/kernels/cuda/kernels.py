@@ -5,13 +5,14 @@ Activations have the weights' type, so that tensor cores can take them. The resi
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pdserve.kernels.copies import upload
 from pdserve.kernels.cuda import elementwise, linear
 from pdserve.kernels.cuda.attention import kv_write
-from pdserve.kernels.cuda.attention.paged import paged_attention
+from pdserve.kernels.cuda.attention.paged import MAX_SHORT_QUERY, paged_attention
 from pdserve.kernels.cuda.compressed.ops import TritonCompressed
 from pdserve.kernels.cuda.hyper import TritonHyper
 from pdserve.kernels.cuda.mla.ops import TritonMLA
@@ -50,10 +51,15 @@ class TritonKernels(Kernels):
         self.compressed = TritonCompressed(target, dtype)
         self.hyper = TritonHyper(target)
         self._block_fp8: BlockFp8Matmul | None = CublasBlockFp8(target) if CublasBlockFp8.runs_on(target) else None
+        self._has_short_queries = False  # in the coming step: some sequences have several new tokens, and none has many
 
     def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:
         self.mla.max_seq_len = max_seq_len
         self.compressed.max_seq_len = max_seq_len
+        query_lens = np.diff(batch.query_start_loc.numpy())
+        self._has_short_queries = len(batch.input_ids) > len(query_lens) and (
+            graph or int(query_lens.max()) <= MAX_SHORT_QUERY
+        )
 
     def pack(
         self, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None, activation: Activation = Activation.NONE
@@ -135,7 +141,18 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         q = q.to(operand_type(kv_cache))
         return paged_attention(
-            self.target, q, kv_cache, batch, scale, window, sinks, softcap, gate, chunked, self.dtype
+            self.target,
+            q,
+            kv_cache,
+            batch,
+            scale,
+            window,
+            sinks,
+            softcap,
+            gate,
+            chunked,
+            self.dtype,
+            self._has_short_queries,
         )
 
     def sample(self, logits: Tensor, params: Tensor, bitmasks: Tensor | None = None) -> Tensor:

@@ -38,7 +38,8 @@ def gpu_sizes(window: int, chunk: int) -> CheckSizes:
     mixed = [(1, 1), (1, 130), (150, 1101), (131, 131)]
     graph = [(1, long), (1, 65), PADDING]
     crowd = [(1, 1 + 3 * index) for index in range(70)]  # so many that each sequence has the fewest splits
-    attention = (mixed, graph, [(1, long)], [(5, long)], crowd)
+    verifying_graph = [(16, long), (1, 65), (3, 130), PADDING]
+    attention = (mixed, graph, verifying_graph, [(1, long)], [(17, long)], crowd)
     return CheckSizes(
         (1, 3, 300), (1, 3, 40, 100, 300), (4, 48, 100), max(300, chunk), attention, (mixed, graph, [(1, 2)])
     )
@@ -47,7 +48,7 @@ def gpu_sizes(window: int, chunk: int) -> CheckSizes:
 def interpreter_sizes(window: int) -> CheckSizes:
     long = max(128, min(window, 512)) + 11
     graph = [(1, long), (1, 2), PADDING]
-    return CheckSizes((1, 2), (1, 2), (1,), 17, ([(3, long)], graph), ([(67, 70)], graph))
+    return CheckSizes((1, 2), (1, 2), (1,), 17, ([(3, long)], [(17, 19)], graph), ([(67, 70)], graph))
 
 
 @dataclass(frozen=True)

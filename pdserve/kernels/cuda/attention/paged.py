@@ -1,5 +1,7 @@
 """Paged attention. A sequence with one new token is split over its keys, and any other over its queries.
 
+In a step of only *short queries*, such as one that verifies drafts, every sequence is split over its keys.
+
 A tile's rows are the query heads that share a KV head, so each key is read once for all of them.
 """
 
@@ -18,6 +20,7 @@ from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
 from pdserve.kernels.forward_batch import ForwardBatch
 
 MAX_SPLITS = 32
+MAX_SHORT_QUERY = 16  # tokens: a sequence's newest, and the longest chain of drafts
 
 
 class AttentionTile(NamedTuple):
@@ -47,6 +50,15 @@ def decode_tile(target: GpuTarget, kv_cache: Tensor) -> AttentionTile:
     return AttentionTile(16, 32, 4, 2) if wide else AttentionTile(16, 64, 4, 3)
 
 
+def short_query_tile(target: GpuTarget, kv_cache: Tensor) -> AttentionTile:
+    """A decode's tile, with as many more rows as the registers hold. Reading the keys still takes longer."""
+    tile = decode_tile(target, kv_cache)
+    dim = kv_cache.shape[4]
+    if kv_cache.dtype is torch.float32 or dim > 256:
+        return tile
+    return tile._replace(rows=32 if dim > 128 else 64)
+
+
 def splits_for(target: GpuTarget, programs: int) -> int:
     """How many ways a decode's keys are split: enough to fill the GPU.
 
@@ -67,8 +79,9 @@ def paged_attention(
     gate: Tensor | None,
     chunked: bool,
     dtype: torch.dtype,
+    has_short_queries: bool,
 ) -> Tensor:
-    """`Kernels.attention`. Each kernel skips the sequences that are the other's."""
+    """`Kernels.attention`. The prefill and the decode kernel each skip the sequences that are the other's."""
     _, kv_heads, _, page_size, dim = kv_cache.shape
     out = torch.empty_like(q, dtype=dtype)
     num_seqs = len(batch.seq_lens)
@@ -84,6 +97,19 @@ def paged_attention(
         batch.page_table,
         float(scale),
     )
+    if len(q) > num_seqs and has_short_queries:
+        rows, keys, warps, stages = short_query_tile(target, kv_cache)
+        # A graph's sequences may be mostly padding, so the fewest that can have these rows must fill the GPU.
+        splits = splits_for(target, cdiv(len(q), MAX_SHORT_QUERY) * kv_heads)
+        partials = _new_partials(q, len(q), splits, dim)
+        _short_queries[splits, kv_heads, num_seqs](
+            *(*inputs, *partials, *shape, keys, group, next_power_of_2(group, rows), columns),
+            num_warps=warps,
+            num_stages=stages,
+            **target.pdl_options,
+        )
+        _merge_splits(target, partials, None, sinks, gate, out)
+        return out
     if len(q) > num_seqs:
         rows, keys, warps, stages = prefill_tile(target, kv_cache)
         rows = max(rows, next_power_of_2(group))
@@ -98,23 +124,41 @@ def paged_attention(
     if num_seqs > 1 or len(q) == 1:
         rows, keys, warps, stages = decode_tile(target, kv_cache)
         splits = splits_for(target, num_seqs * kv_heads)
-        totals = q.new_empty(num_seqs, kv_heads * group, splits, dim, dtype=torch.float32)
-        maxima, sums = (totals.new_empty(totals.shape[:3]) for _ in range(2))
+        partials = _new_partials(q, num_seqs, splits, dim)
         _decode[num_seqs, kv_heads, splits](
-            *(*inputs, totals, maxima, sums, *shape, keys, group, next_power_of_2(group, rows), columns),
+            *(*inputs, *partials, *shape, keys, group, next_power_of_2(group, rows), columns),
             num_warps=warps,
             num_stages=stages,
             **target.pdl_options,
         )
-        # The interpreter is slow for each program, so there one takes all the heads.
-        heads_per_program = 1 if target.capability else next_power_of_2(kv_heads * group)
-        _merge[num_seqs, cdiv(kv_heads * group, heads_per_program)](
-            *(totals, maxima, sums, batch.query_start_loc, sinks, gate, out, splits),
-            *(kv_heads * group, dim, heads_per_program, 4 if splits <= 4 else MAX_SPLITS, columns),
-            num_warps=1 if splits <= 4 else 4,
-            **target.pdl_options,
-        )
+        _merge_splits(target, partials, batch.query_start_loc, sinks, gate, out)
     return out
+
+
+def _new_partials(q: Tensor, rows: int, splits: int, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row, head and split: a softmax's sum of values, its maximum and its sum."""
+    totals = q.new_empty(rows, q.shape[1] // dim, splits, dim, dtype=torch.float32)
+    return totals, totals.new_empty(totals.shape[:3]), totals.new_empty(totals.shape[:3])
+
+
+def _merge_splits(
+    target: GpuTarget,
+    partials: tuple[Tensor, Tensor, Tensor],
+    query_start_loc: Tensor | None,
+    sinks: Tensor | None,
+    gate: Tensor | None,
+    out: Tensor,
+) -> None:
+    """With `query_start_loc`, the partial results have a row for each sequence, and otherwise for each token."""
+    rows, heads, splits, dim = partials[0].shape
+    # The interpreter is slow for each program, so there one takes all the heads.
+    heads_per_program = 1 if target.capability else next_power_of_2(heads)
+    _merge[rows, cdiv(heads, heads_per_program)](
+        *(*partials, query_start_loc, sinks, gate, out, splits),
+        *(heads, dim, heads_per_program, 4 if splits <= 4 else MAX_SPLITS, next_power_of_2(dim, 16)),
+        num_warps=1 if splits <= 4 else 4,
+        **target.pdl_options,
+    )
 
 
 @triton.jit
@@ -284,6 +328,75 @@ def _decode(
     tl.store(sums + parts, row_sum, rows < GROUP)
 
 
+@triton.jit
+def _short_queries(
+    q: Pointer,
+    kv_cache: Pointer,
+    query_start_loc: Pointer,
+    seq_lens: Pointer,
+    page_table_starts: Pointer,
+    page_table: Pointer,
+    scale: Value,
+    totals: Pointer,
+    maxima: Pointer,
+    sums: Pointer,
+    KV_HEADS: constexpr,
+    PAGE: constexpr,
+    DIM: constexpr,
+    WINDOW: constexpr,
+    CHUNKED: constexpr,
+    SOFTCAP: constexpr,
+    KEYS: constexpr,
+    GROUP: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+    PDL: constexpr,
+) -> None:
+    """Flash-decoding for any number of new tokens. A program takes a sequence's over one split of a KV head's keys."""
+    TOKENS: constexpr = ROWS // GROUP
+    release_next(PDL)
+    split = tl.program_id(0)
+    splits = tl.num_programs(0)
+    head = tl.program_id(1)
+    sequence = tl.program_id(2)  # so a graph's padding starts last
+    start = tl.load(query_start_loc + sequence)
+    count = tl.load(query_start_loc + sequence + 1) - start
+    length = tl.load(seq_lens + sequence)
+    table = page_table + tl.load(page_table_starts + sequence)
+    await_inputs(PDL)
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, COLUMNS)[None, :]
+    tokens = rows // GROUP
+    heads = head * GROUP + rows % GROUP
+    for first in range(0, count, TOKENS):
+        own = tl.minimum(TOKENS, count - first)
+        vectors = (start + first + tokens).to(tl.int64) * KV_HEADS * GROUP + heads
+        inside = (tokens < own)[:, None] & (dims < DIM)
+        queries = tl.load(q + vectors[:, None] * DIM + dims, inside, 0.0)
+
+        earliest = length - count + first  # negative for padding, which has no keys
+        low = _first_key(earliest, WINDOW, CHUNKED) if WINDOW else 0
+        high = tl.maximum(0, earliest + own)
+        each = tl.cdiv(tl.cdiv(high, KEYS) - low // KEYS, splits) * KEYS
+        begin = low // KEYS * KEYS + split * each
+        end = tl.minimum(high, begin + each)
+        keys = (kv_cache, table, head, low, high)
+        positions = earliest + tokens
+        visible = (_first_key(positions, WINDOW, CHUNKED), positions)
+        running = (
+            tl.zeros((ROWS, COLUMNS), tl.float32),
+            tl.full((ROWS,), INITIAL_MAX, tl.float32),
+            tl.zeros((ROWS,), tl.float32),
+        )
+        total, row_max, row_sum = accumulate(
+            running, queries, visible, keys, None, begin, end, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True
+        )
+        parts = vectors * splits + split
+        tl.store(totals + parts[:, None] * DIM + dims, total, inside)
+        tl.store(maxima + parts, row_max, tokens < own)
+        tl.store(sums + parts, row_sum, tokens < own)
+
+
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     totals: Pointer,
@@ -301,18 +414,21 @@ def _merge(
     COLUMNS: constexpr,
     PDL: constexpr,
 ) -> None:
-    """Combines the partial softmaxes of each decode's splits."""
+    """Combines the partial softmaxes of each row's splits. With `query_start_loc`, only those of decodes."""
     release_next(PDL)
-    sequence = tl.program_id(0)
+    row = tl.program_id(0)
     dims = tl.arange(0, COLUMNS)[None, :]
     each = tl.arange(0, SPLITS)[None, :]
     heads = tl.minimum(tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM), HEADS - 1)
-    parts = (sequence * HEADS + heads)[:, None] * splits + each
+    parts = (row * HEADS + heads)[:, None] * splits + each
     used = each < splits
-    token = tl.load(query_start_loc + sequence)
-    is_decode = tl.load(query_start_loc + sequence + 1) - token == 1
+    token = row
+    count = tl.full((), 1, tl.int32)
+    if query_start_loc is not None:
+        token = tl.load(query_start_loc + row)
+        count = tl.load(query_start_loc + row + 1) - token
     await_inputs(PDL)
-    if not is_decode:
+    if count != 1:
         return
     split_maxima = tl.load(maxima + parts, used, INITIAL_MAX)
     split_totals = tl.load(

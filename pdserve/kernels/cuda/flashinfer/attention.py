@@ -16,7 +16,7 @@ from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
 from pdserve.kernels.cuda.attention.sinks import apply_sinks_and_gate
-from pdserve.kernels.cuda.flashinfer.planning import Wrappers
+from pdserve.kernels.cuda.flashinfer.planning import Wrappers, graph_key
 from pdserve.kernels.cuda.flashinfer.tables import paged_kv_indices, split_into_chunks
 from pdserve.kernels.forward_batch import ForwardBatch
 
@@ -61,8 +61,8 @@ class PagedWrappers(Wrappers):
     shape: PagedShape
     _parts: list[tuple[Any, slice]]  # of this step: a wrapper and its rows
 
-    def add_graph(self, sequences: int, pages: int) -> None:
-        self.graphs[sequences] = (
+    def add_graph(self, rows: int, sequences: int, pages: int) -> None:
+        self.graphs[rows, sequences] = (
             self._decoder(
                 sequences,
                 use_cuda_graph=True,
@@ -104,7 +104,7 @@ class PagedWrappers(Wrappers):
     def _plan_decode(self, batch: ForwardBatch, sequences: range, graph: bool) -> Any:
         shape = self.shape
         table = paged_kv_indices(batch, sequences, shape.page_size, shape.sliding_window, self.target.device)
-        wrapper, indices = self.graphs[len(sequences)] if graph else (self._decode, None)
+        wrapper, indices = self.graphs[graph_key(batch)] if graph else (self._decode, None)
         pages = table.kv_indices
         if indices is not None:  # a graph's wrapper would wait for the GPU while it copied these from the host
             pages = indices[: len(pages)].copy_(pages, non_blocking=True)

@@ -57,7 +57,8 @@ class FlashInferKernels(TritonKernels):
         shape = PagedShape(q.shape[1] // dim, kv_heads, page_size, dim, kv_cache.dtype, scale, window, softcap, chunked)
         if unsupported := shape.unsupported:
             self._planner.log_fallback(unsupported)
-        if unsupported or not len(q):
+        # FlashInfer's prefill kernel for Hopper does not split the keys, so short queries would leave the GPU idle.
+        if unsupported or self._has_short_queries or not len(q):
             return super().attention(q, kv_cache, batch, scale, window, sinks, softcap, gate, chunked)
         return self._planner.wrappers_for(PagedWrappers, shape, batch).attend(q, kv_cache, sinks, gate)
 

@@ -8,7 +8,7 @@ import torch
 from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
-from pdserve.kernels.cuda.flashinfer.planning import WrapperPlanner, Wrappers
+from pdserve.kernels.cuda.flashinfer.planning import WrapperPlanner, Wrappers, graph_key
 from pdserve.kernels.cuda.flashinfer.tables import paged_kv_indices
 from pdserve.kernels.cuda.mla.ops import TritonMLA
 from pdserve.kernels.cuda.target import GpuTarget
@@ -35,8 +35,8 @@ class MLAWrappers(Wrappers):
     shape: MLAShape
     _current: Any
 
-    def add_graph(self, sequences: int, pages: int) -> None:
-        self.graphs[sequences] = self._wrapper(
+    def add_graph(self, rows: int, sequences: int, pages: int) -> None:
+        self.graphs[rows, sequences] = self._wrapper(
             use_cuda_graph=True,
             qo_indptr=self.workspace.ints(sequences + 1),
             kv_indptr=self.workspace.ints(sequences + 1),
@@ -57,8 +57,9 @@ class MLAWrappers(Wrappers):
         return out
 
     def _plan(self, batch: ForwardBatch, graph: bool) -> None:
+        """A plan's grid follows from the mean rows of a sequence, which are the same in every batch of one graph."""
         table = paged_kv_indices(batch, range(len(batch.seq_lens)), self.shape.page_size, None, self.target.device)
-        self._current = self.graphs[len(batch.seq_lens)] if graph else self._eager
+        self._current = self.graphs[graph_key(batch)] if graph else self._eager
         self._current.plan(
             qo_indptr=table.qo_indptr,
             kv_indptr=table.kv_indptr,

@@ -1,7 +1,7 @@
 """When FlashInfer's wrappers are made and planned, and the memory that they share.
 
-A wrapper holds a plan for one step and one shape of layer. A graph reads its plan from fixed addresses, so each batch
-size of graph has its own wrapper. Plans reach the GPU in stream order, so those wrappers can share their buffers.
+A wrapper holds a plan for one step and one shape of layer. A graph reads its plan from fixed addresses, so each graph
+has its own wrapper. Plans reach the GPU in stream order, so those wrappers can share their buffers.
 """
 
 import logging
@@ -34,6 +34,11 @@ class Workspace:
         return torch.zeros(count, dtype=torch.int32, device=self._device)
 
 
+def graph_key(batch: ForwardBatch) -> tuple[int, int]:
+    """What tells the graphs apart: the rows and the sequences that their batches are padded to."""
+    return len(batch.input_ids), len(batch.seq_lens)
+
+
 class Wrappers(ABC):
     """FlashInfer's wrappers for one shape of layer: those of eager steps, and one for each CUDA graph."""
 
@@ -41,7 +46,7 @@ class Wrappers(ABC):
         self.shape = shape
         self.target = target
         self.workspace = workspace
-        self.graphs: dict[int, Any] = {}  # by batch size
+        self.graphs: dict[tuple[int, int], Any] = {}  # by `graph_key`
         self._copied = torch.cuda.Event() if target.device.type == "cuda" else None
 
     def plan(self, batch: ForwardBatch, graph: bool) -> None:
@@ -56,7 +61,7 @@ class Wrappers(ABC):
             self._copied.record(torch.cuda.current_stream(self.target.device))
 
     @abstractmethod
-    def add_graph(self, sequences: int, pages: int) -> None: ...
+    def add_graph(self, rows: int, sequences: int, pages: int) -> None: ...
 
     @abstractmethod
     def _plan(self, batch: ForwardBatch, graph: bool) -> None: ...
@@ -84,7 +89,7 @@ class WrapperPlanner:
         self._step = batch, graph
         self._planned.clear()
         for shape, wrappers in self._wrappers.items():
-            if graph and len(batch.seq_lens) in wrappers.graphs:
+            if graph and graph_key(batch) in wrappers.graphs:
                 wrappers.plan(batch, graph)
                 self._planned.add(shape)
 
@@ -98,7 +103,7 @@ class WrapperPlanner:
         if shape not in self._planned:
             host_batch, graph = self._step
             if graph:
-                wrappers.add_graph(len(batch.seq_lens), len(batch.page_table))
+                wrappers.add_graph(*graph_key(batch), len(batch.page_table))
             wrappers.plan(host_batch, graph)
             self._planned.add(shape)
         return wrappers

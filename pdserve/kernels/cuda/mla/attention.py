@@ -55,7 +55,8 @@ def attend_latents(
     tile = _tile(target, kv_cache, heads, sparse=top_k > 0, decode=rows == num_seqs)
     programs = (rows if rows == num_seqs else rows // tile.rows + num_seqs) * cdiv(heads, tile.heads)
     useful = cdiv(min(max_seq_len, top_k or max_seq_len), MIN_SPLIT_KEYS.value)
-    splits = max(1, min(2 * target.num_sms // programs, useful, MAX_SPLITS))
+    busy_programs = cdiv(rows, tile.rows) * cdiv(heads, tile.heads)  # at least; a graph's sequences may have no rows
+    splits = max(1, min(2 * target.num_sms // busy_programs, useful, MAX_SPLITS))
     parts = out
     log_sums = None
     if splits > 1:

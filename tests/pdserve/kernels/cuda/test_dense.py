@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pdserve.kernels.cuda.attention import paged
 from pdserve.kernels.cuda.kernels import TritonKernels
 from pdserve.kernels.cuda.target import GpuTarget
 from pdserve.kernels.weights import Activation, Norm
@@ -137,8 +138,8 @@ ATTENTION = cases(
         case(F32, 2, 3, 20, 7),
         case(F16, 1, 4, 128, 64),
         case(F16, 1, 1, 80, 1, window=1),
-        case(BF16, 1, 8, 512, 16, spans=((30, 37), (40, 41))),
-        case(F16, 1, 130, 16, 128, spans=((70, 73),)),
+        case(BF16, 1, 8, 512, 16, spans=((20, 37), (40, 41))),
+        case(F16, 1, 130, 16, 128, spans=((56, 73),)),
     ],
 ) + ON_GPU * [
     case(BF16, 8, 4, 128, 64, spans=LONG),
@@ -153,6 +154,27 @@ ATTENTION = cases(
 ]
 
 
+DRAFTS = ((190, 206), (40, 41), (0, 2), (62, 67))
+SHORT_QUERIES = cases(
+    case(F32, 1, 3, 16, 4, window=70, extras=True, spans=DRAFTS),
+    rest=[
+        case(BF16, 2, 8, 128, 64, spans=DRAFTS),
+        case(FP8, 1, 7, 64, 16, window=9, spans=DRAFTS),
+        case(F16, 1, 130, 16, 128, spans=((70, 73),)),
+    ],
+) + ON_GPU * [
+    case(BF16, 8, 4, 128, 64, spans=((9000, 9016), *DRAFTS)),
+    case(F16, 8, 8, 64, 64, window=128, extras=True, spans=((9000, 9016), *DRAFTS)),
+    case(BF16, 2, 8, 256, 64, spans=[(at, at + 1 + at % 16) for at in range(0, 1500, 7)]),
+]
+
+
+@pytest.mark.parametrize("shapes", SHORT_QUERIES, ids=lambda shapes: " ".join(map(str, shapes[:7])))
+def test_short_queries_are_split_over_their_keys_and_match(shapes, monkeypatch):
+    monkeypatch.delattr(paged, "_prefill")
+    test_attention_matches_and_reads_nothing_that_it_should_not(shapes)
+
+
 @pytest.mark.parametrize("shapes", ATTENTION, ids=lambda shapes: " ".join(map(str, shapes[:7])))
 def test_attention_matches_and_reads_nothing_that_it_should_not(shapes):
     pool_type, kv_heads, group, dim, page, window, extras, spans = shapes
@@ -162,17 +184,19 @@ def test_attention_matches_and_reads_nothing_that_it_should_not(shapes):
     q = torch.randn(len(batch.input_ids), kv_heads * group * dim).to(kind).float()
     arguments = (q, pool.to(pool_type), batch, dim**-0.5, window)
     arguments += (torch.randn(kv_heads * group), 2.0, torch.randn_like(q)) * extras
+    kernels.plan(batch, int(batch.seq_lens.max()), graph=False)
     assert_near(kernels.attention(*copy_to_device(arguments)), reference.attention(*arguments), kind)
 
 
-@pytest.mark.parametrize("sizes", cases((150, 7), rest=[(128, 64), (5, 4)]))
+@pytest.mark.parametrize("sizes", cases((150, 7, 70), (150, 7, 5), rest=[(128, 64, 70), (5, 4, 70), (5, 4, 7)]))
 def test_chunked_attention_matches_and_reads_nothing_before_the_chunk(sizes):
-    chunk, page = sizes
-    kernels, spans = kernels_for(F32), [(2 * chunk - 9, 2 * chunk + 70), (chunk - 1, chunk), (chunk, chunk + 1)]
+    chunk, page, beyond = sizes
+    kernels, spans = kernels_for(F32), [(2 * chunk - 9, 2 * chunk + beyond), (chunk - 1, chunk), (chunk, chunk + 1)]
     pool, tables = dirty_pool([stop for _, stop in spans], 1, 16, page, F16)
     batch = only_windows(pool, spans, tables, chunk, chunked=True)
     q = torch.randn(len(batch.input_ids), 4 * 16).half().float()
     arguments = (q, pool, batch, 0.25, chunk, None, None, None, True)
+    kernels.plan(batch, int(batch.seq_lens.max()), graph=False)
     assert_near(kernels.attention(*copy_to_device(arguments)), reference.attention(*arguments), F16)
 
 

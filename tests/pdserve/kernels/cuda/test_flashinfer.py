@@ -62,7 +62,7 @@ def batch_of(sequences, page_size, window=None, room=PAGES):
         first = max(0, length - new - window + 1) // page_size if window else 0
         page_starts.append(len(pages) - first)
         pages += itertools.islice(free, -(-length // page_size) - first)
-        positions += range(length - new, length) if length else [0]
+        positions += range(length - new, length) if length else [0] * new
     starts = [0, *itertools.accumulate(new for new, _ in sequences)]
     tables = page_starts, pages + [0] * (room - len(pages))
     vectors = dict.fromkeys(ForwardBatch._fields, ()) | {
@@ -179,7 +179,9 @@ def check(kernels, step):
 def capture(kernels, step):
     """As the runner does it. Returns what replays the graph with another step's input, and gives its output."""
     step.plan(kernels, graph=True)
+    num_launches = len(stand_ins.launches)
     step.run(kernels)
+    captured = stand_ins.launches[num_launches:]
     step.plan(kernels, graph=True)
     if ON_GPU:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -195,10 +197,10 @@ def capture(kernels, step):
         if ON_GPU:
             graph.replay()
             return out.clone()
-        captured()  # FlashInfer's kernel alone, which fails or goes wrong unless `plan` has already done its part
+        for launch in captured:  # FlashInfer's kernel alone, which fails or goes wrong unless `plan` has done its part
+            launch()
         return step.run(kernels)
 
-    captured = None if ON_GPU else stand_ins.launches[-1]
     return replay
 
 
@@ -222,7 +224,7 @@ def test_flashinfer_itself_reads_bfloat16_state(kind, caplog, layer):
 @pytest.mark.parametrize("page_size", cases(16, rest=[7]))
 def test_chunked_attention_is_flashinfers_where_a_chunk_is_whole_pages(kernels, caplog, page_size):
     caplog.set_level("INFO")
-    for sequences in (PREFILL, MIXED, DECODE, [(1, 5), (2, 33), (1, 33)]):
+    for sequences in (PREFILL, MIXED, DECODE, [(1, 5), (2, 33), (1, 33), (17, 17)]):
         check(kernels, Chunked(sequences, page_size))
     assert ("no kernel for attention chunks" in caplog.text) == (page_size == 7)
 
@@ -275,6 +277,18 @@ def test_graphs_of_two_sizes_replay_new_batches_between_eager_steps(kernels, mak
             step.check(replay(step))
         else:
             check(kernels, step)
+
+
+@pytest.mark.parametrize("make", cases(Latent, rest=[Paged]))
+def test_a_graph_with_drafts_replays_any_mix_of_lengths_beside_a_decode_graph_of_as_many_sequences(kernels, make):
+    decode, verify = capture(kernels, make(IDLE)), capture(kernels, make([*IDLE[:3], (3, 0)]))
+    for replay, sequences in (
+        (verify, [(6, 70), (0, 0), (0, 0), (0, 0)]),
+        (decode, PADDED),
+        (verify, [(1, 17), (2, 33), (1, 0), (2, 0)]),
+    ):
+        step = make(sequences)
+        step.check(replay(step))
 
 
 @on_gpu
