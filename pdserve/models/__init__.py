@@ -6,4 +6,5 @@ docs/internals/adding-a-model.md walks through one.
 - `builders/` makes the sublayers of `pdserve/layers/` from a config and a checkpoint. Families are written with these.
 - `loader.py` loads a rank's shard, by calling the family. `loading/` finds and reads the model's files for it.
 - `quantization/` reads quantized checkpoints.
+- `drafters/` loads the heads that draft tokens for speculative decoding.
 """

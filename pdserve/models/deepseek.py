@@ -18,11 +18,11 @@ from pdserve.models.builders.mla import build_indexer, build_mla
 from pdserve.models.builders.moe import build_routed_and_shared, sigmoid_topk_config
 from pdserve.models.builders.weights import WeightLoader
 
+WITH_SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")
+
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
-    hidden_size = config.hidden_size
-    has_sparse_attention = config.model_type in ("deepseek_v32", "glm_moe_dsa")
-    is_v2 = config.model_type == "deepseek_v2"
+    has_sparse_attention = config.model_type in WITH_SPARSE_ATTENTION
     is_glm5 = config.model_type == "glm_moe_dsa"
     require(config, "hidden_act", "silu", "swish")
     require(config, "moe_layer_freq", 1)
@@ -35,37 +35,66 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
         indexer_types = _indexer_types(config) if is_glm5 else ["full"] * config.num_hidden_layers
     else:
         indexer_types = []
-    if is_v2:
+    if config.model_type == "deepseek_v2":
         _check_v2(config)
     is_dense = _dense_layers(config)
-    interleaved = has_sparse_attention or is_v2 or bool(config.rope_interleave)
-    rope = RotaryEmbedding(
+    rope = _build_rope(config, weights)
+
+    def build_layer(index: int) -> list[ResidualBlock]:
+        has_indexer = has_sparse_attention and indexer_types[index] == "full"
+        return _build_layer(config, weights, f"layers.{index}", rope, is_dense=is_dense[index], has_indexer=has_indexer)
+
+    def build_final_norm() -> Norm:
+        return weights.norm("norm", config.hidden_size, config.rms_norm_eps)
+
+    decoder = assemble_decoder(config, weights, build_layer, build_final_norm, rope.max_positions)
+    shared_topk = {layer: config.index_topk for layer, kind in enumerate(indexer_types) if kind == "shared"}
+    return replace(decoder, shared_topk=shared_topk)
+
+
+def build_mtp_layer(config: SimpleNamespace, weights: WeightLoader, prefix: str) -> list[ResidualBlock]:
+    """The layer for multi-token prediction, which always has experts, and in sparse attention an indexer of its own."""
+    has_indexer = config.model_type in WITH_SPARSE_ATTENTION
+    return _build_layer(config, weights, prefix, _build_rope(config, weights), is_dense=False, has_indexer=has_indexer)
+
+
+def _build_rope(config: SimpleNamespace, weights: WeightLoader) -> RotaryEmbedding:
+    return RotaryEmbedding(
         weights.kernels, config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings
     )
+
+
+def _build_layer(
+    config: SimpleNamespace,
+    weights: WeightLoader,
+    prefix: str,
+    rope: RotaryEmbedding,
+    *,
+    is_dense: bool,
+    has_indexer: bool,
+) -> list[ResidualBlock]:
+    hidden_size = config.hidden_size
+    is_v2 = config.model_type == "deepseek_v2"
+    is_glm5 = config.model_type == "glm_moe_dsa"
+    interleaved = config.model_type in WITH_SPARSE_ATTENTION or is_v2 or bool(config.rope_interleave)
 
     def norm(name: str) -> Norm:
         return weights.norm(name, hidden_size, config.rms_norm_eps)
 
-    def feed_forward(prefix: str, index: int) -> tuple[Sublayer, ...]:
-        if is_dense[index]:
-            return (build_mlp(weights, prefix, hidden_size, config.intermediate_size),)
-        topk_config = _v2_topk_config(config) if is_v2 else sigmoid_topk_config(config, weights, prefix)
-        return build_routed_and_shared(config, weights, prefix, topk_config)
+    def feed_forward(module: str) -> tuple[Sublayer, ...]:
+        if is_dense:
+            return (build_mlp(weights, module, hidden_size, config.intermediate_size),)
+        topk_config = _v2_topk_config(config) if is_v2 else sigmoid_topk_config(config, weights, module)
+        return build_routed_and_shared(config, weights, module, topk_config)
 
-    def build_layer(index: int) -> list[ResidualBlock]:
-        prefix = f"layers.{index}"
-        indexer = None
-        if has_sparse_attention and indexer_types[index] == "full":
-            indexer = build_indexer(config, weights, f"{prefix}.self_attn.indexer", interleaved=is_glm5)
-        attention = build_mla(config, weights, f"{prefix}.self_attn", rope, interleaved, indexer)
-        return [
-            ResidualBlock(norm(f"{prefix}.input_layernorm"), (attention,)),
-            ResidualBlock(norm(f"{prefix}.post_attention_layernorm"), feed_forward(f"{prefix}.mlp", index)),
-        ]
-
-    decoder = assemble_decoder(config, weights, build_layer, lambda: norm("norm"), rope.max_positions)
-    shared_topk = {layer: config.index_topk for layer, kind in enumerate(indexer_types) if kind == "shared"}
-    return replace(decoder, shared_topk=shared_topk)
+    indexer = None
+    if has_indexer:
+        indexer = build_indexer(config, weights, f"{prefix}.self_attn.indexer", interleaved=is_glm5)
+    attention = build_mla(config, weights, f"{prefix}.self_attn", rope, interleaved, indexer)
+    return [
+        ResidualBlock(norm(f"{prefix}.input_layernorm"), (attention,)),
+        ResidualBlock(norm(f"{prefix}.post_attention_layernorm"), feed_forward(f"{prefix}.mlp")),
+    ]
 
 
 def _check_v2(config: SimpleNamespace) -> None:

@@ -10,6 +10,7 @@ from pdserve.kernels.moe import TopKConfig
 from pdserve.kernels.weights import Norm
 from pdserve.layers.decoder import Decoder, ResidualBlock, Sublayer
 from pdserve.layers.moe import SigmoidGated
+from pdserve.layers.rope import RotaryEmbedding
 from pdserve.models.builders.dense import assemble_decoder, build_attention, build_mlp, build_rope
 from pdserve.models.builders.hf_config import require
 from pdserve.models.builders.moe import build_moe
@@ -19,14 +20,39 @@ from pdserve.models.builders.weights import WeightLoader
 
 def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
     _check_supported(config)
-    is_next = config.model_type == "qwen3_next"
-    hidden_size = config.hidden_size
     rope = build_rope(config, weights, partial=True)
 
-    def norm(name: str, size: int = hidden_size) -> Norm:
-        return weights.norm(name, size, config.rms_norm_eps, weight_offset=1.0)
+    def build_layer(index: int) -> list[ResidualBlock]:
+        layer_type = config.layer_types[index]
+        return _build_layer(config, weights, f"layers.{index}", rope, layer_type, _has_experts(config, index))
 
-    def mixer(prefix: str, layer_type: str) -> Sublayer:
+    def build_final_norm() -> Norm:
+        return _norm(config, weights, "norm", config.hidden_size)
+
+    return assemble_decoder(config, weights, build_layer, build_final_norm, rope.max_positions)
+
+
+def build_mtp_layer(config: SimpleNamespace, weights: WeightLoader, prefix: str) -> list[ResidualBlock]:
+    """The layer for multi-token prediction, which has full attention, and so no recurrent state."""
+    rope = build_rope(config, weights, partial=True)
+    return _build_layer(config, weights, prefix, rope, "full_attention", _has_experts(config, 0))
+
+
+def _build_layer(
+    config: SimpleNamespace,
+    weights: WeightLoader,
+    prefix: str,
+    rope: RotaryEmbedding,
+    layer_type: str,
+    has_experts: bool,
+) -> list[ResidualBlock]:
+    is_next = config.model_type == "qwen3_next"
+    hidden_size = config.hidden_size
+
+    def norm(name: str, size: int = hidden_size) -> Norm:
+        return _norm(config, weights, name, size)
+
+    def mixer() -> Sublayer:
         if layer_type == "linear_attention":
             return build_gated_delta_net(config, weights, f"{prefix}.linear_attn", by_group=is_next)
         if layer_type != "full_attention":
@@ -36,23 +62,23 @@ def build(config: SimpleNamespace, weights: WeightLoader) -> Decoder:
         bias = config.attention_bias
         return build_attention(config, weights, module, rope, bias=bias, out_bias=bias, qk_norms=qk_norms, gated=True)
 
-    def feed_forward(prefix: str, index: int) -> tuple[Sublayer, ...]:
-        if not _has_experts(config, index):
-            return (build_mlp(weights, prefix, hidden_size, config.intermediate_size),)
+    def feed_forward(module: str) -> tuple[Sublayer, ...]:
+        if not has_experts:
+            return (build_mlp(weights, module, hidden_size, config.intermediate_size),)
         topk_config = TopKConfig(config.num_experts_per_tok, renormalize=not is_next or config.norm_topk_prob)
-        shared = build_mlp(weights, f"{prefix}.shared_expert", hidden_size, config.shared_expert_intermediate_size)
-        routed = build_moe(weights, prefix, hidden_size, config.moe_intermediate_size, config.num_experts, topk_config)
-        gate = weights.read(f"{prefix}.shared_expert_gate.weight", (1, hidden_size))  # unquantized, as a router is
+        shared = build_mlp(weights, f"{module}.shared_expert", hidden_size, config.shared_expert_intermediate_size)
+        routed = build_moe(weights, module, hidden_size, config.moe_intermediate_size, config.num_experts, topk_config)
+        gate = weights.read(f"{module}.shared_expert_gate.weight", (1, hidden_size))  # unquantized, as a router is
         return routed, SigmoidGated(shared, weights.pack(gate))
 
-    def build_layer(index: int) -> list[ResidualBlock]:
-        prefix = f"layers.{index}"
-        return [
-            ResidualBlock(norm(f"{prefix}.input_layernorm"), (mixer(prefix, config.layer_types[index]),)),
-            ResidualBlock(norm(f"{prefix}.post_attention_layernorm"), feed_forward(f"{prefix}.mlp", index)),
-        ]
+    return [
+        ResidualBlock(norm(f"{prefix}.input_layernorm"), (mixer(),)),
+        ResidualBlock(norm(f"{prefix}.post_attention_layernorm"), feed_forward(f"{prefix}.mlp")),
+    ]
 
-    return assemble_decoder(config, weights, build_layer, lambda: norm("norm"), rope.max_positions)
+
+def _norm(config: SimpleNamespace, weights: WeightLoader, name: str, size: int) -> Norm:
+    return weights.norm(name, size, config.rms_norm_eps, weight_offset=1.0)
 
 
 def _has_experts(config: SimpleNamespace, layer: int) -> bool:

@@ -43,6 +43,12 @@ FAMILIES = {
 }
 """For each `model_type` of a config.json, the module in this package whose `build(config, weights)` makes it."""
 
+MTP_FAMILIES = (
+    *("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
+    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+)
+"""Those whose multi-token prediction layer can draft for NEXTN. Their modules have a `build_mtp_layer`."""
+
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",

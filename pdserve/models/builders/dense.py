@@ -40,6 +40,7 @@ def build_attention(
     prefix: str,
     rope: RotaryEmbedding | None,
     *,
+    input_size: int | None = None,
     scale: float | None = None,
     query_scale: QueryScale | None = None,
     window: int | None = None,
@@ -62,7 +63,8 @@ def build_attention(
     """This rank's heads of an attention module, with q_proj, k_proj and v_proj fused into one matmul.
 
     `scale` is that of the scores, and defaults to 1 / sqrt(head_dim). `bias` is for those three projections, and
-    `out_bias` for o_proj. `Attention` describes the options that it shares. The others say how the weights are stored:
+    `out_bias` for o_proj. `input_size` is the width of their input, and defaults to the hidden size.
+    `Attention` describes the options that it shares. The others say how the weights are stored:
 
     - `qk_norm_over_heads`: q_norm and k_norm have a weight for each output of their projection, and are read here.
     - `gated`: each head of q_proj is a query and then a gate for that head's output.
@@ -71,6 +73,7 @@ def build_attention(
     - `interleaved_rope`: RoPE turns neighbouring dimensions of the whole head. Any `qk_norms` must be weightless.
     """
     hidden_size = config.hidden_size
+    input_size = input_size or hidden_size
     dim = head_dim(config)
     num_heads = config.num_attention_heads
     num_kv_heads = config.num_key_value_heads
@@ -92,7 +95,7 @@ def build_attention(
         return [OutputShard(f"{prefix}.q_proj", num_heads * rows_per_head, run) for run in runs]
 
     def project(shards: list[OutputShard], scales: float | Tensor = 1.0) -> PackedWeight:
-        return weights.column_parallel(shards, hidden_size, bias=bias, scale=scales, input_scale=input_scale)
+        return weights.column_parallel(shards, input_size, bias=bias, scale=scales, input_scale=input_scale)
 
     def norm_over_heads(module: str, count: int, rows: range) -> Norm:
         return Norm(weights.read_float32(f"{prefix}.{module}.weight", (count * dim,), rows), config.rms_norm_eps)
@@ -103,7 +106,7 @@ def build_attention(
         qkv_shards = _within(f"{prefix}.qkv_proj", qkv_shards)
     qkv_scales = _row_scales((1.0, len(q_rows)), (key_scale, len(kv_rows)), (1.0, len(kv_rows)))
     if interleaved_rope:
-        qkv_weight, qkv_bias = _read_deinterleaved(weights, qkv_shards, hidden_size, dim, bias)
+        qkv_weight, qkv_bias = _read_deinterleaved(weights, qkv_shards, input_size, dim, bias)
         qkv_proj = weights.pack(qkv_weight, qkv_bias, scale=qkv_scales, input_scale=input_scale)
     else:
         qkv_proj = project(qkv_shards, qkv_scales)
@@ -252,12 +255,12 @@ def _lm_head_weight(
         return embedding.tokens.weight
     name = embedding_name if only_embedding else "lm_head"
     head = weights.vocab_parallel(name, config.vocab_size, config.hidden_size).weight
-    if embedding and config.tie_word_embeddings and _are_equal(head, embedding.tokens.weight):
+    if embedding and config.tie_word_embeddings and are_equal(head, embedding.tokens.weight):
         return embedding.tokens.weight
     return head
 
 
-def _are_equal(one: PackedWeight, other: PackedWeight) -> bool:
+def are_equal(one: PackedWeight, other: PackedWeight) -> bool:
     """Whether the two have the same bits, in their scales too."""
 
     def is_same(first: object, second: object) -> bool:

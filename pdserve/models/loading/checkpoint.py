@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 MODEL_PREFIX = re.compile(r"^(model|transformer|backbone)\.")
 WRAPPER_PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.")  # in a multimodal model
+UNWRAPPED = ("lm_head.", "mtp.")  # the parts of its text model that may lack that prefix
 TOWER = re.compile(r"^(model\.)?(visual|vision_tower|mm_projector)\.")  # beside a text model without that prefix
 KIMI_LAYERS = "language_model.model.blocks."  # as transformers saves Kimi K2.5's
 LAYER = re.compile(r"(?:layers|h)\.(\d+)\.")
@@ -44,15 +45,25 @@ class Checkpoint:
     A quantized weight goes by the name and the shape that it has in an unquantized checkpoint.
     """
 
-    def __init__(self, folder: Path, *, num_layers: float = math.inf, fp8_cache: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        num_layers: float = math.inf,
+        fp8_cache: bool = False,
+        tensors: dict[str, StoredTensor] | None = None,
+    ) -> None:
         """Layers for multi-token prediction, which may follow the model's `num_layers`, are left out in any format.
 
         `fp8_cache` says that the KV cache is FP8, which makes unusable KV scales an error.
+        `tensors` are those of a draft head in the folder, to read in place of the model's.
         """
         self._folder = folder
         self._fp8_cache = fp8_cache
-        tensors = _text_model_tensors(folder)
-        self._tensors = {name: each for name, each in tensors.items() if not _is_for_mtp(name, num_layers)}
+        if tensors is None:
+            stored = text_model_tensors(folder)
+            tensors = {name: each for name, each in stored.items() if not _is_for_mtp(name, num_layers)}
+        self._tensors = tensors
         self._declarations = quant_settings(folder)
         self.quant_config = parse_quant_config(self._declarations)
         self._weights = find_weights(self._tensors, self.quant_config)
@@ -224,7 +235,7 @@ def _is_for_mtp(name: str, num_layers: float) -> bool:
     return int(layer[1]) >= num_layers if layer else name.startswith("mtp.")
 
 
-def _text_model_tensors(folder: Path) -> dict[str, StoredTensor]:
+def text_model_tensors(folder: Path) -> dict[str, StoredTensor]:
     """The tensors in the files, less any vision tower's, by their names without the prefixes."""
     tensors = []
     for path in weight_files(folder):
@@ -236,7 +247,7 @@ def _text_model_tensors(folder: Path) -> dict[str, StoredTensor]:
         except (OSError, SafetensorError) as error:
             raise StartupError(f"cannot read {path}: {one_line(error)}") from error
     if any(WRAPPER_PREFIX.match(tensor.key) for tensor in tensors):
-        tensors = [each for each in tensors if WRAPPER_PREFIX.match(each.key) or each.key.startswith("lm_head.")]
+        tensors = [each for each in tensors if WRAPPER_PREFIX.match(each.key) or each.key.startswith(UNWRAPPED)]
     by_name = {_plain_name(tensor.key): tensor for tensor in tensors if not TOWER.match(tensor.key)}
     model_type = str(written_config(folder).get("model_type"))
     family = FAMILIES.get(WRAPPERS.get(model_type) or model_type)

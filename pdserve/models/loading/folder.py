@@ -24,6 +24,7 @@ TOKENIZER_TEXT_FILES = (
 """The text files that transformers reads for a tokenizer and its chat templates."""
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PICKLED_WEIGHTS = "pytorch_model.bin"  # which only an EAGLE-3 head may have in their place
 
 
 def check_supported(model: str, folder: Path, overrides: str | None = None) -> str:

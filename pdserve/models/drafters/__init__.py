@@ -1,0 +1,6 @@
+"""Loads draft heads, whose forward passes are in `pdserve/layers/heads.py`. Start at `load_draft_head` in `loader.py`.
+
+- `eagle3.py` and `mtp.py` build the two kinds of head. `target.py` lends them the target's embedding and LM head.
+- `configs.py` reads their configs and checks that they fit the target, without torch.
+- `pickled.py` reads `pytorch_model.bin`, which is all that the first EAGLE-3 heads have.
+"""
