@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from pdserve.api.engine_process import EngineProcess
+from pdserve.api.output.acceptance import AcceptanceTotals
 from pdserve.config import Role, WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError
 from pdserve.grammars.vocabulary import Vocabulary
@@ -351,6 +352,7 @@ class _MeterReading(NamedTuple):
     busy_seconds: float = 0.0
     num_token_gaps: int = 0
     token_gap_seconds: float = 0.0
+    acceptance: AcceptanceTotals = AcceptanceTotals()
 
 
 class ThroughputMeter:
@@ -360,6 +362,7 @@ class ThroughputMeter:
         self.throughputs = [0.0] * num_replicas  # tokens a second, over the last second in which there were any
         self.busy = 0.0  # the share of the time with a step in flight
         self.seconds_per_token = 0.0
+        self.acceptance = AcceptanceTotals()  # of drafts, over the last second in which there were tokens
         self._last = _MeterReading(now, [0] * num_replicas)
 
     def measure(self, update: EngineUpdate, now: float) -> None:
@@ -373,11 +376,15 @@ class ThroughputMeter:
             busy_seconds=update.busy_seconds,
             num_token_gaps=sum(sum(load.inter_token_counts) for load in update.loads),
             token_gap_seconds=sum(load.inter_token_seconds for load in update.loads),
+            acceptance=AcceptanceTotals.of(update.loads),
         )
         # A restarted engine counts from 0, so any difference may be negative.
         for replica, (before, after) in enumerate(zip(old.generated_tokens, new.generated_tokens, strict=False)):
             if after > before:
                 self.throughputs[replica] = (after - before) / seconds
+        acceptance = new.acceptance.since(old.acceptance)
+        if acceptance.num_steps > 0 and 0 <= acceptance.num_accepted <= acceptance.num_drafts:
+            self.acceptance = acceptance
         self.busy = min(1.0, max(0.0, (new.busy_seconds - old.busy_seconds) / seconds))
         num_gaps = new.num_token_gaps - old.num_token_gaps
         gap_seconds = max(0.0, new.token_gap_seconds - old.token_gap_seconds)

@@ -1,8 +1,8 @@
 """The `pdserve` command. Each subcommand is a module here, whose `define` adds its flags and whose `run` does its work.
 
 `flags.py` makes flags of dataclass fields, `sglang/` takes SGLang's spellings, and `vllm.py` explains vLLM's.
-`children.py` and `supervisor.py` run workers for `up`. A subcommand imports what it needs when it runs, so that help is
-instant.
+`speculation.py` checks those of speculative decoding. `children.py` and `supervisor.py` run workers for `up`.
+A subcommand imports what it needs when it runs, so that help is instant.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from pdserve import __version__
-from pdserve.cli import bench, doctor, flags, lb, plan, status, up, vllm, worker
+from pdserve.cli import bench, doctor, flags, lb, plan, speculation, status, up, vllm, worker
 from pdserve.cli.sglang import environment, tables, values
 from pdserve.cli.usage import UsageError, split_flags
 from pdserve.config import flag_name
@@ -87,6 +87,7 @@ def parse(words: Sequence[str], variables: Mapping[str, str]) -> argparse.Namesp
             unused += plan.check(arguments, given)
         elif command in (*WORKERS, "up"):
             values.resolve_dependent_values(command, arguments, words)
+            unused = speculation.check(arguments, given, unused)
             unused += environment.apply_worker_variables(arguments, given, variables)
     except UsageError as error:
         CommandParser(prog="pdserve" if command.startswith("-") else f"pdserve {command}").error(str(error))

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     counts = f"{status['open_requests']} open requests, {status['queued_requests']} of them not yet at a worker"
     print(f"The balancer {'is draining, with' if status['draining'] else 'has'} {counts}.")
-    print_table("Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined", map(_worker_row, status["workers"]))
+    _show_workers(status["workers"])
     for balance in status.get("balance", ()):
         print("\nAuto-balance of", printable(f"{balance['model']}: {balance['verdict']}"))
     switches = status.get("switches", ())[:MAX_ROWS]
@@ -70,6 +70,17 @@ def _fetch(url: str, key: str | None) -> dict[str, Any]:
     if not (isinstance(status, dict) and {"workers", "transfers", "latency"} <= status.keys()):
         raise StartupError(f"{url} is not a pdserve balancer")
     return status
+
+
+def _show_workers(workers: list[dict[str, Any]]) -> None:
+    heads = "Worker|Role|Model|Status|Requests|Queued tokens|Pool|Quarantined"
+    rows = list(map(_worker_row, workers))
+    accept_lengths = [worker.get("spec_accept_length") for worker in workers]
+    if any(accept_lengths):
+        heads += "|Accept length"
+        for row, accept_length in zip(rows, accept_lengths, strict=True):
+            row.append(f"{accept_length:.2f}" if accept_length else "")
+    print_table(heads, rows)
 
 
 def _worker_row(worker: dict[str, Any]) -> list[object]:

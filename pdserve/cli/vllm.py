@@ -29,6 +29,8 @@ ADVICE = {
     "use --disable-overlap-schedule": "--no-async-scheduling",
     "use --grammar-backend": "--guided-decoding-backend --structured-outputs-config",
     "use `pdserve prefill` and `pdserve decode`, with --transfer-backend": "--kv-transfer-config",
+    "use --speculative-algorithm for its method, --speculative-draft-model-path and --speculative-num-steps": """
+        --speculative-config -sc""",
     "use --cors-allowed-origins": "--allowed-origins",
     "use --log-requests": "--enable-log-requests",
     "use --log-level": "--uvicorn-log-level",

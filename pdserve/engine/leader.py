@@ -240,6 +240,7 @@ class Leader:
                 incarnation=self._incarnation,
                 fingerprint=sizing.fingerprint | {"protocol version": str(PROTOCOL_VERSION)},
                 hardware_info=sizing.hardware_info,
+                max_drafts=0 if sizing.speculation is None else sizing.speculation.max_drafts,
             )
         )
 

@@ -103,6 +103,7 @@ def size_engine(config: WorkerConfig, shards: list[ShardInfo]) -> EngineSizing:
     max_request_tokens = longest_request(layout, context, tokens_in_flight)
 
     _log_sizes(config, topology, first, layout, context)
+    _log_speculation(config)
     if max_request_tokens < context:
         log.warning("the pool is smaller than the context, so a request can have at most %d tokens", max_request_tokens)
     return EngineSizing(
@@ -270,3 +271,15 @@ def _log_sizes(config: WorkerConfig, topology: Topology, shard: ShardInfo, layou
         ", ".join(pools),
         format_bytes(sum(map(layout.nbytes, range(layout.num_ranks)))),
     )
+
+
+def _log_speculation(config: WorkerConfig) -> None:
+    settings = SpeculationSettings.from_config(config)
+    if settings is None:
+        return
+    source = "earlier text"
+    if settings.has_drafter:
+        source = config.speculative_draft_model_path or "the checkpoint's own layers"
+    length = "as many as pay" if settings.adaptive else "whether or not they pay"
+    chain = f"a chain of up to {settings.max_drafts} drafts from {source}"
+    log.info("speculative decoding by %s: %s, %s", settings.algorithm, chain, length)

@@ -137,6 +137,7 @@ class EngineInfo(msgspec.Struct, frozen=True, tag=True):
     incarnation: str = ""
     fingerprint: dict[str, str] = {}
     hardware_info: HardwareInfo | None = None
+    max_drafts: int = 0  # of one sequence in one step; 0 without speculative decoding
 
 
 class Fatal(msgspec.Struct, frozen=True, tag=True):

@@ -135,7 +135,7 @@ class BenchClient:
             async with self._session.post(url, data=body, allow_redirects=False) as response:
                 if response.status != 200:
                     raise _AnswerError(await _describe_error(response))
-                times, counts = await self._read_answer(response)
+                times, counts, timing.num_steps = await self._read_answer(response)
         except TimeoutError:
             timing.error = f"no whole answer within {target.timeout:g} s"
         except msgspec.DecodeError as error:
@@ -155,10 +155,11 @@ class BenchClient:
         if timing.error is not None:
             progress.failed += 1
 
-    async def _read_answer(self, response: aiohttp.ClientResponse) -> tuple[list[float], TokenCounts]:
-        """Reads an answer. Returns when each token came, and the server's last counts."""
+    async def _read_answer(self, response: aiohttp.ClientResponse) -> tuple[list[float], TokenCounts, int | None]:
+        """Reads an answer. Returns when each token came, the server's last counts, and any count of its steps."""
         times: list[float] = []
         counts = TokenCounts()
+        num_steps = None
         finished = False
         async for now, data in _events(response) if self.target.stream else _whole_body(response):
             event = self.target.route.parse_event(data)
@@ -168,10 +169,12 @@ class BenchClient:
             if event.has_token and not (event.finished and event.counts and _repeats(event.counts, counts)):
                 times.append(now)
             counts = event.counts or counts
+            if event.num_steps:  # each choice has its own
+                num_steps = (num_steps or 0) + event.num_steps
             finished = finished or event.finished
         if not finished:
             raise _AnswerError("its answer broke off with no reason to finish")
-        return times, counts
+        return times, counts, num_steps
 
 
 def _repeats(new: TokenCounts, old: TokenCounts) -> bool:

@@ -30,6 +30,7 @@ class RequestTiming(msgspec.Struct, omit_defaults=True):
     output_tokens: int = 0
     cached_tokens: int | None = None  # if the server said
     error: str | None = None
+    num_steps: int | None = None  # that gave its tokens, if the server decodes speculatively and said
 
     @property
     def per_token(self) -> float | None:
@@ -80,6 +81,8 @@ class BenchRun(msgspec.Struct):
         }
         if cached := [timing.cached_tokens for timing in done if timing.cached_tokens is not None]:
             figures["total_cached_tokens"] = sum(cached)
+        if num_steps := sum(timing.num_steps or 0 for timing in done):
+            figures["accept_length"] = sum(timing.output_tokens for timing in done if timing.num_steps) / num_steps
         latencies: dict[str, list[float | None]] = {
             "ttft": [timing.first_token for timing in done],
             "tpot": [timing.per_token for timing in done],

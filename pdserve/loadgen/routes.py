@@ -31,6 +31,7 @@ class ParsedEvent(NamedTuple):
     finished: bool = False
     counts: TokenCounts | None = None
     error: object = None
+    num_steps: int | None = None  # that gave the answer's tokens, if the server decodes speculatively
 
 
 class BenchRoute(NamedTuple):
@@ -68,6 +69,7 @@ class _Finish(msgspec.Struct):
 
 class _Meta(TokenCounts):
     finish_reason: _Finish | None = None
+    spec_verify_ct: int | None = None
 
 
 class _Generated(msgspec.Struct):
@@ -85,9 +87,14 @@ class _ChunkChoice(msgspec.Struct):
     finish_reason: str | None = None
 
 
+class _Timings(msgspec.Struct):
+    spec_verify_ct: int | None = None
+
+
 class _Chunk(msgspec.Struct):
     choices: list[_ChunkChoice] | None = None
     usage: _Usage | None = None
+    timings: _Timings | None = None
     error: Any = None
 
 
@@ -101,7 +108,7 @@ def _parse_generate_event(data: bytes) -> ParsedEvent:
         return ParsedEvent(error=event.error)
     finish = meta.finish_reason
     error = (finish.message or "aborted") if finish and finish.type == "abort" else event.error
-    return ParsedEvent(bool(meta.completion_tokens), finish is not None, meta, error)
+    return ParsedEvent(bool(meta.completion_tokens), finish is not None, meta, error, meta.spec_verify_ct)
 
 
 def _parse_openai_event(data: bytes) -> ParsedEvent:
@@ -112,7 +119,8 @@ def _parse_openai_event(data: bytes) -> ParsedEvent:
         usage.cached_tokens = usage.prompt_tokens_details.cached_tokens
     reasons = {choice.finish_reason for choice in choices} - {None}
     error = chunk.error or next((f"it ended with {reason}" for reason in reasons & {"abort", "error"}), None)
-    return ParsedEvent(any(map(_has_token, choices)), bool(reasons), usage, error)
+    num_steps = None if chunk.timings is None else chunk.timings.spec_verify_ct
+    return ParsedEvent(any(map(_has_token, choices)), bool(reasons), usage, error, num_steps)
 
 
 def _has_token(choice: _ChunkChoice) -> bool:

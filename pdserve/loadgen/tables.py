@@ -17,6 +17,8 @@ def show_run(run: BenchRun, limits: Slo) -> None:
         f"{figures['completed']:,} requests were answered and {figures['failed']:,} failed in {run.duration:,.1f} s, "
         f"with {figures['concurrency']:,.1f} open on average."
     )
+    if "accept_length" in figures:
+        print(f"With speculative decoding, the accept length was {figures['accept_length']:.2f} tokens a step.")
     rows = [
         ["Requests", f"{figures['completed']:,}", format_number(figures["request_throughput"])],
         ["Prompt tokens", f"{figures['total_input_tokens']:,}{cached}", format_number(figures["input_throughput"])],

@@ -33,6 +33,8 @@ SHARED_FLAGS = (
     "enable_dp_attention",
     "nnodes",
     "transfer_backend",
+    "speculative_algorithm",
+    "speculative_draft_model_quantization",
 )
 
 

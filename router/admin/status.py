@@ -168,6 +168,7 @@ def _describe_worker(worker: Worker, serves_both_roles: bool) -> dict[str, Any]:
         "waiting_tokens": report.waiting_tokens,
         "pool_use": report.pool_use,
         "quarantined_tokens": report.quarantined_tokens,
+        "spec_accept_length": report.spec_accept_length,
     }
 
 

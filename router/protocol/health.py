@@ -50,6 +50,7 @@ class HealthReport(msgspec.Struct):
     quarantined_tokens: Count = 0
     pool_use: Fraction = 0
     prefill_rate: Annotated[float, msgspec.Meta(ge=0)] | None = None  # tokens a second, as measured
+    spec_accept_length: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None  # lately, if it speculates
 
     # What --auto-balance needs besides.
     running: Count = 0  # of its requests

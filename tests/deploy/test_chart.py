@@ -107,6 +107,8 @@ def test_every_option_installs_and_the_balancer_may_only_see_pods(plane):
             "against each other",
         ),
         ({"serviceMonitor": {"enabled": True}}, "metricsFrom"),
+        ({"speculative": {"algorithm": "EAGLE3"}}, "needs a speculative.draftModel.name"),
+        ({"speculative": {"draftModel": {"name": "a/b"}}}, "needs a speculative.algorithm"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
     ],
 )
@@ -130,6 +132,25 @@ def test_a_plans_values_give_the_workers_that_it_simulated(senders, rules):
         "random",
         rules,
     )
+
+
+@pytest.mark.parametrize(
+    ("claim", "path", "claims"),
+    [("", "a/b", ["big"]), ("big", "/mnt/model/a/b", ["big"]), ("small", "/mnt/draft-model/a/b", ["big", "small"])],
+)
+def test_both_roles_get_the_draft_model_from_the_hub_or_a_volume(claim, path, claims):
+    draft_model = {"name": "a/b", "quantization": "int8", "claim": claim}
+    speculative = {"algorithm": "STANDALONE", "numSteps": 4, "draftModel": draft_model}
+    found = objects({"model": {"claim": "big"}, "speculative": speculative})
+    for role in ("prefill", "decode"):
+        pod = found["Deployment", f"demo-pdserve-{role}"]["spec"]["template"]["spec"]
+        (container,) = pod["containers"]
+        given = parse([role, *container["args"]], {})
+        assert (given.speculative_algorithm, given.speculative_num_steps) == ("STANDALONE", 4)
+        assert (given.speculative_draft_model_path, given.speculative_draft_model_quantization) == (path, "int8")
+        volumes = [each["persistentVolumeClaim"] for each in pod["volumes"] if "persistentVolumeClaim" in each]
+        assert [volume["claimName"] for volume in volumes] == claims
+        assert [mount["name"] for mount in container["volumeMounts"]] == [volume["name"] for volume in pod["volumes"]]
 
 
 def test_a_value_that_is_left_blank_is_as_if_it_were_empty():

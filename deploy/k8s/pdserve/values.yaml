@@ -15,6 +15,15 @@ model:
     claim: "" # a ReadWriteMany claim for all workers. Default: each pod's own disk.
     sizeLimit: "" # of that default
 
+speculative: # speculative decoding, on the workers of both roles
+  algorithm: "" # NGRAM, STANDALONE, EAGLE3, NEXTN or none. Default: the workers' own.
+  numSteps: 0 # the most drafts in a chain. With 0, the algorithm's default.
+  draftModel: # for STANDALONE and EAGLE3. Downloads go to `model.cache`.
+    name: "" # on the hub, or with `claim` a folder in that volume ("." for its root)
+    revision: ""
+    quantization: ""
+    claim: "" # a PersistentVolumeClaim, mounted read-only. It may be the same as `model.claim`.
+
 # Each is a `value`, or the name of your own `secret`, with the entry `key`.
 hubToken: {value: "", secret: ""}
 apiKey: {value: "", secret: ""} # default: clients need none

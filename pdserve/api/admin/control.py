@@ -180,6 +180,7 @@ def _health_report(state: ServerState, status: str, model: ServedModel) -> Healt
         quarantined_tokens=sum(load.count_tokens(lambda usage: usage.quarantined) for load in loads),
         pool_use=pool_use(loads),
         prefill_rate=engine.last_update.prefill_rate,
+        spec_accept_length=engine.meter.acceptance.accept_length if engine_info.max_drafts else None,
         running=sum(load.num_requests - load.num_waiting for load in loads),
         blocked_tokens=sum(load.num_blocked_tokens for load in loads),
         busy=engine.meter.busy,

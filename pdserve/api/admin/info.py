@@ -9,6 +9,7 @@ import msgspec
 from fastapi import APIRouter
 
 from pdserve import __version__
+from pdserve.api.output.acceptance import AcceptanceTotals
 from pdserve.api.state import ServerState
 from pdserve.ipc.messages import ReplicaLoad
 from pdserve.models.loading.model_impl import FINGERPRINT_KEY
@@ -88,14 +89,15 @@ def _server_info(state: ServerState) -> dict[str, Any]:
     engine_info = state.engine.info
     config = dataclasses.replace(state.config, role=state.engine.role)
     flags = {field.name: vars(config)[field.name] for field in dataclasses.fields(config) if field.name not in SECRETS}
+    max_drafts = engine_info.max_drafts
     internal_states = [
         {
             "last_gen_throughput": throughput,
-            "avg_spec_accept_length": None,
+            "avg_spec_accept_length": AcceptanceTotals.of([load]).accept_length if max_drafts else None,
             "effective_max_running_requests_per_dp": engine_info.max_running,
             "memory_usage": {"token_capacity": engine_info.max_request_tokens},
         }
-        for throughput in state.engine.meter.throughputs
+        for throughput, load in zip(state.engine.meter.throughputs, state.engine.last_update.loads, strict=True)
     ]
     return {
         **flags,
@@ -108,8 +110,12 @@ def _server_info(state: ServerState) -> dict[str, Any]:
         "max_running_requests": engine_info.max_running * attention_replicas(config),
         "tool_call_parser": output_format.tool_format,
         "reasoning_parser": output_format.reasoning_format if output_format.separates_reasoning else None,
+        "speculative_algorithm": config.speculative_algorithm if max_drafts else None,
+        "speculative_num_steps": max_drafts or None,
+        "speculative_num_draft_tokens": max_drafts + 1 if max_drafts else None,
         **msgspec.to_builtins(engine_info.hardware_info),
         # As SGLang spells them:
+        "speculative_eagle_topk": 1 if max_drafts else None,
         "disaggregation_mode": "null" if config.role == "colocated" else config.role,
         "disaggregation_transfer_backend": config.transfer_backend,
         "disaggregation_bootstrap_port": state.bootstrap_port,

@@ -16,6 +16,9 @@ COUNTERS = {
     "recomputed_tokens": "Tokens computed again: after preemption or failover, or for a choice whose prompt is gone",
     "cached_tokens": "Prompt tokens found in this worker's prefix cache",
     "generated_tokens": "Tokens added to answers here",
+    "spec_verify_steps": "Steps in which a sequence had drafts to verify, counted for each such sequence",
+    "spec_draft_tokens": "Draft tokens that were verified",
+    "spec_accepted_tokens": "Draft tokens that were accepted",
     "preemptions": "Sequences that gave up their pages to older ones",
     "local_prefills": "Prompts that this decode worker computed itself, since little of them was uncached",
     "moved_in": "Running choices taken over from a draining worker, with their state",
@@ -47,12 +50,23 @@ class EngineCollector(Collector):
             total = sum(load.counts.get(name, 0) for load in update.loads)
             yield CounterMetricFamily(f"pdserve_{name}_total", text, total)
         yield from _load_gauges(update)
+        yield from self._acceptance_gauges()
         yield from _pool_gauges(update.loads)
         yield from _transfer_counters(update)
         if update.kernel_seconds is not None:
             text = "Time that rank 0 spent in the C++ kernels"
             yield CounterMetricFamily("pdserve_kernel_seconds_total", text, update.kernel_seconds)
         yield _inter_token_histogram(update.loads)
+
+    def _acceptance_gauges(self) -> Iterator[Metric]:
+        """Only a worker that speculates has them. They cover the last second in which it generated tokens."""
+        if not (self._engine.is_ready and self._engine.info.max_drafts):
+            return
+        recent = self._engine.meter.acceptance
+        text = "Tokens that a step has lately given a sequence"
+        yield GaugeMetricFamily("pdserve_spec_accept_length", text, recent.accept_length or 0)
+        text = "The share of the latest drafts that were accepted"
+        yield GaugeMetricFamily("pdserve_spec_accept_rate", text, recent.accept_rate)
 
 
 def pool_use(loads: list[ReplicaLoad]) -> float:

@@ -1,10 +1,43 @@
-"""How many of a choice's draft tokens were accepted, and the fields of a response that say so."""
+"""How many draft tokens were accepted: of one choice, for its response, and of a whole worker, for its metrics."""
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+from pdserve.ipc.messages import ReplicaLoad
 from pdserve.ipc.request import Verification
+
+
+class AcceptanceTotals(NamedTuple):
+    """Counts of tokens and drafts, and the two figures that SGLang derives from them."""
+
+    num_tokens: int = 0
+    num_drafts: int = 0
+    num_accepted: int = 0
+
+    @classmethod
+    def of(cls, loads: list[ReplicaLoad]) -> "AcceptanceTotals":
+        """Those of these replicas, since their engine started."""
+        names = ("generated_tokens", "spec_draft_tokens", "spec_accepted_tokens")
+        return cls(*(sum(load.counts.get(name, 0) for load in loads) for name in names))
+
+    def since(self, earlier: "AcceptanceTotals") -> "AcceptanceTotals":
+        return AcceptanceTotals(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+    @property
+    def num_steps(self) -> int:
+        """The steps that gave a token, counted once for each sequence in them, whether or not it had drafts."""
+        return self.num_tokens - self.num_accepted
+
+    @property
+    def accept_length(self) -> float | None:
+        """The tokens that a step gave a sequence, on average. None before the first."""
+        return self.num_tokens / self.num_steps if self.num_steps else None
+
+    @property
+    def accept_rate(self) -> float:
+        """The share of drafts that were accepted."""
+        return self.num_accepted / self.num_drafts if self.num_drafts else 0.0
 
 
 class Acceptance:
@@ -41,10 +74,7 @@ class Acceptance:
 
 
 def acceptance_fields(acceptances: Iterable[Acceptance]) -> dict[str, Any]:
-    """SGLang's `spec_` fields, for these choices together. There are none before the first token.
-
-    Every step that gave a token counts, with drafts or without, so `spec_accept_length` is the tokens of a step.
-    """
+    """SGLang's `spec_` fields, for these choices together. There are none before the first token."""
     num_drafts = 0
     steps_by_accepted = Counter[int]()
     for acceptance in acceptances:
@@ -54,10 +84,11 @@ def acceptance_fields(acceptances: Iterable[Acceptance]) -> dict[str, Any]:
     if not num_steps:
         return {}
     num_accepted = sum(accepted * steps for accepted, steps in steps_by_accepted.items())
+    totals = AcceptanceTotals(num_steps + num_accepted, num_drafts, num_accepted)
     return {
         "spec_verify_ct": num_steps,
-        "spec_accept_length": (num_steps + num_accepted) / num_steps,
-        "spec_accept_rate": num_accepted / num_drafts if num_drafts else 0.0,
+        "spec_accept_length": totals.accept_length,
+        "spec_accept_rate": totals.accept_rate,
         "spec_num_proposed_drafts": num_drafts,
         "spec_num_correct_drafts": num_accepted,
         "spec_correct_drafts_histogram": [steps_by_accepted[accepted] for accepted in range(len(steps_by_accepted))],

@@ -21,9 +21,12 @@ WORKER = FlagTranslator(
         "--ib-device": "--disaggregation-ib-device",
         "--bootstrap-port": "--disaggregation-bootstrap-port",
         "--lb-url": "--pdlb-url",
+        "--speculative-algorithm": "--speculative-algo",
+        "--speculative-draft-model-path": "--speculative-draft-model",
     },
     implied={"--disaggregation-ib-device": "--transfer-backend mooncake"},
     sizes="--context-length --max-total-tokens",
+    upper_case="--speculative-algorithm",
     values={
         "--dtype half": "--dtype float16",
         "--dtype float": "--dtype float32",
@@ -37,6 +40,8 @@ WORKER = FlagTranslator(
         "--attention-backend torch_native": "--attention-backend reference",
         "--attention-backend intel_amx": "--attention-backend cpu",
         "--transfer-backend mooncake_tcp": "--transfer-backend mooncake --transfer-protocol tcp",
+        "--speculative-algorithm EAGLE": "--speculative-algorithm NEXTN",
+        "--speculative-algorithm NONE": "--speculative-algorithm none",
     },
     unused={
         "Always so": """--enable-metrics --enable-metrics-for-all-schedulers --enable-cache-report --enable-mixed-chunk
@@ -62,13 +67,29 @@ WORKER = FlagTranslator(
         "Placement of experts": """--moe-a2a-backend --moe-runner-backend --moe-dense-tp-size --enable-ep-moe
             --enable-deepep-moe --deepep-* --enable-eplb --eplb-* --ep-num-redundant-experts --ep-dispatch-algorithm
             --init-expert-location --disable-shared-experts-fusion""",
+        "Drafts are a chain, and not a tree": """--speculative-eagle-topk --speculative-ngram-min-bfs-breadth
+            --speculative-ngram-max-bfs-breadth""",
+        "A draft is accepted only if it is the token that would have come": """--speculative-accept-threshold-*
+            --speculative-use-rejection-sampling --speculative-use-block-verification""",
+        "The length of drafts adapts by default": "--speculative-adaptive*",
+        "The drafter's kernels, cache and vocabulary": """--speculative-attention-mode --speculative-*-backend
+            --speculative-draft-kv-cache-dtype --speculative-draft-window-size --speculative-draft-sink-size
+            --speculative-token-map --enable-multi-layer-eagle""",
+        "Looking up n-grams": """--speculative-ngram-match-type --speculative-ngram-max-trie-depth
+            --speculative-ngram-capacity""",
         "Tokenizing": "--*tokenizer-worker-num --enable-tokenizer-batch-encode",
         "Logs": """--log-level-http --log-requests-* --decode-log-interval --show-time-cost
             --enable-request-time-stats-logging --collect-tokens-histogram --bucket-* --crash-dump-folder""",
     },
     neutral="""--gpu-id-step=1 --cpu-offload-gb=0 --attn-dp-size=1 --attn-cp-size=1 --dcp-size=1 --moe-dp-size=1
-        --weight-version=default --tokenizer-mode=auto --tokenizer-mode=hf --mamba-ssm-dtype=float32""",
+        --weight-version=default --tokenizer-mode=auto --tokenizer-mode=hf --mamba-ssm-dtype=float32
+        --speculative-draft-model-quantization=unquant --speculative-draft-load-format=auto""",
     refused={
+        "that algorithm; there are NGRAM, STANDALONE, EAGLE3 and NEXTN": """--speculative-algorithm=DFLASH
+            --speculative-algorithm=DSPARK --speculative-algorithm=UNO --speculative-algorithm=FROZEN_KV_MTP
+            --speculative-dflash-* --speculative-dspark-* --speculative-domino-* --uno-lora-path""",
+        "drafts from an external corpus": "--speculative-ngram-external-*",
+        "another format for the draft model than --load-format": "--speculative-draft-load-format",
         "LoRA": "--enable-lora* --lora-* --max-lora* --max-loaded-loras --max-host-loras --max-device-loras",
         "other ways to quantize than --quantization": "--quantize-and-serve --torchao-config --modelopt-*",
         "KV scales in a file of their own; the checkpoint's are used": "--quantization-param-path",

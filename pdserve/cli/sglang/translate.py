@@ -26,6 +26,7 @@ class FlagTranslator:
     refused: Mapping[str, str]  # a feature that we lack: patterns that ask for it
     implied: Mapping[str, str] = field(default_factory=dict)  # their flag: a default that comes with it
     sizes: str = ""  # our flags whose value may have a suffix, as in 32k or 32Ki
+    upper_case: str = ""  # our flags whose value may come in any case
 
     def translate(
         self, words: Sequence[str], inapplicable: Collection[str] = (), renamed: Mapping[str, str] | None = None
@@ -42,6 +43,9 @@ class FlagTranslator:
         refusals: dict[str, list[str]] = {}
         for given in split_flags(words):
             flag = our_flags.get(given.flag, given.flag)
+            if flag in self.upper_case.split():
+                values = [value.upper() for value in given.values]
+                given = GivenFlag(given.flag, values, [given.flag, *values])
             pair = f"{flag}={' '.join(given.values)}"
             feature = next((name for name, patterns in self.refused.items() if _matches(patterns, flag, pair)), None)
             if _matches(self.neutral, flag, pair) or (flag != given.flag and flag in inapplicable):

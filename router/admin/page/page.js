@@ -26,7 +26,7 @@ const size = (bytes) => (bytes < 1e9 ? `${rounded(bytes / 1e6)} MB` : `${rounded
 const call = (path, options) => fetch(path, { ...options, headers: key ? { authorization: `Bearer ${key}` } : {} });
 
 function table(id, rows) {
-  const none = [[html("td", { colspan: 8, class: "dim" }, "None yet")]];
+  const none = [[html("td", { colspan: 9, class: "dim" }, "None yet")]];
   $(id).replaceChildren(...(rows.length ? rows : none).map((cells) => html("tr", {}, ...cells)));
 }
 
@@ -41,6 +41,7 @@ function workerRow(worker) {
     count(worker.waiting_tokens),
     html("td", {}, html("meter", { value: worker.pool_use, high: 0.9, optimum: 0 }), pool),
     count(worker.quarantined_tokens),
+    cell(worker.spec_accept_length?.toFixed(2) ?? "", "n"),
   ];
 }
 

@@ -59,6 +59,13 @@ def refusal(capsys):
         ("up --transfer-backend nixl --disaggregation-ib-device a", "up --transfer-backend nixl --ib-device a"),
         ("serve --trust-remote-code --cuda-graph-bs 1 2 4 --cpu-offload-gb 0 --port 1", "serve --port 1"),
         ("serve --model-impl sglang --json-model-override-args {}", "serve --model-impl pdserve"),
+        ("up --speculative-algo=ngram --speculative-adaptive", "up --speculative-algorithm NGRAM"),
+        ("serve --speculative-algorithm Eagle", "serve --speculative-algorithm NEXTN"),
+        ("serve --speculative-algorithm None --speculative-draft-model d", "serve --speculative-algorithm none"),
+        (
+            "up --speculative-algo eagle3 --speculative-draft-model=Dd --speculative-draft-model-quantization unquant",
+            "up --speculative-algorithm EAGLE3 --speculative-draft-model-path Dd",
+        ),
         ("serve --kv-cache-dtype bf16", "serve --kv-cache-dtype bfloat16"),
         ("serve --context-len 32Ki --max-total-tokens=25.6k", "serve --context-length 32768 --max-total-tokens 25600"),
         ("serve --tokenizer-mode auto --weight-version default --ep-dispatch-algorithm static", "serve"),
@@ -75,10 +82,20 @@ def test_their_spelling_means_ours(theirs, ours):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
+        ("serve --speculative-algo dflash", "--speculative-algo DFLASH: pdserve does not support that algorithm"),
+        ("serve --speculative-algorithm NGRAM --speculative-ngram-external-corpus-path a", "external corpus"),
+        ("serve --speculative-algorithm medusa", "invalid choice: 'MEDUSA'"),
+        ("serve --speculative-algorithm", "expected one argument"),
+        ("up --speculative-algorithm standalone", "STANDALONE needs a smaller model"),
+        ("up --speculative-algorithm EAGLE3", "EAGLE3 needs a head for this model, in --speculative-draft-model-path"),
+        ("serve --speculative-draft-model d", "--speculative-algorithm"),
+        ("serve --speculative-algo NGRAM --speculative-draft-model d", "takes no --speculative-draft-model-path"),
         (
-            "serve --speculative-algorithm EAGLE",
-            "--speculative-algorithm: pdserve does not support speculative decoding",
+            "serve --speculative-algo NEXTN --speculative-draft-model-revision r",
+            "needs a --speculative-draft-model-path",
         ),
+        ("serve --speculative-algo NGRAM --speculative-num-draft-tokens 1", "leaves room for none"),
+        ("""serve -sc '{"method": "ngram"}'""", "-sc is vLLM's flag: use --speculative-algorithm"),
         ("up --lora-paths a b --torchao-config=x", "--lora-paths: pdserve does not support LoRA. --torchao-config: "),
         ("decode --disaggregation-transfer-backend mori", "--disaggregation-transfer-backend mori: "),
         ("serve --grammar-backend=outlines", "--grammar-backend outlines: "),
@@ -109,6 +126,18 @@ def test_their_spelling_means_ours(theirs, ours):
 )
 def test_what_we_lack_is_refused_by_name(refusal, line, cause):
     assert cause in refusal(f"{line} --model m")
+
+
+def test_the_log_says_what_becomes_of_a_tree_and_of_looser_acceptance():
+    line = "serve --model m --speculative-algorithm EAGLE --speculative-num-steps 5 --speculative-eagle-topk 8"
+    assert parsed(f"{line} --speculative-num-draft-tokens 64 --speculative-accept-threshold-acc 0.9").unused == [
+        "--speculative-eagle-topk (a chain of up to 5 tokens is drafted, and no tree)",
+        "--speculative-accept-threshold-acc (a draft is accepted only if it is the token that would have come)",
+        "--speculative-num-draft-tokens above 16 (a chain of up to 5 tokens is drafted)",
+    ]
+    assert parsed("up --model m --speculative-algorithm NGRAM --speculative-num-steps 40").unused == [
+        "--speculative-num-steps above 15 (a chain of up to 15 tokens is drafted)"
+    ]
 
 
 def test_rdma_devices_by_gpu_may_come_in_a_file(tmp_path):

@@ -11,12 +11,38 @@
 {{- toJson $merged -}}
 {{- end }}
 
+{{/* Takes the root. Gives the flags of speculative decoding, as a list. */}}
+{{- define "pdserve.speculativeArgs" -}}
+{{- $speculative := .Values.speculative | default dict -}}
+{{- $draft := $speculative.draftModel | default dict -}}
+{{- $algorithm := $speculative.algorithm | default "" -}}
+{{- if and (has $algorithm (list "STANDALONE" "EAGLE3")) (not $draft.name) -}}
+{{- fail (printf "speculative.algorithm %s needs a speculative.draftModel.name" $algorithm) -}}
+{{- end -}}
+{{- if and $draft.name (has $algorithm (list "" "NGRAM")) -}}
+{{- fail "speculative.draftModel needs a speculative.algorithm of STANDALONE, EAGLE3 or NEXTN" -}}
+{{- end -}}
+{{- $source := $draft.name -}}
+{{- if and $source $draft.claim -}}
+{{- $source = printf "%s/%s" (ternary "/mnt/model" "/mnt/draft-model" (eq $draft.claim (.Values.model.claim | default ""))) $source | clean -}}
+{{- end -}}
+{{- $values := dict "algorithm" $algorithm "num-steps" (int $speculative.numSteps) "draft-model-path" $source -}}
+{{- $values = merge $values (dict "draft-model-revision" $draft.revision "draft-model-quantization" $draft.quantization) -}}
+{{- range $name, $value := $values }}
+{{- if $value }}
+- {{ include "pdserve.literal" (printf "--speculative-%s=%v" $name $value) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* Takes the root, a role, and the name of its StatefulSet, or "". */}}
 {{- define "pdserve.worker" -}}
 {{- $root := first . -}}
 {{- $role := index . 1 -}}
 {{- $set := last . -}}
 {{- $model := $root.Values.model -}}
+{{- $draftClaim := dig "speculative" "draftModel" "claim" "" $root.Values.AsMap -}}
+{{- $mountsDraft := and $draftClaim (ne $draftClaim ($model.claim | default "")) -}}
 {{- $own := include "pdserve.role" (list $root $role) | fromJson -}}
 metadata:
   labels:
@@ -40,6 +66,9 @@ spec:
         - {{ include "pdserve.literal" (printf "--served-model-name=%s" ($model.servedName | default $model.name)) }}
         {{- with $model.revision }}
         - {{ include "pdserve.literal" (printf "--revision=%s" .) }}
+        {{- end }}
+        {{- with include "pdserve.speculativeArgs" $root | trim }}
+        {{- . | nindent 8 }}
         {{- end }}
         - {{ printf "--host=%s" $root.Values.host | toJson }} # so that node 0 need not look up its own name
         - --advertise-host=$(POD_IP)
@@ -89,6 +118,9 @@ spec:
         {{- if $model.claim }}
         - {name: model, mountPath: /mnt/model, readOnly: true}
         {{- end }}
+        {{- if $mountsDraft }}
+        - {name: draft-model, mountPath: /mnt/draft-model, readOnly: true}
+        {{- end }}
         {{- range $own.volumeMounts }}
         - {{ toJson . }}
         {{- end }}
@@ -103,6 +135,9 @@ spec:
       {{- end }}
     {{- with $model.claim }}
     - {name: model, persistentVolumeClaim: {claimName: {{ toJson . }}, readOnly: true}}
+    {{- end }}
+    {{- if $mountsDraft }}
+    - {name: draft-model, persistentVolumeClaim: {claimName: {{ toJson $draftClaim }}, readOnly: true}}
     {{- end }}
     {{- range $own.volumes }}
     - {{ toJson . }}
