@@ -29,6 +29,7 @@ from pdserve.ipc.request import EngineRequest, MigrationEvent, PrefillStats, Req
 from pdserve.sampling.params import SampledToken, has_nan
 from pdserve.scheduler import ScheduledSequence, Scheduler, SchedulerOutput, Sequence
 from pdserve.scheduler.scheduler import DEFAULT_HEADROOM_TOKENS
+from pdserve.scheduler.speculation.grammar_drafts import GrammarMasks, MaskRequest, set_masks
 from pdserve.scheduler.speculation.settings import SpeculationSettings
 from pdserve.scheduler.verification import accepted_samples
 from pdserve.state.layout import CacheGroup, StateLayout
@@ -202,19 +203,16 @@ class EngineCore:
 
     # Grammar masks.
 
-    def take_awaiting_mask(self) -> list[Sequence]:
-        """The sequences that have come to need a grammar mask. Answer each once, with `set_grammar_mask`."""
-        sequences = list(self.scheduler.awaiting_mask)
-        self.scheduler.awaiting_mask.clear()
-        return sequences
+    def take_mask_requests(self) -> list[MaskRequest]:
+        """One for each sequence that has come to need a grammar mask. Answer each once, with `set_grammar_masks`."""
+        return self.scheduler.take_mask_requests()
 
-    def set_grammar_mask(self, sequence: Sequence, mask: bytes | Failure, now: float) -> None:
-        """Lets a sequence be scheduled again with the mask for its next token, or fails its request."""
-        if isinstance(mask, bytes):
-            sequence.grammar_mask = mask
-            sequence.awaits_grammar_mask = False
+    def set_grammar_masks(self, sequence: Sequence, masks: GrammarMasks | Failure, now: float) -> None:
+        """Lets a sequence be scheduled again with the masks for its next token and its drafts, or fails its request."""
+        if isinstance(masks, GrammarMasks):
+            set_masks(sequence, masks, self.scheduler.proposer)
         elif not sequence.finished:
-            self._fail(sequence.request.id, mask, now)
+            self._fail(sequence.request.id, masks, now)
 
     # Commands from the HTTP process.
 

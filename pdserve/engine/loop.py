@@ -20,8 +20,8 @@ from functools import partial
 from pdserve.engine.core import EngineCore
 from pdserve.engine.executor import Executor
 from pdserve.engine.grammar_manager import GrammarManager
+from pdserve.engine.mask_job import MaskResult
 from pdserve.engine.step_builder import StepInputBuilder, match_drafter_passes
-from pdserve.errors import Failure
 from pdserve.handover.data.commands import AbandonWrite, StartWrite, TransferResult, VerifyChecksums
 from pdserve.handover.protocol.actions import AbandonAction, Action, VerifyAction, WriteAction
 from pdserve.ipc.messages import ReplicaLoad
@@ -119,16 +119,16 @@ class EngineLoop:
         with self.event() as now:
             self._time_prefill(scheduler_output, replica.note_step_finished(now))
             replica.core.update_from_output(scheduler_output, output.tokens, now, output.prompt_logprobs, output.drafts)
-            awaiting_mask = replica.core.take_awaiting_mask()
-            replica.awaiting_masks = bool(awaiting_mask)
+            mask_requests = replica.core.take_mask_requests()
+            replica.awaiting_masks = bool(mask_requests)
 
         # Sequences with a grammar need new masks. The next step waits a moment for them, outside the lock.
-        if awaiting_mask:
-            masks = self._grammars.compute_masks(awaiting_mask, now - started, partial(self._on_mask, replica))
+        if mask_requests:
+            results = self._grammars.compute_masks(mask_requests, now - started, partial(self._on_mask, replica))
             with self.event() as now:
                 replica.awaiting_masks = False
-                for sequence, mask in masks:
-                    replica.core.set_grammar_mask(sequence, mask, now)
+                for sequence, masks in results:
+                    replica.core.set_grammar_masks(sequence, masks, now)
 
     @contextmanager
     def event(self) -> Iterator[float]:
@@ -176,8 +176,8 @@ class EngineLoop:
                     executor.collective_rpc(verify, partial(self._on_verified, replica, action))
                 case _:
                     self._outbox.append((replica, action))
-        for sequence in replica.core.take_awaiting_mask():
-            self._grammars.compute_mask_async(sequence, partial(self._on_mask, replica))
+        for request in replica.core.take_mask_requests():
+            self._grammars.compute_mask_async(request, partial(self._on_mask, replica))
 
     def _flush(self) -> None:
         """On the event loop: performs the actions that have gathered, such as sending tokens to the HTTP process."""
@@ -188,9 +188,9 @@ class EngineLoop:
             loads = [replica.core.load() for replica in self.replicas]
         self._perform(actions, loads)
 
-    def _on_mask(self, replica: Replica, sequence: Sequence, mask: bytes | Failure) -> None:
+    def _on_mask(self, replica: Replica, sequence: Sequence, masks: MaskResult) -> None:
         with self.event() as now:
-            replica.core.set_grammar_mask(sequence, mask, now)
+            replica.core.set_grammar_masks(sequence, masks, now)
 
     def _on_write_drained(self, replica: Replica, write: WriteAction, results: list[TransferResult]) -> None:
         """Every rank has finished its part of a hand-over write, or given up on it."""

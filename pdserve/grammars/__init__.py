@@ -5,4 +5,5 @@
    `backends.py` opens one by name. It knows the tokenizer only as a `vocabulary.py`.
 3. `sandbox/` runs both steps for the HTTP process, in forks with limits on time and memory.
 4. `engine/grammar_manager.py` loads the result, and computes each sequence's masks beside the step loop.
+   `forced_tokens.py` finds in a mask the token to propose as a draft, where the grammar leaves no choice of text.
 """

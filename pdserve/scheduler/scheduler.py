@@ -28,6 +28,7 @@ from pdserve.scheduler.fair_queue import FairQueue
 from pdserve.scheduler.output import ScheduledSequence, SchedulerOutput
 from pdserve.scheduler.policy import SchedulingPolicy
 from pdserve.scheduler.sequence import Sequence
+from pdserve.scheduler.speculation.grammar_drafts import MaskRequest, make_mask_request, record_verification
 from pdserve.scheduler.speculation.model_proposer import ModelProposer
 from pdserve.scheduler.speculation.ngram import NgramProposer
 from pdserve.scheduler.speculation.proposer import Proposer
@@ -82,7 +83,7 @@ class Scheduler:
         self.proposer = None if speculation is None else self._make_proposer(speculation)
         self._num_drafting_steps = 0  # in flight
 
-        self.awaiting_mask: list[Sequence] = []  # need a grammar mask; whoever computes it takes them from here
+        self._awaiting_mask: list[Sequence] = []  # need a grammar mask that nobody is computing yet
         self.counts: Counter[str] = Counter()  # totals for the metrics
         self._by_request: dict[int, list[Sequence]] = {}  # the unfinished sequences of each request
         self._to_preempt: list[Sequence] = []  # running, but preempted once no step in flight has any of them
@@ -523,7 +524,7 @@ class Scheduler:
         num_drafts = len(entry.draft_token_ids)
         outputs: list[TokenOutput] = []
         if tokens and not sequence.finished:
-            self.proposer.on_verified(sequence, num_drafts, len(tokens) - 1)
+            record_verification(sequence, self.proposer, num_drafts, len(tokens) - 1)
         for index, token in enumerate(tokens):
             if sequence.finished:
                 break
@@ -559,6 +560,7 @@ class Scheduler:
         if self.proposer is not None:
             sequence.draft_token_ids = []
             self.proposer.on_new_tokens(sequence, self._decode_batch_size)
+        sequence.grammar_mask = b""
         self._await_grammar_mask(sequence)
 
     def _fork(self, sequence: Sequence, num_choices: int) -> list[Sequence]:
@@ -580,12 +582,17 @@ class Scheduler:
         return [sequence, *forks]
 
     def _await_grammar_mask(self, sequence: Sequence) -> None:
-        """Keep a sequence with a grammar out of steps until the mask for its next token has been computed."""
+        """Keep a sequence with a grammar out of steps until the masks for its next token and its drafts are known."""
         if sequence.request.grammar is not None:
             sequence.awaits_grammar_mask = True
-            sequence.grammar_mask = b""
             sequence.draft_masks = []
-            self.awaiting_mask.append(sequence)
+            self._awaiting_mask.append(sequence)
+
+    def take_mask_requests(self) -> list[MaskRequest]:
+        """What is to be computed for each sequence that has come to need a grammar mask since the last call."""
+        requests = [make_mask_request(each, self.proposer, self._decode_batch_size) for each in self._awaiting_mask]
+        self._awaiting_mask.clear()
+        return requests
 
     # For the planner, which simulates a run of decode steps in one go.
 

@@ -7,6 +7,8 @@ from pdserve.ipc.request import EngineRequest
 from pdserve.state.layout import CacheGroup
 from pdserve.state.prefix_cache import extend_page_hashes
 
+INITIAL_FORCED_ACCEPTANCE = 0.95
+
 
 @dataclass(slots=True)
 class PageTable:
@@ -92,9 +94,15 @@ class Sequence:
 
     # Speculative decoding.
     draft_token_ids: list[int] = field(default_factory=list)  # guesses at the tokens after `token_ids`
-    draft_masks: list[bytes] = field(default_factory=list)  # what its grammar allows after each of those
     draft_state: DraftState | None = None
     uses_drafter: bool = True  # not if its state is fake, or goes to a worker that takes no draft state
+
+    # Drafts under a grammar, which `speculation/grammar_drafts.py` describes.
+    draft_masks: list[bytes] = field(default_factory=list)  # what its grammar allows after each draft
+    num_forced_drafts: int = 0  # the last drafts, which come from its grammar
+    has_cut_drafts: bool = False  # the proposer had more than those before them
+    forced_acceptance: float = INITIAL_FORCED_ACCEPTANCE  # the share of its latest forced drafts that were right
+    grammar_is_too_slow_for_drafts: bool = False
 
     # Logprobs of the prompt.
     prompt_logprob_rows: range = range(0)  # the positions whose logits no step has been asked for yet

@@ -10,5 +10,6 @@ up to the first that differs from its draft. So its text is the one that it woul
     ngram.py           NGRAM, which looks drafts up in earlier text
     model_proposer.py  STANDALONE, EAGLE3 and NEXTN, whose *drafter* is a model. It runs in `runner/drafting/`.
     draft_cache.py     the pages of a drafter's KV cache
+    grammar_drafts.py  drafts under a grammar, which cuts some and forces others
     costs.py           what a draft costs in time, and so how likely it must be to pay
 """

@@ -18,6 +18,8 @@ class Proposer:
 
     def max_drafts(self, sequence: Sequence) -> int:
         """The most drafts that a sequence can use now. Their step also samples a token after the last."""
+        if sequence.grammar_is_too_slow_for_drafts:
+            return 0
         return max(0, min(self.settings.max_drafts, sequence.num_remaining_tokens - 1))
 
     def min_probability(self, batch_size: int) -> float:
@@ -28,7 +30,7 @@ class Proposer:
         """A sequence has got tokens and goes on, beside so many others. It has no drafts yet."""
 
     def on_verified(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None:
-        """A step has verified a sequence's drafts."""
+        """A step has verified so many of the drafts that it proposed for a sequence."""
 
     def on_finished(self, sequence: Sequence) -> None:
         """A sequence has ended. This may be said more than once."""
