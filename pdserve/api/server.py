@@ -16,6 +16,7 @@ from pdserve.api.admin.registration import keep_registered
 from pdserve.api.app import create_app
 from pdserve.api.engine_client import EngineClient
 from pdserve.api.engine_process import EngineProcess
+from pdserve.api.input.draft_vocabulary import check_draft_vocabulary
 from pdserve.api.input.processor import InputProcessor
 from pdserve.api.input.served_model import describe_model, read_chat_template
 from pdserve.api.input.tokenizer import NO_CHAT_TEMPLATE, Tokenizer
@@ -25,6 +26,7 @@ from pdserve.api.state import ServerState
 from pdserve.config import Address, WorkerConfig
 from pdserve.ipc.messages import Drain, StartEngine
 from pdserve.models.loading.config import read_config
+from pdserve.models.loading.draft_files import locate_draft_files
 from pdserve.models.loading.folder import tokenizer_digest
 from pdserve.models.loading.hub import locate_served_model, locate_tokenizer
 from pdserve.system import machine
@@ -104,7 +106,12 @@ async def _run_engine(state: ServerState, cluster_keys: tuple[bytes, ...]) -> No
     if config.tokenizer_path not in (None, config.model):
         tokenizer_folder = await asyncio.to_thread(locate_tokenizer, str(config.tokenizer_path))
     model_config = await asyncio.to_thread(read_config, folder, config.json_model_override_args, config.context_length)
-    start = StartEngine(config, str(folder), model_config, cluster_keys, tokenizer_digest(tokenizer_folder))
+    draft_files = await asyncio.to_thread(locate_draft_files, config)
+    if draft_files is not None and config.speculative_algorithm == "STANDALONE":
+        await asyncio.to_thread(check_draft_vocabulary, tokenizer_folder, Path(draft_files.folder))
+    start = StartEngine(
+        config, str(folder), model_config, cluster_keys, tokenizer_digest(tokenizer_folder), draft_files
+    )
     await asyncio.gather(state.engine.run(start), _open_for_requests(state, folder, tokenizer_folder))
 
 

@@ -10,6 +10,7 @@ from pdserve.engine.pool_sizing import size_engine
 from pdserve.engine.step_builder import StepInputBuilder
 from pdserve.handover.protocol.actions import Action
 from pdserve.kernels.interface import BatchLimits
+from pdserve.models.loading.draft_files import locate_draft_files
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.commands import StepOutput
 from pdserve.runner.device_events import record_event
@@ -30,13 +31,18 @@ class OfflineEngine:
 
     def __init__(self, config: WorkerConfig, folder: Path, model_config: dict[str, Any]) -> None:
         device = set_device(config, 0)
-        self.model, shard_info = load_shard(config, folder, model_config, ParallelState(), device)
+        draft_files = locate_draft_files(config)
+        self.model, self.drafter, shard_info = load_shard(
+            config, folder, model_config, draft_files, ParallelState(), device
+        )
         self.sizing = size_engine(config, [shard_info])
         self.pool = StatePool(self.sizing.layout, private=True, device=device)
         self.core = self.sizing.make_core()
         self.step_builder = StepInputBuilder()
         limits = BatchLimits(**self.sizing.init_cache_command.limits)
-        self.runner = ModelRunner(self.model.decoder, self.pool, limits, use_cuda_graphs=self.sizing.use_cuda_graphs)
+        self.runner = ModelRunner(
+            self.model.decoder, self.pool, limits, drafter=self.drafter, use_cuda_graphs=self.sizing.use_cuda_graphs
+        )
         self._in_flight: deque[_StepInFlight] = deque()
 
     def step(self) -> list[Action] | None:
@@ -48,7 +54,7 @@ class OfflineEngine:
                 break
             # 2. Run.
             step_input = self.step_builder.build(scheduler_output)
-            read_output = self.runner.sample(step_input, self.runner.forward(step_input))
+            read_output = self.runner.execute(step_input)
             self._in_flight.append(_StepInFlight(scheduler_output, read_output, record_event(self.pool.device)))
         if not self._in_flight:
             self.runner.forget(self.step_builder.take_released())

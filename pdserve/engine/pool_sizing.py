@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -41,10 +41,12 @@ class EngineSizing:
     overlap: bool  # a step is scheduled while the one before it runs
     use_cuda_graphs: bool
     hardware_info: HardwareInfo
+    drafter_context: int | None = None  # of a smaller model that drafts
 
     @property
     def speculation(self) -> SpeculationSettings | None:
-        return SpeculationSettings.from_config(self.config)
+        settings = SpeculationSettings.from_config(self.config)
+        return None if settings is None else replace(settings, drafter_context=self.drafter_context)
 
     @property
     def init_cache_command(self) -> InitCache:
@@ -118,6 +120,7 @@ def size_engine(config: WorkerConfig, shards: list[ShardInfo]) -> EngineSizing:
         overlap=overlap,
         use_cuda_graphs=use_cuda_graphs,
         hardware_info=HardwareInfo(first.hardware, first.threads, sum(shard.weight_bytes for shard in shards), layout),
+        drafter_context=drafters[0].max_positions if drafters else None,
     )
 
 
@@ -232,6 +235,8 @@ def _check_alike(shards: list[ShardInfo], topology: Topology) -> None:
     for shard in shards:
         flags = {"--dtype": shard.dtype, "--quantization": shard.quantization, "--kv-cache-dtype": shard.pool_dtype}
         weights = {f"the weight {name}": digest for name, digest in shard.digests.items()}
+        if shard.drafter is not None:
+            weights |= {f"the drafter's {name}": digest for name, digest in shard.drafter.digests.items()}
         for name, value in (flags | shard.fingerprint | weights).items():
             if first_seen.setdefault(name, value) != value:
                 raise StartupError(f"the nodes differ in {name}. Start all with the same model and flags.")

@@ -21,6 +21,13 @@ INTER_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075
 # Commands.
 
 
+class DraftFiles(msgspec.Struct, frozen=True):
+    """The folder and the config of speculative decoding's drafter."""
+
+    folder: str
+    model_config: dict[str, Any]
+
+
 class StartEngine(msgspec.Struct, frozen=True, tag=True):
     """The first message to an engine process."""
 
@@ -29,6 +36,7 @@ class StartEngine(msgspec.Struct, frozen=True, tag=True):
     model_config: dict[str, Any]
     keys: tuple[bytes, ...]  # the cluster's
     tokenizer_digest: str = "none"
+    draft_files: DraftFiles | None = None
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):

@@ -1,5 +1,6 @@
 """Copies between the host and a device that neither has to wait for."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,11 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a host tensor to the device, in stream order."""
     return pinned(tensor, device).to(device, non_blocking=True)
+
+
+def upload_indices(indices: list[int] | list[list[int]], device: torch.device) -> Tensor:
+    """Copies a list of integers to the device, as int64."""
+    return upload(torch.from_numpy(np.array(indices, np.int64)), device)
 
 
 def download(tensor: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def load_model(
     config: dict[str, Any],
     dtype: str,
     pool_dtype: str,
-    kernel_set: str,
+    kernel_set: str | Kernels,
     threads: int,
     parallel: ParallelState,
     device: torch.device = Kernels.device,
@@ -65,6 +65,7 @@ def load_model(
     """Reads this rank's weights from `folder`, or with `dummy` makes up random ones.
 
     `config` comes from `read_config`. The next three are --dtype, --kv-cache-dtype and --attention-backend.
+    A drafter is given the target's `Kernels` instead, whose threads it then shares.
     """
     implementation = resolve_model_impl(config["model_type"], model_impl)
     checkpoint: Checkpoint | DummyCheckpoint
@@ -80,7 +81,10 @@ def load_model(
     pool_dtype = pool_type(dtype, pool_dtype)
     torch_dtype = getattr(torch, dtype)
     torch_pool_dtype = getattr(torch, pool_dtype)
-    kernels = choose_kernels(kernel_set, threads, torch_dtype, torch_pool_dtype, device)
+    if isinstance(kernel_set, Kernels):
+        kernels = kernel_set
+    else:
+        kernels = choose_kernels(kernel_set, threads, torch_dtype, torch_pool_dtype, device)
 
     if dummy:
         log.warning("the weights are random, so answers are meaningless")

@@ -38,6 +38,7 @@ class DrafterInfo(msgspec.Struct, frozen=True):
 
     state_specs: list[tuple[StateSpec, int]]  # all are `draft`, and their layers are numbered on from the target's
     digests: dict[str, int]  # of its weights, and of whatever else changes its state, by name
+    max_positions: int | None = None  # a smaller model's context, beyond which it drafts nothing
 
 
 class ShardInfo(RankMessage, frozen=True):

@@ -45,13 +45,7 @@ class InputBatch:
 
     def build(self, step: StepInput) -> HostBatch:
         """The columns of a step whose page table updates have been applied."""
-        batch = empty_host_batch()
-        batch.input_ids.fromlist(step.input_ids)
-        batch.query_start_loc.extend(accumulate(step.query_lens, initial=0))
-        batch.seq_lens.fromlist(step.seq_lens)
-        batch.logits_indices.fromlist(step.logits_indices)
-        for query_len, seq_len in zip(step.query_lens, step.seq_lens, strict=True):
-            batch.positions.extend(range(seq_len - query_len, seq_len))
+        batch = _token_columns(step)
 
         # Every sequence has a table in each cache group of the model, and none in the others.
         if self.page_tables[CacheGroup.FULL]:
@@ -60,6 +54,14 @@ class InputBatch:
             self._fill_paged(batch.windowed, step, CacheGroup.WINDOW)
         if self.page_tables[CacheGroup.RECURRENT]:
             self._fill_recurrent(batch, step)
+        return batch
+
+    def build_for_drafter(self, tokens: StepInput, *, windowed: bool) -> HostBatch:
+        """The columns of a drafter's pass. Any sliding windows of it keep all their tokens, in the same pages."""
+        batch = _token_columns(tokens)
+        self._fill_paged(batch, tokens, CacheGroup.DRAFT)
+        if windowed:
+            self._fill_paged(batch.windowed, tokens, CacheGroup.DRAFT)
         return batch
 
     def _fill_paged(self, batch: HostBatch, step: StepInput, cache_group: CacheGroup) -> None:
@@ -92,3 +94,15 @@ class InputBatch:
             draft_pages = step.draft_state_pages.get(seq_id, [])
             batch.draft_state_pages.extend(_NO_PAGE * (query_len - len(draft_pages)))
             batch.draft_state_pages.fromlist(draft_pages)
+
+
+def _token_columns(step: StepInput) -> HostBatch:
+    """A batch with the columns that need no page table."""
+    batch = empty_host_batch()
+    batch.input_ids.fromlist(step.input_ids)
+    batch.query_start_loc.extend(accumulate(step.query_lens, initial=0))
+    batch.seq_lens.fromlist(step.seq_lens)
+    batch.logits_indices.fromlist(step.logits_indices)
+    for query_len, seq_len in zip(step.query_lens, step.seq_lens, strict=True):
+        batch.positions.extend(range(seq_len - query_len, seq_len))
+    return batch

@@ -8,6 +8,7 @@ import torch
 
 from pdserve.kernels.copies import upload
 from pdserve.kernels.forward_batch import ForwardBatch, HostBatch
+from pdserve.kernels.interface import ForwardFn, Kernels, ReplayableForward
 
 ALIGNMENT = 4  # entries, or 16 bytes. Triton would compile a kernel again for a column with another alignment.
 
@@ -33,3 +34,12 @@ class PackedInputs:
             return self.host_batch
         packed = upload(torch.from_numpy(self._packed), device)
         return ForwardBatch(*(packed[where] for where in self._slices))
+
+
+def load_batch(columns: HostBatch, forward: ForwardFn, kernels: Kernels) -> ForwardBatch:
+    """The batch to call `forward` with: in its own buffers if it has any, or else planned and on the device."""
+    if isinstance(forward, ReplayableForward):
+        return forward.load(columns)
+    packed = PackedInputs(columns)
+    kernels.plan(packed.host_batch, max(columns.seq_lens, default=0), graph=False)
+    return packed.to_device(kernels.device)

@@ -9,10 +9,12 @@ import torch
 
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
+from pdserve.ipc.messages import DraftFiles
 from pdserve.models.loader import LoadedModel, load_model
 from pdserve.parallel import distributed
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.commands import ShardInfo
+from pdserve.runner.drafting.load import LoadedDrafter, load_drafter
 from pdserve.runner.kernel_check import check_gpu_kernels
 from pdserve.runner.memory_profile import pool_budget
 from pdserve.system import machine
@@ -36,8 +38,13 @@ def set_device(config: WorkerConfig, rank: int) -> torch.device:
 
 
 def load_shard(
-    config: WorkerConfig, folder: Path, model_config: dict[str, Any], parallel: ParallelState, device: torch.device
-) -> tuple[LoadedModel, ShardInfo]:
+    config: WorkerConfig,
+    folder: Path,
+    model_config: dict[str, Any],
+    draft_files: DraftFiles | None,
+    parallel: ParallelState,
+    device: torch.device,
+) -> tuple[LoadedModel, LoadedDrafter | None, ShardInfo]:
     """Loads this rank's weights, checks its kernels, and measures the memory that is left for its pool."""
     ranks_per_node = Topology.from_config(config).ranks_per_node
     threads = _compute_threads(config, ranks_per_node)
@@ -55,6 +62,7 @@ def load_shard(
         model_impl=config.model_impl,
     )
     check_gpu_kernels(config, model)
+    drafter = None if draft_files is None else load_drafter(config, draft_files, model)
     distributed.barrier()  # free memory is measured once every rank has loaded
 
     decoder = model.decoder
@@ -64,22 +72,27 @@ def load_shard(
     else:
         free_bytes = pool_budget(config, decoder, model.pool_dtype)
         hardware = torch.get_device_module(device).get_device_name(device)
-    return model, ShardInfo(
-        state_specs=decoder.state_specs(),
-        first_layer=decoder.local_layers.start,
-        digests=model.digests,
-        fingerprint=model.fingerprint,
-        dtype=model.dtype,
-        pool_dtype=model.pool_dtype,
-        vocab_size=decoder.vocab_size,
-        max_positions=decoder.max_positions,
-        kernels=decoder.kernels.name,
-        threads=threads,
-        supports_cuda_graphs=decoder.kernels.supports_cuda_graphs and decoder.uses_only_kernels,
-        free_bytes=free_bytes,
-        weight_bytes=model.nbytes,
-        hardware=hardware,
-        quantization=model.quantization,
+    return (
+        model,
+        drafter,
+        ShardInfo(
+            state_specs=decoder.state_specs(),
+            first_layer=decoder.local_layers.start,
+            digests=model.digests,
+            fingerprint=model.fingerprint,
+            dtype=model.dtype,
+            pool_dtype=model.pool_dtype,
+            vocab_size=decoder.vocab_size,
+            max_positions=decoder.max_positions,
+            kernels=decoder.kernels.name,
+            threads=threads,
+            supports_cuda_graphs=decoder.kernels.supports_cuda_graphs and decoder.uses_only_kernels,
+            free_bytes=free_bytes,
+            weight_bytes=model.nbytes + (0 if drafter is None else drafter.nbytes),
+            hardware=hardware,
+            quantization=model.quantization,
+            drafter=None if drafter is None else drafter.info,
+        ),
     )
 
 

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from pdserve.kernels.copies import upload
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.interface import BatchLimits, ForwardFn, LayerDone, ReplayableForward
+from pdserve.kernels.interface import BatchLimits, ForwardFn, LayerDone
 from pdserve.layers.model import Model
 from pdserve.runner.commands import StepOutput
 from pdserve.runner.cuda_graphs import CudaGraphRunner
+from pdserve.runner.drafting.drafter import Drafter
+from pdserve.runner.drafting.forward import model_forward
+from pdserve.runner.drafting.load import LoadedDrafter
 from pdserve.runner.input_batch import InputBatch
-from pdserve.runner.input_packing import PackedInputs
+from pdserve.runner.input_packing import load_batch
 from pdserve.runner.layer_dump import LayerDump
 from pdserve.runner.step_input import StepInput
 from pdserve.sampling.logprobs import compute_prompt_logprobs
@@ -30,7 +33,7 @@ def compiled_forward(decoder: Model, pool: StatePool, limits: BatchLimits) -> Fo
 
 
 class ModelRunner:
-    """A rank's shard of the model with its pool. Each step is a call of `forward`, and on one rank then of `sample`."""
+    """A rank's shard of the model with its pool. `execute` runs a step: `forward`, `sample` and any drafter."""
 
     def __init__(
         self,
@@ -38,6 +41,7 @@ class ModelRunner:
         pool: StatePool,
         limits: BatchLimits,
         *,
+        drafter: LoadedDrafter | None = None,
         use_cuda_graphs: bool = False,
         dump_path: Path | None = None,
     ) -> None:
@@ -47,6 +51,10 @@ class ModelRunner:
         self._pool = pool
         self.input_batch = InputBatch(pool.layout.page_size)
         self.sampler = Sampler(decoder.kernels, limits.max_seqs + limits.max_draft_tokens)
+        self.drafter: Drafter | None = None
+        if drafter is not None:
+            draft_forward = model_forward(drafter.model, pool.for_drafter(decoder.local_layers.stop), limits)
+            self.drafter = Drafter(draft_forward, drafter.info, decoder, self.input_batch, self.sampler)
         self.cuda_graphs: CudaGraphRunner | None = None
         if dump_path is not None:
             self._forward: ForwardFn = LayerDump(dump_path, decoder, pool)
@@ -56,15 +64,25 @@ class ModelRunner:
                 self.cuda_graphs = CudaGraphRunner(decoder, self._forward, limits)
         self._last_sampled: SampledBatch | None = None
 
+    def execute(self, step: StepInput, layer_done: LayerDone | None = None) -> Callable[[], StepOutput]:
+        """Launches a whole step. On the rank that samples, call the result once the device has caught up."""
+        read_samples: Callable[[], StepOutput] = partial(StepOutput, [])
+        if step.drafter_only:
+            self._update_pages(step)
+            if step.sampling is not None:
+                self.sampler.update(step.sampling)
+        else:
+            logits = self.forward(step, layer_done)
+            if step.sampling is not None:
+                read_samples = self.sample(step, logits)
+        if self.drafter is None:
+            return read_samples
+        read_drafts = self.drafter.run(step, layer_done)
+        return (lambda: StepOutput([], drafts=read_drafts())) if step.drafter_only else read_samples
+
     def forward(self, step: StepInput, layer_done: LayerDone | None = None) -> Tensor:
         """Launches the step's forward pass. Returns its logits, which are valid until the next call."""
-        if step.released:
-            self.forget(step.released)
-        self.input_batch.update(step.page_table_updates)
-        for cache_group, page in step.pages_to_zero:
-            self._pool.zero_page(cache_group, page)
-        for cache_group, source, target in step.pages_to_copy:
-            self._pool.copy_page(cache_group, source, target)
+        self._update_pages(step)
         columns = self.input_batch.build(step)
 
         # A CUDA graph takes only one token and any drafts of each sequence, and cannot stop for a hand-over.
@@ -74,12 +92,7 @@ class ModelRunner:
             self._fill_future_tokens(self._batch, step.future_tokens)
             return self.cuda_graphs.replay(self._batch)[: len(step.logits_indices)]
 
-        if isinstance(self._forward, ReplayableForward):
-            self._batch = self._forward.load(columns)
-        else:
-            packed = PackedInputs(columns)
-            self._kernels.plan(packed.host_batch, max(step.seq_lens, default=0), graph=False)
-            self._batch = packed.to_device(self._kernels.device)
+        self._batch = load_batch(columns, self._forward, self._kernels)
         self._fill_future_tokens(self._batch, step.future_tokens)
         return self._forward(self._batch, layer_done)
 
@@ -99,6 +112,16 @@ class ModelRunner:
         """Drops the page tables and the sampling state of sequences that have been released."""
         self.input_batch.forget(seq_ids)
         self.sampler.forget(seq_ids)
+
+    def _update_pages(self, step: StepInput) -> None:
+        """Applies a step's changes to the page tables and to the pages themselves."""
+        if step.released:
+            self.forget(step.released)
+        self.input_batch.update(step.page_table_updates)
+        for cache_group, page in step.pages_to_zero:
+            self._pool.zero_page(cache_group, page)
+        for cache_group, source, target in step.pages_to_copy:
+            self._pool.copy_page(cache_group, source, target)
 
     def _fill_future_tokens(self, batch: ForwardBatch, future_tokens: list[tuple[int, int]]) -> None:
         """Puts tokens that the last step sampled, and that no host has seen yet, into `input_ids` on the device."""

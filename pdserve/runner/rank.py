@@ -110,13 +110,12 @@ class Rank:
                 self._submit_rpc(command, on_reply)
 
     def _step(self, step: StepInput, layer_done: LayerDone | None, on_reply: ReplyCallback | None) -> None:
-        """Launches the forward pass, and sampling if this rank is to reply. Callbacks wait for the device."""
+        """Launches a step. Only the rank that samples replies. Callbacks wait for the device."""
         when_done = self._device_callbacks.when_done
         after_layer = None if layer_done is None else lambda layer: when_done(partial(layer_done, layer))
         with self._profiler.step(step):
-            logits = self._runner.forward(step, after_layer)
-            read_output = None if on_reply is None else self._runner.sample(step, logits)
-        if on_reply is not None and read_output is not None:
+            read_output = self._runner.execute(step, after_layer)
+        if on_reply is not None:
             when_done(lambda: on_reply(read_output()))
 
     def _submit_rpc(self, command: RankCommand, on_reply: ReplyCallback) -> None:
@@ -171,7 +170,9 @@ class Rank:
         own_host = self._host or command.host
         parallel = distributed.init_distributed(self._config, self._rank, command.host, command.store_port, own_host)
         folder = Path(self._start.folder)
-        self._model, shard_info = load_shard(self._config, folder, self._start.model_config, parallel, self._device)
+        self._model, self._drafter, shard_info = load_shard(
+            self._config, folder, self._start.model_config, self._start.draft_files, parallel, self._device
+        )
         return shard_info
 
     def _init_cache(self, command: InitCache) -> CacheReady:
@@ -197,6 +198,7 @@ class Rank:
             decoder,
             self.pool,
             BatchLimits(**command.limits),
+            drafter=self._drafter,
             use_cuda_graphs=command.use_cuda_graphs,
             dump_path=Path(config.debug_dump_layers, self._label) if config.debug_dump_layers else None,
         )

@@ -6,7 +6,6 @@ Temperature, top-k, top-p, min-p and grammar masks are not here, since the sampl
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from pdserve.kernels.copies import upload
-from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.sampling.inputs import NewSampledSequence
 from pdserve.sampling.params import SamplingParams
 from pdserve.sampling.scratch import scratch
@@ -38,7 +36,7 @@ class SampleRequest(NamedTuple):
     position: int  # of the token to be sampled
     num_choices: int
     grammar_mask: bytes
-    num_drafts: int = 0  # the sequence's rows before this one, whose input tokens may yet be rejected
+    num_drafts: int = 0  # its last input tokens that stay out of the history, since they may yet be rejected
 
     def after_drafts(self, num_drafts: int, grammar_mask: bytes) -> "SampleRequest":
         """The same sequence's request for the token that would follow so many of its drafts."""
@@ -54,14 +52,21 @@ class SampleRequest(NamedTuple):
         return self.position - self.num_prompt_tokens
 
 
+class InputTokens(NamedTuple):
+    """The tokens that logits were computed from. A sequence's lie one after the other."""
+
+    input_ids: Tensor
+    logits_indices: Tensor  # for each row of logits, which of them is its last
+
+
 class StepLogits:
     """A copy of a step's logits for processors to change in place, with a row for each request.
 
     `values` has one more row, `spare_row`, which takes writes that are meant for no request.
     """
 
-    def __init__(self, model_logits: Tensor, requests: list[SampleRequest], batch: ForwardBatch) -> None:
-        self._batch = batch
+    def __init__(self, model_logits: Tensor, requests: list[SampleRequest], inputs: InputTokens) -> None:
+        self._inputs = inputs
         self.device = model_logits.device
         self.spare_row = len(requests)
         self.vocab_size = model_logits.shape[1]
@@ -69,10 +74,13 @@ class StepLogits:
         self.values = scratch("processed", len(requests) + 1, model_logits)
         torch.index_select(model_logits, 0, self._model_rows, out=self.values[: self.spare_row])
 
-    @cached_property
-    def last_token_ids(self) -> Tensor:
-        """Each request's last input token. When steps overlap, only the device knows it."""
-        token_ids = self._batch.input_ids[self._batch.logits_indices[self._model_rows]]
+    def last_token_ids(self, rows: Tensor, count: int = 1) -> Tensor:
+        """The last input token of each of these rows, then the one before of each, and so on to `count` of each.
+
+        When steps overlap, only the device knows them.
+        """
+        last_indices = self._inputs.logits_indices[self._model_rows[rows]]
+        token_ids = self._inputs.input_ids[torch.cat([last_indices - distance for distance in range(count)])]
         return token_ids.clamp(min=0)  # it is -1 if the step before could sample nothing
 
     def flat_indices(self, rows: list[int], token_ids: NDArray[Any]) -> NDArray[np.int64]:
@@ -134,12 +142,11 @@ class Penalty(LogitsProcessor):
             row_by_seq_id = {request.seq_id: row for row, request in alike.items()}
             own_rows = logits.upload(list(alike))
             if not num_drafts:
-                self.history.append(row_by_seq_id, logits.last_token_ids[own_rows])
+                self.history.append(row_by_seq_id, logits.last_token_ids(own_rows))
             rows, token_ids = self.history.locate(row_by_seq_id, logits.spare_row)
-            if num_drafts:  # they stay out of the history, and are the input tokens of this row and of those before it
-                draft_rows = torch.cat([own_rows - distance for distance in range(num_drafts)])
+            if num_drafts:  # they stay out of the history, and are the row's last input tokens
                 rows = torch.cat([rows, own_rows.repeat(num_drafts)])
-                token_ids = torch.cat([token_ids, logits.last_token_ids[draft_rows]])
+                token_ids = torch.cat([token_ids, logits.last_token_ids(own_rows, num_drafts)])
             self._penalize(logits, alike, rows, rows * logits.vocab_size + token_ids)
 
     @abstractmethod

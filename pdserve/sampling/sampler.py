@@ -9,11 +9,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from pdserve.kernels.copies import download, upload
+from pdserve.kernels.copies import download, upload, upload_indices
 from pdserve.kernels.forward_batch import ForwardBatch
-from pdserve.kernels.interface import Kernels
+from pdserve.kernels.interface import Kernels, apply_token_bitmask
 from pdserve.sampling.inputs import NewSampledSequence, SamplingInput
-from pdserve.sampling.logits_processors import SampleRequest, StepLogits, make_logits_processors
+from pdserve.sampling.logits_processors import InputTokens, SampleRequest, StepLogits, make_logits_processors
 from pdserve.sampling.logprobs import SLAB_ROWS, gather_logprobs
 from pdserve.sampling.params import SampledToken, SamplingParams, keyed_uniform
 from pdserve.sampling.scratch import scratch
@@ -64,11 +64,11 @@ class Sampler:
         requests = self._requests(inputs)
         if not requests:
             return None
-        processed = self._process_logits(logits, requests, batch)
+        processed = self.process_logits(logits, requests, InputTokens(batch.input_ids, batch.logits_indices))
 
         if all(request.num_choices == 1 for request in requests):
             samples = requests
-            token_ids = self._run_kernel(processed, samples)
+            token_ids = self.draw(processed, samples)
         else:
             samples, token_ids = self._sample_choices(processed, requests)
         return SampledBatch(token_ids, self._logprobs(logits, samples, token_ids))
@@ -92,6 +92,12 @@ class Sampler:
         for seq_id, token_ids in inputs.accepted_drafts.items():
             for processor in self.processors:
                 processor.extend_history(self.sequences[seq_id], token_ids)
+
+    def draft_request(self, seq_id: int, logits_row: int, position: int, mask: bytes, num_drafts: int) -> SampleRequest:
+        """A drafter's request, after so many drafts. Neither they nor the token before them enter the history."""
+        kept = self.sequences[seq_id]
+        known = (seq_id, kept.params, kept.seed, kept.choice, kept.num_prompt_tokens)
+        return SampleRequest(*known, logits_row, position, num_choices=1, grammar_mask=mask, num_drafts=num_drafts + 1)
 
     def _requests(self, inputs: SamplingInput) -> list[SampleRequest]:
         """Joins the step's columns with what is kept of each sequence."""
@@ -117,7 +123,7 @@ class Sampler:
                 requests += [request.after_drafts(count, mask) for count, mask in enumerate(masks, 1)]
         return requests
 
-    def _process_logits(self, logits: Tensor, requests: list[SampleRequest], batch: ForwardBatch) -> Tensor:
+    def process_logits(self, logits: Tensor, requests: list[SampleRequest], inputs: InputTokens) -> Tensor:
         """A row for each request, after all logits processors. The model's own logits stay as they are."""
         pending = []
         for processor in self.processors:
@@ -126,7 +132,7 @@ class Sampler:
                 pending.append((processor, requests_by_row))
         if not pending and [request.logits_row for request in requests] == list(range(logits.shape[0])):
             return logits
-        copied = StepLogits(logits, requests, batch)
+        copied = StepLogits(logits, requests, inputs)
         for processor, requests_by_row in pending:
             processor.apply(copied, requests_by_row)
         return copied.values[: len(requests)]
@@ -146,10 +152,10 @@ class Sampler:
             slab = slice(start, start + self._max_rows)
             copies = scratch("temporary", len(rows[slab]), processed)
             torch.index_select(processed, 0, self._upload(rows[slab]), out=copies)
-            token_ids.append(self._run_kernel(copies, samples[slab]))
+            token_ids.append(self.draw(copies, samples[slab]))
         return samples, torch.cat(token_ids)
 
-    def _run_kernel(self, logits: Tensor, samples: list[SampleRequest]) -> Tensor:
+    def draw(self, logits: Tensor, samples: list[SampleRequest]) -> Tensor:
         """One token id for each row, under its grammar mask, temperature, top-k, top-p and min-p."""
         settings = []
         for sample in samples:
@@ -157,6 +163,15 @@ class Sampler:
             uniform = keyed_uniform(sample.seed, sample.choice, sample.position)
             settings.append((params.temperature, params.top_k, params.top_p, params.min_p, uniform))
         return self._kernels.sample(logits, torch.from_numpy(np.array(settings, np.float64)), self._bitmask(samples))
+
+    def probabilities(self, logits: Tensor, samples: list[SampleRequest], token_ids: Tensor) -> list[float]:
+        """How likely each drawn token was, at its temperature, which is 1 if greedy. It waits for the device."""
+        logits = apply_token_bitmask(logits, self._bitmask(samples))
+        temperatures = [[sample.params.temperature or 1.0] for sample in samples]
+        if any(temperature != [1.0] for temperature in temperatures):
+            logits = torch.div(logits, logits.new_tensor(temperatures), out=scratch("temporary", len(logits), logits))
+        probabilities = torch.softmax(logits, 1, out=scratch("selected", len(logits), logits))
+        return [probabilities[row, token_id].item() for row, token_id in enumerate(token_ids.tolist())]
 
     def _bitmask(self, samples: list[SampleRequest]) -> Tensor | None:
         """The grammar masks as rows of int32, with all tokens allowed for a sample that has none. None if none has."""
@@ -188,4 +203,4 @@ class Sampler:
         return results
 
     def _upload(self, indices: list[int] | list[list[int]]) -> Tensor:
-        return upload(torch.from_numpy(np.array(indices, np.int64)), self._kernels.device)
+        return upload_indices(indices, self._kernels.device)

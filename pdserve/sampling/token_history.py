@@ -42,7 +42,9 @@ class TokenHistory:
     def locate(self, row_by_seq_id: Mapping[int, int], spare_row: int) -> tuple[Tensor, Tensor]:
         """The row of logits and the token id of every entry. Entries of other sequences get the spare row."""
         row_by_owner = np.full(len(self._counts), spare_row, np.int64)
-        row_by_owner[[self._owner_by_seq_id[seq_id] for seq_id in row_by_seq_id]] = list(row_by_seq_id.values())
+        for seq_id, row in row_by_seq_id.items():
+            if seq_id in self._owner_by_seq_id:  # a drafter may ask before a sequence has any entry
+                row_by_owner[self._owner_by_seq_id[seq_id]] = row
         rows = self._upload(row_by_owner).index_select(0, self._owners[: self._size])
         return rows, self._token_ids[: self._size]
 

@@ -82,6 +82,10 @@ class StateSpec(msgspec.Struct, frozen=True, omit_defaults=True):
             return CacheGroup.RECURRENT
         return CacheGroup.WINDOW if self.window else CacheGroup.FULL
 
+    def as_draft(self) -> "StateSpec":
+        """The same state, kept by a drafter. It is precise, so a drafter needs no FP8 scales."""
+        return msgspec.structs.replace(self, draft=True, precise=True)
+
     def dtype_in(self, pool_dtype: str) -> str:
         """Its type in a pool of this type. Recurrent state is always float32, since its rounding would add up."""
         if self.recurrent:

@@ -1,5 +1,7 @@
 """The KV cache's memory on one rank: one region that transfer backends write to, and that the model sees as tensors."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -40,6 +42,13 @@ class StatePool:
         self._tensors = [self._view(shard) for shard in self.shards]
         self._specs = [component.state for component in layout.components]
         self._fp8_scales = fp8_scales or {}
+        self._first_draft_layer: int | None = None
+
+    def for_drafter(self, first_layer: int) -> "StatePool":
+        """The same memory, in which `layer` takes a drafter's own specs, and layers that count from `first_layer`."""
+        pool = copy.copy(self)
+        pool._first_draft_layer = first_layer
+        return pool
 
     def component(self, component: int) -> Tensor:
         """This rank's shard of a component, of shape (layer, page, head, side, token, dimension)."""
@@ -47,6 +56,9 @@ class StatePool:
 
     def layer(self, spec: StateSpec, layer: int) -> Tensor:
         """The cache of one layer of the model, of shape (page, head, side, token, dimension)."""
+        if self._first_draft_layer is not None:
+            spec = spec.as_draft()
+            layer += self._first_draft_layer
         component = self._specs.index(spec)
         index_in_component = self.layout.components[component].layers.index(layer)
         return self._tensors[component][index_in_component - self.shards[component].layers.start]

@@ -24,7 +24,7 @@ def generate(engine, prompts, new_tokens, seed=0, **params):
     for outputs in iter(engine.step, None):
         for output in outputs:
             results[output.request_id, output.choice].append(output.token)
-    assert not any(allocator.num_held for allocator in engine.core.ledger.values())
+    assert not any(allocator.num_held for allocator in engine.core.ledger.all_allocators.values())
     return list(results.values())
 
 

@@ -57,6 +57,12 @@ class ModelProposer(Proposer):
         self._acceptance: defaultdict[Sequence, _Acceptance] = defaultdict(_Acceptance)
         self._undrafted: set[Sequence] = set()  # have a new token, for which no drafting has been considered
 
+    def max_drafts(self, sequence: Sequence) -> int:
+        limit = super().max_drafts(sequence)
+        if self.settings.drafter_context is None:
+            return limit
+        return max(0, min(limit, self.settings.drafter_context + 1 - len(sequence.token_ids)))
+
     def on_new_tokens(self, sequence: Sequence, batch_size: int) -> None:
         if not sequence.request.fake_transfer:
             self._undrafted.add(sequence)

@@ -19,6 +19,7 @@ class SpeculationSettings:
     algorithm: str  # NGRAM, STANDALONE, EAGLE3 or NEXTN
     max_drafts: int  # of one sequence in one step
     adaptive: bool = True  # otherwise every draft is as long as it can be, whether or not that pays
+    drafter_context: int | None = None  # the positions that a smaller model can compute. It drafts nothing beyond.
 
     @classmethod
     def from_config(cls, config: WorkerConfig) -> "SpeculationSettings | None":
