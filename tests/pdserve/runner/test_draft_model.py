@@ -12,9 +12,9 @@ from pdserve.api.input.draft_vocabulary import check_draft_vocabulary
 from pdserve.errors import StartupError
 from tests.support.drafting import (
     acceptance,
+    assert_drawn_from,
     draft_only_when,
     drafted_by,
-    assert_drawn_from,
     record_proposals,
     save_similar,
 )
