@@ -5,6 +5,7 @@ decays it, adds the outer product of its key and an update, and reads it with it
 and values x. Neighbouring heads form groups that share keys and queries.
 
 Kernels that take a batch go on from `batch.state_pages`, update those in place, and fill `batch.snapshot_pages`.
+A sequence with drafts goes a token at a time, as in decoding, and each draft's state goes to `batch.draft_state_pages`.
 """
 
 import math

@@ -214,19 +214,19 @@ class _Cases:
     def _ssm(self, batch: ForwardBatch) -> Results:
         ssm = self._kernels.ssm
         random = self._random
-        conv_state = random(3, 2, 2, 1, 3 * 21)
-        values = random(41, 4 * 21)
+        conv_state = random(7, 2, 2, 1, 3 * 21)
+        values = random(44, 4 * 21)
         yield "convolve", ssm.causal_conv1d(values, ConvWeight(random(4, 84), random(84)), conv_state, batch)
         yield "convolve", conv_state
-        state = random(3, 4, 1, 1, 11 * 21)
-        keys = random(41, 44)
+        state = random(7, 4, 1, 1, 11 * 21)
+        keys = random(44, 44)
         decay = DecayParams(random(4).abs() / 9, random(4), (0.1, 2.0))
-        yield "mamba", ssm.mamba(values, keys, random(41, 4), decay, random(4), state, batch)
+        yield "mamba", ssm.mamba(values, keys, random(44, 4), decay, random(4), state, batch)
         yield "mamba", state
-        yield "delta", ssm.gated_delta(values, keys, random(41, 8), decay, state, batch)
+        yield "delta", ssm.gated_delta(values, keys, random(44, 8), decay, state, batch)
         yield "delta", state
-        yield "squares", ssm.sum_squares(values, random(41, 84), GatedNorm(random(84), 1e-5, 168, False), 1, 2)
-        yield "gate", ssm.gated_norm(values, random(41, 84), GatedNorm(random(84), 1e-5, 21, True))
+        yield "squares", ssm.sum_squares(values, random(44, 84), GatedNorm(random(84), 1e-5, 168, False), 1, 2)
+        yield "gate", ssm.gated_norm(values, random(44, 84), GatedNorm(random(84), 1e-5, 21, True))
 
     def _sampling(self) -> Results:
         params = torch.tensor([(0, 0, 1, 0, 0), (1, 0, 1, 0, 0.6), (0.7, 9, 0.8, 0.05, 0.4)], dtype=torch.float64)
@@ -264,11 +264,11 @@ def _paged_batch() -> ForwardBatch:
 
 
 def _recurrent_batch() -> ForwardBatch:
-    """A little more than one chunk of a scan, with a snapshot, and one decoding token."""
+    """A little more than one chunk of a scan, with a snapshot; one decoding token; and one with two drafts."""
     return _batch(
-        query_start_loc=_ints(0, 40, 41),
-        state_pages=_ints(2, 0),
-        snapshot_pages=_ints(1, -1),
-        snapshot_rows=_ints(35, 1),
-        draft_state_pages=_ints(*[-1] * 41),
+        query_start_loc=_ints(0, 40, 41, 44),
+        state_pages=_ints(2, 0, 4),
+        snapshot_pages=_ints(1, -1, 5),
+        snapshot_rows=_ints(35, 1, 2),
+        draft_state_pages=_ints(*[-1] * 42, 6, 3),
     )

@@ -80,4 +80,4 @@ class CpuSSM(SSMKernels):
 
 
 def _tables(batch: ForwardBatch) -> tuple[Tensor, ...]:
-    return batch.query_start_loc, batch.state_pages, batch.snapshot_pages, batch.snapshot_rows
+    return batch.query_start_loc, batch.state_pages, batch.snapshot_pages, batch.snapshot_rows, batch.draft_state_pages

@@ -1,6 +1,7 @@
 """The reference kernels of Mamba-2 and the gated delta net."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ class ReferenceSSM(SSMKernels):
         earlier = len(conv.weight) - 1
         # A view of the state as (page, token, side, head, channel).
         kept = conv_state.squeeze(3).unflatten(3, (earlier, -1)).permute(0, 3, 2, 1, 4)
-        for rows, page, snapshot, snapshot_row in _sequences(batch):
-            inputs = torch.cat([kept[page], x[rows].unflatten(1, (sides, heads, -1))])
+        for rows, source, page, snapshot, snapshot_row in _runs(batch):
+            inputs = torch.cat([kept[source], x[rows].unflatten(1, (sides, heads, -1))])
             out[rows] = (inputs.flatten(1).unfold(0, earlier + 1, 1) * conv.weight.T).sum(2)
             kept[page] = inputs[-earlier:]
             if snapshot >= 0:
@@ -69,11 +70,30 @@ class ReferenceSSM(SSMKernels):
         return gated * torch.rsqrt(sums / norm.group_size + norm.eps) * norm.weight
 
 
-def _sequences(batch: ForwardBatch) -> Iterator[tuple[slice, int, int, int]]:
-    """For each sequence: its rows, its state's page, its snapshot's page, and the rows before the snapshot."""
+class _Run(NamedTuple):
+    """Rows of one sequence that take its state from one page to another, which may be the same."""
+
+    rows: slice
+    source_page: int
+    target_page: int
+    snapshot_page: int  # or -1
+    snapshot_rows: int
+
+
+def _runs(batch: ForwardBatch) -> Iterator[_Run]:
+    """A run for each sequence, or for each row of a sequence that has drafts."""
     starts = batch.query_start_loc.tolist()
+    draft_pages = batch.draft_state_pages.tolist()
     columns = (batch.state_pages.tolist(), batch.snapshot_pages.tolist(), batch.snapshot_rows.tolist())
-    return zip(map(slice, starts, starts[1:]), *columns, strict=True)
+    for start, stop, page, snapshot_page, snapshot_rows in zip(starts[:-1], starts[1:], *columns, strict=True):
+        if draft_pages[stop - 1] < 0:
+            yield _Run(slice(start, stop), page, page, snapshot_page, snapshot_rows)
+            continue
+        source_page = page
+        for row, target_page in enumerate([page, *draft_pages[start + 1 : stop]], start):
+            is_snapshot = row + 1 == start + snapshot_rows
+            yield _Run(slice(row, row + 1), source_page, target_page, snapshot_page if is_snapshot else -1, 1)
+            source_page = target_page
 
 
 def _by_head(values: Tensor, keys: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -95,10 +115,10 @@ def _scan(
 ) -> Tensor:
     """The recurrence as matrix products, a chunk at a time. Without `betas`, `v` is the update itself."""
     out = torch.empty_like(v)
-    for rows, page, snapshot, snapshot_row in _sequences(batch):
+    for rows, source, page, snapshot, snapshot_row in _runs(batch):
         for start in range(rows.start, rows.stop, SCAN_CHUNK):
             chunk = slice(start, min(rows.stop, start + SCAN_CHUNK))
-            matrix = matrices[page]
+            matrix = matrices[source if start == rows.start else page]
             queries = q[:, chunk]
             keys = k[:, chunk]
             updates = v[:, chunk]

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 from itertools import accumulate, islice
+from itertools import count as count_from
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ Sequences = list[tuple[int, int]]
 """For each sequence, its new tokens and its length with them. Those that decode come first, as in a real step."""
 
 PADDING = (1, 0)  # a row of a CUDA graph's batch that holds no sequence
+
+VERIFYING: Sequences = [(4, 9), (1, 5), (2, 7), PADDING]
+"""A step with drafts, for the recurrent kernels."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +78,9 @@ class CheckStep:
 
     @property
     def num_state_pages(self) -> int:
-        """Of recurrent state: one for each sequence, one for each snapshot, and one that nothing may write to."""
-        return 1 + len(self.sequences) + sum(new > 1 for new, _ in self.sequences)
+        """Of recurrent state: one for each sequence, snapshot and draft, and one that nothing may write to."""
+        num_drafts = int((self.host_batch.draft_state_pages >= 0).sum())
+        return 1 + len(self.sequences) + sum(new > 1 for new, _ in self.sequences) + num_drafts
 
     def real(self, rows: Tensor) -> Tensor:
         """The rows that are not padding, in float32."""
@@ -87,12 +92,18 @@ class CheckStep:
 
 
 def make_step(
-    sequences: Sequences, page_size: int, pool_pages: int, device: torch.device, own_pages: bool = False
+    sequences: Sequences,
+    page_size: int,
+    pool_pages: int,
+    device: torch.device,
+    own_pages: bool = False,
+    drafts: bool = False,
 ) -> CheckStep:
     """Padding must come last. To keep the pool small, sequences read the same pages, each in an order of its own.
 
     Rows write to slots of their own, which have nothing to do with those page tables. With `own_pages`, no page is
     shared, and a row writes where its sequence's table says, for kernels that read what they have written.
+    With `drafts`, each new token of a sequence but its first is a draft.
     """
     shuffle = random.Random(0)
     real = [sequence for sequence in sequences if sequence != PADDING]
@@ -107,8 +118,9 @@ def make_step(
         tables = [shuffle.sample(range(pool_pages), count) for count in page_counts]
         slots = shuffle.sample(range(pool_pages * page_size), len(positions))
     states = list(range(len(real), 0, -1))
-    free_pages = iter(range(len(sequences) + 1, 2 * len(sequences) + 1))
+    free_pages = count_from(len(sequences) + 1)
     snapshots = [next(free_pages) if new > 1 else -1 for new, _ in real]
+    draft_pages = [next(free_pages) if drafts and row else -1 for new, _ in real for row in range(new)]
 
     def columns(padding: int) -> dict[str, list[int]]:
         counts = [new for new, _ in real] + [1] * padding
@@ -127,7 +139,7 @@ def make_step(
             "state_pages": states + [-1] * padding,
             "snapshot_pages": snapshots + [-1] * padding,
             "snapshot_rows": [max(1, count - 2) for count in counts],
-            "draft_state_pages": [-1] * starts[-1],
+            "draft_state_pages": draft_pages + [-1] * padding,
             **paging,
             **{f"window_{name}": column for name, column in paging.items()},
         }

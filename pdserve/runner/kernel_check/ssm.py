@@ -1,12 +1,14 @@
-"""The checks of Mamba-2 and the gated delta net. Each compares the output, the new state and the snapshots."""
+"""The checks of Mamba-2 and the gated delta net. Each compares the output and all state, with drafts and without."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 
 from torch import Tensor
 
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm, SSMKernels
+from pdserve.runner.kernel_check.batches import VERIFYING, make_step
 from pdserve.runner.kernel_check.checker import CheckGroup, checks
 
 
@@ -83,7 +85,8 @@ class SSMChecks(CheckGroup, SSMKernels):
         state: Tensor,
     ) -> Tensor:
         checker = self.checker
-        for step in checker.steps(checker.sizes.recurrent):
+        verifying = make_step(VERIFYING, checker.page_size, checker.pool_pages, checker.device, drafts=True)
+        for step in chain([verifying], checker.steps(checker.sizes.recurrent)):
             inputs = [checker.like(x, step.rows) for x in examples]
             pages = checker.like(state, step.num_state_pages)
             expected_state = pages.clone()

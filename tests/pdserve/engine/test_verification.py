@@ -9,7 +9,7 @@ from tests.support.needs import cases
 from tests.support.speculation import know_answers
 
 PROMPTS = [prompt(length) for length in (1, 7, 8, 17, 48, 100)]
-KINDS = ["mistral", "gemma3_text", "deepseek_v32"]
+KINDS = ["mistral", "gemma3_text", "deepseek_v32", "nemotron_h", "qwen3_next"]
 SMALL = {"max_total_tokens": 320, "page_size": 4, "chunked_prefill_size": 48, "max_mamba_cache_size": 40}
 
 

@@ -16,6 +16,7 @@ from pdserve.kernels.cpu.ssm import CpuSSM
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.reference.ssm import ReferenceSSM
 from pdserve.kernels.ssm import SCAN_CHUNK, ConvWeight, DecayParams, GatedNorm
+from tests.support.needs import cases
 
 reference = ReferenceSSM()
 few = settings(max_examples=25)
@@ -59,6 +60,34 @@ def dirty_pages(runs, heads, sides, dim):
     pages = torch.randn(2 * len(runs) + 1, heads, sides, 1, dim)
     pages[::2] = torch.nan
     return pages
+
+
+VERIFYING = [(5, 1), (1, 1), (3, 2), (2, 0), (4, 4), (2, 2)]
+WITH_DRAFTS = [0, 3, 4]  # of those sequences. The others decode, or have part of a prompt.
+
+
+def assert_drafts_give_the_bits_of_decoding(run, pages, runs=VERIFYING, with_drafts=WITH_DRAFTS):
+    """`run(rows, pages, batch)` calls a kernel on these rows of its inputs, and `pages` are `dirty_pages(runs)`."""
+    batch = batch_of(runs)
+    starts = batch.query_start_loc.tolist()
+    drafts = [row for index in with_drafts for row in range(starts[index] + 1, starts[index + 1])]
+    batch.draft_state_pages[drafts] = torch.arange(len(drafts), dtype=torch.int32).flip(0) + len(pages)
+    pages = torch.cat([pages, pages[:1].expand(len(drafts), -1, -1, -1, -1)])
+    expected_pages, expected = pages.clone(), []
+    for index, (rows, taken) in enumerate(runs):
+        start, page = starts[index], batch.state_pages[index : index + 1]
+        if index not in with_drafts:
+            alone = batch_of([(rows, taken)])._replace(state_pages=page, snapshot_pages=batch.snapshot_pages[[index]])
+            expected.append(run(slice(start, start + rows), expected_pages, alone))
+            continue
+        decoding = expected_pages.clone()
+        for row in range(start, start + rows):
+            expected.append(run(slice(row, row + 1), decoding, batch_of([(1, 0)])._replace(state_pages=page)))
+            expected_pages[int(page if row == start else batch.draft_state_pages[row])] = decoding[int(page)]
+            if row + 1 == start + taken:
+                expected_pages[int(batch.snapshot_pages[index])] = decoding[int(page)]
+    actual = run(slice(None), pages, batch)
+    torch.testing.assert_close((actual, pages), (torch.cat(expected), expected_pages), atol=0, rtol=0, equal_nan=True)
 
 
 def tokens(batch):
@@ -161,6 +190,31 @@ def test_no_bit_of_a_scan_depends_on_other_sequences_threads_or_snapshots(varian
         assert torch.equal(kept[page], pages[page])
 
 
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(7, 9), (128, 64)])
+@pytest.mark.parametrize("delta", [False, True])
+def test_drafts_take_a_recurrence_through_the_bits_of_decoding(kernels, delta, key_dim, value_dim):
+    scan = Scan(delta, VERIFYING, key_dim=key_dim, value_dim=value_dim)
+
+    def run(rows, pages, batch):
+        inputs = (scan.values[rows], scan.keys[rows], scan.steps[rows], scan.decay)
+        if delta:
+            return kernels.ssm.gated_delta(*inputs, pages, batch)
+        return kernels.ssm.mamba(*inputs, scan.skip, pages, batch)
+
+    assert_drafts_give_the_bits_of_decoding(run, scan.pages)
+
+
+@pytest.mark.parametrize("num_taps", [2, 4])
+def test_drafts_take_a_convolution_through_the_bits_of_decoding(kernels, num_taps):
+    torch.manual_seed(0)
+    x = torch.randn(sum(rows for rows, _ in VERIFYING), 3 * 2 * 13)
+    taps = ConvWeight(torch.randn(num_taps, x.shape[1]), torch.randn(x.shape[1]))
+    assert_drafts_give_the_bits_of_decoding(
+        lambda rows, tails, batch: kernels.ssm.causal_conv1d(x[rows], taps, tails, batch),
+        dirty_pages(VERIFYING, 3, 2, (num_taps - 1) * 13),
+    )
+
+
 def test_the_references_convolution_keeps_each_heads_inputs_oldest_first():
     torch.manual_seed(0)
     batch, tails = batch_of(EDGES), dirty_pages(EDGES, 3, 2, 3 * 5)
@@ -219,5 +273,18 @@ METHODS = {  # by the name that the start-up check reports
 def test_a_kernel_that_computes_wrongly_is_caught_at_start_up(monkeypatch, kernel):
     right = getattr(CpuSSM, METHODS[kernel])
     monkeypatch.setattr(CpuSSM, METHODS[kernel], lambda *arguments: right(*arguments) * 1.02)
+    with pytest.raises(StartupError, match=f"`{kernel}` disagrees"):
+        choose_kernels("cpu", 1, torch.bfloat16, torch.float16)
+
+
+@pytest.mark.parametrize("kernel", cases("convolve", rest=["mamba", "delta"]))
+def test_a_kernel_that_ignores_drafts_is_caught_at_start_up(monkeypatch, kernel):
+    right = getattr(CpuSSM, METHODS[kernel])
+
+    def wrong(*arguments):
+        *given, batch = arguments
+        return right(*given, batch._replace(draft_state_pages=torch.full_like(batch.draft_state_pages, -1)))
+
+    monkeypatch.setattr(CpuSSM, METHODS[kernel], wrong)
     with pytest.raises(StartupError, match=f"`{kernel}` disagrees"):
         choose_kernels("cpu", 1, torch.bfloat16, torch.float16)

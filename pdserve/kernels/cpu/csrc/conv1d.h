@@ -59,7 +59,10 @@ struct Convolve {
   void finish(i64 sequence) const {
     if (sequences.snapshots[sequence] >= 0)
       keep(sequence, sequences.snapshots[sequence], sequences.snapshot_rows[sequence]);
-    keep(sequence, sequences.states[sequence], sequences.rows(sequence));
+    if (!sequences.has_drafts(sequence)) return keep(sequence, sequences.states[sequence], sequences.rows(sequence));
+    // The sequence's own page comes last, since the others read the tail that it holds.
+    for (i64 token = sequences.rows(sequence) - 1; token >= 0; token--)
+      keep(sequence, sequences.page_after(sequence, token), token + 1);
   }
 };
 

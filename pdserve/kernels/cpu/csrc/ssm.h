@@ -21,9 +21,19 @@ inline float sum_of_squares(const float* x, i64 width) {
 struct Sequences {
   const i64* count;
   const int32_t *starts, *states, *snapshots, *snapshot_rows;
+  const int32_t* draft_states;  // for each row
 
   i64 rows() const { return *count ? starts[*count] : 0; }
   i64 rows(i64 sequence) const { return starts[sequence + 1] - starts[sequence]; }
+  bool has_drafts(i64 sequence) const { return draft_states[starts[sequence + 1] - 1] >= 0; }
+
+  // Drafts go a token at a time, as decoding does, since a scan adds in another order.
+  bool takes_scan(i64 sequence) const { return rows(sequence) > 1 && !has_drafts(sequence); }
+
+  // Of a sequence that goes a token at a time: the page that gets the state after a new token, counted from 0.
+  i64 page_after(i64 sequence, i64 token) const {
+    return token ? draft_states[starts[sequence] + token] : states[sequence];
+  }
 };
 
 struct Recurrence {

@@ -204,21 +204,25 @@ EXPORT void pd_scan(Threads& threads, const Recurrence& op) {
   const Sequences& all = op.sequences;
   const i64 count = *all.count, bytes = op.key_dim * op.value_dim * sizeof(float);
   if (count == 0) return;
-  if (all.rows() > count) {
+  i64 stepped_rows = 0;
+  for (i64 sequence = 0; sequence < count; sequence++)
+    if (!all.takes_scan(sequence)) stepped_rows += all.rows(sequence);
+  if (stepped_rows < all.rows()) {
     // The heads of a task share the keys' scores, and their matrices stay in the second-level cache.
     const i64 fitting = std::clamp<i64>((256 << 10) / bytes, 2, 8);
     const i64 wanted = round_up(op.groups * ceil_div(op.share(), fitting), 2 * threads.count());
     const i64 parts = op.groups * std::min(op.share(), ceil_div(wanted, op.groups));
     threads.run(count * parts, [&](i64 task) {
       const i64 sequence = task / parts, part = task % parts;
-      if (all.rows(sequence) > 1) Scan(op, sequence, cut(op.heads, parts, part), cut(op.heads, parts, part + 1)).run();
+      if (all.takes_scan(sequence))
+        Scan(op, sequence, cut(op.heads, parts, part), cut(op.heads, parts, part + 1)).run();
     });
   }
   // Long runs of heads, since fetching ahead starts anew with each.
-  const i64 runs = std::clamp<i64>(count * op.heads * bytes >> 17, 1, 8 * threads.count());
+  const i64 runs = std::clamp<i64>(stepped_rows * op.heads * bytes >> 17, 1, 8 * threads.count());
   const i64 parts = std::min(op.heads, ceil_div(runs, count));
   threads.run(count * parts, [&](i64 task) {
     const i64 sequence = task / parts, part = task % parts;
-    if (all.rows(sequence) == 1) Step(op, sequence).run(cut(op.heads, parts, part), cut(op.heads, parts, part + 1));
+    if (!all.takes_scan(sequence)) Step(op, sequence).run(cut(op.heads, parts, part), cut(op.heads, parts, part + 1));
   });
 }

@@ -30,7 +30,8 @@ def causal_conv1d(
         count = tokens // rows + num_seqs
     _convolve[count, cdiv(width, columns)](
         *(x, conv.weight, conv.bias, conv_state, out),
-        *(batch.query_start_loc, batch.state_pages, batch.snapshot_pages, batch.snapshot_rows, num_seqs),
+        *(batch.query_start_loc, batch.state_pages, batch.snapshot_pages, batch.snapshot_rows),
+        *(batch.draft_state_pages, num_seqs),
         HEADS=heads,
         SIDES=sides,
         DIM=width // (heads * sides),
@@ -86,6 +87,7 @@ def _convolve(
     state_pages: Pointer,
     snapshot_pages: Pointer,
     snapshot_rows: Pointer,
+    draft_state_pages: Pointer,
     num_seqs: Value,
     HEADS: constexpr,
     SIDES: constexpr,
@@ -130,7 +132,15 @@ def _convolve(
         opening = _filter(x + origin, tail, weight, bias, leading, columns, due & (page >= 0), WIDTH, DIM, EARLIER)
         back = tl.arange(0, TAIL)[:, None] - EARLIER
         kept = (back < 0) & inside & (page >= 0)
-        latest = _inputs(x + origin, tail, count + back, kept, WIDTH, DIM)
+        own_rows = count  # after which the sequence's own page gets the tail
+        if ROWS > 1:
+            if tl.load(draft_state_pages + start + count - 1, count > 1, -1) >= 0:
+                for row in range(1, count):
+                    draft_page = tl.load(draft_state_pages + start + row).to(tl.int64)
+                    drafted = _inputs(x + origin, tail, row + 1 + back, kept, WIDTH, DIM)
+                    tl.store(ends + draft_page * (EARLIER * WIDTH) + back * DIM, drafted, kept)
+                own_rows = 1
+        latest = _inputs(x + origin, tail, own_rows + back, kept, WIDTH, DIM)
         if snapshot >= 0:
             taken = _inputs(x + origin, tail, tl.load(snapshot_rows + sequence) + back, kept, WIDTH, DIM)
             tl.store(ends + snapshot * (EARLIER * WIDTH) + back * DIM, taken, kept)

@@ -1,4 +1,7 @@
-"""Mamba-2 and the gated delta net, for sequences of one token: a matrix is read once and written once, in float32."""
+"""Mamba-2 and the gated delta net, a token at a time, in float32.
+
+A matrix is read once. It stays in registers while a sequence's drafts pass, and is written once after each token.
+"""
 
 from typing import NamedTuple
 
@@ -12,7 +15,7 @@ from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.ssm import DecayParams
 
-PER_SEQUENCE = ("query_start_loc", "state_pages", "snapshot_pages", "snapshot_rows")
+PER_SEQUENCE = ("query_start_loc", "state_pages", "snapshot_pages", "snapshot_rows", "draft_state_pages")
 """A batch's vectors may be slices of one buffer, whose alignment changes from step to step."""
 
 
@@ -41,14 +44,15 @@ class SSMInputs(NamedTuple):
 
 
 def decode_step(target: GpuTarget, ssm: SSMInputs, batch: ForwardBatch, out: Tensor) -> None:
-    """Advances the sequences that have one new token, and leaves the others alone."""
+    """Advances the sequences that have one new token or have drafts, and leaves the others alone."""
     heads, groups, key, value = ssm.sizes
     depth = next_power_of_2(key)
     columns = min(next_power_of_2(value), 32)
     span = min(next_power_of_2(heads), cdiv(4096, depth * columns))
     _decode_step[cdiv(heads, span) * cdiv(value, columns), len(batch.state_pages)](
         *(ssm.values, ssm.keys, *ssm.dt_arguments, ssm.skip, ssm.state, out),
-        *(batch.query_start_loc, batch.state_pages, batch.snapshot_pages),
+        *(batch.query_start_loc, batch.state_pages, batch.snapshot_pages, batch.snapshot_rows),
+        batch.draft_state_pages,
         *(heads, groups, key, value),
         SPAN=span,
         DEPTH=depth,
@@ -56,6 +60,15 @@ def decode_step(target: GpuTarget, ssm: SSMInputs, batch: ForwardBatch, out: Ten
         num_warps=8 if depth * columns > 4096 else 4,
         **target.pdl_options,
     )
+
+
+@triton.jit
+def takes_scan(query_start_loc: Pointer, state_pages: Pointer, draft_state_pages: Pointer, sequence: Value) -> Value:
+    """Whether a sequence has several new tokens, and is neither padding nor has drafts."""
+    stop = tl.load(query_start_loc + sequence + 1)
+    has_several = stop - tl.load(query_start_loc + sequence) > 1
+    has_no_drafts = tl.load(draft_state_pages + stop - 1, has_several, -1) < 0
+    return has_several & has_no_drafts & (tl.load(state_pages + sequence) >= 0)
 
 
 @triton.jit
@@ -89,6 +102,8 @@ def _decode_step(
     query_start_loc: Pointer,
     state_pages: Pointer,
     snapshot_pages: Pointer,
+    snapshot_rows: Pointer,
+    draft_state_pages: Pointer,
     HEADS: constexpr,
     GROUPS: constexpr,
     KEY: constexpr,
@@ -101,13 +116,15 @@ def _decode_step(
     """A program has some columns of the matrices of SPAN heads. Tiles are (head, key, value)."""
     TILES: constexpr = (VALUE + COLUMNS - 1) // COLUMNS
     sequence = tl.program_id(1)
-    row = tl.load(query_start_loc + sequence).to(tl.int64)
+    start = tl.load(query_start_loc + sequence)
     stop = tl.load(query_start_loc + sequence + 1)
     page = tl.load(state_pages + sequence).to(tl.int64)
     snapshot = tl.load(snapshot_pages + sequence).to(tl.int64)
+    snapshot_row = start + tl.load(snapshot_rows + sequence) - 1
+    is_scanned = takes_scan(query_start_loc, state_pages, draft_state_pages, sequence)
     await_inputs(PDL)
     release_next(PDL)
-    if stop - row != 1:
+    if is_scanned:
         return
     head = tl.program_id(0) // TILES * SPAN + tl.arange(0, SPAN)[:, None]
     depth = tl.arange(0, DEPTH)[None, :]
@@ -119,26 +136,29 @@ def _decode_step(
     kept = in_key[:, :, None] & in_value[:, None, :] & (page >= 0)
     matrix = tl.load(cells + page * (HEADS * KEY * VALUE), kept, 0.0)
 
-    own = keys + row * (2 * GROUPS * KEY) + head // (HEADS // GROUPS) * KEY + depth
-    k = tl.load(own, in_key, 0.0).to(tl.float32)
-    q = tl.load(own + GROUPS * KEY, in_key, 0.0).to(tl.float32)
-    place = (row * HEADS + head) * VALUE + columns
-    v = tl.load(values + place, in_value, 0.0).to(tl.float32)
-    dt += row * (2 * HEADS if skip is None else HEADS) + head
-    step = step_size(tl.load(dt, real, 0.0).to(tl.float32) + tl.load(biases + head, real, 0.0), low, high)
-    matrix *= tl.exp(-tl.load(rates + head, real, 0.0) * step)[:, :, None]
-    if skip is None:
-        beta = sigmoid(tl.load(dt + HEADS, real, 0.0).to(tl.float32))
-        k *= inverse_length(k)[:, None]
-        q *= inverse_length(q)[:, None] * KEY**-0.5
-        update = beta * (v - tl.sum(matrix * k[:, :, None], 1))
-        passed = 0.0
-    else:
-        update = step * v
-        passed = tl.load(skip + head, real, 0.0) * v
-    matrix += k[:, :, None] * update[:, None, :]
-    tl.debug_barrier()  # several threads hold each cell of a small tile
-    tl.store(cells + page * (HEADS * KEY * VALUE), matrix, kept)
-    if snapshot >= 0:
-        tl.store(cells + snapshot * (HEADS * KEY * VALUE), matrix, kept)
-    tl.store(out + place, downcast(tl.sum(matrix * q[:, :, None], 1) + passed, out), in_value)
+    for token in range(stop - start):
+        row = (start + token).to(tl.int64)
+        own = keys + row * (2 * GROUPS * KEY) + head // (HEADS // GROUPS) * KEY + depth
+        k = tl.load(own, in_key, 0.0).to(tl.float32)
+        q = tl.load(own + GROUPS * KEY, in_key, 0.0).to(tl.float32)
+        place = (row * HEADS + head) * VALUE + columns
+        v = tl.load(values + place, in_value, 0.0).to(tl.float32)
+        own_dt = dt + row * (2 * HEADS if skip is None else HEADS) + head
+        step = step_size(tl.load(own_dt, real, 0.0).to(tl.float32) + tl.load(biases + head, real, 0.0), low, high)
+        target_page = tl.where(token == 0, page, tl.load(draft_state_pages + row))
+        matrix *= tl.exp(-tl.load(rates + head, real, 0.0) * step)[:, :, None]
+        if skip is None:
+            beta = sigmoid(tl.load(own_dt + HEADS, real, 0.0).to(tl.float32))
+            k *= inverse_length(k)[:, None]
+            q *= inverse_length(q)[:, None] * KEY**-0.5
+            update = beta * (v - tl.sum(matrix * k[:, :, None], 1))
+            passed = 0.0
+        else:
+            update = step * v
+            passed = tl.load(skip + head, real, 0.0) * v
+        matrix += k[:, :, None] * update[:, None, :]
+        tl.debug_barrier()  # several threads hold each cell of a small tile
+        tl.store(cells + target_page * (HEADS * KEY * VALUE), matrix, kept)
+        if (snapshot >= 0) & (row == snapshot_row):
+            tl.store(cells + snapshot * (HEADS * KEY * VALUE), matrix, kept)
+        tl.store(out + place, downcast(tl.sum(matrix * q[:, :, None], 1) + passed, out), in_value)

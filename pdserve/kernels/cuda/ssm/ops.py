@@ -54,12 +54,11 @@ class TritonSSM(SSMKernels):
         return out
 
     def _recur(self, inputs: SSMInputs, batch: ForwardBatch) -> Tensor:
-        """Runs a recurrence. A sequence of one token takes the same kernel, and gives the same bits, in any batch."""
+        """Runs a recurrence. A decode takes the same kernel, and gives the same bits, in any batch and with drafts."""
         out = torch.empty_like(inputs.values, dtype=self.dtype)
         rows = len(out)
-        num_seqs = len(batch.state_pages)
-        if rows > num_seqs:
+        if rows > len(batch.state_pages):
             chunked_scan(self.target, inputs, batch, out)
-        if rows == 1 or num_seqs > 1:
+        if rows:
             decode_step(self.target, inputs, batch, out)
         return out

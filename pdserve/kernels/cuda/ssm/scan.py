@@ -18,7 +18,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from pdserve.kernels.cuda.common import Pointer, Value, dot, downcast, find_block, sigmoid
-from pdserve.kernels.cuda.ssm.decode import PER_SEQUENCE, SSMInputs, inverse_length, step_size
+from pdserve.kernels.cuda.ssm.decode import PER_SEQUENCE, SSMInputs, inverse_length, step_size, takes_scan
 from pdserve.kernels.cuda.target import GpuTarget, cdiv, next_power_of_2
 from pdserve.kernels.forward_batch import ForwardBatch
 
@@ -26,7 +26,7 @@ CARRIED, ADDED, ASKED, PROBED = (constexpr(index) for index in range(4))
 
 
 def chunked_scan(target: GpuTarget, ssm: SSMInputs, batch: ForwardBatch, out: Tensor) -> None:
-    """Advances the sequences that have several new tokens, and leaves the others alone."""
+    """Advances the sequences that have several new tokens and no drafts, and leaves the others alone."""
     heads, groups, key, value = sizes = ssm.sizes
     tokens = len(out)
     num_seqs = len(batch.state_pages)
@@ -58,8 +58,10 @@ def chunked_scan(target: GpuTarget, ssm: SSMInputs, batch: ForwardBatch, out: Te
         solvers,
         factors,
         batch.query_start_loc,
+        batch.state_pages,
         batch.snapshot_pages,
         batch.snapshot_rows,
+        batch.draft_state_pages,
         tokens,
         num_seqs,
         *sizes,
@@ -81,7 +83,7 @@ def chunked_scan(target: GpuTarget, ssm: SSMInputs, batch: ForwardBatch, out: Te
     # Programs take sequences in turns: most of a mixed batch's have one token, and are not worth a program.
     programs = heads * cdiv(value, columns)
     _walk[programs, min(num_seqs, cdiv(8 * target.num_sms, programs))](
-        values, keys, ssm.state, batch.state_pages, out, *shared, chunk, depth, columns, num_stages=stages
+        values, keys, ssm.state, out, *shared, chunk, depth, columns, num_stages=stages
     )
 
 
@@ -147,8 +149,10 @@ def _prepare(
     solvers: Pointer,
     factors: Pointer,
     query_start_loc: Pointer,
+    state_pages: Pointer,
     snapshot_pages: Pointer,
     snapshot_rows: Pointer,
+    draft_state_pages: Pointer,
     tokens: Value,
     num_seqs: Value,
     HEADS: constexpr,
@@ -163,7 +167,7 @@ def _prepare(
     """A program has the same chunk of both parts of a sequence, for SPAN heads of one group."""
     sequence, offset = find_block(query_start_loc, num_seqs, tl.program_id(0), CHUNK)
     start, cut, stop = _parts(query_start_loc, snapshot_pages, snapshot_rows, sequence)
-    if stop - start == 1:
+    if not takes_scan(query_start_loc, state_pages, draft_state_pages, sequence):
         return
     index = tl.arange(0, CHUNK)
     depth = tl.arange(0, DEPTH)[None, :]
@@ -214,14 +218,15 @@ def _walk(
     values: Pointer,
     keys: Pointer,
     state: Pointer,
-    state_pages: Pointer,
     out: Pointer,
     mixers: Pointer,
     solvers: Pointer,
     factors: Pointer,
     query_start_loc: Pointer,
+    state_pages: Pointer,
     snapshot_pages: Pointer,
     snapshot_rows: Pointer,
+    draft_state_pages: Pointer,
     tokens: Value,
     num_seqs: Value,
     HEADS: constexpr,
@@ -243,7 +248,7 @@ def _walk(
     factors += head.to(tl.int64) * 4 * tokens
     for sequence in range(tl.program_id(1), num_seqs, tl.num_programs(1)):
         start, cut, stop = _parts(query_start_loc, snapshot_pages, snapshot_rows, sequence)
-        if stop - start > 1:
+        if takes_scan(query_start_loc, state_pages, draft_state_pages, sequence):
             page = tl.load(state_pages + sequence).to(tl.int64)
             snapshot = tl.load(snapshot_pages + sequence).to(tl.int64)
             matrix = tl.load(state + page * (HEADS * KEY * VALUE) + cells, kept, 0.0)

@@ -10,7 +10,7 @@ from pdserve.kernels.cuda.ssm.ops import TritonSSM
 from pdserve.kernels.cuda.target import GpuTarget
 from pdserve.kernels.reference.ssm import ReferenceSSM
 from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm
-from tests.pdserve.kernels.test_ssm import batch_of, dirty_pages
+from tests.pdserve.kernels.test_ssm import assert_drafts_give_the_bits_of_decoding, batch_of, dirty_pages
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.needs import cases
 from tests.support.to_device import copy_to_device
@@ -147,6 +147,29 @@ def test_padding_writes_no_page_and_gives_finite_rows(kind):
     changed = (pages.view(torch.int32) != before.view(torch.int32)).flatten(1).any(1)
     assert changed.nonzero().flatten().tolist() == [3, 4]
     assert out[::2].isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["causal_conv1d", "mamba", "gated_delta"])
+def test_padding_of_several_rows_writes_no_page_either(kind):
+    *given, pages, batch = (copy_to_device(value) for value in inputs(kind, [(3, 0)]))
+    batch.state_pages[:] = -1
+    before = pages.clone()
+    out = getattr(TritonSSM(target, F32), kind)(*given, pages[2:], batch)  # page -1 is the one with numbers
+    assert torch.equal(pages.view(torch.int32), before.view(torch.int32))
+    assert out.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["causal_conv1d", "mamba", "gated_delta"])
+def test_drafts_give_the_bits_of_decoding(kind):
+    runs = [(4, 2), (1, 1), (2, 1), (2, 0)]
+    *given, pages, _ = (copy_to_device(value) for value in inputs(kind, runs))
+    num_by_row = 1 if kind == "causal_conv1d" else 3
+
+    def run(rows, pages, batch):
+        by_row = [tensor[rows] for tensor in given[:num_by_row]]
+        return getattr(TritonSSM(target, F32), kind)(*by_row, *given[num_by_row:], pages, copy_to_device(batch))
+
+    assert_drafts_give_the_bits_of_decoding(run, pages, runs, with_drafts=[0, 3])
 
 
 @on_gpu
