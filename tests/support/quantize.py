@@ -39,7 +39,7 @@ def write_quantized(folder, name, *, kv_scales=None, also=(), formats=None):
     settings, quantize, multiple, declared_in = (formats or FORMATS)[name]
     quantized = shutil.copytree(folder, folder.with_name(f"{folder.name}-{name}"))
     dequantized = shutil.copytree(folder, folder.with_name(f"{folder.name}-{name}-dequantized"))
-    is_gpt2 = json.loads((folder / "config.json").read_text())["model_type"] == "gpt2"
+    is_gpt2 = json.loads((folder / "config.json").read_text()).get("model_type") == "gpt2"
     transposes = is_gpt2 and settings.get("quant_method") in ("awq", "gptq")
     stored, plain = {}, {}
     torch.manual_seed(0)

@@ -1,7 +1,7 @@
 """Reads a draft head's config, and refuses a head that does not fit its target. It needs no weights, and no torch."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -41,6 +41,8 @@ class Eagle3Config(msgspec.Struct, frozen=True):
     num_hidden_layers: Size = 1
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window: int | None = None  # only for the layers that `layer_types` gives one
     rms_norm_eps: float = 1e-6
     max_position_embeddings: Size = 2048  # RoPE's scalings read it. The head drafts beyond it too.
     tie_word_embeddings: bool = False
@@ -112,6 +114,8 @@ def read_eagle3_config(folder: Path, target_config: dict[str, Any]) -> Eagle3Con
         config = msgspec.convert(fields, Eagle3Config)
     except msgspec.ValidationError as error:
         raise StartupError(f"{folder / 'config.json'} is not a valid config of an EAGLE-3 head: {error}") from error
+    if config.layer_types and len(config.layer_types) < config.num_hidden_layers:
+        raise StartupError(f"layer_types has {len(config.layer_types)} entries for {config.num_hidden_layers} layers")
 
     target_hidden_size = target_config.get("n_embd") or target_config["hidden_size"]
     _check_fits(folder, "hidden_size", config.target_hidden_size or config.hidden_size, target_hidden_size)
@@ -151,8 +155,6 @@ def _check_is_eagle3(folder: Path, fields: dict[str, Any]) -> None:
     for field, only in FIXED_FIELDS.items():
         if fields.get(field, only) != only:
             raise StartupError(f"{field} {fields[field]!r} is not supported for an EAGLE-3 head; {only!r} is")
-    if "sliding_attention" in str(fields.get("layer_types")):
-        raise StartupError("sliding_attention in layer_types is not supported for an EAGLE-3 head")
 
 
 def _feature_layers(written: dict[str, Any], eagle: dict[str, Any], num_target_layers: int) -> list[int]:

@@ -16,7 +16,7 @@ from pdserve.layers.embedding import Embedding, LMHead, VocabShard
 from pdserve.layers.heads import Eagle3Head
 from pdserve.layers.rope import RotaryEmbedding
 from pdserve.models.builders.dense import build_attention, build_mlp, build_rope
-from pdserve.models.builders.hf_config import head_dim
+from pdserve.models.builders.hf_config import head_dim, sliding_window
 from pdserve.models.builders.weights import WeightLoader
 from pdserve.models.drafters.configs import Eagle3Config, not_eagle3
 from pdserve.models.drafters.pickled import pickled_tensors
@@ -40,11 +40,12 @@ HIDDEN_NORM = "layers.0.hidden_norm"
 
 def open_checkpoint(folder: Path, config: Eagle3Config, *, fp8_cache: bool) -> Checkpoint:
     """The head's tensors, under the names that `speculators` gives them. Any that would go unused is refused."""
-    has_safetensors = (folder / WEIGHTS).exists() or (folder / INDEX).exists()
-    if has_safetensors or not (folder / PICKLED_WEIGHTS).exists():
+    if (folder / WEIGHTS).exists() or (folder / INDEX).exists():
         stored = text_model_tensors(folder)
-    else:
+    elif (folder / PICKLED_WEIGHTS).exists():
         stored = pickled_tensors(folder / PICKLED_WEIGHTS)
+    else:
+        raise StartupError(f"{folder} has none of {WEIGHTS}, {INDEX} and {PICKLED_WEIGHTS}")
     tensors = {_usual_name(name): tensor for name, tensor in stored.items() if not FOR_TRAINING.match(name)}
     checkpoint = Checkpoint(folder, tensors=tensors, fp8_cache=fp8_cache)
 
@@ -129,6 +130,7 @@ def _build_layer(
         f"{prefix}.self_attn",
         rope,
         input_size=hidden_size if index else 2 * hidden_size,
+        window=sliding_window(config, index) if config.layer_types else None,
         bias=has("self_attn.q_proj.bias"),
         out_bias=has("self_attn.o_proj.bias"),
         qk_norms=qk_norms,
