@@ -10,6 +10,7 @@ from pdserve.ipc.messages import Cancel, Reject
 from pdserve.ipc.request import EngineRequest, Room
 from pdserve.sampling.params import SamplingParams
 from tests.support.simulation.connection import Connection
+from tests.support.simulation.drafter import SPECULATIONS
 from tests.support.simulation.leaks import leaks
 from tests.support.simulation.legs import Leg
 from tests.support.simulation.model import KINDS, VOCAB, components
@@ -33,6 +34,7 @@ class Simulation:
         self.timeout = self.world.random.choice([0.4, 10.0, PATIENT, PATIENT]) if faulty else PATIENT
         self._skew = self.world.random.choice([0.5, 2, 4])  # of prompt lengths, towards short ones
         self.components = components(self.world.random.choice(KINDS))
+        self.usual_speculation = self.world.random.choice(SPECULATIONS)  # that of most workers
         self.nodes, self.legs = {}, []
         self.number, self._incarnations, self.migration_legs = count().__next__, count(), []
         self._parted = set()  # pairs of addresses that could not always talk
@@ -88,6 +90,8 @@ class Simulation:
         local = node.role == "prefill" or counts["local_prefills"] or self.world.faults["swapped roles"]
         assert local or not counts["prefill_tokens"], "a decode worker computed a prompt"
         self.world.outcomes["preemptions"] += counts["preemptions"]
+        self.world.outcomes["drafts accepted"] += counts["spec_accepted_tokens"]
+        self.world.outcomes["drafts rejected"] += counts["spec_draft_tokens"] - counts["spec_accepted_tokens"]
         self.world.outcomes["failed checksums"] += counts["transfer_corruptions"]
 
     def _storm(self):

@@ -1,11 +1,14 @@
 """What a core may still hold when all is over: cached pages, and an empty record of each open session."""
 
+from pdserve.scheduler.speculation.model_proposer import ModelProposer
+
 
 def leaks(node):
     """The names of the things that a worker at rest still holds, and should not."""
     core = node.core
     scheduler, sender, receiver = core.scheduler, core.sender, core.receiver
-    allocators = core.ledger.values()
+    allocators = core.ledger.all_allocators.values()
+    proposer = scheduler.proposer
     load = core.load()
     sessions = {session for session in node.connections if session.is_open}
     unheard = node.world.faults["drop of Ask"] + node.world.faults["drop of Abort"]
@@ -23,6 +26,8 @@ def leaks(node):
         "writers": node.pool.writers or node.pool.sources or node.transfers,
         "sequences": scheduler.waiting or scheduler.running or scheduler.reserved or scheduler._by_request,
         "sequences to preempt": scheduler._to_preempt,
+        "drafting": scheduler._num_drafting_steps
+        or (isinstance(proposer, ModelProposer) and (proposer._acceptance or proposer._undrafted)),
         "pauses": core.has_pauses,
         "sender's requests": sender.requests or sender._migrations,
         "sender's attempts": sender.attempts

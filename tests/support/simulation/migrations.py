@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from pdserve.ipc.messages import Cancel, Pause
 from pdserve.ipc.request import MigrationSpec, Room
 from pdserve.state.layout import CacheGroup
+from tests.support.simulation.drafter import hidden_cells
 from tests.support.simulation.legs import Leg
 
 
@@ -103,11 +104,12 @@ class SimulatedMigration:
             _cancel(leg)
         if self._pause_id is not None and self._node.legs.pop(self._pause_id, None):
             self._node.handle_command(Cancel(self._pause_id))
-            # Recurrent state changes in place, and does not wait for a write whose attempt can no longer commit.
+            # Recurrent and hidden states change in place, and wait for no write whose attempt can no longer commit.
             for sequence in self._node.core.scheduler.sequences_of(self._leg.request.id):
                 table = sequence.page_tables.get(CacheGroup.RECURRENT)
-                for source in self._node.pool.sources.values() if table else ():
-                    source -= set(self._node.pool.page(CacheGroup.RECURRENT, *table.pages))
+                cells = self._node.pool.page(CacheGroup.RECURRENT, *table.pages) if table else []
+                for source in self._node.pool.sources.values():
+                    source -= {*cells, *hidden_cells(self._node.pool, sequence)}
         self._leg.migration = None
 
 

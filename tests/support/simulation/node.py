@@ -15,8 +15,10 @@ from pdserve.handover.protocol.actions import (
 from pdserve.ipc.messages import Cancel
 from pdserve.ipc.request import MigrationEvent, RequestFailed, TokenOutput
 from pdserve.sampling.params import SampledToken
+from pdserve.scheduler.speculation.settings import SpeculationSettings
 from pdserve.state.layout import StateLayout, pages_for
 from tests.support.simulation import model
+from tests.support.simulation.drafter import SPECULATIONS, GuessingProposer
 from tests.support.simulation.migrations import SimulatedMigration
 from tests.support.simulation.pool import VERIFY, Pool
 from tests.support.simulation.step import StepInFlight
@@ -39,9 +41,10 @@ class Node:
         pick = self.world.random.choice
         size, tokens = pick([2, 4, 5]), pick([1, 2]) * SMALLEST_POOL
         pages = tokens // size, min(tokens // size, pages_for(7 + 2 * 24, size) + 1), pick([2, 3, 12])
-        self.layout = StateLayout(
-            cluster.components, "float16", size, pages, pick([1, 1, 2]), pick([(0,), (0,), (0, 1)])
-        )
+        speculation = cluster.usual_speculation if self.world.roll() < 0.8 else pick(SPECULATIONS)
+        components = cluster.components + speculation.components
+        shape = pick([1, 1, 2]), pick([(0,), (0,), (0, 1)])
+        self.layout = StateLayout(components, "float16", size, pages, *shape, speculation.draft_layout(pages[0], pick))
         limits = {
             "vocab_size": model.VOCAB,
             "chunk_size": pick([9, 24]),
@@ -49,7 +52,11 @@ class Node:
             "timeout": cluster.timeout,
         }
         limits["headroom"] = pick([0, 2, 64])  # so that short answers are preempted
+        if speculation.algorithm != "none":
+            limits["speculation"] = SpeculationSettings(speculation.algorithm, pick([1, 3, 7]), pick([False, True]))
         self.core = EngineCore(self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
+        if speculation.algorithm == "NGRAM" and self.world.roll() < 0.7:
+            self.core.scheduler.proposer = GuessingProposer(limits["speculation"], self.world.random)
         self.pool = Pool(self.layout, self.core.scheduler, garbage=self.world.random.getrandbits(40))
         self.alive, self.wakes = True, 0.0
         self.legs = {}  # that have not ended, by request
@@ -158,20 +165,30 @@ class Node:
         ):
             self._steps_in_flight.append(flight := StepInFlight(self.pool, step))
             self._uncomputed.append(flight)
-            self.world.outcomes["steps that overlap"] += len(self._steps_in_flight) > 1
-            self.world.outcomes.update(["future tokens"] * len(step.future_tokens))
-            self.world.outcomes.update(f"copies in {cache_group.name}" for cache_group, _, _ in step.pages_to_copy)
+            self._count_step(step)
             self._take_actions()
             slow = any(
                 leg.migration for leg in self.legs.values()
             )  # or these short answers would end before they migrate
             self.in_background(self.world.roll() * (0.04 if slow else 0.006), self._compute)
 
+    def _count_step(self, step):
+        outcomes = self.world.outcomes
+        outcomes["steps that overlap"] += len(self._steps_in_flight) > 1
+        outcomes["future tokens"] += len(step.future_tokens)
+        outcomes.update(f"copies in {cache_group.name}" for cache_group, _, _ in step.pages_to_copy)
+        for entry in step.scheduled:
+            state = entry.sequence.draft_state
+            outcomes["drafts with recurrent state"] += len(entry.draft_state_pages)
+            outcomes["steps with a lost head"] += state is not None and state.is_lost
+        if step.drafting:
+            outcomes["steps that catch up" if step.scheduled else "steps that draft"] += 1
+
     def _compute(self):
         """Writes start as layers finish, so they may drain before their step is collected."""
         flight = self._uncomputed.popleft()
-        self._last_samples = flight.compute(self._last_samples)
-        flight.tokens = list(self._last_samples)
+        flight.compute(self._last_samples, self.world.random)
+        self._last_samples = list(flight.tokens)
         self.post(self.world.latency() if flight.writes else 0, self._finish_step)
         for transfer in flight.writes:
             transfer.start()
@@ -181,7 +198,7 @@ class Node:
         step, tokens = flight.step, flight.tokens
         if tokens and self.world.strikes("failed sample"):
             tokens[self.world.random.randrange(len(tokens))] = SampledToken(-1)
-        self.core.update_from_output(step, tokens, self.world.now)
+        self.core.update_from_output(step, tokens, self.world.now, (), flight.drafts)
 
     def _output(self, output):
         assert output.request_id in self.legs, "ended twice: a token follows the end of its leg"
@@ -227,6 +244,10 @@ class Node:
 
     def _write(self, write):
         assert write.session.is_open, "a write starts on a link that is closed"
+        if write.source.cache_group.is_draft:
+            migration = self.core.sender.attempts[write.session, write.attempt].request.migration
+            kind = "hand-over" if migration is None else "cutover" if migration.is_cutover else "copy"
+            self.world.outcomes[f"writes of {write.source.cache_group.name} in a {kind}"] += 1
         transfer = Transfer(self.connections[write.session], write)
         if not write.already_computed:
             self._steps_in_flight[-1].writes.append(transfer)

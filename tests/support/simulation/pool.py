@@ -17,8 +17,8 @@ class Writer(NamedTuple):
 class Pool:
     def __init__(self, layout, scheduler, garbage):
         self.layout, self._scheduler, self._owners, self._pages = layout, scheduler, [], {}
-        for cache_group in layout.cache_groups:
-            for page in range(layout.pages[cache_group]):
+        for cache_group in layout.cache_groups + layout.draft_cache_groups:
+            for page in range(layout.num_pages(cache_group)):
                 self._pages[cache_group, page] = range(
                     len(self._owners), len(self._owners) + layout.tokens_per_page(cache_group)
                 )
@@ -64,7 +64,8 @@ class Pool:
         kind, sequence, pages = writer
         scheduler = self._scheduler
         for cache_group, page in pages:
-            assert page not in scheduler.ledger[cache_group].prefix_index, f"two writers: {kind} and the prefix cache"
+            prefix_index = scheduler.ledger.allocator(cache_group).prefix_index
+            assert page not in prefix_index, f"two writers: {kind} and the prefix cache"
         for other in scheduler.running:
             if _holds_any(other, pages):
                 assert other is sequence and kind is STEP, f"two writers: {kind} and a running sequence"
@@ -73,4 +74,5 @@ class Pool:
 
 
 def _holds_any(sequence, pages):
-    return any(page in sequence.page_tables[cache_group].pages for cache_group, page in pages)
+    tables = sequence.page_tables | sequence.draft_state.page_tables if sequence.draft_state else sequence.page_tables
+    return any(cache_group in tables and page in tables[cache_group].pages for cache_group, page in pages)
