@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict, deque
 from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 
 import msgspec
@@ -20,6 +21,7 @@ from pdserve.ipc.request import EngineRequest
 from pdserve.kernels.forward_batch import COLUMNS, ForwardBatch
 from pdserve.runner.commands import ForgetSequences, StepOutput, ToRank
 from pdserve.runner.input_batch import InputBatch
+from pdserve.runner.step_input import DrafterInput
 from pdserve.sampling.logits_processors import Penalty
 from pdserve.sampling.params import PACKED_LOGPROB, SampledToken, SamplingParams, keyed_uniform
 from pdserve.sampling.sampler import Sampler
@@ -46,7 +48,8 @@ def describe(scheduler_output, page_size):
     samples, prompt_logprobs, futures = [], [], []
     for entry in scheduler_output.scheduled:
         sequence, positions = entry.sequence, range(entry.start, entry.stop)
-        token_ids = [*sequence.token_ids, None][: entry.stop]
+        first_draft = entry.stop - len(entry.draft_token_ids)
+        token_ids = [*[*sequence.token_ids, None][:first_draft], *entry.draft_token_ids]
         future = scheduler_output.future_tokens.get(sequence)
         if future is not None:
             futures.append(future)
@@ -58,8 +61,7 @@ def describe(scheduler_output, page_size):
         for cache_group, table in sequence.page_tables.items():
             if cache_group is CacheGroup.RECURRENT:
                 columns["state_pages"] += table.pages
-                columns["draft_state_pages"] += [-1] * (len(positions) - len(entry.draft_state_pages))
-                columns["draft_state_pages"] += entry.draft_state_pages
+                columns["draft_state_pages"] += [-1] * (first_draft - entry.start) + list(entry.draft_state_pages)
                 columns["snapshot_pages"].append(entry.snapshot.page if entry.snapshot else -1)
                 columns["snapshot_rows"].append(
                     (entry.snapshot.num_tokens if entry.snapshot else entry.stop) - entry.start
@@ -74,12 +76,31 @@ def describe(scheduler_output, page_size):
         for position in scheduler_output.prompt_logprob_rows.get(sequence, ()):
             prompt_logprobs.append((len(columns["logits_indices"]), sequence.request.prompt[position + 1]))
             columns["logits_indices"].append(row_of[position])
-        for choice in entry.choices:
+        for length in range(first_draft, entry.stop + 1) if entry.choices else ():
             row = len(columns["logits_indices"])
-            samples.append((sequence.request, sequence.seed, choice, row, token_ids, future))
-        if entry.choices:
-            columns["logits_indices"].append(row_of[entry.stop - 1])
-    return SimpleNamespace(columns=columns, samples=samples, prompt_logprobs=prompt_logprobs, futures=futures)
+            for choice in entry.choices:
+                samples.append((sequence.request, sequence.seed, choice, row, token_ids[:length], future))
+            columns["logits_indices"].append(row_of[length - 1])
+    return SimpleNamespace(
+        columns=columns,
+        samples=samples,
+        prompt_logprobs=prompt_logprobs,
+        futures=futures,
+        drafting=list(map(describe_drafting, scheduler_output.drafting)),
+        draft_tables=[draft_tables(entry.sequence) for entry in scheduler_output.scheduled],
+    )
+
+
+def describe_drafting(entry):
+    """The drafter's input tokens, its length after them, the number of drafts, and its pages."""
+    tables = draft_tables(entry.sequence)
+    token_ids = entry.sequence.token_ids[CacheGroup.HIDDEN in tables :]
+    return token_ids[entry.start : entry.stop], entry.stop, entry.num_drafts, tables
+
+
+def draft_tables(sequence):
+    tables = sequence.draft_state.page_tables if sequence.draft_state else {}
+    return {cache_group: list(table.pages) for cache_group, table in tables.items()}
 
 
 def processed(logits, request, token_ids):
@@ -130,13 +151,26 @@ class CheckingRank:
         assert {name: list(column) for name, column in columns._asdict().items()} == expected.columns | {
             "input_ids": input_ids
         }
+        self._check_drafter(step, expected)
         if step.sampling is not None:
             self._check_sampling(step.sampling, columns, expected)
         self._last_tokens = [token.id for token in tokens]
         self.seen["tokens known only to the device"] += len(step.future_tokens)
         self.seen["snapshots"] += len(step.snapshots)
         self.seen["windows that slide"] += any(each.start for each in step.page_table_updates)
-        self.seen["empty steps"] += not step.seq_ids
+        self.seen["empty steps"] += not step.seq_ids and not step.drafter
+
+    def _check_drafter(self, step, expected):
+        def tables_of(seq_id):
+            by_group = self.input_batch.page_tables.items()
+            return {group: list(each[seq_id].pages) for group, each in by_group if group.is_draft and seq_id in each}
+
+        drafter = step.drafter or DrafterInput()
+        input_ids = iter(drafter.input_ids)
+        entries = zip(drafter.seq_ids, drafter.query_lens, drafter.seq_lens, drafter.num_drafts, strict=True)
+        drafting = [(list(islice(input_ids, rows)), *counts, tables_of(seq_id)) for seq_id, rows, *counts in entries]
+        assert drafting == expected.drafting
+        assert list(map(tables_of, step.seq_ids)) == expected.draft_tables
 
     def _check_sampling(self, sampling, columns, expected):
         scored = [
@@ -169,7 +203,7 @@ class CheckingRank:
 
 @pytest.mark.parametrize("seeds", cases(range(20), rest=[range(20, 500)]), ids=str)
 def test_ranks_follow_every_step_through_hand_overs_migrations_preemptions_and_faults(monkeypatch, seeds):
-    """The simulation has cores with overlapped steps, pipeline stages and every cache group."""
+    """The simulation has cores with overlapped steps, pipeline stages, every cache group and every proposer."""
     seen = Counter()
     followers = {}
     handle_command, schedule, update = EngineCore.handle_command, EngineCore.schedule, EngineCore.update_from_output
@@ -195,6 +229,9 @@ def test_ranks_follow_every_step_through_hand_overs_migrations_preemptions_and_f
     def run_and_update(core, scheduler_output, tokens, *rest):
         _, rank, in_flight = followers[core]
         step, expected = in_flight.popleft()
+        seen["drafts under a penalty"] += len(step.sampling.accepted_drafts)
+        seen["steps that only draft"] += step.drafter_only
+        seen["heads"] += any(CacheGroup.HIDDEN in tables for tables in expected.draft_tables)
         rank.run(decode(msgspec.msgpack.encode(step)), expected, tokens)  # late, so the input must not have changed
         update(core, scheduler_output, tokens, *rest)
 

@@ -12,7 +12,8 @@ from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol import receiver, sender
 from pdserve.handover.protocol.actions import VerifyAction, WriteAction
 from pdserve.ipc.request import RequestFailed
-from pdserve.state.layout import TARGET_CACHE_GROUPS
+from pdserve.scheduler.speculation.draft_cache import DraftCacheManager
+from pdserve.state.layout import CacheGroup, StateLayout
 from pdserve.state.ledger import Ledger
 from tests.support.needs import cases
 from tests.support.simulation import Simulation
@@ -101,7 +102,15 @@ def test_every_kind_of_fault_occurs(usual_run):
         "copies given up",
         "steps that overlap",
         "future tokens",
-        *(f"copies in {cache_group.name}" for cache_group in TARGET_CACHE_GROUPS),
+        *(f"copies in {cache_group.name}" for cache_group in CacheGroup),
+        "drafts accepted",
+        "drafts rejected",
+        "drafts with recurrent state",
+        "steps that draft",
+        "steps that catch up",
+        "steps with a lost head",
+        *(f"writes of DRAFT in a {kind}" for kind in ("hand-over", "copy", "cutover")),
+        *(f"writes of HIDDEN in a {kind}" for kind in ("hand-over", "cutover")),
     }
     assert wanted - happened.keys() == set()
 
@@ -177,6 +186,19 @@ def test_if_a_verify_holds_nothing_a_page_has_two_writers(monkeypatch):
 def test_if_a_write_holds_nothing_its_source_is_rewritten(monkeypatch):
     hold_nothing(monkeypatch, WriteAction, lambda write: [write.source], sender.Sender, "on_write_drained")
     with pytest.raises(AssertionError, match="a source page is rewritten"):
+        simulate(UNTIL_IT_FAILS)
+
+
+def test_if_any_two_drafters_share_their_state_it_is_wrong(monkeypatch):
+    monkeypatch.setattr(StateLayout, "has_drafter_of", lambda ours, theirs: ours.components == theirs.components)
+    with pytest.raises(AssertionError, match="wrong draft state"):
+        simulate(UNTIL_IT_FAILS)
+
+
+def test_if_a_head_goes_on_without_its_hidden_states_they_are_wrong(monkeypatch):
+    on_received = DraftCacheManager.on_received
+    monkeypatch.setattr(DraftCacheManager, "on_received", lambda *arguments: on_received(*arguments[:-1], True))
+    with pytest.raises(AssertionError, match="wrong hidden state"):
         simulate(UNTIL_IT_FAILS)
 
 

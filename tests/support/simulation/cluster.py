@@ -10,7 +10,7 @@ from pdserve.ipc.messages import Cancel, Reject
 from pdserve.ipc.request import EngineRequest, Room
 from pdserve.sampling.params import SamplingParams
 from tests.support.simulation.connection import Connection
-from tests.support.simulation.drafter import SPECULATIONS
+from tests.support.simulation.drafter import NO_SPECULATION, SPECULATIONS
 from tests.support.simulation.leaks import leaks
 from tests.support.simulation.legs import Leg
 from tests.support.simulation.model import KINDS, VOCAB, components
@@ -34,7 +34,9 @@ class Simulation:
         self.timeout = self.world.random.choice([0.4, 10.0, PATIENT, PATIENT]) if faulty else PATIENT
         self._skew = self.world.random.choice([0.5, 2, 4])  # of prompt lengths, towards short ones
         self.components = components(self.world.random.choice(KINDS))
-        self.usual_speculation = self.world.random.choice(SPECULATIONS)  # that of most workers
+        usual = self.world.draft_random.choice(SPECULATIONS)
+        # In every other seed workers speculate, most of them alike.
+        self.speculations = [NO_SPECULATION] if seed % 2 else [*[usual] * 20, *SPECULATIONS, NO_SPECULATION]
         self.nodes, self.legs = {}, []
         self.number, self._incarnations, self.migration_legs = count().__next__, count(), []
         self._parted = set()  # pairs of addresses that could not always talk

@@ -31,8 +31,8 @@ class Speculation(NamedTuple):
         return DraftLayout(str(self.weights), (pick([3, num_pages // 2, num_pages, num_pages]), hidden_pages))
 
 
+NO_SPECULATION = Speculation("none")
 SPECULATIONS = [
-    Speculation("none"),
     Speculation("NGRAM"),
     *(Speculation(algorithm, weights) for algorithm in ("STANDALONE", "EAGLE3") for weights in (1, 2)),
 ]

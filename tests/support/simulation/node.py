@@ -18,7 +18,7 @@ from pdserve.sampling.params import SampledToken
 from pdserve.scheduler.speculation.settings import SpeculationSettings
 from pdserve.state.layout import StateLayout, pages_for
 from tests.support.simulation import model
-from tests.support.simulation.drafter import SPECULATIONS, GuessingProposer
+from tests.support.simulation.drafter import GuessingProposer
 from tests.support.simulation.migrations import SimulatedMigration
 from tests.support.simulation.pool import VERIFY, Pool
 from tests.support.simulation.step import StepInFlight
@@ -41,10 +41,12 @@ class Node:
         pick = self.world.random.choice
         size, tokens = pick([2, 4, 5]), pick([1, 2]) * SMALLEST_POOL
         pages = tokens // size, min(tokens // size, pages_for(7 + 2 * 24, size) + 1), pick([2, 3, 12])
-        speculation = cluster.usual_speculation if self.world.roll() < 0.8 else pick(SPECULATIONS)
+        draft_random = self.world.draft_random
+        speculation = draft_random.choice(cluster.speculations)
         components = cluster.components + speculation.components
         shape = pick([1, 1, 2]), pick([(0,), (0,), (0, 1)])
-        self.layout = StateLayout(components, "float16", size, pages, *shape, speculation.draft_layout(pages[0], pick))
+        drafter = speculation.draft_layout(pages[0], draft_random.choice)
+        self.layout = StateLayout(components, "float16", size, pages, *shape, drafter)
         limits = {
             "vocab_size": model.VOCAB,
             "chunk_size": pick([9, 24]),
@@ -53,10 +55,11 @@ class Node:
         }
         limits["headroom"] = pick([0, 2, 64])  # so that short answers are preempted
         if speculation.algorithm != "none":
-            limits["speculation"] = SpeculationSettings(speculation.algorithm, pick([1, 3, 7]), pick([False, True]))
+            max_drafts, adaptive = draft_random.choice([1, 3, 7]), draft_random.choice([False, True])
+            limits["speculation"] = SpeculationSettings(speculation.algorithm, max_drafts, adaptive)
         self.core = EngineCore(self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
-        if speculation.algorithm == "NGRAM" and self.world.roll() < 0.7:
-            self.core.scheduler.proposer = GuessingProposer(limits["speculation"], self.world.random)
+        if speculation.algorithm == "NGRAM" and draft_random.random() < 0.7:
+            self.core.scheduler.proposer = GuessingProposer(limits["speculation"], draft_random)
         self.pool = Pool(self.layout, self.core.scheduler, garbage=self.world.random.getrandbits(40))
         self.alive, self.wakes = True, 0.0
         self.legs = {}  # that have not ended, by request
@@ -187,7 +190,7 @@ class Node:
     def _compute(self):
         """Writes start as layers finish, so they may drain before their step is collected."""
         flight = self._uncomputed.popleft()
-        flight.compute(self._last_samples, self.world.random)
+        flight.compute(self._last_samples, self.world.draft_random)
         self._last_samples = list(flight.tokens)
         self.post(self.world.latency() if flight.writes else 0, self._finish_step)
         for transfer in flight.writes:

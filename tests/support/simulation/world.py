@@ -37,6 +37,7 @@ class World:
     def __init__(self, seed, faulty):
         self.random, self.now = random.Random(seed), 0.0
         self.roll = self.random.random
+        self.draft_random = random.Random(f"drafts {seed}")  # so that a seed without drafts does not depend on them
         pick = self.random.choice
         if not faulty:
             self.calm()
