@@ -2,8 +2,9 @@
 
 import torch
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from pdserve.state.layout import CacheGroup, Component, Extent, StateLayout, StateSpec, can_shard_heads, pages_for
+from pdserve.state.layout import Component, DraftLayout, Extent, StateLayout, StateSpec, can_shard_heads, pages_for
 
 LAYERS, LONGEST = 6, 60
 
@@ -39,16 +40,24 @@ def layouts(draw, parts, most_ranks, dtypes=("float16",)):
     return StateLayout(parts, draw(st.sampled_from(dtypes)), size, (pages, pages, 3), tp, (0, *sorted(stages)))
 
 
+def with_draft_head(layout, heads=2, digest="head", pages=None):
+    """The layout with a head's KV cache and hidden states, in layers that follow the target's."""
+    kv_cache = Component(StateSpec("attention", heads, 2, 4, draft=True), (LAYERS,))
+    hidden_states = Component(StateSpec("hidden", 1, 1, 48, recurrent=True, draft=True), (LAYERS + 1,))
+    components = (*layout.components, kv_cache, hidden_states)
+    return replace(layout, components=components, drafter=DraftLayout(digest, pages or (layout.pages[0], 3)))
+
+
 def extents(layout, start, stop, rng):
     """An extent in each cache group, on scattered pages or on neighbours."""
     found = []
-    for cache_group in layout.cache_groups:
+    for cache_group in layout.cache_groups + layout.draft_cache_groups:
         (first, last), size = (
-            (0, 1) if cache_group is CacheGroup.RECURRENT else (start, stop),
+            (0, 1) if cache_group.is_single_page else (start, stop),
             layout.tokens_per_page(cache_group),
         )
         count = pages_for(last, size) - first // size
-        pages = rng.sample(range(layout.pages[cache_group]), count) if rng.random() < 0.7 else list(range(count))
+        pages = rng.sample(range(layout.num_pages(cache_group)), count) if rng.random() < 0.7 else list(range(count))
         found.append(Extent(cache_group, first, last, pages))
     return found
 
@@ -62,7 +71,7 @@ def views(pools, placed):
             each = max(1, state.heads // layout.tp_size)
             first = tp_rank * each if state.heads >= layout.tp_size else tp_rank // (layout.tp_size // state.heads)
             extent, size = (
-                placed[layout.cache_groups.index(state.cache_group)],
+                next(each for each in placed if each.cache_group is state.cache_group),
                 layout.tokens_per_page(state.cache_group),
             )
             for layer in layers:

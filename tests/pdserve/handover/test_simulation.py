@@ -18,6 +18,7 @@ from pdserve.state.ledger import Ledger
 from tests.support.needs import cases
 from tests.support.simulation import Simulation
 from tests.support.simulation.connection import Connection
+from tests.support.simulation.drafter import Speculation
 from tests.support.simulation.world import RATES
 
 SEEDS = range(150)  # enough for every fault and transition to occur
@@ -109,10 +110,21 @@ def test_every_kind_of_fault_occurs(usual_run):
         "steps that draft",
         "steps that catch up",
         "steps with a lost head",
-        *(f"writes of DRAFT in a {kind}" for kind in ("hand-over", "copy", "cutover")),
-        *(f"writes of HIDDEN in a {kind}" for kind in ("hand-over", "cutover")),
+        "writes of DRAFT in a hand-over",
+        "writes of HIDDEN in a hand-over",
     }
     assert wanted - happened.keys() == set()
+
+
+@pytest.mark.parametrize("seeds", cases(range(6), rest=[range(6, 100)]), ids=str)
+@pytest.mark.parametrize(("algorithm", "last_write"), [("STANDALONE", "DRAFT"), ("EAGLE3", "HIDDEN")])
+def test_draft_state_stays_right_in_requests_that_keep_migrating(algorithm, last_write, seeds):
+    happened = Counter()
+    for seed in seeds:
+        simulation = Simulation(seed, faulty=False, requests=4, speculation=Speculation(algorithm))
+        simulation.world.rates["migration"] = 1
+        happened += simulation.run().world.outcomes
+    assert happened["writes of DRAFT in a copy"] and happened[f"writes of {last_write} in a cutover"]
 
 
 @pytest.mark.parametrize("side", [sender, receiver])

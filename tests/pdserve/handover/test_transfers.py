@@ -4,6 +4,7 @@ import functools
 import itertools
 import queue
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -16,11 +17,11 @@ from pdserve.handover.data.links import SessionLinks
 from pdserve.handover.data.transfers import TransferExecutor
 from pdserve.handover.protocol import messages as m
 from pdserve.handover.protocol.rank_paths import rank_paths
-from pdserve.state.layout import CacheGroup, Component, StateLayout, StateSpec, pages_for
+from pdserve.state.layout import Component, StateLayout, StateSpec, pages_for
 from pdserve.state.ledger import MAX_BUFFERS_PER_HOLDER
 from pdserve.state.pool import StatePool
 from tests.support.cluster import wait_for
-from tests.support.layouts import LAYERS, LONGEST, components, extents, layouts, plain, scatter, views
+from tests.support.layouts import LAYERS, LONGEST, components, extents, layouts, plain, scatter, views, with_draft_head
 from tests.support.needs import cases
 from transfer_backends import Batch, Options, load
 
@@ -61,7 +62,7 @@ def hand_over(sender, receiver, edges, damage=lambda: None, **asked):
             session.links[rank] = backend.connect(inlets[rank].open_inlet("").ticket)
     for sides in zip(sender.placed, receiver.placed, strict=True):
         cache_group = sides[0].cache_group
-        for index, span in enumerate(itertools.pairwise([0, 1] if cache_group is CacheGroup.RECURRENT else edges)):
+        for index, span in enumerate(itertools.pairwise([0, 1] if cache_group.is_single_page else edges)):
             cuts = [
                 e.cut(*span, end.layout.tokens_per_page(cache_group))
                 for e, end in zip(sides, (sender, receiver), strict=True)
@@ -116,8 +117,14 @@ def test_the_same_holds_for_more_pools(parts, data, edges, wire):
     check_hand_over(parts, data, edges, wire)
 
 
-def check_hand_over(parts, data, edges, wire):
-    shapes = layouts(parts, 4, ("bfloat16", "float16", "float32"))
+@settings(max_examples=8)
+@any_hand_over
+def test_a_draft_heads_state_arrives_too_and_its_hidden_states_exactly(parts, data, edges, wire):
+    check_hand_over(parts, data, edges, wire, partial(with_draft_head, heads=12))
+
+
+def check_hand_over(parts, data, edges, wire, extend=lambda layout: layout):
+    shapes = layouts(parts, 4, ("bfloat16", "float16", "float32")).map(extend)
     sender, receiver = (End(data.draw(shapes), min(edges), max(edges)) for _ in range(2))
     whole = scatter(sender.pools, sender.placed)
     assert hand_over(sender, receiver, sorted(edges), wire=wire)

@@ -29,7 +29,7 @@ HARMLESS = {"delay", "repeat", "stalled write", "stop string"}
 
 
 class Simulation:
-    def __init__(self, seed, *, faulty=True, requests=8):
+    def __init__(self, seed, *, faulty=True, requests=8, speculation=None):
         self.world, self._requests = World(seed, faulty), requests
         self.timeout = self.world.random.choice([0.4, 10.0, PATIENT, PATIENT]) if faulty else PATIENT
         self._skew = self.world.random.choice([0.5, 2, 4])  # of prompt lengths, towards short ones
@@ -37,6 +37,8 @@ class Simulation:
         usual = self.world.draft_random.choice(SPECULATIONS)
         # In every other seed workers speculate, most of them alike.
         self.speculations = [NO_SPECULATION] if seed % 2 else [*[usual] * 20, *SPECULATIONS, NO_SPECULATION]
+        if speculation is not None:
+            self.speculations = [speculation]
         self.nodes, self.legs = {}, []
         self.number, self._incarnations, self.migration_legs = count().__next__, count(), []
         self._parted = set()  # pairs of addresses that could not always talk
@@ -107,6 +109,9 @@ class Simulation:
             request = replace(
                 request, local_prefill_threshold=20 * world.strikes("local prefill"), first_in_group=pick(batches)
             )
+            if self.speculations != [NO_SPECULATION] and params.max_new_tokens == 10:  # drafts end it too soon
+                max_new_tokens = min(25, SMALLEST_POOL - len(request.prompt))
+                request = replace(request, params=replace(params, max_new_tokens=max_new_tokens))
             world.after(pick(waves) + world.roll() * 0.03, self._first_try, *pair, request)
         if world.roll() < 0.2:
             blank = EngineRequest(self.number(), self._prompt(), SamplingParams(5), 0, fake_transfer=True)

@@ -15,7 +15,7 @@ from pdserve.handover.protocol.actions import (
 from pdserve.ipc.messages import Cancel
 from pdserve.ipc.request import MigrationEvent, RequestFailed, TokenOutput
 from pdserve.sampling.params import SampledToken
-from pdserve.scheduler.speculation.settings import SpeculationSettings
+from pdserve.scheduler.speculation.settings import MAX_DRAFTS, SpeculationSettings
 from pdserve.state.layout import StateLayout, pages_for
 from tests.support.simulation import model
 from tests.support.simulation.drafter import GuessingProposer
@@ -55,7 +55,7 @@ class Node:
         }
         limits["headroom"] = pick([0, 2, 64])  # so that short answers are preempted
         if speculation.algorithm != "none":
-            max_drafts, adaptive = draft_random.choice([1, 3, 7]), draft_random.choice([False, True])
+            max_drafts, adaptive = draft_random.choice([1, 3, 7, MAX_DRAFTS]), draft_random.choice([False, True])
             limits["speculation"] = SpeculationSettings(speculation.algorithm, max_drafts, adaptive)
         self.core = EngineCore(self.layout, overlap=len(self.layout.stages) == 1 and pick([False, True]), **limits)
         if speculation.algorithm == "NGRAM" and draft_random.random() < 0.7:
