@@ -73,6 +73,41 @@ def test_each_prompt_of_a_batch_has_its_own_grammar(cluster):
     assert [results[at]["text"] for at in (0, 2, 3)] == ["one", "two", "one"]
 
 
+SPECULATION = cases(
+    {"speculative_algorithm": "NGRAM"},
+    rest=[{"speculative_algorithm": "STANDALONE"}, {"speculative_algorithm": "NGRAM", "grammar_backend": "xgrammar"}],
+)
+
+
+@pytest.mark.parametrize("flags", SPECULATION, ids=lambda flags: " ".join(flags.values()))
+def test_speculation_changes_no_constrained_answer_or_tool_call(servers, tiny, colocated, flags):
+    if flags["speculative_algorithm"] == "STANDALONE":
+        flags = flags | {"speculative_draft_model_path": tiny}
+    cluster = servers.cluster(tiny, **flags)
+    plain = colocated
+    if "grammar_backend" in flags:
+        plain = servers.start("serve", model=tiny, threads=1, grammar_backend=flags["grammar_backend"]).wait()
+
+    settings = [{"json_schema": json.dumps(schema)} for schema in SCHEMAS[17:23]]
+    settings += [{"regex": "(yes|no), since [a-z]{3,9}\\."}, {"regex": "a*", "min_new_tokens": 9}]
+    bodies = [body("x", 100, temperature=1, sampling_seed=2, n=2, **each) for each in settings]
+    results, expected = (
+        [choice for choices in at_once(server.generate, bodies) for choice in choices] for server in (cluster, plain)
+    )
+    assert list(map(answer, results)) == list(map(answer, expected))
+    assert sum(result["meta_info"]["spec_num_correct_drafts"] for result in results) > 0
+
+    tool = {"type": "function", "function": {"name": "pair", "parameters": json.loads(PAIR), "strict": True}}
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "tool_choice": tool, "seed": 1}
+    chat |= {"max_tokens": 300, "logprobs": True}
+    called, expected = (
+        server.post("/v1/chat/completions", chat).json()["choices"][0] for server in (cluster.lb, plain)
+    )
+    assert called["logprobs"] == expected["logprobs"]
+    assert called["message"]["tool_calls"][0]["function"] == expected["message"]["tool_calls"][0]["function"]
+    cluster.wait_idle()
+
+
 @pytest.mark.parametrize(
     "grammar",
     [
