@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from pdserve.engine import grammar_manager
+from pdserve.engine.mask_job import MaskJob
 from pdserve.grammars.frontend.structural_tags import SpecParser
 from pdserve.grammars.interface import CompiledGrammar
 from pdserve.ipc.request import EngineRequest
@@ -15,12 +16,13 @@ from pdserve.sampling.params import SamplingParams
 from tests.support.engine import load
 from tests.support.grammars import CALL, END, SPELLINGS, VOCABULARY, Library
 from tests.support.models import prompt, save_tiny
-from tests.support.needs import need
+from tests.support.needs import cases, need
 from tests.support.schemas import BOOLEAN, array, record, text, whole
 from tests.support.speculation import KnowingProposer, know_answers
 
 A, AB = SPELLINGS.index(b"a"), SPELLINGS.index(b"ab")
 NGRAM = {"speculative_algorithm": "NGRAM"}
+SMALL_POOL = {"max_total_tokens": 128, "page_size": 4, "num_reserved_decode_tokens": 1}
 FIXED_LENGTHS = {"disable_adaptive_speculation": True}
 
 
@@ -106,23 +108,44 @@ def counts_of(engine):
     return counts["spec_accepted_tokens"], counts["spec_draft_tokens"]
 
 
-@pytest.mark.parametrize(
-    ("params", "flags"),
-    [
-        ({}, {}),
-        ({"temperature": 1.5, "num_choices": 3, "frequency_penalty": 0.2}, {"max_total_tokens": 128, "page_size": 4}),
-        ({"temperature": 1.0, "min_new_tokens": 11, "logit_bias": ((END, 30.0),)}, FIXED_LENGTHS),
-        ({"temperature": 1.0, "stop_token_ids": ()}, {}),
-    ],
-    ids=["greedy", "choices and preemption", "minimum length", "past the end of text"],
-)
-def test_right_wrong_and_forbidden_drafts_change_no_bit(model, grammars, params, flags):
+SETTINGS = {
+    "choices and preemption": ({"temperature": 1.5, "num_choices": 3, "frequency_penalty": 0.2}, SMALL_POOL),
+    "minimum length": ({"temperature": 1.0, "min_new_tokens": 11, "logit_bias": ((END, 30.0),)}, FIXED_LENGTHS),
+    "greedy": ({}, {}),
+    "past the end of text": ({"temperature": 1.0, "stop_token_ids": ()}, {}),
+}
+
+
+@pytest.mark.parametrize("case", cases(*list(SETTINGS)[:2], rest=list(SETTINGS)[2:]))
+def test_right_wrong_and_forbidden_drafts_change_no_bit(model, grammars, case):
+    params, flags = SETTINGS[case]
     expected = grammars.generate(load(model, **flags), FORMATS, **params)
     engine = load(model, **NGRAM, **flags)
     know_answers(engine, expected.answers, params.get("num_choices", 1))
     assert grammars.generate(engine, FORMATS, **params).answers == expected.answers
     num_accepted, num_drafts = counts_of(engine)
     assert sum(map(len, expected.answers)) / 3 < num_accepted < num_drafts
+    assert engine.core.scheduler.counts["preemptions"] or flags is not SMALL_POOL
+
+
+@pytest.mark.parametrize("flags", cases({}, rest=[FIXED_LENGTHS]), ids=["adaptive", "fixed"])
+def test_a_drafter_changes_no_bit_and_no_mask_is_computed_again_for_its_drafts(model, grammars, flags, monkeypatch):
+    params = {"temperature": 1.0, "num_choices": 2, "min_new_tokens": 5, "new_tokens": 30}
+    expected = grammars.generate(load(model), FORMATS, **params)
+
+    positions, next_token_mask = [], MaskJob._next_token_mask
+
+    def note_position(job):
+        positions.append((job.sequence, job.sequence.num_output_tokens))
+        return next_token_mask(job)
+
+    monkeypatch.setattr(MaskJob, "_next_token_mask", note_position)
+    engine = load(model, speculative_algorithm="STANDALONE", speculative_draft_model_path=str(model), **flags)
+    on_verified, accepted = engine.core.scheduler.proposer.on_verified, []
+    engine.core.scheduler.proposer.on_verified = lambda *args: accepted.append(args[-1]) or on_verified(*args)
+    assert grammars.generate(engine, FORMATS, **params).answers == expected.answers
+    assert len(set(positions)) == len(positions)
+    assert 10 < sum(accepted) < counts_of(engine)[0]  # the others were forced
 
 
 @pytest.mark.parametrize("min_new_tokens", [3, 4, 5])
