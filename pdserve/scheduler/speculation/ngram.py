@@ -104,11 +104,12 @@ class NgramProposer(Proposer):
         super().__init__(settings)
         self._texts: dict[Sequence, _SequenceText] = {}
         self._answers = _RecentAnswers()
+        self._last_prompt: tuple[list[int], str] = [], ""  # with its text, which serves all its choices
 
     def on_new_tokens(self, sequence: Sequence, batch_size: int) -> None:
         state = self._texts.get(sequence)
         if state is None:
-            state = self._texts[sequence] = _SequenceText(_as_text(sequence.token_ids))
+            state = self._texts[sequence] = _SequenceText(self._text_of(sequence))
         for token_id in sequence.token_ids[len(state.text) :]:
             state.append(chr(token_id))
 
@@ -127,6 +128,12 @@ class NgramProposer(Proposer):
 
     def flush_cache(self) -> None:
         self._answers = _RecentAnswers()
+
+    def _text_of(self, sequence: Sequence) -> str:
+        prompt = sequence.request.prompt
+        if self._last_prompt[0] is not prompt:
+            self._last_prompt = prompt, _as_text(prompt)
+        return self._last_prompt[1] + _as_text(sequence.token_ids[len(prompt) :])
 
     def _num_worthwhile(self, state: _SequenceText, match: _Match, max_drafts: int, batch_size: int) -> int:
         """How many drafts are likely enough. Each needs all those before it to be right, and lengthens the match."""
