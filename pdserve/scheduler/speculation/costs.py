@@ -18,17 +18,34 @@ RATE_DECAY = 0.95  # how much the earlier steps still count after each one
 INITIAL_COST = 0.1
 MAX_ROW_COST = 0.9
 
+# A cost that stops all drafts is not measured any more, though it may stem from a cold start or a busy moment. So it is
+# forgotten after so many steps without a measurement, which are twice as many each time.
+MIN_STEPS_TO_FORGET = 128
+MAX_STEPS_TO_FORGET = 4096
+
 
 class _Median:
     """The median of the latest measurements of a cost."""
 
     def __init__(self) -> None:
-        self._measurements = deque([INITIAL_COST] * 2, NUM_MEASUREMENTS)
-        self.value = INITIAL_COST
+        self._steps_to_forget = MIN_STEPS_TO_FORGET
+        self._forget()
 
     def add(self, measurement: float) -> None:
         self._measurements.append(measurement)
         self.value = statistics.median(self._measurements)
+        self._num_unmeasured_steps = 0
+
+    def count_step(self) -> None:
+        self._num_unmeasured_steps += 1
+        if self._num_unmeasured_steps >= self._steps_to_forget and self.value > INITIAL_COST:
+            self._steps_to_forget = min(2 * self._steps_to_forget, MAX_STEPS_TO_FORGET)
+            self._forget()
+
+    def _forget(self) -> None:
+        self._measurements = deque([INITIAL_COST] * 2, NUM_MEASUREMENTS)
+        self.value = INITIAL_COST
+        self._num_unmeasured_steps = 0
 
 
 class _DecodeStep(NamedTuple):
@@ -83,6 +100,9 @@ class SpeculationCosts:
             self._record_decode(_DecodeStep(batch_size, output.num_drafts / batch_size, seconds), num_new_tokens)
 
     def _record_decode(self, step: _DecodeStep, num_new_tokens: int) -> None:
+        self._row_costs[step.batch_size.bit_length()].count_step()
+        self._pass_costs[step.batch_size.bit_length()].count_step()
+
         # Two steps in a row, of the same batch with different drafts, are two points of the line that gives `row_cost`.
         last = self._last_decode
         self._last_decode = step
