@@ -25,8 +25,8 @@ from pdserve.api.output.request_stats import WorkerTelemetry
 from pdserve.api.state import ServerState
 from pdserve.config import Address, WorkerConfig
 from pdserve.ipc.messages import Drain, StartEngine
+from pdserve.models.drafters.files import locate_draft_files
 from pdserve.models.loading.config import read_config
-from pdserve.models.loading.draft_files import locate_draft_files
 from pdserve.models.loading.folder import tokenizer_digest
 from pdserve.models.loading.hub import locate_served_model, locate_tokenizer
 from pdserve.system import machine
@@ -106,8 +106,8 @@ async def _run_engine(state: ServerState, cluster_keys: tuple[bytes, ...]) -> No
     if config.tokenizer_path not in (None, config.model):
         tokenizer_folder = await asyncio.to_thread(locate_tokenizer, str(config.tokenizer_path))
     model_config = await asyncio.to_thread(read_config, folder, config.json_model_override_args, config.context_length)
-    draft_files = await asyncio.to_thread(locate_draft_files, config)
-    if draft_files is not None and config.speculative_algorithm == "STANDALONE":
+    draft_files = await asyncio.to_thread(locate_draft_files, config, model_config)
+    if draft_files is not None and draft_files.folder is not None and config.speculative_algorithm == "STANDALONE":
         await asyncio.to_thread(check_draft_vocabulary, tokenizer_folder, Path(draft_files.folder))
     start = StartEngine(
         config, str(folder), model_config, cluster_keys, tokenizer_digest(tokenizer_folder), draft_files

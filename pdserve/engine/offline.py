@@ -10,7 +10,7 @@ from pdserve.engine.pool_sizing import size_engine
 from pdserve.engine.step_builder import StepInputBuilder
 from pdserve.handover.protocol.actions import Action
 from pdserve.kernels.interface import BatchLimits
-from pdserve.models.loading.draft_files import locate_draft_files
+from pdserve.models.drafters.files import locate_draft_files
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.commands import StepOutput
 from pdserve.runner.device_events import record_event
@@ -31,7 +31,7 @@ class OfflineEngine:
 
     def __init__(self, config: WorkerConfig, folder: Path, model_config: dict[str, Any]) -> None:
         device = set_device(config, 0)
-        draft_files = locate_draft_files(config)
+        draft_files = locate_draft_files(config, model_config)
         self.model, self.drafter, shard_info = load_shard(
             config, folder, model_config, draft_files, ParallelState(), device
         )

@@ -22,10 +22,10 @@ INTER_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075
 
 
 class DraftFiles(msgspec.Struct, frozen=True):
-    """The folder and the config of speculative decoding's drafter."""
+    """Where speculative decoding's drafter is."""
 
-    folder: str
-    model_config: dict[str, Any]
+    folder: str | None  # None if it is among the model's own weights
+    model_config: dict[str, Any] = {}  # of a smaller model. A head's config is read with its weights.
 
 
 class StartEngine(msgspec.Struct, frozen=True, tag=True):

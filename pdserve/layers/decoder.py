@@ -32,6 +32,7 @@ class ForwardContext:
     layer: int = 0  # the one that is running
     topk_indices: Tensor | None = None  # in sparse attention, the tokens that the last indexer chose for each row
     embeddings: Tensor | None = None  # what entered the first layer, in a model that `keeps_embeddings`
+    features: list[Tensor] = field(default_factory=list)  # those so far, in a model that has `feature_layers`
     _cos_sin: dict[RotaryEmbedding, Tensor] = field(default_factory=dict)
 
     def cache(self, spec: StateSpec, layer: int | None = None) -> Tensor:
@@ -122,6 +123,11 @@ class Decoder:
     makes such rows, and its `lm_head` takes them."""
     keeps_embeddings: bool = False
     """Whether the layers of every stage read the token embeddings, as `ForwardContext.embeddings`."""
+    feature_layers: tuple[int, ...] | None = None
+    """For a draft head: the layers, of any stage and in order, whose inputs are the model's *features*. If there are
+    none, its one feature is its output after the final norm."""
+    on_features: Callable[[list[Tensor]], None] | None = None
+    """Is given the features, with a row for each token, in each forward pass of the last stage."""
 
     @property
     def local_layers(self) -> range:
@@ -166,12 +172,16 @@ class Decoder:
         x = self._receive(ctx) if self.embedding is None else self._embed(ctx, self.embedding)
         for layer in self.layers:
             ctx.layer = layer
+            if self.feature_layers and layer in self.feature_layers:
+                ctx.features.append(self.kernels.moe.gated_add(x, None))  # a copy, since kernels may overwrite `x`
             x = self._run_layer(ctx, x, layer_done)
             if on_layer_output is not None:
                 on_layer_output(layer, x)
         if self.lm_head is None:
             self._send(ctx, x)
             return x
+        if self.on_features is not None:
+            self.on_features(ctx.features)
         return self.lm_head(self.kernels, self.parallel, x)
 
     def _run_layer(self, ctx: ForwardContext, x: Tensor, layer_done: LayerDone | None) -> Tensor:
@@ -187,10 +197,16 @@ class Decoder:
             x = block(ctx, x)
 
         # The model's last blocks treat each row alone, so only the rows whose logits are wanted go through them.
-        if self.lm_head is not None and ctx.layer == max(self.layers):
+        # But all do if the output is a feature.
+        lm_head = self.lm_head if ctx.layer == max(self.layers) else None
+        is_output_a_feature = self.feature_layers == ()
+        if lm_head is not None and not is_output_a_feature:
             x = self.kernels.select_rows(x, ctx.batch.logits_indices)
         for block in blocks[all_rows_end:]:
             x = block(ctx, x)
+        if lm_head is not None and is_output_a_feature:
+            ctx.features.append(self.kernels.norm(x, lm_head.norm))
+            x = self.kernels.select_rows(x, ctx.batch.logits_indices)
         return x
 
     def _embed(self, ctx: ForwardContext, embedding: Embedding) -> Tensor:
@@ -206,6 +222,9 @@ class Decoder:
             ctx.embeddings = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, self.hidden_size)
         if top_k := self.shared_topk.get(min(self.layers)):
             ctx.topk_indices = pp_group.recv_prev(self.kernels, ctx.batch.input_ids, top_k)
+        for layer in self.feature_layers or ():
+            if layer < min(self.layers):
+                ctx.features.append(pp_group.recv_prev(self.kernels, ctx.batch.input_ids, self.hidden_size))
         return x
 
     def _send(self, ctx: ForwardContext, x: Tensor) -> None:
@@ -216,6 +235,8 @@ class Decoder:
             pp_group.send_next(self.kernels, ctx.embeddings)
         if ctx.topk_indices is not None and ctx.layer + 1 in self.shared_topk:
             pp_group.send_next(self.kernels, ctx.topk_indices)
+        for feature in ctx.features:
+            pp_group.send_next(self.kernels, feature)
 
 
 def _end_of_last(blocks: list[ResidualBlock], matches: Callable[[Sublayer], bool]) -> int:

@@ -60,6 +60,7 @@ def load_model(
     *,
     dummy: bool = False,
     quantization: str | None = None,
+    quantization_flag: str = "--quantization",
     model_impl: str = "auto",
 ) -> LoadedModel:
     """Reads this rank's weights from `folder`, or with `dummy` makes up random ones.
@@ -74,7 +75,7 @@ def load_model(
     else:
         num_layers = config.get("n_layer") or config["num_hidden_layers"]
         checkpoint = Checkpoint(folder, num_layers=num_layers, fp8_cache=pool_dtype == "fp8")
-    method = online_method(checkpoint.quant_config, quantization)
+    method = online_method(checkpoint.quant_config, quantization, quantization_flag)
     quantized_as = checkpoint.quant_config.name if checkpoint.quant_config else method
     if dtype == "auto":
         dtype = checkpoint.dtype

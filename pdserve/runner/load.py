@@ -14,7 +14,7 @@ from pdserve.models.loader import LoadedModel, load_model
 from pdserve.parallel import distributed
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.commands import ShardInfo
-from pdserve.runner.drafting.load import LoadedDrafter, load_drafter
+from pdserve.runner.drafting.load import LoadedDrafter, load_drafter, with_features
 from pdserve.runner.kernel_check import check_gpu_kernels
 from pdserve.runner.memory_profile import pool_budget
 from pdserve.system import machine
@@ -61,8 +61,13 @@ def load_shard(
         quantization=config.quantization,
         model_impl=config.model_impl,
     )
+    drafter = None
+    if draft_files is not None:
+        model = with_features(config, draft_files, model, model_config)
+        drafter = load_drafter(config, draft_files, model, folder, model_config)
     check_gpu_kernels(config, model)
-    drafter = None if draft_files is None else load_drafter(config, draft_files, model)
+    if drafter is not None and isinstance(drafter.model, LoadedModel):
+        check_gpu_kernels(config, drafter.model)
     distributed.barrier()  # free memory is measured once every rank has loaded
 
     decoder = model.decoder
@@ -70,7 +75,7 @@ def load_shard(
         free_bytes = machine.available_memory() // ranks_per_node
         hardware = machine.processor_name()
     else:
-        free_bytes = pool_budget(config, decoder, model.pool_dtype)
+        free_bytes = pool_budget(config, decoder, model.pool_dtype, drafter)
         hardware = torch.get_device_module(device).get_device_name(device)
     return (
         model,
@@ -88,7 +93,7 @@ def load_shard(
             threads=threads,
             supports_cuda_graphs=decoder.kernels.supports_cuda_graphs and decoder.uses_only_kernels,
             free_bytes=free_bytes,
-            weight_bytes=model.nbytes + (0 if drafter is None else drafter.nbytes),
+            weight_bytes=model.nbytes + (0 if drafter is None else drafter.model.nbytes),
             hardware=hardware,
             quantization=model.quantization,
             drafter=None if drafter is None else drafter.info,

@@ -15,7 +15,7 @@ from pdserve.layers.model import Model
 from pdserve.runner.commands import StepOutput
 from pdserve.runner.cuda_graphs import CudaGraphRunner
 from pdserve.runner.drafting.drafter import Drafter
-from pdserve.runner.drafting.forward import model_forward
+from pdserve.runner.drafting.forward import make_draft_forward
 from pdserve.runner.drafting.load import LoadedDrafter
 from pdserve.runner.input_batch import InputBatch
 from pdserve.runner.input_packing import load_batch
@@ -53,7 +53,8 @@ class ModelRunner:
         self.sampler = Sampler(decoder.kernels, limits.max_seqs + limits.max_draft_tokens)
         self.drafter: Drafter | None = None
         if drafter is not None:
-            draft_forward = model_forward(drafter.model, pool.for_drafter(decoder.local_layers.stop), limits)
+            draft_forward = make_draft_forward(drafter, decoder, pool, limits, self.input_batch)
+            decoder = draft_forward.target
             self.drafter = Drafter(draft_forward, drafter.info, decoder, self.input_batch, self.sampler)
         self.cuda_graphs: CudaGraphRunner | None = None
         if dump_path is not None:

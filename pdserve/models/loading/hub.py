@@ -21,6 +21,7 @@ from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
 from pdserve.models.loading.folder import (
     INDEX,
+    PICKLED_WEIGHTS,
     TEKKEN,
     TIKTOKEN,
     TOKENIZER_FILES,
@@ -65,6 +66,15 @@ def locate_model(
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise StartupError(f"--model {model} is not a folder")
     return _from_hub(model, revision, partial(_fetch_model, overrides=overrides, weights=weights))
+
+
+def locate_head(name: str, revision: str | None, check: Callable[[Path], object], *, weights: bool = True) -> Path:
+    """The folder of a draft head. Its weights are downloaded only once `check` has not refused its config."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        check(folder)
+        return folder.resolve()
+    return _from_hub(name, revision, partial(_fetch_head, check=check, weights=weights))
 
 
 def locate_tokenizer(name: str, flag: str = "--tokenizer-path") -> Path:
@@ -122,6 +132,10 @@ class _Snapshot:
             raise _MissingFilesError(f"the cache lacks {missing[0]}")
         return folder
 
+    def has(self, name: str, folder: Path) -> bool:
+        """Whether it has a file. `folder` is its own in the cache."""
+        return (folder / name).exists() if self._listing is None else name in self._listing
+
     def fetch_spare(self, patterns: Collection[str]) -> None:
         """Fetches files that can be done without, unless only the cache is read."""
         if self._listing is not None:
@@ -137,6 +151,20 @@ def _fetch_model(snapshot: _Snapshot, overrides: str | None, weights: bool) -> P
         return folder
     if family not in FAMILIES and not any((folder / name).exists() for name in (WEIGHTS, INDEX)):
         _check_transformers_layers(snapshot.name, folder, overrides)
+    return _fetch_safetensors(snapshot, folder)
+
+
+def _fetch_head(snapshot: _Snapshot, check: Callable[[Path], object], weights: bool) -> Path:
+    folder = snapshot.fetch(SIDE_FILES, essential=["config.json"])
+    check(folder)
+    if not weights:
+        return folder
+    if snapshot.has(PICKLED_WEIGHTS, folder) and not (snapshot.has(WEIGHTS, folder) or snapshot.has(INDEX, folder)):
+        return snapshot.fetch([PICKLED_WEIGHTS], quiet=(folder / PICKLED_WEIGHTS).exists())
+    return _fetch_safetensors(snapshot, folder)
+
+
+def _fetch_safetensors(snapshot: _Snapshot, folder: Path) -> Path:
     if not (folder / WEIGHTS).exists():
         snapshot.fetch([INDEX])
     if not (folder / INDEX).exists() or (folder / WEIGHTS).exists():

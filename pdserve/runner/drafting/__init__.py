@@ -6,5 +6,6 @@ the target's kernel set, and keeps its state in cache groups of its own in the t
 - `load.py`: loads it, and describes it to the leader.
 - `drafter.py`: its part of a step: a pass over the tokens that it has not seen, and a further pass for each draft.
 - `forward.py`: one such pass, of a smaller model or of a head.
+- `hidden_states.py`: the target's hidden states, which wait in a page of each sequence until a head reads them.
 - `draft_sampler.py`: draws a draft from a pass's logits, as the target would draw its token.
 """

@@ -139,7 +139,7 @@ def test_a_quantized_drafter_works_beside_an_fp8_cache_on_the_targets_threads(ti
     engine = load(tiny, kv_cache_dtype="fp8", speculative_draft_model_quantization="int8", **drafted_by(tiny))
     assert generate(engine, PROMPTS[:3], 20) == generate(plain, PROMPTS[:3], 20)
     assert acceptance(engine) > 0.3
-    assert engine.drafter.model.kernels is engine.model.decoder.kernels
+    assert engine.drafter.model.decoder.kernels is engine.model.decoder.kernels
     assert 1 < engine.sizing.hardware_info.weight_bytes / plain.sizing.hardware_info.weight_bytes < 1.9
 
 

@@ -10,10 +10,12 @@ import torch
 
 from pdserve.errors import StartupError
 from pdserve.runner.device_events import DeviceCallbacks
-from pdserve.runner.memory_profile import SPARE_BYTES, pool_budget
+from pdserve.runner.memory_profile import SPARE_BYTES, pool_budget, warmup_batches
 from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
+from tests.support.drafting import drafted_by
 from tests.support.engine import load
 from tests.support.families import CASES
+from tests.support.heads import save_with_mtp
 from tests.support.models import VOCAB, save_tiny
 from tests.support.needs import cases
 
@@ -44,7 +46,7 @@ def budget(llama, monkeypatch):
         )
         monkeypatch.setattr(torch, "get_device_module", lambda _: gpu)
         config = dataclasses.replace(engine.sizing.config, context_length=context_length, **flags)
-        return pool_budget(config, engine.model.decoder, "float16")
+        return pool_budget(config, engine.model.decoder, "float16", engine.drafter)
 
     return measure
 
@@ -53,6 +55,15 @@ def budget(llama, monkeypatch):
 def test_the_pool_gets_what_the_largest_steps_leave(budget, tmp_path, case):
     engine = load_case(tmp_path, case)
     assert budget(63 * GB, engine, context_length=70) == 63 * GB - 2 * STEP - SPARE_BYTES - PROMPT_LOGITS - TOTAL // 50
+
+
+@pytest.mark.parametrize(("algorithm", "num_steps"), [("NGRAM", 2), ("STANDALONE", 4), ("NEXTN", 4)])
+def test_drafts_and_a_drafter_are_profiled_too(budget, tmp_path, tiny, algorithm, num_steps):
+    settings = drafted_by(tiny if algorithm == "STANDALONE" else None, algorithm)
+    engine = load(save_with_mtp(tmp_path, "qwen3_next"), max_running_requests=3, **settings)
+    assert budget(63 * GB, engine) == 63 * GB - num_steps * STEP - SPARE_BYTES - PROMPT_LOGITS - TOTAL // 50
+    num_plain_steps = len(warmup_batches(4, 3))  # the largest verification comes next, and is also kept as a graph
+    assert budget(63 * GB, engine) - budget(63 * GB, engine, peaks=[STEP] * num_plain_steps + [2 * STEP]) == 2 * STEP
 
 
 def test_a_small_step_that_takes_more_than_the_largest_counts(budget):
