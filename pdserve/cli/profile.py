@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pdserve.cli import flags
+from pdserve.cli import flags, speculation
 from pdserve.cli.usage import UsageError
 from pdserve.config import WorkerConfig, flag, flag_name
 from pdserve.planner.gpus import GPUS, GpuSpec
@@ -22,6 +22,7 @@ MODEL_FLAGS = (
     *("revision", "dtype", "quantization", "kv_cache_dtype", "page_size", "chunked_prefill_size"),
     *("max_running_requests", "context_length", "max_mamba_cache_size", "max_total_tokens", "mem_fraction_static"),
     *("json_model_override_args", "model_impl"),
+    *("speculative_algorithm", *speculation.DRAFT_MODEL_FIELDS, *speculation.LENGTH_FIELDS),
 )
 STARTUP_FLAGS = ("device", "base_gpu_id", "load_format", "attention_backend", "commit_pool")
 LINK_FLAGS = ("transfer_backend", "transfer_protocol", "ib_device", "cluster_key_file", "api_key")
@@ -46,7 +47,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     text = f"measure nothing, and estimate for {', '.join(GPUS)}, or TFLOPS,GB,MEMORY_GB/S,PEER_GB/S[,FP8_TFLOPS]"
     parser.add_argument("--gpu", type=_gpu, metavar="NAME", help=text)
     flags.add(parser.add_argument_group("the workers"), [*MODEL_FLAGS, *STARTUP_FLAGS, *LINK_FLAGS])
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, disable_adaptive_speculation=False)
 
 
 def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
@@ -61,7 +62,8 @@ def check(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
         unused = [*STARTUP_FLAGS, *LINK_FLAGS, "seconds"]
     elif arguments.workers:
         unused = [*MODEL_FLAGS, *STARTUP_FLAGS, "sizes"]
-    return [name for name in map(flag_name, unused) if name in given]
+    unused = [name for name in map(flag_name, unused) if name in given]
+    return unused if arguments.workers else speculation.check(arguments, given, unused)
 
 
 def run(arguments: argparse.Namespace) -> None:

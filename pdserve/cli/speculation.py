@@ -1,7 +1,7 @@
 """Checks that the flags of speculative decoding fit together, and says which of them cannot be followed."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pdserve.cli import flags
 from pdserve.cli.usage import UsageError
@@ -24,7 +24,7 @@ ACCEPTANCE_FLAGS = (
 )
 
 
-def check(arguments: argparse.Namespace, given: Sequence[str], unused: Sequence[str] = ()) -> list[str]:
+def check(arguments: argparse.Namespace, given: Collection[str], unused: Sequence[str] = ()) -> list[str]:
     """Raises UsageError for flags that contradict each other. Returns `unused`, with reasons and any further flags.
 
     `given` are the flags of the command line. Those that have no effect get their defaults in `arguments`.
@@ -53,7 +53,7 @@ def check(arguments: argparse.Namespace, given: Sequence[str], unused: Sequence[
     return notes
 
 
-def _drop_dependent_flags(arguments: argparse.Namespace, given: Sequence[str]) -> list[str]:
+def _drop_dependent_flags(arguments: argparse.Namespace, given: Collection[str]) -> list[str]:
     """An explicit `none` turns off a script's other flags. Without it, the algorithm has been forgotten."""
     names = [name for name in DEPENDENT_FIELDS if vars(arguments)[name]]
     dropped = list(map(flag_name, names))

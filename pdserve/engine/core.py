@@ -127,6 +127,9 @@ class EngineCore:
             num_new_tokens = scheduler.counts["generated_tokens"] - num_tokens_before
             num_passes = max(map(len, drafts), default=0)
             scheduler.proposer.costs.record_step(scheduler_output, num_new_tokens, num_passes, now)
+            if num_passes:
+                scheduler.counts["drafter_passes"] += num_passes
+                scheduler.counts["drafter_microseconds"] += round((now - scheduler_output.scheduled_at) * 1e6)
 
     def _complete_forward_pass(
         self,

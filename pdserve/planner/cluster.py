@@ -16,6 +16,7 @@ from pdserve.loadgen.workload import BenchRequest, rate_of
 from pdserve.planner.clock import SimulatedClock
 from pdserve.planner.profile import LinkProfile, WorkerProfile
 from pdserve.planner.simulated_worker import NO_DEADLINE, SimulatedWorker, SimulatedWorld
+from pdserve.planner.speculation import SpeculationModel
 from pdserve.planner.traffic import SimulatedTraffic
 from pdserve.sampling.params import SamplingParams
 from pdserve.state.layout import CacheGroup
@@ -59,6 +60,7 @@ class SimulationSetup(NamedTuple):
     link: LinkProfile
     context: int
     policy: str = DEFAULT_POLICY
+    speculation: SpeculationModel | None = None
 
 
 class SimulationResult(NamedTuple):
@@ -91,7 +93,7 @@ class SimulatedCluster:
         self.clock = SimulatedClock()
         self.workers: dict[Worker, SimulatedWorker] = {}  # by how the balancer knows each
         self._setup = setup
-        self._world = SimulatedWorld(self.clock, setup.link, self._on_output, {})
+        self._world = SimulatedWorld(self.clock, setup.link, self._on_output, {}, setup.speculation)
         self._request_ids = count()
         self._requests: dict[int, SimulatedRequest] = {}  # by their ids on both their workers
         self._num_servers = 1 if split.prefill is None else 3  # that a request passes: the balancer and two workers

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,18 +14,29 @@ from pdserve.engine.pool_sizing import context_length, fit_pool, longest_request
 from pdserve.errors import StartupError
 from pdserve.kernels.quantized import QuantScheme, ValueType
 from pdserve.layers.attention import Attention
+from pdserve.layers.decoder import Decoder
 from pdserve.layers.model import find_parts
 from pdserve.models.loader import build_on_meta, pool_type
 from pdserve.models.loading.config import read_config
+from pdserve.models.loading.draft_files import locate_draft_files
 from pdserve.models.loading.model_impl import resolve_model_impl
 from pdserve.models.loading.stages import pipeline_stages
 from pdserve.parallel.group import ParallelGroup
 from pdserve.parallel.parallel_state import ParallelState
 from pdserve.planner.costs import CostModel, is_attended, numbers_on_rank
+from pdserve.planner.drafter_shards import DrafterShard, build_drafter_shard
 from pdserve.planner.gpus import NODE_GPUS, GpuSpec
-from pdserve.planner.profile import HardwareProfile, LinkProfile, WorkerProfile, non_default_flags
+from pdserve.planner.profile import (
+    DrafterProfile,
+    HardwareProfile,
+    LinkProfile,
+    WorkerProfile,
+    non_default_flags,
+    without_drafter,
+)
 from pdserve.planner.weight_costs import WeightCosts
-from pdserve.state.layout import ITEM_BYTES, StateLayout, components_of
+from pdserve.scheduler.speculation.settings import SpeculationSettings
+from pdserve.state.layout import ITEM_BYTES, DraftLayout, StateLayout, components_of
 from pdserve.system import machine
 
 log = logging.getLogger(__name__)
@@ -67,6 +79,13 @@ class _LastRank(NamedTuple):
         return self.num_ranks
 
 
+class _RankShards(NamedTuple):
+    """What one rank holds, with all pipeline stages taken together."""
+
+    weights: WeightCosts
+    drafter: DrafterShard | None
+
+
 class GpuEstimator:
     """Makes a profile by a roofline model: a step takes as long as reading its weights, or computing with them."""
 
@@ -92,13 +111,18 @@ class GpuEstimator:
         attentions = find_parts(decoder.weights.layers, Attention)
         self._num_sharing_layers = Counter(each.state_spec for each in attentions if each.kv_layer is not None)
 
-        whole = WeightCosts.of(decoder)
-        self._weight_bytes = whole.nbytes
-        self._weights_by_tp_size: dict[int, WeightCosts | None] = {1: whole}
+        self._folder = folder
+        self._draft_files = locate_draft_files(replace(config, load_format="dummy"))  # without its weights
+
+        whole = self._shards_beside(decoder)
+        self._weight_bytes = whole.weights.nbytes + (0 if whole.drafter is None else whole.drafter.weights.nbytes)
+        self._shards_by_tp_size: dict[int, _RankShards | None] = {1: whole}
 
     def profile(self, hardware: str, gpu_counts: list[int] | None) -> HardwareProfile:
         """A profile with a worker for each of these numbers of GPUs that can hold the model."""
         flags = non_default_flags("cuda", vars(self._config))
+        if (speculation := SpeculationSettings.from_config(self._config)) is not None:
+            flags["speculative_num_steps"] = speculation.max_drafts
         if self._config.max_total_tokens:
             flags["max_total_tokens"] = self._config.max_total_tokens
         return HardwareProfile(
@@ -136,15 +160,17 @@ class GpuEstimator:
         config = self._config
         tp_size = min(num_gpus, NODE_GPUS)
         pp_size = num_gpus // tp_size
-        weights = self._rank_weights(tp_size)
-        if weights is None or num_gpus % tp_size:
+        shards = self._rank_shards(tp_size)
+        if shards is None or num_gpus % tp_size:
             return None
+        weights, drafter = shards
         try:
             stages = pipeline_stages(self._model_config, pp_size)
         except StartupError as error:
             log.info("no estimate for --pp-size %d: %s", pp_size, error)
             return None
         stage_bytes = weights.nbytes * max(map(len, stages)) / self._num_layers
+        stage_bytes += 0 if drafter is None else drafter.weights.nbytes
         memory = self._gpu.memory_gb * 1e9
         pool_bytes = memory * (config.mem_fraction_static or 1 - ACTIVATION_FRACTION) - stage_bytes
         if pool_bytes < MIN_POOL_FRACTION * memory:
@@ -152,24 +178,44 @@ class GpuEstimator:
 
         first_layers = tuple(stage.start for stage in stages)
         pool_dtype = pool_type(self._dtype, config.kv_cache_dtype)
-        empty = StateLayout(self._components, pool_dtype, config.page_size, (0, 0, 0), tp_size, first_layers)
+        components = self._components + components_of([] if drafter is None else drafter.state_specs)
+        draft_layout = None if drafter is None else DraftLayout("", (0, 0))
+        empty = StateLayout(components, pool_dtype, config.page_size, (0, 0, 0), tp_size, first_layers, draft_layout)
         tokens_in_flight = config.chunked_prefill_size * max(2, pp_size)
         layout = fit_pool(config, empty, self.context, tokens_in_flight, int(pool_bytes))
         chunk = min(config.chunked_prefill_size, longest_request(layout, self.context, tokens_in_flight))
         max_running = min(config.max_running_requests, *(layout.pages[group] for group in layout.cache_groups))
         costs = self._costs(weights, layout, chunk + max_running)
-        return WorkerProfile(layout, None, chunk, max_running, self._weight_bytes, costs)
+        drafter_profile = None
+        if drafter is not None:
+            pass_cost, prefill_cost = (
+                self._weight_seconds(drafter.weights, drafter.num_layers, num_tokens, tp_size)
+                / self._weight_seconds(weights, self._num_layers, num_tokens, tp_size)
+                for num_tokens in (1, chunk)
+            )
+            drafter_profile = DrafterProfile.of(layout, pass_cost, prefill_cost)
+        target_layout = without_drafter(layout)
+        return WorkerProfile(target_layout, None, chunk, max_running, self._weight_bytes, costs, drafter_profile)
 
-    def _rank_weights(self, tp_size: int) -> WeightCosts | None:
+    def _shards_beside(self, decoder: Decoder) -> _RankShards:
+        """The costs of this shard of the model, and the same rank's shard of any drafter."""
+        drafter = None
+        if self._draft_files is not None:
+            drafter = build_drafter_shard(
+                self._config, self._draft_files, decoder, self._folder, self._model_config, self._dtype
+            )
+        return _RankShards(WeightCosts.of(decoder), drafter)
+
+    def _rank_shards(self, tp_size: int) -> _RankShards | None:
         """The weights of one rank, with those that every rank repeats. None if the model does not divide."""
-        if tp_size not in self._weights_by_tp_size:
+        if tp_size not in self._shards_by_tp_size:
             parallel = ParallelState(tp_group=ParallelGroup(_LastRank(tp_size)))
             try:
-                self._weights_by_tp_size[tp_size] = WeightCosts.of(self._build(parallel))
+                self._shards_by_tp_size[tp_size] = self._shards_beside(self._build(parallel))
             except StartupError as error:  # it was built whole, so the cause is the number of ranks
                 log.info("no estimate for --tp-size %d: %s", tp_size, error)
-                self._weights_by_tp_size[tp_size] = None
-        return self._weights_by_tp_size[tp_size]
+                self._shards_by_tp_size[tp_size] = None
+        return self._shards_by_tp_size[tp_size]
 
     def _costs(self, weights: WeightCosts, layout: StateLayout, max_tokens: int) -> CostModel:
         """The costs of steps of up to `max_tokens`. Reading state is bound by bandwidth, and scoring by arithmetic."""
@@ -186,10 +232,10 @@ class GpuEstimator:
                 per_key += numbers * ITEM_BYTES[layout.dtype] / self._bandwidth
                 per_pair += num_layers * self._num_heads * 4 * state.dim / attention_flops
         tokens = [2**power for power in range(max_tokens.bit_length() + 1)]
-        seconds = [self._weight_seconds(weights, num_tokens, tp_size) for num_tokens in tokens]
+        seconds = [self._weight_seconds(weights, self._num_layers, num_tokens, tp_size) for num_tokens in tokens]
         return CostModel(tokens, seconds, per_sample + SAMPLE_SECONDS, per_key, per_pair, REQUEST_SECONDS)
 
-    def _weight_seconds(self, weights: WeightCosts, num_tokens: int, tp_size: int) -> float:
+    def _weight_seconds(self, weights: WeightCosts, num_layers: int, num_tokens: int, tp_size: int) -> float:
         """A step's time without attention: its matrix products, and each layer's launches and two all-reduces."""
         reading = weights.bytes_read(num_tokens) / self._bandwidth
         computing = num_tokens * self._matmul_seconds(weights)
@@ -197,7 +243,7 @@ class GpuEstimator:
         if tp_size > 1:
             ring_bytes = 2 * (tp_size - 1) / tp_size * num_tokens * self._hidden_size * 4
             per_layer += 2 * (ring_bytes / (self._gpu.peer_gbs * 1e9 * BANDWIDTH_EFFICIENCY) + ALL_REDUCE_SECONDS)
-        return max(reading, computing) + self._num_layers * per_layer
+        return max(reading, computing) + num_layers * per_layer
 
     def _matmul_seconds(self, weights: WeightCosts) -> float:
         """The arithmetic of one token."""

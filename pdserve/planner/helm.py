@@ -62,6 +62,7 @@ def _role(profile: HardwareProfile, pool: RolePool) -> dict[str, Any]:
     flags = flags_of(pool)
     if profile.device == "cpu":
         pool_bytes = sum(map(layout.nbytes, range(layout.num_ranks)))
+        pool_bytes += 0 if size.drafter is None else size.drafter.pool_bytes
         memory = math.ceil((size.weight_bytes + pool_bytes + RANK_BYTES * layout.num_ranks) / 2**30)
         nodes = 1
         needs = {"cpu": size.devices, "memory": f"{memory}Gi"}

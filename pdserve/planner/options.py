@@ -18,6 +18,9 @@ class PlanOptions:
     decode_size: int | None = flag(None, "few", "the same for a decode or colocated worker")
     transfer_backend: str | None = flag(None, "text", "which of the profile's links (default: the slowest)")
     link_gbps: float | None = flag(None, "factor", "Gbit/s for each rank, in place of that link's")
+    draft_acceptance: float | None = flag(
+        None, "share", "for a profile with speculative decoding: the chance that a draft is accepted (default: 0)"
+    )
     tokenizer: str | None = flag(None, "text", "for a workload of text (default: the profile's model)")
     plot: str | None = flag(None, "file", "draw the trade-off, as .png, .svg or .pdf")
     helm_values: str | None = flag(None, "file", "write the winner as values for the chart")

@@ -19,6 +19,7 @@ from pdserve.planner.cluster import ClusterSplit, RolePool, SimulatedCluster, Si
 from pdserve.planner.options import PlanOptions
 from pdserve.planner.profile import HardwareProfile, LinkProfile, WorkerProfile
 from pdserve.planner.search import SplitResult, SplitSearch
+from pdserve.planner.speculation import SpeculationModel
 from pdserve.planner.traffic import SimulatedTraffic
 from pdserve.system.terminal import print_table, printable
 from router.settings import AutoBalanceSettings
@@ -59,7 +60,8 @@ class CapacityPlanner:
         self._decode_sizes = self._sizes("decode", options.decode_size)
         requests = self._requests(dataset)
         limits = Slo(options.slo_ttft_ms, options.slo_tpot_ms)
-        self._setup = SimulationSetup(SimulatedTraffic(requests), limits, self._link(), profile.context, policy)
+        traffic = SimulatedTraffic(requests)
+        self._setup = SimulationSetup(traffic, limits, self._link(), profile.context, policy, self._speculation())
         trace_rate = rate_of(requests) if dataset.dataset_name == "mooncake" else None
         self._rate = options.request_rate or trace_rate
         self._search = SplitSearch(self._setup, self._make_cluster)
@@ -79,6 +81,8 @@ class CapacityPlanner:
         else:
             plan = self._plan_for_rate()
 
+        if plan.chosen is not None and self._setup.speculation is not None:
+            report.show_drafts(self._setup.speculation, plan.chosen.split.decode.size, self._setup.traffic.items)
         for result in plan.shown:
             if result.split.prefill is not None:
                 print(report.bandwidth(result, self._setup.link))
@@ -210,6 +214,18 @@ class CapacityPlanner:
             return sizes
         known = ", ".join(str(size.devices) for size in self._profile.sizes)
         raise StartupError(f"--{role}-size {devices} is not in the profile, which has {known}")
+
+    def _speculation(self) -> SpeculationModel | None:
+        """What drafts gain. That depends on the text, so no profile knows it."""
+        settings = self._profile.speculation
+        acceptance = self._options.draft_acceptance
+        if acceptance is None:
+            if settings is not None:
+                log.warning("without --draft-acceptance, the plan counts on no gain from speculative decoding")
+            return None
+        if settings is None:
+            raise StartupError("--draft-acceptance needs a profile that was made with a --speculative-algorithm")
+        return SpeculationModel(acceptance, settings)
 
     def _link(self) -> LinkProfile:
         """The link to plan with. By default it is the slowest, since that is the one which works between machines."""

@@ -22,8 +22,15 @@ from pdserve.loadgen.results import RequestTiming
 from pdserve.loadgen.routes import COMPLETIONS
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
 from pdserve.planner.costs import AttentionSpan, TimedSteps, fit
-from pdserve.planner.profile import HardwareProfile, LinkProfile, WorkerProfile, non_default_flags
-from pdserve.state.layout import StateLayout
+from pdserve.planner.profile import (
+    DrafterProfile,
+    HardwareProfile,
+    LinkProfile,
+    WorkerProfile,
+    non_default_flags,
+    without_drafter,
+)
+from pdserve.state.layout import CacheGroup, StateLayout
 from pdserve.system.terminal import printable
 from router.protocol.headers import ALONE_HEADER
 
@@ -36,8 +43,16 @@ MIN_STEPS = 5
 MAX_STEPS = 640
 MAX_PROBE_FRACTION = 0.1  # of the time. After a probe that takes more, no larger one of its series follows.
 POOR_FIT = 0.2
+DRAFTING_PROBES = 4
 FAKE_TRANSFER = {"bootstrap_host": FAKE_BOOTSTRAP_HOST}  # a decode worker then starts from zeroed pages
 ALONE = {ALONE_HEADER: "1"}  # it then prefills too
+
+
+class _DrafterTotals(msgspec.Struct):
+    """A replica's forward passes that have drawn drafts, and their time."""
+
+    drafter_passes: int = 0
+    drafter_seconds: float = 0.0
 
 
 class ProbedWorker(msgspec.Struct):
@@ -63,9 +78,19 @@ class ProbedWorker(msgspec.Struct):
     transfer_protocol: str | None
     ib_device: str | None
     max_mamba_cache_size: int | None
-    quantization: str | None = None  # a worker of an older release does not say this, or the next two
+    quantization: str | None = None  # a worker of an older release does not say this, or any below
     json_model_override_args: str | None = None
     model_impl: str = "auto"
+    speculative_algorithm: str | None = None
+    speculative_num_steps: int | None = None
+    speculative_draft_model_path: str | None = None
+    speculative_draft_model_revision: str | None = None
+    speculative_draft_model_quantization: str | None = None
+    internal_states: list[_DrafterTotals] = []
+
+    @property
+    def flags(self) -> dict[str, object]:
+        return msgspec.structs.asdict(self) | {"speculative_algorithm": self.speculative_algorithm or "none"}
 
 
 class TimingProbe(NamedTuple):
@@ -82,13 +107,17 @@ async def measure(
     sizes: list[WorkerProfile] = []
     links: list[LinkProfile] = []
     versions = set()
+    speculations = set()
     async for url in workers:
         info = await _server_info(url, link_config.api_key)
         versions.add((info.model, info.revision, info.json_model_override_args, info.quantization, info.device))
+        speculations.add((info.speculative_algorithm, info.speculative_num_steps, info.speculative_draft_model_path))
         links = links or await _profile_links(url, link_config, keys)
         sizes.append(await _profile_worker(url, link_config.api_key, info, seconds))
     if len(versions) > 1:
         raise StartupError("these --workers differ in their model, their --quantization or their kind of device")
+    if len(speculations) > 1:
+        raise StartupError("these --workers differ in their flags for speculative decoding")
     try:
         return HardwareProfile(
             model=info.model,
@@ -96,7 +125,7 @@ async def measure(
             hardware=info.hardware,
             device=info.device,
             context=info.context_length,
-            flags=non_default_flags(info.device, msgspec.structs.asdict(info)),
+            flags=non_default_flags(info.device, info.flags),
             sizes=sizes,
             links=links,
         )
@@ -141,13 +170,17 @@ async def _server_info(url: str, api_key: str | None) -> ProbedWorker:
 
 
 async def _profile_worker(url: str, api_key: str | None, info: ProbedWorker, seconds: float) -> WorkerProfile:
-    """Fits a worker's costs to rounds of probes. The first round has as large ones as `seconds` allow."""
+    """Fits a worker's costs to rounds of probes. The first round has as large ones as `seconds` allow.
+
+    The costs are those without drafts: a request with a fake transfer gets none, and a prefill probe ends before any.
+    """
     deadline = time.monotonic() + seconds
     times: dict[TimingProbe, list[float]] = defaultdict(list)
     target = BenchTarget(url, COMPLETIONS, api_key=api_key, extra=FAKE_TRANSFER)
     async with BenchClient.open(target) as decode_client, BenchClient.open(target, ALONE) as prefill_client:
         prober = _Prober(decode_client, prefill_client, info)
         await prober.time(TimingProbe(0, SHORT))  # to warm up
+        pass_seconds = None if info.state_layout.drafter is None else await prober.time_drafter_pass()
         for series in _series(info):
             for probe in series:
                 began = time.monotonic()
@@ -157,7 +190,8 @@ async def _profile_worker(url: str, api_key: str | None, info: ProbedWorker, sec
         for probe in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.cycle(list(times))):
             times[probe].append(await prober.time(probe))
 
-    span = AttentionSpan(info.state_layout.components, info.state_layout.tp_size)
+    layout = without_drafter(info.state_layout)
+    span = AttentionSpan(layout.components, layout.tp_size)
     chunk = min(info.chunked_prefill_size, info.max_total_tokens)
 
     def timing(probe: TimingProbe, taken: float) -> TimedSteps:
@@ -176,7 +210,13 @@ async def _profile_worker(url: str, api_key: str | None, info: ProbedWorker, sec
     if error > POOR_FIT:
         log.warning("that is a poor fit. Was the worker or its machine busy? More --seconds would also help.")
     threads = info.threads if info.device == "cpu" else None
-    return WorkerProfile(info.state_layout, threads, chunk, info.max_running_requests, info.weight_bytes, costs)
+    drafter = None
+    if pass_seconds is not None:
+        pass_cost = pass_seconds / costs.seconds(span.decoding([SHORT]))
+        # A head computes a prompt along with the target, so the prefill probes have timed that already.
+        is_head = CacheGroup.HIDDEN in info.state_layout.draft_cache_groups
+        drafter = DrafterProfile.of(info.state_layout, pass_cost, 0.0 if is_head else pass_cost)
+    return WorkerProfile(layout, threads, chunk, info.max_running_requests, info.weight_bytes, costs, drafter)
 
 
 def _series(info: ProbedWorker) -> Iterator[list[TimingProbe]]:
@@ -222,6 +262,28 @@ class _Prober:
         raise StartupError(
             f"{self._decode_client.target.url} never ran {probe.batch} requests at a steady pace. Is it idle?"
         )
+
+    async def time_drafter_pass(self) -> float:
+        """The seconds in which the drafter draws a draft for one sequence, by the worker's own count.
+
+        It is the least over several requests, since a drafter's first passes are slow.
+        """
+        target = self._prefill_client.target
+        totals = [*(await _server_info(target.url, target.api_key)).internal_states]
+        for _ in range(DRAFTING_PROBES):
+            await self._send(self._prefill_client, 1, 1, SHORT)
+            totals += (await _server_info(target.url, target.api_key)).internal_states
+        times = [
+            (after.drafter_seconds - before.drafter_seconds) / (after.drafter_passes - before.drafter_passes)
+            for before, after in itertools.pairwise(totals)
+            if after.drafter_passes > before.drafter_passes
+        ]
+        if not times:
+            raise StartupError(
+                f"{target.url} drew no drafts, so its drafter cannot be timed. "
+                "Start it with --disable-adaptive-speculation."
+            )
+        return min(times)
 
     async def _send(self, client: BenchClient, count: int, length: int, tokens: int) -> list[RequestTiming]:
         items = [BenchRequest((RandomTokens(key, length),), tokens) for key in range(count)]

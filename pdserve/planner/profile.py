@@ -10,6 +10,7 @@ import msgspec
 from pdserve import __version__
 from pdserve.loadgen import results
 from pdserve.planner.costs import CostModel, Count, Seconds
+from pdserve.scheduler.speculation.settings import MAX_DRAFTS, SpeculationSettings
 from pdserve.state.layout import ITEM_BYTES, StateLayout
 from pdserve.system import devices
 
@@ -19,22 +20,50 @@ KEPT_FLAGS = (
     *("revision", "dtype", "quantization", "kv_cache_dtype", "page_size", "chunked_prefill_size"),
     *("max_running_requests", "context_length", "max_mamba_cache_size", "mem_fraction_static"),
     *("transfer_protocol", "ib_device", "json_model_override_args", "model_impl"),
+    *("speculative_algorithm", "speculative_num_steps", "speculative_draft_model_path"),
+    *("speculative_draft_model_revision", "speculative_draft_model_quantization"),
 )
 
+RelativeCost = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+Bytes = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
-class WorkerProfile(msgspec.Struct, frozen=True):
+
+class DrafterProfile(msgspec.Struct, frozen=True):
+    """What the model that drafts for a worker costs it, beside the weights."""
+
+    pass_cost: RelativeCost  # of drawing one draft for a batch, in decode steps of that batch
+    prefill_cost: RelativeCost  # of computing a prompt, as a share of the time in the worker's own `costs`
+    bytes_per_token: Bytes  # of its KV cache, which crosses in a hand-over
+    pool_bytes: Bytes  # of all ranks
+
+    @classmethod
+    def of(cls, layout: StateLayout, pass_cost: float, prefill_cost: float) -> "DrafterProfile":
+        """`layout` is a worker's, with the drafter's components."""
+        target = without_drafter(layout)
+        pool_bytes = sum(layout.nbytes(rank) - target.nbytes(rank) for rank in range(layout.num_ranks))
+        return cls(pass_cost, prefill_cost, layout.bytes_per_token - target.bytes_per_token, pool_bytes)
+
+
+def without_drafter(layout: StateLayout) -> StateLayout:
+    """The target's part of a layout, which is all that a profile stores and a plan simulates."""
+    components = tuple(component for component in layout.components if not component.state.draft)
+    return msgspec.structs.replace(layout, components=components, drafter=None)
+
+
+class WorkerProfile(msgspec.Struct, frozen=True, omit_defaults=True):
     """The KV cache, limits and step costs of a worker of one size."""
 
     layout: StateLayout  # with its pool, and its tensor and pipeline sizes
     threads: Count | None  # of each rank, on a CPU
     chunk: Count  # --chunked-prefill-size
     max_running: Count
-    weight_bytes: Annotated[int, msgspec.Meta(ge=0)]
-    costs: CostModel
+    weight_bytes: Annotated[int, msgspec.Meta(ge=0)]  # with any drafter's
+    costs: CostModel  # without drafts
+    drafter: DrafterProfile | None = None
 
     def __post_init__(self) -> None:
         layout = self.layout
-        if not (layout.components and layout.dtype in ITEM_BYTES and layout.is_valid):
+        if not (layout.components and layout.dtype in ITEM_BYTES and layout.is_valid) or layout.drafter:
             raise ValueError("no worker has such a `layout`")
         if max(layout.pages) > MAX_PAGES or min(layout.pages) < 0:
             raise ValueError(f"an arena has from 0 to {MAX_PAGES:,} pages")
@@ -80,6 +109,16 @@ class HardwareProfile(msgspec.Struct, kw_only=True):
             raise ValueError("its sizes differ in their model, pool type or page size")
         if len({size.devices for size in self.sizes}) < len(self.sizes):
             raise ValueError("two of its sizes have the same number of devices")
+        if self.flags.get("speculative_num_steps", 1) not in range(1, MAX_DRAFTS + 1):
+            raise ValueError(f"`speculative_num_steps` is from 1 to {MAX_DRAFTS}")
+
+    @property
+    def speculation(self) -> SpeculationSettings | None:
+        """How its workers speculate, if they do."""
+        if "speculative_num_steps" not in self.flags:
+            return None
+        algorithm = str(self.flags.get("speculative_algorithm", "NGRAM"))
+        return SpeculationSettings(algorithm, int(self.flags["speculative_num_steps"]))
 
     def format_devices(self, number: int) -> str:
         """Such as `1 GPU` or `8 cores`."""

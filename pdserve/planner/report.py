@@ -1,15 +1,18 @@
 """Prints profiles, and the results of a search, to a terminal."""
 
 import shlex
+import statistics
 from collections.abc import Mapping
 
 from pdserve.config import flag_name
 from pdserve.loadgen import sweep
 from pdserve.loadgen.tables import median_and_p90
+from pdserve.loadgen.workload import BenchRequest
 from pdserve.planner.cluster import ClusterSplit, RolePool
 from pdserve.planner.costs import AttentionSpan
-from pdserve.planner.profile import HardwareProfile, LinkProfile
+from pdserve.planner.profile import HardwareProfile, LinkProfile, WorkerProfile
 from pdserve.planner.search import SplitResult
+from pdserve.planner.speculation import SpeculationModel
 from pdserve.state.layout import CacheGroup
 from pdserve.system.machine import format_bytes
 from pdserve.system.terminal import format_number, print_table, printable
@@ -66,6 +69,20 @@ def _row(profile: HardwareProfile, result: SplitResult) -> list[object]:
         median_and_p90(summary, "tpot"),
         " + ".join(flags).replace("none + none", "none"),
     ]
+
+
+def show_drafts(speculation: SpeculationModel, size: WorkerProfile, requests: list[BenchRequest]) -> None:
+    """Prints the best length of drafts for some batches of a worker, whose requests are halfway through."""
+    length = statistics.fmean(request.input_tokens + request.output_tokens / 2 for request in requests)
+    span = AttentionSpan(size.layout.components, size.layout.tp_size)
+    rows = []
+    for batch_size in sorted({min(each, size.max_running) for each in (1, 4, 16, 64, size.max_running)}):
+        work = span.decoding([length] * batch_size)
+        choice = speculation.best_choice(size, work)
+        speedup = size.costs.seconds(work) / choice.seconds_per_token
+        rows.append([batch_size, choice.num_drafts, f"{choice.accept_length:.2f}", f"{speedup:.2f}"])
+    print_table("Decode batch|Drafts|Accept length|Speed-up", rows)
+    print()
 
 
 def winner(

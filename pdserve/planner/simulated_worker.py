@@ -24,6 +24,7 @@ from pdserve.ipc.request import EngineOutput, EngineRequest
 from pdserve.planner.clock import SimulatedClock
 from pdserve.planner.costs import AttentionSpan
 from pdserve.planner.profile import LinkProfile, WorkerProfile
+from pdserve.planner.speculation import SpeculationModel
 from pdserve.sampling.params import SampledToken
 from pdserve.scheduler import SchedulerOutput
 from pdserve.state.layout import StateLayout
@@ -45,6 +46,7 @@ class SimulatedWorld:
     link: LinkProfile
     on_output: Callable[["SimulatedWorker", EngineOutput], None]
     workers: dict[Address, "SimulatedWorker"]
+    speculation: SpeculationModel | None = None
     sent_bytes: int = 0
 
 
@@ -152,6 +154,7 @@ class SimulatedWorker:
         spans = [(each.start, each.stop) for each in scheduler_output.scheduled]
         num_samples = sum(len(each.choices) for each in scheduler_output.scheduled)
         self.step_seconds = self.size.costs.seconds(self._attention_span.work(spans, num_samples))
+        self.step_seconds += self._speculation_seconds(scheduler_output)
 
         # The step passes through the pipeline stages in turn, and waits for each to be free.
         done = self._clock.now
@@ -167,6 +170,27 @@ class SimulatedWorker:
         self._book_until(done)
         self._clock.at(done, self._finish_step, scheduler_output, [TOKEN] * num_samples)
 
+    def _speculation_seconds(self, scheduler_output: SchedulerOutput) -> float:
+        """What the drafter adds to a step's prompts, less what drafts save on each token of its decodes."""
+        costs = self.size.costs
+        seconds = 0.0
+        if self.size.drafter is not None:
+            chunks = [(each.start, each.stop) for each in scheduler_output.scheduled if not each.is_decode]
+            if chunks:
+                seconds += self.size.drafter.prefill_cost * costs.seconds(self._attention_span.work(chunks, 0))
+        if self._world.speculation is not None:
+            lengths = [each.stop for each in scheduler_output.scheduled if each.is_decode]
+            if lengths:
+                seconds -= costs.seconds(self._attention_span.decoding(lengths)) - self._token_seconds(lengths)
+        return seconds
+
+    def _token_seconds(self, lengths: list[int]) -> float:
+        """The time in which decoding sequences of these lengths each get a token."""
+        work = self._attention_span.decoding(lengths)
+        if self._world.speculation is None:
+            return self.size.costs.seconds(work)
+        return self._world.speculation.best_choice(self.size, work).seconds_per_token
+
     def _finish_step(self, scheduler_output: SchedulerOutput, tokens: list[SampledToken]) -> None:
         self._steps_in_flight -= 1
         self._event(self.core.update_from_output, scheduler_output, tokens)
@@ -174,8 +198,8 @@ class SimulatedWorker:
     def _start_decode_run(self, num_steps: int) -> None:
         """The scheduler hears of these steps only when they are over, or when something else happens."""
         lengths = [len(sequence.token_ids) for sequence in self._scheduler.running]
-        first = self.size.costs.seconds(self._attention_span.decoding(lengths))
-        last = self.size.costs.seconds(self._attention_span.decoding([length + num_steps for length in lengths]))
+        first = self._token_seconds(lengths)
+        last = self._token_seconds([length + num_steps for length in lengths])
         run = self._decode_run = DecodeRun(self._clock.now, num_steps, first, (last - first) / num_steps)
         self.step_seconds = first
         self._book_until(run.time_after(num_steps))
@@ -251,6 +275,8 @@ class SimulatedWorker:
                 token_bytes = len(path.layers) * len(path.heads) * shard.sides * shard.row_bytes
                 nbytes += (source.stop - source.start) * token_bytes
                 num_layers = len(component.layers)
+        if self.size.drafter is not None and source.cache_group is self.layout.cache_groups[0]:
+            nbytes += (source.stop - source.start) * self.size.drafter.bytes_per_token
         num_links = min(self.layout.num_ranks, receiver.layout.num_ranks)
         seconds = nbytes / (self._world.link.bytes_per_second * num_links)
 

@@ -38,3 +38,22 @@ def test_a_running_worker_of_two_ranks_is_timed_with_its_key(servers, tiny, tmp_
     done = plan("profile", "--workers", worker.url, "--api-key=key", "--seconds=3", "--output-file", tmp_path / "p")
     assert done.returncode == 0, done.stderr
     assert load(tmp_path / "p").sizes[0].flags == {"tp_size": 2, "threads": 1}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])
+def test_a_worker_that_speculates_is_timed_without_drafts_and_its_drafter_apart(servers, tiny, tmp_path, algorithm):
+    flags = {"speculative_algorithm": algorithm, "speculative_num_steps": 3}
+    flags |= {"speculative_draft_model_path": str(tiny)} if algorithm == "STANDALONE" else {}
+    worker = servers.start(
+        "decode", model=tiny, threads=1, max_running_requests=2, disable_adaptive_speculation=True, **flags
+    ).wait()
+    done = plan("profile", "--workers", worker.url, "--seconds=3", "--output-file", tmp_path / "p")
+    assert done.returncode == 0, done.stderr
+    profile = load(tmp_path / "p")
+    (size,) = profile.sizes
+    assert flags.items() <= profile.flags.items()
+    if algorithm == "NGRAM":
+        assert (size.drafter, worker.metric("spec_draft_tokens_total")) == (None, 0)
+    else:
+        assert size.drafter.pass_cost > 0 and size.drafter.bytes_per_token == size.layout.bytes_per_token

@@ -94,6 +94,8 @@ def _server_info(state: ServerState) -> dict[str, Any]:
         {
             "last_gen_throughput": throughput,
             "avg_spec_accept_length": AcceptanceTotals.of([load]).accept_length if max_drafts else None,
+            "drafter_passes": load.counts.get("drafter_passes", 0),
+            "drafter_seconds": load.counts.get("drafter_microseconds", 0) / 1e6,
             "effective_max_running_requests_per_dp": engine_info.max_running,
             "memory_usage": {"token_capacity": engine_info.max_request_tokens},
         }

@@ -107,6 +107,8 @@ class NgramProposer(Proposer):
         self._last_prompt: tuple[list[int], str] = [], ""  # with its text, which serves all its choices
 
     def on_new_tokens(self, sequence: Sequence, batch_size: int) -> None:
+        if sequence.request.fake_transfer:  # its text means nothing, and its purpose is to time plain steps
+            return
         state = self._texts.get(sequence)
         if state is None:
             state = self._texts[sequence] = _SequenceText(self._text_of(sequence))

@@ -243,3 +243,43 @@ def test_a_command_that_lacks_something_says_what(words, cause, capsys):
     with pytest.raises(SystemExit):
         parse(["plan", *words.split()], {})
     assert cause in capsys.readouterr().err
+
+
+def test_a_plan_counts_on_drafts_only_with_their_acceptance_and_its_values_carry_the_flags(plan):
+    def milliseconds_per_token(*words):
+        said = plan("--prefill=1", "--decode=1", "--request-rate=0.01", "--num-prompts=10", "--helm-values=v", *words)
+        return float(re.findall(r"([\d.]+) / [\d.]+", said)[1]), said
+
+    with pytest.raises(StartupError, match="needs a profile that was made with a --speculative-algorithm"):
+        milliseconds_per_token("--draft-acceptance=0.5")
+    flags = {"speculative_algorithm": "NGRAM", "speculative_num_steps": 4}
+    save(msgspec.structs.replace(profile(), flags=flags), Path("profile.json"))
+    assert milliseconds_per_token()[0] == pytest.approx(10)
+    milliseconds, said = milliseconds_per_token("--draft-acceptance=0.5")
+    assert milliseconds == pytest.approx(12 / 1.75, rel=0.02)
+    assert re.search(r"1 +2 +1.75 +1.46", said) and re.search(r"64 +0 +1.00 +1.00", said)
+    assert "--speculative-algorithm=NGRAM" in yaml.safe_load(Path("v").read_text())["workers"]["args"]
+
+
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE3"])
+def test_an_estimate_makes_room_for_the_drafter(plan, algorithm):
+    transformers.AutoConfig.for_model("llama", **LLAMA_8B | {"num_hidden_layers": 8}).save_pretrained("llama")
+    transformers.AutoConfig.for_model("llama", **LLAMA_8B | {"num_hidden_layers": 1}).save_pretrained("draft")
+    words = ["--gpu=h100", "--sizes", 1, 2]
+    plain, _ = estimated(plan, "llama", *words)
+    words += [f"--speculative-algorithm={algorithm}", "--speculative-draft-model-path=draft"]
+    one, two = estimated(plan, "llama", *words)
+    assert load(Path("profile.json")).speculation.max_drafts == 7
+    assert one.drafter.bytes_per_token == plain.layout.bytes_per_token // 8
+    assert 1 / 8 < one.drafter.pass_cost < 1 / 2 and 1 / 8 < two.drafter.pass_cost < 1 / 2  # its LM head is as large
+    assert one.weight_bytes - plain.weight_bytes > 2 * 218e6  # a layer
+
+    memory = one.weight_bytes + one.layout.nbytes(0) + one.drafter.pool_bytes
+    assert memory == pytest.approx(plain.weight_bytes + plain.layout.nbytes(0), rel=0.001)
+
+
+@pytest.mark.matrix
+def test_an_estimate_for_nextn_has_one_more_layer(plan):
+    transformers.AutoConfig.for_model("deepseek_v3", num_hidden_layers=4).save_pretrained("deepseek")
+    (size,) = estimated(plan, "deepseek", "--gpu=h200", "--sizes=1", "--speculative-algorithm=NEXTN")
+    assert size.drafter.bytes_per_token == size.layout.bytes_per_token // 4

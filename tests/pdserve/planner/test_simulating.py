@@ -5,13 +5,16 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from pdserve.loadgen.workload import BenchRequest, RandomTokens
 from pdserve.planner.balancing import AutoBalancedCluster
 from pdserve.planner.cluster import SimulatedCluster
 from pdserve.planner.costs import AttentionSpan, CostModel, TimedSteps, fit
-from pdserve.planner.profile import LinkProfile
+from pdserve.planner.profile import DrafterProfile, LinkProfile
+from pdserve.planner.speculation import SpeculationModel
 from pdserve.scheduler import Scheduler
+from pdserve.scheduler.speculation.settings import SpeculationSettings
 from pdserve.state.layout import Component, StateLayout, StateSpec
 from router.settings import AutoBalanceSettings
 from tests.support.layouts import plain
@@ -55,6 +58,22 @@ def test_a_slow_link_delays_the_first_token_by_the_bytes_that_cross():
     outcome = run([BenchRequest((RandomTokens(0, 1024),), 2)], split(1, 1), link=LinkProfile("tcp", nbytes / 5, 0))
     assert outcome.sent_bytes == nbytes
     assert outcome.run.requests[0].first_token == pytest.approx(5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "per_token"), [(1.0, (0.013 + 3 * 0.002) / 4), (0.5, (0.011 + 0.002) / 1.5), (0.2, 0.01)]
+)
+@pytest.mark.parametrize("layout", [None, PIPELINE])
+def test_drafts_have_the_length_that_pays_and_their_drafter_costs_time_and_bytes(layout, acceptance, per_token):
+    items = [BenchRequest((RandomTokens(0, 200),), 51)]
+    without = run(items, split(1, 1, size(layout=layout)))
+    own = replace(size(layout=layout), drafter=DrafterProfile(0.2, 0.5, 100, 0))
+    setup = setting(items)._replace(speculation=SpeculationModel(acceptance, SpeculationSettings("STANDALONE", 3)))
+    outcome = SimulatedCluster(setup, split(1, 1, own)).run(items)
+    (sample,) = outcome.run.requests
+    assert sample.per_token == pytest.approx(per_token)
+    assert sample.first_token - without.run.requests[0].first_token == pytest.approx(0.5 * 0.209, rel=0.01)
+    assert outcome.sent_bytes - without.sent_bytes == 200 * 100
 
 
 def test_a_request_that_cannot_fit_fails_and_the_rest_go_on():
