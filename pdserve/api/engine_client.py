@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from pdserve.api.acceptance import AcceptanceTotals
 from pdserve.api.engine_process import EngineProcess
-from pdserve.api.output.acceptance import AcceptanceTotals
 from pdserve.config import Role, WorkerConfig
 from pdserve.errors import Failure, RequestError, StartupError
 from pdserve.grammars.vocabulary import Vocabulary

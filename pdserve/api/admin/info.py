@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter
 
 from pdserve import __version__
-from pdserve.api.output.acceptance import AcceptanceTotals
+from pdserve.api.acceptance import AcceptanceTotals
 from pdserve.api.state import ServerState
 from pdserve.ipc.messages import ReplicaLoad
 from pdserve.models.loading.model_impl import FINGERPRINT_KEY

@@ -4,9 +4,9 @@ import asyncio
 import time
 from typing import Any
 
+from pdserve.api.acceptance import Acceptance
 from pdserve.api.input.processor import PromptState
 from pdserve.api.input.tokenizer import Tokenizer
-from pdserve.api.output.acceptance import Acceptance
 from pdserve.api.output.text_stream import TextStream
 from pdserve.errors import ABORTED
 from pdserve.ipc.request import TokenOutput

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
+from pdserve.api.acceptance import acceptance_fields
 from pdserve.api.failover.resume_log import PromptStarted
 from pdserve.api.input.bodies import CommonFields
 from pdserve.api.input.generate_input import GenerateInput
 from pdserve.api.input.headers import RouterHeaders
 from pdserve.api.input.processor import InputProcessor
-from pdserve.api.output.acceptance import acceptance_fields
 from pdserve.api.output.choice import Choice
 
 

@@ -21,6 +21,9 @@ def load_progress(total_bytes: int, stored_as: str, device: torch.device) -> Ite
 
     Free memory is checked all along, since other ranks load into the same memory.
     """
+    if device.type == "meta":  # an estimate builds the shapes, and loads nothing
+        yield lambda _: None
+        return
     loaded_bytes = 0
     shown_percent = 0
 

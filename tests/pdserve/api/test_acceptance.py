@@ -1,6 +1,6 @@
 """The figures of speculative decoding in a response."""
 
-from pdserve.api.output.acceptance import Acceptance, acceptance_fields
+from pdserve.api.acceptance import Acceptance, acceptance_fields
 from pdserve.ipc.request import Verification
 
 
