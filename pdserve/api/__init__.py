@@ -10,5 +10,6 @@ A generation request takes these forms, and `routes/endpoint.py` leads it throug
     response         routes/response.py        formatted by the route's handler, and streamed or sent whole
 
 `server.py` starts and stops the process, `app.py` lists its routes, and `middleware.py` guards them. `failover/` lets a
-response go on at another worker, and `admin/` has the routes that generate nothing.
+response go on at another worker, and `admin/` has the routes that generate nothing. `acceptance.py` counts accepted
+draft tokens.
 """

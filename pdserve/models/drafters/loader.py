@@ -132,4 +132,5 @@ def _least_bytes(
 
 def _own_bytes(head: Eagle3Head | MTPHead, target_model: LoadedModel) -> int:
     shared = {id(tensor) for tensor in find_parts(target_model.decoder.weights, Tensor)}
-    return sum({id(each): each.nbytes for each in find_parts(head, Tensor) if id(each) not in shared}.values())
+    tensors = find_parts([head, head.decoder.weights], Tensor)  # only `weights` leads into the layers
+    return sum({id(each): each.nbytes for each in tensors if id(each) not in shared}.values())

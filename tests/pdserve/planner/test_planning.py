@@ -261,7 +261,7 @@ def test_a_plan_counts_on_drafts_only_with_their_acceptance_and_its_values_carry
     assert "--speculative-algorithm=NGRAM" in yaml.safe_load(Path("v").read_text())["workers"]["args"]
 
 
-@pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE3"])
+@pytest.mark.parametrize("algorithm", cases("EAGLE3", rest=["STANDALONE"]))
 def test_an_estimate_makes_room_for_the_drafter(plan, algorithm):
     transformers.AutoConfig.for_model("llama", **LLAMA_8B | {"num_hidden_layers": 8}).save_pretrained("llama")
     transformers.AutoConfig.for_model("llama", **LLAMA_8B | {"num_hidden_layers": 1}).save_pretrained("draft")
