@@ -29,9 +29,11 @@ def build_drafter_shard(
 ) -> DrafterShard:
     """`target` is the same rank's shard of the model in `folder`, from `build_on_meta`."""
     quantization = config.speculative_draft_model_quantization
+    draft_folder = None if files.folder is None else Path(files.folder)
     if config.speculative_algorithm == "STANDALONE":
+        assert draft_folder is not None
         torch_dtype = getattr(torch, dtype)
-        decoder = build_on_meta(Path(files.folder), files.model_config, torch_dtype, quantization, target.parallel)
+        decoder = build_on_meta(draft_folder, files.model_config, torch_dtype, quantization, target.parallel)
         weights = WeightCosts.of(decoder)
     else:
         loaded = load_draft_head(
@@ -39,7 +41,7 @@ def build_drafter_shard(
             LoadedModel(target, dtype, config.quantization, dtype, {}, {}, 0),
             folder,
             model_config,
-            None if config.speculative_draft_model_path is None else Path(files.folder),
+            draft_folder,
             quantization=quantization,
             dummy=True,
         )

@@ -16,9 +16,9 @@ from pdserve.kernels.quantized import QuantScheme, ValueType
 from pdserve.layers.attention import Attention
 from pdserve.layers.decoder import Decoder
 from pdserve.layers.model import find_parts
+from pdserve.models.drafters.files import locate_draft_files
 from pdserve.models.loader import build_on_meta, pool_type
 from pdserve.models.loading.config import read_config
-from pdserve.models.loading.draft_files import locate_draft_files
 from pdserve.models.loading.model_impl import resolve_model_impl
 from pdserve.models.loading.stages import pipeline_stages
 from pdserve.parallel.group import ParallelGroup
@@ -112,7 +112,7 @@ class GpuEstimator:
         self._num_sharing_layers = Counter(each.state_spec for each in attentions if each.kv_layer is not None)
 
         self._folder = folder
-        self._draft_files = locate_draft_files(replace(config, load_format="dummy"))  # without its weights
+        self._draft_files = locate_draft_files(replace(config, load_format="dummy"), model)  # without its weights
 
         whole = self._shards_beside(decoder)
         self._weight_bytes = whole.weights.nbytes + (0 if whole.drafter is None else whole.drafter.weights.nbytes)

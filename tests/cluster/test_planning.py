@@ -57,3 +57,14 @@ def test_a_worker_that_speculates_is_timed_without_drafts_and_its_drafter_apart(
         assert (size.drafter, worker.metric("spec_draft_tokens_total")) == (None, 0)
     else:
         assert size.drafter.pass_cost > 0 and size.drafter.bytes_per_token == size.layout.bytes_per_token
+
+
+@pytest.mark.matrix
+def test_a_profile_starts_workers_with_a_drafter_and_its_plan_keeps_their_flags(tiny, tmp_path):
+    words = ["--speculative-algorithm=STANDALONE", f"--speculative-draft-model-path={tiny}", "--max-running-requests=2"]
+    done = plan("profile", "--model", tiny, "--sizes=1", "--seconds=2", "--output-file", path := tmp_path / "p", *words)
+    assert done.returncode == 0, done.stderr
+    small = "--num-prompts=20", "--random-input-len=100", "--random-output-len=10", "--slo-ttft-ms=60000"
+    done = plan("--profile", path, "--devices=2", "--draft-acceptance=0.9", "--helm-values", tmp_path / "v", *small)
+    assert done.returncode == 0 and "Accept length" in done.stdout, done.stderr
+    assert set(words) <= set((tmp_path / "v").read_text().split())

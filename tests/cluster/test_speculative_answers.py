@@ -101,3 +101,13 @@ def test_a_stream_moves_between_workers_with_and_without_drafts(cluster, source,
         source.process.wait(60)
     assert [future.result() for future in futures] == undisturbed
     assert target.metric("generated_tokens_total") > generated
+
+
+@pytest.mark.matrix
+def test_up_gives_sglangs_flags_to_the_workers_of_both_roles(servers, tiny):
+    words = ["--speculative-algo", "standalone", "--speculative-draft-model", tiny, "--speculative-eagle-topk", 4]
+    words += ["--speculative-num-steps", 3, "--speculative-num-draft-tokens", 32, "--disable-adaptive-speculation"]
+    up = servers.start("up", *words, model=tiny, threads=1).wait()
+    assert up.generate(body("hi", 9))["meta_info"]["spec_correct_drafts_histogram"] == [1, 0, 0, 2]
+    assert up.log.count("speculative decoding by STANDALONE: a chain of up to 3 drafts") == 2
+    assert up.log.count("have no effect") == up.log.count("is drafted, and no tree") == 1
