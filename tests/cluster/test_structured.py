@@ -75,11 +75,14 @@ def test_each_prompt_of_a_batch_has_its_own_grammar(cluster):
 
 SPECULATION = cases(
     {"speculative_algorithm": "NGRAM"},
-    rest=[{"speculative_algorithm": "STANDALONE"}, {"speculative_algorithm": "NGRAM", "grammar_backend": "xgrammar"}],
+    rest=[
+        {"speculative_algorithm": "STANDALONE"},
+        {"speculative_algorithm": "NGRAM", "grammar_backend": "xgrammar", "pp_size": 2},
+    ],
 )
 
 
-@pytest.mark.parametrize("flags", SPECULATION, ids=lambda flags: " ".join(flags.values()))
+@pytest.mark.parametrize("flags", SPECULATION, ids=lambda flags: " ".join(map(str, flags.values())))
 def test_speculation_changes_no_constrained_answer_or_tool_call(servers, tiny, colocated, flags):
     if flags["speculative_algorithm"] == "STANDALONE":
         flags = flags | {"speculative_draft_model_path": tiny}

@@ -1,5 +1,6 @@
 """Drafts under real grammars change no bit of an answer, and forced tokens save steps."""
 
+import dataclasses
 import importlib.util
 import queue
 from typing import NamedTuple
@@ -62,11 +63,8 @@ class Grammars:
         settings = SamplingParams(new_tokens, **{"top_logprobs": 1, "stop_token_ids": (END, CALL)} | params)
         answers = {(index, choice): [] for index in range(len(formats)) for choice in range(settings.num_choices)}
         for index, format in enumerate(formats):
-            spec = msgspec.json.encode(format)
-            source = self._backend.translate(SpecParser(VOCABULARY).parse(spec), any_whitespace=False)
-            request = EngineRequest(index, prompt(5 + index), settings, 1, grammar=CompiledGrammar(spec, source))
-            self._manager.load(request.grammar).result()
-            core.handle_command(request, 0.0)
+            grammar = format and self._load(format)
+            core.handle_command(EngineRequest(index, prompt(5 + index), settings, 1, grammar=grammar), 0.0)
 
         num_steps = 0
         self._give_masks(core)
@@ -77,6 +75,13 @@ class Grammars:
                 answers[output.request_id, output.choice].append(output.token)
         assert not any(allocator.num_held for allocator in core.ledger.all_allocators.values())
         return Run(list(answers.values()), num_steps)
+
+    def _load(self, format):
+        spec = msgspec.json.encode(format)
+        source = self._backend.translate(SpecParser(VOCABULARY).parse(spec), any_whitespace=False)
+        grammar = CompiledGrammar(spec, source)
+        self._manager.load(grammar).result()
+        return grammar
 
     def _give_masks(self, core):
         requests, late = core.take_mask_requests(), queue.SimpleQueue()
@@ -146,6 +151,17 @@ def test_a_drafter_changes_no_bit_and_no_mask_is_computed_again_for_its_drafts(m
     assert grammars.generate(engine, FORMATS, **params).answers == expected.answers
     assert len(set(positions)) == len(positions)
     assert 10 < sum(accepted) < counts_of(engine)[0]  # the others were forced
+
+
+@pytest.mark.parametrize("algorithm", cases("NGRAM", rest=["STANDALONE"]))
+def test_overlapped_steps_change_no_bit_beside_a_request_without_a_grammar(model, grammars, algorithm):
+    formats, params = [FORMATS[1], None, TOOL_CALL], {"temperature": 1.0, "frequency_penalty": 0.1}
+    drafter = {"speculative_draft_model_path": str(model)} if algorithm == "STANDALONE" else {}
+    engine = load(model, speculative_algorithm=algorithm, **drafter)
+    engine.core = dataclasses.replace(engine.sizing, overlap=True).make_core()
+    expected = grammars.generate(load(model), formats, **params)
+    assert grammars.generate(engine, formats, **params).answers == expected.answers
+    assert counts_of(engine)[0] > 10
 
 
 @pytest.mark.parametrize("min_new_tokens", [3, 4, 5])
