@@ -124,8 +124,8 @@ class Decoder:
     keeps_embeddings: bool = False
     """Whether the layers of every stage read the token embeddings, as `ForwardContext.embeddings`."""
     feature_layers: tuple[int, ...] | None = None
-    """For a draft head: the layers, of any stage and in order, whose inputs are the model's *features*. If there are
-    none, its one feature is its output after the final norm."""
+    """For a draft head: the layers, of any stage and in order, whose inputs are the model's *features*. The final
+    norm counts as one more layer. If there are none, its one feature is its output after the final norm."""
     on_features: Callable[[list[Tensor]], None] | None = None
     """Is given the features, with a row for each token, in each forward pass of the last stage."""
 
@@ -199,13 +199,14 @@ class Decoder:
         # The model's last blocks treat each row alone, so only the rows whose logits are wanted go through them.
         # But all do if the output is a feature.
         lm_head = self.lm_head if ctx.layer == max(self.layers) else None
-        is_output_a_feature = self.feature_layers == ()
+        is_normed_output_a_feature = self.feature_layers == ()
+        is_output_a_feature = is_normed_output_a_feature or ctx.layer + 1 in (self.feature_layers or ())
         if lm_head is not None and not is_output_a_feature:
             x = self.kernels.select_rows(x, ctx.batch.logits_indices)
         for block in blocks[all_rows_end:]:
             x = block(ctx, x)
         if lm_head is not None and is_output_a_feature:
-            ctx.features.append(self.kernels.norm(x, lm_head.norm))
+            ctx.features.append(self.kernels.norm(x, lm_head.norm) if is_normed_output_a_feature else x)
             x = self.kernels.select_rows(x, ctx.batch.logits_indices)
         return x
 

@@ -33,7 +33,10 @@ class DraftHead(Protocol):
 
     @property
     def feature_layers(self) -> tuple[int, ...]:
-        """The target's layers whose input it reads. With none, it reads the target's output after the final norm."""
+        """The target's layers whose input it reads, where the final norm counts as one more layer.
+
+        With none, it reads the target's output after the final norm.
+        """
 
     @property
     def target_token_ids(self) -> Tensor | None:
