@@ -113,7 +113,7 @@ def load_model(
             lambda: weight_bytes(build_on_meta(folder, config, torch_dtype, quantization, parallel))
         ) as weights:
             family_decoder = build_decoder(config, weights)
-        decoder = family_decoder if dummy else fit_to_pool(family_decoder, torch_pool_dtype)
+        decoder = family_decoder if dummy else _fit_to_pool(family_decoder, torch_pool_dtype)
     return LoadedModel(decoder, dtype, quantized_as, pool_dtype, fingerprint, checkpoint.digests, weight_bytes(decoder))
 
 
@@ -122,7 +122,7 @@ def _config_fingerprint(config: dict[str, Any]) -> dict[str, str]:
     return {f"config field {name}": json.dumps(value, sort_keys=True) for name, value in fields.items()}
 
 
-def fit_to_pool(decoder: Decoder, pool_dtype: torch.dtype) -> Decoder:
+def _fit_to_pool(decoder: Decoder, pool_dtype: torch.dtype) -> Decoder:
     """The decoder with any FP8 scales folded in. It is refused if a KV cache of this type lacks the range."""
     if pool_dtype is torch.float8_e4m3fn:
         decoder = with_fp8_cache(decoder)

@@ -11,6 +11,8 @@ from pdserve.models.loading.config import read_config
 from pdserve.models.loading.digest import weights_digest
 from pdserve.state.layout import StateLayout, components_of
 from pdserve.state.pool import StatePool
+from tests.support.drafting import record_proposals
+from tests.support.engine import generate, load
 from tests.support.models import prompt
 from tests.support.ranks import each, places
 
@@ -27,18 +29,16 @@ class HeadRanks:
         algorithm=None,
         kernels="cpu",
         dtype="float32",
-        pool="auto",
         quantization=None,
         target_quantization=None,
         dummy=False,
-        model_impl="auto",
         **shape,
     ):
         config = read_config(target)
         algorithm = algorithm or ("EAGLE3" if head else "NEXTN")
-        options = {"dummy": dummy, "quantization": target_quantization, "model_impl": model_impl}
-        load = partial(load_model, target, config, dtype, pool, kernels, 1, **options)
-        self.models = each(load, places(**shape))
+        options = {"dummy": dummy, "quantization": target_quantization}
+        load_target = partial(load_model, target, config, dtype, "auto", kernels, 1, **options)
+        self.models = each(load_target, places(**shape))
         self.targets = [model for model in self.models if model.decoder.computes_logits]
         self.loaded = each(
             lambda model: load_draft_head(
@@ -77,6 +77,18 @@ class HeadRanks:
         token_ids, drafts = prompt(23), prompt(4)
         expected = reference.logits(token_ids, drafts)
         torch.testing.assert_close(self.logits(reference, token_ids, drafts), expected, atol=atol, rtol=0)
+
+
+def assert_drafts_as(reference, target, settings):
+    """An engine with these settings proposes the reference's greedy drafts, and answers as one without them does."""
+    flags = {"dtype": "float32", "page_size": 4, "chunked_prefill_size": 12}
+    engine = load(target, **flags, **settings)
+    proposals = record_proposals(engine)
+    prompts = [prompt(21), prompt(6)]
+    assert generate(engine, prompts, 6) == generate(load(target, **flags), prompts, 6)
+    assert sum(len(proposal.drafts) for proposal in proposals) >= 12
+    for proposal in proposals:
+        assert proposal.drafts == reference.drafts(proposal.token_ids, len(proposal.drafts))
 
 
 def _batch(input_ids, start, wants_logits=True):

@@ -133,7 +133,7 @@ def _eagle3_config(layout, layer, flags, feature_layers):
         return config | changed | {"transformer_layer_config": layer, "target_hidden_size": None}
     config = layer | {name: value for name, value in flags.items() if value} | {"tie_word_embeddings": False}
     config["architectures"] = ["LlamaForCausalLM" if layout == "original" else "LlamaForCausalLMEagle3"]
-    eagle = {LAYER_IDS: [index - 1 for index in feature_layers]} if feature_layers else {}
+    eagle = {LAYER_IDS: [index - 1 for index in feature_layers]} if feature_layers else {}  # as layers' outputs
     if layout == "modelopt":
         eagle |= {"use_aux_hidden_state": True, "use_input_layernorm_in_first_layer": True, "use_last_layernorm": True}
         eagle |= {"use_mtp_layernorm": False, "norm_before_fc": config.pop("norm_before_fc", False)}
@@ -227,8 +227,11 @@ class HeadReference:
     @torch.no_grad()
     def features(self, token_ids):
         """The target's features of each of these tokens."""
-        hidden_states = self.target(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
-        return [hidden_states[layer][0] for layer in self.feature_layers or (-1,)]
+        *inputs, output = self.target(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+        if len(inputs) in self.feature_layers:
+            with self.target.get_decoder().norm.register_forward_pre_hook(lambda _, taken: inputs.extend(taken)):
+                self.target(torch.tensor([token_ids]))
+        return [inputs[layer][0] for layer in self.feature_layers] or [output[0]]
 
     def logits(self, token_ids, drafts):
         """A row over the target's vocabulary for each of these drafts, given the tokens and the drafts before it."""

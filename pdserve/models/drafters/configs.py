@@ -14,6 +14,8 @@ Size = Annotated[int, msgspec.Meta(ge=1)]
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 LAYER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 """The values of `model_type` in an EAGLE-3 head's config that mean Llama's layer."""
+LLAMA_ARCHITECTURES = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM")
+"""These mean it too, as they do to SGLang and vLLM, where the `model_type` has been copied from the target."""
 FIXED_FIELDS = {
     "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,
@@ -78,6 +80,8 @@ def check_mtp_config(target_config: dict[str, Any], folder: Path | None) -> None
     config = target_config
     if folder is not None:
         written = read_json(folder / "config.json")
+        if "speculators_model_type" in written:
+            raise StartupError(f"{folder} is in the format of `speculators`, which is supported only for EAGLE3")
         config = _section(written, "text_config", folder) or written
         for field in ("hidden_size", "vocab_size"):
             _check_fits(folder, field, config.get(field), target_config[field])
@@ -123,10 +127,10 @@ def read_eagle3_config(folder: Path, target_config: dict[str, Any]) -> Eagle3Con
     if (config.draft_vocab_size or 0) > config.vocab_size:
         raise StartupError(f"the head in {folder} has a draft_vocab_size above its vocab_size, {config.vocab_size}")
     layers = config.feature_layers
-    if len(set(layers)) < len(layers) or layers[0] < 0 or layers[-1] >= num_target_layers:
+    if len(set(layers)) < len(layers) or layers[0] < 0 or layers[-1] > num_target_layers:
         raise StartupError(
-            f"the head in {folder} reads the inputs of the layers {list(layers)}, which must be different ones of the "
-            f"model's {num_target_layers}. Use a head that was trained for this model, or correct its {LAYER_IDS}."
+            f"the head in {folder} reads the inputs of the layers {list(layers)}, which must be different ones from 0 "
+            f"to {num_target_layers}. Use a head that was trained for this model, or correct its {LAYER_IDS}."
         )
     return config
 
@@ -147,7 +151,8 @@ def _check_is_eagle3(folder: Path, fields: dict[str, Any]) -> None:
     if kind != "eagle3":
         raise StartupError(f"the head in {folder} has the speculators_model_type {kind!r}; only 'eagle3' is supported")
     model_type = fields.get("model_type", "llama")
-    if model_type not in LAYER_TYPES:
+    architectures = str(fields.get("architectures"))
+    if model_type not in LAYER_TYPES and not any(name in architectures for name in LLAMA_ARCHITECTURES):
         raise StartupError(
             f"the head in {folder} has layers of the model_type {model_type!r}; "
             f"an EAGLE-3 head is supported with those of {', '.join(LAYER_TYPES)}"
@@ -158,13 +163,17 @@ def _check_is_eagle3(folder: Path, fields: dict[str, Any]) -> None:
 
 
 def _feature_layers(written: dict[str, Any], eagle: dict[str, Any], num_target_layers: int) -> list[int]:
-    """The target's layers whose input the head reads, in the order that they run.
+    """The target's layers whose input the head reads, in order. After the last layer comes the final norm.
 
-    The list of ids has two meanings, and its place tells which. ModelOpt and SpecForge write it in `eagle_config`, and
-    train on those layers' outputs. `speculators` writes it at the top level, and trains on those layers' inputs.
+    The list of ids has two meanings. At the top level, where `speculators` writes it, it names layers' inputs. In
+    `eagle_config`, where ModelOpt and SpecForge write it, it names their outputs. But heads that were made for vLLM
+    have inputs there too, and two signs give those away: the usual first feature is the input of layer 2, and no layer
+    has the number of layers for its id.
     """
     if eagle.get(LAYER_IDS):
-        return sorted(layer + 1 for layer in msgspec.convert(eagle[LAYER_IDS], list[int]))
+        ids = sorted(msgspec.convert(eagle[LAYER_IDS], list[int]))
+        are_inputs = ids[0] == 2 or ids[-1] == num_target_layers
+        return ids if are_inputs else [layer + 1 for layer in ids]
     if written.get(LAYER_IDS):
         return sorted(msgspec.convert(written[LAYER_IDS], list[int]))
     return sorted((2, num_target_layers // 2, num_target_layers - 3))
@@ -174,7 +183,10 @@ def _rope_parameters(fields: dict[str, Any]) -> dict[str, Any]:
     """RoPE's settings in one section, as transformers 5 has them. For text, RoPE on three axes is the usual one."""
     given = msgspec.convert(fields.get("rope_scaling") or fields.get("rope_parameters") or {}, dict[str, Any])
     rope_type = given.get("rope_type") or given.get("type") or "default"
-    defaults = {"rope_theta": fields.get("rope_theta", 10000.0)}
+    defaults = {
+        "rope_theta": fields.get("rope_theta", 10000.0),
+        "partial_rotary_factor": fields.get("partial_rotary_factor", 1.0),
+    }
     return defaults | given | {"rope_type": "default" if rope_type == "mrope" else rope_type}
 
 

@@ -38,7 +38,7 @@ LAYER_TENSOR = (
 HIDDEN_NORM = "layers.0.hidden_norm"
 
 
-def open_checkpoint(folder: Path, config: Eagle3Config, *, fp8_cache: bool) -> Checkpoint:
+def open_checkpoint(folder: Path, config: Eagle3Config) -> Checkpoint:
     """The head's tensors, under the names that `speculators` gives them. Any that would go unused is refused."""
     if (folder / WEIGHTS).exists() or (folder / INDEX).exists():
         stored = text_model_tensors(folder)
@@ -47,7 +47,7 @@ def open_checkpoint(folder: Path, config: Eagle3Config, *, fp8_cache: bool) -> C
     else:
         raise StartupError(f"{folder} has none of {WEIGHTS}, {INDEX} and {PICKLED_WEIGHTS}")
     tensors = {_usual_name(name): tensor for name, tensor in stored.items() if not FOR_TRAINING.match(name)}
-    checkpoint = Checkpoint(folder, tensors=tensors, fp8_cache=fp8_cache)
+    checkpoint = Checkpoint(folder, tensors=tensors)
 
     if "fc.weight" not in checkpoint:
         raise StartupError(
@@ -68,7 +68,7 @@ def open_checkpoint(folder: Path, config: Eagle3Config, *, fp8_cache: bool) -> C
 def build_eagle3(config: Eagle3Config, weights: WeightLoader, target: Target) -> Eagle3Head:
     """This rank's shard of the head. Its tensors tell whether it has biases and QK norms, since configs often err."""
     hidden_size = config.hidden_size
-    feature_size = target.model.decoder.hidden_size
+    feature_size = target.decoder.hidden_size
     num_features = len(config.feature_layers)
     layer_config = SimpleNamespace(**msgspec.structs.asdict(config))
     layer_config.num_key_value_heads = config.num_key_value_heads or config.num_attention_heads
@@ -94,7 +94,7 @@ def build_eagle3(config: Eagle3Config, weights: WeightLoader, target: Target) ->
             lm_head,
             hidden_size,
             draft_vocab_size,
-            target.model.decoder.max_positions,
+            target.decoder.max_positions,
         ),
         embedding_norm=norm("layers.0.input_layernorm"),
         hidden_norm=norm(HIDDEN_NORM),
@@ -144,7 +144,7 @@ def _build_layer(
 
 def _embedding(config: Eagle3Config, weights: WeightLoader, target: Target) -> VocabShard:
     """The head's own embedding, or else the target's, which serves only a head of the target's width."""
-    if "embed_tokens.weight" in weights.checkpoint or config.hidden_size != target.model.decoder.hidden_size:
+    if "embed_tokens.weight" in weights.checkpoint or config.hidden_size != target.decoder.hidden_size:
         return target.deduplicated(weights.vocab_parallel("embed_tokens", config.vocab_size, config.hidden_size))
     return target.embedding()
 
@@ -155,7 +155,7 @@ def _lm_head_weight(config: Eagle3Config, weights: WeightLoader, target: Target,
     if "lm_head.weight" not in weights.checkpoint and vocab_size == config.vocab_size:
         if config.tie_word_embeddings and "embed_tokens.weight" in weights.checkpoint:
             return weights.kernels.as_lm_head(embedding.weight)
-        if config.hidden_size == target.model.decoder.hidden_size:
+        if config.hidden_size == target.decoder.hidden_size:
             return target.lm_head()
     return weights.kernels.as_lm_head(weights.vocab_parallel("lm_head", vocab_size, config.hidden_size).weight)
 

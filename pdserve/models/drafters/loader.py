@@ -1,7 +1,8 @@
 """Loads one rank's shard of a draft head, for --speculative-algorithm EAGLE3 or NEXTN."""
 
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +12,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from pdserve.errors import StartupError
-from pdserve.layers.decoder import Decoder
 from pdserve.layers.draft_head import DraftHead
 from pdserve.layers.heads import Eagle3Head, MTPHead
 from pdserve.layers.model import find_parts
@@ -20,15 +19,16 @@ from pdserve.models.builders.weights import WeightLoader
 from pdserve.models.drafters import eagle3, mtp
 from pdserve.models.drafters.configs import check_draft_head, read_eagle3_config
 from pdserve.models.drafters.target import Target
-from pdserve.models.loader import LoadedModel, fit_to_pool
+from pdserve.models.loader import LoadedModel
 from pdserve.models.loading.checkpoint import Checkpoint
 from pdserve.models.loading.dummy import DummyCheckpoint
-from pdserve.models.loading.fp8_cache import fp8_scales
 from pdserve.models.loading.progress import load_progress
 from pdserve.models.loading.quantization_flag import online_method
+from pdserve.models.loading.range_checks import check_pool_range
 from pdserve.models.quantization.online import bytes_per_weight
 from pdserve.parallel.parallel_state import ParallelState
-from pdserve.state.layout import StateSpec
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,6 @@ class LoadedHead:
     quantization: str | None  # the method that it was quantized with as it loaded, or its checkpoint's format
     digests: dict[str, int]  # of its settings and of this rank's weights, for `weights_digest`
     nbytes: int  # of this rank's weights, less those that it shares with the target
-    fp8_scales: dict[tuple[StateSpec, int], tuple[float, ...]]  # as `StatePool` takes them, by the head's own layers
 
 
 class _Source(NamedTuple):
@@ -63,9 +62,9 @@ def load_draft_head(
 ) -> LoadedHead:
     """Reads this rank's weights of the head. Every rank of the last pipeline stage calls it, and no other.
 
-    The head takes the target's kernels, types and parallel state. `folder` is that of --speculative-draft-model-path,
-    without which NEXTN reads the target's. `quantization` is --speculative-draft-model-quantization.
-    `check_draft_head` gives the other stages its `feature_layers`.
+    The head takes the target's kernels, parallel state and types, of which the KV cache's must not be FP8.
+    `folder` is that of --speculative-draft-model-path, without which NEXTN reads the target's. `quantization` is
+    --speculative-draft-model-quantization. `check_draft_head` gives the other stages the head's `feature_layers`.
     """
     check_draft_head(algorithm, target_config, folder)
     target = Target(target_model, target_folder, target_config, dummy)
@@ -82,39 +81,30 @@ def load_draft_head(
     with load_progress(least_bytes, quantized_as or target_model.dtype, kernels.device) as on_read:
         head = source.build(WeightLoader(checkpoint, kernels, dtype, parallel, on_read, method), target)
     if not dummy:
-        head = replace(head, decoder=fit_to_pool(head.decoder, getattr(torch, target_model.pool_dtype)))
+        check_pool_range(head.decoder, getattr(torch, target_model.pool_dtype))
 
     digests = {key.removeprefix(source.name_prefix): value for key, value in checkpoint.digests.items()}
     digests["settings "] = xxhash.xxh3_64_intdigest(msgspec.json.encode(source.settings, order="sorted"))
-    return LoadedHead(head, quantized_as, digests, _own_bytes(head, target_model), fp8_scales(head.decoder))
+    return LoadedHead(head, quantized_as, digests, _own_bytes(head, target_model))
 
 
 def _open_eagle3(folder: Path, target: Target) -> _Source:
-    decoder = target.model.decoder
-    if isinstance(decoder, Decoder) and decoder.residual_streams > 1:
-        raise StartupError(
-            f"EAGLE3 is not supported for {target.config['model_type']}, which has several residual streams. "
-            "Choose another --speculative-algorithm."
-        )
     config = read_eagle3_config(folder, target.config)
+    log.info("the EAGLE-3 head reads the inputs of the layers %s", list(config.feature_layers))
     build = partial(eagle3.build_eagle3, config)
     if target.dummy:
-        return _Source(DummyCheckpoint(decoder.kernels.device, folder), build, config)
-    return _Source(eagle3.open_checkpoint(folder, config, fp8_cache=_has_fp8_cache(target)), build, config)
+        return _Source(DummyCheckpoint(target.decoder.kernels.device, folder), build, config)
+    return _Source(eagle3.open_checkpoint(folder, config), build, config)
 
 
 def _open_mtp(folder: Path, target: Target) -> _Source:
     checkpoint: Checkpoint | DummyCheckpoint
     if target.dummy:
-        checkpoint = DummyCheckpoint(target.model.decoder.kernels.device, folder)
+        checkpoint = DummyCheckpoint(target.decoder.kernels.device, folder)
         names = mtp.mtp_names(target.config)
     else:
-        checkpoint, names = mtp.open_checkpoint(folder, target.config, fp8_cache=_has_fp8_cache(target))
+        checkpoint, names = mtp.open_checkpoint(folder, target.config)
     return _Source(checkpoint, partial(mtp.build_mtp, names), None, f"{names.root}.")
-
-
-def _has_fp8_cache(target: Target) -> bool:
-    return target.model.pool_dtype == "float8_e4m3fn"
 
 
 def _least_bytes(

@@ -50,7 +50,7 @@ def mtp_names(config: dict[str, Any], layer: int | None = None) -> MTPNames:
     return MTPNames(root, root, f"{root}.enorm", f"{root}.hnorm", f"{root}.eh_proj", f"{root}.shared_head.norm")
 
 
-def open_checkpoint(folder: Path, config: dict[str, Any], *, fp8_cache: bool) -> tuple[Checkpoint, MTPNames]:
+def open_checkpoint(folder: Path, config: dict[str, Any]) -> tuple[Checkpoint, MTPNames]:
     """The MTP layer's tensors, and their names. In a folder that SGLang's script has exported, it is the layer 0."""
     stored = text_model_tensors(folder)
     layers = [int(found[1]) for found in map(DEEPSEEK_LAYER.fullmatch, stored) if found]
@@ -62,7 +62,7 @@ def open_checkpoint(folder: Path, config: dict[str, Any], *, fp8_cache: bool) ->
         for name, tensor in stored.items()
         if name.startswith(f"{names.root}.") and not SHARED_WITH_TARGET.search(name)
     }
-    return Checkpoint(folder, tensors=tensors, fp8_cache=fp8_cache), names
+    return Checkpoint(folder, tensors=tensors), names
 
 
 def build_mtp(names: MTPNames, weights: WeightLoader, target: Target) -> MTPHead:
@@ -83,7 +83,7 @@ def build_mtp(names: MTPNames, weights: WeightLoader, target: Target) -> MTPHead
             LMHead(norm(names.final_norm), target.lm_head(), config.vocab_size),
             hidden_size,
             config.vocab_size,
-            target.model.decoder.max_positions,
+            target.decoder.max_positions,
         ),
         embedding_norm=norm(names.embedding_norm),
         hidden_norm=norm(names.hidden_norm),

@@ -1,7 +1,6 @@
 """Lends a draft head the embedding and the LM head of its target."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,48 +20,40 @@ EMBEDDING_NAMES = ("embed_tokens", "wte", "embeddings")
 
 @dataclass(frozen=True)
 class Target:
-    """The model that a head drafts for, on a rank of its last pipeline stage.
-
-    What this rank does not hold in a form that a head can use is read again. That adds to no digest, since the
-    target's own covers it.
-    """
+    """The model that a head drafts for, on a rank of its last pipeline stage."""
 
     model: LoadedModel
     folder: Path
     config: dict[str, Any]
     dummy: bool
 
+    @property
+    def decoder(self) -> Decoder:
+        assert isinstance(self.model.decoder, Decoder), "only our own layers give a head its features"
+        return self.model.decoder
+
     def embedding(self) -> VocabShard:
         """The table alone: a head's embeddings are not scaled, even where the target's are."""
-        return self._held_embedding() or self._read(self._embedding_name())
+        if self.decoder.embedding is not None:
+            return self.decoder.embedding.tokens
+        return self.deduplicated(self._read_embedding())
 
     def lm_head(self) -> PackedWeight:
-        decoder = self.model.decoder
-        if isinstance(decoder, Decoder) and decoder.lm_head is not None:
-            return decoder.lm_head.weight
-        name = "lm_head" if "lm_head.weight" in self._weights.checkpoint else self._embedding_name()
-        return decoder.kernels.as_lm_head(self._read(name).weight)
+        assert self.decoder.lm_head is not None
+        return self.decoder.lm_head.weight
 
     def deduplicated(self, embedding: VocabShard) -> VocabShard:
-        """The target's embedding if a head's own is a copy of it, as it often is. Or else the head's."""
-        held = self._held_embedding()
-        return held if held is not None and are_equal(held.weight, embedding.weight) else embedding
+        """The same table in the target's memory, if this rank holds it as its embedding or as a tied LM head."""
+        held = self.decoder.embedding
+        if held is not None and are_equal(held.tokens.weight, embedding.weight):
+            return held.tokens
+        if are_equal(self.lm_head(), self.decoder.kernels.as_lm_head(embedding.weight)):
+            return VocabShard(self.lm_head(), embedding.first_id)
+        return embedding
 
-    def _held_embedding(self) -> VocabShard | None:
-        decoder = self.model.decoder
-        return decoder.embedding.tokens if isinstance(decoder, Decoder) and decoder.embedding else None
-
-    def _embedding_name(self) -> str:
-        stored = (name for name in EMBEDDING_NAMES if f"{name}.weight" in self._weights.checkpoint)
-        return next(stored, EMBEDDING_NAMES[0])
-
-    def _read(self, module: str) -> VocabShard:
-        decoder = self.model.decoder
-        return self._weights.vocab_parallel(module, decoder.vocab_size, decoder.hidden_size)
-
-    @cached_property
-    def _weights(self) -> WeightLoader:
-        decoder = self.model.decoder
+    def _read_embedding(self) -> VocabShard:
+        """Reads it as the first stage does. That adds to no digest, since the target's own covers it."""
+        decoder = self.decoder
         checkpoint: Checkpoint | DummyCheckpoint
         if self.dummy:
             checkpoint = DummyCheckpoint(decoder.kernels.device, self.folder)
@@ -70,4 +61,6 @@ class Target:
             checkpoint = Checkpoint(self.folder, num_layers=0)
         method = None if checkpoint.quant_config else self.model.quantization
         dtype = getattr(torch, self.model.dtype)
-        return WeightLoader(checkpoint, decoder.kernels, dtype, decoder.parallel, lambda _: None, method)
+        weights = WeightLoader(checkpoint, decoder.kernels, dtype, decoder.parallel, lambda _: None, method)
+        name = next((name for name in EMBEDDING_NAMES if f"{name}.weight" in checkpoint), EMBEDDING_NAMES[0])
+        return weights.vocab_parallel(name, decoder.vocab_size, decoder.hidden_size)

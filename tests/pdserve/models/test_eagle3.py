@@ -9,7 +9,8 @@ import torch
 from pdserve.errors import StartupError
 from pdserve.models.drafters.configs import check_draft_head
 from pdserve.models.loading.config import read_config
-from tests.support.head_ranks import HeadRanks
+from tests.support.drafting import drafted_by
+from tests.support.head_ranks import HeadRanks, assert_drafts_as
 from tests.support.heads import LAYER_IDS, Eagle3Reference, save_eagle3, save_target
 from tests.support.models import prompt
 from tests.support.needs import cases
@@ -20,7 +21,7 @@ LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "hi
 HEADS = {
     "specforge": ("specforge", {}),
     "original": ("original", {}),
-    "modelopt": ("modelopt", {"feature_layers": [1, 4, 5], "norm_before_fc": True, "draft_vocab_size": None}),
+    "modelopt": ("modelopt", {"feature_layers": [1, 4, 8], "norm_before_fc": True, "draft_vocab_size": None}),
     "speculators": ("speculators", {"feature_layers": [1, 4, 5], "embedding": "copy", "model_type": "qwen3"}),
     "specforge 3.1": ("specforge", {"fc_norm": True, "norm_output": True, "feature_layers": [2, 5]}),
     "speculators with two layers, a window and biases": (
@@ -63,18 +64,45 @@ def test_ranks_give_the_same_logits_and_digest_on_a_stage_without_the_embedding(
     assert split.digest == HeadRanks(target, head).digest
 
 
-@pytest.mark.matrix
+@pytest.mark.parametrize("name", cases("modelopt", rest=[name for name in HEADS if name != "modelopt"]))
+def test_an_engine_proposes_the_references_drafts_and_changes_no_answer(tmp_path, target, name):
+    head = save(tmp_path, target, name)
+    assert_drafts_as(Eagle3Reference(target, head), target, drafted_by(head, "EAGLE3"))
+
+
 @pytest.mark.parametrize(
-    ("case", "model_impl"),
-    [("gpt2", "auto"), ("gemma3_text", "auto"), ("nemotron_h", "auto"), ("llama", "transformers")],
+    ("changes", "expected"),
+    [
+        ({}, (2, 18, 33)),
+        ({LAYER_IDS: [1, 17, 32]}, (1, 17, 32)),
+        ({"eagle_config": {LAYER_IDS: [1, 17, 32]}}, (2, 18, 33)),
+        ({"eagle_config": {LAYER_IDS: [2, 18, 33]}}, (2, 18, 33)),
+        ({"eagle_config": {LAYER_IDS: [24, 30, 36]}}, (24, 30, 36)),
+        ({"eagle_config": {LAYER_IDS: [23, 29, 35]}}, (24, 30, 36)),
+        ({"model_type": "qwen3_moe", LAYER_IDS: None, "eagle_config": {LAYER_IDS: []}}, (2, 18, 33)),
+    ],
 )
-def test_a_head_borrows_the_unscaled_embedding_of_any_target(tmp_path, case, model_impl):
+def test_layer_ids_are_read_as_their_writer_meant_them(tmp_path, target, changes, expected):
+    edit_config(save_eagle3(tmp_path, target), **changes)
+    assert check_draft_head("EAGLE3", read_config(target) | {"num_hidden_layers": 36}, tmp_path) == expected
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("case", ["gpt2", "gemma3_text", "nemotron_h"])
+def test_a_head_borrows_the_unscaled_embedding_of_any_target(tmp_path, case):
     target = save_target(tmp_path / "target", case)
-    head = save_eagle3(
-        tmp_path / "head", target, feature_layers=[0, 1], draft_vocab_size=200 if "gemma" in case else None
-    )
+    draft_vocab_size = 200 if "gemma" in case else None  # the reference would leave out Gemma's cap on logits
+    head = save_eagle3(tmp_path / "head", target, feature_layers=[0, 1], draft_vocab_size=draft_vocab_size)
     for pp in (1, 2):
-        HeadRanks(target, head, model_impl=model_impl, pp=pp).assert_matches(Eagle3Reference(target, head))
+        HeadRanks(target, head, pp=pp).assert_matches(Eagle3Reference(target, head))
+
+
+def test_a_tied_lm_head_serves_as_the_embedding_on_a_later_stage(tmp_path):
+    target = save_target(tmp_path / "target", "llama", tie_word_embeddings=True)
+    head = save_eagle3(tmp_path / "head", target)
+    staged = HeadRanks(target, head, pp=2)
+    staged.assert_matches(Eagle3Reference(target, head))
+    assert staged.loaded[0].nbytes == HeadRanks(target, head).loaded[0].nbytes
 
 
 def test_a_head_holds_no_second_copy_of_what_the_target_has(tmp_path, target):
@@ -133,7 +161,7 @@ def test_a_dummy_head_needs_only_its_config(tmp_path, target):
         ({"target_hidden_size": 80}, "for a model whose hidden_size is 80"),
         ({"vocab_size": 300}, "for a model whose vocab_size is 300, but this model's is 259"),
         ({"draft_vocab_size": 300}, "a draft_vocab_size above its vocab_size"),
-        ({LAYER_IDS: [2, 4, 8]}, r"layers \[2, 4, 8\], which must be different ones of the model's 8"),
+        ({LAYER_IDS: [2, 4, 9]}, r"layers \[2, 4, 9\], which must be different ones from 0 to 8"),
         ({"eagle_config": {LAYER_IDS: [1, 1, 3]}}, r"layers \[2, 2, 4\]"),
         ({LAYER_IDS: "2,4"}, "not a valid config of an EAGLE-3 head"),
         ({"num_attention_heads": 0}, r"not a valid config .* `\$.num_attention_heads`"),
@@ -142,7 +170,10 @@ def test_a_dummy_head_needs_only_its_config(tmp_path, target):
         ({"speculators_model_type": "eagle"}, "EAGLE-1 or EAGLE-2"),
         ({"speculators_model_type": "dflash"}, "speculators_model_type 'dflash'"),
         ({"eagle_config": {"parallel_draft_step": 4}}, "parallel_draft_step 4 is not supported"),
-        ({"model_type": "deepseek_v3"}, "layers of the model_type 'deepseek_v3'"),
+        (
+            {"model_type": "deepseek_v3", "architectures": ["Eagle3DeepseekV2ForCausalLM"]},
+            "layers of the model_type 'deepseek_v3'",
+        ),
         ({"layer_types": ["sliding_attention"]}, "sliding_attention, but there is no sliding_window"),
         ({"layer_types": ["full_attention"] * 2, "num_hidden_layers": 3}, "layer_types has 2 entries for 3 layers"),
     ],
@@ -192,14 +223,6 @@ def test_a_pickled_head_runs_no_code(tmp_path, target):
         with pytest.raises(StartupError, match=message):
             HeadRanks(target, tmp_path, kernels="reference")
     assert not (tmp_path / "copied").exists()
-
-
-@pytest.mark.matrix
-def test_a_target_with_several_residual_streams_is_refused(tmp_path):
-    target = save_target(tmp_path / "target", "deepseek_v4")
-    head = save_eagle3(tmp_path / "head", target, feature_layers=[0, 1])
-    with pytest.raises(StartupError, match="EAGLE3 is not supported for deepseek_v4"):
-        HeadRanks(target, head, kernels="reference")
 
 
 def test_old_names_of_the_features_norms_are_read(tmp_path, target):

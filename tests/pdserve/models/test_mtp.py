@@ -6,7 +6,8 @@ from transformers import modeling_layers
 
 from pdserve.errors import StartupError
 from pdserve.models.loading.digest import weights_digest
-from tests.support.head_ranks import HeadRanks
+from tests.support.drafting import drafted_by
+from tests.support.head_ranks import HeadRanks, assert_drafts_as
 from tests.support.heads import MTP_CASES, MTPReference, export_mtp, save_target, save_with_mtp
 from tests.support.models import prompt
 from tests.support.needs import cases, need
@@ -103,15 +104,11 @@ def test_a_layer_that_an_nvfp4_checkpoint_leaves_unquantized_is_read_as_it_is(tm
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("case", QUICK)
-def test_the_layers_own_kv_scales_apply_to_an_fp8_cache(tmp_path, case):
-    quantized, dequantized = write_quantized(
-        save_quantizable(tmp_path / "model", case), "fp8-block", kv_scales=(0.02, 0.03)
-    )
-    wide, narrow = HeadRanks(quantized), HeadRanks(quantized, pool="fp8")
-    assert list(wide.loaded[0].fp8_scales) == wide.head.state_specs()
-    assert not narrow.loaded[0].fp8_scales
-    narrow.assert_matches(MTPReference(dequantized), atol=0.5)
+def test_an_engine_proposes_the_references_drafts_from_an_exported_layer_in_fp8(tmp_path):
+    quantized, dequantized = write_quantized(save_quantizable(tmp_path / "model", "deepseek_v3"), "fp8-block")
+    head = export_mtp(tmp_path / "head", quantized)
+    edit_tensors(quantized, lambda tensors: {name: each for name, each in tensors.items() if "layers.3." not in name})
+    assert_drafts_as(MTPReference(dequantized), quantized, drafted_by(head, "NEXTN"))
 
 
 @pytest.mark.matrix
@@ -133,4 +130,7 @@ def test_a_model_without_the_layer_is_refused_by_name(tmp_path, tiny, deepseek):
         HeadRanks(bare, dummy=True)
     edit_config(export_mtp(tmp_path / "head", deepseek), hidden_size=7168)
     with pytest.raises(StartupError, match="for a model whose hidden_size is 7168, but this model's is 72"):
+        HeadRanks(bare, tmp_path / "head", "NEXTN")
+    edit_config(tmp_path / "head", speculators_model_type="mtp")
+    with pytest.raises(StartupError, match="is in the format of `speculators`"):
         HeadRanks(bare, tmp_path / "head", "NEXTN")
