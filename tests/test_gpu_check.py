@@ -165,6 +165,7 @@ def test_the_kits_source_has_its_backends_and_libraries_without_being_installed(
     found = subprocess.run([sys.executable, "-SE", "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert set(found.stdout.split()) == set(PROJECT["entry-points"]["pdserve.transfer_backends"])
     assert (tmp_path / "transfer_backends/_copy.abi3.so").exists()
+    assert all((tmp_path / file.relative_to(ROOT)).exists() for file in (ROOT / "pdserve").rglob("__init__.py"))
 
 
 def test_the_kit_carries_the_dependencies_that_do_not_come_with_torch_and_transformers():

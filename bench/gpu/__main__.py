@@ -9,19 +9,21 @@ from pathlib import Path
 
 import torch
 
-from bench.gpu import attention, handover, quantized, steps
+from bench.gpu import attention, handover, quantized, steps, verification
 from bench.gpu.model import REHEARSAL, StepWorkload
 from bench.harness.figures import Figure
 
 PARTS: dict[str, Callable[[Path, StepWorkload], Iterator[Figure]]] = {
     "triton": lambda folder, workload: steps.figures(folder, workload, "triton"),
     "flashinfer": lambda folder, workload: steps.figures(folder, workload, "flashinfer"),
+    "verification": lambda folder, workload: verification.figures(folder, workload, "triton"),
+    "flashinfer-verification": lambda folder, workload: verification.figures(folder, workload, "flashinfer"),
     "attention": lambda folder, workload: attention.figures(),
     "quantized": lambda folder, workload: quantized.figures(workload),
     "flashinfer-fp8": lambda folder, workload: quantized.flashinfer_figures(workload),
     "handover": handover.figures,
 }
-NEED_FLASHINFER = ("flashinfer", "attention", "flashinfer-fp8")
+NEED_FLASHINFER = ("flashinfer", "flashinfer-verification", "attention", "flashinfer-fp8")
 
 
 def main(folder: Path) -> None:

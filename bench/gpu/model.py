@@ -17,6 +17,12 @@ class StepWorkload:
     decode_steps: int = 64
     prefill_lengths: tuple[int, ...] = (2048, 8192)
     turns: int = 5
+    # Sequences, their length, and the drafts of each.
+    verifications: tuple[tuple[int, int, int], ...] = (
+        *((1, 512, 3), (1, 512, 15), (1, 32768, 3), (1, 32768, 15)),
+        *((16, 4096, 3), (16, 4096, 15), (64, 1024, 3)),
+    )
+    verification_steps: int = 16
 
     @property
     def vocab(self) -> int:
@@ -29,7 +35,7 @@ class StepWorkload:
         (folder / "config.json").write_text(json.dumps(config))
 
 
-REHEARSAL = StepWorkload("cpu", (1, 32, 32, 2, 1, 100), (1, 2), 4, 2, (9,), 1)
+REHEARSAL = StepWorkload("cpu", (1, 32, 32, 2, 1, 100), (1, 2), 4, 2, (9,), 1, ((2, 9, 2),), 1)
 """The same calls on a tiny model in Triton's interpreter, to find errors in these scripts without a GPU."""
 
 

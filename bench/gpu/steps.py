@@ -18,8 +18,9 @@ from pdserve.sampling.params import SamplingParams
 from pdserve.system.devices import resolve_config
 
 
-def load(folder: Path, device: str, kernel_set: str) -> OfflineEngine:
+def load(folder: Path, device: str, kernel_set: str, **more_flags: str) -> OfflineEngine:
     flags = {"model": str(folder), "device": device, "attention_backend": kernel_set, "load_format": "dummy"}
+    flags |= {"speculative_algorithm": "none"} | more_flags
     return OfflineEngine(
         resolve_config("colocated", flags | {"max_total_tokens": 200_000}), folder, read_config(folder)
     )

@@ -7,6 +7,7 @@ QUANTIZED_TESTS = f"{KERNEL_TESTS}/test_quantized.py"
 BLOCK_FP8_TESTS = f"{KERNEL_TESTS}/test_quantized_blocks.py"
 FLASHINFER_TESTS = f"{KERNEL_TESTS}/test_flashinfer.py"
 START_UP_TESTS = "tests/pdserve/runner/test_kernel_check.py"
+SPECULATION_TESTS = "tests/pdserve/runner/test_verification_graphs.py"
 REAL_SHAPE_TESTS = "tests/pdserve/runner/test_real_shapes.py"
 
 
@@ -81,6 +82,19 @@ PARTS = [
         seconds=400,
     ),
     CheckPart(
+        "speculation",
+        "Drafts from NGRAM and STANDALONE against plain decoding, with CUDA graphs and overlapped steps",
+        PytestRun((SPECULATION_TESTS,)),
+        PytestRun((SPECULATION_TESTS,)),
+    ),
+    CheckPart(
+        "speculation-speed",
+        "A step of an 8B Llama that verifies drafts, against one that decodes",
+        _figures("verification"),
+        _figures("verification", rehearse=True),
+        seconds=400,
+    ),
+    CheckPart(
         "kernels",
         "Each Triton kernel against its reference, at the edges of its tiles",
         PytestRun(_KERNEL_FILES),
@@ -127,7 +141,7 @@ PARTS = [
     CheckPart(
         "flashinfer-speed",
         "The same speeds on FlashInfer's kernels, and our attention and block FP8 against theirs",
-        _figures("flashinfer", "attention", "flashinfer-fp8"),
+        _figures("flashinfer", "flashinfer-verification", "attention", "flashinfer-fp8"),
         None,
     ),
     CheckPart(
