@@ -200,10 +200,11 @@ class Kernels(ABC):
         """
         return function(x)
 
-    def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:  # noqa: B027 (optional)
+    def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool, *, is_drafter: bool = False) -> None:  # noqa: B027
         """Prepares attention's metadata. It is called before each forward pass, with the batch on the host.
 
         With `graph`, the pass is captured or replayed as a CUDA graph, and each sequence has one token and any drafts.
+        `is_drafter` tells a drafter's graphs from the target's, which have the same sizes and other layers.
         """
 
     def compile(self, forward: ForwardFn, limits: BatchLimits) -> ForwardFn:

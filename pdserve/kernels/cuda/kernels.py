@@ -38,6 +38,7 @@ class TritonKernels(Kernels):
     name = "triton"
     supports_cuda_graphs = True
     mla: TritonMLA
+    ssm: TritonSSM
     compressed: TritonCompressed
 
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
@@ -53,9 +54,10 @@ class TritonKernels(Kernels):
         self._block_fp8: BlockFp8Matmul | None = CublasBlockFp8(target) if CublasBlockFp8.runs_on(target) else None
         self._has_short_queries = False  # in the coming step: some sequences have several new tokens, and none has many
 
-    def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:
+    def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool, *, is_drafter: bool = False) -> None:
         self.mla.max_seq_len = max_seq_len
         self.compressed.max_seq_len = max_seq_len
+        self.ssm.may_have_prompts = not graph
         query_lens = np.diff(batch.query_start_loc.numpy())
         self._has_short_queries = len(batch.input_ids) > len(query_lens) and (
             graph or int(query_lens.max()) <= MAX_SHORT_QUERY

@@ -37,9 +37,9 @@ class FlashInferKernels(TritonKernels):
             self._block_fp8 = FlashInferBlockFp8(target)
         self._build_filters()
 
-    def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool) -> None:
+    def plan(self, batch: ForwardBatch, max_seq_len: int, graph: bool, *, is_drafter: bool = False) -> None:
         super().plan(batch, max_seq_len, graph)
-        self._planner.begin(batch, graph)
+        self._planner.begin(batch, graph, is_drafter)
 
     def attention(
         self,

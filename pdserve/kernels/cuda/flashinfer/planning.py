@@ -79,14 +79,17 @@ class WrapperPlanner:
     def __init__(self, target: GpuTarget) -> None:
         self._target = target
         self._workspace = Workspace(target.device)
-        self._wrappers: dict[Hashable, Any] = {}
+        self._target_wrappers: dict[Hashable, Any] = {}  # by shape
+        self._drafter_wrappers: dict[Hashable, Any] = {}
+        self._wrappers = self._target_wrappers  # those of this step
         self._planned: set[Hashable] = set()
         self._declined: set[str] = set()
         self._step: tuple[ForwardBatch, bool] | None = None
 
-    def begin(self, batch: ForwardBatch, graph: bool) -> None:
+    def begin(self, batch: ForwardBatch, graph: bool, is_drafter: bool) -> None:
         """Starts a step. No layer runs in a graph's replay, so that is planned here. Others plan as layers come."""
         self._step = batch, graph
+        self._wrappers = self._drafter_wrappers if is_drafter else self._target_wrappers
         self._planned.clear()
         for shape, wrappers in self._wrappers.items():
             if graph and graph_key(batch) in wrappers.graphs:

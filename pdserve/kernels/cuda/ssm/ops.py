@@ -12,6 +12,9 @@ from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm, SSMKernels
 
 
 class TritonSSM(SSMKernels):
+    may_have_prompts = True
+    """False if each sequence of the coming step has one token and any drafts, so that the scan has nothing to do."""
+
     def __init__(self, target: GpuTarget, dtype: torch.dtype) -> None:
         self.target = target
         self.dtype = dtype
@@ -57,7 +60,7 @@ class TritonSSM(SSMKernels):
         """Runs a recurrence. A decode takes the same kernel, and gives the same bits, in any batch and with drafts."""
         out = torch.empty_like(inputs.values, dtype=self.dtype)
         rows = len(out)
-        if rows > len(batch.state_pages):
+        if rows > len(batch.state_pages) and self.may_have_prompts:
             chunked_scan(self.target, inputs, batch, out)
         if rows:
             decode_step(self.target, inputs, batch, out)

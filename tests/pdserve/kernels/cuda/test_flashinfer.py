@@ -97,8 +97,8 @@ class Step:
         self.pool, self.q = pool.to(dtype), torch.randn(len(self.host.input_ids), width).half()
         self.inputs = copy_to_device(self.q), copy_to_device(self.pool), copy_to_device(self.batch)
 
-    def plan(self, kernels, graph=False):
-        kernels.plan(self.host, int(self.host.seq_lens.max()), graph)
+    def plan(self, kernels, graph=False, is_drafter=False):
+        kernels.plan(self.host, int(self.host.seq_lens.max()), graph, is_drafter=is_drafter)
 
     def check(self, got):
         """Padding may give anything that is finite."""
@@ -176,13 +176,13 @@ def check(kernels, step):
     step.check(step.run(kernels))
 
 
-def capture(kernels, step):
+def capture(kernels, step, is_drafter=False):
     """As the runner does it. Returns what replays the graph with another step's input, and gives its output."""
-    step.plan(kernels, graph=True)
+    step.plan(kernels, graph=True, is_drafter=is_drafter)
     num_launches = len(stand_ins.launches)
     step.run(kernels)
     captured = stand_ins.launches[num_launches:]
-    step.plan(kernels, graph=True)
+    step.plan(kernels, graph=True, is_drafter=is_drafter)
     if ON_GPU:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out = step.run(kernels)
@@ -193,7 +193,7 @@ def capture(kernels, step):
         for mine, theirs in zip(step.there, other.there, strict=True):
             if isinstance(mine, torch.Tensor):
                 mine.copy_(theirs)
-        other.plan(kernels, graph=True)
+        other.plan(kernels, graph=True, is_drafter=is_drafter)
         if ON_GPU:
             graph.replay()
             return out.clone()
@@ -288,6 +288,15 @@ def test_a_graph_with_drafts_replays_any_mix_of_lengths_beside_a_decode_graph_of
         (verify, [(1, 17), (2, 33), (1, 0), (2, 0)]),
     ):
         step = make(sequences)
+        step.check(replay(step))
+
+
+def test_a_drafters_graph_plans_none_of_the_targets_layers(kernels):
+    """The target has a sliding window, and so page tables that the drafter's batch lacks."""
+    target_graph = capture(kernels, Paged(IDLE[:2], special=True))
+    drafter_graph = capture(kernels, Paged(IDLE[:2]), is_drafter=True)
+    for replay, special in ((drafter_graph, False), (target_graph, True)):
+        step = Paged(PADDED[1:3], special=special)
         step.check(replay(step))
 
 
