@@ -56,6 +56,8 @@ class StepInputBuilder:
             sequence = scheduled.sequence
             sent = self._send_page_tables(step, sequence)
             _add_tokens(step, sent.seq_id, scheduled, scheduler_output.future_tokens.get(sequence))
+            if sequence in scheduler_output.future_drafts:
+                _add_future_drafts(step, scheduled, scheduler_output.future_drafts[sequence])
             if sequence in scheduler_output.prompt_logprob_rows:
                 _add_prompt_logprobs(step, sampling, scheduled, scheduler_output.prompt_logprob_rows[sequence])
             if scheduled.choices:
@@ -144,6 +146,13 @@ def _add_tokens(step: StepInput, seq_id: int, scheduled: ScheduledSequence, futu
             step.draft_state_pages[seq_id] = list(scheduled.draft_state_pages)
     if scheduled.snapshot is not None:
         step.snapshots[seq_id] = scheduled.snapshot.page, scheduled.snapshot.num_tokens - start
+
+
+def _add_future_drafts(step: StepInput, scheduled: ScheduledSequence, drafting_index: int) -> None:
+    """Says that the drafts of the sequence added last are those of an entry in the step before."""
+    num_drafts = len(scheduled.draft_token_ids)
+    first_row = len(step.input_ids) - num_drafts
+    step.future_drafts += [(first_row + depth, drafting_index, depth) for depth in range(num_drafts)]
 
 
 def _add_drafting(drafter: DrafterInput, seq_id: int, drafting: DraftingSequence) -> None:

@@ -18,8 +18,7 @@ from torch import Tensor
 
 from pdserve.kernels.copies import pinned
 from pdserve.kernels.forward_batch import COLUMNS, Axis, ForwardBatch, HostBatch, column_lengths, empty_host_batch
-from pdserve.kernels.interface import BatchLimits, ForwardFn
-from pdserve.layers.model import Model
+from pdserve.kernels.interface import BatchLimits, ForwardFn, Kernels
 from pdserve.runner.input_packing import aligned_offsets
 
 CAPTURING_DEVICES = ("cuda",)
@@ -75,25 +74,30 @@ def verification_sizes(max_seqs: int, max_draft_tokens: int) -> list[GraphSize]:
 class CudaGraphRunner:
     """The graphs of a model's decode steps, and the static buffers that they read their inputs from."""
 
-    def __init__(self, decoder: Model, forward: ForwardFn, limits: BatchLimits) -> None:
-        self._kernels = decoder.kernels
+    def __init__(
+        self, kernels: Kernels, forward: ForwardFn, limits: BatchLimits, vocab_size: int, *, is_drafter: bool = False
+    ) -> None:
+        """A drafter's batches have the same sizes as the target's, but at most one row of logits for each sequence."""
+        self._kernels = kernels
+        self._is_drafter = is_drafter
         self._forward = forward
         self._max_seq_len = limits.max_seq_len
         self._decode_sizes = [GraphSize(size, size) for size in capture_sizes(limits.max_seqs)]
         self._verification_sizes = verification_sizes(limits.max_seqs, limits.max_draft_tokens)
         sizes = sorted(self._decode_sizes + self._verification_sizes)
         largest = GraphSize(max(size.rows for size in sizes), max(size.seqs for size in sizes))
-        device = decoder.kernels.device
+        max_logits = limits.max_seqs if is_drafter else largest.rows
+        device = kernels.device
 
         # All graphs read one buffer, in which each column has a fixed offset. The page tables come last, so that one
         # copy takes the padded columns and the used part of the first table. Only sliding windows need a second.
-        self._lengths = {size: _padded_lengths(size, limits.max_pages) for size in sizes}
-        capacities = _padded_lengths(largest, limits.max_pages)
+        self._lengths = {size: _padded_lengths(size, limits.max_pages, max_logits) for size in sizes}
+        capacities = _padded_lengths(largest, limits.max_pages, max_logits)
         names = PADDED_COLUMNS + PAGE_TABLES
         *offsets, total = aligned_offsets(capacities[name] for name in names)
         self._offsets = dict(zip(names, offsets, strict=True))
         self._inputs = torch.zeros(total, dtype=torch.int32, device=device)
-        self._logits = torch.empty(largest.rows, decoder.vocab_size, device=device)
+        self._logits = torch.empty(max_logits, vocab_size, device=device)
         self._batches = {size: self._static_batch(size) for size in sizes}
 
         # The padded columns of a batch that is all padding. Each step starts from a copy.
@@ -146,7 +150,7 @@ class CudaGraphRunner:
         for name in other_tables:
             self._copy_to_device(on_host[name], self._offsets[name])
         host_batch = ForwardBatch(*(torch.from_numpy(on_host[name]) for name in COLUMNS))
-        self._kernels.plan(host_batch, self._max_seq_len, graph=True)
+        self._kernels.plan(host_batch, self._max_seq_len, graph=True, is_drafter=self._is_drafter)
         return self._batches[size]
 
     def _static_batch(self, size: GraphSize) -> ForwardBatch:
@@ -159,7 +163,8 @@ class CudaGraphRunner:
             self._inputs[offset : offset + len(entries)].copy_(source, non_blocking=True)
 
     def _run(self, size: GraphSize) -> None:
-        self._logits[: size.rows] = self._forward(self._batches[size], None)
+        batch = self._batches[size]
+        self._logits[: len(batch.logits_indices)] = self._forward(batch, None)
 
     def _capture(self, size: GraphSize, memory_pool: Any) -> Callable[[], None]:
         """Records the step of this size on a batch that is all padding, and returns what replays it."""
@@ -174,7 +179,7 @@ class CudaGraphRunner:
         return graph.replay
 
 
-def _padded_lengths(size: GraphSize, num_pages: int) -> dict[str, int]:
-    """The length of each column in a graph's batch, where every token has a row of logits."""
-    lengths = column_lengths(tokens=size.rows, seqs=size.seqs, pages=num_pages, logits=size.rows)
+def _padded_lengths(size: GraphSize, num_pages: int, max_logits: int) -> dict[str, int]:
+    """The length of each column in a graph's batch."""
+    lengths = column_lengths(tokens=size.rows, seqs=size.seqs, pages=num_pages, logits=min(size.rows, max_logits))
     return dict(zip(COLUMNS, lengths, strict=True))

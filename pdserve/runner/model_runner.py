@@ -56,13 +56,15 @@ class ModelRunner:
             draft_forward = make_draft_forward(drafter, decoder, pool, limits, self.input_batch)
             decoder = draft_forward.target
             self.drafter = Drafter(draft_forward, drafter.info, decoder, self.input_batch, self.sampler)
+            if use_cuda_graphs and dump_path is None and draft_forward.uses_only_kernels:
+                self.drafter.capture_graphs(limits)
         self.cuda_graphs: CudaGraphRunner | None = None
         if dump_path is not None:
             self._forward: ForwardFn = LayerDump(dump_path, decoder, pool)
         else:
             self._forward = compiled_forward(decoder, pool, limits)
             if use_cuda_graphs:
-                self.cuda_graphs = CudaGraphRunner(decoder, self._forward, limits)
+                self.cuda_graphs = CudaGraphRunner(decoder.kernels, self._forward, limits, decoder.vocab_size)
         self._last_sampled: SampledBatch | None = None
 
     def execute(self, step: StepInput, layer_done: LayerDone | None = None) -> Callable[[], StepOutput]:
@@ -90,11 +92,11 @@ class ModelRunner:
         is_decode = len(step.input_ids) == len(step.seq_ids) + sum(step.num_drafts.values())
         if self.cuda_graphs is not None and is_decode and self.cuda_graphs.fits(columns) and layer_done is None:
             self._batch = self.cuda_graphs.load(columns)
-            self._fill_future_tokens(self._batch, step.future_tokens)
+            self._fill_future_tokens(self._batch, step)
             return self.cuda_graphs.replay(self._batch)[: len(step.logits_indices)]
 
         self._batch = load_batch(columns, self._forward, self._kernels)
-        self._fill_future_tokens(self._batch, step.future_tokens)
+        self._fill_future_tokens(self._batch, step)
         return self._forward(self._batch, layer_done)
 
     def sample(self, step: StepInput, logits: Tensor) -> Callable[[], StepOutput]:
@@ -124,13 +126,21 @@ class ModelRunner:
         for cache_group, source, target in step.pages_to_copy:
             self._pool.copy_page(cache_group, source, target)
 
-    def _fill_future_tokens(self, batch: ForwardBatch, future_tokens: list[tuple[int, int]]) -> None:
-        """Puts tokens that the last step sampled, and that no host has seen yet, into `input_ids` on the device."""
-        if not future_tokens:
+    def _fill_future_tokens(self, batch: ForwardBatch, step: StepInput) -> None:
+        """Puts tokens that the last step sampled or drafted, and no host has seen, into `input_ids` on the device."""
+        if step.future_drafts:
+            assert self.drafter is not None
+            rows, *indices = self._upload_columns(step.future_drafts)
+            source = self.drafter.last_drafts
+        elif step.future_tokens:
+            rows, *indices = self._upload_columns(step.future_tokens)
+            source = None if self._last_sampled is None else self._last_sampled.token_ids
+        else:
             return
-        rows_and_samples = torch.from_numpy(np.array(future_tokens, np.int64).T.copy())
-        rows, sample_indices = upload(rows_and_samples, self._kernels.device)
         token_ids = batch.input_ids.new_empty(len(rows))
-        if self._last_sampled is not None:  # on the rank that samples. The others get them from it.
-            torch.gather(self._last_sampled.token_ids, 0, sample_indices, out=token_ids)
+        if source is not None:  # on the rank that samples. The others get them from it.
+            token_ids.copy_(source[tuple(indices)])
         batch.input_ids.scatter_(0, rows, self._tp_group.broadcast(token_ids))
+
+    def _upload_columns(self, entries: Sequence[tuple[int, ...]]) -> Tensor:
+        return upload(torch.from_numpy(np.array(entries, np.int64).T.copy()), self._kernels.device)

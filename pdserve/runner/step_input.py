@@ -61,6 +61,8 @@ class StepInput(msgspec.Struct, tag=True, omit_defaults=True):
     # When steps overlap, the leader does not know a token that the step before is still sampling. Each entry is a row
     # of `input_ids`, and the index of the sample that fills it on the device.
     future_tokens: list[tuple[int, int]] = []
+    # Likewise for drafts that it is still drawing: a row, a sequence's index in its `DrafterInput`, and which draft.
+    future_drafts: list[tuple[int, int, int]] = []
     # Copies of recurrent state for the prefix cache, by sequence id: into which page, and after how many new tokens.
     snapshots: dict[int, tuple[int, int]] = {}
 

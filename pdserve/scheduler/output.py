@@ -62,6 +62,9 @@ class SchedulerOutput:
     future_tokens: dict[Sequence, int] = field(default_factory=dict)
     """The sequences whose input token the step before is still sampling, and its index among that step's samples."""
 
+    future_drafts: dict[Sequence, int] = field(default_factory=dict)
+    """The sequences whose drafts the step before is still drawing, and their index in that step's `drafting`."""
+
     prompt_logprob_rows: dict[Sequence, range] = field(default_factory=dict)
     """The positions of each sequence whose logits give logprobs of its prompt."""
 

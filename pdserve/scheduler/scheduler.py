@@ -81,7 +81,6 @@ class Scheduler:
         )
 
         self.proposer = None if speculation is None else self._make_proposer(speculation)
-        self._num_drafting_steps = 0  # in flight
 
         self._awaiting_mask: list[Sequence] = []  # need a grammar mask that nobody is computing yet
         self.counts: Counter[str] = Counter()  # totals for the metrics
@@ -90,6 +89,8 @@ class Scheduler:
         # With overlap, the sequences that sample in the last step, each with the index of its token among the samples.
         # The next step takes such a *future token* on the device, before this process has seen it.
         self._pending_samples: dict[Sequence, int] = {}
+        # Likewise those whose drafts a step is drawing, each with its index there. The next step takes *future drafts*.
+        self._pending_drafts: dict[Sequence, int] = {}
 
     def _make_proposer(self, settings: SpeculationSettings) -> Proposer:
         draft_cache = self.cache_manager.draft_cache
@@ -193,6 +194,7 @@ class Scheduler:
         if self.proposer is not None:
             max_drafts = self.proposer.settings.max_drafts_per_step(self.max_running)
             verification.add_drafts(output, self.cache_manager, max_drafts)
+            verification.note_future_drafts(output, self._pending_drafts)
             self.proposer.add_catch_up(output)
         if CacheGroup.RECURRENT in self.ledger:
             self._add_snapshots(output)
@@ -210,12 +212,18 @@ class Scheduler:
             if sequence.is_decoding and not sequence.num_steps_in_flight and self._can_run(sequence)
         ]
         output = self.proposer.schedule_drafting(ready, self._decode_batch_size)
-        if output is not None:
-            output.scheduled_at = now
-            self._num_drafting_steps += 1
-            for entry in output.drafting:
-                entry.sequence.num_steps_in_flight += 1
-                entry.sequence.is_drafting = True
+        if output is None:
+            return None
+        output.scheduled_at = now
+        for index, entry in enumerate(output.drafting):
+            sequence = entry.sequence
+            sequence.num_steps_in_flight += 1
+            if self._overlap:
+                self._pending_drafts[sequence] = index
+            if self._overlap and sequence.request.grammar is None:
+                sequence.draft_token_ids = [verification.UNKNOWN_DRAFT] * entry.num_drafts
+            else:
+                sequence.is_drafting = True
         return output
 
     @property
@@ -225,12 +233,15 @@ class Scheduler:
     def _must_wait_for_last_step(self) -> bool:
         """Whether a sequence would miss an overlapped step, which would halve its pace.
 
-        That is so if its next step needs a grammar mask or drafts, since those follow from the last step's output.
+        That is so if its next step needs a grammar mask or is to draft, since those follow from the last step's output.
+        After a step with drafts, even its position does. Only the step that verifies drafts need not wait for them.
         """
         if not self._overlap:
             return False
+        if any(sequence.is_drafting for sequence in self._pending_drafts):
+            return True
         going_on = [sequence for sequence in self._pending_samples if sequence.num_remaining_tokens > 1]
-        if self._num_drafting_steps or any(each.request.grammar or each.draft_token_ids for each in going_on):
+        if any(each.request.grammar or each.draft_token_ids for each in going_on):
             return True
         return self.proposer is not None and bool(going_on) and self.proposer.would_draft(going_on)
 
@@ -456,6 +467,7 @@ class Scheduler:
     def complete_step(self, output: SchedulerOutput) -> None:
         """Record that a step's state is in the KV cache. The tokens that it sampled follow through `append_tokens`."""
         self.ledger.release(output.copy_sources)
+        verification.fill_future_drafts(output)
         if self.cache_manager.draft_cache is not None:
             for drafted in output.drafting:
                 self.cache_manager.draft_cache.publish(drafted.sequence, drafted.stop)
@@ -473,16 +485,16 @@ class Scheduler:
         """Give the sequences of a step from `schedule_drafting` their drafts."""
         draft_cache = self.cache_manager.draft_cache
         assert draft_cache is not None
-        self._num_drafting_steps -= 1
         for entry, token_ids in zip(output.drafting, drafts, strict=True):
             sequence = entry.sequence
             sequence.num_steps_in_flight -= 1
             sequence.is_drafting = False
+            sequence.draft_token_ids = token_ids
+            self._pending_drafts.pop(sequence, None)
             draft_cache.publish(sequence, entry.stop)
             if sequence.finished:
                 self.finish(sequence)
             elif token_ids:
-                sequence.draft_token_ids = token_ids
                 # A head has computed its drafts from hidden states of its own, and will again from the target's.
                 if sequence.draft_state is not None and not draft_cache.is_head:
                     sequence.draft_state.unverified = token_ids[:-1]

@@ -87,7 +87,7 @@ class Sequence:
     # Whether a step may take it.
     paused: bool = False  # its state is migrating to another worker
     num_steps_in_flight: int = 0  # its pages cannot be freed while there are any
-    is_drafting: bool = False  # such a step is drawing its drafts
+    is_drafting: bool = False  # such a step is drawing its drafts, and its next step must wait to see them
     finished: bool = False
     awaits_grammar_mask: bool = False  # the mask for its next token is being computed
     grammar_mask: bytes = b""  # the tokens that its grammar allows next; empty without a grammar

@@ -10,8 +10,11 @@ from itertools import takewhile
 from pdserve.sampling.params import SampledToken
 from pdserve.scheduler.cache_manager import CacheManager
 from pdserve.scheduler.output import ScheduledSequence, SchedulerOutput
-from pdserve.scheduler.sequence import PageTable
+from pdserve.scheduler.sequence import PageTable, Sequence
 from pdserve.state.layout import CacheGroup
+
+UNKNOWN_DRAFT = -2
+"""Stands for a draft that a step in flight is drawing, or could not draw. No sample equals it, even a failed one."""
 
 
 def add_drafts(output: SchedulerOutput, cache_manager: CacheManager, max_drafts: int) -> None:
@@ -48,6 +51,21 @@ def _verifiable_drafts(entry: ScheduledSequence) -> list[int]:
     if sequence.request.grammar is not None:
         return sequence.draft_token_ids[: len(sequence.draft_masks)]
     return sequence.draft_token_ids
+
+
+def note_future_drafts(output: SchedulerOutput, pending_drafts: dict[Sequence, int]) -> None:
+    """Have a step take those of its drafts on the device that the step before is still drawing."""
+    for entry in output.scheduled:
+        if entry.draft_token_ids and entry.sequence in pending_drafts:
+            output.future_drafts[entry.sequence] = pending_drafts[entry.sequence]
+
+
+def fill_future_drafts(output: SchedulerOutput) -> None:
+    """Put those drafts into a step that has run. The step that drew them is complete by now."""
+    for index, entry in enumerate(output.scheduled if output.future_drafts else ()):
+        if entry.sequence in output.future_drafts:
+            drawn = tuple(entry.sequence.draft_token_ids[: len(entry.draft_token_ids)])
+            output.scheduled[index] = entry._replace(draft_token_ids=drawn + entry.draft_token_ids[len(drawn) :])
 
 
 def accepted_samples(entry: ScheduledSequence, samples: list[SampledToken]) -> list[SampledToken]:

@@ -6,6 +6,7 @@ Usage: python -m tests.support.meta_steps CAPABILITY [FOLDER DTYPE POOL_DTYPE]..
 import sys
 from itertools import accumulate
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import torch
@@ -23,11 +24,14 @@ from pdserve.models.loader import build_decoder
 from pdserve.models.loading.config import read_config
 from pdserve.models.loading.dummy import DummyCheckpoint
 from pdserve.parallel.parallel_state import ParallelState
+from pdserve.runner.commands import DrafterInfo
 from pdserve.runner.cuda_graphs import verification_sizes
+from pdserve.runner.drafting.load import LoadedDrafter
 from pdserve.runner.memory_profile import COSTLIEST_PARAMS, dummy_step, warmup_batches
 from pdserve.runner.model_runner import ModelRunner
-from pdserve.sampling.inputs import PromptLogprobRequest
-from pdserve.state.layout import TARGET_CACHE_GROUPS, StateLayout, components_of
+from pdserve.runner.step_input import DrafterInput, PageTableUpdate, StepInput
+from pdserve.sampling.inputs import PromptLogprobRequest, SamplingInput
+from pdserve.state.layout import TARGET_CACHE_GROUPS, CacheGroup, DraftLayout, StateLayout, components_of
 from pdserve.state.pool import StatePool
 from tests.support.compiling import META, compile_launches
 
@@ -57,11 +61,14 @@ def step_all(config, target, dtype, pool_dtype, compiled):
         config,
         WeightLoader(DummyCheckpoint(META), TritonKernels(target, dtype), dtype, ParallelState(), lambda _: None),
     )
-    pool = StatePool(StateLayout(components_of(decoder.state_specs()), pool_dtype, 64, (99, 99, 99)), device=META)
+    drafter = as_drafter(decoder)
+    components = components_of(decoder.state_specs() + (drafter.info.state_specs if drafter else []))
+    layout = StateLayout(components, pool_dtype, 64, (99, 99, 99), drafter=drafter and DraftLayout("", (99, 0)))
+    pool = StatePool(layout, device=META)
     limits = BatchLimits(8192 + 64, 64, 4096, 32768, max_draft_tokens=192, max_drafts=15)
-    runner = ModelRunner(decoder, pool, limits, use_cuda_graphs=True)
+    runner = ModelRunner(decoder, pool, limits, drafter=drafter, use_cuda_graphs=True)
 
-    def step(query_lens, has_drafts=False):
+    def step(query_lens, has_drafts=False, drafts_are_future=False):
         """With every kind of sampling, a token that only the device knows, and pages to clear and to copy."""
         step_input = dummy_step(query_lens, 64, EVERYTHING)
         step_input.future_tokens = [(0, 0)] if len(query_lens) > 1 else []
@@ -74,6 +81,8 @@ def step_all(config, target, dtype, pool_dtype, compiled):
         sampling.prompt_logprobs = [PromptLogprobRequest(0, EVERYTHING, [0])]
         if has_drafts:
             add_drafts(step_input)
+        if drafts_are_future:
+            step_input.future_drafts = [(1, 0, 0), (2, 0, 1)]
         with NoWaiting():
             runner.sample(step_input, runner.forward(step_input))
 
@@ -86,8 +95,27 @@ def step_all(config, target, dtype, pool_dtype, compiled):
         step(query_lens)
     for query_lens in ([3], [16, 1, 2], [1] * 40 + [9], [3] * 64):
         step(query_lens, has_drafts=True)
+    if drafter:
+        with NoWaiting():
+            runner.execute(drafting_step())
+        step([3], has_drafts=True, drafts_are_future=True)
     assert not (late := [compiled[key] for key in compiled.keys() - before]), f"{late} compiled again"
     launch_the_rest(target, decoder.kernels, pool)
+
+
+def as_drafter(decoder):
+    """The model as its own drafter, if it can be one."""
+    if any(spec.recurrent for spec, _ in decoder.state_specs()):
+        return None
+    specs = [(spec.as_draft(), decoder.local_layers.stop + layer) for spec, layer in decoder.state_specs()]
+    return LoadedDrafter(SimpleNamespace(decoder=decoder), DrafterInfo(specs, {}), 0)
+
+
+def drafting_step():
+    """For the first two sequences of the step before."""
+    inputs = DrafterInput(3, [0, 1], [2, 1], [4, 4], [3, 2], [0.5, 0.5], [0, 0, 0])
+    tables = [PageTableUpdate(seq_id, CacheGroup.DRAFT, 0, [0]) for seq_id in inputs.seq_ids]
+    return StepInput(page_table_updates=tables, drafter=inputs, drafter_only=True, sampling=SamplingInput())
 
 
 def add_drafts(step):

@@ -28,3 +28,18 @@ def know_answers(engine, answers, num_choices=1):
     by_choice = {divmod(index, num_choices): [token.id for token in tokens] for index, tokens in enumerate(answers)}
     scheduler = engine.core.scheduler
     scheduler.proposer = KnowingProposer(scheduler.proposer.settings, by_choice, engine.sizing.vocab_size)
+
+
+def record_steps(engine):
+    """A list that gains the input of each of the engine's steps from now on."""
+    steps, execute = [], engine.runner.execute
+    engine.runner.execute = lambda step: steps.append(step) or execute(step)
+    return steps
+
+
+def assert_same_drafts(proposals, others):
+    """Wherever two engines drafted after the same tokens, they drew the same. Overlap may move some of those places."""
+    ours, theirs = ({(each.choice, *each.token_ids): each.drafts for each in side} for side in (proposals, others))
+    shared = ours.keys() & theirs.keys()
+    assert len(shared) > len(ours) / 2
+    assert all(ours[key] == theirs[key] for key in shared)

@@ -72,6 +72,11 @@ class DraftSampler:
                     token_ids[row] = NO_DRAFT
         return token_ids
 
+    @property
+    def on_device(self) -> Tensor:
+        """A row of drafts for each sequence, filled up with `NO_DRAFT`. Take it before `download`."""
+        return self._token_ids.view(-1, self._width)[:, 1:]
+
     def download(self) -> None:
         """Starts to copy the drafts to the host, after the last `draw`."""
         self._token_ids = download(self._token_ids)

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from pdserve.kernels.copies import upload_indices
-from pdserve.kernels.interface import LayerDone
+from pdserve.kernels.interface import BatchLimits, LayerDone
 from pdserve.layers.model import Model
 from pdserve.runner.commands import DrafterInfo
+from pdserve.runner.cuda_graphs import CudaGraphRunner
 from pdserve.runner.drafting.draft_sampler import NO_DRAFT, DraftChain, DraftSampler, in_target_vocabulary
 from pdserve.runner.drafting.forward import DraftForward
 from pdserve.runner.input_batch import InputBatch
 from pdserve.runner.input_packing import load_batch
 from pdserve.runner.step_input import DrafterInput, StepInput
 from pdserve.sampling.sampler import Sampler
+from pdserve.state.layout import NUM_HIDDEN_STATES
 
 ReadDrafts = Callable[[], list[list[int]]]
 """Gives the drafts of each of a step's sequences, once the device has caught up."""
@@ -37,6 +39,13 @@ class Drafter:
         self._has_windows = any(spec.window for spec, _ in info.state_specs)
         # To stop early, the host must see each draft. And replicas that share experts must all run the same passes.
         self._may_stop = target.kernels.device.type == "cpu" and target.parallel.dp_group.size == 1
+        self.cuda_graphs: CudaGraphRunner | None = None
+        self.last_drafts: Tensor | None = None  # by sequence and depth, on the device of the rank that samples
+
+    def capture_graphs(self, limits: BatchLimits) -> None:
+        """From now on, passes over a few tokens of each sequence replay CUDA graphs. `limits` are the target's."""
+        model = self._model
+        self.cuda_graphs = CudaGraphRunner(self._kernels, model.forward, limits, model.vocab_size, is_drafter=True)
 
     def run(self, step: StepInput, layer_done: LayerDone | None) -> ReadDrafts:
         """Launches the drafter's passes, after the target's. A step in which it has no part must come here too."""
@@ -69,6 +78,7 @@ class Drafter:
 
         if draft_sampler is None:
             return list
+        self.last_drafts = draft_sampler.on_device
         draft_sampler.download()
         return draft_sampler.drafts
 
@@ -99,10 +109,15 @@ class Drafter:
     def _forward(self, tokens: StepInput, input_ids: Tensor | None = None) -> Tensor:
         """One forward pass. `input_ids` are on the device, and take the place of those in `tokens`."""
         columns = self._input_batch.build_for_drafter(tokens, windowed=self._has_windows)
-        batch = load_batch(columns, self._model.forward, self._kernels)
+        graphs = self.cuda_graphs
+        if graphs is not None and not (graphs.fits(columns) and max(tokens.query_lens) <= NUM_HIDDEN_STATES):
+            graphs = None  # it catches up in bulk
+        batch = load_batch(columns, self._model.forward, self._kernels) if graphs is None else graphs.load(columns)
         if input_ids is not None:
             batch.input_ids[: len(input_ids)] = input_ids
-        return self._model.forward(batch, None)
+        if graphs is None:
+            return self._model.forward(batch, None)
+        return graphs.replay(batch)[: len(tokens.logits_indices)]
 
     def _draw(self, draft_sampler: DraftSampler | None, logits: Tensor, chains: list[DraftChain], depth: int) -> Tensor:
         """Each chain's next draft. The rank that samples gives it to the others, unless no pass will take it."""

@@ -49,7 +49,10 @@ def describe(scheduler_output, page_size):
     for entry in scheduler_output.scheduled:
         sequence, positions = entry.sequence, range(entry.start, entry.stop)
         first_draft = entry.stop - len(entry.draft_token_ids)
-        token_ids = [*[*sequence.token_ids, None][:first_draft], *entry.draft_token_ids]
+        drafts = entry.draft_token_ids
+        if sequence in scheduler_output.future_drafts:
+            drafts = [partial(drawn_draft, sequence, depth) for depth in range(len(drafts))]
+        token_ids = [*[*sequence.token_ids, None][:first_draft], *drafts]
         future = scheduler_output.future_tokens.get(sequence)
         if future is not None:
             futures.append(future)
@@ -91,6 +94,11 @@ def describe(scheduler_output, page_size):
     )
 
 
+def drawn_draft(sequence, depth):
+    """A future draft, once the scheduler has learned it. It is -1 on the device if the drafter stopped before it."""
+    return sequence.draft_token_ids[depth] if depth < len(sequence.draft_token_ids) else -1
+
+
 def describe_drafting(entry):
     """The drafter's input tokens, its length after them, the number of drafts, and its pages."""
     tables = draft_tables(entry.sequence)
@@ -126,7 +134,7 @@ class CheckingRank:
     def __init__(self, page_size, seen):
         self.input_batch, self.seen = InputBatch(page_size), seen
         self.sampler = Sampler(SimpleNamespace(device=torch.device("cpu"), sample=self._kernel), max_rows=6)
-        self._last_tokens = []
+        self._last_tokens, self.last_drafts = [], []
 
     def forget(self, seq_ids):
         self.input_batch.forget(seq_ids)
@@ -144,10 +152,13 @@ class CheckingRank:
         columns = self.input_batch.build(step)
         for row, sample_index in step.future_tokens:
             columns.input_ids[row] = self._last_tokens[sample_index]
+        for row, index, depth in step.future_drafts:
+            columns.input_ids[row] = [*self.last_drafts[index], *[-1] * (depth + 1)][depth]
         futures = iter(expected.futures)
         input_ids = [
             self._last_tokens[next(futures)] if each is None else each for each in expected.columns["input_ids"]
         ]
+        input_ids = [each() if callable(each) else each for each in input_ids]
         assert {name: list(column) for name, column in columns._asdict().items()} == expected.columns | {
             "input_ids": input_ids
         }
@@ -184,6 +195,7 @@ class CheckingRank:
         self.sampler.sample(torch.from_numpy(self.LOGITS[: len(columns.logits_indices)]), sampling, batch)
         for row, settings, sample in zip(self._rows, self._settings, expected.samples, strict=True):
             request, seed, choice, logits_row, token_ids, future = sample
+            token_ids = [max(0, each()) if callable(each) else each for each in token_ids]
             if future is not None:
                 token_ids = [*token_ids[:-1], max(0, self._last_tokens[future])]
             params, uniform = request.params, keyed_uniform(seed, choice, len(token_ids))
@@ -233,6 +245,8 @@ def test_ranks_follow_every_step_through_hand_overs_migrations_preemptions_and_f
         seen["steps that only draft"] += step.drafter_only
         seen["heads"] += any(CacheGroup.HIDDEN in tables for tables in expected.draft_tables)
         rank.run(decode(msgspec.msgpack.encode(step)), expected, tokens)  # late, so the input must not have changed
+        seen["drafts known only to the device"] += len(step.future_drafts)
+        *_, rank.last_drafts = rest
         update(core, scheduler_output, tokens, *rest)
 
     monkeypatch.setattr(EngineCore, "handle_command", handle_with_penalties)

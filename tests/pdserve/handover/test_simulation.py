@@ -103,6 +103,7 @@ def test_every_kind_of_fault_occurs(usual_run):
         "copies given up",
         "steps that overlap",
         "future tokens",
+        "future drafts",
         *(f"copies in {cache_group.name}" for cache_group in CacheGroup),
         "drafts accepted",
         "drafts rejected",

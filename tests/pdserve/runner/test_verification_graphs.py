@@ -4,14 +4,15 @@ import pytest
 
 from pdserve.runner.cuda_graphs import VERIFICATION_ROWS, CudaGraphRunner, verification_sizes
 from tests.pdserve.runner.test_cuda_graphs import SMALL, captures, saved  # noqa: F401 (a fixture)
+from tests.support.drafting import drafted_by, record_proposals, save_similar
 from tests.support.engine import generate, load, skip_interpreted_kernel_check
 from tests.support.gpu import ON_GPU, TRITON
 from tests.support.models import prompt
 from tests.support.needs import cases
-from tests.support.speculation import know_answers
+from tests.support.speculation import assert_same_drafts, know_answers, record_steps
 
 KINDS = ["qwen3_next", "granitemoehybrid", "deepseek_v3", "deepseek_v32", "gpt_oss", "deepseek_v4"]
-PROMPTS = [prompt(length) for length in (1, 3, 6)]
+PROMPTS = [prompt(length) for length in (1, 2, 5)]
 NEW_TOKENS = 60 if ON_GPU else 7
 SAMPLING = {"temperature": 0.8, "seed": 3, "frequency_penalty": 0.5}
 FLAGS = {"dtype": "float32", **SMALL, "max_running_requests": 3, "max_mamba_cache_size": 60}
@@ -56,6 +57,32 @@ def test_drafts_of_any_lengths_replay_graphs_and_change_no_token(tmp_path, case,
     counts = engine.core.scheduler.counts
     assert 0 < counts["spec_accepted_tokens"] < counts["spec_draft_tokens"]
     assert sum(rows for _, rows, seqs in replays if rows > seqs) > counts["spec_draft_tokens"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("case", ["a small llama", "qwen3_next", "deepseek_v3"])
+def test_a_draft_model_replays_graphs_and_its_drafts_are_verified_unseen(tmp_path, case, replays):
+    """A drafter cannot be a hybrid, so that model's is unrelated to it."""
+    target = saved(tmp_path / "target", case)
+    is_similar = case != "qwen3_next"
+    drafter = save_similar(tmp_path / "drafter", target) if is_similar else saved(tmp_path / "drafter", "a small llama")
+    flags = FLAGS | drafted_by(drafter, num_drafts=5 if ON_GPU else 3)
+    engine = load(target, **flags, **TRITON)
+    proposals, steps = record_proposals(engine), record_steps(engine)
+    expected = plain_answers(target)
+    replays.clear()
+    assert_same_answers(engine, expected)
+
+    num_passes = sum(step.drafter.num_passes for step in steps if step.drafter_only)
+    assert sum(graphs is engine.runner.drafter.cuda_graphs for graphs, _, _ in replays) == num_passes > 0
+    assert any(rows > seqs and graphs is engine.runner.cuda_graphs for graphs, rows, seqs in replays)
+    assert any(step.future_drafts for step in steps)
+
+    # Wrong drafts would change no answer, so they are compared with those of an engine with no graphs or overlap.
+    plain = load(target, **flags, **TRITON if ON_GPU else {}, disable_cuda_graph=True, disable_overlap_schedule=True)
+    plain_proposals = record_proposals(plain)
+    generate(plain, PROMPTS, NEW_TOKENS, **SAMPLING)
+    assert_same_drafts(proposals, plain_proposals)
 
 
 @pytest.mark.parametrize("max_seqs", [1, 3, 48, 256, 2000])

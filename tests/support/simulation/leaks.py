@@ -26,7 +26,7 @@ def leaks(node):
         "writers": node.pool.writers or node.pool.sources or node.transfers,
         "sequences": scheduler.waiting or scheduler.running or scheduler.reserved or scheduler._by_request,
         "sequences to preempt": scheduler._to_preempt,
-        "drafting": scheduler._num_drafting_steps
+        "drafting": scheduler._pending_drafts
         or (isinstance(proposer, ModelProposer) and (proposer._acceptance or proposer._undrafted)),
         "pauses": core.has_pauses,
         "sender's requests": sender.requests or sender._migrations,

@@ -66,7 +66,7 @@ class Node:
         self.connections = {}  # by this end's session
         self.transfers = {}  # by write, until drained
         self._steps_in_flight, self._uncomputed, self._scheduling = deque(), deque(), False
-        self._verifies, self._last_samples = deque(), []
+        self._verifies, self._last_samples, self._last_drafts = deque(), [], []
         self._tick_due, self._last_event = None, 0.0
 
     def post(self, delay, event, *arguments):
@@ -179,6 +179,7 @@ class Node:
         outcomes = self.world.outcomes
         outcomes["steps that overlap"] += len(self._steps_in_flight) > 1
         outcomes["future tokens"] += len(step.future_tokens)
+        outcomes["future drafts"] += len(step.future_drafts)
         outcomes.update(f"copies in {cache_group.name}" for cache_group, _, _ in step.pages_to_copy)
         for entry in step.scheduled:
             state = entry.sequence.draft_state
@@ -190,8 +191,8 @@ class Node:
     def _compute(self):
         """Writes start as layers finish, so they may drain before their step is collected."""
         flight = self._uncomputed.popleft()
-        flight.compute(self._last_samples, self.world.draft_random)
-        self._last_samples = list(flight.tokens)
+        flight.compute(self._last_samples, self._last_drafts, self.world.draft_random)
+        self._last_samples, self._last_drafts = list(flight.tokens), flight.drafts
         self.post(self.world.latency() if flight.writes else 0, self._finish_step)
         for transfer in flight.writes:
             transfer.start()

@@ -29,8 +29,8 @@ class StepInFlight:
         for drafting in self._drafting:
             pool.enter(drafting, STEP, drafting.entry.sequence, drafting.written)
 
-    def compute(self, previous_samples, random):
-        """Run the step, and keep its `tokens` and `drafts`. `previous_samples` are those of the step before."""
+    def compute(self, previous_samples, previous_drafts, random):
+        """Run the step, and keep its `tokens` and `drafts`. The `previous` ones are those of the step before."""
         pool = self._pool
         pool.write(self._zeros, [0] * len(self._zeros))
         for source, target in self._copies:
@@ -40,6 +40,9 @@ class StepInFlight:
             self.drafts.append(drafting.compute(random))
             del pool.writers[drafting]
         for entry, places, hidden in zip(self.step.scheduled, self._places, self._hidden, strict=True):
+            if entry.sequence in self.step.future_drafts:
+                drafts = previous_drafts[self.step.future_drafts[entry.sequence]] + [-1] * len(entry.draft_token_ids)
+                entry = entry._replace(draft_token_ids=drafts[: len(entry.draft_token_ids)])
             self.tokens += self._compute_sequence(entry, places, hidden, previous_samples)
             del pool.writers[self, entry.sequence]
 
