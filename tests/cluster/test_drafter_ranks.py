@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cluster import answer, at_once, body
+from tests.support.cluster import answer, at_once, body, run_pdserve
 from tests.support.drafting import drafted_by, save_similar
 from tests.support.heads import save_eagle3, save_target, save_with_mtp
 from tests.support.models import prompt
@@ -69,3 +69,12 @@ def test_a_chain_that_ends_early_ends_on_every_rank(servers, tmp_path):
     expected, results = (at_once(worker.wait().generate, REQUESTS) for worker in (plain, drafting))
     assert list(map(answer, results)) == list(map(answer, expected))
     assert drafting.metric("spec_draft_tokens_total")
+
+
+@pytest.mark.matrix
+def test_a_drafter_whose_heads_do_not_divide_is_one_clear_line(tiny, tmp_path):
+    save_target(tmp_path, "llama", num_attention_heads=3, num_key_value_heads=3)
+    words = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", tmp_path]
+    done = run_pdserve("serve", "--model", tiny, "--port", "0", "--tp-size", 2, *words, timeout=120)
+    assert done.returncode == 1
+    assert "cannot load the STANDALONE drafter: the model's 3 attention heads do not divide among 2" in done.stderr

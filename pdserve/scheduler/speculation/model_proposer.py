@@ -194,6 +194,8 @@ class ModelProposer(Proposer):
             entries = entries if is_due else []
         else:
             entries = [entry for entry in output.scheduled if entry.sequence.hands_over]
+            if (context := self.settings.drafter_context) is not None:
+                entries = [entry for entry in entries if len(entry.sequence.token_ids) <= context]
 
         token_budget = self._max_tokens
         for entry in entries:

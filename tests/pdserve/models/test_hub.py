@@ -122,6 +122,16 @@ def test_one_file_of_weights_comes_before_an_index_that_is_out_of_date(mirror, t
     assert "model.safetensors" in fetched(fetch(mirror, tmp_path))
 
 
+@pytest.mark.parametrize("has_safetensors", [False, pytest.param(True, marks=pytest.mark.matrix)])
+def test_a_heads_pickled_weights_are_fetched_only_if_it_has_no_others(mirror, tmp_path, has_safetensors):
+    mirror.files["pytorch_model.bin"] = b"pickled"
+    if not has_safetensors:
+        del mirror.files["model.safetensors"]
+    wanted = {"config.json", "model.safetensors" if has_safetensors else "pytorch_model.bin"}
+    assert fetched(fetch(mirror, tmp_path, "locate_head", "None, str")) == wanted
+    assert fetched(fetch(mirror, tmp_path, "locate_head", "None, str", HF_HUB_OFFLINE="1")) == wanted
+
+
 def test_a_busy_hub_is_asked_again(mirror, tmp_path):
     mirror.listing_statuses = iter([429, 503])
     mirror.config_statuses = iter([429, 502])

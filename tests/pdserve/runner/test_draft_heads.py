@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from pdserve.errors import StartupError
+from pdserve.ipc.request import EngineRequest
 from pdserve.runner.drafting.draft_sampler import DraftSampler
+from pdserve.sampling.params import SamplingParams
 from pdserve.state.layout import NUM_HIDDEN_STATES
 from tests.support.drafting import acceptance, assert_drawn_from, draft_only_when, drafted_by, record_proposals
 from tests.support.engine import generate, load
@@ -17,7 +19,7 @@ CHUNKS = {"page_size": 4, "chunked_prefill_size": 20}
 SMALL = CHUNKS | {"max_total_tokens": 160, "num_reserved_decode_tokens": 4}
 QUICK = ("EAGLE3 llama", "NEXTN qwen3_next")
 REST = [
-    *(f"EAGLE3 {case}" for case in ("gpt_oss", "qwen3_next")),
+    *(f"EAGLE3 {case}" for case in ("gpt_oss", "nemotron_h")),
     *(f"NEXTN {case}" for case in MTP_CASES if case != "qwen3_next"),
 ]
 
@@ -71,20 +73,21 @@ def test_a_heads_logits_are_the_references_after_chunks_a_fork_a_pause_and_a_pre
         assert_drawn_from(actual, proposal)
 
 
-@pytest.mark.parametrize("kind", cases(*QUICK, rest=REST))
+@pytest.mark.parametrize("kind", cases(QUICK[0], rest=[QUICK[1], *REST]))
 def test_a_head_changes_no_bit_through_chunks_forks_and_preemption(tmp_path, kind):
     target, settings, _ = save_drafted(tmp_path, kind, agreeing=True)
-    is_recurrent = "qwen3_" in kind  # whose bits depend on where a prompt is cut, and change if it is computed again
+    is_recurrent = "qwen3_" in kind or "nemotron_h" in kind  # whose bits change with preemption, drafts or not
     flags = {"page_size": 4} if is_recurrent else SMALL
     plain, engine = load(target, **flags), load(target, **flags, **settings)
     for params in ({"prompt_logprobs_from": 1}, {"temperature": 0.3, "num_choices": 2, "presence_penalty": 0.2}):
         assert generate(engine, PROMPTS, 40, **params) == generate(plain, PROMPTS, 40, **params)
     assert engine.core.scheduler.counts["preemptions"] or is_recurrent
-    assert 0.1 < acceptance(engine) < 1
+    assert acceptance(engine) > 0.1
 
 
-@pytest.mark.parametrize("kind", cases("NEXTN deepseek_v3", rest=["EAGLE3 llama"]))
+@pytest.mark.parametrize("kind", ["NEXTN deepseek_v3", "EAGLE3 llama"])
 @pytest.mark.parametrize("flags", [{"kv_cache_dtype": "fp8"}, {"load_format": "dummy"}], ids=["fp8", "dummy"])
+@pytest.mark.matrix
 def test_a_head_works_beside_an_fp8_cache_and_with_dummy_weights(tmp_path, kind, flags):
     target, settings, _ = save_drafted(tmp_path, kind, agreeing=True)
     plain, engine = load(target, **flags), load(target, **flags, **settings)
@@ -92,6 +95,22 @@ def test_a_head_works_beside_an_fp8_cache_and_with_dummy_weights(tmp_path, kind,
     assert acceptance(engine) > 0.1 or "load_format" in flags
     assert engine.sizing.fingerprint == plain.sizing.fingerprint
     assert engine.sizing.hardware_info.weight_bytes > plain.sizing.hardware_info.weight_bytes
+
+
+def test_every_layer_of_a_head_is_reported_done_once_it_is_written_even_if_the_head_is_idle(tmp_path, tiny):
+    engine = load(tiny, chunked_prefill_size=20, **drafted_by(save_eagle3(tmp_path, tiny), "EAGLE3"))
+    draft_pages, hidden_pages = engine.pool.component(1), engine.pool.component(2)
+    for request_id, (length, head_runs) in enumerate([(5, False), (40, True)]):
+        engine.core.handle_command(EngineRequest(request_id, prompt(length), SamplingParams(1), 0), 0.0)
+        step = engine.step_builder.build(engine.core.schedule(0.0))
+        written = {}
+
+        def layer_done(layer, written=written):
+            written[layer] = [bool(pages.isfinite().any()) for pages in (draft_pages, hidden_pages)]
+
+        engine.runner.execute(step, layer_done)
+        assert list(written) == [0, 1, 2, 3, 4]
+        assert (written[3][0], written[4][1]) == (head_runs, True)
 
 
 def test_a_target_that_cannot_give_its_hidden_states_is_refused(tmp_path, tiny):

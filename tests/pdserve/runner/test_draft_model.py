@@ -10,6 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from pdserve.api.input.draft_vocabulary import check_draft_vocabulary
 from pdserve.errors import StartupError
+from pdserve.ipc.request import EngineRequest
+from pdserve.sampling.params import SamplingParams
+from pdserve.scheduler import Sequence
 from tests.support.drafting import (
     acceptance,
     assert_drawn_from,
@@ -22,6 +25,7 @@ from tests.support.engine import generate, load
 from tests.support.families import CASES
 from tests.support.models import VOCAB, Oracle, prompt, save_tiny
 from tests.support.needs import cases
+from tests.support.transformers_models import save_shrunk
 
 PROMPTS = [prompt(length) for length in (1, 7, 8, 17, 48, 100)]
 SMALL = {"max_total_tokens": 200, "num_reserved_decode_tokens": 4, "page_size": 4, "chunked_prefill_size": 24}
@@ -46,7 +50,7 @@ def assert_drafts_of(folder, proposals):
         assert_drawn_from(oracle.logprobs(proposal.token_ids, proposal.drafts), proposal)
 
 
-@pytest.mark.parametrize("name", ["greedy", "filters", "repetition penalty"])
+@pytest.mark.parametrize("name", cases("filters", rest=["greedy", "repetition penalty"]))
 def test_a_draft_model_changes_no_bit_through_chunks_forks_and_preemption(tiny, similar, name):
     engine = load(tiny, **SMALL, **drafted_by(similar))
     assert generate(engine, PROMPTS, 50, **PARAMS[name]) == generate(load(tiny), PROMPTS, 50, **PARAMS[name])
@@ -54,7 +58,9 @@ def test_a_draft_model_changes_no_bit_through_chunks_forks_and_preemption(tiny, 
     assert 0.1 < acceptance(engine) < 0.9
 
 
-@pytest.mark.parametrize("name", PARAMS)
+@pytest.mark.parametrize(
+    "name", cases("filters", "additive penalties", "repetition penalty", rest=["greedy", "stop tokens"])
+)
 def test_a_drafter_that_equals_the_target_is_always_right(tiny, name):
     engine = load(tiny, **SMALL, **drafted_by(tiny, num_drafts=5))
     proposals = record_proposals(engine)
@@ -80,7 +86,7 @@ def test_drafts_equal_those_of_transformers_after_a_fork_a_pause_and_a_prefix_hi
 
 
 @pytest.mark.parametrize(
-    "case", cases("gemma3_text", rest=["gpt2", "gpt_oss", "deepseek_v3", "deepseek_v32", "llama4_text"])
+    "case", cases("gemma3_text", rest=["gpt2", "gpt_oss", "deepseek_v3", "deepseek_v32", "llama4_text", "deepseek_v4"])
 )
 def test_a_draft_model_of_another_family_drafts_as_transformers_does(tiny, tmp_path, case):
     family, changes = CASES[case]
@@ -89,6 +95,16 @@ def test_a_draft_model_of_another_family_drafts_as_transformers_does(tiny, tmp_p
     proposals = record_proposals(engine)
     generate(engine, [prompt(70)], 5)
     assert_drafts_of(folder, proposals)
+
+
+@pytest.mark.matrix
+def test_a_draft_model_may_run_on_transformers_layers(tiny, tmp_path):
+    save_shrunk(tmp_path, "olmo2")
+    engine = load(tiny, dtype="float32", **drafted_by(tmp_path))
+    proposals = record_proposals(engine)
+    generate(engine, PROMPTS[2:4], 5)
+    assert not engine.drafter.model.decoder.uses_only_kernels
+    assert_drafts_of(tmp_path, proposals)
 
 
 def test_a_chain_ends_with_the_draft_that_makes_it_too_unlikely(tiny, similar):
@@ -106,7 +122,7 @@ def test_a_chain_ends_with_the_draft_that_makes_it_too_unlikely(tiny, similar):
     assert len({len(proposal.drafts) for proposal in early}) > 1
 
 
-@pytest.mark.parametrize("padding", [-3, 29])
+@pytest.mark.parametrize("padding", cases(29, rest=[-3]))
 def test_vocabularies_may_differ_by_their_padding(tiny, tmp_path, padding):
     folder = save_tiny(tmp_path, "llama", vocab_size=VOCAB + padding, bos_token_id=0, eos_token_id=0)
     params = {"temperature": 3.0, "logit_bias": ((VOCAB - 1, 6.0),), "repetition_penalty": 1.1}
@@ -121,6 +137,16 @@ def test_a_draft_model_stops_drafting_at_the_end_of_its_context(tiny, tmp_path):
     proposals = record_proposals(engine)
     assert generate(engine, PROMPTS[3:5], 20) == generate(load(tiny), PROMPTS[3:5], 20)
     assert max(len(proposal.token_ids) + len(proposal.drafts) - 1 for proposal in proposals) == 24
+
+
+def test_a_sender_does_not_run_its_drafter_on_a_prompt_beyond_that_context(tiny, tmp_path):
+    scheduler = load(tiny, **drafted_by(save_tiny(tmp_path, "gpt2", max_position_embeddings=24))).core.scheduler
+    for length in (24, 25):
+        request = EngineRequest(length, prompt(length), SamplingParams(1), 0)
+        scheduler.add(Sequence(request, 0, 0.0, list(request.prompt), hands_over=True))
+    output = scheduler.schedule(0.0)
+    assert [entry.stop for entry in output.scheduled] == [24, 25]
+    assert [entry.stop for entry in output.drafting] == [24]
 
 
 def test_a_drafter_that_gives_nan_proposes_nothing(tiny, tmp_path):
@@ -143,6 +169,7 @@ def test_a_quantized_drafter_works_beside_an_fp8_cache_on_the_targets_threads(ti
     assert 1 < engine.sizing.hardware_info.weight_bytes / plain.sizing.hardware_info.weight_bytes < 1.9
 
 
+@pytest.mark.matrix
 def test_the_drafters_digest_covers_its_weights_and_their_quantization(tiny, similar):
     settings = [
         drafted_by(tiny),
@@ -151,9 +178,10 @@ def test_the_drafters_digest_covers_its_weights_and_their_quantization(tiny, sim
     ]
     sizings = [load(tiny, **each).sizing for each in settings]
     assert len({sizing.layout.drafter.digest for sizing in sizings}) == 3
-    assert all(sizing.fingerprint == load(tiny).sizing.fingerprint for sizing in sizings[:1])
+    assert sizings[0].fingerprint == sizings[1].fingerprint == sizings[2].fingerprint
 
 
+@pytest.mark.matrix
 def test_dummy_weights_need_only_the_drafters_config(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     engine = load(tiny, load_format="dummy", **drafted_by(tmp_path))

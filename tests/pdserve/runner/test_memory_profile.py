@@ -57,7 +57,14 @@ def test_the_pool_gets_what_the_largest_steps_leave(budget, tmp_path, case):
     assert budget(63 * GB, engine, context_length=70) == 63 * GB - 2 * STEP - SPARE_BYTES - PROMPT_LOGITS - TOTAL // 50
 
 
-@pytest.mark.parametrize(("algorithm", "num_steps"), [("NGRAM", 2), ("STANDALONE", 4), ("NEXTN", 4)])
+@pytest.mark.parametrize(
+    ("algorithm", "num_steps"),
+    [
+        pytest.param("NGRAM", 2, marks=pytest.mark.matrix),
+        pytest.param("STANDALONE", 4, marks=pytest.mark.matrix),
+        ("NEXTN", 4),
+    ],
+)
 def test_drafts_and_a_drafter_are_profiled_too(budget, tmp_path, tiny, algorithm, num_steps):
     settings = drafted_by(tiny if algorithm == "STANDALONE" else None, algorithm)
     engine = load(save_with_mtp(tmp_path, "qwen3_next"), max_running_requests=3, **settings)
