@@ -3,7 +3,6 @@
 import random
 from dataclasses import dataclass
 from itertools import accumulate, islice
-from itertools import count as count_from
 
 import torch
 from torch import Tensor
@@ -16,8 +15,8 @@ Sequences = list[tuple[int, int]]
 
 PADDING = (1, 0)  # a row of a CUDA graph's batch that holds no sequence
 
-VERIFYING: Sequences = [(4, 9), (1, 5), (2, 7), PADDING]
-"""A step with drafts, for the recurrent kernels."""
+VERIFYING: Sequences = [(4, 9), (1, 5), (2, 7)]
+"""A step with drafts, for the recurrent kernels. It is no graph's, so the scan runs too, and must leave it alone."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ def make_step(
         tables = [shuffle.sample(range(pool_pages), count) for count in page_counts]
         slots = shuffle.sample(range(pool_pages * page_size), len(positions))
     states = list(range(len(real), 0, -1))
-    free_pages = count_from(len(sequences) + 1)
+    free_pages = iter(range(len(sequences) + 1, 2 * len(sequences) + len(tokens) + 1))
     snapshots = [next(free_pages) if new > 1 else -1 for new, _ in real]
     draft_pages = [next(free_pages) if drafts and row else -1 for new, _ in real for row in range(new)]
 

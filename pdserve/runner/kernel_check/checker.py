@@ -165,10 +165,10 @@ class KernelChecker:
         most_new = max(sum(new for new, _ in sequences) for sequences in steps)
         return pages_for(max(max_seq_len, most_new), self.page_size) + 1
 
-    def steps(self, batches: tuple[Sequences, ...]) -> Iterator[CheckStep]:
+    def steps(self, batches: tuple[Sequences, ...], drafts: bool = False) -> Iterator[CheckStep]:
         """The kernel set has planned each step by the time that it is yielded."""
         for sequences in batches:
-            step = make_step(sequences, self.page_size, self.pool_pages, self.device)
+            step = make_step(sequences, self.page_size, self.pool_pages, self.device, drafts=drafts)
             self.kernels.plan(step.host_batch, step.max_seq_len, graph=step.is_graph)
             yield step
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pdserve.kernels.forward_batch import ForwardBatch
 from pdserve.kernels.ssm import ConvWeight, DecayParams, GatedNorm, SSMKernels
-from pdserve.runner.kernel_check.batches import VERIFYING, make_step
+from pdserve.runner.kernel_check.batches import VERIFYING
 from pdserve.runner.kernel_check.checker import CheckGroup, checks
 
 
@@ -85,8 +85,7 @@ class SSMChecks(CheckGroup, SSMKernels):
         state: Tensor,
     ) -> Tensor:
         checker = self.checker
-        verifying = make_step(VERIFYING, checker.page_size, checker.pool_pages, checker.device, drafts=True)
-        for step in chain([verifying], checker.steps(checker.sizes.recurrent)):
+        for step in chain(checker.steps((VERIFYING,), drafts=True), checker.steps(checker.sizes.recurrent)):
             inputs = [checker.like(x, step.rows) for x in examples]
             pages = checker.like(state, step.num_state_pages)
             expected_state = pages.clone()

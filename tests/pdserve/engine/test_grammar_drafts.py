@@ -190,7 +190,7 @@ def test_forced_tokens_follow_where_a_proposers_drafts_are_cut_and_do_not_count_
             verified.append((num_drafts, num_accepted))
 
     engine, verified = load(model, **NGRAM, speculative_num_steps=5), []
-    engine.core.scheduler.proposer = Scripted(engine.core.scheduler.proposer.settings, {}, 0)
+    engine.core.scheduler.proposer = Scripted(engine.core.scheduler.proposer.settings, {}, [])
     run = grammars.generate(engine, [regex("123456789")])
     assert [token.id for token in run.answers[0][:-1]] == list(b"123456789")
     assert (run.num_steps, counts_of(engine), verified) == (3, (7, 7), [(3, 2)])

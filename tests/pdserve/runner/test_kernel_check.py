@@ -164,6 +164,10 @@ def no_snapshots(batch):
     return batch._replace(snapshot_pages=torch.full_like(batch.snapshot_pages, -1))
 
 
+def no_drafts(batch):
+    return batch._replace(draft_state_pages=torch.full_like(batch.draft_state_pages, -1))
+
+
 def padding_writes(batch):
     return batch._replace(slot_mapping=batch.slot_mapping.clamp(min=0))
 
@@ -242,6 +246,7 @@ FAULTS = {  # the model, the kernel's name, what is replaced, and by what
     ),
     "no block's result": (COMPRESSED, "hyper.combine", TritonHyper, "combine", given(x=torch.zeros_like)),
     "no new tail": (MAMBA, "recurrent.convolve", TritonSSM, "causal_conv1d", given(conv_state=torch.clone)),
+    "no tails of drafts": (MAMBA, "recurrent.convolve", TritonSSM, "causal_conv1d", given(batch=no_drafts)),
     "no skip": (MAMBA, "recurrent.mamba", TritonSSM, "mamba", given(skip=torch.zeros_like)),
     "no old state": (DELTA, "recurrent.delta", TritonSSM, "gated_delta", given(state=torch.Tensor.zero_)),
     "no gated norm": (DELTA, "recurrent.gate", TritonSSM, "gated_norm", given(norm=dropped)),

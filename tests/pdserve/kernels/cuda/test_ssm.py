@@ -150,8 +150,8 @@ def test_padding_writes_no_page_and_gives_finite_rows(kind):
 
 
 @pytest.mark.parametrize("kind", ["causal_conv1d", "mamba", "gated_delta"])
-def test_padding_of_several_rows_writes_no_page_either(kind):
-    *given, pages, batch = (copy_to_device(value) for value in inputs(kind, [(3, 0)]))
+def test_padding_of_several_rows_or_none_writes_no_page_either(kind):
+    *given, pages, batch = (copy_to_device(value) for value in inputs(kind, [(0, 0), (4, 0), (0, 0)]))
     batch.state_pages[:] = -1
     before = pages.clone()
     out = getattr(TritonSSM(target, F32), kind)(*given, pages[2:], batch)  # page -1 is the one with numbers
@@ -159,7 +159,7 @@ def test_padding_of_several_rows_writes_no_page_either(kind):
     assert out.isfinite().all()
 
 
-@pytest.mark.parametrize("kind", ["causal_conv1d", "mamba", "gated_delta"])
+@pytest.mark.parametrize("kind", cases("causal_conv1d", "mamba", rest=["gated_delta"]))
 def test_drafts_give_the_bits_of_decoding(kind):
     runs = [(4, 2), (1, 1), (2, 1), (2, 0)]
     *given, pages, _ = (copy_to_device(value) for value in inputs(kind, runs))
