@@ -13,6 +13,7 @@ from pdserve.state.layout import StateLayout, components_of
 from pdserve.state.pool import StatePool
 from tests.support.drafting import record_proposals
 from tests.support.engine import generate, load
+from tests.support.gpu import DEVICE
 from tests.support.models import prompt
 from tests.support.ranks import each, places
 
@@ -37,7 +38,8 @@ class HeadRanks:
         config = read_config(target)
         algorithm = algorithm or ("EAGLE3" if head else "NEXTN")
         options = {"dummy": dummy, "quantization": target_quantization}
-        load_target = partial(load_model, target, config, dtype, "auto", kernels, 1, **options)
+        self.device = torch.device(DEVICE if kernels == "triton" else "cpu")
+        load_target = partial(load_model, target, config, dtype, "auto", kernels, 1, device=self.device, **options)
         self.models = each(load_target, places(**shape))
         self.targets = [model for model in self.models if model.decoder.computes_logits]
         self.loaded = each(
@@ -54,24 +56,25 @@ class HeadRanks:
         tp_size = self.targets[0].decoder.parallel.tp_group.size
         components = components_of(self.head.state_specs())
         layout = StateLayout(components, self.targets[0].pool_dtype, PAGE_SIZE, (NUM_PAGES,) * 3, tp_size, (0,))
-        features = reference.features(token_ids[:-1])
+        features = [feature.to(self.device) for feature in reference.features(token_ids[:-1])]
+        batch = partial(_batch, self.device)
         length = len(token_ids) - 1
 
         def run(rank):
-            head, pool = self.loaded[rank].head, StatePool(layout, rank % tp_size)
+            head, pool = self.loaded[rank].head, StatePool(layout, rank % tp_size, device=self.device)
             pool.bytes[:] = 0xFF
             hidden_states = head.combine_features(features)
-            head.forward(pool, _batch(token_ids[1:6], 0, wants_logits=False), hidden_states[:5])
-            outputs = [head.forward(pool, _batch(token_ids[6:], 5), hidden_states[5:])]
+            head.forward(pool, batch(token_ids[1:6], 0, wants_logits=False), hidden_states[:5])
+            outputs = [head.forward(pool, batch(token_ids[6:], 5), hidden_states[5:])]
             for position, draft in enumerate(drafts[:-1], length):
-                outputs.append(head.forward(pool, _batch([draft], position), outputs[-1].hidden_states))
+                outputs.append(head.forward(pool, batch([draft], position), outputs[-1].hidden_states))
             return torch.cat([output.logits for output in outputs])
 
-        logits = each(run, range(len(self.loaded)))[0]
+        logits = each(run, range(len(self.loaded)))[0].cpu()
         if self.head.target_token_ids is None:
             return logits
         widened = torch.full((len(drafts), self.targets[0].decoder.vocab_size), -torch.inf)
-        return widened.index_copy(1, self.head.target_token_ids.long(), logits)
+        return widened.index_copy(1, self.head.target_token_ids.long().cpu(), logits)
 
     def assert_matches(self, reference, atol=1e-3):
         token_ids, drafts = prompt(23), prompt(4)
@@ -91,7 +94,7 @@ def assert_drafts_as(reference, target, settings):
         assert proposal.drafts == reference.drafts(proposal.token_ids, len(proposal.drafts))
 
 
-def _batch(input_ids, start, wants_logits=True):
+def _batch(device, input_ids, start, wants_logits=True):
     """The next tokens of one sequence, whose pages are in order."""
     positions = range(start, start + len(input_ids))
     columns = {"input_ids": input_ids, "positions": positions, "query_start_loc": [0, len(input_ids)]}
@@ -99,4 +102,4 @@ def _batch(input_ids, start, wants_logits=True):
     tables = {"slot_mapping": positions, "page_table_starts": [0], "page_table": range(NUM_PAGES)}
     columns |= tables | {f"window_{name}": column for name, column in tables.items()}
     batch = empty_host_batch()._replace(**columns)
-    return batch._make(torch.tensor(list(column), dtype=torch.int32) for column in batch)
+    return batch._make(torch.tensor(list(column), dtype=torch.int32, device=device) for column in batch)

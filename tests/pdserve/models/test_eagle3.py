@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
 
 from pdserve.errors import StartupError
 from pdserve.models.drafters.configs import check_draft_head
+from pdserve.models.drafters.loader import load_draft_head
 from pdserve.models.loading.config import read_config
 from tests.support.drafting import drafted_by
 from tests.support.head_ranks import HeadRanks, assert_drafts_as
@@ -16,6 +18,7 @@ from tests.support.models import prompt
 from tests.support.needs import cases
 from tests.support.quantize import QUANTIZABLE, edit_config, edit_tensors, write_quantized
 from tests.support.quantized_models import quantized_on_load
+from tests.support.ranks import Ranks
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 HEADS = {
@@ -42,6 +45,12 @@ def target(tmp_path_factory):
     return save_target(tmp_path_factory.mktemp("target"), "llama", num_hidden_layers=8, num_attention_heads=4)
 
 
+@pytest.fixture(scope="module")
+def load_head(target):
+    (model,) = Ranks(target, "reference").models
+    return partial(load_draft_head, "EAGLE3", model, target, read_config(target))
+
+
 def save(folder, target, name):
     layout, changes = HEADS[name]
     return save_eagle3(folder, target, layout, **changes)
@@ -56,7 +65,8 @@ def test_a_head_gives_the_references_logits(tmp_path, target, name):
     ranks.assert_matches(reference)
 
 
-@pytest.mark.parametrize("name", cases("modelopt", rest=[name for name in HEADS if name != "modelopt"]))
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", HEADS)
 def test_ranks_give_the_same_logits_and_digest_on_a_stage_without_the_embedding(tmp_path, target, name):
     head = save(tmp_path, target, name)
     split = HeadRanks(target, head, kernels="reference", tp=4, pp=2)
@@ -105,9 +115,9 @@ def test_a_tied_lm_head_serves_as_the_embedding_on_a_later_stage(tmp_path):
     assert staged.loaded[0].nbytes == HeadRanks(target, head).loaded[0].nbytes
 
 
-def test_a_head_holds_no_second_copy_of_what_the_target_has(tmp_path, target):
+def test_a_head_holds_no_second_copy_of_what_the_target_has(tmp_path, target, load_head):
     def load(name, **changes):
-        return HeadRanks(target, save_eagle3(tmp_path / name, target, **changes), kernels="reference").loaded[0]
+        return load_head(save_eagle3(tmp_path / name, target, **changes))
 
     table_bytes = 259 * 72 * 4
     borrowing = load("borrowing", draft_vocab_size=None).nbytes
@@ -178,10 +188,10 @@ def test_a_dummy_head_needs_only_its_config(tmp_path, target):
         ({"layer_types": ["full_attention"] * 2, "num_hidden_layers": 3}, "layer_types has 2 entries for 3 layers"),
     ],
 )
-def test_a_config_that_does_not_fit_is_refused_by_name(tmp_path, target, changes, message):
+def test_a_config_that_does_not_fit_is_refused_by_name(tmp_path, target, load_head, changes, message):
     edit_config(save_eagle3(tmp_path, target), **changes)
     with pytest.raises(StartupError, match=message):
-        HeadRanks(target, tmp_path, kernels="reference")
+        load_head(tmp_path)
 
 
 def without(name):
@@ -200,13 +210,13 @@ def without(name):
         (lambda tensors: tensors | {"fc.weight": torch.ones(72, 288)}, r"fc.weight has shape \(72, 288\)"),
     ],
 )
-def test_tensors_that_do_not_fit_are_refused_by_name(tmp_path, target, edit, message):
+def test_tensors_that_do_not_fit_are_refused_by_name(tmp_path, target, load_head, edit, message):
     edit_tensors(save_eagle3(tmp_path, target), edit)
     with pytest.raises(StartupError, match=message):
-        HeadRanks(target, tmp_path, kernels="reference")
+        load_head(tmp_path)
 
 
-def test_a_pickled_head_runs_no_code(tmp_path, target):
+def test_a_pickled_head_runs_no_code(tmp_path, target, load_head):
     class Copies:
         def __reduce__(self):
             return shutil.copy, (str(tmp_path / "config.json"), str(tmp_path / "copied"))
@@ -221,7 +231,7 @@ def test_a_pickled_head_runs_no_code(tmp_path, target):
     ):
         write()
         with pytest.raises(StartupError, match=message):
-            HeadRanks(target, tmp_path, kernels="reference")
+            load_head(tmp_path)
     assert not (tmp_path / "copied").exists()
 
 
@@ -234,3 +244,11 @@ def test_old_names_of_the_features_norms_are_read(tmp_path, target):
     config["use_aux_norm"] = config.pop("fc_norm")
     (head / "config.json").write_text(json.dumps(config))
     HeadRanks(target, head).assert_matches(reference)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["speculators", "specforge 3.1"])
+def test_a_head_runs_on_the_triton_kernels(tmp_path, target, name):
+    """Their activations have 16 bits, and they overwrite a residual."""
+    head = save(tmp_path, target, name)
+    HeadRanks(target, head, kernels="triton", dtype="float16").assert_matches(Eagle3Reference(target, head), atol=0.05)

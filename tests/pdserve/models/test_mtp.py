@@ -15,7 +15,6 @@ from tests.support.quantize import edit_config, edit_tensors, write_quantized
 from tests.support.quantized_models import SIZES
 from tests.support.ranks import Ranks
 
-QUICK = ("deepseek_v3", "qwen3_next")
 QUANTIZABLE = {
     "deepseek_v3": ("hidden_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "v_head_dim"),
     "qwen3_next": ("hidden_size", "moe_intermediate_size", "shared_expert_intermediate_size"),
@@ -31,7 +30,7 @@ def save_quantizable(folder, case):
     return save_with_mtp(folder, case, initializer_range=0.1, **{name: SIZES[name] for name in QUANTIZABLE[case]})
 
 
-@pytest.mark.parametrize("case", cases(*QUICK, rest=[case for case in MTP_CASES if case not in QUICK]))
+@pytest.mark.parametrize("case", cases("deepseek_v3", rest=[case for case in MTP_CASES if case != "deepseek_v3"]))
 def test_the_layer_gives_the_references_logits_and_one_digest_in_any_parallel_shape(tmp_path, case):
     reference = MTPReference(save_with_mtp(tmp_path, case))
     whole, split = HeadRanks(tmp_path), HeadRanks(tmp_path, kernels="reference", tp=2, pp=2, ep=2)
@@ -82,7 +81,8 @@ def test_the_layer_takes_the_targets_embedding_and_lm_head(deepseek):
     assert ranks.loaded[0].nbytes < ranks.models[0].nbytes / 2
 
 
-@pytest.mark.parametrize("case", cases("deepseek_v3", rest=["qwen3_next"]))
+@pytest.mark.matrix
+@pytest.mark.parametrize("case", QUANTIZABLE)
 def test_a_layer_in_block_fp8_gives_the_logits_of_its_dequantized_form(tmp_path, case):
     quantized, dequantized = write_quantized(save_quantizable(tmp_path / "model", case), "fp8-block")
     ranks = HeadRanks(quantized, tp=2)
@@ -112,7 +112,7 @@ def test_an_engine_proposes_the_references_drafts_from_an_exported_layer_in_fp8(
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("case", QUICK)
+@pytest.mark.parametrize("case", ["deepseek_v3", "qwen3_next"])
 def test_a_dummy_layer_needs_only_the_config(tmp_path, case):
     reference = MTPReference(save_with_mtp(tmp_path / "real", case))
     (save_target(tmp_path / "dummy", case) / "model.safetensors").unlink()
@@ -134,3 +134,9 @@ def test_a_model_without_the_layer_is_refused_by_name(tmp_path, tiny, deepseek):
     edit_config(tmp_path / "head", speculators_model_type="mtp")
     with pytest.raises(StartupError, match="is in the format of `speculators`"):
         HeadRanks(bare, tmp_path / "head", "NEXTN")
+
+
+@pytest.mark.matrix
+def test_the_layer_runs_on_the_triton_kernels(tmp_path):
+    reference = MTPReference(save_with_mtp(tmp_path, "qwen3_5_text", initializer_range=0.1))
+    HeadRanks(tmp_path, kernels="triton", dtype="float16").assert_matches(reference, atol=0.05)
