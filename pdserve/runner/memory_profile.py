@@ -11,6 +11,7 @@ from pdserve.errors import StartupError
 from pdserve.kernels.interface import BatchLimits
 from pdserve.layers.model import Model
 from pdserve.parallel.group import shard_range
+from pdserve.runner.cuda_graphs import verification_sizes
 from pdserve.runner.drafting.load import LoadedDrafter
 from pdserve.runner.model_runner import ModelRunner
 from pdserve.runner.step_input import DrafterInput, PageTableUpdate, StepInput
@@ -102,6 +103,8 @@ def _profile_steps(config: WorkerConfig, decoder: Model, pool_dtype: str, drafte
         peaks.append((False, peak_bytes(largest_verification(limits, config.page_size, params, chunk_size))))
     graph_bytes = max(peak for is_decode, peak in peaks if is_decode)  # graphs keep a step's memory to themselves
     step_bytes = max(peak for _, peak in peaks)
+    if sizes := verification_sizes(max_seqs, limits.max_draft_tokens):  # and they leave their logits in a buffer
+        graph_bytes += (sizes[-1].rows + (0 if drafter is None else max_seqs)) * decoder.vocab_size * 4
 
     if drafter is not None:
         batches.append([chunk_size + NUM_HIDDEN_STATES] + [NUM_HIDDEN_STATES] * (max_seqs - 1))

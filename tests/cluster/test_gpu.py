@@ -68,18 +68,22 @@ SHAPES = [{"tp_size": 2}, {"pp_size": 2}, {"tp_size": 2, "dp_size": 2, "ep_size"
 
 @pytest.mark.parametrize("shape", cases(rest=SHAPES), ids=str)
 def test_ranks_compute_together(servers, tmp_path, shape):
+    rig = HybridCluster(servers, tmp_path, "qwen3_moe")
+    check(rig, start_two_ranks(rig, **shape))
+
+
+@pytest.mark.matrix
+def test_every_rank_gets_the_drafts_that_no_host_has_seen(servers, tmp_path):
+    """The model is its own drafter, so a rank with other drafts would spoil those that are accepted."""
+    rig = HybridCluster(servers, tmp_path, "llama")
+    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": rig.model}
+    worker = start_two_ranks(rig, tp_size=2, speculative_num_steps=2, disable_adaptive_speculation=True, **drafting)
+    [result] = rig.check([worker.wait()], [prompt(3)], 40 if ON_GPU else 4)
+    assert result["meta_info"]["spec_accept_rate"] > 0.9
+
+
+def start_two_ranks(rig, **flags):
     """NCCL takes a GPU only once for each host, so each rank is a node that says it is another host."""
-    rig, address = HybridCluster(servers, tmp_path, "qwen3_moe"), f"127.0.0.1:{free_port()}"
-    nodes = [
-        rig.start(
-            "serve",
-            within=["env", f"NCCL_HOSTID={rank}"],
-            node_rank=rank,
-            nnodes=2,
-            dist_init_addr=address,
-            **GPU,
-            **shape,
-        )
-        for rank in range(2)
-    ]
-    check(rig, nodes[0])
+    flags |= {"nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"} | GPU
+    nodes = [rig.start("serve", within=["env", f"NCCL_HOSTID={rank}"], node_rank=rank, **flags) for rank in range(2)]
+    return nodes[0]

@@ -108,7 +108,7 @@ def as_drafter(decoder):
     if any(spec.recurrent for spec, _ in decoder.state_specs()):
         return None
     specs = [(spec.as_draft(), decoder.local_layers.stop + layer) for spec, layer in decoder.state_specs()]
-    return LoadedDrafter(SimpleNamespace(decoder=decoder), DrafterInfo(specs, {}), 0)
+    return LoadedDrafter(SimpleNamespace(decoder=decoder), DrafterInfo(specs, {}))
 
 
 def drafting_step():

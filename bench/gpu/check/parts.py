@@ -83,7 +83,7 @@ PARTS = [
     ),
     CheckPart(
         "speculation",
-        "Drafts from NGRAM and STANDALONE against plain decoding, with CUDA graphs and overlapped steps",
+        "Drafts from each proposer against plain decoding, with CUDA graphs and overlapped steps",
         PytestRun((SPECULATION_TESTS,)),
         PytestRun((SPECULATION_TESTS,)),
     ),

@@ -7,6 +7,7 @@ import pytest
 
 from pdserve.ipc.request import EngineRequest
 from pdserve.sampling.params import SampledToken, SamplingParams
+from tests.pdserve.runner.test_draft_heads import save_drafted
 from tests.support.drafting import acceptance, drafted_by, record_proposals, save_similar
 from tests.support.engine import generate, load
 from tests.support.models import prompt
@@ -45,6 +46,17 @@ def test_overlap_changes_no_token_and_no_draft(tiny, drafter, params):
     assert acceptance(overlapping) == pytest.approx(acceptance(plain), abs=0.1)
     assert sum(len(step.future_drafts) for step in steps) > overlapping.core.scheduler.counts["spec_draft_tokens"] / 2
     assert all(before.drafter_only for before, step in pairwise(steps) if step.future_drafts)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("kind", ["EAGLE3 llama", "NEXTN qwen3_next"])
+def test_overlap_changes_no_token_and_no_draft_of_a_head(tmp_path, kind):
+    target, settings, _ = save_drafted(tmp_path, kind, agreeing=True)
+    plain, overlapping = (make(target, page_size=4, **settings) for make in (load, load_overlapping))
+    proposals, steps = [record_proposals(engine) for engine in (overlapping, plain)], record_steps(overlapping)
+    assert generate(overlapping, PROMPTS, 40, temperature=0.3) == generate(plain, PROMPTS, 40, temperature=0.3)
+    assert_same_drafts(*proposals)
+    assert acceptance(overlapping) and any(step.future_drafts for step in steps)
 
 
 def test_drafts_that_the_drafter_gave_up_on_are_rejected(tiny, drafter):

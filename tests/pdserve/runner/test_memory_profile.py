@@ -68,7 +68,9 @@ def test_the_pool_gets_what_the_largest_steps_leave(budget, tmp_path, case):
 def test_drafts_and_a_drafter_are_profiled_too(budget, tmp_path, tiny, algorithm, num_steps):
     settings = drafted_by(tiny if algorithm == "STANDALONE" else None, algorithm)
     engine = load(save_with_mtp(tmp_path, "qwen3_next"), max_running_requests=3, **settings)
-    assert budget(63 * GB, engine) == 63 * GB - num_steps * STEP - SPARE_BYTES - PROMPT_LOGITS - TOTAL // 50
+    graph_logits = (3 * 4 + 3 * (engine.drafter is not None)) * VOCAB * 4  # of three sequences with three drafts
+    set_aside = SPARE_BYTES + PROMPT_LOGITS + graph_logits + TOTAL // 50
+    assert budget(63 * GB, engine) == 63 * GB - num_steps * STEP - set_aside
     num_plain_steps = len(warmup_batches(4, 3))  # the largest verification comes next, and is also kept as a graph
     assert budget(63 * GB, engine) - budget(63 * GB, engine, peaks=[STEP] * num_plain_steps + [2 * STEP]) == 2 * STEP
 

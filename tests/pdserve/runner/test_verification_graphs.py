@@ -4,6 +4,7 @@ import pytest
 
 from pdserve.runner.cuda_graphs import VERIFICATION_ROWS, CudaGraphRunner, verification_sizes
 from tests.pdserve.runner.test_cuda_graphs import SMALL, captures, saved  # noqa: F401 (a fixture)
+from tests.pdserve.runner.test_draft_heads import save_drafted
 from tests.support.drafting import drafted_by, record_proposals, save_similar
 from tests.support.engine import generate, load, skip_interpreted_kernel_check
 from tests.support.gpu import ON_GPU, TRITON
@@ -12,6 +13,10 @@ from tests.support.needs import cases
 from tests.support.speculation import assert_same_drafts, know_answers, record_steps
 
 KINDS = ["qwen3_next", "granitemoehybrid", "deepseek_v3", "deepseek_v32", "gpt_oss", "deepseek_v4"]
+DRAFTERS = [
+    *(f"STANDALONE {case}" for case in ("a small llama", "qwen3_next", "deepseek_v3")),
+    *("EAGLE3 llama", "NEXTN deepseek_v3"),
+]
 PROMPTS = [prompt(length) for length in (1, 2, 5)]
 NEW_TOKENS = 60 if ON_GPU else 7
 SAMPLING = {"temperature": 0.8, "seed": 3, "frequency_penalty": 0.5}
@@ -59,14 +64,22 @@ def test_drafts_of_any_lengths_replay_graphs_and_change_no_token(tmp_path, case,
     assert sum(rows for _, rows, seqs in replays if rows > seqs) > counts["spec_draft_tokens"]
 
 
+def save_with_drafter(folder, kind):
+    """A target's folder, and the flags that give it a drafter. No hybrid can be a drafter, so it gets a Llama."""
+    algorithm, case = kind.split(" ", 1)
+    if algorithm != "STANDALONE":
+        return save_drafted(folder, kind, agreeing=True)[:2]
+    target = saved(folder / "target", case)
+    if case == "qwen3_next":
+        return target, drafted_by(saved(folder / "drafter", "a small llama"))
+    return target, drafted_by(save_similar(folder / "drafter", target))
+
+
 @pytest.mark.matrix
-@pytest.mark.parametrize("case", ["a small llama", "qwen3_next", "deepseek_v3"])
-def test_a_draft_model_replays_graphs_and_its_drafts_are_verified_unseen(tmp_path, case, replays):
-    """A drafter cannot be a hybrid, so that model's is unrelated to it."""
-    target = saved(tmp_path / "target", case)
-    is_similar = case != "qwen3_next"
-    drafter = save_similar(tmp_path / "drafter", target) if is_similar else saved(tmp_path / "drafter", "a small llama")
-    flags = FLAGS | drafted_by(drafter, num_drafts=5 if ON_GPU else 3)
+@pytest.mark.parametrize("kind", DRAFTERS)
+def test_a_drafter_replays_graphs_and_its_drafts_are_verified_unseen(tmp_path, kind, replays):
+    target, flags = save_with_drafter(tmp_path, kind)
+    flags |= FLAGS
     engine = load(target, **flags, **TRITON)
     proposals, steps = record_proposals(engine), record_steps(engine)
     expected = plain_answers(target)
