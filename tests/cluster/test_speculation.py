@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tests.support.backends import flags_for, injection, private_network
-from tests.support.cluster import answer, at_once, body, both_legs, free_port, wait_for, with_variables
+from tests.support.cluster import answer, at_once, body, both_legs, events, free_port, wait_for, with_variables
 from tests.support.drafting import drafted_by, save_similar
 from tests.support.failover import FailoverCluster
 from tests.support.heads import save_eagle3, save_target, save_with_mtp
@@ -48,7 +48,7 @@ class Workers:
         return self._servers.start(role, **usual | flags)
 
 
-def results(*workers):
+def results(*workers, send=at_once):
     """Of every choice of REQUESTS, from one worker or from a prefill and a decode worker."""
 
     def ask(request):
@@ -58,7 +58,7 @@ def results(*workers):
 
     for worker in workers:
         worker.wait()
-    return [choice for choices in at_once(ask, REQUESTS) for choice in choices]
+    return [choice for choices in send(ask, REQUESTS) for choice in choices]
 
 
 def answers(results):
@@ -91,14 +91,17 @@ def test_behind_a_hand_over_answers_are_those_without_drafts_and_acceptance_that
     expected = results(alone)
     assert_mixed(expected)
 
+    # A recurrence rounds by where its prompt is cut into chunks, and that depends on the other prompts of a step.
+    send = map if "qwen3_next" in drafter else at_once
+    rounds = [results(prefill, plain, send=send) for _ in range(2)]  # the second from both workers' prefix caches
+    assert prefill.post("/flush_cache", {}).status_code == 200
     sent_bytes = []
-    without_drafts = results(prefill, plain)
-    for _ in range(2):  # the second time from both workers' prefix caches
-        handed_over = results(prefill, decode)
+    for without_drafts in rounds:
+        handed_over = results(prefill, decode, send=send)
         assert answers(handed_over) == answers(without_drafts)
         assert acceptance(handed_over) == acceptance(expected)
         sent_bytes.append(decode.metric("transfer_bytes_total"))
-    assert plain.metric("transfer_bytes_total") < sent_bytes[0] > sent_bytes[1] - sent_bytes[0]
+    assert plain.metric("transfer_bytes_total") < sent_bytes[1] < 2 * sent_bytes[0]
     assert decode.metric("prefill_tokens_total") == 0
     assert_no_draft_page_is_held(prefill, decode)
     assert prefill.log.count("does not have this worker's draft head") == (drafter != "STANDALONE")
@@ -157,12 +160,20 @@ def test_without_the_senders_draft_state_a_smaller_model_catches_up_and_a_head_s
         assert decode.log.count("does not have this worker's draft head") == 1
 
 
+def streamed(server):
+    """The last event of LONG, which repeats all before it. Only a stream is resumed from its tokens."""
+    with server.stream("/generate", LONG | {"stream": True}) as response:
+        *_, last, done = events(response)
+    assert done == "[DONE]" and "error" not in last, last
+    return last
+
+
 def interrupted(cluster, prefill, source, target, fault):
     """The result of LONG, which begins on `source` and is hit by a fault while `target` stands by."""
     target.wait()
     cluster.use(prefill, source)
     with cluster.slow(0.2):
-        [future] = cluster.begin([partial(cluster.lb.generate, LONG)], source)
+        [future] = cluster.begin([partial(streamed, cluster.lb)], source)
         cluster.use(prefill, source, target)
         fault()
         wait_for(lambda: target.metric("generated_tokens_total"))
