@@ -361,8 +361,10 @@ class Sender:
                 return None
             attempt = lane.first
             assert attempt.request is not None
-            # A migration computes nothing, so it need not wait for a step.
-            if attempt.room in self._migrations or backlog.is_due(session, attempt.request, attempt.num_pages):
+            # A migration needs no step and no page. The prompts that fill the cap may wait for its paused sequence.
+            if attempt.room in self._migrations:
+                return attempt
+            if backlog.is_due(session, attempt.request, attempt.num_pages):
                 return attempt if backlog.is_within_page_cap(session, attempt.num_pages) else None
             if not backlog.has_others_of_group(session, attempt.request):
                 return None

@@ -126,6 +126,23 @@ def test_a_migration_that_is_pending_brings_no_prompt_forward():
     assert [said for number in range(3) for said in asked(core, session, number, number)] == [m.Offer(0), m.Offer(1)]
 
 
+def test_a_cutover_does_not_wait_behind_a_prompt_that_waits_for_its_pages():
+    core, session = new_core(), new_session()
+    core.handle_command(EngineRequest(1, [1] * 44, SamplingParams(9), 0), 0.0)
+    while not said(core):
+        step = core.schedule(0.0)
+        core.update_from_output(step, [SampledToken(5)] * len(step.scheduled[0].choices), 0.0)
+    core.handle_command(Pause(3, [1]), 0.0)
+    asked(core, session, 2, 0, length=44)
+    core.sender.on_message(session, grant([*range(11)], stop=44), 0.0)
+    assert core.schedule(0.0) is None
+
+    cutover = msgspec.structs.replace(request(4, 44, sends=True), resumed_tokens=[5], migration=MigrationSpec(True, 1))
+    core.handle_command(cutover, 0.0)
+    core.sender.on_message(session, m.Ask(1, 4, m.request_digest(cutover)), 0.0)
+    assert said(core) == [m.Offer(1)]
+
+
 def test_a_migration_never_waits_for_memory():
     core, session = new_core(), new_session()
     assert [type(action) for action in offered(core, new_session("b"), 1, 0, length=60, address=B)] == [m.Grant]
