@@ -190,7 +190,7 @@ def capture(kernels, step, is_drafter=False):
     def replay(other):
         step.inputs[0].copy_(other.inputs[0])
         step.inputs[1].copy_(other.inputs[1])
-        for mine, theirs in zip(step.there, other.there, strict=True):
+        for mine, theirs in zip([*step.inputs[2], *step.there], [*other.inputs[2], *other.there], strict=True):
             if isinstance(mine, torch.Tensor):
                 mine.copy_(theirs)
         other.plan(kernels, graph=True, is_drafter=is_drafter)
