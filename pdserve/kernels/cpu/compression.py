@@ -11,7 +11,7 @@ from pdserve.kernels.weights import PackedWeight
 
 
 def compress(library: KernelLibrary, packed: PackedWeight) -> PackedWeight:
-    """A copy of a weight whose panels are pairs of bfloat16."""
+    """A copy of a weight whose panels are bfloat16, with an even number of inputs."""
     panels = packed.weight
     step_weights = 4 * library.lanes
     num_steps = panels.numel() // step_weights

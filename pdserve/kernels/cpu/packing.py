@@ -126,8 +126,9 @@ def _dense_panels(
             layout.fill(panels[:, : columns.shape[1], ..., parity].permute(0, 2, 3, 1), columns)
     elif dtype is torch.bfloat16:
         # The two halves share each 32-bit lane, so that a shift and a mask upcast them.
-        panels = zeros((layout.num_panels, in_features, layout.lanes, 2), dtype)
-        layout.fill(panels.permute(0, 3, 2, 1), weight)
+        padded_inputs = in_features + in_features % 2 if library.compresses_panels else in_features
+        panels = zeros((layout.num_panels, padded_inputs, layout.lanes, 2), dtype)
+        layout.fill(panels[:, :in_features].permute(0, 3, 2, 1), weight)
     else:
         panels = zeros((layout.num_panels, in_features, 2, layout.lanes), dtype)
         layout.fill(panels.permute(0, 2, 3, 1), weight)

@@ -9,17 +9,33 @@
 
 #include "panels.h"
 
+#if defined(NATIVE_AVX2)
+constexpr bool COMPRESSES_PANELS = true;
+#else
 constexpr bool COMPRESSES_PANELS = PAIRED<Bfloat> && !HAS_MATRIX;
-constexpr int STEP_WEIGHTS = 4 * W;  // in the two halves of a step of pairs
+#endif
 
-// One byte for each weight of a step. The two halves' bytes alternate, so a mask or a shift joins low and high bytes.
+// A step is two inputs of a panel, which fill two vectors, its *halves*: see panels.h for what each of them holds.
+constexpr int STEP_WEIGHTS = 4 * W;
+constexpr i64 compressed_steps(i64 depth) { return (depth + 1) / 2; }
+
+// One byte for each weight of a step.
 typedef uint8_t StepBytes __attribute__((vector_size(STEP_WEIGHTS)));
+
+// Where the low or the high byte of a half's weight stands, so that the fewest instructions join the two.
+constexpr int byte_place(int half, int index, bool is_high) {
+#if defined(NATIVE_AVX2)
+  return index / 8 * 16 + half * 8 + index % 8;  // for an interleave
+#else
+  return 2 * index + (half != is_high);  // for a mask or a shift
+#endif
+}
 
 struct CompressedStep {
   static constexpr uint64_t ESCAPE_MARK = ~uint64_t{};
 
-  uint8_t low[STEP_WEIGHTS];        // the first half's are at even places
-  uint8_t codes[STEP_WEIGHTS / 2];  // the first half's high bytes are at odd places. Or the mark and then the index.
+  uint8_t low[STEP_WEIGHTS];
+  uint8_t codes[STEP_WEIGHTS / 2];  // or the mark and then the index
 
   INLINE bool is_escape() const { return read<uint64_t>(codes) == ESCAPE_MARK; }
 
@@ -34,8 +50,13 @@ struct CompressedStep {
       high = (TwiceHalves)look_up(table);
     }
     const TwiceHalves lows = read<TwiceHalves>(low);
+#if defined(NATIVE_AVX2)
+    halves[0] = (Bits)_mm256_unpacklo_epi8((__m256i)lows, (__m256i)high);
+    halves[1] = (Bits)_mm256_unpackhi_epi8((__m256i)lows, (__m256i)high);
+#else
     halves[0] = (Bits)((lows & 0x00ff) | (high & 0xff00));
     halves[1] = (Bits)(lows >> 8 | high << 8);
+#endif
   }
 
  private:
@@ -45,6 +66,10 @@ struct CompressedStep {
     const __m512i twice = _mm512_broadcast_i64x4(read<__m256i>(codes));
     const StepBytes places = (StepBytes)_mm512_mask_srli_epi32(twice, 0xff00, twice, 4) & 15;
     return (StepBytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)places);
+#elif defined(NATIVE_AVX2)
+    const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(codes));
+    const StepBytes places = (StepBytes)_mm256_srlv_epi64(twice, _mm256_set_epi64x(4, 4, 0, 0)) & 15;
+    return (StepBytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)places);
 #else
     uint8_t high[STEP_WEIGHTS];
     for (int i = 0; i < STEP_WEIGHTS / 2; i++)
@@ -77,10 +102,11 @@ EXPORT i64 pd_compress_panels(const uint16_t* weights, i64 count, CompressedStep
   uint64_t used = 1;
   for (CompressedStep* step = steps; step < steps + count; step++, weights += STEP_WEIGHTS) {
     uint8_t high[STEP_WEIGHTS], all_codes = 0;
-    for (int i = 0; i < HALF; i++) {
-      step->low[2 * i] = weights[i], step->low[2 * i + 1] = weights[HALF + i];
-      high[2 * i + 1] = weights[i] >> 8, high[2 * i] = weights[HALF + i] >> 8;
-    }
+    for (int i = 0; i < HALF; i++)
+      UNROLL for (int half = 0; half < 2; half++) {
+        step->low[byte_place(half, i, false)] = weights[half * HALF + i];
+        high[byte_place(half, i, true)] = weights[half * HALF + i] >> 8;
+      }
     for (int i = 0; i < HALF; i++) {
       const uint8_t first = code_of[high[i]], second = code_of[high[HALF + i]];
       step->codes[i] = first | second << 4;

@@ -76,9 +76,9 @@ template <class Body>
 void each_in_row(const PackedWeight& weight, i64 row, Body body) {
   const i64 panel = row / (2 * W), half = row / W % 2, lane = row % W;
   if (COMPRESSES_PANELS && weight.escapes)
-    return each_expanded_step(weight, panel, 0, [&](i64 pair, const Bits (&halves)[2]) {
+    return each_expanded_step<1>(weight, panel, 0, 0, [&](i64 pair, int, const Bits (&halves)[2]) {
       for (i64 k = 2 * pair; k < std::min(weight.depth, 2 * pair + 2); k++)
-        body(k, ((Vec)(halves[half] >> k % 2 * 16 << 16))[lane]);
+        body(k, upcast_step(halves, k % 2, half)[lane]);
     });
   if (weight.value_type == UNQUANTIZED)
     return with_weight_type(weight.dtype, [&](auto type) {
