@@ -138,16 +138,24 @@ def _scenarios(options: argparse.Namespace) -> list[Scenario]:
     return [scenario for _ in range(passes) for scenario in rng.sample(SCENARIOS, len(SCENARIOS))]
 
 
+def _speculation_flags(options: argparse.Namespace, model: str) -> list[str]:
+    """For the workers alone. The draft model is the model itself in 4 bits, so some drafts are right and some wrong."""
+    flags = [f"--speculative-algorithm={options.speculative_algorithm}"]
+    if options.speculative_algorithm == "STANDALONE":
+        flags += [f"--speculative-draft-model-path={model}", "--speculative-draft-model-quantization=int4"]
+    return flags if options.speculative_algorithm == "none" else [*flags, "--disable-adaptive-speculation"]
+
+
 async def _run_scenarios(
     options: argparse.Namespace, cluster: LocalCluster, traffic: CheckedTraffic, model: str
 ) -> ChaosRun:
     flags = [f"--model={model}", "--threads=1", "--max-total-tokens=12288", "--tool-call-parser=hermes"]
     flags += ["--constrained-json-disable-any-whitespace", *shlex.split(options.worker_flags)]
-    reference = cluster.server("reference", "serve", *flags)
+    reference = cluster.server("reference", "serve", *flags, "--speculative-algorithm=none")
     heartbeat = f"--heartbeat-timeout={HEARTBEAT_SECONDS}"
     cluster.start(
         ["prefill", "prefill", "decode", "decode"],
-        [*flags, heartbeat, f"--transfer-backend={options.transfer_backend}"],
+        [*flags, heartbeat, f"--transfer-backend={options.transfer_backend}", *_speculation_flags(options, model)],
         [heartbeat, *shlex.split(options.lb_flags)],
     )
     await reference.wait_ready()
@@ -219,6 +227,12 @@ def main() -> None:
         "--spare",
         action=argparse.BooleanOptionalAction,
         help=f"never end one worker of each role, and fail if these or the balancer grow (default: from {LONG_RUN})",
+    )
+    parser.add_argument(
+        "--speculative-algorithm",
+        choices=("none", "NGRAM", "STANDALONE"),
+        default="none",
+        help="of the workers; the undisturbed server never speculates",
     )
     parser.add_argument("--lb-flags", default="", metavar="WORDS", help="such as --lb-flags='--attempts 1'")
     parser.add_argument("--worker-flags", default="", metavar="WORDS", help="for the undisturbed server too")

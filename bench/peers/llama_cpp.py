@@ -34,12 +34,12 @@ class LlamaCpp:
             _fetch(tree)
         if not all((self._tools / tool).exists() for tool in TOOLS):
             _build(tree)
-        self._model = self._convert(model, dtype)
+        self.path = self._convert(model, dtype)
 
     @property
     def weight_bytes(self) -> int:
         """The bytes of the model's tensors, without the tokenizer that its file holds too."""
-        output = run(self._tools / "llama-quantize", "--dry-run", self._model, "COPY")
+        output = run(self._tools / "llama-quantize", "--dry-run", self.path, "COPY")
         return round(float(re.findall(r"model size\s*=\s*([\d.]+) MiB", output)[0]) * 2**20)
 
     def prefill(self, tokens: int, *, flash: bool) -> float:
@@ -53,7 +53,7 @@ class LlamaCpp:
 
     def server(self) -> list[str]:
         """The start of a command line."""
-        return [str(self._tools / "llama-server"), "--model", str(self._model), "--threads", self._threads]
+        return [str(self._tools / "llama-server"), "--model", str(self.path), "--threads", self._threads]
 
     def logits(self, windows: NDArray[np.int32]) -> NDArray[np.float32]:
         """The logits after each token, as (windows, tokens, vocabulary). They are mapped from a temporary file."""
@@ -63,7 +63,7 @@ class LlamaCpp:
             library = f"-L{self._tools}", f"-Wl,-rpath,{self._tools}", "-lllama"
             run("c++", *headers, Path(__file__).with_name("llama_logits.cpp"), *library, "-o", program)
             windows.tofile(tokens_file)
-            run(program, self._model, self._threads, windows.shape[1], tokens_file, logits_file)
+            run(program, self.path, self._threads, windows.shape[1], tokens_file, logits_file)
             return np.memmap(logits_file, np.float32, "c").reshape(*windows.shape, -1)
 
     def _convert(self, model: Path, dtype: str) -> Path:
@@ -80,7 +80,7 @@ class LlamaCpp:
         return unfinished.rename(path)
 
     def _measure(self, tool: str, *words: object) -> dict[str, float]:
-        output = run(self._tools / tool, "-m", self._model, "-t", self._threads, *words)
+        output = run(self._tools / tool, "-m", self.path, "-t", self._threads, *words)
         result: dict[str, float] = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
         return result
 

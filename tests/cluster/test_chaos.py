@@ -21,8 +21,9 @@ def chaos(logs, *words):
 
 
 @pytest.mark.matrix  # `make test` has each of its faults alone, in test_failover.py and test_link_faults.py
-def test_no_answer_changes_while_workers_are_cut_off_frozen_drained_and_killed(tmp_path):
-    run = chaos(tmp_path / "logs")
+@pytest.mark.parametrize("algorithm", ["none", "NGRAM", "STANDALONE"])
+def test_no_answer_changes_while_workers_are_cut_off_frozen_drained_and_killed(tmp_path, algorithm):
+    run = chaos(tmp_path / "logs", f"--speculative-algorithm={algorithm}")
     assert run.returncode == 0, run.stdout
 
 
