@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 REPORT = """\
-The harbour at Keld was built in three stages. The first wall, of rough granite, sheltered a dozen fishing boats from \
-the north wind. Forty years later the town added a second wall and a crane, so that ships could load slate from the \
-quarry above. The last stage was the lighthouse, which was paid for by a tax on every barrel of herring. When the \
-quarry closed, the crane was sold for scrap, but the lighthouse still works, and the harbour is now full of small yachts."""
+The harbour at Keld was built in three stages. The first wall, of rough granite, sheltered a dozen fishing boats \
+from the north wind. Forty years later the town added a second wall and a crane, so that ships could load slate \
+from the quarry above. The last stage was the lighthouse, which was paid for by a tax on every barrel of herring. \
+When the quarry closed, the crane was sold for scrap, but the lighthouse still works, and the harbour is now full \
+of small yachts."""
 
 LETTER = """\
 Dear customer, thank you for your order of two oak shelves and a desk lamp. The shelves will leave our warehouse on \
