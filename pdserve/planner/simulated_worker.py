@@ -27,6 +27,7 @@ from pdserve.planner.profile import LinkProfile, WorkerProfile
 from pdserve.planner.speculation import SpeculationModel
 from pdserve.sampling.params import SampledToken
 from pdserve.scheduler import SchedulerOutput
+from pdserve.scheduler.fast_forward import fast_forward, num_pure_decode_steps
 from pdserve.state.layout import StateLayout
 
 MESSAGE_SECONDS = 0.001  # for one worker to wake another, and for both to handle it
@@ -142,7 +143,7 @@ class SimulatedWorker:
     def _num_pure_decode_steps(self) -> int:
         if len(self._stages_free_at) > 1:
             return 0
-        return self._scheduler.num_pure_decode_steps(queue_blocked=self._blocked_occupancy == self._occupancy())
+        return num_pure_decode_steps(self._scheduler, queue_blocked=self._blocked_occupancy == self._occupancy())
 
     def _occupancy(self) -> object:
         """A value that changes whenever a waiting sequence might have come to fit."""
@@ -211,7 +212,7 @@ class SimulatedWorker:
         if run is None:
             return
         num_steps = bisect_left(range(run.num_steps), self._clock.now, key=run.time_after)
-        self._scheduler.fast_forward(num_steps, TOKEN.id)
+        fast_forward(self._scheduler, num_steps, TOKEN.id)
         self._decode_run = None
         over_at = self._decode_run_over_at = run.time_after(num_steps)
         self._booked_seconds -= self._busy_until - over_at

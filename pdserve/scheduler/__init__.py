@@ -8,6 +8,7 @@
     policy.py         who is admitted next, and who gives way
     fair_queue.py     the waiting queue
     fair_shares.py    how much of the batch and of the pool each request group holds
+    fast_forward.py   many decode steps at once, for the planner
     verification.py   adds draft tokens to a step, and keeps the state of those that are accepted
     speculation/      speculative decoding, and where its draft tokens come from
 

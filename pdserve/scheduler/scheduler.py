@@ -12,7 +12,6 @@ Steps complete in the order in which they were scheduled. `speculation/` describ
 """
 
 import math
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -33,7 +32,7 @@ from pdserve.scheduler.speculation.model_proposer import ModelProposer
 from pdserve.scheduler.speculation.ngram import NgramProposer
 from pdserve.scheduler.speculation.proposer import Proposer
 from pdserve.scheduler.speculation.settings import SpeculationSettings, max_drafter_tokens
-from pdserve.state.layout import CacheGroup, Extent, StateLayout, pages_for
+from pdserve.state.layout import CacheGroup, Extent, StateLayout
 
 DEFAULT_HEADROOM_TOKENS = WorkerConfig.num_reserved_decode_tokens
 
@@ -65,7 +64,6 @@ class Scheduler:
         """
         self.chunk_size = chunk_size
         self.max_running = max_running
-        self._page_size = layout.page_size
         self._pp_size = len(layout.stages)
         self._overlap = overlap
         self.max_steps_in_flight = self._pp_size + 1 if overlap else self._pp_size  # every pipeline stage has one
@@ -401,6 +399,11 @@ class Scheduler:
             self._to_preempt = self.policy.victims_for_newcomers(newcomers, received=received)
         return self._preempt_marked()
 
+    @property
+    def is_preempting(self) -> bool:
+        """Whether it has chosen victims, which are still in a step."""
+        return bool(self._to_preempt)
+
     def _preempt_marked(self) -> bool:
         """Preempt `_to_preempt` if none of them is in a step, and return whether that was so.
 
@@ -605,48 +608,6 @@ class Scheduler:
         requests = [make_mask_request(each, self.proposer, self._decode_batch_size) for each in self._awaiting_mask]
         self._awaiting_mask.clear()
         return requests
-
-    # For the planner, which simulates a run of decode steps in one go.
-
-    def num_pure_decode_steps(self, *, queue_blocked: bool = False) -> int:
-        """How many of the next steps only decode: in them no sequence is admitted, finishes or lacks a page.
-
-        `queue_blocked`: the waiting sequences did not fit, and no page has been freed since.
-        """
-        if self._to_preempt or (self.waiting and not queue_blocked):
-            return 0
-        for sequence in self.running:
-            is_idle = not sequence.num_steps_in_flight and not sequence.paused
-            if not (is_idle and sequence.is_decoding and sequence.num_output_tokens):
-                return 0
-        before_first_finish = min((sequence.num_remaining_tokens for sequence in self.running), default=1) - 1
-        if before_first_finish <= 0:
-            return 0
-        if not self._runs_out_of_pages(before_first_finish):
-            return before_first_finish
-        return bisect_right(range(1, before_first_finish), False, key=self._runs_out_of_pages)
-
-    def _runs_out_of_pages(self, num_steps: int) -> bool:
-        """Whether the running sequences need more pages for this many decode steps than are available."""
-        for cache_group, allocator in self.ledger.items():
-            if cache_group is CacheGroup.RECURRENT:
-                continue
-            num_missing = 0
-            for sequence in self.running:
-                num_pages = pages_for(sequence.num_computed_tokens + num_steps, self._page_size)
-                num_missing += max(0, num_pages - sequence.page_tables[cache_group].stop)
-            if num_missing > allocator.num_available:
-                return True
-        return False
-
-    def fast_forward(self, num_steps: int, token_id: int) -> None:
-        """Take at most `num_pure_decode_steps()` steps at once, as if each had sampled `token_id`."""
-        for sequence in self.running:
-            stop = sequence.num_computed_tokens + num_steps
-            self.cache_manager.grow(sequence, stop)
-            sequence.token_ids += [token_id] * num_steps
-            self.cache_manager.advance(sequence, stop)
-        self.counts["generated_tokens"] += num_steps * len(self.running)
 
 
 def _finish_reason(sequence: Sequence) -> FinishReason | None:

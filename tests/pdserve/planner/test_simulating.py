@@ -13,7 +13,6 @@ from pdserve.planner.cluster import SimulatedCluster
 from pdserve.planner.costs import AttentionSpan, CostModel, TimedSteps, fit
 from pdserve.planner.profile import DrafterProfile, LinkProfile
 from pdserve.planner.speculation import SpeculationModel
-from pdserve.scheduler import Scheduler
 from pdserve.scheduler.speculation.settings import SpeculationSettings
 from pdserve.state.layout import Component, StateLayout, StateSpec
 from router.settings import AutoBalanceSettings
@@ -95,7 +94,7 @@ def test_skipping_steps_changes_no_time(lengths, layout, prefill):
 
     skipping = ends()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scheduler, "num_pure_decode_steps", lambda *_, **__: 0)
+        patch.setattr("pdserve.planner.simulated_worker.num_pure_decode_steps", lambda *_, **__: 0)
         assert skipping == pytest.approx(ends(), rel=0.01)
 
 

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from pdserve.ipc.request import EngineRequest
 from pdserve.sampling.params import SampledToken, SamplingParams
 from pdserve.scheduler import Scheduler, Sequence
+from pdserve.scheduler.fast_forward import fast_forward, num_pure_decode_steps
 from pdserve.state.layout import CacheGroup
 from tests.support.layouts import plain
 
@@ -110,8 +111,8 @@ def test_fast_forwarding_ends_where_stepping_does(shapes, pages):
     slow, fast = scheduler_with(*requests, pages=pages), scheduler_with(*requests, pages=pages)
     steps = 0
     while step(fast):
-        if skipped := fast.num_pure_decode_steps():
-            fast.fast_forward(skipped, 7)
+        if skipped := num_pure_decode_steps(fast):
+            fast_forward(fast, skipped, 7)
         steps += 1 + skipped
     assert steps == len(run(slow))
     assert fast.counts == slow.counts
@@ -121,7 +122,7 @@ def test_fast_forwarding_ends_where_stepping_does(shapes, pages):
 def test_fast_forwarding_stops_before_the_last_token():
     scheduler = scheduler_with(([1] * 5, 100))
     step(scheduler)
-    assert scheduler.num_pure_decode_steps() == 98
+    assert num_pure_decode_steps(scheduler) == 98
 
 
 def test_a_sequence_that_ends_before_it_can_give_way_is_forgotten():
