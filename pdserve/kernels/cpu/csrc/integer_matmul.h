@@ -140,19 +140,38 @@ class IntegerMatmul {
 
   // Upcasts a panel's scales into `to` from index `first` on, and repeats each for the input groups that it covers.
   __attribute__((noinline)) void read_scales(const PackedWeight& weight, i64 panel, Scales to, i64 first) const {
-    const PackedWeight copy = weight;  // which the stores below cannot change
-    const i64 groups = copy.groups(), repeats = uint32_t(copy.group_size) / uint32_t(in.group_size);
-    const i64 end = first + in.groups;
-    const int added = added_to_values(copy);
-    const PanelScales stored(copy, groups, panel);
-    for (i64 group = 0, at = first; group < groups; group++) {
-      const Vec low = stored.scale(group, 0), high = stored.scale(group, 1);
-      for (const i64 stop = std::min(end, at + repeats); at < stop; at++) {
-        to.scale[at][0] = low, to.scale[at][1] = high;
-        if (copy.zeros)
-          UNROLL for (int half = 0; half < 2; half++)
-            to.offset[at][half] = (stored.zero(group, half) + added) & 0xffff;
-      }
+    // With few rows, this is a good part of the work. So the commonest type gets a loop that chooses nothing.
+    if (weight.group_scales && weight.scale_type == SCALE_FLOAT16) {
+      const f16* scales = reinterpret_cast<const f16*>(weight.group_scales) + panel * weight.groups() * 2 * W;
+      repeat_groups(weight, to.scale + first, [scales, unit = decoded_unit(weight.value_type)](i64 index) LAMBDA {
+        __builtin_prefetch(scales + index * W + PanelScales::LEAD / sizeof(f16));
+        return load(scales + index * W) * unit;
+      });
+    } else {
+      const PackedWeight copy = weight;  // which the stores cannot change
+      const PanelScales stored(copy, copy.groups(), panel);
+      repeat_groups(copy, to.scale + first, [&](i64 index) LAMBDA { return stored.scale(index / 2, index % 2); });
+    }
+    if (!weight.zeros) return;
+    const auto* zeros = weight.zeros + panel * weight.groups() * 2 * W;
+    repeat_groups(weight, to.offset + first, [zeros, added = added_to_values(weight)](i64 index) LAMBDA {
+      __builtin_prefetch(zeros + index * W + PanelScales::LEAD);
+      return (load_bytes(zeros + index * W) + added) & 0xffff;
+    });
+  }
+
+  // Fills `to` for each input group with read(2 * the weight's group + half).
+  template <class T, class Read>
+  INLINE void repeat_groups(const PackedWeight& weight, T (*to)[2], Read read) const {
+    const i64 count = in.groups, repeats = uint32_t(weight.group_size) / uint32_t(in.group_size);
+    if (repeats == 1) {
+      const i64 stored = weight.groups();
+      for (i64 group = 0; group < stored; group++) to[group][0] = read(2 * group), to[group][1] = read(2 * group + 1);
+      return;
+    }
+    for (i64 group = 0, at = 0, stored = weight.groups(); group < stored; group++) {
+      const T low = read(2 * group), high = read(2 * group + 1);
+      for (const i64 stop = std::min(count, at + repeats); at < stop; at++) to[at][0] = low, to[at][1] = high;
     }
   }
 

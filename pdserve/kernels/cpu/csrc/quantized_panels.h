@@ -86,6 +86,8 @@ struct GroupScale {
 // Reads the scales and zeros of a panel's groups.
 class PanelScales {
  public:
+  static constexpr i64 LEAD = 4096;  // bytes that are fetched ahead
+
   PanelScales(const PackedWeight& weight, i64 groups, i64 panel)
       : weight(weight), first(panel * groups * 2 * W), scale_bytes(weight.scale_bytes()) {}
 
@@ -108,8 +110,6 @@ class PanelScales {
   }
 
  private:
-  static constexpr i64 LEAD = 4096;  // bytes that are fetched ahead
-
   i64 index(i64 group, int half) const { return first + (2 * group + half) * W; }
 
   INLINE Vec load_scales(const char* from) const {
