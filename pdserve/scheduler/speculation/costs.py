@@ -5,8 +5,9 @@ with whatever else the machine does. A step that verifies `k` drafts of each seq
 steps. `row_cost` is near 0 while a step waits for the weights to be read, and near 1 once it is bound by arithmetic.
 """
 
-import statistics
+from bisect import bisect_left
 from collections import defaultdict, deque
+from itertools import accumulate
 from typing import NamedTuple
 
 from pdserve.scheduler.output import SchedulerOutput
@@ -25,15 +26,17 @@ MAX_STEPS_TO_FORGET = 4096
 
 
 class _Median:
-    """The median of the latest measurements of a cost."""
+    """The weighted median of the latest measurements of a cost."""
 
     def __init__(self) -> None:
         self._steps_to_forget = MIN_STEPS_TO_FORGET
         self._forget()
 
-    def add(self, measurement: float) -> None:
-        self._measurements.append(measurement)
-        self.value = statistics.median(self._measurements)
+    def add(self, measurement: float, weight: float = 1.0) -> None:
+        self._measurements.append((measurement, weight))
+        values, weights = zip(*sorted(self._measurements), strict=True)
+        totals = list(accumulate(weights))
+        self.value = values[bisect_left(totals, totals[-1] / 2)]
         self._num_unmeasured_steps = 0
 
     def count_step(self) -> None:
@@ -43,7 +46,7 @@ class _Median:
             self._forget()
 
     def _forget(self) -> None:
-        self._measurements = deque([INITIAL_COST] * 2, NUM_MEASUREMENTS)
+        self._measurements = deque([(INITIAL_COST, 1.0)] * 2, NUM_MEASUREMENTS)
         self.value = INITIAL_COST
         self._num_unmeasured_steps = 0
 
@@ -104,6 +107,7 @@ class SpeculationCosts:
         self._pass_costs[step.batch_size.bit_length()].count_step()
 
         # Two steps in a row, of the same batch with different drafts, are two points of the line that gives `row_cost`.
+        # The nearer they are to each other, the more of their difference is noise.
         last = self._last_decode
         self._last_decode = step
         if last is not None and last.batch_size == step.batch_size:
@@ -112,7 +116,7 @@ class SpeculationCosts:
                 row_seconds = (step.seconds - last.seconds) / more_drafts
                 plain_seconds = step.seconds - row_seconds * step.drafts_per_sequence
                 row_cost = row_seconds / plain_seconds if plain_seconds > 0 else 1.0
-                self._row_costs[step.batch_size.bit_length()].add(row_cost)
+                self._row_costs[step.batch_size.bit_length()].add(row_cost, weight=abs(more_drafts))
 
         self._recent_tokens = RATE_DECAY * self._recent_tokens + num_new_tokens / step.batch_size
         self._recent_cost = RATE_DECAY * self._recent_cost + self._verification_cost(step) + self._drafting_cost

@@ -22,6 +22,7 @@ PRIOR_WEIGHT = 4.0  # the drafts that a prior counts for
 SEQUENCE_DECAY = 0.97  # how much a sequence's earlier drafts still count after each new one
 REPLICA_DECAY = 0.99  # the same for all of a replica's
 IDLE_DECAY = 0.998  # and after each step without drafts, so that they are tried again now and then
+EXTRA_PASSES = 3  # for one sequence alone. In a batch, some sequence would nearly always hold up the others.
 CATCH_UP_HORIZON = 64  # the steps within which catching up must have paid
 
 
@@ -152,7 +153,9 @@ class ModelProposer(Proposer):
             num_passes += 1
         if not num_passes:
             return {}
-        return {sequence: min(num_passes, len(own_gains)) for sequence, own_gains in gains.items()}
+        # Those are the lengths for a sequence's average text. A drafter that stops early knows when it may go further.
+        extra = EXTRA_PASSES // batch_size if self.settings.stops_early else 0
+        return {each: min(limits[each], min(num_passes, len(gains[each])) + extra) for each in gains}
 
     def _can_draft(self, sequence: Sequence) -> bool:
         state = sequence.draft_state

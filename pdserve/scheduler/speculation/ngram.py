@@ -16,12 +16,16 @@ MIN_MATCH = 2  # tokens
 MAX_MATCH = 12  # a longer match counts as this long
 MAX_SEARCHED_TOKENS = 1 << 17  # the latest of a sequence, which bounds the time of a search
 
+# An edit changes a few tokens of a text that is being copied. Just after it, one token is enough to find the place.
+MIN_COPIED_TOKENS = 4
+MAX_EDITED_TOKENS = 8
+
 ANSWER_KEY_TOKENS = 3  # the shortest match in another answer
 MAX_ANSWER_TOKENS = 1 << 15  # in each of two generations of recent answers
 
 # A match of `n` tokens is first taken to go on with a probability of n / (n + EVEN_ODDS_MATCH). That guess counts for
 # PRIOR_WEIGHT of a sequence's own observations, and each of those counts OBSERVATION_DECAY times the next.
-EVEN_ODDS_MATCH = 3
+EVEN_ODDS_MATCH = 2
 PRIOR_WEIGHT = 2.0
 OBSERVATION_DECAY = 0.97
 
@@ -40,6 +44,7 @@ class _SequenceText:
 
     text: str
     match: _Match | None = None
+    last_copy: _Match | None = None  # the latest long match, where it ended
     hits: list[float] = field(default_factory=lambda: [0.0] * (MAX_MATCH + 1))
     trials: list[float] = field(default_factory=lambda: [0.0] * (MAX_MATCH + 1))
 
@@ -60,6 +65,17 @@ class _SequenceText:
         self.hits[index] = OBSERVATION_DECAY * self.hits[index] + is_hit
         self.trials[index] = OBSERVATION_DECAY * self.trials[index] + 1
         self.match = _Match(answer, position + 1, length + 1) if is_hit else None
+        if not is_hit and length >= MIN_COPIED_TOKENS:
+            self.last_copy = _Match(answer, position, length)
+
+    def find_after_edit(self) -> _Match | None:
+        """The first place of the last token among the few that follow the end of the latest copy."""
+        if self.last_copy is None:
+            return None
+        answer, position, _ = self.last_copy
+        source = answer or self.text
+        found = source.find(self.text[-1], position, min(position + MAX_EDITED_TOKENS, len(source) - 1))
+        return None if found < 0 else _Match(answer, found + 1, _match_length(self.text, source, found + 1))
 
     def continuation(self, match: _Match, num_tokens: int) -> str:
         """What follows a match. One that reaches the sequence's own end is a loop, and goes round again."""
@@ -116,7 +132,7 @@ class NgramProposer(Proposer):
             state.append(chr(token_id))
 
         if state.match is None or state.match.length < MAX_MATCH:  # a longer one may have come up
-            found = [state.match, _find_in_own_text(state.text)]
+            found = [state.match, state.find_after_edit(), _find_in_own_text(state.text)]
             found.append(self._answers.find(sequence.request.cache_salt, state.text))
             state.match = max(filter(None, found), key=lambda match: match.length, default=None)
         if state.match is not None:

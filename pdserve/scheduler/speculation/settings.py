@@ -19,6 +19,7 @@ class SpeculationSettings:
     algorithm: str  # NGRAM, STANDALONE, EAGLE3 or NEXTN
     max_drafts: int  # of one sequence in one step
     adaptive: bool = True  # otherwise every draft is as long as it can be, whether or not that pays
+    stops_early: bool = False  # the drafter stops by itself once it is unsure, for which the host must see each draft
     drafter_context: int | None = None  # the positions that a smaller model can compute. It drafts nothing beyond.
 
     @classmethod
@@ -33,7 +34,12 @@ class SpeculationSettings:
             limits.append(config.speculative_num_draft_tokens - 1)
         default = MAX_DRAFTS if algorithm == "NGRAM" else DEFAULT_MODEL_DRAFTS
         max_drafts = min((limit for limit in limits if limit is not None), default=default)
-        return cls(algorithm, min(max_drafts, MAX_DRAFTS), adaptive=not config.disable_adaptive_speculation)
+        return cls(
+            algorithm,
+            min(max_drafts, MAX_DRAFTS),
+            adaptive=not config.disable_adaptive_speculation,
+            stops_early=config.device == "cpu" and not config.enable_dp_attention,
+        )
 
     @property
     def has_drafter(self) -> bool:

@@ -48,7 +48,8 @@ def best_continuations(tokens):
 
 
 @pytest.mark.parametrize("vocabulary", [[0, 1], [0, 1, 2, 3, 4], [0, 255, 0xD800, 0xDC00, 200_000]], ids=str)
-def test_drafts_follow_a_longest_earlier_occurrence(proposer, vocabulary):
+def test_drafts_follow_a_longest_earlier_occurrence(proposer, vocabulary, monkeypatch):
+    monkeypatch.setattr(ngram, "MAX_EDITED_TOKENS", 0)
     rng = random.Random(0)
     for _ in range(20):
         sequence = sequence_of(rng.choices(vocabulary, k=rng.randint(1, 30)))
@@ -57,6 +58,14 @@ def test_drafts_follow_a_longest_earlier_occurrence(proposer, vocabulary):
             accepted = sequence.draft_token_ids[: rng.randint(0, NUM_DRAFTS)]
             drafts = drafts_after(proposer, sequence, *accepted, rng.choice(vocabulary))
             assert drafts in best_continuations(sequence.token_ids)
+
+
+@pytest.mark.parametrize("edit", [[7, 110], [7, 111], [113]], ids=["inserted", "replaced", "deleted"])
+def test_a_copy_goes_on_one_token_after_an_edit(proposer, edit):
+    sequence = sequence_of(ANSWER)
+    for token in [*ANSWER[:10], *edit]:
+        drafts = drafts_after(proposer, sequence, token)
+    assert drafts == list(range(edit[-1] + 1, edit[-1] + 1 + NUM_DRAFTS))
 
 
 def test_drafts_stop_short_of_the_length_limit(proposer):

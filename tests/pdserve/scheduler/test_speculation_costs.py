@@ -1,5 +1,6 @@
 """The lengths of drafts, on a real core whose steps take the time of a simulated machine."""
 
+import dataclasses
 import random
 from dataclasses import dataclass
 
@@ -131,3 +132,16 @@ def test_a_drafter_is_tried_again_after_a_time_in_which_rows_were_costly():
     replica.machine.row_cost = 0.05
     replica.speedup(random_text(1500))
     assert replica.speedup(random_text(500)) > 1.5
+
+
+def test_a_drafter_that_stops_by_itself_may_draft_further():
+    def longest_draft(stops_early):
+        replica = Replica("STANDALONE", Machine(0.1, 0.25), acceptance=0.8)
+        proposer = replica.core.scheduler.proposer
+        proposer.settings = dataclasses.replace(proposer.settings, stops_early=stops_early)
+        replica.speedup(random_text(100))
+        replica.core.handle_command(EngineRequest(0, random_text(0), SamplingParams(100), 0), 0.0)
+        replica.core.update_from_output(replica.core.schedule(0.0), [SampledToken(1)], 0.0)
+        return max(entry.num_drafts for entry in replica.core.schedule(0.0).drafting)
+
+    assert longest_draft(True) > longest_draft(False)
