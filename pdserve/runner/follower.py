@@ -35,6 +35,8 @@ SHARED_FLAGS = (
     "transfer_backend",
     "speculative_algorithm",
     "speculative_draft_model_quantization",
+    "speculative_num_steps",
+    "speculative_num_draft_tokens",
 )
 
 

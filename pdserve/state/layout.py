@@ -21,6 +21,8 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 SCALE_BYTES = 2  # after each row that is sent as int8
 SHARD_ALIGNMENT_BYTES = 64
 
+MAX_DRAFT_COMPONENTS = 32  # a peer's drafter need not be ours, so nothing else bounds the work of checking its layout
+
 NUM_HIDDEN_STATES = 16
 """The target's latest hidden states that a sequence keeps for a draft head. Position `p` has the row `p % 16`."""
 
@@ -229,6 +231,7 @@ class StateLayout(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         specs = [component.state for component in self.components]
         return (
             self.page_size > 0
+            and len(self.components) <= len(self.target_components) + MAX_DRAFT_COMPONENTS
             and min(self.pages[cache_group] for cache_group in self.cache_groups) > 0
             and all(self.num_pages(cache_group) > 0 for cache_group in self.draft_cache_groups)
             and self.components[: len(self.target_components)] == self.target_components

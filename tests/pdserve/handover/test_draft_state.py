@@ -86,10 +86,11 @@ def test_workers_with_different_drafters_pair_and_hand_over_only_the_targets_sta
     assert receiving(peer_layout=peer_layout)[2].wanted == [GRANTED[FULL]]
 
 
-def test_a_peer_whose_draft_components_do_not_come_last_is_refused():
-    hellos = [
-        m.Hello(m.PROTOCOL_VERSION, "", {}, each) for each in (HEAD, replace(HEAD, components=HEAD.components[::-1]))
-    ]
+@pytest.mark.parametrize(
+    "components", [HEAD.components[::-1], HEAD.components + HEAD.components[1:] * 100], ids=["not last", "too many"]
+)
+def test_a_peer_with_impossible_draft_components_is_refused(components):
+    hellos = [m.Hello(m.PROTOCOL_VERSION, "", {}, each) for each in (HEAD, replace(HEAD, components=components))]
     assert "impossible shape" in m.describe_mismatch(*hellos)
 
 
