@@ -225,6 +225,12 @@ class Scheduler:
         return output
 
     @property
+    def wants_draft_state(self) -> bool:
+        """Whether a hand-over that is being granted should bring the drafter's state."""
+        batch_size = math.ceil((len(self.running) + len(self.reserved)) / self._pp_size)
+        return self.proposer is not None and self.proposer.wants_draft_state(batch_size)
+
+    @property
     def _decode_batch_size(self) -> int:
         return max(1, math.ceil(len(self.running) / self._pp_size))
 

@@ -316,7 +316,8 @@ class Receiver:
             granted = self._scheduler.reserve(sequence)
             if granted is None:
                 return [later for later in offers[index:] if later.session.incarnation not in passed_over]
-            if self._draft_cache is not None and self._layout.has_drafter_of(attempt.session.layout):
+            has_same_drafter = self._layout.has_drafter_of(attempt.session.layout)
+            if self._draft_cache is not None and has_same_drafter and self._scheduler.wants_draft_state:
                 granted += self._draft_cache.allocate_for_receive(sequence)
             attempt.granted = granted
             self._transition(attempt, ReceiverEvent.RESERVED, now)

@@ -6,7 +6,7 @@ steps. `row_cost` is near 0 while a step waits for the weights to be read, and n
 """
 
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import deque
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -28,9 +28,9 @@ MAX_STEPS_TO_FORGET = 4096
 class _Median:
     """The weighted median of the latest measurements of a cost."""
 
-    def __init__(self) -> None:
+    def __init__(self, initial: float) -> None:
         self._steps_to_forget = MIN_STEPS_TO_FORGET
-        self._forget()
+        self._restart(initial)
 
     def add(self, measurement: float, weight: float = 1.0) -> None:
         self._measurements.append((measurement, weight))
@@ -43,12 +43,24 @@ class _Median:
         self._num_unmeasured_steps += 1
         if self._num_unmeasured_steps >= self._steps_to_forget and self.value > INITIAL_COST:
             self._steps_to_forget = min(2 * self._steps_to_forget, MAX_STEPS_TO_FORGET)
-            self._forget()
+            self._restart(INITIAL_COST)
 
-    def _forget(self) -> None:
-        self._measurements = deque([(INITIAL_COST, 1.0)] * 2, NUM_MEASUREMENTS)
-        self.value = INITIAL_COST
+    def _restart(self, value: float) -> None:
+        self._measurements = deque([(value, 1.0)] * 2, NUM_MEASUREMENTS)
+        self.value = value
         self._num_unmeasured_steps = 0
+
+
+class _CostByBatch:
+    """A cost for each power of two of the batch size. A larger batch starts with what a smaller one has shown."""
+
+    def __init__(self) -> None:
+        self._costs = [_Median(INITIAL_COST)]
+
+    def __getitem__(self, batch_size: int) -> _Median:
+        while len(self._costs) <= batch_size.bit_length():
+            self._costs.append(_Median(self._costs[-1].value))
+        return self._costs[batch_size.bit_length()]
 
 
 class _DecodeStep(NamedTuple):
@@ -61,8 +73,8 @@ class SpeculationCosts:
     """The costs of verifying and of drafting, for each power of two of the batch size."""
 
     def __init__(self) -> None:
-        self._row_costs: defaultdict[int, _Median] = defaultdict(_Median)
-        self._pass_costs: defaultdict[int, _Median] = defaultdict(_Median)
+        self._row_costs = _CostByBatch()
+        self._pass_costs = _CostByBatch()
         self._last_decode: _DecodeStep | None = None
         self._last_completed_at = 0.0
         self._drafting_cost = 0.0  # of the passes since the last decode step
@@ -72,11 +84,11 @@ class SpeculationCosts:
 
     def row_cost(self, batch_size: int) -> float:
         """What it costs to verify one more draft of every sequence."""
-        return min(max(self._row_costs[batch_size.bit_length()].value, 0.0), MAX_ROW_COST)
+        return min(max(self._row_costs[batch_size].value, 0.0), MAX_ROW_COST)
 
     def pass_cost(self, batch_size: int) -> float:
         """What one forward pass of the drafter costs."""
-        return self._pass_costs[batch_size.bit_length()].value
+        return self._pass_costs[batch_size].value
 
     @property
     def speedup(self) -> float:
@@ -103,8 +115,8 @@ class SpeculationCosts:
             self._record_decode(_DecodeStep(batch_size, output.num_drafts / batch_size, seconds), num_new_tokens)
 
     def _record_decode(self, step: _DecodeStep, num_new_tokens: int) -> None:
-        self._row_costs[step.batch_size.bit_length()].count_step()
-        self._pass_costs[step.batch_size.bit_length()].count_step()
+        self._row_costs[step.batch_size].count_step()
+        self._pass_costs[step.batch_size].count_step()
 
         # Two steps in a row, of the same batch with different drafts, are two points of the line that gives `row_cost`.
         # The nearer they are to each other, the more of their difference is noise.
@@ -116,7 +128,7 @@ class SpeculationCosts:
                 row_seconds = (step.seconds - last.seconds) / more_drafts
                 plain_seconds = step.seconds - row_seconds * step.drafts_per_sequence
                 row_cost = row_seconds / plain_seconds if plain_seconds > 0 else 1.0
-                self._row_costs[step.batch_size.bit_length()].add(row_cost, weight=abs(more_drafts))
+                self._row_costs[step.batch_size].add(row_cost, weight=abs(more_drafts))
 
         self._recent_tokens = RATE_DECAY * self._recent_tokens + num_new_tokens / step.batch_size
         self._recent_cost = RATE_DECAY * self._recent_cost + self._verification_cost(step) + self._drafting_cost
@@ -128,7 +140,7 @@ class SpeculationCosts:
             return
         plain_seconds = last.seconds / self._verification_cost(last)
         self._drafting_cost += seconds / plain_seconds
-        self._pass_costs[last.batch_size.bit_length()].add(seconds / plain_seconds / num_passes)
+        self._pass_costs[last.batch_size].add(seconds / plain_seconds / num_passes)
 
     def _verification_cost(self, step: _DecodeStep) -> float:
         return 1 + self.row_cost(step.batch_size) * step.drafts_per_sequence

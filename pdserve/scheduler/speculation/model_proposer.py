@@ -33,8 +33,8 @@ class _Acceptance:
     num_accepted: float = 0.0
     num_tried: float = 0.0
 
-    def rate(self, prior: float) -> float:
-        return (self.num_accepted + PRIOR_WEIGHT * prior) / (self.num_tried + PRIOR_WEIGHT)
+    def rate(self, prior: float, prior_weight: float = PRIOR_WEIGHT) -> float:
+        return (self.num_accepted + prior_weight * prior) / (self.num_tried + prior_weight)
 
     def add(self, num_accepted: int, num_tried: int, decay: float) -> None:
         self.fade(decay**num_tried)
@@ -104,6 +104,14 @@ class ModelProposer(Proposer):
 
     def would_draft(self, sequences: list[Sequence]) -> bool:
         return bool(self._draft_lengths(sequences, len(sequences)))
+
+    def wants_draft_state(self, batch_size: int) -> bool:
+        # A smaller model lengthens a prefill by its share of the weights, and can catch up here if it pays after all.
+        if self._cache.is_head or not self.settings.adaptive:
+            return True
+        # That costs more than to try a draft, so the hopeful prior counts for less.
+        rate = self._replica_acceptance.rate(INITIAL_ACCEPTANCE, prior_weight=1.0)
+        return rate - self.min_probability(batch_size) > self.costs.pass_cost(batch_size) * self.costs.speedup
 
     def _schedule_sequence(
         self, sequence: Sequence, num_drafts: int, token_budget: int, batch_size: int

@@ -48,5 +48,9 @@ class Proposer:
         """Whether it expects to schedule drafting once these sequences have their next tokens."""
         return False
 
+    def wants_draft_state(self, batch_size: int) -> bool:
+        """Whether a sender should compute the drafter's state for a sequence that is to join so many others."""
+        return False
+
     def add_catch_up(self, output: SchedulerOutput) -> None:
         """Have the drafter compute, after a step's forward pass, any tokens that it cannot leave for later."""

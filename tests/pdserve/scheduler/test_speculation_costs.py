@@ -145,3 +145,14 @@ def test_a_drafter_that_stops_by_itself_may_draft_further():
         return max(entry.num_drafts for entry in replica.core.schedule(0.0).drafting)
 
     assert longest_draft(True) > longest_draft(False)
+
+
+@pytest.mark.parametrize(
+    ("machine", "acceptance", "is_wanted"),
+    [(Machine(0.05, 0.15), 0.8, True), (Machine(0.05, 0.15), 0.0, False), (Machine(0.05, 1.0), 0.8, False)],
+    ids=["drafts that pay", "wrong drafts", "costly passes"],
+)
+def test_a_sender_is_asked_for_draft_state_only_while_drafts_pay(machine, acceptance, is_wanted):
+    replica = Replica("STANDALONE", machine, acceptance)
+    replica.speedup(random_text(100))
+    assert [replica.core.scheduler.proposer.wants_draft_state(size) for size in (1, 16)] == [is_wanted] * 2
