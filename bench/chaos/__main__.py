@@ -52,6 +52,7 @@ class ChaosRun:
         self._spared = [worker for worker in cluster.workers if spare and worker.name.endswith("-0")]
         self.growth = ResourceGrowth([cluster.lb, *self._spared])
         self.recoveries = Counter[str]()
+        self.has_accepted_drafts = False
         self.by_fault: dict[str, Counter[str]] = defaultdict(Counter)
 
     async def run_scenario(self, scenario: Scenario, waves: list[range]) -> None:
@@ -78,6 +79,7 @@ class ChaosRun:
         await _until_clean(cluster.lb, BALANCER_GAUGES)
         for worker in cluster.workers:
             await _until_clean(worker, WORKER_GAUGES)
+            self.has_accepted_drafts |= (await worker.metrics())["spec_accepted_tokens"] > 0
         self.growth.sample()
 
     def _choose_target(self, injection: Injection, untouched: list[WorkerProcess]) -> tuple[Fault, WorkerProcess]:
@@ -205,6 +207,8 @@ async def _problems(options: argparse.Namespace, folder: Path) -> list[str]:
                 )
                 _report(run, traffic)
                 problems += [f"no fault led to any {kind}" for kind in run.missing_kinds()]
+                if options.speculative_algorithm != "none" and not run.has_accepted_drafts:
+                    problems.append("no draft was accepted")
                 problems += [f"not flat: {trend}" for trend in run.growth.trends() if options.spare and not trend.flat]
             except* (RunAbortedError, aiohttp.ClientError, TimeoutError) as errors:
                 problems += [f"the run broke off: {error!r}" for error in errors.exceptions]

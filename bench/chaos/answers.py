@@ -9,6 +9,8 @@ import msgspec
 from bench.chaos.request_mix import ChaosRequest
 
 VARYING = {"timings", "e2e_latency", "num_retractions", "dp_rank"}
+VARYING |= {"spec_verify_ct", "spec_accept_length", "spec_accept_rate", "spec_correct_drafts_histogram"}
+VARYING |= {"spec_num_proposed_drafts", "spec_num_correct_drafts"}
 PER_ANSWER = {"id", "created", "cached_tokens"}  # the same all through an answer, and not between two
 TEXTS = {"text", "content", "reasoning_content", "arguments"}
 REPEATED = {"id", "object", "created", "model", "index"}
