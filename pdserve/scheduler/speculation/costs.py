@@ -36,7 +36,7 @@ class _Median:
         self._measurements.append((measurement, weight))
         values, weights = zip(*sorted(self._measurements), strict=True)
         totals = list(accumulate(weights))
-        self.value = values[bisect_left(totals, totals[-1] / 2)]
+        self.value: float = values[bisect_left(totals, totals[-1] / 2)]
         self._num_unmeasured_steps = 0
 
     def count_step(self) -> None:
