@@ -27,6 +27,7 @@ class ToolCallStart:
 
     index: int
     name: str
+    id: str | None = None  # the model's own, in formats whose templates write it back into the prompt
 
 
 @dataclass(frozen=True)

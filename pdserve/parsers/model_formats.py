@@ -3,10 +3,11 @@
 Their keys are the values of --reasoning-parser and --tool-call-parser.
 """
 
-import json
 import re
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+
+from pdserve.parsers.call_format import ID, KeyValues, ToolCallFormat, ValueSyntax
 
 HARMONY = "gpt-oss"  # a format of channels, which these tables cannot describe
 
@@ -29,57 +30,6 @@ class ReasoningFormat:
     always_reasons: bool = False  # even where neither the model nor the prompt writes `begin`
     answer_begin: tuple[str, ...] = ()  # some models put their answer between markers too
     answer_end: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class ToolCallFormat:
-    """How a model writes tool calls: `start after_start CALL after_call (separator CALL after_call)* end`.
-
-    With an `arguments_key`, a CALL is a JSON object that has a name, and its arguments under that key. Otherwise it is
-    the name between the two strings of `around_name`, and then the arguments.
-    """
-
-    start: str
-    markers: tuple[str, ...] = ()  # all that may be special tokens
-    arguments_key: str | None = None
-    around_name: tuple[str, str] = ("", "")
-    after_start: str = ""
-    after_call: str = ""
-    separator: str = ""
-    end: str = ""
-    space_after_start: bool = False  # some tokenizers put one there
-    start_is_optional: bool = False  # where the output begins with a call
-    markers_are_text: bool = False  # they are ordinary text to a client that parses calls for itself
-
-    @property
-    def triggers(self) -> tuple[str, ...]:
-        """The texts that begin a call in an answer. A textual `start` that words follow is only being mentioned."""
-        if self.markers_are_text:
-            return tuple(self.start + after for after in ("\n", "{", " {", " \n"))
-        return (self.start,)
-
-    @property
-    def triggers_in_reasoning(self) -> tuple[str, ...]:
-        """The texts that begin a call in reasoning. They are narrower, since models quote their format there."""
-        if not self.markers_are_text:
-            return (self.start,) if self.markers else ()
-        return self.start + self.after_start + self.before_name, self.start + self.before_name
-
-    @property
-    def before_name(self) -> str:
-        """A CALL up to its name."""
-        return self.before_arguments("*").partition("*")[0]
-
-    def before_arguments(self, name: str) -> str:
-        """A CALL of this tool, up to its arguments."""
-        if self.arguments_key:
-            return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
-        return name.join(self.around_name)
-
-    @property
-    def after_arguments(self) -> str:
-        """The rest of a CALL, and `after_call`."""
-        return ("}" if self.arguments_key else "") + self.after_call
 
 
 _THINK = ReasoningFormat("<think>", "</think>")
@@ -123,19 +73,75 @@ _DEEPSEEK = ToolCallFormat(
 CALL_ID = "[CALL_ID]"  # Mistral's models may write an id of their own after it
 _MISTRAL = ToolCallFormat("[TOOL_CALLS]", ("[TOOL_CALLS]", CALL_ID, "[ARGS]"))
 
-# A format's variants share their start and markers. All but the last are told apart by their `after_start`.
-TOOL_CALL_FORMATS = {
-    "hermes": (
-        ToolCallFormat(
-            "<tool_call>",
-            ("<tool_call>", "</tool_call>"),
-            arguments_key="arguments",
-            after_start="\n",
-            after_call="\n</tool_call>",
-            separator="\n<tool_call>\n",
-            markers_are_text=True,
-        ),
-    ),
+_HERMES = ToolCallFormat(
+    "<tool_call>",
+    ("<tool_call>", "</tool_call>"),
+    arguments_key="arguments",
+    after_start="\n",
+    after_call="\n</tool_call>",
+    separator="\n<tool_call>\n",
+    markers_are_text=True,
+)
+_QWEN3_CODER = replace(
+    _HERMES,
+    markers=(*_HERMES.markers, "<function=", "</function>", "<parameter=", "</parameter>"),
+    arguments_key=None,
+    around_name=("<function=", ">\n"),
+    key_values=KeyValues("<parameter=", ">\n", "\n</parameter>\n", python_literals=True),
+    after_call="</function>\n</tool_call>",
+)
+_GLM = ToolCallFormat(
+    "<tool_call>",
+    (*_HERMES.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    key_values=KeyValues("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+    after_call="</tool_call>",
+    separator="<tool_call>",
+    markers_are_text=True,
+)
+_KEYWORDS = KeyValues("", "=", separator=", ", syntax=ValueSyntax.PYTHON)
+_PYTHONIC = ToolCallFormat("[", around_name=("", "("), key_values=_KEYWORDS, after_call=")", separator=", ", end="]")
+_LFM2 = replace(
+    _PYTHONIC,
+    start="<|tool_call_start|>",
+    markers=("<|tool_call_start|>", "<|tool_call_end|>"),
+    after_start="[",
+    end="]<|tool_call_end|>",
+)
+
+
+def _json_array(start: str, end: str = "") -> ToolCallFormat:
+    """A JSON array of calls between two markers."""
+    markers = (start, end) if end else (start,)
+    return ToolCallFormat(start, markers, arguments_key="arguments", after_start="[", separator=", ", end="]" + end)
+
+
+def _invoke_tags(block: str, prefix: str = "", *, marks_strings: bool = False) -> ToolCallFormat:
+    """An XML element `block`, with an `invoke` for each call and a `parameter` for each argument."""
+    key_values = KeyValues(f'<{prefix}parameter name="', '">', f"</{prefix}parameter>\n")
+    if marks_strings:
+        key_values = replace(key_values, after_key='" string="false">', after_string_key='" string="true">')
+    start, end = f"<{prefix}{block}>", f"</{prefix}{block}>"
+    return ToolCallFormat(
+        start,
+        (start, end, f"</{prefix}invoke>", f"</{prefix}parameter>"),
+        around_name=(f'<{prefix}invoke name="', '">\n'),
+        key_values=key_values,
+        after_start="\n",
+        after_call=f"</{prefix}invoke>\n",
+        end=end,
+    )
+
+
+def _gigachat(start: str, *markers: str) -> ToolCallFormat:
+    return ToolCallFormat(start, markers, arguments_key="arguments", separator=start)
+
+
+_DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
+
+# Of a format's variants, a model gets the one that its chat template writes, or else the first.
+TOOL_CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
+    # A JSON object with the name and the arguments
+    "hermes": (_HERMES, replace(_HERMES, separator="<tool_call>\n")),
     "llama3": (
         ToolCallFormat(
             "<|python_tag|>", ("<|python_tag|>",), arguments_key="parameters", separator="; ", start_is_optional=True
@@ -143,8 +149,46 @@ TOOL_CALL_FORMATS = {
     ),
     "mistral": (
         replace(_MISTRAL, arguments_key="arguments", after_start="[", separator=", ", end="]", space_after_start=True),
+        replace(
+            _MISTRAL,
+            around_name=("", f"{CALL_ID}{ID}[ARGS]"),
+            separator="[TOOL_CALLS]",
+            id_pattern="[a-zA-Z0-9]{9}",
+            client_id="{id}",
+        ),
         replace(_MISTRAL, around_name=("", "[ARGS]"), separator="[TOOL_CALLS]"),
     ),
+    "apriel": (_json_array("<tool_calls>", "</tool_calls>"),),
+    "granite": (_json_array("<|tool_call|>"),),
+    "nemotron": (_json_array("<TOOLCALL>", "</TOOLCALL>"),),
+    "firefunction": (replace(_json_array("functools"), markers=(), start_is_common=True),),
+    "cohere": (
+        replace(
+            _json_array("<|START_ACTION|>", "<|END_ACTION|>"),
+            arguments_key="parameters",
+            name_key="tool_name",
+            id_key="tool_call_id",
+            after_start="[\n    ",
+            separator=",\n    ",
+            end="\n]<|END_ACTION|>",
+        ),
+    ),
+    "command-r": (
+        ToolCallFormat(
+            "Action:",
+            arguments_key="parameters",
+            name_key="tool_name",
+            after_start="\n```json\n[\n    ",
+            separator=",\n    ",
+            end="\n]```",
+            start_is_common=True,
+        ),
+    ),
+    "gigachat3": (
+        _gigachat("<|function_call|>", "<|function_call|>"),
+        _gigachat("<|message_sep|>\n\nfunction call<|role_sep|>\n", "<|message_sep|>\n\n", "<|role_sep|>\n"),
+    ),
+    # The name, and then a JSON object
     "deepseekv3": (
         replace(
             _DEEPSEEK,
@@ -154,8 +198,97 @@ TOOL_CALL_FORMATS = {
         ),
     ),
     "deepseekv31": (replace(_DEEPSEEK, around_name=("", _SEP), after_call=_CALL_END, separator=_CALL_BEGIN),),
+    "kimi_k2": (
+        ToolCallFormat(
+            "<|tool_calls_section_begin|>",
+            (
+                "<|tool_calls_section_begin|>",
+                "<|tool_call_begin|>",
+                "<|tool_call_argument_begin|>",
+                "<|tool_call_end|>",
+                "<|tool_calls_section_end|>",
+            ),
+            around_name=("<|tool_call_begin|>functions.", f":{ID}<|tool_call_argument_begin|>"),
+            after_call="<|tool_call_end|>",
+            end="<|tool_calls_section_end|>",
+            client_id="functions.{name}:{id}",
+        ),
+    ),
+    "apertus": (
+        replace(
+            _json_array("<|tools_prefix|>", "<|tools_suffix|>"),
+            arguments_key=None,
+            around_name=('{"', '": '),
+            after_call="}",
+        ),
+    ),
+    "functionary-v3.1": (
+        ToolCallFormat(
+            "<function=", around_name=("", ">"), after_call="</function>", separator="<function=", start_is_common=True
+        ),
+    ),
+    "functionary-v3.2": (
+        ToolCallFormat(">>>", around_name=("", "\n"), separator=">>>", start_is_common=True, before_text="all\n"),
+    ),
+    # XML
+    "qwen3_coder": (_QWEN3_CODER,),
+    "step3p5": (replace(_QWEN3_CODER, separator="<tool_call>\n"),),
+    "seed_oss": (
+        replace(
+            _QWEN3_CODER,
+            start="<seed:tool_call>",
+            markers=("<seed:tool_call>", "</seed:tool_call>"),
+            key_values=KeyValues("<parameter=", ">", "</parameter>\n", python_literals=True),
+            after_call="</function>\n</seed:tool_call>",
+            separator="\n<seed:tool_call>\n",
+        ),
+    ),
+    "minimax-m2": (_invoke_tags("minimax:tool_call"),),
+    "deepseekv32": (_invoke_tags("function_calls", _DSML, marks_strings=True),),
+    "deepseekv4": (_invoke_tags("tool_calls", _DSML, marks_strings=True),),
+    # Keys and values
+    "glm45": (
+        replace(
+            _GLM,
+            around_name=("", "\n"),
+            key_values=KeyValues("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+            separator="\n<tool_call>",
+        ),
+    ),
+    "glm47": (_GLM,),
+    "gemma4": (
+        ToolCallFormat(
+            "<|tool_call>",
+            ("<|tool_call>", "<tool_call|>", '<|"|>'),
+            around_name=("call:", "{"),
+            key_values=KeyValues("", ":", separator=",", syntax=ValueSyntax.QUOTED, quote='<|"|>', sorts_keys=True),
+            after_call="}<tool_call|>",
+            separator="<|tool_call>",
+        ),
+    ),
+    # Python
+    "pythonic": (replace(_PYTHONIC, start_is_common=True),),
+    "lfm2": (_LFM2, replace(_LFM2, key_values=replace(_KEYWORDS, quote="'"))),
 }
-TOOL_CALL_ALIASES = {"qwen": "hermes", "qwen25": "hermes"}
+
+# The other names that SGLang and vLLM have for these formats.
+TOOL_CALL_ALIASES = {
+    **dict.fromkeys(("qwen", "qwen25", "granite4"), "hermes"),
+    **dict.fromkeys(("llama3_json", "llama4_json"), "llama3"),
+    **dict.fromkeys(("cohere_command3", "cohere_command4"), "cohere"),
+    "apertus2509": "apertus",
+    "deepseek_v3": "deepseekv3",
+    "deepseek_v31": "deepseekv31",
+    "deepseek_v32": "deepseekv32",
+    "deepseek_v4": "deepseekv4",
+    "glm": "glm45",
+    "jamba": "apriel",
+    "llama4_pythonic": "pythonic",
+    "minimax_m2": "minimax-m2",
+    "openai": HARMONY,
+    "phi4_mini_json": "firefunction",
+    "qwen3_xml": "qwen3_coder",
+}
 
 PLAIN_CALLS = ToolCallFormat("[", arguments_key="arguments", separator=", ", end="]")
 """A JSON array, for a call that is forced on a model with no format."""

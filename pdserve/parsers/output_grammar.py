@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pdserve.errors import RequestError
 from pdserve.grammars.frontend import formats
 from pdserve.grammars.frontend.formats import GrammarSpec
-from pdserve.parsers.model_formats import ReasoningFormat, ReasoningState, ToolCallFormat
+from pdserve.parsers.call_format import ToolCallFormat
+from pdserve.parsers.model_formats import ReasoningFormat, ReasoningState
 from pdserve.parsers.options import OutputOptions, ToolSpec
 
 # Where a call has certainly begun. Without it, the text before the call is matched once for each tool, in every mask.

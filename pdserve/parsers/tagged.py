@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 
+from pdserve.parsers.call_format import ToolCallFormat
 from pdserve.parsers.cursor import Parse, TextSink, discard
 from pdserve.parsers.deltas import ContentDelta
-from pdserve.parsers.model_formats import CALL_ID, ReasoningFormat, ReasoningState, ToolCallFormat
+from pdserve.parsers.model_formats import CALL_ID, ReasoningFormat, ReasoningState
 from pdserve.parsers.options import OutputOptions
 from pdserve.parsers.stream_parser import StreamParser
 

@@ -1,4 +1,4 @@
-"""A tiny model whose tokenizer has every format's markers as special tokens, and whose template renders tools."""
+"""A tiny model whose tokenizer has several formats' markers as special tokens, and whose template renders tools."""
 
 import transformers
 from tokenizers import AddedToken
@@ -7,8 +7,9 @@ from pdserve.parsers import harmony
 from pdserve.parsers.model_formats import HARMONY, REASONING_FORMATS, TOOL_CALL_FORMATS
 from tests.support import models
 
+FORMATS = ("hermes", "llama3", "mistral", "deepseekv3", "deepseekv31")
 MARKERS = sorted(
-    {marker for variants in TOOL_CALL_FORMATS.values() for marker in variants[0].markers}
+    {marker for name in FORMATS for marker in TOOL_CALL_FORMATS[name][0].markers}
     | {
         marker
         for name in ("qwen3", "mistral")
@@ -35,7 +36,7 @@ def template(tool_format="hermes"):
         call = "<|channel|>commentary to=functions.{{ call.function.name }}<|message|>"
         call, opening = call + "{{ call.function.arguments | tojson }}", harmony.TURN
     else:
-        calls, opening = TOOL_CALL_FORMATS[tool_format][-1], _THINKING
+        calls, opening = TOOL_CALL_FORMATS[tool_format][-(tool_format == "mistral")], _THINKING
         arguments = '"" + call.function.arguments' if "deepseek" in tool_format else "call.function.arguments | tojson"
         head = calls.before_arguments("{{ call.function.name }}")
         call = f"{calls.start}{calls.after_start}{head}{{{{ {arguments} }}}}{calls.after_arguments}{calls.end}"

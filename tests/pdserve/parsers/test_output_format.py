@@ -5,7 +5,7 @@ import transformers
 
 from pdserve.errors import RequestError, StartupError
 from pdserve.grammars.frontend import formats
-from pdserve.parsers.model_formats import HARMONY, TOOL_CALL_FORMATS
+from pdserve.parsers.model_formats import HARMONY
 from pdserve.parsers.options import OutputOptions, ToolSpec
 from pdserve.parsers.output_format import OutputFormat, check_parser_flags
 from pdserve.parsers.prompt_end import PromptEnd
@@ -18,7 +18,7 @@ TOOLS = (ToolSpec("get", None, False),)
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (("deepseekv32", "auto"), "--tool-call-parser deepseekv32 .* deepseekv31, gpt-oss, hermes"),
+        (("hunyuan", "auto"), "--tool-call-parser hunyuan .* gpt-oss, granite"),
         (("auto", "hunyuan"), "--reasoning-parser hunyuan .* deepseek-r1"),
         (("hermes", "gpt-oss"), "one format for both"),
     ],
@@ -28,7 +28,7 @@ def test_a_parser_that_we_lack_is_refused_with_the_known_names(names, message):
         check_parser_flags(*names)
 
 
-@pytest.mark.parametrize("name", [*TOOL_CALL_FORMATS, HARMONY])
+@pytest.mark.parametrize("name", [*markers.FORMATS, HARMONY])
 def test_the_format_is_found_in_the_template_and_reads_the_calls_that_it_renders(name, tmp_path):
     markers.save_tokenizer(tmp_path, name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
