@@ -11,6 +11,7 @@ from aiohttp.http import HttpProcessingError
 from router.errors import MALFORMED_JSON, RouteError
 from router.guards.refusal import RefusedError
 from router.guards.uploads import BodyBudget, Upload, check_size
+from router.protocol.surrogates import replace_lone_surrogates
 
 T = TypeVar("T")
 
@@ -66,13 +67,25 @@ def parse_fields(body: memoryview) -> dict[str, msgspec.Raw]:
     needs, and the workers validate the rest.
     """
     try:
-        fields = _decode_fields(body) if len(body) <= SMALL_BODY_BYTES else _decode_counting_fields(body)
+        fields = _decode_repairing(body)
     except RecursionError as error:
         raise RouteError(400, "the body's JSON is nested too deeply") from error
     except MALFORMED_JSON as error:
         raise RouteError(400, f"the body is not a valid JSON object: {error}") from error
     _check_num_fields(len(fields))
     return {name: value for name, value in fields.items() if not name.startswith(RESERVED_PREFIXES)}
+
+
+def _decode_repairing(body: memoryview) -> dict[str, msgspec.Raw]:
+    """Only a body that does not decode is searched for lone surrogates."""
+    decode = _decode_fields if len(body) <= SMALL_BODY_BYTES else _decode_counting_fields
+    try:
+        return decode(body)
+    except msgspec.DecodeError:
+        repaired = replace_lone_surrogates(bytes(body))
+        if repaired is None:
+            raise
+    return decode(memoryview(repaired))
 
 
 class _FieldName(str):

@@ -13,6 +13,7 @@ That much is what SGLang's routers do too. The rest lets a request outlive its w
   A *control event* asks the balancer to act, for example to migrate the request.
 - `health`: the report at `GET /health`, from which the balancer learns a worker's role, model, size and load.
 - `errors`: the statuses and messages after which the balancer tries other workers.
+- `surrogates`: how both sides read half an emoji in a client's body.
 - `metrics`: the labels and buckets that the metrics of both sides share.
 
 A balancer fronts old and new workers together during a rolling upgrade. So nothing here may change its spelling or its

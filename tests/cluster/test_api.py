@@ -1,5 +1,7 @@
 """The routes, through a cluster of the tiny model."""
 
+import json
+
 import openai
 import pytest
 from transformers import AutoTokenizer
@@ -166,12 +168,23 @@ def test_a_body_with_a_byte_order_mark_nulls_and_unknown_fields_is_served(cluste
     assert len(cluster.lb.post("/generate", raw).json()["output_ids"]) == 128
 
 
+def test_half_an_emoji_is_read_as_a_replacement_character(cluster, colocated):
+    expected = answer(colocated.generate(body("cut \ufffd")))
+    raw = json.dumps(body("cut \ud83d") | {"user": "\ude00"}).encode()
+    for server in (cluster.lb, colocated):
+        assert answer(server.post("/generate", raw).json()) == expected
+
+
+def test_a_top_p_of_zero_is_greedy(cluster):
+    sampled = cluster.generate(body("a", temperature=2, top_p=0))
+    assert sampled["output_ids"] == cluster.generate(body("a"))["output_ids"]
+
+
 BAD = [
     ("/generate", b'{"text": ', "JSON"),
     ("/generate", b"", "JSON"),
     ("/generate", b"[1]", "object"),
     ("/generate", b'{"text": "\xff"}', "JSON"),
-    ("/generate", b'{"text": "\\ud800"}', "JSON"),
     ("/generate", b'{"text": "a", "x": ' + b"[" * 100_000, "JSON"),
     ("/generate", {}, "text and input_ids"),
     ("/generate", {"text": 5}, "$.text"),
@@ -187,7 +200,7 @@ BAD = [
     ("/generate", {"input_ids": [1] * 15500}, "can never fit the prefill worker's pool"),
     ("/generate", {"text": "a" * 2_000_000}, "too long"),
     ("/generate", body("a", temperature=-1), "temperature"),
-    ("/generate", body("a", top_p=0), "top_p"),
+    ("/generate", body("a", top_p=-0.1), "top_p"),
     ("/generate", body("a", "many"), "max_new_tokens"),
     ("/generate", body("a", 2, min_new_tokens=3), "minimum"),
     ("/generate", body("a", logit_bias={"999": 1}), "logit_bias"),

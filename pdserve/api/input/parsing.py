@@ -13,6 +13,7 @@ from pdserve.api.input.bodies import BootstrapFields, Unsupported
 from pdserve.api.input.limits import MAX_COMPOUNDS, MAX_DEPTH, MAX_SEQUENCES, MAX_VALUES
 from pdserve.errors import RequestError
 from router.protocol.errors import ids_over_context
+from router.protocol.surrogates import replace_lone_surrogates
 
 Body = TypeVar("Body", bound=Struct)
 Item = TypeVar("Item")
@@ -54,13 +55,26 @@ HARMLESS_VALUES: dict[str, tuple[object, ...]] = {  # which ask for what happens
 
 def parse(raw: bytes | bytearray, body_type: type[Body]) -> Body:
     """Decodes and validates a JSON body. Any fault in it is a 400."""
-    start = len(codecs.BOM_UTF8) if raw.startswith(codecs.BOM_UTF8) else 0
     try:
-        return msgspec.json.decode(memoryview(raw)[start:], type=body_type)
+        return _decode_repairing(raw, body_type)
     except msgspec.ValidationError as error:
         raise RequestError(f"invalid request: {error}") from error
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from error
+
+
+def _decode_repairing(raw: bytes | bytearray, body_type: type[Body]) -> Body:
+    """Only a body that does not decode is searched for lone surrogates."""
+    start = len(codecs.BOM_UTF8) if raw.startswith(codecs.BOM_UTF8) else 0
+    try:
+        return msgspec.json.decode(memoryview(raw)[start:], type=body_type)
+    except msgspec.DecodeError:
+        repaired = replace_lone_surrogates(bytes(raw))
+        if repaired is None:
+            raise
+    if isinstance(raw, bytearray):  # a request's body is parsed several times, and is repaired only once
+        raw[:] = repaired
+    return msgspec.json.decode(memoryview(repaired)[start:], type=body_type)
 
 
 _UnparsedBootstrap = msgspec.defstruct(

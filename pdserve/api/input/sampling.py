@@ -36,7 +36,7 @@ def make_sampling_params(
     """The engine's sampling parameters for one prompt, with a default in place of each null."""
     fields = input.sampling
     temperature = 1.0 if fields.temperature is None else fields.temperature
-    is_greedy = temperature < GREEDY_BELOW or fields.top_k == 1
+    is_greedy = temperature < GREEDY_BELOW or fields.top_k == 1 or fields.top_p == 0
     stop_token_ids = {*(fields.stop_token_ids or ()), *eos_token_ids}
 
     max_new_tokens = _max_new_tokens(input, prompt_length, engine_info, role)
