@@ -26,6 +26,16 @@ def when(condition, then, otherwise=""):
     return "{% if " + condition + " %}" + then + "{% else %}" + otherwise + "{% endif %}"
 
 
+def refusing(condition):
+    """A head that refuses any message `m` for which the condition holds."""
+    return "{% for m in messages %}" + when(condition, "{{ raise_exception('refused') }}") + "{% endfor %}" + TOOLS
+
+
+TYPED_TOOLS = """{% for tool in tools or [] %}<tool>{{ tool.function.name }} {{ tool.function.description }}
+{%- for name, schema in (tool.function.parameters.properties or {}).items() %}
+{{- ' ' + name + ':' + schema.type }} {{ schema.description }}{% endfor %}{% endfor %}"""
+OTHER_IDS = "m.role == 'tool' and m.tool_call_id | length != 9 or m.tool_calls and m.tool_calls[0].id | length != 9"
+
 TEMPLATES = {
     "strings": template(),
     "parts": template(content=PARTS),
@@ -67,6 +77,15 @@ TEMPLATES = {
         content=when("m.content is string", STRING, "{% for p in m.content %}{{ p.thinking }}{{ p.text }}{% endfor %}"),
     ),
     "reads no reasoning": template(reasoning=""),
+    "refuses system": template(head=refusing("m.role == 'system'")),
+    "refuses a later system": template(head=refusing("m.role == 'system' and not loop.first")),
+    "refuses results": template(head=refusing("m.role == 'tool'")),
+    "refuses a second call": template(head=refusing("m.tool_calls | length > 1")),
+    "refuses an empty answer": template(head=refusing("m.role == 'assistant' and m | length == 2 and not m.content")),
+    "needs a question": template(head=refusing("'user' not in messages | map(attribute='role')")),
+    "needs short ids": template(head=refusing(OTHER_IDS), arguments="{{ call.id }}" + OBJECT),
+    "needs named results": template(content=when("m.role == 'tool'", "{{ m.name + ':' }}") + STRING),
+    "needs plain types": template(head=TYPED_TOOLS),
 }
 
 AROUND_WORDS = ("{}", " {} \n", 'a "{}" \\ b', "é {} <&> 你好", "{}\n\nmore", "{} /no_think", "{{'a': {}}}")

@@ -195,11 +195,15 @@ class CompletionBody(OpenAIBody, kw_only=True):
     suffix: Unsupported = None
 
 
+class ThinkingChunk(Struct):
+    text: str
+
+
 class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
-    thinking: str | None = None
+    thinking: str | list[ThinkingChunk] | None = None  # a list in Mistral's API
 
 
 class CalledFunction(Struct):

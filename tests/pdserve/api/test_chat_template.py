@@ -1,6 +1,7 @@
 """PDSERVE_TEST_TEMPLATES may name a folder of *.jinja files, on which the properties are then tested too."""
 
 import functools
+import json
 import os
 import re
 from collections import Counter
@@ -18,13 +19,25 @@ from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.errors import RequestError
 from pdserve.parsers.output_format import OutputFormat
 from tests.support import markers, models
-from tests.support.templates import ALTERNATES, STRING, TEMPLATES, RandomChat, template, when
+from tests.support.agent_chats import AgentChat
+from tests.support.templates import (
+    OBJECT,
+    OTHER_IDS,
+    REASONING,
+    STRING,
+    TEMPLATES,
+    RandomChat,
+    refusing,
+    template,
+    when,
+)
 
 FOLDER = os.environ.get("PDSERVE_TEST_TEMPLATES")
 PUBLISHED = {path.name: path.read_text("utf-8") for path in sorted(Path(FOLDER).glob("*.jinja"))} if FOLDER else {}
 assert PUBLISHED or not FOLDER, f"{FOLDER} has no *.jinja files"
 ALL = TEMPLATES | PUBLISHED
 CHATS = 100 if FOLDER else 40
+REFUSAL = "{{ raise_exception('never') }}"
 TOOL = {"function": {"name": "f", "description": "Finds."}}
 
 
@@ -92,7 +105,7 @@ def test_every_word_reaches_the_prompt_or_the_request_is_refused(render, name):
             cause = str(error)
             by_template = "chat template refused" in cause
             assert by_template or (maker.unruly and re.search(r"leaves .* messages\[\d+\]", cause)), (seed, cause)
-            assert name in PUBLISHED or (maker.unruly and ALTERNATES in ALL[name]), (seed, cause)
+            assert name in PUBLISHED, (seed, cause)
             assert TAG_PREFIX not in cause
             outcomes[re.sub(r"\d+", "N", cause)] += 1
             continue
@@ -224,8 +237,8 @@ def test_tools_that_a_template_never_shows_are_listed_in_the_system_message(rend
         (template(shown="loop.last"), r"leaves the text of messages\[0\] \(role 'user'\) out"),
         (template(shown="m.role == 'user'"), r"leaves the text of messages\[1\] \(role 'assistant'\) out"),
         (template(content="{{ m.content[:50] }}"), r"leaves the text of messages\[2\]"),
-        (template(head=ALTERNATES), r"^messages\[3\]: .* roles must alternate$"),
-        ("{{ raise_exception('never') }}", r"^the model's chat template refused the messages: never$"),
+        (template(content=when("m.content[0] == 'R'", REFUSAL, STRING)), r"^messages\[3\]: .* never$"),
+        (REFUSAL, r"^the model's chat template refused the messages: never$"),
     ],
 )
 def test_a_refusal_names_the_message_and_the_cause(render, source, cause):
@@ -284,8 +297,8 @@ def test_parallel_calls_become_turns_where_the_template_takes_one_at_a_time(rend
         messages = calling("x", "y", "z"), result("y"), result("x"), AGAIN
         return re.findall(r"<role>(.*)\n", render(markers.template(form), *messages))[:6]
 
-    assert order("llama3") == order("gpt-oss") == ["assistant", "tool y", "assistant", "tool x", "assistant", "user"]
-    assert order("hermes") == ["assistant", "tool y", "tool x", "user", "assistant"]
+    assert order("llama3") == order("gpt-oss") == ["assistant", "tool x", "assistant", "tool y", "assistant", "user"]
+    assert order("hermes") == ["assistant", "tool x", "tool y", "user", "assistant"]
 
 
 @pytest.mark.parametrize("arguments", ['{"a": 1}', {"a": 1}])
@@ -310,9 +323,8 @@ def test_earlier_arguments_that_are_no_object_are_kept(render, arguments, shown)
 
 
 @pytest.mark.parametrize("arguments", ["[" * 99999, "[" * 200 + "]" * 200], ids=["open", "closed"])
-def test_earlier_arguments_that_are_nested_too_deeply_are_refused(render, arguments):
-    with pytest.raises(RequestError, match="nested"):
-        render("strings", calling("x", arguments=arguments))
+def test_earlier_arguments_that_are_nested_too_deeply_are_kept_as_text(render, arguments):
+    assert f'<call>f {{"arguments": "{arguments}"}}<end>' in render("strings", calling("x", arguments=arguments))
 
 
 def test_the_limits_on_a_bodys_json_hold_for_all_its_arguments_together(render):
@@ -351,3 +363,95 @@ def test_an_earlier_answer_that_mentions_the_end_of_reasoning_is_not_cut_there(r
     {%- else %}{{ m.content.split('</think>')[-1] }}{% endif %}{% endfor %}"""
     mention = 'Use text.split("</think>") here.'
     assert mention in render(source, say("user", "a"), say("assistant", mention), say("user", "b"))
+
+
+# Conversations as agents send them back
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_an_agents_conversation_is_never_refused_and_loses_no_word(render, name):
+    try:
+        render(ALL[name], ASK, tools=[TOOL])
+    except RequestError:
+        assert name in PUBLISHED
+        pytest.skip("it takes no tools under transformers")
+    for seed in range(CHATS // 4):
+        chat = AgentChat(seed)
+        prompt = render(ALL[name], *chat.requests[-1], tools=chat.tools)
+        sent = json.dumps([chat.requests[-1], chat.tools])
+        assert [word for word in chat.words if word in sent and word not in prompt] == [], seed
+        # With no ids in the prompt, results must come in the order of their calls.
+        results = sorted((word for word in chat.called if word in sent), key=prompt.index)
+        assert results == sorted(results, key=lambda word: prompt.index(chat.called[word])), seed
+
+
+def extends(prompt, earlier):
+    """Whether a prompt begins with an earlier one, up to that one's last word."""
+    *_, last_word = re.finditer(r"word\d+x", earlier)
+    return prompt.startswith(earlier[: last_word.end()])
+
+
+MOVE_EARLIER_TURNS = ("last system only", "system only before a question", "last of each run")
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in MOVE_EARLIER_TURNS])
+def test_each_prompt_of_an_agent_begins_with_the_one_before(render, name):
+    for seed in range(4):
+        chat = AgentChat(seed)
+        prompts = [render(name, *messages, tools=chat.tools) for messages in chat.requests]
+        for turn in range(1, len(prompts)):
+            # Such a template has one place for all the text of an exchange, which is known only at its end.
+            ends_exchange = any(m["role"] == "user" for m in chat.requests[turn][len(chat.requests[turn - 1]) :])
+            if not (ends_exchange and "alternates" in name):
+                assert extends(prompts[turn], prompts[turn - 1]), (seed, turn)
+
+
+def test_results_follow_their_calls_in_order(render):
+    first, second, third = (calling(id, arguments={"a": id}) for id in "xyz")
+    messages = ASK, first, second, third, say("system", "S"), result("z", "Z"), result("y", "Y")
+    calls = "".join(f'<call>f {{"a": "{id}"}}' for id in "yzx")
+    expected = f"<user>Q<end><assistant>{calls}<end><tool>Y<end><tool>Z<end><system>S<end><assistant>"
+    assert render("strings", *messages) == expected
+
+
+def test_ids_take_the_form_that_the_template_needs(render):
+    results = when("m.role == 'tool'", "[{{ m.tool_call_id }}]")
+    short = template(head=refusing(OTHER_IDS), content=results + STRING, arguments="[{{ call.id }}]" + OBJECT)
+    named = template(content=results + STRING).replace("{{ call.function.name }}", "[{{ call.id }}]")
+    given = ("call_1", "toolu_01AbCdEfGhIjKlMnOpQrStUv", "abcDEF123", "functions.f:7")
+
+    def ids(source):
+        found = re.findall(r"\[(.*?)\]", render(source, ASK, calling(*given), *map(result, given)))
+        assert found[:4] == found[4:] and len(set(found)) == 4
+        return found[:4]
+
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", id) for id in ids(short)) and ids(short)[2] == "abcDEF123"
+    assert ids(named) == ["functions.f:0", "functions.f:1", "functions.f:2", "functions.f:7"]
+
+
+def test_only_a_schema_that_the_template_fails_on_is_simplified(render):
+    def tool(name, schema):
+        return {"function": {"name": name, "parameters": {"properties": {"a": schema}}}}
+
+    tools = [tool("f", {"type": "integer", "minimum": 1}), tool("g", {"type": ["null", "string"], "description": "D."})]
+    expected = '<tool>f  a:integer <tool>g  a:string D. JSON schema: {"type": ["null", "string"]}<user>'
+    assert render("needs plain types", ASK, tools=tools).startswith(expected)
+
+
+def test_a_system_message_after_a_result_does_not_make_the_template_strip_reasoning(render):
+    in_last_exchange = "'user' not in messages[loop.index0:] | map(attribute='role')"
+    source = template(head=refusing("m.role == 'system'"), reasoning=when(in_last_exchange, REASONING))
+    prompt = render(source, ASK, calling("x", reasoning="T"), result("x"), say("developer", "D"))
+    assert prompt == f"<user>Q<end><assistant><think>T</think>{CALL}<tool>done\n\nsystem: D<end><assistant>"
+
+
+def test_a_marker_that_is_quoted_or_in_arguments_is_not_cut(render):
+    source = template(content="{{ m.content.split('</think>')[-1] }}", calls="[]", reasoning="")
+    prompt = render(source, ASK, calling("x", content="Use `</think>`.", arguments={"a": "b</think>c"}), result("x"))
+    assert '<assistant>Use `</think>`.\n\n[{"name": "f", "arguments": {"a": "b</think>c"}}]<end>' in prompt
+
+
+def test_the_content_parts_of_other_apis_are_read(render):
+    thoughts = [{"type": "redacted_thinking", "data": "x"}, {"type": "thinking", "thinking": parts("T", "U")}]
+    answer = say("assistant", [*thoughts, {"type": "reasoning", "text": "V"}, {"type": "output_text", "text": "A"}])
+    assert "<assistant><think>TU\n\nV</think>A<end>" in render("strings", ASK, answer, AGAIN)

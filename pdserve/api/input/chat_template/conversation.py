@@ -1,17 +1,23 @@
 """A chat's messages and tools in one form, whichever way the client spelled them."""
 
+import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
-from pdserve.api.input.bodies import ChatMessage, ToolDefinition
-from pdserve.api.input.limits import MAX_DEPTH, MAX_VALUES
+from pdserve.api.input.bodies import ChatMessage, ContentPart, ToolDefinition
+from pdserve.api.input.limits import MAX_VALUES
 from pdserve.api.input.parsing import check_json_size, refuse_unsupported
 from pdserve.errors import RequestError
 
 Json = dict[str, Any]
+
+NO_MESSAGE = -1  # the index of a turn that the client did not send
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+THINKING_PARTS = ("thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,22 @@ def paragraphs(texts: Iterable[str]) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
+def joined(turns: list[ChatTurn]) -> ChatTurn:
+    """One turn with the text, reasoning and calls of all these."""
+    if len(turns) == 1:
+        return turns[0]
+    return replace(
+        turns[0].with_text(*(turn.text for turn in turns)),
+        reasoning=paragraphs(turn.reasoning for turn in turns),
+        calls=tuple(call for turn in turns for call in turn.calls),
+    )
+
+
+def short_id(source: str) -> str:
+    """A call id of nine letters and digits, which every template takes. It depends only on `source`."""
+    return hashlib.sha256(source.encode()).hexdigest()[:9]
+
+
 def json_text(value: Any) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
@@ -87,10 +109,10 @@ def read_tool(definition: ToolDefinition) -> TemplateTool:
 
 def read_turns(messages: list[ChatMessage]) -> list[ChatTurn]:
     """Validates and normalizes a request's messages."""
-    # Arguments are JSON within JSON, so the limits on a body hold for them too. Only valid JSON is ever parsed.
+    # Arguments are JSON within JSON, so the limits on a body hold for them too.
     arguments = (call.function.arguments for message in messages for call in message.tool_calls or ())
-    valid = [text for text in arguments if isinstance(text, str) and _is_json(text)]
-    check_json_size(" ".join(valid).encode(), MAX_VALUES)
+    parsed = [text for text in arguments if isinstance(text, str) and _is_parsable(text)]
+    check_json_size(" ".join(parsed).encode(), MAX_VALUES)
     return [_read_turn(index, message) for index, message in enumerate(messages)]
 
 
@@ -106,7 +128,7 @@ def _read_turn(index: int, message: ChatMessage) -> ChatTurn:
     if reasoning and message.role != "assistant":  # templates look for reasoning only in the assistant's turns
         parts.insert(0, reasoning)
         reasoning = ""
-    calls = (_read_call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ())
+    calls = (read_call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ())
     role = "system" if message.role == "developer" else message.role
     return ChatTurn(index, role, tuple(parts), reasoning, tuple(calls), message.name, message.tool_call_id)
 
@@ -118,14 +140,22 @@ def _read_content(index: int, message: ChatMessage) -> tuple[list[str], list[str
     parts: list[str] = []
     thoughts: list[str] = []
     for part in message.content:
-        text = {"text": part.text, "refusal": part.refusal, "thinking": part.thinking}.get(part.type)
-        if text is None:
+        if part.type == "redacted_thinking":  # encrypted, for the model of another provider
+            continue
+        text = _part_text(part)
+        if text is None or part.type not in TEXT_PARTS + THINKING_PARTS:
             raise RequestError(f"messages[{index}]: only content parts with text are supported, not {part.type!r}")
-        (thoughts if part.type == "thinking" else parts).append(text)
+        (thoughts if part.type in THINKING_PARTS else parts).append(text)
     return parts, thoughts
 
 
-def _read_call(id: str | None, name: str, arguments: str | Json | None) -> PastToolCall:
+def _part_text(part: ContentPart) -> str | None:
+    if isinstance(part.thinking, list):
+        return "".join(chunk.text for chunk in part.thinking)
+    return next((text for text in (part.text, part.refusal, part.thinking) if text is not None), None)
+
+
+def read_call(id: str | None, name: str, arguments: str | Json | None) -> PastToolCall:
     arguments = arguments or "{}"
     if isinstance(arguments, str):
         return PastToolCall(id or "", name, _as_object(arguments), arguments)
@@ -136,20 +166,17 @@ def _as_object(arguments: str) -> Json:
     """Parses a call's arguments. Text that is no JSON object, as when `max_tokens` cut it, is kept under one key."""
     if arguments.strip() in ("", "null"):
         return {}
-    if not _is_json(arguments):
-        return {"arguments": arguments}
-    try:
-        return msgspec.json.decode(arguments, type=Json)
-    except msgspec.DecodeError:
-        return {"arguments": arguments}
+    if _is_parsable(arguments):
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(arguments, type=Json)
+    return {"arguments": arguments}
 
 
-def _is_json(text: str) -> bool:
-    """Whether a text is valid JSON. It builds no values, so it is cheap even for text that is beyond the limits."""
+def _is_parsable(text: str) -> bool:
+    """Whether a text is valid JSON within the limits. It builds no values, so it is cheap for any text."""
     try:
+        check_json_size(text.encode(), MAX_VALUES)
         msgspec.json.decode(text, type=msgspec.Raw)
-    except msgspec.DecodeError:
+    except (RequestError, msgspec.DecodeError):
         return False
-    except RecursionError as error:
-        raise RequestError(f"the arguments of an earlier call are nested more than {MAX_DEPTH} levels deep") from error
     return True

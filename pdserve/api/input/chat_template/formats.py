@@ -29,6 +29,29 @@ class ReasoningPlacement(Enum):
     INLINE = "between <think> and </think> in the content"
 
 
+class CallIds(Enum):
+    """The ids that a template needs for tool calls."""
+
+    ANY = auto()
+    SHORT = auto()  # Mistral's: nine letters and digits
+    NAMED = auto()  # Kimi's: `functions.NAME:NUMBER`, since the prompt has the tool's name nowhere else
+
+
+@dataclass(frozen=True)
+class TemplateRules:
+    """What a template demands of a conversation. `rules.py` makes a conversation keep them."""
+
+    no_system: bool = False
+    no_later_system: bool = False
+    no_results: bool = False  # it refuses the role "tool"
+    no_empty_answer: bool = False
+    needs_question: bool = False
+    roles_alternate: bool = False
+    one_call_a_turn: bool = False
+    results_have_names: bool = False
+    call_ids: CallIds = CallIds.ANY
+
+
 @dataclass(frozen=True)
 class TemplateFormat:
     """What one template wants, and what it can show. `probes.py` finds that out."""
@@ -42,6 +65,9 @@ class TemplateFormat:
     shows_calls: bool = True
     shows_second_call: bool = True
     text_precedes_calls: bool = False  # it shows text and calls in consecutive turns, but not in one
+    system_goes_last: bool = False  # it writes the system message into the last question
+    question_changes_history: bool = False  # a new question changes earlier turns, as by stripping their reasoning
+    rules: TemplateRules = TemplateRules()
 
 
 def render(tokenizer: Tokenizer, format: TemplateFormat, conversation: Conversation) -> str:

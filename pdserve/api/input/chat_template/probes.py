@@ -6,7 +6,14 @@ from itertools import product
 
 from pdserve.api.input.chat_template import formats
 from pdserve.api.input.chat_template.conversation import ChatTurn, Conversation, PastToolCall, TemplateTool, json_text
-from pdserve.api.input.chat_template.formats import OTHER_ROLE, ContentFormat, ReasoningPlacement, TemplateFormat
+from pdserve.api.input.chat_template.formats import (
+    OTHER_ROLE,
+    CallIds,
+    ContentFormat,
+    ReasoningPlacement,
+    TemplateFormat,
+    TemplateRules,
+)
 from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.errors import RequestError
 
@@ -20,6 +27,7 @@ TOOL = TemplateTool(
     "Looks a word up.",
     {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}, "required": ["word"]},
 )
+SYSTEM = ChatTurn(0, "system", ("Instructions",))
 USER = ChatTurn(0, "user", ("Question",))
 ANSWER = ChatTurn(0, "assistant", ("Answer",))
 CALL = ChatTurn(0, "assistant", calls=(PastToolCall(CALL_ID, TOOL.name, {KEY: ARGUMENT}, json_text({KEY: ARGUMENT})),))
@@ -49,6 +57,9 @@ def detect_format(tokenizer: Tokenizer, *, with_tools: bool, prefer_text_argumen
         shows_system=probe.shows_system(format),
         shows_second_call=probe.shows_second_call(format),
         text_precedes_calls=probe.text_precedes_calls(format),
+        system_goes_last=probe.system_goes_last(format),
+        question_changes_history=probe.question_changes_history(format),
+        rules=probe.rules(format),
     )
 
 
@@ -115,9 +126,55 @@ class _TemplateProbe:
         return ARGUMENT in prompt and WORD in prompt
 
     def text_precedes_calls(self, format: TemplateFormat) -> bool:
-        beside = self._prompt(format, [USER, replace(CALL, parts=(WORD,)), RESULT])
-        before = self._prompt(format, [USER, replace(ANSWER, parts=(WORD,)), CALL, RESULT, ANSWER, USER])
+        """The samples have an earlier step, since DeepSeek-V3's template shows text only beside its first call."""
+        start = [USER, replace(CALL, calls=(PastToolCall(CALL_ID[::-1], TOOL.name, {}, "{}"),))]
+        start.append(replace(RESULT, tool_call_id=CALL_ID[::-1]))
+        beside = self._prompt(format, [*start, replace(CALL, parts=(WORD,)), RESULT])
+        before = self._prompt(format, [*start, replace(ANSWER, parts=(WORD,)), CALL, RESULT, ANSWER, USER])
         return not (WORD in beside and ARGUMENT in beside) and WORD in before and ARGUMENT in before
+
+    def system_goes_last(self, format: TemplateFormat) -> bool:
+        system, answer = replace(SYSTEM, parts=(WORD,)), replace(ANSWER, parts=(SECOND_WORD,))
+        return WORD in self._prompt(format, [system, USER, answer, USER]).partition(SECOND_WORD)[2]
+
+    def question_changes_history(self, format: TemplateFormat) -> bool:
+        step = [USER, replace(CALL, reasoning="Reasoning"), replace(RESULT, parts=(WORD,))]
+        history = self._prompt(format, step, thinking=True).partition(WORD)[0]
+        return not self._prompt(format, [*step, replace(USER, parts=("Another",))], thinking=True).startswith(history)
+
+    def rules(self, format: TemplateFormat) -> TemplateRules:
+        """Each sample breaks one rule. It counts only if the template takes a like sample that keeps the rule."""
+
+        def refuses(*turns: ChatTurn) -> bool:
+            return not self._prompt(format, list(turns))
+
+        if refuses(USER, ANSWER, USER):
+            return TemplateRules()
+        rules = TemplateRules(
+            no_system=refuses(SYSTEM, USER),
+            no_later_system=refuses(USER, ANSWER, SYSTEM, USER) or refuses(SYSTEM, SYSTEM, USER),
+            no_results=refuses(USER, CALL, RESULT, ANSWER, USER),
+            no_empty_answer=refuses(USER, replace(ANSWER, parts=()), USER),
+            needs_question=WORD not in self._prompt(format, [replace(SYSTEM, parts=(WORD,))]),
+            roles_alternate=refuses(USER, USER) or refuses(USER, ANSWER, ANSWER, USER),
+        )
+        if rules.no_results:
+            return rules
+        named = self._prompt(format, [USER, CALL, replace(RESULT, name=WORD)])
+        unnamed = self._prompt(format, [USER, CALL, replace(RESULT, name=None)])
+        return replace(
+            rules,
+            one_call_a_turn=format.shows_calls and not self.shows_second_call(format),
+            results_have_names=not unnamed or unnamed == named.replace(WORD, "") != named,
+            call_ids=self._call_ids(format),
+        )
+
+    def _call_ids(self, format: TemplateFormat) -> CallIds:
+        call = replace(CALL.calls[0], id=f"call_{WORD}", name=SECOND_WORD)
+        prompt = self._prompt(format, [USER, replace(CALL, calls=(call,))])
+        if not prompt and self._prompt(format, [USER, CALL]):
+            return CallIds.SHORT
+        return CallIds.NAMED if WORD in prompt and SECOND_WORD not in prompt else CallIds.ANY
 
     def _prompt(self, format: TemplateFormat, turns: list[ChatTurn], *, thinking: bool = False) -> str:
         """The sample's prompt, or "" if the template refuses or misprints it."""

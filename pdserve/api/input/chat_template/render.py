@@ -1,7 +1,7 @@
 """Renders a chat's prompt, and makes sure that the chat template left nothing of the chat out.
 
-The template is given the messages in the format that it wants. A tagged copy is rendered first, to see what it leaves
-out. That is moved to where the template does show it, or else the request is refused.
+The template is given the messages in the format and the order that it wants. A tagged copy is rendered first, to see
+what it leaves out. That is moved to where the template does show it, or else the request is refused.
 """
 
 from bisect import bisect_left
@@ -9,11 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from pdserve.api.input.bodies import ChatMessage, ToolDefinition
-from pdserve.api.input.chat_template import formats, rewrites
+from pdserve.api.input.chat_template import formats, rewrites, rules, tool_schemas
 from pdserve.api.input.chat_template.budget import render_budget
-from pdserve.api.input.chat_template.conversation import Conversation, read_tool, read_turns
+from pdserve.api.input.chat_template.conversation import NO_MESSAGE, Conversation, TemplateTool, read_tool, read_turns
 from pdserve.api.input.chat_template.formats import ReasoningPlacement, TemplateFormat
+from pdserve.api.input.chat_template.pairing import pair_results
 from pdserve.api.input.chat_template.probes import USER, detect_format
+from pdserve.api.input.chat_template.quoted_markers import hide_markers, show_markers
 from pdserve.api.input.chat_template.tags import TAG, TaggedConversation, TagSource
 from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.errors import RequestError
@@ -35,7 +37,8 @@ def render_prompt(
 ) -> str:
     """The prompt of a chat. `variables` are the client's, for the template."""
     format = detect_format(tokenizer, with_tools=bool(tools), prefer_text_arguments=output_format.arguments_as_text)
-    turns = read_turns(messages)
+    turns = pair_results([hide_markers(turn) for turn in read_turns(messages)])
+    turns = rules.conform(turns, format)
     if format.reasoning is ReasoningPlacement.INLINE:
         turns = [formats.inline_reasoning(turn) for turn in turns]
     if output_format.tool_format in ONE_CALL_A_TURN:
@@ -44,7 +47,31 @@ def render_prompt(
     conversation = Conversation(turns, template_tools, variables, add_generation_prompt, continue_final_message)
     num_calls = sum(len(turn.calls) for turn in turns)
     with render_budget(len(turns) + num_calls + len(template_tools)):
+        return show_markers(_render_with_usable_tools(tokenizer, format, conversation))
+
+
+def _render_with_usable_tools(tokenizer: Tokenizer, format: TemplateFormat, conversation: Conversation) -> str:
+    """Tries the tools one by one only if the template refuses the conversation."""
+    try:
         return _render_whole(tokenizer, format, conversation)
+    except RequestError:
+        usable_tools = _usable_tools(tokenizer, format, conversation)
+        if usable_tools == conversation.tools:
+            raise
+    return _render_whole(tokenizer, format, replace(conversation, tools=usable_tools))
+
+
+def _usable_tools(tokenizer: Tokenizer, format: TemplateFormat, conversation: Conversation) -> list[TemplateTool]:
+    """The tools, with a simpler schema for each one on which the template fails."""
+
+    def renders(tool: TemplateTool) -> bool:
+        try:
+            formats.render(tokenizer, format, Conversation([USER], [tool], conversation.variables))
+        except RequestError:
+            return False
+        return True
+
+    return [tool if renders(tool) else tool_schemas.simplified(tool) for tool in conversation.tools]
 
 
 def _render_whole(tokenizer: Tokenizer, format: TemplateFormat, conversation: Conversation) -> str:
@@ -119,4 +146,5 @@ def _refused_message(
     if len(turns) > MAX_SEARCHED_TURNS or is_refused(0):
         return None
     count = bisect_left(range(len(turns)), True, lo=1, key=is_refused)
-    return turns[count - 1].index
+    index = turns[count - 1].index
+    return None if index == NO_MESSAGE else index

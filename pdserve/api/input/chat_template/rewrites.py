@@ -1,9 +1,17 @@
 """Moves what a template leaves out to a place where it shows it."""
 
+from collections import deque
 from dataclasses import replace
 from itertools import groupby
 
-from pdserve.api.input.chat_template.conversation import ChatTurn, Conversation, TemplateTool, json_text, paragraphs
+from pdserve.api.input.chat_template.conversation import (
+    ChatTurn,
+    Conversation,
+    TemplateTool,
+    joined,
+    json_text,
+    paragraphs,
+)
 from pdserve.api.input.chat_template.formats import TemplateFormat
 from pdserve.api.input.chat_template.tags import TagSource
 
@@ -19,9 +27,7 @@ def restore(conversation: Conversation, missing: list[TagSource], format: Templa
 
     # Tool calls, and the text beside them
     if "call" in kinds and not format.shows_calls:
-        turns = [_calls_as_text(turn) for turn in turns]
-    elif "call" in kinds and not format.shows_second_call:
-        turns = one_call_a_turn(turns)
+        turns = [calls_as_text(turn) for turn in turns]
     if format.text_precedes_calls:
         turns = _text_before_calls(turns, {source.index for source in missing if source.kind != "tool"})
     else:
@@ -30,37 +36,54 @@ def restore(conversation: Conversation, missing: list[TagSource], format: Templa
     # System messages, tools and unknown roles. What the template shows in no other way becomes the user's.
     as_user = {turn.index for turn in turns if turn.index in texts and turn.role not in ("system", "user", "assistant")}
     if "system" in roles:
-        turns = _join_leading_system(turns)
-        as_user |= {turn.index for turn in turns[1:] if turn.role == "system"}
+        turns = move_later_system(turns, format)
     if "tool" in kinds:
         turns = _tools_in_system(turns, conversation.tools)
     if ("system" in roles or "tool" in kinds) and turns[0].role == "system" and not format.shows_system:
         as_user.add(turns[0].index)
-    turns = _as_user_turns(turns, as_user)
+        if format.system_goes_last:
+            last_question = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=1)
+            turns = [*turns[1:last_question], turns[0], *turns[last_question:]]
+    turns = as_user_turns(turns, as_user)
     return replace(conversation, turns=_join_neighbours(turns, roles & {"user", "assistant"}))
 
 
 def one_call_a_turn(turns: list[ChatTurn]) -> list[ChatTurn]:
-    """Each call becomes a turn of its own, which its result follows."""
+    """Each call becomes a turn of its own, which its result follows. Results are in the order of their calls."""
     result: list[ChatTurn] = []
-    waiting: list[ChatTurn] = []
+    waiting: deque[ChatTurn] = deque()
     for turn in turns:
         if waiting and turn.role == "tool":
-            ids = [call_turn.calls[0].id for call_turn in waiting]
-            position = ids.index(turn.tool_call_id) if turn.tool_call_id and turn.tool_call_id in ids else 0
-            result.append(waiting.pop(position))
+            result.append(waiting.popleft())
         else:
             result += waiting
-            waiting = []
+            waiting.clear()
         if len(turn.calls) > 1:
-            waiting = [replace(turn, calls=turn.calls[:1])]
+            waiting.append(replace(turn, calls=turn.calls[:1]))
             waiting += [ChatTurn(turn.index, turn.role, calls=(call,)) for call in turn.calls[1:]]
         else:
             result.append(turn)
-    return result + waiting
+    return [*result, *waiting]
 
 
-def _calls_as_text(turn: ChatTurn) -> ChatTurn:
+def move_later_system(turns: list[ChatTurn], format: TemplateFormat) -> list[ChatTurn]:
+    """Leaves one system message, at the start. Later ones stay at their place, as the user's.
+
+    After a tool result, a question could make the template change the turns before it. There they join that result.
+    """
+    result: list[ChatTurn] = []
+    for is_system, group in groupby(turns, key=lambda turn: turn.role == "system"):
+        run = list(group)
+        if not is_system:
+            result += run
+        elif result and result[-1].role == "tool" and format.question_changes_history:
+            result[-1] = result[-1].with_text(result[-1].text, f"system: {joined(run).text}")
+        else:
+            result.append(joined(run))
+    return as_user_turns(result, {turn.index for turn in result[1:] if turn.role == "system"})
+
+
+def calls_as_text(turn: ChatTurn) -> ChatTurn:
     """As the JSON array in which a model with no tool format makes its calls."""
     if not turn.calls:
         return turn
@@ -86,23 +109,29 @@ def _exchanges(turns: list[ChatTurn]) -> list[list[ChatTurn]]:
 
 def _text_into_answer(exchange: list[ChatTurn], missing: set[int]) -> list[ChatTurn]:
     """For templates that allow one answer to each question: the text beside calls becomes part of that answer."""
-    moved = {at for at, turn in enumerate(exchange) if turn.calls and turn.text and turn.index in missing}
+    moved = [at for at, turn in enumerate(exchange) if turn.calls and turn.text and turn.index in missing]
     if not moved:
         return exchange
-    result = [replace(turn, parts=()) if at in moved else turn for at, turn in enumerate(exchange)]
+    result = list(exchange)
+    for at in moved:
+        result[at] = replace(exchange[at], parts=())
     answers = [at for at, turn in enumerate(exchange) if turn.role == "assistant" and not turn.calls]
-    text = paragraphs(exchange[at].text for at in sorted([*moved, *answers[-1:]]))
     if answers:
-        result[answers[-1]] = exchange[answers[-1]].with_text(text)
-    else:
-        first_call = next(at for at, turn in enumerate(exchange) if turn.calls)
-        result.insert(first_call, ChatTurn(exchange[first_call].index, "assistant", (text,)))
+        texts = (exchange[at].text for at in sorted([*moved, answers[-1]]))
+        result[answers[-1]] = exchange[answers[-1]].with_text(*texts)
+        return result
+
+    # With no answer yet, the first text stands for it. To add later ones to that would change the prompt's earlier
+    # turns at every step of a tool loop, so each goes before its call's result.
+    first, *later = moved
+    texts_of_answer = [exchange[first].text]
+    for at in later:
+        if at + 1 < len(exchange) and exchange[at + 1].role == "tool":
+            result[at + 1] = exchange[at + 1].with_text(f"assistant: {exchange[at].text}", exchange[at + 1].text)
+        else:
+            texts_of_answer.append(exchange[at].text)
+    result.insert(first, ChatTurn(exchange[first].index, "assistant", (paragraphs(texts_of_answer),)))
     return result
-
-
-def _join_leading_system(turns: list[ChatTurn]) -> list[ChatTurn]:
-    count = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
-    return [_joined(turns[:count]), *turns[count:]] if count else turns
 
 
 def _tools_in_system(turns: list[ChatTurn], tools: list[TemplateTool]) -> list[ChatTurn]:
@@ -116,13 +145,13 @@ def _tools_in_system(turns: list[ChatTurn], tools: list[TemplateTool]) -> list[C
     return [ChatTurn(-1, "system", (definitions,)), *turns]
 
 
-def _as_user_turns(turns: list[ChatTurn], indexes: set[int]) -> list[ChatTurn]:
+def as_user_turns(turns: list[ChatTurn], indexes: set[int]) -> list[ChatTurn]:
     """These turns become the user's, and join the user's turns beside them, since roles may have to alternate."""
     result: list[ChatTurn] = []
     for _, group in groupby(turns, key=lambda turn: turn.role == "user" or turn.index in indexes):
         run = list(group)
         if any(turn.index in indexes for turn in run):
-            result.append(_joined([_as_user(turn) for turn in run]))
+            result.append(joined([_as_user(turn) for turn in run]))
         else:
             result += run
     return result
@@ -136,17 +165,7 @@ def _as_user(turn: ChatTurn) -> ChatTurn:
 def _join_neighbours(turns: list[ChatTurn], roles: set[str]) -> list[ChatTurn]:
     """Consecutive turns of one of these roles become one."""
     result: list[ChatTurn] = []
-    for joins, group in groupby(turns, key=lambda turn: turn.role in roles and not turn.calls and turn.role):
+    for joins, group in groupby(turns, key=lambda turn: turn.role in roles and turn.role):
         run = list(group)
-        result += [_joined(run)] if joins else run
+        result += [joined(run)] if joins else run
     return result
-
-
-def _joined(turns: list[ChatTurn]) -> ChatTurn:
-    if len(turns) == 1:
-        return turns[0]
-    return replace(
-        turns[0].with_text(*(turn.text for turn in turns)),
-        reasoning=paragraphs(turn.reasoning for turn in turns),
-        calls=tuple(call for turn in turns for call in turn.calls),
-    )
