@@ -191,6 +191,8 @@ class WorkerConfig:
         8192, "count", "prompts that may wait, for each replica; further requests get a 429"
     )
     max_body_memory: int = flag(256, "many", "MiB for the bodies of the requests in flight; further ones get a 429")
+    response_store_memory: int = flag(256, "mebibytes", "MiB for the stored responses of /v1/responses; 0 stores none")
+    response_store_timeout: float = flag(3600.0, "seconds", "seconds after its last use that such a response is kept")
 
     # Logs and traces
     log_level: str = flag("info", "level", "debug, info, warning, error or critical")

@@ -5,26 +5,29 @@ import os
 import msgspec
 from aiohttp import ClientConnectionError, ClientConnectorError, ClientPayloadError, web
 
+from router.protocol.apis import Api
+
 CLIENT_CLOSED = 499  # the status that logs and metrics give to a request whose client left, or that was aborted
 HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 MALFORMED_JSON = (ValueError, msgspec.DecodeError, RecursionError)  # all that decoding untrusted JSON may raise
 
 
 class RouteError(Exception):
-    """An error for the client, in the JSON shape that workers give theirs."""
+    """An error for the client."""
 
-    def __init__(self, status: int, message: str, body: bytes | None = None) -> None:
-        """`body` is a worker's own answer, to be passed on as it is."""
+    def __init__(self, status: int, message: str, worker_body: bytes | None = None) -> None:
+        """`worker_body` is a worker's own answer, to be passed on as it is."""
         super().__init__(message)
-        message = message.encode(errors="replace").decode()  # it may quote bytes of a client's that are not text
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        error = {"message": message, "type": kind, "param": None, "code": status}
         self.status = status
-        self.body = body or msgspec.json.encode({"error": error, "object": "error", **error})
+        self.worker_body = worker_body
 
-    def response(self) -> web.Response:
+    def body(self, api: Api) -> bytes:
+        message = str(self).encode(errors="replace").decode()  # it may quote bytes of a client's that are not text
+        return self.worker_body or api.error_body(self.status, message)
+
+    def response(self, api: Api) -> web.Response:
         headers = HEADERS_BY_STATUS.get(self.status)
-        return web.Response(status=self.status, body=self.body, headers=headers, content_type="application/json")
+        return web.Response(status=self.status, body=self.body(api), headers=headers, content_type="application/json")
 
 
 class _ErrorDetail(msgspec.Struct):

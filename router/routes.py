@@ -1,15 +1,18 @@
 """The table of the balancer's routes.
 
-`proxy.handle` relays a body to the same path on the workers, and treats a stream as complete if it ends with
-`data: [DONE]`. Every other route is a method in `admin/`. To add a route, see CONTRIBUTING.md.
+`proxy.handle` relays a body to the same path on a pair of workers. Most other routes are methods in `admin/`. To add a
+route, see CONTRIBUTING.md.
 """
 
 from router.admin.broadcast import BroadcastRoutes
 from router.admin.info import InfoRoutes
 from router.admin.membership import MembershipRoutes
 from router.admin.status import PAGE_FILES, StatusRoute, serve_page_file
+from router.admin.tokenizer import TokenizerRoute
 from router.http.server import Route
+from router.protocol.apis import GENERATION_ROUTES, RESPONSES_PATH, TOKENIZER_ROUTES
 from router.proxy.relay import RequestProxy
+from router.proxy.stored_responses import StoredResponseRoute
 from router.state import RouterState
 
 
@@ -20,9 +23,10 @@ def route_table(state: RouterState, proxy: RequestProxy) -> list[Route]:
     membership = MembershipRoutes(state)
     return [
         # Generation.
-        Route(["POST", "PUT"], "/generate", proxy.handle),
-        Route(["POST"], "/v1/completions", proxy.handle),
-        Route(["POST"], "/v1/chat/completions", proxy.handle),
+        *(Route(["POST"], path, proxy.handle) for path in GENERATION_ROUTES),
+        Route(["PUT"], "/generate", proxy.handle),
+        *(Route(["POST"], path, TokenizerRoute(state).handle) for path in TOKENIZER_ROUTES),
+        Route(["GET", "DELETE", "POST"], f"{RESPONSES_PATH}/*", StoredResponseRoute(state).handle),
         # Models.
         Route(["GET", "HEAD"], "/v1/models", info.list_models),
         Route(["GET", "HEAD"], "/v1/models/*", info.get_model),

@@ -47,6 +47,10 @@ class RouterSettings:
     max_body_bytes: int = MAX_BODY_BYTES
     max_body_memory: int = MAX_BODY_MEMORY
 
+    # The stored responses of the Responses API.
+    response_store_memory: int = 256  # MiB
+    response_store_timeout: float = 3600
+
     # Telemetry.
     log_requests: bool = False
     tracer: "Tracer | None" = None

@@ -8,6 +8,7 @@ import aiohttp
 
 from router.guards.uploads import BodyBudget
 from router.policy.placement import Placer
+from router.protocol.response_store import ResponseStore
 from router.settings import RouterSettings
 from router.telemetry.metrics import RouterMetrics
 from router.telemetry.request_log import RequestLog
@@ -25,6 +26,7 @@ class RouterState:
         self.placer = Placer(self.registry.model_index, settings)
         self.registry.on_cache_lost = self.placer.forget
         self.body_budget = BodyBudget(settings.max_body_memory << 20, settings.request_timeout)
+        self.response_store = ResponseStore(settings.response_store_memory << 20, settings.response_store_timeout)
         self.metrics = RouterMetrics(self.registry)
         self.request_log = RequestLog(settings, self.metrics)
         self.balance_reasons: dict[str | None, str] = {}  # why --auto-balance last switched or did not, by model

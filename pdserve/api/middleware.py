@@ -19,11 +19,13 @@ from pdserve.config import WorkerConfig
 from pdserve.errors import Failure, RequestError
 from pdserve.system.cluster_key import accepted_tokens
 from router.guards.access import KeyRules
-from router.guards.origins import INFERENCE_ROUTES, OriginRules, preflight_headers
+from router.guards.origins import OriginRules, preflight_headers
 from router.guards.refusal import RefusedError
 from router.guards.uploads import BodyBudget, Upload
+from router.protocol.apis import PROMPT_ROUTES, RESPONSES_PATH, api_of
 
-BODY_KEY = "pdserve.body"  # the key in a request's scope
+BODY_KEY = "pdserve.body"  # the keys in a request's scope
+UPLOAD_KEY = "pdserve.upload"
 MAX_CONTROL_BODY_BYTES = 1 << 20  # on the routes that take no prompt
 LINGER_SECONDS = 10.0  # for the rest of a refused body. To close before would reset the connection, and lose the error.
 
@@ -32,6 +34,16 @@ def take_body(request: Request) -> bytearray:
     """The body that the middleware has read. It can be taken once, so that it is freed when its reader is done."""
     body: bytearray = request.scope.pop(BODY_KEY)
     return body
+
+
+def replace_body(request: Request, body: bytearray) -> None:
+    """Has `take_body` give this one, which counts against the memory budget in place of the client's."""
+    upload: Upload = request.scope[UPLOAD_KEY]
+    try:
+        upload.count_whole(len(body))
+    except RefusedError as error:
+        raise RequestError(str(error), error.status) from None
+    request.scope[BODY_KEY] = body
 
 
 class AccessMiddleware:
@@ -55,7 +67,7 @@ class AccessMiddleware:
         path = scope["path"]
         headers = Headers(scope=scope)
         body = _BodyReader(receive)
-        takes_prompt = method in ("POST", "PUT") and path in INFERENCE_ROUTES
+        takes_prompt = method in ("POST", "PUT") and path in PROMPT_ROUTES
         with Upload(self._budget, control=not takes_prompt) as upload:
             try:
                 cors_headers = self._origins.check(method, path, headers)
@@ -73,14 +85,15 @@ class AccessMiddleware:
             except ClientDisconnect:
                 return None
             else:
+                scope[UPLOAD_KEY] = upload
                 try:
-                    if upload.is_counted:
+                    if upload.is_counted or path == RESPONSES_PATH:  # whose body may grow by stored items
                         return await self._serve_evictable(scope, receive, send, upload)
                     return await self._app(scope, receive, send)
                 finally:
                     scope.pop(BODY_KEY, None)  # an idle connection keeps its last scope
         challenge = {"www-authenticate": "Bearer"} if failure.status == 401 else None
-        return await body.respond_and_close(error_response(failure, challenge), send)
+        return await body.respond_and_close(error_response(api_of(path), failure, challenge), send)
 
     async def _serve_evictable(self, scope: Scope, receive: Receive, send: Send, upload: Upload) -> None:
         """Serves a request whose body counts against the budget until its end, for what was parsed from it.

@@ -71,6 +71,7 @@ PARSERS = {
     "count": _checked(int, lambda n: 1 <= n < 2**63, "a whole number of 1 or more"),
     "integer": _checked(int, lambda n: abs(n) < 2**63, "a whole number"),
     "many": _checked(int, lambda n: 1 <= n <= 1 << 24, "a whole number from 1 to 16,777,216"),
+    "mebibytes": _checked(int, lambda n: 0 <= n <= 1 << 24, "a whole number from 0 to 16,777,216"),
     "few": _checked(int, lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096"),
     "index": _checked(int, lambda n: 0 <= n < 4096, "a whole number from 0 to 4095"),
     "address": _checked(_address, lambda a: a.host and 0 < a.port <= 65535, "a HOST:PORT such as 10.0.0.1:5000"),
@@ -91,7 +92,7 @@ PARSERS = {
 LISTS = {"hosts": parse_host, "origins": parse_origin}  # kinds of flag that take several values
 
 METAVARS = {"text": "NAME", "address": "HOST:PORT", "factor": "X", "json_text": "JSON"}
-METAVARS |= dict.fromkeys(("count", "many", "few", "byte", "index"), "N")
+METAVARS |= dict.fromkeys(("count", "many", "mebibytes", "few", "byte", "index"), "N")
 
 Fields = Mapping[str, dataclasses.Field[Any]]
 

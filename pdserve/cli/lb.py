@@ -63,7 +63,9 @@ def define(parser: argparse.ArgumentParser) -> None:
     flags.add(
         parser, [*shared, "drain_timeout", "cluster_key_file", *ACCESS_FIELDS, *TELEMETRY_FIELDS], port=DEFAULT_PORT
     )
-    flags.add(parser, ["max_body_memory"], max_body_memory=MAX_BODY_MEMORY)
+    flags.add(
+        parser, ["max_body_memory", "response_store_memory", "response_store_timeout"], max_body_memory=MAX_BODY_MEMORY
+    )
     define_routing(parser)
     text = "a port that serves /metrics alone (default: none)"
     parser.add_argument("--prometheus-port", type=flags.PARSERS["port"], metavar="PORT", help=text)

@@ -8,14 +8,15 @@ from typing import Generic, TypeVar
 import msgspec
 from aiohttp import web
 
-from router.errors import MALFORMED_JSON, RouteError
+from router.errors import MALFORMED_JSON, RouteError, error_message
 from router.interrupt import Interrupt
+from router.protocol.apis import TOKENIZER_ROUTES
 from router.state import RouterState
 from router.workers.worker import Worker
 
 T = TypeVar("T")
 
-PASSED_ON_STATUSES = (400, 401, 503)  # any other error of a worker's becomes a 502
+PASSED_ON_STATUSES = (400, 401, 413, 429, 503)  # any other error of a worker's becomes a 502
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class FanOut(Generic[T]):
         except MALFORMED_JSON as error:
             raise RouteError(502, f"{worker} gave a malformed answer to {self.path}") from error
         status = response.status if response.status in PASSED_ON_STATUSES else 502
-        raise RouteError(status, f"{worker} answered {response.status}: {_reason(content)}")
+        is_about_request = status == 400 and self.path in TOKENIZER_ROUTES and error_message(content)
+        message = f"{worker} answered {response.status}: {_reason(content)}"
+        raise RouteError(status, message, content if is_about_request else None)
 
     async def ask_all(self, workers: Iterable[Worker], *, ignore_unauthorized: bool = False) -> dict[Worker, T]:
         """Returns the answers of those that give one, and leaves the others in `failures`.
@@ -90,6 +93,8 @@ class _MessageBody(msgspec.Struct):
 
 def _reason(content: bytes) -> str:
     """The message in an error's body, which may be JSON or text."""
+    if message := error_message(content):
+        return message
     try:
         return msgspec.json.decode(content, type=_MessageBody).message
     except MALFORMED_JSON:

@@ -18,6 +18,7 @@ CLUSTER_ROUTES = frozenset(
 )
 """These act on the cluster, as do all but reads under /workers. The API key does not stand in for the cluster key."""
 
+API_KEY_HEADER = "x-api-key"  # where Anthropic's clients send it
 MAX_CLUSTER_TOKENS = 8
 CLOSED_MESSAGE = (
     "this route acts on the cluster, and is closed because the server listens beyond loopback without a cluster key. "
@@ -43,8 +44,11 @@ class KeyRules:
             self._require_api_key(headers)
 
     def _require_api_key(self, headers: Mapping[str, str]) -> None:
-        if self.api_key is not None and not any_equal([bearer_token(headers)], [self.api_key]):
-            raise RefusedError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+        shown = [bearer_token(headers), headers.get(API_KEY_HEADER, "")]
+        if self.api_key is not None and not any_equal(shown, [self.api_key]):
+            raise RefusedError(
+                401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            )
 
     def _require_cluster_key(self, method: str, path: str, headers: Mapping[str, str]) -> None:
         if may_be_from_any_page(method, headers):
@@ -65,6 +69,13 @@ def bearer_token(headers: Mapping[str, str]) -> str:
     """The token in `Authorization: Bearer TOKEN`, or "" if there is none."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def client_authorization(headers: Mapping[str, str]) -> str:
+    """A client's credentials as the value of `Authorization`, whichever header they came in. Empty if it has none."""
+    if "authorization" not in headers and headers.get(API_KEY_HEADER):
+        return f"Bearer {headers[API_KEY_HEADER]}"
+    return headers.get("authorization", "")
 
 
 def any_equal(shown: list[str], secrets: Iterable[str]) -> bool:

@@ -10,11 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from router.guards.refusal import RefusedError
+from router.protocol.apis import PROMPT_ROUTES, RESPONSES_PATH
 
 ANY = "*"
-INFERENCE_ROUTES = frozenset({"/generate", "/v1/completions", "/v1/chat/completions", "/v1/models"})
-"""The routes that an inference client calls. Only they are opened by --cors-allowed-origins, and on a worker only a
-POST or PUT to one of them gets the body limit of a prompt."""
+INFERENCE_ROUTES = frozenset({*PROMPT_ROUTES, "/v1/models"})
+"""The routes that an inference client calls. Only they, and those below the prefixes, are opened to other origins."""
+INFERENCE_PREFIXES = ("/v1/models/", f"{RESPONSES_PATH}/")
 LIVE_PAGE = "/"
 EXPOSED_HEADERS = "x-request-id, x-pdserve-fallback, retry-after"
 PREFLIGHT_SECONDS = 600
@@ -85,7 +86,7 @@ class OriginRules:
 
     def _cors_headers(self, origin: str, path: str) -> dict[str, str]:
         refusal = f"a web page of another origin ({origin[:100]!r}) may not call this route"
-        if not (path in INFERENCE_ROUTES or path.startswith("/v1/models/")):
+        if not (path in INFERENCE_ROUTES or path.startswith(INFERENCE_PREFIXES)):
             raise RefusedError(403, refusal)
         if not (origin in self.allowed_origins or ANY in self.allowed_origins):
             raise RefusedError(403, f"{refusal}. To let it, add its origin to --cors-allowed-origins.")
@@ -100,7 +101,7 @@ def preflight_headers(headers: Mapping[str, str]) -> dict[str, str]:
     """What the answer to an admitted origin's OPTIONS needs beside its CORS headers."""
     asked = headers.get("access-control-request-headers", "")
     return {
-        "access-control-allow-methods": "GET, POST, PUT",
+        "access-control-allow-methods": "GET, POST, PUT, DELETE",
         "access-control-allow-headers": asked if asked.isascii() and asked.isprintable() else "",
         "access-control-allow-private-network": "true",
         "access-control-max-age": str(PREFLIGHT_SECONDS),

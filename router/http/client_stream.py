@@ -13,7 +13,7 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import StreamWriter
 
 from router.errors import CLIENT_CLOSED, RouteError
-from router.protocol.stream import DONE
+from router.protocol.apis import api_of
 
 FINAL_ERROR_SECONDS = 10.0  # for a client to read the error that ends its stream
 STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
@@ -28,6 +28,8 @@ class ClientStream:
     def __init__(self, request: web.BaseRequest, while_behind: Callable[[], AbstractContextManager[None]]) -> None:
         """`while_behind` is entered for as long as the client's connection takes no more."""
         self.headers: dict[str, str] = {}  # to add to the response, if it has not started
+        self.api = api_of(request.path)
+        self.num_events = 0  # that have been sent
         self._request = request
         self._writer = cast(StreamWriter, request.writer)
         self._protocol = request.protocol
@@ -43,6 +45,7 @@ class ClientStream:
 
     def send(self, events: bytes) -> bool:
         """Writes whole events without waiting. Returns False if the client is behind, and the caller should pause."""
+        self.num_events += events.count(b"\n\n")
         transport = self._chunked_transport
         if transport is not None and not transport.is_closing():
             transport.write(b"%x\r\n%b\r\n" % (len(events), events))  # aiohttp's write would add a sixth to the cost
@@ -79,10 +82,10 @@ class ClientStream:
     async def fail(self, error: RouteError) -> web.StreamResponse:
         """Ends with an error: as the response if nothing has been sent, and else as the stream's last event."""
         if self._stream is None:
-            return error.response()
+            return error.response(self.api)
         try:
             async with asyncio.timeout(FINAL_ERROR_SECONDS):
-                await self._end(self._stream, b"data: " + error.body + b"\n\n" + DONE)
+                await self._end(self._stream, self.api.error_events(error.body(self.api), self.num_events))
         except (ConnectionError, TimeoutError):
             self.abort()
         return self._stream

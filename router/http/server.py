@@ -17,6 +17,7 @@ from router.errors import RouteError
 from router.guards.access import KeyRules
 from router.guards.origins import OriginRules, preflight_headers
 from router.guards.refusal import RefusedError
+from router.protocol.apis import api_of, no_such_route
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +87,9 @@ class _Dispatcher:
             else:
                 response = _no_route(request, allowed_methods=list(handlers))
         except RefusedError as error:
-            response = RouteError(error.status, str(error)).response()
+            response = RouteError(error.status, str(error)).response(api_of(path))
         except RouteError as error:
-            response = error.response()
+            response = error.response(api_of(path))
         if cors_headers and not response.prepared:
             response.headers.update(cors_headers)
         return response
@@ -101,9 +102,10 @@ class _Dispatcher:
 
 
 def _no_route(request: web.BaseRequest, allowed_methods: list[str]) -> web.Response:
+    api = api_of(request.path)
     if not allowed_methods:
-        return RouteError(404, f"Not Found: {request.method} {request.path}").response()
-    response = RouteError(405, f"Method Not Allowed: {request.method} {request.path}").response()
+        return RouteError(404, no_such_route(request.method, request.path)).response(api)
+    response = RouteError(405, f"Method Not Allowed: {request.method} {request.path}").response(api)
     response.headers["allow"] = ", ".join(allowed_methods)
     return response
 

@@ -57,7 +57,7 @@ class RoutingInput:
     def __init__(self, fields: Mapping[str, msgspec.Raw]) -> None:
         self._fields = fields
         self.prompt = hash_prompt(fields)
-        self.model = _model_name(fields["model"]) if "model" in fields else None
+        self.model = model_name_of(fields)
 
         # Its failures.
         self.failed_workers: list[Worker] = []  # one entry for each. They are chosen last.
@@ -423,7 +423,11 @@ def _least_failed(workers: list[Worker], request: RoutingInput) -> list[Worker]:
     return [worker for worker in workers if request.failed_workers.count(worker) == fewest]
 
 
-def _model_name(raw: msgspec.Raw) -> str | None:
+def model_name_of(fields: Mapping[str, msgspec.Raw]) -> str | None:
+    """The model that a body names, if any."""
+    raw = fields.get("model")
+    if raw is None:
+        return None
     try:
         if len(raw) <= MAX_MODEL_NAME_BYTES:
             return _decode_model_name(raw) or None

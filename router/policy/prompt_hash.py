@@ -11,7 +11,9 @@ from zlib import crc32
 
 from msgspec import Raw
 
-PROMPT_FIELDS = ("text", "input_ids", "prompt", "messages")  # the first that is set counts
+PROMPT_FIELDS = ("text", "input_ids", "prompt", "messages", "input")  # the first that is set counts
+CONVERSATION_FIELDS = ("messages", "input")
+PREAMBLE_FIELDS = ("tools", "system", "instructions")  # which templates put before a conversation
 CACHE_NAMESPACE_FIELDS = ("cache_salt", "extra_key")  # workers share no cache between different values
 
 BYTES_PER_TOKEN = 4  # of text
@@ -19,6 +21,7 @@ MIN_BLOCK_BYTES = 512
 MAX_HASHED_BYTES = 2 << 20  # about half a million tokens. More would hold up streams.
 MAX_NAMESPACE_BYTES = 2048
 JSON_NULL = memoryview(b"null")
+BILLING_HEADER = re.compile(rb'.{0,64}"x-anthropic-billing-header:[^"]{0,1024}', re.DOTALL)
 STARTS_WITH_TOKEN_IDS = re.compile(rb"\[[\s\[]{0,256}\d")
 
 
@@ -57,10 +60,10 @@ def hash_prompt(fields: Mapping[str, Raw]) -> HashedPrompt:
         return HashedPrompt(0, [], [0])
     num_bytes = len(text)
     bytes_per_token = _bytes_per_token(text)
-    if prompt_field == "messages" and "tools" in fields:  # templates put them first
-        tools = memoryview(fields["tools"])
-        num_bytes += len(tools)
-        text = memoryview(b"".join((tools[:MAX_HASHED_BYTES], text[:MAX_HASHED_BYTES])))
+    if prompt_field in CONVERSATION_FIELDS and not fields.keys().isdisjoint(PREAMBLE_FIELDS):
+        parts = [_without_billing_header(fields[name]) for name in PREAMBLE_FIELDS if name in fields]
+        num_bytes += sum(map(len, parts))
+        text = memoryview(b"".join(part[:MAX_HASHED_BYTES] for part in [*parts, text]))
 
     # Each hash continues the one before, and the first continues that of the cache's namespace.
     running_hash = 0
@@ -82,6 +85,13 @@ def hash_prompt(fields: Mapping[str, Raw]) -> HashedPrompt:
         prefix_tokens = _prefix_tokens(BLOCK_ENDS[:num_full_blocks], bytes_per_token)
     prefix_tokens.append(int(num_hashed_bytes / bytes_per_token) + 1)
     return HashedPrompt(int(num_bytes / bytes_per_token) + 1, block_hashes, prefix_tokens)
+
+
+def _without_billing_header(preamble: Raw) -> memoryview:
+    """Claude Code starts its system prompt with a text that differs in each request, and that workers leave out."""
+    text = memoryview(preamble)
+    match = BILLING_HEADER.match(text)
+    return text if match is None else text[match.end() :]
 
 
 def _bytes_per_token(text: memoryview) -> float:

@@ -5,8 +5,10 @@ called. These two HTTP calls are the request's *legs*. To both bodies it adds SG
 `bootstrap_port` and `bootstrap_room`, by which the workers find each other and hand the KV cache over. The client gets
 the decode worker's answer.
 
-That much is what SGLang's routers do too. The rest lets a request outlive its workers:
+That much is what SGLang's routers do too. Most of the rest lets a request outlive its workers:
 
+- `apis`: the routes, and the form that each API gives to errors and streams.
+- `response_store`: the stored responses of the Responses API, which whoever faces the client keeps.
 - `headers`: what the balancer tells a worker about a leg, and the stage times that come back.
 - `stream`: two kinds of comment line that a worker adds to its server-sent events, and that no client sees. The
   *resume log* says what has been generated: the balancer keeps it, and sends it to the next worker after a failure.

@@ -23,7 +23,9 @@ def never_fits(prompt_tokens: int, new_tokens: int, role: str, limit_name: str, 
     )
 
 
-NEVER_FITS = re.compile(r"a prompt of (\d{1,20}) and an answer of (\d{1,20}) tokens can never fit the [a-z' ]+ of \d+$")
+NEVER_FITS = re.compile(
+    r"a prompt of (\d{1,20}) and an answer of (\d{1,20}) tokens can never fit the [a-z' ]+ of \d{1,20}$"
+)
 
 
 def text_over_context(num_characters: int, context_length: int) -> str:
@@ -45,3 +47,13 @@ def answer_does_not_fit(role: str) -> str:
 
 
 ANSWER_DOES_NOT_FIT = re.compile(r"the answer so far does not fit this (prefill|decode) worker$")
+
+
+def exceeded_context(status: int, message: str) -> int | None:
+    """The limit in tokens, if this is the error of a request that is too long. A client can then shorten it."""
+    if status != INVALID:
+        return None
+    if NEVER_FITS.search(message):
+        return int(message.rpartition(" ")[2])
+    match = OVER_CONTEXT.search(message)
+    return int(match[1]) if match else None

@@ -31,6 +31,9 @@ LOCAL_PREFILL_HEADER = "x-pdserve-local-below"
 RESUME_BYTES_HEADER = "x-pdserve-notes"
 """The body starts with this many bytes of resume log, and the JSON follows them."""
 
+SENT_EVENTS_HEADER = "x-pdserve-sent-events"
+"""With a resume log: the number of events that the client has had, from which an API that numbers them goes on."""
+
 REQUEST_ID_HEADER = "x-request-id"
 """The request's id in logs and traces. A client's own is kept if it matches `VALID_REQUEST_ID`."""
 

@@ -7,9 +7,16 @@ any other reader of server-sent events. Here it belongs to the resume log, or is
     :0 31337                  resume log: choice 0 has generated token 31337. Its logprobs may follow.
     data: {...}               the event for the client, after the log lines that it accounts for
 
+    event: name               several events for one token, with a break in place of the blank line between them.
+    data: {...}               That keeps them in one block, so the client gets all of them or none.
+    :+
+    event: name
+    data: {...}
+
     :!queued                  a control event
 
-    data: [DONE]              the end. A stream that ends without it has failed.
+    data: [DONE]              the end. A stream that ends without it has failed. The balancer leaves it out
+                              for the client if the API has no such event.
 
 The balancer keeps the log lines of the events that it has passed on. It puts them before the body of a later attempt,
 whose worker then sends only the events that the client lacks.
@@ -22,6 +29,7 @@ from typing import NamedTuple
 
 CONTENT_TYPE = b"text/event-stream"
 DONE = b"data: [DONE]\n\n"
+EVENT_BREAK = b":+\n"
 MAX_RESUME_LOG_BYTES = 256 << 20  # that a worker takes before a body
 
 # The control events. Each is a line of ":!", its name, and perhaps a space and an argument.
@@ -86,7 +94,7 @@ WHOLE_EVENT_END = b"\n\n"
 
 # Reading, for the balancer.
 
-SINGLE_EVENT = re.compile(rb"((?::\{.*\n)?(:\d.*\n)?)(data: .*\n\n(?:data: \[DONE]\n\n)?)")
+SINGLE_EVENT = re.compile(rb"((?::\{.*\n)?(:\d.*\n)?)((?:event: .*\n)?data: .*\n\n(?:data: \[DONE]\n\n)?)")
 """One event with at most one token. Nearly every read from a socket is exactly that, and needs no `StreamSplitter`.
 
 The groups are its log lines, the token's line among them, and what the client gets.
@@ -163,6 +171,8 @@ def _sort_lines(lines: list[bytes]) -> StreamSegment:
             earlier_tokens = num_tokens
         elif line[0] != 0x3A:  # not a colon
             event_lines.append(line)
+        elif line == b":+":
+            event_lines.append(b"")
         elif line.startswith(b":!"):
             control = line[2:]
         else:

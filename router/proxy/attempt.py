@@ -24,8 +24,10 @@ from router.protocol.headers import (
     RESUME_BYTES_HEADER,
     RESUME_LOG_HEADER,
     SEED_HEADER,
+    SENT_EVENTS_HEADER,
 )
 from router.protocol.health import DRAINING, ROLES
+from router.protocol.response_store import PendingTurn
 from router.protocol.stream import DONE, ControlEvent
 from router.proxy.leg import FailureKind, Leg, LegFailure
 from router.proxy.response_budget import ResponseBudget
@@ -39,7 +41,7 @@ log = logging.getLogger(__name__)
 
 CUTOVER_SECONDS = 10.0  # for a migration's target to take over, during which the client gets nothing
 MAX_REQUEUES = 16
-LENGTH_MARKER = b'"length"'  # how that finish reason shows, in the resume log or in a whole answer
+LENGTH_MARKER = b'"length"'  # how that finish reason shows in the resume log
 
 COMMON_HEADERS = f"content-type: application/json\r\n{OUR_BALANCER_HEADER}: 1\r\n{RESUME_LOG_HEADER}: 1\r\n"
 PREFILL_LEG_HEADERS = f"{LEG_HEADER}: prefill\r\n"
@@ -74,6 +76,7 @@ class RequestContext:
     pool: ConnectionPool
     response_budget: ResponseBudget
 
+    turn_to_store: PendingTurn | None = None  # on the Responses API, unless `store` is false
     num_requeues: int = 0
 
     @property
@@ -178,6 +181,7 @@ class RelayAttempt:
         log_lines = context.resume_log.lines
         if log_lines or control_line:
             headers += f"{RESUME_BYTES_HEADER}: {len(log_lines) + len(control_line)}\r\n"
+            headers += f"{SENT_EVENTS_HEADER}: {context.client.num_events}\r\n"
             body = b"".join((log_lines, control_line, body))
         leg.post(context.pool, context.http_request.path, headers, body, new_connection)
 
@@ -226,7 +230,8 @@ class RelayAttempt:
         record.num_streamed_tokens += num_tokens
 
         if events.endswith(DONE):
-            self._end(Completed(events, streamed=True))
+            last_events = events.removesuffix(DONE) if context.client.api.names_events else events
+            self._end(Completed(last_events, streamed=True))
             return
         context.resume_log.append(log_lines)
         if events and not context.client.send(events):
@@ -247,7 +252,7 @@ class RelayAttempt:
             # A stream that is whole has ended the attempt at its [DONE], and a whole answer cannot continue a stream.
             error = RouteError(502, f"{leg.worker} ended its stream early")
             self._end(LegFailure(error, leg.worker, FailureKind.UNKNOWN))
-        elif not (LENGTH_MARKER in content and self._continue_on_larger_worker(0)):
+        elif not (self._context.client.api.length_marker in content and self._continue_on_larger_worker(0)):
             self._end(Completed(content, streamed=False))
 
     def on_failure(self, leg: Leg, failure: LegFailure) -> None:
@@ -312,7 +317,7 @@ class RelayAttempt:
         if status == errors.INVALID and self._requeue_on_larger():
             return
         if status in (errors.INVALID, errors.INCOMPATIBLE):
-            message = error_message(failure.error.body)
+            message = error_message(failure.error.worker_body)
             needed = min_capacity_from_refusal(message, self._prefill_worker, self._decode_leg.worker)
             if needed is not None:
                 started = self._context.client.started

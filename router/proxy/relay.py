@@ -17,6 +17,7 @@ from router.http.server import CORS_HEADERS
 from router.http.worker_client import ConnectionPool
 from router.interrupt import Interrupt
 from router.policy.placement import Placement, RoutingInput, WorkerPair
+from router.protocol.apis import RESPONSES_PATH, api_of
 from router.protocol.errors import OVERLOADED
 from router.protocol.headers import REQUEST_ID_HEADER
 from router.proxy.admission import AdmissionQueue
@@ -25,6 +26,7 @@ from router.proxy.leg import FailureKind, LegFailure
 from router.proxy.response_budget import ResponseBudget
 from router.proxy.resume_log import ResumeLogBudget, ResumeLogBuffer
 from router.proxy.retries import FailedAttempt, RetryPolicy
+from router.proxy.stored_responses import continue_conversation, keep_response
 from router.state import RouterState
 from router.telemetry.record import RequestRecord
 from router.workers.worker import Worker
@@ -63,7 +65,7 @@ class RequestProxy:
                 response = await self._read_and_relay(request, record, upload)
         except RouteError as error:
             record.set_error(error)
-            response = error.response()
+            response = error.response(api_of(request.path))
         except Exception as error:
             record.status = CLIENT_CLOSED if isinstance(error, ConnectionError) else 500
             record.error = type(error).__name__
@@ -84,6 +86,10 @@ class RequestProxy:
         body_size = len(body)
         fields = parse_fields(body)
         del body  # so that it is freed with the fields, which refer to it
+        turn_to_store = None
+        if request.path == RESPONSES_PATH:
+            turn_to_store = continue_conversation(self._state, fields, upload)
+            body_size = sum(map(len, fields.values()))
 
         # While the client does not read, the request may be ended to free its body's memory for others.
         interrupt = Interrupt(self._loop)
@@ -100,7 +106,9 @@ class RequestProxy:
             loop=self._loop,
             pool=self._pool,
             response_budget=self._response_budget,
+            turn_to_store=turn_to_store,
         )
+        del turn_to_store  # so that it is freed with the body
         relay = RequestRelay(context, self._admission, interrupt, upload)
         self._deadlines[relay] = time.monotonic() + settings.request_timeout
         try:
@@ -165,6 +173,8 @@ class RequestRelay:
                     completed = await self._attempt_until_completed()
                 finally:
                     self._admission.leave()
+                if context.turn_to_store is not None:
+                    keep_response(context.state, context.turn_to_store, completed.content, streamed=completed.streamed)
                 self.release_body()
                 response = await context.client.finish(completed.content, completed.streamed)
         except RouteError as error:
@@ -175,7 +185,7 @@ class RequestRelay:
                 response = await context.client.fail(error)
             else:  # the client has not read the end of its answer in time
                 context.client.abort()
-                response = error.response()
+                response = error.response(context.client.api)
             context.record.set_error(error)
         else:
             context.record.status = 200
@@ -184,6 +194,7 @@ class RequestRelay:
     def release_body(self) -> None:
         """Frees the body once no further attempt can need it. The client may take much longer to read its answer."""
         self._context.fields.clear()  # a failed attempt may refer to them until the next collection
+        self._context.turn_to_store = None
         self._upload.release()
 
     def abort(self, rid: str | None) -> None:

@@ -13,7 +13,7 @@ from router.protocol.errors import ANSWER_DOES_NOT_FIT, NEVER_FITS, OVER_CONTEXT
 from router.protocol.health import Role
 from router.workers.load import AnyWorker, WorkerLoad
 
-LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")  # of a body. The first that is set counts.
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")  # of a body. The first that is set counts.
 NEARLY_LARGEST = 0.9  # of the largest capacity. Workers above it share the requests that seem to fit none.
 MAX_SAMPLING_PARAMS_BYTES = 1 << 20  # a larger batch of them is left to the workers to read
 

@@ -13,7 +13,7 @@ import aiohttp
 from yarl import URL
 
 from router.errors import RouteError, describe_client_error
-from router.guards.access import any_equal, bearer_token
+from router.guards.access import any_equal, bearer_token, client_authorization
 from router.protocol.health import DRAINING, OK, STARTING, STUCK, HealthReport, Role
 from router.settings import RouterSettings
 from router.workers.load import WorkerLoad
@@ -124,12 +124,12 @@ class Worker(WorkerLoad):
             key = settings.api_key
             value = f"Bearer {key}"
         else:
-            value = client_headers.get("authorization", "")
+            value = client_authorization(client_headers)
             if not (value and value.isascii() and value.isprintable()):
                 return ""
             if any_equal(value.split()[-1:], settings.cluster_tokens):  # the cluster key never travels
                 return ""
-            key = bearer_token(client_headers)
+            key = bearer_token({"authorization": value})
         if self.vouched_for or (key and any_equal([key], [self.shown_key])):
             return value
         return ""

@@ -12,6 +12,8 @@ PROMPTS = {
     "/generate": {"text": "Once upon a time"},
     "/v1/completions": {"prompt": ["Once", "upon a time"]},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 4},
 }
 HARMLESS = {  # any single value that the document allows for these is served
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
@@ -36,11 +38,15 @@ def before_call(context, case, kwargs):
         sampling = mended(case.body.get("sampling_params"), {"max_new_tokens": 4}, risks)
         length = {"sampling_params": sampling} if case.path == "/generate" else {"max_tokens": 4}
         case.body = mended(case.body, PROMPTS[case.path] | length, risks)
+        if case.path in ("/v1/messages", "/v1/responses") and not risks:
+            case.body |= {"n": None, "rid": None}
 
 
 @schemathesis.hook
 def after_call(context, case, response):
     """A stream that fails has begun with a 200, and counts as the 500 that it would otherwise be."""
-    status = 500 if b'data: {"error"' in response.content else response.status_code
+    status = (
+        500 if b'data: {"error"' in response.content or b"event: error\n" in response.content else response.status_code
+    )
     with Path(os.environ["ANSWERS"]).open("a") as answers:
         print(json.dumps([case.path, status]), file=answers)

@@ -16,8 +16,8 @@ import pytest
 from tests.support.cluster import with_variables
 from tests.support.needs import cases
 
-GENERATING = ("/generate", "/v1/completions", "/v1/chat/completions")
-RELAYED = "^/(generate|v1/.*|health.*|readiness|.*_info|get_load|metrics|flush_cache|abort_request)$"
+GENERATING = ("/generate", "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses")
+RELAYED = "^/(generate|(de)?tokenize|v1/.*|health.*|readiness|.*_info|get_load|metrics|flush_cache|abort_request)$"
 SMALL = {"context_length": 128, "max_total_tokens": 4096, "tool_call_parser": "hermes"}
 
 LONG_RUN_SECONDS = 1800  # 300 examples take ten minutes when other tests share two cores

@@ -1,4 +1,6 @@
-"""The JSON bodies of all routes, as msgspec structs that validate each field's type and range.
+"""The JSON bodies of the routes, as msgspec structs that validate each field's type and range.
+
+Those of the Messages and Responses APIs are in `messages_api.py` and `responses_api.py`.
 
 Routers send nulls and fields of their own, so null stands for the default, and an unknown field is ignored.
 
@@ -22,6 +24,7 @@ Port = Annotated[int, Meta(ge=1, le=65535)]
 Host = Annotated[str, Meta(pattern=r"^\[?[A-Za-z0-9_.:-]{1,253}\]?$(?!\n)")]
 RoomNumber = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$(?!\n)")]
 Json = dict[str, Any]
 Unsupported = Annotated[Any, Meta(description="Not supported. Setting it is a 400.")]
 
@@ -231,7 +234,7 @@ class ChatMessage(Struct):
 
 
 class Function(Struct):
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$(?!\n)")]
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -293,6 +296,22 @@ class ChatBody(OpenAIBody, kw_only=True):
     echo: Unsupported = None
     input_ids: Unsupported = None
     task: Unsupported = None
+
+
+class TokenizeBody(Struct, kw_only=True):
+    """The body of `/tokenize`. With `messages` in place of a `prompt`, it is read as a `ChatBody`."""
+
+    prompt: str | Annotated[list[str], Meta(max_length=limits.MAX_SEQUENCES)] | None = None
+    messages: list[Any] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(Struct, kw_only=True):
+    """The body of `/detokenize`."""
+
+    tokens: list[int | list[int]]
+    skip_special_tokens: bool | None = None
 
 
 class AbortBody(Struct):

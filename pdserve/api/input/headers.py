@@ -25,6 +25,7 @@ class RouterHeaders:
     seed: int | None  # for prompts that have none
     local_prefill_threshold: int  # a decode worker computes a prompt itself if it has fewer uncached tokens
     resume_log_bytes: int  # the length of the resume log that comes before the JSON body
+    num_sent_events: int = 0  # that the client has had from other workers
 
     # These are set from that resume log, once it has been read.
     is_resumed: bool = False  # another worker began the response
@@ -54,6 +55,7 @@ class RouterHeaders:
             seed=seed,
             local_prefill_threshold=local_prefill_threshold,
             resume_log_bytes=log_bytes,
+            num_sent_events=_number(headers, names.SENT_EVENTS_HEADER) or 0,
         )
 
     @property

@@ -21,5 +21,6 @@ MAX_TOP_LOGPROBS = 128
 MAX_LOGPROB_IDS = 1024
 MAX_PROMPT_LOGPROBS = 1 << 20  # in a body, alternatives included. A prompt's must fit one message between workers.
 MAX_MESSAGES = 16384
+MIN_COUNTED_TOKENS = 1 << 18  # the routes that only tokenize take this many, or twice the context if that is more
 MAX_TOOLS = 512
 MAX_GRAMMARS = 64  # different ones, in a body

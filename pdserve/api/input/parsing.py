@@ -15,7 +15,7 @@ from pdserve.errors import RequestError
 from router.protocol.errors import ids_over_context
 from router.protocol.surrogates import replace_lone_surrogates
 
-Body = TypeVar("Body", bound=Struct)
+Body = TypeVar("Body")
 Item = TypeVar("Item")
 
 MAX_BOOTSTRAP_BYTES = MAX_SEQUENCES * 512
@@ -38,6 +38,10 @@ ALTERNATIVES = {  # what the error for an unsupported field suggests
     "input_ids": "send token ids to /v1/completions or /generate",
     "chat_template": "start the workers with --chat-template",
     "documents": "put them in a message",
+    "background": "stream the response, or wait for it",
+    "conversation": "use previous_response_id",
+    "response_format": "on this route it is text.format",
+    "mcp_servers": "offer their tools in tools, and run them in the client",
     "modalities": 'the only one is "text"',
     **dict.fromkeys(
         ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),

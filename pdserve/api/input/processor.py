@@ -121,7 +121,7 @@ class InputProcessor:
             if index:
                 await asyncio.sleep(0)  # a large batch must not hold up streams and health checks
             room = self.handover_room(bootstrap, index, role)
-            tokens = await self._tokenize(input)
+            tokens = await self.tokenize(input, engine_info.context_length)
             sampling.check_token_ids(input, tokens, engine_info.vocab_size)
             output_plan = self._plan_output(input, tokens, common)
 
@@ -184,11 +184,11 @@ class InputProcessor:
             number = (number + index) % 2**63  # one number for a batch stands for consecutive rooms
         return Room(Address(host.strip("[]"), port), number)
 
-    async def _tokenize(self, input: GenerateInput) -> list[int]:
+    async def tokenize(self, input: GenerateInput, max_tokens: int) -> list[int]:
+        """A prompt's tokens. A text that surely has more than `max_tokens` is refused early."""
         if not isinstance(input.prompt, str):
             return input.prompt
-        context_length = self.engine.info.context_length
-        return await self.tokenizer.encode(input.prompt, context_length, special_tokens=input.add_special_tokens)
+        return await self.tokenizer.encode(input.prompt, max_tokens, special_tokens=input.add_special_tokens)
 
     def _plan_output(self, input: GenerateInput, tokens: list[int], common: CommonFields) -> OutputPlan:
         """Chooses the output's parser and grammar. They depend on whether the prompt ends inside reasoning."""

@@ -1,19 +1,23 @@
 """`RouteHandler`: what each generation route implements."""
 
 import time
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
 from pdserve.api.acceptance import acceptance_fields
 from pdserve.api.failover.resume_log import PromptStarted
-from pdserve.api.input.bodies import CommonFields
+from pdserve.api.input.bodies import CommonFields, OpenAIBody, SamplingDefaults
 from pdserve.api.input.generate_input import GenerateInput
 from pdserve.api.input.headers import RouterHeaders
+from pdserve.api.input.parsing import refuse_unsupported
 from pdserve.api.input.processor import InputProcessor
 from pdserve.api.output.choice import Choice
+from pdserve.errors import RequestError
+from router.protocol.apis import OPENAI, Api
 
 
 class RouteHandler(ABC):
@@ -23,6 +27,7 @@ class RouteHandler(ABC):
     on a thread, but never two at once.
     """
 
+    api: Api = OPENAI  # which gives errors and events their form
     is_cumulative = False  # each streamed event repeats all that came before
 
     def __init__(
@@ -49,8 +54,8 @@ class RouteHandler(ABC):
         """
 
     @abstractmethod
-    def stream_event(self, choice: Choice, choices: list[Choice]) -> Any:
-        """The next stream event, as a JSON value: this choice's new text and tokens."""
+    def stream_events(self, choice: Choice, choices: list[Choice]) -> list[Any]:
+        """The next stream events, as JSON values: this choice's new text and tokens."""
 
     def closing_events(self, choices: list[Choice]) -> Iterable[Any]:
         """The JSON values of any events that follow the end of the last choice."""
@@ -60,11 +65,31 @@ class RouteHandler(ABC):
         """How much the choice's next event would repeat of its earlier ones."""
         return 0
 
+    def _check_and_fill_in(self, body: OpenAIBody) -> None:
+        """Refuses what is not supported, and fills in the model's sampling defaults."""
+        refuse_unsupported(body)
+        if body.best_of not in (None, 1, body.n):
+            raise RequestError("best_of is not supported, unless it is 1 or n")
+        if (body.model or "").startswith(f"{self.model.name}:"):
+            raise RequestError(f"the model {body.model} names a LoRA adapter, and LoRA is not supported")
+        for name in SamplingDefaults.__struct_fields__:
+            if getattr(body, name) is None:
+                setattr(body, name, getattr(self.model.defaults, name))
+
+    def _name_response(self, id_prefix: str) -> str:
+        """The response's id, which it keeps on another worker. It is its prompts' rid too, for /abort_request."""
+        rid = self.common.rid or (self.resumed.rid if self.resumed else id_prefix + uuid.uuid4().hex)
+        self.common.rid = rid
+        return rid if isinstance(rid, str) else rid[0]
+
     def _speculation_fields(self, choices: list[Choice]) -> dict[str, Any]:
         """What came of these choices' draft tokens. A worker that does not speculate says nothing."""
         if self.config.speculative_algorithm == "none":
             return {}
         return acceptance_fields(choice.acceptance for choice in choices)
+
+
+MakeHandler = Callable[[InputProcessor, CommonFields, RouterHeaders, PromptStarted | None], RouteHandler]
 
 
 def pre_encoded(value: Any) -> msgspec.Raw:

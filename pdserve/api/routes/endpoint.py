@@ -15,12 +15,13 @@ from pdserve.api.input.parsing import check_json_size, parse, parse_bootstrap, r
 from pdserve.api.middleware import take_body
 from pdserve.api.output.choice import Choice, make_choices
 from pdserve.api.output.request_stats import RequestStats
-from pdserve.api.routes.base import RouteHandler
+from pdserve.api.routes.base import MakeHandler, RouteHandler
 from pdserve.api.routes.response import GenerateResponse, PrecopiedRequests, maybe_in_thread, refusal
 from pdserve.api.state import ServerState
 from pdserve.errors import Failure, RequestError
 from pdserve.ipc.messages import Reject
 from pdserve.ipc.request import Room
+from router.protocol.apis import api_of
 
 INLINE_BYTES = 1 << 16  # a larger body is parsed on a thread
 INLINE_OBJECTS = 64  # and so is one with more objects, since a chat template takes its time for each message
@@ -34,7 +35,7 @@ class GenerateEndpoint:
         self._state = state
         self._precopied: PrecopiedRequests = {}
 
-    async def handle(self, request: Request, handler_type: type[RouteHandler]) -> Response:
+    async def handle(self, request: Request, make_handler: MakeHandler) -> Response:
         """Admits a request, or refuses it. Generating starts when the server runs the response that this returns."""
         state = self._state
         state.require_loaded()
@@ -45,12 +46,12 @@ class GenerateEndpoint:
 
         parser = _RequestParser(state, headers, resumed, body)
         try:
-            handler, choices = await parser.run(handler_type, self._precopied)
+            handler, choices = await parser.run(make_handler, self._precopied)
         except RequestError as error:
             parser.reject_other_leg(error.failure)
             stats.set_outcome(error.failure)
             stats.record()
-            response = refusal(error.failure, parser.common, headers)
+            response = refusal(api_of(request.scope["path"]), error.failure, parser.common, headers)
             response.headers.update(stats.response_headers())
             return response
         stats.on_admitted(choices)
@@ -70,16 +71,14 @@ class _RequestParser:
         self.common = CommonFields()
         self._num_prompts = 1
 
-    async def run(
-        self, handler_type: type[RouteHandler], precopied: PrecopiedRequests
-    ) -> tuple[RouteHandler, list[Choice]]:
+    async def run(self, make_handler: MakeHandler, precopied: PrecopiedRequests) -> tuple[RouteHandler, list[Choice]]:
         """Parses, tokenizes and validates the request. Raises RequestError to refuse it."""
         processor = self._processor
         body = self._body
         ticket = self._resumed.migration_ticket
         if ticket is None or ticket.migration_id not in precopied:
             is_large = len(body) > INLINE_BYTES or body.count(b"{") > INLINE_OBJECTS
-            handler, inputs = await maybe_in_thread(is_large, partial(self._parse, handler_type))
+            handler, inputs = await maybe_in_thread(is_large, partial(self._parse, make_handler))
             self._num_prompts = len(inputs)
             self._require_queue_space()
             prompts = await processor.process(inputs, self.common, parse_bootstrap(body), self._headers)
@@ -115,11 +114,11 @@ class _RequestParser:
         if self._engine.info.can_migrate and source is not None and room_numbers:
             self._engine.send(Reject(Room(source.server, room_numbers[0]), failure))  # one failure ends them all
 
-    def _parse(self, handler_type: type[RouteHandler]) -> tuple[RouteHandler, list[GenerateInput]]:
+    def _parse(self, make_handler: MakeHandler) -> tuple[RouteHandler, list[GenerateInput]]:
         check_json_size(self._body, self._engine.info.context_length)
         self.common = parse(self._body, CommonFields)
         refuse_unsupported(self.common)
-        handler = handler_type(self._processor, self.common, self._headers, self._resumed.first_prompt)
+        handler = make_handler(self._processor, self.common, self._headers, self._resumed.first_prompt)
         return handler, handler.parse_body(self._body)
 
     def _require_queue_space(self) -> None:
@@ -145,8 +144,8 @@ async def _split_resume_log(raw: bytearray, headers: RouterHeaders) -> tuple[Res
 
 
 async def _skip_sent_event(handler: RouteHandler, choices: list[Choice], choice: Choice) -> None:
-    """Builds the event of a choice's replayed tokens, and drops it: the client has had it, but the handler has not."""
+    """Builds and drops the events of a choice's replayed tokens: the client has had them, but the handler has not."""
     if handler.common.stream:
         num_logprobs = (len(choice.tokens) - choice.num_sent_tokens) * choice.prompt.request.params.logprobs_per_token
-        await maybe_in_thread(num_logprobs > INLINE_REPLAYED_LOGPROBS, partial(handler.stream_event, choice, choices))
+        await maybe_in_thread(num_logprobs > INLINE_REPLAYED_LOGPROBS, partial(handler.stream_events, choice, choices))
         choice.mark_sent()

@@ -64,11 +64,11 @@ class GenerateHandler(RouteHandler):
             return (self._result(choice, router_merges=False) for choice in choices)
         return self._result(choices[0], router_merges=not self.headers.is_our_balancer)
 
-    def stream_event(self, choice: Choice, choices: list[Choice]) -> Any:
+    def stream_events(self, choice: Choice, choices: list[Choice]) -> list[Any]:
         result = self._result(choice, router_merges=False)
         if self._is_batch or len(choices) > 1:
             result["index"] = choice.index
-        return result
+        return [result]
 
     def repeated_bytes(self, choice: Choice) -> int:
         return self._outputs[choice.index].num_bytes if choice.index in self._outputs else 0

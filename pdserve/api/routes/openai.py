@@ -1,15 +1,12 @@
-"""What `/v1/completions` and `/v1/chat/completions` share: the model's defaults, a response's envelope, and usage."""
+"""What `/v1/completions` and `/v1/chat/completions` share: a response's envelope, and usage."""
 
-import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from pdserve.api.input.bodies import OpenAIBody, SamplingDefaults, StreamOptions
-from pdserve.api.input.parsing import refuse_unsupported
+from pdserve.api.input.bodies import OpenAIBody, StreamOptions
 from pdserve.api.output.choice import Choice
 from pdserve.api.routes.base import RouteHandler
-from pdserve.errors import RequestError
 
 
 class OpenAIHandler(RouteHandler):
@@ -20,21 +17,10 @@ class OpenAIHandler(RouteHandler):
     event_object: str  # and of a streamed event
 
     def _accept(self, body: OpenAIBody) -> None:
-        """Checks the fields that both routes have, fills in the model's sampling defaults, and names the response."""
-        refuse_unsupported(body)
-        if body.best_of not in (None, 1, body.n):
-            raise RequestError("best_of is not supported, unless it is 1 or n")
-        if (body.model or "").startswith(f"{self.model.name}:"):
-            raise RequestError(f"the model {body.model} names a LoRA adapter, and LoRA is not supported")
-        for name in SamplingDefaults.__struct_fields__:
-            if getattr(body, name) is None:
-                setattr(body, name, getattr(self.model.defaults, name))
+        """Takes the fields that both routes have, and names the response."""
+        self._check_and_fill_in(body)
         self._stream_options = body.stream_options or StreamOptions()
-
-        # The prompts get the response's id as their rid, so that /abort_request finds them by it.
-        rid = self.common.rid or (self.resumed.rid if self.resumed else self.id_prefix + uuid.uuid4().hex)
-        self.common.rid = rid
-        response_id = rid if isinstance(rid, str) else rid[0]
+        response_id = self._name_response(self.id_prefix)
         self._envelope = {"id": response_id, "created": self.created, "model": self.model.name}
 
     @abstractmethod
@@ -50,7 +36,7 @@ class OpenAIHandler(RouteHandler):
             "timings": choices[0].prompt.timings() | self._speculation_fields(choices),
         }
 
-    def stream_event(self, choice: Choice, choices: list[Choice]) -> Any:
+    def stream_events(self, choice: Choice, choices: list[Choice]) -> list[Any]:
         event = {**self._envelope, "object": self.event_object, "choices": [self._choice_entry(choice)]}
         if self._stream_options.continuous_usage_stats:
             event["usage"] = _usage([choice])
@@ -58,7 +44,7 @@ class OpenAIHandler(RouteHandler):
             event["usage"] = None
         if choice.finish_reason:
             event["timings"] = choice.prompt.timings() | self._speculation_fields([choice])
-        return event
+        return [event]
 
     def closing_events(self, choices: list[Choice]) -> Iterable[Any]:
         if self._stream_options.include_usage:

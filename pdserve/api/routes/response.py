@@ -14,7 +14,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from pdserve.api.error_responses import error_body, error_events, error_response, error_stream_response
+from pdserve.api.error_responses import error_body, error_response, error_stream_response
 from pdserve.api.failover.migration import OutgoingMigration, receive_precopy, should_migrate
 from pdserve.api.failover.resume_log import ClosingEventsSent, MigrationTicket, ResumeLogWriter, ResumeState
 from pdserve.api.input.bodies import CommonFields
@@ -23,11 +23,13 @@ from pdserve.api.output.choice import Choice
 from pdserve.api.output.collector import OutputCollector
 from pdserve.api.output.request_stats import RequestStats
 from pdserve.api.routes.base import RouteHandler
+from pdserve.api.routes.event_writer import EventWriter
 from pdserve.api.state import ServerState
 from pdserve.errors import Failure, RequestError
 from pdserve.ipc.request import MigrationEvent
 from pdserve.sampling.params import PACKED_LOGPROB
 from router.protocol import stream
+from router.protocol.apis import Api
 
 INLINE_LOGPROBS = 1000  # more are encoded on a thread
 MANY_LOGPROBS = 50_000  # more are encoded on one thread that such responses take turns on
@@ -74,6 +76,7 @@ class GenerateResponse(Response):
         self._precopied = precopied
         self._is_streamed = bool(handler.common.stream) and self._router_headers.reads_response
         self._has_sent_status = False
+        self._writer = EventWriter(handler.api, handler.headers)
 
         # A whole response has one choice's logprobs as JSON at a time. A stream keeps them only if it repeats them.
         json_share = 1 / len(choices)
@@ -153,12 +156,13 @@ class GenerateResponse(Response):
     async def _fail(self, failure: Failure) -> Response | None:
         """Reports a failure: with its status if none has been sent, or else as the stream's last event."""
         self._stats.set_outcome(failure)
+        api = self._handler.api
         if not self._has_sent_status:
-            return refusal(failure, self._handler.common, self._router_headers)
+            return refusal(api, failure, self._handler.common, self._router_headers)
         if self._router_headers.keeps_resume_log:
-            await self._write(stream.fail_event(failure.status, error_body(failure)), more=False)
+            await self._write(stream.fail_event(failure.status, error_body(api, failure)), more=False)
         else:
-            await self._write(error_events(failure), more=False)
+            await self._write(api.error_events(error_body(api, failure), self._writer.num_events), more=False)
         return None
 
     # Streamed responses
@@ -179,19 +183,19 @@ class GenerateResponse(Response):
         return len(choice.tokens) - choice.num_sent_tokens >= interval
 
     def _event(self, choice: Choice) -> bytes:
-        """The event with all that is unsent of a choice, after the resume log's lines for it."""
+        """The events with all that is unsent of a choice, after the resume log's lines for that."""
         log_lines = self._log.new_lines(choice) if self._router_headers.keeps_resume_log else b""
-        event = _data_event(self._handler.stream_event(choice, self._choices), log_lines)
+        events = self._writer.events(self._handler.stream_events(choice, self._choices))
         choice.mark_sent()
-        return event
+        return log_lines + events
 
     async def _end_stream(self) -> None:
+        held_back = self._unsent_output() if self._collector.migrating_in else b""
         closing_events = []
         if not self._resumed.closing_events_sent:
-            closing_events = [_data_event(value) for value in self._handler.closing_events(self._choices)]
+            closing_events = list(self._handler.closing_events(self._choices))
         log_line = ClosingEventsSent().line() if closing_events and self._router_headers.keeps_resume_log else b""
-        held_back = self._unsent_output() if self._collector.migrating_in else b""
-        await self._write(b"".join([held_back, log_line, *closing_events, stream.DONE]), more=False)
+        await self._write(held_back + log_line + self._writer.last_events(closing_events), more=False)
 
     # Whole responses
 
@@ -281,12 +285,12 @@ class GenerateResponse(Response):
             await self._send({"type": "http.response.body", "body": data[start:end], "more_body": more_body})
 
 
-def refusal(failure: Failure, common: CommonFields, headers: RouterHeaders) -> Response:
+def refusal(api: Api, failure: Failure, common: CommonFields, headers: RouterHeaders) -> Response:
     """The response to a generation request that fails before it has been sent a status."""
     # SGLang's mini-lb relays a stream under a 200 of its own, and its clients see nothing that is not an event.
     if common.stream and headers.role_in_request != "colocated" and not headers.is_our_balancer:
-        return error_stream_response(failure)
-    return error_response(failure)
+        return error_stream_response(api, failure)
+    return error_response(api, failure)
 
 
 async def maybe_in_thread(is_large: bool, work: Callable[[], Result]) -> Result:
@@ -307,10 +311,6 @@ def _num_unsent_logprobs(choice: Choice) -> int:
     if not choice.num_sent_tokens:
         count += len(choice.prompt.prefill_stats.prompt_logprobs) // PACKED_LOGPROB.size
     return count
-
-
-def _data_event(value: Any, log_lines: bytes = b"") -> bytes:
-    return b"%bdata: %b\n\n" % (log_lines, msgspec.json.encode(value))
 
 
 def json_parts(value: Any) -> Iterator[bytes]:

@@ -28,7 +28,7 @@ async def test_with_a_key_only_health_and_metrics_are_open():
                 assert path in OPEN_ROUTES or response.headers["www-authenticate"] == "Bearer"
         for wrong in ("sesame", "Bearer sesam", "Bearer sesame1", "Basic sesame", "Bearer sésame", ""):
             status, content = await rig.call("POST", "/generate", json={}, headers={"authorization": wrong})
-            assert (status, content["error"]["code"]) == (401, 401)
+            assert (status, content["code"], content["error"]["code"]) == (401, 401, "401")
         assert {leg.path for leg in rig.seen} == {"/health_generate"}
         assert (await rig.post(headers={"authorization": "bearer sesame"}))[0] == 200
     assert {leg.headers["authorization"] for leg in rig.seen} == {"Bearer sesame"}

@@ -8,6 +8,7 @@ from router.app import serve
 from router.guards.access import CLUSTER_ROUTES, KeyRules
 from router.guards.origins import OriginRules, parse_host, parse_origin
 from router.guards.refusal import RefusedError
+from router.protocol.apis import PROMPT_ROUTES
 from router.settings import RouterSettings
 from tests.router.scripted import balancer, counted, counting, fail, say, succeed, synchronous
 
@@ -109,7 +110,7 @@ def test_beyond_loopback_the_api_key_admits_to_prompts_and_never_to_the_cluster(
 
 @synchronous
 async def test_a_named_origin_reaches_only_the_routes_that_generate_and_no_other_reaches_any():
-    script = dict.fromkeys(("/generate", "/v1/completions", "/v1/chat/completions"), succeed)
+    script = dict.fromkeys(PROMPT_ROUTES, say({"id": "*", "output": []}))
     script["/v1/models"] = say({"data": [{"id": "m"}]})
     async with balancer([script], [script], cors_allowed_origins=(FRIEND,)) as rig:
         admitted = set()
@@ -119,9 +120,10 @@ async def test_a_named_origin_reaches_only_the_routes_that_generate_and_no_other
                     assert (response.status, response.headers.get("access-control-allow-origin")) == (403, None)
             async with rig.open(method, path, json={}, headers={"origin": FRIEND}) as response:
                 if response.status != 403:
-                    assert (response.status, response.headers["access-control-allow-origin"]) == (200, FRIEND)
+                    status = 404 if (method, path) == ("POST", "/v1/responses/*") else 200
+                    assert (response.status, response.headers["access-control-allow-origin"]) == (status, FRIEND)
                     admitted.add(path)
-    assert admitted == {*script, "/v1/models/*"}
+    assert admitted == {*script, "/v1/models/*", "/v1/responses/*"}
 
 
 @synchronous
