@@ -23,7 +23,7 @@ FORMAT_NAMES = (
 )
 """Its other values, which are SGLang's names for the format that a checkpoint already has."""
 
-SPECULATIVE_ALGORITHMS = ("none", "NGRAM", "STANDALONE", "EAGLE3", "NEXTN")
+SPECULATIVE_ALGORITHMS = ("auto", "none", "NGRAM", "STANDALONE", "EAGLE3", "NEXTN")
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -144,7 +144,7 @@ class WorkerConfig:
         "none",
         SPECULATIVE_ALGORITHMS,
         "where draft tokens come from: earlier text, a smaller model, an EAGLE-3 head, or the checkpoint's own "
-        "multi-token prediction layers",
+        "multi-token prediction layers; auto is NGRAM for a dense transformer on a CPU, and else none",
     )
     speculative_draft_model_path: str | None = flag(None, "text", "a hub name or folder with the draft model or head")
     speculative_draft_model_revision: str | None = flag(None, "text", "its hub branch, tag or commit")

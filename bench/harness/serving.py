@@ -20,10 +20,18 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def without_drafts(command: str, *words: str) -> list[str]:
+    """A command line on which workers do not speculate, unless `words` say so.
+
+    A benchmark's answers are forced to a length, and so run into loops that NGRAM predicts. That would flatter us.
+    """
+    return [command, *words] if command == "lb" else [command, "--speculative-algorithm=none", *words]
+
+
 @contextlib.contextmanager
 def serving(*words: str) -> Iterator[str]:
     port = free_port()
-    with subprocess.Popen([sys.executable, "-m", "pdserve", *words, f"--port={port}"]) as server:
+    with subprocess.Popen([sys.executable, "-m", "pdserve", *without_drafts(*words), f"--port={port}"]) as server:
         try:
             while server.poll() is None:
                 with contextlib.suppress(OSError):

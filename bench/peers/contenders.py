@@ -17,7 +17,7 @@ from typing import NamedTuple
 import psutil
 import uvloop
 
-from bench.harness.serving import SMOL, direct, free_port
+from bench.harness.serving import SMOL, direct, free_port, without_drafts
 from bench.peers import vllm_cpu
 from bench.peers.llama_cpp import QUANTIZED_PEERS, LlamaCpp
 from pdserve.loadgen.client import BenchClient, BenchTarget
@@ -63,9 +63,10 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def pdserve(model: Path, command: str, *words: str, cpus: str | None = None) -> ServerSpec:
-    """`pdserve COMMAND` with default flags, unless `words` give others."""
+    """`pdserve COMMAND` with default flags and no drafts, unless `words` give others."""
     pinned = ["taskset", "--cpu-list", cpus] if cpus else []
-    start = [*pinned, sys.executable, "-m", "pdserve", command, f"--model={model}", f"--served-model-name={NAME}"]
+    start = [*pinned, sys.executable, "-m", "pdserve", *without_drafts(command)]
+    start += [f"--model={model}", f"--served-model-name={NAME}"]
     if command == "up":
         # Servers are suspended between their turns. After that, the balancer might let one worker do both roles.
         start.append("--strict-roles")

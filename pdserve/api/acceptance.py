@@ -47,19 +47,19 @@ class Acceptance:
     from a resume log counts as a step without drafts, since the log is the same with and without speculation.
     """
 
-    __slots__ = ("_num_accepted_in_step", "num_awaited_tokens", "num_drafts", "steps_by_accepted")
+    __slots__ = ("_num_accepted_in_step", "_num_awaited_tokens", "num_drafts", "steps_by_accepted")
 
     def __init__(self) -> None:
         self.num_drafts = 0
         self.steps_by_accepted = [0]  # the number of steps that accepted no draft, one draft, and so on
-        self.num_awaited_tokens = 0  # that the latest step has given, and the choice has yet to take
+        self._num_awaited_tokens = 0  # that the latest step has given, and the choice has yet to take
         self._num_accepted_in_step = 0
 
     def add_token(self, verification: Verification | None) -> None:
         """Counts the choice's next token. The first of a step that verified drafts comes with its `verification`."""
         steps = self.steps_by_accepted
-        if self.num_awaited_tokens:
-            self.num_awaited_tokens -= 1
+        if self._num_awaited_tokens:
+            self._num_awaited_tokens -= 1
             steps[self._num_accepted_in_step] -= 1
             self._num_accepted_in_step += 1
             if self._num_accepted_in_step == len(steps):
@@ -69,7 +69,7 @@ class Acceptance:
         steps[0] += 1
         if verification is not None:
             self.num_drafts += verification.num_drafts
-            self.num_awaited_tokens = verification.num_accepted
+            self._num_awaited_tokens = verification.num_accepted
             self._num_accepted_in_step = 0
 
 

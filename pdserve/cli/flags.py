@@ -129,7 +129,7 @@ def in_scopes(*scopes: str) -> list[str]:
 
 def add(parser: ArgumentContainer, names: Collection[str], fields: Fields = FIELDS, /, **defaults: object) -> None:
     """Adds a flag for each of the named fields. `defaults` replace theirs."""
-    defaults = {"device": "auto"} | defaults
+    defaults = {"device": "auto", "speculative_algorithm": "auto"} | defaults
     for name in names:
         field = fields[name]
         parser.add_argument(flag_name(name), **_argparse_options(field, defaults.get(name, field.default)))

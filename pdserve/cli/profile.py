@@ -46,7 +46,11 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", nargs="+", type=flags.PARSERS["url"], metavar="URL", help=text)
     text = f"measure nothing, and estimate for {', '.join(GPUS)}, or TFLOPS,GB,MEMORY_GB/S,PEER_GB/S[,FP8_TFLOPS]"
     parser.add_argument("--gpu", type=_gpu, metavar="NAME", help=text)
-    flags.add(parser.add_argument_group("the workers"), [*MODEL_FLAGS, *STARTUP_FLAGS, *LINK_FLAGS])
+    flags.add(
+        parser.add_argument_group("the workers"),
+        [*MODEL_FLAGS, *STARTUP_FLAGS, *LINK_FLAGS],
+        speculative_algorithm="none",
+    )
     parser.set_defaults(run=run, disable_adaptive_speculation=False)
 
 

@@ -35,7 +35,7 @@ class ProfiledWorkers:
         pass_keys(keys, config.api_key)
         self._flags = flags | {"device": config.device, "api_key": None, "cluster_key_file": None, "log_level": "error"}
         # A drafter is timed on random text, where it would soon stop drafting.
-        self._flags["disable_adaptive_speculation"] = config.speculative_algorithm not in ("none", "NGRAM")
+        self._flags["disable_adaptive_speculation"] = config.speculative_algorithm not in ("auto", "none", "NGRAM")
 
     async def start_each(self) -> AsyncGenerator[str, None]:
         """Yields each worker's URL. It runs until the next is asked for. A size that fails to start is left out."""

@@ -29,7 +29,7 @@ def check(arguments: argparse.Namespace, given: Collection[str], unused: Sequenc
 
     `given` are the flags of the command line. Those that have no effect get their defaults in `arguments`.
     """
-    if arguments.speculative_algorithm == "none":
+    if arguments.speculative_algorithm in ("auto", "none"):
         return [*unused, *_drop_dependent_flags(arguments, given)]
     _check_draft_model(arguments)
     if arguments.speculative_num_draft_tokens == 1:
@@ -57,7 +57,7 @@ def _drop_dependent_flags(arguments: argparse.Namespace, given: Collection[str])
     """An explicit `none` turns off a script's other flags. Without it, the algorithm has been forgotten."""
     names = [name for name in DEPENDENT_FIELDS if vars(arguments)[name]]
     dropped = list(map(flag_name, names))
-    if dropped and "--speculative-algorithm" not in given:
+    if dropped and ("--speculative-algorithm" not in given or arguments.speculative_algorithm == "auto"):
         raise UsageError(f"{dropped[0]} needs a --speculative-algorithm: NGRAM, STANDALONE, EAGLE3 or NEXTN")
     for name in names:
         vars(arguments)[name] = flags.FIELDS[name].default

@@ -14,7 +14,7 @@ from pdserve.models.loading.digest import weights_digest
 from pdserve.runner.commands import InitCache, ShardInfo
 from pdserve.sampling.params import MAX_PROMPT_LOGPROB_ROWS
 from pdserve.scheduler.cache_manager import max_window_pages
-from pdserve.scheduler.speculation.settings import SpeculationSettings, max_drafter_tokens
+from pdserve.scheduler.speculation.settings import AUTOMATIC_NGRAM, SpeculationSettings, max_drafter_tokens
 from pdserve.state.layout import TARGET_CACHE_GROUPS, CacheGroup, DraftLayout, StateLayout, components_of, pages_for
 from pdserve.system.machine import format_bytes
 from pdserve.system.topology import Topology
@@ -41,12 +41,7 @@ class EngineSizing:
     overlap: bool  # a step is scheduled while the one before it runs
     use_cuda_graphs: bool
     hardware_info: HardwareInfo
-    drafter_context: int | None = None  # of a smaller model that drafts
-
-    @property
-    def speculation(self) -> SpeculationSettings | None:
-        settings = SpeculationSettings.from_config(self.config)
-        return None if settings is None else replace(settings, drafter_context=self.drafter_context)
+    speculation: SpeculationSettings | None = None
 
     @property
     def init_cache_command(self) -> InitCache:
@@ -105,7 +100,8 @@ def size_engine(config: WorkerConfig, shards: list[ShardInfo]) -> EngineSizing:
     max_request_tokens = longest_request(layout, context, tokens_in_flight)
 
     _log_sizes(config, topology, first, layout, context)
-    _log_speculation(config)
+    speculation = _choose_speculation(config, shards)
+    _log_speculation(config, speculation)
     if max_request_tokens < context:
         log.warning("the pool is smaller than the context, so a request can have at most %d tokens", max_request_tokens)
     return EngineSizing(
@@ -120,8 +116,18 @@ def size_engine(config: WorkerConfig, shards: list[ShardInfo]) -> EngineSizing:
         overlap=overlap,
         use_cuda_graphs=use_cuda_graphs,
         hardware_info=HardwareInfo(first.hardware, first.threads, sum(shard.weight_bytes for shard in shards), layout),
-        drafter_context=drafters[0].max_positions if drafters else None,
+        speculation=speculation,
     )
+
+
+def _choose_speculation(config: WorkerConfig, shards: list[ShardInfo]) -> SpeculationSettings | None:
+    """The flags' settings. `auto` drafts by NGRAM only where that has been measured to cost nothing."""
+    if config.speculative_algorithm == "auto":
+        is_measured = len(shards) == 1 and shards[0].kernels.startswith("cpu") and shards[0].is_dense_transformer
+        return AUTOMATIC_NGRAM if is_measured else None
+    settings = SpeculationSettings.from_config(config)
+    drafter = next((shard.drafter for shard in shards if shard.drafter is not None), None)
+    return replace(settings, drafter_context=drafter.max_positions) if settings and drafter else settings
 
 
 def context_length(config: WorkerConfig, max_positions: int) -> int:
@@ -278,8 +284,7 @@ def _log_sizes(config: WorkerConfig, topology: Topology, shard: ShardInfo, layou
     )
 
 
-def _log_speculation(config: WorkerConfig) -> None:
-    settings = SpeculationSettings.from_config(config)
+def _log_speculation(config: WorkerConfig, settings: SpeculationSettings | None) -> None:
     if settings is None:
         return
     source = "earlier text"

@@ -60,6 +60,7 @@ class ShardInfo(RankMessage, frozen=True):
     hardware: str = ""
     quantization: str | None = None  # of its weights: the method of --quantization, or the checkpoint's format
     drafter: DrafterInfo | None = None  # on the last pipeline stage
+    is_dense_transformer: bool = False  # a model of our own, with no experts and no recurrent state
 
 
 class InitCache(RankMessage, frozen=True):

@@ -10,6 +10,8 @@ import torch
 from pdserve.config import WorkerConfig
 from pdserve.errors import StartupError, one_line
 from pdserve.ipc.messages import DraftFiles
+from pdserve.layers.model import Model, find_parts
+from pdserve.layers.moe import MoE
 from pdserve.models.loader import LoadedModel, load_model
 from pdserve.parallel import distributed
 from pdserve.parallel.parallel_state import ParallelState
@@ -97,8 +99,15 @@ def load_shard(
             hardware=hardware,
             quantization=model.quantization,
             drafter=None if drafter is None else drafter.info,
+            is_dense_transformer=_is_dense_transformer(decoder),
         ),
     )
+
+
+def _is_dense_transformer(decoder: Model) -> bool:
+    if not decoder.uses_only_kernels or any(spec.recurrent for spec, _ in decoder.state_specs()):
+        return False
+    return not any(find_parts(decoder.weights.layers, MoE))
 
 
 def _compute_threads(config: WorkerConfig, ranks_per_node: int) -> int:

@@ -59,7 +59,7 @@ def test_answers_say_how_many_drafts_were_accepted(cluster):
     expected |= {"spec_correct_drafts_histogram": [1, 0, 0, 0, 8]}
     with cluster.lb.stream("/generate", REPETITIVE | {"stream": True}) as response:
         *stream, _ = events(response)
-    assert [len(event["output_ids"]) for event in stream] == list(range(1, 42, 5)), "an event for each step"
+    assert [len(event["output_ids"]) for event in stream] == list(range(1, 42)), "an event for each token"
     assert expected.items() <= stream[-1]["meta_info"].items()
     completion = {"prompt": "a" * 20, "max_tokens": 41, "temperature": 0} | ONLY_A
     assert expected.items() <= cluster.lb.post("/v1/completions", completion).json()["timings"].items()
@@ -111,3 +111,8 @@ def test_up_gives_sglangs_flags_to_the_workers_of_both_roles(servers, tiny):
     assert up.generate(body("hi", 9))["meta_info"]["spec_correct_drafts_histogram"] == [1, 0, 0, 2]
     assert up.log.count("speculative decoding by STANDALONE: a chain of up to 3 drafts") == 2
     assert up.log.count("have no effect") == up.log.count("is drafted, and no tree") == 1
+
+
+def test_default_flags_draft_from_a_requests_own_text(colocated):
+    assert colocated.get("/server_info").json()["speculative_algorithm"] == "NGRAM"
+    assert colocated.generate(REPETITIVE)["meta_info"]["spec_accept_length"] > 1

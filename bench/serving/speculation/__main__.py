@@ -62,10 +62,11 @@ def server_specs(arguments: argparse.Namespace, model: Path, draft: Path) -> dic
     quantization = arguments.draft_quantization
     standalone = [f"--speculative-draft-model-path={draft}"]
     standalone += [f"--speculative-draft-model-quantization={quantization}"] if quantization else []
+    narrow = [f"--quantization={arguments.quantization}"] if arguments.quantization else []
     specs = {}
     for proposer, words in {PLAIN: [], "NGRAM": [], "STANDALONE": standalone}.items():
         algorithm = f"--speculative-algorithm={proposer}"
-        specs[OURS, proposer] = contenders.pdserve(model, arguments.command, algorithm, *words)
+        specs[OURS, proposer] = contenders.pdserve(model, arguments.command, algorithm, *narrow, *words)
     if not arguments.llama:
         return specs
 
@@ -154,6 +155,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default=TARGET_MODEL)
     add("--draft-model", default=SMOL)
+    add("--quantization", choices=QUANTIZED_PEERS, help="of our target model, with --no-llama")
     add("--draft-quantization", choices=QUANTIZED_PEERS, help="of the draft model, on both servers")
     add("--command", choices=("up", "serve"), default="up")
     add("--rounds", type=int, default=1)
@@ -161,7 +163,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--proposers", nargs="+", choices=("NGRAM", "STANDALONE"), default=["NGRAM", "STANDALONE"])
     add("--llama", action=argparse.BooleanOptionalAction, default=True, help="measure llama.cpp too")
     add("--peers", type=Path, default=Path("build"), help="where llama.cpp is built, if absent")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.quantization and arguments.llama:
+        parser.error("--quantization needs --no-llama, since llama.cpp would run the model in 16 bits")
+    return arguments
 
 
 def main() -> None:

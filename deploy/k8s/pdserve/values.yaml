@@ -16,7 +16,7 @@ model:
     sizeLimit: "" # of that default
 
 speculative: # speculative decoding, on the workers of both roles
-  algorithm: "" # NGRAM, STANDALONE, EAGLE3, NEXTN or none. Default: the workers' own.
+  algorithm: "" # NGRAM, STANDALONE, EAGLE3, NEXTN or none. Default: the workers' auto.
   numSteps: 0 # the most drafts in a chain. With 0, the algorithm's default.
   draftModel: # for STANDALONE and EAGLE3. Downloads go to `model.cache`.
     name: "" # on the hub, or with `claim` a folder in that volume ("." for its root)

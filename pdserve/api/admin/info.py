@@ -90,6 +90,7 @@ def _server_info(state: ServerState) -> dict[str, Any]:
     config = dataclasses.replace(state.config, role=state.engine.role)
     flags = {field.name: vars(config)[field.name] for field in dataclasses.fields(config) if field.name not in SECRETS}
     max_drafts = engine_info.max_drafts
+    algorithm = "NGRAM" if config.speculative_algorithm == "auto" else config.speculative_algorithm
     internal_states = [
         {
             "last_gen_throughput": throughput,
@@ -112,7 +113,7 @@ def _server_info(state: ServerState) -> dict[str, Any]:
         "max_running_requests": engine_info.max_running * attention_replicas(config),
         "tool_call_parser": output_format.tool_format,
         "reasoning_parser": output_format.reasoning_format if output_format.separates_reasoning else None,
-        "speculative_algorithm": config.speculative_algorithm if max_drafts else None,
+        "speculative_algorithm": algorithm if max_drafts else None,
         "speculative_num_steps": max_drafts or None,
         "speculative_num_draft_tokens": max_drafts + 1 if max_drafts else None,
         **msgspec.to_builtins(engine_info.hardware_info),

@@ -37,6 +37,7 @@ class RouteHandler(ABC):
         self.config = processor.config
         self.model = processor.model
         self.tokenizer = processor.tokenizer
+        self._speculates = processor.engine.info.max_drafts > 0
         self.common = common
         self.headers = headers
         self.resumed = resumed
@@ -84,7 +85,7 @@ class RouteHandler(ABC):
 
     def _speculation_fields(self, choices: list[Choice]) -> dict[str, Any]:
         """What came of these choices' draft tokens. A worker that does not speculate says nothing."""
-        if self.config.speculative_algorithm == "none":
+        if not self._speculates:
             return {}
         return acceptance_fields(choice.acceptance for choice in choices)
 

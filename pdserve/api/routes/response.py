@@ -171,8 +171,6 @@ class GenerateResponse(Response):
         """Whether to send a choice's unsent tokens now, or to gather more of them into one event."""
         if choice.finish_reason is not None or not choice.num_sent_tokens:
             return True
-        if choice.acceptance.num_awaited_tokens:  # the tokens of one step arrive together, and share an event
-            return False
         interval = choice.prompt.input.sampling.stream_interval or self._state.config.stream_interval
         if self._collector.queue.qsize() > BACKLOG_STEPS * len(self._choices):
             interval = max(interval, BACKLOG_STEPS)

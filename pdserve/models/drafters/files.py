@@ -17,7 +17,7 @@ FLAG = "--speculative-draft-model-path"
 def locate_draft_files(config: WorkerConfig, target_config: dict[str, Any]) -> DraftFiles | None:
     """Where the drafter is, or None if no model proposes this worker's drafts."""
     algorithm = config.speculative_algorithm
-    if algorithm in ("none", "NGRAM"):
+    if algorithm in ("auto", "none", "NGRAM"):
         return None
     name = config.speculative_draft_model_path
     if name is None:

@@ -140,7 +140,8 @@ class NgramProposer(Proposer):
             sequence.draft_token_ids = list(map(ord, state.continuation(state.match, num_drafts)))
 
     def on_finished(self, sequence: Sequence) -> None:
-        if self._texts.pop(sequence, None) is not None:
+        is_shared = bool(sequence.request.cache_salt) or self.settings.shares_unsalted_answers
+        if self._texts.pop(sequence, None) is not None and is_shared:
             first = max(0, len(sequence.request.prompt) - ANSWER_KEY_TOKENS)  # so that its very start can be found
             self._answers.add(sequence.request.cache_salt, _as_text(sequence.token_ids[first:]))
 

@@ -21,12 +21,13 @@ class SpeculationSettings:
     adaptive: bool = True  # otherwise every draft is as long as it can be, whether or not that pays
     stops_early: bool = False  # the drafter stops by itself once it is unsure, for which the host must see each draft
     drafter_context: int | None = None  # the positions that a smaller model can compute. It drafts nothing beyond.
+    shares_unsalted_answers: bool = True  # NGRAM drafts from the answers to other requests that have no cache salt
 
     @classmethod
     def from_config(cls, config: WorkerConfig) -> "SpeculationSettings | None":
-        """None if the worker does not speculate."""
+        """None if the worker does not speculate, or if that depends on the model, as with `auto`."""
         algorithm = config.speculative_algorithm
-        if algorithm == "none":
+        if algorithm in ("auto", "none"):
             return None
         # --speculative-num-draft-tokens counts the token before the drafts too.
         limits = [config.speculative_num_steps]
@@ -49,6 +50,10 @@ class SpeculationSettings:
     def max_drafts_per_step(self, max_running: int) -> int:
         """The most drafts that one step verifies, of all its sequences. Each takes a row of logits."""
         return min(self.max_drafts * max_running, max(4 * MAX_DRAFTS, DRAFTS_PER_RUNNING_SEQUENCE * max_running))
+
+
+AUTOMATIC_NGRAM = SpeculationSettings("NGRAM", MAX_DRAFTS, shares_unsalted_answers=False)
+"""What `auto` turns on. Acceptance confirms a guess at another's answer token by token, so sharing takes a salt."""
 
 
 def max_drafter_tokens(chunk_size: int, max_running: int) -> int:

@@ -7,6 +7,8 @@ from pdserve.errors import StartupError
 from pdserve.runner.commands import ShardInfo
 from pdserve.state.layout import CacheGroup, StateSpec
 from tests.support.engine import load
+from tests.support.families import CASES
+from tests.support.models import save_tiny
 
 
 @pytest.mark.parametrize(
@@ -49,3 +51,19 @@ def test_ranks_of_a_layer_must_be_alike(change, cause):
     )
     with pytest.raises(StartupError, match=cause):
         size_engine(WorkerConfig("colocated", "", tp_size=2), [first, msgspec.structs.replace(first, **change)])
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "drafts"),
+    [
+        ("llama", {}, True),
+        ("llama", {"attention_backend": "reference"}, False),
+        ("llama", {"model_impl": "transformers"}, False),
+        ("qwen3_moe", {}, False),
+        ("falcon_h1", {}, False),
+    ],
+)
+def test_auto_drafts_only_where_that_was_measured_to_cost_nothing(tmp_path, family, flags, drafts):
+    family, changes = CASES[family]
+    engine = load(save_tiny(tmp_path, family, **changes), speculative_algorithm="auto", max_total_tokens=256, **flags)
+    assert (engine.sizing.speculation is not None) == drafts

@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from pdserve.sampling.params import SamplingParams
 from pdserve.scheduler import Sequence
 from pdserve.scheduler.speculation import ngram
 from pdserve.scheduler.speculation.ngram import MAX_MATCH, MIN_MATCH, NgramProposer
-from pdserve.scheduler.speculation.settings import SpeculationSettings
+from pdserve.scheduler.speculation.settings import AUTOMATIC_NGRAM, SpeculationSettings
 
 NUM_DRAFTS = 5
 ANSWER = list(range(100, 130))
@@ -36,6 +37,13 @@ def give_answer(proposer, prompt, answer, salt=b""):
     sequence = sequence_of(prompt, salt)
     drafts_after(proposer, sequence, *answer)
     proposer.on_finished(sequence)
+
+
+@pytest.mark.parametrize("salt", [b"", b"team"])
+def test_by_default_only_requests_with_a_salt_share_their_answers(salt):
+    proposer = NgramProposer(replace(AUTOMATIC_NGRAM, adaptive=False))
+    give_answer(proposer, [1, 2, 3], ANSWER, salt)
+    assert bool(drafts_after(proposer, sequence_of([7], salt), *ANSWER[:4])) == bool(salt)
 
 
 def best_continuations(tokens):
