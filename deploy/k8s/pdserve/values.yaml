@@ -94,6 +94,7 @@ autoBalance: # balancers switch workers to the role that is the bottleneck. It e
 service:
   type: ClusterIP
   port: 8000
+  sessionAffinity: ClientIP # or None. Each balancer keeps its own stored responses, for `previous_response_id`.
   annotations: {}
 
 disruptionBudgets: true # evictions take one pod of each kind at a time

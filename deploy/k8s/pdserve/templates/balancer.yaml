@@ -75,6 +75,7 @@ metadata:
   annotations: {{ toJson .Values.service.annotations }}
 spec:
   type: {{ .Values.service.type }}
+  sessionAffinity: {{ .Values.service.sessionAffinity | default "ClientIP" }}
   selector: {{- include "pdserve.labels" (list . "balancer") | nindent 4 }}
   ports:
     - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
