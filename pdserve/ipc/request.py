@@ -50,6 +50,7 @@ class EngineRequest(msgspec.Struct, frozen=True, tag=True):
     migration: MigrationSpec | None = None
     is_sender: bool = False  # this worker's side of the room
     first_in_group: int | None = None  # where an HTTP request has several prompts: the id of the first one's request
+    num_transient_tokens: int = 0  # at the prompt's end, which the next turn of its chat may not repeat
 
     @property
     def group_id(self) -> int:

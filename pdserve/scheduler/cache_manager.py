@@ -356,9 +356,18 @@ class CacheManager:
     def _first_window_page(self, num_tokens: int) -> int:
         return self._layout.first_needed_token(CacheGroup.WINDOW, num_tokens) // self._page_size
 
-    def _lasting_edges(self, sequence: Sequence) -> tuple[int, int]:
+    def turn_edge(self, sequence: Sequence) -> int:
+        """The last page edge of a prompt that the next turn of its chat surely has too."""
+        request = sequence.request
+        return (len(request.prompt) - max(1, request.num_transient_tokens)) // self._page_size * self._page_size
+
+    def _lasting_edges(self, sequence: Sequence) -> tuple[int, ...]:
         """Where other prompts are likely to go on from a sequence: at its branch point, and at its prompt's end."""
-        return sequence.branch_point, self._last_shareable_edge(len(sequence.request.prompt))
+        return sequence.branch_point, self.turn_edge(sequence), self._last_shareable_edge(len(sequence.request.prompt))
+
+    def needs_turn_snapshot(self, sequence: Sequence) -> bool:
+        """Whether the snapshot at a prompt's last page edge would include tokens that the next turn may not have."""
+        return self.turn_edge(sequence) < self._last_shareable_edge(len(sequence.request.prompt))
 
     def _publish_snapshot(self, sequence: Sequence, snapshot: RecurrentSnapshot) -> None:
         """Hand a snapshot to the prefix cache, under the hash of the page at whose end it was taken."""
@@ -369,8 +378,8 @@ class CacheManager:
         allocator.prefix_index.insert(page_hash, snapshot.page)
         allocator.release([snapshot.page])
 
-        # Snapshots are large, so a sequence leaves only three: at its branch point, at the end of its prompt, and its
-        # latest, which in the end is that of its answer.
+        # Snapshots are large, so a sequence leaves only those at its lasting edges, and its latest, which in the end is
+        # that of its answer.
         if sequence.transient_snapshot_hash is not None:
             allocator.evict(sequence.transient_snapshot_hash)
         is_lasting = snapshot.num_tokens in self._lasting_edges(sequence)

@@ -329,6 +329,11 @@ class Scheduler:
         # A chunk ends where the prompt parts from a cached one, so that its snapshot is taken there.
         if start < sequence.branch_point and CacheGroup.RECURRENT in self.ledger:
             stop = min(stop, sequence.branch_point)
+        # Likewise where the next turn of a chat may part from it.
+        if CacheGroup.RECURRENT in self.ledger and self.cache_manager.needs_turn_snapshot(sequence):
+            turn_edge = self.cache_manager.turn_edge(sequence)
+            if start < turn_edge:
+                stop = min(stop, turn_edge)
         return stop
 
     # Admission.

@@ -6,6 +6,7 @@ It works on the JSON as the client spelled it, in which the next turn of a chat 
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
+from itertools import islice, pairwise
 from typing import NamedTuple
 from zlib import crc32
 
@@ -23,6 +24,12 @@ MAX_NAMESPACE_BYTES = 2048
 JSON_NULL = memoryview(b"null")
 BILLING_HEADER = re.compile(rb'.{0,64}"x-anthropic-billing-header:[^"]{0,1024}', re.DOTALL)
 STARTS_WITH_TOKEN_IDS = re.compile(rb"\[[\s\[]{0,256}\d")
+
+# Blocks also end with a conversation's first messages. Otherwise conversations that differ only in a short question
+# would look alike to the end of its block, and their next turns could go to any worker that has the system prompt.
+MESSAGE_END = re.compile(rb'"(?<!\\")(?=\s*(?:\}|,\s*"cache_control"))')  # the end of an object's last string
+MAX_MESSAGE_ENDS = 16
+MAX_SEARCHED_BYTES = 64 << 10
 
 
 class HashedPrompt(NamedTuple):
@@ -47,8 +54,6 @@ def _prefix_tokens(block_ends: list[int], bytes_per_token: float) -> list[int]:
 
 
 BLOCK_ENDS = _block_ends()
-BLOCK_SLICES = list(map(slice, [0, *BLOCK_ENDS], BLOCK_ENDS))
-TEXT_PREFIX_TOKENS = _prefix_tokens(BLOCK_ENDS, BYTES_PER_TOKEN)
 
 
 def hash_prompt(fields: Mapping[str, Raw]) -> HashedPrompt:
@@ -60,6 +65,7 @@ def hash_prompt(fields: Mapping[str, Raw]) -> HashedPrompt:
         return HashedPrompt(0, [], [0])
     num_bytes = len(text)
     bytes_per_token = _bytes_per_token(text)
+    conversation = text if prompt_field in CONVERSATION_FIELDS else memoryview(b"")
     if prompt_field in CONVERSATION_FIELDS and not fields.keys().isdisjoint(PREAMBLE_FIELDS):
         parts = [_without_billing_header(fields[name]) for name in PREAMBLE_FIELDS if name in fields]
         num_bytes += sum(map(len, parts))
@@ -71,20 +77,22 @@ def hash_prompt(fields: Mapping[str, Raw]) -> HashedPrompt:
         if name in fields and (namespace := memoryview(fields[name])) != JSON_NULL:
             running_hash = crc32(namespace[:MAX_NAMESPACE_BYTES], crc32(name.encode(), running_hash))
     num_hashed_bytes = min(num_bytes, MAX_HASHED_BYTES)
-    num_full_blocks = bisect_left(BLOCK_ENDS, num_hashed_bytes)
+    block_ends = BLOCK_ENDS[: bisect_left(BLOCK_ENDS, num_hashed_bytes)]
+    if message_ends := _message_ends(conversation, offset=num_bytes - len(conversation)):
+        block_ends = sorted({*block_ends, *message_ends})
+    block_ends.append(num_hashed_bytes)
     block_hashes = []
-    for block in BLOCK_SLICES[:num_full_blocks]:
-        running_hash = crc32(text[block], running_hash)
+    for start, end in pairwise([0, *block_ends]):
+        running_hash = crc32(text[start:end], running_hash)
         block_hashes.append(running_hash)
-    last_block = text[BLOCK_SLICES[num_full_blocks].start : num_hashed_bytes]
-    block_hashes.append(crc32(last_block, running_hash))
+    return HashedPrompt(int(num_bytes / bytes_per_token) + 1, block_hashes, _prefix_tokens(block_ends, bytes_per_token))
 
-    if bytes_per_token == BYTES_PER_TOKEN:
-        prefix_tokens = TEXT_PREFIX_TOKENS[: num_full_blocks + 1]
-    else:
-        prefix_tokens = _prefix_tokens(BLOCK_ENDS[:num_full_blocks], bytes_per_token)
-    prefix_tokens.append(int(num_hashed_bytes / bytes_per_token) + 1)
-    return HashedPrompt(int(num_bytes / bytes_per_token) + 1, block_hashes, prefix_tokens)
+
+def _message_ends(conversation: memoryview, offset: int) -> list[int]:
+    """Where the first messages end in the hashed text, in which the conversation begins at `offset`."""
+    matches = MESSAGE_END.finditer(conversation[:MAX_SEARCHED_BYTES])
+    ends = (offset + match.end() for match in islice(matches, MAX_MESSAGE_ENDS))
+    return [end for end in ends if end < MAX_HASHED_BYTES]
 
 
 def _without_billing_header(preamble: Raw) -> memoryview:

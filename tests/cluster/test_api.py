@@ -175,6 +175,26 @@ def test_half_an_emoji_is_read_as_a_replacement_character(cluster, colocated):
         assert answer(server.post("/generate", raw).json()) == expected
 
 
+CUT = [{"role": "user", "content": "cut \ud83d"}]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/completions", {"prompt": "cut \ud83d", "max_tokens": 1}),
+        ("/v1/chat/completions", {"messages": CUT, "max_tokens": 1}),
+        ("/v1/messages", {"messages": CUT, "max_tokens": 1}),
+        ("/v1/messages/count_tokens", {"messages": CUT}),
+        ("/v1/responses", {"input": CUT, "max_output_tokens": 16}),
+        ("/tokenize", {"prompt": "cut \ud83d"}),
+    ],
+)
+def test_every_route_takes_half_an_emoji(cluster, colocated, path, fields):
+    for server in (cluster.lb, colocated):
+        response = server.post(path, json.dumps(fields | {"model": "any"}).encode())
+        assert response.status_code == 200, response.text
+
+
 def test_a_top_p_of_zero_is_greedy(cluster):
     sampled = cluster.generate(body("a", temperature=2, top_p=0))
     assert sampled["output_ids"] == cluster.generate(body("a"))["output_ids"]

@@ -86,6 +86,16 @@ def test_recurrent_state_goes_on_from_the_snapshots_of_prompt_and_answer():
     assert run(scheduler, TEXT[:80] + [7] * 30 + [1]) == [(104, 111)]
 
 
+@pytest.mark.parametrize("length", range(80, 88))
+def test_a_next_turn_that_lacks_the_prompts_last_tokens_goes_on_from_the_page_before_them(length):
+    scheduler = scheduler_of(FULL, RECURRENT)
+    request = EngineRequest(0, TEXT[:length], SamplingParams(20), 0, num_transient_tokens=4)
+    scheduler.add(Sequence.from_request(request, 0.0))
+    run(scheduler)
+    assert run(scheduler, TEXT[: length - 4] + [1] * 30)[0][0] == (length - 4) // 8 * 8
+    assert run(scheduler, TEXT[:length] + [2] * 30)[0][0] == (length - 1) // 8 * 8
+
+
 def test_where_two_prompts_part_a_snapshot_is_left_for_the_third():
     scheduler = scheduler_of(FULL, RECURRENT)
     starts = [run(scheduler, TEXT[:50] + [ending] * 70)[0][0] for ending in range(3)]

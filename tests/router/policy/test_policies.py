@@ -40,6 +40,23 @@ def holding(worker, text):
     return policy
 
 
+@pytest.mark.parametrize("system_tokens", [0, 10_000])
+@pytest.mark.parametrize("marks_last_part", [False, True])
+def test_conversations_that_differ_in_one_short_question_each_keep_their_worker(system_tokens, marks_last_part):
+    def turn(conversation, number):
+        parts = [{"type": "text", "text": f"{conversation} {step}"} for step in range(2 * number + 1)]
+        if marks_last_part:
+            parts[-1]["cache_control"] = {"type": "ephemeral"}
+        return prompt(system=words(0, system_tokens), messages=[{"role": "user", "content": [part]} for part in parts])
+
+    policy, workers = CacheAwarePolicy(0), idle_workers(2)
+    for conversation, worker in enumerate(workers):
+        policy.assign(worker, turn(conversation, 0))
+    for number in range(1, 20):
+        for conversation in (1, 0) if number % 2 else (0, 1):
+            assert send(policy, workers, turn(conversation, number)) == conversation
+
+
 def test_each_blind_policy_weighs_load_in_its_own_way():
     def shares(name):
         policy = POLICIES[name](0)

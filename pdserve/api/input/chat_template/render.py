@@ -66,7 +66,7 @@ def _usable_tools(tokenizer: Tokenizer, format: TemplateFormat, conversation: Co
 
     def renders(tool: TemplateTool) -> bool:
         try:
-            formats.render(tokenizer, format, Conversation([USER], [tool], conversation.variables))
+            formats.render(tokenizer, format, Conversation([USER], [tool], variables={}))
         except RequestError:
             return False
         return True
