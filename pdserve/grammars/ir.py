@@ -4,6 +4,7 @@ Each backend translates these. Expressions may be shared, and compare by identit
 """
 
 import json
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,10 @@ class CharacterClass(Expression):
     """One character out of these ranges. `character_class` makes one in normal form."""
 
     ranges: Ranges
+
+    def __contains__(self, code: int) -> bool:
+        index = bisect_right(self.ranges, (code, LAST_CHARACTER))
+        return index > 0 and code <= self.ranges[index - 1][1]
 
 
 @dataclass(eq=False)
@@ -106,6 +111,11 @@ class RuleReference(Expression):
 def optional(part: Expression, *, required: bool = False) -> Repeat:
     """The part or nothing, or just the part if it is `required` after all."""
     return Repeat(part, 1 if required else 0, 1)
+
+
+def any_characters(min_count: int = 0, max_count: int | None = None) -> Repeat:
+    """Any text of such a length."""
+    return Repeat(character_class([], negated=True), min_count, max_count)
 
 
 def parts_of(node: Expression) -> list[Expression]:

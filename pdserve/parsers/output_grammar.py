@@ -72,9 +72,10 @@ def _arguments(tool: ToolSpec) -> GrammarSpec:
     if not tool.parameters:
         return literal("{}")
     types = tool.parameters.get("type", "object")
-    if "object" not in (types if isinstance(types, list) else [types]):
+    if tool.strict and "object" not in (types if isinstance(types, list) else [types]):
         raise RequestError(f'the parameters of the tool {tool.name!r} must be a schema of "type": "object"')
-    return formats.json_schema(tool.parameters | {"type": "object"})
+    schema = formats.json_schema(tool.parameters | {"type": "object"})
+    return schema | {"tool": tool.name, "best_effort": not tool.strict}
 
 
 def output_grammar(

@@ -9,6 +9,8 @@ import itertools
 from typing import Any
 from urllib.parse import unquote
 
+import msgspec
+
 from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.schema_keywords import (
     CONSTRAINTS,
@@ -19,12 +21,21 @@ from pdserve.grammars.frontend.schema_keywords import (
     count_range,
     type_of,
 )
-from pdserve.grammars.frontend.schema_scalars import allows_member, number_schema, string_schema
+from pdserve.grammars.frontend.schema_rewrites import rewritten
+from pdserve.grammars.frontend.schema_scalars import (
+    allows_member,
+    number_schema,
+    one_pattern,
+    string_conditions,
+    string_schema,
+)
 
 MAX_DISJOINT_DEPTH = 6  # to which the branches of a oneOf are compared
+MAX_UNIQUE_ARRAYS = 400  # that are listed one by one. Five values make 326.
 
 _ANYTHING = Conjunction()
 _NOTHING: Schema = {"enum": []}
+_STRING: Schema = {"type": "string"}
 
 
 def simplify(root: Schema | bool) -> Schema:
@@ -48,6 +59,9 @@ class _Simplifier:
         self._names: dict[tuple[int, ...], str] = {}  # of the definition for each conjunction, by its parts' ids
         self._referenced: set[str] = set()
         self._numbers = itertools.count()
+        # Parts are known by their ids, so each that we make is made once, and kept.
+        self._rewritten: dict[int, Schema] = {}  # by the id of the original
+        self._requiring: dict[str, Schema] = {}  # by the name that it requires
 
     def all_of(self, schemas: list[Any], given: Conjunction = _ANYTHING) -> Schema | None:
         """One schema for `schemas` and `given` together.
@@ -72,10 +86,10 @@ class _Simplifier:
 
     def _gather(self, schemas: list[Any], given: Conjunction, ancestors: tuple[int, ...] = ()) -> Conjunction:
         """Adds `schemas` to a conjunction, and all that their $ref and allOf lead to."""
-        for schema in schemas:
-            if isinstance(schema, bool):
-                schema = {} if schema else _NOTHING
-            check_keywords(schema, is_root=schema is self._root)
+        for original in schemas:
+            if original is True:
+                continue
+            schema = self._checked(_NOTHING if original is False else original)
             if id(schema) in ancestors:
                 raise GrammarError("the schema has a $ref that leads only to itself")
             parts, choices = given
@@ -86,6 +100,16 @@ class _Simplifier:
             inner += schema.get("allOf", [])
             given = self._gather(inner, Conjunction(parts, choices), (*ancestors, id(schema)))
         return given
+
+    def _checked(self, original: Any) -> Schema:
+        """A schema in the keywords that we merge. Raises GrammarError if it needs others."""
+        if not isinstance(original, dict):
+            shown = msgspec.json.encode(original)[:40].decode(errors="ignore")
+            raise GrammarError(f"a schema must be an object or a boolean, not {shown}")
+        if id(original) not in self._rewritten:
+            self._rewritten[id(original)] = rewritten(original)
+            check_keywords(self._rewritten[id(original)], is_root=original is self._root)
+        return self._rewritten[id(original)]
 
     def _resolve(self, reference: str) -> Any:
         """What the JSON pointer of a $ref points to."""
@@ -105,10 +129,20 @@ class _Simplifier:
         keyword, branches = conjunction.choices[0]
         rest = Conjunction(conjunction.parts, conjunction.choices[1:])
         if keyword == "oneOf":  # a grammar cannot count matches, so it must mean the same as anyOf
-            gathered = [self._gather([branch], rest) for branch in branches]
-            if not all(self._are_disjoint(*pair) for pair in itertools.permutations(gathered, 2)):
-                raise GrammarError("oneOf is supported only where no value can match two branches; use anyOf")
+            rest = self._making_disjoint(branches, rest)
         return _any_of([self.all_of([branch], rest) for branch in branches])
+
+    def _making_disjoint(self, branches: list[Any], rest: Conjunction) -> Conjunction:
+        """`rest`, with a tag of the branches required if only that tells them apart, as where it has a default."""
+        gathered = [self._gather([branch], rest) for branch in branches]
+        objects = [branch.property_names() for branch in gathered if "object" in branch.types(infer=True)]
+        shared_names = [name for names in objects[:1] for name in names if all(name in other for other in objects)]
+        for tag in (None, *shared_names):
+            added = [] if tag is None else [self._requiring.setdefault(tag, {"required": [tag]})]
+            tagged = [self._gather(added, branch) for branch in gathered]
+            if all(self._are_disjoint(*pair) for pair in itertools.permutations(tagged, 2)):
+                return self._gather(added, rest)
+        raise GrammarError("oneOf is supported only where no value can match two branches; use anyOf")
 
     def _are_disjoint(self, ours: Conjunction, theirs: Conjunction, depth: int = 0) -> bool:
         """Whether it is certain that nothing which is generated for `ours` is valid for `theirs`."""
@@ -160,10 +194,22 @@ class _Simplifier:
 
     def _object(self, conjunction: Conjunction) -> Schema | None:
         """One schema for the objects that all the parts allow."""
-        properties = {name: self.all_of(conjunction.property_schemas(name)) for name in conjunction.property_names()}
+        allowed_names = self._gather([_STRING, *conjunction.values_of("propertyNames")], _ANYTHING)
+        if allowed_names.choices:
+            raise GrammarError("propertyNames with anyOf or oneOf is not supported")
+        name_schema = self._merge(allowed_names) or _NOTHING
+        names = conjunction.property_names()
+        if "enum" in name_schema:
+            names += [] if conjunction.is_closed() else name_schema["enum"]
+            names = [name for name in names if name in name_schema["enum"]]
+        properties = {
+            name: self.all_of(conjunction.property_schemas(name)) if allows_member(allowed_names, name) else None
+            for name in names
+        }
         required = conjunction.required()
-        additional = None if conjunction.is_closed() else self.all_of(conjunction.values_of("additionalProperties"))
-        if any(properties[name] is None for name in required):
+        is_closed = conjunction.is_closed() or "enum" in name_schema
+        additional = None if is_closed else self.all_of(conjunction.values_of("additionalProperties"))
+        if any(properties.get(name) is None for name in required):
             return None
         schema: Schema = {
             "type": "object",
@@ -173,7 +219,12 @@ class _Simplifier:
         }
 
         forbids_a_name = None in properties.values()
-        by_pattern = self._pattern_properties(conjunction, forbids_a_name)
+        by_pattern = {} if "enum" in name_schema else self._pattern_properties(conjunction, forbids_a_name)
+        if conditions := string_conditions(name_schema):
+            if by_pattern or (properties and additional is not None):
+                raise GrammarError("propertyNames beside properties or patternProperties is supported only as an enum")
+            by_pattern = {} if additional is None else {one_pattern(conditions): additional}
+            schema["additionalProperties"] = False
         if by_pattern:
             schema["patternProperties"] = by_pattern
         elif forbids_a_name:  # or that name could come back as an additional one
@@ -217,10 +268,26 @@ class _Simplifier:
         if max_count == 0:
             return {"type": "array", "items": {}, "maxItems": 0}
         *prefix_items, further_items = items[:max_count]
+        if any(conjunction.values_of("uniqueItems")) and max_count != 1:
+            return _unique_arrays({} if prefix_items else further_items or {}, min_count, max_count)
         schema: Schema = {"type": "array", "items": further_items}
         if prefix_items:
             schema["prefixItems"] = prefix_items
         return schema | count_keywords("Items", min_count, max_count)
+
+
+def _unique_arrays(item: Schema, min_count: int, max_count: int | None) -> Schema | None:
+    """An enum of the arrays without a repeated item. A grammar has no other way to remember what it has written."""
+    refusal = GrammarError("uniqueItems is supported only where the items are a short enum")
+    values = [True, False] if item.get("type") == "boolean" else item.get("enum")
+    if values is None:
+        raise refusal
+    counts = range(min_count, min(len(values), max_count or len(values)) + 1)
+    every_array = (list(array) for count in counts for array in itertools.permutations(values, count))
+    arrays = list(itertools.islice(every_array, MAX_UNIQUE_ARRAYS + 1))
+    if len(arrays) > MAX_UNIQUE_ARRAYS:
+        raise refusal
+    return {"enum": arrays} if arrays else None
 
 
 def _prefix_and_rest(schema: Schema) -> tuple[list[Any], Any]:

@@ -103,6 +103,8 @@ class Quantified:
 @dataclass(eq=False, slots=True)
 class Lookaround:
     body: "list[RegexNode]"
+    ahead: bool = False
+    negated: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -283,10 +285,11 @@ class _RegexParser:
             return None
         if self._take("P="):
             return self._backreference(self._number_of(self._expect(_UNTIL_PARENTHESIS)["name"]))
-        if self._take("=") or self._take("!"):
-            return Lookaround(self._group_body())
-        if self._take("<=") or self._take("<!"):
-            return self._lookbehind()
+        for sign in "=!":
+            if self._take(sign):
+                return Lookaround(self._group_body(), ahead=True, negated=sign == "!")
+            if self._take(f"<{sign}"):
+                return self._lookbehind(negated=sign == "!")
         if self._take(">"):
             return AtomicGroup(self._group_body())
         if self._take("("):
@@ -324,13 +327,13 @@ class _RegexParser:
         self._verbose = verbose_outside
         return Subpattern(body, flags_on=flags_on, flags_off=flags_off)
 
-    def _lookbehind(self) -> Lookaround:
+    def _lookbehind(self, *, negated: bool) -> Lookaround:
         outer = self._groups_before_lookbehind
         if outer is None:
             self._groups_before_lookbehind = self._num_groups
         body = self._group_body()
         self._groups_before_lookbehind = outer
-        return Lookaround(body)
+        return Lookaround(body, negated=negated)
 
     def _conditional(self) -> Conditional:
         name = self._expect(_UNTIL_PARENTHESIS)["name"]

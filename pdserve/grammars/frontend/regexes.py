@@ -7,16 +7,22 @@ import regex
 
 from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend import regex_syntax as syntax
+from pdserve.grammars.frontend.automata import TEXT_END, TEXT_START, Lookahead, build_automaton
 from pdserve.grammars.ir import (
     LAST_CHARACTER,
     Alternation,
+    CharacterClass,
     Concatenation,
     Expression,
     Ranges,
     Repeat,
+    any_characters,
     character_class,
     complement,
+    format_repeat,
 )
+
+MAX_PATTERN_LENGTH = 200_000  # of a regex that we write
 
 _ASCII_CATEGORIES = {
     r"\d": [(48, 57)],
@@ -27,7 +33,7 @@ _LINE_FEED = (10, 10)
 _START_ANCHORS = (syntax.Anchor("^"), syntax.Anchor(r"\A"))
 _END_ANCHORS = (syntax.Anchor("$"), syntax.Anchor(r"\Z"))
 _UNSUPPORTED: dict[type, str] = {
-    syntax.Lookaround: "lookaround",
+    syntax.Lookaround: "a lookbehind",
     syntax.Anchor: "an inner anchor or \\b",
     syntax.Backreference: "a backreference",
     syntax.Quantified: "possessive_repeat",
@@ -38,28 +44,62 @@ _UNSUPPORTED: dict[type, str] = {
 
 def parse_regex(pattern: str, *, search: bool = False) -> Expression:
     """The texts that match as a whole. With `search`, any text may stand at an end that has no anchor."""
-    translator = _RegexTranslator()
+    translator = _RegexTranslator(keeps_anchors=has_lookahead(pattern))
     try:
         tree = syntax.parse_tree(pattern, extended=True)
         body = translator.row(tree.nodes, frozenset(tree.flags), at_start=True, at_end=True)
     except (re.error, regex.error, OverflowError) as error:
         raise GrammarError(f"the regex is invalid: {error}") from None
-    any_text = Repeat(character_class([], negated=True), 0, None)
+    any_text = any_characters()
     before = [any_text] if search and not translator.has_start_anchor else []
     after = [any_text] if search and not translator.has_end_anchor else []
-    return Concatenation([*before, body, *after])
+    whole = Concatenation([*before, body, *after])
+    return build_automaton([whole]).as_regex() if has_lookahead(pattern) else whole
+
+
+def has_lookahead(pattern: str) -> bool:
+    """False if the pattern certainly has none."""
+    return "(?=" in pattern or "(?!" in pattern
+
+
+def format_regex(node: Expression) -> str:
+    """A regex's expression as a pattern again, in the syntax that Python, ECMAScript and Rust share."""
+    match node:
+        case CharacterClass():
+            spans = (dict.fromkeys(map(_escaped, span)) for span in node.ranges)
+            return f"[{''.join('-'.join(ends) for ends in spans)}]"
+        case Repeat():
+            pattern = format_repeat(f"(?:{format_regex(node.part)})", node)
+        case Alternation():
+            pattern = f"(?:{'|'.join(map(format_regex, node.parts))})"
+        case _:
+            assert isinstance(node, Concatenation)
+            pattern = "".join(map(format_regex, node.parts))
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise GrammarError("the pattern is too complex to be rewritten without lookaheads")
+    return pattern
+
+
+def _escaped(code: int) -> str:
+    return chr(code) if code > 0x7F or chr(code).isalnum() else f"\\x{code:02x}"
 
 
 class _RegexTranslator:
-    """Makes expressions of one regex's nodes. `at_start` and `at_end` say that no text can come before or after one."""
+    """Makes expressions of one regex's nodes. `at_start` and `at_end` say that no text can come before or after one.
 
-    def __init__(self) -> None:
+    With `keeps_anchors`, anchors and lookaheads stay in the expression, for an automaton to decide.
+    """
+
+    def __init__(self, *, keeps_anchors: bool) -> None:
+        self._keeps_anchors = keeps_anchors
         self.has_start_anchor = False
         self.has_end_anchor = False
         self._properties: dict[str, Ranges] = {}
 
     def row(self, nodes: list[syntax.RegexNode], flags: frozenset[str], at_start: bool, at_end: bool) -> Expression:
         """The nodes in turn. An anchor always holds at its own end of the text, so there it is dropped."""
+        if self._keeps_anchors:
+            at_start = at_end = False
         start, stop = 0, len(nodes)
         while at_start and start < stop and nodes[start] in _START_ANCHORS:
             self.has_start_anchor = True
@@ -87,6 +127,10 @@ class _RegexTranslator:
                 at_most_once = node.max_count == 1
                 part = self.row(node.body, flags, at_start and at_most_once, at_end and at_most_once)
                 return Repeat(part, node.min_count, node.max_count)
+            case syntax.Lookaround(ahead=True):
+                return Lookahead(self.row(node.body, flags, False, False), node.negated)
+            case syntax.Anchor() if self._keeps_anchors and "m" not in flags and node in _START_ANCHORS + _END_ANCHORS:
+                return TEXT_START if node in _START_ANCHORS else TEXT_END
         raise GrammarError(f"the regex uses {_UNSUPPORTED[type(node)]}, which is not supported")
 
     def _ranges(self, member: syntax.SetMember, *, ignore_case: bool) -> Iterator[tuple[int, int]]:

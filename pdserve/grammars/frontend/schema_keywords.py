@@ -21,10 +21,17 @@ KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {  # by the JSON type that th
         "required": (list,),
         "additionalProperties": _SCHEMA,
         "patternProperties": (dict,),
+        "propertyNames": _SCHEMA,
         "minProperties": _COUNT,
         "maxProperties": _COUNT,
     },
-    "array": {"items": (*_SCHEMA, list), "prefixItems": (list,), "minItems": _COUNT, "maxItems": _COUNT},
+    "array": {
+        "items": (*_SCHEMA, list),
+        "prefixItems": (list,),
+        "minItems": _COUNT,
+        "maxItems": _COUNT,
+        "uniqueItems": (bool,),
+    },
     "string": {"minLength": _COUNT, "maxLength": _COUNT, "pattern": (str,), "format": (str,)},
     "number": dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), _NUMBER),
     "": {"type": (str, list), "enum": (list,), "$ref": (str,), "allOf": (list,), "anyOf": (list,), "oneOf": (list,)},
@@ -32,10 +39,9 @@ KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {  # by the JSON type that th
 _VALUE_TYPES = {keyword: types for group in KEYWORDS.values() for keyword, types in group.items()}
 CONSTRAINTS = {*_VALUE_TYPES, "const"} - {"$ref", "allOf", "anyOf", "oneOf"}  # those that do not combine schemas
 _UNSUPPORTED = {
-    *("not", "if", "contains", "uniqueItems", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
+    *("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 }
-_HARMLESS = (("uniqueItems", False), ("propertyNames", {"type": "string"}))  # with these values they ask for nothing
 _JSON_TYPES = {
     dict: "object",
     list: "array",
@@ -102,15 +108,16 @@ class Conjunction(NamedTuple):
         return schemas
 
 
-def check_keywords(schema: Any, is_root: bool) -> None:
+def is_constraint(keyword: str) -> bool:
+    """False for an annotation, or any other keyword that asks nothing of a value."""
+    return keyword in _VALUE_TYPES or keyword in _UNSUPPORTED or keyword == "const"
+
+
+def check_keywords(schema: Schema, is_root: bool) -> None:
     """Refuses a schema whose own keywords are unsupported or malformed. Inner schemas are checked on use."""
-    if not isinstance(schema, dict):
-        shown = msgspec.json.encode(schema)[:40].decode(errors="ignore")
-        raise GrammarError(f"a schema must be an object or a boolean, not {shown}")
     for keyword, value in schema.items():
-        is_unsupported = keyword in _UNSUPPORTED and (keyword, value) not in _HARMLESS
         rebases_references = keyword == "$id" and not is_root and "$ref" in str(schema)
-        if is_unsupported or rebases_references:
+        if keyword in _UNSUPPORTED or rebases_references:
             raise GrammarError(f"the schema keyword {keyword} is not supported")
         if keyword in _VALUE_TYPES and not _is_well_formed(keyword, value):
             raise GrammarError(f"the schema keyword {keyword} has an invalid value")

@@ -9,6 +9,8 @@ import re
 from typing import Any, NamedTuple
 
 from pdserve.grammars.errors import GrammarError
+from pdserve.grammars.frontend.automata import build_automaton
+from pdserve.grammars.frontend.regexes import format_regex, has_lookahead, parse_regex
 from pdserve.grammars.frontend.schema_keywords import (
     KEYWORDS,
     Conjunction,
@@ -17,9 +19,9 @@ from pdserve.grammars.frontend.schema_keywords import (
     count_range,
     type_of,
 )
+from pdserve.grammars.ir import CharacterClass, Expression, any_characters, parts_of
 
 MAX_NUMBER = 2**53 - 1  # the libraries compute in doubles
-_FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 
 # For some formats, the libraries let through what most parsers refuse: the year 0, 31 November, a byte spelled 000.
 _YEAR = "(000[1-9]|00[1-9][0-9]|0[1-9][0-9]{2}|[1-9][0-9]{3})"
@@ -30,6 +32,25 @@ _HOUR_AND_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_HOUR_AND_MINUTE}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOUR_AND_MINUTE})"
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _FORMAT_PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}"}
+
+# The other formats are left to the library in JSON. Elsewhere these patterns stand for their usual forms.
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_WORD = "[A-Za-z0-9]+(-+[A-Za-z0-9]+)*"
+_GROUP = "[0-9a-fA-F]{1,4}"
+_URI_TEXT = "([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
+_DURATION_TIME = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_SHORTENED_IPV6 = [f"{_GROUP}(:{_GROUP}){{{count}}}::({_GROUP}(:{_GROUP}){{0,{5 - count}}})?" for count in range(6)]
+_LIBRARY_FORMATS = {
+    "duration": rf"P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_DURATION_TIME})?|{_DURATION_TIME})",
+    "email": rf"[\w'+%-]+(\.[\w'+%-]+)*@{_WORD}(\.{_WORD})+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv6": "|".join([f"({_GROUP}:){{7}}{_GROUP}", f"::({_GROUP}(:{_GROUP}){{0,6}})?", *_SHORTENED_IPV6]),
+    "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:(//([\w.-]+(:\d+)?)?([/?]{_URI_TEXT})?|/?[\w.+~-]{_URI_TEXT})(#{_URI_TEXT})?",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+_FORMATS = _FORMAT_PATTERNS | _LIBRARY_FORMATS
+# A lookahead that only counts, as in zod's hostname. As a length it needs no state for each count.
+_LENGTH_LOOKAHEAD = re.compile(r"\^\(\?=\.\{(\d+),(\d+)\}(?:\\\.\?)?\$\)")
 
 _COMPARISONS = {
     "minimum": operator.ge,
@@ -48,17 +69,45 @@ class _Bound(NamedTuple):
 
 def string_schema(conjunction: Conjunction) -> Schema | None:
     """One schema for the strings that all the parts allow."""
-    min_length, max_length = count_range(conjunction, "Length")
+    patterns = list(dict.fromkeys(conjunction.values_of("pattern")))
+    lengths = []
+    for index, pattern in enumerate(patterns):
+        if counts := _LENGTH_LOOKAHEAD.match(pattern):
+            lengths.append({"minLength": int(counts[1]), "maxLength": int(counts[2])})
+            rest = "^" + pattern[counts.end() :]
+            if not _may_have_line_break(parse_regex(rest, search=True)):
+                patterns[index] = rest
+    min_length, max_length = count_range(Conjunction((*conjunction.parts, *lengths)), "Length")
     schema = {"type": "string"} | count_keywords("Length", min_length, max_length)
-    pattern = _only_value(conjunction, "pattern")
+
+    if len(patterns) > 1 or any(map(has_lookahead, patterns)):
+        schema["pattern"] = one_pattern([parse_regex(pattern, search=True) for pattern in patterns])
+    elif patterns:
+        schema["pattern"] = patterns[0]
     format_name = _only_value(conjunction, "format")
-    if pattern is not None:
-        schema["pattern"] = pattern
-    if format_name in _FORMAT_PATTERNS and pattern is None:
+    if format_name in _FORMAT_PATTERNS and not patterns:
         schema["pattern"] = f"^{_FORMAT_PATTERNS[format_name]}$"
     elif format_name in _FORMATS:
         schema["format"] = format_name
     return None if max_length is not None and max_length < min_length else schema
+
+
+def string_conditions(schema: Schema) -> list[Expression]:
+    """What the text of a string must match, for each keyword that `string_schema` has left. Its length comes last."""
+    conditions = []
+    if "pattern" in schema:
+        conditions.append(parse_regex(schema["pattern"], search=True))
+    if "format" in schema:
+        conditions.append(parse_regex(_FORMATS[schema["format"]]))
+    if schema.keys() & {"minLength", "maxLength"}:
+        conditions.append(any_characters(schema.get("minLength", 0), schema.get("maxLength")))
+    return conditions
+
+
+def one_pattern(conditions: list[Expression]) -> str:
+    """A `pattern` for the texts that match all of these."""
+    whole = conditions[0] if len(conditions) == 1 else build_automaton(conditions).as_regex()
+    return f"^{format_regex(whole)}$"
 
 
 def number_schema(conjunction: Conjunction, kind: str) -> Schema | None:
@@ -109,6 +158,13 @@ def allows_member(conjunction: Conjunction, value: Any) -> bool:
         if conjunction.values_of(keyword):
             raise GrammarError(f"the schema keyword {keyword} is not supported beside an enum or const")
     return True
+
+
+def _may_have_line_break(node: Expression) -> bool:
+    """Whether a regex has a character that `.` does not match."""
+    if isinstance(node, CharacterClass):
+        return any(ord(letter) in node for letter in "\n\r\u2028\u2029")
+    return any(map(_may_have_line_break, parts_of(node)))
 
 
 def _only_value(conjunction: Conjunction, keyword: str) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import logging
 import os
 import select
 import socket
@@ -19,6 +20,8 @@ from pdserve.grammars.interface import CompiledGrammar
 from pdserve.grammars.sandbox.messages import MAX_MEMORY, CompileJob, CompileResult, SandboxSetup
 from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.system.framing import encode_frame, read_frame
+
+log = logging.getLogger(__name__)
 
 # Every grammar gets a quick try. One that outlasts it starts again in a queue of its own, and so delays no cheap one.
 QUICK_SECONDS = 0.15  # of CPU time
@@ -92,15 +95,21 @@ class GrammarCompiler:
                 self._in_flight.pop(key).cancel()
 
     async def _compile_and_cache(self, key: bytes, spec_json: bytes) -> CompileResult:
-        """Makes the quick try, and the slow one if that is needed."""
+        """Makes the quick try, and the slow ones if they are needed."""
         async with self._quick_jobs:
             result = await self._run_job(CompileJob(spec_json, self._any_whitespace, QUICK_SECONDS))
+        slow_job = CompileJob(spec_json, self._any_whitespace, MAX_SECONDS, is_slow=True)
         if result is None:
             async with self._slow_jobs:
-                result = await self._run_job(CompileJob(spec_json, self._any_whitespace, MAX_SECONDS, is_slow=True))
+                result = await self._run_job(slow_job)
+        if result is None and b'"best_effort":true' in spec_json:
+            async with self._slow_jobs:
+                result = await self._run_job(msgspec.structs.replace(slow_job, drops_schemas=True))
         if result is None:
             limits = f"{MAX_SECONDS:g} s of CPU time or {MAX_MEMORY >> 30} GiB of memory"
             result = CompileResult(error=f"it is too deep, or needs more than {limits} to compile; simplify it")
+        if result.relaxed:
+            log.warning("Tool calls are enforced without %s", "; ".join(result.relaxed)[:2000])
 
         self._cache[key] = result
         self._cached_bytes += len(result.source)

@@ -23,8 +23,10 @@ import msgspec
 from pdserve.errors import one_line
 from pdserve.grammars.backends import open_backend
 from pdserve.grammars.errors import GrammarError
+from pdserve.grammars.frontend.formats import GrammarSpec
 from pdserve.grammars.frontend.structural_tags import SpecParser
 from pdserve.grammars.interface import GrammarBackend
+from pdserve.grammars.relaxation import drop_schemas, relax
 from pdserve.grammars.sandbox.messages import MAX_MEMORY, CompileJob, CompileResult, SandboxSetup
 from pdserve.system.framing import encode_frame, read_frame_blocking
 from pdserve.system.processes import LOW_PRIORITY, die_with_parent, lower_priority
@@ -112,9 +114,38 @@ def _lower_session_priority() -> None:
 
 
 def _compile(job: CompileJob, backend: GrammarBackend, parser: SpecParser) -> CompileResult:
+    """Compiles a spec as it is, or else without the keywords, or the whole schemas, that may be left out."""
+
+    def attempt(spec: GrammarSpec) -> CompileResult:
+        return _translate_and_load(msgspec.json.encode(spec), job.any_whitespace, backend, parser)
+
+    result = CompileResult(error="the grammar is too costly to compile; simplify it")
+    if not job.drops_schemas:
+        result = _translate_and_load(job.spec_json, job.any_whitespace, backend, parser)
+        if result.error is None:
+            return result
+        try:
+            spec = msgspec.json.decode(job.spec_json)
+            if relaxed := relax(spec, lambda part: attempt(part).error):
+                result = msgspec.structs.replace(attempt(spec), relaxed=relaxed)
+        except GrammarError as error:
+            return CompileResult(error=one_line(error))
+        except RecursionError:
+            result = CompileResult(error="the grammar is nested too deeply")
+    if result.error is not None:
+        with contextlib.suppress(RecursionError):
+            spec = msgspec.json.decode(job.spec_json)
+            if relaxed := drop_schemas(spec):
+                result = msgspec.structs.replace(attempt(spec), relaxed=relaxed)
+    return result
+
+
+def _translate_and_load(
+    spec_json: bytes, any_whitespace: bool, backend: GrammarBackend, parser: SpecParser
+) -> CompileResult:
     """Translates a spec, and loads the result as the engine will, to see that it is safe there."""
     try:
-        source = backend.translate(parser.parse(job.spec_json), any_whitespace=job.any_whitespace)
+        source = backend.translate(parser.parse(spec_json), any_whitespace=any_whitespace)
         if len(source) > MAX_SOURCE_BYTES:
             raise GrammarError(f"the grammar compiles to more than {MAX_SOURCE_BYTES >> 20} MiB; simplify it")
         load_seconds = _time_loading(backend, source)

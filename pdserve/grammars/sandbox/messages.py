@@ -21,6 +21,7 @@ class CompileJob(msgspec.Struct):
     any_whitespace: bool
     cpu_seconds: float
     is_slow: bool = False  # it has outlasted a quick try, so it runs at a low priority from the start
+    drops_schemas: bool = False  # it has outlasted a slow try too, so its `best_effort` schemas are left out
 
 
 class CompileResult(msgspec.Struct):
@@ -29,3 +30,4 @@ class CompileResult(msgspec.Struct):
     source: bytes = b""
     slow_to_load: bool = False
     error: str | None = None
+    relaxed: list[str] = []  # what was left out of `best_effort` schemas

@@ -9,8 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from pdserve.grammars.errors import GrammarError
+from pdserve.grammars.frontend.automata import build_automaton
 from pdserve.grammars.frontend.regexes import parse_regex
 from pdserve.grammars.frontend.schema_keywords import Schema
+from pdserve.grammars.frontend.schema_scalars import string_conditions
 from pdserve.grammars.interface import MAX_WHITESPACE
 from pdserve.grammars.ir import (
     Alternation,
@@ -128,17 +130,22 @@ class _JsonRules:
         """The listed properties in their order, and then any others."""
         properties = schema.get("properties", {})
         required = set(schema.get("required", []))
-        _refuse(schema, ["patternProperties"], "")
+        patterns = schema.get("patternProperties", {})
+        additional = schema.get("additionalProperties", {})
+        if properties or len(patterns) > 1 or additional is not False:
+            _refuse(schema, ["patternProperties"], " beside other properties")
         if len(properties) > len(required):
             _refuse(schema, ["minProperties", "maxProperties"], " beside optional properties")
 
         # It is built from its end. `rest` is the members from some place on, of which there is at least one.
         rest = None
         min_others = max(schema.get("minProperties", 0) - len(required), 0)
-        additional = schema.get("additionalProperties", {})
+        listed = [json.dumps(name, ensure_ascii=False)[1:] for name in properties]
+        other_name: Expression = Concatenation([_QUOTE, _string_other_than(listed)])
+        for pattern, value in patterns.items():
+            other_name, additional = _string({"pattern": pattern}), value
         if additional is not False:
-            listed = [json.dumps(name, ensure_ascii=False)[1:] for name in properties]
-            other = self._member(Concatenation([_QUOTE, _string_other_than(listed)]), self._value(additional))
+            other = self._member(other_name, self._value(additional))
             rest = self._comma_separated(other, min_others, _minus(schema.get("maxProperties"), len(required)))
         rest_is_required = min_others > 0
         for name in reversed(properties):
@@ -181,12 +188,13 @@ def _string_other_than(names: list[str]) -> Expression:
 
 
 def _string(schema: Schema) -> Expression:
+    conditions = string_conditions(schema)
+    if len(conditions) > 1:
+        return Concatenation([_QUOTE, build_automaton(conditions).as_rules(_json_escaped), _QUOTE])
     if "format" in schema:
-        _refuse(schema, ["minLength", "maxLength", "pattern"], " beside format")
         return JsonValue(schema)
     if "pattern" in schema:
-        _refuse(schema, ["minLength", "maxLength"], " beside pattern")
-        return Concatenation([_QUOTE, _json_escaped(parse_regex(schema["pattern"], search=True)), _QUOTE])
+        return Concatenation([_QUOTE, _json_escaped(conditions[0]), _QUOTE])
     # Counting anything but a plain class costs xgrammar tens of milliseconds a mask, so what is counted has no escapes.
     min_length = schema.get("minLength", 0)
     if "maxLength" in schema:

@@ -10,7 +10,7 @@ import pytest
 from pdserve.grammars import ir
 from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.regex_syntax import expanded_size, parse_tree
-from pdserve.grammars.frontend.regexes import parse_regex
+from pdserve.grammars.frontend.regexes import format_regex, parse_regex
 from tests.support.needs import cases
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # `re` warns of sets such as [[a]
@@ -120,6 +120,36 @@ def test_a_pattern_matches_the_texts_that_it_matches_in_re(seed):
     assert num_matches > 500
 
 
+def with_lookaheads(chance, depth=0):
+    parts = []
+    for _ in range(chance.randint(1, 3)):
+        if depth < 2 and chance.random() < 0.4:
+            opening = chance.choice(["(?=", "(?!", "(?:"])
+            parts.append(f"{opening}{with_lookaheads(chance, depth + 1)})")
+            parts.append(chance.choice(["", "*", "{1,2}"]) if opening == "(?:" else "")
+        else:
+            parts.append(chance.choice(["a", "b", "a*", ".", ".*", "[^a]?", "b{1,2}", "^", r"\Z", "|"]))
+    return "".join(parts)
+
+
+@pytest.mark.parametrize("seed", cases(0, rest=range(1, 10)))
+def test_a_pattern_with_lookaheads_is_rewritten_to_match_the_same_texts(seed):
+    chance = random.Random(seed)
+    texts = ["".join(letters) for length in range(5) for letters in itertools.product("abé", repeat=length)]
+    num_matches = 0
+    for _ in range(150):
+        pattern = f"(?{chance.choice('=!')}{with_lookaheads(chance, 1)}){with_lookaheads(chance)}"
+        expected = [text for text in texts if re.search(pattern, text)]
+        try:
+            rewritten = format_regex(parse_regex(pattern, search=True))
+        except GrammarError as error:
+            assert "no text matches" in str(error) and not expected, pattern
+            continue
+        assert [text for text in texts if re.fullmatch(rewritten, text)] == expected, pattern
+        num_matches += len(expected)
+    assert num_matches > 1000
+
+
 @pytest.mark.parametrize(("pattern", "found"), [("b", "b ab ba"), ("^b", "b ba"), ("(b$)", "b ab"), (r"\Ab\z", "b")])
 def test_a_search_allows_any_text_at_an_end_without_an_anchor(pattern, found):
     expression = parse_regex(pattern, search=True)
@@ -139,7 +169,7 @@ def test_properties_and_named_groups_are_read_only_where_they_mean_something():
 
 @pytest.mark.parametrize(
     ("pattern", "cause"),
-    [("(?<!a)", "lookaround"), ("a^", "anchor"), ("(^a)+", "anchor"), ("a++", "possessive"), ("(?>a)", "atomic")],
+    [("(?<!a)", "lookbehind"), ("a^", "anchor"), ("(^a)+", "anchor"), ("a++", "possessive"), ("(?>a)", "atomic")],
 )
 def test_what_no_grammar_can_enforce_is_refused_by_name(pattern, cause):
     with pytest.raises(GrammarError, match=cause):

@@ -61,6 +61,9 @@ def keywords(inner):
         {"type": st.just("object"), "required": st.lists(names, unique=True, max_size=1), "oneOf": several},
         {"prefixItems": several, "items": inner, "minItems": counts, "maxItems": counts},
         {"allOf": several},
+        {"not": st.sampled_from([{}, NULL, {"type": "object"}, {"required": ["a", "b"]}]), "allOf": several},
+        {"propertyNames": st.just({"enum": ["a", "b"]}), "additionalProperties": inner, "allOf": several},
+        {"dependentRequired": st.just({"a": ["b"]}), "properties": st.dictionaries(names, inner)},
         {"oneOf": several},
     ]
     return st.one_of(st.fixed_dictionaries({}, optional=shape) for shape in shapes)
@@ -135,10 +138,10 @@ def test_whitespace_is_bounded_or_fixed(library):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        (array(NULL) | {"uniqueItems": True}, "uniqueItems"),
-        (record(a={"not": NULL}), "keyword not"),
+        (array(text()) | {"uniqueItems": True}, "uniqueItems"),
+        (record(a={"not": whole()}), "keyword not"),
         ({"if": NULL, "then": NULL}, "keyword if"),
-        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+        ({"dependentSchemas": {"a": NULL}}, "dependentSchemas"),
         ({"oneOf": [whole(0, 5), {"type": "number"}]}, "oneOf"),
         ({"oneOf": [record(a=NULL), {"properties": {"b": NULL}}]}, "oneOf"),
         ({"$ref": "other.json"}, "must point into the schema"),
@@ -146,7 +149,7 @@ def test_whitespace_is_bounded_or_fixed(library):
         ({"$ref": "#"}, "only to itself"),
         ({"type": "text"}, "keyword type"),
         ({"properties": {"a": "string"}}, "must be an object"),
-        ({"type": "string", "pattern": "(?=a)"}, "look"),
+        ({"type": "string", "pattern": "(?<=a)"}, "look"),
         ({"const": 2**53 + 1}, "beyond"),
         (False, "no JSON value"),
         (record(a=whole(2, 1)), "no JSON value"),
@@ -162,9 +165,8 @@ def test_what_cannot_be_enforced_is_refused_by_name(library, schema, cause):
 @pytest.mark.parametrize(
     ("schema", "keyword"),
     [
-        ({"pattern": "^a+$", "maxLength": 3}, "maxLength"),
         ({"type": "number", "multipleOf": 0.5}, "multipleOf"),
-        ({"patternProperties": {"^a$": NULL}, "additionalProperties": False}, "patternProperties"),
+        ({"patternProperties": {"^a$": NULL, "^b$": NULL}, "additionalProperties": False}, "patternProperties"),
     ],
 )
 def test_xgrammar_refuses_what_only_llguidance_enforces(llguidance, xgrammar, schema, keyword):
