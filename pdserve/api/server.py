@@ -130,8 +130,8 @@ async def _open_for_requests(state: ServerState, folder: Path, tokenizer_folder:
         log.warning("%s has no tokenizer files, so prompts must be token ids and answers have no text", folder)
     elif not tokenizer.chat_templates:
         log.info(NO_CHAT_TEMPLATE)
-    elif model.output_format.tool_format and "tools" not in (tokenizer.chat_template or ""):
-        log.warning("the chat template does not show the model its tools. Give one that does with --chat-template.")
+    else:
+        log.info("tool calls: %s", model.output_format.summarize_tool_calls())
     state.processor = InputProcessor(config, state.engine, tokenizer, model)
     pairing = f", bootstrap port {state.bootstrap_port}" if state.bootstrap_port else ""
     log.info("ready on http://%s%s", Address(config.host, config.port), pairing)

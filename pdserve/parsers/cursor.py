@@ -10,9 +10,13 @@ from collections.abc import Callable, Generator
 from functools import cache
 from typing import TypeVar
 
+import regex
+
 T = TypeVar("T")
 Parse = Generator[None, None, T]  # yields to wait for more text, and returns a T. Call one with `yield from`.
 TextSink = Callable[[str], None]
+
+MAX_LOOKAHEAD = 512  # characters that `peek_match` may hold back
 
 _WHITESPACE = re.compile(r"\s*")
 _NEVER = "(?!)"
@@ -90,6 +94,22 @@ class TextCursor:
         yield from self.ends_within(*markers)
         present = (marker for marker in markers if self._buffer.startswith(marker, self._offset))
         return max(present, key=len, default="")
+
+    def peek_match(self, pattern: regex.Pattern[str]) -> Parse[regex.Match[str] | None]:
+        """The match of `pattern` that comes next. It is `partial` if the text ends where it might still have matched.
+
+        More text must not change a whole match, so a pattern cannot end in a repetition.
+        """
+        while True:
+            end = self._offset + MAX_LOOKAHEAD
+            found = pattern.match(self._buffer, self._offset, end, partial=True)
+            if found is None or not found.partial:
+                return found
+            if len(self._buffer) >= end:
+                return None
+            if self._ended:
+                return found
+            yield
 
     def take_any(self, *markers: str) -> Parse[str]:
         """Consumes and returns what `peek_any` finds."""

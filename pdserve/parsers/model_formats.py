@@ -99,13 +99,16 @@ _GLM = ToolCallFormat(
     markers_are_text=True,
 )
 _KEYWORDS = KeyValues("", "=", separator=", ", syntax=ValueSyntax.PYTHON)
-_PYTHONIC = ToolCallFormat("[", around_name=("", "("), key_values=_KEYWORDS, after_call=")", separator=", ", end="]")
+_PYTHONIC = ToolCallFormat(
+    "[", around_name=("", "("), key_values=_KEYWORDS, after_call=")", separator=", ", end="]", start_is_common=True
+)
 _LFM2 = replace(
     _PYTHONIC,
     start="<|tool_call_start|>",
     markers=("<|tool_call_start|>", "<|tool_call_end|>"),
     after_start="[",
     end="]<|tool_call_end|>",
+    start_is_common=False,
 )
 
 
@@ -267,7 +270,7 @@ TOOL_CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
         ),
     ),
     # Python
-    "pythonic": (replace(_PYTHONIC, start_is_common=True),),
+    "pythonic": (_PYTHONIC, replace(_PYTHONIC, key_values=replace(_KEYWORDS, quote='"'))),
     "lfm2": (_LFM2, replace(_LFM2, key_values=replace(_KEYWORDS, quote="'"))),
 }
 
@@ -290,23 +293,16 @@ TOOL_CALL_ALIASES = {
     "qwen3_xml": "qwen3_coder",
 }
 
+# For templates that render no calls, a text by which each is known: it shows which format the model was trained on.
+TEMPLATE_HINTS = {
+    "granite": "<|tool_call|> followed by a JSON list",
+    "kimi_k2": "<|tool_calls_section_begin|>",
+    "firefunction": "functools[",
+    "lfm2": '"List of tools: ',
+}
+
 PLAIN_CALLS = ToolCallFormat("[", arguments_key="arguments", separator=", ", end="]")
 """A JSON array, for a call that is forced on a model with no format."""
-
-
-def tool_format_of(template: str) -> str | None:
-    """The name of the tool-call format that a chat template writes, if it is one that we parse."""
-    if "<|channel|>" in template:
-        return HARMONY
-    if not re.search(r"\btools\b", template):  # the model would never hear of them
-        return None
-    if _CALLS_BEGIN in template:
-        return "deepseekv3" if "```json" in template else "deepseekv31"
-    if _MISTRAL.start in template:
-        return "mistral"
-    if "<tool_call>" in template:  # other families put XML between the same tags
-        return None if "<function=" in template or "<arg_key>" in template else "hermes"
-    return "llama3" if "<|start_header_id|>ipython" in template else None
 
 
 def reasoning_format_of(template: str) -> str | None:

@@ -9,6 +9,9 @@ from functools import partial
 from pdserve.errors import RequestError, StartupError
 from pdserve.grammars.frontend.formats import GrammarSpec
 from pdserve.parsers import harmony, model_formats
+from pdserve.parsers.call_format import ToolCallFormat
+from pdserve.parsers.call_writer import EXAMPLE_CALL, write_calls
+from pdserve.parsers.detection import DERIVED, TAUGHT, TemplateTools, detect_tools
 from pdserve.parsers.model_formats import (
     HARMONY,
     PLAIN_CALLS,
@@ -36,7 +39,7 @@ def check_parser_flags(tool_call_parser: str, reasoning_parser: str) -> None:
     ):
         if name not in known:
             raise StartupError(f"{flag} {name} is not supported. Choose one of: {', '.join(known)}.")
-    named = {tool_call_parser, reasoning_parser} - {"auto", "none"}
+    named = {TOOL_CALL_ALIASES.get(tool_call_parser, tool_call_parser), reasoning_parser} - {"auto", "none"}
     if HARMONY in named and len(named) > 1:
         raise StartupError(
             f"--tool-call-parser {tool_call_parser} does not go with --reasoning-parser {reasoning_parser}: "
@@ -61,9 +64,11 @@ class OutputFormat:
         template = chat_template or ""
         template_reasoning = model_formats.reasoning_format_of(template)
 
+        self.template_tools = detect_tools(template) if template else TemplateTools()
         self.tool_format: str | None = TOOL_CALL_ALIASES.get(tool_call_parser, tool_call_parser)
+        has_no_format = self.template_tools.name is None and not self.template_tools.shows_calls
         if tool_call_parser == "auto":
-            self.tool_format = model_formats.tool_format_of(template)
+            self.tool_format = TAUGHT if has_no_format else self.template_tools.name
         self.separates_reasoning = reasoning_parser != "none"
         self.reasoning_format = reasoning_parser if self.separates_reasoning else None
         if reasoning_parser == "auto":
@@ -77,9 +82,19 @@ class OutputFormat:
         # Reasoning that is not separated stays in the content, where it needs its markers too.
         marked = self._reasoning or REASONING_FORMATS.get(template_reasoning or "")
         self._reasoning_markers: tuple[str, ...] = (marked.begin, marked.end) if marked else ()
-        # The parser takes every variant of the format, and the grammar enforces the one that the template writes.
-        self._call_variants = TOOL_CALL_FORMATS.get(self.tool_format or "", (PLAIN_CALLS,))
-        self._call_format = self._call_variants[-1 if "[ARGS]" in template else 0]
+
+        # The grammar enforces the variant that the template writes. The parser also takes those that begin otherwise.
+        variants = TOOL_CALL_FORMATS.get(self.tool_format or "", (PLAIN_CALLS,))
+        self.call_format = variants[0]
+        if self.template_tools.call_format and self.template_tools.name == self.tool_format:
+            self.call_format = self.template_tools.call_format
+        self._call_variants = _told_apart(self.call_format, variants if self.tool_format in TOOL_CALL_FORMATS else ())
+
+        # Whether the prompt must say how to write a call, since the template does not.
+        self._is_own_format = not (has_no_format and tool_call_parser == "auto")
+        self.explains_calls = self.tool_format not in (None, HARMONY) and not (
+            self._is_own_format and self.template_tools.shows_tools
+        )
 
     def plan(self, prompt: PromptEnd, options: OutputOptions) -> OutputPlan:
         """The grammar and the parser for one prompt. Raises RequestError for tools that cannot be offered."""
@@ -90,15 +105,34 @@ class OutputFormat:
             return OutputPlan(harmony.output_grammar(options, state), make_parser, harmony.MARKERS)
 
         state = self._reasoning_state(prompt, options)
-        grammar_spec = output_grammar(options, self._reasoning, state, self._call_format)
+        grammar_spec = output_grammar(options, self._reasoning, state, self.call_format)
         markers = self._reasoning_markers
-        if options.tools or self._call_format.markers_are_text:
-            markers += self._call_format.markers
-        if not options.tools and self._reasoning is None:
+        if options.tools or (self.call_format.markers_are_text and self._is_own_format):
+            markers += self.call_format.markers
+        start_is_in_prompt = prompt.is_chat and prompt.text.endswith(self.call_format.start)
+        before_text = self.call_format.before_text if start_is_in_prompt else ""
+        if not options.tools and self._reasoning is None and not before_text:
             return OutputPlan(grammar_spec, lambda: None, markers)
-        return OutputPlan(
-            grammar_spec, partial(TaggedParser, options, self._reasoning, state, self._call_variants), markers
-        )
+        make_tagged_parser = partial(TaggedParser, options, self._reasoning, state, self._call_variants, before_text)
+        return OutputPlan(grammar_spec, make_tagged_parser, markers)
+
+    def describe_tool_calls(self) -> str:
+        """The format's name, with a digest of its variant and its use in the prompt, for workers to compare."""
+        digest = hashlib.blake2b(repr((self.call_format, self.explains_calls)).encode(), digest_size=4).hexdigest()
+        return f"{self.tool_format} ({digest})"
+
+    def summarize_tool_calls(self) -> str:
+        """For the log: the format, and where it comes from."""
+        written = self.template_tools.name
+        if self.tool_format is None:
+            return 'no format reads back those of the chat template, so tool_choice "auto" is refused'
+        if written not in (None, self.tool_format):
+            return f"{self.tool_format}, as the flags say, although the chat template writes {written}"
+        if self.explains_calls:
+            return f"{self.tool_format}, which the system message explains, since the chat template does not"
+        if self.tool_format == DERIVED:
+            return f"derived from the chat template, as in {write_calls(self.call_format, [EXAMPLE_CALL])!r}"
+        return self.tool_format
 
     def describe_reasoning(self) -> str:
         """A name for the reasoning format that is equal for all its aliases, so that workers can compare it."""
@@ -107,7 +141,7 @@ class OutputFormat:
         return next((name for name, known in REASONING_FORMATS.items() if known == self._reasoning), HARMONY)
 
     def tool_call_id(self, seed: int, choice: int, index: int) -> str:
-        """The id of a tool call. It follows from the seed, so a worker that resumes the stream gives the same."""
+        """The id of a call that has none of its own. It follows from the seed, so a resumed stream has the same."""
         digest = hashlib.sha256(f"{seed} {choice} {index}".encode()).digest()
         letters = "".join(ALPHANUMERIC[byte % len(ALPHANUMERIC)] for byte in digest)
         if self.tool_format == "mistral":  # its templates take only ids of nine letters
@@ -143,7 +177,14 @@ class OutputFormat:
             return replace(options, response_format=None)
         if self.tool_format is None:
             raise RequestError(
-                'tool_choice "auto" needs the format of this model\'s calls, which its chat template does not show. '
-                'Start the workers with --tool-call-parser, or use tool_choice "required", "none" or a named tool.'
+                'tool_choice "auto" needs the format of this model\'s calls, and its chat template shows none that can '
+                'be read back. Use tool_choice "required", "none" or a named tool. Or start the workers with '
+                "--tool-call-parser, if the model writes one of its formats."
             )
         return options
+
+
+def _told_apart(chosen: ToolCallFormat, variants: tuple[ToolCallFormat, ...]) -> tuple[ToolCallFormat, ...]:
+    """`chosen`, and the variants that have its start marker and another `after_start`. An empty one comes last."""
+    by_after_start = {variant.after_start: variant for variant in (*variants, chosen) if variant.start == chosen.start}
+    return tuple(sorted(by_after_start.values(), key=lambda variant: not variant.after_start))

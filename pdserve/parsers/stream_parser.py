@@ -98,13 +98,13 @@ class StreamParser(ABC):
             self.answer_started = True
             self._answer_offset = self.num_chars_before_answer
 
-    def _begin_call(self, name: str) -> TextSink:
+    def _begin_call(self, name: str, call_id: str | None = None) -> TextSink:
         """Emits the start of a tool call, and returns the sink for its arguments."""
         index = self._num_calls
         self._num_calls += 1
         self._cursor.stop_recording()  # it can no longer turn out to be text
         self._content.break_at_marker()
-        self._deltas.append(ToolCallStart(index, name))
+        self._deltas.append(ToolCallStart(index, name, call_id))
         return self._sink_for(lambda text: ArgumentsDelta(index, text))
 
     def _read_formatted_answer(self) -> Parse[None]:

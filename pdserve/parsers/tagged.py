@@ -5,31 +5,34 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from itertools import count
 
-from pdserve.parsers.call_format import ToolCallFormat
+import regex
+
+from pdserve.parsers.argument_types import ArgumentTypes
+from pdserve.parsers.call_format import ID, ToolCallFormat
 from pdserve.parsers.cursor import Parse, TextSink, discard
 from pdserve.parsers.deltas import ContentDelta
+from pdserve.parsers.fixed_text import words
+from pdserve.parsers.key_values import KeyValueReader
 from pdserve.parsers.model_formats import CALL_ID, ReasoningFormat, ReasoningState
 from pdserve.parsers.options import OutputOptions
 from pdserve.parsers.stream_parser import StreamParser
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 CALL_KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
+WRITTEN_ID = regex.compile(r"([\w-]*+)[^\w-]")
 
 
 class NotAToolCall(Exception):
     """What began like a tool call is none."""
-
-    def __init__(self, truncated: bool = False) -> None:
-        self.truncated = truncated  # it would have been one, for all we know, had the text not ended
 
 
 @dataclass
 class DraftedCalls:
     """The last tool calls inside the reasoning. They count only if the output ends without an answer."""
 
-    calls: list[tuple[str, list[str]]] = field(default_factory=list)  # each name, and the parts of its arguments
+    calls: list[tuple[str, str | None, list[str]]] = field(default_factory=list)  # name, id and parts of the arguments
     text: list[str] = field(default_factory=list)  # as they were written
     text_after: list[str] = field(default_factory=list)  # the reasoning that follows them
 
@@ -47,13 +50,19 @@ class TaggedParser(StreamParser):
         reasoning_format: ReasoningFormat | None,
         state: ReasoningState,
         call_variants: tuple[ToolCallFormat, ...],
+        before_text: str = "",
     ) -> None:
         markers = call_variants[0].markers if options.tools else ()
         super().__init__(options, markers, in_reasoning=state in (ReasoningState.OPEN, ReasoningState.MIDWAY))
         self._reasoning_format = reasoning_format
         self._state = state
         self._call_variants = call_variants if options.tools else ()
+        self._before_text = before_text  # of the format, if the prompt ends in its start marker
         self._drafted = DraftedCalls()
+        self._schemas = {tool.name: tool.parameters for tool in options.tools}
+        self._argument_types: dict[str, ArgumentTypes] = {}  # of the tools that have been called
+        self._call_ids: set[str] = set()
+        self._spare_numbers = count()
 
     def _parse(self) -> Parse[None]:
         reasoning_format = self._reasoning_format
@@ -126,6 +135,9 @@ class TaggedParser(StreamParser):
             yield from self._read_calls()
             cursor.copy_to = None
             sink = self._drafted.text_after.append
+            if not self._drafted.calls:  # the marker was only mentioned
+                self._keep_drafted_as_reasoning()
+                sink = self._reasoning.write
         return bool(found)
 
     def _keep_drafted_as_reasoning(self) -> None:
@@ -136,16 +148,16 @@ class TaggedParser(StreamParser):
         self._reasoning.break_at_marker()
         self._reasoning.write("".join(self._drafted.text_after))
         calls = self._drafted.calls if self._options.parallel_tool_calls else self._drafted.calls[-1:]
-        for name, arguments in calls:
-            write_arguments = super()._begin_call(name)
+        for name, call_id, arguments in calls:
+            write_arguments = super()._begin_call(name, call_id)
             write_arguments("".join(arguments))
 
-    def _begin_call(self, name: str) -> TextSink:
+    def _begin_call(self, name: str, call_id: str | None = None) -> TextSink:
         """Inside reasoning, a call is only drafted."""
         if not self.in_reasoning:
-            return super()._begin_call(name)
+            return super()._begin_call(name, call_id)
         arguments: list[str] = []
-        self._drafted.calls.append((name, arguments))
+        self._drafted.calls.append((name, call_id, arguments))
         return arguments.append
 
     # The answer
@@ -169,10 +181,11 @@ class TaggedParser(StreamParser):
 
         # Only at the very start may a call come without its marker, or take the place of a formatted answer.
         unmarked_starts = ("{",) if call_format and call_format.start_is_optional else ()
-        if call_format and (yield from cursor.peek_any(*starts, *unmarked_starts)):
+        if self._before_text:
+            if not (yield from cursor.take_any(self._before_text)) and call_format:
+                yield from self._read_calls(start_is_in_prompt=True)
+        elif call_format and (yield from cursor.peek_any(*starts, *unmarked_starts)):
             yield from self._read_calls_or_mention(call_format)
-        elif self._options.tool_choice == "required" and (yield from cursor.ends_within(*self._markers)):
-            return
         if self._options.response_format is not None and not self._num_calls:
             yield from self._read_formatted_answer()
 
@@ -180,10 +193,10 @@ class TaggedParser(StreamParser):
             if call_format and found == call_format.start:
                 yield from self._read_calls_or_mention(call_format)
                 continue
-            # A marker closes the answer only at the end of the output.
+            # A marker closes the answer only at the end of the output, or before calls.
             marker = cursor.advance(len(found))
             whitespace = yield from cursor.take_whitespace()
-            if (yield from cursor.peek()):
+            if (yield from cursor.peek()) and not (yield from cursor.peek_any(*starts)):
                 self._content.write(marker + whitespace)
             else:
                 self._content.break_at_marker()
@@ -195,24 +208,27 @@ class TaggedParser(StreamParser):
         cursor = self._cursor
         if not call_format.markers_are_text or (yield from cursor.peek_any(*call_format.triggers)):
             yield from self._read_calls()
-        elif (yield from cursor.ends_within(*call_format.triggers)) and self._stop_cause == "limit":
-            yield from cursor.read_until((), discard)
         elif self._options.response_format is None or self._num_calls:
             self._content.write(cursor.advance(len(call_format.start)))
 
-    def _read_calls(self) -> Parse[None]:
-        """A list of calls, from a start marker or an unmarked object. What turns out to be no call is content."""
+    def _read_calls(self, *, start_is_in_prompt: bool = False) -> Parse[None]:
+        """A list of calls, from a start marker or an unmarked object.
+
+        What turns out to be no call is content. So is a call that the output ends in before its arguments.
+        """
         cursor = self._cursor
         cursor.start_recording()
         start = yield from cursor.take_any(self._call_variants[0].start)
-        is_marked = bool(start) or self._options.tool_choice == "required"
+        is_marked = bool(start) or start_is_in_prompt or self._options.tool_choice == "required"
         for call_format in self._call_variants:
-            if (yield from self._skip(call_format.after_start)):
+            if is_opened := (yield from self._skip(call_format.after_start)):
                 break
         try:
+            if call_format.start_is_common and not is_opened:
+                raise NotAToolCall
             while True:
                 if call_format.arguments_key:
-                    yield from self._read_object_call(is_marked)
+                    yield from self._read_object_call(call_format, is_marked)
                 else:
                     yield from self._read_named_call(call_format)
                 yield from self._skip(call_format.after_call)
@@ -220,45 +236,85 @@ class TaggedParser(StreamParser):
                     break
                 yield from cursor.take_whitespace()
                 cursor.start_recording()
-                is_marked = yield from self._skip(call_format.separator)
+                is_marked = yield from self._skip_separator(call_format)
                 if not is_marked and not (call_format.start_is_optional and (yield from cursor.peek_any("{"))):
                     break
             cursor.stop_recording()
             yield from self._skip(call_format.end)
-        except NotAToolCall as failure:
-            yield from self._give_up_call(call_format, was_cut_short=failure.truncated and is_marked)
+        except NotAToolCall:
+            self._give_up_call()
 
-    def _give_up_call(self, call_format: ToolCallFormat, *, was_cut_short: bool) -> Parse[None]:
-        """Emits the text of what was no call as content. The start of a call that the output ends in is dropped."""
+    def _skip_separator(self, call_format: ToolCallFormat) -> Parse[bool]:
+        """Passes over what stands between two calls, and returns whether another follows."""
+        if words(call_format.separator):
+            is_separated = yield from self._skip(call_format.separator)
+            if not is_separated or not call_format.end:
+                return is_separated
+            yield from self._cursor.take_whitespace()
+        end = words(call_format.end)[:1]
+        is_at_end = (yield from self._cursor.peek_any(*end)) or (yield from self._cursor.ends_within(*end))
+        return not is_at_end
+
+    def _give_up_call(self) -> None:
+        """Emits the text of what was no call as content."""
         text = self._cursor.stop_recording()
-        if self.in_reasoning:  # the draft has it
+        if self.in_reasoning or not text:  # in reasoning, the draft has it
             return
-        closing_words = _words(call_format.after_call + call_format.end)
-        is_closed = bool(closing_words) and text.rstrip().endswith(closing_words[-1])
-        if was_cut_short and not is_closed:
-            yield from self._cursor.read_until((), discard)
-        elif self._options.keeps_whitespace and not self._num_calls:
+        if self._options.keeps_whitespace and not self._num_calls:
             self._deltas.append(ContentDelta(text))
         else:
             self._content.write(text)
 
     def _read_named_call(self, call_format: ToolCallFormat) -> Parse[None]:
-        """A call whose name stands before its JSON, as in DeepSeek's formats."""
+        """A call whose name stands before its arguments."""
+        cursor = self._cursor
+        name, call_id = yield from self._read_name(call_format)
+        if call_format.key_values is None:
+            yield from self._expect("{")
+            yield from self._read_json_value(self._begin_call(name, call_id))
+            return
+        if name not in self._argument_types:
+            self._argument_types[name] = ArgumentTypes(self._schemas[name])
+        types = self._argument_types[name]
+        reader = KeyValueReader(cursor, call_format, types, self._tool_names, lambda: self._stop_cause)
+        if not (yield from reader.arguments_follow()):
+            raise NotAToolCall
+        yield from reader.read(self._begin_call(name, call_id))
+
+    def _read_name(self, call_format: ToolCallFormat) -> Parse[tuple[str, str | None]]:
+        """All of a call before its arguments. Returns the tool's name, and the call's id if the format gives one."""
         cursor = self._cursor
         before_name, after_name = call_format.around_name
-        yield from self._skip(before_name)
-        yield from cursor.take_whitespace()
-        if (yield from cursor.ends_within(*self._tool_names)):
-            raise NotAToolCall(truncated=True)
-        name = yield from self._expect(*self._tool_names)
-        cursor.advance(len(name))
-        if (yield from self._skip(CALL_ID)):  # the model's own id, which we replace
-            yield from cursor.read_until(("{", *self._markers), discard)
-        yield from self._skip(after_name)
-        yield from self._expect("{")
-        yield from self._read_json_value(self._begin_call(name))
+        is_opened, id_before = yield from self._skip_around_id(before_name)
+        if words(before_name + after_name) or not call_format.start_is_common:  # ">>> name" is a Python session
+            yield from cursor.take_whitespace()
+        name = yield from cursor.take_any(*self._tool_names)
+        if not name:
+            raise NotAToolCall
+        if CALL_ID in call_format.markers and ID not in after_name and (yield from self._skip(CALL_ID)):
+            yield from cursor.read_until(("{", *self._markers), discard)  # an id that the template would not write
+        is_closed, id_after = yield from self._skip_around_id(after_name)
+        if call_format.start_is_common and not (is_opened and is_closed):
+            raise NotAToolCall
+        if call_format.key_values and not is_closed:  # the rest of a longer name would pass for a key
+            raise NotAToolCall
+        return name, self._client_id(call_format, name, id_before or id_after)
 
-    def _read_object_call(self, is_marked: bool) -> Parse[None]:
+    def _client_id(self, call_format: ToolCallFormat, name: str, written: str) -> str | None:
+        """The id with which the template will write this call as the model did. No two in one output are the same."""
+        if not call_format.client_id:
+            return None
+        call_id = call_format.client_id.format(name=name, id=written)
+        is_usable = re.fullmatch(call_format.id_pattern, written) and call_id not in self._call_ids
+        if not is_usable and "{name}" not in call_format.client_id:
+            return None
+        while not is_usable:  # the template needs the name in the id, so only the number is replaced
+            call_id = call_format.client_id.format(name=name, id=next(self._spare_numbers))
+            is_usable = call_id not in self._call_ids
+        self._call_ids.add(call_id)
+        return call_id
+
+    def _read_object_call(self, call_format: ToolCallFormat, is_marked: bool) -> Parse[None]:
         """A call that is one JSON object. Without a marker, it must have a tool's name and arguments, to be a call."""
         cursor = self._cursor
         name: str | None = None
@@ -272,7 +328,7 @@ class TaggedParser(StreamParser):
             yield from self._expect(":")
             cursor.advance(1)
 
-            if key == "name":
+            if key == call_format.name_key:
                 name = yield from self._decode_json_string()
                 if name not in self._tool_names:
                     raise NotAToolCall
@@ -322,7 +378,7 @@ class TaggedParser(StreamParser):
     def _skip(self, spelling: str) -> Parse[bool]:
         """Passes over the words of `spelling`, however they are spaced. Returns whether all were there."""
         found_all = True
-        for word in _words(spelling):
+        for word in words(spelling):
             yield from self._cursor.take_whitespace()
             if not (yield from self._cursor.take_any(word)):
                 found_all = False
@@ -330,13 +386,25 @@ class TaggedParser(StreamParser):
                     yield from self._cursor.read_until((), discard)
         return found_all
 
-    def _expect(self, *words: str) -> Parse[str]:
-        """Which of `words` follows any whitespace. It is not consumed. Raises NotAToolCall if none does."""
+    def _skip_around_id(self, spelling: str) -> Parse[tuple[bool, str]]:
+        """As `_skip`, for a spelling that may have an `ID`. Also returns the id that was written."""
+        before, has_id, after = spelling.partition(ID)
+        found_before = yield from self._skip(before)
+        written = ""
+        if has_id:
+            yield from self._cursor.take_whitespace()
+            found = yield from self._cursor.peek_match(WRITTEN_ID)
+            if found and not found.partial:
+                written = self._cursor.advance(len(found[1]))
+        found_after = yield from self._skip(after)
+        return found_before and found_after, written
+
+    def _expect(self, *expected: str) -> Parse[str]:
+        """Which of `expected` follows any whitespace. It is not consumed. Raises NotAToolCall if none does."""
         yield from self._cursor.take_whitespace()
-        found = yield from self._cursor.peek_any(*words)
+        found = yield from self._cursor.peek_any(*expected)
         if not found:
-            truncated = yield from self._cursor.ends_within(*words)
-            raise NotAToolCall(truncated)
+            raise NotAToolCall
         return found
 
     def _collect(self, read: Callable[[TextSink], Parse[None]]) -> Parse[str]:
@@ -353,12 +421,5 @@ class TaggedParser(StreamParser):
             text: str = json.loads(quoted)
             text.encode()  # half of a surrogate pair could not be sent
         except ValueError:
-            following = yield from self._cursor.peek()
-            raise NotAToolCall(truncated=not following) from None
+            raise NotAToolCall from None
         return text
-
-
-@cache
-def _words(spelling: str) -> list[str]:
-    """The tags, code fences and other words of a format's fixed text, without the whitespace between them."""
-    return re.findall(r"<[^<>]+>|```|[^\s<]+", spelling)

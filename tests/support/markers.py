@@ -39,8 +39,9 @@ def template(tool_format="hermes"):
         calls, opening = TOOL_CALL_FORMATS[tool_format][-(tool_format == "mistral")], _THINKING
         arguments = '"" + call.function.arguments' if "deepseek" in tool_format else "call.function.arguments | tojson"
         head = calls.before_arguments("{{ call.function.name }}")
-        call = f"{calls.start}{calls.after_start}{head}{{{{ {arguments} }}}}{calls.after_arguments}{calls.end}"
-        call += "{# <|start_header_id|>ipython #}" * (tool_format == "llama3")
+        first = f"{{{{ {calls.start + calls.after_start!r} if loop.first else {calls.separator!r} }}}}"
+        last = f"{{% if loop.last %}}{calls.end}{{% endif %}}"
+        call = f"{first}{head}{{{{ {arguments} }}}}{calls.after_arguments}{last}"
     return _TEMPLATE.replace("OPENING", opening).replace("CALL", call)
 
 

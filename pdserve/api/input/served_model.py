@@ -89,7 +89,7 @@ def describe_model(config: WorkerConfig, folder: Path, tokenizer: Tokenizer) -> 
         "tokens around a prompt": f"{tokenizer.added_before} and {tokenizer.added_after}",
         "end-of-text tokens": str(sorted(eos_ids)),
         "sampling defaults": msgspec.json.encode(given_defaults).decode(),
-        "--tool-call-parser": str(output_format.tool_format),
+        "--tool-call-parser": output_format.describe_tool_calls(),
         "--reasoning-parser": output_format.describe_reasoning(),
         "--grammar-backend": config.grammar_backend,
         "--constrained-json-disable-any-whitespace": str(config.constrained_json_disable_any_whitespace),

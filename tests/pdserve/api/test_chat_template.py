@@ -15,6 +15,7 @@ from pdserve.api.input.bodies import ChatMessage, ToolDefinition
 from pdserve.api.input.chat_template import budget
 from pdserve.api.input.chat_template.render import render_prompt
 from pdserve.api.input.chat_template.tags import TAG_PREFIX
+from pdserve.api.input.chat_template.tools_in_prompt import HOW_TO_CALL
 from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.errors import RequestError
 from pdserve.parsers.output_format import OutputFormat
@@ -171,7 +172,8 @@ MOVED = {
     "known roles only": ([ASK, ANSWER, say("critic", "C")], "<user>Q<end><assistant>A<end><user>critic: C<end>"),
     "knows no tools": (
         [ASK, calling("x", content="A"), result("x", None)],
-        '<user>Q<end><assistant>A\n\n[{"name": "f", "arguments": {"a": 1}}]<end><user>Tool result: <end>',
+        '<user>Q<end><assistant>A\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call><end>'
+        "<user>Tool result: <end>",
     ),
     "first call only": (
         [ASK, calling("x", "y"), result("x"), result("y")],
@@ -223,8 +225,10 @@ def test_a_template_may_strip_reasoning_that_was_never_closed(render, text):
 def test_tools_that_a_template_never_shows_are_listed_in_the_system_message(render):
     listed = (
         "You can call these tools:\n"
-        '{"name": "f", "description": "Finds.", "parameters": {"type": "object", "properties": {}}}'
+        '{"name": "f", "description": "Finds.", "parameters": {"type": "object", "properties": {}}}\n\n'
     )
+    example = '<tool_call>\n{"name": "tool_name", "arguments": {"parameter_name": "value"}}\n</tool_call>'
+    listed += HOW_TO_CALL.format(example=example)
     messages = say("system", "S"), ASK
     assert render("knows no tools", *messages, tools=[TOOL]) == f"<system>S\n\n{listed}<end><user>Q<end><assistant>"
     assert render("questions and answers only", ASK, tools=[TOOL]) == f"<user>{listed}\n\nQ<end><assistant>"
@@ -448,7 +452,7 @@ def test_a_system_message_after_a_result_does_not_make_the_template_strip_reason
 def test_a_marker_that_is_quoted_or_in_arguments_is_not_cut(render):
     source = template(content="{{ m.content.split('</think>')[-1] }}", calls="[]", reasoning="")
     prompt = render(source, ASK, calling("x", content="Use `</think>`.", arguments={"a": "b</think>c"}), result("x"))
-    assert '<assistant>Use `</think>`.\n\n[{"name": "f", "arguments": {"a": "b</think>c"}}]<end>' in prompt
+    assert '<assistant>Use `</think>`.\n<tool_call>\n{"name": "f", "arguments": {"a": "b</think>c"}}' in prompt
 
 
 def test_the_content_parts_of_other_apis_are_read(render):

@@ -69,7 +69,7 @@ def test_whatever_changes_an_answer_changes_the_fingerprint(tiny, tmp_path):
         fingerprint("tokenizer_config.json", {"bos_token": "<begin>"}),
         fingerprint("tokenizer_config.json", {"bos_token": "<begin>", "add_bos_token": True}),
         fingerprint(template="{{ messages }}"),
-        fingerprint(tool_call_parser="hermes"),
+        fingerprint(tool_call_parser="llama3"),
         fingerprint(reasoning_parser="qwen3"),
         fingerprint(reasoning_parser="deepseek-r1"),
         fingerprint(grammar_backend="xgrammar"),

@@ -47,10 +47,8 @@ def test_the_format_is_found_in_the_template_and_reads_the_calls_that_it_renders
     "template",
     [
         None,
-        "{{ messages }}",
-        "{{ tools }}<tool_call><function=f>",
-        "{{ tools }}<tool_call>f<arg_key>",
-        markers.template("deepseekv31").replace("tools", "nothing"),
+        "{{ needed.by_the_template }}",
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}" + "{% endfor %}" * 2,
     ],
 )
 def test_without_a_format_calls_can_be_forced_but_not_offered(template):

@@ -88,13 +88,11 @@ def test_reasoning_and_content_come_apart_from_calls_without_the_whitespace_betw
 
 
 @main_ways
-def test_an_output_cut_anywhere_gives_a_beginning_of_its_calls_and_no_marker(parser, text):
-    first = next((len(marker) for marker in MARKERS if text.startswith(marker)), 0)
-    for length in range(first, len(text)):
+def test_an_output_cut_anywhere_gives_a_beginning_of_its_calls_and_then_the_text_of_one_not_begun(parser, text):
+    for length in range(len(text)):
         output = read(plan(parser), text[:length], cuts=[length // 2], ending="limit")
-        unsure = text[0] == "{" or text[:length].endswith("</tool_call>")  # an answer in JSON, or a broken call
-        assert output.content == "" or unsure, length
-        assert unsure or not any(marker in output.content for marker in MARKERS)
+        assert text[:length].rstrip().endswith(output.content.rstrip()), length
+        assert output.calls or output.content == text[:length] or parser == "gpt-oss", length
         for (name, arguments), (whole_name, whole) in zip(output.calls, BOTH, strict=False):
             assert name == whole_name and whole.startswith(arguments)
 

@@ -17,6 +17,7 @@ from pdserve.api.input.chat_template.pairing import pair_results
 from pdserve.api.input.chat_template.probes import USER, detect_format
 from pdserve.api.input.chat_template.quoted_markers import hide_markers, show_markers
 from pdserve.api.input.chat_template.tags import TAG, TaggedConversation, TagSource
+from pdserve.api.input.chat_template.tools_in_prompt import explain_tools, write_past_calls
 from pdserve.api.input.tokenizer import Tokenizer
 from pdserve.errors import RequestError
 from pdserve.parsers.output_format import OutputFormat
@@ -36,14 +37,21 @@ def render_prompt(
     continue_final_message: bool,
 ) -> str:
     """The prompt of a chat. `variables` are the client's, for the template."""
-    format = detect_format(tokenizer, with_tools=bool(tools), prefer_text_arguments=output_format.arguments_as_text)
+    offered_tools = [read_tool(tool) for tool in tools or ()]
+    is_listed_by_us = output_format.explains_calls and not output_format.template_tools.shows_tools
+    template_tools = [] if is_listed_by_us else offered_tools
+    format = detect_format(
+        tokenizer, with_tools=bool(template_tools), prefer_text_arguments=output_format.arguments_as_text
+    )
     turns = pair_results([hide_markers(turn) for turn in read_turns(messages)])
+    turns = explain_tools(turns, offered_tools, output_format)
+    if not (continue_final_message and turns[-1].calls):  # which is refused below
+        turns = write_past_calls(turns, format, output_format)
     turns = rules.conform(turns, format)
     if format.reasoning is ReasoningPlacement.INLINE:
         turns = [formats.inline_reasoning(turn) for turn in turns]
     if output_format.tool_format in ONE_CALL_A_TURN:
         turns = rewrites.one_call_a_turn(turns)
-    template_tools = [read_tool(tool) for tool in tools or ()]
     conversation = Conversation(turns, template_tools, variables, add_generation_prompt, continue_final_message)
     num_calls = sum(len(turn.calls) for turn in turns)
     with render_budget(len(turns) + num_calls + len(template_tools)):

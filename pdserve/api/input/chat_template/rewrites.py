@@ -38,7 +38,7 @@ def restore(conversation: Conversation, missing: list[TagSource], format: Templa
     if "system" in roles:
         turns = move_later_system(turns, format)
     if "tool" in kinds:
-        turns = _tools_in_system(turns, conversation.tools)
+        turns = add_to_system(turns, list_tools(conversation.tools))
     if ("system" in roles or "tool" in kinds) and turns[0].role == "system" and not format.shows_system:
         as_user.add(turns[0].index)
         if format.system_goes_last:
@@ -134,15 +134,18 @@ def _text_into_answer(exchange: list[ChatTurn], missing: set[int]) -> list[ChatT
     return result
 
 
-def _tools_in_system(turns: list[ChatTurn], tools: list[TemplateTool]) -> list[ChatTurn]:
-    """Lists the tools as text in the first system message, which is added if there is none."""
-    definitions = "\n".join([TOOLS_HEADING, *(json_text(tool.as_json()["function"]) for tool in tools)])
+def list_tools(tools: list[TemplateTool]) -> str:
+    return "\n".join([TOOLS_HEADING, *(json_text(tool.as_json()["function"]) for tool in tools)])
+
+
+def add_to_system(turns: list[ChatTurn], text: str) -> list[ChatTurn]:
+    """Appends a text to the first system message, which is added if there is none."""
     if turns[0].role == "system":
-        return [turns[0].with_text(turns[0].text, definitions), *turns[1:]]
+        return [turns[0].with_text(turns[0].text, text), *turns[1:]]
     has_later_system = any(turn.role == "system" for turn in turns)
     if has_later_system and turns[0].role == "user":  # a new system message could displace that one
-        return [turns[0].with_text(definitions, turns[0].text), *turns[1:]]
-    return [ChatTurn(-1, "system", (definitions,)), *turns]
+        return [turns[0].with_text(text, turns[0].text), *turns[1:]]
+    return [ChatTurn(-1, "system", (text,)), *turns]
 
 
 def as_user_turns(turns: list[ChatTurn], indexes: set[int]) -> list[ChatTurn]:
