@@ -133,7 +133,9 @@ def written_turn(source, calls, content="", reasoning=""):
         text = render(source, [question, message]).rpartition("Question?")[2]
         if text.count("write") >= len(calls) and all(call.name in text for call in calls):
             header = shared_start(prompt, text)
-            output = text.removeprefix(header)
+            output = text.removeprefix(header).removeprefix(
+                "<|CHATBOT_TOKEN|>"
+            )  # Command R's prompt has more before it
             last_name = output.rindex(calls[-1].name)
             end = END_OF_TURN.search(output)
             if end and end.start() < last_name:  # the template makes several turns of it
