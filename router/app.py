@@ -13,6 +13,7 @@ from router.guards.access import KeyRules
 from router.guards.origins import OriginRules, is_loopback
 from router.http.server import serve_routes
 from router.proxy.relay import RequestProxy
+from router.proxy.stored_responses import keep_evicting
 from router.routes import metrics_route_table, route_table
 from router.settings import RouterSettings
 from router.state import RouterState
@@ -45,6 +46,7 @@ async def serve(
         # These run before the servers stop, so that clients still get their errors.
         stack.callback(state.registry.close)
         stack.callback(proxy.close)
+        stack.callback(asyncio.create_task(keep_evicting(state)).cancel)
         if settings.balance is not None:
             balancing = asyncio.create_task(keep_balanced(state, settings.balance))
             stack.callback(balancing.cancel)

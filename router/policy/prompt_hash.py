@@ -12,6 +12,8 @@ from zlib import crc32
 
 from msgspec import Raw
 
+from router.protocol.response_store import STRING_ITEM_START
+
 PROMPT_FIELDS = ("text", "input_ids", "prompt", "messages", "input")  # the first that is set counts
 CONVERSATION_FIELDS = ("messages", "input")
 PREAMBLE_FIELDS = ("tools", "system", "instructions")  # which templates put before a conversation
@@ -59,15 +61,15 @@ BLOCK_ENDS = _block_ends()
 def hash_prompt(fields: Mapping[str, Raw]) -> HashedPrompt:
     """Hashes the prompt in a body's fields. A body without one gives an empty prompt."""
     for prompt_field in PROMPT_FIELDS:
-        if prompt_field in fields and (text := memoryview(fields[prompt_field])) != JSON_NULL:
+        text = memoryview(fields.get(prompt_field, b"null"))
+        if text != JSON_NULL and text[:1] != b"{":  # on the Responses API, `text` is an object of options
             break
     else:
         return HashedPrompt(0, [], [0])
     num_bytes = len(text)
     bytes_per_token = _bytes_per_token(text)
     conversation = text if prompt_field in CONVERSATION_FIELDS else memoryview(b"")
-    if prompt_field in CONVERSATION_FIELDS and not fields.keys().isdisjoint(PREAMBLE_FIELDS):
-        parts = [_without_billing_header(fields[name]) for name in PREAMBLE_FIELDS if name in fields]
+    if prompt_field in CONVERSATION_FIELDS and (parts := _before_conversation(fields, text)):
         num_bytes += sum(map(len, parts))
         text = memoryview(b"".join(part[:MAX_HASHED_BYTES] for part in [*parts, text]))
 
@@ -93,6 +95,13 @@ def _message_ends(conversation: memoryview, offset: int) -> list[int]:
     matches = MESSAGE_END.finditer(conversation[:MAX_SEARCHED_BYTES])
     ends = (offset + match.end() for match in islice(matches, MAX_MESSAGE_ENDS))
     return [end for end in ends if end < MAX_HASHED_BYTES]
+
+
+def _before_conversation(fields: Mapping[str, Raw], conversation: memoryview) -> list[memoryview]:
+    parts = [_without_billing_header(fields[name]) for name in PREAMBLE_FIELDS if name in fields]
+    if conversation[:1] == b'"':  # a string is hashed as the item that it will be when its response is continued
+        parts.append(memoryview(b"[" + STRING_ITEM_START))
+    return parts
 
 
 def _without_billing_header(preamble: Raw) -> memoryview:

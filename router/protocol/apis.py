@@ -13,6 +13,7 @@ class Api:
 
     names_events = False  # each event is named after its `type`, and the last of them takes the place of `[DONE]`
     numbers_events = False  # each has a `sequence_number`
+    cuts_limit_to_fit = False  # a worker that cannot hold `max_tokens` ends the answer sooner, and does not refuse it
     length_marker = b'"length"'  # is in every whole answer that ran out of tokens
 
     def error_body(self, status: int, message: str) -> bytes:
@@ -39,6 +40,7 @@ class ResponsesApi(Api):
     """OpenAI's Responses API."""
 
     names_events = True
+    cuts_limit_to_fit = True
     numbers_events = True
     length_marker = b'"incomplete"'
 
@@ -67,6 +69,7 @@ class MessagesApi(Api):
     """Anthropic's Messages API."""
 
     names_events = True
+    cuts_limit_to_fit = True
     length_marker = b'"model_context_window_exceeded"'
 
     def error_body(self, status: int, message: str) -> bytes:

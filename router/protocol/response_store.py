@@ -15,9 +15,12 @@ from msgspec import Raw
 T = TypeVar("T")
 
 ENTRY_OVERHEAD_BYTES = 512
+EVICT_SECONDS = 10.0
 MAX_TURNS = 16384  # in one conversation
-MAX_VALUES_BESIDE_REFERENCES = 1 << 20
+MAX_OBJECTS_BESIDE_REFERENCES = 1 << 16  # in an input that has any, since each of its items is then looked at
+MAX_COMMAS_BESIDE_REFERENCES = 1 << 19
 MAX_ID_BYTES = 256
+STRING_ITEM_START = b'{"role":"user","content":'  # of the item that an `input` which is a string stands for
 NULL = Raw(b"null")
 
 
@@ -81,7 +84,7 @@ class ResponseStore:
 
         Returns what `add` needs, or None if the response is not to be stored.
         """
-        self._evict(now)
+        self.evict(now)
         previous_id = _decode_field(fields, "previous_response_id", str)
         is_stored = _decode_field(fields, "store", bool) is not False
         input_items = _items_of(bytes(fields.get("input", NULL)))
@@ -105,11 +108,11 @@ class ResponseStore:
         self._responses[parsed.id] = stored
         self.num_bytes += stored.num_bytes
         self._use_conversation(parsed.id, now)
-        self._evict(now)
+        self.evict(now)
 
     def get(self, response_id: str, now: float) -> bytes:
         """A response's JSON. Raises a 404."""
-        self._evict(now)
+        self.evict(now)
         if response_id not in self._responses:
             raise StoreError(404, self._not_found("Response", response_id))
         return self._responses[response_id].response
@@ -142,8 +145,8 @@ class ResponseStore:
 
     def _resolve_references(self, items: bytes, now: float) -> Iterator[bytes]:
         """Each of these items, with a stored output item in place of an `item_reference`."""
-        if items.count(b",") > MAX_VALUES_BESIDE_REFERENCES:
-            raise StoreError(413, f"an input with item references has over {MAX_VALUES_BESIDE_REFERENCES} values")
+        if items.count(b"{") > MAX_OBJECTS_BESIDE_REFERENCES or items.count(b",") > MAX_COMMAS_BESIDE_REFERENCES:
+            raise StoreError(413, "the input is too large to have item references: send the items themselves")
         outputs: dict[str, list[Raw]] = {}  # by response
         for item in _decode(b"[%b]" % items, list[Raw], "input"):
             header = _decode(item, _ItemHeader, "input")
@@ -163,7 +166,8 @@ class ResponseStore:
                 raise StoreError(400, self._not_found("Item", reference))
             yield bytes(output[int(index)])
 
-    def _evict(self, now: float) -> None:
+    def evict(self, now: float) -> None:
+        """Drops what is past its time or the memory. Call it every `EVICT_SECONDS`, or an idle server keeps that."""
         while self._responses:
             oldest_id, oldest = next(iter(self._responses.items()))
             if self.num_bytes <= self._memory_bytes and now - oldest.last_used < self._seconds:
@@ -188,7 +192,7 @@ def _items_of(given_input: bytes) -> bytes | None:
     if given_input.startswith(b"["):
         return given_input[1:-1].strip()
     if given_input.startswith(b'"'):
-        return b'{"role":"user","content":%b}' % given_input
+        return STRING_ITEM_START + given_input + b"}"
     return b"" if given_input == b"null" else None
 
 

@@ -331,12 +331,15 @@ class RelayAttempt:
     def _continue_on_larger_worker(self, num_unsent_tokens: int) -> bool:
         """Requeues on a larger worker if this one's capacity cut the answer short. Returns whether it did."""
         context = self._context
-        if context.routing.max_new_tokens is not None:
+        limit = context.routing.max_new_tokens
+        if limit is not None and not context.client.api.cuts_limit_to_fit:
             return False
         timings = context.record.last_timings()
         if timings is None:
             return False
         num_generated = max(timings.tokens, context.record.num_streamed_tokens + num_unsent_tokens)
+        if limit is not None and num_generated >= limit:
+            return False
         worker_capacity = capacity(self._decode_leg.worker)
         if timings.prompt_tokens + num_generated < worker_capacity:
             return False

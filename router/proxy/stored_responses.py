@@ -1,5 +1,6 @@
 """The balancer's side of stored responses (`protocol/response_store.py`): it continues, keeps and serves them."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from router.errors import RouteError
 from router.guards.refusal import RefusedError
 from router.guards.uploads import Upload
 from router.protocol.apis import RESPONSES_PATH, no_such_route
-from router.protocol.response_store import PendingTurn, StoreError
+from router.protocol.response_store import EVICT_SECONDS, PendingTurn, StoreError
 from router.state import RouterState
 
 
@@ -37,6 +38,12 @@ def keep_response(state: RouterState, turn: PendingTurn, answer: bytes, *, strea
         _, _, data = answer.rpartition(b"\ndata: ")
         answer = bytes(msgspec.json.decode(data, type=_LastEvent).response)
     state.response_store.add(turn, answer, time.monotonic())
+
+
+async def keep_evicting(state: RouterState) -> None:
+    while True:
+        await asyncio.sleep(EVICT_SECONDS)
+        state.response_store.evict(time.monotonic())
 
 
 @dataclass(frozen=True)

@@ -237,6 +237,7 @@ def test_a_limit_beyond_the_context_is_cut_and_a_prompt_beyond_it_is_an_overflow
     content = TALKING | {"messages": [{"role": "user", "content": "a" * 1000}], "max_tokens": 32000}
     assert ask(lb, MESSAGES, content)["stop_reason"] == "model_context_window_exceeded"
     assert essence(ask(lb, MESSAGES, content | {"max_tokens": 0, "stream": True}))[:2] == ([], "max_tokens")
+    assert lb.post(MESSAGES, content | {"max_tokens": 2, "min_tokens": 3}).status_code == 400
     too_long = [{"role": "user", "content": "a" * 2000}]
     with pytest.raises(anthropic.BadRequestError) as raised:
         ask(lb, MESSAGES, content | {"messages": too_long, "stream": True})

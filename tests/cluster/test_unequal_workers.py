@@ -6,6 +6,7 @@ import pytest
 
 from router.workers.capacity import MinCapacity, min_capacity_from_refusal
 from router.workers.load import WorkerLoad
+from tests.support.agent_apis import MESSAGES, RESPONSES, ask, essence
 from tests.support.cluster import answer, at_once, body, events, http, wait_for
 from tests.support.models import prompt
 
@@ -61,6 +62,17 @@ def test_an_answer_without_a_limit_is_not_cut_short_by_a_small_worker(lb, worker
     results = {text_and_usage() for _ in range(3)}
     assert [total for _, total in results] == [LARGE]
     assert lb.metric("lb_requeues_total") > before  # so the small worker had its turn
+
+
+@pytest.mark.parametrize(("path", "stream"), [(MESSAGES, True), (RESPONSES, False)])
+def test_a_limit_that_workers_cut_to_fit_is_reached_on_a_larger_one(lb, path, stream):
+    turns = [{"role": "user", "content": "a" * 60}]  # which the balancer takes for a quarter of its tokens
+    content = {"messages": turns, "max_tokens": 90} if path == MESSAGES else {"input": turns, "max_output_tokens": 90}
+    before = lb.metric("lb_requeues_total")
+    answers = [ask(lb, path, content | {"ignore_eos": True, "seed": 1, "stream": stream}) for _ in range(2)]
+    assert [each["usage"]["output_tokens"] for each in answers] == [90, 90]
+    assert essence(answers[0]) == essence(answers[1])
+    assert lb.metric("lb_requeues_total") > before
 
 
 def test_what_only_an_absent_worker_can_hold_gets_a_503_and_what_none_can_a_400(servers, workers):

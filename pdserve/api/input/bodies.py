@@ -164,18 +164,15 @@ class ResponseFormat(Struct):
     format: Json | None = None
 
 
-class OpenAIBody(SamplingFields, kw_only=True):
-    """The fields that the completions and chat routes share."""
+class TopLevelSamplingFields(SamplingFields, kw_only=True):
+    """The fields of every route that has its sampling parameters at the top level: all but `/generate`."""
 
     model: str | None = None
-    max_tokens: Count | None = None
     min_tokens: Count | None = None
     seed: int | None = None
     sampling_seed: int | None = None  # its name in SGLang's router
     best_of: int | None = None
     add_special_tokens: bool | None = None
-    stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
     prompt_logprobs: Unsupported = None  # these are vLLM's
     structured_outputs: Unsupported = None
     guided_json: Unsupported = None
@@ -183,6 +180,14 @@ class OpenAIBody(SamplingFields, kw_only=True):
     guided_choice: Unsupported = None
     guided_grammar: Unsupported = None
     guided_whitespace_pattern: Unsupported = None
+
+
+class OpenAIBody(TopLevelSamplingFields, kw_only=True):
+    """The fields that the completions and chat routes share."""
+
+    max_tokens: Count | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
 
     @property
     def given_seed(self) -> int | None:

@@ -35,6 +35,7 @@ class InputItem(Struct):
     """An item of `input`, with the fields of every type that is supported."""
 
     type: str | None = None
+    id: str | None = None
     # message, reasoning
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: str | list[ItemPart] | None = None
@@ -104,7 +105,9 @@ class ResponsesBody(ChatExtensions, kw_only=True):
     conversation: Unsupported = None
     moderation: Unsupported = None
     prompt: Unsupported = None
-    response_format: Unsupported = None
+    response_format: Unsupported = None  # these are a chat's spellings
+    max_tokens: Unsupported = None
+    max_completion_tokens: Unsupported = None
 
 
 class OfferedTool(NamedTuple):
@@ -118,6 +121,8 @@ class OfferedTool(NamedTuple):
 
 def responses_to_chat(body: ResponsesBody) -> ChatBody:
     """The same request as a chat. Its length is left to the caller."""
+    if body.max_tokens is not None or body.max_completion_tokens is not None:
+        raise RequestError("on this route, the limit on an answer is spelled max_output_tokens")
     refuse_unsupported(body)
     if body.top_logprobs or "message.output_text.logprobs" in (body.include or ()):
         raise RequestError("logprobs are not supported on this route: use /v1/chat/completions")
@@ -131,11 +136,12 @@ def responses_to_chat(body: ResponsesBody) -> ChatBody:
     text_format = text.format or TextFormat("text")
     if text_format.type == "json_schema" and text_format.schema is None:
         raise RequestError("a text.format of the type json_schema needs a schema")
+    tools = offered_tools(body.tools)
     return chat_body(
         body,
         instructions + _chat_messages(items),
-        tools=_definitions(body.tools),
-        tool_choice=_tool_choice(body.tool_choice),
+        tools=[bodies.ToolDefinition(tool.function) for tool in tools],
+        tool_choice=_tool_choice(body.tool_choice, tools),
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
         response_format=bodies.ResponseFormat(text_format.type, schema=text_format.schema),
@@ -157,10 +163,10 @@ class _AssistantItems:
 def _chat_messages(items: list[InputItem]) -> list[ChatMessage]:
     turns: list[ChatMessage | _AssistantItems] = []
 
-    def answer(*, adds_call: bool = False) -> _AssistantItems:
-        """The answer that an item belongs to. One that has text and no call is over, unless a call follows."""
+    def answer(*, is_new: bool = False) -> _AssistantItems:
+        """The answer that an item of the assistant's belongs to."""
         last = turns[-1] if turns else None
-        if not isinstance(last, _AssistantItems) or (last.texts and not last.calls and not adds_call):
+        if is_new or not isinstance(last, _AssistantItems):
             last = _AssistantItems()
             turns.append(last)
         return last
@@ -169,7 +175,8 @@ def _chat_messages(items: list[InputItem]) -> list[ChatMessage]:
         where = f"input[{index}]"
         match item:
             case InputItem(type=None | "message", role="assistant"):
-                answer().texts.append(_text_of(item.content, where))
+                follows_message = index > 0 and items[index - 1].role is not None  # one answer never has two in a row
+                answer(is_new=follows_message).texts.append(_text_of(item.content, where))
             case InputItem(type=None | "message", role=str(role)):
                 turns.append(ChatMessage(role, _text_of(item.content, where)))
             case InputItem(type="reasoning"):
@@ -178,9 +185,11 @@ def _chat_messages(items: list[InputItem]) -> list[ChatMessage]:
             case InputItem(type="function_call" | "custom_tool_call", name=str(name)):
                 arguments = item.arguments if item.type == "function_call" else {CUSTOM_INPUT: item.input or ""}
                 function = CalledFunction(_full_name(item.namespace, name), arguments)
-                answer(adds_call=True).calls.append(ToolCall(function, item.call_id))
+                answer().calls.append(ToolCall(function, item.call_id))
             case InputItem(type="function_call_output" | "custom_tool_call_output"):
                 turns.append(ChatMessage("tool", _text_of(item.output, where), tool_call_id=item.call_id))
+            case InputItem(type=None, id=str()):
+                raise RequestError(f'{where}: a reference to a stored item needs the type "item_reference"')
             case InputItem(type=None | "message" | "function_call" | "custom_tool_call"):
                 raise RequestError(f"{where}: a message needs a role, and a call needs a name")
             case _:
@@ -219,7 +228,8 @@ def offered_tools(tools: list[ResponsesTool] | None, namespace: ResponsesTool | 
             continue
 
         is_custom = tool.type == "custom"
-        descriptions = [namespace.description if namespace else None, tool.description]
+        # A namespace is described once, with its first tool.
+        descriptions = [namespace.description if namespace and not offered else None, tool.description]
         if is_custom and tool.format and tool.format.get("definition"):
             descriptions.append(f"The input follows this {tool.format.get('syntax')} grammar:")
             descriptions.append(str(tool.format["definition"]))
@@ -246,17 +256,20 @@ def _full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _definitions(tools: list[ResponsesTool] | None) -> list[bodies.ToolDefinition]:
-    return [bodies.ToolDefinition(tool.function) for tool in offered_tools(tools)]
+def _tool_choice(choice: str | ResponsesToolChoice | None, tools: list[OfferedTool]) -> Any:
+    # A choice names no namespace. A tool outside any goes before one of the same name within one.
+    full_names = {tool.name: tool.function.name for tool in tools}
+    full_names |= {tool.function.name: tool.function.name for tool in tools}
 
+    def chosen(name: str) -> bodies.Function:
+        return bodies.Function(full_names.get(name, name))
 
-def _tool_choice(choice: str | ResponsesToolChoice | None) -> Any:
     match choice:
         case ResponsesToolChoice(type="function" | "custom", name=str(name)):
-            return bodies.ToolChoice(function=bodies.Function(name))
-        case ResponsesToolChoice(type="allowed_tools", mode=mode, tools=tools):
-            allowed = bodies.AllowedTools(mode or "auto", _definitions(tools))
-            return bodies.ToolChoice("allowed_tools", allowed_tools=allowed)
+            return bodies.ToolChoice(function=chosen(name))
+        case ResponsesToolChoice(type="allowed_tools", mode=mode, tools=allowed):
+            definitions = [bodies.ToolDefinition(chosen(tool.function.name)) for tool in offered_tools(allowed)]
+            return bodies.ToolChoice("allowed_tools", allowed_tools=bodies.AllowedTools(mode or "auto", definitions))
         case ResponsesToolChoice(type="function" | "custom"):
             raise RequestError("a tool_choice that asks for one tool needs a name, beside its type")
         case ResponsesToolChoice(type=hosted):

@@ -3,19 +3,16 @@
 import base64
 from typing import Any
 
-from pdserve.api.input.bodies import ChatBody, ChatMessage, Count, Json, SamplingFields, ToolCall
+from pdserve.api.input.bodies import ChatBody, ChatMessage, Json, ToolCall, TopLevelSamplingFields
 from pdserve.api.input.limits import MAX_MESSAGES, MAX_TOOLS
 from pdserve.errors import RequestError
 
 ENCODED_REASONING_PREFIX = "pdserve:"
 
 
-class ChatExtensions(SamplingFields, kw_only=True):
+class ChatExtensions(TopLevelSamplingFields, kw_only=True):
     """The fields of a chat that both APIs take as they are, though they define only a few of them."""
 
-    model: str | None = None
-    seed: int | None = None
-    min_tokens: Count | None = None
     chat_template_kwargs: Json | None = None
 
 

@@ -45,8 +45,8 @@ class BlockHandler(RouteHandler):
         self._check_and_fill_in(chat)
         input = chat_input(chat, self.common, self.model, self.tokenizer)
         # Agents send one large limit to every model. So it is an upper bound here, and is cut to what fits.
-        if max_tokens == 0:
-            return [replace(input, max_tokens=0)]
+        if max_tokens is not None and max_tokens <= (chat.min_tokens or 0):  # which leaves nothing to cut
+            return [replace(input, max_tokens=max_tokens)]
         return [replace(input, default_max_tokens=max_tokens or input.default_max_tokens)]
 
     @abstractmethod

@@ -23,7 +23,7 @@ from pdserve.api.routes.responses import ResponsesHandler
 from pdserve.api.state import ServerState
 from pdserve.errors import RequestError
 from router.protocol.headers import OUR_BALANCER_HEADER
-from router.protocol.response_store import PendingTurn, ResponseStore, StoreError
+from router.protocol.response_store import EVICT_SECONDS, PendingTurn, ResponseStore, StoreError
 
 
 class StoredResponses:
@@ -32,6 +32,7 @@ class StoredResponses:
     def __init__(self, state: ServerState) -> None:
         self._state = state
         self._store = ResponseStore(state.config.response_store_memory << 20, state.config.response_store_timeout)
+        self._evict_timer: asyncio.TimerHandle | None = None  # while anything is stored
 
     async def continue_conversation(self, request: Request) -> MakeHandler:
         """Puts the stored items that a request refers to into its body. The handler will store its response."""
@@ -58,11 +59,21 @@ class StoredResponses:
         check_json_size(body, self._state.engine.info.context_length)
         return parse(body, dict[str, msgspec.Raw])
 
+    def _add(self, turn: PendingTurn, response: bytes) -> None:
+        self._store.add(turn, response, time.monotonic())
+        if self._evict_timer is None:
+            self._evict()
+
+    def _evict(self) -> None:
+        self._store.evict(time.monotonic())
+        loop = asyncio.get_running_loop()
+        self._evict_timer = loop.call_later(EVICT_SECONDS, self._evict) if self._store.num_bytes else None
+
     def _storing_handler(self, turn: PendingTurn) -> MakeHandler:
         loop = asyncio.get_running_loop()
 
         def store(response: Json) -> None:
-            loop.call_soon_threadsafe(self._store.add, turn, msgspec.json.encode(response), time.monotonic())
+            loop.call_soon_threadsafe(self._add, turn, msgspec.json.encode(response))
 
         def make_handler(
             processor: InputProcessor, common: CommonFields, headers: RouterHeaders, resumed: PromptStarted | None

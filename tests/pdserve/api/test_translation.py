@@ -111,6 +111,9 @@ def test_the_items_of_one_answer_become_one_message():
         (from_responses, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
         (from_responses, {"input": [{"type": "reasoning", "encrypted_content": "pdserve:?"}]}, "damaged"),
         (from_responses, {"input": None}, "input is missing"),
+        (from_responses, {"input": [{"id": "msg_1"}]}, "item_reference"),
+        (from_responses, {"max_tokens": 5}, "max_output_tokens"),
+        (from_messages, {"guided_regex": "a"}, "guided_regex"),
         (from_responses, {"background": True}, "background"),
         (from_responses, {"top_logprobs": 2}, "logprobs"),
     ],
@@ -118,3 +121,11 @@ def test_the_items_of_one_answer_become_one_message():
 def test_what_cannot_be_served_is_refused_by_name(translate, fields, cause):
     with pytest.raises(RequestError, match=cause):
         translate(**fields)
+
+
+def test_a_namespace_is_described_once_and_its_tools_can_be_chosen():
+    members = [{"type": "function", "name": name, "description": name} for name in "ab"]
+    tools = [{"type": "namespace", "name": "fs", "description": "Files", "tools": members}]
+    translated = from_responses(tools=tools, tool_choice={"type": "function", "name": "b"}, sampling_seed=3)
+    assert [tool.function.description for tool in translated.tools] == ["Files\na", "b"]
+    assert (translated.tool_choice.function.name, translated.given_seed) == ("fs__b", 3)

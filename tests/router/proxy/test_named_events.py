@@ -6,6 +6,7 @@ import pytest
 
 from router.http.body import parse_fields
 from router.policy.prompt_hash import hash_prompt
+from router.protocol.response_store import ResponseStore
 from router.protocol.stream import DONE
 from tests.router.scripted import balancer, emit, fail, say, succeed, synchronous
 
@@ -57,3 +58,15 @@ def test_routing_hashes_the_whole_prompt_of_each_api(preamble, turns):
     first = hashes("Rules", "a")
     assert len(first) > 2 and hashes("Rules", "a", "b", request=1)[: len(first) - 1] == first[:-1]
     assert hashes("Other", "a")[0] != first[0] != hashes("Rules", "b")[0]
+
+
+def test_a_continued_response_shares_its_prefix_with_the_first_whatever_its_options():
+    def fields(**given):
+        return parse_fields(memoryview(json.dumps({"text": {"format": {"type": "text"}}} | given).encode()))
+
+    store = ResponseStore(1 << 20, 60)
+    first, second = fields(input="a" * 4000), fields(input="b", previous_response_id="resp_a")
+    store.add(store.begin(first, 1 << 20, 0), b'{"id": "resp_a", "output": []}', 0)
+    store.begin(second, 1 << 20, 0)
+    shared = hash_prompt(first).block_hashes[:-1]
+    assert len(shared) > 5 and hash_prompt(second).block_hashes[: len(shared)] == shared

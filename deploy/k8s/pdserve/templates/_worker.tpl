@@ -19,7 +19,7 @@
 {{- if and (has $algorithm (list "STANDALONE" "EAGLE3")) (not $draft.name) -}}
 {{- fail (printf "speculative.algorithm %s needs a speculative.draftModel.name" $algorithm) -}}
 {{- end -}}
-{{- if and $draft.name (has $algorithm (list "" "NGRAM")) -}}
+{{- if and $draft.name (has $algorithm (list "" "auto" "NGRAM")) -}}
 {{- fail "speculative.draftModel needs a speculative.algorithm of STANDALONE, EAGLE3 or NEXTN" -}}
 {{- end -}}
 {{- $source := $draft.name -}}
