@@ -13,9 +13,10 @@ from dataclasses import replace
 from pdserve.parsers.call_format import ID, KeyValues, ToolCallFormat, ValueSyntax
 from pdserve.parsers.call_writer import Call
 from pdserve.parsers.fixed_text import TAG, common_prefix, common_suffix, loose_pattern, words
-from pdserve.parsers.template_calls import CALL_IDS
+from pdserve.parsers.template_calls import CALL_IDS, SAMPLE_PREFIX
 
 _LONE_DIGIT = re.compile(r"(?<!\d)\d(?!\d)")
+_USUAL_OBJECT = re.compile(r'\{"name": "\*", "(arguments|parameters)": ')
 
 
 def derive_formats(turn: str, calls: Sequence[Call]) -> Iterator[ToolCallFormat]:
@@ -79,9 +80,12 @@ def _list_of_calls(
     start = words(head)[0]
     after_start = head.removesuffix(before_name).removeprefix(start)
     if before_name == head:  # each call has the start marker
-        before_name = before_name.removeprefix(start)
-        separator += start
+        before_name = head.removeprefix(start).lstrip()
+        after_start = head.removeprefix(start).removesuffix(before_name)
+        separator += start + after_start
     end = tail.removeprefix(after_call)
+    if SAMPLE_PREFIX in head + after_name + between + tail:  # a name or a key occurs twice, as in <name>...</name>
+        return
     if ID in start + after_start + after_call + separator + end:
         return
 
@@ -89,7 +93,7 @@ def _list_of_calls(
     if key_values:
         fixed += [key_values.before_key, key_values.after_key, key_values.after_value, key_values.quote]
     markers = (word for text in fixed for word in words(text) if TAG.fullmatch(word) or re.match("<.", word))
-    yield ToolCallFormat(
+    call_format = ToolCallFormat(
         start,
         tuple(dict.fromkeys(markers)),
         around_name=(before_name, after_name),
@@ -100,6 +104,12 @@ def _list_of_calls(
         end=end,
         start_is_common=not TAG.fullmatch(start),
     )
+    # As an object, a call may have further fields, and have them in any order.
+    usual_object = _USUAL_OBJECT.fullmatch(f"{before_name}*{after_name}")
+    if usual_object and after_call.startswith("}") and not key_values:
+        yield replace(call_format, arguments_key=usual_object[1], around_name=("", ""), after_call=after_call[1:])
+    else:
+        yield call_format
 
 
 def _json_pattern(call: Call) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from pdserve.parsers.call_format import ID, ToolCallFormat
+from pdserve.parsers.call_format import ID, ToolCallFormat, ValueSyntax
 from pdserve.parsers.call_writer import Call, write_calls
 from pdserve.parsers.deltas import ArgumentsDelta, ToolCallStart
 from pdserve.parsers.derivation import derive_formats
@@ -30,7 +30,10 @@ from pdserve.parsers.template_calls import (
 DERIVED = "derived"  # the name of a format that no table has
 TAUGHT = "hermes"  # the format that the prompt asks for, where the template has none
 
-_TRAILING_ID = re.compile(rf',\s*"id":\s*"(?:{"|".join(CALL_IDS)})"(?=\s*}})')  # which the parser passes over
+# The parser takes the fields of a JSON call in any order, and passes over an id at their end.
+_TRAILING_ID = re.compile(rf',\s*"id":\s*"(?:{"|".join(CALL_IDS)})"(?=\s*}})')
+_NAME_LAST = re.compile(r'("(?:arguments|parameters)":\s*\{[^{}]*\})(,\s*)("name":\s*"\w+")')
+_SPACED_STRING = re.compile(rf"\s*{SIMPLE_CALLS[0].arguments['qza']}\s*")
 
 
 @dataclass(frozen=True)
@@ -97,14 +100,15 @@ class _Sample:
         self._style = style
         both = rendered.turn(SIMPLE_CALLS, style)
         self.calls = SIMPLE_CALLS if all(call.name in both for call in SIMPLE_CALLS) else SIMPLE_CALLS[:1]
-        self.turn = _TRAILING_ID.sub("", rendered.turn(self.calls, style))
+        without_ids = _TRAILING_ID.sub("", rendered.turn(self.calls, style))
+        self.turn = _NAME_LAST.sub(r"\3\2\1", without_ids)
 
     def fitting(
         self, candidates: Iterable[tuple[str, ToolCallFormat]], *, same_spacing: bool
     ) -> Iterator[tuple[str, ToolCallFormat]]:
         for name, call_format in candidates:
             # JSON has one way to write a string, even if a template forgets to escape it.
-            checks = [self.calls, NESTED_CALLS, *([HARD_CALLS] if call_format.key_values else [])]
+            checks: list[Sequence[Call]] = [self.calls, NESTED_CALLS, *([HARD_CALLS] if call_format.key_values else [])]
             if name == DERIVED and len(self.calls) > 1:  # two calls do not show all that varies from call to call
                 checks.append((*self.calls, *NESTED_CALLS))
             if self._is_spelled_alike(call_format, same_spacing) and all(
@@ -113,13 +117,23 @@ class _Sample:
                 yield name, call_format
 
     def _is_spelled_alike(self, call_format: ToolCallFormat, same_spacing: bool) -> bool:
+        """Other spacing is harmless, except around a value without quotes, where it would join the value."""
+        syntax = call_format.key_values.syntax if call_format.key_values else None
+
         def normalized(text: str) -> str:
             text = text.replace("'", '"').strip()
-            return text if same_spacing else "".join(text.split())
+            if same_spacing:
+                return text
+            if syntax is ValueSyntax.PYTHON:  # some templates forget the quotes that their models write
+                text = text.replace('"', "")
+            return "".join(text.split())
 
-        written = normalized(write_calls(call_format, self.calls, numbered=False))
+        written = write_calls(call_format, self.calls, numbered=False)
+        if syntax is ValueSyntax.BARE and _SPACED_STRING.findall(written) != _SPACED_STRING.findall(self.turn):
+            return False
         turn = self.turn.removeprefix(call_format.start) if call_format.start_is_optional else self.turn
-        return bool(re.fullmatch(re.escape(written).replace(ID, call_format.id_pattern), normalized(turn)))
+        pattern = re.escape(normalized(written)).replace(ID, call_format.id_pattern)
+        return bool(re.fullmatch(pattern, normalized(turn)))
 
     def _reads_back(self, call_format: ToolCallFormat, calls: Sequence[Call]) -> bool:
         parser = TaggedParser(OutputOptions(TOOLS, "auto"), None, ReasoningState.CLOSED, (call_format,))

@@ -90,6 +90,7 @@ _QWEN3_CODER = replace(
     key_values=KeyValues("<parameter=", ">\n", "\n</parameter>\n", python_literals=True),
     after_call="</function>\n</tool_call>",
 )
+_INLINE_PARAMETERS = KeyValues("<parameter=", ">", "</parameter>\n", python_literals=True)
 _GLM = ToolCallFormat(
     "<tool_call>",
     (*_HERMES.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
@@ -234,14 +235,14 @@ TOOL_CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
         ToolCallFormat(">>>", around_name=("", "\n"), separator=">>>", start_is_common=True, before_text="all\n"),
     ),
     # XML
-    "qwen3_coder": (_QWEN3_CODER,),
+    "qwen3_coder": (_QWEN3_CODER, replace(_QWEN3_CODER, key_values=_INLINE_PARAMETERS)),
     "step3p5": (replace(_QWEN3_CODER, separator="<tool_call>\n"),),
     "seed_oss": (
         replace(
             _QWEN3_CODER,
             start="<seed:tool_call>",
             markers=("<seed:tool_call>", "</seed:tool_call>"),
-            key_values=KeyValues("<parameter=", ">", "</parameter>\n", python_literals=True),
+            key_values=_INLINE_PARAMETERS,
             after_call="</function>\n</seed:tool_call>",
             separator="\n<seed:tool_call>\n",
         ),
@@ -287,6 +288,7 @@ TOOL_CALL_ALIASES = {
     "glm": "glm45",
     "jamba": "apriel",
     "llama4_pythonic": "pythonic",
+    "mimo": "qwen3_coder",
     "minimax_m2": "minimax-m2",
     "openai": HARMONY,
     "phi4_mini_json": "firefunction",

@@ -248,6 +248,9 @@ class TaggedParser(StreamParser):
         """Passes over what stands between two calls, and returns whether another follows."""
         if words(call_format.separator):
             is_separated = yield from self._skip(call_format.separator)
+            if not is_separated and (yield from self._cursor.peek()):  # text began with some of its words
+                self._give_up_call()
+                self._cursor.start_recording()
             if not is_separated or not call_format.end:
                 return is_separated
             yield from self._cursor.take_whitespace()

@@ -13,6 +13,7 @@ from pdserve.parsers.model_formats import REASONING_FORMATS
 from pdserve.parsers.options import ToolSpec
 
 # No template has these words, or alters them. The keys are in alphabetical order, since some templates sort them.
+SAMPLE_PREFIX = "qz"
 QUESTION, ANSWER, DESCRIPTION = "qzquestion", "qzanswer", "qzdescription"
 SIMPLE_CALLS = (
     Call("qz_first", {"qza": "qzone", "qzb": 7301948, "qzc": "qztwo"}),
@@ -110,12 +111,12 @@ class TemplateCalls:
         tools: Any = [{"type": "function", "function": function} for function in functions]
         options: dict[str, Any] = {"add_generation_prompt": add_generation_prompt, **_SPECIAL_TOKENS}
         try:
-            prompts, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 [messages], tools if self._with_tools else None, chat_template=self._template, **options
             )
         except Exception:  # a template is a program, and refuses a conversation in any way it likes
             return ""
-        return str(prompts[0])
+        return str(rendered[0][0])  # the prompts come first, and there is one
 
 
 def _tool_call(number: int, call: Call, style: CallStyle) -> Message:

@@ -65,6 +65,12 @@ DERIVED = {
     "a block around the calls of hermes": template(
         f"<tool_call>{HERMES_CALL}</tool_call>", start="<all>", end="</all>"
     ),
+    "an id after the arguments": template(f"<c>{HERMES_CALL[:-1]}" + ', "id": "{{ call.id }}"}</c>'),
+    "the tags of qwen3_coder, without its line breaks": template(
+        f"<tool_call><function={NAME}>"
+        + pairs("<parameter={{ key }}> " + BARE + "</parameter>")
+        + "</function></tool_call>"
+    ),
     "no tags": template("CALL " + NAME + " WITH " + JSON, separator="\n"),
     "a code fence": template("```tool\n" + HERMES_CALL + "\n```", separator="\n"),
     "numbered": template(
@@ -83,6 +89,7 @@ DERIVED = {
 UNREADABLE = {
     "escapes xml": template("<fn>" + NAME + pairs("<p {{ key }}>{{ value | string | e }}</p>") + "</fn>"),
     "keys as tags": template("<fn>" + NAME + pairs("<{{ key }}>" + BARE + "</{{ key }}>") + "</fn>"),
+    "the name as a tag": template(f"<tool_call><{NAME}>{JSON}</{NAME}></tool_call>"),
     "drops the keys": template("<tool_call>" + NAME + pairs(" " + BARE) + "</tool_call>"),
     "no marker": template(python("{{ value | tojson }}")),
 }
@@ -172,6 +179,19 @@ def test_the_format_of_a_template_is_found_in_the_tables_or_derived(name):
 def test_a_template_whose_calls_do_not_read_back_gets_no_format(name):
     with pytest.raises(RequestError, match='Use tool_choice "required"'):
         OutputFormat("auto", "auto", UNREADABLE[name]).plan(PromptEnd(""), OPTIONS)
+
+
+def test_a_json_call_may_have_its_name_last():
+    source = template('<tool_call>{"arguments": ' + JSON + ', "name": "' + NAME + '"}</tool_call>')
+    assert OutputFormat("auto", "auto", source).tool_format == "hermes"
+    assert assert_reads_back(source, CALLS)
+
+
+def test_text_after_a_call_may_begin_as_another_call_would():
+    source = DERIVED["a code fence"]
+    _, text = written_turn(source, CALLS[1:2])
+    output = read(OutputFormat("auto", "auto", source).plan(PromptEnd(""), OPTIONS), text + "\n```py\nx\n```")
+    assert (output.calls, output.content) == ([("write_all", "{}")], "```py\nx\n```")
 
 
 def test_workers_with_different_derived_formats_can_tell():
