@@ -1,12 +1,16 @@
 """The types that a tool's schema allows for each argument. They tell "123" from 123 where both look alike."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 MAX_SCHEMA_DEPTH = 32  # of references and alternatives. Beyond it, any type is allowed.
+MAX_LISTED_STRINGS = 64  # they matter only where a schema allows strings and another type
 
+_LIKE_OTHER_TYPE = re.compile(r"[-0-9[{]|(?i:true|false|null|none)\Z")
 _PYTHON_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array"}
 _PYTHON_NAMES |= {"dict": "object", "NoneType": "null"}
 
@@ -26,14 +30,17 @@ class ArgumentTypes:
         self._root = parameters or {}
         self._properties: dict[str, list[Any]] = {}  # the schemas of each, one for each alternative that has it
         self._other_properties: list[Any] = []
-        self._types: dict[int, ValueTypes] = {}  # by the id of a schema
+        self._types: dict[int, ValueTypes] = {}  # by the id of a schema, or of a list of alternatives
         self._collect_properties()
 
     def is_listed(self, key: str) -> bool:
         return key in self._properties
 
     def of(self, key: str) -> ValueTypes:
-        return self._union(self._properties.get(key, self._other_properties), depth=0)
+        schemas = self._properties.get(key, self._other_properties)
+        if id(schemas) not in self._types:
+            self._types[id(schemas)] = self._union(schemas, depth=0)
+        return self._types[id(schemas)]
 
     def _collect_properties(self) -> None:
         pending: list[Any] = [self._root]
@@ -69,7 +76,7 @@ class ArgumentTypes:
             ValueTypes(_type_names(_as_list(schema.get("type")))),
             ValueTypes(
                 _type_names([type(constant).__name__ for constant in constants]),
-                frozenset(constant for constant in constants if isinstance(constant, str)),
+                _ambiguous(constants),
             ),
             self._union(_as_list(schema.get("anyOf")), depth),
             self._union(_as_list(schema.get("oneOf")), depth),
@@ -103,9 +110,13 @@ class ArgumentTypes:
 
 
 def _listed_strings(parts: list[ValueTypes]) -> frozenset[str]:
-    """Those of all the parts. A set that stands alone is not copied, as many schemas may refer to one long `enum`."""
-    distinct = {part.listed_strings for part in parts if part.listed_strings}
-    return distinct.pop() if len(distinct) == 1 else frozenset().union(*distinct)
+    return _ambiguous(text for part in parts for text in part.listed_strings)
+
+
+def _ambiguous(constants: Iterable[Any]) -> frozenset[str]:
+    """The strings that might be read as another type. They are capped, as many schemas may refer to one long `enum`."""
+    strings = {text for text in constants if isinstance(text, str) and _LIKE_OTHER_TYPE.match(text)}
+    return frozenset(sorted(strings)[:MAX_LISTED_STRINGS])
 
 
 def _as_list(value: Any) -> list[Any]:
