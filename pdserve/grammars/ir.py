@@ -88,6 +88,18 @@ class Alternation(Expression):
 
 
 @dataclass(eq=False)
+class Intersection(Expression):
+    """The texts that match all of the parts. Each is FreeText, or has only the expressions of a regex."""
+
+    parts: list[Expression]
+
+
+@dataclass(eq=False)
+class BoundedText(Intersection):
+    """An intersection whose last part only limits the length of the others, which can end wherever that is reached."""
+
+
+@dataclass(eq=False)
 class Repeat(Expression):
     """The part, from `min_count` to `max_count` times. None is no limit."""
 
@@ -108,6 +120,14 @@ class RuleReference(Expression):
     rule: Expression
 
 
+@dataclass(eq=False)
+class Subrule(RuleReference):
+    """A rule with a `LexemeBoundary` at both ends, so that llguidance need not read it character by character."""
+
+
+ANY_CHARACTER = CharacterClass([(0, SURROGATES[0] - 1), (SURROGATES[1] + 1, LAST_CHARACTER)])
+
+
 def optional(part: Expression, *, required: bool = False) -> Repeat:
     """The part or nothing, or just the part if it is `required` after all."""
     return Repeat(part, 1 if required else 0, 1)
@@ -115,12 +135,12 @@ def optional(part: Expression, *, required: bool = False) -> Repeat:
 
 def any_characters(min_count: int = 0, max_count: int | None = None) -> Repeat:
     """Any text of such a length."""
-    return Repeat(character_class([], negated=True), min_count, max_count)
+    return Repeat(ANY_CHARACTER, min_count, max_count)
 
 
 def parts_of(node: Expression) -> list[Expression]:
     """The expressions directly inside one. A reference is not followed."""
-    if isinstance(node, Concatenation | Alternation):
+    if isinstance(node, Concatenation | Alternation | Intersection):
         return node.parts
     return [node.part] if isinstance(node, Repeat) else []
 

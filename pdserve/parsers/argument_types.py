@@ -55,6 +55,8 @@ class ArgumentTypes:
                     self._properties.setdefault(key, []).append(property_schema)
             if isinstance(schema.get("additionalProperties"), dict):
                 self._other_properties.append(schema["additionalProperties"])
+            if isinstance(schema.get("patternProperties"), dict):
+                self._other_properties += schema["patternProperties"].values()
             pending.append(self._referenced(schema))
             for keyword in ("allOf", "anyOf", "oneOf"):
                 pending += _as_list(schema.get(keyword))

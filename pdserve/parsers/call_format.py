@@ -31,6 +31,7 @@ class KeyValues:
     after_string_key: str = ""  # replaces `after_key` before a string, in formats that say which values are strings
     quote: str = ""  # of QUOTED strings. Under PYTHON, a quote between which the template escapes nothing.
     python_literals: bool = False  # templates may write a BARE value as Python prints it: True, None, {'a': 1}
+    python_containers: bool = False  # the template does so for lists and objects, so the grammar allows that too
     sorts_keys: bool = False  # the template writes them in alphabetical order
 
 
@@ -47,6 +48,8 @@ class ToolCallFormat:
     arguments_key: str | None = None
     name_key: str = "name"
     id_key: str | None = None  # of an `ID` that comes first in the object
+    last_id_key: str | None = None  # of an `ID` that may come last in the object, and that the parser passes over
+    line_breaks: tuple[str, str] = ("", "")  # before each key of that object, and before its closing brace
     around_name: tuple[str, str] = ("", "")  # either may contain `ID`
     key_values: KeyValues | None = None
     after_start: str = ""
@@ -57,7 +60,7 @@ class ToolCallFormat:
     client_id: str = ""  # the call's id, from {name} and {id}, where the template writes back the id that it is sent
     space_after_start: bool = False  # some tokenizers put one there
     start_is_optional: bool = False  # where the output begins with a call
-    start_is_common: bool = False  # ordinary text has it too, as with "[", so only a tool's name makes it a call
+    start_is_common: bool = False  # ordinary text has it too, as with "[", so only what follows makes it a call
     markers_are_text: bool = False  # they are ordinary text to a client that parses calls for itself
     before_text: str = ""  # begins an output that does not begin with a call. The prompt then ends in `start`.
 
@@ -73,6 +76,10 @@ class ToolCallFormat:
         """The texts that begin a call of one of these tools in an answer, also where `start_is_common`."""
         if not self.start_is_common:
             return self.triggers
+        if (
+            self.arguments_key and len(self.start) > 1
+        ):  # this is rare enough, and the JSON after it may be spaced anyhow
+            return ((self.start + self.after_start).rstrip(),)
         return tuple(self.start + self.after_start + self.before_arguments(name).partition(ID)[0] for name in names)
 
     @property
@@ -94,9 +101,11 @@ class ToolCallFormat:
         if not self.arguments_key:
             return name.join(self.around_name)
         id_field = f'"{self.id_key}": "{ID}", ' if self.id_key else ""
-        return f'{{{id_field}"{self.name_key}": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
+        name_field = f'"{self.name_key}": {json.dumps(name, ensure_ascii=False)}'
+        line_break = self.line_breaks[0]
+        return f'{{{line_break}{id_field}{name_field},{line_break or " "}"{self.arguments_key}": '
 
     @property
     def after_arguments(self) -> str:
         """The rest of a CALL, and `after_call`."""
-        return ("}" if self.arguments_key else "") + self.after_call
+        return (self.line_breaks[1] + "}" if self.arguments_key else "") + self.after_call

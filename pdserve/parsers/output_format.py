@@ -105,12 +105,12 @@ class OutputFormat:
             return OutputPlan(harmony.output_grammar(options, state), make_parser, harmony.MARKERS)
 
         state = self._reasoning_state(prompt, options)
-        grammar_spec = output_grammar(options, self._reasoning, state, self.call_format)
         markers = self._reasoning_markers
         if options.tools or (self.call_format.markers_are_text and self._is_own_format):
             markers += self.call_format.markers
         start_is_in_prompt = prompt.is_chat and prompt.text.endswith(self.call_format.start)
         before_text = self.call_format.before_text if start_is_in_prompt else ""
+        grammar_spec = output_grammar(options, self._reasoning, state, self.call_format, before_text)
         if not options.tools and self._reasoning is None and not before_text:
             return OutputPlan(grammar_spec, lambda: None, markers)
         make_tagged_parser = partial(TaggedParser, options, self._reasoning, state, self._call_variants, before_text)

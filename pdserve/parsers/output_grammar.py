@@ -4,11 +4,13 @@ A response format cannot be enforced alone, since reasoning may come before it. 
 """
 
 from collections.abc import Callable
+from dataclasses import asdict
 
 from pdserve.errors import RequestError
 from pdserve.grammars.frontend import formats
 from pdserve.grammars.frontend.formats import GrammarSpec
-from pdserve.parsers.call_format import ToolCallFormat
+from pdserve.parsers.call_format import ID, ToolCallFormat
+from pdserve.parsers.fixed_text import words
 from pdserve.parsers.model_formats import ReasoningFormat, ReasoningState
 from pdserve.parsers.options import OutputOptions, ToolSpec
 
@@ -53,37 +55,79 @@ def any_text(*excludes: str) -> GrammarSpec:
     return {"type": "any_text", "excludes": list(excludes)}
 
 
-def any_call(options: OutputOptions, before_arguments: Callable[[str], GrammarSpec | str]) -> GrammarSpec:
+def any_call(
+    options: OutputOptions,
+    before_arguments: Callable[[str], GrammarSpec | str],
+    call_format: ToolCallFormat | None = None,
+) -> GrammarSpec:
     """A call of any one tool: what `before_arguments` makes of its name, and then its arguments."""
+    style = _argument_style(call_format) if call_format else {}
     calls = []
     unchecked = []
     for tool in options.tools:
         if tool.strict or options.tool_choice == "required":
-            calls.append(sequence(before_arguments(tool.name), _arguments(tool)))
+            calls.append(sequence(before_arguments(tool.name), _arguments(tool, style)))
         elif options.tool_choice == "auto":
             unchecked.append(before_arguments(tool.name))
     if unchecked:  # the tools that take any object share one schema, as each is costly
-        calls.append(sequence(either(*unchecked), formats.json_object()))
+        calls.append(sequence(either(*unchecked), formats.json_object() | style))
     return either(*calls)
 
 
-def _arguments(tool: ToolSpec) -> GrammarSpec:
-    """The JSON object that a tool's schema asks for."""
+def _arguments(tool: ToolSpec, style: GrammarSpec) -> GrammarSpec | str:
+    """The object that a tool's schema asks for. Unless the tool is strict, what cannot be enforced is left out."""
     if not tool.parameters:
-        return literal("{}")
+        return "" if style else "{}"
     types = tool.parameters.get("type", "object")
     if tool.strict and "object" not in (types if isinstance(types, list) else [types]):
         raise RequestError(f'the parameters of the tool {tool.name!r} must be a schema of "type": "object"')
     schema = formats.json_schema(tool.parameters | {"type": "object"})
-    return schema | {"tool": tool.name, "best_effort": not tool.strict}
+    return schema | style | {"tool": tool.name, "best_effort": not tool.strict}
+
+
+def _argument_style(call_format: ToolCallFormat) -> GrammarSpec:
+    """The field that says how a schema's object is written, where that is not JSON."""
+    pairs = call_format.key_values
+    if pairs is None:
+        return {}
+    # The parser looks for the end of a value at the first word of what may follow it.
+    following = (pairs.separator + pairs.before_key, call_format.after_call + call_format.end)
+    value_ends = [(words(pairs.after_value + text) or ("\n",))[0] for text in following]
+    return {"key_values": asdict(pairs) | {"syntax": pairs.syntax.name.lower(), "value_ends": value_ends}}
+
+
+def _with_id(text: str, call_format: ToolCallFormat) -> GrammarSpec:
+    """A format's fixed text, in which the model may have an id to write."""
+    before, has_id, after = text.partition(ID)
+    return sequence(before, formats.regex(call_format.id_pattern) if has_id else "", after)
+
+
+def _call_from_name(options: OutputOptions, call_format: ToolCallFormat) -> GrammarSpec:
+    """A call of any one tool, from its name to the end of its arguments and any id after them."""
+
+    def before_arguments(name: str) -> GrammarSpec:
+        return _with_id(call_format.before_arguments(name).removeprefix(call_format.before_name), call_format)
+
+    last_id = f', "{call_format.last_id_key}": "{ID}"'
+    call = any_call(options, before_arguments, call_format)
+    return sequence(call, optional(_with_id(last_id, call_format))) if call_format.last_id_key else call
 
 
 def output_grammar(
-    options: OutputOptions, reasoning: ReasoningFormat | None, state: ReasoningState, call_format: ToolCallFormat
+    options: OutputOptions,
+    reasoning: ReasoningFormat | None,
+    state: ReasoningState,
+    call_format: ToolCallFormat,
+    before_text: str = "",
 ) -> GrammarSpec | None:
-    """Any reasoning, and then the tool calls or the answer. None if the request constrains nothing."""
-    if options.tools:
-        answer = _answer_with_calls(options, call_format)
+    """Any reasoning, and then the tool calls or the answer. None if the request constrains nothing.
+
+    `before_text` is that of the format, if the prompt ends in the start of a call.
+    """
+    if options.tools and before_text:
+        answer = _answer_after_start(options, call_format, before_text)
+    elif options.tools:
+        answer = _answer_with_calls(options, call_format, reasoning)
     elif options.response_format is not None:
         answer = options.response_format
     else:
@@ -128,22 +172,36 @@ def _calls_in_reasoning(options: OutputOptions, call_format: ToolCallFormat) -> 
         several = options.parallel_tool_calls and bool(call_format.end)
         return sequence(call_format.start, _calls(options, call_format, several=several))
     # Such a call may come with its line breaks or without.
-    before_name = call_format.before_name
-    call = any_call(options, lambda name: call_format.before_arguments(name).removeprefix(before_name))
+    before_name = _with_id(call_format.before_name, call_format)
     closing = either(call_format.after_arguments, call_format.after_arguments.replace("\n", ""))
-    return sequence(call_format.start, optional(call_format.after_start), before_name, CUT, call, closing)
+    line_break = optional(call_format.after_start) if call_format.after_start else ""
+    return sequence(call_format.start, line_break, before_name, CUT, _call_from_name(options, call_format), closing)
 
 
-def _answer_with_calls(options: OutputOptions, call_format: ToolCallFormat) -> GrammarSpec:
+def _answer_with_calls(
+    options: OutputOptions, call_format: ToolCallFormat, reasoning: ReasoningFormat | None
+) -> GrammarSpec:
     """What follows the reasoning where there are tools: text and then calls, or calls or the response format."""
     if options.allows_free_text and call_format.start_is_optional:
         return _text_with_unmarked_calls(options, call_format)
     calls = _calls(options, call_format, several=options.parallel_tool_calls)
     if options.allows_free_text:
-        return sequence(any_text(*call_format.triggers), optional(call_format.start, calls))
+        text = any_text(*call_format.triggers_for(tool.name for tool in options.tools))
+        if reasoning and reasoning.answer_begin:  # these may be special tokens, which free text does not admit
+            text = sequence(optional(either(*reasoning.answer_begin)), text, optional(either(*reasoning.answer_end)))
+        return sequence(text, optional(call_format.start, calls))
     start = optional(call_format.start) if call_format.start_is_optional else call_format.start
     forced = sequence(start, calls)
     return forced if options.response_format is None else either(forced, options.response_format)
+
+
+def _answer_after_start(options: OutputOptions, call_format: ToolCallFormat, before_text: str) -> GrammarSpec:
+    """The same where the prompt has written the start marker, so that text needs `before_text` to call that off."""
+    calls = _calls(options, call_format, several=options.parallel_tool_calls)
+    if options.tool_choice == "required":
+        return calls
+    answer = options.response_format or _answer_with_calls(options, call_format, None)
+    return either(calls, sequence(before_text, answer))
 
 
 def _text_with_unmarked_calls(options: OutputOptions, call_format: ToolCallFormat) -> GrammarSpec:
@@ -157,8 +215,10 @@ def _text_with_unmarked_calls(options: OutputOptions, call_format: ToolCallForma
 
 def _calls(options: OutputOptions, call_format: ToolCallFormat, *, several: bool) -> GrammarSpec:
     """One call or a list of them, from after the start marker."""
-    cut = CUT if call_format.markers and not call_format.start_is_optional else ""
-    calls = tag("", sequence(cut, any_call(options, call_format.before_arguments)), call_format.after_arguments)
+    is_certain = call_format.markers and not (call_format.start_is_optional or call_format.start_is_common)
+    before_name = _with_id(call_format.before_name, call_format)
+    call = sequence(before_name, CUT if is_certain else "", _call_from_name(options, call_format))
+    calls = tag("", call, call_format.after_arguments)
     if several:
         separator = call_format.separator
         calls = {"type": "tags_with_separator", "tags": [calls], "separator": separator, "at_least_one": True}

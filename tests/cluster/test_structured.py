@@ -6,11 +6,12 @@ import re
 import jsonschema
 import pytest
 
+from tests.support.calls import XML_TEMPLATE
 from tests.support.cluster import answer, at_once, body
 from tests.support.gpu import TRITON
 from tests.support.models import END, prompt, save_tiny
 from tests.support.needs import cases
-from tests.support.schemas import BOOLEAN, SCHEMAS, array, record, whole
+from tests.support.schemas import BOOLEAN, SCHEMAS, array, record, text, whole
 
 PAIR = json.dumps(record(n=whole(), flags=array(BOOLEAN, 2, 2)))
 
@@ -53,6 +54,45 @@ def test_sampled_answers_validate_and_equal_the_colocated_servers_despite_preemp
 @pytest.mark.parametrize("backend", ["llguidance", "xgrammar"])
 def test_200_sampled_answers_of_a_real_model_validate(servers, smol, backend):
     assert_all_validate(servers.cluster(smol, grammar_backend=backend), "Answer in JSON.\n")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("backend", ["llguidance", "xgrammar"])
+def test_a_real_model_that_never_learnt_an_xml_format_makes_valid_calls_in_it(servers, smol, tmp_path, backend):
+    (tmp_path / "xml.jinja").write_text(XML_TEMPLATE)
+    cluster = servers.cluster(smol, grammar_backend=backend, chat_template=tmp_path / "xml.jinja")
+    parameters = record(
+        city=text(20, 2),
+        code={"type": "string", "pattern": "^(?!XX)[A-Z]{2}$"},
+        days=whole(1, 7),
+        units=array({"enum": ["celsius", "km/h"]}, 2, 1) | {"uniqueItems": True},
+        place=record(name=text(8), coastal=BOOLEAN),
+        notes=array(text(5), 1) | {"contains": {}},  # which cannot be enforced
+    )
+
+    def ask(seed, **function):
+        return cluster.lb.post(
+            "/v1/chat/completions",
+            {
+                "messages": [{"role": "user", "content": "What is the weather in Paris?"}],
+                "tools": [{"type": "function", "function": {"name": "weather", "parameters": parameters, **function}}],
+                "tool_choice": "required",
+                "parallel_tool_calls": False,
+                "max_tokens": 400,
+                "temperature": 1,
+                "seed": seed,
+            },
+        )
+
+    enforced = parameters | {"properties": parameters["properties"] | {"notes": array(text(5), 1)}}
+    for response in at_once(ask, range(4)):
+        (choice,) = response.json()["choices"]
+        (call,) = choice["message"]["tool_calls"]
+        assert (choice["finish_reason"], call["function"]["name"]) == ("tool_calls", "weather")
+        jsonschema.validate(json.loads(call["function"]["arguments"]), enforced)
+    refusal = ask(0, strict=True)
+    assert refusal.status_code == 400
+    assert "contains at #/properties/notes of the tool 'weather'" in refusal.json()["error"]["message"]
 
 
 def test_the_first_token_of_each_choice_is_constrained_and_counts(cluster, colocated):

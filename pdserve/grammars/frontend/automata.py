@@ -152,7 +152,7 @@ def _without_free_text(part: ir.Expression) -> ir.Expression:
 def _alphabet(parts: list[ir.Expression]) -> list[ir.Ranges]:
     """All characters, in groups whose members no class of `parts` tells apart."""
     classes = {tuple(node.ranges): node for node in _nodes(parts) if isinstance(node, ir.CharacterClass)}
-    classes[()] = ir.character_class([], negated=True)
+    classes[()] = ir.ANY_CHARACTER
     borders = sorted({code for node in classes.values() for low, high in node.ranges for code in (low, high + 1)})
     groups: dict[tuple[bool, ...], ir.Ranges] = defaultdict(list)
     for low, stop in pairwise(borders):

@@ -10,6 +10,7 @@ from pdserve.grammars import ir
 from pdserve.grammars.errors import GrammarError
 from pdserve.grammars.frontend.ebnf import parse_ebnf
 from pdserve.grammars.frontend.json_schema import simplify
+from pdserve.grammars.frontend.key_values import KeyValuesSpec, key_value_rules
 from pdserve.grammars.frontend.regexes import parse_regex
 from pdserve.grammars.vocabulary import Vocabulary
 
@@ -26,6 +27,7 @@ class JsonSchemaSpec(msgspec.Struct, tag="json_schema"):
     json_schema: dict[str, Any] | bool
     style: str = "json"
     excludes: list[str] = []
+    key_values: KeyValuesSpec | None = None  # our own addition: the object is written in this way, and not as JSON
 
 
 class AnyTextSpec(msgspec.Struct, tag="any_text"):
@@ -116,7 +118,7 @@ class SpecParser:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._schemas: dict[bytes, ir.JsonValue] = {}  # so that one which stands in several places is compiled once
+        self._schemas: dict[bytes, ir.Expression] = {}  # so that one which stands in several places is compiled once
         spellings = sorted(filter(None, vocabulary.special_tokens), key=len, reverse=True)
         self._special_token = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
@@ -167,13 +169,17 @@ class SpecParser:
             case TagsWithSeparatorSpec():
                 return self._tags_with_separator(spec, ends)
 
-    def _json_value(self, spec: JsonSchemaSpec) -> ir.JsonValue:
+    def _json_value(self, spec: JsonSchemaSpec) -> ir.Expression:
         if spec.style != "json" or spec.excludes:
             what = "excludes" if spec.excludes else f"the style {spec.style}"
             raise GrammarError(f"json_schema with {what} is not supported")
-        key = msgspec.json.encode(spec.json_schema)
+        key = msgspec.json.encode(spec)
         if key not in self._schemas:
-            self._schemas[key] = ir.JsonValue(simplify(spec.json_schema))
+            schema = simplify(spec.json_schema)
+            if spec.key_values:
+                self._schemas[key] = key_value_rules(schema, spec.key_values, self._literal)
+            else:
+                self._schemas[key] = ir.JsonValue(schema)
         return self._schemas[key]
 
     def _content_and_end(self, tag: TagSpec, outer_ends: list[str]) -> ir.Expression:

@@ -5,18 +5,19 @@ Text followed by `</think>` would swallow `</think`, if each were a lexeme. So t
 that lies between two junctions becomes one terminal, and so one lexeme. That is exact, and masks inside one lexeme are
 the cheap ones.
 
-In the output, `s0` is a junction, `r0` a rule that is written character by character, and `T0` a terminal.
+In the output, `s0` is a junction, `r0` a subrule or a rule that is written character by character, and `T0` a terminal.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import pairwise
 from typing import NamedTuple
 
 from pdserve.grammars import ir
 from pdserve.grammars.errors import GrammarError
+from pdserve.grammars.frontend.automata import build_automaton
 from pdserve.grammars.llguidance.delimited import delimited_strings
 
 ANY_TEXT = "/(?s:.*)/"
@@ -24,7 +25,7 @@ EMPTY = '""'
 MAX_UNROLLED = 32  # copies of a repeat's part. Beyond that, the whole repeat is one junction.
 
 _END = -1  # in the place of a junction's index: the end of the grammar
-_NEED_JUNCTIONS = {ir.SpecialToken, ir.JsonValue, ir.LarkGrammar, ir.LexemeBoundary, ir.RuleReference}
+_NEED_JUNCTIONS = {ir.SpecialToken, ir.JsonValue, ir.LarkGrammar, ir.LexemeBoundary, ir.RuleReference, ir.Subrule}
 
 
 class _Fragment(NamedTuple):
@@ -49,6 +50,7 @@ class LarkWriter:
         self._junctions: list[_Junction] = []
         self._rule_names: dict[ir.Expression, str] = {}
         self._rule_lines: list[str] = []
+        self._unwritten: list[ir.Subrule] = []  # that have been referred to by name
         self._quoted_strings: dict[ir.Expression, int] = {}  # see `delimited_strings`
         self._terminal_names: dict[str, str] = {}  # by body
         self._terminal = cache(self._write_terminal)
@@ -56,6 +58,10 @@ class LarkWriter:
 
     def write(self, root: ir.Expression) -> str:
         start = self._graph(root)
+        while self._unwritten:
+            subrule = self._unwritten.pop()
+            first_junction = self._graph(subrule.rule)
+            self._rule_lines.append(f"{self._rule_names[subrule]}: {first_junction}")
         junctions = [
             f"s{index}: {junction.matches} ({' | '.join(dict.fromkeys(junction.successors))})"
             for index, junction in enumerate(self._junctions)
@@ -199,7 +205,10 @@ class LarkWriter:
         if node not in self._rule_names:
             name = f"r{len(self._rule_names)}"
             self._rule_names[node] = name  # first, so that its body can refer to it
-            self._rule_lines.append(f"{name}: {self._rule_body(node) or EMPTY}")
+            if isinstance(node, ir.Subrule):
+                self._unwritten.append(node)
+            else:
+                self._rule_lines.append(f"{name}: {self._rule_body(node) or EMPTY}")
         return self._rule_names[node]
 
     def _rule_body(self, node: ir.Expression) -> str:
@@ -244,6 +253,8 @@ class LarkWriter:
                 return self._concatenated(*map(self._terminal, node.parts))
             case ir.Alternation():
                 return self._terminal_name(" | ".join(self._terminal(part) or EMPTY for part in node.parts))
+            case ir.Intersection():
+                return self._terminal_name(" & ".join(self._terminal(_positive(part)) or EMPTY for part in node.parts))
         assert isinstance(node, ir.Repeat)
         body = ir.format_repeat(self._terminal(node.part), node)
         return self._terminal_name(body) if body else ""
@@ -255,6 +266,16 @@ class LarkWriter:
 
     def _terminal_name(self, body: str) -> str:
         return self._terminal_names.setdefault(body, f"T{len(self._terminal_names)}")
+
+
+def _positive(node: ir.Expression) -> ir.Expression:
+    """Free text without `~`. Beside that, the lexer runs out of fuel on a length of a few hundred characters."""
+    return _text_without(tuple(node.excludes)) if isinstance(node, ir.FreeText) else node
+
+
+@lru_cache(maxsize=8)
+def _text_without(excludes: tuple[str, ...]) -> ir.Expression:
+    return build_automaton([ir.FreeText(list(excludes))]).as_regex()
 
 
 def _check_text_before_json(node: ir.Concatenation) -> None:

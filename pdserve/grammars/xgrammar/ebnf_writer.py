@@ -7,6 +7,7 @@ from functools import cache
 import xgrammar
 
 from pdserve.grammars import ir
+from pdserve.grammars.frontend.automata import build_automaton
 from pdserve.grammars.xgrammar.json_rules import json_rules
 
 MAX_INLINE_LENGTH = 1000  # characters of source, from which a part gets a rule of its own
@@ -48,6 +49,13 @@ class EbnfWriter:
             case ir.FreeText():
                 excludes = ", ".join(map(ir.format_literal, dict.fromkeys([*node.excludes, "\0"])))
                 return self._rule(f"TagDispatch(excludes=({excludes}))")
+            case ir.BoundedText(parts=[*others, ir.Repeat(max_count=max_length)]):
+                # The library counts the characters itself. An automaton would need its states again for each count.
+                name = self._new_name()
+                self._lines.append(f"{name}[max_chars={max_length}] ::= {self._source(ir.Intersection(others))}")
+                return name
+            case ir.Intersection():
+                return self._source(build_automaton(node.parts).as_rules())
             case ir.RuleReference():
                 name = self._new_name()
                 self._unwritten.append((name, node.rule))

@@ -66,7 +66,7 @@ def test_without_a_format_calls_can_be_forced_but_not_offered(template):
         (TOOLS * 2, "same name"),
         ((ToolSpec("a b", None, False),), "cannot name a tool"),
         ((ToolSpec("", None, False),), "cannot name a tool"),
-        ((ToolSpec("get", {"type": "array"}, False),), '"type": "object"'),
+        ((ToolSpec("get", {"type": "array"}, True),), '"type": "object"'),
     ],
 )
 def test_tools_that_cannot_be_called_are_refused(tools, message):
