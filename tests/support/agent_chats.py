@@ -46,10 +46,11 @@ class AgentChat:
         self.tools = [self._tool() for _ in range(2)]
         self.requests = []
 
-        self._say("system")
+        if not self._odd(0.25):
+            self._say("system")
         if self._odd(0.3):
             self._say("developer")
-        if not self._odd(0.1):
+        if not (self._messages and self._odd(0.1)):
             self._say("user")
         for _ in range(num_turns):
             if self._odd(0.2):

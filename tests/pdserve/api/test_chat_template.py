@@ -375,10 +375,10 @@ def test_an_earlier_answer_that_mentions_the_end_of_reasoning_is_not_cut_there(r
 @pytest.mark.parametrize("name", ALL)
 def test_an_agents_conversation_is_never_refused_and_loses_no_word(render, name):
     try:
-        render(ALL[name], ASK, tools=[TOOL])
+        render(ALL[name], ASK, ANSWER, AGAIN, tools=[TOOL])
     except RequestError:
         assert name in PUBLISHED
-        pytest.skip("it takes no tools under transformers")
+        pytest.skip("it does not run under transformers as it is")
     for seed in range(CHATS // 4):
         chat = AgentChat(seed)
         prompt = render(ALL[name], *chat.requests[-1], tools=chat.tools)

@@ -15,7 +15,10 @@ from pdserve.errors import RequestError
 
 Json = dict[str, Any]
 
-NO_MESSAGE = -1  # the index of a turn that the client did not send
+# The indexes of turns that the client did not send
+ADDED_SYSTEM = -1
+EMPTY_TURN = -2
+
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 THINKING_PARTS = ("thinking", "reasoning")
 

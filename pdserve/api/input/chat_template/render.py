@@ -11,7 +11,7 @@ from typing import Any
 from pdserve.api.input.bodies import ChatMessage, ToolDefinition
 from pdserve.api.input.chat_template import formats, rewrites, rules, tool_schemas
 from pdserve.api.input.chat_template.budget import render_budget
-from pdserve.api.input.chat_template.conversation import NO_MESSAGE, Conversation, TemplateTool, read_tool, read_turns
+from pdserve.api.input.chat_template.conversation import ADDED_SYSTEM, Conversation, TemplateTool, read_tool, read_turns
 from pdserve.api.input.chat_template.formats import ReasoningPlacement, TemplateFormat
 from pdserve.api.input.chat_template.pairing import pair_results
 from pdserve.api.input.chat_template.probes import USER, detect_format
@@ -116,6 +116,8 @@ def _left_out(conversation: Conversation, source: TagSource) -> RequestError:
     """The error for a part of the chat that cannot be brought into the prompt."""
     if source.kind == "tool":
         what = f"tools[{source.index}]"
+    elif source.index == ADDED_SYSTEM:
+        what = "the list of tools"
     else:
         role = next(turn.role for turn in conversation.turns if turn.index == source.index)
         part = "a tool call" if source.kind == "call" else "the text"
@@ -155,4 +157,4 @@ def _refused_message(
         return None
     count = bisect_left(range(len(turns)), True, lo=1, key=is_refused)
     index = turns[count - 1].index
-    return None if index == NO_MESSAGE else index
+    return index if index >= 0 else None

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from pdserve.api.input.chat_template.conversation import (
+    ADDED_SYSTEM,
     ChatTurn,
     Conversation,
     TemplateTool,
@@ -35,7 +36,7 @@ def restore(conversation: Conversation, missing: list[TagSource], format: Templa
 
     # System messages, tools and unknown roles. What the template shows in no other way becomes the user's.
     as_user = {turn.index for turn in turns if turn.index in texts and turn.role not in ("system", "user", "assistant")}
-    if "system" in roles:
+    if "system" in roles or "tool" in kinds:  # a system message that lists the tools could displace a later one
         turns = move_later_system(turns, format)
     if "tool" in kinds:
         turns = add_to_system(turns, list_tools(conversation.tools))
@@ -142,10 +143,7 @@ def add_to_system(turns: list[ChatTurn], text: str) -> list[ChatTurn]:
     """Appends a text to the first system message, which is added if there is none."""
     if turns[0].role == "system":
         return [turns[0].with_text(turns[0].text, text), *turns[1:]]
-    has_later_system = any(turn.role == "system" for turn in turns)
-    if has_later_system and turns[0].role == "user":  # a new system message could displace that one
-        return [turns[0].with_text(text, turns[0].text), *turns[1:]]
-    return [ChatTurn(-1, "system", (text,)), *turns]
+    return [ChatTurn(ADDED_SYSTEM, "system", (text,)), *turns]
 
 
 def as_user_turns(turns: list[ChatTurn], indexes: set[int]) -> list[ChatTurn]:

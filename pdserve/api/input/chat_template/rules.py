@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 
 from pdserve.api.input.chat_template import rewrites
-from pdserve.api.input.chat_template.conversation import NO_MESSAGE, ChatTurn, joined, short_id
+from pdserve.api.input.chat_template.conversation import EMPTY_TURN, ChatTurn, joined, short_id
 from pdserve.api.input.chat_template.formats import CallIds, TemplateFormat
 
 SHORT_ID = re.compile("[A-Za-z0-9]{9}")
@@ -83,7 +83,7 @@ def _with_question(turns: list[ChatTurn]) -> list[ChatTurn]:
     if len(opening) < len(turns) and not any(turn.calls for turn in opening):
         return turns
     system = list(takewhile(lambda turn: turn.role == "system", turns))
-    return [*system, ChatTurn(NO_MESSAGE, "user"), *turns[len(system) :]]
+    return [*system, ChatTurn(EMPTY_TURN, "user"), *turns[len(system) :]]
 
 
 def _alternating(turns: list[ChatTurn]) -> list[ChatTurn]:
@@ -96,7 +96,7 @@ def _alternating(turns: list[ChatTurn]) -> list[ChatTurn]:
             continue
         turn = joined(list(run))
         if role != expected:
-            result.append(ChatTurn(NO_MESSAGE, expected))
+            result.append(ChatTurn(EMPTY_TURN, expected))
         result.append(turn)
         expected = "assistant" if role == "user" or turn.calls else "user"
     return result
