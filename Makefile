@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SIGNATURES := .venv/signatures/.fetched
 CLIENTS := .venv/clients/.installed
+AGENTS := .venv/agents/.installed
 QUANTIZERS := .venv/quantizers/.installed
 KUBERNETES := .venv/kubernetes/.installed
 
@@ -40,6 +41,12 @@ $(CLIENTS): tests/clients/requirements.txt | $(INSTALLED)
 	$(@D)/bin/pip install --quiet --requirement $<
 	@touch $@
 
+# So have openai-agents, LangChain and LiteLLM, which need no torch.
+$(AGENTS): tests/clients/agents/requirements.txt | $(INSTALLED)
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --requirement $<
+	@touch $@
+
 # ModelOpt, AutoAWQ and AutoRound write checkpoints for the tests. They use .venv's torch, and stay off its path.
 $(QUANTIZERS): tests/support/quantizer_requirements.txt | $(INSTALLED)
 	rm -rf $(@D)
@@ -64,7 +71,7 @@ UNIT_TESTS := tests/pdserve --ignore tests/pdserve/cli
 PROCESS_TESTS := tests/pdserve/cli $(filter-out tests/pdserve/,$(wildcard tests/*/ tests/test_*.py))
 FILES_AT_ONCE ?= 3
 test: CHOICE = -m 'not matrix'
-test-all: $(CLIENTS) $(QUANTIZERS)
+test-all: $(CLIENTS) $(AGENTS) $(QUANTIZERS)
 test test-all: test-tools
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest $(CHOICE) --numprocesses 2 --dist worksteal $(UNIT_TESTS)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest $(CHOICE) --numprocesses $(FILES_AT_ONCE) --dist loadgroup --no-loadscope-reorder $(PROCESS_TESTS)
