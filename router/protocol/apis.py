@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from router.protocol.errors import exceeded_context
+from router.protocol.errors import NEVER_FITS, exceeded_context
 from router.protocol.stream import DONE
 
 
@@ -73,8 +73,11 @@ class MessagesApi(Api):
     length_marker = b'"model_context_window_exceeded"'
 
     def error_body(self, status: int, message: str) -> bytes:
-        if exceeded_context(status, message) is not None:  # the words that Anthropic's clients look for
-            message = "prompt is too long: " + message.removeprefix("the prompt is too long: ")
+        limit = exceeded_context(status, message)
+        if limit is not None:  # the words and numbers that Anthropic's clients look for
+            counted = NEVER_FITS.search(message)
+            numbers = f"{int(counted[1]) + int(counted[2])} tokens > {limit} maximum: " if counted else ""
+            message = f"prompt is too long: {numbers}{message.removeprefix('the prompt is too long: ')}"
         kind = ANTHROPIC_ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
         return msgspec.json.encode({"type": "error", "error": {"type": kind, "message": message}})
 

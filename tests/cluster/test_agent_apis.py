@@ -1,6 +1,7 @@
 """The Messages and Responses APIs and the tokenizer's routes, through a cluster and on its workers."""
 
 import json
+import re
 from functools import partial
 
 import anthropic
@@ -241,9 +242,8 @@ def test_a_limit_beyond_the_context_is_cut_and_a_prompt_beyond_it_is_an_overflow
     too_long = [{"role": "user", "content": "a" * 2000}]
     with pytest.raises(anthropic.BadRequestError) as raised:
         ask(lb, MESSAGES, content | {"messages": too_long, "stream": True})
-    assert anthropic.types.ErrorResponse.model_validate(raised.value.body).error.message.startswith(
-        "prompt is too long"
-    )
+    error = anthropic.types.ErrorResponse.model_validate(raised.value.body).error
+    assert re.match(r"prompt is too long: 20\d\d tokens > 1024 maximum", error.message)
     assert sdk(MESSAGES, lb).messages.count_tokens(model="m", messages=too_long).input_tokens > 2000
     for path in (RESPONSES, CHAT):
         error = openai.types.ErrorObject.model_validate(
