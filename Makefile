@@ -21,7 +21,7 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt transfer_backends/copy.cpp
 	@echo "Setting up .venv and building the kernels. This takes a few minutes, once."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
-	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,bench,k8s,otel,plot,mooncake,nixl,ascend,xgrammar]'
+	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,bench,k8s,otel,plot,mooncake,nixl,ascend,xgrammar,outlines]'
 	$(BIN)/python -c 'import pdserve.cli, pdserve.engine.leader, router.app'
 	TRANSFORMERS_VERBOSITY=error $(BIN)/python -c 'import sys; sys.modules["torch"] = None; import pdserve.api.server; from transformers import AutoTokenizer, LlamaConfig'
 	@touch $@

@@ -172,7 +172,9 @@ class WorkerConfig:
     random_seed: int | None = flag(None, "integer", "makes the seeds of requests that come without one repeatable")
     stream_interval: int = flag(1, "count", "tokens in a streamed event")
     incremental_streaming_output: bool = flag(False, "switch", "events of /generate hold only what is new")
-    grammar_backend: str = flag("llguidance", ("llguidance", "xgrammar", "none"), "the library for structured output")
+    grammar_backend: str = flag(
+        "llguidance", ("llguidance", "xgrammar", "outlines", "none"), "the library for structured output"
+    )
     constrained_json_disable_any_whitespace: bool = flag(
         False, "switch", "JSON under a schema has one space after each comma and colon, and no other"
     )

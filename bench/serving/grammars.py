@@ -141,7 +141,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--command", choices=["up", "serve"], default="up")
-    parser.add_argument("--grammar-backend", choices=["llguidance", "xgrammar"], default="llguidance")
+    parser.add_argument("--grammar-backend", choices=["llguidance", "xgrammar", "outlines"], default="llguidance")
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     if arguments.rounds < 2:

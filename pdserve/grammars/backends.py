@@ -6,13 +6,15 @@ from pdserve.errors import StartupError
 from pdserve.grammars.interface import GrammarBackend
 from pdserve.grammars.vocabulary import Vocabulary
 
+_EXTRAS = {"xgrammar": "xgrammar", "outlines": "outlines_core"}  # the module that each needs
+
 
 def check_backend(name: str) -> None:
     """Raises StartupError for a backend that is unknown or not installed, without importing it."""
-    if name not in ("llguidance", "xgrammar", "none"):
-        raise StartupError(f"--grammar-backend {name} is not supported. Use llguidance, xgrammar or none.")
-    if name == "xgrammar" and importlib.util.find_spec(name) is None:
-        raise StartupError("--grammar-backend xgrammar is not installed. Run: pip install 'pdserve[xgrammar]'")
+    if name not in ("llguidance", *_EXTRAS, "none"):
+        raise StartupError(f"--grammar-backend {name} is not supported. Use llguidance, xgrammar, outlines or none.")
+    if name in _EXTRAS and importlib.util.find_spec(_EXTRAS[name]) is None:
+        raise StartupError(f"--grammar-backend {name} is not installed. Run: pip install 'pdserve[{name}]'")
 
 
 def open_backend(name: str, vocabulary: Vocabulary) -> GrammarBackend:
@@ -21,6 +23,10 @@ def open_backend(name: str, vocabulary: Vocabulary) -> GrammarBackend:
         from pdserve.grammars.xgrammar.backend import XGrammarBackend
 
         return XGrammarBackend(vocabulary)
+    if name == "outlines":
+        from pdserve.grammars.outlines.backend import OutlinesBackend
+
+        return OutlinesBackend(vocabulary)
     from pdserve.grammars.llguidance.backend import LLGuidanceBackend
 
     assert name == "llguidance", name

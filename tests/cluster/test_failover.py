@@ -1,5 +1,6 @@
 """A client cannot tell that a worker died, froze, left or switched roles."""
 
+import re
 import signal
 import time
 from functools import partial
@@ -61,6 +62,29 @@ def test_answers_outlive_a_killed_decode_worker(cluster, undisturbed):
     assert interrupted(cluster, cluster.first.kill, cluster.second) == undisturbed
     assert cluster.lb.metric("lb_failovers_total") - before >= 6
     cluster.wait_idle()
+
+
+@pytest.mark.matrix
+def test_answers_under_the_outlines_backend_outlive_a_killed_decode_worker(servers, tiny, tmp_path):
+    own = FailoverCluster(servers, tmp_path)
+    prefill, first, second = (
+        servers.start(role, model=tiny, threads=1, launcher=own.launcher, grammar_backend="outlines")
+        for role in ("prefill", "decode", "decode")
+    )
+    pattern = "([a-z]{2}é[0-9]){40}"
+    content = {"prompt": "x", "max_tokens": 300, "regex": pattern, "n": 2, "temperature": 1, "seed": 3, "stream": True}
+    ask = partial(result, own.lb, "/v1/completions", content)
+    own.use(prefill, first, second)
+    own.use(prefill, first)
+    expected = ask()
+    texts = {expected[choice]["text"] for choice in (0, 1)}
+    assert len(texts) == 2 and all(re.fullmatch(pattern, text) for text in texts)
+    with own.slow():
+        (future,) = own.begin([ask], first)
+        own.use(prefill, first, second)
+        first.kill()
+    assert future.result() == expected
+    assert own.lb.metric("lb_failovers_total") == 1
 
 
 def test_a_drain_migrates_answers_with_their_state_and_exits_cleanly(cluster, undisturbed):

@@ -118,6 +118,7 @@ SPECULATION = cases(
     rest=[
         {"speculative_algorithm": "STANDALONE"},
         {"speculative_algorithm": "NGRAM", "grammar_backend": "xgrammar", "pp_size": 2},
+        {"speculative_algorithm": "NGRAM", "grammar_backend": "outlines"},
     ],
 )
 

@@ -101,7 +101,6 @@ WORKER = FlagTranslator(
         "embeddings, hidden states or routed experts as output": """--is-embedding --enable-return-*
             --skip-tokenizer-init""",
         "custom logit processors": "--enable-custom-logit-processor",
-        "that grammar backend; there are llguidance and xgrammar": "--grammar-backend=outlines",
         "finer rules for whitespace in JSON": """--constrained-json-whitespace-pattern
             --constrained-json-max-whitespace-cnt""",
         "that transfer backend; there are mooncake, nixl, ascend and tcp": "--transfer-backend=mori",

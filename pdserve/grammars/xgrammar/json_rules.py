@@ -16,7 +16,6 @@ from pdserve.grammars.frontend.schema_scalars import string_conditions
 from pdserve.grammars.interface import MAX_WHITESPACE
 from pdserve.grammars.ir import (
     Alternation,
-    CharacterClass,
     Concatenation,
     Expression,
     JsonValue,
@@ -26,21 +25,18 @@ from pdserve.grammars.ir import (
     character_class,
     optional,
 )
+from pdserve.grammars.json_strings import ESCAPE, MUST_ESCAPE, UNESCAPED, json_escaped
 
-_MUST_ESCAPE = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C), (0x7F, 0x7F)]
-_UNESCAPED = character_class(_MUST_ESCAPE, negated=True)
-_ESCAPE = parse_regex(r'\\(["\\bfnrt]|u00[01][0-9a-fA-F])')
 _NUMBER = parse_regex(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
 _QUOTE = Literal('"')
 _EMPTY = Literal("")
 _MAX_MULTIPLES = 10_000  # that are listed one by one
-_WIDE_CLASS = 1000  # characters
 
 # These are one rule for all schemas of a grammar, since xgrammar works out a mask for each count of each copy.
 _WHITESPACE = RuleReference(Repeat(character_class([(9, 10), (13, 13), (32, 32)]), 0, MAX_WHITESPACE))
 _REST_OF_STRING = RuleReference(_EMPTY)
 _REST_OF_STRING.rule = Alternation(
-    [_QUOTE, Concatenation([_UNESCAPED, _REST_OF_STRING]), Concatenation([_ESCAPE, _REST_OF_STRING])]
+    [_QUOTE, Concatenation([UNESCAPED, _REST_OF_STRING]), Concatenation([ESCAPE, _REST_OF_STRING])]
 )
 
 
@@ -176,7 +172,7 @@ def _string_other_than(names: list[str]) -> Expression:
     if not names:
         return _REST_OF_STRING
     initials = sorted({name[0] for name in names})
-    other_letter = character_class([*_MUST_ESCAPE, *((ord(letter), ord(letter)) for letter in initials)], negated=True)
+    other_letter = character_class([*MUST_ESCAPE, *((ord(letter), ord(letter)) for letter in initials)], negated=True)
     options: list[Expression] = [Concatenation([other_letter, _REST_OF_STRING])]
     if '"' not in initials:
         options.append(_QUOTE)
@@ -190,40 +186,16 @@ def _string_other_than(names: list[str]) -> Expression:
 def _string(schema: Schema) -> Expression:
     conditions = string_conditions(schema)
     if len(conditions) > 1:
-        return Concatenation([_QUOTE, build_automaton(conditions).as_rules(_json_escaped), _QUOTE])
+        return Concatenation([_QUOTE, build_automaton(conditions).as_rules(json_escaped), _QUOTE])
     if "format" in schema:
         return JsonValue(schema)
     if "pattern" in schema:
-        return Concatenation([_QUOTE, _json_escaped(conditions[0]), _QUOTE])
+        return Concatenation([_QUOTE, json_escaped(conditions[0]), _QUOTE])
     # Counting anything but a plain class costs xgrammar tens of milliseconds a mask, so what is counted has no escapes.
     min_length = schema.get("minLength", 0)
     if "maxLength" in schema:
-        return Concatenation([_QUOTE, Repeat(_UNESCAPED, min_length, schema["maxLength"]), _QUOTE])
-    return Concatenation([_QUOTE, Repeat(_UNESCAPED, min_length, min_length), _REST_OF_STRING])
-
-
-def _json_escaped(node: Expression) -> Expression:
-    """A regex's texts as they are written inside a JSON string."""
-    if isinstance(node, Concatenation | Alternation):
-        return type(node)([_json_escaped(part) for part in node.parts])
-    if isinstance(node, Repeat):
-        return Repeat(_json_escaped(node.part), node.min_count, node.max_count)
-    assert isinstance(node, CharacterClass)
-    overlaps = (
-        (max(low, plain_low), min(high, plain_high))
-        for low, high in node.ranges
-        for plain_low, plain_high in _UNESCAPED.ranges
-    )
-    unescaped = [(low, high) for low, high in overlaps if low <= high]
-    if sum(high - low for low, high in unescaped) > _WIDE_CLASS:  # it stays a plain class, for the reason in `_string`
-        return CharacterClass(unescaped)
-    options: list[Expression] = [CharacterClass(unescaped)] if unescaped else []
-    for low, high in node.ranges:
-        for code in range(low, min(high, ord("\\")) + 1):
-            written = json.dumps(chr(code))[1:-1]
-            if len(written) > 1:
-                options.append(Literal(written))
-    return Alternation(options)
+        return Concatenation([_QUOTE, Repeat(UNESCAPED, min_length, schema["maxLength"]), _QUOTE])
+    return Concatenation([_QUOTE, Repeat(UNESCAPED, min_length, min_length), _REST_OF_STRING])
 
 
 def _number(schema: Schema) -> Expression:

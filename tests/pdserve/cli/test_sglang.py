@@ -98,7 +98,6 @@ def test_their_spelling_means_ours(theirs, ours):
         ("""serve -sc '{"method": "ngram"}'""", "-sc is vLLM's flag: use --speculative-algorithm"),
         ("up --lora-paths a b --torchao-config=x", "--lora-paths: pdserve does not support LoRA. --torchao-config: "),
         ("decode --disaggregation-transfer-backend mori", "--disaggregation-transfer-backend mori: "),
-        ("serve --grammar-backend=outlines", "--grammar-backend outlines: "),
         ("serve --enable-priority-scheduling --schedule-low-priority-values-first", "low priorities first"),
         ("serve --cpu-offload-gb 4", "offloading"),
         ("serve --disaggregation-mode both", "prefill, decode or null"),

@@ -36,11 +36,12 @@ def schema(json_schema):
 
 
 TOOL_CALL = {"type": "tag", "begin": "[TOOL_CALLS]get", "content": schema(record(city=text(6))), "end": "</call>"}
+RECURSIVE = {"type": "grammar", "grammar": 'root ::= "(" root ")" root | "ab" | "00"'}
 FORMATS = [
     schema(array(record(label=text(6), abacus=whole(), done=BOOLEAN), 2, 1)),
     regex("(ab|ba|c){4,9}-[0-9]{2,5}(é[a-c]{0,3})?"),
     regex("[a-c]*"),
-    {"type": "grammar", "grammar": 'root ::= "(" root ")" root | "ab" | "00"'},
+    RECURSIVE,
     TOOL_CALL,
 ]
 
@@ -55,6 +56,7 @@ class Grammars:
 
     def __init__(self, name):
         self._backend = Library(name).backend
+        self._is_regular = name == "outlines"
         self._manager = grammar_manager.GrammarManager(name)
         self._manager.set_vocabulary(VOCABULARY)
 
@@ -77,6 +79,8 @@ class Grammars:
         return Run(list(answers.values()), num_steps)
 
     def _load(self, format):
+        if self._is_regular and format is RECURSIVE:
+            format = regex(r"(\((ab|00)\))*(ab|00)")
         spec = msgspec.json.encode(format)
         source = self._backend.translate(SpecParser(VOCABULARY).parse(spec), any_whitespace=False)
         grammar = CompiledGrammar(spec, source)
@@ -102,9 +106,9 @@ def model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("words"), "llama", vocab_size=len(SPELLINGS), num_hidden_layers=1)
 
 
-@pytest.fixture(scope="module", params=["llguidance", "xgrammar"])
+@pytest.fixture(scope="module", params=cases("llguidance", "xgrammar", rest=["outlines"]))
 def grammars(request):
-    need(importlib.util.find_spec(request.param), request.param)
+    need(importlib.util.find_spec(request.param.replace("outlines", "outlines_core")), request.param)
     return Grammars(request.param)
 
 

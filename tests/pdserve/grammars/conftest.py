@@ -17,6 +17,12 @@ def xgrammar():
     return Library("xgrammar")
 
 
+@pytest.fixture(scope="session")
+def outlines():
+    need(importlib.util.find_spec("outlines_core"), "pdserve[outlines]")
+    return Library("outlines")
+
+
 @pytest.fixture(params=["llguidance", "xgrammar"])
 def library(request):
     return request.getfixturevalue(request.param)

@@ -42,7 +42,7 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-@pytest.mark.parametrize("backend", cases("llguidance", rest=["xgrammar"]))
+@pytest.mark.parametrize("backend", cases("llguidance", rest=["xgrammar", "outlines"]))
 def test_what_it_compiles_loads_in_another_process(request, backend):
     library = request.getfixturevalue(backend)
 
@@ -133,7 +133,8 @@ def test_a_fork_server_that_dies_is_replaced():
     run(scenario)
 
 
-def test_a_missing_backend_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "xgrammar", None)
-    with pytest.raises(StartupError, match=r"pdserve\[xgrammar\]"):
-        check_backend("xgrammar")
+@pytest.mark.parametrize(("backend", "module"), [("xgrammar", "xgrammar"), ("outlines", "outlines_core")])
+def test_a_missing_backend_names_its_extra(monkeypatch, backend, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(StartupError, match=rf"pdserve\[{backend}\]"):
+        check_backend(backend)

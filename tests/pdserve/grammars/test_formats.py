@@ -149,9 +149,14 @@ def combined(inner):
     )
 
 
+@pytest.fixture(scope="module", params=["xgrammar", "outlines"])
+def other_library(request):
+    return request.getfixturevalue(request.param)
+
+
 @given(st.recursive(leaves, combined, max_leaves=5), st.randoms(use_true_random=True))
-def test_both_backends_allow_the_same_tokens(llguidance, xgrammar, format, random):
-    starts = [llguidance.load(format), xgrammar.load(format)]
+def test_all_backends_allow_the_same_tokens(llguidance, other_library, format, random):
+    starts = [llguidance.load(format), other_library.load(format)]
     watched = {END, *(tokenize(word)[0] for word in ("a", "b", "c", "<", "ab", "ba", "[TOOL_CALLS]", "<|channel|>"))}
     for _ in range(4):
         matchers, path = [start.copy() for start in starts], []

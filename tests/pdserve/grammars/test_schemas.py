@@ -69,7 +69,7 @@ def keywords(inner):
     return st.one_of(st.fixed_dictionaries({}, optional=shape) for shape in shapes)
 
 
-@pytest.mark.parametrize("name", ["llguidance", "xgrammar"])
+@pytest.mark.parametrize("name", cases("llguidance", "xgrammar", rest=["outlines"]))
 def test_a_combination_of_keywords_is_enforced_or_refused(request, name):
     library = request.getfixturevalue(name)
 

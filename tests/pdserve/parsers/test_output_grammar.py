@@ -108,7 +108,10 @@ class Model:
         return bool(int.from_bytes(matcher.next_token_mask(), "little") >> END & 1)
 
 
-@pytest.fixture(scope="module", params=cases("llguidance", "llguidance-text", rest=["xgrammar", "xgrammar-text"]))
+EXTRAS = ["xgrammar", "xgrammar-text", "outlines"]
+
+
+@pytest.fixture(scope="module", params=cases("llguidance", "llguidance-text", rest=EXTRAS))
 def model(request, tmp_path_factory):
     """With "-text", the markers are ordinary tokens."""
     backend, _, text = request.param.partition("-")
