@@ -63,15 +63,17 @@ def drop_schemas(spec: GrammarSpec) -> list[str]:
     return ["the schemas of all tools that are not strict, which are too costly together"] if nodes else []
 
 
-def _schema_nodes(spec: Any) -> Iterator[GrammarSpec]:
-    if isinstance(spec, list):
-        for element in spec:
-            yield from _schema_nodes(element)
-    elif isinstance(spec, dict) and spec.get("type") == "json_schema":
-        if isinstance(spec.get("json_schema"), dict):
-            yield spec
-    elif isinstance(spec, dict):
-        yield from _schema_nodes([spec.get(field) for field in ("elements", "content", "tags")])
+def _schema_nodes(spec: GrammarSpec) -> Iterator[GrammarSpec]:
+    """The parts of a spec that hold a schema, in order."""
+    to_visit: list[Any] = [spec]
+    while to_visit:
+        part = to_visit.pop()
+        if isinstance(part, list):
+            to_visit += reversed(part)
+        elif isinstance(part, dict) and part.get("type") != "json_schema":
+            to_visit += [part[field] for field in ("elements", "content", "tags") if field in part]
+        elif isinstance(part, dict) and isinstance(part.get("json_schema"), dict):
+            yield part
 
 
 def _failing_keywords(node: GrammarSpec, kept: set[_Keyword], failure: Failure) -> Iterator[tuple[_Keyword, str]]:

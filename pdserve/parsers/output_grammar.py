@@ -90,9 +90,9 @@ def _argument_style(call_format: ToolCallFormat) -> GrammarSpec:
     pairs = call_format.key_values
     if pairs is None:
         return {}
-    # The parser looks for the end of a value at the first word of what may follow it.
+    # The parser ends a value at the words that follow one, however they are spaced. A string must lack one of them.
     following = (pairs.separator + pairs.before_key, call_format.after_call + call_format.end)
-    value_ends = [(words(pairs.after_value + text) or ("\n",))[0] for text in following]
+    value_ends = [max(words(pairs.after_value) or words(text)[:1], key=len, default="\n") for text in following]
     return {"key_values": asdict(pairs) | {"syntax": pairs.syntax.name.lower(), "value_ends": value_ends}}
 
 

@@ -74,7 +74,11 @@ class _KeyValueRules:
             return ir.Literal(name) if keys.can_spell(name) else None
 
         def pair(key: ir.Expression, value: Schema) -> ir.Expression:
-            return _row(self._literal(spec.before_key), key, self._argument(value), self._literal(spec.after_value))
+            closing = self._literal(spec.after_value)
+            if spec.syntax == "bare" and value in ({}, {"type": "string"}) and spec.after_value.strip():
+                # A model that leaves out the line break before a closing tag would otherwise be stuck inside that tag.
+                closing = _any_of([closing, self._literal(spec.after_value.lstrip())])
+            return _row(self._literal(spec.before_key), key, self._argument(value), closing)
 
         separator = self._literal(spec.separator)
         objects = [option for option in self._options(schema) if option["type"] == "object"]

@@ -17,6 +17,7 @@ import msgspec
 from pdserve.errors import RequestError
 from pdserve.grammars.frontend.formats import GrammarSpec, check_size
 from pdserve.grammars.interface import CompiledGrammar
+from pdserve.grammars.relaxation import drop_schemas
 from pdserve.grammars.sandbox.messages import MAX_MEMORY, CompileJob, CompileResult, SandboxSetup
 from pdserve.grammars.vocabulary import Vocabulary
 from pdserve.system.framing import encode_frame, read_frame
@@ -57,12 +58,10 @@ class GrammarCompiler:
     async def compile(self, spec: GrammarSpec) -> CompiledGrammar:
         """The grammar for a spec. Raises RequestError if it is invalid, or too large or costly."""
         try:
-            spec_json = msgspec.json.encode(spec)
-        except RecursionError:
-            raise RequestError("the grammar is nested too deeply") from None
-        except UnicodeError:
-            raise RequestError("the grammar holds a lone surrogate, which is not text") from None
-        check_size(len(spec_json), "the grammar")
+            spec_json = _encoded(spec)
+        except RequestError:
+            _log_relaxed(drop_schemas(spec))
+            spec_json = _encoded(spec)
 
         key = hashlib.sha256(bytes([self._any_whitespace]) + spec_json).digest()[:16]
         if key in self._cache:
@@ -108,8 +107,7 @@ class GrammarCompiler:
         if result is None:
             limits = f"{MAX_SECONDS:g} s of CPU time or {MAX_MEMORY >> 30} GiB of memory"
             result = CompileResult(error=f"it is too deep, or needs more than {limits} to compile; simplify it")
-        if result.relaxed:
-            log.warning("Tool calls are enforced without %s", "; ".join(result.relaxed)[:2000])
+        _log_relaxed(result.relaxed)
 
         self._cache[key] = result
         self._cached_bytes += len(result.source)
@@ -172,6 +170,23 @@ class GrammarCompiler:
             self._server.process.wait()
             self._server.control.close()
             self._server = None
+
+
+def _encoded(spec: GrammarSpec) -> bytes:
+    """A spec as JSON. Raises RequestError if it is too large for the sandbox, or cannot be written."""
+    try:
+        spec_json = msgspec.json.encode(spec)
+    except RecursionError:
+        raise RequestError("the grammar is nested too deeply") from None
+    except UnicodeError:
+        raise RequestError("the grammar holds a lone surrogate, which is not text") from None
+    check_size(len(spec_json), "the grammar")
+    return spec_json
+
+
+def _log_relaxed(relaxed: list[str]) -> None:
+    if relaxed:
+        log.warning("Tool calls are enforced without %s", "; ".join(relaxed)[:2000])
 
 
 def _has_failed(start: asyncio.Task[socket.socket]) -> bool:

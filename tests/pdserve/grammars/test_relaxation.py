@@ -7,7 +7,7 @@ import json
 import pytest
 
 from pdserve.errors import RequestError
-from pdserve.grammars.frontend.formats import json_schema
+from pdserve.grammars.frontend.formats import MAX_GRAMMAR_BYTES, json_schema
 from pdserve.grammars.sandbox import compiler as limits
 from pdserve.grammars.sandbox.compiler import GrammarCompiler
 from pdserve.parsers.options import OutputOptions, ToolSpec
@@ -66,6 +66,14 @@ def test_a_tool_whose_parameters_are_no_object_still_takes_one(load):
     assert accepts(load(calls_of({"type": "array", "items": NULL}, strict=False)), "odd{}")
 
 
+def test_a_schema_that_is_too_large_gives_way_to_any_object(load):
+    parameters = record(a=NULL) | {"description": "a" * MAX_GRAMMAR_BYTES}
+    assert accepts(load(calls_of(parameters, strict=False)), 'odd{"b": 1}')
+    with pytest.raises(RequestError, match="larger than the limit"):
+        load(calls_of(parameters, strict=True))
+
+
+@pytest.mark.matrix
 def test_a_schema_that_is_too_costly_gives_way_to_any_object(load, monkeypatch):
     monkeypatch.setattr(limits, "MAX_SECONDS", 0.5)
     matcher = load(calls_of(endless()["json_schema"], strict=False))

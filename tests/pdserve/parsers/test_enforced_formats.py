@@ -7,6 +7,7 @@ import os
 import random
 import re
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import jsonschema
@@ -22,6 +23,7 @@ from pdserve.parsers.output_format import OutputPlan
 from pdserve.parsers.output_grammar import output_grammar
 from pdserve.parsers.tagged import TaggedParser
 from pdserve.parsers.template_calls import TemplateCalls
+from tests.pdserve.parsers.test_detection import DERIVED
 from tests.support.calls import INVALID_ARGUMENTS, STRICT_TOOLS, VALID_CALLS, XML_TEMPLATE, Speller
 from tests.support.needs import cases, need
 from tests.support.parsers import read
@@ -34,7 +36,7 @@ FORMATS = {
 }
 USUAL = [f"{name} llguidance special" for name in ("deepseekv32", "glm47", "gemma4", "kimi_k2")]
 USUAL += ["qwen3_coder llguidance text", "pythonic llguidance text"]
-EVERY = [f"{name} {b} {kind}" for name in FORMATS for b in ("llguidance", "xgrammar") for kind in ("special", "text")]
+EVERY = list(map(" ".join, product([*FORMATS, *DERIVED], ("llguidance", "xgrammar"), ("special", "text"))))
 DEEPSEEK_END = TOOL_CALL_FORMATS["deepseekv3"][0].end
 WALKS = 6  # of each grammar
 TEMPLATES = {"xml": XML_TEMPLATE}
@@ -80,8 +82,8 @@ class Case:
 
 @pytest.fixture(scope="module", params=cases(*USUAL, rest=[case for case in EVERY if case not in USUAL]))
 def case(request):
-    name, backend, kind = request.param.split()
-    return Case(FORMATS[name], backend, kind)
+    name, backend, kind = request.param.rsplit(maxsplit=2)
+    return Case(FORMATS.get(name) or detect_tools(DERIVED[name]).call_format, backend, kind)
 
 
 def test_valid_calls_are_allowed_alone_and_together(case):
@@ -164,6 +166,15 @@ def test_keywords_on_the_arguments_as_a_whole_are_enforced(name, backend):
         assert [json.loads(output.calls[0][1]) for output in outputs] == valid
     with pytest.raises(GrammarError, match="cannot spell the name 'a<b'"):
         case.load(OutputOptions((ToolSpec("f", {"required": ["a<b"]}, strict=True),), "required"))
+
+
+def test_a_free_string_may_be_closed_without_its_line_break():
+    case = Case(FORMATS["qwen3_coder"], "llguidance", "text")
+    call = Call("edit", {"code": "pass", "line": 1})
+    written = case.write(call).replace("pass\n", "pass")
+    for name in ("required", "auto"):
+        assert case.allows(name, written)
+        assert json.loads(case.read(OPTIONS[name], written).calls[0][1]) == call.arguments
 
 
 def test_where_the_prompt_has_begun_a_call_text_must_call_that_off():
