@@ -41,6 +41,7 @@ WORKER = FlagTranslator(
         "--attention-backend intel_amx": "--attention-backend cpu",
         "--transfer-backend mooncake_tcp": "--transfer-backend mooncake --transfer-protocol tcp",
         "--speculative-algorithm EAGLE": "--speculative-algorithm NEXTN",
+        "--speculative-algorithm AUTO": "--speculative-algorithm auto",
         "--speculative-algorithm NONE": "--speculative-algorithm none",
     },
     unused={

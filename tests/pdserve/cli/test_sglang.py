@@ -196,7 +196,7 @@ def test_what_has_no_effect_is_listed_in_one_line(caplog, monkeypatch):
     arguments = parsed(line, SGLANG_DISAGGREGATION_WAITING_TIMEOUT="1", HOST_IP="10.0.0.1")
     config = devices.resolve_config("colocated", flags.values(arguments, flags.FIELDS))
     flags.log_unused(arguments, config)
-    assert config == WorkerConfig("colocated", "m")
+    assert config == WorkerConfig("colocated", "m", speculative_algorithm="auto")
     assert caplog.messages == [
         "these have no effect here: --trust-remote-code, --schedule-policy, SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "
         "HOST_IP, --mem-fraction-static"
