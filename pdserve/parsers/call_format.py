@@ -57,7 +57,7 @@ class ToolCallFormat:
     separator: str = ""
     end: str = ""
     id_pattern: str = "[0-9]{1,6}"  # a regex for `ID`
-    client_id: str = ""  # the call's id, from {name} and {id}, where the template writes back the id that it is sent
+    history_id: str = ""  # where the template prints a call's id: the one, from {name} and {id}, that repeats `ID`
     space_after_start: bool = False  # some tokenizers put one there
     start_is_optional: bool = False  # where the output begins with a call
     start_is_common: bool = False  # ordinary text has it too, as with "[", so only what follows makes it a call

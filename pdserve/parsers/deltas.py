@@ -27,7 +27,7 @@ class ToolCallStart:
 
     index: int
     name: str
-    id: str | None = None  # the model's own, in formats whose templates write it back into the prompt
+    id: str | None = None  # the id or number that the model wrote, in formats whose templates print it again
 
 
 @dataclass(frozen=True)

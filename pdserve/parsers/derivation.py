@@ -23,7 +23,7 @@ def derive_formats(turn: str, calls: Sequence[Call]) -> Iterator[ToolCallFormat]
     """The formats in which `turn` might be these calls: both of `SIMPLE_CALLS`, or the first."""
     if CALL_IDS[0] in turn:
         for call_format in _derive(re.sub("|".join(CALL_IDS), ID, turn), calls):
-            yield replace(call_format, id_pattern="[a-zA-Z0-9_-]{1,64}", client_id="{id}")
+            yield replace(call_format, id_pattern="[a-zA-Z0-9_-]{1,64}", history_id="{id}")
         return
     yield from _derive(turn, calls)
     yield from _derive(_LONE_DIGIT.sub(ID, turn), calls)  # the template may number the calls

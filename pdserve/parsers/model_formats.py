@@ -167,7 +167,7 @@ TOOL_CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
             around_name=("", f"{CALL_ID}{ID}[ARGS]"),
             separator="[TOOL_CALLS]",
             id_pattern="[a-zA-Z0-9]{9}",
-            client_id="{id}",
+            history_id="{id}",
         ),
         replace(_MISTRAL, around_name=("", "[ARGS]"), separator="[TOOL_CALLS]"),
     ),
@@ -225,7 +225,7 @@ TOOL_CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
             around_name=("<|tool_call_begin|>functions.", f":{ID}<|tool_call_argument_begin|>"),
             after_call="<|tool_call_end|>",
             end="<|tool_calls_section_end|>",
-            client_id="functions.{name}:{id}",
+            history_id="functions.{name}:{id}",
         ),
     ),
     "apertus": (

@@ -1,7 +1,6 @@
 """Picks a model's reasoning and tool-call formats, and plans each request's grammar and parsers by them."""
 
 import hashlib
-import string
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +9,7 @@ from pdserve.errors import RequestError, StartupError
 from pdserve.grammars.frontend.formats import GrammarSpec
 from pdserve.parsers import harmony, model_formats
 from pdserve.parsers.call_format import ToolCallFormat
+from pdserve.parsers.call_ids import make_call_id
 from pdserve.parsers.call_writer import EXAMPLE_CALL, write_calls
 from pdserve.parsers.detection import DERIVED, TAUGHT, TemplateTools, detect_tools
 from pdserve.parsers.model_formats import (
@@ -28,7 +28,6 @@ from pdserve.parsers.tagged import TaggedParser
 
 TOOL_CALL_PARSERS = ("auto", *sorted([*TOOL_CALL_FORMATS, *TOOL_CALL_ALIASES, HARMONY]))
 REASONING_PARSERS = ("auto", "none", *sorted([*REASONING_FORMATS, HARMONY]))
-ALPHANUMERIC = string.ascii_letters + string.digits
 
 
 def check_parser_flags(tool_call_parser: str, reasoning_parser: str) -> None:
@@ -140,13 +139,9 @@ class OutputFormat:
             return "none"
         return next((name for name, known in REASONING_FORMATS.items() if known == self._reasoning), HARMONY)
 
-    def tool_call_id(self, seed: int, choice: int, index: int) -> str:
-        """The id of a call that has none of its own. It follows from the seed, so a resumed stream has the same."""
-        digest = hashlib.sha256(f"{seed} {choice} {index}".encode()).digest()
-        letters = "".join(ALPHANUMERIC[byte % len(ALPHANUMERIC)] for byte in digest)
-        if self.tool_format == "mistral":  # its templates take only ids of nine letters
-            return letters[:9]
-        return f"call_{letters[:24]}"
+    def tool_call_id(self, seed: int, choice: int, index: int, written: str | None = None) -> str:
+        """The id that a client gets for a call. `written` is the model's own, if it wrote one."""
+        return make_call_id(seed, choice, index, written, short=self.tool_format == "mistral")
 
     def _reasoning_state(self, prompt: PromptEnd, options: OutputOptions) -> ReasoningState:
         """The state in which the prompt leaves the model, where a response format may rule reasoning out."""

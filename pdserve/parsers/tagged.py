@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
 
 import regex
 
@@ -61,8 +60,6 @@ class TaggedParser(StreamParser):
         self._drafted = DraftedCalls()
         self._schemas = {tool.name: tool.parameters for tool in options.tools}
         self._argument_types: dict[str, ArgumentTypes] = {}  # of the tools that have been called
-        self._call_ids: set[str] = set()
-        self._spare_numbers = count()
 
     def _parse(self) -> Parse[None]:
         reasoning_format = self._reasoning_format
@@ -301,21 +298,9 @@ class TaggedParser(StreamParser):
             raise NotAToolCall
         if call_format.key_values and not is_closed:  # the rest of a longer name would pass for a key
             raise NotAToolCall
-        return name, self._client_id(call_format, name, id_before or id_after)
-
-    def _client_id(self, call_format: ToolCallFormat, name: str, written: str) -> str | None:
-        """The id with which the template will write this call as the model did. No two in one output are the same."""
-        if not call_format.client_id:
-            return None
-        call_id = call_format.client_id.format(name=name, id=written)
-        is_usable = re.fullmatch(call_format.id_pattern, written) and call_id not in self._call_ids
-        if not is_usable and "{name}" not in call_format.client_id:
-            return None
-        while not is_usable:  # the template needs the name in the id, so only the number is replaced
-            call_id = call_format.client_id.format(name=name, id=next(self._spare_numbers))
-            is_usable = call_id not in self._call_ids
-        self._call_ids.add(call_id)
-        return call_id
+        written_id = id_before or id_after
+        is_kept = call_format.history_id and re.fullmatch(call_format.id_pattern, written_id)
+        return name, written_id if is_kept else None
 
     def _read_object_call(self, call_format: ToolCallFormat, is_marked: bool) -> Parse[None]:
         """A call that is one JSON object. Without a marker, it must have a tool's name and arguments, to be a call."""

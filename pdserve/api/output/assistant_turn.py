@@ -7,11 +7,9 @@ from pdserve.parsers.deltas import ToolCallStart
 
 def tool_call_id(choice: Choice, call: ToolCallStart, model: ServedModel) -> str:
     """A tool call's id. It follows from the request, so a worker that resumes the response gives the same."""
-    if call.id is not None:  # the model wrote it, and the template will write it back
-        return call.id
     request = choice.prompt.request
     seed = (request.seed + len(request.prompt)) % 2**63  # a chat that keeps one seed needs other ids in each turn
-    return model.output_format.tool_call_id(seed, choice.index_in_prompt, call.index)
+    return model.output_format.tool_call_id(seed, choice.index_in_prompt, call.index, call.id)
 
 
 def model_ended_turn(choice: Choice, model: ServedModel) -> bool:

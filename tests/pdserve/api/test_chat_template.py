@@ -39,6 +39,15 @@ assert PUBLISHED or not FOLDER, f"{FOLDER} has no *.jinja files"
 ALL = TEMPLATES | PUBLISHED
 CHATS = 100 if FOLDER else 40
 REFUSAL = "{{ raise_exception('never') }}"
+KIMI_CALLS = (
+    "<|tool_calls_section_begin|>{% for call in m.tool_calls %}<|tool_call_begin|>{{ call.id }}"
+    "<|tool_call_argument_begin|>" + OBJECT + "<|tool_call_end|>{% endfor %}<|tool_calls_section_end|>"
+)
+MISTRAL_CALLS = (
+    "{% for call in m.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[CALL_ID]{{ call.id }}[ARGS]"
+    + OBJECT
+    + "{% endfor %}"
+)
 TOOL = {"function": {"name": "f", "description": "Finds."}}
 
 
@@ -431,6 +440,29 @@ def test_ids_take_the_form_that_the_template_needs(render):
 
     assert all(re.fullmatch("[A-Za-z0-9]{9}", id) for id in ids(short)) and ids(short)[2] == "abcDEF123"
     assert ids(named) == ["functions.f:0", "functions.f:1", "functions.f:2", "functions.f:7"]
+
+
+@pytest.mark.parametrize(
+    ("call", "written", "shown"),
+    [
+        (KIMI_CALLS, "7", "functions.f:7"),
+        (MISTRAL_CALLS, "abcDEF123", "abcDEF123"),
+    ],
+    ids=["kimi", "mistral"],
+)
+def test_an_id_that_the_model_repeats_is_unique_for_the_client_and_the_models_own_in_the_prompt(
+    render, call, written, shown
+):
+    turn = "<|{{ m.role }}|>{{ m.tool_call_id }}{{ m.content }}" + when("m.tool_calls", call) + "<|end|>"
+    source = "{{ tools }}{% for m in messages %}" + turn + "{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+    output_format = OutputFormat("auto", "auto", source)
+    ids = [output_format.tool_call_id(seed, 0, index, written) for seed, index in [(1, 0), (1, 1), (2, 0)]]
+    assert len(set(ids)) == 3 and all(re.fullmatch("[a-zA-Z0-9_-]{1,40}", id) for id in ids)
+
+    results = [say("tool", f" result {number}", tool_call_id=id) for number, id in enumerate(ids)]
+    prompt = render(source, ASK, calling(*ids[:2]), results[1], results[0], calling(ids[2]), results[2])
+    assert re.findall(rf"{shown} result (\d)", prompt) == ["0", "1", "2"]
+    assert prompt.count(shown) == 6
 
 
 def test_only_a_schema_that_the_template_fails_on_is_simplified(render):

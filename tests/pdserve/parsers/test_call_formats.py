@@ -203,9 +203,9 @@ def test_a_marker_that_reasoning_mentions_does_not_hold_the_stream_back():
     assert "".join(delta.text for delta in parser.push("A <tool_call> is due", last=False)) == "A <tool_call> is due"
 
 
-def test_kimis_calls_keep_the_ids_that_the_model_wrote_unless_it_repeats_one():
-    text = written("kimi_k2", [Call("f", {})] * 3).replace(":0", ":7").replace(":1", ":7")
-    assert read(plan("kimi_k2", {}), text).ids == ["functions.f:7", "functions.f:0", "functions.f:2"]
+def test_kimis_calls_keep_the_numbers_that_the_model_wrote():
+    text = written("kimi_k2", [Call("f", {})] * 3).replace(":0", ":7").replace(":1", ":x")
+    assert read(plan("kimi_k2", {}), text).ids == ["7", None, "2"]
 
 
 def test_functionary_goes_on_from_the_marker_that_ends_its_prompt():

@@ -4,11 +4,14 @@ Most templates print no ids, so a model can tell which call a result answers onl
 the order in which their tools finish.
 """
 
+import re
 from collections import defaultdict, deque
 from dataclasses import replace
 from itertools import groupby
 
 from pdserve.api.input.chat_template.conversation import ChatTurn, PastToolCall, joined, short_id
+from pdserve.parsers.call_format import ToolCallFormat
+from pdserve.parsers.call_ids import written_id
 
 
 def pair_results(turns: list[ChatTurn]) -> list[ChatTurn]:
@@ -22,6 +25,22 @@ def pair_results(turns: list[ChatTurn]) -> list[ChatTurn]:
             paired += _pair_step(answer, list(run))
             answer = []
     return paired + answer
+
+
+def restore_written_ids(turns: list[ChatTurn], call_format: ToolCallFormat) -> list[ChatTurn]:
+    """Gives calls and their results the ids that the model wrote. Those may repeat, so pair the results first."""
+    if not call_format.history_id:
+        return turns
+    restored: dict[str | None, str] = {}
+    result = []
+    for turn in turns:
+        for call in turn.calls:
+            written = written_id(call.id)
+            if written and re.fullmatch(call_format.id_pattern, written):
+                restored[call.id] = call_format.history_id.format(name=call.name, id=written)
+        calls = tuple(replace(call, id=restored.get(call.id, call.id)) for call in turn.calls)
+        result.append(replace(turn, calls=calls, tool_call_id=restored.get(turn.tool_call_id, turn.tool_call_id)))
+    return result
 
 
 def _pair_step(answer: list[ChatTurn], replies: list[ChatTurn]) -> list[ChatTurn]:

@@ -13,7 +13,7 @@ from pdserve.api.input.chat_template import formats, rewrites, rules, tool_schem
 from pdserve.api.input.chat_template.budget import render_budget
 from pdserve.api.input.chat_template.conversation import ADDED_SYSTEM, Conversation, TemplateTool, read_tool, read_turns
 from pdserve.api.input.chat_template.formats import ReasoningPlacement, TemplateFormat
-from pdserve.api.input.chat_template.pairing import pair_results
+from pdserve.api.input.chat_template.pairing import pair_results, restore_written_ids
 from pdserve.api.input.chat_template.probes import USER, detect_format
 from pdserve.api.input.chat_template.quoted_markers import hide_markers, show_markers
 from pdserve.api.input.chat_template.tags import TAG, TaggedConversation, TagSource
@@ -44,6 +44,7 @@ def render_prompt(
         tokenizer, with_tools=bool(template_tools), prefer_text_arguments=output_format.arguments_as_text
     )
     turns = pair_results([hide_markers(turn) for turn in read_turns(messages)])
+    turns = restore_written_ids(turns, output_format.call_format)
     turns = explain_tools(turns, offered_tools, output_format)
     if not (continue_final_message and turns[-1].calls):  # which is refused below
         turns = write_past_calls(turns, format, output_format)
