@@ -39,6 +39,8 @@ FULL_PRIORITY_SECONDS = 0.03  # after which a job gives way to the worker's othe
 SLOW_LOAD_SECONDS = 0.005
 MAX_LOAD_SECONDS = 2.0
 
+TOO_DEEP = "the grammar is nested too deeply"
+
 
 def main(control: socket.socket) -> None:
     """Opens the backend, says that it is ready, and forks for each job until `control` is closed."""
@@ -122,8 +124,7 @@ def _compile(job: CompileJob, backend: GrammarBackend, parser: SpecParser) -> Co
     result = CompileResult(error="the grammar is too costly to compile; simplify it")
     if not job.drops_schemas:
         result = _translate_and_load(job.spec_json, job.any_whitespace, backend, parser)
-        if result.error is None:
-            return result
+    if not job.drops_schemas and result.error not in (None, TOO_DEEP):  # depth is the fault of no one keyword
         try:
             spec = msgspec.json.decode(job.spec_json)
             if relaxed := relax(spec, lambda part: attempt(part).error):
@@ -131,7 +132,7 @@ def _compile(job: CompileJob, backend: GrammarBackend, parser: SpecParser) -> Co
         except GrammarError as error:
             return CompileResult(error=one_line(error))
         except RecursionError:
-            result = CompileResult(error="the grammar is nested too deeply")
+            result = CompileResult(error=TOO_DEEP)
     if result.error is not None:
         with contextlib.suppress(RecursionError):
             spec = msgspec.json.decode(job.spec_json)
@@ -155,7 +156,7 @@ def _translate_and_load(
             raise GrammarError(f"the grammar takes more than {MAX_LOAD_SECONDS:g} s to load; simplify it")
         return CompileResult(source, slow_to_load=load_seconds > SLOW_LOAD_SECONDS)
     except RecursionError:
-        return CompileResult(error="the grammar is nested too deeply")
+        return CompileResult(error=TOO_DEEP)
     except (GrammarError, re.error, ValueError, OverflowError) as error:
         return CompileResult(error=one_line(error))
 
