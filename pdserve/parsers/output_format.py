@@ -1,6 +1,7 @@
 """Picks a model's reasoning and tool-call formats, and plans each request's grammar and parsers by them."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,6 +29,7 @@ from pdserve.parsers.tagged import TaggedParser
 
 TOOL_CALL_PARSERS = ("auto", *sorted([*TOOL_CALL_FORMATS, *TOOL_CALL_ALIASES, HARMONY]))
 REASONING_PARSERS = ("auto", "none", *sorted([*REASONING_FORMATS, HARMONY]))
+MAX_TRANSIENT_CHARACTERS = 64  # enough for the longest pair of markers
 
 
 def check_parser_flags(tool_call_parser: str, reasoning_parser: str) -> None:
@@ -114,6 +116,14 @@ class OutputFormat:
             return OutputPlan(grammar_spec, lambda: None, markers)
         make_tagged_parser = partial(TaggedParser, options, self._reasoning, state, self._call_variants, before_text)
         return OutputPlan(grammar_spec, make_tagged_parser, markers)
+
+    def transient_end(self, prompt: str) -> str:
+        """The opened or empty reasoning that a chat's prompt ends in. Templates leave it out of a past turn."""
+        if not self._reasoning_markers:
+            return ""
+        begin, end = map(re.escape, self._reasoning_markers)
+        found = re.search(rf"{begin}\s*(?:{end}\s*)?\Z", prompt[-MAX_TRANSIENT_CHARACTERS:])
+        return found[0] if found else ""
 
     def describe_tool_calls(self) -> str:
         """The format's name, with a digest of its variant and its use in the prompt, for workers to compare."""

@@ -31,8 +31,6 @@ from pdserve.parsers.output_format import OutputPlan
 from pdserve.parsers.prompt_end import PromptEnd
 from pdserve.sampling.params import PACKED_LOGPROB, SampledToken
 
-THINK = "<think>"
-MAX_TRANSIENT_CHARACTERS = 24  # enough for empty reasoning
 PROMPT_END_TOKENS = 1024  # of a plain prompt, which show whether reasoning has begun
 CACHE_SALT_BYTES = 16
 
@@ -194,11 +192,12 @@ class InputProcessor:
         return await self.tokenizer.encode(input.prompt, max_tokens, special_tokens=input.add_special_tokens)
 
     def _num_transient_tokens(self, input: GenerateInput, tokens: list[int]) -> int:
-        """A template may end a prompt with `<think>`, or with empty reasoning, and leave that out of a past turn."""
-        if input.chat_prompt_end is None or THINK not in input.chat_prompt_end.text[-MAX_TRANSIENT_CHARACTERS:]:
+        """The tokens at the end of a chat's prompt, such as `<think>`, that its next turn may not repeat."""
+        if input.chat_prompt_end is None:
             return 0
-        counts = range(1, min(len(tokens), MAX_TRANSIENT_CHARACTERS))
-        return next((count for count in counts if THINK in self.tokenizer.decode(tokens[-count:])), 0)
+        text = self.model.output_format.transient_end(input.chat_prompt_end.text)
+        counts = range(1, min(len(tokens), len(text.encode()) + 1))
+        return next((count for count in counts if text.rstrip() in self.tokenizer.decode(tokens[-count:])), 0)
 
     def _plan_output(self, input: GenerateInput, tokens: list[int], common: CommonFields) -> OutputPlan:
         """Chooses the output's parser and grammar. They depend on whether the prompt ends inside reasoning."""

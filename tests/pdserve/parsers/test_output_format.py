@@ -99,3 +99,16 @@ def test_call_ids_repeat_on_another_worker_and_suit_mistrals_templates():
     ids = [OutputFormat("mistral", "auto", None).tool_call_id(*place) for place in places]
     assert ids == [OutputFormat("mistral", "auto", None).tool_call_id(*place) for place in places]
     assert len(set(ids)) == len(places) and all(re.fullmatch("[A-Za-z0-9]{9}", one) for one in ids)
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "before", "transient"),
+    [
+        ("qwen3", "assistant\n", "<think>\n"),
+        ("qwen3", "assistant\n", "<think>\n\n</think>\n\n"),
+        ("gemma4", "model\n", "<|channel>thought\n<channel|>"),
+        ("qwen3", "Why <think>?\nA:", ""),
+    ],
+)
+def test_the_reasoning_that_a_prompt_ends_in_is_transient_in_any_format(reasoning, before, transient):
+    assert OutputFormat("auto", reasoning, None).transient_end(before + transient) == transient
