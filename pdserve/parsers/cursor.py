@@ -89,6 +89,14 @@ class TextCursor:
                 return is_partial
             yield
 
+    def ends_after(self, upcoming: str) -> Parse[bool]:
+        """Whether nothing follows `upcoming`, which is the text that comes next."""
+        while len(self._buffer) - self._offset == len(upcoming):
+            if self._ended:
+                return True
+            yield
+        return False
+
     def peek_any(self, *markers: str) -> Parse[str]:
         """The longest of `markers` that comes next, or an empty string."""
         yield from self.ends_within(*markers)

@@ -61,6 +61,8 @@ def _with_string_syntax(pairs: KeyValues, before_string: str, quote: str) -> lis
         return [replace(pairs, syntax=ValueSyntax.PYTHON, quote=unescaped) for unescaped in ("", quote)]
     if quote:
         return [replace(pairs, syntax=ValueSyntax.QUOTED, quote=quote)]
+    if pairs.after_key == "=" and not pairs.after_value:  # Python's keywords, whose quotes the template forgot
+        return [replace(pairs, syntax=ValueSyntax.PYTHON)]
     if before_string != pairs.after_key:
         return [replace(pairs, after_string_key=before_string)]
     return [replace(pairs, python_literals=True)]

@@ -39,6 +39,22 @@ class _Patterns:
     value_ends: tuple[str, ...]  # the texts with which `after_value` may begin
 
 
+class _ParenthesisCounter:
+    """Passes a value's text on, and knows whether it has left a parenthesis open."""
+
+    def __init__(self, sink: TextSink) -> None:
+        self._sink = sink
+        self._num_open = 0
+
+    @property
+    def is_in_parentheses(self) -> bool:
+        return self._num_open > 0
+
+    def write(self, text: str) -> None:
+        self._num_open += text.count("(") - text.count(")")
+        self._sink(text)
+
+
 class KeyValueReader:
     """Reads the arguments of one call. `stop_cause` tells what ended the text, once it has ended."""
 
@@ -107,7 +123,7 @@ class KeyValueReader:
         """A value whose spelling shows its type. The schema decides only for a bare word, such as 123 or Paris."""
         cursor = self._cursor
         own_quote = self._format.quote
-        yield from cursor.take_whitespace()
+        whitespace = yield from cursor.take_whitespace()
         quote = (yield from cursor.take_any(own_quote)) or (yield from cursor.take_any(*PYTHON_QUOTES))
         if quote:
             sink('"')
@@ -125,7 +141,9 @@ class KeyValueReader:
         value = BareValue(sink, types, python_literals=True, quote=nested_quote)
         if is_nested:
             yield from self._read_brackets(nested_quote, value.write)
-        is_whole = yield from self._read_bare(value.write)
+        elif whitespace and types.names == STRING.names:
+            value.write(whitespace)
+        is_whole = yield from self._read_unquoted(value.write)
         value.finish(is_whole=is_whole)
         return is_whole
 
@@ -139,25 +157,34 @@ class KeyValueReader:
             sink(cursor.advance(1))
         return self._stop_cause() == "model"
 
+    def _read_unquoted(self, sink: TextSink) -> Parse[bool]:
+        """A value whose quotes a template forgot. Code such as `print(a, end=b)` has what looks like its end."""
+        cursor = self._cursor
+        text = _ParenthesisCounter(sink)
+        while (yield from cursor.read_until(self._patterns.value_ends, text.write)):
+            found = yield from cursor.peek_match(self._patterns.after_value)
+            if found and self._is_next_part(found):
+                if found.partial or not text.is_in_parentheses or self._is_expected_key(found["key"]):
+                    return True
+                if (yield from cursor.ends_after(found[0])):
+                    return True
+            text.write(cursor.advance(1))
+        return self._stop_cause() == "model"
+
     def _read_unescaped_string(self, quote: str, sink: TextSink) -> Parse[bool]:
         """A string from behind its opening quote. Code such as `print('a', end='')` has what looks like its end."""
         cursor = self._cursor
-        num_open_parentheses = 0
-
-        def write(text: str) -> None:
-            nonlocal num_open_parentheses
-            num_open_parentheses += text.count("(") - text.count(")")
-            sink(json_characters(text))
-
-        while (yield from cursor.read_until((quote,), write)):
+        text = _ParenthesisCounter(lambda part: sink(json_characters(part)))
+        while (yield from cursor.read_until((quote,), text.write)):
             found = yield from cursor.peek_match(self._patterns.after_quoted)
             cursor.advance(len(quote))
             if found and self._is_next_part(found):
                 key = None if found.partial else found["key"]
-                is_expected = key is None or (self._types.is_listed(key) and key not in self._keys)
-                if is_expected or quote not in PYTHON_QUOTES or num_open_parentheses <= 0:
+                if key is None or self._is_expected_key(key):
                     return True
-            write(quote)
+                if quote not in PYTHON_QUOTES or not text.is_in_parentheses:
+                    return True
+            text.write(quote)
         return self._stop_cause() == "model"
 
     def _read_escaped_string(self, quote: str, sink: TextSink) -> Parse[bool]:
@@ -193,6 +220,10 @@ class KeyValueReader:
                     break
                 if (yield from cursor.peek()):  # the escaped character
                     sink(cursor.advance(1))
+
+    def _is_expected_key(self, key: str | None) -> bool:
+        """Whether the tool's schema has this key, and the call has not had it yet."""
+        return key is not None and self._types.is_listed(key) and key not in self._keys
 
     def _is_next_part(self, found: regex.Match[str]) -> bool:
         """Whether a match of what follows a value is real. If it has another call, that must be of a known tool."""

@@ -20,7 +20,7 @@ SIMPLE_CALLS = (
     Call("qz_second", {"qzd": "qzthree"}),
 )
 NESTED_CALLS = (Call("qz_first", {"qzb": -1.5, "qze": {"k": [True, None, "v"]}, "qzf": ["1", "w"], "qzg": False}),)
-HARD_CALLS = (Call("qz_first", {"qza": "a \"b\" 'c' \\n <d> & é\n  e", "qzc": "12"}),)
+HARD_CALLS = (Call("qz_first", {"qza": "a \"b\" 'c' \\n <d> & é\n  e(f, g=h, i: j)] k", "qzc": "12"}),)
 CALL_IDS = ("qzcallidA", "qzcallidB", "qzcallidC")  # Mistral's templates take no other length
 
 # The schema lists only plain types, since some templates fail on any other.

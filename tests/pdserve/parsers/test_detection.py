@@ -84,6 +84,7 @@ DERIVED = {
     "json values": template("<fn>" + NAME + pairs("<k>{{ key }}</k><v>{{ value | tojson }}</v>") + "</fn>"),
     "python on lines": template(python("{{ value | tojson }}"), start="<calls>", separator="\n", end="</calls>"),
     "python in a block": template(python("{{ value | tojson }}"), start="<py>[", separator=", ", end="]</py>"),
+    "python without quotes": template(python("{{ value }}"), start="<run>[", separator=", ", end="]</run>"),
     "a token for quotes": template("<go>" + NAME + "{{ '{' }}" + pairs("{{ key }}:" + QUOTED, ",") + "}<stop>"),
 }
 UNREADABLE = {
@@ -91,6 +92,7 @@ UNREADABLE = {
     "keys as tags": template("<fn>" + NAME + pairs("<{{ key }}>" + BARE + "</{{ key }}>") + "</fn>"),
     "the name as a tag": template(f"<tool_call><{NAME}>{JSON}</{NAME}></tool_call>"),
     "drops the keys": template("<tool_call>" + NAME + pairs(" " + BARE) + "</tool_call>"),
+    "only commas end its strings": template("<fn>" + NAME + " " + pairs("{{ key }}: " + BARE, ", ") + "</fn>"),
     "no marker": template(python("{{ value | tojson }}")),
 }
 FOLDER = os.environ.get("PDSERVE_TEST_TEMPLATES")
@@ -179,6 +181,20 @@ def test_the_format_of_a_template_is_found_in_the_tables_or_derived(name):
 def test_a_template_whose_calls_do_not_read_back_gets_no_format(name):
     with pytest.raises(RequestError, match='Use tool_choice "required"'):
         OutputFormat("auto", "auto", UNREADABLE[name]).plan(PromptEnd(""), OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end"),
+    [("pythonic", "[", "]"), ("lfm2", "<|tool_call_start|>[", "]<|tool_call_end|>"), ("derived", "<run>[", "]</run>")],
+)
+def test_where_a_template_forgets_pythons_quotes_both_its_calls_and_the_models_are_read(name, start, end):
+    source = template(python("{{ value }}"), start=start, separator=", ", end=end)
+    output_format = OutputFormat("auto", "auto", source)
+    assert output_format.tool_format == name
+    assert assert_reads_back(source, CALLS)
+    assert assert_reads_back(source, [Call("write", {"text": "Sad :(", "code": "Still sad :("})])
+    output = read(output_format.plan(PromptEnd(""), OPTIONS), start + r'write(text="a, b=c)]\n")' + end)
+    assert output.decoded_calls == [("write", {"text": "a, b=c)]\n"})]
 
 
 def test_a_json_call_may_have_its_name_last():
