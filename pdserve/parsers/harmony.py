@@ -8,6 +8,7 @@ import re
 
 from pdserve.grammars.frontend.formats import GrammarSpec
 from pdserve.parsers.cursor import Parse, discard
+from pdserve.parsers.json_values import read_json_value
 from pdserve.parsers.model_formats import ReasoningState
 from pdserve.parsers.options import OutputOptions
 from pdserve.parsers.output_grammar import any_call, any_text, either, optional, sequence, tag
@@ -81,7 +82,7 @@ class HarmonyParser(StreamParser):
     """Parses gpt-oss's messages. Text outside any message is content."""
 
     def __init__(self, options: OutputOptions, state: ReasoningState) -> None:
-        super().__init__(options, MARKERS, in_reasoning=state is ReasoningState.OPEN)
+        super().__init__(options, in_reasoning=state is ReasoningState.OPEN)
         self._state = state
 
     def _parse(self) -> Parse[None]:
@@ -129,7 +130,7 @@ class HarmonyParser(StreamParser):
         self._begin_answer()
         yield from self._cursor.take_whitespace()
         if (yield from self._cursor.peek_any("{")):
-            yield from self._read_json_value(self._begin_call(name))
+            yield from read_json_value(self._cursor, MARKERS, self._begin_call(name))
             yield from self._cursor.read_until((END, START, CHANNEL), discard)
 
     def _read_message_text(self) -> Parse[None]:

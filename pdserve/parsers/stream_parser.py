@@ -1,4 +1,4 @@
-"""The base of the reasoning and tool-call parsers: it collects deltas, trims whitespace at markers and follows JSON."""
+"""The base of the reasoning and tool-call parsers: it collects deltas, and trims whitespace at markers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -53,13 +53,12 @@ class StreamParser(ABC):
     how the text is cut into pushes. "The answer" is all that follows the reasoning: content and tool calls.
     """
 
-    def __init__(self, options: OutputOptions, markers: tuple[str, ...], in_reasoning: bool) -> None:
+    def __init__(self, options: OutputOptions, in_reasoning: bool) -> None:
         self.in_reasoning = in_reasoning  # the text so far ends inside reasoning
         self.answer_started = False
         self._answer_offset: int | None = 0  # None while all that is consumed comes before the answer
         self._stop_cause: StopCause = "model"
         self._options = options
-        self._markers = markers
         self._tool_names = frozenset(tool.name for tool in options.tools)
         self._cursor = TextCursor()
         self._deltas: list[Delta] = []  # of the push in progress
@@ -112,33 +111,6 @@ class StreamParser(ABC):
         self._begin_answer()
         sink = self._sink_for(ContentDelta) if self._options.keeps_whitespace else self._content.write
         yield from self._cursor.read_until((), sink)
-
-    def _read_json_string(self, sink: TextSink) -> Parse[None]:
-        """Passes on a JSON string, from its opening quote to its closing one."""
-        cursor = self._cursor
-        sink(cursor.advance(1))
-        while found := (yield from cursor.read_until(('"', "\\"), sink)):
-            sink(cursor.advance(1))
-            if found == '"':
-                return
-            if (yield from cursor.peek()):  # the escaped character
-                sink(cursor.advance(1))
-
-    def _read_json_value(self, sink: TextSink) -> Parse[None]:
-        """Passes on a JSON value, unchecked. Outside its strings, a marker or a code fence ends one that is broken."""
-        depth = 0
-        while True:
-            ends = ("```", *self._markers, *(() if depth else ",}]"))
-            found = yield from self._cursor.read_until((*ends, *'"{}[]'), sink)
-            if not found or found in ends:
-                return
-            if found == '"':
-                yield from self._read_json_string(sink)
-            else:
-                sink(self._cursor.advance(1))
-                depth += 1 if found in "{[" else -1
-            if not depth:
-                return
 
 
 def merge_deltas(deltas: list[Delta]) -> list[Delta]:

@@ -1,30 +1,15 @@
 """The parser for outputs that are reasoning between two tags, then content and tool calls: all but gpt-oss's."""
 
-import json
-import re
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-import regex
-
-from pdserve.parsers.argument_types import ArgumentTypes
-from pdserve.parsers.call_format import ID, ToolCallFormat
-from pdserve.parsers.cursor import Parse, TextSink, discard
+from pdserve.parsers.call_format import ToolCallFormat
+from pdserve.parsers.call_reader import CallReader, NotAToolCall, skip_words
+from pdserve.parsers.cursor import Parse, TextSink
 from pdserve.parsers.deltas import ContentDelta
 from pdserve.parsers.fixed_text import words
-from pdserve.parsers.key_values import KeyValueReader
-from pdserve.parsers.model_formats import CALL_ID, ReasoningFormat, ReasoningState
+from pdserve.parsers.model_formats import ReasoningFormat, ReasoningState
 from pdserve.parsers.options import OutputOptions
 from pdserve.parsers.stream_parser import StreamParser
-
-ARGUMENT_KEYS = ("arguments", "parameters")
-CALL_KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
-WRITTEN_ID = regex.compile(r"([\w-]*+)[^\w-]")
-
-
-class NotAToolCall(Exception):
-    """What began like a tool call is none."""
 
 
 @dataclass
@@ -51,15 +36,14 @@ class TaggedParser(StreamParser):
         call_variants: tuple[ToolCallFormat, ...],
         before_text: str = "",
     ) -> None:
-        markers = call_variants[0].markers if options.tools else ()
-        super().__init__(options, markers, in_reasoning=state in (ReasoningState.OPEN, ReasoningState.MIDWAY))
+        super().__init__(options, in_reasoning=state in (ReasoningState.OPEN, ReasoningState.MIDWAY))
         self._reasoning_format = reasoning_format
         self._state = state
         self._call_variants = call_variants if options.tools else ()
         self._before_text = before_text  # of the format, if the prompt ends in its start marker
         self._drafted = DraftedCalls()
-        self._schemas = {tool.name: tool.parameters for tool in options.tools}
-        self._argument_types: dict[str, ArgumentTypes] = {}  # of the tools that have been called
+        markers = call_variants[0].markers if options.tools else ()
+        self._call_reader = CallReader(self._cursor, options.tools, markers, self._begin_call, lambda: self._stop_cause)
 
     def _parse(self) -> Parse[None]:
         reasoning_format = self._reasoning_format
@@ -218,17 +202,14 @@ class TaggedParser(StreamParser):
         start = yield from cursor.take_any(self._call_variants[0].start)
         is_marked = bool(start) or start_is_in_prompt or self._options.tool_choice == "required"
         for call_format in self._call_variants:
-            if is_opened := (yield from self._skip(call_format.after_start)):
+            if is_opened := (yield from skip_words(self._cursor, call_format.after_start)):
                 break
         try:
             if call_format.start_is_common and not is_opened:
                 raise NotAToolCall
             while True:
-                if call_format.arguments_key:
-                    yield from self._read_object_call(call_format, is_marked)
-                else:
-                    yield from self._read_named_call(call_format)
-                yield from self._skip(call_format.after_call)
+                yield from self._call_reader.read(call_format, is_marked=is_marked)
+                yield from skip_words(self._cursor, call_format.after_call)
                 if self.in_reasoning and not call_format.end:  # free text follows, up to the next trigger
                     break
                 yield from cursor.take_whitespace()
@@ -237,14 +218,14 @@ class TaggedParser(StreamParser):
                 if not is_marked and not (call_format.start_is_optional and (yield from cursor.peek_any("{"))):
                     break
             cursor.stop_recording()
-            yield from self._skip(call_format.end)
+            yield from skip_words(self._cursor, call_format.end)
         except NotAToolCall:
             self._give_up_call()
 
     def _skip_separator(self, call_format: ToolCallFormat) -> Parse[bool]:
         """Passes over what stands between two calls, and returns whether another follows."""
         if words(call_format.separator):
-            is_separated = yield from self._skip(call_format.separator)
+            is_separated = yield from skip_words(self._cursor, call_format.separator)
             if not is_separated and (yield from self._cursor.peek()):  # text began with some of its words
                 self._give_up_call()
                 self._cursor.start_recording()
@@ -264,150 +245,3 @@ class TaggedParser(StreamParser):
             self._deltas.append(ContentDelta(text))
         else:
             self._content.write(text)
-
-    def _read_named_call(self, call_format: ToolCallFormat) -> Parse[None]:
-        """A call whose name stands before its arguments."""
-        cursor = self._cursor
-        name, call_id = yield from self._read_name(call_format)
-        if call_format.key_values is None:
-            yield from self._expect("{")
-            yield from self._read_json_value(self._begin_call(name, call_id))
-            return
-        if name not in self._argument_types:
-            self._argument_types[name] = ArgumentTypes(self._schemas[name])
-        types = self._argument_types[name]
-        reader = KeyValueReader(cursor, call_format, types, self._tool_names, lambda: self._stop_cause)
-        if not (yield from reader.arguments_follow()):
-            raise NotAToolCall
-        yield from reader.read(self._begin_call(name, call_id))
-
-    def _read_name(self, call_format: ToolCallFormat) -> Parse[tuple[str, str | None]]:
-        """All of a call before its arguments. Returns the tool's name, and the call's id if the format gives one."""
-        cursor = self._cursor
-        before_name, after_name = call_format.around_name
-        is_opened, id_before = yield from self._skip_around_id(before_name)
-        if words(before_name + after_name) or not call_format.start_is_common:  # ">>> name" is a Python session
-            yield from cursor.take_whitespace()
-        name = yield from cursor.take_any(*self._tool_names)
-        if not name:
-            raise NotAToolCall
-        if CALL_ID in call_format.markers and ID not in after_name and (yield from self._skip(CALL_ID)):
-            yield from cursor.read_until(("{", *self._markers), discard)  # an id that the template would not write
-        is_closed, id_after = yield from self._skip_around_id(after_name)
-        if call_format.start_is_common and not (is_opened and is_closed):
-            raise NotAToolCall
-        if call_format.key_values and not is_closed:  # the rest of a longer name would pass for a key
-            raise NotAToolCall
-        written_id = id_before or id_after
-        is_kept = call_format.history_id and re.fullmatch(call_format.id_pattern, written_id)
-        return name, written_id if is_kept else None
-
-    def _read_object_call(self, call_format: ToolCallFormat, is_marked: bool) -> Parse[None]:
-        """A call that is one JSON object. Without a marker, it must have a tool's name and arguments, to be a call."""
-        cursor = self._cursor
-        name: str | None = None
-        arguments: str | None = None
-        yield from self._expect("{")
-        while True:
-            cursor.advance(1)  # the brace, or a comma
-            key = yield from self._decode_json_string()
-            if not is_marked and key not in CALL_KEYS:
-                raise NotAToolCall
-            yield from self._expect(":")
-            cursor.advance(1)
-
-            if key == call_format.name_key:
-                name = yield from self._decode_json_string()
-                if name not in self._tool_names:
-                    raise NotAToolCall
-            elif key not in ARGUMENT_KEYS:
-                yield from self._read_json_value(discard)
-            else:
-                opening = yield from self._expect("{", '"', "null")
-                if opening == "{" and name is not None:  # the usual order, in which the arguments can be streamed
-                    yield from self._read_json_value(self._begin_call(name))
-                    break
-                arguments = yield from self._buffer_arguments(opening)
-
-            if name is not None and arguments is not None:
-                self._begin_call(name)(arguments)
-                break
-            if (yield from self._expect(",", "}")) == "}":
-                if name is None or not is_marked:
-                    raise NotAToolCall
-                self._begin_call(name)("{}")
-                break
-        yield from self._skip_rest_of_object()
-
-    def _buffer_arguments(self, opening: str) -> Parse[str]:
-        """A call's whole arguments as a JSON object's text, where they begin with `opening` and cannot be streamed."""
-        if opening == "{":
-            return (yield from self._collect(self._read_json_value))
-        if opening == "null":
-            self._cursor.advance(len(opening))
-            return "{}"
-        arguments = yield from self._decode_json_string()  # JSON within a string, as in OpenAI's own API
-        if not arguments.lstrip().startswith("{"):
-            raise NotAToolCall
-        return arguments
-
-    def _skip_rest_of_object(self) -> Parse[None]:
-        """Passes over the further fields of a call, such as Mistral's id, and its closing brace."""
-        with suppress(NotAToolCall):
-            while True:
-                punctuation = yield from self._expect(",", ":", "}")
-                self._cursor.advance(1)
-                if punctuation == "}":
-                    return
-                yield from self._read_json_value(discard)
-
-    # Words and strings
-
-    def _skip(self, spelling: str) -> Parse[bool]:
-        """Passes over the words of `spelling`, however they are spaced. Returns whether all were there."""
-        found_all = True
-        for word in words(spelling):
-            yield from self._cursor.take_whitespace()
-            if not (yield from self._cursor.take_any(word)):
-                found_all = False
-                if (yield from self._cursor.ends_within(word)):
-                    yield from self._cursor.read_until((), discard)
-        return found_all
-
-    def _skip_around_id(self, spelling: str) -> Parse[tuple[bool, str]]:
-        """As `_skip`, for a spelling that may have an `ID`. Also returns the id that was written."""
-        before, has_id, after = spelling.partition(ID)
-        found_before = yield from self._skip(before)
-        written = ""
-        if has_id:
-            yield from self._cursor.take_whitespace()
-            found = yield from self._cursor.peek_match(WRITTEN_ID)
-            if found and not found.partial:
-                written = self._cursor.advance(len(found[1]))
-        found_after = yield from self._skip(after)
-        return found_before and found_after, written
-
-    def _expect(self, *expected: str) -> Parse[str]:
-        """Which of `expected` follows any whitespace. It is not consumed. Raises NotAToolCall if none does."""
-        yield from self._cursor.take_whitespace()
-        found = yield from self._cursor.peek_any(*expected)
-        if not found:
-            raise NotAToolCall
-        return found
-
-    def _collect(self, read: Callable[[TextSink], Parse[None]]) -> Parse[str]:
-        """All that `read` passes to its sink."""
-        parts: list[str] = []
-        yield from read(parts.append)
-        return "".join(parts)
-
-    def _decode_json_string(self) -> Parse[str]:
-        """The value of the JSON string that comes next. Raises NotAToolCall if there is no valid one."""
-        yield from self._expect('"')
-        quoted = yield from self._collect(self._read_json_string)
-        try:
-            text: str = json.loads(quoted)
-            text.encode()  # half of a surrogate pair could not be sent
-        except ValueError:
-            raise NotAToolCall from None
-        return text
