@@ -13,7 +13,7 @@ PROMPTS = {
     "/v1/completions": {"prompt": ["Once", "upon a time"]},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
     "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}]},
-    "/v1/responses": {"input": "Hello", "max_output_tokens": 4},
+    "/v1/responses": {"input": "Hello"},
 }
 HARMLESS = {  # any single value that the document allows for these is served
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
@@ -36,7 +36,8 @@ def mended(drawn, base, risks):
 def before_call(context, case, kwargs):
     if case.path in PROMPTS and isinstance(case.body, dict) and (risks := next(turns)) is not None:
         sampling = mended(case.body.get("sampling_params"), {"max_new_tokens": 4}, risks)
-        length = {"sampling_params": sampling} if case.path == "/generate" else {"max_tokens": 4}
+        lengths = {"/generate": {"sampling_params": sampling}, "/v1/responses": {"max_output_tokens": 4}}
+        length = lengths.get(case.path, {"max_tokens": 4})
         case.body = mended(case.body, PROMPTS[case.path] | length, risks)
         if case.path in ("/v1/messages", "/v1/responses") and not risks:
             case.body |= {"n": None, "rid": None}

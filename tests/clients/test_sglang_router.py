@@ -24,7 +24,8 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": "measure", "parameters": SCHEMA, "strict": True}}]
-VARYING = {"id", "created", "timings", "e2e_latency", "cached_tokens", "dp_rank"}
+VARYING = answers.VARYING | answers.PER_ANSWER
+NO_BLANK_LINES = dict.fromkeys(("197", "198", "201"), -50)  # tabs and line breaks, on which the random model dwells
 
 
 def start_router(servers, kind, prefill, decode, **flags):
@@ -113,7 +114,9 @@ REQUESTS = {
     "chat schema": chat(
         max_tokens=60, response_format={"type": "json_schema", "json_schema": {"name": "heat", "schema": SCHEMA}}
     ),
-    "chat tool": chat(max_tokens=200, tools=TOOLS, tool_choice="required", parallel_tool_calls=False),
+    "chat tool": chat(
+        max_tokens=200, logit_bias=NO_BLANK_LINES, tools=TOOLS, tool_choice="required", parallel_tool_calls=False
+    ),
 }
 
 

@@ -246,7 +246,7 @@ BAD = [
     ("/v1/chat/completions", {"messages": [{"role": "user"}]}, "no content"),
     ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
     ("/v1/chat/completions", {"messages": HELLO, "stream": True, "tools": [{}]}, "$.tools[0]"),
-    ("/v1/chat/completions", {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, "--tool-call-parser"),
+    ("/v1/chat/completions", {"messages": HELLO, "tools": [{"function": {"name": "f"}}] * 2}, "the same name"),
     ("/v1/chat/completions", {"messages": HELLO, "tool_choice": "required"}, "there are no tools"),
     ("/v1/chat/completions", {"messages": HELLO, "tool_choice": {"function": {"name": "f"}}}, "not among the tools"),
     ("/v1/chat/completions", {"messages": HELLO, "response_format": {"type": "json_schema"}}, "json_schema.schema"),
