@@ -96,7 +96,7 @@ lint: install
 bench: TRACED = $(if $(TRACE),--trace $(TRACE))
 bench: install $(CLIENTS)
 	@failed=; for script in serving.speed "serving.speed --model HuggingFaceTB/SmolLM2-360M-Instruct" "serving.speed --large" \
-		quantization serving.speculation "serving.goodput $(TRACED)" serving.disaggregation \
+		quantization serving.speculation steps.default_drafts "serving.goodput $(TRACED)" serving.disaggregation \
 		serving.agreement serving.grammars serving.memory serving.failover serving.request_cost serving.body_memory \
 		engine hybrids steps.scaling steps.parallelism steps.kv_cache_dtype transfer handover.plan handover.perplexity \
 		planner.predictions "planner.scale $(TRACED)" routing.cpu_time chaos; \

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,11 +46,14 @@ class OfflineEngine:
         )
         self._in_flight: deque[_StepInFlight] = deque()
 
-    def step(self) -> list[Action] | None:
-        """`EngineLoop.step`, but waiting for the output. Returns the core's actions, or None if nothing is left."""
+    def step(self, clock: Callable[[], float] = lambda: 0.0) -> list[Action] | None:
+        """`EngineLoop.step`, but waiting for the output. Returns the core's actions, or None if nothing is left.
+
+        Only with a real `clock` do deadlines pass, and does speculation learn what drafts cost.
+        """
         while len(self._in_flight) < self.core.scheduler.max_steps_in_flight:
             # 1. Schedule.
-            scheduler_output = self.core.schedule(0.0)
+            scheduler_output = self.core.schedule(clock())
             if scheduler_output is None:
                 break
             # 2. Run.
@@ -64,5 +68,6 @@ class OfflineEngine:
         oldest = self._in_flight.popleft()
         oldest.wait_for_device()
         output = oldest.read_output()
-        self.core.update_from_output(oldest.scheduler_output, output.tokens, 0.0, output.prompt_logprobs, output.drafts)
-        return self.core.take_actions(0.0)
+        now = clock()
+        self.core.update_from_output(oldest.scheduler_output, output.tokens, now, output.prompt_logprobs, output.drafts)
+        return self.core.take_actions(now)

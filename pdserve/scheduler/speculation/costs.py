@@ -128,7 +128,7 @@ class SpeculationCosts:
                 row_seconds = (step.seconds - last.seconds) / more_drafts
                 plain_seconds = step.seconds - row_seconds * step.drafts_per_sequence
                 row_cost = row_seconds / plain_seconds if plain_seconds > 0 else 1.0
-                self._row_costs[step.batch_size].add(row_cost, weight=abs(more_drafts))
+                self._row_costs[step.batch_size].add(row_cost, weight=abs(more_drafts) * step.batch_size)
 
         self._recent_tokens = RATE_DECAY * self._recent_tokens + num_new_tokens / step.batch_size
         self._recent_cost = RATE_DECAY * self._recent_cost + self._verification_cost(step) + self._drafting_cost
