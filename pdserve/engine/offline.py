@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 

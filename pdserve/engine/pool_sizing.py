@@ -121,7 +121,7 @@ def size_engine(config: WorkerConfig, shards: list[ShardInfo]) -> EngineSizing:
 
 
 def _choose_speculation(config: WorkerConfig, shards: list[ShardInfo]) -> SpeculationSettings | None:
-    """The flags' settings. `auto` drafts by NGRAM only where that has been measured to cost nothing."""
+    """The flags' settings. `auto` drafts by NGRAM only where that has been measured to cost next to nothing."""
     if config.speculative_algorithm == "auto":
         is_measured = len(shards) == 1 and shards[0].kernels.startswith("cpu") and shards[0].is_dense_transformer
         return AUTOMATIC_NGRAM if is_measured else None

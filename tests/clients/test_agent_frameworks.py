@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cluster import DEFAULT
 from tests.support.needs import need
 
 pytestmark = pytest.mark.matrix
@@ -37,7 +38,7 @@ WAYS = {
 def outcomes(module_servers, smol, tmp_path_factory):
     """Gives the outcomes of one way, whole and streamed. Imports are slow, so a client runs all its ways at once."""
     need(PYTHON.exists(), "the agents' environment, which `make test-all` sets up")
-    cluster = module_servers.cluster(smol, api_key=KEY, max_total_tokens=16384)
+    cluster = module_servers.cluster(smol, api_key=KEY, max_total_tokens=16384, speculative_algorithm=DEFAULT)
     variables = OFFLINE | {"HOME": tmp_path_factory.mktemp("home"), "SERVER_URL": cluster.lb.url, "SERVER_KEY": KEY}
 
     @functools.cache

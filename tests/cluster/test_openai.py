@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support import markers
-from tests.support.cluster import http
+from tests.support.cluster import DEFAULT, http
 from tests.support.models import END, Oracle, prompt
 from tests.support.needs import cases
 from tests.support.schemas import BOOLEAN, record, whole
@@ -44,7 +44,9 @@ def tokenizer(model):
 @pytest.fixture(scope="module")
 def cluster(module_servers, model):
     flags = {"api_key": KEY, "served_model_name": "ours/tiny", "chat_template": model / "other.jinja"}
-    return module_servers.cluster(model, dtype="float32", reasoning_parser="qwen3", **flags)
+    return module_servers.cluster(
+        model, dtype="float32", reasoning_parser="qwen3", speculative_algorithm=DEFAULT, **flags
+    )
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from tests.support.answers import REQUESTS, result, start
-from tests.support.cluster import at_once, body, events, run_pdserve, wait_for
+from tests.support.cluster import DEFAULT, at_once, body, events, run_pdserve, wait_for
 from tests.support.failover import FailoverCluster
 
 SPECULATIVE = {"speculative_algorithm": "NGRAM", "speculative_num_steps": 4, "disable_adaptive_speculation": True}
@@ -113,6 +113,7 @@ def test_up_gives_sglangs_flags_to_the_workers_of_both_roles(servers, tiny):
     assert up.log.count("have no effect") == up.log.count("is drafted, and no tree") == 1
 
 
-def test_default_flags_draft_from_a_requests_own_text(colocated):
-    assert colocated.get("/server_info").json()["speculative_algorithm"] == "NGRAM"
-    assert colocated.generate(REPETITIVE)["meta_info"]["spec_accept_length"] > 1
+def test_default_flags_draft_from_a_requests_own_text(servers, tiny):
+    worker = servers.start("serve", model=tiny, threads=1, speculative_algorithm=DEFAULT).wait()
+    assert worker.get("/server_info").json()["speculative_algorithm"] == "NGRAM"
+    assert worker.generate(REPETITIVE)["meta_info"]["spec_accept_length"] > 1

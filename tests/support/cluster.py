@@ -20,6 +20,7 @@ from tests.support import fork_server
 PDSERVE = fork_server.PDSERVE
 PORT_BLOCKS = range(20000, 32500, 250)  # below the ports that the kernel hands out by itself
 LONGEST_PAUSE = 0.15  # seconds between two polls
+DEFAULT = object()  # as the value of a flag, it leaves the flag out
 
 http = httpx.Client(
     timeout=300, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0, max_connections=None)
@@ -112,9 +113,11 @@ class Server:
         self.flags = {"port": free_port()} | ({"bootstrap_port": free_port()} if command == "prefill" else {}) | flags
         host = self.flags.get("host", "127.0.0.1")
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.flags['port']}"
-        spelled = [
-            f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in self.flags.items()
-        ]
+        # Many tests need answers that last, and a random model's run into loops, which drafts would end in a few steps.
+        if command in ("prefill", "decode", "serve") and not any("--speculative" in str(word) for word in words):
+            self.flags.setdefault("speculative_algorithm", "none")
+        given = {name: value for name, value in self.flags.items() if value is not DEFAULT}
+        spelled = [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in given.items()]
         self.role, self._command, self._cwd = command, [*launcher, command, *map(str, words), *spelled], cwd
         self._ready = "/readiness" if command in ("lb", "up") else "/health"
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
