@@ -70,8 +70,10 @@ def main() -> None:
         params = SamplingParams(workload.max_tokens, temperature=workload.temperature, stop_token_ids=stop_ids)
         requests = []
         for prompt, request_id in zip(workload.prompts, request_ids, strict=False):
-            chat = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
-            requests.append(EngineRequest(request_id, chat["input_ids"], params, seed=request_id))
+            messages = [{"role": "user", "content": prompt}]
+            text = str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+            token_ids = tokenizer.encode(text, add_special_tokens=False)
+            requests.append(EngineRequest(request_id, token_ids, params, seed=request_id))
         starts = range(0, len(requests), workload.concurrency)
         turns = [decode_seconds(engines, requests[start : start + workload.concurrency]) for start in starts]
         plain, drafting = map(sum, zip(*turns, strict=True))

@@ -62,7 +62,7 @@ def hash_prompt(fields: Mapping[str, Raw]) -> HashedPrompt:
     """Hashes the prompt in a body's fields. A body without one gives an empty prompt."""
     for prompt_field in PROMPT_FIELDS:
         text = memoryview(fields.get(prompt_field, b"null"))
-        if text != JSON_NULL and text[:1] != b"{":  # on the Responses API, `text` is an object of options
+        if text != JSON_NULL and bytes(text[:1]) != b"{":  # on the Responses API, `text` is an object of options
             break
     else:
         return HashedPrompt(0, [], [0])
@@ -99,7 +99,7 @@ def _message_ends(conversation: memoryview, offset: int) -> list[int]:
 
 def _before_conversation(fields: Mapping[str, Raw], conversation: memoryview) -> list[memoryview]:
     parts = [_without_billing_header(fields[name]) for name in PREAMBLE_FIELDS if name in fields]
-    if conversation[:1] == b'"':  # a string is hashed as the item that it will be when its response is continued
+    if bytes(conversation[:1]) == b'"':  # a string is hashed as the item that it will be when its response is continued
         parts.append(memoryview(b"[" + STRING_ITEM_START))
     return parts
 
