@@ -57,7 +57,11 @@ def test_a_flipped_byte_is_resent_and_counted(cluster, proxy, colocated, at):
 
 def test_a_link_that_keeps_corrupting_is_an_error(cluster, proxy):
     proxy.flips, proxy.flip_at = 1000, IN_STATE
-    response = cluster.lb.post("/generate", body(prompt(99, seed=4)))
+    # Where a read ends is a matter of timing. A flip that falls outside the state closes the link, which is a 503.
+    for _ in range(4):
+        response = cluster.lb.post("/generate", body(prompt(99, seed=4)))
+        if response.status_code != 503:
+            break
     proxy.flips = 0
     assert (response.status_code, "checksum" in response.text) == (502, True), response.text
 
