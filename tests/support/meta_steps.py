@@ -27,7 +27,7 @@ from pdserve.parallel.parallel_state import ParallelState
 from pdserve.runner.commands import DrafterInfo
 from pdserve.runner.cuda_graphs import verification_sizes
 from pdserve.runner.drafting.load import LoadedDrafter
-from pdserve.runner.memory_profile import COSTLIEST_PARAMS, dummy_step, warmup_batches
+from pdserve.runner.memory_profile import COSTLIEST_PARAMS, dummy_drafting, dummy_step, warmup_batches
 from pdserve.runner.model_runner import ModelRunner
 from pdserve.runner.step_input import DrafterInput, PageTableUpdate, StepInput
 from pdserve.sampling.inputs import PromptLogprobRequest, SamplingInput
@@ -88,6 +88,9 @@ def step_all(config, target, dtype, pool_dtype, compiled):
 
     for query_lens in warmup_batches(8192, 64):
         step(query_lens)
+        if drafter:  # as a worker does. Beside an FP8 pool, the drafter's cache has kernels of its own.
+            with NoWaiting():
+                runner.execute(dummy_drafting(query_lens, 64, COSTLIEST_PARAMS))
     for size in verification_sizes(limits.max_seqs, limits.max_draft_tokens):  # which their capture compiles
         step([4] * (size.rows // 4) or [2], has_drafts=True)
     before = set(compiled)
